@@ -1,0 +1,96 @@
+//! Protection domains, memory regions and windows.
+
+use std::ffi::{c_int, c_void};
+
+use crate::*;
+
+/// Memory from `ibv_alloc_buf`. Its contents are private to the library.
+pub enum ibv_buf {}
+
+structures! {
+    struct ibv_pd {
+        context: *mut ibv_context,
+        handle: u32,
+    }
+
+    struct ibv_mr {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        handle: u32,
+        lkey: u32,
+        rkey: u32,
+    }
+
+    struct ibv_mr_init_attr {
+        length: usize,
+        access: c_int,
+        comp_mask: u64,
+        iova: u64,
+        addr: *mut c_void,
+        fd: c_int,
+        fd_offset: u64,
+        dmah: *mut c_void,
+        buf: *mut ibv_buf,
+    }
+
+    struct ibv_mw {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        rkey: u32,
+        handle: u32,
+        r#type: u32,
+    }
+
+    struct ibv_mw_bind_info {
+        mr: *mut ibv_mr,
+        addr: u64,
+        length: u64,
+        mw_access_flags: u32,
+    }
+
+    struct ibv_mw_bind {
+        wr_id: u64,
+        send_flags: u32,
+        bind_info: ibv_mw_bind_info,
+    }
+}
+
+constants! {
+    u32 {
+        IBV_ACCESS_LOCAL_WRITE = 1 << 0,
+        IBV_ACCESS_REMOTE_WRITE = 1 << 1,
+        IBV_ACCESS_REMOTE_READ = 1 << 2,
+        IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+        IBV_ACCESS_MW_BIND = 1 << 4,
+        IBV_ACCESS_ZERO_BASED = 1 << 5,
+        IBV_ACCESS_ON_DEMAND = 1 << 6,
+        IBV_ACCESS_HUGETLB = 1 << 7,
+        IBV_ACCESS_FLUSH_GLOBAL = 1 << 8,
+        IBV_ACCESS_FLUSH_PERSISTENT = 1 << 9,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+        IBV_ACCESS_OPTIONAL_RANGE = 0x3ff << 20,
+    }
+    u64 {
+        IBV_REG_MR_MASK_IOVA = 1 << 0,
+        IBV_REG_MR_MASK_ADDR = 1 << 1,
+        IBV_REG_MR_MASK_FD = 1 << 2,
+        IBV_REG_MR_MASK_FD_OFFSET = 1 << 3,
+        IBV_REG_MR_MASK_DMAH = 1 << 4,
+        IBV_REG_MR_MASK_BUF = 1 << 5,
+    }
+    c_int {
+        IBV_REREG_MR_CHANGE_TRANSLATION = 1 << 0,
+        IBV_REREG_MR_CHANGE_PD = 1 << 1,
+        IBV_REREG_MR_CHANGE_ACCESS = 1 << 2,
+    }
+    c_int {
+        IBV_REREG_MR_ERR_INPUT = -1,
+        IBV_REREG_MR_ERR_CMD = -4,
+    }
+    u32 {
+        IBV_MW_TYPE_1 = 1,
+        IBV_MW_TYPE_2 = 2,
+    }
+}
