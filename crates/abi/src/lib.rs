@@ -1,0 +1,14 @@
+//! The C surface of softverbs: libibverbs and librdmacm, translated onto the engine.
+//!
+//! The program's build links this crate as `libsoftverbs.so`, the one library that holds state.
+//! Clients reach it through stateless facades that carry rdma-core's names and symbol versions.
+//! Both are made from the tables in `src/symbols`, which also say what is unsupported.
+//!
+//! To export a function, write it with one of the barriers of `src/export.rs` around its body and
+//! list it as `implemented`.
+
+#[allow(dead_code)]
+mod export;
+mod symbols;
+
+pub use symbols::softverbs_lookup;

@@ -1,0 +1,119 @@
+//! Writes and links the facades: stateless libraries with rdma-core's names and symbol versions.
+//!
+//! They are assembled rather than compiled from Rust because rustc passes the linker a version
+//! script of its own, which GNU ld will not combine with named nodes.
+
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use crate::{run, variable};
+
+struct Symbol {
+    name: &'static str,
+    node: &'static str,
+    heading: &'static str,
+}
+
+macro_rules! symbols {
+    ($($node:literal { $($heading:ident: $($name:ident)*;)* })*) => {
+        &[$($($(Symbol { name: stringify!($name), node: $node, heading: stringify!($heading) },)*)*)*]
+    };
+}
+
+const IBVERBS: &[Symbol] = include!("../../abi/src/symbols/ibverbs.rs");
+const RDMACM: &[Symbol] = include!("../../abi/src/symbols/rdmacm.rs");
+
+/// Each facade's name, its symbols and the facade that it depends on. Programs that load the
+/// libraries themselves often try the names without a number first.
+const FACADES: [(&str, &[Symbol], Option<&str>); 4] = [
+    ("libibverbs.so.1", IBVERBS, None),
+    ("librdmacm.so.1", RDMACM, Some("libibverbs.so.1")),
+    ("libibverbs.so", IBVERBS, None),
+    ("librdmacm.so", RDMACM, Some("libibverbs.so.1")),
+];
+
+/// Its names are exported with no version, which satisfies an import from any declared node.
+const PRIVATE: &str = "IBVERBS_PRIVATE";
+const PRIVATE_NUMBERS: RangeInclusive<u32> = 25..=99;
+
+fn private_numbers(symbols: &[Symbol]) -> impl Iterator<Item = u32> {
+    let has_private = symbols.iter().any(|symbol| symbol.node == PRIVATE);
+    PRIVATE_NUMBERS.filter(move |_| has_private)
+}
+
+fn function(label: &str, body: &str) -> String {
+    format!(
+        ".text\n.balign 4\n.globl {label}\n.type {label}, %function\n{label}:\n\
+         .cfi_startproc\n{body}\n.cfi_endproc\n.size {label}, . - {label}\n"
+    )
+}
+
+/// Hands a slot and a key to the loader, in the registers that it documents.
+fn forwarder(label: &str, key: &str) -> String {
+    let (slot, text) = (format!(".Lslot_{label}"), format!(".Lkey_{label}"));
+    let load = match variable("CARGO_CFG_TARGET_ARCH").to_str() {
+        Some("x86_64") => format!("lea {slot}(%rip), %r11\nlea {text}(%rip), %r10\njmp"),
+        Some("aarch64") => format!("adr x9, {slot}\nadr x10, {text}\nb"),
+        other => panic!("softverbs runs on x86_64 and aarch64, not on {other:?}"),
+    };
+    function(label, &format!("{load} softverbs_dispatch"))
+        + &format!(".bss\n.balign 8\n{slot}: .zero 8\n.section .rodata\n{text}: .asciz \"{key}\"\n")
+}
+
+fn assembly(symbols: &[Symbol]) -> String {
+    let mut text = String::from(".section .note.GNU-stack, \"\", %progbits\n");
+    for (index, &Symbol { name, node, heading }) in symbols.iter().enumerate() {
+        let label = if node == PRIVATE { name.to_owned() } else { format!("stub_{index}") };
+        text += &match heading {
+            "ignored" => function(&label, "ret"),
+            "variable" => format!(".comm {label}, 8, 8\n"),
+            _ => forwarder(&label, &format!("{name}@{node}")),
+        };
+        if node != PRIVATE {
+            let superseded = symbols[index + 1..].iter().any(|later| later.name == name);
+            let at = if superseded { "@" } else { "@@" };
+            text += &format!(".symver {label}, {name}{at}{node}\n");
+        }
+    }
+    for number in private_numbers(symbols) {
+        text += &function(&format!("verbs_register_driver_{number}"), "ret");
+    }
+    text
+}
+
+fn version_script(symbols: &[Symbol]) -> String {
+    let mut nodes: Vec<_> = symbols.iter().map(|symbol| symbol.node.to_owned()).collect();
+    nodes.dedup();
+    nodes.retain(|node| node != PRIVATE);
+    nodes.extend(private_numbers(symbols).map(|number| format!("{PRIVATE}_{number}")));
+    // `_R` and `_ZN` begin the loader's mangled names.
+    let first = format!("{} {{ local: stub_*; softverbs_*; _R*; _ZN*; }};\n", nodes[0]);
+    nodes[1..].iter().fold(first, |script, node| script + node + " { };\n")
+}
+
+/// Builds the facades in `out` and returns their names.
+pub fn build_all(loader_source: &Path, out: &Path) -> Vec<&'static str> {
+    run(Command::new(variable("RUSTC"))
+        .args(["--crate-name=softverbs_loader", "--crate-type=lib", "--edition=2024"])
+        .args(["--emit=obj", "-O", "-Cpanic=abort", "-Ccodegen-units=1", "--target"])
+        .args([
+            variable("TARGET"),
+            loader_source.into(),
+            "-o".into(),
+            out.join("loader.o").into(),
+        ]));
+
+    for (name, symbols, dependency) in FACADES {
+        fs::write(out.join("facade.s"), assembly(symbols)).expect("facade.s");
+        fs::write(out.join("facade.map"), version_script(symbols)).expect("facade.map");
+        run(Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()))
+            .current_dir(out)
+            .args(["-shared", "-nostartfiles", "-s", "facade.s", "loader.o", "-o", name])
+            .arg(format!("-Wl,-soname,{name},--version-script=facade.map,-z,defs,--no-as-needed"))
+            .args(dependency)
+            .args(["-Wl,--as-needed", "-ldl"]));
+    }
+    FACADES.iter().map(|&(name, ..)| name).collect()
+}

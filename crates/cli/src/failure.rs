@@ -1,0 +1,47 @@
+//! How the program fails: with one line and an exit status.
+
+use std::io::Write;
+
+const USAGE: i32 = 2;
+
+pub struct Failure {
+    status: i32,
+    message: String,
+}
+
+impl Failure {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { status: 1, message: message.into() }
+    }
+
+    pub fn with_status(self, status: i32) -> Self {
+        Self { status, ..self }
+    }
+
+    /// Shortens the parser's complaint to a line. A request for help is answered, and exits.
+    pub fn usage(error: clap::Error) -> Self {
+        if !error.use_stderr() {
+            error.exit();
+        }
+        let text = error.to_string();
+        let complaint = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        let line = complaint.lines().map(str::trim).collect::<Vec<_>>().join(" ");
+        Self::new(format!("{line} (try --help)")).with_status(USAGE)
+    }
+
+    /// Prints the line and returns the status.
+    pub fn report(self) -> i32 {
+        // The message may quote what the user typed, which must not break the line.
+        let escape =
+            |c: char| if c.is_control() { c.escape_debug().collect() } else { c.to_string() };
+        let line: String = self.message.chars().map(escape).collect();
+        let _ = writeln!(std::io::stderr(), "softverbs: {line}");
+        self.status
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::new(error.to_string())
+    }
+}

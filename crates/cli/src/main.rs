@@ -1,0 +1,58 @@
+//! The `softverbs` program, which carries the drop-in libraries inside it.
+
+// Rust's own start-up ignores SIGPIPE and reopens closed standard streams, and `run` would pass
+// both changes on to its command.
+#![no_main]
+
+mod failure;
+mod launch;
+mod options;
+mod unpack;
+
+use std::ffi::{OsString, c_int};
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+use failure::Failure;
+use options::DeviceOptions;
+
+/// RDMA on any Linux machine: no adapter, no kernel module, no root.
+#[derive(Parser)]
+#[command(name = "softverbs", version, arg_required_else_help = false)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program, and its children, on the softverbs device
+    Run {
+        #[command(flatten)]
+        device: DeviceOptions,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Print the set-up of `run` as shell exports: eval "$(softverbs env)"
+    Env {
+        /// Unpack the libraries here instead of in the user's cache
+        #[arg(long)]
+        dir: Option<PathBuf>,
+        #[command(flatten)]
+        device: DeviceOptions,
+    },
+}
+
+fn execute() -> Result<(), Failure> {
+    match Cli::try_parse().map_err(Failure::usage)?.command {
+        Command::Run { device, command } => launch::run(&device, &command),
+        Command::Env { dir, device } => launch::env(&device, dir.as_deref()),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn main() -> c_int {
+    execute().map_or_else(Failure::report, |()| 0)
+}

@@ -1,0 +1,157 @@
+//! The program's commands, as a user meets them.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use tempfile::TempDir;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_softverbs");
+
+/// A home and a temporary folder of a test's own.
+struct User(TempDir);
+
+impl User {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join(name)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", "/usr/bin:/bin").env("SV", PROGRAM);
+        command.env("XDG_CACHE_HOME", self.path("cache")).env("SOFTVERBS_PORT", "127.0.0.1");
+        command.env("SOFTVERBS_FABRIC", format!("commands-{}", std::process::id()));
+        command.current_dir(self.0.path()).stdin(Stdio::null());
+        command
+    }
+
+    fn softverbs(&self, arguments: &[&str]) -> Output {
+        self.command("timeout").args(["120", PROGRAM]).args(arguments).output().unwrap()
+    }
+
+    /// Runs a script, in which `$SV` is the program, and returns what it printed.
+    fn shell(&self, script: &str) -> String {
+        succeeded(self.command("timeout").args(["120", "sh", "-ec", script]).output().unwrap())
+    }
+}
+
+fn succeeded(output: Output) -> String {
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn assert_one_line(output: &Output, status: i32, mentioning: &str) {
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{text}");
+    assert_eq!(text.lines().count(), 1, "{text}");
+    assert!(text.starts_with("softverbs: ") && text.contains(mentioning), "{text}");
+    assert!(output.stdout.is_empty());
+}
+
+#[test]
+fn run_becomes_the_command() {
+    let user = User::new();
+    let mut command = user.command(PROGRAM);
+    command.args(["run", "--", "sh", "-c", "echo $$; exit 7"]).stdout(Stdio::piped());
+    let child = command.spawn().unwrap();
+    let pid = child.id();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.stdout, output.status.code()), (format!("{pid}\n").into(), Some(7)));
+
+    let killed = user.command(PROGRAM).args(["run", "sh", "-c", "kill -TERM $$"]).status();
+    assert_eq!(killed.unwrap().signal(), Some(libc::SIGTERM));
+}
+
+#[test]
+fn run_leaves_signal_dispositions_as_it_found_them() {
+    let user = User::new();
+    for prelude in ["", "trap '' PIPE;"] {
+        let show = "grep ^SigIgn /proc/self/status";
+        let direct = user.shell(&format!("{prelude} {show}"));
+        assert_eq!(user.shell(&format!("{prelude} $SV run -- {show}")), direct);
+    }
+}
+
+#[test]
+fn a_program_that_makes_no_rdma_call_loads_only_the_facades() {
+    let maps = succeeded(User::new().softverbs(&["run", "cat", "/proc/self/maps"]));
+    assert!(maps.contains("/libibverbs.so.1") && maps.contains("/librdmacm.so.1"));
+    assert!(!maps.contains("libsoftverbs.so"));
+}
+
+#[test]
+fn mistakes_get_one_line() {
+    let user = User::new();
+    fs::write(user.path("data"), "").unwrap();
+    for (arguments, status, mentioning) in [
+        (&[][..], 2, "subcommand"),
+        (&["walk"], 2, "walk"),
+        (&["run"], 2, "COMMAND"),
+        (&["run", "--colour", "true"], 2, "--colour"),
+        (&["env", "--dir"], 2, "--dir"),
+        (&["env", "--dir", "a:b"], 1, "a:b"),
+        (&["run", "--", "no such\nprogram"], 127, r"no such\nprogram: command not found"),
+        (&["run", "--", "./data"], 126, "./data"),
+    ] {
+        assert_one_line(&user.softverbs(arguments), status, mentioning);
+    }
+}
+
+#[test]
+fn env_quotes_its_values_and_can_be_applied_twice() {
+    let user = User::new();
+    let printed = user.shell(
+        r#"export LD_LIBRARY_PATH='/kept $(false)' ASAN_OPTIONS=detect_leaks=0
+        first=$($SV env --dir "it's \`here\`"); eval "$first"
+        test "$first" = "$($SV env --dir "it's \`here\`")"
+        printenv LD_LIBRARY_PATH ASAN_OPTIONS
+        grep -q "here./libibverbs.so.1" /proc/self/maps"#,
+    );
+    let folder = user.path("it's `here`");
+    let asan = "detect_leaks=0:verify_asan_link_order=0";
+    assert_eq!(printed, format!("{}:/kept $(false)\n{asan}\n", folder.display()));
+}
+
+#[test]
+fn run_nests_and_a_flag_beats_a_variable() {
+    let user = User::new();
+    assert_eq!(user.shell("$SV run env | sort"), user.shell("$SV run $SV run env | sort"));
+    let show = "printenv SOFTVERBS_DIRECT";
+    assert_eq!(user.shell(&format!("SOFTVERBS_DIRECT=open $SV run --direct off {show}")), "off\n");
+}
+
+#[test]
+fn a_damaged_library_is_replaced() {
+    let user = User::new();
+    let folder = user.shell("$SV run printenv LD_LIBRARY_PATH");
+    let library = Path::new(folder.trim()).join("libibverbs.so.1");
+    let contents = fs::read(&library).unwrap();
+    fs::write(&library, vec![0; contents.len()]).unwrap();
+    user.shell("$SV run true");
+    assert!(fs::read(&library).unwrap() == contents);
+}
+
+#[test]
+fn a_folder_that_others_can_write_is_not_used() {
+    let user = User::new();
+    let first = user.shell("$SV run printenv LD_LIBRARY_PATH");
+    let cache = Path::new(first.trim()).parent().unwrap();
+    fs::set_permissions(cache, Permissions::from_mode(0o777)).unwrap();
+    let second = user.shell("TMPDIR=$PWD $SV run printenv LD_LIBRARY_PATH");
+    assert!(!Path::new(second.trim()).starts_with(cache), "{second}");
+    assert_one_line(&user.softverbs(&["env", "--dir", cache.to_str().unwrap()]), 1, "other users");
+}
+
+#[test]
+fn env_does_not_overwrite_the_real_libraries() {
+    let user = User::new();
+    fs::write(user.path("libibverbs.so.1"), "real").unwrap();
+    assert_one_line(&user.softverbs(&["env", "--dir", "."]), 1, "rdma-core");
+    assert_eq!(fs::read(user.path("libibverbs.so.1")).unwrap(), b"real");
+}

@@ -1,0 +1,199 @@
+//! The code that is preloaded into every process under `softverbs run`.
+//!
+//! Most of those processes never touch RDMA, so this has no constructor, allocates nothing and
+//! loads `libsoftverbs.so` only when a function is first called. The program's build compiles
+//! this file alone to an object and links it into each facade (`libibverbs.so.1` and the rest).
+//! It must therefore need nothing from `core` at run time, which rules out panics.
+//!
+//! Each function of a facade is a stub that puts the addresses of its slot and of its key in two
+//! scratch registers and jumps to [`softverbs_dispatch`]. Only jumps lie between the caller and
+//! the real function, so thread cancellation and debuggers meet no frame of ours.
+
+#![no_std]
+
+use core::arch::naked_asm;
+use core::ffi::{CStr, c_char, c_int, c_void};
+use core::mem::MaybeUninit;
+use core::ptr::null_mut;
+use core::sync::atomic::{AtomicPtr, Ordering};
+
+const LIBRARY: &CStr = c"libsoftverbs.so";
+const PATH_MAX: usize = 4096;
+const RTLD_NOW: c_int = 2;
+const RTLD_NODELETE: c_int = 0x1000;
+
+type Lookup = unsafe extern "C" fn(key: *const c_char) -> *mut c_void;
+
+#[repr(C)]
+struct DlInfo {
+    file_name: *const c_char,
+    rest: [*const c_void; 3],
+}
+
+unsafe extern "C" {
+    fn dladdr(address: *const c_void, info: *mut DlInfo) -> c_int;
+    fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
+    fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
+    fn strrchr(text: *const c_char, byte: c_int) -> *const c_char;
+    fn snprintf(buffer: *mut c_char, size: usize, format: *const c_char, ...) -> c_int;
+    fn dprintf(fd: c_int, format: *const c_char, ...) -> c_int;
+    safe fn dlerror() -> *const c_char;
+    safe fn __errno_location() -> *mut c_int;
+    safe fn _exit(status: c_int) -> !;
+}
+
+/// The library's `softverbs_lookup`, once it is loaded. Threads that race store the same value.
+static LOOKUP: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+
+/// Ends the process as the dynamic loader does when lazy binding fails: there is no caller's
+/// convention by which to report it.
+fn fail(what: *const c_char) -> ! {
+    // SAFETY: the format takes one string, and callers pass one.
+    unsafe { dprintf(2, c"softverbs: cannot load %s\n".as_ptr(), what) };
+    _exit(127)
+}
+
+/// Loads the library that lies beside this facade and returns its lookup function.
+///
+/// `$ORIGIN` would not do: sanitizers wrap `dlopen`, which makes it their own folder.
+fn load() -> *mut c_void {
+    let mut info = MaybeUninit::<DlInfo>::uninit();
+    let mut path = MaybeUninit::<[c_char; PATH_MAX]>::uninit();
+    let path = path.as_mut_ptr().cast::<c_char>();
+    // SAFETY: `info` is read only once `dladdr` has filled it, `snprintf` stays inside `path` and
+    // terminates it, and the other strings come from the C library.
+    unsafe {
+        if dladdr(LOOKUP.as_ptr().cast(), info.as_mut_ptr()) == 0 {
+            fail(LIBRARY.as_ptr());
+        }
+        let facade = info.assume_init().file_name;
+        let slash = strrchr(facade, c_int::from(b'/'));
+        let folder = if slash.is_null() { 0 } else { slash.offset_from(facade) as c_int + 1 };
+        snprintf(path, PATH_MAX, c"%.*s%s".as_ptr(), folder, facade, LIBRARY.as_ptr());
+
+        let handle = dlopen(path, RTLD_NOW | RTLD_NODELETE);
+        let lookup =
+            if handle.is_null() { handle } else { dlsym(handle, c"softverbs_lookup".as_ptr()) };
+        if lookup.is_null() {
+            fail(dlerror());
+        }
+        lookup
+    }
+}
+
+/// Fills `slot` with the function called `key`, leaving `errno` as it was.
+unsafe extern "C" fn bind(slot: &AtomicPtr<c_void>, key: *const c_char) -> *mut c_void {
+    // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
+    let errno = unsafe { __errno_location().read() };
+    let mut lookup = LOOKUP.load(Ordering::Acquire);
+    if lookup.is_null() {
+        lookup = load();
+        LOOKUP.store(lookup, Ordering::Release);
+    }
+    // SAFETY: `softverbs_lookup` has this signature, and a stub's key is a C string.
+    let function = unsafe { core::mem::transmute::<*mut c_void, Lookup>(lookup)(key) };
+    if function.is_null() {
+        fail(key);
+    }
+    slot.store(function, Ordering::Release);
+    // SAFETY: as above.
+    unsafe { __errno_location().write(errno) };
+    function
+}
+
+/// Jumps to the function in the slot at `r11`, first binding it by the key at `r10` if it is empty.
+///
+/// # Safety
+///
+/// Only a facade's stubs may jump here.
+#[cfg(target_arch = "x86_64")]
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+pub unsafe extern "C" fn softverbs_dispatch() {
+    naked_asm!(
+        ".cfi_startproc",
+        "cmp qword ptr [r11], 0",
+        "je 2f",
+        "jmp qword ptr [r11]",
+        "2:",
+        // Every argument register, with `rax`, which variadic functions read.
+        ".irp register, rdi, rsi, rdx, rcx, r8, r9, rax",
+        "push \\register",
+        ".cfi_adjust_cfa_offset 8",
+        ".endr",
+        "sub rsp, 128",
+        ".cfi_adjust_cfa_offset 128",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+        "movups [rsp + 16 * \\n], xmm\\n",
+        ".endr",
+        "mov rdi, r11",
+        "mov rsi, r10",
+        "call {bind}",
+        "mov r11, rax",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+        "movups xmm\\n, [rsp + 16 * \\n]",
+        ".endr",
+        "add rsp, 128",
+        ".cfi_adjust_cfa_offset -128",
+        ".irp register, rax, r9, r8, rcx, rdx, rsi, rdi",
+        "pop \\register",
+        ".cfi_adjust_cfa_offset -8",
+        ".endr",
+        "jmp r11",
+        ".cfi_endproc",
+        bind = sym bind,
+    )
+}
+
+/// Jumps to the function in the slot at `x9`, first binding it by the key at `x10` if it is empty.
+///
+/// # Safety
+///
+/// Only a facade's stubs may jump here.
+#[cfg(target_arch = "aarch64")]
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+pub unsafe extern "C" fn softverbs_dispatch() {
+    naked_asm!(
+        ".cfi_startproc",
+        "ldar x16, [x9]",
+        "cbz x16, 2f",
+        "br x16",
+        "2:",
+        "stp x29, x30, [sp, -224]!",
+        ".cfi_def_cfa_offset 224",
+        ".cfi_offset x29, -224",
+        ".cfi_offset x30, -216",
+        "mov x29, sp",
+        // Every argument register, with `x8`, which points to a result returned in memory.
+        "stp x0, x1, [sp, 16]",
+        "stp x2, x3, [sp, 32]",
+        "stp x4, x5, [sp, 48]",
+        "stp x6, x7, [sp, 64]",
+        "str x8, [sp, 80]",
+        "stp q0, q1, [sp, 96]",
+        "stp q2, q3, [sp, 128]",
+        "stp q4, q5, [sp, 160]",
+        "stp q6, q7, [sp, 192]",
+        "mov x0, x9",
+        "mov x1, x10",
+        "bl {bind}",
+        "mov x16, x0",
+        "ldp x0, x1, [sp, 16]",
+        "ldp x2, x3, [sp, 32]",
+        "ldp x4, x5, [sp, 48]",
+        "ldp x6, x7, [sp, 64]",
+        "ldr x8, [sp, 80]",
+        "ldp q0, q1, [sp, 96]",
+        "ldp q2, q3, [sp, 128]",
+        "ldp q4, q5, [sp, 160]",
+        "ldp q6, q7, [sp, 192]",
+        "ldp x29, x30, [sp], 224",
+        ".cfi_def_cfa_offset 0",
+        ".cfi_restore x29",
+        ".cfi_restore x30",
+        "br x16",
+        ".cfi_endproc",
+        bind = sym bind,
+    )
+}
