@@ -11,6 +11,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod names;
 
 pub use names::{Gid, Key, Mtu, Psn, Qpn};
