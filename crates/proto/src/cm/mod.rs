@@ -1,0 +1,175 @@
+//! The InfiniBand connection manager (IBTA chapter 12), for local and remote peers alike.
+//!
+//! A [`Manager`] takes input from its user's calls and from [`Manager::handle_mad`],
+//! [`Manager::handle_timeout`] and [`Manager::handle_peer_death`]. After any of them, drain
+//! [`Manager::poll_transmit`] and [`Manager::poll_event`], and note [`Manager::next_deadline`].
+//!
+//! It knows no listeners: every new REQ or SIDR_REQ is an event, and the user decides.
+//!
+//! It behaves as Linux's does, but recovers from more losses:
+//! - a released connection goes on resending its DREQ;
+//! - crossing DREQs are answered at once;
+//! - a repeated SIDR_REQ gets the same reply, and a REQ repeated during time-wait is ignored;
+//! - a disconnect asked for before the RTU arrives is carried out once it has.
+
+mod calls;
+mod connection;
+mod receive;
+mod resolution;
+mod timers;
+mod types;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use softverbs_wire::Qpn;
+use softverbs_wire::cm::{CommId, Mad, ServiceId};
+
+use self::connection::Connection;
+pub use self::types::{
+    Agreement, Connect, Ece, Error, Event, Ignored, Offer, Peer, ReadDepths, Route, Slot, State,
+    Timing, Transmit,
+};
+use crate::time::Time;
+
+/// The only partition that RoCE has.
+const DEFAULT_PKEY: u16 = 0xffff;
+
+/// A name that a peer chose. One peer cannot speak for another, so the peer is part of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum RemoteName {
+    Connection(Peer, u64, CommId),
+    Qp(Peer, u64, Qpn),
+    Resolution(Route, CommId),
+}
+
+/// The connections and SIDR exchanges of one process.
+pub struct Manager {
+    slot: Slot,
+    random: Box<dyn FnMut() -> u32 + Send>,
+    connections: HashMap<CommId, Connection>,
+    by_remote_name: HashMap<RemoteName, CommId>,
+    deadlines: BTreeSet<(Time, CommId)>,
+    transmits: VecDeque<Transmit>,
+    events: VecDeque<(CommId, Event)>,
+}
+
+impl Manager {
+    /// `random` gives the ids and starting PSNs, which an outsider must not be able to guess.
+    pub fn new(slot: Slot, random: impl FnMut() -> u32 + Send + 'static) -> Self {
+        Self {
+            slot,
+            random: Box::new(random),
+            connections: HashMap::new(),
+            by_remote_name: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            transmits: VecDeque::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
+        self.transmits.pop_front()
+    }
+
+    pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
+        self.events.pop_front()
+    }
+
+    /// `None` once the connection is released and over.
+    pub fn state(&self, id: CommId) -> Option<State> {
+        self.connections.get(&id).map(|connection| connection.state)
+    }
+
+    /// What to program the QP with, as far as it is known yet.
+    pub fn agreement(&self, id: CommId) -> Option<&Agreement> {
+        self.connections.get(&id).map(|connection| &connection.agreement)
+    }
+
+    /// The connections held, including released ones that are still winding down.
+    pub fn connection_count(&self) -> usize {
+        self.connections.len()
+    }
+
+    /// A patient connection resends on schedule but never gives up. Those with a
+    /// [`Peer::Process`] begin so, since a process at a breakpoint is not dead.
+    pub fn set_patient(&mut self, id: CommId, patient: bool) {
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.patient = patient;
+        }
+    }
+
+    fn unused_id(&mut self) -> CommId {
+        let mut low = (self.random)();
+        loop {
+            let id = CommId(u32::from(self.slot.get()) << 24 | low & 0xff_ffff);
+            if !self.connections.contains_key(&id) {
+                return id;
+            }
+            low = low.wrapping_add(1);
+        }
+    }
+
+    fn new_transaction(&mut self, id: CommId) -> u64 {
+        u64::from((self.random)()) << 32 | u64::from(id.0)
+    }
+
+    /// Runs `step` with the connection out of the table, so that it can use both.
+    fn with<T>(
+        &mut self,
+        id: CommId,
+        step: impl FnOnce(&mut Self, &mut Connection) -> T,
+    ) -> Option<T> {
+        let mut connection = self.connections.remove(&id)?;
+        let result = step(self, &mut connection);
+        self.store(connection);
+        Some(result)
+    }
+
+    fn store(&mut self, connection: Connection) {
+        if !(connection.released && connection.state == State::Idle) {
+            self.connections.insert(connection.id, connection);
+        }
+    }
+
+    fn remember(&mut self, connection: &mut Connection, name: RemoteName) {
+        self.by_remote_name.insert(name, connection.id);
+        connection.remote_names.push(name);
+    }
+
+    fn forget(&mut self, connection: &mut Connection, which: impl Fn(&RemoteName) -> bool) {
+        for name in connection.remote_names.extract_if(.., |name| which(name)) {
+            self.by_remote_name.remove(&name);
+        }
+    }
+
+    fn report(&mut self, connection: &Connection, event: Event) {
+        if !connection.released {
+            self.events.push_back((connection.id, event));
+        }
+    }
+
+    fn send(&mut self, connection: &Connection, mad: Mad) {
+        let service = (connection.remote_id == CommId::UNKNOWN).then_some(connection.service);
+        if !connection.peer_is_dead {
+            self.transmit(connection.route, service, mad);
+        }
+    }
+
+    fn transmit(&mut self, route: Route, service: Option<ServiceId>, mad: Mad) {
+        self.transmits.push_back(Transmit { route, service, mad });
+    }
+
+    fn enter_idle(&mut self, connection: &mut Connection) {
+        connection.state = State::Idle;
+        self.stop_timer(connection);
+        self.forget(connection, |_| true);
+    }
+
+    /// Lets the old connection's packets drain before its QP is used again (IBTA 12.9.8.4).
+    fn enter_time_wait(&mut self, now: Time, connection: &mut Connection) {
+        connection.state = State::TimeWait;
+        self.stop_timer(connection);
+        self.forget(connection, |name| matches!(name, RemoteName::Qp(..)));
+        self.set_deadline(connection, now + connection.round_trip());
+    }
+}

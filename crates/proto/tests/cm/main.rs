@@ -1,0 +1,5 @@
+//! Two connection managers on a virtual clock.
+
+mod lossy;
+mod pair;
+mod scripts;
