@@ -12,6 +12,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+pub mod iwarp;
 mod names;
 
 pub use names::{Gid, Key, Mtu, Psn, Qpn};
