@@ -6,4 +6,6 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+pub mod ib;
 pub mod time;
+pub mod verbs;

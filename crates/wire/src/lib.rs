@@ -14,5 +14,6 @@
 pub mod cm;
 pub mod iwarp;
 mod names;
+pub mod roce;
 
 pub use names::{Gid, Key, Mtu, Psn, Qpn};

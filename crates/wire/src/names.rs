@@ -87,6 +87,7 @@ impl fmt::Display for Qpn {
 
 /// A memory key: an L_Key, an R_Key or an iWARP STag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
 pub struct Key(pub u32);
 
 impl fmt::Display for Key {

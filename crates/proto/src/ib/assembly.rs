@@ -1,0 +1,155 @@
+//! Putting the packets of a Send or Write together, for RC and UC alike.
+
+use softverbs_wire::roce::{Body, Extra, Part, Reth};
+
+use super::Packet;
+use crate::verbs::{
+    Access, Core, Delivery, Host, KeyError, MAX_MESSAGE, Opcode, PlaceError, Remote, WriteCursor,
+};
+
+/// Why a packet in sequence was not carried out. The service decides what follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    /// Nothing has changed, so the same packet may come again.
+    NoReceive,
+    /// The opcode is out of order or unsupported, or the QP does not serve it.
+    Operation,
+    /// The payload disagrees with the path MTU or the RETH.
+    Length,
+    TooManyReads,
+    Receive(PlaceError),
+    Key(KeyError),
+}
+
+/// The message that is arriving.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) enum Assembly {
+    #[default]
+    Between,
+    Send {
+        placed: u32,
+    },
+    Write {
+        cursor: WriteCursor,
+        len: u32,
+        remaining: u32,
+    },
+}
+
+impl Assembly {
+    /// Takes a packet of a Send or Write. Returns whether it ended its message.
+    #[inline]
+    pub fn accept(
+        &mut self,
+        core: &mut Core,
+        host: &impl Host,
+        packet: &Packet<'_>,
+    ) -> Result<bool, Refusal> {
+        let (Body::Send { part, .. } | Body::Write { part, .. }) = packet.header.body else {
+            return Err(Refusal::Operation);
+        };
+        if !packet.fits(core.attr().path_mtu, part.ends())
+            || (part == Part::Last && packet.payload.is_empty())
+        {
+            return Err(Refusal::Length);
+        }
+        *self = match (packet.header.body, *self, part.starts()) {
+            (Body::Send { extra, .. }, Self::Between, true) => {
+                send(core, host, packet, 0, part.ends().then_some(extra))
+            }
+            (Body::Send { extra, .. }, Self::Send { placed }, false) => {
+                send(core, host, packet, placed, part.ends().then_some(extra))
+            }
+            (Body::Write { reth, immediate, .. }, Self::Between, true) => {
+                let cursor = begin_write(core, host, &reth, part)?;
+                write(core, host, packet, (cursor, reth.len, reth.len), part, immediate)
+            }
+            (Body::Write { immediate, .. }, Self::Write { cursor, len, remaining }, false) => {
+                write(core, host, packet, (cursor, len, remaining), part, immediate)
+            }
+            _ => Err(Refusal::Operation),
+        }?;
+        Ok(part.ends())
+    }
+}
+
+/// `ending` is present on the last packet.
+#[inline]
+fn send(
+    core: &mut Core,
+    host: &impl Host,
+    packet: &Packet<'_>,
+    placed: u32,
+    ending: Option<Extra>,
+) -> Result<Assembly, Refusal> {
+    if !core.claim_receive(host) {
+        return Err(Refusal::NoReceive);
+    }
+    // No key of this device can be invalidated from afar.
+    if let Some(Extra::Invalidate(_)) = ending {
+        return Err(Refusal::Operation);
+    }
+    core.fill_receive(host, placed, packet.payload).map_err(Refusal::Receive)?;
+    let placed = placed + packet.payload.len() as u32;
+    Ok(match ending {
+        Some(extra) => deliver(core, host, packet, Opcode::Receive, placed, extra),
+        None => Assembly::Send { placed },
+    })
+}
+
+#[inline]
+fn begin_write(
+    core: &Core,
+    host: &impl Host,
+    reth: &Reth,
+    part: Part,
+) -> Result<WriteCursor, Refusal> {
+    if !core.serves().contains(Access::REMOTE_WRITE) {
+        return Err(Refusal::Operation);
+    }
+    if reth.len > MAX_MESSAGE {
+        return Err(Refusal::Length);
+    }
+    let at = Remote { addr: reth.addr, rkey: reth.rkey };
+    // A single packet is checked as it is placed.
+    if !part.ends() {
+        core.check_remote(host, at, reth.len, Access::REMOTE_WRITE).map_err(Refusal::Key)?;
+    }
+    Ok(WriteCursor::new(at))
+}
+
+#[inline]
+fn write(
+    core: &mut Core,
+    host: &impl Host,
+    packet: &Packet<'_>,
+    (mut cursor, len, remaining): (WriteCursor, u32, u32),
+    part: Part,
+    immediate: Option<u32>,
+) -> Result<Assembly, Refusal> {
+    let remaining = remaining.checked_sub(packet.payload.len() as u32);
+    let remaining = remaining.filter(|&left| (left == 0) == part.ends()).ok_or(Refusal::Length)?;
+    if immediate.is_some() && !core.claim_receive(host) {
+        return Err(Refusal::NoReceive);
+    }
+    cursor.write(core, host, packet.payload, part.ends()).map_err(Refusal::Key)?;
+    Ok(match immediate.map(Extra::Immediate) {
+        Some(extra) => deliver(core, host, packet, Opcode::ReceiveWriteImmediate, len, extra),
+        None if part.ends() => Assembly::Between,
+        None => Assembly::Write { cursor, len, remaining },
+    })
+}
+
+#[inline]
+fn deliver(
+    core: &mut Core,
+    host: &impl Host,
+    packet: &Packet<'_>,
+    opcode: Opcode,
+    len: u32,
+    extra: Extra,
+) -> Assembly {
+    let (solicited, src_qp) = (packet.header.solicited, core.attr().dest_qp);
+    core.deliver(host, &Delivery { opcode, len, extra, solicited, src_qp, network: None });
+    Assembly::Between
+}

@@ -1,0 +1,128 @@
+//! What a transport needs from whatever carries its packets.
+
+use std::time::Duration;
+
+use softverbs_wire::roce::{Envelope, Header};
+use softverbs_wire::{Mtu, Psn};
+
+use crate::verbs::{Address, Buffers, KeyError, Remote};
+
+/// An arriving packet, or a burst: consecutive packets of one message, joined under the first
+/// one's PSN.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    pub header: Header,
+    pub payload: &'a [u8],
+    /// The path MTU of a sender that joins packets.
+    pub burst_mtu: Option<Mtu>,
+    /// Needed for datagrams only.
+    pub envelope: Option<&'a Envelope>,
+}
+
+impl Packet<'_> {
+    /// Whether the payload has a length that a sender with path MTU `mtu` could have given it.
+    #[inline]
+    pub(super) fn fits(&self, mtu: Mtu, ends: bool) -> bool {
+        let (len, full) = (self.payload.len(), mtu.bytes() as usize);
+        match self.burst_mtu {
+            Some(theirs) if theirs == mtu => ends || (len > 0 && len.is_multiple_of(full)),
+            Some(theirs) => ends && len <= mtu.min(theirs).bytes() as usize,
+            None => len == full || (ends && len < full),
+        }
+    }
+
+    #[inline]
+    pub(super) fn psn_count(&self, mtu: Mtu) -> u32 {
+        mtu.packets(self.payload.len() as u32)
+    }
+}
+
+/// How a link wants to be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// Keeps order, loses nothing, and says when it is full. It takes bursts of up to `burst` bytes,
+    /// a multiple of every MTU.
+    Lossless { burst: u32 },
+    /// Takes single packets and drops what it cannot carry. The peer can probably buffer `window`
+    /// bytes.
+    Lossy { window: u32 },
+}
+
+impl Shape {
+    /// The most payload for one call of [`Link::send`].
+    #[inline]
+    pub(super) const fn burst(self, mtu: Mtu) -> u32 {
+        match self {
+            Self::Lossless { burst } => burst,
+            Self::Lossy { .. } => mtu.bytes(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendError {
+    /// Nothing was sent. The link will have the transport transmit again.
+    Full,
+    /// The payload could not be read.
+    Key(KeyError),
+}
+
+/// What a link knows about a peer that has not answered. A slow peer is not a dead peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Silence {
+    /// The peer is alive and has yet to read our requests: wait.
+    Unread,
+    /// The peer is alive and has refused nothing: ask again, and never give up.
+    Alive,
+    /// Ask again. Give up once the retries are spent and `floor` has passed.
+    Unexplained { floor: Duration },
+    /// The requests are known to be lost: spend retries as specified.
+    Lost,
+}
+
+/// A Write or Read that a link may carry out by itself, with no packet and no PSN.
+#[derive(Clone, Copy, Debug)]
+pub struct Shortcut<'a> {
+    pub writes: bool,
+    pub local: Buffers<'a>,
+    pub remote: Remote,
+    pub len: u32,
+    /// The peer has executed all earlier requests exactly if it expects this PSN.
+    pub psn: Psn,
+    /// No earlier request awaits its acknowledgement.
+    pub idle: bool,
+}
+
+/// One QP's way to its peer.
+pub trait Link {
+    fn shape(&self) -> Shape;
+
+    /// Sends a packet of a connected QP, with `len` bytes of payload that `fill` supplies.
+    /// An acknowledgement is never refused as [`SendError::Full`].
+    fn send(
+        &mut self,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError>;
+
+    /// Like [`Self::send`], for a datagram.
+    fn send_to(
+        &mut self,
+        address: &Address,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError>;
+
+    /// The longest datagram that `port` sends.
+    fn datagram_mtu(&self, port: u8) -> Mtu;
+
+    /// Asked at each time-out and NAK.
+    fn silence(&mut self) -> Silence;
+
+    /// Carries out the whole request, or returns `false` so that it is sent as packets.
+    fn shortcut(&mut self, _request: &Shortcut<'_>) -> bool {
+        false
+    }
+}

@@ -1,0 +1,176 @@
+//! The InfiniBand transports, RC, UC and UD, over any link that carries their packets.
+
+mod assembly;
+mod link;
+mod rc;
+mod segment;
+mod uc;
+mod ud;
+
+use softverbs_wire::roce::{DEFAULT_PKEY, Service};
+use softverbs_wire::{Psn, Qpn};
+
+pub use link::{Link, Packet, SendError, Shape, Shortcut, Silence};
+
+use crate::verbs::{Core, Discard, Host, ModifyError, QpAttr, QpMask, QpState, QpType};
+
+/// A QP with its surroundings, for the length of one call.
+pub struct Context<'a, H, L> {
+    pub core: &'a mut Core,
+    pub host: &'a H,
+    pub link: &'a mut L,
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "most QPs are RC, and a box would cost them a miss")]
+enum State {
+    Rc(rc::Requester, rc::Responder),
+    Uc(uc::Sender, uc::Receiver),
+    Ud(ud::Sender),
+}
+
+/// The packet-level state of one QP.
+///
+/// Call [`transmit`](Self::transmit) after posting and whenever a full link has room again,
+/// [`receive`](Self::receive) for each packet, [`acknowledge`](Self::acknowledge) after a batch of
+/// them, and [`on_timer`](Self::on_timer) when the host was asked to.
+#[derive(Debug)]
+pub struct Transport(State);
+
+impl Transport {
+    pub fn new(kind: QpType) -> Self {
+        Self(match kind {
+            QpType::Rc => State::Rc(rc::Requester::default(), rc::Responder::default()),
+            QpType::Uc => State::Uc(uc::Sender::default(), uc::Receiver::default()),
+            QpType::Ud => State::Ud(ud::Sender::default()),
+        })
+    }
+
+    /// Modifies the QP, or changes nothing.
+    pub fn modify(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        attr: &QpAttr,
+        mask: QpMask,
+    ) -> Result<(), ModifyError> {
+        // What was placed must be acknowledged while the QP still can.
+        self.acknowledge(cx);
+        let from = cx.core.state();
+        cx.core.modify(cx.host, attr, mask)?;
+        let QpAttr { state, rq_psn, sq_psn, .. } = *cx.core.attr();
+        match (&mut self.0, from, state) {
+            (_, _, QpState::Reset) => *self = Self::new(cx.core.spec().kind),
+            (State::Rc(_, responder), QpState::Init, QpState::Rtr) => responder.start(rq_psn),
+            (State::Uc(_, receiver), QpState::Init, QpState::Rtr) => receiver.start(rq_psn),
+            (State::Rc(requester, _), QpState::Rtr, QpState::Rts) => requester.start(cx.core),
+            (State::Uc(sender, _), QpState::Rtr, QpState::Rts) => sender.start(sq_psn),
+            (State::Ud(sender), QpState::Rtr, QpState::Rts) => sender.start(sq_psn),
+            _ => {}
+        }
+        self.transmit(cx);
+        Ok(())
+    }
+
+    /// Sends what can be sent.
+    #[inline]
+    pub fn transmit(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        cx.core.flush(cx.host);
+        match &mut self.0 {
+            State::Rc(requester, responder) => {
+                responder.answer(cx);
+                requester.transmit(cx);
+            }
+            State::Uc(sender, _) => sender.transmit(cx),
+            State::Ud(sender) => sender.transmit(cx),
+        }
+    }
+
+    /// Acts on a packet, or says why it was dropped.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        packet: &Packet<'_>,
+    ) -> Result<(), Discard> {
+        let header = &packet.header;
+        // Limited members of the partition may talk to us, a full member.
+        if header.pkey | 0x8000 != DEFAULT_PKEY {
+            return Err(Discard::BadPkey);
+        }
+        if !cx.core.state().receives() {
+            return Err(Discard::QpState);
+        }
+        match (&mut self.0, header.service) {
+            (State::Rc(requester, _), Service::Rc) if header.body.is_response() => {
+                requester.receive(cx, packet)
+            }
+            (State::Rc(_, responder), Service::Rc) => responder.receive(cx, packet),
+            (State::Uc(_, receiver), Service::Uc) => receiver.receive(cx.core, cx.host, packet),
+            (State::Ud(_), Service::Ud) => ud::receive(cx.core, cx.host, packet),
+            _ => Err(Discard::BadOpcode),
+        }
+    }
+
+    /// Acts on a packet whose opcode is reserved or unsupported.
+    pub fn receive_unknown(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        opcode: u8,
+        psn: Psn,
+    ) {
+        if let State::Rc(_, responder) = &mut self.0
+            && opcode & 0xe0 == Service::Rc as u8
+            && cx.core.state().receives()
+        {
+            responder.receive_unknown(cx, psn);
+        }
+    }
+
+    /// Whether [`Self::acknowledge`] has something to send.
+    #[inline]
+    pub fn owes_acknowledgement(&self) -> bool {
+        matches!(&self.0, State::Rc(_, responder) if responder.owes_acknowledgement())
+    }
+
+    /// Sends one ACK for all requests that have asked for one.
+    #[inline]
+    pub fn acknowledge(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if let State::Rc(_, responder) = &mut self.0 {
+            responder.acknowledge(cx);
+        }
+    }
+
+    pub fn on_timer(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if let State::Rc(requester, _) = &mut self.0 {
+            requester.on_timer(cx);
+        }
+    }
+
+    /// The PSN that the peer's next request must have, if a [`Shortcut`] may stand in for it.
+    #[inline]
+    pub fn open_to_shortcuts(&self, core: &Core) -> Option<Psn> {
+        match &self.0 {
+            State::Rc(_, responder) if core.state().receives() && !core.awaits_first_request() => {
+                responder.expected()
+            }
+            _ => None,
+        }
+    }
+
+    /// The PSNs of the next new request to be sent and of the next to be received.
+    pub fn psns(&self, core: &Core) -> (Psn, Psn) {
+        match &self.0 {
+            State::Rc(requester, responder) => {
+                (requester.next_new_psn(), responder.expected().unwrap_or(core.attr().rq_psn))
+            }
+            State::Uc(sender, receiver) => (sender.psn(), receiver.expected()),
+            State::Ud(sender) => (sender.psn(), core.attr().rq_psn),
+        }
+    }
+}
+
+impl<H, L> Context<'_, H, L> {
+    fn peer(&self) -> Qpn {
+        self.core.attr().dest_qp
+    }
+}

@@ -1,0 +1,10 @@
+//! The reliable connected service (IBTA 9.7).
+
+mod requester;
+mod responder;
+mod responses;
+mod retry;
+mod window;
+
+pub(super) use requester::Requester;
+pub(super) use responder::Responder;

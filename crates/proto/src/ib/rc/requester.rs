@@ -1,0 +1,272 @@
+//! The sending half of an RC QP: requests in order, and again from the oldest that was lost.
+
+use std::collections::VecDeque;
+
+use softverbs_wire::Psn;
+use softverbs_wire::roce::{AtomicEth, Body, Header, Reth, Service};
+
+use super::retry::{Expiry, Retry};
+use super::window::Window;
+use crate::ib::segment::Segment;
+use crate::ib::{Context, Link, SendError, Shortcut};
+use crate::verbs::{Access, Core, Host, Operation, SendFlags, Status};
+
+/// The PSNs of a Read request or an atomic that is still to be answered in full.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fetch {
+    pub first: Psn,
+    pub end: Psn,
+}
+
+/// In sequence order, `oldest <= next <= sent <= assigned`.
+#[derive(Debug, Default)]
+pub struct Requester {
+    /// The oldest PSN that is not acknowledged.
+    pub(super) oldest: Psn,
+    /// The PSN to transmit next, and the number of the request that it lies in or before.
+    next: Psn,
+    cursor: u64,
+    /// One past the newest PSN that was ever transmitted.
+    pub(super) sent: Psn,
+    /// One past the last PSN of the newest request that has started.
+    assigned: Psn,
+    /// Packets sent since one asked for an ACK.
+    unrequested: u32,
+    pub(super) fetches: VecDeque<Fetch>,
+    /// We have gone back and seen no progress since, so further signs of loss are old news.
+    pub(super) recovering: bool,
+    pub(super) window: Window,
+    pub(super) retry: Retry,
+}
+
+impl Requester {
+    pub fn start(&mut self, core: &Core) {
+        let psn = core.attr().sq_psn;
+        *self = Self {
+            oldest: psn,
+            next: psn,
+            sent: psn,
+            assigned: psn,
+            cursor: core.sq.started(),
+            fetches: VecDeque::with_capacity(core.attr().max_rd_atomic.into()),
+            window: Window::new(core.attr().path_mtu),
+            ..Self::default()
+        };
+    }
+
+    pub const fn next_new_psn(&self) -> Psn {
+        self.assigned
+    }
+
+    #[inline]
+    pub fn transmit(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        while cx.core.state().sends() && !self.retry.waits_for_receiver() {
+            if self.cursor == cx.core.sq.started() && !self.start_request(cx) {
+                return;
+            }
+            let wqe = cx.core.sq.wqe(self.cursor);
+            let done = self.next.since(Psn::new(wqe.first_sequence));
+            if wqe.failure.is_some() {
+                return self.complete_finished(cx);
+            }
+            if done >= wqe.sequence_count {
+                self.cursor += 1;
+                continue;
+            }
+            let sent = if wqe.operation.fetches() {
+                self.send_fetch(cx, done)
+            } else {
+                self.send_segment(cx, done)
+            };
+            match sent {
+                Ok(()) => {}
+                Err(SendError::Full) => return,
+                Err(SendError::Key(_)) => {
+                    cx.core.sq.wqe_mut(self.cursor).failure = Some(Status::LocalProtection);
+                }
+            }
+        }
+    }
+
+    /// Gives the next waiting request its PSNs, if it may start.
+    #[inline]
+    fn start_request(&mut self, cx: &mut Context<'_, impl Host, impl Link>) -> bool {
+        while let Some(number) = cx.core.startable() {
+            let wqe = cx.core.sq.wqe(number);
+            if wqe.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty() {
+                return false;
+            }
+            let done = self.take_shortcut(cx, number);
+            let mtu = cx.core.attr().path_mtu;
+            let wqe = cx.core.sq.wqe_mut(number);
+            wqe.first_sequence = self.assigned.get();
+            wqe.sequence_count = if done { 0 } else { mtu.packets(wqe.len) };
+            self.assigned += wqe.sequence_count;
+            cx.core.sq.start();
+            if !done {
+                return true;
+            }
+            self.cursor += 1;
+            self.complete_finished(cx);
+        }
+        false
+    }
+
+    #[inline]
+    fn take_shortcut(&self, cx: &mut Context<'_, impl Host, impl Link>, number: u64) -> bool {
+        let wqe = cx.core.sq.wqe(number);
+        let (writes, remote) = match wqe.operation {
+            Operation::Write { to, immediate: None } => (true, to),
+            Operation::Read { from } => (false, from),
+            _ => return false,
+        };
+        wqe.failure.is_none()
+            && self.fetches.is_empty()
+            && cx.link.shortcut(&Shortcut {
+                writes,
+                local: cx.core.sq.buffers(number),
+                remote,
+                len: wqe.len,
+                psn: self.assigned,
+                idle: self.oldest == self.assigned,
+            })
+    }
+
+    /// Sends the packet or burst that follows the first `done` PSNs of a Send or Write.
+    #[inline]
+    fn send_segment(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        done: u32,
+    ) -> Result<(), SendError> {
+        let (mtu, limit) = (cx.core.attr().path_mtu, self.window.limit(cx.link.shape()));
+        let in_flight = self.next.since(self.oldest);
+        if in_flight >= limit {
+            return Err(SendError::Full);
+        }
+        let mut segment = Segment::at(cx, self.cursor, done * mtu.bytes(), self.next);
+        let count = mtu.packets(segment.len);
+        // Ask at the end of a message, and twice a window, so that the window never runs dry.
+        segment.ack_req = segment.offset + segment.len == cx.core.sq.wqe(self.cursor).len
+            || self.unrequested + count >= limit / 2
+            || in_flight + count >= limit;
+        segment.send(cx, Service::Rc)?;
+        self.unrequested = if segment.ack_req { 0 } else { self.unrequested + count };
+        self.advance(cx, count, segment.ack_req);
+        Ok(())
+    }
+
+    /// Sends an atomic, or asks for what follows the first `done` PSNs of a Read.
+    fn send_fetch(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        done: u32,
+    ) -> Result<(), SendError> {
+        let (wqe, attr, shape) = (cx.core.sq.wqe(self.cursor), cx.core.attr(), cx.link.shape());
+        let span = Window::read_span(shape, attr.path_mtu);
+        let count = (span - done % span).min(wqe.sequence_count - done);
+        let (is_new, in_flight) = (self.next == self.sent, self.next.since(self.oldest));
+        // With a depth of 0 adapters still send one, which the peer then refuses.
+        let no_slot = is_new && self.fetches.len() >= usize::from(attr.max_rd_atomic.max(1));
+        if no_slot || (in_flight > 0 && in_flight + count > self.window.limit(shape)) {
+            return Err(SendError::Full);
+        }
+        if done == 0 {
+            let sink = cx.core.sq.buffers(self.cursor);
+            sink.check(cx.host, Access::LOCAL_WRITE).map_err(SendError::Key)?;
+        }
+        let body = match wqe.operation {
+            Operation::Read { from } => {
+                let offset = done * attr.path_mtu.bytes();
+                Body::ReadRequest(Reth {
+                    addr: from.addr.wrapping_add(offset.into()),
+                    rkey: from.rkey,
+                    len: (wqe.len - offset).min(count.saturating_mul(attr.path_mtu.bytes())),
+                })
+            }
+            Operation::Atomic { at, op } => {
+                Body::Atomic(AtomicEth { addr: at.addr, rkey: at.rkey, op })
+            }
+            _ => unreachable!("only Reads and atomics fetch"),
+        };
+        let header =
+            Header { ack_req: true, ..Header::new(Service::Rc, cx.peer(), self.next, body) };
+        cx.link.send(&header, 0, |_| Ok(()))?;
+        if is_new {
+            self.fetches.push_back(Fetch { first: self.next, end: self.next + count });
+        }
+        self.advance(cx, count, true);
+        Ok(())
+    }
+
+    #[inline]
+    fn advance(&mut self, cx: &Context<'_, impl Host, impl Link>, count: u32, answered: bool) {
+        let sample = (answered && self.next == self.sent).then_some(self.next);
+        self.next += count;
+        if self.next - self.sent > 0 {
+            self.sent = self.next;
+        }
+        self.retry.on_sent(cx.host, cx.core.attr(), cx.link.shape(), sample);
+    }
+
+    /// Records that everything before `next` is done, and completes what that finishes.
+    #[inline]
+    pub(super) fn progress_to(&mut self, cx: &mut Context<'_, impl Host, impl Link>, next: Psn) {
+        let count = next.since(self.oldest);
+        if count == 0 {
+            return;
+        }
+        let overtaken = self.next.since(self.oldest) <= count;
+        self.oldest = next;
+        self.recovering = false;
+        self.fetches.pop_front_if(|fetch| fetch.end == next);
+        let (attr, shape) = (cx.core.attr(), cx.link.shape());
+        self.window.on_acknowledged(count, shape, attr.path_mtu);
+        self.retry.on_progress(cx.host, attr, shape, next);
+        self.complete_finished(cx);
+        if overtaken {
+            self.go_back(cx.core);
+        }
+    }
+
+    /// Completes the oldest requests for as long as they are acknowledged or have failed.
+    #[inline]
+    fn complete_finished(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        while cx.core.sq.completed() < cx.core.sq.started() {
+            let wqe = cx.core.sq.wqe(cx.core.sq.completed());
+            if self.oldest.since(Psn::new(wqe.first_sequence)) >= wqe.sequence_count {
+                cx.core.complete_send(cx.host);
+            } else if let Some(status) = wqe.failure {
+                cx.core.fail_send(cx.host, status);
+            } else {
+                break;
+            }
+        }
+        self.cursor = self.cursor.max(cx.core.sq.completed());
+    }
+
+    /// Makes the oldest unacknowledged PSN the next to be transmitted.
+    #[inline]
+    pub(super) fn go_back(&mut self, core: &Core) {
+        (self.next, self.cursor) = (self.oldest, core.sq.completed());
+    }
+
+    pub fn on_timer(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if !cx.core.state().sends() {
+            return;
+        }
+        let settings = (cx.core.attr(), cx.link.shape());
+        match self.retry.on_timer(cx.host, settings, self.oldest != self.sent, || cx.link.silence())
+        {
+            Expiry::Wait => return,
+            Expiry::Resume => self.recovering = false,
+            Expiry::Resend => {
+                self.recovering = false;
+                self.window.on_timeout();
+                self.go_back(cx.core);
+            }
+            Expiry::GiveUp => return cx.core.fail_send(cx.host, Status::RetryExceeded),
+        }
+        self.transmit(cx);
+    }
+}

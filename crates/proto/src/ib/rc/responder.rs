@@ -1,0 +1,339 @@
+//! The receiving half of an RC QP: each request once and in order, and its answer (IBTA 9.7.4).
+
+use std::collections::VecDeque;
+
+use softverbs_wire::Psn;
+use softverbs_wire::roce::{Aeth, AtomicEth, Body, Header, Nak, Part, Reth, Service, Syndrome};
+
+use crate::ib::assembly::{Assembly, Refusal};
+use crate::ib::{Context, Link, Packet, SendError};
+use crate::verbs::{
+    Access, Core, Discard, Host, KeyError, MAX_MESSAGE, PlaceError, QpEvent, Remote, Status,
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Data {
+    /// What is left of a Read.
+    Read {
+        at: Remote,
+        len: u32,
+        begun: bool,
+    },
+    Atomic {
+        original: u64,
+    },
+}
+
+/// The answer to a Read or an atomic, for the PSNs from `psn` up to `end`.
+#[derive(Clone, Copy, Debug)]
+struct Answer {
+    psn: Psn,
+    end: Psn,
+    msn: u32,
+    data: Data,
+    repeated: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Responder {
+    expected: Psn,
+    msn: u32,
+    assembly: Assembly,
+    /// Set once `expected` has been NAKed: why later packets are dropped until it comes.
+    naked: Option<Discard>,
+    /// The newest PSN that was dropped since then.
+    dropped: Psn,
+    owes_ack: bool,
+    /// Answers that the link has not taken yet. Nothing may overtake them.
+    answers: VecDeque<Answer>,
+    /// The newest answers, in case their requests come again.
+    history: VecDeque<Answer>,
+    /// An RNR or sequence NAK of `expected`, waiting behind `answers`.
+    nak: Option<Syndrome>,
+    /// The request that ends the connection, waiting behind `answers`.
+    fatal: Option<(Psn, Refusal)>,
+}
+
+impl Responder {
+    pub fn start(&mut self, psn: Psn) {
+        self.expected = psn;
+    }
+
+    /// `None` once a request has ended the connection.
+    #[inline]
+    pub fn expected(&self) -> Option<Psn> {
+        self.fatal.is_none().then_some(self.expected)
+    }
+
+    #[inline]
+    pub const fn owes_acknowledgement(&self) -> bool {
+        self.owes_ack
+    }
+
+    #[inline]
+    pub fn receive(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        packet: &Packet<'_>,
+    ) -> Result<(), Discard> {
+        if self.fatal.is_some() {
+            return Err(Discard::QpState);
+        }
+        let psn = packet.header.psn;
+        let outcome = match psn - self.expected {
+            0 => {
+                self.execute(cx.core, cx.host, packet);
+                Ok(())
+            }
+            ..0 => self.repeat(cx.core, packet),
+            1.. => Err(self.skip(psn)),
+        };
+        self.answer(cx);
+        outcome
+    }
+
+    pub fn receive_unknown(&mut self, cx: &mut Context<'_, impl Host, impl Link>, psn: Psn) {
+        if self.expected() == Some(psn) {
+            self.fatal = Some((psn, Refusal::Operation));
+            self.answer(cx);
+        }
+    }
+
+    /// Carries out the request that is next in sequence.
+    #[inline]
+    fn execute(&mut self, core: &mut Core, host: &impl Host, packet: &Packet<'_>) {
+        core.note_request(host);
+        (self.naked, self.nak) = (None, None);
+        let outcome = match packet.header.body {
+            Body::ReadRequest(reth) => self.read(core, host, packet, &reth),
+            Body::Atomic(request) => self.atomic(core, host, packet, &request),
+            _ => self.assembly.accept(core, host, packet).map(|ended| {
+                self.expected += packet.psn_count(core.attr().path_mtu);
+                self.msn = self.msn.wrapping_add(ended.into());
+                self.owes_ack |= packet.header.ack_req;
+            }),
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Refusal::NoReceive) => {
+                self.naked = Some(Discard::BehindRnr);
+                self.nak = Some(Syndrome::Rnr { timer: core.attr().min_rnr_timer });
+            }
+            Err(refusal) => self.fatal = Some((self.expected, refusal)),
+        }
+    }
+
+    fn read(
+        &mut self,
+        core: &Core,
+        host: &impl Host,
+        packet: &Packet<'_>,
+        reth: &Reth,
+    ) -> Result<(), Refusal> {
+        self.admit_fetch(core, packet, Access::REMOTE_READ)?;
+        if reth.len > MAX_MESSAGE {
+            return Err(Refusal::Length);
+        }
+        let at = Remote { addr: reth.addr, rkey: reth.rkey };
+        core.check_remote(host, at, reth.len, Access::REMOTE_READ).map_err(Refusal::Key)?;
+        let count = core.attr().path_mtu.packets(reth.len);
+        self.queue_answer(core, count, Data::Read { at, len: reth.len, begun: false });
+        Ok(())
+    }
+
+    fn atomic(
+        &mut self,
+        core: &Core,
+        host: &impl Host,
+        packet: &Packet<'_>,
+        request: &AtomicEth,
+    ) -> Result<(), Refusal> {
+        self.admit_fetch(core, packet, Access::REMOTE_ATOMIC)?;
+        let at = Remote { addr: request.addr, rkey: request.rkey };
+        let original = core.serve_atomic(host, at, request.op).map_err(Refusal::Key)?;
+        self.queue_answer(core, 1, Data::Atomic { original });
+        Ok(())
+    }
+
+    fn admit_fetch(&self, core: &Core, packet: &Packet<'_>, needs: Access) -> Result<(), Refusal> {
+        if !matches!(self.assembly, Assembly::Between) || !core.attr().access.contains(needs) {
+            Err(Refusal::Operation)
+        } else if !packet.payload.is_empty() {
+            Err(Refusal::Length)
+        } else if self.answers.iter().filter(|answer| !answer.repeated).count() >= slots(core) {
+            Err(Refusal::TooManyReads)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn queue_answer(&mut self, core: &Core, count: u32, data: Data) {
+        let psn = self.expected;
+        self.expected += count;
+        self.msn = self.msn.wrapping_add(1);
+        // The answer acknowledges all that came before it.
+        self.owes_ack = false;
+        let answer = Answer { psn, end: self.expected, msn: self.msn, data, repeated: false };
+        self.answers.push_back(answer);
+        // A requester may use more slots than it was granted without our noticing, since answers
+        // leave at once. It is forgiven up to the device's limit.
+        if self.history.len() >= usize::from(core.spec().max_read_depth) {
+            self.history.pop_front();
+        }
+        self.history.push_back(answer);
+    }
+
+    /// Answers a duplicate without executing it again, except that a Read reads again.
+    #[cold]
+    fn repeat(&mut self, core: &Core, packet: &Packet<'_>) -> Result<(), Discard> {
+        let psn = packet.header.psn;
+        if let Body::Send { .. } | Body::Write { .. } = packet.header.body {
+            self.owes_ack = true;
+            return Ok(());
+        }
+        let covers = |answer: &&Answer| psn.since(answer.psn) < answer.end.since(answer.psn);
+        let first = *self.history.iter().rfind(covers).ok_or(Discard::StaleDuplicate)?;
+        let (count, data) = match (packet.header.body, first.data) {
+            (Body::ReadRequest(Reth { addr, rkey, len }), Data::Read { .. }) => {
+                let data = Data::Read { at: Remote { addr, rkey }, len, begun: false };
+                (core.attr().path_mtu.packets(len), data)
+            }
+            (Body::Atomic(_), Data::Atomic { .. }) => (1, first.data),
+            _ => return Err(Discard::StaleDuplicate),
+        };
+        if count > first.end.since(psn) {
+            return Err(Discard::StaleDuplicate);
+        }
+        // The requester has gone back, and will ask again for all that follows.
+        self.answers.retain(|answer| answer.end - psn <= 0);
+        self.answers.push_back(Answer { psn, end: psn + count, data, repeated: true, ..first });
+        Ok(())
+    }
+
+    /// Drops a packet that came too early. A gap is NAKed once for each time that it is sent past.
+    #[cold]
+    fn skip(&mut self, psn: Psn) -> Discard {
+        // A step backwards shows that the requester has resent, and the same packet is lost again.
+        let again = self.naked == Some(Discard::OutOfSequence) && psn - self.dropped < 0;
+        if self.naked.is_none() || again {
+            self.nak = Some(Syndrome::Nak(Nak::Sequence));
+        }
+        self.dropped = psn;
+        *self.naked.get_or_insert(Discard::OutOfSequence)
+    }
+
+    /// Sends what cannot wait for the end of a batch: data, then NAKs.
+    #[inline]
+    pub fn answer(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if !self.answers.is_empty() || self.nak.is_some() || self.fatal.is_some() {
+            self.send_answers(cx);
+        }
+    }
+
+    fn send_answers(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if !cx.core.state().receives() {
+            return;
+        }
+        while let Some(answer) = self.answers.front_mut() {
+            match answer.send_next(cx) {
+                Ok(()) if answer.psn == answer.end => drop(self.answers.pop_front()),
+                Ok(()) => {}
+                Err(SendError::Full) => return,
+                // The first answer may have arrived, and the program rightly dropped the key since.
+                Err(SendError::Key(_)) if answer.repeated => {
+                    let psn = answer.psn;
+                    self.answers.pop_front();
+                    self.send_syndrome(cx, psn, Syndrome::Nak(Nak::RemoteAccess));
+                }
+                Err(SendError::Key(error)) => {
+                    self.fatal = Some((answer.psn, Refusal::Key(error)));
+                    self.answers.clear();
+                }
+            }
+        }
+        if let Some((psn, refusal)) = self.fatal {
+            let (nak, status, event) = consequences(refusal);
+            self.owes_ack = false;
+            self.send_syndrome(cx, psn, Syndrome::Nak(nak));
+            cx.core.fail_responder(cx.host, status, event);
+        } else if let Some(syndrome) = self.nak.take() {
+            self.owes_ack = false;
+            self.send_syndrome(cx, self.expected, syndrome);
+        } else {
+            self.acknowledge(cx);
+        }
+    }
+
+    /// Also works in the error state: what was placed before the error is still acknowledged.
+    #[inline]
+    pub fn acknowledge(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if self.owes_ack && self.answers.is_empty() {
+            self.owes_ack = false;
+            self.send_syndrome(cx, self.expected.previous(), Syndrome::ACK);
+        }
+    }
+
+    #[inline]
+    fn send_syndrome(
+        &self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        psn: Psn,
+        syndrome: Syndrome,
+    ) {
+        let body = Body::Acknowledge(Aeth { syndrome, msn: self.msn });
+        let sent = cx.link.send(&Header::new(Service::Rc, cx.peer(), psn, body), 0, |_| Ok(()));
+        debug_assert!(sent.is_ok(), "links take every acknowledgement");
+    }
+}
+
+impl Answer {
+    /// Sends the next packet or burst.
+    fn send_next(&mut self, cx: &mut Context<'_, impl Host, impl Link>) -> Result<(), SendError> {
+        let aeth = Aeth { syndrome: Syndrome::ACK, msn: self.msn };
+        let (peer, mtu) = (cx.peer(), cx.core.attr().path_mtu);
+        let header = |body| Header::new(Service::Rc, peer, self.psn, body);
+        match &mut self.data {
+            &mut Data::Atomic { original } => {
+                cx.link.send(&header(Body::AtomicAcknowledge { aeth, original }), 0, |_| Ok(()))?;
+                self.psn += 1;
+            }
+            Data::Read { at, len, begun } => {
+                let take = (*len).min(cx.link.shape().burst(mtu));
+                let part = Part::new(!*begun, take == *len);
+                let fill = |into: &mut [u8]| cx.core.serve_read(cx.host, *at, into);
+                cx.link.send(&header(Body::ReadResponse { part, aeth }), take, fill)?;
+                (at.addr, *len, *begun) = (at.addr.wrapping_add(take.into()), *len - take, true);
+                self.psn += mtu.packets(take);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The Reads and atomics that may wait at once. Linux's rxe rounds its depth up to a power of two.
+fn slots(core: &Core) -> usize {
+    match usize::from(core.attr().max_dest_rd_atomic) {
+        0 => 0,
+        depth => depth.next_power_of_two(),
+    }
+}
+
+/// The NAK that a refusal sends, the status of a receive that the request had taken, and the event
+/// that is raised if it had taken none (IBTA 9.9.3).
+const fn consequences(refusal: Refusal) -> (Nak, Status, QpEvent) {
+    match refusal {
+        Refusal::Operation | Refusal::NoReceive => {
+            (Nak::InvalidRequest, Status::RemoteInvalidRequest, QpEvent::InvalidRequest)
+        }
+        Refusal::Length | Refusal::TooManyReads | Refusal::Key(KeyError::Misaligned) => {
+            (Nak::InvalidRequest, Status::RemoteInvalidRequest, QpEvent::AccessError)
+        }
+        Refusal::Receive(PlaceError::TooLong) => {
+            (Nak::InvalidRequest, Status::LocalLength, QpEvent::InvalidRequest)
+        }
+        Refusal::Receive(PlaceError::Key(_)) => {
+            (Nak::RemoteOperation, Status::LocalProtection, QpEvent::Fatal)
+        }
+        Refusal::Key(_) => (Nak::RemoteAccess, Status::LocalAccess, QpEvent::AccessError),
+    }
+}

@@ -1,0 +1,123 @@
+//! What an RC requester makes of ACKs, NAKs and returned data (IBTA 9.7.6).
+
+use softverbs_wire::Psn;
+use softverbs_wire::roce::{Aeth, Body, Nak, Syndrome};
+
+use super::Requester;
+use crate::ib::{Context, Link, Packet};
+use crate::verbs::{Discard, Host, Operation, Status};
+
+impl Requester {
+    #[inline]
+    pub fn receive(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        packet: &Packet<'_>,
+    ) -> Result<(), Discard> {
+        let psn = packet.header.psn;
+        let verdict = match packet.header.body {
+            Body::Acknowledge(Aeth { syndrome, .. }) => Some(syndrome),
+            _ => None,
+        };
+        let is_ack = matches!(verdict, Some(Syndrome::Ack { .. }));
+        if !cx.core.state().sends() || psn.since(self.oldest) >= self.sent.since(self.oldest) {
+            // An ACK of the newest acknowledged PSN answers a duplicate or updates credits.
+            let repeats = is_ack && psn + 1 == self.oldest;
+            return if repeats { Ok(()) } else { Err(Discard::UnexpectedResponse) };
+        }
+        // Every response acknowledges all that precedes it, and an ACK its own PSN too.
+        if !self.acknowledge(cx, psn + u32::from(is_ack)) {
+            self.on_loss(cx);
+        } else if cx.core.state().sends() {
+            let outcome = match verdict {
+                Some(syndrome) => self.on_syndrome(cx, syndrome),
+                None => self.on_data(cx, packet),
+            };
+            if let Err(status) = outcome {
+                cx.core.fail_send(cx.host, status);
+            }
+        }
+        self.transmit(cx);
+        Ok(())
+    }
+
+    /// Takes all before `next` as acknowledged. Only its data can answer a Read or an atomic, so
+    /// this stops short, and returns `false`, if one lies in between: an implied NAK.
+    #[inline]
+    fn acknowledge(&mut self, cx: &mut Context<'_, impl Host, impl Link>, next: Psn) -> bool {
+        let reached = match self.fetches.front() {
+            Some(fetch) if fetch.first - self.oldest <= 0 => self.oldest,
+            Some(fetch) if fetch.first - next < 0 => fetch.first,
+            _ => next,
+        };
+        self.progress_to(cx, reached);
+        reached == next
+    }
+
+    #[inline]
+    fn on_syndrome(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        syndrome: Syndrome,
+    ) -> Result<(), Status> {
+        match syndrome {
+            Syndrome::Ack { .. } => {}
+            Syndrome::Rnr { .. } if self.retry.waits_for_receiver() => {}
+            Syndrome::Rnr { timer } => {
+                self.retry.on_rnr(cx.host, cx.core.attr(), timer)?;
+                self.go_back(cx.core);
+            }
+            Syndrome::Nak(Nak::Sequence) => self.on_loss(cx),
+            Syndrome::Nak(Nak::InvalidRequest) => return Err(Status::RemoteInvalidRequest),
+            Syndrome::Nak(Nak::RemoteAccess) => return Err(Status::RemoteAccess),
+            Syndrome::Nak(Nak::RemoteOperation) => return Err(Status::RemoteOperation),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn on_loss(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        // Some peers follow an RNR NAK with a sequence NAK; the wait still holds.
+        if self.recovering || self.retry.waits_for_receiver() || !cx.core.state().sends() {
+            return;
+        }
+        if !self.retry.on_loss(cx.host, cx.core.attr(), cx.link.silence()) {
+            return cx.core.fail_send(cx.host, Status::RetryExceeded);
+        }
+        self.recovering = true;
+        self.window.on_loss();
+        self.go_back(cx.core);
+    }
+
+    /// Places the answer to the oldest request, which `packet` is next in sequence for.
+    fn on_data(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        packet: &Packet<'_>,
+    ) -> Result<(), Status> {
+        let (number, mtu) = (cx.core.sq.completed(), cx.core.attr().path_mtu);
+        let wqe = cx.core.sq.wqe(number);
+        let offset = self.oldest.since(Psn::new(wqe.first_sequence)) * mtu.bytes();
+        let original;
+        let data = match (packet.header.body, wqe.operation) {
+            // A repeated Read may be answered with any opcode of the four, so the length decides.
+            (Body::ReadResponse { .. }, Operation::Read { .. }) => {
+                let (len, left) = (packet.payload.len(), (wqe.len - offset) as usize);
+                let asked = self.fetches.front().map_or(0, |fetch| fetch.end.since(self.oldest));
+                if len > left || !packet.fits(mtu, len == left) || packet.psn_count(mtu) > asked {
+                    return Err(Status::LocalLength);
+                }
+                packet.payload
+            }
+            (Body::AtomicAcknowledge { original: value, .. }, Operation::Atomic { .. }) => {
+                original = value.to_ne_bytes();
+                &original
+            }
+            _ => return Err(Status::BadResponse),
+        };
+        let sink = cx.core.sq.buffers(number);
+        sink.scatter(cx.host, offset, data).map_err(|_| Status::LocalProtection)?;
+        self.progress_to(cx, self.oldest + mtu.packets(data.len() as u32));
+        Ok(())
+    }
+}

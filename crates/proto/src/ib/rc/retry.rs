@@ -1,0 +1,188 @@
+//! When to send again, and when to give up (IBTA 9.7.6.1.3 and 9.7.5.2.8).
+//!
+//! The timer is not restarted by each ACK, which would need the clock on the fast path. It runs
+//! on, and on expiry looks whether there was progress meanwhile. So a time-out takes between one
+//! and two periods, within the four that the specification allows.
+
+use std::time::Duration;
+
+use softverbs_wire::Psn;
+
+use crate::ib::{Shape, Silence};
+use crate::time::{Time, rnr_wait_from_code, timeout_from_code};
+use crate::verbs::{Host, QpAttr, Status};
+
+/// The count of RNR retries that means "for ever".
+const UNLIMITED_RNR: u8 = 7;
+/// The shortest wait before a lossy link is probed: longer than a scheduler usually keeps a
+/// runnable peer waiting.
+const MIN_PROBE: Duration = Duration::from_millis(4);
+/// Keeps the tiniest time-out codes from spinning while a peer is stopped.
+const MIN_PERIOD: Duration = Duration::from_micros(500);
+/// Assumed until a round trip has been measured.
+const INITIAL_ROUND_TRIP: Duration = Duration::from_millis(16);
+
+/// What to do when the timer fires.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Expiry {
+    Wait,
+    /// The wait after an RNR NAK is over.
+    Resume,
+    Resend,
+    GiveUp,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Retry {
+    deadline: Option<Time>,
+    rnr_deadline: Option<Time>,
+    /// Something was acknowledged since the timer last ran.
+    progressed: bool,
+    /// When progress was last seen, and when a retry was last spent or progress seen.
+    quiet_since: Time,
+    period_since: Time,
+    retries_spent: u8,
+    rnr_retries_spent: u8,
+    /// Resends since the last progress; each doubles the wait for the next probe.
+    probes: u8,
+    round_trip: Option<Duration>,
+    /// The packet whose round trip is being measured.
+    sample: Option<(Psn, Time)>,
+}
+
+impl Retry {
+    #[inline]
+    pub const fn waits_for_receiver(&self) -> bool {
+        self.rnr_deadline.is_some()
+    }
+
+    /// A packet was sent. `sample` is its PSN if it is new and asks for an answer.
+    #[inline]
+    pub fn on_sent(&mut self, host: &impl Host, attr: &QpAttr, shape: Shape, sample: Option<Psn>) {
+        if let (Shape::Lossy { .. }, Some(psn), None) = (shape, sample, self.sample) {
+            self.sample = Some((psn, host.now()));
+        }
+        if self.deadline.is_none() && attr.timeout != 0 {
+            let now = host.now();
+            self.restart(now);
+            self.arm(host, now, attr, shape);
+        }
+    }
+
+    /// Everything before `next` has been acknowledged, some of it just now.
+    #[inline]
+    pub fn on_progress(&mut self, host: &impl Host, attr: &QpAttr, shape: Shape, next: Psn) {
+        self.progressed = true;
+        (self.retries_spent, self.rnr_retries_spent) = (0, 0);
+        if let Some((_, sent)) = self.sample.take_if(|(psn, _)| next - *psn > 0) {
+            let measured = host.now() - sent;
+            self.round_trip =
+                Some(self.round_trip.map_or(measured, |old| (old * 7 + measured) / 8));
+        }
+        // A timer that has backed off would be late for the next loss.
+        if std::mem::take(&mut self.probes) > 0 {
+            self.arm(host, host.now(), attr, shape);
+        }
+    }
+
+    /// A NAK, or a response beyond a missing one, shows a loss. Returns whether to try again.
+    pub fn on_loss(&mut self, host: &impl Host, attr: &QpAttr, silence: Silence) -> bool {
+        let now = host.now();
+        self.sample = None;
+        if self.progressed {
+            self.quiet_since = now;
+        }
+        let floor = match silence {
+            Silence::Unexplained { floor } => floor,
+            _ => Duration::ZERO,
+        };
+        self.spend(attr, now, floor)
+    }
+
+    /// Starts the wait that an RNR NAK asks for, or says that the retries have run out.
+    pub fn on_rnr(&mut self, host: &impl Host, attr: &QpAttr, timer: u8) -> Result<(), Status> {
+        if attr.rnr_retry != UNLIMITED_RNR {
+            if self.rnr_retries_spent >= attr.rnr_retry {
+                return Err(Status::RnrRetryExceeded);
+            }
+            self.rnr_retries_spent += 1;
+        }
+        // The peer has answered, so it is not the path that fails.
+        (self.deadline, self.sample, self.retries_spent, self.probes) = (None, None, 0, 0);
+        let deadline = host.now() + rnr_wait_from_code(timer);
+        self.rnr_deadline = Some(deadline);
+        host.wake_at(deadline);
+        Ok(())
+    }
+
+    /// `silence` is asked only if requests are `outstanding` and a whole wait has brought nothing.
+    pub fn on_timer(
+        &mut self,
+        host: &impl Host,
+        (attr, shape): (&QpAttr, Shape),
+        outstanding: bool,
+        silence: impl FnOnce() -> Silence,
+    ) -> Expiry {
+        let now = host.now();
+        if self.rnr_deadline.take_if(|deadline| *deadline <= now).is_some() {
+            return Expiry::Resume;
+        }
+        if self.deadline.take_if(|deadline| *deadline <= now).is_none() || !outstanding {
+            return Expiry::Wait;
+        }
+        let expiry = if self.progressed {
+            self.restart(now);
+            Expiry::Wait
+        } else {
+            self.on_silence(attr, now, silence())
+        };
+        if expiry == Expiry::Resend {
+            self.sample = None;
+            self.probes = self.probes.saturating_add(1);
+        }
+        self.arm(host, now, attr, shape);
+        expiry
+    }
+
+    fn on_silence(&mut self, attr: &QpAttr, now: Time, silence: Silence) -> Expiry {
+        // An early probe is free: retries are spent at the rate that the program chose.
+        if now < self.period_since + period(attr) {
+            return Expiry::Resend;
+        }
+        self.period_since = now;
+        let floor = match silence {
+            Silence::Unread => return Expiry::Wait,
+            Silence::Alive => return Expiry::Resend,
+            Silence::Unexplained { floor } => floor,
+            Silence::Lost => Duration::ZERO,
+        };
+        if self.spend(attr, now, floor) { Expiry::Resend } else { Expiry::GiveUp }
+    }
+
+    fn spend(&mut self, attr: &QpAttr, now: Time, floor: Duration) -> bool {
+        let left = self.retries_spent < attr.retry_cnt;
+        self.retries_spent += u8::from(left);
+        left || now - self.quiet_since < floor
+    }
+
+    fn restart(&mut self, now: Time) {
+        (self.progressed, self.quiet_since, self.period_since) = (false, now, now);
+    }
+
+    fn arm(&mut self, host: &impl Host, now: Time, attr: &QpAttr, shape: Shape) {
+        if attr.timeout == 0 {
+            return;
+        }
+        let mut deadline = self.period_since + period(attr);
+        if let Shape::Lossy { .. } = shape {
+            let probe = (self.round_trip.unwrap_or(INITIAL_ROUND_TRIP) * 4).max(MIN_PROBE);
+            deadline = deadline.min(now + probe.saturating_mul(1 << self.probes.min(16)));
+        }
+        self.deadline = Some(deadline);
+        host.wake_at(deadline);
+    }
+}
+
+fn period(attr: &QpAttr) -> Duration {
+    timeout_from_code(attr.timeout).max(MIN_PERIOD)
+}

@@ -1,0 +1,75 @@
+//! How many packets may be unacknowledged on a lossy link.
+//!
+//! RoCE expects a network that never drops. A socket's buffer does, and go-back-N makes each drop
+//! dear, so the window grows while ACKs come and halves on a loss, as TCP's does (RFC 5681).
+
+use softverbs_wire::Mtu;
+
+use crate::ib::Shape;
+
+const INITIAL_BYTES: u32 = 32 << 10;
+const MIN_PACKETS: u32 = 4;
+/// Well inside half of the PSN space, so that comparing PSNs stays meaningful.
+const LOSSLESS_PACKETS: u32 = 1 << 21;
+/// The most that one Read request asks for on a lossy link. Responses have no flow control, so a
+/// long Read goes as several requests.
+const READ_BYTES: u32 = 64 << 10;
+
+#[derive(Debug, Default)]
+pub(super) struct Window {
+    packets: u32,
+    /// Below this the window doubles each round trip; above it, it grows slowly.
+    threshold: u32,
+    /// Packets acknowledged since the last slow step.
+    credit: u32,
+}
+
+impl Window {
+    pub fn new(mtu: Mtu) -> Self {
+        Self { packets: mtu.packets(INITIAL_BYTES), threshold: u32::MAX, credit: 0 }
+    }
+
+    #[inline]
+    pub fn limit(&self, shape: Shape) -> u32 {
+        match shape {
+            Shape::Lossless { .. } => LOSSLESS_PACKETS,
+            Shape::Lossy { .. } => self.packets,
+        }
+    }
+
+    /// The PSNs of one Read request. It is fixed, since a repeated request must lie within an
+    /// original one.
+    #[inline]
+    pub fn read_span(shape: Shape, mtu: Mtu) -> u32 {
+        match shape {
+            Shape::Lossless { .. } => LOSSLESS_PACKETS,
+            Shape::Lossy { .. } => mtu.packets(READ_BYTES),
+        }
+    }
+
+    #[inline]
+    pub fn on_acknowledged(&mut self, packets: u32, shape: Shape, mtu: Mtu) {
+        let Shape::Lossy { window } = shape else { return };
+        if self.packets < self.threshold {
+            self.packets += packets;
+        } else {
+            self.credit += packets;
+            self.packets += self.credit / self.packets;
+            self.credit %= self.packets;
+        }
+        self.packets = self.packets.min(mtu.packets(window).max(MIN_PACKETS));
+    }
+
+    pub fn on_loss(&mut self) {
+        self.packets = (self.packets / 2).max(MIN_PACKETS);
+        self.threshold = self.packets;
+    }
+
+    /// The peer may only be slow, with its buffer full of our packets: send one, and see.
+    pub fn on_timeout(&mut self) {
+        if self.packets > 1 {
+            self.threshold = (self.packets / 2).max(MIN_PACKETS);
+        }
+        self.packets = 1;
+    }
+}

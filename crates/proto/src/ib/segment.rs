@@ -1,0 +1,58 @@
+//! Cutting a Send or Write into packets, for RC and UC alike.
+
+use softverbs_wire::Psn;
+use softverbs_wire::roce::{Body, Extra, Header, Part, Reth, Service};
+
+use super::{Context, Link, SendError};
+use crate::verbs::{Access, Host, Operation, SendFlags};
+
+/// The next piece of a request.
+pub(super) struct Segment {
+    pub number: u64,
+    pub offset: u32,
+    pub len: u32,
+    pub psn: Psn,
+    pub ack_req: bool,
+}
+
+impl Segment {
+    /// As much of request `number`, from `offset` on, as the link takes at once.
+    #[inline]
+    pub fn at(cx: &Context<'_, impl Host, impl Link>, number: u64, offset: u32, psn: Psn) -> Self {
+        let burst = cx.link.shape().burst(cx.core.attr().path_mtu);
+        let len = (cx.core.sq.wqe(number).len - offset).min(burst);
+        Self { number, offset, len, psn, ack_req: false }
+    }
+
+    #[inline]
+    pub fn send(
+        &self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        service: Service,
+    ) -> Result<(), SendError> {
+        let wqe = cx.core.sq.wqe(self.number);
+        let buffers = cx.core.sq.buffers(self.number);
+        let part = Part::new(self.offset == 0, self.offset + self.len == wqe.len);
+        if part == Part::First {
+            buffers.check(cx.host, Access::empty()).map_err(SendError::Key)?;
+        }
+        let (body, consumes_receive) = match wqe.operation {
+            Operation::Write { to, immediate } => {
+                let reth = Reth { addr: to.addr, rkey: to.rkey, len: wqe.len };
+                let immediate = immediate.filter(|_| part.ends());
+                (Body::Write { part, reth, immediate }, immediate.is_some())
+            }
+            Operation::Send { immediate } => {
+                let extra = immediate.filter(|_| part.ends()).map_or(Extra::None, Extra::Immediate);
+                (Body::Send { part, extra }, part.ends())
+            }
+            _ => unreachable!("only Sends and Writes have segments"),
+        };
+        let header = Header {
+            solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
+            ack_req: self.ack_req,
+            ..Header::new(service, cx.peer(), self.psn, body)
+        };
+        cx.link.send(&header, self.len, |into| buffers.gather(cx.host, self.offset, into))
+    }
+}

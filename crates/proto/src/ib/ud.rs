@@ -1,0 +1,101 @@
+//! The unreliable datagram service (IBTA 9.8.3).
+
+use softverbs_wire::Psn;
+use softverbs_wire::roce::{Body, Deth, Extra, GRH_LEN, Header, Service, icrc, pad_len};
+
+use super::{Context, Link, Packet, SendError};
+use crate::verbs::{
+    Core, Delivery, Discard, Host, Network, Opcode, Operation, PlaceError, QpEvent, SendFlags,
+    Status,
+};
+
+/// A request with this bit in its Q_Key uses the QP's own instead (IBTA C10-15).
+const CONTROLLED_QKEY: u32 = 1 << 31;
+/// A BTH and a DETH.
+const HEADER_LEN: usize = 20;
+
+#[derive(Debug, Default)]
+pub(super) struct Sender {
+    psn: Psn,
+}
+
+impl Sender {
+    pub fn start(&mut self, psn: Psn) {
+        self.psn = psn;
+    }
+
+    pub const fn psn(&self) -> Psn {
+        self.psn
+    }
+
+    pub fn transmit(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        while let Some(number) = cx.core.startable() {
+            let (wqe, attr) = (cx.core.sq.wqe(number), cx.core.attr());
+            let Operation::Datagram { to, immediate } = wqe.operation else {
+                unreachable!("a UD QP takes only datagrams");
+            };
+            if wqe.len > cx.link.datagram_mtu(attr.port).bytes() {
+                return cx.core.fail_send(cx.host, Status::LocalLength);
+            }
+            let qkey = if to.qkey & CONTROLLED_QKEY == 0 { to.qkey } else { attr.qkey };
+            let body =
+                Body::Datagram { deth: Deth { qkey, src_qp: cx.core.spec().qpn }, immediate };
+            let header = Header {
+                solicited: wqe.flags.contains(SendFlags::SOLICITED),
+                ..Header::new(Service::Ud, to.qpn, self.psn, body)
+            };
+            let buffers = cx.core.sq.buffers(number);
+            let fill = |into: &mut [u8]| buffers.gather(cx.host, 0, into);
+            match cx.link.send_to(&to.address, &header, wqe.len, fill) {
+                Ok(()) => cx.core.complete_send(cx.host),
+                Err(SendError::Full) => return,
+                Err(SendError::Key(_)) => {
+                    return cx.core.fail_send(cx.host, Status::LocalProtection);
+                }
+            }
+            self.psn += 1;
+        }
+    }
+}
+
+pub(super) fn receive(
+    core: &mut Core,
+    host: &impl Host,
+    packet: &Packet<'_>,
+) -> Result<(), Discard> {
+    let (Body::Datagram { deth, immediate }, Some(envelope)) =
+        (packet.header.body, packet.envelope)
+    else {
+        return Err(Discard::Malformed);
+    };
+    if deth.qkey != core.attr().qkey {
+        return Err(Discard::BadQkey);
+    }
+    if !core.claim_receive(host) {
+        return Err(Discard::NoReceive);
+    }
+    let len = packet.payload.len();
+    let on_wire = HEADER_LEN + immediate.map_or(0, |_| 4) + len + pad_len(len) + icrc::LEN;
+    let placed = core
+        .fill_receive(host, GRH_LEN as u32, packet.payload)
+        .and_then(|()| core.fill_receive(host, 0, &envelope.grh(on_wire)));
+    match placed {
+        Ok(()) => {}
+        // Anyone may send to a UD QP, so a long datagram must not take it out of service.
+        Err(PlaceError::TooLong) => return Err(Discard::BadLength),
+        Err(PlaceError::Key(_)) => {
+            core.fail_responder(host, Status::LocalProtection, QpEvent::Fatal);
+            return Err(Discard::BadAccess);
+        }
+    }
+    let delivery = Delivery {
+        opcode: Opcode::Receive,
+        len: (GRH_LEN + len) as u32,
+        extra: immediate.map_or(Extra::None, Extra::Immediate),
+        solicited: packet.header.solicited,
+        src_qp: deth.src_qp,
+        network: Some(if envelope.is_ipv4() { Network::Ipv4 } else { Network::Ipv6 }),
+    };
+    core.deliver(host, &delivery);
+    Ok(())
+}

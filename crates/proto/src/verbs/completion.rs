@@ -1,0 +1,78 @@
+//! Work completions. Numeric values are those of libibverbs.
+
+use softverbs_wire::Qpn;
+use softverbs_wire::roce::Extra;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Send,
+    Receive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Status {
+    Success = 0,
+    LocalLength = 1,
+    LocalQpOperation = 2,
+    LocalProtection = 4,
+    Flushed = 5,
+    BadResponse = 7,
+    LocalAccess = 8,
+    RemoteInvalidRequest = 9,
+    RemoteAccess = 10,
+    RemoteOperation = 11,
+    RetryExceeded = 12,
+    RnrRetryExceeded = 13,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Opcode {
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    Receive = 128,
+    ReceiveWriteImmediate = 129,
+}
+
+/// What carried a datagram. Adapters report this number in the completion's service level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Network {
+    Ipv6 = 1,
+    Ipv4 = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    pub wr_id: u64,
+    pub status: Status,
+    pub opcode: Opcode,
+    pub byte_len: u32,
+    pub extra: Extra,
+    pub qp: Qpn,
+    pub src_qp: Qpn,
+    /// Set for a datagram, whose receive begins with a GRH.
+    pub network: Option<Network>,
+    pub solicited: bool,
+}
+
+impl Completion {
+    /// A completion that says no more than every completion must.
+    pub const fn new(qp: Qpn, wr_id: u64, opcode: Opcode, status: Status) -> Self {
+        Self {
+            wr_id,
+            status,
+            opcode,
+            byte_len: 0,
+            extra: Extra::None,
+            qp,
+            src_qp: Qpn::new(0),
+            network: None,
+            solicited: false,
+        }
+    }
+}

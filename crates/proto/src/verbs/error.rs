@@ -1,0 +1,88 @@
+//! A caller's mistakes, which are refused, and a peer's, which are counted.
+
+use super::{QpMask, QpState, QpType};
+
+/// Why a work request was not posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PostError {
+    #[error("the queue is full: it holds {depth} requests")]
+    Full { depth: u32 },
+    #[error("the QP is in state {0:?}")]
+    State(QpState),
+    #[error("{given} scatter/gather entries were given, and the queue takes {max}")]
+    TooManySges { given: usize, max: u32 },
+    #[error("{given} bytes of inline data were given, and the queue takes {max}")]
+    InlineTooLong { given: usize, max: u32 },
+    #[error("only Sends and Writes can have inline data")]
+    InlineSink,
+    #[error("a QP of type {0:?} has no such operation")]
+    Operation(QpType),
+    #[error("the QP takes its receives from an SRQ")]
+    SharedQueue,
+}
+
+/// Why a QP was not modified.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ModifyError {
+    #[error("there is no transition from {from:?} to {to:?}")]
+    Transition { from: QpState, to: QpState },
+    #[error("{from:?} to {to:?}: the mask lacks {missing:?} and must not have {surplus:?}")]
+    Mask { from: QpState, to: QpState, missing: QpMask, surplus: QpMask },
+    #[error("the QP is in state {actual:?}, not {believed:?}")]
+    CurrentState { believed: QpState, actual: QpState },
+    #[error("{attribute:?} is {value}, and the most is {max}")]
+    Range { attribute: QpMask, value: u16, max: u16 },
+    #[error("the device has no alternate paths")]
+    AlternatePath,
+    #[error("the send queue is still draining")]
+    Draining,
+}
+
+macro_rules! discards {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// Why a packet was dropped.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Discard {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Discard {
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant),*];
+
+            /// The name of its counter.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+discards! {
+    /// Too short, or with a reserved version or syndrome.
+    Malformed = "malformed",
+    BadIcrc = "bad_icrc",
+    /// Reserved, unsupported, or of another transport service than the QP's.
+    BadOpcode = "bad_opcode",
+    BadPkey = "bad_pkey",
+    BadQkey = "bad_qkey",
+    NoSuchQp = "no_such_qp",
+    /// The QP is not in a state that receives.
+    QpState = "qp_state",
+    /// It did not come from the QP's peer, or not by the QP's link.
+    WrongPath = "wrong_path",
+    OutOfSequence = "out_of_sequence",
+    /// It follows a request that was refused for want of a receive, and will be sent again.
+    BehindRnr = "behind_rnr",
+    /// A repeated Read or atomic of which no record is left.
+    StaleDuplicate = "stale_duplicate",
+    /// A response to nothing that is outstanding.
+    UnexpectedResponse = "unexpected_response",
+    NoReceive = "no_receive",
+    BadLength = "bad_length",
+    /// Its key, range or operation is not allowed.
+    BadAccess = "bad_access",
+    /// The packet could not be sent.
+    Unsent = "unsent",
+}

@@ -1,0 +1,39 @@
+//! What a queue pair needs from the device around it.
+
+use super::{Completion, Memory, Queue, Receive};
+use crate::time::Time;
+
+/// An asynchronous event that concerns one QP. Numeric values are those of libibverbs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum QpEvent {
+    Fatal = 1,
+    InvalidRequest = 2,
+    AccessError = 3,
+    CommunicationEstablished = 4,
+    SendQueueDrained = 5,
+    LastWqeReached = 16,
+}
+
+/// One QP's view of its device.
+pub trait Host: Memory {
+    /// Adds a completion to the queue's CQ, and returns its position among all that CQ has had.
+    fn complete(&self, queue: Queue, completion: &Completion) -> u64;
+
+    /// The position of the oldest completion of the send CQ that is still to be polled.
+    fn polled(&self) -> u64;
+
+    /// Takes the oldest receive of the QP's SRQ, if it has one.
+    fn take_shared_receive(&self, into: &mut Receive) -> bool;
+
+    fn raise(&self, event: QpEvent);
+
+    /// The QP is about to stop serving, or to serve less. On return, no peer is touching memory
+    /// through it by a route that bypasses the QP.
+    fn shut_out_peers(&self) {}
+
+    fn now(&self) -> Time;
+
+    /// Asks for the transport's timer to be run at `deadline` or soon after.
+    fn wake_at(&self, deadline: Time);
+}

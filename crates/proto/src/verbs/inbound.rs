@@ -1,0 +1,194 @@
+//! Carrying out what a peer asks for: filling receives, and one-sided access under an R_Key.
+
+use softverbs_wire::Qpn;
+use softverbs_wire::roce::{AtomicOp, Extra};
+
+use super::{
+    Access, Completion, Core, Host, KeyError, Network, Opcode, Place, Queue, Remote, Status, work,
+};
+
+const WORD: usize = 8;
+
+/// Why arriving bytes were not placed in a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlaceError {
+    TooLong,
+    Key(KeyError),
+}
+
+/// A message that has arrived whole and used up a receive.
+#[derive(Clone, Copy, Debug)]
+pub struct Delivery {
+    pub opcode: Opcode,
+    pub len: u32,
+    pub extra: Extra,
+    pub solicited: bool,
+    pub src_qp: Qpn,
+    pub network: Option<Network>,
+}
+
+impl Core {
+    /// Makes sure that the QP holds a receive. One left over from an abandoned message is used again.
+    #[inline]
+    pub fn claim_receive(&mut self, host: &impl Host) -> bool {
+        self.holds_receive = self.holds_receive
+            || if self.spec().uses_srq {
+                host.take_shared_receive(&mut self.receive)
+            } else {
+                self.rq.take(&mut self.receive)
+            };
+        self.holds_receive
+    }
+
+    /// Places part of a message in the claimed receive.
+    #[inline]
+    pub fn fill_receive(
+        &self,
+        host: &impl Host,
+        offset: u32,
+        data: &[u8],
+    ) -> Result<(), PlaceError> {
+        debug_assert!(self.holds_receive);
+        let room = self.receive.capacity().min(work::MAX_MESSAGE.into());
+        if u64::from(offset) + data.len() as u64 > room {
+            return Err(PlaceError::TooLong);
+        }
+        work::scatter(host, self.receive.pd, &self.receive.sges, offset, data)
+            .map_err(PlaceError::Key)
+    }
+
+    /// Completes the claimed receive.
+    #[inline]
+    pub fn deliver(&mut self, host: &impl Host, delivery: &Delivery) {
+        debug_assert!(self.holds_receive);
+        self.holds_receive = false;
+        let completion = Completion {
+            wr_id: self.receive.wr_id,
+            status: Status::Success,
+            opcode: delivery.opcode,
+            byte_len: delivery.len,
+            extra: delivery.extra,
+            qp: self.spec().qpn,
+            src_qp: delivery.src_qp,
+            network: delivery.network,
+            solicited: delivery.solicited,
+        };
+        host.complete(Queue::Receive, &completion);
+    }
+
+    /// The one-sided operations that the QP itself allows, whatever the key.
+    #[inline]
+    pub fn serves(&self) -> Access {
+        let fetching = Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+        match self.attr().max_dest_rd_atomic {
+            0 => self.attr().access.difference(fetching),
+            _ => self.attr().access,
+        }
+    }
+
+    /// Checks a whole one-sided request. An empty one names no memory (IBTA C9-88).
+    #[inline]
+    pub fn check_remote(
+        &self,
+        host: &impl Host,
+        at: Remote,
+        len: u32,
+        needs: Access,
+    ) -> Result<(), KeyError> {
+        if len == 0 { Ok(()) } else { host.check(&self.place(at, needs), len.into()) }
+    }
+
+    #[inline]
+    pub fn serve_read(
+        &self,
+        host: &impl Host,
+        at: Remote,
+        into: &mut [u8],
+    ) -> Result<(), KeyError> {
+        if into.is_empty() { Ok(()) } else { host.read(&self.place(at, Access::REMOTE_READ), into) }
+    }
+
+    pub fn serve_atomic(
+        &self,
+        host: &impl Host,
+        at: Remote,
+        op: AtomicOp,
+    ) -> Result<u64, KeyError> {
+        if !at.addr.is_multiple_of(WORD as u64) {
+            return Err(KeyError::Misaligned);
+        }
+        host.atomic(&self.place(at, Access::REMOTE_ATOMIC), op)
+    }
+
+    #[inline]
+    fn place(&self, at: Remote, needs: Access) -> Place {
+        Place { pd: self.spec().pd, key: at.rkey, addr: at.addr, needs }
+    }
+}
+
+/// How far an arriving Write has got.
+///
+/// Packets may end inside an aligned word. Those bytes are held back until the next packet, so
+/// that a program which polls on the word never sees half of it.
+#[derive(Clone, Copy, Debug)]
+pub struct WriteCursor {
+    /// Where the first byte that is not yet placed goes.
+    at: Remote,
+    held: [u8; WORD],
+    held_len: u8,
+}
+
+impl WriteCursor {
+    pub const fn new(at: Remote) -> Self {
+        Self { at, held: [0; WORD], held_len: 0 }
+    }
+
+    /// Where the next packet's first byte belongs.
+    pub const fn next(&self) -> Remote {
+        Remote { addr: self.at.addr.wrapping_add(self.held_len as u64), rkey: self.at.rkey }
+    }
+
+    #[inline]
+    pub fn write(
+        &mut self,
+        core: &Core,
+        host: &impl Host,
+        mut data: &[u8],
+        ends: bool,
+    ) -> Result<(), KeyError> {
+        if self.held_len > 0 {
+            let to_boundary = (self.next().addr.wrapping_neg() % WORD as u64) as usize;
+            let (rest_of_word, after) = data.split_at(to_boundary.min(data.len()));
+            self.hold(rest_of_word);
+            if rest_of_word.len() < to_boundary && !ends {
+                return Ok(());
+            }
+            let (word, len) = (self.held, std::mem::take(&mut self.held_len));
+            self.store(core, host, &word[..len.into()])?;
+            data = after;
+        }
+        let end = self.at.addr.wrapping_add(data.len() as u64);
+        let partial = if ends { 0 } else { (end % WORD as u64) as usize };
+        let (whole, partial) = data.split_at(data.len().saturating_sub(partial));
+        self.store(core, host, whole)?;
+        self.hold(partial);
+        Ok(())
+    }
+
+    #[inline]
+    fn hold(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            self.held[usize::from(self.held_len)] = byte;
+            self.held_len += 1;
+        }
+    }
+
+    #[inline]
+    fn store(&mut self, core: &Core, host: &impl Host, data: &[u8]) -> Result<(), KeyError> {
+        if !data.is_empty() {
+            host.write(&core.place(self.at, Access::REMOTE_WRITE), data)?;
+            self.at.addr = self.at.addr.wrapping_add(data.len() as u64);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! Keys, and what they let a request do.
+
+use softverbs_wire::Key;
+use softverbs_wire::roce::AtomicOp;
+
+bitflags::bitflags! {
+    /// Rights to a region, or operations that a QP serves. Reading locally needs none.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        const LOCAL_WRITE = 1;
+        const REMOTE_WRITE = 1 << 1;
+        const REMOTE_READ = 1 << 2;
+        const REMOTE_ATOMIC = 1 << 3;
+        const MW_BIND = 1 << 4;
+    }
+}
+
+/// A protection domain, unique in its process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PdId(pub u32);
+
+/// An address under a key, with the rights that the access needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub pd: PdId,
+    pub key: Key,
+    pub addr: u64,
+    pub needs: Access,
+}
+
+/// Why a key does not allow an access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum KeyError {
+    #[error("no region has this key")]
+    Unknown,
+    #[error("the region is in another protection domain")]
+    Domain,
+    #[error("the region lacks the right")]
+    Rights,
+    #[error("the range lies outside the region")]
+    Bounds,
+    #[error("the word is not aligned in the region's memory")]
+    Misaligned,
+    #[error("the region's memory is no longer mapped")]
+    Unmapped,
+}
+
+/// What a key stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub pd: PdId,
+    pub access: Access,
+    /// The address by which requests name the first byte.
+    pub iova: u64,
+    pub len: u64,
+}
+
+impl Region {
+    /// The offset in the region of `len` bytes at `place`, if the access is allowed.
+    #[inline]
+    pub fn locate(&self, place: &Place, len: u64) -> Result<u64, KeyError> {
+        if place.pd != self.pd {
+            return Err(KeyError::Domain);
+        }
+        if !self.access.contains(place.needs) {
+            return Err(KeyError::Rights);
+        }
+        let offset = place.addr.checked_sub(self.iova).ok_or(KeyError::Bounds)?;
+        match self.len.checked_sub(offset) {
+            Some(room) if len <= room => Ok(offset),
+            _ => Err(KeyError::Bounds),
+        }
+    }
+}
+
+/// Registered memory. Every call checks its key anew.
+pub trait Memory {
+    fn check(&self, place: &Place, len: u64) -> Result<(), KeyError>;
+
+    fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError>;
+
+    /// Splits no aligned word, and stores the last one last: programs poll on it.
+    fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError>;
+
+    /// Returns the word's old value.
+    fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError>;
+}

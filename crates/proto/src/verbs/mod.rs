@@ -1,0 +1,27 @@
+//! The verb core: what a queue pair does on every link.
+//!
+//! Checking a key, taking a receive, placing bytes, completing in order and flushing on error
+//! happen here. A transport only carries requests and reports their fate.
+
+mod attr;
+mod completion;
+mod error;
+mod host;
+mod inbound;
+mod memory;
+mod qp;
+mod recv_queue;
+mod send_queue;
+mod transition;
+mod work;
+
+pub use attr::{Address, MigState, QpAttr, QpCaps, QpMask, QpState, QpType};
+pub use completion::{Completion, Network, Opcode, Queue, Status};
+pub use error::{Discard, ModifyError, PostError};
+pub use host::{Host, QpEvent};
+pub use inbound::{Delivery, PlaceError, WriteCursor};
+pub use memory::{Access, KeyError, Memory, PdId, Place, Region};
+pub use qp::{Core, QpSpec};
+pub use recv_queue::{Receive, RecvQueue};
+pub use send_queue::{Buffers, SendQueue, Wqe};
+pub use work::{Data, Destination, MAX_MESSAGE, Operation, Remote, SendFlags, SendRequest, Sge};

@@ -1,0 +1,267 @@
+//! A queue pair's state and queues: posting, completing in order, and flushing.
+
+use softverbs_wire::Qpn;
+
+use super::{
+    Completion, Host, ModifyError, Opcode, PdId, PostError, QpAttr, QpCaps, QpEvent, QpMask,
+    QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue, SendRequest, Sge, Status,
+    transition,
+};
+
+/// What is fixed when a QP is created.
+#[derive(Clone, Copy, Debug)]
+pub struct QpSpec {
+    pub qpn: Qpn,
+    pub kind: QpType,
+    pub pd: PdId,
+    pub caps: QpCaps,
+    /// Every send request gets a completion.
+    pub signal_all: bool,
+    pub uses_srq: bool,
+    /// The device's limit on both read depths.
+    pub max_read_depth: u8,
+}
+
+/// The part of a queue pair that is the same on every link.
+#[derive(Debug)]
+pub struct Core {
+    spec: QpSpec,
+    attr: QpAttr,
+    pub sq: SendQueue,
+    pub(super) rq: RecvQueue,
+    /// The receive being filled, if `holds_receive`.
+    pub(super) receive: Receive,
+    pub(super) holds_receive: bool,
+    heard_from_peer: bool,
+}
+
+impl Core {
+    pub fn new(spec: QpSpec) -> Self {
+        Self {
+            spec,
+            attr: QpAttr::default(),
+            sq: SendQueue::new(spec.pd, spec.caps),
+            rq: RecvQueue::new(spec.pd, spec.caps.max_recv_wr, spec.caps.max_recv_sge),
+            receive: Receive::default(),
+            holds_receive: false,
+            heard_from_peer: false,
+        }
+    }
+
+    pub const fn spec(&self) -> &QpSpec {
+        &self.spec
+    }
+
+    pub const fn attr(&self) -> &QpAttr {
+        &self.attr
+    }
+
+    pub const fn state(&self) -> QpState {
+        self.attr.state
+    }
+
+    /// Whether the first request would still raise [`QpEvent::CommunicationEstablished`].
+    pub fn awaits_first_request(&self) -> bool {
+        self.state() == QpState::Rtr && !self.heard_from_peer
+    }
+
+    /// Notes a request on a connected QP.
+    #[inline]
+    pub fn note_request(&mut self, host: &impl Host) {
+        if self.awaits_first_request() {
+            self.heard_from_peer = true;
+            host.raise(QpEvent::CommunicationEstablished);
+        }
+    }
+
+    /// Checks a modification, and returns the state that it leads to.
+    pub fn check_modify(&self, attr: &QpAttr, mask: QpMask) -> Result<QpState, ModifyError> {
+        let QpSpec { kind, max_read_depth, .. } = self.spec;
+        let to = transition::check(kind, self.state(), max_read_depth, attr, mask)?;
+        // Attributes that running requests depend on change only once those have drained.
+        if self.attr.sq_draining && to == QpState::Sqd && mask != QpMask::STATE {
+            return Err(ModifyError::Draining);
+        }
+        Ok(to)
+    }
+
+    /// Modifies the QP, or changes nothing.
+    pub fn modify(
+        &mut self,
+        host: &impl Host,
+        attr: &QpAttr,
+        mask: QpMask,
+    ) -> Result<(), ModifyError> {
+        let (from, to) = (self.state(), self.check_modify(attr, mask)?);
+        match to {
+            QpState::Reset => self.reset(host),
+            QpState::Error => self.fail(host),
+            _ => {
+                if from.receives() {
+                    host.shut_out_peers();
+                }
+                if from != QpState::Sqd {
+                    self.attr.en_sqd_async_notify = false;
+                }
+                self.attr.apply(attr, mask);
+                self.attr.state = to;
+                self.attr.sq_draining =
+                    to == QpState::Sqd && (from != QpState::Sqd || self.attr.sq_draining);
+                self.check_drained(host);
+            }
+        }
+        self.attr.cur_state = self.attr.state;
+        Ok(())
+    }
+
+    /// Discards all work without completions.
+    fn reset(&mut self, host: &impl Host) {
+        host.shut_out_peers();
+        self.attr = QpAttr::default();
+        self.sq.clear();
+        self.rq.clear();
+        self.holds_receive = false;
+        self.heard_from_peer = false;
+    }
+
+    /// Queues a request. Call [`Self::flush`] and let the transport transmit afterwards.
+    #[inline]
+    pub fn post_send(
+        &mut self,
+        host: &impl Host,
+        request: &SendRequest<'_>,
+    ) -> Result<(), PostError> {
+        if let state @ (QpState::Reset | QpState::Init | QpState::Rtr) = self.state() {
+            return Err(PostError::State(state));
+        }
+        if !request.operation.suits(self.spec.kind) {
+            return Err(PostError::Operation(self.spec.kind));
+        }
+        self.sq.push(request, || host.polled())
+    }
+
+    #[inline]
+    pub fn post_recv(
+        &mut self,
+        host: &impl Host,
+        wr_id: u64,
+        sges: &[Sge],
+    ) -> Result<(), PostError> {
+        if self.spec.uses_srq {
+            return Err(PostError::SharedQueue);
+        }
+        if self.state() == QpState::Reset {
+            return Err(PostError::State(QpState::Reset));
+        }
+        self.rq.push(wr_id, sges)?;
+        self.flush(host);
+        Ok(())
+    }
+
+    /// The number of the request that the transport may begin now, if any.
+    #[inline]
+    pub fn startable(&self) -> Option<u64> {
+        let next = self.sq.started();
+        (self.state() == QpState::Rts && next < self.sq.posted()).then_some(next)
+    }
+
+    /// Completes the oldest send request successfully.
+    #[inline]
+    pub fn complete_send(&mut self, host: &impl Host) {
+        self.retire_send(host, Status::Success);
+        self.check_drained(host);
+    }
+
+    /// Completes the oldest send request with an error, which takes the QP out of service.
+    #[cold]
+    pub fn fail_send(&mut self, host: &impl Host, status: Status) {
+        if self.spec.kind == QpType::Rc {
+            host.shut_out_peers();
+            self.retire_send(host, status);
+            self.fail(host);
+        } else {
+            self.retire_send(host, status);
+            self.enter(QpState::Sqe);
+            self.flush(host);
+        }
+    }
+
+    /// Enters the error state and flushes both queues.
+    #[cold]
+    pub fn fail(&mut self, host: &impl Host) {
+        if self.state() == QpState::Error {
+            return;
+        }
+        host.shut_out_peers();
+        self.enter(QpState::Error);
+        self.flush(host);
+        if self.spec.uses_srq {
+            host.raise(QpEvent::LastWqeReached);
+        }
+    }
+
+    /// Enters the error state because of an arriving request. The receive that the request had
+    /// taken reports `status`; without one, `event` tells the program.
+    #[cold]
+    pub fn fail_responder(&mut self, host: &impl Host, status: Status, event: QpEvent) {
+        host.shut_out_peers();
+        if self.holds_receive {
+            self.abort_receive(host, status);
+        } else {
+            host.raise(event);
+        }
+        self.fail(host);
+    }
+
+    /// Completes what a QP in an error state will never carry out.
+    #[inline]
+    pub fn flush(&mut self, host: &impl Host) {
+        if matches!(self.state(), QpState::Error | QpState::Sqe) {
+            self.flush_queues(host);
+        }
+    }
+
+    #[cold]
+    fn flush_queues(&mut self, host: &impl Host) {
+        while self.sq.completed() < self.sq.posted() {
+            self.retire_send(host, Status::Flushed);
+        }
+        while self.state() == QpState::Error
+            && (self.holds_receive || self.rq.take(&mut self.receive))
+        {
+            self.abort_receive(host, Status::Flushed);
+        }
+    }
+
+    fn enter(&mut self, state: QpState) {
+        (self.attr.state, self.attr.cur_state, self.attr.sq_draining) = (state, state, false);
+    }
+
+    fn abort_receive(&mut self, host: &impl Host, status: Status) {
+        self.holds_receive = false;
+        let completion =
+            Completion::new(self.spec.qpn, self.receive.wr_id, Opcode::Receive, status);
+        host.complete(Queue::Receive, &completion);
+    }
+
+    #[inline]
+    fn retire_send(&mut self, host: &impl Host, status: Status) {
+        let wqe = self.sq.wqe(self.sq.completed());
+        let signaled = self.spec.signal_all || wqe.flags.contains(SendFlags::SIGNALED);
+        let ticket = (signaled || status != Status::Success).then(|| {
+            let plain = Completion::new(self.spec.qpn, wqe.wr_id, wqe.operation.opcode(), status);
+            host.complete(Queue::Send, &Completion { byte_len: wqe.len, ..plain })
+        });
+        self.sq.retire(ticket);
+    }
+
+    #[inline]
+    fn check_drained(&mut self, host: &impl Host) {
+        if self.attr.sq_draining && self.sq.completed() == self.sq.started() {
+            self.attr.sq_draining = false;
+            if self.attr.en_sqd_async_notify {
+                host.raise(QpEvent::SendQueueDrained);
+            }
+        }
+    }
+}

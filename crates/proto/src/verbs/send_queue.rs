@@ -1,0 +1,253 @@
+//! The send queue: requests from posting until their slots are free again.
+
+use super::work::{self, MAX_MESSAGE};
+use super::{
+    Access, Data, KeyError, Memory, Operation, PdId, PostError, QpCaps, SendFlags, SendRequest,
+    Sge, Status,
+};
+
+/// A posted send request.
+#[derive(Clone, Copy, Debug)]
+pub struct Wqe {
+    pub wr_id: u64,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    pub len: u32,
+    /// The transport's note of where the request lies in its sequence.
+    pub first_sequence: u32,
+    pub sequence_count: u32,
+    /// A local error. It is reported once all earlier requests have completed.
+    pub failure: Option<Status>,
+    /// `None` for inline data.
+    sge_count: Option<u8>,
+    /// The position of its completion in the CQ.
+    ticket: Option<u64>,
+}
+
+/// The local memory of a posted request.
+#[derive(Clone, Copy, Debug)]
+pub enum Buffers<'a> {
+    Registered { pd: PdId, sges: &'a [Sge] },
+    Inline(&'a [u8]),
+}
+
+impl Buffers<'_> {
+    /// Checks every key, so that a request fails before any of it is carried out.
+    pub fn check(&self, memory: &impl Memory, needs: Access) -> Result<(), KeyError> {
+        match *self {
+            Self::Registered { pd, sges } => work::check(memory, pd, sges, needs),
+            Self::Inline(_) => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn gather(
+        &self,
+        memory: &impl Memory,
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<(), KeyError> {
+        match *self {
+            Self::Registered { pd, sges } => work::gather(memory, pd, sges, offset, into),
+            Self::Inline(data) => {
+                into.copy_from_slice(&data[offset as usize..][..into.len()]);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    pub fn scatter(&self, memory: &impl Memory, offset: u32, data: &[u8]) -> Result<(), KeyError> {
+        match *self {
+            Self::Registered { pd, sges } => work::scatter(memory, pd, sges, offset, data),
+            Self::Inline(_) => Err(KeyError::Rights),
+        }
+    }
+}
+
+/// Requests are numbered from 0 in posting order: `freed <= completed <= started <= posted`.
+#[derive(Debug)]
+pub struct SendQueue {
+    pd: PdId,
+    caps: QpCaps,
+    /// One less than the number of slots, which is a power of two.
+    mask: u64,
+    wqes: Vec<Wqe>,
+    sges: Vec<Sge>,
+    inline: Vec<u8>,
+    freed: u64,
+    completed: u64,
+    started: u64,
+    posted: u64,
+}
+
+impl SendQueue {
+    pub(super) fn new(pd: PdId, caps: QpCaps) -> Self {
+        let slots = caps.max_send_wr.next_power_of_two() as usize;
+        // Only reserved: slots are written as they come into use, so an idle queue costs no pages.
+        Self {
+            pd,
+            caps,
+            mask: slots as u64 - 1,
+            wqes: Vec::with_capacity(slots),
+            sges: Vec::with_capacity(slots * caps.max_send_sge as usize),
+            inline: Vec::with_capacity(slots * caps.max_inline_data as usize),
+            freed: 0,
+            completed: 0,
+            started: 0,
+            posted: 0,
+        }
+    }
+
+    /// The number of the oldest request that has not completed.
+    pub const fn completed(&self) -> u64 {
+        self.completed
+    }
+
+    /// The number of the oldest request that the transport has not begun.
+    pub const fn started(&self) -> u64 {
+        self.started
+    }
+
+    pub const fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    #[inline]
+    pub fn wqe(&self, number: u64) -> &Wqe {
+        &self.wqes[(number & self.mask) as usize]
+    }
+
+    #[inline]
+    pub fn wqe_mut(&mut self, number: u64) -> &mut Wqe {
+        &mut self.wqes[(number & self.mask) as usize]
+    }
+
+    #[inline]
+    pub fn buffers(&self, number: u64) -> Buffers<'_> {
+        let slot = (number & self.mask) as usize;
+        let wqe = &self.wqes[slot];
+        match wqe.sge_count {
+            Some(count) => Buffers::Registered {
+                pd: self.pd,
+                sges: &self.sges[slot * self.caps.max_send_sge as usize..][..count.into()],
+            },
+            None => Buffers::Inline(
+                &self.inline[slot * self.caps.max_inline_data as usize..][..wqe.len as usize],
+            ),
+        }
+    }
+
+    /// Marks the oldest waiting request as begun.
+    #[inline]
+    pub fn start(&mut self) {
+        debug_assert!(self.started < self.posted);
+        self.started += 1;
+    }
+
+    /// Takes back the requests from `number` on, which the transport has not seen.
+    pub fn withdraw(&mut self, number: u64) {
+        self.posted = number.clamp(self.started, self.posted);
+    }
+
+    /// `polled` says how far the send CQ has been polled; it is asked only if the queue seems full.
+    #[inline]
+    pub(super) fn push(
+        &mut self,
+        request: &SendRequest<'_>,
+        polled: impl FnOnce() -> u64,
+    ) -> Result<(), PostError> {
+        let depth = self.caps.max_send_wr;
+        if self.posted - self.freed == u64::from(depth) && !self.free_slots(polled()) {
+            return Err(PostError::Full { depth });
+        }
+        let slot = (self.posted & self.mask) as usize;
+        let (len, sge_count) = match request.data {
+            Data::Registered(sges) => (self.store_sges(slot, sges)?, Some(sges.len() as u8)),
+            Data::Inline(_) if request.operation.fetches() => return Err(PostError::InlineSink),
+            Data::Inline(parts) => (self.store_inline(slot, parts)?, None),
+        };
+        let (len, fits) = match request.operation {
+            Operation::Atomic { .. } => (8, len >= 8),
+            _ => (len.min(MAX_MESSAGE.into()) as u32, len <= MAX_MESSAGE.into()),
+        };
+        let wqe = Wqe {
+            wr_id: request.wr_id,
+            operation: request.operation,
+            flags: request.flags,
+            len,
+            first_sequence: 0,
+            sequence_count: 0,
+            failure: (!fits).then_some(Status::LocalLength),
+            sge_count,
+            ticket: None,
+        };
+        match self.wqes.get_mut(slot) {
+            Some(used) => *used = wqe,
+            None => self.wqes.push(wqe),
+        }
+        self.posted += 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn store_sges(&mut self, slot: usize, sges: &[Sge]) -> Result<u64, PostError> {
+        let max = self.caps.max_send_sge;
+        if sges.len() > max as usize {
+            return Err(PostError::TooManySges { given: sges.len(), max });
+        }
+        slot_of(&mut self.sges, slot, max)[..sges.len()].copy_from_slice(sges);
+        Ok(work::total_len(sges))
+    }
+
+    #[inline]
+    fn store_inline(&mut self, slot: usize, parts: &[&[u8]]) -> Result<u64, PostError> {
+        let max = self.caps.max_inline_data;
+        let given = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
+        if given > max as usize {
+            return Err(PostError::InlineTooLong { given, max });
+        }
+        let room = slot_of(&mut self.inline, slot, max);
+        let mut at = 0;
+        for part in parts {
+            room[at..at + part.len()].copy_from_slice(part);
+            at += part.len();
+        }
+        Ok(given as u64)
+    }
+
+    /// A slot is free once its completion, or a later one, has been polled (IBTA 10.8.6).
+    fn free_slots(&mut self, polled: u64) -> bool {
+        let before = self.freed;
+        for number in self.freed..self.completed {
+            match self.wqe(number).ticket {
+                Some(ticket) if ticket < polled => self.freed = number + 1,
+                Some(_) => break,
+                None => {}
+            }
+        }
+        self.freed != before
+    }
+
+    /// Retires the oldest request, whose completion, if it has one, lies at `ticket` in the CQ.
+    #[inline]
+    pub(super) fn retire(&mut self, ticket: Option<u64>) {
+        self.wqe_mut(self.completed).ticket = ticket;
+        self.completed += 1;
+        self.started = self.started.max(self.completed);
+    }
+
+    pub(super) fn clear(&mut self) {
+        (self.freed, self.completed, self.started) = (self.posted, self.posted, self.posted);
+    }
+}
+
+/// The `stride` items of `slot`, brought into use if this is its first.
+#[inline]
+fn slot_of<T: Clone + Default>(items: &mut Vec<T>, slot: usize, stride: u32) -> &mut [T] {
+    let (start, end) = (slot * stride as usize, (slot + 1) * stride as usize);
+    if items.len() < end {
+        items.resize(end, T::default());
+    }
+    &mut items[start..end]
+}

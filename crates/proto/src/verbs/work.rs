@@ -1,0 +1,161 @@
+//! Work requests.
+
+use std::ops::Range;
+
+use softverbs_wire::roce::AtomicOp;
+use softverbs_wire::{Key, Qpn};
+
+use super::{Access, Address, KeyError, Memory, Opcode, PdId, Place, QpType};
+
+/// The longest message.
+pub const MAX_MESSAGE: u32 = 1 << 31;
+
+/// A scatter/gather entry, laid out as in libibverbs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Sge {
+    pub addr: u64,
+    pub len: u32,
+    pub lkey: Key,
+}
+
+/// An address in the peer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub addr: u64,
+    pub rkey: Key,
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Destination {
+    pub address: Address,
+    pub qpn: Qpn,
+    pub qkey: u32,
+}
+
+/// Immediate data is the number whose big-endian bytes go on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Send { immediate: Option<u32> },
+    Write { to: Remote, immediate: Option<u32> },
+    Read { from: Remote },
+    Atomic { at: Remote, op: AtomicOp },
+    Datagram { to: Destination, immediate: Option<u32> },
+}
+
+impl Operation {
+    /// Whether it brings data back, and so counts against the read depths.
+    pub const fn fetches(&self) -> bool {
+        matches!(self, Self::Read { .. } | Self::Atomic { .. })
+    }
+
+    pub(super) fn suits(&self, kind: QpType) -> bool {
+        match self {
+            Self::Send { .. } | Self::Write { .. } => kind != QpType::Ud,
+            Self::Read { .. } | Self::Atomic { .. } => kind == QpType::Rc,
+            Self::Datagram { .. } => kind == QpType::Ud,
+        }
+    }
+
+    pub(super) const fn opcode(&self) -> Opcode {
+        match self {
+            Self::Send { .. } | Self::Datagram { .. } => Opcode::Send,
+            Self::Write { .. } => Opcode::Write,
+            Self::Read { .. } => Opcode::Read,
+            Self::Atomic { op: AtomicOp::CompareSwap { .. }, .. } => Opcode::CompareSwap,
+            Self::Atomic { op: AtomicOp::FetchAdd { .. }, .. } => Opcode::FetchAdd,
+        }
+    }
+}
+
+bitflags::bitflags! {
+    /// Numeric values are those of libibverbs.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u8 {
+        const FENCE = 1;
+        const SIGNALED = 1 << 1;
+        const SOLICITED = 1 << 2;
+    }
+}
+
+/// The local side of a request.
+#[derive(Clone, Copy, Debug)]
+pub enum Data<'a> {
+    Registered(&'a [Sge]),
+    /// Copied when the request is posted.
+    Inline(&'a [&'a [u8]]),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SendRequest<'a> {
+    pub wr_id: u64,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    pub data: Data<'a>,
+}
+
+pub(super) fn total_len(sges: &[Sge]) -> u64 {
+    sges.iter().map(|sge| u64::from(sge.len)).sum()
+}
+
+/// Calls `visit` for each piece of the `len` bytes at `offset` in a scatter/gather list, with its
+/// place and its range within those bytes. Empty entries are passed over, keys and all.
+#[inline]
+fn pieces(
+    sges: &[Sge],
+    (pd, needs): (PdId, Access),
+    (mut offset, len): (usize, usize),
+    mut visit: impl FnMut(&Place, Range<usize>) -> Result<(), KeyError>,
+) -> Result<(), KeyError> {
+    let mut done = 0;
+    for sge in sges {
+        let skip = offset.min(sge.len as usize);
+        let take = (sge.len as usize - skip).min(len - done);
+        offset -= skip;
+        if take > 0 {
+            let place =
+                Place { pd, key: sge.lkey, addr: sge.addr.wrapping_add(skip as u64), needs };
+            visit(&place, done..done + take)?;
+            done += take;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn check(
+    memory: &impl Memory,
+    pd: PdId,
+    sges: &[Sge],
+    needs: Access,
+) -> Result<(), KeyError> {
+    pieces(sges, (pd, needs), (0, usize::MAX), |place, range| {
+        memory.check(place, range.len() as u64)
+    })
+}
+
+#[inline]
+pub(super) fn gather(
+    memory: &impl Memory,
+    pd: PdId,
+    sges: &[Sge],
+    offset: u32,
+    into: &mut [u8],
+) -> Result<(), KeyError> {
+    pieces(sges, (pd, Access::empty()), (offset as usize, into.len()), |place, range| {
+        memory.read(place, &mut into[range])
+    })
+}
+
+#[inline]
+pub(super) fn scatter(
+    memory: &impl Memory,
+    pd: PdId,
+    sges: &[Sge],
+    offset: u32,
+    data: &[u8],
+) -> Result<(), KeyError> {
+    pieces(sges, (pd, Access::LOCAL_WRITE), (offset as usize, data.len()), |place, range| {
+        memory.write(place, &data[range])
+    })
+}

@@ -1,0 +1,335 @@
+//! Transport headers to and from bytes (IBTA 9.2 and 9.3).
+
+use super::header::{
+    Aeth, AtomicEth, AtomicOp, Body, Deth, Extra, Header, Nak, Part, Reth, Service, Syndrome,
+};
+use crate::{Key, Psn, Qpn};
+
+/// The longest run of headers: a BTH and an AtomicETH.
+pub const MAX_HEADER_LEN: usize = 40;
+
+const SOLICITED: u8 = 0x80;
+const MIG_REQ: u8 = 0x40;
+const ACK_REQ: u32 = 1 << 31;
+const CONGESTION_NOTIFICATION: u8 = 0x81;
+
+/// The low five bits of an opcode.
+mod op {
+    pub const SEND_FIRST: u8 = 0x00;
+    pub const SEND_MIDDLE: u8 = 0x01;
+    pub const SEND_LAST: u8 = 0x02;
+    pub const SEND_LAST_IMMEDIATE: u8 = 0x03;
+    pub const SEND_ONLY: u8 = 0x04;
+    pub const SEND_ONLY_IMMEDIATE: u8 = 0x05;
+    /// Writes have the same six forms as Sends, in the same order.
+    pub const WRITE_FIRST: u8 = 0x06;
+    pub const WRITE_ONLY_IMMEDIATE: u8 = 0x0b;
+    pub const READ_REQUEST: u8 = 0x0c;
+    pub const READ_RESPONSE_FIRST: u8 = 0x0d;
+    pub const READ_RESPONSE_MIDDLE: u8 = 0x0e;
+    pub const READ_RESPONSE_LAST: u8 = 0x0f;
+    pub const READ_RESPONSE_ONLY: u8 = 0x10;
+    pub const ACKNOWLEDGE: u8 = 0x11;
+    pub const ATOMIC_ACKNOWLEDGE: u8 = 0x12;
+    pub const COMPARE_SWAP: u8 = 0x13;
+    pub const FETCH_ADD: u8 = 0x14;
+    pub const SEND_LAST_INVALIDATE: u8 = 0x16;
+    pub const SEND_ONLY_INVALIDATE: u8 = 0x17;
+}
+
+/// Why bytes are not a packet that we can act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ParseError {
+    #[error("the packet ends inside its headers or padding")]
+    Truncated,
+    #[error("transport header version {0} is not 0")]
+    Version(u8),
+    /// An RC responder owes such a request a NAK, so its address is kept.
+    #[error("opcode {opcode:#04x} is reserved or unsupported")]
+    Opcode { opcode: u8, dest_qp: Qpn, psn: Psn },
+    #[error("acknowledgement syndrome {0:#04x} is reserved")]
+    Syndrome(u8),
+    #[error("a congestion notification is outside every QP's sequence")]
+    CongestionNotification,
+}
+
+/// The zero bytes that bring a payload to a multiple of four.
+pub const fn pad_len(payload_len: usize) -> usize {
+    payload_len.wrapping_neg() % 4
+}
+
+impl Header {
+    /// Splits a packet, without its ICRC, into its headers and its unpadded payload.
+    #[inline]
+    pub fn parse(packet: &[u8]) -> Result<(Self, &[u8]), ParseError> {
+        let mut reader = Reader(packet);
+        let [opcode, flags, pkey @ ..] = reader.take::<4>()?;
+        let dest_qp = Qpn::new(reader.u32()?);
+        let sequence = reader.u32()?;
+        let psn = Psn::new(sequence);
+        if flags & 0x0f != 0 {
+            return Err(ParseError::Version(flags & 0x0f));
+        }
+        let unknown = ParseError::Opcode { opcode, dest_qp, psn };
+        let (service, body) = match (opcode & 0xe0, opcode & 0x1f) {
+            (0x00, operation) => (Service::Rc, reader.body(operation)?.ok_or(unknown)?),
+            (0x20, operation @ ..=op::WRITE_ONLY_IMMEDIATE) => {
+                (Service::Uc, reader.body(operation)?.ok_or(unknown)?)
+            }
+            (0x60, operation @ (op::SEND_ONLY | op::SEND_ONLY_IMMEDIATE)) => {
+                let deth = Deth { qkey: reader.u32()?, src_qp: Qpn::new(reader.u32()?) };
+                let immediate = reader.u32_if(operation == op::SEND_ONLY_IMMEDIATE)?;
+                (Service::Ud, Body::Datagram { deth, immediate })
+            }
+            _ if opcode == CONGESTION_NOTIFICATION => {
+                return Err(ParseError::CongestionNotification);
+            }
+            _ => return Err(unknown),
+        };
+        let pad = usize::from(flags >> 4 & 3);
+        let len = reader.0.len().checked_sub(pad).ok_or(ParseError::Truncated)?;
+        let header = Self {
+            service,
+            solicited: flags & SOLICITED != 0,
+            mig_req: flags & MIG_REQ != 0,
+            ack_req: sequence & ACK_REQ != 0,
+            pkey: u16::from_be_bytes(pkey),
+            dest_qp,
+            psn,
+            body,
+        };
+        Ok((header, &reader.0[..len]))
+    }
+
+    /// Writes the headers of a packet whose payload has `pad` bytes of padding; returns their length.
+    #[inline]
+    pub fn encode(&self, pad: usize, out: &mut [u8; MAX_HEADER_LEN]) -> usize {
+        let mut writer = Writer { out, len: 4 };
+        writer.u32(self.dest_qp.get());
+        writer.u32(self.psn.get() | if self.ack_req { ACK_REQ } else { 0 });
+        let operation = writer.body(&self.body);
+        let len = writer.len;
+        out[0] = self.service as u8 | operation;
+        out[1] = (u8::from(self.solicited) * SOLICITED)
+            | (u8::from(self.mig_req) * MIG_REQ)
+            | ((pad as u8 & 3) << 4);
+        out[2..4].copy_from_slice(&self.pkey.to_be_bytes());
+        len
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    #[inline]
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], ParseError> {
+        let (bytes, rest) = self.0.split_first_chunk().ok_or(ParseError::Truncated)?;
+        self.0 = rest;
+        Ok(*bytes)
+    }
+
+    #[inline]
+    fn u32(&mut self) -> Result<u32, ParseError> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    #[inline]
+    fn u32_if(&mut self, present: bool) -> Result<Option<u32>, ParseError> {
+        present.then(|| self.u32()).transpose()
+    }
+
+    #[inline]
+    fn u64(&mut self) -> Result<u64, ParseError> {
+        self.take().map(u64::from_be_bytes)
+    }
+
+    #[inline]
+    fn reth(&mut self) -> Result<Reth, ParseError> {
+        Ok(Reth { addr: self.u64()?, rkey: Key(self.u32()?), len: self.u32()? })
+    }
+
+    #[inline]
+    fn aeth(&mut self) -> Result<Aeth, ParseError> {
+        let word = self.u32()?;
+        let syndrome = match (word >> 24) as u8 {
+            code @ 0x00..=0x1f => Syndrome::Ack { credits: code },
+            code @ 0x20..=0x3f => Syndrome::Rnr { timer: code & 0x1f },
+            0x60 => Syndrome::Nak(Nak::Sequence),
+            0x61 => Syndrome::Nak(Nak::InvalidRequest),
+            0x62 => Syndrome::Nak(Nak::RemoteAccess),
+            0x63 => Syndrome::Nak(Nak::RemoteOperation),
+            code => return Err(ParseError::Syndrome(code)),
+        };
+        Ok(Aeth { syndrome, msn: word & 0xff_ffff })
+    }
+
+    /// The part and the immediate data of one of the six forms of a Send or Write.
+    #[inline]
+    fn form(form: u8) -> (Part, bool) {
+        match form {
+            op::SEND_FIRST => (Part::First, false),
+            op::SEND_MIDDLE => (Part::Middle, false),
+            op::SEND_LAST | op::SEND_LAST_IMMEDIATE => (Part::Last, form != op::SEND_LAST),
+            _ => (Part::Only, form != op::SEND_ONLY),
+        }
+    }
+
+    /// The extended headers of a connected service's operation, if the operation is known.
+    #[inline]
+    fn body(&mut self, operation: u8) -> Result<Option<Body>, ParseError> {
+        Ok(Some(match operation {
+            op::SEND_FIRST..=op::SEND_ONLY_IMMEDIATE => {
+                let (part, immediate) = Self::form(operation);
+                let extra = self.u32_if(immediate)?.map_or(Extra::None, Extra::Immediate);
+                Body::Send { part, extra }
+            }
+            op::SEND_LAST_INVALIDATE | op::SEND_ONLY_INVALIDATE => Body::Send {
+                part: Part::new(operation == op::SEND_ONLY_INVALIDATE, true),
+                extra: Extra::Invalidate(Key(self.u32()?)),
+            },
+            op::WRITE_FIRST..=op::WRITE_ONLY_IMMEDIATE => {
+                let (part, immediate) = Self::form(operation - op::WRITE_FIRST);
+                let reth = if part.starts() { self.reth()? } else { Reth::default() };
+                Body::Write { part, reth, immediate: self.u32_if(immediate)? }
+            }
+            op::READ_REQUEST => Body::ReadRequest(self.reth()?),
+            op::READ_RESPONSE_MIDDLE => Body::ReadResponse {
+                part: Part::Middle,
+                aeth: Aeth { syndrome: Syndrome::ACK, msn: 0 },
+            },
+            op::READ_RESPONSE_FIRST | op::READ_RESPONSE_LAST | op::READ_RESPONSE_ONLY => {
+                let starts = operation != op::READ_RESPONSE_LAST;
+                let ends = operation != op::READ_RESPONSE_FIRST;
+                Body::ReadResponse { part: Part::new(starts, ends), aeth: self.aeth()? }
+            }
+            op::ACKNOWLEDGE => Body::Acknowledge(self.aeth()?),
+            op::ATOMIC_ACKNOWLEDGE => {
+                Body::AtomicAcknowledge { aeth: self.aeth()?, original: self.u64()? }
+            }
+            op::COMPARE_SWAP | op::FETCH_ADD => {
+                let (addr, rkey) = (self.u64()?, Key(self.u32()?));
+                let (operand, compare) = (self.u64()?, self.u64()?);
+                let op = match operation {
+                    op::COMPARE_SWAP => AtomicOp::CompareSwap { compare, swap: operand },
+                    _ => AtomicOp::FetchAdd { add: operand },
+                };
+                Body::Atomic(AtomicEth { addr, rkey, op })
+            }
+            _ => return Ok(None),
+        }))
+    }
+}
+
+struct Writer<'a> {
+    out: &'a mut [u8; MAX_HEADER_LEN],
+    len: usize,
+}
+
+impl Writer<'_> {
+    #[inline]
+    fn put<const N: usize>(&mut self, bytes: [u8; N]) {
+        self.out[self.len..self.len + N].copy_from_slice(&bytes);
+        self.len += N;
+    }
+
+    #[inline]
+    fn u32(&mut self, value: u32) {
+        self.put(value.to_be_bytes());
+    }
+
+    #[inline]
+    fn u64(&mut self, value: u64) {
+        self.put(value.to_be_bytes());
+    }
+
+    #[inline]
+    fn reth(&mut self, reth: &Reth) {
+        self.u64(reth.addr);
+        self.u32(reth.rkey.0);
+        self.u32(reth.len);
+    }
+
+    #[inline]
+    fn aeth(&mut self, aeth: &Aeth) {
+        let code = match aeth.syndrome {
+            Syndrome::Ack { credits } => credits & 0x1f,
+            Syndrome::Rnr { timer } => 0x20 | (timer & 0x1f),
+            Syndrome::Nak(nak) => 0x60 | nak as u8,
+        };
+        self.u32(u32::from(code) << 24 | aeth.msn & 0xff_ffff);
+    }
+
+    /// Writes the immediate data, if `part` can carry it, and returns which of the six forms that is.
+    #[inline]
+    fn form(&mut self, part: Part, immediate: Option<u32>) -> u8 {
+        let plain = match part {
+            Part::First => return op::SEND_FIRST,
+            Part::Middle => return op::SEND_MIDDLE,
+            Part::Last => op::SEND_LAST,
+            Part::Only => op::SEND_ONLY,
+        };
+        if let Some(immediate) = immediate {
+            self.u32(immediate);
+        }
+        plain + u8::from(immediate.is_some())
+    }
+
+    /// Writes the extended headers and returns the operation.
+    #[inline]
+    fn body(&mut self, body: &Body) -> u8 {
+        match *body {
+            Body::Send { part, extra: Extra::Invalidate(key) } if part.ends() => {
+                self.u32(key.0);
+                if part.starts() { op::SEND_ONLY_INVALIDATE } else { op::SEND_LAST_INVALIDATE }
+            }
+            Body::Send { part, extra: Extra::Immediate(value) } => self.form(part, Some(value)),
+            Body::Send { part, .. } => self.form(part, None),
+            Body::Write { part, reth, immediate } => {
+                if part.starts() {
+                    self.reth(&reth);
+                }
+                op::WRITE_FIRST + self.form(part, immediate)
+            }
+            Body::ReadRequest(reth) => {
+                self.reth(&reth);
+                op::READ_REQUEST
+            }
+            Body::Atomic(AtomicEth { addr, rkey, op }) => {
+                let (operation, operand, compare) = match op {
+                    AtomicOp::CompareSwap { compare, swap } => (op::COMPARE_SWAP, swap, compare),
+                    AtomicOp::FetchAdd { add } => (op::FETCH_ADD, add, 0),
+                };
+                self.u64(addr);
+                self.u32(rkey.0);
+                self.u64(operand);
+                self.u64(compare);
+                operation
+            }
+            Body::Datagram { deth, immediate } => {
+                self.u32(deth.qkey);
+                self.u32(deth.src_qp.get());
+                self.form(Part::Only, immediate)
+            }
+            Body::ReadResponse { part, aeth } => {
+                if part != Part::Middle {
+                    self.aeth(&aeth);
+                }
+                match part {
+                    Part::First => op::READ_RESPONSE_FIRST,
+                    Part::Middle => op::READ_RESPONSE_MIDDLE,
+                    Part::Last => op::READ_RESPONSE_LAST,
+                    Part::Only => op::READ_RESPONSE_ONLY,
+                }
+            }
+            Body::Acknowledge(aeth) => {
+                self.aeth(&aeth);
+                op::ACKNOWLEDGE
+            }
+            Body::AtomicAcknowledge { aeth, original } => {
+                self.aeth(&aeth);
+                self.u64(original);
+                op::ATOMIC_ACKNOWLEDGE
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The transport headers of one packet, as validated values.
+
+use crate::{Key, Psn, Qpn};
+
+/// Full membership of the default partition.
+pub const DEFAULT_PKEY: u16 = 0xffff;
+
+/// The transport service: the top three bits of an opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Service {
+    Rc = 0x00,
+    Uc = 0x20,
+    Ud = 0x60,
+}
+
+/// Where a packet lies in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    First,
+    Middle,
+    Last,
+    Only,
+}
+
+impl Part {
+    pub const fn new(starts: bool, ends: bool) -> Self {
+        match (starts, ends) {
+            (true, true) => Self::Only,
+            (true, false) => Self::First,
+            (false, true) => Self::Last,
+            (false, false) => Self::Middle,
+        }
+    }
+
+    pub const fn starts(self) -> bool {
+        matches!(self, Self::First | Self::Only)
+    }
+
+    pub const fn ends(self) -> bool {
+        matches!(self, Self::Last | Self::Only)
+    }
+}
+
+/// What the last packet of a Send carries besides its payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extra {
+    #[default]
+    None,
+    /// Immediate data, read as a big-endian number.
+    Immediate(u32),
+    Invalidate(Key),
+}
+
+/// The RDMA extended transport header. `len` is that of the whole message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reth {
+    pub addr: u64,
+    pub rkey: Key,
+    pub len: u32,
+}
+
+/// The datagram extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deth {
+    pub qkey: u32,
+    pub src_qp: Qpn,
+}
+
+/// An operation on one aligned 64-bit word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicOp {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd { add: u64 },
+}
+
+/// The atomic extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AtomicEth {
+    pub addr: u64,
+    pub rkey: Key,
+    pub op: AtomicOp,
+}
+
+/// Why a responder refuses a request (IBTA 9.7.5.2).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Nak {
+    Sequence = 0,
+    InvalidRequest = 1,
+    RemoteAccess = 2,
+    RemoteOperation = 3,
+}
+
+/// The verdict in an acknowledgement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    Ack { credits: u8 },
+    Rnr { timer: u8 },
+    Nak(Nak),
+}
+
+impl Syndrome {
+    /// An ACK whose credit code says that there is no end-to-end flow control.
+    pub const ACK: Self = Self::Ack { credits: 31 };
+}
+
+/// The ACK extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aeth {
+    pub syndrome: Syndrome,
+    /// The message sequence number: 24 bits.
+    pub msn: u32,
+}
+
+/// An operation with its extended headers.
+///
+/// An optional header is encoded only where the part has room for it: `reth` on a packet that
+/// starts its message, `extra` and `immediate` on one that ends it, `aeth` on any but a middle one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    Send { part: Part, extra: Extra },
+    Write { part: Part, reth: Reth, immediate: Option<u32> },
+    ReadRequest(Reth),
+    Atomic(AtomicEth),
+    Datagram { deth: Deth, immediate: Option<u32> },
+    ReadResponse { part: Part, aeth: Aeth },
+    Acknowledge(Aeth),
+    AtomicAcknowledge { aeth: Aeth, original: u64 },
+}
+
+impl Body {
+    pub const fn is_response(&self) -> bool {
+        matches!(
+            self,
+            Self::ReadResponse { .. } | Self::Acknowledge(_) | Self::AtomicAcknowledge { .. }
+        )
+    }
+
+    /// Whether the target's program need not take part in the operation.
+    pub const fn is_one_sided(&self) -> bool {
+        matches!(self, Self::Write { immediate: None, .. } | Self::ReadRequest(_) | Self::Atomic(_))
+    }
+}
+
+/// The base transport header and all that follows it up to the payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub service: Service,
+    pub solicited: bool,
+    pub mig_req: bool,
+    pub ack_req: bool,
+    pub pkey: u16,
+    pub dest_qp: Qpn,
+    pub psn: Psn,
+    pub body: Body,
+}
+
+impl Header {
+    /// A header as a QP without an alternate path sends it: in the Migrated state.
+    pub const fn new(service: Service, dest_qp: Qpn, psn: Psn, body: Body) -> Self {
+        Self {
+            service,
+            solicited: false,
+            mig_req: true,
+            ack_req: false,
+            pkey: DEFAULT_PKEY,
+            dest_qp,
+            psn,
+            body,
+        }
+    }
+}

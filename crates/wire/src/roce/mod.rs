@@ -1,0 +1,16 @@
+//! RoCEv2: the InfiniBand transport headers, carried in UDP (IBTA annex A17).
+
+mod codec;
+mod header;
+pub mod icrc;
+mod ip;
+
+pub use codec::{MAX_HEADER_LEN, ParseError, pad_len};
+pub use header::{
+    Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Header, Nak, Part, Reth, Service,
+    Syndrome,
+};
+pub use ip::{Envelope, GRH_LEN, parse_grh};
+
+/// The UDP destination port, in both directions.
+pub const UDP_PORT: u16 = 4791;
