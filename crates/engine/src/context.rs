@@ -1,0 +1,164 @@
+//! An open device, with its asynchronous events, protection domains and address handles.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use softverbs_proto::verbs::{Address, PdId, QpEvent};
+
+use crate::limits::{MAX_AH, MAX_CQ, MAX_PD, MAX_SRQ};
+use crate::node::Node;
+use crate::os::lock;
+use crate::{Device, Error, EventQueue, Result};
+
+/// Something that happened outside any call. `tag` is what the object was created with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AsyncEvent {
+    Qp { tag: u64, event: QpEvent },
+    CqOverrun { tag: u64 },
+    SrqLimitReached { tag: u64 },
+    PortActive { port: u8 },
+    PortError { port: u8 },
+    GidChange { port: u8 },
+}
+
+/// Counts the objects of one kind against their limit.
+#[derive(Debug)]
+pub(crate) struct Quota {
+    what: &'static str,
+    max: u32,
+    used: AtomicU32,
+}
+
+/// One object's share of a [`Quota`].
+#[derive(Debug)]
+pub(crate) struct Share(Arc<Quota>);
+
+impl Quota {
+    fn new(what: &'static str, max: u32) -> Arc<Self> {
+        Arc::new(Self { what, max, used: AtomicU32::new(0) })
+    }
+
+    pub fn take(self: &Arc<Self>) -> Result<Share> {
+        match self.used.fetch_update(Relaxed, Relaxed, |used| (used < self.max).then_some(used + 1))
+        {
+            Ok(_) => Ok(Share(Arc::clone(self))),
+            Err(_) => Err(Error::Exhausted { what: self.what, max: self.max }),
+        }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.used.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(crate) struct Quotas {
+    pub cqs: Arc<Quota>,
+    pub srqs: Arc<Quota>,
+    ahs: Arc<Quota>,
+    /// The ids that were given back, and how many were ever given out.
+    pd_ids: Mutex<(Vec<PdId>, u32)>,
+}
+
+impl Quotas {
+    pub fn new() -> Self {
+        Self {
+            cqs: Quota::new("CQs", MAX_CQ),
+            srqs: Quota::new("SRQs", MAX_SRQ),
+            ahs: Quota::new("address handles", MAX_AH),
+            pd_ids: Mutex::default(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Context {
+    device: Arc<Device>,
+    pub(crate) events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl Device {
+    pub fn open(self: &Arc<Self>) -> Result<Arc<Context>> {
+        let events = Arc::new(EventQueue::new()?);
+        let mut listeners = lock(&self.node()?.listeners);
+        listeners.retain(|listener| listener.strong_count() > 0);
+        listeners.push(Arc::downgrade(&events));
+        Ok(Arc::new(Context { device: Arc::clone(self), events }))
+    }
+}
+
+impl Context {
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    pub fn events(&self) -> &EventQueue<AsyncEvent> {
+        &self.events
+    }
+
+    pub fn alloc_pd(self: &Arc<Self>) -> Result<Arc<Pd>> {
+        let (free, issued) = &mut *lock(&self.node()?.quotas.pd_ids);
+        let id = match free.pop() {
+            Some(id) => id,
+            None if *issued < MAX_PD => PdId(std::mem::replace(issued, *issued + 1)),
+            None => return Err(Error::Exhausted { what: "protection domains", max: MAX_PD }),
+        };
+        Ok(Arc::new(Pd { context: Arc::clone(self), id }))
+    }
+
+    #[inline]
+    pub(crate) fn node(&self) -> Result<&Arc<Node>> {
+        self.device.node()
+    }
+}
+
+/// A protection domain.
+#[derive(Debug)]
+pub struct Pd {
+    context: Arc<Context>,
+    id: PdId,
+}
+
+impl Pd {
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    pub fn id(&self) -> PdId {
+        self.id
+    }
+
+    pub fn create_ah(self: &Arc<Self>, address: &Address) -> Result<Ah> {
+        let node = self.node()?;
+        node.fresh_topology().endpoints(address)?;
+        Ok(Ah { address: *address, _share: node.quotas.ahs.take()?, _pd: Arc::clone(self) })
+    }
+
+    pub(crate) fn node(&self) -> Result<&Arc<Node>> {
+        self.context.node()
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        if let Ok(node) = self.node() {
+            lock(&node.quotas.pd_ids).0.push(self.id);
+        }
+    }
+}
+
+/// An address handle: an address vector that has been checked.
+#[derive(Debug)]
+pub struct Ah {
+    address: Address,
+    _share: Share,
+    _pd: Arc<Pd>,
+}
+
+impl Ah {
+    #[inline]
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+}

@@ -1,0 +1,229 @@
+//! Completion queues and their channels.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use softverbs_proto::verbs::{Completion, Status};
+use softverbs_wire::Qpn;
+
+use crate::context::Share;
+use crate::error::within;
+use crate::limits::MAX_CQE;
+use crate::os::lock;
+use crate::{AsyncEvent, Context, Error, EventQueue, Result};
+
+/// Programs ask for huge CQs and use little of them, so storage beyond this comes on demand.
+const RESERVED_ENTRIES: u32 = 4096;
+/// After this many fruitless polls, some tens of microseconds, whoever we wait for may need the core.
+const POLLS_PER_YIELD: u32 = 1024;
+
+/// Holds the tag of each CQ that has had an event.
+pub type CompletionChannel = EventQueue<u64>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+#[derive(Debug)]
+struct Entries {
+    /// Each with its position among all that the CQ has had.
+    queue: VecDeque<(u64, Completion)>,
+    next_position: u64,
+    capacity: u32,
+    armed: Armed,
+    overrun: bool,
+}
+
+/// The part of a CQ that its QPs hold.
+#[derive(Debug)]
+pub(crate) struct CqRing {
+    entries: Mutex<Entries>,
+    /// Whether a poll would find anything, so that an empty one takes no lock.
+    ready: AtomicBool,
+    polled: AtomicU64,
+    tag: u64,
+    channel: Option<Arc<CompletionChannel>>,
+    events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl CqRing {
+    /// Returns the completion's position, or `None` if the CQ has overrun.
+    #[inline]
+    pub fn push(&self, completion: &Completion) -> Option<u64> {
+        let mut entries = lock(&self.entries);
+        if entries.overrun || entries.queue.len() >= entries.capacity as usize {
+            if !std::mem::replace(&mut entries.overrun, true) {
+                self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
+            }
+            return None;
+        }
+        let position = entries.next_position;
+        entries.next_position += 1;
+        entries.queue.push_back((position, *completion));
+        self.ready.store(true, Release);
+        let urgent = completion.solicited || completion.status != Status::Success;
+        if entries.armed == Armed::Any || (entries.armed == Armed::Solicited && urgent) {
+            entries.armed = Armed::No;
+            // The woken program polls at once, and should not find us holding the lock.
+            drop(entries);
+            self.channel.as_ref().inspect(|channel| channel.push(self.tag));
+        }
+        Some(position)
+    }
+
+    #[inline]
+    pub fn polled(&self) -> u64 {
+        self.polled.load(Acquire)
+    }
+
+    /// Drops the completions of a QP that was reset or destroyed, as adapters do: their ids often
+    /// point at memory that the program is about to free.
+    pub fn purge(&self, qpn: Qpn) {
+        lock(&self.entries).queue.retain(|(_, completion)| completion.qp != qpn);
+    }
+}
+
+/// A completion queue.
+#[derive(Debug)]
+pub struct Cq {
+    pub(crate) ring: Arc<CqRing>,
+    context: Arc<Context>,
+    empty_polls: AtomicU32,
+    _share: Share,
+}
+
+/// Adapters round a CQ up to one less than a power of two, and programs come to rely on the slack.
+fn granted(entries: u32) -> Result<u32> {
+    Ok((within("the CQ's size", entries, 1, MAX_CQE)? + 1).next_power_of_two() - 1)
+}
+
+impl Context {
+    pub fn create_channel(&self) -> Result<Arc<CompletionChannel>> {
+        self.node()?;
+        EventQueue::new().map(Arc::new)
+    }
+
+    /// `tag` identifies the CQ in its events.
+    pub fn create_cq(
+        self: &Arc<Self>,
+        entries: u32,
+        channel: Option<&Arc<CompletionChannel>>,
+        tag: u64,
+    ) -> Result<Arc<Cq>> {
+        let capacity = granted(entries)?;
+        let share = self.node()?.quotas.cqs.take()?;
+        let queue = VecDeque::with_capacity(capacity.min(RESERVED_ENTRIES) as usize);
+        let ring = Arc::new(CqRing {
+            entries: Mutex::new(Entries {
+                queue,
+                next_position: 0,
+                capacity,
+                armed: Armed::No,
+                overrun: false,
+            }),
+            ready: AtomicBool::new(false),
+            polled: AtomicU64::new(0),
+            tag,
+            channel: channel.cloned(),
+            events: Arc::clone(&self.events),
+        });
+        Ok(Arc::new(Cq {
+            ring,
+            context: Arc::clone(self),
+            empty_polls: AtomicU32::new(0),
+            _share: share,
+        }))
+    }
+}
+
+impl Cq {
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// How many completions it holds, which is at least what was asked for.
+    pub fn capacity(&self) -> u32 {
+        lock(&self.ring.entries).capacity
+    }
+
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        self.context.node()?;
+        let capacity = granted(entries)?;
+        let mut held = lock(&self.ring.entries);
+        if held.queue.len() > entries as usize {
+            return Err(Error::Invalid("the CQ holds more completions than the new size"));
+        }
+        held.capacity = capacity;
+        Ok(())
+    }
+
+    /// Hands up to `max` completions to `take`, which must not call the device, and returns how
+    /// many. A CQ that has overrun gives what it holds, and then fails.
+    #[inline]
+    pub fn poll(&self, max: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
+        let (node, ring) = (self.context.node()?, &*self.ring);
+        if !ring.ready.load(Acquire) {
+            let worked = node.poll_links();
+            let found = ring.ready.load(Acquire);
+            // A program that waits for events also polls, until it finds nothing.
+            if !found || ring.channel.is_none() {
+                node.attention.note_poll();
+            }
+            if !found {
+                self.note_empty_poll(worked);
+                return Ok(0);
+            }
+        }
+        self.empty_polls.store(0, Relaxed);
+        let mut entries = lock(&ring.entries);
+        if entries.overrun && entries.queue.is_empty() {
+            return Err(Error::Overrun);
+        }
+        let count = max.min(entries.queue.len());
+        for _ in 0..count {
+            if let Some((position, completion)) = entries.queue.pop_front() {
+                take(&completion);
+                ring.polled.store(position + 1, Release);
+            }
+        }
+        if entries.queue.is_empty() && !entries.overrun {
+            // Starts again at the front of the storage, which is in the cache.
+            entries.queue.clear();
+            ring.ready.store(false, Relaxed);
+        }
+        Ok(count)
+    }
+
+    #[inline]
+    fn note_empty_poll(&self, worked: bool) {
+        let polls = if worked { 0 } else { (self.empty_polls.load(Relaxed) + 1) % POLLS_PER_YIELD };
+        self.empty_polls.store(polls, Relaxed);
+        if polls == POLLS_PER_YIELD - 1 {
+            rustix::thread::sched_yield();
+        }
+    }
+
+    /// Asks for one event at the next completion, or at the next solicited or failed one.
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        let node = self.context.node()?;
+        let mut entries = lock(&self.ring.entries);
+        entries.armed =
+            entries.armed.max(if solicited_only { Armed::Solicited } else { Armed::Any });
+        drop(entries);
+        node.prepare_to_wait();
+        Ok(())
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        let tag = self.ring.tag;
+        self.ring.events.extract(|event| *event == AsyncEvent::CqOverrun { tag });
+        self.ring.channel.as_ref().inspect(|channel| drop(channel.extract(|&event| event == tag)));
+    }
+}

@@ -1,0 +1,109 @@
+//! The device: its identity and its ports.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+
+use crate::error::within;
+use crate::limits::GID_TABLE_LEN;
+use crate::node::Node;
+use crate::{Counters, GidEntry, PortAttr, Result, Settings};
+
+pub struct Device {
+    pub(crate) node: Arc<Node>,
+    guid: u64,
+}
+
+impl Device {
+    pub const NAME: &str = "sv0";
+
+    /// Makes a device of its own. It has no thread and no name in the fabric until it needs them.
+    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+        let node = Node::new(settings)?;
+        Ok(Arc::new(Self { guid: guid_of(&node), node }))
+    }
+
+    /// The process's device, as the environment describes it. A forked child gets a new one.
+    pub fn shared() -> Result<Arc<Self>> {
+        // No lock: a fork could leave it held.
+        static SHARED: ArcSwapOption<Device> = ArcSwapOption::const_empty();
+        loop {
+            let old = SHARED.load_full();
+            if let Some(device) = old.as_ref().filter(|device| !device.is_inherited()) {
+                return Ok(Arc::clone(device));
+            }
+            SHARED.compare_and_swap(&old, Some(Self::new(Settings::from_env()?)?));
+            // Dropping the parent's device would take locks that its threads may have held.
+            std::mem::forget(old);
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        Self::NAME
+    }
+
+    /// The same for every process with the same first address, as an adapter's would be.
+    pub fn guid(&self) -> u64 {
+        self.guid
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.node.settings
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.node.counters
+    }
+
+    /// Whether this is a forked child's copy, on which every call fails.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.node.epoch.is_inherited()
+    }
+
+    pub fn port_count(&self) -> u8 {
+        self.node.settings.ports.len().max(1) as u8
+    }
+
+    /// Ports are numbered from 1.
+    pub fn port(&self, port: u8) -> Result<PortAttr> {
+        self.node()?.fresh_topology().port(port).cloned()
+    }
+
+    /// `None` for an index that is in the table but holds no address.
+    pub fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        let index = within("the GID index", index, 0, GID_TABLE_LEN as u32 - 1)?;
+        Ok(self.node()?.fresh_topology().port(port)?.gids.get(index as usize).cloned().flatten())
+    }
+
+    #[inline]
+    pub(crate) fn node(&self) -> Result<&Arc<Node>> {
+        self.node.epoch.check().map(|()| &self.node)
+    }
+}
+
+/// A locally administered EUI-64, made from the first address and the fabric's name by FNV-1a.
+fn guid_of(node: &Node) -> u64 {
+    let topology = node.ports.topology();
+    let first = topology.ports.iter().flat_map(|port| port.gids.iter().flatten()).next();
+    let bytes = first.into_iter().flat_map(|entry| entry.gid.0).chain(node.settings.fabric.bytes());
+    let hash = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    0x02 << 56 | (hash ^ hash >> 56) & (u64::MAX >> 8)
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device").field("settings", self.settings()).finish_non_exhaustive()
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if let Ok(node) = self.node() {
+            node.close();
+        }
+    }
+}

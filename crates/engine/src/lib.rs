@@ -1,0 +1,48 @@
+//! The device in a process: real memory, threads and links around the state machines of
+//! `softverbs-proto`.
+//!
+//! Objects are handles that keep their parents alive and are destroyed by dropping them. Once a
+//! [`Qp`] or an [`Mr`] has been dropped, nothing touches memory through it.
+//!
+//! ```
+//! use softverbs_engine::{Device, Settings};
+//!
+//! let device = Device::new(Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() })?;
+//! assert_eq!(device.gid(1, 0)?.unwrap().gid.to_string(), "127.0.0.1");
+//! let cq = device.open()?.create_cq(16, None, 0)?;
+//! assert_eq!(cq.poll(1, |_| unreachable!())?, 0);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod context;
+mod counters;
+mod cq;
+mod device;
+mod error;
+mod events;
+pub mod limits;
+mod mad;
+mod memory;
+mod node;
+mod os;
+mod port;
+mod progress;
+mod qp;
+mod settings;
+mod shm;
+mod srq;
+
+pub use context::{Ah, AsyncEvent, Context, Pd};
+pub use counters::{Counter, Counters};
+pub use cq::{CompletionChannel, Cq};
+pub use device::Device;
+pub use error::{Error, Result};
+pub use events::EventQueue;
+pub use memory::Mr;
+pub use os::fork::Epoch;
+pub use port::{GidEntry, PortAttr};
+pub use qp::{Qp, QpInit, SendBatch};
+pub use settings::{Direct, PortSpec, Settings, SettingsError};
+pub use softverbs_proto::verbs;
+pub use softverbs_wire as wire;
+pub use srq::{Srq, SrqAttr};

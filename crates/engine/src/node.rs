@@ -1,0 +1,166 @@
+//! The state behind a [`crate::Device`], which its objects, its links and its thread share.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use arc_swap::Guard;
+use softverbs_wire::Key;
+
+use crate::context::Quotas;
+use crate::mad::{Mailbox, Notice};
+use crate::memory::Keys;
+use crate::os::fork::{Epoch, Fd};
+use crate::os::{self, lock};
+use crate::port::{Ports, Topology};
+use crate::progress::{self, Attention, Reactor, Wake, Watch};
+use crate::qp::QpTable;
+use crate::shm::Fabric;
+use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings};
+
+pub(crate) struct Node {
+    pub settings: Settings,
+    pub epoch: Epoch,
+    pub ports: Ports,
+    pub keys: Keys,
+    pub qps: QpTable,
+    pub quotas: Quotas,
+    pub counters: Counters,
+    pub reactor: Arc<Reactor>,
+    pub attention: Attention,
+    pub mailbox: Mailbox,
+    /// The event queues of the open contexts.
+    pub listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
+    fabric: OnceLock<Arc<Fabric>>,
+    /// Holds the watch on the interfaces once the thread runs.
+    thread: Mutex<Option<Option<Watch>>>,
+    closed: AtomicBool,
+}
+
+impl Node {
+    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            epoch: Epoch::current(),
+            ports: Ports::new(&settings.ports)?,
+            keys: Keys::new()?,
+            qps: QpTable::new(),
+            quotas: Quotas::new(),
+            counters: Counters::default(),
+            reactor: Reactor::new().map_err(Error::os("set up polling"))?,
+            attention: Attention::default(),
+            mailbox: Mailbox::default(),
+            listeners: Mutex::default(),
+            fabric: OnceLock::new(),
+            thread: Mutex::default(),
+            closed: AtomicBool::new(false),
+            settings,
+        }))
+    }
+
+    /// Claims a slot in the fabric and starts the progress thread, unless that has been done.
+    pub fn join(self: &Arc<Self>) -> Result<&Arc<Fabric>> {
+        if let Some(fabric) = self.fabric.get() {
+            return Ok(fabric);
+        }
+        let mut thread = lock(&self.thread);
+        if thread.is_none() {
+            let node = Arc::clone(self);
+            os::thread::spawn("softverbs", move || progress::run(&node))
+                .map_err(Error::os("start the progress thread"))?;
+            *thread = Some(self.watch_interfaces());
+        }
+        if let Some(fabric) = self.fabric.get() {
+            return Ok(fabric);
+        }
+        let fabric = Fabric::join(self)?;
+        let fabric = self.fabric.get_or_init(|| fabric);
+        fabric.listen()?;
+        Ok(fabric)
+    }
+
+    /// Present once [`Self::join`] has succeeded.
+    #[inline]
+    pub fn fabric(&self) -> Option<&Arc<Fabric>> {
+        self.fabric.get()
+    }
+
+    fn watch_interfaces(self: &Arc<Self>) -> Option<Watch> {
+        let subscription = self.ports.subscription()?;
+        let watch =
+            self.reactor.watch(Fd::open(|| rustix::io::fcntl_dupfd_cloexec(subscription, 0)).ok()?);
+        watch.start(self).ok().map(|()| watch)
+    }
+
+    /// The ports as they are now.
+    pub fn fresh_topology(&self) -> Guard<Arc<Topology>> {
+        for event in self.ports.refresh() {
+            lock(&self.listeners)
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|queue| queue.push(event));
+        }
+        self.ports.topology()
+    }
+
+    /// Receives what has arrived, and sends what had to wait. Returns whether there was any.
+    #[inline]
+    pub fn poll_links(&self) -> bool {
+        self.fabric().is_some_and(|fabric| fabric.poll(self))
+    }
+
+    /// Has the next packet wake the progress thread. Returns `false` if there is work already.
+    pub fn arm_links(&self) -> bool {
+        self.fabric().is_none_or(|fabric| fabric.arm())
+    }
+
+    /// Spares peers the trouble of waking the progress thread.
+    pub fn disarm_links(&self) {
+        self.fabric().inspect(|fabric| fabric.disarm());
+    }
+
+    /// Like [`Self::disarm_links`], and tells peers that packets will be answered at once.
+    pub fn announce_spinning(&self) {
+        self.fabric().inspect(|fabric| fabric.announce_spinning());
+    }
+
+    /// The program will now wait for an event instead of polling.
+    pub fn prepare_to_wait(&self) {
+        if self.attention.note_waiting() && !self.arm_links() {
+            self.poll_links();
+            if !self.arm_links() {
+                self.reactor.kick();
+            }
+        }
+    }
+
+    /// Returns once no peer is using `key`, which is dead already, by a direct route.
+    pub fn shut_out_key(&self, key: Key) {
+        self.fabric().inspect(|fabric| fabric.revoke(|access| access.key == key));
+    }
+
+    pub fn notify_agent(&self, notice: Notice) {
+        if self.mailbox.push(notice) {
+            self.reactor.kick();
+        }
+    }
+
+    pub fn deliver_mads(&self) {
+        self.mailbox.deliver();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(SeqCst)
+    }
+
+    /// Ends the progress thread, which holds the last reference for long.
+    pub fn close(&self) {
+        self.closed.store(true, SeqCst);
+        self.reactor.kick();
+    }
+}
+
+/// The interfaces have changed.
+impl Wake for Node {
+    fn on_ready(self: Arc<Self>) {
+        self.fresh_topology();
+    }
+}

@@ -1,0 +1,122 @@
+//! Surviving `fork`. The child has none of our threads, and if it kept our descriptors open, peers
+//! would not see the parent die. So the child closes them all, and what it inherited is disowned.
+
+use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use super::lock;
+use crate::{Error, Result};
+
+/// How many forks lie between this process and the one that loaded us.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Whether each descriptor, by number, is ours. Held while one is opened or closed, and over a fork.
+static OURS: Mutex<Vec<bool>> = Mutex::new(Vec::new());
+static HELD_OVER_FORK: Held = Held(UnsafeCell::new(None));
+
+struct Held(UnsafeCell<Option<MutexGuard<'static, Vec<bool>>>>);
+
+// SAFETY: only the thread that holds `OURS` touches the cell.
+unsafe impl Sync for Held {}
+
+/// Tells the process that made something from a child that inherited it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Epoch(u32);
+
+impl Epoch {
+    pub fn current() -> Self {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handlers are sound at any fork, and this library is never unloaded.
+        HANDLERS.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        });
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn check(self) -> Result<()> {
+        if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+}
+
+extern "C" fn before_fork() {
+    let guard = lock(&OURS);
+    // SAFETY: we hold `OURS`.
+    unsafe { *HELD_OVER_FORK.0.get() = Some(guard) };
+}
+
+fn take_held() -> Option<MutexGuard<'static, Vec<bool>>> {
+    // SAFETY: called only after `before_fork` on the same thread, which still holds `OURS`.
+    unsafe { (*HELD_OVER_FORK.0.get()).take() }
+}
+
+extern "C" fn in_parent() {
+    drop(take_held());
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    let Some(mut ours) = take_held() else { return };
+    for (fd, is_ours) in ours.iter_mut().enumerate() {
+        if std::mem::take(is_ours) {
+            // SAFETY: the descriptor is ours, and its `Fd`, now inherited, will not close it again.
+            unsafe { rustix::io::close(fd as RawFd) };
+        }
+    }
+}
+
+/// A descriptor that a forked child does not keep.
+#[derive(Debug)]
+pub struct Fd {
+    fd: ManuallyDrop<OwnedFd>,
+    epoch: Epoch,
+}
+
+impl Fd {
+    /// Runs `open`, which must set close-on-exec and not block, with forks held off.
+    pub fn open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        Self::open_several(|adopt| open().map(adopt))
+    }
+
+    /// Like [`Self::open`], for a call that yields any number of descriptors. It must not drop an `Fd`.
+    pub fn open_several<T>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Self) -> T) -> T {
+        let epoch = Epoch::current();
+        let mut ours = lock(&OURS);
+        open(&mut |fd| {
+            let number = fd.as_raw_fd() as usize;
+            if ours.len() <= number {
+                ours.resize(number + 1, false);
+            }
+            ours[number] = true;
+            Self { fd: ManuallyDrop::new(fd), epoch }
+        })
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.epoch.is_inherited()
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            let mut ours = lock(&OURS);
+            ours[self.fd.as_raw_fd() as usize] = false;
+            // SAFETY: we own the descriptor, and `ManuallyDrop` keeps it from being closed again.
+            unsafe { rustix::io::close(self.fd.as_raw_fd()) };
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The operating system, as a guest in someone else's process must use it.
+//!
+//! System calls go through `rustix`, which makes them directly: none is a cancellation point, and
+//! none passes through a program's own wrappers.
+
+pub mod fork;
+pub mod mapping;
+pub mod thread;
+pub mod unix;
+
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::time::{ClockId, clock_gettime};
+use softverbs_proto::time::Time;
+
+/// Locks without regard to poisoning: a panic is reported at the C boundary, and must not turn
+/// every later call into another.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[inline]
+pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
+
+#[inline]
+pub fn now() -> Time {
+    let time = clock_gettime(ClockId::Monotonic);
+    Time::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+/// An unpredictable number.
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    match rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty())) {
+        Ok(8) => u64::from_ne_bytes(bytes),
+        // A sandbox may deny the call. The standard library has other sources.
+        _ => std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), now()),
+    }
+}
+
+/// Keeps a value off the cache lines of its neighbours, and off the pair that is fetched with them.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub struct Padded<T>(pub T);
+
+impl<T> std::ops::Deref for Padded<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}

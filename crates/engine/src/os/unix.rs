@@ -1,0 +1,101 @@
+//! Abstract Unix sockets. A name is scoped to its network namespace and vanishes with its last
+//! descriptor, so binding one is a claim that needs no cleaning up, and a hang-up reports a death.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use super::fork::Fd;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const BACKLOG: i32 = 4096;
+/// The most descriptors in one message.
+pub const MAX_FDS: usize = 4;
+
+/// Who is at the other end. The pid is 0 if that process is outside our pid namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    pub pid: i32,
+    pub uid: u32,
+}
+
+fn socket(name: &str) -> Result<(Fd, SocketAddrUnix)> {
+    let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+    let fd =
+        Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?;
+    Ok((fd, address))
+}
+
+/// Claims `name` and listens on it. Fails with `ADDRINUSE` if it is taken.
+pub fn listen(name: &str) -> Result<Fd> {
+    let (fd, address) = socket(name)?;
+    net::bind(&fd, &address)?;
+    net::listen(&fd, BACKLOG)?;
+    Ok(fd)
+}
+
+/// Connects without waiting for the owner. Fails with `CONNREFUSED` if nobody holds `name`.
+pub fn connect(name: &str) -> Result<Fd> {
+    let (fd, address) = socket(name)?;
+    net::connect(&fd, &address)?;
+    Ok(fd)
+}
+
+pub fn accept(listener: impl AsFd) -> Result<Fd> {
+    Fd::open(|| net::accept_with(listener, FLAGS))
+}
+
+pub fn credentials(socket: impl AsFd) -> Result<Credentials> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: `peer` has the `len` bytes that the option fills.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    if status == 0 { Ok(Credentials { pid: peer.pid, uid: peer.uid }) } else { Err(Errno::BADF) }
+}
+
+/// Sends one message, with up to [`MAX_FDS`] descriptors. Never blocks or raises `SIGPIPE`.
+pub fn send(socket: impl AsFd, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(Errno::INVAL);
+    }
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    net::sendmsg(socket, &[IoSlice::new(message)], &mut control, flags).map(drop)
+}
+
+/// Receives one message without blocking: its length, 0 after a hang-up, and its descriptors.
+pub fn receive(
+    socket: impl AsFd,
+    message: &mut [u8],
+    flags: RecvFlags,
+) -> Result<(usize, Vec<Fd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    Fd::open_several(|adopt| {
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let received = net::recvmsg(socket, &mut [IoSliceMut::new(message)], &mut control, flags)?;
+        let mut fds = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                fds.extend(rights.map(&mut *adopt));
+            }
+        }
+        Ok((received.bytes, fds))
+    })
+}
+
+pub fn has_hung_up(socket: impl AsFd) -> bool {
+    let mut fds = [PollFd::new(&socket, PollFlags::empty())];
+    poll(&mut fds, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}

@@ -1,0 +1,252 @@
+//! Ports: which addresses each has, in which order, and at what MTU.
+
+mod interfaces;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Mutex};
+
+use arc_swap::{ArcSwap, Guard};
+use softverbs_proto::verbs::Address;
+use softverbs_wire::{Gid, Mtu};
+
+use self::interfaces::Interface;
+use crate::error::within;
+use crate::limits::GID_TABLE_LEN;
+use crate::os::fork::Fd;
+use crate::os::lock;
+use crate::{AsyncEvent, Error, PortSpec, Result, Settings, SettingsError};
+
+/// One address of a port. Every GID is of type RoCEv2.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GidEntry {
+    pub gid: Gid,
+    pub interface: String,
+    pub ifindex: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PortAttr {
+    pub active: bool,
+    pub mtu: Mtu,
+    /// An address keeps its index while it exists, so there may be holes.
+    pub gids: Vec<Option<GidEntry>>,
+}
+
+/// The ports and the host's addresses at one moment.
+#[derive(Debug, Default)]
+pub(crate) struct Topology {
+    /// Port 1 comes first.
+    pub ports: Vec<PortAttr>,
+    interfaces: Vec<Interface>,
+}
+
+impl Topology {
+    pub fn port(&self, number: u8) -> Result<&PortAttr> {
+        within("the port", number.into(), 1, self.ports.len() as u32)?;
+        Ok(&self.ports[usize::from(number) - 1])
+    }
+
+    /// Whether `gid` is an address of this host, whether or not a port has it.
+    pub fn is_local(&self, gid: Gid) -> bool {
+        let ip = gid.ip();
+        ip.is_loopback() || self.interfaces.iter().any(|interface| interface.has(ip))
+    }
+
+    /// The source entry and the destination that an address vector stands for. One without a GID
+    /// leads from the port's first address to itself.
+    pub fn endpoints(&self, address: &Address) -> Result<(&GidEntry, Gid)> {
+        let mut gids = self.port(address.port)?.gids.iter().map(Option::as_ref);
+        let source = if address.is_global {
+            gids.nth(address.sgid_index.into()).flatten()
+        } else {
+            gids.flatten().next()
+        };
+        let source = source.ok_or(Error::Invalid("the port has no GID at the source index"))?;
+        let named = address.is_global && address.dgid != Gid::ZERO;
+        Ok((source, if named { address.dgid } else { source.gid }))
+    }
+}
+
+/// Follows the namespace's interfaces.
+pub(crate) struct Ports {
+    specs: Vec<PortSpec>,
+    topology: ArcSwap<Topology>,
+    /// Absent in a sandbox that denies netlink; the ports then stay as they were found.
+    subscription: Option<Fd>,
+    refreshing: Mutex<()>,
+}
+
+impl Ports {
+    pub fn new(specs: &[PortSpec]) -> Result<Self> {
+        let subscription = interfaces::subscribe().ok();
+        let interfaces = interfaces::list().unwrap_or_default();
+        if let Some(spec) = specs.iter().find(|spec| members(Some(spec), &interfaces).is_none()) {
+            let problem = match spec {
+                PortSpec::Interface(_) => "there is no such interface",
+                PortSpec::Address(_) => "no interface has this address",
+            };
+            let (variable, value) = (Settings::PORT, spec.to_string());
+            return Err(SettingsError { variable, value, problem: problem.into() }.into());
+        }
+        let topology = ArcSwap::from_pointee(survey(specs, interfaces, &Topology::default()));
+        Ok(Self { specs: specs.into(), topology, subscription, refreshing: Mutex::default() })
+    }
+
+    /// The latest that is known, at no cost.
+    #[inline]
+    pub fn topology(&self) -> Guard<Arc<Topology>> {
+        self.topology.load()
+    }
+
+    pub fn subscription(&self) -> Option<&Fd> {
+        self.subscription.as_ref()
+    }
+
+    /// Catches up with the kernel, and returns the events that this calls for.
+    pub fn refresh(&self) -> Vec<AsyncEvent> {
+        let _alone = lock(&self.refreshing);
+        let changed = self.subscription.as_ref().is_some_and(interfaces::changed);
+        let Some(Ok(interfaces)) = changed.then(interfaces::list) else { return Vec::new() };
+        let old = self.topology.load_full();
+        let new = survey(&self.specs, interfaces, &old);
+        let mut events = Vec::new();
+        for (port, (old, new)) in (1..).zip(old.ports.iter().zip(&new.ports)) {
+            if old.gids != new.gids {
+                events.push(AsyncEvent::GidChange { port });
+            }
+            if old.active != new.active {
+                events.push(if new.active {
+                    AsyncEvent::PortActive { port }
+                } else {
+                    AsyncEvent::PortError { port }
+                });
+            }
+        }
+        self.topology.store(Arc::new(new));
+        events
+    }
+}
+
+fn survey(specs: &[PortSpec], mut interfaces: Vec<Interface>, old: &Topology) -> Topology {
+    // Shared memory needs no network, so loopback's address serves even where it is down.
+    if !interfaces.iter().any(|interface| interface.loopback) {
+        let (name, addresses) = ("lo".into(), Vec::new());
+        interfaces.push(Interface {
+            name,
+            index: 1,
+            mtu: 65536,
+            up: true,
+            loopback: true,
+            addresses,
+        });
+    }
+    for interface in interfaces.iter_mut().filter(|interface| interface.loopback) {
+        interface.up = true;
+        if interface.addresses.is_empty() {
+            interface.addresses.push(Ipv4Addr::LOCALHOST.into());
+        }
+    }
+    let preferred = interfaces::default_route();
+    interfaces.sort_by_key(|interface| {
+        (interface.loopback, !interface.up, Some(&interface.name) != preferred.as_ref())
+    });
+    let specs: Vec<_> =
+        if specs.is_empty() { vec![None] } else { specs.iter().map(Some).collect() };
+    let ports = specs.into_iter().enumerate().map(|(i, spec)| {
+        let members = members(spec, &interfaces).unwrap_or_default();
+        describe(&members, old.ports.get(i).map_or(&[], |port| &port.gids))
+    });
+    Topology { ports: ports.collect(), interfaces }
+}
+
+/// A port's addresses with their interfaces, best first, or `None` if the host has no such thing.
+fn members<'a>(
+    spec: Option<&PortSpec>,
+    interfaces: &'a [Interface],
+) -> Option<Vec<(IpAddr, &'a Interface)>> {
+    let all = |interface: &'a Interface| interface.addresses.iter().map(move |&ip| (ip, interface));
+    let mut members: Vec<_> = match spec {
+        None => interfaces.iter().flat_map(all).collect(),
+        Some(PortSpec::Interface(name)) => {
+            all(interfaces.iter().find(|interface| interface.name == *name)?).collect()
+        }
+        Some(&PortSpec::Address(ip)) => {
+            vec![(ip, interfaces.iter().find(|interface| interface.has(ip))?)]
+        }
+    };
+    let link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    members.sort_by_key(|(ip, interface)| {
+        (link_local(ip), interface.loopback, !interface.up, ip.is_ipv6())
+    });
+    // GID 0 is the IPv4 address that other hosts would reach, or else loopback's.
+    if let Some(first) = members.iter().position(|(ip, interface)| ip.is_ipv4() && interface.up) {
+        members[..=first].rotate_right(1);
+    }
+    Some(members)
+}
+
+fn describe(members: &[(IpAddr, &Interface)], old: &[Option<GidEntry>]) -> PortAttr {
+    let entry = |&(ip, interface): &(IpAddr, &Interface)| GidEntry {
+        gid: ip.into(),
+        interface: interface.name.clone(),
+        ifindex: interface.index,
+    };
+    let entries: Vec<_> = members.iter().map(entry).collect();
+    let mut gids: Vec<_> =
+        old.iter().map(|old| old.clone().filter(|old| entries.contains(old))).collect();
+    for entry in entries.into_iter().map(Some) {
+        if !gids.contains(&entry) {
+            match gids.iter_mut().find(|slot| slot.is_none()) {
+                Some(hole) => *hole = entry,
+                None => gids.push(entry),
+            }
+        }
+    }
+    gids.truncate(GID_TABLE_LEN);
+    // The port's MTU must suit whichever of its working interfaces a packet takes.
+    let mtu =
+        |only_up: bool| members.iter().filter(|(_, i)| i.up || !only_up).map(|(_, i)| i.mtu).min();
+    PortAttr {
+        active: mtu(true).is_some(),
+        mtu: Mtu::fitting(mtu(true).or(mtu(false)).unwrap_or(0)),
+        gids,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn interface(name: &str, mtu: u32, addresses: &[&str]) -> Interface {
+        let addresses = addresses.iter().map(|ip| ip.parse().unwrap()).collect();
+        Interface { name: name.into(), index: 1, mtu, up: true, loopback: name == "lo", addresses }
+    }
+
+    fn gids(topology: &Topology) -> Vec<String> {
+        let text = |entry: &Option<GidEntry>| {
+            entry.as_ref().map_or("-".into(), |entry| entry.gid.to_string())
+        };
+        topology.ports[0].gids.iter().map(text).collect()
+    }
+
+    #[test]
+    fn the_reachable_ipv4_address_comes_first_and_indexes_are_stable() {
+        let lo = interface("lo", 65536, &["127.0.0.1", "::1"]);
+        let net = interface("net0", 1500, &["fe80::1", "2001:db8::1", "198.51.100.1"]);
+        let before = survey(&[], vec![lo.clone(), net], &Topology::default());
+        assert_eq!(gids(&before), ["198.51.100.1", "2001:db8::1", "127.0.0.1", "::1", "fe80::1"]);
+        assert_eq!(before.ports[0].mtu, Mtu::B1024);
+
+        let after =
+            survey(&[], vec![lo, interface("net0", 9000, &["fe80::1", "198.51.100.2"])], &before);
+        assert_eq!(gids(&after), ["198.51.100.2", "-", "127.0.0.1", "::1", "fe80::1"]);
+        assert_eq!(after.ports[0].mtu, Mtu::B4096);
+    }
+
+    #[test]
+    fn the_default_port_is_active_with_no_network() {
+        let topology = survey(&[], Vec::new(), &Topology::default());
+        assert!(topology.ports[0].active);
+        assert_eq!(gids(&topology), ["127.0.0.1"]);
+    }
+}

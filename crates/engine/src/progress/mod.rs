@@ -1,0 +1,65 @@
+//! Who moves packets, and when.
+//!
+//! The calling thread does the work: posting transmits and polling receives. One thread of ours
+//! takes over when the program is not polling. A program does not say when it stops, so while it
+//! polls our thread *naps*: peers do not wake it, and it looks every millisecond whether the
+//! program is still at it. Otherwise it *arms* the links, so that the next packet wakes it, and
+//! sleeps for good.
+
+mod pacing;
+mod reactor;
+mod thread;
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+pub(crate) use reactor::{Reactor, Wake, Watch};
+pub(crate) use thread::run;
+
+use crate::os::Padded;
+
+/// Polls between two looks that count as busy polling. One that waits for events makes fewer.
+const BUSY_POLLS: u32 = 16;
+
+/// What the program's threads and ours know of each other.
+#[derive(Debug, Default)]
+pub(crate) struct Attention {
+    polls: Padded<AtomicU32>,
+    attended: Padded<AtomicBool>,
+}
+
+impl Attention {
+    #[inline]
+    pub fn note_poll(&self) {
+        // It stops counting early, so that polling threads do not fight over the line.
+        let polls = self.polls.load(Relaxed);
+        if polls < BUSY_POLLS {
+            self.polls.store(polls + 1, Relaxed);
+        }
+    }
+
+    /// The program is about to wait for an event. Returns whether the links must be armed.
+    pub fn note_waiting(&self) -> bool {
+        self.polls.store(0, Relaxed);
+        self.attended.swap(false, SeqCst)
+    }
+
+    /// Whether the links will be looked at soon even if nobody is woken.
+    #[inline]
+    pub fn is_attended(&self) -> bool {
+        self.attended.load(SeqCst)
+    }
+
+    fn set_attended(&self, attended: bool) {
+        self.attended.store(attended, SeqCst);
+    }
+
+    fn is_polling(&self) -> bool {
+        self.polls.load(Relaxed) >= BUSY_POLLS
+    }
+
+    /// Whether the program has been polling since the last call.
+    fn take_polling(&self) -> bool {
+        self.polls.swap(0, Relaxed) >= BUSY_POLLS
+    }
+}

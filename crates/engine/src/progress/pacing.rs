@@ -1,0 +1,68 @@
+//! What our thread learns about the program's habits, so as to stay out of its way.
+
+use std::time::Duration;
+
+use softverbs_proto::time::Time;
+
+/// Whether to nap when the program seems to be polling.
+///
+/// Some programs poll for a while and then spin on memory, waiting for a peer's Write. A nap would
+/// strand that Write each time, so after stranded work we stay armed for a while, and for longer
+/// each time that it happens again at once.
+#[derive(Debug, Default)]
+pub struct Naps {
+    in_a_row: u32,
+    strandings: u32,
+    distrust_until: Time,
+}
+
+impl Naps {
+    const DISTRUST: Duration = Duration::from_millis(1);
+    const MAX_DOUBLINGS: u32 = 8;
+    /// A run of this many naps shows a program that really polls.
+    const LONG_RUN: u32 = 4;
+
+    pub fn allowed(&self, now: Time) -> bool {
+        now >= self.distrust_until
+    }
+
+    pub fn taken(&mut self) {
+        self.in_a_row += 1;
+        if self.in_a_row > Self::LONG_RUN {
+            self.strandings = 0;
+        }
+    }
+
+    /// We have taken over from the program. `found_work` says whether any was waiting.
+    pub fn ended(&mut self, now: Time, found_work: bool) {
+        if std::mem::take(&mut self.in_a_row) > 0 && found_work {
+            self.distrust_until = now + Self::DISTRUST * (1 << self.strandings);
+            self.strandings = (self.strandings + 2).min(Self::MAX_DOUBLINGS);
+        }
+    }
+}
+
+/// Whether to spin for more work before sleeping.
+///
+/// Spinning saves a wake-up for each packet of a stream, but on a busy machine it holds up the very
+/// program whose answer it waits for. So it is tried less and less often while it finds nothing.
+#[derive(Debug, Default)]
+pub struct Spins {
+    misses: u32,
+    skip: u32,
+}
+
+impl Spins {
+    const MAX_DOUBLINGS: u32 = 8;
+
+    pub fn allowed(&mut self) -> bool {
+        let allowed = self.skip == 0;
+        self.skip = self.skip.saturating_sub(1);
+        allowed
+    }
+
+    pub fn ended(&mut self, paid_off: bool) {
+        self.misses = if paid_off { 0 } else { (self.misses + 1).min(Self::MAX_DOUBLINGS) };
+        self.skip = (1 << self.misses) - 1;
+    }
+}

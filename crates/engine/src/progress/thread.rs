@@ -1,0 +1,75 @@
+//! The progress thread's loop.
+
+use std::time::Duration;
+
+use super::pacing::{Naps, Spins};
+use crate::node::Node;
+use crate::os;
+
+const NAP: Duration = Duration::from_millis(1);
+/// How long to spin after the last packet.
+const SPIN: Duration = Duration::from_micros(40);
+/// How long to go on with packets before seeing to timers and sockets.
+const TURN: Duration = Duration::from_micros(500);
+/// A spin that finds this many batches has met a stream, and not just one stray answer.
+const STREAM_BATCHES: u32 = 3;
+
+pub(crate) fn run(node: &Node) {
+    let (mut naps, mut spins) = (Naps::default(), Spins::default());
+    let mut nap_end = os::now();
+    while !node.is_closed() {
+        node.deliver_mads();
+        let now = os::now();
+        // A socket or timer may cut a nap short, too soon to tell whether the program polls.
+        if now < nap_end && node.attention.is_attended() {
+            node.poll_links();
+            node.reactor.wait(Some(NAP));
+            continue;
+        }
+        let polling = node.attention.take_polling();
+        let timeout = if polling && naps.allowed(now) {
+            node.attention.set_attended(true);
+            node.disarm_links();
+            naps.taken();
+            nap_end = now + NAP;
+            Some(NAP)
+        } else {
+            let found_work = node.poll_links();
+            naps.ended(now, found_work);
+            let streaming = found_work && !polling && spins.allowed() && spin(node, &mut spins);
+            if streaming || !arm(node) { Some(Duration::ZERO) } else { None }
+        };
+        node.deliver_mads();
+        node.reactor.wait(timeout);
+    }
+}
+
+/// Returns `false` if work arrived before the links were armed.
+fn arm(node: &Node) -> bool {
+    node.attention.set_attended(false);
+    node.arm_links()
+}
+
+/// Polls until the links fall silent, or returns `true` when the turn is over first.
+fn spin(node: &Node, spins: &mut Spins) -> bool {
+    node.attention.set_attended(true);
+    node.announce_spinning();
+    let start = os::now();
+    let (mut last_work, mut batches) = (start, 0);
+    let streaming = loop {
+        let found_work = node.poll_links();
+        let now = os::now();
+        if found_work {
+            (last_work, batches) = (now, batches + 1);
+        } else if now - last_work > SPIN || node.attention.is_polling() {
+            break false;
+        } else {
+            std::hint::spin_loop();
+        }
+        if now - start > TURN {
+            break true;
+        }
+    };
+    spins.ended(streaming || batches >= STREAM_BATCHES);
+    streaming
+}

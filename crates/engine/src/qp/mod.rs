@@ -1,0 +1,203 @@
+//! Queue pairs, as the program sees them.
+
+mod link;
+mod shared;
+mod table;
+
+use std::fmt;
+use std::sync::Arc;
+
+use softverbs_proto::verbs::{
+    Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, SendRequest, Sge,
+};
+use softverbs_wire::Qpn;
+
+pub(crate) use link::Route;
+pub(crate) use shared::QpShared;
+pub(crate) use table::QpTable;
+
+use crate::error::within;
+use crate::limits::{MAX_INLINE_DATA, MAX_QP_WR, MAX_READ_DEPTH, MAX_SGE};
+use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq};
+
+/// Every QP may send this much inline: adapters grant about as much unasked.
+const MIN_INLINE_DATA: u32 = 64;
+/// Q_Keys with this bit are for management.
+const CONTROLLED_QKEY: u32 = 1 << 31;
+
+#[derive(Clone, Debug)]
+pub struct QpInit {
+    pub kind: QpType,
+    pub send_cq: Arc<Cq>,
+    pub recv_cq: Arc<Cq>,
+    pub srq: Option<Arc<Srq>>,
+    pub caps: QpCaps,
+    pub signal_all: bool,
+    /// Identifies the QP in its events.
+    pub tag: u64,
+}
+
+impl QpInit {
+    /// What the QP gets, which is at least what it asks for.
+    fn grant(&self) -> Result<QpCaps> {
+        let asked = self.caps;
+        let mut caps = QpCaps {
+            max_send_wr: within("max_send_wr", asked.max_send_wr, 0, MAX_QP_WR)?
+                .next_power_of_two(),
+            max_send_sge: within("max_send_sge", asked.max_send_sge, 0, MAX_SGE)?.max(1),
+            max_inline_data: within("max_inline_data", asked.max_inline_data, 0, MAX_INLINE_DATA)?
+                .max(MIN_INLINE_DATA),
+            ..QpCaps::default()
+        };
+        if self.srq.is_none() {
+            caps.max_recv_wr =
+                within("max_recv_wr", asked.max_recv_wr, 0, MAX_QP_WR)?.next_power_of_two();
+            caps.max_recv_sge = within("max_recv_sge", asked.max_recv_sge, 0, MAX_SGE)?.max(1);
+        }
+        Ok(caps)
+    }
+}
+
+/// A queue pair. Dropping it discards its work, its completions and its events.
+pub struct Qp {
+    pub(crate) shared: Arc<QpShared>,
+    init: QpInit,
+    pd: Arc<Pd>,
+}
+
+impl Pd {
+    pub fn create_qp(self: &Arc<Self>, mut init: QpInit) -> Result<Qp> {
+        let node = self.node()?;
+        let srq_context = init.srq.as_ref().map(|srq| srq.pd().context());
+        let contexts =
+            [init.send_cq.context(), init.recv_cq.context()].into_iter().chain(srq_context);
+        if !contexts.into_iter().all(|context| Arc::ptr_eq(context, self.context())) {
+            return Err(Error::Invalid("the PD, the CQs and the SRQ must be of one context"));
+        }
+        init.caps = init.grant()?;
+        let shared = node.qps.insert(node.join()?.slot(), |qpn| {
+            let spec = QpSpec {
+                qpn,
+                kind: init.kind,
+                pd: self.id(),
+                caps: init.caps,
+                signal_all: init.signal_all,
+                uses_srq: init.srq.is_some(),
+                max_read_depth: MAX_READ_DEPTH,
+            };
+            QpShared::new(node, spec, &init, &self.context().events)
+        })?;
+        Ok(Qp { shared, init, pd: Arc::clone(self) })
+    }
+}
+
+impl Qp {
+    pub fn qpn(&self) -> Qpn {
+        self.shared.qpn
+    }
+
+    pub fn pd(&self) -> &Arc<Pd> {
+        &self.pd
+    }
+
+    /// What the QP was created with, and the sizes that it was granted.
+    pub fn init(&self) -> &QpInit {
+        &self.init
+    }
+
+    /// The PSNs are those of the next request in each direction.
+    pub fn query(&self) -> Result<QpAttr> {
+        self.shared.node.epoch.check()?;
+        Ok(self.shared.enter(|transport, cx| {
+            let (sq_psn, rq_psn) = transport.psns(cx.core);
+            QpAttr { sq_psn, rq_psn, ..*cx.core.attr() }
+        }))
+    }
+
+    /// Sets the attributes that `mask` selects, or changes nothing.
+    pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        let node = self.pd.node()?;
+        self.shared.enter(|_, cx| cx.core.check_modify(attr, mask))?;
+        let topology = node.fresh_topology();
+        if mask.contains(QpMask::PORT) {
+            topology.port(attr.port)?;
+        }
+        if mask.contains(QpMask::QKEY)
+            && attr.qkey & CONTROLLED_QKEY != 0
+            && !rustix::process::geteuid().is_root()
+        {
+            return Err(Error::Forbidden("only root may use a Q_Key with its top bit set"));
+        }
+        let route = mask.contains(QpMask::AV).then(|| {
+            let peer =
+                if mask.contains(QpMask::DEST_QPN) { attr.dest_qp } else { self.query()?.dest_qp };
+            Route::to(node, &topology, &attr.address, peer)
+        });
+        let route = route.transpose()?;
+        let ends =
+            mask.contains(QpMask::STATE) && matches!(attr.state, QpState::Error | QpState::Reset);
+        if ends {
+            // An adapter would have acted on all that has arrived by now.
+            node.poll_links();
+        }
+        self.shared.modify(attr, mask, route)
+    }
+
+    /// Lets `fill` queue requests, and then transmits them all.
+    #[inline]
+    pub fn post_send<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> Result<R> {
+        self.shared.node.epoch.check()?;
+        Ok(self.shared.enter(|transport, cx| {
+            let result =
+                fill(&mut SendBatch { first: cx.core.sq.posted(), core: cx.core, host: cx.host });
+            transport.transmit(cx);
+            result
+        }))
+    }
+
+    #[inline]
+    pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        self.shared.node.epoch.check()?;
+        Ok(self.shared.post_recv(wr_id, sges)?)
+    }
+}
+
+/// The requests of one [`Qp::post_send`]. The QP is locked meanwhile.
+pub struct SendBatch<'a> {
+    core: &'a mut Core,
+    host: &'a QpShared,
+    first: u64,
+}
+
+impl SendBatch<'_> {
+    #[inline]
+    pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
+        self.core.post_send(self.host, request)
+    }
+
+    /// Takes back every request of this batch.
+    pub fn cancel(&mut self) {
+        self.core.sq.withdraw(self.first);
+    }
+}
+
+impl fmt::Debug for Qp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Qp")
+            .field("qpn", &self.qpn())
+            .field("kind", &self.init.kind)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        let Ok(node) = self.pd.node() else { return };
+        let reset = QpAttr { state: QpState::Reset, ..QpAttr::default() };
+        // Every state may go to RESET, and a packet that still finds the QP there is dropped.
+        let _ = self.shared.modify(&reset, QpMask::STATE, None);
+        node.qps.remove(self.qpn());
+        let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);
+        self.pd.context().events.extract(ours);
+    }
+}

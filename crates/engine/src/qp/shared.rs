@@ -1,0 +1,187 @@
+//! The part of a QP that its links and timers hold: the state machines behind one lock, and the
+//! device as they see it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use softverbs_proto::ib::{Context, Transport};
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::{
+    Completion, Core, Host, KeyError, Memory, Place, PostError, QpAttr, QpEvent, QpMask, QpSpec,
+    QpState, Queue, Receive, Sge,
+};
+use softverbs_wire::Qpn;
+use softverbs_wire::roce::AtomicOp;
+
+use super::QpInit;
+use super::link::{QpLink, Route};
+use crate::cq::CqRing;
+use crate::node::Node;
+use crate::os::{self, lock};
+use crate::progress::Wake;
+use crate::srq::SharedReceives;
+use crate::{AsyncEvent, EventQueue, Result};
+
+struct Locked {
+    core: Core,
+    transport: Transport,
+    route: Route,
+}
+
+pub(crate) struct QpShared {
+    pub node: Arc<Node>,
+    pub qpn: Qpn,
+    pub me: Weak<Self>,
+    locked: Mutex<Locked>,
+    send_cq: Arc<CqRing>,
+    recv_cq: Arc<CqRing>,
+    srq: Option<Arc<SharedReceives>>,
+    events: Arc<EventQueue<AsyncEvent>>,
+    tag: u64,
+    /// A completion was lost during this call, which is fatal to the QP.
+    overran: AtomicBool,
+}
+
+impl QpShared {
+    pub(super) fn new(
+        node: &Arc<Node>,
+        spec: QpSpec,
+        init: &QpInit,
+        events: &Arc<EventQueue<AsyncEvent>>,
+    ) -> Arc<Self> {
+        let locked = Locked {
+            core: Core::new(spec),
+            transport: Transport::new(spec.kind),
+            route: Route::default(),
+        };
+        Arc::new_cyclic(|me| Self {
+            node: Arc::clone(node),
+            qpn: spec.qpn,
+            me: Weak::clone(me),
+            locked: Mutex::new(locked),
+            send_cq: Arc::clone(&init.send_cq.ring),
+            recv_cq: Arc::clone(&init.recv_cq.ring),
+            srq: init.srq.as_ref().map(|srq| Arc::clone(&srq.shared)),
+            events: Arc::clone(events),
+            tag: init.tag,
+            overran: AtomicBool::new(false),
+        })
+    }
+
+    /// Runs `call` on the locked QP, and then settles what it did with the link.
+    #[inline]
+    pub fn enter<R>(
+        &self,
+        call: impl FnOnce(&mut Transport, &mut Context<'_, Self, QpLink<'_>>) -> R,
+    ) -> R {
+        let Locked { core, transport, route } = &mut *lock(&self.locked);
+        let mut link = QpLink::new(self, route, core.attr().path_mtu);
+        let result = call(transport, &mut Context { core, host: self, link: &mut link });
+        if self.overran.load(Relaxed) {
+            self.fail_fatally(core);
+        }
+        link.finish(core, transport);
+        result
+    }
+
+    #[cold]
+    fn fail_fatally(&self, core: &mut Core) {
+        if !matches!(core.state(), QpState::Error | QpState::Reset) {
+            self.raise(QpEvent::Fatal);
+            core.fail(self);
+        }
+        self.overran.store(false, Relaxed);
+    }
+
+    /// Goes on sending, now that the link has room.
+    pub fn resume(&self) {
+        self.enter(|transport, cx| transport.transmit(cx));
+    }
+
+    #[inline]
+    pub(super) fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<(), PostError> {
+        lock(&self.locked).core.post_recv(self, wr_id, sges)
+    }
+
+    /// `route` is where the address vector in `attr` leads, if `mask` selects it.
+    pub(super) fn modify(&self, attr: &QpAttr, mask: QpMask, route: Option<Route>) -> Result<()> {
+        self.enter(|transport, cx| {
+            transport.modify(cx, attr, mask)?;
+            if cx.core.state() == QpState::Reset {
+                cx.link.reroute(Route::default());
+                self.send_cq.purge(self.qpn);
+                self.recv_cq.purge(self.qpn);
+            } else if let Some(route) = route {
+                cx.link.reroute(route);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Wake for QpShared {
+    fn on_timer(self: Arc<Self>) {
+        // An answer that is waiting to be read is no silence.
+        self.node.poll_links();
+        self.enter(|transport, cx| transport.on_timer(cx));
+    }
+}
+
+impl Memory for QpShared {
+    #[inline]
+    fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
+        self.node.keys.check(place, len)
+    }
+
+    #[inline]
+    fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError> {
+        self.node.keys.read(place, into)
+    }
+
+    #[inline]
+    fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
+        self.node.keys.write(place, data)
+    }
+
+    fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
+        self.node.keys.atomic(place, op)
+    }
+}
+
+impl Host for QpShared {
+    #[inline]
+    fn complete(&self, queue: Queue, completion: &Completion) -> u64 {
+        let cq = if queue == Queue::Send { &self.send_cq } else { &self.recv_cq };
+        cq.push(completion).unwrap_or_else(|| {
+            self.overran.store(true, Relaxed);
+            u64::MAX
+        })
+    }
+
+    #[inline]
+    fn polled(&self) -> u64 {
+        self.send_cq.polled()
+    }
+
+    #[inline]
+    fn take_shared_receive(&self, into: &mut Receive) -> bool {
+        self.srq.as_ref().is_some_and(|srq| srq.take(into))
+    }
+
+    fn raise(&self, event: QpEvent) {
+        self.events.push(AsyncEvent::Qp { tag: self.tag, event });
+    }
+
+    fn shut_out_peers(&self) {
+        self.node.fabric().inspect(|fabric| fabric.close_gate(self.qpn));
+    }
+
+    #[inline]
+    fn now(&self) -> Time {
+        os::now()
+    }
+
+    fn wake_at(&self, deadline: Time) {
+        self.node.reactor.wake_at(deadline, self.me.clone());
+    }
+}

@@ -1,0 +1,190 @@
+//! How a device is set up, and the `SOFTVERBS_*` variables that say so.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use crate::limits::MAX_PORTS;
+
+/// Leaves room for the rest of a socket's name.
+const MAX_FABRIC_LEN: usize = 32;
+
+/// A variable with a value that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{variable}={value:?}: {problem}")]
+pub struct SettingsError {
+    pub variable: &'static str,
+    pub value: String,
+    pub problem: String,
+}
+
+/// Whether to reach into the memory of trusted local peers, and to let them reach into ours.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Direct {
+    Off,
+    /// Wherever the kernel allows it.
+    #[default]
+    Auto,
+    /// Also lifts Yama's restriction on this process.
+    Open,
+}
+
+impl FromStr for Direct {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "off" => Ok(Self::Off),
+            "auto" => Ok(Self::Auto),
+            "open" => Ok(Self::Open),
+            _ => Err("expected off, auto or open".into()),
+        }
+    }
+}
+
+/// Which addresses a port has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PortSpec {
+    Interface(String),
+    Address(IpAddr),
+}
+
+impl FromStr for PortSpec {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let fits_name = !text.is_empty() && text.len() < libc::IFNAMSIZ;
+        match text.parse::<IpAddr>() {
+            Ok(ip) if ip.is_unspecified() || ip.is_multicast() => {
+                Err(format!("{ip} is not the address of one host"))
+            }
+            Ok(ip) => Ok(Self::Address(ip.to_canonical())),
+            Err(_) if fits_name && !text.contains(['/', ' ', '\0']) => {
+                Ok(Self::Interface(text.into()))
+            }
+            Err(_) => Err("expected an interface's name or an IP address".into()),
+        }
+    }
+}
+
+impl fmt::Display for PortSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Interface(name) => name.fmt(f),
+            Self::Address(ip) => ip.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// If empty, there is one port with every address of the network namespace.
+    pub ports: Vec<PortSpec>,
+    pub direct: Direct,
+    /// Only processes of the same fabric find each other on one host.
+    pub fabric: String,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { ports: Vec::new(), direct: Direct::default(), fabric: "default".into() }
+    }
+}
+
+impl Settings {
+    pub const PORT: &str = "SOFTVERBS_PORT";
+    pub const DIRECT: &str = "SOFTVERBS_DIRECT";
+    pub const FABRIC: &str = "SOFTVERBS_FABRIC";
+
+    pub fn from_env() -> Result<Self, SettingsError> {
+        Self::from_lookup(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()))
+    }
+
+    /// Reads each variable through `lookup`. An empty value counts as none.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingsError> {
+        let mut settings = Self::default();
+        let variables = Variables(&lookup);
+        variables.read(Self::PORT, &mut settings.ports, parse_ports)?;
+        variables.read(Self::DIRECT, &mut settings.direct, str::parse)?;
+        variables.read(Self::FABRIC, &mut settings.fabric, parse_fabric)?;
+        Ok(settings)
+    }
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    fn read<T>(
+        &self,
+        variable: &'static str,
+        into: &mut T,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<(), SettingsError> {
+        if let Some(value) = self.0(variable).filter(|value| !value.trim().is_empty()) {
+            *into = parse(value.trim()).map_err(|problem| SettingsError {
+                variable,
+                value,
+                problem,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
+    let ports: Vec<PortSpec> =
+        text.split(',').map(|port| port.trim().parse()).collect::<Result<_, _>>()?;
+    if ports.len() > MAX_PORTS {
+        return Err(format!("a device has at most {MAX_PORTS} ports"));
+    }
+    match ports.iter().enumerate().find(|&(i, port)| ports[..i].contains(port)) {
+        Some((_, port)) => Err(format!("{port} is named twice")),
+        None => Ok(ports),
+    }
+}
+
+fn parse_fabric(text: &str) -> Result<String, String> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if text.len() <= MAX_FABRIC_LEN && text.chars().all(plain) {
+        Ok(text.into())
+    } else {
+        Err(format!("expected up to {MAX_FABRIC_LEN} letters, digits, '-', '_' and '.'"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(variable: &str, value: &str) -> Result<Settings, SettingsError> {
+        Settings::from_lookup(|name| (name == variable).then(|| value.into()))
+    }
+
+    #[test]
+    fn ports_are_addresses_or_names() {
+        let ports = with(Settings::PORT, "::ffff:127.0.0.2, lo\r").unwrap().ports;
+        assert_eq!(
+            ports,
+            [PortSpec::Address([127, 0, 0, 2].into()), PortSpec::Interface("lo".into())]
+        );
+    }
+
+    #[test]
+    fn an_empty_variable_is_unset() {
+        assert_eq!(with(Settings::FABRIC, ""), Ok(Settings::default()));
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        let bad = [
+            (Settings::PORT, "lo,lo"),
+            (Settings::PORT, "0.0.0.0"),
+            (Settings::PORT, "10.0.0.0/8"),
+            (Settings::DIRECT, "yes"),
+            (Settings::FABRIC, "a/b"),
+        ];
+        for (variable, value) in bad {
+            assert_eq!(with(variable, value).unwrap_err().variable, variable);
+        }
+    }
+}

@@ -1,0 +1,405 @@
+//! This process's place among the others: its slot, and its rings to and from them.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use softverbs_proto::verbs::Core;
+use softverbs_wire::{Psn, Qpn};
+
+use super::direct::{Access, Owner};
+use super::inbound::Inbound;
+use super::outbound::Outbound;
+use super::record::Head;
+use super::ring::Attention;
+use super::{Slot, trust};
+use crate::limits::MAX_PROCESSES;
+use crate::mad::{MAD_LEN, MadPath, Notice};
+use crate::node::Node;
+use crate::os::fork::Fd;
+use crate::os::mapping::Mapping;
+use crate::os::{self, lock, try_lock, unix};
+use crate::progress::{Reactor, Wake, Watch};
+use crate::{Direct, Error, Result};
+
+/// Changes with the layout of anything that two processes share.
+const VERSION: u8 = 1;
+/// Slots are taken at random within the lowest group of this many that has one free. So they stay
+/// low, and a dead process's slot is seldom the next to be taken.
+const SLOT_GROUP: u8 = 16;
+/// Connections that have yet to say who they are. The oldest makes way for a new one.
+const MAX_STRANGERS: usize = 64;
+/// How long to leave connections waiting when we are out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The first message on a connection, which comes with the ring.
+pub(super) fn hello(slot: Slot) -> [u8; 4] {
+    [b's', b'v', VERSION, slot.get()]
+}
+
+pub(crate) struct Fabric {
+    node: Weak<Node>,
+    pub(super) reactor: Arc<Reactor>,
+    prefix: String,
+    slot: Slot,
+    listener: Watch,
+    strangers: Mutex<Vec<Arc<Stranger>>>,
+    outbounds: [ArcSwapOption<Outbound>; 256],
+    /// Held while an outbound ring is made.
+    connecting: Mutex<()>,
+    inbounds: ArcSwap<Vec<Arc<Inbound>>>,
+    /// Outbound rings with something waiting for room, and whether there are any.
+    congested: Mutex<Vec<Arc<Outbound>>>,
+    has_congestion: AtomicBool,
+    /// Held by the thread that is relieving them.
+    relieving: Mutex<Vec<Arc<Outbound>>>,
+    owner: Option<Owner>,
+}
+
+impl Fabric {
+    /// Claims a slot. Peers are served once [`Self::listen`] has been called.
+    pub fn join(node: &Arc<Node>) -> Result<Arc<Self>> {
+        let prefix = format!("softverbs/{}", node.settings.fabric);
+        let (slot, listener) = claim_slot(&prefix)?;
+        let direct = node.settings.direct;
+        Ok(Arc::new(Self {
+            node: Arc::downgrade(node),
+            reactor: Arc::clone(&node.reactor),
+            prefix,
+            slot,
+            listener: node.reactor.watch(listener),
+            strangers: Mutex::default(),
+            outbounds: [const { ArcSwapOption::const_empty() }; 256],
+            connecting: Mutex::default(),
+            inbounds: ArcSwap::default(),
+            congested: Mutex::default(),
+            has_congestion: AtomicBool::new(false),
+            relieving: Mutex::default(),
+            // Where the kernel lacks what the direct route needs, the ring does it all.
+            owner: (direct != Direct::Off)
+                .then(|| Owner::new(&node.keys, direct == Direct::Open).ok())
+                .flatten(),
+        }))
+    }
+
+    pub fn listen(self: &Arc<Self>) -> Result<()> {
+        self.listener.start(self).map_err(Error::os("watch for peers"))
+    }
+
+    pub fn slot(&self) -> Slot {
+        self.slot
+    }
+
+    /// What the names of this fabric's sockets begin with.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    pub(super) fn node(&self) -> Option<Arc<Node>> {
+        self.node.upgrade()
+    }
+
+    pub(super) fn uses_direct_route(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    /// Sends a MAD to the CM in `slot`. Returns `false` if no process is there. If one is, its exit
+    /// will be reported.
+    pub fn send_mad(
+        self: &Arc<Self>,
+        slot: Slot,
+        path: MadPath,
+        mad: &[u8; MAD_LEN],
+    ) -> Result<bool> {
+        let Some(outbound) = self.outbound(slot)? else { return Ok(false) };
+        outbound.send_urgent(&Head::Mad { source: path.local, destination: path.remote }, mad);
+        // Only the progress thread runs the CM, so it must wake even if the program is polling.
+        outbound.ring_doorbell();
+        Ok(true)
+    }
+
+    #[inline]
+    pub(super) fn known_outbound(&self, slot: Slot) -> Option<Arc<Outbound>> {
+        self.outbounds[usize::from(slot.get())].load_full()
+    }
+
+    /// Our ring to the process in `slot`, if there is such a process.
+    #[inline]
+    pub fn outbound(self: &Arc<Self>, slot: Slot) -> Result<Option<Arc<Outbound>>> {
+        match self.known_outbound(slot) {
+            Some(outbound) => Ok(Some(outbound)),
+            None => self.connect(slot),
+        }
+    }
+
+    /// Like [`Self::outbound`], but makes sure that the ring does not lead to an earlier holder of
+    /// the slot. No QP may be locked.
+    pub fn live_outbound(self: &Arc<Self>, slot: Slot) -> Result<Option<Arc<Outbound>>> {
+        if let Some(old) = self.known_outbound(slot).filter(|old| old.has_hung_up()) {
+            self.bury(&old);
+        }
+        self.outbound(slot)
+    }
+
+    #[cold]
+    fn connect(self: &Arc<Self>, slot: Slot) -> Result<Option<Arc<Outbound>>> {
+        let _alone = lock(&self.connecting);
+        if let Some(outbound) = self.known_outbound(slot) {
+            return Ok(Some(outbound));
+        }
+        let socket = unix::connect(&slot_name(&self.prefix, slot)).map_err(io::Error::from);
+        match socket.and_then(|socket| Outbound::new(self, slot, socket)) {
+            Ok(outbound) => {
+                self.outbounds[usize::from(slot.get())].store(Some(Arc::clone(&outbound)));
+                Ok(Some(outbound))
+            }
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET)
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(Error::os("connect to a local peer")(error)),
+        }
+    }
+
+    /// The peer of `outbound` has hung up.
+    pub(super) fn reap(self: &Arc<Self>, outbound: &Arc<Outbound>) {
+        // It may have offered a ring, and filled it, just before it went.
+        self.accept_all();
+        self.bury(outbound);
+    }
+
+    /// Delivers all that a dead peer sent, and then the news of its death.
+    fn bury(&self, outbound: &Arc<Outbound>) {
+        let Some(node) = self.node() else { return };
+        let theirs = |inbound: &&Arc<Inbound>| {
+            inbound.slot == outbound.slot && inbound.peer == outbound.peer
+        };
+        self.inbounds.load().iter().filter(theirs).for_each(|inbound| inbound.drain(&node));
+        let alone = lock(&self.connecting);
+        let entry = &self.outbounds[usize::from(outbound.slot.get())];
+        if entry.load().as_ref().is_some_and(|known| Arc::ptr_eq(known, outbound)) {
+            // Before anyone can connect to the slot's next holder.
+            node.notify_agent(Notice::PeerExit(outbound.slot));
+            entry.store(None);
+        }
+        drop(alone);
+        outbound.bury();
+    }
+
+    fn accept_all(self: &Arc<Self>) {
+        loop {
+            match unix::accept(&self.listener) {
+                Ok(socket) => {
+                    let stranger = Arc::new(Stranger {
+                        fabric: Arc::downgrade(self),
+                        socket: Mutex::new(Some(self.reactor.watch(socket))),
+                    });
+                    stranger.greet(self);
+                }
+                Err(Errno::AGAIN) => break,
+                Err(Errno::INTR | Errno::CONNABORTED) => {}
+                Err(_) => {
+                    self.listener.set_interest(EventFlags::empty());
+                    self.reactor.wake_at(os::now() + ACCEPT_PAUSE, Arc::<Self>::downgrade(self));
+                    break;
+                }
+            }
+        }
+        let waiting = std::mem::take(&mut *lock(&self.strangers));
+        waiting.into_iter().for_each(|stranger| stranger.greet(self));
+    }
+
+    /// Takes on the ring that came with a hello, if its sender really holds the slot that it names.
+    fn admit(self: &Arc<Self>, socket: Watch, hello_message: &[u8], fds: &[Fd]) -> Option<()> {
+        let (node, peer) = (self.node()?, unix::credentials(&socket).ok()?);
+        let slot =
+            Slot::new(*hello_message.last()?).filter(|&slot| hello_message == hello(slot))?;
+        let ring = Mapping::of_peer(fds.first()?, true).ok()?;
+        let holder = match self.known_outbound(slot).filter(|known| known.peer == peer) {
+            // With both rings hung up, this one holds the last words of the process that we knew.
+            Some(known) if unix::has_hung_up(&socket) => Some(known),
+            _ => self.live_outbound(slot).ok()?,
+        };
+        if holder.as_ref().is_some_and(|holder| holder.peer != peer) {
+            return None;
+        }
+        let owner = self.owner.as_ref().filter(|_| holder.is_some() && trust::is_trusted(peer));
+        let inbound = Arc::new(Inbound::new(self, slot, peer, socket, ring, owner.is_some()));
+        if holder.is_none() {
+            inbound.drain(&node);
+            node.notify_agent(Notice::PeerExit(slot));
+            return Some(());
+        }
+        inbound.socket.start(&inbound).ok()?;
+        // A process has one ring to us; an older one is done with.
+        for old in self.inbounds.load().iter().filter(|old| old.slot == slot) {
+            self.remove_inbound(&node, old);
+        }
+        self.inbounds
+            .rcu(|all| all.iter().cloned().chain([Arc::clone(&inbound)]).collect::<Vec<_>>());
+        // Only now that revocations will find the ring.
+        owner.inspect(|owner| owner.grant(&node.keys, &inbound.socket));
+        Some(())
+    }
+
+    pub(super) fn remove_inbound(&self, node: &Node, inbound: &Arc<Inbound>) {
+        inbound.drain(node);
+        inbound.socket.stop();
+        self.inbounds.rcu(|all| {
+            all.iter().filter(|other| !Arc::ptr_eq(other, inbound)).cloned().collect::<Vec<_>>()
+        });
+    }
+
+    /// See [`Node::poll_links`].
+    #[inline]
+    pub fn poll(&self, node: &Node) -> bool {
+        let received =
+            self.inbounds.load().iter().fold(false, |any, inbound| inbound.poll(node) | any);
+        (self.has_congestion.load(SeqCst) && self.relieve(node)) | received
+    }
+
+    fn relieve(&self, node: &Node) -> bool {
+        let Some(mut taken) = try_lock(&self.relieving) else { return false };
+        {
+            let mut congested = lock(&self.congested);
+            std::mem::swap(&mut *congested, &mut *taken);
+            self.has_congestion.store(false, SeqCst);
+        }
+        let mut any = false;
+        for outbound in taken.drain(..) {
+            let (worked, waits) = outbound.relieve();
+            any |= worked;
+            if waits {
+                self.list_congested(&outbound);
+                self.watch_for_room(node, &outbound);
+            }
+        }
+        any
+    }
+
+    /// Something waits for room in `outbound`. It `is_new` unless that was known.
+    pub(super) fn note_congestion(&self, outbound: &Arc<Outbound>, is_new: bool) {
+        if let Some(node) = self.node().filter(|_| is_new) {
+            self.list_congested(outbound);
+            self.watch_for_room(&node, outbound);
+        }
+    }
+
+    fn list_congested(&self, outbound: &Arc<Outbound>) {
+        let mut congested = lock(&self.congested);
+        if !congested.iter().any(|listed| Arc::ptr_eq(listed, outbound)) {
+            congested.push(Arc::clone(outbound));
+        }
+        self.has_congestion.store(true, SeqCst);
+    }
+
+    /// Unless somebody is looking anyway, sees to it that the progress thread wakes for the room.
+    fn watch_for_room(&self, node: &Node, outbound: &Outbound) {
+        if !node.attention.is_attended() && !outbound.arm() {
+            self.reactor.kick();
+        }
+    }
+
+    /// See [`Node::arm_links`].
+    pub fn arm(&self) -> bool {
+        let inbounds = self.inbounds.load();
+        inbounds.iter().for_each(|inbound| inbound.set_attention(Attention::Asleep));
+        fence(SeqCst);
+        let full = lock(&self.congested).iter().fold(true, |all, outbound| outbound.arm() & all);
+        full && !inbounds.iter().any(|inbound| inbound.has_records())
+    }
+
+    pub fn disarm(&self) {
+        self.inbounds.load().iter().for_each(|inbound| inbound.set_attention(Attention::Awake));
+    }
+
+    pub fn announce_spinning(&self) {
+        self.inbounds.load().iter().for_each(|inbound| inbound.set_attention(Attention::Spinning));
+    }
+
+    /// Lets the QP's peer take the direct route for its request with PSN `expected`.
+    #[inline]
+    pub fn open_gate(&self, core: &Core, expected: Psn) {
+        self.owner.as_ref().inspect(|owner| owner.open_gate(core, expected));
+    }
+
+    /// Returns once no peer is touching memory through the QP.
+    pub fn close_gate(&self, qpn: Qpn) {
+        if self.owner.as_ref().is_some_and(|owner| owner.close_gate(qpn)) {
+            self.revoke(|access| access.qpn == qpn);
+        }
+    }
+
+    /// Ends the direct accesses that `concerns` picks. Their key or gate must be withdrawn already.
+    pub fn revoke(&self, concerns: impl Fn(Access) -> bool) {
+        self.inbounds.load().iter().for_each(|inbound| inbound.revoke(&concerns));
+    }
+}
+
+impl Wake for Fabric {
+    fn on_ready(self: Arc<Self>) {
+        self.accept_all();
+    }
+
+    fn on_timer(self: Arc<Self>) {
+        self.listener.set_interest(EventFlags::IN);
+    }
+}
+
+/// A connection whose hello has not been read.
+struct Stranger {
+    fabric: Weak<Fabric>,
+    socket: Mutex<Option<Watch>>,
+}
+
+impl Stranger {
+    /// Admits or drops the connection, or lists it to wait for its hello.
+    fn greet(self: Arc<Self>, fabric: &Arc<Fabric>) {
+        let Some(socket) = lock(&self.socket).take() else { return };
+        socket.stop();
+        let mut message = [0; 16];
+        match unix::receive(&socket, &mut message, RecvFlags::empty()) {
+            Ok((len, fds)) => drop(fabric.admit(socket, &message[..len], &fds)),
+            Err(Errno::AGAIN) if socket.start(&self).is_ok() => {
+                *lock(&self.socket) = Some(socket);
+                let mut strangers = lock(&fabric.strangers);
+                if strangers.len() == MAX_STRANGERS {
+                    strangers.remove(0);
+                }
+                strangers.push(self);
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+impl Wake for Stranger {
+    fn on_ready(self: Arc<Self>) {
+        self.fabric.upgrade().inspect(|fabric| fabric.accept_all());
+    }
+}
+
+fn slot_name(prefix: &str, slot: Slot) -> String {
+    format!("{prefix}/slot/{slot}")
+}
+
+fn claim_slot(prefix: &str) -> Result<(Slot, Fd)> {
+    let shuffle = os::random() as u8 % SLOT_GROUP;
+    for slot in (0..=u8::MAX).filter_map(|number| Slot::new(number ^ shuffle)) {
+        match unix::listen(&slot_name(prefix, slot)) {
+            Ok(listener) => return Ok((slot, listener)),
+            Err(Errno::ADDRINUSE) => {}
+            Err(error) => return Err(Error::os("claim a slot in the fabric")(error)),
+        }
+    }
+    Err(Error::Exhausted { what: "process slots of the fabric", max: MAX_PROCESSES.into() })
+}

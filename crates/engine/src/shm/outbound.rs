@@ -1,0 +1,350 @@
+//! Our ring to one peer, which all QPs that talk to that peer share.
+
+use std::collections::{HashSet, VecDeque};
+use std::convert::Infallible;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use softverbs_proto::ib::SendError;
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::{Discard, KeyError};
+use softverbs_wire::roce::{Envelope, Header};
+use softverbs_wire::{Mtu, Qpn};
+
+use super::direct::{Accesses, Grant};
+use super::fabric::{self, Fabric};
+use super::record::{Encoded, Head};
+use super::ring::{Attention, Ring, Writer};
+use super::{Slot, discard_payload, trust};
+use crate::os::fork::Fd;
+use crate::os::mapping::Mapping;
+use crate::os::unix::{self, Credentials};
+use crate::os::{self, lock};
+use crate::progress::{Wake, Watch};
+use crate::qp::QpShared;
+
+/// What a QP may send in one turn, so that a long message holds up neither its caller nor other QPs.
+const TURN_BYTES: u32 = 1 << 20;
+/// A reader that takes nothing for this long loses its datagrams, which would hold up a UD QP's
+/// traffic to everyone else.
+const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
+/// Urgent records beyond this are dropped, like packets on a wire.
+const MAX_BACKLOG: usize = 1 << 16;
+
+/// One QP's go at sending.
+pub(crate) struct Turn<'a> {
+    pub(super) qp: &'a QpShared,
+    pub(super) mtu: Mtu,
+    sent: u32,
+}
+
+impl<'a> Turn<'a> {
+    #[inline]
+    pub fn new(qp: &'a QpShared, mtu: Mtu) -> Self {
+        Self { qp, mtu, sent: 0 }
+    }
+}
+
+struct Sending {
+    writer: Writer,
+    /// Urgent records that found no room. They go before anything else.
+    backlog: VecDeque<(Encoded, Vec<u8>)>,
+    /// QPs that found no room, in the order in which they will get it.
+    waiters: VecDeque<(Qpn, Weak<QpShared>)>,
+    waiting: HashSet<Qpn>,
+    /// The QP that was last taken from `waiters`, until its turn ends.
+    resumed: Option<Qpn>,
+    /// How far the reader was when a datagram first had to wait, and when that was.
+    stalled: Option<(u32, Time)>,
+    timer_runs: bool,
+}
+
+pub(crate) struct Outbound {
+    pub(super) slot: Slot,
+    pub(super) peer: Credentials,
+    fabric: Weak<Fabric>,
+    socket: Watch,
+    ring: Mapping<Ring>,
+    sending: Mutex<Sending>,
+    grant: OnceLock<Grant>,
+    alive: AtomicBool,
+    /// Something waits for room, and the fabric knows.
+    congested: AtomicBool,
+    me: Weak<Self>,
+}
+
+impl Outbound {
+    /// Offers a new ring over `socket`. It can be written to at once.
+    pub(super) fn new(fabric: &Arc<Fabric>, slot: Slot, socket: Fd) -> io::Result<Arc<Self>> {
+        let (ring, ring_fd) = Mapping::shared("softverbs-ring")?;
+        let peer = unix::credentials(&socket)?;
+        unix::send(&socket, &fabric::hello(fabric.slot()), &[ring_fd.as_fd()])?;
+        let sending = Sending {
+            writer: Writer::new(),
+            backlog: VecDeque::new(),
+            waiters: VecDeque::new(),
+            waiting: HashSet::new(),
+            resumed: None,
+            stalled: None,
+            timer_runs: false,
+        };
+        let outbound = Arc::new_cyclic(|me| Self {
+            slot,
+            peer,
+            fabric: Arc::downgrade(fabric),
+            socket: fabric.reactor.watch(socket),
+            ring,
+            sending: Mutex::new(sending),
+            grant: OnceLock::new(),
+            alive: AtomicBool::new(true),
+            congested: AtomicBool::new(false),
+            me: Weak::clone(me),
+        });
+        outbound.socket.start(&outbound)?;
+        Ok(outbound)
+    }
+
+    #[inline]
+    pub(super) fn is_alive(&self) -> bool {
+        self.alive.load(Relaxed)
+    }
+
+    pub(super) fn has_hung_up(&self) -> bool {
+        unix::has_hung_up(&self.socket)
+    }
+
+    /// Whether the peer has finished with the first `count` records.
+    pub(super) fn has_read(&self, count: u32) -> bool {
+        self.ring.consumed().wrapping_sub(count).cast_signed() >= 0
+    }
+
+    #[inline]
+    pub(super) fn reader_spins(&self) -> bool {
+        self.ring.reader_is(Attention::Spinning)
+    }
+
+    #[inline]
+    pub(super) fn grant(&self) -> Option<&Grant> {
+        self.grant.get().filter(|grant| grant.is_usable() && self.is_alive())
+    }
+
+    pub(super) fn accesses(&self) -> &Accesses {
+        &self.ring.accesses
+    }
+
+    /// Returns the count of records written. On [`SendError::Full`] the QP will be resumed.
+    #[inline]
+    pub(super) fn send(
+        &self,
+        turn: &mut Turn<'_>,
+        head: &Head,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<u32, SendError> {
+        let head = head.encode();
+        let mut sending = lock(&self.sending);
+        if !self.is_alive() {
+            return discard_payload(len, fill).map(|()| 0);
+        }
+        let in_turn = sending.waiters.is_empty() || sending.resumed == Some(turn.qp.qpn);
+        if in_turn
+            && turn.sent < TURN_BYTES
+            && sending.backlog.is_empty()
+            && sending
+                .writer
+                .write(&self.ring, (&head.bytes, head.len), (len, false), fill)
+                .map_err(SendError::Key)?
+        {
+            turn.sent += len;
+            let written = sending.writer.written();
+            drop(sending);
+            self.wake_reader();
+            return Ok(written);
+        }
+        sending.resumed.take_if(|resumed| *resumed == turn.qp.qpn);
+        if sending.waiting.insert(turn.qp.qpn) {
+            sending.waiters.push_back((turn.qp.qpn, Weak::clone(&turn.qp.me)));
+        }
+        drop(sending);
+        self.report_congestion();
+        Err(SendError::Full)
+    }
+
+    pub fn send_datagram(
+        &self,
+        turn: &mut Turn<'_>,
+        envelope: &Envelope,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        let mut fill = Some(fill);
+        let mut fill_once = |into: &mut [u8]| fill.take().map_or(Ok(()), |fill| fill(into));
+        match self.send(
+            turn,
+            &Head::Datagram { envelope: *envelope, header: *header },
+            len,
+            &mut fill_once,
+        ) {
+            Err(SendError::Full) if self.has_stalled(turn) => {
+                turn.qp.node.counters.discard(Discard::Unsent);
+                discard_payload(len, fill_once)
+            }
+            sent => sent.map(drop),
+        }
+    }
+
+    /// Whether the reader has taken nothing for too long. If not yet, the waiters are resumed when
+    /// that time is up, to ask again.
+    #[cold]
+    fn has_stalled(&self, turn: &Turn<'_>) -> bool {
+        let (consumed, now) = (self.ring.consumed(), os::now());
+        let mut sending = lock(&self.sending);
+        let since =
+            sending.stalled.filter(|&(seen, _)| seen == consumed).map_or(now, |(_, since)| since);
+        sending.stalled = Some((consumed, since));
+        let stalled = now - since >= DATAGRAM_PATIENCE;
+        if !stalled && !std::mem::replace(&mut sending.timer_runs, true) {
+            turn.qp.node.reactor.wake_at(since + DATAGRAM_PATIENCE, self.me.clone());
+        }
+        stalled
+    }
+
+    /// Sends a record that cannot wait for its turn, or keeps it until there is room.
+    #[inline]
+    pub(super) fn send_urgent(&self, head: &Head, payload: &[u8]) {
+        let head = head.encode();
+        let mut sending = lock(&self.sending);
+        if sending.backlog.is_empty() && self.write_urgent(&mut sending.writer, &head, payload) {
+            drop(sending);
+            self.wake_reader();
+        } else if self.is_alive() && sending.backlog.len() < MAX_BACKLOG {
+            sending.backlog.push_back((head, payload.into()));
+            drop(sending);
+            self.report_congestion();
+        }
+    }
+
+    #[inline]
+    fn write_urgent(&self, writer: &mut Writer, head: &Encoded, payload: &[u8]) -> bool {
+        let fill = |into: &mut [u8]| {
+            into.copy_from_slice(payload);
+            Ok::<(), Infallible>(())
+        };
+        writer.write(&self.ring, (&head.bytes, head.len), (payload.len() as u32, true), fill)
+            == Ok(true)
+    }
+
+    #[inline]
+    fn wake_reader(&self) {
+        if self.ring.must_wake_reader() {
+            self.ring_doorbell();
+        }
+    }
+
+    /// Wakes the peer's progress thread. If the socket is full, that is on its way already.
+    pub(super) fn ring_doorbell(&self) {
+        let _ = unix::send(&self.socket, &[0], &[]);
+    }
+
+    #[cold]
+    fn report_congestion(&self) {
+        if let Some((fabric, me)) = self.fabric.upgrade().zip(self.me.upgrade()) {
+            fabric.note_congestion(&me, !self.congested.swap(true, SeqCst));
+        }
+    }
+
+    /// Has the peer wake our progress thread when there is room. Returns `false` if there is already.
+    pub(super) fn arm(&self) -> bool {
+        self.ring.ask_for_room();
+        !lock(&self.sending).writer.has_room(&self.ring)
+    }
+
+    /// Sends what has been waiting, as far as there is room, with one turn for each QP.
+    /// Returns whether anything went, and whether anything still waits.
+    pub(super) fn relieve(&self) -> (bool, bool) {
+        let mut sending = lock(&self.sending);
+        let mut worked = false;
+        let Sending { writer, backlog, .. } = &mut *sending;
+        while backlog
+            .pop_front_if(|(head, payload)| self.write_urgent(writer, head, payload))
+            .is_some()
+        {
+            worked = true;
+        }
+        if worked {
+            self.wake_reader();
+        }
+        for _ in 0..sending.waiters.len() {
+            if !sending.backlog.is_empty() || !sending.writer.has_room(&self.ring) {
+                break;
+            }
+            let Some((qpn, qp)) = sending.waiters.pop_front() else { break };
+            sending.waiting.remove(&qpn);
+            sending.resumed = Some(qpn);
+            drop(sending);
+            qp.upgrade().inspect(|qp| qp.resume());
+            worked = true;
+            sending = lock(&self.sending);
+            sending.resumed = None;
+        }
+        let waits = !sending.waiters.is_empty() || !sending.backlog.is_empty();
+        if !waits {
+            self.congested.store(false, SeqCst);
+        }
+        (worked, waits)
+    }
+
+    /// Resumes every waiter, room or no room.
+    fn resume_all(&self) {
+        let mut sending = lock(&self.sending);
+        sending.waiting.clear();
+        let waiters = std::mem::take(&mut sending.waiters);
+        drop(sending);
+        waiters.iter().filter_map(|(_, qp)| qp.upgrade()).for_each(|qp| qp.resume());
+    }
+
+    /// The peer is gone. From now on packets for it vanish. Returns whether that is news.
+    pub(super) fn bury(&self) -> bool {
+        if !self.alive.swap(false, SeqCst) {
+            return false;
+        }
+        self.socket.stop();
+        lock(&self.sending).backlog.clear();
+        self.resume_all();
+        true
+    }
+}
+
+impl Wake for Outbound {
+    /// The peer has made room, granted the direct route, or gone.
+    fn on_ready(self: Arc<Self>) {
+        let Some(fabric) = self.fabric.upgrade() else { return };
+        let mut message = [0; 16];
+        match unix::receive(&self.socket, &mut message, RecvFlags::empty()) {
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok((0, _)) | Err(_) => fabric.reap(&self),
+            Ok((len, fds)) => {
+                if !fds.is_empty()
+                    && fabric.uses_direct_route()
+                    && trust::is_trusted(self.peer)
+                    && let Some(grant) = Grant::parse(self.peer.pid, &message[..len], &fds)
+                {
+                    self.grant.get_or_init(|| grant);
+                }
+            }
+        }
+    }
+
+    /// A datagram has waited long. Its QP either drops it now, or starts the clock again.
+    fn on_timer(self: Arc<Self>) {
+        lock(&self.sending).timer_runs = false;
+        self.resume_all();
+    }
+}

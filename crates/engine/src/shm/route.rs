@@ -1,0 +1,125 @@
+//! A connected QP's way to a peer on this host.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_proto::ib::{SendError, Shortcut, Silence};
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::KeyError;
+use softverbs_wire::Qpn;
+use softverbs_wire::roce::{Body, Header};
+
+use super::direct::Requester;
+use super::outbound::{Outbound, Turn};
+use super::record::Head;
+use super::{Fabric, Slot, discard_payload};
+use crate::{Result, os};
+
+/// From this size on, one copy and a system call beat two copies.
+const LARGE: u32 = 16 << 10;
+/// Small requests that follow each other as closely as this are a stream.
+const BACK_TO_BACK: Duration = Duration::from_nanos(400);
+
+pub(crate) struct LocalRoute {
+    peer: Qpn,
+    /// `None` if no process held the peer's slot.
+    outbound: Option<Arc<Outbound>>,
+    /// The count of records that the peer must have read to have seen our last request.
+    last_request: u32,
+    /// The peer has dropped a request since the last time-out, or its answer made no sense.
+    refused: bool,
+    /// When the last small direct access ended, and how many came back to back before it.
+    last_direct: Time,
+    streak: u32,
+}
+
+impl LocalRoute {
+    pub fn new(fabric: &Arc<Fabric>, peer: Qpn) -> Result<Self> {
+        let outbound =
+            Slot::of_qp(peer).map(|slot| fabric.live_outbound(slot)).transpose()?.flatten();
+        Ok(Self {
+            peer,
+            outbound,
+            last_request: 0,
+            refused: false,
+            last_direct: Time::default(),
+            streak: 0,
+        })
+    }
+
+    #[inline]
+    pub(super) fn peer(&self) -> Qpn {
+        self.peer
+    }
+
+    pub(super) fn note_refusal(&mut self) {
+        self.refused = true;
+    }
+
+    #[inline]
+    pub fn send(
+        &mut self,
+        turn: &mut Turn<'_>,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        let Some(outbound) = &self.outbound else { return discard_payload(len, fill) };
+        let head = Head::Packet { source: turn.qp.qpn, mtu: turn.mtu, header: *header };
+        if let Body::Acknowledge(_) = header.body {
+            outbound.send_urgent(&head, &[]);
+            return Ok(());
+        }
+        let written = outbound.send(turn, &head, len, fill)?;
+        if !header.body.is_response() {
+            self.last_request = written;
+        }
+        Ok(())
+    }
+
+    pub fn silence(&mut self) -> Silence {
+        match &self.outbound {
+            Some(outbound) if outbound.is_alive() && !outbound.has_read(self.last_request) => {
+                Silence::Unread
+            }
+            Some(outbound) if outbound.is_alive() && !std::mem::take(&mut self.refused) => {
+                Silence::Alive
+            }
+            _ => Silence::Lost,
+        }
+    }
+
+    /// A small request goes directly only to spare the peer a wake-up. One of a stream is cheaper in
+    /// the ring, where one wake-up serves many; so now and then the ring is tried, to start one.
+    #[inline]
+    pub fn shortcut(&mut self, turn: &Turn<'_>, request: &Shortcut<'_>) -> bool {
+        let small = request.len < LARGE;
+        let Some(outbound) =
+            self.outbound.as_ref().filter(|_| request.len > 0 && (request.idle || !small))
+        else {
+            return false;
+        };
+        let Some(grant) = outbound.grant() else { return false };
+        if small {
+            if outbound.reader_spins() {
+                return false;
+            }
+            self.streak =
+                if os::now() - self.last_direct < BACK_TO_BACK { self.streak + 1 } else { 0 };
+            if self.streak == 4 {
+                return false;
+            }
+        }
+        let from = Requester {
+            qpn: turn.qp.qpn,
+            peer: self.peer,
+            mtu: turn.mtu,
+            keys: &turn.qp.node.keys,
+        };
+        let done = grant.carry_out(outbound.accesses(), &from, request).is_some();
+        if small {
+            self.last_direct = os::now();
+        }
+        done
+    }
+}

@@ -1,0 +1,105 @@
+//! Shared receive queues.
+
+use std::sync::{Arc, Mutex};
+
+use softverbs_proto::verbs::{Receive, RecvQueue, Sge};
+
+use crate::context::Share;
+use crate::error::within;
+use crate::limits::{MAX_SGE, MAX_SRQ_WR};
+use crate::os::lock;
+use crate::{AsyncEvent, EventQueue, Pd, Result};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SrqAttr {
+    pub max_wr: u32,
+    pub max_sge: u32,
+    /// If not 0, one event is raised when fewer receives than this are left.
+    pub limit: u32,
+}
+
+#[derive(Debug)]
+struct State {
+    receives: RecvQueue,
+    limit: u32,
+}
+
+/// The part of an SRQ that its QPs hold.
+#[derive(Debug)]
+pub(crate) struct SharedReceives {
+    state: Mutex<State>,
+    tag: u64,
+    events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl SharedReceives {
+    #[inline]
+    pub fn take(&self, into: &mut Receive) -> bool {
+        let mut state = lock(&self.state);
+        let taken = state.receives.take(into);
+        if taken && state.receives.len() < state.limit {
+            state.limit = 0;
+            self.events.push(AsyncEvent::SrqLimitReached { tag: self.tag });
+        }
+        taken
+    }
+}
+
+#[derive(Debug)]
+pub struct Srq {
+    pub(crate) shared: Arc<SharedReceives>,
+    pd: Arc<Pd>,
+    _share: Share,
+}
+
+impl Pd {
+    /// `tag` identifies the SRQ in its events. The limit starts unarmed.
+    pub fn create_srq(self: &Arc<Self>, max_wr: u32, max_sge: u32, tag: u64) -> Result<Arc<Srq>> {
+        within("the SRQ's size", max_wr, 1, MAX_SRQ_WR)?;
+        within("the SRQ's max_sge", max_sge, 0, MAX_SGE)?;
+        let share = self.node()?.quotas.srqs.take()?;
+        let state = Mutex::new(State {
+            receives: RecvQueue::new(self.id(), max_wr, max_sge.max(1)),
+            limit: 0,
+        });
+        let shared =
+            Arc::new(SharedReceives { state, tag, events: Arc::clone(&self.context().events) });
+        Ok(Arc::new(Srq { shared, pd: Arc::clone(self), _share: share }))
+    }
+}
+
+impl Srq {
+    pub fn pd(&self) -> &Arc<Pd> {
+        &self.pd
+    }
+
+    pub fn query(&self) -> Result<SrqAttr> {
+        self.pd.node()?;
+        let State { receives, limit } = &*lock(&self.shared.state);
+        Ok(SrqAttr { max_wr: receives.max_wr(), max_sge: receives.max_sge(), limit: *limit })
+    }
+
+    /// Resizes the SRQ and arms its limit, or changes nothing.
+    pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
+        self.pd.node()?;
+        let mut state = lock(&self.shared.state);
+        let size = max_wr.unwrap_or(state.receives.max_wr());
+        within("the SRQ's size", size, state.receives.len().max(1), MAX_SRQ_WR)?;
+        state.limit = within("the SRQ's limit", limit.unwrap_or(state.limit), 0, size)?;
+        state.receives.resize(size);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        self.pd.node()?;
+        Ok(lock(&self.shared.state).receives.push(wr_id, sges)?)
+    }
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        let tag = self.shared.tag;
+        self.shared.events.extract(|event| *event == AsyncEvent::SrqLimitReached { tag });
+    }
+}
