@@ -46,6 +46,10 @@ impl Segment {
                 let extra = immediate.filter(|_| part.ends()).map_or(Extra::None, Extra::Immediate);
                 (Body::Send { part, extra }, part.ends())
             }
+            Operation::SendInvalidate { rkey } => {
+                let extra = if part.ends() { Extra::Invalidate(rkey) } else { Extra::None };
+                (Body::Send { part, extra }, part.ends())
+            }
             _ => unreachable!("only Sends and Writes have segments"),
         };
         let header = Header {

@@ -84,4 +84,9 @@ pub trait Memory {
 
     /// Returns the word's old value.
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError>;
+
+    /// Ends a key's life at the request of a peer, if the key is of a kind that allows it.
+    fn invalidate(&self, _pd: PdId, _key: Key) -> Result<(), KeyError> {
+        Err(KeyError::Rights)
+    }
 }

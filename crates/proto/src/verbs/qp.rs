@@ -3,9 +3,9 @@
 use softverbs_wire::Qpn;
 
 use super::{
-    Completion, Host, ModifyError, Opcode, PdId, PostError, QpAttr, QpCaps, QpEvent, QpMask,
-    QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue, SendRequest, Sge, Status,
-    transition,
+    Access, Completion, Host, ModifyError, Opcode, PdId, PostError, QpAttr, QpCaps, QpEvent,
+    QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue, SendRequest, Sge,
+    Status, transition,
 };
 
 /// What is fixed when a QP is created.
@@ -112,6 +112,13 @@ impl Core {
         }
         self.attr.cur_state = self.attr.state;
         Ok(())
+    }
+
+    /// Makes the QP ready to send, for a transport whose connection set-up does that by itself.
+    pub fn connect(&mut self, serves: u8, issues: u8) {
+        self.attr.access |= Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+        (self.attr.max_dest_rd_atomic, self.attr.max_rd_atomic) = (serves, issues);
+        self.enter(QpState::Rts);
     }
 
     /// Discards all work without completions.

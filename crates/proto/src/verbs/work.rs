@@ -37,11 +37,28 @@ pub struct Destination {
 /// Immediate data is the number whose big-endian bytes go on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
-    Send { immediate: Option<u32> },
-    Write { to: Remote, immediate: Option<u32> },
-    Read { from: Remote },
-    Atomic { at: Remote, op: AtomicOp },
-    Datagram { to: Destination, immediate: Option<u32> },
+    Send {
+        immediate: Option<u32>,
+    },
+    /// A Send that also ends the life of one of the peer's keys.
+    SendInvalidate {
+        rkey: Key,
+    },
+    Write {
+        to: Remote,
+        immediate: Option<u32>,
+    },
+    Read {
+        from: Remote,
+    },
+    Atomic {
+        at: Remote,
+        op: AtomicOp,
+    },
+    Datagram {
+        to: Destination,
+        immediate: Option<u32>,
+    },
 }
 
 impl Operation {
@@ -53,14 +70,16 @@ impl Operation {
     pub(super) fn suits(&self, kind: QpType) -> bool {
         match self {
             Self::Send { .. } | Self::Write { .. } => kind != QpType::Ud,
-            Self::Read { .. } | Self::Atomic { .. } => kind == QpType::Rc,
+            Self::SendInvalidate { .. } | Self::Read { .. } | Self::Atomic { .. } => {
+                kind == QpType::Rc
+            }
             Self::Datagram { .. } => kind == QpType::Ud,
         }
     }
 
     pub(super) const fn opcode(&self) -> Opcode {
         match self {
-            Self::Send { .. } | Self::Datagram { .. } => Opcode::Send,
+            Self::Send { .. } | Self::SendInvalidate { .. } | Self::Datagram { .. } => Opcode::Send,
             Self::Write { .. } => Opcode::Write,
             Self::Read { .. } => Opcode::Read,
             Self::Atomic { op: AtomicOp::CompareSwap { .. }, .. } => Opcode::CompareSwap,
