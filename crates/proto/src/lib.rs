@@ -7,5 +7,6 @@
 
 pub mod cm;
 pub mod ib;
+pub mod iwarp;
 pub mod time;
 pub mod verbs;
