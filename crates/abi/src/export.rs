@@ -8,6 +8,9 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use softverbs_engine as engine;
+use softverbs_engine::verbs::PostError;
+
 /// A value for `errno`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Errno(pub c_int);
@@ -30,6 +33,18 @@ impl From<std::io::Error> for Errno {
     }
 }
 
+impl From<engine::Error> for Errno {
+    fn from(error: engine::Error) -> Self {
+        Self(error.errno())
+    }
+}
+
+impl From<PostError> for Errno {
+    fn from(error: PostError) -> Self {
+        engine::Error::from(error).into()
+    }
+}
+
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 unsafe extern "C" {
@@ -45,6 +60,12 @@ unsafe extern "C-unwind" {
 #[inline]
 pub(crate) fn fast<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(libc::EIO)))
+}
+
+/// [`fast`], returning 0 or a positive error number.
+#[inline]
+pub(crate) fn fast_errno(body: impl FnOnce() -> Result<()>) -> c_int {
+    fast(body).err().map_or(0, |errno| errno.0)
 }
 
 /// The barrier for every other call. It sets `errno` on failure.

@@ -7,8 +7,9 @@
 //! To export a function, write it with one of the barriers of `src/export.rs` around its body and
 //! list it as `implemented`.
 
-#[allow(dead_code)]
 mod export;
+mod handle;
 mod symbols;
+mod verbs;
 
 pub use symbols::softverbs_lookup;

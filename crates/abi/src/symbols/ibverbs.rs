@@ -1,7 +1,7 @@
 // The names of libibverbs up to rdma-core 65. The headings are explained in mod.rs.
 symbols! {
     "IBVERBS_1.0" {
-        unsupported_null:
+        implemented:
             ibv_create_comp_channel ibv_destroy_comp_channel ibv_rate_to_mult mult_to_ibv_rate
             ibv_get_sysfs_path ibv_read_sysfs_file;
         // These convert the kernel's replies, of which there are none.
@@ -21,7 +21,7 @@ symbols! {
             ibv_free_device_list ibv_ack_async_event ibv_ack_cq_events;
     }
     "IBVERBS_1.1" {
-        unsupported_null:
+        implemented:
             ibv_get_device_list ibv_free_device_list ibv_get_device_name ibv_get_device_guid
             ibv_open_device ibv_close_device ibv_get_async_event ibv_ack_async_event
             ibv_query_device ibv_query_port ibv_query_gid ibv_query_pkey ibv_alloc_pd
@@ -38,34 +38,34 @@ symbols! {
         ignored:
             ibv_register_driver ibv_copy_ah_attr_from_kern;
     }
-    "IBVERBS_1.5" { unsupported_null: ibv_get_pkey_index; }
-    "IBVERBS_1.6" { unsupported_null: ibv_qp_to_qp_ex; }
-    "IBVERBS_1.7" { unsupported_null: ibv_reg_mr_iova; }
-    "IBVERBS_1.8" { unsupported_null: ibv_reg_mr_iova2; }
-    "IBVERBS_1.9" { unsupported_null: ibv_get_device_index; }
+    "IBVERBS_1.5" { implemented: ibv_get_pkey_index; }
+    "IBVERBS_1.6" { implemented: ibv_qp_to_qp_ex; }
+    "IBVERBS_1.7" { implemented: ibv_reg_mr_iova; }
+    "IBVERBS_1.8" { implemented: ibv_reg_mr_iova2; }
+    "IBVERBS_1.9" { implemented: ibv_get_device_index; }
     "IBVERBS_1.10" {
         unsupported_null: ibv_import_device ibv_import_mr ibv_import_pd;
         unsupported_errno: ibv_query_ece ibv_set_ece;
         ignored: ibv_unimport_mr ibv_unimport_pd;
     }
-    "IBVERBS_1.11" { unsupported_null: _ibv_query_gid_ex _ibv_query_gid_table; }
+    "IBVERBS_1.11" { implemented: _ibv_query_gid_ex _ibv_query_gid_table; }
     "IBVERBS_1.12" { unsupported_null: ibv_reg_dmabuf_mr; }
     "IBVERBS_1.13" {
-        unsupported_null: ibv_is_fork_initialized;
+        implemented: ibv_is_fork_initialized;
         unsupported_null: ibv_import_dm;
         ignored: ibv_unimport_dm;
     }
-    "IBVERBS_1.14" { unsupported_null: ibv_query_qp_data_in_order; }
+    "IBVERBS_1.14" { implemented: ibv_query_qp_data_in_order; }
     "IBVERBS_1.15" {
-        unsupported_null: ibv_reg_mr_ex;
+        implemented: ibv_reg_mr_ex;
         unsupported_null: ibv_alloc_dmah;
         unsupported_errno: ibv_dealloc_dmah;
     }
     "IBVERBS_1.16" {
-        unsupported_null: ibv_query_port_speed;
+        implemented: ibv_query_port_speed;
         unsupported_minus_one: ibv_dm_export_dmabuf_fd;
     }
-    "IBVERBS_1.17" { unsupported_null: ibv_alloc_buf ibv_free_buf ibv_reg_buf_mr; }
+    "IBVERBS_1.17" { implemented: ibv_alloc_buf ibv_free_buf ibv_reg_buf_mr; }
     "IBVERBS_1.18" {
         unsupported_null: ibv_create_comp_cntr;
         unsupported_errno:
@@ -78,7 +78,7 @@ symbols! {
     // start, though no provider is ever given a device. The node is renumbered every few releases,
     // so the facade declares every number, each with its verbs_register_driver_NN.
     "IBVERBS_PRIVATE" {
-        unsupported_null: ibv_query_gid_type ibv_wr_opcode_str;
+        implemented: ibv_query_gid_type ibv_wr_opcode_str;
         variable: verbs_allow_disassociate_destroy;
         ignored:
             __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context ibv_dmabuf_heap_destroy

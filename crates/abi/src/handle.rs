@@ -1,0 +1,87 @@
+//! Objects that C callers hold: the public structure, followed by our own state.
+
+use std::cell::UnsafeCell;
+use std::ops::Deref;
+
+use softverbs_engine::{Epoch, Error};
+
+use crate::export::{Errno, Result, input};
+
+/// A pointer to `C` that we gave out is also a pointer to this.
+#[repr(C)]
+pub(crate) struct Handle<C, T> {
+    /// Callers write to some of its fields, so no reference to it is ever held.
+    public: UnsafeCell<C>,
+    /// `None` once the state has been dropped.
+    epoch: Option<Epoch>,
+    state: T,
+}
+
+impl<C, T> Handle<C, T> {
+    pub(crate) fn create(public: C, state: T) -> *mut C {
+        let epoch = Some(Epoch::current());
+        Box::into_raw(Box::new(Self { public: UnsafeCell::new(public), epoch, state })).cast()
+    }
+
+    /// Refuses null, and a handle that is defunct or was inherited through `fork`.
+    ///
+    /// # Safety
+    ///
+    /// `pointer` must be null or come from [`Self::create`], and not be destroyed during `'a`.
+    #[inline]
+    pub(crate) unsafe fn get<'a>(pointer: *mut C) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { input(pointer.cast::<Self>()) }?;
+        match handle.epoch {
+            Some(epoch) if epoch.is_inherited() => Err(Error::Inherited.into()),
+            Some(_) => Ok(handle),
+            None => Err(Errno(libc::EBADF)),
+        }
+    }
+
+    /// For an argument that may be null.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::get`].
+    pub(crate) unsafe fn optional<'a>(pointer: *mut C) -> Result<Option<&'a Self>> {
+        // SAFETY: the caller's promise.
+        (!pointer.is_null()).then(|| unsafe { Self::get(pointer) }).transpose()
+    }
+
+    /// # Safety
+    ///
+    /// [`Self::get`] must accept `pointer`, and nothing may use it afterwards.
+    pub(crate) unsafe fn destroy(pointer: *mut C) {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Box::from_raw(pointer.cast::<Self>()) });
+    }
+
+    /// Drops the state but leaves the public structure readable, for a caller who still holds it.
+    ///
+    /// # Safety
+    ///
+    /// [`Self::get`] must accept `pointer`, and no borrow of the handle may be in use.
+    pub(crate) unsafe fn make_defunct(pointer: *mut C) {
+        let handle = pointer.cast::<Self>();
+        // SAFETY: the caller's promise. `get` never again lends the dropped state.
+        unsafe {
+            (*handle).epoch = None;
+            (&raw mut (*handle).state).drop_in_place();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn public(&self) -> *mut C {
+        self.public.get()
+    }
+}
+
+impl<C, T> Deref for Handle<C, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.state
+    }
+}

@@ -1,0 +1,103 @@
+//! Address handles.
+
+use std::ffi::c_int;
+
+use softverbs_engine as engine;
+use softverbs_engine::verbs::Address;
+use softverbs_engine::wire::roce::{GRH_LEN, parse_grh};
+use softverbs_sys::*;
+
+use super::context::{Member, Membership, destroy, engine_device};
+use super::convert::{ah_attr_from_c, ah_attr_to_c};
+use super::memory::Pd;
+use crate::export::{Errno, INVALID, Result, input, or_minus_one, or_null, output};
+use crate::handle::Handle;
+
+pub(super) struct AhState {
+    pub engine: engine::Ah,
+    pub member: Membership,
+}
+
+pub(super) type Ah = Handle<ibv_ah, AhState>;
+
+impl Member for AhState {
+    fn membership(&self) -> &Membership {
+        &self.member
+    }
+}
+
+fn create(pd: &Pd, address: Address) -> Result<*mut ibv_ah> {
+    pd.context()?.adopt(&[Some(&pd.member)], |member| {
+        let public = ibv_ah { context: member.context, pd: pd.public(), handle: member.id };
+        Ok((public, AhState { engine: pd.engine.create_ah(&address)?, member }))
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_create_ah(
+    pd: *mut ibv_pd,
+    attr: *mut ibv_ah_attr,
+) -> *mut ibv_ah {
+    // SAFETY: the caller passes a PD and an address.
+    or_null(|| unsafe { create(Pd::get(pd)?, ah_attr_from_c(input(attr)?)) })
+}
+
+/// The address that leads back to a datagram's sender.
+unsafe fn reply_address(
+    context: *mut ibv_context,
+    port: u8,
+    wc: *mut ibv_wc,
+    grh: *mut ibv_grh,
+) -> Result<Address> {
+    // SAFETY: the caller passes a context and a completion.
+    let (device, wc) = unsafe { (engine_device(context)?, input(wc)?) };
+    let local = Address { dlid: wc.slid, sl: wc.sl, port, ..Address::default() };
+    if wc.wc_flags & IBV_WC_GRH == 0 {
+        return Ok(local);
+    }
+    // SAFETY: with that flag, the caller passes the start of the receive, at any alignment.
+    let grh = unsafe { input(grh.cast::<[u8; GRH_LEN]>()) }?;
+    let envelope = parse_grh(grh).ok_or(Errno(libc::EPROTONOSUPPORT))?;
+    let gids = device.port(port)?.gids;
+    let is_ours = |entry: &Option<engine::GidEntry>| {
+        entry.as_ref().is_some_and(|entry| entry.gid == envelope.destination)
+    };
+    let index = gids.iter().position(is_ours).ok_or(INVALID)?;
+    Ok(Address {
+        dgid: envelope.source,
+        flow_label: envelope.flow_label,
+        sgid_index: index as u8,
+        hop_limit: envelope.hop_limit,
+        traffic_class: envelope.traffic_class,
+        is_global: true,
+        ..local
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_init_ah_from_wc(
+    context: *mut ibv_context,
+    port: u8,
+    wc: *mut ibv_wc,
+    grh: *mut ibv_grh,
+    attr: *mut ibv_ah_attr,
+) -> c_int {
+    // SAFETY: the caller's promise is passed on, and it passes room for an address.
+    or_minus_one(|| unsafe { output(attr, ah_attr_to_c(&reply_address(context, port, wc, grh)?)) })
+}
+
+pub(crate) unsafe extern "C" fn ibv_create_ah_from_wc(
+    pd: *mut ibv_pd,
+    wc: *mut ibv_wc,
+    grh: *mut ibv_grh,
+    port: u8,
+) -> *mut ibv_ah {
+    // SAFETY: the caller passes a PD, and the rest of its promise is passed on.
+    or_null(|| unsafe {
+        let pd = Pd::get(pd)?;
+        create(pd, reply_address(pd.member.context, port, wc, grh)?)
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
+    // SAFETY: the caller gives up an address handle.
+    unsafe { destroy::<_, AhState>(ah) }
+}

@@ -1,0 +1,287 @@
+//! The `ibv_wr_*` calls, which build a batch of requests field by field and post all or none.
+//!
+//! Only `wr_complete` returns anything, so the first mistake is remembered until then.
+
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+
+use softverbs_engine::verbs::{
+    Data, Destination, Operation, QpCaps, QpType, SendFlags, SendRequest, Sge,
+};
+use softverbs_engine::wire::Key;
+use softverbs_engine::wire::roce::AtomicOp;
+use softverbs_sys::*;
+
+use super::post::{array, destination, remote, send_flags};
+use super::qp::Qp;
+use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast, fast_errno};
+
+/// The `IBV_QP_EX_WITH_*` operations of a type of QP.
+pub(super) fn operations(kind: QpType) -> u64 {
+    let sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+    let writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    match kind {
+        QpType::Ud => sends,
+        QpType::Uc => sends | writes,
+        QpType::Rc => sends | writes | IBV_QP_EX_WITH_RDMA_READ | atomics,
+    }
+}
+
+/// Where a draft's data lies in its batch.
+enum Payload {
+    Entries(Range<usize>),
+    Inline(Range<usize>),
+}
+
+struct Draft {
+    wr_id: u64,
+    flags: SendFlags,
+    operation: Operation,
+    payload: Payload,
+}
+
+/// The requests since `wr_start`. Its vectors keep their room, so only a record batch allocates.
+pub(super) struct Batch {
+    caps: QpCaps,
+    drafts: Vec<Draft>,
+    entries: Vec<Sge>,
+    inline: Vec<u8>,
+    mistake: Option<Errno>,
+}
+
+impl Batch {
+    pub(super) fn new(caps: QpCaps) -> Self {
+        Self { caps, drafts: Vec::new(), entries: Vec::new(), inline: Vec::new(), mistake: None }
+    }
+
+    fn clear(&mut self) {
+        self.drafts.clear();
+        self.entries.clear();
+        self.inline.clear();
+        self.mistake = None;
+    }
+
+    fn current(&mut self) -> Result<&mut Draft> {
+        self.drafts.last_mut().ok_or(INVALID)
+    }
+
+    fn set_entries(&mut self, entries: &[Sge]) -> Result<()> {
+        if entries.len() > self.caps.max_send_sge as usize {
+            return Err(INVALID);
+        }
+        let start = self.entries.len();
+        self.current()?.payload = Payload::Entries(start..start + entries.len());
+        self.entries.extend_from_slice(entries);
+        Ok(())
+    }
+
+    /// Copies now, since the caller may reuse its buffers before `wr_complete`.
+    unsafe fn set_inline(&mut self, parts: &[ibv_data_buf]) -> Result<()> {
+        let len = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.length));
+        if len > self.caps.max_inline_data as usize {
+            return Err(Errno(libc::ENOMEM));
+        }
+        let start = self.inline.len();
+        self.current()?.payload = Payload::Inline(start..start + len);
+        for part in parts {
+            // SAFETY: the caller passes readable buffers.
+            self.inline.extend_from_slice(unsafe { array(part.addr.cast(), part.length) }?);
+        }
+        Ok(())
+    }
+
+    fn set_destination(&mut self, to: Destination) -> Result<()> {
+        let draft = self.current()?;
+        let (Operation::Send { immediate } | Operation::Datagram { immediate, .. }) =
+            draft.operation
+        else {
+            return Err(INVALID);
+        };
+        draft.operation = Operation::Datagram { to, immediate };
+        Ok(())
+    }
+
+    fn post(&self, qp: &Qp) -> Result<()> {
+        self.mistake.map_or(Ok(()), Err)?;
+        qp.engine.post_send(|queue| {
+            let posted = self.drafts.iter().try_for_each(|draft| {
+                let &Draft { wr_id, flags, operation, .. } = draft;
+                let mut push = |data| queue.push(&SendRequest { wr_id, operation, flags, data });
+                match &draft.payload {
+                    Payload::Entries(range) => push(Data::Registered(&self.entries[range.clone()])),
+                    Payload::Inline(range) => push(Data::Inline(&[&self.inline[range.clone()]])),
+                }
+            });
+            Ok(posted.inspect_err(|_| queue.cancel())?)
+        })?
+    }
+}
+
+/// Runs `step` on the batch of a QP whose mutex the caller took in `wr_start`.
+#[inline]
+unsafe fn with_batch(
+    pointer: *mut ibv_qp_ex,
+    step: impl FnOnce(&Qp, &mut Batch) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the caller passes a QP.
+    let qp = unsafe { Qp::get(pointer) }?;
+    // SAFETY: the mutex makes this the only reference.
+    let batch = unsafe { &mut *qp.batch.as_ref().ok_or(UNSUPPORTED)?.get() };
+    fast(|| step(qp, batch)).inspect_err(|&errno| _ = batch.mistake.get_or_insert(errno))
+}
+
+#[inline]
+unsafe fn edit(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut Batch) -> Result<()>) {
+    // SAFETY: the caller's promise is passed on.
+    let _ = unsafe { with_batch(qp, |_, batch| step(batch)) };
+}
+
+#[inline]
+unsafe fn begin(qp: *mut ibv_qp_ex, operation: Operation) {
+    // SAFETY: the caller passes a QP, in which it has set these two fields.
+    unsafe {
+        let (wr_id, flags) = ((*qp).wr_id, send_flags((*qp).wr_flags));
+        edit(qp, |batch| {
+            if batch.drafts.len() >= batch.caps.max_send_wr as usize {
+                return Err(Errno(libc::ENOMEM));
+            }
+            batch.drafts.push(Draft { wr_id, flags, operation, payload: Payload::Entries(0..0) });
+            Ok(())
+        });
+    }
+}
+
+/// A function that begins a request.
+macro_rules! begins {
+    ($($argument:ident: $type:ty),* => $operation:expr) => {{
+        unsafe extern "C" fn function(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+            let operation = $operation;
+            // SAFETY: the caller passes a QP on which it has called `wr_start`.
+            unsafe { begin(qp, operation) }
+        }
+        Some(function)
+    }};
+}
+
+/// A function for an operation that no QP can be created with. It fails the batch.
+macro_rules! refuses {
+    ($($type:ty),*) => {{
+        unsafe extern "C" fn function(qp: *mut ibv_qp_ex, $(_: $type),*) {
+            // SAFETY: the caller passes a QP on which it has called `wr_start`.
+            unsafe { edit(qp, |_| Err(UNSUPPORTED)) }
+        }
+        Some(function)
+    }};
+}
+
+/// Adds the table of functions, none of which may be null: callers do not check.
+pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
+    ibv_qp_ex {
+        qp_base,
+        comp_mask: 0,
+        wr_id: 0,
+        wr_flags: 0,
+        wr_send: begins!(=> Operation::Send { immediate: None }),
+        wr_send_imm: begins!(data: be32 => Operation::Send { immediate: Some(u32::from_be(data)) }),
+        wr_rdma_write: begins!(rkey: u32, addr: u64 => {
+            Operation::Write { to: remote(rkey, addr), immediate: None }
+        }),
+        wr_rdma_write_imm: begins!(rkey: u32, addr: u64, data: be32 => {
+            Operation::Write { to: remote(rkey, addr), immediate: Some(u32::from_be(data)) }
+        }),
+        wr_rdma_read: begins!(rkey: u32, addr: u64 => Operation::Read { from: remote(rkey, addr) }),
+        wr_atomic_fetch_add: begins!(rkey: u32, addr: u64, add: u64 => {
+            Operation::Atomic { at: remote(rkey, addr), op: AtomicOp::FetchAdd { add } }
+        }),
+        wr_atomic_cmp_swp: begins!(rkey: u32, addr: u64, compare: u64, swap: u64 => {
+            Operation::Atomic {
+                at: remote(rkey, addr),
+                op: AtomicOp::CompareSwap { compare, swap },
+            }
+        }),
+        wr_bind_mw: refuses!(*mut ibv_mw, u32, *const ibv_mw_bind_info),
+        wr_local_inv: refuses!(u32),
+        wr_send_inv: refuses!(u32),
+        wr_send_tso: refuses!(*mut c_void, u16, u16),
+        wr_set_xrc_srqn: refuses!(u32),
+        wr_atomic_write: refuses!(u32, u64, *const c_void),
+        wr_flush: refuses!(u32, u64, usize, u8, u8),
+        wr_set_ud_addr: Some(wr_set_ud_addr),
+        wr_set_inline_data: Some(wr_set_inline_data),
+        wr_set_inline_data_list: Some(wr_set_inline_data_list),
+        wr_set_sge: Some(wr_set_sge),
+        wr_set_sge_list: Some(wr_set_sge_list),
+        wr_start: Some(wr_start),
+        wr_complete: Some(wr_complete),
+        wr_abort: Some(wr_abort),
+    }
+}
+
+unsafe extern "C" fn wr_set_ud_addr(
+    qp: *mut ibv_qp_ex,
+    ah: *mut ibv_ah,
+    remote_qpn: u32,
+    remote_qkey: u32,
+) {
+    let ud = ibv_send_ud { ah, remote_qpn, remote_qkey };
+    // SAFETY: the caller passes a started QP and an address handle.
+    unsafe { edit(qp, |batch| batch.set_destination(destination(ud)?)) }
+}
+
+unsafe extern "C" fn wr_set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+    // SAFETY: the caller passes a started QP and a buffer.
+    unsafe { edit(qp, |batch| batch.set_inline(&[ibv_data_buf { addr, length }])) }
+}
+
+unsafe extern "C" fn wr_set_inline_data_list(
+    qp: *mut ibv_qp_ex,
+    count: usize,
+    list: *const ibv_data_buf,
+) {
+    // SAFETY: the caller passes a started QP and that many buffers.
+    unsafe { edit(qp, |batch| batch.set_inline(array(list, count)?)) }
+}
+
+unsafe extern "C" fn wr_set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, len: u32) {
+    // SAFETY: the caller passes a started QP.
+    unsafe { edit(qp, |batch| batch.set_entries(&[Sge { addr, len, lkey: Key(lkey) }])) }
+}
+
+unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
+    // SAFETY: the caller passes a started QP and that many entries, which are laid out as `Sge`.
+    unsafe { edit(qp, |batch| batch.set_entries(array(list.cast(), count)?)) }
+}
+
+/// Locks the QP's mutex until `wr_complete` or `wr_abort`.
+unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
+    // SAFETY: the caller passes a QP, whose mutex was zeroed. In a forked child it is left alone,
+    // as a thread of the parent may have held it.
+    unsafe {
+        if Qp::get(qp).is_ok() {
+            libc::pthread_mutex_lock(&raw mut (*qp).qp_base.mutex);
+        }
+    }
+}
+
+unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the caller passes a started QP.
+    unsafe {
+        let code = fast_errno(|| with_batch(qp, |qp, batch| batch.post(qp)));
+        wr_abort(qp);
+        code
+    }
+}
+
+unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
+    // SAFETY: the caller passes a started QP.
+    unsafe {
+        let cleared = with_batch(qp, |_, batch| {
+            batch.clear();
+            Ok(())
+        });
+        if cleared.is_ok() {
+            libc::pthread_mutex_unlock(&raw mut (*qp).qp_base.mutex);
+        }
+    }
+}

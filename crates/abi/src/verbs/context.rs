@@ -1,0 +1,291 @@
+//! The device list, open devices and their asynchronous events.
+
+use std::ffi::{c_char, c_int};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::null_mut;
+use std::sync::{Arc, OnceLock};
+
+use softverbs_engine::{self as engine, AsyncEvent};
+use softverbs_sys::*;
+
+use super::family::{Family, Id};
+use super::{cq, cq_ex, memory, post, qp, query, srq};
+use crate::export::{
+    Attempt, Errno, INVALID, Result, blocking, guarded, input, or_errno, or_minus_one, or_null,
+    output, quietly,
+};
+use crate::handle::Handle;
+
+/// A device in the list. It lasts as long as the process and stays valid across `fork`.
+#[repr(C)]
+struct Listed {
+    public: ibv_device,
+    /// Providers look here for a pointer to their own tables, to tell whether a device is theirs.
+    provider_area: [u8; 256],
+}
+
+pub(super) struct ContextState {
+    pub engine: Arc<engine::Context>,
+    pub family: Arc<Family>,
+}
+
+pub(super) type Context = Handle<verbs_context, ContextState>;
+
+/// The context around the pointer that callers hold.
+pub(super) unsafe fn context<'a>(pointer: *mut ibv_context) -> Result<&'a Context> {
+    // SAFETY: a context of ours ends a `verbs_context`, which begins its handle.
+    unsafe {
+        input(pointer)?;
+        Context::get(pointer.byte_sub(offset_of!(verbs_context, context)).cast())
+    }
+}
+
+/// The engine's device behind an open context.
+pub(crate) unsafe fn engine_device<'a>(
+    pointer: *mut ibv_context,
+) -> Result<&'a Arc<engine::Device>> {
+    // SAFETY: the caller passes a context.
+    Ok(unsafe { context(pointer) }?.engine.device())
+}
+
+/// An object's place among those of its context.
+pub(super) struct Membership {
+    pub context: *mut ibv_context,
+    pub family: Arc<Family>,
+    pub id: Id,
+}
+
+impl Context {
+    pub(super) fn pointer(&self) -> *mut ibv_context {
+        self.public().wrapping_byte_add(offset_of!(verbs_context, context)).cast()
+    }
+
+    /// Creates an object that uses others, all of which must belong to this context.
+    pub(super) fn adopt<C, T>(
+        &self,
+        uses: &[Option<&Membership>],
+        build: impl FnOnce(Membership) -> Result<(C, T)>,
+    ) -> Result<*mut C> {
+        let context = self.pointer();
+        if uses.iter().flatten().any(|used| used.context != context) {
+            return Err(INVALID);
+        }
+        let uses = uses.iter().flatten().map(|used| used.id);
+        self.family
+            .create(uses, |id| build(Membership { context, family: self.family.clone(), id }))
+    }
+}
+
+/// The state of an object that belongs to a context.
+pub(super) trait Member {
+    fn membership(&self) -> &Membership;
+}
+
+/// The whole of `ibv_destroy_*`.
+pub(super) unsafe fn destroy<C, T: Member>(pointer: *mut C) -> c_int {
+    or_errno(|| {
+        // SAFETY: the caller passes a handle of this type, and gives it up.
+        unsafe {
+            let Membership { family, id, .. } = Handle::<C, T>::get(pointer)?.membership();
+            Arc::clone(family).destroy::<C, T>(*id)
+        }
+    })
+}
+
+pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
+    let mut bytes = text.bytes().take(N - 1);
+    std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
+}
+
+fn listed() -> Result<*mut ibv_device> {
+    static LISTED: OnceLock<usize> = OnceLock::new();
+    let device = engine::Device::shared()?;
+    let address = LISTED.get_or_init(|| {
+        let public = ibv_device {
+            node_type: IBV_NODE_CA,
+            transport_type: IBV_TRANSPORT_IB,
+            name: c_text(device.name()),
+            dev_name: c_text("uverbs0"),
+            dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),
+            ibdev_path: c_text(&format!("/sys/class/infiniband/{}", device.name())),
+            ..ibv_device::default()
+        };
+        Box::into_raw(Box::new(Listed { public, provider_area: [0; _] })).expose_provenance()
+    });
+    Ok(std::ptr::with_exposed_provenance_mut(*address))
+}
+
+pub(crate) unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
+    // SAFETY: `count` is null or writable.
+    let report = |devices| _ = unsafe { output(count, devices) };
+    report(0);
+    or_null(|| {
+        let list = Box::new([listed()?, null_mut()]);
+        report(1);
+        Ok(Box::into_raw(list).cast())
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
+    if !list.is_null() {
+        // SAFETY: `ibv_get_device_list` made it.
+        drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+    }
+}
+
+pub(crate) extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char {
+    or_null(|| {
+        check_listed(device)?;
+        Ok(device.wrapping_byte_add(offset_of!(ibv_device, name)).cast())
+    })
+}
+
+fn check_listed(device: *mut ibv_device) -> Result<()> {
+    if device == listed()? { Ok(()) } else { Err(Errno(libc::ENODEV)) }
+}
+
+pub(crate) extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> be64 {
+    guarded(|| check_listed(device).and_then(|()| Ok(engine::Device::shared()?.guid().to_be())))
+        .unwrap_or(0)
+}
+
+pub(crate) extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
+    or_minus_one(|| check_listed(device))
+}
+
+/// The header's inline functions treat an empty slot as unsupported.
+fn function_tables(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
+    let ops = ibv_context_ops {
+        _compat_query_device: Some(query::ibv_query_device),
+        _compat_query_port: Some(query::ibv_query_port),
+        poll_cq: Some(cq::poll_cq),
+        req_notify_cq: Some(cq::req_notify_cq),
+        post_srq_recv: Some(post::post_srq_recv),
+        post_send: Some(post::post_send),
+        post_recv: Some(post::post_recv),
+        ..ibv_context_ops::default()
+    };
+    verbs_context {
+        alloc_buf: Some(memory::ibv_alloc_buf),
+        free_buf: Some(memory::ibv_free_buf),
+        reg_mr_ex: Some(memory::ibv_reg_mr_ex),
+        query_port: Some(query::query_port),
+        query_device_ex: Some(query::query_device_ex),
+        create_cq_ex: Some(cq_ex::create_cq_ex),
+        create_qp_ex: Some(qp::create_qp_ex),
+        create_srq_ex: Some(srq::create_srq_ex),
+        sz: size_of::<verbs_context>(),
+        context: ibv_context {
+            device,
+            ops,
+            cmd_fd: -1,
+            async_fd,
+            num_comp_vectors: cq::completion_vectors(),
+            abi_compat: VERBS_ABI_IS_EXTENDED,
+            ..ibv_context::default()
+        },
+        ..verbs_context::default()
+    }
+}
+
+pub(crate) extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+    or_null(|| {
+        check_listed(device)?;
+        let engine = engine::Device::shared()?.open()?;
+        let public = function_tables(device, engine.events().as_fd().as_raw_fd());
+        let pointer = Context::create(public, ContextState { engine, family: Arc::default() });
+        // SAFETY: just created.
+        Ok(unsafe { Context::get(pointer) }?.pointer())
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
+    or_minus_one(|| {
+        // SAFETY: the caller gives up the context and everything in it.
+        unsafe {
+            let context = context(pointer)?;
+            context.family.disband();
+            Context::destroy(context.public());
+        }
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C-unwind" fn ibv_get_async_event(
+    pointer: *mut ibv_context,
+    event: *mut ibv_async_event,
+) -> c_int {
+    blocking(|| {
+        // SAFETY: the caller passes a context.
+        let context = unsafe { context(pointer) }?;
+        while let Some(next) = context.engine.events().try_get() {
+            if let Some(translated) = translate(&context.family, next) {
+                // SAFETY: the caller passes room for an event.
+                return unsafe { output(event, translated) }.map(|()| Attempt::Done);
+            }
+        }
+        Ok(Attempt::Wait(context.engine.events().as_fd().as_raw_fd()))
+    })
+}
+
+fn translate(family: &Family, event: AsyncEvent) -> Option<ibv_async_event> {
+    let mut translated = ibv_async_event::default();
+    let element = &mut translated.element;
+    translated.event_type = match event {
+        AsyncEvent::Qp { tag, event } => {
+            element.qp = family.deliver(tag as Id)?;
+            event as u32
+        }
+        AsyncEvent::CqOverrun { tag } => {
+            element.cq = family.deliver(tag as Id)?;
+            IBV_EVENT_CQ_ERR
+        }
+        AsyncEvent::SrqLimitReached { tag } => {
+            element.srq = family.deliver(tag as Id)?;
+            IBV_EVENT_SRQ_LIMIT_REACHED
+        }
+        AsyncEvent::PortActive { port } => {
+            element.port_num = port.into();
+            IBV_EVENT_PORT_ACTIVE
+        }
+        AsyncEvent::PortError { port } => {
+            element.port_num = port.into();
+            IBV_EVENT_PORT_ERR
+        }
+        AsyncEvent::GidChange { port } => {
+            element.port_num = port.into();
+            IBV_EVENT_GID_CHANGE
+        }
+    };
+    Some(translated)
+}
+
+pub(crate) unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
+    quietly(|| {
+        // SAFETY: the event's type says which object it names, and that object cannot be
+        // destroyed before this acknowledgement.
+        let member = unsafe {
+            let ibv_async_event { element, event_type } = input(event)?;
+            match *event_type {
+                IBV_EVENT_CQ_ERR => cq::cq(element.cq)?.membership(),
+                IBV_EVENT_SRQ_ERR | IBV_EVENT_SRQ_LIMIT_REACHED => {
+                    srq::Srq::get(element.srq)?.membership()
+                }
+                IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR | IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    qp::qp(element.qp)?.membership()
+                }
+                _ => return Ok(()),
+            }
+        };
+        member.acknowledge(1);
+        Ok(())
+    });
+}
+
+impl Membership {
+    pub(super) fn acknowledge(&self, events: u32) {
+        // The object, and this with it, may be freed the moment that its events are acknowledged.
+        Arc::clone(&self.family).acknowledge(self.id, events);
+    }
+}

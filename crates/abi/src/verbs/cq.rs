@@ -1,0 +1,137 @@
+//! Completion queues.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use softverbs_engine as engine;
+use softverbs_sys::*;
+
+use super::channel::Channel;
+use super::context::{Member, Membership, context, destroy};
+use super::convert::completion_to_c;
+use crate::export::{INVALID, Result, fast, or_errno, or_null};
+use crate::handle::Handle;
+
+pub(super) struct CqState {
+    pub engine: Arc<engine::Cq>,
+    pub member: Membership,
+    channel: *mut ibv_comp_channel,
+    /// The completion that extended polling is at, guarded by the public structure's mutex.
+    pub current: Cell<ibv_wc>,
+}
+
+/// Every CQ has the extended structure, which begins with the plain one.
+pub(super) type Cq = Handle<ibv_cq_ex, CqState>;
+
+impl Member for CqState {
+    fn membership(&self) -> &Membership {
+        &self.member
+    }
+}
+
+impl Drop for CqState {
+    fn drop(&mut self) {
+        // SAFETY: a channel outlives its CQs.
+        if let Ok(channel) = unsafe { Channel::get(self.channel) } {
+            channel.count_cqs(-1);
+        }
+    }
+}
+
+#[inline]
+pub(super) unsafe fn cq<'a>(pointer: *mut ibv_cq) -> Result<&'a Cq> {
+    // SAFETY: the caller passes a CQ.
+    unsafe { Cq::get(pointer.cast()) }
+}
+
+/// The vectors are all alike. There is one for each processor, as programs expect of an adapter.
+pub(super) fn completion_vectors() -> c_int {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as c_int
+}
+
+/// Creates a CQ whose public structure starts out as `template`.
+pub(super) unsafe fn create(
+    pointer: *mut ibv_context,
+    attr: &ibv_cq_init_attr_ex,
+    template: ibv_cq_ex,
+) -> Result<*mut ibv_cq_ex> {
+    // SAFETY: the caller passes a context, and a channel or null.
+    let (context, channel) = unsafe { (context(pointer)?, Channel::optional(attr.channel)?) };
+    // SAFETY: the context is valid.
+    if attr.comp_vector >= unsafe { (*pointer).num_comp_vectors }.cast_unsigned() {
+        return Err(INVALID);
+    }
+    context.adopt(&[channel.map(|channel| &channel.member)], |member| {
+        let engine_channel = channel.map(|channel| &channel.engine);
+        let engine = context.engine.create_cq(attr.cqe, engine_channel, member.id.into())?;
+        let public = ibv_cq_ex {
+            context: pointer,
+            channel: attr.channel,
+            cq_context: attr.cq_context,
+            handle: member.id,
+            cqe: engine.capacity().cast_signed(),
+            ..template
+        };
+        channel.inspect(|channel| channel.count_cqs(1));
+        Ok((public, CqState { engine, member, channel: attr.channel, current: Cell::default() }))
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_create_cq(
+    context: *mut ibv_context,
+    entries: c_int,
+    cq_context: *mut c_void,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    let (cqe, comp_vector) = (entries.cast_unsigned(), vector.cast_unsigned());
+    let attr = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
+    // SAFETY: the caller's promise is passed on.
+    or_null(|| unsafe { create(context, &attr, ibv_cq_ex::default()) }).cast()
+}
+
+pub(crate) unsafe extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, entries: c_int) -> c_int {
+    or_errno(|| {
+        // SAFETY: the caller passes a CQ.
+        let cq = unsafe { cq(pointer) }?;
+        cq.engine.resize(entries.cast_unsigned())?;
+        // SAFETY: as above.
+        unsafe { (*pointer).cqe = cq.engine.capacity().cast_signed() };
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
+    // SAFETY: the caller gives up a CQ.
+    unsafe { destroy::<ibv_cq_ex, CqState>(cq.cast()) }
+}
+
+/// Returns the number of completions, or a negative error number.
+pub(super) unsafe extern "C" fn poll_cq(
+    pointer: *mut ibv_cq,
+    room: c_int,
+    wc: *mut ibv_wc,
+) -> c_int {
+    let polled = fast(|| {
+        // SAFETY: the caller passes a CQ.
+        let cq = unsafe { cq(pointer) }?;
+        let mut count = 0;
+        cq.engine.poll(room.max(0) as usize, |completion| {
+            // SAFETY: the caller has room for as many as the engine was asked for.
+            unsafe { wc.add(count).write(completion_to_c(completion)) };
+            count += 1;
+        })?;
+        Ok(count as c_int)
+    });
+    polled.unwrap_or_else(|errno| -errno.0)
+}
+
+pub(super) unsafe extern "C" fn req_notify_cq(
+    pointer: *mut ibv_cq,
+    solicited_only: c_int,
+) -> c_int {
+    // SAFETY: the caller passes a CQ.
+    or_errno(|| Ok(unsafe { cq(pointer) }?.engine.arm(solicited_only != 0)?))
+}

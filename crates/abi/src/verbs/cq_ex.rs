@@ -1,0 +1,93 @@
+//! Extended polling, in which the caller steps through completions and reads their fields singly.
+
+use std::ffi::c_int;
+
+use softverbs_sys::*;
+
+use super::convert::completion_to_c;
+use super::cq::{self, Cq};
+use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast_errno, input, or_null};
+
+/// A function that reads one field of the current completion.
+macro_rules! reader {
+    ($field:ident as $type:ty) => {{
+        unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
+            // SAFETY: the caller passes a CQ on which it has started polling.
+            unsafe { Cq::get(cq) }.map_or(0, |cq| cq.current.get().$field.into())
+        }
+        Some(read)
+    }};
+}
+
+pub(super) unsafe extern "C" fn create_cq_ex(
+    context: *mut ibv_context,
+    attr: *mut ibv_cq_init_attr_ex,
+) -> *mut ibv_cq_ex {
+    or_null(|| {
+        // SAFETY: the caller passes its attributes.
+        let attr = unsafe { input(attr) }?;
+        if attr.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) != 0 {
+            return Err(INVALID);
+        }
+        let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { attr.flags };
+        if attr.wc_flags & !IBV_WC_STANDARD_FLAGS != 0
+            || attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0
+            || flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
+        {
+            return Err(UNSUPPORTED);
+        }
+        let template = ibv_cq_ex {
+            start_poll: Some(start_poll),
+            next_poll: Some(next_poll),
+            end_poll: Some(end_poll),
+            read_opcode: reader!(opcode as u32),
+            read_vendor_err: reader!(vendor_err as u32),
+            read_byte_len: reader!(byte_len as u32),
+            read_imm_data: reader!(imm_data as be32),
+            read_qp_num: reader!(qp_num as u32),
+            read_src_qp: reader!(src_qp as u32),
+            read_wc_flags: reader!(wc_flags as u32),
+            read_slid: reader!(slid as u32),
+            read_sl: reader!(sl as u8),
+            read_dlid_path_bits: reader!(dlid_path_bits as u8),
+            ..ibv_cq_ex::default()
+        };
+        // SAFETY: the caller's promise is passed on.
+        unsafe { cq::create(context, attr, template) }
+    })
+}
+
+/// Makes the next completion the current one. The caller holds the CQ's mutex.
+#[inline]
+fn advance(cq: &Cq) -> Result<()> {
+    let mut next = None;
+    cq.engine.poll(1, |completion| next = Some(completion_to_c(completion)))?;
+    let wc = next.ok_or(Errno(libc::ENOENT))?;
+    cq.current.set(wc);
+    // SAFETY: the mutex guards these fields.
+    unsafe { ((*cq.public()).status, (*cq.public()).wr_id) = (wc.status, wc.wr_id) };
+    Ok(())
+}
+
+/// On success the CQ's mutex stays locked until `end_poll`.
+unsafe extern "C" fn start_poll(pointer: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
+    // SAFETY: the caller passes a CQ, whose mutex was zeroed, and attributes or null.
+    fast_errno(|| unsafe {
+        let cq = Cq::get(pointer)?;
+        if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {
+            return Err(INVALID);
+        }
+        libc::pthread_mutex_lock(&raw mut (*pointer).mutex);
+        advance(cq).inspect_err(|_| end_poll(pointer))
+    })
+}
+
+unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
+    // SAFETY: the caller passes a CQ on which it has started polling.
+    fast_errno(|| advance(unsafe { Cq::get(cq) }?))
+}
+
+unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
+    // SAFETY: the caller passes a CQ on which it has started polling.
+    unsafe { libc::pthread_mutex_unlock(&raw mut (*cq).mutex) };
+}

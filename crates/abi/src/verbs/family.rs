@@ -1,0 +1,141 @@
+//! The objects of one open device, and what holds each of them back from being destroyed.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+use crate::export::{Errno, INVALID, Result};
+use crate::handle::Handle;
+
+/// An object's number in its family. It is the `handle` of the C structure, and the tag by which
+/// the engine's events name it.
+pub(super) type Id = u32;
+
+struct Member {
+    pointer: *mut c_void,
+    make_defunct: unsafe fn(*mut c_void),
+    /// The objects that this one uses.
+    uses: Vec<Id>,
+    users: u32,
+    unacknowledged: u64,
+    /// Its destruction has begun, and waits for acknowledgements.
+    leaving: bool,
+}
+
+#[derive(Default)]
+struct Members {
+    by_id: BTreeMap<Id, Member>,
+    last_id: Id,
+}
+
+#[derive(Default)]
+pub(super) struct Family {
+    members: Mutex<Members>,
+    acknowledged: Condvar,
+}
+
+impl Family {
+    fn lock(&self) -> MutexGuard<'_, Members> {
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds the object that `build` makes for a fresh id. Until it is destroyed, none of `uses`
+    /// can be.
+    pub(super) fn create<C, T>(
+        &self,
+        uses: impl IntoIterator<Item = Id>,
+        build: impl FnOnce(Id) -> Result<(C, T)>,
+    ) -> Result<*mut C> {
+        let id = self.lock().fresh_id();
+        // Outside the lock: the engine may take long, as in checking a large region.
+        let (public, state) = build(id)?;
+        let pointer = Handle::create(public, state);
+        let member = Member {
+            pointer: pointer.cast(),
+            // SAFETY: only `disband` calls this, once, with the pointer above.
+            make_defunct: |pointer| unsafe { Handle::<C, T>::make_defunct(pointer.cast()) },
+            uses: uses.into_iter().collect(),
+            users: 0,
+            unacknowledged: 0,
+            leaving: false,
+        };
+        let mut members = self.lock();
+        members.count_users(&member.uses, 1);
+        members.by_id.insert(id, member);
+        Ok(pointer)
+    }
+
+    /// Destroys an object once all its events are acknowledged, or fails if another uses it.
+    ///
+    /// # Safety
+    ///
+    /// `id` must have been created with the types `C` and `T`, and the caller must not use the
+    /// object after success.
+    pub(super) unsafe fn destroy<C, T>(&self, id: Id) -> Result<()> {
+        let mut members = self.lock();
+        let member = members.by_id.get_mut(&id).filter(|member| !member.leaving).ok_or(INVALID)?;
+        if member.users > 0 {
+            return Err(Errno(libc::EBUSY));
+        }
+        member.leaving = true;
+        let waiting = |members: &mut Members| members.by_id[&id].unacknowledged > 0;
+        members =
+            self.acknowledged.wait_while(members, waiting).unwrap_or_else(PoisonError::into_inner);
+        let member = members.by_id.remove(&id).ok_or(INVALID)?;
+        drop(members);
+        // SAFETY: the caller's promise, and no event can name the object any more.
+        unsafe { Handle::<C, T>::destroy(member.pointer.cast()) };
+        self.lock().count_users(&member.uses, -1);
+        Ok(())
+    }
+
+    /// The object to which an event belongs, which now awaits its acknowledgement. There is none
+    /// if the event lost a race with the object's destruction.
+    pub(super) fn deliver<C>(&self, id: Id) -> Option<*mut C> {
+        let mut members = self.lock();
+        let member = members.by_id.get_mut(&id).filter(|member| !member.leaving)?;
+        member.unacknowledged += 1;
+        Some(member.pointer.cast())
+    }
+
+    pub(super) fn acknowledge(&self, id: Id, events: u32) {
+        if let Some(member) = self.lock().by_id.get_mut(&id) {
+            member.unacknowledged = member.unacknowledged.saturating_sub(events.into());
+            if member.leaving {
+                self.acknowledged.notify_all();
+            }
+        }
+    }
+
+    /// Releases what a program left behind on closing the device, newest first, as the kernel does.
+    ///
+    /// # Safety
+    ///
+    /// No thread may be using any of the objects.
+    pub(super) unsafe fn disband(&self) {
+        let members = std::mem::take(&mut self.lock().by_id);
+        for member in members.into_values().rev() {
+            // SAFETY: the caller's promise, and the member has just left the family.
+            unsafe { (member.make_defunct)(member.pointer) };
+        }
+    }
+}
+
+impl Members {
+    fn fresh_id(&mut self) -> Id {
+        loop {
+            self.last_id = self.last_id.wrapping_add(1);
+            if !self.by_id.contains_key(&self.last_id) {
+                return self.last_id;
+            }
+        }
+    }
+
+    fn count_users(&mut self, used: &[Id], change: i32) {
+        for id in used {
+            if let Some(member) = self.by_id.get_mut(id) {
+                member.users = member.users.saturating_add_signed(change);
+            }
+        }
+    }
+}

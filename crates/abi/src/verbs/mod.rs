@@ -1,0 +1,23 @@
+//! libibverbs. Each `ibv_*` function has the contract of its manual page, which is also what its
+//! `unsafe` blocks rely on: a pointer is null or valid, and a handle is one that we returned and
+//! that no other thread is destroying.
+
+mod ah;
+mod builder;
+mod channel;
+mod context;
+pub(crate) mod convert;
+mod cq;
+mod cq_ex;
+mod family;
+mod memory;
+mod names;
+mod post;
+mod qp;
+mod query;
+mod srq;
+mod system;
+
+pub(crate) use {
+    ah::*, channel::*, context::*, cq::*, memory::*, names::*, qp::*, query::*, srq::*, system::*,
+};

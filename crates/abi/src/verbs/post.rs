@@ -1,0 +1,191 @@
+//! Posting lists of work requests. Nothing here allocates.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::slice;
+
+use softverbs_engine::verbs::{
+    Data, Destination, Operation, QpType, Remote, SendFlags, SendRequest, Sge,
+};
+use softverbs_engine::wire::roce::AtomicOp;
+use softverbs_engine::wire::{Key, Qpn};
+use softverbs_sys::*;
+
+use super::ah::Ah;
+use super::qp::qp;
+use super::srq::Srq;
+use crate::export::{Errno, INVALID, Result, fast_errno, output};
+
+const MAX_SGE: usize = softverbs_engine::limits::MAX_SGE as usize;
+
+const _: () = assert!(size_of::<Sge>() == size_of::<ibv_sge>());
+
+/// A caller's array, whose pointer may be anything if it is empty.
+#[inline]
+pub(super) unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
+    match count {
+        0 => Ok(&[]),
+        _ if start.is_null() || count > isize::MAX as usize / size_of::<T>() => Err(INVALID),
+        // SAFETY: the caller passes that many.
+        _ => Ok(unsafe { slice::from_raw_parts(start, count) }),
+    }
+}
+
+#[inline]
+unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
+    let count = usize::try_from(count).ok().filter(|&count| count <= MAX_SGE).ok_or(INVALID)?;
+    // SAFETY: the caller passes that many, and `Sge` is laid out as `ibv_sge`.
+    unsafe { array(list.cast(), count) }
+}
+
+#[inline]
+pub(super) fn send_flags(flags: u32) -> SendFlags {
+    SendFlags::from_bits_truncate(flags as u8)
+}
+
+#[inline]
+pub(super) fn remote(rkey: u32, addr: u64) -> Remote {
+    Remote { addr, rkey: Key(rkey) }
+}
+
+#[inline]
+pub(super) unsafe fn destination(ud: ibv_send_ud) -> Result<Destination> {
+    // SAFETY: the caller passes an address handle.
+    let address = *unsafe { Ah::get(ud.ah) }?.engine.address();
+    Ok(Destination { address, qpn: Qpn::new(ud.remote_qpn), qkey: ud.remote_qkey })
+}
+
+/// Reads only the fields that the opcode uses, since callers leave the others unset.
+#[inline]
+unsafe fn operation(kind: QpType, wr: &ibv_send_wr) -> Result<Operation> {
+    let immediate = matches!(wr.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM)
+        .then(|| u32::from_be(wr.imm_data));
+    // SAFETY: the opcode and the QP's type say which member of the union the caller filled.
+    Ok(unsafe {
+        let rdma = || remote(wr.wr.rdma.rkey, wr.wr.rdma.remote_addr);
+        let atomic =
+            |op| Operation::Atomic { at: remote(wr.wr.atomic.rkey, wr.wr.atomic.remote_addr), op };
+        match wr.opcode {
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM if kind == QpType::Ud => {
+                Operation::Datagram { to: destination(wr.wr.ud)?, immediate }
+            }
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => Operation::Send { immediate },
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
+                Operation::Write { to: rdma(), immediate }
+            }
+            IBV_WR_RDMA_READ => Operation::Read { from: rdma() },
+            IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                atomic(AtomicOp::FetchAdd { add: wr.wr.atomic.compare_add })
+            }
+            IBV_WR_ATOMIC_CMP_AND_SWP => atomic(AtomicOp::CompareSwap {
+                compare: wr.wr.atomic.compare_add,
+                swap: wr.wr.atomic.swap,
+            }),
+            _ => return Err(INVALID),
+        }
+    })
+}
+
+/// Translates one request and hands it to `post`.
+#[inline]
+unsafe fn with_request(
+    kind: QpType,
+    wr: &ibv_send_wr,
+    post: impl FnOnce(&SendRequest<'_>) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the caller passes a valid request.
+    let (operation, sges) = unsafe { (operation(kind, wr)?, entries(wr.sg_list, wr.num_sge)?) };
+    let mut parts = [const { MaybeUninit::uninit() }; MAX_SGE];
+    let data = if wr.send_flags & IBV_SEND_INLINE == 0 {
+        Data::Registered(sges)
+    } else {
+        for (part, sge) in parts.iter_mut().zip(sges) {
+            let start = std::ptr::with_exposed_provenance::<u8>(sge.addr as usize);
+            // SAFETY: the entries of an inline request are plain addresses in this process.
+            part.write(unsafe { array(start, sge.len as usize) }?);
+        }
+        // SAFETY: the loop has just filled these.
+        Data::Inline(unsafe { parts[..sges.len()].assume_init_ref() })
+    };
+    post(&SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data })
+}
+
+/// Runs `post`, which steps its argument along the list, and reports where it stopped.
+#[inline]
+unsafe fn post_list<W>(
+    first: *mut W,
+    bad: *mut *mut W,
+    post: impl FnOnce(&mut *mut W) -> Result<()>,
+) -> c_int {
+    let mut current = first;
+    let code = fast_errno(|| post(&mut current));
+    if code != 0 {
+        Errno(code).set();
+        // SAFETY: the caller passes room for a pointer, or null.
+        let _ = unsafe { output(bad, current) };
+    }
+    code
+}
+
+pub(super) unsafe extern "C" fn post_send(
+    pointer: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller passes a QP and a list of valid requests.
+    unsafe {
+        post_list(first, bad, |current| {
+            let qp = qp(pointer)?;
+            qp.engine.post_send(|queue| {
+                while let Some(wr) = current.as_ref() {
+                    with_request(qp.engine.init().kind, wr, |request| Ok(queue.push(request)?))?;
+                    *current = wr.next;
+                }
+                Ok(())
+            })?
+        })
+    }
+}
+
+#[inline]
+unsafe fn each_receive(
+    current: &mut *mut ibv_recv_wr,
+    mut post: impl FnMut(u64, &[Sge]) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the caller passes a list of valid requests.
+    unsafe {
+        while let Some(wr) = current.as_ref() {
+            post(wr.wr_id, entries(wr.sg_list, wr.num_sge)?)?;
+            *current = wr.next;
+        }
+    }
+    Ok(())
+}
+
+pub(super) unsafe extern "C" fn post_recv(
+    pointer: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller passes a QP and a list of valid requests.
+    unsafe {
+        post_list(first, bad, |current| {
+            let qp = &qp(pointer)?.engine;
+            each_receive(current, |wr_id, sges| Ok(qp.post_recv(wr_id, sges)?))
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn post_srq_recv(
+    pointer: *mut ibv_srq,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller passes an SRQ and a list of valid requests.
+    unsafe {
+        post_list(first, bad, |current| {
+            let srq = &Srq::get(pointer)?.engine;
+            each_receive(current, |wr_id, sges| Ok(srq.post_recv(wr_id, sges)?))
+        })
+    }
+}

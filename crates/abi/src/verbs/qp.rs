@@ -1,0 +1,205 @@
+//! Creating, modifying and querying queue pairs.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+
+use softverbs_engine as engine;
+use softverbs_engine::verbs::QpMask;
+use softverbs_sys::*;
+
+use super::builder::{self, Batch};
+use super::context::{Member, Membership, destroy};
+use super::convert::{caps_from_c, caps_to_c, qp_attr_from_c, qp_attr_to_c, qp_type_from_c};
+use super::cq::cq;
+use super::memory::Pd;
+use super::srq::Srq;
+use crate::export::{INVALID, Result, UNSUPPORTED, input, or_errno, or_null, output};
+use crate::handle::Handle;
+
+pub(super) struct QpState {
+    pub engine: engine::Qp,
+    pub member: Membership,
+    /// Only for a QP created for the `ibv_wr_*` calls. The public structure's mutex guards it.
+    pub batch: Option<UnsafeCell<Batch>>,
+}
+
+/// Every QP has the extended structure, which begins with the plain one.
+pub(super) type Qp = Handle<ibv_qp_ex, QpState>;
+
+impl Member for QpState {
+    fn membership(&self) -> &Membership {
+        &self.member
+    }
+}
+
+#[inline]
+pub(super) unsafe fn qp<'a>(pointer: *mut ibv_qp) -> Result<&'a Qp> {
+    // SAFETY: the caller passes a QP.
+    unsafe { Qp::get(pointer.cast()) }
+}
+
+/// The engine's QP behind a C one.
+pub(crate) unsafe fn engine_qp<'a>(pointer: *mut ibv_qp) -> Result<&'a engine::Qp> {
+    // SAFETY: the caller passes a QP.
+    Ok(&unsafe { qp(pointer) }?.engine)
+}
+
+/// Brings the public `state` up to date.
+pub(crate) unsafe fn refresh_state(pointer: *mut ibv_qp) -> Result<()> {
+    // SAFETY: the caller passes a QP.
+    unsafe { (*pointer).state = engine_qp(pointer)?.query()?.state as u32 };
+    Ok(())
+}
+
+/// Creates a QP and reports its sizes in `init`. `send_ops` asks for the `ibv_wr_*` calls.
+unsafe fn create(
+    pd: &Pd,
+    init: *mut ibv_qp_init_attr,
+    send_ops: Option<u64>,
+) -> Result<*mut ibv_qp> {
+    // SAFETY: the caller passes attributes.
+    let asked = *unsafe { input(init) }?;
+    let kind = qp_type_from_c(asked.qp_type)?;
+    if send_ops.is_some_and(|ops| ops & !builder::operations(kind) != 0) {
+        return Err(UNSUPPORTED);
+    }
+    // SAFETY: the attributes name two CQs, and an SRQ or null.
+    let (send_cq, recv_cq, srq) =
+        unsafe { (cq(asked.send_cq)?, cq(asked.recv_cq)?, Srq::optional(asked.srq)?) };
+    let uses = [
+        Some(&pd.member),
+        Some(&send_cq.member),
+        Some(&recv_cq.member),
+        srq.map(|srq| &srq.member),
+    ];
+
+    let created = pd.context()?.adopt(&uses, |member| {
+        let engine = pd.engine.create_qp(engine::QpInit {
+            kind,
+            send_cq: send_cq.engine.clone(),
+            recv_cq: recv_cq.engine.clone(),
+            srq: srq.map(|srq| srq.engine.clone()),
+            caps: caps_from_c(asked.cap),
+            signal_all: asked.sq_sig_all != 0,
+            tag: member.id.into(),
+        })?;
+        let caps = engine.init().caps;
+        // SAFETY: the attributes are also the place for this result.
+        unsafe { (*init).cap = caps_to_c(caps) };
+        let qp_base = ibv_qp {
+            context: member.context,
+            qp_context: asked.qp_context,
+            pd: pd.public(),
+            send_cq: asked.send_cq,
+            recv_cq: asked.recv_cq,
+            srq: asked.srq,
+            handle: member.id,
+            qp_num: engine.qpn().get(),
+            state: IBV_QPS_RESET,
+            qp_type: asked.qp_type,
+            ..ibv_qp::default()
+        };
+        let batch = send_ops.map(|_| Batch::new(caps).into());
+        Ok((builder::extend(qp_base), QpState { engine, member, batch }))
+    });
+    created.map(<*mut ibv_qp_ex>::cast)
+}
+
+pub(crate) unsafe extern "C" fn ibv_create_qp(
+    pd: *mut ibv_pd,
+    init: *mut ibv_qp_init_attr,
+) -> *mut ibv_qp {
+    // SAFETY: the caller passes a PD and attributes.
+    or_null(|| unsafe { create(Pd::get(pd)?, init, None) })
+}
+
+pub(crate) unsafe extern "C" fn create_qp_ex(
+    context: *mut ibv_context,
+    init: *mut ibv_qp_init_attr_ex,
+) -> *mut ibv_qp {
+    // SAFETY: the caller passes attributes, which begin with the plain ones. The structure has
+    // grown, so a later field is read only if the mask says that it is there.
+    or_null(|| unsafe {
+        qp_type_from_c(input(init.cast::<ibv_qp_init_attr>())?.qp_type)?;
+        let mask = (*init).comp_mask;
+        let known =
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        if mask & !known != 0
+            || mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && (*init).create_flags != 0
+        {
+            return Err(UNSUPPORTED);
+        }
+        if mask & IBV_QP_INIT_ATTR_PD == 0 || Pd::get((*init).pd)?.member.context != context {
+            return Err(INVALID);
+        }
+        let send_ops =
+            (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then(|| (*init).send_ops_flags);
+        create(Pd::get((*init).pd)?, init.cast(), send_ops)
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_qp_to_qp_ex(pointer: *mut ibv_qp) -> *mut ibv_qp_ex {
+    // SAFETY: the caller passes a QP.
+    or_null(|| unsafe { qp(pointer) }?.batch.as_ref().map(|_| pointer.cast()).ok_or(UNSUPPORTED))
+}
+
+pub(crate) unsafe extern "C" fn ibv_modify_qp(
+    pointer: *mut ibv_qp,
+    attr: *mut ibv_qp_attr,
+    mask: c_int,
+) -> c_int {
+    or_errno(|| {
+        // SAFETY: the caller passes a QP and attributes.
+        let (qp, attr) = unsafe { (engine_qp(pointer)?, input(attr)?) };
+        let mask = QpMask::from_bits(mask.cast_unsigned()).ok_or(UNSUPPORTED)?;
+        qp.modify(&qp_attr_from_c(attr, mask)?, mask)?;
+        // SAFETY: as above.
+        if mask.contains(QpMask::STATE) { unsafe { refresh_state(pointer) } } else { Ok(()) }
+    })
+}
+
+/// Reports every attribute, whatever the mask, as the manual allows.
+pub(crate) unsafe extern "C" fn ibv_query_qp(
+    pointer: *mut ibv_qp,
+    attr: *mut ibv_qp_attr,
+    mask: c_int,
+    init: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the caller passes a QP and room for both results.
+    or_errno(|| unsafe {
+        let qp = qp(pointer)?;
+        let cap = caps_to_c(qp.engine.init().caps);
+        let current = ibv_qp_attr { cap, ..qp_attr_to_c(&qp.engine.query()?) };
+        output(attr, current)?;
+        if mask & IBV_QP_STATE != 0 {
+            (*pointer).state = current.qp_state;
+        }
+        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *pointer;
+        let sq_sig_all = qp.engine.init().signal_all.into();
+        output(
+            init,
+            ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all },
+        )
+    })
+}
+
+/// A Write's last word is stored last, so a program may poll on it instead of for a completion.
+pub(crate) extern "C" fn ibv_query_qp_data_in_order(
+    _: *mut ibv_qp,
+    opcode: u32,
+    flags: u32,
+) -> c_int {
+    let known = IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS | IBV_QUERY_QP_DATA_IN_ORDER_DEVICE_ONLY;
+    if flags & !known != 0 || !matches!(opcode, IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM) {
+        0
+    } else if flags & IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS == 0 {
+        1
+    } else {
+        IBV_QUERY_QP_DATA_IN_ORDER_WHOLE_MSG | IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES
+    }
+}
+
+pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    // SAFETY: the caller gives up a QP.
+    unsafe { destroy::<ibv_qp_ex, QpState>(qp.cast()) }
+}

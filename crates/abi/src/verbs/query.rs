@@ -1,0 +1,279 @@
+    or_minus_one(|| unsafe {
+        find_pkey(engine_device(context)//! What the device and its ports say of themselves.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use softverbs_engine::limits::*;
+use softverbs_engine::verbs::MAX_MESSAGE;
+use softverbs_engine::wire::Mtu;
+use softverbs_engine::wire::roce::DEFAULT_PKEY;
+use softverbs_engine::{Device, GidEntry};
+use softverbs_sys::*;
+
+use super::context::{c_text, engine_device};
+use crate::export::{Errno, INVALID, Result, guarded, or_errno, or_minus_one, output};
+
+/// "SV" under the locally administered prefix. Programs take a real vendor's id as leave to call
+/// that vendor's library.
+const VENDOR_ID: u32 = 0x02_5356;
+/// The time-out code of the longest wait before an acknowledgement: 134 ms.
+const ACK_DELAY: u8 = 15;
+// A port has no line rate. It claims four lanes of 25 Gb/s, by which programs rank devices.
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+const SPEED_IN_100_MBPS: u64 = 1000;
+const PHYSICAL_DISABLED: u8 = 3;
+const PHYSICAL_LINK_UP: u8 = 5;
+
+/// Stores `value` in a structure of `size` bytes, which may be from an older or a newer release.
+unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> {
+    if pointer.is_null() {
+        return Err(INVALID);
+    }
+    let bytes = pointer.cast::<u8>();
+    // SAFETY: the caller passes room for `size` bytes.
+    unsafe {
+        bytes.write_bytes(0, size);
+        bytes.copy_from((&raw const value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}
+
+fn device_attr(device: &Device) -> ibv_device_attr {
+    let depth = c_int::from(MAX_READ_DEPTH);
+    ibv_device_attr {
+        fw_ver: c_text(env!("CARGO_PKG_VERSION")),
+        node_guid: device.guid().to_be(),
+        sys_image_guid: device.guid().to_be(),
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        vendor_id: VENDOR_ID,
+        max_qp: MAX_QP as c_int,
+        max_qp_wr: MAX_QP_WR as c_int,
+        device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_PORT_ACTIVE_EVENT
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_RC_RNR_NAK_GEN
+            | IBV_DEVICE_SRQ_RESIZE,
+        max_sge: MAX_SGE as c_int,
+        max_sge_rd: MAX_SGE as c_int,
+        max_cq: MAX_CQ as c_int,
+        max_cqe: MAX_CQE as c_int,
+        max_mr: MAX_MR as c_int,
+        max_pd: MAX_PD as c_int,
+        max_qp_rd_atom: depth,
+        max_res_rd_atom: depth * MAX_QP as c_int,
+        max_qp_init_rd_atom: depth,
+        atomic_cap: IBV_ATOMIC_HCA,
+        max_ah: MAX_AH as c_int,
+        max_srq: MAX_SRQ as c_int,
+        max_srq_wr: MAX_SRQ_WR as c_int,
+        max_srq_sge: MAX_SGE as c_int,
+        max_pkeys: 1,
+        local_ca_ack_delay: ACK_DELAY,
+        phys_port_cnt: device.port_count(),
+        ..ibv_device_attr::default()
+    }
+}
+
+pub(crate) unsafe extern "C" fn ibv_query_device(
+    context: *mut ibv_context,
+    attr: *mut ibv_device_attr,
+) -> c_int {
+    // SAFETY: the caller passes a context and room for the result.
+    or_errno(|| unsafe { output(attr, device_attr(engine_device(context)?)) })
+}
+
+pub(super) unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    request: *const ibv_query_device_ex_input,
+    attr: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller passes a context, a request or null, and room for `size` bytes.
+    or_errno(|| unsafe {
+        if request.as_ref().is_some_and(|request| request.comp_mask != 0)
+            || size < size_of::<ibv_device_attr>()
+        {
+            return Err(INVALID);
+        }
+        let orig_attr = device_attr(engine_device(context)?);
+        let extended = ibv_device_attr_ex {
+            orig_attr,
+            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+            phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
+            ..ibv_device_attr_ex::default()
+        };
+        output_sized(attr, size, extended)
+    })
+}
+
+fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
+    let port = device.port(number)?;
+    Ok(ibv_port_attr {
+        state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+        max_mtu: Mtu::B4096.code().into(),
+        active_mtu: port.mtu.code().into(),
+        gid_tbl_len: GID_TABLE_LEN as c_int,
+        port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+        max_msg_sz: MAX_MESSAGE,
+        pkey_tbl_len: 1,
+        max_vl_num: 1,
+        active_width: WIDTH_4X,
+        active_speed: SPEED_EDR,
+        active_speed_ex: SPEED_EDR.into(),
+        phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
+        link_layer: IBV_LINK_LAYER_ETHERNET,
+        ..ibv_port_attr::default()
+    })
+}
+
+pub(super) unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    port: u8,
+    attr: *mut ibv_port_attr,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller passes a context and room for `size` bytes.
+    or_errno(|| unsafe { output_sized(attr, size, port_attr(engine_device(context)?, port)?) })
+}
+
+/// The exported form keeps the structure's size of the time before it began to grow.
+pub(crate) unsafe extern "C" fn ibv_query_port(
+    context: *mut ibv_context,
+    port: u8,
+    attr: *mut ibv_port_attr,
+) -> c_int {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { query_port(context, port, attr, offset_of!(ibv_port_attr, port_cap_flags2)) }
+}
+
+fn port_number(port: u32) -> Result<u8> {
+    u8::try_from(port).or(Err(INVALID))
+}
+
+pub(crate) unsafe extern "C" fn ibv_query_port_speed(
+    context: *mut ibv_context,
+    port: u32,
+    speed: *mut u64,
+) -> c_int {
+    // SAFETY: the caller passes a context and room for the result.
+    or_errno(|| unsafe {
+        let active = engine_device(context)?.port(port_number(port)?)?.active;
+        output(speed, if active { SPEED_IN_100_MBPS } else { 0 })
+    })
+}
+
+fn gid_entry(port: u8, index: u32, entry: &GidEntry) -> ibv_gid_entry {
+    ibv_gid_entry {
+        gid: ibv_gid { raw: entry.gid.0 },
+        gid_index: index,
+        port_num: port.into(),
+        gid_type: IBV_GID_TYPE_ROCE_V2,
+        ndev_ifindex: entry.ifindex,
+    }
+}
+
+/// An empty entry reads as zeros.
+pub(crate) unsafe extern "C" fn ibv_query_gid(
+    context: *mut ibv_context,
+    port: u8,
+    index: u32,
+    gid: *mut ibv_gid,
+) -> c_int {
+    // SAFETY: the caller passes a context and room for a GID, which is often a plain byte array.
+    or_minus_one(|| unsafe {
+        let entry = engine_device(context)?.gid(port, index)?;
+        output(gid.cast(), entry.map_or([0; 16], |entry| entry.gid.0))
+    })
+}
+
+/// Gives 1 for RoCEv2, as sysfs numbers the types, and 0 for an empty entry.
+pub(crate) unsafe extern "C" fn ibv_query_gid_type(
+    context: *mut ibv_context,
+    port: u8,
+    index: u32,
+    kind: *mut u32,
+) -> c_int {
+    // SAFETY: the caller passes a context and room for the result.
+    or_minus_one(|| unsafe {
+        output(kind, engine_device(context)?.gid(port, index)?.is_some().into())
+    })
+}
+
+pub(crate) unsafe extern "C" fn _ibv_query_gid_ex(
+    context: *mut ibv_context,
+    port: u32,
+    index: u32,
+    entry: *mut ibv_gid_entry,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller passes a context and room for `size` bytes.
+    or_errno(|| unsafe {
+        if flags != 0 {
+            return Err(INVALID);
+        }
+        let port = port_number(port)?;
+        let found = engine_device(context)?.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;
+        output_sized(entry, size, gid_entry(port, index, &found))
+    })
+}
+
+/// Returns the number of entries, or a negative error number.
+pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
+    context: *mut ibv_context,
+    entries: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let count = guarded(|| {
+        // SAFETY: the caller passes a context.
+        let device = unsafe { engine_device(context) }?;
+        let mut table = Vec::new();
+        for port in 1..=device.port_count() {
+            let gids = (0..).zip(device.port(port)?.gids);
+            table.extend(gids.filter_map(|(index, entry)| Some(gid_entry(port, index, &entry?))));
+        }
+        if flags != 0 || size == 0 || table.len() > room {
+            return Err(INVALID);
+        }
+        for (position, entry) in table.iter().enumerate() {
+            // SAFETY: the caller has room for this many entries of `size` bytes.
+            unsafe { output_sized(entries.wrapping_byte_add(position * size), size, *entry) }?;
+        }
+        Ok(table.len() as isize)
+    });
+    count.unwrap_or_else(|errno| -errno.0 as isize)
+}
+
+/// A port has one P_Key. What does not exist is reported as the missing sysfs file would be.
+fn find_pkey(device: &Device, port: u8, found: bool) -> Result<()> {
+    if found && device.port(port).is_ok() { Ok(()) } else { Err(Errno(libc::ENOENT)) }
+}
+
+pub(crate) unsafe extern "C" fn ibv_query_pkey(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    pkey: *mut be16,
+) -> c_int {
+    // SAFETY: the caller passes a context and room for the result.
+    or_minus_one(|| unsafe {
+        find_pkey(engine_device(context)?, port, index == 0)?;
+        output(pkey, DEFAULT_PKEY.to_be())
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_get_pkey_index(
+    context: *mut ibv_context,
+    port: u8,
+    pkey: be16,
+) -> c_int {
+    // SAFETY: the caller passes a context.
+    or_minus_one(|| {
+        find_pkey(unsafe { engine_device(context) }?, port, pkey == DEFAULT_PKEY.to_be())
+    })
+}

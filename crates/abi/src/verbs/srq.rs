@@ -1,0 +1,101 @@
+//! Shared receive queues.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use softverbs_engine as engine;
+use softverbs_sys::*;
+
+use super::context::{Member, Membership, destroy};
+use super::memory::Pd;
+use crate::export::{INVALID, Result, UNSUPPORTED, input, or_errno, or_null, output};
+use crate::handle::Handle;
+
+pub(super) struct SrqState {
+    pub engine: Arc<engine::Srq>,
+    pub member: Membership,
+}
+
+pub(super) type Srq = Handle<ibv_srq, SrqState>;
+
+impl Member for SrqState {
+    fn membership(&self) -> &Membership {
+        &self.member
+    }
+}
+
+fn attributes(srq: &engine::Srq) -> Result<ibv_srq_attr> {
+    let engine::SrqAttr { max_wr, max_sge, limit } = srq.query()?;
+    Ok(ibv_srq_attr { max_wr, max_sge, srq_limit: limit })
+}
+
+/// Creates an SRQ and reports its sizes in `init`. The limit there is not used, as its manual says.
+fn create(pd: &Pd, init: &mut ibv_srq_init_attr) -> Result<*mut ibv_srq> {
+    pd.context()?.adopt(&[Some(&pd.member)], |member| {
+        let engine = pd.engine.create_srq(init.attr.max_wr, init.attr.max_sge, member.id.into())?;
+        init.attr = ibv_srq_attr { srq_limit: init.attr.srq_limit, ..attributes(&engine)? };
+        let public = ibv_srq {
+            context: member.context,
+            srq_context: init.srq_context,
+            pd: pd.public(),
+            handle: member.id,
+            ..ibv_srq::default()
+        };
+        Ok((public, SrqState { engine, member }))
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_create_srq(
+    pd: *mut ibv_pd,
+    init: *mut ibv_srq_init_attr,
+) -> *mut ibv_srq {
+    // SAFETY: the caller passes a PD and its attributes.
+    or_null(|| unsafe { create(Pd::get(pd)?, init.as_mut().ok_or(INVALID)?) })
+}
+
+pub(crate) unsafe extern "C" fn create_srq_ex(
+    context: *mut ibv_context,
+    init: *mut ibv_srq_init_attr_ex,
+) -> *mut ibv_srq {
+    // SAFETY: the caller passes attributes, in which the mask says what is valid.
+    or_null(|| unsafe {
+        let &ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. } = input(init)?;
+        if comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED
+            || comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && srq_type != IBV_SRQT_BASIC
+        {
+            return Err(UNSUPPORTED);
+        }
+        if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || Pd::get(pd)?.member.context != context {
+            return Err(INVALID);
+        }
+        let mut plain = ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr };
+        create(Pd::get(pd)?, &mut plain).inspect(|_| (*init).attr = plain.attr)
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_modify_srq(
+    srq: *mut ibv_srq,
+    attr: *mut ibv_srq_attr,
+    mask: c_int,
+) -> c_int {
+    or_errno(|| {
+        // SAFETY: the caller passes an SRQ and its attributes.
+        let (srq, attr) = unsafe { (Srq::get(srq)?, input(attr)?) };
+        if mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) != 0 {
+            return Err(INVALID);
+        }
+        let max_wr = (mask & IBV_SRQ_MAX_WR != 0).then_some(attr.max_wr);
+        let limit = (mask & IBV_SRQ_LIMIT != 0).then_some(attr.srq_limit);
+        Ok(srq.engine.modify(max_wr, limit)?)
+    })
+}
+
+pub(crate) unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
+    // SAFETY: the caller passes an SRQ and room for its attributes.
+    or_errno(|| unsafe { output(attr, attributes(&Srq::get(srq)?.engine)?) })
+}
+
+pub(crate) unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
+    // SAFETY: the caller gives up an SRQ.
+    unsafe { destroy::<_, SrqState>(srq) }
+}
