@@ -1,5 +1,4 @@
-    or_minus_one(|| unsafe {
-        find_pkey(engine_device(context)//! What the device and its ports say of themselves.
+//! What the device and its ports say of themselves.
 
 use std::ffi::c_int;
 use std::mem::offset_of;
@@ -273,7 +272,7 @@ pub(crate) unsafe extern "C" fn ibv_get_pkey_index(
     pkey: be16,
 ) -> c_int {
     // SAFETY: the caller passes a context.
-    or_minus_one(|| {
-        find_pkey(unsafe { engine_device(context) }?, port, pkey == DEFAULT_PKEY.to_be())
+    or_minus_one(|| unsafe {
+        find_pkey(engine_device(context)?, port, pkey == DEFAULT_PKEY.to_be())
     })
 }
