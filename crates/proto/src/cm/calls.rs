@@ -63,13 +63,20 @@ impl Manager {
         Ok(id)
     }
 
+    /// Whether [`Self::accept`] would succeed, for a caller who must first change its QP.
+    pub fn check_accept(&self, id: CommId, private_data: &[u8]) -> Result<(), Error> {
+        match self.state(id).ok_or(Error::Unknown(id))? {
+            State::ReqReceived | State::MraReqSent => {}
+            state => return Err(Error::State { action: "accept", state }),
+        }
+        Ok(Padded::<196>::new(private_data).map(drop)?)
+    }
+
     /// Answers a REQ with a REP. The QP must be ready to receive.
     pub fn accept(&mut self, now: Time, id: CommId, offer: &Offer) -> Result<(), Error> {
+        self.check_accept(id, offer.private_data)?;
         let private_data = Padded::new(offer.private_data)?;
         self.call(id, |manager, connection| {
-            if !matches!(connection.state, State::ReqReceived | State::MraReqSent) {
-                return Err(connection.wrong_state("accept"));
-            }
             (connection.ca_guid, connection.qpn) = (offer.ca_guid, offer.qpn);
             connection.agreement.depths = offer.depths;
             connection.state = State::RepSent;
