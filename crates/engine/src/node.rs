@@ -15,7 +15,7 @@ use crate::port::{Ports, Topology};
 use crate::progress::{self, Attention, Reactor, Wake, Watch};
 use crate::qp::QpTable;
 use crate::shm::Fabric;
-use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings};
+use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm};
 
 pub(crate) struct Node {
     pub settings: Settings,
@@ -28,6 +28,7 @@ pub(crate) struct Node {
     pub reactor: Arc<Reactor>,
     pub attention: Attention,
     pub mailbox: Mailbox,
+    pub cm: OnceLock<Arc<cm::Service>>,
     /// The event queues of the open contexts.
     pub listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
     fabric: OnceLock<Arc<Fabric>>,
@@ -48,6 +49,7 @@ impl Node {
             reactor: Reactor::new().map_err(Error::os("set up polling"))?,
             attention: Attention::default(),
             mailbox: Mailbox::default(),
+            cm: OnceLock::new(),
             listeners: Mutex::default(),
             fabric: OnceLock::new(),
             thread: Mutex::default(),

@@ -1,0 +1,147 @@
+//! Event channels.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{Access, Event, EventKind, Id, IdKey, Result, State};
+use crate::{Device, EventQueue, os};
+
+/// Holds one token for each waiting event.
+type Signal = EventQueue<()>;
+
+/// Where ids report their events. Its descriptor is readable exactly while some wait.
+pub struct Channel {
+    pub(super) access: Access,
+    pub(super) key: ChannelKey,
+    signal: Arc<Signal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct ChannelKey(u64);
+
+pub(super) struct Queue {
+    /// By serial number, so that an id's events can be taken out without a search.
+    events: BTreeMap<u64, Queued>,
+    signal: Arc<Signal>,
+}
+
+pub(super) struct Queued {
+    pub id: IdKey,
+    pub kind: EventKind,
+    pub private_data: Vec<u8>,
+    pub request: Option<IdKey>,
+}
+
+impl Channel {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let (access, signal) = (Access::new(device)?, Arc::new(Signal::new()?));
+        let key = access.update(|state| {
+            let key = ChannelKey(state.serial());
+            state.channels.insert(key, Queue { events: BTreeMap::new(), signal: signal.clone() });
+            Ok(key)
+        })?;
+        Ok(Self { access, key, signal })
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.access.device
+    }
+
+    /// Takes the oldest event, if there is one.
+    pub fn try_next(&self) -> Option<Event> {
+        let oldest = self.access.update(|state| Ok(state.take_oldest(self.key)));
+        let Queued { id, kind, private_data, request } = oldest.ok()??;
+        let request = request.map(|key| Id::adopt(self.access.clone(), key));
+        Some(Event { id, kind, private_data, request })
+    }
+
+    /// Waits for an event, for ever if there is no `timeout`. Signals do not end the wait.
+    pub fn next(&self, timeout: Option<Duration>) -> Option<Event> {
+        let start = os::now();
+        loop {
+            let left = timeout.map(|timeout| timeout.saturating_sub(os::now() - start));
+            let event = self.try_next();
+            if event.is_some() || left == Some(Duration::ZERO) || self.device().is_inherited() {
+                return event;
+            }
+            let left = left.and_then(|left| Timespec::try_from(left).ok());
+            let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], left.as_ref());
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.signal.as_fd()
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        let _ = self.access.update(|state| {
+            let events = state.channels.remove(&self.key).map(|queue| queue.events);
+            for request in events.into_iter().flatten().filter_map(|(_, event)| event.request) {
+                state.close(request);
+            }
+            Ok(())
+        });
+    }
+}
+
+impl State {
+    pub(super) fn report(&mut self, id: IdKey, kind: EventKind, private_data: &[u8]) {
+        self.enqueue(Queued { id, kind, private_data: private_data.to_vec(), request: None });
+    }
+
+    /// Returns false if the id or its channel has gone.
+    pub(super) fn enqueue(&mut self, event: Queued) -> bool {
+        let serial = self.serial();
+        let Some(record) = self.ids.get_mut(&event.id) else { return false };
+        let Some(queue) = self.channels.get_mut(&record.channel) else { return false };
+        record.queued.insert(serial);
+        queue.signal.push(());
+        queue.events.insert(serial, event);
+        true
+    }
+
+    fn take_oldest(&mut self, channel: ChannelKey) -> Option<Queued> {
+        let (&serial, _) = self.channels.get(&channel)?.events.first_key_value()?;
+        self.unqueue(channel, serial)
+    }
+
+    fn unqueue(&mut self, channel: ChannelKey, serial: u64) -> Option<Queued> {
+        let queue = self.channels.get_mut(&channel)?;
+        let event = queue.events.remove(&serial)?;
+        queue.signal.try_get();
+        if let Some(record) = self.ids.get_mut(&event.id) {
+            record.queued.remove(&serial);
+        }
+        Some(event)
+    }
+
+    /// Takes back the events of an id that nobody has seen yet, oldest first.
+    pub(super) fn withdraw_events(&mut self, id: IdKey) -> Vec<Queued> {
+        let Some(record) = self.ids.get_mut(&id) else { return Vec::new() };
+        let (channel, serials) = (record.channel, std::mem::take(&mut record.queued));
+        serials.into_iter().filter_map(|serial| self.unqueue(channel, serial)).collect()
+    }
+
+    /// Moves an id with its waiting events, and so a listener with its waiting requests.
+    pub(super) fn migrate(&mut self, id: IdKey, to: ChannelKey) {
+        let events = self.withdraw_events(id);
+        if let Some(record) = self.ids.get_mut(&id) {
+            record.channel = to;
+        }
+        for event in events {
+            let request = event.request;
+            self.enqueue(event);
+            if let Some(request) = request {
+                self.migrate(request, to);
+            }
+        }
+    }
+}

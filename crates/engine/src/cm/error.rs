@@ -1,0 +1,63 @@
+//! Why a call on an id failed.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use softverbs_proto::cm as proto;
+use softverbs_proto::verbs::QpType;
+use softverbs_wire::cm::{self as wire, PortSpace};
+
+use super::record::Phase;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot {action} an id that is {phase}")]
+    Phase { action: &'static str, phase: Phase },
+    #[error("the id is closed")]
+    Closed,
+    #[error("the channel belongs to another device")]
+    OtherDevice,
+    #[error("cannot {action} an id of QP type {qp_type:?}")]
+    QpType { action: &'static str, qp_type: QpType },
+    #[error("port space {0:?} is not supported")]
+    PortSpace(PortSpace),
+    #[error("{0} is already bound")]
+    AddressInUse(SocketAddr),
+    #[error("{0} overlaps a binding of the same port, and one of them is a wildcard")]
+    WildcardInUse(SocketAddr),
+    #[error("no ephemeral port is free")]
+    NoPort,
+    #[error("{0} is not an address of this host")]
+    ForeignAddress(IpAddr),
+    #[error("no RDMA device has the address {0}")]
+    NoDevice(IpAddr),
+    #[error("the link-local address {0} needs a scope")]
+    NoScope(IpAddr),
+    #[error("{from} and {to} are of different families")]
+    Family { from: IpAddr, to: IpAddr },
+    #[error("a read depth of {given} was asked for, and the device allows {max}")]
+    ReadDepth { given: u8, max: u8 },
+    #[error("the connection is established already")]
+    AlreadyEstablished,
+    #[error(transparent)]
+    Connection(#[from] proto::Error),
+    #[error(transparent)]
+    Device(#[from] crate::Error),
+    #[error(transparent)]
+    System(#[from] io::Error),
+}
+
+impl From<wire::Error> for Error {
+    fn from(error: wire::Error) -> Self {
+        Self::Connection(error.into())
+    }
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::System(errno.into())
+    }
+}

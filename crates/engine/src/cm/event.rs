@@ -1,0 +1,96 @@
+//! What the two ends of a connection tell each other, and what ids report.
+
+use softverbs_proto::cm::ReadDepths;
+use softverbs_proto::verbs::Address;
+use softverbs_wire::Qpn;
+use softverbs_wire::cm::{RejectReason, SidrStatus};
+
+use super::{Id, IdKey};
+
+/// This end's terms, for [`Id::connect`] and [`Id::accept`].
+#[derive(Clone, Copy, Debug)]
+pub struct Params<'a> {
+    /// At most 56 bytes to connect and 196 to accept; 180 and 136 for a datagram id.
+    pub private_data: &'a [u8],
+    /// The Reads and atomics that this end serves at once (`responder_resources`). `None` is the
+    /// most that the device allows and, when accepting, that the peer asked for.
+    pub incoming_reads: Option<u8>,
+    /// Those that it issues at once (`initiator_depth`).
+    pub outgoing_reads: Option<u8>,
+    /// For both QPs. Only the connecting end's counts.
+    pub retry_count: u8,
+    /// How often the *peer* retries when this end has no receive posted. 7 means for ever.
+    pub rnr_retry_count: u8,
+    pub flow_control: bool,
+    /// Used when no QP is given, by a caller who moves its QP through the states itself.
+    pub qpn: Qpn,
+    pub srq: bool,
+}
+
+impl Default for Params<'_> {
+    fn default() -> Self {
+        Self {
+            private_data: &[],
+            incoming_reads: None,
+            outgoing_reads: None,
+            retry_count: 7,
+            rnr_retry_count: 7,
+            flow_control: false,
+            qpn: Qpn::default(),
+            srq: false,
+        }
+    }
+}
+
+/// The peer's terms, turned round to describe this end: a server can accept with these depths.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub depths: ReadDepths,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+    pub flow_control: bool,
+    pub remote_qpn: Qpn,
+    pub remote_srq: bool,
+}
+
+#[derive(Debug)]
+pub struct Event {
+    /// The id that it is about. For a request, the listener.
+    pub id: IdKey,
+    pub kind: EventKind,
+    /// The IB CM has no length for it, so it is the message's whole field, padded with zeros.
+    pub private_data: Vec<u8>,
+    /// For a request, the new id. Dropping it rejects the request.
+    pub request: Option<Id>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    AddressResolved,
+    /// The destination is reached through an interface that is not a port of any device.
+    AddressError,
+    RouteResolved,
+    /// A datagram request has no terms.
+    ConnectRequest(Terms),
+    /// The peer accepted. [`Id::establish`] completes the connection.
+    ConnectResponse(Terms),
+    /// On the accepting end: the peer has established the connection.
+    Established,
+    /// Where to send datagrams, in answer to [`Id::connect`] on a datagram id.
+    DatagramService {
+        address: Address,
+        qpn: Qpn,
+        qkey: u32,
+    },
+    DatagramRefused(SidrStatus),
+    /// The QP is left as it is: see [`Id::abandon`].
+    Rejected(RejectReason),
+    /// The peer did not answer.
+    Unreachable,
+    /// Reported once. An end that did not ask for it answers with [`Id::disconnect`].
+    Disconnected {
+        timed_out: bool,
+    },
+    /// The QP may be used for another connection.
+    TimeWaitExit,
+}

@@ -1,0 +1,207 @@
+//! The id: an RDMA program's socket.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use softverbs_proto::cm::{Ece, ReadDepths};
+use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
+use softverbs_wire::cm::{PortSpace, RejectReason};
+
+use super::record::Record;
+use super::{Access, Channel, Error, IdOption, Params, Result, Route, State};
+use crate::Qp;
+
+/// Names an id in its events. No two ids of a device ever have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct IdKey(pub(super) u64);
+
+/// A listener, one end of a connection, or one end of a datagram service's lookup.
+///
+/// No call waits for a peer: what follows from it arrives on the id's [`Channel`]. An id does not
+/// own a QP. Calls that move one through its states take it as an argument, and with `None` leave
+/// that to the caller and [`Id::qp_attributes`].
+///
+/// Dropping an id rejects or disconnects its connection, and frees its port.
+pub struct Id {
+    access: Access,
+    key: IdKey,
+}
+
+impl Id {
+    /// The TCP port space is for RC and the UDP one for UD. IB's takes any type.
+    pub fn new(channel: &Channel, space: PortSpace, qp_type: QpType) -> Result<Self> {
+        match (space, qp_type) {
+            (PortSpace::Ipoib, _) => return Err(Error::PortSpace(space)),
+            (PortSpace::Tcp, QpType::Rc) | (PortSpace::Udp, QpType::Ud) | (PortSpace::Ib, _) => {}
+            _ => return Err(Error::QpType { action: "use that port space for", qp_type }),
+        }
+        let key = channel
+            .access
+            .update(|state| Ok(state.insert(Record::new(channel.key, space, qp_type))))?;
+        Ok(Self::adopt(channel.access.clone(), key))
+    }
+
+    pub(super) fn adopt(access: Access, key: IdKey) -> Self {
+        Self { access, key }
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut State, IdKey) -> Result<T>) -> Result<T> {
+        self.access.update(|state| change(state, self.key))
+    }
+
+    pub fn key(&self) -> IdKey {
+        self.key
+    }
+
+    pub fn route(&self) -> Route {
+        self.update(|state, id| Ok(state.record(id)?.route.clone())).unwrap_or_default()
+    }
+
+    /// The vendor options that the peer sent, if any.
+    pub fn remote_ece(&self) -> Ece {
+        self.update(|state, id| Ok(state.ib_remote_ece(id))).unwrap_or_default()
+    }
+
+    pub fn set_option(&self, option: IdOption) -> Result<()> {
+        self.update(|state, id| state.record_mut(id)?.set_option(option))
+    }
+
+    /// Sends the id's events to another channel, including those that wait.
+    pub fn migrate(&self, channel: &Channel) -> Result<()> {
+        if !self.access.is_same(&channel.access) {
+            return Err(Error::OtherDevice);
+        }
+        self.update(|state, id| {
+            state.migrate(id, channel.key);
+            Ok(())
+        })
+    }
+
+    /// Port 0 asks for any free one.
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.update(|state, id| state.bind(id, address))
+    }
+
+    /// `backlog` limits the requests from other hosts that wait in the channel. 0 means 1,024.
+    pub fn listen(&self, backlog: usize) -> Result<()> {
+        self.update(|state, id| state.listen(id, backlog))
+    }
+
+    /// Chooses the device, and binds an id that is not bound yet.
+    pub fn resolve_address(
+        &self,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+    ) -> Result<()> {
+        self.update(|state, id| state.resolve_address(id, source, destination))
+    }
+
+    pub fn resolve_route(&self) -> Result<()> {
+        self.update(State::ib_resolve_route)
+    }
+
+    /// The attributes that take this id's QP into `state`: Init, Rtr or Rts.
+    pub fn qp_attributes(&self, state: QpState) -> Result<(QpAttr, QpMask)> {
+        self.update(|cm, id| cm.ib_qp_attributes(id, state))
+    }
+
+    /// Readies a new QP for receives to be posted. A UD QP can send as well.
+    pub fn prepare(&self, qp: &Qp) -> Result<()> {
+        let (attr, mask) = self.qp_attributes(QpState::Init)?;
+        qp.modify(&attr, mask)?;
+        if self.qp_type()? == QpType::Ud {
+            qp.modify(&QpAttr { state: QpState::Rtr, ..attr }, QpMask::STATE)?;
+            qp.modify(&QpAttr { state: QpState::Rts, ..attr }, QpMask::STATE | QpMask::SQ_PSN)?;
+        }
+        Ok(())
+    }
+
+    /// Asks the listener for a connection, or for the address of its UD QP.
+    pub fn connect(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
+        self.update(|state, id| state.ib_connect(id, &describing(qp, params)))
+    }
+
+    /// Answers a request. The QP is ready to send when this returns.
+    pub fn accept(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
+        let params = describing(qp, params);
+        if self.qp_type()? == QpType::Ud {
+            return self.update(|state, id| state.ib_accept_datagrams(id, &params));
+        }
+        let depths = self.update(|state, id| state.ib_accept_depths(id, &params))?;
+        self.make_ready(qp, Some(depths))?;
+        let accepted = self.update(|state, id| state.ib_accept(id, &params, depths));
+        accepted.inspect_err(|_| Self::abandon(qp))
+    }
+
+    /// Completes the connection after [`EventKind::ConnectResponse`](super::EventKind).
+    pub fn establish(&self, qp: Option<&Qp>) -> Result<()> {
+        let established = self.make_ready(qp, None).and_then(|()| self.update(State::ib_establish));
+        established.inspect_err(|_| Self::abandon(qp))
+    }
+
+    /// A program's reasons are [`RejectReason::CONSUMER`] and [`RejectReason::VENDOR_OPTION`].
+    pub fn reject(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
+        self.update(|state, id| state.ib_reject(id, reason, private_data))
+    }
+
+    /// Reports the accepted connection as established, because data has arrived on it.
+    pub fn notify_established(&self) -> Result<()> {
+        self.update(State::ib_notify_established)
+    }
+
+    /// Flushes the QP, and starts a disconnection or answers the peer's.
+    pub fn disconnect(&self, qp: Option<&Qp>) -> Result<()> {
+        Self::abandon(qp);
+        self.update(State::ib_disconnect)
+    }
+
+    /// Flushes the QP of a connection that has failed.
+    pub fn abandon(qp: Option<&Qp>) {
+        if let Some(qp) = qp {
+            // Every state leads to this one.
+            let _ =
+                qp.modify(&QpAttr { state: QpState::Error, ..QpAttr::default() }, QpMask::STATE);
+        }
+    }
+
+    /// Does what dropping does, for an id that other threads may still be using.
+    pub fn close(&self) {
+        let _ = self.update(|state, id| {
+            state.close(id);
+            Ok(())
+        });
+    }
+
+    fn qp_type(&self) -> Result<QpType> {
+        self.update(|state, id| Ok(state.record(id)?.qp_type))
+    }
+
+    /// The CM's lock is not held meanwhile, as a QP's transition can wait for its own.
+    fn make_ready(&self, qp: Option<&Qp>, depths: Option<ReadDepths>) -> Result<()> {
+        let Some(qp) = qp else { return Ok(()) };
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            let (mut attr, mask) = self.qp_attributes(state)?;
+            if let Some(ReadDepths { incoming, outgoing }) = depths {
+                (attr.max_dest_rd_atomic, attr.max_rd_atomic) = (incoming, outgoing);
+            }
+            qp.modify(&attr, mask)?;
+        }
+        Ok(())
+    }
+}
+
+fn describing<'a>(qp: Option<&Qp>, params: &Params<'a>) -> Params<'a> {
+    qp.map_or(*params, |qp| Params { qpn: qp.qpn(), srq: qp.init().srq.is_some(), ..*params })
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Id").field(&self.key.0).finish()
+    }
+}

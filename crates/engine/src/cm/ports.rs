@@ -1,0 +1,231 @@
+//! Who holds which port, in this process and among processes.
+//!
+//! A binding that others must see is published as an abstract Unix socket, which dies with its
+//! process. Ports that only ever serve as a source come from blocks, claimed by one socket each.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use softverbs_wire::cm::PortSpace;
+
+use super::host::{Host, Watched};
+use super::names::{self, Name};
+use super::{Error, IdKey, Result};
+use crate::os;
+
+const FIRST_EPHEMERAL: u16 = 0x8000;
+const BLOCK_SIZE: u16 = u128::BITS as u16;
+const BLOCKS: u16 = FIRST_EPHEMERAL / BLOCK_SIZE;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Binding {
+    pub id: IdKey,
+    pub space: PortSpace,
+    pub address: SocketAddr,
+    pub family_only: bool,
+    /// It may coincide with other shared bindings.
+    pub shared: bool,
+    /// It may come to listen, so a port chosen for it must be free in every process.
+    pub for_publishing: bool,
+}
+
+impl Binding {
+    fn is_wildcard(&self) -> bool {
+        self.address.ip().is_unspecified()
+    }
+
+    fn covers(&self, ip: IpAddr) -> bool {
+        let takes_family = !self.family_only || self.address.is_ipv4() == ip.is_ipv4();
+        self.address.ip() == ip || self.is_wildcard() && takes_family
+    }
+
+    fn clashes_with(&self, other: &Self) -> bool {
+        let overlap = self.covers(other.address.ip()) || other.covers(self.address.ip());
+        overlap && self.id != other.id && !(self.shared && other.shared)
+    }
+
+    /// Linux tells the two kinds of conflict apart.
+    fn conflict(&self, other: IpAddr) -> Error {
+        if self.is_wildcard() || other.is_unspecified() {
+            Error::WildcardInUse(self.address)
+        } else {
+            Error::AddressInUse(self.address)
+        }
+    }
+
+    fn name(&self, ip: IpAddr) -> Name {
+        Name::Port(self.space, SocketAddr::new(ip, self.address.port()))
+    }
+
+    /// The addresses under which it is published.
+    fn own_ips(&self) -> Vec<IpAddr> {
+        let all = [self.address.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        if self.is_wildcard() {
+            all[1..].iter().copied().filter(|&ip| self.covers(ip)).collect()
+        } else {
+            all[..1].to_vec()
+        }
+    }
+
+    /// The other addresses under which a binding would overlap it.
+    fn rival_ips(&self, host: &Host) -> Vec<IpAddr> {
+        if self.is_wildcard() {
+            host.endpoints()
+                .into_iter()
+                .map(|endpoint| endpoint.gid.ip())
+                .filter(|&ip| self.covers(ip))
+                .collect()
+        } else {
+            vec![names::wildcard_like(self.address.ip())]
+        }
+    }
+
+    fn check_unclaimed(&self, host: &Host, ips: Vec<IpAddr>) -> Result<()> {
+        for ip in ips {
+            if names::is_claimed(host, self.name(ip))? {
+                return Err(self.conflict(ip));
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Holder {
+    binding: Binding,
+    /// We chose the port, from a block.
+    ephemeral: bool,
+    names: Vec<(IpAddr, Watched)>,
+}
+
+struct Block {
+    space: PortSpace,
+    first: u16,
+    used: u128,
+    _claim: Watched,
+}
+
+#[derive(Default)]
+pub(super) struct Ports {
+    holders: HashMap<IdKey, Holder>,
+    by_port: HashMap<(PortSpace, u16), Vec<IdKey>>,
+    blocks: Vec<Block>,
+}
+
+impl Ports {
+    /// Returns the port, which is chosen here if the binding's is 0.
+    pub fn bind(&mut self, host: &Host, mut binding: Binding) -> Result<u16> {
+        let ephemeral = binding.address.port() == 0;
+        if ephemeral {
+            binding.address.set_port(self.take_ephemeral(host, binding)?);
+        } else {
+            self.check_in_process(&binding)?;
+            binding.check_unclaimed(host, [binding.own_ips(), binding.rival_ips(host)].concat())?;
+        }
+        let port = binding.address.port();
+        self.by_port.entry((binding.space, port)).or_default().push(binding.id);
+        self.holders.insert(binding.id, Holder { binding, ephemeral, names: Vec::new() });
+        Ok(port)
+    }
+
+    /// Claims the names of a bound id, whose options may have changed since it was bound.
+    pub fn publish(&mut self, host: &Host, binding: Binding) -> Result<()> {
+        self.check_in_process(&binding)?;
+        let holder = self.holders.get_mut(&binding.id).ok_or(Error::Closed)?;
+        let own_ips = binding.own_ips();
+        let mut claimed = Vec::new();
+        for &ip in own_ips.iter().filter(|&ip| holder.names.iter().all(|(held, _)| held != ip)) {
+            claimed.push((ip, names::claim(host, binding.name(ip))?.ok_or(binding.conflict(ip))?));
+        }
+        // Looking after claiming means that of two racing processes, at least one sees the other.
+        if !claimed.is_empty() {
+            binding.check_unclaimed(host, binding.rival_ips(host))?;
+        }
+        holder.names.retain(|(ip, _)| own_ips.contains(ip));
+        holder.names.append(&mut claimed);
+        holder.binding = binding;
+        Ok(())
+    }
+
+    /// The id will connect from `ip`, so a port that its block protects needs no name any more.
+    pub fn settle(&mut self, id: IdKey, ip: IpAddr) {
+        if let Some(holder) = self.holders.get_mut(&id).filter(|holder| holder.ephemeral) {
+            holder.binding.address.set_ip(ip);
+            holder.names.clear();
+        }
+    }
+
+    pub fn unbind(&mut self, id: IdKey) {
+        let Some(Holder { binding, ephemeral, .. }) = self.holders.remove(&id) else { return };
+        let (space, port) = (binding.space, binding.address.port());
+        if let Some(ids) = self.by_port.get_mut(&(space, port)) {
+            ids.retain(|&other| other != id);
+            if ids.is_empty() {
+                self.by_port.remove(&(space, port));
+            }
+        }
+        let is_its_block =
+            |block: &Block| (block.space, block.first) == (space, port - port % BLOCK_SIZE);
+        if let Some(at) = self.blocks.iter().position(is_its_block).filter(|_| ephemeral) {
+            self.blocks[at].used &= !(1 << (port % BLOCK_SIZE));
+            if self.blocks[at].used == 0 {
+                self.blocks.swap_remove(at);
+            }
+        }
+    }
+
+    pub fn on_port(&self, space: PortSpace, port: u16) -> impl Iterator<Item = &Binding> {
+        let ids = self.by_port.get(&(space, port)).into_iter().flatten();
+        ids.filter_map(|id| self.holders.get(id)).map(|holder| &holder.binding)
+    }
+
+    /// The ids of this process that a request for `address` could be meant for.
+    pub fn covering(&self, space: PortSpace, address: SocketAddr) -> impl Iterator<Item = IdKey> {
+        let ip = address.ip().to_canonical();
+        self.on_port(space, address.port())
+            .filter(move |binding| binding.covers(ip))
+            .map(|binding| binding.id)
+    }
+
+    fn check_in_process(&self, binding: &Binding) -> Result<()> {
+        let mut others = self.on_port(binding.space, binding.address.port());
+        let clash = others.find(|other| binding.clashes_with(other));
+        clash.map_or(Ok(()), |other| Err(binding.conflict(other.address.ip())))
+    }
+
+    fn take_ephemeral(&mut self, host: &Host, binding: Binding) -> Result<u16> {
+        for at in 0..self.blocks.len() {
+            if let Some(port) = self.take_from(at, host, binding) {
+                return Ok(port);
+            }
+        }
+        let (space, start) = (binding.space, os::random() as u16 % BLOCKS);
+        for step in 0..BLOCKS {
+            let first = FIRST_EPHEMERAL + (start + step) % BLOCKS * BLOCK_SIZE;
+            if let Some(_claim) = names::claim(host, Name::Block(space, first))? {
+                self.blocks.push(Block { space, first, used: 0, _claim });
+                if let Some(port) = self.take_from(self.blocks.len() - 1, host, binding) {
+                    return Ok(port);
+                }
+                self.blocks.pop();
+            }
+        }
+        Err(Error::NoPort)
+    }
+
+    /// A block does not stop anybody from asking for one of its ports by number.
+    fn take_from(&mut self, at: usize, host: &Host, mut binding: Binding) -> Option<u16> {
+        let Block { space, first, used, .. } = self.blocks[at];
+        if space != binding.space || used == u128::MAX {
+            return None;
+        }
+        let offset = (0..BLOCK_SIZE).find(|offset| {
+            binding.address.set_port(first + offset);
+            let ips = || [binding.own_ips(), binding.rival_ips(host)].concat();
+            used >> offset & 1 == 0
+                && !self.by_port.contains_key(&(space, first + offset))
+                && !(binding.for_publishing && binding.check_unclaimed(host, ips()).is_err())
+        })?;
+        self.blocks[at].used |= 1 << offset;
+        Some(first + offset)
+    }
+}

@@ -1,0 +1,153 @@
+//! The state that all ids of a device share, under one lock. Nothing on the data path takes it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use softverbs_proto::cm::{self as proto, Peer};
+use softverbs_proto::time::Time;
+use softverbs_wire::cm::Mad;
+
+use super::channel::{ChannelKey, Queue};
+use super::host::Host;
+use super::ib::{Finder, Ib};
+use super::ports::Ports;
+use super::record::Record;
+use super::{Error, IdKey, Result};
+use crate::Device;
+use crate::mad::{Agent, MAD_LEN, MadPath};
+use crate::os::{self, lock};
+use crate::progress::Wake;
+use crate::shm::Slot;
+
+pub(crate) struct Service(Mutex<State>);
+
+pub(super) struct State {
+    pub host: Host,
+    pub ids: HashMap<IdKey, Record>,
+    pub channels: HashMap<ChannelKey, Queue>,
+    pub ports: Ports,
+    pub finder: Finder,
+    pub ib: Option<Ib>,
+    last_serial: u64,
+    /// The earliest wake-up that has been asked for and is still to come.
+    wake_at: Option<Time>,
+}
+
+/// A handle's way to the state. It keeps the device alive.
+#[derive(Clone)]
+pub(super) struct Access {
+    pub device: Arc<Device>,
+    service: Arc<Service>,
+}
+
+impl Access {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let node = device.node()?;
+        let service = node.cm.get_or_init(|| {
+            let service =
+                Arc::new_cyclic(|service| Service::new(Host::new(device, service.clone())));
+            node.mailbox.agent.get_or_init(|| service.clone());
+            service
+        });
+        Ok(Self { device: device.clone(), service: service.clone() })
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.service, &other.service)
+    }
+
+    /// Fails in a forked child, where the lock may be held for ever.
+    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        self.device.node()?;
+        self.service.update(change)
+    }
+}
+
+impl Service {
+    fn new(host: Host) -> Self {
+        Self(Mutex::new(State {
+            host,
+            ids: HashMap::new(),
+            channels: HashMap::new(),
+            ports: Ports::default(),
+            finder: Finder::default(),
+            ib: None,
+            last_serial: 0,
+            wake_at: None,
+        }))
+    }
+
+    /// Makes a change, and then sends, reports and schedules whatever follows from it.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.0);
+        let result = change(&mut state);
+        state.ib_flush();
+        if let Some(deadline) = state.ib_deadline()
+            && state.wake_at.is_none_or(|asked| deadline < asked)
+        {
+            state.wake_at = Some(deadline);
+            state.host.wake_at(deadline);
+        }
+        result
+    }
+}
+
+impl Wake for Service {
+    fn on_timer(self: Arc<Self>) {
+        self.update(|state| {
+            let now = os::now();
+            state.wake_at.take_if(|asked| *asked <= now);
+            state.ib_timeout(now);
+        });
+    }
+}
+
+impl Agent for Service {
+    fn on_mad(&self, from: Option<Slot>, path: MadPath, mad: &[u8; MAD_LEN]) {
+        let peer =
+            from.and_then(|slot| proto::Slot::new(slot.get())).map_or(Peer::Network, Peer::Process);
+        let route = proto::Route { peer, local: path.local, remote: path.remote };
+        if let Ok(mad) = Mad::parse(mad) {
+            self.update(|state| state.ib_receive(route, mad));
+        }
+    }
+
+    fn on_peer_exit(&self, slot: Slot) {
+        if let Some(slot) = proto::Slot::new(slot.get()) {
+            self.update(|state| state.ib_peer_died(slot));
+        }
+    }
+}
+
+impl State {
+    /// A number that has not been given before.
+    pub fn serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    pub fn insert(&mut self, record: Record) -> IdKey {
+        let id = IdKey(self.serial());
+        self.ids.insert(id, record);
+        id
+    }
+
+    pub fn record(&self, id: IdKey) -> Result<&Record> {
+        self.ids.get(&id).ok_or(Error::Closed)
+    }
+
+    pub fn record_mut(&mut self, id: IdKey) -> Result<&mut Record> {
+        self.ids.get_mut(&id).ok_or(Error::Closed)
+    }
+
+    /// Ends an id, and with a listener the requests that nobody has seen.
+    pub fn close(&mut self, id: IdKey) {
+        for request in self.withdraw_events(id).into_iter().filter_map(|event| event.request) {
+            self.close(request);
+        }
+        self.ports.unbind(id);
+        if let Some(record) = self.ids.remove(&id) {
+            self.ib_release(&record.link);
+        }
+    }
+}
