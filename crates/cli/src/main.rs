@@ -4,6 +4,8 @@
 // both changes on to its command.
 #![no_main]
 
+mod bench;
+mod devices;
 mod failure;
 mod launch;
 mod options;
@@ -43,12 +45,29 @@ enum Command {
         #[command(flatten)]
         device: DeviceOptions,
     },
+    /// Connect two processes, move verified data, and report latency and bandwidth
+    Bench {
+        #[command(flatten)]
+        options: bench::Options,
+        #[command(flatten)]
+        device: DeviceOptions,
+    },
+    /// List the devices, their ports and their addresses
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        device: DeviceOptions,
+    },
 }
 
 fn execute() -> Result<(), Failure> {
     match Cli::try_parse().map_err(Failure::usage)?.command {
         Command::Run { device, command } => launch::run(&device, &command),
         Command::Env { dir, device } => launch::env(&device, dir.as_deref()),
+        Command::Bench { options, device } => bench::run(&options, device),
+        Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
     }
 }
 

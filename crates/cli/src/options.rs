@@ -1,5 +1,7 @@
 //! The options of every command that opens a device. Each stands for a `SOFTVERBS_*` variable.
 
+use std::net::Ipv4Addr;
+
 use clap::Args;
 use softverbs_engine::{Device, Settings};
 
@@ -35,5 +37,20 @@ impl DeviceOptions {
         let lookup = |name: &str| Some(set.iter().find(|(found, _)| *found == name)?.1.clone());
         Device::new(Settings::from_lookup(lookup)?)?;
         Ok(set)
+    }
+
+    /// Sets the variables for this process and its children. Call it before opening a device.
+    pub fn apply(&self) -> Result<(), Failure> {
+        for (name, value) in self.variables()? {
+            // SAFETY: until a device is in use, the program has one thread.
+            unsafe { std::env::set_var(name, value) };
+        }
+        Ok(())
+    }
+
+    pub fn default_to_loopback(&mut self) {
+        if self.port.iter().all(String::is_empty) {
+            self.port = vec![Ipv4Addr::LOCALHOST.to_string()];
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_softverbs");
@@ -94,6 +95,11 @@ fn mistakes_get_one_line() {
         (&["walk"], 2, "walk"),
         (&["run"], 2, "COMMAND"),
         (&["run", "--colour", "true"], 2, "--colour"),
+        (&["run", "--direct", "yes", "true"], 1, "off, auto or open"),
+        (&["env", "--fabric", "a/b"], 1, "a/b"),
+        (&["devices", "--port", "absent0"], 1, "absent0"),
+        (&["bench", "--millis", "0"], 2, "--millis"),
+        (&["bench", "--client", "127.0.0.1:9"], 1, "nothing listens"),
         (&["env", "--dir"], 2, "--dir"),
         (&["env", "--dir", "a:b"], 1, "a:b"),
         (&["run", "--", "no such\nprogram"], 127, r"no such\nprogram: command not found"),
@@ -154,4 +160,51 @@ fn env_does_not_overwrite_the_real_libraries() {
     fs::write(user.path("libibverbs.so.1"), "real").unwrap();
     assert_one_line(&user.softverbs(&["env", "--dir", "."]), 1, "rdma-core");
     assert_eq!(fs::read(user.path("libibverbs.so.1")).unwrap(), b"real");
+}
+
+#[test]
+fn devices_lists_each_port_with_its_addresses() {
+    let user = User::new();
+    let table = succeeded(user.softverbs(&["devices"]));
+    let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().collect();
+    assert_eq!([row[0], row[2], row[3], row[6]], ["sv0", "1", "active", "127.0.0.1"]);
+
+    let listed: Value = succeeded(user.softverbs(&["devices", "--json"])).parse().unwrap();
+    assert_eq!((&listed[0]["name"], &listed[0]["guid"]), (&json!("sv0"), &json!(row[1])));
+    assert_eq!(listed[0]["ports"][0]["gids"], json!(["127.0.0.1"]));
+}
+
+const OPERATIONS: [&str; 5] = ["send", "write", "read", "fetch-add", "compare-swap"];
+
+#[test]
+fn bench_measures_every_operation() {
+    let user = User::new();
+    let table = succeeded(user.softverbs(&["bench", "--millis", "5", "--direct", "off"]));
+    for operation in OPERATIONS {
+        assert!(
+            table.lines().any(|row| row.starts_with(operation) && row.contains("µs")),
+            "{table}"
+        );
+    }
+    let report: Value =
+        succeeded(user.softverbs(&["bench", "--millis", "5", "--json"])).parse().unwrap();
+    for (index, operation) in OPERATIONS.into_iter().enumerate() {
+        let row = &report["results"][index];
+        assert_eq!(row["operation"], operation);
+        assert!(row["p99_us"].as_f64().unwrap() >= row["median_us"].as_f64().unwrap());
+        assert!(row["operations_per_second"].as_f64().unwrap() > 0.0);
+        assert_eq!(row["bytes_per_second"].is_number(), index < 3);
+    }
+}
+
+#[test]
+fn bench_runs_as_separate_server_and_client() {
+    let table = User::new().shell(
+        r#"mkfifo said
+        $SV bench --server 127.0.0.1:0 >said &
+        read -r _ _ address <said
+        $SV bench --millis 5 --client "$address"
+        wait $!"#,
+    );
+    assert!(table.contains("compare-swap"), "{table}");
 }

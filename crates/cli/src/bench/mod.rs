@@ -1,0 +1,109 @@
+//! The `bench` command, written on the safe API alone.
+//!
+//! The client drives everything. The server offers a region for Writes, Reads and atomics, and
+//! checks and answers each Send, until an empty one tells it to stop.
+
+mod client;
+mod endpoint;
+mod payload;
+mod report;
+mod server;
+
+use std::io::{self, BufRead, BufReader};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use clap::Args;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use softverbs::Device;
+
+use crate::failure::Failure;
+use crate::options::DeviceOptions;
+use report::Report;
+
+const DEFAULT_PORT: u16 = 18515;
+/// Begins the private data of both sides, and changes whenever their exchange does.
+const GREETING: &[u8] = b"svbench1";
+/// Begins the server's first line of output.
+const LISTENING: &str = "listening on ";
+
+/// Requests in flight while rates are measured.
+const DEPTH: usize = 16;
+const SMALL: usize = 8;
+const LARGE: usize = 64 << 10;
+/// The server's region has a slot for each request in flight, and then the atomics' word.
+const REGION_LEN: usize = DEPTH * LARGE + 8;
+
+#[derive(Args)]
+pub struct Options {
+    /// Serve one client at this address of this host, then exit
+    #[arg(long, value_name = "ADDRESS[:PORT]", value_parser = address)]
+    #[arg(conflicts_with_all = ["client", "json", "millis"])]
+    server: Option<SocketAddr>,
+    /// Measure against a server at this address
+    #[arg(long, value_name = "ADDRESS[:PORT]", value_parser = address)]
+    client: Option<SocketAddr>,
+    /// How long each measurement lasts, in milliseconds
+    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..=60_000))]
+    millis: u64,
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn address(text: &str) -> io::Result<SocketAddr> {
+    let mut found = match text.parse::<IpAddr>() {
+        Ok(ip) => return Ok((ip, DEFAULT_PORT).into()),
+        Err(_) if text.contains(':') => text.to_socket_addrs()?,
+        Err(_) => (text, DEFAULT_PORT).to_socket_addrs()?,
+    };
+    found.next().ok_or_else(|| io::Error::other("the name has no address"))
+}
+
+/// Measures against a server in a child process.
+fn locally(duration: Duration) -> Result<Report, Failure> {
+    let devices = Device::list()?;
+    let mut addresses =
+        devices.iter().flat_map(|device| &device.ports).flat_map(|port| &port.addresses);
+    let ip = *addresses.next().ok_or_else(|| Failure::new("the device has no address"))?;
+
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["bench", "--server", &SocketAddr::new(ip, 0).to_string()]);
+    // SAFETY: this is one system call, which is allowed between `fork` and `exec`.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    let mut server = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+
+    let first_line =
+        server.stdout.as_mut().and_then(|out| BufReader::new(out).lines().next()?.ok());
+    let address = first_line.and_then(|line| line.strip_prefix(LISTENING)?.parse().ok());
+    let outcome = address
+        .ok_or_else(|| Failure::new("the server did not start"))
+        .and_then(|address| client::measure(address, duration));
+    if outcome.is_err() {
+        server.kill()?;
+    }
+    // If the server found a fault, that is the cause of whatever the client saw.
+    let complaint = server.wait_with_output()?.stderr;
+    match String::from_utf8_lossy(&complaint).trim().strip_prefix("softverbs: ") {
+        Some(complaint) => Err(Failure::new(format!("in the server: {complaint}"))),
+        None => outcome,
+    }
+}
+
+pub fn run(options: &Options, mut device: DeviceOptions) -> Result<(), Failure> {
+    if options.server.or(options.client).is_none() {
+        device.default_to_loopback();
+    }
+    device.apply()?;
+    if let Some(address) = options.server {
+        return server::serve(address);
+    }
+    let duration = Duration::from_millis(options.millis);
+    let report = match options.client {
+        Some(address) => client::measure(address, duration)?,
+        None => locally(duration)?,
+    };
+    Ok(report.write(&mut io::stdout().lock(), options.json)?)
+}

@@ -1,0 +1,63 @@
+//! The results, as a table or as JSON.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::{DEPTH, LARGE, SMALL};
+
+#[derive(Serialize)]
+pub struct Row {
+    pub operation: &'static str,
+    pub median_us: f64,
+    pub p99_us: f64,
+    pub operations_per_second: f64,
+    /// An atomic has only the small size.
+    pub bytes_per_second: Option<f64>,
+}
+
+pub struct Report {
+    pub server: SocketAddr,
+    pub results: Vec<Row>,
+}
+
+impl Report {
+    pub fn write(&self, out: &mut impl Write, json: bool) -> io::Result<()> {
+        let Self { server, results } = self;
+        if json {
+            let report = json!({
+                "server": server,
+                "small_bytes": SMALL,
+                "large_bytes": LARGE,
+                "depth": DEPTH,
+                "results": results,
+            });
+            return writeln!(out, "{report:#}");
+        }
+        let line = |cells: [&str; 5]| {
+            let [name, median, p99, rate, bandwidth] = cells;
+            format!("{name:12}  {median:>14}  {p99:>11}  {rate:>10}  {bandwidth:>11}")
+        };
+        writeln!(out, "Two processes, one reliable connection to {server}, data verified.\n")?;
+        writeln!(
+            out,
+            "{}",
+            line(["operation", "median latency", "p99 latency", "rate", "bandwidth"])
+        )?;
+        for row in results {
+            let [median, p99] = [row.median_us, row.p99_us].map(|time| format!("{time:.2} µs"));
+            let rate = format!("{:.2} M/s", row.operations_per_second / 1e6);
+            let bandwidth =
+                row.bytes_per_second.map_or("-".into(), |rate| format!("{:.2} GB/s", rate / 1e9));
+            writeln!(out, "{}", line([row.operation, &median, &p99, &rate, &bandwidth]))?;
+        }
+        writeln!(
+            out,
+            "\nLatency is the round trip of {SMALL} B; for send, that includes a reply."
+        )?;
+        let large = LARGE >> 10;
+        writeln!(out, "Rate is at {SMALL} B and bandwidth at {large} KiB, with {DEPTH} in flight.")
+    }
+}

@@ -1,0 +1,66 @@
+//! The passive side.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use softverbs::{ConnectOptions, Device, Operation, RemoteAccess, Work};
+
+use super::endpoint::Endpoint;
+use super::{DEPTH, GREETING, LARGE, LISTENING, REGION_LEN, SMALL, payload};
+use crate::failure::Failure;
+
+/// The server sees nothing of one-sided work, so the client greets it with how long that lasts.
+fn silence(private_data: &[u8]) -> Option<Duration> {
+    let seconds = private_data.strip_prefix(GREETING)?.first_chunk()?;
+    Some(Duration::from_secs(u32::from_be_bytes(*seconds).into()))
+}
+
+pub fn serve(address: SocketAddr) -> Result<(), Failure> {
+    let device = Device::open_default()?;
+    let mut listener = device.listen(address)?;
+    writeln!(io::stdout(), "{LISTENING}{}", listener.local_address())?;
+    let (request, patience) = loop {
+        let request = listener.wait(None)?;
+        if let Some(patience) = silence(&request.peer().private_data) {
+            break (request, patience);
+        }
+    };
+
+    let mut end = Endpoint::new(&device, patience)?;
+    let access = RemoteAccess::READ | RemoteAccess::WRITE | RemoteAccess::ATOMIC;
+    let region = end.domain.create_shared_region(REGION_LEN, access)?;
+    for buffer in end.buffers(DEPTH, LARGE)? {
+        end.qp.post(Work::receive(buffer))?;
+    }
+    let greeting = [GREETING, &region.remote().to_bytes()].concat();
+    end.qp.accept(request, &ConnectOptions::new().private_data(&greeting))?;
+    drop(listener);
+    answer(&mut end)
+}
+
+/// Checks each message and replies with its number.
+fn answer(end: &mut Endpoint) -> Result<(), Failure> {
+    let mut replies = end.buffers(2 * DEPTH, SMALL)?;
+    let (mut received, mut answered) = (0, 0);
+    loop {
+        let completion = end.next_completion()?;
+        let operation = completion.operation();
+        let buffer = completion.into_result()?;
+        if operation == Operation::Send {
+            replies.push(buffer);
+        } else if buffer.is_empty() {
+            return Ok(());
+        } else if payload::is_intact(&buffer, received) {
+            received += 1;
+            end.qp.post(Work::receive(buffer))?;
+        } else {
+            return Err(Failure::new(format!("Send {received} arrived damaged")));
+        }
+        while let Some(mut reply) = replies.pop_if(|_| answered < received) {
+            payload::stamp(&mut reply, answered);
+            end.qp.post(Work::send(reply))?;
+            answered += 1;
+        }
+    }
+}
