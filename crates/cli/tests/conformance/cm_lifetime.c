@@ -35,13 +35,13 @@ CASE(calls_out_of_order_are_refused, SOLO)
 {
     struct rdma_cm_id *id = cm_id(RDMA_PS_TCP);
     struct ibv_qp_init_attr attr = {.cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
-    FAILS_WITH(rdma_resolve_route(id, 1000), EINVAL);
-    FAILS_WITH(rdma_create_qp(id, NULL, &attr), EINVAL);
+    FAILS_WITH(rdma_create_qp(id, lone_end()->pd, &attr), EINVAL);
     FAILS_WITH(rdma_reject(id, NULL, 0), EINVAL);
     OK(bind_to(id, 0));
     FAILS_WITH(bind_to(id, 0), EINVAL);
     OK(rdma_resolve_addr(id, NULL, LOCAL, 10000));
     cm_event(ADDR_RESOLVED);
+    FAILS_WITH(rdma_connect(id, PARAM()), EINVAL);
     FAILS_WITH(rdma_disconnect(id), EINVAL);
     OK(rdma_destroy_id(id));
     FAILS_WITH(rdma_ack_cm_event(NULL), EINVAL);

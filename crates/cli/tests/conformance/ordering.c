@@ -303,3 +303,31 @@ CASE(many_qps_keep_their_messages_apart, ANY)
         sent(ends[0], 0);
     }
 }
+
+/* Writes, Reads and atomics overlap in flight, which is where resending is hardest. */
+CASE(mixed_operations_arrive_intact, ATOMIC)
+{
+    enum { ROUNDS = 20, LANES = 4, LANE = 16 * KIB };
+    struct end *e = pair(.size = (2 * LANES + 1) * LANE, .timeout = 13, .retry = 7);
+    *word(e, 0) = 0;
+    barrier();
+    REPEAT(round, client ? ROUNDS : 0) {
+        REPEAT(lane, LANES) {
+            size_t at = (1 + lane) * LANE, length = LANE - 1001 * lane;
+            fill(e->buf + at, length, round + lane);
+            post(e, IBV_WR_RDMA_WRITE, .at = at, .to = at, .length = length, .unsignalled = true);
+            post(e, IBV_WR_RDMA_READ, .at = at + LANES * LANE, .to = at, .length = length,
+                 .unsignalled = true);
+            post(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .id = lane, .at = 8 * lane, .length = 8,
+                 .compare_add = 1);
+        }
+        REPEAT(lane, LANES) {
+            sent(e, lane);
+            EQ(*word(e, lane), round * LANES + lane);
+            FILLED(e->buf + (1 + LANES + lane) * LANE, LANE - 1001 * lane, round + lane);
+        }
+    }
+    barrier();
+    if (server)
+        EQ(*word(e, 0), ROUNDS * LANES);
+}

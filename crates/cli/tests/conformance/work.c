@@ -59,6 +59,8 @@ int post_receive_list(struct end *e, uint64_t id, struct ibv_sge *list, int entr
 
 int try_receive(struct end *e, uint64_t id, size_t at, size_t length)
 {
+    if (has(IWARP) && !has(EXACT))
+        length = length ?: 1; /* siw refuses a receive with no entries */
     struct ibv_sge sge = span(e, at, length);
     return post_receive_list(e, id, &sge, length > 0);
 }

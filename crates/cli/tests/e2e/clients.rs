@@ -1,0 +1,194 @@
+//! Debian's own RDMA programs, unmodified, judged by their output as well as their exit status.
+
+use crate::link::{Link, Pair, free_port, lone_site};
+use crate::plan::{Need, Plan};
+use crate::process::all_succeed;
+use crate::site::{Listener, Site};
+
+#[track_caller]
+pub fn assert_mentions(output: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(output.contains(phrase), "the output lacks {phrase:?}");
+    }
+}
+
+/// Runs a server and then its client, and returns what each printed.
+#[track_caller]
+fn converse(pair: &Pair, listener: Listener, server: &str, client: &str) -> [String; 2] {
+    all_succeed([pair.server.serve(server, listener), pair.client.start(client)])
+}
+
+/// The same for programs whose client is the server's command line plus the server's address.
+#[track_caller]
+fn converse_alike(pair: &Pair, listener: Listener, line: impl Fn(&Site) -> String) -> [String; 2] {
+    let client = format!("{} {}", line(&pair.client), pair.server.address);
+    converse(pair, listener, &line(&pair.server), &client)
+}
+
+fn pingpong(pair: &Pair, program: &str, events: bool, gid: bool) {
+    let port = free_port();
+    let outputs = converse_alike(pair, Listener::Tcp(port), |site| {
+        let events = if events { "-e" } else { "" };
+        let gid = if gid { format!("-g {}", site.gid_index()) } else { String::new() };
+        // A datagram must fit the MTU of an Ethernet link.
+        let size = if program.contains("_ud_") { 1024 } else { 8192 };
+        format!("{program} -d {} -p {port} -c -n 100 -s {size} {events} {gid}", site.device())
+    });
+    for output in outputs {
+        assert_mentions(&output, &["100 iters in"]);
+        assert!(!output.contains("invalid data"));
+    }
+}
+
+fn add_pingpongs(plan: &mut Plan, link: Link) {
+    for program in ["ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong", "ibv_srq_pingpong"] {
+        for (events, gid) in [(false, true), (true, true), (false, false), (true, false)] {
+            if !gid && !link.is_shared_memory() {
+                continue;
+            }
+            let name =
+                [program, if events { "_events" } else { "" }, if gid { "_gid" } else { "" }]
+                    .concat();
+            link.add(plan, &format!("clients::{name}"), move |pair| {
+                pingpong(pair, program, events, gid)
+            })
+            .needs(&[Need::Program(program)])
+            .alone();
+        }
+    }
+}
+
+/// The size in each row of results that reports `iterations` and a positive figure.
+fn reported_sizes(output: &str, iterations: u32) -> Vec<u64> {
+    let size = |line: &str| {
+        let row: Vec<f64> =
+            line.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
+        (row.len() >= 5
+            && row[1] == f64::from(iterations)
+            && row[2..].iter().any(|figure| *figure > 0.0))
+        .then(|| row[0] as u64)
+    };
+    output.lines().filter_map(size).collect()
+}
+
+fn perftest(pair: &Pair, program: &str, cm: bool, all_sizes: bool) {
+    let port = free_port();
+    let iterations = if all_sizes { 5 } else { 50 };
+    let listener = if cm { Listener::RdmaCm(port) } else { Listener::Tcp(port) };
+    let [_, output] = converse_alike(pair, listener, |site| {
+        let path = if cm { "-R".into() } else { format!("-x {}", site.gid_index()) };
+        let sizes = if all_sizes { "-a" } else { "" };
+        format!("{program} -d {} -p {port} -F -n {iterations} {path} {sizes}", site.device())
+    });
+    let expected = match program {
+        _ if all_sizes => (1..=23).map(|power| 1 << power).collect(),
+        "ib_atomic_lat" | "ib_atomic_bw" => vec![8],
+        _ if program.ends_with("_lat") => vec![2],
+        _ => vec![65536],
+    };
+    assert_eq!(reported_sizes(&output, iterations), expected);
+}
+
+fn add_perftests(plan: &mut Plan, link: Link) {
+    const PROGRAMS: [&str; 8] = [
+        "ib_send_lat",
+        "ib_send_bw",
+        "ib_write_lat",
+        "ib_write_bw",
+        "ib_read_lat",
+        "ib_read_bw",
+        "ib_atomic_lat",
+        "ib_atomic_bw",
+    ];
+    for program in PROGRAMS {
+        for (cm, all_sizes) in [(false, false), (true, false), (false, true), (true, true)] {
+            if all_sizes && (program.contains("atomic") || link.has_kernel_peer()) {
+                continue;
+            }
+            let name =
+                [program, if cm { "_cm" } else { "" }, if all_sizes { "_all_sizes" } else { "" }]
+                    .concat();
+            // perftest times its clock anew for each size, which makes 5 s of every sweep. So the
+            // default tier sweeps each program once per link, taking turns at using the CM.
+            let turn = (link as usize + usize::from(program.ends_with("_bw"))) % 2 == 1;
+            link.add(plan, &format!("clients::{name}"), move |pair| {
+                perftest(pair, program, cm, all_sizes)
+            })
+            .needs(&[Need::Program(program)])
+            .alone()
+            .long_if(all_sizes && cm != turn);
+        }
+    }
+}
+
+/// Runs `count` rounds of Send, Read and Write with the server at `address`, comparing the data.
+#[track_caller]
+pub fn rping(pair: &Pair, address: &str, count: u32) {
+    let port = free_port();
+    let common = format!("-a {address} -p {port} -V -C {count} -S 5000");
+    let [_, output] = converse(
+        pair,
+        Listener::RdmaCm(port),
+        &format!("rping -s {common}"),
+        &format!("rping -c -v {common}"),
+    );
+    assert_mentions(&output, &[&format!("ping data: rdma-ping-{}: ", count - 1)]);
+    assert!(!output.contains("mismatch"));
+}
+
+/// ucmatose and udaddy, which take the same options.
+fn cm_example(pair: &Pair, program: &str) {
+    let (port, address) = (free_port(), pair.server.address);
+    let common = format!("{program} -p {port} -c 3 -C 10 -S 500");
+    let (server, client) = (format!("{common} -b {address}"), format!("{common} -s {address}"));
+    for output in converse(pair, Listener::RdmaCm(port), &server, &client) {
+        assert_mentions(&output, &["data transfers complete", "return status 0"]);
+    }
+}
+
+fn rdma_server_and_client(pair: &Pair) {
+    let port = free_port();
+    let client = format!("rdma_client -p {port} -s {}", pair.server.address);
+    for output in converse(pair, Listener::RdmaCm(port), &format!("rdma_server -p {port}"), &client)
+    {
+        assert_mentions(&output, &["end 0"]);
+    }
+}
+
+fn add_cm_clients(plan: &mut Plan, link: Link) {
+    link.add(plan, "clients::rping", |pair| rping(pair, pair.server.address, 10))
+        .needs(&[Need::Program("rping")]);
+    link.add(plan, "clients::rping_ipv6", |pair| rping(pair, pair.server.address6, 10))
+        .needs(&[Need::Program("rping"), Need::Root]);
+    link.add(plan, "clients::rdma_server", rdma_server_and_client)
+        .needs(&[Need::Program("rdma_server")]);
+    for program in ["ucmatose", "udaddy"] {
+        link.add(plan, &format!("clients::{program}"), move |pair| cm_example(pair, program))
+            .needs(&[Need::Program(program)])
+            .alone();
+    }
+}
+
+fn ibv_devices() {
+    let output = lone_site().start("ibv_devices").succeeds();
+    let names: Vec<_> =
+        output.lines().skip(2).filter_map(|row| row.split_whitespace().next()).collect();
+    assert_eq!(names, ["sv0"]);
+}
+
+fn ibv_devinfo() {
+    let output = lone_site().start("ibv_devinfo -v").succeeds();
+    assert_mentions(&output, &["hca_id:\tsv0", "PORT_ACTIVE", "Ethernet", "max_qp_wr:"]);
+    let first_gid = output.lines().find(|line| line.contains("GID[  0]")).expect("no GID 0");
+    assert_mentions(first_gid, &["::ffff:127.0.0.1", "RoCE v2"]);
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    plan.add("shm::clients::ibv_devices", ibv_devices).needs(&[Need::Program("ibv_devices")]);
+    plan.add("shm::clients::ibv_devinfo", ibv_devinfo).needs(&[Need::Program("ibv_devinfo")]);
+    for link in Link::ALL {
+        add_pingpongs(plan, link);
+        add_perftests(plan, link);
+        add_cm_clients(plan, link);
+    }
+}

@@ -1,0 +1,189 @@
+//! The ways in which two programs can be joined.
+
+use std::net::{TcpListener, UdpSocket};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use crate::host::{self, Host};
+use crate::plan::{Need, Plan, Test};
+use crate::site::{NOBODY, Site};
+use crate::{lab, stage};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Link {
+    /// Shared memory, with the direct routes.
+    Shm,
+    /// Shared memory, with `process_vm_readv` and `process_vm_writev` denied.
+    Seccomp,
+    /// Shared memory between two users.
+    TwoUsers,
+    /// RoCEv2 within one host.
+    NoShm,
+    /// RoCEv2 between two hosts.
+    Veth,
+    /// RoCEv2 to a server on the kernel's rxe.
+    ToRxe,
+    /// RoCEv2 from a client on the kernel's rxe.
+    FromRxe,
+}
+
+pub struct Pair {
+    pub server: Site,
+    pub client: Site,
+}
+
+impl Pair {
+    pub fn with_options(&self, options: &str) -> Self {
+        Pair {
+            server: self.server.with_options(options),
+            client: self.client.with_options(options),
+        }
+    }
+}
+
+/// A port that no other test uses, in case the test has no namespace of its own.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    loop {
+        // Below the ephemeral range, and starting elsewhere in each run.
+        let turn = u32::from(NEXT.fetch_add(1, Ordering::Relaxed));
+        let port = 20000 + ((std::process::id() % 10 * 1000 + turn) % 10000) as u16;
+        let address = ("127.0.0.1", port);
+        if host::privileged()
+            || TcpListener::bind(address).is_ok() && UdpSocket::bind(address).is_ok()
+        {
+            return port;
+        }
+    }
+}
+
+/// A host with only loopback, or without root a private fabric on the machine's loopback.
+pub fn lone_site() -> Site {
+    let site = Site::new(Host::new(), "127.0.0.1", "::1");
+    if host::privileged() {
+        return site;
+    }
+    let fabric = format!("tests-{}-{}", std::process::id(), free_port());
+    site.with_options(&format!("--port 127.0.0.1 --fabric {fabric}"))
+}
+
+/// Two hosts, each with an `eth0` on one veth pair.
+fn veth_pair() -> Pair {
+    let server = Site::new(Host::new(), "198.51.100.1", "2001:db8::1");
+    let client = Site::new(Host::new(), "198.51.100.2", "2001:db8::2");
+    let far = client.host.path().unwrap();
+    server.host.run(&format!("ip link add eth0 type veth peer name eth0 netns {far}"));
+    for Site { host, address, address6, .. } in [&server, &client] {
+        host.run(&format!(
+            "ip address add {address}/24 dev eth0; ip address add {address6}/64 dev eth0 nodad
+             ip link set eth0 addrgenmode none up"
+        ));
+    }
+    // Until the kernel has noticed the carrier, the first packets would be dropped.
+    for site in [&server, &client] {
+        crate::process::wait_until("the carrier", || {
+            site.host.run("ip link show eth0").contains("state UP")
+        });
+    }
+    Pair { server, client }
+}
+
+/// Softverbs on the lab's host, and the guest's rxe.
+fn rxe_sites() -> (Site, Site) {
+    let guest = Site::new(lab::host(), "198.51.100.11", "2001:db8:1::11");
+    (
+        Site::new(lab::host(), "198.51.100.1", "2001:db8:1::1"),
+        Site { guest_device: Some("rxe0"), ..guest },
+    )
+}
+
+impl Link {
+    pub const ALL: [Link; 7] = [
+        Link::Shm,
+        Link::Seccomp,
+        Link::TwoUsers,
+        Link::NoShm,
+        Link::Veth,
+        Link::ToRxe,
+        Link::FromRxe,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Link::Shm => "shm",
+            Link::Seccomp => "seccomp",
+            Link::TwoUsers => "two_users",
+            Link::NoShm => "no_shm",
+            Link::Veth => "veth",
+            Link::ToRxe => "to_rxe",
+            Link::FromRxe => "from_rxe",
+        }
+    }
+
+    pub fn is_shared_memory(self) -> bool {
+        matches!(self, Link::Shm | Link::Seccomp | Link::TwoUsers)
+    }
+
+    pub fn has_kernel_peer(self) -> bool {
+        matches!(self, Link::ToRxe | Link::FromRxe)
+    }
+
+    /// What the link offers, in the words of the conformance suite.
+    pub fn features(self) -> Vec<&'static str> {
+        let roce = ["manual", "uc", "ud", "rnr", "nak", "ib-cm", "atomic", "write-imm", "send-imm"];
+        let others = [
+            ("ipv6", host::privileged()),
+            ("shm", self.is_shared_memory()),
+            ("exact", !self.has_kernel_peer()),
+            ("solo", self == Link::Shm),
+            ("wire", self == Link::Veth),
+        ];
+        roce.into_iter()
+            .chain(others.into_iter().filter_map(|(name, has)| has.then_some(name)))
+            .collect()
+    }
+
+    fn needs(self) -> &'static [Need] {
+        match self {
+            Link::Shm => &[],
+            Link::Seccomp => &[Need::Compiler],
+            Link::TwoUsers | Link::NoShm | Link::Veth => &[Need::Root],
+            Link::ToRxe | Link::FromRxe => &[Need::Lab],
+        }
+    }
+
+    fn set_up(self) -> Pair {
+        let both = |site: Site| Pair { server: site.clone(), client: site };
+        match self {
+            Link::Shm => both(lone_site()),
+            Link::Seccomp => {
+                let wrapper = stage::compile("deny-process-vm", "programs/deny_process_vm.c", "");
+                both(Site { wrapper, ..lone_site() })
+            }
+            Link::TwoUsers => {
+                let server = lone_site();
+                Pair { client: Site { user: NOBODY - 1, ..server.clone() }, server }
+            }
+            Link::NoShm => both(lone_site().with_options("--no-shm")),
+            Link::Veth => veth_pair(),
+            Link::ToRxe => {
+                let (client, server) = rxe_sites();
+                Pair { server, client }
+            }
+            Link::FromRxe => {
+                let (server, client) = rxe_sites();
+                Pair { server, client }
+            }
+        }
+    }
+
+    /// Adds the test `LINK::name`, which gets a fresh pair.
+    pub fn add<'p>(
+        self,
+        plan: &'p mut Plan,
+        name: &str,
+        body: impl FnOnce(&Pair) + Send + 'static,
+    ) -> &'p mut Test {
+        plan.add(format!("{}::{name}", self.name()), move || body(&self.set_up()))
+            .needs(self.needs())
+    }
+}

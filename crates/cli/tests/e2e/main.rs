@@ -1,0 +1,30 @@
+//! End-to-end tests: the conformance suite and Debian's own RDMA programs under `softverbs run`.
+//!
+//! `cargo test --test e2e -- FILTER` runs the tests whose names contain FILTER, and
+//! `E2E_FULL=1` adds the long ones. See docs/testing.md.
+
+mod clients;
+mod conformance;
+mod host;
+mod lab;
+mod link;
+mod one_host;
+mod plan;
+mod process;
+mod site;
+mod stage;
+mod wire;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let mut plan = plan::Plan::default();
+    conformance::add_tests(&mut plan);
+    clients::add_tests(&mut plan);
+    one_host::add_tests(&mut plan);
+    wire::add_tests(&mut plan);
+    let outcome = plan.run();
+    lab::shut_down();
+    stage::remove();
+    outcome
+}

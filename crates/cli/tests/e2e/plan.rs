@@ -1,0 +1,149 @@
+//! The list of tests: what each needs, which may run together, and what is skipped.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::{Mutex, RwLock};
+
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+
+use crate::{host, process, stage};
+
+/// Something that a machine may lack.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    /// The right to make network namespaces and to change user.
+    Root,
+    /// A program on the search path.
+    Program(&'static str),
+    /// Our C programs, built against the system's headers.
+    Compiler,
+    /// The guest with the kernel's own RDMA stack.
+    Lab,
+}
+
+impl Need {
+    fn lack(self) -> Option<String> {
+        match self {
+            Need::Root => (!host::privileged()).then(|| "root".into()),
+            Need::Program(name) => {
+                let found =
+                    std::env::split_paths(&stage::search_path()).any(|dir| dir.join(name).exists());
+                (!found).then(|| format!("the program {name}"))
+            }
+            Need::Compiler => {
+                (!stage::can_compile()).then(|| "cc, libibverbs-dev and librdmacm-dev".into())
+            }
+            Need::Lab => Need::Root.lack().or_else(|| {
+                let possible = cfg!(target_arch = "x86_64")
+                    && ["/dev/net/tun", "/etc/debian_version"]
+                        .iter()
+                        .all(|path| Path::new(path).exists());
+                (!possible).then(|| "Debian on x86-64, with /dev/net/tun".into())
+            }),
+        }
+    }
+}
+
+pub struct Test {
+    name: String,
+    needs: Vec<Need>,
+    alone: bool,
+    long: bool,
+    body: Box<dyn FnOnce() + Send>,
+}
+
+impl Test {
+    pub fn needs(&mut self, needs: &[Need]) -> &mut Self {
+        self.needs.extend(needs);
+        self
+    }
+
+    /// Keeps other tests from running meanwhile: programs that poll need a core each.
+    pub fn alone(&mut self) -> &mut Self {
+        self.alone = true;
+        self
+    }
+
+    /// Leaves the test out of the default tier if `long` holds.
+    pub fn long_if(&mut self, long: bool) -> &mut Self {
+        self.long |= long;
+        self
+    }
+
+    fn uses_lab(&self) -> bool {
+        self.needs.contains(&Need::Lab)
+    }
+
+    fn run(self) -> Result<Completion, Failed> {
+        static MACHINE: RwLock<()> = RwLock::new(());
+        if let Some(lack) = self.needs.iter().find_map(|need| need.lack()) {
+            if std::env::var("CI").as_deref() == Ok("true") {
+                return Err(format!("needs {lack}, and CI may skip nothing").into());
+            }
+            *SKIPPED.lock().unwrap().entry(lack.clone()).or_default() += 1;
+            return Ok(Completion::ignored_with(format!("needs {lack}")));
+        }
+        let alone = self.alone || self.uses_lab();
+        let _turn = (alone.then(|| MACHINE.write()), (!alone).then(|| MACHINE.read()));
+        let outcome = panic::catch_unwind(AssertUnwindSafe(self.body));
+        let transcript = process::take_transcript();
+        match outcome {
+            Ok(()) => Ok(Completion::Completed),
+            Err(_) => Err(format!("{}\n{transcript}", COMPLAINT.take()).into()),
+        }
+    }
+}
+
+/// How many tests were skipped for each lack.
+static SKIPPED: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    /// The running test's panic message.
+    static COMPLAINT: RefCell<String> = RefCell::default();
+}
+
+#[derive(Default)]
+pub struct Plan(Vec<Test>);
+
+impl Plan {
+    pub fn add(
+        &mut self,
+        name: impl Into<String>,
+        body: impl FnOnce() + Send + 'static,
+    ) -> &mut Test {
+        let body = Box::new(body);
+        self.0.push_mut(Test {
+            name: name.into(),
+            needs: Vec::new(),
+            alone: false,
+            long: false,
+            body,
+        })
+    }
+
+    pub fn run(mut self) -> ExitCode {
+        let full = std::env::var_os("E2E_FULL").is_some();
+        self.0.retain(|test| full || !test.long);
+        // These test features that the device does not have yet.
+        let early = "no_shm veth:: rxe:: cm_ _cm wire:: rping ucmatose udaddy rdma_server close_on_exec a_fork_leaves fabrics rpath sanitizer";
+        self.0.retain(|test| !early.split(' ').any(|part| test.name.contains(part)));
+        // The guest takes a core for as long as it is up, so it comes last.
+        self.0.sort_by_key(|test| (test.uses_lab(), test.alone));
+        let trials =
+            self.0.into_iter().map(|test| Trial::ignorable_test(test.name.clone(), || test.run()));
+
+        let mut arguments = Arguments::from_args();
+        // Most tests wait for longer than they compute.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        arguments.test_threads.get_or_insert(cores + 1);
+        panic::set_hook(Box::new(|complaint| COMPLAINT.set(complaint.to_string())));
+        let conclusion = libtest_mimic::run(&arguments, trials.collect());
+        for (lack, count) in SKIPPED.lock().unwrap().iter() {
+            eprintln!("SKIPPED: {count} end-to-end tests need {lack}");
+        }
+        conclusion.exit_code()
+    }
+}

@@ -1,0 +1,200 @@
+//! RoCEv2 between hosts: loss, many processes on one address, the keeper and captures.
+
+use std::net::UdpSocket;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::clients::{assert_mentions, rping};
+use crate::conformance::{program, run_case};
+use crate::link::{Link, Pair, free_port};
+use crate::one_host::start_rping;
+use crate::plan::{Need, Plan};
+use crate::process::{Process, wait_until, wait_within};
+use crate::site::Site;
+use crate::stage;
+
+const ROCE_PORT: u16 = 4791;
+
+/// Runs `traffic` while `site` loses one RoCE packet in twenty, each way.
+fn with_loss(site: &Site, traffic: impl FnOnce()) {
+    struct Rules<'a>(&'a Site);
+    impl Drop for Rules<'_> {
+        fn drop(&mut self) {
+            self.0.host.start("nft delete table inet loss").ends();
+        }
+    }
+    let rule = format!("udp dport {ROCE_PORT} numgen random mod 100 < 5 counter drop");
+    // A packet dropped on output would fail the sender's system call, unlike one lost on a wire.
+    site.host.run(&format!(
+        "nft 'add table inet loss
+              add chain inet loss wire {{ type filter hook input priority 0; }}
+              add rule inet loss wire {rule}'"
+    ));
+    let _rules = Rules(site);
+    traffic();
+    assert!(!site.host.run("nft list table inet loss").contains("packets 0 "), "nothing was lost");
+}
+
+/// Without segmentation offload, the filter sees single packets and not whole batches.
+fn lossy_case(pair: &Pair, case: &str) {
+    for site in [&pair.server, &pair.client] {
+        site.host.run("ethtool -K eth0 tx off gso off gro off");
+    }
+    with_loss(&pair.server, || {
+        with_loss(&pair.client, || run_case(Link::Veth, pair, program(), case))
+    });
+}
+
+/// Checks that each rping client completes further rounds.
+fn all_advance(conversations: &mut [[Process; 2]]) {
+    let marks: Vec<_> = conversations.iter().map(|[_, client]| client.printed()).collect();
+    for ([_, client], mark) in conversations.iter_mut().zip(marks) {
+        client.reaches("further rounds", |client| client.printed() > mark);
+    }
+}
+
+fn keeper_of(site: &Site) -> Option<Pid> {
+    site.host
+        .processes()
+        .into_iter()
+        .find_map(|(pid, name)| (name == "softverbs-keep").then_some(pid))
+}
+
+fn sees_disconnection(survivor: &Process) {
+    let seen = || survivor.output().contains("DISCONNECT EVENT").then_some(());
+    wait_within(Duration::from_secs(2), "DISCONNECTED", seen);
+}
+
+fn many_processes_share_an_address(pair: &Pair) {
+    let mut conversations: Vec<_> = (0..32).map(|_| start_rping(pair, None)).collect();
+    all_advance(&mut conversations);
+
+    // The earliest are the hardest to lose: they came first to everything that is shared.
+    let [killed, _] = &conversations.remove(0);
+    killed.signal(Signal::KILL);
+    all_advance(&mut conversations);
+    let [stopped, _] = &conversations.remove(0);
+    stopped.signal(Signal::STOP);
+    all_advance(&mut conversations);
+    kill_process(keeper_of(&pair.server).expect("no keeper"), Signal::KILL).unwrap();
+    all_advance(&mut conversations);
+    conversations.push(start_rping(pair, None));
+    all_advance(&mut conversations);
+}
+
+fn a_new_keeper_takes_over(pair: &Pair) {
+    let mut conversations = [start_rping(pair, None)];
+    let first = keeper_of(&pair.client).expect("no keeper");
+    kill_process(first, Signal::KILL).unwrap();
+    wait_until("another keeper", || keeper_of(&pair.client).is_some_and(|pid| pid != first));
+    rping(pair, pair.server.address, 3);
+    all_advance(&mut conversations);
+
+    let [[server, client]] = conversations;
+    client.signal(Signal::KILL);
+    sees_disconnection(&server);
+}
+
+fn the_keeper_leaves_after_its_last_client(pair: &Pair) {
+    rping(pair, pair.server.address, 3);
+    for Site { host, .. } in [&pair.server, &pair.client] {
+        wait_until("the keeper to leave", || host.processes().is_empty());
+        wait_until("its sockets to close", || {
+            host.open_ports("udp").is_empty() && host.unix_listeners().is_empty()
+        });
+    }
+}
+
+fn a_taken_port_is_explained(pair: &Pair) {
+    let _squatter = pair.client.host.inside(|| UdpSocket::bind(("0.0.0.0", ROCE_PORT)).unwrap());
+    let mut client =
+        pair.client.start(&format!("rping -c -C 1 -a {} -p {}", pair.server.address, free_port()));
+    assert!(!client.ends().success());
+    assert_mentions(&client.output(), &["4791", "--udp-port"]);
+
+    let local = Pair { server: pair.client.clone(), client: pair.client.clone() };
+    rping(&local, local.server.address, 3);
+    let elsewhere = pair.with_options("--udp-port 4792");
+    rping(&elsewhere, pair.server.address, 3);
+}
+
+fn a_new_address_gets_a_gid(pair: &Pair) {
+    let mut conversations = [start_rping(pair, None)];
+    pair.server.host.run("ip address add 198.51.100.77/24 dev eth0");
+    rping(pair, "198.51.100.77", 3);
+    all_advance(&mut conversations);
+}
+
+fn the_mtu_follows_the_interface(pair: &Pair) {
+    for (interface, path) in [(1500, 1024), (4191, 2048), (4192, 4096)] {
+        pair.server.host.run(&format!("ip link set eth0 mtu {interface}"));
+        let output = pair.server.start("ibv_devinfo").succeeds();
+        assert_mentions(&output, &[&format!("active_mtu:\t\t{path} ")]);
+    }
+}
+
+fn wireshark_decodes_a_capture(pair: &Pair) {
+    let folder = stage::scratch();
+    let file = folder.path().join("rping.pcapng");
+    let client = pair.client.with_options(&format!("--capture {}", file.display()));
+    rping(&Pair { server: pair.server.clone(), client }, pair.server.address, 3);
+
+    let tshark = |options: &str| {
+        // Left alone, Wireshark would guess at protocols inside rping's payloads.
+        let only_roce =
+            "--disable-protocol smb_direct --disable-protocol rpcordma --disable-protocol iser";
+        pair.client
+            .host
+            .run(&format!("tshark -r {} {only_roce} {options} 2>/dev/null", file.display()))
+    };
+    let expected = [
+        "ConnectRequest",
+        "ConnectReply",
+        "ReadyToUse",
+        "DisconnectRequest",
+        "RC Send Only",
+        "RC RDMA Read Request",
+        "RC RDMA Read Response",
+        "RC RDMA Write",
+    ];
+    assert_mentions(&tshark(""), &expected);
+    assert_eq!(tshark("-Y '!infiniband || _ws.malformed'"), "");
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    let (rping_program, nft) = (Need::Program("rping"), Need::Program("nft"));
+    let lossy =
+        ["ordering::streams_in_both_directions", "ordering::mixed_operations_arrive_intact"];
+    for case in lossy {
+        Link::Veth
+            .add(plan, &format!("loss::{case}"), move |pair| lossy_case(pair, case))
+            .needs(&[nft, Need::Program("ethtool"), Need::Compiler]);
+    }
+    Link::FromRxe
+        .add(plan, "loss::mixed_operations_arrive_intact", move |pair| {
+            with_loss(&pair.server, || run_case(Link::FromRxe, pair, program(), lossy[1]));
+        })
+        .needs(&[nft, Need::Compiler]);
+
+    let mut on_veth = |name: &str, body: fn(&Pair), alone: bool| {
+        let test = Link::Veth.add(plan, &format!("wire::{name}"), body).needs(&[rping_program]);
+        if alone {
+            test.alone();
+        }
+    };
+    on_veth("many_processes_share_an_address", many_processes_share_an_address, true);
+    on_veth("a_new_keeper_takes_over", a_new_keeper_takes_over, true);
+    on_veth(
+        "the_keeper_leaves_after_its_last_client",
+        the_keeper_leaves_after_its_last_client,
+        false,
+    );
+    on_veth("a_taken_port_is_explained", a_taken_port_is_explained, false);
+    on_veth("a_new_address_gets_a_gid", a_new_address_gets_a_gid, false);
+    on_veth("the_mtu_follows_the_interface", the_mtu_follows_the_interface, false);
+    for link in [Link::Shm, Link::Veth] {
+        link.add(plan, "wire::wireshark_decodes_a_capture", wireshark_decodes_a_capture)
+            .needs(&[rping_program, Need::Program("tshark")]);
+    }
+}
