@@ -17,6 +17,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null;
 
 use crate::export::{UNSUPPORTED, or_errno, or_null};
+use crate::rdmacm::*;
 use crate::verbs::*;
 
 // These stand in for functions of any signature, since in C the caller clears the arguments.

@@ -19,5 +19,6 @@ mod srq;
 mod system;
 
 pub(crate) use {
-    ah::*, channel::*, context::*, cq::*, memory::*, names::*, qp::*, query::*, srq::*, system::*,
+    ah::*, channel::*, context::*, convert::*, cq::*, memory::*, names::*, qp::*, query::*, srq::*,
+    system::*,
 };

@@ -1,0 +1,114 @@
+//! Event channels, and which ids report to each.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Mutex};
+
+use softverbs_engine::Device;
+use softverbs_engine::cm::{Channel, IdKey};
+use softverbs_sys::{rdma_cm_id, rdma_event_channel};
+
+use super::id::CmId;
+use super::lock;
+use crate::export::{INVALID, Result, or_minus_one, or_null, quietly};
+use crate::handle::Handle;
+
+pub(super) type CmChannel = Handle<rdma_event_channel, Arc<Source>>;
+
+pub(super) struct Source {
+    pub channel: Channel,
+    /// Held from taking an event until it is counted against its id, and while an id leaves. So an
+    /// id that is in here is alive.
+    pub ids: Mutex<HashMap<IdKey, IdPointer>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct IdPointer(pub *mut rdma_cm_id);
+
+// SAFETY: librdmacm's ids may be used from any thread.
+unsafe impl Send for IdPointer {}
+
+/// Where an id's events go.
+#[derive(Clone)]
+pub(super) struct Membership {
+    pub public: *mut rdma_event_channel,
+    pub source: Arc<Source>,
+    /// The channel is the id's own, and its calls wait for their events.
+    pub synchronous: bool,
+}
+
+impl Membership {
+    /// Null asks for a channel of the id's own, which [`Self::leave`] destroys.
+    ///
+    /// # Safety
+    ///
+    /// `channel` must be null or a live channel.
+    pub unsafe fn new(channel: *mut rdma_event_channel) -> Result<Self> {
+        let synchronous = channel.is_null();
+        let public = if synchronous { create()? } else { channel };
+        // SAFETY: the caller's promise.
+        let source = Arc::clone(unsafe { CmChannel::get(public) }?);
+        Ok(Self { public, source, synchronous })
+    }
+
+    /// # Safety
+    ///
+    /// No clone may be used afterwards.
+    pub unsafe fn leave(self) {
+        if self.synchronous {
+            // SAFETY: nobody else has the channel.
+            unsafe { CmChannel::destroy(self.public) };
+        }
+    }
+}
+
+fn create() -> Result<*mut rdma_event_channel> {
+    let channel = Channel::new(&Device::shared()?)?;
+    let public = rdma_event_channel { fd: channel.as_fd().as_raw_fd() };
+    Ok(CmChannel::create(public, Arc::new(Source { channel, ids: Mutex::default() })))
+}
+
+pub(crate) extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
+    or_null(create)
+}
+
+pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
+    // SAFETY: the C caller passes a channel that it will not use again.
+    quietly(|| unsafe {
+        // On Linux, closing the descriptor ends the connections of the ids that are left.
+        for id in lock(&CmChannel::get(channel)?.ids).values() {
+            CmId::get(id.0)?.engine.close();
+        }
+        CmChannel::destroy(channel);
+        Ok(())
+    });
+}
+
+pub(crate) unsafe extern "C" fn rdma_migrate_id(
+    public: *mut rdma_cm_id,
+    channel: *mut rdma_event_channel,
+) -> c_int {
+    // SAFETY: the C caller passes a live id, and a live channel or null.
+    or_minus_one(|| unsafe {
+        let id = CmId::get(public)?;
+        let old = id.membership();
+        if old.synchronous && channel.is_null() {
+            return Err(INVALID);
+        }
+        if old.public != channel {
+            let (new, key) = (Membership::new(channel)?, id.engine.key());
+            lock(&new.source.ids).insert(key, IdPointer(public));
+            (*public).channel = new.public;
+            *lock(&id.membership) = new.clone();
+            let mut old_ids = lock(&old.source.ids);
+            id.engine.migrate(&new.source.channel)?;
+            old_ids.remove(&key);
+            drop(old_ids);
+            id.release_event();
+            old.leave();
+        }
+        id.unacknowledged.wait_for_none();
+        Ok(())
+    })
+}

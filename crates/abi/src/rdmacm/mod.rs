@@ -1,0 +1,53 @@
+//! librdmacm, translated onto the engine's ids and channels.
+
+mod address;
+mod addrinfo;
+mod channel;
+mod connect;
+mod devices;
+mod endpoint;
+mod event;
+mod id;
+mod queues;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use softverbs_engine::cm::Error;
+
+pub(crate) use self::addrinfo::{rdma_freeaddrinfo, rdma_getaddrinfo};
+pub(crate) use self::channel::{
+    rdma_create_event_channel, rdma_destroy_event_channel, rdma_migrate_id,
+};
+pub(crate) use self::connect::*;
+pub(crate) use self::devices::{rdma_free_devices, rdma_get_devices};
+pub(crate) use self::endpoint::*;
+pub(crate) use self::event::{rdma_ack_cm_event, rdma_event_str, rdma_get_cm_event};
+pub(crate) use self::id::*;
+pub(crate) use self::queues::*;
+use crate::export::{Errno, Result};
+
+impl From<Error> for Errno {
+    fn from(error: Error) -> Self {
+        Self(match error {
+            Error::AddressInUse(_) => libc::EADDRINUSE,
+            Error::WildcardInUse(_) | Error::NoPort | Error::ForeignAddress(_) => {
+                libc::EADDRNOTAVAIL
+            }
+            Error::NoDevice(_) => libc::ENODEV,
+            Error::AlreadyEstablished => libc::EISCONN,
+            Error::PortSpace(_) => libc::EOPNOTSUPP,
+            Error::Device(error) => return error.into(),
+            Error::System(error) => return error.into(),
+            _ => libc::EINVAL,
+        })
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Takes the result of a libibverbs function that returns null and sets `errno`.
+fn created<T>(object: *mut T) -> Result<*mut T> {
+    if object.is_null() { Err(std::io::Error::last_os_error().into()) } else { Ok(object) }
+}

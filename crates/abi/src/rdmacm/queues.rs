@@ -1,0 +1,210 @@
+//! The QP, SRQ and CQs that are made for an id.
+
+use std::ffi::c_int;
+use std::mem::replace;
+use std::ptr::null_mut;
+
+use softverbs_sys::*;
+
+use super::created;
+use super::id::CmId;
+use crate::export::{INVALID, Result, input, or_minus_one, quietly};
+use crate::verbs::{
+    create_qp_ex, create_srq_ex, engine_qp, ibv_create_comp_channel, ibv_create_cq,
+    ibv_destroy_comp_channel, ibv_destroy_cq, ibv_destroy_qp, ibv_destroy_srq, refresh_state,
+};
+
+/// Gives each queue that lacks a CQ one of its own, with a channel. The inline functions of
+/// `rdma_verbs.h` expect the id as its context.
+///
+/// # Safety
+///
+/// The id's objects must be null or live.
+unsafe fn supply_cqs(id: &mut rdma_cm_id, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
+    let (verbs, context) = (id.verbs, std::ptr::from_mut(id).cast());
+    let queues = [
+        (&mut attr.send_cq, attr.cap.max_send_wr, &mut id.send_cq, &mut id.send_cq_channel),
+        (&mut attr.recv_cq, attr.cap.max_recv_wr, &mut id.recv_cq, &mut id.recv_cq_channel),
+    ];
+    for (given, depth, cq, channel) in queues.into_iter().filter(|queue| queue.0.is_null()) {
+        if cq.is_null() && depth > 0 {
+            let depth = depth.try_into().or(Err(INVALID))?;
+            // SAFETY: the caller's promise.
+            unsafe {
+                *channel = created(ibv_create_comp_channel(verbs))?;
+                *cq = created(ibv_create_cq(verbs, depth, context, *channel, 0))?;
+            }
+        }
+        *given = *cq;
+    }
+    Ok(())
+}
+
+/// Destroys what two fields hold, which may be the same object, and clears them.
+///
+/// # Safety
+///
+/// Each must be null or fit for `destroy`.
+unsafe fn destroy_both<T>(
+    fields: [&mut *mut T; 2],
+    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+) {
+    let [first, second] = fields.map(|field| replace(field, null_mut()));
+    for object in [first, if second == first { null_mut() } else { second }] {
+        if !object.is_null() {
+            // SAFETY: the caller's promise.
+            unsafe { destroy(object) };
+        }
+    }
+}
+
+/// # Safety
+///
+/// The id's objects must be null or live.
+unsafe fn destroy_cqs(id: &mut rdma_cm_id) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        destroy_both([&mut id.send_cq, &mut id.recv_cq], ibv_destroy_cq);
+        destroy_both([&mut id.send_cq_channel, &mut id.recv_cq_channel], ibv_destroy_comp_channel);
+    }
+}
+
+/// # Safety
+///
+/// The objects of the id and of `attr` must be null or live.
+unsafe fn attach_qp(id: &CmId, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
+    // SAFETY: the caller's promise. A program leaves an id alone while a call sets it up.
+    unsafe {
+        let public = &mut *id.public();
+        if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 || attr.pd.is_null() {
+            (attr.comp_mask, attr.pd) = (attr.comp_mask | IBV_QP_INIT_ATTR_PD, public.pd);
+        }
+        let differ = |own: *mut ibv_cq, given: *mut ibv_cq| {
+            !own.is_null() && !given.is_null() && own != given
+        };
+        if !public.qp.is_null()
+            || input(attr.pd)?.context != public.verbs
+            || differ(public.send_cq, attr.send_cq)
+            || differ(public.recv_cq, attr.recv_cq)
+        {
+            return Err(INVALID);
+        }
+        if attr.srq.is_null() {
+            attr.srq = public.srq;
+        }
+        let qp = supply_cqs(public, attr).and_then(|()| {
+            let qp = created(create_qp_ex(public.verbs, attr))?;
+            id.engine.prepare(engine_qp(qp)?).inspect_err(|_| _ = ibv_destroy_qp(qp))?;
+            Ok(qp)
+        });
+        public.qp = qp.inspect_err(|_| destroy_cqs(public))?;
+        public.pd = attr.pd;
+        refresh_state(public.qp)
+    }
+}
+
+/// # Safety
+///
+/// `pd` and the objects of the id and of `attr` must be null or live.
+pub(super) unsafe fn create_qp(
+    id: &CmId,
+    pd: *mut ibv_pd,
+    attr: &mut ibv_qp_init_attr,
+) -> Result<()> {
+    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
+    let comp_mask = IBV_QP_INIT_ATTR_PD;
+    let mut ex = ibv_qp_init_attr_ex {
+        qp_context,
+        send_cq,
+        recv_cq,
+        srq,
+        cap,
+        qp_type,
+        sq_sig_all,
+        comp_mask,
+        pd,
+        ..Default::default()
+    };
+    // SAFETY: the caller's promise.
+    unsafe { attach_qp(id, &mut ex) }?;
+    (attr.send_cq, attr.recv_cq, attr.srq, attr.cap) = (ex.send_cq, ex.recv_cq, ex.srq, ex.cap);
+    Ok(())
+}
+
+pub(crate) unsafe extern "C" fn rdma_create_qp(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    attr: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the C caller passes null or valid pointers.
+    or_minus_one(|| unsafe { create_qp(CmId::get(id)?, pd, attr.as_mut().ok_or(INVALID)?) })
+}
+
+pub(crate) unsafe extern "C" fn rdma_create_qp_ex(
+    id: *mut rdma_cm_id,
+    attr: *mut ibv_qp_init_attr_ex,
+) -> c_int {
+    // SAFETY: the C caller passes null or valid pointers.
+    or_minus_one(|| unsafe { attach_qp(CmId::get(id)?, attr.as_mut().ok_or(INVALID)?) })
+}
+
+pub(crate) unsafe extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
+    // SAFETY: the C caller passes a live id, whose objects it will not use again.
+    quietly(|| unsafe {
+        let public = &mut *CmId::get(id)?.public();
+        ibv_destroy_qp(replace(&mut public.qp, null_mut()));
+        destroy_cqs(public);
+        Ok(())
+    });
+}
+
+pub(crate) unsafe extern "C" fn rdma_create_srq_ex(
+    id: *mut rdma_cm_id,
+    attr: *mut ibv_srq_init_attr_ex,
+) -> c_int {
+    // SAFETY: the C caller passes null or valid pointers.
+    or_minus_one(|| unsafe {
+        let (public, attr) = (&mut *CmId::get(id)?.public(), attr.as_mut().ok_or(INVALID)?);
+        if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
+            return Err(INVALID);
+        }
+        if attr.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || attr.pd.is_null() {
+            (attr.comp_mask, attr.pd) = (attr.comp_mask | IBV_SRQ_INIT_ATTR_PD, public.pd);
+        }
+        public.srq = created(create_srq_ex(public.verbs, attr))?;
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn rdma_create_srq(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    attr: *mut ibv_srq_init_attr,
+) -> c_int {
+    // SAFETY: the C caller passes null or valid pointers.
+    or_minus_one(|| unsafe {
+        let &ibv_srq_init_attr { srq_context, attr: limits } = input(attr)?;
+        let comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD;
+        let mut ex = ibv_srq_init_attr_ex {
+            srq_context,
+            attr: limits,
+            comp_mask,
+            srq_type: IBV_SRQT_BASIC,
+            pd,
+            ..Default::default()
+        };
+        if rdma_create_srq_ex(id, &mut ex) != 0 {
+            return Err(std::io::Error::last_os_error().into());
+        }
+        (*attr).attr = ex.attr;
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
+    // SAFETY: the C caller passes a live id, whose SRQ it will not use again.
+    quietly(|| unsafe {
+        ibv_destroy_srq((&raw mut (*CmId::get(id)?.public()).srq).replace(null_mut()));
+        Ok(())
+    });
+}
