@@ -64,7 +64,9 @@ impl Process {
 
     fn connect(&self, to: &str) -> Id {
         let id = self.resolve(self.id(), to);
-        id.connect(None, &Params::default()).unwrap();
+        // A QP number that is offered twice marks a stale connection.
+        let qpn = Qpn::new(id.route().source.unwrap().port().into());
+        id.connect(None, &Params { qpn, ..Params::default() }).unwrap();
         id
     }
 }
@@ -127,6 +129,21 @@ fn a_request_finds_a_wildcard_or_is_rejected() {
         let _id = client.connect(closed);
         assert_eq!(client.next().kind, EventKind::Rejected(RejectReason::INVALID_SERVICE_ID));
     }
+}
+
+/// As perftest does with `-R`.
+#[test]
+fn a_request_waits_for_a_server_that_is_between_listeners() {
+    let [client, server] = processes("reopen");
+    let first = server.listen("127.0.0.1:100");
+    let _control = (client.connect("127.0.0.1:100"), server.next());
+    drop(first);
+    let _before_bind = client.connect("127.0.0.1:100");
+    let second = server.bind("127.0.0.1:100").unwrap();
+    let _before_listen = client.connect("127.0.0.1:100");
+    second.listen(0).unwrap();
+    let requests = [server.next(), server.next()];
+    assert!(requests.iter().all(|event| event.id == second.key()));
 }
 
 #[test]

@@ -11,10 +11,17 @@ use softverbs_sys::{rdma_cm_id, rdma_event_channel};
 
 use super::id::CmId;
 use super::lock;
-use crate::export::{INVALID, Result, or_minus_one, or_null, quietly};
+use crate::export::{Errno, INVALID, Result, or_minus_one, or_null, quietly};
 use crate::handle::Handle;
 
-pub(super) type CmChannel = Handle<rdma_event_channel, Arc<Source>>;
+pub(super) type CmChannel = Handle<rdma_event_channel, Mutex<Option<Arc<Source>>>>;
+
+impl CmChannel {
+    /// Fails once the channel has been destroyed.
+    pub(super) fn source(&self) -> Result<Arc<Source>> {
+        lock(self).clone().ok_or(Errno(libc::EBADF))
+    }
+}
 
 pub(super) struct Source {
     pub channel: Channel,
@@ -48,7 +55,7 @@ impl Membership {
         let synchronous = channel.is_null();
         let public = if synchronous { create()? } else { channel };
         // SAFETY: the caller's promise.
-        let source = Arc::clone(unsafe { CmChannel::get(public) }?);
+        let source = unsafe { CmChannel::get(public) }?.source()?;
         Ok(Self { public, source, synchronous })
     }
 
@@ -66,21 +73,25 @@ impl Membership {
 fn create() -> Result<*mut rdma_event_channel> {
     let channel = Channel::new(&Device::shared()?)?;
     let public = rdma_event_channel { fd: channel.as_fd().as_raw_fd() };
-    Ok(CmChannel::create(public, Arc::new(Source { channel, ids: Mutex::default() })))
+    Ok(CmChannel::create(
+        public,
+        Mutex::new(Some(Arc::new(Source { channel, ids: Mutex::default() }))),
+    ))
 }
 
 pub(crate) extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
     or_null(create)
 }
 
+/// The few bytes of the handle are kept, for a thread that still asks it for events: rping's does.
 pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: the C caller passes a channel that it will not use again.
     quietly(|| unsafe {
+        let source = lock(CmChannel::get(channel)?).take().ok_or(INVALID)?;
         // On Linux, closing the descriptor ends the connections of the ids that are left.
-        for id in lock(&CmChannel::get(channel)?.ids).values() {
+        for id in lock(&source.ids).values() {
             CmId::get(id.0)?.engine.close();
         }
-        CmChannel::destroy(channel);
         Ok(())
     });
 }

@@ -16,6 +16,10 @@ use crate::export::{Attempt, Errno, INVALID, Result, blocking, guarded, or_minus
 use crate::handle::Handle;
 use crate::verbs::ah_attr_to_c;
 
+unsafe extern "C-unwind" {
+    safe fn pause() -> c_int;
+}
+
 type CmEvent = Handle<rdma_cm_event, Lent>;
 
 struct Lent {
@@ -245,9 +249,21 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_cm_event(
     event: *mut *mut rdma_cm_event,
 ) -> c_int {
     // SAFETY: the C caller passes a live channel and null or a place for the event.
-    blocking(|| unsafe {
-        if event.is_null() { Err(INVALID) } else { next(CmChannel::get(channel)?, event) }
-    })
+    let result = blocking(|| unsafe {
+        if event.is_null() {
+            Err(INVALID)
+        } else {
+            next(&*CmChannel::get(channel)?.source()?, event)
+        }
+    });
+    // SAFETY: as above, and a destroyed channel's handle stays valid.
+    let destroyed =
+        || unsafe { CmChannel::get(channel) }.is_ok_and(|channel| lock(channel).is_none());
+    if result != 0 && Errno::from(std::io::Error::last_os_error()).0 != libc::EINTR && destroyed() {
+        // On Linux, closing a descriptor does not wake a thread that is reading it.
+        return pause();
+    }
+    result
 }
 
 pub(crate) unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {

@@ -1,4 +1,5 @@
-//! The abstract Unix sockets that stand for ports. Whoever connects to one is told its owner's slot.
+//! The abstract Unix sockets that stand for ports. Whoever connects to one gets one byte: the
+//! owner's slot if it listens there, and otherwise 0.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -50,13 +51,19 @@ pub(super) fn claim(host: &Host, name: Name) -> Result<Option<Watched>> {
         other => other?,
     };
     let slot = host.slot()?;
-    host.watch(socket, move |_, socket| answer(socket, slot)).map(Some)
+    host.watch(socket, move |state, socket| {
+        let listening =
+            matches!(name, Name::Port(space, address) if state.listener(space, address).is_some());
+        answer(socket, listening.then_some(slot))
+    })
+    .map(Some)
 }
 
 /// Answers one asker, so that a stream of them cannot hold the lock. Returns false if it cannot.
-fn answer(socket: BorrowedFd, slot: Slot) -> bool {
+fn answer(socket: BorrowedFd, slot: Option<Slot>) -> bool {
     // One who only wanted to know whether the name is taken has hung up already.
-    let asker = unix::accept(socket).inspect(|asker| _ = unix::send(asker, &[slot.get()], &[]));
+    let asker = unix::accept(socket)
+        .inspect(|asker| _ = unix::send(asker, &[slot.map_or(0, Slot::get)], &[]));
     matches!(asker, Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED))
 }
 
@@ -77,7 +84,7 @@ pub(super) fn ask(host: &Host, name: Name) -> Result<Asked> {
     }
 }
 
-/// `None` until there is an answer, which is no slot if the owner gave the name up meanwhile.
+/// `None` until there is an answer, which is no slot unless the owner listens.
 pub(super) fn read_answer(socket: BorrowedFd) -> Option<Option<Slot>> {
     let mut slot = [0];
     match unix::receive(socket, &mut slot, RecvFlags::empty()) {

@@ -14,8 +14,14 @@ use crate::cm::names::{self, Asked, Name};
 use crate::cm::{IdKey, State};
 use crate::os;
 
-/// How soon to ask again when the question could not even be put.
-const RETRY: Duration = Duration::from_millis(50);
+/// How soon to ask again.
+const RETRY: Duration = Duration::from_millis(5);
+/// How long a port may stay closed before a request is rejected. An adapter takes milliseconds to
+/// set a client up, and programs rely on it: perftest tells its client to connect, and only then
+/// listens.
+const GRACE: Duration = Duration::from_millis(100);
+/// The same for the port that was last found open, whose server is probably between listeners.
+const GRACE_TO_REOPEN: Duration = Duration::from_secs(1);
 
 type Target = (PortSpace, SocketAddr);
 
@@ -23,22 +29,35 @@ type Target = (PortSpace, SocketAddr);
 #[derive(Default)]
 pub(in crate::cm) struct Finder {
     searches: HashMap<Target, Search>,
+    last_found: Option<Target>,
     pub retry_at: Option<Time>,
 }
 
 #[derive(Default)]
 struct Search {
-    ids: Vec<IdKey>,
+    /// Each with the end of its grace.
+    ids: Vec<(IdKey, Time)>,
     socket: Option<Watched>,
+}
+
+impl Finder {
+    /// Waits for the answer on `socket` or, without one, for the time to ask again.
+    fn wait(&mut self, target: Target, socket: Option<Watched>) {
+        if socket.is_none() {
+            self.retry_at.get_or_insert(os::now() + RETRY);
+        }
+        self.searches.entry(target).or_default().socket = socket;
+    }
 }
 
 impl State {
     /// Ends in `send_request`, now or later.
     pub(super) fn find_listener(&mut self, id: IdKey, space: PortSpace, address: SocketAddr) {
         let target = (space, SocketAddr::new(address.ip().to_canonical(), address.port()));
+        let grace = if self.finder.last_found == Some(target) { GRACE_TO_REOPEN } else { GRACE };
         let search = self.finder.searches.entry(target).or_default();
-        search.ids.push(id);
-        if search.ids.len() == 1 {
+        search.ids.push((id, os::now() + grace));
+        if search.socket.is_none() {
             self.search(target);
         }
     }
@@ -46,7 +65,7 @@ impl State {
     fn search(&mut self, target: Target) {
         let (space, address) = target;
         if self.listener(space, address).is_some() {
-            return self.conclude(target, None);
+            return self.conclude(target, self.host.slot().ok());
         }
         for ip in [address.ip(), names::wildcard_like(address.ip())] {
             let socket =
@@ -58,33 +77,31 @@ impl State {
                         .ok(),
                     Ok(Asked::Busy) | Err(_) => None,
                 };
-            if socket.is_none() {
-                self.finder.retry_at.get_or_insert(os::now() + RETRY);
-            }
-            self.finder.searches.entry(target).or_default().socket = socket;
-            return;
+            return self.finder.wait(target, socket);
         }
         self.conclude(target, None);
     }
 
     fn on_answer(&mut self, target: Target, socket: BorrowedFd) -> bool {
-        match names::read_answer(socket) {
-            Some(Some(slot)) => self.conclude(target, Some(slot)),
-            Some(None) => {
-                self.finder.searches.entry(target).or_default().socket = None;
-                self.finder.retry_at.get_or_insert(os::now() + RETRY);
-            }
-            None => {}
+        if let Some(listener) = names::read_answer(socket) {
+            self.conclude(target, listener);
         }
         true
     }
 
-    /// With no other owner the request goes to this process, which serves or refuses it.
-    fn conclude(&mut self, target: Target, owner: Option<Slot>) {
-        let Some(search) = self.finder.searches.remove(&target) else { return };
-        let Some(slot) = owner.or(self.host.slot().ok()) else { return };
-        for id in search.ids {
+    /// With no listener, a request whose grace is over goes to this process, which rejects it.
+    fn conclude(&mut self, target: Target, listener: Option<Slot>) {
+        let Some(Search { mut ids, .. }) = self.finder.searches.remove(&target) else { return };
+        let Some(slot) = listener.or(self.host.slot().ok()) else { return };
+        let now = os::now();
+        for (id, _) in ids.extract_if(.., |(_, grace_end)| listener.is_some() || *grace_end <= now)
+        {
             self.send_request(id, Peer::Process(slot));
+            self.finder.last_found = listener.map(|_| target);
+        }
+        if !ids.is_empty() {
+            self.finder.searches.insert(target, Search { ids, socket: None });
+            self.finder.wait(target, None);
         }
     }
 

@@ -131,7 +131,7 @@ impl State {
         manager.release(now, connection);
     }
 
-    pub(super) fn listener(&self, space: PortSpace, address: SocketAddr) -> Option<IdKey> {
+    pub(in crate::cm) fn listener(&self, space: PortSpace, address: SocketAddr) -> Option<IdKey> {
         self.ports.covering(space, address).find(|&id| self.is_listening(id))
     }
 
