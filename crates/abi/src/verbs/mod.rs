@@ -17,6 +17,8 @@ mod qp;
 mod query;
 mod srq;
 mod system;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use {
     ah::*, channel::*, context::*, convert::*, cq::*, memory::*, names::*, qp::*, query::*, srq::*,
