@@ -136,10 +136,11 @@ pub fn rping(pair: &Pair, address: &str, count: u32) {
     assert!(!output.contains("mismatch"));
 }
 
-/// ucmatose and udaddy, which take the same options.
+/// ucmatose and udaddy. The latter has no option for its port.
 fn cm_example(pair: &Pair, program: &str) {
-    let (port, address) = (free_port(), pair.server.address);
-    let common = format!("{program} -p {port} -c 3 -C 10 -S 500");
+    let (port, address) = (7174, pair.server.address);
+    let choice = if program == "ucmatose" { format!("-p {port}") } else { String::new() };
+    let common = format!("{program} {choice} -c 3 -C 10 -S 500");
     let (server, client) = (format!("{common} -b {address}"), format!("{common} -s {address}"));
     for output in converse(pair, Listener::RdmaCm(port), &server, &client) {
         assert_mentions(&output, &["data transfers complete", "return status 0"]);

@@ -98,6 +98,12 @@ impl Process {
         self.record.file.metadata().unwrap().len()
     }
 
+    /// Whether the main thread is blocked.
+    pub fn is_asleep(&self) -> bool {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()));
+        stat.is_ok_and(|stat| stat.contains(") S "))
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

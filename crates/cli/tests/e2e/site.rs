@@ -74,6 +74,10 @@ impl Site {
     pub fn serve(&self, line: &str, listener: Listener) -> Process {
         let mut server = self.start(line);
         server.reaches("listening", |_| self.has(listener));
+        if matches!(listener, Listener::RdmaCm(_)) {
+            // The name appears on binding, a moment before the server listens and then blocks.
+            server.reaches("waiting for a request", Process::is_asleep);
+        }
         server
     }
 
