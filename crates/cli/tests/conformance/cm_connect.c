@@ -421,6 +421,52 @@ CASE(programs_may_own_their_qps, IB_CM)
     works(e);
 }
 
+CASE(vendor_options_reach_the_peer, IB_CM)
+{
+    struct ibv_ece ece = {.vendor_id = 0x123456, .options = 77};
+    struct rdma_cm_id *id = cm_prepare(RDMA_PS_TCP);
+    if (client) {
+        OK(rdma_set_local_ece(id, &ece));
+        OK(rdma_connect(id, PARAM(.qp_num = 99)));
+        EQ(cm_event(REJECTED).event.status, 35);
+    } else {
+        struct ibv_ece heard;
+        id = cm_event(CONNECT_REQUEST).event.id;
+        OK(rdma_get_remote_ece(id, &heard));
+        CHECK(heard.vendor_id == ece.vendor_id && heard.options == ece.options);
+        OK(rdma_reject_ece(id, NULL, 0));
+    }
+}
+
+CASE(a_notification_stands_in_for_the_rtu, IB_CM)
+{
+    struct rdma_cm_id *id = cm_prepare(RDMA_PS_TCP);
+    if (client) {
+        OK(rdma_connect(id, PARAM(.qp_num = 99)));
+        cm_event(CONNECT_RESPONSE);
+        return;
+    }
+    id = make_end(SHAPE(), cm_event(CONNECT_REQUEST).event.id)->id;
+    OK(rdma_accept(id, PARAM()));
+    OK(rdma_notify(id, IBV_EVENT_COMM_EST));
+    cm_event(ESTABLISHED);
+    FAILS_WITH(rdma_notify(id, IBV_EVENT_COMM_EST), EISCONN);
+}
+
+CASE(an_id_gives_its_srq_to_its_qp, SOLO)
+{
+    struct rdma_cm_id *id = cm_id(RDMA_PS_TCP);
+    OK(rdma_bind_addr(id, LOCAL));
+    OK(rdma_create_srq(id, NULL, &(struct ibv_srq_init_attr){.attr = {8, 1}}));
+    struct ibv_qp_init_attr attr = {.cap = {1, 8, 1, 1, 0}, .qp_type = IBV_QPT_RC};
+    OK(rdma_create_qp(id, NULL, &attr));
+    CHECK(id->qp->srq == id->srq && id->srq->pd == id->pd && id->recv_cq->cq_context == id);
+    rdma_destroy_qp(id);
+    rdma_destroy_srq(id);
+    CHECK(!id->qp && !id->srq && !id->recv_cq && !id->send_cq_channel);
+    OK(rdma_destroy_id(id));
+}
+
 /* rdma_getaddrinfo, rdma_create_ep and the helpers of rdma_verbs.h, with no event channel. */
 CASE(synchronous_endpoints, ANY)
 {

@@ -69,6 +69,21 @@ CASE(waiting_can_be_interrupted_cancelled_or_declined, ANY)
     works(cm_pair(PARAM()));
 }
 
+static void *wait_for_an_event(void *channel) { return (void *)(intptr_t)get_event(channel); }
+
+/* As rping does it, whose event thread ends the program if its wait fails. */
+CASE(destroying_a_channel_leaves_its_waiter_asleep, SOLO)
+{
+    struct rdma_event_channel *channel = MADE(rdma_create_event_channel());
+    pthread_t thread = blocked_thread(wait_for_an_event, channel);
+    rdma_destroy_event_channel(channel);
+    sleep_ms(QUIET_MS);
+    void *result;
+    OK(pthread_cancel(thread));
+    UNTIL(!pthread_tryjoin_np(thread, &result));
+    CHECK(result == PTHREAD_CANCELED);
+}
+
 static int destroy_id(void *id) { return rdma_destroy_id(id); }
 static void acknowledge(void *event) { OK(rdma_ack_cm_event(event)); }
 
