@@ -9,10 +9,13 @@ use softverbs_engine as engine;
 use softverbs_engine::cm::{
     self, Channel, Event, EventKind, Id, Params, PortSpace, RejectReason, Terms,
 };
-use softverbs_engine::verbs::{QpState, QpType};
+use softverbs_engine::verbs::{QpAttr, QpMask, QpState, QpType};
 
 use super::{Deadline, Device, QueuePair};
 use crate::{ConnectOptions, Error, ErrorKind, Peer, Result};
+
+/// The timer code for 0.64 ms.
+const RNR_WAIT: u8 = 12;
 
 /// What a call is doing, for its errors.
 #[derive(Clone, Copy)]
@@ -138,6 +141,13 @@ impl QueuePair {
         }
     }
 
+    /// The connection manager would have a Send that finds no receive wait 655 ms to try again.
+    fn shorten_rnr_wait(&self) {
+        let attr = QpAttr { min_rnr_timer: RNR_WAIT, ..QpAttr::default() };
+        // This fails only if the queue pair already has, which its completions report.
+        let _ = self.qp.modify(&attr, QpMask::MIN_RNR_TIMER);
+    }
+
     /// The peer's answer to a request or an acceptance. Without one the queue pair is flushed.
     fn answer(&self, attempt: Attempt, channel: &Channel, deadline: Deadline) -> Result<Event> {
         attempt.next(channel, deadline).inspect_err(|_| Id::abandon(Some(&self.qp)))
@@ -160,6 +170,7 @@ impl QueuePair {
             return Err(attempt.error(ErrorKind::Other, format!("unexpected {:?}", event.kind)));
         };
         attempt.check(id.establish(Some(&self.qp)))?;
+        self.shorten_rnr_wait();
         self.connection = Some(connection);
         Ok(peer(address, terms, event.private_data))
     }
@@ -181,6 +192,7 @@ impl QueuePair {
         params.incoming_reads = params.incoming_reads.map(|depth| depth.min(peer.incoming_reads));
         params.outgoing_reads = params.outgoing_reads.map(|depth| depth.min(peer.outgoing_reads));
         attempt.check(id.accept(Some(&self.qp), &params))?;
+        self.shorten_rnr_wait();
         self.answer(attempt, channel, deadline)?;
         self.connection = Some(request.0);
         Ok(())
