@@ -35,6 +35,8 @@ pub struct Requester {
     pub(super) fetches: VecDeque<Fetch>,
     /// We have gone back and seen no progress since, so further signs of loss are old news.
     pub(super) recovering: bool,
+    /// The newest response that came beyond a missing one.
+    pub(super) stray: Psn,
     pub(super) window: Window,
     pub(super) retry: Retry,
 }
@@ -146,9 +148,9 @@ impl Requester {
         }
         let mut segment = Segment::at(cx, self.cursor, done * mtu.bytes(), self.next);
         let count = mtu.packets(segment.len);
-        // Ask at the end of a message, and twice a window, so that the window never runs dry.
+        // Ask at the end of a message, and four times a window, so that a lost ACK stops nothing.
         segment.ack_req = segment.offset + segment.len == cx.core.sq.wqe(self.cursor).len
-            || self.unrequested + count >= limit / 2
+            || self.unrequested + count >= limit / 4
             || in_flight + count >= limit;
         segment.send(cx, Service::Rc)?;
         self.unrequested = if segment.ack_req { 0 } else { self.unrequested + count };
@@ -163,9 +165,14 @@ impl Requester {
         done: u32,
     ) -> Result<(), SendError> {
         let (wqe, attr, shape) = (cx.core.sq.wqe(self.cursor), cx.core.attr(), cx.link.shape());
-        let span = Window::read_span(shape, attr.path_mtu);
-        let count = (span - done % span).min(wqe.sequence_count - done);
         let (is_new, in_flight) = (self.next == self.sent, self.next.since(self.oldest));
+        let count = if is_new {
+            self.window.read_span(shape, attr).min(wqe.sequence_count - done)
+        } else {
+            // A repeated request must lie within an original one.
+            let original = self.fetches.iter().find(|fetch| fetch.end - self.next > 0);
+            original.expect("a fetch is kept until it is answered").end.since(self.next)
+        };
         // With a depth of 0 adapters still send one, which the peer then refuses.
         let no_slot = is_new && self.fetches.len() >= usize::from(attr.max_rd_atomic.max(1));
         if no_slot || (in_flight > 0 && in_flight + count > self.window.limit(shape)) {

@@ -93,10 +93,12 @@ impl Responder {
     }
 
     pub fn receive_unknown(&mut self, cx: &mut Context<'_, impl Host, impl Link>, psn: Psn) {
-        if self.expected() == Some(psn) {
-            self.fatal = Some((psn, Refusal::Operation));
-            self.answer(cx);
+        match self.expected().map(|expected| psn - expected) {
+            Some(0) => self.fatal = Some((psn, Refusal::Operation)),
+            Some(1..) => _ = self.skip(psn),
+            _ => {}
         }
+        self.answer(cx);
     }
 
     /// Carries out the request that is next in sequence.
@@ -194,6 +196,9 @@ impl Responder {
         let covers = |answer: &&Answer| psn.since(answer.psn) < answer.end.since(answer.psn);
         let first = *self.history.iter().rfind(covers).ok_or(Discard::StaleDuplicate)?;
         let (count, data) = match (packet.header.body, first.data) {
+            (Body::ReadRequest(_), _) if !core.serves().contains(Access::REMOTE_READ) => {
+                return Err(Discard::BadAccess);
+            }
             (Body::ReadRequest(Reth { addr, rkey, len }), Data::Read { .. }) => {
                 let data = Data::Read { at: Remote { addr, rkey }, len, begun: false };
                 (core.attr().path_mtu.packets(len), data)

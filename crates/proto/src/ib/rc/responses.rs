@@ -27,7 +27,9 @@ impl Requester {
         }
         // Every response acknowledges all that precedes it, and an ACK its own PSN too.
         if !self.acknowledge(cx, psn + u32::from(is_ack)) {
-            self.on_loss(cx);
+            // A step backwards shows that the responder has begun again, with the same gap.
+            let again = psn - std::mem::replace(&mut self.stray, psn) < 0;
+            self.on_loss(cx, again);
         } else if cx.core.state().sends() {
             let outcome = match verdict {
                 Some(syndrome) => self.on_syndrome(cx, syndrome),
@@ -67,7 +69,8 @@ impl Requester {
                 self.retry.on_rnr(cx.host, cx.core.attr(), timer)?;
                 self.go_back(cx.core);
             }
-            Syndrome::Nak(Nak::Sequence) => self.on_loss(cx),
+            // A responder NAKs a gap once, so another NAK means that the resend was lost too.
+            Syndrome::Nak(Nak::Sequence) => self.on_loss(cx, true),
             Syndrome::Nak(Nak::InvalidRequest) => return Err(Status::RemoteInvalidRequest),
             Syndrome::Nak(Nak::RemoteAccess) => return Err(Status::RemoteAccess),
             Syndrome::Nak(Nak::RemoteOperation) => return Err(Status::RemoteOperation),
@@ -75,17 +78,25 @@ impl Requester {
         Ok(())
     }
 
+    /// While we are recovering, a sign of loss counts only if it shows the packet lost `again`. That
+    /// costs no further retry, since the network may have repeated the sign; the timer still runs.
     #[cold]
-    fn on_loss(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+    fn on_loss(&mut self, cx: &mut Context<'_, impl Host, impl Link>, again: bool) {
         // Some peers follow an RNR NAK with a sequence NAK; the wait still holds.
-        if self.recovering || self.retry.waits_for_receiver() || !cx.core.state().sends() {
+        if (self.recovering && !again)
+            || self.retry.waits_for_receiver()
+            || !cx.core.state().sends()
+        {
             return;
         }
-        if !self.retry.on_loss(cx.host, cx.core.attr(), cx.link.silence()) {
-            return cx.core.fail_send(cx.host, Status::RetryExceeded);
+        if !self.recovering {
+            if !self.retry.on_loss(cx.host, cx.core.attr(), cx.link.silence()) {
+                return cx.core.fail_send(cx.host, Status::RetryExceeded);
+            }
+            self.recovering = true;
+            self.retry.end_backoff(cx.host, cx.core.attr(), cx.link.shape());
+            self.window.on_loss();
         }
-        self.recovering = true;
-        self.window.on_loss();
         self.go_back(cx.core);
     }
 

@@ -43,7 +43,9 @@ pub(super) struct Retry {
     period_since: Time,
     retries_spent: u8,
     rnr_retries_spent: u8,
-    /// Resends since the last progress; each doubles the wait for the next probe.
+    /// Resends since a round trip was last measured or a loss proved; each doubles the wait for the
+    /// next probe. Mere progress does not count: a path that has become slower than the wait would
+    /// never be measured again (RFC 6298, section 5).
     probes: u8,
     round_trip: Option<Duration>,
     /// The packet whose round trip is being measured.
@@ -78,8 +80,13 @@ impl Retry {
             let measured = host.now() - sent;
             self.round_trip =
                 Some(self.round_trip.map_or(measured, |old| (old * 7 + measured) / 8));
+            self.end_backoff(host, attr, shape);
         }
-        // A timer that has backed off would be late for the next loss.
+    }
+
+    /// A timer that has backed off would be late for the next loss.
+    #[inline]
+    pub fn end_backoff(&mut self, host: &impl Host, attr: &QpAttr, shape: Shape) {
         if std::mem::take(&mut self.probes) > 0 {
             self.arm(host, host.now(), attr, shape);
         }
@@ -92,11 +99,11 @@ impl Retry {
         if self.progressed {
             self.quiet_since = now;
         }
-        let floor = match silence {
-            Silence::Unexplained { floor } => floor,
-            _ => Duration::ZERO,
-        };
-        self.spend(attr, now, floor)
+        match silence {
+            Silence::Unread | Silence::Alive => true,
+            Silence::Unexplained { floor } => self.spend(attr, now, floor),
+            Silence::Lost => self.spend(attr, now, Duration::ZERO),
+        }
     }
 
     /// Starts the wait that an RNR NAK asks for, or says that the retries have run out.

@@ -1,11 +1,12 @@
 //! How many packets may be unacknowledged on a lossy link.
 //!
 //! RoCE expects a network that never drops. A socket's buffer does, and go-back-N makes each drop
-//! dear, so the window grows while ACKs come and halves on a loss, as TCP's does (RFC 5681).
+//! dear, so the window grows while ACKs come and shrinks on a loss, as TCP's does (RFC 5681).
 
 use softverbs_wire::Mtu;
 
 use crate::ib::Shape;
+use crate::verbs::QpAttr;
 
 const INITIAL_BYTES: u32 = 32 << 10;
 const MIN_PACKETS: u32 = 4;
@@ -37,13 +38,16 @@ impl Window {
         }
     }
 
-    /// The PSNs of one Read request. It is fixed, since a repeated request must lie within an
-    /// original one.
+    /// The most PSNs for a new Read request. Two share the window if the read depth allows, so that
+    /// the answer to one shows the loss of the other.
     #[inline]
-    pub fn read_span(shape: Shape, mtu: Mtu) -> u32 {
+    pub fn read_span(&self, shape: Shape, attr: &QpAttr) -> u32 {
         match shape {
             Shape::Lossless { .. } => LOSSLESS_PACKETS,
-            Shape::Lossy { .. } => mtu.packets(READ_BYTES),
+            Shape::Lossy { .. } => {
+                let share = self.packets.div_ceil(attr.max_rd_atomic.clamp(1, 2).into());
+                share.min(attr.path_mtu.packets(READ_BYTES))
+            }
         }
     }
 
@@ -60,9 +64,11 @@ impl Window {
         self.packets = self.packets.min(mtu.packets(window).max(MIN_PACKETS));
     }
 
+    /// The queue that overflowed is still full of packets that the peer will drop. So start small,
+    /// and let ACKs open the window again as that queue drains.
     pub fn on_loss(&mut self) {
-        self.packets = (self.packets / 2).max(MIN_PACKETS);
-        self.threshold = self.packets;
+        self.threshold = (self.packets / 2).max(MIN_PACKETS);
+        self.packets = MIN_PACKETS;
     }
 
     /// The peer may only be slow, with its buffer full of our packets: send one, and see.
