@@ -1,0 +1,232 @@
+//! One QP, with the machine that it runs on and the link that it sends to.
+
+use std::time::Duration;
+
+use softverbs_proto::ib::{Context, Link, Packet, SendError, Shape, Silence, Transport};
+use softverbs_proto::verbs::{
+    Access, Address, Core, Discard, KeyError, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState,
+    QpType, SendRequest, Sge,
+};
+use softverbs_wire::roce::{Body, Header, ParseError, icrc};
+use softverbs_wire::{Mtu, Qpn};
+
+use crate::packet::envelope;
+use crate::{Frame, Machine, PD};
+
+pub const LOSSY: Shape = Shape::Lossy { window: 128 << 10 };
+/// How long a node on a lossy link waits for a silent peer, unless a test says otherwise.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const QKEY: u32 = 0x1111_1111;
+pub const MAX_SGES: u32 = 4;
+pub const MAX_INLINE: u32 = 600;
+
+const CAPS: QpCaps = QpCaps {
+    max_send_wr: 12,
+    max_recv_wr: 64,
+    max_send_sge: MAX_SGES,
+    max_recv_sge: MAX_SGES,
+    max_inline_data: MAX_INLINE,
+};
+
+/// Ordinary attributes: PSNs from 0, an MTU of 256 and a time-out of 67 ms.
+pub fn attributes() -> QpAttr {
+    QpAttr {
+        qkey: QKEY,
+        access: Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
+        max_rd_atomic: 4,
+        max_dest_rd_atomic: 4,
+        min_rnr_timer: 12,
+        timeout: 14,
+        retry_cnt: 7,
+        rnr_retry: 7,
+        ..QpAttr::default()
+    }
+}
+
+/// A link that keeps what is sent until somebody carries it.
+#[derive(Debug)]
+pub struct Wire {
+    pub shape: Shape,
+    pub silence: Silence,
+    /// How many more packets it takes, ACKs and NAKs aside.
+    pub room: usize,
+    /// It has refused a packet, and owes the transport a call.
+    pub refused: bool,
+    pub sent: Vec<Frame>,
+}
+
+impl Link for Wire {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn send(
+        &mut self,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        if !matches!(header.body, Body::Acknowledge(_)) {
+            self.refused |= self.room == 0;
+            self.room = self.room.checked_sub(1).ok_or(SendError::Full)?;
+        }
+        let mut payload = vec![0; len as usize];
+        fill(&mut payload).map_err(SendError::Key)?;
+        self.sent.push(Frame::new(header, &payload));
+        Ok(())
+    }
+
+    fn send_to(
+        &mut self,
+        _address: &Address,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        self.send(header, len, fill)
+    }
+
+    fn datagram_mtu(&self, _port: u8) -> Mtu {
+        Mtu::B4096
+    }
+
+    fn silence(&mut self) -> Silence {
+        self.silence
+    }
+}
+
+#[derive(Debug)]
+pub struct Node {
+    pub machine: Machine,
+    pub wire: Wire,
+    pub core: Core,
+    transport: Transport,
+    /// What has arrived for QP 1.
+    pub mads: Vec<Vec<u8>>,
+}
+
+impl Node {
+    /// A QP in the Reset state. Its peer is the node whose index differs in the lowest bit.
+    pub fn new(index: usize, kind: QpType, shape: Shape) -> Self {
+        let spec = QpSpec {
+            qpn: Qpn::new(0x100 + index as u32),
+            kind,
+            pd: PD,
+            caps: CAPS,
+            signal_all: false,
+            uses_srq: false,
+            max_read_depth: 16,
+        };
+        let silence = match shape {
+            Shape::Lossless { .. } => Silence::Alive,
+            Shape::Lossy { .. } => Silence::Unexplained { floor: PATIENCE },
+        };
+        Self {
+            machine: Machine::default(),
+            wire: Wire { shape, silence, room: usize::MAX, refused: false, sent: Vec::new() },
+            core: Core::new(spec),
+            transport: Transport::new(kind),
+            mads: Vec::new(),
+        }
+    }
+
+    pub fn qpn(&self) -> Qpn {
+        self.core.spec().qpn
+    }
+
+    pub fn peer_qpn(&self) -> Qpn {
+        Qpn::new(self.qpn().get() ^ 1)
+    }
+
+    /// Calls the transport.
+    pub fn enter<R>(
+        &mut self,
+        call: impl FnOnce(&mut Transport, &mut Context<'_, Machine, Wire>) -> R,
+    ) -> R {
+        let mut cx = Context { core: &mut self.core, host: &self.machine, link: &mut self.wire };
+        call(&mut self.transport, &mut cx)
+    }
+
+    /// Makes the one transition to `state`, with the attributes that it requires.
+    pub fn move_to(&mut self, state: QpState, attr: &QpAttr) {
+        use QpMask as M;
+        let kind = self.core.spec().kind;
+        let connected = |mask| if kind == QpType::Ud { M::empty() } else { mask };
+        let reliable = |mask| if kind == QpType::Rc { mask } else { M::empty() };
+        let mask = match (self.core.state(), state) {
+            (_, QpState::Init) if kind == QpType::Ud => M::PKEY_INDEX | M::PORT | M::QKEY,
+            (_, QpState::Init) => M::PKEY_INDEX | M::PORT | M::ACCESS_FLAGS,
+            (_, QpState::Rtr) => {
+                connected(M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN)
+                    | reliable(M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER)
+            }
+            (QpState::Rtr, QpState::Rts) => {
+                M::SQ_PSN | reliable(M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC)
+            }
+            (QpState::Rts, QpState::Rts) => connected(M::ACCESS_FLAGS),
+            (_, QpState::Sqd) => M::EN_SQD_ASYNC_NOTIFY,
+            _ => M::empty(),
+        };
+        let attr = QpAttr { state, dest_qp: self.peer_qpn(), ..*attr };
+        self.enter(|transport, cx| transport.modify(cx, &attr, mask | M::STATE))
+            .expect("the transition exists");
+    }
+
+    /// Goes from Reset to RTS.
+    pub fn connect(&mut self, attr: &QpAttr) {
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            self.move_to(state, attr);
+        }
+    }
+
+    /// # Errors
+    /// If the QP refuses the request.
+    pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
+        self.core.post_send(&self.machine, request)?;
+        self.transmit();
+        Ok(())
+    }
+
+    pub fn post_recv(&mut self, wr_id: u64, sges: &[Sge]) {
+        self.core.post_recv(&self.machine, wr_id, sges).expect("the queue has room");
+    }
+
+    pub fn transmit(&mut self) {
+        self.enter(|transport, cx| transport.transmit(cx));
+    }
+
+    /// Ends a batch of arriving packets.
+    pub fn acknowledge(&mut self) {
+        self.enter(|transport, cx| transport.acknowledge(cx));
+    }
+
+    pub fn on_timer(&mut self) {
+        self.enter(|transport, cx| transport.on_timer(cx));
+    }
+
+    /// # Errors
+    /// If the packet is dropped.
+    pub fn receive(&mut self, frame: &Frame) -> Result<(), Discard> {
+        let mut envelope = envelope();
+        let packet = icrc::verify(&mut envelope, &frame.0).ok_or(Discard::BadIcrc)?;
+        let (header, payload) = match Header::parse(packet) {
+            Ok(parsed) => parsed,
+            Err(ParseError::Opcode { opcode, psn, .. }) => {
+                self.enter(|transport, cx| transport.receive_unknown(cx, opcode, psn));
+                return Err(Discard::BadOpcode);
+            }
+            Err(_) => return Err(Discard::Malformed),
+        };
+        if header.dest_qp == Qpn::GSI {
+            self.mads.push(payload.to_vec());
+            return Ok(());
+        }
+        if header.dest_qp != self.qpn() {
+            return Err(Discard::NoSuchQp);
+        }
+        let joins = matches!(self.wire.shape, Shape::Lossless { .. });
+        let burst_mtu = joins.then_some(self.core.attr().path_mtu);
+        let packet = Packet { header, payload, burst_mtu, envelope: Some(&envelope) };
+        self.enter(|transport, cx| transport.receive(cx, &packet))
+    }
+}

@@ -1,0 +1,7 @@
+//! One QP, with the test as its peer: packets in, packets out.
+
+mod arbitrary;
+mod requester;
+mod responder;
+mod script;
+mod unreliable;
