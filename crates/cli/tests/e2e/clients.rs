@@ -100,7 +100,7 @@ fn add_perftests(plan: &mut Plan, link: Link) {
         "ib_atomic_lat",
         "ib_atomic_bw",
     ];
-    for program in PROGRAMS {
+    for (index, program) in PROGRAMS.into_iter().enumerate() {
         for (cm, all_sizes) in [(false, false), (true, false), (false, true), (true, true)] {
             if all_sizes && (program.contains("atomic") || link.has_kernel_peer()) {
                 continue;
@@ -108,15 +108,16 @@ fn add_perftests(plan: &mut Plan, link: Link) {
             let name =
                 [program, if cm { "_cm" } else { "" }, if all_sizes { "_all_sizes" } else { "" }]
                     .concat();
-            // perftest times its clock anew for each size, which makes 5 s of every sweep. So the
-            // default tier sweeps each program once per link, taking turns at using the CM.
-            let turn = (link as usize + usize::from(program.ends_with("_bw"))) % 2 == 1;
+            // perftest times its clock anew for each size, which makes 5 s of every sweep. So by
+            // default the links take turns at the programs, and at using the CM.
+            let turn = link as usize + index;
+            let sweeps = cm == (turn % 4 < 2) && (link == Link::Shm || turn.is_multiple_of(2));
             link.add(plan, &format!("clients::{name}"), move |pair| {
                 perftest(pair, program, cm, all_sizes)
             })
             .needs(&[Need::Program(program)])
             .alone()
-            .long_if(all_sizes && cm != turn);
+            .long_if(all_sizes && !sweeps);
         }
     }
 }
