@@ -102,7 +102,11 @@ fn add_perftests(plan: &mut Plan, link: Link) {
     ];
     for (index, program) in PROGRAMS.into_iter().enumerate() {
         for (cm, all_sizes) in [(false, false), (true, false), (false, true), (true, true)] {
-            if all_sizes && (program.contains("atomic") || link.has_kernel_peer()) {
+            let atomic = program.contains("atomic");
+            if all_sizes && (atomic || link.has_kernel_peer())
+                || atomic && !link.has("atomic")
+                || !cm && !link.has("manual")
+            {
                 continue;
             }
             let name =
@@ -160,11 +164,13 @@ fn rdma_server_and_client(pair: &Pair) {
 fn add_cm_clients(plan: &mut Plan, link: Link) {
     link.add(plan, "clients::rping", |pair| rping(pair, pair.server.address, 10))
         .needs(&[Need::Program("rping")]);
-    link.add(plan, "clients::rping_ipv6", |pair| rping(pair, pair.server.address6, 10))
-        .needs(&[Need::Program("rping"), Need::Root]);
+    if !(link.is_iwarp() && link.has_kernel_peer()) {
+        link.add(plan, "clients::rping_ipv6", |pair| rping(pair, pair.server.address6, 10))
+            .needs(&[Need::Program("rping"), Need::Root]);
+    }
     link.add(plan, "clients::rdma_server", rdma_server_and_client)
         .needs(&[Need::Program("rdma_server")]);
-    for program in ["ucmatose", "udaddy"] {
+    for program in ["ucmatose"].into_iter().chain(link.has("ud").then_some("udaddy")) {
         link.add(plan, &format!("clients::{program}"), move |pair| cm_example(pair, program))
             .needs(&[Need::Program(program)])
             .alone();
@@ -189,7 +195,9 @@ pub fn add_tests(plan: &mut Plan) {
     plan.add("shm::clients::ibv_devices", ibv_devices).needs(&[Need::Program("ibv_devices")]);
     plan.add("shm::clients::ibv_devinfo", ibv_devinfo).needs(&[Need::Program("ibv_devinfo")]);
     for link in Link::ALL {
-        add_pingpongs(plan, link);
+        if link.has("manual") {
+            add_pingpongs(plan, link);
+        }
         add_perftests(plan, link);
         add_cm_clients(plan, link);
     }

@@ -8,6 +8,38 @@ use crate::process::{Process, all_succeed};
 use crate::site::Site;
 use crate::stage;
 
+/// The cases that the default tier runs against the guest, where each takes about a second.
+const AGAINST_THE_KERNEL: [&str; 14] = [
+    "transfer::send_sizes",
+    "transfer::write_sizes",
+    "transfer::read_sizes",
+    "transfer::psns_wrap",
+    "ordering::streams",
+    "ordering::mixed",
+    "errors::a_wrong_rkey",
+    "errors::a_send_waits",
+    "unreliable::ud_delivers_the",
+    "cm_connect::asymmetric",
+    "cm_connect::rejection",
+    "cm_connect::rnr_retry",
+    "cm_lifetime::a_killed",
+    "cm_lifetime::the_",
+];
+
+/// siw departs from the specification so often that only these can be asked of it.
+const AGAINST_SIW: [&str; 10] = [
+    "transfer::send_sizes",
+    "transfer::write_sizes",
+    "transfer::read_sizes",
+    "transfer::send_gathers",
+    "ordering::streams",
+    "ordering::a_fence",
+    "cm_connect::rejection",
+    "cm_connect::a_little_private_data",
+    "cm_lifetime::a_killed",
+    "cm_lifetime::the_",
+];
+
 pub fn program() -> &'static str {
     stage::compile("conformance", "conformance", "-libverbs -lrdmacm")
 }
@@ -52,8 +84,14 @@ pub fn add_tests(plan: &mut Plan) {
                 ["ipv6"] => &[Need::Root],
                 _ => continue,
             };
+            let among = |list: &[&str]| list.iter().any(|start| case.starts_with(start));
+            if link.has_kernel_peer() && link.is_iwarp() && !among(&AGAINST_SIW) {
+                continue;
+            }
+            let long = link.has_kernel_peer() && !among(&AGAINST_THE_KERNEL);
             link.add(plan, &case.clone(), move |pair| run_case(link, pair, program(), &case))
-                .needs(needs);
+                .needs(needs)
+                .long_if(long);
         }
     }
 }

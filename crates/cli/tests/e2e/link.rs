@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use crate::host::{self, Host};
 use crate::plan::{Need, Plan, Test};
+use crate::process::wait_until;
 use crate::site::{NOBODY, Site};
 use crate::{lab, stage};
 
@@ -24,6 +25,12 @@ pub enum Link {
     ToRxe,
     /// RoCEv2 from a client on the kernel's rxe.
     FromRxe,
+    /// iWARP between two hosts.
+    Iwarp,
+    /// iWARP to a server on the kernel's siw.
+    ToSiw,
+    /// iWARP from a client on the kernel's siw.
+    FromSiw,
 }
 
 pub struct Pair {
@@ -80,24 +87,24 @@ fn veth_pair() -> Pair {
     }
     // Until the kernel has noticed the carrier, the first packets would be dropped.
     for site in [&server, &client] {
-        crate::process::wait_until("the carrier", || {
-            site.host.run("ip link show eth0").contains("state UP")
-        });
+        wait_until("the carrier", || site.host.run("ip link show eth0").contains("state UP"));
     }
     Pair { server, client }
 }
 
-/// Softverbs on the lab's host, and the guest's rxe.
-fn rxe_sites() -> (Site, Site) {
-    let guest = Site::new(lab::host(), "198.51.100.11", "2001:db8:1::11");
-    (
-        Site::new(lab::host(), "198.51.100.1", "2001:db8:1::1"),
-        Site { guest_device: Some("rxe0"), ..guest },
-    )
+/// A client on the lab's host, and a server on the guest's rxe or siw.
+fn to_guest(iwarp: bool) -> Pair {
+    let (device, ours, theirs) = match iwarp {
+        false => ("rxe0", "198.51.100.1", "198.51.100.11"),
+        true => ("siw0", "203.0.113.1", "203.0.113.11"),
+    };
+    let guest = Site::new(lab::host(), theirs, "2001:db8:1::11");
+    let client = Site::new(lab::host(), ours, "2001:db8:1::1");
+    Pair { server: Site { guest_device: Some(device), ..guest }, client }
 }
 
 impl Link {
-    pub const ALL: [Link; 7] = [
+    pub const ALL: [Link; 10] = [
         Link::Shm,
         Link::Seccomp,
         Link::TwoUsers,
@@ -105,6 +112,9 @@ impl Link {
         Link::Veth,
         Link::ToRxe,
         Link::FromRxe,
+        Link::Iwarp,
+        Link::ToSiw,
+        Link::FromSiw,
     ];
 
     pub fn name(self) -> &'static str {
@@ -116,7 +126,14 @@ impl Link {
             Link::Veth => "veth",
             Link::ToRxe => "to_rxe",
             Link::FromRxe => "from_rxe",
+            Link::Iwarp => "iwarp",
+            Link::ToSiw => "to_siw",
+            Link::FromSiw => "from_siw",
         }
+    }
+
+    pub fn has(self, feature: &str) -> bool {
+        self.features().contains(&feature)
     }
 
     pub fn is_shared_memory(self) -> bool {
@@ -124,36 +141,41 @@ impl Link {
     }
 
     pub fn has_kernel_peer(self) -> bool {
-        matches!(self, Link::ToRxe | Link::FromRxe)
+        matches!(self, Link::ToRxe | Link::FromRxe | Link::ToSiw | Link::FromSiw)
+    }
+
+    pub fn is_iwarp(self) -> bool {
+        matches!(self, Link::Iwarp | Link::ToSiw | Link::FromSiw)
     }
 
     /// What the link offers, in the words of the conformance suite.
     pub fn features(self) -> Vec<&'static str> {
-        let roce = ["manual", "uc", "ud", "rnr", "nak", "ib-cm", "atomic", "write-imm", "send-imm"];
-        let others = [
-            ("ipv6", host::privileged()),
+        let (roce, siw) = (!self.is_iwarp(), self.is_iwarp() && self.has_kernel_peer());
+        let offers = [
+            ("manual uc ud rnr nak ib-cm send-imm", roce),
+            ("iwarp", !roce),
+            ("atomic write-imm", !siw),
+            ("ipv6", !siw && host::privileged()),
             ("shm", self.is_shared_memory()),
             ("exact", !self.has_kernel_peer()),
-            ("solo", self == Link::Shm),
+            ("solo", matches!(self, Link::Shm | Link::Iwarp)),
             ("wire", self == Link::Veth),
         ];
-        roce.into_iter()
-            .chain(others.into_iter().filter_map(|(name, has)| has.then_some(name)))
-            .collect()
+        offers.into_iter().filter(|(_, has)| *has).flat_map(|(names, _)| names.split(' ')).collect()
     }
 
     fn needs(self) -> &'static [Need] {
         match self {
             Link::Shm => &[],
             Link::Seccomp => &[Need::Compiler],
-            Link::TwoUsers | Link::NoShm | Link::Veth => &[Need::Root],
-            Link::ToRxe | Link::FromRxe => &[Need::Lab],
+            Link::TwoUsers | Link::NoShm | Link::Veth | Link::Iwarp => &[Need::Root],
+            Link::ToRxe | Link::FromRxe | Link::ToSiw | Link::FromSiw => &[Need::Lab],
         }
     }
 
     fn set_up(self) -> Pair {
         let both = |site: Site| Pair { server: site.clone(), client: site };
-        match self {
+        let pair = match self {
             Link::Shm => both(lone_site()),
             Link::Seccomp => {
                 let wrapper = stage::compile("deny-process-vm", "programs/deny_process_vm.c", "");
@@ -164,16 +186,14 @@ impl Link {
                 Pair { client: Site { user: NOBODY - 1, ..server.clone() }, server }
             }
             Link::NoShm => both(lone_site().with_options("--no-shm")),
-            Link::Veth => veth_pair(),
-            Link::ToRxe => {
-                let (client, server) = rxe_sites();
-                Pair { server, client }
+            Link::Veth | Link::Iwarp => veth_pair(),
+            Link::ToRxe | Link::ToSiw => to_guest(self.is_iwarp()),
+            Link::FromRxe | Link::FromSiw => {
+                let Pair { server, client } = to_guest(self.is_iwarp());
+                Pair { server: client, client: server }
             }
-            Link::FromRxe => {
-                let (server, client) = rxe_sites();
-                Pair { server, client }
-            }
-        }
+        };
+        if self.is_iwarp() { pair.with_options("--transport iwarp") } else { pair }
     }
 
     /// Adds the test `LINK::name`, which gets a fresh pair.

@@ -6,6 +6,7 @@
 mod clients;
 mod conformance;
 mod host;
+mod iwarp;
 mod lab;
 mod link;
 mod one_host;
@@ -23,6 +24,7 @@ fn main() -> ExitCode {
     clients::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
+    iwarp::add_tests(&mut plan);
     let outcome = plan.run();
     lab::shut_down();
     stage::remove();

@@ -87,6 +87,7 @@ impl Site {
             (Listener::Tcp(port), None) => self.host.open_ports("tcp").contains(&port),
             (Listener::RdmaCm(port), None) => {
                 self.host.unix_listeners().iter().any(|name| name.ends_with(&format!(":{port}")))
+                    || self.has(Listener::Tcp(port))
             }
             (Listener::Tcp(port), Some(_)) => in_guest(format!("ss -ltn | grep -q ':{port} '")),
             (Listener::RdmaCm(port), Some(_)) => {

@@ -134,32 +134,28 @@ fn the_mtu_follows_the_interface(pair: &Pair) {
     }
 }
 
-fn wireshark_decodes_a_capture(pair: &Pair) {
+/// Captures a short rping at its client, and returns Wireshark's reading under each of `views`.
+pub fn dissect_rping<const N: usize>(pair: &Pair, views: [&str; N]) -> [String; N] {
     let folder = stage::scratch();
     let file = folder.path().join("rping.pcapng");
     let client = pair.client.with_options(&format!("--capture {}", file.display()));
     rping(&Pair { server: pair.server.clone(), client }, pair.server.address, 3);
-
-    let tshark = |options: &str| {
-        // Left alone, Wireshark would guess at protocols inside rping's payloads.
-        let only_roce =
-            "--disable-protocol smb_direct --disable-protocol rpcordma --disable-protocol iser";
+    // Left alone, Wireshark would guess at protocols inside rping's payloads.
+    let no_guesses = ["smb_direct", "rpcordma", "iser"]
+        .map(|name| format!("--disable-protocol {name}"))
+        .join(" ");
+    views.map(|view| {
         pair.client
             .host
-            .run(&format!("tshark -r {} {only_roce} {options} 2>/dev/null", file.display()))
-    };
-    let expected = [
-        "ConnectRequest",
-        "ConnectReply",
-        "ReadyToUse",
-        "DisconnectRequest",
-        "RC Send Only",
-        "RC RDMA Read Request",
-        "RC RDMA Read Response",
-        "RC RDMA Write",
-    ];
-    assert_mentions(&tshark(""), &expected);
-    assert_eq!(tshark("-Y '!infiniband || _ws.malformed'"), "");
+            .run(&format!("tshark -r {} {no_guesses} {view} 2>/dev/null", file.display()))
+    })
+}
+
+fn wireshark_decodes_a_capture(pair: &Pair) {
+    let [all, undecoded] = dissect_rping(pair, ["", "-Y '!infiniband || _ws.malformed'"]);
+    assert_mentions(&all, &["ConnectRequest", "ConnectReply", "ReadyToUse", "DisconnectRequest"]);
+    assert_mentions(&all, &["Send Only", "Read Request", "Read Response", "RDMA Write"]);
+    assert_eq!(undecoded, "");
 }
 
 pub fn add_tests(plan: &mut Plan) {
