@@ -12,13 +12,14 @@ enum {
     SEND_MIDDLE = 0x01,
     WRITE_ONLY = 0x0A,
     READ_REQUEST = 0x0C,
+    READ_RESPONSE_ONLY = 0x10,
     ACK = 0x11,
     ATOMIC_ACK = 0x12,
     FETCH_ADD = 0x14,
     UC_WRITE_ONLY = 0x2A,
     UD_SEND = 0x64
 };
-enum { NO_NAK = 0x00, SEQUENCE_NAK = 0x60, INVALID_REQUEST_NAK = 0x61 };
+enum { NO_NAK = 0x00, SEQUENCE_NAK = 0x60, INVALID_REQUEST_NAK = 0x61, ACCESS_NAK = 0x62 };
 
 /* From the BTH up to, but without, the ICRC. */
 struct packet {
@@ -275,6 +276,28 @@ static void check_invalid(struct end *e, struct packet packet, enum ibv_event_ty
     } else {
         async_event(e, event, e->qp);
         EQ(state_of(e), IBV_QPS_ERR);
+    }
+}
+
+/* The server must not keep answering Reads of a key that has died since it first did. */
+CASE(a_duplicate_read_checks_its_key_again, WIRE)
+{
+    struct end *e = connect_to_socket();
+    struct packet read = aimed(READ_REQUEST, OUR_PSN, 0);
+    put(&read, 8, 4);
+    REPEAT(i, client ? 2 : 0) {
+        send_packet(read);
+        expect_answer(READ_RESPONSE_ONLY, NO_NAK, OUR_PSN);
+    }
+    barrier();
+    if (server) {
+        OK(ibv_dereg_mr(e->mr));
+        e->mr = NULL;
+    }
+    barrier();
+    if (client) {
+        send_packet(read);
+        expect_answer(ACK, ACCESS_NAK, OUR_PSN);
     }
 }
 

@@ -167,6 +167,38 @@ CASE(deregistration_stops_writes_in_flight, MANUAL | EXACT) { check_revocation(d
 CASE(a_qp_error_stops_writes_in_flight, MANUAL | EXACT) { check_revocation(fail_qp); }
 CASE(destroying_a_qp_stops_writes_in_flight, MANUAL | EXACT) { check_revocation(destroy_qp); }
 
+static void *freeze_in_thread(void *unused)
+{
+    freeze();
+    return NULL;
+}
+
+/* The writer is stopped at an arbitrary point, perhaps between checking a key and using it. */
+CASE(a_resumed_writer_cannot_use_a_key_that_died_meanwhile, SHM)
+{
+    REPEAT(round, 30) {
+        struct end *e = pair(.size = SIZE);
+        if (server) {
+            barrier();
+            deregister(e);
+            memset(e->buf, UNTOUCHED, SIZE);
+            barrier();
+            barrier();
+            PRISTINE(e->buf, SIZE);
+            continue;
+        }
+        pthread_t freezer;
+        memset(e->buf, 1, SIZE);
+        perform(e, IBV_WR_RDMA_WRITE, .length = SIZE);
+        OK(pthread_create(&freezer, NULL, freeze_in_thread, NULL));
+        do
+            post(e, IBV_WR_RDMA_WRITE, .length = SIZE);
+        while (next_completion(HERE, e->send_cq).status == IBV_WC_SUCCESS);
+        OK(pthread_join(freezer, NULL));
+        barrier();
+    }
+}
+
 /*
  * Takes one side's buffer away while it is registered. An adapter, having pinned it, would not
  * notice; softverbs must fail the request and keep both processes alive.
