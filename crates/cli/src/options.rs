@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use clap::Args;
-use softverbs_engine::{Device, Settings};
+use softverbs_engine::{Device, Settings, restart_capture};
 
 use crate::failure::Failure;
 
@@ -21,6 +21,19 @@ pub struct DeviceOptions {
     /// Keep this job apart from others on the host
     #[arg(long, value_name = "NAME", env = Settings::FABRIC)]
     fabric: Option<String>,
+    /// Use the wire even between processes of one host
+    #[arg(long, env = Settings::NO_SHM, value_name = "on|off", num_args = 0..=1, require_equals = true, default_missing_value = "on")]
+    no_shm: Option<String>,
+    /// The UDP port for RoCE, which must be the same at both ends [default: 4791]
+    #[arg(long, value_name = "N", env = Settings::UDP_PORT)]
+    udp_port: Option<String>,
+    /// Keep trying a silent peer on the wire for at least this long; 0 keeps to the QP's own
+    /// time-out and retry count [default: 5]
+    #[arg(long, value_name = "SECONDS", env = Settings::PATIENCE)]
+    patience: Option<String>,
+    /// Write every packet, local ones too, to a pcapng file
+    #[arg(long, value_name = "FILE", env = Settings::CAPTURE)]
+    capture: Option<String>,
 }
 
 impl DeviceOptions {
@@ -31,11 +44,21 @@ impl DeviceOptions {
             (Settings::PORT, (!self.port.is_empty()).then(|| self.port.join(","))),
             (Settings::DIRECT, self.direct.clone()),
             (Settings::FABRIC, self.fabric.clone()),
+            (Settings::NO_SHM, self.no_shm.clone()),
+            (Settings::UDP_PORT, self.udp_port.clone()),
+            (Settings::PATIENCE, self.patience.clone()),
+            (Settings::CAPTURE, self.capture.as_deref().map(absolute)),
         ];
         let set: Vec<_> =
             all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
         let lookup = |name: &str| Some(set.iter().find(|(found, _)| *found == name)?.1.clone());
-        Device::new(Settings::from_lookup(lookup)?)?;
+        let device = Device::new(Settings::from_lookup(lookup)?)?;
+        // A capture that is already under way, in the job that runs us, goes on.
+        if let Some(path) = &device.settings().capture
+            && std::env::var_os(Settings::CAPTURE).is_none_or(|running| running != *path)
+        {
+            restart_capture(path)?;
+        }
         Ok(set)
     }
 
@@ -53,4 +76,11 @@ impl DeviceOptions {
             self.port = vec![Ipv4Addr::LOCALHOST.to_string()];
         }
     }
+}
+
+/// The program may change its directory before it opens the device.
+fn absolute(path: &str) -> String {
+    let absolute =
+        std::path::absolute(path).ok().and_then(|path| path.into_os_string().into_string().ok());
+    absolute.unwrap_or_else(|| path.into())
 }

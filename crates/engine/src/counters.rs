@@ -31,6 +31,11 @@ impl Counters {
 
     #[cold]
     pub(crate) fn discard(&self, reason: Discard) {
-        self.discards[reason as usize].add(1);
+        self.discard_many(reason, 1);
+    }
+
+    #[cold]
+    pub(crate) fn discard_many(&self, reason: Discard, count: u64) {
+        self.discards[reason as usize].add(count);
     }
 }

@@ -168,7 +168,7 @@ impl Cq {
     pub fn poll(&self, max: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
         let (node, ring) = (self.context.node()?, &*self.ring);
         if !ring.ready.load(Acquire) {
-            let worked = node.poll_links();
+            let worked = node.glance_at_links();
             let found = ring.ready.load(Acquire);
             // A program that waits for events also polls, until it finds nothing.
             if !found || ring.channel.is_none() {

@@ -83,15 +83,22 @@ impl Device {
     }
 }
 
-/// A locally administered EUI-64, made from the first address and the fabric's name by FNV-1a.
+/// A locally administered EUI-64, made from the fabric's name and the first address that is unique
+/// to this host.
 fn guid_of(node: &Node) -> u64 {
     let topology = node.ports.topology();
-    let first = topology.ports.iter().flat_map(|port| port.gids.iter().flatten()).next();
-    let bytes = first.into_iter().flat_map(|entry| entry.gid.0).chain(node.settings.fabric.bytes());
-    let hash = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    });
+    let first = topology.entries().min_by_key(|entry| entry.gid.ip().is_loopback());
+    let hash = fingerprint(
+        first.into_iter().flat_map(|entry| entry.gid.0).chain(node.settings.fabric.bytes()),
+    );
     0x02 << 56 | (hash ^ hash >> 56) & (u64::MAX >> 8)
+}
+
+/// FNV-1a, which unlike the standard library's hash is the same in every build.
+pub(crate) fn fingerprint(bytes: impl Iterator<Item = u8>) -> u64 {
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 impl fmt::Debug for Device {

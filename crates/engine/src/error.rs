@@ -1,6 +1,7 @@
 //! Why a call failed, and the errno that C programs get for it.
 
 use std::io;
+use std::net::SocketAddr;
 
 use softverbs_proto::verbs::{ModifyError, PostError};
 
@@ -31,6 +32,11 @@ pub enum Error {
     Overrun,
     #[error("the handle was inherited through fork; open the device again")]
     Inherited,
+    #[error(
+        "cannot use RoCE on {address}: the UDP port is taken, by the kernel's rxe, another user or \
+         another fabric; free it, or give both ends another with --udp-port"
+    )]
+    PortTaken { address: SocketAddr },
     #[error("cannot {action}: {source}")]
     Os { action: &'static str, source: io::Error },
 }
@@ -47,6 +53,7 @@ impl Error {
             Self::Forbidden(_) => libc::EPERM,
             Self::NotMapped { .. } => libc::EFAULT,
             Self::Overrun => libc::EOVERFLOW,
+            Self::PortTaken { .. } => libc::EADDRINUSE,
             Self::Inherited => libc::EACCES,
             Self::Os { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
         }

@@ -14,6 +14,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod capture;
 pub mod cm;
 mod context;
 mod counters;
@@ -21,6 +22,7 @@ mod cq;
 mod device;
 mod error;
 mod events;
+mod keeper;
 pub mod limits;
 mod mad;
 mod memory;
@@ -32,7 +34,9 @@ mod qp;
 mod settings;
 mod shm;
 mod srq;
+mod udp;
 
+pub use capture::restart_capture;
 pub use context::{Ah, AsyncEvent, Context, Pd};
 pub use counters::{Counter, Counters};
 pub use cq::{CompletionChannel, Cq};

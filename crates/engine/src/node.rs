@@ -4,17 +4,19 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use arc_swap::Guard;
-use softverbs_wire::Key;
+use softverbs_wire::{Gid, Key};
 
+use crate::capture::Capture;
 use crate::context::Quotas;
 use crate::mad::{Mailbox, Notice};
 use crate::memory::Keys;
 use crate::os::fork::{Epoch, Fd};
 use crate::os::{self, lock};
 use crate::port::{Ports, Topology};
-use crate::progress::{self, Attention, Reactor, Wake, Watch};
+use crate::progress::{self, Attention, Reactor, Sockets, Wake, Watch};
 use crate::qp::QpTable;
-use crate::shm::Fabric;
+use crate::shm::{Fabric, Slot};
+use crate::udp::Wire;
 use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm};
 
 pub(crate) struct Node {
@@ -26,6 +28,9 @@ pub(crate) struct Node {
     pub quotas: Quotas,
     pub counters: Counters,
     pub reactor: Arc<Reactor>,
+    pub sockets: Arc<Sockets>,
+    pub wire: Wire,
+    pub capture: Option<Capture>,
     pub attention: Attention,
     pub mailbox: Mailbox,
     pub cm: OnceLock<Arc<cm::Service>>,
@@ -39,6 +44,7 @@ pub(crate) struct Node {
 
 impl Node {
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
+        let reactor = Reactor::new().map_err(Error::os("set up polling"))?;
         Ok(Arc::new(Self {
             epoch: Epoch::current(),
             ports: Ports::new(&settings.ports)?,
@@ -46,7 +52,10 @@ impl Node {
             qps: QpTable::new(),
             quotas: Quotas::new(),
             counters: Counters::default(),
-            reactor: Reactor::new().map_err(Error::os("set up polling"))?,
+            sockets: Sockets::new(&reactor).map_err(Error::os("set up polling"))?,
+            reactor,
+            wire: Wire::default(),
+            capture: settings.capture.as_deref().map(Capture::open).transpose()?,
             attention: Attention::default(),
             mailbox: Mailbox::default(),
             cm: OnceLock::new(),
@@ -75,6 +84,7 @@ impl Node {
         }
         let fabric = Fabric::join(self)?;
         let fabric = self.fabric.get_or_init(|| fabric);
+        self.capture.as_ref().inspect(|capture| capture.announce(fabric.slot()));
         fabric.listen()?;
         Ok(fabric)
     }
@@ -93,8 +103,12 @@ impl Node {
     }
 
     /// The ports as they are now.
-    pub fn fresh_topology(&self) -> Guard<Arc<Topology>> {
-        for event in self.ports.refresh() {
+    pub fn fresh_topology(self: &Arc<Self>) -> Guard<Arc<Topology>> {
+        let events = self.ports.refresh();
+        if !events.is_empty() {
+            self.wire.keeper.follow_addresses(self);
+        }
+        for event in events {
             lock(&self.listeners)
                 .iter()
                 .filter_map(Weak::upgrade)
@@ -103,19 +117,53 @@ impl Node {
         self.ports.topology()
     }
 
+    /// Whether packets to `destination` go through shared memory and not over the wire.
+    #[inline]
+    pub fn uses_shared_memory(&self, topology: &Topology, destination: Gid) -> bool {
+        !self.settings.no_shm && topology.is_local(destination)
+    }
+
+    /// Where to record a packet, if anywhere. If it has come from the local process in slot
+    /// `sender`, that process may have recorded it in the same file already.
+    #[inline]
+    pub fn capture_from(&self, sender: Option<Slot>) -> Option<&Capture> {
+        self.capture.as_ref().filter(|capture| {
+            let own = self.fabric().map(|fabric| fabric.slot());
+            sender.is_none_or(|slot| Some(slot) != own && !capture.is_shared_with(slot))
+        })
+    }
+
+    /// Like [`Self::poll_links`], for a program that polls again and again.
+    #[inline]
+    pub fn glance_at_links(&self) -> bool {
+        self.wire.late_acks.flush();
+        self.fabric().is_some_and(|fabric| fabric.poll(self)) | self.sockets.glance(self)
+    }
+
     /// Receives what has arrived, and sends what had to wait. Returns whether there was any.
     #[inline]
     pub fn poll_links(&self) -> bool {
-        self.fabric().is_some_and(|fabric| fabric.poll(self))
+        self.wire.late_acks.flush();
+        self.fabric().is_some_and(|fabric| fabric.poll(self)) | self.sockets.poll(self)
+    }
+
+    /// Acts on all that had arrived before the call, even if another thread has begun to.
+    /// No QP may be locked.
+    pub fn drain_links(&self) {
+        self.fabric().inspect(|fabric| fabric.drain(self));
+        self.wire.keeper.endpoints().iter().for_each(|endpoint| endpoint.drain(self));
     }
 
     /// Has the next packet wake the progress thread. Returns `false` if there is work already.
     pub fn arm_links(&self) -> bool {
+        self.wire.late_acks.flush();
+        self.sockets.set_armed(true);
         self.fabric().is_none_or(|fabric| fabric.arm())
     }
 
     /// Spares peers the trouble of waking the progress thread.
     pub fn disarm_links(&self) {
+        self.sockets.set_armed(false);
         self.fabric().inspect(|fabric| fabric.disarm());
     }
 
@@ -146,7 +194,8 @@ impl Node {
     }
 
     pub fn deliver_mads(&self) {
-        self.mailbox.deliver();
+        // A message from the wire comes by way of the keeper, and must not overtake data.
+        self.mailbox.deliver(|| self.drain_links());
     }
 
     pub fn is_closed(&self) -> bool {

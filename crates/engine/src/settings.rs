@@ -2,7 +2,11 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
+
+use softverbs_wire::roce::UDP_PORT;
 
 use crate::limits::MAX_PORTS;
 
@@ -83,11 +87,26 @@ pub struct Settings {
     pub direct: Direct,
     /// Only processes of the same fabric find each other on one host.
     pub fabric: String,
+    /// Use the wire even between processes of one host.
+    pub no_shm: bool,
+    pub udp_port: u16,
+    /// The least time for which a silent peer on the wire is tried, whatever the QP's retry count.
+    pub patience: Duration,
+    /// A pcapng file to append all packets to.
+    pub capture: Option<PathBuf>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { ports: Vec::new(), direct: Direct::default(), fabric: "default".into() }
+        Self {
+            ports: Vec::new(),
+            direct: Direct::default(),
+            fabric: "default".into(),
+            no_shm: false,
+            udp_port: UDP_PORT,
+            patience: Duration::from_secs(5),
+            capture: None,
+        }
     }
 }
 
@@ -95,6 +114,10 @@ impl Settings {
     pub const PORT: &str = "SOFTVERBS_PORT";
     pub const DIRECT: &str = "SOFTVERBS_DIRECT";
     pub const FABRIC: &str = "SOFTVERBS_FABRIC";
+    pub const NO_SHM: &str = "SOFTVERBS_NO_SHM";
+    pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
+    pub const PATIENCE: &str = "SOFTVERBS_PATIENCE";
+    pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
 
     pub fn from_env() -> Result<Self, SettingsError> {
         Self::from_lookup(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()))
@@ -107,6 +130,10 @@ impl Settings {
         variables.read(Self::PORT, &mut settings.ports, parse_ports)?;
         variables.read(Self::DIRECT, &mut settings.direct, str::parse)?;
         variables.read(Self::FABRIC, &mut settings.fabric, parse_fabric)?;
+        variables.read(Self::NO_SHM, &mut settings.no_shm, parse_switch)?;
+        variables.read(Self::UDP_PORT, &mut settings.udp_port, parse_udp_port)?;
+        variables.read(Self::PATIENCE, &mut settings.patience, parse_seconds)?;
+        settings.capture = lookup(Self::CAPTURE).filter(|path| !path.is_empty()).map(PathBuf::from);
         Ok(settings)
     }
 }
@@ -141,6 +168,23 @@ fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
         Some((_, port)) => Err(format!("{port} is named twice")),
         None => Ok(ports),
     }
+}
+
+fn parse_switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "on" | "yes" | "true" => Ok(true),
+        "0" | "off" | "no" | "false" => Ok(false),
+        _ => Err("expected on or off".into()),
+    }
+}
+
+fn parse_udp_port(text: &str) -> Result<u16, String> {
+    text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("expected a number of seconds, such as 5 or 0.5".into())
 }
 
 fn parse_fabric(text: &str) -> Result<String, String> {
@@ -182,6 +226,10 @@ mod tests {
             (Settings::PORT, "10.0.0.0/8"),
             (Settings::DIRECT, "yes"),
             (Settings::FABRIC, "a/b"),
+            (Settings::NO_SHM, "maybe"),
+            (Settings::UDP_PORT, "0"),
+            (Settings::UDP_PORT, "65536"),
+            (Settings::PATIENCE, "-1"),
         ];
         for (variable, value) in bad {
             assert_eq!(with(variable, value).unwrap_err().variable, variable);

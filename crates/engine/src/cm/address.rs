@@ -84,7 +84,7 @@ impl State {
         }
         self.record(id)?.require(Phase::Bound, "listen on")?;
         self.publish(id)?;
-        self.ib_listen()?;
+        self.ib_listen(id)?;
         let record = self.record_mut(id)?;
         record.phase = Phase::Listening;
         record.backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };

@@ -1,13 +1,14 @@
 //! What the connection manager uses of its device: addresses, the fabric and the progress thread.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
-use softverbs_proto::cm::{self as proto, Peer, Transmit};
+use softverbs_proto::cm::{Peer, Transmit};
 use softverbs_proto::time::Time;
+use softverbs_wire::cm::{CommId, ServiceId};
 use softverbs_wire::{Gid, Mtu};
 
 use super::{Error, Result, Service, State};
@@ -17,6 +18,7 @@ use crate::node::Node;
 use crate::os::{self, fork::Fd};
 use crate::progress::{Reactor, Wake, Watch};
 use crate::shm::{Fabric, Slot};
+use crate::udp::Wire;
 
 /// How long a descriptor is left alone when there was no way to deal with it.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -68,8 +70,8 @@ impl Host {
         Ok(self.node.upgrade().ok_or(Error::Closed)?.join()?.clone())
     }
 
-    pub fn slot(&self) -> Result<proto::Slot> {
-        Ok(proto::Slot::new(self.fabric()?.slot().get()).expect("both have the same range"))
+    pub fn slot(&self) -> Result<Slot> {
+        Ok(self.fabric()?.slot())
     }
 
     /// Every address of the device, the best first.
@@ -106,19 +108,66 @@ impl Host {
 
     /// Whether a connection to `gid` is with a process of this fabric, and not over the wire.
     pub fn uses_shared_memory(&self, gid: Gid) -> bool {
-        self.is_local(gid)
+        self.node.upgrade().is_some_and(|node| node.uses_shared_memory(&node.fresh_topology(), gid))
+    }
+
+    /// Readies the wire for the answers to a request from `source`.
+    pub fn open_wire(&self, source: Gid) -> Result<()> {
+        let node = self.node.upgrade().ok_or(Error::Closed)?;
+        let topology = node.ports.topology();
+        let entry = topology.entry(source).ok_or(Error::NoDevice(source.ip()))?;
+        Ok(node.wire.keeper.require(&node, entry).map(drop)?)
+    }
+
+    /// Has requests from the wire for `service` at `addresses` brought here.
+    pub fn listen_on_wire(&self, service: ServiceId, addresses: &[IpAddr]) -> Result<()> {
+        let node = self.node.upgrade().ok_or(Error::Closed)?;
+        let keeper = &node.wire.keeper;
+        self.set_listening(service, addresses, true);
+        let opened = match *addresses {
+            [ip] if ip.is_loopback() && !node.settings.no_shm => Ok(()),
+            // Without the wire, local peers can still connect.
+            [ip] if !ip.is_unspecified() => self
+                .open_wire(ip.into())
+                .or_else(|error| if node.settings.no_shm { Err(error) } else { Ok(()) }),
+            _ => keeper.open_all(&node).map_err(Error::from),
+        };
+        opened.inspect_err(|_| self.set_listening(service, addresses, false))
+    }
+
+    pub fn set_listening(&self, service: ServiceId, addresses: &[IpAddr], listening: bool) {
+        if let Some(node) = self.node.upgrade() {
+            addresses
+                .iter()
+                .for_each(|&ip| node.wire.keeper.set_listening(service, ip.into(), listening));
+        }
+    }
+
+    /// Leaves word of what to send for a connection if this process dies.
+    pub fn set_farewell(&self, id: CommId, farewell: Option<&Transmit>) {
+        if let Some(node) = self.node.upgrade() {
+            node.wire.keeper.set_farewell(
+                &node,
+                id,
+                farewell.map(|farewell| (path_of(farewell), farewell.mad.bytes())),
+            );
+        }
     }
 
     /// A message that cannot be sent is as good as lost, and the CM sends it again.
     pub fn send(&self, transmit: &Transmit) {
-        let path = MadPath { local: transmit.route.local, remote: transmit.route.remote };
         let Some(node) = self.node.upgrade() else { return };
-        if let Peer::Process(slot) = transmit.route.peer
-            && let Some((fabric, slot)) = node.fabric().zip(Slot::new(slot.get()))
-            && let Ok(false) = fabric.send_mad(slot, path, transmit.mad.bytes())
-        {
-            // By way of the mailbox, so that what the process sent before it went is seen first.
-            node.notify_agent(Notice::PeerExit(slot));
+        let (path, mad) = (path_of(transmit), transmit.mad.bytes());
+        match transmit.route.peer {
+            Peer::Network => Wire::send_mad(&node, path, mad),
+            Peer::Process(slot) => {
+                if let Some(Ok(false)) =
+                    node.fabric().map(|fabric| fabric.send_mad(slot, path, mad))
+                {
+                    // By way of the mailbox, so that what the process sent before it went is seen first.
+                    node.notify_agent(Notice::PeerExit(slot));
+                }
+            }
         }
     }
 
@@ -141,6 +190,10 @@ impl Host {
         watch.start(&handler)?;
         Ok(Watched { _watch: watch, _handler: handler })
     }
+}
+
+fn path_of(transmit: &Transmit) -> MadPath {
+    MadPath { local: transmit.route.local, remote: transmit.route.remote }
 }
 
 /// The progress thread borrows the descriptor only under the CM's lock. So dropping this under the

@@ -58,7 +58,7 @@ impl Binding {
     }
 
     /// The addresses under which it is published.
-    fn own_ips(&self) -> Vec<IpAddr> {
+    pub fn own_ips(&self) -> Vec<IpAddr> {
         let all = [self.address.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         if self.is_wildcard() {
             all[1..].iter().copied().filter(|&ip| self.covers(ip)).collect()
@@ -152,6 +152,10 @@ impl Ports {
             holder.binding.address.set_ip(ip);
             holder.names.clear();
         }
+    }
+
+    pub fn binding(&self, id: IdKey) -> Option<&Binding> {
+        self.holders.get(&id).map(|holder| &holder.binding)
     }
 
     pub fn unbind(&mut self, id: IdKey) {

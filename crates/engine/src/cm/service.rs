@@ -104,8 +104,7 @@ impl Wake for Service {
 
 impl Agent for Service {
     fn on_mad(&self, from: Option<Slot>, path: MadPath, mad: &[u8; MAD_LEN]) {
-        let peer =
-            from.and_then(|slot| proto::Slot::new(slot.get())).map_or(Peer::Network, Peer::Process);
+        let peer = from.map_or(Peer::Network, Peer::Process);
         let route = proto::Route { peer, local: path.local, remote: path.remote };
         if let Ok(mad) = Mad::parse(mad) {
             self.update(|state| state.ib_receive(route, mad));
@@ -113,9 +112,7 @@ impl Agent for Service {
     }
 
     fn on_peer_exit(&self, slot: Slot) {
-        if let Some(slot) = proto::Slot::new(slot.get()) {
-            self.update(|state| state.ib_peer_died(slot));
-        }
+        self.update(|state| state.ib_peer_died(slot));
     }
 }
 
@@ -145,6 +142,7 @@ impl State {
         for request in self.withdraw_events(id).into_iter().filter_map(|event| event.request) {
             self.close(request);
         }
+        self.ib_stop_listening(id);
         self.ports.unbind(id);
         if let Some(record) = self.ids.remove(&id) {
             self.ib_release(&record.link);

@@ -58,3 +58,9 @@ impl<T> std::ops::Deref for Padded<T> {
         &self.0
     }
 }
+
+/// Writes one line to standard error: for a failure of something that the user asked for, which no
+/// errno could explain.
+pub fn warn(message: std::fmt::Arguments<'_>) {
+    let _ = rustix::io::write(std::io::stderr(), format!("softverbs: {message}\n").as_bytes());
+}

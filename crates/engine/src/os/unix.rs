@@ -17,7 +17,7 @@ use super::fork::Fd;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 4096;
 /// The most descriptors in one message.
-pub const MAX_FDS: usize = 4;
+pub const MAX_FDS: usize = 16;
 
 /// Who is at the other end. The pid is 0 if that process is outside our pid namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,10 @@ pub fn credentials(socket: impl AsFd) -> Result<Credentials> {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
     if status == 0 { Ok(Credentials { pid: peer.pid, uid: peer.uid }) } else { Err(Errno::BADF) }
+}
+
+pub fn is_own_user(socket: impl AsFd) -> bool {
+    credentials(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 /// Sends one message, with up to [`MAX_FDS`] descriptors. Never blocks or raises `SIGPIPE`.

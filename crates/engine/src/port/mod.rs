@@ -46,6 +46,15 @@ impl Topology {
         Ok(&self.ports[usize::from(number) - 1])
     }
 
+    /// The addresses of all ports.
+    pub fn entries(&self) -> impl Iterator<Item = &GidEntry> {
+        self.ports.iter().flat_map(|port| port.gids.iter().flatten())
+    }
+
+    pub fn entry(&self, gid: Gid) -> Option<&GidEntry> {
+        self.entries().find(|entry| entry.gid == gid)
+    }
+
     /// Whether `gid` is an address of this host, whether or not a port has it.
     pub fn is_local(&self, gid: Gid) -> bool {
         let ip = gid.ip();

@@ -8,12 +8,14 @@
 
 mod pacing;
 mod reactor;
+mod sockets;
 mod thread;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 pub(crate) use reactor::{Reactor, Wake, Watch};
+pub(crate) use sockets::{Polled, Socket, Sockets};
 pub(crate) use thread::run;
 
 use crate::os::Padded;

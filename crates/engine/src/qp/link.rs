@@ -5,13 +5,14 @@ use std::sync::Arc;
 use softverbs_proto::ib::{Link, SendError, Shape, Shortcut, Silence, Transport};
 use softverbs_proto::verbs::{Address, Core, Discard, KeyError};
 use softverbs_wire::roce::{Envelope, Header};
-use softverbs_wire::{Mtu, Qpn};
+use softverbs_wire::{Gid, Mtu, Qpn};
 
 use super::QpShared;
-use crate::Result;
 use crate::node::Node;
 use crate::port::Topology;
 use crate::shm::{self, LocalRoute, Slot, Turn};
+use crate::udp::{DEFAULT_HOP_LIMIT, Outgoing, Wire, WireRoute};
+use crate::{GidEntry, Result};
 
 /// Where a connected QP's peer is.
 #[derive(Default)]
@@ -20,6 +21,7 @@ pub(crate) enum Route {
     #[default]
     None,
     Local(LocalRoute),
+    Wire(WireRoute),
 }
 
 impl Route {
@@ -29,12 +31,25 @@ impl Route {
         address: &Address,
         peer: Qpn,
     ) -> Result<Self> {
-        let (_, destination) = topology.endpoints(address)?;
-        if topology.is_local(destination) {
-            LocalRoute::new(node.join()?, peer).map(Self::Local)
+        let (source, destination) = topology.endpoints(address)?;
+        if node.uses_shared_memory(topology, destination) {
+            LocalRoute::new(node.join()?, envelope(source, destination, address), peer)
+                .map(Self::Local)
         } else {
-            Err(crate::Error::os("reach another host")(rustix::io::Errno::NETUNREACH))
+            WireRoute::new(node, (source, destination), address, peer).map(Self::Wire)
         }
+    }
+}
+
+/// The IP header that a local packet would have had.
+fn envelope(source: &GidEntry, destination: Gid, address: &Address) -> Envelope {
+    Envelope {
+        source: source.gid,
+        destination,
+        traffic_class: address.traffic_class,
+        hop_limit: if address.hop_limit == 0 { DEFAULT_HOP_LIMIT } else { address.hop_limit },
+        flow_label: address.flow_label,
+        ..Envelope::default()
     }
 }
 
@@ -43,12 +58,21 @@ pub(crate) struct QpLink<'a> {
     qp: &'a QpShared,
     route: &'a mut Route,
     turn: Turn<'a>,
+    outgoing: Outgoing,
+    /// Whether a request is among `outgoing`.
+    has_request: bool,
 }
 
 impl<'a> QpLink<'a> {
     #[inline]
     pub(super) fn new(qp: &'a QpShared, route: &'a mut Route, mtu: Mtu) -> Self {
-        Self { qp, route, turn: Turn::new(qp, mtu) }
+        Self {
+            qp,
+            route,
+            turn: Turn::new(qp, mtu),
+            outgoing: Outgoing::default(),
+            has_request: false,
+        }
     }
 
     /// The route, if the QP is connected through shared memory.
@@ -56,7 +80,16 @@ impl<'a> QpLink<'a> {
     pub fn local(&mut self) -> Option<&mut LocalRoute> {
         match self.route {
             Route::Local(route) => Some(route),
-            Route::None => None,
+            _ => None,
+        }
+    }
+
+    /// The route, if the QP is connected over the wire.
+    #[inline]
+    pub fn wire(&mut self) -> Option<&mut WireRoute> {
+        match self.route {
+            Route::Wire(route) => Some(route),
+            _ => None,
         }
     }
 
@@ -64,9 +97,22 @@ impl<'a> QpLink<'a> {
         *self.route = route;
     }
 
-    /// Tells a local peer how the QP stands now.
+    /// Whether a request is about to leave on the wire, so that an ACK could go with it.
     #[inline]
-    pub(super) fn finish(self, core: &Core, transport: &Transport) {
+    pub(super) fn has_request(&self) -> bool {
+        self.has_request
+    }
+
+    /// Puts on the wire what has been sent so far.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.outgoing.flush(&self.qp.node);
+    }
+
+    /// Sends what is left, and tells a local peer how the QP stands now.
+    #[inline]
+    pub(super) fn finish(mut self, core: &Core, transport: &Transport) {
+        self.flush();
         if let (Route::Local(_), Some(fabric)) = (self.route, self.qp.node.fabric())
             && let Some(expected) = transport.open_to_shortcuts(core)
         {
@@ -78,7 +124,10 @@ impl<'a> QpLink<'a> {
 impl Link for QpLink<'_> {
     #[inline]
     fn shape(&self) -> Shape {
-        shm::SHAPE
+        match &*self.route {
+            Route::Wire(route) => route.shape,
+            _ => shm::SHAPE,
+        }
     }
 
     #[inline]
@@ -90,6 +139,14 @@ impl Link for QpLink<'_> {
     ) -> Result<(), SendError> {
         match self.route {
             Route::Local(route) => route.send(&mut self.turn, header, len, fill),
+            Route::Wire(route) => {
+                if !header.body.is_response() && !std::mem::replace(&mut self.has_request, true) {
+                    route.habit.on_request_sent();
+                }
+                self.outgoing
+                    .push(&self.qp.node, &route.path, header, len, fill)
+                    .map_err(SendError::Key)
+            }
             Route::None => Ok(()),
         }
     }
@@ -103,20 +160,20 @@ impl Link for QpLink<'_> {
     ) -> Result<(), SendError> {
         let node = &self.qp.node;
         let topology = node.ports.topology();
-        if let Ok((source, destination)) = topology.endpoints(address)
-            && topology.is_local(destination)
-            && let Some((fabric, slot)) = node.fabric().zip(Slot::of_qp(header.dest_qp))
-            && let Ok(Some(outbound)) = fabric.outbound(slot)
-        {
-            let envelope = Envelope {
-                source: source.gid,
-                destination,
-                traffic_class: address.traffic_class,
-                hop_limit: address.hop_limit,
-                flow_label: address.flow_label,
-                ..Envelope::default()
-            };
-            return outbound.send_datagram(&mut self.turn, &envelope, header, len, fill);
+        if let Ok((source, destination)) = topology.endpoints(address) {
+            if !node.uses_shared_memory(&topology, destination) {
+                if let Ok(path) = Wire::path(node, (source, destination), address, header.dest_qp) {
+                    return self
+                        .outgoing
+                        .push(node, &path, header, len, fill)
+                        .map_err(SendError::Key);
+                }
+            } else if let Some((fabric, slot)) = node.fabric().zip(Slot::of_qp(header.dest_qp))
+                && let Ok(Some(outbound)) = fabric.outbound(slot)
+            {
+                let envelope = envelope(source, destination, address);
+                return outbound.send_datagram(&mut self.turn, &envelope, header, len, fill);
+            }
         }
         node.counters.discard(Discard::Unsent);
         shm::discard_payload(len, fill)
@@ -128,14 +185,18 @@ impl Link for QpLink<'_> {
     }
 
     fn silence(&mut self) -> Silence {
-        self.local().map_or(Silence::Lost, LocalRoute::silence)
+        match self.route {
+            Route::Local(route) => route.silence(),
+            Route::Wire(_) => Silence::Unexplained { floor: self.qp.node.settings.patience },
+            Route::None => Silence::Lost,
+        }
     }
 
     #[inline]
     fn shortcut(&mut self, request: &Shortcut<'_>) -> bool {
         match self.route {
             Route::Local(route) => route.shortcut(&self.turn, request),
-            Route::None => false,
+            _ => false,
         }
     }
 }

@@ -134,11 +134,17 @@ impl Qp {
             Route::to(node, &topology, &attr.address, peer)
         });
         let route = route.transpose()?;
+        if self.init.kind == QpType::Ud
+            && mask.contains(QpMask::STATE)
+            && attr.state == QpState::Rtr
+        {
+            node.wire.keeper.open_all(node)?;
+        }
         let ends =
             mask.contains(QpMask::STATE) && matches!(attr.state, QpState::Error | QpState::Reset);
         if ends {
             // An adapter would have acted on all that has arrived by now.
-            node.poll_links();
+            node.drain_links();
         }
         self.shared.modify(attr, mask, route)
     }
@@ -151,6 +157,9 @@ impl Qp {
             let result =
                 fill(&mut SendBatch { first: cx.core.sq.posted(), core: cx.core, host: cx.host });
             transport.transmit(cx);
+            if cx.link.has_request() {
+                transport.acknowledge(cx);
+            }
             result
         }))
     }

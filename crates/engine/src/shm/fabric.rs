@@ -19,7 +19,7 @@ use super::record::Head;
 use super::ring::Attention;
 use super::{Slot, trust};
 use crate::limits::MAX_PROCESSES;
-use crate::mad::{MAD_LEN, MadPath, Notice};
+use crate::mad::{self, MAD_LEN, MadPath, Notice};
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::mapping::Mapping;
@@ -66,7 +66,8 @@ impl Fabric {
     pub fn join(node: &Arc<Node>) -> Result<Arc<Self>> {
         let prefix = format!("softverbs/{}", node.settings.fabric);
         let (slot, listener) = claim_slot(&prefix)?;
-        let direct = node.settings.direct;
+        // A capture must see every packet.
+        let direct = if node.capture.is_some() { Direct::Off } else { node.settings.direct };
         Ok(Arc::new(Self {
             node: Arc::downgrade(node),
             reactor: Arc::clone(&node.reactor),
@@ -117,6 +118,7 @@ impl Fabric {
         mad: &[u8; MAD_LEN],
     ) -> Result<bool> {
         let Some(outbound) = self.outbound(slot)? else { return Ok(false) };
+        self.node().inspect(|node| mad::capture(node, None, (path.local, path.remote), mad));
         outbound.send_urgent(&Head::Mad { source: path.local, destination: path.remote }, mad);
         // Only the progress thread runs the CM, so it must wake even if the program is polling.
         outbound.ring_doorbell();
@@ -265,6 +267,11 @@ impl Fabric {
         let received =
             self.inbounds.load().iter().fold(false, |any, inbound| inbound.poll(node) | any);
         (self.has_congestion.load(SeqCst) && self.relieve(node)) | received
+    }
+
+    /// See [`Node::drain_links`].
+    pub fn drain(&self, node: &Node) {
+        self.inbounds.load().iter().for_each(|inbound| inbound.drain(node));
     }
 
     fn relieve(&self, node: &Node) -> bool {

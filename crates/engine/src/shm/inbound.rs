@@ -8,15 +8,15 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use softverbs_proto::ib::Packet;
 use softverbs_proto::verbs::{Discard, QpType};
-use softverbs_wire::Qpn;
-use softverbs_wire::roce::{Header, Service};
+use softverbs_wire::roce::{Envelope, Header, Service};
+use softverbs_wire::{Mtu, Qpn};
 
 use super::Slot;
 use super::direct::Access;
 use super::fabric::Fabric;
 use super::record::Head;
 use super::ring::{Attention, Corrupt, Reader, Record, Ring};
-use crate::mad::{MadPath, Notice};
+use crate::mad::{self, MadPath, Notice};
 use crate::node::Node;
 use crate::os::mapping::Mapping;
 use crate::os::unix::{self, Credentials};
@@ -174,6 +174,7 @@ impl<'a> Batch<'a> {
                 }
             },
             Ok(Head::Datagram { envelope, header }) => {
+                self.capture(|| envelope, &header, Mtu::B4096, record.payload);
                 let packet = Packet {
                     header,
                     payload: record.payload,
@@ -189,6 +190,7 @@ impl<'a> Batch<'a> {
             }
             Ok(Head::Mad { source, destination }) => {
                 record.payload.try_into().map_or(Err(Discard::Malformed), |mad| {
+                    mad::capture(node, Some(self.inbound.slot), (source, destination), &mad);
                     let path = MadPath { local: destination, remote: source };
                     node.notify_agent(Notice::Mad {
                         from: Some(self.inbound.slot),
@@ -218,7 +220,12 @@ impl<'a> Batch<'a> {
             while let Some((record, Ok(Head::Packet { source, mtu, header }))) = &next
                 && header.dest_qp == qp.qpn
             {
-                let peer = cx.link.local().map(|route| route.peer());
+                let route = cx.link.local();
+                let envelope = || {
+                    route.as_ref().map_or_else(Envelope::default, |route| route.reverse_envelope())
+                };
+                self.capture(envelope, header, *mtu, record.payload);
+                let peer = route.map(|route| route.peer());
                 let outcome = if peer.and_then(Slot::of_qp) == Some(self.inbound.slot) {
                     let packet = Packet {
                         header: *header,
@@ -252,6 +259,19 @@ impl<'a> Batch<'a> {
             transport.acknowledge(cx);
             next
         })
+    }
+
+    #[inline]
+    fn capture(
+        &self,
+        envelope: impl FnOnce() -> Envelope,
+        header: &Header,
+        mtu: Mtu,
+        payload: &[u8],
+    ) {
+        if let Some(capture) = self.node.capture_from(Some(self.inbound.slot)) {
+            capture.write_burst(&envelope(), header, mtu, payload);
+        }
     }
 
     /// Tells the requester that no answer will come, since it never gives up on a live peer otherwise.

@@ -49,6 +49,22 @@ impl<'a> Turn<'a> {
     pub fn new(qp: &'a QpShared, mtu: Mtu) -> Self {
         Self { qp, mtu, sent: 0 }
     }
+
+    /// Wraps `fill` so that the packet is captured, if packets are, before the peer can answer it.
+    #[inline]
+    pub(super) fn capturing<'b, F: FnOnce(&mut [u8]) -> Result<(), KeyError>>(
+        &self,
+        envelope: &'b Envelope,
+        header: &'b Header,
+        fill: F,
+    ) -> impl FnOnce(&mut [u8]) -> Result<(), KeyError> + use<'a, 'b, F> {
+        let (capture, mtu) = (self.qp.node.capture.as_ref(), self.mtu);
+        move |payload| {
+            fill(payload).inspect(|()| {
+                _ = capture.inspect(|capture| capture.write_burst(envelope, header, mtu, payload))
+            })
+        }
+    }
 }
 
 struct Sending {
@@ -184,7 +200,7 @@ impl Outbound {
         len: u32,
         fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
-        let mut fill = Some(fill);
+        let mut fill = Some(turn.capturing(envelope, header, fill));
         let mut fill_once = |into: &mut [u8]| fill.take().map_or(Ok(()), |fill| fill(into));
         match self.send(
             turn,

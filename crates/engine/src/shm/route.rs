@@ -7,7 +7,7 @@ use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::KeyError;
 use softverbs_wire::Qpn;
-use softverbs_wire::roce::{Body, Header};
+use softverbs_wire::roce::{Body, Envelope, Header};
 
 use super::direct::Requester;
 use super::outbound::{Outbound, Turn};
@@ -22,6 +22,8 @@ const BACK_TO_BACK: Duration = Duration::from_nanos(400);
 
 pub(crate) struct LocalRoute {
     peer: Qpn,
+    /// For captures.
+    envelope: Envelope,
     /// `None` if no process held the peer's slot.
     outbound: Option<Arc<Outbound>>,
     /// The count of records that the peer must have read to have seen our last request.
@@ -34,11 +36,12 @@ pub(crate) struct LocalRoute {
 }
 
 impl LocalRoute {
-    pub fn new(fabric: &Arc<Fabric>, peer: Qpn) -> Result<Self> {
+    pub fn new(fabric: &Arc<Fabric>, envelope: Envelope, peer: Qpn) -> Result<Self> {
         let outbound =
             Slot::of_qp(peer).map(|slot| fabric.live_outbound(slot)).transpose()?.flatten();
         Ok(Self {
             peer,
+            envelope,
             outbound,
             last_request: 0,
             refused: false,
@@ -50,6 +53,15 @@ impl LocalRoute {
     #[inline]
     pub(super) fn peer(&self) -> Qpn {
         self.peer
+    }
+
+    /// The IP header that a packet from the peer would have had.
+    pub(super) fn reverse_envelope(&self) -> Envelope {
+        Envelope {
+            source: self.envelope.destination,
+            destination: self.envelope.source,
+            ..self.envelope
+        }
     }
 
     pub(super) fn note_refusal(&mut self) {
@@ -64,9 +76,11 @@ impl LocalRoute {
         len: u32,
         fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
+        let fill = turn.capturing(&self.envelope, header, fill);
         let Some(outbound) = &self.outbound else { return discard_payload(len, fill) };
         let head = Head::Packet { source: turn.qp.qpn, mtu: turn.mtu, header: *header };
         if let Body::Acknowledge(_) = header.body {
+            let _ = fill(&mut []);
             outbound.send_urgent(&head, &[]);
             return Ok(());
         }

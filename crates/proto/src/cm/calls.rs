@@ -1,9 +1,7 @@
 //! What the user asks of a connection.
 
 use softverbs_wire::Psn;
-use softverbs_wire::cm::{
-    CommId, Drep, Dreq, Padded, RejectReason, Rep, Req, Rtu, SidrRep, SidrStatus,
-};
+use softverbs_wire::cm::{CommId, Padded, RejectReason, Rep, Req, Rtu, SidrRep, SidrStatus};
 
 use super::connection::Connection;
 use super::{Agreement, Connect, DEFAULT_PKEY, Error, Event, Manager, Offer, Route, State};
@@ -234,21 +232,12 @@ impl Manager {
     pub(super) fn send_dreq(&mut self, now: Time, connection: &mut Connection) {
         connection.state = State::DreqSent;
         connection.transaction = self.new_transaction(connection.id);
-        let dreq = connection.mad(Dreq {
-            local_comm_id: connection.id,
-            remote_comm_id: connection.remote_id,
-            remote_qpn: connection.agreement.remote_qpn,
-            ..Dreq::default()
-        });
+        let dreq = connection.dreq();
         self.ask(now, connection, dreq);
     }
 
     pub(super) fn send_drep(&mut self, now: Time, connection: &mut Connection) {
-        let (local_comm_id, remote_comm_id) = (connection.id, connection.remote_id);
-        self.send(
-            connection,
-            connection.mad(Drep { local_comm_id, remote_comm_id, ..Drep::default() }),
-        );
+        self.send(connection, connection.drep());
         self.enter_time_wait(now, connection);
     }
 }

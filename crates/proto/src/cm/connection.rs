@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use softverbs_wire::Qpn;
 use softverbs_wire::cm::{
-    CommId, Failover, Mad, Message, Padded, Rej, RejectReason, ServiceId, Subject,
+    CommId, Drep, Dreq, Failover, Mad, Message, Padded, Rej, RejectReason, ServiceId, Subject,
 };
 
 use super::{Agreement, Error, Peer, RemoteName, Route, State};
@@ -31,6 +31,8 @@ pub(super) struct Connection {
     /// The last message, while it may have to be sent again.
     pub resend: Option<Box<Resend>>,
     pub patient: bool,
+    /// The state for which the farewell was last reported.
+    pub farewell_state: State,
     pub peer_is_dead: bool,
     pub disconnect_when_established: bool,
     /// Its user has gone, so it reports nothing and is dropped on becoming idle.
@@ -70,6 +72,7 @@ impl Connection {
             deadline: None,
             resend: None,
             patient: matches!(route.peer, Peer::Process(_)),
+            farewell_state: State::Idle,
             peer_is_dead: false,
             disconnect_when_established: false,
             released: false,
@@ -86,6 +89,27 @@ impl Connection {
 
     pub fn mad(&self, message: impl Into<Message>) -> Mad {
         Mad::new(self.transaction, message)
+    }
+
+    pub fn dreq(&self) -> Mad {
+        let (local_comm_id, remote_comm_id, remote_qpn) =
+            (self.id, self.remote_id, self.agreement.remote_qpn);
+        self.mad(Dreq { local_comm_id, remote_comm_id, remote_qpn, ..Dreq::default() })
+    }
+
+    pub fn drep(&self) -> Mad {
+        self.mad(Drep { local_comm_id: self.id, remote_comm_id: self.remote_id, ..Drep::default() })
+    }
+
+    /// What ends the connection for the peer, whatever it has heard so far.
+    pub fn farewell(&self) -> Option<Mad> {
+        match self.state {
+            State::ReqSent => Some(self.rej(RejectReason::TIMEOUT, Padded::default())),
+            State::Established | State::DreqSent => Some(self.dreq()),
+            State::DreqReceived => Some(self.drep()),
+            state => super::calls::is_pending(state)
+                .then(|| self.rej(RejectReason::CONSUMER, Padded::default())),
+        }
     }
 
     pub fn rej(&self, reason: RejectReason, private_data: Padded<148>) -> Mad {

@@ -51,6 +51,7 @@ pub struct Manager {
     deadlines: BTreeSet<(Time, CommId)>,
     transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
+    farewells: HashMap<CommId, Option<Transmit>>,
 }
 
 impl Manager {
@@ -64,6 +65,7 @@ impl Manager {
             deadlines: BTreeSet::new(),
             transmits: VecDeque::new(),
             events: VecDeque::new(),
+            farewells: HashMap::new(),
         }
     }
 
@@ -73,6 +75,12 @@ impl Manager {
 
     pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
         self.events.pop_front()
+    }
+
+    /// The connections on the wire whose *farewell* has changed: the message that a kernel would
+    /// send if this process died now. Hand these on before what there is to transmit.
+    pub fn drain_farewells(&mut self) -> impl Iterator<Item = (CommId, Option<Transmit>)> {
+        std::mem::take(&mut self.farewells).into_iter()
     }
 
     /// `None` once the connection is released and over.
@@ -125,7 +133,12 @@ impl Manager {
         Some(result)
     }
 
-    fn store(&mut self, connection: Connection) {
+    fn store(&mut self, mut connection: Connection) {
+        if connection.route.peer == Peer::Network && connection.farewell_state != connection.state {
+            connection.farewell_state = connection.state;
+            let transmit = |mad| Transmit { route: connection.route, service: None, mad };
+            self.farewells.insert(connection.id, connection.farewell().map(transmit));
+        }
         if !(connection.released && connection.state == State::Idle) {
             self.connections.insert(connection.id, connection);
         }

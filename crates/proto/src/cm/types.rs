@@ -7,7 +7,7 @@ use softverbs_wire::cm::{
 };
 use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
-/// Which process of a host owns an id: its top byte, from 1 to 254.
+/// Which process of a host owns an id or a QP number: its top byte, from 1 to 254.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Slot(u8);
 
@@ -18,6 +18,15 @@ impl Slot {
 
     pub const fn of(id: CommId) -> Option<Self> {
         Self::new((id.0 >> 24) as u8)
+    }
+
+    #[inline]
+    pub const fn of_qp(qpn: Qpn) -> Option<Self> {
+        Self::new((qpn.get() >> 16) as u8)
+    }
+
+    pub const fn qpn(self, low_bits: u16) -> Qpn {
+        Qpn::new((self.0 as u32) << 16 | low_bits as u32)
     }
 
     pub const fn get(self) -> u8 {

@@ -1,6 +1,6 @@
 //! The transport headers of one packet, as validated values.
 
-use crate::{Key, Psn, Qpn};
+use crate::{Key, Mtu, Psn, Qpn};
 
 /// Full membership of the default partition.
 pub const DEFAULT_PKEY: u16 = 0xffff;
@@ -169,5 +169,27 @@ impl Header {
             psn,
             body,
         }
+    }
+
+    /// The packets of a burst: consecutive packets of one message, joined under this header.
+    pub fn split(self, mtu: Mtu, payload: &[u8]) -> impl Iterator<Item = (Self, &[u8])> {
+        let (count, size) = (mtu.packets(payload.len() as u32), mtu.bytes() as usize);
+        (0..count).map(move |i| {
+            let last = i + 1 == count;
+            let mut header = Self {
+                psn: self.psn + i,
+                ack_req: self.ack_req && last,
+                solicited: self.solicited && last,
+                ..self
+            };
+            if let Body::Send { part, .. }
+            | Body::Write { part, .. }
+            | Body::ReadResponse { part, .. } = &mut header.body
+            {
+                *part = Part::new(part.starts() && i == 0, part.ends() && last);
+            }
+            let rest = &payload[i as usize * size..];
+            (header, &rest[..size.min(rest.len())])
+        })
     }
 }

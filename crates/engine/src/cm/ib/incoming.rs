@@ -69,6 +69,9 @@ impl State {
         {
             self.on_event(connection, event);
         }
+        for (id, farewell) in self.ib.iter_mut().flat_map(|ib| ib.manager.drain_farewells()) {
+            self.host.set_farewell(id, farewell.as_ref());
+        }
         while let Some(transmit) = self.ib.as_mut().and_then(|ib| ib.manager.poll_transmit()) {
             self.host.send(&transmit);
         }

@@ -5,7 +5,7 @@ mod finder;
 mod incoming;
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use softverbs_proto::cm::{self as proto, Connect, Ece, Manager, Offer, Peer, ReadDepths, Timing};
 use softverbs_proto::verbs::QpType;
@@ -119,8 +119,22 @@ impl State {
         }
     }
 
-    pub(super) fn ib_listen(&mut self) -> Result<()> {
-        self.ib().map(drop)
+    pub(super) fn ib_listen(&mut self, id: IdKey) -> Result<()> {
+        self.ib()?;
+        let (service, addresses) = self.service_of(id).ok_or(Error::Closed)?;
+        self.host.listen_on_wire(service, &addresses)
+    }
+
+    pub(super) fn ib_stop_listening(&self, id: IdKey) {
+        let listens = self.record(id).is_ok_and(|record| record.phase == Phase::Listening);
+        if let Some((service, addresses)) = self.service_of(id).filter(|_| listens) {
+            self.host.set_listening(service, &addresses, false);
+        }
+    }
+
+    fn service_of(&self, id: IdKey) -> Option<(ServiceId, Vec<IpAddr>)> {
+        let binding = self.ports.binding(id)?;
+        Some((ServiceId::new(binding.space, binding.address.port()), binding.own_ips()))
     }
 
     pub(super) fn ib_resolve_route(&mut self, id: IdKey) -> Result<()> {
@@ -144,6 +158,9 @@ impl State {
         let header = IpHeader { source, destination: destination.ip() }.encode();
         let private_data = [&header, params.private_data].concat();
         let is_local = self.host.uses_shared_memory(destination.ip().into());
+        if !is_local {
+            self.host.open_wire(record.endpoint("connect")?.gid)?;
+        }
         self.ib()?;
         let record = self.record_mut(id)?;
         record.link = Link::Unsent { offer, private_data, retry_count: params.retry_count };

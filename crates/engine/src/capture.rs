@@ -1,0 +1,172 @@
+//! Writing what a device sends and receives to a pcapng file, as raw IP packets.
+//!
+//! Any number of processes may share the file, since each block is appended by one write. Each
+//! locks the byte whose offset is its slot, so that a packet between two of them is written once.
+
+use std::borrow::Cow;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use pcap_file::DataLink;
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
+use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
+use rustix::fs::{self, FileType, Mode, OFlags};
+use softverbs_wire::Mtu;
+use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN, Service, UDP_PORT, icrc, pad_len};
+
+use crate::os::fork::Fd;
+use crate::os::lock;
+use crate::shm::Slot;
+use crate::udp::FIRST_SOURCE_PORT;
+use crate::{Error, Result, Settings, SettingsError};
+
+/// How a section header block begins, in either byte order.
+const MAGIC: [u8; 4] = *b"\n\r\r\n";
+
+pub(crate) struct Capture {
+    path: Box<Path>,
+    /// Opened with the first packet. `None` inside after a failure: a capture never stops traffic.
+    output: Mutex<Option<Option<Output>>>,
+    file: Fd,
+}
+
+struct Output(PcapNgWriter<Vec<u8>>);
+
+/// Opens a capture file, which must be new, empty or a capture already.
+fn open(path: &Path) -> io::Result<Fd> {
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC;
+    let file = Fd::open(|| fs::open(path, flags, Mode::from_raw_mode(0o666)))?;
+    let mut start = MAGIC;
+    if FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_file() {
+        let len = rustix::io::pread(&file, &mut start, 0)?;
+        if len > 0 && start[..len] != MAGIC {
+            return Err(io::Error::new(
+                ErrorKind::InvalidData,
+                "it holds something other than pcapng",
+            ));
+        }
+    }
+    Ok(file)
+}
+
+/// Readies `path` for a new capture: empties it, unless a running process is writing to it.
+pub fn restart_capture(path: &Path) -> Result<()> {
+    let capture = Capture::open(path)?;
+    let restart = || {
+        if fs::fstat(&capture.file)?.st_size > 0 && !is_locked(&capture.file, 0, 0) {
+            fs::ftruncate(&capture.file, 0)?;
+        }
+        capture.start().map(drop)
+    };
+    restart().map_err(Error::os("start the capture"))
+}
+
+/// Runs an open file description lock `command` on `len` bytes at `start`, and returns its answer.
+fn byte_lock(file: &Fd, command: i32, kind: i32, start: u8, len: u8) -> Option<i32> {
+    // SAFETY: all zeros is a valid `flock`, and both commands take a pointer to one.
+    unsafe {
+        let mut range: libc::flock = std::mem::zeroed();
+        (range.l_type, range.l_start, range.l_len) = (kind as _, start.into(), len.into());
+        (libc::fcntl(file.as_fd().as_raw_fd(), command, &raw mut range) == 0)
+            .then_some(range.l_type.into())
+    }
+}
+
+/// Whether another writer holds any of the bytes. A `len` of 0 means all from `start` on.
+fn is_locked(file: &Fd, start: u8, len: u8) -> bool {
+    byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, start, len)
+        .is_some_and(|kind| kind != libc::F_UNLCK)
+}
+
+impl Capture {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = open(path).map_err(|error| SettingsError {
+            variable: Settings::CAPTURE,
+            value: path.display().to_string(),
+            problem: error.to_string(),
+        })?;
+        Ok(Self { path: path.into(), output: Mutex::default(), file })
+    }
+
+    /// Tells the other writers that the process in `slot` records its own packets here.
+    pub fn announce(&self, slot: Slot) {
+        byte_lock(&self.file, libc::F_OFD_SETLK, libc::F_RDLCK, slot.get(), 1);
+    }
+
+    /// Whether the other process in `slot` writes what it sends to this same file.
+    pub fn is_shared_with(&self, slot: Slot) -> bool {
+        is_locked(&self.file, slot.get(), 1)
+    }
+
+    /// Writes the file's header, if it has none.
+    fn start(&self) -> io::Result<Output> {
+        let mut writer = PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?;
+        writer
+            .write_pcapng_block(InterfaceDescriptionBlock::new(DataLink::RAW, 0))
+            .map_err(io::Error::other)?;
+        let header = std::mem::take(writer.get_mut());
+        if fs::fstat(&self.file)?.st_size == 0 {
+            self.append(&header)?;
+        }
+        Ok(Output(writer))
+    }
+
+    fn append(&self, block: &[u8]) -> io::Result<()> {
+        let written = rustix::io::retry_on_intr(|| rustix::io::write(&self.file, block))?;
+        if written == block.len() { Ok(()) } else { Err(ErrorKind::StorageFull.into()) }
+    }
+
+    /// Records one IP packet, given in pieces.
+    #[cold]
+    pub fn write_ip(&self, pieces: &[&[u8]]) {
+        let mut output = lock(&self.output);
+        let mut write = || {
+            if output.is_none() {
+                *output = Some(Some(self.start()?));
+            }
+            let Some(Some(Output(writer))) = &mut *output else { return Ok(()) };
+            let data = pieces.concat();
+            let block = EnhancedPacketBlock {
+                interface_id: 0,
+                timestamp: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+                original_len: data.len() as u32,
+                data: Cow::Owned(data),
+                options: Vec::new(),
+            };
+            writer.get_mut().clear();
+            writer.write_pcapng_block(block).map_err(io::Error::other)?;
+            self.append(writer.get_ref())
+        };
+        if let Err(error) = write() {
+            crate::os::warn(format_args!("the capture {:?} ends here: {error}", self.path));
+            *output = Some(None);
+        }
+    }
+
+    /// Records a UDP datagram.
+    #[cold]
+    pub fn write_udp(&self, envelope: &Envelope, datagram: &[u8]) {
+        let mut headers = [0; Envelope::MAX_LEN];
+        let len = envelope.encode(datagram.len(), &mut headers);
+        self.write_ip(&[&headers[..len], datagram]);
+    }
+
+    /// Records a packet or burst that took no wire, as the packets that it stands for.
+    #[cold]
+    pub fn write_burst(&self, envelope: &Envelope, header: &Header, mtu: Mtu, payload: &[u8]) {
+        let envelope =
+            Envelope { source_port: FIRST_SOURCE_PORT, destination_port: UDP_PORT, ..*envelope };
+        let mtu = if header.service == Service::Ud { Mtu::B4096 } else { mtu };
+        for (header, payload) in header.split(mtu, payload) {
+            let (mut headers, pad) = ([0; MAX_HEADER_LEN], pad_len(payload.len()));
+            let len = header.encode(pad, &mut headers);
+            let mut datagram = [&headers[..len], payload, &[0; 3][..pad]].concat();
+            datagram.extend(icrc::compute(&envelope, &datagram));
+            self.write_udp(&envelope, &datagram);
+        }
+    }
+}

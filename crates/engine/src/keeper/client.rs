@@ -1,0 +1,365 @@
+//! A device's ties to the keeper. All that the keeper knows of us is kept here too, for the next one.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use rustix::event::epoll::EventFlags;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::Discard;
+use softverbs_wire::Gid;
+use softverbs_wire::cm::{CommId, ServiceId};
+use zerocopy::IntoBytes;
+
+use super::launch::launch;
+use super::message::{Letter, Listener, Message};
+use crate::mad::{self, MAD_LEN, MadPath, Notice};
+use crate::node::Node;
+use crate::os::fork::Fd;
+use crate::os::{self, lock, unix};
+use crate::progress::{Wake, Watch};
+use crate::shm::Slot;
+use crate::udp::{Binding, Endpoint};
+use crate::{Error, GidEntry, Result};
+
+/// How long a call waits for the keeper, which on an idle machine answers in milliseconds.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
+/// Keepers that may fail to answer, by exiting just as we call or by not starting, in one call.
+const ATTEMPTS: u32 = 5;
+const MAD_HEADER_LEN: usize = 24;
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+enum Port {
+    Asked,
+    Open { endpoint: Arc<Endpoint>, anchor: Fd },
+    Refused(i32),
+}
+
+#[derive(Default)]
+struct State {
+    node: Weak<Node>,
+    socket: Option<Watch>,
+    /// What the socket has had no room for.
+    unsent: VecDeque<Message>,
+    ports: HashMap<Binding, Port>,
+    listeners: HashSet<Listener>,
+    farewells: HashMap<CommId, Letter>,
+    /// Something here may be addressed at any address, also at one that appears later.
+    wants_every_address: bool,
+    /// When we last looked for a keeper.
+    connected_at: Time,
+    /// Ports whose failure the user has been told of.
+    warned: HashSet<Binding>,
+}
+
+#[derive(Default)]
+pub(crate) struct Client(Mutex<State>);
+
+impl Client {
+    /// Opens the RoCE port of an address, for a peer that can be reached in no other way.
+    pub fn require(
+        self: &Arc<Self>,
+        node: &Arc<Node>,
+        address: &GidEntry,
+    ) -> Result<Arc<Endpoint>> {
+        let binding = Binding::new(address, node.settings.udp_port);
+        let mut state = lock(&self.0);
+        // Whoever had the port may have gone since.
+        if let Some(Port::Refused(_)) = state.ports.get(&binding) {
+            state.ports.remove(&binding);
+        }
+        let outcome =
+            state.open(self, node, &[binding]).and_then(|()| match &state.ports[&binding] {
+                Port::Open { endpoint, .. } => Ok(Arc::clone(endpoint)),
+                &Port::Refused(libc::EADDRINUSE) => {
+                    Err(Error::PortTaken { address: binding.address() })
+                }
+                &Port::Refused(errno) => {
+                    Err(Error::os("open the RoCE port")(io::Error::from_raw_os_error(errno)))
+                }
+                Port::Asked => unreachable!("`open` waits for every answer"),
+            });
+        // A C program sees only an errno, which would send its user the wrong way.
+        if let Err(error) = &outcome
+            && state.warned.insert(binding)
+        {
+            os::warn(format_args!("{error}"));
+        }
+        outcome
+    }
+
+    /// Opens the RoCE port of every address at which the wire may bring something, now and later.
+    /// Local peers need none of them, so it is an error only if none opens and the wire is the
+    /// only way.
+    pub fn open_all(self: &Arc<Self>, node: &Arc<Node>) -> Result<()> {
+        let topology = node.ports.topology();
+        let bindings = wire_bindings(node);
+        let mut state = lock(&self.0);
+        (state.wants_every_address, state.node) = (true, Arc::downgrade(node));
+        let _ = state.open(self, node, &bindings);
+        let any_open = bindings
+            .iter()
+            .any(|binding| matches!(state.ports.get(binding), Some(Port::Open { .. })));
+        drop(state);
+        match topology.entries().next() {
+            Some(first) if node.settings.no_shm && !any_open => self.require(node, first).map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn endpoints(&self) -> Vec<Arc<Endpoint>> {
+        let endpoint = |port: &Port| match port {
+            Port::Open { endpoint, .. } => Some(Arc::clone(endpoint)),
+            _ => None,
+        };
+        lock(&self.0).ports.values().filter_map(endpoint).collect()
+    }
+
+    /// The addresses have changed. This does not wait for the keeper.
+    pub fn follow_addresses(self: &Arc<Self>, node: &Arc<Node>) {
+        let mut state = lock(&self.0);
+        if state.wants_every_address && state.ask(&wire_bindings(node)) {
+            state.keep_in_touch(self);
+        }
+    }
+
+    /// Has requests for `service` at `address` brought to us, or no longer.
+    pub fn set_listening(&self, service: ServiceId, address: Gid, listening: bool) {
+        let (mut state, listener) = (lock(&self.0), Listener { service, address });
+        if listening && state.listeners.insert(listener) {
+            state.send(Message::Listen(listener));
+        } else if !listening && state.listeners.remove(&listener) {
+            state.send(Message::Unlisten(listener));
+        }
+    }
+
+    /// Sets what the peer of a connection is told if this process dies.
+    pub fn set_farewell(
+        &self,
+        node: &Node,
+        id: CommId,
+        farewell: Option<(MadPath, &[u8; MAD_LEN])>,
+    ) {
+        let topology = node.ports.topology();
+        let letter = farewell.and_then(|(path, &mad)| {
+            let local = Binding::new(topology.entry(path.local)?, node.settings.udp_port);
+            Some(Letter { local, remote: path.remote, mad })
+        });
+        let mut state = lock(&self.0);
+        if let Some(letter) = letter {
+            state.farewells.insert(id, letter.clone());
+            state.send(Message::Farewell(id, letter));
+        } else if state.farewells.remove(&id).is_some() {
+            state.send(Message::NoFarewell(id));
+        }
+    }
+}
+
+/// With shared memory, nothing comes over the wire to a loopback address.
+fn wire_bindings(node: &Node) -> Vec<Binding> {
+    let topology = node.ports.topology();
+    let reachable =
+        topology.entries().filter(|entry| node.settings.no_shm || !entry.gid.ip().is_loopback());
+    reachable.map(|entry| Binding::new(entry, node.settings.udp_port)).collect()
+}
+
+impl State {
+    /// Asks for those of `bindings` that are new, and returns whether there were any.
+    fn ask(&mut self, bindings: &[Binding]) -> bool {
+        let new: HashSet<_> =
+            bindings.iter().filter(|binding| !self.ports.contains_key(binding)).collect();
+        for &&binding in &new {
+            self.ports.insert(binding, Port::Asked);
+            self.send(Message::Open(binding));
+        }
+        !new.is_empty()
+    }
+
+    /// Waits until each of `bindings` is open or refused.
+    fn open(&mut self, client: &Arc<Client>, node: &Arc<Node>, bindings: &[Binding]) -> Result<()> {
+        self.node = Arc::downgrade(node);
+        self.ask(bindings);
+        let (deadline, mut attempts) = (os::now() + ANSWER_PATIENCE, 0);
+        while bindings.iter().any(|binding| matches!(self.ports[binding], Port::Asked)) {
+            let left = Timespec::try_from(deadline - os::now()).unwrap_or_default();
+            let outcome = match &self.socket {
+                _ if left == Timespec::default() => Err(Errno::TIMEDOUT.into()),
+                None if attempts == ATTEMPTS => Err(Errno::CONNRESET.into()),
+                None => {
+                    attempts += 1;
+                    self.connect(client, node)
+                }
+                Some(socket) => {
+                    let writing =
+                        if self.unsent.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+                    let _ = poll(&mut [PollFd::new(socket, PollFlags::IN | writing)], Some(&left));
+                    self.exchange(node);
+                    Ok(())
+                }
+            };
+            if let Err(error) = outcome {
+                for port in self.ports.values_mut().filter(|port| matches!(port, Port::Asked)) {
+                    *port = Port::Refused(error.raw_os_error().unwrap_or(libc::EIO));
+                }
+                return Err(Error::os("reach the keeper of the RoCE port")(error));
+            }
+        }
+        // The keeper may have gone right after its answer.
+        self.keep_in_touch(client);
+        Ok(())
+    }
+
+    /// Finds or starts a keeper, and tells it all.
+    fn connect(&mut self, client: &Arc<Client>, node: &Arc<Node>) -> io::Result<()> {
+        let slot = node.join().map_err(|error| io::Error::from_raw_os_error(error.errno()))?.slot();
+        let name = super::socket_name(&node.settings.fabric);
+        self.connected_at = os::now();
+        let socket = loop {
+            match unix::connect(&name) {
+                Err(Errno::CONNREFUSED) => {}
+                connected => break connected?,
+            }
+            // Whoever gets the name starts the keeper, which finds its first client waiting.
+            match unix::listen(&name) {
+                Ok(listener) => {
+                    let socket = unix::connect(&name)?;
+                    launch(&node.settings.fabric, listener)?;
+                    break socket;
+                }
+                Err(Errno::ADDRINUSE) if os::now() - self.connected_at < ANSWER_PATIENCE => {
+                    std::thread::yield_now()
+                }
+                Err(error) => return Err(error.into()),
+            }
+        };
+        if !unix::is_own_user(&socket) {
+            return Err(Errno::ACCESS.into());
+        }
+        let socket = node.reactor.watch(socket);
+        socket.start(client)?;
+        self.socket = Some(socket);
+        let ports = self.ports.iter().filter_map(|(&binding, port)| match port {
+            Port::Asked => Some(Message::Open(binding)),
+            Port::Open { .. } => Some(Message::Adopt(binding)),
+            Port::Refused(_) => None,
+        });
+        self.unsent = std::iter::once(Message::Hello { slot: slot.get() })
+            .chain(self.listeners.iter().copied().map(Message::Listen))
+            .chain(ports)
+            .chain(self.farewells.iter().map(|(&id, letter)| Message::Farewell(id, letter.clone())))
+            .collect();
+        self.flush();
+        Ok(())
+    }
+
+    /// Gets a keeper if there is none and we need one, or tries again later.
+    fn keep_in_touch(&mut self, client: &Arc<Client>) {
+        let needed = self.ports.values().any(|port| !matches!(port, Port::Refused(_)));
+        let Some(node) = self.node.upgrade().filter(|_| needed && self.socket.is_none()) else {
+            return;
+        };
+        // A keeper that cannot start must not be started in a tight loop.
+        let (now, earliest) = (os::now(), self.connected_at + RETRY_PAUSE);
+        if now < earliest || self.connect(client, &node).is_err() {
+            node.reactor.wake_at(
+                if now < earliest { earliest } else { now + RETRY_PAUSE },
+                Arc::<Client>::downgrade(client),
+            );
+        }
+    }
+
+    /// Without a keeper the message is dropped: the next one is told everything anyway.
+    fn send(&mut self, message: Message) {
+        if self.socket.is_some() {
+            self.unsent.push_back(message);
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        let Some(socket) = &self.socket else { return };
+        while let Some(message) = self.unsent.front() {
+            let anchor = match message {
+                Message::Adopt(binding) => match self.ports.get(binding) {
+                    Some(Port::Open { anchor, .. }) => Some(anchor.as_fd()),
+                    _ => None,
+                },
+                _ => None,
+            };
+            if unix::send(socket, message.encode().as_bytes(), anchor.as_slice())
+                == Err(Errno::AGAIN)
+            {
+                return socket.set_interest(EventFlags::IN | EventFlags::OUT);
+            }
+            self.unsent.pop_front();
+        }
+    }
+
+    /// Sends what waits, and acts on what the keeper has said.
+    fn exchange(&mut self, node: &Node) {
+        self.flush();
+        let mut buffer = [0; Message::BUFFER_LEN];
+        while let Some(socket) = &self.socket {
+            match unix::receive(socket, &mut buffer, RecvFlags::empty()) {
+                Err(Errno::AGAIN) if self.unsent.is_empty() => {
+                    return socket.set_interest(EventFlags::IN);
+                }
+                Err(Errno::AGAIN) => return,
+                Ok((len @ 1.., fds)) => self.hear(node, Message::parse(&buffer[..len]), fds),
+                _ => self.socket = None,
+            }
+        }
+    }
+
+    fn hear(&mut self, node: &Node, message: Option<Message>, fds: Vec<Fd>) {
+        match message {
+            Some(Message::Opened(binding)) => {
+                let started = <[Fd; 2]>::try_from(fds).map_err(|_| Errno::MFILE.into()).and_then(
+                    |[socket, anchor]| {
+                        Endpoint::start(node, binding, socket)
+                            .map(|endpoint| Port::Open { endpoint, anchor })
+                    },
+                );
+                let refused =
+                    |error: io::Error| Port::Refused(error.raw_os_error().unwrap_or(libc::EIO));
+                self.ports.insert(binding, started.unwrap_or_else(refused));
+            }
+            Some(Message::Refused(binding, errno)) => {
+                drop(self.ports.insert(binding, Port::Refused(errno)))
+            }
+            Some(Message::Mad(Letter { local, remote, mad })) => {
+                let path = MadPath { local: local.gid, remote };
+                // Every CM message begins with its sender's id, whose top byte is its slot.
+                let sender = Slot::new(mad[MAD_HEADER_LEN])
+                    .filter(|_| node.ports.topology().is_local(remote));
+                mad::capture(node, sender, (remote, local.gid), &mad);
+                node.notify_agent(Notice::Mad { from: None, path, mad: Box::new(mad) });
+            }
+            Some(Message::Dropped { reason, count }) => {
+                Discard::ALL
+                    .get(usize::from(reason))
+                    .inspect(|&&reason| node.counters.discard_many(reason, count.into()));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Wake for Client {
+    fn on_ready(self: Arc<Self>) {
+        let mut state = lock(&self.0);
+        if let Some(node) = state.node.upgrade() {
+            state.exchange(&node);
+            state.keep_in_touch(&self);
+        }
+    }
+
+    fn on_timer(self: Arc<Self>) {
+        lock(&self.0).keep_in_touch(&self);
+    }
+}

@@ -1,0 +1,20 @@
+//! The keeper: one small process per user and fabric, for the jobs that must outlive any program.
+//!
+//! It shares out each address's RoCE port, hands CM messages to the processes that they are for,
+//! and says goodbye to the peers of a process that has died. It starts when a program first needs
+//! the wire, ends soon after its last client, and is never on the data path. If it is killed, its
+//! clients start another and tell it what they know.
+
+mod client;
+mod cm;
+mod group;
+mod launch;
+mod message;
+mod serve;
+
+pub(crate) use client::Client;
+
+/// The keeper's socket. The version keeps releases that would not understand each other apart.
+fn socket_name(fabric: &str) -> String {
+    format!("softverbs/{fabric}/keeper/1/{}", rustix::process::geteuid().as_raw())
+}

@@ -1,0 +1,173 @@
+//! The sockets that carry data. A polling program reads them itself, so they are kept apart from
+//! the reactor's descriptors and wake the progress thread only while they are armed.
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, Weak};
+
+use arc_swap::ArcSwapOption;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+use super::{BUSY_POLLS, Reactor, Wake, Watch};
+use crate::node::Node;
+use crate::os::fork::Fd;
+use crate::os::lock;
+
+/// The socket that last had data is read at every poll, for this many fruitless ones. After that a
+/// program that only uses shared memory is spared the system call.
+const HOT_POLLS: u32 = 1 << 14;
+
+/// The owner of a socket. Any thread may call it, and several at once, with no QP locked.
+pub(crate) trait Polled: Send + Sync {
+    /// Does what the socket is ready for, without blocking. Returns whether there was anything.
+    fn poll(&self, node: &Node) -> bool;
+}
+
+pub(crate) struct Sockets {
+    epoll: Watch,
+    members: Mutex<HashMap<u64, Weak<dyn Polled>>>,
+    count: AtomicUsize,
+    next_id: AtomicU64,
+    hot: ArcSwapOption<(u64, Weak<dyn Polled>)>,
+    /// Polls by the program, and those of them since any socket had data.
+    polls: AtomicU32,
+    fruitless: AtomicU32,
+    armed: AtomicBool,
+    arming: Mutex<()>,
+}
+
+/// The progress thread reads the sockets in its own loop, so waking it is enough.
+impl Wake for Sockets {}
+
+impl Sockets {
+    pub fn new(reactor: &Arc<Reactor>) -> io::Result<Arc<Self>> {
+        let sockets = Arc::new(Self {
+            epoll: reactor.watch(Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?),
+            members: Mutex::default(),
+            count: AtomicUsize::new(0),
+            next_id: AtomicU64::new(0),
+            hot: ArcSwapOption::empty(),
+            polls: AtomicU32::new(0),
+            fruitless: AtomicU32::new(0),
+            armed: AtomicBool::new(true),
+            arming: Mutex::default(),
+        });
+        sockets.epoll.start(&sockets)?;
+        Ok(sockets)
+    }
+
+    /// Wraps `fd` for polling, which begins with [`Socket::start`].
+    pub fn add(self: &Arc<Self>, fd: Fd) -> Socket {
+        Socket { fd, id: self.next_id.fetch_add(1, Relaxed), set: Arc::clone(self) }
+    }
+
+    /// Looks at every socket.
+    #[inline]
+    pub fn poll(&self, node: &Node) -> bool {
+        match self.count.load(Relaxed) {
+            0 => false,
+            1 if self.hot.load().is_some() => self.poll_hot(node),
+            _ => self.poll_ready(node),
+        }
+    }
+
+    /// Looks at the busy socket, and now and then at the others: for a caller that polls again soon.
+    #[inline]
+    pub fn glance(&self, node: &Node) -> bool {
+        if self.count.load(Relaxed) == 0 {
+            return false;
+        }
+        let (polls, fruitless) = (self.polls.load(Relaxed), self.fruitless.load(Relaxed));
+        self.polls.store(polls.wrapping_add(1), Relaxed);
+        let found = if polls.is_multiple_of(BUSY_POLLS) {
+            self.poll(node)
+        } else {
+            fruitless < HOT_POLLS && self.poll_hot(node)
+        };
+        self.fruitless.store(if found { 0 } else { fruitless.saturating_add(1) }, Relaxed);
+        found
+    }
+
+    fn poll_hot(&self, node: &Node) -> bool {
+        let hot = self.hot.load().as_ref().and_then(|hot| hot.1.upgrade());
+        hot.is_some_and(|member| member.poll(node))
+    }
+
+    fn poll_ready(&self, node: &Node) -> bool {
+        let mut events = [MaybeUninit::uninit(); 32];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
+        else {
+            return false;
+        };
+        let mut found = false;
+        for id in events.iter().map(|event| event.data.u64()) {
+            let members = lock(&self.members);
+            let Some(member) = members.get(&id).and_then(Weak::upgrade) else { continue };
+            if self.hot.load().as_ref().is_none_or(|hot| hot.0 != id) {
+                self.hot.store(Some(Arc::new((id, Arc::downgrade(&member)))));
+            }
+            drop(members);
+            found |= member.poll(node);
+        }
+        found
+    }
+
+    /// Whether a ready socket wakes the progress thread.
+    pub fn set_armed(&self, armed: bool) {
+        let _alone = lock(&self.arming);
+        let armed = armed || self.count.load(Relaxed) == 0;
+        if self.armed.swap(armed, Relaxed) != armed {
+            self.epoll.set_interest(if armed { EventFlags::IN } else { EventFlags::empty() });
+        }
+    }
+}
+
+/// A socket that is polled until it is dropped.
+pub(crate) struct Socket {
+    fd: Fd,
+    id: u64,
+    set: Arc<Sockets>,
+}
+
+impl Socket {
+    /// Has `owner` called when the socket is readable, and at other times too.
+    pub fn start<T: Polled + 'static>(&self, owner: &Arc<T>) -> io::Result<()> {
+        let mut members = lock(&self.set.members);
+        epoll::add(&self.set.epoll, &self.fd, EventData::new_u64(self.id), EventFlags::IN)?;
+        members.insert(self.id, Arc::<T>::downgrade(owner));
+        self.set.count.store(members.len(), Relaxed);
+        Ok(())
+    }
+
+    /// Stops polling, and leaves the socket open.
+    pub fn stop(&self) {
+        if self.fd.is_inherited() {
+            return;
+        }
+        let mut members = lock(&self.set.members);
+        if members.remove(&self.id).is_some() {
+            let _ = epoll::delete(&self.set.epoll, &self.fd);
+            self.set.count.store(members.len(), Relaxed);
+            if self.set.hot.load().as_ref().is_some_and(|hot| hot.0 == self.id) {
+                self.set.hot.store(None);
+            }
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

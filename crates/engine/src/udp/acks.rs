@@ -1,0 +1,94 @@
+//! ACKs that wait for the reply.
+//!
+//! An ACK of its own costs as much as the message that it answers, which doubles the time of a
+//! ping-pong. So once a QP's program has shown that it answers each Send at once, the ACK leaves
+//! with that answer. If none comes, it leaves at the next poll, when the progress thread takes
+//! over, or when the QP is modified or the process exits.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use arc_swap::ArcSwapOption;
+
+use crate::node::Node;
+use crate::os::lock;
+use crate::qp::QpShared;
+
+/// Sends in a row that were each followed by a reply. Short exchanges never get this far.
+const PING_PONGS: u32 = 64;
+
+/// Whether a QP's program replies to what it receives.
+#[derive(Debug, Default)]
+pub(crate) struct Habit {
+    replies: u32,
+    awaits_reply: bool,
+}
+
+impl Habit {
+    /// A lone Send has been received. Returns whether its ACK should wait for the reply.
+    #[inline]
+    pub(super) fn on_message(&mut self) -> bool {
+        if std::mem::replace(&mut self.awaits_reply, true) {
+            self.replies = 0;
+        }
+        self.replies >= PING_PONGS
+    }
+
+    #[inline]
+    pub fn on_request_sent(&mut self) {
+        self.replies = self.replies.saturating_add(std::mem::take(&mut self.awaits_reply).into());
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct LateAcks {
+    qps: Mutex<Vec<Weak<QpShared>>>,
+    any: AtomicBool,
+    flushes_at_exit: OnceLock<()>,
+}
+
+impl LateAcks {
+    /// Puts off the ACK of `qp`. Returns `false` if nobody is sure to come back for it.
+    #[inline]
+    pub(super) fn defer(&self, qp: &QpShared) -> bool {
+        self.flushes_at_exit.get_or_init(|| flush_at_exit(&qp.node));
+        lock(&self.qps).push(Weak::clone(&qp.me));
+        self.any.store(true, SeqCst);
+        // Whoever ends the attendance flushes afterwards.
+        qp.node.attention.is_attended()
+    }
+
+    /// No QP may be locked.
+    #[inline]
+    pub fn flush(&self) {
+        if !self.any.load(SeqCst) {
+            return;
+        }
+        self.any.store(false, SeqCst);
+        let next = || lock(&self.qps).pop();
+        while let Some(qp) = next() {
+            qp.upgrade().inspect(|qp| qp.enter(|transport, cx| transport.acknowledge(cx)));
+        }
+    }
+}
+
+fn flush_at_exit(node: &Arc<Node>) {
+    /// The devices of this process, in a list that takes no lock, which a fork could leave held.
+    struct Entry(Weak<Node>, Option<Arc<Entry>>);
+    static NODES: ArcSwapOption<Entry> = ArcSwapOption::const_empty();
+
+    extern "C" fn flush_all() {
+        let first = NODES.load_full();
+        let nodes = std::iter::successors(first.as_deref(), |entry| entry.1.as_deref());
+        for node in nodes.filter_map(|entry| entry.0.upgrade()) {
+            if !node.epoch.is_inherited() {
+                node.wire.late_acks.flush();
+            }
+        }
+    }
+
+    if NODES.rcu(|next| Some(Arc::new(Entry(Arc::downgrade(node), next.clone())))).is_none() {
+        // SAFETY: the handler is sound at any time, and this library is never unloaded.
+        unsafe { libc::atexit(flush_all) };
+    }
+}

@@ -1,0 +1,188 @@
+//! The socket on which this process receives the packets for one of its addresses.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use softverbs_proto::ib::Packet;
+use softverbs_proto::verbs::{Discard, QpType};
+use softverbs_wire::roce::{Body, Envelope, Header, ParseError, Part};
+use softverbs_wire::{Mtu, Psn, Qpn};
+
+use super::{Arrival, Binding, Inbox};
+use crate::node::Node;
+use crate::os::fork::Fd;
+use crate::os::{lock, try_lock};
+use crate::progress::{Polled, Socket};
+use crate::qp::QpShared;
+use crate::shm::Slot;
+
+/// More in flight than this only evicts it from the caches.
+const MAX_WINDOW: usize = 1 << 20;
+/// An ACK goes out after this much even if more packets wait, so that the sender never stalls.
+const ACK_BYTES: usize = 128 << 10;
+const DRAIN_BATCHES: u32 = 256;
+
+pub(crate) struct Endpoint {
+    binding: Binding,
+    socket: Socket,
+    inbox: Mutex<Inbox>,
+    window: u32,
+}
+
+/// A packet that is sound enough to say which QP it is for.
+struct Parsed<'a> {
+    envelope: Envelope,
+    datagram: &'a [u8],
+    dest_qp: Qpn,
+    content: Content<'a>,
+}
+
+enum Content<'a> {
+    Known(Header, &'a [u8]),
+    Unknown { opcode: u8, psn: Psn },
+}
+
+impl Endpoint {
+    pub fn start(node: &Node, binding: Binding, socket: Fd) -> io::Result<Arc<Self>> {
+        // The kernel charges a small packet about twice its size.
+        let window =
+            (rustix::net::sockopt::socket_recv_buffer_size(&socket)? / 2).min(MAX_WINDOW) as u32;
+        let endpoint = Arc::new(Self {
+            binding,
+            socket: node.sockets.add(socket),
+            inbox: Mutex::new(Inbox::new()),
+            window,
+        });
+        endpoint.socket.start(&endpoint)?;
+        Ok(endpoint)
+    }
+
+    /// The bytes that a peer can probably buffer, if its host is set up like ours.
+    pub(super) fn window(&self) -> u32 {
+        self.window
+    }
+}
+
+impl Polled for Endpoint {
+    fn poll(&self, node: &Node) -> bool {
+        try_lock(&self.inbox).is_some_and(|mut inbox| self.receive(node, &mut inbox))
+    }
+}
+
+impl Endpoint {
+    /// Acts on what waits, within a bound in case more keeps coming.
+    pub fn drain(&self, node: &Node) {
+        let mut inbox = lock(&self.inbox);
+        let _ = (0..DRAIN_BATCHES).all(|_| self.receive(node, &mut inbox));
+    }
+
+    fn receive(&self, node: &Node, inbox: &mut Inbox) -> bool {
+        if !inbox.fill(&self.socket, &self.binding) {
+            return false;
+        }
+        let mut packets = inbox.arrivals().filter_map(|arrival| parse(node, &arrival));
+        let mut next = packets.next();
+        while let Some(packet) = next {
+            next = match node.qps.get(packet.dest_qp) {
+                Some(qp) => deliver(&qp, packet, &mut packets),
+                None => {
+                    record(node, &packet.envelope, packet.datagram, None);
+                    node.counters.discard(Discard::NoSuchQp);
+                    packets.next()
+                }
+            };
+        }
+        true
+    }
+}
+
+#[inline]
+fn parse<'a>(node: &Node, arrival: &Arrival<'a>) -> Option<Parsed<'a>> {
+    let Arrival { envelope, datagram, packet } = *arrival;
+    let parsed = |dest_qp, content| Some(Parsed { envelope, datagram, dest_qp, content });
+    let reason = match packet.map(Header::parse) {
+        Ok(Ok((header, payload))) => {
+            return parsed(header.dest_qp, Content::Known(header, payload));
+        }
+        Ok(Err(ParseError::Opcode { opcode, dest_qp, psn })) => {
+            return parsed(dest_qp, Content::Unknown { opcode, psn });
+        }
+        Ok(Err(ParseError::CongestionNotification)) => Discard::BadOpcode,
+        Ok(Err(_)) => Discard::Malformed,
+        Err(reason) => reason,
+    };
+    record(node, &envelope, datagram, None);
+    node.counters.discard(reason);
+    None
+}
+
+/// Acts on `first`, and on the packets for the same QP that follow it. Returns the next other one.
+#[inline]
+fn deliver<'a>(
+    qp: &QpShared,
+    first: Parsed<'a>,
+    rest: &mut impl Iterator<Item = Parsed<'a>>,
+) -> Option<Parsed<'a>> {
+    let node = &qp.node;
+    qp.enter(|transport, cx| {
+        let (mut next, mut bytes, mut sends) = (Some(first), 0, 0);
+        while let Some(Parsed { envelope, datagram, content, .. }) =
+            next.take_if(|next| next.dest_qp == qp.qpn)
+        {
+            let source = match content {
+                Content::Known(Header { body: Body::Datagram { deth, .. }, .. }, _) => deth.src_qp,
+                _ => cx.core.attr().dest_qp,
+            };
+            record(node, &envelope, datagram, Slot::of_qp(source));
+            let on_path = cx.core.spec().kind == QpType::Ud
+                || cx.link.wire().is_some_and(|route| route.brought(&envelope));
+            let outcome = match content {
+                _ if !on_path && cx.core.state().receives() => Err(Discard::WrongPath),
+                Content::Known(_, payload) if payload.len() > Mtu::B4096.bytes() as usize => {
+                    Err(Discard::BadLength)
+                }
+                Content::Known(header, payload) => {
+                    sends += u32::from(matches!(
+                        header.body,
+                        Body::Send { part: Part::Only | Part::Last, .. }
+                    ));
+                    transport.receive(
+                        cx,
+                        &Packet { header, payload, burst_mtu: None, envelope: Some(&envelope) },
+                    )
+                }
+                Content::Unknown { opcode, psn } => {
+                    transport.receive_unknown(cx, opcode, psn);
+                    Err(Discard::BadOpcode)
+                }
+            };
+            if let Err(reason) = outcome {
+                node.counters.discard(reason);
+            }
+            bytes += datagram.len();
+            if bytes >= ACK_BYTES {
+                transport.acknowledge(cx);
+                cx.link.flush();
+                bytes = 0;
+            }
+            next = rest.next();
+        }
+        let waits = sends == 1
+            && transport.owes_acknowledgement()
+            && cx.link.wire().is_some_and(|route| route.habit.on_message());
+        if !(waits && node.wire.late_acks.defer(qp)) {
+            transport.acknowledge(cx);
+        }
+        next
+    })
+}
+
+/// Captures a packet, unless its sender, the local process in `slot`, has done so in the same file.
+#[inline]
+fn record(node: &Node, envelope: &Envelope, datagram: &[u8], slot: Option<Slot>) {
+    if let Some(capture) = node.capture_from(
+        slot.filter(|_| node.capture.is_some() && node.ports.topology().is_local(envelope.source)),
+    ) {
+        capture.write_udp(envelope, datagram);
+    }
+}

@@ -1,0 +1,136 @@
+//! Datagrams that arrive together, cut back into packets and checked.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsFd;
+
+use softverbs_proto::verbs::Discard;
+use softverbs_wire::Gid;
+use softverbs_wire::roce::{Envelope, icrc};
+
+use super::socket::{Binding, Control, ControlMessage, Direction, empty_message, transfer};
+
+const DATAGRAMS: usize = 8;
+/// The kernel may join packets up to this size.
+const DATAGRAM_BYTES: usize = 1 << 16;
+/// A BTH and an ICRC.
+const MIN_PACKET: usize = 12 + icrc::LEN;
+
+/// One packet as it came.
+pub(crate) struct Arrival<'a> {
+    pub envelope: Envelope,
+    pub datagram: &'a [u8],
+    /// The datagram without its ICRC, if that is right.
+    pub packet: Result<&'a [u8], Discard>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Received {
+    envelope: Envelope,
+    len: usize,
+    packet_len: usize,
+}
+
+pub(crate) struct Inbox {
+    bytes: Box<[u8]>,
+    received: [Received; DATAGRAMS],
+    count: usize,
+    /// The IPv4 identification of the last packet, from which the next is guessed.
+    identification: u16,
+}
+
+impl Inbox {
+    pub fn new() -> Self {
+        let bytes = vec![0; DATAGRAMS * DATAGRAM_BYTES].into();
+        Self { bytes, received: Default::default(), count: 0, identification: 0 }
+    }
+
+    /// Replaces the contents with what waits at `socket`, and returns whether there was anything.
+    #[inline]
+    pub fn fill(&mut self, socket: impl AsFd, here: &Binding) -> bool {
+        let mut names = [[0_u8; size_of::<libc::sockaddr_in6>()]; DATAGRAMS];
+        let mut controls = [Control::default(); DATAGRAMS];
+        let start = self.bytes.as_mut_ptr();
+        let mut iovecs: [_; DATAGRAMS] = std::array::from_fn(|i| libc::iovec {
+            iov_base: start.wrapping_add(i * DATAGRAM_BYTES).cast(),
+            iov_len: DATAGRAM_BYTES,
+        });
+        let mut messages = [empty_message(); DATAGRAMS];
+        for (((message, name), control), iovec) in
+            messages.iter_mut().zip(&mut names).zip(&mut controls).zip(&mut iovecs)
+        {
+            let header = &mut message.msg_hdr;
+            (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), name.len() as _);
+            (header.msg_iov, header.msg_iovlen) = (iovec, 1);
+            (header.msg_control, header.msg_controllen) =
+                (std::ptr::from_mut(control).cast(), size_of::<Control>());
+        }
+        // After a pause one packet is the likely case, and asking for more would cost it a second look.
+        let wanted = if self.count == 0 { 1 } else { DATAGRAMS };
+        // SAFETY: the names, control buffers and disjoint ranges of `self.bytes` outlive the call.
+        self.count =
+            unsafe { transfer(socket, Direction::Receive, &mut messages[..wanted]) }.unwrap_or(0);
+        for i in 0..self.count {
+            let used = messages[i].msg_hdr.msg_controllen.div_ceil(size_of::<ControlMessage>());
+            self.received[i] =
+                describe(here, &names[i], &controls[i].0[..used], messages[i].msg_len as usize);
+        }
+        self.count > 0
+    }
+
+    #[inline]
+    pub fn arrivals(&mut self) -> impl Iterator<Item = Arrival<'_>> {
+        let last = &mut self.identification;
+        let datagrams = self.received[..self.count].iter().zip(self.bytes.chunks(DATAGRAM_BYTES));
+        let packets = datagrams.flat_map(|(received, bytes)| {
+            // An empty datagram is a packet too, to be counted.
+            let starts = (0..received.len.max(1)).step_by(received.packet_len.max(1));
+            starts.map(|start| {
+                (
+                    received.envelope,
+                    start,
+                    &bytes[start..received.len.min(start + received.packet_len)],
+                )
+            })
+        });
+        packets.map(move |(mut envelope, start, datagram)| {
+            // Our own packets count from 0 in each run, and other senders' just count.
+            envelope.identification =
+                if start == 0 && *last < 64 { 0 } else { last.wrapping_add(1) };
+            let packet = match datagram.len() {
+                ..MIN_PACKET => Err(Discard::Malformed),
+                _ => icrc::verify(&mut envelope, datagram).ok_or(Discard::BadIcrc),
+            };
+            *last = envelope.identification;
+            Arrival { envelope, datagram, packet }
+        })
+    }
+}
+
+/// `name` is a `sockaddr_in` or a `sockaddr_in6`, as `here` implies.
+fn describe(here: &Binding, name: &[u8; 28], control: &[ControlMessage], len: usize) -> Received {
+    let source = match here.gid.ip() {
+        IpAddr::V4(_) => IpAddr::V4(Ipv4Addr::new(name[4], name[5], name[6], name[7])).into(),
+        IpAddr::V6(_) => Gid(std::array::from_fn(|i| name[8 + i])),
+    };
+    let mut envelope = Envelope {
+        source,
+        destination: here.gid,
+        source_port: u16::from_be_bytes([name[2], name[3]]),
+        destination_port: here.port,
+        ..Envelope::default()
+    };
+    let mut packet_len = len;
+    for message in control {
+        match (message.level, message.kind) {
+            (libc::SOL_UDP, libc::UDP_GRO) => packet_len = message.value() as usize,
+            (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
+                envelope.hop_limit = message.value() as u8
+            }
+            (libc::SOL_IP, libc::IP_TOS) | (libc::SOL_IPV6, libc::IPV6_TCLASS) => {
+                envelope.traffic_class = message.value() as u8
+            }
+            _ => {}
+        }
+    }
+    Received { envelope, len, packet_len }
+}
