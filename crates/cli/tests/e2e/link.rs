@@ -87,7 +87,9 @@ fn veth_pair() -> Pair {
     }
     // Until the kernel has noticed the carrier, the first packets would be dropped.
     for site in [&server, &client] {
-        wait_until("the carrier", || site.host.run("ip link show eth0").contains("state UP"));
+        wait_until("the carrier", || {
+            site.host.start("ip link show eth0 | grep -q 'state UP'").ends().success()
+        });
     }
     Pair { server, client }
 }

@@ -128,6 +128,8 @@ impl Plan {
         let full = std::env::var_os("E2E_FULL").is_some();
         self.0.retain(|test| full || !test.long);
         // These test features that the device does not have yet.
+        let early = "iwarp:: siw::";
+        self.0.retain(|test| !early.split(' ').any(|part| test.name.contains(part)));
         // The guest takes a core for as long as it is up, so it comes last.
         self.0.sort_by_key(|test| (test.uses_lab(), test.alone));
         let trials =

@@ -60,7 +60,7 @@ pub fn take_transcript() -> String {
         if !lines.is_empty() {
             writeln!(text, "$ {}", record.title).unwrap();
         }
-        for line in &lines[lines.len().saturating_sub(30)..] {
+        for line in &lines[lines.len().saturating_sub(20)..] {
             writeln!(text, "    {line}").unwrap();
         }
     }

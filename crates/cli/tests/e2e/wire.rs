@@ -58,7 +58,7 @@ fn keeper_of(site: &Site) -> Option<Pid> {
     site.host
         .processes()
         .into_iter()
-        .find_map(|(pid, name)| (name == "softverbs-keep").then_some(pid))
+        .find_map(|(pid, name)| name.starts_with("softverbs-keep").then_some(pid))
 }
 
 fn sees_disconnection(survivor: &Process) {
@@ -110,7 +110,7 @@ fn a_taken_port_is_explained(pair: &Pair) {
     let _squatter = pair.client.host.inside(|| UdpSocket::bind(("0.0.0.0", ROCE_PORT)).unwrap());
     let mut client =
         pair.client.start(&format!("rping -c -C 1 -a {} -p {}", pair.server.address, free_port()));
-    assert!(!client.ends().success());
+    client.prints("connect error"); // after which rping waits for ever for its own thread
     assert_mentions(&client.output(), &["4791", "--udp-port"]);
 
     let local = Pair { server: pair.client.clone(), client: pair.client.clone() };
