@@ -9,6 +9,7 @@
 
 mod export;
 mod handle;
+mod paths;
 mod rdmacm;
 mod symbols;
 mod verbs;

@@ -93,19 +93,21 @@ fn version_script(symbols: &[Symbol]) -> String {
     nodes[1..].iter().fold(first, |script, node| script + node + " { };\n")
 }
 
-/// Builds the facades in `out` and returns their names.
-pub fn build_all(loader_source: &Path, out: &Path) -> Vec<&'static str> {
+fn compile_loader(source: &Path, object: &Path, with_paths: bool) {
     run(Command::new(variable("RUSTC"))
         .args(["--crate-name=softverbs_loader", "--crate-type=lib", "--edition=2024"])
         .args(["--emit=obj", "-O", "-Cpanic=abort", "-Ccodegen-units=1", "--target"])
-        .args([
-            variable("TARGET"),
-            loader_source.into(),
-            "-o".into(),
-            out.join("loader.o").into(),
-        ]));
+        .args([variable("TARGET"), source.into(), "-o".into(), object.into()])
+        .args(with_paths.then_some(r#"--cfg=feature="paths""#)));
+}
 
-    for (name, symbols, dependency) in FACADES {
+/// Builds the facades in `out` and returns their names.
+pub fn build_all(loader_source: &Path, out: &Path) -> Vec<&'static str> {
+    for (index, (name, symbols, dependency)) in FACADES.into_iter().enumerate() {
+        // Only the first facade carries the path interposer, and the rest share one object.
+        if index < 2 {
+            compile_loader(loader_source, &out.join("loader.o"), index == 0);
+        }
         fs::write(out.join("facade.s"), assembly(symbols)).expect("facade.s");
         fs::write(out.join("facade.map"), version_script(symbols)).expect("facade.map");
         run(Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()))

@@ -12,6 +12,11 @@ use crate::unpack::{self, FACADES, LIBRARY};
 /// AddressSanitizer otherwise aborts when anything is preloaded ahead of it.
 const ASAN_OPTION: &str = "verify_asan_link_order=0";
 
+/// Names uDAPL's registry.
+const DAT_OVERRIDE: &str = "DAT_OVERRIDE";
+/// The libraries make this file, like the rest of its folder, for the host that they run on.
+const DAT_CONF: &str = "/dev/infiniband/dat.conf";
+
 /// The entries of a variable that holds a list.
 fn entries(name: &str, separators: &[u8]) -> Vec<PathBuf> {
     let value = std::env::var_os(name).unwrap_or_default();
@@ -56,6 +61,9 @@ fn setup(
         ("LD_LIBRARY_PATH", join(&search)),
         ("ASAN_OPTIONS", join(&asan)),
     ];
+    if std::env::var_os(DAT_OVERRIDE).is_none_or(|path| path.is_empty() || path == DAT_CONF) {
+        variables.push((DAT_OVERRIDE, DAT_CONF.into()));
+    }
     variables.extend(settings.into_iter().map(|(name, value)| (name, value.into())));
     Ok(variables)
 }

@@ -10,6 +10,9 @@ use crate::limits::GID_TABLE_LEN;
 use crate::node::Node;
 use crate::{Counters, GidEntry, PortAttr, Result, Settings};
 
+/// The process's device. No lock: a fork could leave it held.
+static SHARED: ArcSwapOption<Device> = ArcSwapOption::const_empty();
+
 pub struct Device {
     pub(crate) node: Arc<Node>,
     guid: u64,
@@ -26,8 +29,6 @@ impl Device {
 
     /// The process's device, as the environment describes it. A forked child gets a new one.
     pub fn shared() -> Result<Arc<Self>> {
-        // No lock: a fork could leave it held.
-        static SHARED: ArcSwapOption<Device> = ArcSwapOption::const_empty();
         loop {
             let old = SHARED.load_full();
             if let Some(device) = old.as_ref().filter(|device| !device.is_inherited()) {
@@ -36,6 +37,15 @@ impl Device {
             SHARED.compare_and_swap(&old, Some(Self::new(Settings::from_env()?)?));
             // Dropping the parent's device would take locks that its threads may have held.
             std::mem::forget(old);
+        }
+    }
+
+    /// [`Self::shared`] if the process has used it. Otherwise a device like it, whose descriptors
+    /// are closed with it: for a look by a program, such as a shell, that has no other use for one.
+    pub fn shared_or_passing() -> Result<Arc<Self>> {
+        match SHARED.load_full().filter(|device| !device.is_inherited()) {
+            Some(device) => Ok(device),
+            None => Self::new(Settings { capture: None, ..Settings::from_env()? }),
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Most of those processes never touch RDMA, so this has no constructor, allocates nothing and
 //! loads `libsoftverbs.so` only when a function is first called. The program's build compiles
-//! this file alone to an object and links it into each facade (`libibverbs.so.1` and the rest).
+//! this crate alone to an object and links it into each facade (`libibverbs.so.1` and the rest).
 //! It must therefore need nothing from `core` at run time, which rules out panics.
 //!
 //! Each function of a facade is a stub that puts the addresses of its slot and of its key in two
@@ -10,6 +10,9 @@
 //! the real function, so thread cancellation and debuggers meet no frame of ours.
 
 #![no_std]
+
+#[cfg(feature = "paths")]
+mod paths;
 
 use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};

@@ -59,6 +59,8 @@ macro_rules! symbols {
 
 const IBVERBS: &[(&str, *const c_void)] = include!("ibverbs.rs");
 const RDMACM: &[(&str, *const c_void)] = include!("rdmacm.rs");
+/// What the loader asks for on its own account.
+const LOADER: &[(&str, *const c_void)] = &[("redirect_path", crate::paths::redirect_path as _)];
 
 /// Returns the function for a key of the form `name@NODE`, or null. This is the library's only
 /// dynamic symbol.
@@ -70,6 +72,6 @@ const RDMACM: &[(&str, *const c_void)] = include!("rdmacm.rs");
 pub unsafe extern "C" fn softverbs_lookup(key: *const c_char) -> *const c_void {
     // SAFETY: the caller's promise.
     let key = unsafe { CStr::from_ptr(key) }.to_bytes();
-    let entry = IBVERBS.iter().chain(RDMACM).find(|(name, _)| name.as_bytes() == key);
+    let entry = IBVERBS.iter().chain(RDMACM).chain(LOADER).find(|(name, _)| name.as_bytes() == key);
     entry.map_or(null(), |&(_, function)| function)
 }

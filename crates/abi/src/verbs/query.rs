@@ -39,7 +39,7 @@ unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> 
     Ok(())
 }
 
-fn device_attr(device: &Device) -> ibv_device_attr {
+pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
     let depth = c_int::from(MAX_READ_DEPTH);
     ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use softverbs_sys::IBV_FORK_UNNEEDED;
 
 use crate::export::{Errno, INVALID, guarded};
+use crate::paths::real_path;
 
 // No page is pinned, so copy-on-write after `fork` cannot part a region from its memory and there
 // is nothing to prepare.
@@ -46,6 +47,7 @@ pub(crate) unsafe extern "C" fn ibv_read_sysfs_file(
         // SAFETY: the caller passes two C strings.
         let (dir, file) = unsafe { (CStr::from_ptr(dir), CStr::from_ptr(file)) };
         let path = [dir.to_bytes(), file.to_bytes()].join(&b'/');
+        let path = real_path(&path)?.unwrap_or(path);
         let mut text = Vec::new();
         File::open(OsStr::from_bytes(&path))?.take(size as u64).read_to_end(&mut text)?;
         text.pop_if(|last| *last == b'\n');

@@ -1,0 +1,130 @@
+//! What the device's files say, in the kernel's formats.
+
+use std::fmt::Display;
+
+use softverbs_engine::wire::roce::DEFAULT_PKEY;
+use softverbs_engine::{Device, GidEntry};
+
+use crate::export::Result;
+use crate::verbs::device_attr;
+
+pub(super) const CLASS: &str = "/sys/class/infiniband";
+pub(super) const VERBS_CLASS: &str = "/sys/class/infiniband_verbs";
+pub(super) const NODES: &str = "/dev/infiniband";
+
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Entry {
+    Folder,
+    /// A file with this text and a newline.
+    Text(String),
+    Link(String),
+}
+
+/// Entries by their absolute paths. Their parents are implied.
+pub(super) type Tree = Vec<(String, Entry)>;
+
+fn add_files(tree: &mut Tree, folder: &str, files: &[(&str, &dyn Display)]) {
+    let file = |(name, text): &(&str, &dyn Display)| {
+        (format!("{folder}/{name}"), Entry::Text(text.to_string()))
+    };
+    tree.extend(files.iter().map(file));
+}
+
+/// Hexadecimal in groups of four digits, as GUIDs and GIDs are written.
+fn grouped(bytes: &[u8]) -> String {
+    let groups = bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
+    groups.collect::<Vec<_>>().join(":")
+}
+
+fn add_port(tree: &mut Tree, folder: &str, active: bool, gids: &[Option<GidEntry>]) {
+    let (state, physical) =
+        if active { ("4: ACTIVE", "5: LinkUp") } else { ("1: DOWN", "3: Disabled") };
+    add_files(
+        tree,
+        folder,
+        &[
+            ("state", &state),
+            ("phys_state", &physical),
+            ("link_layer", &"Ethernet"),
+            ("rate", &"100 Gb/sec (4X EDR)"),
+            ("lid", &"0x0"),
+            ("lid_mask_count", &0),
+            ("sm_lid", &"0x0"),
+            ("sm_sl", &0),
+            ("pkeys/0", &format!("{DEFAULT_PKEY:#06x}")),
+        ],
+    );
+    for (index, entry) in gids.iter().enumerate() {
+        let Some(entry) = entry else { continue };
+        add_files(
+            tree,
+            folder,
+            &[
+                (&format!("gids/{index}"), &grouped(&entry.gid.0)),
+                (&format!("gid_attrs/types/{index}"), &"RoCE v2"),
+                (&format!("gid_attrs/ndevs/{index}"), &entry.interface),
+            ],
+        );
+    }
+}
+
+/// uDAPL's registry entry for a port: the provider that connects by rdma_cm.
+fn dat_entry(device: &str, port: u8, first: &GidEntry) -> String {
+    let name = if port == 1 { device.into() } else { format!("{device}-{port}") };
+    format!(
+        r#"{name} u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 "{} 0" """#,
+        first.gid.ip()
+    )
+}
+
+pub(super) fn describe(device: &Device) -> Result<Tree> {
+    let (name, guid) = (device.name(), grouped(&device.guid().to_be_bytes()));
+    let folder = format!("{CLASS}/{name}");
+    let mut tree = Tree::new();
+    add_files(
+        &mut tree,
+        &folder,
+        &[
+            ("node_type", &"1: CA"),
+            ("node_guid", &guid),
+            ("sys_image_guid", &guid),
+            ("node_desc", &"softverbs"),
+            ("fw_ver", &env!("CARGO_PKG_VERSION")),
+            ("device/numa_node", &-1),
+            ("device/vendor", &format!("{:#06x}", device_attr(device).vendor_id)),
+        ],
+    );
+    add_files(&mut tree, VERBS_CLASS, &[("abi_version", &6), ("uverbs0/ibdev", &name)]);
+
+    let mut registry = Vec::new();
+    for number in 1..=device.port_count() {
+        let port = device.port(number)?;
+        add_port(&mut tree, &format!("{folder}/ports/{number}"), port.active, &port.gids);
+        if let Some(first) = port.gids.iter().flatten().next() {
+            registry.push(dat_entry(name, number, first));
+            let link = format!("{folder}/device/net/{}", first.interface);
+            if !tree.iter().any(|(path, _)| *path == link) {
+                tree.push((link, Entry::Link(format!("/sys/class/net/{}", first.interface))));
+            }
+        }
+    }
+    add_files(&mut tree, NODES, &[("dat.conf", &registry.join("\n"))]);
+
+    tree.extend([
+        ("/sys/bus/virtual/drivers/softverbs".into(), Entry::Folder),
+        (
+            format!("{folder}/device/driver"),
+            Entry::Link("../../../../bus/virtual/drivers/softverbs".into()),
+        ),
+        (
+            format!("{VERBS_CLASS}/uverbs0/device"),
+            Entry::Link(format!("../../infiniband/{name}/device")),
+        ),
+    ]);
+    // Clients check only that these are character devices which they may read and write.
+    tree.extend(
+        ["uverbs0", "rdma_cm"]
+            .map(|node| (format!("{NODES}/{node}"), Entry::Link("/dev/null".into()))),
+    );
+    Ok(tree)
+}
