@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use clap::Args;
-use softverbs_engine::{Device, Settings, restart_capture};
+use softverbs_engine::{Device, Settings, prepare_counters_file, restart_capture};
 
 use crate::failure::Failure;
 
@@ -34,6 +34,10 @@ pub struct DeviceOptions {
     /// Write every packet, local ones too, to a pcapng file
     #[arg(long, value_name = "FILE", env = Settings::CAPTURE)]
     capture: Option<String>,
+    /// Have each process append its traffic and its drops to this file, as a line of JSON, when it
+    /// closes the device or exits
+    #[arg(long, value_name = "FILE", env = Settings::COUNTERS)]
+    counters: Option<String>,
 }
 
 impl DeviceOptions {
@@ -48,6 +52,7 @@ impl DeviceOptions {
             (Settings::UDP_PORT, self.udp_port.clone()),
             (Settings::PATIENCE, self.patience.clone()),
             (Settings::CAPTURE, self.capture.as_deref().map(absolute)),
+            (Settings::COUNTERS, self.counters.as_deref().map(absolute)),
         ];
         let set: Vec<_> =
             all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
@@ -59,6 +64,7 @@ impl DeviceOptions {
         {
             restart_capture(path)?;
         }
+        device.settings().counters.as_deref().map(prepare_counters_file).transpose()?;
         Ok(set)
     }
 

@@ -113,6 +113,14 @@ impl Context {
     }
 }
 
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Ok(node) = self.node() {
+            node.report_counters();
+        }
+    }
+}
+
 /// A protection domain.
 #[derive(Debug)]
 pub struct Pd {

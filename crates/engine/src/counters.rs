@@ -1,32 +1,137 @@
 //! What a device has done, and what it has dropped.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use softverbs_proto::verbs::Discard;
+use rustix::fs::{self, Mode, OFlags};
+use slab::Slab;
+use softverbs_proto::verbs::{Discard, Queue};
 
-/// A count that may be read at any time.
+use crate::os::fork::Fd;
+use crate::os::{self, lock};
+use crate::{Error, Result};
+
+/// What carried a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Carrier {
+    /// Shared memory.
+    Ring,
+    /// A copy between two address spaces, in which the target takes no part and counts nothing.
+    Direct,
+    Roce,
+    Iwarp,
+}
+
+impl Carrier {
+    pub const ALL: [Self; 4] = [Self::Ring, Self::Direct, Self::Roce, Self::Iwarp];
+
+    pub const fn name(self) -> &'static str {
+        ["ring", "direct", "roce", "iwarp"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Send requests that succeeded, Reads and atomics among them.
+    pub messages_sent: u64,
+    pub bytes_sent: u64,
+    /// Sends and Writes that were placed.
+    pub messages_received: u64,
+    pub bytes_received: u64,
+}
+
+/// The fields of [`Traffic`], in order.
+const FIELDS: [&str; 4] = ["messages_sent", "bytes_sent", "messages_received", "bytes_received"];
+
+type Table<T> = [[T; FIELDS.len()]; Carrier::ALL.len()];
+
+/// One QP's counts. Only the holder of the QP's lock writes them, so counting is a plain load and
+/// store; they are atomic so that reading needs no lock.
 #[derive(Debug, Default)]
-pub struct Counter(AtomicU64);
+pub(crate) struct Meter {
+    carrier: AtomicU8,
+    counts: Table<AtomicU64>,
+}
 
-impl Counter {
-    pub fn get(&self) -> u64 {
-        self.0.load(Relaxed)
+impl Meter {
+    /// Says what carries the QP's messages from now on.
+    #[inline]
+    pub fn switch_to(&self, carrier: Carrier) {
+        self.carrier.store(carrier as u8, Relaxed);
     }
 
-    pub(crate) fn add(&self, count: u64) {
-        self.0.fetch_add(count, Relaxed);
+    #[inline]
+    pub fn count(&self, queue: Queue, messages: u64, bytes: u64) {
+        self.add(usize::from(self.carrier.load(Relaxed)), queue, messages, bytes);
+    }
+
+    /// Notes that a request of the ring, which is counted when it completes, went directly.
+    #[inline]
+    pub fn count_direct(&self, bytes: u64) {
+        self.add(Carrier::Direct as usize, Queue::Send, 1, bytes);
+    }
+
+    #[inline]
+    fn add(&self, carrier: usize, queue: Queue, messages: u64, bytes: u64) {
+        let row = &self.counts[carrier % Carrier::ALL.len()];
+        let pair = if queue == Queue::Send { &row[..2] } else { &row[2..] };
+        for (count, more) in pair.iter().zip([messages, bytes]) {
+            count.store(count.load(Relaxed).wrapping_add(more), Relaxed);
+        }
+    }
+
+    fn add_to(&self, sums: &mut Table<u64>) {
+        let mut counts = self.counts.each_ref().map(|row| row.each_ref().map(|n| n.load(Relaxed)));
+        let [ring, direct, ..] = &mut counts;
+        ring.iter_mut().zip(direct).for_each(|(ring, direct)| *ring = ring.saturating_sub(*direct));
+        sums.as_flattened_mut()
+            .iter_mut()
+            .zip(counts.as_flattened())
+            .for_each(|(sum, n)| *sum += n);
     }
 }
 
 #[derive(Debug, Default)]
+struct Meters {
+    live: Slab<Arc<Meter>>,
+    /// The sums of the QPs that are gone.
+    retired: Table<u64>,
+}
+
+/// What the counters file has been told so far.
+#[derive(Debug, Default)]
+struct Reported {
+    traffic: Table<u64>,
+    discards: [u64; Discard::ALL.len()],
+}
+
+#[derive(Debug, Default)]
 pub struct Counters {
-    discards: [Counter; Discard::ALL.len()],
+    discards: [AtomicU64; Discard::ALL.len()],
+    meters: Mutex<Meters>,
+    reported: Mutex<Reported>,
 }
 
 impl Counters {
     /// The packets dropped for `reason`.
     pub fn discarded(&self, reason: Discard) -> u64 {
-        self.discards[reason as usize].get()
+        self.discards[reason as usize].load(Relaxed)
+    }
+
+    /// The messages of all QPs, past and present, that `carrier` carried.
+    pub fn traffic(&self, carrier: Carrier) -> Traffic {
+        let [messages_sent, bytes_sent, messages_received, bytes_received] =
+            self.sums()[carrier as usize];
+        Traffic { messages_sent, bytes_sent, messages_received, bytes_received }
+    }
+
+    fn sums(&self) -> Table<u64> {
+        let meters = lock(&self.meters);
+        let mut sums = meters.retired;
+        meters.live.iter().for_each(|(_, meter)| meter.add_to(&mut sums));
+        sums
     }
 
     #[cold]
@@ -36,6 +141,90 @@ impl Counters {
 
     #[cold]
     pub(crate) fn discard_many(&self, reason: Discard, count: u64) {
-        self.discards[reason as usize].add(count);
+        self.discards[reason as usize].fetch_add(count, Relaxed);
+    }
+
+    /// A meter for a new QP, and the number by which to retire it.
+    pub(crate) fn new_meter(&self) -> (Arc<Meter>, usize) {
+        let meter = Arc::<Meter>::default();
+        (Arc::clone(&meter), lock(&self.meters).live.insert(meter))
+    }
+
+    pub(crate) fn retire(&self, number: usize) {
+        let Meters { live, retired } = &mut *lock(&self.meters);
+        live.remove(number).add_to(retired);
+    }
+
+    /// One line of JSON with what has happened since the last, unless nothing has.
+    fn news(&self) -> Option<String> {
+        let Reported { traffic, discards } = &mut *lock(&self.reported);
+        let mut any = false;
+        let mut member = |name: &str, now: u64, reported: &mut u64| {
+            let more = now.saturating_sub(*reported);
+            *reported += more;
+            any |= more > 0;
+            format!(r#""{name}":{more}"#)
+        };
+        let mut line = format!(r#"{{"pid":{}"#, std::process::id());
+        for ((carrier, now), reported) in Carrier::ALL.iter().zip(self.sums()).zip(traffic) {
+            let row: [_; FIELDS.len()] =
+                std::array::from_fn(|i| member(FIELDS[i], now[i], &mut reported[i]));
+            line += &format!(r#","{}":{{{}}}"#, carrier.name(), row.join(","));
+        }
+        let dropped = Discard::ALL.map(|reason| {
+            member(reason.name(), self.discarded(reason), &mut discards[reason as usize])
+        });
+        any.then(|| format!("{line},\"dropped\":{{{}}}}}\n", dropped.join(",")))
+    }
+
+    /// Appends the news to a file, by one write, since many processes may share it.
+    pub(crate) fn report(&self, path: &Path) {
+        let Some(line) = self.news() else { return };
+        let written = open(path).and_then(|file| Ok(rustix::io::write(&file, line.as_bytes())?));
+        if let Err(error) = written {
+            os::warn(format_args!("cannot write the counters to {}: {error}", path.display()));
+        }
+    }
+}
+
+fn open(path: &Path) -> io::Result<Fd> {
+    let flags =
+        OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    Ok(Fd::open(|| fs::open(path, flags, Mode::from_raw_mode(0o666)))?)
+}
+
+/// Creates the counters file if need be, so that a bad path is found before the program runs.
+pub fn prepare_counters_file(path: &Path) -> Result<()> {
+    open(path).map(drop).map_err(Error::os("open the counters file"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_direct_request_is_counted_once_and_outlives_its_qp() {
+        let counters = Counters::default();
+        let (meter, number) = counters.new_meter();
+        meter.count_direct(100);
+        meter.count(Queue::Send, 1, 100);
+        meter.count(Queue::Send, 1, 7);
+        counters.retire(number);
+        let sent = |bytes_sent| Traffic { messages_sent: 1, bytes_sent, ..Traffic::default() };
+        assert_eq!(counters.traffic(Carrier::Ring), sent(7));
+        assert_eq!(counters.traffic(Carrier::Direct), sent(100));
+    }
+
+    #[test]
+    fn each_line_holds_only_what_is_new() {
+        let counters = Counters::default();
+        let (meter, _) = counters.new_meter();
+        meter.switch_to(Carrier::Roce);
+        for bytes in [5, 3] {
+            assert_eq!(counters.news(), None);
+            meter.count(Queue::Receive, 1, bytes);
+            let received = format!(r#""messages_received":1,"bytes_received":{bytes}}},"iwarp""#);
+            assert!(counters.news().unwrap().contains(&received));
+        }
     }
 }

@@ -22,6 +22,7 @@ mod cq;
 mod device;
 mod error;
 mod events;
+mod exit;
 mod keeper;
 pub mod limits;
 mod mad;
@@ -38,7 +39,7 @@ mod udp;
 
 pub use capture::restart_capture;
 pub use context::{Ah, AsyncEvent, Context, Pd};
-pub use counters::{Counter, Counters};
+pub use counters::{Carrier, Counters, Traffic, prepare_counters_file};
 pub use cq::{CompletionChannel, Cq};
 pub use device::Device;
 pub use error::{Error, Result};

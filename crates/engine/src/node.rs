@@ -17,7 +17,7 @@ use crate::progress::{self, Attention, Reactor, Sockets, Wake, Watch};
 use crate::qp::QpTable;
 use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
-use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm};
+use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, exit};
 
 pub(crate) struct Node {
     pub settings: Settings,
@@ -78,6 +78,7 @@ impl Node {
             os::thread::spawn("softverbs", move || progress::run(&node))
                 .map_err(Error::os("start the progress thread"))?;
             *thread = Some(self.watch_interfaces());
+            exit::settle_at_exit(self);
         }
         if let Some(fabric) = self.fabric.get() {
             return Ok(fabric);
@@ -196,6 +197,11 @@ impl Node {
     pub fn deliver_mads(&self) {
         // A message from the wire comes by way of the keeper, and must not overtake data.
         self.mailbox.deliver(|| self.drain_links());
+    }
+
+    /// Appends what is new to the counters file, if there is one.
+    pub fn report_counters(&self) {
+        self.settings.counters.as_ref().inspect(|path| self.counters.report(path));
     }
 
     pub fn is_closed(&self) -> bool {

@@ -94,6 +94,8 @@ pub struct Settings {
     pub patience: Duration,
     /// A pcapng file to append all packets to.
     pub capture: Option<PathBuf>,
+    /// A file that gains a line of counters whenever a context is closed, and at exit.
+    pub counters: Option<PathBuf>,
 }
 
 impl Default for Settings {
@@ -106,6 +108,7 @@ impl Default for Settings {
             udp_port: UDP_PORT,
             patience: Duration::from_secs(5),
             capture: None,
+            counters: None,
         }
     }
 }
@@ -118,6 +121,7 @@ impl Settings {
     pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
     pub const PATIENCE: &str = "SOFTVERBS_PATIENCE";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
+    pub const COUNTERS: &str = "SOFTVERBS_COUNTERS";
 
     pub fn from_env() -> Result<Self, SettingsError> {
         Self::from_lookup(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()))
@@ -133,7 +137,9 @@ impl Settings {
         variables.read(Self::NO_SHM, &mut settings.no_shm, parse_switch)?;
         variables.read(Self::UDP_PORT, &mut settings.udp_port, parse_udp_port)?;
         variables.read(Self::PATIENCE, &mut settings.patience, parse_seconds)?;
-        settings.capture = lookup(Self::CAPTURE).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let path = |name| lookup(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+        settings.capture = path(Self::CAPTURE);
+        settings.counters = path(Self::COUNTERS);
         Ok(settings)
     }
 }

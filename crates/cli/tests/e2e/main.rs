@@ -5,11 +5,13 @@
 
 mod clients;
 mod conformance;
+mod counters;
 mod host;
 mod iwarp;
 mod lab;
 mod link;
 mod one_host;
+mod paths;
 mod plan;
 mod process;
 mod site;
@@ -22,6 +24,8 @@ fn main() -> ExitCode {
     let mut plan = plan::Plan::default();
     conformance::add_tests(&mut plan);
     clients::add_tests(&mut plan);
+    counters::add_tests(&mut plan);
+    paths::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);

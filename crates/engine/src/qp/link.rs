@@ -12,7 +12,7 @@ use crate::node::Node;
 use crate::port::Topology;
 use crate::shm::{self, LocalRoute, Slot, Turn};
 use crate::udp::{DEFAULT_HOP_LIMIT, Outgoing, Wire, WireRoute};
-use crate::{GidEntry, Result};
+use crate::{Carrier, GidEntry, Result};
 
 /// Where a connected QP's peer is.
 #[derive(Default)]
@@ -94,6 +94,8 @@ impl<'a> QpLink<'a> {
     }
 
     pub(super) fn reroute(&mut self, route: Route) {
+        let on_wire = matches!(route, Route::Wire(_));
+        self.qp.meter.switch_to(if on_wire { Carrier::Roce } else { Carrier::Ring });
         *self.route = route;
     }
 
@@ -163,6 +165,7 @@ impl Link for QpLink<'_> {
         if let Ok((source, destination)) = topology.endpoints(address) {
             if !node.uses_shared_memory(&topology, destination) {
                 if let Ok(path) = Wire::path(node, (source, destination), address, header.dest_qp) {
+                    self.qp.meter.switch_to(Carrier::Roce);
                     return self
                         .outgoing
                         .push(node, &path, header, len, fill)
@@ -172,6 +175,7 @@ impl Link for QpLink<'_> {
                 && let Ok(Some(outbound)) = fabric.outbound(slot)
             {
                 let envelope = envelope(source, destination, address);
+                self.qp.meter.switch_to(Carrier::Ring);
                 return outbound.send_datagram(&mut self.turn, &envelope, header, len, fill);
             }
         }

@@ -15,6 +15,7 @@ use softverbs_wire::roce::AtomicOp;
 
 use super::QpInit;
 use super::link::{QpLink, Route};
+use crate::counters::Meter;
 use crate::cq::CqRing;
 use crate::node::Node;
 use crate::os::{self, lock};
@@ -32,6 +33,8 @@ pub(crate) struct QpShared {
     pub node: Arc<Node>,
     pub qpn: Qpn,
     pub me: Weak<Self>,
+    pub meter: Arc<Meter>,
+    meter_number: usize,
     locked: Mutex<Locked>,
     send_cq: Arc<CqRing>,
     recv_cq: Arc<CqRing>,
@@ -54,10 +57,13 @@ impl QpShared {
             transport: Transport::new(spec.kind),
             route: Route::default(),
         };
+        let (meter, meter_number) = node.counters.new_meter();
         Arc::new_cyclic(|me| Self {
             node: Arc::clone(node),
             qpn: spec.qpn,
             me: Weak::clone(me),
+            meter,
+            meter_number,
             locked: Mutex::new(locked),
             send_cq: Arc::clone(&init.send_cq.ring),
             recv_cq: Arc::clone(&init.recv_cq.ring),
@@ -119,6 +125,14 @@ impl QpShared {
     }
 }
 
+impl Drop for QpShared {
+    fn drop(&mut self) {
+        if !self.node.epoch.is_inherited() {
+            self.node.counters.retire(self.meter_number);
+        }
+    }
+}
+
 impl Wake for QpShared {
     fn on_timer(self: Arc<Self>) {
         // An answer that is waiting to be read is no silence.
@@ -166,6 +180,11 @@ impl Host for QpShared {
     #[inline]
     fn take_shared_receive(&self, into: &mut Receive) -> bool {
         self.srq.as_ref().is_some_and(|srq| srq.take(into))
+    }
+
+    #[inline]
+    fn count(&self, queue: Queue, messages: u64, bytes: u64) {
+        self.meter.count(queue, messages, bytes);
     }
 
     fn raise(&self, event: QpEvent) {

@@ -183,7 +183,10 @@ impl<'a> Batch<'a> {
                 };
                 node.qps.get(header.dest_qp).ok_or(Discard::NoSuchQp).and_then(|qp| {
                     qp.enter(|transport, cx| match cx.core.spec().kind {
-                        QpType::Ud => transport.receive(cx, &packet),
+                        QpType::Ud => {
+                            qp.meter.switch_to(crate::Carrier::Ring);
+                            transport.receive(cx, &packet)
+                        }
                         _ => Err(Discard::BadOpcode),
                     })
                 })

@@ -131,6 +131,9 @@ impl LocalRoute {
             keys: &turn.qp.node.keys,
         };
         let done = grant.carry_out(outbound.accesses(), &from, request).is_some();
+        if done {
+            turn.qp.meter.count_direct(request.len.into());
+        }
         if small {
             self.last_direct = os::now();
         }

@@ -6,11 +6,8 @@
 //! over, or when the QP is modified or the process exits.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Mutex, Weak};
 
-use arc_swap::ArcSwapOption;
-
-use crate::node::Node;
 use crate::os::lock;
 use crate::qp::QpShared;
 
@@ -44,14 +41,12 @@ impl Habit {
 pub(crate) struct LateAcks {
     qps: Mutex<Vec<Weak<QpShared>>>,
     any: AtomicBool,
-    flushes_at_exit: OnceLock<()>,
 }
 
 impl LateAcks {
     /// Puts off the ACK of `qp`. Returns `false` if nobody is sure to come back for it.
     #[inline]
     pub(super) fn defer(&self, qp: &QpShared) -> bool {
-        self.flushes_at_exit.get_or_init(|| flush_at_exit(&qp.node));
         lock(&self.qps).push(Weak::clone(&qp.me));
         self.any.store(true, SeqCst);
         // Whoever ends the attendance flushes afterwards.
@@ -69,26 +64,5 @@ impl LateAcks {
         while let Some(qp) = next() {
             qp.upgrade().inspect(|qp| qp.enter(|transport, cx| transport.acknowledge(cx)));
         }
-    }
-}
-
-fn flush_at_exit(node: &Arc<Node>) {
-    /// The devices of this process, in a list that takes no lock, which a fork could leave held.
-    struct Entry(Weak<Node>, Option<Arc<Entry>>);
-    static NODES: ArcSwapOption<Entry> = ArcSwapOption::const_empty();
-
-    extern "C" fn flush_all() {
-        let first = NODES.load_full();
-        let nodes = std::iter::successors(first.as_deref(), |entry| entry.1.as_deref());
-        for node in nodes.filter_map(|entry| entry.0.upgrade()) {
-            if !node.epoch.is_inherited() {
-                node.wire.late_acks.flush();
-            }
-        }
-    }
-
-    if NODES.rcu(|next| Some(Arc::new(Entry(Arc::downgrade(node), next.clone())))).is_none() {
-        // SAFETY: the handler is sound at any time, and this library is never unloaded.
-        unsafe { libc::atexit(flush_all) };
     }
 }

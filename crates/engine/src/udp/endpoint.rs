@@ -146,6 +146,7 @@ fn deliver<'a>(
                         header.body,
                         Body::Send { part: Part::Only | Part::Last, .. }
                     ));
+                    cx.host.meter.switch_to(crate::Carrier::Roce);
                     transport.receive(
                         cx,
                         &Packet { header, payload, burst_mtu: None, envelope: Some(&envelope) },

@@ -26,6 +26,10 @@ pub trait Host: Memory {
     /// Takes the oldest receive of the QP's SRQ, if it has one.
     fn take_shared_receive(&self, into: &mut Receive) -> bool;
 
+    /// Counts send requests that have succeeded, or arriving messages and bytes that are placed.
+    #[inline]
+    fn count(&self, _queue: Queue, _messages: u64, _bytes: u64) {}
+
     fn raise(&self, event: QpEvent);
 
     /// The QP is about to stop serving, or to serve less. On return, no peer is touching memory

@@ -1,7 +1,7 @@
 //! Carrying out what a peer asks for: filling receives, and one-sided access under an R_Key.
 
 use softverbs_wire::Qpn;
-use softverbs_wire::roce::{AtomicOp, Extra};
+use softverbs_wire::roce::{AtomicOp, Extra, GRH_LEN};
 
 use super::{
     Access, Completion, Core, Host, KeyError, Network, Opcode, Place, Queue, Remote, Status, work,
@@ -62,6 +62,10 @@ impl Core {
     pub fn deliver(&mut self, host: &impl Host, delivery: &Delivery) {
         debug_assert!(self.holds_receive);
         self.holds_receive = false;
+        if delivery.opcode == Opcode::Receive {
+            let grh = if delivery.network.is_some() { GRH_LEN as u32 } else { 0 };
+            host.count(Queue::Receive, 1, (delivery.len - grh).into());
+        }
         let completion = Completion {
             wr_id: self.receive.wr_id,
             status: Status::Success,
@@ -172,6 +176,7 @@ impl WriteCursor {
         let (whole, partial) = data.split_at(data.len().saturating_sub(partial));
         self.store(core, host, whole)?;
         self.hold(partial);
+        host.count(Queue::Receive, ends.into(), 0);
         Ok(())
     }
 
@@ -187,6 +192,7 @@ impl WriteCursor {
     fn store(&mut self, core: &Core, host: &impl Host, data: &[u8]) -> Result<(), KeyError> {
         if !data.is_empty() {
             host.write(&core.place(self.at, Access::REMOTE_WRITE), data)?;
+            host.count(Queue::Receive, 0, data.len() as u64);
             self.at.addr = self.at.addr.wrapping_add(data.len() as u64);
         }
         Ok(())

@@ -175,6 +175,7 @@ impl Core {
     /// Completes the oldest send request successfully.
     #[inline]
     pub fn complete_send(&mut self, host: &impl Host) {
+        host.count(Queue::Send, 1, self.sq.wqe(self.sq.completed()).len.into());
         self.retire_send(host, Status::Success);
         self.check_drained(host);
     }

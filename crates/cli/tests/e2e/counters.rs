@@ -1,0 +1,133 @@
+//! Showing from `--counters` that data crossed the device: middleware falls back to TCP, or to
+//! shared memory of its own, in silence.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::clients::rping;
+use crate::link::{Link, Pair, free_port, lone_site};
+use crate::plan::{Need, Plan};
+use crate::process::all_succeed;
+use crate::site::Listener;
+use crate::stage;
+
+/// A counters file that every user can append to.
+pub struct Counters {
+    path: PathBuf,
+    _folder: TempDir,
+}
+
+impl Counters {
+    pub fn new() -> Self {
+        let folder = stage::scratch();
+        let path = folder.path().join("counters");
+        File::create(&path).unwrap().set_permissions(Permissions::from_mode(0o666)).unwrap();
+        Counters { path, _folder: folder }
+    }
+
+    /// The option of `softverbs run`.
+    pub fn option(&self) -> String {
+        format!("--counters {}", self.path.display())
+    }
+
+    /// The sum of a field over all lines and some carriers.
+    pub fn sum(&self, carriers: &[&str], field: &str) -> u64 {
+        let text = fs::read_to_string(&self.path).unwrap();
+        let of_line = |line: &str| {
+            let line: Value = serde_json::from_str(line).unwrap();
+            carriers.iter().map(|carrier| line[carrier][field].as_u64().unwrap()).sum::<u64>()
+        };
+        text.lines().map(of_line).sum()
+    }
+
+    /// Checks that the programs, which must have ended, completed at least so many send requests
+    /// with so many bytes in all, by the carriers that `link` stands for.
+    #[track_caller]
+    pub fn assert_crossed(&self, link: Link, messages: u64, bytes: u64) {
+        let carriers = carriers(link);
+        let sent = ["messages_sent", "bytes_sent"].map(|field| self.sum(carriers, field));
+        assert!(
+            sent[0] >= messages && sent[1] >= bytes,
+            "{carriers:?} carried {sent:?} messages and bytes, not {messages} and {bytes}"
+        );
+    }
+}
+
+fn carriers(link: Link) -> &'static [&'static str] {
+    match link {
+        _ if link.is_shared_memory() => &["ring", "direct"],
+        _ if link.is_iwarp() => &["iwarp"],
+        _ => &["roce"],
+    }
+}
+
+/// Runs `body` on a pair that counts, and checks the counts as [`Counters::assert_crossed`] does.
+#[track_caller]
+pub fn crossing<T>(
+    link: Link,
+    pair: &Pair,
+    messages: u64,
+    bytes: u64,
+    body: impl FnOnce(&Pair) -> T,
+) -> T {
+    let counters = Counters::new();
+    let result = body(&pair.with_options(&counters.option()));
+    counters.assert_crossed(link, messages, bytes);
+    result
+}
+
+/// Runs a program that takes `-p PORT` as a server and as its client.
+fn count(pair: &Pair, line: &str) -> Counters {
+    let (counters, port) = (Counters::new(), free_port());
+    let Pair { server, client } = pair.with_options(&counters.option());
+    let server_process = server.serve(&format!("{line} -p {port}"), Listener::Tcp(port));
+    all_succeed([server_process, client.start(&format!("{line} -p {port} {}", server.address))]);
+    counters
+}
+
+fn every_message_is_counted_once(link: Link, pair: &Pair, program: &str) {
+    let counters = count(pair, &format!("{program} -e -g 0 -n 10 -s 1000"));
+    let fields = ["messages_sent", "bytes_sent", "messages_received", "bytes_received"];
+    let all = ["ring", "direct", "roce", "iwarp"];
+    for carriers in [&carriers(link)[..1], &all] {
+        assert_eq!(fields.map(|field| counters.sum(carriers, field)), [20, 20000, 20, 20000]);
+    }
+}
+
+fn direct_writes_are_counted_apart(pair: &Pair) {
+    let writes = |pair: &Pair| {
+        let counters = count(pair, "ib_write_bw -F -n 10 -s 100000");
+        [["ring"], ["direct"]].map(|carrier| counters.sum(&carrier, "bytes_sent"))
+    };
+    assert_eq!(writes(&pair.with_options("--direct off")), [1_000_000, 0]);
+    let [ring, direct] = writes(&pair.with_options("--direct open"));
+    assert_eq!(ring + direct, 1_000_000);
+}
+
+fn a_bad_path_is_refused() {
+    let site = lone_site().with_options("--counters /nonexistent/counters");
+    let mut run = site.start("true");
+    assert!(!run.ends().success());
+    assert!(run.output().contains("open the counters file"));
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    for link in [Link::Shm, Link::Veth] {
+        for program in ["ibv_rc_pingpong", "ibv_ud_pingpong"] {
+            let body = move |pair: &Pair| every_message_is_counted_once(link, pair, program);
+            link.add(plan, &format!("counters::{program}"), body).needs(&[Need::Program(program)]);
+        }
+    }
+    Link::Shm
+        .add(plan, "counters::direct_writes_are_counted_apart", direct_writes_are_counted_apart)
+        .needs(&[Need::Program("ib_write_bw")]);
+    let reads_and_writes = |pair: &Pair| {
+        crossing(Link::NoShm, pair, 60, 100_000, |pair| rping(pair, pair.server.address, 10));
+    };
+    Link::NoShm.add(plan, "counters::rping", reads_and_writes).needs(&[Need::Program("rping")]);
+    plan.add("shm::counters::a_bad_path_is_refused", a_bad_path_is_refused);
+}
