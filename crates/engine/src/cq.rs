@@ -172,7 +172,7 @@ impl Cq {
             let found = ring.ready.load(Acquire);
             // A program that waits for events also polls, until it finds nothing.
             if !found || ring.channel.is_none() {
-                node.attention.note_poll();
+                node.attention.note_poll(worked);
             }
             if !found {
                 self.note_empty_poll(worked);

@@ -13,7 +13,7 @@ use crate::memory::Keys;
 use crate::os::fork::{Epoch, Fd};
 use crate::os::{self, lock};
 use crate::port::{Ports, Topology};
-use crate::progress::{self, Attention, Reactor, Sockets, Wake, Watch};
+use crate::progress::{self, Attention, Contention, Reactor, Sockets, Wake, Watch};
 use crate::qp::QpTable;
 use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
@@ -138,14 +138,16 @@ impl Node {
     #[inline]
     pub fn glance_at_links(&self) -> bool {
         self.wire.late_acks.flush();
-        self.fabric().is_some_and(|fabric| fabric.poll(self)) | self.sockets.glance(self)
+        self.fabric().is_some_and(|fabric| fabric.poll(self, Contention::GiveWay))
+            | self.sockets.glance(self)
     }
 
     /// Receives what has arrived, and sends what had to wait. Returns whether there was any.
     #[inline]
     pub fn poll_links(&self) -> bool {
         self.wire.late_acks.flush();
-        self.fabric().is_some_and(|fabric| fabric.poll(self)) | self.sockets.poll(self)
+        self.fabric().is_some_and(|fabric| fabric.poll(self, Contention::Wait))
+            | self.sockets.poll(self, Contention::Wait)
     }
 
     /// Acts on all that had arrived before the call, even if another thread has begun to.

@@ -13,14 +13,15 @@ mod thread;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard};
 
 pub(crate) use reactor::{Reactor, Wake, Watch};
 pub(crate) use sockets::{Polled, Socket, Sockets};
 pub(crate) use thread::run;
 
-use crate::os::Padded;
+use crate::os::{Padded, lock, try_lock};
 
-/// Polls between two looks that count as busy polling. One that waits for events makes fewer.
+/// Polls within a nap's time that count as busy polling. One that waits for events makes fewer.
 const BUSY_POLLS: u32 = 16;
 
 /// What the program's threads and ours know of each other.
@@ -31,12 +32,13 @@ pub(crate) struct Attention {
 }
 
 impl Attention {
+    /// A poll that `worked` may have taken long, so fewer of those make a busy program.
     #[inline]
-    pub fn note_poll(&self) {
+    pub fn note_poll(&self, worked: bool) {
         // It stops counting early, so that polling threads do not fight over the line.
         let polls = self.polls.load(Relaxed);
         if polls < BUSY_POLLS {
-            self.polls.store(polls + 1, Relaxed);
+            self.polls.store(polls + if worked { BUSY_POLLS / 4 } else { 1 }, Relaxed);
         }
     }
 
@@ -60,8 +62,30 @@ impl Attention {
         self.polls.load(Relaxed) >= BUSY_POLLS
     }
 
-    /// Whether the program has been polling since the last call.
-    fn take_polling(&self) -> bool {
-        self.polls.swap(0, Relaxed) >= BUSY_POLLS
+    fn restart_count(&self) {
+        self.polls.store(0, Relaxed);
+    }
+}
+
+/// What to do about a link that another thread is reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Contention {
+    /// For a polling program, which will be back.
+    GiveWay,
+    /// For the progress thread, which would otherwise spin on the work that it cannot take.
+    Wait,
+}
+
+impl Contention {
+    #[inline]
+    pub fn lock<T>(self, mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+        match self {
+            Self::Wait => Some(lock(mutex)),
+            Self::GiveWay => try_lock(mutex).or_else(|| {
+                // The other thread may be waiting for this very core.
+                rustix::thread::sched_yield();
+                None
+            }),
+        }
     }
 }

@@ -13,7 +13,7 @@ use arc_swap::ArcSwapOption;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::{BUSY_POLLS, Reactor, Wake, Watch};
+use super::{BUSY_POLLS, Contention, Reactor, Wake, Watch};
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::lock;
@@ -24,8 +24,8 @@ const HOT_POLLS: u32 = 1 << 14;
 
 /// The owner of a socket. Any thread may call it, and several at once, with no QP locked.
 pub(crate) trait Polled: Send + Sync {
-    /// Does what the socket is ready for, without blocking. Returns whether there was anything.
-    fn poll(&self, node: &Node) -> bool;
+    /// Does what the socket is ready for, without waiting for it. Returns whether there was anything.
+    fn poll(&self, node: &Node, contention: Contention) -> bool;
 }
 
 pub(crate) struct Sockets {
@@ -68,11 +68,11 @@ impl Sockets {
 
     /// Looks at every socket.
     #[inline]
-    pub fn poll(&self, node: &Node) -> bool {
+    pub fn poll(&self, node: &Node, contention: Contention) -> bool {
         match self.count.load(Relaxed) {
             0 => false,
-            1 if self.hot.load().is_some() => self.poll_hot(node),
-            _ => self.poll_ready(node),
+            1 if self.hot.load().is_some() => self.poll_hot(node, contention),
+            _ => self.poll_ready(node, contention),
         }
     }
 
@@ -85,20 +85,20 @@ impl Sockets {
         let (polls, fruitless) = (self.polls.load(Relaxed), self.fruitless.load(Relaxed));
         self.polls.store(polls.wrapping_add(1), Relaxed);
         let found = if polls.is_multiple_of(BUSY_POLLS) {
-            self.poll(node)
+            self.poll(node, Contention::GiveWay)
         } else {
-            fruitless < HOT_POLLS && self.poll_hot(node)
+            fruitless < HOT_POLLS && self.poll_hot(node, Contention::GiveWay)
         };
         self.fruitless.store(if found { 0 } else { fruitless.saturating_add(1) }, Relaxed);
         found
     }
 
-    fn poll_hot(&self, node: &Node) -> bool {
+    fn poll_hot(&self, node: &Node, contention: Contention) -> bool {
         let hot = self.hot.load().as_ref().and_then(|hot| hot.1.upgrade());
-        hot.is_some_and(|member| member.poll(node))
+        hot.is_some_and(|member| member.poll(node, contention))
     }
 
-    fn poll_ready(&self, node: &Node) -> bool {
+    fn poll_ready(&self, node: &Node, contention: Contention) -> bool {
         let mut events = [MaybeUninit::uninit(); 32];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
         else {
@@ -112,7 +112,7 @@ impl Sockets {
                 self.hot.store(Some(Arc::new((id, Arc::downgrade(&member)))));
             }
             drop(members);
-            found |= member.poll(node);
+            found |= member.poll(node, contention);
         }
         found
     }

@@ -16,22 +16,27 @@ const STREAM_BATCHES: u32 = 3;
 
 pub(crate) fn run(node: &Node) {
     let (mut naps, mut spins) = (Naps::default(), Spins::default());
-    let mut nap_end = os::now();
+    let (mut counting_since, mut napping) = (os::now(), false);
     while !node.is_closed() {
         node.deliver_mads();
         let now = os::now();
+        let count_is_in = now - counting_since >= NAP;
         // A socket or timer may cut a nap short, too soon to tell whether the program polls.
-        if now < nap_end && node.attention.is_attended() {
+        if napping && !count_is_in && node.attention.is_attended() {
             node.poll_links();
             node.reactor.wait(Some(NAP));
             continue;
         }
-        let polling = node.attention.take_polling();
-        let timeout = if polling && naps.allowed(now) {
+        let polling = node.attention.is_polling();
+        napping = polling && naps.allowed(now);
+        if napping || count_is_in {
+            node.attention.restart_count();
+            counting_since = now;
+        }
+        let timeout = if napping {
             node.attention.set_attended(true);
             node.disarm_links();
             naps.taken();
-            nap_end = now + NAP;
             Some(NAP)
         } else {
             let found_work = node.poll_links();

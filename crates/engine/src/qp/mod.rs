@@ -12,7 +12,7 @@ use softverbs_proto::verbs::{
 };
 use softverbs_wire::Qpn;
 
-pub(crate) use link::Route;
+pub(crate) use link::{QpLink, Route};
 pub(crate) use shared::QpShared;
 pub(crate) use table::QpTable;
 

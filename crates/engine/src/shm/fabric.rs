@@ -23,8 +23,8 @@ use crate::mad::{self, MAD_LEN, MadPath, Notice};
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::mapping::Mapping;
-use crate::os::{self, lock, try_lock, unix};
-use crate::progress::{Reactor, Wake, Watch};
+use crate::os::{self, lock, unix};
+use crate::progress::{Contention, Reactor, Wake, Watch};
 use crate::{Direct, Error, Result};
 
 /// Changes with the layout of anything that two processes share.
@@ -263,10 +263,13 @@ impl Fabric {
 
     /// See [`Node::poll_links`].
     #[inline]
-    pub fn poll(&self, node: &Node) -> bool {
-        let received =
-            self.inbounds.load().iter().fold(false, |any, inbound| inbound.poll(node) | any);
-        (self.has_congestion.load(SeqCst) && self.relieve(node)) | received
+    pub fn poll(&self, node: &Node, contention: Contention) -> bool {
+        let received = self
+            .inbounds
+            .load()
+            .iter()
+            .fold(false, |any, inbound| inbound.poll(node, contention) | any);
+        (self.has_congestion.load(SeqCst) && self.relieve(node, contention)) | received
     }
 
     /// See [`Node::drain_links`].
@@ -274,8 +277,8 @@ impl Fabric {
         self.inbounds.load().iter().for_each(|inbound| inbound.drain(node));
     }
 
-    fn relieve(&self, node: &Node) -> bool {
-        let Some(mut taken) = try_lock(&self.relieving) else { return false };
+    fn relieve(&self, node: &Node, contention: Contention) -> bool {
+        let Some(mut taken) = contention.lock(&self.relieving) else { return false };
         {
             let mut congested = lock(&self.congested);
             std::mem::swap(&mut *congested, &mut *taken);

@@ -6,23 +6,23 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
-use softverbs_proto::ib::Packet;
+use softverbs_proto::ib::{Context, Packet, Transport};
 use softverbs_proto::verbs::{Discard, QpType};
 use softverbs_wire::roce::{Envelope, Header, Service};
 use softverbs_wire::{Mtu, Qpn};
 
-use super::Slot;
 use super::direct::Access;
 use super::fabric::Fabric;
-use super::record::Head;
+use super::record::{self, Head};
 use super::ring::{Attention, Corrupt, Reader, Record, Ring};
+use super::{LocalRoute, Slot};
 use crate::mad::{self, MadPath, Notice};
 use crate::node::Node;
+use crate::os::lock;
 use crate::os::mapping::Mapping;
 use crate::os::unix::{self, Credentials};
-use crate::os::{lock, try_lock};
-use crate::progress::{Wake, Watch};
-use crate::qp::QpShared;
+use crate::progress::{Contention, Wake, Watch};
+use crate::qp::{QpLink, QpShared};
 
 /// How much to read before the caller gets control back, and the peer its ACK.
 const BATCH_RECORDS: u32 = 64;
@@ -91,11 +91,13 @@ impl Inbound {
         }
     }
 
-    /// Acts on a batch of records, unless another thread is doing so. Returns whether it did.
+    /// Acts on a batch of records. Returns whether there were any.
     #[inline]
-    pub fn poll(&self, node: &Node) -> bool {
+    pub fn poll(&self, node: &Node, contention: Contention) -> bool {
         self.has_records()
-            && try_lock(&self.reader).is_some_and(|mut reader| self.read_batch(node, &mut reader))
+            && contention
+                .lock(&self.reader)
+                .is_some_and(|mut reader| self.read_batch(node, &mut reader))
     }
 
     /// Acts on all that the ring holds now, however fast more comes.
@@ -109,9 +111,8 @@ impl Inbound {
 
     fn read_batch(&self, node: &Node, reader: &mut Reader) -> bool {
         let mut batch = Batch { inbound: self, node, reader, records: 0, bytes: 0, corrupt: false };
-        let mut next = batch.peek();
-        while let Some((record, head)) = next {
-            next = batch.dispatch(record, head);
+        while let Some(record) = batch.peek() {
+            batch.dispatch(&record);
         }
         let (records, corrupt) = (batch.records, batch.corrupt);
         self.release(reader);
@@ -133,47 +134,106 @@ impl Inbound {
     }
 }
 
-type Parsed<'a> = (Record<'a>, Result<Head, Discard>);
-
 impl<'a> Batch<'a> {
-    #[inline]
-    fn peek(&mut self) -> Option<Parsed<'a>> {
+    #[inline(always)]
+    fn peek(&mut self) -> Option<Record<'a>> {
         if self.records >= BATCH_RECORDS || self.bytes >= BATCH_BYTES {
             return None;
         }
-        let record = self.reader.peek(&self.inbound.ring).unwrap_or_else(|Corrupt| {
+        self.reader.peek(&self.inbound.ring).unwrap_or_else(|Corrupt| {
             self.corrupt = true;
             None
-        })?;
-        let head = Head::parse(record.head());
-        Some((record, head))
+        })
     }
 
-    /// Finishes with `record`, and returns the next.
-    #[inline]
-    fn advance(&mut self, record: &Record<'_>) -> Option<Parsed<'a>> {
+    /// Finishes with `record`, counting it if it was dropped.
+    #[inline(always)]
+    fn finish(&mut self, record: &Record<'_>, outcome: Result<(), Discard>) {
+        if let Err(reason) = outcome {
+            self.node.counters.discard(reason);
+        }
         self.reader.advance(record);
         self.records += 1;
         self.bytes += record.payload.len();
         if record.payload.len() >= RELEASE_BYTES {
             self.inbound.release(self.reader);
         }
-        self.peek()
     }
 
-    /// Acts on one or more records, and returns the next.
-    #[inline]
-    fn dispatch(&mut self, record: Record<'a>, head: Result<Head, Discard>) -> Option<Parsed<'a>> {
+    /// Acts on `record`, and on any packets for the same QP that follow it.
+    #[inline(always)]
+    fn dispatch(&mut self, record: &Record<'a>) {
+        match record::connected_destination(record.head()).and_then(|qpn| self.node.qps.get(qpn)) {
+            Some(qp) => self.packets(&qp, record),
+            None => {
+                let outcome = self.other(record);
+                self.finish(record, outcome);
+            }
+        }
+    }
+
+    /// Acts on a run of packets under one lock, and answers them with one ACK.
+    #[inline(always)]
+    fn packets(&mut self, qp: &QpShared, first: &Record<'a>) {
+        qp.enter(|transport, cx| {
+            let (mut record, mut later) = (first, None);
+            loop {
+                let outcome = self.packet(transport, cx, record);
+                self.finish(record, outcome);
+                let is_ours =
+                    |next: &Record<'_>| record::connected_destination(next.head()) == Some(qp.qpn);
+                let Some(next) = self.peek().filter(is_ours) else { break };
+                record = later.insert(next);
+            }
+            transport.acknowledge(cx);
+        });
+    }
+
+    #[inline(always)]
+    fn packet(
+        &self,
+        transport: &mut Transport,
+        cx: &mut Context<'_, QpShared, QpLink<'_>>,
+        record: &Record<'_>,
+    ) -> Result<(), Discard> {
+        let Head::Packet { source, mtu, header } = Head::parse(record.head())? else {
+            return Err(Discard::Malformed);
+        };
+        let packet =
+            Packet { header, payload: record.payload, burst_mtu: Some(mtu), envelope: None };
+        let route = cx.link.local();
+        let envelope =
+            || route.as_ref().map_or_else(Envelope::default, |route| route.reverse_envelope());
+        self.capture(envelope, &packet.header, mtu, record.payload);
+        let peer = route.map(|route| route.peer());
+        let outcome = if peer.and_then(Slot::of_qp) == Some(self.inbound.slot) {
+            transport.receive(cx, &packet)
+        } else if cx.core.state().receives() {
+            Err(Discard::WrongPath)
+        } else {
+            Err(Discard::QpState)
+        };
+        match outcome {
+            Ok(()) if peer == Some(source) => {}
+            Err(Discard::BehindRnr) => {}
+            Err(Discard::UnexpectedResponse) => {
+                cx.link.local().into_iter().for_each(LocalRoute::note_refusal)
+            }
+            // Either it was dropped, or its answer goes to another QP than the one that asked.
+            _ => self.refuse(source, &packet.header),
+        }
+        outcome
+    }
+
+    /// Acts on a record that is not for a connected QP of ours.
+    fn other(&self, record: &Record<'_>) -> Result<(), Discard> {
         let node = self.node;
-        let outcome = match head {
-            Ok(Head::Packet { source, header, .. }) => match node.qps.get(header.dest_qp) {
-                Some(qp) => return self.packets(&qp, (record, head)),
-                None => {
-                    self.refuse(source, &header);
-                    Err(Discard::NoSuchQp)
-                }
-            },
-            Ok(Head::Datagram { envelope, header }) => {
+        match Head::parse(record.head())? {
+            Head::Packet { source, header, .. } => {
+                self.refuse(source, &header);
+                Err(Discard::NoSuchQp)
+            }
+            Head::Datagram { envelope, header } => {
                 self.capture(|| envelope, &header, Mtu::B4096, record.payload);
                 let packet = Packet {
                     header,
@@ -181,87 +241,28 @@ impl<'a> Batch<'a> {
                     burst_mtu: None,
                     envelope: Some(&envelope),
                 };
-                node.qps.get(header.dest_qp).ok_or(Discard::NoSuchQp).and_then(|qp| {
-                    qp.enter(|transport, cx| match cx.core.spec().kind {
-                        QpType::Ud => {
-                            qp.meter.switch_to(crate::Carrier::Ring);
-                            transport.receive(cx, &packet)
-                        }
-                        _ => Err(Discard::BadOpcode),
-                    })
+                let qp = node.qps.get(header.dest_qp).ok_or(Discard::NoSuchQp)?;
+                qp.enter(|transport, cx| match cx.core.spec().kind {
+                    QpType::Ud => transport.receive(cx, &packet),
+                    _ => Err(Discard::BadOpcode),
                 })
             }
-            Ok(Head::Mad { source, destination }) => {
-                record.payload.try_into().map_or(Err(Discard::Malformed), |mad| {
-                    mad::capture(node, Some(self.inbound.slot), (source, destination), &mad);
-                    let path = MadPath { local: destination, remote: source };
-                    node.notify_agent(Notice::Mad {
-                        from: Some(self.inbound.slot),
-                        path,
-                        mad: Box::new(mad),
-                    });
-                    Ok(())
-                })
+            Head::Mad { source, destination } => {
+                let mad = Box::new(record.payload.try_into().map_err(|_| Discard::Malformed)?);
+                let from = Some(self.inbound.slot);
+                mad::capture(node, from, (source, destination), &mad);
+                node.notify_agent(Notice::Mad {
+                    from,
+                    path: MadPath { local: destination, remote: source },
+                    mad,
+                });
+                Ok(())
             }
-            Ok(Head::Refused { requester }) => {
+            Head::Refused { requester } => {
                 self.note_refusal(requester);
                 Ok(())
             }
-            Err(reason) => Err(reason),
-        };
-        if let Err(reason) = outcome {
-            node.counters.discard(reason);
         }
-        self.advance(&record)
-    }
-
-    /// Acts on a run of packets for one QP under one lock, and answers them with one ACK.
-    #[inline]
-    fn packets(&mut self, qp: &QpShared, first: Parsed<'a>) -> Option<Parsed<'a>> {
-        qp.enter(|transport, cx| {
-            let mut next = Some(first);
-            while let Some((record, Ok(Head::Packet { source, mtu, header }))) = &next
-                && header.dest_qp == qp.qpn
-            {
-                let route = cx.link.local();
-                let envelope = || {
-                    route.as_ref().map_or_else(Envelope::default, |route| route.reverse_envelope())
-                };
-                self.capture(envelope, header, *mtu, record.payload);
-                let peer = route.map(|route| route.peer());
-                let outcome = if peer.and_then(Slot::of_qp) == Some(self.inbound.slot) {
-                    let packet = Packet {
-                        header: *header,
-                        payload: record.payload,
-                        burst_mtu: Some(*mtu),
-                        envelope: None,
-                    };
-                    transport.receive(cx, &packet)
-                } else if cx.core.state().receives() {
-                    Err(Discard::WrongPath)
-                } else {
-                    Err(Discard::QpState)
-                };
-                match outcome {
-                    Ok(()) if peer == Some(*source) => {}
-                    // It was carried out, but the answer goes to another QP than the one that asked.
-                    Ok(()) => self.refuse(*source, header),
-                    Err(reason @ Discard::BehindRnr) => self.node.counters.discard(reason),
-                    Err(reason) => {
-                        if let (Discard::UnexpectedResponse, Some(route)) =
-                            (reason, cx.link.local())
-                        {
-                            route.note_refusal();
-                        }
-                        self.refuse(*source, header);
-                        self.node.counters.discard(reason);
-                    }
-                }
-                next = self.advance(record);
-            }
-            transport.acknowledge(cx);
-            next
-        })
     }
 
     #[inline]

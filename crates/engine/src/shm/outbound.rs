@@ -19,7 +19,7 @@ use softverbs_wire::{Mtu, Qpn};
 
 use super::direct::{Accesses, Grant};
 use super::fabric::{self, Fabric};
-use super::record::{Encoded, Head};
+use super::record::Head;
 use super::ring::{Attention, Ring, Writer};
 use super::{Slot, discard_payload, trust};
 use crate::os::fork::Fd;
@@ -70,7 +70,7 @@ impl<'a> Turn<'a> {
 struct Sending {
     writer: Writer,
     /// Urgent records that found no room. They go before anything else.
-    backlog: VecDeque<(Encoded, Vec<u8>)>,
+    backlog: VecDeque<(Head, Vec<u8>)>,
     /// QPs that found no room, in the order in which they will get it.
     waiters: VecDeque<(Qpn, Weak<QpShared>)>,
     waiting: HashSet<Qpn>,
@@ -155,7 +155,7 @@ impl Outbound {
     }
 
     /// Returns the count of records written. On [`SendError::Full`] the QP will be resumed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(
         &self,
         turn: &mut Turn<'_>,
@@ -163,7 +163,6 @@ impl Outbound {
         len: u32,
         fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
     ) -> Result<u32, SendError> {
-        let head = head.encode();
         let mut sending = lock(&self.sending);
         if !self.is_alive() {
             return discard_payload(len, fill).map(|()| 0);
@@ -174,7 +173,7 @@ impl Outbound {
             && sending.backlog.is_empty()
             && sending
                 .writer
-                .write(&self.ring, (&head.bytes, head.len), (len, false), fill)
+                .write(&self.ring, |out| head.encode(out), (len, false), fill)
                 .map_err(SendError::Key)?
         {
             turn.sent += len;
@@ -233,27 +232,26 @@ impl Outbound {
     }
 
     /// Sends a record that cannot wait for its turn, or keeps it until there is room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_urgent(&self, head: &Head, payload: &[u8]) {
-        let head = head.encode();
         let mut sending = lock(&self.sending);
-        if sending.backlog.is_empty() && self.write_urgent(&mut sending.writer, &head, payload) {
+        if sending.backlog.is_empty() && self.write_urgent(&mut sending.writer, head, payload) {
             drop(sending);
             self.wake_reader();
         } else if self.is_alive() && sending.backlog.len() < MAX_BACKLOG {
-            sending.backlog.push_back((head, payload.into()));
+            sending.backlog.push_back((*head, payload.into()));
             drop(sending);
             self.report_congestion();
         }
     }
 
-    #[inline]
-    fn write_urgent(&self, writer: &mut Writer, head: &Encoded, payload: &[u8]) -> bool {
+    #[inline(always)]
+    fn write_urgent(&self, writer: &mut Writer, head: &Head, payload: &[u8]) -> bool {
         let fill = |into: &mut [u8]| {
             into.copy_from_slice(payload);
             Ok::<(), Infallible>(())
         };
-        writer.write(&self.ring, (&head.bytes, head.len), (payload.len() as u32, true), fill)
+        writer.write(&self.ring, |out| head.encode(out), (payload.len() as u32, true), fill)
             == Ok(true)
     }
 

@@ -37,63 +37,55 @@ pub enum Head {
     },
 }
 
-/// A head as the ring takes it.
-pub struct Encoded {
-    pub bytes: [u8; MAX_HEAD],
-    pub len: usize,
-}
-
-impl Encoded {
-    #[inline]
-    fn new(kind: u8, small: [u8; 2], word: u32) -> Self {
-        let mut bytes = [0; MAX_HEAD];
-        bytes[..3].copy_from_slice(&[kind, small[0], small[1]]);
-        bytes[4..PREFIX_LEN].copy_from_slice(&word.to_ne_bytes());
-        Self { bytes, len: PREFIX_LEN }
-    }
-
-    fn addresses(mut self, source: Gid, destination: Gid) -> Self {
-        self.bytes[self.len..][..ADDRESSES_LEN]
-            .copy_from_slice([source.0, destination.0].as_flattened());
-        self.len += ADDRESSES_LEN;
-        self
-    }
-
-    #[inline]
-    fn header(mut self, header: &Header) -> Self {
-        let room = self.bytes[self.len..].first_chunk_mut::<MAX_HEADER_LEN>();
-        self.len += header.encode(0, room.expect("a head has room for addresses and headers"));
-        self
+/// The QP that a head's packet is for, if it is a connected QP's. It costs less than parsing.
+#[inline(always)]
+pub fn connected_destination(head: &[u8]) -> Option<Qpn> {
+    match *head {
+        [PACKET, _, _, _, _, _, _, _, _, _, _, _, a, b, c, d, ..] => {
+            Some(Qpn::new(u32::from_be_bytes([a, b, c, d])))
+        }
+        _ => None,
     }
 }
 
 impl Head {
-    #[inline]
-    pub fn encode(&self) -> Encoded {
-        match *self {
-            Self::Packet { source, mtu, ref header } => {
-                Encoded::new(PACKET, [mtu.code(), 0], source.get()).header(header)
+    /// Returns the length.
+    #[inline(always)]
+    pub fn encode(&self, out: &mut [u8; MAX_HEAD]) -> usize {
+        let (kind, small, word, addresses, header) = match self {
+            Self::Packet { source, mtu, header } => {
+                (PACKET, [mtu.code(), 0], source.get(), None, Some(header))
             }
-            Self::Datagram { ref envelope, ref header } => Encoded::new(
+            Self::Datagram { envelope: e, header } => (
                 DATAGRAM,
-                [envelope.traffic_class, envelope.hop_limit],
-                envelope.flow_label,
-            )
-            .addresses(envelope.source, envelope.destination)
-            .header(header),
+                [e.traffic_class, e.hop_limit],
+                e.flow_label,
+                Some([e.source.0, e.destination.0]),
+                Some(header),
+            ),
             Self::Mad { source, destination } => {
-                Encoded::new(MAD, [0; 2], 0).addresses(source, destination)
+                (MAD, [0; 2], 0, Some([source.0, destination.0]), None)
             }
-            Self::Refused { requester } => Encoded::new(REFUSED, [0; 2], requester.get()),
+            Self::Refused { requester } => (REFUSED, [0; 2], requester.get(), None, None),
+        };
+        out[..PREFIX_LEN]
+            .copy_from_slice([[kind, small[0], small[1], 0], word.to_ne_bytes()].as_flattened());
+        let mut len = PREFIX_LEN;
+        if let Some(addresses) = addresses {
+            out[len..][..ADDRESSES_LEN].copy_from_slice(addresses.as_flattened());
+            len += ADDRESSES_LEN;
         }
+        let room =
+            out[len..].first_chunk_mut::<MAX_HEADER_LEN>().expect("a head has room for it all");
+        len + header.map_or(0, |header| header.encode(0, room))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<Self, Discard> {
         Self::try_parse(bytes).ok_or(Discard::Malformed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_parse(bytes: &[u8]) -> Option<Self> {
         let (&[kind, first, second, _, word @ ..], rest) =
             bytes.split_first_chunk::<PREFIX_LEN>()?;

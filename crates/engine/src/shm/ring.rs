@@ -6,7 +6,7 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
 
 use super::direct::Accesses;
 use crate::os::Padded;
@@ -16,6 +16,8 @@ const CELLS: usize = 256;
 const CELL_BYTES: usize = 120;
 const DATA_BYTES: usize = 256 << 10;
 const LINE: usize = 64;
+/// The bytes of a cell that share a line with its stamp.
+const FIRST_LINE: usize = LINE - 8;
 /// Cells kept for records that must not wait behind data, such as the ACK before an exit.
 const URGENT_CELLS: u32 = 32;
 /// The most payload in a record. Short enough that writer and reader copy at the same time.
@@ -198,15 +200,19 @@ impl Writer {
         }
     }
 
-    /// Writes a record whose `len` bytes of payload `fill` supplies. `Ok(false)` means no room.
-    #[inline]
+    /// Writes a record. `head` writes its head and gives the length, and `fill` its payload.
+    /// `Ok(false)` means no room.
+    #[inline(always)]
     pub fn write<E>(
         &mut self,
         ring: &Ring,
-        (head, head_len): (&[u8; MAX_HEAD], usize),
+        head: impl FnOnce(&mut [u8; MAX_HEAD]) -> usize,
         (len, urgent): (u32, bool),
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<bool, E> {
+        // The reader polls the cell's line, so it is touched only when all is ready to go in.
+        let mut staged = [0; CELL_BYTES];
+        let head_len = head(staged.first_chunk_mut().expect("a head fits a cell"));
         assert!(head_len <= MAX_HEAD && len <= MAX_BURST);
         let cell = ring.cell(self.next);
         let (payload, end) =
@@ -214,9 +220,6 @@ impl Writer {
         if !self.reserve(ring, end, urgent) {
             return Ok(false);
         }
-        // The reader polls the cell's line, so it is touched only when all is ready to go in.
-        let mut staged = [0; CELL_BYTES];
-        *staged.first_chunk_mut().expect("a head fits a cell") = *head;
         let mut used = head_len;
         if end == self.position {
             used = head_len.next_multiple_of(8) + len as usize;
@@ -226,7 +229,6 @@ impl Writer {
             // reader could write to it too, which would garble only bytes that are sent to it.
             fill(unsafe { std::slice::from_raw_parts_mut(payload, len as usize) })?;
         }
-        const FIRST_LINE: usize = LINE - 8;
         // SAFETY: the reader has released this cell, and both copies lie within its bytes.
         unsafe {
             let bytes = cell.bytes.get().cast::<u8>();
@@ -280,7 +282,7 @@ impl Reader {
         self.next
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn peek<'a>(&self, ring: &'a Ring) -> Result<Option<Record<'a>>, Corrupt> {
         let cell = ring.cell(self.next);
         let stamp = cell.stamp.load(Acquire);
@@ -293,15 +295,21 @@ impl Reader {
         }
         let (payload, end) =
             Placement::of(head_len, len, self.position).resolve(ring, cell, self.position);
-        let mut head = [0; MAX_HEAD];
         // Leaves the cell's second line alone unless the head reaches it.
-        let words = if head_len <= LINE - 8 { LINE / 8 - 1 } else { MAX_HEAD / 8 };
-        for (i, word) in head.chunks_exact_mut(8).take(words).enumerate() {
-            // SAFETY: an aligned word of the cell. Volatile, so that it is read exactly once.
-            word.copy_from_slice(
-                &unsafe { cell.bytes.get().cast::<u64>().add(i).read_volatile() }.to_ne_bytes(),
-            );
+        let mut head = [0; MAX_HEAD];
+        let bytes = cell.bytes.get().cast::<u8>();
+        // SAFETY: both copies lie within the cell's bytes and within `head`.
+        unsafe {
+            bytes.copy_to_nonoverlapping(head.as_mut_ptr(), FIRST_LINE);
+            if head_len > FIRST_LINE {
+                bytes.add(FIRST_LINE).copy_to_nonoverlapping(
+                    head.as_mut_ptr().add(FIRST_LINE),
+                    MAX_HEAD - FIRST_LINE,
+                );
+            }
         }
+        // The copy must be all that is read from now on, since the writer could change the cell.
+        compiler_fence(SeqCst);
         // SAFETY: `Placement` keeps the checked length within the cell or the data area.
         let payload = unsafe { std::slice::from_raw_parts(payload, len) };
         Ok(Some(Record { head, head_len, payload, end }))
@@ -333,11 +341,15 @@ mod tests {
 
     fn write(writer: &mut Writer, ring: &Ring, urgent: bool) -> bool {
         let (head_len, len, byte) = shape(writer.written());
+        let head = |head: &mut [u8; MAX_HEAD]| {
+            head.fill(byte);
+            head_len
+        };
         let fill = |payload: &mut [u8]| {
             payload.fill(byte);
             Ok::<(), ()>(())
         };
-        writer.write(ring, (&[byte; MAX_HEAD], head_len), (len, urgent), fill).unwrap()
+        writer.write(ring, head, (len, urgent), fill).unwrap()
     }
 
     #[test]
@@ -371,8 +383,7 @@ mod tests {
     #[test]
     fn an_urgent_record_fits_a_full_ring() {
         let (ring, mut writer) = (Mapping::<Ring>::private().unwrap(), Writer::new());
-        let mut write =
-            |urgent| writer.write(&ring, (&[0; MAX_HEAD], 8), (0, urgent), |_| Ok::<(), ()>(()));
+        let mut write = |urgent| writer.write(&ring, |_| 8, (0, urgent), |_| Ok::<(), ()>(()));
         while write(false).unwrap() {}
         assert_eq!(write(true), Ok(true));
     }

@@ -11,8 +11,8 @@ use softverbs_wire::{Mtu, Psn, Qpn};
 use super::{Arrival, Binding, Inbox};
 use crate::node::Node;
 use crate::os::fork::Fd;
-use crate::os::{lock, try_lock};
-use crate::progress::{Polled, Socket};
+use crate::os::lock;
+use crate::progress::{Contention, Polled, Socket};
 use crate::qp::QpShared;
 use crate::shm::Slot;
 
@@ -64,8 +64,8 @@ impl Endpoint {
 }
 
 impl Polled for Endpoint {
-    fn poll(&self, node: &Node) -> bool {
-        try_lock(&self.inbox).is_some_and(|mut inbox| self.receive(node, &mut inbox))
+    fn poll(&self, node: &Node, contention: Contention) -> bool {
+        contention.lock(&self.inbox).is_some_and(|mut inbox| self.receive(node, &mut inbox))
     }
 }
 
@@ -96,7 +96,7 @@ impl Endpoint {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn parse<'a>(node: &Node, arrival: &Arrival<'a>) -> Option<Parsed<'a>> {
     let Arrival { envelope, datagram, packet } = *arrival;
     let parsed = |dest_qp, content| Some(Parsed { envelope, datagram, dest_qp, content });

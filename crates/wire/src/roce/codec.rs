@@ -60,7 +60,7 @@ pub const fn pad_len(payload_len: usize) -> usize {
 
 impl Header {
     /// Splits a packet, without its ICRC, into its headers and its unpadded payload.
-    #[inline]
+    #[inline(always)]
     pub fn parse(packet: &[u8]) -> Result<(Self, &[u8]), ParseError> {
         let mut reader = Reader(packet);
         let [opcode, flags, pkey @ ..] = reader.take::<4>()?;
@@ -102,7 +102,7 @@ impl Header {
     }
 
     /// Writes the headers of a packet whose payload has `pad` bytes of padding; returns their length.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, pad: usize, out: &mut [u8; MAX_HEADER_LEN]) -> usize {
         let mut writer = Writer { out, len: 4 };
         writer.u32(self.dest_qp.get());
@@ -121,34 +121,34 @@ impl Header {
 struct Reader<'a>(&'a [u8]);
 
 impl Reader<'_> {
-    #[inline]
+    #[inline(always)]
     fn take<const N: usize>(&mut self) -> Result<[u8; N], ParseError> {
         let (bytes, rest) = self.0.split_first_chunk().ok_or(ParseError::Truncated)?;
         self.0 = rest;
         Ok(*bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn u32(&mut self) -> Result<u32, ParseError> {
         self.take().map(u32::from_be_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn u32_if(&mut self, present: bool) -> Result<Option<u32>, ParseError> {
         present.then(|| self.u32()).transpose()
     }
 
-    #[inline]
+    #[inline(always)]
     fn u64(&mut self) -> Result<u64, ParseError> {
         self.take().map(u64::from_be_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reth(&mut self) -> Result<Reth, ParseError> {
         Ok(Reth { addr: self.u64()?, rkey: Key(self.u32()?), len: self.u32()? })
     }
 
-    #[inline]
+    #[inline(always)]
     fn aeth(&mut self) -> Result<Aeth, ParseError> {
         let word = self.u32()?;
         let syndrome = match (word >> 24) as u8 {
@@ -164,7 +164,7 @@ impl Reader<'_> {
     }
 
     /// The part and the immediate data of one of the six forms of a Send or Write.
-    #[inline]
+    #[inline(always)]
     fn form(form: u8) -> (Part, bool) {
         match form {
             op::SEND_FIRST => (Part::First, false),
@@ -175,7 +175,7 @@ impl Reader<'_> {
     }
 
     /// The extended headers of a connected service's operation, if the operation is known.
-    #[inline]
+    #[inline(always)]
     fn body(&mut self, operation: u8) -> Result<Option<Body>, ParseError> {
         Ok(Some(match operation {
             op::SEND_FIRST..=op::SEND_ONLY_IMMEDIATE => {
@@ -226,30 +226,30 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    #[inline]
+    #[inline(always)]
     fn put<const N: usize>(&mut self, bytes: [u8; N]) {
         self.out[self.len..self.len + N].copy_from_slice(&bytes);
         self.len += N;
     }
 
-    #[inline]
+    #[inline(always)]
     fn u32(&mut self, value: u32) {
         self.put(value.to_be_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn u64(&mut self, value: u64) {
         self.put(value.to_be_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn reth(&mut self, reth: &Reth) {
         self.u64(reth.addr);
         self.u32(reth.rkey.0);
         self.u32(reth.len);
     }
 
-    #[inline]
+    #[inline(always)]
     fn aeth(&mut self, aeth: &Aeth) {
         let code = match aeth.syndrome {
             Syndrome::Ack { credits } => credits & 0x1f,
@@ -260,7 +260,7 @@ impl Writer<'_> {
     }
 
     /// Writes the immediate data, if `part` can carry it, and returns which of the six forms that is.
-    #[inline]
+    #[inline(always)]
     fn form(&mut self, part: Part, immediate: Option<u32>) -> u8 {
         let plain = match part {
             Part::First => return op::SEND_FIRST,
@@ -275,7 +275,7 @@ impl Writer<'_> {
     }
 
     /// Writes the extended headers and returns the operation.
-    #[inline]
+    #[inline(always)]
     fn body(&mut self, body: &Body) -> u8 {
         match *body {
             Body::Send { part, extra: Extra::Invalidate(key) } if part.ends() => {

@@ -38,6 +38,7 @@ pub fn compute(envelope: &Envelope, packet: &[u8]) -> [u8; LEN] {
 ///
 /// The IPv4 identification is covered but cannot be seen. `envelope` holds a guess at it; if that
 /// is wrong, the identification is solved for and stored there, which leaves 16 bits of protection.
+#[inline]
 pub fn verify<'a>(envelope: &mut Envelope, datagram: &'a [u8]) -> Option<&'a [u8]> {
     let (packet, stored) = datagram.split_last_chunk::<LEN>()?;
     if packet.len() < BTH_LEN {

@@ -33,12 +33,14 @@ impl Envelope {
     /// The room that [`Self::encode`] needs.
     pub const MAX_LEN: usize = IPV6_LEN + UDP_LEN;
 
+    #[inline]
     pub fn is_ipv4(&self) -> bool {
-        self.destination.ip().is_ipv4()
+        self.destination.0[..12] == [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff]
     }
 
     /// Writes the IP and UDP headers of a datagram of `len` bytes, and returns their length.
     /// The UDP checksum is 0, as on RoCE adapters.
+    #[inline(always)]
     pub fn encode(&self, len: usize, out: &mut [u8; Self::MAX_LEN]) -> usize {
         let udp_len = (len + UDP_LEN) as u16;
         let ip_len = if self.is_ipv4() {
@@ -135,11 +137,13 @@ pub fn parse_grh(grh: &[u8; GRH_LEN]) -> Option<Envelope> {
     }
 }
 
+#[inline(always)]
 fn be16(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
 /// RFC 1071, for an even number of bytes.
+#[inline(always)]
 fn internet_checksum(bytes: &[u8]) -> u16 {
     let sum: u32 = bytes.chunks_exact(2).map(|pair| u32::from(be16(pair, 0))).sum();
     let folded = (sum & 0xffff) + (sum >> 16);
