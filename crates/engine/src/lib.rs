@@ -27,6 +27,7 @@ mod keeper;
 pub mod limits;
 mod mad;
 mod memory;
+mod multicast;
 mod node;
 mod os;
 mod port;

@@ -13,6 +13,10 @@ pub const MAX_SRQ: u32 = 1 << 16;
 pub const MAX_SRQ_WR: u32 = 1 << 18;
 /// Reads and atomics at once, in each direction. librdmacm takes 255 to mean "the most".
 pub const MAX_READ_DEPTH: u8 = 128;
+/// The multicast groups of one process. Each takes two descriptors.
+pub const MAX_MCAST_GROUPS: u32 = 256;
+/// The QPs of one process in one group.
+pub const MAX_MCAST_QP_ATTACH: u32 = 1024;
 pub const MAX_PORTS: usize = 8;
 pub const GID_TABLE_LEN: usize = 128;
 /// The processes of one fabric that may have QPs or CM ids at once.

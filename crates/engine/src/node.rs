@@ -10,6 +10,7 @@ use crate::capture::Capture;
 use crate::context::Quotas;
 use crate::mad::{Mailbox, Notice};
 use crate::memory::Keys;
+use crate::multicast::Groups;
 use crate::os::fork::{Epoch, Fd};
 use crate::os::{self, lock};
 use crate::port::{Ports, Topology};
@@ -25,6 +26,7 @@ pub(crate) struct Node {
     pub ports: Ports,
     pub keys: Keys,
     pub qps: QpTable,
+    pub groups: Groups,
     pub quotas: Quotas,
     pub counters: Counters,
     pub reactor: Arc<Reactor>,
@@ -50,6 +52,7 @@ impl Node {
             ports: Ports::new(&settings.ports)?,
             keys: Keys::new()?,
             qps: QpTable::new(),
+            groups: Groups::default(),
             quotas: Quotas::new(),
             counters: Counters::default(),
             sockets: Sockets::new(&reactor).map_err(Error::os("set up polling"))?,

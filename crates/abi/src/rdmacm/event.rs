@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex};
 
@@ -79,9 +79,10 @@ pub(super) unsafe fn next(source: &Source, result: *mut *mut rdma_cm_event) -> R
                 }
             }
             // Both kinds of parameters begin with these two fields.
-            event.param.conn.private_data =
-                if private_data.is_empty() { null() } else { private_data.as_ptr().cast() };
-            event.param.conn.private_data_len = private_data.len() as u8;
+            if !private_data.is_empty() {
+                event.param.conn.private_data = private_data.as_ptr().cast();
+                event.param.conn.private_data_len = private_data.len() as u8;
+            }
             *lock(&owner.unacknowledged.count) += 1;
             let lent = Lent { _private_data: private_data, owner: owner.unacknowledged.clone() };
             result.write(CmEvent::create(event, lent));
@@ -160,6 +161,10 @@ unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
                 ..Default::default()
             };
             (RDMA_CM_EVENT_ESTABLISHED, 0)
+        }
+        EventKind::GroupJoined(address) => {
+            // SAFETY: the caller's promise.
+            return unsafe { super::multicast::joined(id, &address) };
         }
         EventKind::DatagramRefused(status) => (RDMA_CM_EVENT_UNREACHABLE, status.0.into()),
         EventKind::Rejected(_) | EventKind::Disconnected { .. }

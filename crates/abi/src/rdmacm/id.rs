@@ -29,6 +29,7 @@ pub(crate) struct IdState {
     pub(super) failed: AtomicBool,
     /// For the ids that a listening endpoint accepts.
     pub(super) qp_template: Mutex<Option<ibv_qp_init_attr>>,
+    pub(super) joins: Mutex<Vec<super::multicast::Join>>,
     /// What `route.path_rec` points to.
     path: UnsafeCell<ibv_sa_path_rec>,
 }
@@ -43,6 +44,7 @@ impl CmId {
             unacknowledged: Arc::default(),
             failed: AtomicBool::new(false),
             qp_template: Mutex::default(),
+            joins: Mutex::default(),
             path: UnsafeCell::default(),
         };
         Self::create(public, state)

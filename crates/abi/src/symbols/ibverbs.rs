@@ -31,7 +31,7 @@ symbols! {
             ibv_init_ah_from_wc ibv_create_ah_from_wc ibv_destroy_ah ibv_fork_init ibv_dofork_range
             ibv_dontfork_range ibv_event_type_str ibv_node_type_str ibv_port_state_str
             ibv_wc_status_str ibv_rate_to_mbps mbps_to_ibv_rate;
-        unsupported_errno:
+        implemented:
             ibv_attach_mcast ibv_detach_mcast;
         unsupported_minus_one:
             ibv_rereg_mr ibv_resolve_eth_l2_from_gid;

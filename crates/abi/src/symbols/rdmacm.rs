@@ -8,15 +8,14 @@ symbols! {
             rdma_create_qp rdma_create_qp_ex rdma_destroy_qp rdma_create_srq rdma_create_srq_ex
             rdma_destroy_srq rdma_connect rdma_listen rdma_accept rdma_reject rdma_notify
             rdma_disconnect rdma_get_cm_event rdma_ack_cm_event rdma_event_str rdma_getaddrinfo
-            rdma_freeaddrinfo rdma_create_ep rdma_destroy_ep rdma_get_request;
-        unsupported_minus_one:
+            rdma_freeaddrinfo rdma_create_ep rdma_destroy_ep rdma_get_request
             rdma_join_multicast rdma_leave_multicast;
         unsupported_minus_one:
             rsocket rbind rlisten raccept rconnect rshutdown rclose rrecv rrecvfrom rrecvmsg rsend
             rsendto rsendmsg rread rreadv rwrite rwritev rpoll rselect rgetpeername rgetsockname
             rsetsockopt rgetsockopt rfcntl riomap riounmap riowrite;
     }
-    "RDMACM_1.1" { unsupported_minus_one: rdma_join_multicast_ex; }
+    "RDMACM_1.1" { implemented: rdma_join_multicast_ex; }
     "RDMACM_1.2" { implemented: rdma_establish rdma_init_qp_attr; }
     "RDMACM_1.3" { implemented: rdma_get_remote_ece rdma_reject_ece rdma_set_local_ece; }
     "RDMACM_1.4" {

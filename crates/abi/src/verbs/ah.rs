@@ -59,7 +59,11 @@ unsafe fn reply_address(
     let envelope = parse_grh(grh).ok_or(Errno(libc::EPROTONOSUPPORT))?;
     let gids = device.port(port)?.gids;
     let is_ours = |entry: &Option<engine::GidEntry>| {
-        entry.as_ref().is_some_and(|entry| entry.gid == envelope.destination)
+        let to = envelope.destination.ip();
+        // Any address of its family may answer for a group.
+        entry.as_ref().map(|entry| entry.gid.ip()).is_some_and(|ip| {
+            ip == to || to.is_multicast() && ip.is_ipv4() == envelope.source.ip().is_ipv4()
+        })
     };
     let index = gids.iter().position(is_ours).ok_or(INVALID)?;
     Ok(Address {

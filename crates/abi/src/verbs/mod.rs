@@ -11,6 +11,7 @@ mod cq;
 mod cq_ex;
 mod family;
 mod memory;
+mod multicast;
 mod names;
 mod post;
 mod qp;
@@ -21,6 +22,6 @@ mod system;
 mod tests;
 
 pub(crate) use {
-    ah::*, channel::*, context::*, convert::*, cq::*, memory::*, names::*, qp::*, query::*, srq::*,
-    system::*,
+    ah::*, channel::*, context::*, convert::*, cq::*, memory::*, multicast::*, names::*, qp::*,
+    query::*, srq::*, system::*,
 };

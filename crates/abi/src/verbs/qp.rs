@@ -200,6 +200,10 @@ pub(crate) extern "C" fn ibv_query_qp_data_in_order(
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    // SAFETY: the caller passes a QP.
+    if unsafe { engine_qp(qp) }.is_ok_and(engine::Qp::is_attached) {
+        return or_errno(|| Err(crate::export::Errno(libc::EBUSY)));
+    }
     // SAFETY: the caller gives up a QP.
     unsafe { destroy::<ibv_qp_ex, QpState>(qp.cast()) }
 }

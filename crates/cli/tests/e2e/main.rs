@@ -10,6 +10,7 @@ mod host;
 mod iwarp;
 mod lab;
 mod link;
+mod multicast;
 mod one_host;
 mod paths;
 mod plan;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
     clients::add_tests(&mut plan);
     counters::add_tests(&mut plan);
     paths::add_tests(&mut plan);
+    multicast::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);

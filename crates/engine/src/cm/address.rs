@@ -138,21 +138,27 @@ impl State {
     }
 
     /// The source that the routing table gives, if a device has it. Any address of the right
-    /// family can reach this host.
+    /// family can reach this host, or a multicast group.
     fn endpoint_towards(&self, destination: SocketAddr) -> Result<Option<Endpoint>> {
         let ip = destination.ip().to_canonical();
         let target = if ip.is_unspecified() { loopback_like(ip) } else { ip };
         if let Some(endpoint) = self.host.endpoint(target.into()) {
             return Ok(Some(endpoint));
         }
-        if self.host.is_local(target.into()) {
+        let routed = || source_towards(destination).map(|source| self.host.endpoint(source.into()));
+        if ip.is_multicast()
+            && let Ok(Some(endpoint)) = routed()
+        {
+            return Ok(Some(endpoint));
+        }
+        if ip.is_multicast() || self.host.is_local(target.into()) {
             return Ok(self
                 .host
                 .endpoints()
                 .into_iter()
                 .find(|own| own.gid.ip().is_ipv4() == ip.is_ipv4()));
         }
-        Ok(self.host.endpoint(source_towards(destination)?.into()))
+        Ok(routed()?)
     }
 }
 

@@ -83,6 +83,8 @@ pub enum EventKind {
         qkey: u32,
     },
     DatagramRefused(SidrStatus),
+    /// Where to send datagrams for the group of [`Id::join_group`], with [`Qpn::MULTICAST`].
+    GroupJoined(Address),
     /// The QP is left as it is: see [`Id::abandon`].
     Rejected(RejectReason),
     /// The peer did not answer.

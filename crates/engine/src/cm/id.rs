@@ -1,7 +1,7 @@
 //! The id: an RDMA program's socket.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use softverbs_proto::cm::{Ece, ReadDepths};
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
@@ -98,6 +98,11 @@ impl Id {
 
     pub fn resolve_route(&self) -> Result<()> {
         self.update(State::ib_resolve_route)
+    }
+
+    /// Finds the way from a datagram id to a multicast group. To receive, use [`Qp::attach`] too.
+    pub fn join_group(&self, group: IpAddr) -> Result<()> {
+        self.update(|state, id| state.join_group(id, group))
     }
 
     /// The attributes that take this id's QP into `state`: Init, Rtr or Rts.

@@ -39,6 +39,7 @@ mod event;
 mod host;
 mod ib;
 mod id;
+mod multicast;
 mod names;
 mod ports;
 mod record;

@@ -22,6 +22,8 @@ pub(crate) enum Route {
     None,
     Local(LocalRoute),
     Wire(WireRoute),
+    /// A UD QP has met a full ring: these local processes still lack its multicast datagram.
+    Group(Vec<Slot>),
 }
 
 impl Route {
@@ -111,6 +113,51 @@ impl<'a> QpLink<'a> {
         self.outgoing.flush(&self.qp.node);
     }
 
+    /// Sends a datagram to the local members of a group, and then on the wire.
+    fn send_to_group(
+        &mut self,
+        (source, mgid): (&GidEntry, Gid),
+        address: &Address,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), SendError> {
+        let (node, len) = (&self.qp.node, payload.len() as u32);
+        let fill = |into: &mut [u8]| {
+            into.copy_from_slice(payload);
+            Ok(())
+        };
+        if let Some(fabric) = node.fabric().filter(|_| !node.settings.no_shm) {
+            self.qp.meter.switch_to(Carrier::Ring);
+            let mut members = match std::mem::take(self.route) {
+                Route::Group(members) => members,
+                _ => node.groups.roster.members(fabric, mgid).unwrap_or_else(|_| {
+                    node.counters.discard(Discard::Unsent);
+                    Vec::new()
+                }),
+            };
+            let envelope = envelope(source, mgid, address);
+            while let Some(&slot) = members.last() {
+                if let Ok(Some(ring)) = fabric.outbound(slot)
+                    && let Err(full) =
+                        ring.send_datagram(&mut self.turn, &envelope, header, len, fill)
+                {
+                    *self.route = Route::Group(members);
+                    return Err(full);
+                }
+                members.pop();
+            }
+        }
+        match Wire::group_path(node, (source, mgid), address) {
+            Ok(Some(path)) => {
+                self.qp.meter.switch_to(Carrier::Roce);
+                self.outgoing.push(node, &path, header, len, fill).map_err(SendError::Key)?
+            }
+            Ok(None) if !node.settings.no_shm => {}
+            _ => node.counters.discard(Discard::Unsent),
+        }
+        Ok(())
+    }
+
     /// Sends what is left, and tells a local peer how the QP stands now.
     #[inline]
     pub(super) fn finish(mut self, core: &Core, transport: &Transport) {
@@ -149,7 +196,7 @@ impl Link for QpLink<'_> {
                     .push(&self.qp.node, &route.path, header, len, fill)
                     .map_err(SendError::Key)
             }
-            Route::None => Ok(()),
+            Route::None | Route::Group(_) => Ok(()),
         }
     }
 
@@ -163,7 +210,11 @@ impl Link for QpLink<'_> {
         let node = &self.qp.node;
         let topology = node.ports.topology();
         if let Ok((source, destination)) = topology.endpoints(address) {
-            if !node.uses_shared_memory(&topology, destination) {
+            if destination.ip().is_multicast() {
+                let mut payload = vec![0; len as usize];
+                fill(&mut payload).map_err(SendError::Key)?;
+                return self.send_to_group((source, destination), address, header, &payload);
+            } else if !node.uses_shared_memory(&topology, destination) {
                 if let Ok(path) = Wire::path(node, (source, destination), address, header.dest_qp) {
                     self.qp.meter.switch_to(Carrier::Roce);
                     return self
@@ -192,7 +243,7 @@ impl Link for QpLink<'_> {
         match self.route {
             Route::Local(route) => route.silence(),
             Route::Wire(_) => Silence::Unexplained { floor: self.qp.node.settings.patience },
-            Route::None => Silence::Lost,
+            Route::None | Route::Group(_) => Silence::Lost,
         }
     }
 

@@ -205,6 +205,7 @@ impl Drop for Qp {
         let reset = QpAttr { state: QpState::Reset, ..QpAttr::default() };
         // Every state may go to RESET, and a packet that still finds the QP there is dropped.
         let _ = self.shared.modify(&reset, QpMask::STATE, None);
+        node.groups.remove(self.qpn(), |_| true);
         node.qps.remove(self.qpn());
         let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);
         self.pd.context().events.extract(ours);

@@ -241,9 +241,15 @@ impl<'a> Batch<'a> {
                     burst_mtu: None,
                     envelope: Some(&envelope),
                 };
+                if envelope.destination.ip().is_multicast() {
+                    return node.groups.deliver(node, &packet, crate::Carrier::Ring);
+                }
                 let qp = node.qps.get(header.dest_qp).ok_or(Discard::NoSuchQp)?;
                 qp.enter(|transport, cx| match cx.core.spec().kind {
-                    QpType::Ud => transport.receive(cx, &packet),
+                    QpType::Ud => {
+                        qp.meter.switch_to(crate::Carrier::Ring);
+                        transport.receive(cx, &packet)
+                    }
                     _ => Err(Discard::BadOpcode),
                 })
             }

@@ -81,6 +81,10 @@ impl Endpoint {
             return false;
         }
         let mut packets = inbox.arrivals().filter_map(|arrival| parse(node, &arrival));
+        if self.binding.gid.ip().is_multicast() {
+            packets.for_each(|packet| deliver_to_group(node, &packet));
+            return true;
+        }
         let mut next = packets.next();
         while let Some(packet) = next {
             next = match node.qps.get(packet.dest_qp) {
@@ -114,6 +118,23 @@ fn parse<'a>(node: &Node, arrival: &Arrival<'a>) -> Option<Parsed<'a>> {
     record(node, &envelope, datagram, None);
     node.counters.discard(reason);
     None
+}
+
+fn deliver_to_group(node: &Node, Parsed { envelope, datagram, content, .. }: &Parsed<'_>) {
+    let (source, outcome) = match *content {
+        Content::Known(_, payload) if payload.len() > Mtu::B4096.bytes() as usize => {
+            (None, Err(Discard::BadLength))
+        }
+        Content::Known(header @ Header { body: Body::Datagram { deth, .. }, .. }, payload) => {
+            let packet = Packet { header, payload, burst_mtu: None, envelope: Some(envelope) };
+            (Slot::of_qp(deth.src_qp), node.groups.deliver(node, &packet, crate::Carrier::Roce))
+        }
+        _ => (None, Err(Discard::BadOpcode)),
+    };
+    record(node, envelope, datagram, source);
+    if let Err(reason) = outcome {
+        node.counters.discard(reason);
+    }
 }
 
 /// Acts on `first`, and on the packets for the same QP that follow it. Returns the next other one.

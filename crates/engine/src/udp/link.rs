@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use softverbs_proto::verbs::{Address, Discard};
 use softverbs_wire::roce::{Envelope, Header};
@@ -29,6 +29,8 @@ pub(super) struct Sender {
     port: u16,
     /// Whether the kernel segments for this socket.
     pub segments: AtomicBool,
+    /// Set once it has been readied for multicast.
+    pub aimed: OnceLock<rustix::io::Result<()>>,
 }
 
 /// All that is needed to send to one QP.
@@ -81,7 +83,12 @@ impl Senders {
             Some(sender) => Arc::clone(sender),
             None => {
                 let (socket, port, segments) = from.sender()?;
-                let sender = Arc::new(Sender { socket, port, segments: segments.into() });
+                let sender = Arc::new(Sender {
+                    socket,
+                    port,
+                    segments: segments.into(),
+                    aimed: OnceLock::new(),
+                });
                 Arc::clone(senders.entry(key).or_insert(sender))
             }
         };

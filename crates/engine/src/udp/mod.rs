@@ -7,6 +7,7 @@
 mod acks;
 mod batch;
 mod endpoint;
+mod group;
 mod inbox;
 mod link;
 mod route;

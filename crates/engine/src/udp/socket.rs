@@ -62,8 +62,14 @@ impl Binding {
 
     /// A socket that receives here. Unless `shared`, binding fails if anyone has the port.
     pub fn receiver(&self, shared: bool) -> io::Result<Fd> {
-        let socket = self.socket()?;
+        let socket = self.unbound_receiver()?;
         sockopt::set_socket_reuseport(&socket, shared)?;
+        net::bind(&socket, &self.address())?;
+        Ok(socket)
+    }
+
+    pub(super) fn unbound_receiver(&self) -> io::Result<Fd> {
+        let socket = self.socket()?;
         sockopt::set_socket_recv_buffer_size(&socket, BUFFER_BYTES)?;
         let wishes: &[_] = if self.is_ipv4() {
             &[(libc::SOL_IP, libc::IP_RECVTTL), (libc::SOL_IP, libc::IP_RECVTOS)]
@@ -78,7 +84,6 @@ impl Binding {
         for &(level, name) in wishes.iter().chain(&[(libc::SOL_UDP, libc::UDP_GRO)]) {
             let _ = set_option(&socket, level, name, &1_i32);
         }
-        net::bind(&socket, &self.address())?;
         Ok(socket)
     }
 

@@ -1,0 +1,25 @@
+//! mckey, judged by its receiver: the sender reports success whatever becomes of its datagrams.
+
+use crate::clients::assert_mentions;
+use crate::link::{Link, Pair};
+use crate::plan::{Need, Plan};
+use crate::process::all_succeed;
+use crate::site::Site;
+
+fn mckey(site: &Site, role: &str) -> String {
+    format!("stdbuf -oL mckey -m 239.1.1.1 -b {} -C 10 -S 100 {role}", site.address)
+}
+
+fn one_sender_one_receiver(pair: &Pair) {
+    let mut receiver = pair.server.start(&mckey(&pair.server, "-c 2"));
+    receiver.prints("joined dgid: ::ffff:239.1.1.1");
+    let [received, _] = all_succeed([receiver, pair.client.start(&mckey(&pair.client, "-s"))]);
+    assert_mentions(&received, &["data transfers complete", "return status 0"]);
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    for link in [Link::Shm, Link::TwoUsers, Link::NoShm, Link::Veth] {
+        link.add(plan, "multicast::mckey", one_sender_one_receiver)
+            .needs(&[Need::Program("mckey")]);
+    }
+}
