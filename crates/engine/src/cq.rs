@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_wire::Qpn;
@@ -36,6 +37,7 @@ struct Entries {
     next_position: u64,
     capacity: u32,
     armed: Armed,
+    waker: Option<Waker>,
     overrun: bool,
 }
 
@@ -72,6 +74,9 @@ impl CqRing {
             // The woken program polls at once, and should not find us holding the lock.
             drop(entries);
             self.channel.as_ref().inspect(|channel| channel.push(self.tag));
+        } else if let Some(waker) = entries.waker.take() {
+            drop(entries);
+            waker.wake();
         }
         Some(position)
     }
@@ -124,6 +129,7 @@ impl Context {
                 next_position: 0,
                 capacity,
                 armed: Armed::No,
+                waker: None,
                 overrun: false,
             }),
             ready: AtomicBool::new(false),
@@ -205,6 +211,15 @@ impl Cq {
         self.empty_polls.store(polls, Relaxed);
         if polls == POLLS_PER_YIELD - 1 {
             rustix::thread::sched_yield();
+        }
+    }
+
+    /// Like [`Self::arm`], in place of a channel. The waker runs with a QP locked, so it must not
+    /// call the device.
+    pub fn wake_on_completion(&self, waker: Waker) {
+        if let Ok(node) = self.context.node() {
+            lock(&self.ring.entries).waker = Some(waker);
+            node.prepare_to_wait();
         }
     }
 

@@ -45,7 +45,7 @@ pub use cq::{CompletionChannel, Cq};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use events::EventQueue;
-pub use memory::Mr;
+pub use memory::{Buffer, Mr};
 pub use os::fork::Epoch;
 pub use port::{GidEntry, PortAttr};
 pub use qp::{Qp, QpInit, SendBatch};
@@ -53,3 +53,12 @@ pub use settings::{Direct, PortSpec, Settings, SettingsError};
 pub use softverbs_proto::verbs;
 pub use softverbs_wire as wire;
 pub use srq::{Srq, SrqAttr};
+
+/// For layers above the engine that live in the user's process too: descriptors that a forked child
+/// drops, threads that take no signal, and calls that pass through none of the program's wrappers.
+pub mod guest {
+    pub use crate::os::fork::Fd;
+    pub use crate::os::lock;
+    pub use crate::os::route::source_towards;
+    pub use crate::os::thread::spawn;
+}

@@ -186,6 +186,10 @@ unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
         EventKind::Disconnected { timed_out } => {
             (RDMA_CM_EVENT_DISCONNECTED, if timed_out { -libc::ETIMEDOUT } else { 0 })
         }
+        EventKind::Posted { code, status, value } => {
+            param.arg = value;
+            (code, status)
+        }
         EventKind::TimeWaitExit => (RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
     };
     Some(rdma_cm_event { event, status, param, ..Default::default() })

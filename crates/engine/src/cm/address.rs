@@ -1,7 +1,6 @@
 //! Binding, listening and address resolution.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use softverbs_wire::Gid;
 
@@ -9,6 +8,7 @@ use super::names::wildcard_like;
 use super::ports::Binding;
 use super::record::Phase;
 use super::{Endpoint, Error, EventKind, IdKey, Result, State};
+use crate::os::route::source_towards;
 
 /// Linux's limit, which is also its default.
 const MAX_BACKLOG: usize = 1024;
@@ -178,14 +178,6 @@ fn require_scope(address: SocketAddr) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// Asks the routing table. Connecting a UDP socket sends nothing.
-fn source_towards(mut destination: SocketAddr) -> io::Result<IpAddr> {
-    destination.set_port(destination.port().max(1));
-    let socket = UdpSocket::bind((wildcard_like(destination.ip()), 0))?;
-    socket.connect(destination)?;
-    Ok(socket.local_addr()?.ip())
 }
 
 fn system_binds_v6_only() -> bool {

@@ -95,4 +95,10 @@ pub enum EventKind {
     },
     /// The QP may be used for another connection.
     TimeWaitExit,
+    /// From [`Id::post`]. The numbers mean what the caller likes.
+    Posted {
+        code: u32,
+        status: i32,
+        value: u64,
+    },
 }

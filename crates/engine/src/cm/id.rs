@@ -169,6 +169,14 @@ impl Id {
         }
     }
 
+    /// Puts an event of the caller's own among the id's.
+    pub fn post(&self, code: u32, status: i32, value: u64) -> Result<()> {
+        self.update(|state, id| {
+            state.report(id, super::EventKind::Posted { code, status, value }, &[]);
+            Ok(())
+        })
+    }
+
     /// Does what dropping does, for an id that other threads may still be using.
     pub fn close(&self) {
         let _ = self.update(|state, id| {

@@ -1,5 +1,6 @@
 //! Registered memory. Nothing is pinned: a region follows its virtual addresses.
 
+mod buffer;
 mod guard;
 mod keys;
 mod mapped;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use softverbs_proto::verbs::{Access, Region};
 use softverbs_wire::Key;
 
+pub use buffer::Buffer;
 pub(crate) use keys::{Keys, Pinned, PublishedKeys};
 
 use crate::{Error, Pd, Result};

@@ -5,6 +5,7 @@
 
 pub mod fork;
 pub mod mapping;
+pub mod route;
 pub mod thread;
 pub mod unix;
 
