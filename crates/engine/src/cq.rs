@@ -13,6 +13,7 @@ use crate::context::Share;
 use crate::error::within;
 use crate::limits::MAX_CQE;
 use crate::os::lock;
+use crate::progress::BUSY_POLLS;
 use crate::{AsyncEvent, Context, Error, EventQueue, Result};
 
 /// Programs ask for huge CQs and use little of them, so storage beyond this comes on demand.
@@ -98,6 +99,8 @@ impl CqRing {
 pub struct Cq {
     pub(crate) ring: Arc<CqRing>,
     context: Arc<Context>,
+    polls: AtomicU32,
+    /// Polls in a row that found nothing.
     empty_polls: AtomicU32,
     _share: Share,
 }
@@ -141,6 +144,7 @@ impl Context {
         Ok(Arc::new(Cq {
             ring,
             context: Arc::clone(self),
+            polls: AtomicU32::new(0),
             empty_polls: AtomicU32::new(0),
             _share: share,
         }))
@@ -173,17 +177,19 @@ impl Cq {
     #[inline]
     pub fn poll(&self, max: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
         let (node, ring) = (self.context.node()?, &*self.ring);
-        if !ring.ready.load(Acquire) {
-            let worked = node.glance_at_links();
-            let found = ring.ready.load(Acquire);
-            // A program that waits for events also polls, until it finds nothing.
-            if !found || ring.channel.is_none() {
-                node.attention.note_poll(worked);
-            }
-            if !found {
-                self.note_empty_poll(worked);
-                return Ok(0);
-            }
+        // Even a CQ that is never empty must lend the links a hand now and then.
+        let polls = self.polls.load(Relaxed).wrapping_add(1);
+        self.polls.store(polls, Relaxed);
+        let looks = !ring.ready.load(Acquire) || polls.is_multiple_of(BUSY_POLLS);
+        let worked = looks && node.glance_at_links();
+        let found = ring.ready.load(Acquire);
+        // A program that waits for events also polls, until it finds nothing.
+        if !found || ring.channel.is_none() {
+            node.attention.note_poll(worked);
+        }
+        if !found {
+            self.note_empty_poll(worked);
+            return Ok(0);
         }
         self.empty_polls.store(0, Relaxed);
         let mut entries = lock(&ring.entries);

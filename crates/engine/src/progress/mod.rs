@@ -22,7 +22,7 @@ pub(crate) use thread::run;
 use crate::os::{Padded, lock, try_lock};
 
 /// Polls within a nap's time that count as busy polling. One that waits for events makes fewer.
-const BUSY_POLLS: u32 = 16;
+pub(crate) const BUSY_POLLS: u32 = 16;
 
 /// What the program's threads and ours know of each other.
 #[derive(Debug, Default)]

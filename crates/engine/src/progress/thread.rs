@@ -64,9 +64,11 @@ fn spin(node: &Node, spins: &mut Spins) -> bool {
     let streaming = loop {
         let found_work = node.poll_links();
         let now = os::now();
-        if found_work {
+        if node.attention.is_polling() {
+            break false;
+        } else if found_work {
             (last_work, batches) = (now, batches + 1);
-        } else if now - last_work > SPIN || node.attention.is_polling() {
+        } else if now - last_work > SPIN {
             break false;
         } else {
             std::hint::spin_loop();
