@@ -16,7 +16,7 @@ static const char usage[] = "usage: conformance --list\n"
 /* In the order of enum feature. */
 static const char *const feature_names[] = {
     "manual",    "uc",       "ud",   "rnr", "nak",   "ib-cm", "iwarp", "atomic",
-    "write-imm", "send-imm", "ipv6", "shm", "exact", "solo",  "wire",
+    "write-imm", "send-imm", "ipv6", "shm", "exact", "solo",  "wire",  "prompted",
 };
 
 static struct {

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <time.h>
@@ -420,5 +421,18 @@ CASE(a_message_is_acknowledged_before_its_qp_is_destroyed, MANUAL | EXACT)
     REPEAT(round, 50) {
         take_one_message(NULL);
         destroy_ends();
+    }
+}
+
+/* A connection for tests of many processes: it costs nothing until both sides get SIGUSR1. */
+CASE(a_round_for_each_prompt, PROMPTED)
+{
+    sigset_t prompt;
+    sigemptyset(&prompt);
+    sigaddset(&prompt, SIGUSR1);
+    OK(pthread_sigmask(SIG_BLOCK, &prompt, NULL));
+    for (struct end *e = cm_pair(PARAM());; sigwaitinfo(&prompt, NULL)) {
+        works(e);
+        puts("round");
     }
 }

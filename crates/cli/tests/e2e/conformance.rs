@@ -44,10 +44,9 @@ pub fn program() -> &'static str {
     stage::compile("conformance", "conformance", "-libverbs -lrdmacm")
 }
 
-/// Runs one case with `program`, a build of the suite. Nothing but the verdict may be printed.
-#[track_caller]
-pub fn run_case(link: Link, pair: &Pair, program: &str, case: &str) {
-    let (features, port) = (link.features().join(","), free_port());
+/// Starts the server and the client of one case, with `program`, a build of the suite.
+pub fn start_case(features: &[&str], pair: &Pair, program: &str, case: &str) -> [Process; 2] {
+    let (features, port) = (features.join(","), free_port());
     let start = |role: &str, own: &Site, peer: &Site| -> Process {
         own.start(&format!(
             "{program} --has {features} --device {} --port {port} --local {} --peer {} \
@@ -59,9 +58,13 @@ pub fn run_case(link: Link, pair: &Pair, program: &str, case: &str) {
             peer.address6,
         ))
     };
-    let sides =
-        [start("server", &pair.server, &pair.client), start("client", &pair.client, &pair.server)];
-    assert_eq!(all_succeed(sides), ["passed\n"; 2]);
+    [start("server", &pair.server, &pair.client), start("client", &pair.client, &pair.server)]
+}
+
+/// Runs one case. Nothing but the verdict may be printed.
+#[track_caller]
+pub fn run_case(link: Link, pair: &Pair, program: &str, case: &str) {
+    assert_eq!(all_succeed(start_case(&link.features(), pair, program, case)), ["passed\n"; 2]);
 }
 
 pub fn add_tests(plan: &mut Plan) {

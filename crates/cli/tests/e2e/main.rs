@@ -1,7 +1,7 @@
 //! End-to-end tests: the conformance suite and Debian's own RDMA programs under `softverbs run`.
 //!
 //! `cargo test --test e2e -- FILTER` runs the tests whose names contain FILTER, and
-//! `E2E_FULL=1` adds the long ones. See docs/testing.md.
+//! `SOFTVERBS_FULL=1` adds the long ones. See docs/testing.md.
 
 mod clients;
 mod conformance;
@@ -22,6 +22,8 @@ mod wire;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    // First, because a bad argument ends the process before anything can be cleaned up.
+    let arguments = libtest_mimic::Arguments::from_args();
     let mut plan = plan::Plan::default();
     conformance::add_tests(&mut plan);
     clients::add_tests(&mut plan);
@@ -31,7 +33,7 @@ fn main() -> ExitCode {
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);
-    let outcome = plan.run();
+    let outcome = plan.run(arguments);
     lab::shut_down();
     stage::remove();
     outcome

@@ -124,8 +124,8 @@ impl Plan {
         })
     }
 
-    pub fn run(mut self) -> ExitCode {
-        let full = std::env::var_os("E2E_FULL").is_some();
+    pub fn run(mut self, mut arguments: Arguments) -> ExitCode {
+        let full = std::env::var("SOFTVERBS_FULL").as_deref() == Ok("1");
         self.0.retain(|test| full || !test.long);
         // These test features that the device does not have yet.
         let early = "iwarp:: siw::";
@@ -135,7 +135,6 @@ impl Plan {
         let trials =
             self.0.into_iter().map(|test| Trial::ignorable_test(test.name.clone(), || test.run()));
 
-        let mut arguments = Arguments::from_args();
         // Most tests wait for longer than they compute.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         arguments.test_threads.get_or_insert(cores + 1);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::clients::{assert_mentions, rping};
-use crate::conformance::{program, run_case};
+use crate::conformance::{program, run_case, start_case};
 use crate::link::{Link, Pair, free_port};
 use crate::one_host::start_rping;
 use crate::plan::{Need, Plan};
@@ -46,11 +46,21 @@ fn lossy_case(pair: &Pair, case: &str) {
     });
 }
 
-/// Checks that each rping client completes further rounds.
+/// A server and a client that are connected, and idle until [`all_advance`] prompts them.
+fn start_conversation(pair: &Pair) -> [Process; 2] {
+    let mut sides = start_case(&["prompted"], pair, program(), "process::a_round_for_each_prompt");
+    sides.iter_mut().for_each(|side| side.prints("round"));
+    sides
+}
+
+/// Has each conversation in turn exchange verified messages.
 fn all_advance(conversations: &mut [[Process; 2]]) {
-    let marks: Vec<_> = conversations.iter().map(|[_, client]| client.printed()).collect();
-    for ([_, client], mark) in conversations.iter_mut().zip(marks) {
-        client.reaches("further rounds", |client| client.printed() > mark);
+    for [server, client] in conversations {
+        let mark = client.printed();
+        server.signal(Signal::USR1);
+        client.signal(Signal::USR1);
+        client.reaches("another round", |client| client.printed() > mark);
+        assert!(client.output().ends_with("round\n"));
     }
 }
 
@@ -67,7 +77,7 @@ fn sees_disconnection(survivor: &Process) {
 }
 
 fn many_processes_share_an_address(pair: &Pair) {
-    let mut conversations: Vec<_> = (0..32).map(|_| start_rping(pair, None)).collect();
+    let mut conversations: Vec<_> = (0..32).map(|_| start_conversation(pair)).collect();
     all_advance(&mut conversations);
 
     // The earliest are the hardest to lose: they came first to everything that is shared.
@@ -79,19 +89,19 @@ fn many_processes_share_an_address(pair: &Pair) {
     all_advance(&mut conversations);
     kill_process(keeper_of(&pair.server).expect("no keeper"), Signal::KILL).unwrap();
     all_advance(&mut conversations);
-    conversations.push(start_rping(pair, None));
+    conversations.push(start_conversation(pair));
     all_advance(&mut conversations);
 }
 
 fn a_new_keeper_takes_over(pair: &Pair) {
-    let mut conversations = [start_rping(pair, None)];
+    let mut conversations = [start_conversation(pair)];
+    let [server, client] = start_rping(pair, None);
     let first = keeper_of(&pair.client).expect("no keeper");
     kill_process(first, Signal::KILL).unwrap();
     wait_until("another keeper", || keeper_of(&pair.client).is_some_and(|pid| pid != first));
     rping(pair, pair.server.address, 3);
     all_advance(&mut conversations);
 
-    let [[server, client]] = conversations;
     client.signal(Signal::KILL);
     sees_disconnection(&server);
 }
@@ -120,7 +130,7 @@ fn a_taken_port_is_explained(pair: &Pair) {
 }
 
 fn a_new_address_gets_a_gid(pair: &Pair) {
-    let mut conversations = [start_rping(pair, None)];
+    let mut conversations = [start_conversation(pair)];
     pair.server.host.run("ip address add 198.51.100.77/24 dev eth0");
     rping(pair, "198.51.100.77", 3);
     all_advance(&mut conversations);
@@ -174,7 +184,9 @@ pub fn add_tests(plan: &mut Plan) {
         .needs(&[nft, Need::Compiler]);
 
     let mut on_veth = |name: &str, body: fn(&Pair), alone: bool| {
-        let test = Link::Veth.add(plan, &format!("wire::{name}"), body).needs(&[rping_program]);
+        let test = Link::Veth
+            .add(plan, &format!("wire::{name}"), body)
+            .needs(&[rping_program, Need::Compiler]);
         if alone {
             test.alone();
         }
