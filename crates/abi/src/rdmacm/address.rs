@@ -14,7 +14,7 @@ pub(super) const DEFAULT_PKEY: u16 = 0xffff;
 /// # Safety
 ///
 /// `address` must be null, or as long as its family says.
-pub(super) unsafe fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
+pub(crate) unsafe fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
     if address.is_null() {
         return Err(INVALID);
     }
@@ -36,7 +36,7 @@ pub(super) unsafe fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
     }
 }
 
-pub(super) fn store(address: SocketAddr, storage: &mut sockaddr_storage) {
+pub(crate) fn store(address: SocketAddr, storage: &mut sockaddr_storage) {
     let storage = std::ptr::from_mut(storage);
     match address {
         SocketAddr::V4(address) => {

@@ -30,6 +30,7 @@ pub(crate) struct IdState {
     /// For the ids that a listening endpoint accepts.
     pub(super) qp_template: Mutex<Option<ibv_qp_init_attr>>,
     pub(super) joins: Mutex<Vec<super::multicast::Join>>,
+    pub(super) found: Mutex<Option<super::lookup::Found>>,
     /// What `route.path_rec` points to.
     path: UnsafeCell<ibv_sa_path_rec>,
 }
@@ -45,6 +46,7 @@ impl CmId {
             failed: AtomicBool::new(false),
             qp_template: Mutex::default(),
             joins: Mutex::default(),
+            found: Mutex::default(),
             path: UnsafeCell::default(),
         };
         Self::create(public, state)

@@ -1,6 +1,6 @@
 //! librdmacm, translated onto the engine's ids and channels.
 
-mod address;
+pub(crate) mod address;
 mod addrinfo;
 mod channel;
 mod connect;
@@ -8,6 +8,7 @@ mod devices;
 mod endpoint;
 mod event;
 mod id;
+mod lookup;
 mod multicast;
 mod queues;
 
@@ -24,6 +25,7 @@ pub(crate) use self::devices::{rdma_free_devices, rdma_get_devices};
 pub(crate) use self::endpoint::*;
 pub(crate) use self::event::{rdma_ack_cm_event, rdma_event_str, rdma_get_cm_event};
 pub(crate) use self::id::*;
+pub(crate) use self::lookup::*;
 pub(crate) use self::multicast::*;
 pub(crate) use self::queues::*;
 use crate::export::{Errno, Result};

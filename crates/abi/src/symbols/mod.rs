@@ -18,6 +18,7 @@ use std::ptr::null;
 
 use crate::export::{UNSUPPORTED, or_errno, or_null};
 use crate::rdmacm::*;
+use crate::rsocket::*;
 use crate::verbs::*;
 
 // These stand in for functions of any signature, since in C the caller clears the arguments.

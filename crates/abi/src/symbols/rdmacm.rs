@@ -10,7 +10,7 @@ symbols! {
             rdma_disconnect rdma_get_cm_event rdma_ack_cm_event rdma_event_str rdma_getaddrinfo
             rdma_freeaddrinfo rdma_create_ep rdma_destroy_ep rdma_get_request
             rdma_join_multicast rdma_leave_multicast;
-        unsupported_minus_one:
+        implemented:
             rsocket rbind rlisten raccept rconnect rshutdown rclose rrecv rrecvfrom rrecvmsg rsend
             rsendto rsendmsg rread rreadv rwrite rwritev rpoll rselect rgetpeername rgetsockname
             rsetsockopt rgetsockopt rfcntl riomap riounmap riowrite;
@@ -19,7 +19,7 @@ symbols! {
     "RDMACM_1.2" { implemented: rdma_establish rdma_init_qp_attr; }
     "RDMACM_1.3" { implemented: rdma_get_remote_ece rdma_reject_ece rdma_set_local_ece; }
     "RDMACM_1.4" {
-        unsupported_minus_one: rdma_query_addrinfo rdma_resolve_addrinfo rdma_write_cm_event;
+        implemented: rdma_query_addrinfo rdma_resolve_addrinfo rdma_write_cm_event;
     }
-    "RDMACM_1.5" { unsupported_minus_one: repoll_create repoll_ctl repoll_wait; }
+    "RDMACM_1.5" { implemented: repoll_create repoll_ctl repoll_wait; }
 }

@@ -15,6 +15,7 @@ mod one_host;
 mod paths;
 mod plan;
 mod process;
+mod rsockets;
 mod site;
 mod stage;
 mod wire;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     counters::add_tests(&mut plan);
     paths::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
+    rsockets::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);

@@ -18,7 +18,7 @@ fn one_sender_one_receiver(pair: &Pair) {
 }
 
 pub fn add_tests(plan: &mut Plan) {
-    for link in [Link::Shm, Link::TwoUsers, Link::NoShm, Link::Veth] {
+    for link in [Link::Shm, Link::TwoUsers, Link::NoShm, Link::Veth, Link::ToRxe, Link::FromRxe] {
         link.add(plan, "multicast::mckey", one_sender_one_receiver)
             .needs(&[Need::Program("mckey")]);
     }

@@ -81,7 +81,7 @@ impl Site {
         server
     }
 
-    fn has(&self, listener: Listener) -> bool {
+    pub fn has(&self, listener: Listener) -> bool {
         let in_guest = |line: String| lab::start(&line).ends().success();
         match (listener, self.guest_device) {
             (Listener::Tcp(port), None) => self.host.open_ports("tcp").contains(&port),

@@ -1,0 +1,76 @@
+//! Name lookups that end in an event, and events of the program's own.
+
+use std::ffi::{c_char, c_int};
+use std::ptr::null_mut;
+
+use softverbs_sys::*;
+
+use super::addrinfo::{rdma_freeaddrinfo, rdma_getaddrinfo};
+use super::event::then_complete;
+use super::id::CmId;
+use super::lock;
+use crate::export::{Errno, INVALID, or_minus_one};
+
+/// A result that the program has not asked for yet.
+pub(super) struct Found(*mut rdma_addrinfo);
+
+impl Drop for Found {
+    fn drop(&mut self) {
+        // SAFETY: it is null or came from `rdma_getaddrinfo`, and nobody else has it.
+        unsafe { rdma_freeaddrinfo(self.0) };
+    }
+}
+
+/// As in librdmacm, the resolver runs during the call, and only the report is an event.
+pub(crate) unsafe extern "C-unwind" fn rdma_resolve_addrinfo(
+    id: *mut rdma_cm_id,
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const rdma_addrinfo,
+) -> c_int {
+    // SAFETY: the C caller passes a live id, and what `rdma_getaddrinfo` takes.
+    unsafe {
+        then_complete(id, |id| {
+            let (mut found, mut list) = (lock(&id.found), null_mut());
+            if found.is_some() {
+                return Err(Errno(libc::EBUSY));
+            }
+            let (event, status) = match rdma_getaddrinfo(node, service, hints, &mut list) {
+                0 => (RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0),
+                -1 => return Err(std::io::Error::last_os_error().into()),
+                libc::EAI_AGAIN => (RDMA_CM_EVENT_ADDRINFO_ERROR, -libc::ETIMEDOUT),
+                _ => (RDMA_CM_EVENT_ADDRINFO_ERROR, -libc::ENOENT),
+            };
+            *found = (status == 0).then(|| Found(list));
+            Ok(id.engine.post(event, status, 0)?)
+        })
+    }
+}
+
+pub(crate) unsafe extern "C" fn rdma_query_addrinfo(
+    id: *mut rdma_cm_id,
+    result: *mut *mut rdma_addrinfo,
+) -> c_int {
+    or_minus_one(|| {
+        // SAFETY: the C caller passes a live id, and null or a place for the result.
+        let (id, result) = unsafe { (CmId::get(id)?, result.as_mut().ok_or(INVALID)?) };
+        let mut found = lock(&id.found).take().ok_or(Errno(libc::ENOENT))?;
+        *result = std::mem::take(&mut found.0);
+        Ok(())
+    })
+}
+
+pub(crate) unsafe extern "C" fn rdma_write_cm_event(
+    id: *mut rdma_cm_id,
+    event: u32,
+    status: c_int,
+    value: u64,
+) -> c_int {
+    or_minus_one(|| {
+        if event != RDMA_CM_EVENT_USER {
+            return Err(INVALID);
+        }
+        // SAFETY: the C caller passes a live id.
+        Ok(unsafe { CmId::get(id) }?.engine.post(event, status, value)?)
+    })
+}

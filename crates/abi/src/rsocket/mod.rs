@@ -1,0 +1,26 @@
+//! rsockets, translated onto `softverbs-rsocket`. Each function has the contract of the socket call
+//! that it is named after, which is also what its `unsafe` blocks rely on.
+
+mod epoll;
+mod options;
+mod poll;
+mod sleep;
+mod socket;
+mod table;
+mod transfer;
+
+use softverbs_rsocket::Error;
+
+pub(crate) use self::{epoll::*, options::*, poll::*, socket::*, transfer::*};
+use crate::export::Errno;
+
+impl From<Error> for Errno {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::WouldBlock => Self(libc::EAGAIN),
+            Error::Socket(errno) => Self(errno.raw_os_error()),
+            Error::Device(error) => error.into(),
+            Error::Manager(error) => error.into(),
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Socket options. Those of a datagram socket that are not about RDMA belong to its UDP socket.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, linger, socklen_t, timeval};
+use softverbs_rsocket::{Family, Options, Socket, Stream};
+
+use super::table::{self, Object};
+use crate::export::{Errno, INVALID, Result, UNSUPPORTED, or_minus_one};
+
+const SOL_RDMA: c_int = 0x10000;
+const RDMA_SQSIZE: c_int = 0;
+const RDMA_RQSIZE: c_int = 1;
+const RDMA_INLINE: c_int = 2;
+const RDMA_IOMAPSIZE: c_int = 3;
+const RDMA_ROUTE: c_int = 4;
+/// What `TCP_MAXSEG` is before there is a path.
+const DEFAULT_SEGMENT: u32 = 2048;
+/// The fields of `struct tcp_info` that every release of the C library has.
+const TCP_INFO_LEN: usize = 104;
+const TCP_ESTABLISHED: u8 = 1;
+const TCP_CLOSE: u8 = 7;
+const TCP_LISTEN: u8 = 10;
+
+/// The `N` bytes at `at` of an option's value.
+fn bytes<const N: usize>(value: &[u8], at: usize) -> Result<[u8; N]> {
+    value.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(INVALID)
+}
+
+pub(super) fn duration(time: timeval) -> Result<Duration> {
+    let part = |count: i64| u64::try_from(count).map_err(|_| INVALID);
+    Ok(Duration::from_secs(part(time.tv_sec)?) + Duration::from_micros(part(time.tv_usec)?))
+}
+
+/// Returns `UNSUPPORTED` for an option that is not among these.
+fn change(options: &mut Options, option: (c_int, c_int), value: &[u8]) -> Result<()> {
+    let number = |at| bytes(value, at).map(c_int::from_ne_bytes);
+    let (flag, size) = (|| number(0).map(|on| on != 0), || number(0).map(c_int::cast_unsigned));
+    let timeout = || {
+        let [tv_sec, tv_usec] = [bytes(value, 0)?, bytes(value, 8)?].map(i64::from_ne_bytes);
+        Ok::<_, Errno>(Some(duration(timeval { tv_sec, tv_usec })?).filter(|time| !time.is_zero()))
+    };
+    match option {
+        (SOL_SOCKET, libc::SO_REUSEADDR) => options.reuse_address = flag()?,
+        (SOL_SOCKET, libc::SO_KEEPALIVE) => options.keepalive = flag()?,
+        (SOL_SOCKET, libc::SO_OOBINLINE) => options.urgent_inline = flag()?,
+        // Linux doubles these too.
+        (SOL_SOCKET, libc::SO_SNDBUF) => options.send_buffer = size()?.saturating_mul(2),
+        (SOL_SOCKET, libc::SO_RCVBUF) => options.receive_buffer = size()?.saturating_mul(2),
+        (SOL_SOCKET, libc::SO_SNDTIMEO) => options.send_timeout = timeout()?,
+        (SOL_SOCKET, libc::SO_RCVTIMEO) => options.receive_timeout = timeout()?,
+        (SOL_SOCKET, libc::SO_LINGER) => {
+            let seconds = number(size_of::<linger>() / 2)?.cast_unsigned();
+            options.linger = flag()?.then(|| Duration::from_secs(seconds.into()));
+        }
+        (IPPROTO_IP, libc::IP_TOS) | (IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+            options.traffic_class = size()? as u8;
+        }
+        (IPPROTO_IPV6, libc::IPV6_V6ONLY) => options.v6_only = Some(flag()?),
+        (IPPROTO_TCP, libc::TCP_NODELAY) => options.no_delay = flag()?,
+        (IPPROTO_TCP, libc::TCP_KEEPIDLE) if number(0)? <= 0 => return Err(INVALID),
+        (IPPROTO_TCP, libc::TCP_KEEPIDLE) => {
+            options.keepalive_period = Duration::from_secs(size()?.into());
+        }
+        // The QP decides these.
+        (IPPROTO_TCP, libc::TCP_KEEPCNT | libc::TCP_KEEPINTVL) => {}
+        (IPPROTO_TCP, libc::TCP_MAXSEG | libc::TCP_CONGESTION) => {}
+        (SOL_RDMA, RDMA_SQSIZE) => options.send_queue = size()?,
+        (SOL_RDMA, RDMA_RQSIZE) => options.receive_queue = size()?,
+        (SOL_RDMA, RDMA_INLINE) => options.inline = size()?,
+        (SOL_RDMA, RDMA_IOMAPSIZE) => options.mappings = size()?,
+        _ => return Err(UNSUPPORTED),
+    }
+    Ok(())
+}
+
+fn number(value: u32) -> Vec<u8> {
+    value.to_ne_bytes().into()
+}
+
+/// The value of an option that is ours for any kind of socket.
+fn common_value(options: &Options, option: (c_int, c_int)) -> Option<Vec<u8>> {
+    let timeout = |time: Option<Duration>| {
+        let time = time.unwrap_or_default();
+        [time.as_secs(), time.subsec_micros().into()].map(u64::to_ne_bytes).concat()
+    };
+    Some(match option {
+        (SOL_SOCKET, libc::SO_SNDBUF) => number(options.send_buffer),
+        (SOL_SOCKET, libc::SO_RCVBUF) => number(options.receive_buffer),
+        (SOL_SOCKET, libc::SO_SNDTIMEO) => timeout(options.send_timeout),
+        (SOL_SOCKET, libc::SO_RCVTIMEO) => timeout(options.receive_timeout),
+        (SOL_RDMA, RDMA_SQSIZE) => number(options.send_queue),
+        (SOL_RDMA, RDMA_RQSIZE) => number(options.receive_queue),
+        (SOL_RDMA, RDMA_INLINE) => number(options.inline),
+        (SOL_RDMA, RDMA_IOMAPSIZE) => number(options.mappings),
+        // Path records come from a subnet manager, and there is none.
+        (SOL_RDMA, RDMA_ROUTE) => Vec::new(),
+        _ => return None,
+    })
+}
+
+fn stream_value(stream: &Stream, option: (c_int, c_int)) -> Result<Vec<u8>> {
+    let options = stream.options();
+    let segment = || stream.route().path.map_or(DEFAULT_SEGMENT, |(_, mtu)| mtu.bytes());
+    Ok(number(match option {
+        (SOL_SOCKET, libc::SO_REUSEADDR) => options.reuse_address.into(),
+        (SOL_SOCKET, libc::SO_KEEPALIVE) => options.keepalive.into(),
+        (SOL_SOCKET, libc::SO_OOBINLINE) => options.urgent_inline.into(),
+        (SOL_SOCKET, libc::SO_ERROR) => {
+            stream.take_error().map_or(0, |it| it.raw_os_error() as u32)
+        }
+        (SOL_SOCKET, libc::SO_ACCEPTCONN) => stream.is_listening().into(),
+        (SOL_SOCKET, libc::SO_TYPE) => libc::SOCK_STREAM as u32,
+        (SOL_SOCKET, libc::SO_PROTOCOL) => IPPROTO_TCP as u32,
+        (SOL_SOCKET, libc::SO_DOMAIN) if stream.family() == Family::V4 => libc::AF_INET as u32,
+        (SOL_SOCKET, libc::SO_DOMAIN) => libc::AF_INET6 as u32,
+        (SOL_SOCKET, libc::SO_BROADCAST) => 0,
+        (SOL_SOCKET, libc::SO_LINGER) => {
+            let seconds = options.linger.map(|time| time.as_secs() as u32);
+            return Ok([seconds.is_some().into(), seconds.unwrap_or(0)].map(number).concat());
+        }
+        (IPPROTO_IP, libc::IP_TOS) | (IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+            options.traffic_class.into()
+        }
+        (IPPROTO_IPV6, libc::IPV6_V6ONLY) => options.v6_only.unwrap_or(false).into(),
+        (IPPROTO_TCP, libc::TCP_NODELAY) => options.no_delay.into(),
+        (IPPROTO_TCP, libc::TCP_KEEPIDLE | libc::TCP_KEEPINTVL) => {
+            options.keepalive_period.as_secs() as u32
+        }
+        (IPPROTO_TCP, libc::TCP_KEEPCNT) => 1,
+        (IPPROTO_TCP, libc::TCP_MAXSEG) => segment(),
+        (IPPROTO_TCP, libc::TCP_CONGESTION) => return Ok(b"none\0".into()),
+        // Only its first field, the state, has a meaning here.
+        (IPPROTO_TCP, libc::TCP_INFO) => {
+            let mut info = vec![0; TCP_INFO_LEN];
+            info[0] = match stream.peer_address() {
+                Ok(_) => TCP_ESTABLISHED,
+                Err(_) if stream.is_listening() => TCP_LISTEN,
+                Err(_) => TCP_CLOSE,
+            };
+            return Ok(info);
+        }
+        _ => return Err(UNSUPPORTED),
+    }))
+}
+
+fn checked(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error().into()) }
+}
+
+pub(crate) unsafe extern "C" fn rsetsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: socklen_t,
+) -> c_int {
+    // SAFETY: the C caller passes null or a value of `len` bytes.
+    or_minus_one(|| unsafe {
+        let entry = table::get(fd)?;
+        let (socket, mut options) = (entry.socket()?, entry.socket()?.options());
+        if value.is_null()
+            || level == SOL_RDMA && entry.stream().is_ok_and(|it| it.route().path.is_some())
+        {
+            return Err(INVALID);
+        }
+        let bytes = std::slice::from_raw_parts(value.cast(), len as usize);
+        let changed = change(&mut options, (level, name), bytes);
+        match &entry.object {
+            Object::Datagram(socket) if level != SOL_RDMA => {
+                checked(libc::setsockopt(socket.udp().as_raw_fd(), level, name, value, len))?;
+            }
+            _ => changed?,
+        }
+        Ok(socket.set_options(options)?)
+    })
+}
+
+pub(crate) unsafe extern "C" fn rgetsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut socklen_t,
+) -> c_int {
+    // SAFETY: the C caller passes null or valid pointers, with room for `len` bytes.
+    or_minus_one(|| unsafe {
+        let (entry, len) = (table::get(fd)?, len.as_mut().filter(|_| !value.is_null()));
+        let len = len.ok_or(INVALID)?;
+        let bytes = match (common_value(&entry.socket()?.options(), (level, name)), &entry.object) {
+            (Some(bytes), _) => bytes,
+            (None, Object::Datagram(socket)) => {
+                return checked(libc::getsockopt(
+                    socket.udp().as_raw_fd(),
+                    level,
+                    name,
+                    value,
+                    len,
+                ));
+            }
+            (None, _) => stream_value(entry.stream()?, (level, name))?,
+        };
+        *len = (*len).min(bytes.len() as socklen_t);
+        value.cast::<u8>().copy_from(bytes.as_ptr(), *len as usize);
+        Ok(())
+    })
+}

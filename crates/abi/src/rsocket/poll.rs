@@ -1,0 +1,170 @@
+//! `rpoll` and `rselect`, over rsockets and ordinary descriptors together.
+
+use std::ffi::{c_int, c_short, c_ulong};
+use std::time::{Duration, Instant};
+
+use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, nfds_t, pollfd, timeval};
+
+use super::options::duration;
+use super::sleep::{Alarm, Manner, Step, drive, poll_ordinary};
+use super::table::{self, BAD_DESCRIPTOR, Entry};
+use crate::export::{Errno, INVALID, Result, guarded};
+
+fn events_of(entry: &Entry, alarm: Option<&Alarm>) -> Result<c_short> {
+    let socket = entry.socket()?;
+    if let Some(alarm) = alarm {
+        socket.watch(&alarm.waker);
+    }
+    let events = socket.readiness().bits().cast_signed();
+    let also = |flag, alias| if events & flag == 0 { 0 } else { alias };
+    Ok(events | also(POLLIN, libc::POLLRDNORM) | also(POLLOUT, libc::POLLWRNORM))
+}
+
+/// Fills in every `revents` without waiting, and returns how many are not 0.
+pub(super) fn look(fds: &mut [pollfd], alarm: Option<&mut Alarm>) -> Result<usize> {
+    let (mut ordinary, mut places) = (Vec::new(), Vec::new());
+    for (place, request) in fds.iter_mut().enumerate() {
+        request.revents = 0;
+        match table::find(request.fd) {
+            Some(entry) => {
+                let events = entry.and_then(|entry| events_of(&entry, alarm.as_deref()));
+                request.revents =
+                    events.unwrap_or(POLLNVAL) & (request.events | POLLERR | POLLHUP | POLLNVAL);
+            }
+            None if request.fd >= 0 => {
+                ordinary.push(*request);
+                places.push(place);
+            }
+            None => {}
+        }
+    }
+    if !ordinary.is_empty() && !poll_ordinary(&mut ordinary, Some(Duration::ZERO)) {
+        return Err(std::io::Error::last_os_error().into());
+    }
+    places.iter().zip(&ordinary).for_each(|(&place, answer)| fds[place].revents = answer.revents);
+    if let Some(alarm) = alarm {
+        alarm.fds.extend(ordinary);
+    }
+    Ok(fds.iter().filter(|request| request.revents != 0).count())
+}
+
+/// The outcome of a look that found `count` things, for a call with this `timeout`.
+pub(super) fn step(count: usize, timeout: Option<Duration>) -> Step {
+    if count > 0 { Step::Done(count.cast_signed()) } else { Step::Pending(timeout) }
+}
+
+pub(super) fn milliseconds(timeout: c_int) -> Option<Duration> {
+    timeout.try_into().ok().map(Duration::from_millis)
+}
+
+pub(crate) unsafe extern "C-unwind" fn rpoll(
+    fds: *mut pollfd,
+    count: nfds_t,
+    timeout: c_int,
+) -> c_int {
+    let attempt = |alarm: Option<&mut Alarm>| {
+        let fds = match count {
+            0 => &mut [],
+            _ if fds.is_null() => return Err(Errno(libc::EFAULT)),
+            // SAFETY: the C caller passes `count` entries.
+            _ => unsafe { std::slice::from_raw_parts_mut(fds, count as usize) },
+        };
+        Ok(step(look(fds, alarm)?, milliseconds(timeout)))
+    };
+    drive(Manner::Poll, attempt) as c_int
+}
+
+/// For each of `select`'s sets: what it asks for, and what puts a descriptor in it.
+const MEANINGS: [(c_short, c_short); 3] =
+    [(POLLIN, POLLIN | POLLHUP | POLLERR), (POLLOUT, POLLOUT | POLLERR), (POLLPRI, POLLPRI)];
+const WORD_BITS: usize = c_ulong::BITS as usize;
+
+/// The three sets, each null or of at least `count` bits. A program may make them of any size.
+#[derive(Clone, Copy)]
+struct Sets {
+    words: [*mut c_ulong; 3],
+    count: usize,
+}
+
+impl Sets {
+    fn each(self) -> impl Iterator<Item = (*mut c_ulong, (c_short, c_short))> {
+        self.words.into_iter().zip(MEANINGS).filter(|(words, _)| !words.is_null())
+    }
+
+    /// # Safety
+    ///
+    /// The sets must be valid.
+    unsafe fn requests(self) -> Vec<pollfd> {
+        let request = |fd: usize| {
+            // SAFETY: the caller's promise.
+            let has = |words: *mut c_ulong| unsafe { *words.add(fd / WORD_BITS) } >> (fd % WORD_BITS) & 1 != 0;
+            let events = self.each().filter(|set| has(set.0)).map(|(_, (asks, _))| asks).sum();
+            (events != 0).then_some(pollfd { fd: fd as c_int, events, revents: 0 })
+        };
+        (0..self.count).filter_map(request).collect()
+    }
+
+    /// Makes the sets hold what is ready, and nothing else.
+    ///
+    /// # Safety
+    ///
+    /// The sets must be valid.
+    unsafe fn report(self, answers: &[pollfd]) {
+        for (words, meaning) in self.each() {
+            // SAFETY: the caller's promise, and every answer is for a descriptor below `count`.
+            unsafe {
+                words.write_bytes(0, self.count.div_ceil(WORD_BITS));
+                ready(answers, meaning)
+                    .for_each(|fd| *words.add(fd / WORD_BITS) |= 1 << (fd % WORD_BITS));
+            }
+        }
+    }
+}
+
+fn ready(answers: &[pollfd], (asks, means): (c_short, c_short)) -> impl Iterator<Item = usize> {
+    let is_ready = move |answer: &&pollfd| answer.events & asks != 0 && answer.revents & means != 0;
+    answers.iter().filter(is_ready).map(|answer| answer.fd as usize)
+}
+
+pub(crate) unsafe extern "C-unwind" fn rselect(
+    count: c_int,
+    reading: *mut c_ulong,
+    writing: *mut c_ulong,
+    exceptional: *mut c_ulong,
+    timeout: *mut timeval,
+) -> c_int {
+    // SAFETY: the C caller passes null or valid pointers, and sets of `count` bits.
+    unsafe {
+        let checked = guarded(|| {
+            let count = count.try_into().map_err(|_| INVALID)?;
+            let limit = timeout.as_ref().copied().map(duration).transpose()?;
+            Ok((Sets { words: [reading, writing, exceptional], count }, limit, Instant::now()))
+        });
+        let Ok((sets, limit, start)) = checked else { return -1 };
+        let result = drive(Manner::Poll, |mut alarm| {
+            let mut fds = sets.requests();
+            look(&mut fds, alarm.as_deref_mut())?;
+            if fds.iter().any(|answer| answer.revents & POLLNVAL != 0) {
+                return Err(BAD_DESCRIPTOR);
+            }
+            let found = MEANINGS.map(|meaning| ready(&fds, meaning).count()).iter().sum();
+            if found > 0 {
+                sets.report(&fds);
+            } else if let Some(alarm) = alarm {
+                // A hang-up that no set asks about would end every sleep at once.
+                alarm.fds.retain(|request| request.revents == 0);
+            }
+            Ok(step(found, limit))
+        });
+        if result == 0 {
+            sets.report(&[]);
+        }
+        if let Some(left) = limit.map(|limit| limit.saturating_sub(start.elapsed())) {
+            *timeout = timeval {
+                tv_sec: left.as_secs().cast_signed(),
+                tv_usec: left.subsec_micros().into(),
+            };
+        }
+        result as c_int
+    }
+}

@@ -1,0 +1,128 @@
+//! The descriptors that stand for rsockets. Each is a real one, so that no file gets its number.
+
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, Once, OnceLock};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwapOption;
+use softverbs_engine::{Epoch, Error};
+use softverbs_rsocket::{Datagram, Socket, Stream, wait};
+
+use super::epoll::Set;
+use crate::export::{Errno, Result, UNSUPPORTED, quietly};
+
+const PAGE: usize = 1024;
+/// How long an exiting process waits for its peers to have what it has sent.
+const EXIT_LINGER: Duration = Duration::from_secs(10);
+pub(super) const BAD_DESCRIPTOR: Errno = Errno(libc::EBADF);
+
+/// It takes no lock, which a fork could leave held.
+static TABLE: [OnceLock<Box<[ArcSwapOption<Entry>; PAGE]>>; PAGE] = [const { OnceLock::new() }; _];
+
+pub(super) enum Object {
+    Stream(Arc<Stream>),
+    Datagram(Arc<Datagram>),
+    Set(Set),
+}
+
+pub(super) struct Entry {
+    pub object: Object,
+    /// As for `F_GETFL` and `F_GETFD`. The real descriptor is always closed on `exec`.
+    pub status_flags: AtomicI32,
+    pub descriptor_flags: AtomicI32,
+    epoch: Epoch,
+}
+
+impl Entry {
+    pub fn socket(&self) -> Result<&dyn Socket> {
+        match &self.object {
+            Object::Stream(stream) => Ok(&**stream),
+            Object::Datagram(datagram) => Ok(&**datagram),
+            Object::Set(_) => Err(Errno(libc::ENOTSOCK)),
+        }
+    }
+
+    pub fn stream(&self) -> Result<&Stream> {
+        if let Object::Stream(stream) = &self.object { Ok(stream) } else { Err(UNSUPPORTED) }
+    }
+
+    pub fn blocks(&self) -> bool {
+        self.status_flags.load(Relaxed) & libc::O_NONBLOCK == 0
+    }
+}
+
+fn slot(fd: c_int) -> Option<&'static ArcSwapOption<Entry>> {
+    let fd = usize::try_from(fd).ok()?;
+    Some(&TABLE.get(fd / PAGE)?.get()?[fd % PAGE])
+}
+
+/// Gives a descriptor to what `make` returns. `flags` are `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
+pub(super) fn insert(flags: c_int, make: impl FnOnce() -> Result<Object>) -> Result<c_int> {
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the call has no precondition, and its result is a new descriptor.
+    let descriptor = match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
+        -1 => return Err(std::io::Error::last_os_error().into()),
+        // SAFETY: as above.
+        fd => unsafe { OwnedFd::from_raw_fd(fd) },
+    };
+    let fd = descriptor.as_raw_fd();
+    let page = TABLE.get(fd as usize / PAGE).ok_or(Errno(libc::EMFILE))?;
+    let closes = if flags & libc::SOCK_CLOEXEC == 0 { 0 } else { libc::FD_CLOEXEC };
+    let entry = Entry {
+        object: make()?,
+        status_flags: (libc::O_RDWR | flags & libc::SOCK_NONBLOCK).into(),
+        descriptor_flags: closes.into(),
+        epoch: Epoch::current(),
+    };
+    // SAFETY: the handler is sound at any time, and this library is never unloaded.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_all) });
+    let page = page.get_or_init(|| Box::new([const { ArcSwapOption::const_empty() }; _]));
+    // There is one already if the program closed it with `close`.
+    drop(page[fd as usize % PAGE].swap(Some(Arc::new(entry))).and_then(unless_inherited));
+    std::mem::forget(descriptor);
+    Ok(fd)
+}
+
+/// Leaks a parent's entry, whose locks its threads may have held.
+fn unless_inherited(entry: Arc<Entry>) -> Option<Arc<Entry>> {
+    if entry.epoch.is_inherited() {
+        std::mem::forget(entry);
+        return None;
+    }
+    Some(entry)
+}
+
+/// `None` for an ordinary descriptor.
+pub(super) fn find(fd: c_int) -> Option<Result<Arc<Entry>>> {
+    let entry = slot(fd)?.load_full()?;
+    Some(if entry.epoch.is_inherited() { Err(Error::Inherited.into()) } else { Ok(entry) })
+}
+
+pub(super) fn get(fd: c_int) -> Result<Arc<Entry>> {
+    find(fd).ok_or(BAD_DESCRIPTOR)?
+}
+
+/// Closes the descriptor, and returns what it stood for unless that belongs to a parent process.
+pub(super) fn remove(fd: c_int) -> Result<Option<Arc<Entry>>> {
+    let entry = slot(fd).and_then(|slot| slot.swap(None)).ok_or(BAD_DESCRIPTOR)?;
+    // SAFETY: `insert` opened it, and the table no longer has it.
+    drop(unsafe { OwnedFd::from_raw_fd(fd) });
+    Ok(unless_inherited(entry))
+}
+
+/// A kernel would go on sending after the program has gone, and programs count on it.
+extern "C" fn flush_all() {
+    quietly(|| {
+        let (start, slots) = (Instant::now(), TABLE.iter().filter_map(OnceLock::get));
+        let entries = slots.flat_map(|page| page.iter().filter_map(ArcSwapOption::load_full));
+        for entry in entries.filter(|entry| !entry.epoch.is_inherited()) {
+            if let Ok(socket) = entry.socket() {
+                let _ =
+                    wait(socket, EXIT_LINGER.saturating_sub(start.elapsed()), || socket.flush());
+            }
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,373 @@
+//! Datagram sockets: a UDP socket, which holds the port and introduces peers, and a UD QP.
+//!
+//! The first datagrams for a peer go by UDP, behind a header with our QP's number. The peer answers
+//! with its own, and the rest go from QP to QP. What a QP cannot carry still goes by UDP.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::IoSlice;
+use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use softverbs_engine::Buffer;
+use softverbs_engine::cm::DATAGRAM_QKEY;
+use softverbs_engine::guest::{Fd, lock, source_towards};
+use softverbs_engine::verbs::{
+    Access, Address, Data, Destination, Operation, QpAttr, QpMask, QpState, QpType, Status,
+};
+use softverbs_engine::wire::Qpn;
+use softverbs_engine::wire::roce::GRH_LEN;
+
+use crate::queues::{Queues, Sizes};
+use crate::waiting::Waiters;
+use crate::wire::{self, Introduction};
+use crate::{Error, Family, Options, Result, Socket, Stack};
+
+/// librdmacm receives no more than this, header included.
+const SLOT_LEN: usize = 2048;
+/// A peer that has been silent for this long is introduced again: it may have a new QP.
+const TRUST: Duration = Duration::from_secs(2);
+const MAX_PEERS: usize = 1 << 16;
+/// What a waiting datagram is charged besides its data.
+const OVERHEAD: usize = 64;
+/// UDP datagrams to read before other sockets have a turn.
+const BATCH: usize = 64;
+
+struct Peer {
+    /// As the UDP socket names it.
+    address: SocketAddr,
+    /// Our own address, as the peer sees it.
+    source: SocketAddr,
+    /// The way there and its MTU, if the source is an address of the device.
+    path: Option<(Address, usize)>,
+    /// Its QP, and when we last heard from that.
+    heard: Option<(Qpn, Instant)>,
+}
+
+struct Carrier {
+    queues: Queues,
+    outgoing: Buffer,
+    slots: u32,
+    next_slot: u32,
+}
+
+#[derive(Default)]
+struct State {
+    options: Options,
+    /// Made on first use, where the device has UD.
+    carrier: Option<Carrier>,
+    peers: HashMap<(IpAddr, u16), Peer>,
+    connected: Option<SocketAddr>,
+    inbox: VecDeque<(SocketAddr, Vec<u8>)>,
+    inbox_bytes: usize,
+    stopped_reading: bool,
+    stopped_writing: bool,
+}
+
+pub struct Datagram {
+    family: Family,
+    udp: Fd,
+    waiters: Arc<Waiters>,
+    state: Mutex<State>,
+    stack: Arc<Stack>,
+}
+
+fn key(address: SocketAddr) -> (IpAddr, u16) {
+    (address.ip().to_canonical(), address.port())
+}
+
+impl Carrier {
+    fn new(stack: &Stack, options: &Options) -> Result<Self> {
+        let sends = options.send_queue.min(options.send_buffer / SLOT_LEN as u32);
+        let receives = options.receive_queue.min(options.receive_buffer / SLOT_LEN as u32);
+        let sizes = Sizes { sends, inline: 0, receives, slot_len: GRH_LEN + SLOT_LEN };
+        let queues = Queues::new(&stack.pd, QpType::Ud, sizes)?;
+        for (state, mask) in [
+            (QpState::Init, QpMask::PKEY_INDEX | QpMask::PORT | QpMask::QKEY),
+            (QpState::Rtr, QpMask::empty()),
+            (QpState::Rts, QpMask::SQ_PSN),
+        ] {
+            let attr = QpAttr { state, port: 1, qkey: DATAGRAM_QKEY, ..QpAttr::default() };
+            queues.qp.modify(&attr, mask | QpMask::STATE)?;
+        }
+        queues.fill()?;
+        let outgoing = stack.pd.alloc_buffer(sends as usize * SLOT_LEN, Access::empty())?;
+        Ok(Self { queues, outgoing, slots: sends, next_slot: 0 })
+    }
+
+    fn has_room(&self) -> bool {
+        self.queues.in_flight < self.slots
+    }
+
+    fn send(&mut self, to: Destination, header: &[u8], data: &[u8]) -> Result<()> {
+        if !self.has_room() {
+            return Err(Error::WouldBlock);
+        }
+        let at = self.next_slot as usize * SLOT_LEN;
+        self.outgoing.write(at, header)?;
+        self.outgoing.write(at + header.len(), data)?;
+        self.next_slot = (self.next_slot + 1) % self.slots;
+        let sges = [self.outgoing.sge(at, header.len() + data.len())];
+        self.queues.post(&[(
+            0,
+            Operation::Datagram { to, immediate: None },
+            Data::Registered(&sges),
+        )])
+    }
+}
+
+impl State {
+    /// Keeps a datagram for the program, if there is room and the sender is welcome.
+    fn deliver(&mut self, from: SocketAddr, data: &[u8]) {
+        if self.inbox_bytes < self.options.receive_buffer as usize
+            && self.connected.is_none_or(|peer| key(peer) == key(from))
+        {
+            self.inbox_bytes += OVERHEAD + data.len();
+            self.inbox.push_back((from, data.to_vec()));
+        }
+    }
+
+    fn progress(&mut self, family: Family) -> Result<()> {
+        let Some(Carrier { queues, .. }) = &mut self.carrier else { return Ok(()) };
+        let (mut completions, mut arrivals) = (Vec::new(), Vec::new());
+        queues.poll(&mut completions)?;
+        for (slot, completion) in completions {
+            if let (Some(slot), Status::Success) = (slot, completion.status) {
+                let mut bytes = vec![0; completion.byte_len as usize];
+                queues.read_slot(slot, &mut bytes)?;
+                queues.post_receive(slot)?;
+                arrivals.push((completion.src_qp, bytes));
+            }
+        }
+        for (qpn, bytes) in arrivals {
+            let Some((mut from, data)) = bytes.get(GRH_LEN..).and_then(wire::parse_sender) else {
+                continue;
+            };
+            if let Some(peer) = self.peers.get_mut(&key(from)) {
+                (from, peer.heard) = (peer.address, Some((qpn, Instant::now())));
+            }
+            self.deliver(family.show(from), data);
+        }
+        Ok(())
+    }
+}
+
+impl Datagram {
+    pub fn new(stack: &Arc<Stack>, family: Family) -> Result<Arc<Self>> {
+        let domain = if family == Family::V4 { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let udp = Fd::open(|| net::socket_with(domain, SocketType::DGRAM, flags, None))?;
+        let (waiters, state) = Default::default();
+        let socket = Arc::new(Self { family, udp, waiters, state, stack: Arc::clone(stack) });
+        stack.add_datagram(&socket.udp, &socket)?;
+        Ok(socket)
+    }
+
+    /// The UDP socket, for its options.
+    pub fn udp(&self) -> BorrowedFd<'_> {
+        self.udp.as_fd()
+    }
+
+    /// Works out how to reach a new peer.
+    fn meet(&self, state: &mut State, address: SocketAddr) -> Result<Peer> {
+        if self.local_address()?.port() == 0 {
+            self.bind(self.family.wildcard())?;
+        }
+        let (mut source, device) = (self.local_address()?, self.stack.device());
+        if source.ip().is_unspecified() {
+            source.set_ip(source_towards(address)?);
+        }
+        let source = SocketAddr::from(key(source));
+        let mut path = None;
+        for port in (1..=device.port_count()).rev().filter(|_| !self.stack.is_iwarp()) {
+            let attr = device.port(port)?;
+            let gid =
+                |entry: &Option<_>| entry.as_ref().map(|it: &softverbs_engine::GidEntry| it.gid);
+            if let Some(index) = attr.gids.iter().position(|it| gid(it) == Some(source.ip().into()))
+            {
+                let way = Address {
+                    dgid: address.ip().into(),
+                    sgid_index: index as u8,
+                    traffic_class: state.options.traffic_class,
+                    is_global: true,
+                    port,
+                    ..Address::default()
+                };
+                path = Some((way, SLOT_LEN.min(attr.mtu.bytes() as usize)));
+            }
+        }
+        if path.is_some() && state.carrier.is_none() {
+            state.carrier = Some(Carrier::new(&self.stack, &state.options)?);
+            // They must now watch the new CQ.
+            self.waiters.wake_all();
+        }
+        Ok(Peer { address, source, path, heard: None })
+    }
+
+    /// The peer at `address`, and our QP if that can reach it.
+    fn peer<'a>(
+        &self,
+        state: &'a mut State,
+        address: SocketAddr,
+    ) -> Result<(&'a mut Peer, Option<&'a mut Carrier>)> {
+        if !state.peers.contains_key(&key(address)) {
+            let peer = self.meet(state, address)?;
+            if state.peers.len() >= MAX_PEERS {
+                state.peers.clear();
+            }
+            state.peers.insert(key(address), peer);
+        }
+        let peer = state.peers.get_mut(&key(address)).ok_or(Errno::NOBUFS)?;
+        let carrier = state.carrier.as_mut().filter(|_| peer.path.is_some());
+        Ok((peer, carrier))
+    }
+
+    /// Sends `data` by UDP, or without any, a reply.
+    fn introduce(&self, peer: &Peer, ours: Option<&Carrier>, data: Option<&[u8]>) -> Result<()> {
+        let qpn = ours.map(|carrier| carrier.queues.qp.qpn());
+        let header = Introduction { qpn, is_reply: data.is_none() }.encode(peer.source.ip());
+        let parts = [IoSlice::new(&header), IoSlice::new(data.unwrap_or_default())];
+        let flags = SendFlags::NOSIGNAL;
+        match net::sendmsg_addr(&self.udp, &peer.address, &parts, &mut Default::default(), flags) {
+            // A full buffer loses the datagram, as a full link would.
+            Ok(_) | Err(Errno::AGAIN) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Sends one datagram, to the connected peer if `to` is `None`.
+    pub fn send(&self, data: &[u8], to: Option<SocketAddr>) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        let to = self.family.check(to.or(state.connected).ok_or(Errno::DESTADDRREQ)?)?;
+        if state.stopped_writing {
+            return Err(Errno::PIPE.into());
+        }
+        state.progress(self.family)?;
+        let (peer, carrier) = self.peer(state, to)?;
+        let header = wire::encode_sender(peer.source);
+        match (peer.path, peer.heard, carrier) {
+            (Some((address, mtu)), Some((qpn, heard)), Some(carrier))
+                if header.len() + data.len() <= mtu && heard.elapsed() < TRUST =>
+            {
+                carrier.send(Destination { address, qpn, qkey: DATAGRAM_QKEY }, &header, data)
+            }
+            (.., carrier) => self.introduce(peer, carrier.as_deref(), Some(data)),
+        }
+    }
+
+    /// The oldest datagram and its sender, or `None` once reading has been shut down.
+    pub fn receive(&self, peek: bool) -> Result<Option<(SocketAddr, Vec<u8>)>> {
+        let state = &mut *lock(&self.state);
+        if state.inbox.is_empty() {
+            state.progress(self.family)?;
+        }
+        match state.inbox.front() {
+            None if state.stopped_reading => Ok(None),
+            None => Err(Error::WouldBlock),
+            Some(oldest) if peek => Ok(Some(oldest.clone())),
+            Some((_, data)) => {
+                state.inbox_bytes -= OVERHEAD + data.len();
+                Ok(state.inbox.pop_front())
+            }
+        }
+    }
+
+    /// Takes in what has come by UDP.
+    pub(crate) fn on_readable(&self) {
+        let (state, mut bytes) = (&mut *lock(&self.state), vec![0; 1 << 16]);
+        // What has come by the QP was probably sent earlier.
+        let _ = state.progress(self.family);
+        let next = |bytes: &mut [u8]| net::recvfrom(&self.udp, bytes, RecvFlags::empty());
+        for _ in 0..BATCH {
+            let Ok((len, _, Some(from))) = next(&mut bytes) else { break };
+            let (Ok(from), Some((introduction, data))) =
+                (SocketAddr::try_from(from), Introduction::parse(&bytes[..len]))
+            else {
+                continue;
+            };
+            if let Ok((peer, carrier)) = self.peer(state, from) {
+                peer.heard = introduction.qpn.map(|qpn| (qpn, Instant::now()));
+                if !introduction.is_reply {
+                    let _ = self.introduce(peer, carrier.as_deref(), None);
+                }
+            }
+            if !introduction.is_reply {
+                state.deliver(from, data);
+            }
+        }
+        self.waiters.wake_all();
+    }
+}
+
+impl Socket for Datagram {
+    fn family(&self) -> Family {
+        self.family
+    }
+
+    fn options(&self) -> Options {
+        lock(&self.state).options
+    }
+
+    fn set_options(&self, options: Options) -> Result<()> {
+        lock(&self.state).options = options.granted();
+        Ok(())
+    }
+
+    fn bind(&self, address: SocketAddr) -> Result<()> {
+        Ok(net::bind(&self.udp, &address)?)
+    }
+
+    fn connect(&self, address: SocketAddr) -> Result<()> {
+        let mut state = lock(&self.state);
+        net::connect(&self.udp, &self.family.check(address)?)?;
+        state.connected = Some(self.peer_address()?);
+        Ok(())
+    }
+
+    fn local_address(&self) -> Result<SocketAddr> {
+        Ok(net::getsockname(&self.udp)?.try_into()?)
+    }
+
+    fn peer_address(&self) -> Result<SocketAddr> {
+        Ok(net::getpeername(&self.udp)?.ok_or(Errno::NOTCONN)?.try_into()?)
+    }
+
+    fn shutdown(&self, how: Shutdown) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.stopped_reading |= how != Shutdown::Write;
+        state.stopped_writing |= how != Shutdown::Read;
+        self.waiters.wake_all();
+        Ok(())
+    }
+
+    fn readiness(&self) -> PollFlags {
+        let (mut state, mut flags) = (lock(&self.state), PollFlags::empty());
+        flags.set(PollFlags::ERR, state.progress(self.family).is_err());
+        flags.set(PollFlags::IN, state.stopped_reading || !state.inbox.is_empty());
+        flags.set(PollFlags::OUT, state.carrier.as_ref().is_none_or(Carrier::has_room));
+        flags
+    }
+
+    fn watch(&self, waker: &Waker) {
+        let state = lock(&self.state);
+        self.waiters.add(waker, state.carrier.as_ref().map(|carrier| &*carrier.queues.cq));
+    }
+
+    fn flush(&self) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.progress(self.family)?;
+        let flushed = state.carrier.as_ref().is_none_or(|carrier| carrier.queues.in_flight == 0);
+        if flushed { Ok(()) } else { Err(Error::WouldBlock) }
+    }
+
+    fn close(&self) {
+        let stopped = State { stopped_reading: true, stopped_writing: true, ..State::default() };
+        *lock(&self.state) = stopped;
+        self.waiters.wake_all();
+    }
+}

@@ -1,0 +1,152 @@
+//! What stream and datagram sockets have in common.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::task::Waker;
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use softverbs_engine::limits::MAX_INLINE_DATA;
+
+use crate::{Result, wire};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub(crate) fn wildcard(self) -> SocketAddr {
+        match self {
+            Self::V4 => (Ipv4Addr::UNSPECIFIED, 0).into(),
+            Self::V6 => (Ipv6Addr::UNSPECIFIED, 0).into(),
+        }
+    }
+
+    /// An IPv6 socket sees an IPv4 peer at a mapped address.
+    pub(crate) fn show(self, address: SocketAddr) -> SocketAddr {
+        match (self, address.ip()) {
+            (Self::V6, IpAddr::V4(ip)) => (ip.to_ipv6_mapped(), address.port()).into(),
+            _ => address,
+        }
+    }
+
+    pub(crate) fn check(self, address: SocketAddr) -> Result<SocketAddr> {
+        let suits = address.is_ipv4() == (self == Self::V4);
+        if suits { Ok(address) } else { Err(Errno::AFNOSUPPORT.into()) }
+    }
+}
+
+/// A socket's settings. Sizes take effect when its queues are made, on connecting or first use. An
+/// accepted socket starts with its listener's settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// In bytes.
+    pub send_buffer: u32,
+    pub receive_buffer: u32,
+    /// In messages.
+    pub send_queue: u32,
+    pub receive_queue: u32,
+    /// Data up to this size skips the send buffer.
+    pub inline: u32,
+    /// How many [`Mapping`](crate::Mapping)s the peer may offer at once.
+    pub mappings: u32,
+    pub reuse_address: bool,
+    /// `None` leaves it to the system.
+    pub v6_only: Option<bool>,
+    pub traffic_class: u8,
+    pub keepalive: bool,
+    pub keepalive_period: Duration,
+    /// How long closing waits for the peer to have all data.
+    pub linger: Option<Duration>,
+    /// For a caller that blocks.
+    pub send_timeout: Option<Duration>,
+    pub receive_timeout: Option<Duration>,
+    /// These two change nothing: data is never held back, and there is no urgent data.
+    pub no_delay: bool,
+    pub urgent_inline: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            send_buffer: 128 << 10,
+            receive_buffer: 128 << 10,
+            send_queue: 384,
+            receive_queue: 384,
+            inline: 64,
+            mappings: 0,
+            reuse_address: false,
+            v6_only: None,
+            traffic_class: 0,
+            keepalive: false,
+            keepalive_period: Duration::from_secs(7200),
+            linger: None,
+            send_timeout: None,
+            receive_timeout: None,
+            no_delay: false,
+            urgent_inline: false,
+        }
+    }
+}
+
+impl Options {
+    /// The nearest settings that the protocol and the device allow.
+    pub(crate) fn granted(self) -> Self {
+        let buffer = |bytes: u32| bytes.clamp(4 << 10, 1 << 30);
+        // Credits are counted in 16 bits.
+        let queue = |entries: u32| entries.clamp(16, 0xff00);
+        Self {
+            send_buffer: buffer(self.send_buffer),
+            receive_buffer: buffer(self.receive_buffer),
+            send_queue: queue(self.send_queue),
+            receive_queue: queue(self.receive_queue),
+            inline: self.inline.min(MAX_INLINE_DATA),
+            mappings: wire::table_size(wire::table_code(self.mappings)),
+            ..self
+        }
+    }
+}
+
+pub trait Socket: Send + Sync {
+    fn family(&self) -> Family;
+
+    fn options(&self) -> Options;
+
+    fn set_options(&self, options: Options) -> Result<()>;
+
+    fn bind(&self, address: SocketAddr) -> Result<()>;
+
+    /// Sets a datagram socket's peer, or starts to connect a stream: see [`Self::connected`].
+    fn connect(&self, address: SocketAddr) -> Result<()>;
+
+    /// How [`Self::connect`] has turned out.
+    fn connected(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn local_address(&self) -> Result<SocketAddr>;
+
+    fn peer_address(&self) -> Result<SocketAddr>;
+
+    fn shutdown(&self, how: Shutdown) -> Result<()>;
+
+    /// Acts on what has arrived, and says what `poll` would of a kernel socket.
+    fn readiness(&self) -> PollFlags;
+
+    /// Has `waker` woken once, at the next change. What happened before the call does not count, so
+    /// look again after it.
+    fn watch(&self, waker: &Waker);
+
+    /// Takes the error that no call has reported yet.
+    fn take_error(&self) -> Option<Errno> {
+        None
+    }
+
+    /// Succeeds once all that was sent has left, or never can.
+    fn flush(&self) -> Result<()>;
+
+    /// Frees the socket's port and queues at once, and wakes those who wait.
+    fn close(&self);
+}

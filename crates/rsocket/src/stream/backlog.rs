@@ -1,0 +1,52 @@
+//! A listener's connections. As with TCP, they are made before the program asks for them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use softverbs_engine::cm::Id;
+
+use super::Stream;
+use crate::Result;
+use crate::wire::Hello;
+
+/// The most connections, and the most requests, that may wait.
+const LIMIT: usize = 4096;
+
+#[derive(Default)]
+pub struct Backlog {
+    capacity: usize,
+    /// Not answered until there is room, since each connection takes buffers.
+    requests: VecDeque<(Id, Hello)>,
+    opening: Vec<Arc<Stream>>,
+    pub ready: VecDeque<Arc<Stream>>,
+}
+
+impl Backlog {
+    /// Like Linux, this allows one more than is asked for.
+    pub fn set_capacity(&mut self, backlog: usize) {
+        self.capacity = backlog.min(LIMIT) + 1;
+    }
+
+    /// A request is rejected if it is not from an rsocket, or too many wait.
+    pub fn on_request(&mut self, id: Id, private_data: &[u8]) {
+        if let Some(hello) = Hello::parse(private_data).filter(|_| self.requests.len() < LIMIT) {
+            self.requests.push_back((id, hello));
+        }
+    }
+
+    /// Answers as many requests as there is room for.
+    pub fn admit(&mut self, answer: impl Fn(Id, Hello) -> Result<Arc<Stream>>) {
+        while self.opening.len() + self.ready.len() < self.capacity
+            && let Some((id, hello)) = self.requests.pop_front()
+        {
+            // Failure drops the id, which rejects the request.
+            self.opening.extend(answer(id, hello));
+        }
+    }
+
+    /// The peer of `stream` has completed the connection, or never will.
+    pub fn on_settled(&mut self, stream: &Stream, established: bool) {
+        let settled = self.opening.extract_if(.., |other| std::ptr::eq(&**other, stream)).next();
+        self.ready.extend(settled.filter(|_| established));
+    }
+}
