@@ -10,6 +10,7 @@
 #pragma once
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
@@ -88,6 +89,8 @@ void check_equal(const char *file, int line, const char *what, long long seen, l
 #define EQ(seen, expected) check_equal(HERE, #seen, (long long)(seen), (long long)(expected))
 #define OK(call) EQ(call, 0)
 #define MADE(call) ((call) ?: (FAIL("NULL from %s", #call), (__typeof__(call))NULL))
+/* A function that the system's headers may be too old to declare. */
+#define NEWER(name) ((int (*)())MADE(dlsym(RTLD_DEFAULT, #name)))
 /* A call that reports `error` through errno, returning NULL or -1. */
 #define NULL_WITH(call, error) (errno = 0, CHECK(!(call)), EQ(errno, error))
 #define FAILS_WITH(call, error) (errno = 0, EQ(call, -1), EQ(errno, error))
