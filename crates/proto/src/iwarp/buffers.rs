@@ -31,11 +31,21 @@ pub(super) struct Outbox {
     bytes: Vec<u8>,
     sent: usize,
     end: usize,
+    total: usize,
 }
 
 impl Outbox {
     pub const fn new(framing: Framing) -> Self {
-        Self { framing, bytes: Vec::new(), sent: 0, end: 0 }
+        Self { framing, bytes: Vec::new(), sent: 0, end: 0, total: 0 }
+    }
+
+    /// How much TCP has ever taken. It wraps.
+    pub const fn total(&self) -> usize {
+        self.total
+    }
+
+    pub fn unsent(&self) -> &[u8] {
+        &self.bytes[self.sent..self.end]
     }
 
     pub const fn is_empty(&self) -> bool {
@@ -79,7 +89,8 @@ impl Outbox {
     #[inline]
     pub fn drain(&mut self, pipe: &mut impl Pipe) -> Result<bool, Closed> {
         if self.sent < self.end {
-            self.sent += pipe.send(&self.bytes[self.sent..self.end])?;
+            let len = pipe.send(self.unsent())?;
+            (self.sent, self.total) = (self.sent + len, self.total.wrapping_add(len));
         }
         if self.sent == self.end {
             self.clear();

@@ -20,8 +20,10 @@ mod buffers;
 mod inbound;
 mod negotiation;
 mod requests;
+mod states;
 mod stream;
 
 pub use buffers::{Closed, Pipe};
 pub use negotiation::{Depths, Initiator, Options, Request, Role, Terms};
+pub use states::modify;
 pub use stream::{Ending, Stream};

@@ -22,8 +22,8 @@ pub enum Ending {
 }
 
 /// Call [`transmit`](Self::transmit) at the start, after posting and when TCP has room again, and
-/// [`receive`](Self::receive) when it may have data. Once there is an [`ending`](Self::ending) and
-/// the stream is no longer [`blocked`](Self::is_blocked), shut the connection down.
+/// [`receive`](Self::receive) when it may have data. Once there is an [`ending`](Self::ending), send
+/// what is [left](Self::into_unsent) and shut the connection down.
 #[derive(Debug)]
 pub struct Stream {
     inbox: Inbox,
@@ -73,7 +73,12 @@ impl Stream {
 
     /// Whether posted requests wait because the initiator has not sent its first FPDU.
     pub const fn is_holding(&self) -> bool {
-        self.rdmap.holding
+        self.rdmap.holding && self.rdmap.ending.is_none()
+    }
+
+    /// Whether it has at some time been free to send.
+    pub const fn has_opened(&self) -> bool {
+        !self.rdmap.holding
     }
 
     /// Breaks MPA's rule, for an initiator that will never speak first and is known to be ready.
@@ -97,9 +102,15 @@ impl Stream {
         }
     }
 
-    /// Sends what can be sent.
+    /// What a stream that has ended still owes its peer.
+    pub fn into_unsent(self) -> Vec<u8> {
+        self.rdmap.outbox.unsent().to_vec()
+    }
+
+    /// Sends what can be sent, and returns whether TCP took anything.
     #[inline]
-    pub fn transmit(&mut self, core: &mut Core, host: &impl Host, pipe: &mut impl Pipe) {
+    pub fn transmit(&mut self, core: &mut Core, host: &impl Host, pipe: &mut impl Pipe) -> bool {
+        let before = self.rdmap.outbox.total();
         if self.rdmap.transmit(core, host, pipe).is_err() {
             // What the peer sent before it left, a Terminate above all, is still to be read.
             while self.ending().is_none() && self.read(core, host, pipe) {}
@@ -108,6 +119,7 @@ impl Stream {
                 self.rdmap.end(core, host, Ending::Peer(Closed::Broken));
             }
         }
+        self.rdmap.outbox.total() != before
     }
 
     /// Reads once, acts on every whole FPDU, and sends what that calls for. Returns whether
@@ -216,10 +228,11 @@ impl Rdmap {
             self.on_terminate(core, host, payload);
             return Ok(());
         }
-        let is_rtr = std::mem::take(&mut self.holding) && !self.terms.rtr.is_empty();
+        let is_rtr = self.holding && !self.terms.rtr.is_empty();
         if is_rtr && !self.terms.rtr.intersects(rtr_type(&header, payload)) {
             return Err(Cause::NO_MATCHING_RTR);
         }
+        self.holding = false;
         if opcode.is_extension() && !self.terms.extensions {
             return Err(Cause::OPCODE);
         }
@@ -304,7 +317,7 @@ impl Rdmap {
 
     #[cold]
     fn end(&mut self, core: &mut Core, host: &impl Host, ending: Ending) {
-        (self.ending, self.holding) = (Some(ending), false);
+        self.ending = Some(ending);
         if core.state() != QpState::Reset {
             core.fail(host);
         }
