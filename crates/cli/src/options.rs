@@ -3,13 +3,16 @@
 use std::net::Ipv4Addr;
 
 use clap::Args;
-use softverbs_engine::{Device, Settings, prepare_counters_file, restart_capture};
+use softverbs_engine::{Device, IwarpSettings, Settings, prepare_counters_file, restart_capture};
 
 use crate::failure::Failure;
 
 #[derive(Args)]
 #[command(next_help_heading = "Device options")]
 pub struct DeviceOptions {
+    /// What the device speaks [default: roce]
+    #[arg(long, value_name = "roce|iwarp", env = Settings::TRANSPORT)]
+    transport: Option<String>,
     /// Give the device a port on this interface or address; repeat for more ports
     /// [default: one port with every address]
     #[arg(long, value_name = "IFACE|ADDRESS", env = Settings::PORT)]
@@ -38,6 +41,36 @@ pub struct DeviceOptions {
     /// closes the device or exits
     #[arg(long, value_name = "FILE", env = Settings::COUNTERS)]
     counters: Option<String>,
+    #[command(flatten)]
+    iwarp: IwarpOptions,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "iWARP options")]
+struct IwarpOptions {
+    /// The highest MPA revision to speak [default: 2]
+    #[arg(long, value_name = "1|2", env = IwarpSettings::REVISION)]
+    mpa_revision: Option<String>,
+    /// Ask for CRCs, which are used if either side does [default: on]
+    #[arg(long, value_name = "on|off", env = IwarpSettings::CRC)]
+    mpa_crc: Option<String>,
+    /// Ask the peer to send markers [default: off]
+    #[arg(long, value_name = "on|off", env = IwarpSettings::MARKERS)]
+    mpa_markers: Option<String>,
+    /// The ready-to-receive messages that let a server speak first, or `none`
+    /// [default: write,read,send]
+    #[arg(long, value_name = "TYPES", env = IwarpSettings::RTR)]
+    mpa_rtr: Option<String>,
+    /// How long a server waits for the first FPDU of a client that sends no ready-to-receive
+    /// message, before it speaks all the same [default: forever]
+    #[arg(long, value_name = "SECONDS", env = IwarpSettings::HOLD)]
+    mpa_hold: Option<String>,
+    /// How long a peer may take over each step of connecting [default: 10]
+    #[arg(long, value_name = "SECONDS", env = IwarpSettings::TIMEOUT)]
+    mpa_timeout: Option<String>,
+    /// Offer atomics and Write with immediate data [default: on]
+    #[arg(long, value_name = "on|off", env = IwarpSettings::RFC7306)]
+    rfc7306: Option<String>,
 }
 
 impl DeviceOptions {
@@ -45,6 +78,7 @@ impl DeviceOptions {
     /// not left for the program to meet as a missing device.
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
         let all = [
+            (Settings::TRANSPORT, self.transport.clone()),
             (Settings::PORT, (!self.port.is_empty()).then(|| self.port.join(","))),
             (Settings::DIRECT, self.direct.clone()),
             (Settings::FABRIC, self.fabric.clone()),
@@ -53,6 +87,13 @@ impl DeviceOptions {
             (Settings::PATIENCE, self.patience.clone()),
             (Settings::CAPTURE, self.capture.as_deref().map(absolute)),
             (Settings::COUNTERS, self.counters.as_deref().map(absolute)),
+            (IwarpSettings::REVISION, self.iwarp.mpa_revision.clone()),
+            (IwarpSettings::CRC, self.iwarp.mpa_crc.clone()),
+            (IwarpSettings::MARKERS, self.iwarp.mpa_markers.clone()),
+            (IwarpSettings::RTR, self.iwarp.mpa_rtr.clone()),
+            (IwarpSettings::HOLD, self.iwarp.mpa_hold.clone()),
+            (IwarpSettings::TIMEOUT, self.iwarp.mpa_timeout.clone()),
+            (IwarpSettings::RFC7306, self.iwarp.rfc7306.clone()),
         ];
         let set: Vec<_> =
             all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();

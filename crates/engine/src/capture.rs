@@ -66,7 +66,7 @@ pub fn restart_capture(path: &Path) -> Result<()> {
 }
 
 /// Runs an open file description lock `command` on `len` bytes at `start`, and returns its answer.
-fn byte_lock(file: &Fd, command: i32, kind: i32, start: u8, len: u8) -> Option<i32> {
+fn byte_lock(file: &Fd, command: i32, kind: i32, start: impl Into<i64>, len: u8) -> Option<i32> {
     // SAFETY: all zeros is a valid `flock`, and both commands take a pointer to one.
     unsafe {
         let mut range: libc::flock = std::mem::zeroed();
@@ -100,6 +100,19 @@ impl Capture {
     /// Whether the other process in `slot` writes what it sends to this same file.
     pub fn is_shared_with(&self, slot: Slot) -> bool {
         is_locked(&self.file, slot.get(), 1)
+    }
+
+    /// Claims, for as long as the result lives, the recording of what `name` stands for. Fails if
+    /// someone else who writes to this file has. Where files cannot be locked, everyone may.
+    pub fn claim(&self, name: u64) -> Result<Option<Fd>, io::Error> {
+        // Beyond the slots' bytes, and by a description of its own, so as to hold within a process.
+        let byte = (name >> 2 | 1 << 8).cast_signed();
+        let Ok(file) = open(&self.path) else { return Ok(None) };
+        if byte_lock(&file, libc::F_OFD_SETLK, libc::F_WRLCK, byte, 1).is_some() {
+            return Ok(Some(file));
+        }
+        let error = io::Error::last_os_error();
+        if error.kind() == ErrorKind::WouldBlock { Err(error) } else { Ok(None) }
     }
 
     /// Writes the file's header, if it has none.

@@ -139,6 +139,9 @@ impl Pd {
 
     pub fn create_ah(self: &Arc<Self>, address: &Address) -> Result<Ah> {
         let node = self.node()?;
+        if node.settings.is_iwarp() {
+            return Err(Error::Unsupported("iWARP has no datagrams"));
+        }
         node.fresh_topology().endpoints(address)?;
         Ok(Ah { address: *address, _share: node.quotas.ahs.take()?, _pd: Arc::clone(self) })
     }

@@ -24,6 +24,8 @@ pub enum Error {
     Invalid(&'static str),
     #[error("{0}")]
     Forbidden(&'static str),
+    #[error("{0}")]
+    Unsupported(&'static str),
     #[error("all {max} {what} are in use")]
     Exhausted { what: &'static str, max: u32 },
     #[error("the {len} bytes at {addr:#x} are not all mapped with the access asked for")]
@@ -50,6 +52,7 @@ impl Error {
             | Self::Modify(_)
             | Self::Range { .. }
             | Self::Invalid(_) => libc::EINVAL,
+            Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::Forbidden(_) => libc::EPERM,
             Self::NotMapped { .. } => libc::EFAULT,
             Self::Overrun => libc::EOVERFLOW,

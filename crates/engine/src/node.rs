@@ -8,6 +8,7 @@ use softverbs_wire::{Gid, Key};
 
 use crate::capture::Capture;
 use crate::context::Quotas;
+use crate::iwarp::Closings;
 use crate::mad::{Mailbox, Notice};
 use crate::memory::Keys;
 use crate::multicast::Groups;
@@ -32,6 +33,7 @@ pub(crate) struct Node {
     pub reactor: Arc<Reactor>,
     pub sockets: Arc<Sockets>,
     pub wire: Wire,
+    pub closings: Closings,
     pub capture: Option<Capture>,
     pub attention: Attention,
     pub mailbox: Mailbox,
@@ -58,6 +60,7 @@ impl Node {
             sockets: Sockets::new(&reactor).map_err(Error::os("set up polling"))?,
             reactor,
             wire: Wire::default(),
+            closings: Closings::default(),
             capture: settings.capture.as_deref().map(Capture::open).transpose()?,
             attention: Attention::default(),
             mailbox: Mailbox::default(),

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use softverbs_wire::roce::UDP_PORT;
 
+use crate::IwarpSettings;
 use crate::limits::MAX_PORTS;
 
 /// Leaves room for the rest of a socket's name.
@@ -42,6 +43,27 @@ impl FromStr for Direct {
             "auto" => Ok(Self::Auto),
             "open" => Ok(Self::Open),
             _ => Err("expected off, auto or open".into()),
+        }
+    }
+}
+
+/// What the device speaks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Transport {
+    /// InfiniBand's transports, over shared memory and RoCEv2.
+    #[default]
+    Roce,
+    Iwarp,
+}
+
+impl FromStr for Transport {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "roce" => Ok(Self::Roce),
+            "iwarp" => Ok(Self::Iwarp),
+            _ => Err("expected roce or iwarp".into()),
         }
     }
 }
@@ -82,6 +104,7 @@ impl fmt::Display for PortSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
+    pub transport: Transport,
     /// If empty, there is one port with every address of the network namespace.
     pub ports: Vec<PortSpec>,
     pub direct: Direct,
@@ -96,11 +119,13 @@ pub struct Settings {
     pub capture: Option<PathBuf>,
     /// A file that gains a line of counters whenever a context is closed, and at exit.
     pub counters: Option<PathBuf>,
+    pub iwarp: IwarpSettings,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            transport: Transport::default(),
             ports: Vec::new(),
             direct: Direct::default(),
             fabric: "default".into(),
@@ -109,11 +134,13 @@ impl Default for Settings {
             patience: Duration::from_secs(5),
             capture: None,
             counters: None,
+            iwarp: IwarpSettings::default(),
         }
     }
 }
 
 impl Settings {
+    pub const TRANSPORT: &str = "SOFTVERBS_TRANSPORT";
     pub const PORT: &str = "SOFTVERBS_PORT";
     pub const DIRECT: &str = "SOFTVERBS_DIRECT";
     pub const FABRIC: &str = "SOFTVERBS_FABRIC";
@@ -123,6 +150,10 @@ impl Settings {
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
     pub const COUNTERS: &str = "SOFTVERBS_COUNTERS";
 
+    pub fn is_iwarp(&self) -> bool {
+        self.transport == Transport::Iwarp
+    }
+
     pub fn from_env() -> Result<Self, SettingsError> {
         Self::from_lookup(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()))
     }
@@ -131,6 +162,8 @@ impl Settings {
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingsError> {
         let mut settings = Self::default();
         let variables = Variables(&lookup);
+        variables.read(Self::TRANSPORT, &mut settings.transport, str::parse)?;
+        settings.iwarp.read(&variables)?;
         variables.read(Self::PORT, &mut settings.ports, parse_ports)?;
         variables.read(Self::DIRECT, &mut settings.direct, str::parse)?;
         variables.read(Self::FABRIC, &mut settings.fabric, parse_fabric)?;
@@ -144,10 +177,10 @@ impl Settings {
     }
 }
 
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+pub(crate) struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
-    fn read<T>(
+    pub fn read<T>(
         &self,
         variable: &'static str,
         into: &mut T,
@@ -176,7 +209,7 @@ fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
     }
 }
 
-fn parse_switch(text: &str) -> Result<bool, String> {
+pub(crate) fn parse_switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "on" | "yes" | "true" => Ok(true),
         "0" | "off" | "no" | "false" => Ok(false),
@@ -188,7 +221,7 @@ fn parse_udp_port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or("expected a number of seconds, such as 5 or 0.5".into())
 }

@@ -36,7 +36,13 @@ fn grouped(bytes: &[u8]) -> String {
     groups.collect::<Vec<_>>().join(":")
 }
 
-fn add_port(tree: &mut Tree, folder: &str, active: bool, gids: &[Option<GidEntry>]) {
+fn add_port(
+    tree: &mut Tree,
+    folder: &str,
+    active: bool,
+    gids: &[Option<GidEntry>],
+    gid_type: &str,
+) {
     let (state, physical) =
         if active { ("4: ACTIVE", "5: LinkUp") } else { ("1: DOWN", "3: Disabled") };
     add_files(
@@ -61,7 +67,7 @@ fn add_port(tree: &mut Tree, folder: &str, active: bool, gids: &[Option<GidEntry
             folder,
             &[
                 (&format!("gids/{index}"), &grouped(&entry.gid.0)),
-                (&format!("gid_attrs/types/{index}"), &"RoCE v2"),
+                (&format!("gid_attrs/types/{index}"), &gid_type),
                 (&format!("gid_attrs/ndevs/{index}"), &entry.interface),
             ],
         );
@@ -81,11 +87,13 @@ pub(super) fn describe(device: &Device) -> Result<Tree> {
     let (name, guid) = (device.name(), grouped(&device.guid().to_be_bytes()));
     let folder = format!("{CLASS}/{name}");
     let mut tree = Tree::new();
+    let iwarp = device.settings().is_iwarp();
+    let gid_type = if iwarp { "IB/RoCE v1" } else { "RoCE v2" };
     add_files(
         &mut tree,
         &folder,
         &[
-            ("node_type", &"1: CA"),
+            ("node_type", &if iwarp { "4: RNIC" } else { "1: CA" }),
             ("node_guid", &guid),
             ("sys_image_guid", &guid),
             ("node_desc", &"softverbs"),
@@ -99,7 +107,7 @@ pub(super) fn describe(device: &Device) -> Result<Tree> {
     let mut registry = Vec::new();
     for number in 1..=device.port_count() {
         let port = device.port(number)?;
-        add_port(&mut tree, &format!("{folder}/ports/{number}"), port.active, &port.gids);
+        add_port(&mut tree, &format!("{folder}/ports/{number}"), port.active, &port.gids, gid_type);
         if let Some(first) = port.gids.iter().flatten().next() {
             registry.push(dat_entry(name, number, first));
             let link = format!("{folder}/device/net/{}", first.interface);

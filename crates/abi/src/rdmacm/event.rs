@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex};
 
-use softverbs_engine::cm::{Event, EventKind, Id, Terms};
+use softverbs_engine::cm::{Event, EventKind, Id, RejectReason, Terms};
 use softverbs_sys::*;
 
 use super::channel::{CmChannel, IdPointer, Membership, Source};
@@ -144,8 +144,8 @@ unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
             match unsafe {
                 id.with_qp(IBV_QPS_RTS, |qp| qp.map(|qp| id.engine.establish(Some(qp))).transpose())
             } {
-                Ok(None) => (RDMA_CM_EVENT_CONNECT_RESPONSE, 0),
-                Ok(Some(())) => (RDMA_CM_EVENT_ESTABLISHED, 0),
+                Ok(None) if !id.engine.is_iwarp() => (RDMA_CM_EVENT_CONNECT_RESPONSE, 0),
+                Ok(_) => (RDMA_CM_EVENT_ESTABLISHED, 0),
                 Err(Errno(errno)) => {
                     id.failed.store(true, Ordering::Relaxed);
                     (RDMA_CM_EVENT_CONNECT_ERROR, -errno)
@@ -180,8 +180,14 @@ unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
                     Ok(())
                 })
             };
-            (RDMA_CM_EVENT_REJECTED, reason.0.into())
+            let status = match reason {
+                _ if !id.engine.is_iwarp() => reason.0.into(),
+                RejectReason::INVALID_SERVICE_ID => -libc::ECONNREFUSED,
+                _ => -libc::ECONNRESET,
+            };
+            (RDMA_CM_EVENT_REJECTED, status)
         }
+        EventKind::Failed { errno } => (RDMA_CM_EVENT_CONNECT_ERROR, -errno),
         EventKind::Unreachable => (RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
         EventKind::Disconnected { timed_out } => {
             (RDMA_CM_EVENT_DISCONNECTED, if timed_out { -libc::ETIMEDOUT } else { 0 })

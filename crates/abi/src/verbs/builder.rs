@@ -5,6 +5,7 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
+use softverbs_engine::Settings;
 use softverbs_engine::verbs::{
     Data, Destination, Operation, QpCaps, QpType, SendFlags, SendRequest, Sge,
 };
@@ -17,11 +18,14 @@ use super::qp::Qp;
 use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast, fast_errno};
 
 /// The `IBV_QP_EX_WITH_*` operations of a type of QP.
-pub(super) fn operations(kind: QpType) -> u64 {
+pub(super) fn operations(kind: QpType, settings: &Settings) -> u64 {
     let sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     let writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
     let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    let plain = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ;
     match kind {
+        _ if settings.is_iwarp() && settings.iwarp.options.extensions => plain | writes | atomics,
+        _ if settings.is_iwarp() => plain,
         QpType::Ud => sends,
         QpType::Uc => sends | writes,
         QpType::Rc => sends | writes | IBV_QP_EX_WITH_RDMA_READ | atomics,

@@ -102,9 +102,10 @@ fn listed() -> Result<*mut ibv_device> {
     static LISTED: OnceLock<usize> = OnceLock::new();
     let device = engine::Device::shared()?;
     let address = LISTED.get_or_init(|| {
+        let iwarp = device.settings().is_iwarp();
         let public = ibv_device {
-            node_type: IBV_NODE_CA,
-            transport_type: IBV_TRANSPORT_IB,
+            node_type: if iwarp { IBV_NODE_RNIC } else { IBV_NODE_CA },
+            transport_type: if iwarp { IBV_TRANSPORT_IWARP } else { IBV_TRANSPORT_IB },
             name: c_text(device.name()),
             dev_name: c_text("uverbs0"),
             dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),

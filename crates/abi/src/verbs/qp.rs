@@ -60,7 +60,8 @@ unsafe fn create(
     // SAFETY: the caller passes attributes.
     let asked = *unsafe { input(init) }?;
     let kind = qp_type_from_c(asked.qp_type)?;
-    if send_ops.is_some_and(|ops| ops & !builder::operations(kind) != 0) {
+    let settings = pd.engine.context().device().settings();
+    if send_ops.is_some_and(|ops| ops & !builder::operations(kind, settings) != 0) {
         return Err(UNSUPPORTED);
     }
     // SAFETY: the attributes name two CQs, and an SRQ or null.

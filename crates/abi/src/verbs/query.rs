@@ -41,7 +41,7 @@ unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> 
 
 pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
     let depth = c_int::from(MAX_READ_DEPTH);
-    ibv_device_attr {
+    let mut attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: device.guid().to_be(),
         sys_image_guid: device.guid().to_be(),
@@ -76,7 +76,16 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
         local_ca_ack_delay: ACK_DELAY,
         phys_port_cnt: device.port_count(),
         ..ibv_device_attr::default()
+    };
+    let settings = device.settings();
+    if settings.is_iwarp() {
+        attr.device_cap_flags &= !IBV_DEVICE_RC_RNR_NAK_GEN;
+        attr.max_ah = 0;
+        if !settings.iwarp.options.extensions {
+            attr.atomic_cap = IBV_ATOMIC_NONE;
+        }
     }
+    attr
 }
 
 pub(crate) unsafe extern "C" fn ibv_query_device(
@@ -167,12 +176,12 @@ pub(crate) unsafe extern "C" fn ibv_query_port_speed(
     })
 }
 
-fn gid_entry(port: u8, index: u32, entry: &GidEntry) -> ibv_gid_entry {
+fn gid_entry(device: &Device, port: u8, index: u32, entry: &GidEntry) -> ibv_gid_entry {
     ibv_gid_entry {
         gid: ibv_gid { raw: entry.gid.0 },
         gid_index: index,
         port_num: port.into(),
-        gid_type: IBV_GID_TYPE_ROCE_V2,
+        gid_type: if device.settings().is_iwarp() { IBV_GID_TYPE_IB } else { IBV_GID_TYPE_ROCE_V2 },
         ndev_ifindex: entry.ifindex,
     }
 }
@@ -191,7 +200,7 @@ pub(crate) unsafe extern "C" fn ibv_query_gid(
     })
 }
 
-/// Gives 1 for RoCEv2, as sysfs numbers the types, and 0 for an empty entry.
+/// Gives 1 for RoCEv2, as sysfs numbers the types, and 0 for an empty entry or iWARP.
 pub(crate) unsafe extern "C" fn ibv_query_gid_type(
     context: *mut ibv_context,
     port: u8,
@@ -200,7 +209,8 @@ pub(crate) unsafe extern "C" fn ibv_query_gid_type(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
     or_minus_one(|| unsafe {
-        output(kind, engine_device(context)?.gid(port, index)?.is_some().into())
+        let device = engine_device(context)?;
+        output(kind, (device.gid(port, index)?.is_some() && !device.settings().is_iwarp()).into())
     })
 }
 
@@ -219,7 +229,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_ex(
         }
         let port = port_number(port)?;
         let found = engine_device(context)?.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;
-        output_sized(entry, size, gid_entry(port, index, &found))
+        output_sized(entry, size, gid_entry(engine_device(context)?, port, index, &found))
     })
 }
 
@@ -237,7 +247,9 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
         let mut table = Vec::new();
         for port in 1..=device.port_count() {
             let gids = (0..).zip(device.port(port)?.gids);
-            table.extend(gids.filter_map(|(index, entry)| Some(gid_entry(port, index, &entry?))));
+            table.extend(
+                gids.filter_map(|(index, entry)| Some(gid_entry(device, port, index, &entry?))),
+            );
         }
         if flags != 0 || size == 0 || table.len() > room {
             return Err(INVALID);

@@ -16,7 +16,7 @@ const MAX_BACKLOG: usize = 1024;
 impl State {
     pub(super) fn bind(&mut self, id: IdKey, address: SocketAddr) -> Result<()> {
         self.bind_port(id, address, true)?;
-        if self.record(id)?.options.reuse_address {
+        if self.record(id)?.options.reuse_address || self.host.is_iwarp() {
             return Ok(());
         }
         self.publish(id).inspect_err(|_| self.unbind(id))
@@ -32,7 +32,11 @@ impl State {
         self.record(id)?.require(Phase::Unbound, "bind")?;
         let endpoint = self.endpoint_for(address)?;
         let binding = Binding { for_publishing, ..self.binding(id, address)? };
-        address.set_port(self.ports.bind(&self.host, binding)?);
+        address.set_port(if self.host.is_iwarp() {
+            self.iwarp_bind(binding, address)?
+        } else {
+            self.ports.bind(&self.host, binding)?
+        });
         let record = self.record_mut(id)?;
         (record.route.source, record.route.endpoint) = (Some(address), endpoint);
         record.phase = Phase::Bound;
@@ -83,8 +87,12 @@ impl State {
             self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         self.record(id)?.require(Phase::Bound, "listen on")?;
-        self.publish(id)?;
-        self.ib_listen(id)?;
+        if self.host.is_iwarp() {
+            self.iwarp_listen(id)?;
+        } else {
+            self.publish(id)?;
+            self.ib_listen(id)?;
+        }
         let record = self.record_mut(id)?;
         record.phase = Phase::Listening;
         record.backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };

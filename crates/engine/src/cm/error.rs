@@ -9,7 +9,7 @@ use softverbs_wire::cm::{self as wire, PortSpace};
 
 use super::record::Phase;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -10,7 +10,7 @@ use super::{Id, IdKey};
 /// This end's terms, for [`Id::connect`] and [`Id::accept`].
 #[derive(Clone, Copy, Debug)]
 pub struct Params<'a> {
-    /// At most 56 bytes to connect and 196 to accept; 180 and 136 for a datagram id.
+    /// At most 56 bytes to connect and 196 to accept; 180 and 136 for a datagram id; 508 on iWARP.
     pub private_data: &'a [u8],
     /// The Reads and atomics that this end serves at once (`responder_resources`). `None` is the
     /// most that the device allows and, when accepting, that the peer asked for.
@@ -89,6 +89,10 @@ pub enum EventKind {
     Rejected(RejectReason),
     /// The peer did not answer.
     Unreachable,
+    /// An iWARP connection could not be made, for another reason than those above.
+    Failed {
+        errno: i32,
+    },
     /// Reported once. An end that did not ask for it answers with [`Id::disconnect`].
     Disconnected {
         timed_out: bool,

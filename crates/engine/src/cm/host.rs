@@ -50,8 +50,8 @@ impl Endpoint {
 pub(super) struct Host {
     node: Weak<Node>,
     guid: u64,
-    reactor: Arc<Reactor>,
-    service: Weak<Service>,
+    pub reactor: Arc<Reactor>,
+    pub service: Weak<Service>,
 }
 
 impl Host {
@@ -65,9 +65,17 @@ impl Host {
         }
     }
 
+    pub fn node(&self) -> Result<Arc<Node>> {
+        self.node.upgrade().ok_or(Error::Closed)
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        self.node().is_ok_and(|node| node.settings.is_iwarp())
+    }
+
     /// Joins the fabric on first use.
     pub fn fabric(&self) -> Result<Arc<Fabric>> {
-        Ok(self.node.upgrade().ok_or(Error::Closed)?.join()?.clone())
+        Ok(self.node()?.join()?.clone())
     }
 
     pub fn slot(&self) -> Result<Slot> {
@@ -113,7 +121,7 @@ impl Host {
 
     /// Readies the wire for the answers to a request from `source`.
     pub fn open_wire(&self, source: Gid) -> Result<()> {
-        let node = self.node.upgrade().ok_or(Error::Closed)?;
+        let node = self.node()?;
         let topology = node.ports.topology();
         let entry = topology.entry(source).ok_or(Error::NoDevice(source.ip()))?;
         Ok(node.wire.keeper.require(&node, entry).map(drop)?)
@@ -121,7 +129,7 @@ impl Host {
 
     /// Has requests from the wire for `service` at `addresses` brought here.
     pub fn listen_on_wire(&self, service: ServiceId, addresses: &[IpAddr]) -> Result<()> {
-        let node = self.node.upgrade().ok_or(Error::Closed)?;
+        let node = self.node()?;
         let keeper = &node.wire.keeper;
         self.set_listening(service, addresses, true);
         let opened = match *addresses {
@@ -188,7 +196,7 @@ impl Host {
             on_ready,
         });
         watch.start(&handler)?;
-        Ok(Watched { _watch: watch, _handler: handler })
+        Ok(Watched { watch, _handler: handler })
     }
 }
 
@@ -199,8 +207,20 @@ fn path_of(transmit: &Transmit) -> MadPath {
 /// The progress thread borrows the descriptor only under the CM's lock. So dropping this under the
 /// lock closes it there and then, and a port is free as soon as its id has gone.
 pub(super) struct Watched {
-    _watch: Arc<Watch>,
+    watch: Arc<Watch>,
     _handler: Arc<dyn Wake>,
+}
+
+impl Watched {
+    pub fn set_interest(&self, interest: EventFlags) {
+        self.watch.set_interest(interest);
+    }
+}
+
+impl AsFd for Watched {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watch.as_fd()
+    }
 }
 
 struct Handler<F> {

@@ -53,6 +53,11 @@ impl Id {
         self.key
     }
 
+    /// Whether its connections are made by MPA, which readies the QP by itself.
+    pub fn is_iwarp(&self) -> bool {
+        self.access.device.settings().is_iwarp()
+    }
+
     pub fn route(&self) -> Route {
         self.update(|state, id| Ok(state.record(id)?.route.clone())).unwrap_or_default()
     }
@@ -107,6 +112,9 @@ impl Id {
 
     /// The attributes that take this id's QP into `state`: Init, Rtr or Rts.
     pub fn qp_attributes(&self, state: QpState) -> Result<(QpAttr, QpMask)> {
+        if self.is_iwarp() {
+            return self.update(|cm, id| cm.iwarp_qp_attributes(id, state));
+        }
         self.update(|cm, id| cm.ib_qp_attributes(id, state))
     }
 
@@ -123,11 +131,17 @@ impl Id {
 
     /// Asks the listener for a connection, or for the address of its UD QP.
     pub fn connect(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
+        if self.is_iwarp() {
+            return self.update(|state, id| state.iwarp_connect(id, &describing(qp, params)));
+        }
         self.update(|state, id| state.ib_connect(id, &describing(qp, params)))
     }
 
     /// Answers a request. The QP is ready to send when this returns.
     pub fn accept(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
+        if self.is_iwarp() {
+            return self.update(|state, id| state.iwarp_accept(id, &describing(qp, params)));
+        }
         let params = describing(qp, params);
         if self.qp_type()? == QpType::Ud {
             return self.update(|state, id| state.ib_accept_datagrams(id, &params));
@@ -140,24 +154,33 @@ impl Id {
 
     /// Completes the connection after [`EventKind::ConnectResponse`](super::EventKind).
     pub fn establish(&self, qp: Option<&Qp>) -> Result<()> {
+        if self.is_iwarp() {
+            return self.update(State::iwarp_ignore);
+        }
         let established = self.make_ready(qp, None).and_then(|()| self.update(State::ib_establish));
         established.inspect_err(|_| Self::abandon(qp))
     }
 
     /// A program's reasons are [`RejectReason::CONSUMER`] and [`RejectReason::VENDOR_OPTION`].
     pub fn reject(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
+        if self.is_iwarp() {
+            return self.update(|state, id| state.iwarp_reject(id, private_data));
+        }
         self.update(|state, id| state.ib_reject(id, reason, private_data))
     }
 
     /// Reports the accepted connection as established, because data has arrived on it.
     pub fn notify_established(&self) -> Result<()> {
+        if self.is_iwarp() {
+            return self.update(State::iwarp_ignore);
+        }
         self.update(State::ib_notify_established)
     }
 
     /// Flushes the QP, and starts a disconnection or answers the peer's.
     pub fn disconnect(&self, qp: Option<&Qp>) -> Result<()> {
         Self::abandon(qp);
-        self.update(State::ib_disconnect)
+        self.update(if self.is_iwarp() { State::iwarp_disconnect } else { State::ib_disconnect })
     }
 
     /// Flushes the QP of a connection that has failed.

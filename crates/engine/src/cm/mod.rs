@@ -30,7 +30,7 @@
 //! ```
 //!
 //! Ids, channels, addresses and ports are the same for every transport. What is particular to the
-//! InfiniBand CM is in `ib`, behind the methods named `ib_*`.
+//! InfiniBand CM is in `ib`, behind the methods named `ib_*`, and likewise for `iwarp`.
 
 mod address;
 mod channel;
@@ -39,6 +39,7 @@ mod event;
 mod host;
 mod ib;
 mod id;
+mod iwarp;
 mod multicast;
 mod names;
 mod ports;

@@ -11,6 +11,7 @@ use softverbs_wire::cm::{Path, PortSpace};
 
 use super::channel::ChannelKey;
 use super::ib::Link;
+use super::iwarp::Socket;
 use super::{Endpoint, Error, Result};
 
 /// How far an id has come.
@@ -83,6 +84,7 @@ pub(super) struct Record {
     pub options: Options,
     pub backlog: usize,
     pub link: Link,
+    pub socket: Socket,
 }
 
 impl Record {
@@ -97,6 +99,7 @@ impl Record {
             options: Options::default(),
             backlog: 0,
             link: Link::None,
+            socket: Socket::None,
         }
     }
 

@@ -1,6 +1,7 @@
 //! The state that all ids of a device share, under one lock. Nothing on the data path takes it.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use softverbs_proto::cm::{self as proto, Peer};
@@ -28,6 +29,8 @@ pub(super) struct State {
     pub ports: Ports,
     pub finder: Finder,
     pub ib: Option<Ib>,
+    /// The iWARP listener that has most recently answered us.
+    pub last_answered: Option<SocketAddr>,
     last_serial: u64,
     /// The earliest wake-up that has been asked for and is still to come.
     wake_at: Option<Time>,
@@ -72,6 +75,7 @@ impl Service {
             ports: Ports::default(),
             finder: Finder::default(),
             ib: None,
+            last_answered: None,
             last_serial: 0,
             wake_at: None,
         }))

@@ -144,6 +144,12 @@ impl Socket {
         Ok(())
     }
 
+    /// Whether the owner is also called when there is room to send.
+    pub fn await_room(&self, awaits: bool) {
+        let interest = if awaits { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        let _ = epoll::modify(&self.set.epoll, &self.fd, EventData::new_u64(self.id), interest);
+    }
+
     /// Stops polling, and leaves the socket open.
     pub fn stop(&self) {
         if self.fd.is_inherited() {

@@ -18,7 +18,7 @@ pub(crate) use table::QpTable;
 
 use crate::error::within;
 use crate::limits::{MAX_INLINE_DATA, MAX_QP_WR, MAX_READ_DEPTH, MAX_SGE};
-use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq};
+use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq, StreamState};
 
 /// Every QP may send this much inline: adapters grant about as much unasked.
 const MIN_INLINE_DATA: u32 = 64;
@@ -74,6 +74,9 @@ impl Pd {
         if !contexts.into_iter().all(|context| Arc::ptr_eq(context, self.context())) {
             return Err(Error::Invalid("the PD, the CQs and the SRQ must be of one context"));
         }
+        if node.settings.is_iwarp() && init.kind != QpType::Rc {
+            return Err(Error::Unsupported("iWARP has only RC QPs"));
+        }
         init.caps = init.grant()?;
         let shared = node.qps.insert(node.join()?.slot(), |qpn| {
             let spec = QpSpec {
@@ -117,6 +120,9 @@ impl Qp {
     /// Sets the attributes that `mask` selects, or changes nothing.
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
         let node = self.pd.node()?;
+        if node.settings.is_iwarp() {
+            return self.modify_iwarp(attr, mask);
+        }
         self.shared.enter(|_, cx| cx.core.check_modify(attr, mask))?;
         let topology = node.fresh_topology();
         if mask.contains(QpMask::PORT) {
@@ -149,10 +155,34 @@ impl Qp {
         self.shared.modify(attr, mask, route)
     }
 
+    fn modify_iwarp(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        let node = &self.shared.node;
+        if mask.contains(QpMask::PORT) {
+            node.fresh_topology().port(attr.port)?;
+        }
+        // An adapter would have acted on what has arrived by now.
+        node.poll_links();
+        self.shared.modify(attr, mask, None)
+    }
+
+    /// How the connection of an iWARP QP stands, if it has had one.
+    pub fn stream_state(&self) -> Result<Option<StreamState>> {
+        self.shared.node.epoch.check()?;
+        Ok(self.shared.enter_iwarp(|attachment, _| attachment.state()))
+    }
+
     /// Lets `fill` queue requests, and then transmits them all.
     #[inline]
     pub fn post_send<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> Result<R> {
         self.shared.node.epoch.check()?;
+        if self.shared.node.settings.is_iwarp() {
+            return Ok(self.shared.enter_iwarp(|attachment, core| {
+                let host = &*self.shared;
+                let result = fill(&mut SendBatch { first: core.sq.posted(), core, host });
+                attachment.transmit(core, host);
+                result
+            }));
+        }
         Ok(self.shared.enter(|transport, cx| {
             let result =
                 fill(&mut SendBatch { first: cx.core.sq.posted(), core: cx.core, host: cx.host });
@@ -181,6 +211,10 @@ pub struct SendBatch<'a> {
 impl SendBatch<'_> {
     #[inline]
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
+        let settings = &self.host.node.settings;
+        if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
+            return Err(PostError::NotInIwarp);
+        }
         self.core.post_send(self.host, request)
     }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use softverbs_proto::ib::{Context, Transport};
+use softverbs_proto::iwarp;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
     Completion, Core, Host, KeyError, Memory, Place, PostError, QpAttr, QpEvent, QpMask, QpSpec,
@@ -17,9 +18,10 @@ use super::QpInit;
 use super::link::{QpLink, Route};
 use crate::counters::Meter;
 use crate::cq::CqRing;
+use crate::iwarp::Attachment;
 use crate::node::Node;
 use crate::os::{self, lock};
-use crate::progress::Wake;
+use crate::progress::{Contention, Wake};
 use crate::srq::SharedReceives;
 use crate::{AsyncEvent, EventQueue, Result};
 
@@ -27,6 +29,7 @@ struct Locked {
     core: Core,
     transport: Transport,
     route: Route,
+    iwarp: Attachment,
 }
 
 pub(crate) struct QpShared {
@@ -56,6 +59,7 @@ impl QpShared {
             core: Core::new(spec),
             transport: Transport::new(spec.kind),
             route: Route::default(),
+            iwarp: Attachment::default(),
         };
         let (meter, meter_number) = node.counters.new_meter();
         Arc::new_cyclic(|me| Self {
@@ -80,13 +84,42 @@ impl QpShared {
         &self,
         call: impl FnOnce(&mut Transport, &mut Context<'_, Self, QpLink<'_>>) -> R,
     ) -> R {
-        let Locked { core, transport, route } = &mut *lock(&self.locked);
+        let Locked { core, transport, route, .. } = &mut *lock(&self.locked);
         let mut link = QpLink::new(self, route, core.attr().path_mtu);
         let result = call(transport, &mut Context { core, host: self, link: &mut link });
         if self.overran.load(Relaxed) {
             self.fail_fatally(core);
         }
         link.finish(core, transport);
+        result
+    }
+
+    /// [`Self::enter`] for an iWARP QP.
+    #[inline]
+    pub fn enter_iwarp<R>(&self, call: impl FnOnce(&mut Attachment, &mut Core) -> R) -> R {
+        self.run_iwarp(&mut lock(&self.locked), call)
+    }
+
+    #[inline]
+    pub fn try_enter_iwarp<R>(
+        &self,
+        contention: Contention,
+        call: impl FnOnce(&mut Attachment, &mut Core) -> R,
+    ) -> Option<R> {
+        Some(self.run_iwarp(&mut *contention.lock(&self.locked)?, call))
+    }
+
+    #[inline]
+    fn run_iwarp<R>(
+        &self,
+        Locked { core, iwarp, .. }: &mut Locked,
+        call: impl FnOnce(&mut Attachment, &mut Core) -> R,
+    ) -> R {
+        let result = call(iwarp, core);
+        if self.overran.load(Relaxed) {
+            self.fail_fatally(core);
+            iwarp.transmit(core, self);
+        }
         result
     }
 
@@ -109,14 +142,28 @@ impl QpShared {
         lock(&self.locked).core.post_recv(self, wr_id, sges)
     }
 
+    fn purge_completions(&self) {
+        self.send_cq.purge(self.qpn);
+        self.recv_cq.purge(self.qpn);
+    }
+
     /// `route` is where the address vector in `attr` leads, if `mask` selects it.
     pub(super) fn modify(&self, attr: &QpAttr, mask: QpMask, route: Option<Route>) -> Result<()> {
+        if self.node.settings.is_iwarp() {
+            return self.enter_iwarp(|attachment, core| {
+                iwarp::modify(core, self, attr, mask)?;
+                attachment.transmit(core, self);
+                if core.state() == QpState::Reset {
+                    self.purge_completions();
+                }
+                Ok(())
+            });
+        }
         self.enter(|transport, cx| {
             transport.modify(cx, attr, mask)?;
             if cx.core.state() == QpState::Reset {
                 cx.link.reroute(Route::default());
-                self.send_cq.purge(self.qpn);
-                self.recv_cq.purge(self.qpn);
+                self.purge_completions();
             } else if let Some(route) = route {
                 cx.link.reroute(route);
             }

@@ -76,11 +76,6 @@ impl Stream {
         self.rdmap.holding && self.rdmap.ending.is_none()
     }
 
-    /// Whether it has at some time been free to send.
-    pub const fn has_opened(&self) -> bool {
-        !self.rdmap.holding
-    }
-
     /// Breaks MPA's rule, for an initiator that will never speak first and is known to be ready.
     pub const fn stop_holding(&mut self) {
         self.rdmap.holding = false;

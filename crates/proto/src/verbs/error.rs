@@ -17,6 +17,8 @@ pub enum PostError {
     InlineSink,
     #[error("a QP of type {0:?} has no such operation")]
     Operation(QpType),
+    #[error("iWARP has no Send with immediate data, and the other extensions need RFC 7306")]
+    NotInIwarp,
     #[error("the QP takes its receives from an SRQ")]
     SharedQueue,
 }

@@ -57,6 +57,10 @@ impl Attempt {
             EventKind::Rejected(_) | EventKind::Disconnected { .. } => {
                 (ErrorKind::Rejected, "the peer refused")
             }
+            EventKind::Failed { errno } => {
+                let cause = std::io::Error::from_raw_os_error(errno);
+                return Err(self.error(ErrorKind::Unreachable, cause));
+            }
             _ => return Ok(event),
         };
         Err(self.error(kind, reason))

@@ -72,10 +72,7 @@ impl Framing {
     /// ULPDU and its length in the stream, or `None`, with nothing changed, until it is whole.
     #[inline]
     pub fn open<'a>(&mut self, stream: &'a mut [u8]) -> Result<Option<(&'a [u8], usize)>, Cause> {
-        let Some(&[high, low]) = stream.get(self.lead()..self.lead() + LENGTH) else {
-            return Ok(None);
-        };
-        let ulpdu_len = usize::from(u16::from_be_bytes([high, low]));
+        let Some(ulpdu_len) = self.ulpdu_len(stream) else { return Ok(None) };
         if ulpdu_len > MAX_ULPDU {
             return Err(Cause::MARKER_OR_LENGTH);
         }
@@ -95,6 +92,19 @@ impl Framing {
         }
         self.advance(len);
         Ok(Some((Self::ulpdu(fpdu, ulpdu_len), len)))
+    }
+
+    /// Passes over the FPDU that `stream` begins with, if it is whole, and returns its length.
+    pub fn skip(&mut self, stream: &[u8]) -> Option<usize> {
+        let len =
+            Some(self.wire_len(self.ulpdu_len(stream)?)).filter(|&len| len <= stream.len())?;
+        self.advance(len);
+        Some(len)
+    }
+
+    #[inline]
+    fn ulpdu_len(&self, stream: &[u8]) -> Option<usize> {
+        Some(u16::from_be_bytes(*stream.get(self.lead()..)?.first_chunk()?).into())
     }
 
     /// The offsets of the markers in the next FPDU.

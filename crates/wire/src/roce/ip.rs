@@ -42,13 +42,23 @@ impl Envelope {
     /// The UDP checksum is 0, as on RoCE adapters.
     #[inline(always)]
     pub fn encode(&self, len: usize, out: &mut [u8; Self::MAX_LEN]) -> usize {
-        let udp_len = (len + UDP_LEN) as u16;
-        let ip_len = if self.is_ipv4() {
+        let (ip_len, udp_len) =
+            (self.encode_ip(PROTOCOL_UDP, len + UDP_LEN, out), (len + UDP_LEN) as u16);
+        let udp = [self.source_port, self.destination_port, udp_len, 0].map(u16::to_be_bytes);
+        out[ip_len..ip_len + UDP_LEN].copy_from_slice(udp.as_flattened());
+        ip_len + UDP_LEN
+    }
+
+    /// Writes the IP header alone, for `len` bytes of `protocol`, and returns its length.
+    #[inline(always)]
+    pub fn encode_ip(&self, protocol: u8, len: usize, out: &mut [u8; Self::MAX_LEN]) -> usize {
+        let len = len as u16;
+        if self.is_ipv4() {
             out[..2].copy_from_slice(&[0x45, self.traffic_class]);
-            out[2..4].copy_from_slice(&udp_len.wrapping_add(IPV4_LEN as u16).to_be_bytes());
+            out[2..4].copy_from_slice(&len.wrapping_add(IPV4_LEN as u16).to_be_bytes());
             out[4..6].copy_from_slice(&self.identification.to_be_bytes());
             out[6..8].copy_from_slice(&DONT_FRAGMENT.to_be_bytes());
-            out[8..12].copy_from_slice(&[self.hop_limit, PROTOCOL_UDP, 0, 0]);
+            out[8..12].copy_from_slice(&[self.hop_limit, protocol, 0, 0]);
             out[12..16].copy_from_slice(&self.source.0[12..]);
             out[16..20].copy_from_slice(&self.destination.0[12..]);
             let checksum = internet_checksum(&out[..IPV4_LEN]);
@@ -57,15 +67,12 @@ impl Envelope {
         } else {
             let first = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff;
             out[..4].copy_from_slice(&first.to_be_bytes());
-            out[4..6].copy_from_slice(&udp_len.to_be_bytes());
-            out[6..8].copy_from_slice(&[PROTOCOL_UDP, self.hop_limit]);
+            out[4..6].copy_from_slice(&len.to_be_bytes());
+            out[6..8].copy_from_slice(&[protocol, self.hop_limit]);
             out[8..24].copy_from_slice(&self.source.0);
             out[24..40].copy_from_slice(&self.destination.0);
             IPV6_LEN
-        };
-        let udp = [self.source_port, self.destination_port, udp_len, 0].map(u16::to_be_bytes);
-        out[ip_len..ip_len + UDP_LEN].copy_from_slice(udp.as_flattened());
-        ip_len + UDP_LEN
+        }
     }
 
     /// Splits an IP packet that holds a UDP datagram into its envelope and that datagram.
@@ -144,7 +151,7 @@ fn be16(bytes: &[u8], at: usize) -> u16 {
 
 /// RFC 1071, for an even number of bytes.
 #[inline(always)]
-fn internet_checksum(bytes: &[u8]) -> u16 {
+pub fn internet_checksum(bytes: &[u8]) -> u16 {
     let sum: u32 = bytes.chunks_exact(2).map(|pair| u32::from(be16(pair, 0))).sum();
     let folded = (sum & 0xffff) + (sum >> 16);
     !((folded + (folded >> 16)) as u16)

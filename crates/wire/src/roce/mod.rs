@@ -10,7 +10,7 @@ pub use header::{
     Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Header, Nak, Part, Reth, Service,
     Syndrome,
 };
-pub use ip::{Envelope, GRH_LEN, parse_grh};
+pub use ip::{Envelope, GRH_LEN, internet_checksum, parse_grh};
 
 /// The UDP destination port, in both directions.
 pub const UDP_PORT: u16 = 4791;

@@ -47,7 +47,7 @@ pub(super) enum Link {
 }
 
 impl Record {
-    fn ends(&self, action: &'static str) -> Result<(SocketAddr, SocketAddr)> {
+    pub(super) fn ends(&self, action: &'static str) -> Result<(SocketAddr, SocketAddr)> {
         self.route.source.zip(self.route.destination).ok_or(self.wrong_phase(action))
     }
 

@@ -1,0 +1,195 @@
+//! The responder: listening, reading requests, and answering them.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use softverbs_proto::iwarp as proto;
+use softverbs_proto::time::Time;
+use softverbs_wire::iwarp::Kind;
+
+use super::{Alarm, Opening, Reading, Socket, check_private_data, depths, terms_of};
+use crate::cm::channel::Queued;
+use crate::cm::host::Watched;
+use crate::cm::record::{Phase, Record};
+use crate::cm::{Error, EventKind, IdKey, Params, Result, Route, State};
+use crate::iwarp::tcp::{self, Tap};
+use crate::os::{self, unix};
+
+/// A listener's connections whose request is not whole yet. One more drives out the oldest.
+const MAX_HALF_OPEN: usize = 64;
+/// Its requests that the program has not fetched. Further ones wait in the kernel's queue.
+const MAX_UNFETCHED: usize = 128;
+
+pub(in crate::cm) struct Listener {
+    _socket: Watched,
+    /// Oldest first, each with its deadline.
+    half_open: VecDeque<(Opening, Time)>,
+    /// When the alarm rings next.
+    sweep_at: Option<Time>,
+    alarm: Arc<Alarm>,
+}
+
+/// A request that awaits the program's answer.
+pub(in crate::cm) struct Request {
+    opening: Opening,
+    request: proto::Request,
+    answered: bool,
+}
+
+impl Request {
+    fn reply(&mut self, frame: &[u8]) -> bool {
+        self.answered = true;
+        self.opening.tcp().send_whole(frame)
+    }
+}
+
+/// Merely closing would have the initiator try again with revision 1.
+impl Drop for Request {
+    fn drop(&mut self) {
+        if !self.answered {
+            self.reply(&self.request.reject(&[]));
+        }
+    }
+}
+
+impl State {
+    pub(in crate::cm) fn iwarp_listen(&mut self, id: IdKey) -> Result<()> {
+        // Starts the thread that accepts.
+        self.host.fabric()?;
+        let record = self.record(id)?;
+        let (Socket::Bound(socket), Some(source)) = (&record.socket, record.route.source) else {
+            return Err(record.wrong_phase("listen on"));
+        };
+        tcp::set_traffic_class(socket, record.options.traffic_class);
+        tcp::listen(socket).map_err(|errno| match errno {
+            Errno::ADDRINUSE => Error::AddressInUse(source),
+            errno => errno.into(),
+        })?;
+        let accept = move |state: &mut State, socket: BorrowedFd| state.on_arrival(id, socket);
+        let listener = Listener {
+            _socket: self.host.watch(tcp::duplicate(socket)?, accept)?,
+            half_open: VecDeque::new(),
+            sweep_at: None,
+            alarm: self.alarm(id),
+        };
+        self.put_socket(id, Socket::Listening(listener));
+        Ok(())
+    }
+
+    /// Accepts one connection. Returns false if none can be taken for now.
+    fn on_arrival(&mut self, id: IdKey, listening: BorrowedFd) -> bool {
+        let (Ok(record), Ok(node)) = (self.record(id), self.host.node()) else { return false };
+        if record.queued.len() >= MAX_UNFETCHED {
+            return false;
+        }
+        let socket = match unix::accept(listening) {
+            Ok(socket) => socket,
+            Err(errno) => return matches!(errno, Errno::AGAIN | Errno::INTR | Errno::CONNABORTED),
+        };
+        let tap = Tap::new(&node, &socket, false);
+        let watched = self.host.watch(socket, move |state, _| {
+            state.iwarp_advance(id);
+            true
+        });
+        if let (Ok(socket), Ok(Record { socket: Socket::Listening(listener), .. })) =
+            (watched, self.record_mut(id))
+        {
+            let opening = Opening { socket, tap, frame: Vec::new() };
+            listener.half_open.push_back((opening, os::now() + node.settings.iwarp.timeout));
+            self.iwarp_advance(id);
+        }
+        true
+    }
+
+    /// Reads what the half-open connections have sent, and closes those that are no good.
+    pub(super) fn sweep(&mut self, id: IdKey, mut listener: Listener) -> Listener {
+        let now = os::now();
+        for (mut opening, deadline) in std::mem::take(&mut listener.half_open) {
+            match opening.read(Kind::Request) {
+                Reading::Waiting if now < deadline => {
+                    listener.half_open.push_back((opening, deadline));
+                }
+                Reading::Whole(_) => drop(self.admit_request(id, opening)),
+                Reading::Waiting | Reading::Closed | Reading::NotMpa => {}
+            }
+        }
+        listener.half_open.drain(..listener.half_open.len().saturating_sub(MAX_HALF_OPEN));
+        listener.sweep_at.take_if(|at| *at <= now);
+        if let (Some(&(_, deadline)), None) = (listener.half_open.front(), listener.sweep_at) {
+            listener.sweep_at = Some(deadline);
+            self.ring_at(deadline, &listener.alarm);
+        }
+        listener
+    }
+
+    /// Gives a whole request an id, and tells its listener. On an error the connection just closes.
+    fn admit_request(&mut self, listener_id: IdKey, mut opening: Opening) -> Result<()> {
+        let options = self.host.node()?.settings.iwarp.options;
+        let Reading::Whole(frame) = opening.read(Kind::Request) else { return Ok(()) };
+        let request = proto::Request::new(options, &frame).or(Err(Errno::PROTO))?;
+        let private_data = frame.private_data.to_vec();
+        // What comes next is for the QP to read.
+        opening.socket.set_interest(EventFlags::ONESHOT);
+        let source = tcp::local_address(&opening.socket)?;
+        let destination = Some(tcp::peer_address(&opening.socket)?);
+        let request = Box::new(Request { opening, request, answered: false });
+        let endpoint =
+            self.host.endpoint(source.ip().into()).ok_or(Error::NoDevice(source.ip()))?;
+
+        let (listener, terms) = (self.record(listener_id)?, terms_of(request.request.depths()));
+        let mut record = Record::new(listener.channel, listener.space, listener.qp_type);
+        record.route =
+            Route { source: Some(source), destination, endpoint: Some(endpoint), path: None };
+        (record.phase, record.socket) = (Phase::Connecting, Socket::Requested(request));
+        let (id, kind) = (self.insert(record), EventKind::ConnectRequest(terms));
+        if !self.enqueue(Queued { id: listener_id, kind, private_data, request: Some(id) }) {
+            self.close(id);
+        }
+        Ok(())
+    }
+
+    fn request(&self, id: IdKey, action: &'static str) -> Result<&Request> {
+        match self.record(id)? {
+            Record { socket: Socket::Requested(request), .. } => Ok(request),
+            record => Err(record.wrong_phase(action)),
+        }
+    }
+
+    fn take_request(&mut self, id: IdKey, action: &'static str) -> Result<Box<Request>> {
+        let record = self.record_mut(id)?;
+        match std::mem::take(&mut record.socket) {
+            Socket::Requested(request) => Ok(request),
+            other => {
+                record.socket = other;
+                Err(record.wrong_phase(action))
+            }
+        }
+    }
+
+    pub(in crate::cm) fn iwarp_accept(&mut self, id: IdKey, params: &Params) -> Result<()> {
+        let depths = depths(params, self.request(id, "accept")?.request.depths())?;
+        check_private_data(params.private_data)?;
+        let qp = self.idle_qp(params)?;
+        let mut request = self.take_request(id, "accept")?;
+        let (reply, terms) = request.request.accept(depths, params.private_data);
+        if tcp::has_ended(&request.opening.socket) || !request.reply(&reply) {
+            return Err(Errno::CONNRESET.into());
+        }
+        let attached = self.attach(id, &mut request.opening, &qp, terms)?;
+        if attached.rtr_deadline.is_none() {
+            self.report(id, EventKind::Established, &[]);
+        }
+        self.put_socket(id, Socket::Attached(attached));
+        Ok(())
+    }
+
+    pub(in crate::cm) fn iwarp_reject(&mut self, id: IdKey, private_data: &[u8]) -> Result<()> {
+        check_private_data(private_data)?;
+        let mut request = self.take_request(id, "reject")?;
+        request.reply(&request.request.reject(private_data));
+        Ok(())
+    }
+}

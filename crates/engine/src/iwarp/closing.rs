@@ -1,0 +1,86 @@
+//! The end of a TCP connection, which outlasts its QP.
+//!
+//! Closing a socket with unread data resets the connection, and the peer would lose what we have
+//! sent last: requests that have completed here, or a Terminate. So we say that we are done, and
+//! read until the peer says so too.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use rustix::event::epoll::EventFlags;
+use softverbs_proto::iwarp::{Closed, Pipe};
+
+use super::tcp::{Tap, Tcp};
+use crate::node::Node;
+use crate::os::fork::Fd;
+use crate::os::{self, lock};
+use crate::progress::{Wake, Watch};
+
+/// After this the kernel goes on alone.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The connections that are closing, by descriptor.
+#[derive(Default)]
+pub(crate) struct Closings(Mutex<HashMap<RawFd, Arc<Closing>>>);
+
+struct Closing {
+    node: Weak<Node>,
+    socket: Watch,
+    remains: Mutex<Remains>,
+}
+
+struct Remains {
+    tap: Tap,
+    /// `None` once we have shut down.
+    unsent: Option<Vec<u8>>,
+}
+
+pub(super) fn close(node: &Arc<Node>, socket: Fd, tap: Tap, unsent: Vec<u8>) {
+    let closing = Arc::new(Closing {
+        node: Arc::downgrade(node),
+        socket: node.reactor.watch(socket),
+        remains: Mutex::new(Remains { tap, unsent: Some(unsent) }),
+    });
+    lock(&node.closings.0).insert(closing.socket.as_fd().as_raw_fd(), Arc::clone(&closing));
+    // Without the watch, the deadline still ends it.
+    let _ = closing.socket.start(&closing);
+    node.reactor.wake_at(os::now() + PATIENCE, Arc::<Closing>::downgrade(&closing));
+    closing.on_ready();
+}
+
+impl Closing {
+    fn advance(&self) -> Result<(), Closed> {
+        let Remains { tap, unsent } = &mut *lock(&self.remains);
+        let mut tcp = Tcp { socket: self.socket.as_fd(), tap };
+        if let Some(bytes) = unsent {
+            bytes.drain(..tcp.send(bytes)?);
+            let mut interest = EventFlags::IN | EventFlags::OUT;
+            if bytes.is_empty() {
+                tcp.shut_down();
+                (*unsent, interest) = (None, EventFlags::IN);
+            }
+            self.socket.set_interest(interest);
+        }
+        tcp.receive(&mut vec![0; 64 << 10]).map(drop)
+    }
+
+    fn forget(&self) {
+        if let Some(node) = self.node.upgrade() {
+            lock(&node.closings.0).remove(&self.socket.as_fd().as_raw_fd());
+        }
+    }
+}
+
+impl Wake for Closing {
+    fn on_ready(self: Arc<Self>) {
+        if self.advance().is_err() {
+            self.forget();
+        }
+    }
+
+    fn on_timer(self: Arc<Self>) {
+        self.forget();
+    }
+}

@@ -1,0 +1,193 @@
+//! A QP's stream on its socket.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use softverbs_proto::iwarp::{Ending, Role, Stream, Terms};
+use softverbs_proto::verbs::{Core, QpState};
+
+use super::closing;
+use super::tcp::{self, Tap, Tcp};
+use crate::node::Node;
+use crate::os::fork::Fd;
+use crate::os::{self, lock};
+use crate::progress::{Contention, Polled, Socket, Wake};
+use crate::qp::QpShared;
+use crate::{Carrier, Error, Result};
+
+/// How an iWARP QP's connection stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamState {
+    /// The QP has accepted, and its requests wait until the peer has sent its first FPDU.
+    AwaitingFirstFpdu,
+    Open,
+    Ended(Ending),
+}
+
+/// What the pollers and the connection manager hold of a stream.
+pub(crate) struct Connection {
+    qp: Weak<QpShared>,
+    /// It can be read without the QP, which may have gone.
+    state: Mutex<StreamState>,
+    /// Told of each change by way of the progress thread: its lock comes before the QP's.
+    observer: Weak<dyn Wake>,
+}
+
+struct Live {
+    stream: Stream,
+    socket: Socket,
+    tap: Tap,
+    /// What has been passed on so far.
+    holding: bool,
+    blocked: bool,
+}
+
+/// The part of a QP that iWARP has in place of a transport. It lies behind the QP's lock.
+#[derive(Default)]
+pub(crate) struct Attachment {
+    /// Kept after the end, to say why.
+    connection: Option<Arc<Connection>>,
+    live: Option<Box<Live>>,
+}
+
+impl Attachment {
+    pub fn state(&self) -> Option<StreamState> {
+        self.connection.as_ref().map(|connection| connection.state())
+    }
+
+    /// Whether a connection may be made with the QP.
+    pub fn is_idle(&self, core: &Core) -> bool {
+        self.live.is_none() && matches!(core.state(), QpState::Reset | QpState::Init | QpState::Rtr)
+    }
+
+    /// Sends what can be sent, and notices if the QP has left service.
+    #[inline]
+    pub fn transmit(&mut self, core: &mut Core, qp: &QpShared) {
+        core.flush(qp);
+        self.drive(qp, |stream, tcp| stream.transmit(core, qp, tcp));
+    }
+
+    /// Runs `call` on the stream, if there is one, and acts on how that leaves it.
+    #[inline]
+    fn drive<R: Default>(
+        &mut self,
+        qp: &QpShared,
+        call: impl FnOnce(&mut Stream, &mut Tcp<'_>) -> R,
+    ) -> R {
+        let Some((live, connection)) = self.live.as_mut().zip(self.connection.as_ref()) else {
+            return R::default();
+        };
+        let tcp = &mut Tcp { socket: live.socket.as_fd(), tap: &mut live.tap };
+        let result = call(&mut live.stream, tcp);
+        if live.holding && !live.stream.is_holding() {
+            live.holding = false;
+            connection.publish(qp, StreamState::Open);
+        }
+        if let Some(ending) = live.stream.ending() {
+            connection.publish(qp, StreamState::Ended(ending));
+            self.hang_up(qp);
+        } else if live.blocked != live.stream.is_blocked() {
+            live.blocked = !live.blocked;
+            live.socket.await_room(live.blocked);
+        }
+        result
+    }
+
+    #[cold]
+    fn hang_up(&mut self, qp: &QpShared) {
+        if let Some(live) = self.live.take()
+            && let Ok(socket) = tcp::duplicate(&live.socket)
+        {
+            closing::close(&qp.node, socket, live.tap, live.stream.into_unsent());
+        }
+    }
+}
+
+impl Connection {
+    /// Makes `qp` ready to send on a socket whose start-up is over.
+    pub fn open(
+        qp: &QpShared,
+        terms: Terms,
+        (socket, mut tap): (Fd, Tap),
+        observer: Weak<dyn Wake>,
+    ) -> Result<Arc<Self>> {
+        tap.follow(&terms);
+        let holding = terms.role == Role::Responder;
+        let state = if holding { StreamState::AwaitingFirstFpdu } else { StreamState::Open };
+        let connection = Arc::new(Self { qp: qp.me.clone(), state: Mutex::new(state), observer });
+        qp.enter_iwarp(|attachment, core| {
+            if !attachment.is_idle(core) {
+                return Err(Error::Invalid("the QP has been connected or taken out of service"));
+            }
+            let socket = qp.node.sockets.add(socket);
+            socket.start(&connection).map_err(Error::os("poll a connection"))?;
+            qp.meter.switch_to(Carrier::Iwarp);
+            let stream = Stream::new(terms, core, qp);
+            *attachment = Attachment {
+                connection: Some(Arc::clone(&connection)),
+                live: Some(Box::new(Live { stream, socket, tap, holding, blocked: false })),
+            };
+            attachment.transmit(core, qp);
+            Ok(())
+        })?;
+        if let Some(limit) = qp.node.settings.iwarp.hold.filter(|_| holding && terms.rtr.is_empty())
+        {
+            qp.node.reactor.wake_at(os::now() + limit, Arc::<Self>::downgrade(&connection));
+        }
+        Ok(connection)
+    }
+
+    pub fn state(&self) -> StreamState {
+        *lock(&self.state)
+    }
+
+    #[cold]
+    fn publish(&self, qp: &QpShared, new: StreamState) {
+        *lock(&self.state) = new;
+        qp.node.reactor.wake_at(os::now(), self.observer.clone());
+    }
+
+    /// Does nothing if the QP has gone, or has gone on to another connection.
+    #[inline]
+    fn drive<R: Default>(
+        &self,
+        contention: Contention,
+        call: impl FnOnce(&mut Stream, &mut Core, &QpShared, &mut Tcp<'_>) -> R,
+    ) -> Option<R> {
+        let qp = self.qp.upgrade()?;
+        qp.try_enter_iwarp(contention, |attachment, core| {
+            let is_ours = attachment.connection.as_deref().is_some_and(|it| std::ptr::eq(it, self));
+            is_ours.then(|| attachment.drive(&qp, |stream, tcp| call(stream, core, &qp, tcp)))
+        })?
+    }
+
+    /// Returns whether any bytes moved.
+    #[inline]
+    pub fn receive(&self, contention: Contention) -> bool {
+        let moved = self.drive(contention, |stream, core, qp, tcp| {
+            stream.receive(core, qp, tcp) || (stream.is_blocked() && stream.transmit(core, qp, tcp))
+        });
+        moved == Some(true)
+    }
+
+    pub fn close(&self) {
+        self.drive(Contention::Wait, |stream, core, qp, _| stream.close(core, qp));
+    }
+}
+
+impl Polled for Connection {
+    #[inline]
+    fn poll(&self, _: &Node, contention: Contention) -> bool {
+        self.receive(contention)
+    }
+}
+
+/// The limit on holding has passed.
+impl Wake for Connection {
+    fn on_timer(self: Arc<Self>) {
+        self.drive(Contention::Wait, |stream, core, qp, tcp| {
+            stream.stop_holding();
+            stream.transmit(core, qp, tcp)
+        });
+    }
+}

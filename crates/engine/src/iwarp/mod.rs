@@ -1,0 +1,13 @@
+//! iWARP's data path: each connected QP has a TCP socket, which whoever polls looks after.
+//! Connections are made by `cm::iwarp`.
+
+mod closing;
+mod link;
+mod settings;
+mod tap;
+pub(crate) mod tcp;
+
+pub(crate) use closing::Closings;
+pub use link::StreamState;
+pub(crate) use link::{Attachment, Connection};
+pub use settings::IwarpSettings;
