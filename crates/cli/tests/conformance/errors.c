@@ -271,7 +271,10 @@ static void check_local_errors(enum ibv_wr_opcode opcode, unsigned flaws)
         }
         barrier();
         PRISTINE(e->buf, e->shape.size);
-        CHECK(client || has(IWARP) || state_of(e) == IBV_QPS_RTS);
+        if (has(IWARP))
+            cm_event(DISCONNECTED);
+        else
+            CHECK(client || state_of(e) == IBV_QPS_RTS);
     }
 }
 
@@ -292,6 +295,11 @@ CASE(malformed_requests_are_refused, ATOMIC)
         struct end *e = pair();
         if (client)
             check_refused(HERE, e, malformed[i]);
+        barrier();
+        if (has(IWARP)) {
+            OK(rdma_disconnect(e->id));
+            cm_event(DISCONNECTED);
+        }
     }
 }
 

@@ -142,7 +142,7 @@ pub fn rping(pair: &Pair, address: &str, count: u32) {
 }
 
 /// ucmatose and udaddy. The latter has no option for its port.
-fn cm_example(pair: &Pair, program: &str) {
+pub fn cm_example(pair: &Pair, program: &str) {
     let (port, address) = (7174, pair.server.address);
     let choice = if program == "ucmatose" { format!("-p {port}") } else { String::new() };
     let common = format!("{program} {choice} -c 3 -C 10 -S 500");
@@ -152,7 +152,7 @@ fn cm_example(pair: &Pair, program: &str) {
     }
 }
 
-fn rdma_server_and_client(pair: &Pair) {
+pub fn rdma_server_and_client(pair: &Pair) {
     let port = free_port();
     let client = format!("rdma_client -p {port} -s {}", pair.server.address);
     for output in converse(pair, Listener::RdmaCm(port), &format!("rdma_server -p {port}"), &client)

@@ -195,7 +195,12 @@ impl Link {
                 Pair { server: client, client: server }
             }
         };
-        if self.is_iwarp() { pair.with_options("--transport iwarp") } else { pair }
+        match self {
+            // siw sends no ready-to-receive message, and some servers speak first.
+            Link::FromSiw => pair.with_options("--transport iwarp --mpa-hold 1"),
+            _ if self.is_iwarp() => pair.with_options("--transport iwarp"),
+            _ => pair,
+        }
     }
 
     /// Adds the test `LINK::name`, which gets a fresh pair.

@@ -127,9 +127,6 @@ impl Plan {
     pub fn run(mut self, mut arguments: Arguments) -> ExitCode {
         let full = std::env::var("SOFTVERBS_FULL").as_deref() == Ok("1");
         self.0.retain(|test| full || !test.long);
-        // These test features that the device does not have yet.
-        let early = "iwarp:: siw::";
-        self.0.retain(|test| !early.split(' ').any(|part| test.name.contains(part)));
         // The guest takes a core for as long as it is up, so it comes last.
         self.0.sort_by_key(|test| (test.uses_lab(), test.alone));
         let trials =

@@ -145,7 +145,7 @@ fn the_mtu_follows_the_interface(pair: &Pair) {
 }
 
 /// Captures a short rping at its client, and returns Wireshark's reading under each of `views`.
-pub fn dissect_rping<const N: usize>(pair: &Pair, views: [&str; N]) -> [String; N] {
+fn dissect_rping<const N: usize>(pair: &Pair, views: [&str; N]) -> [String; N] {
     let folder = stage::scratch();
     let file = folder.path().join("rping.pcapng");
     let client = pair.client.with_options(&format!("--capture {}", file.display()));
