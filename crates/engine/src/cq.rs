@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_wire::Qpn;
 
 use crate::context::Share;
 use crate::error::within;
 use crate::limits::MAX_CQE;
-use crate::os::lock;
+use crate::os::{self, lock};
 use crate::progress::BUSY_POLLS;
 use crate::{AsyncEvent, Context, Error, EventQueue, Result};
 
@@ -23,6 +24,11 @@ const POLLS_PER_YIELD: u32 = 1024;
 
 /// Holds the tag of each CQ that has had an event.
 pub type CompletionChannel = EventQueue<u64>;
+
+/// The device's clock, by which CQs keep time. It is `CLOCK_MONOTONIC`.
+pub fn clock() -> Time {
+    os::now()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Armed {
@@ -40,6 +46,7 @@ struct Entries {
     armed: Armed,
     waker: Option<Waker>,
     overrun: bool,
+    keeps_time: bool,
 }
 
 /// The part of a CQ that its QPs hold.
@@ -67,7 +74,8 @@ impl CqRing {
         }
         let position = entries.next_position;
         entries.next_position += 1;
-        entries.queue.push_back((position, *completion));
+        let time = if entries.keeps_time { clock() } else { completion.time };
+        entries.queue.push_back((position, Completion { time, ..*completion }));
         self.ready.store(true, Release);
         let urgent = completion.solicited || completion.status != Status::Success;
         if entries.armed == Armed::Any || (entries.armed == Armed::Solicited && urgent) {
@@ -134,6 +142,7 @@ impl Context {
                 armed: Armed::No,
                 waker: None,
                 overrun: false,
+                keeps_time: false,
             }),
             ready: AtomicBool::new(false),
             polled: AtomicU64::new(0),
@@ -159,6 +168,11 @@ impl Cq {
     /// How many completions it holds, which is at least what was asked for.
     pub fn capacity(&self) -> u32 {
         lock(&self.ring.entries).capacity
+    }
+
+    /// From now on, each completion gets the [`clock`]'s time.
+    pub fn keep_time(&self) {
+        lock(&self.ring.entries).keeps_time = true;
     }
 
     pub fn resize(&self, entries: u32) -> Result<()> {

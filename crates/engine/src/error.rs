@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use softverbs_proto::verbs::{ModifyError, PostError};
+use softverbs_proto::verbs::{KeyError, ModifyError, PostError};
 
 use crate::SettingsError;
 
@@ -24,6 +24,10 @@ pub enum Error {
     Invalid(&'static str),
     #[error("{0}")]
     Forbidden(&'static str),
+    #[error("{0}")]
+    Busy(&'static str),
+    #[error(transparent)]
+    Key(#[from] KeyError),
     #[error("{0}")]
     Unsupported(&'static str),
     #[error("all {max} {what} are in use")]
@@ -54,7 +58,10 @@ impl Error {
             | Self::Invalid(_) => libc::EINVAL,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::Forbidden(_) => libc::EPERM,
-            Self::NotMapped { .. } => libc::EFAULT,
+            Self::Busy(_) => libc::EBUSY,
+            Self::Key(KeyError::Rights | KeyError::Domain) => libc::EPERM,
+            Self::Key(KeyError::Unknown) => libc::ENOENT,
+            Self::NotMapped { .. } | Self::Key(_) => libc::EFAULT,
             Self::Overrun => libc::EOVERFLOW,
             Self::PortTaken { .. } => libc::EADDRINUSE,
             Self::Inherited => libc::EACCES,

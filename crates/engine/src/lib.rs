@@ -38,16 +38,17 @@ mod settings;
 mod shm;
 mod srq;
 mod udp;
+mod xrc;
 
 pub use capture::restart_capture;
 pub use context::{Ah, AsyncEvent, Context, Pd};
 pub use counters::{Carrier, Counters, Traffic, prepare_counters_file};
-pub use cq::{CompletionChannel, Cq};
+pub use cq::{CompletionChannel, Cq, clock};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use events::EventQueue;
 pub use iwarp::{IwarpSettings, StreamState};
-pub use memory::{Buffer, Mr};
+pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr};
 pub use os::fork::Epoch;
 pub use port::{GidEntry, PortAttr};
 pub use qp::{Qp, QpInit, SendBatch};
@@ -55,6 +56,7 @@ pub use settings::{Direct, PortSpec, Settings, SettingsError, Transport};
 pub use softverbs_proto::verbs;
 pub use softverbs_wire as wire;
 pub use srq::{Srq, SrqAttr};
+pub use xrc::{OpenMode, Xrcd};
 
 /// For layers above the engine that live in the user's process too: descriptors that a forked child
 /// drops, threads that take no signal, and calls that pass through none of the program's wrappers.

@@ -6,11 +6,14 @@ pub const MAX_SGE: u32 = 32;
 pub const MAX_INLINE_DATA: u32 = 1024;
 pub const MAX_CQ: u32 = 1 << 20;
 pub const MAX_CQE: u32 = (1 << 22) - 1;
+/// Regions and windows together.
 pub const MAX_MR: u32 = 1 << 20;
 pub const MAX_PD: u32 = 1 << 20;
 pub const MAX_AH: u32 = 1 << 24;
 pub const MAX_SRQ: u32 = 1 << 16;
 pub const MAX_SRQ_WR: u32 = 1 << 18;
+/// The bytes of one allocation of device memory.
+pub const MAX_DM_SIZE: usize = 1 << 20;
 /// Reads and atomics at once, in each direction. librdmacm takes 255 to mean "the most".
 pub const MAX_READ_DEPTH: u8 = 128;
 /// The multicast groups of one process. Each takes two descriptors.

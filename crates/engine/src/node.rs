@@ -10,7 +10,7 @@ use crate::capture::Capture;
 use crate::context::Quotas;
 use crate::iwarp::Closings;
 use crate::mad::{Mailbox, Notice};
-use crate::memory::Keys;
+use crate::memory::{Keys, Windows};
 use crate::multicast::Groups;
 use crate::os::fork::{Epoch, Fd};
 use crate::os::{self, lock};
@@ -19,6 +19,7 @@ use crate::progress::{self, Attention, Contention, Reactor, Sockets, Wake, Watch
 use crate::qp::QpTable;
 use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
+use crate::xrc::XrcFiles;
 use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, exit};
 
 pub(crate) struct Node {
@@ -26,6 +27,8 @@ pub(crate) struct Node {
     pub epoch: Epoch,
     pub ports: Ports,
     pub keys: Keys,
+    pub windows: Windows,
+    pub xrc_files: XrcFiles,
     pub qps: QpTable,
     pub groups: Groups,
     pub quotas: Quotas,
@@ -53,6 +56,8 @@ impl Node {
             epoch: Epoch::current(),
             ports: Ports::new(&settings.ports)?,
             keys: Keys::new()?,
+            windows: Windows::default(),
+            xrc_files: XrcFiles::default(),
             qps: QpTable::new(),
             groups: Groups::default(),
             quotas: Quotas::new(),

@@ -3,11 +3,13 @@
 use std::sync::{Arc, Mutex};
 
 use softverbs_proto::verbs::{Receive, RecvQueue, Sge};
+use softverbs_wire::Srqn;
 
 use crate::context::Share;
 use crate::error::within;
 use crate::limits::{MAX_SGE, MAX_SRQ_WR};
 use crate::os::lock;
+use crate::xrc::Enrolment;
 use crate::{AsyncEvent, EventQueue, Pd, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +50,7 @@ impl SharedReceives {
 #[derive(Debug)]
 pub struct Srq {
     pub(crate) shared: Arc<SharedReceives>,
+    pub(crate) xrc: Option<Enrolment>,
     pd: Arc<Pd>,
     _share: Share,
 }
@@ -55,6 +58,10 @@ pub struct Srq {
 impl Pd {
     /// `tag` identifies the SRQ in its events. The limit starts unarmed.
     pub fn create_srq(self: &Arc<Self>, max_wr: u32, max_sge: u32, tag: u64) -> Result<Arc<Srq>> {
+        self.new_srq(max_wr, max_sge, tag).map(Arc::new)
+    }
+
+    pub(crate) fn new_srq(self: &Arc<Self>, max_wr: u32, max_sge: u32, tag: u64) -> Result<Srq> {
         within("the SRQ's size", max_wr, 1, MAX_SRQ_WR)?;
         within("the SRQ's max_sge", max_sge, 0, MAX_SGE)?;
         let share = self.node()?.quotas.srqs.take()?;
@@ -64,13 +71,18 @@ impl Pd {
         });
         let shared =
             Arc::new(SharedReceives { state, tag, events: Arc::clone(&self.context().events) });
-        Ok(Arc::new(Srq { shared, pd: Arc::clone(self), _share: share }))
+        Ok(Srq { shared, xrc: None, pd: Arc::clone(self), _share: share })
     }
 }
 
 impl Srq {
     pub fn pd(&self) -> &Arc<Pd> {
         &self.pd
+    }
+
+    /// The number by which requests name it, if it is in an XRC domain.
+    pub fn number(&self) -> Option<Srqn> {
+        self.xrc.as_ref().map(|enrolment| enrolment.number)
     }
 
     pub fn query(&self) -> Result<SrqAttr> {

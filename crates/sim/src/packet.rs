@@ -66,6 +66,8 @@ pub fn describe(frame: &Frame) -> String {
             AtomicOp::FetchAdd { add } => format!("add {add}"),
             AtomicOp::CompareSwap { compare, swap } => format!("swap {compare} for {swap}"),
         },
+        Body::Flush { reth, .. } => format!("flush {}B", reth.len),
+        Body::AtomicWrite { .. } => "atomic write".to_owned(),
         Body::AtomicAcknowledge { original, .. } => format!("was {original}"),
         Body::Acknowledge(aeth) => match aeth.syndrome {
             Syndrome::Ack { .. } => "ack".to_owned(),

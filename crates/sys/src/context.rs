@@ -63,22 +63,24 @@ structures! {
         dealloc_dmah: unused_fn,
         alloc_dmah: unused_fn,
         query_port: c_fn!((*mut ibv_context, u8, *mut ibv_port_attr, usize) -> c_int),
-        advise_mr: unused_fn,
-        alloc_null_mr: unused_fn,
+        advise_mr: c_fn!((*mut ibv_pd, u32, u32, *mut ibv_sge, u32) -> c_int),
+        alloc_null_mr: c_fn!((*mut ibv_pd) -> *mut ibv_mr),
         read_counters: unused_fn,
         attach_counters_point_flow: unused_fn,
         create_counters: unused_fn,
         destroy_counters: unused_fn,
-        reg_dm_mr: unused_fn,
-        alloc_dm: unused_fn,
-        free_dm: unused_fn,
+        reg_dm_mr: c_fn!((*mut ibv_pd, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr),
+        alloc_dm: c_fn!((*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm),
+        free_dm: c_fn!((*mut ibv_dm) -> c_int),
         modify_flow_action_esp: unused_fn,
         destroy_flow_action: unused_fn,
         create_flow_action_esp: unused_fn,
         modify_qp_rate_limit: unused_fn,
-        alloc_parent_domain: unused_fn,
-        dealloc_td: unused_fn,
-        alloc_td: unused_fn,
+        alloc_parent_domain: c_fn!(
+            (*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd
+        ),
+        dealloc_td: c_fn!((*mut ibv_td) -> c_int),
+        alloc_td: c_fn!((*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td),
         modify_cq: c_fn!((*mut ibv_cq, *mut ibv_modify_cq_attr) -> c_int),
         post_srq_ops: unused_fn,
         destroy_rwq_ind_table: unused_fn,
@@ -86,7 +88,7 @@ structures! {
         destroy_wq: unused_fn,
         modify_wq: unused_fn,
         create_wq: unused_fn,
-        query_rt_values: unused_fn,
+        query_rt_values: c_fn!((*mut ibv_context, *mut ibv_values_ex) -> c_int),
         create_cq_ex: c_fn!((*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex),
         r#priv: *mut c_void,
         query_device_ex: c_fn!(
@@ -108,6 +110,11 @@ structures! {
         context: ibv_context,
     }
 
+    struct ibv_values_ex {
+        comp_mask: u32,
+        raw_clock: libc::timespec,
+    }
+
     struct ibv_xrcd {
         context: *mut ibv_context,
     }
@@ -123,5 +130,8 @@ constants! {
     u32 {
         IBV_XRCD_INIT_ATTR_FD = 1 << 0,
         IBV_XRCD_INIT_ATTR_OFLAGS = 1 << 1,
+    }
+    u32 {
+        IBV_VALUES_MASK_RAW_CLOCK = 1 << 0,
     }
 }

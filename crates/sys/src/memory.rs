@@ -13,6 +13,37 @@ structures! {
         handle: u32,
     }
 
+    struct ibv_td {
+        context: *mut ibv_context,
+    }
+
+    struct ibv_td_init_attr {
+        comp_mask: u32,
+    }
+
+    struct ibv_parent_domain_init_attr {
+        pd: *mut ibv_pd,
+        td: *mut ibv_td,
+        comp_mask: u32,
+        alloc: unused_fn,
+        free: unused_fn,
+        pd_context: *mut c_void,
+    }
+
+    struct ibv_dm {
+        context: *mut ibv_context,
+        memcpy_to_dm: c_fn!((*mut ibv_dm, u64, *const c_void, usize) -> c_int),
+        memcpy_from_dm: c_fn!((*mut c_void, *mut ibv_dm, u64, usize) -> c_int),
+        comp_mask: u32,
+        handle: u32,
+    }
+
+    struct ibv_alloc_dm_attr {
+        length: usize,
+        log_align_req: u32,
+        comp_mask: u32,
+    }
+
     struct ibv_mr {
         context: *mut ibv_context,
         pd: *mut ibv_pd,
@@ -92,5 +123,38 @@ constants! {
     u32 {
         IBV_MW_TYPE_1 = 1,
         IBV_MW_TYPE_2 = 2,
+    }
+    u32 {
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS = 1 << 0,
+        IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT = 1 << 1,
+    }
+    u32 {
+        IBV_DM_MASK_HANDLE = 1 << 0,
+    }
+    u32 {
+        IBV_ADVISE_MR_ADVICE_PREFETCH = 0,
+        IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1,
+        IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT = 2,
+        IBV_ADVISE_MR_FLAG_FLUSH = 1 << 0,
+    }
+    u64 {
+        IBV_ODP_SUPPORT = 1 << 0,
+        IBV_ODP_SUPPORT_IMPLICIT = 1 << 1,
+    }
+    u32 {
+        IBV_ODP_SUPPORT_SEND = 1 << 0,
+        IBV_ODP_SUPPORT_RECV = 1 << 1,
+        IBV_ODP_SUPPORT_WRITE = 1 << 2,
+        IBV_ODP_SUPPORT_READ = 1 << 3,
+        IBV_ODP_SUPPORT_ATOMIC = 1 << 4,
+        IBV_ODP_SUPPORT_SRQ_RECV = 1 << 5,
+        IBV_ODP_SUPPORT_FLUSH = 1 << 6,
+        IBV_ODP_SUPPORT_ATOMIC_WRITE = 1 << 7,
+    }
+    u8 {
+        IBV_FLUSH_GLOBAL = 1 << 0,
+        IBV_FLUSH_PERSISTENT = 1 << 1,
+        IBV_FLUSH_RANGE = 0,
+        IBV_FLUSH_MR = 1,
     }
 }

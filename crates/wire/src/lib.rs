@@ -16,4 +16,4 @@ pub mod iwarp;
 mod names;
 pub mod roce;
 
-pub use names::{Gid, Key, Mtu, Psn, Qpn};
+pub use names::{Gid, Key, Mtu, Psn, Qpn, Srqn};

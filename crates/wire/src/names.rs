@@ -85,6 +85,21 @@ impl fmt::Display for Qpn {
     }
 }
 
+/// The number by which an XRC request names a shared receive queue: 24 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Srqn(u32);
+
+impl Srqn {
+    /// Keeps the low 24 bits.
+    pub const fn new(value: u32) -> Self {
+        Self(value & MASK_24)
+    }
+
+    pub const fn get(self) -> u32 {
+        self.0
+    }
+}
+
 /// A memory key: an L_Key, an R_Key or an iWARP STag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(transparent)]

@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use softverbs_wire::roce::{
-    Envelope, GRH_LEN, Header, MAX_HEADER_LEN, ParseError, icrc, pad_len, parse_grh,
+    Body, Envelope, Feth, GRH_LEN, Header, MAX_HEADER_LEN, ParseError, Reth, Service, icrc,
+    pad_len, parse_grh,
 };
 
 /// The one capture whose sender is not rxe.
@@ -162,15 +163,37 @@ fn a_grh_is_the_ip_header_and_reads_back() {
 }
 
 #[test]
-fn exactly_the_opcodes_of_rc_uc_and_ud_parse() {
+fn exactly_the_opcodes_of_rc_uc_ud_and_xrc_parse() {
     let parses = |opcode| {
         let mut packet = [0; MAX_HEADER_LEN];
         packet[0] = opcode;
         Header::parse(&packet).is_ok_and(|(header, payload)| encode(&header, payload) == packet)
     };
-    let known: Vec<u8> =
-        (0..=0x14).chain(0x16..=0x17).chain(0x20..=0x2b).chain(0x64..=0x65).collect();
+    let rc = || (0..=0x14).chain(0x16..=0x17).chain(0x1c..=0x1d);
+    let xrc = rc().map(|operation| 0xa0 | operation);
+    let known: Vec<u8> = rc().chain(0x20..=0x2b).chain(0x64..=0x65).chain(xrc).collect();
     assert_eq!((0..=255).filter(|&opcode| parses(opcode)).collect::<Vec<_>>(), known);
+}
+
+#[test]
+fn the_xrceth_and_the_feth_follow_the_bth() {
+    use softverbs_wire::{Key, Psn, Qpn, Srqn};
+
+    let reth = Reth { addr: 1, rkey: Key(2), len: 8 };
+    let after_bth = |service, body| {
+        let plain = Header::new(service, Qpn::new(9), Psn::new(0), body);
+        encode(&Header { srq: Srqn::new(0x0a_0b0c), ..plain }, &[])[12..].to_vec()
+    };
+    let reth_bytes = [0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0, 8].as_slice();
+    let feth = Feth { global: false, persistent: true, whole_region: true };
+    assert_eq!(
+        after_bth(Service::Rc, Body::Flush { feth, reth }),
+        [&[0, 0, 0, 0x12], reth_bytes].concat()
+    );
+    assert_eq!(
+        after_bth(Service::Xrc, Body::AtomicWrite { reth, word: *b"one word" }),
+        [&[0, 0x0a, 0x0b, 0x0c], reth_bytes, b"one word"].concat()
+    );
 }
 
 #[test]

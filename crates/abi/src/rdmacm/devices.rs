@@ -7,13 +7,14 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use softverbs_engine::Epoch;
-use softverbs_sys::{ibv_context, ibv_pd};
+use softverbs_sys::*;
 
 use super::{created, lock};
 use crate::export::{Errno, Result, or_null, quietly};
 
 use crate::verbs::{
     ibv_alloc_pd, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list, ibv_open_device,
+    open_xrcd,
 };
 
 #[derive(Clone, Copy)]
@@ -21,6 +22,8 @@ pub(super) struct Shared {
     guid: u64,
     pub context: *mut ibv_context,
     pub pd: *mut ibv_pd,
+    /// Null until an id needs it.
+    xrcd: *mut ibv_xrcd,
 }
 
 struct Table {
@@ -57,7 +60,7 @@ fn all() -> Result<Vec<Shared>> {
             let open = |&device| {
                 let context = created(ibv_open_device(device))?;
                 let guid = u64::from_be(ibv_get_device_guid(device));
-                Ok(Shared { guid, context, pd: created(ibv_alloc_pd(context))? })
+                Ok(Shared { guid, context, pd: created(ibv_alloc_pd(context))?, xrcd: null_mut() })
             };
             let opened: Result<_> =
                 std::slice::from_raw_parts(list, count as usize).iter().map(open).collect();
@@ -70,6 +73,20 @@ fn all() -> Result<Vec<Shared>> {
 
 pub(super) fn with_guid(guid: u64) -> Result<Shared> {
     all()?.into_iter().find(|device| device.guid == guid).ok_or(Errno(libc::ENODEV))
+}
+
+/// The XRC domain of ids on `context` that are given none.
+pub(super) fn default_xrcd(context: *mut ibv_context) -> Result<*mut ibv_xrcd> {
+    let mut devices = lock(&table().devices);
+    let device =
+        devices.iter_mut().find(|device| device.context == context).ok_or(Errno(libc::EINVAL))?;
+    if device.xrcd.is_null() {
+        let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        let mut attr = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
+        // SAFETY: the table's contexts stay open.
+        device.xrcd = created(unsafe { open_xrcd(context, &mut attr) })?;
+    }
+    Ok(device.xrcd)
 }
 
 pub(crate) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {

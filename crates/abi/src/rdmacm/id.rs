@@ -137,9 +137,10 @@ pub(super) unsafe fn create_id(
 ) -> Result<*mut rdma_cm_id> {
     let space = PortSpace::from_code(ps.into()).ok_or(INVALID)?;
     let engine_type = match (space, qp_type) {
-        (_, IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV) => return Err(UNSUPPORTED),
         (PortSpace::Tcp, _) | (PortSpace::Ib, 0 | IBV_QPT_RC) => QpType::Rc,
         (PortSpace::Ib, IBV_QPT_UC) => QpType::Uc,
+        (PortSpace::Ib, IBV_QPT_XRC_SEND) => QpType::XrcSend,
+        (PortSpace::Ib, IBV_QPT_XRC_RECV) => QpType::XrcRecv,
         (PortSpace::Udp | PortSpace::Ipoib, _) | (PortSpace::Ib, IBV_QPT_UD) => QpType::Ud,
         _ => return Err(INVALID),
     };

@@ -7,11 +7,13 @@ use std::ptr::null_mut;
 use softverbs_sys::*;
 
 use super::created;
+use super::devices::default_xrcd;
 use super::id::CmId;
 use crate::export::{INVALID, Result, input, or_minus_one, quietly};
 use crate::verbs::{
     create_qp_ex, create_srq_ex, engine_qp, ibv_create_comp_channel, ibv_create_cq,
-    ibv_destroy_comp_channel, ibv_destroy_cq, ibv_destroy_qp, ibv_destroy_srq, refresh_state,
+    ibv_destroy_comp_channel, ibv_destroy_cq, ibv_destroy_qp, ibv_destroy_srq, ibv_resize_cq,
+    refresh_state,
 };
 
 /// Gives each queue that lacks a CQ one of its own, with a channel. The inline functions of
@@ -62,6 +64,10 @@ unsafe fn destroy_both<T>(
 ///
 /// The id's objects must be null or live.
 unsafe fn destroy_cqs(id: &mut rdma_cm_id) {
+    // An XRC SRQ has the receive CQ, which goes with it.
+    if id.qp_type == IBV_QPT_XRC_RECV && !id.srq.is_null() {
+        return;
+    }
     // SAFETY: the caller's promise.
     unsafe {
         destroy_both([&mut id.send_cq, &mut id.recv_cq], ibv_destroy_cq);
@@ -88,6 +94,12 @@ unsafe fn attach_qp(id: &CmId, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
             || differ(public.recv_cq, attr.recv_cq)
         {
             return Err(INVALID);
+        }
+        if public.qp_type == IBV_QPT_XRC_RECV
+            && (attr.comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 || attr.xrcd.is_null())
+        {
+            attr.xrcd = default_xrcd(public.verbs)?;
+            attr.comp_mask |= IBV_QP_INIT_ATTR_XRCD;
         }
         if attr.srq.is_null() {
             attr.srq = public.srq;
@@ -158,6 +170,32 @@ pub(crate) unsafe extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
     });
 }
 
+/// Gives an XRC SRQ the default domain and the id's receive CQ, where it names none.
+///
+/// # Safety
+///
+/// The id's objects must be null or live.
+unsafe fn supply_for_xrc(id: &mut rdma_cm_id, attr: &mut ibv_srq_init_attr_ex) -> Result<()> {
+    if attr.comp_mask & IBV_SRQ_INIT_ATTR_XRCD == 0 || attr.xrcd.is_null() {
+        attr.xrcd = default_xrcd(id.verbs)?;
+    }
+    if attr.comp_mask & IBV_SRQ_INIT_ATTR_CQ == 0 || attr.cq.is_null() {
+        let mut queues = ibv_qp_init_attr_ex::default();
+        queues.cap.max_recv_wr = attr.attr.max_wr;
+        let depth = attr.attr.max_wr.try_into().or(Err(INVALID))?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            supply_cqs(id, &mut queues)?;
+            if input(id.recv_cq)?.cqe < depth && ibv_resize_cq(id.recv_cq, depth) != 0 {
+                return Err(INVALID);
+            }
+        }
+        attr.cq = id.recv_cq;
+    }
+    attr.comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+    Ok(())
+}
+
 pub(crate) unsafe extern "C" fn rdma_create_srq_ex(
     id: *mut rdma_cm_id,
     attr: *mut ibv_srq_init_attr_ex,
@@ -170,6 +208,9 @@ pub(crate) unsafe extern "C" fn rdma_create_srq_ex(
         }
         if attr.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || attr.pd.is_null() {
             (attr.comp_mask, attr.pd) = (attr.comp_mask | IBV_SRQ_INIT_ATTR_PD, public.pd);
+        }
+        if attr.srq_type == IBV_SRQT_XRC {
+            supply_for_xrc(public, attr)?;
         }
         public.srq = created(create_srq_ex(public.verbs, attr))?;
         Ok(())
@@ -189,7 +230,11 @@ pub(crate) unsafe extern "C" fn rdma_create_srq(
             srq_context,
             attr: limits,
             comp_mask,
-            srq_type: IBV_SRQT_BASIC,
+            srq_type: if input(id)?.qp_type == IBV_QPT_XRC_RECV {
+                IBV_SRQT_XRC
+            } else {
+                IBV_SRQT_BASIC
+            },
             pd,
             ..Default::default()
         };
@@ -204,7 +249,11 @@ pub(crate) unsafe extern "C" fn rdma_create_srq(
 pub(crate) unsafe extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
     // SAFETY: the C caller passes a live id, whose SRQ it will not use again.
     quietly(|| unsafe {
-        ibv_destroy_srq((&raw mut (*CmId::get(id)?.public()).srq).replace(null_mut()));
+        let public = &mut *CmId::get(id)?.public();
+        ibv_destroy_srq(replace(&mut public.srq, null_mut()));
+        if public.qp_type == IBV_QPT_XRC_RECV && public.qp.is_null() {
+            destroy_cqs(public);
+        }
         Ok(())
     });
 }

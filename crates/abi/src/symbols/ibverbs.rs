@@ -30,11 +30,10 @@ symbols! {
             ibv_destroy_srq ibv_create_qp ibv_query_qp ibv_modify_qp ibv_destroy_qp ibv_create_ah
             ibv_init_ah_from_wc ibv_create_ah_from_wc ibv_destroy_ah ibv_fork_init ibv_dofork_range
             ibv_dontfork_range ibv_event_type_str ibv_node_type_str ibv_port_state_str
-            ibv_wc_status_str ibv_rate_to_mbps mbps_to_ibv_rate;
-        implemented:
+            ibv_wc_status_str ibv_rate_to_mbps mbps_to_ibv_rate ibv_rereg_mr
             ibv_attach_mcast ibv_detach_mcast;
         unsupported_minus_one:
-            ibv_rereg_mr ibv_resolve_eth_l2_from_gid;
+            ibv_resolve_eth_l2_from_gid;
         ignored:
             ibv_register_driver ibv_copy_ah_attr_from_kern;
     }

@@ -7,15 +7,17 @@ use std::ops::Range;
 
 use softverbs_engine::Settings;
 use softverbs_engine::verbs::{
-    Data, Destination, Operation, QpCaps, QpType, SendFlags, SendRequest, Sge,
+    Data, Destination, KeyChange, Operation, QpCaps, QpType, SendFlags, SendRequest, Sge,
+    WindowType,
 };
-use softverbs_engine::wire::Key;
-use softverbs_engine::wire::roce::AtomicOp;
+use softverbs_engine::wire::roce::{AtomicOp, Feth};
+use softverbs_engine::wire::{Key, Srqn};
 use softverbs_sys::*;
 
 use super::post::{array, destination, remote, send_flags};
 use super::qp::Qp;
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast, fast_errno};
+use super::window::binding;
+use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast, fast_errno, input};
 
 /// The `IBV_QP_EX_WITH_*` operations of a type of QP.
 pub(super) fn operations(kind: QpType, settings: &Settings) -> u64 {
@@ -23,12 +25,18 @@ pub(super) fn operations(kind: QpType, settings: &Settings) -> u64 {
     let writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
     let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
     let plain = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ;
+    let windows = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
+    let placement = IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE;
     match kind {
         _ if settings.is_iwarp() && settings.iwarp.options.extensions => plain | writes | atomics,
         _ if settings.is_iwarp() => plain,
         QpType::Ud => sends,
-        QpType::Uc => sends | writes,
-        QpType::Rc => sends | writes | IBV_QP_EX_WITH_RDMA_READ | atomics,
+        QpType::Uc => sends | writes | windows,
+        QpType::Rc | QpType::XrcSend => {
+            let others = IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_SEND_WITH_INV;
+            sends | writes | atomics | windows | placement | others
+        }
+        QpType::XrcRecv => 0,
     }
 }
 
@@ -42,6 +50,7 @@ struct Draft {
     wr_id: u64,
     flags: SendFlags,
     operation: Operation,
+    srq: Srqn,
     payload: Payload,
 }
 
@@ -110,8 +119,9 @@ impl Batch {
         self.mistake.map_or(Ok(()), Err)?;
         qp.engine.post_send(|queue| {
             let posted = self.drafts.iter().try_for_each(|draft| {
-                let &Draft { wr_id, flags, operation, .. } = draft;
-                let mut push = |data| queue.push(&SendRequest { wr_id, operation, flags, data });
+                let &Draft { wr_id, flags, operation, srq, .. } = draft;
+                let mut push =
+                    |data| queue.push_to(&SendRequest { wr_id, operation, flags, data }, srq);
                 match &draft.payload {
                     Payload::Entries(range) => push(Data::Registered(&self.entries[range.clone()])),
                     Payload::Inline(range) => push(Data::Inline(&[&self.inline[range.clone()]])),
@@ -150,7 +160,8 @@ unsafe fn begin(qp: *mut ibv_qp_ex, operation: Operation) {
             if batch.drafts.len() >= batch.caps.max_send_wr as usize {
                 return Err(Errno(libc::ENOMEM));
             }
-            batch.drafts.push(Draft { wr_id, flags, operation, payload: Payload::Entries(0..0) });
+            let (srq, payload) = (Srqn::default(), Payload::Entries(0..0));
+            batch.drafts.push(Draft { wr_id, flags, operation, srq, payload });
             Ok(())
         });
     }
@@ -168,15 +179,15 @@ macro_rules! begins {
     }};
 }
 
-/// A function for an operation that no QP can be created with. It fails the batch.
-macro_rules! refuses {
-    ($($type:ty),*) => {{
-        unsafe extern "C" fn function(qp: *mut ibv_qp_ex, $(_: $type),*) {
-            // SAFETY: the caller passes a QP on which it has called `wr_start`.
-            unsafe { edit(qp, |_| Err(UNSUPPORTED)) }
+/// Begins a request whose arguments may be wrong.
+unsafe fn try_begin(qp: *mut ibv_qp_ex, operation: Result<Operation>) {
+    // SAFETY: the caller's promise is passed on.
+    unsafe {
+        match operation {
+            Ok(operation) => begin(qp, operation),
+            Err(errno) => edit(qp, |_| Err(errno)),
         }
-        Some(function)
-    }};
+    }
 }
 
 /// Adds the table of functions, none of which may be null: callers do not check.
@@ -204,13 +215,13 @@ pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
                 op: AtomicOp::CompareSwap { compare, swap },
             }
         }),
-        wr_bind_mw: refuses!(*mut ibv_mw, u32, *const ibv_mw_bind_info),
-        wr_local_inv: refuses!(u32),
-        wr_send_inv: refuses!(u32),
-        wr_send_tso: refuses!(*mut c_void, u16, u16),
-        wr_set_xrc_srqn: refuses!(u32),
-        wr_atomic_write: refuses!(u32, u64, *const c_void),
-        wr_flush: refuses!(u32, u64, usize, u8, u8),
+        wr_local_inv: begins!(key: u32 => Operation::Local(KeyChange::Invalidate(Key(key)))),
+        wr_send_inv: begins!(key: u32 => Operation::SendInvalidate { rkey: Key(key) }),
+        wr_bind_mw: Some(wr_bind_mw),
+        wr_atomic_write: Some(wr_atomic_write),
+        wr_flush: Some(wr_flush),
+        wr_send_tso: Some(wr_send_tso),
+        wr_set_xrc_srqn: Some(wr_set_xrc_srqn),
         wr_set_ud_addr: Some(wr_set_ud_addr),
         wr_set_inline_data: Some(wr_set_inline_data),
         wr_set_inline_data_list: Some(wr_set_inline_data_list),
@@ -220,6 +231,62 @@ pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
         wr_complete: Some(wr_complete),
         wr_abort: Some(wr_abort),
     }
+}
+
+unsafe extern "C" fn wr_bind_mw(
+    qp: *mut ibv_qp_ex,
+    mw: *mut ibv_mw,
+    rkey: u32,
+    info: *const ibv_mw_bind_info,
+) {
+    // SAFETY: the caller passes a started QP, a window and what to bind it to.
+    unsafe {
+        let bind = input(info).and_then(|info| binding((mw, WindowType::Two), rkey, info));
+        try_begin(qp, bind.map(|bind| Operation::Local(KeyChange::Bind(bind))));
+    }
+}
+
+unsafe extern "C" fn wr_atomic_write(
+    qp: *mut ibv_qp_ex,
+    rkey: u32,
+    addr: u64,
+    word: *const c_void,
+) {
+    let write = |&word| Operation::AtomicWrite { to: remote(rkey, addr), word };
+    // SAFETY: the caller passes a started QP and eight bytes.
+    unsafe { try_begin(qp, input(word.cast::<[u8; 8]>()).map(write)) }
+}
+
+unsafe extern "C" fn wr_flush(
+    qp: *mut ibv_qp_ex,
+    rkey: u32,
+    addr: u64,
+    len: usize,
+    placement: u8,
+    level: u8,
+) {
+    let feth = Feth {
+        global: placement & IBV_FLUSH_GLOBAL != 0,
+        persistent: placement & IBV_FLUSH_PERSISTENT != 0,
+        whole_region: level == IBV_FLUSH_MR,
+    };
+    let is_known =
+        (1..=IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT).contains(&placement) && level <= IBV_FLUSH_MR;
+    let len = u32::try_from(len).ok().or(feth.whole_region.then_some(0)).filter(|_| is_known);
+    let flush = len.map(|len| Operation::Flush { at: remote(rkey, addr), len, feth });
+    // SAFETY: the caller passes a started QP.
+    unsafe { try_begin(qp, flush.ok_or(INVALID)) }
+}
+
+/// No QP can be created with this operation.
+unsafe extern "C" fn wr_send_tso(qp: *mut ibv_qp_ex, _: *mut c_void, _: u16, _: u16) {
+    // SAFETY: the caller passes a started QP.
+    unsafe { try_begin(qp, Err(UNSUPPORTED)) }
+}
+
+unsafe extern "C" fn wr_set_xrc_srqn(qp: *mut ibv_qp_ex, srq: u32) {
+    // SAFETY: the caller passes a started QP.
+    unsafe { edit(qp, |batch| batch.current().map(|draft| draft.srq = Srqn::new(srq))) }
 }
 
 unsafe extern "C" fn wr_set_ud_addr(

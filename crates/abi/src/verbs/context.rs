@@ -10,7 +10,7 @@ use softverbs_engine::{self as engine, AsyncEvent};
 use softverbs_sys::*;
 
 use super::family::{Family, Id};
-use super::{cq, cq_ex, memory, post, qp, query, srq};
+use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq, window, xrc};
 use crate::export::{
     Attempt, Errno, INVALID, Result, blocking, guarded, input, or_errno, or_minus_one, or_null,
     output, quietly,
@@ -80,6 +80,12 @@ impl Context {
 /// The state of an object that belongs to a context.
 pub(super) trait Member {
     fn membership(&self) -> &Membership;
+}
+
+impl Member for Membership {
+    fn membership(&self) -> &Membership {
+        self
+    }
 }
 
 /// The whole of `ibv_destroy_*`.
@@ -165,6 +171,9 @@ fn function_tables(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
         post_srq_recv: Some(post::post_srq_recv),
         post_send: Some(post::post_send),
         post_recv: Some(post::post_recv),
+        alloc_mw: Some(window::alloc_mw),
+        bind_mw: Some(window::bind_mw),
+        dealloc_mw: Some(window::dealloc_mw),
         ..ibv_context_ops::default()
     };
     verbs_context {
@@ -176,11 +185,24 @@ fn function_tables(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
         create_cq_ex: Some(cq_ex::create_cq_ex),
         create_qp_ex: Some(qp::create_qp_ex),
         create_srq_ex: Some(srq::create_srq_ex),
+        get_srq_num: Some(srq::get_srq_num),
+        open_xrcd: Some(xrc::open_xrcd),
+        close_xrcd: Some(xrc::close_xrcd),
+        advise_mr: Some(memory::advise_mr),
+        alloc_null_mr: Some(memory::alloc_null_mr),
+        alloc_dm: Some(device_memory::alloc_dm),
+        free_dm: Some(device_memory::free_dm),
+        reg_dm_mr: Some(device_memory::reg_dm_mr),
+        alloc_parent_domain: Some(domains::alloc_parent_domain),
+        alloc_td: Some(domains::alloc_td),
+        dealloc_td: Some(domains::dealloc_td),
+        query_rt_values: Some(cq_ex::query_rt_values),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
             device,
             ops,
-            cmd_fd: -1,
+            // No command is ever written, but programs duplicate it and set its flags.
+            cmd_fd: async_fd,
             async_fd,
             num_comp_vectors: cq::completion_vectors(),
             abi_compat: VERBS_ABI_IS_EXTENDED,

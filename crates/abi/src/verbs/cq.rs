@@ -10,8 +10,12 @@ use softverbs_sys::*;
 use super::channel::Channel;
 use super::context::{Member, Membership, context, destroy};
 use super::convert::completion_to_c;
+use super::memory::Pd;
 use crate::export::{INVALID, Result, fast, or_errno, or_null};
 use crate::handle::Handle;
+
+pub(super) const TIMESTAMPS: u64 =
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 pub(super) struct CqState {
     pub engine: Arc<engine::Cq>,
@@ -19,6 +23,8 @@ pub(super) struct CqState {
     channel: *mut ibv_comp_channel,
     /// The completion that extended polling is at, guarded by the public structure's mutex.
     pub current: Cell<ibv_wc>,
+    /// Its time on the device's clock.
+    pub current_time: Cell<u64>,
 }
 
 /// Every CQ has the extended structure, which begins with the plain one.
@@ -63,9 +69,16 @@ pub(super) unsafe fn create(
     if attr.comp_vector >= unsafe { (*pointer).num_comp_vectors }.cast_unsigned() {
         return Err(INVALID);
     }
-    context.adopt(&[channel.map(|channel| &channel.member)], |member| {
+    let has_parent = attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0;
+    // SAFETY: with that bit, the caller passes a parent domain.
+    let parent = has_parent.then(|| unsafe { Pd::get(attr.parent_domain) }).transpose()?;
+    let uses = [channel.map(|channel| &channel.member), parent.map(|parent| &parent.member)];
+    context.adopt(&uses, |member| {
         let engine_channel = channel.map(|channel| &channel.engine);
         let engine = context.engine.create_cq(attr.cqe, engine_channel, member.id.into())?;
+        if attr.wc_flags & TIMESTAMPS != 0 {
+            engine.keep_time();
+        }
         let public = ibv_cq_ex {
             context: pointer,
             channel: attr.channel,
@@ -75,7 +88,8 @@ pub(super) unsafe fn create(
             ..template
         };
         channel.inspect(|channel| channel.count_cqs(1));
-        Ok((public, CqState { engine, member, channel: attr.channel, current: Cell::default() }))
+        let (current, current_time) = Default::default();
+        Ok((public, CqState { engine, member, channel: attr.channel, current, current_time }))
     })
 }
 

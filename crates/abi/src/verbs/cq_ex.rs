@@ -1,12 +1,15 @@
 //! Extended polling, in which the caller steps through completions and reads their fields singly.
 
 use std::ffi::c_int;
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use softverbs_engine::clock;
 use softverbs_sys::*;
 
+use super::context::context;
 use super::convert::completion_to_c;
-use super::cq::{self, Cq};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast_errno, input, or_null};
+use super::cq::{self, Cq, TIMESTAMPS};
+use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast_errno, input, or_errno, or_null};
 
 /// A function that reads one field of the current completion.
 macro_rules! reader {
@@ -30,8 +33,7 @@ pub(super) unsafe extern "C" fn create_cq_ex(
             return Err(INVALID);
         }
         let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { attr.flags };
-        if attr.wc_flags & !IBV_WC_STANDARD_FLAGS != 0
-            || attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0
+        if attr.wc_flags & !(IBV_WC_STANDARD_FLAGS | TIMESTAMPS) != 0
             || flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
         {
             return Err(UNSUPPORTED);
@@ -50,6 +52,8 @@ pub(super) unsafe extern "C" fn create_cq_ex(
             read_slid: reader!(slid as u32),
             read_sl: reader!(sl as u8),
             read_dlid_path_bits: reader!(dlid_path_bits as u8),
+            read_completion_ts: Some(read_time),
+            read_completion_wallclock_ns: Some(read_wall_clock),
             ..ibv_cq_ex::default()
         };
         // SAFETY: the caller's promise is passed on.
@@ -61,9 +65,10 @@ pub(super) unsafe extern "C" fn create_cq_ex(
 #[inline]
 fn advance(cq: &Cq) -> Result<()> {
     let mut next = None;
-    cq.engine.poll(1, |completion| next = Some(completion_to_c(completion)))?;
-    let wc = next.ok_or(Errno(libc::ENOENT))?;
+    cq.engine.poll(1, |completion| next = Some((completion_to_c(completion), completion.time)))?;
+    let (wc, time) = next.ok_or(Errno(libc::ENOENT))?;
     cq.current.set(wc);
+    cq.current_time.set(time.as_nanos());
     // SAFETY: the mutex guards these fields.
     unsafe { ((*cq.public()).status, (*cq.public()).wr_id) = (wc.status, wc.wr_id) };
     Ok(())
@@ -90,4 +95,35 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: the caller passes a CQ on which it has started polling.
     unsafe { libc::pthread_mutex_unlock(&raw mut (*cq).mutex) };
+}
+
+unsafe extern "C" fn read_time(cq: *mut ibv_cq_ex) -> u64 {
+    // SAFETY: the caller passes a CQ on which it has started polling.
+    unsafe { Cq::get(cq) }.map_or(0, |cq| cq.current_time.get())
+}
+
+unsafe extern "C" fn read_wall_clock(cq: *mut ibv_cq_ex) -> u64 {
+    // SAFETY: the caller's promise is passed on.
+    let age = clock().as_nanos().saturating_sub(unsafe { read_time(cq) });
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    (now.as_nanos() as u64).saturating_sub(age)
+}
+
+/// The whole count goes in `tv_nsec`, as adapters have it.
+pub(super) unsafe extern "C" fn query_rt_values(
+    pointer: *mut ibv_context,
+    values: *mut ibv_values_ex,
+) -> c_int {
+    or_errno(|| {
+        // SAFETY: the caller passes a context and room for the values.
+        let (_, values) = unsafe { (context(pointer)?, values.as_mut().ok_or(INVALID)?) };
+        if values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK != 0 {
+            return Err(INVALID);
+        }
+        if values.comp_mask != 0 {
+            values.raw_clock =
+                libc::timespec { tv_sec: 0, tv_nsec: clock().as_nanos().cast_signed() };
+        }
+        Ok(())
+    })
 }

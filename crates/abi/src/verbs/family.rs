@@ -89,6 +89,15 @@ impl Family {
         Ok(())
     }
 
+    /// From now on, object `id` uses `used` and no other.
+    pub(super) fn repoint(&self, id: Id, used: Id) {
+        let mut members = self.lock();
+        let Some(member) = members.by_id.get_mut(&id) else { return };
+        let before = std::mem::replace(&mut member.uses, vec![used]);
+        members.count_users(&before, -1);
+        members.count_users(&[used], 1);
+    }
+
     /// The object to which an event belongs, which now awaits its acknowledgement. There is none
     /// if the event lost a race with the object's destruction.
     pub(super) fn deliver<C>(&self, id: Id) -> Option<*mut C> {

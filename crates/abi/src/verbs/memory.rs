@@ -1,16 +1,20 @@
 //! Protection domains, memory regions, and buffers allocated for registration.
 
+use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use softverbs_engine as engine;
-use softverbs_engine::verbs::Access;
+use softverbs_engine::verbs::{Access, KeyError, Sge};
+use softverbs_engine::{self as engine, Advice};
 use softverbs_sys::*;
 
 use super::context::{Context, Member, Membership, context, destroy};
-use crate::export::{INVALID, Result, UNSUPPORTED, input, or_null, output, quietly};
+use super::post::array;
+use crate::export::{
+    INVALID, Result, UNSUPPORTED, guarded, input, or_errno, or_null, output, quietly,
+};
 use crate::handle::Handle;
 
 pub(super) struct PdState {
@@ -33,10 +37,24 @@ impl Pd {
     }
 }
 
+pub(super) enum Region {
+    /// With what re-registration keeps unless it is told otherwise.
+    Host {
+        engine: engine::Mr,
+        iova: u64,
+        flags: u32,
+    },
+    Device(engine::Mr),
+    Null(engine::NullMr),
+}
+
 struct MrState {
-    _engine: engine::Mr,
+    /// Only calls that the caller must not make at once use it.
+    region: RefCell<Region>,
     member: Membership,
 }
+
+type Mr = Handle<ibv_mr, MrState>;
 
 impl Member for MrState {
     fn membership(&self) -> &Membership {
@@ -61,12 +79,35 @@ pub(crate) unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
 }
 
 /// Separates the rights from the flags that qualify a registration.
-fn rights(flags: u32) -> Result<Access> {
+pub(super) fn rights(flags: u32) -> Result<Access> {
     // Optional flags may be ignored, and the huge-page flag is a hint for on-demand paging.
-    let flags = flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED);
-    let unsupported = IBV_ACCESS_ON_DEMAND | IBV_ACCESS_FLUSH_GLOBAL | IBV_ACCESS_FLUSH_PERSISTENT;
-    let rights = Access::from_bits(flags & !unsupported).ok_or(INVALID)?;
-    if flags & unsupported == 0 { Ok(rights) } else { Err(UNSUPPORTED) }
+    let hints = IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED;
+    Access::from_bits(flags & !hints).ok_or(INVALID)
+}
+
+fn first_address(iova: u64, flags: u32) -> u64 {
+    if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 }
+}
+
+/// Makes the handle of the region that `register` gives, which may also use `backing`.
+pub(super) fn adopt_region(
+    pd: &Pd,
+    backing: Option<&Membership>,
+    (addr, length): (*mut c_void, usize),
+    register: impl FnOnce() -> Result<Region>,
+) -> Result<*mut ibv_mr> {
+    pd.context()?.adopt(&[Some(&pd.member), backing], |member| {
+        let region = register()?;
+        let (lkey, rkey) = match &region {
+            Region::Host { engine, .. } | Region::Device(engine) => {
+                (engine.key().0, engine.key().0)
+            }
+            Region::Null(engine) => (engine.key().0, 0),
+        };
+        let (context, handle) = (member.context, member.id);
+        let public = ibv_mr { context, pd: pd.public(), addr, length, handle, lkey, rkey };
+        Ok((public, MrState { region: region.into(), member }))
+    })
 }
 
 pub(crate) unsafe extern "C" fn ibv_reg_mr_iova2(
@@ -79,15 +120,11 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_iova2(
     or_null(|| {
         // SAFETY: the caller passes a PD.
         let pd = unsafe { Pd::get(pointer) }?;
-        let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
-        pd.context()?.adopt(&[Some(&pd.member)], |member| {
+        adopt_region(pd, None, (addr, length), || {
+            let (first, access) = (first_address(iova, flags), rights(flags)?);
             // SAFETY: the caller lends the memory to the device until it is deregistered.
-            let engine = unsafe { pd.engine.register(addr.cast(), length, iova, rights(flags)?) }?;
-            let key = engine.key().0;
-            let (context, handle) = (member.context, member.id);
-            let public =
-                ibv_mr { context, pd: pointer, addr, length, handle, lkey: key, rkey: key };
-            Ok((public, MrState { _engine: engine, member }))
+            let engine = unsafe { pd.engine.register(addr.cast(), length, first, access) }?;
+            Ok(Region::Host { engine, iova, flags })
         })
     })
 }
@@ -129,8 +166,89 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_ex(
 }
 
 pub(crate) unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
-    // SAFETY: the caller gives up a region.
-    unsafe { destroy::<_, MrState>(mr) }
+    // SAFETY: the caller passes a region.
+    let unbound = or_errno(|| match &*unsafe { Mr::get(mr) }?.region.borrow() {
+        Region::Host { engine, .. } | Region::Device(engine) => Ok(engine.check_unbound()?),
+        Region::Null(_) => Ok(()),
+    });
+    // SAFETY: the caller gives it up.
+    if unbound == 0 { unsafe { destroy::<_, MrState>(mr) } } else { unbound }
+}
+
+/// The keys stay the same. A failure changes nothing, which is what an error of input means.
+pub(crate) unsafe extern "C" fn ibv_rereg_mr(
+    pointer: *mut ibv_mr,
+    changes: c_int,
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    new_flags: u32,
+) -> c_int {
+    let all = IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
+    // SAFETY: the caller passes a region, and what `changes` selects. It lends the memory to the
+    // device until it is deregistered.
+    let outcome = guarded(|| unsafe {
+        let mr = Mr::get(pointer)?;
+        let Region::Host { engine, iova, flags } = &mut *mr.region.borrow_mut() else {
+            return Err(INVALID);
+        };
+        let (mut new, mut new_iova) = (*pointer, *iova);
+        if changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
+            (new.addr, new.length, new_iova) = (addr, length, addr.addr() as u64);
+        }
+        if changes & IBV_REREG_MR_CHANGE_PD != 0 {
+            new.pd = pd;
+        }
+        let keeps_access = changes & IBV_REREG_MR_CHANGE_ACCESS == 0;
+        if changes & !all != 0 || (keeps_access && new_flags != 0) {
+            return Err(INVALID);
+        }
+        let (pd, new_flags) = (Pd::get(new.pd)?, if keeps_access { *flags } else { new_flags });
+        let (range, first) = ((new.addr.cast(), new.length), first_address(new_iova, new_flags));
+        engine.reregister(&pd.engine, range, first, rights(new_flags)?)?;
+        mr.member.family.repoint(mr.member.id, pd.member.id);
+        (*pointer, *iova, *flags) = (new, new_iova, new_flags);
+        Ok(())
+    });
+    outcome.map_or(IBV_REREG_MR_ERR_INPUT, |()| 0)
+}
+
+pub(super) unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
+    or_null(|| {
+        // SAFETY: the caller passes a PD.
+        let pd = unsafe { Pd::get(pd) }?;
+        adopt_region(pd, None, (null_mut(), usize::MAX), || {
+            Ok(Region::Null(pd.engine.alloc_null_mr()?))
+        })
+    })
+}
+
+/// Always acts before it returns, as `IBV_ADVISE_MR_FLAG_FLUSH` asks. Without that flag, advice
+/// on pages that are not there is no error.
+pub(super) unsafe extern "C" fn advise_mr(
+    pd: *mut ibv_pd,
+    advice: u32,
+    flags: u32,
+    list: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    or_errno(|| {
+        // SAFETY: the caller passes a PD and that many entries, which are laid out as `Sge`.
+        let (pd, ranges) = unsafe { (Pd::get(pd)?, array(list.cast::<Sge>(), count as usize)?) };
+        let advice = match advice {
+            IBV_ADVISE_MR_ADVICE_PREFETCH => Advice::Prefetch,
+            IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => Advice::PrefetchWrite,
+            IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Advice::PrefetchPresent,
+            _ => return Err(UNSUPPORTED),
+        };
+        if flags & !IBV_ADVISE_MR_FLAG_FLUSH != 0 {
+            return Err(INVALID);
+        }
+        ranges.iter().try_for_each(|range| match pd.engine.advise(advice, range) {
+            Err(engine::Error::Key(KeyError::Unmapped)) if flags == 0 => Ok(()),
+            outcome => Ok(outcome?),
+        })
+    })
 }
 
 /// What an `ibv_buf` points to.

@@ -9,6 +9,8 @@ mod context;
 pub(crate) mod convert;
 mod cq;
 mod cq_ex;
+mod device_memory;
+mod domains;
 mod family;
 mod memory;
 mod multicast;
@@ -20,8 +22,10 @@ mod srq;
 mod system;
 #[cfg(test)]
 mod tests;
+mod window;
+mod xrc;
 
 pub(crate) use {
     ah::*, channel::*, context::*, convert::*, cq::*, memory::*, multicast::*, names::*, qp::*,
-    query::*, srq::*, system::*,
+    query::*, srq::*, system::*, xrc::open_xrcd,
 };

@@ -5,15 +5,17 @@ use std::mem::MaybeUninit;
 use std::slice;
 
 use softverbs_engine::verbs::{
-    Data, Destination, Operation, QpType, Remote, SendFlags, SendRequest, Sge,
+    Data, Destination, KeyChange, Operation, QpType, Remote, SendFlags, SendRequest, Sge,
+    WindowType,
 };
 use softverbs_engine::wire::roce::AtomicOp;
-use softverbs_engine::wire::{Key, Qpn};
+use softverbs_engine::wire::{Key, Qpn, Srqn};
 use softverbs_sys::*;
 
 use super::ah::Ah;
 use super::qp::qp;
 use super::srq::Srq;
+use super::window::binding;
 use crate::export::{Errno, INVALID, Result, fast_errno, output};
 
 const MAX_SGE: usize = softverbs_engine::limits::MAX_SGE as usize;
@@ -81,6 +83,16 @@ unsafe fn operation(kind: QpType, wr: &ibv_send_wr) -> Result<Operation> {
                 compare: wr.wr.atomic.compare_add,
                 swap: wr.wr.atomic.swap,
             }),
+            IBV_WR_SEND_WITH_INV => Operation::SendInvalidate { rkey: Key(wr.imm_data) },
+            IBV_WR_LOCAL_INV => Operation::Local(KeyChange::Invalidate(Key(wr.imm_data))),
+            IBV_WR_BIND_MW => {
+                let ibv_send_bind_mw { mw, rkey, bind_info } = &wr.bind_mw;
+                Operation::Local(KeyChange::Bind(binding(
+                    (*mw, WindowType::Two),
+                    *rkey,
+                    bind_info,
+                )?))
+            }
             _ => return Err(INVALID),
         }
     })
@@ -94,7 +106,10 @@ unsafe fn with_request(
     post: impl FnOnce(&SendRequest<'_>) -> Result<()>,
 ) -> Result<()> {
     // SAFETY: the caller passes a valid request.
-    let (operation, sges) = unsafe { (operation(kind, wr)?, entries(wr.sg_list, wr.num_sge)?) };
+    let operation = unsafe { operation(kind, wr) }?;
+    let count = if matches!(operation, Operation::Local(_)) { 0 } else { wr.num_sge };
+    // SAFETY: as above.
+    let sges = unsafe { entries(wr.sg_list, count) }?;
     let mut parts = [const { MaybeUninit::uninit() }; MAX_SGE];
     let data = if wr.send_flags & IBV_SEND_INLINE == 0 {
         Data::Registered(sges)
@@ -138,7 +153,9 @@ pub(super) unsafe extern "C" fn post_send(
             let qp = qp(pointer)?;
             qp.engine.post_send(|queue| {
                 while let Some(wr) = current.as_ref() {
-                    with_request(qp.engine.init().kind, wr, |request| Ok(queue.push(request)?))?;
+                    let kind = qp.engine.init().kind;
+                    let srq = Srqn::new(if kind == QpType::XrcSend { wr.remote_srqn } else { 0 });
+                    with_request(kind, wr, |request| Ok(queue.push_to(request, srq)?))?;
                     *current = wr.next;
                 }
                 Ok(())

@@ -1,18 +1,19 @@
 //! Creating, modifying and querying queue pairs.
 
 use std::cell::UnsafeCell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use softverbs_engine as engine;
-use softverbs_engine::verbs::QpMask;
+use softverbs_engine::verbs::{QpMask, QpType};
 use softverbs_sys::*;
 
 use super::builder::{self, Batch};
-use super::context::{Member, Membership, destroy};
+use super::context::{Member, Membership, context, destroy};
 use super::convert::{caps_from_c, caps_to_c, qp_attr_from_c, qp_attr_to_c, qp_type_from_c};
 use super::cq::cq;
 use super::memory::Pd;
 use super::srq::Srq;
+use super::xrc::Xrcd;
 use crate::export::{INVALID, Result, UNSUPPORTED, input, or_errno, or_null, output};
 use crate::handle::Handle;
 
@@ -51,6 +52,40 @@ pub(crate) unsafe fn refresh_state(pointer: *mut ibv_qp) -> Result<()> {
     Ok(())
 }
 
+/// The fields that every type of QP has.
+fn public(engine: &engine::Qp, member: &Membership, qp_context: *mut c_void) -> ibv_qp {
+    ibv_qp {
+        context: member.context,
+        qp_context,
+        handle: member.id,
+        qp_num: engine.qpn().get(),
+        state: IBV_QPS_RESET,
+        qp_type: engine.init().kind as u32,
+        ..ibv_qp::default()
+    }
+}
+
+/// Creates an XRC receive QP, which has no queues.
+unsafe fn create_in_domain(
+    pointer: *mut ibv_context,
+    init: *mut ibv_qp_init_attr_ex,
+) -> Result<*mut ibv_qp> {
+    // SAFETY: the caller passes a context, and attributes in which the mask says what is valid.
+    unsafe {
+        if (*init).comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 {
+            return Err(INVALID);
+        }
+        let xrcd = Xrcd::get((*init).xrcd)?;
+        let created = context(pointer)?.adopt(&[Some(&xrcd.member)], |member| {
+            let engine = xrcd.engine.create_qp(member.id.into())?;
+            let qp_base = public(&engine, &member, (*init).qp_context);
+            (*init).cap = ibv_qp_cap::default();
+            Ok((builder::extend(qp_base), QpState { engine, member, batch: None }))
+        });
+        created.map(<*mut ibv_qp_ex>::cast)
+    }
+}
+
 /// Creates a QP and reports its sizes in `init`. `send_ops` asks for the `ibv_wr_*` calls.
 unsafe fn create(
     pd: &Pd,
@@ -58,11 +93,14 @@ unsafe fn create(
     send_ops: Option<u64>,
 ) -> Result<*mut ibv_qp> {
     // SAFETY: the caller passes attributes.
-    let asked = *unsafe { input(init) }?;
+    let mut asked = *unsafe { input(init) }?;
     let kind = qp_type_from_c(asked.qp_type)?;
     let settings = pd.engine.context().device().settings();
     if send_ops.is_some_and(|ops| ops & !builder::operations(kind, settings) != 0) {
         return Err(UNSUPPORTED);
+    }
+    if kind == QpType::XrcSend {
+        (asked.recv_cq, asked.srq) = (asked.send_cq, std::ptr::null_mut());
     }
     // SAFETY: the attributes name two CQs, and an SRQ or null.
     let (send_cq, recv_cq, srq) =
@@ -88,17 +126,11 @@ unsafe fn create(
         // SAFETY: the attributes are also the place for this result.
         unsafe { (*init).cap = caps_to_c(caps) };
         let qp_base = ibv_qp {
-            context: member.context,
-            qp_context: asked.qp_context,
             pd: pd.public(),
             send_cq: asked.send_cq,
             recv_cq: asked.recv_cq,
             srq: asked.srq,
-            handle: member.id,
-            qp_num: engine.qpn().get(),
-            state: IBV_QPS_RESET,
-            qp_type: asked.qp_type,
-            ..ibv_qp::default()
+            ..public(&engine, &member, asked.qp_context)
         };
         let batch = send_ops.map(|_| Batch::new(caps).into());
         Ok((builder::extend(qp_base), QpState { engine, member, batch }))
@@ -121,14 +153,19 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
     // SAFETY: the caller passes attributes, which begin with the plain ones. The structure has
     // grown, so a later field is read only if the mask says that it is there.
     or_null(|| unsafe {
-        qp_type_from_c(input(init.cast::<ibv_qp_init_attr>())?.qp_type)?;
+        let kind = qp_type_from_c(input(init.cast::<ibv_qp_init_attr>())?.qp_type)?;
         let mask = (*init).comp_mask;
-        let known =
-            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let known = IBV_QP_INIT_ATTR_PD
+            | IBV_QP_INIT_ATTR_XRCD
+            | IBV_QP_INIT_ATTR_CREATE_FLAGS
+            | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         if mask & !known != 0
             || mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && (*init).create_flags != 0
         {
             return Err(UNSUPPORTED);
+        }
+        if kind == QpType::XrcRecv {
+            return create_in_domain(context, init);
         }
         if mask & IBV_QP_INIT_ATTR_PD == 0 || Pd::get((*init).pd)?.member.context != context {
             return Err(INVALID);

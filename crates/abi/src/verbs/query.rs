@@ -24,6 +24,8 @@ const SPEED_EDR: u8 = 32;
 const SPEED_IN_100_MBPS: u64 = 1000;
 const PHYSICAL_DISABLED: u8 = 3;
 const PHYSICAL_LINK_UP: u8 = 5;
+/// The clock counts nanoseconds.
+const CLOCK_IN_KHZ: u64 = 1_000_000;
 
 /// Stores `value` in a structure of `size` bytes, which may be from an older or a newer release.
 unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> {
@@ -54,12 +56,17 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
             | IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
-            | IBV_DEVICE_SRQ_RESIZE,
+            | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS
+            | IBV_DEVICE_XRC,
         max_sge: MAX_SGE as c_int,
         max_sge_rd: MAX_SGE as c_int,
         max_cq: MAX_CQ as c_int,
         max_cqe: MAX_CQE as c_int,
         max_mr: MAX_MR as c_int,
+        max_mw: MAX_MR as c_int,
         max_pd: MAX_PD as c_int,
         max_qp_rd_atom: depth,
         max_res_rd_atom: depth * MAX_QP as c_int,
@@ -88,6 +95,27 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
     attr
 }
 
+fn extended_attr(device: &Device) -> ibv_device_attr_ex {
+    let orig_attr = device_attr(device);
+    // Nothing is pinned, so every operation that a service has works on demand.
+    let ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    let uc_odp_caps = ud_odp_caps | IBV_ODP_SUPPORT_WRITE;
+    let placement = IBV_ODP_SUPPORT_FLUSH | IBV_ODP_SUPPORT_ATOMIC_WRITE;
+    let rc_odp_caps = uc_odp_caps | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC | placement;
+    let general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
+    ibv_device_attr_ex {
+        orig_attr,
+        odp_caps: ibv_odp_caps { general_caps, rc_odp_caps, uc_odp_caps, ud_odp_caps },
+        xrc_odp_caps: rc_odp_caps & !IBV_ODP_SUPPORT_RECV,
+        completion_timestamp_mask: u64::MAX,
+        hca_core_clock: CLOCK_IN_KHZ,
+        device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+        max_dm_size: MAX_DM_SIZE as u64,
+        phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
+        ..ibv_device_attr_ex::default()
+    }
+}
+
 pub(crate) unsafe extern "C" fn ibv_query_device(
     context: *mut ibv_context,
     attr: *mut ibv_device_attr,
@@ -109,14 +137,7 @@ pub(super) unsafe extern "C" fn query_device_ex(
         {
             return Err(INVALID);
         }
-        let orig_attr = device_attr(engine_device(context)?);
-        let extended = ibv_device_attr_ex {
-            orig_attr,
-            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
-            phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
-            ..ibv_device_attr_ex::default()
-        };
-        output_sized(attr, size, extended)
+        output_sized(attr, size, extended_attr(engine_device(context)?))
     })
 }
 

@@ -7,7 +7,9 @@ use softverbs_engine as engine;
 use softverbs_sys::*;
 
 use super::context::{Member, Membership, destroy};
+use super::cq::{Cq, cq};
 use super::memory::Pd;
+use super::xrc::Xrcd;
 use crate::export::{INVALID, Result, UNSUPPORTED, input, or_errno, or_null, output};
 use crate::handle::Handle;
 
@@ -30,9 +32,20 @@ fn attributes(srq: &engine::Srq) -> Result<ibv_srq_attr> {
 }
 
 /// Creates an SRQ and reports its sizes in `init`. The limit there is not used, as its manual says.
-fn create(pd: &Pd, init: &mut ibv_srq_init_attr) -> Result<*mut ibv_srq> {
-    pd.context()?.adopt(&[Some(&pd.member)], |member| {
-        let engine = pd.engine.create_srq(init.attr.max_wr, init.attr.max_sge, member.id.into())?;
+fn create(
+    pd: &Pd,
+    xrc: Option<(&Xrcd, &Cq)>,
+    init: &mut ibv_srq_init_attr,
+) -> Result<*mut ibv_srq> {
+    let uses = [Some(&pd.member), xrc.map(|(xrcd, _)| &xrcd.member), xrc.map(|(_, cq)| &cq.member)];
+    pd.context()?.adopt(&uses, |member| {
+        let (ibv_srq_attr { max_wr, max_sge, .. }, tag) = (init.attr, member.id.into());
+        let engine = match xrc {
+            Some((xrcd, cq)) => {
+                xrcd.engine.create_srq((&pd.engine, &cq.engine), max_wr, max_sge, tag)
+            }
+            None => pd.engine.create_srq(max_wr, max_sge, tag),
+        }?;
         init.attr = ibv_srq_attr { srq_limit: init.attr.srq_limit, ..attributes(&engine)? };
         let public = ibv_srq {
             context: member.context,
@@ -50,7 +63,7 @@ pub(crate) unsafe extern "C" fn ibv_create_srq(
     init: *mut ibv_srq_init_attr,
 ) -> *mut ibv_srq {
     // SAFETY: the caller passes a PD and its attributes.
-    or_null(|| unsafe { create(Pd::get(pd)?, init.as_mut().ok_or(INVALID)?) })
+    or_null(|| unsafe { create(Pd::get(pd)?, None, init.as_mut().ok_or(INVALID)?) })
 }
 
 pub(crate) unsafe extern "C" fn create_srq_ex(
@@ -60,16 +73,20 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
     // SAFETY: the caller passes attributes, in which the mask says what is valid.
     or_null(|| unsafe {
         let &ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. } = input(init)?;
-        if comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED
-            || comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && srq_type != IBV_SRQT_BASIC
-        {
-            return Err(UNSUPPORTED);
-        }
+        let for_xrc = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+        let xrc =
+            match if comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 { IBV_SRQT_BASIC } else { srq_type } {
+                _ if comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED => return Err(UNSUPPORTED),
+                IBV_SRQT_BASIC => None,
+                IBV_SRQT_XRC if comp_mask & for_xrc != for_xrc => return Err(INVALID),
+                IBV_SRQT_XRC => Some((Xrcd::get((*init).xrcd)?, cq((*init).cq)?)),
+                _ => return Err(UNSUPPORTED),
+            };
         if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || Pd::get(pd)?.member.context != context {
             return Err(INVALID);
         }
         let mut plain = ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr };
-        create(Pd::get(pd)?, &mut plain).inspect(|_| (*init).attr = plain.attr)
+        create(Pd::get(pd)?, xrc, &mut plain).inspect(|_| (*init).attr = plain.attr)
     })
 }
 
@@ -93,6 +110,11 @@ pub(crate) unsafe extern "C" fn ibv_modify_srq(
 pub(crate) unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
     // SAFETY: the caller passes an SRQ and room for its attributes.
     or_errno(|| unsafe { output(attr, attributes(&Srq::get(srq)?.engine)?) })
+}
+
+pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
+    // SAFETY: the caller passes an SRQ and room for its number.
+    or_errno(|| unsafe { output(number, Srq::get(srq)?.engine.number().ok_or(UNSUPPORTED)?.get()) })
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {

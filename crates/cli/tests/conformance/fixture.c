@@ -95,6 +95,7 @@ static void make_qp(struct end *e)
         attr.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         attr.send_ops_flags =
             IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ;
+        attr.send_ops_flags |= shape->more_operations;
     }
     if (e->id)
         OK(rdma_create_qp_ex(e->id, &attr));

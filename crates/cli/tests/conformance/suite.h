@@ -158,6 +158,8 @@ struct shape {
     size_t size;
     unsigned depth, sge, inline_size, cq_size;
     bool channel, srq, signal_all, wr_api;
+    /* IBV_QP_EX_WITH_* beyond Send, Write and Read. */
+    uint64_t more_operations;
     /* Share this end's PD, buffer, CQs and SRQ. */
     const struct end *beside;
     /* The rest counts only on a MANUAL link. */

@@ -14,13 +14,17 @@ pub fn assert_mentions(output: &str, phrases: &[&str]) {
 
 /// Runs a server and then its client, and returns what each printed.
 #[track_caller]
-fn converse(pair: &Pair, listener: Listener, server: &str, client: &str) -> [String; 2] {
+pub fn converse(pair: &Pair, listener: Listener, server: &str, client: &str) -> [String; 2] {
     all_succeed([pair.server.serve(server, listener), pair.client.start(client)])
 }
 
 /// The same for programs whose client is the server's command line plus the server's address.
 #[track_caller]
-fn converse_alike(pair: &Pair, listener: Listener, line: impl Fn(&Site) -> String) -> [String; 2] {
+pub fn converse_alike(
+    pair: &Pair,
+    listener: Listener,
+    line: impl Fn(&Site) -> String,
+) -> [String; 2] {
     let client = format!("{} {}", line(&pair.client), pair.server.address);
     converse(pair, listener, &line(&pair.server), &client)
 }

@@ -15,10 +15,12 @@ mod one_host;
 mod paths;
 mod plan;
 mod process;
+mod pyverbs;
 mod rsockets;
 mod site;
 mod stage;
 mod wire;
+mod xrc;
 
 use std::process::ExitCode;
 
@@ -32,6 +34,8 @@ fn main() -> ExitCode {
     paths::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);
+    pyverbs::add_tests(&mut plan);
+    xrc::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);

@@ -130,7 +130,7 @@ impl Record {
                 self.options.family_only = Some(only);
             }
             (IdOption::FamilyOnly(_), _) => return Err(self.wrong_phase("set the families of")),
-            (IdOption::AckTimeout(code), _) if self.qp_type == QpType::Rc => {
+            (IdOption::AckTimeout(code), _) if self.qp_type.is_reliable() => {
                 self.options.ack_timeout = Some(code);
             }
             (IdOption::AckTimeout(_), _) => {

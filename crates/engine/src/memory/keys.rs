@@ -11,13 +11,17 @@ use softverbs_wire::Key;
 use softverbs_wire::roce::AtomicOp;
 
 use super::guard;
-use crate::limits::MAX_MR;
+use crate::limits::{MAX_MR, MAX_PD};
 use crate::os::fork::Fd;
 use crate::os::mapping::{Mapping, Shareable};
 use crate::os::{self, lock};
 use crate::{Error, Result};
 
 const INDEX_BITS: u32 = MAX_MR.trailing_zeros();
+/// A tag has this many bits of rights, below its PD.
+const RIGHTS_BITS: u32 = 12;
+const RIGHTS: u32 = (1 << RIGHTS_BITS) - 1;
+const _: () = assert!(MAX_PD <= 1 << (32 - RIGHTS_BITS));
 /// Freed entries rest until this many wait, so that a dead key stays dead for millions of
 /// registrations.
 const RESTING: usize = 1024;
@@ -52,14 +56,19 @@ unsafe impl Shareable for PublishedKeys {}
 pub struct Located<'a> {
     pub address: usize,
     index: usize,
-    tag: u64,
+    /// The entry's words. Re-registration may change the others and restore the tag.
+    seen: [u64; 4],
     entry: &'a Entry,
 }
 
 impl Located<'_> {
     #[inline]
     pub fn is_current(&self) -> bool {
-        self.entry.tag.load(SeqCst) == self.tag
+        let ([tag, iova, len, base], entry) = (self.seen, self.entry);
+        (entry.tag.load(SeqCst) == tag)
+            & (entry.iova.load(Relaxed) == iova)
+            & (entry.len.load(Relaxed) == len)
+            & (entry.base.load(Relaxed) == base)
     }
 }
 
@@ -85,13 +94,14 @@ impl PublishedKeys {
             return Err(KeyError::Unknown);
         }
         let region = Region {
-            pd: PdId(tag as u32 >> 8),
-            access: Access::from_bits_retain(tag as u32 & 0xff),
+            pd: PdId(tag as u32 >> RIGHTS_BITS),
+            access: Access::from_bits_retain(tag as u32 & RIGHTS),
             iova: entry.iova.load(Acquire),
             len: entry.len.load(Acquire),
         };
-        let address = entry.base.load(Acquire).wrapping_add(region.locate(place, len)?) as usize;
-        Ok(Located { address, index, tag, entry })
+        let base = entry.base.load(Acquire);
+        let address = base.wrapping_add(region.locate(place, len)?) as usize;
+        Ok(Located { address, index, seen: [tag, region.iova, region.len, base], entry })
     }
 }
 
@@ -148,25 +158,36 @@ impl Keys {
 
     /// `base` is the exposed address of memory that the caller of [`crate::Pd::register`] vouches for.
     pub(super) fn insert(&self, region: &Region, base: usize) -> Result<Key> {
+        let key = self.reserve(0)?;
+        self.publish(key, region, base);
+        Ok(key)
+    }
+
+    /// A key that no region has. Every value of its bits in `free_bits`, the lowest ones, is fresh.
+    pub(super) fn reserve(&self, free_bits: u32) -> Result<Key> {
         let (index, mut salt) = self.allocate()?;
+        salt |= free_bits;
         // Programs use 0 and all ones to mean "no key".
-        let key = loop {
+        loop {
             salt = salt.wrapping_add(1);
             let plain = (salt >> 8) << INDEX_BITS | index;
             let bits =
                 plain.wrapping_mul(self.multiplier).wrapping_add(self.table.offset.load(Relaxed));
             let key = bits << 8 | salt & 0xff;
             if key != 0 && key != u32::MAX {
-                break key;
+                return Ok(Key(key));
             }
-        };
-        let entry = &self.table.entries[index as usize];
+        }
+    }
+
+    /// Gives a reserved or withdrawn key its meaning.
+    pub(super) fn publish(&self, key: Key, region: &Region, base: usize) {
+        let entry = &self.table.entries[self.table.index(key)];
         entry.iova.store(region.iova, Release);
         entry.len.store(region.len, Release);
         entry.base.store(base as u64, Release);
-        let rights = region.pd.0 << 8 | region.access.bits() & 0xff;
-        entry.tag.store(u64::from(key) << 32 | u64::from(rights), Release);
-        Ok(Key(key))
+        let rights = region.pd.0 << RIGHTS_BITS | region.access.bits() & RIGHTS;
+        entry.tag.store(u64::from(key.0) << 32 | u64::from(rights), Release);
     }
 
     fn allocate(&self) -> Result<(u32, u32)> {
@@ -181,12 +202,23 @@ impl Keys {
 
     /// Kills a key. `shut_out_peers` must see to it that no other process is still using it.
     pub(super) fn remove(&self, key: Key, shut_out_peers: impl FnOnce()) {
+        self.withdraw(key, shut_out_peers);
+        self.release(key);
+    }
+
+    /// Like [`Self::remove`], but the key stays reserved.
+    pub(super) fn withdraw(&self, key: Key, shut_out_peers: impl FnOnce()) {
         let index = self.table.index(key);
         self.table.entries[index].tag.store(0, SeqCst);
         while self.pins[index].0.load(SeqCst) != 0 {
             std::thread::yield_now();
         }
         shut_out_peers();
+    }
+
+    /// Gives up a reserved key. Its entry goes on from the low byte that it has here.
+    pub(super) fn release(&self, key: Key) {
+        let index = self.table.index(key);
         let offset = self.table.offset.load(Relaxed);
         let plain = (key.0 >> 8).wrapping_sub(offset).wrapping_mul(self.table.factor.load(Relaxed));
         lock(&self.free).push_back((index as u32, (plain >> INDEX_BITS) << 8 | key.0 & 0xff));

@@ -1,9 +1,12 @@
 //! Registered memory. Nothing is pinned: a region follows its virtual addresses.
 
 mod buffer;
+mod device;
 mod guard;
 mod keys;
 mod mapped;
+mod paging;
+mod windows;
 
 use std::sync::Arc;
 
@@ -11,7 +14,11 @@ use softverbs_proto::verbs::{Access, Region};
 use softverbs_wire::Key;
 
 pub use buffer::Buffer;
+pub use device::DeviceMemory;
 pub(crate) use keys::{Keys, Pinned, PublishedKeys};
+pub use paging::Advice;
+pub(crate) use windows::Windows;
+pub use windows::{Mw, NullMr};
 
 use crate::{Error, Pd, Result};
 
@@ -20,10 +27,13 @@ use crate::{Error, Pd, Result};
 pub struct Mr {
     pd: Arc<Pd>,
     key: Key,
+    /// Keeps device memory alive.
+    _backing: Option<Arc<DeviceMemory>>,
 }
 
 impl Pd {
-    /// Registers `len` bytes at `addr`, which requests will name from `iova` on.
+    /// Registers `len` bytes at `addr`, which requests will name from `iova` on. With
+    /// [`Access::ON_DEMAND`] they need not be mapped, and may be the whole address space.
     ///
     /// # Safety
     /// Until the region is dropped, the device may read these addresses at any time, and write
@@ -36,20 +46,27 @@ impl Pd {
         access: Access,
     ) -> Result<Mr> {
         let node = self.node()?;
+        let base = addr.expose_provenance();
+        let region = self.check_region(base, len, iova, access)?;
+        Ok(Mr { key: node.keys.insert(&region, base)?, pd: Arc::clone(self), _backing: None })
+    }
+
+    fn check_region(&self, base: usize, len: usize, iova: u64, access: Access) -> Result<Region> {
         let writes = access.contains(Access::LOCAL_WRITE);
-        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) && !writes {
+        if access.intersects(Access::CHANGING) && !writes {
             return Err(Error::Invalid("remote write and atomic access need local write access"));
         }
-        let base = addr.expose_provenance();
+        if access.contains(Access::FLUSH_PERSISTENT) {
+            return Err(Error::Unsupported("the device cannot make memory persistent"));
+        }
         if base.checked_add(len).is_none() || iova.checked_add(len as u64).is_none() {
             return Err(Error::Invalid("the region wraps around the address space"));
         }
-        if !mapped::is_accessible(base..base + len, writes) {
+        if !access.contains(Access::ON_DEMAND) && !mapped::is_accessible(base..base + len, writes) {
             return Err(Error::NotMapped { addr: base, len });
         }
         guard::install();
-        let region = Region { pd: self.id(), access, iova, len: len as u64 };
-        Ok(Mr { key: node.keys.insert(&region, base)?, pd: Arc::clone(self) })
+        Ok(Region { pd: self.id(), access, iova, len: len as u64 })
     }
 }
 
@@ -61,6 +78,38 @@ impl Mr {
 
     pub fn pd(&self) -> &Arc<Pd> {
         &self.pd
+    }
+
+    /// Fails while a window is bound to the region. Dropping it anyway makes the window useless.
+    pub fn check_unbound(&self) -> Result<()> {
+        if self.pd.node()?.windows.are_bound_to(self.key) {
+            return Err(Error::Busy("a window is bound to the region"));
+        }
+        Ok(())
+    }
+
+    /// Registers anew under the same key, or changes nothing. On return nobody is using the key in
+    /// its old meaning, and requests that met the change have failed.
+    ///
+    /// # Safety
+    /// As for [`Pd::register`].
+    pub unsafe fn reregister(
+        &mut self,
+        pd: &Arc<Pd>,
+        (addr, len): (*mut u8, usize),
+        iova: u64,
+        access: Access,
+    ) -> Result<()> {
+        let (node, base) = (pd.node()?, addr.expose_provenance());
+        if !Arc::ptr_eq(pd.context(), self.pd.context()) {
+            return Err(Error::Invalid("a region cannot move to another context"));
+        }
+        self.check_unbound()?;
+        let region = pd.check_region(base, len, iova, access)?;
+        node.keys.withdraw(self.key, || node.shut_out_key(self.key));
+        node.keys.publish(self.key, &region, base);
+        self.pd = Arc::clone(pd);
+        Ok(())
     }
 }
 

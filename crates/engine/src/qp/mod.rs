@@ -10,7 +10,7 @@ use std::sync::Arc;
 use softverbs_proto::verbs::{
     Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, SendRequest, Sge,
 };
-use softverbs_wire::Qpn;
+use softverbs_wire::{Qpn, Srqn};
 
 pub(crate) use link::{QpLink, Route};
 pub(crate) use shared::QpShared;
@@ -18,6 +18,7 @@ pub(crate) use table::QpTable;
 
 use crate::error::within;
 use crate::limits::{MAX_INLINE_DATA, MAX_QP_WR, MAX_READ_DEPTH, MAX_SGE};
+use crate::xrc::Target;
 use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq, StreamState};
 
 /// Every QP may send this much inline: adapters grant about as much unasked.
@@ -41,6 +42,9 @@ impl QpInit {
     /// What the QP gets, which is at least what it asks for.
     fn grant(&self) -> Result<QpCaps> {
         let asked = self.caps;
+        if self.kind == QpType::XrcRecv {
+            return Ok(QpCaps::default());
+        }
         let mut caps = QpCaps {
             max_send_wr: within("max_send_wr", asked.max_send_wr, 0, MAX_QP_WR)?
                 .next_power_of_two(),
@@ -49,7 +53,7 @@ impl QpInit {
                 .max(MIN_INLINE_DATA),
             ..QpCaps::default()
         };
-        if self.srq.is_none() {
+        if self.srq.is_none() && self.kind != QpType::XrcSend {
             caps.max_recv_wr =
                 within("max_recv_wr", asked.max_recv_wr, 0, MAX_QP_WR)?.next_power_of_two();
             caps.max_recv_sge = within("max_recv_sge", asked.max_recv_sge, 0, MAX_SGE)?.max(1);
@@ -66,7 +70,18 @@ pub struct Qp {
 }
 
 impl Pd {
-    pub fn create_qp(self: &Arc<Self>, mut init: QpInit) -> Result<Qp> {
+    pub fn create_qp(self: &Arc<Self>, init: QpInit) -> Result<Qp> {
+        if init.kind == QpType::XrcRecv || init.srq.as_ref().is_some_and(|srq| srq.xrc.is_some()) {
+            return Err(Error::Invalid("an XRC domain makes its own receive QPs for its SRQs"));
+        }
+        self.new_qp(init, None)
+    }
+
+    pub(crate) fn new_qp(
+        self: &Arc<Self>,
+        mut init: QpInit,
+        xrc: Option<Box<Target>>,
+    ) -> Result<Qp> {
         let node = self.node()?;
         let srq_context = init.srq.as_ref().map(|srq| srq.pd().context());
         let contexts =
@@ -85,10 +100,10 @@ impl Pd {
                 pd: self.id(),
                 caps: init.caps,
                 signal_all: init.signal_all,
-                uses_srq: init.srq.is_some(),
+                uses_srq: init.srq.is_some() || xrc.is_some(),
                 max_read_depth: MAX_READ_DEPTH,
             };
-            QpShared::new(node, spec, &init, &self.context().events)
+            QpShared::new(node, spec, (&init, xrc), &self.context().events)
         })?;
         Ok(Qp { shared, init, pd: Arc::clone(self) })
     }
@@ -216,6 +231,12 @@ impl SendBatch<'_> {
             return Err(PostError::NotInIwarp);
         }
         self.core.post_send(self.host, request)
+    }
+
+    /// Like [`Self::push`], with the SRQ that an XRC request names.
+    #[inline]
+    pub fn push_to(&mut self, request: &SendRequest<'_>, srq: Srqn) -> Result<(), PostError> {
+        self.core.post_send_to(self.host, request, srq)
     }
 
     /// Takes back every request of this batch.

@@ -8,11 +8,11 @@ use softverbs_proto::ib::{Context, Transport};
 use softverbs_proto::iwarp;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
-    Completion, Core, Host, KeyError, Memory, Place, PostError, QpAttr, QpEvent, QpMask, QpSpec,
-    QpState, Queue, Receive, Sge,
+    Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, PostError, QpAttr, QpEvent,
+    QpMask, QpSpec, QpState, Queue, Receive, Sge,
 };
-use softverbs_wire::Qpn;
 use softverbs_wire::roce::AtomicOp;
+use softverbs_wire::{Key, Qpn, Srqn};
 
 use super::QpInit;
 use super::link::{QpLink, Route};
@@ -23,6 +23,7 @@ use crate::node::Node;
 use crate::os::{self, lock};
 use crate::progress::{Contention, Wake};
 use crate::srq::SharedReceives;
+use crate::xrc::Target;
 use crate::{AsyncEvent, EventQueue, Result};
 
 struct Locked {
@@ -42,6 +43,8 @@ pub(crate) struct QpShared {
     send_cq: Arc<CqRing>,
     recv_cq: Arc<CqRing>,
     srq: Option<Arc<SharedReceives>>,
+    /// For an XRC receive QP, this stands in for the SRQ and the CQs.
+    xrc: Option<Box<Target>>,
     events: Arc<EventQueue<AsyncEvent>>,
     tag: u64,
     /// A completion was lost during this call, which is fatal to the QP.
@@ -52,7 +55,7 @@ impl QpShared {
     pub(super) fn new(
         node: &Arc<Node>,
         spec: QpSpec,
-        init: &QpInit,
+        (init, xrc): (&QpInit, Option<Box<Target>>),
         events: &Arc<EventQueue<AsyncEvent>>,
     ) -> Arc<Self> {
         let locked = Locked {
@@ -72,6 +75,7 @@ impl QpShared {
             send_cq: Arc::clone(&init.send_cq.ring),
             recv_cq: Arc::clone(&init.recv_cq.ring),
             srq: init.srq.as_ref().map(|srq| Arc::clone(&srq.shared)),
+            xrc,
             events: Arc::clone(events),
             tag: init.tag,
             overran: AtomicBool::new(false),
@@ -188,24 +192,57 @@ impl Wake for QpShared {
     }
 }
 
+/// A key that names no region may still name a window.
 impl Memory for QpShared {
     #[inline]
     fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
-        self.node.keys.check(place, len)
+        let Node { keys, windows, .. } = &*self.node;
+        match keys.check(place, len) {
+            Err(KeyError::Unknown) => {
+                windows.follow((place, len), self.qpn, |place| keys.check(place, len)).map(drop)
+            }
+            verdict => verdict,
+        }
     }
 
     #[inline]
     fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError> {
-        self.node.keys.read(place, into)
+        let (Node { keys, windows, .. }, len) = (&*self.node, into.len() as u64);
+        match keys.read(place, into) {
+            Err(KeyError::Unknown) => windows
+                .follow((place, len), self.qpn, |place| keys.read(place, into))
+                .map(|read| read.unwrap_or_else(|| into.fill(0))),
+            outcome => outcome,
+        }
     }
 
     #[inline]
     fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
-        self.node.keys.write(place, data)
+        let (Node { keys, windows, .. }, len) = (&*self.node, data.len() as u64);
+        match keys.write(place, data) {
+            Err(KeyError::Unknown) => {
+                windows.follow((place, len), self.qpn, |place| keys.write(place, data)).map(drop)
+            }
+            outcome => outcome,
+        }
     }
 
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
-        self.node.keys.atomic(place, op)
+        let Node { keys, windows, .. } = &*self.node;
+        match keys.atomic(place, op) {
+            Err(KeyError::Unknown) => windows
+                .follow((place, 8), self.qpn, |place| keys.atomic(place, op))?
+                .ok_or(KeyError::Unknown),
+            outcome => outcome,
+        }
+    }
+
+    fn invalidate(&self, pd: PdId, key: Key) -> Result<(), KeyError> {
+        self.node.windows.invalidate((pd, self.qpn), key)
+    }
+
+    fn change_key(&self, pd: PdId, change: &KeyChange) -> Result<(), KeyError> {
+        self.node.windows.change(&self.node.keys, (pd, self.qpn), change)
     }
 }
 
@@ -213,7 +250,11 @@ impl Host for QpShared {
     #[inline]
     fn complete(&self, queue: Queue, completion: &Completion) -> u64 {
         let cq = if queue == Queue::Send { &self.send_cq } else { &self.recv_cq };
-        cq.push(completion).unwrap_or_else(|| {
+        let position = match &self.xrc {
+            Some(target) => target.with_selected(|srq| srq.cq.push(completion)).flatten(),
+            None => cq.push(completion),
+        };
+        position.unwrap_or_else(|| {
             self.overran.store(true, Relaxed);
             u64::MAX
         })
@@ -226,7 +267,14 @@ impl Host for QpShared {
 
     #[inline]
     fn take_shared_receive(&self, into: &mut Receive) -> bool {
-        self.srq.as_ref().is_some_and(|srq| srq.take(into))
+        match &self.xrc {
+            Some(target) => target.with_selected(|srq| srq.receives.take(into)) == Some(true),
+            None => self.srq.as_ref().is_some_and(|srq| srq.take(into)),
+        }
+    }
+
+    fn select_srq(&self, srq: Srqn) -> Option<PdId> {
+        self.xrc.as_ref()?.select(srq)
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use softverbs_proto::ib::{Context, Packet, Transport};
 use softverbs_proto::verbs::{Discard, QpType};
-use softverbs_wire::roce::{Envelope, Header, Service};
+use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
 
 use super::direct::Access;
@@ -287,7 +287,7 @@ impl<'a> Batch<'a> {
     /// Tells the requester that no answer will come, since it never gives up on a live peer otherwise.
     #[cold]
     fn refuse(&self, requester: Qpn, header: &Header) {
-        let awaits_answer = header.service == Service::Rc && !header.body.is_response();
+        let awaits_answer = header.service.is_reliable() && !header.body.is_response();
         if awaits_answer
             && let Some(outbound) =
                 self.node.fabric().and_then(|fabric| fabric.known_outbound(self.inbound.slot))

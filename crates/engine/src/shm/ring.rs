@@ -23,7 +23,7 @@ const URGENT_CELLS: u32 = 32;
 /// The most payload in a record. Short enough that writer and reader copy at the same time.
 pub const MAX_BURST: u32 = 32 << 10;
 /// The longest head of a record.
-pub const MAX_HEAD: usize = 80;
+pub const MAX_HEAD: usize = 88;
 
 /// What the reader wants of the writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,9 @@
 //! What the user asks of a connection.
 
-use softverbs_wire::Psn;
-use softverbs_wire::cm::{CommId, Padded, RejectReason, Rep, Req, Rtu, SidrRep, SidrStatus};
+use softverbs_wire::cm::{
+    CommId, Padded, RejectReason, Rep, Req, Rtu, SidrRep, SidrStatus, TransportType,
+};
+use softverbs_wire::{Psn, Qpn};
 
 use super::connection::Connection;
 use super::{Agreement, Connect, DEFAULT_PKEY, Error, Event, Manager, Offer, Route, State};
@@ -22,6 +24,7 @@ impl Manager {
         let transaction = self.new_transaction(id);
         let mut connection = Connection::new(id, State::ReqSent, route, to.service, transaction);
         (connection.ca_guid, connection.qpn) = (offer.ca_guid, offer.qpn);
+        connection.is_xrc = to.transport == TransportType::EXTENDED;
         connection.agreement = Agreement {
             path: to.path.clone(),
             mtu: to.mtu,
@@ -44,6 +47,7 @@ impl Manager {
             remote_cm_response_timeout: to.timing.response_timeout,
             local_cm_response_timeout: to.timing.response_timeout,
             transport_type: to.transport,
+            extended_transport_type: if connection.is_xrc { Req::XRC } else { 0 },
             flow_control: offer.flow_control,
             starting_psn: connection.agreement.receive_psn,
             retry_count: connection.agreement.retry_count,
@@ -81,7 +85,8 @@ impl Manager {
             let rep = Rep {
                 local_comm_id: id,
                 remote_comm_id: connection.remote_id,
-                local_qpn: offer.qpn,
+                local_qpn: if connection.is_xrc { Qpn::default() } else { offer.qpn },
+                local_eecn: if connection.is_xrc { offer.qpn.get() } else { 0 },
                 starting_psn: connection.agreement.receive_psn,
                 responder_resources: offer.depths.incoming,
                 initiator_depth: offer.depths.outgoing,
@@ -89,7 +94,7 @@ impl Manager {
                 failover: connection.failover,
                 flow_control: offer.flow_control,
                 rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
-                srq: offer.srq,
+                srq: offer.srq || connection.is_xrc,
                 local_ca_guid: offer.ca_guid,
                 private_data,
                 ..Rep::default()

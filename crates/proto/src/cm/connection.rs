@@ -20,6 +20,8 @@ pub(super) struct Connection {
     pub transaction: u64,
     pub ca_guid: u64,
     pub qpn: Qpn,
+    /// A REP then names its QP in the field of the EE context (IBTA annex A14).
+    pub is_xrc: bool,
     pub agreement: Agreement,
     /// What our REP will say of the alternate path.
     pub failover: Failover,
@@ -63,6 +65,7 @@ impl Connection {
             service,
             transaction,
             ca_guid: 0,
+            is_xrc: false,
             qpn: Qpn::default(),
             agreement: Agreement::default(),
             failover: Failover::ACCEPTED,

@@ -1,10 +1,10 @@
 //! What each received message does (IBTA 12.9.7).
 
-use softverbs_wire::Psn;
 use softverbs_wire::cm::{
     Apr, AprStatus, CommId, Drep, Dreq, Failover, Lap, Mad, Message, Mra, Padded, Rej,
     RejectReason, Rep, Req, Subject,
 };
+use softverbs_wire::{Psn, Qpn};
 
 use super::calls::is_pending;
 use super::connection::Connection;
@@ -89,6 +89,7 @@ impl Manager {
         let mut connection =
             Connection::new(id, State::ReqReceived, route, req.service_id, transaction);
         connection.remote_id = req.local_comm_id;
+        connection.is_xrc = req.is_xrc();
         let qp = RemoteName::Qp(route.peer, req.local_ca_guid, req.local_qpn);
         let verdict = if self.end_stale(now, qp) {
             Err(RejectReason::STALE_CONNECTION)
@@ -181,7 +182,10 @@ impl Manager {
         })
     }
 
-    fn take_rep(&mut self, now: Time, connection: &mut Connection, mad: &Mad, rep: Rep) {
+    fn take_rep(&mut self, now: Time, connection: &mut Connection, mad: &Mad, mut rep: Rep) {
+        if connection.is_xrc {
+            rep.local_qpn = Qpn::new(rep.local_eecn);
+        }
         self.stop_timer(connection);
         connection.state = State::RepReceived;
         connection.remote_id = rep.local_comm_id;

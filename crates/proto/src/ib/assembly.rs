@@ -4,7 +4,8 @@ use softverbs_wire::roce::{Body, Extra, Part, Reth};
 
 use super::Packet;
 use crate::verbs::{
-    Access, Core, Delivery, Host, KeyError, MAX_MESSAGE, Opcode, PlaceError, Remote, WriteCursor,
+    Access, Core, Delivery, Host, KeyError, MAX_MESSAGE, Opcode, PlaceError, QpEvent, Remote,
+    Status, WriteCursor,
 };
 
 /// Why a packet in sequence was not carried out. The service decides what follows.
@@ -85,13 +86,14 @@ fn send(
     if !core.claim_receive(host) {
         return Err(Refusal::NoReceive);
     }
-    // No key of this device can be invalidated from afar.
-    if let Some(Extra::Invalidate(_)) = ending {
-        return Err(Refusal::Operation);
-    }
     core.fill_receive(host, placed, packet.payload).map_err(Refusal::Receive)?;
     let placed = placed + packet.payload.len() as u32;
     Ok(match ending {
+        // The Send itself has succeeded, so its requester gets no NAK (IBTA 9.9.3).
+        Some(Extra::Invalidate(key)) if host.invalidate(core.spec().pd, key).is_err() => {
+            core.fail_responder(host, Status::LocalAccess, QpEvent::AccessError);
+            Assembly::Between
+        }
         Some(extra) => deliver(core, host, packet, Opcode::Receive, placed, extra),
         None => Assembly::Send { placed },
     })

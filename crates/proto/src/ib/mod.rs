@@ -1,4 +1,4 @@
-//! The InfiniBand transports, RC, UC and UD, over any link that carries their packets.
+//! The InfiniBand transports, RC, XRC, UC and UD, over any link that carries their packets.
 
 mod assembly;
 mod link;
@@ -40,7 +40,9 @@ pub struct Transport(State);
 impl Transport {
     pub fn new(kind: QpType) -> Self {
         Self(match kind {
-            QpType::Rc => State::Rc(rc::Requester::default(), rc::Responder::default()),
+            QpType::Rc | QpType::XrcSend | QpType::XrcRecv => {
+                State::Rc(rc::Requester::default(), rc::Responder::default())
+            }
             QpType::Uc => State::Uc(uc::Sender::default(), uc::Receiver::default()),
             QpType::Ud => State::Ud(ud::Sender::default()),
         })
@@ -100,14 +102,17 @@ impl Transport {
         if !cx.core.state().receives() {
             return Err(Discard::QpState);
         }
-        match (&mut self.0, header.service) {
-            (State::Rc(requester, _), Service::Rc) if header.body.is_response() => {
-                requester.receive(cx, packet)
+        if header.service != cx.service() {
+            return Err(Discard::BadOpcode);
+        }
+        match &mut self.0 {
+            State::Rc(requester, _) if header.body.is_response() => requester.receive(cx, packet),
+            State::Rc(_, responder) if cx.core.spec().kind != QpType::XrcSend => {
+                responder.receive(cx, packet)
             }
-            (State::Rc(_, responder), Service::Rc) => responder.receive(cx, packet),
-            (State::Uc(_, receiver), Service::Uc) => receiver.receive(cx.core, cx.host, packet),
-            (State::Ud(_), Service::Ud) => ud::receive(cx.core, cx.host, packet),
-            _ => Err(Discard::BadOpcode),
+            State::Uc(_, receiver) => receiver.receive(cx.core, cx.host, packet),
+            State::Ud(_) => ud::receive(cx.core, cx.host, packet),
+            State::Rc(..) => Err(Discard::BadOpcode),
         }
     }
 
@@ -119,7 +124,8 @@ impl Transport {
         psn: Psn,
     ) {
         if let State::Rc(_, responder) = &mut self.0
-            && opcode & 0xe0 == Service::Rc as u8
+            && opcode & 0xe0 == cx.service() as u8
+            && cx.core.spec().kind.responds_reliably()
             && cx.core.state().receives()
         {
             responder.receive_unknown(cx, psn);
@@ -150,7 +156,11 @@ impl Transport {
     #[inline]
     pub fn open_to_shortcuts(&self, core: &Core) -> Option<Psn> {
         match &self.0 {
-            State::Rc(_, responder) if core.state().receives() && !core.awaits_first_request() => {
+            State::Rc(_, responder)
+                if core.spec().kind == QpType::Rc
+                    && core.state().receives()
+                    && !core.awaits_first_request() =>
+            {
                 responder.expected()
             }
             _ => None,
@@ -172,5 +182,15 @@ impl Transport {
 impl<H, L> Context<'_, H, L> {
     fn peer(&self) -> Qpn {
         self.core.attr().dest_qp
+    }
+
+    #[inline]
+    fn service(&self) -> Service {
+        match self.core.spec().kind {
+            QpType::Rc => Service::Rc,
+            QpType::Uc => Service::Uc,
+            QpType::Ud => Service::Ud,
+            QpType::XrcSend | QpType::XrcRecv => Service::Xrc,
+        }
     }
 }

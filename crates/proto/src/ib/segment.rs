@@ -1,7 +1,7 @@
 //! Cutting a Send or Write into packets, for RC and UC alike.
 
 use softverbs_wire::Psn;
-use softverbs_wire::roce::{Body, Extra, Header, Part, Reth, Service};
+use softverbs_wire::roce::{Body, Extra, Header, Part, Reth};
 
 use super::{Context, Link, SendError};
 use crate::verbs::{Access, Host, Operation, SendFlags};
@@ -25,11 +25,7 @@ impl Segment {
     }
 
     #[inline]
-    pub fn send(
-        &self,
-        cx: &mut Context<'_, impl Host, impl Link>,
-        service: Service,
-    ) -> Result<(), SendError> {
+    pub fn send(&self, cx: &mut Context<'_, impl Host, impl Link>) -> Result<(), SendError> {
         let wqe = cx.core.sq.wqe(self.number);
         let buffers = cx.core.sq.buffers(self.number);
         let part = Part::new(self.offset == 0, self.offset + self.len == wqe.len);
@@ -55,7 +51,8 @@ impl Segment {
         let header = Header {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
             ack_req: self.ack_req,
-            ..Header::new(service, cx.peer(), self.psn, body)
+            srq: wqe.srq,
+            ..Header::new(cx.service(), cx.peer(), self.psn, body)
         };
         cx.link.send(&header, self.len, |into| buffers.gather(cx.host, self.offset, into))
     }

@@ -1,7 +1,7 @@
 //! The unreliable connected service: no acknowledgements, and a gap costs its message (IBTA 9.8.2).
 
 use softverbs_wire::Psn;
-use softverbs_wire::roce::{Body, Service};
+use softverbs_wire::roce::Body;
 
 use super::assembly::{Assembly, Refusal};
 use super::segment::Segment;
@@ -33,12 +33,16 @@ impl Sender {
                 }
                 cx.core.sq.start();
                 self.offset = 0;
+                if cx.core.carry_out_locally(cx.host, number) {
+                    cx.core.complete_send(cx.host);
+                    continue;
+                }
             }
             if let Some(status) = cx.core.sq.wqe(number).failure {
                 return cx.core.fail_send(cx.host, status);
             }
             let segment = Segment::at(cx, number, self.offset, self.psn);
-            match segment.send(cx, Service::Uc) {
+            match segment.send(cx) {
                 Ok(()) => {}
                 Err(SendError::Full) => return,
                 Err(SendError::Key(_)) => {

@@ -29,8 +29,8 @@ pub(super) struct Answers {
 pub(super) const fn refusal(error: KeyError) -> Cause {
     match error {
         KeyError::Unknown => Cause::STAG,
-        KeyError::Domain => Cause::DOMAIN,
-        KeyError::Rights => Cause::RIGHTS,
+        KeyError::Domain | KeyError::OtherQp => Cause::DOMAIN,
+        KeyError::Rights | KeyError::WindowState => Cause::RIGHTS,
         KeyError::Bounds | KeyError::Unmapped => Cause::BOUNDS,
         KeyError::Misaligned => Cause::STREAM_CATASTROPHIC,
     }

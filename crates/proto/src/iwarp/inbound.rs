@@ -138,8 +138,8 @@ impl Inbound {
 const fn refusal(error: KeyError) -> Cause {
     match error {
         KeyError::Unknown => Cause::TAGGED_STAG,
-        KeyError::Domain => Cause::TAGGED_DOMAIN,
-        KeyError::Rights => Cause::RIGHTS,
+        KeyError::Domain | KeyError::OtherQp => Cause::TAGGED_DOMAIN,
+        KeyError::Rights | KeyError::WindowState => Cause::RIGHTS,
         KeyError::Bounds | KeyError::Unmapped | KeyError::Misaligned => Cause::TAGGED_BOUNDS,
     }
 }

@@ -38,7 +38,10 @@ impl Options {
     #[inline]
     pub const fn carries(&self, operation: &Operation) -> bool {
         match operation {
-            Operation::Send { immediate: Some(_) } | Operation::Datagram { .. } => false,
+            Operation::Send { immediate: Some(_) }
+            | Operation::Datagram { .. }
+            | Operation::AtomicWrite { .. }
+            | Operation::Flush { .. } => false,
             Operation::Write { immediate: Some(_), .. } | Operation::Atomic { .. } => {
                 self.extensions
             }

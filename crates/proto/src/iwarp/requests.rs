@@ -88,6 +88,7 @@ impl Requests {
                 self.frame_atomic(outbox, at, op);
                 Ok(true)
             }
+            Operation::Local(_) => Ok(true),
             _ => self.frame_data(host, outbox, wqe, buffers),
         };
         match ended {
@@ -117,6 +118,7 @@ impl Requests {
             (fetches && depth == 0).then_some(Status::LocalQpOperation)
         };
         core.sq.wqe_mut(number).failure = wqe.failure.or(failure);
+        core.carry_out_locally(host, number);
         core.sq.start();
         true
     }

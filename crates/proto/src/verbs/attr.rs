@@ -10,6 +10,26 @@ pub enum QpType {
     Rc = 2,
     Uc = 3,
     Ud = 4,
+    /// The requester's half of an extended reliable connection.
+    XrcSend = 9,
+    /// The responder's half, which serves every SRQ of its domain.
+    XrcRecv = 10,
+}
+
+impl QpType {
+    /// Whether it sends requests that are acknowledged.
+    pub const fn requests_reliably(self) -> bool {
+        matches!(self, Self::Rc | Self::XrcSend)
+    }
+
+    /// Whether it acknowledges requests.
+    pub const fn responds_reliably(self) -> bool {
+        matches!(self, Self::Rc | Self::XrcRecv)
+    }
+
+    pub const fn is_reliable(self) -> bool {
+        self.requests_reliably() || self.responds_reliably()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,6 +3,8 @@
 use softverbs_wire::Qpn;
 use softverbs_wire::roce::Extra;
 
+use crate::time::Time;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Queue {
     Send,
@@ -17,6 +19,8 @@ pub enum Status {
     LocalQpOperation = 2,
     LocalProtection = 4,
     Flushed = 5,
+    /// A window could not be bound or invalidated.
+    MemoryManagement = 6,
     BadResponse = 7,
     LocalAccess = 8,
     RemoteInvalidRequest = 9,
@@ -34,6 +38,10 @@ pub enum Opcode {
     Read = 2,
     CompareSwap = 3,
     FetchAdd = 4,
+    Bind = 5,
+    LocalInvalidate = 6,
+    Flush = 8,
+    AtomicWrite = 9,
     Receive = 128,
     ReceiveWriteImmediate = 129,
 }
@@ -58,6 +66,8 @@ pub struct Completion {
     /// Set for a datagram, whose receive begins with a GRH.
     pub network: Option<Network>,
     pub solicited: bool,
+    /// When it reached a CQ that keeps time. Zero in any other.
+    pub time: Time,
 }
 
 impl Completion {
@@ -73,6 +83,7 @@ impl Completion {
             src_qp: Qpn::new(0),
             network: None,
             solicited: false,
+            time: Time::from_nanos(0),
         }
     }
 }

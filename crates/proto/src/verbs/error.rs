@@ -21,6 +21,8 @@ pub enum PostError {
     NotInIwarp,
     #[error("the QP takes its receives from an SRQ")]
     SharedQueue,
+    #[error("a QP of type {0:?} has no receive queue")]
+    NoReceiveQueue(QpType),
 }
 
 /// Why a QP was not modified.

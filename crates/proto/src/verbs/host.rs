@@ -1,6 +1,8 @@
 //! What a queue pair needs from the device around it.
 
-use super::{Completion, Memory, Queue, Receive};
+use softverbs_wire::Srqn;
+
+use super::{Completion, Memory, PdId, Queue, Receive};
 use crate::time::Time;
 
 /// An asynchronous event that concerns one QP. Numeric values are those of libibverbs.
@@ -29,6 +31,12 @@ pub trait Host: Memory {
     /// Counts send requests that have succeeded, or arriving messages and bytes that are placed.
     #[inline]
     fn count(&self, _queue: Queue, _messages: u64, _bytes: u64) {}
+
+    /// Makes an SRQ of the QP's XRC domain the one that receives come from and complete to.
+    /// Returns its PD, or `None` if the domain has no such SRQ.
+    fn select_srq(&self, _srq: Srqn) -> Option<PdId> {
+        None
+    }
 
     fn raise(&self, event: QpEvent);
 

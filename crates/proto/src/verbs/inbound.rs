@@ -1,11 +1,15 @@
 //! Carrying out what a peer asks for: filling receives, and one-sided access under an R_Key.
 
+use std::sync::atomic::{Ordering, fence};
+
 use softverbs_wire::Qpn;
-use softverbs_wire::roce::{AtomicOp, Extra, GRH_LEN};
+use softverbs_wire::roce::{AtomicOp, Extra, Feth, GRH_LEN};
 
 use super::{
-    Access, Completion, Core, Host, KeyError, Network, Opcode, Place, Queue, Remote, Status, work,
+    Access, Completion, Core, Host, KeyError, Network, Opcode, PdId, Place, Queue, Remote, Status,
+    work,
 };
+use crate::time::Time;
 
 const WORD: usize = 8;
 
@@ -76,6 +80,7 @@ impl Core {
             src_qp: delivery.src_qp,
             network: delivery.network,
             solicited: delivery.solicited,
+            time: Time::default(),
         };
         host.complete(Queue::Receive, &completion);
     }
@@ -109,7 +114,49 @@ impl Core {
         at: Remote,
         into: &mut [u8],
     ) -> Result<(), KeyError> {
-        if into.is_empty() { Ok(()) } else { host.read(&self.place(at, Access::REMOTE_READ), into) }
+        Self::serve_read_in(host, self.spec().pd, at, into)
+    }
+
+    /// For a Read that was admitted under `pd`. An XRC receive QP may have acted for other SRQs since.
+    #[inline]
+    pub fn serve_read_in(
+        host: &impl Host,
+        pd: PdId,
+        at: Remote,
+        into: &mut [u8],
+    ) -> Result<(), KeyError> {
+        let place = Place { pd, key: at.rkey, addr: at.addr, needs: Access::REMOTE_READ };
+        if into.is_empty() { Ok(()) } else { host.read(&place, into) }
+    }
+
+    pub fn serve_atomic_write(
+        &self,
+        host: &impl Host,
+        at: Remote,
+        word: [u8; WORD],
+    ) -> Result<(), KeyError> {
+        if !at.addr.is_multiple_of(WORD as u64) {
+            return Err(KeyError::Misaligned);
+        }
+        host.write(&self.place(at, Access::REMOTE_WRITE), &word)
+    }
+
+    /// Writes are placed as they arrive, so a barrier is all that is left to do.
+    pub fn serve_flush(
+        &self,
+        host: &impl Host,
+        (at, len): (Remote, u32),
+        feth: Feth,
+    ) -> Result<(), KeyError> {
+        fence(Ordering::SeqCst);
+        if !feth.whole_region {
+            return self.check_remote(host, at, len, Access::to_flush(feth));
+        }
+        // The range is checked last, and does not count here.
+        match host.check(&self.place(at, Access::to_flush(feth)), 0) {
+            Err(KeyError::Bounds) => Ok(()),
+            verdict => verdict,
+        }
     }
 
     pub fn serve_atomic(

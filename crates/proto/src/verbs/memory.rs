@@ -1,7 +1,9 @@
 //! Keys, and what they let a request do.
 
 use softverbs_wire::Key;
-use softverbs_wire::roce::AtomicOp;
+use softverbs_wire::roce::{AtomicOp, Feth};
+
+use super::KeyChange;
 
 bitflags::bitflags! {
     /// Rights to a region, or operations that a QP serves. Reading locally needs none.
@@ -12,6 +14,26 @@ bitflags::bitflags! {
         const REMOTE_READ = 1 << 2;
         const REMOTE_ATOMIC = 1 << 3;
         const MW_BIND = 1 << 4;
+        /// The region's pages need not be mapped until they are used.
+        const ON_DEMAND = 1 << 6;
+        const FLUSH_GLOBAL = 1 << 8;
+        const FLUSH_PERSISTENT = 1 << 9;
+    }
+}
+
+impl Access {
+    /// The rights that only a peer's requests need.
+    pub const REMOTE: Self = Self::REMOTE_READ.union(Self::CHANGING).union(Self::FLUSH);
+    /// The remote rights that need local write access behind them.
+    pub const CHANGING: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
+    const FLUSH: Self = Self::FLUSH_GLOBAL.union(Self::FLUSH_PERSISTENT);
+
+    /// What a FLUSH needs, of the QP and of the region.
+    pub fn to_flush(feth: Feth) -> Self {
+        let mut needs = Self::empty();
+        needs.set(Self::FLUSH_GLOBAL, feth.global);
+        needs.set(Self::FLUSH_PERSISTENT, feth.persistent);
+        needs
     }
 }
 
@@ -43,6 +65,10 @@ pub enum KeyError {
     Misaligned,
     #[error("the region's memory is no longer mapped")]
     Unmapped,
+    #[error("the window is bound through another QP")]
+    OtherQp,
+    #[error("the window's type or state does not allow the change")]
+    WindowState,
 }
 
 /// What a key stands for.
@@ -88,5 +114,10 @@ pub trait Memory {
     /// Ends a key's life at the request of a peer, if the key is of a kind that allows it.
     fn invalidate(&self, _pd: PdId, _key: Key) -> Result<(), KeyError> {
         Err(KeyError::Rights)
+    }
+
+    /// Binds or invalidates a window at the program's request.
+    fn change_key(&self, _pd: PdId, _change: &KeyChange) -> Result<(), KeyError> {
+        Err(KeyError::Unknown)
     }
 }

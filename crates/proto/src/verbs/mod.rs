@@ -13,6 +13,7 @@ mod qp;
 mod recv_queue;
 mod send_queue;
 mod transition;
+mod window;
 mod work;
 
 pub use attr::{Address, MigState, QpAttr, QpCaps, QpMask, QpState, QpType};
@@ -24,4 +25,5 @@ pub use memory::{Access, KeyError, Memory, PdId, Place, Region};
 pub use qp::{Core, QpSpec};
 pub use recv_queue::{Receive, RecvQueue};
 pub use send_queue::{Buffers, SendQueue, Wqe};
+pub use window::{Bind, KeyChange, Window, WindowType};
 pub use work::{Data, Destination, MAX_MESSAGE, Operation, Remote, SendFlags, SendRequest, Sge};

@@ -1,11 +1,11 @@
 //! A queue pair's state and queues: posting, completing in order, and flushing.
 
-use softverbs_wire::Qpn;
+use softverbs_wire::{Qpn, Srqn};
 
 use super::{
-    Access, Completion, Host, ModifyError, Opcode, PdId, PostError, QpAttr, QpCaps, QpEvent,
-    QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue, SendRequest, Sge,
-    Status, transition,
+    Access, Completion, Host, ModifyError, Opcode, Operation, PdId, PostError, QpAttr, QpCaps,
+    QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue, SendRequest,
+    Sge, Status, transition,
 };
 
 /// What is fixed when a QP is created.
@@ -138,13 +138,24 @@ impl Core {
         host: &impl Host,
         request: &SendRequest<'_>,
     ) -> Result<(), PostError> {
+        self.post_send_to(host, request, Srqn::default())
+    }
+
+    /// Like [`Self::post_send`], with the SRQ that an XRC request names.
+    #[inline]
+    pub fn post_send_to(
+        &mut self,
+        host: &impl Host,
+        request: &SendRequest<'_>,
+        srq: Srqn,
+    ) -> Result<(), PostError> {
         if let state @ (QpState::Reset | QpState::Init | QpState::Rtr) = self.state() {
             return Err(PostError::State(state));
         }
         if !request.operation.suits(self.spec.kind) {
             return Err(PostError::Operation(self.spec.kind));
         }
-        self.sq.push(request, || host.polled())
+        self.sq.push(request, srq, || host.polled())
     }
 
     #[inline]
@@ -156,6 +167,9 @@ impl Core {
     ) -> Result<(), PostError> {
         if self.spec.uses_srq {
             return Err(PostError::SharedQueue);
+        }
+        if self.spec.kind == QpType::XrcSend {
+            return Err(PostError::NoReceiveQueue(self.spec.kind));
         }
         if self.state() == QpState::Reset {
             return Err(PostError::State(QpState::Reset));
@@ -172,6 +186,22 @@ impl Core {
         (self.state() == QpState::Rts && next < self.sq.posted()).then_some(next)
     }
 
+    /// Carries out request `number`, which is starting, if it needs no peer. Returns whether it is
+    /// done. If it fails instead, it is marked so.
+    #[inline]
+    pub fn carry_out_locally(&mut self, host: &impl Host, number: u64) -> bool {
+        let wqe = self.sq.wqe_mut(number);
+        let Operation::Local(change) = &wqe.operation else { return false };
+        wqe.failure = host.change_key(self.spec.pd, change).err().map(|_| Status::MemoryManagement);
+        wqe.failure.is_none()
+    }
+
+    /// Has an XRC receive QP act for one SRQ of its domain, under that SRQ's PD. Returns whether
+    /// there is such an SRQ.
+    pub fn act_for(&mut self, host: &impl Host, srq: Srqn) -> bool {
+        host.select_srq(srq).inspect(|&pd| self.spec.pd = pd).is_some()
+    }
+
     /// Completes the oldest send request successfully.
     #[inline]
     pub fn complete_send(&mut self, host: &impl Host) {
@@ -183,7 +213,7 @@ impl Core {
     /// Completes the oldest send request with an error, which takes the QP out of service.
     #[cold]
     pub fn fail_send(&mut self, host: &impl Host, status: Status) {
-        if self.spec.kind == QpType::Rc {
+        if self.spec.kind.is_reliable() {
             host.shut_out_peers();
             self.retire_send(host, status);
             self.fail(host);

@@ -1,5 +1,7 @@
 //! The send queue: requests from posting until their slots are free again.
 
+use softverbs_wire::Srqn;
+
 use super::work::{self, MAX_MESSAGE};
 use super::{
     Access, Data, KeyError, Memory, Operation, PdId, PostError, QpCaps, SendFlags, SendRequest,
@@ -13,6 +15,8 @@ pub struct Wqe {
     pub operation: Operation,
     pub flags: SendFlags,
     pub len: u32,
+    /// The SRQ that an XRC request names.
+    pub srq: Srqn,
     /// The transport's note of where the request lies in its sequence.
     pub first_sequence: u32,
     pub sequence_count: u32,
@@ -155,6 +159,7 @@ impl SendQueue {
     pub(super) fn push(
         &mut self,
         request: &SendRequest<'_>,
+        srq: Srqn,
         polled: impl FnOnce() -> u64,
     ) -> Result<(), PostError> {
         let depth = self.caps.max_send_wr;
@@ -169,6 +174,9 @@ impl SendQueue {
         };
         let (len, fits) = match request.operation {
             Operation::Atomic { .. } => (8, len >= 8),
+            Operation::AtomicWrite { .. } | Operation::Flush { .. } | Operation::Local(_) => {
+                (0, true)
+            }
             _ => (len.min(MAX_MESSAGE.into()) as u32, len <= MAX_MESSAGE.into()),
         };
         let wqe = Wqe {
@@ -176,6 +184,7 @@ impl SendQueue {
             operation: request.operation,
             flags: request.flags,
             len,
+            srq,
             first_sequence: 0,
             sequence_count: 0,
             failure: (!fits).then_some(Status::LocalLength),

@@ -9,11 +9,17 @@ fn masks(kind: QpType, from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
 
     let none = M::empty();
     let connected = |mask| if kind == QpType::Ud { none } else { mask };
-    let reliable = |mask| if kind == QpType::Rc { mask } else { none };
+    let reliable = |mask| if kind.is_reliable() { mask } else { none };
     // What guards the receiving side.
     let guard = if kind == QpType::Ud { M::QKEY } else { M::ACCESS_FLAGS };
     let requester = M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC;
     let responder = M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER;
+    // Each half of XRC needs only its own attributes. Linux passes over the other half's.
+    let (to_send, to_respond) = match kind {
+        QpType::XrcSend => (requester, none),
+        QpType::XrcRecv => (M::TIMEOUT, responder),
+        _ => (reliable(requester), reliable(responder)),
+    };
     let migration = M::ALT_PATH | M::PATH_MIG_STATE;
     let running = M::CUR_STATE | guard | connected(migration) | reliable(M::MIN_RNR_TIMER);
     Some(match (from, to) {
@@ -22,10 +28,10 @@ fn masks(kind: QpType, from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
         (Reset, Init) => (M::PKEY_INDEX | M::PORT | guard, none),
         (Init, Init) => (none, M::PKEY_INDEX | M::PORT | guard),
         (Init, Rtr) => (
-            connected(M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN) | reliable(responder),
-            M::PKEY_INDEX | guard | connected(M::ALT_PATH),
+            connected(M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN) | to_respond,
+            M::PKEY_INDEX | guard | connected(M::ALT_PATH) | reliable(responder),
         ),
-        (Rtr, Rts) => (M::SQ_PSN | reliable(requester), running),
+        (Rtr, Rts) => (M::SQ_PSN | to_send, running | reliable(requester)),
         (Rts | Sqd, Rts) => (none, running),
         (Rts, Sqd) => (none, M::EN_SQD_ASYNC_NOTIFY),
         (Sqd, Sqd) => (

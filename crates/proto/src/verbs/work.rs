@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use softverbs_wire::roce::AtomicOp;
+use softverbs_wire::roce::{AtomicOp, Feth};
 use softverbs_wire::{Key, Qpn};
 
-use super::{Access, Address, KeyError, Memory, Opcode, PdId, Place, QpType};
+use super::{Access, Address, KeyChange, KeyError, Memory, Opcode, PdId, Place, QpType};
 
 /// The longest message.
 pub const MAX_MESSAGE: u32 = 1 << 31;
@@ -59,21 +59,36 @@ pub enum Operation {
         to: Destination,
         immediate: Option<u32>,
     },
+    /// Stores one aligned word, whole and after all earlier requests.
+    AtomicWrite {
+        to: Remote,
+        word: [u8; 8],
+    },
+    /// Completes once earlier writes to a range have been placed as `feth` asks.
+    Flush {
+        at: Remote,
+        len: u32,
+        feth: Feth,
+    },
+    Local(KeyChange),
 }
 
 impl Operation {
-    /// Whether it brings data back, and so counts against the read depths.
+    /// Whether an ACK cannot answer it, so that it counts against the read depths.
     pub const fn fetches(&self) -> bool {
-        matches!(self, Self::Read { .. } | Self::Atomic { .. })
+        matches!(
+            self,
+            Self::Read { .. } | Self::Atomic { .. } | Self::AtomicWrite { .. } | Self::Flush { .. }
+        )
     }
 
     pub(super) fn suits(&self, kind: QpType) -> bool {
         match self {
-            Self::Send { .. } | Self::Write { .. } => kind != QpType::Ud,
-            Self::SendInvalidate { .. } | Self::Read { .. } | Self::Atomic { .. } => {
-                kind == QpType::Rc
+            Self::Send { .. } | Self::Write { .. } | Self::Local(_) => {
+                kind.requests_reliably() || kind == QpType::Uc
             }
             Self::Datagram { .. } => kind == QpType::Ud,
+            _ => kind.requests_reliably(),
         }
     }
 
@@ -84,6 +99,10 @@ impl Operation {
             Self::Read { .. } => Opcode::Read,
             Self::Atomic { op: AtomicOp::CompareSwap { .. }, .. } => Opcode::CompareSwap,
             Self::Atomic { op: AtomicOp::FetchAdd { .. }, .. } => Opcode::FetchAdd,
+            Self::AtomicWrite { .. } => Opcode::AtomicWrite,
+            Self::Flush { .. } => Opcode::Flush,
+            Self::Local(KeyChange::Bind(_)) => Opcode::Bind,
+            Self::Local(KeyChange::Invalidate(_)) => Opcode::LocalInvalidate,
         }
     }
 }

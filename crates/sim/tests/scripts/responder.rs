@@ -183,7 +183,7 @@ fn lengths_that_disagree_with_the_mtu_or_the_reth_are_invalid() {
 
 #[test]
 fn a_reserved_opcode_is_invalid_only_in_its_turn() {
-    for opcode in [0x15, 0x18, 0x1c, 0x1f] {
+    for opcode in [0x15, 0x18, 0x1e, 0x1f] {
         let mut qp = Script::rc();
         let mut feed = |psn| {
             let mut packet =

@@ -90,6 +90,15 @@ layout! {
     }
 }
 
+impl Req {
+    /// The one extended transport type.
+    pub const XRC: u8 = 1;
+
+    pub fn is_xrc(&self) -> bool {
+        self.transport_type == TransportType::EXTENDED && self.extended_transport_type == Self::XRC
+    }
+}
+
 layout! {
     /// Message receipt acknowledgement: the answer will take longer.
     Mra {

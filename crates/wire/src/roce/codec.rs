@@ -1,12 +1,12 @@
 //! Transport headers to and from bytes (IBTA 9.2 and 9.3).
 
 use super::header::{
-    Aeth, AtomicEth, AtomicOp, Body, Deth, Extra, Header, Nak, Part, Reth, Service, Syndrome,
+    Aeth, AtomicEth, AtomicOp, Body, Deth, Extra, Feth, Header, Nak, Part, Reth, Service, Syndrome,
 };
-use crate::{Key, Psn, Qpn};
+use crate::{Key, Psn, Qpn, Srqn};
 
-/// The longest run of headers: a BTH and an AtomicETH.
-pub const MAX_HEADER_LEN: usize = 40;
+/// The longest run of headers: a BTH, an XRCETH and an AtomicETH.
+pub const MAX_HEADER_LEN: usize = 44;
 
 const SOLICITED: u8 = 0x80;
 const MIG_REQ: u8 = 0x40;
@@ -35,6 +35,15 @@ mod op {
     pub const FETCH_ADD: u8 = 0x14;
     pub const SEND_LAST_INVALIDATE: u8 = 0x16;
     pub const SEND_ONLY_INVALIDATE: u8 = 0x17;
+    pub const FLUSH: u8 = 0x1c;
+    pub const ATOMIC_WRITE: u8 = 0x1d;
+}
+
+/// The bits of an FETH.
+mod flush {
+    pub const GLOBAL: u32 = 1;
+    pub const PERSISTENT: u32 = 1 << 1;
+    pub const WHOLE_REGION: u32 = 1 << 4;
 }
 
 /// Why bytes are not a packet that we can act on.
@@ -71,11 +80,8 @@ impl Header {
             return Err(ParseError::Version(flags & 0x0f));
         }
         let unknown = ParseError::Opcode { opcode, dest_qp, psn };
+        let mut srq = Srqn::default();
         let (service, body) = match (opcode & 0xe0, opcode & 0x1f) {
-            (0x00, operation) => (Service::Rc, reader.body(operation)?.ok_or(unknown)?),
-            (0x20, operation @ ..=op::WRITE_ONLY_IMMEDIATE) => {
-                (Service::Uc, reader.body(operation)?.ok_or(unknown)?)
-            }
             (0x60, operation @ (op::SEND_ONLY | op::SEND_ONLY_IMMEDIATE)) => {
                 let deth = Deth { qkey: reader.u32()?, src_qp: Qpn::new(reader.u32()?) };
                 let immediate = reader.u32_if(operation == op::SEND_ONLY_IMMEDIATE)?;
@@ -84,7 +90,19 @@ impl Header {
             _ if opcode == CONGESTION_NOTIFICATION => {
                 return Err(ParseError::CongestionNotification);
             }
-            _ => return Err(unknown),
+            (service, operation) => {
+                let service = match (service, operation) {
+                    (0x00, _) => Service::Rc,
+                    (0x20, ..=op::WRITE_ONLY_IMMEDIATE) => Service::Uc,
+                    (0xa0, op::READ_RESPONSE_FIRST..=op::ATOMIC_ACKNOWLEDGE) => Service::Xrc,
+                    (0xa0, _) => {
+                        srq = Srqn::new(reader.u32()?);
+                        Service::Xrc
+                    }
+                    _ => return Err(unknown),
+                };
+                (service, reader.body(operation)?.ok_or(unknown)?)
+            }
         };
         let pad = usize::from(flags >> 4 & 3);
         let len = reader.0.len().checked_sub(pad).ok_or(ParseError::Truncated)?;
@@ -96,6 +114,7 @@ impl Header {
             pkey: u16::from_be_bytes(pkey),
             dest_qp,
             psn,
+            srq,
             body,
         };
         Ok((header, &reader.0[..len]))
@@ -107,6 +126,9 @@ impl Header {
         let mut writer = Writer { out, len: 4 };
         writer.u32(self.dest_qp.get());
         writer.u32(self.psn.get() | if self.ack_req { ACK_REQ } else { 0 });
+        if self.service == Service::Xrc && !self.body.is_response() {
+            writer.u32(self.srq.get());
+        }
         let operation = writer.body(&self.body);
         let len = writer.len;
         out[0] = self.service as u8 | operation;
@@ -215,6 +237,16 @@ impl Reader<'_> {
                 };
                 Body::Atomic(AtomicEth { addr, rkey, op })
             }
+            op::FLUSH => {
+                let bits = self.u32()?;
+                let feth = Feth {
+                    global: bits & flush::GLOBAL != 0,
+                    persistent: bits & flush::PERSISTENT != 0,
+                    whole_region: bits & flush::WHOLE_REGION != 0,
+                };
+                Body::Flush { feth, reth: self.reth()? }
+            }
+            op::ATOMIC_WRITE => Body::AtomicWrite { reth: self.reth()?, word: self.take()? },
             _ => return Ok(None),
         }))
     }
@@ -304,6 +336,21 @@ impl Writer<'_> {
                 self.u64(operand);
                 self.u64(compare);
                 operation
+            }
+            Body::Flush { feth, reth } => {
+                let bit = |set, bit| if set { bit } else { 0 };
+                self.u32(
+                    bit(feth.global, flush::GLOBAL)
+                        | bit(feth.persistent, flush::PERSISTENT)
+                        | bit(feth.whole_region, flush::WHOLE_REGION),
+                );
+                self.reth(&reth);
+                op::FLUSH
+            }
+            Body::AtomicWrite { reth, word } => {
+                self.reth(&reth);
+                self.put(word);
+                op::ATOMIC_WRITE
             }
             Body::Datagram { deth, immediate } => {
                 self.u32(deth.qkey);

@@ -1,6 +1,6 @@
 //! The transport headers of one packet, as validated values.
 
-use crate::{Key, Mtu, Psn, Qpn};
+use crate::{Key, Mtu, Psn, Qpn, Srqn};
 
 /// Full membership of the default partition.
 pub const DEFAULT_PKEY: u16 = 0xffff;
@@ -12,6 +12,13 @@ pub enum Service {
     Rc = 0x00,
     Uc = 0x20,
     Ud = 0x60,
+    Xrc = 0xa0,
+}
+
+impl Service {
+    pub const fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
+    }
 }
 
 /// Where a packet lies in its message.
@@ -58,6 +65,17 @@ pub struct Reth {
     pub addr: u64,
     pub rkey: Key,
     pub len: u32,
+}
+
+/// The FLUSH extended transport header (IBTA annex A19).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Feth {
+    /// Earlier writes must be visible to all.
+    pub global: bool,
+    /// Earlier writes must survive a loss of power.
+    pub persistent: bool,
+    /// It covers the key's whole region, whatever range the RETH gives.
+    pub whole_region: bool,
 }
 
 /// The datagram extended transport header.
@@ -119,14 +137,39 @@ pub struct Aeth {
 /// starts its message, `extra` and `immediate` on one that ends it, `aeth` on any but a middle one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body {
-    Send { part: Part, extra: Extra },
-    Write { part: Part, reth: Reth, immediate: Option<u32> },
+    Send {
+        part: Part,
+        extra: Extra,
+    },
+    Write {
+        part: Part,
+        reth: Reth,
+        immediate: Option<u32>,
+    },
     ReadRequest(Reth),
     Atomic(AtomicEth),
-    Datagram { deth: Deth, immediate: Option<u32> },
-    ReadResponse { part: Part, aeth: Aeth },
+    Flush {
+        feth: Feth,
+        reth: Reth,
+    },
+    /// Its one word of payload counts among the headers here.
+    AtomicWrite {
+        reth: Reth,
+        word: [u8; 8],
+    },
+    Datagram {
+        deth: Deth,
+        immediate: Option<u32>,
+    },
+    ReadResponse {
+        part: Part,
+        aeth: Aeth,
+    },
     Acknowledge(Aeth),
-    AtomicAcknowledge { aeth: Aeth, original: u64 },
+    AtomicAcknowledge {
+        aeth: Aeth,
+        original: u64,
+    },
 }
 
 impl Body {
@@ -139,7 +182,14 @@ impl Body {
 
     /// Whether the target's program need not take part in the operation.
     pub const fn is_one_sided(&self) -> bool {
-        matches!(self, Self::Write { immediate: None, .. } | Self::ReadRequest(_) | Self::Atomic(_))
+        matches!(
+            self,
+            Self::Write { immediate: None, .. }
+                | Self::ReadRequest(_)
+                | Self::Atomic(_)
+                | Self::Flush { .. }
+                | Self::AtomicWrite { .. }
+        )
     }
 }
 
@@ -153,6 +203,8 @@ pub struct Header {
     pub pkey: u16,
     pub dest_qp: Qpn,
     pub psn: Psn,
+    /// The XRCETH, which every XRC request has and no other packet.
+    pub srq: Srqn,
     pub body: Body,
 }
 
@@ -167,6 +219,7 @@ impl Header {
             pkey: DEFAULT_PKEY,
             dest_qp,
             psn,
+            srq: Srqn::new(0),
             body,
         }
     }

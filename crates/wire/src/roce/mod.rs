@@ -7,8 +7,8 @@ mod ip;
 
 pub use codec::{MAX_HEADER_LEN, ParseError, pad_len};
 pub use header::{
-    Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Header, Nak, Part, Reth, Service,
-    Syndrome,
+    Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Feth, Header, Nak, Part, Reth,
+    Service, Syndrome,
 };
 pub use ip::{Envelope, GRH_LEN, internet_checksum, parse_grh};
 

@@ -35,8 +35,7 @@ impl State {
         let port = record.endpoint("set up a QP for")?.port;
         let mut attr = QpAttr { state, port, ..QpAttr::default() };
         let init = QpMask::STATE | QpMask::PKEY_INDEX | QpMask::PORT;
-        let is_rc = record.qp_type == QpType::Rc;
-        let if_rc = |mask| if is_rc { mask } else { QpMask::empty() };
+        let if_reliable = |mask| if record.qp_type.is_reliable() { mask } else { QpMask::empty() };
         let mask = match (record.qp_type, &record.link, state) {
             (QpType::Ud, ..) => {
                 attr.qkey = DATAGRAM_QKEY;
@@ -58,11 +57,13 @@ impl State {
                             QpMask::AV | QpMask::PATH_MTU | QpMask::DEST_QPN | QpMask::RQ_PSN;
                         QpMask::STATE
                             | path
-                            | if_rc(QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER)
+                            | if_reliable(QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER)
                     }
                     _ => {
                         let retries = QpMask::TIMEOUT | QpMask::RETRY_CNT | QpMask::RNR_RETRY;
-                        QpMask::STATE | QpMask::SQ_PSN | if_rc(retries | QpMask::MAX_QP_RD_ATOMIC)
+                        QpMask::STATE
+                            | QpMask::SQ_PSN
+                            | if_reliable(retries | QpMask::MAX_QP_RD_ATOMIC)
                     }
                 }
             }

@@ -197,6 +197,7 @@ impl<'a> Request<'a> {
         let qp_type = match req.transport_type {
             TransportType::RC => Some(QpType::Rc),
             TransportType::UC => Some(QpType::Uc),
+            _ if req.is_xrc() => Some(QpType::XrcRecv),
             _ => None,
         };
         let terms = Terms {

@@ -81,7 +81,7 @@ impl Record {
         let endpoint = self.endpoint("connect")?;
         let max = MAX_READ_DEPTH;
         let depth = |given: Option<u8>, wanted: u8| match given {
-            Some(given) if given > max && self.qp_type == QpType::Rc => {
+            Some(given) if given > max && self.qp_type.is_reliable() => {
                 Err(Error::ReadDepth { given, max })
             }
             given => Ok(given.unwrap_or(wanted.min(max))),
@@ -191,8 +191,11 @@ impl State {
             let route = proto::Route { peer, local: path.local_gid, remote: path.remote_gid };
             ib.manager.resolve(now, route, service, timing, private_data)
         } else {
-            let transport =
-                if record.qp_type == QpType::Rc { TransportType::RC } else { TransportType::UC };
+            let transport = match record.qp_type {
+                QpType::Rc => TransportType::RC,
+                QpType::Uc => TransportType::UC,
+                _ => TransportType::EXTENDED,
+            };
             let to = Connect { peer, service, path, transport, mtu, retry_count, timing };
             ib.manager.connect(now, to, &Offer { private_data, ..offer })
         };

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use softverbs_wire::Psn;
-use softverbs_wire::roce::{AtomicEth, Body, Header, Reth, Service};
+use softverbs_wire::roce::{AtomicEth, Body, Header, Reth};
 
 use super::retry::{Expiry, Retry};
 use super::window::Window;
@@ -98,7 +98,7 @@ impl Requester {
             if wqe.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty() {
                 return false;
             }
-            let done = self.take_shortcut(cx, number);
+            let done = self.take_shortcut(cx, number) || cx.core.carry_out_locally(cx.host, number);
             let mtu = cx.core.attr().path_mtu;
             let wqe = cx.core.sq.wqe_mut(number);
             wqe.first_sequence = self.assigned.get();
@@ -152,13 +152,13 @@ impl Requester {
         segment.ack_req = segment.offset + segment.len == cx.core.sq.wqe(self.cursor).len
             || self.unrequested + count >= limit / 4
             || in_flight + count >= limit;
-        segment.send(cx, Service::Rc)?;
+        segment.send(cx)?;
         self.unrequested = if segment.ack_req { 0 } else { self.unrequested + count };
         self.advance(cx, count, segment.ack_req);
         Ok(())
     }
 
-    /// Sends an atomic, or asks for what follows the first `done` PSNs of a Read.
+    /// Sends an atomic or a FLUSH, or asks for what follows the first `done` PSNs of a Read.
     fn send_fetch(
         &mut self,
         cx: &mut Context<'_, impl Host, impl Link>,
@@ -194,10 +194,19 @@ impl Requester {
             Operation::Atomic { at, op } => {
                 Body::Atomic(AtomicEth { addr: at.addr, rkey: at.rkey, op })
             }
-            _ => unreachable!("only Reads and atomics fetch"),
+            Operation::AtomicWrite { to, word } => {
+                Body::AtomicWrite { reth: Reth { addr: to.addr, rkey: to.rkey, len: 8 }, word }
+            }
+            Operation::Flush { at, len, feth } => {
+                Body::Flush { feth, reth: Reth { addr: at.addr, rkey: at.rkey, len } }
+            }
+            _ => unreachable!("no other operation fetches"),
         };
-        let header =
-            Header { ack_req: true, ..Header::new(Service::Rc, cx.peer(), self.next, body) };
+        let header = Header {
+            ack_req: true,
+            srq: wqe.srq,
+            ..Header::new(cx.service(), cx.peer(), self.next, body)
+        };
         cx.link.send(&header, 0, |_| Ok(()))?;
         if is_new {
             self.fetches.push_back(Fetch { first: self.next, end: self.next + count });

@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 
-use softverbs_wire::Psn;
-use softverbs_wire::roce::{Aeth, AtomicEth, Body, Header, Nak, Part, Reth, Service, Syndrome};
+use softverbs_wire::roce::{
+    Aeth, AtomicEth, Body, Feth, Header, Nak, Part, Reth, Service, Syndrome,
+};
+use softverbs_wire::{Psn, Srqn};
 
 use crate::ib::assembly::{Assembly, Refusal};
 use crate::ib::{Context, Link, Packet, SendError};
 use crate::verbs::{
-    Access, Core, Discard, Host, KeyError, MAX_MESSAGE, PlaceError, QpEvent, Remote, Status,
+    Access, Core, Discard, Host, KeyError, MAX_MESSAGE, PdId, PlaceError, QpEvent, Remote, Status,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +24,8 @@ enum Data {
     Atomic {
         original: u64,
     },
+    /// A FLUSH or an ATOMIC WRITE has been carried out.
+    Done,
 }
 
 /// The answer to a Read or an atomic, for the PSNs from `psn` up to `end`.
@@ -31,6 +35,8 @@ struct Answer {
     end: Psn,
     msn: u32,
     data: Data,
+    /// The one that its request was admitted under.
+    pd: PdId,
     repeated: bool,
 }
 
@@ -39,6 +45,8 @@ pub struct Responder {
     expected: Psn,
     msn: u32,
     assembly: Assembly,
+    /// The SRQ that the newest XRC request named.
+    srq: Srqn,
     /// Set once `expected` has been NAKed: why later packets are dropped until it comes.
     naked: Option<Discard>,
     /// The newest PSN that was dropped since then.
@@ -107,6 +115,11 @@ impl Responder {
         core.note_request(host);
         (self.naked, self.nak) = (None, None);
         let outcome = match packet.header.body {
+            _ if packet.header.service == Service::Xrc && !self.aim(core, host, packet) => {
+                Err(Refusal::Operation)
+            }
+            Body::Flush { feth, reth } => self.flush(core, host, packet, feth, &reth),
+            Body::AtomicWrite { reth, word } => self.atomic_write(core, host, packet, &reth, word),
             Body::ReadRequest(reth) => self.read(core, host, packet, &reth),
             Body::Atomic(request) => self.atomic(core, host, packet, &request),
             _ => self.assembly.accept(core, host, packet).map(|ended| {
@@ -123,6 +136,12 @@ impl Responder {
             }
             Err(refusal) => self.fatal = Some((self.expected, refusal)),
         }
+    }
+
+    /// Whether an XRC request names an SRQ of the QP's domain, and the same one throughout.
+    fn aim(&mut self, core: &mut Core, host: &impl Host, packet: &Packet<'_>) -> bool {
+        let (srq, last) = (packet.header.srq, std::mem::replace(&mut self.srq, packet.header.srq));
+        (srq == last || matches!(self.assembly, Assembly::Between)) && core.act_for(host, srq)
     }
 
     fn read(
@@ -157,6 +176,40 @@ impl Responder {
         Ok(())
     }
 
+    fn atomic_write(
+        &mut self,
+        core: &Core,
+        host: &impl Host,
+        packet: &Packet<'_>,
+        reth: &Reth,
+        word: [u8; 8],
+    ) -> Result<(), Refusal> {
+        self.admit_fetch(core, packet, Access::REMOTE_WRITE)?;
+        if reth.len as usize != word.len() {
+            return Err(Refusal::Length);
+        }
+        let at = Remote { addr: reth.addr, rkey: reth.rkey };
+        core.serve_atomic_write(host, at, word).map_err(Refusal::Key)?;
+        self.queue_answer(core, 1, Data::Done);
+        Ok(())
+    }
+
+    fn flush(
+        &mut self,
+        core: &Core,
+        host: &impl Host,
+        packet: &Packet<'_>,
+        feth: Feth,
+        reth: &Reth,
+    ) -> Result<(), Refusal> {
+        let needs = Some(Access::to_flush(feth)).filter(|needs| !needs.is_empty());
+        self.admit_fetch(core, packet, needs.ok_or(Refusal::Operation)?)?;
+        let at = Remote { addr: reth.addr, rkey: reth.rkey };
+        core.serve_flush(host, (at, reth.len), feth).map_err(Refusal::Key)?;
+        self.queue_answer(core, 1, Data::Done);
+        Ok(())
+    }
+
     fn admit_fetch(&self, core: &Core, packet: &Packet<'_>, needs: Access) -> Result<(), Refusal> {
         if !matches!(self.assembly, Assembly::Between) || !core.attr().access.contains(needs) {
             Err(Refusal::Operation)
@@ -175,7 +228,8 @@ impl Responder {
         self.msn = self.msn.wrapping_add(1);
         // The answer acknowledges all that came before it.
         self.owes_ack = false;
-        let answer = Answer { psn, end: self.expected, msn: self.msn, data, repeated: false };
+        let (end, msn, pd) = (self.expected, self.msn, core.spec().pd);
+        let answer = Answer { psn, end, msn, data, pd, repeated: false };
         self.answers.push_back(answer);
         // A requester may use more slots than it was granted without our noticing, since answers
         // leave at once. It is forgiven up to the device's limit.
@@ -203,7 +257,8 @@ impl Responder {
                 let data = Data::Read { at: Remote { addr, rkey }, len, begun: false };
                 (core.attr().path_mtu.packets(len), data)
             }
-            (Body::Atomic(_), Data::Atomic { .. }) => (1, first.data),
+            (Body::Atomic(_), Data::Atomic { .. })
+            | (Body::Flush { .. } | Body::AtomicWrite { .. }, Data::Done) => (1, first.data),
             _ => return Err(Discard::StaleDuplicate),
         };
         if count > first.end.since(psn) {
@@ -286,7 +341,7 @@ impl Responder {
         syndrome: Syndrome,
     ) {
         let body = Body::Acknowledge(Aeth { syndrome, msn: self.msn });
-        let sent = cx.link.send(&Header::new(Service::Rc, cx.peer(), psn, body), 0, |_| Ok(()));
+        let sent = cx.link.send(&Header::new(cx.service(), cx.peer(), psn, body), 0, |_| Ok(()));
         debug_assert!(sent.is_ok(), "links take every acknowledgement");
     }
 }
@@ -295,17 +350,22 @@ impl Answer {
     /// Sends the next packet or burst.
     fn send_next(&mut self, cx: &mut Context<'_, impl Host, impl Link>) -> Result<(), SendError> {
         let aeth = Aeth { syndrome: Syndrome::ACK, msn: self.msn };
-        let (peer, mtu) = (cx.peer(), cx.core.attr().path_mtu);
-        let header = |body| Header::new(Service::Rc, peer, self.psn, body);
+        let (service, peer, mtu) = (cx.service(), cx.peer(), cx.core.attr().path_mtu);
+        let header = |body| Header::new(service, peer, self.psn, body);
         match &mut self.data {
             &mut Data::Atomic { original } => {
                 cx.link.send(&header(Body::AtomicAcknowledge { aeth, original }), 0, |_| Ok(()))?;
                 self.psn += 1;
             }
+            Data::Done => {
+                let body = Body::ReadResponse { part: Part::Only, aeth };
+                cx.link.send(&header(body), 0, |_| Ok(()))?;
+                self.psn += 1;
+            }
             Data::Read { at, len, begun } => {
                 let take = (*len).min(cx.link.shape().burst(mtu));
                 let part = Part::new(!*begun, take == *len);
-                let fill = |into: &mut [u8]| cx.core.serve_read(cx.host, *at, into);
+                let fill = |into: &mut [u8]| Core::serve_read_in(cx.host, self.pd, *at, into);
                 cx.link.send(&header(Body::ReadResponse { part, aeth }), take, fill)?;
                 (at.addr, *len, *begun) = (at.addr.wrapping_add(take.into()), *len - take, true);
                 self.psn += mtu.packets(take);

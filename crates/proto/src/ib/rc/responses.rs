@@ -124,6 +124,10 @@ impl Requester {
                 original = value.to_ne_bytes();
                 &original
             }
+            (
+                Body::ReadResponse { .. },
+                Operation::AtomicWrite { .. } | Operation::Flush { .. },
+            ) if packet.payload.is_empty() => &[],
             _ => return Err(Status::BadResponse),
         };
         let sink = cx.core.sq.buffers(number);

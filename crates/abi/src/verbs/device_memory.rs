@@ -1,0 +1,109 @@
+//! Device memory.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use softverbs_engine::DeviceMemory;
+use softverbs_sys::*;
+
+use super::context::{Member, Membership, context, destroy};
+use super::family::Family;
+use super::memory::{Pd, Region, adopt_region, rights};
+use super::post::array;
+use crate::export::{Errno, INVALID, fast_errno, input, or_null};
+use crate::handle::Handle;
+
+struct DmState {
+    engine: Arc<DeviceMemory>,
+    member: Membership,
+}
+
+type Dm = Handle<ibv_dm, DmState>;
+
+impl Member for DmState {
+    fn membership(&self) -> &Membership {
+        &self.member
+    }
+}
+
+pub(super) unsafe extern "C" fn alloc_dm(
+    pointer: *mut ibv_context,
+    attr: *mut ibv_alloc_dm_attr,
+) -> *mut ibv_dm {
+    or_null(|| {
+        // SAFETY: the caller passes a context and attributes.
+        let (context, attr) = unsafe { (context(pointer), input(attr)?) };
+        if attr.comp_mask != 0 {
+            return Err(INVALID);
+        }
+        let family = match context {
+            Ok(context) => Arc::clone(&context.family),
+            // The memory needs nothing of the device, so a forked child may have some too.
+            Err(Errno(libc::EACCES)) => Arc::<Family>::default(),
+            Err(errno) => return Err(errno),
+        };
+        family.create([], |id| {
+            let public = ibv_dm {
+                context: pointer,
+                memcpy_to_dm: Some(copy_to),
+                memcpy_from_dm: Some(copy_from),
+                comp_mask: IBV_DM_MASK_HANDLE,
+                handle: id,
+            };
+            let engine = DeviceMemory::new(attr.length, attr.log_align_req)?;
+            let member = Membership { context: pointer, family: Arc::clone(&family), id };
+            Ok((public, DmState { engine, member }))
+        })
+    })
+}
+
+pub(super) unsafe extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
+    // SAFETY: the caller gives up device memory.
+    unsafe { destroy::<_, DmState>(dm) }
+}
+
+unsafe extern "C" fn copy_to(
+    dm: *mut ibv_dm,
+    offset: u64,
+    from: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the caller passes device memory and that many bytes.
+    fast_errno(|| unsafe { Ok(Dm::get(dm)?.engine.write(offset, array(from.cast(), len)?)?) })
+}
+
+unsafe extern "C" fn copy_from(
+    into: *mut c_void,
+    dm: *mut ibv_dm,
+    offset: u64,
+    len: usize,
+) -> c_int {
+    // SAFETY: the caller passes device memory and room for that many bytes.
+    fast_errno(|| unsafe {
+        let into = match array(into.cast::<u8>(), len)? {
+            [] => &mut [],
+            _ => std::slice::from_raw_parts_mut(into.cast(), len),
+        };
+        Ok(Dm::get(dm)?.engine.read(offset, into)?)
+    })
+}
+
+pub(super) unsafe extern "C" fn reg_dm_mr(
+    pd: *mut ibv_pd,
+    dm: *mut ibv_dm,
+    offset: u64,
+    length: usize,
+    flags: u32,
+) -> *mut ibv_mr {
+    or_null(|| {
+        // SAFETY: the caller passes a PD and device memory.
+        let (pd, dm) = unsafe { (Pd::get(pd)?, Dm::get(dm)?) };
+        if flags & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) != IBV_ACCESS_ZERO_BASED {
+            return Err(INVALID);
+        }
+        adopt_region(pd, Some(&dm.member), (null_mut(), length), || {
+            Ok(Region::Device(dm.engine.register(&pd.engine, offset, length, rights(flags)?)?))
+        })
+    })
+}

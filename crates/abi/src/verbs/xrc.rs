@@ -1,0 +1,57 @@
+//! XRC domains.
+
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
+
+use softverbs_engine::{self as engine, OpenMode};
+use softverbs_sys::*;
+
+use super::context::{Member, Membership, context, destroy};
+use crate::export::{Errno, INVALID, input, or_null};
+use crate::handle::Handle;
+
+pub(super) struct XrcdState {
+    pub engine: engine::Xrcd,
+    pub member: Membership,
+}
+
+pub(super) type Xrcd = Handle<ibv_xrcd, XrcdState>;
+
+impl Member for XrcdState {
+    fn membership(&self) -> &Membership {
+        &self.member
+    }
+}
+
+pub(crate) unsafe extern "C" fn open_xrcd(
+    pointer: *mut ibv_context,
+    attr: *mut ibv_xrcd_init_attr,
+) -> *mut ibv_xrcd {
+    or_null(|| {
+        // SAFETY: the caller passes a context and attributes.
+        let (context, attr) = unsafe { (context(pointer)?, input(attr)?) };
+        if attr.comp_mask != IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS {
+            return Err(INVALID);
+        }
+        let mode = match (attr.oflags & libc::O_CREAT, attr.oflags & libc::O_EXCL) {
+            (0, _) => OpenMode::Existing,
+            (_, 0) => OpenMode::Create,
+            _ => OpenMode::CreateNew,
+        };
+        let file = match attr.fd {
+            -1 => None,
+            // SAFETY: the caller keeps the descriptor open during the call.
+            fd @ 0.. => Some((unsafe { BorrowedFd::borrow_raw(fd) }, mode)),
+            _ => return Err(Errno(libc::EBADF)),
+        };
+        context.adopt(&[], |member| {
+            let engine = context.engine.open_xrcd(file)?;
+            Ok((ibv_xrcd { context: pointer }, XrcdState { engine, member }))
+        })
+    })
+}
+
+pub(super) unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
+    // SAFETY: the caller gives up a domain.
+    unsafe { destroy::<_, XrcdState>(xrcd) }
+}
