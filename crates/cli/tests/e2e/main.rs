@@ -3,6 +3,7 @@
 //! `cargo test --test e2e -- FILTER` runs the tests whose names contain FILTER, and
 //! `SOFTVERBS_FULL=1` adds the long ones. See docs/testing.md.
 
+mod applications;
 mod clients;
 mod conformance;
 mod counters;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
     rsockets::add_tests(&mut plan);
     pyverbs::add_tests(&mut plan);
     xrc::add_tests(&mut plan);
+    applications::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);

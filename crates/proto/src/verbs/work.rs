@@ -10,9 +10,10 @@ use super::{Access, Address, KeyChange, KeyError, Memory, Opcode, PdId, Place, Q
 /// The longest message.
 pub const MAX_MESSAGE: u32 = 1 << 31;
 
-/// A scatter/gather entry, laid out as in libibverbs.
+/// A scatter/gather entry, laid out as in libibverbs. It may lie at any address, since programs
+/// keep their lists in packed structures.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
+#[repr(C, packed)]
 pub struct Sge {
     pub addr: u64,
     pub len: u32,
