@@ -248,6 +248,11 @@ impl Link for QpLink<'_> {
     }
 
     #[inline]
+    fn prefers_to_wait(&self, len: u32) -> bool {
+        matches!(&*self.route, Route::Local(route) if route.prefers_to_wait(len))
+    }
+
+    #[inline]
     fn shortcut(&mut self, request: &Shortcut<'_>) -> bool {
         match self.route {
             Route::Local(route) => route.shortcut(&self.turn, request),

@@ -28,6 +28,7 @@ pub(crate) struct LocalRoute {
     outbound: Option<Arc<Outbound>>,
     /// The count of records that the peer must have read to have seen our last request.
     last_request: u32,
+    last_was_one_sided: bool,
     /// The peer has dropped a request since the last time-out, or its answer made no sense.
     refused: bool,
     /// When the last small direct access ended, and how many came back to back before it.
@@ -44,6 +45,7 @@ impl LocalRoute {
             envelope,
             outbound,
             last_request: 0,
+            last_was_one_sided: false,
             refused: false,
             last_direct: Time::default(),
             streak: 0,
@@ -87,6 +89,7 @@ impl LocalRoute {
         let written = outbound.send(turn, &head, len, fill)?;
         if !header.body.is_response() {
             self.last_request = written;
+            self.last_was_one_sided = header.body.is_one_sided();
         }
         Ok(())
     }
@@ -101,6 +104,15 @@ impl LocalRoute {
             }
             _ => Silence::Lost,
         }
+    }
+
+    /// A stream of large Writes or Reads that has begun in the ring would stay there for good, since
+    /// none may overtake the one before. One pause lets it change to the direct route.
+    #[inline]
+    pub fn prefers_to_wait(&self, len: u32) -> bool {
+        len >= LARGE
+            && self.last_was_one_sided
+            && self.outbound.as_ref().is_some_and(|outbound| outbound.grant().is_some())
     }
 
     /// A small request goes directly only to spare the peer a wake-up. One of a stream is cheaper in

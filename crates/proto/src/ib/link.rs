@@ -121,6 +121,12 @@ pub trait Link {
     /// Asked at each time-out and NAK.
     fn silence(&mut self) -> Silence;
 
+    /// Whether a Write or Read of `len` bytes should wait until all earlier requests are
+    /// acknowledged, since it could then take a shortcut.
+    fn prefers_to_wait(&self, _len: u32) -> bool {
+        false
+    }
+
     /// Carries out the whole request, or returns `false` so that it is sent as packets.
     fn shortcut(&mut self, _request: &Shortcut<'_>) -> bool {
         false

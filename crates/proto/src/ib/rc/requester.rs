@@ -98,6 +98,13 @@ impl Requester {
             if wqe.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty() {
                 return false;
             }
+            let one_sided = matches!(
+                wqe.operation,
+                Operation::Write { immediate: None, .. } | Operation::Read { .. }
+            );
+            if one_sided && self.oldest != self.assigned && cx.link.prefers_to_wait(wqe.len) {
+                return false;
+            }
             let done = self.take_shortcut(cx, number) || cx.core.carry_out_locally(cx.host, number);
             let mtu = cx.core.attr().path_mtu;
             let wqe = cx.core.sq.wqe_mut(number);
