@@ -110,6 +110,7 @@ impl Script {
             QpType::Rc => Service::Rc,
             QpType::Uc => Service::Uc,
             QpType::Ud => Service::Ud,
+            QpType::XrcSend | QpType::XrcRecv => Service::Xrc,
         };
         Header { ack_req: true, ..Header::new(service, self.node.qpn(), Psn::new(psn), body) }
     }
