@@ -81,6 +81,12 @@ impl Device {
         self.node()?.fresh_topology().port(port).cloned()
     }
 
+    /// Takes a port down in this process, as if its cable were pulled, or lets it follow its
+    /// interfaces again.
+    pub fn set_port_enabled(&self, port: u8, enabled: bool) -> Result<()> {
+        self.node()?.set_port_enabled(port, enabled)
+    }
+
     /// `None` for an index that is in the table but holds no address.
     pub fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
         let index = within("the GID index", index, 0, GID_TABLE_LEN as u32 - 1)?;

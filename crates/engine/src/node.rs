@@ -16,7 +16,7 @@ use crate::os::fork::{Epoch, Fd};
 use crate::os::{self, lock};
 use crate::port::{Ports, Topology};
 use crate::progress::{self, Attention, Contention, Reactor, Sockets, Wake, Watch};
-use crate::qp::QpTable;
+use crate::qp::{QpShared, QpTable};
 use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
 use crate::xrc::XrcFiles;
@@ -114,9 +114,24 @@ impl Node {
         watch.start(self).ok().map(|()| watch)
     }
 
-    /// The ports as they are now.
+    /// The ports as they are now. No QP may be locked.
     pub fn fresh_topology(self: &Arc<Self>) -> Guard<Arc<Topology>> {
-        let events = self.ports.refresh();
+        if let Some(events) = self.ports.refresh() {
+            self.follow_ports(events);
+        }
+        self.ports.topology()
+    }
+
+    /// Takes a port down in this process, as if its cable were pulled, or lets it follow its
+    /// interfaces again. No QP or link may be locked.
+    pub fn set_port_enabled(self: &Arc<Self>, port: u8, enabled: bool) -> Result<()> {
+        self.follow_ports(self.ports.set_enabled(port, enabled)?);
+        Ok(())
+    }
+
+    /// Has everything act on a change of the ports, and then tells the program.
+    fn follow_ports(self: &Arc<Self>, events: Vec<AsyncEvent>) {
+        self.qps.for_each(QpShared::follow_ports);
         if !events.is_empty() {
             self.wire.keeper.follow_addresses(self);
         }
@@ -126,7 +141,6 @@ impl Node {
                 .filter_map(Weak::upgrade)
                 .for_each(|queue| queue.push(event));
         }
-        self.ports.topology()
     }
 
     /// Whether packets to `destination` go through shared memory and not over the wire.

@@ -124,7 +124,7 @@ impl State {
             Some(endpoint) => Some(endpoint),
             None => self.endpoint_towards(destination)?,
         };
-        let Some(endpoint) = endpoint else {
+        let Some(endpoint) = endpoint.filter(|endpoint| self.host.is_up(endpoint)) else {
             self.report(id, EventKind::AddressError, &[]);
             return Ok(());
         };

@@ -67,7 +67,8 @@ pub struct Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventKind {
     AddressResolved,
-    /// The destination is reached through an interface that is not a port of any device.
+    /// The destination is reached through an interface that is not a port of any device, or by a
+    /// port that is down.
     AddressError,
     RouteResolved,
     /// A datagram request has no terms.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
-use softverbs_proto::cm::{Peer, Transmit};
+use softverbs_proto::cm::{self as proto, Peer, Transmit};
 use softverbs_proto::time::Time;
 use softverbs_wire::cm::{CommId, ServiceId};
 use softverbs_wire::{Gid, Mtu};
@@ -107,6 +107,18 @@ impl Host {
         let find = |ip| all.iter().copied().find(|endpoint| endpoint.gid.ip() == ip);
         let is_loopback = gid.ip().is_ipv4() && gid.ip().is_loopback();
         find(gid.ip()).or_else(|| find(Ipv4Addr::LOCALHOST.into()).filter(|_| is_loopback))
+    }
+
+    pub fn is_up(&self, endpoint: &Endpoint) -> bool {
+        self.node.upgrade().is_some_and(|node| node.ports.topology().is_active(endpoint.port))
+    }
+
+    /// Whether a port that is down lies on `route`, at this end or, on one host, at the other.
+    pub fn is_cut(&self, route: &proto::Route) -> bool {
+        self.node.upgrade().is_some_and(|node| {
+            let topology = node.ports.topology();
+            topology.is_cut_off(route.local) || topology.is_cut_off(route.remote)
+        })
     }
 
     /// Whether this host has the address, on a port or not.

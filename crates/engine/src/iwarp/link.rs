@@ -60,6 +60,13 @@ impl Attachment {
         self.live.is_none() && matches!(core.state(), QpState::Reset | QpState::Init | QpState::Rtr)
     }
 
+    /// Ends the connection as a broken path would, but at once.
+    pub fn cut(&self) {
+        if let Some(live) = &self.live {
+            let _ = rustix::net::shutdown(&live.socket, rustix::net::Shutdown::Both);
+        }
+    }
+
     /// Sends what can be sent, and notices if the QP has left service.
     #[inline]
     pub fn transmit(&mut self, core: &mut Core, qp: &QpShared) {

@@ -40,6 +40,9 @@ impl Groups {
         let qps = group.and_then(|to| Some(lock(&self.joined).get(&to.destination)?.qps.clone()));
         for qp in qps.ok_or(Discard::NoSuchQp)?.iter().filter_map(|&qpn| node.qps.get(qpn)) {
             let outcome = qp.enter(|transport, cx| {
+                if cx.link.is_down() {
+                    return Err(Discard::PortDown);
+                }
                 qp.meter.switch_to(by);
                 transport.receive(cx, packet)
             });

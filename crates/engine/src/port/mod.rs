@@ -38,9 +38,26 @@ pub(crate) struct Topology {
     /// Port 1 comes first.
     pub ports: Vec<PortAttr>,
     interfaces: Vec<Interface>,
+    /// The ports that have been switched off by hand.
+    disabled: Vec<u8>,
 }
 
 impl Topology {
+    #[inline]
+    pub fn is_active(&self, port: u8) -> bool {
+        self.ports.get(usize::from(port).wrapping_sub(1)).is_some_and(|port| port.active)
+    }
+
+    pub fn is_disabled(&self, port: u8) -> bool {
+        self.disabled.contains(&port)
+    }
+
+    /// Whether `gid` belongs to a port, and only to ports that are down.
+    pub fn is_cut_off(&self, gid: Gid) -> bool {
+        let has = |port: &&PortAttr| port.gids.iter().flatten().any(|entry| entry.gid == gid);
+        self.ports.iter().filter(has).map(|port| port.active).max() == Some(false)
+    }
+
     pub fn port(&self, number: u8) -> Result<&PortAttr> {
         within("the port", number.into(), 1, self.ports.len() as u32)?;
         Ok(&self.ports[usize::from(number) - 1])
@@ -111,13 +128,28 @@ impl Ports {
         self.subscription.as_ref()
     }
 
-    /// Catches up with the kernel, and returns the events that this calls for.
-    pub fn refresh(&self) -> Vec<AsyncEvent> {
+    /// Catches up with the kernel, and returns the events if anything has changed.
+    pub fn refresh(&self) -> Option<Vec<AsyncEvent>> {
         let _alone = lock(&self.refreshing);
         let changed = self.subscription.as_ref().is_some_and(interfaces::changed);
-        let Some(Ok(interfaces)) = changed.then(interfaces::list) else { return Vec::new() };
+        let interfaces = changed.then(interfaces::list)?.ok()?;
+        Some(self.replace(interfaces, self.topology.load().disabled.clone()))
+    }
+
+    /// Switches a port off, or lets it follow its interfaces again. Returns the events.
+    pub fn set_enabled(&self, port: u8, enabled: bool) -> Result<Vec<AsyncEvent>> {
+        let _alone = lock(&self.refreshing);
         let old = self.topology.load_full();
-        let new = survey(&self.specs, interfaces, &old);
+        old.port(port)?;
+        let others = old.disabled.iter().copied().filter(|&other| other != port);
+        Ok(self.replace(old.interfaces.clone(), others.chain((!enabled).then_some(port)).collect()))
+    }
+
+    fn replace(&self, interfaces: Vec<Interface>, disabled: Vec<u8>) -> Vec<AsyncEvent> {
+        let old = self.topology.load_full();
+        let mut new = survey(&self.specs, interfaces, &old);
+        disabled.iter().for_each(|&port| new.ports[usize::from(port) - 1].active = false);
+        new.disabled = disabled;
         let mut events = Vec::new();
         for (port, (old, new)) in (1..).zip(old.ports.iter().zip(&new.ports)) {
             if old.gids != new.gids {
@@ -165,7 +197,7 @@ fn survey(specs: &[PortSpec], mut interfaces: Vec<Interface>, old: &Topology) ->
         let members = members(spec, &interfaces).unwrap_or_default();
         describe(&members, old.ports.get(i).map_or(&[], |port| &port.gids))
     });
-    Topology { ports: ports.collect(), interfaces }
+    Topology { ports: ports.collect(), interfaces, disabled: Vec::new() }
 }
 
 /// A port's addresses with their interfaces, best first, or `None` if the host has no such thing.

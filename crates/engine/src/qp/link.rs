@@ -24,6 +24,8 @@ pub(crate) enum Route {
     Wire(WireRoute),
     /// A UD QP has met a full ring: these local processes still lack its multicast datagram.
     Group(Vec<Slot>),
+    /// Its port is down, so nothing goes either way. This is the route for when it is back.
+    Down(Box<Route>),
 }
 
 impl Route {
@@ -58,7 +60,7 @@ fn envelope(source: &GidEntry, destination: Gid, address: &Address) -> Envelope 
 /// A QP's link, for as long as the QP is locked.
 pub(crate) struct QpLink<'a> {
     qp: &'a QpShared,
-    route: &'a mut Route,
+    pub(super) route: &'a mut Route,
     turn: Turn<'a>,
     outgoing: Outgoing,
     /// Whether a request is among `outgoing`.
@@ -93,6 +95,18 @@ impl<'a> QpLink<'a> {
             Route::Wire(route) => Some(route),
             _ => None,
         }
+    }
+
+    /// Whether the QP's port is down.
+    #[inline]
+    pub fn is_down(&self) -> bool {
+        matches!(self.route, Route::Down(_))
+    }
+
+    /// Why a packet that did not come by the QP's route is dropped.
+    #[cold]
+    pub fn why_astray(&self) -> Discard {
+        if self.is_down() { Discard::PortDown } else { Discard::WrongPath }
     }
 
     pub(super) fn reroute(&mut self, route: Route) {
@@ -175,6 +189,7 @@ impl Link for QpLink<'_> {
     fn shape(&self) -> Shape {
         match &*self.route {
             Route::Wire(route) => route.shape,
+            Route::Down(route) => route.shape_when_up(),
             _ => shm::SHAPE,
         }
     }
@@ -196,6 +211,10 @@ impl Link for QpLink<'_> {
                     .push(&self.qp.node, &route.path, header, len, fill)
                     .map_err(SendError::Key)
             }
+            Route::Down(_) => {
+                self.qp.node.counters.discard(Discard::PortDown);
+                shm::discard_payload(len, fill)
+            }
             Route::None | Route::Group(_) => Ok(()),
         }
     }
@@ -209,6 +228,10 @@ impl Link for QpLink<'_> {
     ) -> Result<(), SendError> {
         let node = &self.qp.node;
         let topology = node.ports.topology();
+        if self.is_down() || !topology.is_active(address.port) {
+            node.counters.discard(Discard::PortDown);
+            return shm::discard_payload(len, fill);
+        }
         if let Ok((source, destination)) = topology.endpoints(address) {
             if destination.ip().is_multicast() {
                 let mut payload = vec![0; len as usize];
@@ -243,7 +266,7 @@ impl Link for QpLink<'_> {
         match self.route {
             Route::Local(route) => route.silence(),
             Route::Wire(_) => Silence::Unexplained { floor: self.qp.node.settings.patience },
-            Route::None | Route::Group(_) => Silence::Lost,
+            Route::None | Route::Group(_) | Route::Down(_) => Silence::Lost,
         }
     }
 

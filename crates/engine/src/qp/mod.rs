@@ -1,6 +1,7 @@
 //! Queue pairs, as the program sees them.
 
 mod link;
+mod paths;
 mod shared;
 mod table;
 

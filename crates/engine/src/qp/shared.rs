@@ -14,8 +14,8 @@ use softverbs_proto::verbs::{
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
 
-use super::QpInit;
 use super::link::{QpLink, Route};
+use super::{QpInit, paths};
 use crate::counters::Meter;
 use crate::cq::CqRing;
 use crate::iwarp::Attachment;
@@ -171,6 +171,7 @@ impl QpShared {
             } else if let Some(route) = route {
                 cx.link.reroute(route);
             }
+            paths::follow_ports(cx);
             Ok(())
         })
     }

@@ -31,6 +31,12 @@ impl QpTable {
         found.as_ref().is_some_and(|qp| qp.qpn == qpn).then_some(Found(found))
     }
 
+    /// Visits every QP that was in the table before the call and still is.
+    pub fn for_each(&self, mut visit: impl FnMut(&QpShared)) {
+        let entries = self.pages.iter().filter_map(OnceLock::get).flat_map(|page| page.iter());
+        entries.filter_map(ArcSwapOption::load_full).for_each(|qp| visit(&qp));
+    }
+
     pub(super) fn insert(
         &self,
         slot: Slot,

@@ -209,7 +209,7 @@ impl<'a> Batch<'a> {
         let outcome = if peer.and_then(Slot::of_qp) == Some(self.inbound.slot) {
             transport.receive(cx, &packet)
         } else if cx.core.state().receives() {
-            Err(Discard::WrongPath)
+            Err(cx.link.why_astray())
         } else {
             Err(Discard::QpState)
         };
@@ -246,6 +246,7 @@ impl<'a> Batch<'a> {
                 }
                 let qp = node.qps.get(header.dest_qp).ok_or(Discard::NoSuchQp)?;
                 qp.enter(|transport, cx| match cx.core.spec().kind {
+                    QpType::Ud if cx.link.is_down() => Err(Discard::PortDown),
                     QpType::Ud => {
                         qp.meter.switch_to(crate::Carrier::Ring);
                         transport.receive(cx, &packet)

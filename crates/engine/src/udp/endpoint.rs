@@ -155,10 +155,10 @@ fn deliver<'a>(
                 _ => cx.core.attr().dest_qp,
             };
             record(node, &envelope, datagram, Slot::of_qp(source));
-            let on_path = cx.core.spec().kind == QpType::Ud
+            let on_path = (cx.core.spec().kind == QpType::Ud && !cx.link.is_down())
                 || cx.link.wire().is_some_and(|route| route.brought(&envelope));
             let outcome = match content {
-                _ if !on_path && cx.core.state().receives() => Err(Discard::WrongPath),
+                _ if !on_path && cx.core.state().receives() => Err(cx.link.why_astray()),
                 Content::Known(_, payload) if payload.len() > Mtu::B4096.bytes() as usize => {
                     Err(Discard::BadLength)
                 }

@@ -89,4 +89,6 @@ discards! {
     BadAccess = "bad_access",
     /// The packet could not be sent.
     Unsent = "unsent",
+    /// It was to leave or arrive by a port that is down.
+    PortDown = "port_down",
 }

@@ -6,7 +6,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::field::Field;
-use super::{Apr, Drep, Dreq, Error, Lap, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq};
+use super::{Apr, CommId, Drep, Dreq, Error, Lap, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq};
 
 const BASE_VERSION: u8 = 1;
 const CLASS: u8 = 0x07;
@@ -67,6 +67,11 @@ impl Mad {
             return Err(Error::Method(self.method));
         }
         Message::read(self.attribute_id.get(), &self.data)
+    }
+
+    /// The id that every message begins with: its sender's, or that of a SIDR request.
+    pub fn sender(&self) -> CommId {
+        Field::read(&self.data, 0, 32)
     }
 
     pub fn transaction_id(&self) -> u64 {

@@ -39,6 +39,9 @@ enum Refusal {
 
 impl State {
     pub(in crate::cm) fn ib_receive(&mut self, route: proto::Route, mad: &Mad) {
+        if self.host.is_cut(&route) {
+            return;
+        }
         if let Ok(ib) = self.ib() {
             // Duplicates and latecomers are part of the protocol.
             let _ = ib.manager.handle_mad(os::now(), route, mad);
@@ -72,8 +75,14 @@ impl State {
         for (id, farewell) in self.ib.iter_mut().flat_map(|ib| ib.manager.drain_farewells()) {
             self.host.set_farewell(id, farewell.as_ref());
         }
-        while let Some(transmit) = self.ib.as_mut().and_then(|ib| ib.manager.poll_transmit()) {
-            self.host.send(&transmit);
+        let Some(ib) = &mut self.ib else { return };
+        while let Some(transmit) = ib.manager.poll_transmit() {
+            if self.host.is_cut(&transmit.route) {
+                // A known failure ends in the specified time, even if the peer is alive.
+                ib.manager.set_patient(transmit.mad.sender(), false);
+            } else {
+                self.host.send(&transmit);
+            }
         }
     }
 

@@ -136,8 +136,8 @@ impl State {
         let source = tcp::local_address(&opening.socket)?;
         let destination = Some(tcp::peer_address(&opening.socket)?);
         let request = Box::new(Request { opening, request, answered: false });
-        let endpoint =
-            self.host.endpoint(source.ip().into()).ok_or(Error::NoDevice(source.ip()))?;
+        let endpoint = self.host.endpoint(source.ip().into()).filter(|own| self.host.is_up(own));
+        let endpoint = endpoint.ok_or(Error::NoDevice(source.ip()))?;
 
         let (listener, terms) = (self.record(listener_id)?, terms_of(request.request.depths()));
         let mut record = Record::new(listener.channel, listener.space, listener.qp_type);
