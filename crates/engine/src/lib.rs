@@ -52,7 +52,7 @@ pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr};
 pub use os::fork::Epoch;
 pub use port::{GidEntry, PortAttr};
 pub use qp::{Qp, QpInit, SendBatch};
-pub use settings::{Direct, PortSpec, Settings, SettingsError, Transport};
+pub use settings::{Direct, Form, PortSpec, Setting, Settings, SettingsError, Transport};
 pub use softverbs_proto::verbs;
 pub use softverbs_wire as wire;
 pub use srq::{Srq, SrqAttr};

@@ -11,3 +11,4 @@ pub(crate) use closing::Closings;
 pub use link::StreamState;
 pub(crate) use link::{Attachment, Connection};
 pub use settings::IwarpSettings;
+pub(crate) use settings::SETTINGS;

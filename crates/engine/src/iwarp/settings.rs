@@ -5,9 +5,8 @@ use std::time::Duration;
 use softverbs_proto::iwarp::Options;
 use softverbs_wire::iwarp::Rtr;
 
-use crate::SettingsError;
 use crate::limits::MAX_READ_DEPTH;
-use crate::settings::{Variables, parse_seconds, parse_switch};
+use crate::settings::{Setting, parse_seconds, parse_switch, put};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IwarpSettings {
@@ -26,30 +25,63 @@ impl Default for IwarpSettings {
     }
 }
 
-impl IwarpSettings {
-    pub const REVISION: &str = "SOFTVERBS_MPA_REVISION";
-    pub const CRC: &str = "SOFTVERBS_MPA_CRC";
-    pub const MARKERS: &str = "SOFTVERBS_MPA_MARKERS";
-    pub const RTR: &str = "SOFTVERBS_MPA_RTR";
-    pub const TIMEOUT: &str = "SOFTVERBS_MPA_TIMEOUT";
-    pub const HOLD: &str = "SOFTVERBS_MPA_HOLD";
-    pub const RFC7306: &str = "SOFTVERBS_RFC7306";
+pub(crate) const SETTINGS: &[Setting] = &[
+    Setting::value(
+        "SOFTVERBS_MPA_REVISION",
+        "1|2",
+        "The highest MPA revision to speak [default: 2]",
+        |s, text| put(&mut s.iwarp.options.revision, parse_revision(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_CRC",
+        "on|off",
+        "Ask for CRCs, which are used if either side does [default: on]",
+        |s, text| put(&mut s.iwarp.options.crc, parse_switch(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_MARKERS",
+        "on|off",
+        "Ask the peer to send markers [default: off]",
+        |s, text| put(&mut s.iwarp.options.markers, parse_switch(text)),
+    ),
+    Setting::list(
+        "SOFTVERBS_MPA_RTR",
+        "TYPES",
+        ",",
+        "The ready-to-receive messages that let a server speak first, or `none` [default: \
+         write,read,send]",
+        |s, text| put(&mut s.iwarp.options.rtr, parse_rtr(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_HOLD",
+        "SECONDS",
+        "How long a server waits for the first FPDU of a client that sends no ready-to-receive \
+         message, before it speaks all the same [default: forever]",
+        |s, text| put(&mut s.iwarp.hold, parse_hold(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_TIMEOUT",
+        "SECONDS",
+        "How long a peer may take over each step of connecting [default: 10]",
+        |s, text| put(&mut s.iwarp.timeout, parse_wait(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_RFC7306",
+        "on|off",
+        "Offer atomics and Write with immediate data [default: on]",
+        |s, text| put(&mut s.iwarp.options.extensions, parse_switch(text)),
+    ),
+];
 
-    pub(crate) fn read(&mut self, variables: &Variables<'_>) -> Result<(), SettingsError> {
-        let options = &mut self.options;
-        variables.read(Self::REVISION, &mut options.revision, |text| {
-            let revision = text.parse().ok().filter(|revision| (1..=2).contains(revision));
-            revision.ok_or("expected 1 or 2".into())
-        })?;
-        variables.read(Self::CRC, &mut options.crc, parse_switch)?;
-        variables.read(Self::MARKERS, &mut options.markers, parse_switch)?;
-        variables.read(Self::RTR, &mut options.rtr, parse_rtr)?;
-        variables.read(Self::RFC7306, &mut options.extensions, parse_switch)?;
-        variables.read(Self::TIMEOUT, &mut self.timeout, parse_wait)?;
-        variables.read(Self::HOLD, &mut self.hold, |text| match text {
-            "forever" => Ok(None),
-            _ => parse_wait(text).map(Some).map_err(|problem| problem + ", or forever"),
-        })
+fn parse_revision(text: &str) -> Result<u8, String> {
+    let revision = text.parse().ok().filter(|revision| (1..=2).contains(revision));
+    revision.ok_or("expected 1 or 2".into())
+}
+
+fn parse_hold(text: &str) -> Result<Option<Duration>, String> {
+    match text {
+        "forever" => Ok(None),
+        _ => parse_wait(text).map(Some).map_err(|problem| problem + ", or forever"),
     }
 }
 
@@ -71,7 +103,7 @@ fn parse_rtr(text: &str) -> Result<Rtr, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Settings;
+    use crate::{Settings, SettingsError};
 
     fn with(variable: &str, value: &str) -> Result<IwarpSettings, SettingsError> {
         Ok(Settings::from_lookup(|name| (name == variable).then(|| value.into()))?.iwarp)
@@ -79,23 +111,23 @@ mod tests {
 
     #[test]
     fn values_are_understood() {
-        assert_eq!(with(IwarpSettings::RTR, "read, send").unwrap().options.rtr, !Rtr::WRITE);
-        assert_eq!(with(IwarpSettings::RTR, "none").unwrap().options.rtr, Rtr::empty());
+        assert_eq!(with("SOFTVERBS_MPA_RTR", "read, send").unwrap().options.rtr, !Rtr::WRITE);
+        assert_eq!(with("SOFTVERBS_MPA_RTR", "none").unwrap().options.rtr, Rtr::empty());
         assert_eq!(
-            with(IwarpSettings::HOLD, "0.5").unwrap().hold,
+            with("SOFTVERBS_MPA_HOLD", "0.5").unwrap().hold,
             Some(Duration::from_millis(500))
         );
-        assert_eq!(with(IwarpSettings::HOLD, "forever"), Ok(IwarpSettings::default()));
+        assert_eq!(with("SOFTVERBS_MPA_HOLD", "forever"), Ok(IwarpSettings::default()));
     }
 
     #[test]
     fn a_bad_value_names_its_variable() {
         let bad = [
-            (IwarpSettings::REVISION, "3"),
-            (IwarpSettings::CRC, "maybe"),
-            (IwarpSettings::RTR, "none,send"),
-            (IwarpSettings::TIMEOUT, "0"),
-            (IwarpSettings::HOLD, "-1"),
+            ("SOFTVERBS_MPA_REVISION", "3"),
+            ("SOFTVERBS_MPA_CRC", "maybe"),
+            ("SOFTVERBS_MPA_RTR", "none,send"),
+            ("SOFTVERBS_MPA_TIMEOUT", "0"),
+            ("SOFTVERBS_MPA_HOLD", "-1"),
         ];
         for (variable, value) in bad {
             assert_eq!(with(variable, value).unwrap_err().variable, variable);

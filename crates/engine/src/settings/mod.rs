@@ -1,5 +1,7 @@
 //! How a device is set up, and the `SOFTVERBS_*` variables that say so.
 
+mod table;
+
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -8,6 +10,8 @@ use std::time::Duration;
 
 use softverbs_wire::roce::UDP_PORT;
 
+pub(crate) use self::table::put;
+pub use self::table::{Form, Setting};
 use crate::IwarpSettings;
 use crate::limits::MAX_PORTS;
 
@@ -140,15 +144,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub const TRANSPORT: &str = "SOFTVERBS_TRANSPORT";
     pub const PORT: &str = "SOFTVERBS_PORT";
-    pub const DIRECT: &str = "SOFTVERBS_DIRECT";
-    pub const FABRIC: &str = "SOFTVERBS_FABRIC";
-    pub const NO_SHM: &str = "SOFTVERBS_NO_SHM";
-    pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
-    pub const PATIENCE: &str = "SOFTVERBS_PATIENCE";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
-    pub const COUNTERS: &str = "SOFTVERBS_COUNTERS";
 
     pub fn is_iwarp(&self) -> bool {
         self.transport == Transport::Iwarp
@@ -161,39 +158,13 @@ impl Settings {
     /// Reads each variable through `lookup`. An empty value counts as none.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingsError> {
         let mut settings = Self::default();
-        let variables = Variables(&lookup);
-        variables.read(Self::TRANSPORT, &mut settings.transport, str::parse)?;
-        settings.iwarp.read(&variables)?;
-        variables.read(Self::PORT, &mut settings.ports, parse_ports)?;
-        variables.read(Self::DIRECT, &mut settings.direct, str::parse)?;
-        variables.read(Self::FABRIC, &mut settings.fabric, parse_fabric)?;
-        variables.read(Self::NO_SHM, &mut settings.no_shm, parse_switch)?;
-        variables.read(Self::UDP_PORT, &mut settings.udp_port, parse_udp_port)?;
-        variables.read(Self::PATIENCE, &mut settings.patience, parse_seconds)?;
-        let path = |name| lookup(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-        settings.capture = path(Self::CAPTURE);
-        settings.counters = path(Self::COUNTERS);
-        Ok(settings)
-    }
-}
-
-pub(crate) struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
-
-impl Variables<'_> {
-    pub fn read<T>(
-        &self,
-        variable: &'static str,
-        into: &mut T,
-        parse: impl FnOnce(&str) -> Result<T, String>,
-    ) -> Result<(), SettingsError> {
-        if let Some(value) = self.0(variable).filter(|value| !value.trim().is_empty()) {
-            *into = parse(value.trim()).map_err(|problem| SettingsError {
-                variable,
-                value,
-                problem,
-            })?;
+        for &Setting { variable, store, .. } in Setting::all() {
+            if let Some(value) = lookup(variable).filter(|value| !value.trim().is_empty()) {
+                let stored = store(&mut settings, value.trim());
+                stored.map_err(|problem| SettingsError { variable, value, problem })?;
+            }
         }
-        Ok(())
+        Ok(settings)
     }
 }
 
@@ -254,7 +225,7 @@ mod tests {
 
     #[test]
     fn an_empty_variable_is_unset() {
-        assert_eq!(with(Settings::FABRIC, ""), Ok(Settings::default()));
+        assert_eq!(with("SOFTVERBS_FABRIC", ""), Ok(Settings::default()));
     }
 
     #[test]
@@ -263,12 +234,12 @@ mod tests {
             (Settings::PORT, "lo,lo"),
             (Settings::PORT, "0.0.0.0"),
             (Settings::PORT, "10.0.0.0/8"),
-            (Settings::DIRECT, "yes"),
-            (Settings::FABRIC, "a/b"),
-            (Settings::NO_SHM, "maybe"),
-            (Settings::UDP_PORT, "0"),
-            (Settings::UDP_PORT, "65536"),
-            (Settings::PATIENCE, "-1"),
+            ("SOFTVERBS_DIRECT", "yes"),
+            ("SOFTVERBS_FABRIC", "a/b"),
+            ("SOFTVERBS_NO_SHM", "maybe"),
+            ("SOFTVERBS_UDP_PORT", "0"),
+            ("SOFTVERBS_UDP_PORT", "65536"),
+            ("SOFTVERBS_PATIENCE", "-1"),
         ];
         for (variable, value) in bad {
             assert_eq!(with(variable, value).unwrap_err().variable, variable);
