@@ -80,6 +80,7 @@ pub struct Context {
 
 impl Device {
     pub fn open(self: &Arc<Self>) -> Result<Arc<Context>> {
+        self.node()?.start()?;
         let events = Arc::new(EventQueue::new()?);
         let mut listeners = lock(&self.node()?.listeners);
         listeners.retain(|listener| listener.strong_count() > 0);

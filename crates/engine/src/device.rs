@@ -21,7 +21,7 @@ pub struct Device {
 impl Device {
     pub const NAME: &str = "sv0";
 
-    /// Makes a device of its own. It has no thread and no name in the fabric until it needs them.
+    /// Makes a device of its own. It has no thread and no name in the fabric until it is opened.
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
         let node = Node::new(settings)?;
         Ok(Arc::new(Self { guid: guid_of(&node), node }))

@@ -17,6 +17,7 @@
 mod capture;
 pub mod cm;
 mod context;
+pub mod control;
 mod counters;
 mod cq;
 mod device;

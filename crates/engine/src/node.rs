@@ -20,7 +20,10 @@ use crate::qp::{QpShared, QpTable};
 use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
 use crate::xrc::XrcFiles;
-use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, exit};
+use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, exit};
+
+/// The interfaces and the control channel.
+type Watched = (Option<Watch>, Option<Arc<control::Listener>>);
 
 pub(crate) struct Node {
     pub settings: Settings,
@@ -44,8 +47,8 @@ pub(crate) struct Node {
     /// The event queues of the open contexts.
     pub listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
     fabric: OnceLock<Arc<Fabric>>,
-    /// Holds the watch on the interfaces once the thread runs.
-    thread: Mutex<Option<Option<Watch>>>,
+    /// Present once the thread runs.
+    thread: Mutex<Option<Watched>>,
     closed: AtomicBool,
 }
 
@@ -78,19 +81,26 @@ impl Node {
         }))
     }
 
-    /// Claims a slot in the fabric and starts the progress thread, unless that has been done.
-    pub fn join(self: &Arc<Self>) -> Result<&Arc<Fabric>> {
-        if let Some(fabric) = self.fabric.get() {
-            return Ok(fabric);
-        }
+    /// Starts the progress thread and opens the control channel, unless that has been done.
+    pub fn start(self: &Arc<Self>) -> Result<()> {
         let mut thread = lock(&self.thread);
         if thread.is_none() {
             let node = Arc::clone(self);
             os::thread::spawn("softverbs", move || progress::run(&node))
                 .map_err(Error::os("start the progress thread"))?;
-            *thread = Some(self.watch_interfaces());
+            *thread = Some((self.watch_interfaces(), control::Listener::open(self)));
             exit::settle_at_exit(self);
         }
+        Ok(())
+    }
+
+    /// Like [`Self::start`], and claims a slot in the fabric.
+    pub fn join(self: &Arc<Self>) -> Result<&Arc<Fabric>> {
+        if let Some(fabric) = self.fabric.get() {
+            return Ok(fabric);
+        }
+        self.start()?;
+        let _alone = lock(&self.thread);
         if let Some(fabric) = self.fabric.get() {
             return Ok(fabric);
         }

@@ -14,7 +14,7 @@ mod outbound;
 mod record;
 mod ring;
 mod route;
-mod trust;
+pub(crate) mod trust;
 
 use softverbs_proto::ib::{SendError, Shape};
 use softverbs_proto::verbs::KeyError;

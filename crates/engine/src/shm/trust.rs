@@ -1,4 +1,4 @@
-//! Which local peers may use the direct route.
+//! Which local peers may use the direct route, and which the control channel.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -24,4 +24,15 @@ pub fn is_trusted(peer: Credentials) -> bool {
         std::fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == ours.as_str())
     };
     peer.uid == geteuid().as_raw() && peer.pid > 0 && proc_is_ours() && same("user") && same("pid")
+}
+
+/// Whether the peer is this user, even if it has exited since it connected.
+///
+/// The kernel shows every uid that our user namespace does not map as one *overflow* uid. Any other
+/// match is a true one.
+pub fn is_same_user(peer: Credentials) -> bool {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let overflow = || read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534);
+    let maps_all = || read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
+    peer.uid == geteuid().as_raw() && (peer.uid != overflow() || maps_all() || is_trusted(peer))
 }

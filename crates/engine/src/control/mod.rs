@@ -1,0 +1,32 @@
+//! The control channel, by which a command reaches the running processes of its user in a fabric.
+//!
+//! Each open device listens on one of a fixed range of names. A command connects to them all, sends
+//! each one request, and gathers the answers for a limited time. A request waits in the socket of a
+//! stopped process, which acts on it when it resumes. The device never waits for the command.
+
+mod ask;
+mod message;
+mod requests;
+mod serve;
+
+use std::os::fd::AsFd;
+
+pub use ask::{Answer, Unanswered, ask};
+pub use requests::Request;
+pub(crate) use serve::Listener;
+
+use crate::os::unix::{self, Credentials};
+use crate::shm::trust;
+
+/// The open devices of a fabric that commands can reach. Twice the slots, since a device takes one
+/// of those only with its first QP.
+const MAX_DEVICES: u32 = 512;
+
+fn socket_names(fabric: &str) -> impl Iterator<Item = String> {
+    (0..MAX_DEVICES).map(move |index| format!("softverbs/{fabric}/control/{index}"))
+}
+
+/// Who is at the other end, if it is this user. Both ends ask.
+fn own_user(socket: impl AsFd) -> Option<Credentials> {
+    unix::credentials(socket).ok().filter(|&peer| trust::is_same_user(peer))
+}

@@ -1,0 +1,30 @@
+//! What a command may ask of a device.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::node::Node;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Request {
+    /// The release of softverbs that the process runs.
+    Version,
+}
+
+impl Request {
+    /// Whether it is worth carrying out when the command has gone.
+    pub(super) fn changes_anything(&self) -> bool {
+        false
+    }
+
+    /// Runs on the progress thread, with no lock held, and must not block.
+    pub(super) fn carry_out(self, _node: &Arc<Node>) -> Result<Value, String> {
+        match self {
+            Self::Version => Ok(json!(env!("CARGO_PKG_VERSION"))),
+        }
+    }
+}
