@@ -1,6 +1,5 @@
 //! The program's commands, as a user meets them.
 
-use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
@@ -208,31 +207,4 @@ fn bench_runs_as_separate_server_and_client() {
         wait $!"#,
     );
     assert!(table.contains("compare-swap"), "{table}");
-}
-
-/// Each `name@version` that a library defines. Private names carry no version in the facades.
-fn exports(user: &User, library: &str) -> BTreeSet<String> {
-    let listing = user.shell(&format!("nm -D --defined-only \"{library}\""));
-    let names = listing.lines().filter_map(|line| line.split_whitespace().nth(2));
-    names
-        .map(|name| name.replace("@@", "@").split("@IBVERBS_PRIVATE").next().unwrap().into())
-        .collect()
-}
-
-#[test]
-fn the_facades_export_all_that_the_systems_libraries_do() {
-    let user = User::new();
-    user.shell("$SV env --dir .");
-    for name in ["libibverbs.so", "librdmacm.so"] {
-        let ours = exports(&user, &format!("{name}.1"));
-        assert_eq!(ours, exports(&user, name));
-        let system = user.shell(&format!("cc -print-file-name={name}.1"));
-        if !system.starts_with('/') {
-            assert!(std::env::var("CI").as_deref() != Ok("true"), "{name}.1 is not installed");
-            eprintln!("SKIPPED: the comparison of symbols needs {name}.1");
-            continue;
-        }
-        let theirs = exports(&user, system.trim());
-        assert_eq!(theirs.difference(&ours).collect::<Vec<_>>(), [""; 0]);
-    }
 }

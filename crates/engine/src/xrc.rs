@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
 use softverbs_proto::verbs::{PdId, QpCaps, QpType};
-use softverbs_wire::Srqn;
+use softverbs_wire::{Qpn, Srqn};
 
 use crate::cq::CqRing;
 use crate::os::fork::Fd;
@@ -28,6 +28,7 @@ pub(crate) struct Member {
 #[derive(Debug, Default)]
 pub(crate) struct Domain {
     srqs: Mutex<HashMap<Srqn, Member>>,
+    qps: Mutex<HashMap<Qpn, Weak<Qp>>>,
     /// Keeps the file's inode number from naming another file.
     _file: Option<Fd>,
 }
@@ -80,7 +81,7 @@ impl XrcFiles {
             (None, OpenMode::Existing) => Err(Errno::AGAIN),
             (None, _) => {
                 let file = Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file, 0))?;
-                let domain = Arc::new(Domain { srqs: Mutex::default(), _file: Some(file) });
+                let domain = Arc::new(Domain { _file: Some(file), ..Domain::default() });
                 files.insert(inode, Arc::downgrade(&domain));
                 Ok(domain)
             }
@@ -130,7 +131,7 @@ impl Xrcd {
     }
 
     /// Creates a receive QP. `tag` identifies it in its events.
-    pub fn create_qp(&self, tag: u64) -> Result<Qp> {
+    pub fn create_qp(&self, tag: u64) -> Result<Arc<Qp>> {
         let init = QpInit {
             kind: QpType::XrcRecv,
             send_cq: Arc::clone(&self.cq),
@@ -141,7 +142,20 @@ impl Xrcd {
             tag,
         };
         let target = Target { domain: Arc::clone(&self.domain), selected: Mutex::default() };
-        self.pd.new_qp(init, Some(Box::new(target)))
+        let qp = Arc::new(self.pd.new_qp(init, Some(Box::new(target)))?);
+        let mut qps = lock(&self.domain.qps);
+        // Sweeping only when the table would grow keeps the cost constant on average.
+        if qps.len() == qps.capacity() {
+            qps.retain(|_, qp| qp.strong_count() > 0);
+        }
+        qps.insert(qp.qpn(), Arc::downgrade(&qp));
+        Ok(qp)
+    }
+
+    /// Another handle on a receive QP of the domain. Its events still go to its creator.
+    pub fn open_qp(&self, qpn: Qpn) -> Result<Arc<Qp>> {
+        let found = lock(&self.domain.qps).get(&qpn).and_then(Weak::upgrade);
+        found.ok_or(Error::Invalid("the XRC domain has no receive QP of that number"))
     }
 }
 

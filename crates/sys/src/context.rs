@@ -132,6 +132,12 @@ constants! {
         IBV_XRCD_INIT_ATTR_OFLAGS = 1 << 1,
     }
     u32 {
+        IBV_QP_OPEN_ATTR_NUM = 1 << 0,
+        IBV_QP_OPEN_ATTR_XRCD = 1 << 1,
+        IBV_QP_OPEN_ATTR_CONTEXT = 1 << 2,
+        IBV_QP_OPEN_ATTR_TYPE = 1 << 3,
+    }
+    u32 {
         IBV_VALUES_MASK_RAW_CLOCK = 1 << 0,
     }
 }

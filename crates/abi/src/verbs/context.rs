@@ -184,6 +184,7 @@ fn function_tables(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
         query_device_ex: Some(query::query_device_ex),
         create_cq_ex: Some(cq_ex::create_cq_ex),
         create_qp_ex: Some(qp::create_qp_ex),
+        open_qp: Some(qp::open_qp),
         create_srq_ex: Some(srq::create_srq_ex),
         get_srq_num: Some(srq::get_srq_num),
         open_xrcd: Some(xrc::open_xrcd),

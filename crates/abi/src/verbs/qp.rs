@@ -2,9 +2,11 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
 use softverbs_engine as engine;
 use softverbs_engine::verbs::{QpMask, QpType};
+use softverbs_engine::wire::Qpn;
 use softverbs_sys::*;
 
 use super::builder::{self, Batch};
@@ -18,7 +20,8 @@ use crate::export::{INVALID, Result, UNSUPPORTED, input, or_errno, or_null, outp
 use crate::handle::Handle;
 
 pub(super) struct QpState {
-    pub engine: engine::Qp,
+    /// Several handles may share an XRC receive QP.
+    pub engine: Arc<engine::Qp>,
     pub member: Membership,
     /// Only for a QP created for the `ibv_wr_*` calls. The public structure's mutex guards it.
     pub batch: Option<UnsafeCell<Batch>>,
@@ -75,15 +78,46 @@ unsafe fn create_in_domain(
         if (*init).comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 {
             return Err(INVALID);
         }
-        let xrcd = Xrcd::get((*init).xrcd)?;
-        let created = context(pointer)?.adopt(&[Some(&xrcd.member)], |member| {
-            let engine = xrcd.engine.create_qp(member.id.into())?;
-            let qp_base = public(&engine, &member, (*init).qp_context);
-            (*init).cap = ibv_qp_cap::default();
-            Ok((builder::extend(qp_base), QpState { engine, member, batch: None }))
-        });
-        created.map(<*mut ibv_qp_ex>::cast)
+        (*init).cap = ibv_qp_cap::default();
+        in_domain(pointer, (*init).xrcd, (*init).qp_context, engine::Xrcd::create_qp)
     }
+}
+
+/// Makes a handle on the receive QP that `find` gives for the domain and a tag.
+unsafe fn in_domain(
+    pointer: *mut ibv_context,
+    xrcd: *mut ibv_xrcd,
+    qp_context: *mut c_void,
+    find: impl FnOnce(&engine::Xrcd, u64) -> engine::Result<Arc<engine::Qp>>,
+) -> Result<*mut ibv_qp> {
+    // SAFETY: the caller passes a context and a domain.
+    let (context, xrcd) = unsafe { (context(pointer)?, Xrcd::get(xrcd)?) };
+    let created = context.adopt(&[Some(&xrcd.member)], |member| {
+        let engine = find(&xrcd.engine, member.id.into())?;
+        let qp_base = public(&engine, &member, qp_context);
+        Ok((builder::extend(qp_base), QpState { engine, member, batch: None }))
+    });
+    created.map(<*mut ibv_qp_ex>::cast)
+}
+
+pub(super) unsafe extern "C" fn open_qp(
+    context: *mut ibv_context,
+    attr: *mut ibv_qp_open_attr,
+) -> *mut ibv_qp {
+    const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+    // SAFETY: the caller passes a context and attributes, which name a domain if the mask says so.
+    or_null(|| unsafe {
+        let attr = input(attr)?;
+        if attr.comp_mask & !IBV_QP_OPEN_ATTR_CONTEXT != NEEDED
+            || attr.qp_type != IBV_QPT_XRC_RECV
+            || attr.qp_num != Qpn::new(attr.qp_num).get()
+        {
+            return Err(INVALID);
+        }
+        let find = |xrcd: &engine::Xrcd, _| xrcd.open_qp(Qpn::new(attr.qp_num));
+        let qp = in_domain(context, attr.xrcd, attr.qp_context, find)?;
+        refresh_state(qp).map(|()| qp)
+    })
 }
 
 /// Creates a QP and reports its sizes in `init`. `send_ops` asks for the `ibv_wr_*` calls.
@@ -133,7 +167,7 @@ unsafe fn create(
             ..public(&engine, &member, asked.qp_context)
         };
         let batch = send_ops.map(|_| Batch::new(caps).into());
-        Ok((builder::extend(qp_base), QpState { engine, member, batch }))
+        Ok((builder::extend(qp_base), QpState { engine: Arc::new(engine), member, batch }))
     });
     created.map(<*mut ibv_qp_ex>::cast)
 }

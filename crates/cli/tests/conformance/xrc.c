@@ -132,3 +132,29 @@ CASE(a_file_names_one_domain_while_it_is_open, EXACT | MANUAL | SOLO)
     OK(ibv_close_xrcd(second));
     CHECK(!open_domain(fd, 0));
 }
+
+CASE(an_opened_qp_outlives_its_first_handle, EXACT | MANUAL)
+{
+    struct ibv_xrcd *domain = MADE(open_domain(-1, O_CREAT));
+    struct target target;
+    struct end *e = xrc_pair(domain), *owner = make_target(domain, &target);
+    if (server) {
+        struct ibv_qp_open_attr attr = {
+            IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE, e->qp->qp_num,
+            MADE(open_domain(-1, O_CREAT)), NULL, IBV_QPT_XRC_RECV};
+        CHECK(!ibv_open_qp(device(), &attr));
+        attr.xrcd = domain;
+        struct ibv_qp *second = MADE(ibv_open_qp(device(), &attr));
+        OK(ibv_destroy_qp(e->qp));
+        e->qp = second;
+    }
+    barrier();
+    if (client) {
+        memset(e->buf, 7, 8);
+        post_to(e, target, (struct work){IBV_WR_RDMA_WRITE, .id = 1, .length = 8});
+        send_ends(e, 1, IBV_WC_SUCCESS);
+    }
+    barrier();
+    if (server)
+        EQ(owner->buf[7], 7);
+}
