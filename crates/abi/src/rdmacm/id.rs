@@ -58,7 +58,10 @@ impl CmId {
 
     /// Copies what the engine has settled into the public structure.
     pub(super) fn show_route(&self) -> Result<()> {
-        let route = self.engine.route();
+        self.show(self.engine.route())
+    }
+
+    fn show(&self, route: softverbs_engine::cm::Route) -> Result<()> {
         // SAFETY: as with librdmacm, a program leaves an id alone while a call sets it up.
         let (public, path_rec) = unsafe { (&mut *self.public(), &mut *self.path.get()) };
         let addr = &mut public.route.addr;
@@ -218,8 +221,16 @@ pub(crate) unsafe extern "C" fn rdma_bind_addr(
 /// As for [`address::from_c`].
 pub(super) unsafe fn bind(id: &CmId, address: *const sockaddr) -> Result<()> {
     // SAFETY: the caller's promise.
-    id.engine.bind(unsafe { address::from_c(address) }?)?;
-    id.show_route()
+    let address = unsafe { address::from_c(address) }?;
+    id.engine.bind(address)?;
+    // Linux gives an id on loopback no device. Libraries bind "localhost" with no port to mean "any
+    // address", and given a device they would offer loopback to other hosts. So on a port with
+    // better addresses, the device shows only once the id listens or resolves.
+    let mut route = id.engine.route();
+    if address.ip().is_loopback() && address.port() == 0 {
+        route.endpoint.take_if(|endpoint| endpoint.gid_index != 0);
+    }
+    id.show(route)
 }
 
 pub(crate) unsafe extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {

@@ -24,18 +24,16 @@ pub(super) fn operations(kind: QpType, settings: &Settings) -> u64 {
     let sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     let writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
     let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
-    let plain = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ;
     let windows = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
+    let sends_plainly = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_INV;
+    let plain = sends_plainly | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ | windows;
     let placement = IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE;
     match kind {
         _ if settings.is_iwarp() && settings.iwarp.options.extensions => plain | writes | atomics,
         _ if settings.is_iwarp() => plain,
         QpType::Ud => sends,
         QpType::Uc => sends | writes | windows,
-        QpType::Rc | QpType::XrcSend => {
-            let others = IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_SEND_WITH_INV;
-            sends | writes | atomics | windows | placement | others
-        }
+        QpType::Rc | QpType::XrcSend => plain | sends | writes | atomics | placement,
         QpType::XrcRecv => 0,
     }
 }

@@ -86,6 +86,7 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
     };
     let settings = device.settings();
     if settings.is_iwarp() {
+        attr.device_cap_flags &= !IBV_DEVICE_XRC;
         attr.device_cap_flags &= !IBV_DEVICE_RC_RNR_NAK_GEN;
         attr.max_ah = 0;
         if !settings.iwarp.options.extensions {

@@ -1,4 +1,4 @@
-/* The calls of RDMACM_1.4. */
+/* Finding addresses and devices, and the other calls of RDMACM_1.4. */
 #include "suite.h"
 
 enum { ADDRINFO_RESOLVED = 16, ADDRINFO_ERROR, USER };
@@ -26,4 +26,14 @@ CASE(a_program_can_post_its_own_event, EXACT | SOLO)
     OK(NEWER(rdma_write_cm_event)(id, USER, -5, value));
     struct rdma_cm_event event = expect_cm_event(HERE, cm_channel(), (int)USER).event;
     CHECK(event.id == id && event.status == -5 && !memcmp(&event.param, &value, sizeof value));
+}
+
+CASE(loopback_gives_a_device_late_on_a_port_with_other_addresses, EXACT | WIRE)
+{
+    struct rdma_cm_id *id = cm_id(RDMA_PS_TCP);
+    struct sockaddr_in loopback = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {0}};
+    OK(rdma_bind_addr(id, (struct sockaddr *)&loopback));
+    CHECK(!id->verbs && rdma_get_src_port(id));
+    OK(rdma_listen(id, 1));
+    CHECK(id->verbs);
 }

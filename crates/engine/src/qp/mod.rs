@@ -227,16 +227,16 @@ pub struct SendBatch<'a> {
 impl SendBatch<'_> {
     #[inline]
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
-        let settings = &self.host.node.settings;
-        if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
-            return Err(PostError::NotInIwarp);
-        }
-        self.core.post_send(self.host, request)
+        self.push_to(request, Srqn::default())
     }
 
     /// Like [`Self::push`], with the SRQ that an XRC request names.
     #[inline]
     pub fn push_to(&mut self, request: &SendRequest<'_>, srq: Srqn) -> Result<(), PostError> {
+        let settings = &self.host.node.settings;
+        if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
+            return Err(PostError::NotInIwarp);
+        }
         self.core.post_send_to(self.host, request, srq)
     }
 
