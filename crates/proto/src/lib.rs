@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+pub mod explain;
 pub mod ib;
 pub mod iwarp;
 pub mod time;

@@ -1,8 +1,9 @@
 //! Putting the packets of a Send or Write together, for RC and UC alike.
 
-use softverbs_wire::roce::{Body, Extra, Part, Reth};
+use softverbs_wire::roce::{Body, Extra, Part, Reth, Service};
 
 use super::Packet;
+use crate::explain::Cause;
 use crate::verbs::{
     Access, Core, Delivery, Host, KeyError, MAX_MESSAGE, Opcode, PlaceError, QpEvent, Remote,
     Status, WriteCursor,
@@ -20,6 +21,36 @@ pub(super) enum Refusal {
     TooManyReads,
     Receive(PlaceError),
     Key(KeyError),
+}
+
+impl Refusal {
+    /// Names the cause, unless the verb core has.
+    #[cold]
+    pub fn blame(self, core: &Core, host: &impl Host, packet: &Packet<'_>) {
+        let (attr, header) = (core.attr(), &packet.header);
+        let (needs, ends) = match header.body {
+            Body::Send { part, .. } => (Access::empty(), part.ends()),
+            Body::Write { part, .. } => (Access::REMOTE_WRITE, part.ends()),
+            Body::AtomicWrite { .. } => (Access::REMOTE_WRITE, true),
+            Body::ReadRequest(_) => (Access::REMOTE_READ, true),
+            Body::Atomic(_) => (Access::REMOTE_ATOMIC, true),
+            Body::Flush { feth, .. } => (Access::to_flush(feth), true),
+            _ => (Access::empty(), true),
+        };
+        host.blame(match self {
+            Self::Receive(_) | Self::Key(_) => return,
+            Self::NoReceive => Cause::NoReceive,
+            Self::TooManyReads => Cause::TooManyReads { depth: attr.max_dest_rd_atomic },
+            Self::Length if !packet.fits(attr.path_mtu, ends) => packet.misfit(attr.path_mtu),
+            Self::Operation if !attr.access.contains(needs) => Cause::NotServed { needs },
+            Self::Operation
+                if header.service == Service::Xrc && host.select_srq(header.srq).is_none() =>
+            {
+                Cause::NoSuchSrq
+            }
+            Self::Length | Self::Operation => Cause::InvalidRequest,
+        });
+    }
 }
 
 /// The message that is arriving.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Psn};
 
+use crate::explain::Cause;
 use crate::verbs::{Address, Buffers, KeyError, Remote};
 
 /// An arriving packet, or a burst: consecutive packets of one message, joined under the first
@@ -28,6 +29,14 @@ impl Packet<'_> {
             Some(theirs) if theirs == mtu => ends || (len > 0 && len.is_multiple_of(full)),
             Some(theirs) => ends && len <= mtu.min(theirs).bytes() as usize,
             None => len == full || (ends && len < full),
+        }
+    }
+
+    /// Why it does not fit.
+    pub(super) fn misfit(&self, mtu: Mtu) -> Cause {
+        match self.burst_mtu.filter(|&sender| sender != mtu) {
+            Some(sender) => Cause::PathMtu { receiver: mtu, sender },
+            None => Cause::PacketLength { len: self.payload.len() as u32, mtu },
         }
     }
 
@@ -117,6 +126,9 @@ pub trait Link {
 
     /// The longest datagram that `port` sends.
     fn datagram_mtu(&self, port: u8) -> Mtu;
+
+    /// A NAK follows. A link that can say more passes on what was blamed for it.
+    fn explain_refusal(&mut self) {}
 
     /// Asked at each time-out and NAK.
     fn silence(&mut self) -> Silence;

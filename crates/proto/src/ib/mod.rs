@@ -12,6 +12,7 @@ use softverbs_wire::{Psn, Qpn};
 
 pub use link::{Link, Packet, SendError, Shape, Shortcut, Silence};
 
+use crate::explain::Cause;
 use crate::verbs::{Core, Discard, Host, ModifyError, QpAttr, QpMask, QpState, QpType};
 
 /// A QP with its surroundings, for the length of one call.
@@ -100,9 +101,14 @@ impl Transport {
             return Err(Discard::BadPkey);
         }
         if !cx.core.state().receives() {
+            // Latecomers to a QP that has left service are no mistake.
+            if cx.core.state() == QpState::Init {
+                cx.host.explain_drop(Cause::NotReady { state: QpState::Init });
+            }
             return Err(Discard::QpState);
         }
         if header.service != cx.service() {
+            cx.host.explain_drop(Cause::OtherService);
             return Err(Discard::BadOpcode);
         }
         match &mut self.0 {

@@ -6,6 +6,7 @@ use softverbs_wire::roce::Body;
 use super::assembly::{Assembly, Refusal};
 use super::segment::Segment;
 use super::{Context, Link, Packet, SendError};
+use crate::explain::Symptom;
 use crate::verbs::{Core, Discard, Host, PlaceError, QpEvent, Status};
 
 #[derive(Debug, Default)]
@@ -93,6 +94,10 @@ impl Receiver {
         core.note_request(host);
         let Err(refusal) = self.assembly.accept(core, host, packet) else { return Ok(()) };
         self.assembly = Assembly::Between;
+        refusal.blame(core, host, packet);
+        if !matches!(refusal, Refusal::Receive(PlaceError::Key(_))) {
+            host.explain(Symptom::Dropped);
+        }
         Err(match refusal {
             Refusal::NoReceive => Discard::NoReceive,
             Refusal::Length | Refusal::Receive(PlaceError::TooLong) => Discard::BadLength,

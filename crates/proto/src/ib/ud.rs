@@ -4,6 +4,7 @@ use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Deth, Extra, GRH_LEN, Header, Service, icrc, pad_len};
 
 use super::{Context, Link, Packet, SendError};
+use crate::explain::{Cause, Symptom};
 use crate::verbs::{
     Core, Delivery, Discard, Host, Network, Opcode, Operation, PlaceError, QpEvent, SendFlags,
     Status,
@@ -34,7 +35,9 @@ impl Sender {
             let Operation::Datagram { to, immediate } = wqe.operation else {
                 unreachable!("a UD QP takes only datagrams");
             };
-            if wqe.len > cx.link.datagram_mtu(attr.port).bytes() {
+            let max = cx.link.datagram_mtu(attr.port).bytes();
+            if wqe.len > max {
+                cx.host.blame(Cause::MessageTooLong { max });
                 return cx.core.fail_send(cx.host, Status::LocalLength);
             }
             let qkey = if to.qkey & CONTROLLED_QKEY == 0 { to.qkey } else { attr.qkey };
@@ -69,9 +72,11 @@ pub(super) fn receive(
         return Err(Discard::Malformed);
     };
     if deth.qkey != core.attr().qkey {
+        host.explain_drop(Cause::Qkey { expected: core.attr().qkey, sent: deth.qkey });
         return Err(Discard::BadQkey);
     }
     if !core.claim_receive(host) {
+        host.explain_drop(Cause::NoReceive);
         return Err(Discard::NoReceive);
     }
     let len = packet.payload.len();
@@ -82,7 +87,10 @@ pub(super) fn receive(
     match placed {
         Ok(()) => {}
         // Anyone may send to a UD QP, so a long datagram must not take it out of service.
-        Err(PlaceError::TooLong) => return Err(Discard::BadLength),
+        Err(PlaceError::TooLong) => {
+            host.explain(Symptom::Dropped);
+            return Err(Discard::BadLength);
+        }
         Err(PlaceError::Key(_)) => {
             core.fail_responder(host, Status::LocalProtection, QpEvent::Fatal);
             return Err(Discard::BadAccess);

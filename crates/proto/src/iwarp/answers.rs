@@ -7,6 +7,7 @@ use softverbs_wire::iwarp::{AtomicRequest, AtomicResponse, Cause, Header, Opcode
 use softverbs_wire::roce::AtomicOp;
 
 use super::buffers::{Outbox, SEGMENT};
+use crate::explain::Cause as Why;
 use crate::verbs::{Access, Core, Host, KeyError, Remote};
 
 #[derive(Clone, Copy, Debug)]
@@ -79,9 +80,7 @@ impl Answers {
         ) {
             return Err(Cause::OPCODE);
         }
-        if !request.offset.get().is_multiple_of(8) {
-            return Err(refusal(KeyError::Misaligned));
-        }
+        core.check_aligned(host, target(&request), Access::REMOTE_ATOMIC).map_err(refusal)?;
         self.admit(core, host, (target(&request), 8), Access::REMOTE_ATOMIC)?;
         self.waiting.push_back(Answer::Atomic(request));
         Ok(())
@@ -95,8 +94,10 @@ impl Answers {
         needs: Access,
     ) -> Result<(), Cause> {
         if self.waiting.len() >= core.attr().max_dest_rd_atomic.into() {
+            host.blame(Why::TooManyReads { depth: core.attr().max_dest_rd_atomic });
             Err(Cause::NO_BUFFER)
         } else if !core.serves().contains(needs) {
+            host.blame(Why::NotServed { needs });
             Err(Cause::RIGHTS)
         } else if at.addr.checked_add(len.saturating_sub(1).into()).is_none() {
             Err(Cause::WRAP)

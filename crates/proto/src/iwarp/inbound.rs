@@ -4,6 +4,7 @@ use softverbs_wire::iwarp::{Cause, Header, Queue};
 use softverbs_wire::roce::Extra;
 use softverbs_wire::{Key, Qpn};
 
+use crate::explain::Cause as Why;
 use crate::verbs::{
     Access, Core, Delivery, Host, KeyError, Opcode, PlaceError, Remote, WriteCursor,
 };
@@ -55,6 +56,7 @@ impl Inbound {
         payload: &[u8],
     ) -> Result<(), Cause> {
         if !core.claim_receive(host) {
+            host.blame(Why::NoReceive);
             return Err(Cause::NO_BUFFER);
         }
         core.fill_receive(host, self.placed, payload).map_err(|error| match error {
@@ -85,6 +87,7 @@ impl Inbound {
             return Err(Cause::STREAM_CATASTROPHIC);
         };
         if !core.claim_receive(host) {
+            host.blame(Why::NoReceive);
             return Err(Cause::NO_BUFFER);
         }
         let extra = Extra::Immediate((u64::from_be_bytes(data) >> 32) as u32);
@@ -116,6 +119,7 @@ impl Inbound {
     ) -> Result<(), Cause> {
         let len = payload.len() as u32;
         if len > 0 && !core.serves().contains(Access::REMOTE_WRITE) {
+            host.blame(Why::NotServed { needs: Access::REMOTE_WRITE });
             return Err(Cause::RIGHTS);
         }
         if at.addr.checked_add(len.saturating_sub(1).into()).is_none() {

@@ -9,6 +9,7 @@ use super::buffers::{Closed, Inbox, Outbox, Pipe};
 use super::inbound::Inbound;
 use super::requests::Requests;
 use super::{Role, Terms};
+use crate::explain::Cause as Why;
 use crate::verbs::{Core, Host, QpEvent, QpState, Remote, Status};
 
 /// Why a stream has ended. From then on it never touches its QP, which has been flushed.
@@ -271,6 +272,7 @@ impl Rdmap {
     fn terminate(&mut self, core: &mut Core, host: &impl Host, cause: Cause, culprit: &[u8]) {
         let header = Header::untagged(Opcode::Terminate, 1, 0, true);
         self.outbox.push(header, &Terminate::payload(cause, culprit));
+        host.blame(Why::SentTerminate { reason: cause });
         let is_response = Header::parse(culprit).is_ok_and(|(header, _)| {
             matches!(header.opcode, Opcode::ReadResponse | Opcode::AtomicResponse)
         });
@@ -297,6 +299,7 @@ impl Rdmap {
         let Terminate { cause, culprit } = Terminate::parse(payload)
             .unwrap_or(Terminate { cause: Cause::RDMAP_CATASTROPHIC, culprit: None });
         let (status, event) = consequences(cause);
+        host.blame(Why::ReceivedTerminate { reason: cause });
         match culprit {
             Some(Header { opcode, buffer: Buffer::Untagged { msn, .. }, .. })
                 if opcode.queue() == Some(Queue::Request)
@@ -313,6 +316,11 @@ impl Rdmap {
     #[cold]
     fn end(&mut self, core: &mut Core, host: &impl Host, ending: Ending) {
         self.ending = Some(ending);
+        match ending {
+            Ending::Peer(Closed::Orderly) => host.blame(Why::PeerClosed),
+            Ending::Peer(Closed::Broken) => host.blame(Why::ConnectionBroken),
+            _ => {}
+        }
         if core.state() != QpState::Reset {
             core.fail(host);
         }

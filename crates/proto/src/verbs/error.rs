@@ -7,7 +7,7 @@ use super::{QpMask, QpState, QpType};
 pub enum PostError {
     #[error("the queue is full: it holds {depth} requests")]
     Full { depth: u32 },
-    #[error("the QP is in state {0:?}")]
+    #[error("the QP is in state {0}")]
     State(QpState),
     #[error("{given} scatter/gather entries were given, and the queue takes {max}")]
     TooManySges { given: usize, max: u32 },
@@ -28,18 +28,24 @@ pub enum PostError {
 /// Why a QP was not modified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ModifyError {
-    #[error("there is no transition from {from:?} to {to:?}")]
+    #[error("{from}->{to}: there is no such transition")]
     Transition { from: QpState, to: QpState },
-    #[error("{from:?} to {to:?}: the mask lacks {missing:?} and must not have {surplus:?}")]
+    #[error("{from}->{to}: the mask {}", mask_faults(*missing, *surplus))]
     Mask { from: QpState, to: QpState, missing: QpMask, surplus: QpMask },
-    #[error("the QP is in state {actual:?}, not {believed:?}")]
+    #[error("the QP is in state {actual}, not {believed}")]
     CurrentState { believed: QpState, actual: QpState },
-    #[error("{attribute:?} is {value}, and the most is {max}")]
+    #[error("{attribute} is {value}, and the most is {max}")]
     Range { attribute: QpMask, value: u16, max: u16 },
     #[error("the device has no alternate paths")]
     AlternatePath,
     #[error("the send queue is still draining")]
     Draining,
+}
+
+fn mask_faults(missing: QpMask, surplus: QpMask) -> String {
+    let faults = [("lacks", missing), ("must not have", surplus)].into_iter();
+    let faults = faults.filter(|(_, mask)| !mask.is_empty());
+    faults.map(|(verb, mask)| format!("{verb} {mask}")).collect::<Vec<_>>().join(", and ")
 }
 
 macro_rules! discards {

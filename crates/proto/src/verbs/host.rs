@@ -3,6 +3,7 @@
 use softverbs_wire::Srqn;
 
 use super::{Completion, Memory, PdId, Queue, Receive};
+use crate::explain::{Cause, Symptom};
 use crate::time::Time;
 
 /// An asynchronous event that concerns one QP. Numeric values are those of libibverbs.
@@ -38,7 +39,24 @@ pub trait Host: Memory {
         None
     }
 
+    /// An event that is an error is also [explained](Self::explain).
     fn raise(&self, event: QpEvent);
+
+    /// Names the cause of the failure that follows. A key that [`Memory`] refuses needs no naming.
+    fn blame(&self, _cause: Cause) {}
+
+    /// Names what holds up the oldest send request at the peer, in case it never succeeds.
+    fn suspect(&self, _cause: Cause) {}
+
+    /// The program is about to see a failure, or should know of one.
+    fn explain(&self, _symptom: Symptom) {}
+
+    /// An arriving message is dropped, of which nothing else would tell.
+    #[cold]
+    fn explain_drop(&self, cause: Cause) {
+        self.blame(cause);
+        self.explain(Symptom::Dropped);
+    }
 
     /// The QP is about to stop serving, or to serve less. On return, no peer is touching memory
     /// through it by a route that bypasses the QP.

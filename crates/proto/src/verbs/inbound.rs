@@ -6,9 +6,10 @@ use softverbs_wire::Qpn;
 use softverbs_wire::roce::{AtomicOp, Extra, Feth, GRH_LEN};
 
 use super::{
-    Access, Completion, Core, Host, KeyError, Network, Opcode, PdId, Place, Queue, Remote, Status,
-    work,
+    Access, Completion, Core, Host, KeyError, Network, Opcode, PdId, Place, QpType, Queue, Remote,
+    Status, work,
 };
+use crate::explain::{Cause, KeyFault};
 use crate::time::Time;
 
 const WORD: usize = 8;
@@ -54,7 +55,12 @@ impl Core {
     ) -> Result<(), PlaceError> {
         debug_assert!(self.holds_receive);
         let room = self.receive.capacity().min(work::MAX_MESSAGE.into());
-        if u64::from(offset) + data.len() as u64 > room {
+        let len = u64::from(offset) + data.len() as u64;
+        if len > room {
+            host.blame(match self.spec().kind {
+                QpType::Ud => Cause::DatagramTooLong { len: data.len() as u32, room },
+                _ => Cause::ReceiveTooShort { len, room },
+            });
             return Err(PlaceError::TooLong);
         }
         work::scatter(host, self.receive.pd, &self.receive.sges, offset, data)
@@ -135,9 +141,7 @@ impl Core {
         at: Remote,
         word: [u8; WORD],
     ) -> Result<(), KeyError> {
-        if !at.addr.is_multiple_of(WORD as u64) {
-            return Err(KeyError::Misaligned);
-        }
+        self.check_aligned(host, at, Access::REMOTE_WRITE)?;
         host.write(&self.place(at, Access::REMOTE_WRITE), &word)
     }
 
@@ -165,10 +169,22 @@ impl Core {
         at: Remote,
         op: AtomicOp,
     ) -> Result<u64, KeyError> {
-        if !at.addr.is_multiple_of(WORD as u64) {
-            return Err(KeyError::Misaligned);
-        }
+        self.check_aligned(host, at, Access::REMOTE_ATOMIC)?;
         host.atomic(&self.place(at, Access::REMOTE_ATOMIC), op)
+    }
+
+    pub fn check_aligned(
+        &self,
+        host: &impl Host,
+        at: Remote,
+        needs: Access,
+    ) -> Result<(), KeyError> {
+        if at.addr.is_multiple_of(WORD as u64) {
+            return Ok(());
+        }
+        let fault = KeyFault::new(KeyError::Misaligned, &self.place(at, needs), WORD as u64);
+        host.blame(Cause::Key { fault });
+        Err(fault.error)
     }
 
     #[inline]

@@ -3,10 +3,11 @@
 use softverbs_wire::{Qpn, Srqn};
 
 use super::{
-    Access, Completion, Host, ModifyError, Opcode, Operation, PdId, PostError, QpAttr, QpCaps,
-    QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue, SendRequest,
-    Sge, Status, transition,
+    Access, Completion, Host, MAX_MESSAGE, ModifyError, Opcode, Operation, PdId, PostError, QpAttr,
+    QpCaps, QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue,
+    SendRequest, Sge, Status, transition,
 };
+use crate::explain::{Cause, Request, Symptom};
 
 /// What is fixed when a QP is created.
 #[derive(Clone, Copy, Debug)]
@@ -213,6 +214,16 @@ impl Core {
     /// Completes the oldest send request with an error, which takes the QP out of service.
     #[cold]
     pub fn fail_send(&mut self, host: &impl Host, status: Status) {
+        let wqe = self.sq.wqe(self.sq.completed());
+        match (wqe.failure.filter(|&failure| failure == status), wqe.operation) {
+            (Some(Status::LocalLength), Operation::Atomic { .. }) => host.blame(Cause::ShortAtomic),
+            (Some(Status::LocalLength), _) => {
+                host.blame(Cause::MessageTooLong { max: MAX_MESSAGE })
+            }
+            (Some(Status::LocalQpOperation), _) => host.blame(Cause::NoReadDepth),
+            _ => {}
+        }
+        host.explain(Symptom::Completion(wqe.request(), status));
         if self.spec.kind.is_reliable() {
             host.shut_out_peers();
             self.retire_send(host, status);
@@ -231,6 +242,7 @@ impl Core {
             return;
         }
         host.shut_out_peers();
+        host.explain(Symptom::Flush);
         self.enter(QpState::Error);
         self.flush(host);
         if self.spec.uses_srq {
@@ -244,6 +256,8 @@ impl Core {
     pub fn fail_responder(&mut self, host: &impl Host, status: Status, event: QpEvent) {
         host.shut_out_peers();
         if self.holds_receive {
+            let request = Request { wr_id: self.receive.wr_id, opcode: Opcode::Receive, len: 0 };
+            host.explain(Symptom::Completion(request, status));
             self.abort_receive(host, status);
         } else {
             host.raise(event);

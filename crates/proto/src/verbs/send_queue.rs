@@ -7,6 +7,7 @@ use super::{
     Access, Data, KeyError, Memory, Operation, PdId, PostError, QpCaps, SendFlags, SendRequest,
     Sge, Status,
 };
+use crate::explain::Request;
 
 /// A posted send request.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +27,12 @@ pub struct Wqe {
     sge_count: Option<u8>,
     /// The position of its completion in the CQ.
     ticket: Option<u64>,
+}
+
+impl Wqe {
+    pub const fn request(&self) -> Request {
+        Request { wr_id: self.wr_id, opcode: self.operation.opcode(), len: self.len }
+    }
 }
 
 /// The local memory of a posted request.
@@ -236,6 +243,14 @@ impl SendQueue {
             }
         }
         self.freed != before
+    }
+
+    /// Whether the queue is full for good, since none of its requests is signalled.
+    pub fn is_jammed(&self) -> bool {
+        let depth = u64::from(self.caps.max_send_wr);
+        let mut held = self.posted.saturating_sub(depth)..self.posted;
+        self.posted - self.freed == depth
+            && held.all(|number| !self.wqe(number).flags.contains(SendFlags::SIGNALED))
     }
 
     /// Retires the oldest request, whose completion, if it has one, lies at `ticket` in the CQ.

@@ -7,6 +7,7 @@ use softverbs_wire::roce::{
 };
 use softverbs_wire::{Psn, Srqn};
 
+use crate::explain::Cause;
 use crate::ib::assembly::{Assembly, Refusal};
 use crate::ib::{Context, Link, Packet, SendError};
 use crate::verbs::{
@@ -102,7 +103,10 @@ impl Responder {
 
     pub fn receive_unknown(&mut self, cx: &mut Context<'_, impl Host, impl Link>, psn: Psn) {
         match self.expected().map(|expected| psn - expected) {
-            Some(0) => self.fatal = Some((psn, Refusal::Operation)),
+            Some(0) => {
+                cx.host.blame(Cause::InvalidRequest);
+                self.fatal = Some((psn, Refusal::Operation));
+            }
             Some(1..) => _ = self.skip(psn),
             _ => {}
         }
@@ -134,7 +138,10 @@ impl Responder {
                 self.naked = Some(Discard::BehindRnr);
                 self.nak = Some(Syndrome::Rnr { timer: core.attr().min_rnr_timer });
             }
-            Err(refusal) => self.fatal = Some((self.expected, refusal)),
+            Err(refusal) => {
+                refusal.blame(core, host, packet);
+                self.fatal = Some((self.expected, refusal));
+            }
         }
     }
 
@@ -314,6 +321,7 @@ impl Responder {
         if let Some((psn, refusal)) = self.fatal {
             let (nak, status, event) = consequences(refusal);
             self.owes_ack = false;
+            cx.link.explain_refusal();
             self.send_syndrome(cx, psn, Syndrome::Nak(nak));
             cx.core.fail_responder(cx.host, status, event);
         } else if let Some(syndrome) = self.nak.take() {

@@ -4,6 +4,7 @@ use softverbs_wire::Psn;
 use softverbs_wire::roce::{Aeth, Body, Nak, Syndrome};
 
 use super::Requester;
+use crate::explain::Cause;
 use crate::ib::{Context, Link, Packet};
 use crate::verbs::{Discard, Host, Operation, Status};
 
@@ -23,6 +24,7 @@ impl Requester {
         if !cx.core.state().sends() || psn.since(self.oldest) >= self.sent.since(self.oldest) {
             // An ACK of the newest acknowledged PSN answers a duplicate or updates credits.
             let repeats = is_ack && psn + 1 == self.oldest;
+            self.suspect_psn(cx, psn, verdict);
             return if repeats { Ok(()) } else { Err(Discard::UnexpectedResponse) };
         }
         // Every response acknowledges all that precedes it, and an ACK its own PSN too.
@@ -41,6 +43,25 @@ impl Requester {
         }
         self.transmit(cx);
         Ok(())
+    }
+
+    /// Before anything has been acknowledged, a response outside our PSNs shows what the peer expects.
+    #[cold]
+    fn suspect_psn(
+        &self,
+        cx: &Context<'_, impl Host, impl Link>,
+        psn: Psn,
+        verdict: Option<Syndrome>,
+    ) {
+        let expected = match verdict {
+            Some(Syndrome::Ack { .. }) => psn + 1,
+            Some(Syndrome::Nak(Nak::Sequence)) => psn,
+            _ => return,
+        };
+        let sent = self.oldest;
+        if cx.core.state().sends() && sent == cx.core.attr().sq_psn && sent != expected {
+            cx.host.suspect(Cause::Psn { expected, sent });
+        }
     }
 
     /// Takes all before `next` as acknowledged. Only its data can answer a Read or an atomic, so
@@ -66,6 +87,7 @@ impl Requester {
             Syndrome::Ack { .. } => {}
             Syndrome::Rnr { .. } if self.retry.waits_for_receiver() => {}
             Syndrome::Rnr { timer } => {
+                cx.host.suspect(Cause::NoReceive);
                 self.retry.on_rnr(cx.host, cx.core.attr(), timer)?;
                 self.go_back(cx.core);
             }
@@ -116,6 +138,7 @@ impl Requester {
                 let (len, left) = (packet.payload.len(), (wqe.len - offset) as usize);
                 let asked = self.fetches.front().map_or(0, |fetch| fetch.end.since(self.oldest));
                 if len > left || !packet.fits(mtu, len == left) || packet.psn_count(mtu) > asked {
+                    cx.host.blame(packet.misfit(mtu));
                     return Err(Status::LocalLength);
                 }
                 packet.payload

@@ -1,0 +1,101 @@
+//! What C programs and their manuals call things, since that is what users search for.
+
+use std::fmt;
+
+use crate::verbs::{Access, Opcode, QpEvent, QpMask, QpState, Status};
+
+impl Status {
+    /// The constant, and what `ibv_wc_status_str` gives.
+    pub const fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Success => ("IBV_WC_SUCCESS", "success"),
+            Self::LocalLength => ("IBV_WC_LOC_LEN_ERR", "local length error"),
+            Self::LocalQpOperation => ("IBV_WC_LOC_QP_OP_ERR", "local QP operation error"),
+            Self::LocalProtection => ("IBV_WC_LOC_PROT_ERR", "local protection error"),
+            Self::Flushed => ("IBV_WC_WR_FLUSH_ERR", "Work Request Flushed Error"),
+            Self::MemoryManagement => ("IBV_WC_MW_BIND_ERR", "memory management operation error"),
+            Self::BadResponse => ("IBV_WC_BAD_RESP_ERR", "bad response error"),
+            Self::LocalAccess => ("IBV_WC_LOC_ACCESS_ERR", "local access error"),
+            Self::RemoteInvalidRequest => {
+                ("IBV_WC_REM_INV_REQ_ERR", "remote invalid request error")
+            }
+            Self::RemoteAccess => ("IBV_WC_REM_ACCESS_ERR", "remote access error"),
+            Self::RemoteOperation => ("IBV_WC_REM_OP_ERR", "remote operation error"),
+            Self::RetryExceeded => ("IBV_WC_RETRY_EXC_ERR", "transport retry counter exceeded"),
+            Self::RnrRetryExceeded => ("IBV_WC_RNR_RETRY_EXC_ERR", "RNR retry counter exceeded"),
+        }
+    }
+
+    /// What a NAK with this status can mean (IBTA 9.9.3).
+    pub(super) const fn suspects(self) -> &'static str {
+        match self {
+            Self::RemoteAccess => "the rkey, the range or the region's access flags are wrong",
+            Self::RemoteOperation => "the key or the range of its receive is wrong",
+            _ => {
+                "its receive is too short, an atomic is misaligned, or its qp_access_flags, path \
+                 MTU or read depth do not allow the request"
+            }
+        }
+    }
+}
+
+impl Opcode {
+    pub(super) const fn name(self) -> &'static str {
+        match self {
+            Self::Send => "Send",
+            Self::Write => "Write",
+            Self::Read => "Read",
+            Self::CompareSwap => "compare-and-swap",
+            Self::FetchAdd => "fetch-and-add",
+            Self::Bind => "bind",
+            Self::LocalInvalidate => "local invalidate",
+            Self::Flush => "FLUSH",
+            Self::AtomicWrite => "ATOMIC WRITE",
+            Self::Receive | Self::ReceiveWriteImmediate => "receive",
+        }
+    }
+}
+
+impl QpEvent {
+    pub(super) const fn name(self) -> &'static str {
+        match self {
+            Self::Fatal => "IBV_EVENT_QP_FATAL",
+            Self::InvalidRequest => "IBV_EVENT_QP_REQ_ERR",
+            Self::AccessError => "IBV_EVENT_QP_ACCESS_ERR",
+            Self::CommunicationEstablished => "IBV_EVENT_COMM_EST",
+            Self::SendQueueDrained => "IBV_EVENT_SQ_DRAINED",
+            Self::LastWqeReached => "IBV_EVENT_QP_LAST_WQE_REACHED",
+        }
+    }
+
+    /// Whether it reports a failure, which has a cause.
+    pub const fn is_error(self) -> bool {
+        matches!(self, Self::Fatal | Self::InvalidRequest | Self::AccessError)
+    }
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][*self as usize])
+    }
+}
+
+fn flags<'a>(
+    f: &mut fmt::Formatter<'_>,
+    prefix: &str,
+    names: impl Iterator<Item = &'a str>,
+) -> fmt::Result {
+    f.write_str(&names.map(|name| format!("{prefix}{name}")).collect::<Vec<_>>().join(" | "))
+}
+
+impl fmt::Display for QpMask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        flags(f, "IBV_QP_", self.iter_names().map(|(name, _)| name))
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        flags(f, "IBV_ACCESS_", self.iter_names().map(|(name, _)| name))
+    }
+}
