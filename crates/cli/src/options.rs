@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use softverbs_engine::explain::{self, Explain};
 use softverbs_engine::{Device, Form, Setting, Settings, prepare_counters_file, restart_capture};
 
 use crate::failure::Failure;
@@ -67,6 +68,9 @@ impl DeviceOptions {
             restart_capture(path)?;
         }
         device.settings().counters.as_deref().map(prepare_counters_file).transpose()?;
+        if let Explain::File(path) = &device.settings().explain {
+            explain::prepare_file(path)?;
+        }
         Ok(self.0.clone().into_iter().collect())
     }
 

@@ -144,6 +144,9 @@ impl Pd {
             return Err(Error::Unsupported("iWARP has no datagrams"));
         }
         node.fresh_topology().endpoints(address)?;
+        if node.settings.strict {
+            node.audit_address_handle(address);
+        }
         Ok(Ah { address: *address, _share: node.quotas.ahs.take()?, _pd: Arc::clone(self) })
     }
 

@@ -82,6 +82,10 @@ impl Meter {
         }
     }
 
+    pub fn messages_sent(&self) -> u64 {
+        self.counts.iter().fold(0, |sum, row| sum.wrapping_add(row[0].load(Relaxed)))
+    }
+
     fn add_to(&self, sums: &mut Table<u64>) {
         let mut counts = self.counts.each_ref().map(|row| row.each_ref().map(|n| n.load(Relaxed)));
         let [ring, direct, ..] = &mut counts;
@@ -187,7 +191,7 @@ impl Counters {
     }
 }
 
-fn open(path: &Path) -> io::Result<Fd> {
+pub(crate) fn open(path: &Path) -> io::Result<Fd> {
     let flags =
         OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
     Ok(Fd::open(|| fs::open(path, flags, Mode::from_raw_mode(0o666)))?)

@@ -12,7 +12,9 @@ use softverbs_wire::Qpn;
 
 use crate::context::Share;
 use crate::error::within;
+use crate::explain::Diagnosis;
 use crate::limits::MAX_CQE;
+use crate::node::Node;
 use crate::os::{self, lock};
 use crate::progress::BUSY_POLLS;
 use crate::{AsyncEvent, Context, Error, EventQueue, Result};
@@ -90,6 +92,10 @@ impl CqRing {
         Some(position)
     }
 
+    pub fn capacity(&self) -> u32 {
+        lock(&self.entries).capacity
+    }
+
     #[inline]
     pub fn polled(&self) -> u64 {
         self.polled.load(Acquire)
@@ -114,8 +120,9 @@ pub struct Cq {
 }
 
 /// Adapters round a CQ up to one less than a power of two, and programs come to rely on the slack.
-fn granted(entries: u32) -> Result<u32> {
-    Ok((within("the CQ's size", entries, 1, MAX_CQE)? + 1).next_power_of_two() - 1)
+fn granted(node: &Node, entries: u32) -> Result<u32> {
+    let entries = within("the CQ's size", entries, 1, MAX_CQE)?;
+    Ok(if node.settings.strict { entries } else { (entries + 1).next_power_of_two() - 1 })
 }
 
 impl Context {
@@ -131,7 +138,7 @@ impl Context {
         channel: Option<&Arc<CompletionChannel>>,
         tag: u64,
     ) -> Result<Arc<Cq>> {
-        let capacity = granted(entries)?;
+        let capacity = granted(self.node()?, entries)?;
         let share = self.node()?.quotas.cqs.take()?;
         let queue = VecDeque::with_capacity(capacity.min(RESERVED_ENTRIES) as usize);
         let ring = Arc::new(CqRing {
@@ -167,7 +174,7 @@ impl Cq {
 
     /// How many completions it holds, which is at least what was asked for.
     pub fn capacity(&self) -> u32 {
-        lock(&self.ring.entries).capacity
+        self.ring.capacity()
     }
 
     /// From now on, each completion gets the [`clock`]'s time.
@@ -176,8 +183,7 @@ impl Cq {
     }
 
     pub fn resize(&self, entries: u32) -> Result<()> {
-        self.context.node()?;
-        let capacity = granted(entries)?;
+        let capacity = granted(self.context.node()?, entries)?;
         let mut held = lock(&self.ring.entries);
         if held.queue.len() > entries as usize {
             return Err(Error::Invalid("the CQ holds more completions than the new size"));
@@ -213,6 +219,9 @@ impl Cq {
         let count = max.min(entries.queue.len());
         for _ in 0..count {
             if let Some((position, completion)) = entries.queue.pop_front() {
+                if (completion.status != Status::Success) | node.settings.strict {
+                    node.examine(&completion);
+                }
                 take(&completion);
                 ring.polled.store(position + 1, Release);
             }
@@ -223,6 +232,13 @@ impl Cq {
             ring.ready.store(false, Relaxed);
         }
         Ok(count)
+    }
+
+    /// Why a completion has an error, as long as its QP has not been reset or destroyed. For a flush
+    /// that is why the QP left service. This may be called from within [`Self::poll`].
+    pub fn diagnose(&self, completion: &Completion) -> Option<Diagnosis> {
+        let qp = self.context.node().ok()?.qps.get(completion.qp)?;
+        (completion.status != Status::Success).then(|| qp.diagnose(completion))?
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use softverbs_proto::verbs::{KeyError, ModifyError, PostError};
 
 use crate::SettingsError;
+use crate::explain::Cause;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -22,6 +23,8 @@ pub enum Error {
     Range { what: &'static str, value: u64, min: u64, max: u64 },
     #[error("{0}")]
     Invalid(&'static str),
+    #[error("port {port} has no GID at the source index {index}")]
+    NoGid { port: u8, index: u8 },
     #[error("{0}")]
     Forbidden(&'static str),
     #[error("{0}")]
@@ -55,6 +58,7 @@ impl Error {
             | Self::Post(_)
             | Self::Modify(_)
             | Self::Range { .. }
+            | Self::NoGid { .. }
             | Self::Invalid(_) => libc::EINVAL,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::Forbidden(_) => libc::EPERM,
@@ -67,6 +71,42 @@ impl Error {
             Self::Inherited => libc::EACCES,
             Self::Os { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
         }
+    }
+
+    /// What most likely puts it right, where the message does not say.
+    pub fn fix(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Post(PostError::Full { .. }) => {
+                "ask for a deeper queue, or wait: a send's slot is free only once its completion, \
+                 or a later one, has been polled"
+            }
+            Self::Post(PostError::State(_)) => "post receives from INIT on, and sends from RTS on",
+            Self::Post(PostError::TooManySges { .. } | PostError::InlineTooLong { .. }) => {
+                "ask for more when creating the queue"
+            }
+            Self::Post(PostError::InlineSink) => "leave out IBV_SEND_INLINE",
+            Self::Post(PostError::SharedQueue) => "use ibv_post_srq_recv",
+            Self::Post(PostError::NotInIwarp) => "use a Write with immediate data and --rfc7306 on",
+            Self::Post(_) => "man ibv_post_send lists what each type of QP can do",
+            Self::Modify(ModifyError::Transition { .. }) => {
+                "go from RESET to INIT, RTR and RTS in turn; on iWARP only rdma_cm leads to RTS"
+            }
+            Self::Modify(ModifyError::Mask { .. }) => {
+                "man ibv_modify_qp lists the attributes of each transition"
+            }
+            Self::Modify(ModifyError::Draining) => "wait for IBV_EVENT_SQ_DRAINED",
+            Self::Modify(ModifyError::Range { .. }) | Self::Range { .. } => {
+                "keep within the limits that ibv_devinfo -v shows; ports count from 1"
+            }
+            Self::NoGid { .. } => "set grh.sgid_index to one that `softverbs devices` lists",
+            Self::Exhausted { .. } => "look for a leak: --strict lists what is left at exit",
+            Self::NotMapped { .. } => {
+                "check the address and the length; read-only memory cannot have \
+                 IBV_ACCESS_LOCAL_WRITE"
+            }
+            Self::Overrun => Cause::CqOverrun { capacity: 0 }.fix(),
+            _ => return None,
+        })
     }
 
     /// For `map_err` on a system call that was meant to `action`.

@@ -24,6 +24,7 @@ mod device;
 mod error;
 mod events;
 mod exit;
+pub mod explain;
 mod iwarp;
 mod keeper;
 pub mod limits;

@@ -8,6 +8,7 @@ use softverbs_wire::{Gid, Key};
 
 use crate::capture::Capture;
 use crate::context::Quotas;
+use crate::explain::{Cause, Diagnosis, Subject, Symptom};
 use crate::iwarp::Closings;
 use crate::mad::{Mailbox, Notice};
 use crate::memory::{Keys, Windows};
@@ -20,7 +21,9 @@ use crate::qp::{QpShared, QpTable};
 use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
 use crate::xrc::XrcFiles;
-use crate::{AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, exit};
+use crate::{
+    AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, exit, explain,
+};
 
 /// The interfaces and the control channel.
 type Watched = (Option<Watch>, Option<Arc<control::Listener>>);
@@ -41,6 +44,8 @@ pub(crate) struct Node {
     pub wire: Wire,
     pub closings: Closings,
     pub capture: Option<Capture>,
+    /// Present under `--strict`.
+    pub buffers: Option<explain::Buffers>,
     pub attention: Attention,
     pub mailbox: Mailbox,
     pub cm: OnceLock<Arc<cm::Service>>,
@@ -54,6 +59,7 @@ pub(crate) struct Node {
 
 impl Node {
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
+        explain::enable(&settings.explain, settings.strict);
         let reactor = Reactor::new().map_err(Error::os("set up polling"))?;
         Ok(Arc::new(Self {
             epoch: Epoch::current(),
@@ -70,6 +76,7 @@ impl Node {
             wire: Wire::default(),
             closings: Closings::default(),
             capture: settings.capture.as_deref().map(Capture::open).transpose()?,
+            buffers: settings.strict.then(explain::Buffers::default),
             attention: Attention::default(),
             mailbox: Mailbox::default(),
             cm: OnceLock::new(),
@@ -146,6 +153,14 @@ impl Node {
             self.wire.keeper.follow_addresses(self);
         }
         for event in events {
+            if let AsyncEvent::PortError { port } = event {
+                let symptom = Symptom::Event("IBV_EVENT_PORT_ERR");
+                self.explain(&Diagnosis::new(
+                    Subject::Port(port),
+                    symptom,
+                    Cause::PortDown { port },
+                ));
+            }
             lock(&self.listeners)
                 .iter()
                 .filter_map(Weak::upgrade)

@@ -94,6 +94,7 @@ impl Drop for Channel {
 
 impl State {
     pub(super) fn report(&mut self, id: IdKey, kind: EventKind, private_data: &[u8]) {
+        self.explain_event(id, kind);
         self.enqueue(Queued { id, kind, private_data: private_data.to_vec(), request: None });
     }
 

@@ -50,6 +50,27 @@ pub enum Error {
     System(#[from] io::Error),
 }
 
+impl Error {
+    /// What most likely puts it right, where the message does not say.
+    pub fn fix(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Phase { .. } => {
+                "a client resolves its address, then its route, and then connects, each after the \
+                 event of the step before; a server accepts the new id of a request"
+            }
+            Self::AddressInUse(_) | Self::WildcardInUse(_) => {
+                "choose another port, or keep parallel jobs apart with --fabric"
+            }
+            Self::ForeignAddress(_) | Self::NoDevice(_) => {
+                "use an address that `softverbs devices` lists, or add its interface with --port"
+            }
+            Self::ReadDepth { .. } => "keep within max_qp_rd_atom, which ibv_devinfo -v shows",
+            Self::Device(error) => return error.fix(),
+            _ => return None,
+        })
+    }
+}
+
 impl From<wire::Error> for Error {
     fn from(error: wire::Error) -> Self {
         Self::Connection(error.into())

@@ -10,6 +10,7 @@ use softverbs_wire::cm::{PortSpace, RejectReason};
 use super::record::Record;
 use super::{Access, Channel, Error, IdOption, Params, Result, Route, State};
 use crate::Qp;
+use crate::explain::Diagnosis;
 
 /// Names an id in its events. No two ids of a device ever have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +61,11 @@ impl Id {
 
     pub fn route(&self) -> Route {
         self.update(|state, id| Ok(state.record(id)?.route.clone())).unwrap_or_default()
+    }
+
+    /// Why the latest of its events that report a failure came about.
+    pub fn last_error(&self) -> Option<Diagnosis> {
+        self.update(|state, id| Ok(state.record(id)?.last_error)).ok().flatten()
     }
 
     /// The vendor options that the peer sent, if any.
@@ -147,6 +153,10 @@ impl Id {
             return self.update(|state, id| state.ib_accept_datagrams(id, &params));
         }
         let depths = self.update(|state, id| state.ib_accept_depths(id, &params))?;
+        if let Some(qp) = qp {
+            // Until it has accepted, this is what the peer serves.
+            qp.shared.note_peer_depth(self.qp_attributes(QpState::Rts)?.0.max_rd_atomic);
+        }
         self.make_ready(qp, Some(depths))?;
         let accepted = self.update(|state, id| state.ib_accept(id, &params, depths));
         accepted.inspect_err(|_| Self::abandon(qp))

@@ -36,6 +36,7 @@ mod address;
 mod channel;
 mod error;
 mod event;
+mod explain;
 mod host;
 mod ib;
 mod id;

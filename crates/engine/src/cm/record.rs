@@ -13,6 +13,7 @@ use super::channel::ChannelKey;
 use super::ib::Link;
 use super::iwarp::Socket;
 use super::{Endpoint, Error, Result};
+use crate::explain::Diagnosis;
 
 /// How far an id has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +86,7 @@ pub(super) struct Record {
     pub backlog: usize,
     pub link: Link,
     pub socket: Socket,
+    pub last_error: Option<Diagnosis>,
 }
 
 impl Record {
@@ -100,6 +102,7 @@ impl Record {
             backlog: 0,
             link: Link::None,
             socket: Socket::None,
+            last_error: None,
         }
     }
 

@@ -31,6 +31,8 @@ pub(super) struct State {
     pub ib: Option<Ib>,
     /// The iWARP listener that has most recently answered us.
     pub last_answered: Option<SocketAddr>,
+    /// The events that are being reported follow from the death of a local peer.
+    pub peer_died: bool,
     last_serial: u64,
     /// The earliest wake-up that has been asked for and is still to come.
     wake_at: Option<Time>,
@@ -76,6 +78,7 @@ impl Service {
             finder: Finder::default(),
             ib: None,
             last_answered: None,
+            peer_died: false,
             last_serial: 0,
             wake_at: None,
         }))

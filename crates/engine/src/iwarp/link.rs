@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use softverbs_proto::iwarp::{Ending, Role, Stream, Terms};
 use softverbs_proto::verbs::{Core, QpState};
@@ -14,6 +15,9 @@ use crate::os::{self, lock};
 use crate::progress::{Contention, Polled, Socket, Wake};
 use crate::qp::QpShared;
 use crate::{Carrier, Error, Result};
+
+/// Under `--strict`, a server that speaks first is reported, and must get to its exit status.
+const STRICT_HOLD: Duration = Duration::from_secs(1);
 
 /// How an iWARP QP's connection stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +57,12 @@ pub(crate) struct Attachment {
 impl Attachment {
     pub fn state(&self) -> Option<StreamState> {
         self.connection.as_ref().map(|connection| connection.state())
+    }
+
+    /// Whether requests wait for a first FPDU that is no ready-to-receive message.
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| live.holding && live.stream.terms().rtr.is_empty())
     }
 
     /// Whether a connection may be made with the QP.
@@ -137,8 +147,9 @@ impl Connection {
             attachment.transmit(core, qp);
             Ok(())
         })?;
-        if let Some(limit) = qp.node.settings.iwarp.hold.filter(|_| holding && terms.rtr.is_empty())
-        {
+        let settings = &qp.node.settings;
+        let hold = settings.iwarp.hold.or(settings.strict.then_some(STRICT_HOLD));
+        if let Some(limit) = hold.filter(|_| holding && terms.rtr.is_empty()) {
             qp.node.reactor.wake_at(os::now() + limit, Arc::<Self>::downgrade(&connection));
         }
         Ok(connection)

@@ -218,10 +218,34 @@ impl Keys {
 
     /// Gives up a reserved key. Its entry goes on from the low byte that it has here.
     pub(super) fn release(&self, key: Key) {
-        let index = self.table.index(key);
+        lock(&self.free).push_back(self.index_and_salt(key));
+    }
+
+    fn index_and_salt(&self, key: Key) -> (u32, u32) {
         let offset = self.table.offset.load(Relaxed);
         let plain = (key.0 >> 8).wrapping_sub(offset).wrapping_mul(self.table.factor.load(Relaxed));
-        lock(&self.free).push_back((index as u32, (plain >> INDEX_BITS) << 8 | key.0 & 0xff));
+        (self.table.index(key) as u32, (plain >> INDEX_BITS) << 8 | key.0 & 0xff)
+    }
+
+    /// Whether the key is among the last to have been given up.
+    pub fn has_died_lately(&self, key: Key) -> bool {
+        let dead = self.index_and_salt(key);
+        lock(&self.free).iter().rev().take(RESTING).any(|&free| free == dead)
+    }
+
+    /// The first address and the length of the key's region, if it has one.
+    pub fn extent(&self, key: Key) -> Option<(u64, u64)> {
+        let index =
+            Some(self.table.index(key)).filter(|&at| at < self.table.used.load(Relaxed) as usize);
+        let entry = &self.table.entries[index?];
+        let tag = entry.tag.load(Acquire);
+        (tag != 0 && (tag >> 32) as u32 == key.0)
+            .then(|| (entry.iova.load(Acquire), entry.len.load(Acquire)))
+    }
+
+    /// The address in this process that `place` stands for.
+    pub fn address_of(&self, place: &Place) -> Result<u64, KeyError> {
+        self.table.locate(place, 0).map(|located| located.address as u64)
     }
 
     #[inline]

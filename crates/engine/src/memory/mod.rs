@@ -54,7 +54,9 @@ impl Pd {
     fn check_region(&self, base: usize, len: usize, iova: u64, access: Access) -> Result<Region> {
         let writes = access.contains(Access::LOCAL_WRITE);
         if access.intersects(Access::CHANGING) && !writes {
-            return Err(Error::Invalid("remote write and atomic access need local write access"));
+            return Err(Error::Invalid(
+                "IBV_ACCESS_REMOTE_WRITE and IBV_ACCESS_REMOTE_ATOMIC need IBV_ACCESS_LOCAL_WRITE too",
+            ));
         }
         if access.contains(Access::FLUSH_PERSISTENT) {
             return Err(Error::Unsupported("the device cannot make memory persistent"));
@@ -86,6 +88,13 @@ impl Mr {
             return Err(Error::Busy("a window is bound to the region"));
         }
         Ok(())
+    }
+
+    /// Under `--strict`, reports a request that still uses the region, which is about to be dropped.
+    pub fn audit_unused(&self) {
+        if let Some(buffers) = self.pd.node().ok().and_then(|node| node.buffers.as_ref()) {
+            buffers.on_deregister(self.key);
+        }
     }
 
     /// Registers anew under the same key, or changes nothing. On return nobody is using the key in

@@ -87,7 +87,8 @@ impl Topology {
         } else {
             gids.flatten().next()
         };
-        let source = source.ok_or(Error::Invalid("the port has no GID at the source index"))?;
+        let source =
+            source.ok_or(Error::NoGid { port: address.port, index: address.sgid_index })?;
         let named = address.is_global && address.dgid != Gid::ZERO;
         Ok((source, if named { address.dgid } else { source.gid }))
     }

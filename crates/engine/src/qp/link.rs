@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use softverbs_proto::ib::{Link, SendError, Shape, Shortcut, Silence, Transport};
-use softverbs_proto::verbs::{Address, Core, Discard, KeyError};
+use softverbs_proto::verbs::{Address, Core, Discard, Host, KeyError};
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Mtu, Qpn};
 
 use super::QpShared;
+use crate::explain::{Cause, Note};
 use crate::node::Node;
 use crate::port::Topology;
 use crate::shm::{self, LocalRoute, Slot, Turn};
@@ -107,6 +108,13 @@ impl<'a> QpLink<'a> {
     #[cold]
     pub fn why_astray(&self) -> Discard {
         if self.is_down() { Discard::PortDown } else { Discard::WrongPath }
+    }
+
+    /// Passes a note to the peer, if it is a trusted process of this host.
+    #[cold]
+    pub fn tell(&mut self, note: &Note) {
+        let from = self.qp.qpn;
+        self.local().inspect(|route| route.tell(from, note));
     }
 
     pub(super) fn reroute(&mut self, route: Route) {
@@ -230,6 +238,7 @@ impl Link for QpLink<'_> {
         let topology = node.ports.topology();
         if self.is_down() || !topology.is_active(address.port) {
             node.counters.discard(Discard::PortDown);
+            self.qp.explain_drop(Cause::PathDown);
             return shm::discard_payload(len, fill);
         }
         if let Ok((source, destination)) = topology.endpoints(address) {
@@ -254,6 +263,7 @@ impl Link for QpLink<'_> {
             }
         }
         node.counters.discard(Discard::Unsent);
+        self.qp.explain_drop(Cause::Undeliverable { to: header.dest_qp });
         shm::discard_payload(len, fill)
     }
 
@@ -263,11 +273,22 @@ impl Link for QpLink<'_> {
     }
 
     fn silence(&mut self) -> Silence {
-        match self.route {
+        let settings = &self.qp.node.settings;
+        let (silence, cause) = match self.route {
             Route::Local(route) => route.silence(),
-            Route::Wire(_) => Silence::Unexplained { floor: self.qp.node.settings.patience },
-            Route::None | Route::Group(_) | Route::Down(_) => Silence::Lost,
-        }
+            Route::Wire(route) => (
+                Silence::Unexplained { floor: settings.patience },
+                Some(Cause::Silent { address: route.path.envelope.destination }),
+            ),
+            Route::Down(_) => (Silence::Lost, Some(Cause::PathDown)),
+            Route::None | Route::Group(_) => (Silence::Lost, None),
+        };
+        cause.inspect(|&cause| self.qp.note_suspect(cause));
+        if settings.strict { Silence::Lost } else { silence }
+    }
+
+    fn explain_refusal(&mut self) {
+        self.qp.refusal().inspect(|note| self.tell(note));
     }
 
     #[inline]

@@ -18,6 +18,7 @@ pub(crate) use shared::QpShared;
 pub(crate) use table::QpTable;
 
 use crate::error::within;
+use crate::explain::{Cause, Diagnosis, Note};
 use crate::limits::{MAX_INLINE_DATA, MAX_QP_WR, MAX_READ_DEPTH, MAX_SGE};
 use crate::xrc::Target;
 use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq, StreamState};
@@ -61,6 +62,17 @@ impl QpInit {
         }
         Ok(caps)
     }
+
+    /// As the least generous adapter would.
+    fn grant_exactly(&self) -> Result<QpCaps> {
+        let (asked, caps) = (self.caps, self.grant()?);
+        Ok(QpCaps {
+            max_send_wr: caps.max_send_wr.min(asked.max_send_wr.max(1)),
+            max_recv_wr: caps.max_recv_wr.min(asked.max_recv_wr.max(1)),
+            max_inline_data: caps.max_inline_data.min(asked.max_inline_data),
+            ..caps
+        })
+    }
 }
 
 /// A queue pair. Dropping it discards its work, its completions and its events.
@@ -93,7 +105,7 @@ impl Pd {
         if node.settings.is_iwarp() && init.kind != QpType::Rc {
             return Err(Error::Unsupported("iWARP has only RC QPs"));
         }
-        init.caps = init.grant()?;
+        init.caps = if node.settings.strict { init.grant_exactly()? } else { init.grant()? };
         let shared = node.qps.insert(node.join()?.slot(), |qpn| {
             let spec = QpSpec {
                 qpn,
@@ -162,6 +174,9 @@ impl Qp {
         {
             node.wire.keeper.open_all(node)?;
         }
+        if node.settings.strict {
+            self.shared.audit_modify(attr, mask);
+        }
         let ends =
             mask.contains(QpMask::STATE) && matches!(attr.state, QpState::Error | QpState::Reset);
         if ends {
@@ -176,9 +191,17 @@ impl Qp {
         if mask.contains(QpMask::PORT) {
             node.fresh_topology().port(attr.port)?;
         }
+        if node.settings.strict {
+            self.shared.audit_modify(attr, QpMask::empty());
+        }
         // An adapter would have acted on what has arrived by now.
         node.poll_links();
         self.shared.modify(attr, mask, None)
+    }
+
+    /// The QP's latest failure, or the latest message that it dropped for a mistake.
+    pub fn last_error(&self) -> Option<Diagnosis> {
+        self.shared.node.epoch.check().ok().and_then(|()| self.shared.last_error())
     }
 
     /// How the connection of an iWARP QP stands, if it has had one.
@@ -193,15 +216,24 @@ impl Qp {
         self.shared.node.epoch.check()?;
         if self.shared.node.settings.is_iwarp() {
             return Ok(self.shared.enter_iwarp(|attachment, core| {
-                let host = &*self.shared;
-                let result = fill(&mut SendBatch { first: core.sq.posted(), core, host });
+                let (host, first) = (&*self.shared, core.sq.posted());
+                let result = fill(&mut SendBatch { first, core, host });
+                if host.node.settings.strict {
+                    host.audit_posted(core, first);
+                }
+                if attachment.is_holding() && core.sq.posted() > first {
+                    host.note_holding();
+                }
                 attachment.transmit(core, host);
                 result
             }));
         }
         Ok(self.shared.enter(|transport, cx| {
-            let result =
-                fill(&mut SendBatch { first: cx.core.sq.posted(), core: cx.core, host: cx.host });
+            let first = cx.core.sq.posted();
+            let result = fill(&mut SendBatch { first, core: cx.core, host: cx.host });
+            if cx.host.node.settings.strict && cx.host.audit_posted(cx.core, first) {
+                cx.link.tell(&Note::Ask);
+            }
             transport.transmit(cx);
             if cx.link.has_request() {
                 transport.acknowledge(cx);
@@ -237,7 +269,15 @@ impl SendBatch<'_> {
         if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
             return Err(PostError::NotInIwarp);
         }
-        self.core.post_send_to(self.host, request, srq)
+        let posted = self.core.post_send_to(self.host, request, srq);
+        posted.inspect_err(|&error| self.host.audit_refusal(error))
+    }
+
+    /// Why the queue is full, if it is so for good.
+    pub fn jam(&self) -> Option<Cause> {
+        let QpSpec { signal_all, caps, .. } = *self.core.spec();
+        (!signal_all && self.core.sq.is_jammed())
+            .then_some(Cause::Jammed { depth: caps.max_send_wr })
     }
 
     /// Takes back every request of this batch.

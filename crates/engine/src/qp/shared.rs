@@ -8,8 +8,8 @@ use softverbs_proto::ib::{Context, Transport};
 use softverbs_proto::iwarp;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
-    Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, PostError, QpAttr, QpEvent,
-    QpMask, QpSpec, QpState, Queue, Receive, Sge,
+    Access, Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, PostError, QpAttr,
+    QpEvent, QpMask, QpSpec, QpState, Queue, Receive, Sge,
 };
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
@@ -18,6 +18,7 @@ use super::link::{QpLink, Route};
 use super::{QpInit, paths};
 use crate::counters::Meter;
 use crate::cq::CqRing;
+use crate::explain::{Cause, Note, Peer, Symptom, Trouble};
 use crate::iwarp::Attachment;
 use crate::node::Node;
 use crate::os::{self, lock};
@@ -49,6 +50,7 @@ pub(crate) struct QpShared {
     tag: u64,
     /// A completion was lost during this call, which is fatal to the QP.
     overran: AtomicBool,
+    pub trouble: Trouble,
 }
 
 impl QpShared {
@@ -79,6 +81,7 @@ impl QpShared {
             events: Arc::clone(events),
             tag: init.tag,
             overran: AtomicBool::new(false),
+            trouble: Trouble::default(),
         })
     }
 
@@ -146,9 +149,17 @@ impl QpShared {
         lock(&self.locked).core.post_recv(self, wr_id, sges)
     }
 
+    #[inline]
+    fn before_writing(&self, place: &Place, len: u64) {
+        if let Some(buffers) = &self.node.buffers {
+            buffers.on_write(&self.node.keys, self.qpn, place, len);
+        }
+    }
+
     fn purge_completions(&self) {
         self.send_cq.purge(self.qpn);
         self.recv_cq.purge(self.qpn);
+        self.forget_causes();
     }
 
     /// `route` is where the address vector in `attr` leads, if `mask` selects it.
@@ -164,12 +175,22 @@ impl QpShared {
             });
         }
         self.enter(|transport, cx| {
+            if cx.core.state() == QpState::Sqe && attr.state == QpState::Rts {
+                self.note_recovery();
+            }
             transport.modify(cx, attr, mask)?;
             if cx.core.state() == QpState::Reset {
                 cx.link.reroute(Route::default());
                 self.purge_completions();
             } else if let Some(route) = route {
                 cx.link.reroute(route);
+            }
+            if mask.contains(QpMask::AV) {
+                let pid = cx.link.local().and_then(|route| route.trusted_pid());
+                self.note_peer(Peer { qp: Some(cx.core.attr().dest_qp), pid });
+            }
+            if self.node.settings.strict && mask.contains(QpMask::SQ_PSN) {
+                cx.link.tell(&Note::Ask);
             }
             paths::follow_ports(cx);
             Ok(())
@@ -204,6 +225,7 @@ impl Memory for QpShared {
             }
             verdict => verdict,
         }
+        .map_err(|error| self.note_key_fault(error, place, len))
     }
 
     #[inline]
@@ -215,35 +237,51 @@ impl Memory for QpShared {
                 .map(|read| read.unwrap_or_else(|| into.fill(0))),
             outcome => outcome,
         }
+        .map_err(|error| self.note_key_fault(error, place, len))
     }
 
     #[inline]
     fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
         let (Node { keys, windows, .. }, len) = (&*self.node, data.len() as u64);
+        self.before_writing(place, len);
         match keys.write(place, data) {
             Err(KeyError::Unknown) => {
                 windows.follow((place, len), self.qpn, |place| keys.write(place, data)).map(drop)
             }
             outcome => outcome,
         }
+        .map_err(|error| self.note_key_fault(error, place, len))
     }
 
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
         let Node { keys, windows, .. } = &*self.node;
+        self.before_writing(place, 8);
         match keys.atomic(place, op) {
             Err(KeyError::Unknown) => windows
-                .follow((place, 8), self.qpn, |place| keys.atomic(place, op))?
-                .ok_or(KeyError::Unknown),
+                .follow((place, 8), self.qpn, |place| keys.atomic(place, op))
+                .and_then(|old| old.ok_or(KeyError::Unknown)),
             outcome => outcome,
         }
+        .map_err(|error| self.note_key_fault(error, place, 8))
     }
 
     fn invalidate(&self, pd: PdId, key: Key) -> Result<(), KeyError> {
-        self.node.windows.invalidate((pd, self.qpn), key)
+        let place = Place { pd, key, addr: 0, needs: Access::REMOTE_WRITE };
+        let outcome = self.node.windows.invalidate((pd, self.qpn), key);
+        outcome.map_err(|error| self.note_key_fault(error, &place, 0))
     }
 
     fn change_key(&self, pd: PdId, change: &KeyChange) -> Result<(), KeyError> {
-        self.node.windows.change(&self.node.keys, (pd, self.qpn), change)
+        self.node.windows.change(&self.node.keys, (pd, self.qpn), change).map_err(|error| {
+            let (key, (addr, len), needs) = match *change {
+                KeyChange::Bind(bind) if error == KeyError::WindowState => {
+                    (bind.rkey, (0, 0), Access::empty())
+                }
+                KeyChange::Bind(bind) => (bind.region, (bind.addr, bind.len), bind.needs()),
+                KeyChange::Invalidate(key) => (key, (0, 0), Access::empty()),
+            };
+            self.note_key_fault(error, &Place { pd, key, addr, needs }, len)
+        })
     }
 }
 
@@ -251,11 +289,17 @@ impl Host for QpShared {
     #[inline]
     fn complete(&self, queue: Queue, completion: &Completion) -> u64 {
         let cq = if queue == Queue::Send { &self.send_cq } else { &self.recv_cq };
+        if let (Queue::Receive, Some(buffers)) = (queue, &self.node.buffers) {
+            buffers.on_arrival(&self.node.keys, self.qpn);
+        }
         let position = match &self.xrc {
             Some(target) => target.with_selected(|srq| srq.cq.push(completion)).flatten(),
             None => cq.push(completion),
         };
         position.unwrap_or_else(|| {
+            let of_srq =
+                self.xrc.as_ref().and_then(|xrc| xrc.with_selected(|srq| srq.cq.capacity()));
+            self.note_overrun(of_srq.unwrap_or_else(|| cq.capacity()));
             self.overran.store(true, Relaxed);
             u64::MAX
         })
@@ -284,7 +328,22 @@ impl Host for QpShared {
     }
 
     fn raise(&self, event: QpEvent) {
+        if event.is_error() {
+            self.note_symptom(Symptom::QpEvent(event));
+        }
         self.events.push(AsyncEvent::Qp { tag: self.tag, event });
+    }
+
+    fn blame(&self, cause: Cause) {
+        self.note_blame(cause);
+    }
+
+    fn suspect(&self, cause: Cause) {
+        self.note_suspect(cause);
+    }
+
+    fn explain(&self, symptom: Symptom) {
+        self.note_symptom(symptom);
     }
 
     fn shut_out_peers(&self) {

@@ -13,6 +13,7 @@ use softverbs_wire::roce::UDP_PORT;
 pub(crate) use self::table::put;
 pub use self::table::{Form, Setting};
 use crate::IwarpSettings;
+use crate::explain::Explain;
 use crate::limits::MAX_PORTS;
 
 /// Leaves room for the rest of a socket's name.
@@ -123,6 +124,9 @@ pub struct Settings {
     pub capture: Option<PathBuf>,
     /// A file that gains a line of counters whenever a context is closed, and at exit.
     pub counters: Option<PathBuf>,
+    pub explain: Explain,
+    /// Behave like the least forgiving adapter, and report what one may punish.
+    pub strict: bool,
     pub iwarp: IwarpSettings,
 }
 
@@ -138,6 +142,8 @@ impl Default for Settings {
             patience: Duration::from_secs(5),
             capture: None,
             counters: None,
+            explain: Explain::Off,
+            strict: false,
             iwarp: IwarpSettings::default(),
         }
     }
@@ -145,6 +151,7 @@ impl Default for Settings {
 
 impl Settings {
     pub const PORT: &str = "SOFTVERBS_PORT";
+    pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
 
     pub fn is_iwarp(&self) -> bool {

@@ -61,7 +61,11 @@ impl Setting {
         Self { form: Form::File, ..Self::value(variable, "FILE", help, store) }
     }
 
-    pub const fn switch_or_file(variable: &'static str, help: &'static str, store: Store) -> Self {
+    pub(crate) const fn switch_or_file(
+        variable: &'static str,
+        help: &'static str,
+        store: Store,
+    ) -> Self {
         Self { form: Form::SwitchOrFile, ..Self::value(variable, "FILE", help, store) }
     }
 
@@ -143,6 +147,17 @@ const DEVICE: &[Setting] = &[
         "Keep trying a silent peer on the wire for at least this long; 0 keeps to the QP's own \
          time-out and retry count [default: 5]",
         |s, text| put(&mut s.patience, parse_seconds(text)),
+    ),
+    Setting::switch_or_file(
+        Settings::EXPLAIN,
+        "Say why each call, request or connection fails, on standard error or at the end of FILE",
+        |s, text| put(&mut s.explain, Ok(text.into())),
+    ),
+    Setting::switch(
+        "SOFTVERBS_STRICT",
+        "Behave like the least forgiving adapter: report what one may punish, and exit with \
+         status 66 if there was any",
+        |s, text| put(&mut s.strict, parse_switch(text)),
     ),
     Setting::file(
         Settings::CAPTURE,

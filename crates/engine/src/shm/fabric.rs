@@ -66,8 +66,12 @@ impl Fabric {
     pub fn join(node: &Arc<Node>) -> Result<Arc<Self>> {
         let prefix = format!("softverbs/{}", node.settings.fabric);
         let (slot, listener) = claim_slot(&prefix)?;
-        // A capture must see every packet.
-        let direct = if node.capture.is_some() { Direct::Off } else { node.settings.direct };
+        // A capture must see every packet, and `--strict` every write to our memory.
+        let direct = if node.capture.is_some() || node.settings.strict {
+            Direct::Off
+        } else {
+            node.settings.direct
+        };
         Ok(Arc::new(Self {
             node: Arc::downgrade(node),
             reactor: Arc::clone(&node.reactor),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use softverbs_proto::ib::{Context, Packet, Transport};
-use softverbs_proto::verbs::{Discard, QpType};
+use softverbs_proto::verbs::{Core, Discard, QpType};
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
 
@@ -16,6 +16,7 @@ use super::fabric::Fabric;
 use super::record::{self, Head};
 use super::ring::{Attention, Corrupt, Reader, Record, Ring};
 use super::{LocalRoute, Slot};
+use crate::explain::{Cause, Diagnosis, Note, Subject, Symptom};
 use crate::mad::{self, MadPath, Notice};
 use crate::node::Node;
 use crate::os::lock;
@@ -220,7 +221,7 @@ impl<'a> Batch<'a> {
                 cx.link.local().into_iter().for_each(LocalRoute::note_refusal)
             }
             // Either it was dropped, or its answer goes to another QP than the one that asked.
-            _ => self.refuse(source, &packet.header),
+            _ => self.refuse(source, &packet.header, cause_of(outcome, cx.core, source)),
         }
         outcome
     }
@@ -230,7 +231,7 @@ impl<'a> Batch<'a> {
         let node = self.node;
         match Head::parse(record.head())? {
             Head::Packet { source, header, .. } => {
-                self.refuse(source, &header);
+                self.refuse(source, &header, Some(Cause::NoSuchQp));
                 Err(Discard::NoSuchQp)
             }
             Head::Datagram { envelope, header } => {
@@ -244,7 +245,11 @@ impl<'a> Batch<'a> {
                 if envelope.destination.ip().is_multicast() {
                     return node.groups.deliver(node, &packet, crate::Carrier::Ring);
                 }
-                let qp = node.qps.get(header.dest_qp).ok_or(Discard::NoSuchQp)?;
+                let Some(qp) = node.qps.get(header.dest_qp) else {
+                    let subject = Subject::Qp(header.dest_qp);
+                    node.explain(&Diagnosis::new(subject, Symptom::Dropped, Cause::NoSuchQp));
+                    return Err(Discard::NoSuchQp);
+                };
                 qp.enter(|transport, cx| match cx.core.spec().kind {
                     QpType::Ud if cx.link.is_down() => Err(Discard::PortDown),
                     QpType::Ud => {
@@ -269,6 +274,12 @@ impl<'a> Batch<'a> {
                 self.note_refusal(requester);
                 Ok(())
             }
+            Head::Note { to } => {
+                let (&from, note) = record.payload.split_first_chunk().ok_or(Discard::Malformed)?;
+                let note = note.try_into().ok().and_then(Note::parse).ok_or(Discard::Malformed)?;
+                self.pass_note(Qpn::new(u32::from_ne_bytes(from)), to, note);
+                Ok(())
+            }
         }
     }
 
@@ -287,14 +298,33 @@ impl<'a> Batch<'a> {
 
     /// Tells the requester that no answer will come, since it never gives up on a live peer otherwise.
     #[cold]
-    fn refuse(&self, requester: Qpn, header: &Header) {
+    fn refuse(&self, requester: Qpn, header: &Header, cause: Option<Cause>) {
         let awaits_answer = header.service.is_reliable() && !header.body.is_response();
         if awaits_answer
             && let Some(outbound) =
                 self.node.fabric().and_then(|fabric| fabric.known_outbound(self.inbound.slot))
         {
+            cause.inspect(|&cause| {
+                outbound.tell((header.dest_qp, requester), &Note::Dropped(cause))
+            });
             outbound.send_urgent(&Head::Refused { requester }, &[]);
         }
+    }
+
+    #[cold]
+    fn pass_note(&self, from: Qpn, to: Qpn, note: Note) {
+        let Some(qp) =
+            self.node.qps.get(to).filter(|_| Slot::of_qp(from) == Some(self.inbound.slot))
+        else {
+            return;
+        };
+        qp.enter(|_, cx| {
+            let is_peer =
+                |route: &mut LocalRoute| route.peer() == from && route.trusted_pid().is_some();
+            if cx.link.local().is_some_and(is_peer) {
+                qp.hear(cx.core, note).inspect(|answer| cx.link.tell(answer));
+            }
+        });
     }
 
     #[cold]
@@ -308,6 +338,21 @@ impl<'a> Batch<'a> {
             }
         });
     }
+}
+
+/// Why a request from `source` gets no answer. A wrong PSN shows in the NAK.
+#[cold]
+fn cause_of(outcome: Result<(), Discard>, core: &Core, source: Qpn) -> Option<Cause> {
+    let (state, connected_to) = (core.state(), core.attr().dest_qp);
+    Some(match outcome {
+        _ if !state.receives() => Cause::NotReady { state },
+        _ if core.spec().kind == QpType::Ud => Cause::OtherService,
+        _ if connected_to != source => Cause::OtherPeer { connected_to },
+        Err(Discard::BadOpcode) => Cause::OtherService,
+        Err(Discard::WrongPath) => Cause::OtherPath,
+        Err(Discard::PortDown) => Cause::PathDown,
+        _ => return None,
+    })
 }
 
 impl Wake for Inbound {

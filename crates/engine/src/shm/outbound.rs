@@ -22,6 +22,7 @@ use super::fabric::{self, Fabric};
 use super::record::Head;
 use super::ring::{Attention, Ring, Writer};
 use super::{Slot, discard_payload, trust};
+use crate::explain::Note;
 use crate::os::fork::Fd;
 use crate::os::mapping::Mapping;
 use crate::os::unix::{self, Credentials};
@@ -84,6 +85,8 @@ struct Sending {
 pub(crate) struct Outbound {
     pub(super) slot: Slot,
     pub(super) peer: Credentials,
+    /// Only a trusted peer learns why we refuse its requests, and only its reasons are believed.
+    pub(super) is_trusted: bool,
     fabric: Weak<Fabric>,
     socket: Watch,
     ring: Mapping<Ring>,
@@ -113,6 +116,7 @@ impl Outbound {
         let outbound = Arc::new_cyclic(|me| Self {
             slot,
             peer,
+            is_trusted: trust::is_trusted(peer),
             fabric: Arc::downgrade(fabric),
             socket: fabric.reactor.watch(socket),
             ring,
@@ -245,6 +249,14 @@ impl Outbound {
         }
     }
 
+    /// Passes a note from one of our QPs to one of the peer's.
+    #[cold]
+    pub(super) fn tell(&self, (from, to): (Qpn, Qpn), note: &Note) {
+        if let Some(note) = note.encode().filter(|_| self.is_trusted) {
+            self.send_urgent(&Head::Note { to }, &[&from.get().to_ne_bytes()[..], &note].concat());
+        }
+    }
+
     #[inline(always)]
     fn write_urgent(&self, writer: &mut Writer, head: &Head, payload: &[u8]) -> bool {
         let fill = |into: &mut [u8]| {
@@ -347,7 +359,7 @@ impl Wake for Outbound {
             Ok((len, fds)) => {
                 if !fds.is_empty()
                     && fabric.uses_direct_route()
-                    && trust::is_trusted(self.peer)
+                    && self.is_trusted
                     && let Some(grant) = Grant::parse(self.peer.pid, &message[..len], &fds)
                 {
                     self.grant.get_or_init(|| grant);

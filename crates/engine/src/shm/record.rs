@@ -14,6 +14,7 @@ const PACKET: u8 = 1;
 const DATAGRAM: u8 = 2;
 const MAD: u8 = 3;
 const REFUSED: u8 = 4;
+const NOTE: u8 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Head {
@@ -34,6 +35,10 @@ pub enum Head {
     /// A request from `requester` was dropped, as it would have been, in silence, on the wire.
     Refused {
         requester: Qpn,
+    },
+    /// The payload is the number of the QP that it is from, and a note.
+    Note {
+        to: Qpn,
     },
 }
 
@@ -67,6 +72,7 @@ impl Head {
                 (MAD, [0; 2], 0, Some([source.0, destination.0]), None)
             }
             Self::Refused { requester } => (REFUSED, [0; 2], requester.get(), None, None),
+            Self::Note { to } => (NOTE, [0; 2], to.get(), None, None),
         };
         out[..PREFIX_LEN]
             .copy_from_slice([[kind, small[0], small[1], 0], word.to_ne_bytes()].as_flattened());
@@ -116,6 +122,7 @@ impl Head {
             }
             MAD => addresses().map(|(source, destination, _)| Self::Mad { source, destination })?,
             REFUSED => Self::Refused { requester: Qpn::new(word) },
+            NOTE => Self::Note { to: Qpn::new(word) },
             _ => return None,
         })
     }

@@ -13,6 +13,7 @@ use super::direct::Requester;
 use super::outbound::{Outbound, Turn};
 use super::record::Head;
 use super::{Fabric, Slot, discard_payload};
+use crate::explain::{Cause, Note};
 use crate::{Result, os};
 
 /// From this size on, one copy and a system call beat two copies.
@@ -94,16 +95,27 @@ impl LocalRoute {
         Ok(())
     }
 
-    pub fn silence(&mut self) -> Silence {
-        match &self.outbound {
-            Some(outbound) if outbound.is_alive() && !outbound.has_read(self.last_request) => {
-                Silence::Unread
+    /// With its cause, unless the peer has told us that.
+    pub fn silence(&mut self) -> (Silence, Option<Cause>) {
+        match self.outbound.as_ref().filter(|outbound| outbound.is_alive()) {
+            None => (Silence::Lost, Some(Cause::PeerGone)),
+            Some(outbound) if !outbound.has_read(self.last_request) => {
+                (Silence::Unread, Some(Cause::PeerStopped))
             }
-            Some(outbound) if outbound.is_alive() && !std::mem::take(&mut self.refused) => {
-                Silence::Alive
+            Some(outbound) if std::mem::take(&mut self.refused) => {
+                (Silence::Lost, (!outbound.is_trusted).then_some(Cause::Undisclosed))
             }
-            _ => Silence::Lost,
+            Some(_) => (Silence::Alive, None),
         }
+    }
+
+    pub fn trusted_pid(&self) -> Option<u32> {
+        let outbound = self.outbound.as_ref().filter(|outbound| outbound.is_trusted)?;
+        Some(outbound.peer.pid.cast_unsigned())
+    }
+
+    pub fn tell(&self, from: Qpn, note: &Note) {
+        self.outbound.as_ref().inspect(|outbound| outbound.tell((from, self.peer), note));
     }
 
     /// A stream of large Writes or Reads that has begun in the ring would stay there for good, since

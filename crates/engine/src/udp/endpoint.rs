@@ -4,11 +4,13 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use softverbs_proto::ib::Packet;
+use softverbs_proto::verbs::Host;
 use softverbs_proto::verbs::{Discard, QpType};
 use softverbs_wire::roce::{Body, Envelope, Header, ParseError, Part};
 use softverbs_wire::{Mtu, Psn, Qpn};
 
 use super::{Arrival, Binding, Inbox};
+use crate::explain::Cause;
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::lock;
@@ -180,6 +182,9 @@ fn deliver<'a>(
             };
             if let Err(reason) = outcome {
                 node.counters.discard(reason);
+                if reason == Discard::WrongPath {
+                    qp.explain_drop(Cause::OtherPath);
+                }
             }
             bytes += datagram.len();
             if bytes >= ACK_BYTES {

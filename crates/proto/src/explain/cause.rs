@@ -105,6 +105,10 @@ causes! { who;
         "keep the peer running until our requests have completed, and check dest_qp_num and --fabric";
     PeerStopped => ("the process of {who} reads nothing: it is stopped or starved"),
         "continue it, or raise the QP's timeout and retry_cnt";
+    Lost => ("the request or its answer was lost on the way to {who}"),
+        "raise the QP's timeout and retry_cnt, and look for loss on the path";
+    Undeliverable { to: Qpn } => ("no process has QP {to}, or there is no way to its address"),
+        "check wr.ud.remote_qpn and the address handle";
     Silent { address: Gid } => ("nothing came back from {who} at {address}"),
         "check dest_qp_num and dgid, that the peer is in RTR, and that the RoCE port (UDP 4791) is \
          open both ways";
@@ -124,10 +128,11 @@ causes! { who;
     Requested => ("the program moved the QP to ERR, or its connection ended"), EXPECTED;
     CqOverrun { capacity: u32 } => ("CQ overrun: a completion found all {capacity} entries in use"),
         "give the CQ room for every receive and signalled send that can be outstanding";
-    PortDown { port: u8 } => ("port {port} is down"),
-        "bring its link or interface up; `softverbs devices` shows the ports";
+    Injected => ("the failure was injected"), "`softverbs fault` and --fault say what is injected";
+    PortDown { port: u8 } => ("port {port} is down"), BRING_UP;
+    PathDown => ("the port of {who} is down"), BRING_UP;
 
-    Rejected { reason: RejectReason } => ("rejected with status {}: {reason}", reason.0),
+    Rejected { reason: RejectReason } => ("rejected for reason {}: {reason}", reason.0),
         match reason {
             RejectReason::CONSUMER => "the server rejected or destroyed the request, or listens \
                 at another address of that port",
@@ -138,12 +143,15 @@ causes! { who;
     /// A listener has refused a request by itself.
     OtherListener => ("the port's listener has another address or QP type than the request"),
         "listen on the wildcard address, and use one QP type at both ends";
+    Backlog => ("its backlog is full"), "fetch its events sooner, or listen with a larger backlog";
+    NotMpa => ("the client does not speak MPA, or not in time"),
+        "run the client with --transport iwarp too";
     NoAnswer => ("the peer did not answer in time"),
         "check that the peer runs and fetches its events, and that no firewall is in between";
     PeerDied => ("the peer's process ended without disconnecting"),
         "unless it crashed, have it call rdma_disconnect first";
-    NoDevice => ("the route to the destination leaves by an interface that is no port of the device"),
-        "add that interface with --port, or bind to an address that `softverbs devices` lists";
+    NoDevice => ("the route to the destination leaves by no active port of the device"),
+        "add its interface with --port, or bind to an address that `softverbs devices` lists";
     /// An iWARP connection could not be made.
     System { errno: i32 } => ("cannot connect: {}", io::Error::from_raw_os_error(errno)),
         "check the route, and that the server speaks iWARP with matching MPA options";
@@ -175,6 +183,7 @@ causes! { who;
 
 const MATCH_DEPTHS: &str = "keep max_rd_atomic (with rdma_cm, initiator_depth) at or below the \
                             peer's max_dest_rd_atomic (responder_resources)";
+const BRING_UP: &str = "bring its link or interface up: `softverbs devices` shows the ports";
 const MATCH_MTUS: &str = "give both QPs the same path_mtu";
 const CAPTURE: &str = "the peer breaks the protocol: --capture shows its packets";
 const ASK_THE_PEER: &str = "run the peer with --explain to see its side";

@@ -47,7 +47,7 @@ pub struct Request {
 pub enum Symptom {
     Completion(Request, Status),
     QpEvent(QpEvent),
-    /// Any other event, by its name in C.
+    /// Any other event, by its name in C if it has one.
     Event(&'static str),
     /// Nothing: an arriving message was dropped.
     Dropped,

@@ -28,6 +28,15 @@ pub struct Bind {
     pub zero_based: bool,
 }
 
+impl Bind {
+    /// The rights that the region must have.
+    pub fn needs(&self) -> Access {
+        let mut needs = Access::MW_BIND;
+        needs.set(Access::LOCAL_WRITE, self.access.intersects(Access::CHANGING));
+        needs
+    }
+}
+
 /// A request that is carried out where it is posted, in its turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyChange {
@@ -82,9 +91,7 @@ impl Window {
         let &Bind { rkey, region, addr, len, .. } = bind;
         let access = bind.access & (Access::REMOTE_READ | Access::CHANGING);
         if len > 0 {
-            let mut needs = Access::MW_BIND;
-            needs.set(Access::LOCAL_WRITE, access.intersects(Access::CHANGING));
-            regions.check(&Place { pd, key: region, addr, needs }, len)?;
+            regions.check(&Place { pd, key: region, addr, needs: bind.needs() }, len)?;
         }
         let view = Region { pd, access, iova: if bind.zero_based { 0 } else { addr }, len };
         self.binding = (len > 0).then_some(Binding { region, start: addr, view, qp });

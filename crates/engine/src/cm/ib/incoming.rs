@@ -15,6 +15,7 @@ use super::Link;
 use crate::cm::channel::Queued;
 use crate::cm::record::{Options, Phase, Record};
 use crate::cm::{EventKind, IdKey, Route, State, Terms};
+use crate::explain::Cause;
 use crate::os;
 
 /// A dropped request is not repeated for seconds. Local ones are kept beyond the backlog instead,
@@ -52,6 +53,9 @@ impl State {
         if let Some(ib) = &mut self.ib {
             ib.manager.handle_peer_death(os::now(), slot);
         }
+        self.peer_died = true;
+        self.ib_flush();
+        self.peer_died = false;
     }
 
     pub(in crate::cm) fn ib_deadline(&self) -> Option<Time> {
@@ -81,6 +85,9 @@ impl State {
                 // A known failure ends in the specified time, even if the peer is alive.
                 ib.manager.set_patient(transmit.mad.sender(), false);
             } else {
+                if self.host.node().is_ok_and(|node| node.settings.strict) {
+                    ib.manager.set_patient(transmit.mad.sender(), false);
+                }
                 self.host.send(&transmit);
             }
         }
@@ -161,14 +168,17 @@ impl State {
         }
         let (header, private_data) = IpHeader::parse(request.private_data).or(Err(MISMATCH))?;
         let source = SocketAddr::new(header.destination, port);
-        let listener_id = self.listener(space, source).ok_or(MISMATCH)?;
-        let listener = &self.ids[&listener_id];
-        if request.qp_type != Some(listener.qp_type) {
+        let found = self.listener(space, source).map(|id| (id, &self.ids[&id]));
+        let Some((listener_id, listener)) =
+            found.filter(|(_, it)| request.qp_type == Some(it.qp_type))
+        else {
+            self.explain_refusal(source, Cause::OtherListener);
             return Err(MISMATCH);
-        }
+        };
         let backlog =
             if request.peer == Peer::Network { listener.backlog } else { MAX_LOCAL_BACKLOG };
         if listener.queued.len() >= backlog {
+            self.explain_refusal(source, Cause::Backlog);
             return Err(Refusal::Backlog);
         }
         let path = self.requested_path(request);

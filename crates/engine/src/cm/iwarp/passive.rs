@@ -15,6 +15,7 @@ use crate::cm::channel::Queued;
 use crate::cm::host::Watched;
 use crate::cm::record::{Phase, Record};
 use crate::cm::{Error, EventKind, IdKey, Params, Result, Route, State};
+use crate::explain::Cause;
 use crate::iwarp::tcp::{self, Tap};
 use crate::os::{self, unix};
 
@@ -113,7 +114,11 @@ impl State {
                     listener.half_open.push_back((opening, deadline));
                 }
                 Reading::Whole(_) => drop(self.admit_request(id, opening)),
-                Reading::Waiting | Reading::Closed | Reading::NotMpa => {}
+                Reading::Closed => {}
+                Reading::Waiting | Reading::NotMpa => {
+                    let own = tcp::local_address(&opening.socket);
+                    own.into_iter().for_each(|own| self.explain_refusal(own, Cause::NotMpa));
+                }
             }
         }
         listener.half_open.drain(..listener.half_open.len().saturating_sub(MAX_HALF_OPEN));
