@@ -3,49 +3,71 @@
 use std::io::{self, Write};
 
 use serde_json::json;
-use softverbs::{Device, DeviceInfo, PortInfo};
+use softverbs_engine::{Device, PortAttr};
 
 use crate::failure::Failure;
+use crate::table::Table;
 
-fn guid(device: &DeviceInfo) -> String {
-    [48, 32, 16, 0].map(|shift| format!("{:04x}", (device.guid >> shift) as u16)).join(":")
+fn guid(device: &Device) -> String {
+    [48, 32, 16, 0].map(|shift| format!("{:04x}", (device.guid() >> shift) as u16)).join(":")
 }
 
-fn state(port: &PortInfo) -> &'static str {
+fn state(port: &PortAttr) -> &'static str {
     if port.active { "active" } else { "down" }
 }
 
-fn as_json(device: &DeviceInfo) -> serde_json::Value {
-    let port = |port: &PortInfo| json!({ "number": port.number, "state": state(port), "mtu": port.mtu, "gids": port.addresses });
-    let ports: Vec<_> = device.ports.iter().map(port).collect();
-    json!({ "name": device.name, "guid": guid(device), "ports": ports })
+fn ports(device: &Device) -> Result<Vec<(u8, PortAttr)>, Failure> {
+    (1..=device.port_count()).map(|number| Ok((number, device.port(number)?))).collect()
+}
+
+/// A GID's place in `gids` is its index, so an empty entry is `null`.
+fn as_json(device: &Device) -> Result<serde_json::Value, Failure> {
+    let port = |(number, port): &(u8, PortAttr)| {
+        let gids: Vec<_> = port.gids.iter().map(|entry| Some(entry.as_ref()?.gid.ip())).collect();
+        json!({ "number": number, "state": state(port), "mtu": port.mtu.bytes(), "gids": gids })
+    };
+    let ports: Vec<_> = ports(device)?.iter().map(port).collect();
+    let transport = device.settings().transport.name();
+    Ok(
+        json!({ "name": device.name(), "guid": guid(device), "transport": transport, "ports": ports }),
+    )
 }
 
 /// A row for each GID.
-fn write_table(out: &mut impl Write, devices: &[DeviceInfo]) -> io::Result<()> {
-    writeln!(out, "DEVICE  GUID                 PORT  STATE    MTU  GID  ADDRESS")?;
-    for device in devices {
-        for port in &device.ports {
-            let (name, guid, state) = (&device.name, guid(device), state(port));
-            let start = format!("{name:6}  {guid}  {:4}  {state:6}  {:4}", port.number, port.mtu);
-            if port.addresses.is_empty() {
-                writeln!(out, "{start}")?;
-            }
-            for (index, address) in port.addresses.iter().enumerate() {
-                writeln!(out, "{start}  {index:3}  {address}")?;
-            }
+fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
+    for (number, port) in ports(device)? {
+        let mut add = |index: String, address: String| {
+            let (name, transport) = (device.name(), device.settings().transport.name());
+            let mtu = port.mtu.bytes();
+            table.add(&[
+                &name,
+                &guid(device),
+                &number,
+                &state(&port),
+                &mtu,
+                &index,
+                &address,
+                &transport,
+            ]);
+        };
+        for (index, entry) in port.gids.iter().enumerate() {
+            entry.iter().for_each(|entry| add(index.to_string(), entry.gid.ip().to_string()));
+        }
+        if port.gids.iter().all(Option::is_none) {
+            add("-".into(), "-".into());
         }
     }
     Ok(())
 }
 
 pub fn show(json: bool) -> Result<(), Failure> {
-    let devices = Device::list()?;
-    let mut out = io::stdout().lock();
+    let (devices, mut out) = (Device::all()?, io::stdout().lock());
     if json {
-        writeln!(out, "{:#}", serde_json::Value::from_iter(devices.iter().map(as_json)))?;
-    } else {
-        write_table(&mut out, &devices)?;
+        let all: Result<serde_json::Value, _> = devices.iter().map(|it| as_json(it)).collect();
+        return Ok(writeln!(out, "{:#}", all?)?);
     }
-    Ok(())
+    let mut table =
+        Table::new(&["DEVICE", "GUID", ">PORT", "STATE", ">MTU", ">GID", "ADDRESS", "TRANSPORT"]);
+    devices.iter().try_for_each(|device| add_rows(&mut table, device))?;
+    Ok(table.lines().try_for_each(|line| writeln!(out, "{line}"))?)
 }

@@ -6,9 +6,11 @@
 
 mod bench;
 mod devices;
+mod devinfo;
 mod failure;
 mod launch;
 mod options;
+mod table;
 mod unpack;
 
 use std::ffi::{OsString, c_int};
@@ -60,6 +62,8 @@ enum Command {
         #[command(flatten)]
         device: DeviceOptions,
     },
+    /// Print a file for --config that imitates the adapters in saved `ibv_devinfo -v` output
+    ImportDevinfo(devinfo::Options),
 }
 
 fn execute() -> Result<(), Failure> {
@@ -68,6 +72,7 @@ fn execute() -> Result<(), Failure> {
         Command::Env { dir, device } => launch::env(&device, dir.as_deref()),
         Command::Bench { options, device } => bench::run(&options, device),
         Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
+        Command::ImportDevinfo(options) => devinfo::import(&options),
     }
 }
 

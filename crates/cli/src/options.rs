@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use softverbs_engine::explain::{self, Explain};
-use softverbs_engine::{Device, Form, Setting, Settings, prepare_counters_file, restart_capture};
+use softverbs_engine::{Config, Form, Setting, Settings, prepare_counters_file, restart_capture};
 
 use crate::failure::Failure;
 
@@ -57,19 +57,26 @@ impl FromArgMatches for DeviceOptions {
 }
 
 impl DeviceOptions {
+    /// The devices that these options and their file describe.
+    pub fn config(&self) -> Result<Config, Failure> {
+        Ok(Config::from_lookup(|name| self.0.get(name).cloned())?)
+    }
+
     /// The variables that carry these options to the libraries, checked now so that a mistake is
     /// not left for the program to meet as a missing device.
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
-        let device = Device::new(Settings::from_lookup(|name| self.0.get(name).cloned())?)?;
+        let config = self.config()?;
+        config.create()?;
         // A capture that is already under way, in the job that runs us, goes on.
-        if let Some(path) = &device.settings().capture
-            && std::env::var_os(Settings::CAPTURE).is_none_or(|running| running != *path)
-        {
-            restart_capture(path)?;
-        }
-        device.settings().counters.as_deref().map(prepare_counters_file).transpose()?;
-        if let Explain::File(path) = &device.settings().explain {
-            explain::prepare_file(path)?;
+        let running = Config::from_env().map(|job| job.devices).unwrap_or_default();
+        for Settings { capture, counters, explain, .. } in &config.devices {
+            if running.iter().all(|device| device.capture != *capture) {
+                capture.as_deref().map(restart_capture).transpose()?;
+            }
+            counters.as_deref().map(prepare_counters_file).transpose()?;
+            if let Explain::File(path) = explain {
+                explain::prepare_file(path)?;
+            }
         }
         Ok(self.0.clone().into_iter().collect())
     }
@@ -84,7 +91,7 @@ impl DeviceOptions {
     }
 
     pub fn default_to_loopback(&mut self) {
-        if self.0.get(Settings::PORT).is_none_or(String::is_empty) {
+        if self.config().is_ok_and(|config| config.devices[0].ports.is_empty()) {
             self.0.insert(Settings::PORT, Ipv4Addr::LOCALHOST.to_string());
         }
     }

@@ -1,11 +1,11 @@
 //! An open device, with its asynchronous events, protection domains and address handles.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use softverbs_proto::verbs::{Address, PdId, QpEvent};
 
-use crate::limits::{MAX_AH, MAX_CQ, MAX_PD, MAX_SRQ};
+use crate::limits::Limits;
 use crate::node::Node;
 use crate::os::lock;
 use crate::{Device, Error, EventQueue, Result};
@@ -39,6 +39,9 @@ impl Quota {
     }
 
     pub fn take(self: &Arc<Self>) -> Result<Share> {
+        if self.max == 0 {
+            return Err(Error::Absent(self.what));
+        }
         match self.used.fetch_update(Relaxed, Relaxed, |used| (used < self.max).then_some(used + 1))
         {
             Ok(_) => Ok(Share(Arc::clone(self))),
@@ -56,17 +59,24 @@ impl Drop for Share {
 pub(crate) struct Quotas {
     pub cqs: Arc<Quota>,
     pub srqs: Arc<Quota>,
+    pub mrs: Arc<Quota>,
+    pub mws: Arc<Quota>,
+    /// The bytes that an adapter would have pinned.
+    pub locked: AtomicU64,
     ahs: Arc<Quota>,
     /// The ids that were given back, and how many were ever given out.
     pd_ids: Mutex<(Vec<PdId>, u32)>,
 }
 
 impl Quotas {
-    pub fn new() -> Self {
+    pub fn new(limits: &Limits) -> Self {
         Self {
-            cqs: Quota::new("CQs", MAX_CQ),
-            srqs: Quota::new("SRQs", MAX_SRQ),
-            ahs: Quota::new("address handles", MAX_AH),
+            cqs: Quota::new("CQs", limits.max_cq),
+            srqs: Quota::new("SRQs", limits.max_srq),
+            mrs: Quota::new("memory regions", limits.max_mr),
+            mws: Quota::new("memory windows", limits.max_mw),
+            locked: AtomicU64::new(0),
+            ahs: Quota::new("address handles", limits.max_ah),
             pd_ids: Mutex::default(),
         }
     }
@@ -99,11 +109,12 @@ impl Context {
     }
 
     pub fn alloc_pd(self: &Arc<Self>) -> Result<Arc<Pd>> {
+        let max = self.device.limits().max_pd;
         let (free, issued) = &mut *lock(&self.node()?.quotas.pd_ids);
         let id = match free.pop() {
             Some(id) => id,
-            None if *issued < MAX_PD => PdId(std::mem::replace(issued, *issued + 1)),
-            None => return Err(Error::Exhausted { what: "protection domains", max: MAX_PD }),
+            None if *issued < max => PdId(std::mem::replace(issued, *issued + 1)),
+            None => return Err(Error::Exhausted { what: "protection domains", max }),
         };
         Ok(Arc::new(Pd { context: Arc::clone(self), id }))
     }

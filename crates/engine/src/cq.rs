@@ -13,7 +13,6 @@ use softverbs_wire::Qpn;
 use crate::context::Share;
 use crate::error::within;
 use crate::explain::Diagnosis;
-use crate::limits::MAX_CQE;
 use crate::node::Node;
 use crate::os::{self, lock};
 use crate::progress::BUSY_POLLS;
@@ -121,8 +120,13 @@ pub struct Cq {
 
 /// Adapters round a CQ up to one less than a power of two, and programs come to rely on the slack.
 fn granted(node: &Node, entries: u32) -> Result<u32> {
-    let entries = within("the CQ's size", entries, 1, MAX_CQE)?;
-    Ok(if node.settings.strict { entries } else { (entries + 1).next_power_of_two() - 1 })
+    let max = node.settings.limits.max_cqe;
+    let entries = within("the CQ's size", entries, 1, max)?;
+    Ok(if node.settings.strict {
+        entries
+    } else {
+        ((entries + 1).next_power_of_two() - 1).min(max)
+    })
 }
 
 impl Context {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 
 use crate::error::within;
-use crate::limits::GID_TABLE_LEN;
+use crate::limits::{GID_TABLE_LEN, Limits};
 use crate::node::Node;
-use crate::{Counters, GidEntry, PortAttr, Result, Settings};
+use crate::{Config, Counters, Error, GidEntry, PortAttr, Result, Settings};
 
-/// The process's device. No lock: a fork could leave it held.
-static SHARED: ArcSwapOption<Device> = ArcSwapOption::const_empty();
+/// The process's devices. No lock: a fork could leave it held.
+static SHARED: ArcSwapOption<Vec<Arc<Device>>> = ArcSwapOption::const_empty();
 
 pub struct Device {
     pub(crate) node: Arc<Node>,
@@ -19,47 +19,62 @@ pub struct Device {
 }
 
 impl Device {
-    pub const NAME: &str = "sv0";
-
     /// Makes a device of its own. It has no thread and no name in the fabric until it is opened.
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
         let node = Node::new(settings)?;
         Ok(Arc::new(Self { guid: guid_of(&node), node }))
     }
 
-    /// The process's device, as the environment describes it. A forked child gets a new one.
-    pub fn shared() -> Result<Arc<Self>> {
+    /// The process's devices, as the environment describes them. There is at least one. A forked
+    /// child gets new ones.
+    pub fn all() -> Result<Vec<Arc<Self>>> {
         loop {
             let old = SHARED.load_full();
-            if let Some(device) = old.as_ref().filter(|device| !device.is_inherited()) {
-                return Ok(Arc::clone(device));
+            if let Some(devices) = old.as_ref().filter(|devices| !devices[0].is_inherited()) {
+                return Ok(devices.to_vec());
             }
-            SHARED.compare_and_swap(&old, Some(Self::new(Settings::from_env()?)?));
-            // Dropping the parent's device would take locks that its threads may have held.
+            SHARED.compare_and_swap(&old, Some(Arc::new(Config::from_env()?.create()?)));
+            // Dropping the parent's devices would take locks that their threads may have held.
             std::mem::forget(old);
         }
     }
 
-    /// [`Self::shared`] if the process has used it. Otherwise a device like it, whose descriptors
-    /// are closed with it: for a look by a program, such as a shell, that has no other use for one.
-    pub fn shared_or_passing() -> Result<Arc<Self>> {
-        match SHARED.load_full().filter(|device| !device.is_inherited()) {
-            Some(device) => Ok(device),
-            None => Self::new(Settings { capture: None, ..Settings::from_env()? }),
+    /// The first of [`Self::all`].
+    pub fn shared() -> Result<Arc<Self>> {
+        Ok(Self::all()?.swap_remove(0))
+    }
+
+    pub fn named(name: &str) -> Result<Arc<Self>> {
+        let found = Self::all()?.into_iter().find(|device| device.name() == name);
+        found.ok_or_else(|| Error::NoDevice(name.into()))
+    }
+
+    /// [`Self::all`] if the process has used them. Otherwise devices like them, whose descriptors
+    /// are closed with them: for a look by a program, such as a shell, that has no other use for one.
+    pub fn all_or_passing() -> Result<Vec<Arc<Self>>> {
+        if let Some(devices) = SHARED.load_full().filter(|devices| !devices[0].is_inherited()) {
+            return Ok(devices.to_vec());
         }
+        let mut config = Config::from_env()?;
+        config.devices.iter_mut().for_each(|settings| settings.capture = None);
+        config.create()
     }
 
     pub fn name(&self) -> &str {
-        Self::NAME
+        &self.node.settings.name
     }
 
-    /// The same for every process with the same first address, as an adapter's would be.
+    /// The same for every process with the same first address and name, as an adapter's would be.
     pub fn guid(&self) -> u64 {
         self.guid
     }
 
     pub fn settings(&self) -> &Settings {
         &self.node.settings
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.node.settings.limits
     }
 
     pub fn counters(&self) -> &Counters {
@@ -99,13 +114,17 @@ impl Device {
     }
 }
 
-/// A locally administered EUI-64, made from the fabric's name and the first address that is unique
-/// to this host.
+/// A locally administered EUI-64, made from the fabric's name, the first address that is unique to
+/// this host, and the device's name, since devices may have the same addresses.
 fn guid_of(node: &Node) -> u64 {
     let topology = node.ports.topology();
     let first = topology.entries().min_by_key(|entry| entry.gid.ip().is_loopback());
     let hash = fingerprint(
-        first.into_iter().flat_map(|entry| entry.gid.0).chain(node.settings.fabric.bytes()),
+        first
+            .into_iter()
+            .flat_map(|entry| entry.gid.0)
+            .chain(node.settings.fabric.bytes())
+            .chain(node.settings.name.bytes()),
     );
     0x02 << 56 | (hash ^ hash >> 56) & (u64::MAX >> 8)
 }

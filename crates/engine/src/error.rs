@@ -7,6 +7,7 @@ use softverbs_proto::verbs::{KeyError, ModifyError, PostError};
 
 use crate::SettingsError;
 use crate::explain::Cause;
+use crate::settings::FileError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -15,6 +16,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error(transparent)]
     Settings(#[from] SettingsError),
+    #[error(transparent)]
+    Config(#[from] FileError),
     #[error(transparent)]
     Post(#[from] PostError),
     #[error(transparent)]
@@ -33,8 +36,14 @@ pub enum Error {
     Key(#[from] KeyError),
     #[error("{0}")]
     Unsupported(&'static str),
+    #[error("the device's limits allow no {0}")]
+    Absent(&'static str),
     #[error("all {max} {what} are in use")]
     Exhausted { what: &'static str, max: u32 },
+    #[error("{asked} more bytes of locked memory would exceed the memlock limit of {max}")]
+    Memlock { asked: u64, max: u64 },
+    #[error("there is no device {0:?}")]
+    NoDevice(String),
     #[error("the {len} bytes at {addr:#x} are not all mapped with the access asked for")]
     NotMapped { addr: usize, len: usize },
     #[error("the CQ has overrun")]
@@ -54,13 +63,16 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Self::Post(PostError::Full { .. }) | Self::Exhausted { .. } => libc::ENOMEM,
+            Self::Memlock { .. } => libc::ENOMEM,
+            Self::NoDevice(_) => libc::ENODEV,
             Self::Settings(_)
+            | Self::Config(_)
             | Self::Post(_)
             | Self::Modify(_)
             | Self::Range { .. }
             | Self::NoGid { .. }
             | Self::Invalid(_) => libc::EINVAL,
-            Self::Unsupported(_) => libc::EOPNOTSUPP,
+            Self::Unsupported(_) | Self::Absent(_) => libc::EOPNOTSUPP,
             Self::Forbidden(_) => libc::EPERM,
             Self::Busy(_) => libc::EBUSY,
             Self::Key(KeyError::Rights | KeyError::Domain) => libc::EPERM,

@@ -52,9 +52,10 @@ pub use events::EventQueue;
 pub use iwarp::{IwarpSettings, StreamState};
 pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr};
 pub use os::fork::Epoch;
-pub use port::{GidEntry, PortAttr};
+pub use port::{GidChoice, GidEntry, PortAttr};
 pub use qp::{Qp, QpInit, SendBatch};
-pub use settings::{Direct, Form, PortSpec, Setting, Settings, SettingsError, Transport};
+pub use settings::{Config, Direct, Form, PortSpec, Setting, Settings, SettingsError, Transport};
+pub use settings::{parse_device_name, text};
 pub use softverbs_proto::verbs;
 pub use softverbs_wire as wire;
 pub use srq::{Srq, SrqAttr};
@@ -64,7 +65,7 @@ pub use xrc::{OpenMode, Xrcd};
 /// drops, threads that take no signal, and calls that pass through none of the program's wrappers.
 pub mod guest {
     pub use crate::os::fork::Fd;
-    pub use crate::os::lock;
     pub use crate::os::route::source_towards;
     pub use crate::os::thread::spawn;
+    pub use crate::os::{lock, warn};
 }

@@ -63,13 +63,13 @@ impl Node {
         let reactor = Reactor::new().map_err(Error::os("set up polling"))?;
         Ok(Arc::new(Self {
             epoch: Epoch::current(),
-            ports: Ports::new(&settings.ports)?,
+            ports: Ports::new(&settings)?,
             keys: Keys::new()?,
             windows: Windows::default(),
             xrc_files: XrcFiles::default(),
             qps: QpTable::new(),
             groups: Groups::default(),
-            quotas: Quotas::new(),
+            quotas: Quotas::new(&settings.limits),
             counters: Counters::default(),
             sockets: Sockets::new(&reactor).map_err(Error::os("set up polling"))?,
             reactor,

@@ -7,7 +7,6 @@ use softverbs_wire::Srqn;
 
 use crate::context::Share;
 use crate::error::within;
-use crate::limits::{MAX_SGE, MAX_SRQ_WR};
 use crate::os::lock;
 use crate::xrc::Enrolment;
 use crate::{AsyncEvent, EventQueue, Pd, Result};
@@ -62,9 +61,9 @@ impl Pd {
     }
 
     pub(crate) fn new_srq(self: &Arc<Self>, max_wr: u32, max_sge: u32, tag: u64) -> Result<Srq> {
-        within("the SRQ's size", max_wr, 1, MAX_SRQ_WR)?;
-        within("the SRQ's max_sge", max_sge, 0, MAX_SGE)?;
-        let share = self.node()?.quotas.srqs.take()?;
+        let (share, limits) = (self.node()?.quotas.srqs.take()?, self.context().device().limits());
+        within("the SRQ's size", max_wr, 1, limits.max_srq_wr)?;
+        within("the SRQ's max_sge", max_sge, 0, limits.max_srq_sge)?;
         let state = Mutex::new(State {
             receives: RecvQueue::new(self.id(), max_wr, max_sge.max(1)),
             limit: 0,
@@ -93,10 +92,10 @@ impl Srq {
 
     /// Resizes the SRQ and arms its limit, or changes nothing.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
-        self.pd.node()?;
+        let max = self.pd.node()?.settings.limits.max_srq_wr;
         let mut state = lock(&self.shared.state);
         let size = max_wr.unwrap_or(state.receives.max_wr());
-        within("the SRQ's size", size, state.receives.len().max(1), MAX_SRQ_WR)?;
+        within("the SRQ's size", size, state.receives.len().max(1), max)?;
         state.limit = within("the SRQ's limit", limit.unwrap_or(state.limit), 0, size)?;
         state.receives.resize(size);
         Ok(())

@@ -83,6 +83,7 @@ fn key(address: SocketAddr) -> (IpAddr, u16) {
 
 impl Carrier {
     fn new(stack: &Stack, options: &Options) -> Result<Self> {
+        let options = options.within(stack.device().limits(), 0);
         let sends = options.send_queue.min(options.send_buffer / SLOT_LEN as u32);
         let receives = options.receive_queue.min(options.receive_buffer / SLOT_LEN as u32);
         let sizes = Sizes { sends, inline: 0, receives, slot_len: GRH_LEN + SLOT_LEN };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use softverbs_engine::limits::MAX_INLINE_DATA;
+use softverbs_engine::limits::{Limits, MAX_INLINE_DATA};
 
 use crate::{Result, wire};
 
@@ -92,6 +92,17 @@ impl Default for Options {
 }
 
 impl Options {
+    /// With queues that fit a device's `limits`, if each has `spare` more entries.
+    pub(crate) fn within(self, limits: &Limits, spare: u32) -> Self {
+        let most = limits.max_qp_wr.min(limits.max_cqe / 2).saturating_sub(spare).max(1);
+        Self {
+            send_queue: self.send_queue.min(most),
+            receive_queue: self.receive_queue.min(most),
+            inline: self.inline.min(limits.max_inline_data),
+            ..self
+        }
+    }
+
     /// The nearest settings that the protocol and the device allow.
     pub(crate) fn granted(self) -> Self {
         let buffer = |bytes: u32| bytes.clamp(4 << 10, 1 << 30);

@@ -25,7 +25,7 @@ pub(crate) fn real_path(path: &[u8]) -> Result<Option<Vec<u8>>> {
     if !is_ours(path) {
         return Ok(None);
     }
-    let root = store::keep(&tree::describe(&*Device::shared_or_passing()?)?)?;
+    let root = store::keep(&tree::describe(&Device::all_or_passing()?)?)?;
     Ok(Some([root.as_os_str().as_bytes(), path].concat()))
 }
 

@@ -1,9 +1,10 @@
 //! What the device's files say, in the kernel's formats.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
-use softverbs_engine::{Device, GidEntry};
+use softverbs_engine::{Device, GidChoice, GidEntry};
 
 use crate::export::Result;
 use crate::verbs::device_attr;
@@ -83,14 +84,14 @@ fn dat_entry(device: &str, port: u8, first: &GidEntry) -> String {
     )
 }
 
-pub(super) fn describe(device: &Device) -> Result<Tree> {
+/// Returns the device's lines of uDAPL's registry.
+fn add_device(tree: &mut Tree, index: usize, device: &Device) -> Result<Vec<String>> {
     let (name, guid) = (device.name(), grouped(&device.guid().to_be_bytes()));
     let folder = format!("{CLASS}/{name}");
-    let mut tree = Tree::new();
     let iwarp = device.settings().is_iwarp();
     let gid_type = if iwarp { "IB/RoCE v1" } else { "RoCE v2" };
     add_files(
-        &mut tree,
+        tree,
         &folder,
         &[
             ("node_type", &if iwarp { "4: RNIC" } else { "1: CA" }),
@@ -102,13 +103,16 @@ pub(super) fn describe(device: &Device) -> Result<Tree> {
             ("device/vendor", &format!("{:#06x}", device_attr(device).vendor_id)),
         ],
     );
-    add_files(&mut tree, VERBS_CLASS, &[("abi_version", &6), ("uverbs0/ibdev", &name)]);
+    add_files(tree, VERBS_CLASS, &[(&format!("uverbs{index}/ibdev"), &name)]);
 
     let mut registry = Vec::new();
     for number in 1..=device.port_count() {
         let port = device.port(number)?;
-        add_port(&mut tree, &format!("{folder}/ports/{number}"), port.active, &port.gids, gid_type);
-        if let Some(first) = port.gids.iter().flatten().next() {
+        add_port(tree, &format!("{folder}/ports/{number}"), port.active, &port.gids, gid_type);
+        // uDAPL cannot give a link-local address its scope.
+        let is_link_local =
+            |entry: &&GidEntry| GidChoice::like(entry.gid.ip()) == GidChoice::LinkLocal;
+        if let Some(first) = port.gids.iter().flatten().min_by_key(is_link_local) {
             registry.push(dat_entry(name, number, first));
             let link = format!("{folder}/device/net/{}", first.interface);
             if !tree.iter().any(|(path, _)| *path == link) {
@@ -116,23 +120,33 @@ pub(super) fn describe(device: &Device) -> Result<Tree> {
             }
         }
     }
-    add_files(&mut tree, NODES, &[("dat.conf", &registry.join("\n"))]);
-
     tree.extend([
-        ("/sys/bus/virtual/drivers/softverbs".into(), Entry::Folder),
         (
             format!("{folder}/device/driver"),
             Entry::Link("../../../../bus/virtual/drivers/softverbs".into()),
         ),
         (
-            format!("{VERBS_CLASS}/uverbs0/device"),
+            format!("{VERBS_CLASS}/uverbs{index}/device"),
             Entry::Link(format!("../../infiniband/{name}/device")),
         ),
+        node(&format!("uverbs{index}")),
     ]);
-    // Clients check only that these are character devices which they may read and write.
-    tree.extend(
-        ["uverbs0", "rdma_cm"]
-            .map(|node| (format!("{NODES}/{node}"), Entry::Link("/dev/null".into()))),
-    );
+    Ok(registry)
+}
+
+/// Clients check only that it is a character device which they may read and write.
+fn node(name: &str) -> (String, Entry) {
+    (format!("{NODES}/{name}"), Entry::Link("/dev/null".into()))
+}
+
+pub(super) fn describe(devices: &[Arc<Device>]) -> Result<Tree> {
+    let mut tree =
+        vec![("/sys/bus/virtual/drivers/softverbs".into(), Entry::Folder), node("rdma_cm")];
+    let mut registry = Vec::new();
+    for (index, device) in devices.iter().enumerate() {
+        registry.extend(add_device(&mut tree, index, device)?);
+    }
+    add_files(&mut tree, VERBS_CLASS, &[("abi_version", &6)]);
+    add_files(&mut tree, NODES, &[("dat.conf", &registry.join("\n"))]);
     Ok(tree)
 }

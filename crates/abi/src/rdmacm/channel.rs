@@ -5,7 +5,6 @@ use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex};
 
-use softverbs_engine::Device;
 use softverbs_engine::cm::{Channel, IdKey};
 use softverbs_sys::{rdma_cm_id, rdma_event_channel};
 
@@ -71,7 +70,7 @@ impl Membership {
 }
 
 fn create() -> Result<*mut rdma_event_channel> {
-    let channel = Channel::new(&Device::shared()?)?;
+    let channel = Channel::spanning(&crate::verbs::devices()?)?;
     let public = rdma_event_channel { fd: channel.as_fd().as_raw_fd() };
     Ok(CmChannel::create(
         public,

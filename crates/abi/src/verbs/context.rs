@@ -4,8 +4,10 @@ use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use softverbs_engine::limits::MAX_DEVICES;
 use softverbs_engine::{self as engine, AsyncEvent};
 use softverbs_sys::*;
 
@@ -104,61 +106,83 @@ pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
 }
 
-fn listed() -> Result<*mut ibv_device> {
-    static LISTED: OnceLock<usize> = OnceLock::new();
-    let device = engine::Device::shared()?;
-    let address = LISTED.get_or_init(|| {
-        let iwarp = device.settings().is_iwarp();
-        let public = ibv_device {
-            node_type: if iwarp { IBV_NODE_RNIC } else { IBV_NODE_CA },
-            transport_type: if iwarp { IBV_TRANSPORT_IWARP } else { IBV_TRANSPORT_IB },
-            name: c_text(device.name()),
-            dev_name: c_text("uverbs0"),
-            dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),
-            ibdev_path: c_text(&format!("/sys/class/infiniband/{}", device.name())),
-            ..ibv_device::default()
-        };
-        Box::into_raw(Box::new(Listed { public, provider_area: [0; _] })).expose_provenance()
-    });
-    Ok(std::ptr::with_exposed_provenance_mut(*address))
+/// The process's devices. A mistake in their configuration is told once, since no errno could.
+pub(crate) fn devices() -> Result<Vec<Arc<engine::Device>>> {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    Ok(engine::Device::all().inspect_err(|error| {
+        if matches!(error, engine::Error::Config(_)) && !TOLD.swap(true, Relaxed) {
+            engine::guest::warn(format_args!("{error}"));
+        }
+    })?)
 }
+
+fn list_device(index: usize, device: &engine::Device) -> usize {
+    let iwarp = device.settings().is_iwarp();
+    let public = ibv_device {
+        node_type: if iwarp { IBV_NODE_RNIC } else { IBV_NODE_CA },
+        transport_type: if iwarp { IBV_TRANSPORT_IWARP } else { IBV_TRANSPORT_IB },
+        name: c_text(device.name()),
+        dev_name: c_text(&format!("uverbs{index}")),
+        dev_path: c_text(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
+        ibdev_path: c_text(&format!("/sys/class/infiniband/{}", device.name())),
+        ..ibv_device::default()
+    };
+    Box::into_raw(Box::new(Listed { public, provider_area: [0; _] })).expose_provenance()
+}
+
+/// In the order of [`devices`].
+fn listed() -> Result<impl ExactSizeIterator<Item = *mut ibv_device>> {
+    static LISTED: OnceLock<Vec<usize>> = OnceLock::new();
+    let devices = devices()?;
+    let addresses = LISTED.get_or_init(|| {
+        devices.iter().enumerate().map(|(index, device)| list_device(index, device)).collect()
+    });
+    Ok(addresses.iter().map(|&address| std::ptr::with_exposed_provenance_mut(address)))
+}
+
+type List = [*mut ibv_device; MAX_DEVICES + 1];
 
 pub(crate) unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
     // SAFETY: `count` is null or writable.
     let report = |devices| _ = unsafe { output(count, devices) };
     report(0);
     or_null(|| {
-        let list = Box::new([listed()?, null_mut()]);
-        report(1);
-        Ok(Box::into_raw(list).cast())
+        let mut devices = listed()?;
+        report(devices.len() as c_int);
+        let list: List = std::array::from_fn(|_| devices.next().unwrap_or(null_mut()));
+        Ok(Box::into_raw(Box::new(list)).cast())
     })
 }
 
 pub(crate) unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
     if !list.is_null() {
         // SAFETY: `ibv_get_device_list` made it.
-        drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+        drop(unsafe { Box::from_raw(list.cast::<List>()) });
     }
 }
 
 pub(crate) extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char {
     or_null(|| {
-        check_listed(device)?;
+        index_of(device)?;
         Ok(device.wrapping_byte_add(offset_of!(ibv_device, name)).cast())
     })
 }
 
-fn check_listed(device: *mut ibv_device) -> Result<()> {
-    if device == listed()? { Ok(()) } else { Err(Errno(libc::ENODEV)) }
+fn index_of(device: *mut ibv_device) -> Result<usize> {
+    listed()?.position(|listed| listed == device).ok_or(Errno(libc::ENODEV))
+}
+
+/// A forked child reads the configuration again, and may find fewer devices.
+fn engine_of(device: *mut ibv_device) -> Result<Arc<engine::Device>> {
+    devices()?.get(index_of(device)?).cloned().ok_or(Errno(libc::ENODEV))
 }
 
 pub(crate) extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> be64 {
-    guarded(|| check_listed(device).and_then(|()| Ok(engine::Device::shared()?.guid().to_be())))
-        .unwrap_or(0)
+    guarded(|| Ok(engine_of(device)?.guid().to_be())).unwrap_or(0)
 }
 
 pub(crate) extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
-    or_minus_one(|| check_listed(device))
+    guarded(|| index_of(device)).inspect_err(|errno| errno.set()).map_or(-1, |index| index as c_int)
 }
 
 /// The header's inline functions treat an empty slot as unsupported.
@@ -215,8 +239,7 @@ fn function_tables(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
 
 pub(crate) extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     or_null(|| {
-        check_listed(device)?;
-        let engine = engine::Device::shared()?.open()?;
+        let engine = engine_of(device)?.open()?;
         let public = function_tables(device, engine.events().as_fd().as_raw_fd());
         let pointer = Context::create(public, ContextState { engine, family: Arc::default() });
         // SAFETY: just created.

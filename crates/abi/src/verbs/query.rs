@@ -3,9 +3,7 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
-use softverbs_engine::limits::*;
-use softverbs_engine::verbs::MAX_MESSAGE;
-use softverbs_engine::wire::Mtu;
+use softverbs_engine::limits::{GID_TABLE_LEN, MAX_DM_SIZE};
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_engine::{Device, GidEntry};
 use softverbs_sys::*;
@@ -42,16 +40,16 @@ unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> 
 }
 
 pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
-    let depth = c_int::from(MAX_READ_DEPTH);
+    let limits = device.limits();
     let mut attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: device.guid().to_be(),
         sys_image_guid: device.guid().to_be(),
-        max_mr_size: u64::MAX,
+        max_mr_size: limits.max_mr_size,
         page_size_cap: !0xfff,
         vendor_id: VENDOR_ID,
-        max_qp: MAX_QP as c_int,
-        max_qp_wr: MAX_QP_WR as c_int,
+        max_qp: limits.max_qp as c_int,
+        max_qp_wr: limits.max_qp_wr as c_int,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
@@ -61,24 +59,24 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
             | IBV_DEVICE_MEM_WINDOW_TYPE_2B
             | IBV_DEVICE_MEM_MGT_EXTENSIONS
             | IBV_DEVICE_XRC,
-        max_sge: MAX_SGE as c_int,
-        max_sge_rd: MAX_SGE as c_int,
-        max_cq: MAX_CQ as c_int,
-        max_cqe: MAX_CQE as c_int,
-        max_mr: MAX_MR as c_int,
-        max_mw: MAX_MR as c_int,
-        max_pd: MAX_PD as c_int,
-        max_qp_rd_atom: depth,
-        max_res_rd_atom: depth * MAX_QP as c_int,
-        max_qp_init_rd_atom: depth,
+        max_sge: limits.max_sge as c_int,
+        max_sge_rd: limits.max_sge_rd.min(limits.max_sge) as c_int,
+        max_cq: limits.max_cq as c_int,
+        max_cqe: limits.max_cqe as c_int,
+        max_mr: limits.max_mr as c_int,
+        max_mw: limits.max_mw as c_int,
+        max_pd: limits.max_pd as c_int,
+        max_qp_rd_atom: limits.max_qp_rd_atom.into(),
+        max_res_rd_atom: c_int::from(limits.max_qp_rd_atom) * limits.max_qp as c_int,
+        max_qp_init_rd_atom: limits.max_qp_init_rd_atom.into(),
         atomic_cap: IBV_ATOMIC_HCA,
-        max_mcast_grp: MAX_MCAST_GROUPS as c_int,
-        max_mcast_qp_attach: MAX_MCAST_QP_ATTACH as c_int,
-        max_total_mcast_qp_attach: (MAX_MCAST_GROUPS * MAX_MCAST_QP_ATTACH) as c_int,
-        max_ah: MAX_AH as c_int,
-        max_srq: MAX_SRQ as c_int,
-        max_srq_wr: MAX_SRQ_WR as c_int,
-        max_srq_sge: MAX_SGE as c_int,
+        max_mcast_grp: limits.max_mcast_grp as c_int,
+        max_mcast_qp_attach: limits.max_mcast_qp_attach as c_int,
+        max_total_mcast_qp_attach: (limits.max_mcast_grp * limits.max_mcast_qp_attach) as c_int,
+        max_ah: limits.max_ah as c_int,
+        max_srq: limits.max_srq as c_int,
+        max_srq_wr: limits.max_srq_wr as c_int,
+        max_srq_sge: limits.max_srq_sge as c_int,
         max_pkeys: 1,
         local_ca_ack_delay: ACK_DELAY,
         phys_port_cnt: device.port_count(),
@@ -92,6 +90,16 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
         if !settings.iwarp.options.extensions {
             attr.atomic_cap = IBV_ATOMIC_NONE;
         }
+    }
+    if !limits.atomics {
+        attr.atomic_cap = IBV_ATOMIC_NONE;
+    }
+    if limits.max_srq == 0 {
+        attr.device_cap_flags &= !(IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_XRC);
+        (attr.max_srq_wr, attr.max_srq_sge) = (0, 0);
+    }
+    if limits.max_mw == 0 {
+        attr.device_cap_flags &= !(IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
     }
     attr
 }
@@ -146,11 +154,11 @@ fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
     let port = device.port(number)?;
     Ok(ibv_port_attr {
         state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
-        max_mtu: Mtu::B4096.code().into(),
+        max_mtu: device.limits().max_mtu.code().into(),
         active_mtu: port.mtu.code().into(),
         gid_tbl_len: GID_TABLE_LEN as c_int,
         port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
-        max_msg_sz: MAX_MESSAGE,
+        max_msg_sz: device.limits().max_msg_sz,
         pkey_tbl_len: 1,
         max_vl_num: 1,
         active_width: WIDTH_4X,

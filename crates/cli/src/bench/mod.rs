@@ -65,9 +65,11 @@ fn address(text: &str) -> io::Result<SocketAddr> {
 /// Measures against a server in a child process.
 fn locally(duration: Duration) -> Result<Report, Failure> {
     let devices = Device::list()?;
-    let mut addresses =
-        devices.iter().flat_map(|device| &device.ports).flat_map(|port| &port.addresses);
-    let ip = *addresses.next().ok_or_else(|| Failure::new("the device has no address"))?;
+    let addresses = devices.iter().take(1).flat_map(|it| &it.ports).flat_map(|it| &it.addresses);
+    // A link-local address would need its scope.
+    let ip = *addresses
+        .min_by_key(|ip| ip.is_ipv6())
+        .ok_or_else(|| Failure::new("the device has no address"))?;
 
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["bench", "--server", &SocketAddr::new(ip, 0).to_string()]);

@@ -5,6 +5,7 @@
 
 mod applications;
 mod clients;
+mod config;
 mod conformance;
 mod counters;
 mod host;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
     let mut plan = plan::Plan::default();
     conformance::add_tests(&mut plan);
     clients::add_tests(&mut plan);
+    config::add_tests(&mut plan);
     counters::add_tests(&mut plan);
     paths::add_tests(&mut plan);
     multicast::add_tests(&mut plan);

@@ -58,7 +58,7 @@ impl State {
         self.ports.publish(&self.host, binding)
     }
 
-    fn binding(&self, id: IdKey, address: SocketAddr) -> Result<Binding> {
+    pub(super) fn binding(&self, id: IdKey, address: SocketAddr) -> Result<Binding> {
         let record = self.record(id)?;
         let family_only = record.options.family_only.unwrap_or_else(|| match address.ip() {
             IpAddr::V4(_) => true,
@@ -147,7 +147,7 @@ impl State {
 
     /// The source that the routing table gives, if a device has it. Any address of the right
     /// family can reach this host, or a multicast group.
-    fn endpoint_towards(&self, destination: SocketAddr) -> Result<Option<Endpoint>> {
+    pub(super) fn endpoint_towards(&self, destination: SocketAddr) -> Result<Option<Endpoint>> {
         let ip = destination.ip().to_canonical();
         let target = if ip.is_unspecified() { loopback_like(ip) } else { ip };
         if let Some(endpoint) = self.host.endpoint(target.into()) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::service::serial;
 use super::{Access, Event, EventKind, Id, IdKey, Result, State};
 use crate::{Device, EventQueue, os};
 
@@ -15,7 +16,8 @@ type Signal = EventQueue<()>;
 
 /// Where ids report their events. Its descriptor is readable exactly while some wait.
 pub struct Channel {
-    pub(super) access: Access,
+    /// One for each device, and at least one.
+    pub(super) all: Arc<[Access]>,
     pub(super) key: ChannelKey,
     signal: Arc<Signal>,
 }
@@ -38,25 +40,39 @@ pub(super) struct Queued {
 
 impl Channel {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let (access, signal) = (Access::new(device)?, Arc::new(Signal::new()?));
-        let key = access.update(|state| {
-            let key = ChannelKey(state.serial());
-            state.channels.insert(key, Queue { events: BTreeMap::new(), signal: signal.clone() });
-            Ok(key)
-        })?;
-        Ok(Self { access, key, signal })
+        Self::spanning(std::slice::from_ref(device))
     }
 
+    /// A channel whose ids use whichever of `devices` has their address, or the first that does.
+    pub fn spanning(devices: &[Arc<Device>]) -> Result<Self> {
+        if devices.is_empty() {
+            return Err(crate::Error::Invalid("a channel needs a device").into());
+        }
+        let all = devices.iter().map(Access::new).collect::<Result<_>>()?;
+        let channel = Self { all, key: ChannelKey(serial()), signal: Arc::new(Signal::new()?) };
+        for access in channel.all.iter() {
+            let queue = Queue { events: BTreeMap::new(), signal: channel.signal.clone() };
+            access.update(|state| Ok(state.channels.insert(channel.key, queue)))?;
+        }
+        Ok(channel)
+    }
+
+    /// The first of its devices.
     pub fn device(&self) -> &Arc<Device> {
-        &self.access.device
+        &self.all[0].device
     }
 
     /// Takes the oldest event, if there is one.
     pub fn try_next(&self) -> Option<Event> {
-        let oldest = self.access.update(|state| Ok(state.take_oldest(self.key)));
-        let Queued { id, kind, private_data, request } = oldest.ok()??;
-        let request = request.map(|key| Id::adopt(self.access.clone(), key));
-        Some(Event { id, kind, private_data, request })
+        let mut order: Vec<_> = (0..self.all.len()).collect();
+        order
+            .sort_by_cached_key(|&at| self.all[at].update(|state| Ok(state.oldest(self.key))).ok());
+        order.into_iter().find_map(|at| {
+            let oldest = self.all[at].update(|state| Ok(state.take_oldest(self.key)));
+            let Queued { id, kind, private_data, request } = oldest.ok()??;
+            let request = request.map(|key| Id::adopt(self.all.clone(), at, key));
+            Some(Event { id, kind, private_data, request })
+        })
     }
 
     /// Waits for an event, for ever if there is no `timeout`. Signals do not end the wait.
@@ -82,13 +98,14 @@ impl AsFd for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let _ = self.access.update(|state| {
+        let close = |state: &mut State| {
             let events = state.channels.remove(&self.key).map(|queue| queue.events);
             for request in events.into_iter().flatten().filter_map(|(_, event)| event.request) {
                 state.close(request);
             }
             Ok(())
-        });
+        };
+        self.all.iter().for_each(|access| _ = access.update(close));
     }
 }
 
@@ -100,7 +117,7 @@ impl State {
 
     /// Returns false if the id or its channel has gone.
     pub(super) fn enqueue(&mut self, event: Queued) -> bool {
-        let serial = self.serial();
+        let serial = serial();
         let Some(record) = self.ids.get_mut(&event.id) else { return false };
         let Some(queue) = self.channels.get_mut(&record.channel) else { return false };
         record.queued.insert(serial);
@@ -109,9 +126,12 @@ impl State {
         true
     }
 
+    fn oldest(&self, channel: ChannelKey) -> Option<u64> {
+        self.channels.get(&channel)?.events.keys().next().copied()
+    }
+
     fn take_oldest(&mut self, channel: ChannelKey) -> Option<Queued> {
-        let (&serial, _) = self.channels.get(&channel)?.events.first_key_value()?;
-        self.unqueue(channel, serial)
+        self.unqueue(channel, self.oldest(channel)?)
     }
 
     fn unqueue(&mut self, channel: ChannelKey, serial: u64) -> Option<Queued> {

@@ -33,6 +33,8 @@ pub struct Endpoint {
     pub gid: Gid,
     pub mtu: Mtu,
     pub ifindex: u32,
+    /// The most that the device allows.
+    pub read_depths: proto::ReadDepths,
 }
 
 impl Endpoint {
@@ -96,9 +98,15 @@ impl Host {
                 gid: entry.gid,
                 mtu: attr.mtu,
                 ifindex: entry.ifindex,
+                read_depths: node.settings.limits.read_depths(),
             }));
         }
         all
+    }
+
+    /// Whether a port has this very address.
+    pub fn has(&self, ip: IpAddr) -> bool {
+        self.node.upgrade().is_some_and(|node| node.fresh_topology().entry(ip.into()).is_some())
     }
 
     /// 127.0.0.1 stands in for the rest of its network, where Debian puts the host's own name.

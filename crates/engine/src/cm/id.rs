@@ -2,17 +2,19 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use softverbs_proto::cm::{Ece, ReadDepths};
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
 use softverbs_wire::cm::{PortSpace, RejectReason};
 
-use super::record::Record;
-use super::{Access, Channel, Error, IdOption, Params, Result, Route, State};
-use crate::Qp;
+use super::record::{Phase, Record};
+use super::{Access, Channel, Error, IdOption, Params, Result, Route, State, several};
 use crate::explain::Diagnosis;
+use crate::{Device, Qp};
 
-/// Names an id in its events. No two ids of a device ever have the same.
+/// Names an id in its events. No two ids ever have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct IdKey(pub(super) u64);
 
@@ -24,7 +26,9 @@ pub struct IdKey(pub(super) u64);
 ///
 /// Dropping an id rejects or disconnects its connection, and frees its port.
 pub struct Id {
-    access: Access,
+    /// The devices of its channel, and which of them it uses.
+    all: Arc<[Access]>,
+    home: AtomicUsize,
     key: IdKey,
 }
 
@@ -36,18 +40,61 @@ impl Id {
             (PortSpace::Tcp, QpType::Rc) | (PortSpace::Udp, QpType::Ud) | (PortSpace::Ib, _) => {}
             _ => return Err(Error::QpType { action: "use that port space for", qp_type }),
         }
-        let key = channel
-            .access
-            .update(|state| Ok(state.insert(Record::new(channel.key, space, qp_type))))?;
-        Ok(Self::adopt(channel.access.clone(), key))
+        let (home, record) =
+            (several::first_for(&channel.all, qp_type), Record::new(channel.key, space, qp_type));
+        let key = channel.all[home].update(|state| Ok(state.insert(record)))?;
+        Ok(Self::adopt(channel.all.clone(), home, key))
     }
 
-    pub(super) fn adopt(access: Access, key: IdKey) -> Self {
-        Self { access, key }
+    pub(super) fn adopt(all: Arc<[Access]>, home: usize, key: IdKey) -> Self {
+        Self { all, home: home.into(), key }
+    }
+
+    fn access(&self) -> &Access {
+        &self.all[self.home.load(SeqCst)]
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State, IdKey) -> Result<T>) -> Result<T> {
-        self.access.update(|state| change(state, self.key))
+        self.access().update(|state| change(state, self.key))
+    }
+
+    /// For what also concerns the other devices of a wildcard listener.
+    fn update_all(&self, change: impl Fn(&mut State, IdKey)) -> Result<()> {
+        let update = |state: &mut State| {
+            change(state, self.key);
+            Ok(())
+        };
+        self.all.iter().try_for_each(|access| access.update(update))
+    }
+
+    /// Moves an id that has no device yet to the one that its addresses call for.
+    fn choose_device(
+        &self,
+        source: Option<SocketAddr>,
+        destination: Option<SocketAddr>,
+    ) -> Result<()> {
+        if self.all.len() == 1 {
+            return Ok(());
+        }
+        let (phase, route, qp_type) = self.update(|state, id| {
+            state.record(id).map(|record| (record.phase, record.route.clone(), record.qp_type))
+        })?;
+        let source = match phase {
+            Phase::Unbound => source.map(|source| source.ip()),
+            Phase::Bound if route.endpoint.is_none() => None,
+            _ => return Ok(()),
+        };
+        let chosen = several::choose(&self.all, qp_type, source, destination);
+        if let Some(chosen) = chosen.filter(|&chosen| chosen != self.home.load(SeqCst)) {
+            several::relocate(self.key, self.access(), &self.all[chosen])?;
+            self.home.store(chosen, SeqCst);
+        }
+        Ok(())
+    }
+
+    /// The device that it uses, once it has an address other than a wildcard.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.access().device
     }
 
     pub fn key(&self) -> IdKey {
@@ -56,7 +103,7 @@ impl Id {
 
     /// Whether its connections are made by MPA, which readies the QP by itself.
     pub fn is_iwarp(&self) -> bool {
-        self.access.device.settings().is_iwarp()
+        self.device().settings().is_iwarp()
     }
 
     pub fn route(&self) -> Route {
@@ -79,23 +126,26 @@ impl Id {
 
     /// Sends the id's events to another channel, including those that wait.
     pub fn migrate(&self, channel: &Channel) -> Result<()> {
-        if !self.access.is_same(&channel.access) {
+        let same =
+            self.all.iter().zip(channel.all.iter()).all(|(ours, theirs)| ours.is_same(theirs));
+        if !same || self.all.len() != channel.all.len() {
             return Err(Error::OtherDevice);
         }
-        self.update(|state, id| {
-            state.migrate(id, channel.key);
-            Ok(())
-        })
+        self.update_all(|state, id| state.migrate(id, channel.key))
     }
 
     /// Port 0 asks for any free one.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.choose_device(Some(address), None)?;
         self.update(|state, id| state.bind(id, address))
     }
 
     /// `backlog` limits the requests from other hosts that wait in the channel. 0 means 1,024.
     pub fn listen(&self, backlog: usize) -> Result<()> {
-        self.update(|state, id| state.listen(id, backlog))
+        self.update(|state, id| state.listen(id, backlog))?;
+        // A listener that serves only some of its addresses would fail without a word.
+        several::listen_on_others(&self.all, self.home.load(SeqCst), self.key)
+            .inspect_err(|_| self.close())
     }
 
     /// Chooses the device, and binds an id that is not bound yet.
@@ -104,6 +154,7 @@ impl Id {
         source: Option<SocketAddr>,
         destination: SocketAddr,
     ) -> Result<()> {
+        self.choose_device(source, Some(destination))?;
         self.update(|state, id| state.resolve_address(id, source, destination))
     }
 
@@ -212,10 +263,7 @@ impl Id {
 
     /// Does what dropping does, for an id that other threads may still be using.
     pub fn close(&self) {
-        let _ = self.update(|state, id| {
-            state.close(id);
-            Ok(())
-        });
+        self.update_all(State::close).unwrap_or_default();
     }
 
     fn qp_type(&self) -> Result<QpType> {

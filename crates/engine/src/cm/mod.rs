@@ -46,6 +46,7 @@ mod names;
 mod ports;
 mod record;
 mod service;
+mod several;
 
 pub use softverbs_proto::cm::{Ece, ReadDepths};
 pub use softverbs_wire::cm::{PortSpace, RejectReason, SidrStatus};

@@ -58,7 +58,7 @@ impl Binding {
     }
 
     /// The addresses under which it is published.
-    pub fn own_ips(&self) -> Vec<IpAddr> {
+    fn own_ips(&self) -> Vec<IpAddr> {
         let all = [self.address.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         if self.is_wildcard() {
             all[1..].iter().copied().filter(|&ip| self.covers(ip)).collect()
@@ -144,6 +144,40 @@ impl Ports {
         holder.names.append(&mut claimed);
         holder.binding = binding;
         Ok(())
+    }
+
+    /// Holds a wildcard whose name another device has, under the names of those `addresses` that it
+    /// covers. Returns whether there are any.
+    pub fn publish_beside(
+        &mut self,
+        host: &Host,
+        binding: Binding,
+        addresses: &[IpAddr],
+    ) -> Result<bool> {
+        self.check_in_process(&binding)?;
+        let mut claimed: Vec<(IpAddr, Watched)> = Vec::new();
+        for &ip in addresses.iter().filter(|&&ip| binding.covers(ip)) {
+            if claimed.iter().all(|(held, _)| *held != ip) {
+                claimed
+                    .push((ip, names::claim(host, binding.name(ip))?.ok_or(binding.conflict(ip))?));
+            }
+        }
+        if claimed.is_empty() {
+            return Ok(false);
+        }
+        self.by_port.entry((binding.space, binding.address.port())).or_default().push(binding.id);
+        self.holders.insert(binding.id, Holder { binding, ephemeral: false, names: claimed });
+        Ok(true)
+    }
+
+    /// The addresses under which others find the id.
+    pub fn published(&self, id: IdKey) -> Vec<IpAddr> {
+        self.holders
+            .get(&id)
+            .into_iter()
+            .flat_map(|holder| &holder.names)
+            .map(|name| name.0)
+            .collect()
     }
 
     /// The id will connect from `ip`, so a port that its block protects needs no name any more.

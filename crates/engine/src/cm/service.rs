@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use softverbs_proto::cm::{self as proto, Peer};
@@ -33,7 +34,6 @@ pub(super) struct State {
     pub last_answered: Option<SocketAddr>,
     /// The events that are being reported follow from the death of a local peer.
     pub peer_died: bool,
-    last_serial: u64,
     /// The earliest wake-up that has been asked for and is still to come.
     wake_at: Option<Time>,
 }
@@ -42,7 +42,7 @@ pub(super) struct State {
 #[derive(Clone)]
 pub(super) struct Access {
     pub device: Arc<Device>,
-    service: Arc<Service>,
+    pub service: Arc<Service>,
 }
 
 impl Access {
@@ -79,7 +79,6 @@ impl Service {
             ib: None,
             last_answered: None,
             peer_died: false,
-            last_serial: 0,
             wake_at: None,
         }))
     }
@@ -123,15 +122,15 @@ impl Agent for Service {
     }
 }
 
-impl State {
-    /// A number that has not been given before.
-    pub fn serial(&mut self) -> u64 {
-        self.last_serial += 1;
-        self.last_serial
-    }
+/// A number that has not been given before, by any device: an id may be in several.
+pub(super) fn serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}
 
+impl State {
     pub fn insert(&mut self, record: Record) -> IdKey {
-        let id = IdKey(self.serial());
+        let id = IdKey(serial());
         self.ids.insert(id, record);
         id
     }

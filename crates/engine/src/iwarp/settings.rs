@@ -6,7 +6,7 @@ use softverbs_proto::iwarp::Options;
 use softverbs_wire::iwarp::Rtr;
 
 use crate::limits::MAX_READ_DEPTH;
-use crate::settings::{Setting, parse_seconds, parse_switch, put};
+use crate::settings::{Setting, Settings, parse_seconds, parse_switch, put};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IwarpSettings {
@@ -22,6 +22,13 @@ impl Default for IwarpSettings {
     fn default() -> Self {
         let options = Options { max_read_depth: MAX_READ_DEPTH, ..Options::default() };
         Self { options, timeout: Duration::from_secs(10), hold: None }
+    }
+}
+
+impl Settings {
+    /// MPA's options, within the device's limits.
+    pub(crate) fn mpa_options(&self) -> Options {
+        Options { max_read_depth: self.limits.max_qp_rd_atom, ..self.iwarp.options }
     }
 }
 
@@ -103,7 +110,7 @@ fn parse_rtr(text: &str) -> Result<Rtr, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Settings, SettingsError};
+    use crate::SettingsError;
 
     fn with(variable: &str, value: &str) -> Result<IwarpSettings, SettingsError> {
         Ok(Settings::from_lookup(|name| (name == variable).then(|| value.into()))?.iwarp)

@@ -78,10 +78,9 @@ impl DeviceMemory {
         len: usize,
         access: Access,
     ) -> Result<Mr> {
+        let range = (self.at(offset, len)?, len);
         // SAFETY: the range is ours and never lent out, and the region keeps it allocated.
-        let mut region = unsafe { pd.register(self.at(offset, len)?, len, 0, access) }?;
-        region._backing = Some(Arc::clone(self));
-        Ok(region)
+        unsafe { pd.register_backed(range, 0, access, Some(Arc::clone(self))) }
     }
 }
 

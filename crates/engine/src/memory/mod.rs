@@ -9,6 +9,7 @@ mod paging;
 mod windows;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use softverbs_proto::verbs::{Access, Region};
 use softverbs_wire::Key;
@@ -20,6 +21,8 @@ pub use paging::Advice;
 pub(crate) use windows::Windows;
 pub use windows::{Mw, NullMr};
 
+use crate::context::Share;
+use crate::node::Node;
 use crate::{Error, Pd, Result};
 
 /// A memory region. Dropping it waits until nobody is using its key.
@@ -27,6 +30,9 @@ use crate::{Error, Pd, Result};
 pub struct Mr {
     pd: Arc<Pd>,
     key: Key,
+    /// What it counts against the memlock limit.
+    locked: u64,
+    _share: Share,
     /// Keeps device memory alive.
     _backing: Option<Arc<DeviceMemory>>,
 }
@@ -45,10 +51,27 @@ impl Pd {
         iova: u64,
         access: Access,
     ) -> Result<Mr> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_backed((addr, len), iova, access, None) }
+    }
+
+    /// # Safety
+    /// As for [`Self::register`].
+    unsafe fn register_backed(
+        self: &Arc<Self>,
+        (addr, len): (*mut u8, usize),
+        iova: u64,
+        access: Access,
+        backing: Option<Arc<DeviceMemory>>,
+    ) -> Result<Mr> {
         let node = self.node()?;
         let base = addr.expose_provenance();
         let region = self.check_region(base, len, iova, access)?;
-        Ok(Mr { key: node.keys.insert(&region, base)?, pd: Arc::clone(self), _backing: None })
+        let _share = node.quotas.mrs.take()?;
+        let locked = if backing.is_some() { 0 } else { pinned_size(&region, base) };
+        relock(node, 0, locked)?;
+        let key = node.keys.insert(&region, base).inspect_err(|_| _ = relock(node, locked, 0))?;
+        Ok(Mr { key, locked, _share, pd: Arc::clone(self), _backing: backing })
     }
 
     fn check_region(&self, base: usize, len: usize, iova: u64, access: Access) -> Result<Region> {
@@ -67,9 +90,33 @@ impl Pd {
         if !access.contains(Access::ON_DEMAND) && !mapped::is_accessible(base..base + len, writes) {
             return Err(Error::NotMapped { addr: base, len });
         }
+        let limits = self.context().device().limits();
+        if len as u64 > limits.max_mr_size && !access.contains(Access::ON_DEMAND) {
+            let (what, max) = ("the region's size", limits.max_mr_size);
+            return Err(Error::Range { what, value: len as u64, min: 0, max });
+        }
+        // Adapters without atomics take the flag, and refuse the requests.
+        let access = if limits.atomics { access } else { access - Access::REMOTE_ATOMIC };
         guard::install();
         Ok(Region { pd: self.id(), access, iova, len: len as u64 })
     }
+}
+
+/// The whole pages that an adapter would pin, even those that another region has too.
+fn pinned_size(region: &Region, base: usize) -> u64 {
+    if region.len == 0 || region.access.contains(Access::ON_DEMAND) {
+        return 0;
+    }
+    let page = rustix::param::page_size() as u64;
+    (base as u64 % page + region.len).next_multiple_of(page)
+}
+
+/// Counts `new` bytes against the memlock limit in place of `old`, or changes nothing.
+fn relock(node: &Node, old: u64, new: u64) -> Result<()> {
+    let max = node.settings.limits.memlock;
+    let sum = |locked: u64| (locked - old).checked_add(new).filter(|&sum| sum <= max);
+    let counted = node.quotas.locked.fetch_update(Relaxed, Relaxed, sum);
+    counted.map(drop).or(Err(Error::Memlock { asked: new.saturating_sub(old), max }))
 }
 
 impl Mr {
@@ -115,6 +162,9 @@ impl Mr {
         }
         self.check_unbound()?;
         let region = pd.check_region(base, len, iova, access)?;
+        let locked = pinned_size(&region, base);
+        relock(node, self.locked, locked)?;
+        self.locked = locked;
         node.keys.withdraw(self.key, || node.shut_out_key(self.key));
         node.keys.publish(self.key, &region, base);
         self.pd = Arc::clone(pd);
@@ -126,6 +176,7 @@ impl Drop for Mr {
     fn drop(&mut self) {
         if let Ok(node) = self.pd.node() {
             node.keys.remove(self.key, || node.shut_out_key(self.key));
+            node.quotas.locked.fetch_sub(self.locked, Relaxed);
         }
     }
 }

@@ -10,6 +10,7 @@ use softverbs_proto::verbs::{Access, KeyChange, KeyError, PdId, Place, Window, W
 use softverbs_wire::{Key, Qpn};
 
 use super::Keys;
+use crate::context::Share;
 use crate::{Pd, Result};
 
 /// The bits of a window's key that each bind chooses.
@@ -118,6 +119,7 @@ impl Windows {
 /// A memory window. Dropping it unbinds it, and waits until nobody is using its key.
 #[derive(Debug)]
 pub struct Mw {
+    _share: Share,
     pd: Arc<Pd>,
     key: Key,
 }
@@ -132,9 +134,10 @@ pub struct NullMr {
 impl Pd {
     pub fn alloc_mw(self: &Arc<Self>, kind: WindowType) -> Result<Mw> {
         let node = self.node()?;
+        let _share = node.quotas.mws.take()?;
         let key = node.keys.reserve(CHOSEN_BITS)?;
         node.windows.write().windows.insert(name(key), Window::new(kind, self.id(), key));
-        Ok(Mw { pd: Arc::clone(self), key })
+        Ok(Mw { _share, pd: Arc::clone(self), key })
     }
 
     pub fn alloc_null_mr(self: &Arc<Self>) -> Result<NullMr> {

@@ -14,7 +14,7 @@ use softverbs_proto::verbs::{Discard, QpType};
 use softverbs_wire::{Gid, Qpn};
 
 use self::roster::{Listing, Roster};
-use crate::limits::{MAX_MCAST_GROUPS, MAX_MCAST_QP_ATTACH};
+use crate::limits::Limits;
 use crate::node::Node;
 use crate::os::lock;
 use crate::udp::Endpoint;
@@ -76,16 +76,20 @@ impl Qp {
         }
         let (fabric, topology) = (node.join()?, node.fresh_topology());
         let mut joined = lock(&node.groups.joined);
-        let is_full = joined.len() >= MAX_MCAST_GROUPS as usize;
+        let Limits { max_mcast_grp, max_mcast_qp_attach, .. } = node.settings.limits;
+        if max_mcast_grp == 0 || max_mcast_qp_attach == 0 {
+            return Err(Error::Absent("multicast groups"));
+        }
+        let is_full = joined.len() >= max_mcast_grp as usize;
         match joined.get_mut(&mgid) {
             Some(group) if group.qps.contains(&self.qpn()) => {}
-            Some(group) if group.qps.len() >= MAX_MCAST_QP_ATTACH as usize => {
+            Some(group) if group.qps.len() >= max_mcast_qp_attach as usize => {
                 let what = "places in the multicast group";
-                return Err(Error::Exhausted { what, max: MAX_MCAST_QP_ATTACH });
+                return Err(Error::Exhausted { what, max: max_mcast_qp_attach });
             }
             Some(group) => group.qps = group.qps.iter().copied().chain([self.qpn()]).collect(),
             None if is_full => {
-                return Err(Error::Exhausted { what: "multicast groups", max: MAX_MCAST_GROUPS });
+                return Err(Error::Exhausted { what: "multicast groups", max: max_mcast_grp });
             }
             None => {
                 let _wire = Endpoint::for_group(node, &topology, mgid)?;

@@ -1,6 +1,7 @@
 //! Ports: which addresses each has, in which order, and at what MTU.
 
 mod interfaces;
+mod order;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex};
@@ -10,8 +11,8 @@ use softverbs_proto::verbs::Address;
 use softverbs_wire::{Gid, Mtu};
 
 use self::interfaces::Interface;
+pub use self::order::GidChoice;
 use crate::error::within;
-use crate::limits::GID_TABLE_LEN;
 use crate::os::fork::Fd;
 use crate::os::lock;
 use crate::{AsyncEvent, Error, PortSpec, Result, Settings, SettingsError};
@@ -96,7 +97,7 @@ impl Topology {
 
 /// Follows the namespace's interfaces.
 pub(crate) struct Ports {
-    specs: Vec<PortSpec>,
+    settings: Settings,
     topology: ArcSwap<Topology>,
     /// Absent in a sandbox that denies netlink; the ports then stay as they were found.
     subscription: Option<Fd>,
@@ -104,7 +105,8 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    pub fn new(specs: &[PortSpec]) -> Result<Self> {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let specs = &settings.ports;
         let subscription = interfaces::subscribe().ok();
         let interfaces = interfaces::list().unwrap_or_default();
         if let Some(spec) = specs.iter().find(|spec| members(Some(spec), &interfaces).is_none()) {
@@ -115,8 +117,13 @@ impl Ports {
             let (variable, value) = (Settings::PORT, spec.to_string());
             return Err(SettingsError { variable, value, problem: problem.into() }.into());
         }
-        let topology = ArcSwap::from_pointee(survey(specs, interfaces, &Topology::default()));
-        Ok(Self { specs: specs.into(), topology, subscription, refreshing: Mutex::default() })
+        let topology = ArcSwap::from_pointee(survey(settings, interfaces, &Topology::default()));
+        Ok(Self {
+            settings: settings.clone(),
+            topology,
+            subscription,
+            refreshing: Mutex::default(),
+        })
     }
 
     /// The latest that is known, at no cost.
@@ -148,7 +155,7 @@ impl Ports {
 
     fn replace(&self, interfaces: Vec<Interface>, disabled: Vec<u8>) -> Vec<AsyncEvent> {
         let old = self.topology.load_full();
-        let mut new = survey(&self.specs, interfaces, &old);
+        let mut new = survey(&self.settings, interfaces, &old);
         disabled.iter().for_each(|&port| new.ports[usize::from(port) - 1].active = false);
         new.disabled = disabled;
         let mut events = Vec::new();
@@ -169,7 +176,7 @@ impl Ports {
     }
 }
 
-fn survey(specs: &[PortSpec], mut interfaces: Vec<Interface>, old: &Topology) -> Topology {
+fn survey(settings: &Settings, mut interfaces: Vec<Interface>, old: &Topology) -> Topology {
     // Shared memory needs no network, so loopback's address serves even where it is down.
     if !interfaces.iter().any(|interface| interface.loopback) {
         let (name, addresses) = ("lo".into(), Vec::new());
@@ -192,11 +199,12 @@ fn survey(specs: &[PortSpec], mut interfaces: Vec<Interface>, old: &Topology) ->
     interfaces.sort_by_key(|interface| {
         (interface.loopback, !interface.up, Some(&interface.name) != preferred.as_ref())
     });
+    let specs = &settings.ports;
     let specs: Vec<_> =
         if specs.is_empty() { vec![None] } else { specs.iter().map(Some).collect() };
     let ports = specs.into_iter().enumerate().map(|(i, spec)| {
         let members = members(spec, &interfaces).unwrap_or_default();
-        describe(&members, old.ports.get(i).map_or(&[], |port| &port.gids))
+        describe(settings, &members, old.ports.get(i).map_or(&[], |port| &port.gids))
     });
     Topology { ports: ports.collect(), interfaces, disabled: Vec::new() }
 }
@@ -227,30 +235,24 @@ fn members<'a>(
     Some(members)
 }
 
-fn describe(members: &[(IpAddr, &Interface)], old: &[Option<GidEntry>]) -> PortAttr {
+fn describe(
+    settings: &Settings,
+    members: &[(IpAddr, &Interface)],
+    old: &[Option<GidEntry>],
+) -> PortAttr {
     let entry = |&(ip, interface): &(IpAddr, &Interface)| GidEntry {
         gid: ip.into(),
         interface: interface.name.clone(),
         ifindex: interface.index,
     };
     let entries: Vec<_> = members.iter().map(entry).collect();
-    let mut gids: Vec<_> =
-        old.iter().map(|old| old.clone().filter(|old| entries.contains(old))).collect();
-    for entry in entries.into_iter().map(Some) {
-        if !gids.contains(&entry) {
-            match gids.iter_mut().find(|slot| slot.is_none()) {
-                Some(hole) => *hole = entry,
-                None => gids.push(entry),
-            }
-        }
-    }
-    gids.truncate(GID_TABLE_LEN);
+    let gids = order::arrange(&settings.gids, &entries, old);
     // The port's MTU must suit whichever of its working interfaces a packet takes.
     let mtu =
         |only_up: bool| members.iter().filter(|(_, i)| i.up || !only_up).map(|(_, i)| i.mtu).min();
     PortAttr {
         active: mtu(true).is_some(),
-        mtu: Mtu::fitting(mtu(true).or(mtu(false)).unwrap_or(0)),
+        mtu: Mtu::fitting(mtu(true).or(mtu(false)).unwrap_or(0)).min(settings.limits.max_mtu),
         gids,
     }
 }
@@ -275,19 +277,22 @@ mod tests {
     fn the_reachable_ipv4_address_comes_first_and_indexes_are_stable() {
         let lo = interface("lo", 65536, &["127.0.0.1", "::1"]);
         let net = interface("net0", 1500, &["fe80::1", "2001:db8::1", "198.51.100.1"]);
-        let before = survey(&[], vec![lo.clone(), net], &Topology::default());
+        let before = survey(&Settings::default(), vec![lo.clone(), net], &Topology::default());
         assert_eq!(gids(&before), ["198.51.100.1", "2001:db8::1", "127.0.0.1", "::1", "fe80::1"]);
         assert_eq!(before.ports[0].mtu, Mtu::B1024);
 
-        let after =
-            survey(&[], vec![lo, interface("net0", 9000, &["fe80::1", "198.51.100.2"])], &before);
+        let after = survey(
+            &Settings::default(),
+            vec![lo, interface("net0", 9000, &["fe80::1", "198.51.100.2"])],
+            &before,
+        );
         assert_eq!(gids(&after), ["198.51.100.2", "-", "127.0.0.1", "::1", "fe80::1"]);
         assert_eq!(after.ports[0].mtu, Mtu::B4096);
     }
 
     #[test]
     fn the_default_port_is_active_with_no_network() {
-        let topology = survey(&[], Vec::new(), &Topology::default());
+        let topology = survey(&Settings::default(), Vec::new(), &Topology::default());
         assert!(topology.ports[0].active);
         assert_eq!(gids(&topology), ["127.0.0.1"]);
     }

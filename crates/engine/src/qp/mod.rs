@@ -19,7 +19,7 @@ pub(crate) use table::QpTable;
 
 use crate::error::within;
 use crate::explain::{Cause, Diagnosis, Note};
-use crate::limits::{MAX_INLINE_DATA, MAX_QP_WR, MAX_READ_DEPTH, MAX_SGE};
+use crate::limits::{Limits, MAX_READ_DEPTH};
 use crate::xrc::Target;
 use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq, StreamState};
 
@@ -42,30 +42,31 @@ pub struct QpInit {
 
 impl QpInit {
     /// What the QP gets, which is at least what it asks for.
-    fn grant(&self) -> Result<QpCaps> {
-        let asked = self.caps;
+    fn grant(&self, limits: &Limits) -> Result<QpCaps> {
+        let (asked, &Limits { max_qp_wr, max_sge, max_inline_data, .. }) = (self.caps, limits);
         if self.kind == QpType::XrcRecv {
             return Ok(QpCaps::default());
         }
+        let depth = |what, asked| {
+            within(what, asked, 0, max_qp_wr).map(|depth| depth.next_power_of_two().min(max_qp_wr))
+        };
         let mut caps = QpCaps {
-            max_send_wr: within("max_send_wr", asked.max_send_wr, 0, MAX_QP_WR)?
-                .next_power_of_two(),
-            max_send_sge: within("max_send_sge", asked.max_send_sge, 0, MAX_SGE)?.max(1),
-            max_inline_data: within("max_inline_data", asked.max_inline_data, 0, MAX_INLINE_DATA)?
-                .max(MIN_INLINE_DATA),
+            max_send_wr: depth("max_send_wr", asked.max_send_wr)?,
+            max_send_sge: within("max_send_sge", asked.max_send_sge, 0, max_sge)?.max(1),
+            max_inline_data: within("max_inline_data", asked.max_inline_data, 0, max_inline_data)?
+                .max(MIN_INLINE_DATA.min(max_inline_data)),
             ..QpCaps::default()
         };
         if self.srq.is_none() && self.kind != QpType::XrcSend {
-            caps.max_recv_wr =
-                within("max_recv_wr", asked.max_recv_wr, 0, MAX_QP_WR)?.next_power_of_two();
-            caps.max_recv_sge = within("max_recv_sge", asked.max_recv_sge, 0, MAX_SGE)?.max(1);
+            caps.max_recv_wr = depth("max_recv_wr", asked.max_recv_wr)?;
+            caps.max_recv_sge = within("max_recv_sge", asked.max_recv_sge, 0, max_sge)?.max(1);
         }
         Ok(caps)
     }
 
     /// As the least generous adapter would.
-    fn grant_exactly(&self) -> Result<QpCaps> {
-        let (asked, caps) = (self.caps, self.grant()?);
+    fn grant_exactly(&self, limits: &Limits) -> Result<QpCaps> {
+        let (asked, caps) = (self.caps, self.grant(limits)?);
         Ok(QpCaps {
             max_send_wr: caps.max_send_wr.min(asked.max_send_wr.max(1)),
             max_recv_wr: caps.max_recv_wr.min(asked.max_recv_wr.max(1)),
@@ -105,8 +106,10 @@ impl Pd {
         if node.settings.is_iwarp() && init.kind != QpType::Rc {
             return Err(Error::Unsupported("iWARP has only RC QPs"));
         }
-        init.caps = if node.settings.strict { init.grant_exactly()? } else { init.grant()? };
-        let shared = node.qps.insert(node.join()?.slot(), |qpn| {
+        let limits = &node.settings.limits;
+        init.caps =
+            if node.settings.strict { init.grant_exactly(limits)? } else { init.grant(limits)? };
+        let shared = node.qps.insert(node.join()?.slot(), limits.max_qp, |qpn| {
             let spec = QpSpec {
                 qpn,
                 kind: init.kind,
@@ -148,6 +151,7 @@ impl Qp {
     /// Sets the attributes that `mask` selects, or changes nothing.
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
         let node = self.pd.node()?;
+        node.settings.limits.check_modify(attr, mask)?;
         if node.settings.is_iwarp() {
             return self.modify_iwarp(attr, mask);
         }
@@ -265,9 +269,14 @@ impl SendBatch<'_> {
     /// Like [`Self::push`], with the SRQ that an XRC request names.
     #[inline]
     pub fn push_to(&mut self, request: &SendRequest<'_>, srq: Srqn) -> Result<(), PostError> {
-        let settings = &self.host.node.settings;
-        if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
-            return Err(PostError::NotInIwarp);
+        if self.host.is_restricted {
+            let settings = &self.host.node.settings;
+            if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
+                return Err(PostError::NotInIwarp);
+            }
+            if settings.limits.restrict_requests() {
+                settings.limits.check_request(request)?;
+            }
         }
         let posted = self.core.post_send_to(self.host, request, srq);
         posted.inspect_err(|&error| self.host.audit_refusal(error))

@@ -39,6 +39,8 @@ pub(crate) struct QpShared {
     pub qpn: Qpn,
     pub me: Weak<Self>,
     pub meter: Arc<Meter>,
+    /// The device refuses some requests that a send queue would take.
+    pub(super) is_restricted: bool,
     meter_number: usize,
     locked: Mutex<Locked>,
     send_cq: Arc<CqRing>,
@@ -72,6 +74,7 @@ impl QpShared {
             qpn: spec.qpn,
             me: Weak::clone(me),
             meter,
+            is_restricted: node.settings.is_iwarp() || node.settings.limits.restrict_requests(),
             meter_number,
             locked: Mutex::new(locked),
             send_cq: Arc::clone(&init.send_cq.ring),

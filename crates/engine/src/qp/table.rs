@@ -6,7 +6,6 @@ use arc_swap::{ArcSwapOption, Guard};
 use softverbs_wire::Qpn;
 
 use super::QpShared;
-use crate::limits::MAX_QP;
 use crate::os::{self, lock};
 use crate::shm::Slot;
 use crate::{Error, Result};
@@ -40,11 +39,12 @@ impl QpTable {
     pub(super) fn insert(
         &self,
         slot: Slot,
+        max: u32,
         make: impl FnOnce(Qpn) -> Arc<QpShared>,
     ) -> Result<Arc<QpShared>> {
         let mut count = lock(&self.count);
-        if *count == MAX_QP {
-            return Err(Error::Exhausted { what: "QPs", max: MAX_QP });
+        if *count == max {
+            return Err(Error::Exhausted { what: "QPs", max });
         }
         *count += 1;
         loop {

@@ -1,6 +1,9 @@
 //! How a device is set up, and the `SOFTVERBS_*` variables that say so.
 
+mod config;
+mod file;
 mod table;
+pub mod text;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -10,14 +13,19 @@ use std::time::Duration;
 
 use softverbs_wire::roce::UDP_PORT;
 
+pub use self::config::Config;
 pub(crate) use self::table::put;
 pub use self::table::{Form, Setting};
+pub(crate) use self::text::{FileError, suggest};
+use crate::GidChoice;
 use crate::IwarpSettings;
 use crate::explain::Explain;
-use crate::limits::MAX_PORTS;
+use crate::limits::{Limits, MAX_PORTS};
 
 /// Leaves room for the rest of a socket's name.
 const MAX_FABRIC_LEN: usize = 32;
+/// What `struct ibv_device` has room for.
+const MAX_NAME_LEN: usize = 63;
 
 /// A variable with a value that cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,7 +55,9 @@ impl FromStr for Direct {
             "off" => Ok(Self::Off),
             "auto" => Ok(Self::Auto),
             "open" => Ok(Self::Open),
-            _ => Err("expected off, auto or open".into()),
+            _ => {
+                Err(format!("expected off, auto or open{}", suggest(text, ["off", "auto", "open"])))
+            }
         }
     }
 }
@@ -61,6 +71,12 @@ pub enum Transport {
     Iwarp,
 }
 
+impl Transport {
+    pub const fn name(self) -> &'static str {
+        ["roce", "iwarp"][self as usize]
+    }
+}
+
 impl FromStr for Transport {
     type Err = String;
 
@@ -68,7 +84,7 @@ impl FromStr for Transport {
         match text.to_ascii_lowercase().as_str() {
             "roce" => Ok(Self::Roce),
             "iwarp" => Ok(Self::Iwarp),
-            _ => Err("expected roce or iwarp".into()),
+            _ => Err(format!("expected roce or iwarp{}", suggest(text, ["roce", "iwarp"]))),
         }
     }
 }
@@ -109,6 +125,10 @@ impl fmt::Display for PortSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
+    pub name: String,
+    /// What the first indexes of each port's GID table hold.
+    pub gids: Vec<GidChoice>,
+    pub limits: Limits,
     pub transport: Transport,
     /// If empty, there is one port with every address of the network namespace.
     pub ports: Vec<PortSpec>,
@@ -133,6 +153,9 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            name: "sv0".into(),
+            gids: Vec::new(),
+            limits: Limits::default(),
             transport: Transport::default(),
             ports: Vec::new(),
             direct: Direct::default(),
@@ -150,6 +173,7 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub const CONFIG: &str = "SOFTVERBS_CONFIG";
     pub const PORT: &str = "SOFTVERBS_PORT";
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
@@ -158,11 +182,12 @@ impl Settings {
         self.transport == Transport::Iwarp
     }
 
-    pub fn from_env() -> Result<Self, SettingsError> {
-        Self::from_lookup(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()))
+    /// Those of the first device that the variables and the file describe.
+    pub fn from_env() -> crate::Result<Self> {
+        Ok(Config::from_env()?.devices.swap_remove(0))
     }
 
-    /// Reads each variable through `lookup`. An empty value counts as none.
+    /// Reads each variable through `lookup`, but not the file. An empty value counts as none.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingsError> {
         let mut settings = Self::default();
         for &Setting { variable, store, .. } in Setting::all() {
@@ -202,6 +227,21 @@ fn parse_udp_port(text: &str) -> Result<u16, String> {
 pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or("expected a number of seconds, such as 5 or 0.5".into())
+}
+
+/// A device's name is that of a folder in sysfs, and a word in uDAPL's registry.
+pub fn parse_device_name(text: &str) -> Result<String, String> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if (1..=MAX_NAME_LEN).contains(&text.len())
+        && text.chars().all(plain)
+        && !text.starts_with(['.', '-'])
+    {
+        Ok(text.into())
+    } else {
+        Err(format!(
+            "expected a name such as mlx5_0, of up to {MAX_NAME_LEN} letters, digits, '-', '_' and '.'"
+        ))
+    }
 }
 
 fn parse_fabric(text: &str) -> Result<String, String> {

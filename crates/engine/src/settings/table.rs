@@ -1,8 +1,11 @@
 //! Every option, declared once. A row gives the variable `SOFTVERBS_UDP_PORT`, the flag
 //! `--udp-port` and the configuration file's key `udp_port`.
 
-use super::{Settings, parse_fabric, parse_ports, parse_seconds, parse_switch, parse_udp_port};
-use crate::iwarp;
+use super::{
+    Settings, parse_device_name, parse_fabric, parse_ports, parse_seconds, parse_switch,
+    parse_udp_port,
+};
+use crate::{GidChoice, iwarp};
 
 const PREFIX: &str = "SOFTVERBS_";
 
@@ -77,6 +80,15 @@ impl Setting {
         Self::GROUPS.into_iter().flat_map(|(_, group)| group)
     }
 
+    /// What the configuration file can set, besides the limits.
+    pub(super) fn in_file() -> impl Iterator<Item = &'static Self> {
+        Self::all().filter(|setting| setting.variable != Settings::CONFIG).chain(FILE_ONLY)
+    }
+
+    pub(super) fn has_variable(&self) -> bool {
+        self.variable.starts_with(PREFIX)
+    }
+
     /// Its name in the configuration file.
     pub fn key(&self) -> String {
         self.variable.trim_start_matches(PREFIX).to_ascii_lowercase()
@@ -102,7 +114,20 @@ pub(crate) fn put<T>(field: &mut T, parsed: Result<T, String>) -> Result<(), Str
     parsed.map(|value| *field = value)
 }
 
+/// These tell devices apart, and a flag or a variable would hold for all of them.
+const FILE_ONLY: &[Setting] = &[
+    Setting::value("name", "", "", |s, text| put(&mut s.name, parse_device_name(text))),
+    Setting::list("gids", "", ",", "", |s, text| put(&mut s.gids, GidChoice::parse_list(text))),
+];
+
 const DEVICE: &[Setting] = &[
+    // `Config` reads the file.
+    Setting::file(
+        Settings::CONFIG,
+        "Take options, several devices, their names, GID order and limits from this TOML file; a \
+         flag beats a variable, which beats the file",
+        |_, _| Ok(()),
+    ),
     Setting::value(
         "SOFTVERBS_TRANSPORT",
         "roce|iwarp",

@@ -19,6 +19,10 @@ pub enum PostError {
     Operation(QpType),
     #[error("iWARP has no Send with immediate data, and the other extensions need RFC 7306")]
     NotInIwarp,
+    #[error("the device's limits allow no atomics")]
+    NoAtomics,
+    #[error("the message has {given} bytes, and the device's limits allow {max}")]
+    TooLong { given: u64, max: u32 },
     #[error("the QP takes its receives from an SRQ")]
     SharedQueue,
     #[error("a QP of type {0:?} has no receive queue")]

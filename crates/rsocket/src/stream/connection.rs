@@ -44,6 +44,7 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(stack: &Stack, id: &Id, options: Options) -> Result<Self> {
+        let options = options.within(stack.device().limits(), RESERVE);
         let (pd, inline) = (&stack.pd, options.inline);
         let (sends, receives) = (options.send_queue + RESERVE, options.receive_queue + RESERVE);
         let sizes = Sizes { sends, inline, receives, slot_len: Message::LEN };

@@ -64,7 +64,8 @@ impl State {
 
     fn search(&mut self, target: Target) {
         let (space, address) = target;
-        if self.listener(space, address).is_some() {
+        // Another device of this process may listen beside a wildcard of ours.
+        if self.listener(space, address).is_some() && self.host.has(address.ip()) {
             return self.conclude(target, self.host.slot().ok());
         }
         for ip in [address.ip(), names::wildcard_like(address.ip())] {

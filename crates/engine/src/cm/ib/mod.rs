@@ -17,7 +17,6 @@ use softverbs_wire::{Gid, Mtu};
 pub(super) use self::finder::Finder;
 use super::record::{Phase, Record};
 use super::{DATAGRAM_QKEY, Error, EventKind, IdKey, Params, Result, State};
-use crate::limits::MAX_READ_DEPTH;
 use crate::os;
 
 /// The time-out code of a QP, unless the id has its own: 537 ms.
@@ -79,8 +78,8 @@ impl Record {
     /// `wanted` limits the depths that the caller left open.
     fn offer(&self, params: &Params, wanted: ReadDepths) -> Result<Offer<'static>> {
         let endpoint = self.endpoint("connect")?;
-        let max = MAX_READ_DEPTH;
-        let depth = |given: Option<u8>, wanted: u8| match given {
+        let max = endpoint.read_depths;
+        let depth = |given: Option<u8>, wanted: u8, max: u8| match given {
             Some(given) if given > max && self.qp_type.is_reliable() => {
                 Err(Error::ReadDepth { given, max })
             }
@@ -90,8 +89,8 @@ impl Record {
             ca_guid: endpoint.guid,
             qpn: params.qpn,
             depths: ReadDepths {
-                incoming: depth(params.incoming_reads, wanted.incoming)?,
-                outgoing: depth(params.outgoing_reads, wanted.outgoing)?,
+                incoming: depth(params.incoming_reads, wanted.incoming, max.incoming)?,
+                outgoing: depth(params.outgoing_reads, wanted.outgoing, max.outgoing)?,
             },
             rnr_retry_count: params.rnr_retry_count,
             flow_control: params.flow_control,
@@ -134,7 +133,7 @@ impl State {
 
     fn service_of(&self, id: IdKey) -> Option<(ServiceId, Vec<IpAddr>)> {
         let binding = self.ports.binding(id)?;
-        Some((ServiceId::new(binding.space, binding.address.port()), binding.own_ips()))
+        Some((ServiceId::new(binding.space, binding.address.port()), self.ports.published(id)))
     }
 
     pub(super) fn ib_resolve_route(&mut self, id: IdKey) -> Result<()> {

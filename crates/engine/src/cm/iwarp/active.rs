@@ -63,7 +63,7 @@ impl State {
         let (record, node) = (self.record(id)?, self.host.node()?);
         record.require(Phase::RouteResolved, "connect")?;
         check_private_data(params.private_data)?;
-        let depths = depths(params, Depths { ird: MAX_READ_DEPTH, ord: MAX_READ_DEPTH })?;
+        let depths = depths(record, params, Depths { ird: MAX_READ_DEPTH, ord: MAX_READ_DEPTH })?;
         let (qp, (source, destination)) = (self.idle_qp(params)?, record.ends("connect")?);
         // The id may have been bound to a wildcard, before its source was chosen.
         if let Socket::Bound(reservation) = &record.socket {
@@ -79,7 +79,7 @@ impl State {
         let reopens = self.last_answered == Some(destination);
         let attempt = Attempt {
             opening: Opening { socket, tap: Tap::default(), frame: Vec::new() },
-            initiator: Initiator::new(settings.options, depths, params.private_data),
+            initiator: Initiator::new(node.settings.mpa_options(), depths, params.private_data),
             destination,
             qp,
             step: Step::Dial { at: now },

@@ -19,11 +19,10 @@ use softverbs_wire::iwarp::{Frame, FrameError, Kind, MAX_PRIVATE_DATA};
 
 use super::host::Watched;
 use super::ports::Binding;
-use super::record::Phase;
+use super::record::{Phase, Record};
 use super::{Error, EventKind, IdKey, Params, ReadDepths, Result, Service, State, Terms};
 use crate::iwarp::tcp::{self, Tap, Tcp};
 use crate::iwarp::{Connection, StreamState};
-use crate::limits::MAX_READ_DEPTH;
 use crate::os::{self, fork::Fd};
 use crate::progress::{Contention, Wake};
 use crate::qp::QpShared;
@@ -105,16 +104,15 @@ impl Opening {
 }
 
 /// The depths that `params` give, with `wanted` for those that they leave open.
-fn depths(params: &Params, wanted: Depths) -> Result<Depths> {
-    let depth = |given: Option<u8>, wanted| match given {
-        Some(given) if given > MAX_READ_DEPTH => {
-            Err(Error::ReadDepth { given, max: MAX_READ_DEPTH })
-        }
-        given => Ok(given.unwrap_or(wanted)),
+fn depths(record: &Record, params: &Params, wanted: Depths) -> Result<Depths> {
+    let max = record.endpoint("connect")?.read_depths;
+    let depth = |given: Option<u8>, wanted: u8, max| match given {
+        Some(given) if given > max => Err(Error::ReadDepth { given, max }),
+        given => Ok(given.unwrap_or(wanted.min(max))),
     };
     Ok(Depths {
-        ird: depth(params.incoming_reads, wanted.ird)?,
-        ord: depth(params.outgoing_reads, wanted.ord)?,
+        ird: depth(params.incoming_reads, wanted.ird, max.incoming)?,
+        ord: depth(params.outgoing_reads, wanted.ord, max.outgoing)?,
     })
 }
 

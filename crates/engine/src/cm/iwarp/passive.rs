@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -14,10 +14,10 @@ use super::{Alarm, Opening, Reading, Socket, check_private_data, depths, terms_o
 use crate::cm::channel::Queued;
 use crate::cm::host::Watched;
 use crate::cm::record::{Phase, Record};
-use crate::cm::{Error, EventKind, IdKey, Params, Result, Route, State};
+use crate::cm::{Error, EventKind, IdKey, Params, Result, Route, Service, State};
 use crate::explain::Cause;
 use crate::iwarp::tcp::{self, Tap};
-use crate::os::{self, unix};
+use crate::os::{self, fork::Fd, unix};
 
 /// A listener's connections whose request is not whole yet. One more drives out the oldest.
 const MAX_HALF_OPEN: usize = 64;
@@ -25,7 +25,10 @@ const MAX_HALF_OPEN: usize = 64;
 const MAX_UNFETCHED: usize = 128;
 
 pub(in crate::cm) struct Listener {
-    _socket: Watched,
+    /// `None` if another device accepts for this one.
+    _socket: Option<Watched>,
+    /// The devices that this one accepts for.
+    others: Vec<Weak<Service>>,
     /// Oldest first, each with its deadline.
     half_open: VecDeque<(Opening, Time)>,
     /// When the alarm rings next.
@@ -70,19 +73,40 @@ impl State {
             errno => errno.into(),
         })?;
         let accept = move |state: &mut State, socket: BorrowedFd| state.on_arrival(id, socket);
+        let socket = self.host.watch(tcp::duplicate(socket)?, accept)?;
+        self.start_listening(id, Some(socket));
+        Ok(())
+    }
+
+    /// Takes the connections that another device passes on.
+    pub(in crate::cm) fn iwarp_listen_beside(&mut self, id: IdKey) -> Result<()> {
+        self.host.fabric()?;
+        self.start_listening(id, None);
+        Ok(())
+    }
+
+    /// Has a wildcard listener pass on the connections to the addresses of a later device.
+    pub(in crate::cm) fn iwarp_share(&mut self, id: IdKey, other: Weak<Service>) -> Result<()> {
+        if let Socket::Listening(listener) = &mut self.record_mut(id)?.socket {
+            listener.others.push(other);
+        }
+        Ok(())
+    }
+
+    fn start_listening(&mut self, id: IdKey, socket: Option<Watched>) {
         let listener = Listener {
-            _socket: self.host.watch(tcp::duplicate(socket)?, accept)?,
+            _socket: socket,
+            others: Vec::new(),
             half_open: VecDeque::new(),
             sweep_at: None,
             alarm: self.alarm(id),
         };
         self.put_socket(id, Socket::Listening(listener));
-        Ok(())
     }
 
     /// Accepts one connection. Returns false if none can be taken for now.
     fn on_arrival(&mut self, id: IdKey, listening: BorrowedFd) -> bool {
-        let (Ok(record), Ok(node)) = (self.record(id), self.host.node()) else { return false };
+        let Ok(record) = self.record(id) else { return false };
         if record.queued.len() >= MAX_UNFETCHED {
             return false;
         }
@@ -90,6 +114,28 @@ impl State {
             Ok(socket) => socket,
             Err(errno) => return matches!(errno, Errno::AGAIN | Errno::INTR | Errno::CONNABORTED),
         };
+        let others = match &record.socket {
+            Socket::Listening(listener) => &listener.others[..],
+            _ => &[],
+        };
+        let foreign = |ip: &_| !others.is_empty() && !self.host.has(*ip);
+        // The CMs are locked in the order of their devices.
+        let owner =
+            tcp::local_address(&socket).ok().map(|own| own.ip()).filter(foreign).and_then(|ip| {
+                others
+                    .iter()
+                    .filter_map(Weak::upgrade)
+                    .find(|it| it.update(|state| state.host.has(ip)))
+            });
+        match owner {
+            Some(owner) => owner.update(|state| state.await_request(id, socket)),
+            None => self.await_request(id, socket),
+        }
+        true
+    }
+
+    fn await_request(&mut self, id: IdKey, socket: Fd) {
+        let Ok(node) = self.host.node() else { return };
         let tap = Tap::new(&node, &socket, false);
         let watched = self.host.watch(socket, move |state, _| {
             state.iwarp_advance(id);
@@ -102,7 +148,6 @@ impl State {
             listener.half_open.push_back((opening, os::now() + node.settings.iwarp.timeout));
             self.iwarp_advance(id);
         }
-        true
     }
 
     /// Reads what the half-open connections have sent, and closes those that are no good.
@@ -132,7 +177,7 @@ impl State {
 
     /// Gives a whole request an id, and tells its listener. On an error the connection just closes.
     fn admit_request(&mut self, listener_id: IdKey, mut opening: Opening) -> Result<()> {
-        let options = self.host.node()?.settings.iwarp.options;
+        let options = self.host.node()?.settings.mpa_options();
         let Reading::Whole(frame) = opening.read(Kind::Request) else { return Ok(()) };
         let request = proto::Request::new(options, &frame).or(Err(Errno::PROTO))?;
         let private_data = frame.private_data.to_vec();
@@ -175,7 +220,8 @@ impl State {
     }
 
     pub(in crate::cm) fn iwarp_accept(&mut self, id: IdKey, params: &Params) -> Result<()> {
-        let depths = depths(params, self.request(id, "accept")?.request.depths())?;
+        let depths =
+            depths(self.record(id)?, params, self.request(id, "accept")?.request.depths())?;
         check_private_data(params.private_data)?;
         let qp = self.idle_qp(params)?;
         let mut request = self.take_request(id, "accept")?;

@@ -1,0 +1,142 @@
+//! What the first indexes of a port's GID table hold, for scripts that hard-code one.
+
+use std::net::IpAddr;
+
+use super::GidEntry;
+use crate::limits::GID_TABLE_LEN;
+use crate::settings::suggest;
+
+/// What one index holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GidChoice {
+    Ipv4,
+    /// Any IPv6 address but a link-local one.
+    Ipv6,
+    LinkLocal,
+    Address(IpAddr),
+    None,
+}
+
+impl GidChoice {
+    const NAMES: [(&str, Self); 4] = [
+        ("ipv4", Self::Ipv4),
+        ("ipv6", Self::Ipv6),
+        ("link-local", Self::LinkLocal),
+        ("none", Self::None),
+    ];
+
+    pub(crate) fn parse_list(text: &str) -> Result<Vec<Self>, String> {
+        let parse = |item: &str| {
+            let name = item.trim().to_ascii_lowercase().replace('_', "-");
+            let named = Self::NAMES.into_iter().find(|(known, _)| *known == name);
+            let address = || name.parse().ok().map(|ip: IpAddr| Self::Address(ip.to_canonical()));
+            named.map(|(_, choice)| choice).or_else(address).ok_or_else(|| {
+                let nearest = suggest(&name, Self::NAMES.map(|(name, _)| name));
+                format!("expected ipv4, ipv6, link-local, none or an address{nearest}")
+            })
+        };
+        if text.split(',').count() > GID_TABLE_LEN {
+            return Err(format!("a port has at most {GID_TABLE_LEN} GIDs"));
+        }
+        text.split(',').map(parse).collect()
+    }
+
+    /// The kind of address that `ip` is.
+    pub fn like(ip: IpAddr) -> Self {
+        match ip.to_canonical() {
+            IpAddr::V4(_) => Self::Ipv4,
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => Self::LinkLocal,
+            IpAddr::V6(_) => Self::Ipv6,
+        }
+    }
+
+    /// `entries` are the port's, best first. An index keeps what it `had` while that exists and fits.
+    fn choose(self, entries: &[GidEntry], had: Option<&GidEntry>) -> Option<GidEntry> {
+        let fits = |entry: &&GidEntry| {
+            self == Self::Address(entry.gid.ip()) || self == Self::like(entry.gid.ip())
+        };
+        let found = had.filter(|had| entries.contains(had)).into_iter().chain(entries).find(fits);
+        // The index is to work even on a port that has no address of its kind, such as loopback.
+        let stand_in = entries.first().filter(|_| !matches!(self, Self::Address(_) | Self::None));
+        found.or(stand_in).cloned()
+    }
+}
+
+impl std::fmt::Display for GidChoice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Address(ip) => ip.fmt(f),
+            _ => Self::NAMES
+                .iter()
+                .filter(|(_, it)| it == self)
+                .try_for_each(|(name, _)| name.fmt(f)),
+        }
+    }
+}
+
+/// The table for `entries`, which are best first: the `choices`, and then the other entries, each at
+/// the index that it has in `old` or else at the first free one.
+pub(super) fn arrange(
+    choices: &[GidChoice],
+    entries: &[GidEntry],
+    old: &[Option<GidEntry>],
+) -> Vec<Option<GidEntry>> {
+    let had = |index: usize| old.get(index).and_then(Option::as_ref);
+    let mut gids: Vec<_> = choices
+        .iter()
+        .enumerate()
+        .map(|(index, choice)| choice.choose(entries, had(index)))
+        .collect();
+    for old in old.iter().skip(choices.len()) {
+        let stays = old.as_ref().is_some_and(|old| entries.contains(old)) && !gids.contains(old);
+        gids.push(old.clone().filter(|_| stays));
+    }
+    for entry in entries.iter().cloned().map(Some) {
+        if !gids.contains(&entry) {
+            match gids[choices.len()..].iter_mut().find(|slot| slot.is_none()) {
+                Some(hole) => *hole = entry,
+                None => gids.push(entry),
+            }
+        }
+    }
+    gids.truncate(GID_TABLE_LEN);
+    gids
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(choices: &str, addresses: &[&str], old: &[Option<GidEntry>]) -> Vec<Option<GidEntry>> {
+        let entry = |ip: &&str| GidEntry {
+            gid: ip.parse::<IpAddr>().unwrap().into(),
+            interface: "net0".into(),
+            ifindex: 2,
+        };
+        let entries: Vec<_> = addresses.iter().map(entry).collect();
+        arrange(&GidChoice::parse_list(choices).unwrap(), &entries, old)
+    }
+
+    fn text(gids: &[Option<GidEntry>]) -> String {
+        let each =
+            gids.iter().map(|entry| entry.as_ref().map_or("-".into(), |it| it.gid.to_string()));
+        each.collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn chosen_indexes_come_first_and_keep_their_addresses() {
+        let order = "link-local,none,ipv4,ipv4,192.0.2.9";
+        let before = table(order, &["192.0.2.1", "2001:db8::1", "fe80::1"], &[]);
+        assert_eq!(text(&before), "fe80::1 - 192.0.2.1 192.0.2.1 - 2001:db8::1");
+        let after = table(order, &["192.0.2.9", "192.0.2.1", "192.0.2.2", "fe80::1"], &before);
+        assert_eq!(text(&after), "fe80::1 - 192.0.2.1 192.0.2.1 192.0.2.9 192.0.2.2");
+    }
+
+    #[test]
+    fn the_best_address_stands_in_for_a_missing_kind() {
+        assert_eq!(
+            text(&table("link-local,ipv6,ipv4", &["127.0.0.1"], &[])),
+            "127.0.0.1 127.0.0.1 127.0.0.1"
+        );
+    }
+}

@@ -1,0 +1,190 @@
+//! The devices that a process is to have: a variable beats a device's key in the file, which beats
+//! the same key at the file's top.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::file::{self, Section, Target};
+use super::{FileError, Settings};
+use crate::{Device, Error, Result};
+
+pub struct Config {
+    /// At least one, each with a name of its own.
+    pub devices: Vec<Settings>,
+    path: PathBuf,
+    /// What each device has from the file.
+    sections: Vec<Section>,
+}
+
+impl Config {
+    pub fn from_env() -> Result<Self> {
+        Self::from_lookup(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()))
+    }
+
+    /// Reads each variable through `lookup`, and the file that one of them names.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let lookup = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
+        match lookup(Settings::CONFIG) {
+            Some(path) => {
+                Self::merge(path.trim().as_ref(), file::read(path.trim().as_ref())?, lookup)
+            }
+            None => Self::merge(Path::new(""), vec![Section::default()], lookup),
+        }
+    }
+
+    fn merge(
+        path: &Path,
+        mut sections: Vec<Section>,
+        lookup: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
+        let mut devices: Vec<Settings> = Vec::new();
+        for (index, section) in sections.iter_mut().enumerate() {
+            section.entries.retain(|_, entry| match entry.target {
+                Target::Setting(setting) => {
+                    !setting.has_variable() || lookup(setting.variable).is_none()
+                }
+                Target::Limit(_) => true,
+            });
+            let mut settings =
+                Settings { name: format!("sv{index}"), ..Settings::from_lookup(&lookup)? };
+            for entry in section.entries.values() {
+                let stored = entry.store(&mut settings);
+                stored.map_err(|problem| FileError::new(path, Some(entry.line), problem))?;
+            }
+            if devices.iter().any(|earlier| earlier.name == settings.name) {
+                let problem = format!("two devices are named {}", settings.name);
+                return Err(FileError::new(path, section.line, problem).into());
+            }
+            devices.push(settings);
+        }
+        Ok(Self { devices, path: path.into(), sections })
+    }
+
+    /// Makes the devices, which are the caller's own.
+    pub fn create(&self) -> Result<Vec<Arc<Device>>> {
+        let create = |(settings, section): (&Settings, _)| {
+            Device::new(settings.clone()).map_err(|error| self.locate(section, error))
+        };
+        self.devices.iter().zip(&self.sections).map(create).collect()
+    }
+
+    /// Blames the file for a value that this machine has refused, if it came from there.
+    fn locate(&self, section: &Section, error: Error) -> Error {
+        let Error::Settings(refused) = &error else { return error };
+        let found = section.entries.iter().find(|(_, entry)| {
+            matches!(entry.target, Target::Setting(setting) if setting.variable == refused.variable)
+        });
+        let Some((key, entry)) = found else { return error };
+        let problem = format!("bad value for `{key}`: {:?}: {}", refused.value, refused.problem);
+        FileError::new(&self.path, Some(entry.line), problem).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Direct, Setting, Transport};
+
+    fn load(text: &str, variables: &[(&str, &str)]) -> Result<Config> {
+        let path = Path::new("/etc/sv/job.toml");
+        let lookup = |name: &str| Some(variables.iter().find(|(it, _)| *it == name)?.1.into());
+        Config::merge(path, file::parse(path, text)?, lookup)
+    }
+
+    fn complaint(text: &str) -> String {
+        let error = load(text, &[]).and_then(|config| config.create()).unwrap_err().to_string();
+        error.strip_prefix("/etc/sv/job.toml:").expect(&error).into()
+    }
+
+    #[test]
+    fn a_variable_beats_a_device_which_beats_the_top() {
+        let text = "fabric = 'top'\ndirect = false\nudp-port = 0x10\nport = ['lo']\n\
+                    limits.max_sge = 4\nlimits.max_qp = 9\n\
+                    [[device]]\npatience = 0.5\n\
+                    [[device]]\nname = 'iw'\nfabric = 'own'\nudp_port = 7\nport = []\n\
+                    transport = 'iwarp'\n[device.limits]\nmax_sge = 2";
+        let config = load(text, &[("SOFTVERBS_UDP_PORT", "99")]).unwrap();
+        let [first, second] = &config.devices[..] else { panic!("two devices") };
+        assert_eq!((&*first.name, &*first.fabric, first.ports.len()), ("sv0", "top", 1));
+        assert_eq!((&*second.name, &*second.fabric, second.ports.len()), ("iw", "own", 0));
+        assert_eq!((first.udp_port, second.udp_port), (99, 99));
+        assert_eq!((first.patience, second.direct), (Duration::from_millis(500), Direct::Off));
+        assert_eq!((first.transport, second.transport), (Transport::Roce, Transport::Iwarp));
+        assert_eq!((first.limits.max_sge, second.limits.max_sge, second.limits.max_qp), (4, 2, 9));
+    }
+
+    #[test]
+    fn every_option_has_a_key() {
+        for setting in Setting::in_file() {
+            let config = load(&format!("{} = ''", setting.key()), &[]).unwrap();
+            assert_eq!(config.devices, [Settings::default()], "{}", setting.key());
+        }
+    }
+
+    #[test]
+    fn a_path_is_relative_to_the_file() {
+        let config = load("capture = 'a.pcapng'\ncounters = '/tmp/b'", &[]).unwrap();
+        assert_eq!(config.devices[0].capture, Some("/etc/sv/a.pcapng".into()));
+        assert_eq!(config.devices[0].counters, Some("/tmp/b".into()));
+    }
+
+    #[test]
+    fn what_pasting_adds_is_ignored() {
+        let prompts = [
+            "$ cat job.toml",
+            "(venv) me@host:~/work$ cat job.toml",
+            "[root@node1 ~]# cat job.toml",
+            r"PS C:\Users\me> type job.toml",
+            "bash-5.2# cat job.toml",
+            "```toml",
+        ];
+        for prompt in prompts {
+            let config = load(&format!("\n{prompt}\n\u{a0}fabric\u{a0}=\t'x'\n{prompt}\n"), &[]);
+            assert_eq!(config.unwrap().devices[0].fabric, "x", "{prompt}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_reported_with_its_line() {
+        let many = "[[device]]\n".repeat(33);
+        let cases = [
+            (
+                "$ cat x\ntransprot = 'roce'",
+                "2: unknown key `transprot`; the nearest is `transport`",
+            ),
+            ("[[devices]]", "1: unknown key `devices`; the nearest is `device`"),
+            (
+                "[limits]\nmax_inline = 1",
+                "2: unknown key `max_inline`; the nearest is `max_inline_data`",
+            ),
+            ("[limits]\nmax_qpwr = 1", "2: unknown key `max_qpwr`; the nearest is `max_qp_wr`"),
+            ("[limits]\nfabric = 'a'", "2: `fabric` is not a limit; move it above [limits]"),
+            ("[[device]]\nmax_qp = 1", "2: `max_qp` is a limit; move it under [device.limits]"),
+            (
+                "\ntransport = 'iwrap'",
+                "2: bad value for `transport`: \"iwrap\": expected roce or iwarp; the nearest is `iwarp`",
+            ),
+            (
+                "[limits]\nmax_sge = 33",
+                "2: bad value for `max_sge`: \"33\": expected a number from 1 to 32",
+            ),
+            ("fabric = ['a']", "1: bad value for `fabric`: expected a string"),
+            ("capture = true", "1: bad value for `capture`: expected a file's name"),
+            ("name = '../x'", "1: bad value for `name`"),
+            ("no_shm = true\nno-shm = true", "2: `no_shm` is set on line 1 too"),
+            ("name = 'a'\n[[device]]\n[[device]]", "3: two devices are named a"),
+            (
+                "\n\nport = 'absent0'",
+                "3: bad value for `port`: \"absent0\": there is no such interface",
+            ),
+            ("fabric = 'a'\ntransport iwarp # mine", "2: "),
+            ("device = 'a'", "1: begin each device with a line [[device]]"),
+            (&many, "33: there are 33 devices"),
+        ];
+        for (text, expected) in cases {
+            assert!(complaint(text).starts_with(expected), "{text}: {}", complaint(text));
+        }
+    }
+}
