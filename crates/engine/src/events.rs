@@ -22,7 +22,7 @@ pub struct EventQueue<T> {
 }
 
 impl<T> EventQueue<T> {
-    pub(crate) fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let (reader, writer) = Fd::open_several(|adopt| {
             net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
                 .map(|(reader, writer)| (adopt(reader), adopt(writer)))
@@ -31,7 +31,7 @@ impl<T> EventQueue<T> {
         Ok(Self { events: Mutex::default(), reader, writer })
     }
 
-    pub(crate) fn push(&self, event: T) {
+    pub fn push(&self, event: T) {
         let mut events = lock(&self.events);
         events.push_back(event);
         // Every event sends a byte, so that edge-triggered epoll sees each.
@@ -39,6 +39,14 @@ impl<T> EventQueue<T> {
         if events.len() > 1 {
             self.take_byte();
         }
+    }
+
+    pub fn len(&self) -> usize {
+        lock(&self.events).len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// Takes the oldest event, if there is one.
@@ -74,7 +82,7 @@ impl<T> EventQueue<T> {
     }
 
     /// Takes out the events that `matches` picks, and returns them in order.
-    pub(crate) fn extract(&self, mut matches: impl FnMut(&T) -> bool) -> VecDeque<T> {
+    pub fn extract(&self, mut matches: impl FnMut(&T) -> bool) -> VecDeque<T> {
         if self.reader.is_inherited() {
             return VecDeque::new();
         }

@@ -8,6 +8,7 @@ use softverbs_wire::Srqn;
 use crate::context::Share;
 use crate::error::within;
 use crate::os::lock;
+use crate::qp::{ReceiveBatch, Receives};
 use crate::xrc::Enrolment;
 use crate::{AsyncEvent, EventQueue, Pd, Result};
 
@@ -105,6 +106,13 @@ impl Srq {
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         self.pd.node()?;
         Ok(lock(&self.shared.state).receives.push(wr_id, sges)?)
+    }
+
+    /// Lets `fill` queue receives.
+    #[inline]
+    pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        self.pd.node()?;
+        Ok(fill(&mut ReceiveBatch(Receives::Shared(&mut lock(&self.shared.state).receives))))
     }
 }
 

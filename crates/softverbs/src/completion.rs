@@ -1,16 +1,14 @@
-//! Completion queues, which hold the buffers of work in flight and hand them back.
+//! How work ends.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::net::IpAddr;
 
-use slab::Slab;
+use softverbs_engine::wire::roce::{Extra, parse_grh};
 
-use crate::backend::{self, Deadline};
-use crate::work::ATOMIC_LEN;
-use crate::{Buffer, Device, Error, ErrorKind, Operation, PostError, Result, Work};
+use crate::backend::Outcome;
+use crate::{Buffer, Error, ErrorKind, GRH_LEN, Operation, Payload, Qpn, Result};
 
-/// How a piece of work ended. After any failure its queue pair does no more work.
+/// How a piece of work ended. After a failure, a reliable queue pair does no more work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
@@ -22,6 +20,8 @@ pub enum Status {
     LocalLength,
     /// The device could not use the local memory.
     LocalProtection,
+    /// A window could not be bound or invalidated.
+    Window,
     /// The peer found the request invalid, as when a Send is longer than its receive.
     RemoteInvalidRequest,
     /// The peer's key is dead, or does not allow this operation on this range.
@@ -43,6 +43,7 @@ impl fmt::Display for Status {
             Self::Flushed => "the connection has ended",
             Self::LocalLength => "the message is longer than the receive",
             Self::LocalProtection => "the local memory cannot be used",
+            Self::Window => "the window cannot be bound or invalidated",
             Self::RemoteInvalidRequest => "the peer found the request invalid",
             Self::RemoteAccess => "the peer's key does not allow it",
             Self::RemoteOperation => "the peer could not carry it out",
@@ -53,194 +54,148 @@ impl fmt::Display for Status {
     }
 }
 
-/// The end of a piece of [`Work`], with its buffer.
+/// Where a datagram came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sender {
+    /// Its queue pair.
+    pub queue_pair: Qpn,
+    /// Its GID. `None` if the datagram had no routing header, or the receive did not begin with a
+    /// buffer that holds all of it.
+    pub address: Option<IpAddr>,
+    /// The GID that it sent to, which may be a group's. `None` as above.
+    pub sent_to: Option<IpAddr>,
+    /// Its LID, on InfiniBand.
+    pub lid: u16,
+}
+
+/// The end of a piece of [`Work`](crate::Work), with its payload.
 #[derive(Debug)]
 #[must_use = "the work may have failed"]
 pub struct Completion {
-    work: Work,
-    status: Status,
+    id: u64,
+    payload: Payload,
+    operation: Operation,
+    outcome: Outcome,
 }
 
 impl Completion {
-    /// The number given to [`Work::with_id`].
+    #[inline]
+    pub(crate) fn new(id: u64, operation: Operation, payload: Payload, outcome: &Outcome) -> Self {
+        let mut this = Self { id, payload, operation, outcome: *outcome };
+        if operation == Operation::Receive {
+            if outcome.is_write {
+                this.operation = Operation::ReceiveWrite;
+            }
+            let len = if outcome.is_write { 0 } else { outcome.len as usize };
+            this.payload.set_received(len, this.header_len());
+        }
+        this
+    }
+
+    #[inline]
+    fn header_len(&self) -> usize {
+        if self.outcome.is_datagram { GRH_LEN } else { 0 }
+    }
+
+    /// The number given to [`Work::with_id`](crate::Work::with_id).
+    #[inline]
     pub fn id(&self) -> u64 {
-        self.work.id
+        self.id
     }
 
     /// What the work was.
+    #[inline]
     pub fn operation(&self) -> Operation {
-        self.work.action.operation()
+        self.operation
     }
 
     /// How it ended.
+    #[inline]
     pub fn status(&self) -> Status {
-        self.status
+        self.outcome.status
+    }
+
+    /// The queue pair that did it, or for a shared receive, that the message came to.
+    #[inline]
+    pub fn queue_pair(&self) -> Qpn {
+        self.outcome.queue_pair
+    }
+
+    /// The length of the Send or Write that a successful receive took, and otherwise 0.
+    #[inline]
+    pub fn received_len(&self) -> usize {
+        (self.outcome.len as usize).saturating_sub(self.header_len())
+    }
+
+    /// The immediate data that came with a received message.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        if let Extra::Immediate(value) = self.outcome.extra { Some(value) } else { None }
+    }
+
+    /// The key of ours that a received message has killed.
+    pub fn invalidated_key(&self) -> Option<u32> {
+        if let Extra::Invalidate(key) = self.outcome.extra { Some(key.0) } else { None }
+    }
+
+    /// Where a received datagram came from. Ask before taking the payload.
+    pub fn sender(&self) -> Option<Sender> {
+        let Outcome { is_datagram, has_grh, sender, lid, .. } = self.outcome;
+        let envelope = self.payload.first_buffer().filter(|_| has_grh).and_then(Buffer::head);
+        let envelope = envelope.and_then(|grh| parse_grh(&grh));
+        is_datagram.then(|| Sender {
+            queue_pair: sender,
+            address: envelope.map(|envelope| envelope.source.ip()),
+            sent_to: envelope.map(|envelope| envelope.destination.ip()),
+            lid,
+        })
     }
 
     /// The value that a successful atomic operation found in the remote word.
+    #[inline]
     pub fn fetched(&self) -> Option<u64> {
-        let word = self.work.buffer.first_chunk().copied().map(u64::from_ne_bytes);
-        word.filter(|_| self.status == Status::Success && self.is_atomic())
+        let is_atomic = matches!(self.operation, Operation::FetchAdd | Operation::CompareSwap);
+        let buffer = self.buffer().filter(|_| is_atomic && self.status() == Status::Success)?;
+        buffer.head().map(u64::from_ne_bytes)
     }
 
-    fn is_atomic(&self) -> bool {
-        matches!(self.operation(), Operation::FetchAdd | Operation::CompareSwap)
-    }
-
-    /// The buffer, however the work ended. After a failure it may hold part of the data.
-    pub fn into_buffer(self) -> Buffer {
-        self.work.buffer
-    }
-
-    /// The buffer, if the work succeeded.
+    /// Whether the work succeeded.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::Work`] with the status.
-    pub fn into_result(self) -> Result<Buffer> {
-        match self.status {
-            Status::Success => Ok(self.into_buffer()),
-            status => {
-                let message = format!("a {:?} failed: {status}", self.operation());
-                Err(Error::new(ErrorKind::Work(status), message))
-            }
-        }
-    }
-}
-
-struct InFlight {
-    /// The id by which the device knows it: a serial number above its slot in the ledger. The
-    /// serial number keeps a dropped queue pair's completion from releasing the slot's next work.
-    ticket: u64,
-    owner: u64,
-    work: Work,
-}
-
-#[derive(Default)]
-struct Ledger {
-    slots: Slab<InFlight>,
-    serial: u64,
-}
-
-/// The bits of a ticket that hold the slot.
-const SLOT_BITS: u32 = 24;
-
-fn slot(ticket: u64) -> usize {
-    (ticket % (1 << SLOT_BITS)) as usize
-}
-
-/// What a completion queue shares with its queue pairs, which keep it alive.
-pub(crate) struct Shared {
-    pub raw: backend::Queue,
-    ledger: Mutex<Ledger>,
-    capacity: usize,
-    pub device: Device,
-}
-
-impl Shared {
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.status() == Status::Success { Ok(()) } else { Err(self.failure()) }
     }
 
-    /// Keeps `work` until its completion, if `post` accepts it under the ticket that it is given.
-    pub fn admit(
-        &self,
-        owner: u64,
-        work: Work,
-        post: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<(), PostError> {
-        let mut ledger = self.ledger();
-        if ledger.slots.len() >= self.capacity {
-            let error = Error::new(ErrorKind::QueueFull, "the completion queue is full");
-            return Err(PostError::new(error, work));
-        }
-        ledger.serial += 1;
-        let ticket = ledger.serial << SLOT_BITS | ledger.slots.vacant_key() as u64;
-        // Entered first, so that not even a panic in `post` frees a buffer that the device has.
-        ledger.slots.insert(InFlight { ticket, owner, work });
-        post(ticket).map_err(|error| PostError::new(error, ledger.slots.remove(slot(ticket)).work))
+    #[cold]
+    fn failure(&self) -> Error {
+        let Self { operation, outcome: Outcome { status, .. }, .. } = *self;
+        Error::new(ErrorKind::Work(status), format!("a {operation:?} failed: {status}"))
     }
 
-    /// Frees the buffers of a queue pair that no longer exists.
-    pub fn release(&self, owner: u64) {
-        self.ledger().slots.retain(|_, entry| entry.owner != owner);
+    /// The payload's buffer, if it is exactly one.
+    #[inline]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        if let Payload::Buffer(buffer) = &self.payload { Some(buffer) } else { None }
     }
 
-    fn redeem(&self, outcome: &backend::Outcome) -> Option<Completion> {
-        let mut ledger = self.ledger();
-        ledger.slots.get(slot(outcome.ticket)).filter(|entry| entry.ticket == outcome.ticket)?;
-        let work = ledger.slots.remove(slot(outcome.ticket)).work;
-        drop(ledger);
-
-        let mut completion = Completion { work, status: outcome.status };
-        if completion.operation() == Operation::Receive {
-            completion.work.buffer.set_len(outcome.received);
-        } else if completion.is_atomic() {
-            completion.work.buffer.set_len(ATOMIC_LEN);
-        }
-        Some(completion)
-    }
-}
-
-/// Where the completions of one or more queue pairs arrive.
-///
-/// Work is refused while the queue has no room for its completion, so polling late loses nothing.
-pub struct CompletionQueue(pub(crate) Arc<Shared>);
-
-impl CompletionQueue {
-    pub(crate) fn new(device: &Device, capacity: u32) -> Result<Self> {
-        if !(1..=1 << SLOT_BITS).contains(&capacity) {
-            return Err(Error::invalid(format!(
-                "a completion queue cannot hold {capacity} entries"
-            )));
-        }
-        Ok(Self(Arc::new(Shared {
-            raw: device.0.create_queue(capacity)?,
-            ledger: Mutex::default(),
-            capacity: capacity as usize,
-            device: device.clone(),
-        })))
-    }
-
-    /// Takes the oldest completion, if there is one. It never waits.
+    /// The buffer of work that succeeded.
     ///
     /// # Errors
     ///
-    /// If the queue itself has failed. Failed work is reported by its [`Completion`].
-    pub fn poll(&self) -> Result<Option<Completion>> {
-        while let Some(outcome) = self.0.raw.poll()? {
-            if let Some(completion) = self.0.redeem(&outcome) {
-                return Ok(Some(completion));
-            }
-        }
-        Ok(None)
+    /// Those of [`Self::check`], or [`ErrorKind::InvalidInput`] if the payload is not one buffer.
+    #[inline]
+    pub fn into_buffer(self) -> Result<Buffer> {
+        self.check()?;
+        self.payload.into_buffer().ok_or_else(|| Error::invalid("the payload is not one buffer"))
     }
 
-    /// Takes the oldest completion, sleeping until there is one. `None` waits for ever.
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::TimedOut`], and those of [`Self::poll`].
-    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Completion> {
-        let deadline = Deadline::after(timeout);
-        loop {
-            if let Some(completion) = self.poll()? {
-                return Ok(completion);
-            }
-            // A completion that came just before arming raises no event, so look once more.
-            self.0.raw.arm()?;
-            if let Some(completion) = self.poll()? {
-                return Ok(completion);
-            }
-            self.0.raw.sleep(deadline)?;
-        }
-    }
-}
-
-impl fmt::Debug for CompletionQueue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CompletionQueue")
-            .field("capacity", &self.0.capacity)
-            .finish_non_exhaustive()
+    /// The payload, however the work ended. After a failure it may hold part of the data.
+    #[inline]
+    pub fn into_payload(self) -> Payload {
+        self.payload
     }
 }

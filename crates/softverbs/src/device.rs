@@ -1,13 +1,33 @@
-//! Devices and protection domains.
+//! Devices.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::agent::Agent;
+use crate::error::During;
 use crate::{
-    Buffer, CompletionQueue, Error, ErrorKind, Listener, QueueSizes, RcQueuePair, RemoteAccess,
-    Result, SharedRegion, backend,
+    CompletionQueue, Error, ErrorKind, Events, Listener, ProtectionDomain, Result, Target, backend,
 };
+
+/// A number that no other object of this process has.
+pub(crate) fn unique_id() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
+}
+
+/// What a device speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// InfiniBand's transports over Ethernet, and on softverbs also over shared memory.
+    Roce,
+    /// iWARP, which has only reliable connections, made through the connection manager.
+    Iwarp,
+    /// InfiniBand.
+    InfiniBand,
+}
 
 /// A description of a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +37,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// Its node GUID.
     pub guid: u64,
+    /// What it speaks.
+    pub transport: Transport,
     /// Its ports, in order.
     pub ports: Vec<PortInfo>,
 }
@@ -29,15 +51,61 @@ pub struct PortInfo {
     pub number: u8,
     /// Whether it can carry traffic.
     pub active: bool,
-    /// The most payload bytes in one packet.
+    /// The most payload bytes in one packet, and so in a datagram.
     pub mtu: u32,
-    /// The addresses in its GID table, in order.
+    /// Its LID on InfiniBand, and otherwise 0.
+    pub lid: u16,
+    /// Its GIDs, in order, as IP addresses. Those of RoCEv1 are left out.
     pub addresses: Vec<IpAddr>,
+    /// The place of each of those in its GID table.
+    pub gid_indexes: Vec<u8>,
+}
+
+/// What a device can do, and its limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The most work in one queue of a queue pair.
+    pub max_work: u32,
+    /// The most segments in a payload.
+    pub max_segments: u32,
+    /// The most entries in a completion queue.
+    pub max_completions: u32,
+    /// The most receives in a shared receive queue. 0 if it has none.
+    pub max_shared_receives: u32,
+    /// The most Reads and atomics that a queue pair issues at once.
+    pub max_outgoing_reads: u8,
+    /// The most Reads and atomics that a queue pair serves at once.
+    pub max_incoming_reads: u8,
+    /// Whether it has fetch-and-add and compare-and-swap.
+    pub atomics: bool,
+    /// Whether it has [`MemoryWindow`](crate::MemoryWindow)s.
+    pub memory_windows: bool,
+    /// Whether datagram queue pairs can join groups.
+    pub multicast: bool,
+    /// Whether it takes a [`Target::Service`].
+    pub service_ids: bool,
+}
+
+struct Open {
+    agent: Arc<Agent>,
+    name: String,
+    transport: Transport,
+    capabilities: Capabilities,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.agent.stop();
+    }
 }
 
 /// An open device. Clones refer to the same one.
+///
+/// Opening a device again gives an independent handle, with its own [`Events`]. Objects made from
+/// different handles cannot be used together.
 #[derive(Clone)]
-pub struct Device(pub(crate) Arc<backend::Device>);
+pub struct Device(Arc<Open>);
 
 impl Device {
     /// Describes the devices that can be opened.
@@ -46,7 +114,7 @@ impl Device {
     ///
     /// [`ErrorKind::InvalidInput`] if a `SOFTVERBS_*` variable is wrong.
     pub fn list() -> Result<Vec<DeviceInfo>> {
-        backend::list()
+        backend::list().during("list the devices")
     }
 
     /// Opens the device called `name`.
@@ -55,7 +123,7 @@ impl Device {
     ///
     /// [`ErrorKind::NotFound`] if there is none, and those of [`Self::list`].
     pub fn open(name: &str) -> Result<Self> {
-        backend::Device::open(name).map(Arc::new).map(Self)
+        backend::Device::open(name).and_then(Self::new).during(format_args!("open {name:?}"))
     }
 
     /// Opens the first device.
@@ -68,17 +136,56 @@ impl Device {
         Self::open(&Self::list()?.first().ok_or_else(missing)?.name)
     }
 
+    pub(crate) fn new(raw: backend::Device) -> Result<Self> {
+        let DeviceInfo { name, transport, .. } = raw.info()?;
+        let capabilities = raw.capabilities()?;
+        Ok(Self(Arc::new(Open { agent: Agent::new(raw)?, name, transport, capabilities })))
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// What it speaks.
+    pub fn transport(&self) -> Transport {
+        self.0.transport
+    }
+
+    /// What it can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.0.capabilities
+    }
+
+    /// Describes it, with its ports as they are now.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    pub fn info(&self) -> Result<DeviceInfo> {
+        self.raw().info().during("query the device")
+    }
+
+    /// Describes one port, counted from 1.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if there is no such port.
+    pub fn port(&self, number: u8) -> Result<PortInfo> {
+        self.raw().port(number).during(format_args!("query port {number}"))
+    }
+
     /// Creates a protection domain.
     ///
     /// # Errors
     ///
     /// If the device can have no more.
     pub fn create_domain(&self) -> Result<ProtectionDomain> {
-        let raw = self.0.create_domain()?;
-        Ok(ProtectionDomain(Arc::new(Domain { raw, device: self.clone() })))
+        ProtectionDomain::new(self)
     }
 
-    /// Creates a completion queue for up to `capacity` pieces of work at a time.
+    /// Creates a completion queue. It grows beyond `capacity` if its queue pairs need that, except
+    /// on adapters that cannot resize one.
     ///
     /// # Errors
     ///
@@ -87,71 +194,39 @@ impl Device {
         CompletionQueue::new(self, capacity)
     }
 
-    /// Listens for connections through the RDMA connection manager. Port 0 picks a free port.
+    /// Listens for reliable connections through the connection manager. Port 0 picks a free port.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::AddressInUse`], or [`ErrorKind::Unreachable`] if the address is not local.
-    pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
-        self.0.listen(address).map(Listener)
+    pub fn listen(&self, address: impl Into<Target>) -> Result<Listener> {
+        Listener::new(self, address.into())
+    }
+
+    /// What happens to the device and its objects outside any call.
+    ///
+    /// # Errors
+    ///
+    /// If the thread that gathers events cannot be started.
+    pub fn events(&self) -> Result<Events> {
+        self.agent().start().map(|()| Events(self.clone()))
+    }
+
+    pub(crate) fn raw(&self) -> &backend::Device {
+        &self.0.agent.device
+    }
+
+    pub(crate) fn agent(&self) -> &Arc<Agent> {
+        &self.0.agent
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Device").finish_non_exhaustive()
-    }
-}
-
-pub(crate) struct Domain {
-    pub raw: backend::Domain,
-    pub device: Device,
-}
-
-/// A group of memory and queue pairs that may be used together. Clones refer to the same one.
-///
-/// A peer can reach a [`SharedRegion`] only through a queue pair of the region's own domain.
-#[derive(Clone)]
-pub struct ProtectionDomain(pub(crate) Arc<Domain>);
-
-impl ProtectionDomain {
-    /// Allocates and registers a buffer of `capacity` zero bytes, which is also its length.
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::InvalidInput`] above 2 GiB, the longest message; or if memory runs out.
-    pub fn create_buffer(&self, capacity: usize) -> Result<Buffer> {
-        Buffer::new(self, capacity)
-    }
-
-    /// Allocates `len` zero bytes and opens them to peers for the given operations.
-    ///
-    /// # Errors
-    ///
-    /// If memory runs out.
-    pub fn create_shared_region(&self, len: usize, access: RemoteAccess) -> Result<SharedRegion> {
-        SharedRegion::new(self, len, access)
-    }
-
-    /// Creates a queue pair for one reliable connection. Receives complete on `receives` and all
-    /// other work on `sends`, which may be the same queue.
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::InvalidInput`] if a size is beyond the device's limit, or a completion queue
-    /// comes from another [`Device`].
-    pub fn create_rc_queue_pair(
-        &self,
-        sends: &CompletionQueue,
-        receives: &CompletionQueue,
-        sizes: QueueSizes,
-    ) -> Result<RcQueuePair> {
-        RcQueuePair::new(self, sends, receives, sizes)
-    }
-}
-
-impl fmt::Debug for ProtectionDomain {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ProtectionDomain").finish_non_exhaustive()
+        f.debug_tuple("Device").field(&self.name()).finish()
     }
 }

@@ -3,60 +3,114 @@
 use std::borrow::Cow;
 use std::{fmt, io};
 
-use crate::Status;
+use crate::{Rejection, Status};
 
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument or a setting is wrong, or the object is in the wrong state for the call.
     InvalidInput,
     /// There is no such device.
     NotFound,
+    /// The device, its transport or the back end cannot do this.
+    Unsupported,
     /// A queue has no room until completions are polled.
     QueueFull,
+    /// Memory, or one of the device's resources, has run out.
+    Exhausted,
     /// The time allowed ran out.
     TimedOut,
     /// Something else already listens on the address.
     AddressInUse,
     /// The address is not this device's, or there is no way to reach it.
     Unreachable,
-    /// Nothing listens at the address, or the listener refused.
+    /// Nothing listens at the address, or the peer refused. See [`Error::rejection`].
     Rejected,
     /// A piece of work completed with this status.
     Work(Status),
-    /// Anything else, such as a lack of memory. An error of this kind may later get its own.
+    /// Anything else. An error of this kind may later get its own.
     Other,
 }
 
 /// A failure, with a message that says what was being done.
-#[derive(Debug)]
-pub struct Error {
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
     kind: ErrorKind,
     message: Cow<'static, str>,
+    rejection: Option<Rejection>,
 }
 
 impl Error {
+    #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind, message: message.into() }
+        Self(Box::new(Details { kind, message: message.into(), rejection: None }))
     }
 
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    /// Says what was being done.
+    pub(crate) fn during(mut self, action: impl fmt::Display) -> Self {
+        self.0.message = format!("cannot {action}: {}", self.0.message).into();
+        self
+    }
+
+    pub(crate) fn with_rejection(mut self, rejection: Rejection) -> Self {
+        self.0.rejection = Some(rejection);
+        self
+    }
+
+    pub(crate) fn os(error: impl Into<io::Error>) -> Self {
+        let error = error.into();
+        let kind = match error.raw_os_error().unwrap_or(0) {
+            libc::EINVAL | libc::EFAULT => ErrorKind::InvalidInput,
+            libc::ENOMEM | libc::EMFILE | libc::ENFILE => ErrorKind::Exhausted,
+            libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT => ErrorKind::Unsupported,
+            libc::EADDRINUSE => ErrorKind::AddressInUse,
+            libc::ETIMEDOUT => ErrorKind::TimedOut,
+            libc::ECONNREFUSED | libc::ECONNRESET => ErrorKind::Rejected,
+            libc::EADDRNOTAVAIL | libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENODEV => {
+                ErrorKind::Unreachable
+            }
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error.to_string())
+    }
+
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
+    }
+
+    /// What the peer said, if it refused a connection.
+    pub fn rejection(&self) -> Option<&Rejection> {
+        self.0.rejection.as_ref()
+    }
+}
+
+/// Lets a failure say what was being done.
+pub(crate) trait During<T> {
+    fn during(self, action: impl fmt::Display) -> Result<T>;
+}
+
+impl<T> During<T> for Result<T> {
+    #[inline]
+    fn during(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|error| error.during(action))
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 
@@ -64,10 +118,12 @@ impl std::error::Error for Error {}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = match error.kind {
+        let kind = match error.kind() {
             ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
             ErrorKind::NotFound => io::ErrorKind::NotFound,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             ErrorKind::QueueFull => io::ErrorKind::WouldBlock,
+            ErrorKind::Exhausted => io::ErrorKind::OutOfMemory,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
             ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,

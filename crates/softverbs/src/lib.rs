@@ -1,46 +1,46 @@
-//! RDMA from safe Rust, on any Linux machine.
+//! RDMA from safe Rust: develop and test on any Linux machine, and deploy on adapters.
 //!
 //! ```
-//! use softverbs::{ConnectOptions, Device, QueueSizes, Work};
-//! use std::time::Duration;
+//! use softverbs::{ConnectOptions, Device, QueuePairOptions, Work};
 //!
 //! # fn main() -> softverbs::Result<()> {
-//! # unsafe { std::env::set_var("SOFTVERBS_PORT", "127.0.0.1") };
 //! let device = Device::open_default()?;
 //! let domain = device.create_domain()?;
-//! let sends = device.create_completion_queue(16)?;
-//! let mut receives = device.create_completion_queue(16)?;
-//! let mut server = domain.create_rc_queue_pair(&sends, &receives, QueueSizes::new(4, 4))?;
-//! let mut client = domain.create_rc_queue_pair(&sends, &receives, QueueSizes::new(4, 4))?;
+//! let sends = device.create_completion_queue(32)?;
+//! let receives = device.create_completion_queue(32)?;
+//! let options = QueuePairOptions::reliable(&sends).receive_completions(&receives);
+//! let server = domain.create_queue_pair(&options)?;
+//! let client = domain.create_queue_pair(&options)?;
 //! server.post(Work::receive(domain.create_buffer(64)?))?;
 //!
-//! let mut listener = device.listen(([127, 0, 0, 1], 0).into())?;
-//! let address = listener.local_address();
-//! let options = ConnectOptions::new();
-//! std::thread::scope(|scope| {
-//!     let connecting = scope.spawn(|| client.connect(address, &options));
-//!     server.accept(listener.wait(Some(Duration::from_secs(30)))?, &options)?;
-//!     connecting.join().unwrap()
-//! })?;
+//! let listener = device.listen(([127, 0, 0, 1], 0))?;
+//! client.start_connect(listener.local_address(), &ConnectOptions::new())?;
+//! server.accept(listener.wait(None)?, &ConnectOptions::new())?;
+//! client.wait_connected()?;
 //!
 //! // Posting gives the buffer away, and its completion gives it back.
-//! let mut message = domain.create_buffer(5)?;
-//! message.copy_from_slice(b"hello");
-//! client.post(Work::send(message))?;
-//! let received = receives.wait(Some(Duration::from_secs(30)))?.into_result()?;
-//! assert_eq!(&received[..], b"hello");
+//! client.post(Work::send(domain.create_buffer_from("hello")?))?;
+//! let message = receives.wait(None)?.into_buffer()?;
+//! assert_eq!(&message[..], b"hello");
 //! # Ok(())
 //! # }
 //! ```
 //!
 //! # Memory
 //!
-//! There are two kinds. A [`Buffer`] is the local side of a piece of [`Work`]. It is a plain slice
-//! while you hold it, and you cannot hold it while the device does. A [`SharedRegion`] is open to
+//! A [`Buffer`] is the local side of a piece of [`Work`]. It is a plain slice while you hold it,
+//! and you cannot hold it while the device or a peer does. Take buffers from a [`BufferPool`] and
+//! post them again as they come back: that path allocates nothing. A [`SharedRegion`] is open to
 //! peers at any moment, so it is only ever copied in and out.
 //!
 //! Objects keep alive what they depend on. Any of them may be dropped or forgotten in any order,
-//! with work in flight.
+//! with work in flight. All are `Send` and `Sync`. After a `fork`, the child must open the device
+//! afresh.
+//!
+//! # Waiting
+//!
+//! A [`CompletionQueue`], a [`Listener`] and a device's [`Events`] each have `poll`, which never
+//! waits, `wait`, which sleeps, and a descriptor for an event loop.
 //!
 //! # Settings
 //!
@@ -48,19 +48,37 @@
 
 #![deny(missing_docs)]
 
+mod agent;
 mod backend;
 mod completion;
+mod completion_queue;
 mod connection;
 mod device;
+mod domain;
 mod error;
+mod event;
+mod ledger;
+mod listener;
 mod memory;
+mod path;
 mod queue_pair;
+mod shared_receives;
+mod waiting;
 mod work;
 
-pub use completion::{Completion, CompletionQueue, Status};
-pub use connection::{ConnectOptions, ConnectRequest, Listener, Peer};
-pub use device::{Device, DeviceInfo, PortInfo, ProtectionDomain};
+pub use completion::{Completion, Sender, Status};
+pub use completion_queue::CompletionQueue;
+pub use connection::{ConnectOptions, Peer, RejectReason, Rejection, Target};
+pub use device::{Capabilities, Device, DeviceInfo, PortInfo, Transport};
+pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Buffer, RemoteAccess, RemoteRegion, SharedRegion};
-pub use queue_pair::{QueueSizes, RcQueuePair};
+pub use event::{Event, Events};
+pub use listener::{ConnectRequest, Listener};
+pub use memory::{
+    Buffer, BufferPool, LentBuffer, MemoryWindow, Payload, RegionOptions, RemoteAccess,
+    RemoteRegion, Segment, SharedRegion,
+};
+pub use path::{Destination, GRH_LEN, Path};
+pub use queue_pair::{Endpoint, Qpn, QueuePair, QueuePairOptions, Service};
+pub use shared_receives::SharedReceiveQueue;
 pub use work::{Operation, PostError, Work};

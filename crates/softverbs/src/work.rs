@@ -1,11 +1,18 @@
-//! Work requests, each of which owns its buffer.
+//! Work requests, each of which owns its memory.
 
+use std::borrow::Cow;
 use std::fmt;
 
-use crate::{Buffer, Error, RemoteRegion, Result};
+use softverbs_engine::verbs::{self, KeyChange, Remote, SendFlags};
+use softverbs_engine::wire::Key;
+use softverbs_engine::wire::roce::{AtomicOp, Extra};
+
+use crate::ledger::{Anchor, Entry};
+use crate::memory::Binding;
+use crate::{Buffer, Destination, Error, Payload, ProtectionDomain, RemoteRegion, Result};
 
 /// The size of the word that an atomic operation works on.
-pub(crate) const ATOMIC_LEN: usize = 8;
+const ATOMIC_LEN: usize = 8;
 
 /// What a piece of work does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +20,8 @@ pub(crate) const ATOMIC_LEN: usize = 8;
 pub enum Operation {
     /// See [`Work::receive`].
     Receive,
+    /// A receive that a Write with immediate data took. Its payload is untouched.
+    ReceiveWrite,
     /// See [`Work::send`].
     Send,
     /// See [`Work::write`].
@@ -23,120 +32,266 @@ pub enum Operation {
     FetchAdd,
     /// See [`Work::compare_swap`].
     CompareSwap,
+    /// See [`MemoryWindow::bind`](crate::MemoryWindow::bind).
+    Bind,
+    /// See [`Work::invalidate`].
+    Invalidate,
 }
 
-/// An operation with its arguments.
+/// One request for [`QueuePair::post`](crate::QueuePair::post). Its
+/// [`Completion`](crate::Completion) returns its payload.
+///
+/// The lifetime is that of inline data, which is copied by the post.
+#[must_use = "work does nothing until it is posted"]
+pub struct Work<'a> {
+    pub(crate) entry: Entry,
+    pub(crate) terms: Terms,
+    pub(crate) inline: Option<Cow<'a, [u8]>>,
+}
+
+/// What only the post needs.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Action {
-    Receive,
-    Send,
-    Write(RemoteRegion),
-    Read(RemoteRegion),
-    FetchAdd { at: RemoteRegion, add: u64 },
-    CompareSwap { at: RemoteRegion, expected: u64, new: u64 },
+pub(crate) struct Terms {
+    remote: RemoteRegion,
+    operands: [u64; 2],
+    extra: Extra,
+    pub flags: SendFlags,
 }
 
-impl Action {
-    pub fn operation(self) -> Operation {
-        match self {
-            Self::Receive => Operation::Receive,
-            Self::Send => Operation::Send,
-            Self::Write(_) => Operation::Write,
-            Self::Read(_) => Operation::Read,
-            Self::FetchAdd { .. } => Operation::FetchAdd,
-            Self::CompareSwap { .. } => Operation::CompareSwap,
+const NOWHERE: RemoteRegion = RemoteRegion::new(0, 0, 0);
+
+impl Work<'static> {
+    #[inline]
+    fn new(operation: Operation, payload: Payload, remote: RemoteRegion) -> Self {
+        Self {
+            entry: Entry { id: 0, operation, is_quiet: false, payload, anchor: Anchor::None },
+            terms: Terms {
+                remote,
+                operands: [0; 2],
+                extra: Extra::None,
+                flags: SendFlags::empty(),
+            },
+            inline: None,
         }
     }
-}
 
-/// One request for [`RcQueuePair::post`](crate::RcQueuePair::post). Each gets a
-/// [`Completion`](crate::Completion), which returns its buffer.
-#[derive(Debug)]
-#[must_use = "work does nothing until it is posted"]
-pub struct Work {
-    pub(crate) id: u64,
-    pub(crate) action: Action,
-    pub(crate) buffer: Buffer,
-}
-
-impl Work {
-    fn new(action: Action, buffer: Buffer) -> Self {
-        Self { id: 0, action, buffer }
+    /// Takes the peer's next Send, which may be as long as the payload's capacity. For a datagram,
+    /// the first [`GRH_LEN`](crate::GRH_LEN) bytes of that are taken by its routing header.
+    #[inline]
+    pub fn receive(into: impl Into<Payload>) -> Self {
+        Self::new(Operation::Receive, into.into(), NOWHERE)
     }
 
-    /// Takes the peer's next Send, which may be as long as the buffer's capacity.
-    pub fn receive(buffer: Buffer) -> Self {
-        Self::new(Action::Receive, buffer)
+    /// Sends the payload as one message. On a reliable connection it waits for a receive.
+    #[inline]
+    pub fn send(payload: impl Into<Payload>) -> Self {
+        Self::new(Operation::Send, payload.into(), NOWHERE)
     }
 
-    /// Sends the buffer as one message, waiting if the peer has no receive posted.
-    pub fn send(buffer: Buffer) -> Self {
-        Self::new(Action::Send, buffer)
+    /// Writes the payload to the start of `to`.
+    #[inline]
+    pub fn write(payload: impl Into<Payload>, to: RemoteRegion) -> Self {
+        Self::new(Operation::Write, payload.into(), to)
     }
 
-    /// Writes the buffer to the start of `to`.
-    pub fn write(buffer: Buffer, to: RemoteRegion) -> Self {
-        Self::new(Action::Write(to), buffer)
-    }
-
-    /// Fills the buffer, up to its length, from the start of `from`.
-    pub fn read(buffer: Buffer, from: RemoteRegion) -> Self {
-        Self::new(Action::Read(from), buffer)
+    /// Fills the payload, up to its length, from the start of `from`.
+    #[inline]
+    pub fn read(into: impl Into<Payload>, from: RemoteRegion) -> Self {
+        Self::new(Operation::Read, into.into(), from)
     }
 
     /// Adds to the aligned 64-bit word at the start of `at`, wrapping. The buffer needs a capacity
     /// of 8 bytes, and [`Completion::fetched`](crate::Completion::fetched) gives the old value.
+    #[inline]
     pub fn fetch_add(buffer: Buffer, at: RemoteRegion, add: u64) -> Self {
-        Self::new(Action::FetchAdd { at, add }, buffer)
+        Self::atomic(Operation::FetchAdd, buffer, at, [add, 0])
     }
 
     /// Sets the word to `new` if it holds `expected`. Otherwise like [`Self::fetch_add`].
+    #[inline]
     pub fn compare_swap(buffer: Buffer, at: RemoteRegion, expected: u64, new: u64) -> Self {
-        Self::new(Action::CompareSwap { at, expected, new }, buffer)
+        Self::atomic(Operation::CompareSwap, buffer, at, [expected, new])
+    }
+
+    #[inline]
+    fn atomic(kind: Operation, mut buffer: Buffer, at: RemoteRegion, operands: [u64; 2]) -> Self {
+        buffer.set_len(buffer.capacity().min(ATOMIC_LEN));
+        let mut work = Self::new(kind, buffer.into(), at);
+        work.terms.operands = operands;
+        work
+    }
+
+    /// Kills the `key` of one of this side's [`MemoryWindow`](crate::MemoryWindow)s.
+    pub fn invalidate(key: u32) -> Self {
+        Self::new(Operation::Invalidate, Payload::Empty, RemoteRegion::new(0, 0, key))
+    }
+
+    pub(crate) fn bind(binding: Binding) -> Self {
+        let mut work = Self::new(Operation::Bind, Payload::Empty, NOWHERE);
+        work.entry.anchor = Anchor::Binding(Box::new(binding));
+        work
+    }
+}
+
+impl<'a> Work<'a> {
+    /// Like [`Self::send`], for a few bytes that need no registered memory. See
+    /// [`QueuePairOptions::inline`](crate::QueuePairOptions::inline).
+    #[inline]
+    pub fn send_inline(data: &'a [u8]) -> Self {
+        Self { inline: Some(data.into()), ..Work::send(Payload::Empty) }
+    }
+
+    /// Like [`Self::write`] and [`Self::send_inline`].
+    #[inline]
+    pub fn write_inline(data: &'a [u8], to: RemoteRegion) -> Self {
+        Self { inline: Some(data.into()), ..Work::write(Payload::Empty, to) }
     }
 
     /// Sets the number that its completion reports. The default is 0.
-    pub fn with_id(self, id: u64) -> Self {
-        Self { id, ..self }
+    #[inline]
+    pub fn with_id(mut self, id: u64) -> Self {
+        self.entry.id = id;
+        self
     }
 
-    /// Gives up the work and returns its buffer.
-    pub fn into_buffer(self) -> Buffer {
-        self.buffer
+    /// Has a Send or Write carry a number to the peer's completion. The Write then takes a receive.
+    #[inline]
+    pub fn with_immediate(mut self, immediate: u32) -> Self {
+        self.terms.extra = Extra::Immediate(immediate);
+        self
     }
 
-    /// How many bytes of the buffer the device is to use, if both sides have room for them.
-    pub(crate) fn extent(&self) -> Result<usize> {
-        let (len, remote) = match self.action {
-            Action::Receive => return Ok(self.buffer.capacity()),
-            Action::Send => return Ok(self.buffer.len()),
-            Action::Write(remote) | Action::Read(remote) => (self.buffer.len(), remote),
-            Action::FetchAdd { at, .. } | Action::CompareSwap { at, .. } => {
-                if self.buffer.capacity() < ATOMIC_LEN
-                    || !at.address().is_multiple_of(ATOMIC_LEN as u64)
-                {
-                    return Err(Error::invalid(
-                        "an atomic needs an 8-byte buffer and an aligned word",
-                    ));
-                }
-                (ATOMIC_LEN, at)
-            }
+    /// Has a Send kill one of the peer's keys as it arrives, in place of immediate data.
+    #[inline]
+    pub fn invalidating(mut self, key: u32) -> Self {
+        self.terms.extra = Extra::Invalidate(Key(key));
+        self
+    }
+
+    /// Addresses a Send on a datagram queue pair.
+    #[inline]
+    pub fn to(mut self, destination: &Destination) -> Self {
+        self.entry.anchor = Anchor::Destination(destination.clone());
+        self
+    }
+
+    /// Asks for no completion unless it fails. Receives always get one.
+    ///
+    /// Its payload is dropped, and so goes back to its pool, when a later completion of the send
+    /// queue is polled. A long run of such work cannot clog the queue: polling makes room, even if
+    /// it returns nothing.
+    #[inline]
+    pub fn unsignalled(mut self) -> Self {
+        self.entry.is_quiet = self.entry.operation != Operation::Receive;
+        self
+    }
+
+    /// Holds it back until earlier Reads and atomics have completed.
+    #[inline]
+    pub fn fenced(mut self) -> Self {
+        self.terms.flags |= SendFlags::FENCE;
+        self
+    }
+
+    /// Has it wake a peer that waits only for solicited messages.
+    #[inline]
+    pub fn solicited(mut self) -> Self {
+        self.terms.flags |= SendFlags::SOLICITED;
+        self
+    }
+
+    /// The number given to [`Self::with_id`].
+    pub fn id(&self) -> u64 {
+        self.entry.id
+    }
+
+    /// What it does.
+    pub fn operation(&self) -> Operation {
+        self.entry.operation
+    }
+
+    /// Gives up the work and returns its payload.
+    pub fn into_payload(self) -> Payload {
+        self.entry.payload
+    }
+
+    /// Copies any inline data, so that the work can be kept for later.
+    pub fn into_owned(self) -> Work<'static> {
+        let inline = self.inline.map(|data| data.into_owned().into());
+        Work { entry: self.entry, terms: self.terms, inline }
+    }
+
+    /// What the device is to do with `len` local bytes, if the request makes sense.
+    #[inline]
+    pub(crate) fn verb(&self, domain: &ProtectionDomain, len: u64) -> Result<verbs::Operation> {
+        use verbs::Operation as Verb;
+        let Terms { remote, operands: [first, second], extra, .. } = self.terms;
+        let at = Remote { addr: remote.address(), rkey: Key(remote.key()) };
+        let immediate = if let Extra::Immediate(value) = extra { Some(value) } else { None };
+        let atomic = |op| {
+            let is_word = len == ATOMIC_LEN as u64 && at.addr.is_multiple_of(ATOMIC_LEN as u64);
+            let misfit = || Error::invalid("an atomic needs an 8-byte buffer and an aligned word");
+            is_word.then_some(Verb::Atomic { at, op }).ok_or_else(misfit)
         };
-        if len as u64 > remote.len() {
-            let room = remote.len();
-            return Err(Error::invalid(format!("{len} bytes overrun a remote region of {room}")));
-        }
-        Ok(len)
+        let verb = match (self.entry.operation, &self.entry.anchor, extra) {
+            (Operation::Send, Anchor::None, Extra::Invalidate(rkey)) => {
+                return Ok(Verb::SendInvalidate { rkey });
+            }
+            (_, _, Extra::Invalidate(_)) => return Err(misfit(self.entry.operation)),
+            (Operation::Send, Anchor::None, _) => return Ok(Verb::Send { immediate }),
+            (Operation::Send, Anchor::Destination(to), _) => {
+                return Ok(Verb::Datagram { to: to.within(domain)?, immediate });
+            }
+            (Operation::Write, Anchor::None, _) => Verb::Write { to: at, immediate },
+            (Operation::Read, Anchor::None, Extra::None) => Verb::Read { from: at },
+            (Operation::FetchAdd, Anchor::None, Extra::None) => {
+                atomic(AtomicOp::FetchAdd { add: first })?
+            }
+            (Operation::CompareSwap, Anchor::None, Extra::None) => {
+                atomic(AtomicOp::CompareSwap { compare: first, swap: second })?
+            }
+            (Operation::Invalidate, Anchor::None, Extra::None) => {
+                Verb::Local(KeyChange::Invalidate(at.rkey))
+            }
+            (Operation::Bind, Anchor::Binding(binding), Extra::None) if binding.is_of(domain) => {
+                Verb::Local(KeyChange::Bind(binding.bind))
+            }
+            (Operation::Bind, Anchor::Binding(_), Extra::None) => {
+                return Err(Error::invalid("the window or region is of another protection domain"));
+            }
+            (operation, ..) => return Err(misfit(operation)),
+        };
+        if len > remote.len() { Err(overrun(len, remote.len())) } else { Ok(verb) }
+    }
+}
+
+#[cold]
+fn misfit(operation: Operation) -> Error {
+    Error::invalid(format!("a {operation:?} cannot have that destination or extra data"))
+}
+
+#[cold]
+fn overrun(len: u64, room: u64) -> Error {
+    Error::invalid(format!("{len} bytes overrun a remote region of {room}"))
+}
+
+impl fmt::Debug for Work<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Entry { id, operation, payload, .. } = &self.entry;
+        let mut work = f.debug_struct("Work");
+        work.field("id", id).field("operation", operation).field("payload", payload);
+        work.finish_non_exhaustive()
     }
 }
 
 /// Work that could not be posted, and why. It converts to [`Error`], so `?` works.
 #[derive(Debug)]
-pub struct PostError(Box<(Error, Work)>);
+pub struct PostError(Box<(Error, Work<'static>)>);
 
 impl PostError {
-    pub(crate) fn new(error: Error, work: Work) -> Self {
-        Self(Box::new((error, work)))
+    #[cold]
+    pub(crate) fn new(error: Error, work: Work<'_>) -> Self {
+        Self(Box::new((error, work.into_owned())))
     }
 
     /// Why it was not posted.
@@ -145,8 +300,12 @@ impl PostError {
     }
 
     /// The work, unchanged, for posting again.
-    pub fn into_work(self) -> Work {
+    pub fn into_work(self) -> Work<'static> {
         self.0.1
+    }
+
+    pub(crate) fn into_parts(self) -> (Error, Work<'static>) {
+        *self.0
     }
 }
 
@@ -161,5 +320,11 @@ impl std::error::Error for PostError {}
 impl From<PostError> for Error {
     fn from(refused: PostError) -> Self {
         refused.0.0
+    }
+}
+
+impl From<PostError> for std::io::Error {
+    fn from(refused: PostError) -> Self {
+        refused.0.0.into()
     }
 }

@@ -41,7 +41,7 @@ struct Client {
 
 impl Client {
     fn connect(address: SocketAddr, duration: Duration) -> Result<Self, Failure> {
-        let mut end = Endpoint::new(&Device::open_default()?, PATIENCE)?;
+        let end = Endpoint::new(&Device::open_default()?, PATIENCE)?;
         for buffer in end.buffers(DEPTH, SMALL)? {
             end.qp.post(Work::receive(buffer))?;
         }
@@ -101,7 +101,7 @@ impl Client {
     fn check(&mut self, completion: Completion) -> Result<Option<Buffer>, Failure> {
         let (operation, expected, fetched) =
             (completion.operation(), completion.id(), completion.fetched());
-        let buffer = completion.into_result()?;
+        let buffer = completion.into_buffer()?;
         let intact = match operation {
             Operation::Receive => payload::is_intact(&buffer, self.replies),
             Operation::Read => payload::is_intact(&buffer, expected),
@@ -187,6 +187,6 @@ pub fn measure(server: SocketAddr, duration: Duration) -> Result<Report, Failure
     let compare_swap = client.small("compare-swap", Operation::CompareSwap)?;
 
     client.end.qp.post(Work::send(client.end.domain.create_buffer(0)?))?;
-    client.end.next_completion()?.into_result()?;
+    client.end.next_completion()?.into_buffer()?;
     Ok(Report { server, results: vec![send, write, read, fetch_add, compare_swap] })
 }

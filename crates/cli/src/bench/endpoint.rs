@@ -1,20 +1,19 @@
 //! What the client and the server each have: one queue pair and its completion queue.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use softverbs::{
-    Buffer, Completion, CompletionQueue, Device, ErrorKind, ProtectionDomain, QueueSizes,
-    RcQueuePair, Result,
+    Buffer, Completion, CompletionQueue, Device, ProtectionDomain, QueuePair, QueuePairOptions,
+    Result,
 };
 
 use super::DEPTH;
 
 /// Enough to cover any prompt reply, yet brief enough to make way for a peer on the same core.
 const POLLS_BEFORE_SLEEP: usize = 4096;
-const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Endpoint {
-    pub qp: RcQueuePair,
+    pub qp: QueuePair,
     pub domain: ProtectionDomain,
     cq: CompletionQueue,
     patience: Duration,
@@ -27,7 +26,8 @@ impl Endpoint {
         let depth = 2 * DEPTH as u32;
         let domain = device.create_domain()?;
         let cq = device.create_completion_queue(2 * depth)?;
-        let qp = domain.create_rc_queue_pair(&cq, &cq, QueueSizes::new(depth, depth))?;
+        let qp = domain
+            .create_queue_pair(&QueuePairOptions::reliable(&cq).sends(depth).receives(depth))?;
         Ok(Self { qp, domain, cq, patience })
     }
 
@@ -41,17 +41,6 @@ impl Endpoint {
                 return Ok(completion);
             }
         }
-        let start = Instant::now();
-        loop {
-            match self.cq.wait(Some(PEER_CHECK_INTERVAL)) {
-                Err(error)
-                    if error.kind() == ErrorKind::TimedOut && start.elapsed() < self.patience =>
-                {
-                    // If the peer has gone, this flushes the receives, which ends the wait.
-                    self.qp.is_connected();
-                }
-                outcome => return outcome,
-            }
-        }
+        self.cq.wait(self.patience)
     }
 }

@@ -18,7 +18,7 @@ fn silence(private_data: &[u8]) -> Option<Duration> {
 
 pub fn serve(address: SocketAddr) -> Result<(), Failure> {
     let device = Device::open_default()?;
-    let mut listener = device.listen(address)?;
+    let listener = device.listen(address)?;
     writeln!(io::stdout(), "{LISTENING}{}", listener.local_address())?;
     let (request, patience) = loop {
         let request = listener.wait(None)?;
@@ -46,7 +46,7 @@ fn answer(end: &mut Endpoint) -> Result<(), Failure> {
     loop {
         let completion = end.next_completion()?;
         let operation = completion.operation();
-        let buffer = completion.into_result()?;
+        let buffer = completion.into_buffer()?;
         if operation == Operation::Send {
             replies.push(buffer);
         } else if buffer.is_empty() {

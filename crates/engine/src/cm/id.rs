@@ -38,6 +38,7 @@ impl Id {
         match (space, qp_type) {
             (PortSpace::Ipoib, _) => return Err(Error::PortSpace(space)),
             (PortSpace::Tcp, QpType::Rc) | (PortSpace::Udp, QpType::Ud) | (PortSpace::Ib, _) => {}
+            (PortSpace::Raw(_), QpType::Rc | QpType::Uc) => {}
             _ => return Err(Error::QpType { action: "use that port space for", qp_type }),
         }
         let (home, record) =

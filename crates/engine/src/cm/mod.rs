@@ -48,7 +48,7 @@ mod record;
 mod service;
 mod several;
 
-pub use softverbs_proto::cm::{Ece, ReadDepths};
+pub use softverbs_proto::cm::{Ece, Error as ConnectionError, ReadDepths};
 pub use softverbs_wire::cm::{PortSpace, RejectReason, SidrStatus};
 
 pub use self::channel::Channel;

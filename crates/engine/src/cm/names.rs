@@ -29,9 +29,9 @@ impl fmt::Display for Name {
             // In hexadecimal, because a socket's name has little room.
             Self::Port(space, address) => {
                 let ip = u128::from_be_bytes(Gid::from(address.ip()).0);
-                write!(f, "{:x}/{ip:x}:{}", space as u16, address.port())
+                write!(f, "{:x}/{ip:x}:{}", space.code(), address.port())
             }
-            Self::Block(space, first) => write!(f, "{:x}/{first}+", space as u16),
+            Self::Block(space, first) => write!(f, "{:x}/{first}+", space.code()),
         }
     }
 }

@@ -114,7 +114,11 @@ pub(super) struct Ports {
 impl Ports {
     /// Returns the port, which is chosen here if the binding's is 0.
     pub fn bind(&mut self, host: &Host, mut binding: Binding) -> Result<u16> {
-        let ephemeral = binding.address.port() == 0;
+        // A request to a raw service has no source port.
+        if binding.space.is_raw() && !binding.for_publishing {
+            return Ok(0);
+        }
+        let ephemeral = binding.address.port() == 0 && !binding.space.is_raw();
         if ephemeral {
             binding.address.set_port(self.take_ephemeral(host, binding)?);
         } else {

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use softverbs_proto::verbs::{
-    Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, SendRequest, Sge,
+    Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, RecvQueue, SendRequest, Sge,
 };
 use softverbs_wire::{Qpn, Srqn};
 
@@ -249,7 +249,33 @@ impl Qp {
     #[inline]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         self.shared.node.epoch.check()?;
-        Ok(self.shared.post_recv(wr_id, sges)?)
+        Ok(self.shared.post_receives(|batch| batch.push(wr_id, sges))?)
+    }
+
+    /// Lets `fill` queue receives.
+    #[inline]
+    pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        self.shared.node.epoch.check()?;
+        Ok(self.shared.post_receives(fill))
+    }
+}
+
+/// The receives of one [`Qp::post_receives`] or [`Srq::post_receives`]. The queue is locked
+/// meanwhile.
+pub struct ReceiveBatch<'a>(pub(crate) Receives<'a>);
+
+pub(crate) enum Receives<'a> {
+    Own(&'a mut Core, &'a QpShared),
+    Shared(&'a mut RecvQueue),
+}
+
+impl ReceiveBatch<'_> {
+    #[inline]
+    pub fn push(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), PostError> {
+        match &mut self.0 {
+            Receives::Own(core, host) => core.post_recv(*host, wr_id, sges),
+            Receives::Shared(queue) => queue.push(wr_id, sges),
+        }
     }
 }
 

@@ -8,14 +8,15 @@ use softverbs_proto::ib::{Context, Transport};
 use softverbs_proto::iwarp;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
-    Access, Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, PostError, QpAttr,
-    QpEvent, QpMask, QpSpec, QpState, Queue, Receive, Sge,
+    Access, Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, QpAttr, QpEvent,
+    QpMask, QpSpec, QpState, Queue, Receive,
 };
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
 
 use super::link::{QpLink, Route};
 use super::{QpInit, paths};
+use super::{ReceiveBatch, Receives};
 use crate::counters::Meter;
 use crate::cq::CqRing;
 use crate::explain::{Cause, Note, Peer, Symptom, Trouble};
@@ -148,8 +149,8 @@ impl QpShared {
     }
 
     #[inline]
-    pub(super) fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<(), PostError> {
-        lock(&self.locked).core.post_recv(self, wr_id, sges)
+    pub(super) fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> R {
+        fill(&mut ReceiveBatch(Receives::Own(&mut lock(&self.locked).core, self)))
     }
 
     #[inline]

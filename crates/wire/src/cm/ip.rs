@@ -9,19 +9,36 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use super::Error;
 use super::field::field_via;
 
-/// A family of 65,536 ports. The values are those of `enum rdma_port_space`.
+/// A family of 65,536 service ids, whose low 16 bits are a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(u16)]
 pub enum PortSpace {
-    Ipoib = 0x0002,
-    Tcp = 0x0106,
-    Udp = 0x0111,
-    Ib = 0x013f,
+    Ipoib,
+    Tcp,
+    Udp,
+    Ib,
+    /// Any other top 48 bits. Its requests carry no [`IpHeader`], and port 0 is like any other.
+    Raw(u64),
 }
 
 impl PortSpace {
+    /// The value of `enum rdma_port_space`.
+    pub const fn code(self) -> u64 {
+        match self {
+            Self::Ipoib => 0x0002,
+            Self::Tcp => 0x0106,
+            Self::Udp => 0x0111,
+            Self::Ib => 0x013f,
+            Self::Raw(code) => code,
+        }
+    }
+
+    pub const fn is_raw(self) -> bool {
+        matches!(self, Self::Raw(_))
+    }
+
+    /// Only for the spaces of rdma_cm.
     pub fn from_code(code: u64) -> Option<Self> {
-        [Self::Ipoib, Self::Tcp, Self::Udp, Self::Ib].into_iter().find(|&s| s as u64 == code)
+        [Self::Ipoib, Self::Tcp, Self::Udp, Self::Ib].into_iter().find(|&s| s.code() == code)
     }
 }
 
@@ -33,7 +50,11 @@ field_via!(ServiceId as u64, ServiceId, |id: ServiceId| id.0);
 
 impl ServiceId {
     pub const fn new(space: PortSpace, port: u16) -> Self {
-        Self((space as u64) << 16 | port as u64)
+        Self(space.code() << 16 | port as u64)
+    }
+
+    pub fn split(self) -> (PortSpace, u16) {
+        self.port().unwrap_or((PortSpace::Raw(self.0 >> 16), self.0 as u16))
     }
 
     /// `None` for a service that is not addressed by IP.

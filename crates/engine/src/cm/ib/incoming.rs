@@ -162,11 +162,18 @@ impl State {
     fn admit(&mut self, request: &Request) -> Result<(), Refusal> {
         const NO_SERVICE: Refusal = Refusal::Reject(RejectReason::INVALID_SERVICE_ID);
         const MISMATCH: Refusal = Refusal::Reject(RejectReason::CONSUMER);
-        let (space, port) = request.service.port().ok_or(NO_SERVICE)?;
+        let (space, port) = request.service.split();
         if !self.ports.on_port(space, port).any(|binding| self.is_listening(binding.id)) {
             return Err(NO_SERVICE);
         }
-        let (header, private_data) = IpHeader::parse(request.private_data).or(Err(MISMATCH))?;
+        let path = self.requested_path(request);
+        let (header, private_data) = if space.is_raw() {
+            let (path, _) = path.as_ref().ok_or(NO_SERVICE)?;
+            let (source, destination) = ((path.remote_gid.ip(), 0).into(), path.local_gid.ip());
+            (IpHeader { source, destination }, request.private_data)
+        } else {
+            IpHeader::parse(request.private_data).or(Err(MISMATCH))?
+        };
         let source = SocketAddr::new(header.destination, port);
         let found = self.listener(space, source).map(|id| (id, &self.ids[&id]));
         let Some((listener_id, listener)) =
@@ -181,7 +188,6 @@ impl State {
             self.explain_refusal(source, Cause::Backlog);
             return Err(Refusal::Backlog);
         }
-        let path = self.requested_path(request);
         let gid = path.as_ref().map_or(Gid::from(source.ip()), |(path, _)| path.local_gid);
         let endpoint = self.host.endpoint(gid).ok_or(Refusal::Reject(RejectReason::INVALID_GID))?;
         let [source, destination] =

@@ -24,8 +24,8 @@ const ACK_TIMEOUT: u8 = 17;
 const HOP_LIMIT: u8 = 64;
 /// The rate code for 10 Gb/s. Nothing is paced by it.
 const PACKET_RATE: u8 = 3;
-const REQ_PRIVATE_DATA: usize = 92 - IpHeader::LEN;
-const SIDR_REQ_PRIVATE_DATA: usize = 216 - IpHeader::LEN;
+const REQ_PRIVATE_DATA: usize = 92;
+const SIDR_REQ_PRIVATE_DATA: usize = 216;
 
 /// The IB CM of this process, and the id behind each of its connections.
 pub(super) struct Ib {
@@ -147,15 +147,17 @@ impl State {
     pub(super) fn ib_connect(&mut self, id: IdKey, params: &Params) -> Result<()> {
         let record = self.record(id)?;
         record.require(Phase::RouteResolved, "connect")?;
+        let header_len = if record.space.is_raw() { 0 } else { IpHeader::LEN };
         let room =
             if record.qp_type == QpType::Ud { SIDR_REQ_PRIVATE_DATA } else { REQ_PRIVATE_DATA };
+        let room = room - header_len;
         if params.private_data.len() > room {
             return Err(wire::Error::PrivateData { len: params.private_data.len(), room }.into());
         }
         let offer = record.offer(params, ReadDepths { incoming: u8::MAX, outgoing: u8::MAX })?;
         let (space, (source, destination)) = (record.space, record.ends("connect")?);
         let header = IpHeader { source, destination: destination.ip() }.encode();
-        let private_data = [&header, params.private_data].concat();
+        let private_data = [&header[..header_len], params.private_data].concat();
         let is_local = self.host.uses_shared_memory(destination.ip().into());
         if !is_local {
             self.host.open_wire(record.endpoint("connect")?.gid)?;

@@ -1,0 +1,323 @@
+//! Completion queues, which turn the device's reports back into owned memory.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
+
+use softverbs_engine::guest::lock;
+
+use crate::error::During;
+use crate::ledger::{self, Anchor, Entry};
+use crate::waiting::Deadline;
+use crate::{Completion, Device, Error, ErrorKind, Result, Status, backend};
+
+/// What has left the device's queue and is not yet dealt with.
+#[derive(Default)]
+struct Backlog {
+    /// These are older than anything that the device still has.
+    completions: VecDeque<Completion>,
+    /// Dropping these may call the device, which is not allowed while it is being polled.
+    spent: Vec<Entry>,
+}
+
+/// The work queues that report here. Between them they can never overrun it.
+#[derive(Default)]
+struct Bookings {
+    capacity: u32,
+    booked: u64,
+    /// How many queue pairs use each shared receive queue, which is booked once.
+    shared: HashMap<u64, usize>,
+}
+
+pub(crate) struct Shared {
+    pub raw: backend::Queue,
+    /// Whether the backlog has completions, and whether it has spent entries.
+    is_behind: AtomicBool,
+    has_spent: AtomicBool,
+    backlog: Mutex<Backlog>,
+    bookings: Mutex<Bookings>,
+    /// Whether a thread is asleep on the channel. Others wait for their turn.
+    has_sleeper: Mutex<bool>,
+    turn: Condvar,
+    id: u64,
+    pub device: Device,
+}
+
+/// Room in a completion queue for all the work of one work queue.
+pub(crate) struct Booking {
+    pub queue: Arc<Shared>,
+    depth: u32,
+    shared: Option<u64>,
+}
+
+impl Booking {
+    /// `shared` is the id of a shared receive queue.
+    pub fn new(queue: &CompletionQueue, depth: u32, shared: Option<u64>) -> Result<Self> {
+        let mut bookings = lock(&queue.0.bookings);
+        if shared.is_none_or(|id| !bookings.shared.contains_key(&id)) {
+            let booked = bookings.booked + u64::from(depth);
+            if booked > bookings.capacity.into() {
+                let grown = queue.0.raw.resize(booked.try_into().unwrap_or(u32::MAX));
+                bookings.capacity =
+                    grown.during(format_args!("grow the completion queue to {booked} entries"))?;
+            }
+            bookings.booked = booked;
+        }
+        if let Some(id) = shared {
+            *bookings.shared.entry(id).or_default() += 1;
+        }
+        Ok(Self { queue: queue.0.clone(), depth, shared })
+    }
+}
+
+impl Drop for Booking {
+    fn drop(&mut self) {
+        let mut bookings = lock(&self.queue.bookings);
+        let others = self.shared.and_then(|id| Some((id, bookings.shared.remove(&id)? - 1)));
+        match others {
+            Some((id, others @ 1..)) => drop(bookings.shared.insert(id, others)),
+            _ => bookings.booked -= u64::from(self.depth),
+        }
+    }
+}
+
+impl Shared {
+    /// Takes up to `max` reports from the device, and returns how many. Their completions go to
+    /// `deliver`, which must not call the device, unless that would overtake the backlog.
+    #[inline]
+    fn fetch(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<usize> {
+        let polled = self.raw.poll(max, |ticket, outcome| {
+            // SAFETY: the back end runs this under the queue's lock, and a ledger is dropped only
+            // after its queue pairs have been destroyed and `set_aside` has succeeded.
+            let entry = unsafe { ledger::redeem(ticket, |entry| self.spend(entry)) };
+            let Some(mut entry) = entry else { return };
+            if entry.is_quiet && outcome.status == Status::Success {
+                return self.spend(entry);
+            }
+            let (id, operation) = (entry.id, entry.operation);
+            let payload = if matches!(entry.anchor, Anchor::None) {
+                entry.payload
+            } else {
+                let payload = std::mem::take(&mut entry.payload);
+                self.spend(entry);
+                payload
+            };
+            let completion = Completion::new(id, operation, payload, outcome);
+            if self.is_behind.load(Relaxed) { self.defer(completion) } else { deliver(completion) }
+        });
+        if self.has_spent.load(Relaxed) {
+            self.drop_spent();
+        }
+        polled.during("poll")
+    }
+
+    #[inline]
+    fn spend(&self, entry: Entry) {
+        if entry.holds_anything() {
+            let mut backlog = lock(&self.backlog);
+            backlog.spent.push(entry);
+            self.has_spent.store(true, Relaxed);
+        }
+    }
+
+    fn drop_spent(&self) {
+        let mut backlog = lock(&self.backlog);
+        let mut spent = std::mem::take(&mut backlog.spent);
+        self.has_spent.store(false, Relaxed);
+        drop(backlog);
+        spent.clear();
+        let mut backlog = lock(&self.backlog);
+        if backlog.spent.capacity() == 0 {
+            backlog.spent = spent;
+        }
+    }
+
+    #[cold]
+    fn defer(&self, completion: Completion) {
+        let mut backlog = lock(&self.backlog);
+        backlog.completions.push_back(completion);
+        self.is_behind.store(true, SeqCst);
+    }
+
+    #[cold]
+    fn take_deferred(&self) -> Option<Completion> {
+        let mut backlog = lock(&self.backlog);
+        let oldest = backlog.completions.pop_front();
+        self.is_behind.store(!backlog.completions.is_empty(), SeqCst);
+        oldest
+    }
+
+    /// Moves all that the device's queue holds now to the backlog.
+    pub fn set_aside(&self) -> Result<()> {
+        let mut left = lock(&self.bookings).capacity as usize;
+        while left > 0 {
+            match self.fetch(left, |completion| self.defer(completion))? {
+                0 => break,
+                taken => left = left.saturating_sub(taken),
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets the completions in the backlog that `picks` selects.
+    pub fn discard(&self, picks: impl FnMut(&Completion) -> bool) {
+        let mut backlog = lock(&self.backlog);
+        let (_discarded, kept): (VecDeque<_>, _) = backlog.completions.drain(..).partition(picks);
+        backlog.completions = kept;
+        drop(backlog);
+    }
+
+    /// Hands up to `max` completions to `deliver`, and at least one if there is any.
+    #[inline]
+    fn poll(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<()> {
+        loop {
+            if self.is_behind.load(Acquire)
+                && let Some(completion) = self.take_deferred()
+            {
+                deliver(completion);
+                return Ok(());
+            }
+            let mut delivered = false;
+            let taken = self.fetch(max, |completion| {
+                delivered = true;
+                deliver(completion);
+            })?;
+            // Another thread may have emptied the device's queue into the backlog meanwhile.
+            fence(Acquire);
+            if delivered || (taken == 0 && !self.is_behind.load(Acquire)) {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Where the completions of one or more queue pairs arrive. Clones refer to the same one.
+///
+/// It cannot overrun: each queue pair books room for all its work, and the queue grows if it must.
+///
+/// To wait in an event loop of your own, watch its descriptor. Call [`Self::arm`], then poll until
+/// there is nothing, and only then sleep.
+#[derive(Clone)]
+pub struct CompletionQueue(pub(crate) Arc<Shared>);
+
+impl CompletionQueue {
+    pub(crate) fn new(device: &Device, capacity: u32) -> Result<Self> {
+        let id = crate::device::unique_id();
+        let raw = device.raw().create_queue(capacity, id).during("create a completion queue")?;
+        Ok(Self(Arc::new(Shared {
+            bookings: Mutex::new(Bookings { capacity: raw.capacity(), ..Bookings::default() }),
+            raw,
+            is_behind: false.into(),
+            has_spent: false.into(),
+            backlog: Mutex::default(),
+            has_sleeper: Mutex::default(),
+            turn: Condvar::new(),
+            id,
+            device: device.clone(),
+        })))
+    }
+
+    /// The number by which [`Event`](crate::Event)s name it.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// Takes the oldest completion, if there is one. It never waits.
+    ///
+    /// # Errors
+    ///
+    /// If the queue itself has failed. Failed work is reported by its [`Completion`].
+    #[inline]
+    pub fn poll(&self) -> Result<Option<Completion>> {
+        let mut oldest = None;
+        self.0.poll(1, |completion| oldest = Some(completion))?;
+        Ok(oldest)
+    }
+
+    /// Appends up to `max` completions to `into`, oldest first, and returns how many: 0 only if
+    /// there is none. It never waits, and costs less for each than [`Self::poll`].
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::poll`].
+    #[inline]
+    pub fn poll_many(&self, into: &mut Vec<Completion>, max: usize) -> Result<usize> {
+        let before = into.len();
+        if max > 0 {
+            self.0.poll(max, |completion| into.push(completion))?;
+        }
+        Ok(into.len() - before)
+    }
+
+    /// Takes the oldest completion, sleeping until there is one. `None` waits for ever.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::TimedOut`], and those of [`Self::poll`].
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        if let Some(completion) = self.poll()? {
+            return Ok(completion);
+        }
+        let deadline = Deadline::after(timeout.into());
+        let timed_out = || Error::new(ErrorKind::TimedOut, "no work completed in time");
+        let Shared { has_sleeper, turn, .. } = &*self.0;
+        let mut taken = deadline.wait_while(turn, lock(has_sleeper), |taken| *taken);
+        if std::mem::replace(&mut *taken, true) {
+            return Err(timed_out());
+        }
+        drop(taken);
+        let outcome = self.sleep_and_poll(deadline);
+        *lock(has_sleeper) = false;
+        turn.notify_one();
+        outcome?.ok_or_else(timed_out)
+    }
+
+    fn sleep_and_poll(&self, deadline: Deadline) -> Result<Option<Completion>> {
+        loop {
+            // A completion that came just before arming raises no event, so look once more.
+            self.arm()?;
+            match self.poll()? {
+                None if deadline.wait_for(&[self.as_fd()]) => {}
+                outcome => return Ok(outcome),
+            }
+            if let Some(completion) = self.poll()? {
+                return Ok(Some(completion));
+            }
+        }
+    }
+
+    /// Makes the descriptor unreadable until the next completion arrives. Those that are here
+    /// already do not count, so poll afterwards.
+    ///
+    /// # Errors
+    ///
+    /// If the queue has failed.
+    pub fn arm(&self) -> Result<()> {
+        self.0.raw.arm(false).during("wait for a completion")
+    }
+
+    /// Like [`Self::arm`], for the next failure or [solicited](crate::Work::solicited) message.
+    ///
+    /// # Errors
+    ///
+    /// If the queue has failed.
+    pub fn arm_solicited(&self) -> Result<()> {
+        self.0.raw.arm(true).during("wait for a completion")
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.raw.descriptor()
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue").field("id", &self.id()).finish_non_exhaustive()
+    }
+}

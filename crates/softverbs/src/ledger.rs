@@ -1,0 +1,224 @@
+//! Where the memory of posted work lies while the device has it.
+//!
+//! A work queue has one slot for each request that it can hold, and the id that the device gets is
+//! the slot's address. The ledger has no lock of its own: slots are filled under the lock that the
+//! back end takes to post, and emptied under the one that it takes to poll.
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::memory::Binding;
+use crate::{Destination, Operation, Payload, backend};
+
+/// What a request needs alive besides its payload.
+pub enum Anchor {
+    None,
+    Destination(Destination),
+    Binding(Box<Binding>),
+}
+
+impl Anchor {
+    #[inline]
+    pub fn handles(&self) -> backend::Handles<'_> {
+        match self {
+            Self::None => backend::Handles::None,
+            Self::Destination(destination) => destination.handles(),
+            Self::Binding(binding) => binding.handles(),
+        }
+    }
+}
+
+pub struct Entry {
+    pub id: u64,
+    pub operation: Operation,
+    /// The program wants to hear of it only if it fails.
+    pub is_quiet: bool,
+    pub payload: Payload,
+    pub anchor: Anchor,
+}
+
+impl Entry {
+    #[inline]
+    pub fn holds_anything(&self) -> bool {
+        !matches!((&self.payload, &self.anchor), (Payload::Empty, Anchor::None))
+    }
+}
+
+/// A slot's state is 0 while it is free. Otherwise it is the request's serial number, from 1, above
+/// this bit, which says that the device will not report the request's success.
+const UNSIGNALLED: u64 = 1;
+
+struct Slot {
+    state: AtomicU64,
+    /// Initialised while the state is not 0.
+    entry: UnsafeCell<MaybeUninit<Entry>>,
+    /// The address of the slot before it in the ring.
+    previous: usize,
+}
+
+impl Slot {
+    /// # Safety
+    ///
+    /// The slot must be full, and no other thread be emptying it.
+    #[inline]
+    unsafe fn take(&self) -> Entry {
+        // SAFETY: the caller's promise.
+        let entry = unsafe { (*self.entry.get()).assume_init_read() };
+        self.state.store(0, Release);
+        entry
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if *self.state.get_mut() != 0 {
+            // SAFETY: the state says that it is full.
+            unsafe { self.entry.get_mut().assume_init_drop() };
+        }
+    }
+}
+
+/// Dropping it frees what it holds, so by then the device must be done with the queue, and no
+/// completion queue may have one of its tickets.
+pub struct Ledger {
+    // Not a box, which would claim to be the only way to the slots.
+    slots: Vec<Slot>,
+    // These belong to whoever is posting.
+    next: AtomicU64,
+    serial: AtomicU64,
+    /// How many requests in a row, up to now, the device will not report.
+    unsignalled: AtomicU64,
+}
+
+// SAFETY: a slot's state hands its entry from one thread to another.
+unsafe impl Sync for Ledger {}
+
+/// A free slot.
+pub struct Vacancy<'a> {
+    ledger: &'a Ledger,
+    index: usize,
+}
+
+/// A slot that has been filled, and whose request the device may yet refuse.
+pub struct Tenancy<'a> {
+    ledger: &'a Ledger,
+    index: usize,
+    pub is_signalled: bool,
+}
+
+impl Ledger {
+    pub fn new(depth: u32) -> Self {
+        let empty = |_| Slot { state: 0.into(), entry: MaybeUninit::uninit().into(), previous: 0 };
+        let mut slots: Vec<Slot> = (0..depth).map(empty).collect();
+        let (first, len) = (slots.as_mut_ptr(), slots.len());
+        for (index, slot) in slots.iter_mut().enumerate() {
+            slot.previous = first.wrapping_add((index + len - 1) % len).expose_provenance();
+        }
+        Self { slots, next: 0.into(), serial: 0.into(), unsignalled: 0.into() }
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.slots.len() as u32
+    }
+
+    /// The next slot of a queue whose work completes in order, if it is free.
+    #[inline]
+    pub fn next_in_ring(&self) -> Option<Vacancy<'_>> {
+        self.vacancy(self.next.load(Relaxed) as usize)
+    }
+
+    /// Any free slot. The receives of a shared queue complete in any order.
+    #[inline]
+    pub fn any(&self) -> Option<Vacancy<'_>> {
+        let next = self.next.load(Relaxed) as usize;
+        self.vacancy(next)
+            .or_else(|| (next..self.slots.len()).chain(0..next).find_map(|at| self.vacancy(at)))
+    }
+
+    #[inline]
+    fn vacancy(&self, index: usize) -> Option<Vacancy<'_>> {
+        (self.slots.get(index)?.state.load(Acquire) == 0).then_some(Vacancy { ledger: self, index })
+    }
+}
+
+impl<'a> Vacancy<'a> {
+    /// # Safety
+    ///
+    /// The caller must have been the ledger's only poster since it found the vacancy, and stay so
+    /// until it has settled the tenancy.
+    #[inline]
+    pub unsafe fn fill(self, entry: Entry) -> Tenancy<'a> {
+        let Self { ledger, index } = self;
+        // Only a completion frees slots, so a full queue must always have one coming.
+        let run = ledger.unsignalled.load(Relaxed);
+        let is_signalled = !entry.is_quiet || run >= u64::from(ledger.depth() / 2);
+        let slot = &ledger.slots[index];
+        // SAFETY: the slot is free, and nobody else is filling it.
+        unsafe { (*slot.entry.get()).write(entry) };
+        let serial = ledger.serial.load(Relaxed) + 1;
+        slot.state.store(serial << 1 | u64::from(!is_signalled), Release);
+        Tenancy { ledger, index, is_signalled }
+    }
+}
+
+impl Tenancy<'_> {
+    /// The id for the device.
+    #[inline]
+    pub fn ticket(&self) -> u64 {
+        ptr::from_ref(&self.ledger.slots[self.index]).expose_provenance() as u64
+    }
+
+    /// # Safety
+    ///
+    /// The reference must not be used once the device has the request.
+    #[inline]
+    pub unsafe fn entry(&self) -> &Entry {
+        // SAFETY: we filled it, and no completion can name it yet.
+        unsafe { (*self.ledger.slots[self.index].entry.get()).assume_init_ref() }
+    }
+
+    /// The device has taken the request.
+    #[inline]
+    pub fn confirm(self) {
+        let Self { ledger, index, is_signalled } = self;
+        let next = if index + 1 == ledger.slots.len() { 0 } else { index + 1 };
+        ledger.next.store(next as u64, Relaxed);
+        ledger.serial.store(ledger.serial.load(Relaxed) + 1, Relaxed);
+        let run = if is_signalled { 0 } else { ledger.unsignalled.load(Relaxed) + 1 };
+        ledger.unsignalled.store(run, Relaxed);
+    }
+
+    /// # Safety
+    ///
+    /// The device must have refused the request.
+    pub unsafe fn cancel(self) -> Entry {
+        // SAFETY: we filled it, and no completion will name it.
+        unsafe { self.ledger.slots[self.index].take() }
+    }
+}
+
+/// Empties the slot of a request that has completed. The unsignalled requests just before it have
+/// succeeded, and go to `retire`.
+///
+/// # Safety
+///
+/// The ticket must come from a completion, and its ledger be alive. No other thread may be
+/// redeeming a ticket from the same completion queue.
+#[inline]
+pub unsafe fn redeem(ticket: u64, mut retire: impl FnMut(Entry)) -> Option<Entry> {
+    // SAFETY: tickets and links are addresses of slots of that ledger.
+    let at = |address: usize| unsafe { &*ptr::with_exposed_provenance::<Slot>(address) };
+    let slot = at(ticket as usize);
+    let mut serial = (slot.state.load(Acquire) >> 1).checked_sub(1)?;
+    let mut earlier = at(slot.previous);
+    while earlier.state.load(Acquire) == serial << 1 | UNSIGNALLED {
+        // SAFETY: it is full, and its own completion, if any, would come through this queue.
+        retire(unsafe { earlier.take() });
+        (serial, earlier) = (serial - 1, at(earlier.previous));
+    }
+    // SAFETY: it is full, and the device is done with it.
+    Some(unsafe { slot.take() })
+}

@@ -1,0 +1,165 @@
+//! Ways to a peer that do not come from the connection manager.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use softverbs_engine::guest::source_towards;
+use softverbs_engine::verbs::{self, Address};
+use softverbs_engine::wire;
+
+use crate::{Device, Error, ErrorKind, ProtectionDomain, Qpn, Result, Transport, backend};
+
+/// The room that the routing header takes at the start of a datagram's receive.
+pub const GRH_LEN: usize = wire::roce::GRH_LEN;
+
+/// The way to a GID: an address vector. An [`IpAddr`] converts to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Path {
+    destination: IpAddr,
+    source: Option<IpAddr>,
+    port: Option<u8>,
+    lid: u16,
+    service_level: u8,
+    traffic_class: u8,
+    hop_limit: u8,
+    flow_label: u32,
+}
+
+impl Path {
+    /// From whichever port and address the host's routes suggest.
+    pub const fn to(destination: IpAddr) -> Self {
+        Self {
+            destination,
+            source: None,
+            port: None,
+            lid: 0,
+            service_level: 0,
+            traffic_class: 0,
+            hop_limit: 64,
+            flow_label: 0,
+        }
+    }
+
+    /// From this address of the device.
+    pub const fn source(self, address: IpAddr) -> Self {
+        Self { source: Some(address), ..self }
+    }
+
+    /// From this port of the device.
+    pub const fn port(self, number: u8) -> Self {
+        Self { port: Some(number), ..self }
+    }
+
+    /// The destination's LID, which InfiniBand needs.
+    pub const fn lid(self, lid: u16) -> Self {
+        Self { lid, ..self }
+    }
+
+    /// The service level. The default is 0.
+    pub const fn service_level(self, service_level: u8) -> Self {
+        Self { service_level, ..self }
+    }
+
+    /// The traffic class, which is IP's type of service. The default is 0.
+    pub const fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, ..self }
+    }
+
+    /// The hop limit. The default is 64.
+    pub const fn hop_limit(self, hop_limit: u8) -> Self {
+        Self { hop_limit, ..self }
+    }
+
+    /// The flow label, of 20 bits. The default is 0.
+    pub const fn flow_label(self, flow_label: u32) -> Self {
+        Self { flow_label, ..self }
+    }
+
+    /// Settles the port and the source GID.
+    pub(crate) fn resolve(&self, device: &Device) -> Result<Address> {
+        let destination = self.destination.to_canonical();
+        let is_routed = self.source.is_none() && device.transport() != Transport::InfiniBand;
+        let routed = is_routed.then(|| source_towards((destination, 0).into()).ok()).flatten();
+        let ports = device.info()?.ports;
+        let ports = ports.iter().filter(|port| self.port.is_none_or(|asked| asked == port.number));
+        let sources = ports.flat_map(|port| {
+            port.addresses.iter().zip(&port.gid_indexes).map(move |(&ip, &index)| (port, ip, index))
+        });
+        let best = sources
+            .filter(|&(_, ip, _)| match self.source {
+                Some(source) => source.to_canonical() == ip,
+                None => ip.is_ipv4() == destination.is_ipv4(),
+            })
+            .min_by_key(|&(port, ip, _)| (!port.active, ip != destination, Some(ip) != routed));
+        let (port, _, sgid_index) = best.ok_or_else(|| {
+            Error::new(ErrorKind::Unreachable, format!("no port has a source for {destination}"))
+        })?;
+        Ok(Address {
+            dgid: destination.into(),
+            flow_label: self.flow_label,
+            sgid_index,
+            hop_limit: self.hop_limit,
+            traffic_class: self.traffic_class,
+            is_global: true,
+            dlid: self.lid,
+            sl: self.service_level,
+            port: port.number,
+            ..Address::default()
+        })
+    }
+}
+
+impl From<IpAddr> for Path {
+    fn from(destination: IpAddr) -> Self {
+        Self::to(destination)
+    }
+}
+
+struct Resolved {
+    raw: backend::AddressHandle,
+    to: verbs::Destination,
+    domain: ProtectionDomain,
+}
+
+/// Where datagrams go: an address handle, with a queue pair and its Q_Key. See
+/// [`Work::to`](crate::Work::to). Clones refer to the same one.
+#[derive(Clone)]
+pub struct Destination(Arc<Resolved>);
+
+impl Destination {
+    pub(crate) fn new(domain: &ProtectionDomain, path: &Path, qpn: Qpn, qkey: u32) -> Result<Self> {
+        let address = path.resolve(domain.device())?;
+        let to = verbs::Destination { address, qpn: wire::Qpn::new(qpn.0), qkey };
+        let raw = domain.0.raw.create_address_handle(&address)?;
+        Ok(Self(Arc::new(Resolved { raw, to, domain: domain.clone() })))
+    }
+
+    /// The GID that it leads to.
+    pub fn address(&self) -> IpAddr {
+        self.0.to.address.dgid.ip()
+    }
+
+    /// The queue pair that it leads to.
+    pub fn queue_pair(&self) -> Qpn {
+        Qpn(self.0.to.qpn.get())
+    }
+
+    #[inline]
+    pub(crate) fn within(&self, domain: &ProtectionDomain) -> Result<verbs::Destination> {
+        let foreign = || Error::invalid("the destination belongs to another protection domain");
+        self.0.domain.is(domain).then_some(self.0.to).ok_or_else(foreign)
+    }
+
+    #[inline]
+    pub(crate) fn handles(&self) -> backend::Handles<'_> {
+        backend::Handles::Datagram(&self.0.raw)
+    }
+}
+
+impl fmt::Debug for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Destination").field(&self.address()).field(&self.queue_pair()).finish()
+    }
+}

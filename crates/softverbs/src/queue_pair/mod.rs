@@ -1,0 +1,204 @@
+//! Queue pairs: making them, and destroying them with work in flight.
+
+mod connect;
+mod manual;
+mod options;
+pub(crate) mod post;
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use softverbs_engine::verbs::{QpAttr, QpMask, QpState};
+
+pub use self::manual::Endpoint;
+pub use self::options::{QueuePairOptions, Service};
+use crate::completion_queue::Booking;
+use crate::error::During;
+use crate::ledger::Ledger;
+use crate::{Completion, Error, Operation, ProtectionDomain, Result, SharedReceiveQueue, backend};
+
+/// A queue pair number, of 24 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Qpn(pub u32);
+
+impl Qpn {
+    /// Stands for every queue pair that has joined a group.
+    pub const MULTICAST: Self = Self(0xff_ffff);
+}
+
+impl fmt::Display for Qpn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+/// All that the device may use until the queue pair is destroyed.
+struct Queues {
+    sends: Ledger,
+    receives: Ledger,
+    shared: Option<SharedReceiveQueue>,
+    /// For the sends, and for the receives.
+    bookings: [Booking; 2],
+}
+
+/// One end of a connection, or a datagram socket.
+///
+/// Receives may be posted as soon as it exists, and other work once it is connected. When the
+/// connection ends, for whatever reason, unfinished work completes as
+/// [`Flushed`](crate::Status::Flushed).
+///
+/// Dropping it ends the connection and drops its work, with the completions not yet polled.
+pub struct QueuePair {
+    /// The device's agent shares this while it looks after the connection.
+    raw: ManuallyDrop<Arc<backend::QueuePair>>,
+    queues: ManuallyDrop<Queues>,
+    number: Qpn,
+    service: Service,
+    inline: u32,
+    /// The port and address of its endpoint, and the first PSN that it sends.
+    home: (u8, Option<IpAddr>),
+    psn: u32,
+    domain: ProtectionDomain,
+}
+
+impl QueuePair {
+    pub(crate) fn new(domain: &ProtectionDomain, options: &QueuePairOptions) -> Result<Self> {
+        let QueuePairOptions { send_completions, receive_completions, shared, .. } = options;
+        let device = domain.device();
+        let shared_device = shared.as_ref().map(|shared| shared.0.domain.device());
+        let mut devices = [&send_completions.0.device, &receive_completions.0.device]
+            .into_iter()
+            .chain(shared_device);
+        if !devices.all(|other| other.is(device)) {
+            return Err(Error::invalid("a queue belongs to another open device"));
+        }
+        let home = manual::home(device, options)?;
+        let receives = if shared.is_some() { 0 } else { options.receives };
+        let raw = domain.0.raw.create_queue_pair(&backend::QueuePairSpec {
+            service: options.service,
+            send_completions: &send_completions.0.raw,
+            receive_completions: &receive_completions.0.raw,
+            shared: shared.as_ref().map(|shared| &shared.0.raw),
+            sends: options.sends,
+            receives,
+            segments: options.segments,
+            inline: options.inline,
+        })?;
+        let (depth, id) =
+            shared.as_ref().map_or((receives, None), |it| (it.depth(), Some(it.id())));
+        let queues = Queues {
+            bookings: [
+                Booking::new(send_completions, options.sends, None)?,
+                Booking::new(receive_completions, depth, id)?,
+            ],
+            sends: Ledger::new(options.sends),
+            receives: Ledger::new(receives),
+            shared: shared.clone(),
+        };
+        let this = Self {
+            number: raw.number(),
+            service: options.service,
+            inline: raw.inline_limit(),
+            home,
+            psn: manual::random_psn(),
+            raw: ManuallyDrop::new(Arc::new(raw)),
+            queues: ManuallyDrop::new(queues),
+            domain: domain.clone(),
+        };
+        this.initialise(options.qkey)?;
+        Ok(this)
+    }
+
+    /// Its number, by which completions, events and peers name it.
+    pub fn number(&self) -> Qpn {
+        self.number
+    }
+
+    /// Its kind.
+    pub fn service(&self) -> Service {
+        self.service
+    }
+
+    /// Its protection domain.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    /// The most bytes of inline data that it takes.
+    pub fn inline_limit(&self) -> usize {
+        self.inline as usize
+    }
+
+    /// Has a datagram queue pair receive what is sent to a multicast group.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for another kind of queue pair or address.
+    pub fn join(&self, group: IpAddr) -> Result<()> {
+        self.raw.attach(group.into()).during(format_args!("join {group}"))
+    }
+
+    /// Undoes [`Self::join`].
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not in the group.
+    pub fn leave(&self, group: IpAddr) -> Result<()> {
+        self.raw.detach(group.into()).during(format_args!("leave {group}"))
+    }
+
+    /// Has an unreliable queue pair send again after a Send or Write of its own has failed.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it has failed as a whole.
+    pub fn resume(&self) -> Result<()> {
+        self.enter(QpState::Rts).during("resume sending")
+    }
+
+    fn enter(&self, state: QpState) -> Result<()> {
+        self.raw.modify(&QpAttr { state, ..QpAttr::default() }, QpMask::STATE)
+    }
+
+    fn set_completions_aside(&self) -> bool {
+        self.queues.bookings.iter().all(|booking| booking.queue.set_aside().is_ok())
+    }
+}
+
+/// If the device does not let go, or its completions cannot all be found, the memory is leaked.
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let agent = self.domain.device().agent();
+        if agent.is_inherited() {
+            return;
+        }
+        let has_shared = self.queues.shared.is_some();
+        if has_shared {
+            // Destroying it would take its completions along, and with them shared receives.
+            agent.wait_for_last_receive(self.number, || self.enter(QpState::Error));
+            self.set_completions_aside();
+        }
+        // SAFETY: it is not used again.
+        let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
+        let destroyed = agent.forget(self.number, || Arc::into_inner(raw)?.destroy().ok());
+        // Some adapters leave a destroyed queue pair's completions in their queues.
+        if destroyed.is_some() && self.set_completions_aside() {
+            let is_ours = |completion: &Completion| {
+                let is_receive =
+                    matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite);
+                completion.queue_pair() == self.number && !(is_receive && has_shared)
+            };
+            self.queues.bookings.iter().for_each(|booking| booking.queue.discard(is_ours));
+            // SAFETY: it is not used again, and neither the device nor a ticket refers to it.
+            unsafe { ManuallyDrop::drop(&mut self.queues) };
+        }
+    }
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueuePair").field(&self.service).field(&self.number).finish()
+    }
+}

@@ -1,0 +1,176 @@
+//! Posting: the moment at which memory passes from the program to the device.
+
+use std::iter::Peekable;
+use std::vec::Drain;
+
+use softverbs_engine::verbs::{Data, SendFlags, SendRequest};
+
+use super::QueuePair;
+use crate::backend::{Receiver, SendBatch};
+use crate::ledger::{Anchor, Ledger};
+use crate::memory::Room;
+use crate::{Error, ErrorKind, Operation, Payload, PostError, ProtectionDomain, Result, Work};
+
+#[cold]
+fn full(ledger: &Ledger) -> Error {
+    let depth = ledger.depth();
+    Error::new(ErrorKind::QueueFull, format!("the queue is full: it holds {depth} requests"))
+}
+
+#[cold]
+fn refuse(error: Error, work: Work<'_>) -> Result<(), PostError> {
+    Err(PostError::new(error.during("post"), work))
+}
+
+#[inline]
+pub fn post_receive(
+    queue: Receiver<'_>,
+    ledger: &Ledger,
+    domain: &ProtectionDomain,
+    work: Work<'_>,
+) -> Result<(), PostError> {
+    if work.entry.operation != Operation::Receive || !matches!(work.entry.anchor, Anchor::None) {
+        return refuse(Error::invalid("the work is not a plain receive"), work);
+    }
+    let mut room = Room::new();
+    let entries = match work.entry.payload.entries(domain, true, &mut room) {
+        Ok(entries) => entries,
+        Err(error) => return refuse(error, work),
+    };
+    let Work { entry, terms, inline } = work;
+    let mut unposted = Some(entry);
+    let posted = queue.post(|batch| {
+        let vacancy = ledger.any().ok_or_else(|| full(ledger))?;
+        // SAFETY: the back end lets one thread at a time post to a queue.
+        let tenancy = unsafe { vacancy.fill(unposted.take().expect("this runs once")) };
+        // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the
+        // queue is gone. The entry is taken back only if the device refuses it.
+        unsafe {
+            match batch.push(tenancy.ticket(), entries) {
+                Ok(()) => tenancy.confirm(),
+                Err(error) => {
+                    unposted = Some(tenancy.cancel());
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    });
+    match (posted, unposted) {
+        (Err(error), Some(entry)) => refuse(error, Work { entry, terms, inline }),
+        _ => Ok(()),
+    }
+}
+
+/// Lets `post` take work from the front of `list`, and puts back what it refuses or leaves.
+pub fn post_each<'a>(
+    list: &mut Vec<Work<'a>>,
+    post: impl FnOnce(&mut Peekable<Drain<'_, Work<'a>>>) -> Result<(), PostError>,
+) -> Result<()> {
+    let mut all = list.drain(..).peekable();
+    let Err(refused) = post(&mut all) else { return Ok(()) };
+    let (error, work) = refused.into_parts();
+    *list = [work].into_iter().chain(all).collect();
+    Err(error)
+}
+
+impl QueuePair {
+    /// Starts a piece of work. Receives complete in the order of posting, and so does other work.
+    ///
+    /// # Errors
+    ///
+    /// [`QueueFull`](crate::ErrorKind::QueueFull); or
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not yet connected or lacks the
+    /// operation, the memory is of another domain, or the remote range is too short. The error
+    /// holds the work.
+    #[inline]
+    pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
+        if work.entry.operation == Operation::Receive {
+            return self.post_receive(work);
+        }
+        self.raw.post(|batch| match batch {
+            Ok(batch) => self.push(batch, work),
+            Err(error) => refuse(error, work),
+        })
+    }
+
+    /// Starts several pieces of work in order, taking each out of `work`. On softverbs they leave
+    /// together, which is faster than posting them one by one.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::post`]. The work that was refused, and all after it, stays in `work`.
+    pub fn post_all(&self, work: &mut Vec<Work<'_>>) -> Result<()> {
+        let is_send = |work: &Work<'_>| work.entry.operation != Operation::Receive;
+        post_each(work, |all| {
+            while let Some(first) = all.next() {
+                if !is_send(&first) {
+                    self.post_receive(first)?;
+                    continue;
+                }
+                self.raw.post(|batch| match batch {
+                    Ok(batch) => {
+                        self.push(batch, first)?;
+                        std::iter::from_fn(|| all.next_if(is_send))
+                            .try_for_each(|work| self.push(batch, work))
+                    }
+                    Err(error) => refuse(error, first),
+                })?;
+            }
+            Ok(())
+        })
+    }
+
+    fn post_receive(&self, work: Work<'_>) -> Result<(), PostError> {
+        if self.queues.shared.is_some() {
+            return refuse(Error::invalid("receives go to the shared receive queue"), work);
+        }
+        post_receive(Receiver::Own(&self.raw), &self.queues.receives, &self.domain, work)
+    }
+
+    /// Drops no memory, because that may call the device, and the queue pair is locked.
+    #[inline]
+    fn push(&self, batch: &mut SendBatch<'_, '_>, work: Work<'_>) -> Result<(), PostError> {
+        let (ledger, mut room) = (&self.queues.sends, Room::new());
+        let checked =
+            work.entry.payload.entries(&self.domain, false, &mut room).and_then(|entries| {
+                let registered: u64 = entries.iter().map(|entry| u64::from(entry.len)).sum();
+                let len = work.inline.as_ref().map_or(registered, |data| data.len() as u64);
+                let vacancy = ledger.next_in_ring().ok_or_else(|| full(ledger))?;
+                Ok((entries, work.verb(&self.domain, len)?, vacancy))
+            });
+        let (entries, operation, vacancy) = match checked {
+            Ok(checked) => checked,
+            Err(error) => return refuse(error, work),
+        };
+        let Work { entry, terms, inline } = work;
+        // SAFETY: the back end lets one thread at a time post to a queue.
+        let tenancy = unsafe { vacancy.fill(entry) };
+        // SAFETY: the device does not have the request yet, and the references end with `push`.
+        let (short, handles) = unsafe {
+            let entry = tenancy.entry();
+            let short = match &entry.payload {
+                Payload::Buffer(it) if it.len() <= self.inline_limit() && !operation.fetches() => {
+                    Some(&it[..])
+                }
+                _ => inline.as_deref(),
+            };
+            (short.map(|data| [data]), entry.anchor.handles())
+        };
+        let data = short.as_ref().map_or(Data::Registered(entries), |parts| Data::Inline(parts));
+        let mut flags = terms.flags;
+        flags.set(SendFlags::SIGNALED, tenancy.is_signalled);
+        let request = SendRequest { wr_id: tenancy.ticket(), operation, flags, data };
+        // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the
+        // queue pair is gone. The entry is taken back only if the device refuses it.
+        unsafe {
+            match batch.push(&request, handles) {
+                Ok(()) => tenancy.confirm(),
+                Err(error) => {
+                    return refuse(error, Work { entry: tenancy.cancel(), terms, inline });
+                }
+            }
+        }
+        Ok(())
+    }
+}

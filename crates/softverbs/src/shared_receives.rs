@@ -1,0 +1,78 @@
+//! Shared receive queues.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::During;
+use crate::ledger::Ledger;
+use crate::queue_pair::post::{post_each, post_receive};
+use crate::{PostError, ProtectionDomain, Result, Work, backend};
+
+pub(crate) struct Shared {
+    // Its queue pairs keep all this alive, so the device has let go of the ledger's memory by now.
+    pub raw: backend::SharedQueue,
+    pub ledger: Ledger,
+    pub id: u64,
+    pub domain: ProtectionDomain,
+}
+
+/// Receives that several queue pairs draw on. Clones refer to the same one.
+///
+/// Each completes on the completion queue of the queue pair that took it, even if that queue pair
+/// is dropped first.
+#[derive(Clone)]
+pub struct SharedReceiveQueue(pub(crate) Arc<Shared>);
+
+impl SharedReceiveQueue {
+    pub(crate) fn new(domain: &ProtectionDomain, depth: u32, segments: u32) -> Result<Self> {
+        let id = crate::device::unique_id();
+        let raw = domain.0.raw.create_shared_queue(depth, segments, id)?;
+        Ok(Self(Arc::new(Shared { raw, ledger: Ledger::new(depth), id, domain: domain.clone() })))
+    }
+
+    /// The number by which [`Event`](crate::Event)s name it.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// How many receives it holds. Each counts until its completion is polled.
+    pub fn depth(&self) -> u32 {
+        self.0.ledger.depth()
+    }
+
+    /// Adds a [receive](Work::receive).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`QueuePair::post`](crate::QueuePair::post).
+    #[inline]
+    pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
+        let Shared { raw, ledger, domain, .. } = &*self.0;
+        post_receive(backend::Receiver::Shared(raw), ledger, domain, work)
+    }
+
+    /// Adds receives in order, taking each out of `work`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::post`]. The receive that was refused, and all after it, stay in `work`.
+    pub fn post_all(&self, work: &mut Vec<Work<'_>>) -> Result<()> {
+        post_each(work, |all| all.try_for_each(|work| self.post(work)))
+    }
+
+    /// Asks for one [`Event::ReceivesLow`](crate::Event::ReceivesLow) when a message leaves fewer
+    /// than `limit` receives. 0 withdraws the request.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `limit` is above its size.
+    pub fn arm(&self, limit: u32) -> Result<()> {
+        self.0.raw.arm(limit).during("set the shared receive queue's limit")
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedReceiveQueue").field("id", &self.id()).finish_non_exhaustive()
+    }
+}
