@@ -67,11 +67,18 @@ pub(crate) trait Agent: Send + Sync {
 
     /// The process that held `slot` is gone, and all that it sent has been delivered.
     fn on_peer_exit(&self, slot: Slot);
+
+    /// The QP has migrated, or doubts its path.
+    fn on_path_news(&self, qpn: Qpn);
+
+    fn on_port_change(&self);
 }
 
 pub(crate) enum Notice {
     Mad { from: Option<Slot>, path: MadPath, mad: Box<[u8; MAD_LEN]> },
     PeerExit(Slot),
+    Path(Qpn),
+    Ports,
 }
 
 #[derive(Default)]
@@ -104,6 +111,8 @@ impl Mailbox {
             match notice {
                 Notice::Mad { from, path, mad } => agent.on_mad(from, path, &mad),
                 Notice::PeerExit(slot) => agent.on_peer_exit(slot),
+                Notice::Path(qpn) => agent.on_path_news(qpn),
+                Notice::Ports => agent.on_port_change(),
             }
         }
     }

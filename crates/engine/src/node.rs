@@ -149,6 +149,9 @@ impl Node {
     /// Has everything act on a change of the ports, and then tells the program.
     fn follow_ports(self: &Arc<Self>, events: Vec<AsyncEvent>) {
         self.qps.for_each(QpShared::follow_ports);
+        if self.settings.failover {
+            self.notify_agent(Notice::Ports);
+        }
         if !events.is_empty() {
             self.wire.keeper.follow_addresses(self);
         }

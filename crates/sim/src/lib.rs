@@ -32,7 +32,7 @@ mod traffic;
 mod world;
 
 pub use machine::{ALL_RIGHTS, Machine, PD};
-pub use network::{Bottleneck, Faults, Network};
+pub use network::{Bottleneck, Cut, Faults, Network};
 pub use node::{LOSSY, MAX_INLINE, MAX_SGES, Node, PATIENCE, QKEY, Wire, attributes};
 pub use packet::{Frame, describe};
 pub use seeds::{for_each_seed, micros, random_mtu, random_psn};

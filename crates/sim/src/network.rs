@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use softverbs_proto::time::Time;
+use softverbs_wire::Qpn;
 
-use crate::micros;
+use crate::{Frame, micros};
 
 /// A queue that all packets going one way share, as a socket's buffer is shared.
 #[derive(Clone, Copy, Debug)]
@@ -66,9 +67,24 @@ fn chance(rng: &mut Rng) -> f32 {
     [0.0, 0.0, 0.01, 0.05, 0.2][rng.usize(..5)]
 }
 
+/// A path that loses everything from one packet on.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    pub path: u8,
+    /// The first packet that it affects, as [`Network::packets`] counts them.
+    pub from: u64,
+    /// Whether it does so to the even nodes, and to the odd ones.
+    pub ways: [bool; 2],
+}
+
 #[derive(Debug)]
 pub struct Network {
     pub faults: Faults,
+    pub cuts: Vec<Cut>,
+    /// Whether it loses all but the CM's messages.
+    pub only_mads: bool,
+    /// How many have been sent, by any path.
+    pub packets: u64,
     /// For each direction, when the newest packet that kept its place arrives.
     newest: [Time; 2],
     /// For each direction, when the bottleneck will be empty.
@@ -80,7 +96,23 @@ pub struct Network {
 impl Network {
     pub(crate) fn new(faults: Faults) -> Self {
         let never = [Time::default(); 2];
-        Self { faults, newest: never, drained: never, overflowed: 0 }
+        Self {
+            faults,
+            cuts: Vec::new(),
+            only_mads: false,
+            packets: 0,
+            newest: never,
+            drained: never,
+            overflowed: 0,
+        }
+    }
+
+    /// Counts a packet to node `to`, and returns whether its path carries it.
+    pub(crate) fn carries(&mut self, frame: &Frame, to: usize) -> bool {
+        self.packets += 1;
+        let loses =
+            |cut: &Cut| cut.path == frame.path && cut.from < self.packets && cut.ways[to % 2];
+        !self.cuts.iter().any(loses) && (!self.only_mads || frame.parse().0.dest_qp == Qpn::GSI)
     }
 
     /// When the copies of a packet that is sent now to node `to` arrive.

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use softverbs_proto::ib::{Context, Link, Packet, SendError, Shape, Silence, Transport};
 use softverbs_proto::verbs::{
-    Access, Address, Core, Discard, KeyError, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState,
-    QpType, SendRequest, Sge,
+    Access, Address, AlternatePath, Core, Discard, KeyError, MigState, ModifyError, PostError,
+    QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, SendRequest, Sge,
 };
 use softverbs_wire::roce::{Body, Header, ParseError, icrc};
 use softverbs_wire::{Mtu, Qpn};
@@ -53,6 +53,11 @@ pub struct Wire {
     /// It has refused a packet, and owes the transport a call.
     pub refused: bool,
     pub sent: Vec<Frame>,
+    /// The number of the current path, and of the alternate one.
+    pub path: u8,
+    pub alternate: Option<u8>,
+    /// The QP has migrated or stalled, and the CM has yet to hear of it.
+    pub has_news: bool,
 }
 
 impl Link for Wire {
@@ -72,7 +77,7 @@ impl Link for Wire {
         }
         let mut payload = vec![0; len as usize];
         fill(&mut payload).map_err(SendError::Key)?;
-        self.sent.push(Frame::new(header, &payload));
+        self.sent.push(Frame::new(header, &payload).by(self.path));
         Ok(())
     }
 
@@ -93,6 +98,15 @@ impl Link for Wire {
     fn silence(&mut self) -> Silence {
         self.silence
     }
+
+    fn migrate(&mut self) {
+        self.path = self.alternate.take().expect("an armed QP has an alternate path");
+        self.has_news = true;
+    }
+
+    fn note_stall(&mut self) {
+        self.has_news = true;
+    }
 }
 
 #[derive(Debug)]
@@ -102,7 +116,7 @@ pub struct Node {
     pub core: Core,
     transport: Transport,
     /// What has arrived for QP 1.
-    pub mads: Vec<Vec<u8>>,
+    pub mads: Vec<Frame>,
 }
 
 impl Node {
@@ -123,7 +137,16 @@ impl Node {
         };
         Self {
             machine: Machine::default(),
-            wire: Wire { shape, silence, room: usize::MAX, refused: false, sent: Vec::new() },
+            wire: Wire {
+                shape,
+                silence,
+                room: usize::MAX,
+                refused: false,
+                sent: Vec::new(),
+                path: 0,
+                alternate: None,
+                has_news: false,
+            },
             core: Core::new(spec),
             transport: Transport::new(kind),
             mads: Vec::new(),
@@ -179,6 +202,24 @@ impl Node {
         }
     }
 
+    /// Gives the link `path` as its alternate, and returns the attributes that stand for it.
+    pub fn offer_path(&mut self, path: u8) -> AlternatePath {
+        self.wire.alternate = Some(path);
+        let address = Address { port: path + 1, ..Address::default() };
+        AlternatePath { address, port: path + 1, pkey_index: 0, timeout: self.core.attr().timeout }
+    }
+
+    /// Sets the migration state as a program does, and with it the alternate path if one is given.
+    ///
+    /// # Errors
+    /// If the QP refuses.
+    pub fn set_migration(&mut self, state: MigState, path: Option<u8>) -> Result<(), ModifyError> {
+        let alternate = path.map(|path| self.offer_path(path)).unwrap_or_default();
+        let attr = QpAttr { path_mig_state: state, alternate, ..QpAttr::default() };
+        let mask = path.map_or(QpMask::empty(), |_| QpMask::ALT_PATH) | QpMask::PATH_MIG_STATE;
+        self.enter(|transport, cx| transport.modify(cx, &attr, mask))
+    }
+
     /// # Errors
     /// If the QP refuses the request.
     pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
@@ -208,7 +249,7 @@ impl Node {
     /// If the packet is dropped.
     pub fn receive(&mut self, frame: &Frame) -> Result<(), Discard> {
         let mut envelope = envelope();
-        let packet = icrc::verify(&mut envelope, &frame.0).ok_or(Discard::BadIcrc)?;
+        let packet = icrc::verify(&mut envelope, &frame.bytes).ok_or(Discard::BadIcrc)?;
         let (header, payload) = match Header::parse(packet) {
             Ok(parsed) => parsed,
             Err(ParseError::Opcode { opcode, psn, .. }) => {
@@ -218,7 +259,7 @@ impl Node {
             Err(_) => return Err(Discard::Malformed),
         };
         if header.dest_qp == Qpn::GSI {
-            self.mads.push(payload.to_vec());
+            self.mads.push(frame.clone());
             return Ok(());
         }
         if header.dest_qp != self.qpn() {
@@ -227,6 +268,9 @@ impl Node {
         let joins = matches!(self.wire.shape, Shape::Lossless { .. });
         let burst_mtu = joins.then_some(self.core.attr().path_mtu);
         let packet = Packet { header, payload, burst_mtu, envelope: Some(&envelope) };
-        self.enter(|transport, cx| transport.receive(cx, &packet))
+        self.enter(|transport, cx| match frame.path {
+            path if path == cx.link.path => transport.receive(cx, &packet),
+            path => transport.receive_off_path(cx, &packet, Some(path) == cx.link.alternate),
+        })
     }
 }

@@ -8,9 +8,13 @@ use softverbs_wire::roce::{
     pad_len,
 };
 
-/// A UDP payload: from the BTH to the ICRC.
 #[derive(Clone, Debug)]
-pub struct Frame(pub Vec<u8>);
+pub struct Frame {
+    /// A UDP payload: from the BTH to the ICRC.
+    pub bytes: Vec<u8>,
+    /// The number of the path that it takes.
+    pub path: u8,
+}
 
 /// The network has no addresses of its own, so every packet has these.
 pub(crate) fn envelope() -> Envelope {
@@ -32,11 +36,16 @@ impl Frame {
     /// Adds the ICRC to anything that is as long as a BTH.
     pub fn seal(mut packet: Vec<u8>) -> Self {
         packet.extend(icrc::compute(&envelope(), &packet));
-        Self(packet)
+        Self { bytes: packet, path: 0 }
+    }
+
+    #[must_use]
+    pub fn by(self, path: u8) -> Self {
+        Self { path, ..self }
     }
 
     pub fn without_icrc(&self) -> &[u8] {
-        &self.0[..self.0.len() - icrc::LEN]
+        &self.bytes[..self.bytes.len() - icrc::LEN]
     }
 
     /// # Panics

@@ -82,7 +82,8 @@ impl World {
         while self.step() {}
     }
 
-    fn step(&mut self) -> bool {
+    /// Lets the next thing happen, if there is one.
+    pub fn step(&mut self) -> bool {
         (0..self.nodes.len()).for_each(|index| self.collect(index));
         let Some(((time, _), (index, event))) = self.events.pop_first() else { return false };
         self.now = time;
@@ -114,8 +115,11 @@ impl World {
             self.schedule(wake, index, Event::Timer);
         }
         for frame in std::mem::take(&mut self.nodes[index].wire.sent) {
-            self.trace(index, || format!("sends {}", describe(&frame)));
+            self.trace(index, || format!("sends {} by path {}", describe(&frame), frame.path));
             let peer = index ^ 1;
+            if !self.network.carries(&frame, peer) {
+                continue;
+            }
             for time in self.network.arrivals(&mut self.rng, self.now, peer).into_iter().flatten() {
                 self.schedule(time, peer, Event::Arrival(frame.clone()));
             }

@@ -123,6 +123,8 @@ pub(crate) unsafe extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> 
     or_minus_one(|| match event {
         // SAFETY: the C caller passes a live id.
         IBV_EVENT_COMM_EST => Ok(unsafe { CmId::get(id) }?.engine.notify_established()?),
+        // SAFETY: as above.
+        IBV_EVENT_PATH_MIG => Ok(unsafe { CmId::get(id) }?.engine.notify_migrated()?),
         _ => Err(INVALID),
     })
 }

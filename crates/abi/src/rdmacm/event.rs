@@ -187,6 +187,8 @@ unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
             };
             (RDMA_CM_EVENT_REJECTED, status)
         }
+        // rdma_cm has no call that leads to these.
+        EventKind::AlternatePathLoaded | EventKind::AlternatePathRefused(_) => return None,
         EventKind::Failed { errno } => (RDMA_CM_EVENT_CONNECT_ERROR, -errno),
         EventKind::Unreachable => (RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
         EventKind::Disconnected { timed_out } => {

@@ -1,7 +1,7 @@
 //! Attributes and completions, between their C form and the engine's.
 
 use softverbs_engine::verbs::{
-    Access, Address, Completion, MigState, QpAttr, QpCaps, QpMask, QpState, QpType,
+    Access, Address, AlternatePath, Completion, MigState, QpAttr, QpCaps, QpMask, QpState, QpType,
 };
 use softverbs_engine::wire::roce::Extra;
 use softverbs_engine::wire::{Gid, Mtu, Psn, Qpn};
@@ -81,6 +81,12 @@ pub(super) fn qp_attr_from_c(attr: &ibv_qp_attr, mask: QpMask) -> Result<QpAttr>
         dest_qp: Qpn::new(attr.dest_qp_num),
         access: Access::from_bits_truncate(attr.qp_access_flags),
         address: ah_attr_from_c(&attr.ah_attr),
+        alternate: AlternatePath {
+            address: ah_attr_from_c(&attr.alt_ah_attr),
+            port: attr.alt_port_num,
+            pkey_index: attr.alt_pkey_index,
+            timeout: attr.alt_timeout,
+        },
         pkey_index: attr.pkey_index,
         port: attr.port_num,
         en_sqd_async_notify: attr.en_sqd_async_notify != 0,
@@ -106,6 +112,10 @@ pub(crate) fn qp_attr_to_c(attr: &QpAttr) -> ibv_qp_attr {
         dest_qp_num: attr.dest_qp.get(),
         qp_access_flags: attr.access.bits(),
         ah_attr: ah_attr_to_c(&attr.address),
+        alt_ah_attr: ah_attr_to_c(&attr.alternate.address),
+        alt_port_num: attr.alternate.port,
+        alt_pkey_index: attr.alternate.pkey_index,
+        alt_timeout: attr.alternate.timeout,
         pkey_index: attr.pkey_index,
         en_sqd_async_notify: attr.en_sqd_async_notify.into(),
         sq_draining: attr.sq_draining.into(),

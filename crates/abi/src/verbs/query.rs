@@ -51,6 +51,7 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
         max_qp: limits.max_qp as c_int,
         max_qp_wr: limits.max_qp_wr as c_int,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_AUTO_PATH_MIG
             | IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
@@ -85,7 +86,7 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
     let settings = device.settings();
     if settings.is_iwarp() {
         attr.device_cap_flags &= !IBV_DEVICE_XRC;
-        attr.device_cap_flags &= !IBV_DEVICE_RC_RNR_NAK_GEN;
+        attr.device_cap_flags &= !(IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_AUTO_PATH_MIG);
         attr.max_ah = 0;
         if !settings.iwarp.options.extensions {
             attr.atomic_cap = IBV_ATOMIC_NONE;

@@ -47,6 +47,7 @@ enum feature {
     SOLO = 1 << 13,     /* the case has no traffic, so one link per transport is enough */
     WIRE = 1 << 14, /* the client may take UDP port 4791 and speak RoCEv2 to softverbs by hand */
     PROMPTED = 1 << 15, /* whoever runs the case also signals it and ends it */
+    PATHS = 1 << 16,    /* both devices have a port 2, and their first GIDs reach each other */
 };
 
 void add_case(const char *file, const char *name, unsigned needs, void (*body)(void));

@@ -67,14 +67,20 @@ pub fn run_case(link: Link, pair: &Pair, program: &str, case: &str) {
     assert_eq!(all_succeed(start_case(&link.features(), pair, program, case)), ["passed\n"; 2]);
 }
 
+/// A line for each case: its name, and the features that it needs.
+pub fn list_cases() -> String {
+    let list = Command::new(stage::folder().join(program())).arg("--list").output().unwrap();
+    let list = String::from_utf8(list.stdout).unwrap();
+    assert!(!list.is_empty(), "the conformance suite lists no cases");
+    list
+}
+
 pub fn add_tests(plan: &mut Plan) {
     if !stage::can_compile() {
         plan.add("conformance", || drop(program().to_owned())).needs(&[Need::Compiler]);
         return;
     }
-    let list = Command::new(stage::folder().join(program())).arg("--list").output().unwrap();
-    let list = String::from_utf8(list.stdout).unwrap();
-    assert!(!list.is_empty(), "the conformance suite lists no cases");
+    let list = list_cases();
     for link in Link::ALL {
         let features = link.features();
         for line in list.lines() {

@@ -104,6 +104,11 @@ impl Host {
         rows.iter().filter(|row| row[3] == state).filter_map(port).collect()
     }
 
+    pub fn bytes_received(&self, interface: &str) -> u64 {
+        let row = self.table("dev").into_iter().find(|row| row[0] == format!("{interface}:"));
+        row.expect("no such interface")[1].parse().unwrap()
+    }
+
     /// The names of the listening Unix sockets; abstract ones begin with `@`.
     pub fn unix_listeners(&self) -> Vec<String> {
         const ACCEPTING: &str = "00010000";

@@ -39,6 +39,27 @@ pub struct Pair {
 }
 
 impl Pair {
+    /// Joins the two hosts by an interface with the server's and the client's `addresses`.
+    pub fn add_veth(&self, name: &str, addresses: [(&str, &str); 2]) {
+        let far = self.client.host.path().unwrap();
+        self.server.host.run(&format!("ip link add {name} type veth peer name {name} netns {far}"));
+        for (site, (address, address6)) in [&self.server, &self.client].into_iter().zip(addresses) {
+            site.host.run(&format!(
+                "ip address add {address}/24 dev {name}; ip address add {address6}/64 dev {name} nodad
+                 ip link set {name} addrgenmode none up"
+            ));
+        }
+        self.await_carrier(name);
+    }
+
+    /// Until the kernel has noticed the carrier, packets are dropped.
+    pub fn await_carrier(&self, name: &str) {
+        let line = format!("ip link show {name} | grep -q 'state UP'");
+        for site in [&self.server, &self.client] {
+            wait_until("the carrier", || site.host.start(&line).ends().success());
+        }
+    }
+
     pub fn with_options(&self, options: &str) -> Self {
         Pair {
             server: self.server.with_options(options),
@@ -77,21 +98,9 @@ pub fn lone_site() -> Site {
 fn veth_pair() -> Pair {
     let server = Site::new(Host::new(), "198.51.100.1", "2001:db8::1");
     let client = Site::new(Host::new(), "198.51.100.2", "2001:db8::2");
-    let far = client.host.path().unwrap();
-    server.host.run(&format!("ip link add eth0 type veth peer name eth0 netns {far}"));
-    for Site { host, address, address6, .. } in [&server, &client] {
-        host.run(&format!(
-            "ip address add {address}/24 dev eth0; ip address add {address6}/64 dev eth0 nodad
-             ip link set eth0 addrgenmode none up"
-        ));
-    }
-    // Until the kernel has noticed the carrier, the first packets would be dropped.
-    for site in [&server, &client] {
-        wait_until("the carrier", || {
-            site.host.start("ip link show eth0 | grep -q 'state UP'").ends().success()
-        });
-    }
-    Pair { server, client }
+    let pair = Pair { server, client };
+    pair.add_veth("eth0", [&pair.server, &pair.client].map(|site| (site.address, site.address6)));
+    pair
 }
 
 /// A client on the lab's host, and a server on the guest's rxe or siw.

@@ -12,6 +12,7 @@ mod host;
 mod iwarp;
 mod lab;
 mod link;
+mod migration;
 mod multicast;
 mod one_host;
 mod paths;
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
     applications::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
+    migration::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);
     let outcome = plan.run(arguments);
     lab::shut_down();

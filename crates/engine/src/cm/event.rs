@@ -3,7 +3,7 @@
 use softverbs_proto::cm::ReadDepths;
 use softverbs_proto::verbs::Address;
 use softverbs_wire::Qpn;
-use softverbs_wire::cm::{RejectReason, SidrStatus};
+use softverbs_wire::cm::{AprStatus, RejectReason, SidrStatus};
 
 use super::{Id, IdKey};
 
@@ -98,6 +98,10 @@ pub enum EventKind {
     Disconnected {
         timed_out: bool,
     },
+    /// Both QPs have the alternate path that this end offered.
+    AlternatePathLoaded,
+    /// With the peer's reason, or none if it never answered. The connection goes on as it was.
+    AlternatePathRefused(Option<AprStatus>),
     /// The QP may be used for another connection.
     TimeWaitExit,
     /// From [`Id::post`]. The numbers mean what the caller likes.

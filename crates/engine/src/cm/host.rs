@@ -144,6 +144,10 @@ impl Host {
         let node = self.node()?;
         let topology = node.ports.topology();
         let entry = topology.entry(source).ok_or(Error::NoDevice(source.ip()))?;
+        if node.settings.failover {
+            // The peer's probes may come to any address.
+            node.wire.keeper.open_all(&node)?;
+        }
         Ok(node.wire.keeper.require(&node, entry).map(drop)?)
     }
 
@@ -172,13 +176,10 @@ impl Host {
     }
 
     /// Leaves word of what to send for a connection if this process dies.
-    pub fn set_farewell(&self, id: CommId, farewell: Option<&Transmit>) {
+    pub fn set_farewell(&self, id: CommId, farewells: &[Transmit]) {
         if let Some(node) = self.node.upgrade() {
-            node.wire.keeper.set_farewell(
-                &node,
-                id,
-                farewell.map(|farewell| (path_of(farewell), farewell.mad.bytes())),
-            );
+            let farewells = farewells.iter().map(|each| (path_of(each), each.mad.bytes()));
+            node.wire.keeper.set_farewell(&node, id, farewells);
         }
     }
 

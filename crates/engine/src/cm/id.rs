@@ -10,7 +10,7 @@ use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
 use softverbs_wire::cm::{PortSpace, RejectReason};
 
 use super::record::{Phase, Record};
-use super::{Access, Channel, Error, IdOption, Params, Result, Route, State, several};
+use super::{Access, Channel, Error, IdOption, Params, PathEnds, Result, Route, State, several};
 use crate::explain::Diagnosis;
 use crate::{Device, Qp};
 
@@ -122,6 +122,9 @@ impl Id {
     }
 
     pub fn set_option(&self, option: IdOption) -> Result<()> {
+        if let IdOption::AlternatePath(_) = option {
+            self.require_paths()?;
+        }
         self.update(|state, id| state.record_mut(id)?.set_option(option))
     }
 
@@ -237,6 +240,25 @@ impl Id {
             return self.update(State::iwarp_ignore);
         }
         self.update(State::ib_notify_established)
+    }
+
+    /// Asks the peer of an established connection to take an alternate path. If it does, both QPs
+    /// load it and arm themselves. [`EventKind::AlternatePathLoaded`](super::EventKind) or
+    /// `AlternatePathRefused` follows. Call it again after each migration.
+    pub fn load_alternate_path(&self, ends: PathEnds) -> Result<()> {
+        self.require_paths()?;
+        self.update(|state, id| state.ib_load_alternate(id, ends))
+    }
+
+    /// Has the CM's messages follow a QP that has migrated, as they soon would by themselves.
+    pub fn notify_migrated(&self) -> Result<()> {
+        self.require_paths()?;
+        self.update(State::ib_notify_migrated)
+    }
+
+    fn require_paths(&self) -> Result<()> {
+        let unsupported = crate::Error::Unsupported("iWARP has no path migration");
+        if self.is_iwarp() { Err(unsupported.into()) } else { Ok(()) }
     }
 
     /// Flushes the QP, and starts a disconnection or answers the peer's.

@@ -49,12 +49,13 @@ mod service;
 mod several;
 
 pub use softverbs_proto::cm::{Ece, Error as ConnectionError, ReadDepths};
-pub use softverbs_wire::cm::{PortSpace, RejectReason, SidrStatus};
+pub use softverbs_wire::cm::{AprStatus, PortSpace, RejectReason, SidrStatus};
 
 pub use self::channel::Channel;
 pub use self::error::{Error, Result};
 pub use self::event::{Event, EventKind, Params, Terms};
 pub use self::host::Endpoint;
+pub use self::ib::PathEnds;
 pub use self::id::{Id, IdKey};
 pub use self::record::{IdOption, Phase, Route};
 pub(crate) use self::service::Service;

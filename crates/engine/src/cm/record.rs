@@ -12,7 +12,7 @@ use softverbs_wire::cm::{Path, PortSpace};
 use super::channel::ChannelKey;
 use super::ib::Link;
 use super::iwarp::Socket;
-use super::{Endpoint, Error, Result};
+use super::{Endpoint, Error, PathEnds, Result};
 use crate::explain::Diagnosis;
 
 /// How far an id has come.
@@ -63,6 +63,9 @@ pub enum IdOption {
     /// The time-out code of an RC QP.
     AckTimeout(u8),
     Ece(Ece),
+    /// An alternate path for the request to offer. What becomes of it is reported as after
+    /// [`Id::load_alternate_path`](super::Id::load_alternate_path), once established.
+    AlternatePath(PathEnds),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -72,6 +75,7 @@ pub(super) struct Options {
     pub family_only: Option<bool>,
     pub ack_timeout: Option<u8>,
     pub ece: Ece,
+    pub alternate: Option<PathEnds>,
 }
 
 pub(super) struct Record {
@@ -140,6 +144,10 @@ impl Record {
                 return Err(Error::QpType { action: "set the time-out of", qp_type: self.qp_type });
             }
             (IdOption::Ece(ece), _) => self.options.ece = ece,
+            (IdOption::AlternatePath(_), Phase::Listening | Phase::Connecting) => {
+                return Err(self.wrong_phase("offer an alternate path for"));
+            }
+            (IdOption::AlternatePath(ends), _) => self.options.alternate = Some(ends),
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_proto::cm::{self as proto, Peer};
 use softverbs_proto::time::Time;
+use softverbs_wire::Qpn;
 use softverbs_wire::cm::Mad;
 
 use super::channel::{ChannelKey, Queue};
@@ -119,6 +120,14 @@ impl Agent for Service {
 
     fn on_peer_exit(&self, slot: Slot) {
         self.update(|state| state.ib_peer_died(slot));
+    }
+
+    fn on_path_news(&self, qpn: Qpn) {
+        self.update(|state| state.ib.iter_mut().for_each(|ib| ib.manager.handle_path_news(qpn)));
+    }
+
+    fn on_port_change(&self) {
+        self.update(|state| state.ib.iter_mut().for_each(|ib| ib.manager.handle_port_change()));
     }
 }
 

@@ -48,7 +48,7 @@ struct State {
     unsent: VecDeque<Message>,
     ports: HashMap<Binding, Port>,
     listeners: HashSet<Listener>,
-    farewells: HashMap<CommId, Letter>,
+    farewells: HashMap<CommId, Vec<Letter>>,
     /// Something here may be addressed at any address, also at one that appears later.
     wants_every_address: bool,
     /// When we last looked for a keeper.
@@ -138,26 +138,31 @@ impl Client {
         }
     }
 
-    /// Sets what the peer of a connection is told if this process dies.
-    pub fn set_farewell(
+    /// Sets what the peer of a connection is told if this process dies, and by which paths.
+    pub fn set_farewell<'a>(
         &self,
         node: &Node,
         id: CommId,
-        farewell: Option<(MadPath, &[u8; MAD_LEN])>,
+        farewells: impl Iterator<Item = (MadPath, &'a [u8; MAD_LEN])>,
     ) {
         let topology = node.ports.topology();
-        let letter = farewell.and_then(|(path, &mad)| {
+        let letter = |(path, &mad): (MadPath, _)| {
             let local = Binding::new(topology.entry(path.local)?, node.settings.udp_port);
             Some(Letter { local, remote: path.remote, mad })
-        });
+        };
+        let letters: Vec<_> = farewells.filter_map(letter).collect();
         let mut state = lock(&self.0);
-        if let Some(letter) = letter {
-            state.farewells.insert(id, letter.clone());
-            state.send(Message::Farewell(id, letter));
+        if !letters.is_empty() {
+            farewell_messages(id, &letters).for_each(|message| state.send(message));
+            state.farewells.insert(id, letters);
         } else if state.farewells.remove(&id).is_some() {
             state.send(Message::NoFarewell(id));
         }
     }
+}
+
+fn farewell_messages(id: CommId, letters: &[Letter]) -> impl Iterator<Item = Message> {
+    (0..).zip(letters).map(move |(place, letter)| Message::Farewell(id, place, letter.clone()))
 }
 
 /// With shared memory, nothing comes over the wire to a loopback address.
@@ -251,7 +256,7 @@ impl State {
         self.unsent = std::iter::once(Message::Hello { slot: slot.get() })
             .chain(self.listeners.iter().copied().map(Message::Listen))
             .chain(ports)
-            .chain(self.farewells.iter().map(|(&id, letter)| Message::Farewell(id, letter.clone())))
+            .chain(self.farewells.iter().flat_map(|(&id, letters)| farewell_messages(id, letters)))
             .collect();
         self.flush();
         Ok(())

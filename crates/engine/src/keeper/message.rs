@@ -34,8 +34,9 @@ pub enum Message {
     Adopt(Binding),
     Listen(Listener),
     Unlisten(Listener),
-    /// What to send for a connection if the client dies.
-    Farewell(CommId, Letter),
+    /// What to send for a connection if the client dies. The letter in place 0 replaces all earlier
+    /// ones, and the others, for other paths, join it.
+    Farewell(CommId, u8, Letter),
     NoFarewell(CommId),
 
     // From the keeper.
@@ -97,7 +98,9 @@ impl Message {
             Self::Adopt(binding) => Raw::new(2, 0, binding),
             Self::Listen(listener) => Raw::listener(3, listener),
             Self::Unlisten(listener) => Raw::listener(4, listener),
-            Self::Farewell(id, letter) => Raw::letter(5, id.0.into(), letter),
+            Self::Farewell(id, place, letter) => {
+                Raw { small: *place, ..Raw::letter(5, id.0.into(), letter) }
+            }
             Self::NoFarewell(id) => Raw::new(6, id.0.into(), nowhere),
             Self::Opened(binding) => Raw::new(7, 0, binding),
             Self::Refused(binding, errno) => Raw::new(8, errno.cast_unsigned().into(), binding),
@@ -120,7 +123,7 @@ impl Message {
             2 => Self::Adopt(binding),
             3 => Self::Listen(listener),
             4 => Self::Unlisten(listener),
-            5 => Self::Farewell(CommId(word), letter()),
+            5 => Self::Farewell(CommId(word), raw.small, letter()),
             6 => Self::NoFarewell(CommId(word)),
             7 => Self::Opened(binding),
             8 => Self::Refused(binding, word.cast_signed()),
@@ -146,7 +149,7 @@ mod tests {
             Message::Adopt(binding),
             Message::Listen(listener),
             Message::Unlisten(listener),
-            Message::Farewell(CommId(9), letter.clone()),
+            Message::Farewell(CommId(9), 1, letter.clone()),
             Message::NoFarewell(CommId(10)),
             Message::Opened(binding),
             Message::Refused(binding, 11),

@@ -45,7 +45,7 @@ struct Client {
     /// Ports that it has asked for and we could not open yet, with when it asked.
     asked: Vec<(Binding, Time)>,
     listeners: HashSet<Listener>,
-    farewells: HashMap<CommId, Letter>,
+    farewells: HashMap<CommId, Vec<Letter>>,
     gone: bool,
 }
 
@@ -148,6 +148,7 @@ impl Keeper {
             client
                 .farewells
                 .into_values()
+                .flatten()
                 .for_each(|letter| self.farewells.push_front((now, 0, letter)));
         }
         // A port that nobody uses is given up at once, for another fabric or the kernel to take.
@@ -171,7 +172,11 @@ impl Keeper {
             }
             Some(Message::Listen(listener)) => drop(client.listeners.insert(listener)),
             Some(Message::Unlisten(listener)) => drop(client.listeners.remove(&listener)),
-            Some(Message::Farewell(id, letter)) => drop(client.farewells.insert(id, letter)),
+            Some(Message::Farewell(id, place, letter)) => {
+                let letters = client.farewells.entry(id).or_default();
+                letters.truncate(place.into());
+                letters.push(letter);
+            }
             Some(Message::NoFarewell(id)) => drop(client.farewells.remove(&id)),
             _ => client.gone = true,
         }

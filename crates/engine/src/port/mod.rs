@@ -53,6 +53,14 @@ impl Topology {
         self.disabled.contains(&port)
     }
 
+    /// Whether `gid` belongs to a port that is up, by an interface that is up.
+    pub fn has_carrier(&self, gid: Gid) -> bool {
+        let is_up = |entry: &GidEntry| {
+            self.interfaces.iter().any(|interface| interface.index == entry.ifindex && interface.up)
+        };
+        self.entry(gid).is_some_and(is_up) && !self.is_cut_off(gid)
+    }
+
     /// Whether `gid` belongs to a port, and only to ports that are down.
     pub fn is_cut_off(&self, gid: Gid) -> bool {
         let has = |port: &&PortAttr| port.gids.iter().flatten().any(|entry| entry.gid == gid);

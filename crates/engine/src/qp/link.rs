@@ -9,6 +9,7 @@ use softverbs_wire::{Gid, Mtu, Qpn};
 
 use super::QpShared;
 use crate::explain::{Cause, Note};
+use crate::mad::Notice;
 use crate::node::Node;
 use crate::port::Topology;
 use crate::shm::{self, LocalRoute, Slot, Turn};
@@ -62,6 +63,7 @@ fn envelope(source: &GidEntry, destination: Gid, address: &Address) -> Envelope 
 pub(crate) struct QpLink<'a> {
     qp: &'a QpShared,
     pub(super) route: &'a mut Route,
+    pub(super) alternate: &'a mut Route,
     turn: Turn<'a>,
     outgoing: Outgoing,
     /// Whether a request is among `outgoing`.
@@ -70,10 +72,11 @@ pub(crate) struct QpLink<'a> {
 
 impl<'a> QpLink<'a> {
     #[inline]
-    pub(super) fn new(qp: &'a QpShared, route: &'a mut Route, mtu: Mtu) -> Self {
+    pub(super) fn new(qp: &'a QpShared, [route, alternate]: &'a mut [Route; 2], mtu: Mtu) -> Self {
         Self {
             qp,
             route,
+            alternate,
             turn: Turn::new(qp, mtu),
             outgoing: Outgoing::default(),
             has_request: false,
@@ -104,10 +107,8 @@ impl<'a> QpLink<'a> {
         matches!(self.route, Route::Down(_))
     }
 
-    /// Why a packet that did not come by the QP's route is dropped.
-    #[cold]
-    pub fn why_astray(&self) -> Discard {
-        if self.is_down() { Discard::PortDown } else { Discard::WrongPath }
+    pub fn alternate(&self) -> &Route {
+        self.alternate
     }
 
     /// Passes a note to the peer, if it is a trusted process of this host.
@@ -118,7 +119,7 @@ impl<'a> QpLink<'a> {
     }
 
     pub(super) fn reroute(&mut self, route: Route) {
-        let on_wire = matches!(route, Route::Wire(_));
+        let on_wire = matches!(route.when_up(), Route::Wire(_));
         self.qp.meter.switch_to(if on_wire { Carrier::Roce } else { Carrier::Ring });
         *self.route = route;
     }
@@ -289,6 +290,18 @@ impl Link for QpLink<'_> {
 
     fn explain_refusal(&mut self) {
         self.qp.refusal().inspect(|note| self.tell(note));
+    }
+
+    fn migrate(&mut self) {
+        self.flush();
+        let mut route = std::mem::take(self.alternate);
+        route.succeed(self.route);
+        self.reroute(route);
+        self.qp.node.notify_agent(Notice::Path(self.qp.qpn));
+    }
+
+    fn note_stall(&mut self) {
+        self.qp.node.notify_agent(Notice::Path(self.qp.qpn));
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use softverbs_proto::verbs::{
 use softverbs_wire::{Qpn, Srqn};
 
 pub(crate) use link::{QpLink, Route};
+pub(crate) use paths::receive_off_path;
 pub(crate) use shared::QpShared;
 pub(crate) use table::QpTable;
 
@@ -166,12 +167,18 @@ impl Qp {
         {
             return Err(Error::Forbidden("only root may use a Q_Key with its top bit set"));
         }
-        let route = mask.contains(QpMask::AV).then(|| {
-            let peer =
-                if mask.contains(QpMask::DEST_QPN) { attr.dest_qp } else { self.query()?.dest_qp };
-            Route::to(node, &topology, &attr.address, peer)
-        });
-        let route = route.transpose()?;
+        let route_if = |bit, address| {
+            let route = mask.contains(bit).then(|| {
+                let is_new = mask.contains(QpMask::DEST_QPN);
+                let peer = if is_new { attr.dest_qp } else { self.query()?.dest_qp };
+                Route::to(node, &topology, address, peer)
+            });
+            route.transpose()
+        };
+        let routes = [
+            route_if(QpMask::AV, &attr.address)?,
+            route_if(QpMask::ALT_PATH, &attr.alternate.address)?,
+        ];
         if self.init.kind == QpType::Ud
             && mask.contains(QpMask::STATE)
             && attr.state == QpState::Rtr
@@ -187,7 +194,7 @@ impl Qp {
             // An adapter would have acted on all that has arrived by now.
             node.drain_links();
         }
-        self.shared.modify(attr, mask, route)
+        self.shared.modify(attr, mask, routes)
     }
 
     fn modify_iwarp(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
@@ -200,7 +207,7 @@ impl Qp {
         }
         // An adapter would have acted on what has arrived by now.
         node.poll_links();
-        self.shared.modify(attr, mask, None)
+        self.shared.modify(attr, mask, [None, None])
     }
 
     /// The QP's latest failure, or the latest message that it dropped for a mistake.
@@ -335,7 +342,7 @@ impl Drop for Qp {
         let Ok(node) = self.pd.node() else { return };
         let reset = QpAttr { state: QpState::Reset, ..QpAttr::default() };
         // Every state may go to RESET, and a packet that still finds the QP there is dropped.
-        let _ = self.shared.modify(&reset, QpMask::STATE, None);
+        let _ = self.shared.modify(&reset, QpMask::STATE, [None, None]);
         node.groups.remove(self.qpn(), |_| true);
         node.qps.remove(self.qpn());
         let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);

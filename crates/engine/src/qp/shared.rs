@@ -31,7 +31,8 @@ use crate::{AsyncEvent, EventQueue, Result};
 struct Locked {
     core: Core,
     transport: Transport,
-    route: Route,
+    /// The current one, and the alternate.
+    routes: [Route; 2],
     iwarp: Attachment,
 }
 
@@ -66,7 +67,7 @@ impl QpShared {
         let locked = Locked {
             core: Core::new(spec),
             transport: Transport::new(spec.kind),
-            route: Route::default(),
+            routes: Default::default(),
             iwarp: Attachment::default(),
         };
         let (meter, meter_number) = node.counters.new_meter();
@@ -95,8 +96,8 @@ impl QpShared {
         &self,
         call: impl FnOnce(&mut Transport, &mut Context<'_, Self, QpLink<'_>>) -> R,
     ) -> R {
-        let Locked { core, transport, route, .. } = &mut *lock(&self.locked);
-        let mut link = QpLink::new(self, route, core.attr().path_mtu);
+        let Locked { core, transport, routes, .. } = &mut *lock(&self.locked);
+        let mut link = QpLink::new(self, routes, core.attr().path_mtu);
         let result = call(transport, &mut Context { core, host: self, link: &mut link });
         if self.overran.load(Relaxed) {
             self.fail_fatally(core);
@@ -166,8 +167,13 @@ impl QpShared {
         self.forget_causes();
     }
 
-    /// `route` is where the address vector in `attr` leads, if `mask` selects it.
-    pub(super) fn modify(&self, attr: &QpAttr, mask: QpMask, route: Option<Route>) -> Result<()> {
+    /// The routes are where the address vectors in `attr` lead, if `mask` selects them.
+    pub(super) fn modify(
+        &self,
+        attr: &QpAttr,
+        mask: QpMask,
+        [route, alternate]: [Option<Route>; 2],
+    ) -> Result<()> {
         if self.node.settings.is_iwarp() {
             return self.enter_iwarp(|attachment, core| {
                 iwarp::modify(core, self, attr, mask)?;
@@ -182,11 +188,17 @@ impl QpShared {
             if cx.core.state() == QpState::Sqe && attr.state == QpState::Rts {
                 self.note_recovery();
             }
+            // The same call may migrate to it.
+            if let Some(alternate) = alternate {
+                cx.core.check_modify(attr, mask)?;
+                paths::set_alternate(cx, alternate, attr.alternate.port);
+            }
             transport.modify(cx, attr, mask)?;
             if cx.core.state() == QpState::Reset {
                 cx.link.reroute(Route::default());
+                *cx.link.alternate = Route::default();
                 self.purge_completions();
-            } else if let Some(route) = route {
+            } else if let Some(route) = route.filter(|_| cx.core.attr().address == attr.address) {
                 cx.link.reroute(route);
             }
             if mask.contains(QpMask::AV) {
@@ -196,7 +208,7 @@ impl QpShared {
             if self.node.settings.strict && mask.contains(QpMask::SQ_PSN) {
                 cx.link.tell(&Note::Ask);
             }
-            paths::follow_ports(cx);
+            paths::follow_ports(transport, cx);
             Ok(())
         })
     }

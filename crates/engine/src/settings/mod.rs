@@ -138,6 +138,8 @@ pub struct Settings {
     /// Use the wire even between processes of one host.
     pub no_shm: bool,
     pub udp_port: u16,
+    /// Give rdma_cm connections an alternate path without the program's help. iWARP has none.
+    pub failover: bool,
     /// The least time for which a silent peer on the wire is tried, whatever the QP's retry count.
     pub patience: Duration,
     /// A pcapng file to append all packets to.
@@ -161,6 +163,7 @@ impl Default for Settings {
             direct: Direct::default(),
             fabric: "default".into(),
             no_shm: false,
+            failover: false,
             udp_port: UDP_PORT,
             patience: Duration::from_secs(5),
             capture: None,

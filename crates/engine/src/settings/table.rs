@@ -173,6 +173,12 @@ const DEVICE: &[Setting] = &[
          time-out and retry count [default: 5]",
         |s, text| put(&mut s.patience, parse_seconds(text)),
     ),
+    Setting::switch(
+        "SOFTVERBS_FAILOVER",
+        "Move rdma_cm connections to another port when their path fails; both ends need it, and \
+         it does nothing on iWARP",
+        |s, text| put(&mut s.failover, parse_switch(text)),
+    ),
     Setting::switch_or_file(
         Settings::EXPLAIN,
         "Say why each call, request or connection fails, on standard error or at the end of FILE",

@@ -23,7 +23,7 @@ use crate::os::lock;
 use crate::os::mapping::Mapping;
 use crate::os::unix::{self, Credentials};
 use crate::progress::{Contention, Wake, Watch};
-use crate::qp::{QpLink, QpShared};
+use crate::qp::{self, QpLink, QpShared, Route};
 
 /// How much to read before the caller gets control back, and the peer its ACK.
 const BATCH_RECORDS: u32 = 64;
@@ -197,7 +197,7 @@ impl<'a> Batch<'a> {
         cx: &mut Context<'_, QpShared, QpLink<'_>>,
         record: &Record<'_>,
     ) -> Result<(), Discard> {
-        let Head::Packet { source, mtu, header } = Head::parse(record.head())? else {
+        let Head::Packet { source, mtu, path, header } = Head::parse(record.head())? else {
             return Err(Discard::Malformed);
         };
         let packet =
@@ -206,16 +206,14 @@ impl<'a> Batch<'a> {
         let envelope =
             || route.as_ref().map_or_else(Envelope::default, |route| route.reverse_envelope());
         self.capture(envelope, &packet.header, mtu, record.payload);
-        let peer = route.map(|route| route.peer());
-        let outcome = if peer.and_then(Slot::of_qp) == Some(self.inbound.slot) {
+        let on_path = route.is_some_and(|route| route.brought(self.inbound.slot, path));
+        let outcome = if on_path {
             transport.receive(cx, &packet)
-        } else if cx.core.state().receives() {
-            Err(cx.link.why_astray())
         } else {
-            Err(Discard::QpState)
+            self.off_path(transport, cx, &packet, path)
         };
         match outcome {
-            Ok(()) if peer == Some(source) => {}
+            Ok(()) if cx.core.attr().dest_qp == source => {}
             Err(Discard::BehindRnr) => {}
             Err(Discard::UnexpectedResponse) => {
                 cx.link.local().into_iter().for_each(LocalRoute::note_refusal)
@@ -224,6 +222,27 @@ impl<'a> Batch<'a> {
             _ => self.refuse(source, &packet.header, cause_of(outcome, cx.core, source)),
         }
         outcome
+    }
+
+    /// Acts on a packet whose addresses, as `tag` gives them, are not those of the QP's route.
+    #[inline(never)]
+    fn off_path(
+        &self,
+        transport: &mut Transport,
+        cx: &mut Context<'_, QpShared, QpLink<'_>>,
+        packet: &Packet<'_>,
+        tag: u16,
+    ) -> Result<(), Discard> {
+        let slot = self.inbound.slot;
+        let by_alternate =
+            matches!(cx.link.alternate(), Route::Local(route) if route.brought(slot, tag));
+        if !by_alternate && cx.link.local().is_some_and(|route| route.tolerates(slot, tag)) {
+            transport.receive(cx, packet)
+        } else if cx.core.state().receives() {
+            qp::receive_off_path(transport, cx, packet, by_alternate)
+        } else {
+            Err(Discard::QpState)
+        }
     }
 
     /// Acts on a record that is not for a connected QP of ours.

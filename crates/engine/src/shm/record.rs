@@ -22,6 +22,8 @@ pub enum Head {
     Packet {
         source: Qpn,
         mtu: Mtu,
+        /// See [`path_tag`].
+        path: u16,
         header: Header,
     },
     Datagram {
@@ -42,6 +44,12 @@ pub enum Head {
     },
 }
 
+/// Stands for a connected packet's addresses, which are too long for every record to carry.
+pub fn path_tag(source: Gid, destination: Gid) -> u16 {
+    let hash = crate::device::fingerprint(source.0.into_iter().chain(destination.0));
+    (hash ^ hash >> 16 ^ hash >> 32 ^ hash >> 48) as u16
+}
+
 /// The QP that a head's packet is for, if it is a connected QP's. It costs less than parsing.
 #[inline(always)]
 pub fn connected_destination(head: &[u8]) -> Option<Qpn> {
@@ -58,24 +66,26 @@ impl Head {
     #[inline(always)]
     pub fn encode(&self, out: &mut [u8; MAX_HEAD]) -> usize {
         let (kind, small, word, addresses, header) = match self {
-            Self::Packet { source, mtu, header } => {
-                (PACKET, [mtu.code(), 0], source.get(), None, Some(header))
+            Self::Packet { source, mtu, path, header } => {
+                let [high, low] = path.to_be_bytes();
+                (PACKET, [mtu.code(), high, low], source.get(), None, Some(header))
             }
             Self::Datagram { envelope: e, header } => (
                 DATAGRAM,
-                [e.traffic_class, e.hop_limit],
+                [e.traffic_class, e.hop_limit, 0],
                 e.flow_label,
                 Some([e.source.0, e.destination.0]),
                 Some(header),
             ),
             Self::Mad { source, destination } => {
-                (MAD, [0; 2], 0, Some([source.0, destination.0]), None)
+                (MAD, [0; 3], 0, Some([source.0, destination.0]), None)
             }
-            Self::Refused { requester } => (REFUSED, [0; 2], requester.get(), None, None),
-            Self::Note { to } => (NOTE, [0; 2], to.get(), None, None),
+            Self::Refused { requester } => (REFUSED, [0; 3], requester.get(), None, None),
+            Self::Note { to } => (NOTE, [0; 3], to.get(), None, None),
         };
-        out[..PREFIX_LEN]
-            .copy_from_slice([[kind, small[0], small[1], 0], word.to_ne_bytes()].as_flattened());
+        out[..PREFIX_LEN].copy_from_slice(
+            [[kind, small[0], small[1], small[2]], word.to_ne_bytes()].as_flattened(),
+        );
         let mut len = PREFIX_LEN;
         if let Some(addresses) = addresses {
             out[len..][..ADDRESSES_LEN].copy_from_slice(addresses.as_flattened());
@@ -93,7 +103,7 @@ impl Head {
 
     #[inline(always)]
     fn try_parse(bytes: &[u8]) -> Option<Self> {
-        let (&[kind, first, second, _, word @ ..], rest) =
+        let (&[kind, first, second, third, word @ ..], rest) =
             bytes.split_first_chunk::<PREFIX_LEN>()?;
         let word = u32::from_ne_bytes(word);
         let addresses = || {
@@ -105,6 +115,7 @@ impl Head {
             PACKET => Self::Packet {
                 source: Qpn::new(word),
                 mtu: Mtu::from_code(first.into())?,
+                path: u16::from_be_bytes([second, third]),
                 header: Header::parse(rest).ok()?.0,
             },
             DATAGRAM => {

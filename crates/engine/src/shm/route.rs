@@ -11,7 +11,7 @@ use softverbs_wire::roce::{Body, Envelope, Header};
 
 use super::direct::Requester;
 use super::outbound::{Outbound, Turn};
-use super::record::Head;
+use super::record::{Head, path_tag};
 use super::{Fabric, Slot, discard_payload};
 use crate::explain::{Cause, Note};
 use crate::{Result, os};
@@ -23,8 +23,12 @@ const BACK_TO_BACK: Duration = Duration::from_nanos(400);
 
 pub(crate) struct LocalRoute {
     peer: Qpn,
-    /// For captures.
-    envelope: Envelope,
+    pub envelope: Envelope,
+    /// The tags of the packets that go and come by this route.
+    outgoing_tag: u16,
+    incoming_tag: u16,
+    /// That of packets on the path that the QP has left for this one.
+    retired_tag: Option<u16>,
     /// `None` if no process held the peer's slot.
     outbound: Option<Arc<Outbound>>,
     /// The count of records that the peer must have read to have seen our last request.
@@ -44,6 +48,9 @@ impl LocalRoute {
         Ok(Self {
             peer,
             envelope,
+            outgoing_tag: path_tag(envelope.source, envelope.destination),
+            incoming_tag: path_tag(envelope.destination, envelope.source),
+            retired_tag: None,
             outbound,
             last_request: 0,
             last_was_one_sided: false,
@@ -56,6 +63,22 @@ impl LocalRoute {
     #[inline]
     pub(super) fn peer(&self) -> Qpn {
         self.peer
+    }
+
+    /// Whether a packet with `tag` from the process in `slot` came by this route.
+    #[inline]
+    pub(super) fn brought(&self, slot: Slot, tag: u16) -> bool {
+        tag == self.incoming_tag && Slot::of_qp(self.peer) == Some(slot)
+    }
+
+    /// Whether it may pass for one that did. Local peers need not agree on their addresses, or even
+    /// name any, so only the path that the QP has left is shut out.
+    pub(super) fn tolerates(&self, slot: Slot, tag: u16) -> bool {
+        Some(tag) != self.retired_tag && Slot::of_qp(self.peer) == Some(slot)
+    }
+
+    pub fn succeed(&mut self, old: &Self) {
+        self.retired_tag = Some(old.incoming_tag);
     }
 
     /// The IP header that a packet from the peer would have had.
@@ -81,7 +104,12 @@ impl LocalRoute {
     ) -> Result<(), SendError> {
         let fill = turn.capturing(&self.envelope, header, fill);
         let Some(outbound) = &self.outbound else { return discard_payload(len, fill) };
-        let head = Head::Packet { source: turn.qp.qpn, mtu: turn.mtu, header: *header };
+        let head = Head::Packet {
+            source: turn.qp.qpn,
+            mtu: turn.mtu,
+            path: self.outgoing_tag,
+            header: *header,
+        };
         if let Body::Acknowledge(_) = header.body {
             let _ = fill(&mut []);
             outbound.send_urgent(&head, &[]);

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use softverbs_proto::ib::Packet;
+use softverbs_proto::ib::{Context, Packet, Transport};
 use softverbs_proto::verbs::Host;
 use softverbs_proto::verbs::{Discard, QpType};
 use softverbs_wire::roce::{Body, Envelope, Header, ParseError, Part};
@@ -15,7 +15,7 @@ use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::lock;
 use crate::progress::{Contention, Polled, Socket};
-use crate::qp::QpShared;
+use crate::qp::{self, QpLink, QpShared, Route};
 use crate::shm::Slot;
 
 /// More in flight than this only evicts it from the caches.
@@ -160,7 +160,9 @@ fn deliver<'a>(
             let on_path = (cx.core.spec().kind == QpType::Ud && !cx.link.is_down())
                 || cx.link.wire().is_some_and(|route| route.brought(&envelope));
             let outcome = match content {
-                _ if !on_path && cx.core.state().receives() => Err(cx.link.why_astray()),
+                _ if !on_path && cx.core.state().receives() => {
+                    off_path(transport, cx, &envelope, &content)
+                }
                 Content::Known(_, payload) if payload.len() > Mtu::B4096.bytes() as usize => {
                     Err(Discard::BadLength)
                 }
@@ -202,6 +204,24 @@ fn deliver<'a>(
         }
         next
     })
+}
+
+#[cold]
+fn off_path(
+    transport: &mut Transport,
+    cx: &mut Context<'_, QpShared, QpLink<'_>>,
+    envelope: &Envelope,
+    content: &Content<'_>,
+) -> Result<(), Discard> {
+    match *content {
+        Content::Known(header, payload) if payload.len() <= Mtu::B4096.bytes() as usize => {
+            let by_alternate =
+                matches!(cx.link.alternate(), Route::Wire(route) if route.brought(envelope));
+            let packet = Packet { header, payload, burst_mtu: None, envelope: Some(envelope) };
+            qp::receive_off_path(transport, cx, &packet, by_alternate)
+        }
+        _ => Err(Discard::WrongPath),
+    }
 }
 
 /// Captures a packet, unless its sender, the local process in `slot`, has done so in the same file.

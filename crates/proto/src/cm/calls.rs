@@ -27,6 +27,7 @@ impl Manager {
         connection.is_xrc = to.transport == TransportType::EXTENDED;
         connection.agreement = Agreement {
             path: to.path.clone(),
+            alternate: to.alternate.clone(),
             mtu: to.mtu,
             receive_psn: Psn::new((self.random)()),
             depths: offer.depths,
@@ -57,6 +58,7 @@ impl Manager {
             max_cm_retries: connection.max_retries,
             srq: offer.srq,
             primary: to.path,
+            alternate: to.alternate.unwrap_or_default(),
             private_data,
             ..Req::default()
         });
@@ -113,6 +115,7 @@ impl Manager {
             }
             connection.state = State::Established;
             manager.send_rtu(connection);
+            manager.start_paths(connection);
             Ok(())
         })
     }
@@ -206,6 +209,7 @@ impl Manager {
         connection.state = State::Established;
         self.stop_timer(connection);
         self.report(connection, Event::Established);
+        self.start_paths(connection);
         if connection.disconnect_when_established {
             self.send_dreq(now, connection);
         }
@@ -239,6 +243,7 @@ impl Manager {
         connection.transaction = self.new_transaction(connection.id);
         let dreq = connection.dreq();
         self.ask(now, connection, dreq);
+        self.schedule_second_dreq(now, connection);
     }
 
     pub(super) fn send_drep(&mut self, now: Time, connection: &mut Connection) {

@@ -7,6 +7,7 @@ use softverbs_wire::cm::{
     CommId, Drep, Dreq, Failover, Mad, Message, Padded, Rej, RejectReason, ServiceId, Subject,
 };
 
+use super::paths::Paths;
 use super::{Agreement, Error, Peer, RemoteName, Route, State};
 use crate::time::{Time, timeout_from_code};
 
@@ -23,8 +24,9 @@ pub(super) struct Connection {
     /// A REP then names its QP in the field of the EE context (IBTA annex A14).
     pub is_xrc: bool,
     pub agreement: Agreement,
-    /// What our REP will say of the alternate path.
+    /// What the REP says of the alternate path.
     pub failover: Failover,
+    pub paths: Paths,
     /// Its keys in the manager's index.
     pub remote_names: Vec<RemoteName>,
     pub response_wait: Duration,
@@ -69,6 +71,7 @@ impl Connection {
             qpn: Qpn::default(),
             agreement: Agreement::default(),
             failover: Failover::ACCEPTED,
+            paths: Paths { is_active: state == State::ReqSent, ..Paths::default() },
             remote_names: Vec::new(),
             response_wait: Duration::ZERO,
             max_retries: 0,

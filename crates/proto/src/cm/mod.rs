@@ -3,6 +3,7 @@
 //! A [`Manager`] takes input from its user's calls and from [`Manager::handle_mad`],
 //! [`Manager::handle_timeout`] and [`Manager::handle_peer_death`]. After any of them, drain
 //! [`Manager::poll_transmit`] and [`Manager::poll_event`], and note [`Manager::next_deadline`].
+//! Before that, call [`Manager::tend_paths`], which does all that needs a look at a QP.
 //!
 //! It knows no listeners: every new REQ or SIDR_REQ is an event, and the user decides.
 //!
@@ -14,6 +15,8 @@
 
 mod calls;
 mod connection;
+mod failover;
+mod paths;
 mod receive;
 mod resolution;
 mod timers;
@@ -25,6 +28,8 @@ use softverbs_wire::Qpn;
 use softverbs_wire::cm::{CommId, Mad, ServiceId};
 
 use self::connection::Connection;
+use self::paths::Chore;
+pub use self::paths::{Adapter, QpPaths};
 pub use self::types::{
     Agreement, Connect, Ece, Error, Event, Ignored, Offer, Peer, ReadDepths, Route, Slot, State,
     Timing, Transmit,
@@ -51,7 +56,10 @@ pub struct Manager {
     deadlines: BTreeSet<(Time, CommId)>,
     transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
-    farewells: HashMap<CommId, Option<Transmit>>,
+    farewells: HashMap<CommId, Vec<Transmit>>,
+    /// The established connections, by their QPs.
+    by_qpn: HashMap<Qpn, CommId>,
+    chores: VecDeque<(CommId, Chore)>,
 }
 
 impl Manager {
@@ -66,6 +74,8 @@ impl Manager {
             transmits: VecDeque::new(),
             events: VecDeque::new(),
             farewells: HashMap::new(),
+            by_qpn: HashMap::new(),
+            chores: VecDeque::new(),
         }
     }
 
@@ -78,8 +88,9 @@ impl Manager {
     }
 
     /// The connections on the wire whose *farewell* has changed: the message that a kernel would
-    /// send if this process died now. Hand these on before what there is to transmit.
-    pub fn drain_farewells(&mut self) -> impl Iterator<Item = (CommId, Option<Transmit>)> {
+    /// send if this process died now, once for each of up to two paths. Hand these on before what
+    /// there is to transmit.
+    pub fn drain_farewells(&mut self) -> impl Iterator<Item = (CommId, Vec<Transmit>)> {
         std::mem::take(&mut self.farewells).into_iter()
     }
 
@@ -136,8 +147,15 @@ impl Manager {
     fn store(&mut self, mut connection: Connection) {
         if connection.route.peer == Peer::Network && connection.farewell_state != connection.state {
             connection.farewell_state = connection.state;
-            let transmit = |mad| Transmit { route: connection.route, service: None, mad };
-            self.farewells.insert(connection.id, connection.farewell().map(transmit));
+            let mad = connection.farewell();
+            let routes = std::iter::once(connection.route).chain(connection.paths.other);
+            let transmit = |route| Some(Transmit { route, service: None, mad: mad.clone()? });
+            self.farewells.insert(connection.id, routes.filter_map(transmit).collect());
+        }
+        if connection.state != State::Established
+            && self.by_qpn.get(&connection.qpn) == Some(&connection.id)
+        {
+            self.by_qpn.remove(&connection.qpn);
         }
         if !(connection.released && connection.state == State::Idle) {
             self.connections.insert(connection.id, connection);

@@ -1,8 +1,7 @@
 //! What each received message does (IBTA 12.9.7).
 
 use softverbs_wire::cm::{
-    Apr, AprStatus, CommId, Drep, Dreq, Failover, Lap, Mad, Message, Mra, Padded, Rej,
-    RejectReason, Rep, Req, Subject,
+    CommId, Drep, Dreq, Failover, Mad, Message, Mra, Padded, Rej, RejectReason, Rep, Req, Subject,
 };
 use softverbs_wire::{Psn, Qpn};
 
@@ -14,7 +13,7 @@ use crate::time::{Time, timeout_from_code};
 /// The time-out code of the wait that our MRAs ask for: 69 s.
 const SERVICE_TIMEOUT: u8 = 24;
 
-type Outcome = Result<(), Ignored>;
+pub(super) type Outcome = Result<(), Ignored>;
 
 impl Manager {
     /// Takes a message that arrived by `route`.
@@ -47,9 +46,8 @@ impl Manager {
             ),
             Message::SidrReq(req) => self.on_sidr_req(route, mad, req),
             Message::SidrRep(rep) => self.on_sidr_rep(route, rep),
-            Message::Lap(lap) => self.on_lap(route, mad, &lap),
-            // We send no LAP.
-            Message::Apr(_) => Err(Ignored::Unknown),
+            Message::Lap(lap) => self.on_lap(route, mad, lap),
+            Message::Apr(apr) => self.on_apr(route, mad, apr),
         }
     }
 
@@ -105,6 +103,7 @@ impl Manager {
         };
         connection.agreement = Agreement {
             path: req.primary.reversed(),
+            alternate: req.alternate.is_present().then(|| req.alternate.reversed()),
             mtu,
             remote_qpn: req.local_qpn,
             send_psn: req.starting_psn,
@@ -114,8 +113,8 @@ impl Manager {
             rnr_retry_count: req.rnr_retry_count,
             remote_ece: Ece { vendor_id: req.vendor_id, options: mad.attribute_modifier() },
         };
-        if req.alternate.is_present() {
-            connection.failover = Failover::UNSUPPORTED;
+        if connection.agreement.alternate.as_ref().is_some_and(|path| route.along(path) == route) {
+            connection.failover = Failover::REJECTED;
         }
         connection.response_wait = timeout_from_code(req.local_cm_response_timeout);
         connection.max_retries = req.max_cm_retries;
@@ -153,7 +152,10 @@ impl Manager {
     fn on_mra(&mut self, now: Time, route: Route, mra: &Mra) -> Outcome {
         self.addressed(route, mra.remote_comm_id, mra.local_comm_id, |manager, connection| {
             match (mra.subject, connection.state) {
-                (Subject::REQ, State::ReqSent) | (Subject::REP, State::RepSent) => {
+                (Subject::REQ, State::ReqSent)
+                | (Subject::REP, State::RepSent)
+                // That of a LAP.
+                | (Subject::OTHER, State::Established) => {
                     let wait = timeout_from_code(mra.service_timeout) + connection.round_trip();
                     manager.extend_wait(now, connection, wait)
                 }
@@ -202,6 +204,7 @@ impl Manager {
         }
         self.remember(connection, name);
         self.remember(connection, qp);
+        connection.failover = rep.failover;
         let agreement = &mut connection.agreement;
         agreement.remote_qpn = rep.local_qpn;
         agreement.send_psn = rep.starting_psn;
@@ -253,6 +256,9 @@ impl Manager {
             if dreq.remote_qpn != connection.qpn && connection.state != State::Idle {
                 return Err(Ignored::State(connection.state));
             }
+            if connection.paths.knows(route) {
+                connection.move_to(route);
+            }
             match connection.state {
                 // In RepSent, the RTU was lost.
                 State::Established | State::RepSent => manager.take_dreq(connection),
@@ -293,20 +299,6 @@ impl Manager {
     ) {
         self.enter_time_wait(now, connection);
         self.report(connection, Event::Disconnected { timed_out });
-    }
-
-    fn on_lap(&mut self, route: Route, mad: &Mad, lap: &Lap) -> Outcome {
-        self.addressed(route, lap.remote_comm_id, lap.local_comm_id, |manager, connection| {
-            expect(connection, State::Established)?;
-            let apr = Apr {
-                local_comm_id: connection.id,
-                remote_comm_id: connection.remote_id,
-                status: AprStatus::UNSUPPORTED,
-                ..Apr::default()
-            };
-            manager.send(connection, Mad::new(mad.transaction_id(), apr));
-            Ok(())
-        })
     }
 }
 

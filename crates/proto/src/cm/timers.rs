@@ -65,10 +65,16 @@ impl Manager {
         {
             resend.retries_left -= u8::from(!connection.patient);
             let deadline = now + resend.wait;
+            if let Some(other) =
+                connection.paths.other.filter(|_| connection.state == State::DreqSent)
+            {
+                self.transmit(other, None, resend.mad.clone());
+            }
             self.set_deadline(connection, deadline);
             return self.send_again(connection);
         }
         let event = match connection.state {
+            State::Established => return self.on_path_timer(connection),
             State::DreqSent => return self.finish_disconnect(now, connection, true),
             State::TimeWait => Event::TimeWaitExit,
             _ => Event::TimedOut,

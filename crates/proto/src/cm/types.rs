@@ -3,7 +3,7 @@
 use std::fmt;
 
 use softverbs_wire::cm::{
-    self, CommId, Mad, Path, Rej, Rep, Req, ServiceId, SidrRep, SidrReq, TransportType,
+    self, AprStatus, CommId, Mad, Path, Rej, Rep, Req, ServiceId, SidrRep, SidrReq, TransportType,
 };
 use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
@@ -125,6 +125,7 @@ pub struct Connect {
     pub peer: Peer,
     pub service: ServiceId,
     pub path: Path,
+    pub alternate: Option<Path>,
     pub transport: TransportType,
     pub mtu: Mtu,
     pub retry_count: u8,
@@ -137,6 +138,8 @@ pub struct Connect {
 pub struct Agreement {
     /// As this end sees it.
     pub path: Path,
+    /// The one that the REQ offered.
+    pub alternate: Option<Path>,
     pub mtu: Mtu,
     pub remote_qpn: Qpn,
     pub send_psn: Psn,
@@ -183,6 +186,8 @@ pub enum Event {
         timed_out: bool,
     },
     TimeWaitExit,
+    /// What became of the alternate path that this end offered. `None` if the peer never answered.
+    AlternatePath(Option<AprStatus>),
     /// A new SIDR request. Answer or discard it; release it in the end.
     ResolutionRequest(Route, Box<SidrReq>),
     Resolved(Box<SidrRep>),
@@ -195,6 +200,8 @@ pub enum Error {
     Unknown(CommId),
     #[error("cannot {action} in state {state:?}")]
     State { action: &'static str, state: State },
+    #[error("the peer has yet to answer for another alternate path")]
+    LapOutstanding,
     #[error(transparent)]
     Message(#[from] cm::Error),
 }

@@ -64,6 +64,8 @@ impl QpEvent {
             Self::AccessError => "IBV_EVENT_QP_ACCESS_ERR",
             Self::CommunicationEstablished => "IBV_EVENT_COMM_EST",
             Self::SendQueueDrained => "IBV_EVENT_SQ_DRAINED",
+            Self::PathMigrated => "IBV_EVENT_PATH_MIG",
+            Self::PathMigrationError => "IBV_EVENT_PATH_MIG_ERR",
             Self::LastWqeReached => "IBV_EVENT_QP_LAST_WQE_REACHED",
         }
     }

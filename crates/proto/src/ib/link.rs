@@ -133,6 +133,12 @@ pub trait Link {
     /// Asked at each time-out and NAK.
     fn silence(&mut self) -> Silence;
 
+    /// From now on, packets go and come by the alternate path.
+    fn migrate(&mut self) {}
+
+    /// Under failover, requests have gone unanswered for long enough to try another path.
+    fn note_stall(&mut self) {}
+
     /// Whether a Write or Read of `len` bytes should wait until all earlier requests are
     /// acknowledged, since it could then take a shortcut.
     fn prefers_to_wait(&self, _len: u32) -> bool {

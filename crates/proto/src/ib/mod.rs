@@ -2,18 +2,19 @@
 
 mod assembly;
 mod link;
+mod migration;
 mod rc;
 mod segment;
 mod uc;
 mod ud;
 
-use softverbs_wire::roce::{DEFAULT_PKEY, Service};
+use softverbs_wire::roce::{DEFAULT_PKEY, Header, Service};
 use softverbs_wire::{Psn, Qpn};
 
 pub use link::{Link, Packet, SendError, Shape, Shortcut, Silence};
 
 use crate::explain::Cause;
-use crate::verbs::{Core, Discard, Host, ModifyError, QpAttr, QpMask, QpState, QpType};
+use crate::verbs::{Core, Discard, Host, MigState, ModifyError, QpAttr, QpMask, QpState, QpType};
 
 /// A QP with its surroundings, for the length of one call.
 pub struct Context<'a, H, L> {
@@ -58,7 +59,7 @@ impl Transport {
     ) -> Result<(), ModifyError> {
         // What was placed must be acknowledged while the QP still can.
         self.acknowledge(cx);
-        let from = cx.core.state();
+        let (from, was_armed) = (cx.core.state(), cx.core.is_armed());
         cx.core.modify(cx.host, attr, mask)?;
         let QpAttr { state, rq_psn, sq_psn, .. } = *cx.core.attr();
         match (&mut self.0, from, state) {
@@ -68,7 +69,16 @@ impl Transport {
             (State::Rc(requester, _), QpState::Rtr, QpState::Rts) => requester.start(cx.core),
             (State::Uc(sender, _), QpState::Rtr, QpState::Rts) => sender.start(sq_psn),
             (State::Ud(sender), QpState::Rtr, QpState::Rts) => sender.start(sq_psn),
+            (State::Rc(requester, _), ..) if mask.contains(QpMask::ALT_PATH) => {
+                requester.follow_steward(cx);
+            }
             _ => {}
+        }
+        if was_armed
+            && mask.contains(QpMask::PATH_MIG_STATE)
+            && attr.path_mig_state == MigState::Migrated
+        {
+            self.lead(cx);
         }
         self.transmit(cx);
         Ok(())
@@ -96,20 +106,9 @@ impl Transport {
         packet: &Packet<'_>,
     ) -> Result<(), Discard> {
         let header = &packet.header;
-        // Limited members of the partition may talk to us, a full member.
-        if header.pkey | 0x8000 != DEFAULT_PKEY {
-            return Err(Discard::BadPkey);
-        }
-        if !cx.core.state().receives() {
-            // Latecomers to a QP that has left service are no mistake.
-            if cx.core.state() == QpState::Init {
-                cx.host.explain_drop(Cause::NotReady { state: QpState::Init });
-            }
-            return Err(Discard::QpState);
-        }
-        if header.service != cx.service() {
-            cx.host.explain_drop(Cause::OtherService);
-            return Err(Discard::BadOpcode);
+        cx.admit(header)?;
+        if cx.core.attr().path_mig_state != MigState::Migrated {
+            self.heed_mig_req(cx, header.mig_req)?;
         }
         match &mut self.0 {
             State::Rc(requester, _) if header.body.is_response() => requester.receive(cx, packet),
@@ -165,6 +164,7 @@ impl Transport {
             State::Rc(_, responder)
                 if core.spec().kind == QpType::Rc
                     && core.state().receives()
+                    && core.attr().path_mig_state != MigState::Rearm
                     && !core.awaits_first_request() =>
             {
                 responder.expected()
@@ -186,6 +186,30 @@ impl Transport {
 }
 
 impl<H, L> Context<'_, H, L> {
+    /// The checks that every packet must pass.
+    #[inline]
+    fn admit(&self, header: &Header) -> Result<(), Discard>
+    where
+        H: Host,
+    {
+        // Limited members of the partition may talk to us, a full member.
+        if header.pkey | 0x8000 != DEFAULT_PKEY {
+            return Err(Discard::BadPkey);
+        }
+        if !self.core.state().receives() {
+            // Latecomers to a QP that has left service are no mistake.
+            if self.core.state() == QpState::Init {
+                self.host.explain_drop(Cause::NotReady { state: QpState::Init });
+            }
+            return Err(Discard::QpState);
+        }
+        if header.service != self.service() {
+            self.host.explain_drop(Cause::OtherService);
+            return Err(Discard::BadOpcode);
+        }
+        Ok(())
+    }
+
     fn peer(&self) -> Qpn {
         self.core.attr().dest_qp
     }

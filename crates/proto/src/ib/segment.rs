@@ -52,7 +52,7 @@ impl Segment {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
             ack_req: self.ack_req,
             srq: wqe.srq,
-            ..Header::new(cx.service(), cx.peer(), self.psn, body)
+            ..cx.header(self.psn, body)
         };
         cx.link.send(&header, self.len, |into| buffers.gather(cx.host, self.offset, into))
     }

@@ -1,7 +1,7 @@
 //! The unreliable connected service: no acknowledgements, and a gap costs its message (IBTA 9.8.2).
 
 use softverbs_wire::Psn;
-use softverbs_wire::roce::Body;
+use softverbs_wire::roce::{Body, Part, Reth};
 
 use super::assembly::{Assembly, Refusal};
 use super::segment::Segment;
@@ -23,6 +23,17 @@ impl Sender {
 
     pub const fn psn(&self) -> Psn {
         self.psn
+    }
+
+    /// Sends an empty Write, unless a message is under way and will do as well.
+    pub fn announce(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        let body = Body::Write { part: Part::Only, reth: Reth::default(), immediate: None };
+        if cx.core.state().sends()
+            && cx.core.sq.completed() == cx.core.sq.started()
+            && cx.link.send(&cx.header(self.psn, body), 0, |_| Ok(())).is_ok()
+        {
+            self.psn += 1;
+        }
     }
 
     pub fn transmit(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {

@@ -66,12 +66,14 @@ impl QpState {
     }
 }
 
-/// The state of automatic path migration.
+/// The state of automatic path migration (IBTA 17.2.8).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u32)]
 pub enum MigState {
+    /// There is no path to migrate to.
     #[default]
     Migrated,
+    /// This end has one, and waits to hear that the peer has too.
     Rearm,
     Armed,
 }
@@ -99,6 +101,15 @@ pub struct Address {
     pub sl: u8,
     pub static_rate: u8,
     pub port: u8,
+}
+
+/// What takes the place of the attributes of the same names when a QP migrates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AlternatePath {
+    pub address: Address,
+    pub port: u8,
+    pub pkey_index: u16,
+    pub timeout: u8,
 }
 
 bitflags::bitflags! {
@@ -142,6 +153,7 @@ pub struct QpAttr {
     pub dest_qp: Qpn,
     pub access: Access,
     pub address: Address,
+    pub alternate: AlternatePath,
     pub pkey_index: u16,
     pub port: u8,
     pub en_sqd_async_notify: bool,
@@ -174,7 +186,7 @@ impl QpAttr {
             RNR_RETRY => rnr_retry, RQ_PSN => rq_psn, MAX_QP_RD_ATOMIC => max_rd_atomic,
             MIN_RNR_TIMER => min_rnr_timer, SQ_PSN => sq_psn,
             MAX_DEST_RD_ATOMIC => max_dest_rd_atomic, PATH_MIG_STATE => path_mig_state,
-            DEST_QPN => dest_qp
+            DEST_QPN => dest_qp, ALT_PATH => alternate
         );
         // Both counts have three bits, and Linux refuses no larger value.
         self.retry_cnt = self.retry_cnt.min(7);

@@ -1,6 +1,6 @@
 //! A caller's mistakes, which are refused, and a peer's, which are counted.
 
-use super::{QpMask, QpState, QpType};
+use super::{MigState, QpMask, QpState, QpType};
 
 /// Why a work request was not posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,8 +40,12 @@ pub enum ModifyError {
     CurrentState { believed: QpState, actual: QpState },
     #[error("{attribute} is {value}, and the most is {max}")]
     Range { attribute: QpMask, value: u16, max: u16 },
-    #[error("the device has no alternate paths")]
-    AlternatePath,
+    #[error("a program cannot take the migration state from {from:?} to {to:?}")]
+    Migration { from: MigState, to: MigState },
+    #[error("the QP cannot be rearmed until it has a new alternate path")]
+    NoAlternatePath,
+    #[error("the alternate port is {port}, and its address vector names port {in_address}")]
+    AlternatePort { port: u8, in_address: u8 },
     #[error("the send queue is still draining")]
     Draining,
 }

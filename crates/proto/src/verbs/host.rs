@@ -15,6 +15,9 @@ pub enum QpEvent {
     AccessError = 3,
     CommunicationEstablished = 4,
     SendQueueDrained = 5,
+    PathMigrated = 6,
+    /// A packet asked for migration, and did not come by the alternate path.
+    PathMigrationError = 7,
     LastWqeReached = 16,
 }
 

@@ -2,10 +2,11 @@
 
 use softverbs_wire::{Qpn, Srqn};
 
+use super::migration::Migration;
 use super::{
     Access, Completion, Host, MAX_MESSAGE, ModifyError, Opcode, Operation, PdId, PostError, QpAttr,
     QpCaps, QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue,
-    SendRequest, Sge, Status, transition,
+    SendRequest, Sge, Status, Steward, transition,
 };
 use crate::explain::{Cause, Request, Symptom};
 
@@ -27,7 +28,8 @@ pub struct QpSpec {
 #[derive(Debug)]
 pub struct Core {
     spec: QpSpec,
-    attr: QpAttr,
+    pub(super) attr: QpAttr,
+    pub(super) migration: Migration,
     pub sq: SendQueue,
     pub(super) rq: RecvQueue,
     /// The receive being filled, if `holds_receive`.
@@ -41,6 +43,7 @@ impl Core {
         Self {
             spec,
             attr: QpAttr::default(),
+            migration: Migration::default(),
             sq: SendQueue::new(spec.pd, spec.caps),
             rq: RecvQueue::new(spec.pd, spec.caps.max_recv_wr, spec.caps.max_recv_sge),
             receive: Receive::default(),
@@ -79,6 +82,7 @@ impl Core {
     pub fn check_modify(&self, attr: &QpAttr, mask: QpMask) -> Result<QpState, ModifyError> {
         let QpSpec { kind, max_read_depth, .. } = self.spec;
         let to = transition::check(kind, self.state(), max_read_depth, attr, mask)?;
+        self.check_migration(attr, mask)?;
         // Attributes that running requests depend on change only once those have drained.
         if self.attr.sq_draining && to == QpState::Sqd && mask != QpMask::STATE {
             return Err(ModifyError::Draining);
@@ -105,6 +109,9 @@ impl Core {
                     self.attr.en_sqd_async_notify = false;
                 }
                 self.attr.apply(attr, mask);
+                if mask.contains(QpMask::ALT_PATH) {
+                    self.migration = Migration::loaded_by(Steward::Program);
+                }
                 self.attr.state = to;
                 self.attr.sq_draining =
                     to == QpState::Sqd && (from != QpState::Sqd || self.attr.sq_draining);
@@ -125,7 +132,7 @@ impl Core {
     /// Discards all work without completions.
     fn reset(&mut self, host: &impl Host) {
         host.shut_out_peers();
-        self.attr = QpAttr::default();
+        (self.attr, self.migration) = Default::default();
         self.sq.clear();
         self.rq.clear();
         self.holds_receive = false;

@@ -1,6 +1,6 @@
 //! Which state changes exist, and which attributes each takes (IBTA 11.2.5.2).
 
-use super::{MigState, ModifyError, QpAttr, QpMask, QpState, QpType};
+use super::{ModifyError, QpAttr, QpMask, QpState, QpType};
 
 /// The attributes that a transition requires, and those that it also allows.
 fn masks(kind: QpType, from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
@@ -64,15 +64,12 @@ pub(super) fn check(
     if mask.contains(QpMask::CUR_STATE) && attr.cur_state != from {
         return Err(ModifyError::CurrentState { believed: attr.cur_state, actual: from });
     }
-    let migrates =
-        mask.contains(QpMask::PATH_MIG_STATE) && attr.path_mig_state != MigState::Migrated;
-    if migrates || mask.contains(QpMask::ALT_PATH) {
-        return Err(ModifyError::AlternatePath);
-    }
     let depth = max_read_depth.into();
     let ranges = [
         (QpMask::PKEY_INDEX, attr.pkey_index, 0),
         (QpMask::TIMEOUT, attr.timeout.into(), 31),
+        (QpMask::ALT_PATH, attr.alternate.pkey_index, 0),
+        (QpMask::ALT_PATH, attr.alternate.timeout.into(), 31),
         (QpMask::MIN_RNR_TIMER, attr.min_rnr_timer.into(), 31),
         (QpMask::MAX_QP_RD_ATOMIC, attr.max_rd_atomic.into(), depth),
         (QpMask::MAX_DEST_RD_ATOMIC, attr.max_dest_rd_atomic.into(), depth),

@@ -92,6 +92,7 @@ impl Pair {
             peer,
             service: SERVICE,
             path: Path { local_gid, remote_gid, local_ack_timeout: 17, ..Path::default() },
+            alternate: None,
             transport: TransportType::RC,
             mtu: Mtu::B1024,
             retry_count: 9,

@@ -5,9 +5,7 @@ use softverbs_proto::cm::{
 };
 use softverbs_proto::time::Time;
 use softverbs_wire::Qpn;
-use softverbs_wire::cm::{
-    AprStatus, CommId, Dreq, Lap, Mad, Message, RejectReason, Req, SidrStatus,
-};
+use softverbs_wire::cm::{CommId, Dreq, Mad, Message, RejectReason, Req, SidrStatus};
 
 use crate::pair::{Pair, SERVICE, Side, names, slot};
 
@@ -285,9 +283,8 @@ fn a_dreq_needs_the_right_peer_ids_and_qp() {
 }
 
 #[test]
-fn a_bad_mtu_and_an_alternate_path_are_refused() {
+fn a_bad_mtu_is_refused() {
     let mut pair = Pair::on_two_hosts();
-    let (local_comm_id, remote_comm_id) = pair.established(10);
     let mut answer = |message: Message| {
         pair.server.cm.handle_mad(pair.now, pair.server.route, &Mad::new(77, message)).unwrap();
         let [mad] = &pair.server.sent()[..] else { panic!("not one answer") };
@@ -296,8 +293,6 @@ fn a_bad_mtu_and_an_alternate_path_are_refused() {
     };
     let rej = answer(Req { local_comm_id: CommId(1), ..Req::default() }.into());
     assert!(matches!(rej, Message::Rej(rej) if rej.reason == RejectReason::INVALID_MTU));
-    let apr = answer(Lap { local_comm_id, remote_comm_id, ..Lap::default() }.into());
-    assert!(matches!(apr, Message::Apr(apr) if apr.status == AprStatus::UNSUPPORTED));
 }
 
 #[test]

@@ -2,5 +2,8 @@
 
 mod congestion;
 mod connections;
+mod end;
+mod failover;
+mod migration;
 mod reliable;
 mod unreliable;

@@ -11,7 +11,7 @@ use softverbs_sim::{
 };
 
 /// Connects a pair with random attributes, and plans its traffic.
-fn start(rng: &mut Rng, shape: Shape, faults: Faults) -> (World, [Traffic; 2]) {
+pub fn start(rng: &mut Rng, shape: Shape, faults: Faults) -> (World, [Traffic; 2]) {
     let mut world = World::new(rng, 1, QpType::Rc, shape, faults);
     let (path_mtu, psns) = (random_mtu(rng), [random_psn(rng), random_psn(rng)]);
     let depths = [(); 2].map(|()| [1, 2, 3, 7, 16][rng.usize(..5)]);

@@ -281,7 +281,7 @@ fn foreign_packets_are_dropped_in_silence() {
     let mut qp = with_receives(1);
     let good = qp.header(0, send(Only, 0).0);
     let mut corrupt = Frame::new(&good, &[0; 8]);
-    corrupt.0[13] ^= 1;
+    corrupt.bytes[13] ^= 1;
     for (frame, reason) in [
         (Frame::new(&Header { pkey: 0x8001, ..good }, &[]), Discard::BadPkey),
         (Frame::new(&Header { service: Service::Uc, ..good }, &[]), Discard::BadOpcode),

@@ -236,6 +236,31 @@ layout! {
     }
 }
 
+/// Copies the fields that a LAP and a path have in common into a new value of the other type.
+macro_rules! path_fields {
+    ($from:expr => $to:ident) => {
+        path_fields!($from => $to: local_lid remote_lid local_gid remote_gid flow_label
+            traffic_class hop_limit packet_rate service_level subnet_local local_ack_timeout)
+    };
+    ($from:expr => $to:ident: $($field:ident)*) => {{
+        let mut to = $to::default();
+        $(to.$field = $from.$field;)*
+        to
+    }};
+}
+
+impl Lap {
+    /// A LAP for `path`, with all else still to be filled in.
+    pub fn for_path(path: &Path) -> Self {
+        path_fields!(path => Self)
+    }
+
+    /// As the sender sees it.
+    pub fn path(&self) -> Path {
+        path_fields!(self => Path)
+    }
+}
+
 layout! {
     /// Alternate path response.
     Apr {

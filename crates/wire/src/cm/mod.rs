@@ -14,12 +14,14 @@
 //! ```
 
 mod codes;
+mod failover;
 mod field;
 mod ip;
 mod mad;
 mod messages;
 
 pub use codes::{AprStatus, CommId, Failover, RejectReason, SidrStatus, Subject, TransportType};
+pub use failover::Spares;
 pub use field::Padded;
 pub use ip::{IpHeader, PortSpace, ServiceId};
 pub use mad::{Mad, Message};

@@ -2,26 +2,33 @@
 
 use softverbs_proto::cm::{self as proto, Agreement, State as Connection};
 use softverbs_proto::verbs::{Access, Address, QpAttr, QpMask, QpState, QpType};
-use softverbs_wire::cm::CommId;
+use softverbs_wire::cm::{CommId, Path};
 
 use super::Link;
-use crate::cm::{DATAGRAM_QKEY, IdKey, Result, Route, State};
+use crate::cm::{DATAGRAM_QKEY, Endpoint, IdKey, Result, Route, State};
 
 impl Route {
     /// The address vector of the path.
     pub(super) fn address(&self) -> Option<Address> {
         let (endpoint, (path, _)) = self.endpoint.as_ref().zip(self.path.as_ref())?;
-        Some(Address {
+        Some(endpoint.address_of(path))
+    }
+}
+
+impl Endpoint {
+    /// The address vector of a path that begins here.
+    pub(super) fn address_of(&self, path: &Path) -> Address {
+        Address {
             dgid: path.remote_gid,
             flow_label: path.flow_label,
-            sgid_index: endpoint.gid_index,
+            sgid_index: self.gid_index,
             hop_limit: path.hop_limit,
             traffic_class: path.traffic_class,
             is_global: true,
             sl: path.service_level,
-            port: endpoint.port,
+            port: self.port,
             ..Address::default()
-        })
+        }
     }
 }
 

@@ -6,8 +6,8 @@ use softverbs_proto::cm::{self as proto, Event, Peer, ReadDepths, Slot};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::QpType;
 use softverbs_wire::cm::{
-    CommId, IpHeader, Mad, Path, PortSpace, RejectReason, Rep, Req, ServiceId, SidrRep, SidrStatus,
-    TransportType,
+    AprStatus, CommId, IpHeader, Mad, Path, PortSpace, RejectReason, Rep, Req, ServiceId, SidrRep,
+    SidrStatus, TransportType,
 };
 use softverbs_wire::{Gid, Mtu};
 
@@ -71,13 +71,16 @@ impl State {
 
     /// Passes on whatever the CM has to report and to send.
     pub(in crate::cm) fn ib_flush(&mut self) {
+        if let Some(ib) = &mut self.ib {
+            ib.manager.tend_paths(os::now(), &mut self.host);
+        }
         while let Some((connection, event)) =
             self.ib.as_mut().and_then(|ib| ib.manager.poll_event())
         {
             self.on_event(connection, event);
         }
         for (id, farewell) in self.ib.iter_mut().flat_map(|ib| ib.manager.drain_farewells()) {
-            self.host.set_farewell(id, farewell.as_ref());
+            self.host.set_farewell(id, &farewell);
         }
         let Some(ib) = &mut self.ib else { return };
         while let Some(transmit) = ib.manager.poll_transmit() {
@@ -115,6 +118,8 @@ impl State {
             Event::TimedOut => (EventKind::Unreachable, &[]),
             &Event::Disconnected { timed_out } => (EventKind::Disconnected { timed_out }, &[]),
             Event::TimeWaitExit => (EventKind::TimeWaitExit, &[]),
+            Event::AlternatePath(Some(AprStatus::LOADED)) => (EventKind::AlternatePathLoaded, &[]),
+            &Event::AlternatePath(status) => (EventKind::AlternatePathRefused(status), &[]),
             Event::Resolved(rep) => (self.resolution(id, rep), &rep.private_data),
         };
         if let Some(id) = id {
@@ -190,6 +195,9 @@ impl State {
         }
         let gid = path.as_ref().map_or(Gid::from(source.ip()), |(path, _)| path.local_gid);
         let endpoint = self.host.endpoint(gid).ok_or(Refusal::Reject(RejectReason::INVALID_GID))?;
+        if !self.has_alternate_port(request.connection) {
+            return Err(Refusal::Reject(RejectReason::INVALID_ALT_GID));
+        }
         let [source, destination] =
             [source, header.source].map(|address| Some(endpoint.scoped(address)));
         let mut record = Record::new(listener.channel, space, listener.qp_type);

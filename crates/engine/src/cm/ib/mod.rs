@@ -3,6 +3,7 @@
 mod attributes;
 mod finder;
 mod incoming;
+mod paths;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -15,6 +16,7 @@ use softverbs_wire::cm::{
 use softverbs_wire::{Gid, Mtu};
 
 pub(super) use self::finder::Finder;
+pub use self::paths::PathEnds;
 use super::record::{Phase, Record};
 use super::{DATAGRAM_QKEY, Error, EventKind, IdKey, Params, Result, State};
 use crate::os;
@@ -162,6 +164,9 @@ impl State {
         if !is_local {
             self.host.open_wire(record.endpoint("connect")?.gid)?;
         }
+        if let Some(ends) = record.options.alternate {
+            self.check_alternate(id, ends)?;
+        }
         self.ib()?;
         let record = self.record_mut(id)?;
         record.link = Link::Unsent { offer, private_data, retry_count: params.retry_count };
@@ -197,7 +202,9 @@ impl State {
                 QpType::Uc => TransportType::UC,
                 _ => TransportType::EXTENDED,
             };
-            let to = Connect { peer, service, path, transport, mtu, retry_count, timing };
+            let alternate = record.options.alternate.map(|ends| ends.like(&path));
+            let to =
+                Connect { peer, service, path, alternate, transport, mtu, retry_count, timing };
             ib.manager.connect(now, to, &Offer { private_data, ..offer })
         };
         let connection = sent.expect("the private data was measured when the id connected");

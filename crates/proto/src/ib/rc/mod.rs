@@ -1,5 +1,6 @@
 //! The reliable connected service (IBTA 9.7).
 
+mod migration;
 mod requester;
 mod responder;
 mod responses;

@@ -9,7 +9,7 @@ use super::retry::{Expiry, Retry};
 use super::window::Window;
 use crate::ib::segment::Segment;
 use crate::ib::{Context, Link, SendError, Shortcut};
-use crate::verbs::{Access, Core, Host, Operation, SendFlags, Status};
+use crate::verbs::{Access, Core, Host, MigState, Operation, SendFlags, Status};
 
 /// The PSNs of a Read request or an atomic that is still to be answered in full.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +52,7 @@ impl Requester {
             cursor: core.sq.started(),
             fetches: VecDeque::with_capacity(core.attr().max_rd_atomic.into()),
             window: Window::new(core.attr().path_mtu),
+            retry: Retry::new(core.steward()),
             ..Self::default()
         };
     }
@@ -131,6 +132,8 @@ impl Requester {
         };
         wqe.failure.is_none()
             && self.fetches.is_empty()
+            // Only packets can arm the pair.
+            && cx.core.attr().path_mig_state != MigState::Rearm
             && cx.link.shortcut(&Shortcut {
                 writes,
                 local: cx.core.sq.buffers(number),
@@ -209,11 +212,7 @@ impl Requester {
             }
             _ => unreachable!("no other operation fetches"),
         };
-        let header = Header {
-            ack_req: true,
-            srq: wqe.srq,
-            ..Header::new(cx.service(), cx.peer(), self.next, body)
-        };
+        let header = Header { ack_req: true, srq: wqe.srq, ..cx.header(self.next, body) };
         cx.link.send(&header, 0, |_| Ok(()))?;
         if is_new {
             self.fetches.push_back(Fetch { first: self.next, end: self.next + count });
@@ -278,9 +277,13 @@ impl Requester {
         if !cx.core.state().sends() {
             return;
         }
-        let settings = (cx.core.attr(), cx.link.shape());
-        match self.retry.on_timer(cx.host, settings, self.oldest != self.sent, || cx.link.silence())
-        {
+        let (settings, may_migrate) =
+            ((cx.core.attr(), cx.link.shape()), self.may_migrate(cx.core));
+        let silence = || cx.link.silence().unless(may_migrate);
+        let expiry = self.retry.on_timer(cx.host, settings, self.oldest != self.sent, silence);
+        self.report_stall(cx);
+        match expiry {
+            Expiry::GiveUp if may_migrate => self.migrate(cx),
             Expiry::Wait => return,
             Expiry::Resume => self.recovering = false,
             Expiry::Resend => {

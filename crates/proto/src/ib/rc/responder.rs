@@ -341,6 +341,12 @@ impl Responder {
         }
     }
 
+    /// Repeats the newest ACK, which a requester must accept at any time.
+    pub fn acknowledge_again(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        self.owes_ack = true;
+        self.acknowledge(cx);
+    }
+
     #[inline]
     fn send_syndrome(
         &self,
@@ -349,7 +355,7 @@ impl Responder {
         syndrome: Syndrome,
     ) {
         let body = Body::Acknowledge(Aeth { syndrome, msn: self.msn });
-        let sent = cx.link.send(&Header::new(cx.service(), cx.peer(), psn, body), 0, |_| Ok(()));
+        let sent = cx.link.send(&cx.header(psn, body), 0, |_| Ok(()));
         debug_assert!(sent.is_ok(), "links take every acknowledgement");
     }
 }
@@ -358,8 +364,8 @@ impl Answer {
     /// Sends the next packet or burst.
     fn send_next(&mut self, cx: &mut Context<'_, impl Host, impl Link>) -> Result<(), SendError> {
         let aeth = Aeth { syndrome: Syndrome::ACK, msn: self.msn };
-        let (service, peer, mtu) = (cx.service(), cx.peer(), cx.core.attr().path_mtu);
-        let header = |body| Header::new(service, peer, self.psn, body);
+        let (blank, mtu) = (cx.header(self.psn, Body::Acknowledge(aeth)), cx.core.attr().path_mtu);
+        let header = |body| Header { body, ..blank };
         match &mut self.data {
             &mut Data::Atomic { original } => {
                 cx.link.send(&header(Body::AtomicAcknowledge { aeth, original }), 0, |_| Ok(()))?;

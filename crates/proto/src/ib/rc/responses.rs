@@ -112,7 +112,11 @@ impl Requester {
             return;
         }
         if !self.recovering {
-            if !self.retry.on_loss(cx.host, cx.core.attr(), cx.link.silence()) {
+            let may_migrate = self.may_migrate(cx.core);
+            if !self.retry.on_loss(cx.host, cx.core.attr(), cx.link.silence().unless(may_migrate)) {
+                if may_migrate {
+                    return self.migrate(cx);
+                }
                 return cx.core.fail_send(cx.host, Status::RetryExceeded);
             }
             self.recovering = true;

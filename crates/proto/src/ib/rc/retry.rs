@@ -10,7 +10,7 @@ use softverbs_wire::Psn;
 
 use crate::ib::{Shape, Silence};
 use crate::time::{Time, rnr_wait_from_code, timeout_from_code};
-use crate::verbs::{Host, QpAttr, Status};
+use crate::verbs::{Host, QpAttr, Status, Steward};
 
 /// The count of RNR retries that means "for ever".
 const UNLIMITED_RNR: u8 = 7;
@@ -21,6 +21,9 @@ const MIN_PROBE: Duration = Duration::from_millis(4);
 const MIN_PERIOD: Duration = Duration::from_micros(500);
 /// Assumed until a round trip has been measured.
 const INITIAL_ROUND_TRIP: Duration = Duration::from_millis(16);
+/// Under failover, a silence as long as this has the other paths tried. Trying is harmless, so it
+/// need not outlast every pause of a busy peer.
+const STALL: Duration = Duration::from_millis(40);
 
 /// What to do when the timer fires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,9 +53,69 @@ pub(super) struct Retry {
     round_trip: Option<Duration>,
     /// The packet whose round trip is being measured.
     sample: Option<(Psn, Time)>,
+    /// The QP is under failover, and so looks out for stalls.
+    watchful: bool,
+    /// When the path last changed, and when the last stall that was reported began.
+    path_since: Time,
+    reported_stall: Option<Time>,
+    /// The peer has not answered since a migration renewed the retries.
+    reloaded: bool,
 }
 
 impl Retry {
+    pub fn new(steward: Steward) -> Self {
+        Self { watchful: steward == Steward::Failover, ..Self::default() }
+    }
+
+    pub fn follow(&mut self, host: &impl Host, (attr, shape): (&QpAttr, Shape), steward: Steward) {
+        let was_watchful = std::mem::replace(&mut self.watchful, steward == Steward::Failover);
+        if self.watchful && !was_watchful && self.deadline.is_some() {
+            self.arm(host, host.now(), attr, shape);
+        }
+    }
+
+    /// Failover rearms without end. So that a QP whose peer never answers still fails, only the
+    /// first migration of a silence renews its retries.
+    pub const fn may_reload(&self) -> bool {
+        !(self.watchful && self.reloaded)
+    }
+
+    pub fn on_migration(
+        &mut self,
+        host: &impl Host,
+        (attr, shape): (&QpAttr, Shape),
+        outstanding: bool,
+    ) {
+        let now = host.now();
+        (self.sample, self.probes, self.path_since) = (None, 0, now);
+        if self.may_reload() {
+            (self.retries_spent, self.reloaded) = (0, outstanding);
+            self.restart(now);
+        }
+        self.deadline = None;
+        if outstanding && !self.waits_for_receiver() {
+            self.arm(host, now, attr, shape);
+        }
+    }
+
+    /// When the present silence counts as a stall.
+    fn stall_at(&self) -> Time {
+        self.quiet_since.max(self.path_since) + STALL
+    }
+
+    /// Meaningful only while requests are outstanding.
+    pub fn is_stalled(&self, now: Time) -> bool {
+        self.deadline.is_some() && !self.progressed && now >= self.stall_at()
+    }
+
+    /// True once for each stall.
+    pub fn has_just_stalled(&mut self, host: &impl Host) -> bool {
+        let stall = self.stall_at();
+        self.watchful
+            && self.is_stalled(host.now())
+            && self.reported_stall.replace(stall) != Some(stall)
+    }
+
     #[inline]
     pub const fn waits_for_receiver(&self) -> bool {
         self.rnr_deadline.is_some()
@@ -74,7 +137,7 @@ impl Retry {
     /// Everything before `next` has been acknowledged, some of it just now.
     #[inline]
     pub fn on_progress(&mut self, host: &impl Host, attr: &QpAttr, shape: Shape, next: Psn) {
-        self.progressed = true;
+        (self.progressed, self.reloaded) = (true, false);
         (self.retries_spent, self.rnr_retries_spent) = (0, 0);
         if let Some((_, sent)) = self.sample.take_if(|(psn, _)| next - *psn > 0) {
             let measured = host.now() - sent;
@@ -116,6 +179,7 @@ impl Retry {
         }
         // The peer has answered, so it is not the path that fails.
         (self.deadline, self.sample, self.retries_spent, self.probes) = (None, None, 0, 0);
+        self.reloaded = false;
         let deadline = host.now() + rnr_wait_from_code(timer);
         self.rnr_deadline = Some(deadline);
         host.wake_at(deadline);
@@ -141,7 +205,7 @@ impl Retry {
             self.restart(now);
             Expiry::Wait
         } else {
-            self.on_silence(attr, now, silence())
+            self.on_silence((attr, shape), now, silence)
         };
         if expiry == Expiry::Resend {
             self.sample = None;
@@ -151,13 +215,18 @@ impl Retry {
         expiry
     }
 
-    fn on_silence(&mut self, attr: &QpAttr, now: Time, silence: Silence) -> Expiry {
+    fn on_silence(
+        &mut self,
+        (attr, shape): (&QpAttr, Shape),
+        now: Time,
+        silence: impl FnOnce() -> Silence,
+    ) -> Expiry {
         // An early probe is free: retries are spent at the rate that the program chose.
         if now < self.period_since + period(attr) {
-            return Expiry::Resend;
+            return if let Shape::Lossy { .. } = shape { Expiry::Resend } else { Expiry::Wait };
         }
         self.period_since = now;
-        let floor = match silence {
+        let floor = match silence() {
             Silence::Unread => return Expiry::Wait,
             Silence::Alive => return Expiry::Resend,
             Silence::Unexplained { floor } => floor,
@@ -184,6 +253,9 @@ impl Retry {
         if let Shape::Lossy { .. } = shape {
             let probe = (self.round_trip.unwrap_or(INITIAL_ROUND_TRIP) * 4).max(MIN_PROBE);
             deadline = deadline.min(now + probe.saturating_mul(1 << self.probes.min(16)));
+        }
+        if self.watchful && (self.progressed || now < self.stall_at()) {
+            deadline = deadline.min(self.stall_at().max(now));
         }
         self.deadline = Some(deadline);
         host.wake_at(deadline);

@@ -1,0 +1,308 @@
+//! Alternate paths: the one in a REQ, LAP and APR (IBTA 12.8), and messages that follow their QP.
+//!
+//! All of this needs a look at the QP, which the manager does not have. So it keeps a list of
+//! chores until [`Manager::tend_paths`] is given an [`Adapter`].
+
+use std::time::Duration;
+
+use softverbs_wire::cm::{Apr, AprStatus, CommId, Failover, Lap, Mad, Path, Spares};
+use softverbs_wire::{Gid, Mtu, Qpn};
+
+use super::connection::Connection;
+use super::failover::Watch;
+use super::receive::{Outcome, expect};
+use super::{Error, Event, Ignored, Manager, Route, State, Timing};
+use crate::time::Time;
+use crate::verbs::Steward;
+
+/// How long a DREQ goes unanswered before it takes the other path too. At once, it could overtake
+/// the last ACK.
+const SECOND_DREQ: Duration = Duration::from_millis(50);
+
+/// How a QP's paths stand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpPaths {
+    /// The ends of the current one.
+    pub local: Gid,
+    pub remote: Gid,
+    /// It is armed, with a path that is not known to be down.
+    pub protected: bool,
+    /// Its requests have gone unanswered for a while.
+    pub stalled: bool,
+}
+
+/// The QPs and ports of the device.
+pub trait Adapter {
+    /// `None` unless `qpn` is in service and connected to `peer`.
+    fn paths(&mut self, qpn: Qpn, peer: Qpn) -> Option<QpPaths>;
+
+    /// Makes `path` the QP's alternate one.
+    fn load(&mut self, qpn: Qpn, path: &Path, steward: Steward) -> Result<(), AprStatus>;
+
+    /// Has the QP migrate, if it is armed.
+    fn migrate(&mut self, qpn: Qpn);
+
+    /// The addresses that could stand in for the local one of `route`, or `None` if failover is off.
+    fn spares(&mut self, route: Route, mtu: Mtu) -> Option<Spares>;
+
+    /// Whether `route` is worth trying just now, for a connection that began on `first`.
+    fn can_try(&mut self, route: Route, first: Route) -> bool;
+}
+
+#[derive(Default)]
+pub(super) struct Paths {
+    /// This end sent the REQ, and has its way when both ask at once.
+    pub is_active: bool,
+    /// The alternate path or, after a migration, the old one.
+    pub other: Option<Route>,
+    /// That of the LAP whose APR we would take.
+    pub transaction: Option<u64>,
+    /// The path that the user has asked for, until the peer answers.
+    pub loading: Option<Box<Path>>,
+    pub watch: Option<Box<Watch>>,
+}
+
+impl Paths {
+    pub fn knows(&self, route: Route) -> bool {
+        self.other == Some(route) || self.watch.as_ref().is_some_and(|watch| watch.has(route))
+    }
+}
+
+pub(super) enum Chore {
+    Start,
+    Lap(Route, u64, Box<Lap>),
+    Apr(Route, u64, Box<Apr>),
+    /// The QP has migrated or stalled, or a port has changed.
+    Review,
+    Timer,
+}
+
+impl Route {
+    /// The route to the same peer that `path` describes.
+    #[must_use]
+    pub fn along(self, path: &Path) -> Self {
+        Self { local: path.local_gid, remote: path.remote_gid, ..self }
+    }
+}
+
+impl Connection {
+    /// Has messages take `route` from now on. Returns whether that is a change.
+    pub fn move_to(&mut self, route: Route) -> bool {
+        let old = std::mem::replace(&mut self.route, route);
+        if old != route {
+            self.set_other(old);
+        }
+        old != route
+    }
+
+    fn set_other(&mut self, route: Route) {
+        if self.paths.other.replace(route) != Some(route) {
+            // No connection that has a farewell is idle, so this has it reported again.
+            self.farewell_state = State::Idle;
+        }
+    }
+
+    /// Looks at the QP, and has messages follow it. Also returns whether it has moved.
+    pub fn follow_qp(&mut self, adapter: &mut impl Adapter) -> Option<(QpPaths, bool)> {
+        let qp = adapter.paths(self.qpn, self.agreement.remote_qpn)?;
+        Some((qp, self.move_to(Route { local: qp.local, remote: qp.remote, ..self.route })))
+    }
+
+    pub fn load(&mut self, adapter: &mut impl Adapter, path: &Path, steward: Steward) -> AprStatus {
+        if let Err(status) = adapter.load(self.qpn, path, steward) {
+            return status;
+        }
+        self.set_other(self.route.along(path));
+        if steward != Steward::Failover {
+            self.paths.watch = None;
+        }
+        AprStatus::LOADED
+    }
+
+    pub fn lap(&self, path: &Path) -> Lap {
+        Lap {
+            local_comm_id: self.id,
+            remote_comm_id: self.remote_id,
+            remote_qpn: self.agreement.remote_qpn,
+            remote_cm_response_timeout: Timing::default().response_timeout,
+            ..Lap::for_path(path)
+        }
+    }
+}
+
+impl Manager {
+    /// Sends a LAP. [`Event::AlternatePath`] follows, and by then both QPs have loaded the path.
+    pub fn load_alternate(&mut self, now: Time, id: CommId, path: Path) -> Result<(), Error> {
+        self.call(id, |manager, connection| {
+            if connection.state != State::Established {
+                return Err(connection.wrong_state("load an alternate path"));
+            }
+            if connection.paths.loading.is_some() {
+                return Err(Error::LapOutstanding);
+            }
+            manager.send_lap(now, connection, path);
+            Ok(())
+        })
+    }
+
+    /// The QP has migrated or stalled.
+    pub fn handle_path_news(&mut self, qpn: Qpn) {
+        self.chores.extend(self.by_qpn.get(&qpn).map(|&id| (id, Chore::Review)));
+    }
+
+    /// The same, from the user.
+    pub fn notify_migrated(&mut self, id: CommId) -> Result<(), Error> {
+        self.call(id, |manager, connection| {
+            if connection.state != State::Established {
+                return Err(connection.wrong_state("follow a migration"));
+            }
+            manager.chores.push_back((id, Chore::Review));
+            Ok(())
+        })
+    }
+
+    /// A port has come or gone.
+    pub fn handle_port_change(&mut self) {
+        let watched = self.connections.values().filter(|c| c.paths.watch.is_some());
+        let mut ids: Vec<_> = watched.map(|connection| connection.id).collect();
+        ids.sort_unstable();
+        self.chores.extend(ids.into_iter().map(|id| (id, Chore::Review)));
+    }
+
+    /// Does what has been waiting for a look at the QPs.
+    pub fn tend_paths(&mut self, now: Time, adapter: &mut impl Adapter) {
+        while let Some((id, chore)) = self.chores.pop_front() {
+            self.with(id, |manager, connection| match chore {
+                _ if connection.state != State::Established => {}
+                Chore::Start => manager.begin(now, connection, adapter),
+                Chore::Lap(route, transaction, lap) => {
+                    let (local_comm_id, remote_comm_id) = (connection.id, connection.remote_id);
+                    let apr = manager.answer_lap(now, connection, adapter, (route, &lap));
+                    let apr = Apr { local_comm_id, remote_comm_id, ..apr };
+                    manager.transmit(route, None, Mad::new(transaction, apr));
+                }
+                Chore::Apr(route, transaction, apr) => {
+                    // Looking first, since a migration voids the question.
+                    manager.look(now, connection, adapter);
+                    if connection.paths.transaction == Some(transaction) {
+                        manager.take_apr(now, connection, adapter, (route, &apr));
+                    }
+                }
+                Chore::Review => manager.review(now, connection, adapter),
+                Chore::Timer => manager.probe(now, connection, adapter),
+            });
+        }
+    }
+
+    pub(super) fn start_paths(&mut self, connection: &Connection) {
+        self.by_qpn.insert(connection.qpn, connection.id);
+        self.chores.push_back((connection.id, Chore::Start));
+    }
+
+    pub(super) fn on_lap(&mut self, route: Route, mad: &Mad, lap: Lap) -> Outcome {
+        let ids = (lap.remote_comm_id, lap.local_comm_id);
+        self.defer(route, ids, Chore::Lap(route, mad.transaction_id(), Box::new(lap)))
+    }
+
+    pub(super) fn on_apr(&mut self, route: Route, mad: &Mad, apr: Apr) -> Outcome {
+        let ids = (apr.remote_comm_id, apr.local_comm_id);
+        self.defer(route, ids, Chore::Apr(route, mad.transaction_id(), Box::new(apr)))
+    }
+
+    fn defer(&mut self, route: Route, (ours, theirs): (CommId, CommId), chore: Chore) -> Outcome {
+        self.addressed(route, ours, theirs, |manager, connection| {
+            expect(connection, State::Established)?;
+            if matches!(chore, Chore::Apr(..)) && connection.paths.transaction.is_none() {
+                return Err(Ignored::Duplicate);
+            }
+            manager.chores.push_back((ours, chore));
+            Ok(())
+        })
+    }
+
+    pub(super) fn on_path_timer(&mut self, connection: &mut Connection) {
+        self.end_loading(connection, None);
+        self.chores.push_back((connection.id, Chore::Timer));
+    }
+
+    pub(super) fn schedule_second_dreq(&mut self, now: Time, connection: &mut Connection) {
+        if let (Some(_), Some(resend)) = (connection.paths.other, &mut connection.resend) {
+            resend.retries_left += 1;
+            self.set_deadline(connection, now + SECOND_DREQ);
+        }
+    }
+
+    fn begin(&mut self, now: Time, connection: &mut Connection, adapter: &mut impl Adapter) {
+        let is_active = connection.paths.is_active;
+        match (connection.agreement.alternate.clone(), connection.failover) {
+            (None, _) if is_active => self.begin_discovery(now, connection, adapter),
+            // Linux says "accepted" and loads nothing, so only an APR is believed.
+            (Some(path), Failover::ACCEPTED) if is_active => self.send_lap(now, connection, path),
+            (Some(path), Failover::ACCEPTED) => _ = connection.load(adapter, &path, Steward::Cm),
+            (Some(_), refusal) if is_active => {
+                let unsupported = refusal == Failover::UNSUPPORTED;
+                let status = if unsupported { AprStatus::UNSUPPORTED } else { AprStatus::REJECTED };
+                self.report(connection, Event::AlternatePath(Some(status)));
+            }
+            _ => {}
+        }
+    }
+
+    fn send_lap(&mut self, now: Time, connection: &mut Connection, path: Path) {
+        let transaction = self.new_transaction(connection.id);
+        self.ask(now, connection, Mad::new(transaction, connection.lap(&path)));
+        (connection.paths.transaction, connection.paths.loading) =
+            (Some(transaction), Some(Box::new(path)));
+    }
+
+    fn end_loading(&mut self, connection: &mut Connection, status: Option<AprStatus>) {
+        if connection.paths.loading.take().is_some() {
+            connection.paths.transaction = None;
+            self.stop_timer(connection);
+            self.report(connection, Event::AlternatePath(status));
+        }
+    }
+
+    fn answer_lap(
+        &mut self,
+        now: Time,
+        connection: &mut Connection,
+        adapter: &mut impl Adapter,
+        (route, lap): (Route, &Lap),
+    ) -> Apr {
+        let path = lap.path().reversed();
+        let status = match Spares::parse(&lap.private_data) {
+            _ if lap.remote_qpn != connection.qpn => AprStatus::INVALID_QPN,
+            _ if self.look(now, connection, adapter).is_none() => AprStatus::REJECTED,
+            Some(spares) if path.local_gid == Gid::ZERO => {
+                return self.answer_discovery(now, connection, adapter, (route, &spares));
+            }
+            Some(_) => Self::answer_probe(connection, adapter, route),
+            None if connection.route.along(&path) == connection.route => AprStatus::SAME_AS_CURRENT,
+            // Each would load the other's path, and then its own.
+            None if connection.paths.is_active && connection.paths.loading.is_some() => {
+                AprStatus::REJECTED
+            }
+            None => connection.load(adapter, &path, Steward::Cm),
+        };
+        Apr { status, ..Apr::default() }
+    }
+
+    fn take_apr(
+        &mut self,
+        now: Time,
+        connection: &mut Connection,
+        adapter: &mut impl Adapter,
+        (route, apr): (Route, &Apr),
+    ) {
+        let Some(path) = connection.paths.loading.clone() else {
+            return self.take_failover_apr(now, connection, adapter, (route, apr));
+        };
+        let status = match apr.status {
+            AprStatus::LOADED => connection.load(adapter, &path, Steward::Cm),
+            refusal => refusal,
+        };
+        self.end_loading(connection, Some(status));
+        self.review(now, connection, adapter);
+    }
+}

@@ -1,0 +1,106 @@
+//! A QP's alternate path, and the three states of automatic path migration (IBTA 17.2.8).
+
+use super::{AlternatePath, Core, Host, MigState, ModifyError, QpAttr, QpEvent, QpMask};
+
+/// Who gave a QP its latest alternate path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Steward {
+    /// The program, by modifying the QP. Its own traffic arms the pair.
+    #[default]
+    Program,
+    /// The CM, at a program's request. The pair arms itself even if it is idle.
+    Cm,
+    /// The CM, unasked. Both ends have agreed on a path that they have just tried, so the QP is
+    /// armed at once, and it reports a silent path long before its retries run out.
+    Failover,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Migration {
+    steward: Steward,
+    /// Migrating uses the alternate path up.
+    loaded: bool,
+    /// A refused request has been reported. A peer repeats it with every packet.
+    complained: bool,
+}
+
+impl Migration {
+    pub fn loaded_by(steward: Steward) -> Self {
+        Self { steward, loaded: true, complained: false }
+    }
+}
+
+impl Core {
+    pub const fn steward(&self) -> Steward {
+        self.migration.steward
+    }
+
+    /// Whether the QP is in service and has a path to migrate to.
+    pub fn is_armed(&self) -> bool {
+        self.attr.path_mig_state == MigState::Armed && self.state().receives()
+    }
+
+    pub(super) fn check_migration(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
+        use MigState::{Armed, Migrated, Rearm};
+        let (loads, AlternatePath { port, address, .. }) =
+            (mask.contains(QpMask::ALT_PATH), attr.alternate);
+        if loads && port != address.port {
+            return Err(ModifyError::AlternatePort { port, in_address: address.port });
+        }
+        if !mask.contains(QpMask::PATH_MIG_STATE) {
+            return Ok(());
+        }
+        // A program that knows nothing of failover takes the QP to be in its first state.
+        let takes_over = loads && self.steward() == Steward::Failover;
+        match (if takes_over { Migrated } else { self.attr.path_mig_state }, attr.path_mig_state) {
+            (Migrated, Rearm) if !loads && !self.migration.loaded => {
+                Err(ModifyError::NoAlternatePath)
+            }
+            (Migrated | Rearm, Rearm) | (Migrated | Armed, Migrated) => Ok(()),
+            (from, to) => Err(ModifyError::Migration { from, to }),
+        }
+    }
+
+    /// Loads a path that the CM has agreed on, in any state that receives.
+    pub fn load_alternate(&mut self, host: &impl Host, path: AlternatePath, steward: Steward) {
+        // A route that bypasses the QP would carry no MigReq bit.
+        host.shut_out_peers();
+        let stays_armed = self.is_armed() && self.steward() != Steward::Failover;
+        let armed = stays_armed || steward == Steward::Failover;
+        self.attr.path_mig_state = if armed { MigState::Armed } else { MigState::Rearm };
+        (self.attr.alternate, self.migration) = (path, Migration::loaded_by(steward));
+    }
+
+    /// The peer has shown that it has an alternate path too.
+    pub fn arm(&mut self) {
+        self.attr.path_mig_state = MigState::Armed;
+    }
+
+    /// Whether no packet could show which of the two paths it came by.
+    pub fn paths_coincide(&self) -> bool {
+        let [current, alternate] = [self.attr.address, self.attr.alternate.address]
+            .map(|address| (address.port, address.sgid_index, address.dgid));
+        current == alternate
+    }
+
+    /// Makes the alternate path the current one.
+    pub fn migrate(&mut self, host: &impl Host) {
+        host.shut_out_peers();
+        let attr = &mut self.attr;
+        AlternatePath {
+            address: attr.address,
+            port: attr.port,
+            pkey_index: attr.pkey_index,
+            timeout: attr.timeout,
+        } = attr.alternate;
+        (attr.path_mig_state, self.migration.loaded) = (MigState::Migrated, false);
+        host.raise(QpEvent::PathMigrated);
+    }
+
+    /// The peer has asked for migration by a path that is not the alternate one.
+    pub fn refuse_migration(&mut self, host: &impl Host) {
+        if !std::mem::replace(&mut self.migration.complained, true) {
+            host.raise(QpEvent::PathMigrationError);
+        }
+    }
+}
