@@ -4,12 +4,15 @@
 //! Cancellation unwinds a thread's stack, and aborts the process if it meets a panic barrier. So
 //! it is turned off inside a barrier, and a call that waits for an event does so outside one.
 
+use std::any::type_name;
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use softverbs_engine as engine;
 use softverbs_engine::verbs::PostError;
+
+use crate::reason::null;
 
 /// A value for `errno`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +37,12 @@ impl From<std::io::Error> for Errno {
 }
 
 impl From<engine::Error> for Errno {
+    #[cold]
     fn from(error: engine::Error) -> Self {
-        Self(error.errno())
+        if let engine::Error::Settings(_) = error {
+            engine::explain::enable_from_env();
+        }
+        Self(error.errno()).advised(&error, error.fix())
     }
 }
 
@@ -64,15 +71,20 @@ pub(crate) fn fast<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// [`fast`], returning 0 or a positive error number.
 #[inline]
-pub(crate) fn fast_errno(body: impl FnOnce() -> Result<()>) -> c_int {
-    fast(body).err().map_or(0, |errno| errno.0)
+pub(crate) fn fast_errno<F: FnOnce() -> Result<()>>(body: F) -> c_int {
+    let Err(errno) = fast(body) else { return 0 };
+    // That is how extended polling says "empty".
+    if errno.0 != libc::ENOENT {
+        errno.report(type_name::<F>());
+    }
+    errno.0
 }
 
 /// The barrier for every other call. It sets `errno` on failure.
-pub(crate) fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn guarded<T, F: FnOnce() -> Result<T>>(body: F) -> Result<T> {
     let mut state = 0;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
-    let result = fast(body);
+    let result = fast(body).inspect_err(|errno| errno.report(type_name::<F>()));
     pthread_setcancelstate(state, &mut 0);
     result.inspect_err(|errno| errno.set())
 }
@@ -121,7 +133,10 @@ pub(crate) fn blocking(attempt: impl Fn() -> Result<Attempt> + Copy) -> c_int {
         // SAFETY: the buffer is one byte long.
         match unsafe { recv(fd, (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
             1.. => {}
-            0 => return or_minus_one(|| Err(Errno(libc::EIO))),
+            0 => {
+                Errno(libc::EIO).set();
+                return -1;
+            }
             _ => return -1,
         }
     }
@@ -135,7 +150,7 @@ pub(crate) fn blocking(attempt: impl Fn() -> Result<Attempt> + Copy) -> c_int {
 #[inline]
 pub(crate) unsafe fn input<'a, T>(pointer: *const T) -> Result<&'a T> {
     // SAFETY: the caller's promise.
-    unsafe { pointer.as_ref() }.ok_or(INVALID)
+    unsafe { pointer.as_ref() }.ok_or_else(null)
 }
 
 /// Stores a result where the caller asked, refusing null.
@@ -146,7 +161,7 @@ pub(crate) unsafe fn input<'a, T>(pointer: *const T) -> Result<&'a T> {
 #[inline]
 pub(crate) unsafe fn output<T>(pointer: *mut T, value: T) -> Result<()> {
     if pointer.is_null() {
-        return Err(INVALID);
+        return Err(null());
     }
     // SAFETY: the caller's promise.
     unsafe { pointer.write(value) };

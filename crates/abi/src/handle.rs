@@ -35,7 +35,7 @@ impl<C, T> Handle<C, T> {
         match handle.epoch {
             Some(epoch) if epoch.is_inherited() => Err(Error::Inherited.into()),
             Some(_) => Ok(handle),
-            None => Err(Errno(libc::EBADF)),
+            None => Err(Errno(libc::EBADF).because("the object's device has been closed")),
         }
     }
 

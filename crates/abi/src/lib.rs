@@ -11,6 +11,7 @@ mod export;
 mod handle;
 mod paths;
 mod rdmacm;
+mod reason;
 mod rsocket;
 mod symbols;
 mod verbs;

@@ -7,7 +7,8 @@ use softverbs_engine::wire::cm::Path;
 use softverbs_engine::wire::{Gid, Mtu};
 use softverbs_sys::{AF_IB, ibv_gid, ibv_sa_path_rec};
 
-use crate::export::{Errno, INVALID, Result};
+use crate::export::{Errno, Result};
+use crate::reason::{invalid, null};
 
 pub(super) const DEFAULT_PKEY: u16 = 0xffff;
 
@@ -16,7 +17,7 @@ pub(super) const DEFAULT_PKEY: u16 = 0xffff;
 /// `address` must be null, or as long as its family says.
 pub(crate) unsafe fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
     if address.is_null() {
-        return Err(INVALID);
+        return Err(null());
     }
     // SAFETY: the caller's promise. A `sockaddr` is aligned less strictly than the other two.
     unsafe {
@@ -30,8 +31,8 @@ pub(crate) unsafe fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
                 let (ip, port) = (v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port));
                 Ok(SocketAddrV6::new(ip, port, v6.sin6_flowinfo, v6.sin6_scope_id).into())
             }
-            AF_IB => Err(Errno(libc::EAFNOSUPPORT)),
-            _ => Err(INVALID),
+            AF_IB => Err(Errno(libc::EAFNOSUPPORT).because("the device has no AF_IB addresses")),
+            _ => Err(invalid("sa_family is neither AF_INET nor AF_INET6")),
         }
     }
 }

@@ -7,7 +7,8 @@ use libc::{addrinfo, sockaddr, socklen_t};
 use softverbs_sys::*;
 
 use super::created;
-use crate::export::{INVALID, Result, UNSUPPORTED, guarded, output, quietly};
+use crate::export::{Result, guarded, output, quietly};
+use crate::reason::{invalid, unsupported};
 
 /// Returns 0, an `EAI_` code from the resolver, or -1 with `errno` set.
 pub(crate) unsafe extern "C" fn rdma_getaddrinfo(
@@ -20,11 +21,13 @@ pub(crate) unsafe extern "C" fn rdma_getaddrinfo(
     // SAFETY: the C caller passes null or valid pointers, and addresses of the stated lengths.
     let code = guarded(|| unsafe {
         if result.is_null() || !has_name && hints.is_null() {
-            return Err(INVALID);
+            return Err(invalid(
+                "a node, a service or hints are needed, and a place for the result",
+            ));
         }
         let hints = hints.as_ref().copied().unwrap_or_default();
         if hints.ai_flags & RAI_SA != 0 || hints.ai_family == AF_IB {
-            return Err(UNSUPPORTED);
+            return Err(unsupported("the device has neither an SA nor AF_IB addresses"));
         }
         let mut found = null_mut();
         if has_name {

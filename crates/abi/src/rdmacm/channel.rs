@@ -10,15 +10,18 @@ use softverbs_sys::{rdma_cm_id, rdma_event_channel};
 
 use super::id::CmId;
 use super::lock;
-use crate::export::{Errno, INVALID, Result, or_minus_one, or_null, quietly};
+use crate::export::{Errno, Result, or_minus_one, or_null, quietly};
 use crate::handle::Handle;
+use crate::reason::invalid;
 
 pub(super) type CmChannel = Handle<rdma_event_channel, Mutex<Option<Arc<Source>>>>;
 
 impl CmChannel {
     /// Fails once the channel has been destroyed.
     pub(super) fn source(&self) -> Result<Arc<Source>> {
-        lock(self).clone().ok_or(Errno(libc::EBADF))
+        lock(self)
+            .clone()
+            .ok_or_else(|| Errno(libc::EBADF).because("the channel has been destroyed"))
     }
 }
 
@@ -78,15 +81,18 @@ fn create() -> Result<*mut rdma_event_channel> {
     ))
 }
 
+#[expect(clippy::redundant_closure, reason = "its type names the call")]
 pub(crate) extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
-    or_null(create)
+    or_null(|| create())
 }
 
 /// The few bytes of the handle are kept, for a thread that still asks it for events: rping's does.
 pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: the C caller passes a channel that it will not use again.
     quietly(|| unsafe {
-        let source = lock(CmChannel::get(channel)?).take().ok_or(INVALID)?;
+        let source = lock(CmChannel::get(channel)?)
+            .take()
+            .ok_or_else(|| invalid("the channel has been destroyed"))?;
         // On Linux, closing the descriptor ends the connections of the ids that are left.
         for id in lock(&source.ids).values() {
             CmId::get(id.0)?.engine.close();
@@ -104,7 +110,7 @@ pub(crate) unsafe extern "C" fn rdma_migrate_id(
         let id = CmId::get(public)?;
         let old = id.membership();
         if old.synchronous && channel.is_null() {
-            return Err(INVALID);
+            return Err(invalid("the id is synchronous already"));
         }
         if old.public != channel {
             let (new, key) = (Membership::new(channel)?, id.engine.key());

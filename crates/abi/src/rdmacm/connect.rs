@@ -9,7 +9,8 @@ use softverbs_sys::*;
 
 use super::event::then_complete;
 use super::id::CmId;
-use crate::export::{INVALID, Result, input, or_minus_one, output};
+use crate::export::{Result, input, or_minus_one, output};
+use crate::reason::invalid;
 use crate::verbs::qp_attr_to_c;
 
 /// # Safety
@@ -32,7 +33,7 @@ unsafe fn params<'a>(id: &CmId, param: *const rdma_conn_param) -> Result<Params<
         let Some(param) = param.as_ref() else {
             let rdma_cm_id { qp, ps, .. } = *id.public();
             return if qp.is_null() && ps == RDMA_PS_TCP {
-                Err(INVALID)
+                Err(invalid("an id without a QP needs parameters, with qp_num"))
             } else {
                 Ok(Params::default())
             };
@@ -87,7 +88,7 @@ pub(crate) unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
     // SAFETY: the C caller passes a live id.
     or_minus_one(|| unsafe {
         if !input(id)?.qp.is_null() {
-            return Err(INVALID);
+            return Err(invalid("an id with a QP establishes its connection by itself"));
         }
         Ok(CmId::get(id)?.engine.establish(None)?)
     })
@@ -125,7 +126,7 @@ pub(crate) unsafe extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> 
         IBV_EVENT_COMM_EST => Ok(unsafe { CmId::get(id) }?.engine.notify_established()?),
         // SAFETY: as above.
         IBV_EVENT_PATH_MIG => Ok(unsafe { CmId::get(id) }?.engine.notify_migrated()?),
-        _ => Err(INVALID),
+        _ => Err(invalid("only IBV_EVENT_COMM_EST and IBV_EVENT_PATH_MIG can be notified")),
     })
 }
 
@@ -141,7 +142,8 @@ pub(crate) unsafe extern "C" fn rdma_init_qp_attr(
 ) -> c_int {
     // SAFETY: the C caller passes null or valid pointers, and has set the state.
     or_minus_one(|| unsafe {
-        let state = QpState::from_code(input(attr)?.qp_state).ok_or(INVALID)?;
+        let state = QpState::from_code(input(attr)?.qp_state)
+            .ok_or_else(|| invalid("qp_state is no state"))?;
         let (wanted, wanted_mask) = CmId::get(id)?.engine.qp_attributes(state)?;
         output(mask, wanted_mask.bits().cast_signed())?;
         output(attr, qp_attr_to_c(&wanted))

@@ -14,7 +14,7 @@ use crate::export::{Errno, Result, or_null, quietly};
 
 use crate::verbs::{
     ibv_alloc_pd, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list, ibv_open_device,
-    open_xrcd,
+    keep_pd, keep_xrcd, open_xrcd,
 };
 
 #[derive(Clone, Copy)]
@@ -60,7 +60,12 @@ fn all() -> Result<Vec<Shared>> {
             let open = |&device| {
                 let context = created(ibv_open_device(device))?;
                 let guid = u64::from_be(ibv_get_device_guid(device));
-                Ok(Shared { guid, context, pd: created(ibv_alloc_pd(context))?, xrcd: null_mut() })
+                Ok(Shared {
+                    guid,
+                    context,
+                    pd: keep_pd(created(ibv_alloc_pd(context))?)?,
+                    xrcd: null_mut(),
+                })
             };
             let opened: Result<_> =
                 std::slice::from_raw_parts(list, count as usize).iter().map(open).collect();
@@ -84,7 +89,7 @@ pub(super) fn default_xrcd(context: *mut ibv_context) -> Result<*mut ibv_xrcd> {
         let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
         let mut attr = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
         // SAFETY: the table's contexts stay open.
-        device.xrcd = created(unsafe { open_xrcd(context, &mut attr) })?;
+        device.xrcd = unsafe { keep_xrcd(created(open_xrcd(context, &mut attr))?) }?;
     }
     Ok(device.xrcd)
 }

@@ -9,7 +9,8 @@ use super::event::{self, complete};
 use super::id::{CmId, bind, create_id, destroy_id, resolve_address};
 use super::lock;
 use super::queues::{create_qp, rdma_destroy_qp, rdma_destroy_srq};
-use crate::export::{Attempt, INVALID, Result, blocking, input, or_minus_one, output, quietly};
+use crate::export::{Attempt, Result, blocking, input, or_minus_one, output, quietly};
+use crate::reason::invalid;
 
 /// # Safety
 ///
@@ -85,7 +86,7 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_request(
         let listener = CmId::get(listener)?;
         let membership = listener.membership();
         if !membership.synchronous || result.is_null() {
-            return Err(INVALID);
+            return Err(invalid("the listener must be synchronous, and the result needs a place"));
         }
         listener.release_event();
         let mut request = null_mut();
@@ -95,7 +96,7 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_request(
         let id = (*request).id;
         (*id).event = request;
         if (*request).event != RDMA_CM_EVENT_CONNECT_REQUEST {
-            return Err(INVALID);
+            return Err(invalid("the event is no request"));
         }
         let template = *lock(&listener.qp_template);
         if let Some(mut attr) = template {

@@ -4,27 +4,33 @@ use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use softverbs_engine::cm::{Event, EventKind, Id, RejectReason, Terms};
+use softverbs_engine::explain::Debt;
 use softverbs_sys::*;
 
 use super::channel::{CmChannel, IdPointer, Membership, Source};
 use super::id::CmId;
 use super::lock;
-use crate::export::{Attempt, Errno, INVALID, Result, blocking, guarded, or_minus_one};
+use crate::export::{Attempt, Errno, Result, blocking, guarded, or_minus_one};
 use crate::handle::Handle;
+use crate::reason::null;
 use crate::verbs::ah_attr_to_c;
 
 unsafe extern "C-unwind" {
     safe fn pause() -> c_int;
 }
 
+const ACKNOWLEDGE: &str = "rdma_ack_cm_event";
+
 type CmEvent = Handle<rdma_cm_event, Lent>;
 
 struct Lent {
     _private_data: Vec<u8>,
     owner: Arc<Unacknowledged>,
+    /// None for the event of a synchronous id, which we acknowledge.
+    _debt: Option<Debt>,
 }
 
 /// How many of an id's events the program holds. A request counts against its listener.
@@ -36,7 +42,13 @@ pub(super) struct Unacknowledged {
 
 impl Unacknowledged {
     pub fn wait_for_none(&self) {
-        drop(self.changed.wait_while(lock(&self.count), |count| *count > 0));
+        let waiting = |count: &mut usize| *count > 0;
+        let waited = self.changed.wait_timeout_while(lock(&self.count), Debt::PATIENCE, waiting);
+        let count = waited.unwrap_or_else(PoisonError::into_inner).0;
+        if *count > 0 {
+            Debt::new(ACKNOWLEDGE).overdue(*count as u64);
+        }
+        drop(self.changed.wait_while(count, waiting));
     }
 }
 
@@ -84,7 +96,11 @@ pub(super) unsafe fn next(source: &Source, result: *mut *mut rdma_cm_event) -> R
                 event.param.conn.private_data_len = private_data.len() as u8;
             }
             *lock(&owner.unacknowledged.count) += 1;
-            let lent = Lent { _private_data: private_data, owner: owner.unacknowledged.clone() };
+            let lent = Lent {
+                _private_data: private_data,
+                owner: owner.unacknowledged.clone(),
+                _debt: (!owner.membership().synchronous).then(|| Debt::new(ACKNOWLEDGE)),
+            };
             result.write(CmEvent::create(event, lent));
         }
         return Ok(Attempt::Done);
@@ -268,7 +284,7 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_cm_event(
     // SAFETY: the C caller passes a live channel and null or a place for the event.
     let result = blocking(|| unsafe {
         if event.is_null() {
-            Err(INVALID)
+            Err(null())
         } else {
             next(&*CmChannel::get(channel)?.source()?, event)
         }

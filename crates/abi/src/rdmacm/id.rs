@@ -9,14 +9,16 @@ use std::sync::{Arc, Mutex};
 use libc::sockaddr;
 use softverbs_engine::Qp;
 use softverbs_engine::cm::{self, Ece, Id, IdOption, PortSpace};
+use softverbs_engine::explain::Holding;
 use softverbs_engine::verbs::QpType;
 use softverbs_sys::*;
 
 use super::channel::{IdPointer, Membership};
 use super::event::{self, Unacknowledged, then_complete};
 use super::{address, devices, lock};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, guarded, input, or_minus_one, output};
+use crate::export::{Errno, Result, guarded, input, or_minus_one, output};
 use crate::handle::Handle;
+use crate::reason::{invalid, null, unsupported};
 use crate::verbs::{engine_qp, refresh_state};
 
 pub(super) type CmId = Handle<rdma_cm_id, IdState>;
@@ -31,6 +33,7 @@ pub(crate) struct IdState {
     pub(super) qp_template: Mutex<Option<ibv_qp_init_attr>>,
     pub(super) joins: Mutex<Vec<super::multicast::Join>>,
     pub(super) found: Mutex<Option<super::lookup::Found>>,
+    _holding: Holding,
     /// What `route.path_rec` points to.
     path: UnsafeCell<ibv_sa_path_rec>,
 }
@@ -47,6 +50,7 @@ impl CmId {
             qp_template: Mutex::default(),
             joins: Mutex::default(),
             found: Mutex::default(),
+            _holding: Holding::object("rdma_cm_id"),
             path: UnsafeCell::default(),
         };
         Self::create(public, state)
@@ -138,14 +142,15 @@ pub(super) unsafe fn create_id(
     ps: u32,
     qp_type: u32,
 ) -> Result<*mut rdma_cm_id> {
-    let space = PortSpace::from_code(ps.into()).ok_or(INVALID)?;
+    let space = PortSpace::from_code(ps.into())
+        .ok_or_else(|| invalid(format_args!("{ps:#x} is no port space")))?;
     let engine_type = match (space, qp_type) {
         (PortSpace::Tcp, _) | (PortSpace::Ib, 0 | IBV_QPT_RC) => QpType::Rc,
         (PortSpace::Ib, IBV_QPT_UC) => QpType::Uc,
         (PortSpace::Ib, IBV_QPT_XRC_SEND) => QpType::XrcSend,
         (PortSpace::Ib, IBV_QPT_XRC_RECV) => QpType::XrcRecv,
         (PortSpace::Udp | PortSpace::Ipoib, _) | (PortSpace::Ib, IBV_QPT_UD) => QpType::Ud,
-        _ => return Err(INVALID),
+        _ => return Err(invalid("the port space does not take that type of QP")),
     };
     // SAFETY: the caller's promise.
     let membership = unsafe { Membership::new(channel) }?;
@@ -197,7 +202,7 @@ pub(crate) unsafe extern "C" fn rdma_create_id(
     // SAFETY: the C caller passes null or valid pointers.
     or_minus_one(|| unsafe {
         if id.is_null() {
-            return Err(INVALID);
+            return Err(null());
         }
         output(id, create_id(channel, context, ps, 0)?)
     })
@@ -304,7 +309,7 @@ pub(crate) unsafe extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> be16 {
 /// `value` must be null or `len` bytes long, and any bytes must be a valid `T`.
 unsafe fn option_value<T>(value: *const c_void, len: usize) -> Result<T> {
     if value.is_null() || len != size_of::<T>() {
-        return Err(INVALID);
+        return Err(invalid(format_args!("the option takes {} bytes, not {len}", size_of::<T>())));
     }
     // SAFETY: the caller's promise.
     Ok(unsafe { value.cast::<T>().read_unaligned() })
@@ -329,8 +334,13 @@ pub(crate) unsafe extern "C" fn rdma_set_option(
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {
                 IdOption::AckTimeout(option_value(value, len)?)
             }
-            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => return Err(UNSUPPORTED),
-            _ => return Err(Errno(libc::ENOSYS)),
+            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => {
+                return Err(unsupported("RoCE and iWARP have no path records"));
+            }
+            _ => {
+                return Err(Errno(libc::ENOSYS)
+                    .because(format_args!("there is no option {name} at level {level}")));
+            }
         };
         Ok(CmId::get(id)?.engine.set_option(option)?)
     })
@@ -344,7 +354,7 @@ pub(crate) unsafe extern "C" fn rdma_set_local_ece(
     or_minus_one(|| unsafe {
         let &ibv_ece { vendor_id, options, comp_mask } = input(ece)?;
         if !input(id)?.qp.is_null() || vendor_id == 0 || comp_mask != 0 {
-            return Err(INVALID);
+            return Err(invalid("the id must have no QP, and the ECE a vendor and no comp_mask"));
         }
         Ok(CmId::get(id)?.engine.set_option(IdOption::Ece(Ece { vendor_id, options }))?)
     })
@@ -357,7 +367,7 @@ pub(crate) unsafe extern "C" fn rdma_get_remote_ece(
     // SAFETY: the C caller passes null or valid pointers.
     or_minus_one(|| unsafe {
         if !input(id)?.qp.is_null() {
-            return Err(INVALID);
+            return Err(invalid("the id must have no QP"));
         }
         let Ece { vendor_id, options } = CmId::get(id)?.engine.remote_ece();
         output(ece, ibv_ece { vendor_id, options, comp_mask: 0 })

@@ -9,7 +9,8 @@ use super::addrinfo::{rdma_freeaddrinfo, rdma_getaddrinfo};
 use super::event::then_complete;
 use super::id::CmId;
 use super::lock;
-use crate::export::{Errno, INVALID, or_minus_one};
+use crate::export::{Errno, or_minus_one};
+use crate::reason::{invalid, null};
 
 /// A result that the program has not asked for yet.
 pub(super) struct Found(*mut rdma_addrinfo);
@@ -33,7 +34,8 @@ pub(crate) unsafe extern "C-unwind" fn rdma_resolve_addrinfo(
         then_complete(id, |id| {
             let (mut found, mut list) = (lock(&id.found), null_mut());
             if found.is_some() {
-                return Err(Errno(libc::EBUSY));
+                return Err(Errno(libc::EBUSY)
+                    .because("the result of the last lookup has not been fetched"));
             }
             let (event, status) = match rdma_getaddrinfo(node, service, hints, &mut list) {
                 0 => (RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0),
@@ -53,8 +55,10 @@ pub(crate) unsafe extern "C" fn rdma_query_addrinfo(
 ) -> c_int {
     or_minus_one(|| {
         // SAFETY: the C caller passes a live id, and null or a place for the result.
-        let (id, result) = unsafe { (CmId::get(id)?, result.as_mut().ok_or(INVALID)?) };
-        let mut found = lock(&id.found).take().ok_or(Errno(libc::ENOENT))?;
+        let (id, result) = unsafe { (CmId::get(id)?, result.as_mut().ok_or_else(null)?) };
+        let mut found = lock(&id.found)
+            .take()
+            .ok_or_else(|| Errno(libc::ENOENT).because("no lookup has ended on the id"))?;
         *result = std::mem::take(&mut found.0);
         Ok(())
     })
@@ -68,7 +72,7 @@ pub(crate) unsafe extern "C" fn rdma_write_cm_event(
 ) -> c_int {
     or_minus_one(|| {
         if event != RDMA_CM_EVENT_USER {
-            return Err(INVALID);
+            return Err(invalid("only RDMA_CM_EVENT_USER can be written"));
         }
         // SAFETY: the C caller passes a live id.
         Ok(unsafe { CmId::get(id) }?.engine.post(event, status, value)?)

@@ -32,7 +32,7 @@ use crate::export::{Errno, Result};
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
-        Self(match error {
+        let errno = Self(match &error {
             Error::AddressInUse(_) => libc::EADDRINUSE,
             Error::WildcardInUse(_) | Error::NoPort | Error::ForeignAddress(_) => {
                 libc::EADDRNOTAVAIL
@@ -40,10 +40,11 @@ impl From<Error> for Errno {
             Error::NoDevice(_) => libc::ENODEV,
             Error::AlreadyEstablished => libc::EISCONN,
             Error::PortSpace(_) => libc::EOPNOTSUPP,
-            Error::Device(error) => return error.into(),
-            Error::System(error) => return error.into(),
+            Error::Device(error) => error.errno(),
+            Error::System(error) => error.raw_os_error().unwrap_or(libc::EIO),
             _ => libc::EINVAL,
-        })
+        });
+        errno.advised(&error, error.fix())
     }
 }
 
@@ -53,5 +54,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Takes the result of a libibverbs function that returns null and sets `errno`.
 fn created<T>(object: *mut T) -> Result<*mut T> {
-    if object.is_null() { Err(std::io::Error::last_os_error().into()) } else { Ok(object) }
+    if object.is_null() {
+        Err(Errno::from(std::io::Error::last_os_error()).because("a verb that it calls has failed"))
+    } else {
+        Ok(object)
+    }
 }

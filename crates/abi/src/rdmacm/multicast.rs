@@ -11,7 +11,8 @@ use softverbs_sys::*;
 use super::event::then_complete;
 use super::id::CmId;
 use super::{address, lock};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, input, or_minus_one};
+use crate::export::{Errno, Result, input, or_minus_one};
+use crate::reason::{invalid, unsupported};
 use crate::verbs::ah_attr_to_c;
 
 pub(super) struct Join {
@@ -85,13 +86,15 @@ pub(crate) unsafe extern "C-unwind" fn rdma_join_multicast_ex(
     // SAFETY: the C caller passes a live id, and null or attributes with a whole address.
     unsafe {
         then_complete(id, |id| match *input(attr)? {
-            rdma_cm_join_mc_attr_ex { comp_mask, .. } if comp_mask > BOTH => Err(UNSUPPORTED),
+            rdma_cm_join_mc_attr_ex { comp_mask, .. } if comp_mask > BOTH => {
+                Err(unsupported("comp_mask has bits that are not known"))
+            }
             rdma_cm_join_mc_attr_ex { comp_mask: BOTH, join_flags, addr }
                 if join_flags < RDMA_MC_JOIN_FLAG_RESERVED =>
             {
                 join(id, addr, join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
             }
-            _ => Err(INVALID),
+            _ => Err(invalid("the address and valid join flags are both needed")),
         })
     }
 }
@@ -105,7 +108,9 @@ pub(crate) unsafe extern "C" fn rdma_leave_multicast(
         let (id, mgid) = unsafe { (CmId::get(id)?, Gid::from(address::from_c(group)?.ip())) };
         let mut joins = lock(&id.joins);
         let latest = joins.iter().rposition(|join| join.mgid == mgid);
-        let join = joins.remove(latest.ok_or(Errno(libc::EADDRNOTAVAIL))?);
+        let join = joins.remove(latest.ok_or_else(|| {
+            Errno(libc::EADDRNOTAVAIL).because("the id has not joined that group")
+        })?);
         // SAFETY: the id's QP is null or live.
         if let Some(qp) = unsafe { id.qp() }?.filter(|_| !join.send_only) {
             // It was never attached if it was made after the join.

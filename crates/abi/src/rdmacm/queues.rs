@@ -9,7 +9,8 @@ use softverbs_sys::*;
 use super::created;
 use super::devices::default_xrcd;
 use super::id::CmId;
-use crate::export::{INVALID, Result, input, or_minus_one, quietly};
+use crate::export::{Result, input, or_minus_one, quietly};
+use crate::reason::{invalid, null};
 use crate::verbs::{
     create_qp_ex, create_srq_ex, engine_qp, ibv_create_comp_channel, ibv_create_cq,
     ibv_destroy_comp_channel, ibv_destroy_cq, ibv_destroy_qp, ibv_destroy_srq, ibv_resize_cq,
@@ -30,7 +31,7 @@ unsafe fn supply_cqs(id: &mut rdma_cm_id, attr: &mut ibv_qp_init_attr_ex) -> Res
     ];
     for (given, depth, cq, channel) in queues.into_iter().filter(|queue| queue.0.is_null()) {
         if cq.is_null() && depth > 0 {
-            let depth = depth.try_into().or(Err(INVALID))?;
+            let depth = depth.try_into().map_err(|_| invalid("the queue is too deep"))?;
             // SAFETY: the caller's promise.
             unsafe {
                 *channel = created(ibv_create_comp_channel(verbs))?;
@@ -88,12 +89,17 @@ unsafe fn attach_qp(id: &CmId, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
         let differ = |own: *mut ibv_cq, given: *mut ibv_cq| {
             !own.is_null() && !given.is_null() && own != given
         };
-        if !public.qp.is_null()
-            || input(attr.pd)?.context != public.verbs
+        if !public.qp.is_null() {
+            return Err(invalid("the id has a QP already"));
+        }
+        if public.verbs.is_null() {
+            return Err(invalid("the id has no device yet: bind it or resolve its address first"));
+        }
+        if input(attr.pd)?.context != public.verbs
             || differ(public.send_cq, attr.send_cq)
             || differ(public.recv_cq, attr.recv_cq)
         {
-            return Err(INVALID);
+            return Err(invalid("the PD is not of id->verbs, or the id has other CQs"));
         }
         if public.qp_type == IBV_QPT_XRC_RECV
             && (attr.comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 || attr.xrcd.is_null())
@@ -149,7 +155,7 @@ pub(crate) unsafe extern "C" fn rdma_create_qp(
     attr: *mut ibv_qp_init_attr,
 ) -> c_int {
     // SAFETY: the C caller passes null or valid pointers.
-    or_minus_one(|| unsafe { create_qp(CmId::get(id)?, pd, attr.as_mut().ok_or(INVALID)?) })
+    or_minus_one(|| unsafe { create_qp(CmId::get(id)?, pd, attr.as_mut().ok_or_else(null)?) })
 }
 
 pub(crate) unsafe extern "C" fn rdma_create_qp_ex(
@@ -157,7 +163,7 @@ pub(crate) unsafe extern "C" fn rdma_create_qp_ex(
     attr: *mut ibv_qp_init_attr_ex,
 ) -> c_int {
     // SAFETY: the C caller passes null or valid pointers.
-    or_minus_one(|| unsafe { attach_qp(CmId::get(id)?, attr.as_mut().ok_or(INVALID)?) })
+    or_minus_one(|| unsafe { attach_qp(CmId::get(id)?, attr.as_mut().ok_or_else(null)?) })
 }
 
 pub(crate) unsafe extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
@@ -182,12 +188,12 @@ unsafe fn supply_for_xrc(id: &mut rdma_cm_id, attr: &mut ibv_srq_init_attr_ex) -
     if attr.comp_mask & IBV_SRQ_INIT_ATTR_CQ == 0 || attr.cq.is_null() {
         let mut queues = ibv_qp_init_attr_ex::default();
         queues.cap.max_recv_wr = attr.attr.max_wr;
-        let depth = attr.attr.max_wr.try_into().or(Err(INVALID))?;
+        let depth = attr.attr.max_wr.try_into().map_err(|_| invalid("the queue is too deep"))?;
         // SAFETY: the caller's promise.
         unsafe {
             supply_cqs(id, &mut queues)?;
             if input(id.recv_cq)?.cqe < depth && ibv_resize_cq(id.recv_cq, depth) != 0 {
-                return Err(INVALID);
+                return Err(invalid("the CQ cannot hold all receives of the SRQ"));
             }
         }
         attr.cq = id.recv_cq;
@@ -202,9 +208,9 @@ pub(crate) unsafe extern "C" fn rdma_create_srq_ex(
 ) -> c_int {
     // SAFETY: the C caller passes null or valid pointers.
     or_minus_one(|| unsafe {
-        let (public, attr) = (&mut *CmId::get(id)?.public(), attr.as_mut().ok_or(INVALID)?);
+        let (public, attr) = (&mut *CmId::get(id)?.public(), attr.as_mut().ok_or_else(null)?);
         if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
-            return Err(INVALID);
+            return Err(invalid("comp_mask needs IBV_SRQ_INIT_ATTR_TYPE"));
         }
         if attr.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || attr.pd.is_null() {
             (attr.comp_mask, attr.pd) = (attr.comp_mask | IBV_SRQ_INIT_ATTR_PD, public.pd);

@@ -13,28 +13,31 @@
 //! | `ignored` | Returns at once from the facade, without loading this library. |
 //! | `variable` | A zeroed variable in the facade. |
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null;
 
-use crate::export::{UNSUPPORTED, or_errno, or_null};
 use crate::rdmacm::*;
+use crate::reason::unsupported;
 use crate::rsocket::*;
 use crate::verbs::*;
 
-// These stand in for functions of any signature, since in C the caller clears the arguments.
-
-extern "C" fn unsupported_null() -> *mut c_void {
-    or_null(|| Err(UNSUPPORTED))
+// What each heading returns. As wide as a register, they serve for pointers, `int` and `ssize_t`.
+macro_rules! failure {
+    (unsupported_null) => {
+        0
+    };
+    (unsupported_errno) => {
+        libc::EOPNOTSUPP as isize
+    };
+    (unsupported_minus_one) => {
+        -1
+    };
 }
 
-extern "C" fn unsupported_errno() -> c_int {
-    or_errno(|| Err(UNSUPPORTED))
-}
-
-/// As wide as a register, so that it serves for both `int` and `ssize_t`.
-extern "C" fn unsupported_minus_one() -> isize {
-    UNSUPPORTED.set();
-    -1
+fn refuse(call: &str) {
+    let errno = unsupported("softverbs does not support the call, or this version of it");
+    errno.report(call);
+    errno.set();
 }
 
 macro_rules! function {
@@ -47,9 +50,14 @@ macro_rules! function {
     (variable, $name:ident) => {
         null()
     };
-    ($unsupported:ident, $name:ident) => {
-        $unsupported as *const c_void
-    };
+    ($unsupported:ident, $name:ident) => {{
+        // It stands in for any signature, since in C the caller clears the arguments.
+        extern "C" fn stub() -> isize {
+            refuse(stringify!($name));
+            failure!($unsupported)
+        }
+        stub as *const c_void
+    }};
 }
 
 macro_rules! symbols {

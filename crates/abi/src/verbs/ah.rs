@@ -10,8 +10,9 @@ use softverbs_sys::*;
 use super::context::{Member, Membership, destroy, engine_device};
 use super::convert::{ah_attr_from_c, ah_attr_to_c};
 use super::memory::Pd;
-use crate::export::{Errno, INVALID, Result, input, or_minus_one, or_null, output};
+use crate::export::{Errno, Result, input, or_minus_one, or_null, output};
 use crate::handle::Handle;
+use crate::reason::invalid;
 
 pub(super) struct AhState {
     pub engine: engine::Ah,
@@ -56,7 +57,9 @@ unsafe fn reply_address(
     }
     // SAFETY: with that flag, the caller passes the start of the receive, at any alignment.
     let grh = unsafe { input(grh.cast::<[u8; GRH_LEN]>()) }?;
-    let envelope = parse_grh(grh).ok_or(Errno(libc::EPROTONOSUPPORT))?;
+    let envelope = parse_grh(grh).ok_or_else(|| {
+        Errno(libc::EPROTONOSUPPORT).because("the receive does not begin with a GRH")
+    })?;
     let gids = device.port(port)?.gids;
     let is_ours = |entry: &Option<engine::GidEntry>| {
         let to = envelope.destination.ip();
@@ -65,7 +68,10 @@ unsafe fn reply_address(
             ip == to || to.is_multicast() && ip.is_ipv4() == envelope.source.ip().is_ipv4()
         })
     };
-    let index = gids.iter().position(is_ours).ok_or(INVALID)?;
+    let index = gids
+        .iter()
+        .position(is_ours)
+        .ok_or_else(|| invalid("the datagram was not sent to a GID of that port"))?;
     Ok(Address {
         dgid: envelope.source,
         flow_label: envelope.flow_label,

@@ -14,10 +14,11 @@ use softverbs_engine::wire::roce::{AtomicOp, Feth};
 use softverbs_engine::wire::{Key, Srqn};
 use softverbs_sys::*;
 
-use super::post::{array, destination, remote, send_flags};
+use super::post::{array, destination, push, remote, send_flags};
 use super::qp::Qp;
 use super::window::binding;
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast, fast_errno, input};
+use crate::export::{Errno, Result, fast, fast_errno, input};
+use crate::reason::{invalid, unsupported};
 
 /// The `IBV_QP_EX_WITH_*` operations of a type of QP.
 pub(super) fn operations(kind: QpType, settings: &Settings) -> u64 {
@@ -75,12 +76,18 @@ impl Batch {
     }
 
     fn current(&mut self) -> Result<&mut Draft> {
-        self.drafts.last_mut().ok_or(INVALID)
+        self.drafts
+            .last_mut()
+            .ok_or_else(|| invalid("data or an address was set before any request was begun"))
     }
 
     fn set_entries(&mut self, entries: &[Sge]) -> Result<()> {
         if entries.len() > self.caps.max_send_sge as usize {
-            return Err(INVALID);
+            return Err(invalid(format_args!(
+                "{} entries were given, and max_send_sge is {}",
+                entries.len(),
+                self.caps.max_send_sge
+            )));
         }
         let start = self.entries.len();
         self.current()?.payload = Payload::Entries(start..start + entries.len());
@@ -92,7 +99,10 @@ impl Batch {
     unsafe fn set_inline(&mut self, parts: &[ibv_data_buf]) -> Result<()> {
         let len = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.length));
         if len > self.caps.max_inline_data as usize {
-            return Err(Errno(libc::ENOMEM));
+            return Err(Errno(libc::ENOMEM).because(format_args!(
+                "{len} B of inline data were given, and max_inline_data is {}",
+                self.caps.max_inline_data
+            )));
         }
         let start = self.inline.len();
         self.current()?.payload = Payload::Inline(start..start + len);
@@ -108,7 +118,7 @@ impl Batch {
         let (Operation::Send { immediate } | Operation::Datagram { immediate, .. }) =
             draft.operation
         else {
-            return Err(INVALID);
+            return Err(invalid("only a Send has a UD address"));
         };
         draft.operation = Operation::Datagram { to, immediate };
         Ok(())
@@ -120,13 +130,13 @@ impl Batch {
             let posted = self.drafts.iter().try_for_each(|draft| {
                 let &Draft { wr_id, flags, operation, srq, .. } = draft;
                 let mut push =
-                    |data| queue.push_to(&SendRequest { wr_id, operation, flags, data }, srq);
+                    |data| push(queue, &SendRequest { wr_id, operation, flags, data }, srq);
                 match &draft.payload {
                     Payload::Entries(range) => push(Data::Registered(&self.entries[range.clone()])),
                     Payload::Inline(range) => push(Data::Inline(&[&self.inline[range.clone()]])),
                 }
             });
-            Ok(posted.inspect_err(|_| queue.cancel())?)
+            posted.inspect_err(|_| queue.cancel())
         })?
     }
 }
@@ -140,7 +150,15 @@ unsafe fn with_batch(
     // SAFETY: the caller passes a QP.
     let qp = unsafe { Qp::get(pointer) }?;
     // SAFETY: the mutex makes this the only reference.
-    let batch = unsafe { &mut *qp.batch.as_ref().ok_or(UNSUPPORTED)?.get() };
+    let batch = unsafe {
+        &mut *qp
+            .batch
+            .as_ref()
+            .ok_or_else(|| {
+                unsupported("the QP was not created with IBV_QP_INIT_ATTR_SEND_OPS_FLAGS")
+            })?
+            .get()
+    };
     fast(|| step(qp, batch)).inspect_err(|&errno| _ = batch.mistake.get_or_insert(errno))
 }
 
@@ -157,7 +175,10 @@ unsafe fn begin(qp: *mut ibv_qp_ex, operation: Operation) {
         let (wr_id, flags) = ((*qp).wr_id, send_flags((*qp).wr_flags));
         edit(qp, |batch| {
             if batch.drafts.len() >= batch.caps.max_send_wr as usize {
-                return Err(Errno(libc::ENOMEM));
+                return Err(Errno(libc::ENOMEM).because(format_args!(
+                    "the batch is longer than max_send_wr, which is {}",
+                    batch.caps.max_send_wr
+                )));
             }
             let (srq, payload) = (Srqn::default(), Payload::Entries(0..0));
             batch.drafts.push(Draft { wr_id, flags, operation, srq, payload });
@@ -274,13 +295,18 @@ unsafe extern "C" fn wr_flush(
     let len = u32::try_from(len).ok().or(feth.whole_region.then_some(0)).filter(|_| is_known);
     let flush = len.map(|len| Operation::Flush { at: remote(rkey, addr), len, feth });
     // SAFETY: the caller passes a started QP.
-    unsafe { try_begin(qp, flush.ok_or(INVALID)) }
+    unsafe {
+        try_begin(
+            qp,
+            flush.ok_or_else(|| invalid("a FLUSH's type, level or length is out of range")),
+        )
+    }
 }
 
 /// No QP can be created with this operation.
 unsafe extern "C" fn wr_send_tso(qp: *mut ibv_qp_ex, _: *mut c_void, _: u16, _: u16) {
     // SAFETY: the caller passes a started QP.
-    unsafe { try_begin(qp, Err(UNSUPPORTED)) }
+    unsafe { try_begin(qp, Err(unsupported("the device has no TSO"))) }
 }
 
 unsafe extern "C" fn wr_set_xrc_srqn(qp: *mut ibv_qp_ex, srq: u32) {

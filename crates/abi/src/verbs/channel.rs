@@ -67,7 +67,9 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_cq_event(
         // SAFETY: the caller passes a channel.
         let channel = unsafe { Channel::get(channel) }?;
         while let Some(tag) = channel.engine.try_get() {
-            if let Some(signalled) = channel.member.family.deliver::<ibv_cq>(tag as Id) {
+            if let Some(signalled) =
+                channel.member.family.deliver::<ibv_cq>(tag as Id, "ibv_ack_cq_events")
+            {
                 // SAFETY: the CQ lives until its event is acknowledged, and the caller passes room
                 // for both results.
                 unsafe {

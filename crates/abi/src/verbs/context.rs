@@ -14,10 +14,11 @@ use softverbs_sys::*;
 use super::family::{Family, Id};
 use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq, window, xrc};
 use crate::export::{
-    Attempt, Errno, INVALID, Result, blocking, guarded, input, or_errno, or_minus_one, or_null,
-    output, quietly,
+    Attempt, Errno, Result, blocking, guarded, input, or_errno, or_minus_one, or_null, output,
+    quietly,
 };
 use crate::handle::Handle;
+use crate::reason::invalid;
 
 /// A device in the list. It lasts as long as the process and stays valid across `fork`.
 #[repr(C)]
@@ -71,7 +72,7 @@ impl Context {
     ) -> Result<*mut C> {
         let context = self.pointer();
         if uses.iter().flatten().any(|used| used.context != context) {
-            return Err(INVALID);
+            return Err(invalid("the objects belong to different contexts"));
         }
         let uses = uses.iter().flatten().map(|used| used.id);
         self.family
@@ -99,6 +100,14 @@ pub(super) unsafe fn destroy<C, T: Member>(pointer: *mut C) -> c_int {
             Arc::clone(family).destroy::<C, T>(*id)
         }
     })
+}
+
+/// Marks a PD or an XRC domain as one that lasts as long as the process.
+pub(super) unsafe fn disown<C, T: Member>(pointer: *mut C) -> Result<*mut C> {
+    // SAFETY: the caller passes a handle of this type.
+    let Membership { family, id, .. } = unsafe { Handle::<C, T>::get(pointer) }?.membership();
+    family.disown(*id);
+    Ok(pointer)
 }
 
 pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
@@ -168,13 +177,17 @@ pub(crate) extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const 
     })
 }
 
+fn unlisted() -> Errno {
+    Errno(libc::ENODEV).because("the device is not one of ibv_get_device_list")
+}
+
 fn index_of(device: *mut ibv_device) -> Result<usize> {
-    listed()?.position(|listed| listed == device).ok_or(Errno(libc::ENODEV))
+    listed()?.position(|listed| listed == device).ok_or_else(unlisted)
 }
 
 /// A forked child reads the configuration again, and may find fewer devices.
 fn engine_of(device: *mut ibv_device) -> Result<Arc<engine::Device>> {
-    devices()?.get(index_of(device)?).cloned().ok_or(Errno(libc::ENODEV))
+    devices()?.get(index_of(device)?).cloned().ok_or_else(unlisted)
 }
 
 pub(crate) extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> be64 {
@@ -277,19 +290,20 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_async_event(
 }
 
 fn translate(family: &Family, event: AsyncEvent) -> Option<ibv_async_event> {
+    const ACKNOWLEDGE: &str = "ibv_ack_async_event";
     let mut translated = ibv_async_event::default();
     let element = &mut translated.element;
     translated.event_type = match event {
         AsyncEvent::Qp { tag, event } => {
-            element.qp = family.deliver(tag as Id)?;
+            element.qp = family.deliver(tag as Id, ACKNOWLEDGE)?;
             event as u32
         }
         AsyncEvent::CqOverrun { tag } => {
-            element.cq = family.deliver(tag as Id)?;
+            element.cq = family.deliver(tag as Id, ACKNOWLEDGE)?;
             IBV_EVENT_CQ_ERR
         }
         AsyncEvent::SrqLimitReached { tag } => {
-            element.srq = family.deliver(tag as Id)?;
+            element.srq = family.deliver(tag as Id, ACKNOWLEDGE)?;
             IBV_EVENT_SRQ_LIMIT_REACHED
         }
         AsyncEvent::PortActive { port } => {

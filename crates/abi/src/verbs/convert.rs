@@ -7,7 +7,8 @@ use softverbs_engine::wire::roce::Extra;
 use softverbs_engine::wire::{Gid, Mtu, Psn, Qpn};
 use softverbs_sys::*;
 
-use crate::export::{INVALID, Result, UNSUPPORTED};
+use crate::export::Result;
+use crate::reason::{invalid, unsupported};
 
 pub(crate) fn ah_attr_from_c(attr: &ibv_ah_attr) -> Address {
     let local = Address {
@@ -47,8 +48,10 @@ pub(super) fn qp_type_from_c(code: u32) -> Result<QpType> {
         IBV_QPT_UD => Ok(QpType::Ud),
         IBV_QPT_XRC_SEND => Ok(QpType::XrcSend),
         IBV_QPT_XRC_RECV => Ok(QpType::XrcRecv),
-        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => Err(UNSUPPORTED),
-        _ => Err(INVALID),
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => {
+            Err(unsupported("the device has no raw or driver QPs"))
+        }
+        _ => Err(invalid(format_args!("{code} is no QP type"))),
     }
 }
 
@@ -64,17 +67,25 @@ pub(super) fn caps_to_c(caps: QpCaps) -> ibv_qp_cap {
 
 /// Callers leave rubbish in the fields that `mask` does not select, so only those are checked.
 pub(super) fn qp_attr_from_c(attr: &ibv_qp_attr, mask: QpMask) -> Result<QpAttr> {
-    fn selected<T: Default>(selected: bool, value: Option<T>) -> Result<T> {
-        if selected { value.ok_or(INVALID) } else { Ok(T::default()) }
+    fn selected<T: Default>(name: &str, selected: bool, value: Option<T>) -> Result<T> {
+        if selected {
+            value.ok_or_else(|| invalid(format_args!("{name} has a value that its enum lacks")))
+        } else {
+            Ok(T::default())
+        }
     }
     let states = [MigState::Migrated, MigState::Rearm, MigState::Armed];
     let migration = states.get(attr.path_mig_state as usize).copied();
     let has = |bit| mask.contains(bit);
     Ok(QpAttr {
-        state: selected(has(QpMask::STATE), QpState::from_code(attr.qp_state))?,
-        cur_state: selected(has(QpMask::CUR_STATE), QpState::from_code(attr.cur_qp_state))?,
-        path_mtu: selected(has(QpMask::PATH_MTU), Mtu::from_code(attr.path_mtu))?,
-        path_mig_state: selected(has(QpMask::PATH_MIG_STATE), migration)?,
+        state: selected("qp_state", has(QpMask::STATE), QpState::from_code(attr.qp_state))?,
+        cur_state: selected(
+            "cur_qp_state",
+            has(QpMask::CUR_STATE),
+            QpState::from_code(attr.cur_qp_state),
+        )?,
+        path_mtu: selected("path_mtu", has(QpMask::PATH_MTU), Mtu::from_code(attr.path_mtu))?,
+        path_mig_state: selected("path_mig_state", has(QpMask::PATH_MIG_STATE), migration)?,
         qkey: attr.qkey,
         rq_psn: Psn::new(attr.rq_psn),
         sq_psn: Psn::new(attr.sq_psn),

@@ -11,8 +11,9 @@ use super::channel::Channel;
 use super::context::{Member, Membership, context, destroy};
 use super::convert::completion_to_c;
 use super::memory::Pd;
-use crate::export::{INVALID, Result, fast, or_errno, or_null};
+use crate::export::{Result, fast, or_errno, or_null};
 use crate::handle::Handle;
+use crate::reason::invalid;
 
 pub(super) const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -67,7 +68,10 @@ pub(super) unsafe fn create(
     let (context, channel) = unsafe { (context(pointer)?, Channel::optional(attr.channel)?) };
     // SAFETY: the context is valid.
     if attr.comp_vector >= unsafe { (*pointer).num_comp_vectors }.cast_unsigned() {
-        return Err(INVALID);
+        return Err(invalid(format_args!(
+            "comp_vector {} is not below num_comp_vectors",
+            attr.comp_vector
+        )));
     }
     let has_parent = attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0;
     // SAFETY: with that bit, the caller passes a parent domain.
@@ -139,7 +143,7 @@ pub(super) unsafe extern "C" fn poll_cq(
         })?;
         Ok(count as c_int)
     });
-    polled.unwrap_or_else(|errno| -errno.0)
+    polled.inspect_err(|errno| errno.report("ibv_poll_cq")).unwrap_or_else(|errno| -errno.0)
 }
 
 pub(super) unsafe extern "C" fn req_notify_cq(

@@ -9,7 +9,8 @@ use softverbs_sys::*;
 use super::context::context;
 use super::convert::completion_to_c;
 use super::cq::{self, Cq, TIMESTAMPS};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, fast_errno, input, or_errno, or_null};
+use crate::export::{Errno, Result, fast_errno, input, or_errno, or_null};
+use crate::reason::{invalid, null, unsupported};
 
 /// A function that reads one field of the current completion.
 macro_rules! reader {
@@ -30,13 +31,13 @@ pub(super) unsafe extern "C" fn create_cq_ex(
         // SAFETY: the caller passes its attributes.
         let attr = unsafe { input(attr) }?;
         if attr.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) != 0 {
-            return Err(INVALID);
+            return Err(invalid("comp_mask has bits that are not known"));
         }
         let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { attr.flags };
         if attr.wc_flags & !(IBV_WC_STANDARD_FLAGS | TIMESTAMPS) != 0
             || flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
         {
-            return Err(UNSUPPORTED);
+            return Err(unsupported("wc_flags or flags asks for something that the device lacks"));
         }
         let template = ibv_cq_ex {
             start_poll: Some(start_poll),
@@ -80,7 +81,7 @@ unsafe extern "C" fn start_poll(pointer: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_
     fast_errno(|| unsafe {
         let cq = Cq::get(pointer)?;
         if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {
-            return Err(INVALID);
+            return Err(invalid("comp_mask must be 0"));
         }
         libc::pthread_mutex_lock(&raw mut (*pointer).mutex);
         advance(cq).inspect_err(|_| end_poll(pointer))
@@ -116,9 +117,9 @@ pub(super) unsafe extern "C" fn query_rt_values(
 ) -> c_int {
     or_errno(|| {
         // SAFETY: the caller passes a context and room for the values.
-        let (_, values) = unsafe { (context(pointer)?, values.as_mut().ok_or(INVALID)?) };
+        let (_, values) = unsafe { (context(pointer)?, values.as_mut().ok_or_else(null)?) };
         if values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK != 0 {
-            return Err(INVALID);
+            return Err(invalid("comp_mask has bits that are not known"));
         }
         if values.comp_mask != 0 {
             values.raw_clock =

@@ -11,8 +11,9 @@ use super::context::{Member, Membership, context, destroy};
 use super::family::Family;
 use super::memory::{Pd, Region, adopt_region, rights};
 use super::post::array;
-use crate::export::{Errno, INVALID, fast_errno, input, or_null};
+use crate::export::{Errno, fast_errno, input, or_null};
 use crate::handle::Handle;
+use crate::reason::invalid;
 
 struct DmState {
     engine: Arc<DeviceMemory>,
@@ -35,7 +36,7 @@ pub(super) unsafe extern "C" fn alloc_dm(
         // SAFETY: the caller passes a context and attributes.
         let (context, attr) = unsafe { (context(pointer), input(attr)?) };
         if attr.comp_mask != 0 {
-            return Err(INVALID);
+            return Err(invalid("comp_mask must be 0"));
         }
         let family = match context {
             Ok(context) => Arc::clone(&context.family),
@@ -100,7 +101,9 @@ pub(super) unsafe extern "C" fn reg_dm_mr(
         // SAFETY: the caller passes a PD and device memory.
         let (pd, dm) = unsafe { (Pd::get(pd)?, Dm::get(dm)?) };
         if flags & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) != IBV_ACCESS_ZERO_BASED {
-            return Err(INVALID);
+            return Err(invalid(
+                "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be paged on demand",
+            ));
         }
         adopt_region(pd, Some(&dm.member), (null_mut(), length), || {
             Ok(Region::Device(dm.engine.register(&pd.engine, offset, length, rights(flags)?)?))

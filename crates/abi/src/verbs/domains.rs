@@ -9,8 +9,9 @@ use softverbs_sys::*;
 
 use super::context::{Membership, context, destroy};
 use super::memory::{Pd, PdState};
-use crate::export::{INVALID, UNSUPPORTED, input, or_null};
+use crate::export::{input, or_null};
 use crate::handle::Handle;
+use crate::reason::{invalid, unsupported};
 
 type Td = Handle<ibv_td, Membership>;
 
@@ -22,7 +23,7 @@ pub(super) unsafe extern "C" fn alloc_td(
         // SAFETY: the caller passes a context and attributes.
         let (context, attr) = unsafe { (context(pointer)?, input(attr)?) };
         if attr.comp_mask != 0 {
-            return Err(INVALID);
+            return Err(invalid("comp_mask must be 0"));
         }
         context.adopt(&[], |member| Ok((ibv_td { context: pointer }, member)))
     })
@@ -44,7 +45,7 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
         input(attr.cast::<usize>())?;
         let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
         if (*attr).comp_mask & !known != 0 {
-            return Err(UNSUPPORTED);
+            return Err(unsupported("comp_mask has bits that are not known"));
         }
         let (pd, td) = (Pd::get((*attr).pd)?, Td::optional((*attr).td)?);
         context(pointer)?.adopt(&[Some(&pd.member), td.map(|td| &**td)], |member| {

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
+use softverbs_engine::explain::{Debt, Holding};
+
 use crate::export::{Errno, INVALID, Result};
 use crate::handle::Handle;
+use crate::reason::{invalid, structure};
 
 /// An object's number in its family. It is the `handle` of the C structure, and the tag by which
 /// the engine's events name it.
@@ -18,6 +21,11 @@ struct Member {
     uses: Vec<Id>,
     users: u32,
     unacknowledged: u64,
+    /// The name of its C structure.
+    kind: &'static str,
+    holding: Holding,
+    /// From the first event that is unacknowledged until none is.
+    debt: Option<Debt>,
     /// Its destruction has begun, and waits for acknowledgements.
     leaving: bool,
 }
@@ -57,6 +65,9 @@ impl Family {
             uses: uses.into_iter().collect(),
             users: 0,
             unacknowledged: 0,
+            kind: structure::<C>(),
+            holding: Holding::object(structure::<C>()),
+            debt: None,
             leaving: false,
         };
         let mut members = self.lock();
@@ -73,12 +84,21 @@ impl Family {
     /// object after success.
     pub(super) unsafe fn destroy<C, T>(&self, id: Id) -> Result<()> {
         let mut members = self.lock();
-        let member = members.by_id.get_mut(&id).filter(|member| !member.leaving).ok_or(INVALID)?;
+        let member = members
+            .by_id
+            .get_mut(&id)
+            .filter(|member| !member.leaving)
+            .ok_or_else(|| invalid("the object is being destroyed already"))?;
         if member.users > 0 {
-            return Err(Errno(libc::EBUSY));
+            return Err(members.busy(id));
         }
         member.leaving = true;
         let waiting = |members: &mut Members| members.by_id[&id].unacknowledged > 0;
+        let waited = self.acknowledged.wait_timeout_while(members, Debt::PATIENCE, waiting);
+        members = waited.unwrap_or_else(PoisonError::into_inner).0;
+        if let Member { unacknowledged, debt: Some(debt), .. } = &members.by_id[&id] {
+            debt.overdue(*unacknowledged);
+        }
         members =
             self.acknowledged.wait_while(members, waiting).unwrap_or_else(PoisonError::into_inner);
         let member = members.by_id.remove(&id).ok_or(INVALID)?;
@@ -87,6 +107,13 @@ impl Family {
         unsafe { Handle::<C, T>::destroy(member.pointer.cast()) };
         self.lock().count_users(&member.uses, -1);
         Ok(())
+    }
+
+    /// The object is the library's own, and so no leak of the program's.
+    pub(super) fn disown(&self, id: Id) {
+        if let Some(member) = self.lock().by_id.get_mut(&id) {
+            member.holding = Holding::default();
+        }
     }
 
     /// From now on, object `id` uses `used` and no other.
@@ -98,18 +125,22 @@ impl Family {
         members.count_users(&[used], 1);
     }
 
-    /// The object to which an event belongs, which now awaits its acknowledgement. There is none
+    /// The object to which an event belongs, which now awaits the call `acknowledge`. There is none
     /// if the event lost a race with the object's destruction.
-    pub(super) fn deliver<C>(&self, id: Id) -> Option<*mut C> {
+    pub(super) fn deliver<C>(&self, id: Id, acknowledge: &'static str) -> Option<*mut C> {
         let mut members = self.lock();
         let member = members.by_id.get_mut(&id).filter(|member| !member.leaving)?;
         member.unacknowledged += 1;
+        member.debt.get_or_insert_with(|| Debt::new(acknowledge));
         Some(member.pointer.cast())
     }
 
     pub(super) fn acknowledge(&self, id: Id, events: u32) {
         if let Some(member) = self.lock().by_id.get_mut(&id) {
             member.unacknowledged = member.unacknowledged.saturating_sub(events.into());
+            if member.unacknowledged == 0 {
+                member.debt = None;
+            }
             if member.leaving {
                 self.acknowledged.notify_all();
             }
@@ -126,11 +157,25 @@ impl Family {
         for member in members.into_values().rev() {
             // SAFETY: the caller's promise, and the member has just left the family.
             unsafe { (member.make_defunct)(member.pointer) };
+            // The program has still neither destroyed it nor acknowledged its events.
+            std::mem::forget((member.holding, member.debt));
         }
     }
 }
 
 impl Members {
+    #[cold]
+    fn busy(&self, id: Id) -> Errno {
+        let mut counts = BTreeMap::<_, u32>::new();
+        for user in self.by_id.values().filter(|member| member.uses.contains(&id)) {
+            *counts.entry(user.kind).or_default() += 1;
+        }
+        let users: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+        let reason = format!("it is still used by {}", users.join(", "));
+        Errno(libc::EBUSY)
+            .advised(reason, Some("destroy objects in the reverse order of making them"))
+    }
+
     fn fresh_id(&mut self) -> Id {
         loop {
             self.last_id = self.last_id.wrapping_add(1);

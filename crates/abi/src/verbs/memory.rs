@@ -10,12 +10,11 @@ use softverbs_engine::verbs::{Access, KeyError, Sge};
 use softverbs_engine::{self as engine, Advice};
 use softverbs_sys::*;
 
-use super::context::{Context, Member, Membership, context, destroy};
+use super::context::{Context, Member, Membership, context, destroy, disown};
 use super::post::array;
-use crate::export::{
-    INVALID, Result, UNSUPPORTED, guarded, input, or_errno, or_null, output, quietly,
-};
+use crate::export::{Result, guarded, input, or_errno, or_null, output, quietly};
 use crate::handle::Handle;
+use crate::reason::{invalid, unsupported};
 
 pub(super) struct PdState {
     pub engine: Arc<engine::Pd>,
@@ -73,6 +72,12 @@ pub(crate) unsafe extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut 
     })
 }
 
+/// For a PD that the library keeps for itself.
+pub(crate) unsafe fn keep_pd(pd: *mut ibv_pd) -> Result<*mut ibv_pd> {
+    // SAFETY: the caller passes a PD.
+    unsafe { disown::<_, PdState>(pd) }
+}
+
 pub(crate) unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the caller gives up a PD.
     unsafe { destroy::<_, PdState>(pd) }
@@ -82,7 +87,9 @@ pub(crate) unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
 pub(super) fn rights(flags: u32) -> Result<Access> {
     // Optional flags may be ignored, and the huge-page flag is a hint for on-demand paging.
     let hints = IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED;
-    Access::from_bits(flags & !hints).ok_or(INVALID)
+    Access::from_bits(flags & !hints).ok_or_else(|| {
+        invalid(format_args!("the access flags {flags:#x} have bits that are not known"))
+    })
 }
 
 fn first_address(iova: u64, flags: u32) -> u64 {
@@ -151,14 +158,16 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_ex(
         input(attr.cast::<usize>())?;
         let mask = (*attr).comp_mask;
         if mask & !(IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_BUF) != 0 {
-            return Err(UNSUPPORTED);
+            return Err(unsupported("comp_mask has bits that are not known"));
         }
         let (addr, length) = ((*attr).addr, (*attr).length);
         if mask & IBV_REG_MR_MASK_ADDR == 0
             || mask & IBV_REG_MR_MASK_BUF != 0
                 && !input((*attr).buf.cast::<Buf>())?.holds(pd, addr.addr(), length)
         {
-            return Err(INVALID);
+            return Err(invalid(
+                "the region needs an address, within its buffer and PD if it has one",
+            ));
         }
         let iova = if mask & IBV_REG_MR_MASK_IOVA == 0 { addr.addr() as u64 } else { (*attr).iova };
         Ok(ibv_reg_mr_iova2(pd, addr, length, iova, (*attr).access.cast_unsigned()))
@@ -168,7 +177,9 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_ex(
 pub(crate) unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the caller passes a region.
     let unbound = or_errno(|| match &*unsafe { Mr::get(mr) }?.region.borrow() {
-        Region::Host { engine, .. } | Region::Device(engine) => Ok(engine.check_unbound()?),
+        Region::Host { engine, .. } | Region::Device(engine) => {
+            Ok(engine.check_unbound().map(|()| engine.audit_unused())?)
+        }
         Region::Null(_) => Ok(()),
     });
     // SAFETY: the caller gives it up.
@@ -190,7 +201,7 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
     let outcome = guarded(|| unsafe {
         let mr = Mr::get(pointer)?;
         let Region::Host { engine, iova, flags } = &mut *mr.region.borrow_mut() else {
-            return Err(INVALID);
+            return Err(invalid("only a region of host memory can be registered anew"));
         };
         let (mut new, mut new_iova) = (*pointer, *iova);
         if changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
@@ -201,7 +212,9 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
         }
         let keeps_access = changes & IBV_REREG_MR_CHANGE_ACCESS == 0;
         if changes & !all != 0 || (keeps_access && new_flags != 0) {
-            return Err(INVALID);
+            return Err(invalid(
+                "the flags are not known, or access is given without IBV_REREG_MR_CHANGE_ACCESS",
+            ));
         }
         let (pd, new_flags) = (Pd::get(new.pd)?, if keeps_access { *flags } else { new_flags });
         let (range, first) = ((new.addr.cast(), new.length), first_address(new_iova, new_flags));
@@ -239,10 +252,10 @@ pub(super) unsafe extern "C" fn advise_mr(
             IBV_ADVISE_MR_ADVICE_PREFETCH => Advice::Prefetch,
             IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => Advice::PrefetchWrite,
             IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Advice::PrefetchPresent,
-            _ => return Err(UNSUPPORTED),
+            _ => return Err(unsupported("the advice is not known")),
         };
         if flags & !IBV_ADVISE_MR_FLAG_FLUSH != 0 {
-            return Err(INVALID);
+            return Err(invalid("the flags are not known"));
         }
         ranges.iter().try_for_each(|range| match pd.engine.advise(advice, range) {
             Err(engine::Error::Key(KeyError::Unmapped)) if flags == 0 => Ok(()),

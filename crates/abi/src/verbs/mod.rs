@@ -27,5 +27,5 @@ mod xrc;
 
 pub(crate) use {
     ah::*, channel::*, context::*, convert::*, cq::*, memory::*, multicast::*, names::*, qp::*,
-    query::*, srq::*, system::*, xrc::open_xrcd,
+    query::*, srq::*, system::*, xrc::keep_xrcd, xrc::open_xrcd,
 };

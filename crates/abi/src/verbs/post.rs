@@ -5,18 +5,20 @@ use std::mem::MaybeUninit;
 use std::slice;
 
 use softverbs_engine::verbs::{
-    Data, Destination, KeyChange, Operation, QpType, Remote, SendFlags, SendRequest, Sge,
-    WindowType,
+    Data, Destination, KeyChange, Operation, PostError, QpType, Remote, SendFlags, SendRequest,
+    Sge, WindowType,
 };
 use softverbs_engine::wire::roce::AtomicOp;
 use softverbs_engine::wire::{Key, Qpn, Srqn};
+use softverbs_engine::{SendBatch, explain};
 use softverbs_sys::*;
 
 use super::ah::Ah;
 use super::qp::qp;
 use super::srq::Srq;
 use super::window::binding;
-use crate::export::{Errno, INVALID, Result, fast_errno, output};
+use crate::export::{Errno, Result, fast_errno, output};
+use crate::reason::invalid;
 
 const MAX_SGE: usize = softverbs_engine::limits::MAX_SGE as usize;
 
@@ -27,7 +29,9 @@ const _: () = assert!(size_of::<Sge>() == size_of::<ibv_sge>());
 pub(super) unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
-        _ if start.is_null() || count > isize::MAX as usize / size_of::<T>() => Err(INVALID),
+        _ if start.is_null() || count > isize::MAX as usize / size_of::<T>() => {
+            Err(invalid("a list or a buffer is null but not empty"))
+        }
         // SAFETY: the caller passes that many.
         _ => Ok(unsafe { slice::from_raw_parts(start, count) }),
     }
@@ -35,7 +39,9 @@ pub(super) unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [
 
 #[inline]
 unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
-    let count = usize::try_from(count).ok().filter(|&count| count <= MAX_SGE).ok_or(INVALID)?;
+    let count = usize::try_from(count).ok().filter(|&count| count <= MAX_SGE).ok_or_else(|| {
+        invalid(format_args!("num_sge is {count}, outside the range from 0 to {MAX_SGE}"))
+    })?;
     // SAFETY: the caller passes that many, and `Sge` is laid out as `ibv_sge`.
     unsafe { array(list.cast(), count) }
 }
@@ -93,7 +99,7 @@ unsafe fn operation(kind: QpType, wr: &ibv_send_wr) -> Result<Operation> {
                     bind_info,
                 )?))
             }
-            _ => return Err(INVALID),
+            _ => return Err(invalid(format_args!("opcode {} is not supported", wr.opcode))),
         }
     })
 }
@@ -123,6 +129,20 @@ unsafe fn with_request(
         Data::Inline(unsafe { parts[..sges.len()].assume_init_ref() })
     };
     post(&SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data })
+}
+
+#[inline]
+pub(super) fn push(queue: &mut SendBatch<'_>, request: &SendRequest<'_>, srq: Srqn) -> Result<()> {
+    queue.push_to(request, srq).map_err(|error| refusal(queue, error))
+}
+
+#[cold]
+fn refusal(queue: &SendBatch<'_>, error: PostError) -> Errno {
+    let errno = Errno::from(error);
+    let is_full = matches!(error, PostError::Full { .. });
+    let jam = (is_full && explain::is_explaining()).then(|| queue.jam()).flatten();
+    jam.map_or(errno, |jam| errno.advised(jam, Some(jam.fix())))
+        .about(format_args!("QP {}: ", queue.qpn()))
 }
 
 /// Runs `post`, which steps its argument along the list, and reports where it stopped.
@@ -155,7 +175,7 @@ pub(super) unsafe extern "C" fn post_send(
                 while let Some(wr) = current.as_ref() {
                     let kind = qp.engine.init().kind;
                     let srq = Srqn::new(if kind == QpType::XrcSend { wr.remote_srqn } else { 0 });
-                    with_request(kind, wr, |request| Ok(queue.push_to(request, srq)?))?;
+                    with_request(kind, wr, |request| push(queue, request, srq))?;
                     *current = wr.next;
                 }
                 Ok(())
@@ -189,6 +209,7 @@ pub(super) unsafe extern "C" fn post_recv(
         post_list(first, bad, |current| {
             let qp = &qp(pointer)?.engine;
             each_receive(current, |wr_id, sges| Ok(qp.post_recv(wr_id, sges)?))
+                .map_err(|errno| errno.about(format_args!("QP {}: ", qp.qpn())))
         })
     }
 }

@@ -4,9 +4,9 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use softverbs_engine as engine;
-use softverbs_engine::verbs::{QpMask, QpType};
+use softverbs_engine::verbs::{ModifyError, QpMask, QpType};
 use softverbs_engine::wire::Qpn;
+use softverbs_engine::{self as engine, Error::Modify};
 use softverbs_sys::*;
 
 use super::builder::{self, Batch};
@@ -16,8 +16,9 @@ use super::cq::cq;
 use super::memory::Pd;
 use super::srq::Srq;
 use super::xrc::Xrcd;
-use crate::export::{INVALID, Result, UNSUPPORTED, input, or_errno, or_null, output};
+use crate::export::{Errno, Result, input, or_errno, or_null, output};
 use crate::handle::Handle;
+use crate::reason::{invalid, unsupported};
 
 pub(super) struct QpState {
     /// Several handles may share an XRC receive QP.
@@ -76,7 +77,7 @@ unsafe fn create_in_domain(
     // SAFETY: the caller passes a context, and attributes in which the mask says what is valid.
     unsafe {
         if (*init).comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 {
-            return Err(INVALID);
+            return Err(invalid("an XRC receive QP needs IBV_QP_INIT_ATTR_XRCD"));
         }
         (*init).cap = ibv_qp_cap::default();
         in_domain(pointer, (*init).xrcd, (*init).qp_context, engine::Xrcd::create_qp)
@@ -112,7 +113,9 @@ pub(super) unsafe extern "C" fn open_qp(
             || attr.qp_type != IBV_QPT_XRC_RECV
             || attr.qp_num != Qpn::new(attr.qp_num).get()
         {
-            return Err(INVALID);
+            return Err(invalid(
+                "only an XRC receive QP can be opened, by its domain, number and type",
+            ));
         }
         let find = |xrcd: &engine::Xrcd, _| xrcd.open_qp(Qpn::new(attr.qp_num));
         let qp = in_domain(context, attr.xrcd, attr.qp_context, find)?;
@@ -131,7 +134,9 @@ unsafe fn create(
     let kind = qp_type_from_c(asked.qp_type)?;
     let settings = pd.engine.context().device().settings();
     if send_ops.is_some_and(|ops| ops & !builder::operations(kind, settings) != 0) {
-        return Err(UNSUPPORTED);
+        return Err(unsupported(
+            "send_ops_flags has an operation that this type of QP or transport lacks",
+        ));
     }
     if kind == QpType::XrcSend {
         (asked.recv_cq, asked.srq) = (asked.send_cq, std::ptr::null_mut());
@@ -196,13 +201,15 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
         if mask & !known != 0
             || mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && (*init).create_flags != 0
         {
-            return Err(UNSUPPORTED);
+            return Err(unsupported(
+                "comp_mask or create_flags asks for something that the device lacks",
+            ));
         }
         if kind == QpType::XrcRecv {
             return create_in_domain(context, init);
         }
         if mask & IBV_QP_INIT_ATTR_PD == 0 || Pd::get((*init).pd)?.member.context != context {
-            return Err(INVALID);
+            return Err(invalid("the QP needs IBV_QP_INIT_ATTR_PD, with a PD of this context"));
         }
         let send_ops =
             (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then(|| (*init).send_ops_flags);
@@ -211,8 +218,12 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
 }
 
 pub(crate) unsafe extern "C" fn ibv_qp_to_qp_ex(pointer: *mut ibv_qp) -> *mut ibv_qp_ex {
-    // SAFETY: the caller passes a QP.
-    or_null(|| unsafe { qp(pointer) }?.batch.as_ref().map(|_| pointer.cast()).ok_or(UNSUPPORTED))
+    or_null(|| {
+        // SAFETY: the caller passes a QP.
+        unsafe { qp(pointer) }?.batch.as_ref().map(|_| pointer.cast()).ok_or_else(|| {
+            unsupported("the QP was not created with IBV_QP_INIT_ATTR_SEND_OPS_FLAGS")
+        })
+    })
 }
 
 pub(crate) unsafe extern "C" fn ibv_modify_qp(
@@ -223,8 +234,19 @@ pub(crate) unsafe extern "C" fn ibv_modify_qp(
     or_errno(|| {
         // SAFETY: the caller passes a QP and attributes.
         let (qp, attr) = unsafe { (engine_qp(pointer)?, input(attr)?) };
-        let mask = QpMask::from_bits(mask.cast_unsigned()).ok_or(UNSUPPORTED)?;
-        qp.modify(&qp_attr_from_c(attr, mask)?, mask)?;
+        let mask = QpMask::from_bits(mask.cast_unsigned()).ok_or_else(|| {
+            unsupported(format_args!("the mask {mask:#x} has attributes that the device lacks"))
+        })?;
+        qp.modify(&qp_attr_from_c(attr, mask)?, mask).map_err(|error| {
+            // These begin with the two states.
+            let is_step =
+                matches!(error, Modify(ModifyError::Transition { .. } | ModifyError::Mask { .. }));
+            Errno::from(error).about(format_args!(
+                "QP {}{} ",
+                qp.qpn(),
+                if is_step { "" } else { ":" }
+            ))
+        })?;
         // SAFETY: as above.
         if mask.contains(QpMask::STATE) { unsafe { refresh_state(pointer) } } else { Ok(()) }
     })
@@ -274,7 +296,9 @@ pub(crate) extern "C" fn ibv_query_qp_data_in_order(
 pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the caller passes a QP.
     if unsafe { engine_qp(qp) }.is_ok_and(engine::Qp::is_attached) {
-        return or_errno(|| Err(crate::export::Errno(libc::EBUSY)));
+        return or_errno(|| {
+            Err(Errno(libc::EBUSY).because("the QP is still attached to a multicast group"))
+        });
     }
     // SAFETY: the caller gives up a QP.
     unsafe { destroy::<ibv_qp_ex, QpState>(qp.cast()) }

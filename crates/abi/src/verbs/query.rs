@@ -9,7 +9,8 @@ use softverbs_engine::{Device, GidEntry};
 use softverbs_sys::*;
 
 use super::context::{c_text, engine_device};
-use crate::export::{Errno, INVALID, Result, guarded, or_errno, or_minus_one, output};
+use crate::export::{Errno, Result, guarded, or_errno, or_minus_one, output};
+use crate::reason::{invalid, null};
 
 /// "SV" under the locally administered prefix. Programs take a real vendor's id as leave to call
 /// that vendor's library.
@@ -28,7 +29,7 @@ const CLOCK_IN_KHZ: u64 = 1_000_000;
 /// Stores `value` in a structure of `size` bytes, which may be from an older or a newer release.
 unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> {
     if pointer.is_null() {
-        return Err(INVALID);
+        return Err(null());
     }
     let bytes = pointer.cast::<u8>();
     // SAFETY: the caller passes room for `size` bytes.
@@ -145,7 +146,9 @@ pub(super) unsafe extern "C" fn query_device_ex(
         if request.as_ref().is_some_and(|request| request.comp_mask != 0)
             || size < size_of::<ibv_device_attr>()
         {
-            return Err(INVALID);
+            return Err(invalid(
+                "comp_mask must be 0, and the result must have room for ibv_device_attr",
+            ));
         }
         output_sized(attr, size, extended_attr(engine_device(context)?))
     })
@@ -192,7 +195,7 @@ pub(crate) unsafe extern "C" fn ibv_query_port(
 }
 
 fn port_number(port: u32) -> Result<u8> {
-    u8::try_from(port).or(Err(INVALID))
+    u8::try_from(port).map_err(|_| invalid(format_args!("there is no port {port}")))
 }
 
 pub(crate) unsafe extern "C" fn ibv_query_port_speed(
@@ -256,7 +259,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_ex(
     // SAFETY: the caller passes a context and room for `size` bytes.
     or_errno(|| unsafe {
         if flags != 0 {
-            return Err(INVALID);
+            return Err(invalid("flags must be 0"));
         }
         let port = port_number(port)?;
         let found = engine_device(context)?.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;
@@ -283,7 +286,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
             );
         }
         if flags != 0 || size == 0 || table.len() > room {
-            return Err(INVALID);
+            return Err(invalid("flags must be 0, and the table must have room for every GID"));
         }
         for (position, entry) in table.iter().enumerate() {
             // SAFETY: the caller has room for this many entries of `size` bytes.
@@ -296,7 +299,12 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
 
 /// A port has one P_Key. What does not exist is reported as the missing sysfs file would be.
 fn find_pkey(device: &Device, port: u8, found: bool) -> Result<()> {
-    if found && device.port(port).is_ok() { Ok(()) } else { Err(Errno(libc::ENOENT)) }
+    if found && device.port(port).is_ok() {
+        Ok(())
+    } else {
+        Err(Errno(libc::ENOENT)
+            .because("ports count from 1, and each has one P_Key: 0xffff, at index 0"))
+    }
 }
 
 pub(crate) unsafe extern "C" fn ibv_query_pkey(

@@ -10,8 +10,9 @@ use super::context::{Member, Membership, destroy};
 use super::cq::{Cq, cq};
 use super::memory::Pd;
 use super::xrc::Xrcd;
-use crate::export::{INVALID, Result, UNSUPPORTED, input, or_errno, or_null, output};
+use crate::export::{Result, input, or_errno, or_null, output};
 use crate::handle::Handle;
+use crate::reason::{invalid, null, unsupported};
 
 pub(super) struct SrqState {
     pub engine: Arc<engine::Srq>,
@@ -63,7 +64,7 @@ pub(crate) unsafe extern "C" fn ibv_create_srq(
     init: *mut ibv_srq_init_attr,
 ) -> *mut ibv_srq {
     // SAFETY: the caller passes a PD and its attributes.
-    or_null(|| unsafe { create(Pd::get(pd)?, None, init.as_mut().ok_or(INVALID)?) })
+    or_null(|| unsafe { create(Pd::get(pd)?, None, init.as_mut().ok_or_else(null)?) })
 }
 
 pub(crate) unsafe extern "C" fn create_srq_ex(
@@ -76,14 +77,18 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
         let for_xrc = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
         let xrc =
             match if comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 { IBV_SRQT_BASIC } else { srq_type } {
-                _ if comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED => return Err(UNSUPPORTED),
+                _ if comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED => {
+                    return Err(unsupported("comp_mask has bits that are not known"));
+                }
                 IBV_SRQT_BASIC => None,
-                IBV_SRQT_XRC if comp_mask & for_xrc != for_xrc => return Err(INVALID),
+                IBV_SRQT_XRC if comp_mask & for_xrc != for_xrc => {
+                    return Err(invalid("an XRC SRQ needs an XRC domain and a CQ"));
+                }
                 IBV_SRQT_XRC => Some((Xrcd::get((*init).xrcd)?, cq((*init).cq)?)),
-                _ => return Err(UNSUPPORTED),
+                _ => return Err(unsupported("the device has only basic and XRC SRQs")),
             };
         if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || Pd::get(pd)?.member.context != context {
-            return Err(INVALID);
+            return Err(invalid("the SRQ needs IBV_SRQ_INIT_ATTR_PD, with a PD of this context"));
         }
         let mut plain = ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr };
         create(Pd::get(pd)?, xrc, &mut plain).inspect(|_| (*init).attr = plain.attr)
@@ -99,7 +104,7 @@ pub(crate) unsafe extern "C" fn ibv_modify_srq(
         // SAFETY: the caller passes an SRQ and its attributes.
         let (srq, attr) = unsafe { (Srq::get(srq)?, input(attr)?) };
         if mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) != 0 {
-            return Err(INVALID);
+            return Err(invalid("the mask may have only IBV_SRQ_MAX_WR and IBV_SRQ_LIMIT"));
         }
         let max_wr = (mask & IBV_SRQ_MAX_WR != 0).then_some(attr.max_wr);
         let limit = (mask & IBV_SRQ_LIMIT != 0).then_some(attr.srq_limit);
@@ -114,7 +119,16 @@ pub(crate) unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_
 
 pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
     // SAFETY: the caller passes an SRQ and room for its number.
-    or_errno(|| unsafe { output(number, Srq::get(srq)?.engine.number().ok_or(UNSUPPORTED)?.get()) })
+    or_errno(|| unsafe {
+        output(
+            number,
+            Srq::get(srq)?
+                .engine
+                .number()
+                .ok_or_else(|| unsupported("only an XRC SRQ has a number"))?
+                .get(),
+        )
+    })
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {

@@ -7,8 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use softverbs_sys::IBV_FORK_UNNEEDED;
 
-use crate::export::{Errno, INVALID, guarded};
+use crate::export::{Errno, guarded};
 use crate::paths::real_path;
+use crate::reason::null;
 
 // No page is pinned, so copy-on-write after `fork` cannot part a region from its memory and there
 // is nothing to prepare.
@@ -42,7 +43,7 @@ pub(crate) unsafe extern "C" fn ibv_read_sysfs_file(
 ) -> c_int {
     guarded(|| {
         if dir.is_null() || file.is_null() {
-            return Err(INVALID);
+            return Err(null());
         }
         // SAFETY: the caller passes two C strings.
         let (dir, file) = unsafe { (CStr::from_ptr(dir), CStr::from_ptr(file)) };
@@ -53,7 +54,7 @@ pub(crate) unsafe extern "C" fn ibv_read_sysfs_file(
         text.pop_if(|last| *last == b'\n');
         text.push(0);
         if text.len() > size {
-            return Err(Errno(libc::ERANGE));
+            return Err(Errno(libc::ERANGE).because("the file is longer than the buffer"));
         }
         // SAFETY: the caller's buffer holds `size` bytes.
         unsafe { buffer.copy_from(text.as_ptr().cast(), text.len()) };

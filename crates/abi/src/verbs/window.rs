@@ -11,8 +11,9 @@ use super::context::{Member, Membership, destroy};
 use super::memory::Pd;
 use super::post::send_flags;
 use super::qp::qp;
-use crate::export::{INVALID, Result, fast_errno, input, or_null};
+use crate::export::{Result, fast_errno, input, or_null};
 use crate::handle::Handle;
+use crate::reason::invalid;
 
 struct MwState {
     engine: engine::Mw,
@@ -35,7 +36,7 @@ pub(super) unsafe extern "C" fn alloc_mw(pointer: *mut ibv_pd, r#type: u32) -> *
         let kind = match r#type {
             IBV_MW_TYPE_1 => WindowType::One,
             IBV_MW_TYPE_2 => WindowType::Two,
-            _ => return Err(INVALID),
+            _ => return Err(invalid("a window's type is IBV_MW_TYPE_1 or IBV_MW_TYPE_2")),
         };
         pd.context()?.adopt(&[Some(&pd.member)], |member| {
             let engine = pd.engine.alloc_mw(kind)?;
@@ -63,7 +64,9 @@ pub(super) unsafe fn binding(
     let (mw, region) =
         unsafe { (Mw::get(mw)?, if info.length == 0 { 0 } else { input(info.mr)?.lkey }) };
     if mw.kind != kind {
-        return Err(INVALID);
+        return Err(invalid(
+            "ibv_bind_mw binds windows of type 1, and IBV_WR_BIND_MW those of type 2",
+        ));
     }
     Ok(Bind {
         rkey: mw.engine.key_like(Key(rkey)),

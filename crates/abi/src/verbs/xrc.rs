@@ -6,9 +6,10 @@ use std::os::fd::BorrowedFd;
 use softverbs_engine::{self as engine, OpenMode};
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, context, destroy};
-use crate::export::{Errno, INVALID, input, or_null};
+use super::context::{Member, Membership, context, destroy, disown};
+use crate::export::{Errno, Result, input, or_null};
 use crate::handle::Handle;
+use crate::reason::invalid;
 
 pub(super) struct XrcdState {
     pub engine: engine::Xrcd,
@@ -31,7 +32,9 @@ pub(crate) unsafe extern "C" fn open_xrcd(
         // SAFETY: the caller passes a context and attributes.
         let (context, attr) = unsafe { (context(pointer)?, input(attr)?) };
         if attr.comp_mask != IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS {
-            return Err(INVALID);
+            return Err(invalid(
+                "comp_mask must have IBV_XRCD_INIT_ATTR_FD and IBV_XRCD_INIT_ATTR_OFLAGS",
+            ));
         }
         let mode = match (attr.oflags & libc::O_CREAT, attr.oflags & libc::O_EXCL) {
             (0, _) => OpenMode::Existing,
@@ -42,7 +45,7 @@ pub(crate) unsafe extern "C" fn open_xrcd(
             -1 => None,
             // SAFETY: the caller keeps the descriptor open during the call.
             fd @ 0.. => Some((unsafe { BorrowedFd::borrow_raw(fd) }, mode)),
-            _ => return Err(Errno(libc::EBADF)),
+            _ => return Err(Errno(libc::EBADF).because("fd must be a descriptor or -1")),
         };
         context.adopt(&[], |member| {
             let engine = context.engine.open_xrcd(file)?;
@@ -54,4 +57,10 @@ pub(crate) unsafe extern "C" fn open_xrcd(
 pub(super) unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
     // SAFETY: the caller gives up a domain.
     unsafe { destroy::<_, XrcdState>(xrcd) }
+}
+
+/// For an XRC domain that the library keeps for itself.
+pub(crate) unsafe fn keep_xrcd(xrcd: *mut ibv_xrcd) -> Result<*mut ibv_xrcd> {
+    // SAFETY: the caller passes an XRC domain.
+    unsafe { disown::<_, XrcdState>(xrcd) }
 }

@@ -8,6 +8,7 @@ mod clients;
 mod config;
 mod conformance;
 mod counters;
+mod explain;
 mod host;
 mod iwarp;
 mod lab;
@@ -41,6 +42,7 @@ fn main() -> ExitCode {
     pyverbs::add_tests(&mut plan);
     xrc::add_tests(&mut plan);
     applications::add_tests(&mut plan);
+    explain::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     migration::add_tests(&mut plan);

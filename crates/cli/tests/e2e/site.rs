@@ -38,7 +38,7 @@ impl Site {
             guest_device: None,
             user: NOBODY,
             wrapper: "",
-            options: String::new(),
+            options: std::env::var("SOFTVERBS_TEST_OPTIONS").unwrap_or_default(),
         }
     }
 

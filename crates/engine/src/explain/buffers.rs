@@ -12,9 +12,8 @@ use softverbs_proto::verbs::{
 };
 use softverbs_wire::{Key, Qpn};
 
-use super::audit::report;
 use super::trace::Trace;
-use super::{Cause, Diagnosis, Request, Subject, Symptom};
+use super::{Cause, Diagnosis, Request, Subject, Symptom, audit, report};
 use crate::memory::Keys;
 use crate::os::lock;
 
@@ -50,7 +49,12 @@ fn checksum(keys: &Keys, place: &Place, len: u32) -> Result<u32, KeyError> {
 }
 
 fn find(qpn: Qpn, cause: Cause, call: &Trace) {
-    report(&Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, cause), call);
+    audit::report(&Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, cause), call);
+}
+
+/// Credits are often written from a word that goes on counting, where a later value does no harm.
+fn is_counter(request: &Request) -> bool {
+    request.opcode == Opcode::Write && matches!(request.len, 4 | 8)
 }
 
 impl Loan {
@@ -60,6 +64,11 @@ impl Loan {
             let (request, addr) = (self.request, piece.place.addr);
             let Some(before) = piece.checksum else { continue };
             match checksum(keys, &piece.place, piece.len) {
+                Ok(now) if now != before && is_counter(&request) => {
+                    let cause = Cause::BufferChanged { request, addr };
+                    let warning = Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, cause);
+                    report::warning("counter".into(), warning, Some(cause.fix()), &self.call);
+                }
                 Ok(now) if now != before => {
                     find(qpn, Cause::BufferChanged { request, addr }, &self.call)
                 }

@@ -29,8 +29,9 @@ struct Entry {
 pub struct Holding(Option<(u64, Epoch)>);
 
 /// Events that are not acknowledged yet.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Debt {
+    acknowledge: &'static str,
     _entry: Holding,
 }
 
@@ -66,13 +67,13 @@ impl Debt {
 
     /// For an event that the current call hands out, and that the call `acknowledge` takes back.
     pub fn new(acknowledge: &'static str) -> Self {
-        Self { _entry: Holding::enter(acknowledge, true) }
+        Self { acknowledge, _entry: Holding::enter(acknowledge, true) }
     }
 
     /// The current call has waited [`Self::PATIENCE`] for `count` events. Under `--strict` this ends
     /// the process, which would otherwise never get to its exit status.
-    pub fn overdue(count: u64, acknowledge: &str) {
-        let seconds = Self::PATIENCE.as_secs();
+    pub fn overdue(&self, count: u64) {
+        let (acknowledge, seconds) = (self.acknowledge, Self::PATIENCE.as_secs());
         let message = format!(
             "a call hangs: it has waited {seconds} s for {count} of its object's events, which were \
              never acknowledged"
@@ -105,7 +106,7 @@ pub(super) fn settle() {
         }
     }
     for (what, (count, trace)) in leaks {
-        let message = format_args!("warning: leaked at exit: {count} {what}, the first made here");
-        report::print(message, None, &trace.to_string());
+        let message = format_args!("leaked at exit: {count} {what}, the first made here");
+        report::warning(what.into(), message, None, &trace);
     }
 }

@@ -32,8 +32,9 @@ static RECORDS: ArcSwapOption<(Epoch, Mutex<Records>)> = ArcSwapOption::const_em
 #[derive(Default)]
 pub(super) struct Records {
     limits: HashMap<String, Limit>,
-    /// The kind and the backtrace of each.
-    findings: HashSet<(String, String)>,
+    /// The kind and the backtrace of each finding and warning.
+    reported: HashSet<(String, String)>,
+    findings: usize,
     pub ledger: Ledger,
 }
 
@@ -144,15 +145,28 @@ pub fn failed_call(call: &str, error: &str, reason: Option<&str>, fix: Option<&s
 
 /// Reports a finding, unless the same call has had one of this `kind`.
 pub(super) fn finding(kind: String, message: impl Display, fix: &str, trace: &Trace) {
-    let trace = trace.to_string();
-    if with_records(|records| records.findings.insert((kind, trace.clone()))) {
-        print(format_args!("strict: {message}"), Some(fix), &trace);
+    if print_once(kind, format_args!("strict: {message}"), Some(fix), trace) {
+        with_records(|records| records.findings += 1);
     }
+}
+
+/// Like a finding, but the exit status stays the program's own.
+pub(super) fn warning(kind: String, message: impl Display, fix: Option<&str>, trace: &Trace) {
+    print_once(kind, format_args!("warning: {message}"), fix, trace);
+}
+
+fn print_once(kind: String, message: impl Display, fix: Option<&str>, trace: &Trace) -> bool {
+    let trace = trace.to_string();
+    let is_new = with_records(|records| records.reported.insert((kind, trace.clone())));
+    if is_new {
+        print(message, fix, &trace);
+    }
+    is_new
 }
 
 /// Ends the process if it has had a finding.
 pub(super) fn fail_if_found() {
-    let count = with_records(|records| records.findings.len());
+    let count = with_records(|records| records.findings);
     if count > 0 {
         let s = if count == 1 { "" } else { "s" };
         print(format_args!("strict: {count} finding{s}: exit status {FINDINGS_STATUS}"), None, "");

@@ -315,6 +315,10 @@ impl SendBatch<'_> {
         posted.inspect_err(|&error| self.host.audit_refusal(error))
     }
 
+    pub fn qpn(&self) -> Qpn {
+        self.host.qpn
+    }
+
     /// Why the queue is full, if it is so for good.
     pub fn jam(&self) -> Option<Cause> {
         let QpSpec { signal_all, caps, .. } = *self.core.spec();

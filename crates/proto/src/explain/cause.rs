@@ -70,7 +70,7 @@ causes! { who;
     /// On the wire the sender's path MTU shows only in its packets.
     PacketLength { len: u32, mtu: Mtu } =>
         ("{who} has path MTU {}, which a packet of {len} B does not fit", mtu.bytes()), MATCH_MTUS;
-    Psn { expected: Psn, sent: Psn } => ("{who} expects PSN {expected}, we sent {sent}"),
+    Psn { expected: Psn, sent: Psn } => ("{who} expects PSN {expected}, {} sent {sent}", if who == THE_QP { "its peer" } else { "we" }),
         "each side's rq_psn must equal the other's sq_psn";
     NotReady { state: QpState } =>
         ("{who} is {}in {state}", if state == QpState::Init { "still " } else { "" }),
@@ -181,6 +181,7 @@ causes! { who;
         SPEAK_FIRST;
 }
 
+pub(super) const THE_QP: &str = "the QP";
 const MATCH_DEPTHS: &str = "keep max_rd_atomic (with rdma_cm, initiator_depth) at or below the \
                             peer's max_dest_rd_atomic (responder_resources)";
 const BRING_UP: &str = "bring its link or interface up: `softverbs devices` shows the ports";
@@ -195,6 +196,6 @@ const KEEP_THE_BUFFER: &str = "leave a buffer alone until its completion, or a l
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.describe("the QP"))
+        f.write_str(&self.describe(THE_QP))
     }
 }

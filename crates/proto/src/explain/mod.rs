@@ -89,7 +89,7 @@ impl Diagnosis {
         let who = match self.peer {
             Some(Peer { qp: Some(qp), .. }) => format!("the peer QP {qp}"),
             Some(_) => "the peer".into(),
-            None => "the QP".into(),
+            None => cause::THE_QP.into(),
         };
         match self.peer.and_then(|peer| peer.pid) {
             Some(pid) => format!("{} (pid {pid})", self.cause.describe(&who)),

@@ -94,7 +94,10 @@ impl Responder {
                 self.execute(cx.core, cx.host, packet);
                 Ok(())
             }
-            ..0 => self.repeat(cx.core, packet),
+            ..0 => {
+                self.check_first_psn(cx.core, cx.host, psn);
+                self.repeat(cx.core, packet)
+            }
             1.. => Err(self.skip(psn)),
         };
         self.answer(cx);
@@ -244,6 +247,14 @@ impl Responder {
             self.history.pop_front();
         }
         self.history.push_back(answer);
+    }
+
+    /// What seems a duplicate before any request has come is acknowledged, and its data is lost.
+    #[cold]
+    fn check_first_psn(&self, core: &Core, host: &impl Host, sent: Psn) {
+        if self.msn == 0 && self.expected == core.attr().rq_psn {
+            host.explain_drop(Cause::Psn { expected: self.expected, sent });
+        }
     }
 
     /// Answers a duplicate without executing it again, except that a Read reads again.

@@ -1,0 +1,143 @@
+//! Why a call failed, for `--explain`.
+//!
+//! An [`Errno`] stays a bare number. Whoever makes one leaves its reason with the thread, and the
+//! barrier that returns it to C prints that.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::fmt::Display;
+
+use softverbs_engine::explain;
+
+use crate::export::{Errno, INVALID, UNSUPPORTED};
+
+struct Reason {
+    errno: Errno,
+    text: String,
+    fix: Option<&'static str>,
+}
+
+thread_local!(static REASON: Cell<Option<Reason>> = const { Cell::new(None) });
+
+fn take() -> Option<Reason> {
+    REASON.try_with(Cell::take).ok().flatten()
+}
+
+#[cold]
+pub(crate) fn invalid(reason: impl Display) -> Errno {
+    INVALID.because(reason)
+}
+
+#[cold]
+pub(crate) fn unsupported(reason: impl Display) -> Errno {
+    UNSUPPORTED.because(reason)
+}
+
+#[cold]
+pub(crate) fn null() -> Errno {
+    invalid("a pointer that the call needs is null")
+}
+
+impl Errno {
+    #[cold]
+    pub(crate) fn because(self, reason: impl Display) -> Self {
+        self.advised(reason, None)
+    }
+
+    #[cold]
+    pub(crate) fn advised(self, reason: impl Display, fix: Option<&'static str>) -> Self {
+        if explain::is_explaining() {
+            let reason = Reason { errno: self, text: reason.to_string(), fix };
+            let _ = REASON.try_with(|slot| slot.set(Some(reason)));
+        }
+        self
+    }
+
+    /// Puts `prefix` before the reason.
+    #[cold]
+    pub(crate) fn about(self, prefix: impl Display) -> Self {
+        let reason = explain::is_explaining().then(take).flatten().filter(|it| it.errno == self);
+        reason.map_or(self, |it| self.advised(format_args!("{prefix}{}", it.text), it.fix))
+    }
+
+    /// Explains that the call whose body has the type `body` returns this.
+    #[cold]
+    pub(crate) fn report(self, body: &str) {
+        if !explain::is_explaining() {
+            return;
+        }
+        let (call, reason) = (call_of(body), take().filter(|reason| reason.errno == self));
+        // These say "later" or "none", and are no failures.
+        let answers = [libc::EAGAIN, libc::EINTR, libc::EINPROGRESS, libc::EALREADY, libc::ENODATA];
+        if (reason.is_some() || !answers.contains(&self.0)) && call != "redirect_path" {
+            let (text, fix) = reason.map(|reason| (reason.text, reason.fix)).unzip();
+            explain::failed_call(&call, &words(self.0), text.as_deref(), fix.flatten());
+        }
+    }
+}
+
+/// As in "EINVAL (Invalid argument)".
+fn words(errno: c_int) -> String {
+    macro_rules! name {
+        ($($name:ident)*) => {
+            match errno {
+                $(libc::$name => stringify!($name).into(),)*
+                _ => format!("error {errno}"),
+            }
+        };
+    }
+    let name: String = name!(
+        EPERM ENOENT EIO EBADF EAGAIN ENOMEM EACCES EFAULT EBUSY EEXIST ENODEV EINVAL EMFILE EPIPE
+        ERANGE ENOSYS EPROTO EOVERFLOW EMSGSIZE EOPNOTSUPP EAFNOSUPPORT EADDRINUSE EADDRNOTAVAIL
+        ENETUNREACH ECONNRESET EISCONN ENOTCONN ETIMEDOUT ECONNREFUSED EHOSTUNREACH
+    );
+    let text = std::io::Error::from_raw_os_error(errno).to_string();
+    format!("{name} ({})", text.split(" (os error").next().unwrap_or_default())
+}
+
+/// The C structure that the type `C` stands for.
+pub(crate) fn structure<C>() -> &'static str {
+    structure_in(std::any::type_name::<C>())
+}
+
+fn structure_in(path: &str) -> &str {
+    path.rsplit("::").next().unwrap_or(path).trim_end_matches("_ex")
+}
+
+/// The name of a closure's type has the function that it is written in, which spares every export
+/// from naming itself. In that of a shared helper, the export's closure is the first.
+fn call_of(body: &str) -> String {
+    let path = body.split("::{{closure}}").next().unwrap_or(body);
+    if let Some((_, arguments)) = path.split_once("::destroy<") {
+        let object = structure_in(arguments.split(',').next().unwrap_or_default());
+        let verb = match object {
+            "ibv_pd" | "ibv_mw" | "ibv_td" => "dealloc",
+            "ibv_mr" => "dereg",
+            "ibv_xrcd" => "close",
+            "ibv_dm" => "free",
+            _ => "destroy",
+        };
+        return object.replacen('_', &format!("_{verb}_"), 1);
+    }
+    let name = path.rsplit("::").next().unwrap_or(path).trim_end_matches("_iova2");
+    let is_in_table = path.contains("::verbs::") && !name.contains("ibv_");
+    if is_in_table { format!("ibv_{name}") } else { name.into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::any::type_name_of_val;
+
+    use super::*;
+
+    #[test]
+    fn a_closure_names_its_call_even_through_a_helper() {
+        fn helper(call: impl Fn()) -> String {
+            call_of(type_name_of_val(&|| call()))
+        }
+        fn rdma_connect() -> [String; 2] {
+            [call_of(type_name_of_val(&|| ())), helper(|| ())]
+        }
+        assert_eq!(rdma_connect(), ["rdma_connect"; 2]);
+    }
+}

@@ -1,0 +1,157 @@
+//! `--explain` and `--strict`: the gallery of wrong programs, and right ones that must draw nothing.
+
+use std::fs;
+
+use crate::clients::{assert_mentions, cm_example, converse_alike, rdma_server_and_client, rping};
+use crate::link::{Link, Pair, free_port, lone_site};
+use crate::plan::{Need, Plan};
+use crate::process::all_succeed;
+use crate::site::{Listener, Site};
+use crate::{conformance, stage};
+
+const FINDINGS_STATUS: i32 = 66;
+
+/// The gallery's names for links, with their options and needs.
+const LINKS: [(&str, &str, &[Need]); 3] = [
+    ("shm", "", &[Need::Compiler]),
+    ("roce", "--no-shm", &[Need::Compiler, Need::Root]),
+    ("iwarp", "--transport iwarp", &[Need::Compiler]),
+];
+
+/// Whether `line` has the parts of `pattern` between its stars, in order.
+fn matches(line: &str, pattern: &str) -> bool {
+    let after = |rest: &str, part| rest.find(part).map(|at| at + str::len(part));
+    pattern.split('*').try_fold(line, |rest, part| Some(&rest[after(rest, part)?..])).is_some()
+}
+
+fn count(output: &str, pattern: &str) -> usize {
+    output.lines().filter(|line| matches(line, pattern)).count()
+}
+
+fn build(name: &'static str) -> &'static str {
+    let common = stage::compile("gallery.o", "gallery/common", "-O0 -c");
+    let flags = format!("-O0 {} -libverbs -lrdmacm", stage::folder().join(common).display());
+    stage::compile(name, &format!("gallery/{name}.c"), &flags)
+}
+
+fn exhibit(name: &'static str, site: &Site, patterns: &[String]) {
+    let program = build(name);
+    let mut wrong = site.start(&format!("{program} wrong"));
+    for pattern in patterns {
+        wrong.reaches(pattern, |wrong| count(&wrong.output(), pattern) > 0);
+    }
+    if site.options.contains("--strict") {
+        let is_finding = patterns[0].contains("strict:");
+        assert_eq!(wrong.ends().code(), Some(if is_finding { FINDINGS_STATUS } else { 0 }));
+        let output = wrong.output();
+        assert_eq!(count(&output, &patterns[0]), 1, "it is not reported once");
+        assert!(count(&output, &format!("#* main *{name}.c:")) > 0, "it has no backtrace");
+    }
+    drop(wrong);
+    let right = site.with_options(if site.options.contains("--strict") { "" } else { "--strict" });
+    let right =
+        right.with_options(if site.options.contains("--explain") { "" } else { "--explain" });
+    assert_eq!(right.start(&format!("{program} right")).succeeds(), "");
+}
+
+fn add_gallery(plan: &mut Plan) {
+    let files = fs::read_dir(stage::sources().join("gallery")).unwrap();
+    let mut files: Vec<_> =
+        files.map(|entry| entry.unwrap().path()).filter(|it| it.is_file()).collect();
+    files.sort();
+    for file in files {
+        let name: &'static str = file.file_stem().unwrap().to_str().unwrap().to_owned().leak();
+        let source = fs::read_to_string(&file).unwrap();
+        let rows = source.lines().filter_map(|line| line.strip_prefix(" * ")?.split_once(": "));
+        let under = |heading: &str| -> Vec<String> {
+            let rows = rows.clone().filter(|(words, _)| words.split(' ').any(|it| it == heading));
+            rows.map(|(_, text)| text.into()).collect()
+        };
+        assert!(LINKS.iter().any(|(link, ..)| !under(link).is_empty()), "{name} expects nothing");
+        for (link, options, needs) in LINKS {
+            let (options, patterns) = (format!("{options} {}", under("options")[0]), under(link));
+            if !patterns.is_empty() {
+                let body = move || exhibit(name, &lone_site().with_options(&options), &patterns);
+                plan.add(format!("gallery::{name}::{link}"), body).needs(needs);
+            }
+        }
+    }
+}
+
+fn nothing_is_printed_unless_asked_for() {
+    let site = lone_site();
+    for name in ["write_past_the_region", "cq_destroyed_first", "strict_buffer_changed"] {
+        let mut wrong = site.start(&format!("{} wrong", build(name)));
+        assert_ne!(wrong.ends().code(), Some(FINDINGS_STATUS));
+        assert!(!wrong.output().contains("softverbs["));
+    }
+}
+
+fn messages_go_to_the_file() {
+    let folder = stage::scratch();
+    let path = folder.path().join("why.txt");
+    let site = lone_site().with_options(&format!("--strict --explain={}", path.display()));
+    for name in ["cq_destroyed_first", "strict_no_grh"] {
+        let mut wrong = site.start(&format!("{} wrong", build(name)));
+        assert!(!wrong.ends().success() && !wrong.output().contains("softverbs["));
+    }
+    assert_mentions(&fs::read_to_string(path).unwrap(), &["EBUSY", "fix: destroy", "no GRH"]);
+
+    let site = lone_site().with_options("--explain=/nonexistent/why.txt");
+    let mut run = site.start("true");
+    assert!(!run.ends().success() && run.output().contains("open the file for explanations"));
+}
+
+/// Only the requester explains, so all that it knows of the responder has come from there.
+fn the_responders_reason_is_for_its_own_user(link: Link, pair: &Pair) {
+    let pair = Pair { client: pair.client.with_options("--explain"), server: pair.server.clone() };
+    let (features, case) = (link.features(), "errors::a_wrong_rkey");
+    let [server, client] =
+        all_succeed(conformance::start_case(&features, &pair, conformance::program(), case));
+    assert_eq!(server, "passed\n");
+    assert_mentions(&client, &["IBV_WC_REM_ACCESS_ERR"]);
+    for detail in ["names no region", "(pid "] {
+        assert_eq!(client.contains(detail), link == Link::Shm, "{detail}");
+    }
+}
+
+/// A finding would make any of these exit with a failure.
+fn real_clients_draw_no_finding(link: Link, pair: &Pair) {
+    let pair = &pair.with_options("--strict");
+    rping(pair, pair.server.address, 10);
+    rdma_server_and_client(pair);
+    cm_example(pair, "ucmatose");
+    for program in ["ib_send_bw", "ib_read_bw", "ib_write_lat"] {
+        let port = free_port();
+        converse_alike(pair, Listener::RdmaCm(port), |_| {
+            format!("{program} -R -F -n 20 -p {port}")
+        });
+    }
+    if link.has("manual") {
+        let port = free_port();
+        converse_alike(pair, Listener::Tcp(port), |_| {
+            format!("ibv_rc_pingpong -g 0 -e -n 20 -p {port}")
+        });
+    }
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    add_gallery(plan);
+    plan.add(
+        "shm::explain::nothing_is_printed_unless_asked_for",
+        nothing_is_printed_unless_asked_for,
+    )
+    .needs(&[Need::Compiler]);
+    plan.add("shm::explain::messages_go_to_the_file", messages_go_to_the_file)
+        .needs(&[Need::Compiler]);
+    for link in [Link::Shm, Link::TwoUsers, Link::Veth] {
+        let body = move |pair: &Pair| the_responders_reason_is_for_its_own_user(link, pair);
+        link.add(plan, "explain::the_responders_reason_is_for_its_own_user", body)
+            .needs(&[Need::Compiler]);
+    }
+    let programs = ["rping", "ib_send_bw", "ibv_rc_pingpong"].map(Need::Program);
+    for link in [Link::Shm, Link::Iwarp] {
+        let body = move |pair: &Pair| real_clients_draw_no_finding(link, pair);
+        link.add(plan, "explain::real_clients_draw_no_finding", body).needs(&programs).alone();
+    }
+}
