@@ -21,6 +21,7 @@ mod plan;
 mod process;
 mod pyverbs;
 mod rsockets;
+mod scale;
 mod site;
 mod stage;
 mod wire;
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
     applications::add_tests(&mut plan);
     explain::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
+    scale::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     migration::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);

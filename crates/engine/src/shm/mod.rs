@@ -14,6 +14,7 @@ mod outbound;
 mod record;
 mod ring;
 mod route;
+mod trim;
 pub(crate) mod trust;
 
 use softverbs_proto::ib::{SendError, Shape};

@@ -21,6 +21,7 @@ use super::direct::{Accesses, Grant};
 use super::fabric::{self, Fabric};
 use super::record::Head;
 use super::ring::{Attention, Ring, Writer};
+use super::trim::Trim;
 use super::{Slot, discard_payload, trust};
 use crate::explain::Note;
 use crate::os::fork::Fd;
@@ -70,6 +71,7 @@ impl<'a> Turn<'a> {
 
 struct Sending {
     writer: Writer,
+    trim: Trim,
     /// Urgent records that found no room. They go before anything else.
     backlog: VecDeque<(Head, Vec<u8>)>,
     /// QPs that found no room, in the order in which they will get it.
@@ -80,6 +82,15 @@ struct Sending {
     /// How far the reader was when a datagram first had to wait, and when that was.
     stalled: Option<(u32, Time)>,
     timer_runs: bool,
+}
+
+impl Sending {
+    /// To be called after writing. Returns the count of records written.
+    #[inline(always)]
+    fn note_write(&mut self) -> u32 {
+        self.trim.note_write(&self.writer);
+        self.writer.written()
+    }
 }
 
 pub(crate) struct Outbound {
@@ -104,8 +115,9 @@ impl Outbound {
         let (ring, ring_fd) = Mapping::shared("softverbs-ring")?;
         let peer = unix::credentials(&socket)?;
         unix::send(&socket, &fabric::hello(fabric.slot()), &[ring_fd.as_fd()])?;
-        let sending = Sending {
+        let sending = |me: &Weak<Self>| Sending {
             writer: Writer::new(),
+            trim: Trim::new(Weak::clone(me), &fabric.reactor),
             backlog: VecDeque::new(),
             waiters: VecDeque::new(),
             waiting: HashSet::new(),
@@ -120,7 +132,7 @@ impl Outbound {
             fabric: Arc::downgrade(fabric),
             socket: fabric.reactor.watch(socket),
             ring,
-            sending: Mutex::new(sending),
+            sending: Mutex::new(sending(me)),
             grant: OnceLock::new(),
             alive: AtomicBool::new(true),
             congested: AtomicBool::new(false),
@@ -181,7 +193,7 @@ impl Outbound {
                 .map_err(SendError::Key)?
         {
             turn.sent += len;
-            let written = sending.writer.written();
+            let written = sending.note_write();
             drop(sending);
             self.wake_reader();
             return Ok(written);
@@ -240,6 +252,7 @@ impl Outbound {
     pub(super) fn send_urgent(&self, head: &Head, payload: &[u8]) {
         let mut sending = lock(&self.sending);
         if sending.backlog.is_empty() && self.write_urgent(&mut sending.writer, head, payload) {
+            sending.note_write();
             drop(sending);
             self.wake_reader();
         } else if self.is_alive() && sending.backlog.len() < MAX_BACKLOG {
@@ -305,6 +318,7 @@ impl Outbound {
             worked = true;
         }
         if worked {
+            sending.note_write();
             self.wake_reader();
         }
         for _ in 0..sending.waiters.len() {
@@ -325,6 +339,13 @@ impl Outbound {
             self.congested.store(false, SeqCst);
         }
         (worked, waits)
+    }
+
+    pub(super) fn trim(&self) {
+        if self.is_alive() {
+            let Sending { writer, trim, .. } = &mut *lock(&self.sending);
+            trim.look(writer, &self.ring);
+        }
     }
 
     /// Resumes every waiter, room or no room.

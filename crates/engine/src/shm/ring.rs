@@ -174,6 +174,17 @@ impl Writer {
         self.next
     }
 
+    /// The bytes of the data area that were ever used or skipped.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// The data area, if the reader has finished with all of it.
+    pub fn vacant_data(&mut self, ring: &Ring) -> Option<*mut [u8]> {
+        self.reserve(ring, self.position + DATA_BYTES as u64, true).then_some(ring.data.0.get())
+    }
+
     /// Whether a full burst could be written.
     pub fn has_room(&mut self, ring: &Ring) -> bool {
         self.reserve(ring, self.position + 2 * u64::from(MAX_BURST), false)
@@ -386,6 +397,17 @@ mod tests {
         let mut write = |urgent| writer.write(&ring, |_| 8, (0, urgent), |_| Ok::<(), ()>(()));
         while write(false).unwrap() {}
         assert_eq!(write(true), Ok(true));
+    }
+
+    #[test]
+    fn the_data_area_is_vacant_only_when_its_records_are_released() {
+        let (ring, mut writer) = (Mapping::<Ring>::private().unwrap(), Writer::new());
+        let mut reader = Reader::default();
+        writer.write(&ring, |_| 8, (1000, false), |_| Ok::<(), ()>(())).unwrap();
+        reader.advance(&reader.peek(&ring).unwrap().unwrap());
+        assert!(writer.vacant_data(&ring).is_none());
+        reader.release(&ring);
+        assert!(writer.vacant_data(&ring).is_some());
     }
 
     #[test]
