@@ -8,6 +8,7 @@ mod bench;
 mod devices;
 mod devinfo;
 mod failure;
+mod faults;
 mod launch;
 mod options;
 mod table;
@@ -54,6 +55,21 @@ enum Command {
         #[command(flatten)]
         device: DeviceOptions,
     },
+    /// Add, list and clear faults in running processes
+    Fault {
+        #[command(subcommand)]
+        action: Option<faults::Action>,
+        #[command(flatten)]
+        audience: faults::Audience,
+    },
+    /// Take a port of running processes down, as if its cable were pulled, or bring it back
+    Link {
+        state: faults::LinkState,
+        /// The port's number, interface or address; DEVICE/PORT on one device only
+        port: String,
+        #[command(flatten)]
+        audience: faults::Audience,
+    },
     /// List the devices, their ports and their addresses
     Devices {
         /// Print JSON
@@ -71,6 +87,8 @@ fn execute() -> Result<(), Failure> {
         Command::Run { device, command } => launch::run(&device, &command),
         Command::Env { dir, device } => launch::env(&device, dir.as_deref()),
         Command::Bench { options, device } => bench::run(&options, device),
+        Command::Fault { action, audience } => faults::fault(action, &audience),
+        Command::Link { state, port, audience } => faults::link(state, port, &audience),
         Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
         Command::ImportDevinfo(options) => devinfo::import(&options),
     }

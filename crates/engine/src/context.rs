@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_proto::verbs::{Address, PdId, QpEvent};
 
+use crate::fault::Call;
 use crate::limits::Limits;
 use crate::node::Node;
 use crate::os::lock;
@@ -19,6 +20,7 @@ pub enum AsyncEvent {
     PortActive { port: u8 },
     PortError { port: u8 },
     GidChange { port: u8 },
+    DeviceFatal,
 }
 
 /// Counts the objects of one kind against their limit.
@@ -91,6 +93,7 @@ pub struct Context {
 impl Device {
     pub fn open(self: &Arc<Self>) -> Result<Arc<Context>> {
         self.node()?.start()?;
+        self.node()?.check_call(Call::OpenDevice)?;
         let events = Arc::new(EventQueue::new()?);
         let mut listeners = lock(&self.node()?.listeners);
         listeners.retain(|listener| listener.strong_count() > 0);
@@ -109,6 +112,7 @@ impl Context {
     }
 
     pub fn alloc_pd(self: &Arc<Self>) -> Result<Arc<Pd>> {
+        self.node()?.check_call(Call::AllocPd)?;
         let max = self.device.limits().max_pd;
         let (free, issued) = &mut *lock(&self.node()?.quotas.pd_ids);
         let id = match free.pop() {
@@ -151,6 +155,7 @@ impl Pd {
 
     pub fn create_ah(self: &Arc<Self>, address: &Address) -> Result<Ah> {
         let node = self.node()?;
+        node.check_call(Call::CreateAh)?;
         if node.settings.is_iwarp() {
             return Err(Error::Unsupported("iWARP has no datagrams"));
         }

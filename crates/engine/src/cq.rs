@@ -13,6 +13,7 @@ use softverbs_wire::Qpn;
 use crate::context::Share;
 use crate::error::within;
 use crate::explain::Diagnosis;
+use crate::fault::Call;
 use crate::node::Node;
 use crate::os::{self, lock};
 use crate::progress::BUSY_POLLS;
@@ -47,6 +48,8 @@ struct Entries {
     armed: Armed,
     waker: Option<Waker>,
     overrun: bool,
+    /// An injected fault has made it so.
+    struck: bool,
     keeps_time: bool,
 }
 
@@ -95,6 +98,23 @@ impl CqRing {
         lock(&self.entries).capacity
     }
 
+    /// Puts the CQ in the state that an overrun leaves, and wakes whoever waits for it.
+    pub fn strike(&self) {
+        let mut entries = lock(&self.entries);
+        entries.struck = true;
+        if !std::mem::replace(&mut entries.overrun, true) {
+            self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
+            self.ready.store(true, Release);
+            let waker = entries.waker.take();
+            drop(entries);
+            waker.into_iter().for_each(Waker::wake);
+        }
+    }
+
+    pub fn was_struck(&self) -> bool {
+        lock(&self.entries).struck
+    }
+
     #[inline]
     pub fn polled(&self) -> u64 {
         self.polled.load(Acquire)
@@ -131,7 +151,7 @@ fn granted(node: &Node, entries: u32) -> Result<u32> {
 
 impl Context {
     pub fn create_channel(&self) -> Result<Arc<CompletionChannel>> {
-        self.node()?;
+        self.node()?.check_call(Call::CreateCompChannel)?;
         EventQueue::new().map(Arc::new)
     }
 
@@ -142,6 +162,7 @@ impl Context {
         channel: Option<&Arc<CompletionChannel>>,
         tag: u64,
     ) -> Result<Arc<Cq>> {
+        self.node()?.check_call(Call::CreateCq)?;
         let capacity = granted(self.node()?, entries)?;
         let share = self.node()?.quotas.cqs.take()?;
         let queue = VecDeque::with_capacity(capacity.min(RESERVED_ENTRIES) as usize);
@@ -153,6 +174,7 @@ impl Context {
                 armed: Armed::No,
                 waker: None,
                 overrun: false,
+                struck: false,
                 keeps_time: false,
             }),
             ready: AtomicBool::new(false),
@@ -187,6 +209,7 @@ impl Cq {
     }
 
     pub fn resize(&self, entries: u32) -> Result<()> {
+        self.context.node()?.check_call(Call::ResizeCq)?;
         let capacity = granted(self.context.node()?, entries)?;
         let mut held = lock(&self.ring.entries);
         if held.queue.len() > entries as usize {
@@ -201,6 +224,7 @@ impl Cq {
     #[inline]
     pub fn poll(&self, max: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
         let (node, ring) = (self.context.node()?, &*self.ring);
+        node.check_call(Call::PollCq)?;
         // Even a CQ that is never empty must lend the links a hand now and then.
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
@@ -266,6 +290,7 @@ impl Cq {
     /// Asks for one event at the next completion, or at the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         let node = self.context.node()?;
+        node.check_call(Call::ReqNotifyCq)?;
         let mut entries = lock(&self.ring.entries);
         entries.armed =
             entries.armed.max(if solicited_only { Armed::Solicited } else { Armed::Any });

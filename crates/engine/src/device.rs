@@ -22,6 +22,7 @@ impl Device {
     /// Makes a device of its own. It has no thread and no name in the fabric until it is opened.
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
         let node = Node::new(settings)?;
+        crate::control::ledger::catch_up(&node, false);
         Ok(Arc::new(Self { guid: guid_of(&node), node }))
     }
 

@@ -55,6 +55,10 @@ pub enum Error {
          another fabric; free it, or give both ends another with --udp-port"
     )]
     PortTaken { address: SocketAddr },
+    #[error("an injected fault has made {} fail: {}", call.name(), io::Error::from_raw_os_error(*errno))]
+    Injected { call: crate::Call, errno: i32 },
+    #[error("an injected fault has killed the device")]
+    DeviceDead,
     #[error("cannot {action}: {source}")]
     Os { action: &'static str, source: io::Error },
 }
@@ -80,6 +84,8 @@ impl Error {
             Self::NotMapped { .. } | Self::Key(_) => libc::EFAULT,
             Self::Overrun => libc::EOVERFLOW,
             Self::PortTaken { .. } => libc::EADDRINUSE,
+            Self::Injected { errno, .. } => *errno,
+            Self::DeviceDead => libc::EIO,
             Self::Inherited => libc::EACCES,
             Self::Os { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
         }

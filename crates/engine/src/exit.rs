@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use arc_swap::ArcSwapOption;
 
 use crate::node::Node;
+use crate::qp::QpShared;
 
 /// The devices of this process, in a list that takes no lock, which a fork could leave held.
 struct Entry(Weak<Node>, Option<Arc<Entry>>);
@@ -16,6 +17,9 @@ extern "C" fn settle_all() {
     for node in nodes.filter_map(|entry| entry.0.upgrade()) {
         if !node.epoch.is_inherited() {
             node.wire.late_acks.flush();
+            if node.faults.were_used() {
+                node.qps.for_each(QpShared::release_held);
+            }
             node.report_counters();
         }
     }

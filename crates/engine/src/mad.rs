@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use softverbs_proto::verbs::Discard;
-use softverbs_wire::cm::{GSI_QKEY, Mad};
+use softverbs_wire::cm::{CommId, GSI_QKEY, Mad};
 use softverbs_wire::roce::{Body, DEFAULT_PKEY, Deth, Envelope, Header, Service};
 use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
@@ -72,6 +72,9 @@ pub(crate) trait Agent: Send + Sync {
     fn on_path_news(&self, qpn: Qpn);
 
     fn on_port_change(&self);
+
+    /// A fault in a local peer has lost or delayed a message of `connection`.
+    fn on_struck(&self, connection: CommId);
 }
 
 pub(crate) enum Notice {
@@ -79,6 +82,7 @@ pub(crate) enum Notice {
     PeerExit(Slot),
     Path(Qpn),
     Ports,
+    Struck(CommId),
 }
 
 #[derive(Default)]
@@ -110,6 +114,7 @@ impl Mailbox {
         for notice in notices {
             match notice {
                 Notice::Mad { from, path, mad } => agent.on_mad(from, path, &mad),
+                Notice::Struck(connection) => agent.on_struck(connection),
                 Notice::PeerExit(slot) => agent.on_peer_exit(slot),
                 Notice::Path(qpn) => agent.on_path_news(qpn),
                 Notice::Ports => agent.on_port_change(),

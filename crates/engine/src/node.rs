@@ -9,6 +9,7 @@ use softverbs_wire::{Gid, Key};
 use crate::capture::Capture;
 use crate::context::Quotas;
 use crate::explain::{Cause, Diagnosis, Subject, Symptom};
+use crate::fault::Faults;
 use crate::iwarp::Closings;
 use crate::mad::{Mailbox, Notice};
 use crate::memory::{Keys, Windows};
@@ -39,6 +40,7 @@ pub(crate) struct Node {
     pub groups: Groups,
     pub quotas: Quotas,
     pub counters: Counters,
+    pub faults: Faults,
     pub reactor: Arc<Reactor>,
     pub sockets: Arc<Sockets>,
     pub wire: Wire,
@@ -71,6 +73,7 @@ impl Node {
             groups: Groups::default(),
             quotas: Quotas::new(&settings.limits),
             counters: Counters::default(),
+            faults: Faults::new(&settings),
             sockets: Sockets::new(&reactor).map_err(Error::os("set up polling"))?,
             reactor,
             wire: Wire::default(),
@@ -95,6 +98,7 @@ impl Node {
             let node = Arc::clone(self);
             os::thread::spawn("softverbs", move || progress::run(&node))
                 .map_err(Error::os("start the progress thread"))?;
+            self.faults.start(self);
             *thread = Some((self.watch_interfaces(), control::Listener::open(self)));
             exit::settle_at_exit(self);
         }
@@ -164,11 +168,13 @@ impl Node {
                     Cause::PortDown { port },
                 ));
             }
-            lock(&self.listeners)
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|queue| queue.push(event));
+            self.announce(event);
         }
+    }
+
+    /// Gives an event to every open context.
+    pub fn announce(&self, event: AsyncEvent) {
+        lock(&self.listeners).iter().filter_map(Weak::upgrade).for_each(|queue| queue.push(event));
     }
 
     /// Whether packets to `destination` go through shared memory and not over the wire.

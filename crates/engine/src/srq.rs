@@ -7,6 +7,7 @@ use softverbs_wire::Srqn;
 
 use crate::context::Share;
 use crate::error::within;
+use crate::fault::Call;
 use crate::os::lock;
 use crate::qp::{ReceiveBatch, Receives};
 use crate::xrc::Enrolment;
@@ -62,6 +63,7 @@ impl Pd {
     }
 
     pub(crate) fn new_srq(self: &Arc<Self>, max_wr: u32, max_sge: u32, tag: u64) -> Result<Srq> {
+        self.node()?.check_call(Call::CreateSrq)?;
         let (share, limits) = (self.node()?.quotas.srqs.take()?, self.context().device().limits());
         within("the SRQ's size", max_wr, 1, limits.max_srq_wr)?;
         within("the SRQ's max_sge", max_sge, 0, limits.max_srq_sge)?;
@@ -104,14 +106,14 @@ impl Srq {
 
     #[inline]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
-        self.pd.node()?;
+        self.pd.node()?.check_call(Call::PostSrqRecv)?;
         Ok(lock(&self.shared.state).receives.push(wr_id, sges)?)
     }
 
     /// Lets `fill` queue receives.
     #[inline]
     pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
-        self.pd.node()?;
+        self.pd.node()?.check_call(Call::PostSrqRecv)?;
         Ok(fill(&mut ReceiveBatch(Receives::Shared(&mut lock(&self.shared.state).receives))))
     }
 }

@@ -7,7 +7,7 @@ use softverbs_engine::verbs::Address;
 use softverbs_engine::wire::roce::{GRH_LEN, parse_grh};
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, destroy, engine_device};
+use super::context::{Member, Membership, destroy_as, engine_device};
 use super::convert::{ah_attr_from_c, ah_attr_to_c};
 use super::memory::Pd;
 use crate::export::{Errno, Result, input, or_minus_one, or_null, output};
@@ -109,5 +109,5 @@ pub(crate) unsafe extern "C" fn ibv_create_ah_from_wc(
 
 pub(crate) unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the caller gives up an address handle.
-    unsafe { destroy::<_, AhState>(ah) }
+    unsafe { destroy_as::<_, AhState>(engine::Call::DestroyAh, ah) }
 }

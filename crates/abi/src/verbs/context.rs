@@ -91,6 +91,17 @@ impl Member for Membership {
     }
 }
 
+/// [`destroy`], for a `call` that a fault can fail.
+pub(super) unsafe fn destroy_as<C, T: Member>(call: engine::Call, pointer: *mut C) -> c_int {
+    // SAFETY: the caller passes a handle of this type, which its context outlives.
+    let refused = or_errno(|| unsafe {
+        let context = Handle::<C, T>::get(pointer)?.membership().context;
+        Ok(engine_device(context)?.check_call(call)?)
+    });
+    // SAFETY: the caller gives it up.
+    if refused == 0 { unsafe { destroy::<C, T>(pointer) } } else { refused }
+}
+
 /// The whole of `ibv_destroy_*`.
 pub(super) unsafe fn destroy<C, T: Member>(pointer: *mut C) -> c_int {
     or_errno(|| {
@@ -314,6 +325,7 @@ fn translate(family: &Family, event: AsyncEvent) -> Option<ibv_async_event> {
             element.port_num = port.into();
             IBV_EVENT_PORT_ERR
         }
+        AsyncEvent::DeviceFatal => IBV_EVENT_DEVICE_FATAL,
         AsyncEvent::GidChange { port } => {
             element.port_num = port.into();
             IBV_EVENT_GID_CHANGE

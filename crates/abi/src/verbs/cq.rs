@@ -8,7 +8,7 @@ use softverbs_engine as engine;
 use softverbs_sys::*;
 
 use super::channel::Channel;
-use super::context::{Member, Membership, context, destroy};
+use super::context::{Member, Membership, context, destroy_as};
 use super::convert::completion_to_c;
 use super::memory::Pd;
 use crate::export::{Result, fast, or_errno, or_null};
@@ -123,7 +123,7 @@ pub(crate) unsafe extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, entries: c_i
 
 pub(crate) unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the caller gives up a CQ.
-    unsafe { destroy::<ibv_cq_ex, CqState>(cq.cast()) }
+    unsafe { destroy_as::<ibv_cq_ex, CqState>(engine::Call::DestroyCq, cq.cast()) }
 }
 
 /// Returns the number of completions, or a negative error number.

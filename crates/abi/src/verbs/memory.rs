@@ -10,7 +10,7 @@ use softverbs_engine::verbs::{Access, KeyError, Sge};
 use softverbs_engine::{self as engine, Advice};
 use softverbs_sys::*;
 
-use super::context::{Context, Member, Membership, context, destroy, disown};
+use super::context::{Context, Member, Membership, context, destroy_as, disown};
 use super::post::array;
 use crate::export::{Result, guarded, input, or_errno, or_null, output, quietly};
 use crate::handle::Handle;
@@ -80,7 +80,7 @@ pub(crate) unsafe fn keep_pd(pd: *mut ibv_pd) -> Result<*mut ibv_pd> {
 
 pub(crate) unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the caller gives up a PD.
-    unsafe { destroy::<_, PdState>(pd) }
+    unsafe { destroy_as::<_, PdState>(engine::Call::DeallocPd, pd) }
 }
 
 /// Separates the rights from the flags that qualify a registration.
@@ -182,8 +182,12 @@ pub(crate) unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
         }
         Region::Null(_) => Ok(()),
     });
-    // SAFETY: the caller gives it up.
-    if unbound == 0 { unsafe { destroy::<_, MrState>(mr) } } else { unbound }
+    if unbound == 0 {
+        // SAFETY: the caller gives it up.
+        unsafe { destroy_as::<_, MrState>(engine::Call::DeregMr, mr) }
+    } else {
+        unbound
+    }
 }
 
 /// The keys stay the same. A failure changes nothing, which is what an error of input means.

@@ -10,7 +10,7 @@ use softverbs_engine::{self as engine, Error::Modify};
 use softverbs_sys::*;
 
 use super::builder::{self, Batch};
-use super::context::{Member, Membership, context, destroy};
+use super::context::{Member, Membership, context, destroy_as};
 use super::convert::{caps_from_c, caps_to_c, qp_attr_from_c, qp_attr_to_c, qp_type_from_c};
 use super::cq::cq;
 use super::memory::Pd;
@@ -301,5 +301,5 @@ pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
         });
     }
     // SAFETY: the caller gives up a QP.
-    unsafe { destroy::<ibv_qp_ex, QpState>(qp.cast()) }
+    unsafe { destroy_as::<ibv_qp_ex, QpState>(engine::Call::DestroyQp, qp.cast()) }
 }

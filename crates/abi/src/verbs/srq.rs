@@ -6,7 +6,7 @@ use std::sync::Arc;
 use softverbs_engine as engine;
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, destroy};
+use super::context::{Member, Membership, destroy_as};
 use super::cq::{Cq, cq};
 use super::memory::Pd;
 use super::xrc::Xrcd;
@@ -133,5 +133,5 @@ pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32)
 
 pub(crate) unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the caller gives up an SRQ.
-    unsafe { destroy::<_, SrqState>(srq) }
+    unsafe { destroy_as::<_, SrqState>(engine::Call::DestroySrq, srq) }
 }

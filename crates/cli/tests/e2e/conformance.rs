@@ -97,7 +97,9 @@ pub fn add_tests(plan: &mut Plan) {
             if link.has_kernel_peer() && link.is_iwarp() && !among(&AGAINST_SIW) {
                 continue;
             }
-            let long = link.has_kernel_peer() && !among(&AGAINST_THE_KERNEL);
+            let is_variant = matches!(link, Link::Seccomp | Link::TwoUsers | Link::NoShm);
+            let long = (link.has_kernel_peer() && !among(&AGAINST_THE_KERNEL))
+                || (is_variant && among(&["faults::"]));
             link.add(plan, &case.clone(), move |pair| run_case(link, pair, program(), &case))
                 .needs(needs)
                 .long_if(long);

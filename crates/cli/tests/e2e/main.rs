@@ -9,6 +9,7 @@ mod config;
 mod conformance;
 mod counters;
 mod explain;
+mod faults;
 mod host;
 mod iwarp;
 mod lab;
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
     clients::add_tests(&mut plan);
     config::add_tests(&mut plan);
     counters::add_tests(&mut plan);
+    faults::add_tests(&mut plan);
     paths::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);

@@ -7,7 +7,17 @@ use softverbs_wire::cm::{RejectReason, SidrStatus};
 use super::{EventKind, IdKey, State};
 use crate::explain::{Cause, Diagnosis, Subject, Symptom};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Struck {
+    Lost,
+    Rejected,
+}
+
 impl State {
+    pub(super) fn note_struck(&mut self, id: IdKey, how: Struck) {
+        self.ids.get_mut(&id).into_iter().for_each(|record| record.struck = Some(how));
+    }
+
     /// Records and explains an event of `id`, if it is a failure.
     pub(super) fn explain_event(&mut self, id: IdKey, kind: EventKind) {
         let (event, cause) = match kind {
@@ -32,6 +42,13 @@ impl State {
             _ => return,
         };
         let Some(record) = self.ids.get_mut(&id) else { return };
+        let cause = match (record.struck, cause) {
+            (Some(Struck::Lost), Cause::NoAnswer)
+            | (Some(Struck::Rejected), Cause::Rejected { .. } | Cause::NoListener) => {
+                Cause::Injected
+            }
+            _ => cause,
+        };
         let (source, destination) = (record.route.source, record.route.destination);
         let diagnosis =
             Diagnosis::new(Subject::Id { source, destination }, Symptom::Event(event), cause);

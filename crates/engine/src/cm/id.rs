@@ -12,7 +12,7 @@ use softverbs_wire::cm::{PortSpace, RejectReason};
 use super::record::{Phase, Record};
 use super::{Access, Channel, Error, IdOption, Params, PathEnds, Result, Route, State, several};
 use crate::explain::Diagnosis;
-use crate::{Device, Qp};
+use crate::{Call, Device, Qp};
 
 /// Names an id in its events. No two ids ever have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +43,7 @@ impl Id {
         }
         let (home, record) =
             (several::first_for(&channel.all, qp_type), Record::new(channel.key, space, qp_type));
+        channel.all[home].device.check_call(Call::CreateId)?;
         let key = channel.all[home].update(|state| Ok(state.insert(record)))?;
         Ok(Self::adopt(channel.all.clone(), home, key))
     }
@@ -141,11 +142,13 @@ impl Id {
     /// Port 0 asks for any free one.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         self.choose_device(Some(address), None)?;
+        self.device().check_call(Call::BindAddr)?;
         self.update(|state, id| state.bind(id, address))
     }
 
     /// `backlog` limits the requests from other hosts that wait in the channel. 0 means 1,024.
     pub fn listen(&self, backlog: usize) -> Result<()> {
+        self.device().check_call(Call::Listen)?;
         self.update(|state, id| state.listen(id, backlog))?;
         // A listener that serves only some of its addresses would fail without a word.
         several::listen_on_others(&self.all, self.home.load(SeqCst), self.key)
@@ -159,10 +162,12 @@ impl Id {
         destination: SocketAddr,
     ) -> Result<()> {
         self.choose_device(source, Some(destination))?;
+        self.device().check_call(Call::ResolveAddr)?;
         self.update(|state, id| state.resolve_address(id, source, destination))
     }
 
     pub fn resolve_route(&self) -> Result<()> {
+        self.device().check_call(Call::ResolveRoute)?;
         self.update(State::ib_resolve_route)
     }
 
@@ -192,6 +197,7 @@ impl Id {
 
     /// Asks the listener for a connection, or for the address of its UD QP.
     pub fn connect(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
+        self.device().check_call(Call::Connect)?;
         if self.is_iwarp() {
             return self.update(|state, id| state.iwarp_connect(id, &describing(qp, params)));
         }
@@ -200,6 +206,7 @@ impl Id {
 
     /// Answers a request. The QP is ready to send when this returns.
     pub fn accept(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
+        self.device().check_call(Call::Accept)?;
         if self.is_iwarp() {
             return self.update(|state, id| state.iwarp_accept(id, &describing(qp, params)));
         }

@@ -10,6 +10,7 @@ use softverbs_wire::Mtu;
 use softverbs_wire::cm::{Path, PortSpace};
 
 use super::channel::ChannelKey;
+use super::explain::Struck;
 use super::ib::Link;
 use super::iwarp::Socket;
 use super::{Endpoint, Error, PathEnds, Result};
@@ -90,6 +91,8 @@ pub(super) struct Record {
     pub backlog: usize,
     pub link: Link,
     pub socket: Socket,
+    /// An injected fault has lost or rejected one of its messages.
+    pub struck: Option<Struck>,
     pub last_error: Option<Diagnosis>,
 }
 
@@ -106,6 +109,7 @@ impl Record {
             backlog: 0,
             link: Link::None,
             socket: Socket::None,
+            struck: None,
             last_error: None,
         }
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use softverbs_proto::cm::{self as proto, Peer};
 use softverbs_proto::time::Time;
 use softverbs_wire::Qpn;
-use softverbs_wire::cm::Mad;
+use softverbs_wire::cm::{CommId, Mad};
 
 use super::channel::{ChannelKey, Queue};
 use super::host::Host;
@@ -116,6 +116,10 @@ impl Agent for Service {
         if let Ok(mad) = Mad::parse(mad) {
             self.update(|state| state.ib_receive(route, mad));
         }
+    }
+
+    fn on_struck(&self, connection: CommId) {
+        self.update(|state| state.ib_struck(connection, super::explain::Struck::Lost));
     }
 
     fn on_peer_exit(&self, slot: Slot) {

@@ -51,15 +51,27 @@ pub(super) fn devices(fabric: &str) -> impl Iterator<Item = Result<(i32, Fd)>> {
 /// Puts `request` to every device that this user has open in `fabric`, in this network namespace.
 /// Returns within two seconds, with the answers in the order of their pids.
 pub fn ask(fabric: &str, request: &Request) -> Result<Vec<Answer>> {
+    tell(fabric, None, request).map(gather)
+}
+
+/// Sends `request` to the devices of process `only`, or of all, and gives the sockets.
+pub(super) fn tell(fabric: &str, only: Option<i32>, request: &Request) -> Result<Vec<(i32, Fd)>> {
     let mut waiting = Vec::new();
     for device in devices(fabric) {
         let (pid, socket) = device?;
+        if only.is_some_and(|only| only != pid) {
+            continue;
+        }
         match message::send(&socket, request) {
             Ok(()) => waiting.push((pid, socket)),
             Err(_) if unix::has_hung_up(&socket) => {}
             Err(error) => return Err(Error::os("send to a running process")(error)),
         }
     }
+    Ok(waiting)
+}
+
+pub(super) fn gather(mut waiting: Vec<(i32, Fd)>) -> Vec<Answer> {
     let (deadline, mut answers) = (Instant::now() + PATIENCE, Vec::new());
     while !waiting.is_empty() {
         let quiet = !await_any(waiting.iter().map(|(_, socket)| socket), GLANCE);
@@ -78,7 +90,7 @@ pub fn ask(fabric: &str, request: &Request) -> Result<Vec<Answer>> {
         });
     }
     answers.sort_by_key(|answer| answer.pid);
-    Ok(answers)
+    answers
 }
 
 /// Returns whether any of `sockets` has become readable within `limit`.

@@ -5,6 +5,8 @@
 //! stopped process, which acts on it when it resumes. The device never waits for the command.
 
 mod ask;
+mod change;
+pub(crate) mod ledger;
 mod message;
 mod requests;
 mod serve;
@@ -12,6 +14,7 @@ mod serve;
 use std::os::fd::AsFd;
 
 pub use ask::{Answer, Unanswered, ask};
+pub use change::{Change, change};
 pub use requests::Request;
 pub(crate) use serve::Listener;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Change;
 use crate::node::Node;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -13,17 +14,24 @@ use crate::node::Node;
 pub enum Request {
     /// The release of softverbs that the process runs.
     Version,
+    /// The device's name and its [`FaultReport`](crate::FaultReport)s.
+    Faults,
+    Change(Change),
 }
 
 impl Request {
     /// Whether it is worth carrying out when the command has gone.
     pub(super) fn changes_anything(&self) -> bool {
-        false
+        matches!(self, Self::Change(_))
     }
 
     /// Runs on the progress thread, with no lock held, and must not block.
-    pub(super) fn carry_out(self, _node: &Arc<Node>) -> Result<Value, String> {
+    pub(super) fn carry_out(self, node: &Arc<Node>) -> Result<Value, String> {
         match self {
+            Self::Faults => {
+                Ok(json!({ "device": node.settings.name, "faults": node.faults.reports() }))
+            }
+            Self::Change(change) => change.apply(node),
             Self::Version => Ok(json!(env!("CARGO_PKG_VERSION"))),
         }
     }

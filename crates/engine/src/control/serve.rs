@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use serde_json::Value;
 
 use super::message::{self, Unreadable};
-use super::{Request, own_user, socket_names};
+use super::{Request, ledger, own_user, socket_names};
 use crate::node::Node;
 use crate::os::{self, lock, unix};
 use crate::progress::{Wake, Watch};
@@ -28,12 +28,15 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// `None` if no name can be had. The device then works, out of the reach of commands.
+    /// Also catches up with earlier changes. `None` if no name can be had: the device then works,
+    /// out of the reach of commands.
     pub fn open(node: &Arc<Node>) -> Option<Arc<Self>> {
         let socket = socket_names(&node.settings.fabric)
             .map(|name| unix::listen(&name))
             .find(|outcome| !matches!(outcome, Err(Errno::ADDRINUSE)))?
             .ok()?;
+        // With the name bound and not yet served, no change is missed or made out of order.
+        ledger::catch_up(node, true);
         let listener = Arc::new(Self {
             node: Arc::downgrade(node),
             socket: node.reactor.watch(socket),

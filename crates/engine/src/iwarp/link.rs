@@ -9,6 +9,7 @@ use softverbs_proto::verbs::{Core, QpState};
 
 use super::closing;
 use super::tcp::{self, Tap, Tcp};
+use crate::fault::{Direction, Impaired, Stalls};
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::{self, lock};
@@ -41,9 +42,10 @@ struct Live {
     stream: Stream,
     socket: Socket,
     tap: Tap,
+    stalls: Stalls,
     /// What has been passed on so far.
     holding: bool,
-    blocked: bool,
+    awaits: (bool, bool),
 }
 
 /// The part of a QP that iWARP has in place of a transport. It lies behind the QP's lock.
@@ -84,18 +86,28 @@ impl Attachment {
         self.drive(qp, |stream, tcp| stream.transmit(core, qp, tcp));
     }
 
+    /// Goes on in both directions, after a fault has stalled the stream.
+    pub fn resume(&mut self, core: &mut Core, qp: &QpShared) {
+        self.live.iter_mut().for_each(|live| live.stalls.stop_waiting());
+        self.drive(qp, |stream, tcp| stream.receive(core, qp, tcp));
+        self.transmit(core, qp);
+    }
+
     /// Runs `call` on the stream, if there is one, and acts on how that leaves it.
     #[inline]
     fn drive<R: Default>(
         &mut self,
         qp: &QpShared,
-        call: impl FnOnce(&mut Stream, &mut Tcp<'_>) -> R,
+        call: impl FnOnce(&mut Stream, &mut Impaired<'_>) -> R,
     ) -> R {
         let Some((live, connection)) = self.live.as_mut().zip(self.connection.as_ref()) else {
             return R::default();
         };
-        let tcp = &mut Tcp { socket: live.socket.as_fd(), tap: &mut live.tap };
-        let result = call(&mut live.stream, tcp);
+        let tcp = Tcp { socket: live.socket.as_fd(), tap: &mut live.tap };
+        let pipe = &mut Impaired { tcp, qp, stalls: &mut live.stalls, is_open: !live.holding };
+        let result = call(&mut live.stream, pipe);
+        let waits = |direction| live.stalls.waits(direction);
+        let awaits = (!waits(Direction::In), live.stream.is_blocked() && !waits(Direction::Out));
         if live.holding && !live.stream.is_holding() {
             live.holding = false;
             connection.publish(qp, StreamState::Open);
@@ -103,9 +115,9 @@ impl Attachment {
         if let Some(ending) = live.stream.ending() {
             connection.publish(qp, StreamState::Ended(ending));
             self.hang_up(qp);
-        } else if live.blocked != live.stream.is_blocked() {
-            live.blocked = !live.blocked;
-            live.socket.await_room(live.blocked);
+        } else if live.awaits != awaits {
+            live.awaits = awaits;
+            live.socket.await_only(awaits);
         }
         result
     }
@@ -136,13 +148,21 @@ impl Connection {
             if !attachment.is_idle(core) {
                 return Err(Error::Invalid("the QP has been connected or taken out of service"));
             }
+            qp.faults.set_stream_ends(tcp::ends(&socket));
             let socket = qp.node.sockets.add(socket);
             socket.start(&connection).map_err(Error::os("poll a connection"))?;
             qp.meter.switch_to(Carrier::Iwarp);
             let stream = Stream::new(terms, core, qp);
             *attachment = Attachment {
                 connection: Some(Arc::clone(&connection)),
-                live: Some(Box::new(Live { stream, socket, tap, holding, blocked: false })),
+                live: Some(Box::new(Live {
+                    stream,
+                    socket,
+                    tap,
+                    stalls: Stalls::default(),
+                    holding,
+                    awaits: (true, false),
+                })),
             };
             attachment.transmit(core, qp);
             Ok(())
@@ -170,7 +190,7 @@ impl Connection {
     fn drive<R: Default>(
         &self,
         contention: Contention,
-        call: impl FnOnce(&mut Stream, &mut Core, &QpShared, &mut Tcp<'_>) -> R,
+        call: impl FnOnce(&mut Stream, &mut Core, &QpShared, &mut Impaired<'_>) -> R,
     ) -> Option<R> {
         let qp = self.qp.upgrade()?;
         qp.try_enter_iwarp(contention, |attachment, core| {

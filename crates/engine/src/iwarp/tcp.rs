@@ -55,6 +55,11 @@ pub fn peer_address(socket: impl AsFd) -> Result<SocketAddr> {
     net::getpeername(socket)?.ok_or(Errno::NOTCONN)?.try_into().map(canonical)
 }
 
+/// The local address and the peer's.
+pub fn ends(socket: impl AsFd) -> Option<(SocketAddr, SocketAddr)> {
+    local_address(&socket).ok().zip(peer_address(&socket).ok())
+}
+
 /// An IPv6 socket gives IPv4 addresses in their mapped form.
 fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());

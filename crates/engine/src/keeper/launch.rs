@@ -13,9 +13,10 @@ use std::ptr;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::control::ledger;
 use crate::os::fork::Fd;
 
-/// Holds the fabric's name, in the keeper's environment only.
+/// Holds the fabric's name, perhaps after [`ledger::TASK`], in the keeper's environment only.
 const VARIABLE: &str = "SOFTVERBS_BE_KEEPER";
 const NAME: &CStr = c"softverbs-keeper";
 const LISTENER_FD: c_int = 3;
@@ -44,7 +45,11 @@ extern "C" fn become_keeper_if_asked() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
     // SAFETY: an empty set is a valid mask. The launcher blocked every signal.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut()) };
-    super::serve::run(&fabric.to_string_lossy(), &listener);
+    let task = fabric.to_string_lossy();
+    match task.strip_prefix(ledger::TASK) {
+        Some(fabric) => ledger::run(fabric, &listener),
+        None => super::serve::run(&task, &listener),
+    }
     // SAFETY: ends the process before the host program's `main` or destructors can run.
     unsafe { libc::_exit(0) }
 }

@@ -22,6 +22,7 @@ pub(crate) use windows::Windows;
 pub use windows::{Mw, NullMr};
 
 use crate::context::Share;
+use crate::fault::Call;
 use crate::node::Node;
 use crate::{Error, Pd, Result};
 
@@ -65,6 +66,7 @@ impl Pd {
         backing: Option<Arc<DeviceMemory>>,
     ) -> Result<Mr> {
         let node = self.node()?;
+        node.check_call(Call::RegMr)?;
         let base = addr.expose_provenance();
         let region = self.check_region(base, len, iova, access)?;
         let _share = node.quotas.mrs.take()?;

@@ -11,6 +11,7 @@ use softverbs_wire::{Key, Qpn};
 
 use super::Keys;
 use crate::context::Share;
+use crate::fault::Call;
 use crate::{Pd, Result};
 
 /// The bits of a window's key that each bind chooses.
@@ -134,6 +135,7 @@ pub struct NullMr {
 impl Pd {
     pub fn alloc_mw(self: &Arc<Self>, kind: WindowType) -> Result<Mw> {
         let node = self.node()?;
+        node.check_call(Call::AllocMw)?;
         let _share = node.quotas.mws.take()?;
         let key = node.keys.reserve(CHOSEN_BITS)?;
         node.windows.write().windows.insert(name(key), Window::new(kind, self.id(), key));

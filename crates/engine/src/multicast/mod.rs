@@ -14,6 +14,7 @@ use softverbs_proto::verbs::{Discard, QpType};
 use softverbs_wire::{Gid, Qpn};
 
 use self::roster::{Listing, Roster};
+use crate::fault::Call;
 use crate::limits::Limits;
 use crate::node::Node;
 use crate::os::lock;
@@ -44,7 +45,7 @@ impl Groups {
                     return Err(Discard::PortDown);
                 }
                 qp.meter.switch_to(by);
-                transport.receive(cx, packet)
+                crate::fault::receive(transport, cx, packet)
             });
             if let Err(reason) = outcome {
                 node.counters.discard(reason);
@@ -71,6 +72,7 @@ impl Qp {
     /// Has the QP receive what is sent to `mgid`. Attaching it again changes nothing.
     pub fn attach(&self, mgid: Gid) -> Result<()> {
         let node = self.pd().node()?;
+        node.check_call(Call::AttachMcast)?;
         if self.init().kind != QpType::Ud || !mgid.ip().is_multicast() {
             return Err(Error::Invalid("only a UD QP can be attached, and to a multicast GID"));
         }

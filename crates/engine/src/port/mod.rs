@@ -1,6 +1,7 @@
 //! Ports: which addresses each has, in which order, and at what MTU.
 
 mod interfaces;
+mod name;
 mod order;
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -11,6 +12,7 @@ use softverbs_proto::verbs::Address;
 use softverbs_wire::{Gid, Mtu};
 
 use self::interfaces::Interface;
+pub use self::name::PortName;
 pub use self::order::GidChoice;
 use crate::error::within;
 use crate::os::fork::Fd;

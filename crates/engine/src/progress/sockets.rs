@@ -144,9 +144,11 @@ impl Socket {
         Ok(())
     }
 
-    /// Whether the owner is also called when there is room to send.
-    pub fn await_room(&self, awaits: bool) {
-        let interest = if awaits { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+    /// Whether the owner is called when there is `data` to read, and when there is `room` to send.
+    pub fn await_only(&self, (data, room): (bool, bool)) {
+        let mut interest = EventFlags::empty();
+        interest.set(EventFlags::IN, data);
+        interest.set(EventFlags::OUT, room);
         let _ = epoll::modify(&self.set.epoll, &self.fd, EventData::new_u64(self.id), interest);
     }
 

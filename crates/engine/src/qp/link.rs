@@ -14,7 +14,7 @@ use crate::node::Node;
 use crate::port::Topology;
 use crate::shm::{self, LocalRoute, Slot, Turn};
 use crate::udp::{DEFAULT_HOP_LIMIT, Outgoing, Wire, WireRoute};
-use crate::{Carrier, GidEntry, Result};
+use crate::{Carrier, GidEntry, Result, fault};
 
 /// Where a connected QP's peer is.
 #[derive(Default)]
@@ -61,7 +61,7 @@ fn envelope(source: &GidEntry, destination: Gid, address: &Address) -> Envelope 
 
 /// A QP's link, for as long as the QP is locked.
 pub(crate) struct QpLink<'a> {
-    qp: &'a QpShared,
+    pub qp: &'a QpShared,
     pub(super) route: &'a mut Route,
     pub(super) alternate: &'a mut Route,
     turn: Turn<'a>,
@@ -181,30 +181,9 @@ impl<'a> QpLink<'a> {
         Ok(())
     }
 
-    /// Sends what is left, and tells a local peer how the QP stands now.
+    /// [`Link::send`], beyond the faults.
     #[inline]
-    pub(super) fn finish(mut self, core: &Core, transport: &Transport) {
-        self.flush();
-        if let (Route::Local(_), Some(fabric)) = (self.route, self.qp.node.fabric())
-            && let Some(expected) = transport.open_to_shortcuts(core)
-        {
-            fabric.open_gate(core, expected);
-        }
-    }
-}
-
-impl Link for QpLink<'_> {
-    #[inline]
-    fn shape(&self) -> Shape {
-        match &*self.route {
-            Route::Wire(route) => route.shape,
-            Route::Down(route) => route.shape_when_up(),
-            _ => shm::SHAPE,
-        }
-    }
-
-    #[inline]
-    fn send(
+    pub fn carry(
         &mut self,
         header: &Header,
         len: u32,
@@ -228,7 +207,8 @@ impl Link for QpLink<'_> {
         }
     }
 
-    fn send_to(
+    /// [`Link::send_to`], beyond the faults.
+    pub fn carry_to(
         &mut self,
         address: &Address,
         header: &Header,
@@ -268,6 +248,78 @@ impl Link for QpLink<'_> {
         shm::discard_payload(len, fill)
     }
 
+    /// The addresses of this end and of the peer, if the QP is connected.
+    pub fn ends(&self) -> Option<(Gid, Gid)> {
+        self.route.ends()
+    }
+
+    /// Whether a packet, or a datagram `to` an address, will have an ICRC for [`Self::corrupt_last`].
+    pub fn can_corrupt(&self, to: Option<&Address>) -> bool {
+        let Some(address) = to else { return matches!(self.route, Route::Wire(_)) };
+        let (node, topology) = (&self.qp.node, self.qp.node.ports.topology());
+        topology.endpoints(address).is_ok_and(|(_, destination)| {
+            !destination.ip().is_multicast() && !node.uses_shared_memory(&topology, destination)
+        })
+    }
+
+    pub fn corrupt_last(&mut self) {
+        self.outgoing.corrupt_last();
+    }
+
+    /// Sends what is left, and tells a local peer how the QP stands now.
+    #[inline]
+    pub(super) fn finish(mut self, core: &Core, transport: &Transport) {
+        if self.qp.faults.are_engaged() {
+            self.qp.end_faulty_turn(&mut self);
+            return self.flush();
+        }
+        self.flush();
+        if let (Route::Local(_), Some(fabric)) = (self.route, self.qp.node.fabric())
+            && let Some(expected) = transport.open_to_shortcuts(core)
+        {
+            fabric.open_gate(core, expected);
+        }
+    }
+}
+
+impl Link for QpLink<'_> {
+    #[inline]
+    fn shape(&self) -> Shape {
+        match &*self.route {
+            Route::Wire(route) => route.shape,
+            Route::Down(route) => route.shape_when_up(),
+            _ if self.qp.faults.are_lossy() => shm::LOSSY_SHAPE,
+            _ => shm::SHAPE,
+        }
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        if self.qp.faults.are_engaged() {
+            return fault::send(self, (*header, None), len, fill);
+        }
+        self.carry(header, len, fill)
+    }
+
+    #[inline]
+    fn send_to(
+        &mut self,
+        address: &Address,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        if self.qp.faults.are_engaged() {
+            return fault::send(self, (*header, Some(address)), len, fill);
+        }
+        self.carry_to(address, header, len, fill)
+    }
+
     #[inline]
     fn datagram_mtu(&self, port: u8) -> Mtu {
         self.qp.node.ports.topology().port(port).map_or(Mtu::B256, |port| port.mtu)
@@ -284,6 +336,11 @@ impl Link for QpLink<'_> {
             Route::Down(_) => (Silence::Lost, Some(Cause::PathDown)),
             Route::None | Route::Group(_) => (Silence::Lost, None),
         };
+        let is_up = !matches!(silence, Silence::Unread) && cause != Some(Cause::PathDown);
+        if is_up && self.qp.faults.take_known_loss() && cause != Some(Cause::PeerGone) {
+            self.qp.note_suspect(Cause::Injected);
+            return Silence::Lost;
+        }
         cause.inspect(|&cause| self.qp.note_suspect(cause));
         if settings.strict { Silence::Lost } else { silence }
     }
@@ -293,6 +350,7 @@ impl Link for QpLink<'_> {
     }
 
     fn migrate(&mut self) {
+        self.qp.faults.leave_path();
         self.flush();
         let mut route = std::mem::take(self.alternate);
         route.succeed(self.route);
@@ -307,12 +365,15 @@ impl Link for QpLink<'_> {
     #[inline]
     fn prefers_to_wait(&self, len: u32) -> bool {
         matches!(&*self.route, Route::Local(route) if route.prefers_to_wait(len))
+            && !self.qp.faults.are_engaged()
     }
 
     #[inline]
     fn shortcut(&mut self, request: &Shortcut<'_>) -> bool {
         match self.route {
-            Route::Local(route) => route.shortcut(&self.turn, request),
+            Route::Local(route) if !self.qp.faults.are_engaged() => {
+                route.shortcut(&self.turn, request)
+            }
             _ => false,
         }
     }

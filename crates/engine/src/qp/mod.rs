@@ -20,6 +20,7 @@ pub(crate) use table::QpTable;
 
 use crate::error::within;
 use crate::explain::{Cause, Diagnosis, Note};
+use crate::fault::Call;
 use crate::limits::{Limits, MAX_READ_DEPTH};
 use crate::xrc::Target;
 use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq, StreamState};
@@ -98,6 +99,7 @@ impl Pd {
         xrc: Option<Box<Target>>,
     ) -> Result<Qp> {
         let node = self.node()?;
+        node.check_call(Call::CreateQp)?;
         let srq_context = init.srq.as_ref().map(|srq| srq.pd().context());
         let contexts =
             [init.send_cq.context(), init.recv_cq.context()].into_iter().chain(srq_context);
@@ -122,6 +124,9 @@ impl Pd {
             };
             QpShared::new(node, spec, (&init, xrc), &self.context().events)
         })?;
+        if node.faults.any() {
+            shared.follow_faults();
+        }
         Ok(Qp { shared, init, pd: Arc::clone(self) })
     }
 }
@@ -152,6 +157,7 @@ impl Qp {
     /// Sets the attributes that `mask` selects, or changes nothing.
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
         let node = self.pd.node()?;
+        self.shared.check_call(Call::ModifyQp)?;
         node.settings.limits.check_modify(attr, mask)?;
         if node.settings.is_iwarp() {
             return self.modify_iwarp(attr, mask);
@@ -225,6 +231,7 @@ impl Qp {
     #[inline]
     pub fn post_send<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> Result<R> {
         self.shared.node.epoch.check()?;
+        self.shared.check_call(Call::PostSend)?;
         if self.shared.node.settings.is_iwarp() {
             return Ok(self.shared.enter_iwarp(|attachment, core| {
                 let (host, first) = (&*self.shared, core.sq.posted());
@@ -232,6 +239,7 @@ impl Qp {
                 if host.node.settings.strict {
                     host.audit_posted(core, first);
                 }
+                host.strike_requests(core, first);
                 if attachment.is_holding() && core.sq.posted() > first {
                     host.note_holding();
                 }
@@ -245,6 +253,7 @@ impl Qp {
             if cx.host.node.settings.strict && cx.host.audit_posted(cx.core, first) {
                 cx.link.tell(&Note::Ask);
             }
+            cx.host.strike_requests(cx.core, first);
             transport.transmit(cx);
             if cx.link.has_request() {
                 transport.acknowledge(cx);
@@ -256,6 +265,7 @@ impl Qp {
     #[inline]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         self.shared.node.epoch.check()?;
+        self.shared.check_call(Call::PostRecv)?;
         Ok(self.shared.post_receives(|batch| batch.push(wr_id, sges))?)
     }
 
@@ -263,6 +273,7 @@ impl Qp {
     #[inline]
     pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
         self.shared.node.epoch.check()?;
+        self.shared.check_call(Call::PostRecv)?;
         Ok(self.shared.post_receives(fill))
     }
 }

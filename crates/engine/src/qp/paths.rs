@@ -5,8 +5,8 @@ use softverbs_proto::ib::{Context, Packet, Shape, Transport};
 use softverbs_proto::verbs::{
     Address, AlternatePath, Discard, Host, MigState, QpAttr, QpType, Steward,
 };
-use softverbs_wire::Qpn;
 use softverbs_wire::roce::Envelope;
+use softverbs_wire::{Gid, Qpn};
 
 use super::{QpLink, QpShared, Route};
 use crate::port::Topology;
@@ -33,6 +33,11 @@ impl Route {
             Self::Wire(route) => Some(&route.path.envelope),
             _ => None,
         }
+    }
+
+    /// The addresses of this end and of the peer.
+    pub fn ends(&self) -> Option<(Gid, Gid)> {
+        self.envelope().map(|envelope| (envelope.source, envelope.destination))
     }
 
     /// Whether nothing is known against it. A port may be up while one of its interfaces is not.
@@ -160,6 +165,12 @@ pub(crate) fn receive_off_path(
     // It may have come to a port that is down, and then it has not come at all.
     if !by_alternate && (cx.link.is_down() || matches!(cx.link.alternate, Route::Down(_))) {
         return Err(Discard::PortDown);
+    }
+    if by_alternate && cx.host.faults.are_lossy() {
+        let ends = cx.link.alternate.ends();
+        if crate::fault::stops_arrival(cx.link, ends, packet) {
+            return Ok(());
+        }
     }
     transport.receive_off_path(cx, packet, by_alternate)
 }

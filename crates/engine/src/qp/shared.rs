@@ -20,6 +20,7 @@ use super::{ReceiveBatch, Receives};
 use crate::counters::Meter;
 use crate::cq::CqRing;
 use crate::explain::{Cause, Note, Peer, Symptom, Trouble};
+use crate::fault::QpFaults;
 use crate::iwarp::Attachment;
 use crate::node::Node;
 use crate::os::{self, lock};
@@ -43,6 +44,7 @@ pub(crate) struct QpShared {
     pub meter: Arc<Meter>,
     /// The device refuses some requests that a send queue would take.
     pub(super) is_restricted: bool,
+    pub faults: QpFaults,
     meter_number: usize,
     locked: Mutex<Locked>,
     send_cq: Arc<CqRing>,
@@ -77,6 +79,7 @@ impl QpShared {
             me: Weak::clone(me),
             meter,
             is_restricted: node.settings.is_iwarp() || node.settings.limits.restrict_requests(),
+            faults: QpFaults::new(&node.faults),
             meter_number,
             locked: Mutex::new(locked),
             send_cq: Arc::clone(&init.send_cq.ring),
@@ -136,12 +139,17 @@ impl QpShared {
     }
 
     #[cold]
-    fn fail_fatally(&self, core: &mut Core) {
+    pub fn fail_fatally(&self, core: &mut Core) {
         if !matches!(core.state(), QpState::Error | QpState::Reset) {
             self.raise(QpEvent::Fatal);
             core.fail(self);
         }
         self.overran.store(false, Relaxed);
+    }
+
+    #[inline]
+    pub fn cq(&self, queue: Queue) -> &CqRing {
+        if queue == Queue::Send { &self.send_cq } else { &self.recv_cq }
     }
 
     /// Goes on sending, now that the link has room.
@@ -194,6 +202,9 @@ impl QpShared {
                 paths::set_alternate(cx, alternate, attr.alternate.port);
             }
             transport.modify(cx, attr, mask)?;
+            if self.faults.are_engaged() && !cx.core.state().receives() {
+                self.retire_from_faults(cx.link);
+            }
             if cx.core.state() == QpState::Reset {
                 cx.link.reroute(Route::default());
                 *cx.link.alternate = Route::default();
@@ -226,6 +237,9 @@ impl Wake for QpShared {
     fn on_timer(self: Arc<Self>) {
         // An answer that is waiting to be read is no silence.
         self.node.poll_links();
+        if self.faults.are_engaged() {
+            self.run_fault_timer();
+        }
         self.enter(|transport, cx| transport.on_timer(cx));
     }
 }
@@ -304,7 +318,7 @@ impl Memory for QpShared {
 impl Host for QpShared {
     #[inline]
     fn complete(&self, queue: Queue, completion: &Completion) -> u64 {
-        let cq = if queue == Queue::Send { &self.send_cq } else { &self.recv_cq };
+        let cq = self.cq(queue);
         if let (Queue::Receive, Some(buffers)) = (queue, &self.node.buffers) {
             buffers.on_arrival(&self.node.keys, self.qpn);
         }
@@ -315,7 +329,9 @@ impl Host for QpShared {
         position.unwrap_or_else(|| {
             let of_srq =
                 self.xrc.as_ref().and_then(|xrc| xrc.with_selected(|srq| srq.cq.capacity()));
-            self.note_overrun(of_srq.unwrap_or_else(|| cq.capacity()));
+            if !cq.was_struck() {
+                self.note_overrun(of_srq.unwrap_or_else(|| cq.capacity()));
+            }
             self.overran.store(true, Relaxed);
             u64::MAX
         })
@@ -332,6 +348,19 @@ impl Host for QpShared {
             Some(target) => target.with_selected(|srq| srq.receives.take(into)) == Some(true),
             None => self.srq.as_ref().is_some_and(|srq| srq.take(into)),
         }
+    }
+
+    #[inline]
+    fn injects_faults(&self) -> bool {
+        self.faults.are_engaged()
+    }
+
+    fn withholds_receive(&self, core: &Core) -> bool {
+        self.fault_withholds_receive(core)
+    }
+
+    fn on_receive_taken(&self, core: &mut Core) {
+        self.strike_receive(core);
     }
 
     fn select_srq(&self, srq: Srqn) -> Option<PdId> {

@@ -149,6 +149,9 @@ pub struct Settings {
     pub explain: Explain,
     /// Behave like the least forgiving adapter, and report what one may punish.
     pub strict: bool,
+    pub faults: Vec<crate::Fault>,
+    /// Decides what the faults strike. Without one, each device takes one at random.
+    pub seed: Option<u64>,
     pub iwarp: IwarpSettings,
 }
 
@@ -170,6 +173,8 @@ impl Default for Settings {
             counters: None,
             explain: Explain::Off,
             strict: false,
+            faults: Vec::new(),
+            seed: None,
             iwarp: IwarpSettings::default(),
         }
     }

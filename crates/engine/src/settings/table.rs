@@ -190,6 +190,21 @@ const DEVICE: &[Setting] = &[
          status 66 if there was any",
         |s, text| put(&mut s.strict, parse_switch(text)),
     ),
+    Setting::list(
+        "SOFTVERBS_FAULT",
+        "SPEC",
+        ";",
+        "Make something go wrong, such as loss=1% or fail=reg_mr:ENOMEM,nth=3; repeat for more",
+        |s, text| put(&mut s.faults, crate::Fault::parse_list(text).map_err(|it| it.to_string())),
+    ),
+    Setting::value(
+        "SOFTVERBS_SEED",
+        "N",
+        "With the same seed, faults make the same decisions [default: random]",
+        |s, text| {
+            put(&mut s.seed, text.parse().map(Some).or(Err("expected a whole number".into())))
+        },
+    ),
     Setting::file(
         Settings::CAPTURE,
         "Write every packet, local ones too, to a pcapng file",

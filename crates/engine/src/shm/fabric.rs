@@ -10,6 +10,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use softverbs_proto::verbs::Core;
+use softverbs_wire::cm::CommId;
 use softverbs_wire::{Psn, Qpn};
 
 use super::direct::{Access, Owner};
@@ -127,6 +128,13 @@ impl Fabric {
         // Only the progress thread runs the CM, so it must wake even if the program is polling.
         outbound.ring_doorbell();
         Ok(true)
+    }
+
+    /// Tells the CM in `slot` that an injected fault has lost or delayed a message of `connection`.
+    pub fn report_lost_mad(self: &Arc<Self>, slot: Slot, connection: CommId) {
+        if let Ok(Some(outbound)) = self.outbound(slot) {
+            outbound.send_urgent(&Head::MadStruck { connection }, &[]);
+        }
     }
 
     #[inline]

@@ -17,6 +17,7 @@ use super::record::{self, Head};
 use super::ring::{Attention, Corrupt, Reader, Record, Ring};
 use super::{LocalRoute, Slot};
 use crate::explain::{Cause, Diagnosis, Note, Subject, Symptom};
+use crate::fault;
 use crate::mad::{self, MadPath, Notice};
 use crate::node::Node;
 use crate::os::lock;
@@ -208,7 +209,7 @@ impl<'a> Batch<'a> {
         self.capture(envelope, &packet.header, mtu, record.payload);
         let on_path = route.is_some_and(|route| route.brought(self.inbound.slot, path));
         let outcome = if on_path {
-            transport.receive(cx, &packet)
+            fault::receive(transport, cx, &packet)
         } else {
             self.off_path(transport, cx, &packet, path)
         };
@@ -237,7 +238,7 @@ impl<'a> Batch<'a> {
         let by_alternate =
             matches!(cx.link.alternate(), Route::Local(route) if route.brought(slot, tag));
         if !by_alternate && cx.link.local().is_some_and(|route| route.tolerates(slot, tag)) {
-            transport.receive(cx, packet)
+            fault::receive(transport, cx, packet)
         } else if cx.core.state().receives() {
             qp::receive_off_path(transport, cx, packet, by_alternate)
         } else {
@@ -273,7 +274,7 @@ impl<'a> Batch<'a> {
                     QpType::Ud if cx.link.is_down() => Err(Discard::PortDown),
                     QpType::Ud => {
                         qp.meter.switch_to(crate::Carrier::Ring);
-                        transport.receive(cx, &packet)
+                        fault::receive(transport, cx, &packet)
                     }
                     _ => Err(Discard::BadOpcode),
                 })
@@ -290,7 +291,15 @@ impl<'a> Batch<'a> {
                 Ok(())
             }
             Head::Refused { requester } => {
-                self.note_refusal(requester);
+                self.with_route(requester, |_, route| route.note_refusal());
+                Ok(())
+            }
+            Head::Struck { requester } => {
+                self.with_route(requester, |qp, _| qp.note_injected_loss());
+                Ok(())
+            }
+            Head::MadStruck { connection } => {
+                node.notify_agent(Notice::Struck(connection));
                 Ok(())
             }
             Head::Note { to } => {
@@ -346,14 +355,15 @@ impl<'a> Batch<'a> {
         });
     }
 
+    /// Runs `call` on the locked QP, if it is connected to this ring's writer.
     #[cold]
-    fn note_refusal(&self, requester: Qpn) {
+    fn with_route(&self, requester: Qpn, call: impl FnOnce(&QpShared, &mut LocalRoute)) {
         let Some(qp) = self.node.qps.get(requester) else { return };
         qp.enter(|_, cx| {
             if let Some(route) =
                 cx.link.local().filter(|route| Slot::of_qp(route.peer()) == Some(self.inbound.slot))
             {
-                route.note_refusal();
+                call(&qp, route);
             }
         });
     }

@@ -27,6 +27,9 @@ pub(crate) use softverbs_proto::cm::Slot;
 
 pub(crate) const SHAPE: Shape = Shape::Lossless { burst: ring::MAX_BURST };
 
+/// While faults strike packets, they go one by one and are resent as on the wire.
+pub(crate) const LOSSY_SHAPE: Shape = Shape::Lossy { window: 1 << 20 };
+
 /// Sends a packet to nobody. Its payload is still read, since a bad key is an error even then.
 #[cold]
 pub(crate) fn discard_payload(

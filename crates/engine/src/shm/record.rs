@@ -1,6 +1,7 @@
 //! What a ring's records say. A packet's headers are those of the wire.
 
 use softverbs_proto::verbs::Discard;
+use softverbs_wire::cm::CommId;
 use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN};
 use softverbs_wire::{Gid, Mtu, Qpn};
 
@@ -15,6 +16,8 @@ const DATAGRAM: u8 = 2;
 const MAD: u8 = 3;
 const REFUSED: u8 = 4;
 const NOTE: u8 = 5;
+const STRUCK: u8 = 6;
+const MAD_STRUCK: u8 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Head {
@@ -37,6 +40,14 @@ pub enum Head {
     /// A request from `requester` was dropped, as it would have been, in silence, on the wire.
     Refused {
         requester: Qpn,
+    },
+    /// An injected fault has lost or delayed a request from `requester`, or its answer.
+    Struck {
+        requester: Qpn,
+    },
+    /// The same for a message of a connection of the CM.
+    MadStruck {
+        connection: CommId,
     },
     /// The payload is the number of the QP that it is from, and a note.
     Note {
@@ -80,6 +91,8 @@ impl Head {
             Self::Mad { source, destination } => {
                 (MAD, [0; 3], 0, Some([source.0, destination.0]), None)
             }
+            Self::Struck { requester } => (STRUCK, [0; 3], requester.get(), None, None),
+            Self::MadStruck { connection } => (MAD_STRUCK, [0; 3], connection.0, None, None),
             Self::Refused { requester } => (REFUSED, [0; 3], requester.get(), None, None),
             Self::Note { to } => (NOTE, [0; 3], to.get(), None, None),
         };
@@ -132,6 +145,8 @@ impl Head {
                 Self::Datagram { envelope, header: Header::parse(rest).ok()?.0 }
             }
             MAD => addresses().map(|(source, destination, _)| Self::Mad { source, destination })?,
+            STRUCK => Self::Struck { requester: Qpn::new(word) },
+            MAD_STRUCK => Self::MadStruck { connection: CommId(word) },
             REFUSED => Self::Refused { requester: Qpn::new(word) },
             NOTE => Self::Note { to: Qpn::new(word) },
             _ => return None,

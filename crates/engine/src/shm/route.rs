@@ -90,6 +90,13 @@ impl LocalRoute {
         }
     }
 
+    /// Tells the peer that a fault has cost it an answer, or it would wait for ever.
+    pub fn report_injected_loss(&self) {
+        if let Some(outbound) = &self.outbound {
+            outbound.send_urgent(&Head::Struck { requester: self.peer }, &[]);
+        }
+    }
+
     pub(super) fn note_refusal(&mut self) {
         self.refused = true;
     }

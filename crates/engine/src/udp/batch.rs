@@ -100,6 +100,12 @@ impl Batch {
         self.len += packet_len;
     }
 
+    /// Damages the newest packet in its ICRC. Elsewhere, the damage could pass for another IPv4
+    /// identification.
+    pub fn corrupt_last(&mut self) {
+        self.bytes[..self.len].last_mut().into_iter().for_each(|byte| *byte ^= 1);
+    }
+
     /// Sends everything, and returns how many packets the kernel has refused since the last call.
     #[inline]
     pub fn flush(&mut self, path: &Path) -> u64 {

@@ -11,6 +11,7 @@ use softverbs_wire::{Mtu, Psn, Qpn};
 
 use super::{Arrival, Binding, Inbox};
 use crate::explain::Cause;
+use crate::fault;
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::lock;
@@ -172,7 +173,8 @@ fn deliver<'a>(
                         Body::Send { part: Part::Only | Part::Last, .. }
                     ));
                     cx.host.meter.switch_to(crate::Carrier::Roce);
-                    transport.receive(
+                    fault::receive(
+                        transport,
                         cx,
                         &Packet { header, payload, burst_mtu: None, envelope: Some(&envelope) },
                     )

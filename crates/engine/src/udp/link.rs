@@ -179,6 +179,10 @@ impl Outgoing {
         batch.push((path, node.capture.as_ref()), header, len as usize, fill)
     }
 
+    pub fn corrupt_last(&mut self) {
+        self.0.iter_mut().for_each(|(batch, _)| batch.corrupt_last());
+    }
+
     #[inline]
     pub fn flush(&mut self, node: &Node) {
         if let Some((mut batch, path)) = self.0.take() {

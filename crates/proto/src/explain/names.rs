@@ -9,6 +9,10 @@ impl Status {
     pub const fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Success => ("IBV_WC_SUCCESS", "success"),
+            Self::RemoteAbort => ("IBV_WC_REM_ABORT_ERR", "operation aborted"),
+            Self::Fatal => ("IBV_WC_FATAL_ERR", "fatal error"),
+            Self::ResponseTimeout => ("IBV_WC_RESP_TIMEOUT_ERR", "response timeout"),
+            Self::General => ("IBV_WC_GENERAL_ERR", "general error"),
             Self::LocalLength => ("IBV_WC_LOC_LEN_ERR", "local length error"),
             Self::LocalQpOperation => ("IBV_WC_LOC_QP_OP_ERR", "local QP operation error"),
             Self::LocalProtection => ("IBV_WC_LOC_PROT_ERR", "local protection error"),

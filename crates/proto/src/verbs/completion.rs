@@ -28,6 +28,11 @@ pub enum Status {
     RemoteOperation = 11,
     RetryExceeded = 12,
     RnrRetryExceeded = 13,
+    /// Only an injected fault gives this and those that follow.
+    RemoteAbort = 16,
+    Fatal = 19,
+    ResponseTimeout = 20,
+    General = 21,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -103,6 +103,8 @@ discards! {
     BadAccess = "bad_access",
     /// The packet could not be sent.
     Unsent = "unsent",
+    /// An injected fault has lost it.
+    Injected = "injected",
     /// It was to leave or arrive by a port that is down.
     PortDown = "port_down",
 }

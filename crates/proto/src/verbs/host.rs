@@ -2,7 +2,7 @@
 
 use softverbs_wire::Srqn;
 
-use super::{Completion, Memory, PdId, Queue, Receive};
+use super::{Completion, Core, Memory, PdId, Queue, Receive};
 use crate::explain::{Cause, Symptom};
 use crate::time::Time;
 
@@ -31,6 +31,20 @@ pub trait Host: Memory {
 
     /// Takes the oldest receive of the QP's SRQ, if it has one.
     fn take_shared_receive(&self, into: &mut Receive) -> bool;
+
+    /// Whether the next two calls are to be made for each message that needs a receive.
+    #[inline]
+    fn injects_faults(&self) -> bool {
+        false
+    }
+
+    /// Whether to act as if no receive were posted.
+    fn withholds_receive(&self, _core: &Core) -> bool {
+        false
+    }
+
+    /// May fail the QP, and the receive with it.
+    fn on_receive_taken(&self, _core: &mut Core) {}
 
     /// Counts send requests that have succeeded, or arriving messages and bytes that are placed.
     #[inline]

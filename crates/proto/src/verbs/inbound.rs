@@ -36,6 +36,19 @@ impl Core {
     /// Makes sure that the QP holds a receive. One left over from an abandoned message is used again.
     #[inline]
     pub fn claim_receive(&mut self, host: &impl Host) -> bool {
+        if host.injects_faults() { self.claim_amid_faults(host) } else { self.claim(host) }
+    }
+
+    #[cold]
+    fn claim_amid_faults(&mut self, host: &impl Host) -> bool {
+        if !self.holds_receive && !host.withholds_receive(self) && self.claim(host) {
+            host.on_receive_taken(self);
+        }
+        self.holds_receive
+    }
+
+    #[inline]
+    fn claim(&mut self, host: &impl Host) -> bool {
         self.holds_receive = self.holds_receive
             || if self.spec().uses_srq {
                 host.take_shared_receive(&mut self.receive)

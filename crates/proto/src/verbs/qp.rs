@@ -200,7 +200,8 @@ impl Core {
     pub fn carry_out_locally(&mut self, host: &impl Host, number: u64) -> bool {
         let wqe = self.sq.wqe_mut(number);
         let Operation::Local(change) = &wqe.operation else { return false };
-        wqe.failure = host.change_key(self.spec.pd, change).err().map(|_| Status::MemoryManagement);
+        let change = || host.change_key(self.spec.pd, change).err();
+        wqe.failure = wqe.failure.or_else(|| change().map(|_| Status::MemoryManagement));
         wqe.failure.is_none()
     }
 
@@ -223,6 +224,7 @@ impl Core {
     pub fn fail_send(&mut self, host: &impl Host, status: Status) {
         let wqe = self.sq.wqe(self.sq.completed());
         match (wqe.failure.filter(|&failure| failure == status), wqe.operation) {
+            (Some(_), _) if wqe.is_struck => host.blame(Cause::Injected),
             (Some(Status::LocalLength), Operation::Atomic { .. }) => host.blame(Cause::ShortAtomic),
             (Some(Status::LocalLength), _) => {
                 host.blame(Cause::MessageTooLong { max: MAX_MESSAGE })

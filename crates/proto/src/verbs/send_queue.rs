@@ -23,6 +23,8 @@ pub struct Wqe {
     pub sequence_count: u32,
     /// A local error. It is reported once all earlier requests have completed.
     pub failure: Option<Status>,
+    /// The failure is an injected one.
+    pub is_struck: bool,
     /// `None` for inline data.
     sge_count: Option<u8>,
     /// The position of its completion in the CQ.
@@ -195,6 +197,7 @@ impl SendQueue {
             first_sequence: 0,
             sequence_count: 0,
             failure: (!fits).then_some(Status::LocalLength),
+            is_struck: false,
             sge_count,
             ticket: None,
         };

@@ -16,6 +16,7 @@ use crate::cm::channel::Queued;
 use crate::cm::record::{Options, Phase, Record};
 use crate::cm::{EventKind, IdKey, Route, State, Terms};
 use crate::explain::Cause;
+use crate::fault::Direction;
 use crate::os;
 
 /// A dropped request is not repeated for seconds. Local ones are kept beyond the backlog instead,
@@ -40,7 +41,10 @@ enum Refusal {
 
 impl State {
     pub(in crate::cm) fn ib_receive(&mut self, route: proto::Route, mad: &Mad) {
-        if self.host.is_cut(&route) {
+        if self.host.is_cut(&route)
+            || self.ib().is_err()
+            || !self.passes_faults(Direction::In, route, mad)
+        {
             return;
         }
         if let Ok(ib) = self.ib() {
@@ -59,11 +63,16 @@ impl State {
     }
 
     pub(in crate::cm) fn ib_deadline(&self) -> Option<Time> {
-        self.ib.as_ref()?.manager.next_deadline().into_iter().chain(self.finder.retry_at).min()
+        let ib = self.ib.as_ref()?;
+        [ib.manager.next_deadline(), ib.late.next_due(), self.finder.retry_at]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(in crate::cm) fn ib_timeout(&mut self, now: Time) {
         self.retry_searches(now);
+        self.release_late(now);
         if let Some(ib) = &mut self.ib {
             ib.manager.handle_timeout(now);
         }
@@ -82,14 +91,13 @@ impl State {
         for (id, farewell) in self.ib.iter_mut().flat_map(|ib| ib.manager.drain_farewells()) {
             self.host.set_farewell(id, &farewell);
         }
-        let Some(ib) = &mut self.ib else { return };
-        while let Some(transmit) = ib.manager.poll_transmit() {
+        while let Some(transmit) = self.ib.as_mut().and_then(|ib| ib.manager.poll_transmit()) {
             if self.host.is_cut(&transmit.route) {
                 // A known failure ends in the specified time, even if the peer is alive.
-                ib.manager.set_patient(transmit.mad.sender(), false);
-            } else {
+                self.ib_lose_patience(transmit.mad.sender());
+            } else if self.passes_faults(Direction::Out, transmit.route, &transmit.mad) {
                 if self.host.node().is_ok_and(|node| node.settings.strict) {
-                    ib.manager.set_patient(transmit.mad.sender(), false);
+                    self.ib_lose_patience(transmit.mad.sender());
                 }
                 self.host.send(&transmit);
             }

@@ -1,6 +1,7 @@
 //! Ids over the InfiniBand CM: their calls become its messages.
 
 mod attributes;
+mod faults;
 mod finder;
 mod incoming;
 mod paths;
@@ -33,6 +34,7 @@ const SIDR_REQ_PRIVATE_DATA: usize = 216;
 pub(super) struct Ib {
     pub manager: Manager,
     ids: HashMap<CommId, IdKey>,
+    late: faults::Late,
 }
 
 /// An id's connection.
@@ -107,8 +109,11 @@ impl State {
     /// Starts the CM, and with it this process's presence in the fabric, on first use.
     fn ib(&mut self) -> Result<&mut Ib> {
         let slot = self.host.slot()?;
-        let new =
-            || Ib { manager: Manager::new(slot, || os::random() as u32), ids: HashMap::new() };
+        let new = || Ib {
+            manager: Manager::new(slot, || os::random() as u32),
+            ids: HashMap::new(),
+            late: faults::Late::default(),
+        };
         Ok(self.ib.get_or_insert_with(new))
     }
 

@@ -12,9 +12,11 @@ use softverbs_proto::time::Time;
 use softverbs_wire::cm::RejectReason;
 use softverbs_wire::iwarp::{Cause, Kind};
 
-use super::{Alarm, Opening, Reading, Socket, check_private_data, depths, terms_of};
+use super::{Alarm, Opening, Reading, Socket, Verdict, check_private_data, depths, terms_of};
+use crate::cm::explain::Struck;
 use crate::cm::record::Phase;
 use crate::cm::{EventKind, IdKey, Params, Result, State};
+use crate::fault::Direction;
 use crate::iwarp::tcp::{self, Tap};
 use crate::limits::MAX_READ_DEPTH;
 use crate::os;
@@ -36,6 +38,8 @@ enum Step {
 
 pub(in crate::cm) struct Attempt {
     opening: Opening,
+    /// What the faults say of our request.
+    request: Verdict,
     initiator: Initiator,
     destination: SocketAddr,
     qp: Weak<QpShared>,
@@ -78,7 +82,8 @@ impl State {
         let (now, settings) = (os::now(), node.settings.iwarp);
         let reopens = self.last_answered == Some(destination);
         let attempt = Attempt {
-            opening: Opening { socket, tap: Tap::default(), frame: Vec::new() },
+            opening: Opening::new(socket, Tap::default()),
+            request: Verdict::default(),
             initiator: Initiator::new(node.settings.mpa_options(), depths, params.private_data),
             destination,
             qp,
@@ -101,6 +106,13 @@ impl State {
             Ok(None) => failure(Errno::TIMEDOUT),
             Err(failure) => failure,
         };
+        for verdict in [attempt.request, attempt.opening.verdict] {
+            match verdict {
+                Verdict::Reject => self.note_struck(id, Struck::Rejected),
+                Verdict::Lost(_) | Verdict::Delay(_) => self.note_struck(id, Struck::Lost),
+                Verdict::Unjudged | Verdict::Pass => {}
+            }
+        }
         self.report(id, kind, &private_data);
         Socket::None
     }
@@ -109,6 +121,13 @@ impl State {
     fn step(&mut self, id: IdKey, attempt: &mut Attempt) -> Result<Option<Socket>, Failure> {
         if attempt.step != Step::AwaitingReply && !self.dial(attempt).map_err(failure)? {
             return Ok(None);
+        }
+        if matches!(attempt.opening.read(Kind::Reply), Reading::Whole(_)) {
+            match self.judge_arrival(&mut attempt.opening, "REP", &attempt.alarm) {
+                Verdict::Pass => {}
+                Verdict::Reject => return Err(failure(Errno::CONNRESET)),
+                _ => return Ok(None),
+            }
         }
         let (terms, private_data) = match attempt.opening.read(Kind::Reply) {
             Reading::Waiting => return Ok(None),
@@ -143,6 +162,15 @@ impl State {
         let (now, socket) = (os::now(), &attempt.opening.socket);
         if matches!(attempt.step, Step::Dial { at } if now < at) {
             return Ok(false);
+        }
+        let ends = || tcp::local_address(socket).ok().zip(Some(attempt.destination));
+        self.judge_frame(&mut attempt.request, (Direction::Out, "REQ"), ends);
+        match attempt.request {
+            Verdict::Delay(at) | Verdict::Lost(at) => {
+                return self.redial(attempt, at).map(|()| false);
+            }
+            Verdict::Reject => return Err(Errno::CONNRESET),
+            _ => {}
         }
         // Called again, `connect` tells how the first call has fared.
         match net::connect(socket, &attempt.destination) {

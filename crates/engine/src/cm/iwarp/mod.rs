@@ -3,6 +3,7 @@
 //! The start-up runs here, under the CM's lock. Once it has succeeded the socket goes to the QP.
 
 mod active;
+mod faults;
 mod passive;
 
 use std::net::SocketAddr;
@@ -17,6 +18,7 @@ use softverbs_proto::verbs::{Access, QpAttr, QpMask, QpState, QpType};
 use softverbs_wire::cm::{self as wire, PortSpace};
 use softverbs_wire::iwarp::{Frame, FrameError, Kind, MAX_PRIVATE_DATA};
 
+use self::faults::{LateReply, Verdict};
 use super::host::Watched;
 use super::ports::Binding;
 use super::record::{Phase, Record};
@@ -47,6 +49,7 @@ pub(super) struct Attached {
     /// Until when the ready-to-receive message may come. `None` once established.
     rtr_deadline: Option<Time>,
     _alarm: Arc<Alarm>,
+    _late_reply: Option<Arc<LateReply>>,
 }
 
 impl Drop for Attached {
@@ -75,6 +78,8 @@ struct Opening {
     tap: Tap,
     /// The peer's frame, as far as it has come.
     frame: Vec<u8>,
+    /// Of that frame, once it is whole.
+    verdict: Verdict,
 }
 
 enum Reading<'a> {
@@ -85,6 +90,10 @@ enum Reading<'a> {
 }
 
 impl Opening {
+    fn new(socket: Watched, tap: Tap) -> Self {
+        Self { socket, tap, frame: Vec::new(), verdict: Verdict::default() }
+    }
+
     fn tcp(&mut self) -> Tcp<'_> {
         Tcp { socket: self.socket.as_fd(), tap: &mut self.tap }
     }
@@ -204,7 +213,7 @@ impl State {
         let awaits_rtr = terms.role == proto::Role::Responder && !terms.rtr.is_empty();
         let rtr_deadline = awaits_rtr.then(|| os::now() + qp.node.settings.iwarp.timeout);
         rtr_deadline.inspect(|&deadline| self.ring_at(deadline, &alarm));
-        Ok(Attached { connection, rtr_deadline, _alarm: alarm })
+        Ok(Attached { connection, rtr_deadline, _alarm: alarm, _late_reply: None })
     }
 
     /// Does whatever is due for an id. It is safe to call this at any time.

@@ -10,7 +10,7 @@ use softverbs_proto::iwarp as proto;
 use softverbs_proto::time::Time;
 use softverbs_wire::iwarp::Kind;
 
-use super::{Alarm, Opening, Reading, Socket, check_private_data, depths, terms_of};
+use super::{Alarm, Opening, Reading, Socket, Verdict, check_private_data, depths, terms_of};
 use crate::cm::channel::Queued;
 use crate::cm::host::Watched;
 use crate::cm::record::{Phase, Record};
@@ -144,7 +144,7 @@ impl State {
         if let (Ok(socket), Ok(Record { socket: Socket::Listening(listener), .. })) =
             (watched, self.record_mut(id))
         {
-            let opening = Opening { socket, tap, frame: Vec::new() };
+            let opening = Opening::new(socket, tap);
             listener.half_open.push_back((opening, os::now() + node.settings.iwarp.timeout));
             self.iwarp_advance(id);
         }
@@ -158,7 +158,11 @@ impl State {
                 Reading::Waiting if now < deadline => {
                     listener.half_open.push_back((opening, deadline));
                 }
-                Reading::Whole(_) => drop(self.admit_request(id, opening)),
+                Reading::Whole(_) => match self.judge_arrival(&mut opening, "REQ", &listener.alarm)
+                {
+                    Verdict::Pass | Verdict::Reject => drop(self.admit_request(id, opening)),
+                    _ => listener.half_open.extend((now < deadline).then_some((opening, deadline))),
+                },
                 Reading::Closed => {}
                 Reading::Waiting | Reading::NotMpa => {
                     let own = tcp::local_address(&opening.socket);
@@ -186,6 +190,9 @@ impl State {
         let source = tcp::local_address(&opening.socket)?;
         let destination = Some(tcp::peer_address(&opening.socket)?);
         let request = Box::new(Request { opening, request, answered: false });
+        if request.opening.verdict == Verdict::Reject {
+            return Ok(());
+        }
         let endpoint = self.host.endpoint(source.ip().into()).filter(|own| self.host.is_up(own));
         let endpoint = endpoint.ok_or(Error::NoDevice(source.ip()))?;
 
@@ -226,10 +233,18 @@ impl State {
         let qp = self.idle_qp(params)?;
         let mut request = self.take_request(id, "accept")?;
         let (reply, terms) = request.request.accept(depths, params.private_data);
-        if tcp::has_ended(&request.opening.socket) || !request.reply(&reply) {
+        let verdict = self.judge_reply(&request.opening);
+        if tcp::has_ended(&request.opening.socket)
+            || verdict == Verdict::Reject
+            || (verdict == Verdict::Pass && !request.reply(&reply))
+        {
             return Err(Errno::CONNRESET.into());
         }
-        let attached = self.attach(id, &mut request.opening, &qp, terms)?;
+        request.answered = true;
+        let mut attached = self.attach(id, &mut request.opening, &qp, terms)?;
+        if let Verdict::Delay(time) = verdict {
+            attached._late_reply = Some(self.reply_at(time, &request.opening, reply)?);
+        }
         if attached.rtr_deadline.is_none() {
             self.report(id, EventKind::Established, &[]);
         }

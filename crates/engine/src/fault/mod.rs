@@ -1,0 +1,56 @@
+//! Faults on demand.
+//!
+//! A [`Fault`] says what goes wrong, where and when. A device's [`Faults`] count the *occasions*
+//! that each could strike, and decide which it does from the count and the seed alone. The fast
+//! path only tests a flag; all that is here lies behind it.
+
+mod fate;
+mod line;
+mod names;
+mod packets;
+mod parse;
+mod qp;
+mod spec;
+mod stream;
+mod table;
+
+pub(crate) use fate::Fate;
+pub use names::Call;
+pub(crate) use packets::{receive, send, stops_arrival};
+pub use parse::FaultError;
+pub(crate) use qp::QpFaults;
+pub use spec::Fault;
+pub(crate) use spec::{Direction, Occasion, Site};
+pub(crate) use stream::{Impaired, Stalls};
+pub use table::FaultReport;
+pub(crate) use table::{Faults, random_seed};
+
+use crate::{Device, Result, os};
+
+impl Device {
+    /// Puts a fault in force on this device, in this process. Its times count from now. Without a
+    /// `seed` it takes the device's.
+    pub fn add_fault(&self, fault: &Fault, seed: Option<u64>) -> Result<()> {
+        let node = self.node()?;
+        if node.faults.add(node, std::slice::from_ref(fault), seed, os::now())? > 0 {
+            Ok(())
+        } else {
+            Err(crate::Error::Invalid("the fault names another device, or a port that this lacks"))
+        }
+    }
+
+    /// Removes the faults with this text or of this kind, or with `None` all. Returns how many.
+    pub fn clear_faults(&self, which: Option<&str>) -> Result<usize> {
+        let node = self.node()?;
+        Ok(node.faults.clear(node, which))
+    }
+
+    pub fn faults(&self) -> Vec<FaultReport> {
+        self.node.faults.reports()
+    }
+
+    /// Counts a call that the engine does not see, and fails if a fault says so.
+    pub fn check_call(&self, call: Call) -> Result<()> {
+        self.node()?.check_call(call)
+    }
+}

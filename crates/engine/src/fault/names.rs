@@ -1,0 +1,103 @@
+//! The words for calls, error numbers, statuses and CM messages.
+
+use softverbs_proto::verbs::Status;
+
+macro_rules! calls {
+    ($($variant:ident = $name:literal,)*) => {
+        /// A call that can be made to fail.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Call {
+            $($variant,)*
+        }
+
+        pub(super) const CALLS: &[(&str, Call)] = &[$(($name, Call::$variant)),*];
+    };
+}
+
+calls! {
+    OpenDevice = "open_device",
+    AllocPd = "alloc_pd",
+    DeallocPd = "dealloc_pd",
+    RegMr = "reg_mr",
+    DeregMr = "dereg_mr",
+    AllocMw = "alloc_mw",
+    CreateCompChannel = "create_comp_channel",
+    CreateCq = "create_cq",
+    ResizeCq = "resize_cq",
+    DestroyCq = "destroy_cq",
+    CreateSrq = "create_srq",
+    DestroySrq = "destroy_srq",
+    CreateAh = "create_ah",
+    DestroyAh = "destroy_ah",
+    CreateQp = "create_qp",
+    ModifyQp = "modify_qp",
+    DestroyQp = "destroy_qp",
+    AttachMcast = "attach_mcast",
+    PostSend = "post_send",
+    PostRecv = "post_recv",
+    PostSrqRecv = "post_srq_recv",
+    PollCq = "poll_cq",
+    ReqNotifyCq = "req_notify_cq",
+    CreateId = "rdma_create_id",
+    BindAddr = "rdma_bind_addr",
+    Listen = "rdma_listen",
+    ResolveAddr = "rdma_resolve_addr",
+    ResolveRoute = "rdma_resolve_route",
+    Connect = "rdma_connect",
+    Accept = "rdma_accept",
+}
+
+impl Call {
+    pub fn name(self) -> &'static str {
+        CALLS[self as usize].0
+    }
+
+    /// Whether a program needs it to drain and close a device that has died.
+    pub(super) fn outlasts_the_device(self) -> bool {
+        use Call::*;
+        matches!(self, PostSend | PostRecv | PostSrqRecv | PollCq | ReqNotifyCq)
+            || matches!(self, DeallocPd | DeregMr | DestroyCq | DestroySrq | DestroyAh | DestroyQp)
+    }
+
+    /// Whether it has a [`Site`](super::Site), and so a port, a QP and a peer.
+    pub(super) fn concerns_a_qp(self) -> bool {
+        matches!(self, Self::PostSend | Self::PostRecv | Self::ModifyQp)
+    }
+}
+
+macro_rules! errnos {
+    ($($name:ident)*) => {
+        pub(super) const ERRNOS: &[(&str, i32)] = &[$((stringify!($name), libc::$name)),*];
+    };
+}
+
+errnos! {
+    ENOMEM EINVAL EIO EAGAIN EBUSY EPERM EACCES EFAULT ENODEV ENOENT ENOSPC ENOBUFS ENOSYS EINTR
+    EMFILE EEXIST EOVERFLOW EOPNOTSUPP ETIMEDOUT EADDRINUSE EADDRNOTAVAIL ENETDOWN ENETUNREACH
+    EHOSTUNREACH ECONNREFUSED ECONNRESET ENOTCONN
+}
+
+pub(super) const STATUSES: &[(&str, Status)] = &[
+    ("LOC_LEN_ERR", Status::LocalLength),
+    ("LOC_QP_OP_ERR", Status::LocalQpOperation),
+    ("LOC_PROT_ERR", Status::LocalProtection),
+    ("WR_FLUSH_ERR", Status::Flushed),
+    ("MW_BIND_ERR", Status::MemoryManagement),
+    ("BAD_RESP_ERR", Status::BadResponse),
+    ("LOC_ACCESS_ERR", Status::LocalAccess),
+    ("REM_INV_REQ_ERR", Status::RemoteInvalidRequest),
+    ("REM_ACCESS_ERR", Status::RemoteAccess),
+    ("REM_OP_ERR", Status::RemoteOperation),
+    ("RETRY_EXC_ERR", Status::RetryExceeded),
+    ("RNR_RETRY_EXC_ERR", Status::RnrRetryExceeded),
+    ("REM_ABORT_ERR", Status::RemoteAbort),
+    ("FATAL_ERR", Status::Fatal),
+    ("RESP_TIMEOUT_ERR", Status::ResponseTimeout),
+    ("GENERAL_ERR", Status::General),
+];
+
+/// The CM's messages. The first [`REFUSABLE`] have an answer that refuses them.
+pub(super) const MESSAGES: &[&str] =
+    &["REQ", "REP", "SIDR_REQ", "LAP", "RTU", "MRA", "REJ", "DREQ", "DREP", "SIDR_REP", "APR"];
+pub(super) const REFUSABLE: usize = 4;

@@ -1,0 +1,254 @@
+//! Faults between a QP's transport and its link, the same for shared memory and for the wire.
+
+use std::time::Duration;
+
+use softverbs_proto::ib::{Context, Link, Packet, SendError, Transport};
+use softverbs_proto::verbs::{Address, Discard, KeyError, QpState};
+use softverbs_wire::roce::{Aeth, Body, Header, Nak, Syndrome};
+use softverbs_wire::{Gid, Psn};
+
+use super::line::Held;
+use super::{Direction, Fate, Occasion, Site};
+use crate::os;
+use crate::qp::{QpLink, QpShared};
+
+type Cx<'a, 'b> = Context<'a, QpShared, QpLink<'b>>;
+
+/// The IP, UDP and transport headers and the ICRC of an ordinary packet, for a rate limit.
+const OVERHEAD: usize = 44;
+/// Under a rate limit a QP stops sending once its packets wait as long as this.
+const MAX_QUEUED: Duration = Duration::from_millis(2);
+
+/// Decides what happens to a packet, and tells whoever will miss its answer.
+fn judge(
+    link: &mut QpLink<'_>,
+    direction: Direction,
+    ends: Option<(Gid, Gid)>,
+    header: &Header,
+    len: usize,
+) -> Fate {
+    let (qp, node) = (link.qp, &link.qp.node);
+    let site =
+        ends.map_or_else(Site::default, |(local, remote)| Site::between(node, local, remote));
+    let fate = Fate::of(node, Occasion::Packet(direction), &qp.at(site), len + OVERHEAD);
+    if fate.explains_silence() && header.service.is_reliable() {
+        if header.body.is_response() == (direction == Direction::In) {
+            qp.note_injected_loss();
+        } else if let Some(route) = link.local() {
+            route.report_injected_loss();
+        }
+    }
+    if fate.lost {
+        node.counters.discard(Discard::Injected);
+    }
+    fate
+}
+
+/// Stands in for the link's `send`, or with `to` its `send_to`, while the QP has faults.
+#[cold]
+#[inline(never)]
+pub(crate) fn send(
+    link: &mut QpLink<'_>,
+    (ref header, to): (Header, Option<&Address>),
+    len: u32,
+    fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+) -> Result<(), SendError> {
+    let (qp, is_ack) = (link.qp, matches!(header.body, Body::Acknowledge(_)));
+    if !is_ack && (!send_due(link) || qp.faults.state().holds_back_sender()) {
+        return Err(SendError::Full);
+    }
+    let mut payload = vec![0; len as usize];
+    fill(&mut payload).map_err(SendError::Key)?;
+    let ends = match to {
+        Some(address) => qp.ends_of(address),
+        None => link.ends(),
+    };
+    let fate = judge(link, Direction::Out, ends, header, payload.len());
+    let (now, mut state) = (os::now(), qp.faults.state());
+    if matches!(header.body, Body::Acknowledge(Aeth { syndrome: Syndrome::Ack { .. }, .. })) {
+        state.lost_ack = fate.unlucky.then_some(*header);
+    }
+    if fate.queued > MAX_QUEUED {
+        state.paced_until = Some(now + (fate.queued - MAX_QUEUED / 2));
+    }
+    if fate.lost {
+        return Ok(());
+    }
+    if fate.corrupt && !link.can_corrupt(to) {
+        qp.node.counters.discard(Discard::BadIcrc);
+    } else if !(is_ack && state.outgoing.is_full()) {
+        let packet = Held { to: to.copied(), corrupt: fate.corrupt, ..Held::new(*header, payload) };
+        state.outgoing.admit(packet, &fate, now);
+    }
+    drop(state);
+    send_due(link);
+    Ok(())
+}
+
+/// Hands the link the packets that are due. Returns `false` if it is full, and so will resume the QP.
+pub(super) fn send_due(link: &mut QpLink<'_>) -> bool {
+    let (now, qp) = (os::now(), link.qp);
+    let line = &mut qp.faults.state().outgoing;
+    while let Some((place, packet)) = line.take_due(now) {
+        let (header, len) = (&packet.header, packet.payload.len() as u32);
+        let fill = |into: &mut [u8]| {
+            into.copy_from_slice(&packet.payload);
+            Ok(())
+        };
+        let sent = match &packet.to {
+            Some(address) => link.carry_to(address, header, len, fill),
+            None => link.carry(header, len, fill),
+        };
+        if sent.is_err() {
+            line.put_back(place, packet);
+            return false;
+        } else if packet.corrupt {
+            link.corrupt_last();
+        }
+    }
+    true
+}
+
+/// [`Transport::receive`], by way of the QP's faults.
+#[inline(always)]
+pub(crate) fn receive(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    packet: &Packet<'_>,
+) -> Result<(), Discard> {
+    if cx.host.faults.are_engaged() {
+        receive_amid_faults(transport, cx, packet)
+    } else {
+        transport.receive(cx, packet)
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn receive_amid_faults(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    burst: &Packet<'_>,
+) -> Result<(), Discard> {
+    let qp = cx.host;
+    if !qp.faults.are_lossy() {
+        return take(transport, cx, burst);
+    }
+    let ends = burst.envelope.map(|it| (it.destination, it.source)).or_else(|| cx.link.ends());
+    let packets: Vec<_> = match burst.burst_mtu {
+        Some(mtu) => burst.header.split(mtu, burst.payload).collect(),
+        None => vec![(burst.header, burst.payload)],
+    };
+    for (header, payload) in packets {
+        let fate = judge(cx.link, Direction::In, ends, &header, payload.len());
+        let line = &mut qp.faults.state().incoming;
+        if fate.corrupt && !fate.lost {
+            qp.node.counters.discard(Discard::BadIcrc);
+        } else if !fate.lost && line.is_full() {
+            qp.node.counters.discard(Discard::Injected);
+        } else if !fate.lost {
+            let came = (burst.burst_mtu, burst.envelope.copied());
+            line.admit(Held { came, ..Held::new(header, payload.into()) }, &fate, os::now());
+        }
+    }
+    take_due(transport, cx).map_err(|(reason, _)| reason)
+}
+
+/// Whether a packet that comes by the alternate path, between `ends`, is lost. Since it would make
+/// the QP migrate, it cannot be held up as others are.
+#[cold]
+pub(crate) fn stops_arrival(
+    link: &mut QpLink<'_>,
+    ends: Option<(Gid, Gid)>,
+    packet: &Packet<'_>,
+) -> bool {
+    judge(link, Direction::In, ends, &packet.header, packet.payload.len()).never_arrives()
+}
+
+/// Hands the transport the packets that have come due since they arrived.
+pub(super) fn receive_late(transport: &mut Transport, cx: &mut Cx<'_, '_>) {
+    let Err((reason, header)) = take_due(transport, cx) else { return };
+    cx.host.node.counters.discard(reason);
+    // The link was told that the packet had been taken, so the refusal is ours to report.
+    if let Some(route) = cx.link.local()
+        && reason != Discard::BehindRnr
+        && header.service.is_reliable()
+        && !header.body.is_response()
+    {
+        route.report_injected_loss();
+    }
+}
+
+/// Returns the last packet that was dropped, which is left to the caller to count.
+fn take_due(transport: &mut Transport, cx: &mut Cx<'_, '_>) -> Result<(), (Discard, Header)> {
+    let (now, qp, mut dropped) = (os::now(), cx.host, None);
+    let next = || qp.faults.state().incoming.take_due(now);
+    while let Some((_, Held { header, payload, came: (burst_mtu, envelope), .. })) = next() {
+        let packet = Packet { header, payload: &payload, burst_mtu, envelope: envelope.as_ref() };
+        let outcome =
+            if cx.link.is_down() { Err(Discard::PortDown) } else { take(transport, cx, &packet) };
+        if let Some((earlier, _)) = outcome.err().and_then(|why| dropped.replace((why, header))) {
+            qp.node.counters.discard(earlier);
+        }
+    }
+    dropped.map_or(Ok(()), Err)
+}
+
+/// A packet has got through to the adapter.
+fn take(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    packet: &Packet<'_>,
+) -> Result<(), Discard> {
+    let header = &packet.header;
+    let is_request = header.service.is_reliable() && !header.body.is_response();
+    if is_request && cx.core.state().receives() && swallow(transport, cx, packet) {
+        return Ok(());
+    }
+    let outcome = transport.receive(cx, packet);
+    let spoilt = std::mem::take(&mut cx.host.faults.state().spoilt_receive);
+    if spoilt && is_request && cx.core.state() == QpState::Error {
+        answer(cx, header, header.psn, Syndrome::Nak(Nak::RemoteOperation));
+    }
+    outcome
+}
+
+/// Plays the adapter that acknowledges what it has not placed. Returns whether it took the request.
+fn swallow(transport: &mut Transport, cx: &mut Cx<'_, '_>, packet: &Packet<'_>) -> bool {
+    let (qp, header) = (cx.host, &packet.header);
+    let part = match header.body {
+        Body::Send { part, .. } | Body::Write { part, .. } => Some(part),
+        _ => None,
+    };
+    let swallowed = qp.faults.state().swallowed;
+    let mut next = match swallowed {
+        Some(next) => next,
+        None if part.is_some_and(|part| part.starts())
+            && header.psn == transport.psns(cx.core).1
+            && qp.begins_to_lie(&qp.site(cx.core)) =>
+        {
+            transport.acknowledge(cx);
+            header.psn
+        }
+        None => return false,
+    };
+    if part.is_none() {
+        // Whatever else is asked, the answer would show that the data is missing.
+        qp.die(cx.core);
+        return true;
+    }
+    if header.psn == next {
+        next += cx.core.attr().path_mtu.packets(packet.payload.len() as u32);
+    }
+    qp.faults.state().swallowed = Some(next);
+    if header.ack_req {
+        answer(cx, header, next.previous(), Syndrome::ACK);
+    }
+    true
+}
+
+fn answer(cx: &mut Cx<'_, '_>, request: &Header, psn: Psn, syndrome: Syndrome) {
+    let body = Body::Acknowledge(Aeth { syndrome, msn: 0 });
+    let header = Header::new(request.service, cx.core.attr().dest_qp, psn, body);
+    let _ = cx.link.send(&Header { mig_req: request.mig_req, ..header }, 0, |_| Ok(()));
+}
