@@ -2,6 +2,8 @@
 
 use std::io::Write;
 
+use crate::table::printable;
+
 const USAGE: i32 = 2;
 
 pub struct Failure {
@@ -12,6 +14,10 @@ pub struct Failure {
 impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
         Self { status: 1, message: message.into() }
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
     }
 
     pub fn with_status(self, status: i32) -> Self {
@@ -32,10 +38,7 @@ impl Failure {
     /// Prints the line and returns the status.
     pub fn report(self) -> i32 {
         // The message may quote what the user typed, which must not break the line.
-        let escape =
-            |c: char| if c.is_control() { c.escape_debug().collect() } else { c.to_string() };
-        let line: String = self.message.chars().map(escape).collect();
-        let _ = writeln!(std::io::stderr(), "softverbs: {line}");
+        let _ = writeln!(std::io::stderr(), "softverbs: {}", printable(&self.message));
         self.status
     }
 }

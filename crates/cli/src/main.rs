@@ -7,10 +7,12 @@
 mod bench;
 mod devices;
 mod devinfo;
+mod doctor;
 mod failure;
 mod faults;
 mod launch;
 mod options;
+mod status;
 mod table;
 mod unpack;
 
@@ -78,6 +80,24 @@ enum Command {
         #[command(flatten)]
         device: DeviceOptions,
     },
+    /// Show the running processes, their QPs, what they have dropped and their last errors
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        scope: status::Scope,
+    },
+    /// Watch the running processes' traffic
+    Top(status::top::Options),
+    /// Try what this machine allows, and say how to turn on what is missing
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        device: DeviceOptions,
+    },
     /// Print a file for --config that imitates the adapters in saved `ibv_devinfo -v` output
     ImportDevinfo(devinfo::Options),
 }
@@ -90,6 +110,9 @@ fn execute() -> Result<(), Failure> {
         Command::Fault { action, audience } => faults::fault(action, &audience),
         Command::Link { state, port, audience } => faults::link(state, port, &audience),
         Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
+        Command::Status { json, scope } => status::show(&scope, json),
+        Command::Top(options) => status::top::run(&options),
+        Command::Doctor { json, device } => doctor::run(&device, json),
         Command::ImportDevinfo(options) => devinfo::import(&options),
     }
 }

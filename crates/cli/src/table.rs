@@ -1,16 +1,34 @@
-//! Columns of text for a terminal.
+//! Text for a terminal, which stays text whatever a process or a file has put in it.
 
 use std::fmt::Display;
+use std::io::{self, Write};
 
-/// Spells out whatever could move the cursor, change colours or reverse the text that follows.
+const GAP: &str = "  ";
+
+/// Whether it could move the cursor, change colours or reverse the text that follows.
+fn steers(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Spells out whatever [`steers`].
 pub fn printable(text: &str) -> String {
-    let steers = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
     text.chars()
         .map(|c| if steers(c) { c.escape_default().collect() } else { c.to_string() })
         .collect()
+}
+
+/// JSON need not escape all that [`steers`], but may.
+pub fn write_json(out: &mut impl Write, value: &serde_json::Value) -> io::Result<()> {
+    let mut text = String::new();
+    for c in format!("{value:#}\n").chars() {
+        if steers(c) && c != '\n' {
+            text += &format!("\\u{:04x}", u32::from(c))
+        } else {
+            text.push(c)
+        }
+    }
+    out.write_all(text.as_bytes())
 }
 
 pub struct Table {
@@ -33,14 +51,24 @@ impl Table {
     }
 
     pub fn lines(&self) -> impl Iterator<Item = String> {
+        self.lines_within(usize::MAX)
+    }
+
+    /// Leaves out the columns that do not fit, since half an address or number would mislead.
+    pub fn lines_within(&self, room: usize) -> impl Iterator<Item = String> {
         let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max();
-        let widths: Vec<_> = (0..self.to_the_right.len()).filter_map(width).collect();
+        let mut widths: Vec<_> = (0..self.to_the_right.len()).filter_map(width).collect();
+        while widths.len() > 1
+            && widths.iter().sum::<usize>() + GAP.len() * (widths.len() - 1) > room
+        {
+            widths.pop();
+        }
         self.rows.iter().map(move |row| {
             let cells =
                 row.iter().zip(&widths).zip(&self.to_the_right).map(|((cell, width), right)| {
                     if *right { format!("{cell:>width$}") } else { format!("{cell:width$}") }
                 });
-            cells.collect::<Vec<_>>().join("  ").trim_end().into()
+            cells.collect::<Vec<_>>().join(GAP).trim_end().into()
         })
     }
 }

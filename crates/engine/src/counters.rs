@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{self, Mode, OFlags};
+use serde::{Deserialize, Serialize};
 use slab::Slab;
 use softverbs_proto::verbs::{Discard, Queue};
 
@@ -32,7 +33,7 @@ impl Carrier {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     /// Send requests that succeeded, Reads and atomics among them.
     pub messages_sent: u64,
@@ -46,6 +47,15 @@ pub struct Traffic {
 const FIELDS: [&str; 4] = ["messages_sent", "bytes_sent", "messages_received", "bytes_received"];
 
 type Table<T> = [[T; FIELDS.len()]; Carrier::ALL.len()];
+
+fn traffic_of(table: Table<u64>) -> [Traffic; Carrier::ALL.len()] {
+    table.map(|[messages_sent, bytes_sent, messages_received, bytes_received]| Traffic {
+        messages_sent,
+        bytes_sent,
+        messages_received,
+        bytes_received,
+    })
+}
 
 /// One QP's counts. Only the holder of the QP's lock writes them, so counting is a plain load and
 /// store; they are atomic so that reading needs no lock.
@@ -84,6 +94,16 @@ impl Meter {
 
     pub fn messages_sent(&self) -> u64 {
         self.counts.iter().fold(0, |sum, row| sum.wrapping_add(row[0].load(Relaxed)))
+    }
+
+    pub fn carrier(&self) -> Carrier {
+        Carrier::ALL[usize::from(self.carrier.load(Relaxed))]
+    }
+
+    pub fn traffic(&self) -> [Traffic; Carrier::ALL.len()] {
+        let mut sums = Table::default();
+        self.add_to(&mut sums);
+        traffic_of(sums)
     }
 
     fn add_to(&self, sums: &mut Table<u64>) {
@@ -126,9 +146,11 @@ impl Counters {
 
     /// The messages of all QPs, past and present, that `carrier` carried.
     pub fn traffic(&self, carrier: Carrier) -> Traffic {
-        let [messages_sent, bytes_sent, messages_received, bytes_received] =
-            self.sums()[carrier as usize];
-        Traffic { messages_sent, bytes_sent, messages_received, bytes_received }
+        self.all_traffic()[carrier as usize]
+    }
+
+    pub(crate) fn all_traffic(&self) -> [Traffic; Carrier::ALL.len()] {
+        traffic_of(self.sums())
     }
 
     fn sums(&self) -> Table<u64> {

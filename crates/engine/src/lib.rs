@@ -35,11 +35,13 @@ mod multicast;
 mod node;
 mod os;
 mod port;
+pub mod probe;
 mod progress;
 mod qp;
 mod settings;
 mod shm;
 mod srq;
+pub mod status;
 mod udp;
 mod xrc;
 

@@ -23,7 +23,7 @@ use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
 use crate::xrc::XrcFiles;
 use crate::{
-    AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, exit, explain,
+    AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, exit, explain, status,
 };
 
 /// The interfaces and the control channel.
@@ -41,6 +41,7 @@ pub(crate) struct Node {
     pub quotas: Quotas,
     pub counters: Counters,
     pub faults: Faults,
+    pub sections: status::Sections,
     pub reactor: Arc<Reactor>,
     pub sockets: Arc<Sockets>,
     pub wire: Wire,
@@ -74,6 +75,7 @@ impl Node {
             quotas: Quotas::new(&settings.limits),
             counters: Counters::default(),
             faults: Faults::new(&settings),
+            sections: status::Sections::default(),
             sockets: Sockets::new(&reactor).map_err(Error::os("set up polling"))?,
             reactor,
             wire: Wire::default(),

@@ -25,6 +25,7 @@ mod rsockets;
 mod scale;
 mod site;
 mod stage;
+mod status;
 mod wire;
 mod xrc;
 
@@ -40,6 +41,7 @@ fn main() -> ExitCode {
     counters::add_tests(&mut plan);
     faults::add_tests(&mut plan);
     paths::add_tests(&mut plan);
+    status::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);
     pyverbs::add_tests(&mut plan);

@@ -6,25 +6,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define CHECK(condition) \
-    do { \
-        if (!(condition)) { \
-            printf("line %d: %s (errno %d)\n", __LINE__, #condition, errno); \
-            exit(1); \
-        } \
+#define CHECK(condition)                                                                           \
+    do {                                                                                           \
+        if (!(condition)) {                                                                        \
+            printf("line %d: %s (errno %d)\n", __LINE__, #condition, errno);                       \
+            exit(1);                                                                               \
+        }                                                                                          \
     } while (0)
 #define REFUSED(call, error) CHECK(!(call) && errno == (error))
 
 /* Exactly `most` objects can be made, and another once one is gone. */
-#define COUNT(most, make, destroy) \
-    do { \
-        void *made[64]; \
-        for (int i = 0; i < (most); i++) \
-            CHECK(made[i] = (make)); \
-        REFUSED(make, ENOMEM); \
-        CHECK(!destroy(made[0]) && (made[0] = (make))); \
-        for (int i = 0; i < (most); i++) \
-            CHECK(!destroy(made[i])); \
+#define COUNT(most, make, destroy)                                                                 \
+    do {                                                                                           \
+        void *made[64];                                                                            \
+        for (int i = 0; i < (most); i++)                                                           \
+            CHECK(made[i] = (make));                                                               \
+        REFUSED(make, ENOMEM);                                                                     \
+        CHECK(!destroy(made[0]) && (made[0] = (make)));                                            \
+        for (int i = 0; i < (most); i++)                                                           \
+            CHECK(!destroy(made[i]));                                                              \
     } while (0)
 
 static struct ibv_context *context;
@@ -36,7 +36,8 @@ static char memory[1 << 20] __attribute__((aligned(4096)));
 
 static struct ibv_qp *make_qp(struct ibv_qp_cap *cap)
 {
-    struct ibv_qp_init_attr init = {.send_cq = cq, .recv_cq = cq, .cap = *cap, .qp_type = IBV_QPT_RC};
+    struct ibv_qp_init_attr init = {
+        .send_cq = cq, .recv_cq = cq, .cap = *cap, .qp_type = IBV_QPT_RC};
     struct ibv_qp *qp = ibv_create_qp(pd, &init);
     *cap = init.cap;
     return qp;
@@ -51,7 +52,8 @@ static void counts(void)
     COUNT(device.max_cq, ibv_create_cq(context, 1, NULL, NULL, 0), ibv_destroy_cq);
     REFUSED(ibv_create_cq(context, device.max_cqe + 1, NULL, NULL, 0), EINVAL);
     CHECK(pd = ibv_alloc_pd(context));
-    CHECK((cq = ibv_create_cq(context, device.max_cqe, NULL, NULL, 0)) && cq->cqe == device.max_cqe);
+    CHECK((cq = ibv_create_cq(context, device.max_cqe, NULL, NULL, 0)) &&
+          cq->cqe == device.max_cqe);
     COUNT(device.max_qp, QP(1), ibv_destroy_qp);
     COUNT(device.max_mr, ibv_reg_mr(pd, memory, 1, 0), ibv_dereg_mr);
     COUNT(device.max_ah, ibv_create_ah(pd, &address), ibv_destroy_ah);
@@ -92,11 +94,11 @@ static struct ibv_qp *sizes(uint32_t inline_data)
     return qp;
 }
 
-#define BEYOND(field, mask) \
-    do { \
-        attr.field++; \
-        CHECK(ibv_modify_qp(qp, &attr, mask) == EINVAL); \
-        attr.field--; \
+#define BEYOND(field, mask)                                                                        \
+    do {                                                                                           \
+        attr.field++;                                                                              \
+        CHECK(ibv_modify_qp(qp, &attr, mask) == EINVAL);                                           \
+        attr.field--;                                                                              \
     } while (0)
 
 static void connect_to_itself(struct ibv_qp *qp)

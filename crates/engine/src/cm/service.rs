@@ -14,7 +14,7 @@ use super::channel::{ChannelKey, Queue};
 use super::host::Host;
 use super::ib::{Finder, Ib};
 use super::ports::Ports;
-use super::record::Record;
+use super::record::{Phase, Record};
 use super::{Error, IdKey, Result};
 use crate::Device;
 use crate::mad::{Agent, MAD_LEN, MadPath};
@@ -82,6 +82,14 @@ impl Service {
             peer_died: false,
             wake_at: None,
         }))
+    }
+
+    pub fn listeners(&self) -> Vec<SocketAddr> {
+        let state = lock(&self.0);
+        let listening = state.ids.values().filter(|record| record.phase == Phase::Listening);
+        let mut addresses: Vec<_> = listening.filter_map(|record| record.route.source).collect();
+        addresses.sort();
+        addresses
     }
 
     /// Makes a change, and then sends, reports and schedules whatever follows from it.

@@ -100,7 +100,7 @@ pub(super) fn await_any<'a>(sockets: impl IntoIterator<Item = &'a Fd>, limit: Du
 }
 
 /// Whether a signal or a debugger holds every thread of the process.
-fn is_stopped(pid: i32) -> bool {
+pub fn is_stopped(pid: i32) -> bool {
     let is_held = |thread: std::fs::DirEntry| {
         let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
         // The state follows the thread's name, which may hold any byte.

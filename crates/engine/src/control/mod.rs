@@ -13,7 +13,7 @@ mod serve;
 
 use std::os::fd::AsFd;
 
-pub use ask::{Answer, Unanswered, ask};
+pub use ask::{Answer, Unanswered, ask, is_stopped};
 pub use change::{Change, change};
 pub use requests::Request;
 pub(crate) use serve::Listener;
@@ -27,6 +27,12 @@ const MAX_DEVICES: u32 = 512;
 
 fn socket_names(fabric: &str) -> impl Iterator<Item = String> {
     (0..MAX_DEVICES).map(move |index| format!("softverbs/{fabric}/control/{index}"))
+}
+
+/// The fabric of the device that listens on an abstract socket of this name, if one does.
+pub fn fabric_of(socket: &str) -> Option<&str> {
+    let (fabric, _) = socket.strip_prefix("softverbs/")?.split_once("/control/")?;
+    crate::settings::parse_fabric(fabric).is_ok().then_some(fabric)
 }
 
 /// Who is at the other end, if it is this user. Both ends ask.

@@ -17,6 +17,10 @@ pub enum Request {
     /// The device's name and its [`FaultReport`](crate::FaultReport)s.
     Faults,
     Change(Change),
+    /// A [`Page`](crate::status::Page) of the device's status. The first is `from` 0.
+    Status {
+        from: u16,
+    },
 }
 
 impl Request {
@@ -32,6 +36,7 @@ impl Request {
                 Ok(json!({ "device": node.settings.name, "faults": node.faults.reports() }))
             }
             Self::Change(change) => change.apply(node),
+            Self::Status { from } => Ok(json!(crate::status::page(node, from))),
             Self::Version => Ok(json!(env!("CARGO_PKG_VERSION"))),
         }
     }

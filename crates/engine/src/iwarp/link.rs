@@ -1,5 +1,6 @@
 //! A QP's stream on its socket.
 
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -32,6 +33,7 @@ pub enum StreamState {
 /// What the pollers and the connection manager hold of a stream.
 pub(crate) struct Connection {
     qp: Weak<QpShared>,
+    peer: Option<SocketAddr>,
     /// It can be read without the QP, which may have gone.
     state: Mutex<StreamState>,
     /// Told of each change by way of the progress thread: its lock comes before the QP's.
@@ -65,6 +67,11 @@ impl Attachment {
     #[inline]
     pub fn is_holding(&self) -> bool {
         self.live.as_ref().is_some_and(|live| live.holding && live.stream.terms().rtr.is_empty())
+    }
+
+    /// The other end of its latest connection.
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.connection.as_ref()?.peer
     }
 
     /// Whether a connection may be made with the QP.
@@ -143,7 +150,9 @@ impl Connection {
         tap.follow(&terms);
         let holding = terms.role == Role::Responder;
         let state = if holding { StreamState::AwaitingFirstFpdu } else { StreamState::Open };
-        let connection = Arc::new(Self { qp: qp.me.clone(), state: Mutex::new(state), observer });
+        let peer = tcp::peer_address(&socket).ok();
+        let connection =
+            Arc::new(Self { qp: qp.me.clone(), peer, state: Mutex::new(state), observer });
         qp.enter_iwarp(|attachment, core| {
             if !attachment.is_idle(core) {
                 return Err(Error::Invalid("the QP has been connected or taken out of service"));

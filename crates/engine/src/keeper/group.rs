@@ -39,12 +39,26 @@ impl<E: Into<io::Error>> From<E> for Obstacle {
     }
 }
 
+fn anchor_name(keeper_name: &str, binding: &Binding) -> Result<net::SocketAddrUnix, Errno> {
+    // Hashed, since a socket's name is short.
+    let hash = crate::device::fingerprint(binding.address().to_string().bytes());
+    net::SocketAddrUnix::new_abstract_name(format!("{keeper_name}/{hash:x}").as_bytes())
+}
+
+/// Whether this user's programs in `fabric` have a group for `binding`.
+pub fn holds(fabric: &str, binding: &Binding) -> bool {
+    let knock = || {
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+        net::connect(socket, &anchor_name(&super::socket_name(fabric), binding)?)
+    };
+    // An anchor is connected to itself, and so turns others away.
+    matches!(knock(), Ok(()) | Err(Errno::PERM))
+}
+
 impl Group {
     pub fn create(keeper_name: &str, binding: &Binding) -> Result<Self, Obstacle> {
-        // Hashed, since a socket's name is short.
-        let hash = crate::device::fingerprint(binding.address().to_string().bytes());
-        let name =
-            net::SocketAddrUnix::new_abstract_name(format!("{keeper_name}/{hash:x}").as_bytes())?;
+        let name = anchor_name(keeper_name, binding)?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let anchor =
             Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None))?;

@@ -13,6 +13,7 @@ mod message;
 mod serve;
 
 pub(crate) use client::Client;
+pub(crate) use group::holds;
 pub(crate) use launch::launch;
 
 /// The keeper's socket. The version keeps releases that would not understand each other apart.

@@ -1,6 +1,6 @@
 //! Ports: which addresses each has, in which order, and at what MTU.
 
-mod interfaces;
+pub(crate) mod interfaces;
 mod name;
 mod order;
 

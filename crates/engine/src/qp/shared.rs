@@ -109,6 +109,12 @@ impl QpShared {
         result
     }
 
+    /// Looks at the locked QP, and sets nothing in motion.
+    pub fn inspect<R>(&self, look: impl FnOnce(&Core, &Transport, &Route, &Attachment) -> R) -> R {
+        let Locked { core, transport, routes: [route, _], iwarp, .. } = &*lock(&self.locked);
+        look(core, transport, route, iwarp)
+    }
+
     /// [`Self::enter`] for an iWARP QP.
     #[inline]
     pub fn enter_iwarp<R>(&self, call: impl FnOnce(&mut Attachment, &mut Core) -> R) -> R {

@@ -32,8 +32,18 @@ impl QpTable {
 
     /// Visits every QP that was in the table before the call and still is.
     pub fn for_each(&self, mut visit: impl FnMut(&QpShared)) {
-        let entries = self.pages.iter().filter_map(OnceLock::get).flat_map(|page| page.iter());
-        entries.filter_map(ArcSwapOption::load_full).for_each(|qp| visit(&qp));
+        self.starting_at(0).for_each(|qp| visit(&qp));
+    }
+
+    /// The QPs whose numbers' low bits are `from` or more, in that order.
+    pub fn starting_at(&self, from: u16) -> impl Iterator<Item = Arc<QpShared>> {
+        let pages = self.pages[usize::from(from >> 8)..].iter().filter_map(OnceLock::get);
+        let qps = pages.flat_map(|page| page.iter()).filter_map(ArcSwapOption::load_full);
+        qps.skip_while(move |qp| (qp.qpn.get() as u16) < from)
+    }
+
+    pub fn len(&self) -> u32 {
+        *lock(&self.count)
     }
 
     pub(super) fn insert(

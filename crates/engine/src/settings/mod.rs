@@ -182,6 +182,7 @@ impl Default for Settings {
 
 impl Settings {
     pub const CONFIG: &str = "SOFTVERBS_CONFIG";
+    pub const FABRIC: &str = "SOFTVERBS_FABRIC";
     pub const PORT: &str = "SOFTVERBS_PORT";
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
@@ -252,7 +253,7 @@ pub fn parse_device_name(text: &str) -> Result<String, String> {
     }
 }
 
-fn parse_fabric(text: &str) -> Result<String, String> {
+pub(crate) fn parse_fabric(text: &str) -> Result<String, String> {
     let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if text.len() <= MAX_FABRIC_LEN && text.chars().all(plain) {
         Ok(text.into())

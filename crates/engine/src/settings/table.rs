@@ -150,7 +150,7 @@ const DEVICE: &[Setting] = &[
         |s, text| put(&mut s.direct, text.parse()),
     ),
     Setting::value(
-        "SOFTVERBS_FABRIC",
+        Settings::FABRIC,
         "NAME",
         "Keep this job apart from others on the host",
         |s, text| put(&mut s.fabric, parse_fabric(text)),

@@ -97,6 +97,11 @@ impl LocalRoute {
         }
     }
 
+    #[inline]
+    pub fn may_go_directly(&self) -> bool {
+        self.outbound.as_ref().is_some_and(|outbound| outbound.grant().is_some())
+    }
+
     pub(super) fn note_refusal(&mut self) {
         self.refused = true;
     }
@@ -157,9 +162,7 @@ impl LocalRoute {
     /// none may overtake the one before. One pause lets it change to the direct route.
     #[inline]
     pub fn prefers_to_wait(&self, len: u32) -> bool {
-        len >= LARGE
-            && self.last_was_one_sided
-            && self.outbound.as_ref().is_some_and(|outbound| outbound.grant().is_some())
+        len >= LARGE && self.last_was_one_sided && self.may_go_directly()
     }
 
     /// A small request goes directly only to spare the peer a wake-up. One of a stream is cheaper in

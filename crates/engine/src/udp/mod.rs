@@ -18,4 +18,5 @@ pub(crate) use endpoint::Endpoint;
 pub(crate) use inbox::{Arrival, Inbox};
 pub(crate) use link::{DEFAULT_HOP_LIMIT, Outgoing, Path, Senders, Wire};
 pub(crate) use route::WireRoute;
+pub use socket::BUFFER_BYTES;
 pub(crate) use socket::{Binding, FIRST_SOURCE_PORT, set_option};

@@ -14,7 +14,7 @@ use crate::os::{self, fork::Fd};
 /// Source ports lie from here up (IBTA A17.3.2.2).
 pub(crate) const FIRST_SOURCE_PORT: u16 = 0xc000;
 /// What we ask for. The kernel grants no more than `net.core.rmem_max` and `wmem_max` allow.
-const BUFFER_BYTES: usize = 4 << 20;
+pub const BUFFER_BYTES: usize = 4 << 20;
 const UDP_NO_CHECK6_RX: i32 = 102;
 const BIND_ATTEMPTS: u32 = 256;
 
@@ -92,7 +92,7 @@ impl Binding {
     ///
     /// The ICRC covers the IPv4 identification. On an unconnected socket that never fragments, that
     /// is 0, or counts from 0 within one segmented send.
-    pub(super) fn sender(&self) -> io::Result<(Fd, u16, bool)> {
+    pub fn sender(&self) -> io::Result<(Fd, u16, bool)> {
         let socket = self.socket()?;
         if self.is_ipv4() {
             set_option(&socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)?;

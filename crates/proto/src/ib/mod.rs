@@ -12,6 +12,7 @@ use softverbs_wire::roce::{DEFAULT_PKEY, Header, Service};
 use softverbs_wire::{Psn, Qpn};
 
 pub use link::{Link, Packet, SendError, Shape, Shortcut, Silence};
+pub use rc::Retries;
 
 use crate::explain::Cause;
 use crate::verbs::{Core, Discard, Host, MigState, ModifyError, QpAttr, QpMask, QpState, QpType};
@@ -170,6 +171,13 @@ impl Transport {
                 responder.expected()
             }
             _ => None,
+        }
+    }
+
+    pub fn retries(&self) -> Retries {
+        match &self.0 {
+            State::Rc(requester, _) => requester.retries(),
+            _ => Retries::default(),
         }
     }
 

@@ -64,6 +64,11 @@ impl Core {
         self.attr.state
     }
 
+    /// The slots in use in the send queue and in the receive queue.
+    pub fn fills(&self, host: &impl Host) -> (u32, u32) {
+        (self.sq.used(host.polled()), self.rq.len())
+    }
+
     /// Whether the first request would still raise [`QpEvent::CommunicationEstablished`].
     pub fn awaits_first_request(&self) -> bool {
         self.state() == QpState::Rtr && !self.heard_from_peer

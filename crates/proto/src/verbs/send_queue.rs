@@ -236,16 +236,27 @@ impl SendQueue {
     }
 
     /// A slot is free once its completion, or a later one, has been polled (IBTA 10.8.6).
-    fn free_slots(&mut self, polled: u64) -> bool {
-        let before = self.freed;
+    #[inline]
+    fn first_held(&self, polled: u64) -> u64 {
+        let mut first = self.freed;
         for number in self.freed..self.completed {
             match self.wqe(number).ticket {
-                Some(ticket) if ticket < polled => self.freed = number + 1,
+                Some(ticket) if ticket < polled => first = number + 1,
                 Some(_) => break,
                 None => {}
             }
         }
-        self.freed != before
+        first
+    }
+
+    fn free_slots(&mut self, polled: u64) -> bool {
+        let first = self.first_held(polled);
+        std::mem::replace(&mut self.freed, first) != first
+    }
+
+    /// The slots that a request could not take.
+    pub(super) fn used(&self, polled: u64) -> u32 {
+        (self.posted - self.first_held(polled)) as u32
     }
 
     /// Whether the queue is full for good, since none of its requests is signalled.

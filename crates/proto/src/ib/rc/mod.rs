@@ -9,3 +9,4 @@ mod window;
 
 pub(super) use requester::Requester;
 pub(super) use responder::Responder;
+pub use retry::Retries;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{AtomicEth, Body, Header, Reth};
 
-use super::retry::{Expiry, Retry};
+use super::retry::{Expiry, Retries, Retry};
 use super::window::Window;
 use crate::ib::segment::Segment;
 use crate::ib::{Context, Link, SendError, Shortcut};
@@ -42,6 +42,10 @@ pub struct Requester {
 }
 
 impl Requester {
+    pub const fn retries(&self) -> Retries {
+        self.retry.counts
+    }
+
     pub fn start(&mut self, core: &Core) {
         let psn = core.attr().sq_psn;
         *self = Self {

@@ -35,8 +35,17 @@ pub(super) enum Expiry {
     GiveUp,
 }
 
+/// How often a requester has gone back, since its QP became ready to send.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retries {
+    /// After a time-out, or a sign of loss.
+    pub resends: u64,
+    pub rnr_waits: u64,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Retry {
+    pub counts: Retries,
     deadline: Option<Time>,
     rnr_deadline: Option<Time>,
     /// Something was acknowledged since the timer last ran.
@@ -158,6 +167,7 @@ impl Retry {
     /// A NAK, or a response beyond a missing one, shows a loss. Returns whether to try again.
     pub fn on_loss(&mut self, host: &impl Host, attr: &QpAttr, silence: Silence) -> bool {
         let now = host.now();
+        self.counts.resends += 1;
         self.sample = None;
         if self.progressed {
             self.quiet_since = now;
@@ -177,6 +187,7 @@ impl Retry {
             }
             self.rnr_retries_spent += 1;
         }
+        self.counts.rnr_waits += 1;
         // The peer has answered, so it is not the path that fails.
         (self.deadline, self.sample, self.retries_spent, self.probes) = (None, None, 0, 0);
         self.reloaded = false;
@@ -208,6 +219,7 @@ impl Retry {
             self.on_silence((attr, shape), now, silence)
         };
         if expiry == Expiry::Resend {
+            self.counts.resends += 1;
             self.sample = None;
             self.probes = self.probes.saturating_add(1);
         }

@@ -1,0 +1,339 @@
+//! The `top` command: `status` again and again, as rates.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::io::{self, IsTerminal};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
+use ratatui::{DefaultTerminal, Frame};
+use softverbs_engine::control::is_stopped;
+use softverbs_engine::status::{DeviceStatus, QpStatus};
+
+use super::gather::{Process, State, gather};
+use super::words::{drops, fill, or_dash, peer, qpn, scaled, total};
+use super::{NOBODY, Scope};
+use crate::failure::Failure;
+use crate::table::{Table, printable};
+
+/// How soon a new sample or a signal is noticed.
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// The signal that has asked us to end, once the terminal is restored.
+static SIGNAL: AtomicI32 = AtomicI32::new(0);
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    scope: Scope,
+    /// The time between samples
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
+    interval: Duration,
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.1 to 3600")
+}
+
+/// Bytes sent and received, messages both ways, retries and drops.
+type Counts = [u64; 5];
+type Rates = Option<[f64; 5]>;
+/// A process's fabric and pid, and one of its devices.
+type Key = (String, Option<i32>, Option<String>);
+
+fn key(process: &Process, device: Option<&DeviceStatus>) -> Key {
+    (process.fabric.clone(), process.pid, device.map(|device| device.name.clone()))
+}
+
+fn qp_counts(qp: &QpStatus) -> Counts {
+    let sum = total(&qp.traffic);
+    let messages = sum.messages_sent + sum.messages_received;
+    [sum.bytes_sent, sum.bytes_received, messages, qp.retries + qp.rnr_retries, 0]
+}
+
+/// Its retries are those of its QPs, which come and go.
+fn device_counts(device: &DeviceStatus) -> Counts {
+    let sum = total(&device.traffic);
+    let messages = sum.messages_sent + sum.messages_received;
+    [sum.bytes_sent, sum.bytes_received, messages, 0, device.dropped.values().sum()]
+}
+
+/// A device, or a process that has not answered.
+struct Row {
+    key: Key,
+    name: String,
+    state: State,
+    device: DeviceStatus,
+    rates: Rates,
+    /// In the order of the device's QPs.
+    qp_rates: Vec<Rates>,
+}
+
+fn rows(processes: Vec<Process>, before: &[Row], seconds: f64) -> Vec<Row> {
+    let per_second = |new: Counts, old: Counts| {
+        std::array::from_fn(|i| new[i].saturating_sub(old[i]) as f64 / seconds)
+    };
+    let mut rows = Vec::new();
+    for mut process in processes {
+        let devices = std::mem::take(&mut process.devices);
+        let silent = devices.is_empty().then_some(None);
+        for device in devices.into_iter().map(Some).chain(silent) {
+            let key = key(&process, device.as_ref());
+            let old = before.iter().find(|row| row.key == key && device.is_some());
+            let device = device.unwrap_or_default();
+            let old_qps: HashMap<_, _> = old
+                .iter()
+                .flat_map(|old| &old.device.qps)
+                .map(|qp| (qp.number, qp_counts(qp)))
+                .collect();
+            let old_counts = |qp: &QpStatus| old_qps.get(&qp.number).copied().unwrap_or_default();
+            let qp_rates: Vec<Rates> = device
+                .qps
+                .iter()
+                .map(|qp| old.map(|_| per_second(qp_counts(qp), old_counts(qp))))
+                .collect();
+            let mut rates: Rates =
+                old.map(|old| per_second(device_counts(&device), device_counts(&old.device)));
+            if let Some([.., retries, _]) = &mut rates {
+                *retries =
+                    qp_rates.iter().flatten().fold(0.0, |sum, [.., retries, _]| sum + retries);
+            }
+            rows.push(Row {
+                key,
+                name: process.name.clone(),
+                state: process.state,
+                device,
+                rates,
+                qp_rates,
+            });
+        }
+    }
+    rows
+}
+
+/// Samples on a thread, since a silent process takes seconds and keys must work meanwhile.
+fn sample(
+    fabric: Option<String>,
+    interval: Duration,
+) -> Receiver<Result<(Vec<Process>, Instant), Failure>> {
+    let (sender, samples) = mpsc::sync_channel(1);
+    std::thread::spawn(move || {
+        let mut stopped: Vec<Process> = Vec::new();
+        loop {
+            let now = Instant::now();
+            let sample = gather(fabric.as_deref()).map(|mut processes| {
+                // After some thousand requests, a stopped process's socket takes no more.
+                stopped.retain(|old| {
+                    processes.iter().all(|it| it.pid != old.pid) && old.pid.is_some_and(is_stopped)
+                });
+                processes.append(&mut stopped);
+                stopped.extend(processes.iter().filter(|it| it.state == State::Stopped).cloned());
+                (processes, now)
+            });
+            if sender.send(sample).is_err() {
+                return;
+            }
+            std::thread::sleep(interval);
+        }
+    });
+    samples
+}
+
+fn rate_cells(rates: Rates) -> [String; 5] {
+    let units = ["B/s", "B/s", "", "", ""];
+    std::array::from_fn(|i| or_dash(rates.map(|rates| scaled(rates[i], units[i]))))
+}
+
+fn bytes(rates: Rates) -> f64 {
+    rates.map_or(0.0, |[sent, received, ..]| sent + received)
+}
+
+/// Draws the headings, and the rows around `selected` in their `styles`.
+fn draw_table(frame: &mut Frame, area: Rect, table: &Table, styles: &[Style], selected: usize) {
+    let mut lines = table
+        .lines_within(usize::from(area.width).saturating_sub(1))
+        .map(|line| Line::from(format!(" {line:0$}", area.width.into())));
+    let headings = lines.next().map(|line| line.bold().cyan());
+    let hidden = (selected + 2).saturating_sub(area.height.into());
+    let rows = lines.zip(styles).map(|(line, &style)| line.style(style)).skip(hidden);
+    let shown: Vec<_> = headings.into_iter().chain(rows).take(area.height.into()).collect();
+    frame.render_widget(Paragraph::new(shown), area);
+}
+
+fn colour_if(condition: bool, colour: Color) -> Style {
+    if condition { Style::new().fg(colour) } else { Style::new() }
+}
+
+fn draw_processes(frame: &mut Frame, area: Rect, rows: &[Row], selected: usize) {
+    let mut table = Table::new(&[
+        ">PID",
+        "NAME",
+        "STATE",
+        "DEVICE",
+        ">QPS",
+        ">      SENT",
+        ">  RECEIVED",
+        ">MSG/S",
+        ">RETRY/S",
+        ">DROP/S",
+        "FABRIC",
+    ]);
+    let mut styles = Vec::new();
+    for (index, Row { key: (fabric, pid, name), device, .. }) in rows.iter().enumerate() {
+        let (row, qps) = (&rows[index], or_dash(name.as_ref().map(|_| device.qp_count)));
+        let [sent, received, messages, retries, drops] = rate_cells(row.rates);
+        let (pid, state, name) = (or_dash(*pid), row.state.name(), or_dash(name.as_ref()));
+        table.add(&[
+            &pid, &row.name, &state, &name, &qps, &sent, &received, &messages, &retries, &drops,
+            fabric,
+        ]);
+        let style = colour_if(row.state != State::Running, Color::Yellow);
+        styles.push(if index == selected { style.reversed() } else { style });
+    }
+    draw_table(frame, area, &table, &styles, selected);
+}
+
+/// The busiest QPs first, after those that have failed.
+fn draw_qps(frame: &mut Frame, area: Rect, row: &Row) {
+    let mut qps: Vec<_> = row.device.qps.iter().zip(row.qp_rates.iter().copied()).collect();
+    let has_failed = |qp: &QpStatus| qp.last_error.is_some() && qp.state == "ERR";
+    qps.sort_by(|a, b| {
+        has_failed(b.0).cmp(&has_failed(a.0)).then(bytes(b.1).total_cmp(&bytes(a.1)))
+    });
+    qps.truncate(area.height.into());
+    let mut table = Table::new(&[
+        "QP",
+        "TYPE",
+        "STATE",
+        "ROUTE",
+        ">      SENT",
+        ">  RECEIVED",
+        ">     SQ",
+        ">     RQ",
+        ">RETRY/S",
+        "PEER",
+        "PATH",
+    ]);
+    for &(qp, rates) in &qps {
+        let [sent, received, _, retries, _] = rate_cells(rates);
+        let (route, path) = (or_dash(qp.route.as_ref()), or_dash(qp.migration.as_ref()));
+        let (sq, rq) = (fill(Some(qp.send_queue)), fill(qp.receive_queue));
+        table.add(&[
+            &qpn(qp.number),
+            &qp.kind,
+            &qp.state,
+            &route,
+            &sent,
+            &received,
+            &sq,
+            &rq,
+            &retries,
+            &peer(qp),
+            &path,
+        ]);
+    }
+    let styles: Vec<_> = qps.iter().map(|(qp, _)| colour_if(has_failed(qp), Color::Red)).collect();
+    let error =
+        qps.iter().find_map(|(qp, _)| Some(format!("last error: {}", qp.last_error.as_ref()?)));
+    let notes: Vec<_> =
+        drops(&row.device).into_iter().chain(error).map(|it| Line::from(printable(&it))).collect();
+    // Wrapping at words may take one line more.
+    let height: usize =
+        notes.iter().map(|note| (note.width() * 9 / 8).div_ceil(area.width.max(1).into())).sum();
+
+    let title = format!(" QPs of {} ({}) ", or_dash(row.key.1), printable(&row.name));
+    let block = Block::new().borders(Borders::TOP).title(title.bold());
+    let [list, below] =
+        Layout::vertical([Constraint::Fill(1), Constraint::Length(height.min(5) as u16)])
+            .areas(block.inner(area));
+    frame.render_widget(block, area);
+    draw_table(frame, list, &table, &styles, 0);
+    frame.render_widget(Paragraph::new(notes).wrap(Wrap { trim: true }).yellow(), below);
+}
+
+fn draw(frame: &mut Frame, rows: &[Row], selected: usize) {
+    let wanted = (rows.len() as u16 + 2).min(frame.area().height / 2);
+    let heights = [
+        Constraint::Length(2),
+        Constraint::Length(wanted),
+        Constraint::Fill(1),
+        Constraint::Length(1),
+    ];
+    let [top, processes, qps, keys] = Layout::vertical(heights).areas(frame.area());
+    let sent = rows.iter().filter_map(|row| row.rates).fold(0.0, |sum, [sent, ..]| sum + sent);
+    let qp_count: u32 = rows.iter().map(|row| row.device.qp_count).sum();
+    let summary = format!("   QPs: {qp_count}   sent: {}", scaled(sent, "B/s"));
+    frame.render_widget(Line::from(vec![" softverbs top".bold(), summary.into()]), top);
+    frame.render_widget(Line::from(" Up, Down: choose a process   q: quit").dim(), keys);
+    match rows.get(selected) {
+        Some(row) => {
+            draw_processes(frame, processes, rows, selected);
+            draw_qps(frame, qps, row);
+        }
+        None => frame.render_widget(Line::from(format!(" {NOBODY}")), processes),
+    }
+}
+
+fn watch(
+    terminal: &mut DefaultTerminal,
+    fabric: Option<String>,
+    interval: Duration,
+) -> Result<(), Failure> {
+    let samples = sample(fabric, interval);
+    let (mut shown, mut taken, mut selected) = (Vec::<Row>::new(), None, 0);
+    while SIGNAL.load(Relaxed) == 0 {
+        if let Ok(sample) = samples.try_recv() {
+            let (processes, now) = sample?;
+            let seconds =
+                taken.replace(now).map_or(1.0, |before: Instant| (now - before).as_secs_f64());
+            let new = rows(processes, &shown, seconds);
+            // The choice follows its process, also when that stops and so has no device.
+            let chosen = shown.get(selected).map(|row| &row.key);
+            let same = new.iter().position(|row| Some(&row.key) == chosen);
+            let same_pid = || new.iter().position(|row| Some(row.key.1) == chosen.map(|key| key.1));
+            (selected, shown) = (same.or_else(same_pid).unwrap_or(selected), new);
+        } else if !event::poll(GLANCE)? {
+            continue;
+        } else if let Event::Key(key) = event::read()? {
+            match key.code {
+                KeyCode::Char('q') | KeyCode::Esc => break,
+                KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => break,
+                KeyCode::Up | KeyCode::Char('k') => selected = selected.saturating_sub(1),
+                KeyCode::Down | KeyCode::Char('j') => selected += 1,
+                _ => {}
+            }
+        }
+        selected = selected.min(shown.len().saturating_sub(1));
+        terminal.draw(|frame| draw(frame, &shown, selected))?;
+    }
+    Ok(())
+}
+
+pub fn run(options: &Options) -> Result<(), Failure> {
+    extern "C" fn note(signal: c_int) {
+        SIGNAL.store(signal, Relaxed);
+    }
+    let fabric = options.scope.fabric()?;
+    if !io::stdout().is_terminal() {
+        return Err(Failure::new(
+            "top needs a terminal; scripts can use `softverbs status --json`",
+        ));
+    }
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { libc::signal(signal, note as extern "C" fn(c_int) as libc::sighandler_t) };
+    }
+    let outcome = ratatui::try_init()
+        .map_err(Failure::from)
+        .and_then(|mut terminal| watch(&mut terminal, fabric, options.interval));
+    ratatui::restore();
+    outcome
+}
