@@ -69,7 +69,9 @@ impl Errno {
         let (call, reason) = (call_of(body), take().filter(|reason| reason.errno == self));
         // These say "later" or "none", and are no failures.
         let answers = [libc::EAGAIN, libc::EINTR, libc::EINPROGRESS, libc::EALREADY, libc::ENODATA];
-        if (reason.is_some() || !answers.contains(&self.0)) && call != "redirect_path" {
+        // Programs look for files that only some adapters have.
+        let is_look = ["redirect_path", "ibv_read_sysfs_file"].contains(&call.as_str());
+        if !is_look && (reason.is_some() || !answers.contains(&self.0)) {
             let (text, fix) = reason.map(|reason| (reason.text, reason.fix)).unzip();
             explain::failed_call(&call, &words(self.0), text.as_deref(), fix.flatten());
         }

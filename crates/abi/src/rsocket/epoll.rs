@@ -12,7 +12,8 @@ use softverbs_engine::guest::lock;
 use super::poll::{look, milliseconds, step};
 use super::sleep::{Alarm, Manner, drive};
 use super::table::{self, BAD_DESCRIPTOR, Entry, Object};
-use crate::export::{Errno, INVALID, Result, guarded, input, or_minus_one};
+use crate::export::{Errno, Result, guarded, input, or_minus_one};
+use crate::reason::invalid;
 
 struct Member {
     event: epoll_event,
@@ -82,7 +83,11 @@ impl Set {
 }
 
 fn with_set<T>(fd: c_int, call: impl FnOnce(&Set) -> Result<T>) -> Result<T> {
-    if let Object::Set(set) = &table::get(fd)?.object { call(set) } else { Err(INVALID) }
+    if let Object::Set(set) = &table::get(fd)?.object {
+        call(set)
+    } else {
+        Err(invalid("the descriptor is no repoll set"))
+    }
 }
 
 /// librspreload passes `epoll_create`'s size here too, so unknown bits are no error.
@@ -99,7 +104,9 @@ pub(crate) unsafe extern "C" fn repoll_ctl(
     let change = |set: &Set| {
         let socket = table::find(fd).transpose()?;
         match &socket {
-            Some(entry) => _ = entry.socket().map_err(|_| INVALID)?,
+            Some(entry) => {
+                _ = entry.socket().map_err(|_| invalid("a repoll set cannot hold another"))?
+            }
             // SAFETY: the command takes no argument.
             None if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 => return Err(BAD_DESCRIPTOR),
             None => {}
@@ -115,7 +122,7 @@ pub(crate) unsafe extern "C" fn repoll_ctl(
                     (*unsafe { input(event) }?, socket.as_ref().map(Arc::downgrade));
                 members.insert(fd, Member { event, enabled: true, socket })
             }
-            _ => return Err(INVALID),
+            _ => return Err(invalid("the operation is not known")),
         };
         Ok(())
     };
@@ -130,7 +137,7 @@ pub(crate) unsafe extern "C-unwind" fn repoll_wait(
 ) -> c_int {
     let attempt = |alarm: Option<&mut Alarm>| {
         if events.is_null() || max <= 0 {
-            return Err(INVALID);
+            return Err(invalid("there is no room for events"));
         }
         // SAFETY: the C caller passes room for `max` events.
         let report = |place, event| unsafe { events.add(place).write(event) };

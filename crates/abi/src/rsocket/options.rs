@@ -8,7 +8,8 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, linger, socklen_t,
 use softverbs_rsocket::{Family, Options, Socket, Stream};
 
 use super::table::{self, Object};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, or_minus_one};
+use crate::export::{Errno, Result, or_minus_one};
+use crate::reason::{invalid, null, unsupported};
 
 const SOL_RDMA: c_int = 0x10000;
 const RDMA_SQSIZE: c_int = 0;
@@ -26,15 +27,19 @@ const TCP_LISTEN: u8 = 10;
 
 /// The `N` bytes at `at` of an option's value.
 fn bytes<const N: usize>(value: &[u8], at: usize) -> Result<[u8; N]> {
-    value.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(INVALID)
+    value
+        .get(at..)
+        .and_then(<[u8]>::first_chunk)
+        .copied()
+        .ok_or_else(|| invalid("the option's value is too short"))
 }
 
 pub(super) fn duration(time: timeval) -> Result<Duration> {
-    let part = |count: i64| u64::try_from(count).map_err(|_| INVALID);
+    let part = |count: i64| u64::try_from(count).map_err(|_| invalid("the time is negative"));
     Ok(Duration::from_secs(part(time.tv_sec)?) + Duration::from_micros(part(time.tv_usec)?))
 }
 
-/// Returns `UNSUPPORTED` for an option that is not among these.
+/// Returns `EOPNOTSUPP` for an option that is not among these.
 fn change(options: &mut Options, option: (c_int, c_int), value: &[u8]) -> Result<()> {
     let number = |at| bytes(value, at).map(c_int::from_ne_bytes);
     let (flag, size) = (|| number(0).map(|on| on != 0), || number(0).map(c_int::cast_unsigned));
@@ -60,7 +65,9 @@ fn change(options: &mut Options, option: (c_int, c_int), value: &[u8]) -> Result
         }
         (IPPROTO_IPV6, libc::IPV6_V6ONLY) => options.v6_only = Some(flag()?),
         (IPPROTO_TCP, libc::TCP_NODELAY) => options.no_delay = flag()?,
-        (IPPROTO_TCP, libc::TCP_KEEPIDLE) if number(0)? <= 0 => return Err(INVALID),
+        (IPPROTO_TCP, libc::TCP_KEEPIDLE) if number(0)? <= 0 => {
+            return Err(invalid("the time must be above 0"));
+        }
         (IPPROTO_TCP, libc::TCP_KEEPIDLE) => {
             options.keepalive_period = Duration::from_secs(size()?.into());
         }
@@ -71,7 +78,7 @@ fn change(options: &mut Options, option: (c_int, c_int), value: &[u8]) -> Result
         (SOL_RDMA, RDMA_RQSIZE) => options.receive_queue = size()?,
         (SOL_RDMA, RDMA_INLINE) => options.inline = size()?,
         (SOL_RDMA, RDMA_IOMAPSIZE) => options.mappings = size()?,
-        _ => return Err(UNSUPPORTED),
+        _ => return Err(unsupported("rsockets have no such option")),
     }
     Ok(())
 }
@@ -142,7 +149,7 @@ fn stream_value(stream: &Stream, option: (c_int, c_int)) -> Result<Vec<u8>> {
             };
             return Ok(info);
         }
-        _ => return Err(UNSUPPORTED),
+        _ => return Err(unsupported("rsockets have no such option")),
     }))
 }
 
@@ -164,7 +171,9 @@ pub(crate) unsafe extern "C" fn rsetsockopt(
         if value.is_null()
             || level == SOL_RDMA && entry.stream().is_ok_and(|it| it.route().path.is_some())
         {
-            return Err(INVALID);
+            return Err(invalid(
+                "the option can be set only before the socket has a route or a connection",
+            ));
         }
         let bytes = std::slice::from_raw_parts(value.cast(), len as usize);
         let changed = change(&mut options, (level, name), bytes);
@@ -188,7 +197,7 @@ pub(crate) unsafe extern "C" fn rgetsockopt(
     // SAFETY: the C caller passes null or valid pointers, with room for `len` bytes.
     or_minus_one(|| unsafe {
         let (entry, len) = (table::get(fd)?, len.as_mut().filter(|_| !value.is_null()));
-        let len = len.ok_or(INVALID)?;
+        let len = len.ok_or_else(null)?;
         let bytes = match (common_value(&entry.socket()?.options(), (level, name)), &entry.object) {
             (Some(bytes), _) => bytes,
             (None, Object::Datagram(socket)) => {

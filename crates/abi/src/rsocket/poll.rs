@@ -8,7 +8,8 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, nfds_t, pollfd,
 use super::options::duration;
 use super::sleep::{Alarm, Manner, Step, drive, poll_ordinary};
 use super::table::{self, BAD_DESCRIPTOR, Entry};
-use crate::export::{Errno, INVALID, Result, guarded};
+use crate::export::{Errno, Result, guarded};
+use crate::reason::invalid;
 
 fn events_of(entry: &Entry, alarm: Option<&Alarm>) -> Result<c_short> {
     let socket = entry.socket()?;
@@ -136,7 +137,8 @@ pub(crate) unsafe extern "C-unwind" fn rselect(
     // SAFETY: the C caller passes null or valid pointers, and sets of `count` bits.
     unsafe {
         let checked = guarded(|| {
-            let count = count.try_into().map_err(|_| INVALID)?;
+            let count =
+                count.try_into().map_err(|_| invalid("the count of descriptors is negative"))?;
             let limit = timeout.as_ref().copied().map(duration).transpose()?;
             Ok((Sets { words: [reading, writing, exceptional], count }, limit, Instant::now()))
         });

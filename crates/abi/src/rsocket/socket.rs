@@ -11,8 +11,9 @@ use softverbs_rsocket::{Datagram, Family, Socket, Stack, Stream, wait};
 
 use super::sleep::{WOULD_BLOCK, block};
 use super::table::{self, Object};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, guarded, or_minus_one};
+use crate::export::{Errno, Result, guarded, or_minus_one};
 use crate::rdmacm::address;
+use crate::reason::{invalid, unsupported};
 
 /// How long closing waits, unless `SO_LINGER` says otherwise, for the peer to have all data.
 const LINGER: Duration = Duration::from_secs(60);
@@ -29,10 +30,12 @@ pub(super) unsafe fn read_address(pointer: *const sockaddr, len: socklen_t) -> R
     // SAFETY: the caller's promise, and nothing is read before its length has been checked.
     unsafe {
         if pointer.is_null() || is_short(true) {
-            return Err(INVALID);
+            return Err(invalid("the address is null or too short"));
         }
         match (*pointer).sa_family.into() {
-            libc::AF_INET6 if is_short(false) => Err(INVALID),
+            libc::AF_INET6 if is_short(false) => {
+                Err(invalid("the address is too short for AF_INET6"))
+            }
             libc::AF_INET | libc::AF_INET6 => address::from_c(pointer),
             _ => Err(Errno(libc::EAFNOSUPPORT)),
         }
@@ -72,7 +75,7 @@ pub(crate) extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) ->
         let family = match domain {
             libc::AF_INET => Family::V4,
             libc::AF_INET6 => Family::V6,
-            _ => return Err(UNSUPPORTED),
+            _ => return Err(unsupported("rsockets have only AF_INET and AF_INET6")),
         };
         table::insert(flags, || match (kind & !flags, protocol) {
             (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => {
@@ -81,7 +84,7 @@ pub(crate) extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) ->
             (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => {
                 Ok(Object::Datagram(Datagram::new(&Stack::shared()?, family)?))
             }
-            _ => Err(UNSUPPORTED),
+            _ => Err(unsupported("rsockets have only TCP streams and UDP datagrams")),
         })
     });
     made.unwrap_or(-1)
@@ -160,7 +163,7 @@ pub(crate) extern "C" fn rshutdown(fd: c_int, how: c_int) -> c_int {
             libc::SHUT_RD => Shutdown::Read,
             libc::SHUT_WR => Shutdown::Write,
             libc::SHUT_RDWR => Shutdown::Both,
-            _ => return Err(INVALID),
+            _ => return Err(invalid("how is none of SHUT_RD, SHUT_WR and SHUT_RDWR")),
         })?)
     })
 }
@@ -216,7 +219,7 @@ pub(crate) extern "C" fn rfcntl(fd: c_int, command: c_int, argument: c_long) -> 
                 entry.status_flags.store(argument & !libc::O_ACCMODE | libc::O_RDWR, Relaxed);
             }
             libc::F_SETFD => entry.descriptor_flags.store(argument & libc::FD_CLOEXEC, Relaxed),
-            _ => return Err(UNSUPPORTED),
+            _ => return Err(unsupported("rsockets have no such command")),
         }
         Ok(0)
     });

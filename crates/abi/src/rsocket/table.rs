@@ -11,7 +11,8 @@ use softverbs_engine::{Epoch, Error};
 use softverbs_rsocket::{Datagram, Socket, Stream, wait};
 
 use super::epoll::Set;
-use crate::export::{Errno, Result, UNSUPPORTED, quietly};
+use crate::export::{Errno, Result, quietly};
+use crate::reason::unsupported;
 
 const PAGE: usize = 1024;
 /// How long an exiting process waits for its peers to have what it has sent.
@@ -45,7 +46,11 @@ impl Entry {
     }
 
     pub fn stream(&self) -> Result<&Stream> {
-        if let Object::Stream(stream) = &self.object { Ok(stream) } else { Err(UNSUPPORTED) }
+        if let Object::Stream(stream) = &self.object {
+            Ok(stream)
+        } else {
+            Err(unsupported("only a stream has this call"))
+        }
     }
 
     pub fn blocks(&self) -> bool {

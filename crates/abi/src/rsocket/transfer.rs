@@ -12,7 +12,8 @@ use softverbs_rsocket::{Datagram, Mapping, Socket};
 use super::sleep::block;
 use super::socket::{read_address, write_address};
 use super::table::{self, Entry, Object};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED, guarded, input, or_minus_one};
+use crate::export::{Errno, Result, guarded, input, or_minus_one};
+use crate::reason::{invalid, unsupported};
 
 const FAULT: Errno = Errno(libc::EFAULT);
 const MAX_DATAGRAM: usize = u16::MAX as usize;
@@ -30,13 +31,15 @@ impl Vectors {
     unsafe fn after(self, mut skip: usize) -> Result<impl Iterator<Item = *mut [u8]>> {
         let list = match self {
             Self(_, 0) => &[],
-            Self(_, count) if count > libc::UIO_MAXIOV as usize => return Err(INVALID),
+            Self(_, count) if count > libc::UIO_MAXIOV as usize => {
+                return Err(invalid("the list has more than UIO_MAXIOV parts"));
+            }
             Self(list, _) if list.is_null() => return Err(FAULT),
             // SAFETY: the caller's promise.
             Self(list, count) => unsafe { slice::from_raw_parts(list, count) },
         };
         if list.iter().any(|part| part.iov_len.cast_signed() < 0) {
-            return Err(INVALID);
+            return Err(invalid("a part is too long"));
         }
         if list.iter().any(|part| part.iov_base.is_null() && part.iov_len > 0) {
             return Err(FAULT);
@@ -93,7 +96,7 @@ unsafe fn send(
     // SAFETY: the caller's promise.
     let call = |entry: &Entry| unsafe {
         if flags & libc::MSG_OOB != 0 {
-            return Err(UNSUPPORTED);
+            return Err(unsupported("rsockets have no MSG_OOB"));
         }
         let Object::Datagram(socket) = &entry.object else {
             // Like TCP, a stream ignores the address.
@@ -127,7 +130,7 @@ unsafe fn receive(fd: c_int, into: Vectors, flags: c_int, report: Report) -> isi
     // SAFETY: the caller's promise.
     let call = |entry: &Entry| unsafe {
         if flags & libc::MSG_OOB != 0 {
-            return Err(INVALID);
+            return Err(invalid("rsockets have no MSG_OOB"));
         }
         if let Object::Datagram(socket) = &entry.object {
             return receive_datagram(socket, into, flags, report);
@@ -226,7 +229,7 @@ pub(crate) unsafe extern "C-unwind" fn rsendmsg(
     unsafe {
         let plain = guarded(|| match input(message)? {
             message if message.msg_control.is_null() || message.msg_controllen == 0 => Ok(message),
-            _ => Err(UNSUPPORTED),
+            _ => Err(unsupported("rsockets have no control messages")),
         });
         let Ok(&msghdr { msg_iov, msg_iovlen, msg_name, msg_namelen, .. }) = plain else {
             return -1;
@@ -297,12 +300,17 @@ pub(crate) unsafe extern "C" fn riomap(
 ) -> off_t {
     let mapped = guarded(|| {
         let (entry, addr) = (table::get(fd)?, buffer.addr() as u64);
-        let (stream, short_len) = (entry.stream()?, len.try_into().map_err(|_| INVALID)?);
-        let offset = if offset == -1 { addr } else { offset.try_into().map_err(|_| INVALID)? };
+        let (stream, short_len) =
+            (entry.stream()?, len.try_into().map_err(|_| invalid("the mapping is too long"))?);
+        let offset = if offset == -1 {
+            addr
+        } else {
+            offset.try_into().map_err(|_| invalid("the offset is negative"))?
+        };
         let (access, shown) = match protection {
             libc::PROT_WRITE => (Access::LOCAL_WRITE | Access::REMOTE_WRITE, Some(offset)),
             libc::PROT_NONE => (Access::empty(), None),
-            _ => return Err(INVALID),
+            _ => return Err(invalid("prot must be PROT_WRITE or PROT_NONE")),
         };
         // SAFETY: the C caller lends the buffer until it is unmapped or the socket is closed.
         let region = unsafe { stream.pd().register(buffer.cast(), len, addr, access) }?;
@@ -326,7 +334,10 @@ pub(crate) unsafe extern "C-unwind" fn riowrite(
     let (done, data) = (Cell::new(0), one(buffer, len));
     // SAFETY: the C caller passes a buffer of `len` bytes.
     let call = |entry: &Entry| unsafe {
-        let (stream, offset) = (entry.stream()?, u64::try_from(offset).map_err(|_| INVALID)?);
+        let (stream, offset) = (
+            entry.stream()?,
+            u64::try_from(offset).map_err(|_| invalid("the offset is negative"))?,
+        );
         Vectors(&data, 1).advance(&done, |part| stream.write_at(offset + done.get() as u64, &*part))
     };
     partial(block(fd, flags, |options| options.send_timeout, call), &done)

@@ -128,11 +128,22 @@ fn real_clients_draw_no_finding(link: Link, pair: &Pair) {
         });
     }
     if link.has("manual") {
+        cm_example(pair, "udaddy");
         let port = free_port();
         converse_alike(pair, Listener::Tcp(port), |_| {
             format!("ibv_rc_pingpong -g 0 -e -n 20 -p {port}")
         });
     }
+}
+
+/// Ethernet's 1500 bytes make an active MTU of 1024.
+fn a_path_mtu_above_the_ports_is_found(pair: &Pair) {
+    let (pair, port) = (pair.with_options("--strict"), free_port());
+    let line = format!("ibv_rc_pingpong -g 0 -e -n 1 -s 64 -m 4096 -p {port}");
+    let mut server = pair.server.serve(&line, Listener::Tcp(port));
+    let _client = pair.client.start(&format!("{line} {}", pair.server.address));
+    assert_eq!(server.ends().code(), Some(FINDINGS_STATUS));
+    assert_mentions(&server.output(), &["path MTU 4096 is above the port's active MTU of 1024"]);
 }
 
 pub fn add_tests(plan: &mut Plan) {
@@ -149,6 +160,13 @@ pub fn add_tests(plan: &mut Plan) {
         link.add(plan, "explain::the_responders_reason_is_for_its_own_user", body)
             .needs(&[Need::Compiler]);
     }
+    Link::Veth
+        .add(
+            plan,
+            "explain::a_path_mtu_above_the_ports_is_found",
+            a_path_mtu_above_the_ports_is_found,
+        )
+        .needs(&[Need::Program("ibv_rc_pingpong")]);
     let programs = ["rping", "ib_send_bw", "ibv_rc_pingpong"].map(Need::Program);
     for link in [Link::Shm, Link::Iwarp] {
         let body = move |pair: &Pair| real_clients_draw_no_finding(link, pair);

@@ -39,6 +39,9 @@ impl State {
             EventKind::Disconnected { timed_out } if timed_out || self.peer_died => {
                 ("RDMA_CM_EVENT_DISCONNECTED", self.silence(id))
             }
+            EventKind::AlternatePathRefused(status) => {
+                ("offered an alternate path", Cause::AlternatePathRefused { status })
+            }
             _ => return,
         };
         let Some(record) = self.ids.get_mut(&id) else { return };

@@ -67,6 +67,9 @@ impl QpShared {
     #[cold]
     pub(crate) fn audit_modify(&self, attr: &QpAttr, mask: QpMask) {
         lock(&self.trouble).audit.call = Trace::here();
+        if mask.contains(QpMask::ALT_PATH) && lacks_grh(&attr.alternate.address) {
+            self.find(Cause::NoGrh, false);
+        }
         if !mask.contains(QpMask::AV) {
             return;
         }
@@ -104,9 +107,6 @@ impl QpShared {
             if let Some(in_use) = &self.node.buffers {
                 in_use.lend(&self.node.keys, self.qpn, (wqe, buffers, signalled), &call);
             }
-        }
-        if !core.spec().signal_all && core.sq.is_jammed() {
-            self.find(Cause::Jammed { depth: core.spec().caps.max_send_wr }, false);
         }
         self.audit_depths(core);
         !knows_terms
@@ -160,6 +160,14 @@ impl QpShared {
         self.audit_depths(core);
     }
 
+    /// So many new Reads and atomics have come in one batch, before any was answered.
+    pub(crate) fn audit_arrived_reads(&self, core: &Core, count: u32) {
+        let depth = core.attr().max_dest_rd_atomic;
+        if count > depth.into() {
+            self.find(Cause::TooManyReads { depth }, false);
+        }
+    }
+
     /// A passive iWARP QP has been given a request, and nothing obliges its peer to send an FPDU.
     #[cold]
     pub(crate) fn note_holding(&self) {
@@ -169,14 +177,18 @@ impl QpShared {
         }
     }
 
-    /// An adapter may grant more than was asked for, so this would work on some.
+    /// A request is refused that an adapter with more slack would have taken, for now.
     #[cold]
-    pub(crate) fn audit_refusal(&self, error: PostError) {
-        if let PostError::InlineTooLong { given: len, max } = error
-            && self.node.settings.strict
-        {
+    pub(crate) fn audit_refusal(&self, core: &Core, error: PostError) {
+        let cause = match error {
+            _ if !self.node.settings.strict => None,
+            PostError::InlineTooLong { given: len, max } => Some(Cause::InlineTooLong { len, max }),
+            PostError::Full { .. } => core.jam(),
+            _ => None,
+        };
+        if let Some(cause) = cause {
             lock(&self.trouble).audit.call = Trace::here();
-            self.find(Cause::InlineTooLong { len, max }, false);
+            self.find(cause, false);
         }
     }
 

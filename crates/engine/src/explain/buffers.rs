@@ -2,7 +2,7 @@
 //!
 //! We copy a buffer at once, but an adapter may do so at any time until the completion. So each gets
 //! a checksum when it is posted, which must still hold when the program can first know that it is
-//! free: on polling a completion of the send queue, or on hearing from the peer through that QP.
+//! free: on polling a completion of the send queue or of any receive, or on hearing from the peer.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
@@ -111,7 +111,8 @@ impl Buffers {
 
     pub fn on_polled(&self, keys: &Keys, completion: &Completion) {
         if matches!(completion.opcode, Opcode::Receive | Opcode::ReceiveWriteImmediate) {
-            return;
+            // It may say that any message has arrived, whichever QP carried that.
+            return self.settle_all(keys, |piece| piece.checksum.is_some());
         }
         if completion.status != Status::Success {
             return self.forget(completion.qp);
@@ -147,8 +148,12 @@ impl Buffers {
                 at < start.saturating_add(len) && start < at + u64::from(piece.len)
             })
         };
-        for (&owner, loans) in lock(&self.0).iter_mut() {
-            loans.iter_mut().for_each(|loan| loan.settle(keys, owner, overlaps));
+        self.settle_all(keys, overlaps);
+    }
+
+    fn settle_all(&self, keys: &Keys, picks: impl Fn(&Piece) -> bool) {
+        for (&qpn, loans) in lock(&self.0).iter_mut() {
+            loans.iter_mut().for_each(|loan| loan.settle(keys, qpn, &picks));
         }
     }
 

@@ -179,6 +179,7 @@ impl QpShared {
         match symptom {
             Symptom::Flush => _ = causes.fatal.get_or_insert(diagnosis),
             Symptom::Dropped => {}
+            Symptom::QpEvent(event) if !event.is_fatal() => {}
             _ => causes.fatal = Some(diagnosis),
         }
         if is_news {

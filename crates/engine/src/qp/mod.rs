@@ -323,7 +323,7 @@ impl SendBatch<'_> {
             }
         }
         let posted = self.core.post_send_to(self.host, request, srq);
-        posted.inspect_err(|&error| self.host.audit_refusal(error))
+        posted.inspect_err(|&error| self.host.audit_refusal(self.core, error))
     }
 
     pub fn qpn(&self) -> Qpn {
@@ -332,9 +332,7 @@ impl SendBatch<'_> {
 
     /// Why the queue is full, if it is so for good.
     pub fn jam(&self) -> Option<Cause> {
-        let QpSpec { signal_all, caps, .. } = *self.core.spec();
-        (!signal_all && self.core.sq.is_jammed())
-            .then_some(Cause::Jammed { depth: caps.max_send_wr })
+        self.core.jam()
     }
 
     /// Takes back every request of this batch.

@@ -149,7 +149,7 @@ fn deliver<'a>(
 ) -> Option<Parsed<'a>> {
     let node = &qp.node;
     qp.enter(|transport, cx| {
-        let (mut next, mut bytes, mut sends) = (Some(first), 0, 0);
+        let (mut next, mut bytes, mut sends, mut reads) = (Some(first), 0, 0, 0);
         while let Some(Parsed { envelope, datagram, content, .. }) =
             next.take_if(|next| next.dest_qp == qp.qpn)
         {
@@ -172,6 +172,13 @@ fn deliver<'a>(
                         header.body,
                         Body::Send { part: Part::Only | Part::Last, .. }
                     ));
+                    if node.settings.strict
+                        && matches!(header.body, Body::ReadRequest(_) | Body::Atomic(_))
+                        && header.psn == transport.psns(cx.core).1
+                    {
+                        reads += 1;
+                        qp.audit_arrived_reads(cx.core, reads);
+                    }
                     cx.host.meter.switch_to(crate::Carrier::Roce);
                     fault::receive(
                         transport,

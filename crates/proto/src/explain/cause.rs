@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use softverbs_wire::cm::RejectReason;
+use softverbs_wire::cm::{AprStatus, RejectReason};
 use softverbs_wire::{Gid, Key, Mtu, Psn, Qpn, iwarp};
 
 use super::{KeyFault, Request};
@@ -130,6 +130,12 @@ causes! { who;
         "give the CQ room for every receive and signalled send that can be outstanding";
     Injected => ("the failure was injected"), "`softverbs fault` and --fault say what is injected";
     PortDown { port: u8 } => ("port {port} is down"), BRING_UP;
+    WrongAlternatePath => ("the peer migrates by a path that is not the alternate one of {who}"),
+        "each side's alt_ah_attr must lead to the other's alternate port";
+    /// With the peer's status, or none if it never answered.
+    AlternatePathRefused { status: Option<AprStatus> } =>
+        ("the peer did not load it: {}", status.map_or("no answer".into(), |it| it.to_string())),
+        "offer a path between other active ports than those in use";
     PathDown => ("the port of {who} is down"), BRING_UP;
 
     Rejected { reason: RejectReason } => ("rejected for reason {}: {reason}", reason.0),

@@ -76,6 +76,11 @@ impl QpEvent {
 
     /// Whether it reports a failure, which has a cause.
     pub const fn is_error(self) -> bool {
+        self.is_fatal() || matches!(self, Self::PathMigrationError)
+    }
+
+    /// Whether the QP leaves service with it.
+    pub const fn is_fatal(self) -> bool {
         matches!(self, Self::Fatal | Self::InvalidRequest | Self::AccessError)
     }
 }

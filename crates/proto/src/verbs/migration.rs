@@ -1,6 +1,7 @@
 //! A QP's alternate path, and the three states of automatic path migration (IBTA 17.2.8).
 
 use super::{AlternatePath, Core, Host, MigState, ModifyError, QpAttr, QpEvent, QpMask};
+use crate::explain::Cause;
 
 /// Who gave a QP its latest alternate path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,6 +101,7 @@ impl Core {
     /// The peer has asked for migration by a path that is not the alternate one.
     pub fn refuse_migration(&mut self, host: &impl Host) {
         if !std::mem::replace(&mut self.migration.complained, true) {
+            host.blame(Cause::WrongAlternatePath);
             host.raise(QpEvent::PathMigrationError);
         }
     }

@@ -192,6 +192,12 @@ impl Core {
         Ok(())
     }
 
+    /// Why the send queue is full, if it is so for good.
+    pub fn jam(&self) -> Option<Cause> {
+        let depth = self.spec.caps.max_send_wr;
+        (!self.spec.signal_all && self.sq.is_jammed()).then_some(Cause::Jammed { depth })
+    }
+
     /// The number of the request that the transport may begin now, if any.
     #[inline]
     pub fn startable(&self) -> Option<u64> {
