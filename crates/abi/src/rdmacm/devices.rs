@@ -77,14 +77,19 @@ fn all() -> Result<Vec<Shared>> {
 }
 
 pub(super) fn with_guid(guid: u64) -> Result<Shared> {
-    all()?.into_iter().find(|device| device.guid == guid).ok_or(Errno(libc::ENODEV))
+    all()?
+        .into_iter()
+        .find(|device| device.guid == guid)
+        .ok_or_else(|| Errno(libc::ENODEV).because("the id's device has gone"))
 }
 
 /// The XRC domain of ids on `context` that are given none.
 pub(super) fn default_xrcd(context: *mut ibv_context) -> Result<*mut ibv_xrcd> {
     let mut devices = lock(&table().devices);
-    let device =
-        devices.iter_mut().find(|device| device.context == context).ok_or(Errno(libc::EINVAL))?;
+    let device = devices
+        .iter_mut()
+        .find(|device| device.context == context)
+        .ok_or_else(|| Errno(libc::EINVAL).because("the id has no device yet"))?;
     if device.xrcd.is_null() {
         let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
         let mut attr = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };

@@ -244,11 +244,12 @@ pub(super) unsafe fn complete(id: &CmId) -> Result<Attempt> {
     unsafe {
         let field = &raw mut (*id.public()).event;
         let attempt = next(&id.membership().source, field)?;
-        match (*field).as_ref().map(|event| (event.event, event.status)) {
-            None | Some((_, 0)) => Ok(attempt),
-            Some((RDMA_CM_EVENT_REJECTED, _)) => Err(Errno(libc::ECONNREFUSED)),
-            Some((_, status)) => Err(Errno(status.abs())),
-        }
+        let errno = match (*field).as_ref().map(|event| (event.event, event.status)) {
+            None | Some((_, 0)) => return Ok(attempt),
+            Some((RDMA_CM_EVENT_REJECTED, _)) => Errno(libc::ECONNREFUSED),
+            Some((_, status)) => Errno(status.abs()),
+        };
+        Err(id.engine.last_error().map_or(errno, |diagnosis| errno.because(diagnosis.reason())))
     }
 }
 

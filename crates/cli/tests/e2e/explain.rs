@@ -102,6 +102,23 @@ fn messages_go_to_the_file() {
     assert!(!run.ends().success() && run.output().contains("open the file for explanations"));
 }
 
+/// The program is right, and makes a Send and a receive on a connection of rdma_cm or by hand.
+fn injected_faults_say_so(site: &Site) {
+    let faults = [
+        ("fail=reg_mr", "ibv_reg_mr failed with ENOMEM * an injected fault"),
+        ("status=REM_ACCESS_ERR", "Send of 64 B * IBV_WC_REM_ACCESS_ERR * was injected"),
+        ("status=LOC_LEN_ERR:recv", "receive * IBV_WC_LOC_LEN_ERR * was injected"),
+        ("fatal=qp", "IBV_EVENT_QP_FATAL: * was injected"),
+        ("fatal=cq", "IBV_EVENT_CQ_ERR: * was injected"),
+        ("fatal=device", "IBV_EVENT_DEVICE_FATAL: * was injected"),
+    ];
+    for (fault, pattern) in faults {
+        let site = site.with_options(&format!("--explain --fault {fault}"));
+        let mut program = site.start(&format!("{} right", build("receive_too_short")));
+        program.reaches(pattern, |program| count(&program.output(), pattern) > 0);
+    }
+}
+
 /// Only the requester explains, so all that it knows of the responder has come from there.
 fn the_responders_reason_is_for_its_own_user(link: Link, pair: &Pair) {
     let pair = Pair { client: pair.client.with_options("--explain"), server: pair.server.clone() };
@@ -155,6 +172,10 @@ pub fn add_tests(plan: &mut Plan) {
     .needs(&[Need::Compiler]);
     plan.add("shm::explain::messages_go_to_the_file", messages_go_to_the_file)
         .needs(&[Need::Compiler]);
+    for (link, options, needs) in LINKS {
+        let body = move || injected_faults_say_so(&lone_site().with_options(options));
+        plan.add(format!("explain::injected_faults_say_so::{link}"), body).needs(needs);
+    }
     for link in [Link::Shm, Link::TwoUsers, Link::Veth] {
         let body = move |pair: &Pair| the_responders_reason_is_for_its_own_user(link, pair);
         link.add(plan, "explain::the_responders_reason_is_for_its_own_user", body)

@@ -14,7 +14,7 @@ use super::line::{Held, Line};
 use super::spec::{Effect, Victim};
 use super::{Call, Fate, Faults, Occasion, Site, packets};
 use crate::Result;
-use crate::explain::Cause;
+use crate::explain::{Cause, Symptom};
 use crate::os::{self, lock};
 use crate::qp::{QpLink, QpShared};
 
@@ -212,6 +212,8 @@ impl QpShared {
             Victim::Device => return self.die(core),
             Victim::Cq => {
                 queues.iter().for_each(|&queue| self.cq(queue).strike());
+                self.blame(Cause::Injected);
+                self.explain(Symptom::Event("IBV_EVENT_CQ_ERR"));
                 self.node.faults.sweep_at(&self.node, os::now());
             }
             Victim::Qp => {}

@@ -11,6 +11,7 @@ use softverbs_proto::time::Time;
 use super::spec::{CERTAIN, Direction, Effect, Fault, Occasion, Site, Victim};
 use super::{Call, qp};
 use crate::device::fingerprint;
+use crate::explain::{Cause, Diagnosis, Subject, Symptom};
 use crate::node::Node;
 use crate::os::{self, lock};
 use crate::progress::Wake;
@@ -273,6 +274,8 @@ impl Faults {
     pub(super) fn kill_device(&self, node: &Node) {
         if !self.dead.swap(true, SeqCst) {
             self.any.store(true, SeqCst);
+            let symptom = Symptom::Event("IBV_EVENT_DEVICE_FATAL");
+            node.explain(&Diagnosis::new(Subject::Device, symptom, Cause::Injected));
             node.announce(AsyncEvent::DeviceFatal);
             self.sweep_at(node, os::now());
         }

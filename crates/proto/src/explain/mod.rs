@@ -31,6 +31,7 @@ pub enum Subject {
     },
     Port(u8),
     AddressHandle,
+    Device,
 }
 
 /// A work request. A receive has no length of its own.
@@ -136,6 +137,7 @@ impl fmt::Display for Subject {
                 destination.iter().try_for_each(|destination| write!(f, " to {destination}"))
             }
             Self::Port(port) => write!(f, "port {port}"),
+            Self::Device => f.write_str("device"),
             Self::AddressHandle => f.write_str("address handle"),
         }
     }
