@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use softverbs_proto::verbs::{Access, KeyError, Memory, PdId, Place, Region};
 use softverbs_wire::Key;
@@ -12,6 +11,7 @@ use softverbs_wire::roce::AtomicOp;
 
 use super::guard;
 use crate::limits::{MAX_MR, MAX_PD};
+use crate::os::atomic::{AtomicU32, AtomicU64, yield_now};
 use crate::os::fork::Fd;
 use crate::os::mapping::{Mapping, Shareable};
 use crate::os::{self, lock};
@@ -126,7 +126,7 @@ impl Drop for Pinned<'_> {
 }
 
 pub struct Keys {
-    table: Mapping<PublishedKeys>,
+    pub(super) table: Mapping<PublishedKeys>,
     fd: Fd,
     pins: Mapping<[Pin; MAX_MR as usize]>,
     /// The inverse of the table's factor.
@@ -211,7 +211,7 @@ impl Keys {
         let index = self.table.index(key);
         self.table.entries[index].tag.store(0, SeqCst);
         while self.pins[index].0.load(SeqCst) != 0 {
-            std::thread::yield_now();
+            yield_now();
         }
         shut_out_peers();
     }

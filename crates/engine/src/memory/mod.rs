@@ -5,6 +5,8 @@ mod device;
 mod guard;
 mod keys;
 mod mapped;
+#[cfg(test)]
+mod models;
 mod paging;
 mod windows;
 

@@ -3,8 +3,11 @@
 //! System calls go through `rustix`, which makes them directly: none is a cancellation point, and
 //! none passes through a program's own wrappers.
 
+pub mod atomic;
 pub mod fork;
 pub mod mapping;
+#[cfg(test)]
+pub mod model;
 pub mod route;
 pub mod thread;
 pub mod unix;

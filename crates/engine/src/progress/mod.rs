@@ -6,20 +6,23 @@
 //! program is still at it. Otherwise it *arms* the links, so that the next packet wakes it, and
 //! sleeps for good.
 
+#[cfg(test)]
+mod models;
 mod pacing;
 mod reactor;
 mod sockets;
 mod thread;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard};
 
 pub(crate) use reactor::{Reactor, Wake, Watch};
 pub(crate) use sockets::{Polled, Socket, Sockets};
 pub(crate) use thread::run;
 
-use crate::os::{Padded, lock, try_lock};
+use crate::node::Node;
+use crate::os::atomic::{AtomicBool, AtomicU32};
+use crate::os::{self, Padded, lock, try_lock};
 
 /// Polls within a nap's time that count as busy polling. One that waits for events makes fewer.
 pub(crate) const BUSY_POLLS: u32 = 16;
@@ -64,6 +67,29 @@ impl Attention {
 
     fn restart_count(&self) {
         self.polls.store(0, Relaxed);
+    }
+}
+
+/// Marks work that the program has put off. Whoever ends the attendance sees to it afterwards.
+#[derive(Debug, Default)]
+pub(crate) struct Chore(AtomicBool);
+
+impl Chore {
+    /// Returns `false` if nobody is sure to come back for it.
+    #[inline]
+    pub fn leave(&self, attention: &Attention) -> bool {
+        self.0.store(true, SeqCst);
+        attention.is_attended()
+    }
+
+    /// Returns whether there is any, which the caller must then do.
+    #[inline]
+    pub fn take(&self) -> bool {
+        let waits = self.0.load(SeqCst);
+        if waits {
+            self.0.store(false, SeqCst);
+        }
+        waits
     }
 }
 

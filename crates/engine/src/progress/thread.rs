@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::pacing::{Naps, Spins};
-use crate::node::Node;
-use crate::os;
+// By way of the parent, so that the models can supply their own.
+use super::{Node, os};
 
 const NAP: Duration = Duration::from_millis(1);
 /// How long to spin after the last packet.

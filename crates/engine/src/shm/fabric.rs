@@ -1,7 +1,7 @@
 //! This process's place among the others: its slot, and its rings to and from them.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use super::direct::{Access, Owner};
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::record::Head;
-use super::ring::Attention;
+use super::ring::{self, Attention};
 use super::{Slot, trust};
 use crate::limits::MAX_PROCESSES;
 use crate::mad::{self, MAD_LEN, MadPath, Notice};
@@ -334,8 +334,7 @@ impl Fabric {
     /// See [`Node::arm_links`].
     pub fn arm(&self) -> bool {
         let inbounds = self.inbounds.load();
-        inbounds.iter().for_each(|inbound| inbound.set_attention(Attention::Asleep));
-        fence(SeqCst);
+        ring::fall_asleep(inbounds.iter().map(|inbound| &*inbound.ring));
         let full = lock(&self.congested).iter().fold(true, |all, outbound| outbound.arm() & all);
         full && !inbounds.iter().any(|inbound| inbound.has_records())
     }

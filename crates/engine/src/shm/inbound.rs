@@ -37,7 +37,7 @@ pub(super) struct Inbound {
     pub peer: Credentials,
     pub socket: Watch,
     fabric: Weak<Fabric>,
-    ring: Mapping<Ring>,
+    pub ring: Mapping<Ring>,
     reader: Mutex<Reader>,
     /// The reader's count, for looking without the lock.
     next: AtomicU32,

@@ -10,6 +10,8 @@
 mod direct;
 mod fabric;
 mod inbound;
+#[cfg(test)]
+pub(crate) mod models;
 mod outbound;
 mod record;
 mod ring;

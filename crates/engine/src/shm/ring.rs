@@ -6,10 +6,11 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
+use std::sync::atomic::compiler_fence;
 
 use super::direct::Accesses;
 use crate::os::Padded;
+use crate::os::atomic::{AtomicU32, AtomicU64, fence};
 use crate::os::mapping::Shareable;
 
 const CELLS: usize = 256;
@@ -88,7 +89,7 @@ impl Ring {
         self.attention.load(Relaxed) == attention as u32
     }
 
-    /// For the reader. After `Asleep` it must fence and look once more.
+    /// For the reader. `Asleep` is for [`fall_asleep`].
     pub fn set_attention(&self, attention: Attention) {
         if !self.reader_is(attention) {
             self.attention.store(attention as u32, Relaxed);
@@ -117,6 +118,12 @@ impl Ring {
         fence(SeqCst);
         self.wants_room.load(Relaxed) != 0 && self.wants_room.swap(0, Relaxed) != 0
     }
+}
+
+/// For the reader, which must look at each ring once more afterwards.
+pub fn fall_asleep<'a>(rings: impl IntoIterator<Item = &'a Ring>) {
+    rings.into_iter().for_each(|ring| ring.set_attention(Attention::Asleep));
+    fence(SeqCst);
 }
 
 /// Where a record's payload lies. Both ends work this out alike.

@@ -5,10 +5,10 @@
 //! with that answer. If none comes, it leaves at the next poll, when the progress thread takes
 //! over, or when the QP is modified or the process exits.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, Weak};
 
 use crate::os::lock;
+use crate::progress::Chore;
 use crate::qp::QpShared;
 
 /// Sends in a row that were each followed by a reply. Short exchanges never get this far.
@@ -40,7 +40,7 @@ impl Habit {
 #[derive(Default)]
 pub(crate) struct LateAcks {
     qps: Mutex<Vec<Weak<QpShared>>>,
-    any: AtomicBool,
+    any: Chore,
 }
 
 impl LateAcks {
@@ -48,18 +48,15 @@ impl LateAcks {
     #[inline]
     pub(super) fn defer(&self, qp: &QpShared) -> bool {
         lock(&self.qps).push(Weak::clone(&qp.me));
-        self.any.store(true, SeqCst);
-        // Whoever ends the attendance flushes afterwards.
-        qp.node.attention.is_attended()
+        self.any.leave(&qp.node.attention)
     }
 
     /// No QP may be locked.
     #[inline]
     pub fn flush(&self) {
-        if !self.any.load(SeqCst) {
+        if !self.any.take() {
             return;
         }
-        self.any.store(false, SeqCst);
         let next = || lock(&self.qps).pop();
         while let Some(qp) = next() {
             qp.upgrade().inspect(|qp| qp.enter(|transport, cx| transport.acknowledge(cx)));

@@ -5,10 +5,12 @@
 //! zeroes their lengths, and then need wait only for a call that is already in the kernel.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::time::Duration;
 
 use softverbs_wire::{Key, Qpn};
+
+use crate::os::atomic::AtomicU64;
 
 /// The canary, the bulk, the last whole word and the bytes after it.
 pub const RANGES: usize = 4;

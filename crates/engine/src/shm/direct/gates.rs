@@ -1,11 +1,11 @@
 //! What a process publishes about each of its QPs.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use softverbs_proto::verbs::{Access, PdId};
 use softverbs_wire::{Mtu, Psn, Qpn};
 
+use crate::os::atomic::AtomicU64;
 use crate::os::mapping::Shareable;
 
 /// What a QP demands of a request, in one word that is never 0.

@@ -6,6 +6,8 @@
 mod access;
 mod gates;
 mod initiator;
+#[cfg(test)]
+pub mod models;
 mod owner;
 
 pub use access::{Access, Accesses};

@@ -1,0 +1,10 @@
+//! The atomics of the lock-free protocols. In unit tests they are [`super::model`]'s, so that loom
+//! can check the code that ships.
+
+#[cfg(not(test))]
+pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+#[cfg(not(test))]
+pub use std::thread::yield_now;
+
+#[cfg(test)]
+pub use super::model::{AtomicBool, AtomicU32, AtomicU64, fence, yield_now};
