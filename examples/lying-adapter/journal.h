@@ -43,7 +43,7 @@ static bool join(int argc, char **argv)
 /* Waits for a completion. Returns false if it is an error, or the peer has gone. */
 static bool succeeds(struct ibv_cq *cq)
 {
-    struct pollfd farewell = {id->channel->fd, POLLIN};
+    struct pollfd farewell = {.fd = id->channel->fd, .events = POLLIN};
     for (bool gone = false;; gone = poll(&farewell, 1, 1) > 0) {
         struct ibv_wc wc;
         int count = ibv_poll_cq(cq, 1, &wc);

@@ -52,7 +52,7 @@ pub use cq::{CompletionChannel, Cq, clock};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use events::EventQueue;
-pub use fault::{Call, Fault, FaultError, FaultReport};
+pub use fault::{Call, Fault, FaultError, FaultReport, check_fault_scopes};
 pub use iwarp::{IwarpSettings, StreamState};
 pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr};
 pub use os::fork::Epoch;

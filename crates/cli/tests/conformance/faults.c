@@ -359,7 +359,7 @@ CASE(a_lying_adapter_loses_a_write_and_a_read_shows_it, EXACT)
     memset(e->buf, client ? 1 : UNTOUCHED, 20 * KIB);
     works(e);
     if (server)
-        command(has(IWARP) ? "fault add ack-and-die" : "fault add ack-and-die=1h");
+        command("fault add ack-and-die=1h");
     barrier();
     if (client) {
         perform(e, IBV_WR_RDMA_WRITE, .length = 20 * KIB);

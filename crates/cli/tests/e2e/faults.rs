@@ -111,11 +111,24 @@ fn faults_come_and_go_in_a_running_rping(pair: &Pair) {
 }
 
 fn a_malformed_option_starts_nothing() {
-    let site = lone_site().with_options("--fault loss=1%,prot=2");
-    let mut run = site.start("echo started");
-    assert!(!run.ends().success());
-    assert_mentions(&run.output(), &["at position 9", "port=PORT", "delay=TIME"]);
-    assert!(!run.output().contains("started"));
+    let site = lone_site();
+    let malformed = ["at position 9", "port=PORT", "delay=TIME"];
+    for (fault, complaints) in [("loss=1%,prot=2", &malformed[..]), ("loss,port=2", &["no such"])] {
+        let mut run = site.with_options(&format!("--fault {fault}")).start("echo started");
+        assert!(!run.ends().success());
+        assert_mentions(&run.output(), complaints);
+        assert!(!run.output().contains("started"));
+    }
+}
+
+fn faults_come_from_the_configuration_file() {
+    let (folder, site) = (stage::scratch(), lone_site());
+    let path = folder.path().join("faults.toml");
+    std::fs::write(&path, "fault = [\"loss=1%,after=1h\", \"rnr\"]\nseed = 3\n").unwrap();
+    let _watcher = watcher(&site.with_options(&format!("--config {}", path.display())));
+    let describe = |row: &Value| format!("{} {} {}", row["fault"], row["state"], row["seed"]);
+    let rows: Vec<_> = listed(&site).iter().map(describe).collect();
+    assert_eq!(rows, [r#""loss=1%,after=1h" "waiting" 3"#, r#""rnr" "active" 3"#]);
 }
 
 fn changes_reach_stopped_and_later_processes() {
@@ -191,7 +204,7 @@ pub fn add_tests(plan: &mut Plan) {
     };
     let (shm, both) = (&[Link::Shm], &[Link::Shm, Link::Veth]);
     let [pingpong, perftest] = ["ibv_rc_pingpong", "ib_write_bw"].map(Need::Program);
-    on(both, "the_examples", the_examples, Need::Compiler, false);
+    on(&[Link::Shm, Link::Veth, Link::Iwarp], "the_examples", the_examples, Need::Compiler, false);
     on(both, "partition_explained", a_partition_ends_a_pingpong_and_is_explained, pingpong, false);
     on(&[Link::Veth], "corruption_shows", corruption_shows_at_the_receiver, rping, false);
     on(shm, "direct_route_off", a_fault_turns_the_direct_route_off, perftest, false);
@@ -201,6 +214,7 @@ pub fn add_tests(plan: &mut Plan) {
     plan.add("shm::faults::a_malformed_option", a_malformed_option_starts_nothing);
     plan.add("shm::faults::stopped_and_later_processes", changes_reach_stopped_and_later_processes)
         .needs(&[watch]);
+    plan.add("shm::faults::from_the_file", faults_come_from_the_configuration_file).needs(&[watch]);
     plan.add("shm::faults::only_the_same_user", only_the_same_user_and_fabric_are_reached)
         .needs(&[Need::Root, watch]);
 }

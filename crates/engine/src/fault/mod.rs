@@ -14,6 +14,8 @@ mod spec;
 mod stream;
 mod table;
 
+use std::sync::Arc;
+
 pub(crate) use fate::Fate;
 pub use names::Call;
 pub(crate) use packets::{receive, send, stops_arrival};
@@ -25,7 +27,17 @@ pub(crate) use stream::{Impaired, Stalls};
 pub use table::FaultReport;
 pub(crate) use table::{Faults, random_seed};
 
-use crate::{Device, Result, os};
+use crate::{Device, Result, Settings, SettingsError, os};
+
+/// Refuses a fault in the settings of `devices` that names a device or a port which none of them has.
+pub fn check_fault_scopes(devices: &[Arc<Device>]) -> Result<(), SettingsError> {
+    let mut faults = devices.iter().flat_map(|device| &device.settings().faults);
+    let astray = faults.find(|fault| !devices.iter().any(|device| fault.scope.suits(&device.node)));
+    astray.map_or(Ok(()), |fault| {
+        let (value, problem) = (fault.to_string(), "there is no such device or port".into());
+        Err(SettingsError { variable: Settings::FAULT, value, problem })
+    })
+}
 
 impl Device {
     /// Puts a fault in force on this device, in this process. Its times count from now. Without a

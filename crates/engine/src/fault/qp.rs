@@ -255,6 +255,18 @@ impl QpShared {
         true
     }
 
+    /// TCP has acknowledged the bytes, so an iWARP adapter that lies need only drop them.
+    #[cold]
+    pub fn fault_swallows_segment(&self, core: &mut Core, begins: Option<bool>) -> bool {
+        let has_lied = self.faults.state().dies_at.is_some();
+        let lies = has_lied || (begins == Some(true) && self.begins_to_lie(&self.site(core)));
+        if lies && begins.is_none() {
+            self.die(core);
+        }
+        self.plan_faults(os::now());
+        lies
+    }
+
     /// A fault here or at a local peer has cost this QP an answer. The QP must be locked.
     #[cold]
     pub fn note_injected_loss(&self) {

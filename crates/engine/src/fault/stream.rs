@@ -51,8 +51,6 @@ pub(crate) struct Impaired<'a> {
     pub tcp: Tcp<'a>,
     pub qp: &'a QpShared,
     pub stalls: &'a mut Stalls,
-    /// Whether the connection is established.
-    pub is_open: bool,
 }
 
 impl Impaired<'_> {
@@ -107,7 +105,6 @@ impl Impaired<'_> {
                 Ok(0)
             };
         }
-        let is_fresh = self.stalls.0[Direction::In as usize].allowance == 0;
         let len = self.admit(Direction::In, waiting)?.min(into.len());
         if len == 0 {
             return Ok(0);
@@ -116,12 +113,6 @@ impl Impaired<'_> {
         let stall = &mut self.stalls.0[Direction::In as usize];
         stall.allowance -= len;
         into[len.saturating_sub(BEFORE_CRC)] ^= u8::from(std::mem::take(&mut stall.damaged));
-        // TCP has acknowledged the bytes, so an adapter that lies need only drop them.
-        let lies = self.qp.faults.state().dies_at.is_some();
-        if lies || (is_fresh && self.is_open && self.qp.begins_to_lie(&self.site())) {
-            self.qp.plan_faults(os::now());
-            return Ok(0);
-        }
         Ok(len)
     }
 }

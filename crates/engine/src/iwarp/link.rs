@@ -111,7 +111,7 @@ impl Attachment {
             return R::default();
         };
         let tcp = Tcp { socket: live.socket.as_fd(), tap: &mut live.tap };
-        let pipe = &mut Impaired { tcp, qp, stalls: &mut live.stalls, is_open: !live.holding };
+        let pipe = &mut Impaired { tcp, qp, stalls: &mut live.stalls };
         let result = call(&mut live.stream, pipe);
         let waits = |direction| live.stalls.waits(direction);
         let awaits = (!waits(Direction::In), live.stream.is_blocked() && !waits(Direction::Out));

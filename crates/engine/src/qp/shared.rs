@@ -369,6 +369,10 @@ impl Host for QpShared {
         self.strike_receive(core);
     }
 
+    fn swallows_segment(&self, core: &mut Core, begins: Option<bool>) -> bool {
+        self.fault_swallows_segment(core, begins)
+    }
+
     fn select_srq(&self, srq: Srqn) -> Option<PdId> {
         self.xrc.as_ref()?.select(srq)
     }

@@ -184,6 +184,7 @@ impl Settings {
     pub const CONFIG: &str = "SOFTVERBS_CONFIG";
     pub const FABRIC: &str = "SOFTVERBS_FABRIC";
     pub const PORT: &str = "SOFTVERBS_PORT";
+    pub const FAULT: &str = "SOFTVERBS_FAULT";
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
 

@@ -191,7 +191,7 @@ const DEVICE: &[Setting] = &[
         |s, text| put(&mut s.strict, parse_switch(text)),
     ),
     Setting::list(
-        "SOFTVERBS_FAULT",
+        Settings::FAULT,
         "SPEC",
         ";",
         "Make something go wrong, such as loss=1% or fail=reg_mr:ENOMEM,nth=3; repeat for more",

@@ -22,6 +22,10 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
+    pub const fn is_between_messages(&self) -> bool {
+        self.placed == 0 && self.cursor.is_none()
+    }
+
     /// Checks an untagged segment's place in its queue. TCP keeps the order, so any gap is an
     /// error. Only Sends have more than one segment.
     #[inline]

@@ -232,6 +232,9 @@ impl Rdmap {
         if opcode.is_extension() && !self.terms.extensions {
             return Err(Cause::OPCODE);
         }
+        if host.injects_faults() && !is_rtr && self.is_swallowed(core, host, opcode) {
+            return Ok(());
+        }
         let (invalidate, msn, offset) = match buffer {
             Buffer::Untagged { invalidate, msn, offset } => (invalidate, msn, offset),
             Buffer::Tagged { stag, offset } => {
@@ -265,6 +268,17 @@ impl Rdmap {
             && self.answers.frame(core, host, &mut self.outbox)?
         {}
         Ok(())
+    }
+
+    #[cold]
+    fn is_swallowed(&self, core: &mut Core, host: &impl Host, opcode: Opcode) -> bool {
+        let begins = match opcode {
+            Opcode::ReadResponse | Opcode::AtomicResponse => return false,
+            Opcode::ReadRequest | Opcode::AtomicRequest => None,
+            Opcode::Immediate | Opcode::ImmediateSolicited => Some(false),
+            _ => Some(self.inbound.is_between_messages()),
+        };
+        host.swallows_segment(core, begins)
     }
 
     /// Ends the stream for an error found here, in the segment `culprit` unless that is empty.

@@ -32,7 +32,7 @@ pub trait Host: Memory {
     /// Takes the oldest receive of the QP's SRQ, if it has one.
     fn take_shared_receive(&self, into: &mut Receive) -> bool;
 
-    /// Whether the next two calls are to be made for each message that needs a receive.
+    /// Whether the next three calls are to be made.
     #[inline]
     fn injects_faults(&self) -> bool {
         false
@@ -45,6 +45,12 @@ pub trait Host: Memory {
 
     /// May fail the QP, and the receive with it.
     fn on_receive_taken(&self, _core: &mut Core) {}
+
+    /// Whether to drop a request's segment that the layer below has acknowledged. `begins` says
+    /// whether it begins a Send or Write, and is `None` if it needs an answer. May fail the QP.
+    fn swallows_segment(&self, _core: &mut Core, _begins: Option<bool>) -> bool {
+        false
+    }
 
     /// Counts send requests that have succeeded, or arriving messages and bytes that are placed.
     #[inline]
