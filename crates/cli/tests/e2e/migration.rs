@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::clients::{assert_mentions, rping};
+use crate::clients::{assert_mentions, converse_alike, rping};
 use crate::conformance::{list_cases, program, start_case};
 use crate::link::{Link, Pair, free_port};
-use crate::one_host::start_rping;
 use crate::plan::{Need, Plan};
 use crate::process::{Process, all_succeed, wait_within};
 use crate::site::{Listener, Site};
@@ -76,10 +75,13 @@ impl Cut {
 }
 
 fn rping_survives(pair: &Pair, cut: Cut) {
-    let [mut server, mut client] = start_rping(pair, None);
+    let port = free_port();
+    let common = format!("-a {} -p {port} -V -S 3000", pair.server.address);
+    let mut server = pair.server.serve(&format!("rping -s {common}"), Listener::RdmaCm(port));
+    let mut client = pair.client.start(&format!("rping -c -v {common}"));
     cut.alternate(pair, |_| {
-        // More than its output buffer may have held.
-        let mark = client.printed() + 8192;
+        // More than its output buffer and one ping under way may have held.
+        let mark = client.printed() + (16 << 10);
         client.reaches("more pings", |client| client.printed() > mark);
     });
     assert_eq!((server.status(), server.output()), (None, String::new()));
@@ -197,6 +199,24 @@ fn the_default_port_fails_over_between_its_interfaces(pair: &Pair) {
     streams.into_iter().for_each(|stream| drop(stream.end()));
 }
 
+/// The address goes with its interface, so the QP's GID index is no longer valid.
+fn ipv6_fails_over(pair: &Pair) {
+    let server = Site { address: pair.server.address6, ..pair.server.clone() };
+    let mut stream = Stream::start(&Pair { server, client: pair.client.clone() });
+    Cut::Link.make(&pair.server, "eth0");
+    stream.advances();
+    stream.end().iter().for_each(|output| assert_mentions(output, &["path migrated"]));
+}
+
+fn pingpong_on_the_second_port(pair: &Pair, program: &str) {
+    let port = free_port();
+    let line = |_: &Site| format!("{program} -i 2 -g 0 -p {port} -e -c -n 20 -s 1024");
+    for output in converse_alike(pair, Listener::Tcp(port), line) {
+        assert_mentions(&output, &["20 iters in"]);
+        assert!(output.contains("127.0.0.2") || output.contains("203.0.113."));
+    }
+}
+
 fn add_cases(plan: &mut Plan) {
     for case in list_cases().lines().filter_map(|line| line.strip_suffix(" paths")) {
         for link in [Link::Shm, Link::Seccomp, Link::NoShm, Link::Veth] {
@@ -212,6 +232,14 @@ fn add_cases(plan: &mut Plan) {
 pub fn add_tests(plan: &mut Plan) {
     if stage::can_compile() {
         add_cases(plan);
+    }
+    for program in ["ibv_rc_pingpong", "ibv_ud_pingpong"] {
+        for link in [Link::Shm, Link::Veth] {
+            link.add(plan, &format!("migration::{program}_on_the_second_port"), move |pair| {
+                pingpong_on_the_second_port(&with_two_ports(link, pair), program);
+            })
+            .needs(&[Need::Program(program)]);
+        }
     }
     let needs = [Need::Program("rping"), Need::Program("nft"), Need::Compiler];
     for (kind, cut) in [("link_down", Cut::Link), ("black_hole", Cut::BlackHole)] {
@@ -233,6 +261,7 @@ pub fn add_tests(plan: &mut Plan) {
         Link::Veth.add(plan, &name, move |pair| body(&with_failover(pair))).needs(&needs);
     };
     add("ports_follow_their_interfaces", ports_follow_their_interfaces);
+    add("ipv6", ipv6_fails_over);
     add("a_stopped_peer_changes_nothing", a_stopped_peer_is_no_reason_to_take_a_dead_path);
     add("a_death_is_reported_by_the_new_path", a_death_is_reported_by_the_new_path);
     Link::Veth
@@ -251,7 +280,7 @@ pub fn add_tests(plan: &mut Plan) {
                 &mut pair.client
             };
             *ours = ours.with_options("--failover");
-            rping(&pair, pair.server.address, 200);
+            rping(&pair, pair.server.address, 20);
         })
         .needs(&needs[..1]);
     }

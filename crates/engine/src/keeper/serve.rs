@@ -145,11 +145,13 @@ impl Keeper {
         }
         let now = os::now();
         for client in clients.extract_if(.., |client| client.gone) {
-            client
-                .farewells
-                .into_values()
-                .flatten()
-                .for_each(|letter| self.farewells.push_front((now, 0, letter)));
+            for (place, letter) in client.farewells.into_values().flat_map(|all| (0..).zip(all)) {
+                // By another path than the QP's, it could overtake the last ACK.
+                match place {
+                    0 => self.farewells.push_front((now, 0, letter)),
+                    _ => self.farewells.push_back((now + FAREWELL_INTERVAL, 1, letter)),
+                }
+            }
         }
         // A port that nobody uses is given up at once, for another fabric or the kernel to take.
         self.groups

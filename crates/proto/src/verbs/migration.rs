@@ -26,7 +26,7 @@ pub(super) struct Migration {
 }
 
 impl Migration {
-    pub fn loaded_by(steward: Steward) -> Self {
+    fn loaded_by(steward: Steward) -> Self {
         Self { steward, loaded: true, complained: false }
     }
 }
@@ -60,6 +60,14 @@ impl Core {
             (Migrated | Rearm, Rearm) | (Migrated | Armed, Migrated) => Ok(()),
             (from, to) => Err(ModifyError::Migration { from, to }),
         }
+    }
+
+    /// The program is loading a path. One that failover had armed says nothing about it.
+    pub(super) fn take_programs_path(&mut self) {
+        if self.steward() == Steward::Failover {
+            self.attr.path_mig_state = MigState::Migrated;
+        }
+        self.migration = Migration::loaded_by(Steward::Program);
     }
 
     /// Loads a path that the CM has agreed on, in any state that receives.

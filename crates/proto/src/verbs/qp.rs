@@ -6,7 +6,7 @@ use super::migration::Migration;
 use super::{
     Access, Completion, Host, MAX_MESSAGE, ModifyError, Opcode, Operation, PdId, PostError, QpAttr,
     QpCaps, QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue,
-    SendRequest, Sge, Status, Steward, transition,
+    SendRequest, Sge, Status, transition,
 };
 use crate::explain::{Cause, Request, Symptom};
 
@@ -113,10 +113,10 @@ impl Core {
                 if from != QpState::Sqd {
                     self.attr.en_sqd_async_notify = false;
                 }
-                self.attr.apply(attr, mask);
                 if mask.contains(QpMask::ALT_PATH) {
-                    self.migration = Migration::loaded_by(Steward::Program);
+                    self.take_programs_path();
                 }
+                self.attr.apply(attr, mask);
                 self.attr.state = to;
                 self.attr.sq_draining =
                     to == QpState::Sqd && (from != QpState::Sqd || self.attr.sq_draining);

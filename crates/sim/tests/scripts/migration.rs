@@ -1,7 +1,9 @@
 //! The three states of path migration, and the MigReq bit.
 
 use softverbs_proto::verbs::MigState::{Armed, Migrated, Rearm};
-use softverbs_proto::verbs::{Discard, MigState, ModifyError, QpAttr, QpEvent, QpType};
+use softverbs_proto::verbs::{
+    Discard, MigState, ModifyError, QpAttr, QpEvent, QpMask, QpType, Steward,
+};
 use softverbs_sim::{Frame, attributes};
 use softverbs_wire::roce::{Header, Nak, Part};
 
@@ -83,6 +85,17 @@ fn naks_that_use_up_the_retries_lead_to_migration() {
     script.post_send(8);
     assert_eq!(script.feed_by(0, false, 0, nak(Nak::Sequence)), ["0 send only 8B!"]);
     assert_eq!(script.marks(), [(1, true)]);
+}
+
+#[test]
+fn a_program_takes_over_from_failover_as_if_there_had_been_none() {
+    let mut script = Script::rc();
+    let path = script.node.offer_path(1);
+    script.node.enter(|transport, cx| transport.load_alternate(cx, path, Steward::Failover));
+    let attr = QpAttr { alternate: script.node.offer_path(2), ..QpAttr::default() };
+    script.node.enter(|transport, cx| transport.modify(cx, &attr, QpMask::ALT_PATH)).unwrap();
+    assert_eq!(script.migration(), Migrated);
+    assert_eq!(script.node.set_migration(Rearm, None), Ok(()));
 }
 
 #[test]
