@@ -8,11 +8,13 @@ use crate::clients::{assert_mentions, converse_alike, rping};
 use crate::conformance::{list_cases, program, start_case};
 use crate::link::{Link, Pair, free_port};
 use crate::plan::{Need, Plan};
-use crate::process::{Process, all_succeed, wait_within};
+use crate::process::{Process, all_succeed, wait_until, wait_within};
 use crate::site::{Listener, Site};
 use crate::stage;
 
 const CUTS: usize = 20;
+/// A CM message with its headers, over IPv4.
+const PROBE_BYTES: u64 = 322;
 
 fn with_second_cable(pair: &Pair) -> &Pair {
     pair.add_veth("eth1", [("203.0.113.1", "2001:db8:2::1"), ("203.0.113.2", "2001:db8:2::2")]);
@@ -29,6 +31,15 @@ fn with_two_ports(link: Link, pair: &Pair) -> Pair {
 
 fn with_failover(pair: &Pair) -> Pair {
     with_two_ports(Link::Veth, pair).with_options("--failover")
+}
+
+/// Runs `connect`, and waits for a probe on the second cable. Until the ends have told each other
+/// of that cable, they cannot do without the first.
+fn and_discover<T>(pair: &Pair, connect: impl FnOnce() -> T) -> T {
+    let received = || pair.server.host.bytes_received("eth1");
+    let (mark, connected) = (received() + PROBE_BYTES, connect());
+    wait_until("a probe", || received() >= mark);
+    connected
 }
 
 #[derive(Clone, Copy)]
@@ -78,7 +89,7 @@ fn rping_survives(pair: &Pair, cut: Cut) {
     let port = free_port();
     let common = format!("-a {} -p {port} -V -S 3000", pair.server.address);
     let mut server = pair.server.serve(&format!("rping -s {common}"), Listener::RdmaCm(port));
-    let mut client = pair.client.start(&format!("rping -c -v {common}"));
+    let mut client = and_discover(pair, || pair.client.start(&format!("rping -c -v {common}")));
     cut.alternate(pair, |_| {
         // More than its output buffer and one ping under way may have held.
         let mark = client.printed() + (16 << 10);
@@ -117,7 +128,7 @@ impl Stream {
         let (address, port) = (pair.server.address, free_port());
         let line = |role| format!("{program} {role} {address} {port}");
         let server = pair.server.serve(&line("server"), Listener::RdmaCm(port));
-        let mut client = pair.client.start(&line("client"));
+        let mut client = and_discover(pair, || pair.client.start(&line("client")));
         client.prints("connected");
         let mut stream = Self([server, client]);
         stream.advances();

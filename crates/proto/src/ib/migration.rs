@@ -8,7 +8,7 @@ use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Header};
 
 use super::{Context, Link, Packet, State, Transport};
-use crate::verbs::{AlternatePath, Discard, Host, MigState, Steward};
+use crate::verbs::{AlternatePath, Discard, Host, MigState, QpAttr, Steward};
 
 impl Transport {
     /// Migrates, if the QP is armed, and tells the peer. Returns whether it did.
@@ -58,7 +58,9 @@ impl Transport {
         // Under failover the peer may have been armed anew since it moved.
         let failover = cx.core.steward() == Steward::Failover;
         if !cx.core.is_armed() || !(packet.header.mig_req || failover) {
-            return Err(Discard::WrongPath);
+            let QpAttr { address, alternate, .. } = *cx.core.attr();
+            let has_migrated = alternate.port != 0 && address == alternate.address;
+            return Err(if has_migrated { Discard::OldPath } else { Discard::WrongPath });
         }
         if by_alternate && cx.admit(&packet.header).is_ok() {
             self.change_path(cx);

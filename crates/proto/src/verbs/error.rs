@@ -90,6 +90,8 @@ discards! {
     QpState = "qp_state",
     /// It did not come from the QP's peer, or not by the QP's link.
     WrongPath = "wrong_path",
+    /// It came by another path, and the QP has migrated: the peer has yet to follow.
+    OldPath = "old_path",
     OutOfSequence = "out_of_sequence",
     /// It follows a request that was refused for want of a receive, and will be sent again.
     BehindRnr = "behind_rnr",

@@ -66,7 +66,7 @@ fn a_request_by_any_path_but_the_alternate_is_refused() {
         assert_eq!((script.dropped, script.migration()), (None, Migrated));
         assert_eq!(script.node.machine.take_events(), [QpEvent::PathMigrated]);
         script.write_by(0, false, 2);
-        assert_eq!(script.dropped, Some(Discard::WrongPath));
+        assert_eq!(script.dropped, Some(Discard::OldPath));
     }
 }
 
