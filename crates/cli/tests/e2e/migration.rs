@@ -36,6 +36,10 @@ fn with_failover(pair: &Pair) -> Pair {
 /// Runs `connect`, and waits for a probe on the second cable. Until the ends have told each other
 /// of that cable, they cannot do without the first.
 fn and_discover<T>(pair: &Pair, connect: impl FnOnce() -> T) -> T {
+    if pair.server.address == pair.client.address {
+        // In a ring, that exchange goes ahead of all data.
+        return connect();
+    }
     let received = || pair.server.host.bytes_received("eth1");
     let (mark, connected) = (received() + PROBE_BYTES, connect());
     wait_until("a probe", || received() >= mark);
@@ -157,6 +161,21 @@ fn reads_and_atomics_survive(pair: &Pair, cut: Cut) {
     }
 }
 
+/// Cuts each port of one host in turn with our own commands, which need no root.
+fn survives_commands(pair: &Pair, [cut, mend]: [&str; 2]) {
+    let mut stream = Stream::start(pair);
+    let command = |words: &str, port: usize| {
+        let words = words.replace("PORT", &port.to_string());
+        pair.server.start(&format!("softverbs {words}")).succeeds();
+    };
+    for port in (0..6).map(|turn| 1 + turn % 2) {
+        command(cut, port);
+        stream.advances();
+        command(mend, port);
+    }
+    stream.end().iter().for_each(|output| assert!(output.matches("path migrated").count() >= 6));
+}
+
 fn ports_follow_their_interfaces(pair: &Pair) {
     let mut stream = Stream::start(pair);
     Cut::Link.make(&pair.client, "eth1");
@@ -251,6 +270,17 @@ pub fn add_tests(plan: &mut Plan) {
             })
             .needs(&[Need::Program(program)]);
         }
+    }
+    for (name, commands) in [
+        ("link_commands", ["link down PORT", "link up PORT"]),
+        ("partitions", ["fault add partition,port=PORT", "fault clear"]),
+    ] {
+        Link::Shm
+            .add(plan, &format!("failover::survives_{name}"), move |pair| {
+                let pair = with_two_ports(Link::Shm, pair).with_options("--failover");
+                survives_commands(&pair, commands);
+            })
+            .needs(&[Need::Compiler]);
     }
     let needs = [Need::Program("rping"), Need::Program("nft"), Need::Compiler];
     for (kind, cut) in [("link_down", Cut::Link), ("black_hole", Cut::BlackHole)] {

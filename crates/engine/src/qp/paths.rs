@@ -86,10 +86,10 @@ impl QpShared {
     pub fn paths(&self, peer: Qpn) -> Option<QpPaths> {
         self.enter(|transport, cx| {
             let serves = cx.core.state().receives() && cx.core.attr().dest_qp == peer;
-            let envelope = cx.link.route.envelope().filter(|_| serves)?;
+            let (local, remote) = cx.link.route.ends().filter(|_| serves)?;
             Some(QpPaths {
-                local: envelope.source,
-                remote: envelope.destination,
+                local,
+                remote,
                 protected: cx.core.is_armed()
                     && cx.link.alternate.is_sound(&self.node.ports.topology()),
                 stalled: transport.is_stalled(self),
