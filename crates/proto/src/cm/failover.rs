@@ -20,15 +20,15 @@ use crate::verbs::Steward;
 const FIRST_WAIT: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT_IF_STALLED: Duration = Duration::from_millis(100);
-/// Linux drops a LAP on RoCE in silence, so discovery ends at a wait of this length: after twelve
-/// tries in 20 s.
-const LAST_DISCOVERY_WAIT: Duration = Duration::from_secs(30);
+/// Linux drops a LAP on RoCE in silence, so discovery must end: after about 25 s.
+const DISCOVERY_TRIES: u8 = 32;
 
 pub(super) struct Watch {
     /// Every path of the connection, beginning with its first. Empty during discovery.
     routes: Vec<Route>,
     /// What we offer during discovery.
     spares: Spares,
+    tries_left: u8,
     /// The index of the route that was tried last.
     turn: usize,
     wait: Duration,
@@ -36,7 +36,13 @@ pub(super) struct Watch {
 
 impl Watch {
     fn new(routes: Vec<Route>, spares: Spares) -> Option<Box<Self>> {
-        Some(Box::new(Self { routes, spares, turn: 0, wait: FIRST_WAIT }))
+        Some(Box::new(Self {
+            routes,
+            spares,
+            tries_left: DISCOVERY_TRIES,
+            turn: 0,
+            wait: FIRST_WAIT,
+        }))
     }
 
     pub fn has(&self, route: Route) -> bool {
@@ -231,18 +237,16 @@ impl Manager {
         self.stop_timer(connection);
         let (Some(qp), Some(watch)) = (qp, &mut connection.paths.watch) else { return };
         let (wait, private_data) = (watch.wait, watch.spares.encode());
+        let hurries = qp.stalled && !watch.routes.is_empty();
+        watch.wait = (wait * 2).min(if hurries { LONGEST_WAIT_IF_STALLED } else { LONGEST_WAIT });
         let (route, path) = if watch.routes.is_empty() {
-            if wait > LAST_DISCOVERY_WAIT {
-                return;
-            }
-            watch.wait *= 2;
+            let Some(left) = watch.tries_left.checked_sub(1) else { return };
+            watch.tries_left = left;
             (connection.route, Path::default())
         } else {
             let wanted = qp.stalled || !qp.protected;
             let next = wanted.then(|| watch.next_route(connection.route, adapter)).flatten();
             let Some(route) = next else { return };
-            watch.wait =
-                (wait * 2).min(if qp.stalled { LONGEST_WAIT_IF_STALLED } else { LONGEST_WAIT });
             (route, connection.path_by(route))
         };
         // One number for the whole series, since an answer may take longer than a wait.

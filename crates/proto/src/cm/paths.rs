@@ -199,8 +199,15 @@ impl Manager {
         self.chores.push_back((connection.id, Chore::Start));
     }
 
-    pub(super) fn on_lap(&mut self, route: Route, mad: &Mad, lap: Lap) -> Outcome {
+    pub(super) fn on_lap(&mut self, now: Time, route: Route, mad: &Mad, lap: Lap) -> Outcome {
         let ids = (lap.remote_comm_id, lap.local_comm_id);
+        self.addressed(route, ids.0, ids.1, |manager, connection| {
+            // The RTU was lost, and its repetition is seconds away.
+            if connection.state == State::RepSent {
+                manager.establish(now, connection);
+            }
+            Ok(())
+        })?;
         self.defer(route, ids, Chore::Lap(route, mad.transaction_id(), Box::new(lap)))
     }
 

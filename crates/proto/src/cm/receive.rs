@@ -46,7 +46,7 @@ impl Manager {
             ),
             Message::SidrReq(req) => self.on_sidr_req(route, mad, req),
             Message::SidrRep(rep) => self.on_sidr_rep(route, rep),
-            Message::Lap(lap) => self.on_lap(route, mad, lap),
+            Message::Lap(lap) => self.on_lap(now, route, mad, lap),
             Message::Apr(apr) => self.on_apr(route, mad, apr),
         }
     }

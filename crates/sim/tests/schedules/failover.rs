@@ -150,6 +150,16 @@ fn any_one_message_may_be_lost() {
 }
 
 #[test]
+fn a_lost_rtu_does_not_hold_up_arming() {
+    let mut pair = Pair::new(1, steady(), |[client, server]| {
+        (client.spares, server.spares, client.loses) = (Some(1), Some(1), Some(1));
+    });
+    pair.run_until(Pair::is_armed);
+    assert_eq!(pair.ends[0].sent[1], "RTU");
+    assert!(pair.world.elapsed() < Duration::from_millis(1));
+}
+
+#[test]
 fn paths_may_fail_in_turn_faster_than_the_pair_can_rearm() {
     for_each_seed(1500, |rng| {
         let faults = Faults { partitions: Default::default(), ..Faults::random(rng) };
