@@ -22,7 +22,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use failure::Failure;
-use options::DeviceOptions;
+use options::{BackendOptions, DeviceOptions};
 
 /// RDMA on any Linux machine: no adapter, no kernel module, no root.
 #[derive(Parser)]
@@ -54,6 +54,8 @@ enum Command {
     Bench {
         #[command(flatten)]
         options: bench::Options,
+        #[command(flatten)]
+        backend: BackendOptions,
         #[command(flatten)]
         device: DeviceOptions,
     },
@@ -106,9 +108,9 @@ fn execute() -> Result<(), Failure> {
     match Cli::try_parse().map_err(Failure::usage)?.command {
         Command::Run { device, command } => launch::run(&device, &command),
         Command::Env { dir, device } => launch::env(&device, dir.as_deref()),
-        Command::Bench { options, device } => bench::run(&options, device),
         Command::Fault { action, audience } => faults::fault(action, &audience),
         Command::Link { state, port, audience } => faults::link(state, port, &audience),
+        Command::Bench { options, backend, device } => bench::run(&options, &backend, device),
         Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
         Command::Status { json, scope } => status::show(&scope, json),
         Command::Top(options) => status::top::run(&options),

@@ -2,9 +2,10 @@
 //! the engine's table of settings declares them.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use softverbs::{Backend, Device};
 use softverbs_engine::explain::{self, Explain};
 use softverbs_engine::{Config, Form, Setting, Settings, prepare_counters_file, restart_capture};
 
@@ -83,16 +84,48 @@ impl DeviceOptions {
 
     /// Sets the variables for this process and its children. Call it before opening a device.
     pub fn apply(&self) -> Result<(), Failure> {
-        for (name, value) in self.variables()? {
-            // SAFETY: until a device is in use, the program has one thread.
-            unsafe { std::env::set_var(name, value) };
-        }
-        Ok(())
+        self.variables().map(set_variables)
     }
 
     pub fn default_to_loopback(&mut self) {
         if self.config().is_ok_and(|config| config.devices[0].ports.is_empty()) {
             self.0.insert(Settings::PORT, Ipv4Addr::LOCALHOST.to_string());
+        }
+    }
+}
+
+/// Which device a command that is written on the safe API uses.
+#[derive(Args)]
+#[command(next_help_heading = "Back end options")]
+pub struct BackendOptions {
+    /// Use softverbs, or the adapters of the system's libibverbs [default: softverbs]
+    #[arg(long, value_name = "softverbs|system", env = Backend::VARIABLE)]
+    backend: Option<String>,
+    /// Use the device with this name [default: the one that has the address, or the first]
+    #[arg(long, value_name = "NAME", env = Backend::DEVICE_VARIABLE)]
+    device: Option<String>,
+}
+
+impl BackendOptions {
+    /// Sets the variables that [`softverbs::Device`] reads, for this process and its children.
+    pub fn apply(&self) -> Result<Backend, Failure> {
+        let given = [(Backend::VARIABLE, &self.backend), (Backend::DEVICE_VARIABLE, &self.device)];
+        set_variables(given.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))));
+        Ok(Backend::from_env()?)
+    }
+
+    /// Opens the device that has `address`, or that leads there.
+    pub fn open(&self, address: Option<IpAddr>) -> Result<Device, Failure> {
+        let backend = self.apply()?;
+        Ok(address.map_or_else(|| backend.open_default(), |address| backend.open_for(address))?)
+    }
+}
+
+fn set_variables(variables: impl IntoIterator<Item = (&'static str, String)>) {
+    for (name, value) in variables {
+        if std::env::var_os(name).is_none_or(|set| set != *value) {
+            // SAFETY: until a device is in use, the program has one thread.
+            unsafe { std::env::set_var(name, value) };
         }
     }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
+use softverbs_proto::explain::Diagnosis;
+use softverbs_wire::Qpn;
 
 use crate::error::within;
 use crate::limits::{GID_TABLE_LEN, Limits};
@@ -86,6 +88,11 @@ impl Device {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         self.node.epoch.is_inherited()
+    }
+
+    /// [`crate::Qp::last_error`] of the QP with this number.
+    pub fn last_error_of(&self, qpn: Qpn) -> Option<Diagnosis> {
+        self.node().ok()?.qps.get(qpn)?.last_error()
     }
 
     pub fn port_count(&self) -> u8 {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use softverbs_engine::wire::roce::{Extra, parse_grh};
 
 use crate::backend::Outcome;
-use crate::{Buffer, Error, ErrorKind, GRH_LEN, Operation, Payload, Qpn, Result};
+use crate::{Buffer, Diagnosis, Error, ErrorKind, GRH_LEN, Operation, Payload, Qpn, Result};
 
 /// How a piece of work ended. After a failure, a reliable queue pair does no more work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,16 +81,22 @@ pub struct Completion {
 
 impl Completion {
     #[inline]
-    pub(crate) fn new(id: u64, operation: Operation, payload: Payload, outcome: &Outcome) -> Self {
-        let mut this = Self { id, payload, operation, outcome: *outcome };
+    pub(crate) fn new(id: u64, operation: Operation, payload: Payload, outcome: Outcome) -> Self {
+        let Outcome { is_write, len, .. } = outcome;
+        let mut this = Self { id, payload, operation, outcome };
         if operation == Operation::Receive {
-            if outcome.is_write {
+            if is_write {
                 this.operation = Operation::ReceiveWrite;
             }
-            let len = if outcome.is_write { 0 } else { outcome.len as usize };
+            let len = if is_write { 0 } else { len as usize };
             this.payload.set_received(len, this.header_len());
         }
         this
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn with_id(self, id: u64) -> Self {
+        Self { id, ..self }
     }
 
     #[inline]
@@ -114,6 +120,11 @@ impl Completion {
     #[inline]
     pub fn status(&self) -> Status {
         self.outcome.status
+    }
+
+    /// Why it failed, if the device knows. For a flush, that is why the queue pair left service.
+    pub fn diagnosis(&self) -> Option<&Diagnosis> {
+        self.outcome.diagnosis.as_ref()
     }
 
     /// The queue pair that did it, or for a shared receive, that the message came to.
@@ -174,6 +185,7 @@ impl Completion {
     fn failure(&self) -> Error {
         let Self { operation, outcome: Outcome { status, .. }, .. } = *self;
         Error::new(ErrorKind::Work(status), format!("a {operation:?} failed: {status}"))
+            .with_diagnosis(self.outcome.diagnosis.clone())
     }
 
     /// The payload's buffer, if it is exactly one.

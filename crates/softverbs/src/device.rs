@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::agent::Agent;
 use crate::error::During;
 use crate::{
-    CompletionQueue, Error, ErrorKind, Events, Listener, ProtectionDomain, Result, Target, backend,
+    Backend, CompletionQueue, Error, ErrorKind, Events, Listener, ProtectionDomain, Result, Target,
+    backend,
 };
 
 /// A number that no other object of this process has.
@@ -85,6 +86,8 @@ pub struct Capabilities {
     pub multicast: bool,
     /// Whether it takes a [`Target::Service`].
     pub service_ids: bool,
+    /// Whether a connection can have an alternate path.
+    pub alternate_paths: bool,
 }
 
 struct Open {
@@ -108,34 +111,6 @@ impl Drop for Open {
 pub struct Device(Arc<Open>);
 
 impl Device {
-    /// Describes the devices that can be opened.
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::InvalidInput`] if a `SOFTVERBS_*` variable is wrong.
-    pub fn list() -> Result<Vec<DeviceInfo>> {
-        backend::list().during("list the devices")
-    }
-
-    /// Opens the device called `name`.
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::NotFound`] if there is none, and those of [`Self::list`].
-    pub fn open(name: &str) -> Result<Self> {
-        backend::Device::open(name).and_then(Self::new).during(format_args!("open {name:?}"))
-    }
-
-    /// Opens the first device.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`Self::open`].
-    pub fn open_default() -> Result<Self> {
-        let missing = || Error::new(ErrorKind::NotFound, "there is no RDMA device");
-        Self::open(&Self::list()?.first().ok_or_else(missing)?.name)
-    }
-
     pub(crate) fn new(raw: backend::Device) -> Result<Self> {
         let DeviceInfo { name, transport, .. } = raw.info()?;
         let capabilities = raw.capabilities()?;
@@ -145,6 +120,11 @@ impl Device {
     /// Its name.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// Where it comes from.
+    pub fn backend(&self) -> Backend {
+        if let backend::Either::Soft(_) = self.raw() { Backend::Softverbs } else { Backend::System }
     }
 
     /// What it speaks.
@@ -210,6 +190,24 @@ impl Device {
     /// If the thread that gathers events cannot be started.
     pub fn events(&self) -> Result<Events> {
         self.agent().start().map(|()| Events(self.clone()))
+    }
+
+    /// Takes a port down, as if its cable were pulled, or with `true` plugs it in again.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] on an adapter; [`ErrorKind::InvalidInput`] if there is no such port.
+    pub fn set_port_enabled(&self, number: u8, enabled: bool) -> Result<()> {
+        self.engine()?.set_port_enabled(number, enabled).map_err(backend::engine_error)
+    }
+
+    fn engine(&self) -> Result<&softverbs_engine::Device> {
+        match self.raw() {
+            backend::Either::Soft(device) => Ok(device.engine()),
+            backend::Either::System(_) => {
+                Err(Error::new(ErrorKind::Unsupported, "only the softverbs device can do this"))
+            }
+        }
     }
 
     pub(crate) fn raw(&self) -> &backend::Device {

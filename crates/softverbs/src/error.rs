@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::{fmt, io};
 
-use crate::{Rejection, Status};
+use crate::{Diagnosis, Rejection, Status};
 
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -45,12 +45,13 @@ struct Details {
     kind: ErrorKind,
     message: Cow<'static, str>,
     rejection: Option<Rejection>,
+    diagnosis: Option<Diagnosis>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), rejection: None }))
+        Self(Box::new(Details { kind, message: message.into(), rejection: None, diagnosis: None }))
     }
 
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
@@ -65,6 +66,11 @@ impl Error {
 
     pub(crate) fn with_rejection(mut self, rejection: Rejection) -> Self {
         self.0.rejection = Some(rejection);
+        self
+    }
+
+    pub(crate) fn with_diagnosis(mut self, diagnosis: Option<Diagnosis>) -> Self {
+        self.0.diagnosis = diagnosis;
         self
     }
 
@@ -90,6 +96,11 @@ impl Error {
         self.0.kind
     }
 
+    /// Why work or a connection failed, if the device knows. It is part of the message.
+    pub fn diagnosis(&self) -> Option<&Diagnosis> {
+        self.0.diagnosis.as_ref()
+    }
+
     /// What the peer said, if it refused a connection.
     pub fn rejection(&self) -> Option<&Rejection> {
         self.0.rejection.as_ref()
@@ -110,7 +121,8 @@ impl<T> During<T> for Result<T> {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        f.write_str(&self.0.message)?;
+        self.diagnosis().map_or(Ok(()), |diagnosis| write!(f, " ({diagnosis})"))
     }
 }
 

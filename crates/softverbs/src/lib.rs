@@ -40,7 +40,13 @@
 //! # Waiting
 //!
 //! A [`CompletionQueue`], a [`Listener`] and a device's [`Events`] each have `poll`, which never
-//! waits, `wait`, which sleeps, and a descriptor for an event loop.
+//! waits, `wait`, which sleeps, and a descriptor for an event loop. With the feature `tokio`, the module of
+//! that name makes them futures.
+//!
+//! # Adapters and tests
+//!
+//! With `SOFTVERBS_BACKEND=system`, the same program runs on the system's adapters: see [`Backend`].
+//! A [`Fabric`] is a private network, with faults, for a test of your own.
 //!
 //! # Settings
 //!
@@ -54,15 +60,20 @@ mod completion;
 mod completion_queue;
 mod connection;
 mod device;
+mod diagnosis;
+mod discovery;
 mod domain;
 mod error;
 mod event;
+mod fabric;
 mod ledger;
 mod listener;
 mod memory;
 mod path;
 mod queue_pair;
 mod shared_receives;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod waiting;
 mod work;
 
@@ -70,9 +81,12 @@ pub use completion::{Completion, Sender, Status};
 pub use completion_queue::CompletionQueue;
 pub use connection::{ConnectOptions, Peer, RejectReason, Rejection, Target};
 pub use device::{Capabilities, Device, DeviceInfo, PortInfo, Transport};
+pub use diagnosis::{Cause, Diagnosis};
+pub use discovery::Backend;
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Events};
+pub use fabric::{Fabric, Host};
 pub use listener::{ConnectRequest, Listener};
 pub use memory::{
     Buffer, BufferPool, LentBuffer, MemoryWindow, Payload, RegionOptions, RemoteAccess,

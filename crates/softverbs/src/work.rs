@@ -38,6 +38,14 @@ pub enum Operation {
     Invalidate,
 }
 
+impl Operation {
+    /// Whether it counts against the read depths.
+    #[inline]
+    pub(crate) fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::FetchAdd | Self::CompareSwap)
+    }
+}
+
 /// One request for [`QueuePair::post`](crate::QueuePair::post). Its
 /// [`Completion`](crate::Completion) returns its payload.
 ///

@@ -16,6 +16,7 @@
 
 #[macro_use]
 mod declare;
+mod convert;
 #[cfg(test)]
 mod layout;
 

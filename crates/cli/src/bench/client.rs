@@ -8,12 +8,12 @@ use softverbs::{Buffer, Completion, ConnectOptions, Device, Operation, RemoteReg
 use super::endpoint::Endpoint;
 use super::payload::{self, PATTERN};
 use super::report::{Report, Row};
-use super::{DEPTH, GREETING, LARGE, REGION_LEN, SMALL};
+use super::{DEPTH, GREETING, LARGE, REGION_LEN, REMOTE_LEN, SMALL, peak};
 use crate::failure::Failure;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 /// Measurements that follow the Sends, and that the server sits through in silence.
-const ONE_SIDED_RUNS: u32 = 10;
+const ONE_SIDED_RUNS: u32 = 10 + peak::RUNS;
 /// Stamped on a buffer before a Read, so that a Read which brings nothing cannot pass.
 const NEVER_WRITTEN: u64 = u64::MAX;
 
@@ -27,6 +27,7 @@ struct Load {
 struct Client {
     end: Endpoint,
     region: RemoteRegion,
+    has_atomics: bool,
     duration: Duration,
     /// Sends so far, which is the number of the next.
     sends: u64,
@@ -40,8 +41,8 @@ struct Client {
 }
 
 impl Client {
-    fn connect(address: SocketAddr, duration: Duration) -> Result<Self, Failure> {
-        let end = Endpoint::new(&Device::open_default()?, PATIENCE)?;
+    fn connect(device: &Device, address: SocketAddr, duration: Duration) -> Result<Self, Failure> {
+        let end = Endpoint::new(device, PATIENCE)?;
         for buffer in end.buffers(DEPTH, SMALL)? {
             end.qp.post(Work::receive(buffer))?;
         }
@@ -53,9 +54,12 @@ impl Client {
             .map(|bytes| RemoteRegion::from_bytes(*bytes))
             .filter(|region| region.slice(REGION_LEN as u64, 0).is_some())
             .ok_or_else(|| Failure::new(format!("{address} is not a `softverbs bench` server")))?;
+        let peer_has_atomics = peer.private_data.get(GREETING.len() + REMOTE_LEN) == Some(&1);
+        let has_atomics = peer_has_atomics && device.capabilities().atomics;
         Ok(Self {
             end,
             region,
+            has_atomics,
             duration,
             sends: 0,
             replies: 0,
@@ -174,8 +178,8 @@ impl Client {
     }
 }
 
-pub fn measure(server: SocketAddr, duration: Duration) -> Result<Report, Failure> {
-    let mut client = Client::connect(server, duration)?;
+pub fn measure(device: &Device, server: SocketAddr, duration: Duration) -> Result<Report, Failure> {
+    let mut client = Client::connect(device, server, duration)?;
     let mut send = client.small("send", Operation::Send)?;
     send.bytes_per_second = client.bandwidth(Operation::Send)?;
     // The Reads of each size check the Writes before them.
@@ -183,10 +187,11 @@ pub fn measure(server: SocketAddr, duration: Duration) -> Result<Report, Failure
     let mut read = client.small("read", Operation::Read)?;
     write.bytes_per_second = client.bandwidth(Operation::Write)?;
     read.bytes_per_second = client.bandwidth(Operation::Read)?;
-    let fetch_add = client.small("fetch-add", Operation::FetchAdd)?;
-    let compare_swap = client.small("compare-swap", Operation::CompareSwap)?;
-
-    client.end.qp.post(Work::send(client.end.domain.create_buffer(0)?))?;
-    client.end.next_completion()?.into_buffer()?;
-    Ok(Report { server, results: vec![send, write, read, fetch_add, compare_swap] })
+    let mut results = vec![send, write, read];
+    if client.has_atomics {
+        results.push(client.small("fetch-add", Operation::FetchAdd)?);
+        results.push(client.small("compare-swap", Operation::CompareSwap)?);
+    }
+    let peak = peak::measure(&client.end, client.region, duration)?;
+    Ok(Report { server, results, peak })
 }

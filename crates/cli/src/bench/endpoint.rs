@@ -7,7 +7,8 @@ use softverbs::{
     Result,
 };
 
-use super::DEPTH;
+use super::STREAM_DEPTH;
+use super::peak::STREAM_RECEIVES;
 
 /// Enough to cover any prompt reply, yet brief enough to make way for a peer on the same core.
 const POLLS_BEFORE_SLEEP: usize = 4096;
@@ -15,27 +16,28 @@ const POLLS_BEFORE_SLEEP: usize = 4096;
 pub struct Endpoint {
     pub qp: QueuePair,
     pub domain: ProtectionDomain,
-    cq: CompletionQueue,
-    patience: Duration,
+    pub cq: CompletionQueue,
+    pub patience: Duration,
 }
 
 impl Endpoint {
     /// `patience` is how long the peer may stay silent.
     pub fn new(device: &Device, patience: Duration) -> Result<Self> {
-        // The completion of a reply may trail the request that the reply made room for.
-        let depth = 2 * DEPTH as u32;
+        let (sends, receives) = (STREAM_DEPTH as u32, STREAM_RECEIVES as u32);
         let domain = device.create_domain()?;
-        let cq = device.create_completion_queue(2 * depth)?;
+        let cq = device.create_completion_queue(sends + receives)?;
         let qp = domain
-            .create_queue_pair(&QueuePairOptions::reliable(&cq).sends(depth).receives(depth))?;
+            .create_queue_pair(&QueuePairOptions::reliable(&cq).sends(sends).receives(receives))?;
         Ok(Self { qp, domain, cq, patience })
     }
 
     pub fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
-        (0..count).map(|_| self.domain.create_buffer(len)).collect()
+        let pool = self.domain.create_pool(count, len)?;
+        Ok(std::iter::from_fn(|| pool.take()).collect())
     }
 
-    pub fn next_completion(&mut self) -> Result<Completion> {
+    #[inline]
+    pub fn next_completion(&self) -> Result<Completion> {
         for _ in 0..POLLS_BEFORE_SLEEP {
             if let Some(completion) = self.cq.poll()? {
                 return Ok(completion);

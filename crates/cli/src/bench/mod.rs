@@ -1,11 +1,12 @@
 //! The `bench` command, written on the safe API alone.
 //!
 //! The client drives everything. The server offers a region for Writes, Reads and atomics, and
-//! checks and answers each Send, until an empty one tells it to stop.
+//! checks and answers each Send, until one of another length moves both on to `peak`.
 
 mod client;
 mod endpoint;
 mod payload;
+mod peak;
 mod report;
 mod server;
 
@@ -17,20 +18,24 @@ use std::time::Duration;
 
 use clap::Args;
 use rustix::process::{Signal, set_parent_process_death_signal};
-use softverbs::Device;
+use softverbs::{Backend, Device, Transport};
 
 use crate::failure::Failure;
-use crate::options::DeviceOptions;
+use crate::options::{BackendOptions, DeviceOptions};
 use report::Report;
 
 const DEFAULT_PORT: u16 = 18515;
 /// Begins the private data of both sides, and changes whenever their exchange does.
-const GREETING: &[u8] = b"svbench1";
+const GREETING: &[u8] = b"svbench2";
 /// Begins the server's first line of output.
 const LISTENING: &str = "listening on ";
 
 /// Requests in flight while rates are measured.
 const DEPTH: usize = 16;
+/// The same, for the rates of `peak`. It is perftest's default.
+const STREAM_DEPTH: usize = 128;
+/// The length of a `RemoteRegion` as bytes.
+const REMOTE_LEN: usize = 20;
 const SMALL: usize = 8;
 const LARGE: usize = 64 << 10;
 /// The server's region has a slot for each request in flight, and then the atomics' word.
@@ -62,17 +67,23 @@ fn address(text: &str) -> io::Result<SocketAddr> {
     found.next().ok_or_else(|| io::Error::other("the name has no address"))
 }
 
-/// Measures against a server in a child process.
-fn locally(duration: Duration) -> Result<Report, Failure> {
-    let devices = Device::list()?;
-    let addresses = devices.iter().take(1).flat_map(|it| &it.ports).flat_map(|it| &it.addresses);
-    // A link-local address would need its scope.
-    let ip = *addresses
-        .min_by_key(|ip| ip.is_ipv6())
-        .ok_or_else(|| Failure::new("the device has no address"))?;
+/// An address of this host that the device serves, and that needs no scope.
+fn own_address(device: &Device) -> Result<IpAddr, Failure> {
+    let ports = device.info()?.ports.into_iter().filter(|port| port.active);
+    let is_plain = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let found = ports.flat_map(|port| port.addresses).filter(is_plain).min_by_key(IpAddr::is_ipv6);
+    // The GIDs of InfiniBand are not IP addresses.
+    found.filter(|_| device.transport() != Transport::InfiniBand).ok_or_else(|| {
+        Failure::new(format!("no address of {} is known; use --server and --client", device.name()))
+    })
+}
 
+/// Measures against a server in a child process.
+fn locally(device: &Device, duration: Duration) -> Result<Report, Failure> {
+    let ip = own_address(device)?;
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["bench", "--server", &SocketAddr::new(ip, 0).to_string()]);
+    command.env(Backend::DEVICE_VARIABLE, device.name());
     // SAFETY: this is one system call, which is allowed between `fork` and `exec`.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     let mut server = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -82,7 +93,7 @@ fn locally(duration: Duration) -> Result<Report, Failure> {
     let address = first_line.and_then(|line| line.strip_prefix(LISTENING)?.parse().ok());
     let outcome = address
         .ok_or_else(|| Failure::new("the server did not start"))
-        .and_then(|address| client::measure(address, duration));
+        .and_then(|address| client::measure(device, address, duration));
     if outcome.is_err() {
         server.kill()?;
     }
@@ -94,18 +105,24 @@ fn locally(duration: Duration) -> Result<Report, Failure> {
     }
 }
 
-pub fn run(options: &Options, mut device: DeviceOptions) -> Result<(), Failure> {
-    if options.server.or(options.client).is_none() {
+pub fn run(
+    options: &Options,
+    backend: &BackendOptions,
+    mut device: DeviceOptions,
+) -> Result<(), Failure> {
+    let address = options.server.or(options.client);
+    if address.is_none() {
         device.default_to_loopback();
     }
     device.apply()?;
+    let device = backend.open(address.map(|address| address.ip()))?;
     if let Some(address) = options.server {
-        return server::serve(address);
+        return server::serve(&device, address);
     }
     let duration = Duration::from_millis(options.millis);
     let report = match options.client {
-        Some(address) => client::measure(address, duration)?,
-        None => locally(duration)?,
+        Some(address) => client::measure(&device, address, duration)?,
+        None => locally(&device, duration)?,
     };
     Ok(report.write(&mut io::stdout().lock(), options.json)?)
 }

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use serde::Serialize;
 use serde_json::json;
 
+use super::peak::Peak;
 use super::{DEPTH, LARGE, SMALL};
 
 #[derive(Serialize)]
@@ -21,11 +22,12 @@ pub struct Row {
 pub struct Report {
     pub server: SocketAddr,
     pub results: Vec<Row>,
+    pub peak: Peak,
 }
 
 impl Report {
     pub fn write(&self, out: &mut impl Write, json: bool) -> io::Result<()> {
-        let Self { server, results } = self;
+        let Self { server, results, peak } = self;
         if json {
             let report = json!({
                 "server": server,
@@ -33,6 +35,7 @@ impl Report {
                 "large_bytes": LARGE,
                 "depth": DEPTH,
                 "results": results,
+                "peak": peak,
             });
             return writeln!(out, "{report:#}");
         }
@@ -58,6 +61,18 @@ impl Report {
             "\nLatency is the round trip of {SMALL} B; for send, that includes a reply."
         )?;
         let large = LARGE >> 10;
-        writeln!(out, "Rate is at {SMALL} B and bandwidth at {large} KiB, with {DEPTH} in flight.")
+        writeln!(
+            out,
+            "Rate is at {SMALL} B and bandwidth at {large} KiB, with {DEPTH} in flight."
+        )?;
+        writeln!(
+            out,
+            "\nAt their peak, with inline data and few completions, as perftest measures:"
+        )?;
+        let (send, write) = (peak.send_one_way_us, peak.write_one_way_us);
+        writeln!(out, "  one way    {send:.2} µs by Send, {write:.2} µs by Write")?;
+        let (sends, writes) = (peak.sends_per_second / 1e6, peak.writes_per_second / 1e6);
+        writeln!(out, "  rate       {sends:.2} M Sends/s, {writes:.2} M Writes/s")?;
+        writeln!(out, "  bandwidth  {:.2} GB/s by Write", peak.write_bytes_per_second / 1e9)
     }
 }

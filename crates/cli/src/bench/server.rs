@@ -4,10 +4,10 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use softverbs::{ConnectOptions, Device, Operation, RemoteAccess, Work};
+use softverbs::{ConnectOptions, Device, Operation, RemoteAccess, RemoteRegion, Work};
 
 use super::endpoint::Endpoint;
-use super::{DEPTH, GREETING, LARGE, LISTENING, REGION_LEN, SMALL, payload};
+use super::{DEPTH, GREETING, LARGE, LISTENING, REGION_LEN, SMALL, payload, peak};
 use crate::failure::Failure;
 
 /// The server sees nothing of one-sided work, so the client greets it with how long that lasts.
@@ -16,8 +16,7 @@ fn silence(private_data: &[u8]) -> Option<Duration> {
     Some(Duration::from_secs(u32::from_be_bytes(*seconds).into()))
 }
 
-pub fn serve(address: SocketAddr) -> Result<(), Failure> {
-    let device = Device::open_default()?;
+pub fn serve(device: &Device, address: SocketAddr) -> Result<(), Failure> {
     let listener = device.listen(address)?;
     writeln!(io::stdout(), "{LISTENING}{}", listener.local_address())?;
     let (request, patience) = loop {
@@ -27,20 +26,22 @@ pub fn serve(address: SocketAddr) -> Result<(), Failure> {
         }
     };
 
-    let mut end = Endpoint::new(&device, patience)?;
-    let access = RemoteAccess::READ | RemoteAccess::WRITE | RemoteAccess::ATOMIC;
+    let end = Endpoint::new(device, patience)?;
+    let atomics = device.capabilities().atomics;
+    let access = if atomics { RemoteAccess::ALL } else { RemoteAccess::READ | RemoteAccess::WRITE };
     let region = end.domain.create_shared_region(REGION_LEN, access)?;
     for buffer in end.buffers(DEPTH, LARGE)? {
         end.qp.post(Work::receive(buffer))?;
     }
-    let greeting = [GREETING, &region.remote().to_bytes()].concat();
+    let greeting = [GREETING, &region.remote().to_bytes(), &[atomics.into()]].concat();
     end.qp.accept(request, &ConnectOptions::new().private_data(&greeting))?;
     drop(listener);
-    answer(&mut end)
+    let inbox = answer(&end)?;
+    peak::serve(&end, &region, inbox)
 }
 
-/// Checks each message and replies with its number.
-fn answer(end: &mut Endpoint) -> Result<(), Failure> {
+/// Checks each message and replies with its number, until one names a region of the client's.
+fn answer(end: &Endpoint) -> Result<RemoteRegion, Failure> {
     let mut replies = end.buffers(2 * DEPTH, SMALL)?;
     let (mut received, mut answered) = (0, 0);
     loop {
@@ -49,8 +50,9 @@ fn answer(end: &mut Endpoint) -> Result<(), Failure> {
         let buffer = completion.into_buffer()?;
         if operation == Operation::Send {
             replies.push(buffer);
-        } else if buffer.is_empty() {
-            return Ok(());
+        } else if let Ok(inbox) = buffer[..].try_into() {
+            end.qp.post(Work::receive(buffer))?;
+            return Ok(RemoteRegion::from_bytes(inbox));
         } else if payload::is_intact(&buffer, received) {
             received += 1;
             end.qp.post(Work::receive(buffer))?;

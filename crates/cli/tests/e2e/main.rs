@@ -23,6 +23,7 @@ mod process;
 mod pyverbs;
 mod rsockets;
 mod scale;
+mod safe_api;
 mod site;
 mod stage;
 mod status;
@@ -32,6 +33,9 @@ mod xrc;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    if let Some(status) = safe_api::run_if_asked() {
+        return status;
+    }
     // First, because a bad argument ends the process before anything can be cleaned up.
     let arguments = libtest_mimic::Arguments::from_args();
     let mut plan = plan::Plan::default();
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
     multicast::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);
     pyverbs::add_tests(&mut plan);
+    safe_api::add_tests(&mut plan);
     xrc::add_tests(&mut plan);
     applications::add_tests(&mut plan);
     explain::add_tests(&mut plan);

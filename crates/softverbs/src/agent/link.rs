@@ -7,6 +7,7 @@ use std::time::Instant;
 use softverbs_engine::cm::{EventKind, Params};
 use softverbs_engine::verbs::{QpAttr, QpMask, QpState};
 
+use crate::backend::IdKey;
 use crate::waiting::Deadline;
 use crate::{
     ConnectOptions, Error, ErrorKind, Event, Peer, RejectReason, Rejection, Result, Target, backend,
@@ -18,7 +19,9 @@ enum Role {
 }
 
 pub struct Link {
-    pub id: backend::Id,
+    /// A failed handshake gives it up, which tells a peer that may yet answer.
+    id: Option<backend::Id>,
+    pub key: IdKey,
     qp: Arc<backend::QueuePair>,
     role: Role,
     options: ConnectOptions,
@@ -48,8 +51,8 @@ impl Link {
         options: ConnectOptions,
     ) -> Self {
         let Deadline(deadline) = Deadline::after(Some(options.timeout));
-        let (qp, wakers) = (qp.clone(), Vec::new());
-        Self { id, qp, role, options, deadline, outcome: None, has_ended: false, wakers }
+        let (key, id, qp, wakers) = (id.key(), Some(id), qp.clone(), Vec::new());
+        Self { id, key, qp, role, options, deadline, outcome: None, has_ended: false, wakers }
     }
 
     pub fn connect(
@@ -99,15 +102,18 @@ impl Link {
     /// Takes the handshake's next step, and returns the peer if that was the last.
     fn advance(&self, kind: EventKind, private_data: Vec<u8>) -> Result<Option<Peer>> {
         let unreachable = |reason: &'static str| Err(Error::new(ErrorKind::Unreachable, reason));
+        let Some(id) = &self.id else { return Ok(None) };
         match (kind, &self.role) {
-            (EventKind::AddressResolved, _) => self.id.resolve_route()?,
-            (EventKind::RouteResolved, _) => self.id.connect(&self.qp, &params(&self.options))?,
-            (EventKind::ConnectResponse(terms), _) => {
-                self.id.establish(&self.qp)?;
+            (EventKind::AddressResolved, _) => id.resolve_route()?,
+            (EventKind::RouteResolved, _) => id.connect(&self.qp, &params(&self.options))?,
+            (EventKind::ConnectResponse(terms), Role::Connecting(_)) => {
+                id.establish(&self.qp)?;
                 self.set_rnr_wait();
-                return Ok(Some(super::peer(&self.id, terms, private_data)));
+                return Ok(Some(super::peer(id, terms, private_data)));
             }
-            (EventKind::Established, Role::Accepting(peer)) => return Ok(Some(peer.clone())),
+            (EventKind::Established | EventKind::ConnectResponse(_), Role::Accepting(peer)) => {
+                return Ok(Some(peer.clone()));
+            }
             (EventKind::AddressError, _) => {
                 return unreachable("no port of the device leads there");
             }
@@ -129,6 +135,8 @@ impl Link {
     }
 
     fn conclude(&mut self, outcome: Result<Peer>) -> Event {
+        let diagnosis = self.id.as_ref().and_then(backend::Id::diagnosis);
+        let outcome = outcome.map_err(|error| error.with_diagnosis(diagnosis));
         let outcome = outcome.map_err(|error| match &self.role {
             Role::Connecting(to) => error.during(format_args!("connect to {to}")),
             Role::Accepting(peer) => error.during(format_args!("accept {}", peer.address)),
@@ -139,11 +147,18 @@ impl Link {
             Err(error) => {
                 self.has_ended = true;
                 self.flush();
-                // Tells a peer that may yet answer.
-                self.id.close();
+                self.id = None;
                 Event::ConnectFailed(number, error)
             }
         }
+    }
+
+    pub fn has_id(&self) -> bool {
+        self.id.is_some()
+    }
+
+    pub fn into_id(self) -> Option<backend::Id> {
+        self.id
     }
 
     fn flush(&self) {
@@ -159,8 +174,8 @@ impl Link {
 
     /// Data shows that the connection is established, even if the peer's last message is lost.
     pub fn on_first_packet(&mut self) -> Option<Event> {
-        if self.outcome.is_none() {
-            self.id.notify_established();
+        if let Some(id) = self.id.as_ref().filter(|_| self.outcome.is_none()) {
+            id.notify_established();
         }
         None
     }
@@ -174,7 +189,7 @@ impl Link {
             return None;
         }
         self.flush();
-        self.id.disconnect();
+        self.id.as_ref().inspect(|id| id.disconnect());
         Some(Event::Disconnected(self.qp.number()))
     }
 }

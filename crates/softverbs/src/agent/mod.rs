@@ -179,6 +179,9 @@ impl Agent {
         let Some(link) = state.links.get_mut(&number) else { return };
         if let Some(event) = step(link) {
             link.deadline.take().map(|at| state.deadlines.remove(&(at, number)));
+            if let Event::ConnectFailed(..) = event {
+                state.owners.remove(&link.key);
+            }
             link.wakers.drain(..).for_each(Waker::wake);
             self.report(event);
             self.changed.notify_all();
@@ -247,7 +250,7 @@ impl Agent {
             }
             state.deadlines.insert((at, number));
         }
-        state.owners.insert(link.id.key(), number);
+        state.owners.insert(link.key, number);
         state.links.insert(number, link);
         Ok(())
     }
@@ -295,8 +298,8 @@ impl Agent {
         let mut state = lock(&self.state);
         let id = state.links.remove(&number).map(|link| {
             link.deadline.map(|at| state.deadlines.remove(&(at, number)));
-            state.owners.remove(&link.id.key());
-            link.id
+            link.has_id().then(|| state.owners.remove(&link.key));
+            link.into_id()
         });
         let destroyed = destroy();
         state.drained.remove(&number);

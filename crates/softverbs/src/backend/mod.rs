@@ -1,19 +1,23 @@
 //! The device behind the API, as the few operations that the API needs.
 
-mod soft;
+mod either;
+pub mod soft;
+pub mod system;
 
 use softverbs_engine::cm::EventKind;
 use softverbs_engine::wire::roce::Extra;
 use softverbs_sys::*;
 
-pub use self::soft::*;
-use crate::{Error, ErrorKind, Event, Qpn, Service, Status};
+pub use self::either::*;
+pub use self::soft::engine_error;
+use crate::{Diagnosis, Error, ErrorKind, Event, Qpn, Service, Status};
 
 /// What the device says of a piece of work.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Outcome {
     pub status: Status,
     pub queue_pair: Qpn,
+    pub diagnosis: Option<Diagnosis>,
     /// The rest describes a successful receive, and is otherwise zero.
     pub len: u32,
     pub extra: Extra,
@@ -22,6 +26,24 @@ pub struct Outcome {
     pub has_grh: bool,
     pub sender: Qpn,
     pub lid: u16,
+}
+
+impl Outcome {
+    #[inline]
+    fn new(status: Status, queue_pair: Qpn) -> Self {
+        Self {
+            status,
+            queue_pair,
+            diagnosis: None,
+            len: 0,
+            extra: Extra::None,
+            is_write: false,
+            is_datagram: false,
+            has_grh: false,
+            sender: Qpn(0),
+            lid: 0,
+        }
+    }
 }
 
 pub struct QueuePairSpec<'a> {
@@ -34,15 +56,6 @@ pub struct QueuePairSpec<'a> {
     pub segments: u32,
     /// `None` takes what the device has, up to 64 bytes.
     pub inline: Option<u32>,
-}
-
-/// The objects that a request names, for a device that wants more than their numbers.
-#[derive(Clone, Copy)]
-#[expect(dead_code)]
-pub enum Handles<'a> {
-    None,
-    Datagram(&'a AddressHandle),
-    Bind(&'a Window, &'a Region),
 }
 
 /// An asynchronous event of the device.
@@ -78,9 +91,12 @@ fn status(code: u32) -> Status {
 }
 
 /// And likewise events.
-fn queue_pair_notice(number: Qpn, code: u32) -> Option<Notice> {
+fn queue_pair_notice(number: Qpn, code: u32, diagnosis: Option<Diagnosis>) -> Option<Notice> {
     let failed = |status, reason: &'static str| {
-        Event::QueuePairFailed(number, Error::new(ErrorKind::Work(status), reason))
+        Event::QueuePairFailed(
+            number,
+            Error::new(ErrorKind::Work(status), reason).with_diagnosis(diagnosis),
+        )
     };
     Some(Notice::Event(match code {
         IBV_EVENT_COMM_EST => return Some(Notice::FirstPacket(number)),

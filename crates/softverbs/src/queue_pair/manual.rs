@@ -58,6 +58,10 @@ impl Endpoint {
     }
 }
 
+fn is_link_local(address: &IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
 pub(super) fn random_psn() -> u32 {
     Psn::new(RandomState::new().hash_one(()) as u32).get()
 }
@@ -102,7 +106,8 @@ impl QueuePair {
     /// [`ErrorKind::Unreachable`] if its port has no address.
     pub fn endpoint(&self) -> Result<Endpoint> {
         let port = self.domain.device().port(self.home.0)?;
-        let usual = || port.addresses.iter().copied().min_by_key(IpAddr::is_ipv6);
+        let usual =
+            || port.addresses.iter().copied().min_by_key(|ip| (ip.is_ipv6(), is_link_local(ip)));
         let address = self.home.1.or_else(usual);
         let address =
             address.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the port has no address"))?;

@@ -17,7 +17,9 @@ pub use self::options::{QueuePairOptions, Service};
 use crate::completion_queue::Booking;
 use crate::error::During;
 use crate::ledger::Ledger;
-use crate::{Completion, Error, Operation, ProtectionDomain, Result, SharedReceiveQueue, backend};
+use crate::{
+    Completion, Diagnosis, Error, Operation, ProtectionDomain, Result, SharedReceiveQueue, backend,
+};
 
 /// A queue pair number, of 24 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -129,6 +131,11 @@ impl QueuePair {
     /// The most bytes of inline data that it takes.
     pub fn inline_limit(&self) -> usize {
         self.inline as usize
+    }
+
+    /// Its latest failure, or why it last dropped a message, if the device knows.
+    pub fn diagnosis(&self) -> Option<Diagnosis> {
+        self.raw.diagnosis()
     }
 
     /// Has a datagram queue pair receive what is sent to a multicast group.

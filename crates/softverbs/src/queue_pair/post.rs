@@ -5,7 +5,7 @@ use std::vec::Drain;
 
 use softverbs_engine::verbs::{Data, SendFlags, SendRequest};
 
-use super::QueuePair;
+use super::{QueuePair, Service};
 use crate::backend::{Receiver, SendBatch};
 use crate::ledger::{Anchor, Ledger};
 use crate::memory::Room;
@@ -128,6 +128,30 @@ impl QueuePair {
         post_receive(Receiver::Own(&self.raw), &self.queues.receives, &self.domain, work)
     }
 
+    /// Providers take these for granted: some would follow a null address handle.
+    #[inline]
+    fn check_fit(&self, work: &Work<'_>) -> Result<()> {
+        let (operation, anchor) = (work.entry.operation, &work.entry.anchor);
+        let is_addressed = matches!(anchor, Anchor::Destination(_));
+        let suits = match self.service {
+            Service::Reliable => !is_addressed,
+            Service::Unreliable => !is_addressed && !operation.fetches(),
+            Service::Datagram => is_addressed,
+        };
+        let is_short = work.inline.as_ref().is_none_or(|data| data.len() <= self.inline_limit());
+        if suits && is_short { Ok(()) } else { Err(self.misfit(operation, suits)) }
+    }
+
+    #[cold]
+    fn misfit(&self, operation: Operation, suits: bool) -> Error {
+        Error::invalid(match self.service {
+            _ if suits => format!("the queue pair takes {} bytes inline", self.inline),
+            Service::Datagram => "a datagram must be a Send with a destination".into(),
+            _ if operation.fetches() => format!("only a reliable connection has {operation:?}"),
+            _ => "only a datagram has a destination".into(),
+        })
+    }
+
     /// Drops no memory, because that may call the device, and the queue pair is locked.
     #[inline]
     fn push(&self, batch: &mut SendBatch<'_, '_>, work: Work<'_>) -> Result<(), PostError> {
@@ -136,6 +160,7 @@ impl QueuePair {
             work.entry.payload.entries(&self.domain, false, &mut room).and_then(|entries| {
                 let registered: u64 = entries.iter().map(|entry| u64::from(entry.len)).sum();
                 let len = work.inline.as_ref().map_or(registered, |data| data.len() as u64);
+                self.check_fit(&work)?;
                 let vacancy = ledger.next_in_ring().ok_or_else(|| full(ledger))?;
                 Ok((entries, work.verb(&self.domain, len)?, vacancy))
             });

@@ -7,11 +7,9 @@ use softverbs_engine::cm::{self, IdOption, Params, PortSpace};
 use softverbs_engine::verbs::QpType;
 use softverbs_engine::wire::cm::ServiceId;
 
-use super::{Device, QueuePair, engine_error};
-use crate::backend::CmEvent;
-use crate::{ConnectOptions, Error, ErrorKind, RejectReason, Result, Target};
-
-pub type IdKey = cm::IdKey;
+use super::{Device, engine_error};
+use crate::backend::{CmEvent, Either, IdKey, QueuePair};
+use crate::{ConnectOptions, Diagnosis, Error, ErrorKind, RejectReason, Result, Target};
 
 fn cm_error(error: cm::Error) -> Error {
     use cm::Error::*;
@@ -46,7 +44,8 @@ impl Channel {
 
     pub fn try_next(&self) -> Option<CmEvent> {
         let cm::Event { id, kind, private_data, request, .. } = self.0.try_next()?;
-        Some(CmEvent { id, kind, private_data, request: request.map(Id) })
+        let request = request.map(Id).map(Either::Soft);
+        Some(CmEvent { id: Either::Soft(id), kind, private_data, request })
     }
 
     /// An id in the target's port space, and the target's address in that space.
@@ -88,7 +87,11 @@ pub struct Id(cm::Id);
 
 impl Id {
     pub fn key(&self) -> IdKey {
-        self.0.key()
+        Either::Soft(self.0.key())
+    }
+
+    pub fn diagnosis(&self) -> Option<Diagnosis> {
+        self.0.last_error().map(Diagnosis::new)
     }
 
     /// This side's, and the peer's.
@@ -107,16 +110,16 @@ impl Id {
     }
 
     pub fn connect(&self, qp: &QueuePair, params: &Params<'_>) -> Result<()> {
-        self.0.connect(Some(&qp.qp), params).map_err(cm_error)
+        self.0.connect(Some(&qp.soft().qp), params).map_err(cm_error)
     }
 
     /// The last argument is the incoming and outgoing read depths that the peer asked for.
     pub fn accept(&self, qp: &QueuePair, params: &Params<'_>, _: (u8, u8)) -> Result<()> {
-        self.0.accept(Some(&qp.qp), params).map_err(cm_error)
+        self.0.accept(Some(&qp.soft().qp), params).map_err(cm_error)
     }
 
     pub fn establish(&self, qp: &QueuePair) -> Result<()> {
-        self.0.establish(Some(&qp.qp)).map_err(cm_error)
+        self.0.establish(Some(&qp.soft().qp)).map_err(cm_error)
     }
 
     pub fn reject(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
@@ -131,10 +134,5 @@ impl Id {
     pub fn disconnect(&self) {
         // The connection may have ended already.
         let _ = self.0.disconnect(None);
-    }
-
-    /// Gives up a handshake.
-    pub fn close(&self) {
-        self.0.close();
     }
 }

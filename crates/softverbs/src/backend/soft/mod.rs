@@ -10,18 +10,21 @@ use std::sync::{Arc, Mutex};
 use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::{self, Access, Address, WindowType};
 use softverbs_engine::wire::Key;
-use softverbs_engine::{self as engine, AsyncEvent, limits};
+use softverbs_engine::{self as engine, AsyncEvent};
 
-pub use self::cm::{Channel, Id, IdKey};
-pub use self::queues::{Queue, QueuePair, Receiver, SendBatch, SharedQueue};
+pub use self::cm::{Channel, Id};
+pub use self::queues::{Queue, QueuePair, SharedQueue};
 use super::Notice;
-use crate::{Capabilities, DeviceInfo, Error, ErrorKind, Event, PortInfo, Qpn, Result, Transport};
+use crate::{
+    Capabilities, DeviceInfo, Diagnosis, Error, ErrorKind, Event, PortInfo, Qpn, Result, Transport,
+};
 
 #[cold]
 pub fn engine_error(error: engine::Error) -> Error {
     let kind = match error {
         engine::Error::Post(verbs::PostError::Full { .. }) => ErrorKind::QueueFull,
         engine::Error::Post(verbs::PostError::NotInIwarp) => ErrorKind::Unsupported,
+        engine::Error::NoDevice(_) => ErrorKind::NotFound,
         _ => Error::os(std::io::Error::from_raw_os_error(error.errno())).kind(),
     };
     Error::new(kind, error.to_string())
@@ -53,7 +56,11 @@ fn describe(device: &engine::Device) -> Result<DeviceInfo> {
 }
 
 pub fn list() -> Result<Vec<DeviceInfo>> {
-    Ok(vec![describe(&*engine::Device::shared().map_err(engine_error)?)?])
+    engine::Device::all().map_err(engine_error)?.iter().map(|device| describe(device)).collect()
+}
+
+pub fn open(name: &str) -> Result<Device> {
+    Device::of(&engine::Device::named(name).map_err(engine_error)?)
 }
 
 /// The queue pair behind each tag in the engine's events.
@@ -65,16 +72,12 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn open(name: &str) -> Result<Self> {
-        let device = engine::Device::shared().map_err(engine_error)?;
-        if name != device.name() {
-            return Err(Error::new(ErrorKind::NotFound, "there is no such device"));
-        }
-        Self::of(&device)
-    }
-
     pub fn of(device: &Arc<engine::Device>) -> Result<Self> {
         Ok(Self { context: device.open().map_err(engine_error)?, tags: Tags::default() })
+    }
+
+    pub fn engine(&self) -> &engine::Device {
+        self.context.device()
     }
 
     pub fn info(&self) -> Result<DeviceInfo> {
@@ -86,19 +89,20 @@ impl Device {
     }
 
     pub fn capabilities(&self) -> Result<Capabilities> {
-        let settings = self.context.device().settings();
-        let is_roce = !settings.is_iwarp();
+        let settings = self.engine().settings();
+        let (limits, is_roce) = (&settings.limits, !settings.is_iwarp());
         Ok(Capabilities {
-            max_work: limits::MAX_QP_WR,
-            max_segments: limits::MAX_SGE,
-            max_completions: limits::MAX_CQE,
-            max_shared_receives: limits::MAX_SRQ_WR,
-            max_outgoing_reads: limits::MAX_READ_DEPTH,
-            max_incoming_reads: limits::MAX_READ_DEPTH,
-            atomics: is_roce || settings.iwarp.options.extensions,
-            memory_windows: true,
-            multicast: is_roce,
+            max_work: limits.max_qp_wr,
+            max_segments: limits.max_sge,
+            max_completions: limits.max_cqe,
+            max_shared_receives: if limits.max_srq > 0 { limits.max_srq_wr } else { 0 },
+            max_outgoing_reads: limits.max_qp_init_rd_atom,
+            max_incoming_reads: limits.max_qp_rd_atom,
+            atomics: limits.atomics && (is_roce || settings.iwarp.options.extensions),
+            memory_windows: limits.max_mw > 0,
+            multicast: is_roce && limits.max_mcast_grp > 0,
             service_ids: is_roce,
+            alternate_paths: is_roce,
         })
     }
 
@@ -114,11 +118,15 @@ impl Device {
         std::iter::from_fn(|| self.context.events().try_get()).find_map(|it| self.notice(it))
     }
 
+    fn diagnose(&self, number: Qpn) -> Option<Diagnosis> {
+        self.engine().last_error_of(engine::wire::Qpn::new(number.0)).map(Diagnosis::new)
+    }
+
     fn notice(&self, event: AsyncEvent) -> Option<Notice> {
         Some(Notice::Event(match event {
             AsyncEvent::Qp { tag, event } => {
                 let number = *lock(&self.tags).get(&tag)?;
-                return super::queue_pair_notice(number, event as u32);
+                return super::queue_pair_notice(number, event as u32, self.diagnose(number));
             }
             AsyncEvent::CqOverrun { tag } => Event::CompletionQueueFailed(tag),
             AsyncEvent::SrqLimitReached { tag } => Event::ReceivesLow(tag),
@@ -136,8 +144,6 @@ pub struct Domain {
 }
 
 impl Domain {
-    /// `is_mapped` spares the check that the memory is.
-    ///
     /// # Safety
     ///
     /// The memory must outlive the keys, and not be borrowed while work or a peer may use it.
@@ -149,7 +155,9 @@ impl Domain {
         mut access: Access,
         is_mapped: bool,
     ) -> Result<Region> {
-        access.set(Access::ON_DEMAND, is_mapped);
+        // Memory on demand does not count against a limit that stands for an adapter's pinning.
+        let is_unlimited = self.pd.context().device().limits().memlock == u64::MAX;
+        access.set(Access::ON_DEMAND, is_mapped && is_unlimited);
         // SAFETY: the caller's promise.
         let mr = unsafe { self.pd.register(start, len, iova, access) }.map_err(engine_error)?;
         Ok(Region { key: mr.key(), mr: Some(mr) })
@@ -178,7 +186,6 @@ impl Region {
         self.key
     }
 
-    /// Once this has succeeded, nothing touches the memory through its keys. It may be repeated.
     pub fn deregister(&mut self) -> Result<()> {
         self.mr = None;
         Ok(())

@@ -3,15 +3,15 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use softverbs_engine as engine;
 use softverbs_engine::guest::lock;
-use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask, QpType, SendRequest, Sge};
+use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask, QpType};
 use softverbs_engine::wire::Gid;
+use softverbs_engine::{self as engine, Epoch, ReceiveBatch};
 
 use super::{Device, Domain, Tags, engine_error};
-use crate::backend::{Handles, Outcome, QueuePairSpec, status};
+use crate::backend::{Outcome, QueuePairSpec, status};
 use crate::device::unique_id;
-use crate::{Qpn, Result, Service};
+use crate::{Diagnosis, Qpn, Result, Service};
 
 pub struct Queue {
     cq: Arc<engine::Cq>,
@@ -26,24 +26,6 @@ impl Device {
     }
 }
 
-#[inline]
-fn outcome(completion: &verbs::Completion) -> Outcome {
-    let is_write = completion.opcode == Opcode::ReceiveWriteImmediate;
-    let has_message = completion.status == verbs::Status::Success
-        && (is_write || completion.opcode == Opcode::Receive);
-    Outcome {
-        status: status(completion.status as u32),
-        queue_pair: Qpn(completion.qp.get()),
-        len: if has_message { completion.byte_len } else { 0 },
-        extra: completion.extra,
-        is_write,
-        is_datagram: completion.network.is_some(),
-        has_grh: completion.network.is_some(),
-        sender: Qpn(completion.src_qp.get()),
-        lid: 0,
-    }
-}
-
 impl Queue {
     pub fn capacity(&self) -> u32 {
         self.cq.capacity()
@@ -54,10 +36,33 @@ impl Queue {
         self.cq.resize(capacity).map(|()| self.capacity()).map_err(engine_error)
     }
 
-    /// Hands up to `max` tickets to `take`, under a lock that every poll takes.
     #[inline]
-    pub fn poll(&self, max: usize, mut take: impl FnMut(u64, &Outcome)) -> Result<usize> {
-        self.cq.poll(max, |it| take(it.wr_id, &outcome(it))).map_err(engine_error)
+    pub fn poll(&self, max: usize, mut take: impl FnMut(u64, Outcome)) -> Result<usize> {
+        self.cq.poll(max, |it| take(it.wr_id, self.outcome(it))).map_err(engine_error)
+    }
+
+    #[inline]
+    fn outcome(&self, completion: &verbs::Completion) -> Outcome {
+        let plain = Outcome::new(status(completion.status as u32), Qpn(completion.qp.get()));
+        if completion.status != verbs::Status::Success {
+            return Outcome {
+                diagnosis: self.cq.diagnose(completion).map(Diagnosis::new),
+                ..plain
+            };
+        }
+        let is_write = completion.opcode == Opcode::ReceiveWriteImmediate;
+        if !is_write && completion.opcode != Opcode::Receive {
+            return plain;
+        }
+        Outcome {
+            len: completion.byte_len,
+            extra: completion.extra,
+            is_write,
+            is_datagram: completion.network.is_some(),
+            has_grh: completion.network.is_some(),
+            sender: Qpn(completion.src_qp.get()),
+            ..plain
+        }
     }
 
     /// Clears the descriptor, and has the next completion make it readable.
@@ -74,6 +79,11 @@ impl Queue {
 pub struct SharedQueue(Arc<engine::Srq>);
 
 impl SharedQueue {
+    #[inline]
+    pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        self.0.post_receives(fill).map_err(engine_error)
+    }
+
     pub fn arm(&self, limit: u32) -> Result<()> {
         self.0.modify(None, Some(limit)).map_err(engine_error)
     }
@@ -81,6 +91,7 @@ impl SharedQueue {
 
 pub struct QueuePair {
     pub(super) qp: engine::Qp,
+    epoch: Epoch,
     tags: Tags,
 }
 
@@ -97,21 +108,23 @@ impl Domain {
                 Service::Unreliable => QpType::Uc,
                 Service::Datagram => QpType::Ud,
             },
-            send_cq: spec.send_completions.cq.clone(),
-            recv_cq: spec.receive_completions.cq.clone(),
-            srq: spec.shared.map(|shared| shared.0.clone()),
+            send_cq: spec.send_completions.soft().cq.clone(),
+            recv_cq: spec.receive_completions.soft().cq.clone(),
+            srq: spec.shared.map(|shared| shared.soft().0.clone()),
             caps: QpCaps {
                 max_send_wr: spec.sends,
                 max_recv_wr: spec.receives,
                 max_send_sge: spec.segments,
                 max_recv_sge: spec.segments,
-                max_inline_data: spec.inline.unwrap_or(0),
+                max_inline_data: spec
+                    .inline
+                    .unwrap_or(self.pd.context().device().limits().max_inline_data.min(64)),
             },
             signal_all: false,
             tag,
         };
         let qp = self.pd.create_qp(init).map_err(engine_error)?;
-        let qp = QueuePair { qp, tags: self.tags.clone() };
+        let qp = QueuePair { qp, epoch: Epoch::current(), tags: self.tags.clone() };
         lock(&self.tags).insert(tag, qp.number());
         Ok(qp)
     }
@@ -142,66 +155,30 @@ impl QueuePair {
         self.qp.detach(group).map_err(engine_error)
     }
 
-    /// Runs `fill` once, under a lock that every post to the send queue takes.
-    #[inline]
-    pub fn post<R>(&self, fill: impl FnOnce(Result<&mut SendBatch<'_, '_>>) -> R) -> R {
-        if self.qp.pd().context().device().is_inherited() {
-            return fill(Err(engine_error(engine::Error::Inherited)));
-        }
-        let posted = self.qp.post_send(|batch| fill(Ok(&mut SendBatch(batch))));
-        posted.expect("only an inherited queue pair refuses a batch")
+    pub fn diagnosis(&self) -> Option<Diagnosis> {
+        self.qp.last_error().map(Diagnosis::new)
     }
 
-    /// Once this has succeeded, nothing touches the memory of its work.
-    pub fn destroy(self) -> Result<()> {
-        Ok(())
+    /// Fails in a forked child.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.epoch.is_inherited() { Err(engine_error(engine::Error::Inherited)) } else { Ok(()) }
+    }
+
+    /// [`Self::check`] must have passed.
+    #[inline]
+    pub fn post<R>(&self, fill: impl FnOnce(&mut engine::SendBatch<'_>) -> R) -> R {
+        self.qp.post_send(fill).expect("only an inherited queue pair refuses a batch")
+    }
+
+    #[inline]
+    pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        self.qp.post_receives(fill).map_err(engine_error)
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         lock(&self.tags).remove(&self.qp.init().tag);
-    }
-}
-
-pub struct SendBatch<'a, 'b>(&'a mut engine::SendBatch<'b>);
-
-impl SendBatch<'_, '_> {
-    /// # Safety
-    ///
-    /// Nothing may borrow the request's registered memory until it has completed.
-    #[inline]
-    pub unsafe fn push(&mut self, request: &SendRequest<'_>, _: Handles<'_>) -> Result<()> {
-        self.0.push(request).map_err(|error| engine_error(error.into()))
-    }
-}
-
-pub enum Receiver<'a> {
-    Own(&'a QueuePair),
-    Shared(&'a SharedQueue),
-}
-
-pub struct ReceiveBatch<'a, 'b>(&'a mut engine::ReceiveBatch<'b>);
-
-impl Receiver<'_> {
-    /// Runs `fill` under a lock that every post to the queue takes.
-    #[inline]
-    pub fn post(self, fill: impl FnOnce(&mut ReceiveBatch<'_, '_>) -> Result<()>) -> Result<()> {
-        let fill = |batch: &mut engine::ReceiveBatch<'_>| fill(&mut ReceiveBatch(batch));
-        match self {
-            Self::Own(own) => own.qp.post_receives(fill),
-            Self::Shared(shared) => shared.0.post_receives(fill),
-        }
-        .map_err(engine_error)?
-    }
-}
-
-impl ReceiveBatch<'_, '_> {
-    /// # Safety
-    ///
-    /// Nothing may borrow the memory until the receive has completed.
-    #[inline]
-    pub unsafe fn push(&mut self, ticket: u64, entries: &[Sge]) -> Result<()> {
-        self.0.push(ticket, entries).map_err(|error| engine_error(error.into()))
     }
 }

@@ -1,0 +1,230 @@
+//! The figures that perftest and UCX report, taken as they take them: inline data, few completions,
+//! and nothing checked inside a timed loop but a sequence number.
+
+use std::sync::atomic::Ordering::Acquire;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use softverbs::{Completion, ErrorKind, Operation, RemoteAccess, RemoteRegion, SharedRegion, Work};
+
+use super::endpoint::Endpoint;
+use super::payload::PATTERN;
+use super::{DEPTH, LARGE, SMALL, STREAM_DEPTH};
+use crate::failure::Failure;
+
+/// How many timed runs there are.
+pub const RUNS: u32 = 5;
+/// The sequence number that ends a run.
+const LAST: u64 = u64::MAX;
+/// The server grants the Sends of a stream this many at a time, since iWARP drops a connection that
+/// outruns its receives.
+const GRANT: u64 = STREAM_DEPTH as u64;
+/// The receives that a stream needs: the client starts with two grants.
+pub const STREAM_RECEIVES: usize = 2 * STREAM_DEPTH + DEPTH;
+
+#[derive(Serialize)]
+pub struct Peak {
+    pub send_one_way_us: f64,
+    pub write_one_way_us: f64,
+    pub sends_per_second: f64,
+    pub writes_per_second: f64,
+    pub write_bytes_per_second: f64,
+}
+
+fn number(completion: &Completion) -> Result<u64, Failure> {
+    completion.check()?;
+    let bytes = completion.buffer().and_then(|buffer| buffer[..].try_into().ok());
+    bytes.map(u64::from_ne_bytes).ok_or_else(|| Failure::new("a message has the wrong length"))
+}
+
+impl Endpoint {
+    /// Posts work that reports no completion, waiting for room. No receive may complete meanwhile,
+    /// except to `received`.
+    #[inline]
+    fn stream(&self, work: Work<'_>, mut received: impl FnMut(u64)) -> Result<(), Failure> {
+        let mut outcome = self.qp.post(work.unsignalled());
+        while let Err(refused) = outcome {
+            if refused.error().kind() != ErrorKind::QueueFull {
+                return Err(refused.into());
+            }
+            self.poll_number()?.map(&mut received);
+            outcome = self.qp.post(refused.into_work());
+        }
+        Ok(())
+    }
+
+    /// Takes the number in a message, and posts its buffer again.
+    #[inline]
+    fn recycle(&self, completion: Completion) -> Result<u64, Failure> {
+        let number = number(&completion)?;
+        self.qp.post(Work::receive(completion.into_payload()))?;
+        Ok(number)
+    }
+
+    #[inline]
+    fn poll_number(&self) -> Result<Option<u64>, Failure> {
+        self.cq.poll()?.map(|completion| self.recycle(completion)).transpose()
+    }
+
+    fn send_number(&self, number: u64) -> Result<(), Failure> {
+        self.stream(Work::send_inline(&number.to_ne_bytes()), drop)
+    }
+
+    /// Spins until the first word of `region` is no longer `old`. Polling lets softverbs place it.
+    #[inline]
+    fn watch(&self, region: &SharedRegion, old: u64) -> Result<u64, Failure> {
+        let (word, mut since) = (region.word(0), None);
+        for spins in 1_u64.. {
+            if word.load(Acquire) != old {
+                break;
+            }
+            self.poll_number()?;
+            if spins % (1 << 16) == 0
+                && since.get_or_insert_with(Instant::now).elapsed() > self.patience
+            {
+                return Err(Failure::new("the peer has stopped answering"));
+            }
+        }
+        Ok(word.load(Acquire))
+    }
+}
+
+/// Half the median round trip, in microseconds. The clock is read while the message is under way.
+fn one_way(
+    duration: Duration,
+    mut ping: impl FnMut(u64) -> Result<(), Failure>,
+    mut pong: impl FnMut(u64) -> Result<u64, Failure>,
+) -> Result<f64, Failure> {
+    let (mut times, start) = (Vec::with_capacity(1 << 20), Instant::now());
+    for sequence in 1.. {
+        let is_last = times.len() > DEPTH && times.last().is_some_and(|&at| at > duration);
+        let number = if is_last { LAST } else { sequence };
+        ping(number)?;
+        times.push(start.elapsed());
+        if pong(sequence - 1)? != number {
+            return Err(Failure::new("an echo came back with the wrong number"));
+        }
+        if is_last {
+            break;
+        }
+    }
+    let mut trips: Vec<_> = times.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    trips.sort_unstable();
+    Ok(trips[trips.len() / 2].as_nanos() as f64 / 2e3)
+}
+
+/// Requests a second, counting the time that `finish` takes.
+fn rate(
+    duration: Duration,
+    mut post: impl FnMut(u64) -> Result<(), Failure>,
+    finish: impl FnOnce(u64) -> Result<(), Failure>,
+) -> Result<f64, Failure> {
+    let (mut posted, start) = (0, Instant::now());
+    while posted == 0 || start.elapsed() < duration {
+        (posted..posted + GRANT).try_for_each(&mut post)?;
+        posted += GRANT;
+    }
+    finish(posted)?;
+    Ok(posted as f64 / start.elapsed().as_secs_f64())
+}
+
+/// The client's side. `region` is the server's.
+pub fn measure(end: &Endpoint, region: RemoteRegion, duration: Duration) -> Result<Peak, Failure> {
+    let read_back = |expected: &[u8]| {
+        let mut read = vec![Work::read(end.domain.create_buffer(expected.len())?, region)];
+        // Work that reports nothing may still fill the queue.
+        while end.qp.post_all(&mut read).is_err() && end.qp.is_connected() {
+            end.poll_number()?;
+        }
+        let is_intact = end.next_completion()?.into_buffer()?[..] == *expected;
+        is_intact.then_some(()).ok_or_else(|| Failure::new("a Write left the wrong data"))
+    };
+    let source = end.domain.create_shared_region(LARGE, RemoteAccess::NONE)?;
+    source.write_at(0, &PATTERN);
+    let large = |_| end.stream(Work::write(source.clone(), region), drop);
+    let write_bytes_per_second = rate(duration, large, |_| read_back(&PATTERN))? * LARGE as f64;
+    let small = |number: u64| end.stream(Work::write_inline(&number.to_ne_bytes(), region), drop);
+    let writes_per_second = rate(duration, small, |count| read_back(&(count - 1).to_ne_bytes()))?;
+    small(0)?;
+
+    // This message takes the server from `answer` to `serve`.
+    let inbox = end.domain.create_shared_region(SMALL, RemoteAccess::WRITE)?;
+    end.stream(Work::send_inline(&inbox.remote().to_bytes()), drop)?;
+    let next_number = || end.recycle(end.next_completion()?);
+    next_number()?;
+    let write_one_way_us = one_way(duration, small, |old| end.watch(&inbox, old))?;
+    let send_one_way_us = one_way(duration, |number| end.send_number(number), |_| next_number())?;
+
+    let granted = std::cell::Cell::new(2 * GRANT);
+    let send = |number: u64| {
+        while number >= granted.get() {
+            granted.set(next_number()?);
+        }
+        end.stream(Work::send_inline(&number.to_ne_bytes()), |grant| granted.set(grant))
+    };
+    let finish = |_| {
+        end.send_number(LAST)?;
+        while next_number()? != LAST {}
+        Ok(())
+    };
+    let sends_per_second = rate(duration, send, finish)?;
+    Ok(Peak {
+        send_one_way_us,
+        write_one_way_us,
+        sends_per_second,
+        writes_per_second,
+        write_bytes_per_second,
+    })
+}
+
+/// The server's side, from the client's message about its `inbox` to the end.
+pub fn serve(end: &Endpoint, region: &SharedRegion, inbox: RemoteRegion) -> Result<(), Failure> {
+    for buffer in end.buffers(STREAM_RECEIVES - DEPTH, SMALL)? {
+        end.qp.post(Work::receive(buffer))?;
+    }
+    end.send_number(0)?;
+    let mut seen = 0;
+    while seen != LAST {
+        seen = end.watch(region, seen)?;
+        end.stream(Work::write_inline(&seen.to_ne_bytes(), inbox), drop)?;
+    }
+    loop {
+        let completion = end.next_completion()?;
+        let number = number(&completion)?;
+        end.send_number(number)?;
+        end.qp.post(Work::receive(completion.into_payload()))?;
+        if number == LAST {
+            break;
+        }
+    }
+    sink(end)
+}
+
+fn sink(end: &Endpoint) -> Result<(), Failure> {
+    let (mut batch, mut receives, mut expected) = (Vec::new(), Vec::new(), 0);
+    loop {
+        if end.cq.poll_many(&mut batch, DEPTH)? == 0 {
+            batch.push(end.next_completion()?);
+        }
+        let before = expected;
+        for completion in batch.drain(..) {
+            match number(&completion)? {
+                LAST => return finish(end),
+                number if number == expected => expected += 1,
+                _ => return Err(Failure::new(format!("Send {expected} arrived out of order"))),
+            }
+            receives.push(Work::receive(completion.into_payload()));
+        }
+        end.qp.post_all(&mut receives)?;
+        if expected / GRANT > before / GRANT {
+            end.send_number((expected / GRANT + 2) * GRANT)?;
+        }
+    }
+}
+
+/// Says that all has arrived, and stays until the client has heard and gone.
+fn finish(end: &Endpoint) -> Result<(), Failure> {
+    end.send_number(LAST)?;
+    while end.next_completion()?.operation() != Operation::Receive {}
+    Ok(())
+}
