@@ -57,7 +57,7 @@ pub use iwarp::{IwarpSettings, StreamState};
 pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr};
 pub use os::fork::Epoch;
 pub use port::{GidChoice, GidEntry, PortAttr, PortName};
-pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch};
+pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch, SendPermit};
 pub use settings::{Config, Direct, Form, PortSpec, Setting, Settings, SettingsError, Transport};
 pub use settings::{parse_device_name, text};
 pub use softverbs_proto::{time, verbs};

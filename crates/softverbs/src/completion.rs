@@ -94,11 +94,6 @@ impl Completion {
         this
     }
 
-    #[cfg(feature = "tokio")]
-    pub(crate) fn with_id(self, id: u64) -> Self {
-        Self { id, ..self }
-    }
-
     #[inline]
     fn header_len(&self) -> usize {
         if self.outcome.is_datagram { GRH_LEN } else { 0 }

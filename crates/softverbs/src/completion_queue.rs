@@ -92,7 +92,7 @@ impl Shared {
     fn fetch(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<usize> {
         let polled = self.raw.poll(max, |ticket, outcome| {
             // SAFETY: the back end runs this under the queue's lock, and a ledger is dropped only
-            // after its queue pairs have been destroyed and `set_aside` has succeeded.
+            // after its queue pairs have been destroyed and their completions have left the queue.
             let entry = unsafe { ledger::redeem(ticket, |entry| self.spend(entry)) };
             let Some(mut entry) = entry else { return };
             if entry.is_quiet && outcome.status == Status::Success {

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use softverbs_engine::time::{rnr_wait_from_code, timeout_from_code};
 
+use crate::Path;
+
 /// What is connected to, or listened on. A [`SocketAddr`] converts to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -56,6 +58,7 @@ pub struct ConnectOptions {
     pub(crate) incoming_reads: Option<u8>,
     pub(crate) timeout: Duration,
     pub(crate) source: Option<SocketAddr>,
+    pub(crate) alternate: Option<Path>,
     pub(crate) traffic_class: Option<u8>,
     pub(crate) retries: u8,
     pub(crate) rnr_retries: u8,
@@ -73,6 +76,7 @@ impl ConnectOptions {
             incoming_reads: None,
             timeout: Duration::from_secs(30),
             source: None,
+            alternate: None,
             traffic_class: None,
             retries: 7,
             rnr_retries: 7,
@@ -105,6 +109,13 @@ impl ConnectOptions {
     /// The address to connect from. Port 0 picks a free port.
     pub fn source(self, address: SocketAddr) -> Self {
         Self { source: Some(address), ..self }
+    }
+
+    /// Has the connection begin with an [alternate path](crate::QueuePair::set_alternate_path). The
+    /// connecting side chooses it, or in a manual connection each side. The system's librdmacm has
+    /// no way to.
+    pub fn alternate_path(self, path: impl Into<Path>) -> Self {
+        Self { alternate: Some(path.into()), ..self }
     }
 
     /// The traffic class, or type of service. The connecting side chooses it.

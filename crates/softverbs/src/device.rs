@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use softverbs_engine::Fault;
+
 use crate::agent::Agent;
 use crate::error::During;
 use crate::{
@@ -199,6 +201,29 @@ impl Device {
     /// [`ErrorKind::Unsupported`] on an adapter; [`ErrorKind::InvalidInput`] if there is no such port.
     pub fn set_port_enabled(&self, number: u8, enabled: bool) -> Result<()> {
         self.engine()?.set_port_enabled(number, enabled).map_err(backend::engine_error)
+    }
+
+    /// Injects faults into this device, in the words of `softverbs fault add`: for example
+    /// `"loss=1%"`, `"partition,for=2s"` or `"status=REM_ACCESS_ERR,nth=3"`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] on an adapter; [`ErrorKind::InvalidInput`] if the text is wrong.
+    pub fn add_fault(&self, text: &str) -> Result<()> {
+        let faults = Fault::parse_list(text).map_err(|error| Error::invalid(error.to_string()));
+        let add =
+            |fault: &Fault| self.engine()?.add_fault(fault, None).map_err(backend::engine_error);
+        faults.and_then(|all| all.iter().try_for_each(add)).during(format_args!("add {text:?}"))
+    }
+
+    /// Removes all its faults, and returns how many times they had struck.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] on an adapter.
+    pub fn clear_faults(&self) -> Result<u64> {
+        let struck = self.engine()?.faults().iter().map(|report| report.struck).sum();
+        self.engine()?.clear_faults(None).map(|_| struck).map_err(backend::engine_error)
     }
 
     fn engine(&self) -> Result<&softverbs_engine::Device> {

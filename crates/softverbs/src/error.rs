@@ -37,10 +37,10 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that says what was being done.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: Cow<'static, str>,
@@ -123,6 +123,13 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
         self.diagnosis().map_or(Ok(()), |diagnosis| write!(f, " ({diagnosis})"))
+    }
+}
+
+/// This is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
     }
 }
 

@@ -22,6 +22,11 @@ pub enum Event {
     QueuePairFailed(Qpn, Error),
     /// A queue pair that has failed will take no more from its shared receive queue.
     LastReceive(Qpn),
+    /// Both ends have the [alternate path](crate::QueuePair::set_alternate_path) that this offered.
+    /// It is [ready](crate::QueuePair::has_alternate_path) a round trip later.
+    AlternatePathLoaded(Qpn),
+    /// The peer refused it, or never answered. The connection goes on as it was.
+    AlternatePathRefused(Qpn),
     /// A queue pair has moved to its alternate path.
     PathMigrated(Qpn),
     /// A queue pair could not follow its peer to the alternate path.
@@ -52,6 +57,8 @@ impl Event {
             | Self::Disconnected(number)
             | Self::QueuePairFailed(number, _)
             | Self::LastReceive(number)
+            | Self::AlternatePathLoaded(number)
+            | Self::AlternatePathRefused(number)
             | Self::PathMigrated(number)
             | Self::PathMigrationFailed(number) => Some(number),
             _ => None,

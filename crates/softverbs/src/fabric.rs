@@ -19,13 +19,19 @@ use crate::{
 /// variable, and nothing of it is left once its devices have been dropped.
 ///
 /// ```
-/// use softverbs::{Fabric, Work};
+/// use softverbs::{Fabric, Status, Work};
 ///
 /// # fn main() -> softverbs::Result<()> {
 /// let [client, server] = Fabric::new()?.connect()?;
 /// server.queue_pair.post(Work::receive(server.domain.create_buffer(64)?))?;
 /// client.queue_pair.post(Work::send_inline(b"ping"))?;
 /// assert_eq!(&server.completions.wait(None)?.into_buffer()?[..], b"ping");
+///
+/// // Break the network, and see how the code copes.
+/// client.completions.wait(None)?.check()?;
+/// client.device.add_fault("status=RETRY_EXC_ERR")?;
+/// client.queue_pair.post(Work::send_inline(b"lost"))?;
+/// assert_eq!(client.completions.wait(None)?.status(), Status::RetryExceeded);
 /// # Ok(())
 /// # }
 /// ```

@@ -77,8 +77,8 @@ impl Path {
         Self { flow_label, ..self }
     }
 
-    /// Settles the port and the source GID.
-    pub(crate) fn resolve(&self, device: &Device) -> Result<Address> {
+    /// Settles the port and the source GID, which is also returned.
+    pub(crate) fn resolve(&self, device: &Device) -> Result<(Address, IpAddr)> {
         let destination = self.destination.to_canonical();
         let is_routed = self.source.is_none() && device.transport() != Transport::InfiniBand;
         let routed = is_routed.then(|| source_towards((destination, 0).into()).ok()).flatten();
@@ -93,10 +93,10 @@ impl Path {
                 None => ip.is_ipv4() == destination.is_ipv4(),
             })
             .min_by_key(|&(port, ip, _)| (!port.active, ip != destination, Some(ip) != routed));
-        let (port, _, sgid_index) = best.ok_or_else(|| {
+        let (port, source, sgid_index) = best.ok_or_else(|| {
             Error::new(ErrorKind::Unreachable, format!("no port has a source for {destination}"))
         })?;
-        Ok(Address {
+        let address = Address {
             dgid: destination.into(),
             flow_label: self.flow_label,
             sgid_index,
@@ -107,7 +107,8 @@ impl Path {
             sl: self.service_level,
             port: port.number,
             ..Address::default()
-        })
+        };
+        Ok((address, source))
     }
 }
 
@@ -130,7 +131,7 @@ pub struct Destination(Arc<Resolved>);
 
 impl Destination {
     pub(crate) fn new(domain: &ProtectionDomain, path: &Path, qpn: Qpn, qkey: u32) -> Result<Self> {
-        let address = path.resolve(domain.device())?;
+        let (address, _) = path.resolve(domain.device())?;
         let to = verbs::Destination { address, qpn: wire::Qpn::new(qpn.0), qkey };
         let raw = domain.0.raw.create_address_handle(&address)?;
         Ok(Self(Arc::new(Resolved { raw, to, domain: domain.clone() })))

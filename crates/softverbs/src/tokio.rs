@@ -233,19 +233,21 @@ impl Connection {
         completion.check().map(|()| completion)
     }
 
-    /// Posts any work but a receive, once there is room, and returns its completion. If this is
-    /// cancelled, the work may still be carried out, and its payload is dropped after that.
+    /// Posts any work but a receive, once there is room, and returns its payload once it has
+    /// succeeded. The buffer of an atomic operation then holds the old word, in native byte order.
+    ///
+    /// If this is cancelled, the work may still be carried out. Its payload is dropped after that.
     ///
     /// # Errors
     ///
     /// Those of [`QueuePair::post`], or [`ErrorKind::Work`](crate::ErrorKind::Work).
-    pub async fn perform(&self, mut work: Work<'_>) -> Result<Completion> {
+    pub async fn perform(&self, mut work: Work<'_>) -> Result<Payload> {
         if work.operation() == Operation::Receive {
             return Err(Error::invalid("receives go to `post_receive`"));
         }
         let room = self.while_dispatching(self.room.clone().acquire_owned()).await?;
         let room = room.expect("the semaphore is never closed");
-        let (id, (sender, receiver)) = (work.id(), oneshot::channel());
+        let (sender, receiver) = oneshot::channel();
         work.entry.is_quiet = false;
         {
             let mut callers = lock(&self.callers);
@@ -255,8 +257,8 @@ impl Connection {
             callers.last = serial;
         }
         let completion = self.while_dispatching(receiver).await?;
-        let completion = completion.expect("a caller is removed only to be answered").with_id(id);
-        completion.check().map(|()| completion)
+        let completion = completion.expect("a caller is removed only to be answered");
+        completion.check().map(|()| completion.into_payload())
     }
 
     /// There is no task behind a connection: whoever waits hands out the completions.

@@ -1,6 +1,6 @@
 //! Attributes, between their C form and that of the verb core.
 
-use softverbs_proto::verbs::{Access, Address, MigState, QpAttr, QpMask, QpState};
+use softverbs_proto::verbs::{Access, Address, AlternatePath, MigState, QpAttr, QpMask, QpState};
 use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
 use crate::*;
@@ -43,24 +43,32 @@ impl From<&Address> for ibv_ah_attr {
 
 impl ibv_qp_attr {
     /// Callers leave rubbish in the fields that `mask` does not select, so only those are checked.
-    pub fn selected(&self, mask: QpMask) -> Option<QpAttr> {
-        fn selected<T: Default>(selected: bool, value: Option<T>) -> Option<T> {
-            if selected { value } else { Some(T::default()) }
+    /// The error is the name of one that has a value which its enum lacks.
+    pub fn selected(&self, mask: QpMask) -> Result<QpAttr, &'static str> {
+        fn pick<T: Default>(name: &str, selected: bool, value: Option<T>) -> Result<T, &str> {
+            if selected { value.ok_or(name) } else { Ok(T::default()) }
         }
         let states = [MigState::Migrated, MigState::Rearm, MigState::Armed];
         let migration = states.get(self.path_mig_state as usize).copied();
+        let [state, believed] = [self.qp_state, self.cur_qp_state].map(QpState::from_code);
         let has = |bit| mask.contains(bit);
-        Some(QpAttr {
-            state: selected(has(QpMask::STATE), QpState::from_code(self.qp_state))?,
-            cur_state: selected(has(QpMask::CUR_STATE), QpState::from_code(self.cur_qp_state))?,
-            path_mtu: selected(has(QpMask::PATH_MTU), Mtu::from_code(self.path_mtu))?,
-            path_mig_state: selected(has(QpMask::PATH_MIG_STATE), migration)?,
+        Ok(QpAttr {
+            state: pick("qp_state", has(QpMask::STATE), state)?,
+            cur_state: pick("cur_qp_state", has(QpMask::CUR_STATE), believed)?,
+            path_mtu: pick("path_mtu", has(QpMask::PATH_MTU), Mtu::from_code(self.path_mtu))?,
+            path_mig_state: pick("path_mig_state", has(QpMask::PATH_MIG_STATE), migration)?,
             qkey: self.qkey,
             rq_psn: Psn::new(self.rq_psn),
             sq_psn: Psn::new(self.sq_psn),
             dest_qp: Qpn::new(self.dest_qp_num),
             access: Access::from_bits_truncate(self.qp_access_flags),
             address: (&self.ah_attr).into(),
+            alternate: AlternatePath {
+                address: (&self.alt_ah_attr).into(),
+                port: self.alt_port_num,
+                pkey_index: self.alt_pkey_index,
+                timeout: self.alt_timeout,
+            },
             pkey_index: self.pkey_index,
             port: self.port_num,
             en_sqd_async_notify: self.en_sqd_async_notify != 0,
@@ -88,6 +96,10 @@ impl From<&QpAttr> for ibv_qp_attr {
             dest_qp_num: attr.dest_qp.get(),
             qp_access_flags: attr.access.bits(),
             ah_attr: (&attr.address).into(),
+            alt_ah_attr: (&attr.alternate.address).into(),
+            alt_port_num: attr.alternate.port,
+            alt_pkey_index: attr.alternate.pkey_index,
+            alt_timeout: attr.alternate.timeout,
             pkey_index: attr.pkey_index,
             en_sqd_async_notify: attr.en_sqd_async_notify.into(),
             sq_draining: attr.sq_draining.into(),

@@ -11,7 +11,6 @@ use super::event::then_complete;
 use super::id::CmId;
 use crate::export::{Result, input, or_minus_one, output};
 use crate::reason::invalid;
-use crate::verbs::qp_attr_to_c;
 
 /// # Safety
 ///
@@ -146,6 +145,6 @@ pub(crate) unsafe extern "C" fn rdma_init_qp_attr(
             .ok_or_else(|| invalid("qp_state is no state"))?;
         let (wanted, wanted_mask) = CmId::get(id)?.engine.qp_attributes(state)?;
         output(mask, wanted_mask.bits().cast_signed())?;
-        output(attr, qp_attr_to_c(&wanted))
+        output(attr, ibv_qp_attr::from(&wanted))
     })
 }

@@ -16,7 +16,6 @@ use super::lock;
 use crate::export::{Attempt, Errno, Result, blocking, guarded, or_minus_one};
 use crate::handle::Handle;
 use crate::reason::null;
-use crate::verbs::ah_attr_to_c;
 
 unsafe extern "C-unwind" {
     safe fn pause() -> c_int;
@@ -171,7 +170,7 @@ unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
         EventKind::Established => (RDMA_CM_EVENT_ESTABLISHED, 0),
         EventKind::DatagramService { address, qpn, qkey } => {
             param.ud = rdma_ud_param {
-                ah_attr: ah_attr_to_c(&address),
+                ah_attr: ibv_ah_attr::from(&address),
                 qp_num: qpn.get(),
                 qkey,
                 ..Default::default()

@@ -13,7 +13,6 @@ use super::id::CmId;
 use super::{address, lock};
 use crate::export::{Errno, Result, input, or_minus_one};
 use crate::reason::{invalid, unsupported};
-use crate::verbs::ah_attr_to_c;
 
 pub(super) struct Join {
     mgid: Gid,
@@ -60,7 +59,7 @@ pub(super) unsafe fn joined(id: &CmId, address: &Address) -> Option<rdma_cm_even
     let mut param = rdma_event_param::default();
     param.ud = rdma_ud_param {
         private_data: join.context.take()?,
-        ah_attr: ah_attr_to_c(address),
+        ah_attr: ibv_ah_attr::from(address),
         qp_num: Qpn::MULTICAST.get(),
         qkey: DATAGRAM_QKEY,
         ..Default::default()

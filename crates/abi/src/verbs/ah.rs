@@ -8,7 +8,6 @@ use softverbs_engine::wire::roce::{GRH_LEN, parse_grh};
 use softverbs_sys::*;
 
 use super::context::{Member, Membership, destroy_as, engine_device};
-use super::convert::{ah_attr_from_c, ah_attr_to_c};
 use super::memory::Pd;
 use crate::export::{Errno, Result, input, or_minus_one, or_null, output};
 use crate::handle::Handle;
@@ -39,7 +38,7 @@ pub(crate) unsafe extern "C" fn ibv_create_ah(
     attr: *mut ibv_ah_attr,
 ) -> *mut ibv_ah {
     // SAFETY: the caller passes a PD and an address.
-    or_null(|| unsafe { create(Pd::get(pd)?, ah_attr_from_c(input(attr)?)) })
+    or_null(|| unsafe { create(Pd::get(pd)?, Address::from(input(attr)?)) })
 }
 
 /// The address that leads back to a datagram's sender.
@@ -91,7 +90,9 @@ pub(crate) unsafe extern "C" fn ibv_init_ah_from_wc(
     attr: *mut ibv_ah_attr,
 ) -> c_int {
     // SAFETY: the caller's promise is passed on, and it passes room for an address.
-    or_minus_one(|| unsafe { output(attr, ah_attr_to_c(&reply_address(context, port, wc, grh)?)) })
+    or_minus_one(|| unsafe {
+        output(attr, ibv_ah_attr::from(&reply_address(context, port, wc, grh)?))
+    })
 }
 
 pub(crate) unsafe extern "C" fn ibv_create_ah_from_wc(

@@ -6,7 +6,7 @@ mod ah;
 mod builder;
 mod channel;
 mod context;
-pub(crate) mod convert;
+mod convert;
 mod cq;
 mod cq_ex;
 mod device_memory;
@@ -26,6 +26,6 @@ mod window;
 mod xrc;
 
 pub(crate) use {
-    ah::*, channel::*, context::*, convert::*, cq::*, memory::*, multicast::*, names::*, qp::*,
-    query::*, srq::*, system::*, xrc::keep_xrcd, xrc::open_xrcd,
+    ah::*, channel::*, context::*, cq::*, memory::*, multicast::*, names::*, qp::*, query::*,
+    srq::*, system::*, xrc::keep_xrcd, xrc::open_xrcd,
 };

@@ -11,7 +11,7 @@ use softverbs_sys::*;
 
 use super::builder::{self, Batch};
 use super::context::{Member, Membership, context, destroy_as};
-use super::convert::{caps_from_c, caps_to_c, qp_attr_from_c, qp_attr_to_c, qp_type_from_c};
+use super::convert::{caps_from_c, caps_to_c, qp_attr_from_c, qp_type_from_c};
 use super::cq::cq;
 use super::memory::Pd;
 use super::srq::Srq;
@@ -263,7 +263,7 @@ pub(crate) unsafe extern "C" fn ibv_query_qp(
     or_errno(|| unsafe {
         let qp = qp(pointer)?;
         let cap = caps_to_c(qp.engine.init().caps);
-        let current = ibv_qp_attr { cap, ..qp_attr_to_c(&qp.engine.query()?) };
+        let current = ibv_qp_attr { cap, ..ibv_qp_attr::from(&qp.engine.query()?) };
         output(attr, current)?;
         if mask & IBV_QP_STATE != 0 {
             (*pointer).state = current.qp_state;

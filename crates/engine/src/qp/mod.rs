@@ -230,10 +230,21 @@ impl Qp {
     /// Lets `fill` queue requests, and then transmits them all.
     #[inline]
     pub fn post_send<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> Result<R> {
+        Ok(self.permit_send()?.post(fill))
+    }
+
+    /// The half of [`Self::post_send`] that can fail, for a caller whose `fill` must not be lost.
+    #[inline]
+    pub fn permit_send(&self) -> Result<SendPermit<'_>> {
         self.shared.node.epoch.check()?;
         self.shared.check_call(Call::PostSend)?;
+        Ok(SendPermit(self))
+    }
+
+    #[inline]
+    fn fill_and_transmit<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> R {
         if self.shared.node.settings.is_iwarp() {
-            return Ok(self.shared.enter_iwarp(|attachment, core| {
+            return self.shared.enter_iwarp(|attachment, core| {
                 let (host, first) = (&*self.shared, core.sq.posted());
                 let result = fill(&mut SendBatch { first, core, host });
                 if host.node.settings.strict {
@@ -245,9 +256,9 @@ impl Qp {
                 }
                 attachment.transmit(core, host);
                 result
-            }));
+            });
         }
-        Ok(self.shared.enter(|transport, cx| {
+        self.shared.enter(|transport, cx| {
             let first = cx.core.sq.posted();
             let result = fill(&mut SendBatch { first, core: cx.core, host: cx.host });
             if cx.host.node.settings.strict && cx.host.audit_posted(cx.core, first) {
@@ -259,7 +270,7 @@ impl Qp {
                 transport.acknowledge(cx);
             }
             result
-        }))
+        })
     }
 
     #[inline]
@@ -275,6 +286,16 @@ impl Qp {
         self.shared.node.epoch.check()?;
         self.shared.check_call(Call::PostRecv)?;
         Ok(self.shared.post_receives(fill))
+    }
+}
+
+/// Leave to post one batch.
+pub struct SendPermit<'a>(&'a Qp);
+
+impl SendPermit<'_> {
+    #[inline]
+    pub fn post<R>(self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> R {
+        self.0.fill_and_transmit(fill)
     }
 }
 

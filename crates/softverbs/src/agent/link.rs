@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use softverbs_engine::cm::{EventKind, Params};
+use softverbs_engine::cm::{EventKind, Params, PathEnds};
 use softverbs_engine::verbs::{QpAttr, QpMask, QpState};
 
 use crate::backend::IdKey;
@@ -58,10 +58,11 @@ impl Link {
     pub fn connect(
         channel: &backend::Channel,
         qp: &Arc<backend::QueuePair>,
-        to: Target,
+        (to, alternate): (Target, Option<PathEnds>),
         options: &ConnectOptions,
     ) -> Result<Self> {
-        Ok(Self::new(channel.resolve(to, options)?, qp, Role::Connecting(to), options.clone()))
+        let id = channel.resolve(to, alternate, options)?;
+        Ok(Self::new(id, qp, Role::Connecting(to), options.clone()))
     }
 
     pub fn accept(
@@ -89,6 +90,15 @@ impl Link {
     }
 
     pub fn on_event(&mut self, kind: EventKind, private_data: Vec<u8>) -> Option<Event> {
+        match kind {
+            EventKind::AlternatePathLoaded => {
+                return Some(Event::AlternatePathLoaded(self.qp.number()));
+            }
+            EventKind::AlternatePathRefused(_) => {
+                return Some(Event::AlternatePathRefused(self.qp.number()));
+            }
+            _ => {}
+        }
         if self.outcome.is_some() {
             return match kind {
                 EventKind::Disconnected { .. } | EventKind::Rejected(_) => self.end(),
@@ -151,6 +161,11 @@ impl Link {
                 Event::ConnectFailed(number, error)
             }
         }
+    }
+
+    pub fn load_alternate_path(&self, ends: PathEnds) -> Option<Result<()>> {
+        let backend::Either::Soft(id) = self.id.as_ref()? else { return None };
+        Some(id.load_alternate_path(ends))
     }
 
     pub fn has_id(&self) -> bool {

@@ -12,7 +12,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use softverbs_engine::cm::{EventKind, Terms};
+use softverbs_engine::cm::{EventKind, PathEnds, Terms};
 use softverbs_engine::guest::{lock, spawn};
 use softverbs_engine::{Epoch, EventQueue};
 
@@ -178,7 +178,8 @@ impl Agent {
     ) {
         let Some(link) = state.links.get_mut(&number) else { return };
         if let Some(event) = step(link) {
-            link.deadline.take().map(|at| state.deadlines.remove(&(at, number)));
+            let deadline = link.deadline.take_if(|_| link.outcome.is_some());
+            deadline.map(|at| state.deadlines.remove(&(at, number)));
             if let Event::ConnectFailed(..) = event {
                 state.owners.remove(&link.key);
             }
@@ -218,7 +219,7 @@ impl Agent {
     pub fn connect(
         self: &Arc<Self>,
         qp: &Arc<backend::QueuePair>,
-        to: Target,
+        to: (Target, Option<PathEnds>),
         options: &ConnectOptions,
     ) -> Result<()> {
         self.add(qp, |channel| Link::connect(channel, qp, to, options))
@@ -253,6 +254,11 @@ impl Agent {
         state.owners.insert(link.key, number);
         state.links.insert(number, link);
         Ok(())
+    }
+
+    /// `None` if no connection manager can do this for the queue pair.
+    pub fn load_alternate_path(&self, number: Qpn, ends: PathEnds) -> Option<Result<()>> {
+        self.state().ok()?.links.get(&number)?.load_alternate_path(ends)
     }
 
     pub fn knows(&self, number: Qpn) -> bool {

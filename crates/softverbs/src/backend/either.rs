@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
-use softverbs_engine::cm::Params;
+use softverbs_engine::cm::{Params, PathEnds};
 use softverbs_engine::verbs::{Access, Address, QpAttr, QpMask, SendRequest, Sge};
 use softverbs_engine::wire::{Gid, Key};
 
@@ -110,7 +110,7 @@ objects! {
         fn descriptor() -> BorrowedFd<'_>;
         fn try_next() -> Option<CmEvent>;
         makes listen(at: Target) -> Id;
-        makes resolve(to: Target, options: &ConnectOptions) -> Id;
+        makes resolve(to: Target, alternate: Option<PathEnds>, options: &ConnectOptions) -> Id;
     }
     Id {
         fn key() -> IdKey;
@@ -194,8 +194,8 @@ impl QueuePair {
     #[inline]
     pub fn post<R>(&self, fill: impl FnOnce(Result<&mut SendBatch<'_, '_>>) -> R) -> R {
         match self {
-            Soft(qp) => match qp.check() {
-                Ok(()) => qp.post(|batch| fill(Ok(&mut Soft(batch)))),
+            Soft(qp) => match qp.permit_send() {
+                Ok(permit) => permit.post(|batch| fill(Ok(&mut Soft(batch)))),
                 Err(error) => fill(Err(error)),
             },
             System(qp) => match qp.lock_sends() {

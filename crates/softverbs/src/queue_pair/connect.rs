@@ -2,7 +2,7 @@
 
 use softverbs_engine::verbs::QpState;
 
-use super::{QueuePair, Service};
+use super::{QueuePair, Service, paths};
 use crate::agent::Agent;
 use crate::error::During;
 use crate::{ConnectOptions, ConnectRequest, Error, Peer, Result, Target};
@@ -58,8 +58,10 @@ impl QueuePair {
     /// Those of [`Self::connect`] that are known at once.
     pub fn start_connect(&self, to: impl Into<Target>, options: &ConnectOptions) -> Result<()> {
         let to = to.into();
-        let started =
-            self.require_connectable().and_then(|()| self.agent().connect(&self.raw, to, options));
+        let started = self.require_connectable().and_then(|()| {
+            let ends = options.alternate.map(|path| paths::ends(self.domain.device(), &path));
+            self.agent().connect(&self.raw, (to, ends.transpose()?), options)
+        });
         started.during(format_args!("connect to {to}"))
     }
 

@@ -11,7 +11,7 @@ use crate::error::During;
 use crate::{ConnectOptions, Device, Error, ErrorKind, Path, Result, Transport};
 
 /// The time-out code for 537 ms, which the connection manager uses too.
-const ACK_TIMEOUT: u8 = 17;
+pub(super) const ACK_TIMEOUT: u8 = 17;
 
 /// What a peer must know of a queue pair to connect to it manually, or to send it datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,7 +142,7 @@ impl QueuePair {
         let attr = QpAttr {
             state: QpState::Rtr,
             access,
-            address: path.traffic_class(options.traffic_class.unwrap_or(0)).resolve(device)?,
+            address: path.traffic_class(options.traffic_class.unwrap_or(0)).resolve(device)?.0,
             path_mtu: mtu.ok_or_else(|| Error::invalid("the MTU is below 256"))?,
             dest_qp: wire::Qpn::new(peer.queue_pair.0),
             rq_psn: Psn::new(peer.psn),
@@ -159,6 +159,7 @@ impl QueuePair {
         let receiving = M::STATE | M::ACCESS_FLAGS | M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN;
         self.raw.modify(&attr, receiving | reliable(M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER))?;
         let sending = reliable(M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC);
-        self.raw.modify(&QpAttr { state: QpState::Rts, ..attr }, M::STATE | M::SQ_PSN | sending)
+        self.raw.modify(&QpAttr { state: QpState::Rts, ..attr }, M::STATE | M::SQ_PSN | sending)?;
+        options.alternate.map_or(Ok(()), |path| self.load_by_hand(&path, options.ack_timeout))
     }
 }

@@ -3,6 +3,7 @@
 mod connect;
 mod manual;
 mod options;
+mod paths;
 pub(crate) mod post;
 
 use std::fmt;
@@ -18,7 +19,8 @@ use crate::completion_queue::Booking;
 use crate::error::During;
 use crate::ledger::Ledger;
 use crate::{
-    Completion, Diagnosis, Error, Operation, ProtectionDomain, Result, SharedReceiveQueue, backend,
+    Backend, Completion, Diagnosis, Error, Operation, ProtectionDomain, Result, SharedReceiveQueue,
+    backend,
 };
 
 /// A queue pair number, of 24 bits.
@@ -190,8 +192,10 @@ impl Drop for QueuePair {
         // SAFETY: it is not used again.
         let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
         let destroyed = agent.forget(self.number, || Arc::into_inner(raw)?.destroy().ok());
-        // Some adapters leave a destroyed queue pair's completions in their queues.
-        if destroyed.is_some() && self.set_completions_aside() {
+        // The engine takes a destroyed queue pair's completions out of their queues, but some
+        // adapters do not.
+        let is_purged = self.domain.device().backend() == Backend::Softverbs;
+        if destroyed.is_some() && (is_purged || self.set_completions_aside()) {
             let is_ours = |completion: &Completion| {
                 let is_receive =
                     matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite);

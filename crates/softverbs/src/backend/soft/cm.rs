@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use softverbs_engine::cm::{self, IdOption, Params, PortSpace};
+use softverbs_engine::cm::{self, IdOption, Params, PathEnds, PortSpace};
 use softverbs_engine::verbs::QpType;
 use softverbs_engine::wire::cm::ServiceId;
 
@@ -68,10 +68,17 @@ impl Channel {
         Ok(Id(id))
     }
 
-    pub fn resolve(&self, to: Target, options: &ConnectOptions) -> Result<Id> {
+    pub fn resolve(
+        &self,
+        to: Target,
+        alternate: Option<PathEnds>,
+        options: &ConnectOptions,
+    ) -> Result<Id> {
         let (id, address) = self.id_for(to)?;
         let class = options.traffic_class.map(IdOption::TrafficClass);
-        for option in [class, options.ack_timeout.map(IdOption::AckTimeout)].into_iter().flatten() {
+        let timeout = options.ack_timeout.map(IdOption::AckTimeout);
+        for option in [class, timeout, alternate.map(IdOption::AlternatePath)].into_iter().flatten()
+        {
             id.set_option(option).map_err(cm_error)?;
         }
         // The port of a service is part of its id, and the source has none.
@@ -103,6 +110,10 @@ impl Id {
 
     pub fn set_ack_timeout(&self, code: u8) -> Result<()> {
         self.0.set_option(IdOption::AckTimeout(code)).map_err(cm_error)
+    }
+
+    pub fn load_alternate_path(&self, ends: PathEnds) -> Result<()> {
+        self.0.load_alternate_path(ends).map_err(cm_error)
     }
 
     pub fn resolve_route(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask, QpType};
 use softverbs_engine::wire::Gid;
-use softverbs_engine::{self as engine, Epoch, ReceiveBatch};
+use softverbs_engine::{self as engine, ReceiveBatch};
 
 use super::{Device, Domain, Tags, engine_error};
 use crate::backend::{Outcome, QueuePairSpec, status};
@@ -91,7 +91,6 @@ impl SharedQueue {
 
 pub struct QueuePair {
     pub(super) qp: engine::Qp,
-    epoch: Epoch,
     tags: Tags,
 }
 
@@ -124,7 +123,7 @@ impl Domain {
             tag,
         };
         let qp = self.pd.create_qp(init).map_err(engine_error)?;
-        let qp = QueuePair { qp, epoch: Epoch::current(), tags: self.tags.clone() };
+        let qp = QueuePair { qp, tags: self.tags.clone() };
         lock(&self.tags).insert(tag, qp.number());
         Ok(qp)
     }
@@ -159,16 +158,9 @@ impl QueuePair {
         self.qp.last_error().map(Diagnosis::new)
     }
 
-    /// Fails in a forked child.
     #[inline]
-    pub fn check(&self) -> Result<()> {
-        if self.epoch.is_inherited() { Err(engine_error(engine::Error::Inherited)) } else { Ok(()) }
-    }
-
-    /// [`Self::check`] must have passed.
-    #[inline]
-    pub fn post<R>(&self, fill: impl FnOnce(&mut engine::SendBatch<'_>) -> R) -> R {
-        self.qp.post_send(fill).expect("only an inherited queue pair refuses a batch")
+    pub fn permit_send(&self) -> Result<engine::SendPermit<'_>> {
+        self.qp.permit_send().map_err(engine_error)
     }
 
     #[inline]

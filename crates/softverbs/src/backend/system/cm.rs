@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::net::SocketAddrAny;
-use softverbs_engine::cm::{self, EventKind, Params, ReadDepths, Terms};
+use softverbs_engine::cm::{self, EventKind, Params, PathEnds, ReadDepths, Terms};
 use softverbs_sys::*;
 
 use super::library::{Handle, Manager, check, make_nonblocking, manager, verbs};
@@ -172,7 +172,15 @@ impl Channel {
         Ok(id)
     }
 
-    pub fn resolve(&self, to: Target, options: &ConnectOptions) -> Result<Id> {
+    pub fn resolve(
+        &self,
+        to: Target,
+        alternate: Option<PathEnds>,
+        options: &ConnectOptions,
+    ) -> Result<Id> {
+        if alternate.is_some() {
+            return Err(unsupported("librdmacm cannot offer an alternate path"));
+        }
         let (to, id) = (SocketAddrAny::from(socket(to)?), self.create_id()?);
         options.traffic_class.map(|class| id.set_option(RDMA_OPTION_ID_TOS, class)).transpose()?;
         options.ack_timeout.map(|code| id.set_ack_timeout(code)).transpose()?;

@@ -187,8 +187,8 @@ impl QueuePair {
         check(unsafe {
             query(self.pointer(), &raw mut attr, mask.bits() as c_int, &raw mut init)
         })?;
-        let unknown = || Error::new(ErrorKind::Other, "the queue pair is in an unknown state");
-        attr.selected(mask).ok_or_else(unknown)
+        let unknown = |_| Error::new(ErrorKind::Other, "the queue pair is in an unknown state");
+        attr.selected(mask).map_err(unknown)
     }
 
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
