@@ -38,13 +38,11 @@ perftest_to_rxe() {
         perftest_figure "$1" "$3"
 }
 
-# bench KIND OPERATION
+# bench FIGURE: an expression in jq on the "peak" figures of its report.
 bench() {
     local line=("$softverbs" bench "${device[@]}")
-    local -A field=([lat]=.median_us [bw]='.bytes_per_second / 1048576' [rate]='.operations_per_second / 1e6')
     converse "${line[@]}" --server "$address:$PORT" :: \
-        "${line[@]}" --client "$address:$PORT" --millis 50 --json |
-        jq --arg operation "$2" ".results[] | select(.operation == \$operation) | ${field[$1]}"
+        "${line[@]}" --client "$address:$PORT" --millis 30 --json | jq ".peak | $1"
 }
 
 # ucx KIND TEST BYTES COUNT [TRANSPORTS]

@@ -27,10 +27,12 @@ measure_shm() {
 measure_mapped() {
     heading='The safe API and mapped memory, by softverbs bench'
     local ours='one_host bench' ucx='one_host ucx' c='one_host perftest'
-    row 'Write latency 8 B' µs '<= 2' "$ours lat write" 'UCX ucp_put_lat' "$ucx lat ucp_put_lat 8 300000"
-    row 'Write bandwidth 64 KiB' MiB/s '>= 0.7' "$ours bw write" 'UCX ucp_put_bw' "$ucx bw ucp_put_bw 65536 50000"
-    row 'Send latency 8 B' µs '' "$ours lat send" ib_send_lat "$c lat send 8 100000"
-    row 'Send rate 8 B' M/s '' "$ours rate send" ib_send_bw "$c rate send 8 1000000"
+    row 'Write latency 8 B' µs '<= 2' "$ours .write_one_way_us" \
+        'UCX ucp_put_lat' "$ucx lat ucp_put_lat 8 300000"
+    row 'Write bandwidth 64 KiB' MiB/s '>= 0.7' "$ours .write_bytes_per_second/1048576" \
+        'UCX ucp_put_bw' "$ucx bw ucp_put_bw 65536 50000"
+    row 'Send latency 8 B' µs '' "$ours .send_one_way_us" ib_send_lat "$c lat send 8 100000"
+    row 'Send rate 8 B' M/s '' "$ours .sends_per_second/1e6" ib_send_bw "$c rate send 8 1000000"
 }
 
 measure_roce() {
