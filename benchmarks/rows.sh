@@ -31,8 +31,9 @@ measure_mapped() {
         'UCX ucp_put_lat' "$ucx lat ucp_put_lat 8 300000"
     row 'Write bandwidth 64 KiB' MiB/s '>= 0.7' "$ours .write_bytes_per_second/1048576" \
         'UCX ucp_put_bw' "$ucx bw ucp_put_bw 65536 50000"
-    row 'Send latency 8 B' µs '' "$ours .send_one_way_us" ib_send_lat "$c lat send 8 100000"
-    row 'Send rate 8 B' M/s '' "$ours .sends_per_second/1e6" ib_send_bw "$c rate send 8 1000000"
+    row 'Send latency 8 B' µs '<= 1.1' "$ours .send_one_way_us" ib_send_lat "$c lat send 8 100000"
+    row 'Send rate 8 B' M/s '>= 0.9' "$ours .sends_per_second/1e6" ib_send_bw "$c rate send 8 1000000"
+    row 'Write rate 8 B' M/s '>= 0.9' "$ours .writes_per_second/1e6" ib_write_bw "$c rate write 8 1000000"
 }
 
 measure_roce() {
@@ -94,8 +95,7 @@ measure_scale() {
     growth '64 processes, all to all: time for each pair' µs processes 64 20 us_each
     growth '64 processes: growth of idle memory for each pair' KiB processes 64 20 idle_kib_each
     row '64 processes: memory for each pair, connected' KiB '<= 256' "$processes connected_kib_each"
-    row '64 processes: memory for each pair, just after bulk data' KiB '' "$processes busy_kib_each"
-    row '64 processes: memory for each pair, idle again' KiB '<= 256' "$processes idle_kib_each"
+    row '64 processes: memory for each pair, idle after bulk data' KiB '<= 256' "$processes idle_kib_each"
     growth '100,000 regions: time to register each' µs regions 100000 10000 us_each
     growth '100,000 regions: memory for each' KiB regions 100000 10000 kib_each
     row '100,000 regions: a Write, with its key look-ups' µs '<= 1.2' "$regions crowded_us" \

@@ -23,7 +23,8 @@ static void add_qp(struct rdma_cm_id *id)
 }
 
 /* Takes each connection a step further, until `count` have reached `goal`. */
-static void serve_events(struct rdma_event_channel *channel, enum rdma_cm_event_type goal, int count)
+static void serve_events(struct rdma_event_channel *channel, enum rdma_cm_event_type goal,
+                         int count)
 {
     struct rdma_conn_param parameters = {.retry_count = 7, .rnr_retry_count = 7};
     while (count) {

@@ -61,7 +61,6 @@ void many_processes(int count)
     all_to_all(SMALL_MESSAGES, 8);
     all_to_all(1, BULK);
     report("us_each", (seconds() - start) / pairs * 1e6);
-    report("busy_kib_each", (team_sum(memory_kib()) - before) / pairs);
 
     double idle;
     int waited = 0;

@@ -107,7 +107,7 @@ static void *write_for_a_while(void *argument)
             post(w->qp, w->mr, BULK, &w->target);
         complete(w->qp->send_cq, DEPTH);
         writes += DEPTH;
-    } while (seconds() - start < 0.03);
+    } while (seconds() - start < 0.005);
     w->mib_s = (double)writes * BULK / MIB / (seconds() - start);
     return NULL;
 }
@@ -126,10 +126,10 @@ static double write_with(struct writer *writers, int count)
 
 void many_threads(int count)
 {
-    enum { TURNS = 5 };
+    enum { TURNS = 41 };
     struct card *ours, *theirs;
     struct writer writers[count];
-    double alone[TURNS], together[TURNS];
+    double alone[TURNS], gains[TURNS];
     form_pair(count, &ours, &theirs);
     for (int i = 0; i < count; i++) {
         /* The kernel locks a page table to find a page, so the regions do not share one. */
@@ -143,14 +143,14 @@ void many_threads(int count)
     meet();
     for (int turn = 0; rank == 0 && turn < TURNS; turn++) {
         alone[turn] = write_with(writers, 1);
-        together[turn] = write_with(writers, count);
+        gains[turn] = write_with(writers, count) / alone[turn];
     }
     meet();
     for (int i = 0; i < count; i++)
         CHECK(all_bytes_are(writers[i].mr->addr, BULK, 'a' + i));
     if (rank == 0) {
         report("alone_mib_s", median(alone, TURNS));
-        report("together_mib_s", median(together, TURNS));
+        report("together_mib_s", median(alone, TURNS) * median(gains, TURNS));
     }
 }
 
@@ -168,7 +168,8 @@ void idle_process(int milliseconds)
     struct card *ours, *theirs;
     struct ibv_qp *qps[QPS];
     form_pair(QPS, &ours, &theirs);
-    connect_range(qps, 0, QPS, make_cq(2 * QPS, false), make_region(BULK, 'a' + rank), ours, theirs);
+    connect_range(qps, 0, QPS, make_cq(2 * QPS, false), make_region(BULK, 'a' + rank), ours,
+                  theirs);
     double start = seconds(), used = processor_seconds();
     usleep(milliseconds * 1000);
     report("cpu_percent", team_sum((processor_seconds() - used) / (seconds() - start)) / 2 * 100);

@@ -15,7 +15,7 @@ static struct {
     pthread_barrier_t barrier;
     int size;
     double values[];
-} *team;
+} * team;
 
 void *shared(size_t bytes)
 {
@@ -46,10 +46,7 @@ void form_team(int size)
     exit(0);
 }
 
-void meet(void)
-{
-    pthread_barrier_wait(&team->barrier);
-}
+void meet(void) { pthread_barrier_wait(&team->barrier); }
 
 double team_sum(double value)
 {
