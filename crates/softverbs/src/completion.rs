@@ -69,6 +69,14 @@ pub struct Sender {
     pub lid: u16,
 }
 
+/// The source and the destination in a routing header.
+fn ends(grh: &[u8; GRH_LEN]) -> Option<[IpAddr; 2]> {
+    let parsed = parse_grh(grh).map(|it| [it.source.ip(), it.destination.ip()]);
+    // Within a host, rxe leaves out the checksum of the IPv4 header that ends it.
+    let words = grh.as_chunks::<4>().0;
+    parsed.or_else(|| (words[5][0] == 0x45).then(|| [words[8].into(), words[9].into()]))
+}
+
 /// The end of a piece of [`Work`](crate::Work), with its payload.
 #[derive(Debug)]
 #[must_use = "the work may have failed"]
@@ -148,12 +156,12 @@ impl Completion {
     /// Where a received datagram came from. Ask before taking the payload.
     pub fn sender(&self) -> Option<Sender> {
         let Outcome { is_datagram, has_grh, sender, lid, .. } = self.outcome;
-        let envelope = self.payload.first_buffer().filter(|_| has_grh).and_then(Buffer::head);
-        let envelope = envelope.and_then(|grh| parse_grh(&grh));
+        let grh = self.payload.first_buffer().filter(|_| has_grh).and_then(Buffer::head);
+        let ends = grh.as_ref().and_then(ends);
         is_datagram.then(|| Sender {
             queue_pair: sender,
-            address: envelope.map(|envelope| envelope.source.ip()),
-            sent_to: envelope.map(|envelope| envelope.destination.ip()),
+            address: ends.map(|[source, _]| source),
+            sent_to: ends.map(|[_, destination]| destination),
             lid,
         })
     }

@@ -92,6 +92,18 @@ pub struct Capabilities {
     pub alternate_paths: bool,
 }
 
+/// Keeps a section of [`Device::add_status_section`] in place.
+#[must_use = "dropping it removes the section"]
+pub struct StatusSection {
+    _kept: softverbs_engine::status::StatusSection,
+}
+
+impl fmt::Debug for StatusSection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StatusSection").finish_non_exhaustive()
+    }
+}
+
 struct Open {
     agent: Arc<Agent>,
     name: String,
@@ -224,6 +236,27 @@ impl Device {
     pub fn clear_faults(&self) -> Result<u64> {
         let struck = self.engine()?.faults().iter().map(|report| report.struck).sum();
         self.engine()?.clear_faults(None).map(|_| struck).map_err(backend::engine_error)
+    }
+
+    /// Adds a section to what `softverbs status` shows of this process, for as long as the result
+    /// is kept. `describe` returns JSON, in which an array of objects makes a table. It runs on the
+    /// device's thread, so it must be quick, and must neither call the device nor wait for a thread
+    /// that does.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] on an adapter.
+    pub fn add_status_section(
+        &self,
+        name: &str,
+        describe: impl Fn() -> String + Send + Sync + 'static,
+    ) -> Result<StatusSection> {
+        let parsed = move || {
+            let text = describe();
+            text.parse().unwrap_or_else(|_| text.into())
+        };
+        let section = self.engine()?.add_status_section(name, parsed);
+        section.map(|_kept| StatusSection { _kept }).map_err(backend::engine_error)
     }
 
     fn engine(&self) -> Result<&softverbs_engine::Device> {

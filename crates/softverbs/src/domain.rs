@@ -82,9 +82,11 @@ impl ProtectionDomain {
     /// # Safety
     ///
     /// The bytes must stay allocated and initialised until [`SharedRegion::deregister`] has
-    /// succeeded, or else for ever. Dropping the region is as good, if no clone or slice of it is
-    /// left, not even in work or behind a window. Until then they may be read at any time and,
-    /// unless the region is read-only, written: no reference to them may exist that forbids this.
+    /// succeeded, or else for ever. Until then they may be read at any time and, unless the region
+    /// is read-only, written: no reference to them may exist that forbids this.
+    ///
+    /// Dropping the region is as good, if no clone or slice of it is left, not even in work or
+    /// behind a window, and every window that was bound to it has been invalidated or dropped.
     ///
     /// # Errors
     ///

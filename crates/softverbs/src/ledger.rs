@@ -154,7 +154,9 @@ impl<'a> Vacancy<'a> {
         let Self { ledger, index } = self;
         // Only a completion frees slots, so a full queue must always have one coming.
         let run = ledger.unsignalled.load(Relaxed);
-        let is_signalled = !entry.is_quiet || run >= u64::from(ledger.depth() / 2);
+        // And siw completes a Send ahead of earlier Reads, so that must not vouch for them.
+        let is_signalled =
+            !entry.is_quiet || run >= u64::from(ledger.depth() / 2) || entry.operation.fetches();
         let slot = &ledger.slots[index];
         // SAFETY: the slot is free, and nobody else is filling it.
         unsafe { (*slot.entry.get()).write(entry) };

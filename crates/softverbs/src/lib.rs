@@ -80,7 +80,7 @@ mod work;
 pub use completion::{Completion, Sender, Status};
 pub use completion_queue::CompletionQueue;
 pub use connection::{ConnectOptions, Peer, RejectReason, Rejection, Target};
-pub use device::{Capabilities, Device, DeviceInfo, PortInfo, Transport};
+pub use device::{Capabilities, Device, DeviceInfo, PortInfo, StatusSection, Transport};
 pub use diagnosis::{Cause, Diagnosis};
 pub use discovery::Backend;
 pub use domain::ProtectionDomain;

@@ -88,7 +88,8 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
     if settings.is_iwarp() {
         attr.device_cap_flags &= !IBV_DEVICE_XRC;
         attr.device_cap_flags &= !(IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_AUTO_PATH_MIG);
-        attr.max_ah = 0;
+        (attr.max_ah, attr.max_mcast_grp) = (0, 0);
+        (attr.max_mcast_qp_attach, attr.max_total_mcast_qp_attach) = (0, 0);
         if !settings.iwarp.options.extensions {
             attr.atomic_cap = IBV_ATOMIC_NONE;
         }

@@ -21,8 +21,12 @@ use crate::stage;
 const PROGRAM: &str = "api-conformance";
 
 /// Where Linux 6.1 departs from the specification. docs/rust.md says how.
-const RXE_FAILS: &[&str] = &[];
-const SIW_FAILS: &[&str] = &[];
+const RXE_FAILS: &[&str] = &[
+    "a_message_longer_than_its_receive_fails_at_both_ends",
+    "a_window_is_open_until_the_peer_invalidates_it",
+    "a_group_reaches_its_members",
+];
+const SIW_FAILS: &[&str] = &["a_completion_queue_grows_with_its_queue_pairs"];
 
 /// `api-conformance ADDRESS [-CASE | CASE]...` leaves out the first kind and runs only the second.
 pub fn run_if_asked() -> Option<ExitCode> {

@@ -43,6 +43,8 @@ struct State {
     listeners: HashMap<IdKey, Arc<Arrivals>>,
     /// The queue pairs that have taken their last shared receive.
     drained: BTreeSet<Qpn>,
+    /// Waking or dropping one may run any code, so the thread does it without the lock.
+    wakers: Vec<Waker>,
     is_running: bool,
     is_stopped: bool,
 }
@@ -110,12 +112,14 @@ impl Agent {
         loop {
             while self.kicks.try_get().is_some() {}
             self.gather();
-            let state = lock(&self.state);
-            if state.is_stopped {
-                return;
-            }
+            let mut state = lock(&self.state);
+            let (wakers, is_stopped) = (std::mem::take(&mut state.wakers), state.is_stopped);
             let deadline = Deadline(state.deadlines.first().map(|&(at, _)| at));
             drop(state);
+            wakers.into_iter().for_each(Waker::wake);
+            if is_stopped {
+                return;
+            }
             let cm = self.channel.get().map_or(self.kicks.as_fd(), backend::Channel::descriptor);
             deadline.wait_for(&[self.kicks.as_fd(), self.device.descriptor(), cm]);
         }
@@ -183,9 +187,16 @@ impl Agent {
             if let Event::ConnectFailed(..) = event {
                 state.owners.remove(&link.key);
             }
-            link.wakers.drain(..).for_each(Waker::wake);
+            self.wake(&mut state.wakers, link);
             self.report(event);
             self.changed.notify_all();
+        }
+    }
+
+    fn wake(&self, due: &mut Vec<Waker>, link: &mut Link) {
+        if !link.wakers.is_empty() {
+            due.append(&mut link.wakers);
+            self.kicks.push(());
         }
     }
 
@@ -302,7 +313,8 @@ impl Agent {
     /// The peer is told afterwards, so that it does not take work that we placed for lost.
     pub fn forget<T>(&self, number: Qpn, destroy: impl FnOnce() -> T) -> T {
         let mut state = lock(&self.state);
-        let id = state.links.remove(&number).map(|link| {
+        let id = state.links.remove(&number).map(|mut link| {
+            self.wake(&mut state.wakers, &mut link);
             link.deadline.map(|at| state.deadlines.remove(&(at, number)));
             link.has_id().then(|| state.owners.remove(&link.key));
             link.into_id()

@@ -35,7 +35,7 @@ impl RegionOptions {
         Self { address: Some(address), ..self }
     }
 
-    /// Nothing writes through the region, so the memory need not be writable.
+    /// Nothing writes through the region, so the memory need not be writable. It takes no window.
     pub const fn read_only(self) -> Self {
         Self { read_only: true, ..self }
     }
@@ -43,7 +43,9 @@ impl RegionOptions {
     fn rights(self, domain: &ProtectionDomain) -> Access {
         let mut rights = self.access.rights();
         rights.set(Access::LOCAL_WRITE, !self.read_only);
-        rights.set(Access::MW_BIND, domain.device().capabilities().memory_windows);
+        // Linux pins pages for writing if a window may be bound to them.
+        let has_windows = domain.device().capabilities().memory_windows;
+        rights.set(Access::MW_BIND, has_windows && !self.read_only);
         rights
     }
 }

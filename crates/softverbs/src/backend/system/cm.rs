@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::net::SocketAddrAny;
 use softverbs_engine::cm::{self, EventKind, Params, PathEnds, ReadDepths, Terms};
+use softverbs_engine::verbs::QpState;
 use softverbs_sys::*;
 
 use super::library::{Handle, Manager, check, make_nonblocking, manager, verbs};
@@ -127,7 +128,7 @@ impl Channel {
         let depths =
             ReadDepths { incoming: param.responder_resources, outgoing: param.initiator_depth };
         let terms = Terms { depths, ..Terms::default() };
-        let is_iwarp = self.0.context.transport_type == IBV_TRANSPORT_IWARP;
+        let is_iwarp = self.0.context.is_iwarp();
         Some(match event.event {
             RDMA_CM_EVENT_ADDR_RESOLVED => EventKind::AddressResolved,
             RDMA_CM_EVENT_ROUTE_RESOLVED => EventKind::RouteResolved,
@@ -235,7 +236,7 @@ impl Id {
     }
 
     fn is_iwarp(&self) -> bool {
-        self.channel.context.transport_type == IBV_TRANSPORT_IWARP
+        self.channel.context.is_iwarp()
     }
 
     /// Queue pair numbers mean something only on one device.
@@ -351,14 +352,14 @@ impl Id {
         self.advance(qp.system(), states, Some(depths))?;
         // SAFETY: the id and the private data are live.
         self.call(|manager, id| unsafe { (manager.rdma_accept)(id, &raw mut terms) })?;
-        qp.system().allow_sends();
+        qp.system().note_state(QpState::Rts);
         self.is_pending.store(false, Relaxed);
         Ok(())
     }
 
     pub fn establish(&self, qp: &backend::QueuePair) -> Result<()> {
         if self.is_iwarp() {
-            qp.system().allow_sends();
+            qp.system().note_state(QpState::Rts);
             return Ok(());
         }
         self.advance(qp.system(), &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS], None)?;

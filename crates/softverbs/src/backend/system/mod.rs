@@ -53,6 +53,10 @@ impl Context {
         unsafe { &(*self.raw.get()).ops }
     }
 
+    fn is_iwarp(&self) -> bool {
+        self.transport_type == IBV_TRANSPORT_IWARP
+    }
+
     fn attributes(&self) -> Result<ibv_device_attr> {
         let mut attr = ibv_device_attr::default();
         // SAFETY: the context is open.
@@ -147,7 +151,7 @@ impl Device {
     pub fn port(&self, number: u8) -> Result<PortInfo> {
         let attr = self.0.port(number)?;
         // iWARP's one GID holds a MAC address.
-        let len = if self.0.transport_type == IBV_TRANSPORT_IWARP { 0 } else { attr.gid_tbl_len };
+        let len = if self.0.is_iwarp() { 0 } else { attr.gid_tbl_len };
         let indexes = (0..=u8::MAX).take(len as usize);
         let gids = indexes.filter_map(|index| Some((self.0.gid(number, index)?, index)));
         let (addresses, gid_indexes) = gids.unzip();

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use softverbs_engine::guest::lock;
 use softverbs_engine::limits::MAX_SGE;
 use softverbs_engine::verbs::{
-    Data, KeyChange, Operation, QpAttr, QpMask, Remote, SendRequest, Sge,
+    Data, KeyChange, Operation, QpAttr, QpMask, QpState, Remote, SendRequest, Sge,
 };
 use softverbs_engine::wire::Gid;
 use softverbs_engine::wire::roce::AtomicOp;
@@ -28,9 +28,9 @@ pub struct QueuePair {
     raw: Option<Handle<ibv_qp>>,
     number: Qpn,
     inline: u32,
-    /// Held while posting. Providers do not refuse work that comes too early, so this says when
-    /// it no longer is.
-    sending: Mutex<bool>,
+    /// Held while posting. It is the state that we last put the queue pair in: providers do not
+    /// refuse work that comes too early, and siw answers a query with rubbish.
+    sending: Mutex<QpState>,
     receiving: Mutex<()>,
     /// It cannot be destroyed while it is in one.
     groups: Mutex<Vec<Gid>>,
@@ -80,7 +80,7 @@ impl Domain {
             raw: Some(raw),
             number,
             inline,
-            sending: Mutex::new(false),
+            sending: Mutex::default(),
             receiving: Mutex::new(()),
             groups: Mutex::default(),
             _queues: (cqs, srq),
@@ -182,7 +182,10 @@ impl QueuePair {
     pub fn query(&self) -> Result<QpAttr> {
         let (mut attr, mut init) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
         let query = self.pd.context.verbs()?.ibv_query_qp;
-        let mask = QpMask::STATE | QpMask::PORT | QpMask::PATH_MIG_STATE;
+        if self.pd.context.is_iwarp() {
+            return Ok(QpAttr { state: *lock(&self.sending), ..QpAttr::default() });
+        }
+        let mask = QpMask::STATE | QpMask::PATH_MIG_STATE;
         // SAFETY: the queue pair is live.
         check(unsafe {
             query(self.pointer(), &raw mut attr, mask.bits() as c_int, &raw mut init)
@@ -200,8 +203,9 @@ impl QueuePair {
         check(unsafe {
             (self.pd.context.verbs()?.ibv_modify_qp)(self.pointer(), &raw mut attr, mask)
         })?;
-        if mask & IBV_QP_STATE != 0 && matches!(attr.qp_state, IBV_QPS_RTS | IBV_QPS_ERR) {
-            self.allow_sends();
+        if let Some(state) = QpState::from_code(attr.qp_state).filter(|_| mask & IBV_QP_STATE != 0)
+        {
+            self.note_state(state);
         }
         Ok(())
     }
@@ -229,13 +233,14 @@ impl QueuePair {
     }
 
     #[inline]
-    pub fn lock_sends(&self) -> Result<MutexGuard<'_, bool>> {
+    pub fn lock_sends(&self) -> Result<MutexGuard<'_, QpState>> {
         let turn = Some(self.pd.context.verbs().map(|_| lock(&self.sending))?);
-        turn.filter(|may| **may).ok_or_else(|| Error::invalid("the queue pair is not connected"))
+        turn.filter(|state| matches!(**state, QpState::Rts | QpState::Error))
+            .ok_or_else(|| Error::invalid("the queue pair is not connected"))
     }
 
-    pub(super) fn allow_sends(&self) {
-        *lock(&self.sending) = true;
+    pub(super) fn note_state(&self, state: QpState) {
+        *lock(&self.sending) = state;
     }
 
     #[inline]
@@ -299,20 +304,23 @@ impl Drop for QueuePair {
 #[inline]
 pub unsafe fn post_receive(receiver: Receiver<'_>, wr_id: u64, entries: &[Sge]) -> Result<()> {
     let (mut room, mut refused) = ([MaybeUninit::uninit(); _], null_mut());
-    let num_sge = list(&mut room, entries.iter().map(registered));
+    let pd = match receiver {
+        Receiver::Own(qp) => &qp.system().pd,
+        Receiver::Shared(queue) => &queue.system().0.pd,
+    };
+    // siw takes no empty list, and to iWARP a length of 0 means no more than that.
+    let filler = (entries.is_empty() && pd.context.is_iwarp()).then(ibv_sge::default);
+    let num_sge = list(&mut room, entries.iter().map(registered).chain(filler));
     let mut wr =
         ibv_recv_wr { wr_id, next: null_mut(), sg_list: room.as_mut_ptr().cast(), num_sge };
     let (wr, bad) = (&raw mut wr, &raw mut refused);
     // SAFETY: the queue is live, the list has that many entries, and the caller's promise.
     let posted = unsafe {
+        let ibv_context_ops { post_recv, post_srq_recv, .. } = pd.context.ops();
         match receiver {
-            Receiver::Own(qp) => {
-                let qp = qp.system();
-                qp.pd.context.ops().post_recv.map(|post| post(qp.pointer(), wr, bad))
-            }
-            Receiver::Shared(queue) => {
-                let srq = &queue.system().0;
-                srq.pd.context.ops().post_srq_recv.map(|post| post(srq.raw.get(), wr, bad))
+            Receiver::Own(qp) => post_recv.map(|post| post(qp.system().pointer(), wr, bad)),
+            Receiver::Shared(it) => {
+                post_srq_recv.map(|post| post(it.system().0.raw.get(), wr, bad))
             }
         }
     };
