@@ -24,9 +24,11 @@ const LONGEST_WAIT_IF_STALLED: Duration = Duration::from_millis(100);
 const DISCOVERY_TRIES: u8 = 32;
 
 pub(super) struct Watch {
-    /// Every path of the connection, beginning with its first. Empty during discovery.
+    /// The connection's first path. The peer's probes may move it off that during discovery.
+    first: Route,
+    /// Every path of the connection. Empty during discovery.
     routes: Vec<Route>,
-    /// What we offer during discovery.
+    /// What we offer besides the first path's address.
     spares: Spares,
     tries_left: u8,
     /// The index of the route that was tried last.
@@ -35,14 +37,14 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    fn new(routes: Vec<Route>, spares: Spares) -> Option<Box<Self>> {
-        Some(Box::new(Self {
-            routes,
-            spares,
-            tries_left: DISCOVERY_TRIES,
-            turn: 0,
-            wait: FIRST_WAIT,
-        }))
+    fn new(first: Route, spares: Spares) -> Box<Self> {
+        let (routes, tries_left) = (Vec::new(), DISCOVERY_TRIES);
+        Box::new(Self { first, routes, spares, tries_left, turn: 0, wait: FIRST_WAIT })
+    }
+
+    fn learn(&mut self, theirs: &Spares, is_active: bool) {
+        self.routes = pair_up(self.first, &self.spares, theirs, is_active);
+        self.wait = FIRST_WAIT;
     }
 
     pub fn has(&self, route: Route) -> bool {
@@ -51,7 +53,7 @@ impl Watch {
 
     /// The next of the other routes that is worth trying.
     fn next_route(&mut self, current: Route, adapter: &mut impl Adapter) -> Option<Route> {
-        let (count, first) = (self.routes.len(), *self.routes.first()?);
+        let (count, first) = (self.routes.len(), self.first);
         self.turn = (1..=count).map(|step| (self.turn + step) % count).find(|&turn| {
             self.routes[turn] != current && adapter.can_try(self.routes[turn], first)
         })?;
@@ -107,7 +109,7 @@ impl Manager {
         if connection.paths.loading.is_none()
             && let Some(spares) = adapter.spares(connection.route, connection.agreement.mtu)
         {
-            connection.paths.watch = Watch::new(Vec::new(), spares);
+            connection.paths.watch = Some(Watch::new(connection.route, spares));
             self.probe(now, connection, adapter);
         }
     }
@@ -120,18 +122,21 @@ impl Manager {
         adapter: &mut impl Adapter,
         (route, theirs): (Route, &Spares),
     ) -> Apr {
-        let ours = adapter.spares(route, connection.agreement.mtu);
-        let is_new = connection.paths.watch.is_none();
-        let Some(ours) = ours.filter(|_| !is_new || route == connection.route) else {
-            return Apr { status: AprStatus::UNSUPPORTED, ..Apr::default() };
-        };
-        if is_new {
-            let routes = pair_up(route, &ours, theirs, false);
-            connection.paths.watch = Watch::new(routes, Spares::default());
+        if connection.paths.watch.is_none()
+            && route == connection.route
+            && let Some(ours) = adapter.spares(route, connection.agreement.mtu)
+        {
+            connection.paths.watch.insert(Watch::new(route, ours)).learn(theirs, false);
             // The peer will probe first, unless its messages are lost.
             self.restart_probing(now + FIRST_WAIT, connection);
         }
-        Apr { status: AprStatus::REJECTED, private_data: ours.encode(), ..Apr::default() }
+        match &connection.paths.watch {
+            Some(watch) => {
+                let private_data = watch.spares.encode();
+                Apr { status: AprStatus::REJECTED, private_data, ..Apr::default() }
+            }
+            None => Apr { status: AprStatus::UNSUPPORTED, ..Apr::default() },
+        }
     }
 
     pub(super) fn answer_probe(
@@ -163,10 +168,10 @@ impl Manager {
         let Some(watch) = &mut connection.paths.watch else { return };
         connection.paths.transaction = None;
         if watch.routes.is_empty() {
-            let routes = Spares::parse(&apr.private_data)
-                .map(|theirs| pair_up(connection.route, &watch.spares, &theirs, true));
-            connection.paths.watch =
-                routes.and_then(|routes| Watch::new(routes, Spares::default()));
+            match Spares::parse(&apr.private_data) {
+                Some(theirs) => watch.learn(&theirs, true),
+                None => connection.paths.watch = None,
+            }
             return self.probe(now, connection, adapter);
         }
         match apr.status {
@@ -236,23 +241,24 @@ impl Manager {
         let qp = self.look(now, connection, adapter);
         self.stop_timer(connection);
         let (Some(qp), Some(watch)) = (qp, &mut connection.paths.watch) else { return };
-        let (wait, private_data) = (watch.wait, watch.spares.encode());
+        let wait = watch.wait;
         let hurries = qp.stalled && !watch.routes.is_empty();
         watch.wait = (wait * 2).min(if hurries { LONGEST_WAIT_IF_STALLED } else { LONGEST_WAIT });
-        let (route, path) = if watch.routes.is_empty() {
+        let (route, spares, path) = if watch.routes.is_empty() {
             let Some(left) = watch.tries_left.checked_sub(1) else { return };
             watch.tries_left = left;
-            (connection.route, Path::default())
+            let other = connection.paths.other.filter(|_| left % 2 == 0);
+            (other.unwrap_or(connection.route), watch.spares.clone(), Path::default())
         } else {
             let wanted = qp.stalled || !qp.protected;
             let next = wanted.then(|| watch.next_route(connection.route, adapter)).flatten();
             let Some(route) = next else { return };
-            (route, connection.path_by(route))
+            (route, Spares::default(), connection.path_by(route))
         };
         // One number for the whole series, since an answer may take longer than a wait.
         let new = self.new_transaction(connection.id);
         let transaction = *connection.paths.transaction.get_or_insert(new);
-        let lap = Lap { private_data, ..connection.lap(&path) };
+        let lap = Lap { private_data: spares.encode(), ..connection.lap(&path) };
         self.transmit(route, None, Mad::new(transaction, lap));
         self.set_deadline(connection, now + wait);
     }

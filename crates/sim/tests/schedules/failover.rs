@@ -160,6 +160,22 @@ fn a_lost_rtu_does_not_hold_up_arming() {
 }
 
 #[test]
+fn a_migration_during_discovery_does_not_hide_the_first_path() {
+    let mut pair = Pair::new(1, steady(), |[client, server]| {
+        (client.spares, server.spares, server.loses) = (Some(1), Some(1), Some(1));
+    });
+    // The repeated LAP is lost too, so the server's probe comes first.
+    pair.run_until(|pair| pair.ends[1].sent.len() == 2);
+    pair.cut(0, 0, [true; 2]);
+    pair.run_until(Pair::is_armed);
+    pair.world.nodes[0].enter(|transport, cx| transport.migrate(cx));
+    pair.wait(Duration::from_secs(1));
+    pair.world.network.cuts.clear();
+    pair.cut(1, 0, [false, true]);
+    assert!(pair.converse() < Duration::from_millis(200));
+}
+
+#[test]
 fn paths_may_fail_in_turn_faster_than_the_pair_can_rearm() {
     for_each_seed(1500, |rng| {
         let faults = Faults { partitions: Default::default(), ..Faults::random(rng) };
