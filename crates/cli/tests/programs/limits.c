@@ -1,18 +1,10 @@
 /* Goes to each limit that the first device reports, and one step beyond. The test configures them,
  * and gives the two that verbs does not report as arguments: max_inline_data and memlock. */
 
-#include <errno.h>
 #include <infiniband/verbs.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#define CHECK(condition)                                                                           \
-    do {                                                                                           \
-        if (!(condition)) {                                                                        \
-            printf("line %d: %s (errno %d)\n", __LINE__, #condition, errno);                       \
-            exit(1);                                                                               \
-        }                                                                                          \
-    } while (0)
+#include "check.h"
+
 #define REFUSED(call, error) CHECK(!(call) && errno == (error))
 
 /* Exactly `most` objects can be made, and another once one is gone. */

@@ -1,11 +1,11 @@
 /* Leaves something for `softverbs status` to show, and waits: a QP whose Sends find no receive, and
  * one that runs out of retries because its peer is still in INIT. */
 
-#include <assert.h>
 #include <infiniband/verbs.h>
-#include <stdio.h>
 #include <sys/prctl.h>
 #include <unistd.h>
+
+#include "check.h"
 
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
@@ -16,9 +16,9 @@ static struct ibv_qp *new_qp(void)
         .send_cq = cq, .recv_cq = cq, .cap = {8, 4, 1, 1}, .qp_type = IBV_QPT_RC};
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1};
     struct ibv_qp *qp = ibv_create_qp(pd, &init);
-    assert(qp &&
-           !ibv_modify_qp(qp, &attr,
-                          IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    CHECK(qp &&
+          !ibv_modify_qp(qp, &attr,
+                         IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
     return qp;
 }
 
@@ -34,16 +34,16 @@ static void send_to(struct ibv_qp *qp, struct ibv_qp *peer, int count, int timeo
         .retry_cnt = 2,
         .rnr_retry = 7,
     };
-    assert(!ibv_modify_qp(qp, &attr,
-                          IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                              IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+    CHECK(!ibv_modify_qp(qp, &attr,
+                         IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                             IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
     attr.qp_state = IBV_QPS_RTS;
-    assert(!ibv_modify_qp(qp, &attr,
-                          IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-                              IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+    CHECK(!ibv_modify_qp(qp, &attr,
+                         IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                             IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
     struct ibv_send_wr *bad, wr = {.opcode = IBV_WR_SEND};
     while (count--)
-        assert(!ibv_post_send(qp, &wr, &bad));
+        CHECK(!ibv_post_send(qp, &wr, &bad));
 }
 
 int main(void)
@@ -54,7 +54,7 @@ int main(void)
     cq = ibv_create_cq(context, 16, NULL, NULL, 0);
     struct ibv_qp *waiting = new_qp(), *failing = new_qp(), *unready = new_qp();
     struct ibv_recv_wr *bad, receive = {0};
-    assert(!ibv_post_recv(unready, &receive, &bad));
+    CHECK(!ibv_post_recv(unready, &receive, &bad));
     send_to(waiting, waiting, 3, 0);
     send_to(failing, unready, 1, 12);
     puts("ready");

@@ -136,7 +136,21 @@ fn clients_fit_a_small_device(pair: &Pair) {
     converse(&pair, Listener::RdmaCm(port), &server, &client);
 }
 
+/// `bench` is written on the Rust crate alone, which reads the file for itself.
+fn the_rust_crate_reads_the_file() {
+    let file = Saved::new(
+        "port = '127.0.0.2'\n[limits]\natomics = false\nmax_sge = 1\nmax_inline_data = 0\n\
+         max_qp_rd_atom = 2\nmax_qp_init_rd_atom = 2",
+    );
+    let line = format!("SOFTVERBS_CONFIG={} softverbs bench --millis 1", file.path);
+    let output = lone_site().host.run(&line);
+    assert_mentions(&output, &["127.0.0.2", "\nread "]);
+    assert!(!output.contains("fetch-add"));
+}
+
 pub fn add_tests(plan: &mut Plan) {
+    plan.add("shm::config::the_rust_crate_reads_the_file", the_rust_crate_reads_the_file)
+        .needs(&[Need::Root]);
     plan.add(
         "shm::config::a_flag_beats_a_variable_which_beats_the_file",
         a_flag_beats_a_variable_which_beats_the_file,
