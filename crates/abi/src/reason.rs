@@ -110,7 +110,9 @@ fn structure_in(path: &str) -> &str {
 /// from naming itself. In that of a shared helper, the export's closure is the first.
 fn call_of(body: &str) -> String {
     let path = body.split("::{{closure}}").next().unwrap_or(body);
-    if let Some((_, arguments)) = path.split_once("::destroy<") {
+    if let Some((_, arguments)) =
+        path.split_once('<').filter(|(name, _)| name.contains("::destroy"))
+    {
         let object = structure_in(arguments.split(',').next().unwrap_or_default());
         let verb = match object {
             "ibv_pd" | "ibv_mw" | "ibv_td" => "dealloc",
@@ -122,8 +124,11 @@ fn call_of(body: &str) -> String {
         return object.replacen('_', &format!("_{verb}_"), 1);
     }
     let name = path.rsplit("::").next().unwrap_or(path).trim_end_matches("_iova2");
-    let is_in_table = path.contains("::verbs::") && !name.contains("ibv_");
-    if is_in_table { format!("ibv_{name}") } else { name.into() }
+    // The functions in a context's tables, and those that several exports share, lack the prefix.
+    let prefixes = [("::verbs::", "ibv_"), ("::rdmacm::", "rdma_")].into_iter();
+    let mut lacking =
+        prefixes.filter(|(module, prefix)| path.contains(module) && !name.contains(prefix));
+    format!("{}{name}", lacking.next().unwrap_or_default().1)
 }
 
 #[cfg(test)]
@@ -141,5 +146,18 @@ mod tests {
             [call_of(type_name_of_val(&|| ())), helper(|| ())]
         }
         assert_eq!(rdma_connect(), ["rdma_connect"; 2]);
+    }
+
+    #[test]
+    fn shared_bodies_get_the_name_of_their_export() {
+        let names = [
+            ("a::rdmacm::connect::reject::{{closure}}", "rdma_reject"),
+            ("a::verbs::qp::create_qp_ex::{{closure}}", "ibv_create_qp_ex"),
+            ("a::verbs::context::destroy_as<b::ibv_mr, a::MrState>::{{closure}}", "ibv_dereg_mr"),
+            ("a::verbs::context::destroy<b::ibv_cq_ex, a::CqState>::{{closure}}", "ibv_destroy_cq"),
+        ];
+        for (body, call) in names {
+            assert_eq!(call_of(body), call);
+        }
     }
 }

@@ -106,9 +106,11 @@ impl fmt::Display for Diagnosis {
             Symptom::Completion(request, status) => {
                 let ((name, text), code) = (status.names(), status as u8);
                 write!(f, "{request} failed with {name} (status {code}, {text}): ")?;
-                if matches!(status, Status::RetryExceeded | Status::RnrRetryExceeded) {
-                    f.write_str("retries ran out: ")?;
-                }
+                f.write_str(match status {
+                    Status::RetryExceeded | Status::RnrRetryExceeded => "retries ran out: ",
+                    Status::Flushed => "the QP had left service: ",
+                    _ => "",
+                })?;
             }
             Symptom::QpEvent(event) => write!(f, "{}: ", event.name())?,
             Symptom::Event(name) => write!(f, "{name}: ")?,

@@ -238,7 +238,7 @@ impl State {
             || verdict == Verdict::Reject
             || (verdict == Verdict::Pass && !request.reply(&reply))
         {
-            return Err(Errno::CONNRESET.into());
+            return Err(crate::Error::os("accept a client that has left")(Errno::CONNRESET).into());
         }
         request.answered = true;
         let mut attached = self.attach(id, &mut request.opening, &qp, terms)?;
