@@ -85,7 +85,7 @@ fn a_partition_ends_a_pingpong_and_is_explained(pair: &Pair) {
     let (pair, port) = (pair.with_options("--explain"), free_port());
     let line = format!("stdbuf -oL ibv_rc_pingpong -g 0 -e -n 1000000000 -p {port}");
     let _server = pair.server.serve(&line, Listener::Tcp(port));
-    let client = pair.client.with_options("--fault partition=in");
+    let client = pair.client.with_options("--fault partition");
     let mut client = client.start(&format!("{line} {}", pair.server.address));
     assert!(!client.ends().success());
     assert_mentions(&client.output(), &["transport retry counter exceeded", "injected"]);
