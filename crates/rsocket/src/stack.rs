@@ -70,7 +70,7 @@ impl Stack {
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {
-        false //IWARP
+        self.device().settings().is_iwarp()
     }
 
     fn check(&self) -> Result<()> {

@@ -92,6 +92,14 @@ static void check_open(struct end *e)
     }
 }
 
+/* On iWARP an error also ends the connection, which the next one must not take for its own. */
+static void see_iwarp_end(void)
+{
+    if (has(IWARP))
+        cm_event(DISCONNECTED);
+    barrier();
+}
+
 /* A Write at offset `to` ends the connection and changes nothing. */
 static void check_shut(struct end *e, size_t to)
 {
@@ -105,7 +113,7 @@ static void check_shut(struct end *e, size_t to)
         UNTIL(state_of(e) == IBV_QPS_ERR);
         PRISTINE(e->buf, SIZE);
     }
-    barrier();
+    see_iwarp_end();
 }
 
 static const enum ibv_mw_type types[] = {IBV_MW_TYPE_1, IBV_MW_TYPE_2};
@@ -212,7 +220,7 @@ CASE(a_send_invalidates_no_other_key, EXACT)
         }
         if (w.mw)
             drop_window(&w);
-        barrier();
+        see_iwarp_end();
     }
 }
 
@@ -250,7 +258,7 @@ CASE(a_bind_that_breaks_a_rule_fails, EXACT)
             EQ(state_of(e), IBV_QPS_ERR);
             drop_window(&w);
         }
-        barrier();
+        see_iwarp_end();
     }
 }
 

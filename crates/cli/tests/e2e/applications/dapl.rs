@@ -14,7 +14,7 @@ const TRANSACTION: &str = "-i 20 -V client SR 256 server RW 4096 server SR 256 \
 fn dtest(pair: &Pair) {
     let line = "stdbuf -oL dtest -P sv0 -b 4096 -B 10";
     let mut server = pair.server.start(line);
-    server.prints("waiting for connect");
+    server.prints("waiting for client connection");
     let client = pair.client.start(&format!("{line} -h {}", pair.server.address));
     for output in all_succeed([server, client]) {
         assert_mentions(&output, &["DAPL Test Complete. PASSED"]);
