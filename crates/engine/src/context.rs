@@ -1,6 +1,6 @@
 //! An open device, with its asynchronous events, protection domains and address handles.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use softverbs_proto::verbs::{Address, PdId, QpEvent};
@@ -120,7 +120,7 @@ impl Context {
             None if *issued < max => PdId(std::mem::replace(issued, *issued + 1)),
             None => return Err(Error::Exhausted { what: "protection domains", max }),
         };
-        Ok(Arc::new(Pd { context: Arc::clone(self), id }))
+        Ok(Arc::new(Pd { context: Arc::clone(self), id, has_had_ud_qp: AtomicBool::new(false) }))
     }
 
     #[inline]
@@ -142,6 +142,7 @@ impl Drop for Context {
 pub struct Pd {
     context: Arc<Context>,
     id: PdId,
+    pub(crate) has_had_ud_qp: AtomicBool,
 }
 
 impl Pd {
@@ -160,6 +161,12 @@ impl Pd {
             return Err(Error::Unsupported("iWARP has no datagrams"));
         }
         node.fresh_topology().endpoints(address)?;
+        // RoCE needs a GID. Programs that know only LIDs are let off, to reach QPs of this host.
+        if !address.is_global && address.dlid == 0 && !self.has_had_ud_qp.load(Relaxed) {
+            return Err(Error::Invalid(
+                "an address handle needs a GID: set is_global and grh.dgid",
+            ));
+        }
         if node.settings.strict {
             node.audit_address_handle(address);
         }

@@ -77,6 +77,12 @@ impl Meter {
         self.add(usize::from(self.carrier.load(Relaxed)), queue, messages, bytes);
     }
 
+    /// The bytes of the requests that have completed, by either route of shared memory.
+    #[inline]
+    pub fn local_bytes_sent(&self) -> u64 {
+        self.counts[Carrier::Ring as usize][1].load(Relaxed)
+    }
+
     /// Notes that a request of the ring, which is counted when it completes, went directly.
     #[inline]
     pub fn count_direct(&self, bytes: u64) {

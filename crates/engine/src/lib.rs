@@ -54,7 +54,7 @@ pub use error::{Error, Result};
 pub use events::EventQueue;
 pub use fault::{Call, Fault, FaultError, FaultReport, check_fault_scopes};
 pub use iwarp::{IwarpSettings, StreamState};
-pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr};
+pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr, Pages};
 pub use os::fork::Epoch;
 pub use port::{GidChoice, GidEntry, PortAttr, PortName};
 pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch, SendPermit};

@@ -271,13 +271,14 @@ pub(super) unsafe extern "C" fn advise_mr(
 /// What an `ibv_buf` points to.
 struct Buf {
     pd: *mut ibv_pd,
-    pages: Range<*mut c_void>,
+    range: Range<usize>,
+    _pages: engine::Pages,
 }
 
 impl Buf {
     fn holds(&self, pd: *mut ibv_pd, start: usize, length: usize) -> bool {
-        let ends_inside = start.checked_add(length).is_some_and(|end| end <= self.pages.end.addr());
-        pd == self.pd && start >= self.pages.start.addr() && ends_inside
+        let ends_inside = start.checked_add(length).is_some_and(|end| end <= self.range.end);
+        pd == self.pd && start >= self.range.start && ends_inside
     }
 }
 
@@ -286,18 +287,16 @@ pub(crate) unsafe extern "C" fn ibv_alloc_buf(
     size: usize,
     buf: *mut *mut ibv_buf,
 ) -> *mut c_void {
-    // SAFETY: the caller passes a PD and room for a handle. The mapping is new and anonymous.
+    // SAFETY: the caller passes a PD and room for a handle.
     or_null(|| unsafe {
         Pd::get(pd)?;
         output(buf, null_mut())?;
-        let (protection, kind) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        let start = libc::mmap(null_mut(), size, protection, kind, -1, 0);
-        if start == libc::MAP_FAILED {
-            return Err(std::io::Error::last_os_error().into());
-        }
-        buf.write(Box::into_raw(Box::new(Buf { pd, pages: start..start.byte_add(size) })).cast());
-        Ok(start)
+        let size = Some(size).filter(|&size| size > 0).ok_or_else(|| invalid("the size is 0"))?;
+        let pages = engine::Pages::zeroed(size)?;
+        let start = pages.start().as_ptr();
+        let range = start.addr()..start.addr() + size;
+        buf.write(Box::into_raw(Box::new(Buf { pd, range, _pages: pages })).cast());
+        Ok(start.cast())
     })
 }
 
@@ -305,8 +304,7 @@ pub(crate) unsafe extern "C" fn ibv_free_buf(buf: *mut ibv_buf) {
     // SAFETY: the caller gives up a buffer of `ibv_alloc_buf`, and its pages.
     quietly(|| unsafe {
         input(buf.cast::<Buf>())?;
-        let Range { start, end } = Box::from_raw(buf.cast::<Buf>()).pages;
-        libc::munmap(start, end.addr() - start.addr());
+        drop(Box::from_raw(buf.cast::<Buf>()));
         Ok(())
     });
 }

@@ -376,6 +376,23 @@ CASE(rnr_retries_run_out, RNR | MANUAL)
     }
 }
 
+CASE(a_receiver_that_was_keeping_up_may_be_late, RNR | MANUAL | EXACT)
+{
+    struct end *e = pair(.rnr_retry = 0);
+    works(e);
+    if (client)
+        post(e, IBV_WR_SEND, .id = 1, .length = 8);
+    barrier();
+    if (server)
+        OK(try_receive(e, 0, 0, 8));
+    else
+        send_ends(e, 1, IBV_WC_SUCCESS);
+    barrier();
+    if (client)
+        expect_failure(e, (struct work){IBV_WR_SEND, .length = 8}, IBV_WC_RNR_RETRY_EXC_ERR);
+    barrier();
+}
+
 CASE(a_qp_waiting_for_a_receive_blocks_no_other, RNR)
 {
     struct end *stuck = pair(.size = SIZE), *other = pair();

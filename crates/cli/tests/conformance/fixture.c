@@ -55,6 +55,13 @@ size_t port_mtu(void)
 
 void specified_timeouts(void) { OK(setenv("SOFTVERBS_PATIENCE", "0", 1)); }
 
+/* It is never freed. */
+static uint8_t *allocate_buffer(struct ibv_pd *pd, size_t size)
+{
+    void *handle, *(*allocate)() = MADE(dlsym(RTLD_DEFAULT, "ibv_alloc_buf"));
+    return memset(MADE(allocate(pd, size, &handle)), UNTOUCHED, size);
+}
+
 uint8_t *map_buffer(size_t size)
 {
     void *buffer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -66,7 +73,7 @@ static void make_resources(struct end *e, struct ibv_context *context)
 {
     const struct shape *shape = &e->shape;
     e->pd = MADE(ibv_alloc_pd(context));
-    e->buf = map_buffer(shape->size);
+    e->buf = has(ALLOCATED) ? allocate_buffer(e->pd, shape->size) : map_buffer(shape->size);
     e->mr = MADE(ibv_reg_mr(e->pd, e->buf, shape->size, FULL_ACCESS));
     if (shape->channel)
         e->channel = MADE(ibv_create_comp_channel(context));
@@ -250,6 +257,7 @@ void destroy_ends(void)
         DESTROY(ibv_destroy_comp_channel, e->channel);
         DESTROY(ibv_dereg_mr, e->mr);
         DESTROY(ibv_dealloc_pd, e->pd);
-        OK(munmap(e->buf, e->shape.size));
+        if (!has(ALLOCATED))
+            OK(munmap(e->buf, e->shape.size));
     }
 }

@@ -18,6 +18,7 @@ static const char *const feature_names[] = {
     "manual",    "uc",       "ud",   "rnr", "nak",   "ib-cm", "iwarp", "atomic",
     "write-imm", "send-imm", "ipv6", "shm", "exact", "solo",  "wire",  "prompted",
     "paths",
+    "allocated",
 };
 
 static struct {

@@ -436,3 +436,19 @@ CASE(a_round_for_each_prompt, PROMPTED)
         puts("round");
     }
 }
+
+CASE(a_write_to_a_peer_that_has_died_fails, SHM)
+{
+    if (server)
+        become_mortal();
+    struct end *e = pair(HASTY);
+    works(e);
+    REPEAT(i, client ? 100 : 0)
+        perform(e, IBV_WR_RDMA_WRITE, .length = 8);
+    barrier();
+    if (server)
+        raise(SIGKILL);
+    barrier();
+    post(e, IBV_WR_RDMA_WRITE, .id = 1, .length = 8);
+    send_ends(e, 1, IBV_WC_RETRY_EXC_ERR);
+}

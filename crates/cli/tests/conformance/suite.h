@@ -48,6 +48,7 @@ enum feature {
     WIRE = 1 << 14, /* the client may take UDP port 4791 and speak RoCEv2 to softverbs by hand */
     PROMPTED = 1 << 15, /* whoever runs the case also signals it and ends it */
     PATHS = 1 << 16,    /* both devices have a port 2, and their first GIDs reach each other */
+    ALLOCATED = 1 << 17, /* buffers come from ibv_alloc_buf */
 };
 
 void add_case(const char *file, const char *name, unsigned needs, void (*body)(void));

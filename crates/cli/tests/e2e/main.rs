@@ -14,6 +14,7 @@ mod host;
 mod iwarp;
 mod lab;
 mod link;
+mod mapped;
 mod migration;
 mod multicast;
 mod one_host;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
     faults::add_tests(&mut plan);
     paths::add_tests(&mut plan);
     status::add_tests(&mut plan);
+    mapped::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);
     pyverbs::add_tests(&mut plan);

@@ -60,6 +60,31 @@ routine softverbs_guard_swap
     mov eax, 1
     ret
 
+// A restartable sequence: one instruction, run only while the word at rdx is not 0. A repeated
+// instruction that is interrupted leaves its progress in its registers.
+.macro leased name, prepare, commit
+routine \name
+    \prepare
+1:  lea rax, [rip + 5f]
+    mov [r8], rax
+2:  cmp qword ptr [rdx], 0
+    je softverbs_guard_fault
+    \commit
+3:  mov eax, 1
+    ret
+    .long 0x53053053 // the signature that glibc registers
+4:  jmp 1b
+.pushsection .data.rel.ro, "aw"
+.p2align 5
+5:  .long 0, 0
+    .quad 2b, 3b - 2b, 4b
+.popsection
+.endm
+
+leased softverbs_lease_bytes, , "rep movsb"
+leased softverbs_lease_words, , "rep movsq"
+leased softverbs_lease_word, "mov rcx, [rsi]", "mov [rdi], rcx"
+
 routine softverbs_guard_fault
     xor eax, eax
     ret
@@ -67,3 +92,4 @@ routine softverbs_guard_fault
 .cfi_endproc
 .popsection
 .purgem routine
+.purgem leased

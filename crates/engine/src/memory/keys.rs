@@ -9,6 +9,7 @@ use softverbs_proto::verbs::{Access, KeyError, Memory, PdId, Place, Region};
 use softverbs_wire::Key;
 use softverbs_wire::roce::AtomicOp;
 
+use super::arena::ArenaCard;
 use super::guard;
 use crate::limits::{MAX_MR, MAX_PD};
 use crate::os::atomic::{AtomicU32, AtomicU64, yield_now};
@@ -46,6 +47,7 @@ pub struct PublishedKeys {
     factor: AtomicU32,
     /// Entries from here on were never used, and looking at them would cost their pages.
     used: AtomicU32,
+    pub arena: ArenaCard,
 }
 
 // SAFETY: atomics only.
@@ -183,6 +185,7 @@ impl Keys {
     /// Gives a reserved or withdrawn key its meaning.
     pub(super) fn publish(&self, key: Key, region: &Region, base: usize) {
         let entry = &self.table.entries[self.table.index(key)];
+        self.table.arena.show_if_needed(base);
         entry.iova.store(region.iova, Release);
         entry.len.store(region.len, Release);
         entry.base.store(base as u64, Release);

@@ -1,9 +1,11 @@
 //! Registered memory. Nothing is pinned: a region follows its virtual addresses.
 
+mod arena;
 mod buffer;
 mod device;
 mod guard;
 mod keys;
+mod lease;
 mod mapped;
 #[cfg(test)]
 mod models;
@@ -16,9 +18,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use softverbs_proto::verbs::{Access, Region};
 use softverbs_wire::Key;
 
+pub use arena::Pages;
+pub(crate) use arena::{Space, part_from_parent};
 pub use buffer::Buffer;
 pub use device::DeviceMemory;
-pub(crate) use keys::{Keys, Pinned, PublishedKeys};
+pub(crate) use keys::{Keys, Located, Pinned, PublishedKeys};
+pub(crate) use lease::Lease;
 pub use paging::Advice;
 pub(crate) use windows::Windows;
 pub use windows::{Mw, NullMr};

@@ -60,6 +60,11 @@ impl<T: Shareable> Mapping<T> {
         Self::map(fd, if writable { Self::READ_WRITE } else { ProtFlags::READ })
     }
 
+    /// Where it lies, or lay before a fork.
+    pub fn address(&self) -> *mut std::ffi::c_void {
+        self.pages.as_ptr().cast()
+    }
+
     fn map(fd: impl AsFd, protection: ProtFlags) -> io::Result<Self> {
         // SAFETY: a new mapping at an address of the kernel's choosing.
         let pages = unsafe {

@@ -363,9 +363,13 @@ impl Link for QpLink<'_> {
     }
 
     #[inline]
-    fn prefers_to_wait(&self, len: u32) -> bool {
-        matches!(&*self.route, Route::Local(route) if route.prefers_to_wait(len))
-            && !self.qp.faults.are_engaged()
+    fn prefers_to_wait(&mut self, len: u32) -> bool {
+        match self.route {
+            Route::Local(route) => {
+                route.prefers_to_wait(&self.turn, len) && !self.qp.faults.are_engaged()
+            }
+            _ => false,
+        }
     }
 
     #[inline]

@@ -7,6 +7,7 @@ mod table;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use softverbs_proto::verbs::{
     Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, RecvQueue, SendRequest, Sge,
@@ -112,6 +113,7 @@ impl Pd {
         let limits = &node.settings.limits;
         init.caps =
             if node.settings.strict { init.grant_exactly(limits)? } else { init.grant(limits)? };
+        self.has_had_ud_qp.fetch_or(init.kind == QpType::Ud, Relaxed);
         let shared = node.qps.insert(node.join()?.slot(), limits.max_qp, |qpn| {
             let spec = QpSpec {
                 qpn,

@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use softverbs_proto::ib::{Context, Transport};
 use softverbs_proto::iwarp;
@@ -28,6 +29,8 @@ use crate::progress::{Contention, Wake};
 use crate::srq::SharedReceives;
 use crate::xrc::Target;
 use crate::{AsyncEvent, EventQueue, Result};
+
+const RNR_GRACE: Duration = Duration::from_millis(500);
 
 struct Locked {
     core: Core,
@@ -403,6 +406,10 @@ impl Host for QpShared {
 
     fn shut_out_peers(&self) {
         self.node.fabric().inspect(|fabric| fabric.close_gate(self.qpn));
+    }
+
+    fn rnr_grace(&self) -> Duration {
+        if self.node.settings.strict { Duration::ZERO } else { RNR_GRACE }
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! A peer's ring to us. Everything in it is untrusted.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
@@ -20,9 +20,9 @@ use crate::explain::{Cause, Diagnosis, Note, Subject, Symptom};
 use crate::fault;
 use crate::mad::{self, MadPath, Notice};
 use crate::node::Node;
-use crate::os::lock;
 use crate::os::mapping::Mapping;
 use crate::os::unix::{self, Credentials};
+use crate::os::{self, lock};
 use crate::progress::{Contention, Wake, Watch};
 use crate::qp::{self, QpLink, QpShared, Route};
 
@@ -31,6 +31,8 @@ const BATCH_RECORDS: u32 = 64;
 const BATCH_BYTES: usize = 128 << 10;
 /// After a payload as long as this the writer is told at once, so that it can refill the space.
 const RELEASE_BYTES: usize = 4096;
+/// How long a reader that has caught up with a stream leaves the ring alone.
+const REST_NANOS: u64 = 1500;
 
 pub(super) struct Inbound {
     pub slot: Slot,
@@ -41,6 +43,8 @@ pub(super) struct Inbound {
     reader: Mutex<Reader>,
     /// The reader's count, for looking without the lock.
     next: AtomicU32,
+    /// The end of such a rest, or 0.
+    rests_until: AtomicU64,
     /// Present if the peer was granted the direct route. Held while revoking.
     revoking: Option<Mutex<()>>,
 }
@@ -52,6 +56,7 @@ struct Batch<'a> {
     reader: &'a mut Reader,
     records: u32,
     bytes: usize,
+    in_stream: bool,
     corrupt: bool,
 }
 
@@ -73,6 +78,7 @@ impl Inbound {
             ring,
             reader,
             next,
+            rests_until: AtomicU64::new(0),
             revoking: direct.then(Mutex::default),
         }
     }
@@ -96,10 +102,26 @@ impl Inbound {
     /// Acts on a batch of records. Returns whether there were any.
     #[inline]
     pub fn poll(&self, node: &Node, contention: Contention) -> bool {
-        self.has_records()
+        !self.rests(contention)
+            && self.has_records()
             && contention
                 .lock(&self.reader)
                 .is_some_and(|mut reader| self.read_batch(node, &mut reader))
+    }
+
+    /// A caller that will not be back waits for the rest to end.
+    #[inline]
+    fn rests(&self, contention: Contention) -> bool {
+        let until = self.rests_until.load(Relaxed);
+        if until != 0 {
+            while os::now().as_nanos() < until {
+                if contention == Contention::GiveWay {
+                    return true;
+                }
+            }
+            self.rests_until.store(0, Relaxed);
+        }
+        false
     }
 
     /// Acts on all that the ring holds now, however fast more comes.
@@ -112,9 +134,20 @@ impl Inbound {
     }
 
     fn read_batch(&self, node: &Node, reader: &mut Reader) -> bool {
-        let mut batch = Batch { inbound: self, node, reader, records: 0, bytes: 0, corrupt: false };
+        let mut batch = Batch {
+            inbound: self,
+            node,
+            reader,
+            records: 0,
+            bytes: 0,
+            in_stream: false,
+            corrupt: false,
+        };
         while let Some(record) = batch.peek() {
             batch.dispatch(&record);
+        }
+        if batch.in_stream && batch.records < BATCH_RECORDS && batch.bytes < RELEASE_BYTES {
+            self.rests_until.store(os::now().as_nanos() + REST_NANOS, Relaxed);
         }
         let (records, corrupt) = (batch.records, batch.corrupt);
         self.release(reader);
@@ -156,6 +189,7 @@ impl<'a> Batch<'a> {
         }
         self.reader.advance(record);
         self.records += 1;
+        self.in_stream = record.is_of_stream;
         self.bytes += record.payload.len();
         if record.payload.len() >= RELEASE_BYTES {
             self.inbound.release(self.reader);
@@ -207,7 +241,10 @@ impl<'a> Batch<'a> {
         let envelope =
             || route.as_ref().map_or_else(Envelope::default, |route| route.reverse_envelope());
         self.capture(envelope, &packet.header, mtu, record.payload);
-        let on_path = route.is_some_and(|route| route.brought(self.inbound.slot, path));
+        let on_path = route.is_some_and(|route| {
+            route.note_packet();
+            route.brought(self.inbound.slot, path)
+        });
         let outcome = if on_path {
             fault::receive(transport, cx, &packet)
         } else {

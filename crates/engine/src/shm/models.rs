@@ -42,7 +42,7 @@ impl Line {
             fill();
             Ok::<(), ()>(())
         };
-        lock(&self.writer).write(&self.ring, |_| 8, (len, false), fill).unwrap()
+        lock(&self.writer).write(&self.ring, |_| 8, (len, super::ring::Pace::Single), fill).unwrap()
     }
 
     /// Writes a record, and returns whether the doorbell is rung.

@@ -20,7 +20,7 @@ use softverbs_wire::{Mtu, Qpn};
 use super::direct::{Accesses, Grant};
 use super::fabric::{self, Fabric};
 use super::record::Head;
-use super::ring::{Attention, Ring, Writer};
+use super::ring::{Attention, Pace, Ring, Writer};
 use super::trim::Trim;
 use super::{Slot, discard_payload, trust};
 use crate::explain::Note;
@@ -163,7 +163,7 @@ impl Outbound {
 
     #[inline]
     pub(super) fn grant(&self) -> Option<&Grant> {
-        self.grant.get().filter(|grant| grant.is_usable() && self.is_alive())
+        self.grant.get().filter(|_| self.is_alive())
     }
 
     pub(super) fn accesses(&self) -> &Accesses {
@@ -176,7 +176,7 @@ impl Outbound {
         &self,
         turn: &mut Turn<'_>,
         head: &Head,
-        len: u32,
+        (len, pace): (u32, Pace),
         fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
     ) -> Result<u32, SendError> {
         let mut sending = lock(&self.sending);
@@ -189,7 +189,7 @@ impl Outbound {
             && sending.backlog.is_empty()
             && sending
                 .writer
-                .write(&self.ring, |out| head.encode(out), (len, false), fill)
+                .write(&self.ring, |out| head.encode(out), (len, pace), fill)
                 .map_err(SendError::Key)?
         {
             turn.sent += len;
@@ -220,7 +220,7 @@ impl Outbound {
         match self.send(
             turn,
             &Head::Datagram { envelope: *envelope, header: *header },
-            len,
+            (len, Pace::Single),
             &mut fill_once,
         ) {
             Err(SendError::Full) if self.has_stalled(turn) => {
@@ -276,7 +276,7 @@ impl Outbound {
             into.copy_from_slice(payload);
             Ok::<(), Infallible>(())
         };
-        writer.write(&self.ring, |out| head.encode(out), (payload.len() as u32, true), fill)
+        writer.write(&self.ring, |out| head.encode(out), (payload.len() as u32, Pace::Urgent), fill)
             == Ok(true)
     }
 

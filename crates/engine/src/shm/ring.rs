@@ -26,6 +26,22 @@ pub const MAX_BURST: u32 = 32 << 10;
 /// The longest head of a record.
 pub const MAX_HEAD: usize = 88;
 
+/// In a stamp, marks a record of a [`Pace::Stream`].
+const STREAM: u64 = 1 << 39;
+/// How many cells ahead a streaming writer fetches.
+const AHEAD: u32 = 4;
+
+/// How soon a record is needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// It must not wait behind data.
+    Urgent,
+    Single,
+    /// More are likely to follow at once. A reader that polled the next cell would take its cache
+    /// line from the writer each time, so it does better to let some pile up.
+    Stream,
+}
+
 /// What the reader wants of the writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
@@ -225,7 +241,7 @@ impl Writer {
         &mut self,
         ring: &Ring,
         head: impl FnOnce(&mut [u8; MAX_HEAD]) -> usize,
-        (len, urgent): (u32, bool),
+        (len, pace): (u32, Pace),
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<bool, E> {
         // The reader polls the cell's line, so it is touched only when all is ready to go in.
@@ -235,7 +251,7 @@ impl Writer {
         let cell = ring.cell(self.next);
         let (payload, end) =
             Placement::of(head_len, len as usize, self.position).resolve(ring, cell, self.position);
-        if !self.reserve(ring, end, urgent) {
+        if !self.reserve(ring, end, pace == Pace::Urgent) {
             return Ok(false);
         }
         let mut used = head_len;
@@ -259,9 +275,23 @@ impl Writer {
         }
         self.starts[self.next as usize % CELLS] = self.position;
         (self.next, self.position) = (self.next.wrapping_add(1), end);
-        cell.stamp
-            .store(u64::from(self.next) | (head_len as u64) << 32 | u64::from(len) << 40, Release);
+        let mut stamp = u64::from(self.next) | (head_len as u64) << 32 | u64::from(len) << 40;
+        if pace == Pace::Stream {
+            stamp |= STREAM;
+            (0..AHEAD)
+                .for_each(|ahead| prefetch_to_write(ring.cell(self.next.wrapping_add(ahead))));
+        }
+        cell.stamp.store(stamp, Release);
         Ok(true)
+    }
+}
+
+#[inline(always)]
+fn prefetch_to_write(_cell: &Cell) {
+    // SAFETY: a prefetch changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _cell, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -271,6 +301,7 @@ pub struct Record<'a> {
     head_len: usize,
     /// Still shared with the writer: it may be copied, but nothing may be decided by it in place.
     pub payload: &'a [u8],
+    pub is_of_stream: bool,
     end: u64,
 }
 
@@ -307,7 +338,8 @@ impl Reader {
         if stamp as u32 != self.next.wrapping_add(1) {
             return Ok(None);
         }
-        let (head_len, len) = (usize::from((stamp >> 32) as u8), (stamp >> 40) as usize);
+        let (head_len, len) =
+            (usize::from(((stamp & !STREAM) >> 32) as u8), (stamp >> 40) as usize);
         if head_len > MAX_HEAD || len > MAX_BURST as usize {
             return Err(Corrupt);
         }
@@ -330,7 +362,7 @@ impl Reader {
         compiler_fence(SeqCst);
         // SAFETY: `Placement` keeps the checked length within the cell or the data area.
         let payload = unsafe { std::slice::from_raw_parts(payload, len) };
-        Ok(Some(Record { head, head_len, payload, end }))
+        Ok(Some(Record { head, head_len, payload, is_of_stream: stamp & STREAM != 0, end }))
     }
 
     /// Moves on to the next record. The writer learns of it at [`Self::release`].
@@ -357,7 +389,7 @@ mod tests {
         (hash as usize % (MAX_HEAD + 1), len, hash as u8)
     }
 
-    fn write(writer: &mut Writer, ring: &Ring, urgent: bool) -> bool {
+    fn write(writer: &mut Writer, ring: &Ring, pace: Pace) -> bool {
         let (head_len, len, byte) = shape(writer.written());
         let head = |head: &mut [u8; MAX_HEAD]| {
             head.fill(byte);
@@ -367,7 +399,7 @@ mod tests {
             payload.fill(byte);
             Ok::<(), ()>(())
         };
-        writer.write(ring, head, (len, urgent), fill).unwrap()
+        writer.write(ring, head, (len, pace), fill).unwrap()
     }
 
     #[test]
@@ -378,7 +410,7 @@ mod tests {
             scope.spawn(|| {
                 let mut writer = Writer::new();
                 while writer.written() < RECORDS {
-                    if !write(&mut writer, &ring, false) {
+                    if !write(&mut writer, &ring, Pace::Stream) {
                         std::thread::yield_now();
                     }
                 }
@@ -401,16 +433,16 @@ mod tests {
     #[test]
     fn an_urgent_record_fits_a_full_ring() {
         let (ring, mut writer) = (Mapping::<Ring>::private().unwrap(), Writer::new());
-        let mut write = |urgent| writer.write(&ring, |_| 8, (0, urgent), |_| Ok::<(), ()>(()));
-        while write(false).unwrap() {}
-        assert_eq!(write(true), Ok(true));
+        let mut write = |pace| writer.write(&ring, |_| 8, (0, pace), |_| Ok::<(), ()>(()));
+        while write(Pace::Single).unwrap() {}
+        assert_eq!(write(Pace::Urgent), Ok(true));
     }
 
     #[test]
     fn the_data_area_is_vacant_only_when_its_records_are_released() {
         let (ring, mut writer) = (Mapping::<Ring>::private().unwrap(), Writer::new());
         let mut reader = Reader::default();
-        writer.write(&ring, |_| 8, (1000, false), |_| Ok::<(), ()>(())).unwrap();
+        writer.write(&ring, |_| 8, (1000, Pace::Single), |_| Ok::<(), ()>(())).unwrap();
         reader.advance(&reader.peek(&ring).unwrap().unwrap());
         assert!(writer.vacant_data(&ring).is_none());
         reader.release(&ring);
@@ -424,8 +456,8 @@ mod tests {
         assert!(Reader::default().peek(&ring).is_err());
 
         let mut writer = Writer::new();
-        while write(&mut writer, &ring, true) {}
+        while write(&mut writer, &ring, Pace::Urgent) {}
         ring.consumed.store(writer.written() + 1, Release);
-        assert!(!write(&mut writer, &ring, true));
+        assert!(!write(&mut writer, &ring, Pace::Urgent));
     }
 }

@@ -9,9 +9,10 @@ use softverbs_proto::verbs::KeyError;
 use softverbs_wire::Qpn;
 use softverbs_wire::roce::{Body, Envelope, Header};
 
-use super::direct::Requester;
+use super::direct::{Choice, Grant, Means, Requester};
 use super::outbound::{Outbound, Turn};
 use super::record::{Head, path_tag};
+use super::ring::Pace;
 use super::{Fabric, Slot, discard_payload};
 use crate::explain::{Cause, Note};
 use crate::{Result, os};
@@ -20,6 +21,10 @@ use crate::{Result, os};
 const LARGE: u32 = 16 << 10;
 /// Small requests that follow each other as closely as this are a stream.
 const BACK_TO_BACK: Duration = Duration::from_nanos(400);
+/// So are this many requests in a row with nothing heard from the peer.
+const UNANSWERED: u32 = 8;
+/// Its mapped memory outlives a peer, so we ask this often whether the peer has gone.
+const DEATH_CHECK: Duration = Duration::from_micros(50);
 
 pub(crate) struct LocalRoute {
     peer: Qpn,
@@ -34,11 +39,16 @@ pub(crate) struct LocalRoute {
     /// The count of records that the peer must have read to have seen our last request.
     last_request: u32,
     last_was_one_sided: bool,
+    unanswered: u32,
     /// The peer has dropped a request since the last time-out, or its answer made no sense.
     refused: bool,
     /// When the last small direct access ended, and how many came back to back before it.
     last_direct: Time,
     streak: u32,
+    choice: Choice,
+    /// Whether the last Write or Read was for mapped memory, and when the peer was last seen alive.
+    last_was_mapped: bool,
+    seen_alive: Time,
 }
 
 impl LocalRoute {
@@ -57,6 +67,10 @@ impl LocalRoute {
             refused: false,
             last_direct: Time::default(),
             streak: 0,
+            unanswered: 0,
+            choice: Choice::default(),
+            last_was_mapped: false,
+            seen_alive: Time::default(),
         })
     }
 
@@ -99,7 +113,13 @@ impl LocalRoute {
 
     #[inline]
     pub fn may_go_directly(&self) -> bool {
-        self.outbound.as_ref().is_some_and(|outbound| outbound.grant().is_some())
+        let grant = self.outbound.as_ref().and_then(|outbound| outbound.grant());
+        grant.is_some_and(Grant::allows_system_calls)
+    }
+
+    #[inline]
+    pub(super) fn note_packet(&mut self) {
+        self.unanswered = 0;
     }
 
     pub(super) fn note_refusal(&mut self) {
@@ -127,8 +147,10 @@ impl LocalRoute {
             outbound.send_urgent(&head, &[]);
             return Ok(());
         }
-        let written = outbound.send(turn, &head, len, fill)?;
+        let pace = if self.unanswered >= UNANSWERED { Pace::Stream } else { Pace::Single };
+        let written = outbound.send(turn, &head, (len, pace), fill)?;
         if !header.body.is_response() {
+            self.unanswered = self.unanswered.saturating_add(1);
             self.last_request = written;
             self.last_was_one_sided = header.body.is_one_sided();
         }
@@ -158,46 +180,65 @@ impl LocalRoute {
         self.outbound.as_ref().inspect(|outbound| outbound.tell((from, self.peer), note));
     }
 
-    /// A stream of large Writes or Reads that has begun in the ring would stay there for good, since
-    /// none may overtake the one before. One pause lets it change to the direct route.
+    /// A stream of Writes or Reads that has begun in the ring would stay there for good, since none
+    /// may overtake the one before. One pause lets it change to the direct route.
     #[inline]
-    pub fn prefers_to_wait(&self, len: u32) -> bool {
-        len >= LARGE && self.last_was_one_sided && self.may_go_directly()
+    pub fn prefers_to_wait(&mut self, turn: &Turn<'_>, len: u32) -> bool {
+        self.last_was_one_sided
+            && (self.last_was_mapped
+                || len >= LARGE
+                    && self.may_go_directly()
+                    && !self.choice.takes_ring(os::now, turn.qp.meter.local_bytes_sent()))
     }
 
-    /// A small request goes directly only to spare the peer a wake-up. One of a stream is cheaper in
-    /// the ring, where one wake-up serves many; so now and then the ring is tried, to start one.
     #[inline]
     pub fn shortcut(&mut self, turn: &Turn<'_>, request: &Shortcut<'_>) -> bool {
-        let small = request.len < LARGE;
-        let Some(outbound) =
-            self.outbound.as_ref().filter(|_| request.len > 0 && (request.idle || !small))
-        else {
+        self.last_was_mapped = false;
+        let Some(outbound) = self.outbound.as_ref().filter(|_| request.len > 0) else {
             return false;
         };
         let Some(grant) = outbound.grant() else { return false };
-        if small {
-            if outbound.reader_spins() {
+        let (qp, meter) = (turn.qp, &turn.qp.meter);
+        let from = Requester { qpn: qp.qpn, peer: self.peer, mtu: turn.mtu, keys: &qp.node.keys };
+        let carry_out =
+            |means| grant.carry_out(outbound.accesses(), &from, request, &means).is_some();
+        let done = if let Some(mapping) = grant.mapping_for(&from, request) {
+            self.last_was_mapped = true;
+            let now = os::now();
+            if now - self.seen_alive >= DEATH_CHECK {
+                if outbound.has_hung_up() {
+                    return false;
+                }
+                self.seen_alive = now;
+            }
+            carry_out(mapping)
+        } else if !grant.allows_system_calls() {
+            false
+        } else if request.len >= LARGE {
+            !self.choice.takes_ring(os::now, meter.local_bytes_sent()) && {
+                let (began, done, ended) = (os::now(), carry_out(Means::SystemCall), os::now());
+                if done {
+                    self.choice.note_direct(request.len, (began, ended), meter.local_bytes_sent());
+                }
+                done
+            }
+        } else {
+            // A small request goes directly only to spare the peer a wake-up. One of a stream is
+            // cheaper in the ring, where one wake-up serves many; so now and then the ring is
+            // tried, to start one.
+            if !request.idle || outbound.reader_spins() {
                 return false;
             }
             self.streak =
                 if os::now() - self.last_direct < BACK_TO_BACK { self.streak + 1 } else { 0 };
-            if self.streak == 4 {
-                return false;
+            self.streak != 4 && {
+                let done = carry_out(Means::SystemCall);
+                self.last_direct = os::now();
+                done
             }
-        }
-        let from = Requester {
-            qpn: turn.qp.qpn,
-            peer: self.peer,
-            mtu: turn.mtu,
-            keys: &turn.qp.node.keys,
         };
-        let done = grant.carry_out(outbound.accesses(), &from, request).is_some();
         if done {
-            turn.qp.meter.count_direct(request.len.into());
-        }
-        if small {
-            self.last_direct = os::now();
+            meter.count_direct(request.len.into());
         }
         done
     }

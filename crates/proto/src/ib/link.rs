@@ -141,7 +141,7 @@ pub trait Link {
 
     /// Whether a Write or Read of `len` bytes should wait until all earlier requests are
     /// acknowledged, since it could then take a shortcut.
-    fn prefers_to_wait(&self, _len: u32) -> bool {
+    fn prefers_to_wait(&mut self, _len: u32) -> bool {
         false
     }
 

@@ -13,6 +13,7 @@ pub(super) struct Segment {
     pub len: u32,
     pub psn: Psn,
     pub ack_req: bool,
+    pub selective: bool,
 }
 
 impl Segment {
@@ -21,7 +22,7 @@ impl Segment {
     pub fn at(cx: &Context<'_, impl Host, impl Link>, number: u64, offset: u32, psn: Psn) -> Self {
         let burst = cx.link.shape().burst(cx.core.attr().path_mtu);
         let len = (cx.core.sq.wqe(number).len - offset).min(burst);
-        Self { number, offset, len, psn, ack_req: false }
+        Self { number, offset, len, psn, ack_req: false, selective: false }
     }
 
     #[inline]
@@ -51,6 +52,7 @@ impl Segment {
         let header = Header {
             solicited: consumes_receive && wqe.flags.contains(SendFlags::SOLICITED),
             ack_req: self.ack_req,
+            selective: self.selective,
             srq: wqe.srq,
             ..cx.header(self.psn, body)
         };

@@ -1,5 +1,7 @@
 //! What a queue pair needs from the device around it.
 
+use std::time::Duration;
+
 use softverbs_wire::Srqn;
 
 use super::{Completion, Core, Memory, PdId, Queue, Receive};
@@ -84,6 +86,12 @@ pub trait Host: Memory {
     /// The QP is about to stop serving, or to serve less. On return, no peer is touching memory
     /// through it by a route that bypasses the QP.
     fn shut_out_peers(&self) {}
+
+    /// How long a receiver that has been keeping up may take to post more, whatever the RNR retry
+    /// count. Programs count on winning that race, and lose it when they wait for a processor.
+    fn rnr_grace(&self) -> Duration {
+        Duration::ZERO
+    }
 
     fn now(&self) -> Time;
 

@@ -90,8 +90,8 @@ fn four_streams_share_one_bounded_queue() {
 fn losses_slow_a_stream_within_reason() {
     for (verb, loss, least) in [
         (Verb::Write, 0.0, 0.8),
-        (Verb::Write, 0.01, 0.12),
-        (Verb::Write, 0.05, 0.04),
+        (Verb::Write, 0.01, 0.8),
+        (Verb::Write, 0.05, 0.12),
         (Verb::Read, 0.0, 0.6),
         (Verb::Read, 0.01, 0.07),
         (Verb::Read, 0.05, 0.02),

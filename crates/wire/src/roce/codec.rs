@@ -11,6 +11,7 @@ pub const MAX_HEADER_LEN: usize = 44;
 const SOLICITED: u8 = 0x80;
 const MIG_REQ: u8 = 0x40;
 const ACK_REQ: u32 = 1 << 31;
+const SELECTIVE: u32 = 1 << 24;
 const CONGESTION_NOTIFICATION: u8 = 0x81;
 
 /// The low five bits of an opcode.
@@ -111,6 +112,7 @@ impl Header {
             solicited: flags & SOLICITED != 0,
             mig_req: flags & MIG_REQ != 0,
             ack_req: sequence & ACK_REQ != 0,
+            selective: sequence & SELECTIVE != 0,
             pkey: u16::from_be_bytes(pkey),
             dest_qp,
             psn,
@@ -125,7 +127,8 @@ impl Header {
     pub fn encode(&self, pad: usize, out: &mut [u8; MAX_HEADER_LEN]) -> usize {
         let mut writer = Writer { out, len: 4 };
         writer.u32(self.dest_qp.get());
-        writer.u32(self.psn.get() | if self.ack_req { ACK_REQ } else { 0 });
+        let bits = u32::from(self.ack_req) * ACK_REQ + u32::from(self.selective) * SELECTIVE;
+        writer.u32(self.psn.get() | bits);
         if self.service == Service::Xrc && !self.body.is_response() {
             writer.u32(self.srq.get());
         }

@@ -200,6 +200,8 @@ pub struct Header {
     pub solicited: bool,
     pub mig_req: bool,
     pub ack_req: bool,
+    /// The lowest reserved bit before the PSN, by which our ends agree on selective repair.
+    pub selective: bool,
     pub pkey: u16,
     pub dest_qp: Qpn,
     pub psn: Psn,
@@ -216,6 +218,7 @@ impl Header {
             solicited: false,
             mig_req: true,
             ack_req: false,
+            selective: false,
             pkey: DEFAULT_PKEY,
             dest_qp,
             psn,

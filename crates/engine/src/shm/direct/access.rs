@@ -55,6 +55,12 @@ impl Announced<'_> {
     pub fn iovecs(&self) -> *const libc::iovec {
         self.0.ranges.as_ptr().cast()
     }
+
+    /// A word that is 0 once the access has been revoked.
+    #[inline]
+    pub fn validity(&self) -> &AtomicUsize {
+        &self.0.ranges[0].len
+    }
 }
 
 impl Drop for Announced<'_> {

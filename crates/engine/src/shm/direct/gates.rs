@@ -55,12 +55,16 @@ impl Gate {
         self.terms.swap(0, SeqCst) != 0
     }
 
-    /// The QP's terms, if it would now take such a request with this PSN.
+    /// The QP's terms, if it serves such requests.
     #[inline]
-    pub fn admits(&self, requester: Qpn, mtu: Mtu, needs: Access, psn: Psn) -> Option<Terms> {
-        let terms = Terms(self.terms.load(SeqCst));
-        let in_sequence = self.expected_psn.load(Acquire) == u64::from(psn.get());
-        (in_sequence && terms.admit(requester, mtu, needs)).then_some(terms)
+    pub fn admits(&self, requester: Qpn, mtu: Mtu, needs: Access) -> Option<Terms> {
+        Some(Terms(self.terms.load(SeqCst))).filter(|terms| terms.admit(requester, mtu, needs))
+    }
+
+    /// Whether the QP has executed all requests before this PSN, and no others.
+    #[inline]
+    pub fn expects(&self, psn: Psn) -> bool {
+        self.expected_psn.load(Acquire) == u64::from(psn.get())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reaching into a peer's memory.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrayvec::ArrayVec;
@@ -7,11 +8,11 @@ use softverbs_proto::ib::Shortcut;
 use softverbs_proto::verbs::{Access as Rights, Buffers, Place};
 use softverbs_wire::{Mtu, Qpn};
 
-use super::access::{Access, Accesses, RANGES};
-use super::gates::Gates;
+use super::access::{Access, Accesses, Announced, RANGES};
+use super::gates::{Gates, Terms};
 use crate::Epoch;
 use crate::limits::MAX_SGE;
-use crate::memory::{Keys, Pinned, PublishedKeys};
+use crate::memory::{Keys, Lease, Located, Pinned, PublishedKeys, Space};
 use crate::os::fork::Fd;
 use crate::os::mapping::Mapping;
 
@@ -26,12 +27,21 @@ pub struct Requester<'a> {
     pub keys: &'a Keys,
 }
 
+/// How the bytes get across.
+pub enum Means {
+    SystemCall,
+    /// A copy to or from our mapping of the peer's arena.
+    Mapping(Lease),
+}
+
 /// A peer's leave to use the direct route.
 pub struct Grant {
     pid: i32,
     canary: usize,
     keys: Mapping<PublishedKeys>,
     gates: Mapping<Gates>,
+    /// Mapped when first needed, if it can be.
+    arena: OnceLock<Option<Mapping<Space>>>,
     /// The kernel has said no, as it does under Yama or seccomp.
     denied: AtomicBool,
 }
@@ -45,54 +55,100 @@ impl Grant {
             canary: usize::from_ne_bytes(message.try_into().ok()?),
             keys: Mapping::of_peer(keys, false).ok()?,
             gates: Mapping::of_peer(gates, false).ok()?,
+            arena: OnceLock::new(),
             denied: AtomicBool::new(false),
         })
     }
 
     #[inline]
-    pub fn is_usable(&self) -> bool {
+    pub fn allows_system_calls(&self) -> bool {
         !self.denied.load(Relaxed)
+    }
+
+    /// [`Means::Mapping`], if it would serve for the request.
+    #[inline]
+    pub fn mapping_for(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<Means> {
+        if !self.keys.arena.is_shown() {
+            return None;
+        }
+        let (_, target) = self.locate(from, request)?;
+        self.mapped(target.address, request.len as usize)?;
+        Lease::take().map(Means::Mapping)
+    }
+
+    #[inline]
+    fn mapped(&self, address: usize, len: usize) -> Option<*mut u8> {
+        let offset = self.keys.arena.offset_of(address, len)?;
+        let arena = self.arena.get_or_init(|| self.keys.arena.map(self.pid).ok()).as_ref()?;
+        Some(arena.start().wrapping_add(offset))
+    }
+
+    #[inline]
+    fn locate(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<(Terms, Located<'_>)> {
+        let needs = rights_for(request);
+        let terms = self.gates.of(from.peer).admits(from.qpn, from.mtu, needs)?;
+        let place =
+            Place { pd: terms.pd(), key: request.remote.rkey, addr: request.remote.addr, needs };
+        Some((terms, self.keys.locate(&place, request.len.into()).ok()?))
     }
 
     /// Carries out the whole request, or returns `None`. Then its last word is still unwritten, and
     /// it can be sent through the ring.
+    #[inline]
     pub fn carry_out(
         &self,
         accesses: &Accesses,
         from: &Requester<'_>,
         request: &Shortcut<'_>,
+        means: &Means,
     ) -> Option<()> {
-        let needs = if request.writes { Rights::REMOTE_WRITE } else { Rights::REMOTE_READ };
         let gate = self.gates.of(from.peer);
-        let admitted = || gate.admits(from.qpn, from.mtu, needs, request.psn);
-        let terms = admitted()?;
-        let place =
-            Place { pd: terms.pd(), key: request.remote.rkey, addr: request.remote.addr, needs };
-        let target = self.keys.locate(&place, request.len.into()).ok()?;
+        let (terms, target) = self.locate(from, request).filter(|_| gate.expects(request.psn))?;
         let len = request.len as usize;
 
-        let mut canary = 0_u8;
-        let mut pins = ArrayVec::new();
-        let mut local =
-            ArrayVec::from_iter([libc::iovec { iov_base: (&raw mut canary).cast(), iov_len: 1 }]);
+        let (mut canary, mut pins, mut local) = (0_u8, ArrayVec::new(), ArrayVec::new());
+        local.push(libc::iovec { iov_base: (&raw mut canary).cast(), iov_len: 1 });
         pin_local(from.keys, request, target.address, &mut pins, &mut local)?;
 
         let ranges = self.remote_ranges(target.address, len, request.writes);
-        let announced =
-            accesses.announce(Access { key: place.key, qpn: from.peer }, thread_id(), ranges)?;
-        if !target.is_current() || admitted() != Some(terms) {
+        let access = Access { key: request.remote.rkey, qpn: from.peer };
+        let announced = accesses.announce(access, thread_id(), ranges)?;
+        let admitted = gate.admits(from.qpn, from.mtu, rights_for(request));
+        if !target.is_current() || admitted != Some(terms) || !gate.expects(request.psn) {
             return None;
         }
+        let Means::Mapping(lease) = means else {
+            return self.call(request, &local, &announced);
+        };
+        let mut remote = self.mapped(target.address, len)?;
+        for piece in &local[1..] {
+            let (ours, len) = (piece.iov_base.cast(), piece.iov_len);
+            let span =
+                if request.writes { (remote, ours as _, len) } else { (ours, remote as _, len) };
+            // SAFETY: the pieces add up to a range of the arena. Each is inline data that is only
+            // read, or a pinned region with the rights that the request needs.
+            unsafe { lease.copy(span, remote.addr(), announced.validity()) }.then_some(())?;
+            remote = remote.wrapping_add(len);
+        }
+        Some(())
+    }
+
+    fn call(
+        &self,
+        request: &Shortcut<'_>,
+        local: &[libc::iovec],
+        announced: &Announced<'_>,
+    ) -> Option<()> {
         let call = if request.writes { libc::process_vm_writev } else { libc::process_vm_readv };
-        // SAFETY: the local ranges are `canary`, inline data that is only read, and pinned regions
-        // with the rights that the request needs. The kernel checks the remote ones.
+        // SAFETY: the local ranges are a byte for the canary, inline data that is only read, and
+        // pinned regions with the rights that the request needs. The kernel checks the remote ones.
         let moved = unsafe {
             call(self.pid, local.as_ptr(), local.len() as _, announced.iovecs(), RANGES as _, 0)
         };
         if moved < 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) {
             self.denied.store(true, Relaxed);
         }
-        (moved == len as isize + 1).then_some(())
+        (moved == request.len as isize + 1).then_some(())
     }
 
     /// The kernel copies range by range, so a Write's last word gets a range of its own.
@@ -109,6 +165,12 @@ impl Grant {
     }
 }
 
+#[inline]
+fn rights_for(request: &Shortcut<'_>) -> Rights {
+    if request.writes { Rights::REMOTE_WRITE } else { Rights::REMOTE_READ }
+}
+
+#[inline]
 fn pin_local<'a>(
     keys: &'a Keys,
     request: &Shortcut<'_>,

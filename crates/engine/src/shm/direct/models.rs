@@ -44,7 +44,7 @@ fn a_peer_that_stops_after_passing_a_gate_cannot_use_it_once_it_is_closed() {
         gates.of(QPN).open(Terms::new(QPN, mtu, rights, PdId(1)), Psn::new(0));
         stopped_access_is_emptied(
             &gates,
-            || gates.of(QPN).admits(QPN, mtu, rights, Psn::new(0)).is_some(),
+            || gates.of(QPN).admits(QPN, mtu, rights).is_some(),
             |gates| assert!(gates.of(QPN).close()),
         )
     });

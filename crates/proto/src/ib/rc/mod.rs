@@ -1,6 +1,7 @@
 //! The reliable connected service (IBTA 9.7).
 
 mod migration;
+mod repair;
 mod requester;
 mod responder;
 mod responses;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{AtomicEth, Body, Header, Reth};
 
+use super::repair::Repair;
 use super::retry::{Expiry, Retries, Retry};
 use super::window::Window;
 use crate::ib::segment::Segment;
@@ -24,7 +25,7 @@ pub struct Requester {
     /// The oldest PSN that is not acknowledged.
     pub(super) oldest: Psn,
     /// The PSN to transmit next, and the number of the request that it lies in or before.
-    next: Psn,
+    pub(super) next: Psn,
     cursor: u64,
     /// One past the newest PSN that was ever transmitted.
     pub(super) sent: Psn,
@@ -37,6 +38,9 @@ pub struct Requester {
     pub(super) recovering: bool,
     /// The newest response that came beyond a missing one.
     pub(super) stray: Psn,
+    /// The peer keeps packets that come early.
+    pub(super) selective: bool,
+    pub(super) repair: Option<Repair>,
     pub(super) window: Window,
     pub(super) retry: Retry,
 }
@@ -166,6 +170,7 @@ impl Requester {
         segment.ack_req = segment.offset + segment.len == cx.core.sq.wqe(self.cursor).len
             || self.unrequested + count >= limit / 4
             || in_flight + count >= limit;
+        segment.selective = self.selective;
         segment.send(cx)?;
         self.unrequested = if segment.ack_req { 0 } else { self.unrequested + count };
         self.advance(cx, count, segment.ack_req);
@@ -274,7 +279,7 @@ impl Requester {
     /// Makes the oldest unacknowledged PSN the next to be transmitted.
     #[inline]
     pub(super) fn go_back(&mut self, core: &Core) {
-        (self.next, self.cursor) = (self.oldest, core.sq.completed());
+        (self.next, self.cursor, self.repair) = (self.oldest, core.sq.completed(), None);
     }
 
     pub fn on_timer(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {

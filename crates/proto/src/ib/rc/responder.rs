@@ -7,6 +7,7 @@ use softverbs_wire::roce::{
 };
 use softverbs_wire::{Psn, Srqn};
 
+use super::repair::Early;
 use crate::explain::Cause;
 use crate::ib::assembly::{Assembly, Refusal};
 use crate::ib::{Context, Link, Packet, SendError};
@@ -52,6 +53,7 @@ pub struct Responder {
     naked: Option<Discard>,
     /// The newest PSN that was dropped since then.
     dropped: Psn,
+    early: Early,
     owes_ack: bool,
     /// Answers that the link has not taken yet. Nothing may overtake them.
     answers: VecDeque<Answer>,
@@ -92,13 +94,16 @@ impl Responder {
         let outcome = match psn - self.expected {
             0 => {
                 self.execute(cx.core, cx.host, packet);
+                if !self.early.is_empty() {
+                    self.catch_up(cx);
+                }
                 Ok(())
             }
             ..0 => {
                 self.check_first_psn(cx.core, cx.host, psn);
                 self.repeat(cx.core, packet)
             }
-            1.. => Err(self.skip(psn)),
+            1.. => self.keep_or_skip(cx, packet),
         };
         self.answer(cx);
         outcome
@@ -288,6 +293,47 @@ impl Responder {
         Ok(())
     }
 
+    #[cold]
+    fn keep_or_skip(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        packet: &Packet<'_>,
+    ) -> Result<(), Discard> {
+        let (reason, mtu) = (self.skip(packet.header.psn), cx.core.attr().path_mtu);
+        if reason != Discard::OutOfSequence || !self.early.keep(packet, self.expected, mtu.bytes())
+        {
+            return Err(reason);
+        }
+        self.answer_twice(cx);
+        Ok(())
+    }
+
+    /// A gap has been filled: carries out what was kept, up to the next gap.
+    #[cold]
+    fn catch_up(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        while self.fatal.is_none() && self.naked.is_none() && cx.core.state().receives() {
+            let Some((header, payload)) = self.early.take(self.expected) else {
+                if !self.early.is_empty() {
+                    self.skip(self.dropped);
+                }
+                self.owes_ack = true;
+                return self.answer_twice(cx);
+            };
+            let packet = Packet { header, payload: &payload, burst_mtu: None, envelope: None };
+            self.execute(cx.core, cx.host, &packet);
+        }
+        self.early.clear();
+    }
+
+    /// Sends a first copy of the NAK or ACK that is due.
+    fn answer_twice(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        let due = (self.nak, self.owes_ack);
+        if self.answers.is_empty() && (self.nak.is_some() || self.early.is_empty()) {
+            self.send_answers(cx);
+            (self.nak, self.owes_ack) = due;
+        }
+    }
+
     /// Drops a packet that came too early. A gap is NAKed once for each time that it is sent past.
     #[cold]
     fn skip(&mut self, psn: Psn) -> Discard {
@@ -366,7 +412,8 @@ impl Responder {
         syndrome: Syndrome,
     ) {
         let body = Body::Acknowledge(Aeth { syndrome, msn: self.msn });
-        let sent = cx.link.send(&cx.header(psn, body), 0, |_| Ok(()));
+        let selective = syndrome == Syndrome::Nak(Nak::Sequence);
+        let sent = cx.link.send(&Header { selective, ..cx.header(psn, body) }, 0, |_| Ok(()));
         debug_assert!(sent.is_ok(), "links take every acknowledgement");
     }
 }

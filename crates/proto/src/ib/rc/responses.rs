@@ -40,6 +40,10 @@ impl Requester {
             if let Err(status) = outcome {
                 cx.core.fail_send(cx.host, status);
             }
+            if self.finds_next_gap() {
+                self.on_loss(cx, true);
+            }
+            self.selective |= packet.header.selective;
         }
         self.transmit(cx);
         Ok(())
@@ -106,6 +110,7 @@ impl Requester {
     fn on_loss(&mut self, cx: &mut Context<'_, impl Host, impl Link>, again: bool) {
         // Some peers follow an RNR NAK with a sequence NAK; the wait still holds.
         if (self.recovering && !again)
+            || self.is_repairing_oldest()
             || self.retry.waits_for_receiver()
             || !cx.core.state().sends()
         {
@@ -119,8 +124,11 @@ impl Requester {
                 }
                 return cx.core.fail_send(cx.host, Status::RetryExceeded);
             }
-            self.recovering = true;
             self.retry.end_backoff(cx.host, cx.core.attr(), cx.link.shape());
+            if self.repair(cx) {
+                return self.window.on_gap(cx.core.attr().path_mtu);
+            }
+            self.recovering = true;
             self.window.on_loss();
         }
         self.go_back(cx.core);

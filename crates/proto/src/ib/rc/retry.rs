@@ -14,6 +14,8 @@ use crate::verbs::{Host, QpAttr, Status, Steward};
 
 /// The count of RNR retries that means "for ever".
 const UNLIMITED_RNR: u8 = 7;
+/// The longest wait between tries once only [`Host::rnr_grace`] keeps a request alive.
+const RNR_GRACE_WAIT: Duration = Duration::from_millis(1);
 /// The shortest wait before a lossy link is probed: longer than a scheduler usually keeps a
 /// runnable peer waiting.
 const MIN_PROBE: Duration = Duration::from_millis(4);
@@ -55,6 +57,9 @@ pub(super) struct Retry {
     period_since: Time,
     retries_spent: u8,
     rnr_retries_spent: u8,
+    /// Something was acknowledged since the last RNR NAK, and the end of the grace that this earned.
+    was_served: bool,
+    rnr_grace_until: Time,
     /// Resends since a round trip was last measured or a loss proved; each doubles the wait for the
     /// next probe. Mere progress does not count: a path that has become slower than the wait would
     /// never be measured again (RFC 6298, section 5).
@@ -146,7 +151,7 @@ impl Retry {
     /// Everything before `next` has been acknowledged, some of it just now.
     #[inline]
     pub fn on_progress(&mut self, host: &impl Host, attr: &QpAttr, shape: Shape, next: Psn) {
-        (self.progressed, self.reloaded) = (true, false);
+        (self.progressed, self.was_served, self.reloaded) = (true, true, false);
         (self.retries_spent, self.rnr_retries_spent) = (0, 0);
         if let Some((_, sent)) = self.sample.take_if(|(psn, _)| next - *psn > 0) {
             let measured = host.now() - sent;
@@ -181,17 +186,24 @@ impl Retry {
 
     /// Starts the wait that an RNR NAK asks for, or says that the retries have run out.
     pub fn on_rnr(&mut self, host: &impl Host, attr: &QpAttr, timer: u8) -> Result<(), Status> {
+        let (now, mut wait) = (host.now(), rnr_wait_from_code(timer));
+        if std::mem::take(&mut self.was_served) {
+            self.rnr_grace_until = now + host.rnr_grace();
+        }
         if attr.rnr_retry != UNLIMITED_RNR {
-            if self.rnr_retries_spent >= attr.rnr_retry {
+            if self.rnr_retries_spent < attr.rnr_retry {
+                self.rnr_retries_spent += 1;
+            } else if now < self.rnr_grace_until {
+                wait = wait.min(RNR_GRACE_WAIT);
+            } else {
                 return Err(Status::RnrRetryExceeded);
             }
-            self.rnr_retries_spent += 1;
         }
         self.counts.rnr_waits += 1;
         // The peer has answered, so it is not the path that fails.
         (self.deadline, self.sample, self.retries_spent, self.probes) = (None, None, 0, 0);
         self.reloaded = false;
-        let deadline = host.now() + rnr_wait_from_code(timer);
+        let deadline = now + wait;
         self.rnr_deadline = Some(deadline);
         host.wake_at(deadline);
         Ok(())

@@ -9,6 +9,8 @@ use crate::ib::Shape;
 use crate::verbs::QpAttr;
 
 const INITIAL_BYTES: u32 = 32 << 10;
+/// Losses of single packets, which may be mere noise, shrink the window no further than this.
+const NOISY_BYTES: u32 = 256 << 10;
 const MIN_PACKETS: u32 = 4;
 /// Well inside half of the PSN space, so that comparing PSNs stays meaningful.
 const LOSSLESS_PACKETS: u32 = 1 << 21;
@@ -69,6 +71,12 @@ impl Window {
     pub fn on_loss(&mut self) {
         self.threshold = (self.packets / 2).max(MIN_PACKETS);
         self.packets = MIN_PACKETS;
+    }
+
+    pub fn on_gap(&mut self, mtu: Mtu) {
+        let floor = self.packets.min(mtu.packets(NOISY_BYTES));
+        self.packets = (self.packets - self.packets / 8).max(floor);
+        self.threshold = self.threshold.min(self.packets.max(mtu.packets(NOISY_BYTES)));
     }
 
     /// The peer may only be slow, with its buffer full of our packets: send one, and see.

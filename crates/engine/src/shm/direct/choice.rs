@@ -1,0 +1,93 @@
+//! Whether a stream of large Writes or Reads takes the direct route or the ring.
+//!
+//! A system call pins each page and copies once, on one processor. The ring copies twice, on two
+//! at once: three times as fast if they share a cache and are free, and otherwise slower. Only
+//! trying tells, so a stream that keeps its thread busy tries the ring now and then.
+
+use std::time::Duration;
+
+use softverbs_proto::time::Time;
+
+/// How long a route is watched before it is judged.
+const DIRECT_WINDOW: Duration = Duration::from_micros(500);
+const RING_WINDOW: Duration = Duration::from_millis(1);
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const MAX_DOUBLINGS: u32 = 7;
+
+#[derive(Debug, Default)]
+pub struct Choice {
+    /// When the current window began.
+    since: Time,
+    /// On the ring: how many bytes the QP had completed by then.
+    ring_start: Option<u64>,
+    /// On the direct route: the bytes of this window, and the time spent on them.
+    bytes: u64,
+    busy: Duration,
+    /// In bytes a microsecond.
+    direct_rate: u64,
+    failed_trials: u32,
+    next_trial: Time,
+}
+
+fn rate(bytes: u64, time: Duration) -> u64 {
+    bytes / (time.as_micros() as u64).max(1)
+}
+
+impl Choice {
+    /// `completed` counts the bytes of all the QP's requests.
+    pub fn takes_ring(&mut self, now: impl FnOnce() -> Time, completed: u64) -> bool {
+        let Some(start) = self.ring_start else { return false };
+        let now = now();
+        if now - self.since >= RING_WINDOW {
+            // It costs the peer a processor, so it must be clearly better.
+            if rate(completed - start, now - self.since) > self.direct_rate + self.direct_rate / 8 {
+                (self.ring_start, self.failed_trials) = (Some(completed), 0);
+            } else {
+                self.next_trial = now + FIRST_PAUSE * (1 << self.failed_trials);
+                self.failed_trials = (self.failed_trials + 1).min(MAX_DOUBLINGS);
+                self.ring_start = None;
+            }
+            self.since = now;
+        }
+        self.ring_start.is_some()
+    }
+
+    /// `len` bytes have gone directly, between two times.
+    pub fn note_direct(&mut self, len: u32, (began, ended): (Time, Time), completed: u64) {
+        (self.bytes, self.busy) = (self.bytes + u64::from(len), self.busy + (ended - began));
+        if self.busy >= DIRECT_WINDOW {
+            let is_stream = self.busy * 4 >= (ended - self.since) * 3;
+            self.direct_rate = rate(self.bytes, self.busy);
+            self.ring_start = (is_stream && ended >= self.next_trial).then_some(completed);
+            (self.since, self.bytes, self.busy) = (ended, 0, Duration::ZERO);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of 100,000 requests that take the ring, given each route's time for one and the
+    /// program's time between two, in microseconds.
+    fn ring_share(direct: u64, ring: u64, pause: u64) -> f64 {
+        let (mut choice, mut now, mut on_ring) = (Choice::default(), Time::default(), 0);
+        for number in 0..100_000 {
+            let began = now + Duration::from_micros(pause);
+            if choice.takes_ring(|| began, number << 16) {
+                (now, on_ring) = (began + Duration::from_micros(ring), on_ring + 1);
+            } else {
+                now = began + Duration::from_micros(direct);
+                choice.note_direct(1 << 16, (began, now), number << 16);
+            }
+        }
+        f64::from(on_ring) / 1e5
+    }
+
+    #[test]
+    fn a_stream_finds_the_faster_route_and_a_trickle_leaves_the_peer_alone() {
+        assert!(ring_share(6, 2, 0) > 0.99);
+        assert!(ring_share(6, 10, 0) < 0.02);
+        assert_eq!(ring_share(6, 2, 20), 0.0);
+    }
+}
