@@ -7,12 +7,14 @@
 //! To export a function, write it with one of the barriers of `src/export.rs` around its body and
 //! list it as `implemented`.
 
+mod descriptors;
 mod export;
 mod handle;
 mod paths;
 mod rdmacm;
 mod reason;
 mod rsocket;
+mod sockets;
 mod symbols;
 mod verbs;
 

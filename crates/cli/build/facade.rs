@@ -93,18 +93,18 @@ fn version_script(symbols: &[Symbol]) -> String {
     nodes[1..].iter().fold(first, |script, node| script + node + " { };\n")
 }
 
-fn compile_loader(source: &Path, object: &Path, with_paths: bool) {
+fn compile_loader(source: &Path, object: &Path, interposes: bool) {
     run(Command::new(variable("RUSTC"))
         .args(["--crate-name=softverbs_loader", "--crate-type=lib", "--edition=2024"])
         .args(["--emit=obj", "-O", "-Cpanic=abort", "-Ccodegen-units=1", "--target"])
         .args([variable("TARGET"), source.into(), "-o".into(), object.into()])
-        .args(with_paths.then_some(r#"--cfg=feature="paths""#)));
+        .args(interposes.then_some(r#"--cfg=feature="interpose""#)));
 }
 
 /// Builds the facades in `out` and returns their names.
 pub fn build_all(loader_source: &Path, out: &Path) -> Vec<&'static str> {
     for (index, (name, symbols, dependency)) in FACADES.into_iter().enumerate() {
-        // Only the first facade carries the path interposer, and the rest share one object.
+        // Only the first facade carries the interposers, and the rest share one object.
         if index < 2 {
             compile_loader(loader_source, &out.join("loader.o"), index == 0);
         }

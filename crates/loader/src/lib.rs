@@ -11,8 +11,12 @@
 
 #![no_std]
 
-#[cfg(feature = "paths")]
+#[cfg(feature = "interpose")]
+mod hidden;
+#[cfg(feature = "interpose")]
 mod paths;
+#[cfg(feature = "interpose")]
+mod sockets;
 
 use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};

@@ -4,7 +4,7 @@
 mod epoll;
 mod options;
 mod poll;
-mod sleep;
+pub(crate) mod sleep;
 mod socket;
 mod table;
 mod transfer;

@@ -71,7 +71,7 @@ fn wait_for_ring(bell: c_int) -> bool {
 }
 
 /// Returns false, with `errno` set, on failure.
-pub(super) fn poll_ordinary(fds: &mut [pollfd], limit: Option<Duration>) -> bool {
+pub(crate) fn poll_ordinary(fds: &mut [pollfd], limit: Option<Duration>) -> bool {
     let limit = limit.map(|limit| timespec {
         tv_sec: limit.as_secs().try_into().unwrap_or(i64::MAX),
         tv_nsec: limit.subsec_nanos().into(),

@@ -3,24 +3,22 @@
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwapOption;
 use softverbs_engine::{Epoch, Error};
 use softverbs_rsocket::{Datagram, Socket, Stream, wait};
 
 use super::epoll::Set;
+use crate::descriptors::Table;
 use crate::export::{Errno, Result, quietly};
 use crate::reason::unsupported;
 
-const PAGE: usize = 1024;
 /// How long an exiting process waits for its peers to have what it has sent.
 const EXIT_LINGER: Duration = Duration::from_secs(10);
 pub(super) const BAD_DESCRIPTOR: Errno = Errno(libc::EBADF);
 
-/// It takes no lock, which a fork could leave held.
-static TABLE: [OnceLock<Box<[ArcSwapOption<Entry>; PAGE]>>; PAGE] = [const { OnceLock::new() }; _];
+static TABLE: Table<Entry> = Table::new();
 
 pub(super) enum Object {
     Stream(Arc<Stream>),
@@ -58,11 +56,6 @@ impl Entry {
     }
 }
 
-fn slot(fd: c_int) -> Option<&'static ArcSwapOption<Entry>> {
-    let fd = usize::try_from(fd).ok()?;
-    Some(&TABLE.get(fd / PAGE)?.get()?[fd % PAGE])
-}
-
 /// Gives a descriptor to what `make` returns. `flags` are `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
 pub(super) fn insert(flags: c_int, make: impl FnOnce() -> Result<Object>) -> Result<c_int> {
     static AT_EXIT: Once = Once::new();
@@ -73,7 +66,7 @@ pub(super) fn insert(flags: c_int, make: impl FnOnce() -> Result<Object>) -> Res
         fd => unsafe { OwnedFd::from_raw_fd(fd) },
     };
     let fd = descriptor.as_raw_fd();
-    let page = TABLE.get(fd as usize / PAGE).ok_or(Errno(libc::EMFILE))?;
+    let slot = TABLE.make_slot(fd)?;
     let closes = if flags & libc::SOCK_CLOEXEC == 0 { 0 } else { libc::FD_CLOEXEC };
     let entry = Entry {
         object: make()?,
@@ -83,9 +76,8 @@ pub(super) fn insert(flags: c_int, make: impl FnOnce() -> Result<Object>) -> Res
     };
     // SAFETY: the handler is sound at any time, and this library is never unloaded.
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_all) });
-    let page = page.get_or_init(|| Box::new([const { ArcSwapOption::const_empty() }; _]));
     // There is one already if the program closed it with `close`.
-    drop(page[fd as usize % PAGE].swap(Some(Arc::new(entry))).and_then(unless_inherited));
+    drop(slot.swap(Some(Arc::new(entry))).and_then(unless_inherited));
     std::mem::forget(descriptor);
     Ok(fd)
 }
@@ -101,7 +93,7 @@ fn unless_inherited(entry: Arc<Entry>) -> Option<Arc<Entry>> {
 
 /// `None` for an ordinary descriptor.
 pub(super) fn find(fd: c_int) -> Option<Result<Arc<Entry>>> {
-    let entry = slot(fd)?.load_full()?;
+    let entry = TABLE.slot(fd)?.load_full()?;
     Some(if entry.epoch.is_inherited() { Err(Error::Inherited.into()) } else { Ok(entry) })
 }
 
@@ -111,7 +103,7 @@ pub(super) fn get(fd: c_int) -> Result<Arc<Entry>> {
 
 /// Closes the descriptor, and returns what it stood for unless that belongs to a parent process.
 pub(super) fn remove(fd: c_int) -> Result<Option<Arc<Entry>>> {
-    let entry = slot(fd).and_then(|slot| slot.swap(None)).ok_or(BAD_DESCRIPTOR)?;
+    let entry = TABLE.slot(fd).and_then(|slot| slot.swap(None)).ok_or(BAD_DESCRIPTOR)?;
     // SAFETY: `insert` opened it, and the table no longer has it.
     drop(unsafe { OwnedFd::from_raw_fd(fd) });
     Ok(unless_inherited(entry))
@@ -120,9 +112,8 @@ pub(super) fn remove(fd: c_int) -> Result<Option<Arc<Entry>>> {
 /// A kernel would go on sending after the program has gone, and programs count on it.
 extern "C" fn flush_all() {
     quietly(|| {
-        let (start, slots) = (Instant::now(), TABLE.iter().filter_map(OnceLock::get));
-        let entries = slots.flat_map(|page| page.iter().filter_map(ArcSwapOption::load_full));
-        for entry in entries.filter(|entry| !entry.epoch.is_inherited()) {
+        let start = Instant::now();
+        for entry in TABLE.entries().filter(|entry| !entry.epoch.is_inherited()) {
             if let Ok(socket) = entry.socket() {
                 let _ =
                     wait(socket, EXIT_LINGER.saturating_sub(start.elapsed()), || socket.flush());

@@ -81,6 +81,7 @@ const LOADER: &[(&str, *const c_void)] = &[("redirect_path", crate::paths::redir
 pub unsafe extern "C" fn softverbs_lookup(key: *const c_char) -> *const c_void {
     // SAFETY: the caller's promise.
     let key = unsafe { CStr::from_ptr(key) }.to_bytes();
-    let entry = IBVERBS.iter().chain(RDMACM).chain(LOADER).find(|(name, _)| name.as_bytes() == key);
+    let mut entries = [IBVERBS, RDMACM, LOADER, crate::sockets::CALLS].into_iter().flatten();
+    let entry = entries.find(|(name, _)| name.as_bytes() == key);
     entry.map_or(null(), |&(_, function)| function)
 }

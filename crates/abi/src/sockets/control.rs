@@ -1,0 +1,117 @@
+//! Making, naming and connecting sockets.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{sockaddr, socklen_t};
+
+use super::table::{self, offered};
+use super::wait::{Turn, block};
+use super::{FAMILIES, NATIVE, WOULD_BLOCK, address};
+use crate::export::{Errno, Result};
+use crate::reason::invalid;
+
+const FLAGS: c_int = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
+const TYPE_MASK: c_int = 0xf;
+
+fn check_flags(flags: c_int) -> Result<()> {
+    if flags & !FLAGS == 0 { Ok(()) } else { Err(invalid("there is no such SOCK_ flag")) }
+}
+
+pub(super) extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> isize {
+    offered(|| {
+        let (_, open) = FAMILIES.iter().find(|family| family.0 == domain).ok_or(NATIVE)?;
+        check_flags(kind & !TYPE_MASK)?;
+        Ok(table::install(open(domain, kind & TYPE_MASK, protocol)?, kind)?.0 as isize)
+    })
+}
+
+pub(super) unsafe extern "C" fn bind(fd: c_int, to: *const sockaddr, len: socklen_t) -> isize {
+    // SAFETY: the C caller passes an address of that length.
+    offered(|| table::socket(fd)?.bind(unsafe { address::given(to, len) }?).map(|()| 0))
+}
+
+pub(super) unsafe extern "C-unwind" fn connect(
+    fd: c_int,
+    to: *const sockaddr,
+    len: socklen_t,
+) -> isize {
+    let has_begun = Cell::new(false);
+    let result = block(fd, libc::POLLOUT, 0, |turn: &Turn<'_>| {
+        if has_begun.get() {
+            return turn.socket.connection().map(|()| 0);
+        }
+        // SAFETY: the C caller passes an address of that length.
+        match turn.socket.connect(unsafe { address::given(to, len) }?) {
+            Err(Errno(libc::EINPROGRESS | libc::EALREADY)) if turn.blocks => {
+                has_begun.set(true);
+                Err(WOULD_BLOCK)
+            }
+            outcome => outcome.map(|()| 0),
+        }
+    });
+    if result == -1
+        && has_begun.get()
+        && Errno::from(std::io::Error::last_os_error()) == WOULD_BLOCK
+    {
+        Errno(libc::EINPROGRESS).set();
+    }
+    result
+}
+
+pub(super) extern "C" fn listen(fd: c_int, backlog: c_int) -> isize {
+    offered(|| table::socket(fd)?.listen(backlog).map(|()| 0))
+}
+
+pub(super) unsafe extern "C-unwind" fn accept(
+    fd: c_int,
+    from: *mut sockaddr,
+    len: *mut socklen_t,
+) -> isize {
+    // SAFETY: the C caller's promise is passed on.
+    unsafe { accept4(fd, from, len, 0) }
+}
+
+pub(super) unsafe extern "C-unwind" fn accept4(
+    fd: c_int,
+    from: *mut sockaddr,
+    len: *mut socklen_t,
+    flags: c_int,
+) -> isize {
+    block(fd, libc::POLLIN, 0, |turn: &Turn<'_>| {
+        check_flags(flags)?;
+        let (descriptor, socket) = turn.socket.accept()?;
+        if !from.is_null() {
+            // SAFETY: the C caller passes room for an address.
+            unsafe { socket.peer_address()?.report(from, len) }?;
+        }
+        let (fd, open) = table::install((descriptor, socket), flags)?;
+        for (ours, listeners) in open.timeouts.iter().zip(&turn.open.timeouts) {
+            ours.store(listeners.load(Relaxed), Relaxed);
+        }
+        Ok(fd as usize)
+    })
+}
+
+pub(super) extern "C" fn shutdown(fd: c_int, how: c_int) -> isize {
+    offered(|| table::socket(fd)?.shutdown(how).map(|()| 0))
+}
+
+pub(super) unsafe extern "C" fn getsockname(
+    fd: c_int,
+    to: *mut sockaddr,
+    len: *mut socklen_t,
+) -> isize {
+    // SAFETY: the C caller passes room for an address.
+    offered(|| unsafe { table::socket(fd)?.local_address()?.report(to, len) }.map(|()| 0))
+}
+
+pub(super) unsafe extern "C" fn getpeername(
+    fd: c_int,
+    to: *mut sockaddr,
+    len: *mut socklen_t,
+) -> isize {
+    // SAFETY: the C caller passes room for an address.
+    offered(|| unsafe { table::socket(fd)?.peer_address()?.report(to, len) }.map(|()| 0))
+}

@@ -1,0 +1,188 @@
+//! One call's data, address and control messages.
+
+use std::ffi::{c_int, c_void};
+use std::io::{IoSlice, IoSliceMut};
+use std::slice;
+
+use libc::{cmsghdr, iovec};
+
+use super::{Address, FAULT};
+use crate::export::{Errno, Result};
+use crate::reason::invalid;
+
+const HEADER: usize = size_of::<cmsghdr>();
+const WORD: usize = size_of::<usize>();
+
+/// What a program sends.
+pub(crate) struct Outgoing<'a> {
+    pub data: &'a [IoSlice<'a>],
+    pub to: Option<&'a [u8]>,
+    pub control: &'a [u8],
+    pub flags: c_int,
+    /// Whether the call will wait, and whether it will for ever.
+    pub blocks: bool,
+    pub is_patient: bool,
+}
+
+impl<'a> Outgoing<'a> {
+    pub fn length(&self) -> usize {
+        self.data.iter().map(|part| part.len()).sum()
+    }
+
+    /// The level, type and data of each control message.
+    pub fn controls(&self) -> impl Iterator<Item = Result<(c_int, c_int, &'a [u8])>> + use<'a> {
+        let mut rest = self.control;
+        std::iter::from_fn(move || {
+            // SAFETY: there are enough bytes, and any are a valid header.
+            let header = unsafe { rest.get(..HEADER)?.as_ptr().cast::<cmsghdr>().read_unaligned() };
+            let all = std::mem::take(&mut rest);
+            let Some(data) = all.get(HEADER..header.cmsg_len) else {
+                return Some(Err(invalid("a control message has a wrong length")));
+            };
+            rest = all.get(header.cmsg_len.next_multiple_of(WORD)..).unwrap_or_default();
+            Some(Ok((header.cmsg_level, header.cmsg_type, data)))
+        })
+    }
+}
+
+/// Where a program receives.
+pub(crate) struct Incoming<'a, 'b> {
+    pub data: &'a mut [IoSliceMut<'b>],
+    pub flags: c_int,
+    pub blocks: bool,
+    /// These two are for the socket to set.
+    pub from: Option<Address>,
+    pub result_flags: c_int,
+    pub(super) control: &'a mut [u8],
+    pub(super) control_len: usize,
+}
+
+impl Incoming<'_, '_> {
+    pub fn capacity(&self) -> usize {
+        self.data.iter().map(|part| part.len()).sum()
+    }
+
+    pub fn has_control(&self) -> bool {
+        !self.control.is_empty()
+    }
+
+    /// How many more bytes of control messages fit, headers included.
+    pub fn control_room(&self) -> usize {
+        self.control.len() - self.control_len
+    }
+
+    /// Adds a control message, or as much of it as fits.
+    pub fn put_control(&mut self, level: c_int, kind: c_int, data: &[u8]) {
+        let room = &mut self.control[self.control_len..];
+        let len = room.len().min(HEADER + data.len());
+        if len < HEADER + data.len() {
+            self.result_flags |= libc::MSG_CTRUNC;
+        }
+        if len >= HEADER {
+            let header = cmsghdr { cmsg_len: len, cmsg_level: level, cmsg_type: kind };
+            // SAFETY: there is room for a header.
+            unsafe { room.as_mut_ptr().cast::<cmsghdr>().write_unaligned(header) };
+            room[HEADER..len].copy_from_slice(&data[..len - HEADER]);
+            self.control_len += room.len().min(len.next_multiple_of(WORD));
+        }
+    }
+}
+
+/// # Safety
+///
+/// `start` must be null or have `len` bytes.
+pub(super) unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Result<&'a [u8]> {
+    match len {
+        0 => Ok(&[]),
+        _ if start.is_null() || len.cast_signed() < 0 => Err(FAULT),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts(start.cast(), len) }),
+    }
+}
+
+/// # Safety
+///
+/// As for [`bytes`], and they must be writable.
+pub(super) unsafe fn bytes_mut<'a>(start: *mut c_void, len: usize) -> Result<&'a mut [u8]> {
+    match len {
+        0 => Ok(&mut []),
+        _ if start.is_null() || len.cast_signed() < 0 => Err(FAULT),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts_mut(start.cast(), len) }),
+    }
+}
+
+/// Checks a program's list of buffers.
+///
+/// # Safety
+///
+/// `list` must be null or have `count` entries.
+pub(super) unsafe fn vectors<'a>(list: *const iovec, count: usize) -> Result<&'a [iovec]> {
+    let list = match count {
+        0 => &[],
+        _ if count > libc::UIO_MAXIOV as usize => return Err(Errno(libc::EMSGSIZE)),
+        _ if list.is_null() => return Err(FAULT),
+        // SAFETY: the caller's promise.
+        _ => unsafe { slice::from_raw_parts(list, count) },
+    };
+    let total = list.iter().try_fold(0_isize, |sum, part| sum.checked_add_unsigned(part.iov_len));
+    total.map(|_| list).ok_or_else(|| invalid("the buffers are too long"))
+}
+
+/// Passes `with` what `make` gives for each buffer, less the first `skip` bytes. It allocates only
+/// if there are several.
+pub(super) fn with_parts<P, T>(
+    list: &[iovec],
+    mut skip: usize,
+    make: impl Fn(*mut c_void, usize) -> Result<P>,
+    with: impl FnOnce(&mut [P]) -> Result<T>,
+) -> Result<T> {
+    let mut rest = |part: &iovec| {
+        let skipped = skip.min(part.iov_len);
+        skip -= skipped;
+        make(part.iov_base.wrapping_byte_add(skipped), part.iov_len - skipped)
+    };
+    match list {
+        [only] => with(&mut [rest(only)?]),
+        _ => with(&mut list.iter().map(rest).collect::<Result<Vec<_>>>()?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outgoing(control: &[u8]) -> Outgoing<'_> {
+        Outgoing { data: &[], to: None, control, flags: 0, blocks: false, is_patient: false }
+    }
+
+    #[test]
+    fn control_messages_are_cut_to_fit_and_read_back() {
+        let mut control = [0; 44];
+        let mut message = Incoming {
+            data: &mut [],
+            flags: 0,
+            blocks: false,
+            from: None,
+            result_flags: 0,
+            control: &mut control,
+            control_len: 0,
+        };
+        message.put_control(276, 1, b"one");
+        assert_eq!((message.control_len, message.result_flags), (24, 0));
+        message.put_control(276, 2, b"too long");
+        assert_eq!((message.control_len, message.result_flags), (44, libc::MSG_CTRUNC));
+        let read: Vec<_> = outgoing(&control).controls().collect();
+        assert_eq!(read, [Ok((276, 1, &b"one"[..])), Ok((276, 2, b"too "))]);
+    }
+
+    #[test]
+    fn a_control_message_must_lie_inside_its_buffer() {
+        for len in [0, HEADER - 1, 33, usize::MAX] {
+            let mut control = [0; 32];
+            control[..WORD].copy_from_slice(&len.to_ne_bytes());
+            let read: Vec<_> = outgoing(&control).controls().collect();
+            assert_eq!(read, [Err(Errno(libc::EINVAL))]);
+        }
+    }
+}

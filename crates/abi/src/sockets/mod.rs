@@ -1,0 +1,167 @@
+//! Socket families that live in this library, behind the C library's own calls.
+//!
+//! The loader offers each call on a marked descriptor to the function of that name in [`CALLS`].
+//! This module does what all families share, and leaves the rest to a [`Socket`].
+
+// Each family uses only a part of this interface.
+#![allow(dead_code)]
+
+pub(crate) mod address;
+mod control;
+mod files;
+mod message;
+pub(crate) mod options;
+mod table;
+mod transfer;
+mod wait;
+
+use std::any::Any;
+use std::ffi::{c_int, c_short, c_ulong, c_void};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use self::address::Address;
+pub(crate) use self::message::{Incoming, Outgoing};
+use crate::export::{Errno, Result, UNSUPPORTED};
+
+/// A new socket, and the descriptor that the program gets for it. That must be a real one, whose
+/// readiness the socket keeps true.
+pub(crate) type Opened = (OwnedFd, Arc<dyn Socket>);
+/// Takes the arguments of `socket`, without the flags in the type.
+type Family = fn(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened>;
+
+/// The loader has the same numbers.
+const FAMILIES: &[(c_int, Family)] = &[];
+
+/// Tells the loader to call the C library instead.
+const DECLINED: isize = isize::MIN;
+/// Not a failure: the call is to be made on the real descriptor.
+pub(crate) const NATIVE: Errno = Errno(-1);
+pub(crate) const WOULD_BLOCK: Errno = Errno(libc::EAGAIN);
+pub(crate) const FAULT: Errno = Errno(libc::EFAULT);
+
+/// What `SO_DOMAIN`, `SO_TYPE` and `SO_PROTOCOL` say.
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    pub domain: c_int,
+    pub kind: c_int,
+    pub protocol: c_int,
+}
+
+/// What a blocked call waits for before it tries again.
+#[derive(Clone, Copy)]
+pub(crate) enum Sleep {
+    /// The events that it needs, on the program's descriptor.
+    Descriptor,
+    /// This descriptor being readable.
+    Other(RawFd),
+    Nap(Duration),
+    No,
+}
+
+/// One family's socket. No method waits: [`WOULD_BLOCK`] has a blocking call try again, at once for
+/// a while and then after [`Self::before_sleep`]. Addresses come as the bytes of a `sockaddr`.
+pub(crate) trait Socket: Any + Send + Sync {
+    fn identity(&self) -> Identity;
+
+    fn bind(&self, address: &[u8]) -> Result<()>;
+
+    /// After `EINPROGRESS`, a blocking call waits for [`Self::connection`].
+    fn connect(&self, address: &[u8]) -> Result<()>;
+
+    /// How connecting has ended.
+    fn connection(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn listen(&self, _backlog: c_int) -> Result<()> {
+        Err(UNSUPPORTED)
+    }
+
+    fn accept(&self) -> Result<Opened> {
+        Err(UNSUPPORTED)
+    }
+
+    fn shutdown(&self, _how: c_int) -> Result<()> {
+        Err(UNSUPPORTED)
+    }
+
+    fn local_address(&self) -> Result<Address>;
+
+    fn peer_address(&self) -> Result<Address>;
+
+    /// A stream may take a part, and a blocking call then offers the rest.
+    fn send(&self, message: &Outgoing<'_>) -> Result<usize>;
+
+    fn receive(&self, message: &mut Incoming<'_, '_>) -> Result<usize>;
+
+    /// Makes sure that a call which needs `POLLIN` or `POLLOUT` will be woken.
+    fn before_sleep(&self, _events: c_short) -> Result<Sleep> {
+        Ok(Sleep::Descriptor)
+    }
+
+    /// The error of a call whose `SO_RCVTIMEO` or `SO_SNDTIMEO` has run out.
+    fn timed_out(&self) -> Errno {
+        WOULD_BLOCK
+    }
+
+    /// `ENOPROTOOPT` at `SOL_SOCKET` leaves the option to the real descriptor.
+    fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()>;
+
+    /// Likewise. Returns the call's result. The program gets `length` back even after a failure.
+    fn option(
+        &self,
+        level: c_int,
+        name: c_int,
+        value: &mut [u8],
+        length: &mut usize,
+    ) -> Result<c_int>;
+
+    /// # Safety
+    ///
+    /// `argument` must be null or what the request calls for.
+    unsafe fn ioctl(&self, _request: c_ulong, _argument: *mut c_void) -> Result<c_int> {
+        Err(Errno(libc::ENOTTY))
+    }
+
+    /// This process has closed its last descriptor for the socket.
+    fn close(&self) {}
+
+    /// The process is exiting with the socket open. This may wait until `deadline`.
+    fn exit(&self, _deadline: Instant) {}
+
+    /// The descriptor is about to reach another process, or code that the loader cannot see.
+    fn share(&self) {}
+
+    /// What stands for the socket in a forked child. This one is leaked, and its locks may be held.
+    fn inherit(&self, _descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
+        Err(softverbs_engine::Error::Inherited.into())
+    }
+}
+
+macro_rules! calls {
+    ($($module:ident: $($name:ident $(= $function:ident)?)*;)*) => {
+        &[
+            ("socket_marks", (&raw const table::MARKS).cast()),
+            $($((stringify!($name), calls!(@ $module, $name $($function)?)),)*)*
+        ]
+    };
+    (@ $module:ident, $name:ident) => { $module::$name as *const c_void };
+    (@ $module:ident, $name:ident $function:ident) => { $module::$function as *const c_void };
+}
+
+/// What the loader asks for. Each function returns a whole register, which may be [`DECLINED`].
+pub(crate) const CALLS: &[(&str, *const c_void)] = calls! {
+    control: socket bind connect listen accept accept4 shutdown getsockname getpeername;
+    options: getsockopt setsockopt;
+    transfer: write writev send sendto sendmsg sendmmsg sendfile sendfile64 = sendfile
+        read readv recv recvfrom recvmsg recvmmsg __read_chk __recv_chk;
+    files: ioctl fcntl fcntl64 = fcntl dup dup2 dup3 close fdopen splice
+        posix_spawn_file_actions_adddup2;
+};
+
+/// Turns the result of a system call into ours.
+pub(crate) fn checked<T: Default + PartialOrd>(result: T) -> Result<T> {
+    if result < T::default() { Err(std::io::Error::last_os_error().into()) } else { Ok(result) }
+}

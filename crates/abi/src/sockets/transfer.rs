@@ -1,0 +1,307 @@
+//! Sending and receiving. Every form of call is turned into the one that takes a message.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_uint, c_void};
+use std::io::{IoSlice, IoSliceMut};
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+
+use super::message::{bytes, bytes_mut, vectors, with_parts};
+use super::table::offered;
+use super::wait::{Turn, block};
+use super::{Address, DECLINED, FAULT, Incoming, Outgoing, WOULD_BLOCK, address, checked};
+use crate::export::{Errno, Result};
+use crate::reason::invalid;
+
+/// How much of a file `sendfile` reads at a time.
+const FILE_CHUNK: usize = 1 << 16;
+
+fn one(buffer: *const c_void, len: usize) -> iovec {
+    iovec { iov_base: buffer.cast_mut(), iov_len: len }
+}
+
+fn header(list: *const iovec, count: usize) -> msghdr {
+    // SAFETY: all zeros is a valid message.
+    msghdr { msg_iov: list.cast_mut(), msg_iovlen: count, ..unsafe { std::mem::zeroed() } }
+}
+
+/// `readv` and `writev` refuse a count with another error than `sendmsg`.
+fn refuse_count(fd: c_int, count: c_int) -> Option<isize> {
+    let refusal = || super::table::find(fd).and(Err(invalid("iovcnt is out of range")));
+    (!(0..=libc::UIO_MAXIOV).contains(&count)).then(|| offered(refusal))
+}
+
+/// Runs the attempts of a call that may move a stream's bytes in several. `step` is given the count
+/// so far, and says how many more it moved and whether the call wants more still.
+fn in_steps(
+    (fd, events, flags): (c_int, i16, c_int),
+    step: impl Fn(&Turn<'_>, usize) -> Result<(usize, bool)> + Copy,
+) -> isize {
+    let (done, is_broken) = (Cell::new(0), Cell::new(false));
+    let result = block(fd, events, flags, |turn: &Turn<'_>| {
+        let outcome = step(turn, done.get());
+        is_broken.set(turn.is_stream && outcome == Err(Errno(libc::EPIPE)));
+        let (moved, wants_more) = outcome?;
+        done.set(done.get() + moved);
+        turn.has_advanced.set(true);
+        if turn.is_stream && wants_more && moved > 0 { Err(WOULD_BLOCK) } else { Ok(done.get()) }
+    });
+    // A call that has moved some bytes reports those, whatever stopped it.
+    if done.get() > 0 {
+        return done.get().cast_signed();
+    }
+    if is_broken.get() && flags & libc::MSG_NOSIGNAL == 0 {
+        // SAFETY: the call has no precondition.
+        unsafe { libc::raise(libc::SIGPIPE) };
+        Errno(libc::EPIPE).set();
+    }
+    result
+}
+
+fn outgoing<'a>(turn: &Turn<'_>, data: &'a [IoSlice<'a>], flags: c_int) -> Outgoing<'a> {
+    let is_patient = turn.blocks && turn.open.timeout(libc::POLLOUT).is_none();
+    Outgoing { data, to: None, control: &[], flags, blocks: turn.blocks, is_patient }
+}
+
+pub(super) unsafe extern "C-unwind" fn sendmsg(
+    fd: c_int,
+    message: *const msghdr,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the C caller passes null or a valid message.
+    in_steps((fd, libc::POLLOUT, flags), |turn, done| unsafe {
+        let message = message.as_ref().ok_or(FAULT)?;
+        let has_address = !message.msg_name.is_null() && message.msg_namelen > 0;
+        let to = has_address.then(|| address::given(message.msg_name.cast(), message.msg_namelen));
+        let (to, control) = (to.transpose()?, bytes(message.msg_control, message.msg_controllen)?);
+        let part = |start: *mut c_void, len| bytes(start, len).map(IoSlice::new);
+        with_parts(vectors(message.msg_iov, message.msg_iovlen)?, done, part, |data| {
+            let message = Outgoing { to, control, ..outgoing(turn, data, flags) };
+            turn.socket.send(&message).map(|sent| (sent, sent < message.length()))
+        })
+    })
+}
+
+pub(super) unsafe extern "C-unwind" fn sendto(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+    flags: c_int,
+    to: *const sockaddr,
+    to_len: socklen_t,
+) -> isize {
+    let part = one(buffer, len);
+    let message =
+        msghdr { msg_name: to.cast_mut().cast(), msg_namelen: to_len, ..header(&part, 1) };
+    // SAFETY: the C caller passes a buffer, and null or an address, of the stated lengths.
+    unsafe { sendmsg(fd, &message, flags) }
+}
+
+pub(super) unsafe extern "C-unwind" fn send(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the C caller's promise is passed on.
+    unsafe { sendto(fd, buffer, len, flags, null_mut(), 0) }
+}
+
+pub(super) unsafe extern "C-unwind" fn write(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+) -> isize {
+    // SAFETY: the C caller's promise is passed on.
+    unsafe { send(fd, buffer, len, 0) }
+}
+
+pub(super) unsafe extern "C-unwind" fn writev(
+    fd: c_int,
+    list: *const iovec,
+    count: c_int,
+) -> isize {
+    // SAFETY: the C caller passes `count` buffers.
+    refuse_count(fd, count)
+        .unwrap_or_else(|| unsafe { sendmsg(fd, &header(list, count as usize), 0) })
+}
+
+pub(super) unsafe extern "C-unwind" fn sendfile(
+    fd: c_int,
+    file: c_int,
+    offset: *mut off_t,
+    count: usize,
+) -> isize {
+    // SAFETY: the C caller passes null or an offset, and the chunk is as long as stated.
+    in_steps((fd, libc::POLLOUT, 0), |turn, done| unsafe {
+        let position = || checked(libc::lseek(file, 0, libc::SEEK_CUR));
+        let at = offset.as_ref().map_or_else(position, |&at| Ok(at))?;
+        let mut chunk = Vec::<u8>::with_capacity(FILE_CHUNK);
+        let wanted = FILE_CHUNK.min(count - done);
+        let read = checked(libc::pread(file, chunk.as_mut_ptr().cast(), wanted, at))?;
+        chunk.set_len(read as usize);
+        if chunk.is_empty() {
+            return Ok((0, false));
+        }
+        let sent = turn.socket.send(&outgoing(turn, &[IoSlice::new(&chunk)], 0))?;
+        match offset.as_mut() {
+            Some(offset) => *offset += sent as off_t,
+            None => _ = libc::lseek(file, sent as off_t, libc::SEEK_CUR),
+        }
+        Ok((sent, done + sent < count))
+    })
+}
+
+pub(super) unsafe extern "C-unwind" fn recvmsg(
+    fd: c_int,
+    message: *mut msghdr,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the C caller passes null or a valid message.
+    in_steps((fd, libc::POLLIN, flags), |turn, done| unsafe {
+        let message = message.as_mut().ok_or(FAULT)?;
+        let room = if message.msg_control.is_null() { 0 } else { message.msg_controllen };
+        let control = bytes_mut(message.msg_control, room)?;
+        let part = |start, len| bytes_mut(start, len).map(IoSliceMut::new);
+        with_parts(vectors(message.msg_iov, message.msg_iovlen)?, done, part, |data| {
+            let (blocks, from, result_flags, control_len) = (turn.blocks, None, 0, 0);
+            let mut incoming =
+                Incoming { data, flags, blocks, from, result_flags, control, control_len };
+            let (capacity, received) = (incoming.capacity(), turn.socket.receive(&mut incoming)?);
+            (message.msg_flags, message.msg_controllen) =
+                (incoming.result_flags, incoming.control_len);
+            if !message.msg_name.is_null() {
+                let from = incoming.from.unwrap_or_else(|| Address::from_bytes(&[]));
+                from.report(message.msg_name.cast(), &mut message.msg_namelen)?;
+            }
+            let waits_for_all = flags & (libc::MSG_WAITALL | libc::MSG_PEEK) == libc::MSG_WAITALL;
+            Ok((received, waits_for_all && received < capacity))
+        })
+    })
+}
+
+pub(super) unsafe extern "C-unwind" fn recvfrom(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> isize {
+    let part = one(buffer, len);
+    let mut message = header(&part, 1);
+    // SAFETY: the C caller passes a buffer, and null or room for an address.
+    unsafe {
+        let from_len = from_len.as_mut().filter(|_| !from.is_null());
+        if let Some(len) = &from_len {
+            (message.msg_name, message.msg_namelen) = (from.cast(), **len);
+        }
+        let result = recvmsg(fd, &mut message, flags);
+        if let Some(len) = from_len {
+            *len = message.msg_namelen;
+        }
+        result
+    }
+}
+
+pub(super) unsafe extern "C-unwind" fn recv(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the C caller's promise is passed on.
+    unsafe { recvfrom(fd, buffer, len, flags, null_mut(), null_mut()) }
+}
+
+pub(super) unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+    // SAFETY: the C caller's promise is passed on.
+    if len == 0 { DECLINED } else { unsafe { recv(fd, buffer, len, 0) } }
+}
+
+pub(super) unsafe extern "C-unwind" fn readv(fd: c_int, list: *const iovec, count: c_int) -> isize {
+    refuse_count(fd, count)
+        // SAFETY: the C caller passes `count` buffers.
+        .unwrap_or_else(|| unsafe { recvmsg(fd, &mut header(list, count as usize), 0) })
+}
+
+// The fortified calls. The C library reports an overflow itself.
+
+pub(super) unsafe extern "C-unwind" fn __read_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+) -> isize {
+    // SAFETY: the C caller's promise is passed on.
+    if len > room { DECLINED } else { unsafe { read(fd, buffer, len) } }
+}
+
+pub(super) unsafe extern "C-unwind" fn __recv_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the C caller's promise is passed on.
+    if len > room { DECLINED } else { unsafe { recv(fd, buffer, len, flags) } }
+}
+
+/// Handles each of `count` messages with `call`, until one fails or `goes_on` says otherwise.
+///
+/// # Safety
+///
+/// `list` must be null or have `count` messages.
+unsafe fn each(
+    (list, count): (*mut mmsghdr, c_uint),
+    call: impl Fn(usize, *mut msghdr) -> isize + Copy,
+    goes_on: impl Fn() -> bool + Copy,
+) -> isize {
+    let count = count.min(libc::UIO_MAXIOV as c_uint) as usize;
+    for index in 0..count {
+        let entry = list.wrapping_add(index);
+        match call(index, entry.cast()) {
+            result @ ..0 => return if index == 0 { result } else { index.cast_signed() },
+            // SAFETY: the caller's promise, and `call` has refused null.
+            len => unsafe { (*entry).msg_len = len as c_uint },
+        }
+        if !goes_on() {
+            return index.cast_signed() + 1;
+        }
+    }
+    count.cast_signed()
+}
+
+pub(super) unsafe extern "C-unwind" fn sendmmsg(
+    fd: c_int,
+    list: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the C caller passes `count` messages.
+    unsafe { each((list, count), |_, message| sendmsg(fd, message, flags), || true) }
+}
+
+/// As on Linux, the time limit is looked at only between messages.
+pub(super) unsafe extern "C-unwind" fn recvmmsg(
+    fd: c_int,
+    list: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    limit: *const timespec,
+) -> isize {
+    let later = if flags & libc::MSG_WAITFORONE == 0 { 0 } else { libc::MSG_DONTWAIT };
+    let flags = |index| flags & !libc::MSG_WAITFORONE | if index == 0 { 0 } else { later };
+    // SAFETY: the C caller passes `count` messages, and null or a time.
+    unsafe {
+        let limit = limit.as_ref().map_or(Duration::MAX, |limit| {
+            let nanos = Duration::from_nanos(limit.tv_nsec as u64);
+            Duration::from_secs(limit.tv_sec as u64).saturating_add(nanos)
+        });
+        let (start, call) = (Instant::now(), |index, message| recvmsg(fd, message, flags(index)));
+        each((list, count), call, || start.elapsed() < limit)
+    }
+}
