@@ -28,6 +28,7 @@ struct Client {
     end: Endpoint,
     region: RemoteRegion,
     has_atomics: bool,
+    has_peak: bool,
     duration: Duration,
     /// Sends so far, which is the number of the next.
     sends: u64,
@@ -54,12 +55,14 @@ impl Client {
             .map(|bytes| RemoteRegion::from_bytes(*bytes))
             .filter(|region| region.slice(REGION_LEN as u64, 0).is_some())
             .ok_or_else(|| Failure::new(format!("{address} is not a `softverbs bench` server")))?;
-        let peer_has_atomics = peer.private_data.get(GREETING.len() + REMOTE_LEN) == Some(&1);
-        let has_atomics = peer_has_atomics && device.capabilities().atomics;
+        let offers = |index| peer.private_data.get(GREETING.len() + REMOTE_LEN + index) == Some(&1);
+        let has_atomics = offers(0) && device.capabilities().atomics;
+        let has_peak = offers(1) && peak::suits(&end);
         Ok(Self {
             end,
             region,
             has_atomics,
+            has_peak,
             duration,
             sends: 0,
             replies: 0,
@@ -192,6 +195,10 @@ pub fn measure(device: &Device, server: SocketAddr, duration: Duration) -> Resul
         results.push(client.small("fetch-add", Operation::FetchAdd)?);
         results.push(client.small("compare-swap", Operation::CompareSwap)?);
     }
-    let peak = peak::measure(&client.end, client.region, duration)?;
+    let peak = if client.has_peak {
+        Some(peak::measure(&client.end, client.region, duration)?)
+    } else {
+        peak::forgo(&client.end).map(|()| None)?
+    };
     Ok(Report { server, results, peak })
 }

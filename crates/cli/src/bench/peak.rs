@@ -22,6 +22,18 @@ const GRANT: u64 = STREAM_DEPTH as u64;
 /// The receives that a stream needs: the client starts with two grants.
 pub const STREAM_RECEIVES: usize = 2 * STREAM_DEPTH + DEPTH;
 
+/// Ends a benchmark that has no peak figures.
+pub const FAREWELL: &[u8] = b"end";
+
+pub fn suits(end: &Endpoint) -> bool {
+    end.qp.inline_limit() >= super::REMOTE_LEN
+}
+
+pub fn forgo(end: &Endpoint) -> Result<(), Failure> {
+    end.qp.post(Work::send(end.domain.create_buffer_from(FAREWELL)?))?;
+    Ok(end.next_completion()?.check()?)
+}
+
 #[derive(Serialize)]
 pub struct Peak {
     pub send_one_way_us: f64,

@@ -22,7 +22,8 @@ pub struct Row {
 pub struct Report {
     pub server: SocketAddr,
     pub results: Vec<Row>,
-    pub peak: Peak,
+    /// `None` unless both ends take inline data.
+    pub peak: Option<Peak>,
 }
 
 impl Report {
@@ -65,6 +66,7 @@ impl Report {
             out,
             "Rate is at {SMALL} B and bandwidth at {large} KiB, with {DEPTH} in flight."
         )?;
+        let Some(peak) = peak else { return Ok(()) };
         writeln!(
             out,
             "\nAt their peak, with inline data and few completions, as perftest measures:"

@@ -33,15 +33,16 @@ pub fn serve(device: &Device, address: SocketAddr) -> Result<(), Failure> {
     for buffer in end.buffers(DEPTH, LARGE)? {
         end.qp.post(Work::receive(buffer))?;
     }
-    let greeting = [GREETING, &region.remote().to_bytes(), &[atomics.into()]].concat();
+    let offers = [atomics, peak::suits(&end)].map(u8::from);
+    let greeting = [GREETING, &region.remote().to_bytes(), &offers].concat();
     end.qp.accept(request, &ConnectOptions::new().private_data(&greeting))?;
     drop(listener);
-    let inbox = answer(&end)?;
-    peak::serve(&end, &region, inbox)
+    answer(&end)?.map_or(Ok(()), |inbox| peak::serve(&end, &region, inbox))
 }
 
-/// Checks each message and replies with its number, until one names a region of the client's.
-fn answer(end: &Endpoint) -> Result<RemoteRegion, Failure> {
+/// Checks each message and replies with its number, until one names a region of the client's
+/// or says farewell.
+fn answer(end: &Endpoint) -> Result<Option<RemoteRegion>, Failure> {
     let mut replies = end.buffers(2 * DEPTH, SMALL)?;
     let (mut received, mut answered) = (0, 0);
     loop {
@@ -52,7 +53,9 @@ fn answer(end: &Endpoint) -> Result<RemoteRegion, Failure> {
             replies.push(buffer);
         } else if let Ok(inbox) = buffer[..].try_into() {
             end.qp.post(Work::receive(buffer))?;
-            return Ok(RemoteRegion::from_bytes(inbox));
+            return Ok(Some(RemoteRegion::from_bytes(inbox)));
+        } else if buffer[..] == *peak::FAREWELL {
+            return Ok(None);
         } else if payload::is_intact(&buffer, received) {
             received += 1;
             end.qp.post(Work::receive(buffer))?;
