@@ -70,10 +70,11 @@ fn parse(text: &str) -> Result<Vec<Adapter<'_>>, Problem> {
     for (line, content) in (1..).zip(text.lines()) {
         // Mail quotes a line with `>`.
         let content = content.trim_start_matches(|c: char| c.is_whitespace() || c == '>');
-        let Some((key, value)) = content.split_once(':') else { continue };
-        let (key, value) = (key.trim(), value.trim());
         // A prompt or a code fence may lack its line end.
-        if key.rsplit([' ', '`']).next() == Some("hca_id") {
+        let start = content.find("hca_id:").unwrap_or(0);
+        let Some((key, value)) = content[start..].split_once(':') else { continue };
+        let (key, value) = (key.trim(), value.trim());
+        if key == "hca_id" {
             let (fields, ports) = Default::default();
             adapters.push(Adapter { name: value, line, fields, ports });
         } else if let Some(adapter) = adapters.last_mut() {

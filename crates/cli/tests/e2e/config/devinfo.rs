@@ -43,9 +43,10 @@ fn it_reads_what_people_save() {
     let site = lone_site();
     let windows =
         format!("\u{feff}PS C:\\> ssh node ibv_devinfo -v\n{ADAPTERS}").replace('\n', "\r\n");
-    let saved: [Vec<u8>; 5] = [
+    let saved: [Vec<u8>; 6] = [
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.into(),
+        format!("me@node:~$ {}", &ADAPTERS[ADAPTERS.find("hca_id").unwrap()..]).into(),
         format!("me@node:~$ ibv_devinfo -v\n{}me@node:~$ ", ADAPTERS.replace('\t', "    ")).into(),
         format!("```\n{}```", ADAPTERS.replace('\t', "\u{a0}\u{a0}")).into(),
         ADAPTERS.lines().flat_map(|line| ["> ", line, "\n"]).collect::<String>().into(),
