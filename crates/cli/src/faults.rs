@@ -73,6 +73,7 @@ pub fn fault(action: Option<Action>, audience: &Audience) -> Result<(), Failure>
         Action::Add { faults, seed } => {
             let faults = faults.iter().map(|text| parse(text)).collect::<Result<Vec<_>, _>>()?;
             let lack = "the device or port that the fault names";
+            audience.check_each(&faults.concat())?;
             audience.change(&Change::add_faults(&faults.concat(), seed), Some(lack))
         }
         Action::Clear { which } => {
@@ -100,6 +101,23 @@ impl Audience {
             _ => None,
         };
         Ok(Config::from_lookup(lookup)?.devices.swap_remove(0).fabric)
+    }
+
+    /// A list is refused whole if one of its faults is for no process.
+    fn check_each(&self, faults: &[Fault]) -> Result<(), Failure> {
+        if faults.len() < 2 {
+            return Ok(());
+        }
+        let request = Request::Suit(faults.iter().map(Fault::to_string).collect());
+        let mut answers = control::ask(&self.fabric()?, &request)?;
+        answers.retain(|answer| self.pid.is_none_or(|pid| pid == answer.pid));
+        for (index, fault) in faults.iter().enumerate().filter(|_| !answers.is_empty()) {
+            if answers.iter().all(|it| it.outcome.as_ref().is_ok_and(|all| all[index] == false)) {
+                let lack = format!("the device or port that {:?} names", fault.to_string());
+                return Err(Failure::new(format!("no running process has {lack}")));
+            }
+        }
+        Ok(())
     }
 
     /// It is an error if no process has what the change `needs`.

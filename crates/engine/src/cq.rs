@@ -105,8 +105,10 @@ impl CqRing {
         if !std::mem::replace(&mut entries.overrun, true) {
             self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
             self.ready.store(true, Release);
-            let waker = entries.waker.take();
+            let (waker, armed) = (entries.waker.take(), entries.armed);
+            entries.armed = Armed::No;
             drop(entries);
+            self.channel.iter().filter(|_| armed != Armed::No).for_each(|it| it.push(self.tag));
             waker.into_iter().for_each(Waker::wake);
         }
     }

@@ -225,7 +225,12 @@ impl Device {
         let faults = Fault::parse_list(text).map_err(|error| Error::invalid(error.to_string()));
         let add =
             |fault: &Fault| self.engine()?.add_fault(fault, None).map_err(backend::engine_error);
-        faults.and_then(|all| all.iter().try_for_each(add)).during(format_args!("add {text:?}"))
+        let add_all = |mut all: Vec<Fault>| {
+            // One that will be refused comes first, so that nothing changes.
+            all.sort_by_key(|fault| self.engine().is_ok_and(|device| device.suits(fault)));
+            all.iter().try_for_each(add)
+        };
+        faults.and_then(add_all).during(format_args!("add {text:?}"))
     }
 
     /// Removes all its faults, and returns how many times they had struck.

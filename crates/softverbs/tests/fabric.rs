@@ -105,6 +105,24 @@ fn memory_comes_back_after_the_device_or_its_queue_has_died() {
     }
 }
 
+#[test]
+fn a_thread_that_waits_learns_that_its_queue_has_died() {
+    let [client, _server] = Fabric::new().unwrap().connect().unwrap();
+    client.device.add_fault("fatal=cq,after=50ms").unwrap();
+    let error = client.completions.wait(LIMIT).unwrap_err();
+    assert_ne!(error.kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn a_fault_that_is_refused_or_waits_for_its_turn_changes_nothing() {
+    let [client, server] = Fabric::new().unwrap().connect().unwrap();
+    client.device.add_fault("partition; loss,port=7").unwrap_err();
+    exchange(&client, &server, b"no partition");
+    client.device.add_fault("fatal=qp,nth=1").unwrap();
+    assert_eq!(client.device.clear_faults().unwrap(), 0);
+    exchange(&client, &server, b"still alive");
+}
+
 fn second_path() -> (Fabric, Path) {
     let address = IpAddr::from([127, 0, 0, 2]);
     let fabric = Fabric::with_options(&[("port", "127.0.0.1,127.0.0.2")]).unwrap();

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Change;
+use crate::Fault;
 use crate::node::Node;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,6 +17,8 @@ pub enum Request {
     Version,
     /// The device's name and its [`FaultReport`](crate::FaultReport)s.
     Faults,
+    /// For each of these faults, whether it is for this device.
+    Suit(Vec<String>),
     Change(Change),
     /// A [`Page`](crate::status::Page) of the device's status. The first is `from` 0.
     Status {
@@ -34,6 +37,10 @@ impl Request {
         match self {
             Self::Faults => {
                 Ok(json!({ "device": node.settings.name, "faults": node.faults.reports() }))
+            }
+            Self::Suit(faults) => {
+                let suits = |text: &String| text.parse().is_ok_and(|it: Fault| it.suits(node));
+                Ok(faults.iter().map(suits).collect())
             }
             Self::Change(change) => change.apply(node),
             Self::Status { from } => Ok(json!(crate::status::page(node, from))),

@@ -51,6 +51,11 @@ impl Device {
         }
     }
 
+    /// Whether the device and the port that `fault` names, if any, are ours.
+    pub fn suits(&self, fault: &Fault) -> bool {
+        self.node().is_ok_and(|node| fault.suits(node))
+    }
+
     /// Removes the faults with this text or of this kind, or with `None` all. Returns how many.
     pub fn clear_faults(&self, which: Option<&str>) -> Result<usize> {
         let node = self.node()?;

@@ -171,6 +171,7 @@ fn parse_group(group: &str) -> Parsed<'_, Vec<Fault>> {
 
 fn parse_kind(item: Item<'_>) -> Parsed<'_, Fault> {
     let mut trigger = Trigger {
+        is_numbered: false,
         chance: CERTAIN,
         skip: 0,
         every: 1,
@@ -272,6 +273,7 @@ impl Fault {
             "after" => trigger.after = time(value)?,
             _ => trigger.lasts = Some(time(value)?),
         }
+        trigger.is_numbered |= matches!(&*word, "nth" | "every" | "skip");
         self.text = format!("{},{}", self.text, key.text());
         Ok(())
     }

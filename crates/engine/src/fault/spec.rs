@@ -92,6 +92,8 @@ pub(super) struct Trigger {
     pub chance: u64,
     pub skip: u64,
     pub every: u64,
+    /// Whether those two were given. They may still pick every occasion.
+    pub is_numbered: bool,
     /// The most strikes.
     pub count: u64,
     pub after: Duration,
@@ -189,7 +191,7 @@ impl Scope {
 impl Trigger {
     /// Whether it picks among occasions, and is not set off by time alone.
     pub fn counts(&self) -> bool {
-        (self.chance, self.skip, self.every) != (CERTAIN, 0, 1)
+        self.is_numbered || self.chance != CERTAIN
     }
 }
 
@@ -205,6 +207,10 @@ impl Fault {
             which.trim().eq_ignore_ascii_case(self.kind())
                 || Self::parse_list(which).is_ok_and(|all| all.iter().any(|it| it.is_like(self)))
         })
+    }
+
+    pub(crate) fn suits(&self, node: &Node) -> bool {
+        self.scope.suits(node)
     }
 
     fn is_like(&self, other: &Self) -> bool {
