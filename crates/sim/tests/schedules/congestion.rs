@@ -107,6 +107,22 @@ fn losses_slow_a_stream_within_reason() {
 }
 
 #[test]
+fn a_long_gap_costs_few_packets_beyond_itself() {
+    for_each_seed(3, |rng| {
+        // The first losses make the pair agree on selective repair.
+        let mut streams = Streams::new(rng, 1, Verb::Write, 0.01);
+        streams.run(20);
+        streams.world.network.faults.loss = 0.0;
+        streams.run(20);
+        let start = streams.world.now();
+        streams.world.network.faults.partitions[1] = start..start + PATH.per_packet * 20;
+        streams.run(5);
+        let time = streams.world.now() - start;
+        assert!(time < PATH.per_packet * PACKETS * 10, "five messages took {time:?}");
+    });
+}
+
+#[test]
 fn a_path_that_becomes_slow_is_not_taken_for_a_lossy_one() {
     for_each_seed(1, |rng| {
         let mut streams = Streams::new(rng, 1, Verb::Write, 0.0);

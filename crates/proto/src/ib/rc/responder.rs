@@ -311,9 +311,11 @@ impl Responder {
     /// A gap has been filled: carries out what was kept, up to the next gap.
     #[cold]
     fn catch_up(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        let first = self.expected;
         while self.fatal.is_none() && self.naked.is_none() && cx.core.state().receives() {
             let Some((header, payload)) = self.early.take(self.expected) else {
-                if !self.early.is_empty() {
+                // Within a long gap, a NAK for each packet would halve the window each time.
+                if !self.early.is_empty() && self.expected != first {
                     self.skip(self.dropped);
                 }
                 self.owes_ack = true;
