@@ -1,11 +1,15 @@
 //! What a device still owes when its process exits.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 
 use crate::node::Node;
+use crate::os;
 use crate::qp::QpShared;
+
+const BATCH_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The devices of this process, in a list that takes no lock, which a fork could leave held.
 struct Entry(Weak<Node>, Option<Arc<Entry>>);
@@ -16,6 +20,11 @@ extern "C" fn settle_all() {
     let nodes = std::iter::successors(first.as_deref(), |entry| entry.1.as_deref());
     for node in nodes.filter_map(|entry| entry.0.upgrade()) {
         if !node.epoch.is_inherited() {
+            // A completion is seen before the batch that made it has sent its ACK. The wait has a
+            // limit, because the program may be exiting from a signal handler in such a batch.
+            let limit = os::now() + BATCH_PATIENCE;
+            node.fabric().inspect(|fabric| fabric.await_batches(limit));
+            node.wire.keeper.endpoints().iter().for_each(|endpoint| endpoint.await_batch(limit));
             node.wire.late_acks.flush();
             if node.faults.were_used() {
                 node.qps.for_each(QpShared::release_held);

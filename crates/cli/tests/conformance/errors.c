@@ -383,9 +383,9 @@ CASE(a_receiver_that_was_keeping_up_may_be_late, RNR | MANUAL | EXACT)
     if (client)
         post(e, IBV_WR_SEND, .id = 1, .length = 8);
     barrier();
-    if (server)
-        OK(try_receive(e, 0, 0, 8));
-    else
+    REPEAT(i, server ? 2 : 0)
+        post_receive(e, i, 0, 8);
+    if (client)
         send_ends(e, 1, IBV_WC_SUCCESS);
     barrier();
     if (client)

@@ -416,6 +416,24 @@ CASE(a_message_is_acknowledged_before_its_receiver_exits, MANUAL)
         server ? in_child(take_one_message, NULL) : take_one_message(NULL);
 }
 
+static void sleep_for_one_message(void *unused)
+{
+    struct end *e = pair(.channel = true);
+    post_receive(e, 1, 0, 8);
+    OK(ibv_req_notify_cq(e->recv_cq, 0));
+    barrier();
+    if (client)
+        return perform(e, IBV_WR_SEND, .length = 8);
+    CHECK(readable(e->channel->fd, TIME_LIMIT * 1000));
+    exit(0);
+}
+
+CASE(a_message_is_acknowledged_before_the_receiver_that_it_woke_exits, MANUAL | EXACT)
+{
+    REPEAT(round, 10)
+        server ? in_child(sleep_for_one_message, NULL) : sleep_for_one_message(NULL);
+}
+
 CASE(a_message_is_acknowledged_before_its_qp_is_destroyed, MANUAL | EXACT)
 {
     REPEAT(round, 50) {

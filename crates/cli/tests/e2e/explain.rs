@@ -189,7 +189,7 @@ pub fn add_tests(plan: &mut Plan) {
         )
         .needs(&[Need::Program("ibv_rc_pingpong")]);
     let programs = ["rping", "ib_send_bw", "ibv_rc_pingpong"].map(Need::Program);
-    for link in [Link::Shm, Link::Iwarp] {
+    for link in [Link::Shm, Link::Veth, Link::Iwarp] {
         let body = move |pair: &Pair| real_clients_draw_no_finding(link, pair);
         link.add(plan, "explain::real_clients_draw_no_finding", body).needs(&programs).alone();
     }

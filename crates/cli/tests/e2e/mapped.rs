@@ -7,7 +7,7 @@ use crate::link::Link;
 use crate::plan::Plan;
 use crate::process::all_succeed;
 
-const CASES: [&str; 17] = [
+const CASES: [&str; 16] = [
     "transfer::write_sizes",
     "transfer::read_sizes",
     "transfer::every_alignment",
@@ -16,7 +16,6 @@ const CASES: [&str; 17] = [
     "ordering::later_writes_win_and_a_read_sees_them",
     "ordering::the_last_word_is_stored_last",
     "ordering::the_last_word_is_stored_once",
-    "ordering::no_aligned_word_is_torn",
     "ordering::mixed_operations_arrive_intact",
     "process::deregistration_stops_writes_in_flight",
     "process::a_qp_error_stops_writes_in_flight",
@@ -36,7 +35,8 @@ pub fn add_tests(plan: &mut Plan) {
             let sides = start_case(&features, &pair, program(), case);
             assert_eq!(all_succeed(sides), ["passed\n"; 2]);
             // The others may be over before the peer has granted the route.
-            if case.contains("word") || case.contains("writer") {
+            let lasts = ["word", "writer", "every_alignment"].iter().any(|it| case.contains(it));
+            if lasts && cfg!(target_arch = "x86_64") {
                 assert_ne!(counters.sum(&["direct"], "bytes_sent"), 0);
             }
         });

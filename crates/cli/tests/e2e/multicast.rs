@@ -1,6 +1,7 @@
 //! mckey, judged by its receiver: the sender reports success whatever becomes of its datagrams.
 
 use crate::clients::assert_mentions;
+use crate::counters::crossing;
 use crate::link::{Link, Pair};
 use crate::plan::{Need, Plan};
 use crate::process::all_succeed;
@@ -19,7 +20,9 @@ fn one_sender_one_receiver(pair: &Pair) {
 
 pub fn add_tests(plan: &mut Plan) {
     for link in [Link::Shm, Link::TwoUsers, Link::NoShm, Link::Veth, Link::ToRxe, Link::FromRxe] {
-        link.add(plan, "multicast::mckey", one_sender_one_receiver)
-            .needs(&[Need::Program("mckey")]);
+        let sent = if link == Link::FromRxe { 0 } else { 10 };
+        let body =
+            move |pair: &Pair| crossing(link, pair, sent, sent * 100, one_sender_one_receiver);
+        link.add(plan, "multicast::mckey", body).needs(&[Need::Program("mckey")]);
     }
 }

@@ -162,7 +162,8 @@ fn top_shows_live_traffic(pair: &Pair) {
         shell(site, &format!("SHELL=/bin/sh tmux -f /dev/null -S {} {line}", socket.display()))
             .succeeds()
     };
-    let shows = |what: &str| wait_until(what, || tmux("capture-pane -p").contains(what));
+    // With the history, since what is printed while the window is tiny scrolls away.
+    let shows = |what: &str| wait_until(what, || tmux("capture-pane -p -J -S -").contains(what));
     tmux(
         "new-session -d -x 100 -y 20 'softverbs top --interval 0.1; echo ended $?; stty -a; read line'",
     );
@@ -179,7 +180,9 @@ fn top_shows_live_traffic(pair: &Pair) {
     wait_until("the other process", || title() != first);
     tmux("resize-window -x 3 -y 2 \\; send-keys Up \\; resize-window -x 100 -y 20 \\; send-keys q");
     shows("ended 0");
-    shows(" icanon");
+    wait_until("icanon", || {
+        tmux("capture-pane -p -J -S -").split_whitespace().any(|it| it == "icanon")
+    });
     tmux("kill-server");
 }
 

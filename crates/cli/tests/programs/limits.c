@@ -39,7 +39,7 @@ static struct ibv_qp *make_qp(struct ibv_qp_cap *cap)
 
 static void counts(void)
 {
-    struct ibv_ah_attr address = {.port_num = 1};
+    struct ibv_ah_attr address = {.port_num = 1, .dlid = 1};
     COUNT(device.max_pd, ibv_alloc_pd(context), ibv_dealloc_pd);
     COUNT(device.max_cq, ibv_create_cq(context, 1, NULL, NULL, 0), ibv_destroy_cq);
     REFUSED(ibv_create_cq(context, device.max_cqe + 1, NULL, NULL, 0), EINVAL);

@@ -213,7 +213,10 @@ impl Keeper {
             let mut dropped = [0; Discard::ALL.len()];
             inbox.fill(group.management(), &binding);
             for arrival in inbox.arrivals() {
-                match arrival.packet.and_then(mad::parse) {
+                let is_of_cm =
+                    |mad: &&[u8; _]| Mad::parse(*mad).and_then(|it| it.message()).is_ok();
+                let check = |mad| Some(mad).filter(is_of_cm).ok_or(Discard::Malformed);
+                match arrival.packet.and_then(mad::parse).and_then(check) {
                     Ok(mad) => letters.push(Letter {
                         local: binding,
                         remote: arrival.envelope.source,

@@ -16,7 +16,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::os::fork::{Epoch, Fd};
 use crate::os::lock;
-use crate::os::mapping::{Mapping, Shareable};
+use crate::os::mapping::{self, Mapping, Shareable};
 use crate::{Error, Result};
 
 /// Only addresses: pages exist while they are allocated and touched.
@@ -41,6 +41,8 @@ impl Space {
 struct Gaps {
     len_at: BTreeMap<usize, usize>,
     by_len: BTreeSet<(usize, usize)>,
+    /// How far the file reaches, which is as far as the arena has ever been used.
+    file_len: usize,
 }
 
 impl Gaps {
@@ -78,7 +80,7 @@ impl Gaps {
 struct Arena {
     space: Mapping<Space>,
     file: Fd,
-    inode: u64,
+    identity: [u64; 2],
     gaps: Mutex<Gaps>,
 }
 
@@ -102,13 +104,31 @@ impl Arena {
             if let Some(arena) = Self::current() {
                 return Ok(arena);
             }
-            let (space, file) = Mapping::shared("softverbs-memory")?;
-            let (inode, mut gaps) = (fs::fstat(&file)?.st_ino, Gaps::default());
+            let file = mapping::unshrinkable_file("softverbs-memory")?;
+            let (space, mut gaps) = (Mapping::of_growing(&file)?, Gaps::default());
             gaps.give(0, ARENA_BYTES);
-            let made = Self { space, file, inode, gaps: Mutex::new(gaps) };
+            let made = Self { space, identity: identity(&file)?, file, gaps: Mutex::new(gaps) };
             ARENA.compare_and_swap(&before, Some(Arc::new(made)));
         }
     }
+
+    /// Returns the offset of `len` unused bytes.
+    fn take(&self, len: usize) -> Option<usize> {
+        let mut gaps = lock(&self.gaps);
+        let offset = gaps.take(len)?;
+        if offset + len > gaps.file_len {
+            if mapping::grow(&self.file, offset + len).is_err() {
+                gaps.give(offset, len);
+                return None;
+            }
+            gaps.file_len = offset + len;
+        }
+        Some(offset)
+    }
+}
+
+fn identity(file: &Fd) -> io::Result<[u64; 2]> {
+    Ok(fs::fstat(file).map(|stat| [stat.st_dev, stat.st_ino])?)
 }
 
 /// For a child that has just been forked and still has the parent's descriptors: gives it the
@@ -143,7 +163,7 @@ impl Pages {
         let len = len.max(1).checked_next_multiple_of(rustix::param::page_size());
         let len = len.ok_or_else(|| failed()(rustix::io::Errno::NOMEM))?;
         let in_arena = Arena::get_or_make().ok().and_then(|arena| {
-            let offset = lock(&arena.gaps).take(len)?;
+            let offset = arena.take(len)?;
             Some((arena.space.start().wrapping_add(offset), Some((arena, Epoch::current()))))
         });
         let (start, arena) = match in_arena {
@@ -188,7 +208,7 @@ impl Drop for Pages {
 pub struct ArenaCard {
     /// The arena's address in its owner, or 0. Written last.
     base: AtomicUsize,
-    inode: AtomicU64,
+    identity: [AtomicU64; 2],
     descriptor: AtomicI32,
 }
 
@@ -199,7 +219,7 @@ impl ArenaCard {
             && let Some(arena) = Arena::current()
             && address.wrapping_sub(arena.space.start().addr()) < ARENA_BYTES
         {
-            self.inode.store(arena.inode, Relaxed);
+            self.identity.iter().zip(arena.identity).for_each(|(to, id)| to.store(id, Relaxed));
             self.descriptor.store(arena.file.as_fd().as_raw_fd(), Relaxed);
             self.base.store(arena.space.start().addr(), Release);
         }
@@ -227,12 +247,12 @@ impl ArenaCard {
         // The pid may have come to name another program, whose file must not even be opened.
         let found =
             open(format!("/proc/{pid}/fd/{}", self.descriptor.load(Relaxed)), OFlags::PATH)?;
-        let stat = fs::fstat(&found)?;
-        if (stat.st_ino, stat.st_size as u64) != (self.inode.load(Relaxed), ARENA_BYTES as u64) {
+        if identity(&found)? != self.identity.each_ref().map(|id| id.load(Relaxed)) {
             return Err(io::ErrorKind::NotFound.into());
         }
         let path = format!("/proc/thread-self/fd/{}", found.as_fd().as_raw_fd());
-        Mapping::of_peer(&open(path, OFlags::RDWR)?, true)
+        super::guard::install();
+        Mapping::of_growing(&open(path, OFlags::RDWR)?)
     }
 }
 
@@ -258,6 +278,13 @@ mod tests {
         }
         held.into_iter().for_each(|(offset, len)| gaps.give(offset, len));
         assert_eq!(gaps.take(1000), Some(0));
+    }
+
+    #[test]
+    fn locking_all_memory_would_bring_in_only_what_was_allocated() {
+        let pages = Pages::zeroed(4096).unwrap();
+        let (arena, _) = pages.arena.as_ref().unwrap();
+        assert!(fs::fstat(&arena.file).unwrap().st_size < 1 << 30);
     }
 
     #[test]

@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::fork::{Epoch, Fd};
 
@@ -15,6 +17,20 @@ use super::fork::{Epoch, Fd};
 /// # Safety
 /// The type must be such a type, aligned to no more than a page.
 pub unsafe trait Shareable {}
+
+pub fn unshrinkable_file(name: &str) -> io::Result<Fd> {
+    let fd = Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK)?;
+    Ok(fd)
+}
+
+pub fn grow(fd: &Fd, len: usize) -> io::Result<()> {
+    // The kernel would refuse with SIGXFSZ, which kills.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(Errno::FBIG.into());
+    }
+    Ok(fs::ftruncate(fd, len as u64)?)
+}
 
 /// A `T` in pages of its own, zeroed at first and touched only on use. A forked child lacks them.
 #[derive(Debug)]
@@ -42,10 +58,9 @@ impl<T: Shareable> Mapping<T> {
 
     /// Makes memory to share, and the descriptor to share it by. Its size can never change.
     pub fn shared(name: &str) -> io::Result<(Self, Fd)> {
-        let fd =
-            Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
-        fs::ftruncate(&fd, size_of::<T>() as u64)?;
-        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
+        let fd = unshrinkable_file(name)?;
+        grow(&fd, size_of::<T>())?;
+        fs::fcntl_add_seals(&fd, SealFlags::GROW)?;
         Ok((Self::map(&fd, Self::READ_WRITE)?, fd))
     }
 
@@ -58,6 +73,28 @@ impl<T: Shareable> Mapping<T> {
             return Err(io::ErrorKind::InvalidData.into());
         }
         Self::map(fd, if writable { Self::READ_WRITE } else { ProtFlags::READ })
+    }
+
+    /// Maps a file that is still to [`grow`]. What lies past its end may be touched only by a
+    /// guarded copy, and `mlockall` does not bring it in.
+    pub fn of_growing(fd: &Fd) -> io::Result<Self> {
+        // The program needs such an allowance more than we do.
+        if getrlimit(Resource::As).current.is_some() {
+            return Err(Errno::NOMEM.into());
+        }
+        Self::map(fd, Self::READ_WRITE)
+    }
+
+    /// Lets go of the pages and keeps their addresses, at which a guarded copy now fails.
+    ///
+    /// # Safety
+    /// Nothing but guarded copies may touch the mapping.
+    pub unsafe fn vacate(&self) {
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the addresses are ours, and the caller answers for their users.
+        let _ = unsafe {
+            mm::mmap_anonymous(self.address(), size_of::<T>(), ProtFlags::empty(), flags)
+        };
     }
 
     /// Where it lies, or lay before a fork.

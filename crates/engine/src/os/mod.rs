@@ -34,6 +34,13 @@ pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     }
 }
 
+/// Waits until the mutex is seen free, or until `limit`.
+pub fn await_release<T>(mutex: &Mutex<T>, limit: Time) {
+    while try_lock(mutex).is_none() && now() < limit {
+        std::thread::yield_now();
+    }
+}
+
 #[inline]
 pub fn now() -> Time {
     let time = clock_gettime(ClockId::Monotonic);

@@ -409,7 +409,8 @@ impl Host for QpShared {
     }
 
     fn rnr_grace(&self) -> Duration {
-        if self.node.settings.strict { Duration::ZERO } else { RNR_GRACE }
+        let is_exact = self.node.settings.strict || self.faults.are_engaged();
+        if is_exact { Duration::ZERO } else { RNR_GRACE }
     }
 
     #[inline]

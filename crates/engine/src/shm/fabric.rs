@@ -9,6 +9,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
+use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Core;
 use softverbs_wire::cm::CommId;
 use softverbs_wire::{Psn, Qpn};
@@ -287,6 +288,10 @@ impl Fabric {
     /// See [`Node::drain_links`].
     pub fn drain(&self, node: &Node) {
         self.inbounds.load().iter().for_each(|inbound| inbound.drain(node));
+    }
+
+    pub fn await_batches(&self, limit: Time) {
+        self.inbounds.load().iter().for_each(|inbound| inbound.await_batch(limit));
     }
 
     fn relieve(&self, node: &Node, contention: Contention) -> bool {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use softverbs_proto::ib::{Context, Packet, Transport};
+use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Core, Discard, QpType};
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
@@ -131,6 +132,10 @@ impl Inbound {
         while reader.read().wrapping_sub(first) < Ring::CAPACITY
             && self.read_batch(node, &mut reader)
         {}
+    }
+
+    pub fn await_batch(&self, limit: Time) {
+        os::await_release(&self.reader, limit);
     }
 
     fn read_batch(&self, node: &Node, reader: &mut Reader) -> bool {

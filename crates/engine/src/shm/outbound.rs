@@ -363,6 +363,7 @@ impl Outbound {
             return false;
         }
         self.socket.stop();
+        self.grant.get().into_iter().for_each(Grant::let_go);
         lock(&self.sending).backlog.clear();
         self.resume_all();
         true

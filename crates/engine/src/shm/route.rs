@@ -23,6 +23,10 @@ const LARGE: u32 = 16 << 10;
 const BACK_TO_BACK: Duration = Duration::from_nanos(400);
 /// So are this many requests in a row with nothing heard from the peer.
 const UNANSWERED: u32 = 8;
+/// A wait for the mapped route pays if this many requests then take it. If fewer do, so many
+/// requests go without waiting.
+const WORTH_A_WAIT: u8 = 4;
+const IMPATIENCE: u16 = 1024;
 /// Its mapped memory outlives a peer, so we ask this often whether the peer has gone.
 const DEATH_CHECK: Duration = Duration::from_micros(50);
 
@@ -49,6 +53,9 @@ pub(crate) struct LocalRoute {
     /// Whether the last Write or Read was for mapped memory, and when the peer was last seen alive.
     last_was_mapped: bool,
     seen_alive: Time,
+    /// What is left of [`WORTH_A_WAIT`] and of [`IMPATIENCE`].
+    owed: u8,
+    impatience: u16,
 }
 
 impl LocalRoute {
@@ -71,6 +78,8 @@ impl LocalRoute {
             choice: Choice::default(),
             last_was_mapped: false,
             seen_alive: Time::default(),
+            owed: 0,
+            impatience: 0,
         })
     }
 
@@ -152,6 +161,10 @@ impl LocalRoute {
         if !header.body.is_response() {
             self.unanswered = self.unanswered.saturating_add(1);
             self.last_request = written;
+            self.impatience = match std::mem::take(&mut self.owed) {
+                0 => self.impatience.saturating_sub(1),
+                _ => IMPATIENCE,
+            };
             self.last_was_one_sided = header.body.is_one_sided();
         }
         Ok(())
@@ -184,11 +197,14 @@ impl LocalRoute {
     /// may overtake the one before. One pause lets it change to the direct route.
     #[inline]
     pub fn prefers_to_wait(&mut self, turn: &Turn<'_>, len: u32) -> bool {
+        if self.last_was_one_sided && self.last_was_mapped && self.impatience == 0 {
+            self.owed = WORTH_A_WAIT;
+            return true;
+        }
         self.last_was_one_sided
-            && (self.last_was_mapped
-                || len >= LARGE
-                    && self.may_go_directly()
-                    && !self.choice.takes_ring(os::now, turn.qp.meter.local_bytes_sent()))
+            && len >= LARGE
+            && self.may_go_directly()
+            && !self.choice.takes_ring(os::now, turn.qp.meter.local_bytes_sent())
     }
 
     #[inline]
@@ -238,6 +254,7 @@ impl LocalRoute {
             }
         };
         if done {
+            self.owed = self.owed.saturating_sub(1);
             meter.count_direct(request.len.into());
         }
         done

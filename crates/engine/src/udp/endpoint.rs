@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use softverbs_proto::ib::{Context, Packet, Transport};
+use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Host;
 use softverbs_proto::verbs::{Discard, QpType};
 use softverbs_wire::roce::{Body, Envelope, Header, ParseError, Part};
@@ -77,6 +78,10 @@ impl Endpoint {
     pub fn drain(&self, node: &Node) {
         let mut inbox = lock(&self.inbox);
         let _ = (0..DRAIN_BATCHES).all(|_| self.receive(node, &mut inbox));
+    }
+
+    pub fn await_batch(&self, limit: Time) {
+        crate::os::await_release(&self.inbox, limit);
     }
 
     fn receive(&self, node: &Node, inbox: &mut Inbox) -> bool {

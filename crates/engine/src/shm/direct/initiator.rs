@@ -65,6 +65,12 @@ impl Grant {
         !self.denied.load(Relaxed)
     }
 
+    /// The peer has died, and its memory must not live on in our mapping.
+    pub fn let_go(&self) {
+        // SAFETY: only leased copies touch the arena, and they are guarded.
+        self.arena.get_or_init(|| None).iter().for_each(|arena| unsafe { arena.vacate() });
+    }
+
     /// [`Means::Mapping`], if it would serve for the request.
     #[inline]
     pub fn mapping_for(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<Means> {
