@@ -10,6 +10,7 @@ mod devinfo;
 mod doctor;
 mod failure;
 mod faults;
+mod ipoib;
 mod launch;
 mod options;
 mod status;
@@ -56,6 +57,13 @@ enum Command {
         options: bench::Options,
         #[command(flatten)]
         backend: BackendOptions,
+        #[command(flatten)]
+        device: DeviceOptions,
+    },
+    /// Run an IP interface over the fabric
+    Ipoib {
+        #[command(flatten)]
+        options: ipoib::Options,
         #[command(flatten)]
         device: DeviceOptions,
     },
@@ -111,6 +119,7 @@ fn execute() -> Result<(), Failure> {
         Command::Fault { action, audience } => faults::fault(action, &audience),
         Command::Link { state, port, audience } => faults::link(state, port, &audience),
         Command::Bench { options, backend, device } => bench::run(&options, &backend, device),
+        Command::Ipoib { options, device } => ipoib::run(options, device),
         Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
         Command::Status { json, scope } => status::show(&scope, json),
         Command::Top(options) => status::top::run(&options),

@@ -88,8 +88,13 @@ impl DeviceOptions {
     }
 
     pub fn default_to_loopback(&mut self) {
+        self.default_to(Ipv4Addr::LOCALHOST.into());
+    }
+
+    /// Makes `address` the one port, unless ports have been chosen.
+    pub fn default_to(&mut self, address: IpAddr) {
         if self.config().is_ok_and(|config| config.devices[0].ports.is_empty()) {
-            self.0.insert(Settings::PORT, Ipv4Addr::LOCALHOST.to_string());
+            self.0.insert(Settings::PORT, address.to_string());
         }
     }
 }

@@ -11,6 +11,7 @@ mod counters;
 mod explain;
 mod faults;
 mod host;
+mod ipoib;
 mod iwarp;
 mod lab;
 mod link;
@@ -60,6 +61,7 @@ fn main() -> ExitCode {
     wire::add_tests(&mut plan);
     migration::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);
+    ipoib::add_tests(&mut plan);
     let outcome = plan.run(arguments);
     lab::shut_down();
     stage::remove();

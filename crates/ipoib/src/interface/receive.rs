@@ -1,0 +1,100 @@
+//! From the link to the host.
+
+use softverbs::{Completion, Qpn, Status};
+
+use super::{Interface, TURN};
+use crate::wire::{Frame, Malformed, Station, ip};
+use crate::{Error, Result, datagrams, peers};
+
+/// How a frame has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Carrier {
+    Datagram,
+    Connection,
+}
+
+impl Interface {
+    /// Returns whether there were any.
+    pub(super) fn take_completions(&mut self) -> Result<bool> {
+        let mut polled = std::mem::take(&mut self.polled);
+        let count = self.completions.poll_many(&mut polled, TURN)?;
+        for completion in polled.drain(..) {
+            match completion.id() {
+                datagrams::RECEIVE => self.on_datagram(completion)?,
+                peers::RECEIVE => self.on_message(completion)?,
+                _ => self.on_sent(completion),
+            }
+        }
+        self.polled = polled;
+        Ok(count > 0)
+    }
+
+    fn on_datagram(&mut self, completion: Completion) -> Result<()> {
+        let sender = completion.sender();
+        let sender = sender.and_then(|it| Some(Station { qpn: it.queue_pair, gid: it.address? }));
+        let frame = completion.into_buffer().map_err(Error::Device)?;
+        match sender {
+            // A group hands our own broadcasts back.
+            Some(sender) if sender == self.own.station => {}
+            Some(sender) => self.on_frame(&frame, sender, Carrier::Datagram),
+            None => self.counters.dropped_malformed += 1,
+        }
+        self.datagrams.receive_into(frame)
+    }
+
+    fn on_message(&mut self, completion: Completion) -> Result<()> {
+        let (qp, status) = (completion.queue_pair(), completion.status());
+        let Some(frame) = completion.into_payload().into_buffer() else { return Ok(()) };
+        if status != Status::Success {
+            self.counters.dropped_malformed += u64::from(status == Status::LocalLength);
+            self.on_closed(qp);
+        } else if let Some(sender) = self.note_activity(qp) {
+            self.on_frame(&frame, sender, Carrier::Connection);
+        }
+        self.peers.receive_into(qp, frame)
+    }
+
+    fn on_sent(&mut self, completion: Completion) {
+        let qp = completion.queue_pair();
+        if completion.into_buffer().is_err() {
+            self.counters.dropped_unsent += 1;
+            return self.on_closed(qp);
+        }
+        let Some(station) = self.note_activity(qp) else { return };
+        if let Some(outbound) = self.peers.get_mut(station).and_then(|it| it.outbound.as_mut()) {
+            (outbound.in_flight, outbound.progress) = (outbound.in_flight - 1, self.now);
+        }
+        self.drain(station);
+    }
+
+    /// A connection has carried something. Returns its peer, unless it has since been closed.
+    fn note_activity(&mut self, qp: Qpn) -> Option<Station> {
+        let (station, peer) = self.peers.by_connection(qp)?;
+        (peer.heard, peer.active) = (Some(self.now), self.now);
+        Some(station)
+    }
+
+    fn on_frame(&mut self, frame: &[u8], sender: Station, carrier: Carrier) {
+        match Frame::parse(frame) {
+            Ok(Frame::Ip(packet)) => {
+                if carrier == Carrier::Datagram
+                    && let Some(peer) = self.peers.get_mut(sender)
+                {
+                    peer.heard = Some(self.now);
+                    peer.has_fallen_back |= ip::is_unicast(packet.destination);
+                }
+                if self.host.tun.write(packet.bytes) {
+                    self.counters.packets_received += 1;
+                } else {
+                    self.counters.dropped_by_host += 1;
+                }
+            }
+            Ok(Frame::Resolution(message)) => {
+                let outcome = self.on_resolution(message, sender);
+                self.counters.dropped_malformed += u64::from(outcome.is_err());
+            }
+            Ok(Frame::Unsupported) => self.counters.dropped_unsupported += 1,
+            Err(Malformed) => self.counters.dropped_malformed += 1,
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Who gets a broadcast: a multicast group, or a list of peers.
+//!
+//! A list names GIDs, but a datagram needs a QP number too, and that changes with each start. So an
+//! interface *introduces* itself to each listed peer, by a REQ to a service that depends only on
+//! the Q_Key. The answer is always a REJ, with the peer's own introduction.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use softverbs::{
+    CompletionQueue, ConnectOptions, ConnectRequest, Destination, ErrorKind, Listener,
+    ProtectionDomain, Qpn, QueuePair, QueuePairOptions, Target,
+};
+
+use crate::datagrams::Datagrams;
+use crate::wire::{LinkAddress, Station};
+use crate::{Config, Error, Result};
+
+/// How often a peer is tried that has not answered, or that would not find us if it restarted.
+const INTERVAL: Duration = Duration::from_secs(2);
+/// The same, for one that lists us too.
+const MUTUAL_INTERVAL: Duration = Duration::from_secs(30);
+/// How long a peer that we do not list stays after its last introduction.
+const LIFETIME: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Introduction {
+    link: LinkAddress,
+    lists_receiver: bool,
+}
+
+impl Introduction {
+    const MAGIC: &[u8] = b"svipoib1";
+
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (link, rest) = bytes.strip_prefix(Self::MAGIC)?.split_first_chunk()?;
+        Some(Self { link: LinkAddress::parse(*link).ok()?, lists_receiver: *rest.first()? != 0 })
+    }
+
+    fn to_bytes(self) -> Vec<u8> {
+        [Self::MAGIC, &self.link.to_bytes(), &[self.lists_receiver.into()]].concat()
+    }
+}
+
+struct Member {
+    is_listed: bool,
+    known: Option<Destination>,
+    /// Carries our introduction, while that is under way.
+    caller: Option<QueuePair>,
+    /// When to introduce ourselves, or if it is not listed, to remove it.
+    due: Instant,
+}
+
+/// A member that has become known, or has restarted.
+pub struct Arrival {
+    pub destination: Destination,
+    pub replaces: Option<Station>,
+}
+
+pub struct Members {
+    pub group: Option<Destination>,
+    /// Absent if another interface at this GID has the service.
+    pub listener: Option<Listener>,
+    members: HashMap<IpAddr, Member>,
+    own: LinkAddress,
+    service: u64,
+    domain: ProtectionDomain,
+    caller_options: QueuePairOptions,
+}
+
+impl Members {
+    pub fn new(
+        config: &Config,
+        own: LinkAddress,
+        datagrams: &Datagrams,
+        (domain, completions): (&ProtectionDomain, &CompletionQueue),
+    ) -> Result<Self> {
+        let (gid, due) = (own.gid(), Instant::now());
+        // Beside the services of connected mode, whose second byte is 0.
+        let service = 0x10ff << 48 | u64::from(config.qkey);
+        let listener = match domain.device().listen(Target::Service { address: gid, id: service }) {
+            Err(error) if error.kind() == ErrorKind::AddressInUse && config.peers.is_empty() => {
+                None
+            }
+            Err(error) if error.kind() == ErrorKind::AddressInUse => {
+                let problem = format!("another interface at {gid} has the same Q_Key: {error}");
+                return Err(Error::Invalid(problem));
+            }
+            listener => Some(listener?),
+        };
+        let listed = || Member { is_listed: true, known: None, caller: None, due };
+        let others = config.peers.iter().filter(|&&peer| peer != gid);
+        Ok(Self {
+            group: config.group_for(gid).map(|group| datagrams.join(group)).transpose()?,
+            members: others.map(|&peer| (peer, listed())).collect(),
+            domain: domain.clone(),
+            caller_options: QueuePairOptions::reliable(completions).sends(1).receives(1),
+            listener,
+            own,
+            service,
+        })
+    }
+
+    pub fn destinations(&self) -> impl Iterator<Item = &Destination> {
+        self.group.iter().chain(self.members.values().filter_map(|member| member.known.as_ref()))
+    }
+
+    /// The listed peers that have not answered.
+    pub fn missing(&self) -> impl Iterator<Item = IpAddr> {
+        self.members.iter().filter(|(_, member)| member.known.is_none()).map(|(&gid, _)| gid)
+    }
+
+    fn introduction_for(&self, gid: IpAddr) -> Vec<u8> {
+        let lists_receiver = self.members.get(&gid).is_some_and(|member| member.is_listed);
+        Introduction { link: self.own, lists_receiver }.to_bytes()
+    }
+
+    fn call(&self, gid: IpAddr) -> softverbs::Result<QueuePair> {
+        let qp = self.domain.create_queue_pair(&self.caller_options)?;
+        let options = ConnectOptions::new().private_data(&self.introduction_for(gid));
+        let options = options.source((self.own.gid(), 0).into()).timeout(INTERVAL);
+        qp.start_connect(Target::Service { address: gid, id: self.service }, &options).map(|()| qp)
+    }
+
+    /// Makes the introductions that are due, and returns when to call again.
+    pub fn advance(&mut self, now: Instant) -> Option<Instant> {
+        self.members.retain(|_, member| member.is_listed || now < member.due);
+        let due = self.members.iter().filter(|(_, member)| member.due <= now);
+        let calls: Vec<_> = due.map(|(&gid, _)| (gid, self.call(gid).ok())).collect();
+        for (gid, caller) in calls {
+            self.members.entry(gid).and_modify(|it| (it.caller, it.due) = (caller, now + INTERVAL));
+        }
+        self.members.values().map(|member| member.due).min()
+    }
+
+    /// Answers a peer's introduction, and returns it if it is well-formed.
+    pub fn answer(&self, request: ConnectRequest) -> Option<Introduction> {
+        let gid = request.peer().address.ip().to_canonical();
+        let introduction = Introduction::parse(&request.peer().private_data);
+        let introduction = introduction.filter(|it| it.link.gid() == gid)?;
+        // The peer will try again.
+        let _ = request.reject(&self.introduction_for(gid));
+        Some(introduction)
+    }
+
+    /// Ends our introduction by `qp`, if it was one, and returns the answer that `error` brings.
+    pub fn conclude(&mut self, qp: Qpn, error: &softverbs::Error) -> Option<Introduction> {
+        let (&gid, _) = self.members.iter_mut().find_map(|(gid, member)| {
+            member.caller.take_if(|caller| caller.number() == qp).map(|caller| (gid, caller))
+        })?;
+        Introduction::parse(&error.rejection()?.private_data).filter(|it| it.link.gid() == gid)
+    }
+
+    pub fn admit(&mut self, who: Introduction, via: &Datagrams, now: Instant) -> Option<Arrival> {
+        let station = who.link.station;
+        if self.members.len() >= Config::MAX_PEERS && !self.members.contains_key(&station.gid) {
+            return None;
+        }
+        let guest = Member { is_listed: false, known: None, caller: None, due: now };
+        let member = self.members.entry(station.gid).or_insert(guest);
+        member.due = now
+            + match (member.is_listed, who.lists_receiver) {
+                (false, _) => LIFETIME,
+                (true, false) => INTERVAL,
+                (true, true) => MUTUAL_INTERVAL,
+            };
+        let replaces = member.known.as_ref().map(|it| Station { qpn: it.queue_pair(), ..station });
+        if replaces == Some(station) {
+            return None;
+        }
+        let destination = member.known.insert(via.destination(station).ok()?).clone();
+        Some(Arrival { destination, replaces })
+    }
+}
