@@ -53,7 +53,7 @@ pub struct Options {
     /// Give each connection a ring of its own, as on a device without shared receive queues
     #[arg(long)]
     no_srq: bool,
-    /// The budget for all receive buffers, such as 512K, 64M or 1G
+    /// The budget for all receive buffers, such as 64M or 1G
     #[arg(long, value_name = "SIZE", default_value = "128M", value_parser = size)]
     memory: usize,
     /// The most peers that are connected at once. Others are rejected

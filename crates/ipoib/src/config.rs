@@ -196,7 +196,7 @@ impl Config {
         within("the number of connections", self.max_connections, 0, 4096)?;
         within("the number of neighbours", self.max_neighbours, 1, 16_384)?;
         within("the number of peers", self.peers.len(), 0, Self::MAX_PEERS)?;
-        within("the memory, in bytes,", self.memory, 1 << 20, 1 << 40)?;
+        within("the memory, in bytes,", self.memory, 2 << 20, 1 << 40)?;
         // With its top bit set, a Q_Key is reserved for privileged services.
         within("the Q_Key", self.qkey as usize, 0, 0x7fff_ffff)?;
         if self.idle_timeout.is_zero() || self.idle_timeout.as_secs() > 1_000_000 {

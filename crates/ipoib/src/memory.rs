@@ -12,8 +12,9 @@ pub const MAX_DATAGRAM: usize = 4096;
 /// What one receive takes from the budget, with the padding between buffers.
 const DATAGRAM_BYTES: usize = (GRH_LEN + MAX_DATAGRAM).next_multiple_of(64);
 const MESSAGE_BYTES: usize = 64 << 10;
-/// Datagrams have no flow control, so their ring must hold a burst.
-const DATAGRAM_RECEIVES: usize = 1024;
+/// Datagrams have no flow control, so their ring must hold a burst: at the least, all the fragments
+/// of two of the longest packets on Ethernet.
+const DATAGRAM_RECEIVES: (usize, usize) = (256, 1024);
 const SHARED_RECEIVES: usize = 128;
 /// A connection that finds no receive waits and sends again, so a short ring only costs speed.
 const RING_RECEIVES: (usize, usize) = (4, 32);
@@ -39,7 +40,8 @@ pub struct Budget {
 impl Budget {
     /// `max_work` and `max_shared` are the device's limits on a queue and on a shared one.
     fn divide(config: &Config, max_work: usize, max_shared: usize) -> Self {
-        let datagrams = DATAGRAM_RECEIVES.min(config.memory / 4 / DATAGRAM_BYTES).min(max_work);
+        let quarter = config.memory / 4 / DATAGRAM_BYTES;
+        let datagrams = quarter.clamp(DATAGRAM_RECEIVES.0, DATAGRAM_RECEIVES.1).min(max_work);
         let buffers = (config.memory - datagrams * DATAGRAM_BYTES) / MESSAGE_BYTES;
         let (wanted, (least, most)) = (config.max_connections, RING_RECEIVES);
         let (supply, connections) = if config.mode == Mode::Datagram || wanted == 0 {
@@ -135,7 +137,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(4755);
         for _ in 0..10_000 {
             let mut config = Config::new("ib0");
-            config.memory = (1 << 20) + (random.usize(..1 << 30) >> random.u32(..20));
+            config.memory = (2 << 20) + (random.usize(..1 << 30) >> random.u32(..20));
             (config.max_connections, config.use_srq) = (random.usize(1..=4096), random.bool());
             let (max_work, max_shared) = (random.usize(1..2000), random.usize(..200));
             let budget = Budget::divide(&config, max_work, max_shared);

@@ -114,7 +114,7 @@ pub fn add_tests(plan: &mut Plan) {
     let limits = [
         ("limit", "--max-connections 2", 2),
         ("limit_without_srq", "--max-connections 2 --no-srq", 2),
-        ("budget", "--memory 1M --no-srq", 3),
+        ("budget", "--memory 2M --no-srq", 3),
     ];
     for (name, limit, room) in limits {
         add(plan, &format!("six_peers_fall_back::{name}"), move || {
