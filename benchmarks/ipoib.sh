@@ -1,0 +1,83 @@
+# shellcheck shell=bash disable=SC2034,SC2154 # variables are shared within scripts/compare
+# The rows of "softverbs ipoib", and what they measure.
+
+# await WHAT COMMAND... runs the command until it succeeds, for at most 30 seconds.
+await() {
+    local end=$((SECONDS + 30))
+    until "${@:2}" >/dev/null 2>&1; do
+        ((SECONDS < end)) || die "waited in vain for $1"
+        sleep 0.05
+    done
+}
+
+# The modes differ too much in speed for one amount of data to suit them all.
+timed_stream() {
+    converse iperf3 -s -1 -p "$PORT" :: iperf3 -c "$address" -p "$PORT" -t 1 -f M |
+        awk '/receiver/ { print $7 }'
+}
+
+# ipoib_stream OPTIONS... prints the MiB/s of iperf3 between two interfaces, one on each side.
+ipoib_stream() (
+    local daemons=()
+    trap 'kill "${daemons[@]}" 2>/dev/null || true; wait' EXIT
+    "${on_server[@]}" "$softverbs" ipoib --address 10.0.0.1/24 "$@" >/dev/null &
+    daemons+=($!)
+    "${on_client[@]}" "$softverbs" ipoib --address 10.0.0.2/24 "$@" >/dev/null &
+    daemons+=($!)
+    await 'the interfaces' "${on_client[@]}" ping -c 1 -W 0.2 10.0.0.1
+    address=10.0.0.1 timed_stream
+)
+
+# crowd PEERS OPTIONS... connects that many peers to one interface, and has each send enough to fill
+# its ring. It prints the interface's own figure for its receive memory, and the kernel's for the
+# whole process, in MiB. All share one fabric, and each has a namespace.
+crowd() (
+    local peers=$1 fabric=$NAME-fabric daemons=() number
+    shift
+    trap 'kill "${daemons[@]}" 2>/dev/null || true; wait' EXIT
+    for number in fabric $(seq 0 "$peers"); do
+        [[ -e /run/netns/$NAME-$number ]] || ip netns add "$NAME-$number"
+    done
+    ip -n "$fabric" link set lo up
+    local line=(ip netns exec "$fabric" "$softverbs" ipoib --idle-timeout 600)
+    "${line[@]}" --name hub --netns "$NAME-0" --address 10.0.1.1/23 "$@" >/dev/null &
+    daemons+=($!)
+    for number in $(seq "$peers"); do
+        "${line[@]}" --netns "$NAME-$number" --address "10.0.0.$number/23" >/dev/null &
+        daemons+=($!)
+    done
+    await 'the hub' ip netns exec "$NAME-0" ping -c 1 -W 0.2 10.0.0.1
+    for number in $(seq "$peers"); do
+        await "peer $number" ip netns exec "$NAME-$number" ping -f -c 40 -s 65000 -w 10 10.0.1.1
+    done
+    hub_memory() {
+        ip netns exec "$fabric" "$softverbs" status --json | jq -e --argjson peers "$peers" '
+            .processes[].devices[].sections.ipoib
+            | select(.name == "hub" and .connections == $peers) | .receive_bytes / 1048576'
+    }
+    await "$peers connections" hub_memory
+    echo "receive $(hub_memory)"
+    awk '$1 == "RssAnon:" { print "private", $2 / 1024 }' "/proc/${daemons[0]}/status"
+)
+
+# crowd_figure FIGURE OPTIONS...: the crowd gathers once, however many rows take a figure from it.
+crowd_figure() {
+    local figures=$work/crowd${2-}
+    [[ -e $figures ]] || crowd 128 "${@:2}" >"$figures"
+    awk -v figure="$1" '$1 == figure { print $2 }' "$figures"
+}
+
+measure_ipoib() {
+    heading=IPoIB
+    local mtu plain
+    for mtu in ${mtus//,/ }; do
+        plain="veth $mtu timed_stream"
+        row "iperf3, connected mode, MTU $mtu" MiB/s '>= 0.4' "veth $mtu ipoib_stream" veth "$plain"
+        row "iperf3, connected mode, --no-srq, MTU $mtu" MiB/s '>= 0.4' "veth $mtu ipoib_stream --no-srq" veth "$plain"
+        row "iperf3, datagram mode, MTU $mtu" MiB/s '' "veth $mtu ipoib_stream --mode datagram" veth "$plain"
+    done
+    rounds=1 row '128 peers, --no-srq: receive memory' MiB '<= 128' 'crowd_figure receive --no-srq'
+    rounds=1 row '128 peers, SRQ: receive memory' MiB '' 'crowd_figure receive'
+    rounds=1 row '128 peers, --no-srq: all private memory of the process' MiB '' 'crowd_figure private --no-srq'
+    rounds=1 row '128 peers, SRQ: all private memory of the process' MiB '' 'crowd_figure private'
+}
