@@ -20,6 +20,8 @@ use crate::{Carrier, Error, Result};
 
 /// Under `--strict`, a server that speaks first is reported, and must get to its exit status.
 const STRICT_HOLD: Duration = Duration::from_secs(1);
+/// When a server on another host that has said nothing is told again that we are ready.
+const REMINDERS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
 
 /// How an iWARP QP's connection stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,6 +153,7 @@ impl Connection {
         let holding = terms.role == Role::Responder;
         let state = if holding { StreamState::AwaitingFirstFpdu } else { StreamState::Open };
         let peer = tcp::peer_address(&socket).ok();
+        let is_far = tcp::ends(&socket).is_some_and(|(ours, theirs)| ours.ip() != theirs.ip());
         let connection =
             Arc::new(Self { qp: qp.me.clone(), peer, state: Mutex::new(state), observer });
         qp.enter_iwarp(|attachment, core| {
@@ -178,8 +181,9 @@ impl Connection {
         })?;
         let settings = &qp.node.settings;
         let hold = settings.iwarp.hold.or(settings.strict.then_some(STRICT_HOLD));
-        if let Some(limit) = hold.filter(|_| holding && terms.rtr.is_empty()) {
-            qp.node.reactor.wake_at(os::now() + limit, Arc::<Self>::downgrade(&connection));
+        let reminders = REMINDERS.into_iter().filter(|_| !holding && is_far);
+        for delay in hold.filter(|_| holding && terms.rtr.is_empty()).into_iter().chain(reminders) {
+            qp.node.reactor.wake_at(os::now() + delay, Arc::<Self>::downgrade(&connection));
         }
         Ok(connection)
     }
@@ -229,11 +233,12 @@ impl Polled for Connection {
     }
 }
 
-/// The limit on holding has passed.
+/// A server's limit on holding has passed, or a client's reminder is due.
 impl Wake for Connection {
     fn on_timer(self: Arc<Self>) {
         self.drive(Contention::Wait, |stream, core, qp, tcp| {
             stream.stop_holding();
+            stream.repeat_rtr();
             stream.transmit(core, qp, tcp)
         });
     }

@@ -41,6 +41,7 @@ struct Rdmap {
     inbound: Inbound,
     /// The responder has yet to receive an FPDU, and so may send none (RFC 5044 7.1.2).
     holding: bool,
+    has_heard: bool,
     /// Whose message is next when both have one: neither starves the other.
     answers_first: bool,
     ending: Option<Ending>,
@@ -57,6 +58,7 @@ impl Stream {
             answers: Answers::default(),
             inbound: Inbound::default(),
             holding: terms.role == Role::Responder,
+            has_heard: false,
             answers_first: true,
             ending: None,
         };
@@ -80,6 +82,16 @@ impl Stream {
     /// Breaks MPA's rule, for an initiator that will never speak first and is known to be ready.
     pub const fn stop_holding(&mut self) {
         self.rdmap.holding = false;
+    }
+
+    /// Frames the ready-to-receive Write again, unless the peer has spoken. Linux's siw overlooks
+    /// what comes just after its reply until more follows, and an empty Write is always harmless.
+    pub fn repeat_rtr(&mut self) {
+        let Rdmap { terms, outbox, requests, has_heard, ending, .. } = &mut self.rdmap;
+        let is_idle = outbox.is_empty() && !requests.is_mid_message() && ending.is_none();
+        if (terms.role, terms.rtr) == (Role::Initiator, Rtr::WRITE) && !*has_heard && is_idle {
+            requests.frame_rtr(outbox, Rtr::WRITE);
+        }
     }
 
     /// Whether bytes wait for TCP to have room.
@@ -228,7 +240,7 @@ impl Rdmap {
         if is_rtr && !self.terms.rtr.intersects(rtr_type(&header, payload)) {
             return Err(Cause::NO_MATCHING_RTR);
         }
-        self.holding = false;
+        (self.holding, self.has_heard) = (false, true);
         if opcode.is_extension() && !self.terms.extensions {
             return Err(Cause::OPCODE);
         }

@@ -157,3 +157,20 @@ fn revision_1_is_tried_once_and_answered_in_kind() {
     let request = Request::new(Options::default(), &Frame::parse(Kind::Request, &bytes).unwrap());
     assert_eq!(request.unwrap().reject(b"no"), b"MPA ID Rep Frame\x60\x01\x00\x02no");
 }
+
+#[test]
+fn the_ready_to_receive_write_is_repeated_only_to_a_silent_server() {
+    let mut pair = Pair::connected();
+    pair.client.post_recv(0x1000, 8);
+    for speaks in [false, true, false] {
+        pair.client.stream.repeat_rtr();
+        pair.server.stream.repeat_rtr();
+        pair.client.transmit();
+        if speaks {
+            pair.server.post(SEND, 0, 8);
+        }
+        pair.settle();
+    }
+    assert_eq!([&pair.client, &pair.server].map(|side| side.segments().len()), [3, 1]);
+    assert_eq!((pair.server.receives(), pair.server.stream.ending()), (vec![], None));
+}
