@@ -59,7 +59,7 @@ fn the_facades_export_all_that_the_systems_libraries_do() {
 }
 
 /// Asks the library which function stands behind a `name@version`.
-fn resolver(library: &Path) -> impl Fn(&str) -> usize + use<> {
+fn resolver(library: &Path) -> impl Fn(&str) -> *const c_void + use<> {
     type Lookup = unsafe extern "C" fn(*const c_char) -> *const c_void;
     let path = CString::new(library.as_os_str().as_bytes()).unwrap();
     // SAFETY: the library is ours, and its one function has this type.
@@ -70,20 +70,43 @@ fn resolver(library: &Path) -> impl Fn(&str) -> usize + use<> {
         std::mem::transmute::<*mut c_void, Option<Lookup>>(function).unwrap()
     };
     // SAFETY: it takes any C string.
-    move |key| unsafe { lookup(CString::new(key).unwrap().as_ptr()) }.addr()
+    move |key| unsafe { lookup(CString::new(key).unwrap().as_ptr()) }
+}
+
+macro_rules! symbols {
+    ($($node:literal { $($heading:ident: $($name:ident)*;)* })*) => {
+        &[$($($((concat!(stringify!($name), "@", $node), stringify!($heading)),)*)*)*]
+    };
+}
+
+/// Each `name@version`, and the heading that it is declared under.
+const DECLARED: [&[(&str, &str)]; 2] =
+    [include!("../../abi/src/symbols/ibverbs.rs"), include!("../../abi/src/symbols/rdmacm.rs")];
+
+/// Whether `key` is declared unsupported. If so its `function` must refuse when it is called.
+fn refuses(key: &str, function: *const c_void) -> bool {
+    let is_declared =
+        DECLARED.concat().iter().any(|&(it, heading)| it == key && heading.starts_with("unsupp"));
+    if is_declared {
+        // SAFETY: such a function reads no argument.
+        unsafe {
+            *libc::__errno_location() = 0;
+            std::mem::transmute::<*const c_void, extern "C" fn() -> isize>(function)();
+        }
+        assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EOPNOTSUPP), "{key}");
+    }
+    is_declared
 }
 
 fn table(folder: &Path) -> String {
     let resolve = resolver(&folder.join("libsoftverbs.so"));
-    // All unsupported names share three functions, one for each way of failing.
-    let refusals = ["ibv_open_device", "ibv_close_device", "ibv_query_device"]
-        .map(|name| resolve(&format!("{name}@IBVERBS_1.0")));
     let mut rows = BTreeMap::<_, [Vec<String>; 3]>::new();
     for symbol in LIBRARIES.iter().flat_map(|name| listing(&folder.join(name))) {
         let Some((name, version)) = symbol.split_once("@@") else { continue };
-        let column = match resolve(&format!("{name}@{version}")) {
-            0 => 2,
-            function => usize::from(refusals.contains(&function)),
+        let key = format!("{name}@{version}");
+        let column = match resolve(&key) {
+            function if function.is_null() => 2,
+            function => usize::from(refuses(&key, function)),
         };
         let (series, minor) = version.rsplit_once('.').unwrap();
         let row = rows.entry((series.to_owned(), minor.parse::<u32>().unwrap())).or_default();

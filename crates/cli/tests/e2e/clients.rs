@@ -124,7 +124,6 @@ fn add_perftests(plan: &mut Plan, link: Link) {
                 perftest(pair, program, cm, all_sizes)
             })
             .needs(&[Need::Program(program)])
-            .alone()
             .long_if(all_sizes && !sweeps);
         }
     }
