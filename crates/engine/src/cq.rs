@@ -237,8 +237,7 @@ impl Cq {
         if !found || ring.channel.is_none() {
             node.attention.note_poll(worked);
         }
-        if !found {
-            self.note_empty_poll(worked);
+        if !found && !self.yields_and_finds(node, worked) {
             return Ok(0);
         }
         self.empty_polls.store(0, Relaxed);
@@ -271,12 +270,16 @@ impl Cq {
         (completion.status != Status::Success).then(|| qp.diagnose(completion))?
     }
 
+    /// Now and then, lets others have the processor and looks again. Programs take "empty" for fresh
+    /// news: libfabric flushes its sends if it then finds that the peer has disconnected.
     #[inline]
-    fn note_empty_poll(&self, worked: bool) {
+    fn yields_and_finds(&self, node: &Node, worked: bool) -> bool {
         let polls = if worked { 0 } else { (self.empty_polls.load(Relaxed) + 1) % POLLS_PER_YIELD };
         self.empty_polls.store(polls, Relaxed);
-        if polls == POLLS_PER_YIELD - 1 {
+        polls == POLLS_PER_YIELD - 1 && {
             rustix::thread::sched_yield();
+            node.glance_at_links();
+            self.ring.ready.load(Acquire)
         }
     }
 
