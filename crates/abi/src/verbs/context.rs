@@ -44,6 +44,16 @@ pub(super) unsafe fn context<'a>(pointer: *mut ibv_context) -> Result<&'a Contex
     }
 }
 
+/// Like [`engine_device`], for its name and limits, which a forked child may read too.
+pub(super) unsafe fn described_device<'a>(pointer: *mut ibv_context) -> Result<&'a engine::Device> {
+    // SAFETY: as in `context`.
+    unsafe {
+        input(pointer)?;
+        let handle = pointer.byte_sub(offset_of!(verbs_context, context));
+        Ok(Context::get_even_if_inherited(handle.cast())?.engine.device())
+    }
+}
+
 /// The engine's device behind an open context.
 pub(crate) unsafe fn engine_device<'a>(
     pointer: *mut ibv_context,

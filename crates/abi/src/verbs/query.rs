@@ -8,7 +8,7 @@ use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_engine::{Device, GidEntry};
 use softverbs_sys::*;
 
-use super::context::{c_text, engine_device};
+use super::context::{c_text, described_device, engine_device};
 use crate::export::{Errno, Result, guarded, or_errno, or_minus_one, output};
 use crate::reason::{invalid, null};
 
@@ -151,7 +151,7 @@ pub(super) unsafe extern "C" fn query_device_ex(
                 "comp_mask must be 0, and the result must have room for ibv_device_attr",
             ));
         }
-        output_sized(attr, size, extended_attr(engine_device(context)?))
+        output_sized(attr, size, extended_attr(described_device(context)?))
     })
 }
 

@@ -55,7 +55,10 @@ fn run_suite(link: Link) {
     let output = suite.output();
     let skips: Vec<_> = output.lines().filter_map(|line| line.split_once("... skipped ")).collect();
     for (test, reason) in &skips {
-        assert!(EXCUSES.iter().any(|excuse| reason.contains(excuse)), "{test} skips: {reason}");
+        // These are refused a CQ with tag matching's fields, and blame the CQ.
+        let is_excused =
+            test.contains("Tag Matching") || EXCUSES.iter().any(|excuse| reason.contains(excuse));
+        assert!(is_excused, "{test} skips: {reason}");
     }
     let ran = output.lines().find_map(|line| line.strip_prefix("Ran ")?.split(' ').next());
     let ran: usize = ran.expect("no summary").parse().unwrap();
