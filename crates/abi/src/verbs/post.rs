@@ -64,7 +64,7 @@ pub(super) unsafe fn destination(ud: ibv_send_ud) -> Result<Destination> {
 }
 
 /// Reads only the fields that the opcode uses, since callers leave the others unset.
-#[inline]
+#[inline(always)]
 unsafe fn operation(kind: QpType, wr: &ibv_send_wr) -> Result<Operation> {
     let immediate = matches!(wr.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM)
         .then(|| u32::from_be(wr.imm_data));
@@ -105,7 +105,7 @@ unsafe fn operation(kind: QpType, wr: &ibv_send_wr) -> Result<Operation> {
 }
 
 /// Translates one request and hands it to `post`.
-#[inline]
+#[inline(always)]
 unsafe fn with_request(
     kind: QpType,
     wr: &ibv_send_wr,
@@ -131,7 +131,7 @@ unsafe fn with_request(
     post(&SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data })
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn push(queue: &mut SendBatch<'_>, request: &SendRequest<'_>, srq: Srqn) -> Result<()> {
     queue.push_to(request, srq).map_err(|error| refusal(queue, error))
 }

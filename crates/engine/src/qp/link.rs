@@ -182,7 +182,7 @@ impl<'a> QpLink<'a> {
     }
 
     /// [`Link::send`], beyond the faults.
-    #[inline]
+    #[inline(always)]
     pub fn carry(
         &mut self,
         header: &Header,
@@ -293,7 +293,7 @@ impl Link for QpLink<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         header: &Header,

@@ -311,7 +311,7 @@ pub(crate) enum Receives<'a> {
 }
 
 impl ReceiveBatch<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), PostError> {
         match &mut self.0 {
             Receives::Own(core, host) => core.post_recv(*host, wr_id, sges),
@@ -328,13 +328,13 @@ pub struct SendBatch<'a> {
 }
 
 impl SendBatch<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
         self.push_to(request, Srqn::default())
     }
 
     /// Like [`Self::push`], with the SRQ that an XRC request names.
-    #[inline]
+    #[inline(always)]
     pub fn push_to(&mut self, request: &SendRequest<'_>, srq: Srqn) -> Result<(), PostError> {
         if self.host.is_restricted {
             let settings = &self.host.node.settings;

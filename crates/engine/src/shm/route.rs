@@ -135,7 +135,7 @@ impl LocalRoute {
         self.refused = true;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         turn: &mut Turn<'_>,

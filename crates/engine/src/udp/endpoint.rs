@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_proto::ib::{Context, Packet, Transport};
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::Host;
-use softverbs_proto::verbs::{Discard, QpType};
+use softverbs_proto::verbs::{Discard, Host, QpType};
 use softverbs_wire::roce::{Body, Envelope, Header, ParseError, Part};
-use softverbs_wire::{Mtu, Psn, Qpn};
+use softverbs_wire::{Mtu, Psn};
 
+use super::inbox::Arrivals;
 use super::{Arrival, Binding, Inbox};
 use crate::explain::Cause;
 use crate::fault;
@@ -34,13 +34,6 @@ pub(crate) struct Endpoint {
 }
 
 /// A packet that is sound enough to say which QP it is for.
-struct Parsed<'a> {
-    envelope: Envelope,
-    datagram: &'a [u8],
-    dest_qp: Qpn,
-    content: Content<'a>,
-}
-
 enum Content<'a> {
     Known(Header, &'a [u8]),
     Unknown { opcode: u8, psn: Psn },
@@ -88,48 +81,49 @@ impl Endpoint {
         if !inbox.fill(&self.socket, &self.binding) {
             return false;
         }
-        let mut packets = inbox.arrivals().filter_map(|arrival| parse(node, &arrival));
+        let mut arrivals = inbox.arrivals();
         if self.binding.gid.ip().is_multicast() {
-            packets.for_each(|packet| deliver_to_group(node, &packet));
+            arrivals.for_each(|arrival| deliver_to_group(node, &arrival));
             return true;
         }
-        let mut next = packets.next();
-        while let Some(packet) = next {
-            next = match node.qps.get(packet.dest_qp) {
-                Some(qp) => deliver(&qp, packet, &mut packets),
-                None => {
-                    record(node, &packet.envelope, packet.datagram, None);
-                    node.counters.discard(Discard::NoSuchQp);
-                    packets.next()
-                }
-            };
+        let mut more = arrivals.advance();
+        while more {
+            let arrival = &arrivals.current;
+            if let Some(qp) = arrival.dest_qp().and_then(|qpn| node.qps.get(qpn)) {
+                more = deliver(&qp, &mut arrivals);
+                continue;
+            }
+            if parse(node, arrival).is_some() {
+                record(node, &arrival.envelope, arrival.datagram, None);
+                node.counters.discard(Discard::NoSuchQp);
+            }
+            more = arrivals.advance();
         }
         true
     }
 }
 
+/// Counts and captures what it cannot parse.
 #[inline(always)]
-fn parse<'a>(node: &Node, arrival: &Arrival<'a>) -> Option<Parsed<'a>> {
-    let Arrival { envelope, datagram, packet } = *arrival;
-    let parsed = |dest_qp, content| Some(Parsed { envelope, datagram, dest_qp, content });
+fn parse<'a>(node: &Node, arrival: &Arrival<'a>) -> Option<Content<'a>> {
+    let Arrival { envelope, datagram, packet } = arrival;
     let reason = match packet.map(Header::parse) {
-        Ok(Ok((header, payload))) => {
-            return parsed(header.dest_qp, Content::Known(header, payload));
-        }
-        Ok(Err(ParseError::Opcode { opcode, dest_qp, psn })) => {
-            return parsed(dest_qp, Content::Unknown { opcode, psn });
+        Ok(Ok((header, payload))) => return Some(Content::Known(header, payload)),
+        Ok(Err(ParseError::Opcode { opcode, psn, .. })) => {
+            return Some(Content::Unknown { opcode, psn });
         }
         Ok(Err(ParseError::CongestionNotification)) => Discard::BadOpcode,
         Ok(Err(_)) => Discard::Malformed,
         Err(reason) => reason,
     };
-    record(node, &envelope, datagram, None);
+    record(node, envelope, datagram, None);
     node.counters.discard(reason);
     None
 }
 
-fn deliver_to_group(node: &Node, Parsed { envelope, datagram, content, .. }: &Parsed<'_>) {
-    let (source, outcome) = match *content {
+fn deliver_to_group(node: &Node, arrival @ Arrival { envelope, datagram, .. }: &Arrival<'_>) {
+    let Some(content) = parse(node, arrival) else { return };
+    let (source, outcome) = match content {
         Content::Known(_, payload) if payload.len() > Mtu::B4096.bytes() as usize => {
             (None, Err(Discard::BadLength))
         }
@@ -145,79 +139,88 @@ fn deliver_to_group(node: &Node, Parsed { envelope, datagram, content, .. }: &Pa
     }
 }
 
-/// Acts on `first`, and on the packets for the same QP that follow it. Returns the next other one.
+/// Acts on the current packet, and on those for the same QP that follow it. Returns whether another
+/// is left.
 #[inline]
-fn deliver<'a>(
-    qp: &QpShared,
-    first: Parsed<'a>,
-    rest: &mut impl Iterator<Item = Parsed<'a>>,
-) -> Option<Parsed<'a>> {
-    let node = &qp.node;
+fn deliver(qp: &QpShared, arrivals: &mut Arrivals<'_>) -> bool {
     qp.enter(|transport, cx| {
-        let (mut next, mut bytes, mut sends, mut reads) = (Some(first), 0, 0, 0);
-        while let Some(Parsed { envelope, datagram, content, .. }) =
-            next.take_if(|next| next.dest_qp == qp.qpn)
-        {
-            let source = match content {
-                Content::Known(Header { body: Body::Datagram { deth, .. }, .. }, _) => deth.src_qp,
-                _ => cx.core.attr().dest_qp,
-            };
-            record(node, &envelope, datagram, Slot::of_qp(source));
-            let on_path = (cx.core.spec().kind == QpType::Ud && !cx.link.is_down())
-                || cx.link.wire().is_some_and(|route| route.brought(&envelope));
-            let outcome = match content {
-                _ if !on_path && cx.core.state().receives() => {
-                    off_path(transport, cx, &envelope, &content)
-                }
-                Content::Known(_, payload) if payload.len() > Mtu::B4096.bytes() as usize => {
-                    Err(Discard::BadLength)
-                }
-                Content::Known(header, payload) => {
-                    sends += u32::from(matches!(
-                        header.body,
-                        Body::Send { part: Part::Only | Part::Last, .. }
-                    ));
-                    if node.settings.strict
-                        && matches!(header.body, Body::ReadRequest(_) | Body::Atomic(_))
-                        && header.psn == transport.psns(cx.core).1
-                    {
-                        reads += 1;
-                        qp.audit_arrived_reads(cx.core, reads);
-                    }
-                    cx.host.meter.switch_to(crate::Carrier::Roce);
-                    fault::receive(
-                        transport,
-                        cx,
-                        &Packet { header, payload, burst_mtu: None, envelope: Some(&envelope) },
-                    )
-                }
-                Content::Unknown { opcode, psn } => {
-                    transport.receive_unknown(cx, opcode, psn);
-                    Err(Discard::BadOpcode)
-                }
-            };
-            if let Err(reason) = outcome {
-                node.counters.discard(reason);
-                if reason == Discard::WrongPath {
-                    qp.explain_drop(Cause::OtherPath);
-                }
-            }
-            bytes += datagram.len();
+        let (mut bytes, mut tally) = (0, Tally::default());
+        let more = loop {
+            take(transport, cx, &arrivals.current, &mut tally);
+            bytes += arrivals.current.datagram.len();
             if bytes >= ACK_BYTES {
                 transport.acknowledge(cx);
                 cx.link.flush();
                 bytes = 0;
             }
-            next = rest.next();
-        }
-        let waits = sends == 1
+            let more = arrivals.advance();
+            if !more || arrivals.current.dest_qp() != Some(qp.qpn) {
+                break more;
+            }
+        };
+        let waits = tally.sends == 1
             && transport.owes_acknowledgement()
             && cx.link.wire().is_some_and(|route| route.habit.on_message());
-        if !(waits && node.wire.late_acks.defer(qp)) {
+        if !(waits && qp.node.wire.late_acks.defer(qp)) {
             transport.acknowledge(cx);
         }
-        next
+        more
     })
+}
+
+/// The requests in a run of packets. Reads and atomics are counted only under `--strict`.
+#[derive(Default)]
+struct Tally {
+    sends: u32,
+    reads: u32,
+}
+
+#[inline(always)]
+fn take(
+    transport: &mut Transport,
+    cx: &mut Context<'_, QpShared, QpLink<'_>>,
+    arrival @ Arrival { envelope, datagram, .. }: &Arrival<'_>,
+    tally: &mut Tally,
+) {
+    let (qp, node) = (cx.host, &cx.host.node);
+    let Some(content) = parse(node, arrival) else { return };
+    let source = match content {
+        Content::Known(Header { body: Body::Datagram { deth, .. }, .. }, _) => deth.src_qp,
+        _ => cx.core.attr().dest_qp,
+    };
+    record(node, envelope, datagram, Slot::of_qp(source));
+    let on_path = (cx.core.spec().kind == QpType::Ud && !cx.link.is_down())
+        || cx.link.wire().is_some_and(|route| route.brought(envelope));
+    let outcome = match content {
+        _ if !on_path && cx.core.state().receives() => off_path(transport, cx, envelope, content),
+        Content::Known(_, payload) if payload.len() > Mtu::B4096.bytes() as usize => {
+            Err(Discard::BadLength)
+        }
+        Content::Known(header, payload) => {
+            tally.sends +=
+                u32::from(matches!(header.body, Body::Send { part: Part::Only | Part::Last, .. }));
+            if node.settings.strict
+                && matches!(header.body, Body::ReadRequest(_) | Body::Atomic(_))
+                && header.psn == transport.psns(cx.core).1
+            {
+                tally.reads += 1;
+                qp.audit_arrived_reads(cx.core, tally.reads);
+            }
+            qp.meter.switch_to(crate::Carrier::Roce);
+            let packet = Packet { header, payload, burst_mtu: None, envelope: Some(envelope) };
+            fault::receive(transport, cx, &packet)
+        }
+        Content::Unknown { opcode, psn } => {
+            transport.receive_unknown(cx, opcode, psn);
+            Err(Discard::BadOpcode)
+        }
+    };
+    if let Err(reason) = outcome {
+        node.counters.discard(reason);
+        if reason == Discard::WrongPath {
+            qp.explain_drop(Cause::OtherPath);
+        }
+    }
 }
 
 #[cold]
@@ -225,9 +228,9 @@ fn off_path(
     transport: &mut Transport,
     cx: &mut Context<'_, QpShared, QpLink<'_>>,
     envelope: &Envelope,
-    content: &Content<'_>,
+    content: Content<'_>,
 ) -> Result<(), Discard> {
-    match *content {
+    match content {
         Content::Known(header, payload) if payload.len() <= Mtu::B4096.bytes() as usize => {
             let by_alternate =
                 matches!(cx.link.alternate(), Route::Wire(route) if route.brought(envelope));

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 
 use softverbs_proto::verbs::Discard;
-use softverbs_wire::Gid;
 use softverbs_wire::roce::{Envelope, icrc};
+use softverbs_wire::{Gid, Qpn};
 
 use super::socket::{Binding, Control, ControlMessage, Direction, empty_message, transfer};
 
@@ -16,6 +16,7 @@ const DATAGRAM_BYTES: usize = 1 << 16;
 const MIN_PACKET: usize = 12 + icrc::LEN;
 
 /// One packet as it came.
+#[derive(Clone, Copy)]
 pub(crate) struct Arrival<'a> {
     pub envelope: Envelope,
     pub datagram: &'a [u8],
@@ -78,31 +79,70 @@ impl Inbox {
     }
 
     #[inline]
-    pub fn arrivals(&mut self) -> impl Iterator<Item = Arrival<'_>> {
-        let last = &mut self.identification;
-        let datagrams = self.received[..self.count].iter().zip(self.bytes.chunks(DATAGRAM_BYTES));
-        let packets = datagrams.flat_map(|(received, bytes)| {
-            // An empty datagram is a packet too, to be counted.
-            let starts = (0..received.len.max(1)).step_by(received.packet_len.max(1));
-            starts.map(|start| {
-                (
-                    received.envelope,
-                    start,
-                    &bytes[start..received.len.min(start + received.packet_len)],
-                )
-            })
-        });
-        packets.map(move |(mut envelope, start, datagram)| {
-            // Our own packets count from 0 in each run, and other senders' just count.
-            envelope.identification =
-                if start == 0 && *last < 64 { 0 } else { last.wrapping_add(1) };
-            let packet = match datagram.len() {
-                ..MIN_PACKET => Err(Discard::Malformed),
-                _ => icrc::verify(&mut envelope, datagram).ok_or(Discard::BadIcrc),
-            };
-            *last = envelope.identification;
-            Arrival { envelope, datagram, packet }
-        })
+    pub fn arrivals(&mut self) -> Arrivals<'_> {
+        let (envelope, packet) = (Envelope::default(), Err(Discard::Malformed));
+        Arrivals {
+            received: &self.received[..self.count],
+            bytes: &self.bytes,
+            start: 0,
+            last: &mut self.identification,
+            current: Arrival { envelope, datagram: &[], packet },
+        }
+    }
+}
+
+/// The packets of an [`Inbox`]. The fast path reads each in place: moving a value that was just
+/// written field by field stalls the processor.
+pub(crate) struct Arrivals<'a> {
+    received: &'a [Received],
+    bytes: &'a [u8],
+    /// Where the next packet begins in the first datagram.
+    start: usize,
+    last: &'a mut u16,
+    pub current: Arrival<'a>,
+}
+
+impl Arrivals<'_> {
+    /// Makes the next packet the current one, if there is one.
+    #[inline]
+    pub fn advance(&mut self) -> bool {
+        let Some((received, later)) = self.received.split_first() else { return false };
+        let (Arrival { envelope, datagram, packet }, start) = (&mut self.current, self.start);
+        if start == 0 {
+            *envelope = received.envelope;
+        }
+        // An empty datagram is a packet too, to be counted.
+        self.start = received.len.min(start + received.packet_len.max(1));
+        *datagram = &self.bytes[start..self.start];
+        if self.start == received.len {
+            (self.received, self.bytes, self.start) = (later, &self.bytes[DATAGRAM_BYTES..], 0);
+        }
+        // Our own packets count from 0 in each run, and other senders' just count.
+        envelope.identification =
+            if start == 0 && *self.last < 64 { 0 } else { self.last.wrapping_add(1) };
+        *packet = match datagram.len() {
+            ..MIN_PACKET => Err(Discard::Malformed),
+            _ => icrc::verify(envelope, datagram).ok_or(Discard::BadIcrc),
+        };
+        *self.last = envelope.identification;
+        true
+    }
+}
+
+impl<'a> Iterator for Arrivals<'a> {
+    type Item = Arrival<'a>;
+
+    fn next(&mut self) -> Option<Arrival<'a>> {
+        self.advance().then_some(self.current)
+    }
+}
+
+impl Arrival<'_> {
+    /// The QP that it is for, if it is intact. This costs less than parsing.
+    #[inline]
+    pub fn dest_qp(&self) -> Option<Qpn> {
+        let &[_, _, _, _, _, high, middle, low] = self.packet.ok()?.first_chunk()?;
+        Some(Qpn::new(u32::from_be_bytes([0, high, middle, low])))
     }
 }
 

@@ -70,7 +70,7 @@ pub(super) enum Assembly {
 
 impl Assembly {
     /// Takes a packet of a Send or Write. Returns whether it ended its message.
-    #[inline]
+    #[inline(always)]
     pub fn accept(
         &mut self,
         core: &mut Core,
@@ -106,7 +106,7 @@ impl Assembly {
 }
 
 /// `ending` is present on the last packet.
-#[inline]
+#[inline(always)]
 fn send(
     core: &mut Core,
     host: &impl Host,
@@ -151,7 +151,7 @@ fn begin_write(
     Ok(WriteCursor::new(at))
 }
 
-#[inline]
+#[inline(always)]
 fn write(
     core: &mut Core,
     host: &impl Host,

@@ -100,7 +100,7 @@ impl Transport {
     }
 
     /// Acts on a packet, or says why it was dropped.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         cx: &mut Context<'_, impl Host, impl Link>,

@@ -155,7 +155,7 @@ impl Core {
     }
 
     /// Like [`Self::post_send`], with the SRQ that an XRC request names.
-    #[inline]
+    #[inline(always)]
     pub fn post_send_to(
         &mut self,
         host: &impl Host,

@@ -53,7 +53,7 @@ impl Buffers<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn gather(
         &self,
         memory: &impl Memory,
@@ -136,7 +136,7 @@ impl SendQueue {
         &mut self.wqes[(number & self.mask) as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn buffers(&self, number: u64) -> Buffers<'_> {
         let slot = (number & self.mask) as usize;
         let wqe = &self.wqes[slot];
@@ -164,7 +164,7 @@ impl SendQueue {
     }
 
     /// `polled` says how far the send CQ has been polled; it is asked only if the queue seems full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         request: &SendRequest<'_>,

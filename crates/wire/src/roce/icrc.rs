@@ -17,6 +17,7 @@ const POLYNOMIAL: u32 = 0xedb8_8320;
 ///
 /// # Panics
 /// If `packet` is shorter than a BTH.
+#[inline]
 pub fn compute(envelope: &Envelope, packet: &[u8]) -> [u8; LEN] {
     let mut masked = [0xff; LRH_LEN + Envelope::MAX_LEN + BTH_LEN];
     let variant = Envelope { traffic_class: 0xff, hop_limit: 0xff, flow_label: !0, ..*envelope };
