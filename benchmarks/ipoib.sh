@@ -28,36 +28,45 @@ ipoib_stream() (
     address=10.0.0.1 timed_stream
 )
 
-# crowd PEERS OPTIONS... connects that many peers to one interface, and has each send enough to fill
-# its ring. It prints the interface's own figure for its receive memory, and the kernel's for the
-# whole process, in MiB. All share one fabric, and each has a namespace.
+# crowd_host NUMBER makes a host on the crowd's bridge, unless it exists.
+crowd_host() {
+    [[ ! -e /run/netns/$NAME-$1 ]] || return 0
+    if [[ ! -e /run/netns/$NAME-switch ]]; then
+        ip netns add "$NAME-switch"
+        ip -n "$NAME-switch" link add switch up type bridge mcast_snooping 0
+    fi
+    ip netns add "$NAME-$1"
+    ip -n "$NAME-switch" link add "port$1" master switch up type veth peer name eth0 netns "$NAME-$1"
+    ip -n "$NAME-$1" -batch - <<NETWORK
+address add 198.51.100.$1/24 dev eth0
+link set eth0 addrgenmode none up
+NETWORK
+}
+
+# crowd PEERS OPTIONS... connects that many hosts to one, and has each send enough to fill its ring.
+# It prints that interface's own figure for its receive memory, and the kernel's for the whole
+# process, in MiB.
 crowd() (
-    local peers=$1 fabric=$NAME-fabric daemons=() number
+    local peers=$1 hub=254 daemons=() number
     shift
     trap 'kill "${daemons[@]}" 2>/dev/null || true; wait' EXIT
-    for number in fabric $(seq 0 "$peers"); do
-        [[ -e /run/netns/$NAME-$number ]] || ip netns add "$NAME-$number"
-    done
-    ip -n "$fabric" link set lo up
-    local line=(ip netns exec "$fabric" "$softverbs" ipoib --idle-timeout 600)
-    "${line[@]}" --name hub --netns "$NAME-0" --address 10.0.1.1/23 "$@" >/dev/null &
-    daemons+=($!)
-    for number in $(seq "$peers"); do
-        "${line[@]}" --netns "$NAME-$number" --address "10.0.0.$number/23" >/dev/null &
+    for number in "$hub" $(seq "$peers"); do
+        crowd_host "$number"
+        ip netns exec "$NAME-$number" "$softverbs" ipoib --port eth0 --address "10.0.0.$number/24" \
+            --idle-timeout 600 "$@" >/dev/null &
         daemons+=($!)
     done
-    await 'the hub' ip netns exec "$NAME-0" ping -c 1 -W 0.2 10.0.0.1
     for number in $(seq "$peers"); do
-        await "peer $number" ip netns exec "$NAME-$number" ping -f -c 40 -s 65000 -w 10 10.0.1.1
+        await "peer $number" ip netns exec "$NAME-$number" ping -f -c 40 -s 65000 -w 10 "10.0.0.$hub"
     done
     hub_memory() {
-        ip netns exec "$fabric" "$softverbs" status --json | jq -e --argjson peers "$peers" '
+        ip netns exec "$NAME-$hub" "$softverbs" status --json | jq -e --argjson peers "$peers" '
             .processes[].devices[].sections.ipoib
-            | select(.name == "hub" and .connections == $peers) | .receive_bytes / 1048576'
+            | select(.connections == $peers) | .receive_bytes / 1048576'
     }
     await "$peers connections" hub_memory
     echo "receive $(hub_memory)"
-    awk '$1 == "RssAnon:" { print "private", $2 / 1024 }' "/proc/${daemons[0]}/status"
+    awk '$1 == "VmRSS:" { print "resident", $2 / 1024 }' "/proc/${daemons[0]}/status"
 )
 
 # crowd_figure FIGURE OPTIONS...: the crowd gathers once, however many rows take a figure from it.
@@ -78,6 +87,6 @@ measure_ipoib() {
     done
     rounds=1 row '128 peers, --no-srq: receive memory' MiB '<= 128' 'crowd_figure receive --no-srq'
     rounds=1 row '128 peers, SRQ: receive memory' MiB '' 'crowd_figure receive'
-    rounds=1 row '128 peers, --no-srq: all private memory of the process' MiB '' 'crowd_figure private --no-srq'
-    rounds=1 row '128 peers, SRQ: all private memory of the process' MiB '' 'crowd_figure private'
+    rounds=1 row '128 peers, --no-srq: resident memory of the process' MiB '' 'crowd_figure resident --no-srq'
+    rounds=1 row '128 peers, SRQ: resident memory of the process' MiB '' 'crowd_figure resident'
 }

@@ -27,6 +27,7 @@ pub struct Counters {
     pub dropped_unresolved: u64,
     pub dropped_refused: u64,
     pub dropped_unsent: u64,
+    pub dropped_looping: u64,
     pub dropped_by_host: u64,
 }
 

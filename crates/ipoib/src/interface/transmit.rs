@@ -92,9 +92,20 @@ impl Interface {
         }
     }
 
+    /// Whether a route has led the fabric's own packet for `station` here, to be wrapped for ever.
+    fn is_looping(&self, packet: &Packet<'_>, station: Station) -> bool {
+        (packet.source, packet.destination) == (self.own.gid(), station.gid)
+            && packet.protocol == ip::protocol::UDP
+            && self.config.namespace.is_none()
+    }
+
     /// The part of [`Self::route`] after resolution.
     fn direct(&mut self, link: LinkAddress, packet: &Packet<'_>) -> Option<Station> {
         let (station, now) = (link.station, self.now);
+        if self.is_looping(packet, station) {
+            self.counters.dropped_looping += 1;
+            return None;
+        }
         let Ok(peer) = self.peers.entry(station, &self.datagrams, now) else {
             self.counters.dropped_unsent += 1;
             return None;

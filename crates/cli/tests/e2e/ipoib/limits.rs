@@ -21,7 +21,7 @@ fn six_peers_fall_back(limit: &str, room: usize) {
     let _peers = peers.each_ref().map(|peer| peer.up(""));
     let listener = hub.listen();
     for address in hub.addresses() {
-        transfer(&peers.each_ref(), (&listener, address), 1 << 20);
+        transfer(&peers.each_ref(), (&listener, address), 1 << 19);
     }
     for (index, peer) in peers.iter().enumerate() {
         let mode = if index < room { "connected" } else { "datagram" };

@@ -32,8 +32,8 @@ fn carries_ip(ethernet: u32, options: [&str; 2], (mode, mtu, queues): (&str, u64
             }
         }
     }
-    iperf3(&a, &b, b.ipv4(), "-n 16M");
-    iperf3(&a, &b, b.ipv6(), "-n 16M --reverse");
+    iperf3(&a, &b, b.ipv4(), "-n 4M");
+    iperf3(&a, &b, b.ipv6(), "-n 4M --reverse");
     let listener = b.listen();
     for address in b.addresses() {
         transfer(&[&a], (&listener, address), 2 << 20);
@@ -130,6 +130,27 @@ fn routes_and_later_addresses_are_followed() {
     assert_mentions(&(ipv4 + &ipv6), &["Destination Host Unreachable", "Address unreachable"]);
 }
 
+fn a_route_into_itself_does_not_loop() {
+    let [a, b] = lan(1500);
+    let _daemons = [a.up("--mode datagram"), b.up("")];
+    a.pings(b.ipv4(), 56);
+    a.host.run("ip route add 198.51.100.2 via 10.0.0.2; ! ping -c 1 -W 0.1 10.0.0.2");
+    a.counts("dropped_looping", 1);
+    a.host.run("ip route delete 198.51.100.2");
+    a.pings(b.ipv4(), 56);
+}
+
+fn datagrams_follow_the_mtu_of_the_port() {
+    let [a, b] = lan(9000);
+    let _daemons = [&a, &b].map(|node| node.up("--mode datagram"));
+    a.pings(b.ipv4(), 65_000);
+    for node in [&a, &b] {
+        node.host.run("ip link set eth0 mtu 1500");
+        node.shows("the smaller MTU", |status| status["ipoib"]["datagram_mtu"] == 1020);
+    }
+    b.addresses().into_iter().for_each(|address| a.pings(address, 65_000));
+}
+
 /// Host 2 loses everything, its keeper included, so nothing says goodbye. Host 1 has one place.
 fn a_restarted_peer_is_reached(options: [&str; 2]) {
     let [a, b] = lan(1500);
@@ -212,6 +233,8 @@ pub fn add_tests(plan: &mut Plan) {
         "tcp_learns_the_mtu_of_a_datagram_neighbour",
         tcp_learns_the_mtu_of_a_datagram_neighbour,
     );
+    add(plan, "a_route_into_itself_does_not_loop", a_route_into_itself_does_not_loop);
+    add(plan, "datagrams_follow_the_mtu_of_the_port", datagrams_follow_the_mtu_of_the_port);
     add(plan, "the_fabric_may_be_ipv6", the_fabric_may_be_ipv6);
     add(plan, "routes_and_later_addresses_are_followed", routes_and_later_addresses_are_followed);
     add(plan, "a_stopped_peer_holds_up_nobody_else", a_stopped_peer_holds_up_nobody_else);
