@@ -1,0 +1,297 @@
+//! One connection's protocol, in the annex's combined mode. Nothing here waits or locks.
+
+mod sink;
+mod source;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+
+use rustix::io::Errno;
+use softverbs::{Buffer, Completion, Operation, Status};
+
+use self::sink::Sink;
+use self::source::Source;
+use crate::credits::Purpose;
+use crate::link::{Failure, Link};
+use crate::wire::{Message, Terms, Violation};
+
+/// How many completions one look takes, so that a flood cannot hold the caller.
+const BATCH: usize = 256;
+
+/// How far our half of the stream is from its end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Output {
+    Open,
+    /// A DisConn is to follow what is queued.
+    Closing,
+    Closed,
+    /// An AbortConn is on its way.
+    Aborting,
+}
+
+pub struct Connection {
+    /// Gone once the connection has ended, in whatever way.
+    pub link: Option<Link>,
+    terms: Terms,
+    /// Ours and the peer's, once the handshake is over.
+    pub addresses: Option<(SocketAddr, SocketAddr)>,
+    pub failure: Option<Failure>,
+    sink: Sink,
+    source: Source,
+    /// Data that waits for credits, with room for its header.
+    outbox: VecDeque<Buffer>,
+    /// The longest message that both sides' buffers hold.
+    message_size: usize,
+    output: Output,
+    has_dis_conn: bool,
+    pub is_input_shut: bool,
+    /// The program has closed it, and only what is queued remains to be sent.
+    pub is_orphan: bool,
+    owes_size: bool,
+    /// Whether the next write is to vanish, as the first does after a TCP peer has closed.
+    swallows_write: bool,
+    /// Counts completed Sends and Reads.
+    pub progress: u64,
+    batch: Vec<Completion>,
+}
+
+impl Connection {
+    pub fn new(link: Link, terms: Terms, zero_copy: usize) -> Self {
+        Self {
+            link: Some(link),
+            terms,
+            addresses: None,
+            failure: None,
+            sink: Sink::default(),
+            source: Source::new(zero_copy),
+            outbox: VecDeque::new(),
+            message_size: 0,
+            output: Output::Open,
+            has_dis_conn: false,
+            is_input_shut: false,
+            is_orphan: false,
+            owes_size: false,
+            swallows_write: false,
+            progress: 0,
+            batch: Vec::new(),
+        }
+    }
+
+    pub fn establish(&mut self, peer: Terms, addresses: (SocketAddr, SocketAddr)) {
+        if let Some(link) = &mut self.link {
+            link.credits.open(peer.buffers);
+            self.message_size = peer.buffer_size.min(self.terms.buffer_size) as usize;
+            self.addresses = Some(addresses);
+        }
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.addresses.is_none() && self.link.is_some()
+    }
+
+    /// Takes in what has arrived, and sends what it can. Returns whether more may be waiting.
+    pub fn pump(&mut self) -> bool {
+        let Some(link) = self.link.as_ref().filter(|_| self.addresses.is_some()) else {
+            return false;
+        };
+        let mut batch = std::mem::take(&mut self.batch);
+        let mut taken = 0;
+        let mut outcome = loop {
+            match link.completions.poll_many(&mut batch, BATCH - taken) {
+                Ok(0) => break Ok(()),
+                Ok(count) => taken += count,
+                Err(error) => break Err(error.into()),
+            }
+        };
+        if let Err(failure) = batch.drain(..).try_for_each(|it| self.on_completion(it)) {
+            outcome = Err(failure);
+        }
+        self.batch = batch;
+        match outcome {
+            Ok(()) if taken > 0 => self.transmit(),
+            Ok(()) => {}
+            Err(failure) => self.fail(failure),
+        }
+        taken == BATCH
+    }
+
+    fn on_completion(&mut self, completion: Completion) -> Result<(), Failure> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        if completion.status() == Status::Flushed && completion.diagnosis().is_none() {
+            return Err(Failure::reset("the connection was ended before the stream"));
+        }
+        completion.check()?;
+        if completion.operation() == Operation::Receive {
+            return self.on_message(completion.into_buffer()?);
+        }
+        if completion.operation() == Operation::ReceiveWrite {
+            return Err(Violation("it sent immediate data").into());
+        }
+        (link.in_flight, self.progress) = (link.in_flight - 1, self.progress + 1);
+        if completion.operation() == Operation::Read {
+            self.sink.on_read(completion.into_payload().into_buffer());
+        } else {
+            link.spare.extend(completion.into_payload().into_buffer());
+        }
+        Ok(())
+    }
+
+    fn on_message(&mut self, mut buffer: Buffer) -> Result<(), Failure> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        let (flow, message, payload) = Message::parse(&buffer)?;
+        let (end, payload) = (buffer.len(), payload.len());
+        link.credits.on_receive(flow)?;
+        if self.output == Output::Aborting {
+            return Ok(());
+        }
+        let is_of_stream =
+            payload > 0 || matches!(message, Message::SrcAvail(_) | Message::DisConn);
+        if is_of_stream && (self.has_dis_conn || self.sink.has_advert()) {
+            return Err(Violation("its stream goes on past a DisConn or a SrcAvail").into());
+        }
+        match message {
+            Message::Data | Message::ChRcvBufAck(_) => {}
+            Message::DisConn => self.has_dis_conn = true,
+            Message::AbortConn => {
+                self.output = Output::Aborting;
+                return Err(Failure::reset("the peer has aborted the connection"));
+            }
+            Message::SendSm => self.source.on_send_sm()?,
+            Message::RdmaRdCompl(len) => self.source.on_read(len)?,
+            Message::SrcAvailCancel => self.sink.on_cancel(),
+            Message::ChRcvBuf(_) => self.owes_size = true,
+            Message::SrcAvail(region) => self.sink.on_advert(region, payload),
+        }
+        if payload == 0 {
+            return Ok(link.post_receive(buffer)?);
+        }
+        buffer.set_range(end - payload..end);
+        self.sink.on_data(buffer);
+        Ok(())
+    }
+
+    /// Sends what the credits allow, and ends the connection if nothing is left to do.
+    pub fn transmit(&mut self) {
+        if self.is_orphan && self.sink.has_bytes() && self.output != Output::Aborting {
+            return self.abort("data came for a socket that was closed");
+        }
+        if let Err(failure) = self.try_transmit() {
+            self.fail(failure);
+        }
+    }
+
+    fn try_transmit(&mut self) -> Result<(), Failure> {
+        let Some(link) = self.link.as_mut().filter(|_| self.addresses.is_some()) else {
+            return Ok(());
+        };
+        if self.output != Output::Aborting {
+            while link.may_send(Purpose::Control)
+                && let Some(message) =
+                    (self.sink.next_answer()).or_else(|| self.source.next_request()).or_else(|| {
+                        let size = Message::ChRcvBufAck(self.terms.buffer_size);
+                        std::mem::take(&mut self.owes_size).then_some(size)
+                    })
+            {
+                link.signal(message)?;
+            }
+            while link.may_send(Purpose::Payload)
+                && let Some(buffer) = self.outbox.pop_front()
+            {
+                link.send(Message::Data, buffer)?;
+            }
+            let is_drained = self.outbox.is_empty() && !self.source.is_busy();
+            if self.output == Output::Closing && is_drained && link.may_send(Purpose::Control) {
+                link.signal(Message::DisConn)?;
+                self.output = Output::Closed;
+            }
+            if link.credits.owe_update() && link.may_send(Purpose::Update) {
+                link.signal(Message::Data)?;
+            }
+        }
+        let is_over = self.output == Output::Aborting || self.has_closed_both_ways();
+        self.link.take_if(|link| is_over && link.in_flight == 0);
+        Ok(())
+    }
+
+    fn has_closed_both_ways(&self) -> bool {
+        self.output == Output::Closed && self.has_dis_conn
+    }
+
+    /// Ends the connection now. What has arrived can still be read.
+    pub fn fail(&mut self, failure: Failure) {
+        let Some(link) = self.link.take() else { return };
+        let has_lost_nothing = self.outbox.is_empty() && link.in_flight == 0;
+        drop(link);
+        self.swallows_write = self.has_dis_conn && self.output == Output::Open && has_lost_nothing;
+        self.outbox.clear();
+        self.sink.on_failure();
+        if !self.has_closed_both_ways() {
+            self.failure.get_or_insert(failure);
+        }
+    }
+
+    /// Resets the connection, and drops what is queued either way.
+    pub fn abort(&mut self, cause: &str) {
+        if self.output == Output::Aborting {
+            return;
+        }
+        let failure = Failure { errno: Errno::CONNABORTED, cause: cause.into() };
+        (self.output, self.has_dis_conn) = (Output::Aborting, false);
+        self.outbox.clear();
+        self.sink.discard();
+        // A buffer that is lent or being filled comes back only with the queue pair's end.
+        let is_idle = self.addresses.is_some() && !self.source.is_busy() && !self.sink.is_reading();
+        let link = self.link.as_mut().filter(|link| is_idle && link.may_send(Purpose::Control));
+        if link.is_none_or(|link| link.signal(Message::AbortConn).is_err()) {
+            self.fail(failure.clone());
+        }
+        self.failure.get_or_insert(failure);
+    }
+
+    pub fn shut_output(&mut self) {
+        if self.output == Output::Open {
+            self.output = Output::Closing;
+            self.transmit();
+        }
+    }
+
+    pub fn is_output_shut(&self) -> bool {
+        self.output != Output::Open
+    }
+
+    /// The program has no more use for it. As on TCP, unread data makes that a reset.
+    pub fn close(&mut self) {
+        self.is_orphan = true;
+        if self.is_connecting() || self.sink.has_bytes() {
+            self.abort("the socket was closed with data unread");
+        }
+        self.shut_output();
+    }
+
+    /// Whether the peer's device has all that was written, or never will.
+    pub fn is_flushed(&self) -> bool {
+        let is_queued = !self.outbox.is_empty() || self.output == Output::Closing;
+        self.link.as_ref().is_none_or(|link| link.in_flight == 0 && !is_queued)
+    }
+
+    pub fn has_whole_input(&self) -> bool {
+        self.has_dis_conn
+    }
+
+    /// What a read gives once it has had all the data: `Ok` is the end of the stream.
+    pub fn end_of_input(&self) -> Option<Result<(), Errno>> {
+        match &self.failure {
+            _ if self.sink.has_bytes() => None,
+            _ if self.has_dis_conn => Some(Ok(())),
+            Some(failure) => Some(Err(failure.errno)),
+            None => self.is_input_shut.then_some(Ok(())),
+        }
+    }
+}
+
+/// Copies as much as fits, and returns how much that was.
+fn copy(from: &[u8], to: &mut [u8]) -> usize {
+    let len = from.len().min(to.len());
+    to[..len].copy_from_slice(&from[..len]);
+    len
+}

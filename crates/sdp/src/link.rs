@@ -1,0 +1,114 @@
+//! A connection's queue pair, with its buffers and credits.
+
+use rustix::io::Errno;
+use softverbs::{
+    Buffer, CompletionQueue, ErrorKind, ProtectionDomain, QueuePair, QueuePairOptions, Work,
+};
+
+use crate::credits::{Credits, Purpose};
+use crate::wire::{HEADER_LEN, Message, SRC_AVAIL_LEN, Terms, Violation};
+
+/// These bound what a write can leave behind while the peer does not read.
+const SEND_BUFFERS: usize = 16;
+/// Those, and room for messages without payload and for a Read.
+const SEND_DEPTH: usize = 48;
+
+/// Why a connection has ended, or was never made.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub errno: Errno,
+    pub cause: String,
+}
+
+impl Failure {
+    pub fn reset(cause: impl ToString) -> Self {
+        Self { errno: Errno::CONNRESET, cause: cause.to_string() }
+    }
+
+    /// With the number that a socket gives for it before it is connected.
+    pub fn of_set_up(error: &softverbs::Error) -> Self {
+        let errno = match error.kind() {
+            ErrorKind::Rejected => Errno::CONNREFUSED,
+            ErrorKind::TimedOut => Errno::TIMEDOUT,
+            ErrorKind::Unreachable => Errno::HOSTUNREACH,
+            ErrorKind::AddressInUse => Errno::ADDRINUSE,
+            ErrorKind::Exhausted => Errno::NOBUFS,
+            ErrorKind::InvalidInput => Errno::INVAL,
+            _ => Errno::IO,
+        };
+        Self { errno, cause: error.to_string() }
+    }
+}
+
+impl From<Violation> for Failure {
+    fn from(violation: Violation) -> Self {
+        Self::reset(violation)
+    }
+}
+
+impl From<softverbs::Error> for Failure {
+    fn from(error: softverbs::Error) -> Self {
+        Self::reset(error)
+    }
+}
+
+impl From<softverbs::PostError> for Failure {
+    fn from(error: softverbs::PostError) -> Self {
+        Self::reset(error)
+    }
+}
+
+/// Once this is dropped, the device touches none of the connection's memory, and the peer is told.
+pub struct Link {
+    pub qp: QueuePair,
+    pub completions: CompletionQueue,
+    pub credits: Credits,
+    /// Send buffers. The last is the one most likely to be in the cache.
+    pub spare: Vec<Buffer>,
+    /// Sends and Reads that have not completed.
+    pub in_flight: usize,
+}
+
+impl Link {
+    pub fn new(domain: &ProtectionDomain, terms: Terms) -> softverbs::Result<Self> {
+        let (sends, receives) = (SEND_DEPTH as u32, u32::from(terms.buffers));
+        let completions = domain.device().create_completion_queue(sends + receives)?;
+        let options = QueuePairOptions::reliable(&completions).sends(sends).receives(receives);
+        let qp = domain.create_queue_pair(&options)?;
+        let count = SEND_BUFFERS + usize::from(terms.buffers);
+        let pool = domain.create_pool(count, terms.buffer_size as usize)?;
+        let mut buffers = std::iter::from_fn(|| pool.take());
+        let spare = buffers.by_ref().take(SEND_BUFFERS).collect();
+        let credits = Credits::new(terms.buffers);
+        let mut link = Self { qp, completions, credits, spare, in_flight: 0 };
+        buffers.try_for_each(|buffer| link.post_receive(buffer))?;
+        Ok(link)
+    }
+
+    pub fn post_receive(&mut self, buffer: Buffer) -> Result<(), softverbs::PostError> {
+        self.qp.post(Work::receive(buffer)).map(|()| self.credits.posted += 1)
+    }
+
+    pub fn may_send(&self, purpose: Purpose) -> bool {
+        // The last place is kept for a Read.
+        self.in_flight < SEND_DEPTH - 1 && self.credits.allow(purpose)
+    }
+
+    pub fn post(&mut self, work: Work<'_>) -> Result<(), Failure> {
+        Ok(self.qp.post(work).map(|()| self.in_flight += 1)?)
+    }
+
+    /// Sends a message that has no payload.
+    pub fn signal(&mut self, message: Message) -> Result<(), Failure> {
+        let mut bytes = [0; SRC_AVAIL_LEN];
+        let len = message.encode(self.credits.spend(), 0, &mut bytes);
+        self.post(Work::send_inline(&bytes[..len]))
+    }
+
+    /// Sends a Data or a SrcAvail, whose buffer has room for the headers before the payload.
+    pub fn send(&mut self, message: Message, mut buffer: Buffer) -> Result<(), Failure> {
+        let headers = if message == Message::Data { HEADER_LEN } else { SRC_AVAIL_LEN };
+        message.encode(self.credits.spend(), buffer.len() - headers, &mut buffer);
+        self.post(Work::send(buffer))
+    }
+}
