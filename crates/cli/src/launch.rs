@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::failure::Failure;
 use crate::options::DeviceOptions;
+use crate::sdp::SdpOptions;
 use crate::unpack::{self, FACADES, LIBRARY};
 
 /// AddressSanitizer otherwise aborts when anything is preloaded ahead of it.
@@ -37,9 +38,10 @@ fn join(entries: &[PathBuf]) -> OsString {
 /// alone would not be found by a linker or a launcher that passes on only the search path.
 fn setup(
     device: &DeviceOptions,
+    sdp: &SdpOptions,
     dir: Option<&Path>,
 ) -> Result<Vec<(&'static str, OsString)>, Failure> {
-    let settings = device.variables()?;
+    let settings = [sdp.variables(&device.config()?)?, device.variables()?].concat();
     let folder = dir.map_or_else(unpack::into_cache, unpack::into_chosen)?;
 
     let mut preload = entries("LD_PRELOAD", b": ");
@@ -69,8 +71,8 @@ fn setup(
 }
 
 /// Becomes `command`, and so returns only a failure.
-pub fn run(device: &DeviceOptions, command: &[OsString]) -> Result<(), Failure> {
-    for (name, value) in setup(device, None)? {
+pub fn run(device: &DeviceOptions, sdp: &SdpOptions, command: &[OsString]) -> Result<(), Failure> {
+    for (name, value) in setup(device, sdp, None)? {
         // SAFETY: this command starts no thread.
         unsafe { std::env::set_var(name, value) };
     }
@@ -95,9 +97,9 @@ pub fn run(device: &DeviceOptions, command: &[OsString]) -> Result<(), Failure> 
 }
 
 /// Prints the variables for a POSIX shell.
-pub fn env(device: &DeviceOptions, dir: Option<&Path>) -> Result<(), Failure> {
+pub fn env(device: &DeviceOptions, sdp: &SdpOptions, dir: Option<&Path>) -> Result<(), Failure> {
     let mut script = Vec::new();
-    for (name, value) in setup(device, dir)? {
+    for (name, value) in setup(device, sdp, dir)? {
         let value = value.into_vec();
         let quoted = value.split(|&byte| byte == b'\'').collect::<Vec<_>>().join(&br"'\''"[..]);
         script.extend([b"export ", name.as_bytes(), b"='", &quoted, b"'\n"].concat());

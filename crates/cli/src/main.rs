@@ -13,6 +13,7 @@ mod faults;
 mod ipoib;
 mod launch;
 mod options;
+mod sdp;
 mod status;
 mod table;
 mod unpack;
@@ -24,6 +25,7 @@ use clap::{Parser, Subcommand};
 
 use failure::Failure;
 use options::{BackendOptions, DeviceOptions};
+use sdp::SdpOptions;
 
 /// RDMA on any Linux machine: no adapter, no kernel module, no root.
 #[derive(Parser)]
@@ -42,6 +44,8 @@ enum Command {
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
+        #[command(flatten)]
+        sdp: SdpOptions,
     },
     /// Print the set-up of `run` as shell exports: eval "$(softverbs env)"
     Env {
@@ -50,6 +54,8 @@ enum Command {
         dir: Option<PathBuf>,
         #[command(flatten)]
         device: DeviceOptions,
+        #[command(flatten)]
+        sdp: SdpOptions,
     },
     /// Connect two processes, move verified data, and report latency and bandwidth
     Bench {
@@ -114,8 +120,8 @@ enum Command {
 
 fn execute() -> Result<(), Failure> {
     match Cli::try_parse().map_err(Failure::usage)?.command {
-        Command::Run { device, command } => launch::run(&device, &command),
-        Command::Env { dir, device } => launch::env(&device, dir.as_deref()),
+        Command::Run { device, command, sdp } => launch::run(&device, &sdp, &command),
+        Command::Env { dir, device, sdp } => launch::env(&device, &sdp, dir.as_deref()),
         Command::Fault { action, audience } => faults::fault(action, &audience),
         Command::Link { state, port, audience } => faults::link(state, port, &audience),
         Command::Bench { options, backend, device } => bench::run(&options, &backend, device),

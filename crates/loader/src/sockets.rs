@@ -123,6 +123,7 @@ mod calls {
             write writev send sendto sendmsg sendmmsg sendfile sendfile64
             read readv recv recvfrom recvmsg recvmmsg __read_chk __recv_chk
             ioctl fcntl fcntl64 dup close fdopen;
+        |[_, _, _]| has_rules() => epoll_ctl;
         |[old, new, _]| is_marked(old) || is_marked(new) => dup2 dup3;
         |[from, _, to]| is_marked(from) || is_marked(to) => splice;
         |[_, fd, _]| is_marked(fd) => posix_spawn_file_actions_adddup2;

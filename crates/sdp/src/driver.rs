@@ -249,6 +249,21 @@ impl Driver {
         }
     }
 
+    /// Has the reactor start a relay, and waits for that. The caller may be the child of a `vfork`,
+    /// which has our memory but not our descriptors.
+    pub fn share(&self) {
+        let Ok(mut state) = self.lock() else { return };
+        if std::mem::replace(&mut state.is_shared, true) || state.connection.is_connecting() {
+            return;
+        }
+        state.is_attended = false;
+        self.reactor.schedule(self.token, Instant::now());
+        state.waiters += 1;
+        let is_pending = |state: &mut State| matches!(state.face, Face::Beacon(_));
+        let woken = self.changed.wait_timeout_while(state, FLUSH_PATIENCE, is_pending);
+        woken.unwrap_or_else(PoisonError::into_inner).0.waiters -= 1;
+    }
+
     /// Resets a connection that the program never got.
     pub fn discard(&self) {
         let mut state = lock(&self.state);
@@ -311,6 +326,10 @@ impl State {
     /// Brings the descriptor up to date. Unless `wholly`, it may show less than is true.
     pub fn show(&mut self, wholly: bool) {
         let Self { connection, face: Face::Beacon(beacon), .. } = self else { return };
+        if let Some(Err(_)) = connection.end_of_input() {
+            // First, so that whoever wakes sees the error with the rest.
+            beacon.fail();
+        }
         let (is_readable, is_writable) = (connection.is_readable(), connection.is_writable());
         if wholly && connection.take_news() && is_readable {
             beacon.pulse();
@@ -323,10 +342,9 @@ impl State {
         self.sleepers = [self.sleepers[0] && !is_readable, self.sleepers[1] && !is_writable];
         // These are for good, so they wait until nothing is left that a relay might have to carry.
         match connection.end_of_input() {
-            Some(Err(_)) => beacon.fail(),
             Some(Ok(())) if connection.is_output_shut() => beacon.hang_up(),
             Some(Ok(())) => beacon.end_input(),
-            None => {}
+            _ => {}
         }
     }
 }

@@ -94,6 +94,11 @@ impl Link {
         self.in_flight < SEND_DEPTH - 1 && self.credits.allow(purpose)
     }
 
+    /// Whether half of the send buffers are taken, and some work has yet to complete.
+    pub fn is_short_of_buffers(&self) -> bool {
+        self.spare.len() < SEND_BUFFERS / 2 && self.in_flight > 0
+    }
+
     pub fn post(&mut self, work: Work<'_>) -> Result<(), Failure> {
         Ok(self.qp.post(work).map(|()| self.in_flight += 1)?)
     }

@@ -115,10 +115,7 @@ impl Stream {
     /// given to other processes. This one must keep the [`Stack`]. The stream ends with the last
     /// descriptor, and its own reads and writes fail with an error that [`is_shared`] knows.
     pub fn share(&self) {
-        if let Ok(mut state) = self.driver.lock() {
-            state.is_shared = true;
-            self.driver.leave(&mut state);
-        }
+        self.driver.share();
     }
 
     /// Has [`Read`] and [`Write`] fail with `WouldBlock` instead of waiting.

@@ -205,7 +205,7 @@ fn the_descriptor_follows_a_nonblocking_stream() {
     while let Ok(len) = client.write(&bytes[sent..]) {
         sent += len;
     }
-    assert!((400 << 10..bytes.len()).contains(&sent), "{sent}");
+    assert!((200 << 10..bytes.len()).contains(&sent), "{sent}");
     let mut got = Vec::new();
     while got.len() < sent {
         assert_eq!(shown(&reader, PollFlags::IN, LIMIT), PollFlags::IN);

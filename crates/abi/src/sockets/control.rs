@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::Relaxed;
+use std::os::fd::IntoRawFd;
 
 use libc::{sockaddr, socklen_t};
 
+use super::sdp::moving;
 use super::table::{self, offered};
 use super::wait::{Turn, block};
-use super::{FAMILIES, NATIVE, WOULD_BLOCK, address};
+use super::{Accepted, Address, DECLINED, FAMILIES, NATIVE, WOULD_BLOCK, address};
 use crate::export::{Errno, Result};
 use crate::reason::invalid;
 
@@ -37,13 +38,18 @@ pub(super) unsafe extern "C-unwind" fn connect(
     to: *const sockaddr,
     len: socklen_t,
 ) -> isize {
+    // SAFETY: the C caller passes an address of that length.
+    let given = || unsafe { address::given(to, len) };
+    let moved = offered(|| moving::connect(fd, given().or(Err(NATIVE))?).map(|()| 0));
+    if moved != DECLINED {
+        return moved;
+    }
     let has_begun = Cell::new(false);
     let result = block(fd, libc::POLLOUT, 0, |turn: &Turn<'_>| {
         if has_begun.get() {
             return turn.socket.connection().map(|()| 0);
         }
-        // SAFETY: the C caller passes an address of that length.
-        match turn.socket.connect(unsafe { address::given(to, len) }?) {
+        match turn.socket.connect(given()?) {
             Err(Errno(libc::EINPROGRESS | libc::EALREADY)) if turn.blocks => {
                 has_begun.set(true);
                 Err(WOULD_BLOCK)
@@ -61,7 +67,10 @@ pub(super) unsafe extern "C-unwind" fn connect(
 }
 
 pub(super) extern "C" fn listen(fd: c_int, backlog: c_int) -> isize {
-    offered(|| table::socket(fd)?.listen(backlog).map(|()| 0))
+    offered(|| match table::socket(fd) {
+        Err(NATIVE) => moving::listen(fd, backlog).map(|()| 0),
+        socket => socket?.listen(backlog).map(|()| 0),
+    })
 }
 
 pub(super) unsafe extern "C-unwind" fn accept(
@@ -81,15 +90,22 @@ pub(super) unsafe extern "C-unwind" fn accept4(
 ) -> isize {
     block(fd, libc::POLLIN, 0, |turn: &Turn<'_>| {
         check_flags(flags)?;
-        let (descriptor, socket) = turn.socket.accept()?;
-        if !from.is_null() {
-            // SAFETY: the C caller passes room for an address.
-            unsafe { socket.peer_address()?.report(from, len) }?;
-        }
-        let (fd, open) = table::install((descriptor, socket), flags)?;
-        for (ours, listeners) in open.timeouts.iter().zip(&turn.open.timeouts) {
-            ours.store(listeners.load(Relaxed), Relaxed);
-        }
+        let report = |peer: Address| {
+            // SAFETY: the C caller passes null or room for an address.
+            if from.is_null() { Ok(()) } else { unsafe { peer.report(from, len) } }
+        };
+        let fd = match turn.socket.accept()? {
+            Accepted::Ours(opened) => {
+                report(opened.1.peer_address()?)?;
+                let (fd, open) = table::install(opened, flags)?;
+                open.set_timeouts(fd, turn.open.timeouts());
+                fd
+            }
+            Accepted::Ordinary(descriptor, peer) => {
+                report(peer)?;
+                table::prepare(descriptor, flags)?.into_raw_fd()
+            }
+        };
         Ok(fd as usize)
     })
 }

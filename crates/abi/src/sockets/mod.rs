@@ -8,9 +8,11 @@
 
 pub(crate) mod address;
 mod control;
+mod epoll;
 mod files;
 mod message;
 pub(crate) mod options;
+mod sdp;
 mod table;
 mod transfer;
 mod wait;
@@ -32,7 +34,7 @@ pub(crate) type Opened = (OwnedFd, Arc<dyn Socket>);
 type Family = fn(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened>;
 
 /// The loader has the same numbers.
-const FAMILIES: &[(c_int, Family)] = &[];
+const FAMILIES: &[(c_int, Family)] = &[(sdp::AF_SDP, sdp::open)];
 
 /// Tells the loader to call the C library instead.
 const DECLINED: isize = isize::MIN;
@@ -47,6 +49,12 @@ pub(crate) struct Identity {
     pub domain: c_int,
     pub kind: c_int,
     pub protocol: c_int,
+}
+
+pub(crate) enum Accepted {
+    Ours(Opened),
+    /// A kernel's socket, with its peer's address.
+    Ordinary(OwnedFd, Address),
 }
 
 /// What a blocked call waits for before it tries again.
@@ -79,7 +87,7 @@ pub(crate) trait Socket: Any + Send + Sync {
         Err(UNSUPPORTED)
     }
 
-    fn accept(&self) -> Result<Opened> {
+    fn accept(&self) -> Result<Accepted> {
         Err(UNSUPPORTED)
     }
 
@@ -138,6 +146,13 @@ pub(crate) trait Socket: Any + Send + Sync {
     fn inherit(&self, _descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
         Err(softverbs_engine::Error::Inherited.into())
     }
+
+    /// In a forked child, closes what descriptors the parent's socket has left open there.
+    ///
+    /// # Safety
+    ///
+    /// It must not be used or dropped afterwards.
+    unsafe fn disown(&self) {}
 }
 
 macro_rules! calls {
@@ -154,6 +169,7 @@ macro_rules! calls {
 /// What the loader asks for. Each function returns a whole register, which may be [`DECLINED`].
 pub(crate) const CALLS: &[(&str, *const c_void)] = calls! {
     control: socket bind connect listen accept accept4 shutdown getsockname getpeername;
+    epoll: epoll_ctl;
     options: getsockopt setsockopt;
     transfer: write writev send sendto sendmsg sendmmsg sendfile sendfile64 = sendfile
         read readv recv recvfrom recvmsg recvmmsg __read_chk __recv_chk;

@@ -1,7 +1,6 @@
 //! Socket options: those that every family has, and help with the rest.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{SO_RCVTIMEO, SO_SNDTIMEO, SOL_SOCKET, socklen_t};
 
@@ -60,10 +59,9 @@ pub(super) unsafe extern "C" fn setsockopt(
         // SAFETY: the C caller passes a value of that length.
         let value = unsafe { bytes(value, len) }?;
         if let (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO) = (level, name) {
-            open.timeouts[usize::from(name == SO_SNDTIMEO)].store(read_timeout(value)?, Relaxed);
-            // The real descriptor needs it too, for calls that are left to it.
-            // SAFETY: the value is as long as a `timeval`.
-            unsafe { libc::syscall(libc::SYS_setsockopt, fd, level, name, value.as_ptr(), len) };
+            let mut timeouts = open.timeouts();
+            timeouts[usize::from(name == SO_SNDTIMEO)] = read_timeout(value)?;
+            open.set_timeouts(fd, timeouts);
             return Ok(0);
         }
         or_native(level, open.socket(fd)?.set_option(level, name, value).map(|()| 0))
@@ -96,7 +94,7 @@ pub(super) unsafe extern "C" fn getsockopt(
             (SOL_SOCKET, libc::SO_TYPE) => answer(&identity.kind.to_ne_bytes()),
             (SOL_SOCKET, libc::SO_PROTOCOL) => answer(&identity.protocol.to_ne_bytes()),
             (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO) => {
-                let micros = open.timeouts[usize::from(name == SO_SNDTIMEO)].load(Relaxed);
+                let micros = open.timeouts()[usize::from(name == SO_SNDTIMEO)];
                 answer([micros / MICROS, micros % MICROS].map(u64::to_ne_bytes).as_flattened())
             }
             _ => socket.option(level, name, value, &mut length),

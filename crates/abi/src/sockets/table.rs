@@ -1,7 +1,7 @@
 //! Which descriptors are ours, and what `dup`, `fork` and `exit` do to them.
 
 use std::ffi::{c_int, c_short};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, AtomicUsize};
@@ -31,7 +31,7 @@ pub(super) struct Open {
     descriptors: AtomicUsize,
     pub is_nonblocking: AtomicBool,
     /// For receiving and for sending, in microseconds. Zero is none.
-    pub timeouts: [AtomicU64; 2],
+    timeouts: [AtomicU64; 2],
 }
 
 impl Open {
@@ -46,7 +46,10 @@ impl Open {
             let descriptor = unsafe { BorrowedFd::borrow_raw(fd) };
             let heir = Arc::new((handler.0.inherit(descriptor)?, Epoch::current()));
             std::mem::forget(Arc::clone(&handler));
-            self.handler.compare_and_swap(&handler, heir);
+            if Arc::ptr_eq(&self.handler.compare_and_swap(&handler, heir), &handler) {
+                // SAFETY: it is out of the table, and leaked.
+                unsafe { handler.0.disown() };
+            }
         }
     }
 
@@ -62,12 +65,31 @@ impl Open {
         (micros > 0).then(|| Duration::from_micros(micros))
     }
 
+    pub fn timeouts(&self) -> [u64; 2] {
+        self.timeouts.each_ref().map(|micros| micros.load(Relaxed))
+    }
+
+    /// The real descriptor gets them too, for calls that are left to it.
+    pub fn set_timeouts(&self, fd: c_int, timeouts: [u64; 2]) {
+        let names = [libc::SO_RCVTIMEO, libc::SO_SNDTIMEO];
+        for ((slot, micros), name) in self.timeouts.iter().zip(timeouts).zip(names) {
+            let time = [micros / 1_000_000, micros % 1_000_000];
+            if slot.swap(micros, Relaxed) != micros {
+                let (level, len) = (libc::SOL_SOCKET, size_of_val(&time));
+                // SAFETY: `time` has that length.
+                unsafe {
+                    libc::syscall(libc::SYS_setsockopt, fd, level, name, &raw const time, len)
+                };
+            }
+        }
+    }
+
     pub fn share(&self) {
         self.own_socket().inspect(|socket| socket.share());
     }
 }
 
-fn inode(fd: c_int) -> Result<(u64, u64)> {
+pub(super) fn inode(fd: c_int) -> Result<(u64, u64)> {
     let mut status = MaybeUninit::<libc::stat>::uninit();
     // SAFETY: the call fills the structure if it succeeds.
     unsafe {
@@ -105,7 +127,14 @@ pub(super) fn replace(fd: c_int, open: Option<Arc<Open>>) -> Result<Option<Arc<d
         None => marks.fetch_and(!bit, Release),
     };
     let last = slot.swap(open).filter(|old| old.descriptors.fetch_sub(1, AcqRel) == 1);
-    Ok(last.and_then(|last| last.own_socket().ok_or(last).map_err(std::mem::forget).ok()))
+    Ok(last.and_then(|last| {
+        let socket = last.own_socket();
+        if socket.is_none() {
+            // SAFETY: it is out of the table, and leaked.
+            unsafe { ManuallyDrop::new(last).handler.load().0.disown() };
+        }
+        socket
+    }))
 }
 
 /// [`replace`], and closes what that returns.
@@ -136,11 +165,8 @@ pub(super) fn adopt(fd: c_int, socket: Arc<dyn Socket>) -> Result<Arc<Open>> {
     assign(fd, Some(open.clone())).map(|()| open)
 }
 
-/// Gives a new socket the lowest free number. `flags` are `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
-pub(super) fn install(
-    (mut descriptor, socket): Opened,
-    flags: c_int,
-) -> Result<(c_int, Arc<Open>)> {
+/// Moves a new descriptor to the lowest free number. `flags` are `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
+pub(super) fn prepare(mut descriptor: OwnedFd, flags: c_int) -> Result<OwnedFd> {
     if let Ok(other) = control(descriptor.as_raw_fd(), libc::F_DUPFD_CLOEXEC, 0) {
         // SAFETY: the descriptor is new.
         let other = unsafe { OwnedFd::from_raw_fd(other) };
@@ -149,7 +175,38 @@ pub(super) fn install(
     let fd = descriptor.as_raw_fd();
     control(fd, libc::F_SETFL, flags & libc::SOCK_NONBLOCK)?;
     control(fd, libc::F_SETFD, if flags & libc::SOCK_CLOEXEC == 0 { 0 } else { libc::FD_CLOEXEC })?;
-    adopt(fd, socket).map(|open| (descriptor.into_raw_fd(), open))
+    Ok(descriptor)
+}
+
+/// Gives the program a new socket.
+pub(super) fn install((descriptor, socket): Opened, flags: c_int) -> Result<(c_int, Arc<Open>)> {
+    let descriptor = prepare(descriptor, flags)?;
+    adopt(descriptor.as_raw_fd(), socket).map(|open| (descriptor.into_raw_fd(), open))
+}
+
+/// Puts a new socket in the place of the one at `fd`, with its flags, time-outs and epoll sets.
+pub(super) fn substitute(fd: c_int, (descriptor, socket): Opened) -> Result<()> {
+    TABLE.make_slot(fd)?;
+    let new = descriptor.as_raw_fd();
+    control(new, libc::F_SETFL, control(fd, libc::F_GETFL, 0)? & libc::O_NONBLOCK)?;
+    let flags = if control(fd, libc::F_GETFD, 0)? == 0 { 0 } else { libc::O_CLOEXEC };
+    let timeouts = [libc::SO_RCVTIMEO, libc::SO_SNDTIMEO].map(|name| {
+        let (mut time, mut len) = ([0_u64; 2], size_of::<libc::timeval>() as libc::socklen_t);
+        // SAFETY: `time` has that length.
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut time).cast(), &mut len) };
+        time[0].saturating_mul(1_000_000).saturating_add(time[1])
+    });
+    super::epoll::carry_over(fd, || {
+        // SAFETY: the program's call on `fd` is what has asked for this.
+        checked(unsafe { libc::syscall(libc::SYS_dup3, new, fd, flags) })
+    })?;
+    let open = adopt(fd, socket)?;
+    open.set_timeouts(fd, timeouts);
+    // The standard streams read and write from inside the C library.
+    if fd <= libc::STDERR_FILENO {
+        open.share();
+    }
+    Ok(())
 }
 
 /// Fails with [`NATIVE`] for an ordinary descriptor.

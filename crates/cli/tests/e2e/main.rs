@@ -26,6 +26,7 @@ mod pyverbs;
 mod rsockets;
 mod safe_api;
 mod scale;
+mod sdp;
 mod site;
 mod stage;
 mod status;
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
     mapped::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);
+    sdp::add_tests(&mut plan);
     pyverbs::add_tests(&mut plan);
     safe_api::add_tests(&mut plan);
     xrc::add_tests(&mut plan);

@@ -21,7 +21,7 @@ fn with_second_cable(pair: &Pair) -> &Pair {
     pair
 }
 
-fn with_two_ports(link: Link, pair: &Pair) -> Pair {
+pub fn with_two_ports(link: Link, pair: &Pair) -> Pair {
     if link == Link::Veth {
         return with_second_cable(pair).with_options("--port eth0 --port eth1");
     }
@@ -35,7 +35,7 @@ fn with_failover(pair: &Pair) -> Pair {
 
 /// Runs `connect`, and waits for a probe on the second cable. Until the ends have told each other
 /// of that cable, they cannot do without the first.
-fn and_discover<T>(pair: &Pair, connect: impl FnOnce() -> T) -> T {
+pub fn and_discover<T>(pair: &Pair, connect: impl FnOnce() -> T) -> T {
     if pair.server.address == pair.client.address {
         // In a ring, that exchange goes ahead of all data.
         return connect();
@@ -47,7 +47,7 @@ fn and_discover<T>(pair: &Pair, connect: impl FnOnce() -> T) -> T {
 }
 
 #[derive(Clone, Copy)]
-enum Cut {
+pub enum Cut {
     /// The interface goes down, which both hosts see.
     Link,
     /// Packets vanish on their way in, and nobody is told.
@@ -55,7 +55,7 @@ enum Cut {
 }
 
 impl Cut {
-    fn make(self, site: &Site, interface: &str) {
+    pub fn make(self, site: &Site, interface: &str) {
         site.host.run(&match self {
             Cut::Link => format!("ip link set {interface} down"),
             Cut::BlackHole => format!(
@@ -66,7 +66,7 @@ impl Cut {
         });
     }
 
-    fn mend(self, pair: &Pair, site: &Site, interface: &str) {
+    pub fn mend(self, pair: &Pair, site: &Site, interface: &str) {
         match self {
             Cut::Link => {
                 site.host.run(&format!("ip link set {interface} up"));

@@ -194,8 +194,12 @@ impl Connection {
             {
                 link.signal(message)?;
             }
+            // Short messages must not tie up all the buffers. A completion is sure to come.
+            let size = self.message_size;
+            let waits =
+                |first: &Buffer, link: &Link| first.len() < size && link.is_short_of_buffers();
             while link.may_send(Purpose::Payload)
-                && let Some(buffer) = self.outbox.pop_front()
+                && let Some(buffer) = self.outbox.pop_front_if(|first| !waits(first, link))
             {
                 link.send(Message::Data, buffer)?;
             }

@@ -72,7 +72,7 @@ fn add_libfabric(plan: &mut Plan, link: Link) {
 }
 
 /// Each of `tests` takes a second.
-fn qperf(pair: &Pair, options: &str, tests: &str) {
+pub fn qperf(pair: &Pair, options: &str, tests: &str) {
     let port = free_port();
     let server = format!("qperf -lp {port}");
     let client = format!("{server} {} -t 1 {options} {tests} quit", pair.server.address);

@@ -2,7 +2,7 @@
 //! each test also checks the device's counters. docs/compatibility.md gives their commands.
 
 mod dapl;
-mod middleware;
+pub mod middleware;
 mod mpi;
 mod qemu;
 mod storage;
@@ -30,7 +30,7 @@ fn add<'p>(
 }
 
 /// Bytes that neither compress nor repeat.
-fn noise(len: usize, seed: u64) -> Vec<u8> {
+pub fn noise(len: usize, seed: u64) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
