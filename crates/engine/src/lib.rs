@@ -54,7 +54,7 @@ pub use error::{Error, Result};
 pub use events::EventQueue;
 pub use fault::{Call, Fault, FaultError, FaultReport, check_fault_scopes};
 pub use iwarp::{IwarpSettings, StreamState};
-pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr, Pages};
+pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr, Pages, Proxy};
 pub use os::fork::Epoch;
 pub use port::{GidChoice, GidEntry, PortAttr, PortName};
 pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch, SendPermit};
@@ -68,8 +68,9 @@ pub use xrc::{OpenMode, Xrcd};
 /// For layers above the engine that live in the user's process too: descriptors that a forked child
 /// drops, threads that take no signal, and calls that pass through none of the program's wrappers.
 pub mod guest {
+    pub use crate::keeper::{launch_for_layer, layer_listener};
     pub use crate::os::fork::Fd;
     pub use crate::os::route::source_towards;
     pub use crate::os::thread::spawn;
-    pub use crate::os::{lock, warn};
+    pub use crate::os::{lock, unix, warn};
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use crate::error::During;
 use crate::{
-    Buffer, BufferPool, Destination, Device, MemoryWindow, Path, Qpn, QueuePair, QueuePairOptions,
-    RegionOptions, Result, SharedReceiveQueue, SharedRegion, backend,
+    Buffer, BufferPool, Destination, Device, MemoryWindow, Path, Proxy, ProxyRegion, Qpn,
+    QueuePair, QueuePairOptions, RegionOptions, RemoteAccess, Result, SharedReceiveQueue,
+    SharedRegion, backend,
 };
 
 pub(crate) struct Domain {
@@ -100,6 +101,23 @@ impl ProtectionDomain {
     ) -> Result<SharedRegion> {
         // SAFETY: the caller's promise.
         unsafe { SharedRegion::borrowed(self, (start, len), options.into()) }
+    }
+
+    /// Opens `len` bytes to peers, who name the first by `address`, and has `proxy` carry out what
+    /// they ask.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on an adapter;
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range ends above 2⁴⁷; or
+    /// [`Exhausted`](crate::ErrorKind::Exhausted).
+    pub fn register_proxy(
+        &self,
+        (address, len): (u64, u64),
+        access: RemoteAccess,
+        proxy: Arc<dyn Proxy>,
+    ) -> Result<ProxyRegion> {
+        ProxyRegion::new(self, (address, len), access, proxy).during("register a proxy")
     }
 
     /// Creates a memory window.

@@ -66,6 +66,7 @@ mod domain;
 mod error;
 mod event;
 mod fabric;
+pub mod keeper;
 mod ledger;
 mod listener;
 mod memory;
@@ -89,8 +90,8 @@ pub use event::{Event, Events};
 pub use fabric::{Fabric, Host};
 pub use listener::{ConnectRequest, Listener};
 pub use memory::{
-    Buffer, BufferPool, LentBuffer, MemoryWindow, Payload, RegionOptions, RemoteAccess,
-    RemoteRegion, Segment, SharedRegion,
+    Buffer, BufferPool, LentBuffer, MemoryWindow, Payload, Proxy, ProxyRegion, RegionOptions,
+    RemoteAccess, RemoteRegion, Segment, SharedRegion,
 };
 pub use path::{Destination, GRH_LEN, Path};
 pub use queue_pair::{Endpoint, Qpn, QueuePair, QueuePairOptions, Service};

@@ -4,7 +4,7 @@
 //! constructor before `main`: either the program itself is run again, or, where this is a shared
 //! library, a shell is run with it preloaded.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -18,6 +18,8 @@ use crate::os::fork::Fd;
 
 /// Holds the fabric's name, perhaps after [`ledger::TASK`], in the keeper's environment only.
 const VARIABLE: &str = "SOFTVERBS_BE_KEEPER";
+/// Comes before the name of an upper layer, whose own constructor then takes over.
+const LAYER: &str = "layer/";
 const NAME: &CStr = c"softverbs-keeper";
 const LISTENER_FD: c_int = 3;
 /// What the program may need in order to load.
@@ -29,7 +31,30 @@ const STACK_BYTES: usize = 64 << 10;
 static CONSTRUCTOR: extern "C" fn() = become_keeper_if_asked;
 
 extern "C" fn become_keeper_if_asked() {
-    let Some(fabric) = std::env::var_os(VARIABLE) else { return };
+    let Some(task) = std::env::var_os(VARIABLE) else { return };
+    let task = task.to_string_lossy();
+    if task.starts_with(LAYER) {
+        return;
+    }
+    let listener = settle_in();
+    match task.strip_prefix(ledger::TASK) {
+        Some(fabric) => ledger::run(fabric, &listener),
+        None => super::serve::run(&task, &listener),
+    }
+    // SAFETY: ends the process before the host program's `main` or destructors can run.
+    unsafe { libc::_exit(0) }
+}
+
+/// If this process was started by [`launch_for_layer`] for `layer`, what it is to serve.
+///
+/// # Safety
+/// Only a constructor may call this, once. It must end the process if it gets a listener.
+pub unsafe fn layer_listener(layer: &str) -> Option<OwnedFd> {
+    (std::env::var(VARIABLE).ok()?.strip_prefix(LAYER)? == layer).then(settle_in)
+}
+
+/// Sheds what the keeper has inherited, but for its listener.
+fn settle_in() -> OwnedFd {
     // SAFETY: `getauxval` only reads. `launch` leaves the listener at this number, and nothing of
     // this process has run that could own it or any descriptor above it.
     let listener = unsafe {
@@ -45,13 +70,7 @@ extern "C" fn become_keeper_if_asked() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
     // SAFETY: an empty set is a valid mask. The launcher blocked every signal.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut()) };
-    let task = fabric.to_string_lossy();
-    match task.strip_prefix(ledger::TASK) {
-        Some(fabric) => ledger::run(fabric, &listener),
-        None => super::serve::run(&task, &listener),
-    }
-    // SAFETY: ends the process before the host program's `main` or destructors can run.
-    unsafe { libc::_exit(0) }
+    listener
 }
 
 /// # Safety
@@ -78,12 +97,27 @@ struct Plan {
 
 /// Starts a keeper that serves `listener`. If that fails, connections to it are hung up.
 pub fn launch(fabric: &str, listener: Fd) -> io::Result<()> {
+    launch_with(fabric, listener, Vec::new())
+}
+
+/// Like [`launch`], for an upper layer whose constructor calls [`layer_listener`]. That keeper has
+/// `variables` in its environment.
+pub fn launch_for_layer(
+    layer: &str,
+    listener: Fd,
+    variables: Vec<(&str, OsString)>,
+) -> io::Result<()> {
+    launch_with(&format!("{LAYER}{layer}"), listener, variables)
+}
+
+fn launch_with(task: &str, listener: Fd, variables: Vec<(&str, OsString)>) -> io::Result<()> {
     let library = own_library();
     let passed_on = PASSED_ON.iter().filter_map(|&name| Some((name, std::env::var_os(name)?)));
     let variables = passed_on
-        .chain([(VARIABLE, fabric.into())])
+        .chain(variables)
+        .chain([(VARIABLE, task.into())])
         .chain(library.map(|path| ("LD_PRELOAD", path.into())));
-    let entry = |(name, value): (&str, std::ffi::OsString)| {
+    let entry = |(name, value): (&str, OsString)| {
         CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
     };
     // The program must not be run again unless the constructor is sure to stop it.

@@ -15,6 +15,7 @@ mod serve;
 pub(crate) use client::Client;
 pub(crate) use group::holds;
 pub(crate) use launch::launch;
+pub use launch::{launch_for_layer, layer_listener};
 
 /// The keeper's socket. The version keeps releases that would not understand each other apart.
 fn socket_name(fabric: &str) -> String {

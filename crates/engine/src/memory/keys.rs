@@ -11,6 +11,7 @@ use softverbs_wire::roce::AtomicOp;
 
 use super::arena::ArenaCard;
 use super::guard;
+use super::proxy::{self, Proxies};
 use crate::limits::{MAX_MR, MAX_PD};
 use crate::os::atomic::{AtomicU32, AtomicU64, yield_now};
 use crate::os::fork::Fd;
@@ -135,6 +136,7 @@ pub struct Keys {
     multiplier: u32,
     /// Free entries, oldest first, each with the salt that it last had.
     free: Mutex<VecDeque<(u32, u32)>>,
+    pub(super) proxies: Proxies,
 }
 
 impl Keys {
@@ -150,7 +152,14 @@ impl Keys {
         table.factor.store(inverse, Relaxed);
         table.offset.store((secret >> 32) as u32, Relaxed);
         let pins = Mapping::private().map_err(failed())?;
-        Ok(Self { table, fd, pins, multiplier, free: Mutex::default() })
+        Ok(Self {
+            table,
+            fd,
+            pins,
+            multiplier,
+            free: Mutex::default(),
+            proxies: Proxies::default(),
+        })
     }
 
     /// The descriptor by which a peer maps the table.
@@ -206,6 +215,7 @@ impl Keys {
     /// Kills a key. `shut_out_peers` must see to it that no other process is still using it.
     pub(super) fn remove(&self, key: Key, shut_out_peers: impl FnOnce()) {
         self.withdraw(key, shut_out_peers);
+        self.proxies.remove(key);
         self.release(key);
     }
 
@@ -271,6 +281,9 @@ impl Memory for Keys {
     #[inline]
     fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError> {
         let pinned = self.pin(place, into.len() as u64)?;
+        if let Some(address) = proxy::address(pinned.start) {
+            return self.proxies.ask(place.key, |it| it.read(address, into).then_some(()));
+        }
         // SAFETY: the range lies in a region that stays registered while it is pinned.
         unsafe { guard::read(pinned.start, into) }.then_some(()).ok_or(KeyError::Unmapped)
     }
@@ -278,6 +291,9 @@ impl Memory for Keys {
     #[inline]
     fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
         let pinned = self.pin(&for_writing(place), data.len() as u64)?;
+        if let Some(address) = proxy::address(pinned.start) {
+            return self.proxies.ask(place.key, |it| it.write(address, data).then_some(()));
+        }
         // SAFETY: the range lies in a writable region that stays registered while it is pinned.
         unsafe { guard::write(pinned.start, data) }.then_some(()).ok_or(KeyError::Unmapped)
     }
@@ -286,6 +302,12 @@ impl Memory for Keys {
         let pinned = self.pin(&for_writing(place), 8)?;
         if !pinned.start.cast::<u64>().is_aligned() {
             return Err(KeyError::Misaligned);
+        }
+        if let Some(address) = proxy::address(pinned.start) {
+            return self.proxies.ask(place.key, |it| match op {
+                AtomicOp::FetchAdd { add } => it.fetch_add(address, add),
+                AtomicOp::CompareSwap { compare, swap } => it.compare_swap(address, compare, swap),
+            });
         }
         // SAFETY: the word is aligned, in a writable region that stays registered while it is pinned.
         unsafe { guard::atomic(pinned.start, op) }.ok_or(KeyError::Unmapped)

@@ -10,6 +10,7 @@ mod mapped;
 #[cfg(test)]
 mod models;
 mod paging;
+mod proxy;
 mod windows;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use device::DeviceMemory;
 pub(crate) use keys::{Keys, Located, Pinned, PublishedKeys};
 pub(crate) use lease::Lease;
 pub use paging::Advice;
+pub use proxy::Proxy;
 pub(crate) use windows::Windows;
 pub use windows::{Mw, NullMr};
 

@@ -3,6 +3,7 @@
 mod allocation;
 mod buffer;
 mod payload;
+mod proxy;
 mod remote;
 mod shared;
 mod window;
@@ -17,6 +18,7 @@ use self::allocation::Allocation;
 pub use self::buffer::{Buffer, BufferPool, LentBuffer};
 pub(crate) use self::payload::Room;
 pub use self::payload::{Payload, Segment};
+pub use self::proxy::{Proxy, ProxyRegion};
 pub use self::remote::{RemoteAccess, RemoteRegion};
 pub use self::shared::{RegionOptions, SharedRegion};
 pub(crate) use self::window::Binding;

@@ -21,12 +21,13 @@ pub struct RegionOptions {
     access: RemoteAccess,
     address: Option<u64>,
     read_only: bool,
+    on_demand: bool,
 }
 
 impl RegionOptions {
     /// Peers have `access`, and name the bytes by their addresses in this process.
     pub const fn new(access: RemoteAccess) -> Self {
-        Self { access, address: None, read_only: false }
+        Self { access, address: None, read_only: false, on_demand: false }
     }
 
     /// Peers name the first byte by `address`: the I/O virtual address. 0 makes the region
@@ -40,12 +41,19 @@ impl RegionOptions {
         Self { read_only: true, ..self }
     }
 
+    /// Pages are looked for only when a peer asks for them, so they need not be mapped yet, and a
+    /// request for one that is not fails. Not every adapter can do this.
+    pub const fn on_demand(self) -> Self {
+        Self { on_demand: true, ..self }
+    }
+
     fn rights(self, domain: &ProtectionDomain) -> Access {
         let mut rights = self.access.rights();
         rights.set(Access::LOCAL_WRITE, !self.read_only);
+        rights.set(Access::ON_DEMAND, self.on_demand);
         // Linux pins pages for writing if a window may be bound to them.
         let has_windows = domain.device().capabilities().memory_windows;
-        rights.set(Access::MW_BIND, has_windows && !self.read_only);
+        rights.set(Access::MW_BIND, has_windows && !self.read_only && !self.on_demand);
         rights
     }
 }

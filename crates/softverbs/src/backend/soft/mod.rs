@@ -157,10 +157,16 @@ impl Domain {
     ) -> Result<Region> {
         // Memory on demand does not count against a limit that stands for an adapter's pinning.
         let is_unlimited = self.pd.context().device().limits().memlock == u64::MAX;
-        access.set(Access::ON_DEMAND, is_mapped && is_unlimited);
+        if is_mapped && is_unlimited {
+            access |= Access::ON_DEMAND;
+        }
         // SAFETY: the caller's promise.
         let mr = unsafe { self.pd.register(start, len, iova, access) }.map_err(engine_error)?;
         Ok(Region { key: mr.key(), mr: Some(mr) })
+    }
+
+    pub fn engine(&self) -> &Arc<engine::Pd> {
+        &self.pd
     }
 
     pub fn create_window(&self) -> Result<Window> {

@@ -1,0 +1,206 @@
+//! For protocols with state that must outlive any one program, as it would in the kernel.
+//!
+//! A [`Keeper`] is one process for each user and fabric. The first program that asks for it starts
+//! it, with that program's `SOFTVERBS_*` settings. It needs no file on disk: it is the program's own
+//! code, entered from a constructor.
+//!
+//! ```no_run
+//! use softverbs::keeper::{Door, Keeper};
+//!
+//! // SAFETY: the constructor below enters it.
+//! static KEEPER: Keeper = unsafe { Keeper::new("greeter/1", serve) };
+//!
+//! #[used]
+//! #[unsafe(link_section = ".init_array.00102")]
+//! static CONSTRUCTOR: extern "C" fn() = {
+//!     extern "C" fn enter() {
+//!         // SAFETY: this is a constructor.
+//!         unsafe { KEEPER.enter_if_asked() }
+//!     }
+//!     enter
+//! };
+//!
+//! fn serve(door: Door) {
+//!     while let Some(client) = door.accept() {
+//!         let _ = client.send(b"hello", &[]);
+//!     }
+//! }
+//!
+//! let (len, _) = KEEPER.connect()?.receive(&mut [0; 16], None)?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
+pub use softverbs_engine::guest::{Fd, lock, spawn};
+use softverbs_engine::guest::{launch_for_layer, layer_listener, unix};
+use softverbs_engine::{Setting, Settings};
+
+use crate::Backend;
+use crate::backend::engine_error;
+use crate::waiting::Deadline;
+
+/// How long a rival may take from claiming the keeper's name to listening on it.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A process that is started on demand, detached from whoever asked for it.
+#[derive(Debug)]
+pub struct Keeper {
+    name: &'static str,
+    serve: fn(Door),
+}
+
+impl Keeper {
+    /// `name` should have a version in it. The process ends when `serve` returns.
+    ///
+    /// # Safety
+    ///
+    /// A constructor in the same program or library must call [`Self::enter_if_asked`]. Otherwise
+    /// starting the keeper would run the program again.
+    pub const unsafe fn new(name: &'static str, serve: fn(Door)) -> Self {
+        Self { name, serve }
+    }
+
+    /// Does not return if this process is to be the keeper.
+    ///
+    /// # Safety
+    ///
+    /// Only a constructor of priority 102 may call it, since it closes descriptors.
+    pub unsafe fn enter_if_asked(&self) {
+        // SAFETY: the caller's promise, and the process ends before `main` can run.
+        unsafe {
+            if let Some(listener) = layer_listener(self.name) {
+                (self.serve)(Door(listener));
+                libc::_exit(0);
+            }
+        }
+    }
+
+    /// The variables that a keeper would get if this process started it.
+    pub fn settings() -> Vec<(&'static str, OsString)> {
+        let names = Setting::all().map(|setting| setting.variable);
+        let names = names.chain([Backend::VARIABLE, Backend::DEVICE_VARIABLE]);
+        names.filter_map(|name| Some((name, std::env::var_os(name)?))).collect()
+    }
+
+    /// Connects to it, and starts it if need be. One that is ending just then hangs up unasked.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong, another user holds its name, or no process can be started.
+    pub fn connect(&self) -> io::Result<Channel> {
+        let fabric = Settings::from_env().map_err(engine_error)?.fabric;
+        let user = rustix::process::geteuid().as_raw();
+        let name = format!("softverbs/{fabric}/{}/{user}", self.name);
+        let deadline = Deadline::after(Some(CLAIM_PATIENCE));
+        loop {
+            match unix::connect(&name) {
+                Ok(socket) if unix::is_own_user(&socket) => return Ok(Channel(socket)),
+                Ok(_) => return Err(Errno::ACCESS.into()),
+                Err(Errno::CONNREFUSED) => {}
+                Err(error) => return Err(error.into()),
+            }
+            match unix::listen(&name) {
+                Ok(listener) => {
+                    let socket = unix::connect(&name)?;
+                    launch_for_layer(self.name, listener, Self::settings())?;
+                    return Ok(Channel(socket));
+                }
+                Err(Errno::ADDRINUSE) if !deadline.has_passed() => std::thread::yield_now(),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+/// Where a keeper's clients arrive. Its descriptor is readable while one waits.
+#[derive(Debug)]
+pub struct Door(OwnedFd);
+
+impl Door {
+    /// Takes the next client, if there is one. Other users are turned away. It never waits.
+    pub fn accept(&self) -> Option<Channel> {
+        let mut callers = std::iter::from_fn(|| unix::accept(&self.0).ok());
+        callers.find(|caller| unix::is_own_user(caller)).map(Channel)
+    }
+}
+
+impl AsFd for Door {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Carries messages and descriptors between two processes. A forked child does not keep it, so a
+/// hang-up means that the other process has gone.
+#[derive(Debug)]
+pub struct Channel(Fd);
+
+impl Channel {
+    /// Two that are joined to each other.
+    ///
+    /// # Errors
+    ///
+    /// If the process has run out of descriptors.
+    pub fn pair() -> io::Result<[Self; 2]> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        Fd::open_several(|adopt| {
+            let ends = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+            Ok(<[OwnedFd; 2]>::from(ends).map(|end| Self(adopt(end))))
+        })
+    }
+
+    /// Sends a message that is not empty, with up to 16 descriptors. It never waits.
+    ///
+    /// # Errors
+    ///
+    /// If the other end has gone, or has too much unread.
+    pub fn send(&self, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        Ok(unix::send(&self.0, message, descriptors)?)
+    }
+
+    /// Takes the next message, and returns its length and descriptors. `None` waits for ever.
+    ///
+    /// # Errors
+    ///
+    /// [`io::ErrorKind::WouldBlock`] if none came in time, and otherwise the other end has gone.
+    pub fn receive(
+        &self,
+        into: &mut [u8],
+        timeout: impl Into<Option<Duration>>,
+    ) -> io::Result<(usize, Vec<Fd>)> {
+        let deadline = Deadline::after(timeout.into());
+        loop {
+            match unix::receive(&self.0, into, RecvFlags::empty()) {
+                Ok((0, _)) => return Err(Errno::CONNRESET.into()),
+                Err(Errno::AGAIN) if !deadline.has_passed() => {
+                    _ = deadline.wait_for(&[self.as_fd()])
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
+    }
+
+    /// Whether this is a forked child's copy, which must not be used.
+    pub fn is_inherited(&self) -> bool {
+        self.0.is_inherited()
+    }
+}
+
+/// For an end of a [`Channel::pair`] that has come in a message.
+impl From<Fd> for Channel {
+    fn from(descriptor: Fd) -> Self {
+        Self(descriptor)
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

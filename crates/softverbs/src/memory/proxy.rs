@@ -1,0 +1,49 @@
+//! Regions whose bytes lie elsewhere, such as in another process.
+
+use std::fmt;
+use std::sync::Arc;
+
+use softverbs_engine::Mr;
+pub use softverbs_engine::Proxy;
+
+use super::{RemoteAccess, RemoteRegion};
+use crate::backend::{Either, engine_error};
+use crate::{Error, ErrorKind, ProtectionDomain, Result};
+
+/// A key whose requests a [`Proxy`] carries out. Dropping it kills the key, and waits for a call
+/// that is under way.
+pub struct ProxyRegion {
+    remote: RemoteRegion,
+    _registered: Mr,
+    _domain: ProtectionDomain,
+}
+
+impl ProxyRegion {
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        (address, len): (u64, u64),
+        access: RemoteAccess,
+        proxy: Arc<dyn Proxy>,
+    ) -> Result<Self> {
+        let Either::Soft(raw) = &domain.0.raw else {
+            return Err(Error::new(ErrorKind::Unsupported, "an adapter needs real memory"));
+        };
+        let registered = raw
+            .engine()
+            .register_proxy((address, len), access.with_local_write(), proxy)
+            .map_err(engine_error)?;
+        let remote = RemoteRegion::new(address, len, registered.key().0);
+        Ok(Self { remote, _registered: registered, _domain: domain.clone() })
+    }
+
+    /// What a peer needs in order to access it.
+    pub fn remote(&self) -> RemoteRegion {
+        self.remote
+    }
+}
+
+impl fmt::Debug for ProxyRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProxyRegion").field("len", &self.remote.len()).finish_non_exhaustive()
+    }
+}
