@@ -1,0 +1,180 @@
+//! The sequence of messages between two addresses, which outlives the links that carry it.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::home::Home;
+use super::letter::{Claim, Letter, Task};
+use crate::Status;
+use crate::wire::{ACK_REQUIRED, CONGESTION_MAP, Header, MAP_LEN, RETRANSMITTED};
+
+/// An acknowledgement is asked for at least so often.
+const ACK_INTERVAL: u32 = 16;
+/// Linux acknowledges only when asked or when it sends. We do in the end anyway, or a message would
+/// be sent again to the keeper that comes after this one.
+const ACK_DELAY: Duration = Duration::from_millis(5);
+
+struct Entry {
+    sequence: u64,
+    letter: Letter,
+    was_sent: bool,
+}
+
+/// A message or a congestion map on its way to a link.
+pub struct Parcel {
+    pub header: Header,
+    pub data: Rc<Vec<u8>>,
+}
+
+pub struct Flow {
+    pub next_sequence: u64,
+    /// The last that has arrived, or 0.
+    pub received: u64,
+    /// The last that the peer has acknowledged.
+    pub acknowledged: u64,
+    /// How many tasks the peer has answered.
+    pub settled: u64,
+    /// When the peer must be told of `received`.
+    pub ack_due: Option<Instant>,
+    pub is_map_due: bool,
+    /// What the present link has taken, and what it has not.
+    sent: VecDeque<Entry>,
+    waiting: VecDeque<Entry>,
+    unasked: u32,
+}
+
+impl Flow {
+    /// Numbers begin at the time, so that the peer never takes ours for those of an earlier keeper.
+    pub fn new() -> Self {
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64);
+        Self {
+            next_sequence: now + 1,
+            received: 0,
+            acknowledged: 0,
+            settled: 0,
+            ack_due: None,
+            is_map_due: true,
+            sent: VecDeque::new(),
+            waiting: VecDeque::new(),
+            unasked: 0,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.sent.len() + self.waiting.len()
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.waiting.back().is_some_and(|entry| !entry.was_sent)
+    }
+
+    pub fn push(&mut self, mut letter: Letter) {
+        let sequence = self.next_sequence;
+        self.next_sequence += 1;
+        letter.tasks.iter_mut().for_each(|task| task.sequence = sequence);
+        self.waiting.push_back(Entry { sequence, letter, was_sent: false });
+    }
+
+    /// The next task, if it comes before any message, and whether more of its letter follows it.
+    pub fn next_task(&mut self) -> Option<(Task, bool)> {
+        let task = self.waiting.front_mut()?.letter.tasks.pop_front()?;
+        let is_spent = |entry: &mut Entry| entry.letter.is_silent && entry.letter.tasks.is_empty();
+        Some((task, self.waiting.pop_front_if(is_spent).is_none()))
+    }
+
+    pub fn next_map(&mut self, home: &Home) -> Option<Parcel> {
+        std::mem::take(&mut self.is_map_due).then(|| Parcel {
+            header: Header { len: MAP_LEN as u32, flags: CONGESTION_MAP, ..self.bare_ack() },
+            data: Rc::new(home.congestion_map()),
+        })
+    }
+
+    pub fn next_message(&mut self) -> Option<Parcel> {
+        let mut entry = self.waiting.pop_front_if(|entry| entry.letter.tasks.is_empty())?;
+        let Letter { source, to, data, extension, claim, .. } = &entry.letter;
+        let is_pressing = claim.as_ref().is_some_and(|Claim { port, .. }| {
+            port.mailbox.account.charged.load(Relaxed)
+                >= u64::from(port.mailbox.options.send_limit() / 2)
+        });
+        let asks = entry.was_sent || is_pressing || self.unasked >= ACK_INTERVAL;
+        self.unasked = if asks { 0 } else { self.unasked + 1 };
+        let header = Header {
+            sequence: entry.sequence,
+            len: data.len() as u32,
+            source: *source,
+            destination: to.port(),
+            flags: u8::from(asks) * ACK_REQUIRED + u8::from(entry.was_sent) * RETRANSMITTED,
+            extension: *extension,
+            ..self.bare_ack()
+        };
+        let parcel = Parcel { header, data: data.clone() };
+        entry.was_sent = true;
+        self.sent.push_back(entry);
+        Some(parcel)
+    }
+
+    pub fn bare_ack(&mut self) -> Header {
+        self.ack_due = None;
+        Header { ack: self.received, ..Header::default() }
+    }
+
+    /// Retires what has been sent, up to `ack`.
+    pub fn acknowledge(&mut self, ack: u64) {
+        self.acknowledged = ack;
+        let is_covered = |entry: &mut Entry| entry.was_sent && entry.sequence <= ack;
+        while self
+            .sent
+            .pop_front_if(is_covered)
+            .or_else(|| self.waiting.pop_front_if(is_covered))
+            .is_some()
+        {}
+    }
+
+    /// Notes a message, and returns whether it is new. A peer that has restarted counts from the
+    /// beginning, so an old number alone does not make a duplicate.
+    pub fn accept(&mut self, header: &Header) -> bool {
+        let delay = if header.flags & ACK_REQUIRED != 0 { Duration::ZERO } else { ACK_DELAY };
+        if self.ack_due.is_none() || delay.is_zero() {
+            self.ack_due = Some(Instant::now() + delay);
+        }
+        let is_new = header.sequence > self.received || header.flags & RETRANSMITTED == 0;
+        if is_new {
+            self.received = header.sequence;
+        }
+        is_new
+    }
+
+    /// Has all that is unacknowledged go again, on the next link.
+    pub fn rewind(&mut self) {
+        self.sent.append(&mut self.waiting);
+        std::mem::swap(&mut self.sent, &mut self.waiting);
+        self.is_map_due = true;
+    }
+
+    /// Forgets the message of a task that has failed.
+    pub fn abandon(&mut self, sequence: u64) {
+        for queue in [&mut self.sent, &mut self.waiting] {
+            let found = queue.binary_search_by_key(&sequence, |entry| entry.sequence).ok();
+            if let Some(mut entry) = found.and_then(|index| queue.remove(index)) {
+                entry.letter.give_up(Status::Dropped);
+            }
+        }
+    }
+
+    /// Cancels the letters of which `picks` takes a claim, given the destination's port.
+    pub fn withdraw(&mut self, picks: impl Fn(u16, &Claim) -> bool) {
+        for queue in [&mut self.sent, &mut self.waiting] {
+            queue.retain_mut(|Entry { letter, .. }| {
+                let mut claims =
+                    letter.tasks.iter().flat_map(|task| &task.claim).chain(&letter.claim);
+                let is_picked = claims.any(|claim| picks(letter.to.port(), claim));
+                if is_picked {
+                    letter.give_up(Status::Cancelled);
+                }
+                !is_picked
+            });
+        }
+    }
+}

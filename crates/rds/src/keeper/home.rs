@@ -1,0 +1,141 @@
+//! The addresses of this host that sockets have been bound to, and the devices that have them.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::rc::Rc;
+
+use rustix::io::Errno;
+use softverbs::keeper::lock;
+use softverbs::{CompletionQueue, Device, Events, Listener, ProtectionDomain, StatusSection};
+
+use super::port::Port;
+use super::{Keeper, Source};
+use crate::wire::{LEGACY_PORT, MAP_LEN, PORT, PROBE_PORT};
+use crate::{Result, Transport, errno};
+
+pub struct Adapter {
+    pub domain: ProtectionDomain,
+    /// For all its connections.
+    pub completions: CompletionQueue,
+    pub events: Events,
+    _status: Option<StatusSection>,
+}
+
+pub struct Home {
+    /// Its port is 0.
+    pub address: SocketAddr,
+    pub ports: RefCell<HashMap<u16, Rc<Port>>>,
+    /// Each transport listens from the first socket that uses it. On loopback neither does.
+    pub rdma: OnceCell<(Rc<Adapter>, Listener)>,
+    pub tcp: OnceCell<TcpListener>,
+}
+
+/// `address` with another port. It keeps its scope.
+pub fn at_port(mut address: SocketAddr, port: u16) -> SocketAddr {
+    address.set_port(port);
+    address
+}
+
+/// Where the host that has `address` listens for RDMA connections.
+pub fn rdma_service(address: SocketAddr) -> SocketAddr {
+    at_port(address, if address.is_ipv4() { LEGACY_PORT } else { PORT })
+}
+
+impl Home {
+    pub fn port(&self, number: u16) -> Option<Rc<Port>> {
+        self.ports.borrow().get(&number).cloned()
+    }
+
+    pub fn free_port(&self) -> Option<u16> {
+        let (ports, first) = (self.ports.borrow(), fastrand::u16(1024..));
+        (first..=u16::MAX).chain(PROBE_PORT + 1..first).find(|port| !ports.contains_key(port))
+    }
+
+    pub fn congestion_map(&self) -> Vec<u8> {
+        let mut map = vec![0; MAP_LEN];
+        for (&number, _) in self.ports.borrow().iter().filter(|(_, port)| port.is_marked.get()) {
+            map[usize::from(number) / 8] |= 1 << (number % 8);
+        }
+        map
+    }
+
+    /// A socket of the host that has `ip`, with the scope that a link-local address needs.
+    pub fn peer(&self, ip: std::net::IpAddr, port: u16) -> SocketAddr {
+        let mut peer = at_port(self.address, port);
+        peer.set_ip(ip);
+        peer
+    }
+}
+
+impl Keeper {
+    /// Makes ready for a socket at `address`, and picks its transport if it has none.
+    pub(super) fn settle_at(
+        &mut self,
+        address: SocketAddr,
+        wish: Option<Transport>,
+    ) -> Result<(Rc<Home>, Transport)> {
+        let absent = if wish.is_some() { Errno::NOPROTOOPT } else { Errno::ADDRNOTAVAIL };
+        let home = match self.homes.get(&address.ip()) {
+            Some(home) => home.clone(),
+            None => {
+                let address = at_port(address, 0);
+                UdpSocket::bind(address).or(Err(absent))?;
+                let (ports, rdma, tcp) = Default::default();
+                Rc::new(Home { address, ports, rdma, tcp })
+            }
+        };
+        let transport = match wish {
+            _ if address.ip().is_loopback() => wish.unwrap_or(Transport::Rdma),
+            None | Some(Transport::Rdma) if self.listen_for_rdma(&home)? => Transport::Rdma,
+            Some(Transport::Rdma) => return Err(absent),
+            None | Some(Transport::Tcp) => self.listen_for_tcp(&home).map(|()| Transport::Tcp)?,
+        };
+        self.homes.insert(address.ip(), home.clone());
+        Ok((home, transport))
+    }
+
+    fn listen_for_tcp(&self, home: &Home) -> Result<()> {
+        if home.tcp.get().is_none() {
+            let listener = TcpListener::bind(at_port(home.address, PORT)).map_err(errno)?;
+            listener.set_nonblocking(true).map_err(errno)?;
+            self.poller.add(&listener, Source::Network, 0)?;
+            home.tcp.get_or_init(|| listener);
+        }
+        Ok(())
+    }
+
+    /// Returns false if no device that will do has the address. Linux does not run RDS on iWARP.
+    fn listen_for_rdma(&mut self, home: &Home) -> Result<bool> {
+        if home.rdma.get().is_some() {
+            return Ok(true);
+        }
+        let ip = home.address.ip();
+        let found = Device::list().map_err(errno)?.into_iter().find(|device| {
+            device.transport != softverbs::Transport::Iwarp
+                && device.ports.iter().any(|port| port.addresses.contains(&ip))
+        });
+        let Some(found) = found else { return Ok(false) };
+        let known =
+            self.adapters.iter().find(|it| it.domain.device().name() == found.name).cloned();
+        let adapter = known.map_or_else(|| self.open_adapter(&found.name), Ok).map_err(errno)?;
+        let listener = adapter.domain.device().listen(rdma_service(home.address)).map_err(errno)?;
+        self.poller.add(&listener, Source::Network, 0)?;
+        home.rdma.get_or_init(|| (adapter, listener));
+        Ok(true)
+    }
+
+    fn open_adapter(&mut self, name: &str) -> std::io::Result<Rc<Adapter>> {
+        let (device, status) = (Device::open(name)?, self.status.clone());
+        let adapter = Rc::new(Adapter {
+            domain: device.create_domain()?,
+            completions: device.create_completion_queue(1024)?,
+            events: device.events()?,
+            _status: device.add_status_section("rds", move || lock(&status).clone()).ok(),
+        });
+        self.poller.add(&adapter.completions, Source::Routine, 0)?;
+        self.poller.add(&adapter.events, Source::Network, 0)?;
+        self.adapters.push(adapter.clone());
+        Ok(adapter)
+    }
+}

@@ -1,0 +1,244 @@
+//! The keeper of RDS: the process that has the ports and the connections, as the kernel would.
+//!
+//! It is one thread that never waits for a peer. It ends soon after its last client.
+
+mod connection;
+mod flow;
+mod home;
+mod letter;
+mod port;
+mod post;
+mod rdma_link;
+mod serve;
+mod tcp_link;
+
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::{Rc, Weak};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use slab::Slab;
+use softverbs::ProtectionDomain;
+use softverbs::keeper::{Channel, Door, Keeper as Launcher};
+
+use self::connection::{Connection, Ends, PeerMap};
+use self::home::{Adapter, Home};
+use self::port::Port;
+use self::serve::{Client, Region};
+use crate::shared::{Board, Shared};
+use crate::{Counters, Result, errno, reach};
+
+/// How long it outlives its last client, which lets its last acknowledgements leave.
+const IDLE: Duration = Duration::from_millis(500);
+/// How long the messages of a closed socket are still tried.
+const LINGER: Duration = Duration::from_secs(5);
+
+// SAFETY: the constructor below enters it.
+static LAUNCHER: Launcher = unsafe { Launcher::new("rds/1", run) };
+
+#[used]
+#[unsafe(link_section = ".init_array.00102")]
+static CONSTRUCTOR: extern "C" fn() = enter;
+
+extern "C" fn enter() {
+    // SAFETY: this is a constructor of that priority.
+    unsafe { LAUNCHER.enter_if_asked() }
+}
+
+pub fn connect() -> io::Result<Channel> {
+    // Keeps the constructor in a program that is linked statically.
+    std::hint::black_box(&CONSTRUCTOR);
+    LAUNCHER.connect()
+}
+
+pub fn settings_hash() -> u64 {
+    let mut hasher = DefaultHasher::new();
+    Launcher::settings().hash(&mut hasher);
+    hasher.finish()
+}
+
+fn run(door: Door) {
+    if let Ok(mut keeper) = Keeper::new(door) {
+        while keeper.turn() {}
+    }
+}
+
+/// What a descriptor is watched for.
+#[derive(Clone, Copy)]
+enum Source {
+    /// Something that every turn looks at anyway.
+    Routine,
+    Doorbell,
+    Door,
+    /// A listener or the events of a device.
+    Network,
+    Client,
+    Port,
+    Stream,
+}
+
+struct Poller(OwnedFd);
+
+impl Poller {
+    fn add(&self, descriptor: impl AsFd, source: Source, index: usize) -> Result<()> {
+        let events = match source {
+            Source::Port => EventFlags::HUP,
+            Source::Stream => EventFlags::IN | EventFlags::OUT | EventFlags::ET,
+            _ => EventFlags::IN,
+        };
+        epoll::add(
+            &self.0,
+            descriptor,
+            EventData::new_u64((index as u64) << 8 | source as u64),
+            events,
+        )
+    }
+
+    fn remove(&self, descriptor: impl AsFd) {
+        let _ = epoll::delete(&self.0, descriptor);
+    }
+
+    fn wait(&self, until: Option<Instant>) -> impl Iterator<Item = (Source, usize)> + use<> {
+        use Source::*;
+        // Whole milliseconds are all that older kernels take.
+        let millis =
+            |at: Instant| at.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
+        let limit =
+            until.and_then(|at| Timespec::try_from(Duration::from_millis(millis(at) as u64)).ok());
+        let mut events = Vec::with_capacity(64);
+        let _ = epoll::wait(&self.0, spare_capacity(&mut events), limit.as_ref());
+        events.into_iter().map(|event: epoll::Event| {
+            let data = event.data.u64() as usize;
+            ([Routine, Doorbell, Door, Network, Client, Port, Stream][data & 0xff], data >> 8)
+        })
+    }
+}
+
+struct Keeper {
+    door: Door,
+    poller: Poller,
+    board: (Shared<Board>, OwnedFd),
+    doorbell: OwnedFd,
+    /// The fabric on which it reaches programs' memory, and its own domain there.
+    fabric: String,
+    private: OnceCell<ProtectionDomain>,
+    clients: HashMap<usize, Client>,
+    last_client: usize,
+    ports: Slab<Rc<Port>>,
+    /// Closed sockets that may still have messages queued, each with when those are given up.
+    orphans: VecDeque<(Instant, Weak<Port>)>,
+    /// Closed when a port has stopped being congested.
+    sleepers: Vec<softverbs::keeper::Fd>,
+    homes: HashMap<IpAddr, Rc<Home>>,
+    adapters: Vec<Rc<Adapter>>,
+    regions: HashMap<(IpAddr, u32), Region>,
+    /// None is ever removed, because it knows which messages have arrived.
+    connections: Vec<Connection>,
+    by_ends: HashMap<Ends, usize>,
+    /// The connections that have something to do or to wait for.
+    active: BTreeSet<usize>,
+    peer_maps: HashMap<IpAddr, Rc<PeerMap>>,
+    counters: Counters,
+    /// What `softverbs status` shows.
+    status: Arc<Mutex<String>>,
+    last_needed: Instant,
+    is_done: bool,
+}
+
+impl Keeper {
+    fn new(door: Door) -> Result<Self> {
+        let poller = Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        poller.add(&door, Source::Door, 0)?;
+        poller.add(&doorbell, Source::Doorbell, 0)?;
+        Ok(Self {
+            door,
+            poller,
+            board: Shared::create()?,
+            doorbell,
+            fabric: format!("rds-{:016x}", fastrand::u64(..)),
+            private: OnceCell::new(),
+            clients: HashMap::new(),
+            last_client: 0,
+            ports: Slab::new(),
+            orphans: VecDeque::new(),
+            sleepers: Vec::new(),
+            homes: HashMap::new(),
+            adapters: Vec::new(),
+            regions: HashMap::new(),
+            connections: Vec::new(),
+            by_ends: HashMap::new(),
+            active: BTreeSet::new(),
+            peer_maps: HashMap::new(),
+            counters: Counters::default(),
+            status: Arc::new(Mutex::new("[]".into())),
+            last_needed: Instant::now(),
+            is_done: false,
+        })
+    }
+
+    fn private_domain(&self) -> Result<ProtectionDomain> {
+        if let Some(domain) = self.private.get() {
+            return Ok(domain.clone());
+        }
+        let domain = reach::private_domain(&self.fabric).map_err(errno)?;
+        Ok(self.private.get_or_init(|| domain).clone())
+    }
+
+    /// Does all that can be done, and then waits for more. Returns false when it is time to end.
+    fn turn(&mut self) -> bool {
+        self.answer_calls();
+        let is_behind = self.poll_adapters();
+        let due = self.advance_connections();
+        let now = Instant::now();
+        self.expire_orphans(now);
+        let is_needed =
+            !self.clients.is_empty() || !self.ports.is_empty() || !self.orphans.is_empty();
+        if !is_needed && now >= self.last_needed + IDLE {
+            return false;
+        }
+        self.board.0.is_asleep.store(true, SeqCst);
+        let deadlines = [
+            due,
+            (is_behind || self.board.0.has_calls()).then_some(now),
+            self.orphans.front().map(|&(at, _)| at),
+            (!is_needed).then_some(self.last_needed + IDLE),
+        ];
+        let ready = self.poller.wait(deadlines.into_iter().flatten().min());
+        self.board.0.is_asleep.store(false, SeqCst);
+        if is_needed {
+            self.last_needed = Instant::now();
+        }
+        for (source, index) in ready {
+            match source {
+                Source::Routine => {}
+                Source::Doorbell => _ = rustix::io::read(&self.doorbell, &mut [0; 8]),
+                Source::Door => self.admit_clients(),
+                Source::Network => self.hear_network(),
+                Source::Client => self.hear_client(index),
+                Source::Port => self.close_if_hung_up(index),
+                Source::Stream => {
+                    self.connections[index].on_stream_event();
+                    self.active.insert(index);
+                }
+            }
+        }
+        !self.is_done
+    }
+
+    fn expire_orphans(&mut self, now: Instant) {
+        self.orphans.retain(|(_, port)| port.strong_count() > 0);
+        while let Some((_, port)) = self.orphans.pop_front_if(|(at, _)| *at <= now) {
+            self.withdraw(|_, claim| std::ptr::eq(Rc::as_ptr(&claim.port), port.as_ptr()));
+        }
+    }
+}

@@ -1,0 +1,328 @@
+//! The keeper's clients, and what they ask of it.
+
+use std::io::{ErrorKind, Seek, Write};
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
+use softverbs::keeper::{Channel, Fd};
+use softverbs::{ProxyRegion, RemoteAccess};
+
+use super::home::at_port;
+use super::port::{Port, has_hung_up};
+use super::{Keeper, LINGER, Source, settings_hash};
+use crate::rdma::PAGE;
+use crate::reach::{Reach, Window};
+use crate::session::exactly;
+use crate::shared::requests::{self, Answer, Reply, Request, SocketRequest};
+use crate::shared::{MAX_SOCKETS, Shared};
+use crate::{Report, Result, SocketReport, Transport, errno};
+
+/// With this many, those that have given up are looked for.
+const MAX_SLEEPERS: usize = 256;
+
+/// A process.
+pub struct Client {
+    channel: Rc<Channel>,
+    /// `None` until it has said hello.
+    reach: Option<Arc<Reach>>,
+}
+
+/// Memory that a socket has registered.
+pub struct Region {
+    /// The socket's inode, and the process.
+    owner: (u64, usize),
+    is_single_use: bool,
+    range: Range<u64>,
+    window: Window,
+    _key: ProxyRegion,
+}
+
+impl Region {
+    pub fn window_for(&self, address: u64, len: usize) -> Option<&Window> {
+        let end = address.checked_add(len as u64)?;
+        (address >= self.range.start && end <= self.range.end).then_some(&self.window)
+    }
+
+    pub fn is_used_up_at(&self, port: &Port) -> bool {
+        self.is_single_use && self.owner.0 == port.inode
+    }
+}
+
+/// Sends the one answer to a request.
+struct Asker {
+    id: usize,
+    channel: Rc<Channel>,
+}
+
+impl Asker {
+    fn send(&self, answer: &Answer, with: &[BorrowedFd<'_>]) -> Result<()> {
+        self.channel.send(&requests::encode(answer), with).map_err(errno)
+    }
+
+    fn reply(&self, reply: Reply, with: &[BorrowedFd<'_>]) -> Result<()> {
+        self.send(&Ok(reply), with)
+    }
+}
+
+impl Keeper {
+    pub(super) fn admit_clients(&mut self) {
+        while let Some(channel) = self.door.accept() {
+            self.last_client += 1;
+            if self.poller.add(&channel, Source::Client, self.last_client).is_ok() {
+                self.clients
+                    .insert(self.last_client, Client { channel: Rc::new(channel), reach: None });
+            }
+        }
+    }
+
+    pub(super) fn hear_client(&mut self, id: usize) {
+        let Some(client) = self.clients.get(&id) else { return };
+        let (asker, mut bytes) =
+            (Asker { id, channel: client.channel.clone() }, [0; requests::MAX_LEN]);
+        match asker.channel.receive(&mut bytes, Duration::ZERO) {
+            Ok((len, descriptors)) => {
+                let request = serde_json::from_slice(&bytes[..len]).or(Err(Errno::PROTO));
+                if let Err(error) = request.and_then(|it| self.serve(&asker, it, descriptors)) {
+                    let _ = asker.send(&Err(error.raw_os_error()), &[]);
+                }
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(_) => self.dismiss(id),
+        }
+    }
+
+    fn dismiss(&mut self, id: usize) {
+        self.clients.remove(&id);
+        self.regions.retain(|_, region| region.owner.1 != id);
+        self.withdraw(|_, claim| claim.fetcher == Some(id));
+    }
+
+    /// A client's memory from `base` on.
+    pub(super) fn window(&self, client: usize, base: u64) -> Result<Window> {
+        let reach =
+            self.clients.get(&client).and_then(|it| it.reach.clone()).ok_or(Errno::PROTO)?;
+        Ok(Window { reach, domain: self.private_domain()?, base })
+    }
+
+    fn serve(&mut self, asker: &Asker, request: Request, descriptors: Vec<Fd>) -> Result<()> {
+        match request {
+            Request::Hello { settings } => self.greet(asker, settings, exactly(descriptors)?),
+            Request::Attach { address, transport, inode } => {
+                let slot = self.attach((address, transport), inode, exactly(descriptors)?)?;
+                asker.reply(Reply::Slot(slot), &[])
+            }
+            Request::AwaitRelief => {
+                if self.sleepers.len() >= MAX_SLEEPERS {
+                    self.sleepers.retain(|sleeper| !has_hung_up(sleeper));
+                }
+                self.sleepers.extend(descriptors);
+                asker.reply(Reply::Done, &[])
+            }
+            Request::Report => {
+                let mut file = std::fs::File::from(memfd_create("report", MemfdFlags::CLOEXEC)?);
+                let report = requests::encode(&self.report());
+                file.write_all(&report).and_then(|()| file.rewind()).map_err(errno)?;
+                asker.reply(Reply::Done, &[file.as_fd()])
+            }
+            Request::Socket(slot, request) => {
+                let port = self.ports.get(slot).cloned().ok_or(Errno::BADF)?;
+                self.serve_socket(asker, &port, request)
+            }
+        }
+    }
+
+    fn greet(&mut self, asker: &Asker, settings: u64, [channel]: [Fd; 1]) -> Result<()> {
+        // With nobody left, it makes way for a keeper that has the newcomer's settings.
+        if settings != settings_hash() {
+            self.close_all_hung_up();
+            let is_present = |it: &Client| it.reach.is_some() && !has_hung_up(&it.channel);
+            let is_sending = self.connections.iter().any(|it| it.flow.has_unsent());
+            if self.ports.is_empty() && !is_sending && !self.clients.values().any(is_present) {
+                self.is_done = true;
+                return Ok(());
+            }
+        }
+        let client = self.clients.get_mut(&asker.id).ok_or(Errno::PROTO)?;
+        client.reach = Some(Arc::new(Reach::new(channel.into())));
+        let welcome = Reply::Welcome { session: asker.id as u64, fabric: self.fabric.clone() };
+        asker.reply(welcome, &[self.board.1.as_fd(), self.doorbell.as_fd()])
+    }
+
+    fn attach(
+        &mut self,
+        (address, transport): (SocketAddr, Option<Transport>),
+        inode: u64,
+        descriptors: [Fd; 2],
+    ) -> Result<usize> {
+        let (home, transport) = self.settle_at(address, transport)?;
+        match home.port(address.port()) {
+            Some(holder) if holder.inode == inode => return Ok(holder.slot),
+            // It may have been closed a moment ago.
+            Some(holder) => self.close_if_hung_up(holder.slot),
+            None => {}
+        }
+        let number = match address.port() {
+            0 => home.free_port(),
+            number => home.port(number).is_none().then_some(number),
+        };
+        let (number, slot) = (number.ok_or(Errno::ADDRINUSE)?, self.ports.vacant_key());
+        if slot >= MAX_SOCKETS {
+            return Err(Errno::NOMEM);
+        }
+        let mailbox = Shared::open(&descriptors[0])?;
+        self.poller.add(&descriptors[1], Source::Port, slot)?;
+        let port =
+            Port::new((at_port(address, number), transport), (inode, slot), mailbox, descriptors);
+        let port = Rc::new(port);
+        // Nothing is known of what it waited for under an earlier keeper.
+        port.relieve(u64::MAX);
+        home.ports.borrow_mut().insert(number, port.clone());
+        Ok(self.ports.insert(port))
+    }
+
+    fn close_all_hung_up(&mut self) {
+        for slot in self.ports.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.close_if_hung_up(slot);
+        }
+    }
+
+    pub(super) fn close_if_hung_up(&mut self, slot: usize) {
+        let Some(port) = self.ports.get(slot).filter(|port| has_hung_up(&port.far)).cloned() else {
+            return;
+        };
+        self.collect(&port, port.mailbox.outbox().most_records());
+        self.poller.remove(&port.far);
+        self.ports.remove(slot);
+        if let Some(home) = self.homes.get(&port.address.ip()) {
+            home.ports.borrow_mut().remove(&port.address.port());
+        }
+        port.close();
+        self.review_congestion(&port);
+        self.regions.retain(|_, region| region.owner.0 != port.inode);
+        self.withdraw(|_, claim| claim.fetcher.is_some() && Rc::ptr_eq(&claim.port, &port));
+        self.ports.iter().for_each(|(_, other)| other.mailbox.reclaim_lane(port.inode));
+        self.orphans.push_back((Instant::now() + LINGER, Rc::downgrade(&port)));
+    }
+
+    fn serve_socket(
+        &mut self,
+        asker: &Asker,
+        port: &Rc<Port>,
+        request: SocketRequest,
+    ) -> Result<()> {
+        // What the socket has sent comes before what it asks.
+        self.collect(port, port.mailbox.outbox().most_records());
+        let local = port.address.ip();
+        let owns = |this: &Self, key| {
+            this.regions.get(&(local, key)).filter(|it| it.owner.0 == port.inode).map(drop)
+        };
+        match request {
+            SocketRequest::Route(to) => return self.route(asker, port, to),
+            SocketRequest::Register { address, len, is_single_use } => {
+                let key = self.register(asker.id, port, (address, len), is_single_use)?;
+                return asker.reply(Reply::Key(key), &[]);
+            }
+            SocketRequest::Check(key) => owns(self, key).ok_or(Errno::INVAL)?,
+            SocketRequest::Sync(key) => {
+                for other in self.ports.iter().map(|(_, it)| it.clone()).collect::<Vec<_>>() {
+                    self.collect(&other, other.mailbox.outbox().most_records());
+                }
+                owns(self, key).ok_or(Errno::INVAL)?;
+            }
+            SocketRequest::Free(key) => {
+                owns(self, key).ok_or(Errno::INVAL)?;
+                self.regions.remove(&(local, key));
+                self.catch_up(asker.id);
+            }
+            SocketRequest::Cancel(peer) => {
+                self.withdraw(|to, claim| to == peer && Rc::ptr_eq(&claim.port, port))
+            }
+            SocketRequest::Reset(remote) => {
+                for (index, connection) in self.connections.iter_mut().enumerate() {
+                    if (connection.ends.local, connection.ends.remote) == (local, remote) {
+                        connection.interrupt();
+                        self.active.insert(index);
+                    }
+                }
+            }
+            SocketRequest::Release => {
+                self.regions.retain(|_, region| region.owner != (port.inode, asker.id));
+                self.withdraw(|_, claim| {
+                    claim.fetcher == Some(asker.id) && Rc::ptr_eq(&claim.port, port)
+                });
+                self.catch_up(asker.id);
+            }
+        }
+        asker.reply(Reply::Done, &[])
+    }
+
+    /// Waits for an access that was begun while the client was stopped.
+    fn catch_up(&self, client: usize) {
+        if let Ok(window) = self.window(client, 0) {
+            window.reach.prepare(&window.domain);
+        }
+    }
+
+    fn route(&mut self, asker: &Asker, port: &Port, to: SocketAddr) -> Result<()> {
+        let ends = port.ends_towards(to.ip());
+        let home = self.homes.get(&to.ip()).cloned();
+        // A connection may be older than the first socket at its far end, and must not be overtaken.
+        let is_local = ends.local.is_loopback()
+            || ends.remote.is_loopback()
+            || home.is_some() && !self.by_ends.contains_key(&ends);
+        if !is_local {
+            let index = self.connection(ends)?;
+            return asker.reply(Reply::Remote, &[self.connections[index].peer_map.1.as_fd()]);
+        }
+        let Some(target) = home.and_then(|home| home.port(to.port())) else {
+            return asker.reply(Reply::Vacant, &[]);
+        };
+        let lane = target.mailbox.lend_lane(port.inode);
+        asker.reply(Reply::Local { lane }, &[target.file.as_fd(), target.far.as_fd()])
+    }
+
+    fn register(
+        &mut self,
+        client: usize,
+        port: &Port,
+        (address, len): (u64, u64),
+        is_single_use: bool,
+    ) -> Result<u32> {
+        let (local, offset) = (port.address.ip(), address % PAGE);
+        let window = self.window(client, address - offset)?;
+        if !window.reach.prepare(&window.domain) {
+            return Err(Errno::NODEV);
+        }
+        // Loopback has no device, and only needs a number.
+        let adapter = self.homes.get(&local).and_then(|home| home.rdma.get());
+        let domain = adapter.map_or(&window.domain, |(adapter, _)| &adapter.domain);
+        let _key = domain
+            .register_proxy((offset, len), RemoteAccess::ALL, Arc::new(window.clone()))
+            .map_err(errno)?;
+        let (key, range) = (_key.remote().key(), offset..offset + len);
+        self.regions.insert(
+            (local, key),
+            Region { owner: (port.inode, client), is_single_use, range, window, _key },
+        );
+        Ok(key)
+    }
+
+    fn report(&mut self) -> Report {
+        self.close_all_hung_up();
+        let sockets = self.ports.iter().map(|(_, port)| SocketReport {
+            address: port.address,
+            peer: port.mailbox.options.peer.get(),
+            send_limit: port.mailbox.options.send_limit(),
+            receive_limit: port.mailbox.options.receive_limit(),
+            inode: port.inode,
+        });
+        let connections = self.connections.iter().map(|it| it.report()).collect();
+        Report { sockets: sockets.collect(), connections, counters: self.counters }
+    }
+}

@@ -1,0 +1,181 @@
+//! What programs and the keeper share: memory, and the words that they exchange.
+
+mod mailbox;
+pub mod records;
+pub mod requests;
+mod ring;
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+pub use self::mailbox::{Inbox, Mailbox};
+pub use self::ring::{Reader, Ring, Writer};
+use crate::Result;
+use crate::wire::MAP_LEN;
+
+/// The most sockets that a keeper has bound at once.
+pub const MAX_SOCKETS: usize = 16384;
+
+/// # Safety
+///
+/// Zeros must be a valid value, and other processes must be able to use it at the same time.
+pub unsafe trait Layout {}
+
+/// A `T` in a memory file, whose pages cost nothing until they are used.
+pub struct Shared<T: Layout>(NonNull<T>);
+
+// SAFETY: a `Layout` is made for concurrent use.
+unsafe impl<T: Layout> Send for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T: Layout> Sync for Shared<T> {}
+
+impl<T: Layout> Shared<T> {
+    pub fn create() -> Result<(Self, OwnedFd)> {
+        let file =
+            fs::memfd_create("softverbs-rds", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, size_of::<T>() as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+        Ok((Self::open(&file)?, file))
+    }
+
+    pub fn open(file: impl AsFd) -> Result<Self> {
+        let is_sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !is_sealed || fs::fstat(&file)?.st_size as usize != size_of::<T>() {
+            return Err(Errno::BADF);
+        }
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the mapping is new, and the advice concerns only children and core dumps.
+        unsafe {
+            let start =
+                mm::mmap(ptr::null_mut(), size_of::<T>(), rights, MapFlags::SHARED, file, 0)?;
+            let _ = mm::madvise(start, size_of::<T>(), Advice::LinuxDontDump);
+            Ok(Self(NonNull::new_unchecked(start.cast())))
+        }
+    }
+}
+
+impl<T: Layout> Deref for Shared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: it stays mapped until we are dropped.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T: Layout> Drop for Shared<T> {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no reference to it is left.
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
+    }
+}
+
+/// A mutex for the processes that have one socket, which the death of its holder frees.
+#[repr(C, align(64))]
+pub struct Lock(UnsafeCell<libc::pthread_mutex_t>);
+
+pub struct Held<'a>(&'a Lock);
+
+impl Lock {
+    /// # Safety
+    ///
+    /// Nobody else may have it yet.
+    unsafe fn initialise(&self) {
+        let mut attributes = MaybeUninit::uninit();
+        let attributes = attributes.as_mut_ptr();
+        // SAFETY: the first call initialises the attributes.
+        unsafe {
+            libc::pthread_mutexattr_init(attributes);
+            libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED);
+            libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST);
+            libc::pthread_mutexattr_settype(attributes, libc::PTHREAD_MUTEX_ERRORCHECK);
+            libc::pthread_mutex_init(self.0.get(), attributes);
+        }
+    }
+
+    /// Fails in a signal handler that has interrupted its holder.
+    pub fn hold(&self) -> Result<Held<'_>> {
+        // SAFETY: it is initialised. What it guards changes by single stores, and so is whole.
+        match unsafe { libc::pthread_mutex_lock(self.0.get()) } {
+            0 => {}
+            // SAFETY: as above.
+            libc::EOWNERDEAD => _ = unsafe { libc::pthread_mutex_consistent(self.0.get()) },
+            other => return Err(Errno::from_raw_os_error(other)),
+        }
+        Ok(Held(self))
+    }
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this thread holds it, as a `Held` cannot be sent.
+        unsafe { libc::pthread_mutex_unlock(self.0.0.get()) };
+    }
+}
+
+/// Where sockets ask for the keeper's attention.
+#[repr(C)]
+pub struct Board {
+    /// The keeper must be woken by its doorbell.
+    pub is_asleep: AtomicBool,
+    /// A bit for each slot.
+    calls: [AtomicU64; MAX_SOCKETS / 64],
+}
+
+// SAFETY: atomics only.
+unsafe impl Layout for Board {}
+
+impl Board {
+    /// Returns whether the doorbell must be rung too.
+    pub fn call(&self, slot: usize) -> bool {
+        self.calls[slot % MAX_SOCKETS / 64].fetch_or(1 << (slot % 64), SeqCst);
+        self.is_asleep.load(SeqCst)
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.calls.iter().any(|word| word.load(SeqCst) != 0)
+    }
+
+    pub fn take_calls(&self) -> Vec<usize> {
+        let mut slots = Vec::new();
+        for (index, word) in self.calls.iter().enumerate().filter(|(_, it)| it.load(SeqCst) != 0) {
+            let bits = word.swap(0, SeqCst);
+            slots.extend((0..64).filter(|bit| bits >> bit & 1 != 0).map(|bit| index * 64 + bit));
+        }
+        slots
+    }
+}
+
+/// The congested ports of another host.
+#[repr(C)]
+pub struct CongestionMap([AtomicU64; MAP_LEN / 8]);
+
+// SAFETY: atomics only.
+unsafe impl Layout for CongestionMap {}
+
+impl CongestionMap {
+    pub fn has(&self, port: u16) -> bool {
+        self.0[usize::from(port) / 64].load(SeqCst) & port_bit(port) != 0
+    }
+
+    /// Takes a map from the wire, and returns the [`port_bit`]s of the ports that it frees.
+    pub fn replace(&self, map: &[u8; MAP_LEN]) -> u64 {
+        let words = self.0.iter().zip(map.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it)));
+        let changed = words.filter(|(word, new)| word.load(Relaxed) != *new);
+        changed.fold(0, |freed, (word, new)| freed | word.swap(new, SeqCst) & !new)
+    }
+}
+
+/// What stands for a port in a congestion update.
+pub fn port_bit(port: u16) -> u64 {
+    1 << (port % 64)
+}

@@ -1,0 +1,68 @@
+//! What a program asks of the keeper. Each request has one answer: a [`Reply`] or an `errno`.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Transport;
+
+pub const MAX_LEN: usize = 512;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Comes with the channel by which the keeper asks for access to the program's memory.
+    /// `settings` is a hash of those that the program would have given a new keeper.
+    Hello { settings: u64 },
+    /// Binds a socket, or finds one that is bound. Comes with its mailbox and its far end.
+    Attach { address: SocketAddr, transport: Option<Transport>, inode: u64 },
+    /// Comes with a descriptor, which is closed when any port has stopped being congested.
+    AwaitRelief,
+    /// The reply comes with a file that holds a [`crate::Report`].
+    Report,
+    /// Something about the socket in this slot.
+    Socket(usize, SocketRequest),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum SocketRequest {
+    Route(SocketAddr),
+    Register {
+        address: u64,
+        len: u64,
+        is_single_use: bool,
+    },
+    Free(u32),
+    Check(u32),
+    /// Like `Check`, once the keeper has caught up with all local senders.
+    Sync(u32),
+    Cancel(SocketAddr),
+    Reset(IpAddr),
+    /// Ends all use of the program's memory on the socket's behalf.
+    Release,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// Comes with the board and the doorbell. `fabric` is that of the private devices.
+    Welcome {
+        session: u64,
+        fabric: String,
+    },
+    Slot(usize),
+    Key(u32),
+    /// Another host. Comes with its congestion map.
+    Remote,
+    /// A socket of this keeper. Comes with its mailbox and its far end.
+    Local {
+        lane: Option<usize>,
+    },
+    /// An address of this keeper, and a port that nobody has.
+    Vacant,
+}
+
+pub type Answer = Result<Reply, i32>;
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("plain data")
+}

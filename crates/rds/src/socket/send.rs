@@ -1,0 +1,292 @@
+//! Sending: into the keeper's hands, or straight into a local socket's mailbox.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rustix::io::Errno;
+use softverbs::keeper::{Fd, lock};
+
+use super::{Attachment, Core, Flag, Socket, Transport, unicast};
+use crate::rdma::Verb;
+use crate::session::exactly;
+use crate::shared::records::{Envelope, MAX_SPANS, OVERHEAD, Order};
+use crate::shared::requests::{Reply, SocketRequest};
+use crate::shared::{CongestionMap, Inbox, Mailbox, Shared, Writer, port_bit};
+use crate::{MAX_MESSAGE, Message, Operation, Result};
+
+/// Each route to a local socket holds a descriptor.
+const MAX_ROUTES: usize = 128;
+
+pub(super) enum Route {
+    Remote(Shared<CongestionMap>),
+    Local { mailbox: Shared<Mailbox>, far: Fd, lane: Option<usize> },
+}
+
+impl Route {
+    fn is_congested(&self, port: u16) -> bool {
+        match self {
+            Self::Remote(map) => map.has(port),
+            Self::Local { mailbox, .. } => mailbox.congestion.is_congested.load(SeqCst),
+        }
+    }
+
+    /// Like [`Self::is_congested`], and if so the keeper will learn when that ends.
+    pub(super) fn stays_congested(&self, port: u16) -> bool {
+        if let Self::Local { mailbox, .. } = self {
+            mailbox.congestion.is_known.store(true, SeqCst);
+        }
+        self.is_congested(port)
+    }
+}
+
+impl Attachment {
+    /// `None` for a local port that nobody has.
+    pub(super) fn route(&mut self, to: SocketAddr) -> Result<Option<&Route>> {
+        let is_open = |route: &Route| match route {
+            Route::Local { mailbox, .. } => !mailbox.options.is_closed.load(SeqCst),
+            Route::Remote(_) => true,
+        };
+        let host = SocketAddr::new(to.ip(), 0);
+        if let Some(known) = [to, host].iter().find(|it| self.routes.get(it).is_some_and(is_open)) {
+            return Ok(self.routes.get(known));
+        }
+        self.routes.retain(|_, route| is_open(route));
+        if self.routes.len() >= MAX_ROUTES {
+            self.routes.clear();
+        }
+        let (key, route) = match self.ask(SocketRequest::Route(to))? {
+            (Reply::Remote, descriptors) => {
+                let [map] = exactly(descriptors)?;
+                (host, Route::Remote(Shared::open(map)?))
+            }
+            (Reply::Local { lane }, descriptors) => {
+                let [file, far] = exactly(descriptors)?;
+                (to, Route::Local { mailbox: Shared::open(file)?, far, lane })
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(self.routes.entry(key).or_insert(route)))
+    }
+}
+
+impl Operation {
+    fn check_shape(&self) -> Result<()> {
+        if self.local.len() > MAX_SPANS || self.len() > MAX_MESSAGE as u64 {
+            return Err(Errno::MSGSIZE);
+        }
+        match (self.verb, &self.local[..]) {
+            (_, []) => Err(Errno::INVAL),
+            (Verb::Atomic(_), [old]) if old.len != 8 || old.address % 8 != 0 => Err(Errno::FAULT),
+            _ => Ok(()),
+        }
+    }
+
+    /// How many bytes follow its order.
+    fn trailer_len(&self) -> usize {
+        if self.verb == Verb::Write { self.len() as usize } else { size_of_val(&self.local[..]) }
+    }
+
+    fn put(&self, writer: &mut Writer<'_>, reports_errors: bool) {
+        let flags = [
+            (self.is_silent, Order::SILENT),
+            (self.notifies, Order::REPORT_SUCCESS),
+            (self.notifies || reports_errors, Order::REPORT_FAILURE),
+        ];
+        writer.put(&Order {
+            verb: self.verb.into(),
+            address: self.cookie.address(self.offset),
+            token: self.token,
+            key: self.cookie.key(),
+            len: self.trailer_len() as u32,
+            flags: flags.iter().filter(|(is_set, _)| *is_set).map(|(_, bit)| bit).sum(),
+        });
+        if self.verb != Verb::Write {
+            return writer.put(&self.local[..]);
+        }
+        for span in &self.local {
+            let from = std::ptr::with_exposed_provenance(span.address as usize);
+            // SAFETY: it is a `Memory` that we hold, or the operation's maker has vouched for it.
+            unsafe { writer.put_raw(from, span.len as usize) };
+        }
+    }
+}
+
+impl Core {
+    /// Where a message goes, if it can be sent at all.
+    pub(super) fn destination(&self, message: &Message<'_>) -> Result<SocketAddr> {
+        let options = &self.mailbox.options;
+        let to = message.to.map(unicast).transpose()?.or_else(|| options.peer.get());
+        let (from, to) = options.address.get().zip(to).ok_or(Errno::NOTCONN)?;
+        match (from, to) {
+            (SocketAddr::V4(_), SocketAddr::V4(_)) => {}
+            (SocketAddr::V6(from), SocketAddr::V6(to)) => {
+                if from.scope_id() != to.scope_id() && from.scope_id().min(to.scope_id()) != 0 {
+                    return Err(Errno::INVAL);
+                }
+            }
+            _ => return Err(Errno::OPNOTSUPP),
+        }
+        if message.len() > MAX_MESSAGE.min(options.send_limit() as usize) {
+            return Err(Errno::MSGSIZE);
+        }
+        let operations = &message.operations;
+        if operations.is_empty() {
+            return Ok(to);
+        }
+        operations.iter().try_for_each(Operation::check_shape)?;
+        let atomics = operations.iter().filter(|it| matches!(it.verb, Verb::Atomic(_))).count();
+        if message.cookie.is_some() || atomics > 1 || operations.len() - atomics > 1 {
+            return Err(Errno::INVAL);
+        }
+        if options.transport() == Some(Transport::Rdma) { Ok(to) } else { Err(Errno::OPNOTSUPP) }
+    }
+
+    /// Fails with `ENOBUFS` if the port is congested, and `EAGAIN` if the send buffer is full.
+    fn check_room(&self, route: Option<&Route>, port: u16) -> Result<()> {
+        if route.is_some_and(|route| route.is_congested(port)) {
+            return Err(Errno::NOBUFS);
+        }
+        if self.mailbox.is_full() {
+            self.mailbox.plug(self.near.as_fd(), self.far.as_fd());
+            return Err(Errno::AGAIN);
+        }
+        Ok(())
+    }
+
+    fn offer(&self, attachment: &mut Attachment, message: &Message<'_>) -> Result<usize> {
+        let to = self.destination(message)?;
+        self.check_room(attachment.route(to)?, to.port())?;
+        for operation in message.operations.iter().filter(|it| it.memory.is_none() || it.len() == 0)
+        {
+            operation
+                .local
+                .iter()
+                .try_for_each(|span| span.check(operation.verb != Verb::Write))?;
+        }
+        if let Some(cookie) = message.cookie {
+            attachment.ask(SocketRequest::Check(cookie.key()))?;
+        }
+        if !self.mailbox.options.has_sent.load(Relaxed) {
+            self.mailbox.options.has_sent.store(true, Relaxed);
+        }
+        let route = attachment.route(to)?;
+        if !route.is_some_and(|route| self.hand_over(route, message)) {
+            let is_local = !matches!(route, Some(Route::Remote(_)));
+            self.post(message, to, is_local, attachment.session.id)?;
+            attachment.session.call(attachment.slot);
+            self.mailbox.plug(self.near.as_fd(), self.far.as_fd());
+        }
+        Ok(message.len())
+    }
+
+    /// Delivers it without the keeper, if that is possible and overtakes nothing.
+    fn hand_over(&self, route: &Route, message: &Message<'_>) -> bool {
+        let (Route::Local { mailbox, far, lane: Some(lane) }, Some(from)) =
+            (route, self.mailbox.options.address.get())
+        else {
+            return false;
+        };
+        let is_delivered = message.operations.is_empty()
+            && self.mailbox.account.relayed.load(SeqCst) == 0
+            && !mailbox.congestion.overflows.load(SeqCst)
+            && {
+                let postmark = mailbox.postmark(from, message.cookie.map_or(0, |it| it.0));
+                mailbox.deliver(Inbox::Lane(*lane), &postmark, message.pieces(), true)
+            };
+        if is_delivered {
+            mailbox.ring(far.as_fd());
+        }
+        is_delivered
+    }
+
+    fn post(
+        &self,
+        message: &Message<'_>,
+        to: SocketAddr,
+        is_local: bool,
+        session: u64,
+    ) -> Result<()> {
+        let (account, operations) = (&self.mailbox.account, &message.operations);
+        let orders: usize = operations.iter().map(|it| size_of::<Order>() + it.trailer_len()).sum();
+        let len = size_of::<Envelope>() + orders + message.len();
+        let mut writer = self.mailbox.outbox().reserve(len).ok_or(Errno::AGAIN)?;
+        writer.put(&Envelope {
+            to: to.into(),
+            cookie: message.cookie.map_or(0, |it| it.0),
+            session,
+            orders: operations.len() as u32,
+            is_local: is_local.into(),
+        });
+        let reports_errors = self.mailbox.options.has(Flag::ReportErrors);
+        operations.iter().for_each(|operation| operation.put(&mut writer, reports_errors));
+        message.pieces().iter().for_each(|piece| writer.put(&**piece));
+
+        for operation in operations {
+            account.held.fetch_add(OVERHEAD + operation.len(), SeqCst);
+            if operation.verb != Verb::Write {
+                self.keep_target(operation);
+            }
+        }
+        account.charged.fetch_add(message.len() as u64, SeqCst);
+        account.held.fetch_add(OVERHEAD, SeqCst);
+        account.relayed.fetch_add(is_local.into(), SeqCst);
+        writer.commit();
+        Ok(())
+    }
+
+    /// Keeps the memory of a Read or an atomic until no such operation is left.
+    fn keep_target(&self, operation: &Operation) {
+        self.has_lent.store(true, SeqCst);
+        let mut targets = lock(&self.targets);
+        if self.mailbox.account.fetches.fetch_add(1, SeqCst) == 0 {
+            targets.clear();
+        }
+        if targets.len() == targets.capacity() {
+            targets.sort_by_key(|memory| (memory.span().address, memory.span().len));
+            targets.dedup_by_key(|memory| memory.span());
+            let len = targets.len();
+            targets.reserve(len);
+        }
+        targets.extend(operation.memory.clone());
+    }
+}
+
+impl Socket {
+    /// Sends a message, and returns its length. It never waits for room.
+    ///
+    /// # Errors
+    ///
+    /// `EAGAIN` if the send buffer is full. `ENOBUFS` if the port is congested, and the descriptor
+    /// then becomes readable when that has ended. Otherwise those of [`Self::send`].
+    pub fn try_send(&self, message: &Message<'_>) -> io::Result<usize> {
+        if self.0.mailbox.relieved.load(Relaxed) != 0 && !self.flag(Flag::CongestionMonitor) {
+            self.0.mailbox.relieved.store(0, SeqCst);
+            self.rest()?;
+        }
+        Ok(self.0.attached(|attachment| {
+            loop {
+                let outcome = self.0.offer(attachment, message);
+                if outcome != Err(Errno::NOBUFS) {
+                    return outcome;
+                }
+                let to = self.0.destination(message)?;
+                self.0.mailbox.awaited.fetch_or(port_bit(to.port()), SeqCst);
+                if attachment.route(to)?.is_some_and(|route| route.stays_congested(to.port())) {
+                    return outcome;
+                }
+            }
+        })?)
+    }
+
+    /// Like [`Self::try_send`], for a caller that does its own waiting: after `ENOBUFS` the
+    /// descriptor does not become readable. See [`Self::relief`].
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::try_send`].
+    pub fn offer(&self, message: &Message<'_>) -> io::Result<usize> {
+        Ok(self.0.attached(|attachment| self.0.offer(attachment, message))?)
+    }
+}
