@@ -12,6 +12,7 @@ mod epoll;
 mod files;
 mod message;
 pub(crate) mod options;
+mod rds;
 mod sdp;
 mod table;
 mod transfer;
@@ -34,7 +35,7 @@ pub(crate) type Opened = (OwnedFd, Arc<dyn Socket>);
 type Family = fn(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened>;
 
 /// The loader has the same numbers.
-const FAMILIES: &[(c_int, Family)] = &[(sdp::AF_SDP, sdp::open)];
+const FAMILIES: &[(c_int, Family)] = &[(libc::AF_RDS, rds::open), (sdp::AF_SDP, sdp::open)];
 
 /// Tells the loader to call the C library instead.
 const DECLINED: isize = isize::MIN;

@@ -23,6 +23,7 @@ mod paths;
 mod plan;
 mod process;
 mod pyverbs;
+mod rds;
 mod rsockets;
 mod safe_api;
 mod scale;
@@ -36,7 +37,7 @@ mod xrc;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    if let Some(status) = safe_api::run_if_asked() {
+    if let Some(status) = safe_api::run_if_asked().or_else(rds::run_if_asked) {
         return status;
     }
     // First, because a bad argument ends the process before anything can be cleaned up.
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
     status::add_tests(&mut plan);
     mapped::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
+    rds::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);
     sdp::add_tests(&mut plan);
     pyverbs::add_tests(&mut plan);

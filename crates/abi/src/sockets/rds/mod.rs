@@ -1,0 +1,208 @@
+//! `AF_RDS`, translated onto `softverbs-rds`.
+
+mod control;
+mod info;
+mod options;
+
+use std::cell::{Cell, RefCell};
+use std::ffi::{c_int, c_short, c_ulong, c_void};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use softverbs::keeper::Channel;
+use softverbs_rds::{Datagram, Message, Notification, Received};
+
+use self::control::Attachments;
+use super::{
+    Address, FAULT, Identity, Incoming, Opened, Outgoing, Sleep, Socket, WOULD_BLOCK, address,
+};
+use crate::export::{Errno, INVALID, Result, UNSUPPORTED};
+
+const SOL_RDS: c_int = 276;
+const SIOCRDSSETTOS: c_ulong = 0x89e0;
+const SIOCRDSGETTOS: c_ulong = 0x89e1;
+const CONGESTED: Errno = Errno(libc::ENOBUFS);
+
+thread_local! {
+    /// The port that this thread's send has found congested, and then what it sleeps on.
+    static OBSTACLE: Cell<Option<SocketAddr>> = const { Cell::new(None) };
+    static RELIEF: RefCell<Option<Channel>> = const { RefCell::new(None) };
+}
+
+struct Rds(softverbs_rds::Socket);
+
+pub(super) fn open(_domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened> {
+    if (kind, protocol) != (libc::SOCK_SEQPACKET, 0) {
+        return Err(Errno(libc::ESOCKTNOSUPPORT));
+    }
+    let socket = softverbs_rds::Socket::new()?;
+    Ok((socket.as_fd().try_clone_to_owned()?, Arc::new(Rds(socket))))
+}
+
+/// RDS has no use for the short IPv6 address of RFC 2133.
+fn parse(bytes: &[u8]) -> Result<SocketAddr> {
+    let parsed = address::parse(bytes)?;
+    if parsed.is_ipv6() && bytes.len() < size_of::<libc::sockaddr_in6>() {
+        Err(INVALID)
+    } else {
+        Ok(parsed)
+    }
+}
+
+impl Rds {
+    fn put_notifications(&self, first: Notification, message: &mut Incoming<'_, '_>) -> Result<()> {
+        let mut next = Some(first);
+        while let Some(Notification { token, status }) = next {
+            let record =
+                [&token.to_ne_bytes()[..], &(status as i32).to_ne_bytes(), &[0; 4]].concat();
+            message.put_control(SOL_RDS, control::RDMA_STATUS, &record);
+            let has_room = message.control_room() >= size_of::<libc::cmsghdr>() + record.len();
+            next = if has_room { self.0.take_notification()? } else { None };
+        }
+        Ok(())
+    }
+}
+
+/// Returns the call's result.
+fn describe(datagram: &Datagram, message: &mut Incoming<'_, '_>) -> usize {
+    message.from = Some(datagram.from.into());
+    if let Some(cookie) = datagram.cookie {
+        message.put_control(SOL_RDS, control::RDMA_DEST, &cookie.0.to_ne_bytes());
+    }
+    if let Some(time) = datagram.time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()) {
+        let timeval = [time.as_secs(), time.subsec_micros().into()].map(u64::to_ne_bytes);
+        message.put_control(libc::SOL_SOCKET, libc::SCM_TIMESTAMP, timeval.as_flattened());
+    }
+    let capacity = message.capacity();
+    if datagram.len > capacity {
+        message.result_flags |= libc::MSG_TRUNC;
+    }
+    if message.flags & libc::MSG_TRUNC == 0 { datagram.len.min(capacity) } else { datagram.len }
+}
+
+impl Socket for Rds {
+    fn identity(&self) -> Identity {
+        Identity { domain: libc::AF_RDS, kind: libc::SOCK_SEQPACKET, protocol: 0 }
+    }
+
+    fn bind(&self, address: &[u8]) -> Result<()> {
+        Ok(self.0.bind_to(parse(address).or(Err(INVALID))?)?)
+    }
+
+    fn connect(&self, address: &[u8]) -> Result<()> {
+        let peer = parse(address)?;
+        let ip = peer.ip().to_canonical();
+        if peer.is_ipv6() && (ip.is_unspecified() || ip.is_multicast() || ip == Ipv4Addr::BROADCAST)
+        {
+            return Err(Errno(libc::EPROTOTYPE));
+        }
+        Ok(self.0.connect(peer)?)
+    }
+
+    fn local_address(&self) -> Result<Address> {
+        Ok(match (self.0.local_address(), self.0.peer_address()) {
+            (Some(bound), _) => bound.into(),
+            (None, Some(SocketAddr::V4(_))) => SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into(),
+            (None, Some(SocketAddr::V6(_))) => SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)).into(),
+            (None, None) => Address::from_bytes(&[0; size_of::<libc::sockaddr_in>()]),
+        })
+    }
+
+    fn peer_address(&self) -> Result<Address> {
+        self.0.peer_address().map(Address::from).ok_or(Errno(libc::ENOTCONN))
+    }
+
+    fn send(&self, outgoing: &Outgoing<'_>) -> Result<usize> {
+        if outgoing.flags & !(libc::MSG_DONTWAIT | libc::MSG_ZEROCOPY) != 0 {
+            return Err(UNSUPPORTED);
+        }
+        let to = outgoing.to.map(|to| parse(to).or(Err(INVALID))).transpose()?;
+        // It needs a cookie, which needs an option that is refused.
+        if outgoing.flags & libc::MSG_ZEROCOPY != 0 {
+            return Err(INVALID);
+        }
+        let message = Message::gathered(outgoing.data);
+        let message = if let Some(to) = to { message.to(to) } else { message };
+        let (message, attachments) = Attachments::add(&self.0, message, outgoing)?;
+        let sent = if outgoing.blocks { self.0.offer(&message) } else { self.0.try_send(&message) };
+        let sent = sent.map_err(Errno::from).inspect(|_| attachments.keep());
+        let is_congested = outgoing.blocks && sent == Err(CONGESTED);
+        OBSTACLE.set(is_congested.then(|| to.or_else(|| self.0.peer_address())).flatten());
+        if is_congested { Err(WOULD_BLOCK) } else { sent }
+    }
+
+    fn receive(&self, message: &mut Incoming<'_, '_>) -> Result<usize> {
+        if message.flags & libc::MSG_OOB != 0 {
+            return Ok(0);
+        }
+        if message.flags & libc::MSG_ERRQUEUE != 0 && !message.blocks {
+            return Err(WOULD_BLOCK);
+        }
+        match self.0.look(message.data, message.flags & libc::MSG_PEEK != 0)? {
+            Some(Received::Message(datagram)) => return Ok(describe(&datagram, message)),
+            Some(Received::Notification(first)) => self.put_notifications(first, message)?,
+            Some(Received::Uncongested(ports)) => {
+                message.put_control(SOL_RDS, control::CONG_UPDATE, &ports.to_ne_bytes());
+            }
+            None if message.blocks => return Err(WOULD_BLOCK),
+            None => return self.0.rest().map_err(Errno::from).and(Err(WOULD_BLOCK)),
+        }
+        Ok(0)
+    }
+
+    fn before_sleep(&self, events: c_short) -> Result<Sleep> {
+        if events == libc::POLLIN {
+            self.0.rest()?;
+        } else if let Some(port) = OBSTACLE.take() {
+            let relief = self.0.relief(port)?;
+            let sleep =
+                relief.as_ref().map_or(Sleep::No, |it| Sleep::Other(it.as_fd().as_raw_fd()));
+            RELIEF.set(relief);
+            return Ok(sleep);
+        }
+        Ok(Sleep::Descriptor)
+    }
+
+    fn timed_out(&self) -> Errno {
+        self.0.rest().map_or_else(Errno::from, |()| Errno(libc::ETIMEDOUT))
+    }
+
+    fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
+        options::set(&self.0, (level, name), value)
+    }
+
+    fn option(
+        &self,
+        level: c_int,
+        name: c_int,
+        value: &mut [u8],
+        length: &mut usize,
+    ) -> Result<c_int> {
+        if level == SOL_RDS && info::NAMES.contains(&name) {
+            return info::get(name, value, length);
+        }
+        let answer = options::get(&self.0, (level, name))?;
+        if level == SOL_RDS && value.len() < size_of::<c_int>() {
+            return Err(INVALID);
+        }
+        super::options::put(value, length, &answer.to_ne_bytes());
+        Ok(0)
+    }
+
+    unsafe fn ioctl(&self, request: c_ulong, argument: *mut c_void) -> Result<c_int> {
+        // SAFETY: both requests take null or a byte.
+        let byte = || unsafe { argument.cast::<u8>().as_mut() }.ok_or(FAULT);
+        match request {
+            SIOCRDSSETTOS => self.0.set_service_type(*byte()?)?,
+            SIOCRDSGETTOS => *byte()? = self.0.service_type(),
+            _ => return Err(Errno(libc::ENOTTY)),
+        }
+        Ok(0)
+    }
+
+    fn inherit(&self, descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
+        Ok(Arc::new(Self(self.0.inherit(descriptor)?)))
+    }
+}

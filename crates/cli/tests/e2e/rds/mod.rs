@@ -1,0 +1,149 @@
+//! RDS: the cases of `tests/rds` between softverbs and the kernel, qperf, and CPython's tests.
+
+mod failures;
+mod rust;
+
+use std::sync::Once;
+
+pub use self::rust::run_if_asked;
+use crate::clients::{assert_mentions, converse};
+use crate::link::{Link, Pair, free_port};
+use crate::plan::{Need, Plan};
+use crate::process::Process;
+use crate::site::{Listener, Site};
+use crate::{lab, stage};
+
+const MESSAGES: &str = "ping sizes slow_receiver polled numbered";
+const RDMA: &str = "transfers use_once silent";
+/// Linux's atomics are masked, which rxe lacks.
+const EXACT_RDMA: &str = "atomics bad_ranges";
+const INTERFACE: &str = "naming options bad_requests receiving";
+
+fn program() -> &'static str {
+    stage::compile("rds-cases", "rds", "")
+}
+
+/// `rds_rdma` would take the port of `rds_tcp` through siw if it came first.
+fn prepare(site: &Site) {
+    static LOADED: Once = Once::new();
+    if site.guest_device.is_some() {
+        LOADED.call_once(|| _ = lab::start("modprobe rds_tcp; modprobe rds_rdma").succeeds());
+    }
+}
+
+/// Runs the cases and options in `words`, and returns what the server and the client printed.
+fn run_cases(pair: &Pair, words: &str) -> [String; 2] {
+    let Pair { server, client } = pair;
+    [server, client].into_iter().for_each(prepare);
+    let (program, port) = (program(), free_port());
+    let linux = if server.guest_device.is_some() { "--linux" } else { "" };
+    let line = |role, own: &Site, other: &Site| {
+        format!("{program} {role} {} {} {port} {linux} {words}", own.address, other.address)
+    };
+    let lines = [line("server", server, client), line("client", client, server)];
+    let outputs = converse(pair, Listener::Tcp(port), &lines[0], &lines[1]);
+    let last = format!("{}: passed", words.rsplit(' ').next().unwrap());
+    outputs.iter().for_each(|output| assert_mentions(output, &[&last]));
+    outputs
+}
+
+fn start_solo(site: &Site, peer: &str, words: &str) -> Process {
+    prepare(site);
+    site.start(&format!("{} solo {} {peer} 0 {words}", program(), site.address))
+}
+
+fn over_ipv6(pair: &Pair) -> Pair {
+    let move_over = |site: &Site| Site { address: site.address6, ..site.clone() };
+    Pair { server: move_over(&pair.server), client: move_over(&pair.client) }
+}
+
+/// Both keepers are denied too, so each program's own device must do the copying.
+fn without_process_vm(pair: &Pair) -> Pair {
+    let wrapper = stage::compile("deny-process-vm", "programs/deny_process_vm.c", "");
+    let deny = |site: &Site| Site { wrapper, ..site.clone() };
+    Pair { server: deny(&pair.server), client: deny(&pair.client) }
+}
+
+/// One of our side's requests fails every so often, which breaks the connection.
+fn numbered_across_faults(pair: &Pair, (count, period): (u32, u32), least_resets: u32) {
+    let pair = pair.with_options(&format!("--fault status=RETRY_EXC_ERR:send,every={period}"));
+    let [server, client] = run_cases(&pair, &format!("--count {count} numbered"));
+    let output = if pair.client.guest_device.is_some() { server } else { client };
+    let resets = output.lines().find_map(|line| line.strip_prefix("resets ")?.parse::<u32>().ok());
+    assert!(resets.is_some_and(|resets| resets >= least_resets), "{output}");
+}
+
+fn qperf(pair: &Pair) {
+    let port = free_port();
+    let server = format!("qperf -lp {port}");
+    let client = format!("{server} {} -t 1 -uu -v rds_lat rds_bw quit", pair.server.address);
+    let [_, output] = converse(pair, Listener::Tcp(port), &server, &client);
+    for name in ["latency", "bw"] {
+        let row = output.lines().map(str::split_whitespace).find_map(|mut words| {
+            words.next().filter(|&first| first == name).and_then(|_| words.nth(1))
+        });
+        assert!(row.is_some_and(|figure| figure.parse::<f64>().unwrap() > 0.0), "{output}");
+    }
+    assert!(!output.contains("_errors"), "{output}");
+}
+
+fn cpython(pair: &Pair) {
+    let classes = "test.test_socket.BasicRDSTest test.test_socket.RDSTest";
+    let output =
+        pair.client.start(&format!("/usr/bin/python3 -m unittest -v {classes}")).succeeds();
+    assert_mentions(&output, &["Ran 8 tests"]);
+    assert!(!output.contains("skipped"), "{output}");
+}
+
+fn add(plan: &mut Plan, link: Link, name: &str, body: impl FnOnce(&Pair) + Send + 'static) {
+    link.add(plan, &format!("rds::{name}"), body).needs(&[Need::Compiler]);
+}
+
+fn add_cases(plan: &mut Plan, link: Link, name: &str, words: String) {
+    add(plan, link, name, move |pair| _ = run_cases(pair, &words));
+}
+
+fn add_solo(plan: &mut Plan, link: Link, name: &str, words: &'static str) {
+    add(plan, link, name, move |pair| {
+        _ = start_solo(&pair.server, pair.client.address, words).succeeds()
+    });
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    for link in [Link::Shm, Link::Veth] {
+        add_cases(plan, link, "messages", MESSAGES.into());
+        add_cases(plan, link, "rdma", format!("{RDMA} {EXACT_RDMA} stopped_target"));
+        add(plan, link, "rdma_without_process_vm", |pair| {
+            run_cases(&without_process_vm(pair), &format!("{RDMA} {EXACT_RDMA}"));
+        });
+        add_solo(plan, link, "interface", INTERFACE);
+        link.add(plan, "rds::qperf", qperf).needs(&[Need::Program("qperf")]);
+    }
+    Link::Shm.add(plan, "rds::cpython", cpython).needs(&[Need::Program("python3")]);
+    add_solo(plan, Link::Shm, "many_processes", "many_processes");
+    add_solo(plan, Link::Veth, "cancelling", "cancelling");
+    add_cases(plan, Link::Veth, "messages_over_tcp", format!("--tcp {MESSAGES}"));
+    add_cases(plan, Link::Iwarp, "falls_back_on_tcp", "ping sizes".into());
+    add(plan, Link::Veth, "ipv6", |pair| {
+        _ = run_cases(&over_ipv6(pair), "sizes transfers --tcp sizes")
+    });
+    add(plan, Link::Veth, "exactly_once_across_faults", |pair| {
+        numbered_across_faults(pair, (100_000, 1900), 50)
+    });
+    add(plan, Link::Veth, "under_loss", |pair| {
+        run_cases(&pair.with_options("--fault loss=1%"), "ping sizes numbered transfers silent");
+    });
+    for link in [Link::ToRxe, Link::FromRxe] {
+        add_cases(plan, link, "messages", format!("--count 100 {MESSAGES}"));
+        add_cases(plan, link, "messages_over_tcp", format!("--tcp --count 100 {MESSAGES}"));
+        add_cases(plan, link, "rdma", RDMA.into());
+        add(plan, link, "exactly_once_across_faults", move |pair| {
+            numbered_across_faults(pair, (1000, if link == Link::ToRxe { 300 } else { 12 }), 2);
+        });
+    }
+    add(plan, Link::ToRxe, "ipv6", |pair| _ = run_cases(&over_ipv6(pair), "ping --tcp ping"));
+    // This shows that the cases expect what Linux does.
+    add_solo(plan, Link::ToRxe, "interface_of_linux", INTERFACE);
+    failures::add_tests(plan);
+    rust::add_tests(plan);
+}
