@@ -15,6 +15,7 @@ mod launch;
 mod options;
 mod sdp;
 mod status;
+mod storage;
 mod table;
 mod unpack;
 
@@ -73,6 +74,10 @@ enum Command {
         #[command(flatten)]
         device: DeviceOptions,
     },
+    /// Serve files as SCSI disks over iSER and SRP
+    Target(storage::target::Options),
+    /// Copy a file to or from a disk that is served over iSER or SRP
+    Copy(storage::copy::Options),
     /// Add, list and clear faults in running processes
     Fault {
         #[command(subcommand)]
@@ -126,6 +131,8 @@ fn execute() -> Result<(), Failure> {
         Command::Link { state, port, audience } => faults::link(state, port, &audience),
         Command::Bench { options, backend, device } => bench::run(&options, &backend, device),
         Command::Ipoib { options, device } => ipoib::run(options, device),
+        Command::Target(options) => storage::target::run(&options),
+        Command::Copy(options) => storage::copy::run(&options),
         Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
         Command::Status { json, scope } => status::show(&scope, json),
         Command::Top(options) => status::top::run(&options),

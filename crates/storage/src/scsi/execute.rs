@@ -1,0 +1,185 @@
+//! Doing an operation to a disk.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{PoisonError, RwLock};
+
+use super::decode::{Compare, locate};
+use super::{MAX_UNMAP_BLOCKS, MAX_UNMAP_RANGES, Operation, Sense};
+use crate::bytes::{fingerprint, get, put};
+use crate::{Disk, Name};
+
+/// The most extents in an answer to GET LBA STATUS. Each costs system calls.
+const MAX_EXTENTS: usize = 64;
+
+/// Whether the calling thread may wait for the medium.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pace {
+    Hurried,
+    Patient,
+}
+
+/// Why an operation was not done.
+#[derive(Debug)]
+pub enum Halt {
+    Check(Sense),
+    /// The backing file failed.
+    Medium(Sense, io::Error),
+    /// The unit has been reset since the command arrived.
+    Aborted,
+    /// Nothing has been changed, and it must be done again with patience.
+    WouldWait,
+}
+
+impl From<Sense> for Halt {
+    fn from(sense: Sense) -> Self {
+        Self::Check(sense)
+    }
+}
+
+fn read_failed(error: io::Error) -> Halt {
+    Halt::Medium(Sense::READ_ERROR, error)
+}
+
+fn write_failed(error: io::Error) -> Halt {
+    use ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    let is_full = matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge);
+    Halt::Medium(if is_full { Sense::NO_SPACE } else { Sense::WRITE_ERROR }, error)
+}
+
+/// A logical unit, which all sessions share.
+pub struct Unit {
+    pub disk: Disk,
+    /// A locally assigned NAA identifier (SPC-4 7.8.6.6).
+    pub(super) identifier: u64,
+    resets: AtomicU64,
+    /// Changes to the disk share it, and a reset waits for them.
+    gate: RwLock<()>,
+}
+
+impl Unit {
+    pub fn new(disk: Disk, target: &Name) -> Self {
+        let hash = fingerprint(&[target.as_str().as_bytes(), &disk.identity().to_be_bytes()]);
+        Self { disk, identifier: 3 << 60 | hash >> 4, resets: 0.into(), gate: RwLock::new(()) }
+    }
+
+    /// How often it has been reset.
+    pub fn resets(&self) -> u64 {
+        self.resets.load(SeqCst)
+    }
+
+    /// Once this returns, no command that arrived before it changes the disk.
+    pub fn reset(&self) {
+        let _alone = self.gate.write().unwrap_or_else(PoisonError::into_inner);
+        self.resets.fetch_add(1, SeqCst);
+    }
+
+    fn change(&self, resets: u64, work: impl FnOnce() -> io::Result<()>) -> Result<(), Halt> {
+        let _shared = self.gate.read().unwrap_or_else(PoisonError::into_inner);
+        if resets == self.resets() { work().map_err(write_failed) } else { Err(Halt::Aborted) }
+    }
+
+    fn sync_if(&self, is_wanted: bool) -> Result<(), Halt> {
+        if is_wanted { self.disk.sync().map_err(write_failed) } else { Ok(()) }
+    }
+
+    /// `buffer` holds `MAX_TRANSFER` bytes, and begins with the operation's data-out. Its data-in
+    /// is left there, and the length of that returned. `resets` is the count when it arrived.
+    pub fn execute(
+        &self,
+        operation: &Operation,
+        buffer: &mut [u8],
+        resets: u64,
+        pace: Pace,
+    ) -> Result<usize, Halt> {
+        let (disk, is_hurried) = (&self.disk, pace == Pace::Hurried);
+        let data = &buffer[..operation.data_out_len()];
+        match *operation {
+            _ if resets != self.resets() => return Err(Halt::Aborted),
+            Operation::Report(ref report) => {
+                buffer[..report.len()].copy_from_slice(report);
+                return Ok(report.len());
+            }
+            Operation::Read { ref range, fua } => {
+                let into = &mut buffer[..(range.end - range.start) as usize];
+                if !is_hurried {
+                    self.sync_if(fua)?;
+                    disk.read(range.start, into).map_err(read_failed)?;
+                } else if fua || !disk.read_cached(range.start, into) {
+                    return Err(Halt::WouldWait);
+                }
+                return Ok(into.len());
+            }
+            // A plain write goes no further than the page cache.
+            Operation::Write { ref range, fua } if !(fua && is_hurried) => {
+                self.change(resets, || disk.write(range.start, data))?;
+                self.sync_if(fua)?;
+            }
+            Operation::Write { .. } => return Err(Halt::WouldWait),
+            _ if is_hurried => return Err(Halt::WouldWait),
+            Operation::Sync => self.sync_if(true)?,
+            Operation::Verify { ref range, compare, .. } => self.verify(range, compare, data)?,
+            Operation::WriteSame { ref range, unmap, .. } => {
+                let zeros = vec![0; disk.block_size() as usize];
+                let block = if data.is_empty() { &zeros } else { data };
+                self.change(resets, || match unmap && block == zeros {
+                    true => disk.deallocate(range.clone()),
+                    false => disk.fill(range.clone(), block),
+                })?;
+            }
+            Operation::Unmap { .. } => {
+                let mut ranges = unmap_ranges(disk, data)?.into_iter();
+                self.change(resets, || ranges.try_for_each(|range| disk.deallocate(range)))?;
+            }
+            Operation::LbaStatus { block, allocation } => {
+                return Ok(lba_status(disk, block, allocation, buffer));
+            }
+        }
+        Ok(0)
+    }
+
+    fn verify(&self, range: &Range<u64>, compare: Compare, data: &[u8]) -> Result<(), Halt> {
+        let mut stored = vec![0; (range.end - range.start) as usize];
+        self.disk.read(range.start, &mut stored).map_err(read_failed)?;
+        let difference = stored.iter().zip(data.iter().cycle()).position(|(a, b)| a != b);
+        let Some(offset) = difference else { return Ok(()) };
+        let information = (compare == Compare::Data).then_some(offset as u32);
+        Err(Sense { information, ..Sense::MISCOMPARE }.into())
+    }
+}
+
+/// Checks the whole parameter list of UNMAP (SBC-3 5.28.2), so that a bad one changes nothing.
+fn unmap_ranges(disk: &Disk, list: &[u8]) -> Result<Vec<Range<u64>>, Sense> {
+    if list.is_empty() {
+        return Ok(Vec::new());
+    }
+    let body = list.get(8..).and_then(|body| body.get(..get(list, 2..4) as usize));
+    let descriptors = body.ok_or(Sense::PARAMETER_LIST_LENGTH)?.as_chunks::<16>().0;
+    let extents = descriptors.iter().map(|it| (get(it, 0..8), get(it, 8..12)));
+    let ranges: Result<Vec<_>, _> = extents.clone().map(|extent| locate(disk, extent)).collect();
+    let mut ranges = ranges?;
+    let blocks: u64 = extents.map(|(_, count)| count).sum();
+    if ranges.len() > MAX_UNMAP_RANGES || blocks > MAX_UNMAP_BLOCKS {
+        return Err(Sense::INVALID_PARAMETER);
+    }
+    ranges.retain(|range| !range.is_empty());
+    Ok(ranges)
+}
+
+/// SBC-3 5.6.2.
+fn lba_status(disk: &Disk, mut block: u64, allocation: usize, buffer: &mut [u8]) -> usize {
+    let room = (allocation.saturating_sub(8) / 16).clamp(1, MAX_EXTENTS);
+    let mut len = 8;
+    buffer[..8 + 16 * room].fill(0);
+    while block < disk.blocks() && len < 8 + 16 * room {
+        let (is_mapped, count) = disk.allocation(block);
+        let count = count.min(u32::MAX.into());
+        put(&mut buffer[len..], 0..8, block);
+        put(&mut buffer[len..], 8..12, count);
+        buffer[len + 12] = (!is_mapped).into();
+        (block, len) = (block + count, len + 16);
+    }
+    put(buffer, 0..4, len as u64 - 4);
+    len.min(allocation)
+}

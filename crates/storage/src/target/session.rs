@@ -1,0 +1,243 @@
+//! The life of one connection to the target, from its request to its end.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use softverbs::{ConnectOptions, ConnectRequest, Device, Payload, Peer, RemoteRegion, Work};
+
+use super::roster::{Initiator, Seat};
+use super::tasks::{Event, MAX_TASKS, Tasks};
+use super::{Shared, iser, srp};
+use crate::link::{Link, Shape, rejection};
+use crate::srp::Reason;
+use crate::{Error, Protocol, Result};
+
+const LOGIN_TIME: Duration = Duration::from_secs(15);
+/// How long a session that is ending waits for its commands, or for the peer to hang up.
+const GRACE: Duration = Duration::from_secs(1);
+/// After this much silence an empty Write finds out whether the initiator's host is still there.
+const PROBE_INTERVAL: Duration = Duration::from_secs(60);
+/// Beyond this many responses that the initiator has not taken, its requests are left unread.
+const MAX_UNSENT: usize = MAX_TASKS;
+/// A response with its sense data.
+pub const RESPONSE_LEN: usize = 128;
+
+/// Why a connection is not accepted. iSER sends only the words.
+pub struct Refusal(pub Reason, pub String);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self(Reason::NO_RESOURCES, error.to_string())
+    }
+}
+
+/// What a protocol adds to a session.
+pub trait Front {
+    /// How many receives it needs, and how long.
+    fn receives(&self) -> (usize, usize);
+    /// The private data with which to accept.
+    fn greet(&mut self, session: &mut Session) -> Vec<u8>;
+    /// An error ends the session.
+    fn receive(&mut self, message: &[u8], session: &mut Session) -> Result<()>;
+    fn report(&mut self, event: Event, session: &mut Session);
+    /// The target is about to hang up.
+    fn take_leave(&mut self, _session: &mut Session) {}
+}
+
+/// Gives up the seat, however the thread ends.
+struct Place {
+    shared: Arc<Shared>,
+    seat: Arc<Seat>,
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.shared.roster.leave(&self.seat);
+    }
+}
+
+pub struct Session {
+    pub link: Link,
+    pub tasks: Tasks,
+    pub shared: Arc<Shared>,
+    pub seat: Arc<Seat>,
+    /// Once set, no request is read, and the session ends at that time for that reason.
+    closing: Option<(Instant, String)>,
+}
+
+impl Session {
+    /// See [`Roster::log_in`](super::roster::Roster::log_in).
+    pub fn log_in(&self, initiator: Initiator, replaces: bool) -> bool {
+        let had_others = self.shared.roster.log_in(&self.seat, initiator, replaces);
+        let depth = self.seat.read_depth.load(Relaxed);
+        log(&self.shared, &self.seat, format_args!("logged in, with a read depth of {depth}"));
+        had_others
+    }
+
+    /// Ends the session once the initiator has had time to read what was sent.
+    pub fn close(&mut self, reason: impl Into<String>) {
+        self.closing.get_or_insert((Instant::now() + GRACE, reason.into()));
+    }
+
+    /// Whether the disks can be served with so many Reads in flight.
+    pub fn can_work_with(shared: &Shared, read_depth: u8) -> bool {
+        read_depth > 0 || shared.units.iter().all(|unit| unit.disk.is_read_only())
+    }
+
+    /// Does all that can be done without waiting. Returns whether any message had come.
+    fn work(&mut self, front: &mut dyn Front, is_first: bool) -> Result<bool> {
+        let mut has_heard = false;
+        while self.closing.is_none()
+            && self.link.unsent() + self.tasks.events.len() < MAX_UNSENT
+            && let Some(message) = self.link.next_message()
+        {
+            if is_first && !has_heard {
+                self.link.queue_pair.wait_connected()?;
+            }
+            has_heard = true;
+            front.receive(&message.bytes, self)?;
+            self.link.recycle(message);
+        }
+        loop {
+            let has_more = self.tasks.run(&mut self.link)?;
+            while let Some(event) = self.tasks.events.pop_front() {
+                front.report(event, self);
+            }
+            self.link.flush();
+            if !has_more {
+                return Ok(has_heard);
+            }
+        }
+    }
+
+    /// Returns why the session ended, if that was no failure.
+    fn serve(&mut self, front: &mut dyn Front) -> Result<String> {
+        let (mut is_first, mut due) = (true, Instant::now() + LOGIN_TIME);
+        let mut has_left = false;
+        loop {
+            if self.seat.is_dismissed() {
+                self.close("ended by the target");
+            }
+            let (has_heard, now) = (self.work(front, is_first)?, Instant::now());
+            is_first &= !has_heard;
+            if self.seat.is_dismissed() && self.tasks.count() == 0 && !has_left {
+                has_left = true;
+                front.take_leave(self);
+                self.link.flush();
+            }
+            let health = self.link.check();
+            if let Some((end, reason)) = &self.closing {
+                if health.is_err() || now >= *end || (has_left && self.link.unsent() == 0) {
+                    return Ok(reason.clone());
+                }
+                due = *end;
+            } else if self.seat.initiator.get().is_none() {
+                if now >= due {
+                    return Ok(format!("no login within {} s", LOGIN_TIME.as_secs()));
+                }
+            } else if has_heard || now >= due {
+                if !has_heard {
+                    let nowhere = RemoteRegion::new(0, 0, 0);
+                    self.link.push(Work::write(Payload::Empty, nowhere).unsignalled());
+                }
+                due = now + PROBE_INTERVAL;
+            }
+            health?;
+            if self.link.wait(Some(self.seat.bell.as_fd()), due) {
+                self.seat.bell.silence();
+            }
+        }
+    }
+}
+
+fn log(shared: &Shared, seat: &Seat, news: std::fmt::Arguments<'_>) {
+    let name = seat.initiator.get().map_or(String::new(), |it| format!(" {it}"));
+    shared.log(format_args!("{} initiator{name} at {}: {news}", seat.protocol, seat.address));
+}
+
+fn refuse(shared: &Shared, request: ConnectRequest, protocol: Protocol, refusal: Refusal) {
+    let (Refusal(reason, words), peer) = (refusal, request.peer());
+    shared.log(format_args!("{protocol} initiator at {}: refused: {words}", peer.address));
+    let head = match protocol {
+        Protocol::Iser => Vec::new(),
+        Protocol::Srp => srp::login_reject(&peer.private_data, reason),
+    };
+    // The initiator may have given up already.
+    let _ = request.reject(&rejection(&head, &words));
+}
+
+/// Refuses the request, or starts its session's thread.
+pub fn start(
+    shared: &Arc<Shared>,
+    device: &Device,
+    request: ConnectRequest,
+    protocol: Protocol,
+) -> Option<JoinHandle<()>> {
+    let (address, options) = (request.peer().address, &shared.options);
+    let seat = if options.allows_address(address) {
+        let seat = shared.roster.enter(protocol, address, options.max_sessions);
+        seat.map_err(|error| Error::from(error).into())
+    } else {
+        Err(Refusal(Reason::UNSPECIFIED, format!("the address {} is not allowed", address.ip())))
+    };
+    let place = match seat {
+        Ok(seat) => Place { shared: shared.clone(), seat },
+        Err(refusal) => {
+            refuse(shared, request, protocol, refusal);
+            return None;
+        }
+    };
+    let device = device.clone();
+    let thread = thread::Builder::new().name("storage-session".into());
+    let started = thread.spawn(move || run(&place, &device, request));
+    started.inspect_err(|error| shared.log(format_args!("cannot serve {address}: {error}"))).ok()
+}
+
+fn prepare(
+    place: &Place,
+    device: &Device,
+    peer: &Peer,
+) -> Result<(Session, Box<dyn Front>), Refusal> {
+    let Place { shared, seat } = place;
+    let (served, issued) = (peer.outgoing_reads, device.capabilities().max_outgoing_reads);
+    if !Session::can_work_with(shared, served.min(issued)) {
+        let who = if served == 0 { "initiator serves" } else { "target's device issues" };
+        let words = format!("writing needs a read depth of 1 or more, but the {who} no RDMA Reads");
+        return Err(Refusal(Reason::UNSPECIFIED, words));
+    }
+    seat.read_depth.store(served.min(issued), Relaxed);
+    let front: Box<dyn Front> = match seat.protocol {
+        Protocol::Iser => Box::new(iser::Connection::new(peer)),
+        Protocol::Srp => Box::new(srp::Channel::new(&peer.private_data, &shared.options)?),
+    };
+    let (receives, receive_len) = front.receives();
+    let shape = Shape { receives, receive_len, sends: 2 * MAX_TASKS, send_len: RESPONSE_LEN };
+    let link = Link::new(device, &shape)?;
+    let tasks = Tasks::new(shared, seat, &link)?;
+    Ok((Session { link, tasks, shared: shared.clone(), seat: seat.clone(), closing: None }, front))
+}
+
+fn run(place: &Place, device: &Device, request: ConnectRequest) {
+    let Place { shared, seat } = place;
+    let (mut session, mut front) = match prepare(place, device, request.peer()) {
+        Ok(prepared) => prepared,
+        Err(refusal) => return refuse(shared, request, seat.protocol, refusal),
+    };
+    let options = ConnectOptions::new()
+        .private_data(&front.greet(&mut session))
+        .outgoing_reads(seat.read_depth.load(Relaxed))
+        .incoming_reads(0)
+        .timeout(LOGIN_TIME);
+    let accepted = session.link.queue_pair.start_accept(request, &options);
+    match accepted.map_err(Error::from).and_then(|()| session.serve(&mut *front)) {
+        Ok(reason) => log(shared, seat, format_args!("{reason}")),
+        Err(Error::Ended) => match session.link.queue_pair.diagnosis() {
+            Some(cause) => log(shared, seat, format_args!("disconnected ({cause})")),
+            None => log(shared, seat, format_args!("disconnected")),
+        },
+        Err(error) => log(shared, seat, format_args!("ended: {error}")),
+    }
+}
