@@ -31,6 +31,7 @@ mod sdp;
 mod site;
 mod stage;
 mod status;
+mod storage;
 mod wire;
 mod xrc;
 
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
     scale::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     migration::add_tests(&mut plan);
+    storage::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);
     ipoib::add_tests(&mut plan);
     let outcome = plan.run(arguments);

@@ -29,7 +29,7 @@ pub fn with_two_ports(link: Link, pair: &Pair) -> Pair {
     pair.with_options(if named { "--port 127.0.0.2" } else { "--port 127.0.0.1,127.0.0.2" })
 }
 
-fn with_failover(pair: &Pair) -> Pair {
+pub fn with_failover(pair: &Pair) -> Pair {
     with_two_ports(Link::Veth, pair).with_options("--failover")
 }
 

@@ -104,8 +104,12 @@ impl Process {
         stat.is_ok_and(|stat| stat.contains(") S "))
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.pid(), signal).unwrap();
     }
 
     pub fn status(&mut self) -> Option<ExitStatus> {

@@ -1,23 +1,17 @@
 //! fio's rdma engine, and libiscsi against tgt over iSER.
 
-use std::fs::{self, File, Permissions};
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::Path;
 
 use super::{add, noise};
 use crate::clients::{assert_mentions, converse};
 use crate::link::{Link, Pair, free_port};
 use crate::plan::{Need, Plan};
-use crate::process::wait_until;
 use crate::site::Listener;
 use crate::stage;
+use crate::storage::{INITIATOR, ISER_PORT, TARGET, Tgt, create};
 
 const DISK_SIZE: usize = 4 << 20;
-const TARGET: &str = "iqn.2026-01.org.example:disk";
-/// QEMU's default name.
-const INITIATOR: &str = "iqn.2008-11.org.linux-kvm";
-const ISER_PORT: u16 = 3260;
 
 /// A forked job ends by `_exit` and leaves no counts, so the client's is a thread.
 fn fio(pair: &Pair, verb: &str) {
@@ -29,12 +23,6 @@ fn fio(pair: &Pair, verb: &str) {
     let [_, output] =
         converse(pair, Listener::RdmaCm(port), &format!("{common} --rw=read"), &client);
     assert_mentions(&output, &["err= 0", "io=2048KiB"]);
-}
-
-fn create(path: &Path, contents: &[u8]) {
-    let mut file = File::create(path).unwrap();
-    file.write_all(contents).unwrap();
-    file.set_permissions(Permissions::from_mode(0o666)).unwrap();
 }
 
 /// Reads the whole disk and then overwrites it, in the largest transfers that libiscsi can make.
@@ -61,28 +49,11 @@ fn use_disk(pair: &Pair, folder: &Path) {
 
 fn iser(pair: &Pair) {
     let scratch = stage::scratch();
-    let folder = scratch.path().display();
-    create(&scratch.path().join("disk"), &noise(DISK_SIZE, 1));
-    let env = format!("env TGT_IPC_SOCKET={folder}/socket");
-    let mut tgtd = pair.server.serve(
-        &format!("{env} tgtd -f --iscsi portal=127.0.0.1:3261 --iser pool_sz_mb=128"),
-        Listener::RdmaCm(ISER_PORT),
-    );
-    let admin =
-        |line: &str| pair.server.start(&format!("{env} tgtadm --lld iser {line}")).ends().success();
-    wait_until("tgtd to answer", || admin("--op show --mode target"));
-    for line in [
-        format!("--op new --mode target --tid 1 -T {TARGET}"),
-        format!("--op new --mode logicalunit --tid 1 --lun 1 -b {folder}/disk"),
-        "--op bind --mode target --tid 1 -I ALL".into(),
-        format!("--op bind --mode target --tid 1 -Q {INITIATOR}"),
-    ] {
-        assert!(admin(&line));
-    }
+    let disk = scratch.path().join("disk");
+    create(&disk, &noise(DISK_SIZE, 1));
+    let tgt = Tgt::start(&pair.server, &disk);
     use_disk(pair, scratch.path());
-    wait_until("the sessions to end", || admin("--op delete --mode target --tid 1"));
-    assert!(admin("--op delete --mode system"));
-    tgtd.succeeds();
+    tgt.stop();
 }
 
 pub fn add_tests(plan: &mut Plan) {

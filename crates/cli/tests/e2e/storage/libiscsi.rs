@@ -1,0 +1,108 @@
+//! libiscsi's tools and QEMU against our iSER target.
+
+use super::tgt::TCP_PORTAL;
+use super::{Folder, INITIATOR, TARGET, Tgt};
+use crate::applications::noise;
+use crate::clients::assert_mentions;
+use crate::link::{Link, Pair};
+use crate::plan::{Need, Plan};
+use crate::site::Site;
+
+const SIZE: usize = 8 << 20;
+
+/// The suites of the commands that the disk has, and of iSCSI itself.
+const SUITES: &str = "SCSI.GetLBAStatus SCSI.Inquiry SCSI.Mandatory SCSI.ModeSense6 SCSI.Read6 \
+    SCSI.Read10 SCSI.Read12 SCSI.Read16 SCSI.ReadCapacity10 SCSI.ReadCapacity16 SCSI.StartStopUnit \
+    SCSI.TestUnitReady SCSI.Unmap SCSI.Verify10 SCSI.Verify12 SCSI.Verify16 SCSI.Write10 \
+    SCSI.Write12 SCSI.Write16 SCSI.WriteSame10 SCSI.WriteSame16";
+
+/// These fail in libiscsi's own iSER code, as `broken_tests_are_broken_for_tgt_too` shows.
+const BROKEN: &[&str] = &[
+    // It takes the length of the buffer for that of the data, whatever the residual says.
+    "SCSI.Inquiry.AllocLength",
+    "SCSI.Inquiry.BlockLimits",
+    "SCSI.ModeSense6.Residuals",
+    // It has buffers for 256 commands, and crashes at the next.
+    "SCSI.Read10.Async",
+    "SCSI.Write10.Async",
+];
+
+fn tools(Pair { server, client }: &Pair) {
+    let folder = Folder::with_disk(SIZE);
+    let target = folder.serve(server, "disk");
+    let url = target.url("iser", 0);
+    let run = |line: &str| folder.start(client, line).succeeds();
+    assert_mentions(&run(&format!("iscsi-inq {url}")), &["DIRECT_ACCESS", "softverbs disk"]);
+    assert_mentions(
+        &run(&format!("iscsi-inq -e 1 -c 176 {url}")),
+        &["maximum transfer length:512"],
+    );
+    assert_mentions(&run(&format!("iscsi-perf -t 1 -m 200 -b 8 -r {url}")), &["finished."]);
+
+    run(&format!("qemu-img convert -f raw -O raw {url} copy"));
+    assert!(folder.read("copy") == noise(SIZE, 0), "what was read differs");
+    let mut data = noise(SIZE, 1);
+    data[1 << 20..5 << 20].fill(0);
+    folder.create("new", &data);
+    run(&format!("qemu-img convert -f raw -O raw new {url}"));
+    assert!(folder.read("disk") == data, "what was written differs");
+    run(&format!("qemu-img compare -f raw -F raw new {url}"));
+    target.stop();
+}
+
+/// How many of the tests ran and passed. `None` if any failed, or the tool crashed.
+fn test_cu(site: &Site, tests: &str, url: &str) -> Option<usize> {
+    let mut process = site.start(&format!("iscsi-test-cu -i {INITIATOR} -d -n -t {tests} {url}"));
+    process.ends();
+    let output = process.output();
+    let rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let counts = rows.filter(|row| row.len() == 6 && row[0] == "tests").next_back()?;
+    counts[3].parse().ok().filter(|_| counts[2] == counts[3] && !output.contains("not implemented"))
+}
+
+fn suites(Pair { server, client }: &Pair) {
+    let folder = Folder::with_disk(SIZE);
+    folder.create("protected", &noise(SIZE, 1));
+    let target = folder.serve(server, "--read-only=1 disk protected");
+    let listing = client.start("iscsi-test-cu --list").succeeds();
+    for suite in SUITES.split_whitespace() {
+        let is_wanted =
+            |test: &&str| test.starts_with(&format!("{suite}.")) && !BROKEN.contains(test);
+        let tests: Vec<_> = listing.lines().filter(is_wanted).collect();
+        let passed = test_cu(client, &tests.join(","), &target.url("iser", 0));
+        assert_eq!(passed, Some(tests.len()), "in {suite}");
+    }
+    assert_eq!(test_cu(client, "SCSI.ReadOnly", &target.url("iser", 1)), Some(1));
+    assert!(folder.read("protected") == noise(SIZE, 1));
+    target.stop();
+}
+
+/// Each passes against tgt by TCP, and fails against the same tgt by iSER.
+fn broken_tests_are_broken_for_tgt_too(Pair { server, client }: &Pair) {
+    let folder = Folder::with_disk(SIZE);
+    for test in BROKEN {
+        // tgt does not always survive a client's crash.
+        let tgt = Tgt::start(server, &folder.path("disk"));
+        tgt.add("iscsi", 2, "iqn.tcp", &folder.path("disk"));
+        assert_eq!(
+            test_cu(client, test, &format!("iscsi://{TCP_PORTAL}/iqn.tcp/1")),
+            Some(1),
+            "{test}"
+        );
+        assert_eq!(test_cu(client, test, &format!("iser://127.0.0.1/{TARGET}/1")), None, "{test}");
+    }
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    let test_cu = Need::Program("iscsi-test-cu");
+    for link in [Link::Shm, Link::Veth, Link::Iwarp] {
+        link.add(plan, "storage::libiscsi_and_qemu", tools)
+            .needs(&[Need::Program("iscsi-perf"), Need::Program("qemu-img")]);
+        link.add(plan, "storage::iscsi_test_cu", suites)
+            .needs(&[test_cu])
+            .long_if(link != Link::Shm);
+    }
+    Link::Shm
+        .add(plan, "storage::iscsi_test_cu_with_tgt", broken_tests_are_broken_for_tgt_too)
+        .needs(&[Need::Root, test_cu, Need::Program("tgtd")]);
+}
