@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::{__errno_location, dlsym};
 
-const RTLD_NEXT: *mut c_void = without_provenance_mut(usize::MAX);
+pub const RTLD_NEXT: *mut c_void = without_provenance_mut(usize::MAX);
 const ENOSYS: i32 = 38;
 
 /// The versions of the functions that old programs import and that `dlsym` no longer finds.

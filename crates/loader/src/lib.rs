@@ -14,6 +14,8 @@
 #[cfg(feature = "interpose")]
 mod hidden;
 #[cfg(feature = "interpose")]
+mod libiscsi;
+#[cfg(feature = "interpose")]
 mod paths;
 #[cfg(feature = "interpose")]
 mod sockets;

@@ -28,9 +28,10 @@ pub fn rejection(head: &[u8], reason: &str) -> Vec<u8> {
     data
 }
 
-/// The words in what follows the `head` of a [`rejection`].
-pub fn reason_in(tail: &[u8]) -> Option<String> {
-    let words = tail.strip_prefix(REASON_MARK)?.split(|&byte| byte == 0).next()?;
+/// The words in a [`rejection`], whatever its head.
+pub fn reason_in(data: &[u8]) -> Option<String> {
+    let mark = data.windows(REASON_MARK.len()).position(|it| it == REASON_MARK)?;
+    let words = data[mark + REASON_MARK.len()..].split(|&byte| byte == 0).next()?;
     Some(String::from_utf8_lossy(words).into_owned())
 }
 
@@ -177,11 +178,9 @@ impl Link {
         self.note(posted.map_err(Into::into));
     }
 
-    /// The id and the buffer of a Read or Write that is done.
-    pub fn next_transfer(&mut self) -> Option<(u64, Operation, Buffer)> {
-        let completion = self.transfers.pop_front()?;
-        let (id, operation) = (completion.id(), completion.operation());
-        Some((id, operation, completion.into_payload().into_buffer()?))
+    /// The oldest Read or Write that is done.
+    pub fn next_transfer(&mut self) -> Option<Completion> {
+        self.transfers.pop_front()
     }
 
     /// Gathers completions, first sleeping until there is one, `other` is readable or the time has

@@ -17,7 +17,7 @@ static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 const C_FLAGS: &str = "-O1 -g -D_GNU_SOURCE -pthread -Wall -Wextra -Wno-unused-parameter \
                        -Wno-override-init -Wno-missing-field-initializers";
 
-fn folder_in(parent: &Path, mode: u32) -> TempDir {
+pub fn folder_in(parent: &Path, mode: u32) -> TempDir {
     let folder = TempDir::with_prefix_in("softverbs-tests-", parent).unwrap();
     fs::set_permissions(&folder, Permissions::from_mode(mode)).unwrap();
     folder

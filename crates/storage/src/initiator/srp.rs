@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::{Answer, Dialect, InitiatorOptions, Outgoing};
 use crate::error::require;
-use crate::link::{Link, reason_in};
+use crate::link::Link;
 use crate::srp::{
     Command, Descriptor, LoginReject, LoginRequest, LoginResponse, Management, Notice, Reason,
     Response, flag, format, function, opcode, split,
@@ -23,10 +23,10 @@ pub struct Channel {
 }
 
 pub fn explain(rejection: &[u8]) -> Option<String> {
-    let (reject, tail) = split::<LoginReject>(rejection).ok()?;
+    let (reject, _) = split::<LoginReject>(rejection).ok()?;
     let reason = Reason(reject.reason.get());
-    let words = || reason_in(tail).unwrap_or_else(|| reason.words().into());
-    (reject.opcode == opcode::LOGIN_REJECT).then(|| format!("{} (reason {:#x})", words(), reason.0))
+    (reject.opcode == opcode::LOGIN_REJECT)
+        .then(|| format!("{} (reason {:#x})", reason.words(), reason.0))
 }
 
 pub(super) fn connect(

@@ -5,6 +5,7 @@
 
 pub(crate) mod iser;
 pub(crate) mod login;
+mod reads;
 mod roster;
 mod session;
 pub(crate) mod srp;

@@ -37,7 +37,9 @@ pub struct Channel {
 impl Channel {
     pub fn new(private_data: &[u8], options: &TargetOptions) -> Result<Self, Refusal> {
         let login = split::<LoginRequest>(private_data).ok().map(|(login, _)| login);
-        let Some(login) = login.filter(|login| login.opcode == opcode::LOGIN_REQUEST) else {
+        let Some(login) =
+            login.filter(|login| login.opcode == opcode::LOGIN_REQUEST && login.request_len != 0)
+        else {
             return Err(Refusal(Reason::UNSPECIFIED, "the request is no SRP login".into()));
         };
         let (initiator, ours) = (PortId(login.initiator.get()), options.name.port_id());

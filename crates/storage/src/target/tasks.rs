@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use softverbs::{Buffer, BufferPool, RemoteRegion, Work};
 
 use super::Shared;
+use super::reads::Reads;
 use super::roster::Seat;
 use super::workers::{Job, Workers};
 use crate::error::require;
@@ -135,9 +136,7 @@ pub struct Tasks {
     waiting: VecDeque<Tag>,
     /// The ordered task that is running, which all later ones wait for.
     barrier: Option<Tag>,
-    /// Reads wait here, because in the send queue they would hold up all that follows.
-    reads: VecDeque<Work<'static>>,
-    reads_in_flight: u8,
+    reads: Reads,
     /// For each unit, the count of resets that the initiator has been told of.
     resets_told: Vec<u64>,
     /// These are answered once no aborted task has anything under way.
@@ -156,8 +155,7 @@ impl Tasks {
             all: HashMap::new(),
             waiting: VecDeque::new(),
             barrier: None,
-            reads: VecDeque::new(),
-            reads_in_flight: 0,
+            reads: Reads::default(),
             resets_told: shared.units.iter().map(|unit| unit.resets()).collect(),
             functions: Vec::new(),
             has_logged_failure: false,
@@ -243,9 +241,12 @@ impl Tasks {
     /// Takes every task as far as it can go. Returns early, with true, when there is enough data
     /// for the initiator to be getting on with.
     pub fn run(&mut self, link: &mut Link) -> Result<bool> {
-        while let Some((id, operation, buffer)) = link.next_transfer() {
-            self.reads_in_flight -= u8::from(operation == softverbs::Operation::Read);
-            if let Some(task) = self.resume(Tag(id)) {
+        while let Some(transfer) = link.next_transfer() {
+            let (tag, is_read) =
+                (Tag(transfer.id()), transfer.operation() == softverbs::Operation::Read);
+            let buffer = transfer.into_payload().into_buffer();
+            let buffer = if is_read { self.reads.end(buffer) } else { buffer };
+            if let Some((task, buffer)) = self.resume(tag).zip(buffer) {
                 self.advance(task, buffer, link)?;
             }
         }
@@ -265,13 +266,7 @@ impl Tasks {
             bytes += task.command.remote.len as usize;
             self.start(task, buffer, link)?;
         }
-        while self.reads_in_flight < self.seat.read_depth.load(Relaxed)
-            && let Some(read) = self.reads.pop_front()
-        {
-            link.push(read);
-            self.reads_in_flight += 1;
-            self.seat.most_reads.fetch_max(self.reads_in_flight, Relaxed);
-        }
+        self.reads.start(link, &self.seat)?;
         Ok(bytes >= MAX_TRANSFER)
     }
 
@@ -341,7 +336,7 @@ impl Tasks {
         if self.seat.read_depth.load(Relaxed) == 0 {
             return self.fail(task, Sense::INVALID_INFORMATION_UNIT);
         }
-        self.reads.push_back(Work::read(buffer, from).with_id(task.command.tag.0));
+        self.reads.queue(task.command.tag, buffer, from);
         self.all.insert(task.command.tag, task);
         Ok(())
     }

@@ -60,6 +60,7 @@ fn bad_commands_get_their_sense_and_change_nothing() {
         (0, &write(BLOCKS - 1, 2), two, Sense::OUT_OF_RANGE),
         (0, &write(u64::MAX, 2), two, Sense::OUT_OF_RANGE),
         (0, &read(BLOCKS, 1), Data::In(512), Sense::OUT_OF_RANGE),
+        (0, &cdb(0x9e, 0x12, BLOCKS, 24), Data::In(24), Sense::OUT_OF_RANGE),
         (0, &read(0, 513), Data::In(MAX_TRANSFER), Sense::INVALID_FIELD),
         (0, &cdb(0x8a, 0x20, 0, 1), block, Sense::INVALID_FIELD),
         (0, &write(0, 2), block, Sense::INVALID_INFORMATION_UNIT),

@@ -83,7 +83,7 @@ fn the_wrong_protocol_fails_at_once() {
     for [protocol, other] in [PROTOCOLS, [Protocol::Srp, Protocol::Iser]] {
         let url = Url { protocol, ..rig.url(other).clone() };
         let error = RemoteDisk::open(&rig.client, &url, &Default::default()).unwrap_err();
-        assert!(error.to_string().to_lowercase().contains("no srp"), "{error}");
+        assert!(error.to_string().contains("no SRP"), "{error}");
     }
 }
 

@@ -10,7 +10,7 @@ use crate::site::Site;
 
 const SIZE: usize = 8 << 20;
 
-/// The suites of the commands that the disk has, and of iSCSI itself.
+/// The suites of the commands that the disk has.
 const SUITES: &str = "SCSI.GetLBAStatus SCSI.Inquiry SCSI.Mandatory SCSI.ModeSense6 SCSI.Read6 \
     SCSI.Read10 SCSI.Read12 SCSI.Read16 SCSI.ReadCapacity10 SCSI.ReadCapacity16 SCSI.StartStopUnit \
     SCSI.TestUnitReady SCSI.Unmap SCSI.Verify10 SCSI.Verify12 SCSI.Verify16 SCSI.Write10 \
@@ -27,8 +27,12 @@ const BROKEN: &[&str] = &[
     "SCSI.Write10.Async",
 ];
 
+/// When a short read fails, libiscsi's iSER code reuses its buffer as a longer one (fixed by its
+/// commit 2934d64). So this test passes, and whatever follows it may crash.
+const CORRUPTS_THE_HEAP: &str = "SCSI.GetLBAStatus.BeyondEol";
+
 fn tools(Pair { server, client }: &Pair) {
-    let folder = Folder::with_disk(SIZE);
+    let folder = Folder::in_memory(SIZE);
     let target = folder.serve(server, "disk");
     let url = target.url("iser", 0);
     let run = |line: &str| folder.start(client, line).succeeds();
@@ -37,7 +41,7 @@ fn tools(Pair { server, client }: &Pair) {
         &run(&format!("iscsi-inq -e 1 -c 176 {url}")),
         &["maximum transfer length:512"],
     );
-    assert_mentions(&run(&format!("iscsi-perf -t 1 -m 200 -b 8 -r {url}")), &["finished."]);
+    assert_mentions(&run(&format!("iscsi-perf -t 1 -m 100 -b 8 -r {url}")), &["finished."]);
 
     run(&format!("qemu-img convert -f raw -O raw {url} copy"));
     assert!(folder.read("copy") == noise(SIZE, 0), "what was read differs");
@@ -55,19 +59,33 @@ fn test_cu(site: &Site, tests: &str, url: &str) -> Option<usize> {
     let mut process = site.start(&format!("iscsi-test-cu -i {INITIATOR} -d -n -t {tests} {url}"));
     process.ends();
     let output = process.output();
+    // It passes a test whose command is missing. These are the ones that we do not claim.
+    let unclaimed = [
+        "PERSISTENT RESERVE",
+        "REPORT_SUPPORTED_OPCODES",
+        "COMPAREANDWRITE",
+        "ORWRITE",
+        "WRITEVERIFY",
+    ];
+    let lacks = |line: &str| {
+        line.contains("not implemented") && !unclaimed.iter().any(|it| line.contains(it))
+    };
     let rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     let counts = rows.filter(|row| row.len() == 6 && row[0] == "tests").next_back()?;
-    counts[3].parse().ok().filter(|_| counts[2] == counts[3] && !output.contains("not implemented"))
+    counts[3].parse().ok().filter(|_| counts[2] == counts[3] && !output.lines().any(lacks))
 }
 
 fn suites(Pair { server, client }: &Pair) {
-    let folder = Folder::with_disk(SIZE);
+    let folder = Folder::in_memory(SIZE);
     folder.create("protected", &noise(SIZE, 1));
     let target = folder.serve(server, "--read-only=1 disk protected");
     let listing = client.start("iscsi-test-cu --list").succeeds();
     for suite in SUITES.split_whitespace() {
-        let is_wanted =
-            |test: &&str| test.starts_with(&format!("{suite}.")) && !BROKEN.contains(test);
+        let is_wanted = |test: &&str| {
+            test.starts_with(&format!("{suite}."))
+                && !BROKEN.contains(test)
+                && *test != CORRUPTS_THE_HEAP
+        };
         let tests: Vec<_> = listing.lines().filter(is_wanted).collect();
         let passed = test_cu(client, &tests.join(","), &target.url("iser", 0));
         assert_eq!(passed, Some(tests.len()), "in {suite}");
@@ -79,7 +97,7 @@ fn suites(Pair { server, client }: &Pair) {
 
 /// Each passes against tgt by TCP, and fails against the same tgt by iSER.
 fn broken_tests_are_broken_for_tgt_too(Pair { server, client }: &Pair) {
-    let folder = Folder::with_disk(SIZE);
+    let folder = Folder::in_memory(SIZE);
     for test in BROKEN {
         // tgt does not always survive a client's crash.
         let tgt = Tgt::start(server, &folder.path("disk"));
@@ -89,7 +107,9 @@ fn broken_tests_are_broken_for_tgt_too(Pair { server, client }: &Pair) {
             Some(1),
             "{test}"
         );
-        assert_eq!(test_cu(client, test, &format!("iser://127.0.0.1/{TARGET}/1")), None, "{test}");
+        let url = format!("iser://127.0.0.1/{TARGET}/1");
+        assert_eq!(test_cu(client, "SCSI.TestUnitReady", &url), Some(1));
+        assert_eq!(test_cu(client, test, &url), None, "{test}");
     }
 }
 
@@ -97,12 +117,15 @@ pub fn add_tests(plan: &mut Plan) {
     let test_cu = Need::Program("iscsi-test-cu");
     for link in [Link::Shm, Link::Veth, Link::Iwarp] {
         link.add(plan, "storage::libiscsi_and_qemu", tools)
-            .needs(&[Need::Program("iscsi-perf"), Need::Program("qemu-img")]);
+            .needs(&[Need::Program("iscsi-perf"), Need::Program("qemu-img")])
+            .alone();
         link.add(plan, "storage::iscsi_test_cu", suites)
             .needs(&[test_cu])
+            .alone()
             .long_if(link != Link::Shm);
     }
     Link::Shm
         .add(plan, "storage::iscsi_test_cu_with_tgt", broken_tests_are_broken_for_tgt_too)
-        .needs(&[Need::Root, test_cu, Need::Program("tgtd")]);
+        .needs(&[Need::Root, test_cu, Need::Program("tgtd")])
+        .alone();
 }

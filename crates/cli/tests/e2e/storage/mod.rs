@@ -38,9 +38,17 @@ struct Folder(TempDir);
 
 impl Folder {
     fn with_disk(len: usize) -> Self {
-        let folder = Self(stage::scratch());
-        folder.create("disk", &noise(len, 0));
-        folder
+        Self::filled(stage::scratch(), len)
+    }
+
+    /// For libiscsi's tools, which give up on a command after a second: a busy disk may take that.
+    fn in_memory(len: usize) -> Self {
+        Self::filled(stage::folder_in(Path::new("/dev/shm"), 0o1777), len)
+    }
+
+    fn filled(folder: TempDir, len: usize) -> Self {
+        create(&folder.path().join("disk"), &noise(len, 0));
+        Self(folder)
     }
 
     fn path(&self, name: &str) -> PathBuf {

@@ -54,13 +54,12 @@ impl Tgt {
 
 fn copy(pair: &Pair) {
     let folder = Folder::with_disk(4 << 20);
-    let tgt = Tgt::start(&pair.server, &folder.path("disk"));
+    let _tgt = Tgt::start(&pair.server, &folder.path("disk"));
     let url =
         |lun| format!("--initiator {INITIATOR} iser://{}/{TARGET}/{lun}", pair.server.address);
     let data = folder.round_trip(&pair.client, &url(1), 3_000_000);
     assert!(folder.read("disk").starts_with(&data));
     folder.fails(&pair.client, &format!("softverbs copy {} out", url(0)), "LUN 0 is not a disk");
-    tgt.stop();
 }
 
 pub fn add_tests(plan: &mut Plan) {

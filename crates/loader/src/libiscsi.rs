@@ -1,0 +1,63 @@
+//! Keeps libiscsi 1.19 from crashing on its own uninitialised memory.
+//!
+//! It takes the state of an iSER connection from `malloc` and expects zeros, so whether it works
+//! depends on what the program and its RDMA libraries have freed before. This stands in front of
+//! the one function that allocates the state, and has `malloc` return zeros meanwhile.
+
+use core::ffi::{c_char, c_int, c_void};
+use core::mem::MaybeUninit;
+
+use crate::hidden::RTLD_NEXT;
+use crate::{RTLD_NOW, dlopen, dlsym, snprintf};
+
+const RTLD_NOLOAD: c_int = 4;
+const ISER_TRANSPORT: c_int = 1;
+/// With this setting at 0xff, `malloc` fills its blocks with the complement.
+const M_PERTURB: c_int = -6;
+const LAST_SONAME: c_int = 32;
+
+type Init = unsafe extern "C" fn(context: *mut c_void, transport: c_int) -> c_int;
+
+unsafe extern "C" {
+    safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+    fn getenv(name: *const c_char) -> *const c_char;
+    fn dlclose(handle: *mut c_void) -> c_int;
+}
+
+/// libiscsi's own function. QEMU loads the library where `RTLD_NEXT` does not look.
+fn hidden() -> Option<Init> {
+    let symbol = c"iscsi_init_transport".as_ptr();
+    let mut name = MaybeUninit::<[c_char; 32]>::uninit();
+    let name = name.as_mut_ptr().cast::<c_char>();
+    // SAFETY: `snprintf` stays inside `name` and terminates it. Our caller keeps the library loaded,
+    // and the function has had this type in every release.
+    unsafe {
+        let (mut found, mut number) = (dlsym(RTLD_NEXT, symbol), 0);
+        while found.is_null() && number <= LAST_SONAME {
+            snprintf(name, 32, c"libiscsi.so.%d".as_ptr(), number);
+            let library = dlopen(name, RTLD_NOW | RTLD_NOLOAD);
+            if !library.is_null() {
+                found = dlsym(library, symbol);
+                dlclose(library);
+            }
+            number += 1;
+        }
+        core::mem::transmute::<*mut c_void, Option<Init>>(found)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn iscsi_init_transport(context: *mut c_void, transport: c_int) -> c_int {
+    let Some(init) = hidden() else { return -1 };
+    // SAFETY: the name is a C string, and the caller keeps the contract of libiscsi's function.
+    unsafe {
+        // The setting cannot be read back, so one that the user has made is left alone.
+        if transport != ISER_TRANSPORT || !getenv(c"MALLOC_PERTURB_".as_ptr()).is_null() {
+            return init(context, transport);
+        }
+        mallopt(M_PERTURB, 0xff);
+        let status = init(context, transport);
+        mallopt(M_PERTURB, 0);
+        status
+    }
+}
