@@ -37,9 +37,9 @@ iser() {
     modprobe -a ib_iser sd_mod ext4
     mkdir -p /run/lock
     echo InitiatorName=iqn.2026-01.org.example:guest >/etc/iscsi/initiatorname.iscsi
-    echo iscsid.startup=/bin/true >/etc/iscsi/iscsid.conf
+    echo iscsid.startup = /bin/true >/etc/iscsi/iscsid.conf
     rm -rf /etc/iscsi/{nodes,send_targets}
-    iscsid --foreground &
+    setsid iscsid --foreground & # it signals its whole group when it ends
     trap 'kill $!; wait' EXIT
     until [[ $(</proc/net/unix) == *@ISCSIADM* ]]; do sleep 0.1; done
     iscsiadm -m discovery -t sendtargets -I iser -p "$1" --login

@@ -79,16 +79,19 @@ fn suites(Pair { server, client }: &Pair) {
     let folder = Folder::in_memory(SIZE);
     folder.create("protected", &noise(SIZE, 1));
     let target = folder.serve(server, "--read-only=1 disk protected");
+    let url = target.url("iser", 0);
     let listing = client.start("iscsi-test-cu --list").succeeds();
     for suite in SUITES.split_whitespace() {
-        let is_wanted = |test: &&str| {
-            test.starts_with(&format!("{suite}."))
-                && !BROKEN.contains(test)
-                && *test != CORRUPTS_THE_HEAP
-        };
-        let tests: Vec<_> = listing.lines().filter(is_wanted).collect();
-        let passed = test_cu(client, &tests.join(","), &target.url("iser", 0));
-        assert_eq!(passed, Some(tests.len()), "in {suite}");
+        let tests: Vec<_> =
+            listing.lines().filter(|it| it.starts_with(&format!("{suite}."))).collect();
+        let is_sound = |test: &&str| !BROKEN.contains(test) && *test != CORRUPTS_THE_HEAP;
+        if tests.iter().all(is_sound) {
+            assert_eq!(test_cu(client, suite, &url), Some(tests.len()), "{suite}");
+        } else {
+            for test in tests.into_iter().filter(is_sound) {
+                assert_eq!(test_cu(client, test, &url), Some(1), "{test}");
+            }
+        }
     }
     assert_eq!(test_cu(client, "SCSI.ReadOnly", &target.url("iser", 1)), Some(1));
     assert!(folder.read("protected") == noise(SIZE, 1));
