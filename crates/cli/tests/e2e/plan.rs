@@ -6,6 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::{Mutex, RwLock};
+use std::time::Instant;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
@@ -88,7 +89,12 @@ impl Test {
         }
         let alone = self.alone || self.uses_lab();
         let _turn = (alone.then(|| MACHINE.write()), (!alone).then(|| MACHINE.read()));
+        let start = Instant::now();
         let outcome = panic::catch_unwind(AssertUnwindSafe(self.body));
+        if std::env::var_os("SOFTVERBS_TIMES").is_some() {
+            let company = if alone { "alone" } else { "together" };
+            eprintln!("TIME {:.2} {company} {}", start.elapsed().as_secs_f64(), self.name);
+        }
         let transcript = process::take_transcript();
         match outcome {
             Ok(()) => Ok(Completion::Completed),
