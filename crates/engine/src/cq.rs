@@ -167,7 +167,8 @@ impl Context {
         self.node()?.check_call(Call::CreateCq)?;
         let capacity = granted(self.node()?, entries)?;
         let share = self.node()?.quotas.cqs.take()?;
-        let queue = VecDeque::with_capacity(capacity.min(RESERVED_ENTRIES) as usize);
+        let mut queue = VecDeque::new();
+        queue.try_reserve_exact(capacity.min(RESERVED_ENTRIES) as usize)?;
         let ring = Arc::new(CqRing {
             entries: Mutex::new(Entries {
                 queue,

@@ -1,5 +1,6 @@
 //! Why a call failed, and the errno that C programs get for it.
 
+use std::collections::TryReserveError;
 use std::io;
 use std::net::SocketAddr;
 
@@ -42,6 +43,8 @@ pub enum Error {
     Exhausted { what: &'static str, max: u32 },
     #[error("{asked} more bytes of locked memory would exceed the memlock limit of {max}")]
     Memlock { asked: u64, max: u64 },
+    #[error("there is not enough memory for the queue")]
+    OutOfMemory(#[from] TryReserveError),
     #[error("there is no device {0:?}")]
     NoDevice(String),
     #[error("the {len} bytes at {addr:#x} are not all mapped with the access asked for")]
@@ -67,7 +70,7 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Self::Post(PostError::Full { .. }) | Self::Exhausted { .. } => libc::ENOMEM,
-            Self::Memlock { .. } => libc::ENOMEM,
+            Self::Memlock { .. } | Self::OutOfMemory(_) => libc::ENOMEM,
             Self::NoDevice(_) => libc::ENODEV,
             Self::Settings(_)
             | Self::Config(_)

@@ -68,7 +68,7 @@ impl Pd {
         within("the SRQ's size", max_wr, 1, limits.max_srq_wr)?;
         within("the SRQ's max_sge", max_sge, 0, limits.max_srq_sge)?;
         let state = Mutex::new(State {
-            receives: RecvQueue::new(self.id(), max_wr, max_sge.max(1)),
+            receives: RecvQueue::new(self.id(), max_wr, max_sge.max(1))?,
             limit: 0,
         });
         let shared =
@@ -99,8 +99,9 @@ impl Srq {
         let mut state = lock(&self.shared.state);
         let size = max_wr.unwrap_or(state.receives.max_wr());
         within("the SRQ's size", size, state.receives.len().max(1), max)?;
-        state.limit = within("the SRQ's limit", limit.unwrap_or(state.limit), 0, size)?;
-        state.receives.resize(size);
+        let limit = within("the SRQ's limit", limit.unwrap_or(state.limit), 0, size)?;
+        state.receives.resize(size)?;
+        state.limit = limit;
         Ok(())
     }
 

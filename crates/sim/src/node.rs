@@ -147,7 +147,7 @@ impl Node {
                 alternate: None,
                 has_news: false,
             },
-            core: Core::new(spec),
+            core: Core::new(spec).expect("memory for the queues"),
             transport: Transport::new(kind),
             mads: Vec::new(),
         }

@@ -68,15 +68,15 @@ impl QpShared {
         spec: QpSpec,
         (init, xrc): (&QpInit, Option<Box<Target>>),
         events: &Arc<EventQueue<AsyncEvent>>,
-    ) -> Arc<Self> {
+    ) -> Result<Arc<Self>> {
         let locked = Locked {
-            core: Core::new(spec),
+            core: Core::new(spec)?,
             transport: Transport::new(spec.kind),
             routes: Default::default(),
             iwarp: Attachment::default(),
         };
         let (meter, meter_number) = node.counters.new_meter();
-        Arc::new_cyclic(|me| Self {
+        Ok(Arc::new_cyclic(|me| Self {
             node: Arc::clone(node),
             qpn: spec.qpn,
             me: Weak::clone(me),
@@ -93,7 +93,7 @@ impl QpShared {
             tag: init.tag,
             overran: AtomicBool::new(false),
             trouble: Trouble::default(),
-        })
+        }))
     }
 
     /// Runs `call` on the locked QP, and then settles what it did with the link.

@@ -50,18 +50,18 @@ impl QpTable {
         &self,
         slot: Slot,
         max: u32,
-        make: impl FnOnce(Qpn) -> Arc<QpShared>,
+        make: impl FnOnce(Qpn) -> Result<Arc<QpShared>>,
     ) -> Result<Arc<QpShared>> {
         let mut count = lock(&self.count);
         if *count == max {
             return Err(Error::Exhausted { what: "QPs", max });
         }
-        *count += 1;
         loop {
             let qpn = slot.qpn(os::random() as u16);
             let entry = self.entry(qpn);
             if entry.load().is_none() {
-                let qp = make(qpn);
+                let qp = make(qpn)?;
+                *count += 1;
                 entry.store(Some(Arc::clone(&qp)));
                 return Ok(qp);
             }

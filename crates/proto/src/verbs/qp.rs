@@ -1,5 +1,7 @@
 //! A queue pair's state and queues: posting, completing in order, and flushing.
 
+use std::collections::TryReserveError;
+
 use softverbs_wire::{Qpn, Srqn};
 
 use super::migration::Migration;
@@ -39,17 +41,17 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn new(spec: QpSpec) -> Self {
-        Self {
+    pub fn new(spec: QpSpec) -> Result<Self, TryReserveError> {
+        Ok(Self {
             spec,
             attr: QpAttr::default(),
             migration: Migration::default(),
-            sq: SendQueue::new(spec.pd, spec.caps),
-            rq: RecvQueue::new(spec.pd, spec.caps.max_recv_wr, spec.caps.max_recv_sge),
+            sq: SendQueue::new(spec.pd, spec.caps)?,
+            rq: RecvQueue::new(spec.pd, spec.caps.max_recv_wr, spec.caps.max_recv_sge)?,
             receive: Receive::default(),
             holds_receive: false,
             heard_from_peer: false,
-        }
+        })
     }
 
     pub const fn spec(&self) -> &QpSpec {

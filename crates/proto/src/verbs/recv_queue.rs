@@ -1,6 +1,6 @@
 //! A queue of receives: a QP's own, or a shared one.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 
 use super::{PdId, PostError, Sge, work};
 
@@ -30,14 +30,10 @@ pub struct RecvQueue {
 }
 
 impl RecvQueue {
-    pub fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Self {
-        Self {
-            pd,
-            max_wr,
-            max_sge,
-            receives: VecDeque::with_capacity(max_wr as usize),
-            sges: VecDeque::with_capacity(max_wr as usize * max_sge as usize),
-        }
+    pub fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self, TryReserveError> {
+        let (receives, sges) = Default::default();
+        let mut queue = Self { pd, max_wr: 0, max_sge, receives, sges };
+        queue.resize(max_wr).map(|()| queue)
     }
 
     pub fn len(&self) -> u32 {
@@ -57,11 +53,12 @@ impl RecvQueue {
     }
 
     /// Changes the depth, to no less than what is posted.
-    pub fn resize(&mut self, max_wr: u32) {
+    pub fn resize(&mut self, max_wr: u32) -> Result<(), TryReserveError> {
+        let spare = max_wr.saturating_sub(self.len()) as usize;
+        self.receives.try_reserve_exact(spare)?;
+        self.sges.try_reserve_exact(spare * self.max_sge as usize)?;
         self.max_wr = max_wr.max(self.len());
-        let spare = (self.max_wr - self.len()) as usize;
-        self.receives.reserve(spare);
-        self.sges.reserve(spare * self.max_sge as usize);
+        Ok(())
     }
 
     #[inline]

@@ -1,5 +1,7 @@
 //! The send queue: requests from posting until their slots are free again.
 
+use std::collections::TryReserveError;
+
 use softverbs_wire::Srqn;
 
 use super::work::{self, MAX_MESSAGE};
@@ -95,21 +97,25 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(pd: PdId, caps: QpCaps) -> Self {
+    pub(super) fn new(pd: PdId, caps: QpCaps) -> Result<Self, TryReserveError> {
+        fn reserved<T>(len: usize) -> Result<Vec<T>, TryReserveError> {
+            let mut items = Vec::new();
+            items.try_reserve_exact(len).map(|()| items)
+        }
         let slots = caps.max_send_wr.next_power_of_two() as usize;
         // Only reserved: slots are written as they come into use, so an idle queue costs no pages.
-        Self {
+        Ok(Self {
             pd,
             caps,
             mask: slots as u64 - 1,
-            wqes: Vec::with_capacity(slots),
-            sges: Vec::with_capacity(slots * caps.max_send_sge as usize),
-            inline: Vec::with_capacity(slots * caps.max_inline_data as usize),
+            wqes: reserved(slots)?,
+            sges: reserved(slots * caps.max_send_sge as usize)?,
+            inline: reserved(slots * caps.max_inline_data as usize)?,
             freed: 0,
             completed: 0,
             started: 0,
             posted: 0,
-        }
+        })
     }
 
     /// The number of the oldest request that has not completed.
