@@ -26,6 +26,8 @@ mod events;
 mod exit;
 pub mod explain;
 mod fault;
+#[doc(hidden)]
+pub mod fuzz;
 mod iwarp;
 mod keeper;
 pub mod limits;
@@ -59,7 +61,7 @@ pub use os::fork::Epoch;
 pub use port::{GidChoice, GidEntry, PortAttr, PortName};
 pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch, SendPermit};
 pub use settings::{Config, Direct, Form, PortSpec, Setting, Settings, SettingsError, Transport};
-pub use settings::{parse_device_name, text};
+pub use settings::{devinfo, parse_device_name, text};
 pub use softverbs_proto::{time, verbs};
 pub use softverbs_wire as wire;
 pub use srq::{Srq, SrqAttr};

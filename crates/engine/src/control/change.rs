@@ -54,7 +54,7 @@ impl Change {
     }
 
     /// Adds to `log` what a process that starts later must do, and drops what that outdates.
-    pub(super) fn record(self, log: &mut Vec<Self>) {
+    pub(crate) fn record(self, log: &mut Vec<Self>) {
         let keep = |faults: &mut Vec<String>, keeps: &dyn Fn(Fault) -> bool| {
             faults.retain(|text| text.parse().is_ok_and(keeps));
         };

@@ -9,7 +9,7 @@ mod client;
 mod cm;
 mod group;
 mod launch;
-mod message;
+pub(crate) mod message;
 mod serve;
 
 pub(crate) use client::Client;

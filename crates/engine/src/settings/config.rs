@@ -32,6 +32,15 @@ impl Config {
         }
     }
 
+    /// As if `text` were in the file at `path`.
+    pub(crate) fn from_text(
+        path: &Path,
+        text: &str,
+        lookup: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
+        Self::merge(path, file::parse(path, text)?, lookup)
+    }
+
     fn merge(
         path: &Path,
         mut sections: Vec<Section>,
@@ -90,7 +99,7 @@ mod tests {
     fn load(text: &str, variables: &[(&str, &str)]) -> Result<Config> {
         let path = Path::new("/etc/sv/job.toml");
         let lookup = |name: &str| Some(variables.iter().find(|(it, _)| *it == name)?.1.into());
-        Config::merge(path, file::parse(path, text)?, lookup)
+        Config::from_text(path, text, lookup)
     }
 
     fn complaint(text: &str) -> String {

@@ -1,6 +1,7 @@
 //! How a device is set up, and the `SOFTVERBS_*` variables that say so.
 
 mod config;
+pub mod devinfo;
 mod file;
 mod table;
 pub mod text;

@@ -13,8 +13,8 @@ mod inbound;
 #[cfg(test)]
 pub(crate) mod models;
 mod outbound;
-mod record;
-mod ring;
+pub(crate) mod record;
+pub(crate) mod ring;
 mod route;
 mod trim;
 pub(crate) mod trust;

@@ -89,6 +89,17 @@ impl Ring {
         &self.cells[number as usize % CELLS]
     }
 
+    /// Writes record `number` as a hostile writer could: with any lengths, and any bytes.
+    ///
+    /// # Safety
+    /// No record of the ring may be in use.
+    pub unsafe fn forge(&self, number: u32, lengths: u32, bytes: &[u8]) {
+        let (cell, len) = (self.cell(number), bytes.len().min(CELL_BYTES));
+        // SAFETY: the copy lies within the cell, which nobody else is using.
+        unsafe { cell.bytes.get().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), len) };
+        cell.stamp.store(u64::from(number.wrapping_add(1)) | u64::from(lengths) << 32, Release);
+    }
+
     /// Whether record `number` has been written.
     #[inline]
     pub fn has(&self, number: u32) -> bool {

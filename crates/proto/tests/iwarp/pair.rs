@@ -168,7 +168,8 @@ impl Side {
             signal_all: true,
             uses_srq: false,
             max_read_depth: 128,
-        }).unwrap();
+        })
+        .unwrap();
         let mask = QpMask::STATE | QpMask::PKEY_INDEX | QpMask::PORT | QpMask::ACCESS_FLAGS;
         core.modify(&device, &QpAttr { state: QpState::Init, ..QpAttr::default() }, mask).unwrap();
         let stream = Stream::new(terms, &mut core, &device);

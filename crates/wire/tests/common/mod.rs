@@ -8,8 +8,9 @@ use pcap_file::pcap::PcapReader;
 const ETHERNET_HEADER: usize = 14;
 const IPV6_HEADER: usize = 40;
 
+/// The fuzz targets use this file too, from their own crate.
 fn folder() -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/captures")
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../wire/tests/captures")
 }
 
 /// The name of every capture, without `.pcap`.
