@@ -12,6 +12,7 @@ mod failure;
 mod faults;
 mod ipoib;
 mod launch;
+mod manual;
 mod options;
 mod sdp;
 mod status;
@@ -22,7 +23,7 @@ mod unpack;
 use std::ffi::{OsString, c_int};
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use failure::Failure;
 use options::{BackendOptions, DeviceOptions};
@@ -121,6 +122,14 @@ enum Command {
     },
     /// Print a file for --config that imitates the adapters in saved `ibv_devinfo -v` output
     ImportDevinfo(devinfo::Options),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man {
+        /// Write it to this folder instead, along with a page for each command
+        #[arg(long)]
+        dir: Option<PathBuf>,
+    },
 }
 
 fn execute() -> Result<(), Failure> {
@@ -138,6 +147,8 @@ fn execute() -> Result<(), Failure> {
         Command::Top(options) => status::top::run(&options),
         Command::Doctor { json, device } => doctor::run(&device, json),
         Command::ImportDevinfo(options) => devinfo::import(&options),
+        Command::Completions { shell } => manual::completions(Cli::command(), shell),
+        Command::Man { dir } => manual::man(Cli::command(), dir.as_deref()),
     }
 }
 

@@ -174,6 +174,29 @@ fn devices_lists_each_port_with_its_addresses() {
     assert_eq!(listed[0]["ports"][0]["gids"], json!(["127.0.0.1"]));
 }
 
+#[test]
+fn bash_completes_commands_and_their_flags() {
+    let complete = |words: &str, before: &str, typed: &str| {
+        User::new().shell(&format!(
+            r#"$SV completions bash >script
+            bash -c '. ./script; COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+                _softverbs softverbs {typed} {before}; echo "${{COMPREPLY[*]}}"'"#
+        ))
+    };
+    assert_eq!(complete("softverbs doc", "softverbs", "doc"), "doctor\n");
+    assert_eq!(complete("softverbs run --expl", "run", "--expl"), "--explain\n");
+}
+
+#[test]
+fn each_command_has_a_manual_page() {
+    let user = User::new();
+    assert!(succeeded(user.softverbs(&["man"])).contains(".TH softverbs 1"));
+    succeeded(user.softverbs(&["man", "--dir", "man/man1"]));
+    let page = fs::read_to_string(user.path("man/man1/softverbs-run.1")).unwrap();
+    assert!(page.contains(r"\-\-transport"), "{page}");
+    assert_one_line(&user.softverbs(&["man", "--dir", "/dev/null/man"]), 1, "/dev/null/man");
+}
+
 const OPERATIONS: [&str; 5] = ["send", "write", "read", "fetch-add", "compare-swap"];
 
 #[test]
