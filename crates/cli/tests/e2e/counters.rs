@@ -81,7 +81,7 @@ pub fn crossing<T>(
 }
 
 /// Runs a program that takes `-p PORT` as a server and as its client.
-fn count(pair: &Pair, line: &str) -> Counters {
+pub fn count(pair: &Pair, line: &str) -> Counters {
     let (counters, port) = (Counters::new(), free_port());
     let Pair { server, client } = pair.with_options(&counters.option());
     let server_process = server.serve(&format!("{line} -p {port}"), Listener::Tcp(port));

@@ -32,6 +32,7 @@ mod site;
 mod stage;
 mod status;
 mod storage;
+mod trust;
 mod wire;
 mod xrc;
 
@@ -62,6 +63,7 @@ fn main() -> ExitCode {
     applications::add_tests(&mut plan);
     explain::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
+    trust::add_tests(&mut plan);
     scale::add_tests(&mut plan);
     wire::add_tests(&mut plan);
     migration::add_tests(&mut plan);

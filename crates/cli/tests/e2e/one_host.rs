@@ -9,7 +9,7 @@ use crate::conformance::run_case;
 use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
 use crate::process::{Process, all_succeed, wait_until};
-use crate::site::{Listener, NOBODY, Site};
+use crate::site::{Listener, NOBODY};
 use crate::stage;
 
 /// A server and a client of rping that have exchanged data and will go on for `count` rounds.
@@ -31,6 +31,40 @@ fn address_sanitizer(pair: &Pair) {
     {
         run_case(Link::Shm, pair, program, case);
     }
+}
+
+/// The process is ours as much as the program's, so what valgrind finds anywhere in it counts.
+fn valgrind(pair: &Pair, case: &str) {
+    let program = format!("valgrind -q --error-exitcode=99 {}", crate::conformance::program());
+    run_case(Link::Shm, pair, &program, case);
+}
+
+fn add_valgrind(plan: &mut Plan) {
+    if !stage::can_compile() {
+        return;
+    }
+    let (list, features) = (crate::conformance::list_cases(), Link::Shm.features());
+    for line in list.lines().filter(|it| it.split(' ').skip(1).all(|it| features.contains(&it))) {
+        let case = line.split(' ').next().unwrap().to_owned();
+        let long = case != "cm_connect::over_ipv4";
+        Link::Shm
+            .add(plan, &format!("valgrind::{case}"), move |pair| valgrind(pair, &case))
+            .needs(&[Need::Program("valgrind")])
+            .long_if(long);
+    }
+}
+
+fn a_short_soak() {
+    let script = stage::sources().join("../../../scripts/soak");
+    let line = format!(
+        "{} --seconds 4 --program {}/softverbs",
+        script.display(),
+        stage::folder().display()
+    );
+    let host = crate::host::Host::new();
+    let mut soak = host.start(&format!("exec {line}"));
+    soak.last_signal = Signal::TERM; // so that it removes its namespaces
+    assert_mentions(&soak.succeeds(), &["No wrong byte"]);
 }
 
 /// The stop is the subject here, so its length is a sleep and not a wait for something.
@@ -98,16 +132,6 @@ fn without_direct_routes(pair: &Pair) {
     }
 }
 
-/// Equal uids do not make processes in different pid namespaces safe to address by pid.
-fn across_pid_namespaces(pair: &Pair) {
-    let wrapper = "unshare --user --map-current-user --pid --fork --kill-child";
-    let pair =
-        Pair { server: Site { wrapper, ..pair.server.clone() }, client: pair.client.clone() };
-    for case in ["transfer::write_sizes", "transfer::read_sizes"] {
-        run_case(Link::Shm, &pair, crate::conformance::program(), case);
-    }
-}
-
 fn loaded_at_run_time() {
     let program = stage::compile("dlopen-client", "programs/dlopen_client.c", "-ldl");
     for library in ["libibverbs.so", "libibverbs.so.1"] {
@@ -155,8 +179,9 @@ pub fn add_tests(plan: &mut Plan) {
     on_shm("rping_sees_its_peer_killed", rping_sees_its_peer_killed, &[Need::Root, rping]);
     on_shm("fabrics_are_apart", fabrics_are_apart, &[Need::Root, rping]);
     on_shm("without_direct_routes", without_direct_routes, &[Need::Compiler]);
-    on_shm("across_pid_namespaces", across_pid_namespaces, &[Need::Root, Need::Compiler]);
     on_shm("linked_with_an_rpath", linked_with_an_rpath, &[Need::Compiler]);
+    add_valgrind(plan);
+    plan.add("soak", a_short_soak).needs(&[Need::Root, Need::Compiler]);
     plan.add("shm::host::loaded_at_run_time", loaded_at_run_time).needs(&[Need::Compiler]);
     plan.add("shm::host::no_home_and_no_executable_tmp", no_home_and_no_executable_tmp)
         .needs(&[Need::Root, Need::Program("ibv_devices")]);

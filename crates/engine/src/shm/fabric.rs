@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -236,6 +236,12 @@ impl Fabric {
     /// Takes on the ring that came with a hello, if its sender really holds the slot that it names.
     fn admit(self: &Arc<Self>, socket: Watch, hello_message: &[u8], fds: &[Fd]) -> Option<()> {
         let (node, peer) = (self.node()?, unix::credentials(&socket).ok()?);
+        if let [b's', b'v', version, ..] = *hello_message
+            && version != VERSION
+        {
+            warn_of_another_version(peer.pid);
+            return None;
+        }
         let slot =
             Slot::new(*hello_message.last()?).filter(|&slot| hello_message == hello(slot))?;
         let ring = Mapping::of_peer(fds.first()?, true).ok()?;
@@ -412,6 +418,17 @@ impl Wake for Stranger {
     fn on_ready(self: Arc<Self>) {
         self.fabric.upgrade().inspect(|fabric| fabric.accept_all());
     }
+}
+
+/// Only once, since any local process can cause it.
+fn warn_of_another_version(pid: i32) {
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| {
+        os::warn(format_args!(
+            "refused process {pid}, whose version of softverbs cannot share memory with this one; \
+             run both with one version"
+        ))
+    });
 }
 
 fn slot_name(prefix: &str, slot: Slot) -> String {
