@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
@@ -58,15 +58,34 @@ fn own_folder(folder: &Path) -> io::Result<()> {
     require(metadata.mode() & (GROUP_WRITE | OTHER_WRITE) == 0, "other users can write to it")
 }
 
+/// The nanoseconds of the time of a file that this build has written and nobody has changed since.
+/// Checking that is far quicker than reading it.
+fn mark() -> u32 {
+    let hash = u64::from_str_radix(CONTENT_HASH, 16).expect("the build script wrote a number");
+    (hash % 999_999_999 + 1) as u32
+}
+
+fn holds(path: &Path, contents: &[u8]) -> bool {
+    let Ok(metadata) = fs::metadata(path) else { return false };
+    // Archives and some file systems keep whole seconds only.
+    metadata.len() == contents.len() as u64
+        && (metadata.mtime_nsec() == i64::from(mark())
+            || fs::read(path).is_ok_and(|found| found == contents))
+}
+
 /// Replaces the file in one step, so that neither a running program nor a parallel `run` sees
 /// part of it.
 fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     // Containers that share a folder may also share a pid.
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-    let temporary = path.with_file_name(format!(".unpacking-{}-{now}", std::process::id()));
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let name = format!(".unpacking-{}-{}", std::process::id(), now.as_nanos());
+    let temporary = path.with_file_name(name);
     let mut file = File::create_new(&temporary)?;
     file.write_all(contents)
         .and_then(|()| file.set_permissions(Permissions::from_mode(MODE)))
+        // A crash must not leave the mark on a file whose contents were lost.
+        .and_then(|()| file.sync_data())
+        .map(|()| drop(file.set_modified(UNIX_EPOCH + Duration::new(now.as_secs(), mark()))))
         .and_then(|()| fs::rename(&temporary, path))
         .inspect_err(|_| drop(fs::remove_file(&temporary)))
 }
@@ -75,7 +94,7 @@ fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
 fn fill(folder: &Path) -> io::Result<()> {
     for &(name, contents) in [&LIBRARY].into_iter().chain(FACADES) {
         let path = folder.join(name);
-        if !fs::read(&path).is_ok_and(|found| found == contents) {
+        if !holds(&path, contents) {
             replace(&path, contents)?;
         }
     }
