@@ -34,6 +34,8 @@ pub struct Beacon {
     far: Option<Fd>,
     pulses: u8,
     is_writable: bool,
+    /// How the far end has been shut down.
+    shut: Option<Shutdown>,
 }
 
 fn put(end: &Fd, bytes: &[u8]) {
@@ -57,7 +59,7 @@ impl Beacon {
                 .map(|(near, far)| (adopt(near), adopt(far)))
         })?;
         set_socket_send_buffer_size(&near, 1)?;
-        Ok(Self { near, far: Some(far), pulses: 0, is_writable: true })
+        Ok(Self { near, far: Some(far), pulses: 0, is_writable: true, shut: None })
     }
 
     /// Sets `POLLIN`. This makes no system call if nothing changes.
@@ -108,9 +110,11 @@ impl Beacon {
         self.far = None;
     }
 
-    fn shut(&self, how: Shutdown) {
-        if let Some(far) = &self.far {
+    /// Each `shutdown` is an edge for `EPOLLET`, even if it changes nothing.
+    fn shut(&mut self, how: Shutdown) {
+        if let Some(far) = self.far.as_ref().filter(|_| self.shut != Some(how)) {
             let _ = net::shutdown(far, how);
+            self.shut = Some(how);
         }
     }
 

@@ -165,6 +165,14 @@ impl Stream {
             (state, sent) = self.offer(state, &first[..first.len().min(MAX_OFFER)]);
         }
         let outcome = if sent > 0 { Ok(sent) } else { state.connection.write(data) };
+        // A caller may take a short write to mean "full" and wait for an edge, even if there is room
+        // again by the time that the call returns.
+        if let (Manner::Polling, Ok(sent), Face::Beacon(beacon)) =
+            (manner, outcome, &mut state.face)
+            && sent < data.iter().map(|part| part.len()).sum()
+        {
+            beacon.set_writable(false);
+        }
         self.conclude(&mut state, manner, outcome)
     }
 

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::thread::scope;
 use std::time::Duration;
 
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use softverbs::{
     CompletionQueue, ConnectOptions, Fabric, QueuePair, QueuePairOptions, RemoteRegion, Target,
@@ -216,6 +217,48 @@ fn the_descriptor_follows_a_nonblocking_stream() {
     assert_eq!(shown(&writer, both, LIMIT), PollFlags::OUT);
     drop(client);
     assert_eq!(shown(&reader, PollFlags::RDHUP, LIMIT), PollFlags::RDHUP);
+}
+
+/// Returns a function that waits, up to a limit, for the next edge of `events`.
+fn edges(stream: &Stream, events: EventFlags) -> impl Fn(Duration) -> bool + use<> {
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    epoll::add(&set, stream.descriptor().unwrap(), EventData::new_u64(0), events | EventFlags::ET)
+        .unwrap();
+    move |limit| {
+        let (mut room, limit) = (Vec::with_capacity(1), Timespec::try_from(limit).unwrap());
+        epoll::wait(&set, rustix::buffer::spare_capacity(&mut room), Some(&limit)).unwrap() == 1
+    }
+}
+
+#[test]
+fn an_edge_follows_each_short_write() {
+    let (network, bytes) = (Network::new(), vec![0; 16 << 20]);
+    let (mut client, server) = network.pair();
+    let has_edge = edges(&client, EventFlags::OUT);
+    client.set_nonblocking(true);
+    scope(|scope| {
+        scope.spawn(|| std::io::copy(&mut &server, &mut std::io::sink()));
+        let mut rest = &bytes[..];
+        while !rest.is_empty() && has_edge(LIMIT) {
+            rest = &rest[client.write(rest).unwrap_or(0)..];
+        }
+        drop(client);
+        assert_eq!(rest.len(), 0);
+    });
+}
+
+#[test]
+fn reading_the_end_again_makes_no_edge() {
+    let network = Network::new();
+    let (client, mut server) = network.pair();
+    let has_edge = edges(&server, EventFlags::IN);
+    server.set_nonblocking(true);
+    client.shutdown(Shutdown::Write).unwrap();
+    assert!(has_edge(LIMIT));
+    assert_eq!(server.read(&mut [0]).unwrap(), 0);
+    // The first end may have come as two edges.
+    has_edge(Duration::ZERO);
+    assert_eq!((server.read(&mut [0]).unwrap(), has_edge(Duration::ZERO)), (0, false));
 }
 
 #[test]

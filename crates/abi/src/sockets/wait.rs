@@ -129,15 +129,19 @@ fn spin(
     let mut idle_since = None;
     let left = loop {
         match attempt(&turn) {
-            Err(WOULD_BLOCK) if turn.blocks => {}
+            // A call that does not block goes on too, or no edge would follow its short count.
+            Err(WOULD_BLOCK) if turn.blocks || turn.has_advanced.get() => {}
             outcome => return outcome.map(|result| Next::Return(result.cast_signed())),
+        }
+        if turn.has_advanced.take() {
+            idle_since = None;
+            if !turn.blocks {
+                continue;
+            }
         }
         let now = Instant::now();
         if deadline.get().is_none() {
             deadline.set(open.timeout(events).and_then(|limit| now.checked_add(limit)));
-        }
-        if turn.has_advanced.take() {
-            idle_since = None;
         }
         let left = deadline.get().map(|deadline| deadline.saturating_duration_since(now));
         match now - *idle_since.get_or_insert(now) {

@@ -155,6 +155,18 @@ class Cases(unittest.TestCase):
         self.in_thread(lambda: (client.sendfile(file, 5), client.close()))
         self.assertTrue(drain(server) == BULK[5:])
 
+    def test_sendfile_stops_short_only_when_the_socket_is_full(self):
+        client, _ = self.pair()
+        file = self.enterContext(tempfile.TemporaryFile(buffering=0))
+        file.write(BULK[:100_000])
+        client.setblocking(False)
+        watcher = self.enterContext(select.epoll())
+        watcher.register(client, select.EPOLLOUT | select.EPOLLET)
+        sent = 0
+        while sent < 100_000:
+            self.assertTrue(watcher.poll(LIMIT))
+            sent += os.sendfile(client.fileno(), file.fileno(), sent, 100_000 - sent)
+
     def test_time_outs_and_signals(self):
         client, _ = self.pair()
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 10000))
