@@ -40,6 +40,7 @@ pub mod wire;
 
 pub use listener::{Listener, SharedConnection, accept_shared};
 pub use options::Options;
+pub use relay::reset_on_close;
 pub use rules::{Role, RuleError, Rules};
 pub use stack::{Socket, Stack};
 pub use stream::{Manner, Stream, is_shared};

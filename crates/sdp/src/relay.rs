@@ -2,14 +2,15 @@
 //!
 //! The program's end is then an ordinary Unix socket. If ours is closed with a byte unread, even by
 //! `kill -9`, the kernel resets the program's. So the last byte that was passed on is always left
-//! in the socket, and taken only after a proper end.
+//! in the socket, and taken only after a proper end. Likewise, the program's end resets the stream if
+//! it is closed with a byte unread, or after it has been given a name.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketAddrUnix};
 use softverbs_beacon::Beacon;
 use softverbs_engine::guest::Fd;
 
@@ -21,6 +22,7 @@ const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 pub struct Relay {
     far: Fd,
     has_ended_input: bool,
+    has_refused_output: bool,
     chunk: Vec<u8>,
 }
 
@@ -31,6 +33,22 @@ pub fn shown(socket: impl AsFd) -> PollFlags {
         .map_or(PollFlags::empty(), |_| watched[0].revents())
 }
 
+/// Has the last close of a [shared](crate::Stream::share) stream's descriptor, in whatever process,
+/// reset the stream. This cannot be undone.
+///
+/// # Errors
+///
+/// If it is not a Unix socket.
+pub fn reset_on_close(descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    // The kernel picks the name, and the other end can still read it after the close.
+    Ok(net::bind(descriptor, &SocketAddrUnix::new_unnamed())?)
+}
+
+fn has_named_peer(far: &Fd) -> bool {
+    let nameless = size_of::<net::AddressFamily>();
+    matches!(net::getpeername(far), Ok(Some(peer)) if peer.addr_len() as usize > nameless)
+}
+
 impl Relay {
     pub fn new(beacon: Beacon, connection: &Connection) -> io::Result<Self> {
         let (near, far) = beacon.into_ends();
@@ -39,7 +57,7 @@ impl Relay {
         if connection.is_output_shut() {
             net::shutdown(&near, Shutdown::Write)?;
         }
-        Ok(Self { far, has_ended_input: false, chunk: Vec::new() })
+        Ok(Self { far, has_ended_input: false, has_refused_output: false, chunk: Vec::new() })
     }
 
     /// Moves what it can, both ways. Returns false once it has no more to do and must be dropped.
@@ -47,10 +65,14 @@ impl Relay {
         // Before reading, so that all which the program wrote first is seen.
         let seen = shown(&self.far);
         let is_drained = self.pass_output(connection);
+        let is_gone = seen.contains(PollFlags::HUP);
+        if is_gone && (seen.contains(PollFlags::ERR) || has_named_peer(&self.far)) {
+            connection.abort("the socket was closed with data unread, or with no time to linger");
+            return false;
+        }
         if is_drained && seen.contains(PollFlags::RDHUP) {
             connection.shut_output();
         }
-        let is_gone = seen.contains(PollFlags::HUP);
         if !is_gone {
             self.pass_input(connection);
         } else if is_drained || connection.link.is_none() {
@@ -60,8 +82,25 @@ impl Relay {
         match connection.end_of_input() {
             Some(Err(_)) => false,
             Some(Ok(())) if connection.link.is_none() => self.finish(),
+            None if connection.link.is_none() => self.refuse_output(),
             _ => true,
         }
+    }
+
+    /// The connection has gone with input left to pass on, which a program that is blocked in a
+    /// write would never get to.
+    fn refuse_output(&mut self) -> bool {
+        if !std::mem::replace(&mut self.has_refused_output, true) {
+            let _ = net::shutdown(&self.far, Shutdown::Read);
+            let mut left = rustix::io::ioctl_fionread(&self.far).unwrap_or(0) as usize;
+            while left > 1
+                && let room = &mut self.chunk[..CHUNK.min(left - 1)]
+                && let Ok((len @ 1.., _)) = net::recv(&self.far, room, RecvFlags::DONTWAIT)
+            {
+                left -= len;
+            }
+        }
+        true
     }
 
     fn finish(&mut self) -> bool {

@@ -14,7 +14,9 @@ use softverbs::{
     Work,
 };
 use softverbs_sdp::wire::{Flow, Message, SRC_AVAIL_LEN, Terms, service_id};
-use softverbs_sdp::{Listener, Options, Socket, Stack, Stream, accept_shared, is_shared};
+use softverbs_sdp::{
+    Listener, Options, Socket, Stack, Stream, accept_shared, is_shared, reset_on_close,
+};
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -315,6 +317,46 @@ fn a_shared_stream_is_carried_by_its_descriptor() {
         });
         assert!(drain(&client) == (bytes.clone(), None));
     });
+}
+
+fn relayed(stream: Stream) -> UnixStream {
+    let descriptor = stream.descriptor().unwrap();
+    stream.share();
+    descriptor.into()
+}
+
+#[test]
+fn closing_a_shared_stream_resets_it_as_on_tcp() {
+    let network = Network::new();
+    for has_unread in [true, false] {
+        let (mut client, server) = network.pair();
+        let mut socket = relayed(server);
+        if has_unread {
+            client.write_all(b"ab").unwrap();
+            socket.read_exact(&mut [0]).unwrap();
+        } else {
+            reset_on_close(socket.as_fd()).unwrap();
+        }
+        drop(socket);
+        assert_eq!(drain(client).1, Some(ErrorKind::ConnectionReset));
+    }
+}
+
+#[test]
+fn a_reset_ends_the_write_of_a_shared_stream_that_has_input_waiting() {
+    let (network, bytes) =
+        (Network::with(&[], Options::new().buffers(256, 32 << 10)), [0; 1 << 16]);
+    let (mut client, server) = network.pair();
+    let mut socket = relayed(server);
+    // This is more than the descriptor holds.
+    (0..48).for_each(|_| client.write_all(&bytes).unwrap());
+    client.wait_delivered(LIMIT).unwrap();
+    client.abort();
+    socket.set_write_timeout(Some(LIMIT)).unwrap();
+    let error = std::iter::repeat_with(|| socket.write(&bytes)).find_map(Result::err).unwrap();
+    assert_eq!(error.kind(), ErrorKind::BrokenPipe);
+    let (got, end) = drain(socket);
+    assert_eq!((got.len(), end), (48 << 16, Some(ErrorKind::ConnectionReset)));
 }
 
 #[test]

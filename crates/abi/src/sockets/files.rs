@@ -1,6 +1,7 @@
 //! What a socket has in common with any file: duplicating, closing, flags and `ioctl`.
 
 use std::ffi::{c_int, c_ulong, c_void};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::{self, offered};
@@ -40,6 +41,8 @@ pub(super) extern "C" fn close(fd: c_int) -> isize {
     offered(|| {
         // The socket is told last, so that it sees whether any descriptor is left anywhere.
         let last = table::find(fd).and_then(|_| table::replace(fd, None))?;
+        // SAFETY: the descriptor stays open until the next statement.
+        last.as_ref().inspect(|socket| socket.before_close(unsafe { BorrowedFd::borrow_raw(fd) }));
         // SAFETY: the program has asked for this.
         let closed = checked(unsafe { libc::syscall(libc::SYS_close, fd) });
         last.inspect(|socket| socket.close());

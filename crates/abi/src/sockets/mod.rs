@@ -134,6 +134,9 @@ pub(crate) trait Socket: Any + Send + Sync {
         Err(Errno(libc::ENOTTY))
     }
 
+    /// This process is about to close its last descriptor for the socket.
+    fn before_close(&self, _descriptor: BorrowedFd<'_>) {}
+
     /// This process has closed its last descriptor for the socket.
     fn close(&self) {}
 

@@ -197,6 +197,17 @@ class Cases(unittest.TestCase):
         client.close()
         self.fails(errno.ECONNRESET, server.recv, 1)
 
+    def test_a_child_can_reset(self):
+        client, server = self.pair()
+
+        def reset():
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            server.close()
+
+        self.in_child(reset)
+        server.close()
+        self.fails(errno.ECONNRESET, client.recv, 1)
+
     def test_edges_reach_a_set_that_was_joined_before_connecting(self):
         watcher, listener, client = self.enterContext(select.epoll()), self.new(), self.new()
         for sock in listener, client:

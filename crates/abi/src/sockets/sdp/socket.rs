@@ -105,6 +105,12 @@ impl Sdp {
         self.stream.get().ok_or(if self.addresses.get().is_some() { NATIVE } else { otherwise })
     }
 
+    /// Whether it is a stream whose descriptor carries the data.
+    pub fn is_relayed(&self) -> bool {
+        self.addresses.get().is_some()
+            && (self.stream.get().is_none() || self.is_shared.load(Relaxed))
+    }
+
     /// Gives a failure its reason.
     fn explained<T>(stream: &Stream, outcome: std::io::Result<T>) -> Result<T> {
         outcome.map_err(|error| match errno(error) {
@@ -329,6 +335,12 @@ impl Socket for Sdp {
         // SAFETY: each of those requests takes an `int`.
         *unsafe { argument.cast::<c_int>().as_mut() }.ok_or(FAULT)? = answer as c_int;
         Ok(0)
+    }
+
+    fn before_close(&self, descriptor: BorrowedFd<'_>) {
+        if self.is_relayed() && self.linger() == Some(Duration::ZERO) {
+            let _ = sdp::reset_on_close(descriptor);
+        }
     }
 
     fn close(&self) {
