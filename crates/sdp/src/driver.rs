@@ -20,6 +20,7 @@ use crate::connection::Connection;
 use crate::link::{Failure, Link};
 use crate::reactor::{Occasion, Reactor, Token, Watcher};
 use crate::relay::Relay;
+use crate::signals;
 use crate::stack::Parts;
 use crate::wire::Terms;
 
@@ -29,6 +30,8 @@ const BUSY_CALLS: u32 = 4;
 /// How long a wait polls before it sleeps, and after how long it gives way to other threads.
 const SPIN: Duration = Duration::from_micros(100);
 const SELFISH: Duration = Duration::from_micros(5);
+/// How long a wait keeps signals from their handlers.
+const DEAFNESS: Duration = Duration::from_millis(100);
 /// How long a closed stream may get nowhere before it is reset.
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a flush goes on after the peer last took something.
@@ -215,6 +218,7 @@ impl Driver {
         mut is_done: impl FnMut(&mut State) -> bool,
     ) -> (Guard<'a>, bool) {
         let start = Instant::now();
+        let mut deaf_until = start + DEAFNESS;
         loop {
             state.connection.pump();
             if is_done(&mut state) {
@@ -242,6 +246,13 @@ impl Driver {
             if is_done(&mut state) {
                 return (state, true);
             }
+            if signals::are_held() && now >= deaf_until {
+                drop(state);
+                signals::let_in();
+                (state, deaf_until) = (lock(&self.state), now + DEAFNESS);
+                continue;
+            }
+            let left = if signals::are_held() { left.min(deaf_until - now) } else { left };
             state.waiters += 1;
             state =
                 self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;

@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::scope;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use softverbs::{
 };
 use softverbs_sdp::wire::{Flow, Message, SRC_AVAIL_LEN, Terms, service_id};
 use softverbs_sdp::{
-    Listener, Options, Socket, Stack, Stream, accept_shared, is_shared, reset_on_close,
+    HeldSignals, Listener, Options, Socket, Stack, Stream, accept_shared, is_shared, reset_on_close,
 };
 
 const LIMIT: Duration = Duration::from_secs(60);
@@ -478,5 +479,35 @@ fn a_long_write_is_offered_and_withdrawn_if_nobody_reads() {
         let mut ends = std::iter::repeat_with(|| puppet.completions.wait(LIMIT).unwrap());
         let read = ends.find(|it| it.operation() == softverbs::Operation::Read).unwrap();
         assert_eq!(read.status(), softverbs::Status::RemoteAccess);
+    });
+}
+
+#[test]
+fn held_signals_come_in_while_a_write_waits_for_its_peer() {
+    static HAS_COME: AtomicBool = AtomicBool::new(false);
+    extern "C" fn note(_: libc::c_int) {
+        HAS_COME.store(true, SeqCst);
+    }
+    let network = Network::new();
+    let puppet = Puppet::connect(&network, &Puppet::hello()).unwrap();
+    let mut stream = network.listener.accept().unwrap();
+    scope(|scope| {
+        let writer = scope.spawn(|| {
+            let _held = HeldSignals::new();
+            // SAFETY: the handler only stores to an atomic, and no other test uses the signal.
+            unsafe {
+                libc::signal(libc::SIGUSR1, note as *const () as usize);
+                libc::raise(libc::SIGUSR1);
+            }
+            assert!(!HAS_COME.load(SeqCst));
+            stream.write(&vec![7; Options::ZERO_COPY]).unwrap()
+        });
+        let start = std::time::Instant::now();
+        while !HAS_COME.load(SeqCst) && start.elapsed() < LIMIT {
+            std::thread::yield_now();
+        }
+        let has_come = HAS_COME.load(SeqCst);
+        puppet.send(&encoded(Message::SendSm, (1, 1), b""));
+        assert_eq!((has_come, writer.join().unwrap()), (true, 64));
     });
 }

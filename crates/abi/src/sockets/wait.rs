@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use libc::pollfd;
+use softverbs_sdp::HeldSignals;
 
 use super::table::{self, Open};
 use super::{DECLINED, NATIVE, Sleep, Socket, WOULD_BLOCK};
@@ -126,6 +127,7 @@ fn spin(
         is_stream: socket.identity().kind == libc::SOCK_STREAM,
         has_advanced: Cell::new(false),
     };
+    let signals = turn.is_stream.then(HeldSignals::new).flatten();
     let mut idle_since = None;
     let left = loop {
         match attempt(&turn) {
@@ -135,6 +137,7 @@ fn spin(
         }
         if turn.has_advanced.take() {
             idle_since = None;
+            signals.as_ref().inspect(|signals| signals.let_in());
             if !turn.blocks {
                 continue;
             }
