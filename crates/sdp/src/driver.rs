@@ -384,24 +384,19 @@ impl Watcher for Driver {
         self.leave(&mut state);
     }
 
-    fn flush(&self, mut deadline: Instant) {
-        let mut state = lock(&self.state);
-        loop {
-            let before = state.connection.progress;
-            let is_flushed = |state: &mut State| {
-                let State { connection, face, .. } = state;
-                let is_drained = match face {
-                    Face::Relay(relay) => relay.pass_output(connection),
-                    _ => true,
-                };
-                connection.link.is_none() || (is_drained && connection.is_flushed())
+    fn flush(&self, deadline: Instant) -> bool {
+        let state = lock(&self.state);
+        let before = state.connection.progress;
+        let is_flushed = |state: &mut State| {
+            let State { connection, face, .. } = state;
+            let is_drained = match face {
+                Face::Relay(relay) => relay.pass_output(connection),
+                _ => true,
             };
-            let is_done;
-            (state, is_done) = self.wait(state, Some(deadline), is_flushed);
-            if is_done || state.connection.progress == before {
-                return self.leave(&mut state);
-            }
-            deadline = Instant::now() + FLUSH_PATIENCE;
-        }
+            connection.link.is_none() || (is_drained && connection.is_flushed())
+        };
+        let (mut state, is_done) = self.wait(state, Some(deadline), is_flushed);
+        self.leave(&mut state);
+        !is_done && state.connection.progress != before
     }
 }

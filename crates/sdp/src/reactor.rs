@@ -33,8 +33,10 @@ pub trait Watcher: Send + Sync {
     /// The stack is ending: closes whatever the program still has open.
     fn close(&self);
 
-    /// Waits while a closed stream is getting its data across, but not in vain past `deadline`.
-    fn flush(&self, _deadline: Instant) {}
+    /// Waits until `deadline` for a stream's data to get across. Returns whether only some has.
+    fn flush(&self, _deadline: Instant) -> bool {
+        false
+    }
 }
 
 #[derive(Default)]

@@ -114,6 +114,13 @@ impl Stack {
         Err(Errno::ADDRINUSE.into())
     }
 
+    /// Waits until the peers' devices have all that was written, or until `deadline`.
+    pub fn flush(&self, deadline: Instant) {
+        if !self.is_inherited() {
+            self.parts().reactor.watchers().iter().for_each(|watcher| _ = watcher.flush(deadline));
+        }
+    }
+
     /// Closes every stream and listener, and waits as dropping does. For a process that is exiting.
     pub fn finish(&self) {
         self.0.finish();
@@ -139,7 +146,12 @@ impl Owner {
             let (watchers, deadline) =
                 (self.parts.reactor.watchers(), Instant::now() + FLUSH_PATIENCE);
             watchers.iter().for_each(|watcher| watcher.close());
-            watchers.iter().for_each(|watcher| watcher.flush(deadline));
+            for watcher in watchers {
+                let mut deadline = deadline;
+                while watcher.flush(deadline) {
+                    deadline = Instant::now() + FLUSH_PATIENCE;
+                }
+            }
         }
     }
 }

@@ -54,7 +54,7 @@ impl Open {
     }
 
     /// The socket, unless it is still a parent's.
-    fn own_socket(&self) -> Option<Arc<dyn Socket>> {
+    pub fn own_socket(&self) -> Option<Arc<dyn Socket>> {
         let handler = self.handler.load();
         (!handler.1.is_inherited()).then(|| handler.0.clone())
     }
@@ -105,7 +105,7 @@ pub(super) fn control(fd: c_int, command: c_int, argument: c_int) -> Result<c_in
 }
 
 /// After `vfork`, the table is the parent's and the descriptors are not.
-fn is_borrowed() -> bool {
+pub(super) fn is_borrowed() -> bool {
     OWNER.load(Relaxed) != std::process::id().cast_signed()
 }
 
@@ -207,6 +207,14 @@ pub(super) fn substitute(fd: c_int, (descriptor, socket): Opened) -> Result<()> 
         open.share();
     }
     Ok(())
+}
+
+/// The numbers that stand for a socket, or did before an unseen close.
+pub(super) fn marked() -> impl Iterator<Item = c_int> {
+    let bytes = (0..).step_by(8).zip(&MARKS).map(|(first, marks)| (first, marks.load(Relaxed)));
+    bytes.filter(|&(_, marks)| marks != 0).flat_map(|(first, marks)| {
+        (0..8).filter(move |bit| marks >> bit & 1 != 0).map(move |bit| first + bit)
+    })
 }
 
 /// Fails with [`NATIVE`] for an ordinary descriptor.

@@ -52,7 +52,7 @@ fn in_steps(
     if done.get() > 0 {
         return done.get().cast_signed();
     }
-    if is_broken.get() && flags & libc::MSG_NOSIGNAL == 0 {
+    if is_broken.get() && flags & libc::MSG_NOSIGNAL == 0 && !super::sdp::exit::has_begun() {
         // SAFETY: the call has no precondition.
         unsafe { libc::raise(libc::SIGPIPE) };
         Errno(libc::EPIPE).set();

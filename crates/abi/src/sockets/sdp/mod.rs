@@ -1,6 +1,7 @@
 //! `AF_SDP`, and the TCP sockets that `--sdp` moves onto it.
 
 mod door;
+pub(super) mod exit;
 pub(super) mod moving;
 mod socket;
 mod tcp;
@@ -8,7 +9,7 @@ mod tcp;
 use std::ffi::c_int;
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Arc, LazyLock, Once};
+use std::sync::{Arc, LazyLock};
 
 use arc_swap::ArcSwap;
 use softverbs::Backend;
@@ -16,7 +17,7 @@ use softverbs_sdp::{Options, Rules, Stack, is_shared};
 
 use self::socket::Sdp;
 use super::{Identity, NATIVE, Opened};
-use crate::export::{Errno, Result, quietly};
+use crate::export::{Errno, Result};
 
 pub(super) const AF_SDP: c_int = 27;
 
@@ -36,7 +37,6 @@ pub(super) fn open(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened
 
 /// The stack of the device that has `address`, or that leads there.
 fn stack_for(address: IpAddr) -> Result<Stack> {
-    static AT_EXIT: Once = Once::new();
     static HAS_ONE_DEVICE: LazyLock<bool> =
         LazyLock::new(|| Backend::Softverbs.list().is_ok_and(|all| all.len() == 1));
     let find = |name: Option<&str>| {
@@ -54,17 +54,8 @@ fn stack_for(address: IpAddr) -> Result<Stack> {
     }
     let stack = Stack::new(device).map_err(|error| Errno(libc::ENOBUFS).because(error))?;
     STACKS.rcu(|all| [&all[..], std::slice::from_ref(&stack)].concat());
-    // SAFETY: the handler is sound at any time, and this library is never unloaded.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(finish_all) });
+    exit::prepare();
     Ok(stack)
-}
-
-/// Streams that the program has closed may still have data to send.
-extern "C" fn finish_all() {
-    quietly(|| {
-        STACKS.load().iter().for_each(Stack::finish);
-        Ok(())
-    });
 }
 
 fn default_options() -> Options {

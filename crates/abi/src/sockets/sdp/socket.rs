@@ -107,8 +107,7 @@ impl Sdp {
 
     /// Whether it is a stream whose descriptor carries the data.
     pub fn is_relayed(&self) -> bool {
-        self.addresses.get().is_some()
-            && (self.stream.get().is_none() || self.is_shared.load(Relaxed))
+        self.addresses().is_some() && (self.stream.get().is_none() || self.is_shared.load(Relaxed))
     }
 
     /// Gives a failure its reason.

@@ -57,6 +57,18 @@ fn cases(pair: &Pair, family: &str) {
     assert_mentions(&output, &["\nOK\n"]);
 }
 
+fn exiting_ends_a_stream_well(pair: &Pair) {
+    let (program, port) = (stage::compile("sdp-exit", "programs/sdp_exit.c", ""), free_port());
+    let output = crossing(Link::Shm, &moved(pair), 3, 1000, |Pair { server, client }| {
+        let mut serving = server.serve(&format!("{program} serve {port}"), Listener::Tcp(port));
+        for way in ["handler", "stdio", "signal"] {
+            client.start(&format!("{program} {way} {port}")).succeeds();
+        }
+        serving.succeeds()
+    });
+    assert_eq!(output, "7 bytes, then the end\n".repeat(2) + "others, then the end\n");
+}
+
 fn wireshark_decodes(pair: &Pair) {
     let folder = stage::scratch();
     let file = folder.path().join("sdp.pcapng");
@@ -113,6 +125,8 @@ pub fn add_tests(plan: &mut Plan) {
             crossing(link, &moved(pair), 20, 10 * TWO_BLOCKS, |pair| stream_whole(pair, 20));
         });
     }
+    add(plan, shm, "exiting_ends_a_stream_well", exiting_ends_a_stream_well)
+        .needs(&[Need::Compiler]);
     add(plan, Link::Veth, "wireshark_decodes", wireshark_decodes).needs(&[Need::Program("tshark")]);
     add(plan, shm, "a_bad_rule_is_refused", a_bad_rule_is_refused);
     programs::add_tests(plan);

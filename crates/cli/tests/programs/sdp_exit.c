@@ -1,0 +1,53 @@
+/* TCP clients that exit with their socket open, and a server that says how each stream ends.
+ *
+ * usage: sdp-exit serve|handler|stdio|signal PORT
+ */
+
+#include <arpa/inet.h>
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "check.h"
+
+static int fd;
+static char block[1000];
+
+static void say_goodbye(void) { CHECK(write(fd, "goodbye", 7) == 7); }
+
+static void quit(int number) { exit(number != SIGALRM); }
+
+static void serve(void) {
+    for (int client = 0; client < 3; client++) {
+        int stream = accept(fd, NULL, NULL);
+        ssize_t len, total = 0;
+        while ((len = read(stream, block, sizeof block)) > 0)
+            total += len;
+        printf("%s, then %s\n", total == 7 ? "7 bytes" : "others", len ? "a reset" : "the end");
+    }
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 3);
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(argv[2]))};
+    address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    /* It comes before any socket, so it runs after the handlers that a socket brings. */
+    if (strcmp(argv[1], "handler") == 0)
+        atexit(say_goodbye);
+    fd = socket(AF_INET, SOCK_STREAM, 0);
+    if (strcmp(argv[1], "serve") == 0) {
+        CHECK(bind(fd, (struct sockaddr *)&address, sizeof address) == 0 && listen(fd, 3) == 0);
+        serve();
+        return 0;
+    }
+    CHECK(connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
+    if (strcmp(argv[1], "stdio") == 0)
+        fputs("goodbye", fdopen(fd, "w"));
+    if (strcmp(argv[1], "signal") == 0) {
+        signal(SIGALRM, quit);
+        ualarm(5000, 0);
+        for (;;)
+            CHECK(write(fd, block, sizeof block) > 0);
+    }
+    return 0;
+}
