@@ -11,6 +11,9 @@ use crate::export::Result;
 fn duplicate(fd: c_int, command: c_int, lowest: c_int) -> Result<isize> {
     let open = table::find(fd)?;
     let new = table::control(fd, command, lowest)?;
+    if new <= libc::STDERR_FILENO {
+        open.share();
+    }
     // SAFETY: the descriptor is new, and nobody else has its number.
     table::assign(new, Some(open)).inspect_err(|_| _ = unsafe { libc::close(new) })?;
     Ok(new as isize)
@@ -53,6 +56,11 @@ pub(super) extern "C" fn close(fd: c_int) -> isize {
 pub(super) extern "C" fn fcntl(fd: c_int, command: c_int, argument: c_int) -> isize {
     offered(|| match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, command, argument),
+        // The child of a `vfork` is keeping it for the program that it will run.
+        libc::F_SETFD if argument & libc::FD_CLOEXEC == 0 && table::is_borrowed() => {
+            table::find(fd)?.share();
+            Err(NATIVE)
+        }
         libc::F_SETFL => {
             let open = table::find(fd)?;
             table::control(fd, command, argument)?;

@@ -295,5 +295,12 @@ class Cases(unittest.TestCase):
         server.close()
         self.assert_echoes(client)
 
+    def test_another_program_gets_the_socket_by_its_number(self):
+        client, server = self.pair()
+        code = f"import os; os.write({server.fileno()}, b'passed')"
+        self.enterContext(subprocess.Popen([sys.executable, "-c", code], pass_fds=[server.fileno()]))
+        server.close()
+        self.assertEqual(drain(client), b"passed")
+
 
 unittest.main()
