@@ -19,6 +19,7 @@
 
 #![deny(missing_docs, unsafe_code)]
 
+mod announcements;
 mod backlog;
 mod config;
 mod datagrams;

@@ -75,15 +75,13 @@ impl Host {
         Ok(host)
     }
 
-    /// Catches up with the kernel, and returns whether there is a new address.
-    pub fn refresh(&mut self) -> Result<bool> {
+    /// Catches up with the kernel.
+    pub fn refresh(&mut self) -> Result<()> {
         self.changes.clear();
         self.routes.clear();
         self.mtu = self.netlink.mtu().map_err(|error| self.failure(error.into()))?;
-        let addresses = self.netlink.addresses().map_err(|error| self.failure(error.into()))?;
-        let has_new = addresses.iter().any(|&address| !self.has(address));
-        self.addresses = addresses;
-        Ok(has_new)
+        self.addresses = self.netlink.addresses().map_err(|error| self.failure(error.into()))?;
+        Ok(())
     }
 
     pub fn failure(&self, error: std::io::Error) -> Error {

@@ -2,7 +2,6 @@
 
 use softverbs::{Event, Qpn, RejectReason};
 
-use super::resolve::Announcements;
 use super::{Interface, TURN};
 use crate::peers::Obstacle;
 use crate::wire::{PrivateData, Station};
@@ -37,7 +36,7 @@ impl Interface {
                 Event::ReceivesLow(_) => {
                     self.peers.shared.as_mut().map(|shared| shared.on_limit()).transpose()?;
                 }
-                Event::PortUp(_) => self.announcements = Announcements::begin(self.now),
+                Event::PortUp(_) => self.announcements.begin_again(),
                 Event::DeviceFailed
                 | Event::CompletionQueueFailed(_)
                 | Event::SharedReceiveQueueFailed(_) => {

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use softverbs::{BufferPool, Completion, CompletionQueue, Device, Events, Listener, Target};
 
-use self::resolve::Announcements;
+use crate::announcements::Announcements;
 use crate::backlog::Waiting;
 use crate::datagrams::Datagrams;
 use crate::host::Host;
@@ -118,7 +118,7 @@ impl Interface {
             host: Host::new(&config, config.mtu.unwrap_or(usual_mtu as u32))?,
             polled: Vec::with_capacity(TURN),
             congested: None,
-            announcements: Announcements::begin(now),
+            announcements: Announcements::new(&config.addresses),
             fragment_id: fastrand::u32(..),
             counters: Counters::default(),
             config,
@@ -194,9 +194,7 @@ impl Interface {
     fn turn(&mut self, ready: &Ready) -> Result<bool> {
         if ready.changes {
             self.datagrams.refresh();
-            if self.host.refresh()? {
-                self.announcements = Announcements::begin(self.now);
-            }
+            self.host.refresh()?;
         }
         let has_completed = self.take_completions()?;
         if ready.events {

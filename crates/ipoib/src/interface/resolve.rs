@@ -1,7 +1,6 @@
 //! Asking for addresses and answering for them, which the kernel does not do on a TUN device.
 
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
 
 use softverbs::Destination;
 
@@ -9,33 +8,6 @@ use super::{Interface, TURN};
 use crate::members::Introduction;
 use crate::wire::ip::Packet;
 use crate::wire::{self, LinkAddress, Malformed, Resolution, Station};
-
-/// The telling of our addresses to all, by which neighbours learn of a restart.
-pub struct Announcements {
-    left: u8,
-    due: Instant,
-}
-
-impl Announcements {
-    const INTERVAL: Duration = Duration::from_secs(1);
-
-    pub fn begin(now: Instant) -> Self {
-        Self { left: 3, due: now }
-    }
-
-    pub fn due(&self) -> Option<Instant> {
-        (self.left > 0).then_some(self.due)
-    }
-
-    /// Returns whether one is to be made now.
-    pub fn advance(&mut self, now: Instant) -> bool {
-        let is_due = self.due().is_some_and(|due| due <= now);
-        if is_due {
-            *self = Self { left: self.left - 1, due: now + Self::INTERVAL };
-        }
-        is_due
-    }
-}
 
 impl Interface {
     /// The link address of a packet's next hop. If it is not known, the packet waits for it.
@@ -70,8 +42,8 @@ impl Interface {
         self.send_to(to, &wire::request(self.own, sender, target, false));
     }
 
-    pub(super) fn announce(&mut self, to: Option<&Destination>) {
-        for address in self.host.addresses.clone() {
+    pub(super) fn announce(&mut self, to: Option<&Destination>, addresses: Vec<IpAddr>) {
+        for address in addresses {
             self.send_to(to, &wire::reply(self.own, address, None));
         }
     }
@@ -161,7 +133,7 @@ impl Interface {
         if let Some(station) = arrival.replaces {
             self.bury(station);
         }
-        self.announce(Some(&arrival.destination));
+        self.announce(Some(&arrival.destination), self.host.addresses.clone());
         for (target, source) in self.neighbours.enquiries() {
             self.ask(Some(&arrival.destination), target, source);
         }

@@ -20,9 +20,8 @@ impl Interface {
         for station in backlogged.map(|(station, _)| station).collect::<Vec<_>>() {
             self.drain(station);
         }
-        if self.announcements.advance(self.now) {
-            self.announce(None);
-        }
+        let addresses = self.announcements.advance(&self.host.addresses, self.now);
+        self.announce(None, addresses);
         let due = [
             self.announcements.due(),
             self.members.advance(self.now),
