@@ -86,6 +86,8 @@ pub struct SharedReceives {
     queue: SharedReceiveQueue,
     pool: BufferPool,
     id: u64,
+    /// The last refill had nothing to post, so the queue may be empty, and then no event can come.
+    is_dry: bool,
     pub limit_events: u64,
 }
 
@@ -94,7 +96,7 @@ impl SharedReceives {
     pub fn new(domain: &ProtectionDomain, depth: u32, size: usize, id: u64) -> Result<Self> {
         let queue = domain.create_shared_receive_queue(depth, 1)?;
         let pool = domain.create_pool(depth as usize, size)?;
-        let this = Self { queue, pool, id, limit_events: 0 };
+        let mut this = Self { queue, pool, id, is_dry: false, limit_events: 0 };
         this.refill().map(|()| this)
     }
 
@@ -103,7 +105,8 @@ impl SharedReceives {
     }
 
     /// Arming comes first, so that no message can cross the limit unreported.
-    fn refill(&self) -> Result<()> {
+    fn refill(&mut self) -> Result<()> {
+        self.is_dry = self.pool.available() == 0;
         self.queue.arm((self.queue.depth() * 3).div_ceil(4))?;
         std::iter::from_fn(|| self.pool.take())
             .try_for_each(|buffer| Ok(self.queue.post(Work::receive(buffer).with_id(self.id))?))
@@ -114,17 +117,45 @@ impl SharedReceives {
         self.refill()
     }
 
-    pub fn give_back(&self, buffer: Buffer) -> Result<()> {
+    pub fn give_back(&mut self, buffer: Buffer) -> Result<()> {
         drop(buffer);
-        // If the event came while every buffer was still to be polled, no other can follow.
-        let is_starved = self.pool.available() * 4 > self.queue.depth() as usize * 3;
-        if is_starved { self.refill() } else { Ok(()) }
+        if self.is_dry { self.refill() } else { Ok(()) }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use softverbs::{ConnectOptions, Fabric};
+
     use super::*;
+
+    #[test]
+    fn an_empty_shared_queue_goes_on_with_the_first_buffer_that_returns() -> Result<()> {
+        let (patience, terms) = (Duration::from_secs(10), ConnectOptions::new());
+        let device = Fabric::new()?.device()?;
+        let domain = device.create_domain()?;
+        let (sent, received) =
+            (device.create_completion_queue(1)?, device.create_completion_queue(1)?);
+        let mut shared = SharedReceives::new(&domain, 4, 64, 0)?;
+        let sender = domain.create_queue_pair(&QueuePairOptions::reliable(&sent).sends(5))?;
+        let receiver =
+            domain.create_queue_pair(&shared.attach(QueuePairOptions::reliable(&received)))?;
+        let listener = device.listen((Fabric::ADDRESS, 0))?;
+        sender.start_connect(listener.local_address(), &terms)?;
+        receiver.accept(listener.wait(patience)?, &terms)?;
+        sender.wait_connected()?;
+        (0..5).try_for_each(|_| sender.post(Work::send_inline(b"ping")))?;
+
+        // Three stay out, as they do for peers that have died in the middle of a message.
+        let receive = || received.wait(patience)?.into_buffer();
+        let [first, _held @ ..] = [receive()?, receive()?, receive()?, receive()?];
+        shared.on_limit()?;
+        shared.give_back(first)?;
+        assert_eq!(&receive()?[..], b"ping");
+        Ok(())
+    }
 
     #[test]
     fn the_default_budget_holds_128_rings() {

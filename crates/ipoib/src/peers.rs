@@ -271,7 +271,7 @@ impl Peers {
 
     /// Has a buffer that `qp` received into take another message.
     pub fn receive_into(&mut self, qp: Qpn, buffer: Buffer) -> Result<()> {
-        if let Some(shared) = &self.shared {
+        if let Some(shared) = &mut self.shared {
             return shared.give_back(buffer);
         }
         let inbound = self.by_connection(qp).and_then(|(_, peer)| peer.inbound.as_ref());
