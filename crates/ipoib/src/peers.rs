@@ -15,6 +15,7 @@ use crate::Result;
 use crate::backlog::{Backlog, Waiting};
 use crate::datagrams::Datagrams;
 use crate::memory::{self, Budget, SharedReceives, Supply};
+use crate::wire::icmp::Problem;
 use crate::wire::{CONNECTED_FRAME, PrivateData, Station};
 
 /// The ids of a connection's work.
@@ -68,6 +69,26 @@ pub struct Setback {
     in_a_row: u32,
 }
 
+impl Setback {
+    /// The wait doubles, and has some chance in it so that rejected peers do not return together.
+    /// Looking for room here troubles no peer, so the wait for that stays short.
+    fn after(last: Option<Self>, obstacle: Obstacle, now: Instant) -> Self {
+        let last = last.filter(|_| obstacle != Obstacle::NoRoom);
+        let in_a_row = last.map_or(0, |last| MAX_DOUBLINGS.min(last.in_a_row + 1));
+        let wait = (FIRST_BACK_OFF * (1 << in_a_row)).mul_f32(1.0 - fastrand::f32() / 4.0);
+        Self { obstacle, retry: now + wait, in_a_row }
+    }
+
+    /// What programs are told, if they are to get errors. One silence may be one lost packet, and
+    /// then TCP's next try gets through.
+    pub fn problem(&self) -> Option<Problem> {
+        match self.obstacle {
+            Obstacle::Rejected | Obstacle::NoRoom => Some(Problem::Refused),
+            Obstacle::Failed => (self.in_a_row > 0).then_some(Problem::Unresolved),
+        }
+    }
+}
+
 pub struct Peer {
     pub destination: Destination,
     pub outbound: Option<Outbound>,
@@ -89,11 +110,8 @@ impl Peer {
         self.outbound.is_some() || self.inbound.is_some()
     }
 
-    /// The wait doubles, and has some chance in it so that rejected peers do not return together.
     pub fn set_back(&mut self, obstacle: Obstacle, now: Instant) {
-        let in_a_row = self.setback.map_or(0, |last| MAX_DOUBLINGS.min(last.in_a_row + 1));
-        let wait = (FIRST_BACK_OFF * (1 << in_a_row)).mul_f32(1.0 - fastrand::f32() / 4.0);
-        self.setback = Some(Setback { obstacle, retry: now + wait, in_a_row });
+        self.setback = Some(Setback::after(self.setback, obstacle, now));
     }
 }
 
@@ -279,5 +297,35 @@ impl Peers {
             self.close(qp);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The setbacks from meeting one obstacle again and again.
+    fn run_of(obstacle: Obstacle, now: Instant) -> impl Iterator<Item = Setback> {
+        let first = Setback::after(None, obstacle, now);
+        std::iter::successors(Some(first), move |&it| Some(Setback::after(Some(it), obstacle, now)))
+    }
+
+    #[test]
+    fn only_tries_that_trouble_the_peer_back_off() {
+        let now = Instant::now();
+        let waits = |obstacle| run_of(obstacle, now).map(|it| (it.retry - now).as_secs_f32());
+        for (wait, most) in waits(Obstacle::Rejected).zip([1.0, 2.0, 4.0, 8.0, 16.0, 16.0]) {
+            assert!((most * 0.7..=most).contains(&wait), "{wait} s for {most} s");
+        }
+        assert!(waits(Obstacle::NoRoom).take(6).all(|wait| wait <= 1.0));
+    }
+
+    #[test]
+    fn silence_is_reported_from_the_second_time_on() {
+        let told = |obstacle| -> Vec<_> {
+            run_of(obstacle, Instant::now()).take(2).map(|it| it.problem()).collect()
+        };
+        assert_eq!(told(Obstacle::Failed), [None, Some(Problem::Unresolved)]);
+        assert_eq!(told(Obstacle::Rejected), [Some(Problem::Refused); 2]);
     }
 }

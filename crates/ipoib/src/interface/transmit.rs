@@ -135,9 +135,8 @@ impl Interface {
                 self.counters.packets_sent += u64::from(self.fit(packet, self.datagrams.mtu, send));
             }
             Way::Error => {
-                // Silence may pass, and then TCP's next try gets through.
-                if peer.setback.is_some_and(|it| it.obstacle != Obstacle::Failed) {
-                    self.report(packet, Problem::Refused);
+                if let Some(problem) = peer.setback.and_then(|it| it.problem()) {
+                    self.report(packet, problem);
                 }
                 self.counters.dropped_refused += 1;
             }
