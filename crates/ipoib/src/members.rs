@@ -134,6 +134,15 @@ impl Members {
         self.members.values().map(|member| member.due).min()
     }
 
+    /// The interface at `gid` has not answered a question. It may have restarted with a list that
+    /// lacks us, and then our questions go to a QP that has gone.
+    pub fn doubt(&mut self, gid: IpAddr, now: Instant) {
+        let member = self.members.get_mut(&gid);
+        if let Some(member) = member.filter(|it| it.is_listed && it.due > now + INTERVAL) {
+            member.due = now;
+        }
+    }
+
     /// Answers a peer's introduction, and returns it if it is well-formed.
     pub fn answer(&self, request: ConnectRequest) -> Option<Introduction> {
         let gid = request.peer().address.ip().to_canonical();
@@ -171,5 +180,33 @@ impl Members {
         }
         let destination = member.known.insert(via.destination(station).ok()?).clone();
         Some(Arrival { destination, replaces })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use softverbs::Fabric;
+
+    use super::*;
+
+    #[test]
+    fn a_silent_peer_is_called_at_once_but_not_again_and_again() -> Result<()> {
+        let device = Fabric::new()?.device()?;
+        let (domain, completions) = (device.create_domain()?, device.create_completion_queue(1)?);
+        let (mut config, gid) = (Config::new("ib0"), IpAddr::from([127, 0, 0, 2]));
+        config.peers.push(gid);
+        let datagrams = Datagrams::new(&domain, &completions, (Fabric::ADDRESS, config.qkey), 1)?;
+        let own = LinkAddress { station: datagrams.own, takes_connections: true };
+        let mut members = Members::new(&config, own, &datagrams, (&domain, &completions))?;
+
+        let link = LinkAddress { station: Station { qpn: Qpn(77), gid }, ..own };
+        let now = Instant::now();
+        members.admit(Introduction { link, lists_receiver: true }, &datagrams, now);
+        assert_eq!(members.advance(now), Some(now + MUTUAL_INTERVAL));
+        for later in [now, now + INTERVAL / 2] {
+            members.doubt(gid, later);
+            assert_eq!(members.advance(later), Some(now + INTERVAL));
+        }
+        Ok(())
     }
 }

@@ -24,8 +24,8 @@ impl Interface {
         self.announce(None, addresses);
         let due = [
             self.announcements.due(),
-            self.members.advance(self.now),
             self.keep_up_neighbours(),
+            self.members.advance(self.now),
             self.keep_up_peers(),
         ];
         self.publish();
@@ -36,7 +36,12 @@ impl Interface {
         let (chores, due) = self.neighbours.advance(self.now);
         for chore in chores {
             match chore {
-                Chore::Ask { target, source } => self.ask(None, target, source),
+                Chore::Ask { target, source } => {
+                    if let Some(link) = self.neighbours.get(target).and_then(|it| it.link) {
+                        self.members.doubt(link.gid(), self.now);
+                    }
+                    self.ask(None, target, source);
+                }
                 Chore::GiveUp(neighbour) => self.give_up(neighbour),
             }
         }
