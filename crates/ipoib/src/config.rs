@@ -224,6 +224,12 @@ impl Config {
         if let Some(peer) = self.peers.iter().find(is_unfit) {
             return invalid(format!("the peer {peer} is not a host that {gid} can reach"));
         }
+        if let Some(peer) = self.peers.iter().find(|it| gid.is_loopback() && !it.is_loopback()) {
+            return invalid(format!(
+                "the peer {peer} cannot be reached from the loopback address {gid}: bring up a \
+                 network that leads to it, or choose that network's port"
+            ));
+        }
         // The fabric's own packets would be routed into the interface.
         for prefix in self.addresses.iter().filter(|_| self.namespace.is_none()) {
             if let Some(ip) = self.peers.iter().chain([&gid]).find(|&&ip| prefix.contains(ip)) {
@@ -240,6 +246,16 @@ impl Config {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn loopback_reaches_only_peers_on_loopback() {
+        let mut config = Config::new("ib0");
+        config.peers.push([127, 0, 0, 2].into());
+        assert!(config.check(Ipv4Addr::LOCALHOST.into()).is_ok());
+        config.peers.push([198, 51, 100, 2].into());
+        let problem = config.check(Ipv4Addr::LOCALHOST.into()).unwrap_err().to_string();
+        assert!(problem.contains("198.51.100.2 cannot be reached"), "{problem}");
+    }
 
     #[test]
     fn a_prefix_holds_exactly_its_network() {
