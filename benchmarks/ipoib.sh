@@ -28,7 +28,8 @@ ipoib_stream() (
     address=10.0.0.1 timed_stream
 )
 
-# crowd_host NUMBER makes a host on the crowd's bridge, unless it exists.
+# crowd_host NUMBER ISOLATED makes a host on the crowd's bridge, unless it exists. Those that are
+# isolated ("on") do not hear each other, or each broadcast would wake them all on this one machine.
 crowd_host() {
     [[ ! -e /run/netns/$NAME-$1 ]] || return 0
     if [[ ! -e /run/netns/$NAME-switch ]]; then
@@ -37,6 +38,7 @@ crowd_host() {
     fi
     ip netns add "$NAME-$1"
     ip -n "$NAME-switch" link add "port$1" master switch up type veth peer name eth0 netns "$NAME-$1"
+    ip -n "$NAME-switch" link set "port$1" type bridge_slave isolated "$2"
     ip -n "$NAME-$1" -batch - <<NETWORK
 address add 198.51.100.$1/24 dev eth0
 link set eth0 addrgenmode none up
@@ -49,14 +51,15 @@ NETWORK
 crowd() (
     local peers=$1 hub=254 daemons=() number
     shift
-    trap 'kill "${daemons[@]}" 2>/dev/null || true; wait' EXIT
+    # They come and go one by one, since all would queue for the kernel's lock on interfaces.
+    trap 'for number in "${daemons[@]}"; do kill "$number" && wait "$number" || true; done' EXIT
+    crowd_host "$hub" off
     for number in "$hub" $(seq "$peers"); do
-        crowd_host "$number"
+        crowd_host "$number" on
         ip netns exec "$NAME-$number" "$softverbs" ipoib --port eth0 --address "10.0.0.$number/24" \
             --idle-timeout 600 "$@" >/dev/null &
         daemons+=($!)
-    done
-    for number in $(seq "$peers"); do
+        ((number != hub)) || continue
         await "peer $number" ip netns exec "$NAME-$number" ping -f -c 40 -s 65000 -w 10 "10.0.0.$hub"
     done
     hub_memory() {
