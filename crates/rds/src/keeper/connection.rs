@@ -129,7 +129,8 @@ impl Connection {
             Link::Rdma(link) => {
                 let is_stalled =
                     link.is_up && !link.is_broken && link.pump(&mut self.flow, &self.home);
-                let due = if is_stalled { Some(Instant::now() + STALL) } else { self.flow.ack_due };
+                let due =
+                    if is_stalled { Some(Instant::now() + STALL) } else { self.flow.next_ack() };
                 if link.is_broken { Err(Errno::CONNRESET) } else { Ok(due.filter(|_| link.is_up)) }
             }
             Link::Tcp(link) if link.is_up => {

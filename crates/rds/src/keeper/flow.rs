@@ -15,6 +15,8 @@ const ACK_INTERVAL: u32 = 16;
 /// Linux acknowledges only when asked or when it sends. We do in the end anyway, or a message would
 /// be sent again to the keeper that comes after this one.
 const ACK_DELAY: Duration = Duration::from_millis(5);
+/// How often a link is tried while the flow waits for the peer.
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
 struct Entry {
     sequence: u64,
@@ -39,6 +41,10 @@ pub struct Flow {
     /// When the peer must be told of `received`.
     pub ack_due: Option<Instant>,
     pub is_map_due: bool,
+    /// Whether the last map on the present link had a congested port.
+    pub is_barred: bool,
+    /// Whether a message has arrived on the present link.
+    has_heard: bool,
     /// What the present link has taken, and what it has not.
     sent: VecDeque<Entry>,
     waiting: VecDeque<Entry>,
@@ -56,6 +62,8 @@ impl Flow {
             settled: 0,
             ack_due: None,
             is_map_due: true,
+            is_barred: false,
+            has_heard: false,
             sent: VecDeque::new(),
             waiting: VecDeque::new(),
             unasked: 0,
@@ -115,13 +123,27 @@ impl Flow {
         Some(parcel)
     }
 
+    /// A link acknowledges nothing until it has brought a message. The peer may have restarted, and
+    /// Linux would then ignore every acknowledgement below the stale one.
     pub fn bare_ack(&mut self) -> Header {
         self.ack_due = None;
-        Header { ack: self.received, ..Header::default() }
+        Header { ack: if self.has_heard { self.received } else { 0 }, ..Header::default() }
+    }
+
+    /// When a bare acknowledgement is to be sent. While the flow waits for the peer that goes on, as
+    /// only sending shows that the peer has given the link up and its farewell was lost.
+    pub fn next_ack(&mut self) -> Option<Instant> {
+        if self.ack_due.is_none() && (self.is_barred || self.len() > 0) {
+            self.ack_due = Some(Instant::now() + PROBE_INTERVAL);
+        }
+        self.ack_due
     }
 
     /// Retires what has been sent, up to `ack`.
     pub fn acknowledge(&mut self, ack: u64) {
+        if ack == 0 {
+            return;
+        }
         self.acknowledged = ack;
         let is_covered = |entry: &mut Entry| entry.was_sent && entry.sequence <= ack;
         while self
@@ -136,9 +158,9 @@ impl Flow {
     /// beginning, so an old number alone does not make a duplicate.
     pub fn accept(&mut self, header: &Header) -> bool {
         let delay = if header.flags & ACK_REQUIRED != 0 { Duration::ZERO } else { ACK_DELAY };
-        if self.ack_due.is_none() || delay.is_zero() {
-            self.ack_due = Some(Instant::now() + delay);
-        }
+        let due = Instant::now() + delay;
+        self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));
+        self.has_heard = true;
         let is_new = header.sequence > self.received || header.flags & RETRANSMITTED == 0;
         if is_new {
             self.received = header.sequence;
@@ -150,7 +172,7 @@ impl Flow {
     pub fn rewind(&mut self) {
         self.sent.append(&mut self.waiting);
         std::mem::swap(&mut self.sent, &mut self.waiting);
-        self.is_map_due = true;
+        (self.is_map_due, self.has_heard, self.is_barred) = (true, false, false);
     }
 
     /// Forgets the message of a task that has failed.
@@ -176,5 +198,52 @@ impl Flow {
                 !is_picked
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Extension;
+
+    fn message(sequence: u64) -> Header {
+        Header { sequence, source: 4000, destination: 4001, ..Header::default() }
+    }
+
+    #[test]
+    fn a_restarted_peer_is_told_no_stale_number() {
+        let mut flow = Flow::new();
+        assert!(flow.accept(&message(1000)));
+        assert_eq!(flow.bare_ack().ack, 1000);
+        flow.rewind();
+        assert_eq!(flow.bare_ack().ack, 0);
+        assert!(flow.accept(&message(1)));
+        assert_eq!(flow.bare_ack().ack, 1);
+    }
+
+    #[test]
+    fn a_duplicate_on_a_new_link_is_acknowledged() {
+        let mut flow = Flow::new();
+        flow.accept(&message(7));
+        flow.rewind();
+        assert!(!flow.accept(&Header { flags: RETRANSMITTED, ..message(6) }));
+        assert_eq!(flow.bare_ack().ack, 7);
+    }
+
+    #[test]
+    fn a_link_is_tried_only_while_the_flow_waits_for_the_peer() {
+        let mut flow = Flow::new();
+        assert_eq!(flow.next_ack(), None);
+        flow.push(Letter::pong(([192, 0, 2, 1], 4000).into(), Extension::None));
+        let sequence = flow.next_message().unwrap().header.sequence;
+        assert!(flow.next_ack().is_some());
+        flow.bare_ack();
+        flow.acknowledge(sequence);
+        assert_eq!(flow.next_ack(), None);
+
+        flow.is_barred = true;
+        let probe = flow.next_ack().unwrap();
+        flow.accept(&message(1));
+        assert!(flow.next_ack().is_some_and(|due| due < probe));
     }
 }

@@ -228,7 +228,9 @@ impl Keeper {
         let connection = &mut self.connections[index];
         let Header { source, destination, extension, .. } = header;
         if header.flags == CONGESTION_MAP {
-            let freed = data[..].try_into().map_or(0, |map| connection.peer_map.0.replace(map));
+            let Ok(map) = data[..].try_into() else { return Ok(()) };
+            let freed = connection.peer_map.0.replace(map);
+            connection.flow.is_barred = *map != [0; MAP_LEN];
             self.counters.cong_update_received += 1;
             self.relieve(freed);
             return Ok(());
