@@ -164,6 +164,21 @@ CASE(silent)
     }
 }
 
+/* A silent Read does not see the Write that follows it, even if it has to be repeated. */
+CASE(read_before_write)
+{
+    enum { LEN = 200000, ROUNDS = 10 };
+    uint64_t *last = (uint64_t *)(memory + LEN - 8);
+    memset(memory, 0, LEN);
+    rds_rdma_cookie_t cookie = share(memory, LEN, 0, false);
+    for (uint64_t round = 0; client && round < ROUNDS; round++) {
+        start("", cookie, 0, memory, LEN, READ | SILENT | NOTIFY);
+        start("", cookie, LEN - 8, &(uint64_t){round + 1}, 8, WRITE | SILENT | NOTIFY);
+        CHECK(outcome(0) == RDS_RDMA_SUCCESS && *last == round);
+        CHECK(outcome(LEN - 8) == RDS_RDMA_SUCCESS);
+    }
+}
+
 static uint64_t change(int type, struct rds_atomic_args args)
 {
     uint64_t old = 0;

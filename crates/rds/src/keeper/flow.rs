@@ -85,9 +85,10 @@ impl Flow {
         self.waiting.push_back(Entry { sequence, letter, was_sent: false });
     }
 
-    /// The next task, if it comes before any message, and whether more of its letter follows it.
-    pub fn next_task(&mut self) -> Option<(Task, bool)> {
-        let task = self.waiting.front_mut()?.letter.tasks.pop_front()?;
+    /// The next task, if it comes before any message and `may_begin`, and whether more of its letter
+    /// follows it.
+    pub fn next_task(&mut self, may_begin: impl Fn(&Task) -> bool) -> Option<(Task, bool)> {
+        let task = self.waiting.front_mut()?.letter.tasks.pop_front_if(|task| may_begin(task))?;
         let is_spent = |entry: &mut Entry| entry.letter.is_silent && entry.letter.tasks.is_empty();
         Some((task, self.waiting.pop_front_if(is_spent).is_none()))
     }

@@ -103,6 +103,10 @@ impl Task {
         !matches!(self.action, Action::Write(_))
     }
 
+    pub fn is_read(&self) -> bool {
+        matches!(self.action, Action::Read(_))
+    }
+
     pub fn is_misaligned(&self) -> bool {
         matches!(self.action, Action::Atomic(_)) && !self.address.is_multiple_of(8)
     }

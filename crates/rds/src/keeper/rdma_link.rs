@@ -87,7 +87,9 @@ impl RdmaLink {
                 batch.push(work.with_id(self.id).unsignalled());
             } else if self.is_held() || !self.has_room_for_task() {
                 break false;
-            } else if let Some((task, is_followed)) = flow.next_task() {
+            } else if let Some((task, is_followed)) =
+                flow.next_task(|task| task.is_read() || !self.is_reading())
+            {
                 // A message must prove that the result is in place, so every one is fenced.
                 let is_barrier = task.fetches() && is_followed;
                 let mut running = Running { task, is_barrier, guess: None };
@@ -107,10 +109,15 @@ impl RdmaLink {
         self.is_broken || self.running.back().is_some_and(|running| running.is_barrier)
     }
 
+    /// A Read whose answer is lost is carried out again, so only Reads may follow it until it ends.
+    fn is_reading(&self) -> bool {
+        self.running.back().is_some_and(|running| running.task.is_read())
+    }
+
     fn next_fragment(&mut self, flow: &mut Flow, home: &Home) -> Option<Work<'static>> {
         let (parcel, done) = self.parcel.take().or_else(|| {
-            let parcel =
-                flow.next_map(home).or_else(|| (!self.is_held()).then(|| flow.next_message())?);
+            let may_send = !self.is_held() && !self.is_reading();
+            let parcel = flow.next_map(home).or_else(|| may_send.then(|| flow.next_message())?);
             let parcel = parcel.or_else(|| {
                 flow.ack_due.filter(|&at| at <= Instant::now())?;
                 Some(Parcel { header: flow.bare_ack(), data: Default::default() })

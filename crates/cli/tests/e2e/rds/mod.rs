@@ -131,7 +131,8 @@ pub fn add_tests(plan: &mut Plan) {
         numbered_across_faults(pair, (100_000, 1900), 50)
     });
     add(plan, Link::Veth, "under_loss", |pair| {
-        run_cases(&pair.with_options("--fault loss=1%"), "ping sizes numbered transfers silent");
+        let words = "ping sizes numbered transfers silent read_before_write";
+        run_cases(&pair.with_options("--fault loss=1%"), words);
     });
     for link in [Link::ToRxe, Link::FromRxe] {
         add_cases(plan, link, "messages", format!("--count 100 {MESSAGES}"));
