@@ -1,5 +1,6 @@
 //! A process's dealings with the keeper.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
@@ -10,7 +11,7 @@ use softverbs::keeper::{Channel, Fd, lock, spawn};
 
 use crate::reach::Opening;
 use crate::shared::requests::{self, Answer, Reply, Request};
-use crate::shared::{Board, Shared};
+use crate::shared::{Board, Mailbox, Shared};
 use crate::socket::Core;
 use crate::{Result, errno, keeper};
 
@@ -21,6 +22,22 @@ pub const KEEPER_LOST: Errno = Errno::NETDOWN;
 
 /// No lock: a fork could leave it held.
 static CURRENT: ArcSwapOption<Session> = ArcSwapOption::const_empty();
+
+/// A socket of the same keeper, as those who send to it have it.
+pub struct Neighbour {
+    pub mailbox: Shared<Mailbox>,
+    pub far: Fd,
+}
+
+impl Neighbour {
+    pub fn is_open(&self) -> bool {
+        !self.mailbox.options.is_closed.load(SeqCst)
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.mailbox.congestion.is_congested.load(SeqCst)
+    }
+}
 
 pub struct Session {
     pub id: u64,
@@ -33,6 +50,8 @@ pub struct Session {
     is_over: AtomicBool,
     /// These are bound again if the keeper dies.
     sockets: Mutex<Vec<Weak<Core>>>,
+    /// By inode. All sockets share them, because each takes a descriptor.
+    neighbours: Mutex<HashMap<u64, Weak<Neighbour>>>,
 }
 
 fn exchange(
@@ -94,6 +113,7 @@ impl Session {
             doorbell,
             is_over: false.into(),
             sockets: Mutex::default(),
+            neighbours: Mutex::default(),
         });
         let watched = session.clone();
         spawn("softverbs-rds", move || watched.watch(&ours)).map_err(errno)?;
@@ -127,6 +147,19 @@ impl Session {
             sockets.retain(|socket| socket.strong_count() > 0);
         }
         sockets.push(socket);
+    }
+
+    /// The socket that has `inode`, and whose descriptors have come in a reply.
+    pub fn neighbour(&self, inode: u64, descriptors: Vec<Fd>) -> Result<Arc<Neighbour>> {
+        let mut known = lock(&self.neighbours);
+        if let Some(found) = known.get(&inode).and_then(Weak::upgrade).filter(|it| it.is_open()) {
+            return Ok(found);
+        }
+        let [file, far] = exactly(descriptors)?;
+        let new = Arc::new(Neighbour { mailbox: Shared::open(file)?, far });
+        known.retain(|_, neighbour| neighbour.strong_count() > 0);
+        known.insert(inode, Arc::downgrade(&new));
+        Ok(new)
     }
 
     pub fn ask(&self, request: &Request, with: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<Fd>)> {

@@ -284,7 +284,8 @@ impl Keeper {
             return asker.reply(Reply::Vacant, &[]);
         };
         let lane = target.mailbox.lend_lane(port.inode);
-        asker.reply(Reply::Local { lane }, &[target.file.as_fd(), target.far.as_fd()])
+        let reply = Reply::Local { inode: target.inode, lane };
+        asker.reply(reply, &[target.file.as_fd(), target.far.as_fd()])
     }
 
     fn register(

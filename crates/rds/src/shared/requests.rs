@@ -55,6 +55,7 @@ pub enum Reply {
     Remote,
     /// A socket of this keeper. Comes with its mailbox and its far end.
     Local {
+        inode: u64,
         lane: Option<usize>,
     },
     /// An address of this keeper, and a port that nobody has.

@@ -3,17 +3,18 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::Errno;
-use softverbs::keeper::{Fd, lock};
+use softverbs::keeper::lock;
 
 use super::{Attachment, Core, Flag, Socket, Transport, unicast};
 use crate::rdma::Verb;
-use crate::session::exactly;
+use crate::session::{Neighbour, exactly};
 use crate::shared::records::{Envelope, MAX_SPANS, OVERHEAD, Order};
 use crate::shared::requests::{Reply, SocketRequest};
-use crate::shared::{CongestionMap, Inbox, Mailbox, Shared, Writer, port_bit};
+use crate::shared::{CongestionMap, Inbox, Shared, Writer, port_bit};
 use crate::{MAX_MESSAGE, Message, Operation, Result};
 
 /// Each route to a local socket holds a descriptor.
@@ -21,21 +22,21 @@ const MAX_ROUTES: usize = 128;
 
 pub(super) enum Route {
     Remote(Shared<CongestionMap>),
-    Local { mailbox: Shared<Mailbox>, far: Fd, lane: Option<usize> },
+    Local { to: Arc<Neighbour>, lane: Option<usize> },
 }
 
 impl Route {
     fn is_congested(&self, port: u16) -> bool {
         match self {
             Self::Remote(map) => map.has(port),
-            Self::Local { mailbox, .. } => mailbox.congestion.is_congested.load(SeqCst),
+            Self::Local { to, .. } => to.is_congested(),
         }
     }
 
     /// Like [`Self::is_congested`], and if so the keeper will learn when that ends.
     pub(super) fn stays_congested(&self, port: u16) -> bool {
-        if let Self::Local { mailbox, .. } = self {
-            mailbox.congestion.is_known.store(true, SeqCst);
+        if let Self::Local { to, .. } = self {
+            to.mailbox.congestion.is_known.store(true, SeqCst);
         }
         self.is_congested(port)
     }
@@ -45,7 +46,7 @@ impl Attachment {
     /// `None` for a local port that nobody has.
     pub(super) fn route(&mut self, to: SocketAddr) -> Result<Option<&Route>> {
         let is_open = |route: &Route| match route {
-            Route::Local { mailbox, .. } => !mailbox.options.is_closed.load(SeqCst),
+            Route::Local { to, .. } => to.is_open(),
             Route::Remote(_) => true,
         };
         let host = SocketAddr::new(to.ip(), 0);
@@ -61,9 +62,8 @@ impl Attachment {
                 let [map] = exactly(descriptors)?;
                 (host, Route::Remote(Shared::open(map)?))
             }
-            (Reply::Local { lane }, descriptors) => {
-                let [file, far] = exactly(descriptors)?;
-                (to, Route::Local { mailbox: Shared::open(file)?, far, lane })
+            (Reply::Local { inode, lane }, descriptors) => {
+                (to, Route::Local { to: self.session.neighbour(inode, descriptors)?, lane })
             }
             _ => return Ok(None),
         };
@@ -183,11 +183,12 @@ impl Core {
 
     /// Delivers it without the keeper, if that is possible and overtakes nothing.
     fn hand_over(&self, route: &Route, message: &Message<'_>) -> bool {
-        let (Route::Local { mailbox, far, lane: Some(lane) }, Some(from)) =
+        let (Route::Local { to, lane: Some(lane) }, Some(from)) =
             (route, self.mailbox.options.address.get())
         else {
             return false;
         };
+        let Neighbour { mailbox, far } = &**to;
         let is_delivered = message.operations.is_empty()
             && self.mailbox.account.relayed.load(SeqCst) == 0
             && !mailbox.congestion.overflows.load(SeqCst)
