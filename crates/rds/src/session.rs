@@ -34,8 +34,9 @@ impl Neighbour {
         !self.mailbox.options.is_closed.load(SeqCst)
     }
 
+    /// One that is closed stays full, and the keeper may be past waking those who wait for it.
     pub fn is_congested(&self) -> bool {
-        self.mailbox.congestion.is_congested.load(SeqCst)
+        self.mailbox.congestion.is_congested.load(SeqCst) && self.is_open()
     }
 }
 

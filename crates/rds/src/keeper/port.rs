@@ -44,6 +44,12 @@ pub fn has_hung_up(descriptor: impl AsFd) -> bool {
         && watched[0].revents().contains(PollFlags::HUP)
 }
 
+/// What those of `count` messages, of `bytes` in all, take up for which a buffer has no room.
+fn overrun(bytes: u64, count: usize, limit: u32) -> u64 {
+    let excess = bytes.saturating_sub(limit.into());
+    excess.saturating_add(OVERHEAD * (excess.saturating_mul(count as u64) / bytes.max(1)))
+}
+
 impl Port {
     pub fn new(
         (address, transport): (SocketAddr, Transport),
@@ -69,8 +75,15 @@ impl Port {
         let (spilled, count) =
             (&self.mailbox.congestion.spilled, self.spill.borrow().messages.len());
         count > 0
-            && spilled.load(SeqCst) + OVERHEAD * count as u64
-                > MAX_SPILLED + u64::from(self.mailbox.options.receive_limit())
+            && overrun(spilled.load(SeqCst), count, self.mailbox.options.receive_limit())
+                > MAX_SPILLED
+    }
+
+    /// Answers its ping of a local address. Like Linux, it spares a congested port.
+    pub fn pong(&self, from: SocketAddr) {
+        if !self.mailbox.congestion.is_congested.load(SeqCst) {
+            self.deliver(from, 0, Vec::new());
+        }
     }
 
     pub fn deliver(&self, from: SocketAddr, cookie: u64, data: Vec<u8>) {
@@ -131,5 +144,18 @@ impl Port {
     pub fn close(&self) {
         self.mailbox.options.is_closed.store(true, SeqCst);
         self.spill.take();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_messages_that_fit_the_buffer_are_no_flood() {
+        const LIMIT: u32 = 4 << 20;
+        assert_eq!(overrun(LIMIT.into(), LIMIT as usize, LIMIT), 0);
+        assert!(overrun(2 * u64::from(LIMIT), 2 * LIMIT as usize, LIMIT) > MAX_SPILLED);
+        assert!(overrun(300 << 20, 300, LIMIT) > MAX_SPILLED);
     }
 }

@@ -67,7 +67,7 @@ impl Keeper {
         let Some(home) = self.homes.get(&letter.to.ip()).cloned() else {
             // The host answers a ping at any of its addresses.
             return if letter.to.port() == 0 {
-                sender.deliver(letter.to, 0, Vec::new())
+                sender.pong(letter.to)
             };
         };
         match home.port(letter.to.port()) {
@@ -78,7 +78,7 @@ impl Keeper {
                 letter.extension,
                 Rc::unwrap_or_clone(letter.data),
             ),
-            None if letter.to.port() == 0 => sender.deliver(letter.to, 0, Vec::new()),
+            None if letter.to.port() == 0 => sender.pong(letter.to),
             None => {}
         }
     }
