@@ -131,8 +131,14 @@ impl Socket {
         if self.local_address().is_some() || address.port() == PROBE_PORT {
             return Err(Errno::INVAL.into());
         }
-        let transport = self.transport().map_or_else(Transport::from_env, |it| Ok(Some(it)))?;
-        *lock(&core.attachment) = Some(core.attach(address, transport)?);
+        let chosen = self.transport();
+        let transport = chosen.map_or_else(Transport::from_env, |it| Ok(Some(it)))?;
+        let attachment = core.attach(address, transport).map_err(|error| match error {
+            // The program knows nothing of the variable's choice.
+            Errno::NOPROTOOPT if chosen.is_none() => Errno::ADDRNOTAVAIL,
+            other => other,
+        })?;
+        *lock(&core.attachment) = Some(attachment);
         Ok(())
     }
 

@@ -73,6 +73,12 @@ fn numbered_across_faults(pair: &Pair, (count, period): (u32, u32), least_resets
     assert!(resets.is_some_and(|resets| resets >= least_resets), "{output}");
 }
 
+fn tcp_by_variable(pair: &Pair) {
+    let (variable, address) = (softverbs_rds::Transport::VARIABLE, pair.server.address);
+    let line = format!("env {variable}=tcp {} solo {address} {address} 0 naming", program());
+    pair.server.start(&line).succeeds();
+}
+
 fn qperf(pair: &Pair) {
     let port = free_port();
     let server = format!("qperf -lp {port}");
@@ -121,6 +127,7 @@ pub fn add_tests(plan: &mut Plan) {
     }
     Link::Shm.add(plan, "rds::cpython", cpython).needs(&[Need::Program("python3")]);
     add_solo(plan, Link::Shm, "many_processes", "many_processes");
+    add(plan, Link::Veth, "tcp_by_variable", tcp_by_variable);
     add_solo(plan, Link::Veth, "cancelling", "cancelling");
     add_cases(plan, Link::Veth, "messages_over_tcp", format!("--tcp {MESSAGES}"));
     add_cases(plan, Link::Iwarp, "falls_back_on_tcp", "ping sizes".into());
