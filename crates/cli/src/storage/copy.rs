@@ -1,9 +1,10 @@
 //! The `copy` command.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, Metadata, Permissions, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -146,28 +147,75 @@ struct Sink {
     _replaced: Option<File>,
 }
 
-impl Sink {
-    fn open(path: &Path) -> io::Result<Self> {
-        let existing = match File::options().write(true).open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            opened => Some(opened?),
-        };
-        if let Some(Err(TryLockError::WouldBlock)) = existing.as_ref().map(File::try_lock) {
-            return Err(io::Error::other("it is being served, or is otherwise locked"));
+/// Standard output, if that is the file. Opening it anew would lose its position, or fail.
+fn standard_output(wanted: &Metadata) -> Option<File> {
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned().ok()?);
+    let its = output.metadata().ok()?;
+    ((its.dev(), its.ino()) == (wanted.dev(), wanted.ino())).then_some(output)
+}
+
+/// Opens a file or block device, unless a target serves it or it is mounted.
+fn claim(path: &Path, is_device: bool) -> io::Result<File> {
+    let flags = if is_device { libc::O_EXCL } else { 0 };
+    let file = match File::options().write(true).custom_flags(flags).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+            return Err(io::Error::other("it is being served, or is mounted"));
         }
-        let metadata = existing.as_ref().map(File::metadata).transpose()?;
-        let replaced = match existing {
-            Some(file) if metadata.as_ref().is_some_and(|it| !it.is_file()) => {
-                return Ok(Self { file, draft: None, _replaced: None });
+        opened => opened?,
+    };
+    if !is_device && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+        return Err(io::Error::other("it is being served, or is otherwise locked"));
+    }
+    Ok(file)
+}
+
+impl Sink {
+    fn open(path: &Path, len: u64) -> io::Result<Self> {
+        let in_place = |file| Ok(Self { file, draft: None, _replaced: None });
+        let old = match fs::metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
+                return Self::beside(std::path::absolute(path)?, None);
             }
-            other => other,
+            found => found?,
         };
-        let place = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        if old.file_type().is_block_device() {
+            let mut device = claim(path, true)?;
+            if let Some(size) = size_of(&mut device)?.filter(|&size| size < len) {
+                return Err(io::Error::other(format!("{len} bytes do not fit in its {size}")));
+            }
+            return in_place(device);
+        }
+        // A pipe or terminal is better opened anew, in case ours is set not to block.
+        if (old.is_file() || old.file_type().is_socket())
+            && let Some(output) = standard_output(&old)
+        {
+            return in_place(output);
+        }
+        if !old.is_file() {
+            return in_place(File::options().write(true).open(path)?);
+        }
+        let file = claim(path, false)?;
+        // /dev/fd can lead to a file that has no name, and so no place to take.
+        if old.nlink() == 0 {
+            file.set_len(0)?;
+            return in_place(file);
+        }
+        Self::beside(fs::canonicalize(path)?, Some(file))
+    }
+
+    fn beside(place: PathBuf, replaced: Option<File>) -> io::Result<Self> {
+        let old = replaced.as_ref().map(File::metadata).transpose()?;
         let mut draft = tempfile::Builder::new();
-        let mode = metadata.as_ref().map_or(0o666, |_| 0o600);
+        let mode = old.as_ref().map_or(0o666, |_| 0o600);
         draft.prefix(".softverbs-copy-").permissions(Permissions::from_mode(mode));
         let (file, name) = draft.tempfile_in(place.parent().unwrap_or(&place))?.into_parts();
-        metadata.map(|it| file.set_permissions(it.permissions())).transpose()?;
+        if let Some(old) = old {
+            // Each of these needs a right that the user may lack.
+            let _ = fchown(&file, None, Some(old.gid()));
+            let _ = fchown(&file, Some(old.uid()), None);
+            // Set-user-ID and set-group-ID were meant for the old contents.
+            file.set_permissions(Permissions::from_mode(old.mode() & 0o777))?;
+        }
         Ok(Self { file, draft: Some((name, place)), _replaced: replaced })
     }
 
@@ -185,7 +233,10 @@ impl Sink {
         };
         self.file.set_len(len)?;
         self.file.sync_all()?;
-        Ok(name.persist(place)?)
+        name.persist(&place)?;
+        // Not every folder can be opened or synced, and the copy is whole all the same.
+        let _ = File::open(place.parent().unwrap_or(&place)).and_then(|it| it.sync_all());
+        Ok(())
     }
 }
 
@@ -201,10 +252,7 @@ fn download(options: &Options, url: &Url, path: &Path) -> Result<u64, Failure> {
         signal_hook::flag::register_conditional_default(signal, is_interrupted.clone())?;
         signal_hook::flag::register(signal, is_interrupted.clone())?;
     }
-    let mut sink = Sink::open(path).map_err(failed("write", path))?;
-    if size_of(&mut sink.file)?.is_some_and(|size| sink.draft.is_none() && size < len) {
-        return Err(Failure::new(format!("{len} bytes do not fit in {}", path.display())));
-    }
+    let mut sink = Sink::open(path, len).map_err(failed("write", path))?;
     let (bar, mut chunk) = (progress_bar(Some(len))?, vec![0; CHUNK]);
     while bar.position() < len {
         if is_interrupted.load(Relaxed) {

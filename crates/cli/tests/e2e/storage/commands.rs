@@ -1,7 +1,7 @@
 //! The two commands with each other: their options, and what they refuse.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use super::{Folder, SCHEMES, target_line};
 use crate::applications::noise;
@@ -118,6 +118,25 @@ fn a_sparse_copy_on_a_terminal(Pair { server, client }: &Pair) {
     target.stop();
 }
 
+fn a_copy_replaces_only_plain_files(Pair { server, client }: &Pair) {
+    let (folder, data) = (Folder::with_disk(4096), noise(4096, 0));
+    let target = folder.serve(server, "disk");
+    let copy = format!("softverbs copy {}", target.url("iser", 0));
+    let script = format!(
+        "{{ echo first; {copy} /dev/fd/1; }} >appended
+         exec 3>nameless; rm nameless; {copy} /dev/fd/3; cmp disk /dev/fd/3
+         mkfifo pipe; exec 4<>pipe; flock -n 4 || :; {copy} pipe
+         : >program; chmod 4750 program; {copy} program"
+    );
+    folder.create("script", script.as_bytes());
+    folder.start(client, "sh -e script").succeeds();
+    assert!(folder.read("appended") == [&b"first\n"[..], &data].concat());
+    assert_eq!(fs::metadata(folder.path("program")).unwrap().permissions().mode() & 0o7777, 0o750);
+    symlink("nothing", folder.path("link")).unwrap();
+    folder.fails(client, &format!("{copy} link"), "cannot write link");
+    target.stop();
+}
+
 pub fn add_tests(plan: &mut Plan) {
     for link in [Link::Shm, Link::TwoUsers, Link::Veth, Link::Iwarp] {
         link.add(plan, "storage::round_trips", move |pair| {
@@ -127,6 +146,7 @@ pub fn add_tests(plan: &mut Plan) {
     }
     Link::Shm.add(plan, "storage::bad_starts", bad_starts);
     Link::Shm.add(plan, "storage::bad_copies", bad_copies);
+    Link::Shm.add(plan, "storage::a_copy_replaces_only_files", a_copy_replaces_only_plain_files);
     Link::Shm
         .add(plan, "storage::a_sparse_copy_on_a_terminal", a_sparse_copy_on_a_terminal)
         .needs(&[Need::Program("script")]);
