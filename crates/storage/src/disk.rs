@@ -165,7 +165,16 @@ impl Disk {
         rustix::io::preadv2(&self.file, parts, offset, ReadWriteFlags::NOWAIT) == Ok(len)
     }
 
+    /// Whether the file has been cut short of this many bytes.
+    fn ends_before(&self, end: u64) -> bool {
+        rustix::fs::seek(&self.file, SeekFrom::End(0)).is_ok_and(|len| len < end)
+    }
+
     pub(crate) fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        // The write would grow the file again, and the blocks that were lost would read as zeros.
+        if self.ends_before(offset + data.len() as u64) {
+            return Err(io::Error::other("it has shrunk"));
+        }
         self.file.write_all_at(data, offset)
     }
 
@@ -193,6 +202,8 @@ impl Disk {
         let (size, blocks) = (u64::from(self.block_size), self.blocks());
         let next_data = match rustix::fs::seek(&self.file, SeekFrom::Data(block * size)) {
             Ok(offset) => (offset / size).min(blocks),
+            // Lost blocks must not pass for zeros, which an initiator would not even read.
+            Err(Errno::NXIO) if self.ends_before(blocks * size) => return (true, blocks - block),
             Err(Errno::NXIO) => blocks,
             Err(_) => block,
         };

@@ -173,6 +173,11 @@ fn a_file_that_shrinks_is_a_medium_error() {
     let error = disk.read_at(0, &mut vec![0; SIZE]).unwrap_err();
     assert!(matches!(error, Error::Command { sense: Some(Sense::READ_ERROR), .. }), "{error}");
     rig.logs("has failed");
+    // Neither of these may turn the lost blocks into zeros.
+    let error = disk.write_at(SIZE as u64 - 512, &[7; 512]).unwrap_err();
+    assert!(matches!(error, Error::Command { sense: Some(Sense::WRITE_ERROR), .. }), "{error}");
+    let status = data(disk.session(), 0, &cdb(0x9e, 0x12, 4096, 24), Data::In(24));
+    assert_eq!(status, [20 << 32, 4096, 4096 << 32].map(u64::to_be_bytes).concat());
     disk.read_at(0, &mut [0; 512]).unwrap();
 }
 
