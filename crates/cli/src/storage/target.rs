@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use clap::{ArgGroup, Args};
 use indicatif::BinaryBytes;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use signal_hook::iterator::Signals;
 use softverbs::Device;
@@ -120,6 +121,9 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     options.device.apply()?;
     options.backend.apply()?;
     super::survive_failed_writes()?;
+    // A session takes about six descriptors, so the usual 1,024 are too few for 256 of them.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let mut signals = Signals::new([libc::SIGTERM, libc::SIGINT])?;
     let terms = TargetOptions::new(options.name.clone())
         .allow_initiators(options.allow_initiator.clone())

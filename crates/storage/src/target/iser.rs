@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use softverbs::Peer;
 
@@ -19,6 +20,8 @@ const IMMEDIATE_REQUESTS: usize = 16;
 const LOGOUT: u64 = 1 << 32;
 /// The reason of a Reject (RFC 7143 11.17.1).
 const NOT_SUPPORTED: u8 = 0x05;
+/// libiscsi fails a synchronous command after a second in which no message has come.
+const MAX_SILENCE: Duration = Duration::from_millis(250);
 
 pub struct Connection {
     login: Login,
@@ -31,6 +34,8 @@ pub struct Connection {
     stat_sn: u32,
     exp_cmd_sn: u32,
     max_cmd_sn: u32,
+    /// Since when libiscsi has had commands here, and heard nothing.
+    silent_since: Option<Instant>,
 }
 
 impl Connection {
@@ -46,7 +51,21 @@ impl Connection {
             stat_sn: 0,
             exp_cmd_sn: 0,
             max_cmd_sn: 0,
+            silent_since: None,
         }
+    }
+
+    /// Adds the sequence numbers, with as wide a window as there is room for.
+    fn number(&mut self, header: Bhs, session: &Session) -> Bhs {
+        let room = QUEUE_DEPTH.saturating_sub(session.tasks.count()) as u32;
+        let last = self.exp_cmd_sn.wrapping_add(room).wrapping_sub(1);
+        if is_after(last, self.max_cmd_sn) {
+            self.max_cmd_sn = last;
+        }
+        header
+            .with(field::STAT_SN, self.stat_sn)
+            .with(field::EXP_CMD_SN, self.exp_cmd_sn)
+            .with(field::MAX_CMD_SN, self.max_cmd_sn)
     }
 
     fn respond(
@@ -56,16 +75,9 @@ impl Connection {
         invalidate: Option<u32>,
         session: &mut Session,
     ) {
-        let room = QUEUE_DEPTH.saturating_sub(session.tasks.count()) as u32;
-        let last = self.exp_cmd_sn.wrapping_add(room).wrapping_sub(1);
-        if is_after(last, self.max_cmd_sn) {
-            self.max_cmd_sn = last;
-        }
-        let header = header
-            .with(field::STAT_SN, self.stat_sn)
-            .with(field::EXP_CMD_SN, self.exp_cmd_sn)
-            .with(field::MAX_CMD_SN, self.max_cmd_sn);
+        let header = self.number(header, session);
         self.stat_sn = self.stat_sn.wrapping_add(1);
+        self.silent_since = None;
         Pdu::new(header, data).send(&mut session.link, invalidate);
     }
 
@@ -264,6 +276,23 @@ impl Front for Connection {
                 self.respond(reply.with_outcome(code, 0), &[], None, session);
             }
         }
+    }
+
+    /// Keeps libiscsi waiting for a slow disk, by a NOP-In that wants no answer and uses up no
+    /// number (RFC 7143 11.19). Other initiators need none, and may have no receive to spare.
+    fn tick(&mut self, session: &mut Session, now: Instant) -> Option<Instant> {
+        if !self.login.is_suspect || session.tasks.count() == 0 {
+            return None;
+        }
+        if now >= *self.silent_since.get_or_insert(now) + MAX_SILENCE {
+            self.silent_since = Some(now);
+            if session.link.unsent() == 0 {
+                let nop = Bhs::new(opcode::NOP_IN, flag::FINAL, NO_TAG);
+                let nop = self.number(nop.with(field::TRANSFER_TAG, NO_TAG), session);
+                Pdu::new(nop, &[]).send(&mut session.link, None);
+            }
+        }
+        self.silent_since.map(|since| since + MAX_SILENCE)
     }
 }
 

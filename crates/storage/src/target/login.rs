@@ -25,7 +25,7 @@ pub struct Login {
     /// that is not sent in band, without declaring so, and all targets follow it.
     pub addresses_whole_write: bool,
     /// Whether the initiator may be libiscsi, which announces in-band data that it never sends.
-    is_suspect: bool,
+    pub is_suspect: bool,
     takes_invalidation: bool,
     stage: Option<u8>,
     /// The text of requests that are to be continued.

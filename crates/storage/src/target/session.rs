@@ -43,6 +43,10 @@ pub trait Front {
     /// An error ends the session.
     fn receive(&mut self, message: &[u8], session: &mut Session) -> Result<()>;
     fn report(&mut self, event: Event, session: &mut Session);
+    /// Called before each wait. Returns when it wants to be called again, if it does.
+    fn tick(&mut self, _session: &mut Session, _now: Instant) -> Option<Instant> {
+        None
+    }
     /// The target is about to hang up.
     fn take_leave(&mut self, _session: &mut Session) {}
 }
@@ -146,7 +150,8 @@ impl Session {
                 due = now + PROBE_INTERVAL;
             }
             health?;
-            if self.link.wait(Some(self.seat.bell.as_fd()), due) {
+            let until = front.tick(self, now).map_or(due, |tick| tick.min(due));
+            if self.link.wait(Some(self.seat.bell.as_fd()), until) {
                 self.seat.bell.silence();
             }
         }

@@ -203,6 +203,21 @@ fn tasks_are_ordered_aborted_and_reset() {
 }
 
 #[test]
+fn libiscsi_hears_from_the_target_during_a_slow_command() {
+    let rig = Rig::new();
+    let script = connect(&rig);
+    // It shows itself only once it has leave to hold data back.
+    script.ask(&login(0x04, &format!("{} {IN_BAND}", names())));
+    script.ask(&login(0x87, "MaxRecvDataSegmentLength=8192"));
+    let nop = script.ask(&command(0x21, write(1, 1), 512, &[], None));
+    assert_eq!((nop[BHS], &nop[BHS + 16..BHS + 24]), (0x20, &[0xff; 8][..]));
+    script.send(&data_out(0x80, 1, 0, &[7; 512]));
+    let response = std::iter::from_fn(|| script.receive()).find(|it| it[BHS] != 0x20).unwrap();
+    assert_eq!(response[BHS..BHS + 4], [0x21, 0x80, 0, 0]);
+    assert_eq!(word(&response, BHS + 24), word(&nop, BHS + 24));
+}
+
+#[test]
 fn a_hello_lowers_the_read_depth() {
     let rig = Rig::new();
     let hello = |depth| layout(28, &[(0, &[0x20, 0xaa, 0, depth])]);
