@@ -70,8 +70,8 @@ fn test_cu(site: &Site, tests: &str, url: &str) -> Option<usize> {
     let lacks = |line: &str| {
         line.contains("not implemented") && !unclaimed.iter().any(|it| line.contains(it))
     };
-    let rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let counts = rows.filter(|row| row.len() == 6 && row[0] == "tests").next_back()?;
+    let mut rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let counts = rows.rfind(|row| row.len() == 6 && row[0] == "tests")?;
     counts[3].parse().ok().filter(|_| counts[2] == counts[3] && !output.lines().any(lacks))
 }
 
