@@ -93,7 +93,9 @@ impl Test {
         let outcome = panic::catch_unwind(AssertUnwindSafe(self.body));
         if std::env::var_os("SOFTVERBS_TIMES").is_some() {
             let company = if alone { "alone" } else { "together" };
-            eprintln!("TIME {:.2} {company} {}", start.elapsed().as_secs_f64(), self.name);
+            let (seconds, name) = (start.elapsed().as_secs_f64(), &self.name);
+            let verdict = if outcome.is_ok() { "" } else { " FAILED" };
+            eprintln!("TIME {seconds:.2} {company} {name}{verdict}");
         }
         let transcript = process::take_transcript();
         match outcome {

@@ -149,7 +149,8 @@ pub fn add_tests(plan: &mut Plan) {
             numbered_across_faults(pair, (1000, if link == Link::ToRxe { 300 } else { 12 }), 2);
         });
     }
-    add(plan, Link::ToRxe, "ipv6", |pair| _ = run_cases(&over_ipv6(pair), "ping --tcp ping"));
+    // Linux gives both transports one IPv6 port, and beside siw only the first gets it.
+    add(plan, Link::ToRxe, "ipv6", |pair| _ = run_cases(&over_ipv6(pair), "--tcp ping"));
     // This shows that the cases expect what Linux does.
     add_solo(plan, Link::ToRxe, "interface_of_linux", INTERFACE);
     failures::add_tests(plan);
