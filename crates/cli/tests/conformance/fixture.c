@@ -128,7 +128,7 @@ struct end *make_end(struct shape shape, struct rdma_cm_id *id)
 
 struct card card_of(const struct end *e)
 {
-    return (struct card){local_gid(), e->qp->qp_num, e->shape.psn, e->mr->rkey, (uintptr_t)e->buf};
+    return (struct card){local_gid(), e->qp->qp_num, e->shape.psn, e->mr->rkey, 0, (uintptr_t)e->buf};
 }
 
 void swap_cards(struct end *e)

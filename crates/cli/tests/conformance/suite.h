@@ -195,7 +195,7 @@ struct shape {
 /* What the peer must know about an end. */
 struct card {
     union ibv_gid gid;
-    uint32_t qpn, psn, rkey;
+    uint32_t qpn, psn, rkey, padding;
     uint64_t address;
 };
 

@@ -124,7 +124,9 @@ fn add_perftests(plan: &mut Plan, link: Link) {
                 perftest(pair, program, cm, all_sizes)
             })
             .needs(&[Need::Program(program)])
-            .long_if(all_sizes && !sweeps);
+            .long_if(all_sizes && !sweeps)
+            // The guest is slow, and each verb has its turn there in a bandwidth test.
+            .long_if(link.has_kernel_peer() && !link.is_iwarp() && index % 2 == 0 && index > 0);
         }
     }
 }

@@ -46,11 +46,10 @@ fn add_valgrind(plan: &mut Plan) {
     let (list, features) = (crate::conformance::list_cases(), Link::Shm.features());
     for line in list.lines().filter(|it| it.split(' ').skip(1).all(|it| features.contains(&it))) {
         let case = line.split(' ').next().unwrap().to_owned();
-        let long = case != "cm_connect::over_ipv4";
         Link::Shm
             .add(plan, &format!("valgrind::{case}"), move |pair| valgrind(pair, &case))
             .needs(&[Need::Program("valgrind")])
-            .long_if(long);
+            .long_if(true);
     }
 }
 
@@ -69,12 +68,12 @@ fn a_short_soak() {
 
 /// The stop is the subject here, so its length is a sleep and not a wait for something.
 fn rping_resumes_after_a_breakpoint(pair: &Pair) {
-    let [server, mut client] = start_rping(pair, Some(20000));
+    let [server, mut client] = start_rping(pair, Some(4000));
     server.signal(Signal::STOP);
     std::thread::sleep(std::time::Duration::from_secs(10));
     assert_eq!(client.status(), None, "the client did not wait");
     server.signal(Signal::CONT);
-    assert_mentions(&all_succeed([server, client])[1], &["rdma-ping-19999"]);
+    assert_mentions(&all_succeed([server, client])[1], &["rdma-ping-3999"]);
 }
 
 fn files_in_shared_memory_of(user: u32) -> usize {

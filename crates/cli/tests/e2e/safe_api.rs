@@ -58,7 +58,9 @@ fn run_suite(site: &Site, left_out: &[&str]) {
         fs::set_permissions(copy, Permissions::from_mode(0o755)).unwrap();
     });
     let left_out: String = left_out.iter().map(|name| format!(" -{name}")).collect();
-    let [output] = all_succeed([site.start(&format!("{PROGRAM} {}{left_out}", site.address))]);
+    let mut suite = site.start(&format!("{PROGRAM} {}{left_out}", site.address));
+    let (status, output) = (suite.ends(), suite.output());
+    assert!(status.success(), "{output}");
     assert!(output.matches(": passed").count() > suite::cases().count() / 2, "{output}");
 }
 

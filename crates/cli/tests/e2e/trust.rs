@@ -19,8 +19,8 @@ const PID_NAMESPACE: &str = "unshare --user --map-current-user --pid --fork --ki
 /// The bytes of Writes and Reads that took the direct route, with a target that invites it.
 fn direct_bytes(pair: &Pair) -> u64 {
     let counters = Counters::new();
-    let pair = pair.with_options(&format!("--direct open {}", counters.option()));
-    run_case(Link::Shm, &pair, program(), "transfer::read_sizes");
+    let pair = pair.with_options("--direct open");
+    run_case(Link::Shm, &pair.with_options(&counters.option()), program(), "transfer::read_sizes");
     counters.sum(&["direct"], "bytes_sent")
         + count(&pair, "ib_write_bw -F -n 10 -s 100000").sum(&["direct"], "bytes_sent")
 }

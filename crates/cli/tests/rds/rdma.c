@@ -19,13 +19,15 @@ static rds_rdma_cookie_t share(void *start, size_t len, uint64_t flags, bool by_
 {
     rds_rdma_cookie_t cookie = 0;
     struct rds_get_mr_args args = {{ADDRESS(start), len}, ADDRESS(&cookie), flags};
-    /* Linux registers nothing until it has a connection. */
+    /* Linux registers only through a message, and only once it has been able to send. */
     if (client) {
+        expect_text(sock, "hello");
         CHECK(send_to(sock, peer, "ready", 5, 0) == 5);
         cookie = receive(sock, (char[8]){0}, 8).cookie;
     } else {
+        CHECK(send_to(sock, peer, "hello", 5, 0) == 5);
         expect_text(sock, "ready");
-        if (by_message) {
+        if (by_message || !exact) {
             CHECK(send_with("map", RDS_CMSG_RDMA_MAP, &args, sizeof args) == 3);
         } else {
             CHECK(!setsockopt(sock, SOL_RDS, RDS_GET_MR, &args, sizeof args));

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 
 use rustix::mm::{MsyncFlags, msync};
 
-/// `struct procmap_query` of Linux 6.11, up to the fields that we use.
+/// `struct procmap_query` of Linux 6.11.
 #[derive(Default)]
 #[repr(C)]
 struct Query {
@@ -17,6 +17,8 @@ struct Query {
     vma_start: u64,
     vma_end: u64,
     vma_flags: u64,
+    /// The kernel would take less, but valgrind reads the size from the ioctl's number.
+    unused: [u64; 7],
 }
 
 const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as libc::Ioctl;

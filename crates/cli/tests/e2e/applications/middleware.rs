@@ -71,22 +71,27 @@ fn add_libfabric(plan: &mut Plan, link: Link) {
     }
 }
 
-/// Each of `tests` takes a second.
-pub fn qperf(pair: &Pair, options: &str, tests: &str) {
+/// Each of `tests` takes a second. Returns what the client printed.
+///
+/// qperf's server names a TCP port before it listens there. So the test must run alone, and its
+/// client under the scheduling policy that displaces nobody on waking.
+pub fn qperf(pair: &Pair, options: &str, tests: &str) -> String {
     let port = free_port();
     let server = format!("qperf -lp {port}");
-    let client = format!("{server} {} -t 1 {options} {tests} quit", pair.server.address);
+    let client =
+        format!("chrt --batch 0 {server} {} -t 1 {options} {tests} quit", pair.server.address);
     let [_, output] = converse(pair, Listener::Tcp(port), &server, &client);
     for test in tests.split(' ') {
         let (_, results) = output.split_once(&format!("{test}:\n")).expect(test);
         let figure = results.split_whitespace().nth(2).and_then(|word| word.parse::<f64>().ok());
         assert!(figure.is_some_and(|figure| figure > 0.0), "{test} has no result");
     }
+    output
 }
 
 fn add_qperf(plan: &mut Plan) {
     let mut add_one = |link, name: &str, options: &'static str, tests: &'static str| {
-        let body = move |pair: &Pair| qperf(pair, options, tests);
+        let body = move |pair: &Pair| _ = qperf(pair, options, tests);
         add(plan, link, (&format!("qperf_{name}"), "qperf"), (10, 65536), body);
     };
     // Without rdma_cm qperf names its peer by LID, which reaches only this host.

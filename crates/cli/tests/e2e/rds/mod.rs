@@ -6,6 +6,7 @@ mod rust;
 use std::sync::Once;
 
 pub use self::rust::run_if_asked;
+use crate::applications::middleware;
 use crate::clients::{assert_mentions, converse};
 use crate::link::{Link, Pair, free_port};
 use crate::plan::{Need, Plan};
@@ -80,16 +81,7 @@ fn tcp_by_variable(pair: &Pair) {
 }
 
 fn qperf(pair: &Pair) {
-    let port = free_port();
-    let server = format!("qperf -lp {port}");
-    let client = format!("{server} {} -t 1 -uu -v rds_lat rds_bw quit", pair.server.address);
-    let [_, output] = converse(pair, Listener::Tcp(port), &server, &client);
-    for name in ["latency", "bw"] {
-        let row = output.lines().map(str::split_whitespace).find_map(|mut words| {
-            words.next().filter(|&first| first == name).and_then(|_| words.nth(1))
-        });
-        assert!(row.is_some_and(|figure| figure.parse::<f64>().unwrap() > 0.0), "{output}");
-    }
+    let output = middleware::qperf(pair, "-uu -v", "rds_lat rds_bw");
     assert!(!output.contains("_errors"), "{output}");
 }
 
@@ -123,7 +115,7 @@ pub fn add_tests(plan: &mut Plan) {
             run_cases(&without_process_vm(pair), &format!("{RDMA} {EXACT_RDMA}"));
         });
         add_solo(plan, link, "interface", INTERFACE);
-        link.add(plan, "rds::qperf", qperf).needs(&[Need::Program("qperf")]);
+        link.add(plan, "rds::qperf", qperf).needs(&[Need::Program("qperf")]).alone();
     }
     Link::Shm.add(plan, "rds::cpython", cpython).needs(&[Need::Program("python3")]);
     add_solo(plan, Link::Shm, "many_processes", "many_processes");

@@ -21,7 +21,7 @@ const RETRY: Duration = Duration::from_millis(5);
 /// listens.
 const GRACE: Duration = Duration::from_millis(100);
 /// The same for the port that was last found open, whose server is probably between listeners.
-const GRACE_TO_REOPEN: Duration = Duration::from_secs(1);
+pub(super) const GRACE_TO_REOPEN: Duration = Duration::from_secs(1);
 
 type Target = (PortSpace, SocketAddr);
 

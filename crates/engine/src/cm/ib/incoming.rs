@@ -64,15 +64,21 @@ impl State {
 
     pub(in crate::cm) fn ib_deadline(&self) -> Option<Time> {
         let ib = self.ib.as_ref()?;
-        [ib.manager.next_deadline(), ib.late.next_due(), self.finder.retry_at]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            ib.manager.next_deadline(),
+            ib.late.next_due(),
+            ib.redials.next_due(),
+            self.finder.retry_at,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub(in crate::cm) fn ib_timeout(&mut self, now: Time) {
         self.retry_searches(now);
         self.release_late(now);
+        self.redial_due(now);
         if let Some(ib) = &mut self.ib {
             ib.manager.handle_timeout(now);
         }
@@ -106,6 +112,9 @@ impl State {
 
     fn on_event(&mut self, connection: CommId, event: Event) {
         let id = self.ib.as_ref().and_then(|ib| ib.ids.get(&connection).copied());
+        if id.is_some_and(|id| self.redials_after(id, connection, &event)) {
+            return;
+        }
         let (kind, private_data): (_, &[u8]) = match &event {
             Event::Request(route, req) => {
                 return self.on_request(&Request::connect(connection, route, req));

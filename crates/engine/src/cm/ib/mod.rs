@@ -5,6 +5,7 @@ mod faults;
 mod finder;
 mod incoming;
 mod paths;
+mod redial;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -35,9 +36,11 @@ pub(super) struct Ib {
     pub manager: Manager,
     ids: HashMap<CommId, IdKey>,
     late: faults::Late,
+    redials: redial::Redials,
 }
 
 /// An id's connection.
+#[derive(Clone)]
 pub(super) enum Link {
     None,
     /// The request, while the process that it should go to is being found.
@@ -113,6 +116,7 @@ impl State {
             manager: Manager::new(slot, || os::random() as u32),
             ids: HashMap::new(),
             late: faults::Late::default(),
+            redials: redial::Redials::default(),
         };
         Ok(self.ib.get_or_insert_with(new))
     }
@@ -179,7 +183,7 @@ impl State {
         if is_local {
             self.find_listener(id, space, destination);
         } else {
-            self.send_request(id, Peer::Network);
+            self.ib_dial(id, destination);
         }
         Ok(())
     }
@@ -301,6 +305,7 @@ impl State {
     pub(super) fn ib_release(&mut self, link: &Link) {
         if let (&Link::Open(connection), Some(ib)) = (link, &mut self.ib) {
             ib.ids.remove(&connection);
+            ib.redials.forget(connection);
             ib.manager.release(os::now(), connection);
         }
     }
