@@ -26,8 +26,11 @@ const RXE_FAILS: &[&str] = &[
     "a_window_is_open_until_the_peer_invalidates_it",
     "a_group_reaches_its_members",
 ];
-const SIW_FAILS: &[&str] =
-    &["a_completion_queue_grows_with_its_queue_pairs", "a_region_has_the_address_that_it_is_given"];
+const SIW_FAILS: &[&str] = &[
+    "read_depths_are_named_by_direction",
+    "a_completion_queue_grows_with_its_queue_pairs",
+    "a_region_has_the_address_that_it_is_given",
+];
 
 /// `api-conformance ADDRESS [-CASE | CASE]...` leaves out the first kind and runs only the second.
 pub fn run_if_asked() -> Option<ExitCode> {

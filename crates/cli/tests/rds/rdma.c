@@ -135,6 +135,7 @@ CASE(use_once)
     use_once_for(READ);
 }
 
+/* It asks for no notification: Linux holds a silent operation's back until later traffic. */
 CASE(silent)
 {
     enum { LEN = 6000, FLAG = 6008, ROUNDS = 20 };
@@ -146,8 +147,7 @@ CASE(silent)
             fill(memory, LEN, round);
             *flag = round;
             start("", cookie, 0, memory, LEN, WRITE | SILENT);
-            start("", cookie, FLAG, memory + FLAG, 8, WRITE | SILENT | NOTIFY);
-            CHECK(outcome(FLAG) == RDS_RDMA_SUCCESS);
+            start("", cookie, FLAG, memory + FLAG, 8, WRITE | SILENT);
         } else {
             while (atomic_load_explicit(flag, memory_order_acquire) != round)
                 sched_yield();
@@ -157,8 +157,9 @@ CASE(silent)
     }
     if (client) {
         memset(memory, 0, LEN);
-        start("", cookie, 0, memory, LEN, READ | SILENT | NOTIFY);
-        CHECK(outcome(0) == RDS_RDMA_SUCCESS && holds(memory, LEN, ROUNDS));
+        start("", cookie, 0, memory, LEN, READ | SILENT);
+        while (!holds(memory, LEN, ROUNDS))
+            sched_yield();
         CHECK(send_to(sock, peer, "first", 5, 0) == 5);
     } else {
         expect_text(sock, "first");
