@@ -422,8 +422,10 @@ static void sleep_for_one_message(void *unused)
     post_receive(e, 1, 0, 8);
     OK(ibv_req_notify_cq(e->recv_cq, 0));
     barrier();
-    if (client)
-        return perform(e, IBV_WR_SEND, .length = 8);
+    if (client) {
+        perform(e, IBV_WR_SEND, .length = 8);
+        return;
+    }
     CHECK(readable(e->channel->fd, TIME_LIMIT * 1000));
     exit(0);
 }

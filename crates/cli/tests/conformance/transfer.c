@@ -35,7 +35,7 @@ static void transfer(struct end *e, enum ibv_wr_opcode opcode, size_t from, size
         EQ(wc.opcode, completion_of(opcode));
         EQ(wc.qp_num, e->qp->qp_num);
         CHECK(!read || wc.byte_len == length);
-        if (has(IWARP)) /* there a Write completes early, and a Read proves its placement */
+        if (has(IWARP) && !read) /* there a Write completes early, and a Read proves its placement */
             perform(e, IBV_WR_RDMA_READ);
     } else if (send || imm) {
         struct ibv_wc wc = received(e, 7);
