@@ -75,7 +75,7 @@ CASE(a_fence_waits_for_reads, ANY)
     if (client) { /* the Write's source is the Read's sink */
         post(e, IBV_WR_RDMA_READ, .length = LARGE, .unsignalled = true);
         perform(e, IBV_WR_RDMA_WRITE, .to = LARGE, .length = LARGE, .flags = IBV_SEND_FENCE);
-        perform(e, IBV_WR_RDMA_READ);
+        perform(e, IBV_WR_RDMA_READ, .length = 1);
     }
     barrier();
     if (server)
