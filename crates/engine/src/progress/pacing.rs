@@ -33,9 +33,9 @@ impl Naps {
         }
     }
 
-    /// We have taken over from the program. `found_work` says whether any was waiting.
-    pub fn ended(&mut self, now: Time, found_work: bool) {
-        if std::mem::take(&mut self.in_a_row) > 0 && found_work {
+    /// We have taken over from the program. `stranded` says whether work had to wait for that.
+    pub fn ended(&mut self, now: Time, stranded: bool) {
+        if std::mem::take(&mut self.in_a_row) > 0 && stranded {
             self.distrust_until = now + Self::DISTRUST * (1 << self.strandings);
             self.strandings = (self.strandings + 2).min(Self::MAX_DOUBLINGS);
         }

@@ -39,8 +39,10 @@ pub(crate) fn run(node: &Node) {
             naps.taken();
             Some(NAP)
         } else {
+            // A program that has gone to sleep armed the links first, so nothing was stranded.
+            let was_deaf = node.attention.is_attended();
             let found_work = node.poll_links();
-            naps.ended(now, found_work);
+            naps.ended(now, found_work && was_deaf);
             let streaming = found_work && !polling && spins.allowed() && spin(node, &mut spins);
             if streaming || !arm(node) { Some(Duration::ZERO) } else { None }
         };
