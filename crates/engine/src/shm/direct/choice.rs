@@ -56,8 +56,9 @@ impl Choice {
     pub fn note_direct(&mut self, len: u32, (began, ended): (Time, Time), completed: u64) {
         (self.bytes, self.busy) = (self.bytes + u64::from(len), self.busy + (ended - began));
         if self.busy >= DIRECT_WINDOW {
-            let is_stream = self.busy * 4 >= (ended - self.since) * 3;
-            self.direct_rate = rate(self.bytes, self.busy);
+            // The thread may also be making the data, as a disk's server does.
+            let is_stream = self.busy * 3 >= ended - self.since;
+            self.direct_rate = rate(self.bytes, ended - self.since);
             self.ring_start = (is_stream && ended >= self.next_trial).then_some(completed);
             (self.since, self.bytes, self.busy) = (ended, 0, Duration::ZERO);
         }
@@ -88,6 +89,8 @@ mod tests {
     fn a_stream_finds_the_faster_route_and_a_trickle_leaves_the_peer_alone() {
         assert!(ring_share(6, 2, 0) > 0.99);
         assert!(ring_share(6, 10, 0) < 0.02);
+        assert!(ring_share(6, 2, 6) > 0.99);
+        assert!(ring_share(6, 6, 6) < 0.02);
         assert_eq!(ring_share(6, 2, 20), 0.0);
     }
 }
