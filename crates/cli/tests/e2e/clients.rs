@@ -57,6 +57,7 @@ fn add_pingpongs(plan: &mut Plan, link: Link) {
                 pingpong(pair, program, events, gid)
             })
             .needs(&[Need::Program(program)])
+            .long_if(link.has_kernel_peer() && (events || program.contains("srq")))
             .alone();
         }
     }
@@ -120,13 +121,16 @@ fn add_perftests(plan: &mut Plan, link: Link) {
             // default the links take turns at the programs, and at using the CM.
             let turn = link as usize + index;
             let sweeps = cm == (turn % 4 < 2) && (link == Link::Shm || turn.is_multiple_of(2));
+            // A sweep of latency takes twice as long, so the other links have one of those at most.
+            let is_latency = program.ends_with("_lat");
+            let sweeps = sweeps && (link == Link::Shm || !is_latency || index == link as usize % 6);
+            // The guest is slow, so with rxe each verb runs once, and Sends run in every way.
+            let is_spare = link.has_kernel_peer() && !link.is_iwarp() && (is_latency || cm);
             link.add(plan, &format!("clients::{name}"), move |pair| {
                 perftest(pair, program, cm, all_sizes)
             })
             .needs(&[Need::Program(program)])
-            .long_if(all_sizes && !sweeps)
-            // The guest is slow, and each verb has its turn there in a bandwidth test.
-            .long_if(link.has_kernel_peer() && !link.is_iwarp() && index % 2 == 0 && index > 0);
+            .long_if(all_sizes && !sweeps || is_spare && !program.contains("send"));
         }
     }
 }

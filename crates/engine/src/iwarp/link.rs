@@ -20,7 +20,7 @@ use crate::{Carrier, Error, Result};
 
 /// Under `--strict`, a server that speaks first is reported, and must get to its exit status.
 const STRICT_HOLD: Duration = Duration::from_secs(1);
-/// When a server on another host that has said nothing is told again that we are ready.
+/// When a server on another host that has said nothing is reminded of our first FPDU.
 const REMINDERS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
 
 /// How an iWARP QP's connection stands.
@@ -238,7 +238,7 @@ impl Wake for Connection {
     fn on_timer(self: Arc<Self>) {
         self.drive(Contention::Wait, |stream, core, qp, tcp| {
             stream.stop_holding();
-            stream.repeat_rtr();
+            stream.remind_server();
             stream.transmit(core, qp, tcp)
         });
     }

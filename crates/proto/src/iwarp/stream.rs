@@ -84,12 +84,12 @@ impl Stream {
         self.rdmap.holding = false;
     }
 
-    /// Frames the ready-to-receive Write again, unless the peer has spoken. Linux's siw overlooks
-    /// what comes just after its reply until more follows, and an empty Write is always harmless.
-    pub fn repeat_rtr(&mut self) {
+    /// Frames an empty Write if our first FPDU has left and the peer has not spoken. Linux's siw
+    /// overlooks what comes just after its reply until more follows, and this is always harmless.
+    pub fn remind_server(&mut self) {
         let Rdmap { terms, outbox, requests, has_heard, ending, .. } = &mut self.rdmap;
         let is_idle = outbox.is_empty() && !requests.is_mid_message() && ending.is_none();
-        if (terms.role, terms.rtr) == (Role::Initiator, Rtr::WRITE) && !*has_heard && is_idle {
+        if terms.role == Role::Initiator && outbox.total() > 0 && !*has_heard && is_idle {
             requests.frame_rtr(outbox, Rtr::WRITE);
         }
     }

@@ -163,8 +163,8 @@ fn the_ready_to_receive_write_is_repeated_only_to_a_silent_server() {
     let mut pair = Pair::connected();
     pair.client.post_recv(0x1000, 8);
     for speaks in [false, true, false] {
-        pair.client.stream.repeat_rtr();
-        pair.server.stream.repeat_rtr();
+        pair.client.stream.remind_server();
+        pair.server.stream.remind_server();
         pair.client.transmit();
         if speaks {
             pair.server.post(SEND, 0, 8);
@@ -173,4 +173,20 @@ fn the_ready_to_receive_write_is_repeated_only_to_a_silent_server() {
     }
     assert_eq!([&pair.client, &pair.server].map(|side| side.segments().len()), [3, 1]);
     assert_eq!((pair.server.receives(), pair.server.stream.ending()), (vec![], None));
+}
+
+#[test]
+fn without_ready_to_receive_only_a_client_that_has_spoken_reminds_its_server() {
+    let mut pair = Pair::start(with_rtr(Rtr::empty()), Options::default(), 1);
+    pair.server.post_recv(0x1000, 8);
+    for speaks in [false, true] {
+        if speaks {
+            pair.client.post(SEND, 0, 8);
+        }
+        pair.client.stream.remind_server();
+        pair.client.transmit();
+        pair.settle();
+        assert_eq!(pair.client.segments().len(), if speaks { 2 } else { 0 });
+    }
+    assert_eq!((pair.server.receives().len(), pair.server.stream.ending()), (1, None));
 }
