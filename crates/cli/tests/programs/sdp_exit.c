@@ -44,6 +44,9 @@ int main(int argc, char **argv) {
     if (strcmp(argv[1], "stdio") == 0)
         fputs("goodbye", fdopen(fd, "w"));
     if (strcmp(argv[1], "signal") == 0) {
+        /* So that the counters show traffic, however little fits before the alarm. */
+        for (int round = 0; round < 3; round++)
+            CHECK(write(fd, block, sizeof block) > 0);
         signal(SIGALRM, quit);
         ualarm(5000, 0);
         for (;;)
