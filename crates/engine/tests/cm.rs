@@ -72,6 +72,18 @@ impl Process {
 }
 
 #[test]
+fn a_port_that_was_given_up_is_not_the_next_to_be_chosen() {
+    let [owner, _] = processes("fresh-ports");
+    let _keeps_the_block = owner.bind("127.0.0.1:0").unwrap();
+    let choose = |_| {
+        let id = owner.bind("127.0.0.1:0").unwrap();
+        id.route().source.unwrap().port()
+    };
+    let ports: std::collections::HashSet<_> = (0..32).map(choose).collect();
+    assert!(ports.len() > 8, "{ports:?}");
+}
+
+#[test]
 fn conflicts_are_the_same_within_and_between_processes() {
     let [owner, other] = processes("conflicts");
     let held = [

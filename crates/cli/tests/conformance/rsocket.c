@@ -163,11 +163,12 @@ CASE(a_full_socket_is_not_writable_and_closing_loses_nothing, EXACT)
 CASE(a_refused_connection_is_reported, EXACT)
 {
     int fd = addressed_socket(SOCK_STREAM);
-    if (server)
-        OK(rshutdown(fd, SHUT_RDWR));
-    /* This keeps the server's host answering. */
+    /* This keeps the server's host answering. It comes first, so as to get another port. */
     struct sockaddr_storage closed = peer_address;
     addressed_socket(SOCK_STREAM);
+    if (server)
+        OK(rshutdown(fd, SHUT_RDWR));
+    barrier();
     if (server)
         return;
     FAILS_WITH(rconnect(fd, (struct sockaddr *)&closed, 3), EINVAL);

@@ -260,7 +260,9 @@ impl Ports {
         if space != binding.space || used == u128::MAX {
             return None;
         }
-        let offset = (0..BLOCK_SIZE).find(|offset| {
+        // Otherwise a port that has just been given up would be the next, and get its late callers.
+        let start = os::random() as u16 % BLOCK_SIZE;
+        let offset = (start..BLOCK_SIZE).chain(0..start).find(|offset| {
             binding.address.set_port(first + offset);
             let ips = || [binding.own_ips(), binding.rival_ips(host)].concat();
             used >> offset & 1 == 0
