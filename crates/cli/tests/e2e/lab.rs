@@ -38,8 +38,8 @@ pub fn host() -> Arc<Host> {
 /// Starts a shell command line in the guest.
 pub fn start(line: &str) -> Process {
     let mut command = kernel_peer("guest");
-    command.arg("env").arg(format!("PATH={}", stage::search_path().display()));
-    let mut process = Process::start(format!("[guest] {line}"), command.args(["sh", "-ec", line]));
+    command.args(["sh", "-ec", &format!("PATH={}; {line}", stage::search_path().display())]);
+    let mut process = Process::start(format!("[guest] {line}"), &mut command);
     process.last_signal = Signal::TERM; // which the script passes on to the guest
     process
 }

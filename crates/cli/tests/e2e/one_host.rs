@@ -24,8 +24,11 @@ pub fn start_rping(pair: &Pair, count: Option<u32>) -> [Process; 2] {
 }
 
 fn address_sanitizer(pair: &Pair) {
-    let program =
-        stage::compile("conformance-asan", "conformance", "-fsanitize=address -libverbs -lrdmacm");
+    let program = stage::compile(
+        "conformance-asan",
+        "conformance",
+        "-O0 -fsanitize=address -libverbs -lrdmacm",
+    );
     for case in
         ["transfer::send_sizes", "transfer::write_sizes", "cm_connect::synchronous_endpoints"]
     {
@@ -142,7 +145,7 @@ fn loaded_at_run_time() {
 fn linked_with_an_rpath(pair: &Pair) {
     let library = pair.server.host.run("realpath \"$(cc -print-file-name=libibverbs.so)\"");
     let folder = library.rsplit_once('/').unwrap().0;
-    let flags = format!("-Wl,--disable-new-dtags,-rpath,{folder} -libverbs -lrdmacm");
+    let flags = format!("-O0 -Wl,--disable-new-dtags,-rpath,{folder} -libverbs -lrdmacm");
     run_case(
         Link::Shm,
         pair,

@@ -142,7 +142,7 @@ impl Plan {
 
         // Most tests wait for longer than they compute.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        arguments.test_threads.get_or_insert(cores + 1);
+        arguments.test_threads.get_or_insert(2 * cores);
         panic::set_hook(Box::new(|complaint| COMPLAINT.set(complaint.to_string())));
         let conclusion = libtest_mimic::run(&arguments, trials.collect());
         for (lack, count) in SKIPPED.lock().unwrap().iter() {

@@ -1,12 +1,12 @@
 //! A folder that every user can read, holding `softverbs` and the tests' C programs.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use tempfile::TempDir;
 
@@ -66,11 +66,13 @@ pub fn can_compile() -> bool {
 
 /// Builds the program `name`, once, from a C file or a folder of them under `tests/`.
 pub fn compile(name: &'static str, source: &str, flags: &str) -> &'static str {
-    static BUILT: LazyLock<Mutex<HashSet<&str>>> = LazyLock::new(Mutex::default);
-    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
-    if built.contains(name) {
-        return name;
-    }
+    static BUILT: LazyLock<Mutex<HashMap<&str, Arc<OnceLock<()>>>>> = LazyLock::new(Mutex::default);
+    let built = BUILT.lock().unwrap().entry(name).or_default().clone();
+    built.get_or_init(|| build(name, source, flags));
+    name
+}
+
+fn build(name: &str, source: &str, flags: &str) {
     let source = sources().join(source);
     let mut files = match fs::read_dir(&source) {
         Ok(entries) => entries.map(|entry| entry.unwrap().path()).collect(),
@@ -85,6 +87,4 @@ pub fn compile(name: &'static str, source: &str, flags: &str) -> &'static str {
     let mut compiler = Process::start(title, cc.args(flags.split_whitespace()));
     assert!(compiler.ends().success(), "{name} does not compile:\n{}", compiler.output());
     fs::set_permissions(program, Permissions::from_mode(0o755)).unwrap();
-    built.insert(name);
-    name
 }

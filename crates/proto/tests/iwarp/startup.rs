@@ -55,8 +55,8 @@ fn server_speaks_first(client: Options, server: Options) {
 fn a_server_speaks_first_under_every_pairing() {
     for client in every_option() {
         for server in every_option() {
-            println!("{client:?} to {server:?}");
-            server_speaks_first(client, server);
+            let outcome = std::panic::catch_unwind(|| server_speaks_first(client, server));
+            assert!(outcome.is_ok(), "{client:?} to {server:?}");
         }
     }
 }
