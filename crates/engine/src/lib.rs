@@ -55,7 +55,7 @@ pub use device::Device;
 pub use error::{Error, Result};
 pub use events::EventQueue;
 pub use fault::{Call, Fault, FaultError, FaultReport, check_fault_scopes};
-pub use iwarp::{IwarpSettings, StreamState};
+pub use iwarp::IwarpSettings;
 pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr, Pages, Proxy};
 pub use os::fork::Epoch;
 pub use port::{GidChoice, GidEntry, PortAttr, PortName};

@@ -62,10 +62,6 @@ impl Incoming<'_, '_> {
         self.data.iter().map(|part| part.len()).sum()
     }
 
-    pub fn has_control(&self) -> bool {
-        !self.control.is_empty()
-    }
-
     /// How many more bytes of control messages fit, headers included.
     pub fn control_room(&self) -> usize {
         self.control.len() - self.control_len

@@ -25,7 +25,7 @@ const REMINDERS: [Duration; 2] = [Duration::from_millis(250), Duration::from_sec
 
 /// How an iWARP QP's connection stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StreamState {
+pub(crate) enum StreamState {
     /// The QP has accepted, and its requests wait until the peer has sent its first FPDU.
     AwaitingFirstFpdu,
     Open,
@@ -61,10 +61,6 @@ pub(crate) struct Attachment {
 }
 
 impl Attachment {
-    pub fn state(&self) -> Option<StreamState> {
-        self.connection.as_ref().map(|connection| connection.state())
-    }
-
     /// Whether requests wait for a first FPDU that is no ready-to-receive message.
     #[inline]
     pub fn is_holding(&self) -> bool {

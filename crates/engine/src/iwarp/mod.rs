@@ -8,7 +8,6 @@ mod tap;
 pub(crate) mod tcp;
 
 pub(crate) use closing::Closings;
-pub use link::StreamState;
-pub(crate) use link::{Attachment, Connection};
+pub(crate) use link::{Attachment, Connection, StreamState};
 pub use settings::IwarpSettings;
 pub(crate) use settings::SETTINGS;

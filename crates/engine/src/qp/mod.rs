@@ -24,7 +24,7 @@ use crate::explain::{Cause, Diagnosis, Note};
 use crate::fault::Call;
 use crate::limits::{Limits, MAX_READ_DEPTH};
 use crate::xrc::Target;
-use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq, StreamState};
+use crate::{AsyncEvent, Cq, Error, Pd, Result, Srq};
 
 /// Every QP may send this much inline: adapters grant about as much unasked.
 const MIN_INLINE_DATA: u32 = 64;
@@ -221,12 +221,6 @@ impl Qp {
     /// The QP's latest failure, or the latest message that it dropped for a mistake.
     pub fn last_error(&self) -> Option<Diagnosis> {
         self.shared.node.epoch.check().ok().and_then(|()| self.shared.last_error())
-    }
-
-    /// How the connection of an iWARP QP stands, if it has had one.
-    pub fn stream_state(&self) -> Result<Option<StreamState>> {
-        self.shared.node.epoch.check()?;
-        Ok(self.shared.enter_iwarp(|attachment, _| attachment.state()))
     }
 
     /// Lets `fill` queue requests, and then transmits them all.
