@@ -65,8 +65,10 @@ measure_guest() {
     row "$title, default route" MiB/s '>= 5' 'guest RXE perftest bw write 65536 2000' rxe "$rxe"
     # rxe holds the usual port.
     row "$title, --no-shm" MiB/s '>= 2' 'guest RXE perftest bw write 65536 500 --no-shm --udp-port 4792' rxe "$rxe"
-    row "$title, iWARP" MiB/s '>= 1' 'guest SIW perftest bw write 65536 500 --transport iwarp' \
-        siw 'guest SIW kernel_perftest bw write 65536 500 -d siw0 -R'
+    local iwarp='guest SIW perftest bw write 65536 500 --transport iwarp'
+    local siw='guest SIW kernel_perftest bw write 65536 500 -d siw0 -R'
+    row "$title, iWARP" MiB/s '>= 1' "$iwarp" siw "$siw"
+    row "$title, iWARP with no CRC, as siw" MiB/s '>= 1' "$iwarp --mpa-crc off" siw "$siw"
     # This only has to complete.
     rounds=1 row "$title, host to rxe, --fault loss=1%" MiB/s '> 0' \
         'guest RXE from_host perftest_to_rxe bw write 65536 100 --fault loss=1%'

@@ -2,7 +2,8 @@
 //!
 //! Waking the reactor for each message would cost more than the message. So a blocking call that
 //! has to wait polls, and marks the stream as *attended*: its completions then wake nobody, and its
-//! descriptor may lag. The reactor looks each millisecond whether such calls still come.
+//! descriptor may lag. So does a run of long blocking calls. The reactor looks each millisecond
+//! whether blocking calls still come.
 
 use std::io;
 use std::net::SocketAddr;
@@ -27,6 +28,9 @@ use crate::wire::Terms;
 const TICK: Duration = Duration::from_millis(1);
 /// This many blocking calls in a tick keep a stream attended, as does one that had to wait.
 const BUSY_CALLS: u32 = 4;
+/// Blocking calls that move this much, each at least `LONG_CALL`, make a run.
+const RUN: usize = 1 << 20;
+const LONG_CALL: usize = 8 << 10;
 /// How long a wait polls before it sleeps, and after how long it gives way to other threads.
 const SPIN: Duration = Duration::from_micros(100);
 const SELFISH: Duration = Duration::from_micros(5);
@@ -71,6 +75,8 @@ pub struct State {
     waiters: usize,
     is_attended: bool,
     calls: u32,
+    /// What long calls have moved since a short one, or since the last run.
+    run: usize,
     next_tick: Option<Instant>,
     /// When a closed stream is next looked at, and its progress until then.
     orphan_check: Option<(Instant, u64)>,
@@ -109,6 +115,7 @@ impl Driver {
             waiters: 0,
             is_attended: false,
             calls: 0,
+            run: 0,
             next_tick: None,
             orphan_check: None,
             handshake: Some(handshake),
@@ -138,6 +145,15 @@ impl Driver {
             state.is_attended = !state.is_shared && !state.connection.is_connecting();
             self.keep_ticking(state);
         }
+    }
+
+    /// Notes a blocking call that has moved `len` bytes. The slower end of a stream never has to
+    /// wait, and is the one that can least afford to wake threads.
+    pub fn note_transfer(&self, state: &mut State, len: usize) {
+        state.run = if len < LONG_CALL { 0 } else { state.run + len };
+        let is_run = state.run >= RUN;
+        state.run %= RUN;
+        self.note_blocking(state, is_run);
     }
 
     fn keep_ticking(&self, state: &mut State) {

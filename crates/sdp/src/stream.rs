@@ -142,7 +142,10 @@ impl Stream {
         if manner == Manner::Polling {
             self.driver.leave(state);
         } else {
-            self.driver.note_blocking(state, outcome == Err(Errno::AGAIN));
+            match outcome {
+                Ok(len) => self.driver.note_transfer(state, len),
+                Err(error) => self.driver.note_blocking(state, error == Errno::AGAIN),
+            }
             self.driver.settle(state);
         }
         Ok(outcome?)
