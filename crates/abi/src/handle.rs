@@ -63,7 +63,8 @@ impl<C, T> Handle<C, T> {
 
     /// # Safety
     ///
-    /// [`Self::get`] must accept `pointer`, and nothing may use it afterwards.
+    /// `pointer` must come from [`Self::create`] and not be defunct, and nothing may use it
+    /// afterwards. If it came through `fork`, its state must hold nothing of a device.
     pub(crate) unsafe fn destroy(pointer: *mut C) {
         // SAFETY: the caller's promise.
         drop(unsafe { Box::from_raw(pointer.cast::<Self>()) });

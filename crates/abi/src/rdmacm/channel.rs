@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use softverbs_engine::cm::{Channel, IdKey};
@@ -86,13 +88,31 @@ pub(crate) extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel 
     or_null(|| create())
 }
 
-/// The few bytes of the handle are kept, for a thread that still asks it for events: rping's does.
+/// Frees a destroyed channel's handle only after many more have followed it, for a thread that still
+/// asks it for events: rping's does.
+///
+/// # Safety
+///
+/// `channel` must come from [`create`], and be passed once.
+unsafe fn retire(channel: *mut rdma_event_channel) {
+    const KEPT: usize = 256;
+    static RETIRED: [AtomicPtr<rdma_event_channel>; KEPT] =
+        [const { AtomicPtr::new(std::ptr::null_mut()) }; KEPT];
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let oldest = RETIRED[COUNT.fetch_add(1, Relaxed) % KEPT].swap(channel, AcqRel);
+    if !oldest.is_null() {
+        // SAFETY: the swap has taken our only pointer to it, and it holds nothing of a device.
+        unsafe { CmChannel::destroy(oldest) };
+    }
+}
+
 pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: the C caller passes a channel that it will not use again.
     quietly(|| unsafe {
         let source = lock(CmChannel::get(channel)?)
             .take()
             .ok_or_else(|| invalid("the channel has been destroyed"))?;
+        retire(channel);
         // On Linux, closing the descriptor ends the connections of the ids that are left.
         for id in lock(&source.ids).values() {
             CmId::get(id.0)?.engine.close();

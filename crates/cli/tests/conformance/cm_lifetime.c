@@ -1,6 +1,7 @@
 /* rdma_cm: ports, channels, migration, disconnection and death. */
 #include "suite.h"
 
+#include <malloc.h>
 #include <signal.h>
 
 static int bind_to(struct rdma_cm_id *id, uint16_t port)
@@ -269,4 +270,20 @@ CASE(a_stopped_listener_answers_when_it_resumes, EXACT)
     cm_event(ESTABLISHED);
     swap_cards(e);
     works(e);
+}
+
+static size_t heap_after_a_round_of_channels(void)
+{
+    for (int i = 0; i < 1000; i++) {
+        struct rdma_event_channel *channel = rdma_create_event_channel();
+        CHECK(channel);
+        rdma_destroy_event_channel(channel);
+    }
+    return mallinfo2().uordblks;
+}
+
+CASE(destroyed_channels_give_their_memory_back, SOLO | EXACT)
+{
+    size_t before = heap_after_a_round_of_channels();
+    CHECK(heap_after_a_round_of_channels() < before + 16000);
 }

@@ -43,6 +43,7 @@ struct connection {
     bool receiving;
 };
 
+/* It has no QP if the peer has withdrawn its request meanwhile. */
 static struct connection *equip(struct rdma_cm_id *id, struct rdma_event_channel *events)
 {
     struct connection *c = calloc(1, sizeof *c);
@@ -50,7 +51,7 @@ static struct connection *equip(struct rdma_cm_id *id, struct rdma_event_channel
     CHECK((c->cq = ibv_create_cq(id->verbs, 16, NULL, c->channel, 0)));
     struct ibv_qp_init_attr attr = {.send_cq = c->cq, .recv_cq = c->cq, .cap = {8, 1, 1, 1, 0},
                                     .qp_type = IBV_QPT_RC, .sq_sig_all = 1};
-    CHECK(!rdma_create_qp(id, NULL, &attr));
+    CHECK(!rdma_create_qp(id, NULL, &attr) || errno == EINVAL);
     /* An access after the end then faults, and a leak of ours is not hidden in the heap. */
     c->memory = mmap(NULL, sizeof *c->memory, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
@@ -63,7 +64,8 @@ static struct connection *equip(struct rdma_cm_id *id, struct rdma_event_channel
 static void dismantle(struct connection *c)
 {
     rdma_disconnect(c->id);
-    rdma_destroy_qp(c->id);
+    if (c->id->qp)
+        rdma_destroy_qp(c->id);
     CHECK(!ibv_dereg_mr(c->mr) && !ibv_destroy_cq(c->cq) && !ibv_destroy_comp_channel(c->channel));
     CHECK(!rdma_destroy_id(c->id) && !munmap(c->memory, sizeof *c->memory));
     rdma_destroy_event_channel(c->events);
@@ -143,8 +145,9 @@ static void *echo(void *argument)
     struct offer own;
     struct rdma_conn_param param = terms(c, &own);
     uint8_t *buffers[] = {c->memory->message, c->memory->copy};
-    expect_message(c, buffers[0]);
-    if (!rdma_accept(c->id, &param) && happens(c->events, RDMA_CM_EVENT_ESTABLISHED, NULL))
+    if (c->id->qp)
+        expect_message(c, buffers[0]);
+    if (c->id->qp && !rdma_accept(c->id, &param) && happens(c->events, RDMA_CM_EVENT_ESTABLISHED, NULL))
         for (unsigned turn = 0; settle(c); turn ^= 1) {
             expect_message(c, buffers[!turn]);
             post(c, IBV_WR_SEND, buffers[turn], c->received_length, 0);
@@ -204,6 +207,7 @@ static void visit(struct rdma_addrinfo *peer)
         return;
     }
     struct connection *c = equip(id, events);
+    CHECK(id->qp);
     struct offer own;
     struct rdma_conn_param param = terms(c, &own);
     if (!rdma_connect(id, &param) && happens(events, RDMA_CM_EVENT_ESTABLISHED, &c->peer)) {
