@@ -166,7 +166,7 @@ impl Reach {
         let (link, start) = (state.link.as_mut()?, Instant::now());
         let completion = loop {
             match link.completions.poll() {
-                Ok(None) if start.elapsed() < SPIN => std::thread::yield_now(),
+                Ok(None) if start.elapsed() < SPIN && softverbs::give_way() => {}
                 Ok(None) => break link.completions.wait(patience).ok(),
                 polled => break polled.ok().flatten(),
             }

@@ -234,7 +234,7 @@ impl Driver {
         mut is_done: impl FnMut(&mut State) -> bool,
     ) -> (Guard<'a>, bool) {
         let start = Instant::now();
-        let mut deaf_until = start + DEAFNESS;
+        let (mut deaf_until, mut may_spin) = (start + DEAFNESS, true);
         loop {
             state.connection.pump();
             if is_done(&mut state) {
@@ -245,16 +245,14 @@ impl Driver {
             if left.is_zero() {
                 return (state, false);
             }
-            if now - start < SPIN {
+            if may_spin && now - start < SPIN {
                 self.note_blocking(&mut state, true);
                 // What this thread has taken in may be what another sleeps for.
                 if !state.is_attended {
                     self.settle(&mut state);
                 }
                 drop(state);
-                if now - start > SELFISH {
-                    std::thread::yield_now();
-                }
+                may_spin = now - start <= SELFISH || softverbs::give_way();
                 state = lock(&self.state);
                 continue;
             }

@@ -66,6 +66,7 @@ mod domain;
 mod error;
 mod event;
 mod fabric;
+mod give_way;
 pub mod keeper;
 mod ledger;
 mod listener;
@@ -88,6 +89,7 @@ pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Events};
 pub use fabric::{Fabric, Host};
+pub use give_way::give_way;
 pub use listener::{ConnectRequest, Listener};
 pub use memory::{
     Buffer, BufferPool, LentBuffer, MemoryWindow, Payload, Proxy, ProxyRegion, RegionOptions,

@@ -150,7 +150,7 @@ fn spin(
         match now - *idle_since.get_or_insert(now) {
             _ if left == Some(Duration::ZERO) => return Err(socket.timed_out()),
             idle if idle > SPIN => break left,
-            idle if idle > SELFISH => std::thread::yield_now(),
+            idle if idle > SELFISH && !softverbs::give_way() => break left,
             _ => {}
         }
     };

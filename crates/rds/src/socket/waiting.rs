@@ -27,8 +27,8 @@ impl Wait {
     }
 
     fn spins(&self) -> bool {
-        std::thread::yield_now();
-        self.start.elapsed() < self.limit.map_or(SPIN, |limit| limit.min(SPIN))
+        softverbs::give_way()
+            && self.start.elapsed() < self.limit.map_or(SPIN, |limit| limit.min(SPIN))
     }
 
     fn sleep(&self, descriptor: BorrowedFd<'_>, events: PollFlags) -> io::Result<()> {
