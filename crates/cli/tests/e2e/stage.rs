@@ -1,6 +1,6 @@
 //! A folder that every user can read, holding `softverbs` and the tests' C programs.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -66,7 +66,7 @@ pub fn can_compile() -> bool {
 
 /// Builds the program `name`, once, from a C file or a folder of them under `tests/`.
 pub fn compile(name: &'static str, source: &str, flags: &str) -> &'static str {
-    static BUILT: LazyLock<Mutex<HashMap<&str, Arc<OnceLock<()>>>>> = LazyLock::new(Mutex::default);
+    static BUILT: Mutex<BTreeMap<&str, Arc<OnceLock<()>>>> = Mutex::new(BTreeMap::new());
     let built = BUILT.lock().unwrap().entry(name).or_default().clone();
     built.get_or_init(|| build(name, source, flags));
     name
