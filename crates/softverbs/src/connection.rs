@@ -114,6 +114,9 @@ impl ConnectOptions {
     /// Has the connection begin with an [alternate path](crate::QueuePair::set_alternate_path). The
     /// connecting side chooses it, or in a manual connection each side. The system's librdmacm has
     /// no way to.
+    ///
+    /// The path is [ready](crate::QueuePair::has_alternate_path) a few round trips after the
+    /// connection is.
     pub fn alternate_path(self, path: impl Into<Path>) -> Self {
         Self { alternate: Some(path.into()), ..self }
     }

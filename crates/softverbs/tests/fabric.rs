@@ -1,7 +1,7 @@
 //! The fixture, with its faults, paths and causes.
 
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softverbs::{
     Cause, ConnectOptions, ErrorKind, Event, Fabric, Host, Path, QueuePairOptions, RemoteAccess,
@@ -135,7 +135,11 @@ fn a_connection_that_begins_with_an_alternate_path_outlives_its_port() {
     let [client, server] =
         fabric.connect_with(&ConnectOptions::new().alternate_path(path)).unwrap();
     exchange(&client, &server, b"before");
-    exchange(&server, &client, b"armed");
+    let start = Instant::now();
+    while !(client.queue_pair.has_alternate_path() && server.queue_pair.has_alternate_path()) {
+        assert!(start.elapsed() < LIMIT, "the two ends did not arm");
+        std::thread::yield_now();
+    }
     server.device.set_port_enabled(1, false).unwrap();
     exchange(&client, &server, b"after");
     event(&client, |it| matches!(it, Event::PathMigrated(_)));
