@@ -37,8 +37,10 @@ static ssize_t numbered_len(long number)
     return sizeof number + (number % 97 ? number % 100 : 9000);
 }
 
+/* The server's receipts give a fault something to strike, however few ACKs it happens to send. */
 CASE(numbered)
 {
+    long per_receipt = count / 40 + 1;
     for (long number = 0; number < count; number++) {
         ssize_t len = numbered_len(number);
         if (client) {
@@ -48,8 +50,12 @@ CASE(numbered)
         } else {
             CHECK(recv(sock, data, sizeof data, 0) == len && !memcmp(data, &number, sizeof number));
             CHECK(holds(data + sizeof number, len - sizeof number, number));
+            if (number % per_receipt == 0)
+                CHECK(send_to(sock, peer, &number, sizeof number, 0) == sizeof number);
         }
     }
+    for (long number = 0, receipt; client && number < count; number += per_receipt)
+        CHECK(recv(sock, &receipt, sizeof receipt, 0) == sizeof receipt && receipt == number);
     CHECK(send_to(sock, peer, "end", 3, 0) == 3);
     expect_text(sock, "end");
     printf("resets %lu\n", counter("conn_reset"));
