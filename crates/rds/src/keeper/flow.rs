@@ -49,6 +49,10 @@ pub struct Flow {
     sent: VecDeque<Entry>,
     waiting: VecDeque<Entry>,
     unasked: u32,
+    /// Whether a message has been acknowledged since the last link ended.
+    has_retired: bool,
+    /// The most that may be in `sent`.
+    window: usize,
 }
 
 impl Flow {
@@ -67,6 +71,8 @@ impl Flow {
             sent: VecDeque::new(),
             waiting: VecDeque::new(),
             unasked: 0,
+            has_retired: false,
+            window: usize::MAX,
         }
     }
 
@@ -76,6 +82,11 @@ impl Flow {
 
     pub fn has_unsent(&self) -> bool {
         self.waiting.back().is_some_and(|entry| !entry.was_sent)
+    }
+
+    /// Whether no message may be sent until one is acknowledged.
+    pub fn is_window_full(&self) -> bool {
+        self.sent.len() >= self.window
     }
 
     pub fn push(&mut self, mut letter: Letter) {
@@ -101,13 +112,15 @@ impl Flow {
     }
 
     pub fn next_message(&mut self) -> Option<Parcel> {
-        let mut entry = self.waiting.pop_front_if(|entry| entry.letter.tasks.is_empty())?;
+        let room = self.window.saturating_sub(self.sent.len());
+        let is_ready = |entry: &mut Entry| room > 0 && entry.letter.tasks.is_empty();
+        let mut entry = self.waiting.pop_front_if(is_ready)?;
         let Letter { source, to, data, extension, claim, .. } = &entry.letter;
         let is_pressing = claim.as_ref().is_some_and(|Claim { port, .. }| {
             port.mailbox.account.charged.load(Relaxed)
                 >= u64::from(port.mailbox.options.send_limit() / 2)
         });
-        let asks = entry.was_sent || is_pressing || self.unasked >= ACK_INTERVAL;
+        let asks = entry.was_sent || is_pressing || room == 1 || self.unasked >= ACK_INTERVAL;
         self.unasked = if asks { 0 } else { self.unasked + 1 };
         let header = Header {
             sequence: entry.sequence,
@@ -152,7 +165,10 @@ impl Flow {
             .pop_front_if(is_covered)
             .or_else(|| self.waiting.pop_front_if(is_covered))
             .is_some()
-        {}
+        {
+            self.has_retired = true;
+            self.window = self.window.saturating_add(1);
+        }
     }
 
     /// Notes a message, and returns whether it is new. A peer that has restarted counts from the
@@ -170,7 +186,15 @@ impl Flow {
     }
 
     /// Has all that is unacknowledged go again, on the next link.
+    ///
+    /// After a link that retired nothing, the next starts with one message. Otherwise links that
+    /// break sooner than an acknowledgement returns would carry the same backlog for ever.
     pub fn rewind(&mut self) {
+        if std::mem::take(&mut self.has_retired) {
+            self.window = usize::MAX;
+        } else if !self.sent.is_empty() {
+            self.window = 1;
+        }
         self.sent.append(&mut self.waiting);
         std::mem::swap(&mut self.sent, &mut self.waiting);
         (self.is_map_due, self.has_heard, self.is_barred) = (true, false, false);
@@ -229,6 +253,28 @@ mod tests {
         flow.rewind();
         assert!(!flow.accept(&Header { flags: RETRANSMITTED, ..message(6) }));
         assert_eq!(flow.bare_ack().ack, 7);
+    }
+
+    #[test]
+    fn links_that_break_early_still_clear_a_backlog() {
+        const LIFE: usize = 5;
+        let mut flow = Flow::new();
+        for _ in 0..40 {
+            flow.push(Letter::pong(([192, 0, 2, 1], 4000).into(), Extension::None));
+        }
+        for _link in 0..40 {
+            // The peer answers only when asked, and too late for a burst that breaks the link.
+            let mut carried = 0;
+            loop {
+                let burst: Vec<_> = std::iter::from_fn(|| flow.next_message()).collect();
+                carried += burst.len();
+                let Some(last) = burst.last().filter(|_| carried < LIFE) else { break };
+                assert_ne!(last.header.flags & ACK_REQUIRED, 0);
+                flow.acknowledge(last.header.sequence);
+            }
+            flow.rewind();
+        }
+        assert_eq!(flow.len(), 0);
     }
 
     #[test]

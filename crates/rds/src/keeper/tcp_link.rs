@@ -119,9 +119,11 @@ impl TcpLink {
                 Err(error) => return Err(error),
             }
         }
+        let was_full = flow.is_window_full();
         self.retire(flow);
+        let has_opened = was_full && !flow.is_window_full();
         let pause = (self.last_progress.elapsed() / 4).clamp(LOOKS.0, LOOKS.1);
-        let soon = self.may_have_input.then_some(Duration::ZERO);
+        let soon = (self.may_have_input || has_opened).then_some(Duration::ZERO);
         Ok(soon.or((!self.marks.is_empty()).then_some(pause)).map(|it| Instant::now() + it))
     }
 
