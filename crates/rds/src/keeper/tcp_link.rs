@@ -29,6 +29,9 @@ pub struct TcpLink {
     stream: OwnedFd,
     pub is_up: bool,
     pub may_have_input: bool,
+    /// Whether the peer has taken the link, which it shows by sending its congestion map. Before
+    /// that Linux may still refuse it, and discard what its TCP has acknowledged.
+    is_taken: bool,
     deframer: Deframer,
     input: Vec<u8>,
     /// The next bytes to write begin at `taken`.
@@ -55,6 +58,7 @@ impl TcpLink {
             stream,
             is_up,
             may_have_input: true,
+            is_taken: false,
             deframer,
             input,
             output,
@@ -94,7 +98,10 @@ impl TcpLink {
             self.input.reserve(BATCH);
             match net::recv(&self.stream, spare_capacity(&mut self.input), RecvFlags::empty()) {
                 Ok((0, _)) => return Err(Errno::CONNRESET),
-                Ok(_) => self.deframer.push(&self.input, frames).or(Err(Errno::PROTO))?,
+                Ok(_) => {
+                    self.is_taken = true;
+                    self.deframer.push(&self.input, frames).or(Err(Errno::PROTO))?;
+                }
                 Err(Errno::AGAIN) => self.may_have_input = false,
                 Err(error) => return Err(error),
             }
@@ -151,7 +158,7 @@ impl TcpLink {
         let ask = |into: &mut libc::c_int| unsafe {
             libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, into)
         };
-        if self.marks.is_empty() || ask(&mut unacknowledged) != 0 {
+        if !self.is_taken || self.marks.is_empty() || ask(&mut unacknowledged) != 0 {
             return;
         }
         let acknowledged = self.written.saturating_sub(unacknowledged as u64);

@@ -1,7 +1,7 @@
 //! Keepers that die or end, and peers that make no sense.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -65,6 +65,30 @@ fn a_malformed_peer_loses_its_connection(pair: &Pair) {
     waiter.succeeds();
 }
 
+/// Linux refuses a link while it is still ending the last, after its TCP has acknowledged data.
+fn a_refused_link_loses_no_message(pair: &Pair) {
+    let address = pair.client.address;
+    let listener = pair.client.host.inside(|| TcpListener::bind((address, TCP_PORT))).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let mut sender = start_solo(&pair.server, address, "--tcp send_and_go");
+    for _link in 0..2 {
+        let mut accepted = None;
+        wait_until("a link", || {
+            accepted = listener.accept().ok();
+            accepted.is_some()
+        });
+        let (mut stream, _) = accepted.unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let (mut carried, mut chunk) = (Vec::new(), [0; 4096]);
+        while !carried.ends_with(b"wake up") {
+            let len = stream.read(&mut chunk).unwrap();
+            assert_ne!(len, 0, "the link ended without the message");
+            carried.extend(&chunk[..len]);
+        }
+    }
+    sender.succeeds();
+}
+
 fn status_shows_connections(pair: &Pair) {
     let _waiter = waiter(&pair.server, "");
     start_solo(&pair.client, pair.server.address, "ping").succeeds();
@@ -82,5 +106,6 @@ pub fn add_tests(plan: &mut Plan) {
         "a_malformed_peer_loses_its_connection",
         a_malformed_peer_loses_its_connection,
     );
+    add(plan, Link::Veth, "a_refused_link_loses_no_message", a_refused_link_loses_no_message);
     add(plan, Link::Veth, "status_shows_connections", status_shows_connections);
 }
