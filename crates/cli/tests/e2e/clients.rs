@@ -64,16 +64,29 @@ fn add_pingpongs(plan: &mut Plan, link: Link) {
 }
 
 /// The size in each row of results that reports `iterations` and a positive figure.
+///
+/// perftest times its clock anew for each row. If it is preempted then, it says so, even in the
+/// middle of a line, and prints zeros: each such complaint accounts for one row of zeros.
 fn reported_sizes(output: &str, iterations: u32) -> Vec<u64> {
+    const CLOCK_COMPLAINT: &str = "Correlation coefficient";
+    let mut untimed = 0..output.matches(CLOCK_COMPLAINT).count();
     let size = |line: &str| {
+        let line = line.split_once(CLOCK_COMPLAINT).map_or(line, |(row, _)| row);
         let row: Vec<f64> =
             line.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
         (row.len() >= 5
             && row[1] == f64::from(iterations)
-            && row[2..].iter().any(|figure| *figure > 0.0))
+            && (row[2..].iter().any(|figure| *figure > 0.0) || untimed.next().is_some()))
         .then(|| row[0] as u64)
     };
     output.lines().filter_map(size).collect()
+}
+
+fn zeros_count_only_where_perftest_lost_its_clock() {
+    let output = "1024 5 8.48 0.58 0.000591Correlation coefficient r^2: 0.808204 < 0.9\n\n\
+                  2048 5 0.00 0.00 0.000000\n\
+                  4096 5 0.00 0.00 0.000000\n";
+    assert_eq!(reported_sizes(output, 5), [1024, 2048]);
 }
 
 fn perftest(pair: &Pair, program: &str, cm: bool, all_sizes: bool) {
@@ -203,6 +216,7 @@ fn ibv_devinfo() {
 pub fn add_tests(plan: &mut Plan) {
     plan.add("shm::clients::ibv_devices", ibv_devices).needs(&[Need::Program("ibv_devices")]);
     plan.add("shm::clients::ibv_devinfo", ibv_devinfo).needs(&[Need::Program("ibv_devinfo")]);
+    plan.add("shm::clients::untimed_rows", zeros_count_only_where_perftest_lost_its_clock);
     for link in Link::ALL {
         if link.has("manual") {
             add_pingpongs(plan, link);
