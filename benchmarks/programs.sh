@@ -10,10 +10,10 @@ perftest_line() {
     [[ $1 == lat ]] || line+=(--noPeak)
 }
 
-# perftest_figure KIND BYTES
+# perftest_figure KIND BYTES. perftest prints 0 when it has failed to time its clock.
 perftest_figure() {
     local -A column=([lat]=5 [bw]=4 [rate]=5)
-    awk -v size="$2" -v column="${column[$1]}" '$1 == size { print $column }'
+    awk -v size="$2" -v column="${column[$1]}" '$1 == size && $column > 0 { print $column }'
 }
 
 # perftest KIND OPERATION BYTES COUNT [OPTIONS of softverbs...]

@@ -43,15 +43,33 @@ pub struct Error(Box<Details>);
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
-    message: Cow<'static, str>,
+    message: Message,
     rejection: Option<Rejection>,
     diagnosis: Option<Diagnosis>,
+}
+
+#[derive(Clone)]
+enum Message {
+    Text(Cow<'static, str>),
+    /// A stream may meet this at every post, so it is put into words only when it is shown.
+    QueueFull {
+        depth: u32,
+    },
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), rejection: None, diagnosis: None }))
+        Self::of(kind, Message::Text(message.into()))
+    }
+
+    #[cold]
+    pub(crate) fn full(depth: u32) -> Self {
+        Self::of(ErrorKind::QueueFull, Message::QueueFull { depth })
+    }
+
+    fn of(kind: ErrorKind, message: Message) -> Self {
+        Self(Box::new(Details { kind, message, rejection: None, diagnosis: None }))
     }
 
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
@@ -60,7 +78,9 @@ impl Error {
 
     /// Says what was being done.
     pub(crate) fn during(mut self, action: impl fmt::Display) -> Self {
-        self.0.message = format!("cannot {action}: {}", self.0.message).into();
+        if let Message::Text(text) = &mut self.0.message {
+            *text = format!("cannot {action}: {text}").into();
+        }
         self
     }
 
@@ -121,7 +141,12 @@ impl<T> During<T> for Result<T> {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)?;
+        match &self.0.message {
+            Message::Text(text) => f.write_str(text)?,
+            Message::QueueFull { depth } => {
+                write!(f, "cannot post: the queue is full: it holds {depth} requests")?;
+            }
+        }
         self.diagnosis().map_or(Ok(()), |diagnosis| write!(f, " ({diagnosis})"))
     }
 }

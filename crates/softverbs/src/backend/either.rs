@@ -236,12 +236,12 @@ pub type ReceiveBatch<'a, 'b> = Either<&'a mut softverbs_engine::ReceiveBatch<'b
 impl Receiver<'_> {
     /// Runs `fill` under a lock that every post to the queue takes.
     #[inline]
-    pub fn post(self, fill: impl FnOnce(ReceiveBatch<'_, '_>) -> Result<()>) -> Result<()> {
+    pub fn post<T>(self, fill: impl FnOnce(ReceiveBatch<'_, '_>) -> T) -> Result<T> {
         match self {
-            Self::Own(Soft(qp)) => qp.post_receives(|batch| fill(Soft(batch)))?,
-            Self::Shared(Soft(queue)) => queue.post_receives(|batch| fill(Soft(batch)))?,
-            Self::Own(System(qp)) => qp.lock_receives().and_then(|_turn| fill(System(self))),
-            Self::Shared(System(queue)) => queue.lock().and_then(|_turn| fill(System(self))),
+            Self::Own(Soft(qp)) => qp.post_receives(|batch| fill(Soft(batch))),
+            Self::Shared(Soft(queue)) => queue.post_receives(|batch| fill(Soft(batch))),
+            Self::Own(System(qp)) => qp.lock_receives().map(|_turn| fill(System(self))),
+            Self::Shared(System(queue)) => queue.lock().map(|_turn| fill(System(self))),
         }
     }
 }
@@ -251,11 +251,11 @@ impl ReceiveBatch<'_, '_> {
     ///
     /// Nothing may borrow the memory until the receive has completed.
     #[inline]
-    pub unsafe fn push(self, ticket: u64, entries: &[Sge]) -> Result<()> {
+    pub unsafe fn push(&mut self, ticket: u64, entries: &[Sge]) -> Result<()> {
         match self {
             Soft(it) => it.push(ticket, entries).map_err(|error| soft::engine_error(error.into())),
             // SAFETY: the caller's promise.
-            System(receiver) => unsafe { system::post_receive(receiver, ticket, entries) },
+            System(receiver) => unsafe { system::post_receive(*receiver, ticket, entries) },
         }
     }
 }

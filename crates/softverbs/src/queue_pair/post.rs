@@ -1,30 +1,41 @@
 //! Posting: the moment at which memory passes from the program to the device.
 
-use std::iter::Peekable;
+use std::iter::{self, Peekable};
 use std::vec::Drain;
 
 use softverbs_engine::verbs::{Data, SendFlags, SendRequest};
 
 use super::{QueuePair, Service};
-use crate::backend::{Receiver, SendBatch};
+use crate::backend::{ReceiveBatch, Receiver, SendBatch};
 use crate::ledger::{Anchor, Ledger};
 use crate::memory::Room;
-use crate::{Error, ErrorKind, Operation, Payload, PostError, ProtectionDomain, Result, Work};
-
-#[cold]
-fn full(ledger: &Ledger) -> Error {
-    let depth = ledger.depth();
-    Error::new(ErrorKind::QueueFull, format!("the queue is full: it holds {depth} requests"))
-}
+use crate::{Error, Operation, Payload, PostError, ProtectionDomain, Result, Work};
 
 #[cold]
 fn refuse(error: Error, work: Work<'_>) -> Result<(), PostError> {
     Err(PostError::new(error.during("post"), work))
 }
 
+/// Posts `first` and all of `rest` under one lock.
 #[inline]
-pub fn post_receive(
+pub fn post_receives<'a>(
     queue: Receiver<'_>,
+    (ledger, domain): (&Ledger, &ProtectionDomain),
+    first: Work<'a>,
+    mut rest: impl Iterator<Item = Work<'a>>,
+) -> Result<(), PostError> {
+    let mut first = Some(first);
+    let posted = queue.post(|mut batch| {
+        push_receive(&mut batch, ledger, domain, first.take().expect("this runs once"))?;
+        rest.try_for_each(|work| push_receive(&mut batch, ledger, domain, work))
+    });
+    posted.unwrap_or_else(|error| refuse(error, first.expect("the queue was not locked")))
+}
+
+/// Drops no memory, because that may call the device, and the queue is locked.
+#[inline]
+fn push_receive(
+    batch: &mut ReceiveBatch<'_, '_>,
     ledger: &Ledger,
     domain: &ProtectionDomain,
     work: Work<'_>,
@@ -37,29 +48,19 @@ pub fn post_receive(
         Ok(entries) => entries,
         Err(error) => return refuse(error, work),
     };
+    let Some(vacancy) = ledger.any() else { return refuse(Error::full(ledger.depth()), work) };
     let Work { entry, terms, inline } = work;
-    let mut unposted = Some(entry);
-    let posted = queue.post(|batch| {
-        let vacancy = ledger.any().ok_or_else(|| full(ledger))?;
-        // SAFETY: the back end lets one thread at a time post to a queue.
-        let tenancy = unsafe { vacancy.fill(unposted.take().expect("this runs once")) };
-        // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the
-        // queue is gone. The entry is taken back only if the device refuses it.
-        unsafe {
-            match batch.push(tenancy.ticket(), entries) {
-                Ok(()) => tenancy.confirm(),
-                Err(error) => {
-                    unposted = Some(tenancy.cancel());
-                    return Err(error);
-                }
-            }
+    // SAFETY: the back end lets one thread at a time post to a queue.
+    let tenancy = unsafe { vacancy.fill(entry) };
+    // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the queue
+    // is gone. The entry is taken back only if the device refuses it.
+    unsafe {
+        match batch.push(tenancy.ticket(), entries) {
+            Ok(()) => tenancy.confirm(),
+            Err(error) => return refuse(error, Work { entry: tenancy.cancel(), terms, inline }),
         }
-        Ok(())
-    });
-    match (posted, unposted) {
-        (Err(error), Some(entry)) => refuse(error, Work { entry, terms, inline }),
-        _ => Ok(()),
     }
+    Ok(())
 }
 
 /// Lets `post` take work from the front of `list`, and puts back what it refuses or leaves.
@@ -86,7 +87,7 @@ impl QueuePair {
     #[inline]
     pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
         if work.entry.operation == Operation::Receive {
-            return self.post_receive(work);
+            return self.post_receives(work, iter::empty());
         }
         self.raw.post(|batch| match batch {
             Ok(batch) => self.push(batch, work),
@@ -105,13 +106,13 @@ impl QueuePair {
         post_each(work, |all| {
             while let Some(first) = all.next() {
                 if !is_send(&first) {
-                    self.post_receive(first)?;
+                    self.post_receives(first, iter::from_fn(|| all.next_if(|it| !is_send(it))))?;
                     continue;
                 }
                 self.raw.post(|batch| match batch {
                     Ok(batch) => {
                         self.push(batch, first)?;
-                        std::iter::from_fn(|| all.next_if(is_send))
+                        iter::from_fn(|| all.next_if(is_send))
                             .try_for_each(|work| self.push(batch, work))
                     }
                     Err(error) => refuse(error, first),
@@ -121,11 +122,16 @@ impl QueuePair {
         })
     }
 
-    fn post_receive(&self, work: Work<'_>) -> Result<(), PostError> {
+    #[inline]
+    fn post_receives<'a>(
+        &self,
+        first: Work<'a>,
+        rest: impl Iterator<Item = Work<'a>>,
+    ) -> Result<(), PostError> {
         if self.queues.shared.is_some() {
-            return refuse(Error::invalid("receives go to the shared receive queue"), work);
+            return refuse(Error::invalid("receives go to the shared receive queue"), first);
         }
-        post_receive(Receiver::Own(&self.raw), &self.queues.receives, &self.domain, work)
+        post_receives(Receiver::Own(&self.raw), (&self.queues.receives, &self.domain), first, rest)
     }
 
     /// Providers take these for granted: some would follow a null address handle.
@@ -161,7 +167,7 @@ impl QueuePair {
                 let registered: u64 = entries.iter().map(|entry| u64::from(entry.len)).sum();
                 let len = work.inline.as_ref().map_or(registered, |data| data.len() as u64);
                 self.check_fit(&work)?;
-                let vacancy = ledger.next_in_ring().ok_or_else(|| full(ledger))?;
+                let vacancy = ledger.next_in_ring().ok_or_else(|| Error::full(ledger.depth()))?;
                 Ok((entries, work.verb(&self.domain, len)?, vacancy))
             });
         let (entries, operation, vacancy) = match checked {
