@@ -234,15 +234,18 @@ impl Cq {
         let looks = !ring.ready.load(Acquire) || polls.is_multiple_of(BUSY_POLLS);
         let worked = looks && node.glance_at_links();
         let found = ring.ready.load(Acquire);
-        // A program that waits for events also polls, until it finds nothing.
-        if !found || ring.channel.is_none() {
+        if !found {
             node.attention.note_poll(worked);
-        }
-        if !found && !self.yields_and_finds(node, worked) {
-            return Ok(0);
+            if !self.yields_and_finds(node, worked) {
+                return Ok(0);
+            }
         }
         self.empty_polls.store(0, Relaxed);
         let mut entries = lock(&ring.entries);
+        // A program that has asked for an event empties the CQ, and then sleeps without a word.
+        if found && entries.armed == Armed::No {
+            node.attention.note_poll(worked);
+        }
         if entries.overrun && entries.queue.is_empty() {
             return Err(Error::Overrun);
         }

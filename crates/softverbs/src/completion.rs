@@ -88,18 +88,23 @@ pub struct Completion {
 }
 
 impl Completion {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(id: u64, operation: Operation, payload: Payload, outcome: Outcome) -> Self {
-        let Outcome { is_write, len, .. } = outcome;
-        let mut this = Self { id, payload, operation, outcome };
-        if operation == Operation::Receive {
+        Self { id, payload, operation, outcome }
+    }
+
+    /// Brings what a receive has got into view. This is done where the completion comes to rest,
+    /// since moving a value that was just changed field by field stalls the processor.
+    #[inline(always)]
+    pub(crate) fn reveal(&mut self) {
+        let Outcome { is_write, len, .. } = self.outcome;
+        if self.operation == Operation::Receive {
             if is_write {
-                this.operation = Operation::ReceiveWrite;
+                self.operation = Operation::ReceiveWrite;
             }
             let len = if is_write { 0 } else { len as usize };
-            this.payload.set_received(len, this.header_len());
+            self.payload.set_received(len, self.header_len());
         }
-        this
     }
 
     #[inline]

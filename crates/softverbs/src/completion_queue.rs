@@ -235,6 +235,7 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         let mut oldest = None;
         self.0.poll(1, |completion| oldest = Some(completion))?;
+        oldest.iter_mut().for_each(Completion::reveal);
         Ok(oldest)
     }
 
@@ -246,11 +247,13 @@ impl CompletionQueue {
     /// Those of [`Self::poll`].
     #[inline]
     pub fn poll_many(&self, into: &mut Vec<Completion>, max: usize) -> Result<usize> {
-        let before = into.len();
-        if max > 0 {
-            self.0.poll(max, |completion| into.push(completion))?;
+        if max == 0 {
+            return Ok(0);
         }
-        Ok(into.len() - before)
+        let before = into.len();
+        let polled = self.0.poll(max, |completion| into.push(completion));
+        into[before..].iter_mut().for_each(Completion::reveal);
+        polled.map(|()| into.len() - before)
     }
 
     /// Takes the oldest completion, sleeping until there is one. `None` waits for ever.

@@ -5,13 +5,13 @@
 //! back end takes to post, and emptied under the one that it takes to poll.
 
 use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::memory::Binding;
-use crate::{Destination, Operation, Payload, backend};
+use crate::{Destination, Operation, Payload, Result, backend};
 
 /// What a request needs alive besides its payload.
 pub enum Anchor {
@@ -41,6 +41,13 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Moves out all that it holds.
+    #[inline(always)]
+    pub fn take(&mut self) -> Self {
+        let anchor = mem::replace(&mut self.anchor, Anchor::None);
+        Self { payload: mem::take(&mut self.payload), anchor, ..*self }
+    }
+
     #[inline]
     pub fn holds_anything(&self) -> bool {
         !matches!((&self.payload, &self.anchor), (Payload::Empty, Anchor::None))
@@ -182,23 +189,25 @@ impl Tenancy<'_> {
         unsafe { (*self.ledger.slots[self.index].entry.get()).assume_init_ref() }
     }
 
-    /// The device has taken the request.
+    /// If the device has refused the request, its entry goes back to `origin`.
+    ///
+    /// # Safety
+    ///
+    /// `outcome` must be the device's answer.
     #[inline]
-    pub fn confirm(self) {
+    pub unsafe fn settle(self, outcome: Result<()>, origin: &mut Entry) -> Result<()> {
         let Self { ledger, index, is_signalled } = self;
+        if outcome.is_err() {
+            // SAFETY: we filled it, and no completion will name it.
+            *origin = unsafe { ledger.slots[index].take() };
+            return outcome;
+        }
         let next = if index + 1 == ledger.slots.len() { 0 } else { index + 1 };
         ledger.next.store(next as u64, Relaxed);
         ledger.serial.store(ledger.serial.load(Relaxed) + 1, Relaxed);
         let run = if is_signalled { 0 } else { ledger.unsignalled.load(Relaxed) + 1 };
         ledger.unsignalled.store(run, Relaxed);
-    }
-
-    /// # Safety
-    ///
-    /// The device must have refused the request.
-    pub unsafe fn cancel(self) -> Entry {
-        // SAFETY: we filled it, and no completion will name it.
-        unsafe { self.ledger.slots[self.index].take() }
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::error::During;
 use crate::ledger::Ledger;
-use crate::queue_pair::post::{post_each, post_receives};
+use crate::queue_pair::post::Pending;
 use crate::{PostError, ProtectionDomain, Result, Work, backend};
 
 pub(crate) struct Shared {
@@ -47,16 +47,12 @@ impl SharedReceiveQueue {
     /// Those of [`QueuePair::post`](crate::QueuePair::post).
     #[inline]
     pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
-        self.post_run(work, std::iter::empty())
+        Pending::one(work, |pending| self.post_run(pending))
     }
 
-    fn post_run<'a>(
-        &self,
-        first: Work<'a>,
-        rest: impl Iterator<Item = Work<'a>>,
-    ) -> Result<(), PostError> {
+    fn post_run(&self, pending: &mut Pending<'_, '_>) -> Result<()> {
         let Shared { raw, ledger, domain, .. } = &*self.0;
-        post_receives(backend::Receiver::Shared(raw), (ledger, domain), first, rest)
+        pending.post_receives(backend::Receiver::Shared(raw), ledger, domain)
     }
 
     /// Adds receives in order, taking each out of `work`.
@@ -65,7 +61,7 @@ impl SharedReceiveQueue {
     ///
     /// Those of [`Self::post`]. The receive that was refused, and all after it, stay in `work`.
     pub fn post_all(&self, work: &mut Vec<Work<'_>>) -> Result<()> {
-        post_each(work, |all| all.next().map_or(Ok(()), |first| self.post_run(first, all)))
+        Pending::all(work, |pending| self.post_run(pending))
     }
 
     /// Asks for one [`Event::ReceivesLow`](crate::Event::ReceivesLow) when a message leaves fewer

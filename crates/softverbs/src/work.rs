@@ -311,10 +311,6 @@ impl PostError {
     pub fn into_work(self) -> Work<'static> {
         self.0.1
     }
-
-    pub(crate) fn into_parts(self) -> (Error, Work<'static>) {
-        *self.0
-    }
 }
 
 impl fmt::Display for PostError {

@@ -99,7 +99,7 @@ impl Payload {
 
     /// Its scatter/gather entries, which are written to `room`. Empty ones are left out, because
     /// adapters take a length of 0 for 2 GiB. With `whole`, buffers offer all their capacity.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn entries<'a>(
         &self,
         domain: &ProtectionDomain,

@@ -1,78 +1,102 @@
 //! Posting: the moment at which memory passes from the program to the device.
 
-use std::iter::{self, Peekable};
-use std::vec::Drain;
+use std::slice;
 
 use softverbs_engine::verbs::{Data, SendFlags, SendRequest};
 
 use super::{QueuePair, Service};
 use crate::backend::{ReceiveBatch, Receiver, SendBatch};
+use crate::error::During;
 use crate::ledger::{Anchor, Ledger};
 use crate::memory::Room;
 use crate::{Error, Operation, Payload, PostError, ProtectionDomain, Result, Work};
 
-#[cold]
-fn refuse(error: Error, work: Work<'_>) -> Result<(), PostError> {
-    Err(PostError::new(error.during("post"), work))
+/// Work that is posted where it lies, since moving it about would cost more than posting it. What
+/// has been posted is left without its memory.
+pub struct Pending<'a, 'b> {
+    work: &'a mut [Work<'b>],
+    posted: usize,
 }
 
-/// Posts `first` and all of `rest` under one lock.
-#[inline]
-pub fn post_receives<'a>(
-    queue: Receiver<'_>,
-    (ledger, domain): (&Ledger, &ProtectionDomain),
-    first: Work<'a>,
-    mut rest: impl Iterator<Item = Work<'a>>,
-) -> Result<(), PostError> {
-    let mut first = Some(first);
-    let posted = queue.post(|mut batch| {
-        push_receive(&mut batch, ledger, domain, first.take().expect("this runs once"))?;
-        rest.try_for_each(|work| push_receive(&mut batch, ledger, domain, work))
-    });
-    posted.unwrap_or_else(|error| refuse(error, first.expect("the queue was not locked")))
+impl<'b> Pending<'_, 'b> {
+    /// Lets `post` deal with one piece of work.
+    #[inline(always)]
+    pub fn one(
+        mut work: Work<'b>,
+        post: impl FnOnce(&mut Pending<'_, 'b>) -> Result<()>,
+    ) -> Result<(), PostError> {
+        let outcome = post(&mut Pending { work: slice::from_mut(&mut work), posted: 0 });
+        outcome.during("post").map_err(|error| PostError::new(error, work))
+    }
+
+    /// Calls `post` until it has dealt with all of `list` or fails, and removes what it posted.
+    #[inline]
+    pub fn all(
+        list: &mut Vec<Work<'b>>,
+        mut post: impl FnMut(&mut Pending<'_, 'b>) -> Result<()>,
+    ) -> Result<()> {
+        let (mut pending, mut outcome) = (Pending { work: list, posted: 0 }, Ok(()));
+        while outcome.is_ok() && pending.posted < pending.work.len() {
+            outcome = post(&mut pending);
+        }
+        let posted = pending.posted;
+        list.drain(..posted);
+        outcome.during("post")
+    }
+
+    #[inline(always)]
+    fn starts_with_receive(&self) -> bool {
+        self.work[self.posted].entry.operation == Operation::Receive
+    }
+
+    /// Pushes the next piece, and all that follow it for the same queue.
+    #[inline(always)]
+    fn push_run(&mut self, mut push: impl FnMut(&mut Work<'b>) -> Result<()>) -> Result<()> {
+        let receives = self.starts_with_receive();
+        loop {
+            push(&mut self.work[self.posted])?;
+            self.posted += 1;
+            if self.posted == self.work.len() || self.starts_with_receive() != receives {
+                return Ok(());
+            }
+        }
+    }
+
+    #[inline]
+    pub fn post_receives(
+        &mut self,
+        queue: Receiver<'_>,
+        ledger: &Ledger,
+        domain: &ProtectionDomain,
+    ) -> Result<()> {
+        queue.post(|mut batch| {
+            self.push_run(|work| push_receive(&mut batch, ledger, domain, work))
+        })?
+    }
 }
 
 /// Drops no memory, because that may call the device, and the queue is locked.
-#[inline]
+#[inline(always)]
 fn push_receive(
     batch: &mut ReceiveBatch<'_, '_>,
     ledger: &Ledger,
     domain: &ProtectionDomain,
-    work: Work<'_>,
-) -> Result<(), PostError> {
-    if work.entry.operation != Operation::Receive || !matches!(work.entry.anchor, Anchor::None) {
-        return refuse(Error::invalid("the work is not a plain receive"), work);
+    Work { entry, .. }: &mut Work<'_>,
+) -> Result<()> {
+    if entry.operation != Operation::Receive || !matches!(entry.anchor, Anchor::None) {
+        return Err(Error::invalid("the work is not a plain receive"));
     }
     let mut room = Room::new();
-    let entries = match work.entry.payload.entries(domain, true, &mut room) {
-        Ok(entries) => entries,
-        Err(error) => return refuse(error, work),
-    };
-    let Some(vacancy) = ledger.any() else { return refuse(Error::full(ledger.depth()), work) };
-    let Work { entry, terms, inline } = work;
+    let entries = entry.payload.entries(domain, true, &mut room)?;
+    let vacancy = ledger.any().ok_or_else(|| Error::full(ledger.depth()))?;
     // SAFETY: the back end lets one thread at a time post to a queue.
-    let tenancy = unsafe { vacancy.fill(entry) };
+    let tenancy = unsafe { vacancy.fill(entry.take()) };
     // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the queue
-    // is gone. The entry is taken back only if the device refuses it.
+    // is gone, and the outcome is the device's.
     unsafe {
-        match batch.push(tenancy.ticket(), entries) {
-            Ok(()) => tenancy.confirm(),
-            Err(error) => return refuse(error, Work { entry: tenancy.cancel(), terms, inline }),
-        }
+        let outcome = batch.push(tenancy.ticket(), entries);
+        tenancy.settle(outcome, entry)
     }
-    Ok(())
-}
-
-/// Lets `post` take work from the front of `list`, and puts back what it refuses or leaves.
-pub fn post_each<'a>(
-    list: &mut Vec<Work<'a>>,
-    post: impl FnOnce(&mut Peekable<Drain<'_, Work<'a>>>) -> Result<(), PostError>,
-) -> Result<()> {
-    let mut all = list.drain(..).peekable();
-    let Err(refused) = post(&mut all) else { return Ok(()) };
-    let (error, work) = refused.into_parts();
-    *list = [work].into_iter().chain(all).collect();
-    Err(error)
 }
 
 impl QueuePair {
@@ -86,13 +110,7 @@ impl QueuePair {
     /// holds the work.
     #[inline]
     pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
-        if work.entry.operation == Operation::Receive {
-            return self.post_receives(work, iter::empty());
-        }
-        self.raw.post(|batch| match batch {
-            Ok(batch) => self.push(batch, work),
-            Err(error) => refuse(error, work),
-        })
+        Pending::one(work, |pending| self.post_run(pending))
     }
 
     /// Starts several pieces of work in order, taking each out of `work`. On softverbs they leave
@@ -102,36 +120,23 @@ impl QueuePair {
     ///
     /// Those of [`Self::post`]. The work that was refused, and all after it, stays in `work`.
     pub fn post_all(&self, work: &mut Vec<Work<'_>>) -> Result<()> {
-        let is_send = |work: &Work<'_>| work.entry.operation != Operation::Receive;
-        post_each(work, |all| {
-            while let Some(first) = all.next() {
-                if !is_send(&first) {
-                    self.post_receives(first, iter::from_fn(|| all.next_if(|it| !is_send(it))))?;
-                    continue;
-                }
-                self.raw.post(|batch| match batch {
-                    Ok(batch) => {
-                        self.push(batch, first)?;
-                        iter::from_fn(|| all.next_if(is_send))
-                            .try_for_each(|work| self.push(batch, work))
-                    }
-                    Err(error) => refuse(error, first),
-                })?;
-            }
-            Ok(())
-        })
+        Pending::all(work, |pending| self.post_run(pending))
     }
 
-    #[inline]
-    fn post_receives<'a>(
-        &self,
-        first: Work<'a>,
-        rest: impl Iterator<Item = Work<'a>>,
-    ) -> Result<(), PostError> {
-        if self.queues.shared.is_some() {
-            return refuse(Error::invalid("receives go to the shared receive queue"), first);
+    #[inline(always)]
+    fn post_run(&self, pending: &mut Pending<'_, '_>) -> Result<()> {
+        if !pending.starts_with_receive() {
+            self.post_sends(pending)
+        } else if self.queues.shared.is_some() {
+            Err(Error::invalid("receives go to the shared receive queue"))
+        } else {
+            pending.post_receives(Receiver::Own(&self.raw), &self.queues.receives, &self.domain)
         }
-        post_receives(Receiver::Own(&self.raw), (&self.queues.receives, &self.domain), first, rest)
+    }
+
+    fn post_sends(&self, pending: &mut Pending<'_, '_>) -> Result<()> {
+        self.raw
+            .post(|batch| batch.and_then(|batch| pending.push_run(|work| self.push(batch, work))))
     }
 
     /// Providers take these for granted: some would follow a null address handle.
@@ -160,23 +165,17 @@ impl QueuePair {
 
     /// Drops no memory, because that may call the device, and the queue pair is locked.
     #[inline]
-    fn push(&self, batch: &mut SendBatch<'_, '_>, work: Work<'_>) -> Result<(), PostError> {
+    fn push(&self, batch: &mut SendBatch<'_, '_>, work: &mut Work<'_>) -> Result<()> {
         let (ledger, mut room) = (&self.queues.sends, Room::new());
-        let checked =
-            work.entry.payload.entries(&self.domain, false, &mut room).and_then(|entries| {
-                let registered: u64 = entries.iter().map(|entry| u64::from(entry.len)).sum();
-                let len = work.inline.as_ref().map_or(registered, |data| data.len() as u64);
-                self.check_fit(&work)?;
-                let vacancy = ledger.next_in_ring().ok_or_else(|| Error::full(ledger.depth()))?;
-                Ok((entries, work.verb(&self.domain, len)?, vacancy))
-            });
-        let (entries, operation, vacancy) = match checked {
-            Ok(checked) => checked,
-            Err(error) => return refuse(error, work),
-        };
+        let entries = work.entry.payload.entries(&self.domain, false, &mut room)?;
+        let registered: u64 = entries.iter().map(|entry| u64::from(entry.len)).sum();
+        let len = work.inline.as_ref().map_or(registered, |data| data.len() as u64);
+        self.check_fit(work)?;
+        let vacancy = ledger.next_in_ring().ok_or_else(|| Error::full(ledger.depth()))?;
+        let operation = work.verb(&self.domain, len)?;
         let Work { entry, terms, inline } = work;
         // SAFETY: the back end lets one thread at a time post to a queue.
-        let tenancy = unsafe { vacancy.fill(entry) };
+        let tenancy = unsafe { vacancy.fill(entry.take()) };
         // SAFETY: the device does not have the request yet, and the references end with `push`.
         let (short, handles) = unsafe {
             let entry = tenancy.entry();
@@ -193,15 +192,10 @@ impl QueuePair {
         flags.set(SendFlags::SIGNALED, tenancy.is_signalled);
         let request = SendRequest { wr_id: tenancy.ticket(), operation, flags, data };
         // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the
-        // queue pair is gone. The entry is taken back only if the device refuses it.
+        // queue pair is gone, and the outcome is the device's.
         unsafe {
-            match batch.push(&request, handles) {
-                Ok(()) => tenancy.confirm(),
-                Err(error) => {
-                    return refuse(error, Work { entry: tenancy.cancel(), terms, inline });
-                }
-            }
+            let outcome = batch.push(&request, handles);
+            tenancy.settle(outcome, entry)
         }
-        Ok(())
     }
 }
