@@ -12,6 +12,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+mod crc;
 pub mod iwarp;
 mod names;
 pub mod roce;

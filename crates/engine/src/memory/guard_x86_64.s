@@ -12,7 +12,7 @@
 routine softverbs_guard_copy
     cmp rdx, 32
     jb 3f
-    cmp rdx, 2048
+    cmp rdx, 512
     jb 2f
     mov rcx, rdx
     shr rcx, 3

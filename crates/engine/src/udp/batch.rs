@@ -47,6 +47,7 @@ pub(crate) struct Batch {
     runs: ArrayVec<Run, RUNS>,
     /// Packets that the kernel refused.
     unsent: u64,
+    icrc: icrc::Flow,
 }
 
 impl Batch {
@@ -56,6 +57,7 @@ impl Batch {
             len: 0,
             runs: ArrayVec::new(),
             unsent: 0,
+            icrc: icrc::Flow::default(),
         })
     }
 
@@ -92,7 +94,7 @@ impl Batch {
         let envelope = Envelope { identification: run.packets, ..path.envelope };
         let datagram = &mut self.bytes[self.len..self.len + packet_len];
         let (packet, crc) = datagram.split_last_chunk_mut().expect("it has room for its ICRC");
-        *crc = icrc::compute(&envelope, packet);
+        *crc = self.icrc.compute(&envelope, packet);
         if let Some(capture) = capture {
             capture.write_udp(&envelope, datagram);
         }
@@ -137,7 +139,7 @@ impl Batch {
             let len = run.packet_len.min(run.start + run.len - start);
             let (packet, crc) =
                 self.bytes[start..start + len].split_last_chunk_mut().expect("it has an ICRC");
-            *crc = icrc::compute(&path.envelope, packet);
+            *crc = self.icrc.compute(&path.envelope, packet);
             match self.send_runs(path, &[Run { start, len, packet_len: len, packets: 1 }]) {
                 // Only now is it certain that segmenting was the trouble, and not, say, the MTU.
                 Ok(_) if len == run.packet_len => path.sender.segments.store(false, Relaxed),

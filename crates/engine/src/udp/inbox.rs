@@ -37,12 +37,14 @@ pub(crate) struct Inbox {
     count: usize,
     /// The IPv4 identification of the last packet, from which the next is guessed.
     identification: u16,
+    icrc: icrc::Flow,
 }
 
 impl Inbox {
     pub fn new() -> Self {
         let bytes = vec![0; DATAGRAMS * DATAGRAM_BYTES].into();
-        Self { bytes, received: Default::default(), count: 0, identification: 0 }
+        let (received, icrc) = Default::default();
+        Self { bytes, received, count: 0, identification: 0, icrc }
     }
 
     /// Replaces the contents with what waits at `socket`, and returns whether there was anything.
@@ -86,6 +88,7 @@ impl Inbox {
             bytes: &self.bytes,
             start: 0,
             last: &mut self.identification,
+            icrc: &mut self.icrc,
             current: Arrival { envelope, datagram: &[], packet },
         }
     }
@@ -99,6 +102,7 @@ pub(crate) struct Arrivals<'a> {
     /// Where the next packet begins in the first datagram.
     start: usize,
     last: &'a mut u16,
+    icrc: &'a mut icrc::Flow,
     pub current: Arrival<'a>,
 }
 
@@ -122,7 +126,7 @@ impl Arrivals<'_> {
             if start == 0 && *self.last < 64 { 0 } else { self.last.wrapping_add(1) };
         *packet = match datagram.len() {
             ..MIN_PACKET => Err(Discard::Malformed),
-            _ => icrc::verify(envelope, datagram).ok_or(Discard::BadIcrc),
+            _ => self.icrc.verify(envelope, datagram).ok_or(Discard::BadIcrc),
         };
         *self.last = envelope.identification;
         true

@@ -27,7 +27,7 @@ const fn bare_len(ulpdu_len: usize) -> usize {
 
 #[inline]
 fn crc32c(bytes: &[u8]) -> [u8; CRC] {
-    crc_fast::crc32_iscsi(bytes).to_le_bytes()
+    crate::crc::crc32c(bytes).to_le_bytes()
 }
 
 impl Framing {
