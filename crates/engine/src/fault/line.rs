@@ -53,6 +53,14 @@ impl Line {
         self.bytes >= MAX_BYTES
     }
 
+    /// Whether a packet with this fate would leave the line at once, and as it came.
+    pub fn lets_pass(&self, fate: &Fate) -> bool {
+        self.held.is_empty()
+            && !(fate.never_arrives() || fate.duplicated || fate.reordered)
+            && fate.flip.is_none()
+            && fate.wait().is_zero()
+    }
+
     pub fn next_due(&self) -> Option<Time> {
         self.held.first_key_value().map(|(&(due, _), _)| due)
     }

@@ -54,20 +54,28 @@ pub(crate) fn send(
     fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
 ) -> Result<(), SendError> {
     let (qp, is_ack) = (link.qp, matches!(header.body, Body::Acknowledge(_)));
-    if !is_ack && (!send_due(link) || qp.faults.state().holds_back_sender()) {
+    let is_clear = qp.faults.state().is_clear();
+    if !(is_ack || is_clear) && (!send_due(link) || qp.faults.state().holds_back_sender()) {
         return Err(SendError::Full);
     }
-    let mut payload = vec![0; len as usize];
-    fill(&mut payload).map_err(SendError::Key)?;
     let ends = match to {
         Some(address) => qp.ends_of(address),
         None => link.ends(),
     };
-    let fate = judge(link, Direction::Out, ends, header, payload.len());
-    let (now, mut state) = (os::now(), qp.faults.state());
+    let fate = judge(link, Direction::Out, ends, header, len as usize);
+    let mut state = qp.faults.state();
     if matches!(header.body, Body::Acknowledge(Aeth { syndrome: Syndrome::Ack { .. }, .. })) {
         state.lost_ack = fate.unlucky.then_some(*header);
     }
+    // A ring may be full, and the packet must not then be judged again. The wire takes all.
+    if link.wire().is_some() && state.outgoing.lets_pass(&fate) {
+        drop(state);
+        return link.carry(header, len, fill);
+    }
+    drop(state);
+    let mut payload = vec![0; len as usize];
+    fill(&mut payload).map_err(SendError::Key)?;
+    let (now, mut state) = (os::now(), qp.faults.state());
     if fate.queued > MAX_QUEUED {
         state.paced_until = Some(now + (fate.queued - MAX_QUEUED / 2));
     }
@@ -135,23 +143,39 @@ fn receive_amid_faults(
         return take(transport, cx, burst);
     }
     let ends = burst.envelope.map(|it| (it.destination, it.source)).or_else(|| cx.link.ends());
-    let packets: Vec<_> = match burst.burst_mtu {
-        Some(mtu) => burst.header.split(mtu, burst.payload).collect(),
-        None => vec![(burst.header, burst.payload)],
-    };
-    for (header, payload) in packets {
-        let fate = judge(cx.link, Direction::In, ends, &header, payload.len());
-        let line = &mut qp.faults.state().incoming;
-        if fate.corrupt && !fate.lost {
-            qp.node.counters.discard(Discard::BadIcrc);
-        } else if !fate.lost && line.is_full() {
-            qp.node.counters.discard(Discard::Injected);
-        } else if !fate.lost {
-            let came = (burst.burst_mtu, burst.envelope.copied());
-            line.admit(Held { came, ..Held::new(header, payload.into()) }, &fate, os::now());
+    if let Some(mtu) = burst.burst_mtu {
+        for (header, payload) in burst.header.split(mtu, burst.payload) {
+            let fate = judge(cx.link, Direction::In, ends, &header, payload.len());
+            hold(qp, &Packet { header, payload, ..*burst }, &fate);
         }
+    } else {
+        let fate = judge(cx.link, Direction::In, ends, &burst.header, burst.payload.len());
+        if !cx.link.is_down() && qp.faults.state().incoming.lets_pass(&fate) {
+            return take(transport, cx, burst);
+        }
+        hold(qp, burst, &fate);
     }
     take_due(transport, cx).map_err(|(reason, _)| reason)
+}
+
+/// Puts an arriving packet in line, unless it never gets that far.
+fn hold(qp: &QpShared, packet: &Packet<'_>, fate: &Fate) {
+    let line = &mut qp.faults.state().incoming;
+    if fate.lost {
+        return;
+    }
+    if fate.corrupt {
+        qp.node.counters.discard(Discard::BadIcrc);
+    } else if line.is_full() {
+        qp.node.counters.discard(Discard::Injected);
+    } else {
+        let came = (packet.burst_mtu, packet.envelope.copied());
+        line.admit(
+            Held { came, ..Held::new(packet.header, packet.payload.into()) },
+            fate,
+            os::now(),
+        );
+    }
 }
 
 /// Whether a packet that comes by the alternate path, between `ends`, is lost. Since it would make

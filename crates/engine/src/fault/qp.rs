@@ -64,6 +64,11 @@ impl State {
         self.paced_until.is_some() || self.outgoing.is_full()
     }
 
+    /// Whether nothing at all stands before the next outgoing packet.
+    pub fn is_clear(&self) -> bool {
+        self.paced_until.is_none() && self.outgoing.next_due().is_none()
+    }
+
     /// When there is something to do. An outgoing packet that is overdue waits for the link instead.
     fn deadlines(&self, now: Time) -> impl Iterator<Item = Time> {
         let outgoing = self.outgoing.next_due().filter(|&due| due > now);
