@@ -56,6 +56,18 @@ fn every_packet_of_rxe_is_rebuilt_byte_for_byte() {
 }
 
 #[test]
+fn one_flow_serves_packets_of_any_ends_and_lengths() {
+    let mut flow = icrc::Flow::default();
+    for ip in from_rxe() {
+        let (envelope, datagram) = Envelope::parse(&ip).unwrap();
+        let (packet, stored) = datagram.split_last_chunk().unwrap();
+        for _fresh_then_remembered in 0..2 {
+            assert_eq!(flow.compute(&envelope, packet), *stored);
+        }
+    }
+}
+
+#[test]
 fn the_identification_is_recovered_from_any_guess() {
     let mut rng = Rng::with_seed(1);
     for ip in from_rxe() {
