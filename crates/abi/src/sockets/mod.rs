@@ -3,9 +3,6 @@
 //! The loader offers each call on a marked descriptor to the function of that name in [`CALLS`].
 //! This module does what all families share, and leaves the rest to a [`Socket`].
 
-// Each family uses only a part of this interface.
-#![allow(dead_code)]
-
 pub(crate) mod address;
 mod control;
 mod epoll;
@@ -22,7 +19,7 @@ use std::any::Any;
 use std::ffi::{c_int, c_short, c_ulong, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use self::address::Address;
 pub(crate) use self::message::{Incoming, Outgoing};
@@ -65,7 +62,6 @@ pub(crate) enum Sleep {
     Descriptor,
     /// This descriptor being readable.
     Other(RawFd),
-    Nap(Duration),
     No,
 }
 

@@ -159,7 +159,6 @@ fn spin(
     Ok(match socket.before_sleep(events)? {
         Sleep::Descriptor => peek.map_or(watch(fd, events, left), Next::Peek),
         Sleep::Other(other) => watch(other, libc::POLLIN, left),
-        Sleep::Nap(nap) => watch(-1, 0, Some(left.map_or(nap, |left| left.min(nap)))),
         Sleep::No => watch(-1, 0, Some(Duration::ZERO)),
     })
 }
