@@ -74,8 +74,14 @@ fn resets(side: &Side) {
             if side.is_client { _ = side.hear(b"next") } else { side.say(b"next") }
         }
     }
-    side.say(b"end");
-    side.hear(b"end");
+    // Data can overtake the RTU, so a link is sure to be counted only once a side has sent by it.
+    if side.is_client {
+        side.say(b"end");
+        side.hear(b"end");
+    } else {
+        side.hear(b"end");
+        side.say(b"end");
+    }
     let connects = Report::take().unwrap().connections[0].connects;
     assert!(connects > RESETS.into(), "{connects} connects");
 }
