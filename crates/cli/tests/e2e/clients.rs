@@ -4,6 +4,7 @@ use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
 use crate::process::all_succeed;
 use crate::site::{Listener, Site};
+use crate::stage;
 
 #[track_caller]
 pub fn assert_mentions(output: &str, phrases: &[&str]) {
@@ -89,6 +90,13 @@ fn zeros_count_only_where_perftest_lost_its_clock() {
     assert_eq!(reported_sizes(output, 5), [1024, 2048]);
 }
 
+fn with_quick_clock(pair: &Pair) -> Pair {
+    let library = stage::compile("quick_clock.so", "programs/quick_clock.c", "-shared -fPIC");
+    let [server, client] =
+        [&pair.server, &pair.client].map(|site| Site { preload: Some(library), ..site.clone() });
+    Pair { server, client }
+}
+
 fn perftest(pair: &Pair, program: &str, cm: bool, all_sizes: bool) {
     let port = free_port();
     let iterations = if all_sizes { 5 } else { 50 };
@@ -130,8 +138,7 @@ fn add_perftests(plan: &mut Plan, link: Link) {
             let name =
                 [program, if cm { "_cm" } else { "" }, if all_sizes { "_all_sizes" } else { "" }]
                     .concat();
-            // perftest times its clock anew for each size, which makes 5 s of every sweep. So by
-            // default the links take turns at the programs, and at using the CM.
+            // By default the links take turns at the sweeps, and at using the CM for them.
             let turn = link as usize + index;
             let sweeps = cm == (turn % 4 < 2) && (link == Link::Shm || turn.is_multiple_of(2));
             // A sweep of latency takes twice as long, so the other links have one of those at most.
@@ -139,10 +146,12 @@ fn add_perftests(plan: &mut Plan, link: Link) {
             let sweeps = sweeps && (link == Link::Shm || !is_latency || index == link as usize % 6);
             // The guest is slow, so with rxe each verb runs once, and Sends run in every way.
             let is_spare = link.has_kernel_peer() && !link.is_iwarp() && (is_latency || cm);
+            let keeps_real_time = !all_sizes && (link == Link::Shm || link.has_kernel_peer());
             link.add(plan, &format!("clients::{name}"), move |pair| {
-                perftest(pair, program, cm, all_sizes)
+                let hastened = (!keeps_real_time).then(|| with_quick_clock(pair));
+                perftest(hastened.as_ref().unwrap_or(pair), program, cm, all_sizes)
             })
-            .needs(&[Need::Program(program)])
+            .needs(&[Need::Program(program), Need::Compiler])
             .long_if(all_sizes && !sweeps || is_spare && !program.contains("send"));
         }
     }

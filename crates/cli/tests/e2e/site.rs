@@ -25,6 +25,8 @@ pub struct Site {
     pub user: u32,
     /// A command that `softverbs` runs under.
     pub wrapper: &'static str,
+    /// A library in the stage's folder that programs start with.
+    pub preload: Option<&'static str>,
     /// The options of `softverbs run`.
     pub options: String,
 }
@@ -38,6 +40,7 @@ impl Site {
             guest_device: None,
             user: NOBODY,
             wrapper: "",
+            preload: None,
             options: std::env::var("SOFTVERBS_TEST_OPTIONS").unwrap_or_default(),
         }
     }
@@ -65,6 +68,7 @@ impl Site {
         let words: Vec<_> = line.split_whitespace().collect();
         let mut command = self.host.command(Some(self.user));
         command.env("XDG_CACHE_HOME", stage::folder());
+        command.envs(self.preload.map(|name| ("LD_PRELOAD", stage::folder().join(name))));
         command.args(["prlimit", "--memlock=65536", "--core=0"]).args(&words);
         Process::start(format!("[{}] {}", self.address, words.join(" ")), &mut command)
     }
