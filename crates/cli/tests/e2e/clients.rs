@@ -4,7 +4,7 @@ use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
 use crate::process::all_succeed;
 use crate::site::{Listener, Site};
-use crate::stage;
+use crate::{lab, stage};
 
 #[track_caller]
 pub fn assert_mentions(output: &str, phrases: &[&str]) {
@@ -88,6 +88,14 @@ fn zeros_count_only_where_perftest_lost_its_clock() {
                   2048 5 0.00 0.00 0.000000\n\
                   4096 5 0.00 0.00 0.000000\n";
     assert_eq!(reported_sizes(output, 5), [1024, 2048]);
+}
+
+fn siw_is_excused_only_as_it_closes() {
+    let closing = " Bad wc status 2\n Unable to write from socket/rdma_cm\n\
+                   Failed to close connection between server and client\n";
+    assert!(lab::siw_failed_a_last_send(closing));
+    assert!(!lab::siw_failed_a_last_send(&closing.replace("status 2", "status 21")));
+    assert!(!lab::siw_failed_a_last_send(&closing.replace("close", "open")));
 }
 
 fn with_quick_clock(pair: &Pair) -> Pair {
@@ -226,6 +234,7 @@ pub fn add_tests(plan: &mut Plan) {
     plan.add("shm::clients::ibv_devices", ibv_devices).needs(&[Need::Program("ibv_devices")]);
     plan.add("shm::clients::ibv_devinfo", ibv_devinfo).needs(&[Need::Program("ibv_devinfo")]);
     plan.add("shm::clients::untimed_rows", zeros_count_only_where_perftest_lost_its_clock);
+    plan.add("shm::clients::excused_endings", siw_is_excused_only_as_it_closes);
     for link in Link::ALL {
         if link.has("manual") {
             add_pingpongs(plan, link);

@@ -72,6 +72,8 @@ pub struct Process {
     record: Rc<Record>,
     /// What ends the process and its group if the test does not wait for it.
     pub last_signal: Signal,
+    /// Whether its output shows that a failure is a peer's known bug.
+    pub is_excused: fn(&str) -> bool,
 }
 
 impl Process {
@@ -86,7 +88,7 @@ impl Process {
             .unwrap_or_else(|error| panic!("cannot start {title}: {error}"));
         let record = Rc::new(Record { title, file });
         TRANSCRIPT.with_borrow_mut(|all| all.push(record.clone()));
-        Process { child, record, last_signal: Signal::KILL }
+        Process { child, record, last_signal: Signal::KILL, is_excused: |_| false }
     }
 
     pub fn output(&self) -> String {
@@ -145,9 +147,10 @@ impl Process {
     /// Waits for success and returns the output.
     #[track_caller]
     pub fn succeeds(&mut self) -> String {
-        let status = self.ends();
-        assert!(status.success(), "`{}` ended with {status}", self.record.title);
-        self.output()
+        let (status, output) = (self.ends(), self.output());
+        let is_well = status.success() || (self.is_excused)(&output);
+        assert!(is_well, "`{}` ended with {status}", self.record.title);
+        output
     }
 }
 

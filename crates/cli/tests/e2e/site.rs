@@ -61,8 +61,12 @@ impl Site {
     /// Starts a program, with no more locked memory than an ordinary container allows.
     /// `line` is split at spaces.
     pub fn start(&self, line: &str) -> Process {
-        if self.guest_device.is_some() {
-            return lab::start(line);
+        if let Some(device) = self.guest_device {
+            let mut process = lab::start(line);
+            if device == "siw0" {
+                process.is_excused = lab::siw_failed_a_last_send;
+            }
+            return process;
         }
         let line = format!("{} softverbs run {} -- {line}", self.wrapper, self.options);
         let words: Vec<_> = line.split_whitespace().collect();
