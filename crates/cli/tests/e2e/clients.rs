@@ -66,13 +66,14 @@ fn add_pingpongs(plan: &mut Plan, link: Link) {
 
 /// The size in each row of results that reports `iterations` and a positive figure.
 ///
-/// perftest times its clock anew for each row. If it is preempted then, it says so, even in the
-/// middle of a line, and prints zeros: each such complaint accounts for one row of zeros.
+/// perftest times its clock anew for each row. If it is preempted then, it says so and prints zeros:
+/// each such complaint accounts for one row of zeros.
 fn reported_sizes(output: &str, iterations: u32) -> Vec<u64> {
     const CLOCK_COMPLAINT: &str = "Correlation coefficient";
     let mut untimed = 0..output.matches(CLOCK_COMPLAINT).count();
     let size = |line: &str| {
-        let line = line.split_once(CLOCK_COMPLAINT).map_or(line, |(row, _)| row);
+        // Any complaint may begin in the middle of a line.
+        let line = line.split(char::is_alphabetic).next()?;
         let row: Vec<f64> =
             line.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
         (row.len() >= 5
@@ -91,9 +92,10 @@ fn zeros_count_only_where_perftest_lost_its_clock() {
 }
 
 fn siw_is_excused_only_as_it_closes() {
-    let closing = " Bad wc status 2\n Unable to write from socket/rdma_cm\n\
+    let closing = "65536 50 6.93 4.12 0.000066 Bad wc status 2\n\
                    Failed to close connection between server and client\n";
     assert!(lab::siw_failed_a_last_send(closing));
+    assert_eq!(reported_sizes(closing, 50), [65536]);
     assert!(!lab::siw_failed_a_last_send(&closing.replace("status 2", "status 21")));
     assert!(!lab::siw_failed_a_last_send(&closing.replace("close", "open")));
 }
