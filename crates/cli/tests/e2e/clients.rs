@@ -72,8 +72,8 @@ fn reported_sizes(output: &str, iterations: u32) -> Vec<u64> {
     const CLOCK_COMPLAINT: &str = "Correlation coefficient";
     let mut untimed = 0..output.matches(CLOCK_COMPLAINT).count();
     let size = |line: &str| {
-        // Any complaint may begin in the middle of a line.
-        let line = line.split(char::is_alphabetic).next()?;
+        // A complaint may begin in the middle of a line. Figures such as "-nan" have no capital.
+        let line = line.split(char::is_uppercase).next()?;
         let row: Vec<f64> =
             line.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
         (row.len() >= 5

@@ -38,7 +38,9 @@ fn address_sanitizer(pair: &Pair) {
 
 /// The process is ours as much as the program's, so what valgrind finds anywhere in it counts.
 fn valgrind(pair: &Pair, case: &str) {
-    let program = format!("valgrind -q --error-exitcode=99 {}", crate::conformance::program());
+    // Cases do not free all that they make, and the search for leaks is slow in a forked child.
+    let options = "-q --error-exitcode=99 --leak-check=no";
+    let program = format!("valgrind {options} {}", crate::conformance::program());
     run_case(Link::Shm, pair, &program, case);
 }
 
@@ -49,6 +51,10 @@ fn add_valgrind(plan: &mut Plan) {
     let (list, features) = (crate::conformance::list_cases(), Link::Shm.features());
     for line in list.lines().filter(|it| it.split(' ').skip(1).all(|it| features.contains(&it))) {
         let case = line.split(' ').next().unwrap().to_owned();
+        // Valgrind only imitates the limit on descriptors, and not for every call.
+        if case == "exhaustion::without_descriptors" {
+            continue;
+        }
         Link::Shm
             .add(plan, &format!("valgrind::{case}"), move |pair| valgrind(pair, &case))
             .needs(&[Need::Program("valgrind")])
