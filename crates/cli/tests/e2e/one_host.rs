@@ -44,6 +44,14 @@ fn valgrind(pair: &Pair, case: &str) {
     run_case(Link::Shm, pair, &program, case);
 }
 
+const UNFIT_FOR_VALGRIND: [&str; 3] = [
+    // It only imitates the limit on descriptors, and not for `socketpair`.
+    "exhaustion::without_descriptors",
+    // It rightly reports the fault that these plant.
+    "process::an_unmapped_local_region_gives_a_status",
+    "process::an_unmapped_remote_region_gives_a_status",
+];
+
 fn add_valgrind(plan: &mut Plan) {
     if !stage::can_compile() {
         return;
@@ -51,8 +59,7 @@ fn add_valgrind(plan: &mut Plan) {
     let (list, features) = (crate::conformance::list_cases(), Link::Shm.features());
     for line in list.lines().filter(|it| it.split(' ').skip(1).all(|it| features.contains(&it))) {
         let case = line.split(' ').next().unwrap().to_owned();
-        // Valgrind only imitates the limit on descriptors, and not for every call.
-        if case == "exhaustion::without_descriptors" {
+        if UNFIT_FOR_VALGRIND.contains(&case.as_str()) {
             continue;
         }
         Link::Shm
