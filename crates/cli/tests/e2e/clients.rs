@@ -107,8 +107,20 @@ fn with_quick_clock(pair: &Pair) -> Pair {
     Pair { server, client }
 }
 
+/// perftest tells its client to connect, and only then listens. softverbs allows for that, but siw
+/// gives up at the first refusal. Without refusals its SYN is repeated until there is a listener.
+fn withhold_refusals(server: &Site, port: u16) {
+    server.host.run(&format!(
+        "nft 'table ip late {{ chain out {{ type filter hook output priority 0; \
+              tcp sport {port} tcp sequence 0 tcp flags rst drop; }}; }}'"
+    ));
+}
+
 fn perftest(pair: &Pair, program: &str, cm: bool, all_sizes: bool) {
     let port = free_port();
+    if pair.client.is_siw() {
+        withhold_refusals(&pair.server, port);
+    }
     let iterations = if all_sizes { 5 } else { 50 };
     let listener = if cm { Listener::RdmaCm(port) } else { Listener::Tcp(port) };
     let [_, output] = converse_alike(pair, listener, |site| {

@@ -53,6 +53,10 @@ impl Site {
         self.guest_device.unwrap_or("sv0")
     }
 
+    pub fn is_siw(&self) -> bool {
+        self.guest_device == Some("siw0")
+    }
+
     /// The GID index of `address`.
     pub fn gid_index(&self) -> u8 {
         self.guest_device.is_some().into()
@@ -61,9 +65,9 @@ impl Site {
     /// Starts a program, with no more locked memory than an ordinary container allows.
     /// `line` is split at spaces.
     pub fn start(&self, line: &str) -> Process {
-        if let Some(device) = self.guest_device {
+        if self.guest_device.is_some() {
             let mut process = lab::start(line);
-            if device == "siw0" {
+            if self.is_siw() {
                 process.is_excused = lab::siw_failed_a_last_send;
             }
             return process;
