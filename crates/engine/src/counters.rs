@@ -188,8 +188,7 @@ impl Counters {
     }
 
     /// One line of JSON with what has happened since the last, unless nothing has.
-    fn news(&self) -> Option<String> {
-        let Reported { traffic, discards } = &mut *lock(&self.reported);
+    fn news(&self, Reported { traffic, discards }: &mut Reported) -> Option<String> {
         let mut any = false;
         let mut member = |name: &str, now: u64, reported: &mut u64| {
             let more = now.saturating_sub(*reported);
@@ -211,7 +210,9 @@ impl Counters {
 
     /// Appends the news to a file, by one write, since many processes may share it.
     pub(crate) fn report(&self, path: &Path) {
-        let Some(line) = self.news() else { return };
+        // Held until the line is written, or a thread that exits would find no news and cut it off.
+        let reported = &mut *lock(&self.reported);
+        let Some(line) = self.news(reported) else { return };
         let written = open(path).and_then(|file| Ok(rustix::io::write(&file, line.as_bytes())?));
         if let Err(error) = written {
             os::warn(format_args!("cannot write the counters to {}: {error}", path.display()));
@@ -253,10 +254,30 @@ mod tests {
         let (meter, _) = counters.new_meter();
         meter.switch_to(Carrier::Roce);
         for bytes in [5, 3] {
-            assert_eq!(counters.news(), None);
+            assert_eq!(counters.news(&mut lock(&counters.reported)), None);
             meter.count(Queue::Receive, 1, bytes);
             let received = format!(r#""messages_received":1,"bytes_received":{bytes}}},"iwarp""#);
-            assert!(counters.news().unwrap().contains(&received));
+            assert!(counters.news(&mut lock(&counters.reported)).unwrap().contains(&received));
+        }
+    }
+
+    #[test]
+    fn a_report_waits_for_one_that_another_thread_has_begun() {
+        let file = fs::memfd_create("counters", fs::MemfdFlags::CLOEXEC).unwrap();
+        let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file));
+        let (counters, start) = (Counters::default(), std::sync::Barrier::new(2));
+        for _ in 0..500 {
+            fs::ftruncate(&file, 0).unwrap();
+            counters.discard(Discard::BadIcrc);
+            let report = || {
+                start.wait();
+                counters.report(Path::new(&path));
+                assert_ne!(fs::fstat(&file).unwrap().st_size, 0);
+            };
+            std::thread::scope(|scope| {
+                scope.spawn(report);
+                report();
+            });
         }
     }
 }
