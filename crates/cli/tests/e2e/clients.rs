@@ -4,7 +4,7 @@ use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
 use crate::process::all_succeed;
 use crate::site::{Listener, Site};
-use crate::{lab, stage};
+use crate::stage;
 
 #[track_caller]
 pub fn assert_mentions(output: &str, phrases: &[&str]) {
@@ -91,13 +91,21 @@ fn zeros_count_only_where_perftest_lost_its_clock() {
     assert_eq!(reported_sizes(output, 5), [1024, 2048]);
 }
 
+/// Whether perftest's closing Send failed with `IBV_WC_LOC_QP_OP_ERR`. siw does that if the peer
+/// takes the Send and closes before the sending thread has gone on. The peer's own success shows
+/// that it arrived.
+fn siw_failed_a_last_send(output: &str) -> bool {
+    let has = |line: &str| output.lines().any(|it| it.ends_with(line));
+    has("Bad wc status 2") && has("Failed to close connection between server and client")
+}
+
 fn siw_is_excused_only_as_it_closes() {
     let closing = "65536 50 6.93 4.12 0.000066 Bad wc status 2\n\
                    Failed to close connection between server and client\n";
-    assert!(lab::siw_failed_a_last_send(closing));
+    assert!(siw_failed_a_last_send(closing));
     assert_eq!(reported_sizes(closing, 50), [65536]);
-    assert!(!lab::siw_failed_a_last_send(&closing.replace("status 2", "status 21")));
-    assert!(!lab::siw_failed_a_last_send(&closing.replace("close", "open")));
+    assert!(!siw_failed_a_last_send(&closing.replace("status 2", "status 21")));
+    assert!(!siw_failed_a_last_send(&closing.replace("close", "open")));
 }
 
 fn with_quick_clock(pair: &Pair) -> Pair {
@@ -123,11 +131,19 @@ fn perftest(pair: &Pair, program: &str, cm: bool, all_sizes: bool) {
     }
     let iterations = if all_sizes { 5 } else { 50 };
     let listener = if cm { Listener::RdmaCm(port) } else { Listener::Tcp(port) };
-    let [_, output] = converse_alike(pair, listener, |site| {
+    let line = |site: &Site| {
         let path = if cm { "-R".into() } else { format!("-x {}", site.gid_index()) };
         let sizes = if all_sizes { "-a" } else { "" };
         format!("{program} -d {} -p {port} -F -n {iterations} {path} {sizes}", site.device())
-    });
+    };
+    let mut server = pair.server.serve(&line(&pair.server), listener);
+    let mut client = pair.client.start(&format!("{} {}", line(&pair.client), pair.server.address));
+    for (site, process) in [(&pair.server, &mut server), (&pair.client, &mut client)] {
+        if site.is_siw() {
+            process.is_excused = siw_failed_a_last_send;
+        }
+    }
+    let [_, output] = all_succeed([server, client]);
     let expected = match program {
         _ if all_sizes => (1..=23).map(|power| 1 << power).collect(),
         "ib_atomic_lat" | "ib_atomic_bw" => vec![8],
@@ -173,7 +189,9 @@ fn add_perftests(plan: &mut Plan, link: Link) {
                 let hastened = (!keeps_real_time).then(|| with_quick_clock(pair));
                 perftest(hastened.as_ref().unwrap_or(pair), program, cm, all_sizes)
             })
-            .needs(&[Need::Program(program), Need::Compiler])
+            .needs(&[Need::Program(program)])
+            .needs((!keeps_real_time).then_some(Need::Compiler).as_slice())
+            .needs((link == Link::FromSiw).then_some(Need::Program("nft")).as_slice())
             .long_if(all_sizes && !sweeps || is_spare && !program.contains("send"));
         }
     }

@@ -44,15 +44,6 @@ pub fn start(line: &str) -> Process {
     process
 }
 
-/// Whether perftest or rping reports that siw failed a Send with `IBV_WC_LOC_QP_OP_ERR`. siw does
-/// that if the peer takes the Send and closes before the sending thread has gone on. The peer's own
-/// success shows that it arrived.
-pub fn siw_failed_a_last_send(output: &str) -> bool {
-    let has = |line: &str| output.lines().any(|it| it.ends_with(line));
-    has("Bad wc status 2") && has("Failed to close connection between server and client")
-        || has("cq completion failed status 2")
-}
-
 pub fn shut_down() {
     if let Some(lab) = LAB.get() {
         if let Ok(host) = lab {

@@ -72,8 +72,9 @@ pub struct Process {
     record: Rc<Record>,
     /// What ends the process and its group if the test does not wait for it.
     pub last_signal: Signal,
-    /// Whether its output shows that a failure is a peer's known bug.
+    /// Whether its output shows that a failure is a peer's known bug. Each use is reported.
     pub is_excused: fn(&str) -> bool,
+    was_excused: bool,
 }
 
 impl Process {
@@ -88,7 +89,13 @@ impl Process {
             .unwrap_or_else(|error| panic!("cannot start {title}: {error}"));
         let record = Rc::new(Record { title, file });
         TRANSCRIPT.with_borrow_mut(|all| all.push(record.clone()));
-        Process { child, record, last_signal: Signal::KILL, is_excused: |_| false }
+        Process {
+            child,
+            record,
+            last_signal: Signal::KILL,
+            is_excused: |_| false,
+            was_excused: false,
+        }
     }
 
     pub fn output(&self) -> String {
@@ -150,6 +157,9 @@ impl Process {
         let (status, output) = (self.ends(), self.output());
         let is_well = status.success() || (self.is_excused)(&output);
         assert!(is_well, "`{}` ended with {status}", self.record.title);
+        if !status.success() && !std::mem::replace(&mut self.was_excused, true) {
+            eprintln!("EXCUSED: `{}` ended with {status}", self.record.title);
+        }
         output
     }
 }

@@ -66,11 +66,7 @@ impl Site {
     /// `line` is split at spaces.
     pub fn start(&self, line: &str) -> Process {
         if self.guest_device.is_some() {
-            let mut process = lab::start(line);
-            if self.is_siw() {
-                process.is_excused = lab::siw_failed_a_last_send;
-            }
-            return process;
+            return lab::start(line);
         }
         let line = format!("{} softverbs run {} -- {line}", self.wrapper, self.options);
         let words: Vec<_> = line.split_whitespace().collect();
