@@ -59,6 +59,8 @@ pub(crate) struct CqRing {
     entries: Mutex<Entries>,
     /// Whether a poll would find anything, so that an empty one takes no lock.
     ready: AtomicBool,
+    /// The last poll found nothing, or one is looking.
+    seemed_empty: AtomicBool,
     polled: AtomicU64,
     tag: u64,
     channel: Option<Arc<CompletionChannel>>,
@@ -122,6 +124,12 @@ impl CqRing {
         self.polled.load(Acquire)
     }
 
+    /// Whether it holds a success of the QP, though the program last found it empty.
+    pub fn has_news_of(&self, qpn: Qpn) -> bool {
+        let is_news = |(_, it): &(u64, Completion)| it.qp == qpn && it.status == Status::Success;
+        self.seemed_empty.load(Relaxed) && lock(&self.entries).queue.iter().any(is_news)
+    }
+
     /// Drops the completions of a QP that was reset or destroyed, as adapters do: their ids often
     /// point at memory that the program is about to free.
     pub fn purge(&self, qpn: Qpn) {
@@ -181,6 +189,7 @@ impl Context {
                 keeps_time: false,
             }),
             ready: AtomicBool::new(false),
+            seemed_empty: AtomicBool::new(false),
             polled: AtomicU64::new(0),
             tag,
             channel: channel.cloned(),
@@ -231,7 +240,11 @@ impl Cq {
         // Even a CQ that is never empty must lend the links a hand now and then.
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
-        let looks = !ring.ready.load(Acquire) || polls.is_multiple_of(BUSY_POLLS);
+        let is_empty = !ring.ready.load(Acquire);
+        if is_empty && !ring.seemed_empty.load(Relaxed) {
+            ring.seemed_empty.store(true, Relaxed);
+        }
+        let looks = is_empty || polls.is_multiple_of(BUSY_POLLS);
         let worked = looks && node.glance_at_links();
         let found = ring.ready.load(Acquire);
         if !found {
@@ -241,6 +254,7 @@ impl Cq {
             }
         }
         self.empty_polls.store(0, Relaxed);
+        ring.seemed_empty.store(false, Relaxed);
         let mut entries = lock(&ring.entries);
         // A program that has asked for an event empties the CQ, and then sleeps without a word.
         if found && entries.armed == Armed::No {

@@ -199,6 +199,38 @@ CASE(destroying_an_id_disconnects, ANY)
         cm_event(DISCONNECTED);
 }
 
+/* The server is as if preempted between an empty poll and a look at its channel. */
+static void check_disconnection_waits(bool polls_again)
+{
+    const double PATIENCE = 0.25;
+    struct end *e = with_a_receive();
+    if (client) {
+        barrier();
+        perform(e, IBV_WR_SEND, .length = 8);
+        OK(rdma_disconnect(e->id));
+        barrier();
+        return;
+    }
+    struct ibv_wc wc;
+    EQ(ibv_poll_cq(e->recv_cq, 1, &wc), 0);
+    double start = now();
+    barrier();
+    if (polls_again) {
+        barrier();
+        CHECK(!readable(cm_channel()->fd, QUIET_MS) || now() - start >= PATIENCE);
+        received(e, 1);
+        cm_event(DISCONNECTED);
+    } else {
+        cm_event(DISCONNECTED);
+        CHECK(now() - start >= PATIENCE);
+        received(e, 1);
+        barrier();
+    }
+}
+
+CASE(disconnected_follows_the_last_completion, EXACT) { check_disconnection_waits(true); }
+CASE(disconnected_waits_a_while_for_the_next_poll, EXACT) { check_disconnection_waits(false); }
+
 CASE(connections_outlive_their_listener, ANY)
 {
     struct rdma_cm_id *id = cm_prepare(RDMA_PS_TCP);

@@ -112,7 +112,8 @@ impl Drop for Channel {
 impl State {
     pub(super) fn report(&mut self, id: IdKey, kind: EventKind, private_data: &[u8]) {
         self.explain_event(id, kind);
-        self.enqueue(Queued { id, kind, private_data: private_data.to_vec(), request: None });
+        let private_data = private_data.to_vec();
+        self.enqueue_in_order(Queued { id, kind, private_data, request: None });
     }
 
     /// Returns false if the id or its channel has gone.

@@ -198,19 +198,18 @@ impl Id {
     /// Asks the listener for a connection, or for the address of its UD QP.
     pub fn connect(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
         self.device().check_call(Call::Connect)?;
-        if self.is_iwarp() {
-            return self.update(|state, id| state.iwarp_connect(id, &describing(qp, params)));
-        }
-        self.update(|state, id| state.ib_connect(id, &describing(qp, params)))
+        let params = describing(qp, params);
+        let connect = if self.is_iwarp() { State::iwarp_connect } else { State::ib_connect };
+        self.begin(&params, |state, id| connect(state, id, &params))
     }
 
     /// Answers a request. The QP is ready to send when this returns.
     pub fn accept(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
         self.device().check_call(Call::Accept)?;
-        if self.is_iwarp() {
-            return self.update(|state, id| state.iwarp_accept(id, &describing(qp, params)));
-        }
         let params = describing(qp, params);
+        if self.is_iwarp() {
+            return self.begin(&params, |state, id| state.iwarp_accept(id, &params));
+        }
         if self.qp_type()? == QpType::Ud {
             return self.update(|state, id| state.ib_accept_datagrams(id, &params));
         }
@@ -220,8 +219,17 @@ impl Id {
             qp.shared.note_peer_depth(self.qp_attributes(QpState::Rts)?.0.max_rd_atomic);
         }
         self.make_ready(qp, Some(depths))?;
-        let accepted = self.update(|state, id| state.ib_accept(id, &params, depths));
+        let accepted = self.begin(&params, |state, id| state.ib_accept(id, &params, depths));
         accepted.inspect_err(|_| Self::abandon(qp))
+    }
+
+    /// Takes the step that gives the connection its QP.
+    fn begin(
+        &self,
+        params: &Params,
+        step: impl FnOnce(&mut State, IdKey) -> Result<()>,
+    ) -> Result<()> {
+        self.update(|state, id| step(state, id).map(|()| state.order_after(id, Some(params.qpn))))
     }
 
     /// Completes the connection after [`EventKind::ConnectResponse`](super::EventKind).
@@ -271,7 +279,12 @@ impl Id {
     /// Flushes the QP, and starts a disconnection or answers the peer's.
     pub fn disconnect(&self, qp: Option<&Qp>) -> Result<()> {
         Self::abandon(qp);
-        self.update(if self.is_iwarp() { State::iwarp_disconnect } else { State::ib_disconnect })
+        let disconnect =
+            if self.is_iwarp() { State::iwarp_disconnect } else { State::ib_disconnect };
+        self.update(|state, id| {
+            state.order_after(id, None);
+            disconnect(state, id)
+        })
     }
 
     /// Flushes the QP of a connection that has failed.

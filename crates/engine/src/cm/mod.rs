@@ -47,6 +47,7 @@ mod ports;
 mod record;
 mod service;
 mod several;
+mod withhold;
 
 pub use softverbs_proto::cm::{Ece, Error as ConnectionError, ReadDepths};
 pub use softverbs_wire::cm::{AprStatus, PortSpace, RejectReason, SidrStatus};

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 
 use softverbs_proto::cm::Ece;
 use softverbs_proto::verbs::QpType;
-use softverbs_wire::Mtu;
 use softverbs_wire::cm::{Path, PortSpace};
+use softverbs_wire::{Mtu, Qpn};
 
 use super::channel::ChannelKey;
 use super::explain::Struck;
@@ -91,6 +91,8 @@ pub(super) struct Record {
     pub backlog: usize,
     pub link: Link,
     pub socket: Socket,
+    /// Its QP, from the request or its acceptance until the program disconnects.
+    pub qpn: Option<Qpn>,
     /// An injected fault has lost or rejected one of its messages.
     pub struck: Option<Struck>,
     pub last_error: Option<Diagnosis>,
@@ -109,6 +111,7 @@ impl Record {
             backlog: 0,
             link: Link::None,
             socket: Socket::None,
+            qpn: None,
             struck: None,
             last_error: None,
         }

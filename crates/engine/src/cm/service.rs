@@ -15,6 +15,7 @@ use super::host::Host;
 use super::ib::{Finder, Ib};
 use super::ports::Ports;
 use super::record::{Phase, Record};
+use super::withhold::Withheld;
 use super::{Error, IdKey, Result};
 use crate::Device;
 use crate::mad::{Agent, MAD_LEN, MadPath};
@@ -28,6 +29,7 @@ pub(super) struct State {
     pub host: Host,
     pub ids: HashMap<IdKey, Record>,
     pub channels: HashMap<ChannelKey, Queue>,
+    pub withheld: Withheld,
     pub ports: Ports,
     pub finder: Finder,
     pub ib: Option<Ib>,
@@ -75,6 +77,7 @@ impl Service {
             host,
             ids: HashMap::new(),
             channels: HashMap::new(),
+            withheld: Withheld::default(),
             ports: Ports::default(),
             finder: Finder::default(),
             ib: None,
@@ -97,7 +100,8 @@ impl Service {
         let mut state = lock(&self.0);
         let result = change(&mut state);
         state.ib_flush();
-        if let Some(deadline) = state.ib_deadline()
+        if let Some(deadline) =
+            state.ib_deadline().into_iter().chain(state.withheld.next_look).min()
             && state.wake_at.is_none_or(|asked| deadline < asked)
         {
             state.wake_at = Some(deadline);
@@ -113,6 +117,7 @@ impl Wake for Service {
             let now = os::now();
             state.wake_at.take_if(|asked| *asked <= now);
             state.ib_timeout(now);
+            state.release_due(now);
         });
     }
 }

@@ -178,6 +178,11 @@ impl QpShared {
         }
     }
 
+    /// Whether work has succeeded since the program found the CQ empty, and has yet to be polled.
+    pub fn has_news(&self) -> bool {
+        self.send_cq.has_news_of(self.qpn) || self.recv_cq.has_news_of(self.qpn)
+    }
+
     fn purge_completions(&self) {
         self.send_cq.purge(self.qpn);
         self.recv_cq.purge(self.qpn);
