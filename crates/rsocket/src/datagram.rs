@@ -43,7 +43,7 @@ struct Peer {
     address: SocketAddr,
     /// Our own address, as the peer sees it.
     source: SocketAddr,
-    /// The way there and its MTU, if the source is an address of the device.
+    /// The way there and its MTU, if the source is an address of the QP's port.
     path: Option<(Address, usize)>,
     /// Its QP, and when we last heard from that.
     heard: Option<(Qpn, Instant)>,
@@ -51,6 +51,7 @@ struct Peer {
 
 struct Carrier {
     queues: Queues,
+    port: u8,
     outgoing: Buffer,
     slots: u32,
     next_slot: u32,
@@ -82,7 +83,7 @@ fn key(address: SocketAddr) -> (IpAddr, u16) {
 }
 
 impl Carrier {
-    fn new(stack: &Stack, options: &Options) -> Result<Self> {
+    fn new(stack: &Stack, options: &Options, port: u8) -> Result<Self> {
         let options = options.within(stack.device().limits(), 0);
         let sends = options.send_queue.min(options.send_buffer / SLOT_LEN as u32);
         let receives = options.receive_queue.min(options.receive_buffer / SLOT_LEN as u32);
@@ -93,12 +94,12 @@ impl Carrier {
             (QpState::Rtr, QpMask::empty()),
             (QpState::Rts, QpMask::SQ_PSN),
         ] {
-            let attr = QpAttr { state, port: 1, qkey: DATAGRAM_QKEY, ..QpAttr::default() };
+            let attr = QpAttr { state, port, qkey: DATAGRAM_QKEY, ..QpAttr::default() };
             queues.qp.modify(&attr, mask | QpMask::STATE)?;
         }
         queues.fill()?;
         let outgoing = stack.pd.alloc_buffer(sends as usize * SLOT_LEN, Access::empty())?;
-        Ok(Self { queues, outgoing, slots: sends, next_slot: 0 })
+        Ok(Self { queues, port, outgoing, slots: sends, next_slot: 0 })
     }
 
     fn has_room(&self) -> bool {
@@ -202,11 +203,14 @@ impl Datagram {
                 path = Some((way, SLOT_LEN.min(attr.mtu.bytes() as usize)));
             }
         }
-        if path.is_some() && state.carrier.is_none() {
-            state.carrier = Some(Carrier::new(&self.stack, &state.options)?);
+        if let (Some((way, _)), None) = (&path, &state.carrier) {
+            state.carrier = Some(Carrier::new(&self.stack, &state.options, way.port)?);
             // They must now watch the new CQ.
             self.waiters.wake_all();
         }
+        // A QP has one port, so the peers of the others stay on UDP.
+        let path =
+            path.filter(|(way, _)| state.carrier.as_ref().is_some_and(|it| it.port == way.port));
         Ok(Peer { address, source, path, heard: None })
     }
 

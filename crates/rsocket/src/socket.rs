@@ -158,6 +158,6 @@ pub trait Socket: Send + Sync {
     /// Succeeds once all that was sent has left, or never can.
     fn flush(&self) -> Result<()>;
 
-    /// Frees the socket's port and queues at once, and wakes those who wait.
+    /// Frees the socket's queues and a stream's port at once, and wakes those who wait.
     fn close(&self);
 }

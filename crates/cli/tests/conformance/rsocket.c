@@ -184,6 +184,43 @@ CASE(a_refused_connection_is_reported, EXACT)
     OK(rconnect(fd, PEER, sizeof peer_address));
 }
 
+CASE(a_binding_outlasts_a_refused_connection, EXACT)
+{
+    int fd = addressed_socket(SOCK_STREAM);
+    struct sockaddr_storage closed = peer_address, bound = local_address, seen;
+    int other = addressed_socket(SOCK_STREAM);
+    if (server)
+        OK(rshutdown(fd, SHUT_RDWR));
+    barrier();
+    if (server)
+        return;
+    OK(rbind(other, LOCAL, sizeof local_address));
+    OK(rgetsockname(other, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}));
+    OK(rclose(other));
+    OK(rbind(fd, (struct sockaddr *)&bound, sizeof bound));
+    FAILS_WITH(rconnect(fd, (struct sockaddr *)&closed, sizeof closed), ECONNREFUSED);
+    OK(rconnect(fd, PEER, sizeof peer_address));
+    OK(rgetsockname(fd, (struct sockaddr *)&seen, &(socklen_t){sizeof seen}));
+    EQ(PORT_OF(seen), PORT_OF(bound));
+}
+
+CASE(a_server_that_speaks_no_mpa_is_reported, EXACT | IWARP)
+{
+    if (client) {
+        int fd = addressed_socket(SOCK_STREAM);
+        FAILS_WITH(rconnect(fd, PEER, sizeof peer_address), EPROTO);
+        return;
+    }
+    static const char banner[] = "220 This server greets its clients in plain words.\r\n";
+    struct sockaddr_storage bound;
+    int fd = socket(local_address.ss_family, SOCK_STREAM, 0);
+    OK(bind(fd, LOCAL, sizeof local_address));
+    OK(listen(fd, 1));
+    OK(getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}));
+    TELL(PORT_OF(bound));
+    EQ(write(accept(fd, NULL, NULL), banner, sizeof banner), sizeof banner);
+}
+
 static int receive_a_byte(void *fd) { return rrecv(*(int *)fd, &(char){0}, 1, 0); }
 static int poll_for_ever(void *fd) { return rpoll(&(struct pollfd){*(int *)fd, POLLIN}, 1, -1); }
 
@@ -317,5 +354,27 @@ CASE(datagrams_keep_their_bounds_and_senders, EXACT)
             EQ(rsendto(fd, bytes, *length, 0, (struct sockaddr *)&from, from_length), *length);
         else
             OK(memcmp(&from, PEER, from_length));
+    }
+}
+
+CASE(datagrams_use_the_port_of_their_address, PATHS)
+{
+    union ibv_gid gid;
+    OK(ibv_query_gid(device(), 2, 0, &gid));
+    memcpy(&((struct sockaddr_in *)&local_address)->sin_addr, gid.raw + 12, 4);
+    TELL(local_address);
+    HEAR(peer_address);
+    int fd = addressed_socket(SOCK_DGRAM);
+    if (client)
+        OK(rbind(fd, LOCAL, sizeof local_address));
+    OK(system("softverbs link down 1 --pid $PPID >/dev/null"));
+    barrier();
+    REPEAT(round, 3) {
+        if (client)
+            EQ(rsendto(fd, "x", 1, 0, PEER, sizeof peer_address), 1);
+        CHECK(events(fd, POLLIN, LIMIT_MS) & POLLIN);
+        EQ(rrecvfrom(fd, &(char){0}, 1, 0, PEER, &(socklen_t){sizeof peer_address}), 1);
+        if (server)
+            EQ(rsendto(fd, "x", 1, 0, PEER, sizeof peer_address), 1);
     }
 }

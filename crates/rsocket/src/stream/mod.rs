@@ -39,6 +39,8 @@ struct State {
     phase: Phase,
     id: Id,
     options: Options,
+    /// What the program bound it to, which holds for every attempt to connect.
+    bound: Option<SocketAddr>,
     /// Whom to tell when the peer has completed a connection that we accepted.
     listener: Weak<Stream>,
 }
@@ -119,7 +121,11 @@ impl Stream {
     pub fn new(stack: &Arc<Stack>, family: Family) -> Result<Arc<Self>> {
         let id = Id::new(&stack.channel, PortSpace::Tcp, QpType::Rc)?;
         let (options, listener) = (Options::default(), Weak::new());
-        Ok(Self::wrap(stack, family, State { phase: Phase::Idle, id, options, listener }))
+        Ok(Self::wrap(
+            stack,
+            family,
+            State { phase: Phase::Idle, id, options, bound: None, listener },
+        ))
     }
 
     fn wrap(stack: &Arc<Stack>, family: Family, state: State) -> Arc<Self> {
@@ -181,7 +187,7 @@ impl Stream {
         let own = Resources::new(&self.stack, &id, options)?;
         let private_data = &own.hello().encode();
         let phase = Phase::Open(Box::new(Connection::new(own, peer)));
-        let state = State { phase, id, options, listener: self.me.clone() };
+        let state = State { phase, id, options, bound: None, listener: self.me.clone() };
         let stream = Self::wrap(&self.stack, self.family, state);
         let state = lock(&stream.state);
         state.id.accept(state.qp(), &Params { private_data, ..Params::default() })?;
@@ -220,7 +226,7 @@ impl Stream {
             (EventKind::Disconnected { .. }, _) => state.end(None),
             (EventKind::Rejected(_), _) => state.end(Some(Errno::CONNREFUSED)),
             (EventKind::Unreachable, _) => state.end(Some(Errno::TIMEDOUT)),
-            //IWARP (EventKind::Failed { errno }, _) => state.end(Some(Errno::from_raw_os_error(errno))),
+            (EventKind::Failed { errno }, _) => state.end(Some(Errno::from_raw_os_error(errno))),
             _ => return,
         }
         if let Phase::Open(connection) = &mut state.phase {
@@ -308,7 +314,10 @@ impl Socket for Stream {
     }
 
     fn bind(&self, address: SocketAddr) -> Result<()> {
-        Ok(lock(&self.state).id.bind(self.family.check(address)?)?)
+        let (state, address) = (&mut *lock(&self.state), self.family.check(address)?);
+        state.id.bind(address)?;
+        state.bound = Some(address);
+        Ok(())
     }
 
     fn connect(&self, address: SocketAddr) -> Result<()> {
@@ -321,6 +330,7 @@ impl Socket for Stream {
                 configure(&id, &Options::default(), &state.options)?;
                 self.stack.add_stream(id.key(), self.me.clone());
                 self.stack.remove_stream(replace(&mut state.id, id).key());
+                state.bound.map_or(Ok(()), |bound| state.id.bind(bound))?;
             }
             Phase::Listening(_) => return Err(Errno::INVAL.into()),
             // `connected` tells how the earlier call has fared.
