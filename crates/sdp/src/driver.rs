@@ -71,6 +71,8 @@ pub struct State {
     pub has_reported: bool,
     /// Whether a call sleeps on the descriptor, for reading and for writing.
     pub sleepers: [bool; 2],
+    /// The connection's progress when it was closed or last flushed.
+    flushed_to: u64,
     /// Calls that sleep on the condition variable.
     waiters: usize,
     is_attended: bool,
@@ -112,6 +114,7 @@ impl Driver {
             is_shared: false,
             has_reported: false,
             sleepers: [false; 2],
+            flushed_to: 0,
             waiters: 0,
             is_attended: false,
             calls: 0,
@@ -395,12 +398,12 @@ impl Watcher for Driver {
             state.connection.pump();
             state.connection.close();
         }
+        state.flushed_to = state.connection.progress;
         self.leave(&mut state);
     }
 
     fn flush(&self, deadline: Instant) -> bool {
         let state = lock(&self.state);
-        let before = state.connection.progress;
         let is_flushed = |state: &mut State| {
             let State { connection, face, .. } = state;
             let is_drained = match face {
@@ -411,6 +414,8 @@ impl Watcher for Driver {
         };
         let (mut state, is_done) = self.wait(state, Some(deadline), is_flushed);
         self.leave(&mut state);
-        !is_done && state.connection.progress != before
+        // What it did while other streams were waited for counts too.
+        let progress = state.connection.progress;
+        !is_done && std::mem::replace(&mut state.flushed_to, progress) != progress
     }
 }

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::Instant;
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use softverbs::{ConnectOptions, Device, ErrorKind, ProtectionDomain, Target};
 use softverbs_beacon::Beacon;
+use softverbs_engine::guest::source_towards;
 
 use crate::driver::{Driver, FLUSH_PATIENCE, Handshake};
 use crate::link::Failure;
@@ -231,12 +231,4 @@ fn destination(mut to: SocketAddr) -> SocketAddr {
         ip => ip,
     });
     to
-}
-
-/// Asks the routing table. Connecting a UDP socket sends nothing.
-fn source_towards(to: SocketAddr) -> io::Result<IpAddr> {
-    let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let probe = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    net::connect(&probe, &to)?;
-    Ok(SocketAddr::try_from(net::getsockname(&probe)?)?.ip())
 }

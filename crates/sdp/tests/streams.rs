@@ -264,6 +264,31 @@ fn reading_the_end_again_makes_no_edge() {
     assert_eq!((server.read(&mut [0]).unwrap(), has_edge(Duration::ZERO)), (0, false));
 }
 
+/// The pauses are the subject: each is shorter than the 10 s of patience, and their sum is longer.
+#[test]
+fn finishing_waits_for_a_slow_peer_beside_stalled_ones() {
+    let network = Network::new();
+    let mut pairs = [(); 8].map(|()| network.pair());
+    let sent = pairs.each_mut().map(|(client, _)| {
+        client.set_write_timeout(Some(Duration::from_millis(100)));
+        std::iter::from_fn(|| client.write(&[1; 4096]).ok()).sum::<usize>()
+    });
+    let (first, mut got) = (300 << 10, Vec::new());
+    let (client, slow) = &mut pairs[0];
+    scope(|threads| {
+        threads.spawn(|| {
+            std::thread::sleep(Duration::from_secs(5));
+            slow.read_exact(&mut vec![0; first]).unwrap();
+            std::thread::sleep(Duration::from_secs(6));
+            slow.read_to_end(&mut got).unwrap();
+        });
+        network.client.finish();
+        // As the end of the process would.
+        client.abort();
+    });
+    assert_eq!(first + got.len(), sent[0]);
+}
+
 #[test]
 fn a_read_times_out() {
     let network = Network::new();
