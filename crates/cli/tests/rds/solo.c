@@ -53,6 +53,16 @@ CASE(naming)
     close(fd);
 }
 
+CASE(loopback_ping)
+{
+    int fd = socket(AF_RDS, SOCK_SEQPACKET, 0);
+    CHECK(!bind_to(fd, "127.0.0.1", 0));
+    union address absent = {.v4 = {AF_INET, 0, {inet_addr("192.0.2.77")}}};
+    union address present = {.v4 = {AF_INET, 0, {inet_addr("127.0.0.1")}}};
+    CHECK(send_to(fd, absent, "", 0, 0) == 0 && send_to(fd, present, "", 0, 0) == 0);
+    CHECK(receive(fd, data, sizeof data).from.v4.sin_addr.s_addr == present.v4.sin_addr.s_addr);
+}
+
 CASE(options)
 {
     int fd = socket(AF_RDS, SOCK_SEQPACKET, 0), number = 0;

@@ -68,6 +68,10 @@ impl Home {
     }
 }
 
+pub fn is_of_this_host(address: SocketAddr) -> bool {
+    UdpSocket::bind(at_port(address, 0)).is_ok()
+}
+
 impl Keeper {
     /// Makes ready for a socket at `address`, and picks its transport if it has none.
     pub(super) fn settle_at(
@@ -80,7 +84,7 @@ impl Keeper {
             Some(home) => home.clone(),
             None => {
                 let address = at_port(address, 0);
-                UdpSocket::bind(address).or(Err(absent))?;
+                is_of_this_host(address).then_some(()).ok_or(absent)?;
                 let (ports, rdma, tcp) = Default::default();
                 Rc::new(Home { address, ports, rdma, tcp })
             }

@@ -12,12 +12,12 @@ use softverbs::keeper::lock;
 
 use super::Keeper;
 use super::connection::{Connection, Ends, PeerMap};
-use super::home::Home;
+use super::home::{Home, is_of_this_host};
 use super::letter::{Claim, Letter};
 use super::port::Port;
 use crate::shared::{Shared, port_bit};
 use crate::wire::{CONGESTION_MAP, Extension, Frame, Greeting, Header, MAP_LEN, PROBE_PORT};
-use crate::{Result, Status, Transport};
+use crate::{LinkState, Result, Status, Transport};
 
 const MAX_CONNECTIONS: usize = 4096;
 /// Pings go unanswered while a connection has this much queued.
@@ -66,7 +66,7 @@ impl Keeper {
         }
         let Some(home) = self.homes.get(&letter.to.ip()).cloned() else {
             // The host answers a ping at any of its addresses.
-            return if letter.to.port() == 0 {
+            return if letter.to.port() == 0 && is_of_this_host(letter.to) {
                 sender.pong(letter.to)
             };
         };
@@ -199,9 +199,14 @@ impl Keeper {
         };
         if now.1 != earlier_resets {
             self.counters.conn_reset += now.1 - earlier_resets;
+            let map = connection.peer_map.clone();
+            let keeps_it_fresh = |(other, it): (usize, &Connection)| {
+                other != index && it.state() == LinkState::Up && Rc::ptr_eq(&it.peer_map, &map)
+            };
             // Otherwise a peer that never comes back would hold senders up for ever.
-            let freed = connection.peer_map.0.replace(&[0; MAP_LEN]);
-            self.relieve(freed);
+            if !self.connections.iter().enumerate().any(keeps_it_fresh) {
+                self.relieve(map.0.replace(&[0; MAP_LEN]));
+            }
         }
         let row = |connection: &Connection| {
             let it = connection.report();
