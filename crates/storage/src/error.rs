@@ -28,7 +28,7 @@ pub enum Error {
     /// The target would not have the session.
     #[error("the target refused the login: {0}")]
     Refused(String),
-    /// The peer broke the protocol, and the session is over.
+    /// The peer broke the protocol. The session is over, unless only a command's result was wrong.
     #[error("protocol error: {0}")]
     Protocol(String),
     /// The target did not answer in time, and the session is over.

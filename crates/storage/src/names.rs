@@ -150,7 +150,12 @@ impl FromStr for Network {
 
     fn from_str(text: &str) -> Result<Self> {
         let alone = |_| text.parse().map(|address: IpAddr| address.to_canonical().into());
-        let network = text.parse().or_else(alone).map(Self);
+        let unmapped = |network: IpNet| {
+            let ipv4 = Some(network.addr().to_canonical()).filter(|ip| *ip != network.addr());
+            let bits = network.prefix_len().checked_sub(96);
+            ipv4.zip(bits).and_then(|(ip, bits)| IpNet::new(ip, bits).ok()).unwrap_or(network)
+        };
+        let network = text.parse().map(unmapped).or_else(alone).map(Self);
         network.map_err(|_| Error::invalid("expected an IP address, or ADDRESS/PREFIX-LENGTH"))
     }
 }
@@ -192,6 +197,13 @@ impl fmt::Display for Url {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mapped_network_holds_ipv4_addresses() {
+        let network: Network = "::ffff:192.0.2.0/120".parse().unwrap();
+        let holds = |address: &str| network.contains(address.parse().unwrap());
+        assert_eq!(["192.0.2.7", "::ffff:192.0.2.7", "192.0.3.7"].map(holds), [true, true, false]);
+    }
 
     #[test]
     fn urls_get_their_defaults() {

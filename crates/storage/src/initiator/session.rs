@@ -10,7 +10,7 @@ use softverbs::{
 
 use super::{Answer, Dialect, InitiatorOptions, Outgoing, iser, next_message, srp};
 use crate::link::Link;
-use crate::scsi::opcode::TEST_UNIT_READY;
+use crate::scsi::opcode::INQUIRY;
 use crate::{
     Error, Function, Lun, MAX_TRANSFER, Managed, Protocol, Residual, Result, Sense, Status, Tag,
     Url,
@@ -98,7 +98,7 @@ pub(super) fn has_windows(device: &Device) -> bool {
 /// A session with an iSER or SRP target, for any SCSI command.
 ///
 /// Commands are [submitted](Self::submit), and their replies [awaited](Self::wait) in any order. It
-/// does not reconnect: after an error other than [`Error::InvalidInput`], every call fails.
+/// does not reconnect: once the connection or the target's dialogue has failed, so does every call.
 ///
 /// The target's pings are answered only during a call. Linux's iSER target drops a session that is
 /// silent for 45 seconds, so [ping](Self::ping) it when there is nothing else to do.
@@ -261,7 +261,8 @@ impl Session {
         Ok(answer)
     }
 
-    /// Makes a round trip to the target: a NOP, or by SRP a TEST UNIT READY.
+    /// Makes a round trip to the target: a NOP, or by SRP an INQUIRY, which leaves a unit
+    /// attention for the caller.
     ///
     /// # Errors
     ///
@@ -271,7 +272,7 @@ impl Session {
         if self.dialect.ping(&mut self.link, tag) {
             return self.answer_to(tag).map(drop);
         }
-        self.execute(Lun::default(), &[TEST_UNIT_READY], Data::None).map(drop)
+        self.execute(Lun::default(), &[INQUIRY], Data::None).map(drop)
     }
 
     /// Waits for the outstanding commands, and logs out. Dropping the session only hangs up.

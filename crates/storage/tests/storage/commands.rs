@@ -182,6 +182,18 @@ fn a_file_that_shrinks_is_a_medium_error() {
 }
 
 #[test]
+fn a_ping_leaves_a_reset_to_be_reported() {
+    let rig = Rig::with(&[], &[DiskOptions::new()], |it| it);
+    for protocol in PROTOCOLS {
+        let mut session = rig.session(protocol);
+        session.manage(0.into(), Function::LogicalUnitReset).unwrap();
+        session.ping().unwrap();
+        let reply = session.execute(0.into(), &[0], Data::None).unwrap();
+        assert_eq!(reply.sense, Some(Sense::UNIT_WAS_RESET));
+    }
+}
+
+#[test]
 fn a_reset_is_news_once_for_every_session() {
     let rig = Rig::with(&[], &[DiskOptions::new(); 2], |it| it);
     let mut sessions = PROTOCOLS.map(|protocol| rig.session(protocol));
