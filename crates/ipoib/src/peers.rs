@@ -67,6 +67,8 @@ pub struct Setback {
     pub obstacle: Obstacle,
     pub retry: Instant,
     in_a_row: u32,
+    /// The one before had the same obstacle.
+    is_repeated: bool,
 }
 
 impl Setback {
@@ -76,7 +78,8 @@ impl Setback {
         let last = last.filter(|_| obstacle != Obstacle::NoRoom);
         let in_a_row = last.map_or(0, |last| MAX_DOUBLINGS.min(last.in_a_row + 1));
         let wait = (FIRST_BACK_OFF * (1 << in_a_row)).mul_f32(1.0 - fastrand::f32() / 4.0);
-        Self { obstacle, retry: now + wait, in_a_row }
+        let is_repeated = last.is_some_and(|last| last.obstacle == obstacle);
+        Self { obstacle, retry: now + wait, in_a_row, is_repeated }
     }
 
     /// What programs are told, if they are to get errors. One silence may be one lost packet, and
@@ -84,7 +87,7 @@ impl Setback {
     pub fn problem(&self) -> Option<Problem> {
         match self.obstacle {
             Obstacle::Rejected | Obstacle::NoRoom => Some(Problem::Refused),
-            Obstacle::Failed => (self.in_a_row > 0).then_some(Problem::Unresolved),
+            Obstacle::Failed => self.is_repeated.then_some(Problem::Unresolved),
         }
     }
 }
@@ -308,6 +311,14 @@ mod tests {
     fn run_of(obstacle: Obstacle, now: Instant) -> impl Iterator<Item = Setback> {
         let first = Setback::after(None, obstacle, now);
         std::iter::successors(Some(first), move |&it| Some(Setback::after(Some(it), obstacle, now)))
+    }
+
+    #[test]
+    fn it_takes_two_silences_to_be_unreachable() {
+        let now = Instant::now();
+        let first = Setback::after(run_of(Obstacle::Rejected, now).next(), Obstacle::Failed, now);
+        assert!(first.problem().is_none());
+        assert!(Setback::after(Some(first), Obstacle::Failed, now).problem().is_some());
     }
 
     #[test]
