@@ -3,10 +3,11 @@
 use softverbs_wire::cm::{
     CommId, Padded, RejectReason, Rep, Req, Rtu, SidrRep, SidrStatus, TransportType,
 };
+use softverbs_wire::roce::DEFAULT_PKEY;
 use softverbs_wire::{Psn, Qpn};
 
 use super::connection::Connection;
-use super::{Agreement, Connect, DEFAULT_PKEY, Error, Event, Manager, Offer, Route, State};
+use super::{Agreement, Connect, Error, Event, Manager, Offer, Route, State};
 use crate::time::{Time, timeout_from_code};
 
 /// The most that the three-bit retry counts hold.

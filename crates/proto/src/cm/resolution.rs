@@ -2,10 +2,11 @@
 
 use softverbs_wire::Qpn;
 use softverbs_wire::cm::{CommId, Mad, Padded, ServiceId, SidrRep, SidrReq, SidrStatus};
+use softverbs_wire::roce::DEFAULT_PKEY;
 
 use super::connection::Connection;
 use super::receive::expect;
-use super::{DEFAULT_PKEY, Error, Event, Ignored, Manager, RemoteName, Route, State, Timing};
+use super::{Error, Event, Ignored, Manager, RemoteName, Route, State, Timing};
 use crate::time::{Time, timeout_from_code};
 
 impl Manager {

@@ -9,9 +9,9 @@ impl Status {
     pub const fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Success => ("IBV_WC_SUCCESS", "success"),
-            Self::RemoteAbort => ("IBV_WC_REM_ABORT_ERR", "operation aborted"),
+            Self::RemoteAbort => ("IBV_WC_REM_ABORT_ERR", "aborted error"),
             Self::Fatal => ("IBV_WC_FATAL_ERR", "fatal error"),
-            Self::ResponseTimeout => ("IBV_WC_RESP_TIMEOUT_ERR", "response timeout"),
+            Self::ResponseTimeout => ("IBV_WC_RESP_TIMEOUT_ERR", "response timeout error"),
             Self::General => ("IBV_WC_GENERAL_ERR", "general error"),
             Self::LocalLength => ("IBV_WC_LOC_LEN_ERR", "local length error"),
             Self::LocalQpOperation => ("IBV_WC_LOC_QP_OP_ERR", "local QP operation error"),

@@ -60,7 +60,7 @@ impl Transport {
     ) -> Result<(), ModifyError> {
         // What was placed must be acknowledged while the QP still can.
         self.acknowledge(cx);
-        let (from, was_armed) = (cx.core.state(), cx.core.is_armed());
+        let (from, was_armed) = (cx.core.state(), cx.core.is_armed() && !cx.core.takes_over(mask));
         cx.core.modify(cx.host, attr, mask)?;
         let QpAttr { state, rq_psn, sq_psn, .. } = *cx.core.attr();
         match (&mut self.0, from, state) {

@@ -41,6 +41,12 @@ impl Core {
         self.attr.path_mig_state == MigState::Armed && self.state().receives()
     }
 
+    /// Whether the program replaces failover's path. It knows nothing of that, and so takes the QP
+    /// to be in its first state.
+    pub(crate) fn takes_over(&self, mask: QpMask) -> bool {
+        mask.contains(QpMask::ALT_PATH) && self.steward() == Steward::Failover
+    }
+
     pub(super) fn check_migration(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
         use MigState::{Armed, Migrated, Rearm};
         let (loads, AlternatePath { port, address, .. }) =
@@ -51,9 +57,8 @@ impl Core {
         if !mask.contains(QpMask::PATH_MIG_STATE) {
             return Ok(());
         }
-        // A program that knows nothing of failover takes the QP to be in its first state.
-        let takes_over = loads && self.steward() == Steward::Failover;
-        match (if takes_over { Migrated } else { self.attr.path_mig_state }, attr.path_mig_state) {
+        let from = if self.takes_over(mask) { Migrated } else { self.attr.path_mig_state };
+        match (from, attr.path_mig_state) {
             (Migrated, Rearm) if !loads && !self.migration.loaded => {
                 Err(ModifyError::NoAlternatePath)
             }

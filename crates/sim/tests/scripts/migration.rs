@@ -99,6 +99,18 @@ fn a_program_takes_over_from_failover_as_if_there_had_been_none() {
 }
 
 #[test]
+fn loading_a_path_over_failovers_armed_one_moves_nothing() {
+    let mut script = Script::rc();
+    let path = script.node.offer_path(1);
+    script.node.enter(|transport, cx| transport.load_alternate(cx, path, Steward::Failover));
+    script.write_by(0, false, 0);
+    assert_eq!(script.migration(), Armed);
+    let before = script.node.core.attr().address;
+    script.node.set_migration(Migrated, Some(2)).unwrap();
+    assert_eq!(script.node.core.attr().address, before);
+}
+
+#[test]
 fn a_program_may_only_rearm_and_migrate() {
     let mut script = Script::rc();
     let refused = |from, to| Err(ModifyError::Migration { from, to });
