@@ -21,6 +21,10 @@ unsafe extern "C" {
 }
 
 /// Reads no further than the first difference, and so not past the end of `path`.
+///
+/// # Safety
+///
+/// `path` must be a C string.
 pub unsafe fn starts_with(path: *const c_char, prefix: &[u8]) -> bool {
     // SAFETY: the bytes before this one were not null.
     prefix.iter().enumerate().all(|(i, &byte)| unsafe { path.cast::<u8>().add(i).read() } == byte)
@@ -33,6 +37,10 @@ extern "C" fn missing() -> isize {
 }
 
 /// Fills `slot` with the function that ours hides.
+///
+/// # Safety
+///
+/// `name` must be a C string.
 #[cold]
 pub unsafe fn find_next(slot: &AtomicPtr<c_void>, name: *const c_char) -> *mut c_void {
     // SAFETY: `name` and the versions are C strings.

@@ -91,6 +91,10 @@ fn load() -> *mut c_void {
 }
 
 /// Fills `slot` with the function called `key`, leaving `errno` as it was.
+///
+/// # Safety
+///
+/// `key` must be a C string.
 unsafe extern "C" fn bind(slot: &AtomicPtr<c_void>, key: *const c_char) -> *mut c_void {
     // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
     let errno = unsafe { __errno_location().read() };

@@ -13,6 +13,11 @@ use crate::hidden::{Function, find_next, starts_with};
 
 type Redirect = unsafe extern "C" fn(path: *const c_char) -> *const c_char;
 
+/// Where the library keeps the file at `path`, or else `path` itself.
+///
+/// # Safety
+///
+/// `path` must be null or a C string.
 unsafe fn redirected(path: *const c_char) -> *const c_char {
     static REDIRECT: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
     // SAFETY: `path` is null or a C string, and the library's function has this signature.

@@ -51,6 +51,10 @@ fn has_rules() -> bool {
 }
 
 /// The library's function for the call `name`.
+///
+/// # Safety
+///
+/// `name` must be a C string.
 unsafe fn handler(slot: &AtomicPtr<c_void>, name: *const c_char) -> Function {
     let mut function = slot.load(Ordering::Acquire);
     // SAFETY: both keys are C strings, and the library has a `Function` for each of our names.

@@ -4,13 +4,12 @@ use std::net::{SocketAddr, SocketAddrV6};
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use softverbs_engine::wire::cm::Path;
+use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_engine::wire::{Gid, Mtu};
 use softverbs_sys::{AF_IB, ibv_gid, ibv_sa_path_rec};
 
 use crate::export::{Errno, Result};
 use crate::reason::{invalid, null};
-
-pub(super) const DEFAULT_PKEY: u16 = 0xffff;
 
 /// # Safety
 ///

@@ -11,6 +11,7 @@ use softverbs_engine::Qp;
 use softverbs_engine::cm::{self, Ece, Id, IdOption, PortSpace};
 use softverbs_engine::explain::Holding;
 use softverbs_engine::verbs::QpType;
+use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_sys::*;
 
 use super::channel::{IdPointer, Membership};
@@ -78,8 +79,7 @@ impl CmId {
             addr.ibaddr.dgid = address::gid_to_c(destination.ip().into());
         }
         if let Some(endpoint) = route.endpoint {
-            (addr.ibaddr.sgid, addr.ibaddr.pkey) =
-                (address::gid_to_c(endpoint.gid), address::DEFAULT_PKEY);
+            (addr.ibaddr.sgid, addr.ibaddr.pkey) = (address::gid_to_c(endpoint.gid), DEFAULT_PKEY);
             if public.verbs.is_null() {
                 let device = devices::with_guid(endpoint.guid)?;
                 (public.verbs, public.pd, public.port_num) =

@@ -12,9 +12,8 @@ mod lookup;
 mod multicast;
 mod queues;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use softverbs_engine::cm::Error;
+use softverbs_engine::guest::lock;
 
 pub(crate) use self::addrinfo::{rdma_freeaddrinfo, rdma_getaddrinfo};
 pub(crate) use self::channel::{
@@ -46,10 +45,6 @@ impl From<Error> for Errno {
         });
         errno.advised(&error, error.fix())
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Takes the result of a libibverbs function that returns null and sets `errno`.

@@ -168,9 +168,10 @@ pub(crate) unsafe extern "C" fn rsetsockopt(
     or_minus_one(|| unsafe {
         let entry = table::get(fd)?;
         let (socket, mut options) = (entry.socket()?, entry.socket()?.options());
-        if value.is_null()
-            || level == SOL_RDMA && entry.stream().is_ok_and(|it| it.route().path.is_some())
-        {
+        if value.is_null() {
+            return Err(crate::reason::null());
+        }
+        if level == SOL_RDMA && entry.stream().is_ok_and(|it| it.route().path.is_some()) {
             return Err(invalid(
                 "the option can be set only before the socket has a route or a connection",
             ));

@@ -6,40 +6,27 @@ use std::net::{Shutdown, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
+use libc::{sockaddr, sockaddr_in, socklen_t};
 use softverbs_rsocket::{Datagram, Family, Socket, Stack, Stream, wait};
 
 use super::sleep::{WOULD_BLOCK, block};
 use super::table::{self, Object};
 use crate::export::{Errno, Result, guarded, or_minus_one};
-use crate::rdmacm::address;
 use crate::reason::{invalid, unsupported};
+use crate::sockets::address::{self, Address};
 
 /// How long closing waits, unless `SO_LINGER` says otherwise, for the peer to have all data.
 const LINGER: Duration = Duration::from_secs(60);
-
-fn length_of(is_ipv4: bool) -> usize {
-    if is_ipv4 { size_of::<sockaddr_in>() } else { size_of::<sockaddr_in6>() }
-}
 
 /// # Safety
 ///
 /// `pointer` must be null or `len` bytes long.
 pub(super) unsafe fn read_address(pointer: *const sockaddr, len: socklen_t) -> Result<SocketAddr> {
-    let is_short = |is_ipv4| (len as usize) < length_of(is_ipv4);
-    // SAFETY: the caller's promise, and nothing is read before its length has been checked.
-    unsafe {
-        if pointer.is_null() || is_short(true) {
-            return Err(invalid("the address is null or too short"));
-        }
-        match (*pointer).sa_family.into() {
-            libc::AF_INET6 if is_short(false) => {
-                Err(invalid("the address is too short for AF_INET6"))
-            }
-            libc::AF_INET | libc::AF_INET6 => address::from_c(pointer),
-            _ => Err(Errno(libc::EAFNOSUPPORT)),
-        }
+    if pointer.is_null() || (len as usize) < size_of::<sockaddr_in>() {
+        return Err(invalid("the address is null or too short"));
     }
+    // SAFETY: the caller's promise.
+    address::parse(unsafe { std::slice::from_raw_parts(pointer.cast(), len as usize) })
 }
 
 /// Stores as much of `address` as fits, and its whole length.
@@ -52,16 +39,13 @@ pub(super) unsafe fn write_address(
     pointer: *mut sockaddr,
     len: *mut socklen_t,
 ) {
-    // SAFETY: the caller's promise, and all zeros is a valid storage.
+    // SAFETY: the caller's promise.
     unsafe {
-        let Some(len) = len.as_mut() else { return };
-        let (mut storage, whole): (sockaddr_storage, _) =
-            (std::mem::zeroed(), length_of(address.is_ipv4()));
-        address::store(address, &mut storage);
-        if !pointer.is_null() {
-            pointer.cast::<u8>().copy_from((&raw const storage).cast(), whole.min(*len as usize));
+        if let (true, Some(len)) = (pointer.is_null(), len.as_mut()) {
+            *len = 0;
         }
-        *len = whole as socklen_t;
+        // Like librdmacm, these calls have no error for a bad length.
+        let _ = Address::from(address).report(pointer, len);
     }
 }
 

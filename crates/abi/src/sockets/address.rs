@@ -36,7 +36,7 @@ impl Address {
     /// # Safety
     ///
     /// Each pointer must be null or valid, and `to` have room for what `len` says.
-    pub(super) unsafe fn report(&self, to: *mut sockaddr, len: *mut socklen_t) -> Result<()> {
+    pub(crate) unsafe fn report(&self, to: *mut sockaddr, len: *mut socklen_t) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             let len = len.as_mut().ok_or(FAULT)?;

@@ -19,7 +19,6 @@ use std::any::Any;
 use std::ffi::{c_int, c_short, c_ulong, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::time::Instant;
 
 pub(crate) use self::address::Address;
 pub(crate) use self::message::{Incoming, Outgoing};
@@ -65,8 +64,9 @@ pub(crate) enum Sleep {
     No,
 }
 
-/// One family's socket. No method waits: [`WOULD_BLOCK`] has a blocking call try again, at once for
-/// a while and then after [`Self::before_sleep`]. Addresses come as the bytes of a `sockaddr`.
+/// One family's socket. No method waits, but for a `close` that lingers: [`WOULD_BLOCK`] has a
+/// blocking call try again, at once for a while and then after [`Self::before_sleep`]. Addresses
+/// come as the bytes of a `sockaddr`.
 pub(crate) trait Socket: Any + Send + Sync {
     fn identity(&self) -> Identity;
 
@@ -135,9 +135,6 @@ pub(crate) trait Socket: Any + Send + Sync {
 
     /// This process has closed its last descriptor for the socket.
     fn close(&self) {}
-
-    /// The process is exiting with the socket open. This may wait until `deadline`.
-    fn exit(&self, _deadline: Instant) {}
 
     /// The descriptor is about to reach another process, or code that the loader cannot see.
     fn share(&self) {}

@@ -1,4 +1,4 @@
-//! Which descriptors are ours, and what `dup`, `fork` and `exit` do to them.
+//! Which descriptors are ours, and what `dup` and `fork` do to them.
 
 use std::ffi::{c_int, c_short};
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use softverbs_engine::Epoch;
@@ -14,9 +14,6 @@ use softverbs_engine::Epoch;
 use super::{DECLINED, NATIVE, Opened, Socket, checked};
 use crate::descriptors::{MAX_DESCRIPTORS, Table};
 use crate::export::{Result, guarded, quietly};
-
-/// How long an exiting process waits, in all, for its peers to have what it has sent.
-const EXIT_LINGER: Duration = Duration::from_secs(10);
 
 static TABLE: Table<Open> = Table::new();
 /// A bit for each entry of the table, which the loader reads.
@@ -150,10 +147,7 @@ pub(super) fn adopt(fd: c_int, socket: Arc<dyn Socket>) -> Result<Arc<Open>> {
     HANDLERS.call_once(|| {
         take_ownership();
         // SAFETY: the handlers are sound at any time, and this library is never unloaded.
-        unsafe {
-            libc::pthread_atfork(Some(share_all), None, Some(take_ownership));
-            libc::atexit(flush_all);
-        }
+        unsafe { libc::pthread_atfork(Some(share_all), None, Some(take_ownership)) };
     });
     let open = Arc::new(Open {
         handler: ArcSwap::from_pointee((socket, epoch)),
@@ -244,16 +238,6 @@ extern "C" fn take_ownership() {
 extern "C" fn share_all() {
     quietly(|| {
         TABLE.entries().for_each(|open| open.share());
-        Ok(())
-    });
-}
-
-/// A kernel would go on sending after the program has gone, and programs count on it.
-extern "C" fn flush_all() {
-    let deadline = Instant::now() + EXIT_LINGER;
-    quietly(|| {
-        let sockets = TABLE.entries().filter_map(|open| open.own_socket());
-        sockets.filter(|_| !is_borrowed()).for_each(|socket| socket.exit(deadline));
         Ok(())
     });
 }

@@ -216,7 +216,7 @@ pub(crate) extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> be64 {
 }
 
 pub(crate) extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
-    guarded(|| index_of(device)).inspect_err(|errno| errno.set()).map_or(-1, |index| index as c_int)
+    guarded(|| index_of(device)).map_or(-1, |index| index as c_int)
 }
 
 /// The header's inline functions treat an empty slot as unsupported.

@@ -40,7 +40,7 @@ impl Member for CqState {
 impl Drop for CqState {
     fn drop(&mut self) {
         // SAFETY: a channel outlives its CQs.
-        if let Ok(channel) = unsafe { Channel::get(self.channel) } {
+        if let Ok(Some(channel)) = unsafe { Channel::optional(self.channel) } {
             channel.count_cqs(-1);
         }
     }

@@ -100,7 +100,7 @@ impl QueuePairOptions {
     }
 
     /// The address of its [`Endpoint`](crate::Endpoint), and so its port: by default, the port's
-    /// first IPv4 address, or else its first.
+    /// first IPv4 address, or else its first IPv6 one, with link-local ones last in each.
     pub fn source(self, address: IpAddr) -> Self {
         Self { source: Some(address), ..self }
     }

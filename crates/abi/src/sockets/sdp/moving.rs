@@ -86,7 +86,8 @@ pub(in crate::sockets) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
     fall_back("connect", to, &reason);
     // SAFETY: the address has that length.
     let outcome = checked(unsafe { libc::syscall(libc::SYS_connect, fd, raw.as_ptr(), raw.len()) });
-    // A server that refuses TCP too is not running yet, and may well have SDP once it is.
+    // A server that refuses TCP too is not running yet, and may well have SDP once it is. One that
+    // has yet to answer is remembered, or each non-blocking call would wait for SDP again.
     if idle_tcp(socket).is_err() {
         WITHOUT_SDP.rcu(|known| {
             let others = known.iter().copied().filter(|it| now < it.1).take(MAX_REMEMBERED - 1);
