@@ -7,7 +7,6 @@ use arc_swap::ArcSwapOption;
 
 use crate::node::Node;
 use crate::os;
-use crate::qp::QpShared;
 
 const BATCH_PATIENCE: Duration = Duration::from_millis(250);
 
@@ -20,14 +19,18 @@ extern "C" fn settle_all() {
     let nodes = std::iter::successors(first.as_deref(), |entry| entry.1.as_deref());
     for node in nodes.filter_map(|entry| entry.0.upgrade()) {
         if !node.epoch.is_inherited() {
-            // A completion is seen before the batch that made it has sent its ACK. The wait has a
-            // limit, because the program may be exiting from a signal handler in such a batch.
+            // A completion is seen before the batch that made it has sent its ACK. Each wait has a
+            // limit, because the program may be exiting from a signal handler within a verb.
             let limit = os::now() + BATCH_PATIENCE;
             node.fabric().inspect(|fabric| fabric.await_batches(limit));
             node.wire.keeper.endpoints().iter().for_each(|endpoint| endpoint.await_batch(limit));
-            node.wire.late_acks.flush();
+            node.wire.late_acks.flush_by(limit);
             if node.faults.were_used() {
-                node.qps.for_each(QpShared::release_held);
+                node.qps.for_each(|qp| {
+                    if qp.await_release(limit) {
+                        qp.release_held();
+                    }
+                });
             }
             node.report_counters();
         }

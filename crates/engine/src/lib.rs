@@ -68,7 +68,7 @@ pub use srq::{Srq, SrqAttr};
 pub use xrc::{OpenMode, Xrcd};
 
 /// For layers above the engine that live in the user's process too: descriptors that a forked child
-/// drops, threads that take no signal, and calls that pass through none of the program's wrappers.
+/// drops, threads that take no signal, and transfers that pass through none of the program's wrappers.
 pub mod guest {
     pub use crate::keeper::{launch_for_layer, layer_listener};
     pub use crate::os::fork::Fd;

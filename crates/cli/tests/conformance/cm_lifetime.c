@@ -32,6 +32,28 @@ CASE(a_port_has_one_owner_per_port_space, SOLO | IB_CM)
         OK(bind_to(rival, port));
 }
 
+CASE(a_roce_port_that_was_taken_is_tried_again, WIRE)
+{
+    struct rdma_cm_id *id = cm_id(RDMA_PS_TCP);
+    struct sockaddr_in any = {AF_INET}, roce = {AF_INET, htons(4791)};
+    if (client) {
+        cm_resolve(id);
+    } else {
+        int squatter = socket(AF_INET, SOCK_DGRAM, 0);
+        OK(bind(squatter, (struct sockaddr *)&roce, sizeof roce));
+        struct rdma_cm_id *deaf = cm_id(RDMA_PS_TCP);
+        OK(rdma_bind_addr(deaf, (struct sockaddr *)&any));
+        OK(rdma_listen(deaf, 1));
+        OK(close(squatter));
+        sleep_ms(1000); /* the life of a refusal */
+        OK(rdma_bind_addr(id, (struct sockaddr *)&any));
+        OK(rdma_listen(id, 1));
+        uint16_t port = rdma_get_src_port(id);
+        TELL(port);
+    }
+    works(cm_join(id, SHAPE(), PARAM()));
+}
+
 CASE(calls_out_of_order_are_refused, SOLO)
 {
     struct rdma_cm_id *id = cm_id(RDMA_PS_TCP);

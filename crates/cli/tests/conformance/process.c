@@ -436,6 +436,47 @@ CASE(a_message_is_acknowledged_before_the_receiver_that_it_woke_exits, MANUAL | 
         server ? in_child(sleep_for_one_message, NULL) : sleep_for_one_message(NULL);
 }
 
+static volatile sig_atomic_t is_posting;
+
+static void exit_if_posting(int signal)
+{
+    if (is_posting)
+        exit(0);
+}
+
+/* The server answers until a signal catches it at that. By then its ACKs wait for the answers. */
+static void answer_until_interrupted(void *unused)
+{
+    struct end *e = pair();
+    post_receive(e, 1, 0, 8);
+    signal(SIGALRM, exit_if_posting);
+    barrier();
+    for (unsigned round = 0;; round++) {
+        struct ibv_wc wc;
+        if (client)
+            post(e, IBV_WR_SEND, .length = 8);
+        UNTIL(ibv_poll_cq(e->recv_cq, 1, &wc) || (client && peer_waits()));
+        if (client && peer_waits())
+            return;
+        post_receive(e, 1, 0, 8);
+        if (server && round == 100)
+            ualarm(200, 200);
+        is_posting = 1;
+        if (server)
+            post(e, IBV_WR_SEND, .length = 8);
+        is_posting = 0;
+        while (ibv_poll_cq(e->send_cq, 1, &wc) > 0) {}
+    }
+}
+
+CASE(a_signal_handler_may_exit_from_within_a_post, MANUAL | EXACT)
+{
+    REPEAT(round, 3) {
+        server ? in_child(answer_until_interrupted, NULL) : answer_until_interrupted(NULL);
+        barrier();
+    }
+}
+
 CASE(a_message_is_acknowledged_before_its_qp_is_destroyed, MANUAL | EXACT)
 {
     REPEAT(round, 50) {

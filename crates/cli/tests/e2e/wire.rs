@@ -11,7 +11,7 @@ use crate::link::{Link, Pair, free_port};
 use crate::one_host::start_rping;
 use crate::plan::{Need, Plan};
 use crate::process::{Process, wait_until, wait_within};
-use crate::site::Site;
+use crate::site::{Listener, Site};
 use crate::stage;
 
 const ROCE_PORT: u16 = 4791;
@@ -129,6 +129,14 @@ fn a_taken_port_is_explained(pair: &Pair) {
     rping(&elsewhere, pair.server.address, 3);
 }
 
+fn libraries_under_a_space_reach_the_wire(pair: &Pair) {
+    let (folder, port) = (stage::scratch(), free_port());
+    let line = format!("rping -C 1 -a {} -p {port}", pair.server.address);
+    let _server = pair.server.serve(&format!("{line} -s"), Listener::RdmaCm(port));
+    let folder = folder.path().display();
+    pair.client.host.run(&format!("eval \"$(softverbs env --dir '{folder}/a b')\"; {line} -c"));
+}
+
 fn a_new_address_gets_a_gid(pair: &Pair) {
     let mut conversations = [start_conversation(pair)];
     pair.server.host.run("ip address add 198.51.100.77/24 dev eth0");
@@ -199,6 +207,7 @@ pub fn add_tests(plan: &mut Plan) {
         false,
     );
     on_veth("a_taken_port_is_explained", a_taken_port_is_explained, false);
+    on_veth("libraries_under_a_space", libraries_under_a_space_reach_the_wire, false);
     on_veth("a_new_address_gets_a_gid", a_new_address_gets_a_gid, false);
     on_veth("the_mtu_follows_the_interface", the_mtu_follows_the_interface, false);
     for link in [Link::Shm, Link::Veth] {

@@ -147,6 +147,7 @@ impl Id {
     }
 
     /// `backlog` limits the requests from other hosts that wait in the channel. 0 means 1,024.
+    /// On iWARP it is ignored: 128 wait there, and the rest in the kernel.
     pub fn listen(&self, backlog: usize) -> Result<()> {
         self.device().check_call(Call::Listen)?;
         self.update(|state, id| state.listen(id, backlog))?;

@@ -49,6 +49,8 @@ mod service;
 mod several;
 mod withhold;
 
+use std::time::Duration;
+
 pub use softverbs_proto::cm::{Ece, Error as ConnectionError, ReadDepths};
 pub use softverbs_wire::cm::{AprStatus, PortSpace, RejectReason, SidrStatus};
 
@@ -61,6 +63,13 @@ pub use self::id::{Id, IdKey};
 pub use self::record::{IdOption, Phase, Route};
 pub(crate) use self::service::Service;
 use self::service::{Access, State};
+
+/// How long a port may stay closed before a request is rejected. An adapter takes milliseconds to
+/// set a client up, and programs rely on it: perftest tells its client to connect, and only then
+/// listens.
+const GRACE: Duration = Duration::from_millis(100);
+/// The same for the port that was last found open, whose server is probably between listeners.
+const GRACE_TO_REOPEN: Duration = Duration::from_secs(1);
 
 /// The Q_Key of every datagram id's QP.
 pub const DATAGRAM_QKEY: u32 = 0x0123_4567;

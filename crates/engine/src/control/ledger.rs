@@ -1,8 +1,8 @@
 //! The ledger: a keeper that remembers changes for processes that start later.
 //!
 //! The first change in a fabric starts it, and it ends with the last process. It is not the keeper
-//! of the wire, whose clients it does not need: a device only reads it, once, and without changes
-//! that costs one refused `connect`.
+//! of the wire, whose clients it does not need: a device only reads it as it starts, and without
+//! changes that costs a refused `connect`.
 
 use std::collections::VecDeque;
 use std::io;

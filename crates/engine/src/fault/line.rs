@@ -11,7 +11,7 @@ use softverbs_wire::roce::{Envelope, Header};
 use super::Fate;
 
 /// How long a reordered packet waits for another to overtake it.
-const REORDER_WAIT: Duration = Duration::from_millis(2);
+pub(crate) const REORDER_WAIT: Duration = Duration::from_millis(2);
 /// What one line holds, counting each packet's bookkeeping.
 const MAX_BYTES: usize = 16 << 20;
 

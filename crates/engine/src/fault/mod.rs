@@ -17,6 +17,7 @@ mod table;
 use std::sync::Arc;
 
 pub(crate) use fate::Fate;
+pub(crate) use line::REORDER_WAIT;
 pub use names::Call;
 pub(crate) use packets::{receive, send, stops_arrival};
 pub use parse::FaultError;

@@ -311,7 +311,9 @@ impl QpShared {
         let is_busy = next.is_some() || state.outgoing.next_due().is_some();
         let own = if is_busy { ENGAGED | LOSSY } else { 0 };
         self.faults.mode.store(self.node.faults.mode() | own, Relaxed);
-        if let Some(next) = next.filter(|&next| state.timer.is_none_or(|timer| next < timer)) {
+        // A timer that rang while the QP had no faults is still on record.
+        let pending = state.timer.filter(|&timer| now < timer);
+        if let Some(next) = next.filter(|&next| pending.is_none_or(|timer| next < timer)) {
             state.timer = Some(next);
             self.wake_at(next);
         }

@@ -204,7 +204,7 @@ impl Fault {
     /// Whether `which` is its kind or its text. `None` stands for every fault.
     pub fn is_meant_by(&self, which: Option<&str>) -> bool {
         which.is_none_or(|which| {
-            which.trim().eq_ignore_ascii_case(self.kind())
+            which.trim().replace('_', "-").eq_ignore_ascii_case(self.kind())
                 || Self::parse_list(which).is_ok_and(|all| all.iter().any(|it| it.is_like(self)))
         })
     }

@@ -33,6 +33,8 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
 const ATTEMPTS: u32 = 5;
 const MAD_HEADER_LEN: usize = 24;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// Whoever has a port may go, but asking for a taken one is slow.
+const REFUSAL_LIFE: Duration = Duration::from_secs(1);
 
 enum Port {
     Asked,
@@ -53,6 +55,8 @@ struct State {
     wants_every_address: bool,
     /// When we last looked for a keeper.
     connected_at: Time,
+    /// When to ask again for every port that was refused.
+    refusals_expire: Time,
     /// Ports whose failure the user has been told of.
     warned: HashSet<Binding>,
 }
@@ -101,6 +105,12 @@ impl Client {
         let bindings = wire_bindings(node);
         let mut state = lock(&self.0);
         (state.wants_every_address, state.node) = (true, Arc::downgrade(node));
+        if os::now() >= state.refusals_expire {
+            state.ports.retain(|_, port| !matches!(port, Port::Refused(_)));
+        }
+        if state.ask(&bindings) {
+            state.refusals_expire = os::now() + REFUSAL_LIFE;
+        }
         let _ = state.open(self, node, &bindings);
         let any_open = bindings
             .iter()

@@ -4,11 +4,13 @@
 //! constructor before `main`: either the program itself is run again, or, where this is a shared
 //! library, a shell is run with it preloaded.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::ptr;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -110,20 +112,35 @@ pub fn launch_for_layer(
     launch_with(&format!("{LAYER}{layer}"), listener, variables)
 }
 
+/// The variables that load `library`. A space would split its path, but not a search path.
+fn preloading(library: &Path) -> Vec<(&'static str, OsString)> {
+    match (library.parent(), library.file_name()) {
+        (Some(folder), Some(name)) if folder.as_os_str().as_bytes().contains(&b' ') => {
+            let mut search = OsString::from(folder);
+            if let Some(rest) = std::env::var_os("LD_LIBRARY_PATH").filter(|it| !it.is_empty()) {
+                search.extend([":".into(), rest]);
+            }
+            vec![("LD_PRELOAD", name.into()), ("LD_LIBRARY_PATH", search)]
+        }
+        _ => vec![("LD_PRELOAD", library.into())],
+    }
+}
+
 fn launch_with(task: &str, listener: Fd, variables: Vec<(&str, OsString)>) -> io::Result<()> {
     let library = own_library();
     let passed_on = PASSED_ON.iter().filter_map(|&name| Some((name, std::env::var_os(name)?)));
-    let variables = passed_on
+    let variables: BTreeMap<_, _> = passed_on
         .chain(variables)
         .chain([(VARIABLE, task.into())])
-        .chain(library.map(|path| ("LD_PRELOAD", path.into())));
+        .chain(library.into_iter().flat_map(|path| preloading(Path::new(path))))
+        .collect();
     let entry = |(name, value): (&str, OsString)| {
         CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
     };
     // The program must not be run again unless the constructor is sure to stop it.
     // SAFETY: `getauxval` only reads.
     let secure = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    let variables: Vec<CString> = variables.map(entry).collect::<Result<_, _>>()?;
+    let variables: Vec<CString> = variables.into_iter().map(entry).collect::<Result<_, _>>()?;
     let mut stacks = vec![0_u128; 2 * STACK_BYTES / size_of::<u128>()];
     let top = stacks.as_mut_ptr_range().end.cast::<c_void>();
     let mut plan = Plan {

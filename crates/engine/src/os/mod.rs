@@ -1,7 +1,7 @@
 //! The operating system, as a guest in someone else's process must use it.
 //!
-//! System calls go through `rustix`, which makes them directly: none is a cancellation point, and
-//! none passes through a program's own wrappers.
+//! The data path's system calls go through `rustix`, which makes them directly: none is a
+//! cancellation point, and none passes through a program's own wrappers.
 
 pub mod atomic;
 pub mod fork;
@@ -34,11 +34,15 @@ pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     }
 }
 
-/// Waits until the mutex is seen free, or until `limit`.
-pub fn await_release<T>(mutex: &Mutex<T>, limit: Time) {
-    while try_lock(mutex).is_none() && now() < limit {
+/// Waits until the mutex is seen free, or gives up at `limit` and returns `false`.
+pub fn await_release<T>(mutex: &Mutex<T>, limit: Time) -> bool {
+    while try_lock(mutex).is_none() {
+        if now() >= limit {
+            return false;
+        }
         std::thread::yield_now();
     }
+    true
 }
 
 #[inline]

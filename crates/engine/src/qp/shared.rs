@@ -112,6 +112,11 @@ impl QpShared {
         result
     }
 
+    /// Waits until the QP is seen unlocked, or gives up at `limit` and returns `false`.
+    pub fn await_release(&self, limit: Time) -> bool {
+        crate::os::await_release(&self.locked, limit)
+    }
+
     /// Looks at the locked QP, and sets nothing in motion.
     pub fn inspect<R>(&self, look: impl FnOnce(&Core, &Transport, &Route, &Attachment) -> R) -> R {
         let Locked { core, transport, routes: [route, _], iwarp, .. } = &*lock(&self.locked);

@@ -357,16 +357,15 @@ impl Outbound {
         waiters.iter().filter_map(|(_, qp)| qp.upgrade()).for_each(|qp| qp.resume());
     }
 
-    /// The peer is gone. From now on packets for it vanish. Returns whether that is news.
-    pub(super) fn bury(&self) -> bool {
+    /// The peer is gone. From now on packets for it vanish.
+    pub(super) fn bury(&self) {
         if !self.alive.swap(false, SeqCst) {
-            return false;
+            return;
         }
         self.socket.stop();
         self.grant.get().into_iter().for_each(Grant::let_go);
         lock(&self.sending).backlog.clear();
         self.resume_all();
-        true
     }
 }
 

@@ -7,7 +7,9 @@
 
 use std::sync::{Mutex, Weak};
 
-use crate::os::lock;
+use softverbs_proto::time::Time;
+
+use crate::os::{await_release, lock};
 use crate::progress::Chore;
 use crate::qp::QpShared;
 
@@ -54,12 +56,24 @@ impl LateAcks {
     /// No QP may be locked.
     #[inline]
     pub fn flush(&self) {
-        if !self.any.take() {
-            return;
+        if self.any.take() {
+            self.send(|_| true);
         }
+    }
+
+    /// Like [`Self::flush`], but passes over whatever stays locked until `limit`.
+    pub fn flush_by(&self, limit: Time) {
+        if await_release(&self.qps, limit) {
+            self.send(|qp| qp.await_release(limit));
+        }
+    }
+
+    fn send(&self, may_enter: impl Fn(&QpShared) -> bool) {
         let next = || lock(&self.qps).pop();
         while let Some(qp) = next() {
-            qp.upgrade().inspect(|qp| qp.enter(|transport, cx| transport.acknowledge(cx)));
+            if let Some(qp) = qp.upgrade().filter(|qp| may_enter(qp)) {
+                qp.enter(|transport, cx| transport.acknowledge(cx));
+            }
         }
     }
 }

@@ -12,12 +12,10 @@ use softverbs_wire::cm::{
 
 use crate::cm::State;
 use crate::cm::explain::Struck;
-use crate::fault::{Direction, Fate, Occasion, Site};
+use crate::fault::{Direction, Fate, Occasion, REORDER_WAIT, Site};
 use crate::node::Node;
 use crate::os;
 
-/// How long a reordered message waits for others to overtake it.
-const REORDER_WAIT: Duration = Duration::from_millis(2);
 /// Beyond this, late messages are lost.
 const MAX_LATE: usize = 1 << 16;
 

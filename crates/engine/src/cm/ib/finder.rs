@@ -11,17 +11,12 @@ use softverbs_wire::cm::PortSpace;
 
 use crate::cm::host::Watched;
 use crate::cm::names::{self, Asked, Name};
+use crate::cm::{GRACE, GRACE_TO_REOPEN};
 use crate::cm::{IdKey, State};
 use crate::os;
 
 /// How soon to ask again.
 const RETRY: Duration = Duration::from_millis(5);
-/// How long a port may stay closed before a request is rejected. An adapter takes milliseconds to
-/// set a client up, and programs rely on it: perftest tells its client to connect, and only then
-/// listens.
-const GRACE: Duration = Duration::from_millis(100);
-/// The same for the port that was last found open, whose server is probably between listeners.
-pub(super) const GRACE_TO_REOPEN: Duration = Duration::from_secs(1);
 
 type Target = (PortSpace, SocketAddr);
 

@@ -22,10 +22,10 @@ pub use self::paths::PathEnds;
 use super::record::{Phase, Record};
 use super::{DATAGRAM_QKEY, Error, EventKind, IdKey, Params, Result, State};
 use crate::os;
+use crate::udp::DEFAULT_HOP_LIMIT;
 
 /// The time-out code of a QP, unless the id has its own: 537 ms.
 const ACK_TIMEOUT: u8 = 17;
-const HOP_LIMIT: u8 = 64;
 /// The rate code for 10 Gb/s. Nothing is paced by it.
 const PACKET_RATE: u8 = 3;
 const REQ_PRIVATE_DATA: usize = 92;
@@ -69,7 +69,7 @@ impl Record {
             flow_label: (u32::from(source.port()) * 31 + u32::from(destination.port())) & 0xf_ffff,
             packet_rate: PACKET_RATE,
             traffic_class: self.options.traffic_class,
-            hop_limit: HOP_LIMIT,
+            hop_limit: DEFAULT_HOP_LIMIT,
             // Code 0 turns a QP's timer off, but the CM's own waits need a real one.
             local_ack_timeout: self
                 .options

@@ -10,7 +10,7 @@ use softverbs_proto::time::Time;
 use softverbs_wire::cm::{CommId, RejectReason};
 
 use super::Link;
-use super::finder::GRACE_TO_REOPEN;
+use crate::cm::GRACE_TO_REOPEN;
 use crate::cm::{IdKey, State};
 use crate::os;
 

@@ -16,17 +16,13 @@ use super::{Alarm, Opening, Reading, Socket, Verdict, check_private_data, depths
 use crate::cm::explain::Struck;
 use crate::cm::record::Phase;
 use crate::cm::{EventKind, IdKey, Params, Result, State};
+use crate::cm::{GRACE, GRACE_TO_REOPEN};
 use crate::fault::Direction;
 use crate::iwarp::tcp::{self, Tap};
 use crate::limits::MAX_READ_DEPTH;
 use crate::os;
 use crate::qp::QpShared;
 
-/// How long a refusing port is tried again. Programs count on an adapter's slow set-up: perftest
-/// tells its client to connect, and only then listens.
-const GRACE: Duration = Duration::from_millis(100);
-/// The same for the port that last answered, whose server is probably between listeners.
-const GRACE_TO_REOPEN: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq)]

@@ -6,8 +6,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
-use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{Errno, read};
+use rustix::thread::{Timespec, nanosleep};
 use softverbs_wire::{Key, Qpn};
 
 use crate::os::atomic::AtomicU64;
@@ -111,7 +113,7 @@ impl Accesses {
             while entry.state.load(Acquire) & ARMED != 0
                 && may_be_in_kernel(pid, entry.thread.load(Relaxed))
             {
-                std::thread::sleep(Duration::from_micros(20));
+                let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
             }
             entry.state.fetch_and(!REVOKING, Release);
         }
@@ -121,12 +123,16 @@ impl Accesses {
 /// The copy runs, or waits for a page, until it is done. So a thread that is stopped, frozen,
 /// asleep or gone is not in it.
 fn may_be_in_kernel(pid: i32, thread: i32) -> bool {
-    match std::fs::read(format!("/proc/{pid}/task/{thread}/stat")) {
+    let path = format!("/proc/{pid}/task/{thread}/stat");
+    // The state comes early, and only numbers follow it.
+    let mut stat = [0; 128];
+    let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    match file.and_then(|file| read(file, &mut stat)) {
         // The state follows the name, which is in parentheses and may hold anything.
-        Ok(stat) => {
-            matches!(stat.rsplit(|&byte| byte == b')').next(), Some([b' ', b'R' | b'D', ..]))
+        Ok(len) => {
+            matches!(stat[..len].rsplit(|&byte| byte == b')').next(), Some([b' ', b'R' | b'D', ..]))
         }
-        Err(error) => !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+        Err(errno) => !matches!(errno, Errno::NOENT | Errno::SRCH),
     }
 }
 
