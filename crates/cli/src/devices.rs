@@ -6,6 +6,7 @@ use serde_json::json;
 use softverbs_engine::{Device, PortAttr};
 
 use crate::failure::Failure;
+use crate::options::DeviceOptions;
 use crate::table::Table;
 
 fn guid(device: &Device) -> String {
@@ -60,8 +61,9 @@ fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
     Ok(())
 }
 
-pub fn show(json: bool) -> Result<(), Failure> {
-    let (devices, mut out) = (Device::all()?, io::stdout().lock());
+pub fn show(options: &DeviceOptions, json: bool) -> Result<(), Failure> {
+    let (devices, mut out) = (options.config_without_capture()?.create()?, io::stdout().lock());
+    softverbs_engine::check_fault_scopes(&devices)?;
     if json {
         let all: Result<serde_json::Value, _> = devices.iter().map(|it| as_json(it)).collect();
         return Ok(writeln!(out, "{:#}", all?)?);

@@ -9,6 +9,7 @@ use softverbs_engine::control::{self, Answer, Change, Request, Unanswered};
 use softverbs_engine::{Config, Fault, FaultReport, PortName};
 
 use crate::failure::Failure;
+use crate::options::Optional;
 use crate::table::Table;
 
 /// Whom a command is for.
@@ -36,7 +37,7 @@ pub enum Action {
         faults: Vec<String>,
         /// The same seed gives the same decisions [default: random]
         #[arg(long, value_name = "N", env = "SOFTVERBS_SEED")]
-        seed: Option<u64>,
+        seed: Option<Optional<u64>>,
     },
     /// List each process's faults, and how often they have struck
     List,
@@ -74,7 +75,10 @@ pub fn fault(action: Option<Action>, audience: &Audience) -> Result<(), Failure>
             let faults = faults.iter().map(|text| parse(text)).collect::<Result<Vec<_>, _>>()?;
             let lack = "the device or port that the fault names";
             audience.check_each(&faults.concat())?;
-            audience.change(&Change::add_faults(&faults.concat(), seed), Some(lack))
+            audience.change(
+                &Change::add_faults(&faults.concat(), seed.and_then(|seed| seed.0)),
+                Some(lack),
+            )
         }
         Action::Clear { which } => {
             if let Some(which) = which.as_deref().filter(|which| !Fault::is_kind(which)) {

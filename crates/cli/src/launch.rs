@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::failure::Failure;
 use crate::options::DeviceOptions;
 use crate::sdp::SdpOptions;
-use crate::unpack::{self, FACADES, LIBRARY};
+use crate::unpack::{self, FACADES};
 
 /// AddressSanitizer otherwise aborts when anything is preloaded ahead of it.
 const ASAN_OPTION: &str = "verify_asan_link_order=0";
@@ -47,11 +47,15 @@ fn setup(
     let mut preload = entries("LD_PRELOAD", b": ");
     preload.retain(|entry| !FACADES.iter().any(|(name, _)| entry.ends_with(name)));
     // A space would split an entry, so such a folder is left to the search path.
-    let prefix = if unpack::has_any(&folder, b" ") { Path::new("") } else { &folder };
+    let has_space = unpack::has_any(&folder, b" ");
+    if has_space {
+        eprintln!("softverbs: with a space in --dir, a program's own RPATH can bypass softverbs");
+    }
+    let prefix = if has_space { Path::new("") } else { &folder };
     preload.extend(FACADES.iter().map(|(name, _)| prefix.join(name)));
 
     let mut search = entries("LD_LIBRARY_PATH", b":");
-    search.retain(|entry| !entry.join(LIBRARY.0).exists());
+    search.retain(|entry| *entry != folder && !unpack::holds_only_ours(entry));
     search.insert(0, folder);
 
     let mut asan = entries("ASAN_OPTIONS", b":");
@@ -103,9 +107,6 @@ pub fn env(device: &DeviceOptions, sdp: &SdpOptions, dir: Option<&Path>) -> Resu
         let value = value.into_vec();
         let quoted = value.split(|&byte| byte == b'\'').collect::<Vec<_>>().join(&br"'\''"[..]);
         script.extend([b"export ", name.as_bytes(), b"='", &quoted, b"'\n"].concat());
-    }
-    if dir.is_some_and(|dir| unpack::has_any(dir, b" ")) {
-        eprintln!("softverbs: with a space in --dir, a program's own RPATH can bypass softverbs");
     }
     Ok(io::stdout().write_all(&script)?)
 }

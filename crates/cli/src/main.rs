@@ -142,7 +142,7 @@ fn execute() -> Result<(), Failure> {
         Command::Ipoib { options, device } => ipoib::run(options, device),
         Command::Target(options) => storage::target::run(&options),
         Command::Copy(options) => storage::copy::run(&options),
-        Command::Devices { json, device } => device.apply().and_then(|()| devices::show(json)),
+        Command::Devices { json, device } => devices::show(&device, json),
         Command::Status { json, scope } => status::show(&scope, json),
         Command::Top(options) => status::top::run(&options),
         Command::Doctor { json, device } => doctor::run(&device, json),

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use std::str::FromStr;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use softverbs::{Backend, Device};
@@ -63,6 +64,13 @@ impl DeviceOptions {
         Ok(Config::from_lookup(|name| self.0.get(name).cloned())?)
     }
 
+    /// Like [`Self::config`], for a command that only looks: an earlier capture stays as it is.
+    pub fn config_without_capture(&self) -> Result<Config, Failure> {
+        let mut config = self.config()?;
+        config.devices.iter_mut().for_each(|device| device.capture = None);
+        Ok(config)
+    }
+
     /// The variables that carry these options to the libraries, checked now so that a mistake is
     /// not left for the program to meet as a missing device.
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
@@ -93,7 +101,7 @@ impl DeviceOptions {
 
     /// Makes `address` the one port, unless ports have been chosen.
     pub fn default_to(&mut self, address: IpAddr) {
-        if self.config().is_ok_and(|config| config.devices[0].ports.is_empty()) {
+        if self.config().is_ok_and(|config| config.devices.iter().all(|it| it.ports.is_empty())) {
             self.0.insert(Settings::PORT, address.to_string());
         }
     }
@@ -132,6 +140,18 @@ fn set_variables(variables: impl IntoIterator<Item = (&'static str, String)>) {
             // SAFETY: until a device is in use, the program has one thread.
             unsafe { std::env::set_var(name, value) };
         }
+    }
+}
+
+/// A number, or none if the text is blank: an empty variable counts as unset.
+#[derive(Clone, Copy)]
+pub struct Optional<T>(pub Option<T>);
+
+impl<T: FromStr> FromStr for Optional<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        Some(text.trim()).filter(|text| !text.is_empty()).map(str::parse).transpose().map(Self)
     }
 }
 

@@ -5,6 +5,7 @@ use softverbs_engine::Config;
 use softverbs_sdp::Rules;
 
 use crate::failure::Failure;
+use crate::options::Optional;
 
 #[derive(Args)]
 #[command(next_help_heading = "SDP options")]
@@ -16,7 +17,7 @@ pub struct SdpOptions {
     /// Let the peer fetch blocking writes of this length or more by RDMA Read; 0 for never
     /// [default: 262144]
     #[arg(long, value_name = "BYTES", env = Rules::ZERO_COPY_VARIABLE)]
-    sdp_zero_copy: Option<usize>,
+    sdp_zero_copy: Option<Optional<usize>>,
 }
 
 impl SdpOptions {
@@ -31,7 +32,8 @@ impl SdpOptions {
                 return Err(Failure::new(reason));
             }
         }
-        let zero_copy = self.sdp_zero_copy.map(|len| len.to_string());
+        let zero_copy =
+            self.sdp_zero_copy.map(|len| len.0.map(|len| len.to_string()).unwrap_or_default());
         let all = [(Rules::VARIABLE, rules), (Rules::ZERO_COPY_VARIABLE, zero_copy)];
         Ok(all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())
     }

@@ -101,6 +101,17 @@ fn fill(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether `folder` has our libraries, and none of the user's.
+pub fn holds_only_ours(folder: &Path) -> bool {
+    let is_ours = |entry: fs::DirEntry| {
+        let name = entry.file_name();
+        name.as_bytes().starts_with(b".")
+            || [&LIBRARY].into_iter().chain(FACADES).any(|(ours, _)| name == *ours)
+    };
+    folder.join(LIBRARY.0).exists()
+        && fs::read_dir(folder).is_ok_and(|all| all.flatten().all(is_ours))
+}
+
 /// Places for the cache, best first. Shared ones come last because they are cleaned from time to
 /// time, after which another user could take the name.
 fn places() -> impl Iterator<Item = PathBuf> {

@@ -125,6 +125,36 @@ fn env_quotes_its_values_and_can_be_applied_twice() {
 }
 
 #[test]
+fn a_folder_with_the_users_own_libraries_stays_on_the_search_path() {
+    let user = User::new();
+    let printed = user.shell(
+        r#"$SV env --dir ours >/dev/null; $SV env --dir mixed >/dev/null; touch mixed/libown.so
+        LD_LIBRARY_PATH=ours:mixed $SV run printenv LD_LIBRARY_PATH"#,
+    );
+    assert_eq!(printed.split_once(':').unwrap().1, "mixed\n");
+}
+
+#[test]
+fn a_space_anywhere_in_the_folder_is_warned_of() {
+    let printed = User::new().shell("mkdir 'a b'; cd 'a b'; $SV env --dir lib 2>&1 >/dev/null");
+    assert!(printed.contains("RPATH"), "{printed}");
+}
+
+#[test]
+fn an_empty_variable_counts_as_unset() {
+    let user = User::new();
+    user.shell("SOFTVERBS_SDP_ZERO_COPY= $SV run true");
+    let printed = user.shell("SOFTVERBS_SEED= $SV fault add loss=1% --pid $$ 2>&1 || :");
+    assert!(!printed.contains("--seed"), "{printed}");
+}
+
+#[test]
+fn listing_devices_leaves_a_capture_alone() {
+    let printed = User::new().shell("echo kept >x; $SV devices --capture x >/dev/null; cat x");
+    assert_eq!(printed, "kept\n");
+}
+
+#[test]
 fn run_nests_and_a_flag_beats_a_variable() {
     let user = User::new();
     assert_eq!(user.shell("$SV run env | sort"), user.shell("$SV run $SV run env | sort"));

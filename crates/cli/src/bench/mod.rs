@@ -59,7 +59,8 @@ pub struct Options {
 }
 
 fn address(text: &str) -> io::Result<SocketAddr> {
-    let mut found = match text.parse::<IpAddr>() {
+    let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
+    let mut found = match bare.parse::<IpAddr>() {
         Ok(ip) => return Ok((ip, DEFAULT_PORT).into()),
         Err(_) if text.contains(':') => text.to_socket_addrs()?,
         Err(_) => (text, DEFAULT_PORT).to_socket_addrs()?,

@@ -31,6 +31,9 @@ impl State {
 pub struct Process {
     /// `None` outside our pid namespace.
     pub pid: Option<i32>,
+    /// Its pid in its own namespace, in that case.
+    #[serde(skip)]
+    pub hidden_pid: Option<u32>,
     pub name: String,
     pub fabric: String,
     pub state: State,
@@ -90,6 +93,7 @@ fn in_fabric(fabric: &str) -> Result<impl Iterator<Item = Process>, Failure> {
         let hidden_pid = outcome.as_ref().ok().filter(|_| pid == 0).map(|page| page.pid);
         let process = processes.entry((pid, hidden_pid)).or_insert_with(|| Process {
             pid: (pid > 0).then_some(pid),
+            hidden_pid,
             name: name_of(pid),
             fabric: fabric.into(),
             state: State::Running,

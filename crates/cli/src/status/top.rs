@@ -46,11 +46,16 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 /// Bytes sent and received, messages both ways, retries and drops.
 type Counts = [u64; 5];
 type Rates = Option<[f64; 5]>;
-/// A process's fabric and pid, and one of its devices.
-type Key = (String, Option<i32>, Option<String>);
+/// A process's fabric and pid, one of its devices, and its hidden pid.
+type Key = (String, Option<i32>, Option<String>, Option<u32>);
 
 fn key(process: &Process, device: Option<&DeviceStatus>) -> Key {
-    (process.fabric.clone(), process.pid, device.map(|device| device.name.clone()))
+    (
+        process.fabric.clone(),
+        process.pid,
+        device.map(|device| device.name.clone()),
+        process.hidden_pid,
+    )
 }
 
 fn qp_counts(qp: &QpStatus) -> Counts {
@@ -187,7 +192,7 @@ fn draw_processes(frame: &mut Frame, area: Rect, rows: &[Row], selected: usize) 
         "FABRIC",
     ]);
     let mut styles = Vec::new();
-    for (index, Row { key: (fabric, pid, name), device, .. }) in rows.iter().enumerate() {
+    for (index, Row { key: (fabric, pid, name, _), device, .. }) in rows.iter().enumerate() {
         let (row, qps) = (&rows[index], or_dash(name.as_ref().map(|_| device.qp_count)));
         let [sent, received, messages, retries, drops] = rate_cells(row.rates);
         let (pid, state, name) = (or_dash(*pid), row.state.name(), or_dash(name.as_ref()));

@@ -1,7 +1,7 @@
 //! Injected faults under Debian's programs, and the commands that change running processes. The
 //! conformance suite's `faults` cases look at each kind more closely.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -110,6 +110,37 @@ fn faults_come_and_go_in_a_running_rping(pair: &Pair) {
     client.reaches("more pings", |client| client.printed() > printed + 10_000);
 }
 
+fn a_delay_can_be_added_again(pair: &Pair) {
+    let (site, server) = (&pair.client, pair.server.clone());
+    let client = Site { wrapper: "stdbuf -oL", ..site.clone() };
+    let [_server, mut client] = start_rping(&Pair { server, client }, None);
+    let mut goes_on = || {
+        let printed = client.printed();
+        client.reaches("more pings", |client| client.printed() > printed + 100);
+    };
+    for _ in 0..3 {
+        command(site, "fault add delay=50ms cm_loss=req").succeeds();
+        goes_on();
+        command(site, "fault clear delay").succeeds();
+        command(site, "fault clear cm_loss").succeeds();
+        assert_eq!(listed(site), [Value::Null; 0]);
+        // The timer of the last delay rings meanwhile.
+        let cleared = Instant::now();
+        while cleared.elapsed() < Duration::from_millis(100) {
+            goes_on();
+        }
+    }
+}
+
+/// The fault is refused unless the device has that port.
+fn bench_keeps_the_port_of_a_later_device(pair: &Pair) {
+    let folder = stage::scratch();
+    let path = folder.path().join("two.toml");
+    std::fs::write(&path, "[[device]]\n[[device]]\nport = '127.0.0.2'\n").unwrap();
+    let options = "--device sv1 --millis 1 --fault loss=0%,port=127.0.0.2";
+    command(&pair.client, &format!("bench --config {} {options}", path.display())).succeeds();
+}
+
 fn a_malformed_option_starts_nothing() {
     let site = lone_site();
     let malformed = ["at position 9", "port=PORT", "delay=TIME"];
@@ -209,6 +240,8 @@ pub fn add_tests(plan: &mut Plan) {
     on(&[Link::Veth], "corruption_shows", corruption_shows_at_the_receiver, rping, false);
     on(shm, "direct_route_off", a_fault_turns_the_direct_route_off, perftest, false);
     on(shm, "come_and_go", faults_come_and_go_in_a_running_rping, rping, false);
+    on(&[Link::Iwarp], "a_delay_can_be_added_again", a_delay_can_be_added_again, rping, false);
+    on(shm, "bench_keeps_a_port", bench_keeps_the_port_of_a_later_device, Need::Root, false);
     on(shm, "a_lost_request_is_repeated", a_lost_request_is_repeated, rping, false);
     on(shm, "lost_requests_time_out", requests_that_are_all_lost_time_out, rping, true);
     plan.add("shm::faults::a_malformed_option", a_malformed_option_starts_nothing);
