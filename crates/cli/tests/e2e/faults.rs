@@ -121,8 +121,8 @@ fn a_delay_can_be_added_again(pair: &Pair) {
     for _ in 0..3 {
         command(site, "fault add delay=50ms cm_loss=req").succeeds();
         goes_on();
-        command(site, "fault clear delay").succeeds();
         command(site, "fault clear cm_loss").succeeds();
+        command(site, "fault clear delay").succeeds();
         assert_eq!(listed(site), [Value::Null; 0]);
         // The timer of the last delay rings meanwhile.
         let cleared = Instant::now();

@@ -36,8 +36,6 @@ pub use self::types::{
 };
 use crate::time::Time;
 
-/// The only partition that RoCE has.
-
 /// A name that a peer chose. One peer cannot speak for another, so the peer is part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum RemoteName {
