@@ -115,19 +115,11 @@ fn with_quick_clock(pair: &Pair) -> Pair {
     Pair { server, client }
 }
 
-/// perftest tells its client to connect, and only then listens. softverbs allows for that, but siw
-/// gives up at the first refusal. Without refusals its SYN is repeated until there is a listener.
-fn withhold_refusals(server: &Site, port: u16) {
-    server.host.run(&format!(
-        "nft 'table ip late {{ chain out {{ type filter hook output priority 0; \
-              tcp sport {port} tcp sequence 0 tcp flags rst drop; }}; }}'"
-    ));
-}
-
 fn perftest(pair: &Pair, program: &str, cm: bool, all_sizes: bool) {
     let port = free_port();
     if pair.client.is_siw() {
-        withhold_refusals(&pair.server, port);
+        // perftest listens after it has told its client to connect. softverbs allows for that.
+        pair.server.withhold_refusals();
     }
     let iterations = if all_sizes { 5 } else { 50 };
     let listener = if cm { Listener::RdmaCm(port) } else { Listener::Tcp(port) };

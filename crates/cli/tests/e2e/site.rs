@@ -89,6 +89,15 @@ impl Site {
         server
     }
 
+    /// For a server that names its TCP port before it listens there: with no refusal, the client's
+    /// SYN is repeated until there is a listener. This takes nft and a namespace.
+    pub fn withhold_refusals(&self) {
+        self.host.run(
+            "nft 'table inet late { chain out { type filter hook output priority 0; \
+                  tcp sequence 0 tcp flags rst drop; }; }'",
+        );
+    }
+
     pub fn has(&self, listener: Listener) -> bool {
         let in_guest = |line: String| lab::start(&line).ends().success();
         match (listener, self.guest_device) {

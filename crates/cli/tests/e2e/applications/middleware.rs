@@ -72,14 +72,10 @@ fn add_libfabric(plan: &mut Plan, link: Link) {
 }
 
 /// Each of `tests` takes a second. Returns what the client printed.
-///
-/// qperf's server names a TCP port before it listens there. So the test must run alone, and its
-/// client under the scheduling policy that displaces nobody on waking.
 pub fn qperf(pair: &Pair, options: &str, tests: &str) -> String {
     let port = free_port();
     let server = format!("qperf -lp {port}");
-    let client =
-        format!("chrt --batch 0 {server} {} -t 1 {options} {tests} quit", pair.server.address);
+    let client = format!("{server} {} -t 1 {options} {tests} quit", pair.server.address);
     let [_, output] = converse(pair, Listener::Tcp(port), &server, &client);
     for test in tests.split(' ') {
         let (_, results) = output.split_once(&format!("{test}:\n")).expect(test);

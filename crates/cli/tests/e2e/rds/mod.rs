@@ -81,6 +81,7 @@ fn tcp_by_variable(pair: &Pair) {
 }
 
 fn qperf(pair: &Pair) {
+    pair.server.withhold_refusals();
     let output = middleware::qperf(pair, "-uu -v", "rds_lat rds_bw");
     assert!(!output.contains("_errors"), "{output}");
 }
@@ -115,7 +116,9 @@ pub fn add_tests(plan: &mut Plan) {
             run_cases(&without_process_vm(pair), &format!("{RDMA} {EXACT_RDMA}"));
         });
         add_solo(plan, link, "interface", INTERFACE);
-        link.add(plan, "rds::qperf", qperf).needs(&[Need::Program("qperf")]).alone();
+        link.add(plan, "rds::qperf", qperf)
+            .needs(&[Need::Root, Need::Program("qperf"), Need::Program("nft")])
+            .alone();
     }
     Link::Shm.add(plan, "rds::cpython", cpython).needs(&[Need::Program("python3")]);
     add_solo(plan, Link::Shm, "loopback_ping", "loopback_ping");
