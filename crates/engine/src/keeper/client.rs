@@ -55,7 +55,7 @@ struct State {
     wants_every_address: bool,
     /// When we last looked for a keeper.
     connected_at: Time,
-    /// When to ask again for every port that was refused.
+    /// When to ask again for every port that was taken.
     refusals_expire: Time,
     /// Ports whose failure the user has been told of.
     warned: HashSet<Binding>,
@@ -106,7 +106,7 @@ impl Client {
         let mut state = lock(&self.0);
         (state.wants_every_address, state.node) = (true, Arc::downgrade(node));
         if os::now() >= state.refusals_expire {
-            state.ports.retain(|_, port| !matches!(port, Port::Refused(_)));
+            state.ports.retain(|_, port| !matches!(port, Port::Refused(libc::EADDRINUSE)));
         }
         if state.ask(&bindings) {
             state.refusals_expire = os::now() + REFUSAL_LIFE;
