@@ -19,8 +19,9 @@ extern "C" fn settle_all() {
     let nodes = std::iter::successors(first.as_deref(), |entry| entry.1.as_deref());
     for node in nodes.filter_map(|entry| entry.0.upgrade()) {
         if !node.epoch.is_inherited() {
-            // A completion is seen before the batch that made it has sent its ACK. Each wait has a
-            // limit, because the program may be exiting from a signal handler within a verb.
+            // A completion is seen before the batch that made it has sent its ACK. The waits for
+            // links and QPs have a limit: the program may be exiting from a signal handler that has
+            // interrupted a post or a poll.
             let limit = os::now() + BATCH_PATIENCE;
             node.fabric().inspect(|fabric| fabric.await_batches(limit));
             node.wire.keeper.endpoints().iter().for_each(|endpoint| endpoint.await_batch(limit));

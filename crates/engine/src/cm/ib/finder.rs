@@ -11,8 +11,7 @@ use softverbs_wire::cm::PortSpace;
 
 use crate::cm::host::Watched;
 use crate::cm::names::{self, Asked, Name};
-use crate::cm::{GRACE, GRACE_TO_REOPEN};
-use crate::cm::{IdKey, State};
+use crate::cm::{GRACE, GRACE_TO_REOPEN, IdKey, State};
 use crate::os;
 
 /// How soon to ask again.

@@ -10,8 +10,7 @@ use softverbs_proto::time::Time;
 use softverbs_wire::cm::{CommId, RejectReason};
 
 use super::Link;
-use crate::cm::GRACE_TO_REOPEN;
-use crate::cm::{IdKey, State};
+use crate::cm::{GRACE_TO_REOPEN, IdKey, State};
 use crate::os;
 
 const PAUSE: Duration = Duration::from_millis(20);
