@@ -72,6 +72,7 @@ pub use xrc::{OpenMode, Xrcd};
 pub mod guest {
     pub use crate::keeper::{launch_for_layer, layer_listener};
     pub use crate::os::fork::Fd;
+    pub use crate::os::mapping::{checked_len, grow, unshrinkable_file};
     pub use crate::os::route::source_towards;
     pub use crate::os::thread::spawn;
     pub use crate::os::{lock, unix, warn};

@@ -18,18 +18,31 @@ use super::fork::{Epoch, Fd};
 /// The type must be such a type, aligned to no more than a page.
 pub unsafe trait Shareable {}
 
+/// Makes an empty memory file that a peer can safely map.
 pub fn unshrinkable_file(name: &str) -> io::Result<Fd> {
     let fd = Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
     fs::fcntl_add_seals(&fd, SealFlags::SHRINK)?;
     Ok(fd)
 }
 
-pub fn grow(fd: &Fd, len: usize) -> io::Result<()> {
+/// Sets the length of a memory file. Beyond `ulimit -f` it fails with `EFBIG`.
+pub fn grow(fd: impl AsFd, len: usize) -> io::Result<()> {
     // The kernel would refuse with SIGXFSZ, which kills.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
         return Err(Errno::FBIG.into());
     }
     Ok(fs::ftruncate(fd, len as u64)?)
+}
+
+/// The length of a peer's file, if that is safe to map.
+pub fn checked_len(fd: impl AsFd) -> io::Result<u64> {
+    // A file that could shrink, or that lacks its huge pages, would turn our accesses into SIGBUS.
+    let sealed = fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK);
+    let ordinary = fs::fstatfs(&fd)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
+    if !sealed || !ordinary {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    Ok(fs::fstat(fd)?.st_size as u64)
 }
 
 /// A `T` in pages of its own, zeroed at first and touched only on use. A forked child lacks them.
@@ -66,10 +79,7 @@ impl<T: Shareable> Mapping<T> {
 
     /// Maps a peer's memory. If not `writable`, it may only be read.
     pub fn of_peer(fd: &Fd, writable: bool) -> io::Result<Self> {
-        // A file that could shrink, or that lacks its huge pages, would turn our accesses into SIGBUS.
-        let sealed = fs::fcntl_get_seals(fd)?.contains(SealFlags::SHRINK);
-        let ordinary = fs::fstatfs(fd)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
-        if !sealed || !ordinary || fs::fstat(fd)?.st_size as u64 != size_of::<T>() as u64 {
+        if checked_len(fd)? != size_of::<T>() as u64 {
             return Err(io::ErrorKind::InvalidData.into());
         }
         Self::map(fd, if writable { Self::READ_WRITE } else { ProtFlags::READ })
