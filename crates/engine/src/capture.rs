@@ -15,6 +15,7 @@ use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
 use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
 use rustix::fs::{self, FileType, Mode, OFlags};
+use softverbs_volatile::VolatileSlice;
 use softverbs_wire::Mtu;
 use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN, Service, UDP_PORT, icrc, pad_len};
 
@@ -170,11 +171,17 @@ impl Capture {
 
     /// Records a packet or burst that took no wire, as the packets that it stands for.
     #[cold]
-    pub fn write_burst(&self, envelope: &Envelope, header: &Header, mtu: Mtu, payload: &[u8]) {
+    pub fn write_burst(
+        &self,
+        envelope: &Envelope,
+        header: &Header,
+        mtu: Mtu,
+        payload: VolatileSlice<'_>,
+    ) {
         let envelope =
             Envelope { source_port: FIRST_SOURCE_PORT, destination_port: UDP_PORT, ..*envelope };
         let mtu = if header.service == Service::Ud { Mtu::B4096 } else { mtu };
-        for (header, payload) in header.split(mtu, payload) {
+        for (header, payload) in header.split(mtu, &payload.to_vec()) {
             let (mut headers, pad) = ([0; MAX_HEADER_LEN], pad_len(payload.len()));
             let len = header.encode(pad, &mut headers);
             let mut datagram = [&headers[..len], payload, &[0; 3][..pad]].concat();

@@ -22,10 +22,11 @@ pub fn ring<'a>(records: impl Iterator<Item = &'a [u8]>) {
             // SAFETY: the ring is this thread's, and the previous record has been dropped.
             unsafe { ring.forge(reader.read(), u32::from_le_bytes(lengths), cell) };
             let Ok(Some(record)) = reader.peek(ring) else { return };
-            let payload = record.payload.as_ptr_range();
-            assert!(start <= payload.start && payload.end <= start.wrapping_add(size_of::<Ring>()));
+            let payload = record.payload.as_ptr();
+            let end = payload.wrapping_add(record.payload.len());
+            assert!(start <= payload && end <= start.wrapping_add(size_of::<Ring>()));
             check_head(record.head());
-            record.payload.first_chunk().and_then(Note::parse).map(|note| note.encode());
+            record.payload.to_vec().first_chunk().and_then(Note::parse).map(|note| note.encode());
             reader.advance(&record);
         }
     });

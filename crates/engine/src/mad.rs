@@ -56,7 +56,7 @@ pub(crate) fn capture(
     if let Some(capture) = node.capture_from(sender) {
         let envelope =
             Envelope { source, destination, hop_limit: DEFAULT_HOP_LIMIT, ..Envelope::default() };
-        capture.write_burst(&envelope, &header(), Mtu::B256, mad);
+        capture.write_burst(&envelope, &header(), Mtu::B256, mad[..].into());
     }
 }
 

@@ -8,6 +8,7 @@ use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
     Access, Completion, Host, KeyError, Memory, PdId, Place, QpEvent, Queue, Receive, Region, Sge,
 };
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Key;
 use softverbs_wire::roce::AtomicOp;
 
@@ -109,15 +110,15 @@ impl Memory for Machine {
         self.locate(place, len).map(drop)
     }
 
-    fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError> {
-        into.copy_from_slice(&self.bytes.borrow()[self.locate(place, into.len() as u64)?]);
+    fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        into.copy_from(&self.bytes.borrow()[self.locate(place, into.len() as u64)?]);
         Ok(())
     }
 
-    fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
         assert!(place.needs.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE));
         let len = data.len() as u64;
-        self.bytes.borrow_mut()[self.locate(place, len)?].copy_from_slice(data);
+        data.copy_to(&mut self.bytes.borrow_mut()[self.locate(place, len)?]);
         if place.needs == Access::REMOTE_WRITE {
             self.stores.borrow_mut().push(place.addr..place.addr + len);
         }

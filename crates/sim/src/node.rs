@@ -7,6 +7,7 @@ use softverbs_proto::verbs::{
     Access, Address, AlternatePath, Core, Discard, KeyError, MigState, ModifyError, PostError,
     QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, SendRequest, Sge,
 };
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Body, Header, ParseError, icrc};
 use softverbs_wire::{Mtu, Qpn};
 
@@ -69,14 +70,14 @@ impl Link for Wire {
         &mut self,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         if !matches!(header.body, Body::Acknowledge(_)) {
             self.refused |= self.room == 0;
             self.room = self.room.checked_sub(1).ok_or(SendError::Full)?;
         }
         let mut payload = vec![0; len as usize];
-        fill(&mut payload).map_err(SendError::Key)?;
+        fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
         self.sent.push(Frame::new(header, &payload).by(self.path));
         Ok(())
     }
@@ -86,7 +87,7 @@ impl Link for Wire {
         _address: &Address,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         self.send(header, len, fill)
     }
@@ -267,7 +268,8 @@ impl Node {
         }
         let joins = matches!(self.wire.shape, Shape::Lossless { .. });
         let burst_mtu = joins.then_some(self.core.attr().path_mtu);
-        let packet = Packet { header, payload, burst_mtu, envelope: Some(&envelope) };
+        let packet =
+            Packet { header, payload: payload.into(), burst_mtu, envelope: Some(&envelope) };
         self.enter(|transport, cx| match frame.path {
             path if path == cx.link.path => transport.receive(cx, &packet),
             path => transport.receive_off_path(cx, &packet, Some(path) == cx.link.alternate),

@@ -42,7 +42,7 @@ fn checksum(keys: &Keys, place: &Place, len: u32) -> Result<u32, KeyError> {
     let (mut hasher, mut room) = (crc32fast::Hasher::new(), vec![0; CHUNK.min(len as usize)]);
     for offset in (0..len as usize).step_by(CHUNK) {
         let chunk = &mut room[..CHUNK.min(len as usize - offset)];
-        keys.read(&Place { addr: place.addr.wrapping_add(offset as u64), ..*place }, chunk)?;
+        keys.read(&Place { addr: place.addr.wrapping_add(offset as u64), ..*place }, chunk.into())?;
         hasher.update(chunk);
     }
     Ok(hasher.finalize())

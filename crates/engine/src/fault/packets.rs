@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use softverbs_proto::ib::{Context, Link, Packet, SendError, Transport};
 use softverbs_proto::verbs::{Address, Discard, KeyError, QpState};
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Aeth, Body, Header, Nak, Syndrome};
 use softverbs_wire::{Gid, Psn};
 
@@ -51,7 +52,7 @@ pub(crate) fn send(
     link: &mut QpLink<'_>,
     (ref header, to): (Header, Option<&Address>),
     len: u32,
-    fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
 ) -> Result<(), SendError> {
     let (qp, is_ack) = (link.qp, matches!(header.body, Body::Acknowledge(_)));
     let is_clear = qp.faults.state().is_clear();
@@ -74,7 +75,7 @@ pub(crate) fn send(
     }
     drop(state);
     let mut payload = vec![0; len as usize];
-    fill(&mut payload).map_err(SendError::Key)?;
+    fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
     let (now, mut state) = (os::now(), qp.faults.state());
     if fate.queued > MAX_QUEUED {
         state.paced_until = Some(now + (fate.queued - MAX_QUEUED / 2));
@@ -99,8 +100,8 @@ pub(super) fn send_due(link: &mut QpLink<'_>) -> bool {
     let line = &mut qp.faults.state().outgoing;
     while let Some((place, packet)) = line.take_due(now) {
         let (header, len) = (&packet.header, packet.payload.len() as u32);
-        let fill = |into: &mut [u8]| {
-            into.copy_from_slice(&packet.payload);
+        let fill = |mut into: VolatileSliceMut<'_>| {
+            into.copy_from(&packet.payload);
             Ok(())
         };
         let sent = match &packet.to {
@@ -144,9 +145,9 @@ fn receive_amid_faults(
     }
     let ends = burst.envelope.map(|it| (it.destination, it.source)).or_else(|| cx.link.ends());
     if let Some(mtu) = burst.burst_mtu {
-        for (header, payload) in burst.header.split(mtu, burst.payload) {
+        for (header, payload) in burst.header.split(mtu, &burst.payload.to_vec()) {
             let fate = judge(cx.link, Direction::In, ends, &header, payload.len());
-            hold(qp, &Packet { header, payload, ..*burst }, &fate);
+            hold(qp, &Packet { header, payload: payload.into(), ..*burst }, &fate);
         }
     } else {
         let fate = judge(cx.link, Direction::In, ends, &burst.header, burst.payload.len());
@@ -171,7 +172,7 @@ fn hold(qp: &QpShared, packet: &Packet<'_>, fate: &Fate) {
     } else {
         let came = (packet.burst_mtu, packet.envelope.copied());
         line.admit(
-            Held { came, ..Held::new(packet.header, packet.payload.into()) },
+            Held { came, ..Held::new(packet.header, packet.payload.to_vec()) },
             fate,
             os::now(),
         );
@@ -208,7 +209,8 @@ fn take_due(transport: &mut Transport, cx: &mut Cx<'_, '_>) -> Result<(), (Disca
     let (now, qp, mut dropped) = (os::now(), cx.host, None);
     let next = || qp.faults.state().incoming.take_due(now);
     while let Some((_, Held { header, payload, came: (burst_mtu, envelope), .. })) = next() {
-        let packet = Packet { header, payload: &payload, burst_mtu, envelope: envelope.as_ref() };
+        let packet =
+            Packet { header, payload: payload[..].into(), burst_mtu, envelope: envelope.as_ref() };
         let outcome =
             if cx.link.is_down() { Err(Discard::PortDown) } else { take(transport, cx, &packet) };
         if let Some((earlier, _)) = outcome.err().and_then(|why| dropped.replace((why, header))) {

@@ -37,11 +37,11 @@ impl Buffer {
     }
 
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.copy(offset, into.len(), |node, place| node.keys.read(place, into))
+        self.copy(offset, into.len(), |node, place| node.keys.read(place, into.into()))
     }
 
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
-        self.copy(offset, data.len(), |node, place| node.keys.write(place, data))
+        self.copy(offset, data.len(), |node, place| node.keys.write(place, data.into()))
     }
 
     fn copy(

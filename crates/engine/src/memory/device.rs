@@ -59,14 +59,14 @@ impl DeviceMemory {
     pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         let to = self.units_at(offset, data.len())?;
         // SAFETY: the range lies in our allocation, so the copy cannot fault either.
-        unsafe { guard::write(to, data) };
+        unsafe { guard::write(to, data.into()) };
         Ok(())
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let from = self.units_at(offset, into.len())?;
         // SAFETY: the range lies in our allocation, so the copy cannot fault either.
-        unsafe { guard::read(from, into) };
+        unsafe { guard::read(from, into.into()) };
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{Ordering, fence};
 
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 
 const WORD: usize = 8;
@@ -36,12 +37,13 @@ unsafe extern "C" {
 /// # Safety
 /// The bytes at `from` must be registered.
 #[inline]
-pub unsafe fn read(from: *const u8, into: &mut [u8]) -> bool {
-    let (head, rest) = into.split_at_mut(from.align_offset(WORD).min(into.len()));
-    // SAFETY: the destinations are ours, and faults at the source are caught.
+pub unsafe fn read(from: *const u8, mut into: VolatileSliceMut<'_>) -> bool {
+    let (to, len) = (into.as_mut_ptr(), into.len());
+    let head = from.align_offset(WORD).min(len);
+    // SAFETY: the destinations lie within `into`, and faults at the source are caught.
     unsafe {
-        (head.is_empty() || softverbs_guard_copy(head.as_mut_ptr(), from, head.len()))
-            && softverbs_guard_copy(rest.as_mut_ptr(), from.wrapping_add(head.len()), rest.len())
+        (head == 0 || softverbs_guard_copy(to, from, head))
+            && softverbs_guard_copy(to.add(head), from.wrapping_add(head), len - head)
     }
 }
 
@@ -51,7 +53,7 @@ pub unsafe fn read(from: *const u8, into: &mut [u8]) -> bool {
 /// # Safety
 /// The bytes at `to` must be registered for writing.
 #[inline]
-pub unsafe fn write(to: *mut u8, data: &[u8]) -> bool {
+pub unsafe fn write(to: *mut u8, data: VolatileSlice<'_>) -> bool {
     let len = data.len();
     let head = to.align_offset(WORD).min(len);
     let words_end = len - (len - head) % WORD;
@@ -183,8 +185,8 @@ mod tests {
                 let (mut memory, mut back) = (vec![0; len + 2 * WORD], vec![0; len]);
                 // SAFETY: `memory` is ours, with room for `len` bytes at `offset`.
                 unsafe {
-                    assert!(write(memory.as_mut_ptr().add(offset), &data[..len]));
-                    assert!(read(memory.as_ptr().add(offset), &mut back));
+                    assert!(write(memory.as_mut_ptr().add(offset), data[..len].into()));
+                    assert!(read(memory.as_ptr().add(offset), back.as_mut_slice().into()));
                 }
                 assert_eq!(back, data[..len]);
                 assert_eq!(memory.iter().filter(|&&byte| byte != 0).count(), len);
@@ -213,8 +215,8 @@ mod tests {
         // SAFETY: nothing is ever mapped in the second page.
         unsafe {
             for len in [1, 8, 100, 5000] {
-                assert!(!write(nowhere, &vec![0; len]));
-                assert!(!read(nowhere, &mut vec![0; len]));
+                assert!(!write(nowhere, vec![0; len].as_slice().into()));
+                assert!(!read(nowhere, vec![0; len].as_mut_slice().into()));
             }
             assert_eq!(atomic(nowhere, AtomicOp::FetchAdd { add: 1 }), None);
         }

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use softverbs_proto::verbs::{Access, KeyError, Memory, PdId, Place, Region};
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Key;
 use softverbs_wire::roce::AtomicOp;
 
@@ -279,20 +280,24 @@ impl Memory for Keys {
     }
 
     #[inline]
-    fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError> {
+    fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
         let pinned = self.pin(place, into.len() as u64)?;
         if let Some(address) = proxy::address(pinned.start) {
-            return self.proxies.ask(place.key, |it| it.read(address, into).then_some(()));
+            let mut copy = vec![0; into.len()];
+            let read = |it: &dyn super::Proxy| it.read(address, &mut copy).then_some(());
+            return self.proxies.ask(place.key, read).map(|()| into.copy_from(&copy));
         }
         // SAFETY: the range lies in a region that stays registered while it is pinned.
         unsafe { guard::read(pinned.start, into) }.then_some(()).ok_or(KeyError::Unmapped)
     }
 
     #[inline]
-    fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
         let pinned = self.pin(&for_writing(place), data.len() as u64)?;
         if let Some(address) = proxy::address(pinned.start) {
-            return self.proxies.ask(place.key, |it| it.write(address, data).then_some(()));
+            return self
+                .proxies
+                .ask(place.key, |it| it.write(address, &data.to_vec()).then_some(()));
         }
         // SAFETY: the range lies in a writable region that stays registered while it is pinned.
         unsafe { guard::write(pinned.start, data) }.then_some(()).ok_or(KeyError::Unmapped)

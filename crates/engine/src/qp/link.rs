@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use softverbs_proto::ib::{Link, SendError, Shape, Shortcut, Silence, Transport};
 use softverbs_proto::verbs::{Address, Core, Discard, Host, KeyError};
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Mtu, Qpn};
 
@@ -145,8 +146,8 @@ impl<'a> QpLink<'a> {
         payload: &[u8],
     ) -> Result<(), SendError> {
         let (node, len) = (&self.qp.node, payload.len() as u32);
-        let fill = |into: &mut [u8]| {
-            into.copy_from_slice(payload);
+        let fill = |mut into: VolatileSliceMut<'_>| {
+            into.copy_from(payload);
             Ok(())
         };
         if let Some(fabric) = node.fabric().filter(|_| !node.settings.no_shm) {
@@ -187,7 +188,7 @@ impl<'a> QpLink<'a> {
         &mut self,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         match self.route {
             Route::Local(route) => route.send(&mut self.turn, header, len, fill),
@@ -213,7 +214,7 @@ impl<'a> QpLink<'a> {
         address: &Address,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         let node = &self.qp.node;
         let topology = node.ports.topology();
@@ -225,7 +226,7 @@ impl<'a> QpLink<'a> {
         if let Ok((source, destination)) = topology.endpoints(address) {
             if destination.ip().is_multicast() {
                 let mut payload = vec![0; len as usize];
-                fill(&mut payload).map_err(SendError::Key)?;
+                fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
                 return self.send_to_group((source, destination), address, header, &payload);
             } else if !node.uses_shared_memory(&topology, destination) {
                 if let Ok(path) = Wire::path(node, (source, destination), address, header.dest_qp) {
@@ -298,7 +299,7 @@ impl Link for QpLink<'_> {
         &mut self,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         if self.qp.faults.are_engaged() {
             return fault::send(self, (*header, None), len, fill);
@@ -312,7 +313,7 @@ impl Link for QpLink<'_> {
         address: &Address,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         if self.qp.faults.are_engaged() {
             return fault::send(self, (*header, Some(address)), len, fill);

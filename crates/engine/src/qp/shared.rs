@@ -12,6 +12,7 @@ use softverbs_proto::verbs::{
     Access, Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, QpAttr, QpEvent,
     QpMask, QpSpec, QpState, Queue, Receive,
 };
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
 
@@ -278,11 +279,11 @@ impl Memory for QpShared {
     }
 
     #[inline]
-    fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError> {
+    fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
         let (Node { keys, windows, .. }, len) = (&*self.node, into.len() as u64);
-        match keys.read(place, into) {
+        match keys.read(place, into.reborrow()) {
             Err(KeyError::Unknown) => windows
-                .follow((place, len), self.qpn, |place| keys.read(place, into))
+                .follow((place, len), self.qpn, |place| keys.read(place, into.reborrow()))
                 .map(|read| read.unwrap_or_else(|| into.fill(0))),
             outcome => outcome,
         }
@@ -290,7 +291,7 @@ impl Memory for QpShared {
     }
 
     #[inline]
-    fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
         let (Node { keys, windows, .. }, len) = (&*self.node, data.len() as u64);
         self.before_writing(place, len);
         match keys.write(place, data) {

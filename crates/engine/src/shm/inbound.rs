@@ -9,6 +9,7 @@ use rustix::net::{RecvFlags, recv};
 use softverbs_proto::ib::{Context, Packet, Transport};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Core, Discard, QpType};
+use softverbs_volatile::VolatileSlice;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
 
@@ -322,7 +323,7 @@ impl<'a> Batch<'a> {
                 })
             }
             Head::Mad { source, destination } => {
-                let mad = Box::new(record.payload.try_into().map_err(|_| Discard::Malformed)?);
+                let mad = Box::try_from(record.payload.to_vec()).map_err(|_| Discard::Malformed)?;
                 let from = Some(self.inbound.slot);
                 mad::capture(node, from, (source, destination), &mad);
                 node.notify_agent(Notice::Mad {
@@ -345,7 +346,8 @@ impl<'a> Batch<'a> {
                 Ok(())
             }
             Head::Note { to } => {
-                let (&from, note) = record.payload.split_first_chunk().ok_or(Discard::Malformed)?;
+                let payload = record.payload.to_vec();
+                let (&from, note) = payload.split_first_chunk().ok_or(Discard::Malformed)?;
                 let note = note.try_into().ok().and_then(Note::parse).ok_or(Discard::Malformed)?;
                 self.pass_note(Qpn::new(u32::from_ne_bytes(from)), to, note);
                 Ok(())
@@ -359,7 +361,7 @@ impl<'a> Batch<'a> {
         envelope: impl FnOnce() -> Envelope,
         header: &Header,
         mtu: Mtu,
-        payload: &[u8],
+        payload: VolatileSlice<'_>,
     ) {
         if let Some(capture) = self.node.capture_from(Some(self.inbound.slot)) {
             capture.write_burst(&envelope(), header, mtu, payload);

@@ -21,6 +21,7 @@ pub(crate) mod trust;
 
 use softverbs_proto::ib::{SendError, Shape};
 use softverbs_proto::verbs::KeyError;
+use softverbs_volatile::VolatileSliceMut;
 
 pub(crate) use fabric::Fabric;
 pub(crate) use outbound::Turn;
@@ -36,7 +37,7 @@ pub(crate) const LOSSY_SHAPE: Shape = Shape::Lossy { window: 1 << 20 };
 #[cold]
 pub(crate) fn discard_payload(
     len: u32,
-    fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+    fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
 ) -> Result<(), SendError> {
-    fill(&mut vec![0; len as usize]).map_err(SendError::Key)
+    fill(vec![0; len as usize].as_mut_slice().into()).map_err(SendError::Key)
 }

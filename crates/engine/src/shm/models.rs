@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 pub use super::direct::models::{ANNOUNCE, stopped_access_is_emptied};
+use softverbs_volatile::VolatileSliceMut;
+
 use super::ring::{self, Attention, MAX_BURST, Reader, Ring, Writer};
 use crate::os::atomic::AtomicBool;
 use crate::os::lock;
@@ -38,7 +40,7 @@ impl Line {
     }
 
     fn write(&self, len: u32, fill: impl FnOnce()) -> bool {
-        let fill = |_: &mut [u8]| {
+        let fill = |_: VolatileSliceMut<'_>| {
             fill();
             Ok::<(), ()>(())
         };

@@ -14,6 +14,7 @@ use rustix::net::RecvFlags;
 use softverbs_proto::ib::SendError;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Discard, KeyError};
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
 
@@ -54,17 +55,19 @@ impl<'a> Turn<'a> {
 
     /// Wraps `fill` so that the packet is captured, if packets are, before the peer can answer it.
     #[inline]
-    pub(super) fn capturing<'b, F: FnOnce(&mut [u8]) -> Result<(), KeyError>>(
+    pub(super) fn capturing<'b, F: FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>>(
         &self,
         envelope: &'b Envelope,
         header: &'b Header,
         fill: F,
-    ) -> impl FnOnce(&mut [u8]) -> Result<(), KeyError> + use<'a, 'b, F> {
+    ) -> impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError> + use<'a, 'b, F> {
         let (capture, mtu) = (self.qp.node.capture.as_ref(), self.mtu);
-        move |payload| {
-            fill(payload).inspect(|()| {
-                _ = capture.inspect(|capture| capture.write_burst(envelope, header, mtu, payload))
-            })
+        move |mut payload| {
+            fill(payload.reborrow())?;
+            if let Some(capture) = capture {
+                capture.write_burst(envelope, header, mtu, payload.as_volatile_slice());
+            }
+            Ok(())
         }
     }
 }
@@ -177,7 +180,7 @@ impl Outbound {
         turn: &mut Turn<'_>,
         head: &Head,
         (len, pace): (u32, Pace),
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<u32, SendError> {
         let mut sending = lock(&self.sending);
         if !self.is_alive() {
@@ -213,10 +216,11 @@ impl Outbound {
         envelope: &Envelope,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         let mut fill = Some(turn.capturing(envelope, header, fill));
-        let mut fill_once = |into: &mut [u8]| fill.take().map_or(Ok(()), |fill| fill(into));
+        let mut fill_once =
+            |into: VolatileSliceMut<'_>| fill.take().map_or(Ok(()), |fill| fill(into));
         match self.send(
             turn,
             &Head::Datagram { envelope: *envelope, header: *header },
@@ -272,8 +276,8 @@ impl Outbound {
 
     #[inline(always)]
     fn write_urgent(&self, writer: &mut Writer, head: &Head, payload: &[u8]) -> bool {
-        let fill = |into: &mut [u8]| {
-            into.copy_from_slice(payload);
+        let fill = |mut into: VolatileSliceMut<'_>| {
+            into.copy_from(payload);
             Ok::<(), Infallible>(())
         };
         writer.write(&self.ring, |out| head.encode(out), (payload.len() as u32, Pace::Urgent), fill)

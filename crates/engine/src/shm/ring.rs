@@ -8,6 +8,8 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+
 use super::direct::Accesses;
 use crate::os::Padded;
 use crate::os::atomic::{AtomicU32, AtomicU64, fence};
@@ -253,7 +255,7 @@ impl Writer {
         ring: &Ring,
         head: impl FnOnce(&mut [u8; MAX_HEAD]) -> usize,
         (len, pace): (u32, Pace),
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
     ) -> Result<bool, E> {
         // The reader polls the cell's line, so it is touched only when all is ready to go in.
         let mut staged = [0; CELL_BYTES];
@@ -268,11 +270,11 @@ impl Writer {
         let mut used = head_len;
         if end == self.position {
             used = head_len.next_multiple_of(8) + len as usize;
-            fill(&mut staged[used - len as usize..used])?;
+            fill((&mut staged[used - len as usize..used]).into())?;
         } else {
             // SAFETY: the range lies in the data area, and the reader has released it. A hostile
             // reader could write to it too, which would garble only bytes that are sent to it.
-            fill(unsafe { std::slice::from_raw_parts_mut(payload, len as usize) })?;
+            fill(unsafe { VolatileSliceMut::from_raw_parts(payload, len as usize) })?;
         }
         // SAFETY: the reader has released this cell, and both copies lie within its bytes.
         unsafe {
@@ -310,8 +312,7 @@ fn prefetch_to_write(_cell: &Cell) {
 pub struct Record<'a> {
     head: [u8; MAX_HEAD],
     head_len: usize,
-    /// Still shared with the writer: it may be copied, but nothing may be decided by it in place.
-    pub payload: &'a [u8],
+    pub payload: VolatileSlice<'a>,
     pub is_of_stream: bool,
     end: u64,
 }
@@ -372,7 +373,7 @@ impl Reader {
         // The copy must be all that is read from now on, since the writer could change the cell.
         compiler_fence(SeqCst);
         // SAFETY: `Placement` keeps the checked length within the cell or the data area.
-        let payload = unsafe { std::slice::from_raw_parts(payload, len) };
+        let payload = unsafe { VolatileSlice::from_raw_parts(payload, len) };
         Ok(Some(Record { head, head_len, payload, is_of_stream: stamp & STREAM != 0, end }))
     }
 
@@ -406,7 +407,7 @@ mod tests {
             head.fill(byte);
             head_len
         };
-        let fill = |payload: &mut [u8]| {
+        let fill = |mut payload: VolatileSliceMut<'_>| {
             payload.fill(byte);
             Ok::<(), ()>(())
         };
@@ -434,7 +435,7 @@ mod tests {
                 };
                 let (head_len, len, byte) = shape(reader.read());
                 assert_eq!(record.head(), vec![byte; head_len]);
-                assert_eq!(record.payload, vec![byte; len as usize]);
+                assert_eq!(record.payload.to_vec(), vec![byte; len as usize]);
                 reader.advance(&record);
                 reader.release(&ring);
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::KeyError;
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::Qpn;
 use softverbs_wire::roce::{Body, Envelope, Header};
 
@@ -141,7 +142,7 @@ impl LocalRoute {
         turn: &mut Turn<'_>,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         let fill = turn.capturing(&self.envelope, header, fill);
         let Some(outbound) = &self.outbound else { return discard_payload(len, fill) };
@@ -152,7 +153,7 @@ impl LocalRoute {
             header: *header,
         };
         if let Body::Acknowledge(_) = header.body {
-            let _ = fill(&mut []);
+            let _ = fill([].as_mut_slice().into());
             outbound.send_urgent(&head, &[]);
             return Ok(());
         }

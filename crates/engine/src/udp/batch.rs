@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN, icrc, pad_len};
 
 use super::link::Path;
@@ -68,7 +69,7 @@ impl Batch {
         (path, capture): (&Path, Option<&Capture>),
         header: &Header,
         len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         if self.len >= FLUSH_BYTES || self.runs.is_full() {
             self.send(path);
@@ -76,7 +77,7 @@ impl Batch {
         let (room, pad) = (&mut self.bytes[self.len..], pad_len(len));
         let header_len =
             header.encode(pad, room.first_chunk_mut().expect("there is room for a packet"));
-        fill(&mut room[header_len..header_len + len])?;
+        fill((&mut room[header_len..header_len + len]).into())?;
         room[header_len + len..][..pad].fill(0);
         self.seal(path, capture, header_len + len + pad + icrc::LEN);
         Ok(())

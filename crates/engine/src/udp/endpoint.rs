@@ -128,7 +128,12 @@ fn deliver_to_group(node: &Node, arrival @ Arrival { envelope, datagram, .. }: &
             (None, Err(Discard::BadLength))
         }
         Content::Known(header @ Header { body: Body::Datagram { deth, .. }, .. }, payload) => {
-            let packet = Packet { header, payload, burst_mtu: None, envelope: Some(envelope) };
+            let packet = Packet {
+                header,
+                payload: payload.into(),
+                burst_mtu: None,
+                envelope: Some(envelope),
+            };
             (Slot::of_qp(deth.src_qp), node.groups.deliver(node, &packet, crate::Carrier::Roce))
         }
         _ => (None, Err(Discard::BadOpcode)),
@@ -207,7 +212,12 @@ fn take(
                 qp.audit_arrived_reads(cx.core, tally.reads);
             }
             qp.meter.switch_to(crate::Carrier::Roce);
-            let packet = Packet { header, payload, burst_mtu: None, envelope: Some(envelope) };
+            let packet = Packet {
+                header,
+                payload: payload.into(),
+                burst_mtu: None,
+                envelope: Some(envelope),
+            };
             fault::receive(transport, cx, &packet)
         }
         Content::Unknown { opcode, psn } => {
@@ -234,7 +244,12 @@ fn off_path(
         Content::Known(header, payload) if payload.len() <= Mtu::B4096.bytes() as usize => {
             let by_alternate =
                 matches!(cx.link.alternate(), Route::Wire(route) if route.brought(envelope));
-            let packet = Packet { header, payload, burst_mtu: None, envelope: Some(envelope) };
+            let packet = Packet {
+                header,
+                payload: payload.into(),
+                burst_mtu: None,
+                envelope: Some(envelope),
+            };
             qp::receive_off_path(transport, cx, &packet, by_alternate)
         }
         _ => Err(Discard::WrongPath),

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use softverbs_proto::verbs::{Address, Discard};
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Qpn};
 
@@ -55,10 +56,15 @@ impl Path {
         capture: Option<&Capture>,
         mad: &[u8; MAD_LEN],
     ) -> bool {
-        let Ok(()) = batch.push((self, capture), &mad::header(), MAD_LEN, |into| {
-            into.copy_from_slice(mad);
-            Ok::<(), Infallible>(())
-        });
+        let Ok(()) = batch.push(
+            (self, capture),
+            &mad::header(),
+            MAD_LEN,
+            |mut into: VolatileSliceMut<'_>| {
+                into.copy_from(mad);
+                Ok::<(), Infallible>(())
+            },
+        );
         batch.flush(self) == 0
     }
 }
@@ -170,7 +176,7 @@ impl Outgoing {
         path: &Path,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         if self.0.as_ref().is_some_and(|(_, current)| current != path) {
             self.flush(node);

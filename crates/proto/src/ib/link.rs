@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Psn};
 
@@ -13,7 +14,7 @@ use crate::verbs::{Address, Buffers, KeyError, Remote};
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
     pub header: Header,
-    pub payload: &'a [u8],
+    pub payload: VolatileSlice<'a>,
     /// The path MTU of a sender that joins packets.
     pub burst_mtu: Option<Mtu>,
     /// Needed for datagrams only.
@@ -112,7 +113,7 @@ pub trait Link {
         &mut self,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError>;
 
     /// Like [`Self::send`], for a datagram.
@@ -121,7 +122,7 @@ pub trait Link {
         address: &Address,
         header: &Header,
         len: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), KeyError>,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError>;
 
     /// The longest datagram that `port` sends.

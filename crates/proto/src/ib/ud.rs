@@ -1,5 +1,6 @@
 //! The unreliable datagram service (IBTA 9.8.3).
 
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Deth, Extra, GRH_LEN, Header, Service, icrc, pad_len};
 
@@ -51,7 +52,7 @@ impl Sender {
                 ..Header::new(Service::Ud, to.qpn, self.psn, body)
             };
             let buffers = cx.core.sq.buffers(number);
-            let fill = |into: &mut [u8]| buffers.gather(cx.host, 0, into);
+            let fill = |into: VolatileSliceMut<'_>| buffers.gather(cx.host, 0, into);
             match cx.link.send_to(&to.address, &header, wqe.len, fill) {
                 Ok(()) => cx.core.complete_send(cx.host),
                 Err(SendError::Full) => return,
@@ -86,7 +87,7 @@ pub(super) fn receive(
     let on_wire = HEADER_LEN + immediate.map_or(0, |_| 4) + len + pad_len(len) + icrc::LEN;
     let placed = core
         .fill_receive(host, GRH_LEN as u32, packet.payload)
-        .and_then(|()| core.fill_receive(host, 0, &envelope.grh(on_wire)));
+        .and_then(|()| core.fill_receive(host, 0, envelope.grh(on_wire)[..].into()));
     match placed {
         Ok(()) => {}
         // Anyone may send to a UD QP, so a long datagram must not take it out of service.

@@ -120,7 +120,7 @@ impl Answers {
                 let take = (*len).min(SEGMENT);
                 let header =
                     Header::tagged(Opcode::ReadResponse, sink.rkey, sink.addr, take == *len);
-                let fill = |into: &mut [u8]| core.serve_read(host, *source, into);
+                let fill = |into: &mut [u8]| core.serve_read(host, *source, into.into());
                 outbox.push_with(header, take, fill).map_err(refusal)?;
                 source.addr = source.addr.wrapping_add(take.into());
                 sink.addr = sink.addr.wrapping_add(take.into());

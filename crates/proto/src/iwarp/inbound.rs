@@ -63,7 +63,7 @@ impl Inbound {
             host.blame(Why::NoReceive);
             return Err(Cause::NO_BUFFER);
         }
-        core.fill_receive(host, self.placed, payload).map_err(|error| match error {
+        core.fill_receive(host, self.placed, payload.into()).map_err(|error| match error {
             PlaceError::TooLong => Cause::TOO_LONG,
             PlaceError::Key(_) => Cause::DDP_CATASTROPHIC,
         })?;
@@ -133,10 +133,10 @@ impl Inbound {
         self.written = before.saturating_add(len);
         let mut cursor = self.cursor.take().unwrap_or(WriteCursor::new(at));
         if cursor.next() != at {
-            cursor.write(core, host, &[], true).map_err(refusal)?;
+            cursor.write(core, host, [][..].into(), true).map_err(refusal)?;
             cursor = WriteCursor::new(at);
         }
-        cursor.write(core, host, payload, last).map_err(refusal)?;
+        cursor.write(core, host, payload.into(), last).map_err(refusal)?;
         self.cursor = (!last).then_some(cursor);
         Ok(())
     }

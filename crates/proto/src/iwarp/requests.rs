@@ -145,7 +145,7 @@ impl Requests {
             }
             _ => Header::untagged(Opcode::send(solicited, false), msn, offset, last),
         };
-        outbox.push_with(header, len, |into| buffers.gather(host, offset, into))?;
+        outbox.push_with(header, len, |into| buffers.gather(host, offset, into.into()))?;
         self.offset += len;
         match wqe.operation {
             _ if !last => {}
@@ -268,7 +268,7 @@ impl Requests {
     ) -> Result<(), Cause> {
         let fetch = &mut self.fetches[0];
         if let Some(number) = fetch.number {
-            if core.sq.buffers(number).scatter(host, fetch.received, data).is_err() {
+            if core.sq.buffers(number).scatter(host, fetch.received, data.into()).is_err() {
                 core.sq.wqe_mut(number).failure = Some(Status::LocalProtection);
                 return Err(Cause::RDMAP_CATASTROPHIC);
             }

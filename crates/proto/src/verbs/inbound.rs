@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Qpn;
 use softverbs_wire::roce::{AtomicOp, Extra, Feth, GRH_LEN};
 
@@ -64,7 +65,7 @@ impl Core {
         &self,
         host: &impl Host,
         offset: u32,
-        data: &[u8],
+        data: VolatileSlice<'_>,
     ) -> Result<(), PlaceError> {
         debug_assert!(self.holds_receive);
         let room = self.receive.capacity().min(work::MAX_MESSAGE.into());
@@ -131,7 +132,7 @@ impl Core {
         &self,
         host: &impl Host,
         at: Remote,
-        into: &mut [u8],
+        into: VolatileSliceMut<'_>,
     ) -> Result<(), KeyError> {
         Self::serve_read_in(host, self.spec().pd, at, into)
     }
@@ -142,7 +143,7 @@ impl Core {
         host: &impl Host,
         pd: PdId,
         at: Remote,
-        into: &mut [u8],
+        into: VolatileSliceMut<'_>,
     ) -> Result<(), KeyError> {
         let place = Place { pd, key: at.rkey, addr: at.addr, needs: Access::REMOTE_READ };
         if into.is_empty() { Ok(()) } else { host.read(&place, into) }
@@ -155,7 +156,7 @@ impl Core {
         word: [u8; WORD],
     ) -> Result<(), KeyError> {
         self.check_aligned(host, at, Access::REMOTE_WRITE)?;
-        host.write(&self.place(at, Access::REMOTE_WRITE), &word)
+        host.write(&self.place(at, Access::REMOTE_WRITE), word[..].into())
     }
 
     /// Writes are placed as they arrive, so a barrier is all that is left to do.
@@ -233,7 +234,7 @@ impl WriteCursor {
         &mut self,
         core: &Core,
         host: &impl Host,
-        mut data: &[u8],
+        mut data: VolatileSlice<'_>,
         ends: bool,
     ) -> Result<(), KeyError> {
         if self.held_len > 0 {
@@ -244,7 +245,7 @@ impl WriteCursor {
                 return Ok(());
             }
             let (word, len) = (self.held, std::mem::take(&mut self.held_len));
-            self.store(core, host, &word[..len.into()])?;
+            self.store(core, host, word[..len.into()].into())?;
             data = after;
         }
         let end = self.at.addr.wrapping_add(data.len() as u64);
@@ -257,15 +258,20 @@ impl WriteCursor {
     }
 
     #[inline]
-    fn hold(&mut self, bytes: &[u8]) {
-        for &byte in bytes {
-            self.held[usize::from(self.held_len)] = byte;
-            self.held_len += 1;
+    fn hold(&mut self, bytes: VolatileSlice<'_>) {
+        if !bytes.is_empty() {
+            bytes.copy_to(&mut self.held[self.held_len.into()..][..bytes.len()]);
+            self.held_len += bytes.len() as u8;
         }
     }
 
     #[inline]
-    fn store(&mut self, core: &Core, host: &impl Host, data: &[u8]) -> Result<(), KeyError> {
+    fn store(
+        &mut self,
+        core: &Core,
+        host: &impl Host,
+        data: VolatileSlice<'_>,
+    ) -> Result<(), KeyError> {
         if !data.is_empty() {
             host.write(&core.place(self.at, Access::REMOTE_WRITE), data)?;
             host.count(Queue::Receive, 0, data.len() as u64);

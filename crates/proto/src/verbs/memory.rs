@@ -1,5 +1,6 @@
 //! Keys, and what they let a request do.
 
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Key;
 use softverbs_wire::roce::{AtomicOp, Feth};
 
@@ -103,10 +104,10 @@ impl Region {
 pub trait Memory {
     fn check(&self, place: &Place, len: u64) -> Result<(), KeyError>;
 
-    fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError>;
+    fn read(&self, place: &Place, into: VolatileSliceMut<'_>) -> Result<(), KeyError>;
 
     /// Splits no aligned word, and stores the last one last: programs poll on it.
-    fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError>;
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError>;
 
     /// Returns the word's old value.
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError>;

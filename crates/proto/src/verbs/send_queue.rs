@@ -2,6 +2,7 @@
 
 use std::collections::TryReserveError;
 
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Srqn;
 
 use super::work::{self, MAX_MESSAGE};
@@ -60,19 +61,24 @@ impl Buffers<'_> {
         &self,
         memory: &impl Memory,
         offset: u32,
-        into: &mut [u8],
+        mut into: VolatileSliceMut<'_>,
     ) -> Result<(), KeyError> {
         match *self {
             Self::Registered { pd, sges } => work::gather(memory, pd, sges, offset, into),
             Self::Inline(data) => {
-                into.copy_from_slice(&data[offset as usize..][..into.len()]);
+                into.copy_from(&data[offset as usize..][..into.len()]);
                 Ok(())
             }
         }
     }
 
     #[inline]
-    pub fn scatter(&self, memory: &impl Memory, offset: u32, data: &[u8]) -> Result<(), KeyError> {
+    pub fn scatter(
+        &self,
+        memory: &impl Memory,
+        offset: u32,
+        data: VolatileSlice<'_>,
+    ) -> Result<(), KeyError> {
         match *self {
             Self::Registered { pd, sges } => work::scatter(memory, pd, sges, offset, data),
             Self::Inline(_) => Err(KeyError::Rights),

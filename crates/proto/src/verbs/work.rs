@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::{AtomicOp, Feth};
 use softverbs_wire::{Key, Qpn};
 
@@ -179,10 +180,10 @@ pub(super) fn gather(
     pd: PdId,
     sges: &[Sge],
     offset: u32,
-    into: &mut [u8],
+    mut into: VolatileSliceMut<'_>,
 ) -> Result<(), KeyError> {
     pieces(sges, (pd, Access::empty()), (offset as usize, into.len()), |place, range| {
-        memory.read(place, &mut into[range])
+        memory.read(place, into.slice(range))
     })
 }
 
@@ -192,9 +193,9 @@ pub(super) fn scatter(
     pd: PdId,
     sges: &[Sge],
     offset: u32,
-    data: &[u8],
+    data: VolatileSlice<'_>,
 ) -> Result<(), KeyError> {
     pieces(sges, (pd, Access::LOCAL_WRITE), (offset as usize, data.len()), |place, range| {
-        memory.write(place, &data[range])
+        memory.write(place, data.slice(range))
     })
 }

@@ -10,6 +10,7 @@ use softverbs_proto::verbs::{
     QpEvent, QpMask, QpSpec, QpState, QpType, Queue, Receive, Region, Remote, SendFlags,
     SendRequest, Sge, Status,
 };
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::iwarp::{Frame, Framing, Header, Kind};
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn};
@@ -53,26 +54,26 @@ impl Memory for Device {
         self.locate(place, len as usize).map(drop)
     }
 
-    fn read(&self, place: &Place, into: &mut [u8]) -> Result<(), KeyError> {
-        into.copy_from_slice(&self.memory.borrow()[self.locate(place, into.len())?]);
+    fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        into.copy_from(&self.memory.borrow()[self.locate(place, into.len())?]);
         Ok(())
     }
 
-    fn write(&self, place: &Place, data: &[u8]) -> Result<(), KeyError> {
-        self.memory.borrow_mut()[self.locate(place, data.len())?].copy_from_slice(data);
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        data.copy_to(&mut self.memory.borrow_mut()[self.locate(place, data.len())?]);
         Ok(())
     }
 
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
         let mut word = [0; 8];
-        self.read(place, &mut word)?;
+        self.read(place, word.as_mut_slice().into())?;
         let old = u64::from_ne_bytes(word);
         let new = match op {
             AtomicOp::FetchAdd { add } => old.wrapping_add(add),
             AtomicOp::CompareSwap { compare, swap } if compare == old => swap,
             AtomicOp::CompareSwap { .. } => old,
         };
-        self.write(place, &new.to_ne_bytes()).map(|()| old)
+        self.write(place, new.to_ne_bytes()[..].into()).map(|()| old)
     }
 
     fn invalidate(&self, _: PdId, key: Key) -> Result<(), KeyError> {

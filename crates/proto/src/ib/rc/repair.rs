@@ -44,9 +44,9 @@ impl Early {
             && ahead <= KEPT_BYTES / mtu;
         let place = |(kept, _): &(Header, _)| kept.psn.since(expected);
         if may && self.0.back().is_none_or(|newest| place(newest) < ahead) {
-            self.0.push_back((header, packet.payload.into()));
+            self.0.push_back((header, packet.payload.to_vec().into()));
         } else if may && let Err(index) = self.0.binary_search_by_key(&ahead, place) {
-            self.0.insert(index, (header, packet.payload.into()));
+            self.0.insert(index, (header, packet.payload.to_vec().into()));
         }
         may
     }

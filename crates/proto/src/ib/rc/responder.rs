@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{
     Aeth, AtomicEth, Body, Feth, Header, Nak, Part, Reth, Service, Syndrome,
 };
@@ -321,7 +322,8 @@ impl Responder {
                 self.owes_ack = true;
                 return self.answer_twice(cx);
             };
-            let packet = Packet { header, payload: &payload, burst_mtu: None, envelope: None };
+            let packet =
+                Packet { header, payload: payload[..].into(), burst_mtu: None, envelope: None };
             self.execute(cx.core, cx.host, &packet);
         }
         self.early.clear();
@@ -439,7 +441,8 @@ impl Answer {
             Data::Read { at, len, begun } => {
                 let take = (*len).min(cx.link.shape().burst(mtu));
                 let part = Part::new(!*begun, take == *len);
-                let fill = |into: &mut [u8]| Core::serve_read_in(cx.host, self.pd, *at, into);
+                let fill =
+                    |into: VolatileSliceMut<'_>| Core::serve_read_in(cx.host, self.pd, *at, into);
                 cx.link.send(&header(Body::ReadResponse { part, aeth }), take, fill)?;
                 (at.addr, *len, *begun) = (at.addr.wrapping_add(take.into()), *len - take, true);
                 self.psn += mtu.packets(take);

@@ -157,12 +157,12 @@ impl Requester {
             }
             (Body::AtomicAcknowledge { original: value, .. }, Operation::Atomic { .. }) => {
                 original = value.to_ne_bytes();
-                &original
+                original[..].into()
             }
             (
                 Body::ReadResponse { .. },
                 Operation::AtomicWrite { .. } | Operation::Flush { .. },
-            ) if packet.payload.is_empty() => &[],
+            ) if packet.payload.is_empty() => packet.payload,
             _ => return Err(Status::BadResponse),
         };
         let sink = cx.core.sq.buffers(number);
