@@ -109,6 +109,16 @@ pub(crate) fn quietly(body: impl FnOnce() -> Result<()>) {
     let _ = guarded(body);
 }
 
+/// For cleaning up after a call whose `errno` is set already.
+pub(crate) fn tidily(body: impl FnOnce()) {
+    let errno = Errno::from(std::io::Error::last_os_error());
+    quietly(|| {
+        body();
+        Ok(())
+    });
+    errno.set();
+}
+
 /// What one attempt of a blocking call found.
 #[derive(Clone, Copy)]
 pub(crate) enum Attempt {

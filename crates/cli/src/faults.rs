@@ -85,7 +85,7 @@ pub fn fault(action: Option<Action>, audience: &Audience) -> Result<(), Failure>
                 parse(which)?;
             }
             let lack = which.as_ref().map(|which| format!("the fault {which:?}"));
-            audience.change(&Change::ClearFaults { which }, lack.as_deref())
+            audience.change(&Change::clear_faults(which), lack.as_deref())
         }
         Action::List => list(audience),
     }

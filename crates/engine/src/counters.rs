@@ -208,12 +208,14 @@ impl Counters {
         any.then(|| format!("{line},\"dropped\":{{{}}}}}\n", dropped.join(",")))
     }
 
-    /// Appends the news to a file, by one write, since many processes may share it.
-    pub(crate) fn report(&self, path: &Path) {
+    /// Appends the news to a file, by one write, since many processes may share it. It is
+    /// opened unless it is `open_already`.
+    pub(crate) fn report(&self, path: &Path, open_already: Option<&Fd>) {
         // Held until the line is written, or a thread that exits would find no news and cut it off.
         let reported = &mut *lock(&self.reported);
         let Some(line) = self.news(reported) else { return };
-        let written = open(path).and_then(|file| Ok(rustix::io::write(&file, line.as_bytes())?));
+        let write = |file: &Fd| Ok(rustix::io::write(file, line.as_bytes())?);
+        let written: io::Result<_> = open_already.map_or_else(|| write(&open(path)?), write);
         if let Err(error) = written {
             os::warn(format_args!("cannot write the counters to {}: {error}", path.display()));
         }
@@ -271,7 +273,7 @@ mod tests {
             counters.discard(Discard::BadIcrc);
             let report = || {
                 start.wait();
-                counters.report(Path::new(&path));
+                counters.report(Path::new(&path), None);
                 assert_ne!(fs::fstat(&file).unwrap().st_size, 0);
             };
             std::thread::scope(|scope| {

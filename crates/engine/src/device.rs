@@ -1,83 +1,83 @@
 //! The device: its identity and its ports.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use arc_swap::ArcSwapOption;
 use softverbs_proto::explain::Diagnosis;
 use softverbs_wire::Qpn;
 
 use crate::error::within;
-use crate::limits::{GID_TABLE_LEN, Limits};
+use crate::limits::GID_TABLE_LEN;
 use crate::node::Node;
-use crate::{Config, Counters, Error, GidEntry, PortAttr, Result, Settings};
+use crate::profile::History;
+use crate::{Config, Counters, Error, GidEntry, PortAttr, Profile, Result, Settings};
 
-/// The process's devices. No lock: a fork could leave it held.
-static SHARED: ArcSwapOption<Vec<Arc<Device>>> = ArcSwapOption::const_empty();
-
+/// Dropping it ends its thread and closes its descriptors.
 pub struct Device {
     pub(crate) node: Arc<Node>,
-    guid: u64,
+    profile: Arc<Profile>,
+}
+
+impl std::ops::Deref for Device {
+    type Target = Profile;
+
+    #[inline]
+    fn deref(&self) -> &Profile {
+        &self.profile
+    }
 }
 
 impl Device {
     /// Makes a device of its own. It has no thread and no name in the fabric until it is opened.
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
-        let node = Node::new(settings)?;
-        crate::control::ledger::catch_up(&node, false);
-        Ok(Arc::new(Self { guid: guid_of(&node), node }))
+        Self::first(settings, false)
     }
 
-    /// The process's devices, as the environment describes them. There is at least one. A forked
-    /// child gets new ones.
+    /// Makes a device with a new profile. See [`History::is_proven`].
+    pub(crate) fn first(settings: Settings, is_proven: bool) -> Result<Arc<Self>> {
+        let history = History::new(&settings, is_proven);
+        let node = Node::new(settings.clone(), &history)?;
+        let (guid, epoch) = (guid_of(&node), node.epoch);
+        Ok(Arc::new_cyclic(|me| {
+            let device = Mutex::new(me.clone());
+            Self { node, profile: Arc::new(Profile { settings, guid, history, device, epoch }) }
+        }))
+    }
+
+    /// Makes the successor of the last device of `profile`.
+    pub(crate) fn next(profile: &Arc<Profile>) -> Result<Arc<Self>> {
+        let node = Node::new(profile.settings.clone(), &profile.history)?;
+        Ok(Arc::new(Self { node, profile: Arc::clone(profile) }))
+    }
+
+    /// The devices of [`Profile::all`].
     pub fn all() -> Result<Vec<Arc<Self>>> {
-        loop {
-            let old = SHARED.load_full();
-            if let Some(devices) = old.as_ref().filter(|devices| !devices[0].is_inherited()) {
-                return Ok(devices.to_vec());
-            }
-            SHARED.compare_and_swap(&old, Some(Arc::new(Config::from_env()?.create()?)));
-            // Dropping the parent's devices would take locks that their threads may have held.
-            std::mem::forget(old);
-        }
+        Profile::all()?.iter().map(Profile::device).collect()
     }
 
     /// The first of [`Self::all`].
     pub fn shared() -> Result<Arc<Self>> {
-        Ok(Self::all()?.swap_remove(0))
+        Profile::all()?[0].device()
     }
 
     pub fn named(name: &str) -> Result<Arc<Self>> {
-        let found = Self::all()?.into_iter().find(|device| device.name() == name);
-        found.ok_or_else(|| Error::NoDevice(name.into()))
+        let found = Profile::all()?.into_iter().find(|profile| profile.name() == name);
+        found.ok_or_else(|| Error::NoDevice(name.into()))?.device()
     }
 
-    /// [`Self::all`] if the process has used them. Otherwise devices like them, whose descriptors
-    /// are closed with them: for a look by a program, such as a shell, that has no other use for one.
+    /// [`Self::all`] if the process has used them. Otherwise devices like them, which fix nothing
+    /// for later: for a look by a program, such as a shell, that has no other use for one.
     pub fn all_or_passing() -> Result<Vec<Arc<Self>>> {
-        if let Some(devices) = SHARED.load_full().filter(|devices| !devices[0].is_inherited()) {
-            return Ok(devices.to_vec());
+        if Profile::are_known() {
+            return Self::all();
         }
         let mut config = Config::from_env()?;
         config.devices.iter_mut().for_each(|settings| settings.capture = None);
         config.create()
     }
 
-    pub fn name(&self) -> &str {
-        &self.node.settings.name
-    }
-
-    /// The same for every process with the same first address and name, as an adapter's would be.
-    pub fn guid(&self) -> u64 {
-        self.guid
-    }
-
-    pub fn settings(&self) -> &Settings {
-        &self.node.settings
-    }
-
-    pub fn limits(&self) -> &Limits {
-        &self.node.settings.limits
+    pub fn profile(&self) -> &Arc<Profile> {
+        &self.profile
     }
 
     pub fn counters(&self) -> &Counters {
@@ -93,10 +93,6 @@ impl Device {
     /// [`crate::Qp::last_error`] of the QP with this number.
     pub fn last_error_of(&self, qpn: Qpn) -> Option<Diagnosis> {
         self.node().ok()?.qps.get(qpn)?.last_error()
-    }
-
-    pub fn port_count(&self) -> u8 {
-        self.node.settings.ports.len().max(1) as u8
     }
 
     /// Ports are numbered from 1.

@@ -11,13 +11,10 @@ use crate::os;
 const BATCH_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The devices of this process, in a list that takes no lock, which a fork could leave held.
-struct Entry(Weak<Node>, Option<Arc<Entry>>);
-static NODES: ArcSwapOption<Entry> = ArcSwapOption::const_empty();
+static NODES: ArcSwapOption<Vec<Weak<Node>>> = ArcSwapOption::const_empty();
 
 extern "C" fn settle_all() {
-    let first = NODES.load_full();
-    let nodes = std::iter::successors(first.as_deref(), |entry| entry.1.as_deref());
-    for node in nodes.filter_map(|entry| entry.0.upgrade()) {
+    for node in NODES.load_full().iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade) {
         if !node.epoch.is_inherited() {
             // A completion is seen before the batch that made it has sent its ACK. The waits for
             // links and QPs have a limit: the program may be exiting from a signal handler that has
@@ -39,7 +36,11 @@ extern "C" fn settle_all() {
 }
 
 pub(crate) fn settle_at_exit(node: &Arc<Node>) {
-    if NODES.rcu(|next| Some(Arc::new(Entry(Arc::downgrade(node), next.clone())))).is_none() {
+    let with_node = |old: &Option<Arc<Vec<Weak<Node>>>>| {
+        let live = old.iter().flat_map(|all| all.iter()).filter(|it| it.strong_count() > 0);
+        Some(Arc::new(live.cloned().chain([Arc::downgrade(node)]).collect()))
+    };
+    if NODES.rcu(with_node).is_none() {
         // SAFETY: the handler is sound at any time, and this library is never unloaded.
         unsafe { libc::atexit(settle_all) };
     }

@@ -38,6 +38,7 @@ mod node;
 mod os;
 mod port;
 pub mod probe;
+mod profile;
 mod progress;
 mod qp;
 mod settings;
@@ -59,6 +60,7 @@ pub use iwarp::IwarpSettings;
 pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr, Pages, Proxy};
 pub use os::fork::Epoch;
 pub use port::{GidChoice, GidEntry, PortAttr, PortName};
+pub use profile::Profile;
 pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch, SendPermit};
 pub use settings::{Config, Direct, Form, PortSpec, Setting, Settings, SettingsError, Transport};
 pub use settings::{devinfo, parse_device_name, text};
@@ -75,5 +77,6 @@ pub mod guest {
     pub use crate::os::mapping::{checked_len, grow, unshrinkable_file};
     pub use crate::os::route::source_towards;
     pub use crate::os::thread::spawn;
+    pub use crate::os::worker::Worker;
     pub use crate::os::{lock, unix, warn};
 }

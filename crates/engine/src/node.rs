@@ -1,6 +1,7 @@
 //! The state behind a [`crate::Device`], which its objects, its links and its thread share.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use arc_swap::Guard;
@@ -15,15 +16,18 @@ use crate::mad::{Mailbox, Notice};
 use crate::memory::{Keys, Windows};
 use crate::multicast::Groups;
 use crate::os::fork::{Epoch, Fd};
+use crate::os::worker::Worker;
 use crate::os::{self, lock};
 use crate::port::{Ports, Topology};
+use crate::profile::History;
 use crate::progress::{self, Attention, Contention, Reactor, Sockets, Wake, Watch};
 use crate::qp::{QpShared, QpTable};
 use crate::shm::{Fabric, Slot};
 use crate::udp::Wire;
 use crate::xrc::XrcFiles;
 use crate::{
-    AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, exit, explain, status,
+    AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, counters, exit,
+    explain, status,
 };
 
 /// The interfaces and the control channel.
@@ -32,6 +36,7 @@ type Watched = (Option<Watch>, Option<Arc<control::Listener>>);
 pub(crate) struct Node {
     pub settings: Settings,
     pub epoch: Epoch,
+    pub history: Arc<History>,
     pub ports: Ports,
     pub keys: Keys,
     pub windows: Windows,
@@ -39,7 +44,9 @@ pub(crate) struct Node {
     pub qps: QpTable,
     pub groups: Groups,
     pub quotas: Quotas,
-    pub counters: Counters,
+    pub counters: Arc<Counters>,
+    /// Kept open, since a change of user or root may put its path out of reach.
+    counters_file: OnceLock<Fd>,
     pub faults: Faults,
     pub sections: status::Sections,
     pub reactor: Arc<Reactor>,
@@ -57,30 +64,34 @@ pub(crate) struct Node {
     fabric: OnceLock<Arc<Fabric>>,
     /// Present once the thread runs.
     thread: Mutex<Option<Watched>>,
+    worker: OnceLock<Worker>,
     closed: AtomicBool,
 }
 
 impl Node {
-    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+    pub fn new(settings: Settings, history: &Arc<History>) -> Result<Arc<Self>> {
         explain::enable(&settings.explain, settings.strict);
         let reactor = Reactor::new().map_err(Error::os("set up polling"))?;
-        Ok(Arc::new(Self {
+        let is_proven = history.is_proven.load(Relaxed);
+        let node = Arc::new(Self {
             epoch: Epoch::current(),
-            ports: Ports::new(&settings)?,
+            history: Arc::clone(history),
+            ports: Ports::new(&settings, &history.topology, is_proven)?,
             keys: Keys::new()?,
             windows: Windows::default(),
             xrc_files: XrcFiles::default(),
             qps: QpTable::new(),
             groups: Groups::default(),
             quotas: Quotas::new(&settings.limits),
-            counters: Counters::default(),
-            faults: Faults::new(&settings),
+            counters: Arc::clone(&history.counters),
+            counters_file: OnceLock::new(),
+            faults: Faults::new(&history.faults),
             sections: status::Sections::default(),
             sockets: Sockets::new(&reactor).map_err(Error::os("set up polling"))?,
             reactor,
             wire: Wire::default(),
             closings: Closings::default(),
-            capture: settings.capture.as_deref().map(Capture::open).transpose()?,
+            capture: open_capture(&settings, history)?,
             buffers: settings.strict.then(explain::Buffers::default),
             attention: Attention::default(),
             mailbox: Mailbox::default(),
@@ -88,9 +99,13 @@ impl Node {
             listeners: Mutex::default(),
             fabric: OnceLock::new(),
             thread: Mutex::default(),
+            worker: OnceLock::new(),
             closed: AtomicBool::new(false),
             settings,
-        }))
+        });
+        history.is_proven.store(true, Relaxed);
+        control::ledger::catch_up(&node, false);
+        Ok(node)
     }
 
     /// Starts the progress thread and opens the control channel, unless that has been done.
@@ -98,8 +113,12 @@ impl Node {
         let mut thread = lock(&self.thread);
         if thread.is_none() {
             let node = Arc::clone(self);
-            os::thread::spawn("softverbs", move || progress::run(&node))
+            let worker = Worker::spawn("softverbs", move || progress::run(&node))
                 .map_err(Error::os("start the progress thread"))?;
+            self.worker.get_or_init(|| worker);
+            if let Some(Ok(file)) = self.settings.counters.as_deref().map(counters::open) {
+                self.counters_file.get_or_init(|| file);
+            }
             self.faults.start(self);
             *thread = Some((self.watch_interfaces(), control::Listener::open(self)));
             exit::settle_at_exit(self);
@@ -264,17 +283,39 @@ impl Node {
 
     /// Appends what is new to the counters file, if there is one.
     pub fn report_counters(&self) {
-        self.settings.counters.as_ref().inspect(|path| self.counters.report(path));
+        if let Some(path) = &self.settings.counters {
+            self.counters.report(path, self.counters_file.get());
+        }
     }
 
     pub fn is_closed(&self) -> bool {
         self.closed.load(SeqCst)
     }
 
-    /// Ends the progress thread, which holds the last reference for long.
+    /// Ends the progress thread, after which the caller has the last reference.
     pub fn close(&self) {
+        let Some(worker) = self.worker.get() else { return };
+        if !worker.is_current() {
+            self.closings.await_all();
+        }
+        *lock(&self.history.heard_until) = os::now();
         self.closed.store(true, SeqCst);
         self.reactor.kick();
+        worker.join();
+        self.report_counters();
+    }
+}
+
+/// A file that could be opened before is no reason to refuse the device.
+fn open_capture(settings: &Settings, history: &History) -> Result<Option<Capture>> {
+    match settings.capture.as_deref().map(Capture::open).transpose() {
+        Err(error) if history.is_proven.load(Relaxed) => {
+            if !history.has_lost_capture.swap(true, Relaxed) {
+                os::warn(format_args!("the capture ends here: {error}"));
+            }
+            Ok(None)
+        }
+        outcome => outcome,
     }
 }
 

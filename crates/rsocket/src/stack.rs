@@ -4,16 +4,16 @@
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
-use arc_swap::ArcSwapOption;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use softverbs_engine::cm::{Channel, IdKey};
-use softverbs_engine::guest::{Fd, lock, spawn};
-use softverbs_engine::{self as engine, Device, Pd};
+use softverbs_engine::guest::{Fd, Worker, lock};
+use softverbs_engine::{Device, Pd};
 
 use crate::{Bell, Datagram, Result, Stream};
 
@@ -30,6 +30,8 @@ pub struct Stack {
     datagrams: Mutex<HashMap<u64, Weak<Datagram>>>,
     /// When each stream next sends a keepalive.
     keepalives: Mutex<HashMap<IdKey, Instant>>,
+    worker: OnceLock<Worker>,
+    is_stopped: AtomicBool,
 }
 
 impl Stack {
@@ -39,30 +41,33 @@ impl Stack {
         epoll::add(&epoll, &channel, EventData::new_u64(OWN), EventFlags::IN)?;
         // Each ring is an edge, so the bell need never be read.
         epoll::add(&epoll, &bell, EventData::new_u64(OWN), EventFlags::IN | EventFlags::ET)?;
-        let (streams, datagrams, keepalives) = Default::default();
+        let (streams, datagrams, keepalives, worker, is_stopped) = Default::default();
         let pd = device.open()?.alloc_pd()?;
-        let stack = Arc::new(Self { pd, channel, epoll, bell, streams, datagrams, keepalives });
+        let stack = Arc::new(Self {
+            pd,
+            channel,
+            epoll,
+            bell,
+            streams,
+            datagrams,
+            keepalives,
+            worker,
+            is_stopped,
+        });
         let (weak, epoll, bell) = (Arc::downgrade(&stack), stack.epoll.clone(), stack.bell.clone());
         let body = move || {
             serve(&weak, &epoll);
             drop(bell);
         };
-        spawn("rsockets", body).map_err(|_| Errno::NOMEM)?;
+        let _ = stack.worker.set(Worker::spawn("rsockets", body).map_err(|_| Errno::NOMEM)?);
         Ok(stack)
     }
 
-    /// The stack of [`Device::shared`]. A forked child gets a new one.
-    pub fn shared() -> Result<Arc<Self>> {
-        static SHARED: ArcSwapOption<Stack> = ArcSwapOption::const_empty();
-        loop {
-            let old = SHARED.load_full();
-            if let Some(stack) = old.as_ref().filter(|stack| stack.check().is_ok()) {
-                return Ok(Arc::clone(stack));
-            }
-            SHARED.compare_and_swap(&old, Some(Self::new(&Device::shared()?)?));
-            // The parent's threads may have held its locks.
-            std::mem::forget(old);
-        }
+    /// Returns once the thread has ended, and so holds neither the stack nor a socket.
+    pub fn stop(&self) {
+        self.is_stopped.store(true, SeqCst);
+        self.bell.ring();
+        self.worker.get().into_iter().for_each(Worker::join);
     }
 
     pub(crate) fn device(&self) -> &Arc<Device> {
@@ -71,10 +76,6 @@ impl Stack {
 
     pub(crate) fn is_iwarp(&self) -> bool {
         self.device().settings().is_iwarp()
-    }
-
-    fn check(&self) -> Result<()> {
-        if self.device().is_inherited() { Err(engine::Error::Inherited.into()) } else { Ok(()) }
     }
 
     /// Sends the events of `id` to `stream`.
@@ -132,13 +133,15 @@ fn serve(stack: &Weak<Stack>, epoll: &Fd) {
             Err(Errno::INTR) => continue,
             Err(_) => return,
         };
-        let Some(stack) = stack.upgrade() else { return };
+        let Some(stack) = stack.upgrade().filter(|stack| !stack.is_stopped.load(SeqCst)) else {
+            return;
+        };
         next = stack.attend(events.iter().map(|event| event.data.u64()));
     }
 }
 
 impl Drop for Stack {
     fn drop(&mut self) {
-        self.bell.ring();
+        self.stop();
     }
 }

@@ -7,9 +7,11 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+use softverbs_engine::Profile;
 use softverbs_engine::cm::{Channel, IdKey};
 use softverbs_sys::{rdma_cm_id, rdma_event_channel};
 
+use super::devices::Hold;
 use super::id::CmId;
 use super::lock;
 use crate::export::{Errno, Result, or_minus_one, or_null, quietly};
@@ -32,6 +34,8 @@ pub(super) struct Source {
     /// Held from taking an event until it is counted against its id, and while an id leaves. So an
     /// id that is in here is alive.
     pub ids: Mutex<HashMap<IdKey, IdPointer>>,
+    /// Programs keep what an id has shown them for the next id of its channel.
+    _devices: Hold,
 }
 
 #[derive(Clone, Copy)]
@@ -75,11 +79,17 @@ impl Membership {
 }
 
 fn create() -> Result<*mut rdma_event_channel> {
-    let channel = Channel::spanning(&crate::verbs::devices()?)?;
+    let devices: softverbs_engine::Result<Vec<_>> =
+        crate::verbs::profiles()?.iter().map(Profile::device).collect();
+    let channel = Channel::spanning(&devices?)?;
     let public = rdma_event_channel { fd: channel.as_fd().as_raw_fd() };
     Ok(CmChannel::create(
         public,
-        Mutex::new(Some(Arc::new(Source { channel, ids: Mutex::default() }))),
+        Mutex::new(Some(Arc::new(Source {
+            channel,
+            ids: Mutex::default(),
+            _devices: Hold::new(),
+        }))),
     ))
 }
 

@@ -1,6 +1,9 @@
-//! The one context and default PD of each device that all ids share. They last as long as the
-//! process.
+//! The one context and default PD of each device that all ids share.
+//!
+//! librdmacm promises that its contexts stay valid. Ours do too, but they keep their devices open
+//! only while the program has a channel, a list of them, or an object that was made from one.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Mutex;
@@ -11,10 +14,9 @@ use softverbs_sys::*;
 
 use super::{created, lock};
 use crate::export::{Errno, Result, or_null, quietly};
-
 use crate::verbs::{
-    ibv_alloc_pd, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list, ibv_open_device,
-    keep_pd, keep_xrcd, open_xrcd,
+    Kept, ibv_alloc_pd, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list, keep_pd,
+    keep_xrcd, lasting_context, open_xrcd,
 };
 
 #[derive(Clone, Copy)]
@@ -22,13 +24,26 @@ pub(super) struct Shared {
     guid: u64,
     pub context: *mut ibv_context,
     pub pd: *mut ibv_pd,
-    /// Null until an id needs it.
-    xrcd: *mut ibv_xrcd,
+}
+
+struct Device {
+    guid: u64,
+    context: *mut ibv_context,
+    pd: Option<Kept<ibv_pd>>,
+    xrcd: Option<Kept<ibv_xrcd>>,
+}
+
+#[derive(Default)]
+struct Devices {
+    all: Vec<Device>,
+    holds: usize,
 }
 
 struct Table {
     epoch: Epoch,
-    devices: Mutex<Vec<Shared>>,
+    devices: Mutex<Devices>,
+    /// The results of `rdma_get_devices` that have not been freed, by address.
+    lists: Mutex<HashMap<usize, Hold>>,
 }
 
 /// A forked child gets a new table, because the old one's lock may be held for ever.
@@ -41,8 +56,11 @@ fn table() -> &'static Table {
         {
             return table;
         }
-        let new =
-            Box::into_raw(Box::new(Table { epoch: Epoch::current(), devices: Mutex::default() }));
+        let new = Box::into_raw(Box::new(Table {
+            epoch: Epoch::current(),
+            devices: Mutex::default(),
+            lists: Mutex::default(),
+        }));
         if TABLE.compare_exchange(current, new, Ordering::AcqRel, Ordering::Acquire).is_err() {
             // SAFETY: nobody else has seen it.
             drop(unsafe { Box::from_raw(new) });
@@ -50,30 +68,72 @@ fn table() -> &'static Table {
     }
 }
 
-fn all() -> Result<Vec<Shared>> {
-    let mut devices = lock(&table().devices);
-    if devices.is_empty() {
-        let mut count = 0;
-        // SAFETY: the list holds `count` devices, which stay valid once they are open.
-        unsafe {
-            let list = created(ibv_get_device_list(&mut count))?;
-            let open = |&device| {
-                let context = created(ibv_open_device(device))?;
-                let guid = u64::from_be(ibv_get_device_guid(device));
-                Ok(Shared {
-                    guid,
-                    context,
-                    pd: keep_pd(created(ibv_alloc_pd(context))?)?,
-                    xrcd: null_mut(),
-                })
-            };
-            let opened: Result<_> =
-                std::slice::from_raw_parts(list, count as usize).iter().map(open).collect();
-            ibv_free_device_list(list);
-            *devices = opened?;
+/// While there is one, default PDs stay once they are made, and so keep their devices open.
+pub(super) struct Hold(Epoch);
+
+impl Hold {
+    pub fn new() -> Self {
+        lock(&table().devices).holds += 1;
+        Self(Epoch::current())
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if self.0.is_inherited() {
+            return;
+        }
+        let mut devices = lock(&table().devices);
+        devices.holds -= 1;
+        if devices.holds == 0 {
+            for device in &devices.all {
+                device.xrcd.iter().for_each(Kept::release);
+                device.pd.iter().for_each(Kept::release);
+            }
         }
     }
-    Ok(devices.clone())
+}
+
+/// The object in `place`, which is made anew if it has been destroyed.
+fn retain_or_make<C>(
+    place: &mut Option<Kept<C>>,
+    make: impl Fn() -> Result<Kept<C>>,
+) -> Result<*mut C> {
+    loop {
+        if let Some(object) = place.as_ref().and_then(Kept::retain) {
+            return Ok(object);
+        }
+        *place = Some(make()?);
+    }
+}
+
+fn list_devices() -> Result<Vec<Device>> {
+    let describe = |&device| {
+        let guid = u64::from_be(ibv_get_device_guid(device));
+        Ok(Device { guid, context: lasting_context(device)?, pd: None, xrcd: None })
+    };
+    let mut count = 0;
+    // SAFETY: the list holds `count` devices, which stay valid after it is freed.
+    unsafe {
+        let list = created(ibv_get_device_list(&mut count))?;
+        let all = std::slice::from_raw_parts(list, count as usize).iter().map(describe).collect();
+        ibv_free_device_list(list);
+        all
+    }
+}
+
+/// The caller must have a [`Hold`].
+fn all() -> Result<Vec<Shared>> {
+    let all = &mut lock(&table().devices).all;
+    if all.is_empty() {
+        *all = list_devices()?;
+    }
+    let open = |&mut Device { guid, context, ref mut pd, .. }| {
+        // SAFETY: the table's contexts stay valid.
+        let pd = retain_or_make(pd, || unsafe { keep_pd(created(ibv_alloc_pd(context))?) })?;
+        Ok(Shared { guid, context, pd })
+    };
+    all.iter_mut().map(open).collect()
 }
 
 pub(super) fn with_guid(guid: u64) -> Result<Shared> {
@@ -87,16 +147,16 @@ pub(super) fn with_guid(guid: u64) -> Result<Shared> {
 pub(super) fn default_xrcd(context: *mut ibv_context) -> Result<*mut ibv_xrcd> {
     let mut devices = lock(&table().devices);
     let device = devices
+        .all
         .iter_mut()
         .find(|device| device.context == context)
         .ok_or_else(|| Errno(libc::EINVAL).because("the id has no device yet"))?;
-    if device.xrcd.is_null() {
+    retain_or_make(&mut device.xrcd, || {
         let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
         let mut attr = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
-        // SAFETY: the table's contexts stay open.
-        device.xrcd = unsafe { keep_xrcd(created(open_xrcd(context, &mut attr))?) }?;
-    }
-    Ok(device.xrcd)
+        // SAFETY: the table's contexts stay valid.
+        unsafe { keep_xrcd(created(open_xrcd(context, &mut attr))?) }
+    })
 }
 
 pub(crate) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
@@ -105,17 +165,20 @@ pub(crate) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut
     or_null(|| unsafe {
         let report = |devices: usize| count.as_mut().map(|count| *count = devices as c_int);
         report(0);
+        let hold = Hold::new();
         let devices = all()?;
         let list = created(libc::calloc(devices.len() + 1, size_of::<*mut ibv_context>()))?
             .cast::<*mut ibv_context>();
         devices.iter().enumerate().for_each(|(at, device)| list.add(at).write(device.context));
         report(devices.len());
+        lock(&table().lists).insert(list.addr(), hold);
         Ok(list)
     })
 }
 
 pub(crate) unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
     quietly(|| {
+        lock(&table().lists).remove(&list.addr());
         // SAFETY: the C caller passes what `rdma_get_devices` allocated.
         unsafe { libc::free(list.cast()) };
         Ok(())

@@ -92,7 +92,7 @@ fn with_set<T>(fd: c_int, call: impl FnOnce(&Set) -> Result<T>) -> Result<T> {
 
 /// librspreload passes `epoll_create`'s size here too, so unknown bits are no error.
 pub(crate) extern "C" fn repoll_create(flags: c_int) -> c_int {
-    guarded(|| table::insert(flags, || Ok(Object::Set(Set::default())))).unwrap_or(-1)
+    guarded(|| table::insert(flags, |_| Ok(Object::Set(Set::default())))).unwrap_or(-1)
 }
 
 pub(crate) unsafe extern "C" fn repoll_ctl(

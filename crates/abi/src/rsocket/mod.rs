@@ -4,6 +4,7 @@
 mod epoll;
 mod options;
 mod poll;
+mod shared;
 pub(crate) mod sleep;
 mod socket;
 mod table;

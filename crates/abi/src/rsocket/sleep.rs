@@ -14,8 +14,9 @@ use std::time::{Duration, Instant};
 use libc::{nfds_t, pollfd, sigset_t, timespec};
 use softverbs_rsocket::{Bell, Options};
 
+use super::shared::Shared;
 use super::table::{self, Entry};
-use crate::export::{Errno, Result, guarded};
+use crate::export::{Errno, Result, guarded, tidily};
 
 /// How long to poll before sleeping: about what the sleep and the wake-up would cost.
 const SPIN: Duration = Duration::from_micros(20);
@@ -43,10 +44,22 @@ pub(super) struct Alarm {
 }
 
 impl Alarm {
+    fn new() -> Option<Self> {
+        let bell = Bell::new().ok()?;
+        Some(Self { waker: bell.clone().into(), bell, fds: Vec::new() })
+    }
+
+    /// Leaves this thread's alarm for the next call that sleeps, while there are sockets.
+    fn put_back() {
+        let alarm = ALARM.try_with(|slot| slot.try_borrow_mut().ok()?.take()).ok().flatten();
+        if let Some(alarm) = alarm.filter(|alarm| !alarm.bell.is_inherited()) {
+            Shared::current().inspect(|shared| shared.keep_alarm(alarm));
+        }
+    }
+
     fn reset(slot: &mut Option<Self>) -> Option<&mut Self> {
         if slot.as_ref().is_none_or(|alarm| alarm.bell.is_inherited()) {
-            let bell = Bell::new().ok()?;
-            *slot = Some(Self { waker: bell.clone().into(), bell, fds: Vec::new() });
+            *slot = Shared::current().and_then(|shared| shared.take_alarm()).or_else(Self::new);
         }
         let alarm = slot.as_mut()?;
         let fd = alarm.bell.as_fd().as_raw_fd();
@@ -60,6 +73,7 @@ impl Alarm {
 }
 
 thread_local! {
+    /// That of the call in which this thread sleeps. It lies here so that cancellation drops it.
     static ALARM: RefCell<Option<Alarm>> = const { RefCell::new(None) };
 }
 
@@ -107,10 +121,10 @@ pub(super) fn drive(
     attempt: impl Fn(Option<&mut Alarm>) -> Result<Step> + Copy,
 ) -> isize {
     let start = Cell::new(None);
-    loop {
+    let result = loop {
         let woken = match guarded(|| prepare(manner, &start, attempt)) {
-            Err(_) => return -1,
-            Ok(Next::Return(result)) => return result,
+            Err(_) => break -1,
+            Ok(Next::Return(result)) => break result,
             Ok(Next::Sleep { count: 0, left, .. }) => poll_ordinary(&mut [], left),
             Ok(Next::Sleep { fds, count, left }) => {
                 // SAFETY: the list is this thread's, and changes only in `prepare`.
@@ -122,9 +136,13 @@ pub(super) fn drive(
             }
         };
         if !woken {
-            return -1;
+            break -1;
         }
+    };
+    if start.get().is_some() {
+        tidily(Alarm::put_back);
     }
+    result
 }
 
 fn prepare(

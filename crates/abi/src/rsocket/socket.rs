@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{sockaddr, sockaddr_in, socklen_t};
-use softverbs_rsocket::{Datagram, Family, Socket, Stack, Stream, wait};
+use softverbs_rsocket::{Datagram, Family, Socket, Stream, wait};
 
 use super::sleep::{WOULD_BLOCK, block};
 use super::table::{self, Object};
@@ -61,12 +61,12 @@ pub(crate) extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) ->
             libc::AF_INET6 => Family::V6,
             _ => return Err(unsupported("rsockets have only AF_INET and AF_INET6")),
         };
-        table::insert(flags, || match (kind & !flags, protocol) {
+        table::insert(flags, |shared| match (kind & !flags, protocol) {
             (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => {
-                Ok(Object::Stream(Stream::new(&Stack::shared()?, family)?))
+                Ok(Object::Stream(Stream::new(&shared.stack()?, family)?))
             }
             (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => {
-                Ok(Object::Datagram(Datagram::new(&Stack::shared()?, family)?))
+                Ok(Object::Datagram(Datagram::new(&shared.stack()?, family)?))
             }
             _ => Err(unsupported("rsockets have only TCP streams and UDP datagrams")),
         })
@@ -104,7 +104,7 @@ pub(crate) unsafe extern "C-unwind" fn raccept(
             if listener.is_listening() && listener.readiness().is_empty() {
                 return Err(WOULD_BLOCK);
             }
-            let make = || {
+            let make = |_: &_| {
                 let stream = listener.accept()?;
                 // SAFETY: the C caller passes null or room for an address.
                 unsafe { write_address(stream.peer_address()?, address, len) };

@@ -10,6 +10,7 @@ use softverbs_engine::{Epoch, Error};
 use softverbs_rsocket::{Datagram, Socket, Stream, wait};
 
 use super::epoll::Set;
+use super::shared::Shared;
 use crate::descriptors::Table;
 use crate::export::{Errno, Result, quietly};
 use crate::reason::unsupported;
@@ -32,6 +33,8 @@ pub(super) struct Entry {
     pub status_flags: AtomicI32,
     pub descriptor_flags: AtomicI32,
     epoch: Epoch,
+    /// Dropped after the object.
+    _shared: Arc<Shared>,
 }
 
 impl Entry {
@@ -57,7 +60,7 @@ impl Entry {
 }
 
 /// Gives a descriptor to what `make` returns. `flags` are `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
-pub(super) fn insert(flags: c_int, make: impl FnOnce() -> Result<Object>) -> Result<c_int> {
+pub(super) fn insert(flags: c_int, make: impl FnOnce(&Shared) -> Result<Object>) -> Result<c_int> {
     static AT_EXIT: Once = Once::new();
     // SAFETY: the call has no precondition, and its result is a new descriptor.
     let descriptor = match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
@@ -68,11 +71,13 @@ pub(super) fn insert(flags: c_int, make: impl FnOnce() -> Result<Object>) -> Res
     let fd = descriptor.as_raw_fd();
     let slot = TABLE.make_slot(fd)?;
     let closes = if flags & libc::SOCK_CLOEXEC == 0 { 0 } else { libc::FD_CLOEXEC };
+    let shared = Shared::get_or_make();
     let entry = Entry {
-        object: make()?,
+        object: make(&shared)?,
         status_flags: (libc::O_RDWR | flags & libc::SOCK_NONBLOCK).into(),
         descriptor_flags: closes.into(),
         epoch: Epoch::current(),
+        _shared: shared,
     };
     // SAFETY: the handler is sound at any time, and this library is never unloaded.
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_all) });

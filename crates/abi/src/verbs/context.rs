@@ -1,24 +1,25 @@
 //! The device list, open devices and their asynchronous events.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use softverbs_engine::limits::MAX_DEVICES;
-use softverbs_engine::{self as engine, AsyncEvent};
+use softverbs_engine::{self as engine, AsyncEvent, Profile};
 use softverbs_sys::*;
 
 use super::family::{Family, Id};
+use super::opening::{Opening, Openings};
 use super::{cq, cq_ex, device_memory, domains, memory, post, qp, query, srq, window, xrc};
 use crate::export::{
     Attempt, Errno, Result, blocking, guarded, input, or_errno, or_minus_one, or_null, output,
-    quietly,
+    quietly, tidily,
 };
 use crate::handle::Handle;
-use crate::reason::invalid;
+use crate::reason::{invalid, null};
 
 /// A device in the list. It lasts as long as the process and stays valid across `fork`.
 #[repr(C)]
@@ -29,37 +30,47 @@ struct Listed {
 }
 
 pub(super) struct ContextState {
+    profile: Arc<Profile>,
+    family: Arc<Family>,
+    openings: Openings,
+}
+
+type ContextHandle = Handle<verbs_context, ContextState>;
+
+/// A context, with its device open for as long as this lives.
+pub(super) struct Context {
+    pointer: *mut ibv_context,
     pub engine: Arc<engine::Context>,
     pub family: Arc<Family>,
+    opening: Arc<Opening>,
 }
 
-pub(super) type Context = Handle<verbs_context, ContextState>;
+/// The handle around the pointer that callers hold.
+fn handle_of(pointer: *mut ibv_context) -> Result<*mut verbs_context> {
+    let handle = pointer.wrapping_byte_sub(offset_of!(verbs_context, context));
+    if pointer.is_null() { Err(null()) } else { Ok(handle.cast()) }
+}
 
-/// The context around the pointer that callers hold.
-pub(super) unsafe fn context<'a>(pointer: *mut ibv_context) -> Result<&'a Context> {
+pub(super) unsafe fn context(pointer: *mut ibv_context) -> Result<Context> {
     // SAFETY: a context of ours ends a `verbs_context`, which begins its handle.
-    unsafe {
-        input(pointer)?;
-        Context::get(pointer.byte_sub(offset_of!(verbs_context, context)).cast())
-    }
+    let (state, opening) = unsafe {
+        let state = ContextHandle::get(handle_of(pointer)?)?;
+        (state, state.openings.get_or_open(&state.profile, pointer)?)
+    };
+    let (engine, family) = (Arc::clone(&opening.engine), Arc::clone(&state.family));
+    Ok(Context { pointer, engine, family, opening })
 }
 
-/// Like [`engine_device`], for its name and limits, which a forked child may read too.
-pub(super) unsafe fn described_device<'a>(pointer: *mut ibv_context) -> Result<&'a engine::Device> {
+/// The name and limits of a context's device, which a forked child may read too.
+pub(super) unsafe fn described_device<'a>(pointer: *mut ibv_context) -> Result<&'a Profile> {
     // SAFETY: as in `context`.
-    unsafe {
-        input(pointer)?;
-        let handle = pointer.byte_sub(offset_of!(verbs_context, context));
-        Ok(Context::get_even_if_inherited(handle.cast())?.engine.device())
-    }
+    Ok(&unsafe { ContextHandle::get_even_if_inherited(handle_of(pointer)?) }?.profile)
 }
 
-/// The engine's device behind an open context.
-pub(crate) unsafe fn engine_device<'a>(
-    pointer: *mut ibv_context,
-) -> Result<&'a Arc<engine::Device>> {
-    // SAFETY: the caller passes a context.
-    Ok(unsafe { context(pointer) }?.engine.device())
+/// The engine's device behind a context.
+pub(crate) unsafe fn engine_device(pointer: *mut ibv_context) -> Result<Arc<engine::Device>> {
+    // SAFETY: as in `context`.
+    Ok(unsafe { ContextHandle::get(handle_of(pointer)?) }?.profile.device()?)
 }
 
 /// An object's place among those of its context.
@@ -67,26 +78,24 @@ pub(super) struct Membership {
     pub context: *mut ibv_context,
     pub family: Arc<Family>,
     pub id: Id,
+    /// `None` if the object needs nothing of the device.
+    pub _opening: Option<Arc<Opening>>,
 }
 
 impl Context {
-    pub(super) fn pointer(&self) -> *mut ibv_context {
-        self.public().wrapping_byte_add(offset_of!(verbs_context, context)).cast()
-    }
-
     /// Creates an object that uses others, all of which must belong to this context.
     pub(super) fn adopt<C, T>(
         &self,
         uses: &[Option<&Membership>],
         build: impl FnOnce(Membership) -> Result<(C, T)>,
     ) -> Result<*mut C> {
-        let context = self.pointer();
-        if uses.iter().flatten().any(|used| used.context != context) {
+        if uses.iter().flatten().any(|used| used.context != self.pointer) {
             return Err(invalid("the objects belong to different contexts"));
         }
         let uses = uses.iter().flatten().map(|used| used.id);
+        let (family, _opening) = (Arc::clone(&self.family), Some(Arc::clone(&self.opening)));
         self.family
-            .create(uses, |id| build(Membership { context, family: self.family.clone(), id }))
+            .create(uses, |id| build(Membership { context: self.pointer, family, id, _opening }))
     }
 }
 
@@ -118,17 +127,35 @@ pub(super) unsafe fn destroy<C, T: Member>(pointer: *mut C) -> c_int {
         // SAFETY: the caller passes a handle of this type, and gives it up.
         unsafe {
             let Membership { family, id, .. } = Handle::<C, T>::get(pointer)?.membership();
-            Arc::clone(family).destroy::<C, T>(*id)
+            Arc::clone(family).destroy(*id)
         }
     })
 }
 
-/// Marks a PD or an XRC domain as one that lasts as long as the process.
-pub(super) unsafe fn disown<C, T: Member>(pointer: *mut C) -> Result<*mut C> {
-    // SAFETY: the caller passes a handle of this type.
-    let Membership { family, id, .. } = unsafe { Handle::<C, T>::get(pointer) }?.membership();
-    family.disown(*id);
-    Ok(pointer)
+/// A PD or an XRC domain that the library has made for itself.
+pub(crate) struct Kept<C> {
+    pointer: *mut C,
+    family: Arc<Family>,
+    id: Id,
+}
+
+impl<C> Kept<C> {
+    pub(super) unsafe fn new<T: Member>(pointer: *mut C) -> Result<Self> {
+        // SAFETY: the caller passes a handle of this type.
+        let Membership { family, id, .. } = unsafe { Handle::<C, T>::get(pointer) }?.membership();
+        family.disown(*id);
+        Ok(Self { pointer, family: Arc::clone(family), id: *id })
+    }
+
+    /// Has the object destroyed as soon as no other uses it.
+    pub fn release(&self) {
+        self.family.destroy_when_unused(self.id);
+    }
+
+    /// Undoes [`Self::release`]. `None` if the object has been destroyed.
+    pub fn retain(&self) -> Option<*mut C> {
+        self.family.retain(self.id).then_some(self.pointer)
+    }
 }
 
 pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
@@ -137,16 +164,16 @@ pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 /// The process's devices. A mistake in their configuration is told once, since no errno could.
-pub(crate) fn devices() -> Result<Vec<Arc<engine::Device>>> {
+pub(crate) fn profiles() -> Result<Vec<Arc<Profile>>> {
     static TOLD: AtomicBool = AtomicBool::new(false);
-    Ok(engine::Device::all().inspect_err(|error| {
+    Ok(Profile::all().inspect_err(|error| {
         if matches!(error, engine::Error::Config(_)) && !TOLD.swap(true, Relaxed) {
             engine::guest::warn(format_args!("{error}"));
         }
     })?)
 }
 
-fn list_device(index: usize, device: &engine::Device) -> usize {
+fn list_device(index: usize, device: &Profile) -> usize {
     let iwarp = device.settings().is_iwarp();
     let public = ibv_device {
         node_type: if iwarp { IBV_NODE_RNIC } else { IBV_NODE_CA },
@@ -160,10 +187,10 @@ fn list_device(index: usize, device: &engine::Device) -> usize {
     Box::into_raw(Box::new(Listed { public, provider_area: [0; _] })).expose_provenance()
 }
 
-/// In the order of [`devices`].
+/// In the order of [`profiles`].
 fn listed() -> Result<impl ExactSizeIterator<Item = *mut ibv_device>> {
     static LISTED: OnceLock<Vec<usize>> = OnceLock::new();
-    let devices = devices()?;
+    let devices = profiles()?;
     let addresses = LISTED.get_or_init(|| {
         devices.iter().enumerate().map(|(index, device)| list_device(index, device)).collect()
     });
@@ -207,12 +234,12 @@ fn index_of(device: *mut ibv_device) -> Result<usize> {
 }
 
 /// A forked child reads the configuration again, and may find fewer devices.
-fn engine_of(device: *mut ibv_device) -> Result<Arc<engine::Device>> {
-    devices()?.get(index_of(device)?).cloned().ok_or_else(unlisted)
+fn profile_of(device: *mut ibv_device) -> Result<Arc<Profile>> {
+    profiles()?.get(index_of(device)?).cloned().ok_or_else(unlisted)
 }
 
 pub(crate) extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> be64 {
-    guarded(|| Ok(engine_of(device)?.guid().to_be())).unwrap_or(0)
+    guarded(|| Ok(profile_of(device)?.guid().to_be())).unwrap_or(0)
 }
 
 pub(crate) extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
@@ -271,23 +298,32 @@ fn function_tables(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
     }
 }
 
+fn create_context(device: *mut ibv_device, openings: Openings) -> Result<*mut ibv_context> {
+    let public = function_tables(device, openings.async_fd());
+    let state = ContextState { profile: profile_of(device)?, family: Arc::default(), openings };
+    let handle = ContextHandle::create(public, state);
+    Ok(handle.wrapping_byte_add(offset_of!(verbs_context, context)).cast())
+}
+
+/// A context that stays valid for good, and has its device open only while that is in use.
+pub(crate) fn lasting_context(device: *mut ibv_device) -> Result<*mut ibv_context> {
+    create_context(device, Openings::on_demand())
+}
+
 pub(crate) extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    or_null(|| {
-        let engine = engine_of(device)?.open()?;
-        let public = function_tables(device, engine.events().as_fd().as_raw_fd());
-        let pointer = Context::create(public, ContextState { engine, family: Arc::default() });
-        // SAFETY: just created.
-        Ok(unsafe { Context::get(pointer) }?.pointer())
-    })
+    or_null(|| create_context(device, Openings::one(&profile_of(device)?)?))
 }
 
 pub(crate) unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
     or_minus_one(|| {
         // SAFETY: the caller gives up the context and everything in it.
         unsafe {
-            let context = context(pointer)?;
-            context.family.disband();
-            Context::destroy(context.public());
+            let handle = ContextHandle::get(handle_of(pointer)?)?;
+            // One of librdmacm is not the program's to close, and other ids may be using it.
+            if !handle.openings.are_on_demand() {
+                handle.family.disband();
+                ContextHandle::destroy(handle.public());
+            }
         }
         Ok(())
     })
@@ -297,7 +333,9 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_async_event(
     pointer: *mut ibv_context,
     event: *mut ibv_async_event,
 ) -> c_int {
-    blocking(|| {
+    // A waiting thread is a user of the device. Cancellation drops what lies here.
+    thread_local!(static AWAITED: Cell<Option<Arc<Opening>>> = const { Cell::new(None) });
+    let status = blocking(|| {
         // SAFETY: the caller passes a context.
         let context = unsafe { context(pointer) }?;
         while let Some(next) = context.engine.events().try_get() {
@@ -306,8 +344,12 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_async_event(
                 return unsafe { output(event, translated) }.map(|()| Attempt::Done);
             }
         }
-        Ok(Attempt::Wait(context.engine.events().as_fd().as_raw_fd()))
-    })
+        let fd = context.opening.async_fd();
+        let _ = AWAITED.try_with(|it| it.set(Some(context.opening).filter(|it| it.is_on_demand())));
+        Ok(Attempt::Wait(fd))
+    });
+    tidily(|| _ = AWAITED.try_with(Cell::take));
+    status
 }
 
 fn translate(family: &Family, event: AsyncEvent) -> Option<ibv_async_event> {

@@ -53,7 +53,8 @@ pub(super) unsafe extern "C" fn alloc_dm(
                 handle: id,
             };
             let engine = DeviceMemory::new(attr.length, attr.log_align_req)?;
-            let member = Membership { context: pointer, family: Arc::clone(&family), id };
+            let member =
+                Membership { context: pointer, family: Arc::clone(&family), id, _opening: None };
             Ok((public, DmState { engine, member }))
         })
     })

@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use softverbs_engine::explain::{Debt, Holding};
 
-use crate::export::{Errno, INVALID, Result};
+use crate::export::{Errno, Result};
 use crate::handle::Handle;
 use crate::reason::{invalid, structure};
 
@@ -17,6 +17,7 @@ pub(super) type Id = u32;
 struct Member {
     pointer: *mut c_void,
     make_defunct: unsafe fn(*mut c_void),
+    destroy: unsafe fn(*mut c_void),
     /// The objects that this one uses.
     uses: Vec<Id>,
     users: u32,
@@ -28,6 +29,8 @@ struct Member {
     debt: Option<Debt>,
     /// Its destruction has begun, and waits for acknowledgements.
     leaving: bool,
+    /// The library has no more use for it, so it goes with its last user.
+    is_released: bool,
 }
 
 #[derive(Default)]
@@ -62,6 +65,8 @@ impl Family {
             pointer: pointer.cast(),
             // SAFETY: only `disband` calls this, once, with the pointer above.
             make_defunct: |pointer| unsafe { Handle::<C, T>::make_defunct(pointer.cast()) },
+            // SAFETY: only `remove` calls this, once, with the pointer above.
+            destroy: |pointer| unsafe { Handle::<C, T>::destroy(pointer.cast()) },
             uses: uses.into_iter().collect(),
             users: 0,
             unacknowledged: 0,
@@ -69,6 +74,7 @@ impl Family {
             holding: Holding::object(structure::<C>()),
             debt: None,
             leaving: false,
+            is_released: false,
         };
         let mut members = self.lock();
         members.count_users(&member.uses, 1);
@@ -80,9 +86,8 @@ impl Family {
     ///
     /// # Safety
     ///
-    /// `id` must have been created with the types `C` and `T`, and the caller must not use the
-    /// object after success.
-    pub(super) unsafe fn destroy<C, T>(&self, id: Id) -> Result<()> {
+    /// The caller must not use the object after success.
+    pub(super) unsafe fn destroy(&self, id: Id) -> Result<()> {
         let mut members = self.lock();
         let member = members
             .by_id
@@ -101,12 +106,40 @@ impl Family {
         }
         members =
             self.acknowledged.wait_while(members, waiting).unwrap_or_else(PoisonError::into_inner);
-        let member = members.by_id.remove(&id).ok_or(INVALID)?;
-        drop(members);
         // SAFETY: the caller's promise, and no event can name the object any more.
-        unsafe { Handle::<C, T>::destroy(member.pointer.cast()) };
-        self.lock().count_users(&member.uses, -1);
+        unsafe { self.remove(members, id) };
         Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// Nothing may use the object afterwards.
+    unsafe fn remove(&self, mut members: MutexGuard<'_, Members>, id: Id) {
+        let Some(member) = members.by_id.remove(&id) else { return };
+        drop(members);
+        // SAFETY: the caller's promise.
+        unsafe { (member.destroy)(member.pointer) };
+        self.lock().count_users(&member.uses, -1);
+        member.uses.iter().for_each(|&used| self.remove_if_unwanted(used));
+    }
+
+    fn remove_if_unwanted(&self, id: Id) {
+        let members = self.lock();
+        if members.by_id.get(&id).is_some_and(|member| member.is_released && member.users == 0) {
+            // SAFETY: it is the library's own, which has given it up, and no object uses it.
+            unsafe { self.remove(members, id) };
+        }
+    }
+
+    /// For an object of the library's own that has no events.
+    pub(super) fn destroy_when_unused(&self, id: Id) {
+        self.lock().by_id.entry(id).and_modify(|member| member.is_released = true);
+        self.remove_if_unwanted(id);
+    }
+
+    /// Undoes [`Self::destroy_when_unused`], and returns whether the object still exists.
+    pub(super) fn retain(&self, id: Id) -> bool {
+        self.lock().by_id.get_mut(&id).map(|member| member.is_released = false).is_some()
     }
 
     /// The object is the library's own, and so no leak of the program's.

@@ -10,7 +10,7 @@ use softverbs_engine::verbs::{Access, KeyError, Sge};
 use softverbs_engine::{self as engine, Advice};
 use softverbs_sys::*;
 
-use super::context::{Context, Member, Membership, context, destroy_as, disown};
+use super::context::{Context, Kept, Member, Membership, context, destroy_as};
 use super::post::array;
 use crate::export::{Result, guarded, input, or_errno, or_null, output, quietly};
 use crate::handle::Handle;
@@ -30,7 +30,7 @@ impl Member for PdState {
 }
 
 impl Pd {
-    pub(super) fn context(&self) -> Result<&Context> {
+    pub(super) fn context(&self) -> Result<Context> {
         // SAFETY: closing a context makes its PDs defunct, so this one's is still open.
         unsafe { context(self.member.context) }
     }
@@ -73,9 +73,9 @@ pub(crate) unsafe extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut 
 }
 
 /// For a PD that the library keeps for itself.
-pub(crate) unsafe fn keep_pd(pd: *mut ibv_pd) -> Result<*mut ibv_pd> {
+pub(crate) unsafe fn keep_pd(pd: *mut ibv_pd) -> Result<Kept<ibv_pd>> {
     // SAFETY: the caller passes a PD.
-    unsafe { disown::<_, PdState>(pd) }
+    unsafe { Kept::new::<PdState>(pd) }
 }
 
 pub(crate) unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {

@@ -15,6 +15,7 @@ mod family;
 mod memory;
 mod multicast;
 mod names;
+mod opening;
 mod post;
 mod qp;
 mod query;

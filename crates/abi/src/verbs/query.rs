@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use softverbs_engine::limits::{GID_TABLE_LEN, MAX_DM_SIZE};
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
-use softverbs_engine::{Device, GidEntry};
+use softverbs_engine::{Device, GidEntry, Profile};
 use softverbs_sys::*;
 
 use super::context::{c_text, described_device, engine_device};
@@ -40,7 +40,7 @@ unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> 
     Ok(())
 }
 
-pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
+pub(crate) fn device_attr(device: &Profile) -> ibv_device_attr {
     let limits = device.limits();
     let mut attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
@@ -107,7 +107,7 @@ pub(crate) fn device_attr(device: &Device) -> ibv_device_attr {
     attr
 }
 
-fn extended_attr(device: &Device) -> ibv_device_attr_ex {
+fn extended_attr(device: &Profile) -> ibv_device_attr_ex {
     let orig_attr = device_attr(device);
     // Nothing is pinned, so every operation that a service has works on demand.
     let ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
@@ -133,7 +133,7 @@ pub(crate) unsafe extern "C" fn ibv_query_device(
     attr: *mut ibv_device_attr,
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
-    or_errno(|| unsafe { output(attr, device_attr(engine_device(context)?)) })
+    or_errno(|| unsafe { output(attr, device_attr(&*engine_device(context)?)) })
 }
 
 pub(super) unsafe extern "C" fn query_device_ex(
@@ -182,7 +182,7 @@ pub(super) unsafe extern "C" fn query_port(
     size: usize,
 ) -> c_int {
     // SAFETY: the caller passes a context and room for `size` bytes.
-    or_errno(|| unsafe { output_sized(attr, size, port_attr(engine_device(context)?, port)?) })
+    or_errno(|| unsafe { output_sized(attr, size, port_attr(&*engine_device(context)?, port)?) })
 }
 
 /// The exported form keeps the structure's size of the time before it began to grow.
@@ -264,7 +264,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_ex(
         }
         let port = port_number(port)?;
         let found = engine_device(context)?.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;
-        output_sized(entry, size, gid_entry(engine_device(context)?, port, index, &found))
+        output_sized(entry, size, gid_entry(&*engine_device(context)?, port, index, &found))
     })
 }
 
@@ -283,7 +283,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
         for port in 1..=device.port_count() {
             let gids = (0..).zip(device.port(port)?.gids);
             table.extend(
-                gids.filter_map(|(index, entry)| Some(gid_entry(device, port, index, &entry?))),
+                gids.filter_map(|(index, entry)| Some(gid_entry(&device, port, index, &entry?))),
             );
         }
         if flags != 0 || size == 0 || table.len() > room {
@@ -316,7 +316,7 @@ pub(crate) unsafe extern "C" fn ibv_query_pkey(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
     or_minus_one(|| unsafe {
-        find_pkey(engine_device(context)?, port, index == 0)?;
+        find_pkey(&*engine_device(context)?, port, index == 0)?;
         output(pkey, DEFAULT_PKEY.to_be())
     })
 }
@@ -328,6 +328,6 @@ pub(crate) unsafe extern "C" fn ibv_get_pkey_index(
 ) -> c_int {
     // SAFETY: the caller passes a context.
     or_minus_one(|| unsafe {
-        find_pkey(engine_device(context)?, port, pkey == DEFAULT_PKEY.to_be())
+        find_pkey(&*engine_device(context)?, port, pkey == DEFAULT_PKEY.to_be())
     })
 }

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use softverbs_engine::{self as engine, OpenMode};
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, context, destroy, disown};
+use super::context::{Kept, Member, Membership, context, destroy};
 use crate::export::{Errno, Result, input, or_null};
 use crate::handle::Handle;
 use crate::reason::invalid;
@@ -60,7 +60,7 @@ pub(super) unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
 }
 
 /// For an XRC domain that the library keeps for itself.
-pub(crate) unsafe fn keep_xrcd(xrcd: *mut ibv_xrcd) -> Result<*mut ibv_xrcd> {
+pub(crate) unsafe fn keep_xrcd(xrcd: *mut ibv_xrcd) -> Result<Kept<ibv_xrcd>> {
     // SAFETY: the caller passes an XRC domain.
-    unsafe { disown::<_, XrcdState>(xrcd) }
+    unsafe { Kept::new::<XrcdState>(xrcd) }
 }

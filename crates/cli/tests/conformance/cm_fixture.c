@@ -1,10 +1,23 @@
 /* Listening, resolving and connecting through rdma_cm. */
 #include "suite.h"
 
+static struct rdma_event_channel *shared_channel;
+static pid_t channel_owner;
+
 struct rdma_event_channel *cm_channel(void)
 {
-    static struct rdma_event_channel *channel;
-    return channel ?: (channel = MADE(rdma_create_event_channel()));
+    if (channel_owner != getpid()) {
+        shared_channel = MADE(rdma_create_event_channel());
+        channel_owner = getpid();
+    }
+    return shared_channel;
+}
+
+void close_cm_channel(void)
+{
+    if (channel_owner == getpid())
+        rdma_destroy_event_channel(shared_channel);
+    channel_owner = 0;
 }
 
 struct rdma_cm_id *cm_id(enum rdma_port_space space)

@@ -16,15 +16,25 @@ struct ibv_context *open_device(void)
     return context;
 }
 
+static struct ibv_context *shared_context;
+static pid_t context_owner;
+
 struct ibv_context *device(void)
 {
-    static struct ibv_context *context;
-    static pid_t owner;
-    if (owner != getpid()) {
-        context = open_device();
-        owner = getpid();
+    if (context_owner != getpid()) {
+        shared_context = open_device();
+        context_owner = getpid();
     }
-    return context;
+    return shared_context;
+}
+
+void release_all(void)
+{
+    destroy_ends();
+    close_cm_channel();
+    if (context_owner == getpid())
+        OK(ibv_close_device(shared_context));
+    context_owner = 0;
 }
 
 static union ibv_gid local_gid(void)

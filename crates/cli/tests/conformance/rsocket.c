@@ -378,3 +378,19 @@ CASE(datagrams_use_the_port_of_their_address, PATHS)
             EQ(rsendto(fd, "x", 1, 0, PEER, sizeof peer_address), 1);
     }
 }
+
+CASE(the_last_rclose_leaves_nothing, EXACT)
+{
+    struct holdings before = holdings();
+    REPEAT(round, 3) {
+        int fd = connection();
+        char byte = 0;
+        EQ(events(fd, POLLIN, 5), 0); /* sleeps, which takes a descriptor */
+        barrier();
+        EQ(rsend(fd, "x", 1, 0), 1);
+        EQ(rrecv(fd, &byte, 1, 0), 1);
+        barrier();
+        OK(rclose(fd));
+        holds_only(before);
+    }
+}

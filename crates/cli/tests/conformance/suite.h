@@ -245,6 +245,8 @@ struct end *make_pair(struct shape shape);
 #define pair(...) make_pair(SHAPE(__VA_ARGS__))
 void destroy_qp(struct end *e);
 void destroy_ends(void);
+/* Destroys the ends, the CM channel and the context. Later calls make new ones. */
+void release_all(void);
 
 /* ---- Work and its completion (work.c) ---- */
 
@@ -296,6 +298,17 @@ void expect_event(WHERE, struct end *e, enum ibv_event_type type, const void *el
 void check_works(WHERE, struct end *e);
 #define works(e) check_works(HERE, e)
 
+/* ---- What the process holds (release.c) ---- */
+
+struct holdings {
+    unsigned descriptors, threads;
+};
+
+struct holdings holdings(void);
+/* Checks, without waiting, that the process holds what it did `before`. */
+void check_holdings(WHERE, struct holdings before);
+#define holds_only(before) check_holdings(HERE, before)
+
 /* ---- rdma_cm (cm_fixture.c) ---- */
 
 /* An event that has been acknowledged, with a copy of its private data. */
@@ -314,6 +327,7 @@ struct cm_event {
                                __VA_ARGS__})
 
 struct rdma_event_channel *cm_channel(void);
+void close_cm_channel(void);
 struct rdma_cm_id *cm_id(enum rdma_port_space space);
 struct cm_event expect_cm_event(WHERE, struct rdma_event_channel *channel,
                                 enum rdma_cm_event_type type);

@@ -24,6 +24,7 @@ mod plan;
 mod process;
 mod pyverbs;
 mod rds;
+mod release;
 mod rsockets;
 mod safe_api;
 mod scale;
@@ -63,6 +64,7 @@ fn main() -> ExitCode {
     applications::add_tests(&mut plan);
     explain::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
+    release::add_tests(&mut plan);
     trust::add_tests(&mut plan);
     scale::add_tests(&mut plan);
     wire::add_tests(&mut plan);

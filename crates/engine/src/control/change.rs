@@ -19,8 +19,12 @@ pub enum Change {
     Link { port: String, up: bool },
     /// `at` is when, on the monotonic clock, in nanoseconds. Their times count from then.
     AddFaults { faults: Vec<String>, seed: u64, at: u64 },
-    /// Removes the faults with this text or of this kind, or all.
-    ClearFaults { which: Option<String> },
+    /// Removes the faults with this text or of this kind, or all. `at` is as above.
+    ClearFaults {
+        which: Option<String>,
+        #[serde(default)]
+        at: u64,
+    },
 }
 
 impl Change {
@@ -29,6 +33,10 @@ impl Change {
         let faults = faults.iter().map(Fault::to_string).collect();
         let seed = seed.unwrap_or_else(crate::fault::random_seed);
         Self::AddFaults { faults, seed, at: os::now().as_nanos() }
+    }
+
+    pub fn clear_faults(which: Option<String>) -> Self {
+        Self::ClearFaults { which, at: os::now().as_nanos() }
     }
 
     /// Answers with how many ports or faults it concerned. Doing it again changes nothing.
@@ -48,12 +56,12 @@ impl Change {
                 let added = node.faults.add(node, &faults, Some(*seed), Time::from_nanos(*at));
                 count = added.map_err(|error| error.to_string())?;
             }
-            Self::ClearFaults { which } => count = node.faults.clear(node, which.as_deref()),
+            Self::ClearFaults { which, .. } => count = node.faults.clear(node, which.as_deref()),
         }
         Ok(json!(count))
     }
 
-    /// Adds to `log` what a process that starts later must do, and drops what that outdates.
+    /// Adds to `log` what a device that is opened later must do, and drops what that outdates.
     pub(crate) fn record(self, log: &mut Vec<Self>) {
         let keep = |faults: &mut Vec<String>, keeps: &dyn Fn(Fault) -> bool| {
             faults.retain(|text| text.parse().is_ok_and(keeps));
@@ -67,12 +75,16 @@ impl Change {
                 keep(&mut faults, &|fault| !fault.is_event());
                 log.push(Self::AddFaults { faults, seed, at });
             }
-            Self::ClearFaults { which } => {
+            Self::ClearFaults { ref which, .. } => {
                 for old in log.iter_mut() {
                     if let Self::AddFaults { faults, .. } = old {
                         keep(faults, &|fault| !fault.is_meant_by(which.as_deref()));
                     }
                 }
+                log.retain(
+                    |old| !matches!(old, Self::ClearFaults { which: same, .. } if same == which),
+                );
+                log.push(self);
             }
         }
         log.retain(|old| !matches!(old, Self::AddFaults { faults, .. } if faults.is_empty()));

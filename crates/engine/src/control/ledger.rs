@@ -18,7 +18,7 @@ use super::message::{self, Unreadable};
 use super::{Change, own_user};
 use crate::node::Node;
 use crate::os::fork::Fd;
-use crate::os::{self, unix};
+use crate::os::{self, lock, unix};
 use crate::{Error, Result, keeper};
 
 /// What a keeper's task begins with if it is to be the ledger. No fabric's name has a slash.
@@ -47,11 +47,14 @@ fn exchange(socket: &Fd, change: Option<&Change>, patience: Duration) -> Option<
 pub(crate) fn catch_up(node: &Arc<Node>, with_faults: bool) {
     let socket = unix::connect(&socket_name(&node.settings.fabric));
     let log = socket.ok().and_then(|socket| exchange(&socket, None, READ_PATIENCE));
-    for change in log.into_iter().flatten() {
-        if with_faults || matches!(change, Change::Link { .. }) {
-            let _ = change.apply(node);
-        }
-    }
+    let heard_until = lock(&node.history.heard_until).as_nanos();
+    let is_due = |change: &Change| match *change {
+        Change::Link { .. } => true,
+        // It concerns only the faults that a closed device had at the time.
+        Change::ClearFaults { at, .. } => with_faults && at > heard_until,
+        Change::AddFaults { .. } => with_faults,
+    };
+    log.into_iter().flatten().filter(is_due).for_each(|change| _ = change.apply(node));
 }
 
 /// If there is no ledger, one is started only if the change `is_news`.

@@ -26,7 +26,7 @@ pub use spec::Fault;
 pub(crate) use spec::{Direction, Occasion, Site};
 pub(crate) use stream::{Impaired, Stalls};
 pub use table::FaultReport;
-pub(crate) use table::{Faults, random_seed};
+pub(crate) use table::{FaultHistory, Faults, random_seed};
 
 use crate::{Device, Result, Settings, SettingsError, os};
 

@@ -114,15 +114,20 @@ impl Armed {
     }
 }
 
+/// The faults and their counts, which outlast the closing of a device.
+pub(crate) struct FaultHistory {
+    dead: AtomicBool,
+    seed: u64,
+    armed: ArcSwap<Vec<Arc<Armed>>>,
+    qps_made: AtomicU32,
+}
+
 pub(crate) struct Faults {
     /// Some fault is not spent, or the device is dead.
     any: AtomicBool,
     /// What the active faults ask of every QP.
     mode: AtomicU8,
-    dead: AtomicBool,
-    seed: u64,
-    armed: ArcSwap<Vec<Arc<Armed>>>,
-    qps_made: AtomicU32,
+    history: Arc<FaultHistory>,
     /// Held while the list or the flags change. It has the sweep that was last asked for.
     changing: Mutex<Option<Time>>,
     sweeper: OnceLock<Arc<Sweeper>>,
@@ -136,20 +141,28 @@ impl Wake for Sweeper {
     }
 }
 
-impl Faults {
-    pub fn new(settings: &Settings) -> Self {
+impl FaultHistory {
+    pub fn new(settings: &Settings) -> Arc<Self> {
         let (seed, now) = (settings.seed.unwrap_or_else(random_seed), os::now());
         let arm = |fault: &Fault| Armed::new(fault, seed, now, !fault.trigger.after.is_zero());
         let is_ours =
             |fault: &&Fault| fault.scope.device.as_ref().is_none_or(|name| *name == settings.name);
         let armed: Vec<_> = settings.faults.iter().filter(is_ours).map(arm).collect();
-        Self {
-            any: AtomicBool::new(!armed.is_empty()),
-            mode: AtomicU8::new(0),
+        Arc::new(Self {
             dead: AtomicBool::new(false),
             seed,
             armed: ArcSwap::from_pointee(armed),
             qps_made: AtomicU32::new(0),
+        })
+    }
+}
+
+impl Faults {
+    pub fn new(history: &Arc<FaultHistory>) -> Self {
+        Self {
+            any: AtomicBool::new(!history.armed.load().is_empty() || history.dead.load(SeqCst)),
+            mode: AtomicU8::new(0),
+            history: Arc::clone(history),
             changing: Mutex::default(),
             sweeper: OnceLock::new(),
         }
@@ -167,7 +180,7 @@ impl Faults {
     }
 
     pub fn were_used(&self) -> bool {
-        !self.armed.load().is_empty()
+        !self.history.armed.load().is_empty()
     }
 
     pub(super) fn mode(&self) -> u8 {
@@ -175,11 +188,11 @@ impl Faults {
     }
 
     pub(super) fn is_dead(&self) -> bool {
-        self.dead.load(SeqCst)
+        self.history.dead.load(SeqCst)
     }
 
     pub(super) fn next_ordinal(&self) -> u32 {
-        self.qps_made.fetch_add(1, Relaxed).saturating_add(1).min(u16::MAX.into())
+        self.history.qps_made.fetch_add(1, Relaxed).saturating_add(1).min(u16::MAX.into())
     }
 
     /// Adds those of `faults` that are for this device, or none, and returns how many. One that was
@@ -193,7 +206,7 @@ impl Faults {
     ) -> Result<usize> {
         let ours: Vec<_> = faults.iter().filter(|fault| fault.scope.suits(node)).collect();
         let alone = lock(&self.changing);
-        let mut all = Vec::clone(&self.armed.load());
+        let mut all = Vec::clone(&self.history.armed.load());
         for &fault in &ours {
             if all.iter().any(|armed| armed.added == added && armed.fault == *fault) {
                 continue;
@@ -203,9 +216,9 @@ impl Faults {
                     spent.ok_or(Error::Exhausted { what: "faults", max: MAX_FAULTS as u32 })?,
                 );
             }
-            all.push(Armed::new(fault, seed.unwrap_or(self.seed), added, true));
+            all.push(Armed::new(fault, seed.unwrap_or(self.history.seed), added, true));
         }
-        self.armed.store(Arc::new(all));
+        self.history.armed.store(Arc::new(all));
         drop(alone);
         self.sweep(node);
         Ok(ours.len())
@@ -216,14 +229,19 @@ impl Faults {
         // What has arrived by now has met the faults.
         node.drain_links();
         let alone = lock(&self.changing);
-        let (gone, kept): (Vec<_>, Vec<_>) =
-            self.armed.load().iter().cloned().partition(|armed| armed.fault.is_meant_by(which));
-        self.armed.store(Arc::new(kept));
+        let (gone, kept): (Vec<_>, Vec<_>) = self
+            .history
+            .armed
+            .load()
+            .iter()
+            .cloned()
+            .partition(|armed| armed.fault.is_meant_by(which));
+        self.history.armed.store(Arc::new(kept));
         let kills = |armed: &Arc<Armed>| {
             matches!(armed.fault.effect, Effect::Fatal(Victim::Device) | Effect::AckAndDie { .. })
         };
         if which.is_none() || gone.iter().any(kills) {
-            self.dead.store(false, SeqCst);
+            self.history.dead.store(false, SeqCst);
         }
         drop(alone);
         self.sweep(node);
@@ -246,13 +264,13 @@ impl Faults {
             seen: armed.seen.iter().map(|seen| seen.load(Relaxed)).sum(),
             struck: armed.struck.load(Relaxed),
         };
-        self.armed.load().iter().map(report).collect()
+        self.history.armed.load().iter().map(report).collect()
     }
 
     /// Counts an occasion with each fault that it concerns, and returns those that strike.
     pub(super) fn strikes(&self, node: &Node, occasion: Occasion, site: &Site) -> Vec<Strike> {
         let (now, direction, mut strikes) = (os::now(), occasion.direction(), Vec::new());
-        for armed in self.armed.load().iter() {
+        for armed in self.history.armed.load().iter() {
             let Fault { effect, scope, .. } = &armed.fault;
             if effect.applies_to(occasion)
                 && scope.direction.is_none_or(|only| Some(only) == direction)
@@ -272,7 +290,7 @@ impl Faults {
 
     /// Tells the program. Its QPs fail in the next sweep.
     pub(super) fn kill_device(&self, node: &Node) {
-        if !self.dead.swap(true, SeqCst) {
+        if !self.history.dead.swap(true, SeqCst) {
             self.any.store(true, SeqCst);
             let symptom = Symptom::Event("IBV_EVENT_DEVICE_FATAL");
             node.explain(&Diagnosis::new(Subject::Device, symptom, Cause::Injected));
@@ -290,7 +308,7 @@ impl Faults {
     /// Does what the time calls for, and brings the flags and the QPs up to date.
     fn sweep(&self, node: &Node) {
         let mut asked = lock(&self.changing);
-        let (now, all) = (os::now(), self.armed.load_full());
+        let (now, all) = (os::now(), self.history.armed.load_full());
         for armed in all.iter().filter(|armed| now >= armed.start()) {
             if armed.is_timed.swap(false, Relaxed) && strike_what_exists(node, &armed.fault) {
                 armed.spend();

@@ -20,10 +20,25 @@ use crate::progress::{Wake, Watch};
 
 /// After this the kernel goes on alone.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a device that is closed waits for the end of peers that have all our data.
+const FIN_TIMEOUT: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// The connections that are closing, by descriptor.
 #[derive(Default)]
 pub(crate) struct Closings(Mutex<HashMap<RawFd, Arc<Closing>>>);
+
+impl Closings {
+    /// Waits, for at most [`PATIENCE`], until closing the sockets would lose nothing.
+    pub fn await_all(&self) {
+        let start = os::now();
+        let matters =
+            |closing: &Arc<Closing>| os::now() - start < FIN_TIMEOUT || closing.has_undelivered();
+        while os::now() - start < PATIENCE && lock(&self.0).values().any(matters) {
+            os::sleep(POLL_INTERVAL);
+        }
+    }
+}
 
 struct Closing {
     node: Weak<Node>,
@@ -64,6 +79,10 @@ impl Closing {
             self.socket.set_interest(interest);
         }
         tcp.receive(&mut vec![0; 64 << 10]).map(drop)
+    }
+
+    fn has_undelivered(&self) -> bool {
+        lock(&self.remains).unsent.is_some() || os::unread_by_peer(&self.socket) > 0
     }
 
     fn forget(&self) {

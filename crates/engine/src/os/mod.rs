@@ -11,9 +11,11 @@ pub mod model;
 pub mod route;
 pub mod thread;
 pub mod unix;
+pub mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};
 use softverbs_proto::time::Time;
@@ -49,6 +51,18 @@ pub fn await_release<T>(mutex: &Mutex<T>, limit: Time) -> bool {
 pub fn now() -> Time {
     let time = clock_gettime(ClockId::Monotonic);
     Time::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+/// Sleeps, perhaps for less if a signal comes.
+pub fn sleep(time: std::time::Duration) {
+    let _ = rustix::thread::nanosleep(&time.try_into().unwrap_or_default());
+}
+
+/// The bytes that a TCP peer has not acknowledged, or the memory of what a Unix peer has not read.
+pub fn unread_by_peer(socket: impl std::os::fd::AsFd) -> usize {
+    // SAFETY: `SIOCOUTQ`, which has the number of `TIOCOUTQ`, stores an `int`.
+    let count = unsafe { ioctl(socket, Getter::<{ libc::TIOCOUTQ as Opcode }, i32>::new()) };
+    count.unwrap_or(0) as usize
 }
 
 /// An unpredictable number.

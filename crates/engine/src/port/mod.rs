@@ -7,7 +7,7 @@ mod order;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex};
 
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 use softverbs_proto::verbs::Address;
 use softverbs_wire::{Gid, Mtu};
 
@@ -109,17 +109,24 @@ impl Topology {
 pub(crate) struct Ports {
     settings: Settings,
     topology: ArcSwap<Topology>,
+    /// A copy, from which the device goes on when it is made again.
+    last: Arc<ArcSwapOption<Topology>>,
     /// Absent in a sandbox that denies netlink; the ports then stay as they were found.
     subscription: Option<Fd>,
     refreshing: Mutex<()>,
 }
 
 impl Ports {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        let specs = &settings.ports;
+    /// A port whose interface or address is missing is a mistake, unless it `may_be_absent`.
+    pub fn new(
+        settings: &Settings,
+        last: &Arc<ArcSwapOption<Topology>>,
+        may_be_absent: bool,
+    ) -> Result<Self> {
         let subscription = interfaces::subscribe().ok();
         let interfaces = interfaces::list().unwrap_or_default();
-        if let Some(spec) = specs.iter().find(|spec| members(Some(spec), &interfaces).is_none()) {
+        let is_absent = |spec: &&PortSpec| members(Some(spec), &interfaces).is_none();
+        if let Some(spec) = settings.ports.iter().find(is_absent).filter(|_| !may_be_absent) {
             let problem = match spec {
                 PortSpec::Interface(_) => "there is no such interface",
                 PortSpec::Address(_) => "no interface has this address",
@@ -127,13 +134,16 @@ impl Ports {
             let (variable, value) = (Settings::PORT, spec.to_string());
             return Err(SettingsError { variable, value, problem: problem.into() }.into());
         }
-        let topology = ArcSwap::from_pointee(survey(settings, interfaces, &Topology::default()));
-        Ok(Self {
+        let old = last.load_full().unwrap_or_default();
+        let ports = Self {
             settings: settings.clone(),
-            topology,
+            topology: ArcSwap::new(Arc::clone(&old)),
+            last: Arc::clone(last),
             subscription,
             refreshing: Mutex::default(),
-        })
+        };
+        ports.replace(interfaces, old.disabled.clone());
+        Ok(ports)
     }
 
     /// The latest that is known, at no cost.
@@ -182,6 +192,7 @@ impl Ports {
             }
         }
         self.topology.store(Arc::new(new));
+        self.last.store(Some(self.topology.load_full()));
         events
     }
 }

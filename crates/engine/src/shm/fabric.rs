@@ -67,7 +67,8 @@ impl Fabric {
     /// Claims a slot. Peers are served once [`Self::listen`] has been called.
     pub fn join(node: &Arc<Node>) -> Result<Arc<Self>> {
         let prefix = format!("softverbs/{}", node.settings.fabric);
-        let (slot, listener) = claim_slot(&prefix)?;
+        let (slot, listener) = claim_slot(&prefix, node.history.slot.load(SeqCst))?;
+        node.history.slot.store(slot.get(), SeqCst);
         // A capture must see every packet, and `--strict` every write to our memory.
         let direct = if node.capture.is_some() || node.settings.strict {
             Direct::Off
@@ -435,9 +436,11 @@ fn slot_name(prefix: &str, slot: Slot) -> String {
     format!("{prefix}/slot/{slot}")
 }
 
-fn claim_slot(prefix: &str) -> Result<(Slot, Fd)> {
+/// The device's `previous` slot comes last, since its peers may not have seen it hang up yet.
+fn claim_slot(prefix: &str, previous: u8) -> Result<(Slot, Fd)> {
     let shuffle = os::random() as u8 % SLOT_GROUP;
-    for slot in (0..=u8::MAX).filter_map(|number| Slot::new(number ^ shuffle)) {
+    let others = (0..=u8::MAX).map(|number| number ^ shuffle).filter(|&number| number != previous);
+    for slot in others.chain([previous]).filter_map(Slot::new) {
         match unix::listen(&slot_name(prefix, slot)) {
             Ok(listener) => return Ok((slot, listener)),
             Err(Errno::ADDRINUSE) => {}

@@ -13,7 +13,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use softverbs_engine::cm::{EventKind, PathEnds, Terms};
-use softverbs_engine::guest::{lock, spawn};
+use softverbs_engine::guest::{Worker, lock};
 use softverbs_engine::{Epoch, EventQueue};
 
 use self::link::Link;
@@ -45,7 +45,6 @@ struct State {
     drained: BTreeSet<Qpn>,
     /// Waking or dropping one may run any code, so the thread does it without the lock.
     wakers: Vec<Waker>,
-    is_running: bool,
     is_stopped: bool,
 }
 
@@ -56,6 +55,7 @@ pub struct Agent {
     channel: OnceLock<backend::Channel>,
     pub events: EventQueue<Event>,
     kicks: EventQueue<()>,
+    worker: OnceLock<Worker>,
     epoch: Epoch,
     pub device: backend::Device,
 }
@@ -74,6 +74,7 @@ impl Agent {
             channel: OnceLock::new(),
             events: EventQueue::new().map_err(backend::engine_error)?,
             kicks: EventQueue::new().map_err(backend::engine_error)?,
+            worker: OnceLock::new(),
             epoch: Epoch::current(),
             device,
         }))
@@ -92,20 +93,22 @@ impl Agent {
     }
 
     pub fn start(self: &Arc<Self>) -> Result<()> {
-        let mut state = self.state()?;
-        if !state.is_running {
+        let _alone = self.state()?;
+        if self.worker.get().is_none() {
             let agent = Arc::clone(self);
-            spawn("softverbs-agent", move || agent.run()).map_err(Error::os)?;
-            state.is_running = true;
+            let worker = Worker::spawn("softverbs-agent", move || agent.run());
+            let _ = self.worker.set(worker.map_err(Error::os)?);
         }
         Ok(())
     }
 
+    /// Returns once the thread has ended.
     pub fn stop(&self) {
         if let Ok(mut state) = self.state() {
             state.is_stopped = true;
             self.kicks.push(());
         }
+        self.worker.get().into_iter().for_each(Worker::join);
     }
 
     fn run(&self) {
