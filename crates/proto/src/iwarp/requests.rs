@@ -37,6 +37,8 @@ pub(super) struct Requests {
     /// All earlier requests have been put in the outbox, and `offset` bytes of this one.
     framed: u64,
     offset: u32,
+    /// What the outbox's total will be once TCP has each request from `sent` up to `framed`.
+    ends: VecDeque<usize>,
     /// The last MSN used in each queue.
     send_msn: u32,
     request_msn: u32,
@@ -52,7 +54,15 @@ impl Requests {
     pub fn new(core: &Core) -> Self {
         let (first, depth) = (core.sq.started(), core.attr().max_rd_atomic.max(1));
         let fetches = VecDeque::with_capacity(depth.into());
-        Self { sent: first, framed: first, offset: 0, send_msn: 0, request_msn: 0, fetches }
+        Self {
+            sent: first,
+            framed: first,
+            offset: 0,
+            ends: VecDeque::new(),
+            send_msn: 0,
+            request_msn: 0,
+            fetches,
+        }
     }
 
     pub fn frame_rtr(&mut self, outbox: &mut Outbox, rtr: Rtr) {
@@ -92,7 +102,10 @@ impl Requests {
             _ => self.frame_data(host, outbox, wqe, buffers),
         };
         match ended {
-            Ok(true) => (self.framed, self.offset) = (self.framed + 1, 0),
+            Ok(true) => {
+                (self.framed, self.offset) = (self.framed + 1, 0);
+                self.ends.push_back(outbox.total().wrapping_add(outbox.unsent().len()));
+            }
             Ok(false) => {}
             Err(_) => core.sq.wqe_mut(self.framed).failure = Some(Status::LocalProtection),
         }
@@ -204,9 +217,14 @@ impl Requests {
         self.fetches.push_back(Fetch { number, msn, sink: None, len: 8, received: 0 });
     }
 
-    /// The outbox is empty.
-    pub const fn note_sent(&mut self) {
-        self.sent = self.framed;
+    /// A request counts as sent even while later ones wait in the outbox, since the peer may take
+    /// it and close the connection.
+    #[inline]
+    pub fn note_sent(&mut self, outbox: &Outbox) {
+        let is_taken = |end: &mut usize| outbox.total().wrapping_sub(*end).cast_signed() >= 0;
+        while self.ends.pop_front_if(is_taken).is_some() {
+            self.sent += 1;
+        }
     }
 
     /// Completes, in order, the Sends and Writes that TCP has and the fetches that are answered.

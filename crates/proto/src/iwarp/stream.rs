@@ -44,6 +44,8 @@ struct Rdmap {
     has_heard: bool,
     /// Whose message is next when both have one: neither starves the other.
     answers_first: bool,
+    /// A Read or an atomic has been answered since the outbox was last offered to TCP.
+    has_new_answer: bool,
     ending: Option<Ending>,
 }
 
@@ -60,6 +62,7 @@ impl Stream {
             holding: terms.role == Role::Responder,
             has_heard: false,
             answers_first: true,
+            has_new_answer: false,
             ending: None,
         };
         if let Some(cause) = terms.refusal {
@@ -156,7 +159,7 @@ impl Stream {
             match inbox.next_ulpdu() {
                 Ok(None) => return true,
                 Ok(Some(ulpdu)) => {
-                    if let Err(cause) = rdmap.accept(core, host, ulpdu) {
+                    if let Err(cause) = rdmap.accept(core, host, ulpdu, pipe) {
                         rdmap.terminate(core, host, cause, ulpdu);
                     }
                 }
@@ -192,10 +195,9 @@ impl Rdmap {
                     break;
                 }
             };
+            self.has_new_answer = false;
             let drained = self.outbox.drain(pipe)?;
-            if drained {
-                self.requests.note_sent();
-            }
+            self.requests.note_sent(&self.outbox);
             if self.requests.complete(core, host).is_some() {
                 self.terminate(core, host, Cause::RDMAP_CATASTROPHIC, &[]);
             } else if !(drained && more) {
@@ -229,7 +231,13 @@ impl Rdmap {
 
     /// Acts on one segment.
     #[inline]
-    fn accept(&mut self, core: &mut Core, host: &impl Host, ulpdu: &[u8]) -> Result<(), Cause> {
+    fn accept(
+        &mut self,
+        core: &mut Core,
+        host: &impl Host,
+        ulpdu: &[u8],
+        pipe: &mut impl Pipe,
+    ) -> Result<(), Cause> {
         let (header, payload) = Header::parse(ulpdu)?;
         let Header { opcode, last, buffer } = header;
         if opcode == Opcode::Terminate {
@@ -246,6 +254,11 @@ impl Rdmap {
         }
         if host.injects_faults() && !is_rtr && self.is_swallowed(core, host, opcode) {
             return Ok(());
+        }
+        // The program may exit on seeing this message, which completes only after earlier Reads.
+        if opcode.queue() != Some(Queue::Request) && std::mem::take(&mut self.has_new_answer) {
+            // If the connection is broken, the next transmission finds that too.
+            let _ = self.outbox.drain(pipe);
         }
         let (invalidate, msn, offset) = match buffer {
             Buffer::Untagged { invalidate, msn, offset } => (invalidate, msn, offset),
@@ -278,7 +291,9 @@ impl Rdmap {
         while self.outbox.has_room()
             && !self.requests.is_mid_message()
             && self.answers.frame(core, host, &mut self.outbox)?
-        {}
+        {
+            self.has_new_answer = true;
+        }
         Ok(())
     }
 

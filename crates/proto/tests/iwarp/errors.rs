@@ -177,3 +177,19 @@ fn a_terminate_is_read_even_if_sending_fails_first() {
     assert_eq!(client.stream.ending(), Some(Ending::ReceivedTerminate(Cause::NO_BUFFER)));
     assert_eq!(client.statuses(), [Status::Flushed]);
 }
+
+#[test]
+fn a_send_that_the_peer_has_taken_succeeds_though_the_next_is_cut_off() {
+    let mut pair = Pair::connected();
+    pair.server.post_recv(0, 100);
+    pair.client.socket.limits = [0].into();
+    (0..2).for_each(|_| pair.client.post(SEND, 0, 100));
+    pair.client.socket.limits = [150].into();
+    pair.client.transmit();
+    pair.server.socket.incoming.extend(&pair.client.socket.outgoing);
+    pair.server.receive();
+    assert_eq!(pair.server.receives().len(), 1);
+    pair.client.socket.closed = Some(Closed::Broken);
+    pair.client.receive();
+    assert_eq!(pair.client.statuses(), [Status::Success, Status::Flushed]);
+}
