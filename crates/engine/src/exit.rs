@@ -16,14 +16,14 @@ static NODES: ArcSwapOption<Vec<Weak<Node>>> = ArcSwapOption::const_empty();
 extern "C" fn settle_all() {
     for node in NODES.load_full().iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade) {
         if !node.epoch.is_inherited() {
-            // A completion is seen before the batch that made it has sent its ACK. The waits for
-            // links and QPs have a limit: the program may be exiting from a signal handler that has
-            // interrupted a post or a poll.
+            // The keeper would send the responses that we owe on the wire, but it may end with us,
+            // as in a container. The waits for links and QPs have a limit: the program may be
+            // exiting from a signal handler that has interrupted a post or a poll.
             let limit = os::now() + BATCH_PATIENCE;
-            node.fabric().inspect(|fabric| fabric.await_batches(limit));
             node.wire.keeper.endpoints().iter().for_each(|endpoint| endpoint.await_batch(limit));
             node.wire.late_acks.flush_by(limit);
-            if node.faults.were_used() {
+            // An iWARP QP is locked from carrying out an atomic until TCP has the response.
+            if node.faults.were_used() || node.settings.is_iwarp() {
                 node.qps.for_each(|qp| {
                     if qp.await_release(limit) {
                         qp.release_held();

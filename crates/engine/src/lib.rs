@@ -36,6 +36,7 @@ mod memory;
 mod multicast;
 mod node;
 mod os;
+mod pending;
 mod port;
 pub mod probe;
 mod profile;

@@ -96,15 +96,6 @@ impl Machine {
     }
 }
 
-/// What an atomic leaves in a word that held `old`.
-pub(crate) fn apply(op: AtomicOp, old: u64) -> u64 {
-    match op {
-        AtomicOp::FetchAdd { add } => old.wrapping_add(add),
-        AtomicOp::CompareSwap { compare, swap } if compare == old => swap,
-        AtomicOp::CompareSwap { .. } => old,
-    }
-}
-
 impl Memory for Machine {
     fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
         self.locate(place, len).map(drop)
@@ -129,9 +120,14 @@ impl Memory for Machine {
         assert!(place.needs == Access::REMOTE_ATOMIC && place.addr.is_multiple_of(8));
         let word = &mut self.bytes.borrow_mut()[self.locate(place, 8)?];
         let old = u64::from_ne_bytes((&*word).try_into().expect("a word has eight bytes"));
-        word.copy_from_slice(&apply(op, old).to_ne_bytes());
+        word.copy_from_slice(&op.apply(old).to_ne_bytes());
         self.atomics.update(|count| count + 1);
         Ok(old)
+    }
+
+    /// Regions are private and shared by turns, and the first is private.
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        place.key.0.is_multiple_of(2) && self.locate(place, len).is_ok()
     }
 }
 

@@ -9,7 +9,7 @@ use softverbs_proto::verbs::{
 };
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Body, Header, ParseError, icrc};
-use softverbs_wire::{Mtu, Qpn};
+use softverbs_wire::{Mtu, Psn, Qpn};
 
 use crate::packet::envelope;
 use crate::{Frame, Machine, PD};
@@ -54,6 +54,8 @@ pub struct Wire {
     /// It has refused a packet, and owes the transport a call.
     pub refused: bool,
     pub sent: Vec<Frame>,
+    /// The responses that would outlive the node.
+    pub recorded: Vec<Frame>,
     /// The number of the current path, and of the alternate one.
     pub path: u8,
     pub alternate: Option<u8>,
@@ -90,6 +92,14 @@ impl Link for Wire {
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         self.send(header, len, fill)
+    }
+
+    fn record_response(&mut self, response: &Header) {
+        self.recorded.push(Frame::new(response, &[]));
+    }
+
+    fn withdraw_response(&mut self, psn: Psn) {
+        self.recorded.pop_if(|frame| frame.parse().0.psn == psn);
     }
 
     fn datagram_mtu(&self, _port: u8) -> Mtu {
@@ -144,6 +154,7 @@ impl Node {
                 room: usize::MAX,
                 refused: false,
                 sent: Vec::new(),
+                recorded: Vec::new(),
                 path: 0,
                 alternate: None,
                 has_news: false,

@@ -8,8 +8,7 @@
 /* Sent once the faults have been cleared. */
 #define LAST 0xFFFF
 
-/* Call it before anything else. */
-static void inject(bool here, const char *faults)
+void inject(bool here, const char *faults)
 {
     OK(setenv("SOFTVERBS_SEED", "7", 1));
     if (here)

@@ -222,6 +222,8 @@ int gid_index(void);
 size_t port_mtu(void);
 /* Turns off softverbs' patience with silent peers. Call it before anything else. */
 void specified_timeouts(void);
+/* Gives this side's device the faults, if `here`. Call it before anything else. (faults.c) */
+void inject(bool here, const char *faults);
 uint8_t *map_buffer(size_t size);
 
 /* Builds an end: on `id` if there is one, else with its QP in RESET. */

@@ -158,3 +158,25 @@ CASE(an_opened_qp_outlives_its_first_handle, EXACT | MANUAL)
     if (server)
         EQ(owner->buf[7], 7);
 }
+
+static void take_one_message(void *unused)
+{
+    struct ibv_xrcd *domain = MADE(open_domain(-1, O_CREAT));
+    struct target target;
+    struct end *e = xrc_pair(domain), *owner = make_target(domain, &target);
+    if (server) {
+        post_receive(owner, 1, 0, 8);
+        barrier();
+        received(owner, 1);
+        _exit(0);
+    }
+    barrier();
+    post_to(e, target, (struct work){IBV_WR_SEND, .id = 1, .length = 8});
+    sent(e, 1);
+}
+
+CASE(a_message_is_acknowledged_though_its_receiver_ends_first, EXACT | MANUAL)
+{
+    inject(server, "delay=1h");
+    server ? in_child(take_one_message, NULL) : take_one_message(NULL);
+}

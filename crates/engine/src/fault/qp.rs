@@ -100,6 +100,13 @@ impl QpFaults {
         std::mem::take(&mut self.state().known_loss)
     }
 
+    /// Whether a packet is delayed on its way out, or bad luck has lost the latest ACK.
+    #[cold]
+    pub fn hold_back_packets(&self) -> bool {
+        let state = self.state();
+        state.outgoing.next_due().is_some() || state.lost_ack.is_some()
+    }
+
     /// What is held up on a path that the QP has left is of no more use.
     pub fn leave_path(&self) {
         let state = &mut **self.state();

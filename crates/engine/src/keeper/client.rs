@@ -298,17 +298,19 @@ impl State {
 
     fn flush(&mut self) {
         let Some(socket) = &self.socket else { return };
+        let node = self.node.upgrade();
         while let Some(message) = self.unsent.front() {
-            let anchor = match message {
+            let fd = match message {
+                Message::Hello { .. } => {
+                    node.as_ref().and_then(|node| node.wire.pending()).map(AsFd::as_fd)
+                }
                 Message::Adopt(binding) => match self.ports.get(binding) {
                     Some(Port::Open { anchor, .. }) => Some(anchor.as_fd()),
                     _ => None,
                 },
                 _ => None,
             };
-            if unix::send(socket, message.encode().as_bytes(), anchor.as_slice())
-                == Err(Errno::AGAIN)
-            {
+            if unix::send(socket, message.encode().as_bytes(), fd.as_slice()) == Err(Errno::AGAIN) {
                 return socket.set_interest(EventFlags::IN | EventFlags::OUT);
             }
             self.unsent.pop_front();

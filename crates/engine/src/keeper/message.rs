@@ -25,6 +25,7 @@ pub struct Listener {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {
     // From a client.
+    /// The file of the client's pending responses comes with this.
     Hello {
         slot: u8,
     },

@@ -20,7 +20,7 @@ use super::message::{Letter, Listener, Message};
 use crate::mad;
 use crate::os::fork::Fd;
 use crate::os::{self, unix};
-use crate::udp::{Batch, Binding, Inbox, Senders};
+use crate::udp::{Batch, Binding, Inbox, PendingResponses, Senders};
 
 /// How often things that wait are looked at.
 const TICK: Duration = Duration::from_millis(10);
@@ -46,6 +46,7 @@ struct Client {
     asked: Vec<(Binding, Time)>,
     listeners: HashSet<Listener>,
     farewells: HashMap<CommId, Vec<Letter>>,
+    pending: Option<Fd>,
     gone: bool,
 }
 
@@ -122,6 +123,7 @@ impl Keeper {
                     asked,
                     listeners,
                     farewells,
+                    pending: None,
                     gone: false,
                 });
             }
@@ -145,6 +147,9 @@ impl Keeper {
         }
         let now = os::now();
         for client in clients.extract_if(.., |client| client.gone) {
+            if let Some(file) = &client.pending {
+                PendingResponses::send_left(file, &self.senders, &mut self.batch);
+            }
             for (place, letter) in client.farewells.into_values().flat_map(|all| (0..).zip(all)) {
                 // By another path than the QP's, it could overtake the last ACK.
                 match place {
@@ -161,7 +166,7 @@ impl Keeper {
 
     fn hear(&mut self, client: &mut Client, message: Option<Message>, mut fds: Vec<Fd>) {
         match message {
-            Some(Message::Hello { slot }) => client.slot = slot,
+            Some(Message::Hello { slot }) => (client.slot, client.pending) = (slot, fds.pop()),
             Some(Message::Open(binding)) => client.asked.push((binding, os::now())),
             Some(Message::Adopt(binding)) => {
                 client.bindings.insert(binding);

@@ -24,6 +24,8 @@ const INDEX_BITS: u32 = MAX_MR.trailing_zeros();
 /// A tag has this many bits of rights, below its PD.
 const RIGHTS_BITS: u32 = 12;
 const RIGHTS: u32 = (1 << RIGHTS_BITS) - 1;
+/// Among a region's rights, this says that its memory ends with the process.
+pub(super) const PRIVATE: Access = Access::from_bits_retain(1 << (RIGHTS_BITS - 1));
 const _: () = assert!(MAX_PD <= 1 << (32 - RIGHTS_BITS));
 /// Freed entries rest until this many wait, so that a dead key stays dead for millions of
 /// registrations.
@@ -277,6 +279,15 @@ impl Memory for Keys {
     #[inline]
     fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
         self.table.locate(place, len).map(drop)
+    }
+
+    /// The arena is a file only so that peers can map it.
+    #[inline]
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        self.table.locate(place, len).is_ok_and(|Located { address, seen: [tag, ..], .. }| {
+            tag as u32 & PRIVATE.bits() != 0
+                || self.table.arena.offset_of(address, len as usize).is_some()
+        })
     }
 
     #[inline]

@@ -24,19 +24,29 @@ struct Query {
 const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as libc::Ioctl;
 const VMA_READABLE: u64 = 1;
 const VMA_WRITABLE: u64 = 2;
+const VMA_SHARED: u64 = 8;
 
-pub fn is_accessible(range: Range<usize>, writable: bool) -> bool {
+/// Whether any of a range may outlive this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    Private,
+    Shared,
+}
+
+/// `None` if the range is not accessible.
+pub fn inspect(range: Range<usize>, writable: bool) -> Option<Sharing> {
     if range.is_empty() {
-        return true;
+        return Some(Sharing::Private);
     }
     let by_proc = File::open("/proc/thread-self/maps").and_then(|maps| {
         by_query(&maps, range.clone(), writable)
             .or_else(|_| by_listing(maps, range.clone(), writable))
     });
-    by_proc.unwrap_or_else(|_| is_mapped(range))
+    by_proc.unwrap_or_else(|_| is_mapped(range).then_some(Sharing::Shared))
 }
 
-fn by_query(maps: &File, mut range: Range<usize>, writable: bool) -> io::Result<bool> {
+fn by_query(maps: &File, mut range: Range<usize>, writable: bool) -> io::Result<Option<Sharing>> {
+    let mut sharing = Sharing::Private;
     let needs = if writable { VMA_WRITABLE } else { VMA_READABLE };
     while !range.is_empty() {
         let size = size_of::<Query>() as u64;
@@ -44,18 +54,22 @@ fn by_query(maps: &File, mut range: Range<usize>, writable: bool) -> io::Result<
         // SAFETY: the kernel reads and writes no more than `query.size` bytes.
         if unsafe { libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY, &raw mut query) } != 0 {
             let error = io::Error::last_os_error();
-            return if error.raw_os_error() == Some(libc::ENOENT) { Ok(false) } else { Err(error) };
+            return if error.raw_os_error() == Some(libc::ENOENT) { Ok(None) } else { Err(error) };
         }
         if query.vma_flags & needs == 0 {
-            return Ok(false);
+            return Ok(None);
+        }
+        if query.vma_flags & VMA_SHARED != 0 {
+            sharing = Sharing::Shared;
         }
         range.start = query.vma_end as usize;
     }
-    Ok(true)
+    Ok(Some(sharing))
 }
 
 /// Each line begins `start-end rwxp`, in order of address.
-fn by_listing(maps: File, mut range: Range<usize>, writable: bool) -> io::Result<bool> {
+fn by_listing(maps: File, mut range: Range<usize>, writable: bool) -> io::Result<Option<Sharing>> {
+    let mut sharing = Sharing::Private;
     for line in BufReader::new(maps).split(b'\n') {
         let line = line?;
         let line = String::from_utf8_lossy(&line);
@@ -69,12 +83,15 @@ fn by_listing(maps: File, mut range: Range<usize>, writable: bool) -> io::Result
         if start > range.start || !rights.contains(if writable { 'w' } else { 'r' }) {
             break;
         }
+        if rights.ends_with('s') {
+            sharing = Sharing::Shared;
+        }
         range.start = end;
         if range.is_empty() {
-            return Ok(true);
+            return Ok(Some(sharing));
         }
     }
-    Ok(false)
+    Ok(None)
 }
 
 /// Without `/proc`, rights are found out only when they are used.
@@ -88,23 +105,26 @@ fn is_mapped(range: Range<usize>) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::os::mapping::Mapping;
 
     #[test]
     fn the_listing_and_the_query_agree() {
         static READ_ONLY: [u8; 4] = [1; 4];
         let heap = vec![0_u8; 1 << 20];
         let of = |bytes: &[u8]| bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
+        let (file, _) = Mapping::<crate::shm::ring::Ring>::shared("test").unwrap();
         let cases = [
-            (of(&heap), true, true),
-            (of(&READ_ONLY), false, true),
-            (of(&READ_ONLY), true, false),
-            (4096..8192, false, false),
-            (of(&heap).start..usize::MAX / 2, false, false),
+            (of(&heap), true, Some(Sharing::Private)),
+            (of(&READ_ONLY), false, Some(Sharing::Private)),
+            (file.address().addr()..file.address().addr() + 1, true, Some(Sharing::Shared)),
+            (of(&READ_ONLY), true, None),
+            (4096..8192, false, None),
+            (of(&heap).start..usize::MAX / 2, false, None),
         ];
         for (range, writable, expected) in cases {
             let maps = File::open("/proc/self/maps").unwrap();
             assert_eq!(by_listing(maps, range.clone(), writable).unwrap(), expected, "{range:x?}");
-            assert_eq!(is_accessible(range, writable), expected);
+            assert_eq!(inspect(range, writable), expected);
         }
     }
 }

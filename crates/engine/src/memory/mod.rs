@@ -98,8 +98,11 @@ impl Pd {
         if base.checked_add(len).is_none() || iova.checked_add(len as u64).is_none() {
             return Err(Error::Invalid("the region wraps around the address space"));
         }
-        if !access.contains(Access::ON_DEMAND) && !mapped::is_accessible(base..base + len, writes) {
-            return Err(Error::NotMapped { addr: base, len });
+        let mut access = access - keys::PRIVATE;
+        if !access.contains(Access::ON_DEMAND) {
+            let sharing = mapped::inspect(base..base + len, writes)
+                .ok_or(Error::NotMapped { addr: base, len })?;
+            access.set(keys::PRIVATE, sharing == mapped::Sharing::Private);
         }
         let limits = self.context().device().limits();
         if len as u64 > limits.max_mr_size && !access.contains(Access::ON_DEMAND) {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use softverbs_proto::ib::{Link, SendError, Shape, Shortcut, Silence, Transport};
 use softverbs_proto::verbs::{Address, Core, Discard, Host, KeyError};
 use softverbs_volatile::VolatileSliceMut;
-use softverbs_wire::roce::{Envelope, Header};
-use softverbs_wire::{Gid, Mtu, Qpn};
+use softverbs_wire::roce::{Body, Envelope, Header};
+use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
 use super::QpShared;
 use crate::explain::{Cause, Note};
@@ -46,6 +46,17 @@ impl Route {
             WireRoute::new(node, (source, destination), address, peer).map(Self::Wire)
         }
     }
+
+    /// The link has every response that was recorded, or has lost it.
+    #[inline]
+    fn clear_pending(&mut self) {
+        match self {
+            Self::Local(route) => route.clear_pending(),
+            Self::Wire(route) => route.clear_pending(),
+            Self::Down(route) => route.clear_pending(),
+            Self::None | Self::Group(_) => {}
+        }
+    }
 }
 
 /// The IP header that a local packet would have had.
@@ -69,6 +80,8 @@ pub(crate) struct QpLink<'a> {
     outgoing: Outgoing,
     /// Whether a request is among `outgoing`.
     has_request: bool,
+    /// Whether the data of a Read is.
+    has_read_data: bool,
 }
 
 impl<'a> QpLink<'a> {
@@ -81,6 +94,7 @@ impl<'a> QpLink<'a> {
             turn: Turn::new(qp, mtu),
             outgoing: Outgoing::default(),
             has_request: false,
+            has_read_data: false,
         }
     }
 
@@ -120,6 +134,9 @@ impl<'a> QpLink<'a> {
     }
 
     pub(super) fn reroute(&mut self, route: Route) {
+        // The old route's responses must have left before their records are erased.
+        self.flush();
+        self.route.clear_pending();
         let on_wire = matches!(route.when_up(), Route::Wire(_));
         self.qp.meter.switch_to(if on_wire { Carrier::Roce } else { Carrier::Ring });
         *self.route = route;
@@ -135,6 +152,7 @@ impl<'a> QpLink<'a> {
     #[inline]
     pub fn flush(&mut self) {
         self.outgoing.flush(&self.qp.node);
+        self.has_read_data = false;
     }
 
     /// Sends a datagram to the local members of a group, and then on the wire.
@@ -196,6 +214,7 @@ impl<'a> QpLink<'a> {
                 if !header.body.is_response() && !std::mem::replace(&mut self.has_request, true) {
                     route.habit.on_request_sent();
                 }
+                self.has_read_data |= matches!(header.body, Body::ReadResponse { .. });
                 self.outgoing
                     .push(&self.qp.node, &route.path, header, len, fill)
                     .map_err(SendError::Key)
@@ -270,12 +289,16 @@ impl<'a> QpLink<'a> {
     /// Sends what is left, and tells a local peer how the QP stands now.
     #[inline]
     pub(super) fn finish(mut self, core: &Core, transport: &Transport) {
-        if self.qp.faults.are_engaged() {
+        let has_faults = self.qp.faults.are_engaged();
+        if has_faults {
             self.qp.end_faulty_turn(&mut self);
-            return self.flush();
         }
         self.flush();
-        if let (Route::Local(_), Some(fabric)) = (self.route, self.qp.node.fabric())
+        if !(transport.owes_response() || has_faults && self.qp.faults.hold_back_packets()) {
+            self.route.clear_pending();
+        }
+        if !has_faults
+            && let (Route::Local(_), Some(fabric)) = (self.route, self.qp.node.fabric())
             && let Some(expected) = transport.open_to_shortcuts(core)
         {
             fabric.open_gate(core, expected);
@@ -322,6 +345,27 @@ impl Link for QpLink<'_> {
     }
 
     #[inline]
+    fn record_response(&mut self, response: &Header) {
+        // The request cannot complete without the Reads before it, whose data is not recorded.
+        if self.has_read_data {
+            self.flush();
+        }
+        match self.route {
+            Route::Local(route) => route.record_response(self.qp.qpn, response),
+            Route::Wire(route) => route.record_response(self.qp.qpn, response),
+            _ => {}
+        }
+    }
+
+    fn withdraw_response(&mut self, psn: Psn) {
+        match self.route {
+            Route::Local(route) => route.withdraw_response(psn),
+            Route::Wire(route) => route.withdraw_response(psn),
+            _ => {}
+        }
+    }
+
+    #[inline]
     fn datagram_mtu(&self, port: u8) -> Mtu {
         self.qp.node.ports.topology().port(port).map_or(Mtu::B256, |port| port.mtu)
     }
@@ -352,7 +396,6 @@ impl Link for QpLink<'_> {
 
     fn migrate(&mut self) {
         self.qp.faults.leave_path();
-        self.flush();
         let mut route = std::mem::take(self.alternate);
         route.succeed(self.route);
         self.reroute(route);

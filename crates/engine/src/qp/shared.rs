@@ -315,6 +315,15 @@ impl Memory for QpShared {
         .map_err(|error| self.note_key_fault(error, place, 8))
     }
 
+    #[inline]
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        let Node { keys, windows, .. } = &*self.node;
+        keys.is_private(place, len)
+            || (keys.check(place, len) == Err(KeyError::Unknown)
+                && windows.follow((place, len), self.qpn, |place| Ok(keys.is_private(place, len)))
+                    == Ok(Some(true)))
+    }
+
     fn invalidate(&self, pd: PdId, key: Key) -> Result<(), KeyError> {
         let place = Place { pd, key, addr: 0, needs: Access::REMOTE_WRITE };
         let outcome = self.node.windows.invalidate((pd, self.qpn), key);

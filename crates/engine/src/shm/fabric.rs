@@ -9,7 +9,6 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Core;
 use softverbs_wire::cm::CommId;
 use softverbs_wire::{Psn, Qpn};
@@ -30,7 +29,7 @@ use crate::progress::{Contention, Reactor, Wake, Watch};
 use crate::{Direct, Error, Result};
 
 /// Changes with the layout of anything that two processes share.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// Slots are taken at random within the lowest group of this many that has one free. So they stay
 /// low, and a dead process's slot is seldom the next to be taken.
 const SLOT_GROUP: u8 = 16;
@@ -199,7 +198,7 @@ impl Fabric {
         let theirs = |inbound: &&Arc<Inbound>| {
             inbound.slot == outbound.slot && inbound.peer == outbound.peer
         };
-        self.inbounds.load().iter().filter(theirs).for_each(|inbound| inbound.drain(&node));
+        self.inbounds.load().iter().filter(theirs).for_each(|inbound| inbound.drain_ended(&node));
         let alone = lock(&self.connecting);
         let entry = &self.outbounds[usize::from(outbound.slot.get())];
         if entry.load().as_ref().is_some_and(|known| Arc::ptr_eq(known, outbound)) {
@@ -295,10 +294,6 @@ impl Fabric {
     /// See [`Node::drain_links`].
     pub fn drain(&self, node: &Node) {
         self.inbounds.load().iter().for_each(|inbound| inbound.drain(node));
-    }
-
-    pub fn await_batches(&self, limit: Time) {
-        self.inbounds.load().iter().for_each(|inbound| inbound.await_batch(limit));
     }
 
     fn relieve(&self, node: &Node, contention: Contention) -> bool {

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use softverbs_proto::ib::{Context, Packet, Transport};
-use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Core, Discard, QpType};
 use softverbs_volatile::VolatileSlice;
 use softverbs_wire::roce::{Envelope, Header};
@@ -25,6 +24,7 @@ use crate::node::Node;
 use crate::os::mapping::Mapping;
 use crate::os::unix::{self, Credentials};
 use crate::os::{self, lock};
+use crate::pending::Response;
 use crate::progress::{Contention, Wake, Watch};
 use crate::qp::{self, QpLink, QpShared, Route};
 
@@ -128,15 +128,42 @@ impl Inbound {
 
     /// Acts on all that the ring holds now, however fast more comes.
     pub fn drain(&self, node: &Node) {
+        let has_left_responses = !self.ring.pending.is_empty() && unix::has_hung_up(&self.socket);
+        self.drain_with(node, has_left_responses);
+    }
+
+    /// Acts on all that a writer that has ended has sent, and on the responses that it still owed.
+    pub fn drain_ended(&self, node: &Node) {
+        self.drain_with(node, true);
+    }
+
+    fn drain_with(&self, node: &Node, takes_pending: bool) {
         let mut reader = lock(&self.reader);
         let first = reader.read();
         while reader.read().wrapping_sub(first) < Ring::CAPACITY
             && self.read_batch(node, &mut reader)
         {}
+        if takes_pending {
+            self.ring.pending.drain().into_iter().for_each(|it| self.take_response(node, &it));
+        }
     }
 
-    pub fn await_batch(&self, limit: Time) {
-        os::await_release(&self.reader, limit);
+    #[cold]
+    fn take_response(&self, node: &Node, &Response { responder, header, .. }: &Response<0>) {
+        let is_writers = Slot::of_qp(responder) == Some(self.slot);
+        let Some(qp) = node.qps.get(header.dest_qp).filter(|_| is_writers) else { return };
+        qp.enter(|transport, cx| {
+            if cx.link.local().is_some_and(|route| route.peer() == responder) {
+                // The ring may have brought the same response, so a refusal is not counted.
+                let packet = Packet {
+                    header,
+                    payload: [].as_slice().into(),
+                    burst_mtu: None,
+                    envelope: None,
+                };
+                let _ = fault::receive(transport, cx, &packet);
+            }
+        });
     }
 
     fn read_batch(&self, node: &Node, reader: &mut Reader) -> bool {

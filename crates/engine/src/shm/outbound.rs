@@ -29,6 +29,7 @@ use crate::os::fork::Fd;
 use crate::os::mapping::Mapping;
 use crate::os::unix::{self, Credentials};
 use crate::os::{self, lock};
+use crate::pending::{Index, Pending};
 use crate::progress::{Wake, Watch};
 use crate::qp::QpShared;
 
@@ -77,6 +78,8 @@ struct Sending {
     trim: Trim,
     /// Urgent records that found no room. They go before anything else.
     backlog: VecDeque<(Head, Vec<u8>)>,
+    /// The entries that record the responses among them.
+    backlog_pending: Vec<Index>,
     /// QPs that found no room, in the order in which they will get it.
     waiters: VecDeque<(Qpn, Weak<QpShared>)>,
     waiting: HashSet<Qpn>,
@@ -103,7 +106,7 @@ pub(crate) struct Outbound {
     pub(super) is_trusted: bool,
     fabric: Weak<Fabric>,
     socket: Watch,
-    ring: Mapping<Ring>,
+    pub(super) ring: Mapping<Ring>,
     sending: Mutex<Sending>,
     grant: OnceLock<Grant>,
     alive: AtomicBool,
@@ -122,6 +125,7 @@ impl Outbound {
             writer: Writer::new(),
             trim: Trim::new(Weak::clone(me), &fabric.reactor),
             backlog: VecDeque::new(),
+            backlog_pending: Vec::new(),
             waiters: VecDeque::new(),
             waiting: HashSet::new(),
             resumed: None,
@@ -251,18 +255,36 @@ impl Outbound {
         stalled
     }
 
-    /// Sends a record that cannot wait for its turn, or keeps it until there is room.
+    /// Sends a record that cannot wait for its turn, or keeps it until there is room. Returns
+    /// whether it is in the ring.
     #[inline(always)]
-    pub(super) fn send_urgent(&self, head: &Head, payload: &[u8]) {
+    pub(super) fn send_urgent(&self, head: &Head, payload: &[u8]) -> bool {
         let mut sending = lock(&self.sending);
         if sending.backlog.is_empty() && self.write_urgent(&mut sending.writer, head, payload) {
             sending.note_write();
             drop(sending);
             self.wake_reader();
-        } else if self.is_alive() && sending.backlog.len() < MAX_BACKLOG {
+            return true;
+        }
+        if self.is_alive() && sending.backlog.len() < MAX_BACKLOG {
             sending.backlog.push_back((*head, payload.into()));
             drop(sending);
             self.report_congestion();
+        }
+        false
+    }
+
+    /// Keeps the entries of responses that have joined the backlog until that is empty.
+    #[cold]
+    pub(super) fn keep_pending(&self, pending: &mut Pending) {
+        let mut sending = lock(&self.sending);
+        pending.clear(|index| sending.backlog_pending.push(index));
+        self.release_pending(&mut sending);
+    }
+
+    fn release_pending(&self, sending: &mut Sending) {
+        if sending.backlog.is_empty() {
+            sending.backlog_pending.drain(..).for_each(|index| self.ring.pending.release(index));
         }
     }
 
@@ -324,6 +346,7 @@ impl Outbound {
         if worked {
             sending.note_write();
             self.wake_reader();
+            self.release_pending(&mut sending);
         }
         for _ in 0..sending.waiters.len() {
             if !sending.backlog.is_empty() || !sending.writer.has_room(&self.ring) {

@@ -14,6 +14,7 @@ use super::direct::Accesses;
 use crate::os::Padded;
 use crate::os::atomic::{AtomicU32, AtomicU64, fence};
 use crate::os::mapping::Shareable;
+use crate::pending::Table;
 
 const CELLS: usize = 256;
 const CELL_BYTES: usize = 120;
@@ -76,6 +77,8 @@ pub struct Ring {
     /// What the writer is doing in the reader's memory.
     pub accesses: Accesses,
     cells: [Cell; CELLS],
+    /// What the writer owes the reader. There is an entry for each ACK that waits for a cell.
+    pub(crate) pending: Table<10_240, 0>,
     data: Data,
 }
 

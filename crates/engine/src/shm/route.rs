@@ -7,8 +7,8 @@ use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::KeyError;
 use softverbs_volatile::VolatileSliceMut;
-use softverbs_wire::Qpn;
-use softverbs_wire::roce::{Body, Envelope, Header};
+use softverbs_wire::roce::{Envelope, Header};
+use softverbs_wire::{Psn, Qpn};
 
 use super::direct::{Choice, Grant, Means, Requester};
 use super::outbound::{Outbound, Turn};
@@ -16,6 +16,7 @@ use super::record::{Head, path_tag};
 use super::ring::Pace;
 use super::{Fabric, Slot, discard_payload};
 use crate::explain::{Cause, Note};
+use crate::pending::Pending;
 use crate::{Result, os};
 
 /// From this size on, one copy and a system call beat two copies.
@@ -41,6 +42,9 @@ pub(crate) struct LocalRoute {
     retired_tag: Option<u16>,
     /// `None` if no process held the peer's slot.
     outbound: Option<Arc<Outbound>>,
+    pending: Pending,
+    /// One of those responses has found the ring full.
+    is_backlogged: bool,
     /// The count of records that the peer must have read to have seen our last request.
     last_request: u32,
     last_was_one_sided: bool,
@@ -70,6 +74,8 @@ impl LocalRoute {
             incoming_tag: path_tag(envelope.destination, envelope.source),
             retired_tag: None,
             outbound,
+            pending: Pending::default(),
+            is_backlogged: false,
             last_request: 0,
             last_was_one_sided: false,
             refused: false,
@@ -152,9 +158,9 @@ impl LocalRoute {
             path: self.outgoing_tag,
             header: *header,
         };
-        if let Body::Acknowledge(_) = header.body {
+        if header.body.is_response() && len == 0 {
             let _ = fill([].as_mut_slice().into());
-            outbound.send_urgent(&head, &[]);
+            self.is_backlogged |= !outbound.send_urgent(&head, &[]);
             return Ok(());
         }
         let pace = if self.unanswered >= UNANSWERED { Pace::Stream } else { Pace::Single };
@@ -169,6 +175,31 @@ impl LocalRoute {
             self.last_was_one_sided = header.body.is_one_sided();
         }
         Ok(())
+    }
+
+    #[inline]
+    pub fn record_response(&mut self, responder: Qpn, response: &Header) {
+        if let Some(outbound) = &self.outbound {
+            self.pending.record(&outbound.ring.pending, (responder, response), || []);
+        }
+    }
+
+    pub fn withdraw_response(&mut self, psn: Psn) {
+        if let Some(outbound) = &self.outbound {
+            self.pending.withdraw(&outbound.ring.pending, psn);
+        }
+    }
+
+    #[inline]
+    pub fn clear_pending(&mut self) {
+        let Some(outbound) = self.outbound.as_ref().filter(|_| !self.pending.is_empty()) else {
+            return;
+        };
+        if std::mem::take(&mut self.is_backlogged) {
+            outbound.keep_pending(&mut self.pending);
+        } else {
+            self.pending.clear(|index| outbound.ring.pending.release(index));
+        }
     }
 
     /// With its cause, unless the peer has told us that.

@@ -3,7 +3,8 @@
 //! An ACK of its own costs as much as the message that it answers, which doubles the time of a
 //! ping-pong. So once a QP's program has shown that it answers each Send at once, the ACK leaves
 //! with that answer. If none comes, it leaves at the next poll, when the progress thread takes
-//! over, or when the QP is modified or the process exits.
+//! over, or when the QP is modified or the process exits. If the process ends in another way, the
+//! keeper finds the ACK among its [pending responses](super::pending).
 
 use std::sync::{Mutex, Weak};
 

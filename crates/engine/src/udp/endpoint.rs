@@ -165,7 +165,7 @@ fn deliver(qp: &QpShared, arrivals: &mut Arrivals<'_>) -> bool {
         };
         let waits = tally.sends == 1
             && transport.owes_acknowledgement()
-            && cx.link.wire().is_some_and(|route| route.habit.on_message());
+            && cx.link.wire().is_some_and(|route| route.defers_ack());
         if !(waits && qp.node.wire.late_acks.defer(qp)) {
             transport.acknowledge(cx);
         }

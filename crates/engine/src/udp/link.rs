@@ -13,7 +13,7 @@ use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Qpn};
 
 use super::acks::LateAcks;
-use super::{Batch, Binding};
+use super::{Batch, Binding, PendingResponses};
 use crate::capture::Capture;
 use crate::keeper::Client;
 use crate::mad::{self, MAD_LEN, MadPath};
@@ -114,6 +114,7 @@ impl Senders {
 pub(crate) struct Wire {
     pub keeper: Arc<Client>,
     pub late_acks: LateAcks,
+    pending: OnceLock<Option<Arc<PendingResponses>>>,
     senders: Senders,
     /// Batches that are not in use. There are as many as threads have ever sent at once.
     #[expect(clippy::vec_box, reason = "a batch is handed about, and is large")]
@@ -121,6 +122,11 @@ pub(crate) struct Wire {
 }
 
 impl Wire {
+    /// `None` if the process is at one of its limits. No ACK is then put off.
+    pub fn pending(&self) -> Option<&Arc<PendingResponses>> {
+        self.pending.get_or_init(|| PendingResponses::new().ok().map(Arc::new)).as_ref()
+    }
+
     /// The path from `source` that `address` describes.
     pub fn path(
         node: &Node,

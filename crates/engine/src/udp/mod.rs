@@ -10,6 +10,7 @@ mod endpoint;
 mod group;
 mod inbox;
 mod link;
+mod pending;
 mod route;
 mod socket;
 
@@ -17,6 +18,7 @@ pub(crate) use batch::Batch;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use inbox::{Arrival, Inbox};
 pub(crate) use link::{DEFAULT_HOP_LIMIT, Outgoing, Path, Senders, Wire};
+pub(crate) use pending::PendingResponses;
 pub(crate) use route::WireRoute;
 pub use socket::BUFFER_BYTES;
 pub(crate) use socket::{Binding, FIRST_SOURCE_PORT, set_option};

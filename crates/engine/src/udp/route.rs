@@ -4,18 +4,22 @@ use std::sync::Arc;
 
 use softverbs_proto::ib::Shape;
 use softverbs_proto::verbs::Address;
-use softverbs_wire::roce::Envelope;
-use softverbs_wire::{Gid, Qpn};
+use softverbs_wire::roce::{Envelope, Header};
+use softverbs_wire::{Gid, Psn, Qpn};
 
 use super::acks::Habit;
-use super::{Path, Wire};
+use super::{Path, PendingResponses, Wire};
 use crate::node::Node;
+use crate::pending::Pending;
 use crate::{GidEntry, Result};
 
 pub(crate) struct WireRoute {
     pub path: Path,
     pub shape: Shape,
     pub habit: Habit,
+    ifindex: u32,
+    responses: Option<Arc<PendingResponses>>,
+    pending: Pending,
 }
 
 impl WireRoute {
@@ -32,7 +36,37 @@ impl WireRoute {
             path,
             shape: Shape::Lossy { window: endpoint.window() },
             habit: Habit::default(),
+            ifindex: ends.0.ifindex,
+            responses: node.wire.pending().cloned(),
+            pending: Pending::default(),
         })
+    }
+
+    #[inline]
+    pub fn record_response(&mut self, responder: Qpn, response: &Header) {
+        if let Some(responses) = &self.responses {
+            let path = || self.path.to_words(self.ifindex);
+            self.pending.record(&responses.table, (responder, response), path);
+        }
+    }
+
+    pub fn withdraw_response(&mut self, psn: Psn) {
+        if let Some(responses) = &self.responses {
+            self.pending.withdraw(&responses.table, psn);
+        }
+    }
+
+    #[inline]
+    pub fn clear_pending(&mut self) {
+        if let Some(responses) = &self.responses {
+            self.pending.clear(|index| responses.table.release(index));
+        }
+    }
+
+    /// A lone Send has been received. Returns whether its ACK should wait for the reply.
+    #[inline]
+    pub(super) fn defers_ack(&mut self) -> bool {
+        self.habit.on_message() && self.pending.has_ack()
     }
 
     /// Whether a packet came by this route, the other way.

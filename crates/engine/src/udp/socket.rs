@@ -33,11 +33,11 @@ fn is_link_local(gid: Gid) -> bool {
 
 impl Binding {
     pub fn new(entry: &GidEntry, port: u16) -> Self {
-        Self {
-            gid: entry.gid,
-            scope: if is_link_local(entry.gid) { entry.ifindex } else { 0 },
-            port,
-        }
+        Self::on_interface(entry.gid, entry.ifindex, port)
+    }
+
+    pub(super) fn on_interface(gid: Gid, ifindex: u32, port: u16) -> Self {
+        Self { gid, scope: if is_link_local(gid) { ifindex } else { 0 }, port }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -121,8 +121,7 @@ impl Binding {
 
     /// Where the RoCE port of `peer` is, seen from here.
     pub(super) fn peer(&self, peer: Gid, ifindex: u32) -> SocketAddr {
-        Self { gid: peer, scope: if is_link_local(peer) { ifindex } else { 0 }, port: self.port }
-            .address()
+        Self::on_interface(peer, ifindex, self.port).address()
     }
 }
 

@@ -69,13 +69,15 @@ pub(super) enum Assembly {
 }
 
 impl Assembly {
-    /// Takes a packet of a Send or Write. Returns whether it ended its message.
+    /// Takes a packet of a Send or Write. Returns whether it ended its message. If it does, `commit`
+    /// is called at the moment for [`Link::record_response`](super::Link::record_response).
     #[inline(always)]
     pub fn accept(
         &mut self,
         core: &mut Core,
         host: &impl Host,
         packet: &Packet<'_>,
+        commit: impl FnOnce(),
     ) -> Result<bool, Refusal> {
         let (Body::Send { part, .. } | Body::Write { part, .. }) = packet.header.body else {
             return Err(Refusal::Operation);
@@ -87,17 +89,17 @@ impl Assembly {
         }
         *self = match (packet.header.body, *self, part.starts()) {
             (Body::Send { extra, .. }, Self::Between, true) => {
-                send(core, host, packet, 0, part.ends().then_some(extra))
+                send(core, host, packet, 0, part.ends().then_some(extra), commit)
             }
             (Body::Send { extra, .. }, Self::Send { placed }, false) => {
-                send(core, host, packet, placed, part.ends().then_some(extra))
+                send(core, host, packet, placed, part.ends().then_some(extra), commit)
             }
             (Body::Write { reth, immediate, .. }, Self::Between, true) => {
                 let cursor = begin_write(core, host, &reth, part)?;
-                write(core, host, packet, (cursor, reth.len, reth.len), part, immediate)
+                write(core, host, packet, (cursor, reth.len, reth.len), part, immediate, commit)
             }
             (Body::Write { immediate, .. }, Self::Write { cursor, len, remaining }, false) => {
-                write(core, host, packet, (cursor, len, remaining), part, immediate)
+                write(core, host, packet, (cursor, len, remaining), part, immediate, commit)
             }
             _ => Err(Refusal::Operation),
         }?;
@@ -113,12 +115,16 @@ fn send(
     packet: &Packet<'_>,
     placed: u32,
     ending: Option<Extra>,
+    commit: impl FnOnce(),
 ) -> Result<Assembly, Refusal> {
     if !core.claim_receive(host) {
         return Err(Refusal::NoReceive);
     }
     core.fill_receive(host, placed, packet.payload).map_err(Refusal::Receive)?;
     let placed = placed + packet.payload.len() as u32;
+    if ending.is_some() {
+        commit();
+    }
     Ok(match ending {
         // The Send itself has succeeded, so its requester gets no NAK (IBTA 9.9.3).
         Some(Extra::Invalidate(key)) if host.invalidate(core.spec().pd, key).is_err() => {
@@ -159,13 +165,23 @@ fn write(
     (mut cursor, len, remaining): (WriteCursor, u32, u32),
     part: Part,
     immediate: Option<u32>,
+    commit: impl FnOnce(),
 ) -> Result<Assembly, Refusal> {
     let remaining = remaining.checked_sub(packet.payload.len() as u32);
     let remaining = remaining.filter(|&left| (left == 0) == part.ends()).ok_or(Refusal::Length)?;
     if immediate.is_some() && !core.claim_receive(host) {
         return Err(Refusal::NoReceive);
     }
+    let (mut commit, size) = (part.ends().then_some(commit), packet.payload.len() as u32);
+    if let Some(commit) =
+        commit.take_if(|_| core.is_private(host, cursor.next(), size, Access::REMOTE_WRITE))
+    {
+        commit();
+    }
     cursor.write(core, host, packet.payload, part.ends()).map_err(Refusal::Key)?;
+    if let Some(commit) = commit {
+        commit();
+    }
     Ok(match immediate.map(Extra::Immediate) {
         Some(extra) => deliver(core, host, packet, Opcode::ReceiveWriteImmediate, len, extra),
         None if part.ends() => Assembly::Between,

@@ -125,6 +125,16 @@ pub trait Link {
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError>;
 
+    /// Has a response with no payload reach the peer even if this process ends before sending it.
+    ///
+    /// A program may end as soon as it sees a request's effect, so the record comes first: before
+    /// a receive completes, and before the last store to private memory, which nobody can miss once
+    /// the process has ended. Other memory outlives it, so there the store comes first.
+    fn record_response(&mut self, _response: &Header) {}
+
+    /// Takes back what was just recorded for `psn`, if anything.
+    fn withdraw_response(&mut self, _psn: Psn) {}
+
     /// The longest datagram that `port` sends.
     fn datagram_mtu(&self, port: u8) -> Mtu;
 

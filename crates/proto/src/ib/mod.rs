@@ -144,6 +144,12 @@ impl Transport {
         matches!(&self.0, State::Rc(_, responder) if responder.owes_acknowledgement())
     }
 
+    /// Whether any response has yet to be handed to the link.
+    #[inline]
+    pub fn owes_response(&self) -> bool {
+        matches!(&self.0, State::Rc(_, responder) if responder.owes_response())
+    }
+
     /// Sends one ACK for all requests that have asked for one.
     #[inline]
     pub fn acknowledge(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {

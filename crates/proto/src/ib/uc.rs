@@ -103,7 +103,7 @@ impl Receiver {
         }
         self.expected = packet.header.psn + packet.psn_count(core.attr().path_mtu);
         core.note_request(host);
-        let Err(refusal) = self.assembly.accept(core, host, packet) else { return Ok(()) };
+        let Err(refusal) = self.assembly.accept(core, host, packet, || ()) else { return Ok(()) };
         self.assembly = Assembly::Between;
         refusal.blame(core, host, packet);
         if !matches!(refusal, Refusal::Receive(PlaceError::Key(_))) {

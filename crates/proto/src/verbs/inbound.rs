@@ -127,6 +127,21 @@ impl Core {
         if len == 0 { Ok(()) } else { host.check(&self.place(at, needs), len.into()) }
     }
 
+    /// See [`Memory::is_private`](super::Memory::is_private).
+    #[inline]
+    pub fn is_private(&self, host: &impl Host, at: Remote, len: u32, needs: Access) -> bool {
+        host.is_private(&self.place(at, needs), len.into())
+    }
+
+    /// The word that an atomic would find, if it is in private memory.
+    pub fn peek_private(&self, host: &impl Host, at: Remote) -> Option<u64> {
+        let (place, mut word) = (self.place(at, Access::REMOTE_ATOMIC), [0; WORD]);
+        let is_private =
+            at.addr.is_multiple_of(WORD as u64) && host.is_private(&place, WORD as u64);
+        (is_private && host.read(&place, word.as_mut_slice().into()).is_ok())
+            .then(|| u64::from_ne_bytes(word))
+    }
+
     #[inline]
     pub fn serve_read(
         &self,

@@ -112,6 +112,11 @@ pub trait Memory {
     /// Returns the word's old value.
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError>;
 
+    /// Whether the access is allowed, and is to memory that ends with its process.
+    fn is_private(&self, _place: &Place, _len: u64) -> bool {
+        false
+    }
+
     /// Ends a key's life at the request of a peer, if the key is of a kind that allows it.
     fn invalidate(&self, _pd: PdId, _key: Key) -> Result<(), KeyError> {
         Err(KeyError::Rights)

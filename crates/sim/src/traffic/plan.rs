@@ -8,7 +8,6 @@ use softverbs_proto::verbs::{Access, Opcode, Operation, Remote, SendFlags, Sge};
 use softverbs_wire::Mtu;
 use softverbs_wire::roce::{AtomicOp, Extra};
 
-use crate::machine::apply;
 use crate::{ALL_RIGHTS, MAX_INLINE, MAX_SGES, Machine, micros};
 
 /// Buffers, and what they must hold in the end.
@@ -235,7 +234,7 @@ impl Planner<'_> {
             let compare = old ^ self.rng.u64(..2);
             (AtomicOp::CompareSwap { compare, swap: operand }, Opcode::CompareSwap)
         };
-        self.change(start..start + 8, &apply(op, old).to_ne_bytes());
+        self.change(start..start + 8, &op.apply(old).to_ne_bytes());
         self.effects.atomics += 1;
         (Operation::Atomic { at: self.remote(&(start..start + 8)), op }, opcode, word.to_vec())
     }

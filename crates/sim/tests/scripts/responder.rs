@@ -304,3 +304,33 @@ fn requests_are_served_from_rtr_and_the_first_is_announced() {
     assert_eq!(qp.feed(1, add(qp.region, 1)), ["1 was 1"]);
     assert_eq!(qp.node.machine.take_events(), [QpEvent::CommunicationEstablished]);
 }
+
+#[test]
+fn the_response_on_record_is_the_one_that_is_sent() {
+    let mut qp = with_receives(2);
+    let shared = qp.node.machine.register(&[7; 512], 0, ALL_RIGHTS);
+    let mut psns = 0..;
+    for place in [qp.region, shared] {
+        let (word, long) = (Sge { len: 8, ..place }, Sge { len: 300, ..place });
+        qp.feed(psns.next().unwrap(), write(First, long, 256));
+        assert!(qp.node.wire.recorded.is_empty());
+        for input in [write(Last, long, 44), add(word, 5), send(Only, 8)] {
+            qp.feed(psns.next().unwrap(), input);
+            let headers = |all: &[Frame]| all.iter().map(|it| it.parse().0).collect::<Vec<_>>();
+            assert_eq!(headers(&std::mem::take(&mut qp.node.wire.recorded)), headers(&qp.output));
+        }
+    }
+}
+
+#[test]
+fn no_response_is_on_record_for_a_request_that_is_refused() {
+    let region = Script::rc().at(0, 8);
+    let unknown = Sge { lkey: Key(9), ..region };
+    for input in
+        [send(Only, 8), write_immediate(Only, region, 8), write(Only, unknown, 8), add(unknown, 1)]
+    {
+        let mut qp = Script::rc();
+        qp.feed(0, input);
+        assert!(qp.node.wire.recorded.is_empty(), "{input:?}");
+    }
+}

@@ -92,6 +92,17 @@ pub enum AtomicOp {
     FetchAdd { add: u64 },
 }
 
+impl AtomicOp {
+    /// What it leaves in a word that held `old`.
+    pub const fn apply(self, old: u64) -> u64 {
+        match self {
+            Self::FetchAdd { add } => old.wrapping_add(add),
+            Self::CompareSwap { compare, swap } if compare == old => swap,
+            Self::CompareSwap { .. } => old,
+        }
+    }
+}
+
 /// The atomic extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AtomicEth {
@@ -243,6 +254,9 @@ impl Header {
             | Body::ReadResponse { part, .. } = &mut header.body
             {
                 *part = Part::new(part.starts() && i == 0, part.ends() && last);
+            }
+            if let Body::Write { immediate, .. } = &mut header.body {
+                *immediate = immediate.filter(|_| last);
             }
             let rest = &payload[i as usize * size..];
             (header, &rest[..size.min(rest.len())])

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{
-    Aeth, AtomicEth, Body, Feth, Header, Nak, Part, Reth, Service, Syndrome,
+    Aeth, AtomicEth, AtomicOp, Body, Feth, Header, Nak, Part, Reth, Service, Syndrome,
 };
 use softverbs_wire::{Psn, Srqn};
 
@@ -15,6 +15,9 @@ use crate::ib::{Context, Link, Packet, SendError};
 use crate::verbs::{
     Access, Core, Discard, Host, KeyError, MAX_MESSAGE, PdId, PlaceError, QpEvent, Remote, Status,
 };
+
+/// How often to work out an atomic's result ahead of its store, if the word keeps changing.
+const ATOMIC_ATTEMPTS: u32 = 4;
 
 #[derive(Clone, Copy, Debug)]
 enum Data {
@@ -83,6 +86,11 @@ impl Responder {
     }
 
     #[inline]
+    pub fn owes_response(&self) -> bool {
+        self.owes_ack || !self.answers.is_empty()
+    }
+
+    #[inline]
     pub fn receive(
         &mut self,
         cx: &mut Context<'_, impl Host, impl Link>,
@@ -94,7 +102,7 @@ impl Responder {
         let psn = packet.header.psn;
         let outcome = match psn - self.expected {
             0 => {
-                self.execute(cx.core, cx.host, packet);
+                self.execute(cx, packet);
                 if !self.early.is_empty() {
                     self.catch_up(cx);
                 }
@@ -124,34 +132,55 @@ impl Responder {
 
     /// Carries out the request that is next in sequence.
     #[inline]
-    fn execute(&mut self, core: &mut Core, host: &impl Host, packet: &Packet<'_>) {
-        core.note_request(host);
+    fn execute(&mut self, cx: &mut Context<'_, impl Host, impl Link>, packet: &Packet<'_>) {
+        cx.core.note_request(cx.host);
         (self.naked, self.nak) = (None, None);
         let outcome = match packet.header.body {
-            _ if packet.header.service == Service::Xrc && !self.aim(core, host, packet) => {
+            _ if packet.header.service == Service::Xrc && !self.aim(cx.core, cx.host, packet) => {
                 Err(Refusal::Operation)
             }
-            Body::Flush { feth, reth } => self.flush(core, host, packet, feth, &reth),
-            Body::AtomicWrite { reth, word } => self.atomic_write(core, host, packet, &reth, word),
-            Body::ReadRequest(reth) => self.read(core, host, packet, &reth),
-            Body::Atomic(request) => self.atomic(core, host, packet, &request),
-            _ => self.assembly.accept(core, host, packet).map(|ended| {
-                self.expected += packet.psn_count(core.attr().path_mtu);
-                self.msn = self.msn.wrapping_add(ended.into());
-                self.owes_ack |= packet.header.ack_req;
-            }),
+            Body::Flush { feth, reth } => self.flush(cx, packet, feth, &reth),
+            Body::AtomicWrite { reth, word } => self.atomic_write(cx, packet, &reth, word),
+            Body::ReadRequest(reth) => self.read(cx.core, cx.host, packet, &reth),
+            Body::Atomic(request) => self.atomic(cx, packet, &request),
+            _ => self.place(cx, packet),
         };
         match outcome {
             Ok(()) => {}
             Err(Refusal::NoReceive) => {
                 self.naked = Some(Discard::BehindRnr);
-                self.nak = Some(Syndrome::Rnr { timer: core.attr().min_rnr_timer });
+                self.nak = Some(Syndrome::Rnr { timer: cx.core.attr().min_rnr_timer });
             }
             Err(refusal) => {
-                refusal.blame(core, host, packet);
+                refusal.blame(cx.core, cx.host, packet);
                 self.fatal = Some((self.expected, refusal));
             }
         }
+    }
+
+    /// The AETH of the response to the message that is being carried out.
+    #[inline]
+    fn next_aeth(&self) -> Aeth {
+        Aeth { syndrome: Syndrome::ACK, msn: self.msn.wrapping_add(1) }
+    }
+
+    /// Takes a packet of a Send or Write.
+    #[inline(always)]
+    fn place(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        packet: &Packet<'_>,
+    ) -> Result<(), Refusal> {
+        let next = self.expected + packet.psn_count(cx.core.attr().path_mtu);
+        let ack = cx.header(next.previous(), Body::Acknowledge(self.next_aeth()));
+        let ended = self
+            .assembly
+            .accept(cx.core, cx.host, packet, || cx.link.record_response(&ack))
+            .inspect_err(|_| cx.link.withdraw_response(ack.psn))?;
+        self.expected = next;
+        self.msn = self.msn.wrapping_add(ended.into());
+        self.owes_ack |= packet.header.ack_req;
+        Ok(())
     }
 
     /// Whether an XRC request names an SRQ of the QP's domain, and the same one throughout.
@@ -180,49 +209,88 @@ impl Responder {
 
     fn atomic(
         &mut self,
-        core: &Core,
-        host: &impl Host,
+        cx: &mut Context<'_, impl Host, impl Link>,
         packet: &Packet<'_>,
         request: &AtomicEth,
     ) -> Result<(), Refusal> {
-        self.admit_fetch(core, packet, Access::REMOTE_ATOMIC)?;
+        self.admit_fetch(cx.core, packet, Access::REMOTE_ATOMIC)?;
         let at = Remote { addr: request.addr, rkey: request.rkey };
-        let original = core.serve_atomic(host, at, request.op).map_err(Refusal::Key)?;
-        self.queue_answer(core, 1, Data::Atomic { original });
+        let original = self.apply(cx, at, request.op).map_err(Refusal::Key)?;
+        self.queue_answer(cx.core, 1, Data::Atomic { original });
         Ok(())
+    }
+
+    /// Carries out an atomic and records its response. For the record to come first, the word is
+    /// read, and then replaced only if it is still the same.
+    fn apply(
+        &self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        at: Remote,
+        op: AtomicOp,
+    ) -> Result<u64, KeyError> {
+        let body = |original| Body::AtomicAcknowledge { aeth: self.next_aeth(), original };
+        for _ in 0..ATOMIC_ATTEMPTS {
+            let Some(compare) = cx.core.peek_private(cx.host, at) else { break };
+            cx.link.record_response(&cx.header(self.expected, body(compare)));
+            let replace = AtomicOp::CompareSwap { compare, swap: op.apply(compare) };
+            let outcome = cx.core.serve_atomic(cx.host, at, replace);
+            if outcome == Ok(compare) {
+                return outcome;
+            }
+            cx.link.withdraw_response(self.expected);
+            outcome?;
+        }
+        let original = cx.core.serve_atomic(cx.host, at, op)?;
+        cx.link.record_response(&cx.header(self.expected, body(original)));
+        Ok(original)
+    }
+
+    /// Records the response to a FLUSH or an ATOMIC WRITE.
+    fn record_done(&self, cx: &mut Context<'_, impl Host, impl Link>) {
+        let body = Body::ReadResponse { part: Part::Only, aeth: self.next_aeth() };
+        cx.link.record_response(&cx.header(self.expected, body));
     }
 
     fn atomic_write(
         &mut self,
-        core: &Core,
-        host: &impl Host,
+        cx: &mut Context<'_, impl Host, impl Link>,
         packet: &Packet<'_>,
         reth: &Reth,
         word: [u8; 8],
     ) -> Result<(), Refusal> {
-        self.admit_fetch(core, packet, Access::REMOTE_WRITE)?;
+        self.admit_fetch(cx.core, packet, Access::REMOTE_WRITE)?;
         if reth.len as usize != word.len() {
             return Err(Refusal::Length);
         }
         let at = Remote { addr: reth.addr, rkey: reth.rkey };
-        core.serve_atomic_write(host, at, word).map_err(Refusal::Key)?;
-        self.queue_answer(core, 1, Data::Done);
+        let is_private = cx.core.is_private(cx.host, at, reth.len, Access::REMOTE_WRITE);
+        if is_private {
+            self.record_done(cx);
+        }
+        if let Err(error) = cx.core.serve_atomic_write(cx.host, at, word) {
+            cx.link.withdraw_response(self.expected);
+            return Err(Refusal::Key(error));
+        }
+        if !is_private {
+            self.record_done(cx);
+        }
+        self.queue_answer(cx.core, 1, Data::Done);
         Ok(())
     }
 
     fn flush(
         &mut self,
-        core: &Core,
-        host: &impl Host,
+        cx: &mut Context<'_, impl Host, impl Link>,
         packet: &Packet<'_>,
         feth: Feth,
         reth: &Reth,
     ) -> Result<(), Refusal> {
         let needs = Some(Access::to_flush(feth)).filter(|needs| !needs.is_empty());
-        self.admit_fetch(core, packet, needs.ok_or(Refusal::Operation)?)?;
+        self.admit_fetch(cx.core, packet, needs.ok_or(Refusal::Operation)?)?;
         let at = Remote { addr: reth.addr, rkey: reth.rkey };
-        core.serve_flush(host, (at, reth.len), feth).map_err(Refusal::Key)?;
-        self.queue_answer(core, 1, Data::Done);
+        cx.core.serve_flush(cx.host, (at, reth.len), feth).map_err(Refusal::Key)?;
+        self.record_done(cx);
+        self.queue_answer(cx.core, 1, Data::Done);
         Ok(())
     }
 
@@ -324,7 +392,7 @@ impl Responder {
             };
             let packet =
                 Packet { header, payload: payload[..].into(), burst_mtu: None, envelope: None };
-            self.execute(cx.core, cx.host, &packet);
+            self.execute(cx, &packet);
         }
         self.early.clear();
     }
