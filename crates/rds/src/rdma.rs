@@ -1,8 +1,9 @@
 //! Memory that peers reach, and the operations that reach theirs.
 
-use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::{fmt, io};
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
@@ -76,10 +77,20 @@ impl Span {
     }
 }
 
-/// Bytes that the program and peers may use at once, and that are thus never lent as a slice.
+/// VolatileSlice that the program and peers may use at once, and that are thus never lent as a slice.
 /// Clones and slices refer to the same ones.
-#[derive(Clone, Debug)]
-pub struct Memory(SharedRegion);
+#[derive(Clone)]
+pub struct Memory {
+    region: SharedRegion,
+    /// While this lasts, further memory comes from the same device.
+    session: Arc<Session>,
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Memory").field(&self.region).finish()
+    }
+}
 
 impl Memory {
     /// Allocates `len` zero bytes at the start of a page.
@@ -88,37 +99,41 @@ impl Memory {
     ///
     /// If there is no memory, or the keeper cannot be started.
     pub fn new(len: usize) -> io::Result<Self> {
-        let domain = Session::current()?.opening.domain()?;
-        Ok(Self(domain.create_shared_region(len, RemoteAccess::NONE)?))
+        let session = Session::current()?;
+        let region = session.opening().domain()?.create_shared_region(len, RemoteAccess::NONE)?;
+        Ok(Self { region, session })
     }
 
     /// A handle to part of it. It panics, like the calls below, if that lies outside.
     pub fn slice(&self, range: Range<usize>) -> Self {
-        Self(self.0.slice(range))
+        Self { region: self.region.slice(range), session: self.session.clone() }
     }
 
     /// Copies out the bytes at `offset`. Each aligned word is either old or new.
     pub fn read_at(&self, offset: usize, into: &mut [u8]) {
-        self.0.read_at(offset, into);
+        self.region.read_at(offset, into);
     }
 
     /// Copies `data` in at `offset`.
     pub fn write_at(&self, offset: usize, data: &[u8]) {
-        self.0.write_at(offset, data);
+        self.region.write_at(offset, data);
     }
 
     /// A copy of all its bytes.
     pub fn to_vec(&self) -> Vec<u8> {
-        self.0.to_vec()
+        self.region.to_vec()
     }
 
     /// The aligned word at `offset`, such as a flag that a peer writes last.
     pub fn word(&self, offset: usize) -> &AtomicU64 {
-        self.0.word(offset)
+        self.region.word(offset)
     }
 
     pub(crate) fn span(&self) -> Span {
-        Span { address: self.0.as_ptr().expose_provenance() as u64, len: self.0.len() as u64 }
+        Span {
+            address: self.region.as_ptr().expose_provenance() as u64,
+            len: self.region.len() as u64,
+        }
     }
 }
 

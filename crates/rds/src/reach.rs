@@ -12,6 +12,7 @@ use softverbs::{
     Buffer, Completion, CompletionQueue, ConnectOptions, Endpoint, Fabric, ProtectionDomain,
     QueuePair, QueuePairOptions, RegionOptions, RemoteAccess, RemoteRegion, SharedRegion, Work,
 };
+use softverbs_volatile::VolatileSlice;
 
 use crate::MAX_MESSAGE;
 use crate::rdma::PAGE;
@@ -22,9 +23,11 @@ const SPIN: Duration = Duration::from_micros(20);
 const ADDRESS_SPACE: usize = 1 << 56;
 const ENDPOINT_LEN: usize = 32;
 
-pub fn private_domain(fabric: &str) -> softverbs::Result<ProtectionDomain> {
+/// A domain on the private fabric of `keeper`.
+pub fn private_domain(keeper: u64) -> softverbs::Result<ProtectionDomain> {
+    let fabric = format!("rds-{keeper:016x}");
     let direct = std::env::var("SOFTVERBS_DIRECT").unwrap_or_default();
-    Fabric::with_options(&[("fabric", fabric), ("direct", &direct)])?.device()?.create_domain()
+    Fabric::with_options(&[("fabric", &fabric), ("direct", &direct)])?.device()?.create_domain()
 }
 
 fn queue_pair(domain: &ProtectionDomain) -> softverbs::Result<(QueuePair, CompletionQueue)> {
@@ -47,19 +50,19 @@ struct Opened {
 
 /// The program's end.
 pub struct Opening {
-    fabric: String,
+    keeper: u64,
     state: Mutex<Opened>,
 }
 
 impl Opening {
-    pub fn new(fabric: String) -> Self {
-        Self { fabric, state: Mutex::default() }
+    pub fn new(keeper: u64) -> Self {
+        Self { keeper, state: Mutex::default() }
     }
 
     /// The device is opened on first use.
     pub fn domain(&self) -> softverbs::Result<ProtectionDomain> {
         let mut state = lock(&self.state);
-        let domain = state.domain.take().map_or_else(|| private_domain(&self.fabric), Ok)?;
+        let domain = state.domain.take().map_or_else(|| private_domain(self.keeper), Ok)?;
         Ok(state.domain.insert(domain).clone())
     }
 
@@ -211,6 +214,15 @@ pub struct Window {
 }
 
 impl Window {
+    pub fn store(&self, address: u64, data: VolatileSlice<'_>) -> bool {
+        let work = |mut buffer: Buffer, to| {
+            data.copy_to(&mut buffer);
+            Work::write(buffer, to)
+        };
+        let range = (self.base.wrapping_add(address), data.len());
+        self.reach.run(&self.domain, range, work, |_, _| ()).is_some()
+    }
+
     fn atomic(
         &self,
         address: u64,
@@ -230,12 +242,7 @@ impl softverbs::Proxy for Window {
     }
 
     fn write(&self, address: u64, data: &[u8]) -> bool {
-        let work = |mut buffer: Buffer, to| {
-            buffer.copy_from_slice(data);
-            Work::write(buffer, to)
-        };
-        let range = (self.base.wrapping_add(address), data.len());
-        self.reach.run(&self.domain, range, work, |_, _| ()).is_some()
+        self.store(address, data.into())
     }
 
     fn fetch_add(&self, address: u64, add: u64) -> Option<u64> {

@@ -4,28 +4,32 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use rustix::io::Errno;
-use softverbs::keeper::{Channel, Fd, lock, spawn};
+use rustix::net::{Shutdown, shutdown};
+use softverbs::keeper::{Channel, Fd, Worker, lock};
 
 use crate::reach::Opening;
 use crate::shared::requests::{self, Answer, Reply, Request};
-use crate::shared::{Board, Mailbox, Shared};
-use crate::socket::Core;
+use crate::shared::{Board, Mailbox, Queue, Shared};
+use crate::socket::{Core, Inheritable};
 use crate::{Result, errno, keeper};
 
-/// A keeper that is ending hangs up on those who come too late.
-const ATTEMPTS: usize = 8;
 /// What a request gives if the keeper has gone.
 pub const KEEPER_LOST: Errno = Errno::NETDOWN;
+/// How long a call goes on starting keepers that end before they have answered it.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause before a keeper that cannot serve yet is asked again.
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// No lock: a fork could leave it held.
-static CURRENT: ArcSwapOption<Session> = ArcSwapOption::const_empty();
+static CURRENT: ArcSwapOption<Weak<Session>> = ArcSwapOption::const_empty();
 
 /// A socket of the same keeper, as those who send to it have it.
 pub struct Neighbour {
-    pub mailbox: Shared<Mailbox>,
+    pub mailbox: Mailbox,
     pub far: Fd,
 }
 
@@ -40,19 +44,50 @@ impl Neighbour {
     }
 }
 
+/// A process's connection to one keeper. It lasts while a socket or a [`crate::Memory`] uses it.
 pub struct Session {
     pub id: u64,
-    pub opening: Opening,
+    pub keeper: u64,
     channel: Channel,
     /// Held from a request until its answer.
     turn: Mutex<()>,
     board: Shared<Board>,
     doorbell: Fd,
-    is_over: AtomicBool,
-    /// These are bound again if the keeper dies.
-    sockets: Mutex<Vec<Weak<Core>>>,
+    watcher: Arc<Watcher>,
+    thread: Worker,
     /// By inode. All sockets share them, because each takes a descriptor.
     neighbours: Mutex<HashMap<u64, Weak<Neighbour>>>,
+}
+
+/// What a session shares with its thread, which serves the keeper and notices its death.
+struct Watcher {
+    channel: Channel,
+    opening: Opening,
+    is_over: AtomicBool,
+    /// Taken by the thread when the keeper dies, or by the session when it is dropped.
+    members: Mutex<Option<Members>>,
+}
+
+struct Members {
+    /// These are attached again if the keeper dies.
+    sockets: Vec<Weak<Core>>,
+    anchor: Fd,
+    /// The copy of that which the sockets share. A forked child keeps it with them.
+    sockets_anchor: Weak<Inheritable>,
+}
+
+/// Repeats `attempt` for as long as keepers are lost during it.
+pub fn with_any_keeper<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut first_loss = None;
+    loop {
+        match attempt() {
+            Err(KEEPER_LOST) if first_loss.is_none() => first_loss = Some(Instant::now()),
+            Err(KEEPER_LOST) if first_loss.is_some_and(|at| at.elapsed() < RETRY_TIMEOUT) => {
+                std::thread::sleep(RETRY_PAUSE)
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 fn exchange(
@@ -78,89 +113,150 @@ pub fn exactly<const N: usize>(descriptors: Vec<Fd>) -> Result<[Fd; N]> {
     descriptors.try_into().or(Err(Errno::MFILE))
 }
 
-impl Session {
-    /// That of this process, which is begun if there is none.
-    pub fn current() -> Result<Arc<Self>> {
-        let old = CURRENT.load_full();
-        if let Some(session) = old.as_ref().filter(|it| it.is_usable()) {
-            return Ok(session.clone());
-        }
-        let mut attempts = (0..ATTEMPTS).map(|_| Self::begin());
-        let outcome = attempts.find(|outcome| !matches!(outcome, Err(KEEPER_LOST)));
-        let session = outcome.unwrap_or(Err(KEEPER_LOST))?;
-        // A thread that loses a race keeps a session of its own, which does no harm.
-        CURRENT.store(Some(session.clone()));
-        // Dropping a parent's would take locks that its threads may have held.
-        std::mem::forget(old.filter(|it| it.channel.is_inherited()));
-        Ok(session)
-    }
-
-    fn begin() -> Result<Arc<Self>> {
-        let channel = keeper::connect().map_err(errno)?;
-        let [ours, theirs] = Channel::pair().map_err(errno)?;
-        let hello = Request::Hello { settings: keeper::settings_hash() };
-        let (Reply::Welcome { session, fabric }, descriptors) =
-            exchange(&channel, &hello, &[theirs.as_fd()])?
-        else {
-            return Err(Errno::PROTO);
-        };
-        let [board, doorbell] = exactly(descriptors)?;
-        let session = Arc::new(Self {
-            id: session,
-            opening: Opening::new(fabric),
-            channel,
-            turn: Mutex::default(),
-            board: Shared::open(board)?,
-            doorbell,
-            is_over: false.into(),
-            sockets: Mutex::default(),
-            neighbours: Mutex::default(),
-        });
-        let watched = session.clone();
-        spawn("softverbs-rds", move || watched.watch(&ours)).map_err(errno)?;
-        Ok(session)
-    }
-
-    /// A program that waits in `poll` would never learn by itself that its ports are unbound.
-    fn watch(&self, channel: &Channel) {
-        self.opening.serve(channel);
+impl Watcher {
+    /// A program that waits in `poll` would never learn by itself that its keeper has gone.
+    fn run(&self) {
+        self.opening.serve(&self.channel);
         self.end();
-        let sockets = std::mem::take(&mut *lock(&self.sockets));
-        sockets.iter().filter_map(Weak::upgrade).for_each(|socket| socket.recover());
+        let members = lock(&self.members).take();
+        let mut sockets = members.map(|members| members.sockets).unwrap_or_default();
+        for tries in 1.. {
+            sockets.retain(|socket| socket.upgrade().is_some_and(|it| it.recover().is_err()));
+            if sockets.is_empty() {
+                return;
+            }
+            std::thread::sleep(RETRY_PAUSE * tries.min(20));
+        }
     }
 
     fn end(&self) {
         self.is_over.store(true, SeqCst);
         self.opening.shut();
     }
+}
 
-    pub fn is_inherited(&self) -> bool {
-        self.channel.is_inherited()
+impl Session {
+    /// That of this process, which is begun if there is none.
+    pub fn current() -> Result<Arc<Self>> {
+        with_any_keeper(|| Self::find_or_begin(None))
+    }
+
+    /// One attempt at [`Self::current`]. A new keeper carries on from the `anchor` of an earlier one.
+    pub fn find_or_begin(anchor: Option<BorrowedFd<'_>>) -> Result<Arc<Self>> {
+        let found = CURRENT.load().as_deref().and_then(Weak::upgrade);
+        if let Some(session) = found.filter(|it| it.is_usable()) {
+            return Ok(session);
+        }
+        let session = Self::begin(anchor)?;
+        // A thread that loses a race keeps a session of its own, which does no harm.
+        CURRENT.store(Some(Arc::new(Arc::downgrade(&session))));
+        Ok(session)
+    }
+
+    fn begin(anchor: Option<BorrowedFd<'_>>) -> Result<Arc<Self>> {
+        let hello = Request::Hello { settings: keeper::settings_hash() };
+        let [ours, theirs] = Channel::pair().map_err(errno)?;
+        let mut handed_over = None::<Fd>;
+        loop {
+            let channel = keeper::connect().map_err(errno)?;
+            let anchor = handed_over.as_ref().map(AsFd::as_fd).or(anchor);
+            let with: Vec<_> = std::iter::once(theirs.as_fd()).chain(anchor).collect();
+            match exchange(&channel, &hello, &with) {
+                Ok((Reply::Welcome { session, keeper }, descriptors)) => {
+                    return Self::start((session, keeper), [channel, ours], exactly(descriptors)?);
+                }
+                Ok((Reply::MakingWay, mut descriptors)) => {
+                    handed_over = descriptors.pop().or(handed_over);
+                    // The keeper gives up its name before it hangs up.
+                    let _ = channel.receive(&mut [0], None);
+                }
+                Ok(_) => return Err(Errno::PROTO),
+                Err(Errno::AGAIN) => std::thread::sleep(RETRY_PAUSE),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn start(
+        (id, keeper): (u64, u64),
+        [channel, watched]: [Channel; 2],
+        [board, doorbell, anchor]: [Fd; 3],
+    ) -> Result<Arc<Self>> {
+        let board = Shared::open(board)?;
+        let members = Members { sockets: Vec::new(), anchor, sockets_anchor: Weak::new() };
+        let watcher = Arc::new(Watcher {
+            channel: watched,
+            opening: Opening::new(keeper),
+            is_over: false.into(),
+            members: Mutex::new(Some(members)),
+        });
+        let shared = watcher.clone();
+        let thread = Worker::spawn("softverbs-rds", move || shared.run()).map_err(errno)?;
+        let (turn, neighbours) = Default::default();
+        Ok(Arc::new(Self {
+            id,
+            keeper,
+            channel,
+            turn,
+            board,
+            doorbell,
+            watcher,
+            thread,
+            neighbours,
+        }))
+    }
+
+    pub fn opening(&self) -> &Opening {
+        &self.watcher.opening
+    }
+
+    /// Notes that the keeper has gone.
+    pub fn end(&self) {
+        self.watcher.end();
     }
 
     pub fn is_usable(&self) -> bool {
-        !self.is_over.load(SeqCst) && !self.is_inherited()
+        !self.watcher.is_over.load(SeqCst) && !self.channel.is_inherited()
     }
 
-    pub fn adopt(&self, socket: Weak<Core>) {
-        let mut sockets = lock(&self.sockets);
+    /// Whether the keeper has gone, even if the thread has not yet noticed.
+    pub fn has_lost_keeper(&self) -> bool {
+        keeper::has_hung_up(&self.channel)
+    }
+
+    /// Has `socket` attached again if the keeper dies, and returns the anchor that it is to hold.
+    pub fn adopt(&self, socket: Weak<Core>) -> Result<Arc<Inheritable>> {
+        let mut members = lock(&self.watcher.members);
+        let Members { sockets, anchor, sockets_anchor } = members.as_mut().ok_or(KEEPER_LOST)?;
         if sockets.len() == sockets.capacity() {
             sockets.retain(|socket| socket.strong_count() > 0);
         }
         sockets.push(socket);
+        let duplicate = || Inheritable::duplicate(&*anchor).map(Arc::new);
+        let shared = sockets_anchor.upgrade().map_or_else(duplicate, Ok)?;
+        *sockets_anchor = Arc::downgrade(&shared);
+        Ok(shared)
     }
 
-    /// The socket that has `inode`, and whose descriptors have come in a reply.
-    pub fn neighbour(&self, inode: u64, descriptors: Vec<Fd>) -> Result<Arc<Neighbour>> {
-        let mut known = lock(&self.neighbours);
-        if let Some(found) = known.get(&inode).and_then(Weak::upgrade).filter(|it| it.is_open()) {
-            return Ok(found);
-        }
-        let [file, far] = exactly(descriptors)?;
-        let new = Arc::new(Neighbour { mailbox: Shared::open(file)?, far });
-        known.retain(|_, neighbour| neighbour.strong_count() > 0);
-        known.insert(inode, Arc::downgrade(&new));
-        Ok(new)
+    /// The socket that has `inode`, and whose descriptors have come in a reply. Its `lane` is mapped
+    /// if there is room for that.
+    pub fn neighbour(
+        &self,
+        (inode, lane): (u64, Option<usize>),
+        descriptors: Vec<Fd>,
+    ) -> Result<Arc<Neighbour>> {
+        let ([file, far], mut known) = (exactly(descriptors)?, lock(&self.neighbours));
+        let neighbour = match known.get(&inode).and_then(Weak::upgrade) {
+            Some(found) if found.is_open() => found,
+            _ => {
+                let new = Arc::new(Neighbour { mailbox: Mailbox::open(&file)?, far });
+                known.retain(|_, neighbour| neighbour.strong_count() > 0);
+                known.insert(inode, Arc::downgrade(&new));
+                new
+            }
+        };
+        lane.map(|lane| neighbour.mailbox.map(Queue::Lane(lane), &file));
+        Ok(neighbour)
     }
 
     pub fn ask(&self, request: &Request, with: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<Fd>)> {
@@ -177,5 +273,17 @@ impl Session {
         if self.board.call(slot) {
             let _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
         }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // A thread that has taken the members may be waiting for a lock that this one holds. It
+        // ends by itself.
+        if self.channel.is_inherited() || lock(&self.watcher.members).take().is_none() {
+            return;
+        }
+        let _ = shutdown(&self.watcher.channel, Shutdown::Both);
+        self.thread.join();
     }
 }

@@ -19,7 +19,7 @@ pub const MAP_LEN: usize = 8192;
 pub const PORT: u16 = 16385;
 /// For rdma_cm on IPv4.
 pub const LEGACY_PORT: u16 = 18634;
-/// A ping from this port asks how many TCP connections the peer takes.
+/// A ping from this port is a probe. Over TCP, it and its answer have an [`Extension::Probe`].
 pub const PROBE_PORT: u16 = 1;
 
 pub const CONGESTION_MAP: u8 = 1;
@@ -75,7 +75,7 @@ pub struct Header {
     pub extension: Extension,
 }
 
-/// Linux writes at most one of those that mean something to us.
+/// Linux puts at most one of these in a header.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Extension {
     #[default]
@@ -83,35 +83,61 @@ pub enum Extension {
     /// The key of the Read or Write that this message follows.
     UsedKey(u32),
     Cookie(Cookie),
-    Paths(u16),
+    /// On a probe or its answer: how many TCP connections its sender takes, and a number that
+    /// changes when that restarts. Either is 0 if it is not given.
+    Probe {
+        paths: u16,
+        generation: u32,
+    },
 }
 
 impl Extension {
-    fn parse(mut bytes: &[u8]) -> Option<Self> {
-        loop {
-            let (&kind, rest) = bytes.split_first()?;
-            let word = |at: usize| Some(u32::from_be_bytes(*rest.get(at..)?.first_chunk()?));
-            return Some(match kind {
-                EXTENSION_USED_KEY => Self::UsedKey(word(0)?),
-                EXTENSION_COOKIE => Self::Cookie(Cookie::new(word(0)?, word(4)?)),
-                EXTENSION_PATHS => Self::Paths(u16::from_be_bytes(*rest.first_chunk()?)),
-                EXTENSION_VERSION | EXTENSION_GENERATION => {
-                    bytes = rest.get(4..)?;
-                    continue;
-                }
-                _ => return None,
-            });
+    /// We give no generation number, because our sequence numbers never begin again.
+    pub const OUR_PROBE: Self = Self::Probe { paths: 1, generation: 0 };
+
+    /// An extension's length follows from its type, so an unknown one ends the list.
+    fn parse(mut bytes: &[u8]) -> Self {
+        let (mut paths, mut generation) = (0, 0);
+        while let Some((&kind, rest)) = bytes.split_first() {
+            let len = match kind {
+                EXTENSION_PATHS => 2,
+                EXTENSION_VERSION | EXTENSION_USED_KEY | EXTENSION_GENERATION => 4,
+                EXTENSION_COOKIE => 8,
+                _ => break,
+            };
+            let Some((field, rest)) = rest.split_at_checked(len) else { break };
+            let value = field.iter().fold(0, |value, &byte| value << 8 | u64::from(byte));
+            match kind {
+                EXTENSION_USED_KEY => return Self::UsedKey(value as u32),
+                EXTENSION_COOKIE => return Self::Cookie(Cookie(value.rotate_left(32))),
+                EXTENSION_PATHS => paths = value as u16,
+                EXTENSION_GENERATION => generation = value as u32,
+                _ => {}
+            }
+            bytes = rest;
         }
+        if (paths, generation) == (0, 0) { Self::None } else { Self::Probe { paths, generation } }
     }
 
     fn to_bytes(self) -> [u8; 16] {
-        let (kind, value) = match self {
-            Self::None => (0, 0),
-            Self::UsedKey(key) => (EXTENSION_USED_KEY, u64::from(key) << 32),
-            Self::Cookie(cookie) => (EXTENSION_COOKIE, cookie.0.rotate_left(32)),
-            Self::Paths(count) => (EXTENSION_PATHS, u64::from(count) << 48),
+        let (mut bytes, mut end) = ([0; 16], 0);
+        let mut add = |kind, field: &[u8]| {
+            bytes[end] = kind;
+            bytes[end + 1..][..field.len()].copy_from_slice(field);
+            end += 1 + field.len();
         };
-        (u128::from(kind) << 120 | u128::from(value) << 56).to_be_bytes()
+        match self {
+            Self::None => {}
+            Self::UsedKey(key) => add(EXTENSION_USED_KEY, &key.to_be_bytes()),
+            Self::Cookie(it) => add(EXTENSION_COOKIE, &it.0.rotate_left(32).to_be_bytes()),
+            Self::Probe { paths, generation } => {
+                add(EXTENSION_PATHS, &paths.to_be_bytes());
+                if generation != 0 {
+                    add(EXTENSION_GENERATION, &generation.to_be_bytes());
+                }
+            }
+        }
+        bytes
     }
 }
 
@@ -139,7 +165,7 @@ impl Header {
             source: raw.source.get(),
             destination: raw.destination.get(),
             flags: raw.flags,
-            extension: Extension::parse(&raw.extensions).unwrap_or_default(),
+            extension: Extension::parse(&raw.extensions),
         };
         Ok((header, rest))
     }
@@ -159,6 +185,15 @@ impl Header {
         };
         raw.checksum = checksum(raw.as_bytes()).into();
         zerocopy::transmute!(raw)
+    }
+
+    /// The generation number of a probe or of its answer, which is 0 if it has none.
+    pub fn generation(&self) -> Option<u32> {
+        let is_probe = matches!((self.source, self.destination), (PROBE_PORT, 0) | (0, PROBE_PORT));
+        is_probe.then_some(match self.extension {
+            Extension::Probe { generation, .. } => generation,
+            _ => 0,
+        })
     }
 
     fn identity(&self) -> (u64, u32, u16, u16) {
@@ -205,37 +240,25 @@ impl Fragments {
     }
 }
 
-/// Cuts the stream of a TCP connection into frames.
-#[derive(Default)]
-pub struct Deframer {
-    header: Vec<u8>,
-    frame: Option<Frame>,
+/// The headers in `len` bytes of a TCP connection, each with where its frame ends. The last frame
+/// may end beyond them. `read` gives the bytes at an offset.
+pub fn headers(
+    len: usize,
+    read: impl Fn(usize) -> [u8; HEADER_LEN],
+) -> impl Iterator<Item = Result<(Header, usize), Malformed>> {
+    let mut next = Some(0);
+    std::iter::from_fn(move || {
+        let start = next.take().filter(|start| start + HEADER_LEN <= len)?;
+        Some(
+            Header::parse(&read(start)).map(|(header, _)| {
+                (header, *next.insert(start + HEADER_LEN + header.len as usize))
+            }),
+        )
+    })
 }
 
-impl Deframer {
-    pub fn push(&mut self, mut bytes: &[u8], frames: &mut Vec<Frame>) -> Result<(), Malformed> {
-        while !bytes.is_empty() {
-            let (into, missing) = match &mut self.frame {
-                Some(frame) => {
-                    let missing = frame.missing();
-                    (&mut frame.data, missing)
-                }
-                None => {
-                    let missing = HEADER_LEN - self.header.len();
-                    (&mut self.header, missing)
-                }
-            };
-            let (taken, rest) = bytes.split_at(missing.min(bytes.len()));
-            into.extend_from_slice(taken);
-            bytes = rest;
-            if self.header.len() == HEADER_LEN {
-                self.frame =
-                    Some(Frame::begin(Header::parse(&std::mem::take(&mut self.header))?.0));
-            }
-            frames.extend(self.frame.take_if(|frame| frame.missing() == 0));
-        }
-        Ok(())
-    }
+fn headers_of(stream: &[u8]) -> impl Iterator<Item = Result<(Header, usize), Malformed>> {
+    headers(stream.len(), |start| std::array::from_fn(|index| stream[start + index]))
 }
 
 /// A major and a minor number.
@@ -323,12 +346,10 @@ pub fn fuzz(bytes: &[u8]) {
         Greeting::parse(bytes, is_ipv6).and_then(|greeting| greeting.common_version());
     }
     let piece = bytes.last().map_or(1, |&byte| usize::from(byte) + 1);
-    let (mut fragments, mut deframer, mut frames) = <(Fragments, Deframer, _)>::default();
-    let _ = bytes.chunks(piece).try_for_each(|piece| deframer.push(piece, &mut frames));
-    frames.extend(
-        bytes.chunks(piece).map_while(|send| fragments.push(send).ok()).flat_map(|it| it.1),
-    );
-    assert!(frames.iter().all(|frame| frame.missing() == 0));
+    let mut fragments = Fragments::default();
+    let pushed = bytes.chunks(piece).map_while(|send| fragments.push(send).ok());
+    assert!(pushed.flat_map(|(_, frame)| frame).all(|frame| frame.missing() == 0));
+    assert!(headers_of(bytes).flatten().all(|(_, end)| end <= bytes.len() + MAX_MESSAGE));
 }
 
 #[cfg(test)]
@@ -381,11 +402,22 @@ mod tests {
     #[test]
     fn a_stream_may_be_cut_anywhere() {
         let stream = [send(header(0), 0), send(header(70), 70), send(header(0), 0)].concat();
-        for piece in 1..stream.len() {
-            let (mut deframer, mut frames) = (Deframer::default(), Vec::new());
-            stream.chunks(piece).for_each(|bytes| deframer.push(bytes, &mut frames).unwrap());
-            assert_eq!(frames.iter().map(|it| it.data.len()).collect::<Vec<_>>(), [0, 70, 0]);
+        for cut in 0..=stream.len() {
+            let ends: Vec<_> = headers_of(&stream[..cut]).map(|it| it.unwrap().1).collect();
+            let count = [48, 96, 214].iter().filter(|&&header_end| header_end <= cut).count();
+            assert_eq!(ends, [48, 166, 214][..count]);
         }
+    }
+
+    #[test]
+    fn a_probe_has_its_paths_and_generation_in_either_order() {
+        let linux = Extension::Probe { paths: 8, generation: 0x0102_0304 };
+        assert_eq!(linux.to_bytes()[..9], [5, 0, 8, 6, 1, 2, 3, 4, 0]);
+        assert_eq!(Extension::parse(&linux.to_bytes()), linux);
+        assert_eq!(Extension::parse(&[6, 1, 2, 3, 4, 5, 0, 8]), linux);
+        let probe = Header { source: PROBE_PORT, extension: linux, ..Header::default() };
+        assert_eq!(probe.generation(), Some(0x0102_0304));
+        assert_eq!(Header { destination: 9, ..probe }.generation(), None);
     }
 
     #[test]

@@ -37,7 +37,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
-pub use softverbs_engine::guest::{Fd, checked_len, grow, lock, spawn, unshrinkable_file};
+pub use softverbs_engine::guest::{Fd, Worker, checked_len, grow, lock, spawn, unshrinkable_file};
 use softverbs_engine::guest::{launch_for_layer, layer_listener, unix};
 use softverbs_engine::{Setting, Settings};
 

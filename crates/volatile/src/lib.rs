@@ -72,9 +72,19 @@ impl<'a> VolatileSlice<'a> {
     }
 
     pub fn to_vec(self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
-        self.copy_to(&mut bytes);
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes);
         bytes
+    }
+
+    pub fn append_to(self, vector: &mut Vec<u8>) {
+        vector.reserve(self.len);
+        // SAFETY: the source is readable, and the copy initialises that much of the spare capacity.
+        unsafe {
+            self.start.copy_to_nonoverlapping(vector.as_mut_ptr().add(vector.len()), self.len);
+            vector.set_len(vector.len() + self.len);
+        }
+        compiler_fence(Ordering::SeqCst);
     }
 }
 

@@ -123,7 +123,8 @@ fn spin(
     let turn = Turn {
         socket: &*socket,
         open: &open,
-        blocks: !open.is_nonblocking.load(Relaxed) && flags & libc::MSG_DONTWAIT == 0,
+        blocks: !open.is_nonblocking.load(Relaxed)
+            && flags & (libc::MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0,
         is_stream: socket.identity().kind == libc::SOCK_STREAM,
         has_advanced: Cell::new(false),
     };

@@ -1,4 +1,5 @@
-/* rds-cases server|client|solo LOCAL PEER TCP_PORT [--tcp] [--linux] [--count N] CASE...
+/* rds-cases server|client|solo LOCAL PEER TCP_PORT [--tcp] [--linux] [--count N] [--port N]
+ *     CASE...
  *
  * The two sides keep in step over TCP. --linux says that the server is the kernel's RDS. */
 
@@ -203,6 +204,8 @@ int main(int argc, char **argv)
             exact = false;
         else if (!strcmp(*word, "--count"))
             count = atol(*++word);
+        else if (!strcmp(*word, "--port"))
+            port = atoi(*++word);
         else
             run(*word);
     }

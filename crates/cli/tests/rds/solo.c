@@ -152,6 +152,7 @@ CASE(receiving)
     CHECK(recvmsg(sock, &message, 0) == 5 && message.msg_flags == MSG_TRUNC &&
           !strcmp(got, "trunc"));
     FAILS(recv(sock, got, 1, MSG_DONTWAIT), EAGAIN);
+    FAILS(recv(sock, got, 1, MSG_ERRQUEUE), EAGAIN);
 
     struct sigaction action = {.sa_handler = ignore};
     sigaction(SIGALRM, &action, NULL);

@@ -1,22 +1,27 @@
 //! The connection between two addresses: a flow, and one link after another.
 
+use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use softverbs::keeper::Fd;
 use softverbs::{Completion, ConnectRequest, Event};
 
+use super::anchor::Anchor;
 use super::flow::Flow;
-use super::home::{Adapter, Home, rdma_service};
-use super::letter::Claim;
+use super::home::{Adapter, Home, at_port, rdma_service};
+use super::journal::entries::StreamEntry;
+use super::message::Message;
 use super::rdma_link::{RdmaLink, terms};
-use super::tcp_link::TcpLink;
+use super::task::Claim;
+use super::tcp_input::{Generation, Input, Stream};
+use super::tcp_link::{TcpLink, socket_at};
 use super::{Poller, Source};
 use crate::shared::{CongestionMap, Shared};
-use crate::wire::{Frame, Greeting, PORT};
-use crate::{ConnectionReport, LinkState, Transport};
+use crate::wire::{CONGESTION_MAP, Frame, Greeting, Header, PORT, PROBE_PORT};
+use crate::{ConnectionReport, LinkState, Result, Transport};
 
 /// The pause before an attempt is random, below a ceiling that doubles between these.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
@@ -26,6 +31,10 @@ const ATTEMPT: Duration = Duration::from_secs(2);
 const CROSSING: Duration = Duration::from_millis(200);
 /// A link without room is woken by a completion. This is for when that has been missed.
 const STALL: Duration = Duration::from_millis(50);
+/// How long messages wait for the answer to a probe.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// No TCP link is made while the input of this many is still to be taken.
+const MAX_INPUTS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Ends {
@@ -36,11 +45,11 @@ pub struct Ends {
 }
 
 /// Another host's congestion map, which all connections to it and all senders share.
-pub type PeerMap = (Shared<CongestionMap>, OwnedFd);
+pub type PeerMap = (Shared<CongestionMap>, Fd);
 
 enum Link {
     Down,
-    Rdma(RdmaLink),
+    Rdma(Box<RdmaLink>),
     Tcp(TcpLink),
 }
 
@@ -49,36 +58,45 @@ pub struct Connection {
     pub home: Rc<Home>,
     pub peer_map: Rc<PeerMap>,
     pub flow: Flow,
-    /// What has arrived, for the keeper to take.
+    /// What has arrived by RDMA, and by each TCP link, for the keeper to take.
     pub frames: Vec<Frame>,
+    pub inputs: VecDeque<Input>,
     /// How often a link has come up, and how often one that was up has ended.
     pub connects: u64,
     pub resets: u64,
     /// Its state and `resets` when the keeper last looked.
     pub noted: (LinkState, u64),
-    index: usize,
+    pub index: usize,
+    anchor: Rc<Anchor>,
     link: Link,
     /// When the attempt began, or while there is none, when the next may.
     since: Instant,
     ceiling: Duration,
     /// How far the flow had come when the last link ended.
     progress: (u64, u64, u64),
-    /// A peer that may not own a TCP connection has asked for one.
+    /// A link is wanted though there is nothing to send, as by a peer that may not own one over TCP.
     is_invited: bool,
 }
 
 impl Connection {
-    pub fn new(index: usize, ends: Ends, home: Rc<Home>, peer_map: Rc<PeerMap>) -> Self {
+    pub fn new(
+        ends: Ends,
+        flow: Flow,
+        (home, peer_map): (Rc<Home>, Rc<PeerMap>),
+        anchor: Rc<Anchor>,
+    ) -> Self {
         Self {
             ends,
             home,
             peer_map,
-            flow: Flow::new(),
+            flow,
+            inputs: VecDeque::new(),
             frames: Vec::new(),
             connects: 0,
             resets: 0,
             noted: (LinkState::Down, 0),
-            index,
+            index: 0,
+            anchor,
             link: Link::Down,
             since: Instant::now(),
             ceiling: PAUSES.0,
@@ -88,11 +106,10 @@ impl Connection {
     }
 
     pub fn state(&self) -> LinkState {
-        match self.link {
+        match &self.link {
             Link::Down => LinkState::Down,
-            Link::Rdma(RdmaLink { is_up: true, .. }) | Link::Tcp(TcpLink { is_up: true, .. }) => {
-                LinkState::Up
-            }
+            Link::Rdma(link) if link.is_up => LinkState::Up,
+            Link::Tcp(link) if link.is_up => LinkState::Up,
             _ => LinkState::Connecting,
         }
     }
@@ -106,8 +123,8 @@ impl Connection {
             service_type,
             state: self.state(),
             connects: self.connects,
-            next_sent: self.flow.next_sequence,
-            next_received: self.flow.received.wrapping_add(1),
+            next_sent: self.flow.next_sequence(),
+            next_received: self.flow.received().wrapping_add(1),
         }
     }
 
@@ -133,14 +150,12 @@ impl Connection {
                     if is_stalled { Some(Instant::now() + STALL) } else { self.flow.next_ack() };
                 if link.is_broken { Err(Errno::CONNRESET) } else { Ok(due.filter(|_| link.is_up)) }
             }
-            Link::Tcp(link) if link.is_up => {
-                link.read(&mut self.frames).and_then(|()| link.pump(&mut self.flow, &self.home))
-            }
+            Link::Tcp(link) if link.is_up => link.pump(&mut self.flow, &self.home),
             Link::Tcp(_) => self.await_answer(),
         };
-        outcome.unwrap_or_else(|error| {
-            self.end_link(error != Errno::PROTO);
-            Some(self.since)
+        outcome.unwrap_or_else(|_| {
+            self.end_link();
+            Some(if self.inputs.is_empty() { self.since } else { Instant::now() })
         })
     }
 
@@ -156,24 +171,96 @@ impl Connection {
             Transport::Rdma => {
                 let link = RdmaLink::new(self.adapter()?, self.index as u64).ok()?;
                 let greeting =
-                    Greeting::new(service_type, self.flow.received).to_bytes(local, remote);
+                    Greeting::new(service_type, self.flow.received()).to_bytes(local, remote);
                 let terms = terms(&greeting, self.patience()).source(self.home.address);
                 link.queue_pair
                     .start_connect(rdma_service(peer), &terms.traffic_class(service_type))
                     .ok()?;
-                Link::Rdma(link)
+                Link::Rdma(Box::new(link))
             }
             Transport::Tcp => {
-                let link = TcpLink::dial(self.home.address, peer).ok()?;
-                poller.add(&link, Source::Stream, self.index).ok()?;
+                let link = self
+                    .tcp_link(socket_at(self.home.address).ok()?, self.is_lower(), poller)
+                    .ok()?;
+                if link.dial(peer).is_err() {
+                    link.stream.shut_down();
+                    return None;
+                }
                 Link::Tcp(link)
             }
         };
         Some(())
     }
 
+    /// `carries_messages` is false for a link that only asks the peer to dial.
+    fn tcp_link(&mut self, socket: Fd, carries_messages: bool, poller: &Poller) -> Result<TcpLink> {
+        poller.add(&socket, Source::Stream, self.index)?;
+        if !carries_messages {
+            return TcpLink::new(Stream::new(Rc::new(socket)), None);
+        }
+        if self.inputs.len() >= MAX_INPUTS {
+            return Err(Errno::NOBUFS);
+        }
+        let order = self.inputs.back().map_or(0, |last| last.entry().order + 1);
+        let (connection, inode) = (self.flow.serial(), rustix::fs::fstat(&socket)?.st_ino);
+        let entry = StreamEntry { connection, order, inode, ..Default::default() };
+        let mut input = Input::create(self.flow.journal(), entry)?;
+        let link = TcpLink::new(input.open(self.anchor.park(socket)?), Some(order))?;
+        self.inputs.push_back(input);
+        Ok(link)
+    }
+
+    pub fn is_link_of(&self, input: &Input) -> bool {
+        matches!(&self.link, Link::Tcp(link) if link.input == Some(input.entry().order))
+    }
+
+    /// Queues a message of the keeper's own between two ports.
+    pub fn send_empty(&mut self, source: u16, destination: u16) -> Result<()> {
+        let (journal, from) = (self.flow.journal().clone(), at_port(self.home.address, source));
+        let to = self.home.peer(self.ends.remote, destination);
+        journal.atomically(|| Message::empty(&journal, from, to).map(|it| self.flow.push(it)))
+    }
+
+    /// Learns the peer's generation from the input, whose first frame has `header`, or asks for it.
+    /// Returns until when that frame is to wait for the answer.
+    ///
+    /// A restarted peer marks its messages as retransmitted if its first link has broken, and they
+    /// then look like repeats. Linux may put its probe behind them, or send none unasked.
+    pub fn await_generation(&mut self, input: &Input, header: &Header) -> Option<Instant> {
+        let is_settled = input.generation.get() == Generation::Settled;
+        let is_suspect = !is_settled && self.flow.is_repeat(header) && self.flow.knows_generation();
+        let ahead = input.headers().flatten().take_while(|_| is_suspect);
+        let mut probes = ahead.filter_map(|(header, _)| header.generation());
+        if let Some(generation) = header.generation().or_else(|| probes.next()) {
+            self.flow.note_generation(generation);
+            input.generation.set(Generation::Settled);
+        }
+        let deadline = match input.generation.get() {
+            Generation::Unknown if header.flags != CONGESTION_MAP => {
+                if self.is_link_of(input) {
+                    let _ = self.send_empty(PROBE_PORT, 0);
+                }
+                let deadline = Instant::now() + PROBE_TIMEOUT;
+                input.generation.set(Generation::AwaitedUntil(deadline));
+                deadline
+            }
+            Generation::AwaitedUntil(deadline) => deadline,
+            _ => return None,
+        };
+        let waits = is_suspect && !input.is_exhausted() && Instant::now() < deadline;
+        if is_suspect && !waits {
+            input.generation.set(Generation::Settled);
+        }
+        waits.then_some(deadline)
+    }
+
+    /// Tells a peer that had a link to the last keeper, which it may not miss for seconds.
+    pub fn resume(&mut self) {
+        self.is_invited |= self.flow.was_up() && self.state() == LinkState::Down;
+    }
+
     /// For the higher address an answer is all that was wanted: the peer will now dial.
-    fn await_answer(&mut self) -> crate::Result<Option<Instant>> {
+    fn await_answer(&mut self) -> Result<Option<Instant>> {
         let (is_lower, limit) = (self.is_lower(), self.since + self.patience());
         let Link::Tcp(link) = &mut self.link else { return Ok(None) };
         match link.is_answered()? {
@@ -184,24 +271,24 @@ impl Connection {
                 Ok(Some(self.since))
             }
             // Linux takes no notice of a connection that ends before it has been accepted.
-            true if link.read(&mut Vec::new()).is_ok() && Instant::now() < limit => Ok(Some(limit)),
+            true if link.is_open() && Instant::now() < limit => Ok(Some(limit)),
             _ => Err(Errno::TIMEDOUT),
         }
     }
 
-    /// `is_sound` is false if what the link still holds makes no sense.
-    pub fn end_link(&mut self, is_sound: bool) {
+    pub fn end_link(&mut self) {
         self.resets += u64::from(self.state() == LinkState::Up);
         // A link that has got something across ends a series of failures.
-        let progress = (self.flow.acknowledged, self.flow.received, self.flow.settled);
+        let progress = (self.flow.acknowledged, self.flow.received(), self.flow.settled);
         if std::mem::replace(&mut self.progress, progress) != progress {
             self.ceiling = PAUSES.0;
         }
         match std::mem::replace(&mut self.link, Link::Down) {
             Link::Down => {}
             Link::Rdma(link) => link.close(&mut self.flow),
-            Link::Tcp(link) => link.close(is_sound, &mut self.frames),
+            Link::Tcp(link) => link.stream.shut_down(),
         }
+        self.on_stream_event();
         self.flow.rewind();
         self.since = Instant::now() + self.ceiling.mul_f64(fastrand::f64());
         self.ceiling = (2 * self.ceiling).min(PAUSES.1);
@@ -211,7 +298,7 @@ impl Connection {
     pub fn interrupt(&mut self) {
         match &self.link {
             Link::Rdma(link) => _ = link.queue_pair.disconnect(),
-            Link::Tcp(_) => self.end_link(true),
+            Link::Tcp(_) => self.end_link(),
             Link::Down => {}
         }
     }
@@ -259,17 +346,17 @@ impl Connection {
 
     /// A request shows that the peer has given up any earlier link.
     pub fn accept(&mut self, request: ConnectRequest, greeting: Greeting) -> Option<()> {
-        self.end_link(true);
+        self.end_link();
         let link = RdmaLink::new(self.adapter()?, self.index as u64).ok()?;
-        let ours = Greeting::new(self.ends.service_type, self.flow.received);
+        let ours = Greeting::new(self.ends.service_type, self.flow.received());
         let ours = Greeting { version: greeting.common_version()?, ..ours };
         let terms = terms(&ours.to_bytes(self.ends.local, self.ends.remote), self.patience());
         link.queue_pair.start_accept(request, &terms).ok()?;
-        self.link = Link::Rdma(link);
+        self.link = Link::Rdma(Box::new(link));
         Some(())
     }
 
-    pub fn on_call(&mut self, stream: OwnedFd, poller: &Poller) -> Option<()> {
+    pub fn on_call(&mut self, socket: Fd, poller: &Poller) -> Option<()> {
         if self.is_lower() {
             // If the peer has restarted, sending on the old link shows that.
             (self.is_invited, self.flow.is_map_due) = (true, true);
@@ -278,17 +365,15 @@ impl Connection {
             }
             return None;
         }
-        self.end_link(true);
-        let link = TcpLink::new(stream, true).ok()?;
-        poller.add(&link, Source::Stream, self.index).ok()?;
+        self.end_link();
+        let mut link = self.tcp_link(socket, true, poller).ok()?;
+        link.is_up = true;
         self.link = Link::Tcp(link);
         self.connects += 1;
         Some(())
     }
 
     pub fn on_stream_event(&mut self) {
-        if let Link::Tcp(link) = &mut self.link {
-            link.may_have_input = true;
-        }
+        self.inputs.iter_mut().for_each(|input| input.may_have_more = true);
     }
 }

@@ -2,11 +2,12 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::rc::Rc;
 
 use rustix::io::Errno;
-use softverbs::keeper::lock;
+use rustix::net::{SocketFlags, acceptfrom_with};
+use softverbs::keeper::{Fd, lock};
 use softverbs::{CompletionQueue, Device, Events, Listener, ProtectionDomain, StatusSection};
 
 use super::port::Port;
@@ -28,7 +29,7 @@ pub struct Home {
     pub ports: RefCell<HashMap<u16, Rc<Port>>>,
     /// Each transport listens from the first socket that uses it. On loopback neither does.
     pub rdma: OnceCell<(Rc<Adapter>, Listener)>,
-    pub tcp: OnceCell<TcpListener>,
+    pub tcp: OnceCell<Rc<Fd>>,
 }
 
 /// `address` with another port. It keeps its scope.
@@ -43,13 +44,37 @@ pub fn rdma_service(address: SocketAddr) -> SocketAddr {
 }
 
 impl Home {
+    fn new(address: SocketAddr) -> Rc<Self> {
+        let (ports, rdma, tcp) = Default::default();
+        Rc::new(Self { address: at_port(address, 0), ports, rdma, tcp })
+    }
+
     pub fn port(&self, number: u16) -> Option<Rc<Port>> {
         self.ports.borrow().get(&number).cloned()
+    }
+
+    /// The socket that has `inode`, if it is bound to `number`, or for 0 to any port.
+    pub fn port_of(&self, inode: u64, number: u16) -> Option<Rc<Port>> {
+        match number {
+            0 => self.ports.borrow().values().find(|port| port.inode == inode).cloned(),
+            _ => self.port(number).filter(|port| port.inode == inode),
+        }
     }
 
     pub fn free_port(&self) -> Option<u16> {
         let (ports, first) = (self.ports.borrow(), fastrand::u16(1024..));
         (first..=u16::MAX).chain(PROBE_PORT + 1..first).find(|port| !ports.contains_key(port))
+    }
+
+    /// The next call at its TCP port, and the caller's address.
+    pub fn accept_tcp(&self) -> Option<(Fd, IpAddr)> {
+        let listener = self.tcp.get()?;
+        let (socket, from) = Fd::open_several(|adopt| {
+            acceptfrom_with(listener, SocketFlags::CLOEXEC)
+                .map(|(socket, from)| (adopt(socket), from))
+        })
+        .ok()?;
+        Some((socket, SocketAddr::try_from(from?).ok()?.ip().to_canonical()))
     }
 
     pub fn congestion_map(&self) -> Vec<u8> {
@@ -61,7 +86,7 @@ impl Home {
     }
 
     /// A socket of the host that has `ip`, with the scope that a link-local address needs.
-    pub fn peer(&self, ip: std::net::IpAddr, port: u16) -> SocketAddr {
+    pub fn peer(&self, ip: IpAddr, port: u16) -> SocketAddr {
         let mut peer = at_port(self.address, port);
         peer.set_ip(ip);
         peer
@@ -73,6 +98,11 @@ pub fn is_of_this_host(address: SocketAddr) -> bool {
 }
 
 impl Keeper {
+    /// That of an address which is known to be this host's.
+    pub(super) fn home_at(&mut self, address: SocketAddr) -> Rc<Home> {
+        self.homes.entry(address.ip()).or_insert_with(|| Home::new(address)).clone()
+    }
+
     /// Makes ready for a socket at `address`, and picks its transport if it has none.
     pub(super) fn settle_at(
         &mut self,
@@ -82,12 +112,8 @@ impl Keeper {
         let absent = if wish.is_some() { Errno::NOPROTOOPT } else { Errno::ADDRNOTAVAIL };
         let home = match self.homes.get(&address.ip()) {
             Some(home) => home.clone(),
-            None => {
-                let address = at_port(address, 0);
-                is_of_this_host(address).then_some(()).ok_or(absent)?;
-                let (ports, rdma, tcp) = Default::default();
-                Rc::new(Home { address, ports, rdma, tcp })
-            }
+            None if is_of_this_host(address) => Home::new(address),
+            None => return Err(absent),
         };
         let transport = match wish {
             _ if address.ip().is_loopback() => wish.unwrap_or(Transport::Rdma),
@@ -103,6 +129,9 @@ impl Keeper {
         if home.tcp.get().is_none() {
             let listener = TcpListener::bind(at_port(home.address, PORT)).map_err(errno)?;
             listener.set_nonblocking(true).map_err(errno)?;
+            // Linux counts as delivered even what it has sent to a link that is not yet accepted.
+            let listener =
+                self.state()?.anchor.park(Fd::open(|| Result::<_>::Ok(listener.into()))?)?;
             self.poller.add(&listener, Source::Network, 0)?;
             home.tcp.get_or_init(|| listener);
         }

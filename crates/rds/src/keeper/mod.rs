@@ -1,22 +1,30 @@
 //! The keeper of RDS: the process that has the ports and the connections, as the kernel would.
 //!
-//! It is one thread that never waits for a peer. It ends soon after its last client.
+//! It is one thread that never waits for a peer. It ends soon after its last client. All that a
+//! successor needs is in its [`journal`], which the clients keep alive through the [`anchor`].
 
+mod anchor;
+mod arrival;
+mod binding;
 mod connection;
 mod flow;
 mod home;
-mod letter;
+mod journal;
+mod message;
 mod port;
-mod post;
 mod rdma_link;
+mod routing;
 mod serve;
+mod succession;
+mod task;
+mod tcp_input;
 mod tcp_link;
 
 use std::cell::OnceCell;
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::SeqCst;
@@ -25,25 +33,31 @@ use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
 use slab::Slab;
 use softverbs::ProtectionDomain;
-use softverbs::keeper::{Channel, Door, Keeper as Launcher};
+use softverbs::keeper::{Channel, Door, Fd, Keeper as Launcher};
 
+use self::anchor::{Anchor, claim};
+use self::binding::keeper_name;
 use self::connection::{Connection, Ends, PeerMap};
 use self::home::{Adapter, Home};
+use self::journal::Journal;
 use self::port::Port;
 use self::serve::{Client, Region};
 use crate::shared::{Board, Shared};
-use crate::{Counters, Result, errno, reach};
+use crate::{Counters, Result, Transport, errno, reach};
 
 /// How long it outlives its last client, which lets its last acknowledgements leave.
 const IDLE: Duration = Duration::from_millis(500);
 /// How long the messages of a closed socket are still tried.
 const LINGER: Duration = Duration::from_secs(5);
+/// How often it looks at what no event announces, while there is any such thing.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 // SAFETY: the constructor below enters it.
-static LAUNCHER: Launcher = unsafe { Launcher::new("rds/1", run) };
+static LAUNCHER: Launcher = unsafe { Launcher::new("rds/2", run) };
 
 #[used]
 #[unsafe(link_section = ".init_array.00102")]
@@ -66,9 +80,16 @@ pub fn settings_hash() -> u64 {
     hasher.finish()
 }
 
+pub fn has_hung_up(descriptor: impl AsFd) -> bool {
+    let mut watched = [PollFd::new(&descriptor, PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())).is_ok()
+        && watched[0].revents().contains(PollFlags::HUP)
+}
+
 fn run(door: Door) {
     if let Ok(mut keeper) = Keeper::new(door) {
         while keeper.turn() {}
+        keeper.resign();
     }
 }
 
@@ -123,21 +144,43 @@ impl Poller {
     }
 }
 
+/// What outlives a keeper.
+struct State {
+    journal: Rc<Journal>,
+    anchor: Rc<Anchor>,
+}
+
 struct Keeper {
+    /// First, so that a client which is hung up on finds the name free.
     door: Door,
+    /// Tells it from other keepers. It holds a name that is made from this.
+    id: u64,
+    _name: Fd,
+    started: Instant,
+    /// `None` until the first client is served.
+    state: Option<State>,
+    /// Whether it has looked for the anchor in other processes.
+    has_searched: bool,
     poller: Poller,
-    board: (Shared<Board>, OwnedFd),
+    board: (Shared<Board>, Fd),
     doorbell: OwnedFd,
-    /// The fabric on which it reaches programs' memory, and its own domain there.
-    fabric: String,
+    /// Its domain on the fabric by which it reaches programs' memory.
     private: OnceCell<ProtectionDomain>,
     clients: HashMap<usize, Client>,
     last_client: usize,
     ports: Slab<Rc<Port>>,
+    /// How many of those are not attached.
+    absentees: usize,
     /// Closed sockets that may still have messages queued, each with when those are given up.
     orphans: VecDeque<(Instant, Weak<Port>)>,
     /// Closed when a port has stopped being congested.
-    sleepers: Vec<softverbs::keeper::Fd>,
+    sleepers: Vec<Fd>,
+    /// The sockets for whose messages the journal has had no room, by serial number.
+    starved: HashMap<u64, Rc<Port>>,
+    /// Where the last keeper listened, and this one does not yet.
+    unheard: HashSet<(SocketAddr, Transport)>,
+    /// When those two are next seen to, with the sockets that are not attached.
+    next_retry: Option<Instant>,
     homes: HashMap<IpAddr, Rc<Home>>,
     adapters: Vec<Rc<Adapter>>,
     regions: HashMap<(IpAddr, u32), Region>,
@@ -160,18 +203,28 @@ impl Keeper {
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         poller.add(&door, Source::Door, 0)?;
         poller.add(&doorbell, Source::Doorbell, 0)?;
+        let id = fastrand::u64(1..);
         Ok(Self {
             door,
+            id,
+            _name: claim(&keeper_name(id)?)?,
+            started: Instant::now(),
+            state: None,
+            has_searched: false,
             poller,
             board: Shared::create()?,
             doorbell,
-            fabric: format!("rds-{:016x}", fastrand::u64(..)),
             private: OnceCell::new(),
             clients: HashMap::new(),
-            last_client: 0,
+            // A mailbox may hold the numbers of an earlier keeper's clients.
+            last_client: (id >> 9) as usize,
             ports: Slab::new(),
+            absentees: 0,
             orphans: VecDeque::new(),
             sleepers: Vec::new(),
+            starved: HashMap::new(),
+            unheard: HashSet::new(),
+            next_retry: None,
             homes: HashMap::new(),
             adapters: Vec::new(),
             regions: HashMap::new(),
@@ -186,21 +239,27 @@ impl Keeper {
         })
     }
 
+    fn state(&self) -> Result<&State> {
+        self.state.as_ref().ok_or(Errno::PROTO)
+    }
+
     fn private_domain(&self) -> Result<ProtectionDomain> {
         if let Some(domain) = self.private.get() {
             return Ok(domain.clone());
         }
-        let domain = reach::private_domain(&self.fabric).map_err(errno)?;
+        let domain = reach::private_domain(self.id).map_err(errno)?;
         Ok(self.private.get_or_init(|| domain).clone())
     }
 
     /// Does all that can be done, and then waits for more. Returns false when it is time to end.
     fn turn(&mut self) -> bool {
+        self.retry_if_due();
         self.answer_calls();
         let is_behind = self.poll_adapters();
         let due = self.advance_connections();
         let now = Instant::now();
         self.expire_orphans(now);
+        self.plan_retry(now);
         let is_needed =
             !self.clients.is_empty() || !self.ports.is_empty() || !self.orphans.is_empty();
         if !is_needed && now >= self.last_needed + IDLE {
@@ -209,6 +268,7 @@ impl Keeper {
         self.board.0.is_asleep.store(true, SeqCst);
         let deadlines = [
             due,
+            self.next_retry,
             (is_behind || self.board.0.has_calls()).then_some(now),
             self.orphans.front().map(|&(at, _)| at),
             (!is_needed).then_some(self.last_needed + IDLE),
@@ -220,6 +280,7 @@ impl Keeper {
         }
         for (source, index) in ready {
             match source {
+                _ if self.is_done => break,
                 Source::Routine => {}
                 Source::Doorbell => _ = rustix::io::read(&self.doorbell, &mut [0; 8]),
                 Source::Door => self.admit_clients(),
@@ -235,10 +296,33 @@ impl Keeper {
         !self.is_done
     }
 
+    fn retry_if_due(&mut self) {
+        if self.next_retry.take_if(|at| *at <= Instant::now()).is_none() {
+            return;
+        }
+        self.close_hung_up_among(|port| port.attached().is_none());
+        self.listen_again();
+        std::mem::take(&mut self.starved).values().for_each(|port| self.collect_all(port));
+        self.state.as_ref().inspect(|state| state.journal.trim());
+    }
+
+    fn plan_retry(&mut self, now: Instant) {
+        let Some(State { journal, anchor }) = &self.state else { return };
+        let is_needed = anchor.prune().is_err()
+            || journal.is_untrimmed()
+            || self.absentees > 0
+            || !self.starved.is_empty()
+            || !self.unheard.is_empty();
+        if is_needed {
+            self.next_retry.get_or_insert(now + RETRY_INTERVAL);
+        }
+    }
+
     fn expire_orphans(&mut self, now: Instant) {
         self.orphans.retain(|(_, port)| port.strong_count() > 0);
         while let Some((_, port)) = self.orphans.pop_front_if(|(at, _)| *at <= now) {
             self.withdraw(|_, claim| std::ptr::eq(Rc::as_ptr(&claim.port), port.as_ptr()));
+            self.starved.retain(|_, starved| !std::ptr::eq(Rc::as_ptr(starved), port.as_ptr()));
         }
     }
 }

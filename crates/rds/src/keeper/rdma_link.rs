@@ -10,7 +10,7 @@ use softverbs::{
 
 use super::flow::{Flow, Parcel};
 use super::home::{Adapter, Home};
-use super::letter::{Action, Claim, Task};
+use super::task::{Action, Claim, Task};
 use crate::wire::{FRAGMENT_LEN, Fragments, Frame, HEADER_LEN};
 use crate::{Atomic, Status};
 
@@ -120,16 +120,16 @@ impl RdmaLink {
             let parcel = flow.next_map(home).or_else(|| may_send.then(|| flow.next_message())?);
             let parcel = parcel.or_else(|| {
                 flow.ack_due.filter(|&at| at <= Instant::now())?;
-                Some(Parcel { header: flow.bare_ack(), data: Default::default() })
+                Some(Parcel::bare(flow.bare_ack()))
             });
             Some((parcel?, 0))
         })?;
-        let end = parcel.data.len().min(done + FRAGMENT_LEN);
+        let end = parcel.data().len().min(done + FRAGMENT_LEN);
         let mut buffer = self.pool.take()?;
         buffer.set_len(HEADER_LEN + end - done);
         buffer[..HEADER_LEN].copy_from_slice(&parcel.header.to_bytes());
-        buffer[HEADER_LEN..].copy_from_slice(&parcel.data[done..end]);
-        self.parcel = (end < parcel.data.len()).then_some((parcel, end));
+        parcel.data().slice(done..end).copy_to(&mut buffer[HEADER_LEN..]);
+        self.parcel = (end < parcel.data().len()).then_some((parcel, end));
         // Linux looks at its receives only when a Send solicits it.
         Some(if self.parcel.is_some() {
             Work::send(buffer)
@@ -145,8 +145,8 @@ impl RdmaLink {
         buffer.set_len(len);
         let remote = RemoteRegion::new(task.address, len as u64, task.key);
         let work = match task.action {
-            Action::Write(ref data) => {
-                buffer.copy_from_slice(data);
+            Action::Write(ref range) => {
+                task.data(range).copy_to(&mut buffer);
                 Work::write(buffer, remote)
             }
             Action::Read(_) => Work::read(buffer, remote),
@@ -212,16 +212,16 @@ impl RdmaLink {
         };
         flow.settled += 1;
         if !is_done {
-            flow.abandon(running.task.sequence);
+            flow.abandon(running.task.sequence());
         }
     }
 
     /// It is not tried again, because the peer may have let go of the memory.
     fn lose(mut task: Task, flow: &mut Flow) {
         let is_proven =
-            !task.fetches() && (task.sequence..flow.next_sequence).contains(&flow.acknowledged);
+            !task.fetches() && (task.sequence()..flow.next_sequence()).contains(&flow.acknowledged);
         if !task.end(if is_proven { Status::Success } else { Status::Dropped }) {
-            flow.abandon(task.sequence);
+            flow.abandon(task.sequence());
         }
     }
 

@@ -6,22 +6,20 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
 use softverbs::keeper::{Channel, Fd};
 use softverbs::{ProxyRegion, RemoteAccess};
 
-use super::home::at_port;
-use super::port::{Port, has_hung_up};
-use super::{Keeper, LINGER, Source, settings_hash};
+use super::port::{Attached, Port};
+use super::{Keeper, Source, has_hung_up, settings_hash};
 use crate::rdma::PAGE;
 use crate::reach::{Reach, Window};
 use crate::session::exactly;
 use crate::shared::requests::{self, Answer, Reply, Request, SocketRequest};
-use crate::shared::{MAX_SOCKETS, Shared};
-use crate::{Report, Result, SocketReport, Transport, errno};
+use crate::{Report, Result, SocketReport, errno};
 
 /// With this many, those that have given up are looked for.
 const MAX_SLEEPERS: usize = 256;
@@ -36,7 +34,7 @@ pub struct Client {
 /// Memory that a socket has registered.
 pub struct Region {
     /// The socket's inode, and the process.
-    owner: (u64, usize),
+    pub owner: (u64, usize),
     is_single_use: bool,
     range: Range<u64>,
     window: Window,
@@ -112,7 +110,7 @@ impl Keeper {
 
     fn serve(&mut self, asker: &Asker, request: Request, descriptors: Vec<Fd>) -> Result<()> {
         match request {
-            Request::Hello { settings } => self.greet(asker, settings, exactly(descriptors)?),
+            Request::Hello { settings } => self.greet(asker, settings, descriptors),
             Request::Attach { address, transport, inode } => {
                 let slot = self.attach((address, transport), inode, exactly(descriptors)?)?;
                 asker.reply(Reply::Slot(slot), &[])
@@ -137,77 +135,29 @@ impl Keeper {
         }
     }
 
-    fn greet(&mut self, asker: &Asker, settings: u64, [channel]: [Fd; 1]) -> Result<()> {
+    fn greet(&mut self, asker: &Asker, settings: u64, descriptors: Vec<Fd>) -> Result<()> {
+        let mut descriptors = descriptors.into_iter();
+        let channel = descriptors.next().ok_or(Errno::MFILE)?;
+        if self.state.is_none() {
+            self.take_over(descriptors.next())?;
+        }
+        let anchor = self.state()?.anchor.clone();
         // With nobody left, it makes way for a keeper that has the newcomer's settings.
         if settings != settings_hash() {
             self.close_all_hung_up();
             let is_present = |it: &Client| it.reach.is_some() && !has_hung_up(&it.channel);
-            let is_sending = self.connections.iter().any(|it| it.flow.has_unsent());
+            let is_sending =
+                !self.starved.is_empty() || self.connections.iter().any(|it| it.flow.has_unsent());
             if self.ports.is_empty() && !is_sending && !self.clients.values().any(is_present) {
-                self.is_done = true;
+                asker.reply(Reply::MakingWay, &[anchor.as_fd()])?;
+                self.resign();
                 return Ok(());
             }
         }
         let client = self.clients.get_mut(&asker.id).ok_or(Errno::PROTO)?;
         client.reach = Some(Arc::new(Reach::new(channel.into())));
-        let welcome = Reply::Welcome { session: asker.id as u64, fabric: self.fabric.clone() };
-        asker.reply(welcome, &[self.board.1.as_fd(), self.doorbell.as_fd()])
-    }
-
-    fn attach(
-        &mut self,
-        (address, transport): (SocketAddr, Option<Transport>),
-        inode: u64,
-        descriptors: [Fd; 2],
-    ) -> Result<usize> {
-        let (home, transport) = self.settle_at(address, transport)?;
-        match home.port(address.port()) {
-            Some(holder) if holder.inode == inode => return Ok(holder.slot),
-            // It may have been closed a moment ago.
-            Some(holder) => self.close_if_hung_up(holder.slot),
-            None => {}
-        }
-        let number = match address.port() {
-            0 => home.free_port(),
-            number => home.port(number).is_none().then_some(number),
-        };
-        let (number, slot) = (number.ok_or(Errno::ADDRINUSE)?, self.ports.vacant_key());
-        if slot >= MAX_SOCKETS {
-            return Err(Errno::NOMEM);
-        }
-        let mailbox = Shared::open(&descriptors[0])?;
-        self.poller.add(&descriptors[1], Source::Port, slot)?;
-        let port =
-            Port::new((at_port(address, number), transport), (inode, slot), mailbox, descriptors);
-        let port = Rc::new(port);
-        // Nothing is known of what it waited for under an earlier keeper.
-        port.relieve(u64::MAX);
-        home.ports.borrow_mut().insert(number, port.clone());
-        Ok(self.ports.insert(port))
-    }
-
-    fn close_all_hung_up(&mut self) {
-        for slot in self.ports.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
-            self.close_if_hung_up(slot);
-        }
-    }
-
-    pub(super) fn close_if_hung_up(&mut self, slot: usize) {
-        let Some(port) = self.ports.get(slot).filter(|port| has_hung_up(&port.far)).cloned() else {
-            return;
-        };
-        self.collect(&port, port.mailbox.outbox().most_records());
-        self.poller.remove(&port.far);
-        self.ports.remove(slot);
-        if let Some(home) = self.homes.get(&port.address.ip()) {
-            home.ports.borrow_mut().remove(&port.address.port());
-        }
-        port.close();
-        self.review_congestion(&port);
-        self.regions.retain(|_, region| region.owner.0 != port.inode);
-        self.withdraw(|_, claim| claim.fetcher.is_some() && Rc::ptr_eq(&claim.port, &port));
-        self.ports.iter().for_each(|(_, other)| other.mailbox.reclaim_lane(port.inode));
-        self.orphans.push_back((Instant::now() + LINGER, Rc::downgrade(&port)));
+        let welcome = Reply::Welcome { session: asker.id as u64, keeper: self.id };
+        asker.reply(welcome, &[self.board.1.as_fd(), self.doorbell.as_fd(), anchor.as_fd()])
     }
 
     fn serve_socket(
@@ -217,7 +167,7 @@ impl Keeper {
         request: SocketRequest,
     ) -> Result<()> {
         // What the socket has sent comes before what it asks.
-        self.collect(port, port.mailbox.outbox().most_records());
+        self.collect_all(port);
         let local = port.address.ip();
         let owns = |this: &Self, key| {
             this.regions.get(&(local, key)).filter(|it| it.owner.0 == port.inode).map(drop)
@@ -231,7 +181,7 @@ impl Keeper {
             SocketRequest::Check(key) => owns(self, key).ok_or(Errno::INVAL)?,
             SocketRequest::Sync(key) => {
                 for other in self.ports.iter().map(|(_, it)| it.clone()).collect::<Vec<_>>() {
-                    self.collect(&other, other.mailbox.outbox().most_records());
+                    self.collect_all(&other);
                 }
                 owns(self, key).ok_or(Errno::INVAL)?;
             }
@@ -283,9 +233,15 @@ impl Keeper {
         let Some(target) = home.and_then(|home| home.port(to.port())) else {
             return asker.reply(Reply::Vacant, &[]);
         };
-        let lane = target.mailbox.lend_lane(port.inode);
-        let reply = Reply::Local { inode: target.inode, lane };
-        asker.reply(reply, &[target.file.as_fd(), target.far.as_fd()])
+        match target.attached() {
+            Some(Attached { mailbox, file, far }) => {
+                let lane = mailbox.lend_lane(port.inode, file);
+                asker
+                    .reply(Reply::Local { inode: target.inode, lane }, &[file.as_fd(), far.as_fd()])
+            }
+            None if target.is_congested() => Err(Errno::NOBUFS),
+            None => asker.reply(Reply::Vacant, &[]),
+        }
     }
 
     fn register(
@@ -318,9 +274,9 @@ impl Keeper {
         self.close_all_hung_up();
         let sockets = self.ports.iter().map(|(_, port)| SocketReport {
             address: port.address,
-            peer: port.mailbox.options.peer.get(),
-            send_limit: port.mailbox.options.send_limit(),
-            receive_limit: port.mailbox.options.receive_limit(),
+            peer: port.mailbox().and_then(|it| it.options.peer.get()),
+            send_limit: port.mailbox().map_or(0, |it| it.options.send_limit()),
+            receive_limit: port.receive_limit() as u32,
             inode: port.inode,
         });
         let connections = self.connections.iter().map(|it| it.report()).collect();

@@ -2,38 +2,32 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt,
-};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use softverbs::keeper::Fd;
 
-use super::flow::{Flow, Parcel};
+use super::flow::Flow;
 use super::home::Home;
+use super::tcp_input::Stream;
 use crate::Result;
-use crate::wire::{Deframer, Frame, Header, RETRANSMITTED};
+use crate::wire::{Extension, Header, RETRANSMITTED};
 
-/// How much is gathered for one write, and taken by one read.
+/// How much is gathered for one write.
 const BATCH: usize = 256 << 10;
-/// Reads in one turn, after which other connections get theirs.
-const READS: usize = 8;
 /// Linux's, for the idle time, the interval and the count.
 const KEEPALIVE: u32 = 5;
 /// Nothing signals an acknowledgement, so it is looked for, ever less often.
 const LOOKS: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(200));
 
 pub struct TcpLink {
-    stream: OwnedFd,
+    pub stream: Rc<Stream>,
     pub is_up: bool,
-    pub may_have_input: bool,
-    /// Whether the peer has taken the link, which it shows by sending its congestion map. Before
-    /// that Linux may still refuse it, and discard what its TCP has acknowledged.
-    is_taken: bool,
-    deframer: Deframer,
-    input: Vec<u8>,
+    /// The order of its input. A link that only asks the peer to dial has none.
+    pub input: Option<u64>,
     /// The next bytes to write begin at `taken`.
     output: Vec<u8>,
     taken: usize,
@@ -43,70 +37,47 @@ pub struct TcpLink {
     last_progress: Instant,
 }
 
+/// A socket from which to dial.
+pub fn socket_at(address: SocketAddr) -> Result<Fd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket =
+        Fd::open(|| net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None))?;
+    net::bind(&socket, &address).map(|()| socket)
+}
+
 impl TcpLink {
-    pub fn new(stream: OwnedFd, is_up: bool) -> Result<Self> {
-        let period = Duration::from_secs(KEEPALIVE.into());
-        rustix::io::ioctl_fionbio(&stream, true)?;
-        sockopt::set_tcp_nodelay(&stream, true)?;
-        sockopt::set_socket_keepalive(&stream, true)?;
-        sockopt::set_tcp_keepidle(&stream, period)?;
-        sockopt::set_tcp_keepintvl(&stream, period)?;
-        sockopt::set_tcp_keepcnt(&stream, KEEPALIVE)?;
-        let (deframer, input, output, marks) = Default::default();
-        let (taken, written, last_progress) = (0, 0, Instant::now());
-        Ok(Self {
-            stream,
-            is_up,
-            may_have_input: true,
-            is_taken: false,
-            deframer,
-            input,
-            output,
-            taken,
-            written,
-            marks,
-            last_progress,
-        })
+    pub fn new(stream: Rc<Stream>, input: Option<u64>) -> Result<Self> {
+        let (socket, period) = (&stream.socket, Duration::from_secs(KEEPALIVE.into()));
+        rustix::io::ioctl_fionbio(socket, true)?;
+        sockopt::set_tcp_nodelay(socket, true)?;
+        sockopt::set_socket_keepalive(socket, true)?;
+        sockopt::set_tcp_keepidle(socket, period)?;
+        sockopt::set_tcp_keepintvl(socket, period)?;
+        sockopt::set_tcp_keepcnt(socket, KEEPALIVE)?;
+        let (is_up, output, taken, written, marks) = Default::default();
+        let last_progress = Instant::now();
+        Ok(Self { stream, is_up, input, output, taken, written, marks, last_progress })
     }
 
-    pub fn dial(from: SocketAddr, to: SocketAddr) -> Result<Self> {
-        let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let this = Self::new(
-            net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?,
-            false,
-        )?;
-        net::bind(&this.stream, &from)?;
-        match net::connect(&this.stream, &to) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(this),
-            Err(error) => Err(error),
+    pub fn dial(&self, to: SocketAddr) -> Result<()> {
+        match net::connect(self, &to) {
+            Err(Errno::INPROGRESS) => Ok(()),
+            outcome => outcome,
         }
     }
 
     /// Whether dialling has succeeded yet.
     pub fn is_answered(&self) -> Result<bool> {
-        sockopt::socket_error(&self.stream)??;
-        Ok(net::getpeername(&self.stream).is_ok())
+        sockopt::socket_error(self)??;
+        Ok(net::getpeername(self).is_ok())
     }
 
-    /// Fails once the link has ended.
-    pub fn read(&mut self, frames: &mut Vec<Frame>) -> Result<()> {
-        for _ in 0..READS {
-            if !self.may_have_input {
-                break;
-            }
-            self.input.clear();
-            self.input.reserve(BATCH);
-            match net::recv(&self.stream, spare_capacity(&mut self.input), RecvFlags::empty()) {
-                Ok((0, _)) => return Err(Errno::CONNRESET),
-                Ok(_) => {
-                    self.is_taken = true;
-                    self.deframer.push(&self.input, frames).or(Err(Errno::PROTO))?;
-                }
-                Err(Errno::AGAIN) => self.may_have_input = false,
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+    /// For a link that has no input: whether the peer has not yet ended it.
+    pub fn is_open(&self) -> bool {
+        matches!(
+            net::recv(self, &mut [0; 64], RecvFlags::empty()),
+            Ok((1.., _)) | Err(Errno::AGAIN)
+        )
     }
 
     /// Writes what it can, and returns when to be called again if nothing happens.
@@ -118,7 +89,7 @@ impl TcpLink {
             if self.output.is_empty() {
                 break;
             }
-            match net::send(&self.stream, &self.output[self.taken..], SendFlags::NOSIGNAL) {
+            match net::send(&*self, &self.output[self.taken..], SendFlags::NOSIGNAL) {
                 Ok(len) => {
                     (self.taken, self.written) = (self.taken + len, self.written + len as u64)
                 }
@@ -130,7 +101,7 @@ impl TcpLink {
         self.retire(flow);
         let has_opened = was_full && !flow.is_window_full();
         let pause = (self.last_progress.elapsed() / 4).clamp(LOOKS.0, LOOKS.1);
-        let soon = (self.may_have_input || has_opened).then_some(Duration::ZERO);
+        let soon = has_opened.then_some(Duration::ZERO);
         Ok(soon.or((!self.marks.is_empty()).then_some(pause)).map(|it| Instant::now() + it))
     }
 
@@ -138,13 +109,13 @@ impl TcpLink {
         self.output.clear();
         self.taken = 0;
         while self.output.len() < BATCH
-            && let Some(Parcel { header, data }) =
-                flow.next_map(home).or_else(|| flow.next_message())
+            && let Some(parcel) = flow.next_map(home).or_else(|| flow.next_message())
         {
-            let is_message = header.sequence != 0;
+            let (header, is_message) = (parcel.header, parcel.header.sequence != 0);
             let flags = if is_message { header.flags & RETRANSMITTED } else { header.flags };
-            self.output.extend(Header { flags, ack: 0, ..header }.to_bytes());
-            self.output.extend_from_slice(&data);
+            let extension = header.generation().map_or(header.extension, |_| Extension::OUR_PROBE);
+            self.output.extend(Header { flags, ack: 0, extension, ..header }.to_bytes());
+            parcel.data().append_to(&mut self.output);
             if is_message {
                 self.marks.push_back((self.written + self.output.len() as u64, header.sequence));
                 self.last_progress = Instant::now();
@@ -156,9 +127,9 @@ impl TcpLink {
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: the request stores one `int`.
         let ask = |into: &mut libc::c_int| unsafe {
-            libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, into)
+            libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, into)
         };
-        if !self.is_taken || self.marks.is_empty() || ask(&mut unacknowledged) != 0 {
+        if !self.stream.is_taken.get() || self.marks.is_empty() || ask(&mut unacknowledged) != 0 {
             return;
         }
         let acknowledged = self.written.saturating_sub(unacknowledged as u64);
@@ -167,20 +138,10 @@ impl TcpLink {
             self.last_progress = Instant::now();
         }
     }
-
-    /// Takes all that TCP has acknowledged, since the peer will not send that again.
-    pub fn close(mut self, is_sound: bool, frames: &mut Vec<Frame>) {
-        // From here on, more data draws a reset.
-        let _ = net::shutdown(&self.stream, Shutdown::Both);
-        self.may_have_input = is_sound && self.is_up;
-        while self.may_have_input && self.read(frames).is_ok() {}
-        // What is still unsent must not arrive after what the next link carries.
-        let _ = sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO));
-    }
 }
 
 impl AsFd for TcpLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
+        self.stream.socket.as_fd()
     }
 }

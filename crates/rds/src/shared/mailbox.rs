@@ -4,28 +4,35 @@
 //! *far* end waits in it, and stops being writable while a large message, the plug, waits in the
 //! other direction. The far end hangs up when the last copy of the descriptor has been closed.
 
-use std::io::IoSlice;
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ops::{Deref, Range};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{RecvFlags, SendFlags, SocketAddrUnix, recv, send};
 use rustix::time::{ClockId, clock_gettime};
+use softverbs::keeper::Fd;
 
-use super::records::{Address, MAX_LETTER, Postmark};
-use super::{Layout, Lock, Reader, Ring, Shared};
-use crate::{Result, Transport};
+use super::mapping::MAPPING_ALIGN;
+use super::records::{Address, Charge, MAX_OUTGOING, Postmark, weight};
+use super::ring::Positions;
+use super::{Layout, Lock, Mapping, Reader, Ring, Shared, Writer, create_file, extend_file};
+use crate::{Flag, Result, Transport};
 
 /// How many local sockets can deliver to one without the keeper.
 const LANES: usize = 32;
+const QUEUES: usize = 3 + LANES;
+const LANE_LEN: usize = 512 << 10;
+const OUTBOX_LEN: usize = 4 << 20;
 /// Bounds what the keeper holds for a socket beyond its send buffer: headers, and RDMA.
 const MAX_HELD: u64 = 16 << 20;
 /// How long a receiver's promise to keep looking holds, in case it dies.
 const WATCH_NANOS: u64 = 1_000_000;
 /// How long to wait for a sender that is about to ring, in case it has been stopped.
-const RINGER_PATIENCE: Duration = Duration::from_millis(20);
+const RINGER_TIMEOUT: Duration = Duration::from_millis(20);
 /// More than a quarter of the least send buffer, which is when Linux stops reporting room.
 const PLUG: [u8; 2048] = [0; _];
 const RUNG: u32 = 1;
@@ -51,12 +58,14 @@ pub struct Options {
     pub peer: AddressCell,
     /// Half of `SO_SNDBUF` and of `SO_RCVBUF`, as in Linux.
     pub limits: [AtomicU32; 2],
-    /// By [`crate::Flag`].
+    /// By [`Flag`].
     pub flags: [AtomicBool; 3],
     transport: AtomicU8,
     pub service_type: AtomicU8,
     pub has_sent: AtomicBool,
     pub is_closed: AtomicBool,
+    /// The keeper to which it was last attached.
+    pub keeper: AtomicU64,
 }
 
 impl Options {
@@ -68,13 +77,12 @@ impl Options {
         self.limits[1].load(Relaxed)
     }
 
-    pub fn has(&self, flag: crate::Flag) -> bool {
+    pub fn has(&self, flag: Flag) -> bool {
         self.flags[flag as usize].load(Relaxed)
     }
 
     pub fn transport(&self) -> Option<Transport> {
-        let code = self.transport.load(SeqCst);
-        [Transport::Rdma, Transport::Tcp].into_iter().find(|&it| it as u8 + 1 == code)
+        Transport::from_code(self.transport.load(SeqCst).checked_sub(1)?.into())
     }
 
     pub fn set_transport(&self, transport: Transport) {
@@ -85,29 +93,53 @@ impl Options {
 /// What the socket has given to the keeper and not yet got back.
 #[repr(C, align(64))]
 pub struct Account {
-    /// The bytes of messages, which count against the send buffer.
-    pub charged: AtomicU64,
-    /// What else they take up.
-    pub held: AtomicU64,
-    /// Messages for local sockets, which one that takes a lane must not overtake.
-    pub relayed: AtomicU64,
-    /// Reads and atomics, which will write to the program's memory.
-    pub fetches: AtomicU64,
+    /// The words of a [`Charge`].
+    counts: [AtomicU64; 4],
     is_plugged: AtomicBool,
+}
+
+impl Account {
+    #[inline]
+    pub fn get(&self) -> Charge {
+        zerocopy::transmute!(self.counts.each_ref().map(|count| count.load(SeqCst)))
+    }
+
+    fn shares(&self, charge: Charge) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        self.counts.iter().zip(charge.words()).filter(|&(_, share)| share > 0)
+    }
+
+    pub fn add(&self, charge: Charge) {
+        self.shares(charge).for_each(|(count, share)| _ = count.fetch_add(share, SeqCst));
+    }
+
+    pub fn subtract(&self, charge: Charge) {
+        for (count, share) in self.shares(charge) {
+            count.update(SeqCst, SeqCst, |count| count.saturating_sub(share));
+        }
+    }
 }
 
 #[repr(C, align(64))]
 pub struct Congestion {
-    /// The bytes that wait to be received.
-    queued: AtomicU64,
+    /// The weight of all that has come by the lanes, less that of all that has been received.
+    balance: AtomicU64,
+    /// The weight of all that has come by the keeper. Unlike an addition, a store to this can be
+    /// repeated by the next keeper.
+    relayed: AtomicU64,
     tickets: AtomicU64,
     pub is_congested: AtomicBool,
     /// The keeper is to be told when it no longer is.
     pub is_known: AtomicBool,
     /// The keeper has more than the rings hold, and is to be told of room.
     pub overflows: AtomicBool,
-    /// How much of `queued` that is.
-    pub spilled: AtomicU64,
+}
+
+impl Congestion {
+    /// The weight of the messages that wait to be received.
+    fn queued(&self) -> u64 {
+        let sum = self.balance.load(SeqCst).wrapping_add(self.relayed.load(SeqCst));
+        sum.cast_signed().max(0).cast_unsigned()
+    }
 }
 
 #[repr(C, align(64))]
@@ -119,8 +151,9 @@ struct Bell {
     watched_until: AtomicU64,
 }
 
+/// The start of a mailbox's file.
 #[repr(C)]
-pub struct Mailbox {
+pub struct Control {
     pub options: Options,
     pub account: Account,
     pub congestion: Congestion,
@@ -130,23 +163,73 @@ pub struct Mailbox {
     /// The bits of ports that have refused this socket a message, and of those that since would not.
     pub awaited: AtomicU64,
     pub relieved: AtomicU64,
+    /// The bits that the keeper is moving from the one to the other.
+    pub relieving: AtomicU64,
     lanes_used: AtomicUsize,
     /// The inode of the socket that may write to each lane, or 0.
     lane_owners: [AtomicU64; LANES],
-    notices: Ring<[u8; 64 << 10]>,
-    outbox: Ring<[u8; 4 << 20]>,
-    relayed: Ring<[u8; 2 << 20]>,
-    lanes: [Ring<[u8; 512 << 10]>; LANES],
+    positions: [Positions; QUEUES],
 }
 
-// SAFETY: atomics, bytes in cells, and mutexes that are made to be shared.
-unsafe impl Layout for Mailbox {}
+// SAFETY: atomics, and mutexes that are made to be shared.
+unsafe impl Layout for Control {}
+const _: () = assert!(size_of::<Control>() <= MAPPING_ALIGN);
 
-/// Where messages for a socket wait. Each has one writer.
+/// One of a mailbox's rings. Each has one writer.
 #[derive(Clone, Copy)]
-pub enum Inbox {
-    Keeper,
+pub enum Queue {
+    /// The ends of operations.
+    Notices,
+    /// Messages for the keeper to send.
+    Outbox,
+    /// Messages that the keeper delivers.
+    Relayed,
+    /// Messages from one local socket.
     Lane(usize),
+}
+
+impl Queue {
+    #[inline]
+    fn index(self) -> usize {
+        match self {
+            Self::Notices => 0,
+            Self::Outbox => 1,
+            Self::Relayed => 2,
+            Self::Lane(lane) => 3 + lane % LANES,
+        }
+    }
+
+    /// Where its bytes lie in the file, which grows as lanes are lent.
+    fn range(self) -> Range<usize> {
+        let (start, len) = match self {
+            Self::Notices => (MAPPING_ALIGN, 64 << 10),
+            Self::Outbox => (Self::Notices.range().end, OUTBOX_LEN),
+            Self::Relayed => (Self::Outbox.range().end, 2 << 20),
+            Self::Lane(lane) => (Self::Relayed.range().end + lane % LANES * LANE_LEN, LANE_LEN),
+        };
+        start..start + len
+    }
+}
+
+/// A mailbox as one process has it. That maps only the rings that it uses.
+pub struct Mailbox {
+    control: Shared<Control>,
+    rings: [OnceLock<Mapping>; QUEUES],
+}
+
+impl Deref for Mailbox {
+    type Target = Control;
+
+    #[inline]
+    fn deref(&self) -> &Control {
+        &self.control
+    }
+}
+
+/// The name of the near end that has `inode`. It is taken for as long as the socket is open, which
+/// is how a keeper that lacks the far end can tell.
+pub fn socket_name(inode: u64) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(format!("softverbs/rds-socket/{inode}").as_bytes())
 }
 
 fn nanos() -> u64 {
@@ -155,8 +238,9 @@ fn nanos() -> u64 {
 }
 
 impl Mailbox {
-    pub fn create() -> Result<(Shared<Self>, OwnedFd)> {
-        let (this, file) = Shared::<Self>::create()?;
+    pub fn create() -> Result<(Self, Fd)> {
+        let file = create_file(Queue::Relayed.range().end)?;
+        let this = Self::open(&file)?;
         // SAFETY: nobody else has the file yet.
         unsafe {
             this.sending.initialise();
@@ -165,104 +249,137 @@ impl Mailbox {
         Ok((this, file))
     }
 
-    pub fn notices(&self) -> &Ring {
-        &self.notices
+    pub fn open(file: impl AsFd) -> Result<Self> {
+        Ok(Self { control: Shared::open(file)?, rings: [const { OnceLock::new() }; _] })
     }
 
-    pub fn outbox(&self) -> &Ring {
-        &self.outbox
+    /// A ring, if it has been [mapped](Self::map).
+    #[inline]
+    pub fn mapped(&self, queue: Queue) -> Option<Ring<'_>> {
+        Some(Ring { positions: self.positions(queue), bytes: self.rings[queue.index()].get()? })
     }
 
-    fn inboxes(&self) -> impl Iterator<Item = &Ring> {
-        let lanes = self.lanes.iter().take(self.lanes_used.load(SeqCst));
-        lanes.map(|lane| lane as &Ring).chain([&self.relayed as &Ring])
+    /// A ring, which is mapped from the mailbox's file if this is its first use.
+    #[inline]
+    pub fn map(&self, queue: Queue, file: impl AsFd) -> Result<Ring<'_>> {
+        if let Some(ring) = self.mapped(queue) {
+            return Ok(ring);
+        }
+        let mapping = Mapping::open(file, queue.range())?;
+        let bytes = self.rings[queue.index()].get_or_init(|| mapping);
+        Ok(Ring { positions: self.positions(queue), bytes })
     }
 
-    /// For the keeper: the lane of the socket with this inode, if it has one or one is free.
-    pub fn lend_lane(&self, inode: u64) -> Option<usize> {
+    /// The oldest message, for the holder of `receiving`.
+    pub fn oldest(&self, file: BorrowedFd<'_>) -> Result<Option<(Postmark, Reader<'_>)>> {
+        let look = || {
+            let mut oldest = None::<(Postmark, Reader<'_>)>;
+            for inbox in self.inboxes().filter(|&inbox| !self.positions(inbox).is_empty()) {
+                let front = self.map(inbox, file)?.front();
+                let marked = front.and_then(|mut it| Some((it.take::<Postmark>()?, it)));
+                oldest = oldest.into_iter().chain(marked).min_by_key(|(it, _)| it.ticket);
+            }
+            Ok(oldest)
+        };
+        // An earlier message of the same sender may have come after the first look passed its ring.
+        look()?.map_or(Ok(None), |_| look())
+    }
+}
+
+impl Control {
+    #[inline]
+    pub fn positions(&self, queue: Queue) -> &Positions {
+        &self.positions[queue.index()]
+    }
+
+    #[inline]
+    fn inboxes(&self) -> impl Iterator<Item = Queue> {
+        (0..self.lanes_used.load(SeqCst).min(LANES)).map(Queue::Lane).chain([Queue::Relayed])
+    }
+
+    /// For the keeper: the lane of the socket with this inode, if it has one or one can be made.
+    pub fn lend_lane(&self, inode: u64, file: impl AsFd) -> Option<usize> {
         let owned_by = |owner| self.lane_owners.iter().position(|it| it.load(Relaxed) == owner);
         let lane = owned_by(inode).or_else(|| owned_by(0))?;
+        extend_file(file, Queue::Lane(lane).range().end).ok()?;
         self.lane_owners[lane].store(inode, Relaxed);
         self.lanes_used.fetch_max(lane + 1, SeqCst);
         Some(lane)
     }
 
-    pub fn reclaim_lane(&self, inode: u64) {
-        let owned = self.lane_owners.iter().filter(|owner| owner.load(Relaxed) == inode);
-        owned.for_each(|owner| owner.store(0, Relaxed));
+    /// For the keeper: frees the lanes of the sockets whose inodes `is_closed` picks.
+    pub fn reclaim_lanes(&self, is_closed: impl Fn(u64) -> bool) {
+        for owner in &self.lane_owners {
+            if let inode @ 1.. = owner.load(Relaxed)
+                && is_closed(inode)
+            {
+                owner.store(0, Relaxed);
+            }
+        }
     }
 
-    /// Counts a message as waiting. One that is empty counts too, or a flood would have no end.
+    /// Counts a message in a lane as waiting. This comes before it can be received, so that
+    /// receiving it ends any congestion that it causes.
     pub fn admit(&self, len: usize) {
-        let weight = len.max(1) as u64;
-        let queued = self.congestion.queued.fetch_add(weight, SeqCst).wrapping_add(weight);
-        if queued > self.options.receive_limit().into() {
+        self.congestion.balance.fetch_add(weight(len), SeqCst);
+        self.check_congestion();
+    }
+
+    /// Like [`Self::admit`], for the keeper, which gives the weight of all that it ever had.
+    pub fn admit_relayed(&self, total: u64) {
+        if self.congestion.relayed.load(Relaxed) != total {
+            self.congestion.relayed.store(total, SeqCst);
+            self.check_congestion();
+        }
+    }
+
+    /// For a keeper that has no record of the socket: counts nothing as waiting, since it may be
+    /// lost. Returns the total for [`Self::admit_relayed`] to go on from.
+    pub fn write_off(&self) -> u64 {
+        let total = self.congestion.balance.load(SeqCst).wrapping_neg();
+        self.congestion.relayed.store(total, SeqCst);
+        self.congestion.is_congested.store(false, SeqCst);
+        total
+    }
+
+    fn check_congestion(&self) {
+        if self.congestion.queued() > self.options.receive_limit().into() {
             self.congestion.is_congested.store(true, SeqCst);
         }
     }
 
-    /// Counts `weight` bytes as gone. Returns whether the keeper must be told.
+    /// Counts `weight` as gone. Returns whether the keeper must be told.
     pub fn discharge(&self, weight: u64) -> bool {
-        let Congestion { queued, is_congested, is_known, overflows, .. } = &self.congestion;
-        let left =
-            queued.update(SeqCst, SeqCst, |it| it.saturating_sub(weight)).saturating_sub(weight);
-        let is_relieved =
-            is_congested.load(SeqCst) && left < (self.options.receive_limit() / 2).into();
+        let Congestion { balance, is_congested, is_known, overflows, .. } = &self.congestion;
+        balance.fetch_sub(weight, SeqCst);
+        let is_relieved = is_congested.load(SeqCst)
+            && self.congestion.queued() < (self.options.receive_limit() / 2).into();
         if is_relieved {
             is_congested.store(false, SeqCst);
         }
         is_relieved && is_known.load(SeqCst) || overflows.load(SeqCst)
     }
 
-    pub fn postmark(&self, from: SocketAddr, cookie: u64) -> Postmark {
-        let now = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64);
-        Postmark {
-            ticket: self.congestion.tickets.fetch_add(1, Relaxed),
-            from: from.into(),
-            cookie,
-            time: if self.options.has(crate::Flag::Timestamps) { now() } else { 0 },
-        }
-    }
-
-    /// Adds a message if there is room. `is_new` is false for one that has been admitted already.
-    pub fn deliver(
+    /// Begins a message of `len` bytes in one of its inboxes, if there is room. `time` gives the
+    /// moment of its arrival.
+    pub fn begin_message<'a>(
         &self,
-        inbox: Inbox,
-        postmark: &Postmark,
-        data: &[IoSlice<'_>],
-        is_new: bool,
-    ) -> bool {
-        let ring: &Ring = match inbox {
-            Inbox::Keeper => &self.relayed,
-            Inbox::Lane(lane) => &self.lanes[lane % LANES],
-        };
-        let len = data.iter().map(|piece| piece.len()).sum();
-        let Some(mut writer) = ring.reserve(size_of::<Postmark>() + len) else { return false };
-        writer.put(postmark);
-        data.iter().for_each(|piece| writer.put(&**piece));
-        // Before it can be received, so that receiving it ends any congestion that it causes.
-        if is_new {
-            self.admit(len);
-        }
-        writer.commit();
-        true
-    }
-
-    /// The oldest message, for the holder of `receiving`.
-    pub fn oldest(&self) -> Option<(Postmark, Reader<'_>)> {
-        let look = || {
-            let fronts = self.inboxes().filter_map(Ring::front);
-            let marked = fronts.filter_map(|mut it| Some((it.take::<Postmark>()?, it)));
-            marked.min_by_key(|(postmark, _)| postmark.ticket)
-        };
-        // An earlier message of the same sender may have come after the first look passed its ring.
-        look().and_then(|_| look())
+        inbox: Ring<'a>,
+        (from, cookie): (Address, u64),
+        time: impl FnOnce() -> u64,
+        len: usize,
+    ) -> Option<Writer<'a>> {
+        let mut writer = inbox.reserve(size_of::<Postmark>() + len)?;
+        let ticket = self.congestion.tickets.fetch_add(1, Relaxed);
+        let time = if self.options.has(Flag::Timestamps) { time() } else { 0 };
+        writer.put(&Postmark { ticket, from, cookie, time });
+        Some(writer)
     }
 
     #[inline]
     pub fn has_input(&self) -> bool {
-        self.inboxes().any(|inbox| !inbox.is_empty())
-            || !self.notices().is_empty()
+        self.inboxes().any(|inbox| !self.positions(inbox).is_empty())
+            || !self.positions(Queue::Notices).is_empty()
             || self.relieved.load(SeqCst) != 0
     }
 
@@ -300,7 +417,7 @@ impl Mailbox {
         if !self.has_input() {
             let mut since = None;
             while ringers.load(SeqCst) != 0 {
-                if since.get_or_insert_with(Instant::now).elapsed() > RINGER_PATIENCE {
+                if since.get_or_insert_with(Instant::now).elapsed() > RINGER_TIMEOUT {
                     ringers.store(0, SeqCst);
                 }
                 std::thread::yield_now();
@@ -320,9 +437,10 @@ impl Mailbox {
 
     /// Whether sending must wait.
     pub fn is_full(&self) -> bool {
-        self.account.charged.load(SeqCst) >= self.options.send_limit().into()
-            || self.account.held.load(SeqCst) >= MAX_HELD
-            || !self.outbox().has_room(MAX_LETTER)
+        let Charge { bytes, held, .. } = self.account.get();
+        bytes >= self.options.send_limit().into()
+            || held >= MAX_HELD
+            || !self.positions(Queue::Outbox).has_room(OUTBOX_LEN, MAX_OUTGOING)
     }
 
     /// For the holder of `sending`: makes the descriptor writable exactly if there is room.
@@ -344,12 +462,15 @@ impl Mailbox {
         }
     }
 
-    /// For a new keeper, while the program holds `sending`: writes off what an earlier one had.
-    pub fn start_afresh(&self) {
-        let Account { charged, held, relayed, fetches, .. } = &self.account;
-        self.outbox().clear();
-        [charged, held, relayed, fetches].iter().for_each(|count| count.store(0, SeqCst));
-        self.congestion.overflows.store(false, SeqCst);
-        self.discharge(self.congestion.spilled.swap(0, SeqCst));
+    /// For a new keeper, while the program holds `sending`: sets the account, and finishes what an
+    /// earlier keeper may have been killed in the middle of.
+    pub fn take_over(&self, charge: Charge, far: BorrowedFd<'_>) {
+        let Account { counts, is_plugged } = &self.account;
+        counts.iter().zip(charge.words()).for_each(|(count, word)| count.store(word, SeqCst));
+        if !is_plugged.load(SeqCst) {
+            let _ = recv(far, &mut [0], RecvFlags::DONTWAIT);
+        }
+        self.unplug(far);
+        self.relieved.fetch_or(self.relieving.load(SeqCst), SeqCst);
     }
 }

@@ -1,83 +1,27 @@
 //! What programs and the keeper share: memory, and the words that they exchange.
 
 mod mailbox;
+mod mapping;
 pub mod records;
 pub mod requests;
 mod ring;
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
-use std::ops::Deref;
-use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-pub use self::mailbox::{Inbox, Mailbox};
+pub use self::mailbox::{Mailbox, Queue, socket_name};
+use self::mapping::Layout;
+pub use self::mapping::{Mapping, Shared, create_file, extend_file, file_len, split_off, take};
 pub use self::ring::{Reader, Ring, Writer};
 use crate::Result;
 use crate::wire::MAP_LEN;
 
 /// The most sockets that a keeper has bound at once.
 pub const MAX_SOCKETS: usize = 16384;
-
-/// # Safety
-///
-/// Zeros must be a valid value, and other processes must be able to use it at the same time.
-pub unsafe trait Layout {}
-
-/// A `T` in a memory file, whose pages cost nothing until they are used.
-pub struct Shared<T: Layout>(NonNull<T>);
-
-// SAFETY: a `Layout` is made for concurrent use.
-unsafe impl<T: Layout> Send for Shared<T> {}
-// SAFETY: as above.
-unsafe impl<T: Layout> Sync for Shared<T> {}
-
-impl<T: Layout> Shared<T> {
-    pub fn create() -> Result<(Self, OwnedFd)> {
-        let file =
-            fs::memfd_create("softverbs-rds", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, size_of::<T>() as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-        Ok((Self::open(&file)?, file))
-    }
-
-    pub fn open(file: impl AsFd) -> Result<Self> {
-        let is_sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
-        if !is_sealed || fs::fstat(&file)?.st_size as usize != size_of::<T>() {
-            return Err(Errno::BADF);
-        }
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the mapping is new, and the advice concerns only children and core dumps.
-        unsafe {
-            let start =
-                mm::mmap(ptr::null_mut(), size_of::<T>(), rights, MapFlags::SHARED, file, 0)?;
-            let _ = mm::madvise(start, size_of::<T>(), Advice::LinuxDontDump);
-            Ok(Self(NonNull::new_unchecked(start.cast())))
-        }
-    }
-}
-
-impl<T: Layout> Deref for Shared<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        // SAFETY: it stays mapped until we are dropped.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl<T: Layout> Drop for Shared<T> {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no reference to it is left.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
-    }
-}
 
 /// A mutex for the processes that have one socket, which the death of its holder frees.
 #[repr(C, align(64))]

@@ -12,8 +12,19 @@ pub const MAX_SPANS: usize = 1024;
 /// What a message or an operation counts as holding besides its bytes.
 pub const OVERHEAD: u64 = 256;
 /// The longest record in an outbox.
-pub const MAX_LETTER: usize =
+pub const MAX_OUTGOING: usize =
     size_of::<Envelope>() + 2 * (size_of::<Order>() + MAX_MESSAGE) + MAX_SPANS * size_of::<Span>();
+
+/// What a message of `len` bytes takes of a receive buffer. One that is empty counts too, or a flood
+/// would have no end.
+pub fn weight(len: usize) -> u64 {
+    len.max(1) as u64
+}
+
+/// The present time in nanoseconds since 1970.
+pub fn timestamp() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
+}
 
 /// A socket address, or all zeros for none.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -48,10 +59,54 @@ impl Address {
     }
 }
 
+/// What messages and operations take of their socket's allowances until they have ended.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Charge {
+    /// The bytes of messages, which count against the send buffer.
+    pub bytes: u64,
+    /// What else they take up.
+    pub held: u64,
+    /// Messages for local sockets, which one that takes a lane must not overtake.
+    pub relayed: u64,
+    /// Reads and atomics, which will write to the program's memory.
+    pub fetches: u64,
+}
+
+impl Charge {
+    pub fn of_message(len: usize, is_local: bool) -> Self {
+        Self { bytes: len as u64, held: OVERHEAD, relayed: is_local.into(), fetches: 0 }
+    }
+
+    pub fn of_operation(verb: Verb, len: u64) -> Self {
+        Self { held: OVERHEAD + len, fetches: (verb != Verb::Write).into(), ..Self::default() }
+    }
+
+    pub fn words(self) -> [u64; 4] {
+        zerocopy::transmute!(self)
+    }
+
+    fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        let (ours, theirs) = (self.words(), other.words());
+        let words: [u64; 4] = std::array::from_fn(|index| with(ours[index], theirs[index]));
+        zerocopy::transmute!(words)
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
+}
+
 /// Begins a record of an outbox. Its orders follow, and then the message's bytes.
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Envelope {
+    /// That of the message and its orders together.
+    pub charge: Charge,
     pub to: Address,
     /// 0 for none.
     pub cookie: u64,
@@ -126,9 +181,14 @@ pub struct Postmark {
 }
 
 /// The end of an operation.
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Notice {
     pub token: u64,
     pub status: u64,
+}
+
+impl Notice {
+    /// This status belongs to no operation. It says that a keeper has found no record of the socket.
+    pub const STATE_LOST: u64 = u64::MAX;
 }

@@ -10,7 +10,8 @@ pub const MAX_LEN: usize = 512;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Comes with the channel by which the keeper asks for access to the program's memory.
+    /// Comes with the channel by which the keeper asks for access to the program's memory, and then
+    /// with the anchor if the program has one. `EAGAIN` means that the keeper still waits for that.
     /// `settings` is a hash of those that the program would have given a new keeper.
     Hello { settings: u64 },
     /// Binds a socket, or finds one that is bound. Comes with its mailbox and its far end.
@@ -25,6 +26,7 @@ pub enum Request {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum SocketRequest {
+    /// `ENOBUFS` for a congested local socket whose program has not yet come to this keeper.
     Route(SocketAddr),
     Register {
         address: u64,
@@ -44,11 +46,13 @@ pub enum SocketRequest {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// Comes with the board and the doorbell. `fabric` is that of the private devices.
+    /// Comes with the board, the doorbell and the anchor. `keeper` tells one keeper from the next.
     Welcome {
         session: u64,
-        fabric: String,
+        keeper: u64,
     },
+    /// The keeper ends, for one with the program's settings. Comes with the anchor.
+    MakingWay,
     Slot(usize),
     Key(u32),
     /// Another host. Comes with its congestion map.
@@ -58,7 +62,7 @@ pub enum Reply {
         inode: u64,
         lane: Option<usize>,
     },
-    /// An address of this keeper, and a port that nobody has.
+    /// An address of this keeper, and a port that nobody has or whose program has not come yet.
     Vacant,
 }
 

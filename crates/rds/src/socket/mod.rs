@@ -1,5 +1,6 @@
 //! A socket, as its program has it.
 
+mod inheritable;
 mod keys;
 mod options;
 mod receive;
@@ -10,20 +11,22 @@ use std::collections::HashMap;
 use std::fmt;
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
+use arc_swap::ArcSwapOption;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use softverbs::keeper::{Fd, lock};
 
+pub use self::inheritable::Inheritable;
 pub use self::options::{Buffer, Flag, Transport};
 use self::send::Route;
-use crate::session::{KEEPER_LOST, Session, exactly};
+use crate::session::{KEEPER_LOST, Session, exactly, with_any_keeper};
 use crate::shared::records::Address;
 use crate::shared::requests::{Reply, Request, SocketRequest};
-use crate::shared::{Mailbox, Shared};
+use crate::shared::{Mailbox, Queue, socket_name};
 use crate::wire::PROBE_PORT;
 use crate::{Memory, Report, Result};
 
@@ -43,11 +46,12 @@ impl Attachment {
 
 pub(crate) struct Core {
     this: Weak<Self>,
-    mailbox: Shared<Mailbox>,
+    mailbox: Mailbox,
     near: Fd,
-    /// These two are what a new keeper, or a forked child, needs.
-    far: OwnedFd,
-    file: OwnedFd,
+    /// These three are what a new keeper, or a forked child, needs.
+    far: Arc<Inheritable>,
+    file: Arc<Inheritable>,
+    anchor: ArcSwapOption<Inheritable>,
     inode: u64,
     /// Taken after the mailbox's `sending`.
     attachment: Mutex<Option<Attachment>>,
@@ -79,29 +83,40 @@ impl Socket {
     ///
     /// # Errors
     ///
-    /// If the process has run out of descriptors or memory.
+    /// If the process has run out of descriptors or memory, and `EFBIG` if its limit on the size of
+    /// a file is below 6.2 MiB.
     pub fn new() -> io::Result<Self> {
+        let keep = |original: Fd| Inheritable::duplicate(original).map(Arc::new);
         let (mailbox, file) = Mailbox::create()?;
-        let (near, far) = Fd::open_several(|adopt| {
+        let file = keep(file)?;
+        let [near, far] = Fd::open_several(|adopt| {
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-                .map(|(near, far)| (adopt(near), far))
+                .map(|(near, far)| [near, far].map(adopt))
         })?;
         sockopt::set_socket_send_buffer_size(&near, 0)?;
-        let this = Self::of(mailbox, near, far, file)?;
+        let this = Self::of(mailbox, near, keep(far)?, file)?;
+        // If the name is taken, it looks open to a keeper all the same.
+        let _ = rustix::net::bind(&this, &socket_name(this.0.inode)?);
         this.note_buffer_size(Buffer::Send, 0)?;
         this.note_buffer_size(Buffer::Receive, 0)?;
         Ok(this)
     }
 
-    fn of(mailbox: Shared<Mailbox>, near: Fd, far: OwnedFd, file: OwnedFd) -> Result<Self> {
+    fn of(
+        mailbox: Mailbox,
+        near: Fd,
+        far: Arc<Inheritable>,
+        file: Arc<Inheritable>,
+    ) -> Result<Self> {
         let inode = rustix::fs::fstat(&near)?.st_ino;
-        let (attachment, has_lent, targets) = Default::default();
+        let (anchor, attachment, has_lent, targets) = Default::default();
         Ok(Self(Arc::new_cyclic(|this| Core {
             this: this.clone(),
             mailbox,
             near,
             far,
             file,
+            anchor,
             inode,
             attachment,
             has_lent,
@@ -133,7 +148,8 @@ impl Socket {
         }
         let chosen = self.transport();
         let transport = chosen.map_or_else(Transport::from_env, |it| Ok(Some(it)))?;
-        let attachment = core.attach(address, transport).map_err(|error| match error {
+        let attachment = with_any_keeper(|| core.attach(address, transport));
+        let attachment = attachment.map_err(|error| match error {
             // The program knows nothing of the variable's choice.
             Errno::NOPROTOOPT if chosen.is_none() => Errno::ADDRNOTAVAIL,
             other => other,
@@ -196,13 +212,28 @@ impl Socket {
     ///
     /// `EBADF` if the child has closed descriptors that it did not open.
     pub fn inherit(&self, descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        let (file, far) =
-            (fcntl_dupfd_cloexec(&self.0.file, 3)?, fcntl_dupfd_cloexec(&self.0.far, 3)?);
-        let mailbox = Shared::open(&file).or(Err(Errno::BADF))?;
+        let Core { far, file, anchor, .. } = &*self.0;
+        if !far.is_intact() || !file.is_intact() {
+            return Err(Errno::BADF.into());
+        }
         let near = Fd::open(|| fcntl_dupfd_cloexec(descriptor, 3))?;
-        let this = Self::of(mailbox, near, far, file)?;
-        this.0.recover();
+        let this = Self::of(Mailbox::open(file)?, near, far.clone(), file.clone())?;
+        this.0.anchor.store(anchor.load_full().filter(|anchor| anchor.is_intact()));
+        let _ = this.0.recover();
         Ok(this)
+    }
+
+    /// In a forked child that leaks the parent's socket, lets go of its descriptors and memory.
+    ///
+    /// # Safety
+    ///
+    /// Neither it nor a clone may be used or dropped afterwards.
+    #[doc(hidden)]
+    pub unsafe fn disown(&self) {
+        let Core { mailbox, far, file, anchor, .. } = &*self.0;
+        anchor.store(None);
+        // SAFETY: the originals are never dropped.
+        drop(unsafe { (std::ptr::read(mailbox), std::ptr::read(far), std::ptr::read(file)) });
     }
 }
 
@@ -213,7 +244,8 @@ impl Report {
     ///
     /// If the keeper cannot be reached.
     pub fn take() -> io::Result<Self> {
-        let [file] = exactly(Session::current()?.ask(&Request::Report, &[])?.1)?;
+        let ask = || Session::find_or_begin(None)?.ask(&Request::Report, &[]);
+        let [file] = exactly(with_any_keeper(ask)?.1)?;
         let mut text = Vec::new();
         std::fs::File::from(file.as_fd().try_clone_to_owned()?).read_to_end(&mut text)?;
         Ok(serde_json::from_slice(&text)?)
@@ -227,45 +259,47 @@ impl Core {
 
     /// The caller holds `sending`.
     fn attach(&self, address: SocketAddr, transport: Option<Transport>) -> Result<Attachment> {
+        let session = Session::find_or_begin(self.anchor.load_full().as_deref().map(AsFd::as_fd))?;
+        // First, so that nothing can fail once the port is bound.
+        let anchor = session.adopt(self.this.clone())?;
         let request = Request::Attach { address, transport, inode: self.inode };
-        let attempt = || {
-            let session = Session::current()?;
-            match session.ask(&request, &[self.file.as_fd(), self.far.as_fd()])?.0 {
-                Reply::Slot(slot) => {
-                    session.adopt(self.this.clone());
-                    Ok(Attachment { session, slot, routes: HashMap::new() })
-                }
-                _ => Err(Errno::PROTO),
-            }
-        };
-        attempt().or_else(|error| if error == KEEPER_LOST { attempt() } else { Err(error) })
+        let outcome = session.ask(&request, &[self.file.as_fd(), self.far.as_fd()]);
+        // A keeper that is killed may have bound it without saying so.
+        if matches!(outcome, Ok(_) | Err(KEEPER_LOST)) {
+            self.anchor.store(Some(anchor));
+        }
+        let Reply::Slot(slot) = outcome?.0 else { return Err(Errno::PROTO) };
+        Ok(Attachment { session, slot, routes: HashMap::new() })
     }
 
     /// Runs `work` with the socket attached to a keeper, and again if that turns out to have died.
     fn attached<T>(&self, mut work: impl FnMut(&mut Attachment) -> Result<T>) -> Result<T> {
-        let options = &self.mailbox()?.options;
-        let _sending = self.mailbox.sending.hold()?;
-        let mut slot = lock(&self.attachment);
-        let mut attempt = || match &mut *slot {
-            Some(attachment) if attachment.session.is_usable() => work(attachment),
-            stale => {
-                let address = options.address.get().ok_or(Errno::NOTCONN)?;
-                work(stale.insert(self.attach(address, options.transport())?))
+        let _sending = self.mailbox()?.sending.hold()?;
+        let (options, mut slot) = (&self.mailbox.options, lock(&self.attachment));
+        with_any_keeper(|| {
+            if let Some(attachment) = slot.as_mut().filter(|it| it.session.is_usable()) {
+                if attachment.session.keeper == options.keeper.load(SeqCst) {
+                    return work(attachment);
+                }
+                // Another process that has the socket has noticed the keeper's death first.
+                attachment.session.end();
             }
-        };
-        attempt().or_else(|error| if error == KEEPER_LOST { attempt() } else { Err(error) })
+            let address = options.address.get().ok_or(Errno::NOTCONN)?;
+            work(slot.insert(self.attach(address, options.transport())?))
+        })
     }
 
     fn ask(&self, request: SocketRequest) -> Result<Reply> {
         self.attached(|attachment| Ok(attachment.ask(request)?.0))
     }
 
-    /// Attaches it if it is bound, and has the keeper look at it. A failure shows at the next send.
-    pub(crate) fn recover(&self) {
-        let _ = self.attached(|attachment| {
+    /// Attaches it if it is bound, and has the keeper look at it.
+    pub(crate) fn recover(&self) -> Result<()> {
+        let outcome = self.attached(|attachment| {
             attachment.session.call(attachment.slot);
             Ok(())
         });
+        outcome.or_else(|error| if error == Errno::NOTCONN { Ok(()) } else { Err(error) })
     }
 }
 
@@ -279,10 +313,15 @@ impl Drop for Core {
             );
             return std::mem::forget(parts);
         }
-        if let Ok(Some(attachment)) = self.attachment.get_mut()
-            && self.has_lent.load(SeqCst)
-        {
+        let Ok(Some(attachment)) = self.attachment.get_mut() else { return };
+        if self.has_lent.load(SeqCst) {
             let _ = attachment.ask(SocketRequest::Release);
+        }
+        // Only this process can give the next keeper what the last has not yet taken.
+        if !self.mailbox.positions(Queue::Outbox).is_empty() && attachment.session.has_lost_keeper()
+        {
+            attachment.session.end();
+            let _ = self.recover();
         }
     }
 }

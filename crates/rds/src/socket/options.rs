@@ -29,6 +29,11 @@ impl Transport {
     /// device that is not iWARP has their address.
     pub const VARIABLE: &str = "SOFTVERBS_RDS_TRANSPORT";
 
+    /// The inverse of `as u64`.
+    pub(crate) fn from_code(code: u64) -> Option<Self> {
+        [Self::Rdma, Self::Tcp].into_iter().find(|&it| it as u64 == code)
+    }
+
     pub(super) fn from_env() -> Result<Option<Self>> {
         let value = std::env::var_os(Self::VARIABLE).unwrap_or_default();
         match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {

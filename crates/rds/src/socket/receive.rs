@@ -8,45 +8,59 @@ use std::time::{Duration, SystemTime};
 use rustix::io::Errno;
 
 use super::{Core, Flag, Socket};
-use crate::shared::records::Notice;
+use crate::shared::Queue;
+use crate::shared::records::{Notice, weight};
 use crate::{Cookie, Datagram, Notification, Received, Result, Status};
 
 impl Core {
     /// Runs `take` as the only receiver. It says whether the keeper must be told.
-    fn receiving<T>(&self, take: impl FnOnce() -> Option<(T, bool)>) -> Result<Option<T>> {
+    fn receiving<T>(&self, take: impl FnOnce() -> Result<Option<(T, bool)>>) -> Result<Option<T>> {
         let receiving = self.mailbox()?.receiving.hold()?;
         let taken = take();
         self.mailbox.settle(self.near.as_fd(), self.far.as_fd(), false);
         drop(receiving);
-        if let Some((_, true)) = taken {
-            self.recover();
+        if let Ok(Some((_, true))) = taken {
+            let _ = self.recover();
         }
-        Ok(taken.map(|(it, _)| it))
+        Ok(taken?.map(|(it, _)| it))
     }
 
-    fn take_notification(&self) -> Option<(Notification, bool)> {
-        let mut record = self.mailbox.notices().front()?;
-        let notice = record.take::<Notice>();
-        record.remove();
-        let Notice { token, status } = notice?;
+    fn take_notification(&self) -> Result<Option<(Notification, bool)>> {
+        if self.mailbox.positions(Queue::Notices).is_empty() {
+            return Ok(None);
+        }
+        let front = self.mailbox.map(Queue::Notices, &self.file)?.front();
+        let notice = front.and_then(|mut record| {
+            let notice = record.take::<Notice>();
+            record.remove();
+            notice
+        });
         let overflows = self.mailbox.congestion.overflows.load(SeqCst);
-        Some((Notification { token, status: Status::from_code(status) }, overflows))
+        match notice {
+            Some(Notice { status: Notice::STATE_LOST, .. }) => Err(Errno::CONNRESET),
+            Some(Notice { token, status }) => {
+                Ok(Some((Notification { token, status: Status::from_code(status) }, overflows)))
+            }
+            None => Ok(None),
+        }
     }
 
-    fn take(&self, into: &mut [IoSliceMut<'_>], peeks: bool) -> Option<(Received, bool)> {
-        if let Some((notification, is_news)) = self.take_notification() {
-            return Some((Received::Notification(notification), is_news));
+    fn take(&self, into: &mut [IoSliceMut<'_>], peeks: bool) -> Result<Option<(Received, bool)>> {
+        if let Some((notification, is_news)) = self.take_notification()? {
+            return Ok(Some((Received::Notification(notification), is_news)));
         }
         if self.mailbox.relieved.load(SeqCst) != 0 {
             let ports = self.mailbox.relieved.swap(0, SeqCst);
             if self.mailbox.options.has(Flag::CongestionMonitor) {
-                return Some((Received::Uncongested(ports), false));
+                return Ok(Some((Received::Uncongested(ports), false)));
             }
         }
-        let (postmark, mut record) = self.mailbox.oldest()?;
+        let Some((postmark, mut record)) = self.mailbox.oldest(self.file.as_fd())? else {
+            return Ok(None);
+        };
         let datagram = Datagram {
             len: record.left(),
-            from: postmark.from.get()?,
+            from: postmark.from.get().ok_or(Errno::PROTO)?,
             cookie: (postmark.cookie != 0).then_some(Cookie(postmark.cookie)),
             time: (postmark.time != 0)
                 .then(|| SystemTime::UNIX_EPOCH + Duration::from_nanos(postmark.time)),
@@ -54,9 +68,9 @@ impl Core {
         into.iter_mut().for_each(|piece| _ = record.fill(piece));
         let is_news = !peeks && {
             record.remove();
-            self.mailbox.discharge(datagram.len.max(1) as u64)
+            self.mailbox.discharge(weight(datagram.len))
         };
-        Some((Received::Message(datagram), is_news))
+        Ok(Some((Received::Message(datagram), is_news)))
     }
 }
 
@@ -80,7 +94,8 @@ impl Socket {
     ///
     /// # Errors
     ///
-    /// `EBADF` in a forked child.
+    /// `EBADF` in a forked child, and `ENOMEM` if its buffers cannot be mapped. `ECONNRESET`, once,
+    /// if a keeper was killed and the next had to begin afresh, so that messages may be lost.
     pub fn look(&self, into: &mut [IoSliceMut<'_>], peeks: bool) -> io::Result<Option<Received>> {
         let mailbox = self.0.mailbox()?;
         if !mailbox.has_input() {

@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::Errno;
 use softverbs::keeper::lock;
+use softverbs_volatile::VolatileSlice;
 
 use super::{Attachment, Core, Flag, Socket, Transport, unicast};
 use crate::rdma::Verb;
 use crate::session::{Neighbour, exactly};
-use crate::shared::records::{Envelope, MAX_SPANS, OVERHEAD, Order};
+use crate::shared::records::{Charge, Envelope, MAX_SPANS, Order, timestamp};
 use crate::shared::requests::{Reply, SocketRequest};
-use crate::shared::{CongestionMap, Inbox, Shared, Writer, port_bit};
+use crate::shared::{CongestionMap, Queue, Shared, Writer, port_bit};
 use crate::{MAX_MESSAGE, Message, Operation, Result};
 
 /// Each route to a local socket holds a descriptor.
@@ -32,19 +33,23 @@ impl Route {
             Self::Local { to, .. } => to.is_congested(),
         }
     }
-
-    /// Like [`Self::is_congested`], and if so the keeper will learn when that ends.
-    pub(super) fn stays_congested(&self, port: u16) -> bool {
-        if let Self::Local { to, .. } = self {
-            to.mailbox.congestion.is_known.store(true, SeqCst);
-        }
-        self.is_congested(port)
-    }
 }
 
 impl Attachment {
-    /// `None` for a local port that nobody has.
-    pub(super) fn route(&mut self, to: SocketAddr) -> Result<Option<&Route>> {
+    /// Whether `to` is congested. If so, the keeper will learn when that ends.
+    pub(super) fn stays_congested(&mut self, to: SocketAddr) -> Result<bool> {
+        let route = match self.route(to) {
+            Err(Errno::NOBUFS) => return Ok(true),
+            route => route?,
+        };
+        if let Some(Route::Local { to, .. }) = route {
+            to.mailbox.congestion.is_known.store(true, SeqCst);
+        }
+        Ok(route.is_some_and(|route| route.is_congested(to.port())))
+    }
+
+    /// `None` for a local port that nobody has, or that only the keeper can reach.
+    fn route(&mut self, to: SocketAddr) -> Result<Option<&Route>> {
         let is_open = |route: &Route| match route {
             Route::Local { to, .. } => to.is_open(),
             Route::Remote(_) => true,
@@ -63,7 +68,7 @@ impl Attachment {
                 (host, Route::Remote(Shared::open(map)?))
             }
             (Reply::Local { inode, lane }, descriptors) => {
-                (to, Route::Local { to: self.session.neighbour(inode, descriptors)?, lane })
+                (to, Route::Local { to: self.session.neighbour((inode, lane), descriptors)?, lane })
             }
             _ => return Ok(None),
         };
@@ -108,7 +113,7 @@ impl Operation {
         for span in &self.local {
             let from = std::ptr::with_exposed_provenance(span.address as usize);
             // SAFETY: it is a `Memory` that we hold, or the operation's maker has vouched for it.
-            unsafe { writer.put_raw(from, span.len as usize) };
+            writer.put_bytes(unsafe { VolatileSlice::from_raw_parts(from, span.len as usize) });
         }
     }
 }
@@ -189,17 +194,21 @@ impl Core {
             return false;
         };
         let Neighbour { mailbox, far } = &**to;
-        let is_delivered = message.operations.is_empty()
-            && self.mailbox.account.relayed.load(SeqCst) == 0
-            && !mailbox.congestion.overflows.load(SeqCst)
-            && {
-                let postmark = mailbox.postmark(from, message.cookie.map_or(0, |it| it.0));
-                mailbox.deliver(Inbox::Lane(*lane), &postmark, message.pieces(), true)
-            };
-        if is_delivered {
-            mailbox.ring(far.as_fd());
-        }
-        is_delivered
+        let may_overtake = !message.operations.is_empty()
+            || self.mailbox.account.get().relayed != 0
+            || mailbox.congestion.overflows.load(SeqCst);
+        let (origin, len) = ((from.into(), message.cookie.map_or(0, |it| it.0)), message.len());
+        let lane = mailbox.mapped(Queue::Lane(*lane)).filter(|_| !may_overtake);
+        let Some(mut writer) =
+            lane.and_then(|it| mailbox.begin_message(it, origin, timestamp, len))
+        else {
+            return false;
+        };
+        message.pieces().iter().for_each(|piece| writer.put(&**piece));
+        mailbox.admit(len);
+        writer.commit();
+        mailbox.ring(far.as_fd());
+        true
     }
 
     fn post(
@@ -212,8 +221,12 @@ impl Core {
         let (account, operations) = (&self.mailbox.account, &message.operations);
         let orders: usize = operations.iter().map(|it| size_of::<Order>() + it.trailer_len()).sum();
         let len = size_of::<Envelope>() + orders + message.len();
-        let mut writer = self.mailbox.outbox().reserve(len).ok_or(Errno::AGAIN)?;
+        let outbox = self.mailbox.map(Queue::Outbox, &self.file)?;
+        let mut writer = outbox.reserve(len).ok_or(Errno::AGAIN)?;
+        let charges = operations.iter().map(|it| Charge::of_operation(it.verb, it.len()));
+        let charge = charges.fold(Charge::of_message(message.len(), is_local), Charge::plus);
         writer.put(&Envelope {
+            charge,
             to: to.into(),
             cookie: message.cookie.map_or(0, |it| it.0),
             session,
@@ -224,33 +237,29 @@ impl Core {
         operations.iter().for_each(|operation| operation.put(&mut writer, reports_errors));
         message.pieces().iter().for_each(|piece| writer.put(&**piece));
 
-        for operation in operations {
-            account.held.fetch_add(OVERHEAD + operation.len(), SeqCst);
-            if operation.verb != Verb::Write {
-                self.keep_target(operation);
-            }
+        let mut fetches = operations.iter().filter(|it| it.verb != Verb::Write).peekable();
+        if fetches.peek().is_some() {
+            self.keep_targets(fetches);
         }
-        account.charged.fetch_add(message.len() as u64, SeqCst);
-        account.held.fetch_add(OVERHEAD, SeqCst);
-        account.relayed.fetch_add(is_local.into(), SeqCst);
+        account.add(charge);
         writer.commit();
         Ok(())
     }
 
-    /// Keeps the memory of a Read or an atomic until no such operation is left.
-    fn keep_target(&self, operation: &Operation) {
+    /// Keeps the memory of Reads and atomics until no such operation is left.
+    fn keep_targets<'a>(&self, operations: impl Iterator<Item = &'a Operation>) {
         self.has_lent.store(true, SeqCst);
         let mut targets = lock(&self.targets);
-        if self.mailbox.account.fetches.fetch_add(1, SeqCst) == 0 {
+        if self.mailbox.account.get().fetches == 0 {
             targets.clear();
         }
-        if targets.len() == targets.capacity() {
+        if targets.len() + 1 >= targets.capacity() {
             targets.sort_by_key(|memory| (memory.span().address, memory.span().len));
             targets.dedup_by_key(|memory| memory.span());
             let len = targets.len();
             targets.reserve(len);
         }
-        targets.extend(operation.memory.clone());
+        targets.extend(operations.filter_map(|operation| operation.memory.clone()));
     }
 }
 
@@ -274,7 +283,7 @@ impl Socket {
                 }
                 let to = self.0.destination(message)?;
                 self.0.mailbox.awaited.fetch_or(port_bit(to.port()), SeqCst);
-                if attachment.route(to)?.is_some_and(|route| route.stays_congested(to.port())) {
+                if attachment.stays_congested(to)? {
                     return outcome;
                 }
             }

@@ -99,7 +99,7 @@ impl Socket {
         let ([ours, theirs], port) = (Channel::pair()?, super::unicast(port)?);
         let is_congested = self.0.attached(|attachment| {
             attachment.session.ask(&Request::AwaitRelief, &[theirs.as_fd()])?;
-            Ok(attachment.route(port)?.is_some_and(|route| route.stays_congested(port.port())))
+            attachment.stays_congested(port)
         })?;
         Ok(is_congested.then_some(ours))
     }
@@ -108,7 +108,7 @@ impl Socket {
     ///
     /// # Errors
     ///
-    /// `ETIMEDOUT`.
+    /// `ETIMEDOUT`, and those of [`Self::look`].
     pub fn receive(
         &self,
         into: &mut [u8],
@@ -130,7 +130,7 @@ impl Socket {
     ///
     /// # Errors
     ///
-    /// `EBADF` in a forked child.
+    /// Those of [`Self::look`].
     pub fn receive_message(&self, into: &mut [u8]) -> io::Result<Datagram> {
         loop {
             if let Received::Message(datagram) = self.receive(into, None)? {

@@ -4,14 +4,16 @@ mod control;
 mod info;
 mod options;
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::collections::HashMap;
 use std::ffi::{c_int, c_short, c_ulong, c_void};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
 use std::time::UNIX_EPOCH;
 
-use softverbs::keeper::Channel;
+use softverbs::keeper::{Channel, lock};
 use softverbs_rds::{Datagram, Message, Notification, Received};
 
 use self::control::Attachments;
@@ -26,19 +28,24 @@ const SIOCRDSGETTOS: c_ulong = 0x89e1;
 const CONGESTED: Errno = Errno(libc::ENOBUFS);
 
 thread_local! {
-    /// The port that this thread's send has found congested, and then what it sleeps on.
+    /// The port that this thread's send has found congested.
     static OBSTACLE: Cell<Option<SocketAddr>> = const { Cell::new(None) };
-    static RELIEF: RefCell<Option<Channel>> = const { RefCell::new(None) };
+    /// Whether this thread has slept for such a port since its last send.
+    static HAS_SLEPT: Cell<bool> = const { Cell::new(false) };
 }
 
-struct Rds(softverbs_rds::Socket);
+struct Rds {
+    socket: softverbs_rds::Socket,
+    /// What threads sleep on while a port is congested. One that is interrupted leaves its own here.
+    reliefs: Mutex<HashMap<ThreadId, Channel>>,
+}
 
 pub(super) fn open(_domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened> {
     if (kind, protocol) != (libc::SOCK_SEQPACKET, 0) {
         return Err(Errno(libc::ESOCKTNOSUPPORT));
     }
     let socket = softverbs_rds::Socket::new()?;
-    Ok((socket.as_fd().try_clone_to_owned()?, Arc::new(Rds(socket))))
+    Ok((socket.as_fd().try_clone_to_owned()?, Rds::new(socket)))
 }
 
 /// RDS has no use for the short IPv6 address of RFC 2133.
@@ -52,6 +59,10 @@ fn parse(bytes: &[u8]) -> Result<SocketAddr> {
 }
 
 impl Rds {
+    fn new(socket: softverbs_rds::Socket) -> Arc<Self> {
+        Arc::new(Self { socket, reliefs: Mutex::default() })
+    }
+
     fn put_notifications(&self, first: Notification, message: &mut Incoming<'_, '_>) -> Result<()> {
         let mut next = Some(first);
         while let Some(Notification { token, status }) = next {
@@ -59,7 +70,7 @@ impl Rds {
                 [&token.to_ne_bytes()[..], &(status as i32).to_ne_bytes(), &[0; 4]].concat();
             message.put_control(SOL_RDS, control::RDMA_STATUS, &record);
             let has_room = message.control_room() >= size_of::<libc::cmsghdr>() + record.len();
-            next = if has_room { self.0.take_notification()? } else { None };
+            next = if has_room { self.socket.take_notification()? } else { None };
         }
         Ok(())
     }
@@ -88,7 +99,7 @@ impl Socket for Rds {
     }
 
     fn bind(&self, address: &[u8]) -> Result<()> {
-        Ok(self.0.bind_to(parse(address).or(Err(INVALID))?)?)
+        Ok(self.socket.bind_to(parse(address).or(Err(INVALID))?)?)
     }
 
     fn connect(&self, address: &[u8]) -> Result<()> {
@@ -98,11 +109,11 @@ impl Socket for Rds {
         {
             return Err(Errno(libc::EPROTOTYPE));
         }
-        Ok(self.0.connect(peer)?)
+        Ok(self.socket.connect(peer)?)
     }
 
     fn local_address(&self) -> Result<Address> {
-        Ok(match (self.0.local_address(), self.0.peer_address()) {
+        Ok(match (self.socket.local_address(), self.socket.peer_address()) {
             (Some(bound), _) => bound.into(),
             (None, Some(SocketAddr::V4(_))) => SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into(),
             (None, Some(SocketAddr::V6(_))) => SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)).into(),
@@ -111,12 +122,15 @@ impl Socket for Rds {
     }
 
     fn peer_address(&self) -> Result<Address> {
-        self.0.peer_address().map(Address::from).ok_or(Errno(libc::ENOTCONN))
+        self.socket.peer_address().map(Address::from).ok_or(Errno(libc::ENOTCONN))
     }
 
     fn send(&self, outgoing: &Outgoing<'_>) -> Result<usize> {
         if outgoing.flags & !(libc::MSG_DONTWAIT | libc::MSG_ZEROCOPY) != 0 {
             return Err(UNSUPPORTED);
+        }
+        if HAS_SLEPT.take() {
+            lock(&self.reliefs).remove(&std::thread::current().id());
         }
         let to = outgoing.to.map(|to| parse(to).or(Err(INVALID))).transpose()?;
         // It needs a cookie, which needs an option that is refused.
@@ -125,11 +139,15 @@ impl Socket for Rds {
         }
         let message = Message::gathered(outgoing.data);
         let message = if let Some(to) = to { message.to(to) } else { message };
-        let (message, attachments) = Attachments::add(&self.0, message, outgoing)?;
-        let sent = if outgoing.blocks { self.0.offer(&message) } else { self.0.try_send(&message) };
+        let (message, attachments) = Attachments::add(&self.socket, message, outgoing)?;
+        let sent = if outgoing.blocks {
+            self.socket.offer(&message)
+        } else {
+            self.socket.try_send(&message)
+        };
         let sent = sent.map_err(Errno::from).inspect(|_| attachments.keep());
         let is_congested = outgoing.blocks && sent == Err(CONGESTED);
-        OBSTACLE.set(is_congested.then(|| to.or_else(|| self.0.peer_address())).flatten());
+        OBSTACLE.set(is_congested.then(|| to.or_else(|| self.socket.peer_address())).flatten());
         if is_congested { Err(WOULD_BLOCK) } else { sent }
     }
 
@@ -137,40 +155,40 @@ impl Socket for Rds {
         if message.flags & libc::MSG_OOB != 0 {
             return Ok(0);
         }
-        if message.flags & libc::MSG_ERRQUEUE != 0 && !message.blocks {
+        if message.flags & libc::MSG_ERRQUEUE != 0 {
             return Err(WOULD_BLOCK);
         }
-        match self.0.look(message.data, message.flags & libc::MSG_PEEK != 0)? {
+        match self.socket.look(message.data, message.flags & libc::MSG_PEEK != 0)? {
             Some(Received::Message(datagram)) => return Ok(describe(&datagram, message)),
             Some(Received::Notification(first)) => self.put_notifications(first, message)?,
             Some(Received::Uncongested(ports)) => {
                 message.put_control(SOL_RDS, control::CONG_UPDATE, &ports.to_ne_bytes());
             }
             None if message.blocks => return Err(WOULD_BLOCK),
-            None => return self.0.rest().map_err(Errno::from).and(Err(WOULD_BLOCK)),
+            None => return self.socket.rest().map_err(Errno::from).and(Err(WOULD_BLOCK)),
         }
         Ok(0)
     }
 
     fn before_sleep(&self, events: c_short) -> Result<Sleep> {
         if events == libc::POLLIN {
-            self.0.rest()?;
+            self.socket.rest()?;
         } else if let Some(port) = OBSTACLE.take() {
-            let relief = self.0.relief(port)?;
-            let sleep =
-                relief.as_ref().map_or(Sleep::No, |it| Sleep::Other(it.as_fd().as_raw_fd()));
-            RELIEF.set(relief);
+            let Some(relief) = self.socket.relief(port)? else { return Ok(Sleep::No) };
+            let sleep = Sleep::Other(relief.as_fd().as_raw_fd());
+            lock(&self.reliefs).insert(std::thread::current().id(), relief);
+            HAS_SLEPT.set(true);
             return Ok(sleep);
         }
         Ok(Sleep::Descriptor)
     }
 
     fn timed_out(&self) -> Errno {
-        self.0.rest().map_or_else(Errno::from, |()| Errno(libc::ETIMEDOUT))
+        self.socket.rest().map_or_else(Errno::from, |()| Errno(libc::ETIMEDOUT))
     }
 
     fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
-        options::set(&self.0, (level, name), value)
+        options::set(&self.socket, (level, name), value)
     }
 
     fn option(
@@ -183,7 +201,7 @@ impl Socket for Rds {
         if level == SOL_RDS && info::NAMES.contains(&name) {
             return info::get(name, value, length);
         }
-        let answer = options::get(&self.0, (level, name))?;
+        let answer = options::get(&self.socket, (level, name))?;
         if level == SOL_RDS && value.len() < size_of::<c_int>() {
             return Err(INVALID);
         }
@@ -195,14 +213,19 @@ impl Socket for Rds {
         // SAFETY: both requests take null or a byte.
         let byte = || unsafe { argument.cast::<u8>().as_mut() }.ok_or(FAULT);
         match request {
-            SIOCRDSSETTOS => self.0.set_service_type(*byte()?)?,
-            SIOCRDSGETTOS => *byte()? = self.0.service_type(),
+            SIOCRDSSETTOS => self.socket.set_service_type(*byte()?)?,
+            SIOCRDSGETTOS => *byte()? = self.socket.service_type(),
             _ => return Err(Errno(libc::ENOTTY)),
         }
         Ok(0)
     }
 
     fn inherit(&self, descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
-        Ok(Arc::new(Self(self.0.inherit(descriptor)?)))
+        Ok(Self::new(self.socket.inherit(descriptor)?))
+    }
+
+    unsafe fn disown(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.socket.disown() }
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{add, start_solo};
+use super::{command_lines, start_solo};
 use crate::link::{Link, Pair};
-use crate::plan::Plan;
-use crate::process::{Process, wait_until};
-use crate::site::Site;
+use crate::plan::{Need, Plan};
+use crate::process::{Process, all_succeed, wait_until};
+use crate::site::{Listener, Site};
 
 const TCP_PORT: u16 = 16385;
 
@@ -23,6 +23,79 @@ fn waiter(site: &Site, options: &str) -> Process {
 fn keepers(site: &Site) -> Vec<Pid> {
     let all = site.host.processes().into_iter();
     all.filter(|(_, name)| name.starts_with("softverbs-keep")).map(|(pid, _)| pid).collect()
+}
+
+/// Those that have served a client, and so have mapped memory of RDS.
+pub fn rds_keepers(site: &Site) -> Vec<Pid> {
+    let maps = |pid: &Pid| std::fs::read_to_string(format!("/proc/{}/maps", pid.as_raw_pid()));
+    let is_of_rds = |pid: &Pid| maps(pid).is_ok_and(|maps| maps.contains("memfd:softverbs-rds"));
+    keepers(site).into_iter().filter(is_of_rds).collect()
+}
+
+fn kill(site: &Site, victims: &[Pid]) {
+    victims.iter().for_each(|&pid| _ = kill_process(pid, Signal::KILL));
+    wait_until("the keepers to die", || !keepers(site).iter().any(|pid| victims.contains(pid)));
+}
+
+/// The keeper of the wire dies too.
+pub fn kill_keepers(site: &Site) {
+    kill(site, &keepers(site));
+}
+
+/// Runs a case that streams until SIGUSR1, and kills the keepers of `victims` in turn. Two of three
+/// kills come while messages flow, and the third while a keeper is starting or taking over.
+fn stream_across_kills(pair: &Pair, words: &str, victims: &[&Site]) {
+    let is_full = std::env::var("SOFTVERBS_FULL").as_deref() == Ok("1");
+    let kills = match pair.server.guest_device {
+        Some(_) => 5,
+        None => victims.len() * if is_full { 300 } else { 12 },
+    };
+    let (port, lines) = command_lines(pair, words);
+    let mut server = pair.server.serve(&lines[0], Listener::Tcp(port));
+    let mut client = pair.client.start(&lines[1]);
+    client.prints("running");
+    for (round, site) in victims.iter().cycle().take(kills).enumerate() {
+        if round % 3 != 2 {
+            let printed = server.printed();
+            server.reaches("more messages", |server| server.printed() > printed + 1);
+        }
+        wait_until("a keeper", || !rds_keepers(site).is_empty());
+        if round % 5 == 4 { kill_keepers(site) } else { kill(site, &rds_keepers(site)) }
+    }
+    client.signal(Signal::USR1);
+    all_succeed([server, client]);
+}
+
+/// `helper` starts the next keeper, while the waiter cannot come to it.
+fn a_stopped_program_keeps_its_port(pair: &Pair, options: &str, helper_comes_late: bool) {
+    let start_helper = || {
+        let words = format!("{options} --port 6000 hold_a_port");
+        let mut helper = start_solo(&pair.server, pair.server.address, &words);
+        helper.prints("waiting");
+        helper
+    };
+    let mut waiter = waiter(&pair.server, options);
+    let early = (!helper_comes_late).then(start_helper);
+    waiter.signal(Signal::STOP);
+    kill_keepers(&pair.server);
+    let _helper = early.unwrap_or_else(start_helper);
+    let words = format!("{options} --port 7000 send_and_ping");
+    start_solo(&pair.client, pair.server.address, &words).succeeds();
+    kill_keepers(&pair.server);
+    waiter.signal(Signal::CONT);
+    waiter.succeeds();
+}
+
+fn a_port_is_free_if_its_program_has_died_with_the_keeper(pair: &Pair) {
+    let mut helper = start_solo(&pair.server, pair.server.address, "--port 6000 hold_a_port");
+    helper.prints("waiting");
+    let mut first = waiter(&pair.server, "");
+    first.signal(Signal::STOP);
+    kill_keepers(&pair.server);
+    wait_until("another keeper", || !rds_keepers(&pair.server).is_empty());
+    first.signal(Signal::KILL);
+    first.ends();
+    waiter(&pair.server, "");
 }
 
 fn a_message_outlives_its_sender(pair: &Pair) {
@@ -97,7 +170,45 @@ fn status_shows_connections(pair: &Pair) {
     assert!(status.contains(&format!(r#""remote":"{}""#, pair.client.address)), "{status}");
 }
 
+/// These tests find their keepers by the namespace.
+fn add(plan: &mut Plan, link: Link, name: &str, body: impl FnOnce(&Pair) + Send + 'static) {
+    link.add(plan, &format!("rds::{name}"), body).needs(&[Need::Compiler, Need::Root]);
+}
+
 pub fn add_tests(plan: &mut Plan) {
+    let streams = [
+        (Link::Shm, "", ""),
+        (Link::Veth, "", ""),
+        (Link::Veth, "_over_tcp", "--tcp"),
+        (Link::ToRxe, "", ""),
+        (Link::ToRxe, "_over_tcp", "--tcp"),
+    ];
+    for (link, suffix, options) in streams {
+        add(plan, link, &format!("exactly_once_across_kills{suffix}"), move |pair| {
+            let ours =
+                [&pair.client, &pair.server].into_iter().filter(|it| it.guest_device.is_none());
+            stream_across_kills(pair, &format!("{options} stream"), &Vec::from_iter(ours));
+        });
+        if !link.has_kernel_peer() {
+            add(plan, link, &format!("a_stopped_program_keeps_its_port{suffix}"), move |pair| {
+                a_stopped_program_keeps_its_port(pair, options, false);
+                // Under Yama, a keeper cannot take the anchor from a stopped program.
+                let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+                if scope.is_err() || scope.is_ok_and(|scope| scope.trim() == "0") {
+                    a_stopped_program_keeps_its_port(pair, options, true);
+                }
+            });
+        }
+    }
+    add(plan, Link::Veth, "writes_are_reported_once_across_kills", |pair| {
+        stream_across_kills(pair, "stream_of_writes", &[&pair.client])
+    });
+    add(
+        plan,
+        Link::Shm,
+        "a_port_is_free_if_its_program_has_died_with_the_keeper",
+        a_port_is_free_if_its_program_has_died_with_the_keeper,
+    );
     add(plan, Link::Veth, "a_message_outlives_its_sender", a_message_outlives_its_sender);
     add(plan, Link::Veth, "a_killed_keeper_is_replaced", a_killed_keeper_is_replaced);
     add(

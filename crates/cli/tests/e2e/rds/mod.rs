@@ -2,6 +2,7 @@
 
 mod failures;
 mod rust;
+mod tcp_peer;
 
 use std::sync::Once;
 
@@ -32,8 +33,8 @@ fn prepare(site: &Site) {
     }
 }
 
-/// Runs the cases and options in `words`, and returns what the server and the client printed.
-fn run_cases(pair: &Pair, words: &str) -> [String; 2] {
+/// The port on which the two sides keep in step, and the server's and the client's command line.
+fn command_lines(pair: &Pair, words: &str) -> (u16, [String; 2]) {
     let Pair { server, client } = pair;
     [server, client].into_iter().for_each(prepare);
     let (program, port) = (program(), free_port());
@@ -41,7 +42,12 @@ fn run_cases(pair: &Pair, words: &str) -> [String; 2] {
     let line = |role, own: &Site, other: &Site| {
         format!("{program} {role} {} {} {port} {linux} {words}", own.address, other.address)
     };
-    let lines = [line("server", server, client), line("client", client, server)];
+    (port, [line("server", server, client), line("client", client, server)])
+}
+
+/// Runs the cases and options in `words`, and returns what the server and the client printed.
+fn run_cases(pair: &Pair, words: &str) -> [String; 2] {
+    let (port, lines) = command_lines(pair, words);
     let outputs = converse(pair, Listener::Tcp(port), &lines[0], &lines[1]);
     let last = format!("{}: passed", words.rsplit(' ').next().unwrap());
     outputs.iter().for_each(|output| assert_mentions(output, &[&last]));
@@ -60,9 +66,20 @@ fn over_ipv6(pair: &Pair) -> Pair {
 
 /// Both keepers are denied too, so each program's own device must do the copying.
 fn without_process_vm(pair: &Pair) -> Pair {
-    let wrapper = stage::compile("deny-process-vm", "programs/deny_process_vm.c", "");
-    let deny = |site: &Site| Site { wrapper, ..site.clone() };
-    Pair { server: deny(&pair.server), client: deny(&pair.client) }
+    wrapped(pair, stage::compile("deny-process-vm", "programs/deny_process_vm.c", ""))
+}
+
+fn wrapped(pair: &Pair, wrapper: &'static str) -> Pair {
+    let wrap = |site: &Site| Site { wrapper, ..site.clone() };
+    Pair { server: wrap(&pair.server), client: wrap(&pair.client) }
+}
+
+/// The keepers inherit the limits: `ulimit -v 1000000` and `ulimit -f 40000`.
+fn under_limits(pair: &Pair) {
+    let pair = wrapped(pair, "prlimit --as=1024000000 --fsize=40960000");
+    run_cases(&pair, &format!("--count 100 {MESSAGES} transfers"));
+    let words = "many_sockets small_file_limit locked_memory";
+    start_solo(&pair.server, pair.client.address, words).succeeds();
 }
 
 /// One of our side's requests fails every so often, which breaks the connection.
@@ -116,6 +133,8 @@ pub fn add_tests(plan: &mut Plan) {
             run_cases(&without_process_vm(pair), &format!("{RDMA} {EXACT_RDMA}"));
         });
         add_solo(plan, link, "interface", INTERFACE);
+        add_solo(plan, link, "closing_releases_everything", "closing_releases_everything");
+        add(plan, link, "under_limits", under_limits);
         link.add(plan, "rds::qperf", qperf)
             .needs(&[Need::Root, Need::Program("qperf"), Need::Program("nft")])
             .alone();
@@ -151,4 +170,5 @@ pub fn add_tests(plan: &mut Plan) {
     add_solo(plan, Link::ToRxe, "interface_of_linux", INTERFACE);
     failures::add_tests(plan);
     rust::add_tests(plan);
+    tcp_peer::add_tests(plan);
 }

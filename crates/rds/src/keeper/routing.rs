@@ -1,4 +1,4 @@
-//! The way of messages through the keeper: from sockets to connections, and back.
+//! The way of messages from sockets to connections, and the care of those connections.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
@@ -12,26 +12,33 @@ use softverbs::keeper::lock;
 
 use super::Keeper;
 use super::connection::{Connection, Ends, PeerMap};
+use super::flow::Flow;
 use super::home::{Home, is_of_this_host};
-use super::letter::{Claim, Letter};
+use super::message::Message;
 use super::port::Port;
-use crate::shared::{Shared, port_bit};
-use crate::wire::{CONGESTION_MAP, Extension, Frame, Greeting, Header, MAP_LEN, PROBE_PORT};
+use super::task::Claim;
+use crate::shared::{Queue, Shared, port_bit};
+use crate::wire::{Extension, Greeting, MAP_LEN};
 use crate::{LinkState, Result, Status, Transport};
 
 const MAX_CONNECTIONS: usize = 4096;
-/// Pings go unanswered while a connection has this much queued.
-const MAX_QUEUED_FOR_PONG: usize = 1 << 16;
 /// What one socket, or one device, gets done before the others have their turn.
-const LETTERS_PER_TURN: usize = 256;
+const MESSAGES_PER_TURN: usize = 256;
 const COMPLETIONS_PER_TURN: usize = 1024;
+
+/// What is left to do with a message once it is in the journal.
+enum Rest {
+    Nothing,
+    PassOn(Message),
+    GiveUp(Message, Status),
+}
 
 impl Keeper {
     /// Looks at the mailboxes that ask for it.
     pub(super) fn answer_calls(&mut self) {
         for slot in self.board.0.take_calls() {
             if let Some(port) = self.ports.get(slot).cloned() {
-                if self.collect(&port, LETTERS_PER_TURN) {
+                if self.collect(&port, MESSAGES_PER_TURN) {
                     self.board.0.call(slot);
                 }
                 port.refill();
@@ -40,72 +47,101 @@ impl Keeper {
         }
     }
 
-    /// Takes up to `most` letters from a socket. Returns whether it has more.
-    pub(super) fn collect(&mut self, port: &Rc<Port>, most: usize) -> bool {
-        for _ in 0..most {
-            let Some(mut record) = port.mailbox.outbox().front() else { break };
-            let letter = Letter::parse(&mut record, port, |client| self.window(client, 0).ok());
-            record.remove();
-            match letter {
-                Some(letter) if letter.is_local => self.pass_on(port, letter),
-                Some(letter) => self.send(port, letter),
-                None => {}
-            }
-        }
-        port.mailbox.unplug(port.far.as_fd());
-        !port.mailbox.outbox().is_empty()
+    /// Takes all that a socket has sent so far, if the journal has room.
+    pub(super) fn collect_all(&mut self, port: &Rc<Port>) {
+        self.collect(port, port.attached().map_or(0, |it| it.ring(Queue::Outbox).most_records()));
     }
 
-    fn pass_on(&mut self, sender: &Port, mut letter: Letter) {
-        while let Some(mut task) = letter.tasks.pop_front() {
-            let region = self.regions.get(&(letter.to.ip(), task.key));
+    /// Takes up to `most` messages from a socket. Returns whether more can be taken at once.
+    fn collect(&mut self, port: &Rc<Port>, most: usize) -> bool {
+        let Some(attached) = port.attached() else { return false };
+        let (outbox, mut has_room) = (attached.ring(Queue::Outbox), true);
+        for _ in 0..most {
+            let Some(mut record) = outbox.front() else { break };
+            let Ok(rest) = port.journal().atomically(|| {
+                let message = Message::collect(&mut record, port)?;
+                port.note_collected(record.end());
+                Result::<_>::Ok(message.map_or(Rest::Nothing, |it| self.dispatch(port, it)))
+            }) else {
+                has_room = false;
+                self.starved.insert(port.serial(), port.clone());
+                break;
+            };
+            record.remove();
+            match rest {
+                Rest::Nothing => {}
+                Rest::PassOn(message) => self.pass_on(port, message),
+                Rest::GiveUp(mut message, status) => message.give_up(status),
+            }
+        }
+        attached.mailbox.unplug(attached.far.as_fd());
+        has_room && !outbox.positions.is_empty()
+    }
+
+    /// Queues a message on its connection, if it is to have one.
+    fn dispatch(&mut self, port: &Port, mut message: Message) -> Rest {
+        for task in &mut message.tasks {
+            let Some(client) = task.claim.as_ref().and_then(|claim| claim.fetcher) else {
+                continue;
+            };
+            match self.window(client, 0) {
+                Ok(window) => task.window = Some(window),
+                // Its process has ended, or has sent it to an earlier keeper.
+                Err(_) => return Rest::GiveUp(message, Status::Dropped),
+            }
+        }
+        if message.is_local {
+            return Rest::PassOn(message);
+        }
+        // The device would refuse it at once, and no peer could accept it.
+        if message.tasks.iter().any(|task| task.is_misaligned()) {
+            return Rest::GiveUp(message, Status::RemoteError);
+        }
+        let Ok(index) = self.connection(port.ends_towards(message.to.ip())) else {
+            return Rest::GiveUp(message, Status::OtherError);
+        };
+        self.counters.send_queued += 1;
+        self.connections[index].flow.push(message);
+        Rest::Nothing
+    }
+
+    /// Carries out and delivers a message for this host.
+    pub(super) fn pass_on(&mut self, sender: &Port, mut message: Message) {
+        while let Some(mut task) = message.tasks.pop_front() {
+            let region = self.regions.get(&(message.to.ip(), task.key));
             let window = region.and_then(|region| region.window_for(task.address, task.len()));
             if !task.run(window) {
-                return letter.give_up(Status::Dropped);
+                return message.give_up(Status::Dropped);
             }
         }
-        let Some(home) = self.homes.get(&letter.to.ip()).cloned() else {
-            // The host answers a ping at any of its addresses.
-            return if letter.to.port() == 0 && is_of_this_host(letter.to) {
-                sender.pong(letter.to)
-            };
-        };
-        match home.port(letter.to.port()) {
-            _ if letter.is_silent => {}
-            Some(port) => self.deliver(
-                &port,
-                sender.address,
-                letter.extension,
-                Rc::unwrap_or_clone(letter.data),
-            ),
-            None if letter.to.port() == 0 => sender.pong(letter.to),
-            None => {}
+        // The claim goes last, or the sender's next message could overtake by a lane.
+        let Message { record, offset, to, extension, is_silent, claim: _claim, .. } = message;
+        let Some(record) = Rc::into_inner(record).filter(|_| !is_silent) else { return };
+        let home = self.homes.get(&to.ip());
+        if to.port() == 0 {
+            // The host answers a ping at any of its addresses. Like Linux, it spares a congested port.
+            if (home.is_some() || is_of_this_host(to))
+                && !sender.is_congested()
+                && !sender.is_closed()
+            {
+                let end = record.bytes().len();
+                sender.relay(record, (to, 0), end);
+            }
+        } else if let Some(port) = home.and_then(|home| home.port(to.port())) {
+            let cookie = self.take_extension(&port, extension);
+            port.relay(record, (sender.address, cookie), offset);
         }
     }
 
-    fn deliver(&mut self, port: &Port, from: SocketAddr, extension: Extension, data: Vec<u8>) {
+    /// Uses up the key that a message for `port` names. Returns its cookie, or 0.
+    pub(super) fn take_extension(&mut self, port: &Port, extension: Extension) -> u64 {
         if let Extension::UsedKey(key) = extension {
             let name = (port.address.ip(), key);
             if self.regions.get(&name).is_some_and(|region| region.is_used_up_at(port)) {
                 self.regions.remove(&name);
             }
         }
-        let cookie = if let Extension::Cookie(cookie) = extension { cookie.0 } else { 0 };
-        port.deliver(from, cookie, data);
-    }
-
-    fn send(&mut self, port: &Port, mut letter: Letter) {
-        // The device would refuse it at once, and no peer could accept it.
-        if letter.tasks.iter().any(|task| task.is_misaligned()) {
-            return letter.give_up(Status::RemoteError);
-        }
-        match self.connection(port.ends_towards(letter.to.ip())) {
-            Ok(index) => {
-                self.counters.send_queued += 1;
-                self.connections[index].flow.push(letter);
-            }
-            Err(_) => letter.give_up(Status::OtherError),
-        }
+        if let Extension::Cookie(cookie) = extension { cookie.0 } else { 0 }
     }
 
     /// Finds or makes a connection, and has it looked at.
@@ -115,17 +151,24 @@ impl Keeper {
             None if self.connections.len() >= MAX_CONNECTIONS => return Err(Errno::NOMEM),
             None => {
                 let home = self.homes.get(&ends.local).cloned().ok_or(Errno::ADDRNOTAVAIL)?;
-                let (index, map) = (self.connections.len(), self.peer_map(ends.remote)?);
-                self.connections.push(Connection::new(index, ends, home, map));
-                self.by_ends.insert(ends, index);
-                index
+                let (map, state) = (self.peer_map(ends.remote)?, self.state()?);
+                let flow = Flow::create(&state.journal, ends, home.address)?;
+                self.add_connection(Connection::new(ends, flow, (home, map), state.anchor.clone()))
             }
         };
         self.active.insert(index);
         Ok(index)
     }
 
-    fn peer_map(&mut self, remote: IpAddr) -> Result<Rc<PeerMap>> {
+    pub(super) fn add_connection(&mut self, mut connection: Connection) -> usize {
+        let index = self.connections.len();
+        connection.index = index;
+        self.by_ends.insert(connection.ends, index);
+        self.connections.push(connection);
+        index
+    }
+
+    pub(super) fn peer_map(&mut self, remote: IpAddr) -> Result<Rc<PeerMap>> {
         let map = self
             .peer_maps
             .get(&remote)
@@ -176,10 +219,10 @@ impl Keeper {
         let (mut first, mut waiting) = (None::<Instant>, Vec::new());
         for index in std::mem::take(&mut self.active) {
             self.take_frames(index);
-            let due = self.connections[index].advance(&self.poller);
-            self.take_frames(index);
+            let input_due = self.take_input(index);
+            let link_due = self.connections[index].advance(&self.poller);
             self.note_changes(index);
-            if let Some(due) = due {
+            if let Some(due) = input_due.into_iter().chain(link_due).min() {
                 first = Some(first.map_or(due, |first| first.min(due)));
                 waiting.push(index);
             }
@@ -197,6 +240,7 @@ impl Keeper {
             earlier if earlier == now => return,
             earlier => earlier,
         };
+        connection.flow.set_up(now.0 == LinkState::Up);
         if now.1 != earlier_resets {
             self.counters.conn_reset += now.1 - earlier_resets;
             let map = connection.peer_map.clone();
@@ -219,64 +263,11 @@ impl Keeper {
             serde_json::Value::from_iter(self.connections.iter().map(row)).to_string();
     }
 
-    fn take_frames(&mut self, index: usize) {
-        for frame in std::mem::take(&mut self.connections[index].frames) {
-            if self.on_frame(index, frame).is_err() {
-                self.connections[index].end_link(false);
-                self.active.insert(index);
-                return;
-            }
-        }
-    }
-
-    fn on_frame(&mut self, index: usize, Frame { header, data }: Frame) -> Result<()> {
-        let connection = &mut self.connections[index];
-        let Header { source, destination, extension, .. } = header;
-        if header.flags == CONGESTION_MAP {
-            let Ok(map) = data[..].try_into() else { return Ok(()) };
-            let freed = connection.peer_map.0.replace(map);
-            connection.flow.is_barred = *map != [0; MAP_LEN];
-            self.counters.cong_update_received += 1;
-            self.relieve(freed);
-            return Ok(());
-        }
-        let (port, from) = (
-            connection.home.port(destination),
-            connection.home.peer(connection.ends.remote, source),
-        );
-        if port.as_ref().is_some_and(|port| port.is_flooded()) {
-            return Err(Errno::NOBUFS);
-        }
-        if !connection.flow.accept(&header) {
-            self.counters.recv_drop_old_seq += 1;
-        } else if let Some(port) = port {
-            self.counters.recv_queued += 1;
-            self.deliver(&port, from, extension, data);
-            if port.mailbox.congestion.is_congested.load(SeqCst) && !port.is_marked.replace(true) {
-                port.mailbox.congestion.is_known.store(true, SeqCst);
-                self.announce_map(port.address.ip());
-                self.review_congestion(&port);
-            }
-        } else if destination == 0 && source != 0 && connection.flow.len() < MAX_QUEUED_FOR_PONG {
-            let is_probe = source == PROBE_PORT && connection.ends.transport == Transport::Tcp;
-            connection.flow.push(Letter::pong(
-                from,
-                if is_probe { Extension::Paths(1) } else { Extension::None },
-            ));
-            self.counters.recv_ping += 1;
-            self.active.insert(index);
-        } else {
-            self.counters.recv_drop_no_sock += 1;
-        }
-        Ok(())
-    }
-
     /// Tells all who wait for a port if it is no longer congested.
     pub(super) fn review_congestion(&mut self, port: &Port) {
-        let (congestion, is_closed) = (&port.mailbox.congestion, &port.mailbox.options.is_closed);
-        if (is_closed.load(SeqCst) || !congestion.is_congested.load(SeqCst))
-            && congestion.is_known.swap(false, SeqCst)
-        {
+        let is_awaited =
+            || port.mailbox().is_none_or(|it| it.congestion.is_known.swap(false, SeqCst));
+        if !port.is_congested() && is_awaited() {
             if port.is_marked.replace(false) {
                 self.announce_map(port.address.ip());
             }
@@ -284,7 +275,7 @@ impl Keeper {
         }
     }
 
-    fn announce_map(&mut self, local: IpAddr) {
+    pub(super) fn announce_map(&mut self, local: IpAddr) {
         for (index, connection) in self.connections.iter_mut().enumerate() {
             if connection.ends.local == local {
                 connection.flow.is_map_due = true;
@@ -293,7 +284,7 @@ impl Keeper {
         }
     }
 
-    fn relieve(&mut self, ports: u64) {
+    pub(super) fn relieve(&mut self, ports: u64) {
         if ports != 0 {
             self.sleepers.clear();
             self.ports.iter().for_each(|(_, port)| port.relieve(ports));
@@ -312,12 +303,11 @@ impl Keeper {
             while let Some(request) = home.rdma.get().and_then(|(_, listener)| listener.poll()) {
                 self.on_request(&home, request);
             }
-            while let Some((stream, from)) = home.tcp.get().and_then(|it| it.accept().ok()) {
-                let (local, remote) = (home.address.ip(), from.ip().to_canonical());
+            while let Some((socket, remote)) = home.accept_tcp() {
+                let local = home.address.ip();
                 let ends = Ends { local, remote, transport: Transport::Tcp, service_type: 0 };
                 if let Ok(index) = self.connection(ends) {
-                    self.connections[index].on_call(stream.into(), &self.poller);
-                    self.take_frames(index);
+                    self.connections[index].on_call(socket, &self.poller);
                     self.note_changes(index);
                 }
             }

@@ -1,0 +1,229 @@
+//! The one descriptor by which clients keep a keeper's state alive.
+//!
+//! It is a Unix socket that is connected to itself. In flight on it are the journal's file and the
+//! TCP sockets, whose buffers hold messages that TCP has acknowledged. It has a name, by which a
+//! keeper that a newcomer has started learns that there is state to carry on from.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::rc::{Rc, Weak};
+
+use rustix::fs::fstat;
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, geteuid, pidfd_getfd, pidfd_open};
+use softverbs::keeper::Fd;
+
+use crate::shared::{create_file, file_len};
+use crate::{Result, errno};
+
+/// The most that the kernel takes.
+const DESCRIPTORS_PER_MESSAGE: usize = 253;
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(DESCRIPTORS_PER_MESSAGE));
+/// With this many in flight they are joined, as each takes up room in the socket's buffer.
+const MAX_MESSAGES: usize = 64;
+
+/// Stands for the user, fabric and network namespace of a keeper. Only one keeper at a time has it,
+/// and so only that one may use an anchor that bears it.
+#[derive(Clone, Copy)]
+pub struct Scope(u64);
+
+impl Scope {
+    pub fn of(door: impl AsFd) -> Result<Self> {
+        let mut hasher = DefaultHasher::new();
+        let namespace = rustix::fs::stat("/proc/self/ns/net").map(|status| status.st_ino);
+        (net::getsockname(door)?, namespace.ok()).hash(&mut hasher);
+        Ok(Self(hasher.finish()))
+    }
+
+    fn name(self) -> String {
+        format!("softverbs/rds-anchor/{:016x}", self.0)
+    }
+}
+
+pub struct Anchor {
+    socket: Fd,
+    parked: RefCell<Vec<Weak<Fd>>>,
+    /// How many messages are in flight. They may hold more than `parked` does.
+    messages: Cell<usize>,
+}
+
+/// An anchor, with the journal's file and the TCP sockets by inode.
+pub type Contents = (Anchor, Rc<Fd>, HashMap<u64, Rc<Fd>>);
+
+fn unix_socket(kind: SocketType) -> Result<Fd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Fd::open(|| net::socket_with(AddressFamily::UNIX, kind, flags, None))
+}
+
+/// Holds a name of the kind that sockets and keepers have, or fails with `EADDRINUSE`.
+pub fn claim(name: &SocketAddrUnix) -> Result<Fd> {
+    let socket = unix_socket(SocketType::SEQPACKET)?;
+    net::bind(&socket, name).map(|()| socket)
+}
+
+/// Has each `MSG_PEEK` go on to the next message, starting with the first.
+fn start_peeking(socket: impl AsFd) -> Result<()> {
+    let offset: libc::c_int = 0;
+    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&offset) as libc::socklen_t);
+    // SAFETY: the option reads one `int`.
+    let status = unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, (&raw const offset).cast(), len)
+    };
+    if status == 0 { Ok(()) } else { Err(errno(std::io::Error::last_os_error())) }
+}
+
+impl Anchor {
+    /// Makes one with an empty journal. It fails with `EADDRINUSE` if some process holds another.
+    pub fn create(scope: Scope) -> Result<Contents> {
+        let socket = unix_socket(SocketType::DGRAM)?;
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(scope.name().as_bytes())?)?;
+        net::connect(&socket, &net::getsockname(&socket)?)?;
+        // Anybody could send to it before it was connected.
+        while net::recv(&socket, &mut [0], RecvFlags::empty()).is_ok() {}
+        let (parked, messages) = Default::default();
+        let this = Self { socket, parked, messages };
+        let file = this.park(create_file(0)?)?;
+        Ok((this, file, HashMap::new()))
+    }
+
+    /// Opens that of an earlier keeper. It fails with `EXDEV` if that had another scope.
+    pub fn open(scope: Scope, socket: Fd) -> Result<Contents> {
+        let name = SocketAddrUnix::try_from(net::getsockname(&socket)?)?;
+        if name.abstract_name() != Some(scope.name().as_bytes()) {
+            return Err(Errno::XDEV);
+        }
+        let (parked, messages) = Default::default();
+        let this = Self { socket, parked, messages };
+        let (mut file, mut sockets) = (None, HashMap::new());
+        start_peeking(&this.socket)?;
+        while let Some(descriptors) = this.peek()? {
+            this.messages.update(|count| count + 1);
+            for descriptor in descriptors.into_iter().map(Rc::new) {
+                this.parked.borrow_mut().push(Rc::downgrade(&descriptor));
+                if file_len(&descriptor).is_ok() {
+                    file = Some(descriptor);
+                } else {
+                    sockets.insert(fstat(&descriptor)?.st_ino, descriptor);
+                }
+            }
+        }
+        Ok((this, file.ok_or(Errno::BADF)?, sockets))
+    }
+
+    /// Copies the anchor from a process of this user that holds it, where the kernel allows that.
+    /// It is for when all such processes are stopped.
+    pub fn find(scope: Scope) -> Option<Fd> {
+        let (table, name) = (std::fs::read("/proc/self/net/unix").ok()?, scope.name());
+        let table = String::from_utf8_lossy(&table);
+        let row = table.lines().find(|row| row.ends_with(&format!(" @{name}")))?;
+        let inode: u64 = row.split_whitespace().nth(6)?.parse().ok()?;
+        let link = std::path::PathBuf::from(format!("socket:[{inode}]"));
+        let number = |entry: &std::fs::DirEntry| entry.file_name().to_str()?.parse::<i32>().ok();
+        std::fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+            let pid = Pid::from_raw(number(&process)?)?;
+            let mut open = std::fs::read_dir(process.path().join("fd")).ok()?.flatten();
+            let held = open.find(|it| std::fs::read_link(it.path()).is_ok_and(|to| to == link))?;
+            let (holder, held) = (pidfd_open(pid, PidfdFlags::empty()).ok()?, number(&held)?);
+            let copy = Fd::open(|| pidfd_getfd(holder, held, PidfdGetfdFlags::empty())).ok()?;
+            let status = fstat(&copy).ok()?;
+            (status.st_ino == inode && status.st_uid == geteuid().as_raw()).then_some(copy)
+        })
+    }
+
+    /// Keeps `descriptor` open for a successor until the result has been dropped.
+    pub fn park(&self, descriptor: Fd) -> Result<Rc<Fd>> {
+        self.send(&[descriptor.as_fd()])?;
+        let descriptor = Rc::new(descriptor);
+        self.parked.borrow_mut().push(Rc::downgrade(&descriptor));
+        Ok(descriptor)
+    }
+
+    fn send(&self, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(descriptors));
+        net::sendmsg(&self.socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+        self.messages.update(|count| count + 1);
+        Ok(())
+    }
+
+    /// Copies of the descriptors in the next message, which stays in flight.
+    fn peek(&self) -> Result<Option<Vec<Fd>>> {
+        let (mut space, mut byte) = ([MaybeUninit::uninit(); CONTROL_LEN], [0]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+        match net::recvmsg(&self.socket, &mut [IoSliceMut::new(&mut byte)], &mut control, flags) {
+            Err(Errno::AGAIN) => return Ok(None),
+            Err(error) => return Err(error),
+            Ok(message) if message.flags.contains(ReturnFlags::CTRUNC) => return Err(Errno::MFILE),
+            Ok(_) => {}
+        }
+        let Some(RecvAncillaryMessage::ScmRights(rights)) = control.drain().next() else {
+            return Ok(Some(Vec::new()));
+        };
+        Ok(Some(Fd::open_several(|adopt| rights.map(adopt).collect())))
+    }
+
+    /// Lets go of what has been dropped. The rest is sent anew before the old messages are taken,
+    /// so it is in flight at every moment.
+    pub fn prune(&self) -> Result<()> {
+        let (mut parked, old) = (self.parked.borrow_mut(), self.messages.get());
+        let is_gone = |descriptor: &Weak<Fd>| descriptor.strong_count() == 0;
+        if old < MAX_MESSAGES && !parked.iter().any(is_gone) {
+            return Ok(());
+        }
+        let kept: Vec<_> = parked.iter().filter_map(Weak::upgrade).collect();
+        for group in kept.chunks(DESCRIPTORS_PER_MESSAGE) {
+            self.send(&group.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        }
+        for _ in 0..old {
+            net::recv(&self.socket, &mut [0], RecvFlags::empty())?;
+            self.messages.update(|count| count - 1);
+        }
+        parked.retain(|descriptor| !is_gone(descriptor));
+        Ok(())
+    }
+}
+
+impl AsFd for Anchor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::super::has_hung_up;
+    use super::*;
+
+    #[test]
+    fn a_successor_gets_what_is_still_parked() {
+        let scope = Scope(fastrand::u64(..));
+        let (anchor, _file, _) = Anchor::create(scope).unwrap();
+        assert_eq!(Anchor::create(scope).err(), Some(Errno::ADDRINUSE));
+        let park = |_| {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let parked = anchor.park(Fd::open(|| Result::<_>::Ok(ours.into())).unwrap()).unwrap();
+            anchor.prune().unwrap();
+            (parked, theirs)
+        };
+        let (mut parked, peers): (Vec<_>, Vec<_>) = (0..100).map(park).unzip();
+        parked.truncate(90);
+        anchor.prune().unwrap();
+        let held = Fd::open(|| anchor.as_fd().try_clone_to_owned()).unwrap();
+        drop((anchor, parked));
+        let is_closed: Vec<_> = peers.iter().map(has_hung_up).collect();
+        assert_eq!(is_closed, Vec::from_iter((0..100).map(|index| index >= 90)));
+        assert_eq!(Anchor::open(scope, held).unwrap().2.len(), 90);
+    }
+}

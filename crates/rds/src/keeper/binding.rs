@@ -1,0 +1,130 @@
+//! How sockets come to the keeper, and how they leave.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use rustix::io::Errno;
+use rustix::net::SocketAddrUnix;
+use softverbs::keeper::Fd;
+
+use super::anchor::claim;
+use super::home::at_port;
+use super::journal::entries::NoticeEntry;
+use super::port::{Attached, Port};
+use super::{Keeper, LINGER, Source};
+use crate::shared::MAX_SOCKETS;
+use crate::shared::records::Notice;
+use crate::{Result, Transport};
+
+/// The name that the keeper with this id holds while it lives.
+pub fn keeper_name(id: u64) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(format!("softverbs/rds-keeper/{id:016x}").as_bytes())
+}
+
+impl Keeper {
+    /// Binds a socket or finds it bound, and returns its slot.
+    pub(super) fn attach(
+        &mut self,
+        (address, transport): (SocketAddr, Option<Transport>),
+        inode: u64,
+        descriptors: [Fd; 2],
+    ) -> Result<usize> {
+        let home = self.homes.get(&address.ip());
+        let known = home.and_then(|home| home.port_of(inode, address.port()));
+        if let Some(port) = known.as_ref().filter(|port| port.attached().is_some()) {
+            return Ok(port.slot);
+        }
+        let (attached, is_inherited) = (Attached::open(descriptors)?, known.is_some());
+        let port = known.map_or_else(|| self.bind((address, transport), inode, &attached), Ok)?;
+        self.poller.add(&attached.far, Source::Port, port.slot)?;
+        attached.mailbox.reclaim_lanes(|owner| !self.ports.iter().any(|(_, it)| it.inode == owner));
+        // Senders may have been refused while it was away.
+        attached.mailbox.congestion.is_known.store(is_inherited, SeqCst);
+        port.attach(attached, self.id);
+        self.absentees -= 1;
+        // Nothing is known of what it waited for under an earlier keeper.
+        port.relieve(u64::MAX);
+        self.board.0.call(port.slot);
+        Ok(port.slot)
+    }
+
+    fn bind(
+        &mut self,
+        (address, transport): (SocketAddr, Option<Transport>),
+        inode: u64,
+        Attached { mailbox, .. }: &Attached,
+    ) -> Result<Rc<Port>> {
+        // It has been bound before if its process has since changed its user or fabric.
+        let earlier_keeper = mailbox.options.keeper.load(SeqCst);
+        if earlier_keeper != 0 && claim(&keeper_name(earlier_keeper)?).is_err() {
+            return Err(Errno::ACCESS);
+        }
+        let (home, transport) = self.settle_at(address, transport)?;
+        // The port's holder may have been closed a moment ago.
+        if let Some(holder) = home.port(address.port()) {
+            self.close_if_hung_up(holder.slot);
+        }
+        let number = match address.port() {
+            0 => home.free_port(),
+            number => home.port(number).is_none().then_some(number),
+        };
+        let (number, slot) = (number.ok_or(Errno::ADDRINUSE)?, self.ports.vacant_key());
+        if slot >= MAX_SOCKETS {
+            return Err(Errno::NOMEM);
+        }
+        let journal = &self.state()?.journal;
+        let (record, loss) = journal.atomically(|| {
+            let identity = (at_port(address, number), transport, inode);
+            let record = Port::new_record(journal, identity, mailbox)?;
+            let notice = Notice { token: 0, status: Notice::STATE_LOST };
+            let entry = NoticeEntry { socket: record.serial(), message: 0, index: 0, notice };
+            let loss = (earlier_keeper != 0).then(|| journal.add(entry, 0)).transpose()?;
+            Result::<_>::Ok((record, loss))
+        })?;
+        let port = Rc::new(Port::new(record, slot).ok_or(Errno::INVAL)?);
+        loss.into_iter().for_each(|notice| port.notify(notice));
+        self.add_port(&port);
+        Ok(port)
+    }
+
+    /// Adds one that is not yet attached, and whose slot is the next.
+    pub(super) fn add_port(&mut self, port: &Rc<Port>) {
+        self.home_at(port.address).ports.borrow_mut().insert(port.address.port(), port.clone());
+        self.ports.insert(port.clone());
+        self.absentees += 1;
+    }
+
+    pub(super) fn close_all_hung_up(&mut self) {
+        self.close_hung_up_among(|_| true);
+    }
+
+    pub(super) fn close_hung_up_among(&mut self, picks: impl Fn(&Port) -> bool) {
+        let picked = self.ports.iter().filter(|(_, port)| picks(port));
+        for slot in picked.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.close_if_hung_up(slot);
+        }
+    }
+
+    pub(super) fn close_if_hung_up(&mut self, slot: usize) {
+        let Some(port) = self.ports.get(slot).filter(|port| port.has_hung_up()).cloned() else {
+            return;
+        };
+        self.collect_all(&port);
+        match port.attached() {
+            Some(attached) => self.poller.remove(&attached.far),
+            None => self.absentees -= 1,
+        }
+        self.ports.remove(slot);
+        self.home_at(port.address).ports.borrow_mut().remove(&port.address.port());
+        port.close();
+        self.review_congestion(&port);
+        self.regions.retain(|_, region| region.owner.0 != port.inode);
+        self.withdraw(|_, claim| claim.fetcher.is_some() && Rc::ptr_eq(&claim.port, &port));
+        for mailbox in self.ports.iter().filter_map(|(_, other)| other.mailbox()) {
+            mailbox.reclaim_lanes(|owner| owner == port.inode);
+        }
+        self.orphans.push_back((Instant::now() + LINGER, Rc::downgrade(&port)));
+    }
+}

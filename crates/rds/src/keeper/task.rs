@@ -1,0 +1,210 @@
+//! An operation that goes with a message.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use softverbs::Proxy;
+use softverbs_volatile::VolatileSlice;
+
+use super::journal::Record;
+use super::journal::entries::{MessageEntry, NoticeEntry};
+use super::port::Port;
+use crate::rdma::Verb;
+use crate::reach::Window;
+use crate::shared::records::{Charge, Envelope, Notice, Order};
+use crate::shared::{split_off, take};
+use crate::{Atomic, MAX_MESSAGE, Result, Span, Status};
+
+/// A share of a socket's account, which dropping it gives back.
+pub struct Claim {
+    pub port: Rc<Port>,
+    /// The client whose memory is to be written, if any is.
+    pub fetcher: Option<usize>,
+    charge: Charge,
+}
+
+impl Claim {
+    pub fn new(port: &Rc<Port>, fetcher: Option<usize>, charge: Charge) -> Self {
+        port.charge(charge);
+        Self { port: port.clone(), fetcher, charge }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.port.refund(self.charge);
+    }
+}
+
+pub enum Action {
+    /// Where the data lies in the message's record.
+    Write(Range<usize>),
+    Read(usize),
+    Atomic(Atomic),
+}
+
+pub struct Task {
+    pub action: Action,
+    pub key: u32,
+    pub address: u64,
+    /// That of its message.
+    pub destination: u16,
+    /// `None` once it has ended.
+    pub claim: Option<Claim>,
+    /// There is one if the program wants to know of a failure.
+    pub notice: Option<Record<NoticeEntry>>,
+    /// The memory that takes what it fetches.
+    pub window: Option<Window>,
+    message: Rc<Record<MessageEntry>>,
+    results: Vec<Span>,
+    token: u64,
+    flags: u64,
+}
+
+impl Task {
+    /// Takes it off `rest`, which is the end of the message's record.
+    pub fn parse(
+        message: &Rc<Record<MessageEntry>>,
+        rest: &mut VolatileSlice<'_>,
+        port: &Rc<Port>,
+        envelope: &Envelope,
+    ) -> Option<Self> {
+        let Order { verb, address, token, key, len, flags } = take(rest)?;
+        let start = message.bytes().len() - rest.len();
+        let (verb, mut trailer) = (verb.get()?, split_off(rest, len as usize)?);
+        let results: Vec<Span> =
+            std::iter::from_fn(|| (verb != Verb::Write).then(|| take(&mut trailer))?).collect();
+        let fetched = results.iter().try_fold(0_u64, |sum, span| sum.checked_add(span.len))?;
+        let held = if verb == Verb::Write { len.into() } else { fetched };
+        let action = match verb {
+            _ if held > MAX_MESSAGE as u64 => return None,
+            Verb::Write => Action::Write(start..start + len as usize),
+            Verb::Read => Action::Read(fetched as usize),
+            Verb::Atomic(change) => Action::Atomic(change),
+        };
+        let fetcher = (verb != Verb::Write).then_some(envelope.session as usize);
+        Some(Self {
+            action,
+            key,
+            address,
+            destination: envelope.to.get()?.port(),
+            claim: Some(Claim::new(port, fetcher, Charge::of_operation(verb, held))),
+            notice: None,
+            window: None,
+            message: message.clone(),
+            results,
+            token,
+            flags,
+        })
+    }
+
+    /// Makes its notice now, so that reporting its end cannot fail. It is the message's `index`th.
+    pub fn prepare_notice(&mut self, index: usize) -> Result<()> {
+        if self.flags & Order::REPORT_FAILURE != 0 {
+            let (socket, message) = (self.message.get().socket, self.message.serial());
+            let notice = Notice { token: self.token, status: Status::Dropped as u64 };
+            let entry = NoticeEntry { socket, message, index: index as u64, notice };
+            self.notice = Some(self.message.journal().add(entry, 0)?);
+        }
+        Ok(())
+    }
+
+    /// That of its message.
+    pub fn sequence(&self) -> u64 {
+        self.message.get().sequence
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.flags & Order::SILENT != 0
+    }
+
+    pub fn fetches(&self) -> bool {
+        !matches!(self.action, Action::Write(_))
+    }
+
+    pub fn is_read(&self) -> bool {
+        matches!(self.action, Action::Read(_))
+    }
+
+    pub fn is_misaligned(&self) -> bool {
+        matches!(self.action, Action::Atomic(_)) && !self.address.is_multiple_of(8)
+    }
+
+    /// The bytes of an [`Action::Write`].
+    pub fn data(&self, range: &Range<usize>) -> VolatileSlice<'_> {
+        self.message.bytes().slice(range.clone())
+    }
+
+    /// Records that it may have had an effect, so that no later keeper carries it out again.
+    pub fn begin(&self) {
+        self.message.update(|entry| entry.begun += 1);
+    }
+
+    /// Reports how it has ended, unless it has ended before. Returns whether that was well.
+    pub fn end(&mut self, status: Status) -> bool {
+        let is_success = status == Status::Success;
+        let Some(claim) = self.claim.take() else { return is_success };
+        let notice = self.message.journal().atomically(|| {
+            self.message.update(|entry| entry.succeeded += u64::from(is_success));
+            let is_wanted = !is_success || self.flags & Order::REPORT_SUCCESS != 0;
+            let notice = self.notice.take().filter(|_| is_wanted)?;
+            notice.update(|entry| (entry.message, entry.notice.status) = (0, status as u64));
+            Some(notice)
+        });
+        // The claim goes first, so that a program which is told has its room back.
+        let port = claim.port.clone();
+        drop(claim);
+        if let Some(notice) = notice {
+            port.notify(notice);
+        }
+        is_success
+    }
+
+    /// Ends it with what it has fetched, which goes to the program's memory.
+    pub fn complete(&mut self, fetched: &[u8]) -> bool {
+        let mut fetched = VolatileSlice::from(fetched);
+        let is_placed = self.claim.is_some()
+            && self.results.iter().all(|span| {
+                let piece = split_off(&mut fetched, span.len as usize).zip(self.window.as_ref());
+                piece.is_some_and(|(piece, window)| window.store(span.address, piece))
+            });
+        self.end(if is_placed { Status::Success } else { Status::OtherError })
+    }
+
+    /// Carries it out on the memory of a local program, if the key has led to any.
+    pub fn run(&mut self, target: Option<&Window>) -> bool {
+        self.begin();
+        let address = self.address;
+        let fetched = target.and_then(|target| match &self.action {
+            Action::Write(range) => target.store(address, self.data(range)).then(Vec::new),
+            Action::Read(len) => {
+                let mut data = vec![0; *len];
+                target.read(address, &mut data).then_some(data)
+            }
+            Action::Atomic(Atomic::FetchAdd { add, no_carry: 0 }) => {
+                Some(target.fetch_add(address, *add)?.to_ne_bytes().into())
+            }
+            Action::Atomic(change) => {
+                let mut guess = 0;
+                loop {
+                    match target.compare_swap(address, guess, change.apply(guess))? {
+                        seen if seen == guess => break Some(seen.to_ne_bytes().into()),
+                        seen => guess = seen,
+                    }
+                }
+            }
+        });
+        match fetched {
+            Some(fetched) => self.complete(&fetched),
+            None => self.end(Status::RemoteError),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        match &self.action {
+            Action::Write(range) => range.len(),
+            Action::Read(len) => *len,
+            Action::Atomic(_) => size_of::<u64>(),
+        }
+    }
+}
