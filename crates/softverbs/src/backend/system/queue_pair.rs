@@ -121,7 +121,11 @@ fn translate(operation: Operation, handles: Handles<'_>) -> Result<ibv_send_wr> 
     };
     (wr.opcode, wr.imm_data) = match (operation, handles) {
         (Operation::Send { immediate }, _) => either(immediate, IBV_WR_SEND, IBV_WR_SEND_WITH_IMM),
-        (Operation::SendInvalidate { rkey }, _) => (IBV_WR_SEND_WITH_INV, rkey.0),
+        (Operation::SendInvalidate { rkey }, _) => {
+            // siw's provider takes the key from here, and the others ignore it.
+            wr.wr.rdma = rdma(Remote { addr: 0, rkey });
+            (IBV_WR_SEND_WITH_INV, rkey.0)
+        }
         (Operation::Datagram { to, immediate }, Handles::Datagram(handle)) => {
             let ah = handle.system().raw.get();
             wr.wr.ud = ibv_send_ud { ah, remote_qpn: to.qpn.get(), remote_qkey: to.qkey };
