@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use crate::iser::{self, Message};
-use crate::scsi::{self, Pace, Unit};
+use crate::scsi::{self, Permit, Unit};
 use crate::srp::{self, LoginRequest};
 use crate::target::login::Login;
 use crate::{Disk, MAX_TRANSFER, Name, Network, Sense, TargetOptions, initiator, target};
@@ -33,7 +33,8 @@ pub fn srp(bytes: &[u8]) {
         ..Default::default()
     };
     for login in [login.as_bytes(), bytes] {
-        if let Ok(channel) = target::srp::Channel::new(login, &options) {
+        if let Ok(channel) = target::srp::Channel::new(login, ([127, 0, 0, 1], 1).into(), &options)
+        {
             let _ = channel.command(bytes);
         }
     }
@@ -56,7 +57,7 @@ pub struct Scsi(Unit, Vec<u8>);
 impl Scsi {
     /// Takes charge of the disk.
     pub fn new(disk: Disk) -> Self {
-        Self(Unit::new(disk, &name()), vec![0; MAX_TRANSFER])
+        Self(Unit::new(disk), vec![0; MAX_TRANSFER])
     }
 
     /// A CDB of 16 bytes, and then its data. Returns whether it succeeded.
@@ -67,6 +68,6 @@ impl Scsi {
         let Ok(operation) = scsi::decode(cdb, Some(unit), 1, &mut None) else { return false };
         let len = data.len().min(MAX_TRANSFER);
         buffer[..len].copy_from_slice(&data[..len]);
-        unit.execute(&operation, buffer, 0, Pace::Patient).is_ok()
+        unit.execute(&operation, buffer, &Permit::default()).is_ok()
     }
 }

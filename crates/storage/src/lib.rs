@@ -25,7 +25,7 @@
 //! [`RemoteDisk`] reads and writes bytes. The [`Session`] beneath it queues any SCSI command.
 
 #![deny(missing_docs)]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bytes;
 mod disk;
@@ -40,9 +40,9 @@ mod scsi;
 mod srp;
 mod target;
 
-pub use disk::{Disk, DiskOptions};
+pub use disk::{Claim, Disk, DiskOptions, Purpose};
 pub use error::{Error, Result};
 pub use initiator::{Data, InitiatorOptions, RemoteDisk, Reply, Session, discover};
-pub use names::{Name, Network, PortId, Protocol, Url};
+pub use names::{Name, Network, PortId, Protocol, Serial, Url};
 pub use scsi::{Function, Lun, MAX_TRANSFER, Managed, Residual, Sense, Status, Tag};
 pub use target::{SessionInfo, Target, TargetOptions};

@@ -11,6 +11,7 @@ use crate::{Error, Lun, Result};
 
 /// RFC 7143 4.2.7.1.
 const MAX_NAME_LEN: usize = 223;
+const MAX_SERIAL_LEN: usize = 128;
 
 /// The way that SCSI is carried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -126,11 +127,64 @@ impl PortId {
     pub const fn guid(self) -> u64 {
         self.0 as u64
     }
+
+    /// The `initiator_ext` with which Linux's `ib_srp` is to connect to a portal. It makes only one
+    /// connection to a target for each extension, so every portal needs its own.
+    pub fn extension_for(portal: SocketAddr) -> u64 {
+        let ip = portal.ip().to_canonical().to_string();
+        fingerprint(&[ip.as_bytes(), &portal.port().to_be_bytes()])
+    }
 }
 
 impl fmt::Display for PortId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:032x}", self.0)
+    }
+}
+
+/// A disk's serial number, from which its NAA identifier follows. One that spells an NAA identifier
+/// in hexadecimal digits is that identifier, and any other is hashed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Serial(String);
+
+impl Serial {
+    /// Its text, as it was given.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The serial number that spells a locally assigned NAA identifier (SPC-4 7.8.6.6).
+    pub(crate) fn locally_assigned(hash: u64) -> Self {
+        Self(format!("3{:015x}", hash >> 4))
+    }
+
+    pub(crate) fn naa(&self) -> Vec<u8> {
+        let text = self.0.as_bytes();
+        match (text[0], text.len(), u128::from_str_radix(&self.0, 16)) {
+            (b'2' | b'3' | b'5', 16, Ok(short)) => (short as u64).to_be_bytes().into(),
+            (b'6', 32, Ok(long)) => long.to_be_bytes().into(),
+            _ => Self::locally_assigned(fingerprint(&[text])).naa(),
+        }
+    }
+}
+
+impl FromStr for Serial {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_allowed = |c: char| c.is_ascii_graphic() && !",=".contains(c);
+        if (1..=MAX_SERIAL_LEN).contains(&text.len()) && text.chars().all(is_allowed) {
+            return Ok(Self(text.into()));
+        }
+        Err(Error::invalid(format!(
+            "a serial number has 1 to {MAX_SERIAL_LEN} ASCII characters, and no space, comma or \"=\""
+        )))
+    }
+}
+
+impl fmt::Display for Serial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
     }
 }
 

@@ -1,11 +1,9 @@
 //! The `copy` command.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Metadata, Permissions, TryLockError};
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -13,15 +11,13 @@ use std::time::Duration;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use softverbs_storage::{InitiatorOptions, Name, RemoteDisk, Url};
-use tempfile::TempPath;
 
+use super::sink::{Sink, size_of};
 use crate::failure::Failure;
 use crate::options::{BackendOptions, DeviceOptions};
 
 /// Enough to keep the queue of commands full.
 const CHUNK: usize = 8 << 20;
-/// Runs of zeros as long as this become holes in a new file.
-const HOLE: usize = 64 << 10;
 
 #[derive(Args)]
 pub struct Options {
@@ -88,19 +84,6 @@ fn connect(options: &Options, url: &Url) -> Result<(RemoteDisk, u64), Failure> {
     Ok((disk, size.checked_sub(offset).ok_or_else(beyond)?))
 }
 
-/// The size of a file or block device, which is left at its start. A pipe has none.
-fn size_of(file: &mut File) -> io::Result<Option<u64>> {
-    let kind = file.metadata()?.file_type();
-    if kind.is_dir() {
-        return Err(io::ErrorKind::IsADirectory.into());
-    }
-    if !kind.is_file() && !kind.is_block_device() {
-        return Ok(None);
-    }
-    let size = file.seek(SeekFrom::End(0))?;
-    file.rewind().map(|()| Some(size))
-}
-
 fn upload(options: &Options, path: &Path, url: &Url) -> Result<u64, Failure> {
     let mut file = File::open(path).map_err(failed("read", path))?;
     let size = size_of(&mut file).map_err(failed("read", path))?;
@@ -136,107 +119,6 @@ fn upload(options: &Options, path: &Path, url: &Url) -> Result<u64, Failure> {
         Err(short(bar.position()))
     } else {
         Ok(bar.position())
-    }
-}
-
-/// Where a download goes. A file is written beside its place, and takes that only when it is whole.
-struct Sink {
-    file: File,
-    draft: Option<(TempPath, PathBuf)>,
-    /// The file that will be replaced, locked so that no target starts on it meanwhile.
-    _replaced: Option<File>,
-}
-
-/// Standard output, if that is the file. Opening it anew would lose its position, or fail.
-fn standard_output(wanted: &Metadata) -> Option<File> {
-    let output = File::from(io::stdout().as_fd().try_clone_to_owned().ok()?);
-    let its = output.metadata().ok()?;
-    ((its.dev(), its.ino()) == (wanted.dev(), wanted.ino())).then_some(output)
-}
-
-/// Opens a file or block device, unless a target serves it or it is mounted.
-fn claim(path: &Path, is_device: bool) -> io::Result<File> {
-    let flags = if is_device { libc::O_EXCL } else { 0 };
-    let file = match File::options().write(true).custom_flags(flags).open(path) {
-        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-            return Err(io::Error::other("it is being served, or is mounted"));
-        }
-        opened => opened?,
-    };
-    if !is_device && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-        return Err(io::Error::other("it is being served, or is otherwise locked"));
-    }
-    Ok(file)
-}
-
-impl Sink {
-    fn open(path: &Path, len: u64) -> io::Result<Self> {
-        let in_place = |file| Ok(Self { file, draft: None, _replaced: None });
-        let old = match fs::metadata(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
-                return Self::beside(std::path::absolute(path)?, None);
-            }
-            found => found?,
-        };
-        if old.file_type().is_block_device() {
-            let mut device = claim(path, true)?;
-            if let Some(size) = size_of(&mut device)?.filter(|&size| size < len) {
-                return Err(io::Error::other(format!("{len} bytes do not fit in its {size}")));
-            }
-            return in_place(device);
-        }
-        // A pipe or terminal is better opened anew, in case ours is set not to block.
-        if (old.is_file() || old.file_type().is_socket())
-            && let Some(output) = standard_output(&old)
-        {
-            return in_place(output);
-        }
-        if !old.is_file() {
-            return in_place(File::options().write(true).open(path)?);
-        }
-        let file = claim(path, false)?;
-        // /dev/fd can lead to a file that has no name, and so no place to take.
-        if old.nlink() == 0 {
-            file.set_len(0)?;
-            return in_place(file);
-        }
-        Self::beside(fs::canonicalize(path)?, Some(file))
-    }
-
-    fn beside(place: PathBuf, replaced: Option<File>) -> io::Result<Self> {
-        let old = replaced.as_ref().map(File::metadata).transpose()?;
-        let mut draft = tempfile::Builder::new();
-        let mode = old.as_ref().map_or(0o666, |_| 0o600);
-        draft.prefix(".softverbs-copy-").permissions(Permissions::from_mode(mode));
-        let (file, name) = draft.tempfile_in(place.parent().unwrap_or(&place))?.into_parts();
-        if let Some(old) = old {
-            // Each of these needs a right that the user may lack.
-            let _ = fchown(&file, None, Some(old.gid()));
-            let _ = fchown(&file, Some(old.uid()), None);
-            // Set-user-ID and set-group-ID were meant for the old contents.
-            file.set_permissions(Permissions::from_mode(old.mode() & 0o777))?;
-        }
-        Ok(Self { file, draft: Some((name, place)), _replaced: replaced })
-    }
-
-    fn write(&mut self, data: &[u8]) -> io::Result<()> {
-        data.chunks(HOLE).try_for_each(|piece| match self.draft.is_some() && piece == [0; HOLE] {
-            true => self.file.seek_relative(HOLE as i64),
-            false => self.file.write_all(piece),
-        })
-    }
-
-    fn finish(self, len: u64) -> io::Result<()> {
-        let Some((name, place)) = self.draft else {
-            let is_disk = self.file.metadata()?.file_type().is_block_device();
-            return if is_disk { self.file.sync_all() } else { Ok(()) };
-        };
-        self.file.set_len(len)?;
-        self.file.sync_all()?;
-        name.persist(&place)?;
-        // Not every folder can be opened or synced, and the copy is whole all the same.
-        let _ = File::open(place.parent().unwrap_or(&place)).and_then(|it| it.sync_all());
-        Ok(())
     }
 }
 

@@ -1,6 +1,8 @@
 //! The `target` and `copy` commands.
 
 pub mod copy;
+mod serials;
+mod sink;
 pub mod target;
 
 use std::sync::Arc;

@@ -11,8 +11,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use signal_hook::iterator::Signals;
 use softverbs::Device;
-use softverbs_storage::{Disk, DiskOptions, Name, Network, Protocol, Target, TargetOptions, Url};
+use softverbs_storage::{
+    Disk, DiskOptions, Name, Network, PortId, Protocol, Target, TargetOptions, Url,
+};
 
+use super::serials;
 use crate::failure::Failure;
 use crate::options::{BackendOptions, DeviceOptions};
 use crate::table::printable;
@@ -35,6 +38,9 @@ pub struct Options {
     /// The size of a logical block [default: 512, or a block device's own]
     #[arg(long, value_name = "BYTES")]
     block_size: Option<u32>,
+    /// The serial number of this LUN, or of the next from 0; may be repeated [default: the disk's own]
+    #[arg(long, value_name = "[LUN=]SERIAL", env = serials::VARIABLE)]
+    serial: Vec<String>,
     /// Serve only this iSCSI name or SRP port identifier; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     allow_initiator: Vec<Name>,
@@ -61,11 +67,15 @@ fn open_disks(options: &Options) -> Result<Vec<Disk>, Failure> {
     }
     let base =
         options.block_size.map_or(DiskOptions::new(), |it| DiskOptions::new().block_size(it));
-    let open = |(lun, path)| {
+    let given = Some(options.serial.join(",")).filter(|list| !list.trim().is_empty());
+    let in_file = options.device.config()?.devices.into_iter().find_map(|device| device.serials);
+    let serials = serials::by_lun(&given.or(in_file).unwrap_or_default(), options.files.len())?;
+    let open = |(lun, (path, serial))| {
         let is_protected = protected.is_some_and(|luns| luns.is_empty() || luns.contains(&lun));
-        Ok(Disk::open(path, &base.read_only(is_protected))?)
+        let disk = Disk::open(path, &base.read_only(is_protected))?;
+        Ok(if let Some(serial) = serial { disk.with_serial(serial) } else { disk })
     };
-    options.files.iter().enumerate().map(open).collect()
+    options.files.iter().zip(serials).enumerate().map(open).collect()
 }
 
 /// For a wildcard, an address at which others can reach the device.
@@ -88,6 +98,14 @@ fn describe(target: &Target, urls: &[Url], out: &mut impl Write) -> io::Result<(
             write!(out, " (the last {} B make no block, and are not served)", disk.leftover())?;
         }
         writeln!(out, "{}", if disk.is_read_only() { ", read-only" } else { "" })?;
+        write!(out, "  serial number {}", disk.serial())?;
+        if !disk.has_lasting_serial() {
+            write!(out, " (it may change when the disk is attached again; --serial sets one)")?;
+        }
+        writeln!(out)?;
+        if let Some(writer) = disk.other_writer() {
+            writeln!(out, "  it may change under its readers, because {writer} writes to it")?;
+        }
     }
     for url @ Url { protocol, address, target: name, .. } in urls {
         writeln!(out, "\n{protocol}: {url}\n  softverbs copy {url} FILE")?;
@@ -96,7 +114,10 @@ fn describe(target: &Target, urls: &[Url], out: &mut impl Write) -> io::Result<(
             writeln!(out, "  iscsiadm -m discovery -t sendtargets -I iser -p {address} --login")?;
         } else {
             let (extension, guid) = (name.port_id().extension(), name.port_id().guid());
-            let line = format!("id_ext={extension:016x},ioc_guid={guid:016x},dest={address}");
+            let path = PortId::extension_for(*address);
+            let line = format!(
+                "id_ext={extension:016x},ioc_guid={guid:016x},initiator_ext={path:016x},dest={address}"
+            );
             writeln!(out, "  echo '{line}' >/sys/class/infiniband_srp/srp-DEVICE-1/add_target")?;
         }
     }

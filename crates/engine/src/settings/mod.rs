@@ -154,6 +154,8 @@ pub struct Settings {
     /// Decides what the faults strike. Without one, each device takes one at random.
     pub seed: Option<u64>,
     pub iwarp: IwarpSettings,
+    /// The serial numbers of a storage target's disks, as its flag takes them.
+    pub serials: Option<String>,
 }
 
 impl Default for Settings {
@@ -171,6 +173,7 @@ impl Default for Settings {
             udp_port: UDP_PORT,
             patience: Duration::from_secs(5),
             capture: None,
+            serials: None,
             counters: None,
             explain: Explain::Off,
             strict: false,

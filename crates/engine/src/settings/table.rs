@@ -114,10 +114,12 @@ pub(crate) fn put<T>(field: &mut T, parsed: Result<T, String>) -> Result<(), Str
     parsed.map(|value| *field = value)
 }
 
-/// These tell devices apart, and a flag or a variable would hold for all of them.
+/// The first two tell devices apart, and a flag or a variable would hold for all of them. The
+/// `target` command has the flag and the variable of the third.
 const FILE_ONLY: &[Setting] = &[
     Setting::value("name", "", "", |s, text| put(&mut s.name, parse_device_name(text))),
     Setting::list("gids", "", ",", "", |s, text| put(&mut s.gids, GidChoice::parse_list(text))),
+    Setting::list("serial", "", ",", "", |s, text| put(&mut s.serials, Ok(Some(text.into())))),
 ];
 
 const DEVICE: &[Setting] = &[

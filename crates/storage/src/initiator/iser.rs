@@ -41,6 +41,8 @@ const NORMAL_OFFERS: &[(&str, &str)] = &[
     ("MaxConnections", "1"),
     ("DataPDUInOrder", "Yes"),
     ("DataSequenceInOrder", "Yes"),
+    // Without this, a target that follows RFC 7145 6.9 would fetch the wrong bytes of a write.
+    ("TaggedBufferForSolicitedDataOnly", "Yes"),
 ];
 /// What a target may say without being answered.
 const DECLARATIONS: &[&str] = &[

@@ -18,6 +18,8 @@ const IMMEDIATE_LEN: usize = 8192;
 
 pub struct Channel {
     credits: u32,
+    /// How many of them commands leave, so that one which stalls can be aborted.
+    reserve: u32,
     /// The longest write that its command can carry.
     immediate_len: usize,
 }
@@ -52,7 +54,8 @@ pub(super) fn connect(
     let room = (response.request_len.get() as usize).saturating_sub(IMMEDIATE_OFFSET);
     let is_granted = response.flags & flag::IMMEDIATE_DATA != 0;
     let immediate_len = if is_granted { room.min(IMMEDIATE_LEN) } else { 0 };
-    Ok((link, peer, Channel { credits: response.credits.get(), immediate_len }))
+    let credits = response.credits.get();
+    Ok((link, peer, Channel { credits, reserve: (credits > 1).into(), immediate_len }))
 }
 
 pub fn answer(message: &[u8]) -> Result<Answer> {
@@ -82,8 +85,8 @@ pub fn answer(message: &[u8]) -> Result<Answer> {
 }
 
 impl Dialect for Channel {
-    fn may_send(&self, _: bool) -> bool {
-        self.credits > 0
+    fn may_send(&self, is_urgent: bool) -> bool {
+        self.credits > if is_urgent { 0 } else { self.reserve }
     }
 
     fn in_band(&self, len: usize) -> usize {

@@ -12,6 +12,31 @@ const NACA: u8 = 0x04;
 /// RDPROTECT, WRPROTECT or VRPROTECT, in the second byte. The disk has no protection information.
 const PROTECT: u8 = 0xe0;
 
+/// What a command may have to wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Class {
+    /// It does not touch the medium.
+    Report,
+    Read,
+    /// It changes the medium, or waits for the changes of others to reach it.
+    Change,
+}
+
+impl Class {
+    pub const COUNT: usize = 3;
+
+    pub fn of(cdb: &Cdb) -> Self {
+        match cdb[0] {
+            READ_6 | READ_10 | READ_12 | READ_16 => Self::Read,
+            SERVICE_ACTION_IN_16 if cdb[1] & 0x1f == GET_LBA_STATUS => Self::Read,
+            WRITE_6 | WRITE_10 | WRITE_12 | WRITE_16 | WRITE_SAME_10 | WRITE_SAME_16 | UNMAP
+            | VERIFY_10 | VERIFY_12 | VERIFY_16 | SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16
+            | START_STOP_UNIT => Self::Change,
+            _ => Self::Report,
+        }
+    }
+}
+
 /// What VERIFY compares the medium with.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Compare {

@@ -2,23 +2,15 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{PoisonError, RwLock};
 
 use super::decode::{Compare, locate};
+use super::fence::{Fence, Permit};
 use super::{MAX_UNMAP_BLOCKS, MAX_UNMAP_RANGES, Operation, Sense};
-use crate::bytes::{fingerprint, get, put};
-use crate::{Disk, Name};
+use crate::Disk;
+use crate::bytes::{get, put};
 
 /// The most extents in an answer to GET LBA STATUS. Each costs system calls.
 const MAX_EXTENTS: usize = 64;
-
-/// Whether the calling thread may wait for the medium.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pace {
-    Hurried,
-    Patient,
-}
 
 /// Why an operation was not done.
 #[derive(Debug)]
@@ -26,10 +18,8 @@ pub enum Halt {
     Check(Sense),
     /// The backing file failed.
     Medium(Sense, io::Error),
-    /// The unit has been reset since the command arrived.
+    /// The command has been aborted, or the unit reset, since it arrived.
     Aborted,
-    /// Nothing has been changed, and it must be done again with patience.
-    WouldWait,
 }
 
 impl From<Sense> for Halt {
@@ -51,86 +41,72 @@ fn write_failed(error: io::Error) -> Halt {
 /// A logical unit, which all sessions share.
 pub struct Unit {
     pub disk: Disk,
-    /// A locally assigned NAA identifier (SPC-4 7.8.6.6).
-    pub(super) identifier: u64,
-    resets: AtomicU64,
-    /// Changes to the disk share it, and a reset waits for them.
-    gate: RwLock<()>,
+    pub fence: Fence,
 }
 
 impl Unit {
-    pub fn new(disk: Disk, target: &Name) -> Self {
-        let hash = fingerprint(&[target.as_str().as_bytes(), &disk.identity().to_be_bytes()]);
-        Self { disk, identifier: 3 << 60 | hash >> 4, resets: 0.into(), gate: RwLock::new(()) }
+    pub fn new(disk: Disk) -> Self {
+        Self { disk, fence: Fence::default() }
     }
 
-    /// How often it has been reset.
-    pub fn resets(&self) -> u64 {
-        self.resets.load(SeqCst)
-    }
-
-    /// Once this returns, no command that arrived before it changes the disk.
-    pub fn reset(&self) {
-        let _alone = self.gate.write().unwrap_or_else(PoisonError::into_inner);
-        self.resets.fetch_add(1, SeqCst);
-    }
-
-    fn change(&self, resets: u64, work: impl FnOnce() -> io::Result<()>) -> Result<(), Halt> {
-        let _shared = self.gate.read().unwrap_or_else(PoisonError::into_inner);
-        if resets == self.resets() { work().map_err(write_failed) } else { Err(Halt::Aborted) }
+    fn change(&self, permit: &Permit, work: impl FnOnce() -> io::Result<()>) -> Result<(), Halt> {
+        // A command that waits here has changed nothing yet, so it can be aborted at once.
+        self.disk.wait_until_writable().map_err(write_failed)?;
+        self.fence.change(permit, work).ok_or(Halt::Aborted)?.map_err(write_failed)
     }
 
     fn sync_if(&self, is_wanted: bool) -> Result<(), Halt> {
         if is_wanted { self.disk.sync().map_err(write_failed) } else { Ok(()) }
     }
 
+    /// Does what [`Self::execute`] does, if that takes no waiting. No write is of that kind: even
+    /// one to the page cache waits when the file system is frozen or has too much to write back.
+    pub fn execute_at_once(&self, operation: &Operation, buffer: &mut [u8]) -> Option<usize> {
+        match *operation {
+            Operation::Report(ref report) => Some(copy_report(report, buffer)),
+            Operation::Read { ref range, fua: false } => {
+                let into = &mut buffer[..(range.end - range.start) as usize];
+                self.disk.read_cached(range.start, into).then_some(into.len())
+            }
+            _ => None,
+        }
+    }
+
     /// `buffer` holds `MAX_TRANSFER` bytes, and begins with the operation's data-out. Its data-in
-    /// is left there, and the length of that returned. `resets` is the count when it arrived.
+    /// is left there, and the length of that returned.
     pub fn execute(
         &self,
         operation: &Operation,
         buffer: &mut [u8],
-        resets: u64,
-        pace: Pace,
+        permit: &Permit,
     ) -> Result<usize, Halt> {
-        let (disk, is_hurried) = (&self.disk, pace == Pace::Hurried);
-        let data = &buffer[..operation.data_out_len()];
+        let (disk, data) = (&self.disk, &buffer[..operation.data_out_len()]);
         match *operation {
-            _ if resets != self.resets() => return Err(Halt::Aborted),
-            Operation::Report(ref report) => {
-                buffer[..report.len()].copy_from_slice(report);
-                return Ok(report.len());
-            }
+            _ if self.fence.was_reset_since(permit) => return Err(Halt::Aborted),
+            Operation::Report(ref report) => return Ok(copy_report(report, buffer)),
             Operation::Read { ref range, fua } => {
                 let into = &mut buffer[..(range.end - range.start) as usize];
-                if !is_hurried {
-                    self.sync_if(fua)?;
-                    disk.read(range.start, into).map_err(read_failed)?;
-                } else if fua || !disk.read_cached(range.start, into) {
-                    return Err(Halt::WouldWait);
-                }
+                self.sync_if(fua)?;
+                disk.read(range.start, into).map_err(read_failed)?;
                 return Ok(into.len());
             }
-            // A plain write goes no further than the page cache.
-            Operation::Write { ref range, fua } if !(fua && is_hurried) => {
-                self.change(resets, || disk.write(range.start, data))?;
+            Operation::Write { ref range, fua } => {
+                self.change(permit, || disk.write(range.start, data))?;
                 self.sync_if(fua)?;
             }
-            Operation::Write { .. } => return Err(Halt::WouldWait),
-            _ if is_hurried => return Err(Halt::WouldWait),
             Operation::Sync => self.sync_if(true)?,
             Operation::Verify { ref range, compare, .. } => self.verify(range, compare, data)?,
             Operation::WriteSame { ref range, unmap, .. } => {
                 let zeros = vec![0; disk.block_size() as usize];
                 let block = if data.is_empty() { &zeros } else { data };
-                self.change(resets, || match unmap && block == zeros {
+                self.change(permit, || match unmap && block == zeros {
                     true => disk.deallocate(range.clone()),
                     false => disk.fill(range.clone(), block),
                 })?;
             }
             Operation::Unmap { .. } => {
                 let mut ranges = unmap_ranges(disk, data)?.into_iter();
-                self.change(resets, || ranges.try_for_each(|range| disk.deallocate(range)))?;
+                self.change(permit, || ranges.try_for_each(|range| disk.deallocate(range)))?;
             }
             Operation::LbaStatus { block, allocation } => {
                 return Ok(lba_status(disk, block, allocation, buffer));
@@ -140,6 +116,8 @@ impl Unit {
     }
 
     fn verify(&self, range: &Range<u64>, compare: Compare, data: &[u8]) -> Result<(), Halt> {
+        // It is the medium that is verified, so cached blocks are written first (SBC-3 4.15).
+        self.sync_if(true)?;
         let mut stored = vec![0; (range.end - range.start) as usize];
         self.disk.read(range.start, &mut stored).map_err(read_failed)?;
         let difference = stored.iter().zip(data.iter().cycle()).position(|(a, b)| a != b);
@@ -147,6 +125,11 @@ impl Unit {
         let information = (compare == Compare::Data).then_some(offset as u32);
         Err(Sense { information, ..Sense::MISCOMPARE }.into())
     }
+}
+
+fn copy_report(report: &[u8], buffer: &mut [u8]) -> usize {
+    buffer[..report.len()].copy_from_slice(report);
+    report.len()
 }
 
 /// Checks the whole parameter list of UNMAP (SBC-3 5.28.2), so that a bad one changes nothing.

@@ -5,14 +5,16 @@
 
 mod decode;
 mod execute;
+mod fence;
 mod pages;
 mod sense;
 
 use std::fmt;
 use std::str::FromStr;
 
-pub use self::decode::{Operation, decode};
-pub use self::execute::{Halt, Pace, Unit};
+pub use self::decode::{Class, Operation, decode};
+pub use self::execute::{Halt, Unit};
+pub use self::fence::Permit;
 pub use self::sense::Sense;
 use crate::Error;
 

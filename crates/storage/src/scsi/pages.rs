@@ -38,13 +38,14 @@ fn standard_inquiry(exists: bool) -> Vec<u8> {
 
 /// SPC-4 7.8 and SBC-3 6.6.
 fn vital_product_data(unit: &Unit, page: u8) -> Result<Vec<u8>, Sense> {
-    let serial = format!("{:016x}", unit.identifier).into_bytes();
+    let serial = unit.disk.serial().as_str().as_bytes();
     let body = match page {
         0x00 => vec![0x00, 0x80, 0x83, 0xb0, 0xb1, 0xb2],
-        0x80 => serial,
+        0x80 => serial.into(),
         0x83 => {
-            let (naa, vendor_based) = ([0x01, 0x03, 0, 8], [0x02, 0x01, 0, 24]);
-            [&naa[..], &unit.identifier.to_be_bytes(), &vendor_based, VENDOR, &serial].concat()
+            let (naa, text_len) = (unit.disk.serial().naa(), VENDOR.len() + serial.len());
+            let heads = [[0x01, 0x03, 0, naa.len() as u8], [0x02, 0x01, 0, text_len as u8]];
+            [&heads[0][..], &naa, &heads[1], VENDOR, serial].concat()
         }
         0xb0 => block_limits(&unit.disk).split_off(4),
         0xb1 => vec![0; 60],

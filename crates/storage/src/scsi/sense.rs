@@ -43,6 +43,7 @@ conditions! {
     INVALID_PARAMETER = 0x5, 0x2600, "invalid field in the parameter list";
     SAVING_UNSUPPORTED = 0x5, 0x3900, "parameters cannot be saved";
     INVALID_MESSAGE = 0x5, 0x4900, "invalid task attribute";
+    POWER_ON = 0x6, 0x2900, "power on or reset";
     UNIT_WAS_RESET = 0x6, 0x2903, "the unit was reset";
     WRITE_PROTECTED = 0x7, 0x2700, "write protected";
     NO_SPACE = 0x7, 0x2707, "no space left";

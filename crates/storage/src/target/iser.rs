@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use softverbs::Peer;
 
+use super::command::{Command, Event, Outcome, Remote, Scope};
 use super::login::{Failure, Login, MAX_DATA_OUTS, PORTAL_GROUP};
 use super::roster::Initiator;
+use super::schedule::Attribute;
 use super::session::{Front, Session};
-use super::tasks::{Attribute, Command, Event, Outcome, QUEUE_DEPTH, Remote, Scope};
+use super::tasks::QUEUE_DEPTH;
 use crate::error::require;
 use crate::iser::{self, Bhs, Message, NO_TAG, Pdu, field, flag, function, is_after, opcode, text};
 use crate::{Error, Lun, Residual, Result, Sense, Tag};
@@ -318,7 +320,7 @@ fn scope(header: &Bhs) -> Option<Scope> {
 /// Once all in-band data is here, makes the region begin with the byte after it.
 fn skip_in_band(remote: &mut Remote, login: &Login) {
     let in_band = remote.in_band.len() as u64;
-    let offset = if login.addresses_whole_write { in_band } else { 0 };
+    let offset = if login.addresses_whole_write() { in_band } else { 0 };
     let rest = remote.regions.pop_front();
     remote.regions.extend(rest.and_then(|it| it.slice(offset, u64::from(remote.len) - in_band)));
 }

@@ -21,9 +21,10 @@ pub struct Login {
     pub terms: Terms,
     pub initiator: Option<Name>,
     pub is_discovery: bool,
-    /// Whether a write's address is that of its first byte. Linux gives that of the first byte
-    /// that is not sent in band, without declaring so, and all targets follow it.
-    pub addresses_whole_write: bool,
+    /// What it has declared for `TaggedBufferForSolicitedDataOnly`.
+    tags_solicited_only: Option<bool>,
+    /// Whether it has declared `iSERHelloRequired`, which came with the same RFC.
+    knows_rfc_7145: bool,
     /// Whether the initiator may be libiscsi, which announces in-band data that it never sends.
     pub is_suspect: bool,
     takes_invalidation: bool,
@@ -39,6 +40,12 @@ impl Login {
 
     pub fn is_complete(&self) -> bool {
         self.stage == Some(stage::FULL_FEATURE)
+    }
+
+    /// Whether a write's address is that of its first byte, as it is by default (RFC 7145 6.9).
+    /// Linux knows neither key, and gives the address of the first byte that is not sent in band.
+    pub fn addresses_whole_write(&self) -> bool {
+        self.tags_solicited_only.map_or(self.knows_rfc_7145, |is_rest| !is_rest)
     }
 
     /// Returns the flags and the text of the response.
@@ -164,9 +171,9 @@ impl Login {
         if let Some(wanted) = boolean("ImmediateData") {
             terms.immediate_data = wanted && !self.is_suspect;
         }
-        if let Some(is_rest) = boolean("TaggedBufferForSolicitedDataOnly") {
-            self.addresses_whole_write = !is_rest;
-        }
+        self.tags_solicited_only =
+            boolean("TaggedBufferForSolicitedDataOnly").or(self.tags_solicited_only);
+        self.knows_rfc_7145 |= boolean("iSERHelloRequired").is_some();
     }
 
     /// `None` for a value that the key cannot have.

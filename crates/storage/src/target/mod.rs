@@ -1,17 +1,21 @@
 //! The target. Each listener has a thread, and so has each session.
 //!
-//! A session's thread turns messages into tasks, moves their data and does what the page cache can
-//! do at once. Whatever may wait for the medium goes to that session's workers.
+//! A session's thread turns messages into tasks, moves their data and reads from the page cache.
+//! Whatever may wait for the medium, as any write may, goes to that session's workers.
 
+mod buffers;
+mod command;
 pub(crate) mod iser;
 pub(crate) mod login;
 mod reads;
 mod roster;
+mod schedule;
 mod session;
 pub(crate) mod srp;
 mod tasks;
 mod workers;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -74,8 +78,11 @@ impl TargetOptions {
         self.initiators.is_empty() || self.initiators.contains(name)
     }
 
-    fn allows_port(&self, port: PortId) -> bool {
-        self.initiators.is_empty() || self.initiators.iter().any(|name| name.port_id() == port)
+    /// Linux's port has the extension 0, unless it connects as [`PortId::extension_for`] says.
+    fn allows_port(&self, port: PortId, portal: SocketAddr) -> bool {
+        let is_portals = port.extension() == PortId::extension_for(portal);
+        let is_it = |id: PortId| id == port || (is_portals && id == PortId(port.guid().into()));
+        self.initiators.is_empty() || self.initiators.iter().map(Name::port_id).any(is_it)
     }
 
     fn allows_address(&self, address: SocketAddr) -> bool {
@@ -120,12 +127,19 @@ impl Target {
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidInput`] unless there are 1 to 256 disks.
+    /// [`Error::InvalidInput`] unless there are 1 to 256 disks, each with an identity of its own.
     pub fn new(disks: Vec<Disk>, options: TargetOptions) -> Result<Self> {
         if !(1..=MAX_DISKS).contains(&disks.len()) {
             return Err(Error::invalid(format!("a target has 1 to {MAX_DISKS} disks")));
         }
-        let units = disks.into_iter().map(|disk| Unit::new(disk, &options.name)).collect();
+        let mut luns = HashMap::new();
+        for (lun, serial) in disks.iter().map(Disk::serial).enumerate() {
+            if let Some(first) = luns.insert(serial.naa(), lun) {
+                let words = format!("LUNs {first} and {lun} have the same serial number, {serial}");
+                return Err(Error::invalid(words));
+            }
+        }
+        let units = disks.into_iter().map(Unit::new).collect();
         let shared = Shared { options, units, roster: Roster::default(), closing: Bell::new()? };
         Ok(Self { shared: Arc::new(shared), listeners: Vec::new() })
     }

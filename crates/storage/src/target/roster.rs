@@ -78,6 +78,8 @@ pub struct Seat {
     pub initiator: OnceLock<Initiator>,
     pub bell: Bell,
     is_dismissed: AtomicBool,
+    /// The session is over and writes no more, though its workers may still be stalled.
+    is_retired: AtomicBool,
     pub read_depth: AtomicU8,
     pub most_reads: AtomicU8,
     pub commands: AtomicU64,
@@ -100,6 +102,10 @@ impl Seat {
 }
 
 type Seats = BTreeMap<u64, Arc<Seat>>;
+
+fn in_session(seats: &Seats) -> impl Iterator<Item = &Arc<Seat>> {
+    seats.values().filter(|seat| !seat.is_retired.load(SeqCst))
+}
 
 #[derive(Default)]
 pub struct Roster {
@@ -130,12 +136,20 @@ impl Roster {
             initiator: OnceLock::new(),
             bell: Bell::new()?,
             is_dismissed: false.into(),
+            is_retired: false.into(),
             read_depth: 0.into(),
             most_reads: 0.into(),
             commands: 0.into(),
         });
         seats.insert(seat.number, seat.clone());
         Ok(seat)
+    }
+
+    /// Lets a new login go ahead. The seat counts towards the limit until it is left.
+    pub fn retire(&self, seat: &Seat) {
+        let _seats = self.seats();
+        seat.is_retired.store(true, SeqCst);
+        self.changed.notify_all();
     }
 
     pub fn leave(&self, seat: &Seat) {
@@ -147,14 +161,15 @@ impl Roster {
     /// are ended first, so that none of their writes can land after one of the new session's.
     pub fn log_in(&self, seat: &Seat, initiator: Initiator, replaces: bool) -> bool {
         let seats = self.seats();
-        let same = seats.values().filter(|other| other.initiator.get() == Some(&initiator));
+        let same = in_session(&seats).filter(|other| other.initiator.get() == Some(&initiator));
         let others: Vec<_> = same.cloned().collect();
         let _ = seat.initiator.set(initiator);
         if replaces {
             others.iter().for_each(|other| other.dismiss());
             self.changed.notify_all();
             let remain = |seats: &mut Seats| {
-                !seat.is_dismissed() && others.iter().any(|it| seats.contains_key(&it.number))
+                let is_replaced = |it: &Arc<Seat>| others.iter().any(|old| Arc::ptr_eq(old, it));
+                !seat.is_dismissed() && in_session(seats).any(is_replaced)
             };
             drop(self.changed.wait_while(seats, remain));
         }
@@ -164,6 +179,10 @@ impl Roster {
     pub fn dismiss_all(&self) {
         self.seats().values().for_each(|seat| seat.dismiss());
         self.changed.notify_all();
+    }
+
+    pub fn wake_all(&self) {
+        self.seats().values().for_each(|seat| seat.bell.ring());
     }
 
     pub fn list(&self) -> Vec<SessionInfo> {
@@ -177,6 +196,6 @@ impl Roster {
                 commands: seat.commands.load(Relaxed),
             })
         };
-        self.seats().values().filter_map(describe).collect()
+        in_session(&self.seats()).filter_map(describe).collect()
     }
 }

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use softverbs::{ConnectOptions, ConnectRequest, Device, Payload, Peer, RemoteRegion, Work};
 
+use super::command::Event;
 use super::roster::{Initiator, Seat};
-use super::tasks::{Event, MAX_TASKS, Tasks};
+use super::tasks::{MAX_TASKS, Tasks};
 use super::{Shared, iser, srp};
 use crate::link::{Link, Shape, rejection};
 use crate::srp::Reason;
@@ -216,7 +217,9 @@ fn prepare(
     seat.read_depth.store(served.min(issued), Relaxed);
     let front: Box<dyn Front> = match seat.protocol {
         Protocol::Iser => Box::new(iser::Connection::new(peer)),
-        Protocol::Srp => Box::new(srp::Channel::new(&peer.private_data, &shared.options)?),
+        Protocol::Srp => {
+            Box::new(srp::Channel::new(&peer.private_data, peer.local_address, &shared.options)?)
+        }
     };
     let (receives, receive_len) = front.receives();
     let shape = Shape { receives, receive_len, sends: 2 * MAX_TASKS, send_len: RESPONSE_LEN };

@@ -1,12 +1,16 @@
 //! An SRP channel at the target.
 
+use std::net::SocketAddr;
+
 use zerocopy::IntoBytes;
 use zerocopy::network_endian::U32;
 
 use super::TargetOptions;
+use super::command::{Command, Event, Outcome, Remote, Scope};
 use super::roster::Initiator;
+use super::schedule::Attribute;
 use super::session::{Front, RESPONSE_LEN, Refusal, Session};
-use super::tasks::{Attribute, Command, Event, Outcome, QUEUE_DEPTH, Remote, Scope};
+use super::tasks::QUEUE_DEPTH;
 use crate::srp::{
     self, Descriptor, Indirect, LoginReject, LoginRequest, LoginResponse, Management, Notice,
     Reason, Response, flag, format, function, opcode, split,
@@ -35,7 +39,11 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(private_data: &[u8], options: &TargetOptions) -> Result<Self, Refusal> {
+    pub fn new(
+        private_data: &[u8],
+        portal: SocketAddr,
+        options: &TargetOptions,
+    ) -> Result<Self, Refusal> {
         let login = split::<LoginRequest>(private_data).ok().map(|(login, _)| login);
         let Some(login) =
             login.filter(|login| login.opcode == opcode::LOGIN_REQUEST && login.request_len != 0)
@@ -44,7 +52,7 @@ impl Channel {
         };
         let (initiator, ours) = (PortId(login.initiator.get()), options.name.port_id());
         let len = login.request_len.get() as usize;
-        let (reason, words) = if !options.allows_port(initiator) {
+        let (reason, words) = if !options.allows_port(initiator, portal) {
             (Reason::CHANNEL_LIMIT, format!("the initiator port {initiator} is not allowed"))
         } else if login.target.get() != ours.0 {
             (Reason::WRONG_TARGET, format!("this is the target port {ours}, not the one asked for"))

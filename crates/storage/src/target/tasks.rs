@@ -4,94 +4,31 @@
 //! that the task has one Read, Write or job under way at a time.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softverbs::{Buffer, BufferPool, RemoteRegion, Work};
+use softverbs::{Buffer, RemoteRegion, Work};
 
 use super::Shared;
+use super::buffers::Buffers;
+use super::command::{Command, Event, Outcome, Remote, Scope};
 use super::reads::Reads;
 use super::roster::Seat;
+use super::schedule::{Entry, Lane, Schedule};
 use super::workers::{Job, Workers};
 use crate::error::require;
 use crate::link::Link;
-use crate::scsi::{self, Cdb, Halt, MAX_TRANSFER, Operation, Pace};
+use crate::scsi::{self, Class, Halt, MAX_TRANSFER, Operation, Permit};
 use crate::{Lun, Managed, Residual, Result, Sense, Status, Tag, srp};
 
 /// How many commands an initiator is invited to queue.
 pub const QUEUE_DEPTH: usize = 128;
 /// libiscsi ignores the invitation, and has buffers for this many.
 pub const MAX_TASKS: usize = 256;
-/// How many tasks run at once.
-const BUFFERS: usize = 32;
-const MAX_FUNCTIONS: usize = 16;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Attribute {
-    #[default]
-    Simple,
-    Ordered,
-    HeadOfQueue,
-}
-
-/// The initiator's buffer for a command.
-#[derive(Debug, Default)]
-pub struct Remote {
-    pub is_out: bool,
-    pub len: u32,
-    /// The first bytes of data-out, which came in Sends.
-    pub in_band: Vec<u8>,
-    /// Where the other bytes are, or go.
-    pub regions: VecDeque<RemoteRegion>,
-    /// A table of SRP descriptors that must be read to learn those.
-    pub table: Option<RemoteRegion>,
-}
-
-#[derive(Debug)]
-pub struct Command {
-    pub tag: Tag,
-    pub lun: Option<Lun>,
-    pub cdb: Cdb,
-    pub attribute: Attribute,
-    pub remote: Remote,
-    /// More in-band data is on its way.
-    pub is_incomplete: bool,
-    /// What the protocol found wrong with it.
-    pub fault: Option<Sense>,
-    /// The key that its response kills.
-    pub invalidate: Option<u32>,
-}
-
-/// Whose tasks a task management function ends.
-#[derive(Clone, Copy)]
-pub enum Scope {
-    Task(Option<Lun>, Tag),
-    Unit(Option<Lun>),
-    /// These two reset, which reaches other sessions too.
-    UnitForAll(Option<Lun>),
-    TargetForAll,
-    Session,
-}
-
-pub struct Outcome {
-    pub tag: Tag,
-    pub status: Status,
-    pub sense: Option<Sense>,
-    pub is_out: bool,
-    pub residual: Residual,
-    pub invalidate: Option<u32>,
-}
-
-/// What the initiator is to be told.
-pub enum Event {
-    Done(Outcome),
-    /// `aborted` tasks have ended without a response.
-    Managed {
-        tag: Tag,
-        answer: Managed,
-        aborted: u32,
-    },
-}
+/// Linux's SRP initiator takes even a rejection to mean that its command is gone, so this is more
+/// than its credits allow.
+const MAX_FUNCTIONS: usize = MAX_TASKS;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Step {
@@ -103,7 +40,7 @@ enum Step {
 
 struct Task {
     command: Command,
-    unit: Option<usize>,
+    lane: Lane,
     /// The unit's count of resets when the command arrived.
     resets: u64,
     step: Step,
@@ -111,10 +48,37 @@ struct Task {
     /// How many bytes the command has to move, and how many are moved or under way.
     needed: usize,
     moved: usize,
+    /// It has one while it is with the workers.
+    permit: Option<Arc<Permit>>,
     is_aborted: bool,
 }
 
+/// The tasks that a task management function ends.
+struct Reach {
+    /// With none, it ends even the commands to missing units.
+    unit: Option<usize>,
+    tag: Option<Tag>,
+}
+
+impl Reach {
+    fn includes(&self, task: &Task) -> bool {
+        self.unit.is_none_or(|unit| task.lane.unit == Some(unit))
+            && self.tag.is_none_or(|tag| task.command.tag == tag)
+    }
+}
+
+/// A task management function, which is answered once nothing that it ended is under way.
+struct Function {
+    reach: Reach,
+    resets: Range<usize>,
+    answer: Event,
+}
+
 impl Task {
+    fn entry(&self) -> Entry {
+        Entry { tag: self.command.tag, lane: self.lane, attribute: self.command.attribute }
+    }
+
     /// Brings into view the buffer's next bytes before `end`, and returns their remote place.
     fn next_piece(&mut self, buffer: &mut Buffer, end: usize) -> Option<RemoteRegion> {
         let region = std::iter::from_fn(|| self.command.remote.regions.pop_front())
@@ -127,20 +91,17 @@ impl Task {
 }
 
 pub struct Tasks {
-    /// First, so that the jobs are over before anything else goes.
     workers: Workers,
     shared: Arc<Shared>,
     seat: Arc<Seat>,
-    buffers: BufferPool,
+    buffers: Buffers,
     all: HashMap<Tag, Task>,
-    waiting: VecDeque<Tag>,
-    /// The ordered task that is running, which all later ones wait for.
-    barrier: Option<Tag>,
+    schedule: Schedule,
     reads: Reads,
-    /// For each unit, the count of resets that the initiator has been told of.
-    resets_told: Vec<u64>,
-    /// These are answered once no aborted task has anything under way.
-    functions: Vec<(Tag, Managed, u32)>,
+    /// For each unit, the count of resets that the initiator has been told of. There is none until
+    /// it has had the power-on unit attention.
+    resets_told: Vec<Option<u64>>,
+    functions: Vec<Function>,
     has_logged_failure: bool,
     pub events: VecDeque<Event>,
 }
@@ -148,15 +109,14 @@ pub struct Tasks {
 impl Tasks {
     pub fn new(shared: &Arc<Shared>, seat: &Arc<Seat>, link: &Link) -> Result<Self> {
         Ok(Self {
-            workers: Workers::new(),
+            workers: Workers::new(shared, seat),
             shared: shared.clone(),
             seat: seat.clone(),
-            buffers: link.queue_pair.domain().create_pool(BUFFERS, MAX_TRANSFER)?,
+            buffers: Buffers::new(link.queue_pair.domain())?,
             all: HashMap::new(),
-            waiting: VecDeque::new(),
-            barrier: None,
+            schedule: Schedule::new(shared.units.len()),
             reads: Reads::default(),
-            resets_told: shared.units.iter().map(|unit| unit.resets()).collect(),
+            resets_told: vec![None; shared.units.len()],
             functions: Vec::new(),
             has_logged_failure: false,
             events: VecDeque::new(),
@@ -175,20 +135,22 @@ impl Tasks {
         let (tag, unit) = (command.tag, self.unit(command.lun));
         require(!self.all.contains_key(&tag), "a command has the tag of one that is unfinished")?;
         self.seat.commands.fetch_add(1, Relaxed);
-        let is_urgent = command.attribute == Attribute::HeadOfQueue;
-        let resets = unit.map_or(0, |unit| self.shared.units[unit].resets());
-        let (step, operation) = (Step::Waiting, Operation::Report(Vec::new()));
-        let task =
-            Task { command, unit, resets, step, operation, needed: 0, moved: 0, is_aborted: false };
+        let task = Task {
+            lane: Lane { unit, class: Class::of(&command.cdb) },
+            command,
+            resets: unit.map_or(0, |unit| self.shared.units[unit].fence.resets()),
+            step: Step::Waiting,
+            operation: Operation::Report(Vec::new()),
+            needed: 0,
+            moved: 0,
+            permit: None,
+            is_aborted: false,
+        };
         if self.all.len() >= MAX_TASKS {
-            self.finish(task, Status::TASK_SET_FULL, None);
-            return Ok(());
-        }
-        self.all.insert(tag, task);
-        if is_urgent {
-            self.waiting.push_front(tag)
+            self.report(task, Status::TASK_SET_FULL, None);
         } else {
-            self.waiting.push_back(tag)
+            self.schedule.add(task.entry());
+            self.all.insert(tag, task);
         }
         Ok(())
     }
@@ -200,42 +162,63 @@ impl Tasks {
 
     /// With no scope, the function is one that we lack.
     pub fn manage(&mut self, tag: Tag, scope: Option<Scope>) {
-        let (answer, aborted) = match scope {
-            None => (Managed::NotSupported, 0),
-            Some(_) if self.functions.len() >= MAX_FUNCTIONS => (Managed::Rejected, 0),
-            Some(scope) => {
-                let (answer, aborted) = self.abort(scope);
-                return self.functions.push((tag, answer, aborted));
-            }
+        let outcome = match scope {
+            None => Err(Managed::NotSupported),
+            Some(_) if self.functions.len() >= MAX_FUNCTIONS => Err(Managed::Rejected),
+            Some(scope) => self.begin_function(tag, scope),
         };
-        self.events.push_back(Event::Managed { tag, answer, aborted });
+        match outcome {
+            Ok(function) => self.functions.push(function),
+            Err(answer) => self.events.push_back(Event::Managed { tag, answer, aborted: 0 }),
+        }
     }
 
-    fn abort(&mut self, scope: Scope) -> (Managed, u32) {
-        let units = match scope {
-            Scope::Task(lun, _) | Scope::Unit(lun) | Scope::UnitForAll(lun) => match self.unit(lun)
-            {
-                Some(unit) => Some(unit..unit + 1),
-                None => return (Managed::NoSuchUnit, 0),
-            },
+    fn begin_function(&mut self, tag: Tag, scope: Scope) -> Result<Function, Managed> {
+        let unit = match scope {
+            Scope::Task(lun, _) | Scope::Unit(lun) | Scope::UnitForAll(lun) => {
+                Some(self.unit(lun).ok_or(Managed::NoSuchUnit)?)
+            }
             Scope::TargetForAll | Scope::Session => None,
         };
-        let only = if let Scope::Task(_, tag) = scope { Some(tag) } else { None };
+        let only = if let Scope::Task(_, task) = scope { Some(task) } else { None };
+        let reach = Reach { unit, tag: only };
+        let resets = match (scope, unit) {
+            (Scope::UnitForAll(_), Some(unit)) => unit..unit + 1,
+            (Scope::TargetForAll, _) => 0..self.shared.units.len(),
+            _ => 0..0,
+        };
+        let is_missing = only.is_some() && !self.all.values().any(|task| reach.includes(task));
+        let aborted = self.abort(&reach);
+        self.shared.units[resets.clone()].iter().for_each(|unit| unit.fence.reset());
+        let answer = if is_missing { Managed::NoSuchTask } else { Managed::Complete };
+        Ok(Function { reach, resets, answer: Event::Managed { tag, answer, aborted } })
+    }
+
+    /// Returns how many tasks it has aborted. One stays while it moves data or changes the disk.
+    fn abort(&mut self, reach: &Reach) -> u32 {
         let mut aborted = 0;
-        self.all.retain(|tag, task| {
-            let is_there = |units: &std::ops::Range<_>| task.unit == Some(units.start);
-            let is_hit = units.as_ref().is_none_or(is_there) && only.is_none_or(|it| it == *tag);
-            aborted += u32::from(is_hit && !task.is_aborted);
-            task.is_aborted |= is_hit;
-            !is_hit || task.step != Step::Waiting
+        self.all.retain(|_, task| {
+            if !reach.includes(task) {
+                return true;
+            }
+            aborted += u32::from(!std::mem::replace(&mut task.is_aborted, true));
+            let is_revoked = task.permit.as_ref().is_some_and(|permit| permit.try_revoke());
+            if is_revoked {
+                self.schedule.end(&task.entry());
+            }
+            !is_revoked && task.step != Step::Waiting
         });
-        self.waiting.retain(|tag| self.all.contains_key(tag));
-        if matches!(scope, Scope::UnitForAll(_) | Scope::TargetForAll) {
-            let all = 0..self.shared.units.len();
-            self.shared.units[units.unwrap_or(all)].iter().for_each(scsi::Unit::reset);
-        }
-        let is_missing = only.is_some() && aborted == 0;
-        (if is_missing { Managed::NoSuchTask } else { Managed::Complete }, aborted)
+        self.schedule.retain(|tag| self.all.contains_key(&tag));
+        self.workers.discard_revoked();
+        aborted
+    }
+
+    fn answer_functions(&mut self) {
+        let is_done = |Function { reach, resets, .. }: &mut Function| {
+            !self.all.values().any(|task| task.is_aborted && reach.includes(task))
+                && self.shared.units[resets.clone()].iter().all(|unit| unit.fence.is_settled())
+        };
+        self.events.extend(self.functions.extract_if(.., is_done).map(|it| it.answer));
     }
 
     /// Takes every task as far as it can go. Returns early, with true, when there is enough data
@@ -250,18 +233,18 @@ impl Tasks {
                 self.advance(task, buffer, link)?;
             }
         }
-        while let Some((job, outcome)) = self.workers.next_done() {
-            if let Some(task) = self.resume(job.tag) {
-                self.conclude(task, job.buffer, outcome, link)?;
+        while let Some((job, outcome)) = self.workers.next_done()? {
+            // The task of a revoked job is gone, and its tag may be another's by now.
+            if !job.permit.is_revoked()
+                && let Some(task) = self.resume(job.tag)
+            {
+                self.conclude(Task { permit: None, ..task }, job.buffer, outcome, link)?;
             }
         }
-        if !self.functions.is_empty() && !self.all.values().any(|task| task.is_aborted) {
-            let answer = |(tag, answer, aborted)| Event::Managed { tag, answer, aborted };
-            self.events.extend(self.functions.drain(..).map(answer));
-        }
+        self.answer_functions();
         let mut bytes = 0;
         while bytes < MAX_TRANSFER
-            && let Some((task, buffer)) = self.next_to_start()
+            && let Some((task, buffer)) = self.next_to_start(link)
         {
             bytes += task.command.remote.len as usize;
             self.start(task, buffer, link)?;
@@ -274,39 +257,32 @@ impl Tasks {
     fn resume(&mut self, tag: Tag) -> Option<Task> {
         let task = self.all.remove(&tag)?;
         if task.is_aborted {
-            self.barrier.take_if(|barrier| *barrier == tag);
+            self.schedule.end(&task.entry());
         }
         Some(task).filter(|task| !task.is_aborted)
     }
 
-    fn next_to_start(&mut self) -> Option<(Task, Buffer)> {
-        let command = &self.all.get(self.waiting.front()?)?.command;
-        let (tag, attribute) = (command.tag, command.attribute);
-        let may_start = match attribute {
-            Attribute::HeadOfQueue => true,
-            Attribute::Simple => self.barrier.is_none(),
-            Attribute::Ordered => self.all.len() == self.waiting.len(),
-        };
-        if command.is_incomplete || !may_start {
-            return None;
-        }
-        let buffer = self.buffers.take()?;
-        self.waiting.pop_front();
-        if attribute == Attribute::Ordered {
-            self.barrier = Some(tag);
-        }
-        Some((self.all.remove(&tag)?, buffer))
+    fn next_to_start(&mut self, link: &Link) -> Option<(Task, Buffer)> {
+        let has_data = |tag| self.all.get(&tag).is_some_and(|task| !task.command.is_incomplete);
+        let place = self.schedule.next(has_data)?;
+        let buffer = self.buffers.take(link.queue_pair.domain(), || self.workers.unfinished())?;
+        Some((self.all.remove(&self.schedule.start(place)?)?, buffer))
     }
 
     fn decode(&mut self, task: &Task) -> Result<Operation, Sense> {
         task.command.fault.map_or(Ok(()), Err)?;
-        let units = &self.shared.units;
-        let is_news = task.unit.is_some_and(|unit| self.resets_told[unit] < task.resets);
-        let mut attention = is_news.then_some(Sense::UNIT_WAS_RESET);
-        let unit = task.unit.map(|unit| &units[unit]);
-        let decoded = scsi::decode(&task.command.cdb, unit, units.len(), &mut attention);
-        if let Some(unit) = task.unit.filter(|_| is_news && attention.is_none()) {
-            self.resets_told[unit] = task.resets;
+        let (units, unit) = (&self.shared.units, task.lane.unit);
+        // Every session begins with the power-on condition, as we cannot know whether its initiator
+        // had written to a target that ran before us. It covers any reset too (SAM-5 5.14).
+        let pending = unit.and_then(|unit| match self.resets_told[unit] {
+            None => Some(Sense::POWER_ON),
+            Some(told) => (told < task.resets).then_some(Sense::UNIT_WAS_RESET),
+        });
+        let mut attention = pending;
+        let decoded =
+            scsi::decode(&task.command.cdb, unit.map(|it| &units[it]), units.len(), &mut attention);
+        if let Some(unit) = unit.filter(|_| attention != pending) {
+            self.resets_told[unit] = Some(task.resets);
         }
         decoded
     }
@@ -359,16 +335,18 @@ impl Tasks {
         }
         buffer.set_len(MAX_TRANSFER);
         // Only reports are decoded for a missing unit, and any unit can copy those.
-        let (tag, unit) = (task.command.tag, task.unit.unwrap_or(0));
-        let resets = task.unit.map_or_else(|| self.shared.units[0].resets(), |_| task.resets);
-        match self.shared.units[unit].execute(&task.operation, &mut buffer, resets, Pace::Hurried) {
-            Err(Halt::WouldWait) => {
-                let job = Job { tag, unit, resets, operation: task.operation.clone(), buffer };
-                self.all.insert(tag, task);
-                Ok(self.workers.submit(job, &self.shared, &self.seat)?)
-            }
-            outcome => self.conclude(task, buffer, outcome, link),
+        let (tag, lane, index) = (task.command.tag, task.lane, task.lane.unit.unwrap_or(0));
+        let unit = &self.shared.units[index];
+        if lane.unit.is_some() && unit.fence.resets() != task.resets {
+            return self.conclude(task, buffer, Err(Halt::Aborted), link);
         }
+        if let Some(len) = unit.execute_at_once(&task.operation, &mut buffer) {
+            return self.conclude(task, buffer, Ok(len), link);
+        }
+        let permit = task.permit.insert(Arc::new(Permit::new(task.resets))).clone();
+        let job = Job { tag, unit: index, lane, permit, operation: task.operation.clone(), buffer };
+        self.all.insert(tag, task);
+        Ok(self.workers.submit(job)?)
     }
 
     fn conclude(
@@ -391,12 +369,12 @@ impl Tasks {
             Err(Halt::Check(sense)) => (Status::CHECK_CONDITION, Some(sense)),
             Err(Halt::Medium(sense, error)) => {
                 if !std::mem::replace(&mut self.has_logged_failure, true) {
-                    let path = self.shared.units[task.unit.unwrap_or(0)].disk.path().display();
+                    let path = self.shared.units[task.lane.unit.unwrap_or(0)].disk.path().display();
                     self.shared.log(format_args!("{path} has failed: {error}"));
                 }
                 (Status::CHECK_CONDITION, Some(sense))
             }
-            Err(Halt::Aborted | Halt::WouldWait) => (Status::TASK_ABORTED, None),
+            Err(Halt::Aborted) => (Status::TASK_ABORTED, None),
         };
         self.finish(task, status, sense);
         Ok(())
@@ -427,13 +405,27 @@ impl Tasks {
     }
 
     fn finish(&mut self, task: Task, status: Status, sense: Option<Sense>) {
+        self.schedule.end(&task.entry());
+        self.report(task, status, sense);
+    }
+
+    fn report(&mut self, task: Task, status: Status, sense: Option<Sense>) {
         let Command { tag, invalidate, remote: Remote { is_out, len, .. }, .. } = task.command;
-        self.barrier.take_if(|barrier| *barrier == tag);
         // A failed command has used none of its buffer, unless it failed for the lack of one.
         let counts = status == Status::GOOD || task.needed > len as usize;
         let residual = Residual::between(len, if counts { task.needed } else { 0 });
         let is_out = is_out || task.operation.data_out_len() > 0;
         let outcome = Outcome { tag, status, sense, is_out, residual, invalidate };
         self.events.push_back(Event::Done(outcome));
+    }
+}
+
+impl Drop for Tasks {
+    /// A login that replaces the session waits for the changes under way, but not for the workers.
+    fn drop(&mut self) {
+        let permits = self.all.values().filter_map(|task| task.permit.as_deref());
+        let changing: Vec<_> = permits.filter(|permit| !permit.try_revoke()).collect();
+        changing.into_iter().for_each(Permit::revoke);
+        self.shared.roster.retire(&self.seat);
     }
 }

@@ -1,5 +1,8 @@
 //! The threads that wait for the medium on a session's behalf.
+//!
+//! Each lane has its own share of them, so that jobs which stall hold up no other lane.
 
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -9,53 +12,73 @@ use softverbs::Buffer;
 
 use super::Shared;
 use super::roster::Seat;
+use super::schedule::Lane;
 use crate::Tag;
-use crate::scsi::{Halt, Operation, Pace};
+use crate::scsi::{Halt, Operation, Permit};
 
-const MAX_THREADS: usize = 8;
+const THREADS_PER_LANE: usize = 8;
 
 pub struct Job {
     pub tag: Tag,
     pub unit: usize,
-    pub resets: u64,
+    pub lane: Lane,
+    pub permit: Arc<Permit>,
     pub operation: Operation,
     pub buffer: Buffer,
 }
 
 type Done = (Job, Result<usize, Halt>);
 
-/// Threads start as they are needed. Dropping this waits for every job.
+#[derive(Default)]
+struct Share {
+    /// How many of the lane's jobs the threads have been given.
+    started: usize,
+    held: VecDeque<Job>,
+}
+
+/// Threads start as they are needed. Dropping this waits for the jobs that they have been given.
 pub struct Workers {
+    shared: Arc<Shared>,
+    seat: Arc<Seat>,
     jobs: Option<Sender<Job>>,
     queue: Arc<Mutex<Receiver<Job>>>,
     results: (Sender<Done>, Receiver<Done>),
     threads: Vec<JoinHandle<()>>,
-    unfinished: usize,
+    lanes: HashMap<Lane, Share>,
+    started: usize,
 }
 
 impl Workers {
-    pub fn new() -> Self {
+    pub fn new(shared: &Arc<Shared>, seat: &Arc<Seat>) -> Self {
         let (jobs, queue) = channel();
-        let queue = Arc::new(Mutex::new(queue));
-        Self { jobs: Some(jobs), queue, results: channel(), threads: Vec::new(), unfinished: 0 }
+        Self {
+            shared: shared.clone(),
+            seat: seat.clone(),
+            jobs: Some(jobs),
+            queue: Arc::new(Mutex::new(queue)),
+            results: channel(),
+            threads: Vec::new(),
+            lanes: HashMap::new(),
+            started: 0,
+        }
+    }
+
+    /// How many jobs, each with a buffer, have not come back.
+    pub fn unfinished(&self) -> usize {
+        self.started + self.lanes.values().map(|share| share.held.len()).sum::<usize>()
     }
 
     /// The seat's bell rings when the job is done.
-    pub fn submit(&mut self, job: Job, shared: &Arc<Shared>, seat: &Arc<Seat>) -> io::Result<()> {
-        self.unfinished += 1;
-        if self.threads.len() < self.unfinished.min(MAX_THREADS) {
-            let (shared, seat) = (shared.clone(), seat.clone());
-            let (queue, results) = (self.queue.clone(), self.results.0.clone());
-            let work = move || {
-                while let Some(mut job) = queue.lock().ok().and_then(|queue| queue.recv().ok()) {
-                    let unit = &shared.units[job.unit];
-                    let outcome =
-                        unit.execute(&job.operation, &mut job.buffer, job.resets, Pace::Patient);
-                    let _ = results.send((job, outcome));
-                    seat.bell.ring();
-                }
-            };
-            match thread::Builder::new().name("storage-disk".into()).spawn(work) {
+    pub fn submit(&mut self, job: Job) -> io::Result<()> {
+        let share = self.lanes.entry(job.lane).or_default();
+        if share.started == THREADS_PER_LANE {
+            share.held.push_back(job);
+            return Ok(());
+        }
+        share.started += 1;
+        self.started += 1;
+        if self.threads.len() < self.started {
+            match self.spawn() {
                 Ok(thread) => self.threads.push(thread),
                 Err(error) if self.threads.is_empty() => return Err(error),
                 Err(_) => {}
@@ -66,8 +89,37 @@ impl Workers {
         Ok(())
     }
 
-    pub fn next_done(&mut self) -> Option<Done> {
-        self.results.1.try_recv().ok().inspect(|_| self.unfinished -= 1)
+    fn spawn(&self) -> io::Result<JoinHandle<()>> {
+        let (shared, seat) = (self.shared.clone(), self.seat.clone());
+        let (queue, results) = (self.queue.clone(), self.results.0.clone());
+        thread::Builder::new().name("storage-disk".into()).spawn(move || {
+            while let Some(mut job) = queue.lock().ok().and_then(|queue| queue.recv().ok()) {
+                let unit = &shared.units[job.unit];
+                let outcome = unit.execute(&job.operation, &mut job.buffer, &job.permit);
+                // The session that reset the unit may be waiting for this job.
+                if unit.fence.was_reset_since(&job.permit) {
+                    shared.roster.wake_all();
+                }
+                let _ = results.send((job, outcome));
+                seat.bell.ring();
+            }
+        })
+    }
+
+    /// Drops the jobs that have lost their permits, and that no thread has been given.
+    pub fn discard_revoked(&mut self) {
+        for share in self.lanes.values_mut() {
+            share.held.retain(|job| !job.permit.is_revoked());
+        }
+    }
+
+    pub fn next_done(&mut self) -> io::Result<Option<Done>> {
+        let Ok(done) = self.results.1.try_recv() else { return Ok(None) };
+        let share = self.lanes.entry(done.0.lane).or_default();
+        share.started -= 1;
+        self.started -= 1;
+        share.held.pop_front().map(|next| self.submit(next)).transpose()?;
+        Ok(Some(done))
     }
 }
 

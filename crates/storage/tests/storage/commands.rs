@@ -182,6 +182,24 @@ fn a_file_that_shrinks_is_a_medium_error() {
 }
 
 #[test]
+fn each_unit_reports_the_power_on_once_to_each_session() {
+    let rig = Rig::with(&[], &[DiskOptions::new(); 2], |it| it);
+    for protocol in PROTOCOLS {
+        let session =
+            &mut Session::connect(&rig.client, rig.url(protocol), &Default::default()).unwrap();
+        data(session, 0, &[0x12, 0, 0, 0, 36], Data::In(36));
+        data(session, 0, &[0xa0, 0, 0, 0, 0, 0, 0, 0, 1, 0], Data::In(256));
+        session.manage(0.into(), Function::LogicalUnitReset).unwrap();
+        let reply = session.execute(0.into(), &write(0, 1), Data::Out(&[7; 512])).unwrap();
+        assert_eq!(reply.sense.map(|sense| (sense.key, sense.code)), Some((6, 0x2900)));
+        let sense = data(session, 1, &[0x03, 0, 0, 0, 18], Data::In(18));
+        assert_eq!((sense[2], sense[12], sense[13]), (6, 0x29, 0));
+        (0..2).for_each(|lun| drop(data(session, lun, &[0], Data::None)));
+    }
+    rig.assert_untouched();
+}
+
+#[test]
 fn a_ping_leaves_a_reset_to_be_reported() {
     let rig = Rig::with(&[], &[DiskOptions::new()], |it| it);
     for protocol in PROTOCOLS {

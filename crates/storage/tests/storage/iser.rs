@@ -66,6 +66,13 @@ fn log_in(rig: &Rig, keys: &str) -> Script {
     script
 }
 
+/// Logs in, and takes LUN 0's power-on unit attention.
+fn start(rig: &Rig, keys: &str) -> Script {
+    let script = log_in(rig, keys);
+    assert_eq!(script.ask(&command(0x81, [0; 16], 0, &[], None))[DATA + 14], 0x29);
+    script
+}
+
 #[test]
 fn a_login_goes_through_its_stages() {
     let rig = Rig::new();
@@ -144,7 +151,7 @@ fn a_malformed_pdu_ends_only_its_session() {
         &[&login(0x87, &names())],
     ];
     for (index, messages) in cases.into_iter().enumerate() {
-        let script = log_in(&rig, IN_BAND);
+        let script = start(&rig, IN_BAND);
         messages.iter().for_each(|message| script.send(message));
         assert_eq!(script.receive(), None, "case {index}");
     }
@@ -152,7 +159,7 @@ fn a_malformed_pdu_ends_only_its_session() {
     early.send(&whole);
     assert_eq!(early.receive(), None);
 
-    let script = log_in(&rig, IN_BAND);
+    let script = start(&rig, IN_BAND);
     for lacks_a_buffer in [(0xa1, write(0, 1)), (0xc1, read(0, 1)), (0xe1, write(0, 1))] {
         let response = script.ask(&command(lacks_a_buffer.0, lacks_a_buffer.1, 512, &[], None));
         assert_eq!((response[BHS + 3], &response[DATA + 14..DATA + 16]), (2, &[0x0e, 0x03][..]));
@@ -164,8 +171,13 @@ fn a_malformed_pdu_ends_only_its_session() {
 #[test]
 fn a_write_joins_immediate_unsolicited_and_solicited_data() {
     let (rig, data) = (Rig::new(), noise(4096, 9));
-    for (block, declared, skip) in [(0, "", 2048), (8, "TaggedBufferForSolicitedDataOnly=No", 0)] {
-        let script = log_in(&rig, &format!("{IN_BAND} {declared}"));
+    for (block, declared, skip) in [
+        (0, "", 2048),
+        (8, "TaggedBufferForSolicitedDataOnly=No", 0),
+        (16, "iSERHelloRequired=No", 0),
+        (24, "iSERHelloRequired=No TaggedBufferForSolicitedDataOnly=Yes", 2048),
+    ] {
+        let script = start(&rig, &format!("{IN_BAND} {declared}"));
         script.memory.write_at(2048, &data[2048..]);
         let buffer = script.memory.slice(skip..).remote();
         script.send(&command(0x21, write(block, 8), 4096, &data[..1000], Some(buffer)));
@@ -180,7 +192,7 @@ fn a_write_joins_immediate_unsolicited_and_solicited_data() {
 #[test]
 fn tasks_are_ordered_aborted_and_reset() {
     let rig = Rig::new();
-    let script = log_in(&rig, IN_BAND);
+    let script = start(&rig, IN_BAND);
     let slow = |block| command(0x21, write(block, 1), 512, &[], None);
     let rest = |block| data_out(0x80, block, 0, &[7; 512]);
     let abort = |task: u32| pdu(0x42, 0x81, 99, &[(20, &task.to_be_bytes())], &[]);
@@ -203,12 +215,26 @@ fn tasks_are_ordered_aborted_and_reset() {
 }
 
 #[test]
+fn an_ordered_task_holds_up_only_its_own_unit() {
+    let rig = Rig::with(&[], &[softverbs_storage::DiskOptions::new(); 2], |it| it);
+    let script = start(&rig, IN_BAND);
+    script.send(&command(0x22, write(1, 1), 512, &[], None));
+    script.send(&command(0x81, read(2, 0), 0, &[], None));
+    let mut elsewhere = command(0x82, read(3, 0), 0, &[], None);
+    elsewhere[BHS + 9] = 1;
+    assert_eq!(word(&script.ask(&elsewhere), BHS + 16), 3);
+    assert_eq!(word(&script.ask(&data_out(0x80, 1, 0, &[7; 512])), BHS + 16), 1);
+    assert_eq!(word(&script.receive().unwrap(), BHS + 16), 2);
+}
+
+#[test]
 fn libiscsi_hears_from_the_target_during_a_slow_command() {
     let rig = Rig::new();
     let script = connect(&rig);
     // It shows itself only once it has leave to hold data back.
     script.ask(&login(0x04, &format!("{} {IN_BAND}", names())));
     script.ask(&login(0x87, "MaxRecvDataSegmentLength=8192"));
+    script.ask(&command(0x81, [0; 16], 0, &[], None));
     let nop = script.ask(&command(0x21, write(1, 1), 512, &[], None));
     assert_eq!((nop[BHS], &nop[BHS + 16..BHS + 24]), (0x20, &[0xff; 8][..]));
     script.send(&data_out(0x80, 1, 0, &[7; 512]));
@@ -233,7 +259,7 @@ fn a_hello_lowers_the_read_depth() {
 #[test]
 fn a_new_login_replaces_the_session_and_its_writes() {
     let rig = Rig::new();
-    let old = log_in(&rig, IN_BAND);
+    let old = start(&rig, IN_BAND);
     old.send(&command(0x21, write(0, 1), 512, &[], None));
     let _new = log_in(&rig, IN_BAND);
     assert_eq!((old.receive(), rig.target.sessions().len()), (None, 1));

@@ -1,6 +1,7 @@
 //! The target and the initiators in one process, on private fabrics.
 
 mod commands;
+mod disks;
 mod iser;
 mod parsers;
 mod script;
@@ -99,8 +100,18 @@ impl Rig {
         RemoteDisk::open(&self.client, self.url(protocol), options)
     }
 
+    /// A session that has had its power-on unit attentions.
     fn session(&self, protocol: Protocol) -> Session {
-        Session::connect(&self.client, self.url(protocol), &InitiatorOptions::new()).unwrap()
+        self.session_with(protocol, &InitiatorOptions::new())
+    }
+
+    fn session_with(&self, protocol: Protocol, options: &InitiatorOptions) -> Session {
+        let mut session = Session::connect(&self.client, self.url(protocol), options).unwrap();
+        for lun in 0..self.files.len() as u8 {
+            let reply = session.execute(lun.into(), &[0], Data::None).unwrap();
+            assert_eq!(reply.sense, Some(Sense::POWER_ON));
+        }
+        session
     }
 
     fn contents(&self, lun: usize) -> Vec<u8> {

@@ -111,7 +111,7 @@ fn a_full_window_of_commands_with_unsolicited_data_finds_receives() {
     for (link, protocol) in LINKS.into_iter().flat_map(|link| PROTOCOLS.map(|it| (link, it))) {
         let (rig, data) = (Rig::on(link), noise(SIZE, 3));
         let options = InitiatorOptions::new().queue_depth(128);
-        let mut session = Session::connect(&rig.client, rig.url(protocol), &options).unwrap();
+        let mut session = rig.session_with(protocol, &options);
         for (index, piece) in (0..256).zip(data.chunks(32 << 10).cycle()) {
             session.submit(0.into(), &write(index % 128 * 64, 64), Data::Out(piece)).unwrap();
         }

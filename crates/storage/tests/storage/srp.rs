@@ -1,7 +1,7 @@
 //! The SRP target under information units that our initiator never sends.
 
 use softverbs::RemoteRegion;
-use softverbs_storage::{Name, Protocol};
+use softverbs_storage::{DiskOptions, Name, PortId, Protocol};
 
 use crate::script::{Script, layout, word};
 use crate::{LINKS, NAME, Rig, noise, read, write};
@@ -15,6 +15,13 @@ fn login(changes: &[(usize, &[u8])]) -> Vec<u8> {
 
 fn log_in(rig: &Rig) -> Script {
     Script::connect(rig, Protocol::Srp, &login(&[])).unwrap()
+}
+
+/// Logs in, and takes the power-on unit attention.
+fn start(rig: &Rig) -> Script {
+    let script = log_in(rig);
+    assert_eq!(script.ask(&command(0, 0, [0; 16], &[]))[48], 0x29);
+    script
 }
 
 fn command(formats: u8, count: u8, cdb: [u8; 16], descriptors: &[u8]) -> Vec<u8> {
@@ -37,7 +44,7 @@ fn indirect_descriptors_scatter_and_gather() {
         [(90_000, 100), (1000, 40_000), (0, 0), (50_001, 25_435), (7, 1)];
     for link in LINKS {
         let rig = Rig::on(link);
-        let script = log_in(&rig);
+        let script = start(&rig);
         let pieces = PIECES.map(|(at, len)| script.memory.slice(at..at + len));
         let entries = pieces.each_ref().map(|piece| direct(piece.remote())).concat();
         let table = script.memory.slice(500_000..500_000 + entries.len());
@@ -62,7 +69,7 @@ fn indirect_descriptors_scatter_and_gather() {
 #[test]
 fn immediate_data_lies_at_the_agreed_offset() {
     let rig = Rig::new();
-    let script = log_in(&rig);
+    let script = start(&rig);
     let greeting = &script.greeting;
     assert_eq!((greeting[0], word(greeting, 4), greeting[15], greeting[26]), (0xc0, 128, 42, 0x80));
     let descriptor = layout(32 + 512, &[(2, &[2]), (32, &[9; 512])]);
@@ -73,7 +80,7 @@ fn immediate_data_lies_at_the_agreed_offset() {
 #[test]
 fn a_bad_descriptor_is_a_check_condition_or_the_end() {
     let rig = Rig::new();
-    let script = log_in(&rig);
+    let script = start(&rig);
     let part = |len| script.memory.slice(..len).remote();
     let good = direct(part(512));
     for (index, (formats, count, descriptor)) in [
@@ -101,7 +108,7 @@ fn a_bad_descriptor_is_a_check_condition_or_the_end() {
     drop(script);
 
     for case in 0..4 {
-        let script = log_in(&rig);
+        let script = start(&rig);
         let good = script.memory.slice(..512).remote();
         let halves =
             [good, RemoteRegion::new(good.address(), 512, !good.key())].map(direct).concat();
@@ -133,6 +140,21 @@ fn a_bad_login_gets_its_reason() {
         let reject = &error.rejection().unwrap().private_data;
         assert_eq!((reject[0], word(reject, 4), reject[15]), (0xc2, reason, 42));
     }
+}
+
+#[test]
+fn an_allowed_port_may_have_the_portals_extension() {
+    let allowed = format!("{:032x}", 1).parse().unwrap();
+    let rig = Rig::with(&[], &[DiskOptions::new()], |it| it.allow_initiators([allowed]));
+    let own = PortId::extension_for(rig.url(Protocol::Srp).address);
+    let is_accepted = |(extension, guid): (u64, u8)| {
+        let login = login(&[(16, &extension.to_be_bytes()), (31, &[guid])]);
+        Script::connect(&rig, Protocol::Srp, &login).is_ok()
+    };
+    assert_eq!(
+        [(0, 1), (own, 1), (!own, 1), (own, 2)].map(is_accepted),
+        [true, true, false, false]
+    );
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
+use rustix::fs::XattrFlags;
+
 use super::{Folder, SCHEMES, target_line};
 use crate::applications::noise;
 use crate::clients::assert_mentions;
@@ -58,6 +60,11 @@ fn bad_starts(Pair { server, .. }: &Pair) {
         ("other ./other", "cannot serve ./other: it is already served"),
         (".", "neither a file nor a block device"),
         ("--read-only=1 other", "LUN 1, which has no file"),
+        ("--serial 1=A other", "LUN 1 has no file"),
+        ("--serial A,0=B other", "LUN 0 has been given one already"),
+        ("--serial x=A other", "expected [LUN=]SERIAL"),
+        ("--serial é other", "ASCII characters"),
+        ("--read-only other other", "LUNs 0 and 1 have the same serial number"),
         ("--block-size 513 other", "block size must be"),
         ("--allow-address 1.2.3/4 other", "expected an IP address"),
         (&format!("--iser {taken} other"), "cannot listen on"),
@@ -137,6 +144,24 @@ fn a_copy_replaces_only_plain_files(Pair { server, client }: &Pair) {
     target.stop();
 }
 
+/// The list lets user 1 write, and the file's group do nothing.
+fn a_copy_keeps_the_access_control_list(Pair { server, client }: &Pair) {
+    const NAME: &str = "system.posix_acl_access";
+    let entry = |(kind, rights, id): (u16, u16, u32)| {
+        [&kind.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat()
+    };
+    let entries = [(1, 6, !0), (2, 6, 1), (4, 0, !0), (0x10, 6, !0), (0x20, 0, !0)].map(entry);
+    let (folder, list) = (Folder::with_disk(4096), [vec![2, 0, 0, 0], entries.concat()].concat());
+    let target = folder.serve(server, "disk");
+    folder.start(client, "touch shared").succeeds();
+    rustix::fs::setxattr(folder.path("shared"), NAME, &list, XattrFlags::empty()).unwrap();
+    folder.start(client, &format!("softverbs copy {} shared", target.url("srp", 0))).succeeds();
+    let mut kept = vec![0; list.len()];
+    rustix::fs::getxattr(folder.path("shared"), NAME, &mut kept).unwrap();
+    assert!(kept == list && folder.read("shared") == noise(4096, 0));
+    target.stop();
+}
+
 pub fn add_tests(plan: &mut Plan) {
     for link in [Link::Shm, Link::TwoUsers, Link::Veth, Link::Iwarp] {
         link.add(plan, "storage::round_trips", move |pair| {
@@ -145,6 +170,7 @@ pub fn add_tests(plan: &mut Plan) {
         link.add(plan, "storage::read_depths", read_depths).long_if(link == Link::TwoUsers);
     }
     Link::Shm.add(plan, "storage::bad_starts", bad_starts);
+    Link::Shm.add(plan, "storage::a_copy_keeps_the_acl", a_copy_keeps_the_access_control_list);
     Link::Shm.add(plan, "storage::bad_copies", bad_copies);
     Link::Shm.add(plan, "storage::a_copy_replaces_only_files", a_copy_replaces_only_plain_files);
     Link::Shm

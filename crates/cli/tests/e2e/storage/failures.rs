@@ -5,39 +5,14 @@ use std::io::Write;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
-use softverbs::Fabric;
-use softverbs_storage::{Data, Error, InitiatorOptions, RemoteDisk, Sense};
+use softverbs_storage::{Data, Error, Sense};
 
-use super::{Folder, SCHEMES, Served, target_line};
+use super::{Folder, Nearby, SCHEMES, Served, target_line};
 use crate::applications::noise;
 use crate::clients::assert_mentions;
-use crate::link::{Link, Pair, lone_site};
+use crate::link::{Link, Pair};
 use crate::migration::{and_discover, with_failover};
 use crate::plan::{Need, Plan};
-use crate::site::Site;
-
-/// A target on a fabric that this process can join.
-struct Nearby {
-    fabric: Fabric,
-    site: Site,
-}
-
-impl Nearby {
-    fn new() -> Self {
-        let (fabric, site) = (Fabric::new().unwrap(), lone_site());
-        let options = format!("--port 127.0.0.1 --fabric {}", fabric.name());
-        Self { fabric, site: Site { options, ..site } }
-    }
-
-    fn with_disk<T: Send>(&self, url: &str, work: impl FnOnce(RemoteDisk) -> T + Send) -> T {
-        self.site.host.inside(|| {
-            let device = self.fabric.device().unwrap();
-            work(
-                RemoteDisk::open(&device, &url.parse().unwrap(), &InitiatorOptions::new()).unwrap(),
-            )
-        })
-    }
-}
 
 #[track_caller]
 fn assert_sense(outcome: Result<(), Error>, expected: Sense) {

@@ -13,7 +13,7 @@ use crate::site::Site;
 const SIZE: usize = 16 << 20;
 
 /// Calls a function of guest.sh.
-fn in_guest(folder: &Folder, guest: &Site, call: &str) -> Process {
+pub fn in_guest(folder: &Folder, guest: &Site, call: &str) -> Process {
     folder.create("guest.sh", include_bytes!("guest.sh"));
     folder.start(guest, &format!("bash guest.sh {call}"))
 }
@@ -43,6 +43,17 @@ fn ib_iser(pair: &Pair) {
 fn ib_srp(pair: &Pair, function: &str) {
     let device = pair.client.device();
     file_system(pair, |target| format!("{function} {device} {}", target.word("id_ext=")));
+}
+
+fn ib_srp_takes_every_portal(Pair { server, client }: &Pair) {
+    let folder = Folder::with_disk(SIZE);
+    let target = folder.serve(server, &format!("--srp {}:{} disk", server.address, free_port()));
+    let output = target.0.output();
+    let lines: Vec<_> = output.split('\'').filter(|it| it.starts_with("id_ext=")).collect();
+    let call = format!("srp_paths {} {}", client.device(), lines.join(" "));
+    let serial = output.split("serial number ").nth(1).unwrap().split_whitespace().next().unwrap();
+    assert_eq!(in_guest(&folder, client, &call).succeeds().matches(serial).count(), 2);
+    assert_eq!(target.stop().matches("logged in").count(), 2);
 }
 
 /// The guest serves a file of its own, and at the end says what that holds.
@@ -81,6 +92,7 @@ pub fn add_tests(plan: &mut Plan) {
             .needs(&needs)
             .long_if(link == Link::FromSiw);
     }
+    Link::FromRxe.add(plan, "storage::ib_srp_portals", ib_srp_takes_every_portal);
     Link::FromRxe
         .add(plan, "storage::ib_srp_indirect", |pair| ib_srp(pair, "srp_indirect"))
         .needs(&needs)

@@ -1,11 +1,14 @@
 //! libiscsi's tools and QEMU against our iSER target.
 
-use super::tgt::TCP_PORTAL;
-use super::{Folder, INITIATOR, TARGET, Tgt};
+use std::os::unix::process::ExitStatusExt;
+
+use super::kernel::in_guest;
+use super::{Folder, INITIATOR};
 use crate::applications::noise;
 use crate::clients::assert_mentions;
 use crate::link::{Link, Pair};
 use crate::plan::{Need, Plan};
+use crate::process::Process;
 use crate::site::Site;
 
 const SIZE: usize = 8 << 20;
@@ -16,7 +19,7 @@ const SUITES: &str = "SCSI.GetLBAStatus SCSI.Inquiry SCSI.Mandatory SCSI.ModeSen
     SCSI.TestUnitReady SCSI.Unmap SCSI.Verify10 SCSI.Verify12 SCSI.Verify16 SCSI.Write10 \
     SCSI.Write12 SCSI.Write16 SCSI.WriteSame10 SCSI.WriteSame16";
 
-/// These fail in libiscsi's own iSER code, as `broken_tests_are_broken_for_tgt_too` shows.
+/// These fail in libiscsi's own iSER code, as `broken_tests_are_broken_without_us_too` shows.
 const BROKEN: &[&str] = &[
     // It takes the length of the buffer for that of the data, whatever the residual says.
     "SCSI.Inquiry.AllocLength",
@@ -54,11 +57,18 @@ fn tools(Pair { server, client }: &Pair) {
     target.stop();
 }
 
-/// How many of the tests ran and passed. `None` if any failed, or the tool crashed.
+fn start_test_cu(site: &Site, tests: &str, url: &str) -> Process {
+    site.start(&format!("iscsi-test-cu -i {INITIATOR} -d -n -t {tests} {url}"))
+}
+
 fn test_cu(site: &Site, tests: &str, url: &str) -> Option<usize> {
-    let mut process = site.start(&format!("iscsi-test-cu -i {INITIATOR} -d -n -t {tests} {url}"));
+    let mut process = start_test_cu(site, tests, url);
     process.ends();
-    let output = process.output();
+    passed(&process.output())
+}
+
+/// How many of the tests ran and passed. `None` if any failed, or the tool crashed.
+fn passed(output: &str) -> Option<usize> {
     // It passes a test whose command is missing. These are the ones that we do not claim.
     let unclaimed = [
         "PERSISTENT RESERVE",
@@ -98,22 +108,32 @@ fn suites(Pair { server, client }: &Pair) {
     target.stop();
 }
 
-/// Each passes against tgt by TCP, and fails against the same tgt by iSER.
-fn broken_tests_are_broken_for_tgt_too(Pair { server, client }: &Pair) {
+/// The control runs in the guest, on rxe, with nothing of ours. There each test passes against tgt
+/// by TCP, and fails by iSER just as it does against our target.
+fn broken_tests_are_broken_without_us_too(Pair { server: guest, client }: &Pair) {
     let folder = Folder::in_memory(SIZE);
+    let (control, target) = (Folder::with_disk(0), folder.serve(client, "disk"));
+    // A failed assertion is reported by its file and line.
+    let assertions = |output: &str| -> Vec<String> {
+        output.split_whitespace().filter(|word| word.contains(".c:")).map(Into::into).collect()
+    };
     for test in BROKEN {
-        // tgt does not always survive a client's crash.
-        let tgt = Tgt::start(server, &folder.path("disk"));
-        tgt.add("iscsi", 2, "iqn.tcp", &folder.path("disk"));
+        // tgt does not always survive a client's crash, so each test has its own.
+        let call = format!("test_cu_with_tgt {} {test}", guest.address);
+        let output = in_guest(&control, guest, &call).succeeds();
+        let reports: Vec<_> = output.split("== is").skip(1).collect();
         assert_eq!(
-            test_cu(client, test, &format!("iscsi://{TCP_PORTAL}/iqn.tcp/1")),
-            Some(1),
-            "{test}"
+            reports.iter().map(|it| passed(it)).collect::<Vec<_>>(),
+            [Some(1), Some(1), None]
         );
-        let url = format!("iser://127.0.0.1/{TARGET}/1");
-        assert_eq!(test_cu(client, "SCSI.TestUnitReady", &url), Some(1));
-        assert_eq!(test_cu(client, test, &url), None, "{test}");
+
+        let mut ours = start_test_cu(client, test, &target.url("iser", 0));
+        let has_crashed = ours.ends().signal() == Some(libc::SIGSEGV);
+        let found = (assertions(&ours.output()), has_crashed);
+        assert_eq!(found, (assertions(reports[2]), reports[2].contains("status 139")), "{test}");
+        assert!(has_crashed || !found.0.is_empty(), "{test}");
     }
+    target.stop();
 }
 
 pub fn add_tests(plan: &mut Plan) {
@@ -127,8 +147,7 @@ pub fn add_tests(plan: &mut Plan) {
             .alone()
             .long_if(link != Link::Shm);
     }
-    Link::Shm
-        .add(plan, "storage::iscsi_test_cu_with_tgt", broken_tests_are_broken_for_tgt_too)
-        .needs(&[Need::Root, test_cu, Need::Program("tgtd")])
-        .alone();
+    Link::ToRxe
+        .add(plan, "storage::iscsi_test_cu_with_tgt", broken_tests_are_broken_without_us_too)
+        .needs(&[test_cu, Need::Program("tgtd")]);
 }

@@ -2,8 +2,11 @@
 
 mod commands;
 mod failures;
+mod identity;
+mod in_use;
 mod kernel;
 mod libiscsi;
+mod stalls;
 mod tgt;
 
 use std::fs::{self, Permissions};
@@ -11,11 +14,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::process::Signal;
+use softverbs::{Device, Fabric};
+use softverbs_storage::{InitiatorOptions, RemoteDisk};
 use tempfile::TempDir;
 
 pub use self::tgt::Tgt;
 use crate::applications::noise;
-use crate::link::free_port;
+use crate::link::{free_port, lone_site};
 use crate::plan::Plan;
 use crate::process::Process;
 use crate::site::Site;
@@ -123,9 +128,64 @@ impl Served {
     }
 }
 
+/// A target on a fabric that this process can join.
+struct Nearby {
+    fabric: Fabric,
+    site: Site,
+}
+
+impl Nearby {
+    fn new() -> Self {
+        let (fabric, site) = (Fabric::new().unwrap(), lone_site());
+        let options = format!("--port 127.0.0.1 --fabric {}", fabric.name());
+        Self { fabric, site: Site { options, ..site } }
+    }
+
+    fn with_device<T: Send>(&self, work: impl FnOnce(&Device) -> T + Send) -> T {
+        self.site.host.inside(|| work(&self.fabric.device().unwrap()))
+    }
+
+    fn with_disk<T: Send>(&self, url: &str, work: impl FnOnce(RemoteDisk) -> T + Send) -> T {
+        let (url, options) = (url.parse().unwrap(), InitiatorOptions::new());
+        self.with_device(|device| work(RemoteDisk::open(device, &url, &options).unwrap()))
+    }
+}
+
+/// Root's commands in a folder, and those that undo them however the test ends.
+struct Setup(Process, String);
+
+impl Setup {
+    fn new(folder: &Folder, site: &Site, commands: &str, undoing: &str) -> Self {
+        let place = folder.0.path().display();
+        let mut setup = Self(
+            site.host.start(&format!("cd {place}; {commands}")),
+            format!("cd {place}; {undoing}"),
+        );
+        setup.0.succeeds();
+        setup
+    }
+
+    /// Makes ext4 in the file `disk`, and mounts it on the folder `mount`, which all may write to.
+    fn ext4(folder: &Folder, site: &Site) -> Self {
+        let mount = "mkfs.ext4 -qF disk; mkdir -p mount; mount -o loop disk mount; chmod 777 mount";
+        Self::new(folder, site, mount, "fsfreeze -u mount; umount -l mount")
+    }
+}
+
+impl Drop for Setup {
+    fn drop(&mut self) {
+        let mut shell = std::process::Command::new("sh");
+        shell.env("PATH", stage::search_path()).args(["-c", &self.1]);
+        Process::start(self.1.clone(), &mut shell).ends();
+    }
+}
+
 pub fn add_tests(plan: &mut Plan) {
     commands::add_tests(plan);
     failures::add_tests(plan);
+    identity::add_tests(plan);
+    in_use::add_tests(plan);
+    stalls::add_tests(plan);
     libiscsi::add_tests(plan);
     tgt::add_tests(plan);
     kernel::add_tests(plan);

@@ -9,7 +9,7 @@ use crate::process::{Process, wait_until};
 use crate::site::{Listener, Site};
 
 /// Where it also serves plain iSCSI.
-pub const TCP_PORTAL: &str = "127.0.0.1:3261";
+const TCP_PORTAL: &str = "127.0.0.1:3261";
 
 /// It serves one file as LUN 1. Its ports are fixed, so it needs a host of its own.
 pub struct Tgt {
@@ -26,7 +26,7 @@ impl Tgt {
         let daemon = site.serve(&line, Listener::RdmaCm(ISER_PORT));
         let tgt = Self { daemon, site: site.clone(), environment };
         wait_until("tgtd to answer", || tgt.admin("iser --op show --mode target"));
-        tgt.add("iser", 1, TARGET, disk);
+        tgt.add(disk);
         tgt
     }
 
@@ -34,14 +34,14 @@ impl Tgt {
         self.site.start(&format!("{} tgtadm --lld {line}", self.environment)).ends().success()
     }
 
-    pub fn add(&self, driver: &str, id: u8, name: &str, disk: &Path) {
+    fn add(&self, disk: &Path) {
         for line in [
-            format!("--op new --mode target -T {name}"),
+            format!("--op new --mode target -T {TARGET}"),
             format!("--op new --mode logicalunit --lun 1 -b {}", disk.display()),
             "--op bind --mode target -I ALL".into(),
             format!("--op bind --mode target -Q {INITIATOR}"),
         ] {
-            assert!(self.admin(&format!("{driver} --tid {id} {line}")));
+            assert!(self.admin(&format!("iser --tid 1 {line}")));
         }
     }
 

@@ -1,19 +1,24 @@
 //! The file or block device behind a logical unit.
 
-use std::fs::{self, File, TryLockError};
+mod claim;
+mod identity;
+mod sys;
+mod sysfs;
+
+use std::fs::File;
 use std::io::{self, IoSliceMut, Seek};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, PoisonError};
 
-use rustix::fs::{FallocateFlags, Mode, OFlags, SeekFrom};
+use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags};
 
-use crate::bytes::fingerprint;
-use crate::{Error, Result};
+pub use self::claim::{Claim, Purpose};
+use self::identity::Identity;
+use crate::{Error, Result, Serial};
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
@@ -53,16 +58,17 @@ struct Syncs {
     failure: Option<Errno>,
 }
 
-/// A file or block device to be served. It is locked against other targets until it is dropped.
+/// A file or block device to be served. It holds a [`Claim`] on that until it is dropped.
 #[derive(Debug)]
 pub struct Disk {
-    file: File,
+    claim: Claim,
     path: PathBuf,
     size: u64,
     block_size: u32,
     is_read_only: bool,
     is_in_memory: bool,
-    identity: u64,
+    serial: Serial,
+    has_lasting_serial: bool,
     syncs_begun: AtomicU64,
     syncs: Mutex<Syncs>,
 }
@@ -72,8 +78,8 @@ impl Disk {
     ///
     /// # Errors
     ///
-    /// [`Error::File`] if it is missing, is no file or block device, is smaller than a block, is
-    /// mounted or is already served.
+    /// [`Error::File`] if it is missing, is no file or block device, is smaller than a block, or
+    /// is in use. A read-only disk shares its file with other readers.
     pub fn open(path: impl AsRef<Path>, options: &DiskOptions) -> Result<Self> {
         if options.block_size.is_some_and(|size| !BLOCK_SIZES.contains(&size)) {
             return Err(Error::invalid(format!("the block size must be one of {BLOCK_SIZES:?}")));
@@ -84,43 +90,38 @@ impl Disk {
     }
 
     fn claim(path: &Path, options: &DiskOptions) -> io::Result<Self> {
-        let kind = fs::metadata(path)?.file_type();
-        if !kind.is_file() && !kind.is_block_device() {
-            return Err(io::Error::other("it is neither a file nor a block device"));
-        }
-        let mut flags = if options.read_only { OFlags::RDONLY } else { OFlags::RDWR };
-        flags.set(OFlags::EXCL, kind.is_block_device());
-        let mut file = match rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty()) {
-            Err(Errno::BUSY) => return Err(io::Error::other("it is mounted or already served")),
-            opened => File::from(opened?),
-        };
-        file.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => io::Error::other("it is already served"),
-            TryLockError::Error(error) => error,
-        })?;
+        let claim =
+            Claim::new(path, if options.read_only { Purpose::Read } else { Purpose::Write })?;
+        let mut file = claim.file();
+        let kind = file.metadata()?.file_type();
         let block_size = match options.block_size {
             Some(size) => size,
-            None if kind.is_block_device() => rustix::fs::ioctl_blksszget(&file)?,
+            None if kind.is_block_device() => rustix::fs::ioctl_blksszget(file)?,
             None => BLOCK_SIZES[0],
         };
         let size = file.seek(io::SeekFrom::End(0))?;
         if size < block_size.into() {
             return Err(io::Error::other(format!("it is smaller than a block of {block_size} B")));
         }
-        // Initiators take disks with one identity for paths to one disk.
-        let host = fs::read("/proc/sys/kernel/hostname").unwrap_or_default();
-        let identity = fingerprint(&[&host, path.canonicalize()?.as_os_str().as_bytes()]);
+        let identity = Identity::of(path)?;
         Ok(Self {
-            is_in_memory: kind.is_file() && rustix::fs::fstatfs(&file)?.f_type == TMPFS_MAGIC,
-            file,
+            is_in_memory: kind.is_file() && rustix::fs::fstatfs(file)?.f_type == TMPFS_MAGIC,
+            claim,
             path: path.into(),
             size,
             block_size,
             is_read_only: options.read_only,
-            identity,
+            serial: identity.serial(),
+            has_lasting_serial: identity.is_lasting,
             syncs_begun: 0.into(),
             syncs: Mutex::default(),
         })
+    }
+
+    /// Gives it this serial number in place of its own. No other disk may have the same.
+    #[must_use]
+    pub fn with_serial(self, serial: Serial) -> Self {
+        Self { serial, has_lasting_serial: true, ..self }
     }
 
     /// The path that it was opened by.
@@ -148,12 +149,27 @@ impl Disk {
         self.is_read_only
     }
 
-    pub(crate) fn identity(&self) -> u64 {
-        self.identity
+    /// Its serial number. An image keeps its own when it is renamed, and a copy has another.
+    pub fn serial(&self) -> &Serial {
+        &self.serial
+    }
+
+    /// Whether its serial number will be the same after the host has restarted.
+    pub fn has_lasting_serial(&self) -> bool {
+        self.has_lasting_serial
+    }
+
+    /// For a read-only disk, who was already writing to its file when it was opened.
+    pub fn other_writer(&self) -> Option<&str> {
+        self.claim.other_writer()
+    }
+
+    fn file(&self) -> &File {
+        self.claim.file()
     }
 
     pub(crate) fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(into, offset)
+        self.file().read_exact_at(into, offset)
     }
 
     /// Reads without waiting for the medium, and says whether that could be done.
@@ -162,12 +178,17 @@ impl Disk {
             return self.read(offset, into).is_ok();
         }
         let (len, parts) = (into.len(), &mut [IoSliceMut::new(into)]);
-        rustix::io::preadv2(&self.file, parts, offset, ReadWriteFlags::NOWAIT) == Ok(len)
+        rustix::io::preadv2(self.file(), parts, offset, ReadWriteFlags::NOWAIT) == Ok(len)
     }
 
     /// Whether the file has been cut short of this many bytes.
     fn ends_before(&self, end: u64) -> bool {
-        rustix::fs::seek(&self.file, SeekFrom::End(0)).is_ok_and(|len| len < end)
+        rustix::fs::seek(self.file(), SeekFrom::End(0)).is_ok_and(|len| len < end)
+    }
+
+    /// Waits while the file system is frozen, by a write of no bytes.
+    pub(crate) fn wait_until_writable(&self) -> io::Result<()> {
+        Ok(rustix::io::retry_on_intr(|| rustix::io::pwrite(self.file(), &[], 0)).map(drop)?)
     }
 
     pub(crate) fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
@@ -175,7 +196,7 @@ impl Disk {
         if self.ends_before(offset + data.len() as u64) {
             return Err(io::Error::other("it has shrunk"));
         }
-        self.file.write_all_at(data, offset)
+        self.file().write_all_at(data, offset)
     }
 
     /// Repeats a block over a range of bytes.
@@ -189,7 +210,7 @@ impl Disk {
     /// Makes a range read as zeros, and frees its space if the file system can.
     pub(crate) fn deallocate(&self, range: Range<u64>) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        match rustix::fs::fallocate(&self.file, flags, range.start, range.end - range.start) {
+        match rustix::fs::fallocate(self.file(), flags, range.start, range.end - range.start) {
             Err(Errno::OPNOTSUPP | Errno::INVAL | Errno::NOSYS) => {
                 self.fill(range, &vec![0; self.block_size as usize])
             }
@@ -200,7 +221,7 @@ impl Disk {
     /// Whether a block has space in the file, and how many blocks from it on are known to be alike.
     pub(crate) fn allocation(&self, block: u64) -> (bool, u64) {
         let (size, blocks) = (u64::from(self.block_size), self.blocks());
-        let next_data = match rustix::fs::seek(&self.file, SeekFrom::Data(block * size)) {
+        let next_data = match rustix::fs::seek(self.file(), SeekFrom::Data(block * size)) {
             Ok(offset) => (offset / size).min(blocks),
             // Lost blocks must not pass for zeros, which an initiator would not even read.
             Err(Errno::NXIO) if self.ends_before(blocks * size) => return (true, blocks - block),
@@ -210,7 +231,7 @@ impl Disk {
         if next_data > block {
             return (false, next_data - block);
         }
-        let next_hole = rustix::fs::seek(&self.file, SeekFrom::Hole(block * size));
+        let next_hole = rustix::fs::seek(self.file(), SeekFrom::Hole(block * size));
         let end = next_hole.map_or(blocks, |offset| offset.div_ceil(size));
         (true, end.clamp(block + 1, blocks) - block)
     }
@@ -221,7 +242,7 @@ impl Disk {
         let mut syncs = self.syncs.lock().unwrap_or_else(PoisonError::into_inner);
         if syncs.ended <= too_early && !self.is_read_only {
             syncs.ended = self.syncs_begun.fetch_add(1, SeqCst) + 1;
-            let failure = rustix::fs::fdatasync(&self.file).err();
+            let failure = rustix::fs::fdatasync(self.file()).err();
             syncs.failure = syncs.failure.or(failure);
         }
         syncs.failure.map_or(Ok(()), |errno| Err(errno.into()))

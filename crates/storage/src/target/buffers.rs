@@ -1,0 +1,38 @@
+//! The buffers of a session's running tasks.
+
+use softverbs::{Buffer, BufferPool, ProtectionDomain};
+
+use super::schedule::TASKS_PER_LANE;
+use crate::{MAX_TRANSFER, Result};
+
+/// At least this many are not with the workers, where they may stall.
+const RESERVE: usize = 8;
+
+pub struct Buffers {
+    pools: Vec<BufferPool>,
+    count: usize,
+}
+
+impl Buffers {
+    pub fn new(domain: &ProtectionDomain) -> Result<Self> {
+        let count = TASKS_PER_LANE + RESERVE;
+        Ok(Self { pools: vec![domain.create_pool(count, MAX_TRANSFER)?], count })
+    }
+
+    /// `None` if the task must wait for one. The workers have `with_workers` of them.
+    pub fn take(
+        &mut self,
+        domain: &ProtectionDomain,
+        with_workers: impl FnOnce() -> usize,
+    ) -> Option<Buffer> {
+        self.pools.iter().find_map(BufferPool::take).or_else(|| {
+            if with_workers() + RESERVE <= self.count {
+                return None;
+            }
+            // Where no more memory can be registered, the session goes on with what it has.
+            let pool = domain.create_pool(RESERVE, MAX_TRANSFER).ok()?;
+            self.count += RESERVE;
+            self.pools.push_mut(pool).take()
+        })
+    }
+}
