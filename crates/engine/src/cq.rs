@@ -295,7 +295,7 @@ impl Cq {
         let polls = if worked { 0 } else { (self.empty_polls.load(Relaxed) + 1) % POLLS_PER_YIELD };
         self.empty_polls.store(polls, Relaxed);
         polls == POLLS_PER_YIELD - 1 && {
-            rustix::thread::sched_yield();
+            os::sched::yield_now();
             node.glance_at_links();
             self.ring.ready.load(Acquire)
         }

@@ -77,6 +77,7 @@ pub mod guest {
     pub use crate::os::fork::Fd;
     pub use crate::os::mapping::{checked_len, grow, unshrinkable_file};
     pub use crate::os::route::source_towards;
+    pub use crate::os::sched::{idle, may_spin, yield_now};
     pub use crate::os::thread::spawn;
     pub use crate::os::worker::Worker;
     pub use crate::os::{lock, unix, warn};

@@ -8,11 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use softverbs_engine::cm::{Channel, IdKey};
-use softverbs_engine::guest::{Fd, Worker, lock};
+use softverbs_engine::guest::{Fd, Worker, idle, lock};
 use softverbs_engine::{Device, Pd};
 
 use crate::{Bell, Datagram, Result, Stream};
@@ -126,9 +125,8 @@ fn serve(stack: &Weak<Stack>, epoll: &Fd) {
     let mut next: Option<Instant> = None;
     loop {
         let left = next.map(|time| time.saturating_duration_since(Instant::now()));
-        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-        let mut events = [MaybeUninit::uninit(); 32];
-        let events = match epoll::wait(epoll, &mut events, timeout.as_ref()) {
+        let events = &mut [MaybeUninit::uninit(); 32];
+        let events = match idle(left, move |left| epoll::wait(epoll, events, left)) {
             Ok((events, _)) => events,
             Err(Errno::INTR) => continue,
             Err(_) => return,

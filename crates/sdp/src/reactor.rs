@@ -9,9 +9,9 @@ use std::time::Instant;
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::{EventfdFlags, eventfd};
 use softverbs::{Event, Events, Qpn};
-use softverbs_engine::guest::{Fd, lock, spawn};
+use softverbs_engine::guest::{Fd, idle, lock, spawn};
 
 /// Names a watcher. The reactor's own descriptors have 0.
 pub type Token = u64;
@@ -145,8 +145,7 @@ impl Reactor {
             let left =
                 table.timers.first().map(|it| it.0.saturating_duration_since(Instant::now()));
             drop(table);
-            let left = left.and_then(|left| Timespec::try_from(left).ok());
-            if epoll::wait(&self.epoll, spare_capacity(&mut ready), left.as_ref())
+            if idle(left, |left| epoll::wait(&self.epoll, spare_capacity(&mut ready), left))
                 .is_err_and(|errno| errno != rustix::io::Errno::INTR)
             {
                 return;

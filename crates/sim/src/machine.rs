@@ -30,7 +30,7 @@ pub struct Machine {
     completions: [RefCell<VecDeque<Completion>>; 2],
     polled: [u64; 2],
     events: RefCell<Vec<QpEvent>>,
-    wakes: RefCell<Vec<Time>>,
+    wake: Cell<Option<Time>>,
     stores: RefCell<Vec<Range<u64>>>,
     atomics: Cell<usize>,
 }
@@ -73,9 +73,9 @@ impl Machine {
         self.events.take()
     }
 
-    /// The times that the transport has asked to be woken at.
-    pub fn take_wakes(&mut self) -> Vec<Time> {
-        self.wakes.take()
+    /// The time that the transport has last asked to be woken at, if it has asked again.
+    pub fn take_wake(&mut self) -> Option<Time> {
+        self.wake.take()
     }
 
     /// The addresses of each store that a peer's Write has made, in order.
@@ -155,6 +155,6 @@ impl Host for Machine {
     }
 
     fn wake_at(&self, deadline: Time) {
-        self.wakes.borrow_mut().push(deadline);
+        self.wake.set(Some(deadline));
     }
 }

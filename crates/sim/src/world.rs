@@ -111,7 +111,8 @@ impl World {
 
     /// Turns what a node has sent and asked for into events.
     fn collect(&mut self, index: usize) {
-        for wake in self.nodes[index].machine.take_wakes() {
+        if let Some(wake) = self.nodes[index].machine.take_wake() {
+            self.events.retain(|_, event| !matches!(event, (node, Event::Timer) if *node == index));
             self.schedule(wake, index, Event::Timer);
         }
         for frame in std::mem::take(&mut self.nodes[index].wire.sent) {

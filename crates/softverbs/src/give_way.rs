@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use softverbs_engine::guest::{may_spin, yield_now};
+
 /// A yield that takes this long has handed a whole turn to another thread.
 const WHOLE_TURN: Duration = Duration::from_micros(500);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
@@ -38,10 +40,10 @@ impl Pause {
 pub fn give_way() -> bool {
     thread_local!(static PAUSE: Cell<Option<Pause>> = const { Cell::new(None) });
     let (last, before) = (PAUSE.get(), Instant::now());
-    if last.is_some_and(|pause| before < pause.end) {
+    if last.is_some_and(|pause| before < pause.end) || !may_spin() {
         return false;
     }
-    std::thread::yield_now();
+    yield_now();
     let pause = Pause::following(last, before, Instant::now());
     PAUSE.set(pause.or(last));
     pause.is_none()

@@ -37,7 +37,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
-pub use softverbs_engine::guest::{Fd, Worker, checked_len, grow, lock, spawn, unshrinkable_file};
+pub use softverbs_engine::guest::{
+    Fd, Worker, checked_len, grow, idle, lock, spawn, unshrinkable_file,
+};
 use softverbs_engine::guest::{launch_for_layer, layer_listener, unix};
 use softverbs_engine::{Setting, Settings};
 
@@ -111,7 +113,9 @@ impl Keeper {
                     launch_for_layer(self.name, listener, Self::settings())?;
                     return Ok(Channel(socket));
                 }
-                Err(Errno::ADDRINUSE) if !deadline.has_passed() => std::thread::yield_now(),
+                Err(Errno::ADDRINUSE) if !deadline.has_passed() => {
+                    softverbs_engine::guest::yield_now()
+                }
                 Err(error) => return Err(error.into()),
             }
         }

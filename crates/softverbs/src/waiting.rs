@@ -4,7 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Condvar, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
+use softverbs_engine::guest::idle;
 
 /// `None` never comes.
 #[derive(Clone, Copy)]
@@ -27,7 +28,7 @@ impl Deadline {
     pub fn wait_for<const N: usize>(self, descriptors: &[BorrowedFd<'_>; N]) -> bool {
         let left = self.left();
         let mut watched = descriptors.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN));
-        let _ = poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
+        let _ = idle(left, |left| poll(&mut watched, left));
         left != Some(Duration::ZERO)
     }
 

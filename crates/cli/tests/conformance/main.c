@@ -19,6 +19,7 @@ static const char *const feature_names[] = {
     "write-imm", "send-imm", "ipv6", "shm", "exact", "solo",  "wire",  "prompted",
     "paths",
     "allocated",
+    "realtime",
 };
 
 static struct {

@@ -49,6 +49,7 @@ enum feature {
     PROMPTED = 1 << 15, /* whoever runs the case also signals it and ends it */
     PATHS = 1 << 16,    /* both devices have a port 2, and their first GIDs reach each other */
     ALLOCATED = 1 << 17, /* buffers come from ibv_alloc_buf */
+    REALTIME = 1 << 18,  /* both sides may be real-time, and there are two processors */
 };
 
 void add_case(const char *file, const char *name, unsigned needs, void (*body)(void));

@@ -24,6 +24,7 @@ mod plan;
 mod process;
 mod pyverbs;
 mod rds;
+mod realtime;
 mod release;
 mod rsockets;
 mod safe_api;
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
     mapped::add_tests(&mut plan);
     multicast::add_tests(&mut plan);
     rds::add_tests(&mut plan);
+    realtime::add_tests(&mut plan);
     rsockets::add_tests(&mut plan);
     sdp::add_tests(&mut plan);
     pyverbs::add_tests(&mut plan);

@@ -17,6 +17,8 @@ use crate::{host, process, stage};
 pub enum Need {
     /// The right to make network namespaces and to change user.
     Root,
+    /// Root, two processors, and the right to real-time priorities.
+    RealTime,
     /// A program on the search path.
     Program(&'static str),
     /// Our C programs, built against the system's headers.
@@ -29,6 +31,13 @@ impl Need {
     fn lack(self) -> Option<String> {
         match self {
             Need::Root => (!host::privileged()).then(|| "root".into()),
+            Need::RealTime => Need::Root.lack().or_else(|| {
+                let mut trial = std::process::Command::new("chrt");
+                trial.args(["--fifo", "99", "true"]);
+                let possible = trial.output().is_ok_and(|trial| trial.status.success())
+                    && std::thread::available_parallelism().is_ok_and(|count| count.get() > 1);
+                (!possible).then(|| "two processors and real-time priorities".into())
+            }),
             Need::Program(name) => {
                 let found =
                     std::env::split_paths(&stage::search_path()).any(|dir| dir.join(name).exists());

@@ -99,7 +99,7 @@ pub(crate) fn run(fabric: &str, listener: &OwnedFd) {
             let mut fds: Vec<_> =
                 sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             fds.push(PollFd::new(&device, PollFlags::empty()));
-            let _ = poll(&mut fds, None);
+            let _ = os::sched::idle(None, |timeout| poll(&mut fds, timeout));
         }
     }
 }

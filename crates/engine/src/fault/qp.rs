@@ -322,7 +322,7 @@ impl QpShared {
         let pending = state.timer.filter(|&timer| now < timer);
         if let Some(next) = next.filter(|&next| pending.is_none_or(|timer| next < timer)) {
             state.timer = Some(next);
-            self.wake_at(next);
+            self.node.reactor.restart(&self.fault_timer, next, self.me.clone());
         }
     }
 

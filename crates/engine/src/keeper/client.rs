@@ -247,7 +247,7 @@ impl State {
                     break socket;
                 }
                 Err(Errno::ADDRINUSE) if os::now() - self.connected_at < ANSWER_PATIENCE => {
-                    std::thread::yield_now()
+                    os::sched::yield_now()
                 }
                 Err(error) => return Err(error.into()),
             }

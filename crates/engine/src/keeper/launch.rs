@@ -67,6 +67,7 @@ fn settle_in() -> OwnedFd {
         OwnedFd::from_raw_fd(LISTENER_FD)
     };
     let _ = rustix::thread::set_name(NAME);
+    crate::os::sched::begin_process();
     let _ = rustix::process::chdir("/");
     let limit = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });

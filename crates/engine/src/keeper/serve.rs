@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use softverbs_proto::time::Time;
@@ -109,7 +109,7 @@ impl Keeper {
         let busy = !self.held.is_empty()
             || !self.farewells.is_empty()
             || self.clients.iter().any(|client| !client.asked.is_empty());
-        let _ = poll(&mut fds, Timespec::try_from(TICK).ok().filter(|_| busy).as_ref());
+        let _ = os::sched::idle(busy.then_some(TICK), |timeout| poll(&mut fds, timeout));
     }
 
     fn accept(&mut self, listener: &OwnedFd) {

@@ -2,9 +2,9 @@
 //! can check the code that ships.
 
 #[cfg(not(test))]
-pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+pub use super::sched::yield_now;
 #[cfg(not(test))]
-pub use std::thread::yield_now;
+pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 #[cfg(test)]
 pub use super::model::{AtomicBool, AtomicU32, AtomicU64, fence, yield_now};

@@ -9,6 +9,7 @@ pub mod mapping;
 #[cfg(test)]
 pub mod model;
 pub mod route;
+pub mod sched;
 pub mod thread;
 pub mod unix;
 pub mod worker;
@@ -42,7 +43,7 @@ pub fn await_release<T>(mutex: &Mutex<T>, limit: Time) -> bool {
         if now() >= limit {
             return false;
         }
-        std::thread::yield_now();
+        sched::yield_now();
     }
     true
 }

@@ -2,12 +2,14 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::unix::thread::JoinHandleExt;
 use std::ptr;
+use std::sync::{Arc, Once};
 
-/// Asks Linux 6.12 and later for short turns, which lets a woken thread preempt a spinning one.
-const TURN_NANOS: u64 = 100_000;
+use super::sched::{self, Origin};
 
-/// Starts a detached thread that takes no asynchronous signal.
+/// Starts a detached thread that takes no asynchronous signal. It should wait for its work in
+/// [`sched::idle`].
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let (mut blocked, mut saved) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `blocked`, and `pthread_sigmask` `saved`.
@@ -18,25 +20,16 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()>
         libc::sigdelset(blocked.as_mut_ptr(), libc::SIGBUS);
         libc::pthread_sigmask(libc::SIG_SETMASK, blocked.as_ptr(), saved.as_mut_ptr());
     }
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(|| {
-        ask_for_short_turns();
+    let (origin, prepared) = (Origin::current(), Arc::new(Once::new()));
+    let awaited = Arc::clone(&prepared);
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(move || {
+        awaited.wait();
+        sched::begin(origin);
         body();
     });
     // SAFETY: `saved` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, saved.as_ptr(), ptr::null_mut()) };
-    spawned.map(drop)
-}
-
-fn ask_for_short_turns() {
-    let size = size_of::<libc::sched_attr>();
-    // SAFETY: all zeros is a valid `sched_attr`, and both calls are given one of `size` bytes.
-    unsafe {
-        let mut attr: libc::sched_attr = std::mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) == 0
-            && attr.sched_policy == libc::SCHED_OTHER as u32
-        {
-            attr.sched_runtime = TURN_NANOS;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
-        }
-    }
+    // The thread cannot do this for itself, since a real-time caller may never let it start.
+    // SAFETY: the thread waits for `prepared`.
+    spawned.map(|thread| prepared.call_once(|| unsafe { sched::prepare(thread.as_pthread_t()) }))
 }

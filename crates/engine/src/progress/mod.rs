@@ -16,7 +16,7 @@ mod thread;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Mutex, MutexGuard};
 
-pub(crate) use reactor::{Reactor, Wake, Watch};
+pub(crate) use reactor::{Reactor, Timer, Wake, Watch};
 pub(crate) use sockets::{Polled, Socket, Sockets};
 pub(crate) use thread::run;
 
@@ -109,7 +109,7 @@ impl Contention {
             Self::Wait => Some(lock(mutex)),
             Self::GiveWay => try_lock(mutex).or_else(|| {
                 // The other thread may be waiting for this very core.
-                rustix::thread::sched_yield();
+                os::sched::yield_now();
                 None
             }),
         }

@@ -23,6 +23,7 @@ mod os {
     use softverbs_proto::time::Time;
 
     use super::{CLOCK, Duration};
+    pub use crate::os::sched;
 
     /// Time flies, so that a spin is over in a turn or two.
     pub fn now() -> Time {

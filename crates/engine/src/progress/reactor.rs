@@ -18,14 +18,31 @@ use crate::os::{self, lock};
 
 const KICK: u64 = 0;
 const TIMER: u64 = 1;
+/// Fewer deadlines than this are not searched for those whose target has gone.
+const MIN_SWEEP: usize = 64;
 
 /// Something that the progress thread calls, with no lock held. It must not block.
 pub(crate) trait Wake: Send + Sync {
     /// The watched descriptor is ready, or has hung up. This repeats until that is dealt with.
     fn on_ready(self: Arc<Self>) {}
 
-    /// A deadline has passed. Deadlines cannot be withdrawn, so this may be stale.
+    /// A deadline has passed. It may be stale.
     fn on_timer(self: Arc<Self>) {}
+}
+
+/// One deadline that can be moved or cancelled. Its owner must cancel it in order to be freed.
+pub(crate) struct Timer {
+    id: u64,
+    /// The latest deadline, in nanoseconds. It changes only while the deadlines are locked.
+    deadline: AtomicU64,
+}
+
+#[derive(Default)]
+struct Deadlines {
+    /// A weak reference keeps its target's allocation, so those that have gone are swept out.
+    targets: BTreeMap<(Time, u64), Weak<dyn Wake>>,
+    /// Sweeping only when their number has doubled keeps the cost constant on average.
+    after_sweep: usize,
 }
 
 pub(crate) struct Reactor {
@@ -34,7 +51,7 @@ pub(crate) struct Reactor {
     timer: Fd,
     next_id: AtomicU64,
     watchers: Mutex<HashMap<u64, Weak<dyn Wake>>>,
-    deadlines: Mutex<BTreeMap<(Time, u64), Weak<dyn Wake>>>,
+    deadlines: Mutex<Deadlines>,
 }
 
 impl Reactor {
@@ -64,11 +81,38 @@ impl Reactor {
 
     /// Has `target` called at `deadline`, if it still exists.
     pub fn wake_at(&self, deadline: Time, target: Weak<dyn Wake>) {
+        let key = (deadline, self.next_id.fetch_add(1, Relaxed));
+        self.insert(&mut lock(&self.deadlines), key, target);
+    }
+
+    pub fn new_timer(&self) -> Timer {
+        Timer { id: self.next_id.fetch_add(1, Relaxed), deadline: AtomicU64::new(0) }
+    }
+
+    /// Like [`Self::wake_at`], in place of the deadline that `timer` had.
+    pub fn restart(&self, timer: &Timer, deadline: Time, target: Weak<dyn Wake>) {
         let mut deadlines = lock(&self.deadlines);
-        if deadlines.first_key_value().is_none_or(|(&(first, _), _)| deadline < first) {
-            self.set_timer(Some(deadline));
+        let old = Time::from_nanos(timer.deadline.swap(deadline.as_nanos(), Relaxed));
+        deadlines.targets.remove(&(old, timer.id));
+        self.insert(&mut deadlines, (deadline, timer.id), target);
+    }
+
+    pub fn cancel(&self, timer: &Timer) {
+        let mut deadlines = lock(&self.deadlines);
+        deadlines.targets.remove(&(Time::from_nanos(timer.deadline.load(Relaxed)), timer.id));
+    }
+
+    fn insert(&self, deadlines: &mut Deadlines, key: (Time, u64), target: Weak<dyn Wake>) {
+        let Deadlines { targets, after_sweep } = deadlines;
+        if targets.len() >= MIN_SWEEP.max(2 * *after_sweep) {
+            targets.retain(|_, target| target.strong_count() > 0);
+            *after_sweep = targets.len();
         }
-        deadlines.insert((deadline, self.next_id.fetch_add(1, Relaxed)), target);
+        *after_sweep = targets.len().min(*after_sweep);
+        if targets.first_key_value().is_none_or(|(first, _)| key < *first) {
+            self.set_timer(Some(key.0));
+        }
+        targets.insert(key, target);
     }
 
     /// Wraps `fd` for watching, which begins with [`Watch::start`].
@@ -78,9 +122,10 @@ impl Reactor {
 
     /// Sleeps until something happens, and calls whom it concerns.
     pub(super) fn wait(&self, timeout: Option<Duration>) {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let mut events = [MaybeUninit::uninit(); 32];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else {
+        let (epoll, events) = (&self.epoll, &mut events);
+        let wait = move |timeout: Option<&_>| epoll::wait(epoll, events, timeout);
+        let Ok((events, _)) = os::sched::idle(timeout, wait) else {
             return;
         };
         for event in events {
@@ -98,9 +143,9 @@ impl Reactor {
     fn run_timers(&self) {
         let due = {
             let mut deadlines = lock(&self.deadlines);
-            let later = deadlines.split_off(&(os::now(), u64::MAX));
+            let later = deadlines.targets.split_off(&(os::now(), u64::MAX));
             self.set_timer(later.first_key_value().map(|(&(first, _), _)| first));
-            std::mem::replace(&mut *deadlines, later)
+            std::mem::replace(&mut deadlines.targets, later)
         };
         due.values().filter_map(Weak::upgrade).for_each(Wake::on_timer);
     }

@@ -43,7 +43,11 @@ pub(crate) fn run(node: &Node) {
             let was_deaf = node.attention.is_attended();
             let found_work = node.poll_links();
             naps.ended(now, found_work && was_deaf);
-            let streaming = found_work && !polling && spins.allowed() && spin(node, &mut spins);
+            let streaming = found_work
+                && !polling
+                && os::sched::may_spin()
+                && spins.allowed()
+                && spin(node, &mut spins);
             if streaming || !arm(node) { Some(Duration::ZERO) } else { None }
         };
         node.deliver_mads();

@@ -26,7 +26,7 @@ use crate::fault::QpFaults;
 use crate::iwarp::Attachment;
 use crate::node::Node;
 use crate::os::{self, lock};
-use crate::progress::{Contention, Wake};
+use crate::progress::{Contention, Timer, Wake};
 use crate::srq::SharedReceives;
 use crate::xrc::Target;
 use crate::{AsyncEvent, EventQueue, Result};
@@ -49,6 +49,8 @@ pub(crate) struct QpShared {
     /// The device refuses some requests that a send queue would take.
     pub(super) is_restricted: bool,
     pub faults: QpFaults,
+    transport_timer: Timer,
+    pub fault_timer: Timer,
     meter_number: usize,
     locked: Mutex<Locked>,
     send_cq: Arc<CqRing>,
@@ -84,6 +86,8 @@ impl QpShared {
             meter,
             is_restricted: node.settings.is_iwarp() || node.settings.limits.restrict_requests(),
             faults: QpFaults::new(&node.faults),
+            transport_timer: node.reactor.new_timer(),
+            fault_timer: node.reactor.new_timer(),
             meter_number,
             locked: Mutex::new(locked),
             send_cq: Arc::clone(&init.send_cq.ring),
@@ -249,6 +253,8 @@ impl Drop for QpShared {
     fn drop(&mut self) {
         if !self.node.epoch.is_inherited() {
             self.node.counters.retire(self.meter_number);
+            self.node.reactor.cancel(&self.transport_timer);
+            self.node.reactor.cancel(&self.fault_timer);
         }
     }
 }
@@ -439,6 +445,6 @@ impl Host for QpShared {
     }
 
     fn wake_at(&self, deadline: Time) {
-        self.node.reactor.wake_at(deadline, self.me.clone());
+        self.node.reactor.restart(&self.transport_timer, deadline, self.me.clone());
     }
 }

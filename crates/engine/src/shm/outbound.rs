@@ -80,8 +80,9 @@ struct Sending {
     backlog: VecDeque<(Head, Vec<u8>)>,
     /// The entries that record the responses among them.
     backlog_pending: Vec<Index>,
-    /// QPs that found no room, in the order in which they will get it.
-    waiters: VecDeque<(Qpn, Weak<QpShared>)>,
+    /// QPs that found no room, in the order in which they will get it. They are kept by number, so
+    /// that a stopped reader does not keep the memory of those that are destroyed.
+    waiters: VecDeque<Qpn>,
     waiting: HashSet<Qpn>,
     /// The QP that was last taken from `waiters`, until its turn ends.
     resumed: Option<Qpn>,
@@ -207,7 +208,7 @@ impl Outbound {
         }
         sending.resumed.take_if(|resumed| *resumed == turn.qp.qpn);
         if sending.waiting.insert(turn.qp.qpn) {
-            sending.waiters.push_back((turn.qp.qpn, Weak::clone(&turn.qp.me)));
+            sending.waiters.push_back(turn.qp.qpn);
         }
         drop(sending);
         self.report_congestion();
@@ -352,11 +353,11 @@ impl Outbound {
             if !sending.backlog.is_empty() || !sending.writer.has_room(&self.ring) {
                 break;
             }
-            let Some((qpn, qp)) = sending.waiters.pop_front() else { break };
+            let Some(qpn) = sending.waiters.pop_front() else { break };
             sending.waiting.remove(&qpn);
             sending.resumed = Some(qpn);
             drop(sending);
-            qp.upgrade().inspect(|qp| qp.resume());
+            self.resume(qpn);
             worked = true;
             sending = lock(&self.sending);
             sending.resumed = None;
@@ -381,7 +382,12 @@ impl Outbound {
         sending.waiting.clear();
         let waiters = std::mem::take(&mut sending.waiters);
         drop(sending);
-        waiters.iter().filter_map(|(_, qp)| qp.upgrade()).for_each(|qp| qp.resume());
+        waiters.into_iter().for_each(|qpn| self.resume(qpn));
+    }
+
+    fn resume(&self, qpn: Qpn) {
+        let node = self.fabric.upgrade().and_then(|fabric| fabric.node());
+        node.as_ref().and_then(|node| node.qps.get(qpn)).inspect(|qp| qp.resume());
     }
 
     /// The peer is gone. From now on packets for it vanish.

@@ -177,7 +177,8 @@ impl Manager {
                 }
                 State::Established => manager.send_dreq(now, connection),
                 State::DreqReceived => manager.send_drep(now, connection),
-                State::DreqSent | State::TimeWait => {}
+                State::DreqSent => {}
+                State::TimeWait => manager.limit_time_wait(now, connection),
                 State::SidrReqReceived => {
                     let refusal = SidrRep { status: SidrStatus::REJECTED, ..SidrRep::default() };
                     manager.send_sidr_rep(connection, refusal);

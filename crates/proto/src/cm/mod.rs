@@ -23,6 +23,7 @@ mod timers;
 mod types;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
 
 use softverbs_wire::Qpn;
 use softverbs_wire::cm::{CommId, Mad, ServiceId};
@@ -35,6 +36,9 @@ pub use self::types::{
     Timing, Transmit,
 };
 use crate::time::Time;
+
+/// The longest time-wait of a connection that has been released.
+const RELEASED_TIME_WAIT: Duration = Duration::from_secs(1);
 
 /// A name that a peer chose. One peer cannot speak for another, so the peer is part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -199,5 +203,15 @@ impl Manager {
         self.stop_timer(connection);
         self.forget(connection, |name| matches!(name, RemoteName::Qp(..)));
         self.set_deadline(connection, now + connection.round_trip());
+        self.limit_time_wait(now, connection);
+    }
+
+    /// The QP's time-out may be hours, and a released connection has no program left to tell when
+    /// the QP may be used again. It stays only to recognise the peer's repeated messages.
+    fn limit_time_wait(&mut self, now: Time, connection: &mut Connection) {
+        let limit = now + RELEASED_TIME_WAIT;
+        if connection.released && connection.deadline.is_some_and(|deadline| deadline > limit) {
+            self.set_deadline(connection, limit);
+        }
     }
 }

@@ -95,6 +95,7 @@ pub trait Host: Memory {
 
     fn now(&self) -> Time;
 
-    /// Asks for the transport's timer to be run at `deadline` or soon after.
+    /// Asks for the transport's timer to be run at `deadline` or soon after, in place of the
+    /// deadline that was last asked for.
     fn wake_at(&self, deadline: Time);
 }

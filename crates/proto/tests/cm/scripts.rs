@@ -326,3 +326,26 @@ fn ten_thousand_connections_come_and_go() {
     while pair.wait() {}
     assert_eq!((pair.client.cm.connection_count(), pair.server.cm.connection_count()), (0, 0));
 }
+
+#[test]
+fn a_released_connection_is_freed_soon_whatever_its_time_out() {
+    let mut pair = Pair::on_two_hosts();
+    let mut destination = pair.destination();
+    destination.path.local_ack_timeout = 31;
+    let client = pair.client.cm.connect(pair.now, destination, &pair.client.offer(10)).unwrap();
+    pair.exchange();
+    let (server, _) = pair.server.cm.poll_event().unwrap();
+    pair.server.cm.accept(pair.now, server, &pair.server.offer(11)).unwrap();
+    pair.exchange();
+    pair.client.cm.confirm(client).unwrap();
+    // One is released before its time-wait, and the other during it.
+    pair.client.cm.release(pair.now, client);
+    pair.exchange();
+    pair.server.cm.disconnect(pair.now, server).unwrap();
+    pair.exchange();
+    assert_eq!(pair.server.cm.state(server), Some(State::TimeWait));
+    pair.server.cm.release(pair.now, server);
+    while pair.wait() {}
+    assert_eq!((pair.now - Time::default()).as_secs(), 1);
+    assert_eq!((pair.client.cm.connection_count(), pair.server.cm.connection_count()), (0, 0));
+}

@@ -133,10 +133,11 @@ impl Poller {
         // Whole milliseconds are all that older kernels take.
         let millis =
             |at: Instant| at.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
-        let limit =
-            until.and_then(|at| Timespec::try_from(Duration::from_millis(millis(at) as u64)).ok());
+        let limit = until.map(|at| Duration::from_millis(millis(at) as u64));
         let mut events = Vec::with_capacity(64);
-        let _ = epoll::wait(&self.0, spare_capacity(&mut events), limit.as_ref());
+        let _ = softverbs::keeper::idle(limit, |limit| {
+            epoll::wait(&self.0, spare_capacity(&mut events), limit)
+        });
         events.into_iter().map(|event: epoll::Event| {
             let data = event.data.u64() as usize;
             ([Routine, Doorbell, Door, Network, Client, Port, Stream][data & 0xff], data >> 8)

@@ -282,6 +282,7 @@ impl Retry {
             deadline = deadline.min(self.stall_at().max(now));
         }
         self.deadline = Some(deadline);
+        debug_assert!(!self.waits_for_receiver(), "the host keeps only one deadline");
         host.wake_at(deadline);
     }
 }

@@ -1,0 +1,214 @@
+//! Scheduling our threads and keepers, so that a real-time program cannot starve them.
+//!
+//! A program may pin itself or become real-time at any moment, and then spin on memory. A thread
+//! that is starved cannot react to that, so ours are ready beforehand: they may use the processors
+//! that the program has left, and they wait at the highest real-time priority that the process is
+//! allowed. They never spin at that priority, and give it up during heavy work if they can.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CpuSet, Pid, Timespec, sched_getaffinity};
+use softverbs_proto::time::Time;
+
+use super::{now, sleep};
+
+const MAX_PRIORITY: i32 = 99;
+/// Asks Linux 6.12 and later for short turns, which lets a woken thread preempt a spinning one.
+const TURN_NANOS: u64 = 100_000;
+
+/// Work is light while it takes one part of the time in this many, in bursts of up to [`BURST`].
+const LIGHT_SHARE: u32 = 8;
+const BURST: Duration = Duration::from_millis(4);
+/// A wait as long as this ends heavy work.
+const QUIET: Duration = Duration::from_millis(1);
+/// Heavy work that must stay real-time takes no more than one [`BURST`] in this time.
+const BURST_PERIOD: Duration = Duration::from_millis(5);
+
+/// A real-time thread that keeps yielding sleeps for [`YIELD_SLEEP`] this often.
+const YIELD_INTERVAL: Duration = Duration::from_millis(1);
+const YIELD_SLEEP: Duration = Duration::from_micros(50);
+
+/// The account of a thread of ours that has a real-time priority.
+#[derive(Clone, Copy)]
+struct Budget {
+    priority: i32,
+    /// It was started by a real-time program.
+    stays_real_time: bool,
+    is_lowered: bool,
+    /// How much longer it may work at its priority, and when that was worked out.
+    credit: Duration,
+    woke_at: Time,
+    /// When it last got a burst beyond its credit.
+    granted_at: Time,
+}
+
+thread_local! {
+    static BUDGET: Cell<Option<Budget>> = const { Cell::new(None) };
+    static YIELD_CHECKED_AT: Cell<Time> = const { Cell::new(Time::from_nanos(0)) };
+}
+
+/// What a new thread learns from the one that starts it.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    is_real_time: bool,
+}
+
+impl Origin {
+    pub fn current() -> Self {
+        Self {
+            is_real_time: BUDGET.get().map_or_else(|| priority_of(0) > 0, |it| it.stays_real_time),
+        }
+    }
+}
+
+/// Sets the processors and the priority of a thread that the caller has just started.
+///
+/// # Safety
+/// The thread must not end meanwhile.
+pub unsafe fn prepare(thread: libc::pthread_t) {
+    let all = || {
+        let mut all = CpuSet::new();
+        (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+        all
+    };
+    // The first process has the processors that are not set aside by `isolcpus`, unless it is
+    // pinned itself. The kernel keeps any choice within the cpuset.
+    let general = sched_getaffinity(Some(Pid::INIT)).ok().zip(sched_getaffinity(None).ok());
+    let general = general.filter(|(first, own)| {
+        (0..CpuSet::MAX_CPU).any(|cpu| first.is_set(cpu) && !own.is_set(cpu))
+    });
+    let _ = general.map(|(first, _)| first).into_iter().chain([all()]).any(|set| {
+        // SAFETY: the thread exists, and a `CpuSet` is a `cpu_set_t` of the size that is given.
+        unsafe {
+            libc::pthread_setaffinity_np(thread, size_of_val(&set), (&raw const set).cast()) == 0
+        }
+    });
+    let limit = getrlimit(Resource::Rtprio)
+        .current
+        .map_or(MAX_PRIORITY, |limit| limit.min(MAX_PRIORITY as u64) as i32);
+    let _ = [MAX_PRIORITY, limit.max(priority_of(0))].into_iter().any(|sched_priority| {
+        let param = libc::sched_param { sched_priority };
+        // SAFETY: the thread exists, and the call only reads `param`.
+        unsafe { libc::pthread_setschedparam(thread, libc::SCHED_FIFO, &param) == 0 }
+    });
+}
+
+/// For a thread of ours, once it has been [prepared](prepare).
+pub fn begin(origin: Origin) {
+    match priority_of(0) {
+        0 => ask_for_short_turns(),
+        priority => BUDGET.set(Some(Budget {
+            priority,
+            stays_real_time: origin.is_real_time,
+            is_lowered: false,
+            credit: BURST,
+            woke_at: now(),
+            granted_at: Time::default(),
+        })),
+    }
+}
+
+/// For the first thread of a keeper.
+pub fn begin_process() {
+    let origin = Origin::current();
+    // SAFETY: the thread is the caller.
+    unsafe { prepare(libc::pthread_self()) };
+    begin(origin);
+}
+
+/// Runs `wait`, the call in which a thread of ours sleeps between its turns of work. It gets
+/// `timeout` or a shorter one. On any other thread this adds nothing.
+pub fn idle<R>(timeout: Option<Duration>, wait: impl FnOnce(Option<&Timespec>) -> R) -> R {
+    let wait = |timeout: Option<Duration>| wait(timeout.and_then(|it| it.try_into().ok()).as_ref());
+    let Some(mut budget) = BUDGET.get() else { return wait(timeout) };
+    let (woke_at, began) = (budget.woke_at, now());
+    if !budget.is_lowered {
+        budget.spend(began - woke_at);
+    }
+    let outcome =
+        wait(if budget.is_lowered { timeout.into_iter().chain([QUIET]).min() } else { timeout });
+    budget.woke_at = now();
+    budget.credit = BURST.min(budget.credit + (budget.woke_at - woke_at) / LIGHT_SHARE);
+    let rises = budget.is_lowered && budget.woke_at - began >= QUIET;
+    budget.is_lowered &= !rises;
+    // A change of user may have taken the right away.
+    BUDGET.set(Some(budget).filter(|_| !rises || set_policy(libc::SCHED_FIFO, budget.priority)));
+    outcome
+}
+
+/// Whether the caller may wait by spinning, which a thread of ours may not at real-time priority.
+pub fn may_spin() -> bool {
+    BUDGET.get().is_none_or(|budget| budget.is_lowered)
+}
+
+/// Lets others have the processor. `sched_yield` alone would not let in a lower priority, so a
+/// real-time thread also sleeps now and then.
+pub fn yield_now() {
+    let now = now();
+    if now - YIELD_CHECKED_AT.get() >= YIELD_INTERVAL {
+        YIELD_CHECKED_AT.set(now);
+        if priority_of(0) > 0 {
+            return sleep(YIELD_SLEEP);
+        }
+    }
+    rustix::thread::sched_yield();
+}
+
+impl Budget {
+    fn spend(&mut self, work: Duration) {
+        self.credit = self.credit.saturating_sub(work);
+        if !self.credit.is_zero() {
+            return;
+        }
+        if self.stays_real_time || has_real_time_thread_below(self.priority) {
+            sleep(self.granted_at + BURST_PERIOD - now());
+            (self.credit, self.granted_at) = (BURST, now());
+        } else {
+            self.is_lowered = set_policy(libc::SCHED_OTHER, 0);
+        }
+    }
+}
+
+/// Whether the program has a thread that only `priority` lets us preempt.
+fn has_real_time_thread_below(priority: i32) -> bool {
+    let listed = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let others = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let mut threads = std::iter::once(std::process::id().cast_signed()).chain(others);
+    threads.any(|thread| (1..priority).contains(&priority_of(thread)))
+}
+
+/// The real-time priority of a thread, or 0 if it has none. Thread 0 is the caller.
+fn priority_of(thread: libc::pid_t) -> i32 {
+    let mut param = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the call writes only `param`.
+    unsafe { libc::sched_getparam(thread, &mut param) };
+    param.sched_priority
+}
+
+fn attributes() -> Option<libc::sched_attr> {
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: all zeros is a valid `sched_attr`, and the call is given one of `size` bytes.
+    unsafe {
+        let mut attr: libc::sched_attr = std::mem::zeroed();
+        (libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) == 0).then_some(attr)
+    }
+}
+
+/// Returns whether the caller now has the policy. It keeps its niceness.
+fn set_policy(policy: i32, priority: i32) -> bool {
+    attributes().is_some_and(|mut attr| {
+        (attr.sched_policy, attr.sched_priority) = (policy as u32, priority as u32);
+        attr.sched_nice = rustix::process::getpriority_process(None).unwrap_or(attr.sched_nice);
+        attr.sched_runtime = if priority == 0 { TURN_NANOS } else { 0 };
+        // SAFETY: the call only reads `attr`, which states its own size.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0) == 0 }
+    })
+}
+
+fn ask_for_short_turns() {
+    if attributes().is_some_and(|attr| attr.sched_policy == libc::SCHED_OTHER as u32) {
+        set_policy(libc::SCHED_OTHER, 0);
+    }
+}
