@@ -73,7 +73,8 @@ pub use xrc::{OpenMode, Xrcd};
 /// For layers above the engine that live in the user's process too: descriptors that a forked child
 /// drops, threads that take no signal, and transfers that pass through none of the program's wrappers.
 pub mod guest {
-    pub use crate::keeper::{launch_for_layer, layer_listener};
+    pub use crate::keeper::succession::keeps_parent_waiting;
+    pub use crate::keeper::{connect_or_launch, launch_for_layer, layer_listener};
     pub use crate::os::fork::Fd;
     pub use crate::os::mapping::{checked_len, grow, unshrinkable_file};
     pub use crate::os::route::source_towards;

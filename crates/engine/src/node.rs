@@ -1,7 +1,7 @@
 //! The state behind a [`crate::Device`], which its objects, its links and its thread share.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use arc_swap::Guard;
@@ -17,7 +17,7 @@ use crate::memory::{Keys, Windows};
 use crate::multicast::Groups;
 use crate::os::fork::{Epoch, Fd};
 use crate::os::worker::Worker;
-use crate::os::{self, lock};
+use crate::os::{self, lock, unix};
 use crate::port::{Ports, Topology};
 use crate::profile::History;
 use crate::progress::{self, Attention, Contention, Reactor, Sockets, Wake, Watch};
@@ -29,9 +29,6 @@ use crate::{
     AsyncEvent, Counters, Error, EventQueue, Result, Settings, cm, control, counters, exit,
     explain, status,
 };
-
-/// The interfaces and the control channel.
-type Watched = (Option<Watch>, Option<Arc<control::Listener>>);
 
 pub(crate) struct Node {
     pub settings: Settings,
@@ -62,9 +59,12 @@ pub(crate) struct Node {
     /// The event queues of the open contexts.
     pub listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
     fabric: OnceLock<Arc<Fabric>>,
-    /// Present once the thread runs.
-    thread: Mutex<Option<Watched>>,
+    pub control: OnceLock<Arc<control::Listener>>,
+    /// Present once the thread runs, with its watch on the interfaces.
+    thread: Mutex<Option<Option<Watch>>>,
     worker: OnceLock<Worker>,
+    /// The effective uid that [`Self::follow_user`] last saw.
+    user: AtomicU32,
     closed: AtomicBool,
 }
 
@@ -98,8 +98,10 @@ impl Node {
             cm: OnceLock::new(),
             listeners: Mutex::default(),
             fabric: OnceLock::new(),
+            control: OnceLock::new(),
             thread: Mutex::default(),
             worker: OnceLock::new(),
+            user: os::user().into(),
             closed: AtomicBool::new(false),
             settings,
         });
@@ -120,7 +122,10 @@ impl Node {
                 self.counters_file.get_or_init(|| file);
             }
             self.faults.start(self);
-            *thread = Some((self.watch_interfaces(), control::Listener::open(self)));
+            *thread = Some(self.watch_interfaces());
+            if let Some(listener) = control::Listener::open(self) {
+                self.control.get_or_init(|| listener);
+            }
             exit::settle_at_exit(self);
         }
         Ok(())
@@ -190,6 +195,18 @@ impl Node {
                 ));
             }
             self.announce(event);
+        }
+    }
+
+    /// Acts on a change of the process's user. The progress thread calls this before it sleeps, and
+    /// the C library wakes every thread to make such a change.
+    pub fn follow_user(&self) {
+        let user = os::user();
+        if self.user.load(Relaxed) != user {
+            self.user.store(user, Relaxed);
+            self.fabric().inspect(|fabric| fabric.follow_user());
+            self.control.get().inspect(|listener| unix::renew_credentials(&listener.socket));
+            self.wire.keeper.follow_user(self);
         }
     }
 

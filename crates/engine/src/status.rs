@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use serde::{Deserialize, Serialize};
@@ -149,12 +150,18 @@ pub(crate) fn page(node: &Node, from: u16) -> Page {
         ..Page::default()
     };
     if from == 0 {
-        let name = std::fs::read("/proc/self/comm").unwrap_or_default();
-        page.process = String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into();
+        page.process = process_name().unwrap_or_default();
         page.device = describe_device(node);
     }
     page.device.qps = listed;
     page
+}
+
+fn process_name() -> Option<String> {
+    if let Ok(name) = std::fs::read("/proc/self/comm") {
+        return Some(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into());
+    }
+    Some(Path::new(&std::env::args_os().next()?).file_name()?.to_string_lossy().into())
 }
 
 fn describe_device(node: &Node) -> DeviceStatus {

@@ -2,7 +2,7 @@
 //!
 //! A [`Keeper`] is one process for each user and fabric. The first program that asks for it starts
 //! it, with that program's `SOFTVERBS_*` settings. It needs no file on disk: it is the program's own
-//! code, entered from a constructor.
+//! code, entered from a constructor, or a fork of the program where that cannot be run again.
 //!
 //! ```no_run
 //! use softverbs::keeper::{Door, Keeper};
@@ -40,15 +40,14 @@ use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair}
 pub use softverbs_engine::guest::{
     Fd, Worker, checked_len, grow, idle, lock, spawn, unshrinkable_file,
 };
-use softverbs_engine::guest::{launch_for_layer, layer_listener, unix};
+use softverbs_engine::guest::{
+    connect_or_launch, keeps_parent_waiting, launch_for_layer, layer_listener, unix,
+};
 use softverbs_engine::{Setting, Settings};
 
 use crate::Backend;
 use crate::backend::engine_error;
 use crate::waiting::Deadline;
-
-/// How long a rival may take from claiming the keeper's name to listening on it.
-const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A process that is started on demand, detached from whoever asked for it.
 #[derive(Debug)]
@@ -99,26 +98,9 @@ impl Keeper {
         let fabric = Settings::from_env().map_err(engine_error)?.fabric;
         let user = rustix::process::geteuid().as_raw();
         let name = format!("softverbs/{fabric}/{}/{user}", self.name);
-        let deadline = Deadline::after(Some(CLAIM_PATIENCE));
-        loop {
-            match unix::connect(&name) {
-                Ok(socket) if unix::is_own_user(&socket) => return Ok(Channel(socket)),
-                Ok(_) => return Err(Errno::ACCESS.into()),
-                Err(Errno::CONNREFUSED) => {}
-                Err(error) => return Err(error.into()),
-            }
-            match unix::listen(&name) {
-                Ok(listener) => {
-                    let socket = unix::connect(&name)?;
-                    launch_for_layer(self.name, listener, Self::settings())?;
-                    return Ok(Channel(socket));
-                }
-                Err(Errno::ADDRINUSE) if !deadline.has_passed() => {
-                    softverbs_engine::guest::yield_now()
-                }
-                Err(error) => return Err(error.into()),
-            }
-        }
+        let serve = |listener| (self.serve)(Door(listener));
+        let launch = |listener| launch_for_layer(self.name, listener, Self::settings(), &serve);
+        connect_or_launch(&name, launch).map(Channel)
     }
 }
 
@@ -131,6 +113,20 @@ impl Door {
     pub fn accept(&self) -> Option<Channel> {
         let mut callers = std::iter::from_fn(|| unix::accept(&self.0).ok());
         callers.find(|caller| unix::is_own_user(caller)).map(Channel)
+    }
+
+    /// Whether one of `clients` has adopted this keeper, as a container's first process does, and has
+    /// no child among the others. If it waited for all its children it would wait for ever, so the
+    /// keeper should end. The next one that such a client starts is hidden from it.
+    pub fn is_last_child_of_client<'a>(&self, clients: impl Iterator<Item = &'a Channel>) -> bool {
+        let pid_of = |socket: BorrowedFd<'_>| unix::credentials(socket).map_or(0, |it| it.pid);
+        let Some(parent) = rustix::process::getppid().map(|pid| pid.as_raw_pid()) else {
+            return false;
+        };
+        let pids: Vec<_> = clients.map(|client| pid_of(client.as_fd())).collect();
+        pids.contains(&parent)
+            && pid_of(self.as_fd()) != parent
+            && !pids.into_iter().any(keeps_parent_waiting)
     }
 }
 

@@ -20,6 +20,7 @@ static const char *const feature_names[] = {
     "paths",
     "allocated",
     "realtime",
+    "root",
 };
 
 static struct {

@@ -50,6 +50,7 @@ enum feature {
     PATHS = 1 << 16,    /* both devices have a port 2, and their first GIDs reach each other */
     ALLOCATED = 1 << 17, /* buffers come from ibv_alloc_buf */
     REALTIME = 1 << 18,  /* both sides may be real-time, and there are two processors */
+    ROOT = 1 << 19,      /* both sides start as root */
 };
 
 void add_case(const char *file, const char *name, unsigned needs, void (*body)(void));

@@ -47,14 +47,14 @@ fn lossy_case(pair: &Pair, case: &str) {
 }
 
 /// A server and a client that are connected, and idle until [`all_advance`] prompts them.
-fn start_conversation(pair: &Pair) -> [Process; 2] {
+pub fn start_conversation(pair: &Pair) -> [Process; 2] {
     let mut sides = start_case(&["prompted"], pair, program(), "process::a_round_for_each_prompt");
     sides.iter_mut().for_each(|side| side.prints("round"));
     sides
 }
 
 /// Has each conversation in turn exchange verified messages.
-fn all_advance(conversations: &mut [[Process; 2]]) {
+pub fn all_advance(conversations: &mut [[Process; 2]]) {
     for [server, client] in conversations {
         let mark = client.printed();
         server.signal(Signal::USR1);
@@ -64,7 +64,7 @@ fn all_advance(conversations: &mut [[Process; 2]]) {
     }
 }
 
-fn keeper_of(site: &Site) -> Option<Pid> {
+pub fn keeper_of(site: &Site) -> Option<Pid> {
     site.host
         .processes()
         .into_iter()

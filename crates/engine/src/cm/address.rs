@@ -2,12 +2,14 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use softverbs_wire::Gid;
 
 use super::names::wildcard_like;
 use super::ports::Binding;
 use super::record::Phase;
 use super::{Endpoint, Error, EventKind, IdKey, Result, State};
+use crate::os::fork::Fd;
 use crate::os::route::source_towards;
 
 /// Linux's limit, which is also its default.
@@ -188,6 +190,9 @@ fn require_scope(address: SocketAddr) -> Result<()> {
     }
 }
 
+/// A new socket shows the setting even where there is no `/proc`.
 fn system_binds_v6_only() -> bool {
-    std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|text| text.starts_with(b"1"))
+    let open =
+        || net::socket_with(AddressFamily::INET6, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    Fd::open(open).and_then(net::sockopt::ipv6_v6only) == Ok(true)
 }

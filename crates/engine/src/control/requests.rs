@@ -24,12 +24,15 @@ pub enum Request {
     Status {
         from: u16,
     },
+    /// From the ledger, which needs a successor.
+    #[doc(hidden)]
+    StartLedger,
 }
 
 impl Request {
     /// Whether it is worth carrying out when the command has gone.
     pub(super) fn changes_anything(&self) -> bool {
-        matches!(self, Self::Change(_))
+        matches!(self, Self::Change(_) | Self::StartLedger)
     }
 
     /// Runs on the progress thread, with no lock held, and must not block.
@@ -44,6 +47,9 @@ impl Request {
             }
             Self::Change(change) => change.apply(node),
             Self::Status { from } => Ok(json!(crate::status::page(node, from))),
+            Self::StartLedger => super::ledger::start_successor(&node.settings.fabric)
+                .map(|()| Value::Null)
+                .map_err(|error| error.to_string()),
             Self::Version => Ok(json!(env!("CARGO_PKG_VERSION"))),
         }
     }

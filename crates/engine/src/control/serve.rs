@@ -13,6 +13,7 @@ use super::{Request, ledger, own_user, socket_names};
 use crate::node::Node;
 use crate::os::{self, lock, unix};
 use crate::progress::{Wake, Watch};
+use crate::shm::trust;
 
 /// Connections whose request has yet to come. The oldest makes way for a new one.
 const MAX_WAITING: usize = 16;
@@ -23,7 +24,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Listener {
     node: Weak<Node>,
-    socket: Watch,
+    pub socket: Watch,
     waiting: Mutex<VecDeque<Watch>>,
 }
 
@@ -35,6 +36,8 @@ impl Listener {
             .map(|name| unix::listen(&name))
             .find(|outcome| !matches!(outcome, Err(Errno::ADDRINUSE)))?
             .ok()?;
+        // It is looked up now, since the program may change its root.
+        trust::maps_every_user();
         // With the name bound and not yet served, no change is missed or made out of order.
         ledger::catch_up(node, true);
         let listener = Arc::new(Self {

@@ -2,21 +2,20 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::Gid;
 use softverbs_wire::cm::{CommId, ServiceId};
-use zerocopy::IntoBytes;
 
-use super::launch::launch;
+use super::admission;
+use super::group::is_parked;
+use super::launch::{Task, connect_or_launch, launch};
 use super::message::{Letter, Listener, Message};
 use crate::mad::{self, MAD_LEN, MadPath, Notice};
 use crate::node::Node;
@@ -38,7 +37,12 @@ const REFUSAL_LIFE: Duration = Duration::from_secs(1);
 
 enum Port {
     Asked,
-    Open { endpoint: Arc<Endpoint>, anchor: Fd },
+    /// It was open, and its group has ended with the last keeper.
+    AskedAgain,
+    Open {
+        endpoint: Arc<Endpoint>,
+        anchor: Option<Fd>,
+    },
     Refused(i32),
 }
 
@@ -46,6 +50,12 @@ enum Port {
 struct State {
     node: Weak<Node>,
     socket: Option<Watch>,
+    /// The user in whose name we last reached a keeper.
+    keeper_user: u32,
+    /// We have called the keeper of a user that we were, which has not let us in.
+    is_turned_away: bool,
+    /// The listener of a [`Message::Alias`] that has not been sent.
+    alias: Option<Fd>,
     /// What the socket has had no room for.
     unsent: VecDeque<Message>,
     ports: HashMap<Binding, Port>,
@@ -86,7 +96,7 @@ impl Client {
                 &Port::Refused(errno) => {
                     Err(Error::os("open the RoCE port")(io::Error::from_raw_os_error(errno)))
                 }
-                Port::Asked => unreachable!("`open` waits for every answer"),
+                Port::Asked | Port::AskedAgain => unreachable!("`open` waits for every answer"),
             });
         // A C program sees only an errno, which would send its user the wrong way.
         if let Err(error) = &outcome
@@ -138,6 +148,11 @@ impl Client {
         }
     }
 
+    /// The process has become another user.
+    pub fn follow_user(&self, node: &Node) {
+        lock(&self.0).offer_alias(node);
+    }
+
     /// Has requests for `service` at `address` brought to us, or no longer.
     pub fn set_listening(&self, service: ServiceId, address: Gid, listening: bool) {
         let (mut state, listener) = (lock(&self.0), Listener { service, address });
@@ -171,7 +186,7 @@ impl Client {
     }
 }
 
-fn farewell_messages(id: CommId, letters: &[Letter]) -> impl Iterator<Item = Message> {
+pub(super) fn farewell_messages(id: CommId, letters: &[Letter]) -> impl Iterator<Item = Message> {
     (0..).zip(letters).map(move |(place, letter)| Message::Farewell(id, place, letter.clone()))
 }
 
@@ -200,7 +215,10 @@ impl State {
         self.node = Arc::downgrade(node);
         self.ask(bindings);
         let (deadline, mut attempts) = (os::now() + ANSWER_PATIENCE, 0);
-        while bindings.iter().any(|binding| matches!(self.ports[binding], Port::Asked)) {
+        while bindings
+            .iter()
+            .any(|binding| matches!(self.ports[binding], Port::Asked | Port::AskedAgain))
+        {
             let left = Timespec::try_from(deadline - os::now()).unwrap_or_default();
             let outcome = match &self.socket {
                 _ if left == Timespec::default() => Err(Errno::TIMEDOUT.into()),
@@ -232,43 +250,68 @@ impl State {
     /// Finds or starts a keeper, and tells it all.
     fn connect(&mut self, client: &Arc<Client>, node: &Arc<Node>) -> io::Result<()> {
         let slot = node.join().map_err(|error| io::Error::from_raw_os_error(error.errno()))?.slot();
-        let name = super::socket_name(&node.settings.fabric);
+        let fabric = &node.settings.fabric;
         self.connected_at = os::now();
-        let socket = loop {
-            match unix::connect(&name) {
-                Err(Errno::CONNREFUSED) => {}
-                connected => break connected?,
-            }
-            // Whoever gets the name starts the keeper, which finds its first client waiting.
-            match unix::listen(&name) {
-                Ok(listener) => {
-                    let socket = unix::connect(&name)?;
-                    launch(&node.settings.fabric, listener)?;
-                    break socket;
-                }
-                Err(Errno::ADDRINUSE) if os::now() - self.connected_at < ANSWER_PATIENCE => {
-                    os::sched::yield_now()
-                }
-                Err(error) => return Err(error.into()),
+        let former =
+            (!self.is_turned_away).then(|| admission::connect_as_former_user(node)).flatten();
+        self.is_turned_away |= former.is_some();
+        let mut launched = None;
+        let (user, socket) = match former {
+            Some(found) => found,
+            None => {
+                let start = |listener| {
+                    launch(Task::Wire(fabric), listener)
+                        .map(|()| launched = Some(Message::Launched))
+                };
+                (os::user(), connect_or_launch(&super::own_socket_name(fabric), start)?)
             }
         };
-        if !unix::is_own_user(&socket) {
-            return Err(Errno::ACCESS.into());
-        }
         let socket = node.reactor.watch(socket);
         socket.start(client)?;
         self.socket = Some(socket);
-        let ports = self.ports.iter().filter_map(|(&binding, port)| match port {
+        // Only sockets of one user can join a group.
+        let is_same_user = std::mem::replace(&mut self.keeper_user, user) == user;
+        let ports = self.ports.iter_mut().filter_map(|(&binding, port)| match port {
             Port::Asked => Some(Message::Open(binding)),
-            Port::Open { .. } => Some(Message::Adopt(binding)),
+            Port::Open { anchor: Some(anchor), .. } if is_same_user && is_parked(anchor) => {
+                Some(Message::Adopt(binding))
+            }
+            Port::Open { .. } | Port::AskedAgain => {
+                *port = Port::AskedAgain;
+                Some(Message::Reopen(binding))
+            }
             Port::Refused(_) => None,
         });
-        self.unsent = std::iter::once(Message::Hello { slot: slot.get() })
+        let ticket = admission::ticket_for(fabric, user);
+        self.unsent = std::iter::once(Message::Hello { slot: slot.get(), ticket })
+            .chain(launched)
             .chain(self.listeners.iter().copied().map(Message::Listen))
             .chain(ports)
             .chain(self.farewells.iter().flat_map(|(&id, letters)| farewell_messages(id, letters)))
             .collect();
         self.flush();
+        self.offer_alias(node);
+        Ok(())
+    }
+
+    /// If the keeper is another user's, has it serve our present user too, who could otherwise not
+    /// have the ports that it holds for us.
+    fn offer_alias(&mut self, node: &Node) {
+        if self.socket.is_some()
+            && self.keeper_user != os::user()
+            && let Ok(listener) = unix::listen(&super::own_socket_name(&node.settings.fabric))
+        {
+            self.alias = Some(listener);
+            self.send(Message::Alias);
+        }
+    }
+
+    fn start_successor(&mut self, node: &Node) -> io::Result<()> {
+        let fabric = &node.settings.fabric;
+        if self.keeper_user == os::user() {
+            launch(Task::NextWire(fabric), unix::connect(&super::own_socket_name(fabric))?)?;
+            self.send(Message::Launched);
+        }
         Ok(())
     }
 
@@ -302,54 +345,69 @@ impl State {
         while let Some(message) = self.unsent.front() {
             let fd = match message {
                 Message::Hello { .. } => {
-                    node.as_ref().and_then(|node| node.wire.pending()).map(AsFd::as_fd)
+                    node.as_ref().and_then(|node| node.wire.pending()).map(|it| &it.file)
                 }
                 Message::Adopt(binding) => match self.ports.get(binding) {
-                    Some(Port::Open { anchor, .. }) => Some(anchor.as_fd()),
+                    Some(Port::Open { anchor, .. }) => anchor.as_ref(),
                     _ => None,
                 },
+                Message::Alias => self.alias.as_ref(),
                 _ => None,
             };
-            if unix::send(socket, message.encode().as_bytes(), fd.as_slice()) == Err(Errno::AGAIN) {
+            if message.send(socket, fd) == Err(Errno::AGAIN) {
                 return socket.set_interest(EventFlags::IN | EventFlags::OUT);
             }
-            self.unsent.pop_front();
+            if self.unsent.pop_front() == Some(Message::Alias) {
+                self.alias = None;
+            }
         }
     }
 
     /// Sends what waits, and acts on what the keeper has said.
     fn exchange(&mut self, node: &Node) {
         self.flush();
-        let mut buffer = [0; Message::BUFFER_LEN];
         while let Some(socket) = &self.socket {
-            match unix::receive(socket, &mut buffer, RecvFlags::empty()) {
+            match Message::receive(socket) {
                 Err(Errno::AGAIN) if self.unsent.is_empty() => {
                     return socket.set_interest(EventFlags::IN);
                 }
                 Err(Errno::AGAIN) => return,
-                Ok((len @ 1.., fds)) => self.hear(node, Message::parse(&buffer[..len]), fds),
-                _ => self.socket = None,
+                Ok((message, fd)) => self.hear(node, message, fd),
+                Err(_) => {
+                    (self.socket, self.alias) = (None, None);
+                    // Clients that are still the keeper's user should be the ones to replace it.
+                    if self.keeper_user != os::user() {
+                        self.connected_at = os::now();
+                    }
+                }
             }
         }
     }
 
-    fn hear(&mut self, node: &Node, message: Option<Message>, fds: Vec<Fd>) {
+    fn hear(&mut self, node: &Node, message: Message, fd: Option<Fd>) {
         match message {
-            Some(Message::Opened(binding)) => {
-                let started = <[Fd; 2]>::try_from(fds).map_err(|_| Errno::MFILE.into()).and_then(
-                    |[socket, anchor]| {
-                        Endpoint::start(node, binding, socket)
-                            .map(|endpoint| Port::Open { endpoint, anchor })
-                    },
-                );
+            Message::Ticket(ticket) => {
+                self.is_turned_away = false;
+                admission::remember(&node.settings.fabric, self.keeper_user, ticket);
+            }
+            Message::Succeed => drop(self.start_successor(node)),
+            Message::Parked(binding) => {
+                if let Some(Port::Open { anchor, .. }) = self.ports.get_mut(&binding) {
+                    *anchor = fd;
+                }
+            }
+            Message::Opened(binding) => {
+                let socket = fd.ok_or_else(|| Errno::MFILE.into());
+                let started = socket.and_then(|socket| Endpoint::start(node, binding, socket));
+                let started = started.map(|endpoint| Port::Open { endpoint, anchor: None });
                 let refused =
                     |error: io::Error| Port::Refused(error.raw_os_error().unwrap_or(libc::EIO));
                 self.ports.insert(binding, started.unwrap_or_else(refused));
             }
-            Some(Message::Refused(binding, errno)) => {
+            Message::Refused(binding, errno) => {
                 drop(self.ports.insert(binding, Port::Refused(errno)))
             }
-            Some(Message::Mad(Letter { local, remote, mad })) => {
+            Message::Mad(Letter { local, remote, mad }) => {
                 let path = MadPath { local: local.gid, remote };
                 // Every CM message begins with its sender's id, whose top byte is its slot.
                 let sender = Slot::new(mad[MAD_HEADER_LEN])
@@ -357,7 +415,7 @@ impl State {
                 mad::capture(node, sender, (remote, local.gid), &mad);
                 node.notify_agent(Notice::Mad { from: None, path, mad: Box::new(mad) });
             }
-            Some(Message::Dropped { reason, count }) => {
+            Message::Dropped { reason, count } => {
                 Discard::ALL
                     .get(usize::from(reason))
                     .inspect(|&&reason| node.counters.discard_many(reason, count.into()));

@@ -1,15 +1,22 @@
 //! Many processes on one port.
 //!
-//! The port's sockets form an `SO_REUSEPORT` group, and a two-instruction program makes the kernel
-//! deliver each packet to the socket whose position is the top byte of its destination QP number.
-//! Closing a socket would move the last one into its place, so none may close while any is in use.
-//! They are all parked, in flight, on one *anchor* socket, of which every member holds a copy.
+//! The port's sockets form an `SO_REUSEPORT` group, and a small program makes the kernel deliver
+//! each packet to the socket of the slot that is the top byte of its destination QP number. The
+//! program knows sockets by their positions, and closing one would move the last into its place. So
+//! the keeper holds them all for as long as any is in use.
+//!
+//! If the keeper is killed, the members close their sockets and the next keeper makes the group
+//! anew. A stopped member would hold that up for the others. So the sockets of a group with several
+//! members are also *parked*, in flight, on an *anchor* socket of which every member has a copy,
+//! and the next keeper takes them from there.
 
 use std::io;
 use std::os::fd::AsFd;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::os::fork::Fd;
 use crate::os::unix::{self, MAX_FDS};
@@ -17,13 +24,20 @@ use crate::udp::{Binding, set_option};
 
 /// In the BTH.
 const QPN_TOP_BYTE: u32 = 5;
+/// That of QP 1, which no process has.
+const MANAGEMENT_SLOT: u8 = 0;
+/// Nothing is parked while the user has more descriptors in flight than this, in all namespaces
+/// together. Beyond a program's soft limit on open files, the kernel lets it pass none.
+const MAX_IN_FLIGHT: u64 = 112;
 
 pub struct Group {
-    /// By position. The first receives for QP 1.
-    sockets: Vec<Fd>,
+    /// By position, each with its slot. The first receives for QP 1, and for slots that have none.
+    pub(super) sockets: Vec<(u8, Fd)>,
     /// A datagram socket that is connected to itself. Its name tells a new keeper that the port is
     /// still held by its own clients.
-    anchor: Fd,
+    pub(super) anchor: Fd,
+    /// How many of the sockets are parked. Between calls it is all or none.
+    pub(super) parked: usize,
 }
 
 /// Why there is no group yet.
@@ -50,7 +64,7 @@ pub fn holds(fabric: &str, binding: &Binding) -> bool {
     let knock = || {
         let socket =
             net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        net::connect(socket, &anchor_name(&super::socket_name(fabric), binding)?)
+        net::connect(socket, &anchor_name(&super::own_socket_name(fabric), binding)?)
     };
     // An anchor is connected to itself, and so turns others away.
     matches!(knock(), Ok(()) | Err(Errno::PERM))
@@ -71,62 +85,81 @@ impl Group {
         // Bound alone at first, since groups of one user would otherwise merge in silence.
         let first = binding.receiver(false)?;
         sockopt::set_socket_reuseport(&first, true)?;
-        let mut group = Self { sockets: Vec::new(), anchor };
-        group.grow(binding, Some(first))?;
-        steer_by_qp(&group.sockets[0])?;
-        Ok(group)
+        Ok(Self { sockets: vec![(MANAGEMENT_SLOT, first)], anchor, parked: 0 })
     }
 
-    /// Takes over a group from a client.
+    /// Takes over a parked group from a client.
     pub fn adopt(anchor: Fd) -> io::Result<Self> {
         set_option(&anchor, libc::SOL_SOCKET, libc::SO_PEEK_OFF, &0_i32)?;
-        let mut sockets = Vec::new();
+        let (mut sockets, mut slots) = (Vec::new(), [0; MAX_FDS]);
         loop {
-            match unix::receive(&anchor, &mut [0], RecvFlags::PEEK) {
-                Ok((_, parked)) if parked.len() == MAX_FDS => sockets.extend(parked),
-                Err(Errno::AGAIN) if !sockets.is_empty() => return Ok(Self { sockets, anchor }),
+            match unix::receive(&anchor, &mut slots, RecvFlags::PEEK) {
+                Ok((len, fds)) if len == fds.len() => sockets.extend(slots.into_iter().zip(fds)),
+                Err(Errno::AGAIN) if !sockets.is_empty() => break,
                 Ok(_) => return Err(Errno::MFILE.into()),
                 Err(error) => return Err(error.into()),
             }
         }
+        steer_by_qp(&sockets)?;
+        Ok(Self { parked: sockets.len(), sockets, anchor })
     }
 
-    /// Adds and parks one message's worth of sockets. If that fails they close, and being the last,
-    /// move no other.
-    fn grow(&mut self, binding: &Binding, first: Option<Fd>) -> io::Result<()> {
-        let more =
-            first.into_iter().map(Ok).chain(std::iter::repeat_with(|| binding.receiver(true)));
-        let more: Vec<Fd> = more.take(MAX_FDS).collect::<io::Result<_>>()?;
-        unix::send(&self.anchor, &[0], &more.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
-        self.sockets.extend(more);
-        Ok(())
-    }
-
-    /// The socket for `slot`, emptied of what came for its last holder, and the anchor.
-    pub fn share(&mut self, binding: &Binding, slot: u8) -> io::Result<[&Fd; 2]> {
-        while self.sockets.len() <= slot.into() {
-            self.grow(binding, None)?;
+    /// The socket for `slot`, emptied of what came for its last holder.
+    pub fn share(&mut self, binding: &Binding, slot: u8) -> io::Result<&Fd> {
+        let known = self.sockets.iter().position(|&(owner, _)| owner == slot);
+        let position = known.unwrap_or(self.sockets.len());
+        if known.is_none() {
+            self.sockets.push((slot, binding.receiver(true)?));
+            // Being the last, it moves no other when it closes.
+            steer_by_qp(&self.sockets).inspect_err(|_| _ = self.sockets.pop())?;
         }
-        let socket = &self.sockets[usize::from(slot)];
+        // It takes a second member, beside the socket of QP 1, for one to wait for another.
+        if self.sockets.len() > 2 && self.park().is_err() {
+            while net::recv(&self.anchor, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
+            self.parked = 0;
+        }
+        let (_, socket) = &self.sockets[position];
         // Bounded, in case packets keep coming.
         let _ = (0..1 << 16)
             .try_for_each(|_| net::recv(socket, &mut [0], RecvFlags::DONTWAIT).map(drop));
-        Ok([socket, &self.anchor])
+        Ok(socket)
+    }
+
+    /// Parks the sockets that are not yet. Each message holds their slots.
+    fn park(&mut self) -> rustix::io::Result<()> {
+        // Only the kernel knows the user's count, and it compares that with the sender's limit.
+        let limit = getrlimit(Resource::Nofile);
+        let lowered = limit.current.map_or(MAX_IN_FLIGHT, |current| current.min(MAX_IN_FLIGHT));
+        setrlimit(Resource::Nofile, Rlimit { current: Some(lowered), ..limit })?;
+        let sent = self.sockets[self.parked..].chunks(MAX_FDS).try_for_each(|chunk| {
+            let (slots, fds): (Vec<_>, Vec<_>) =
+                chunk.iter().map(|(slot, socket)| (*slot, socket.as_fd())).unzip();
+            unix::send(&self.anchor, &slots, &fds)
+        });
+        self.parked = self.sockets.len();
+        setrlimit(Resource::Nofile, limit).and(sent)
     }
 
     /// Where the CM's messages arrive.
     pub fn management(&self) -> &Fd {
-        &self.sockets[0]
+        &self.sockets[0].1
     }
 }
 
-/// A position beyond the group makes the kernel pick any socket, whose owner then drops the packet.
-fn steer_by_qp(socket: &Fd) -> io::Result<()> {
-    let instruction = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
-    let mut code = [
-        instruction(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, QPN_TOP_BYTE),
-        instruction(libc::BPF_RET | libc::BPF_A, 0),
-    ];
+/// Whether a group's sockets can be had from its anchor.
+pub fn is_parked(anchor: &Fd) -> bool {
+    poll(&mut [PollFd::new(anchor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}
+
+fn steer_by_qp(sockets: &[(u8, Fd)]) -> io::Result<()> {
+    let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let choose = |position| instruction(libc::BPF_RET | libc::BPF_K, 0, position);
+    let mut code = vec![instruction(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, 0, QPN_TOP_BYTE)];
+    for (position, &(slot, _)) in (0..).zip(sockets).skip(1) {
+        let skip_unless_equal = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
+        code.extend([instruction(skip_unless_equal, 1, slot.into()), choose(position)]);
+    }
+    code.push(choose(0));
     let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
-    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    set_option(&sockets[0].1, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
 }

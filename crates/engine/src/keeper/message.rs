@@ -1,10 +1,16 @@
 //! What the keeper and its clients say to each other.
 
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
 use softverbs_wire::Gid;
 use softverbs_wire::cm::{CommId, ServiceId};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::mad::MAD_LEN;
+use crate::os::fork::Fd;
+use crate::os::unix;
 use crate::udp::Binding;
 
 /// A CM message and the way that it came or is to go.
@@ -22,15 +28,27 @@ pub struct Listener {
     pub address: Gid,
 }
 
+/// A keeper's secret, with which its clients and their forks get in after they have changed user.
+/// All zeros is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket(pub [u8; 16]);
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {
     // From a client.
+    /// Comes before the hello of a client that has changed user. Its control listener, which it made
+    /// as the keeper's user, comes with this.
+    Proof,
     /// The file of the client's pending responses comes with this.
     Hello {
         slot: u8,
+        ticket: Ticket,
     },
     /// Asks for the client's socket on this port.
     Open(Binding),
+    /// The same, for a port that the client had from an earlier keeper. It is never refused for
+    /// being taken, since other members may have yet to close their sockets.
+    Reopen(Binding),
     /// The client has its socket from an earlier keeper. The group's anchor comes with this.
     Adopt(Binding),
     Listen(Listener),
@@ -39,10 +57,18 @@ pub enum Message {
     /// ones, and the others, for other paths, join it.
     Farewell(CommId, u8, Letter),
     NoFarewell(CommId),
+    /// The client has become another user. A listener with the name of that user's keeper comes
+    /// with this.
+    Alias,
+    /// The client has started this keeper, or its successor.
+    Launched,
 
     // From the keeper.
-    /// The client's socket and the group's anchor come with this.
+    Ticket(Ticket),
+    /// The client's socket comes with this.
     Opened(Binding),
+    /// The group's anchor comes with this.
+    Parked(Binding),
     Refused(Binding, i32),
     Mad(Letter),
     /// So many packets that were for no process were dropped, for the reason with this index.
@@ -50,6 +76,18 @@ pub enum Message {
         reason: u8,
         count: u32,
     },
+    /// Asks the client to start the keeper's successor.
+    Succeed,
+
+    // Between a keeper and its successor, which begins.
+    TakeOver,
+    /// The anchor of a group with so many parked sockets comes with this.
+    Group(Binding, u32),
+    /// The group's next socket, which is for this slot, comes with this.
+    Member(Binding, u8),
+    /// A client's connection comes with this. What the client has said follows.
+    Client,
+    Complete,
 }
 
 /// Every message has this one layout.
@@ -89,12 +127,34 @@ impl Raw {
 
 impl Message {
     /// One more than the longest, so that a longer one shows.
-    pub const BUFFER_LEN: usize = size_of::<Raw>() + 1;
+    const BUFFER_LEN: usize = size_of::<Raw>() + 1;
+
+    pub fn send(&self, socket: impl AsFd, fd: Option<&impl AsFd>) -> rustix::io::Result<()> {
+        unix::send(socket, self.encode().as_bytes(), fd.map(AsFd::as_fd).as_slice())
+    }
+
+    /// Never blocks. A hang-up is `PIPE`, and something that is no message is `BADMSG`.
+    pub fn receive(socket: impl AsFd) -> rustix::io::Result<(Self, Option<Fd>)> {
+        let mut buffer = [0; Self::BUFFER_LEN];
+        loop {
+            return match unix::receive(&socket, &mut buffer, RecvFlags::empty()) {
+                // A peer that dies with our messages unread resets first; its own follow.
+                Err(Errno::CONNRESET | Errno::INTR) => continue,
+                Err(error) => Err(error),
+                Ok((0, _)) => Err(Errno::PIPE),
+                Ok((len, mut fds)) => {
+                    Ok((Self::parse(&buffer[..len]).ok_or(Errno::BADMSG)?, fds.pop()))
+                }
+            };
+        }
+    }
 
     pub fn encode(&self) -> Raw {
         let nowhere = &Binding::default();
         match self {
-            &Self::Hello { slot } => Raw { small: slot, ..Raw::new(0, 0, nowhere) },
+            &Self::Hello { slot, ticket } => {
+                Raw { small: slot, remote: ticket.0, ..Raw::new(0, 0, nowhere) }
+            }
             Self::Open(binding) => Raw::new(1, 0, binding),
             Self::Adopt(binding) => Raw::new(2, 0, binding),
             Self::Listen(listener) => Raw::listener(3, listener),
@@ -109,6 +169,18 @@ impl Message {
             &Self::Dropped { reason, count } => {
                 Raw { small: reason, ..Raw::new(10, count.into(), nowhere) }
             }
+            Self::Reopen(binding) => Raw::new(11, 0, binding),
+            Self::Alias => Raw::new(12, 0, nowhere),
+            Self::Launched => Raw::new(13, 0, nowhere),
+            Self::Ticket(ticket) => Raw { remote: ticket.0, ..Raw::new(14, 0, nowhere) },
+            Self::Parked(binding) => Raw::new(15, 0, binding),
+            Self::Succeed => Raw::new(16, 0, nowhere),
+            Self::TakeOver => Raw::new(17, 0, nowhere),
+            Self::Group(binding, parked) => Raw::new(18, (*parked).into(), binding),
+            Self::Member(binding, slot) => Raw { small: *slot, ..Raw::new(19, 0, binding) },
+            Self::Client => Raw::new(20, 0, nowhere),
+            Self::Complete => Raw::new(21, 0, nowhere),
+            Self::Proof => Raw::new(22, 0, nowhere),
         }
     }
 
@@ -119,7 +191,7 @@ impl Message {
         let listener = Listener { service: ServiceId(raw.number), address: binding.gid };
         let word = raw.number as u32;
         Some(match raw.kind {
-            0 => Self::Hello { slot: raw.small },
+            0 => Self::Hello { slot: raw.small, ticket: Ticket(raw.remote) },
             1 => Self::Open(binding),
             2 => Self::Adopt(binding),
             3 => Self::Listen(listener),
@@ -130,6 +202,18 @@ impl Message {
             8 => Self::Refused(binding, word.cast_signed()),
             9 => Self::Mad(letter()),
             10 => Self::Dropped { reason: raw.small, count: word },
+            11 => Self::Reopen(binding),
+            12 => Self::Alias,
+            13 => Self::Launched,
+            14 => Self::Ticket(Ticket(raw.remote)),
+            15 => Self::Parked(binding),
+            16 => Self::Succeed,
+            17 => Self::TakeOver,
+            18 => Self::Group(binding, word),
+            19 => Self::Member(binding, raw.small),
+            20 => Self::Client,
+            21 => Self::Complete,
+            22 => Self::Proof,
             _ => return None,
         })
     }
@@ -145,7 +229,7 @@ mod tests {
         let letter = Letter { local: binding, remote: Gid([4; 16]), mad: [5; MAD_LEN] };
         let listener = Listener { service: ServiceId(6 << 40), address: Gid([7; 16]) };
         for message in [
-            Message::Hello { slot: 8 },
+            Message::Hello { slot: 8, ticket: Ticket([14; 16]) },
             Message::Open(binding),
             Message::Adopt(binding),
             Message::Listen(listener),
@@ -156,6 +240,18 @@ mod tests {
             Message::Refused(binding, 11),
             Message::Mad(letter),
             Message::Dropped { reason: 12, count: 13 },
+            Message::Reopen(binding),
+            Message::Alias,
+            Message::Launched,
+            Message::Ticket(Ticket([15; 16])),
+            Message::Parked(binding),
+            Message::Succeed,
+            Message::TakeOver,
+            Message::Group(binding, 16),
+            Message::Member(binding, 17),
+            Message::Client,
+            Message::Complete,
+            Message::Proof,
         ] {
             assert_eq!(Message::parse(message.encode().as_bytes()), Some(message));
         }

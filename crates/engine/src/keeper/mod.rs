@@ -5,19 +5,26 @@
 //! the wire, ends soon after its last client, and is never on the data path. If it is killed, its
 //! clients start another and tell it what they know.
 
+mod admission;
 mod client;
 mod cm;
 mod group;
 mod launch;
 pub(crate) mod message;
 mod serve;
+mod spawn;
+pub(crate) mod succession;
 
 pub(crate) use client::Client;
 pub(crate) use group::holds;
-pub(crate) use launch::launch;
-pub use launch::{launch_for_layer, layer_listener};
+pub(crate) use launch::{Task, launch};
+pub use launch::{connect_or_launch, launch_for_layer, layer_listener};
 
 /// The keeper's socket. The version keeps releases that would not understand each other apart.
-fn socket_name(fabric: &str) -> String {
-    format!("softverbs/{fabric}/keeper/1/{}", rustix::process::geteuid().as_raw())
+fn socket_name(fabric: &str, user: u32) -> String {
+    format!("softverbs/{fabric}/keeper/2/{user}")
+}
+
+fn own_socket_name(fabric: &str) -> String {
+    socket_name(fabric, crate::os::user())
 }

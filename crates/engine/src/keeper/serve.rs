@@ -2,21 +2,22 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::Qpn;
 use softverbs_wire::cm::{CommId, Mad};
-use zerocopy::IntoBytes;
 
+use super::admission::Admission;
 use super::cm::{self, Addressee};
 use super::group::{Group, Obstacle};
 use super::message::{Letter, Listener, Message};
+use super::succession::Succession;
 use crate::mad;
 use crate::os::fork::Fd;
 use crate::os::{self, unix};
@@ -31,6 +32,9 @@ const ORPHAN_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a request waits for its listener. An adapter takes milliseconds to set a client up, and
 /// programs rely on it: perftest tells its client to connect, and only then listens.
 const LISTENER_PATIENCE: Duration = Duration::from_millis(250);
+/// A client gets no further socket while its unread messages take this much of the kernel's memory,
+/// since each counts as a descriptor in flight.
+const MAX_UNREAD_BYTES: usize = 8 << 10;
 const MAX_HELD: usize = 1024;
 /// Nobody listens for the answer to a farewell, so it is simply said several times.
 const FAREWELL_REPEATS: u32 = 4;
@@ -38,29 +42,53 @@ const FAREWELL_INTERVAL: Duration = Duration::from_millis(100);
 /// Farewells in one tick, which a peer's socket can take.
 const FAREWELLS_PER_TICK: usize = 128;
 
-struct Client {
-    socket: Fd,
-    slot: u8,
-    bindings: HashSet<Binding>,
-    /// Ports that it has asked for and we could not open yet, with when it asked.
-    asked: Vec<(Binding, Time)>,
-    listeners: HashSet<Listener>,
-    farewells: HashMap<CommId, Vec<Letter>>,
-    pending: Option<Fd>,
-    gone: bool,
+pub(super) struct Client {
+    pub socket: Fd,
+    pub slot: u8,
+    pub bindings: HashSet<Binding>,
+    /// Ports that it has asked for and we could not open yet, with when it asked. There is no time
+    /// for one that it reopens.
+    pub asked: Vec<(Binding, Option<Time>)>,
+    pub listeners: HashSet<Listener>,
+    pub farewells: HashMap<CommId, Vec<Letter>>,
+    pub pending: Option<Fd>,
+    pub has_launched: bool,
+    /// It has been asked to start our successor, or is one.
+    pub is_asked_to_launch: bool,
+    pub is_successor: bool,
+    pub gone: bool,
 }
 
 impl Client {
+    pub fn new(socket: Fd) -> Self {
+        let (bindings, asked, listeners, farewells, pending) = Default::default();
+        Self {
+            socket,
+            slot: 0,
+            bindings,
+            asked,
+            listeners,
+            farewells,
+            pending,
+            has_launched: false,
+            is_asked_to_launch: false,
+            is_successor: false,
+            gone: false,
+        }
+    }
+
     /// A client that does not read, being stopped, loses the message, as it would a packet.
-    fn tell(&self, message: &Message, fds: &[BorrowedFd<'_>]) -> rustix::io::Result<()> {
-        unix::send(&self.socket, message.encode().as_bytes(), fds)
+    pub fn tell(&self, message: &Message, fd: Option<&Fd>) -> rustix::io::Result<()> {
+        message.send(&self.socket, fd)
     }
 }
 
-struct Keeper {
+pub(super) struct Keeper {
     name: String,
-    clients: Vec<Client>,
-    groups: HashMap<Binding, Group>,
+    pub admission: Admission,
+    pub clients: Vec<Client>,
+    pub groups: HashMap<Binding, Group>,
+    pub succession: Succession,
     /// Until then a listener may be unknown only because its process has not come back yet.
     recovering_until: Time,
     /// Messages that have no addressee yet, each with when to give up.
@@ -71,82 +99,104 @@ struct Keeper {
     batch: Box<Batch>,
 }
 
-/// Serves until no client is left and every farewell has been said.
-pub fn run(fabric: &str, listener: &OwnedFd) {
-    let mut keeper = Keeper {
-        name: super::socket_name(fabric),
-        clients: Vec::new(),
-        groups: HashMap::new(),
-        recovering_until: Time::default(),
-        held: Vec::new(),
-        farewells: VecDeque::new(),
-        senders: Senders::default(),
-        batch: Batch::new(),
-    };
-    let mut inbox = Inbox::new();
-    loop {
-        keeper.accept(listener);
-        keeper.hear_clients();
-        keeper.open_ports();
-        keeper.route_mads(&mut inbox);
-        keeper.say_farewells();
-        if keeper.clients.is_empty() && keeper.farewells.is_empty() {
-            return;
-        }
-        keeper.wait(listener);
+pub fn run(fabric: &str, listener: Fd) {
+    let mut keeper = Keeper::new(fabric);
+    keeper.admission.add_listener(listener);
+    keeper.serve();
+}
+
+/// Takes the place of the keeper at the other end of `predecessor`.
+pub fn succeed(fabric: &str, predecessor: Fd) {
+    let mut keeper = Keeper::new(fabric);
+    if keeper.take_over(predecessor).is_ok() {
+        keeper.serve();
+    }
+}
+
+/// Clients may give up their privileges, and some capabilities lift the limit that parking heeds.
+fn drop_capabilities() {
+    if let Ok(mut sets) = capabilities(None) {
+        sets.effective &= CapabilitySet::NET_BIND_SERVICE | CapabilitySet::SYS_NICE;
+        (sets.permitted, sets.inheritable) = (sets.effective, CapabilitySet::empty());
+        let _ = set_capabilities(None, sets);
     }
 }
 
 impl Keeper {
-    fn wait(&self, listener: &OwnedFd) {
-        let sockets = self
-            .clients
-            .iter()
-            .map(|client| &client.socket)
-            .chain(self.groups.values().map(Group::management));
-        let fds = sockets.map(AsFd::as_fd).chain([listener.as_fd()]);
-        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let busy = !self.held.is_empty()
-            || !self.farewells.is_empty()
-            || self.clients.iter().any(|client| !client.asked.is_empty());
-        let _ = os::sched::idle(busy.then_some(TICK), |timeout| poll(&mut fds, timeout));
+    fn new(fabric: &str) -> Self {
+        drop_capabilities();
+        Self {
+            name: super::own_socket_name(fabric),
+            admission: Admission::default(),
+            clients: Vec::new(),
+            groups: HashMap::new(),
+            succession: Succession::default(),
+            recovering_until: Time::default(),
+            held: Vec::new(),
+            farewells: VecDeque::new(),
+            senders: Senders::default(),
+            batch: Batch::new(),
+        }
     }
 
-    fn accept(&mut self, listener: &OwnedFd) {
-        while let Ok(socket) = unix::accept(listener) {
-            if unix::is_own_user(&socket) {
-                let (bindings, asked, listeners, farewells) = Default::default();
-                self.clients.push(Client {
-                    socket,
-                    slot: 0,
-                    bindings,
-                    asked,
-                    listeners,
-                    farewells,
-                    pending: None,
-                    gone: false,
-                });
+    /// Serves until no client is left and every farewell has been said, or a successor has come.
+    fn serve(&mut self) {
+        let mut inbox = Inbox::new();
+        loop {
+            self.accept();
+            self.hear_clients();
+            self.open_ports();
+            self.route_mads(&mut inbox);
+            self.say_farewells();
+            self.succession.seek(&mut self.clients);
+            if self.clients.is_empty() && self.farewells.is_empty()
+                || !self.is_busy() && self.hand_over()
+            {
+                return;
             }
+            self.wait();
+        }
+    }
+
+    /// Whether anything waits for its time.
+    fn is_busy(&self) -> bool {
+        !self.held.is_empty()
+            || !self.farewells.is_empty()
+            || self.clients.iter().any(|client| !client.asked.is_empty())
+    }
+
+    fn wait(&self) {
+        let clients = self.clients.iter().map(|client| &client.socket);
+        let groups = self.groups.values().map(Group::management);
+        let fds = clients.chain(groups).chain(self.admission.sockets()).map(AsFd::as_fd);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let timeout = if self.is_busy() { Some(TICK) } else { self.succession.time_left() };
+        let _ = os::sched::idle(timeout, |timeout| poll(&mut fds, timeout));
+    }
+
+    fn accept(&mut self) {
+        for (socket, hello) in self.admission.admit() {
+            let mut client = Client::new(socket);
+            hello.into_iter().for_each(|(message, fd)| self.hear(&mut client, message, fd));
+            self.clients.push(client);
         }
     }
 
     /// Reads all that the clients have said, and sees off those that are gone.
     fn hear_clients(&mut self) {
         let mut clients = std::mem::take(&mut self.clients);
-        let mut buffer = [0; Message::BUFFER_LEN];
         for client in &mut clients {
             while !client.gone {
-                match unix::receive(&client.socket, &mut buffer, RecvFlags::empty()) {
+                match Message::receive(&client.socket) {
+                    Ok((message, fd)) => self.hear(client, message, fd),
                     Err(Errno::AGAIN) => break,
-                    // A client that dies with our messages unread resets first; its own follow.
-                    Err(Errno::CONNRESET | Errno::INTR) => {}
-                    Ok((len @ 1.., fds)) => self.hear(client, Message::parse(&buffer[..len]), fds),
-                    _ => client.gone = true,
+                    Err(_) => client.gone = true,
                 }
             }
         }
         let now = os::now();
         for client in clients.extract_if(.., |client| client.gone) {
+            self.succession.note_departure();
             if let Some(file) = &client.pending {
                 PendingResponses::send_left(file, &self.senders, &mut self.batch);
             }
@@ -164,52 +214,96 @@ impl Keeper {
         self.clients = clients;
     }
 
-    fn hear(&mut self, client: &mut Client, message: Option<Message>, mut fds: Vec<Fd>) {
+    pub fn hear(&mut self, client: &mut Client, message: Message, fd: Option<Fd>) {
         match message {
-            Some(Message::Hello { slot }) => (client.slot, client.pending) = (slot, fds.pop()),
-            Some(Message::Open(binding)) => client.asked.push((binding, os::now())),
-            Some(Message::Adopt(binding)) => {
+            // Slot 0 has the socket of QP 1.
+            Message::Hello { slot: slot @ 1.., ticket } => {
+                (client.slot, client.pending) = (slot, fd);
+                if unix::is_own_user(&client.socket) {
+                    self.admission.add_ticket(ticket);
+                }
+                let _ = client.tell(&Message::Ticket(self.admission.ticket()), None);
+            }
+            Message::Proof => {}
+            Message::TakeOver if unix::is_own_user(&client.socket) => {
+                (client.is_successor, client.is_asked_to_launch) = (true, true);
+            }
+            _ if client.slot == 0 => client.gone = true,
+            Message::Open(binding) => client.asked.push((binding, Some(os::now()))),
+            Message::Reopen(binding) => {
+                client.asked.push((binding, None));
+                self.recovering_until = os::now() + ORPHAN_PATIENCE;
+            }
+            Message::Adopt(binding) => {
                 client.bindings.insert(binding);
                 if !self.groups.contains_key(&binding)
-                    && let Some(Ok(group)) = fds.pop().map(Group::adopt)
+                    && let Some(Ok(group)) = fd.map(Group::adopt)
                 {
                     self.groups.insert(binding, group);
                     self.recovering_until = os::now() + ORPHAN_PATIENCE;
                 }
             }
-            Some(Message::Listen(listener)) => drop(client.listeners.insert(listener)),
-            Some(Message::Unlisten(listener)) => drop(client.listeners.remove(&listener)),
-            Some(Message::Farewell(id, place, letter)) => {
+            Message::Listen(listener) => drop(client.listeners.insert(listener)),
+            Message::Unlisten(listener) => drop(client.listeners.remove(&listener)),
+            Message::Farewell(id, place, letter) => {
                 let letters = client.farewells.entry(id).or_default();
                 letters.truncate(place.into());
                 letters.push(letter);
             }
-            Some(Message::NoFarewell(id)) => drop(client.farewells.remove(&id)),
+            Message::NoFarewell(id) => drop(client.farewells.remove(&id)),
+            Message::Alias => fd.into_iter().for_each(|it| self.admission.add_listener(it)),
+            Message::Launched => client.has_launched = true,
             _ => client.gone = true,
         }
     }
 
     fn open_ports(&mut self) {
         let now = os::now();
-        for client in &mut self.clients {
-            for (binding, since) in std::mem::take(&mut client.asked) {
-                let (error, patience) = match share(&self.name, &mut self.groups, client, binding) {
+        let taken_patience =
+            if now < self.recovering_until { ORPHAN_PATIENCE } else { TAKEN_PATIENCE };
+        for index in 0..self.clients.len() {
+            for (binding, since) in std::mem::take(&mut self.clients[index].asked) {
+                let client = &mut self.clients[index];
+                if os::unread_by_peer(&client.socket) >= MAX_UNREAD_BYTES {
+                    client.asked.push((binding, since));
+                    continue;
+                }
+                let (error, patience) = match self.share(index, binding) {
                     Ok(()) => continue,
                     Err(Obstacle::Orphaned) => (libc::EADDRINUSE, ORPHAN_PATIENCE),
                     Err(Obstacle::Other(error)) => {
                         match error.raw_os_error().unwrap_or(libc::EIO) {
-                            libc::EADDRINUSE => (libc::EADDRINUSE, TAKEN_PATIENCE),
+                            libc::EADDRINUSE => (libc::EADDRINUSE, taken_patience),
                             error => (error, Duration::ZERO),
                         }
                     }
                 };
-                if now - since < patience {
+                let client = &mut self.clients[index];
+                if since.map_or(error == libc::EADDRINUSE, |since| now - since < patience) {
                     client.asked.push((binding, since));
                 } else {
-                    let _ = client.tell(&Message::Refused(binding, error), &[]);
+                    let _ = client.tell(&Message::Refused(binding, error), None);
                 }
             }
         }
+    }
+
+    /// Gives a client its socket on `binding`, opening the port if need be.
+    fn share(&mut self, index: usize, binding: Binding) -> Result<(), Obstacle> {
+        let group = match self.groups.entry(binding) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Group::create(&self.name, &binding)?),
+        };
+        let (client, was_parked) = (&mut self.clients[index], group.parked > 0);
+        client.tell(&Message::Opened(binding), Some(group.share(&binding, client.slot)?))?;
+        client.bindings.insert(binding);
+        if group.parked > 0 {
+            let unaware = if was_parked { &self.clients[index..=index] } else { &self.clients };
+            for member in unaware.iter().filter(|client| client.bindings.contains(&binding)) {
+                let _ = member.tell(&Message::Parked(binding), Some(&group.anchor));
+            }
+        }
+        Ok(())
     }
 
     fn route_mads(&mut self, inbox: &mut Inbox) {
@@ -234,7 +328,7 @@ impl Keeper {
                 for client in
                     self.clients.iter().filter(|client| client.bindings.contains(&binding))
                 {
-                    let _ = client.tell(&Message::Dropped { reason, count }, &[]);
+                    let _ = client.tell(&Message::Dropped { reason, count }, None);
                 }
             }
         }
@@ -269,7 +363,7 @@ impl Keeper {
             }
         };
         let forwarded = Message::Mad(letter.clone());
-        addressees.iter().for_each(|client| _ = client.tell(&forwarded, &[]));
+        addressees.iter().for_each(|client| _ = client.tell(&forwarded, None));
         if !addressees.is_empty() {
             return;
         }
@@ -303,21 +397,4 @@ impl Keeper {
             path.send_mad(&mut self.batch, None, &letter.mad);
         }
     }
-}
-
-/// Gives `client` its socket on `binding`, opening the port if need be.
-fn share(
-    name: &str,
-    groups: &mut HashMap<Binding, Group>,
-    client: &mut Client,
-    binding: Binding,
-) -> Result<(), Obstacle> {
-    let group = match groups.entry(binding) {
-        Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => entry.insert(Group::create(name, &binding)?),
-    };
-    client
-        .tell(&Message::Opened(binding), &group.share(&binding, client.slot)?.map(AsFd::as_fd))?;
-    client.bindings.insert(binding);
-    Ok(())
 }

@@ -8,6 +8,7 @@ pub mod fork;
 pub mod mapping;
 #[cfg(test)]
 pub mod model;
+pub mod process;
 pub mod route;
 pub mod sched;
 pub mod thread;
@@ -52,6 +53,12 @@ pub fn await_release<T>(mutex: &Mutex<T>, limit: Time) -> bool {
 pub fn now() -> Time {
     let time = clock_gettime(ClockId::Monotonic);
     Time::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+/// The effective uid, which the program may change at any time.
+#[inline]
+pub fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
 }
 
 /// Sleeps, perhaps for less if a signal comes.

@@ -19,11 +19,19 @@ const BACKLOG: i32 = 4096;
 /// The most descriptors in one message.
 pub const MAX_FDS: usize = 16;
 
-/// Who is at the other end. The pid is 0 if that process is outside our pid namespace.
+/// Who was at the other end when it connected or listened. The pid is 0 if that process is outside our pid namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credentials {
     pub pid: i32,
     pub uid: u32,
+}
+
+impl Credentials {
+    /// Whether both may be of one process. The uid counts only where there is no pid, since a
+    /// process may change its user.
+    pub fn agree_with(self, other: Self) -> bool {
+        self.pid == other.pid && (self.pid != 0 || self.uid == other.uid)
+    }
 }
 
 fn socket(name: &str) -> Result<(Fd, SocketAddrUnix)> {
@@ -39,6 +47,11 @@ pub fn listen(name: &str) -> Result<Fd> {
     net::bind(&fd, &address)?;
     net::listen(&fd, BACKLOG)?;
     Ok(fd)
+}
+
+/// Has later callers see our present credentials, and not those with which we began to listen.
+pub fn renew_credentials(listener: impl AsFd) {
+    let _ = net::listen(listener, BACKLOG);
 }
 
 /// Connects without waiting for the owner. Fails with `CONNREFUSED` if nobody holds `name`.
@@ -64,7 +77,7 @@ pub fn credentials(socket: impl AsFd) -> Result<Credentials> {
 }
 
 pub fn is_own_user(socket: impl AsFd) -> bool {
-    credentials(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+    credentials(socket).is_ok_and(|peer| peer.uid == super::user())
 }
 
 /// Sends one message, with up to [`MAX_FDS`] descriptors. Never blocks or raises `SIGPIPE`.

@@ -4,9 +4,11 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use rustix::process::getpid;
 use rustix::thread::{Pid, gettid};
 
 use super::fork::Epoch;
+use super::process::has_thread;
 use super::{lock, now, thread};
 
 /// A thread cannot even start while the waiting one is in a library's constructor, for which it
@@ -64,13 +66,8 @@ impl Worker {
         let waited = returned.wait_timeout_while(lock(phase), JOIN_TIMEOUT, runs);
         let Phase::Returned(id) = *waited.unwrap_or_else(PoisonError::into_inner).0 else { return };
         // `pthread_join` would return earlier than this, too early for `unshare` or `setns`.
-        while exists(id) && now() < deadline {
+        while has_thread(getpid().as_raw_pid(), id.as_raw_pid()) && now() < deadline {
             super::sleep(EXIT_POLL_INTERVAL);
         }
     }
-}
-
-fn exists(thread: Pid) -> bool {
-    // SAFETY: signal 0 is not sent.
-    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread.as_raw_pid(), 0) == 0 }
 }

@@ -1,5 +1,6 @@
 //! What the first indexes of a port's GID table hold, for scripts that hard-code one.
 
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use super::GidEntry;
@@ -7,7 +8,7 @@ use crate::limits::GID_TABLE_LEN;
 use crate::settings::suggest;
 
 /// What one index holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum GidChoice {
     Ipv4,
     /// Any IPv6 address but a link-local one.
@@ -91,16 +92,36 @@ pub(super) fn arrange(
         let stays = old.as_ref().is_some_and(|old| entries.contains(old)) && !gids.contains(old);
         gids.push(old.clone().filter(|_| stays));
     }
-    for entry in entries.iter().cloned().map(Some) {
-        if !gids.contains(&entry) {
-            match gids[choices.len()..].iter_mut().find(|slot| slot.is_none()) {
-                Some(hole) => *hole = entry,
-                None => gids.push(entry),
-            }
+    let room = GID_TABLE_LEN - choices.len() - gids[choices.len()..].iter().flatten().count();
+    for entry in newcomers(entries, &gids, room) {
+        match gids[choices.len()..].iter_mut().find(|slot| slot.is_none()) {
+            Some(hole) => *hole = Some(entry.clone()),
+            None => gids.push(Some(entry.clone())),
         }
     }
-    gids.truncate(GID_TABLE_LEN);
     gids
+}
+
+/// Those of `entries` that `gids` lacks, in order. If there is not `room` for all, each interface's
+/// addresses of each kind take turns, so that one with hundreds does not shut out loopback.
+fn newcomers<'a>(
+    entries: &'a [GidEntry],
+    gids: &[Option<GidEntry>],
+    room: usize,
+) -> impl Iterator<Item = &'a GidEntry> + use<'a> {
+    let (mut seen, mut turns) = (HashSet::new(), HashMap::new());
+    let mut ranked = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        let turn = turns.entry((entry.ifindex, GidChoice::like(entry.gid.ip()))).or_insert(0);
+        *turn += 1;
+        if seen.insert((entry.gid, entry.ifindex)) && !gids.iter().flatten().any(|it| it == entry) {
+            ranked.push((*turn, index));
+        }
+    }
+    ranked.sort();
+    ranked.truncate(room);
+    ranked.sort_by_key(|&(_, index)| index);
+    ranked.into_iter().map(|(_, index)| &entries[index])
 }
 
 #[cfg(test)]

@@ -69,6 +69,8 @@ impl Node {
 
     fn deliver_mads(&self) {}
 
+    fn follow_user(&self) {}
+
     fn do_chore(&self) {
         self.served.fetch_or(self.chore.take(), Relaxed);
     }

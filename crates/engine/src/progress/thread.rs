@@ -51,6 +51,7 @@ pub(crate) fn run(node: &Node) {
             if streaming || !arm(node) { Some(Duration::ZERO) } else { None }
         };
         node.deliver_mads();
+        node.follow_user();
         node.reactor.wait(timeout);
     }
 }

@@ -24,7 +24,8 @@ use crate::mad::{self, MAD_LEN, MadPath, Notice};
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::mapping::Mapping;
-use crate::os::{self, lock, unix};
+use crate::os::unix::{self, Credentials};
+use crate::os::{self, lock};
 use crate::progress::{Contention, Reactor, Wake, Watch};
 use crate::{Direct, Error, Result};
 
@@ -167,6 +168,8 @@ impl Fabric {
         if let Some(outbound) = self.known_outbound(slot) {
             return Ok(Some(outbound));
         }
+        // The peer will compare this connection with our listener.
+        unix::renew_credentials(&self.listener);
         let socket = unix::connect(&slot_name(&self.prefix, slot)).map_err(io::Error::from);
         match socket.and_then(|socket| Outbound::new(self, slot, socket)) {
             Ok(outbound) => {
@@ -245,16 +248,24 @@ impl Fabric {
         let slot =
             Slot::new(*hello_message.last()?).filter(|&slot| hello_message == hello(slot))?;
         let ring = Mapping::of_peer(fds.first()?, true).ok()?;
-        let holder = match self.known_outbound(slot).filter(|known| known.peer == peer) {
+        let holder = match self.known_outbound(slot).filter(|known| known.peer.agree_with(peer)) {
             // With both rings hung up, this one holds the last words of the process that we knew.
             Some(known) if unix::has_hung_up(&socket) => Some(known),
             _ => self.live_outbound(slot).ok()?,
         };
-        if holder.as_ref().is_some_and(|holder| holder.peer != peer) {
+        let holds =
+            |holder: &Outbound| holder.peer.agree_with(peer) || self.holder_of(slot) == Some(peer);
+        if holder.as_deref().is_some_and(|holder| !holds(holder)) {
             return None;
         }
-        let owner = self.owner.as_ref().filter(|_| holder.is_some() && trust::is_trusted(peer));
+        let is_trusted = holder.is_some() && trust::is_trusted(peer);
+        let owner = self.owner.as_ref().filter(|_| is_trusted);
+        // Both rings of a peer go by the same credentials.
+        let peer = holder.as_ref().map_or(peer, |holder| holder.peer);
         let inbound = Arc::new(Inbound::new(self, slot, peer, socket, ring, owner.is_some()));
+        if !is_trusted {
+            inbound.withdraw_trust();
+        }
         if holder.is_none() {
             inbound.drain(&node);
             node.notify_agent(Notice::PeerExit(slot));
@@ -270,6 +281,22 @@ impl Fabric {
         // Only now that revocations will find the ring.
         owner.inspect(|owner| owner.grant(&node.keys, &inbound.socket));
         Some(())
+    }
+
+    /// Who holds `slot` now, which may be another user than when we connected to it.
+    fn holder_of(&self, slot: Slot) -> Option<Credentials> {
+        unix::credentials(unix::connect(&slot_name(&self.prefix, slot)).ok()?).ok()
+    }
+
+    /// The process has become another user, and so may no longer trust its peers, nor they it.
+    pub fn follow_user(&self) {
+        let _alone = lock(&self.connecting);
+        unix::renew_credentials(&self.listener);
+        for inbound in self.inbounds.load().iter().filter(|it| !trust::is_trusted(it.peer)) {
+            inbound.withdraw_trust();
+        }
+        let outbounds = self.outbounds.iter().filter_map(ArcSwapOption::load_full);
+        outbounds.filter(|it| !trust::is_trusted(it.peer)).for_each(|it| it.withdraw_trust());
     }
 
     pub(super) fn remove_inbound(&self, node: &Node, inbound: &Arc<Inbound>) {

@@ -101,6 +101,12 @@ impl Inbound {
         }
     }
 
+    /// Has the writer give up the direct route, and let go of our memory.
+    pub fn withdraw_trust(&self) {
+        self.ring.accesses.withdraw();
+        let _ = unix::send(&self.socket, &[0], &[]);
+    }
+
     /// Acts on a batch of records. Returns whether there were any.
     #[inline]
     pub fn poll(&self, node: &Node, contention: Contention) -> bool {

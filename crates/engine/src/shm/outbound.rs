@@ -103,8 +103,7 @@ impl Sending {
 pub(crate) struct Outbound {
     pub(super) slot: Slot,
     pub(super) peer: Credentials,
-    /// Only a trusted peer learns why we refuse its requests, and only its reasons are believed.
-    pub(super) is_trusted: bool,
+    was_trusted: AtomicBool,
     fabric: Weak<Fabric>,
     socket: Watch,
     pub(super) ring: Mapping<Ring>,
@@ -136,7 +135,7 @@ impl Outbound {
         let outbound = Arc::new_cyclic(|me| Self {
             slot,
             peer,
-            is_trusted: trust::is_trusted(peer),
+            was_trusted: trust::is_trusted(peer).into(),
             fabric: Arc::downgrade(fabric),
             socket: fabric.reactor.watch(socket),
             ring,
@@ -155,6 +154,21 @@ impl Outbound {
         self.alive.load(Relaxed)
     }
 
+    /// Only a trusted peer learns why we refuse its requests, and only its reasons are believed.
+    #[inline]
+    pub(super) fn is_trusted(&self) -> bool {
+        self.was_trusted.load(Relaxed) && !self.ring.accesses.are_withdrawn()
+    }
+
+    /// From now on only the ring serves.
+    pub(super) fn withdraw_trust(&self) {
+        if self.was_trusted.swap(false, SeqCst) {
+            self.ring.accesses.withdraw();
+            self.ring.accesses.await_all();
+            self.grant.get().into_iter().for_each(Grant::let_go);
+        }
+    }
+
     pub(super) fn has_hung_up(&self) -> bool {
         unix::has_hung_up(&self.socket)
     }
@@ -171,7 +185,7 @@ impl Outbound {
 
     #[inline]
     pub(super) fn grant(&self) -> Option<&Grant> {
-        self.grant.get().filter(|_| self.is_alive())
+        self.grant.get().filter(|_| self.is_alive() && self.is_trusted())
     }
 
     pub(super) fn accesses(&self) -> &Accesses {
@@ -292,7 +306,7 @@ impl Outbound {
     /// Passes a note from one of our QPs to one of the peer's.
     #[cold]
     pub(super) fn tell(&self, (from, to): (Qpn, Qpn), note: &Note) {
-        if let Some(note) = note.encode().filter(|_| self.is_trusted) {
+        if let Some(note) = note.encode().filter(|_| self.is_trusted()) {
             self.send_urgent(&Head::Note { to }, &[&from.get().to_ne_bytes()[..], &note].concat());
         }
     }
@@ -403,17 +417,17 @@ impl Outbound {
 }
 
 impl Wake for Outbound {
-    /// The peer has made room, granted the direct route, or gone.
+    /// The peer has made room, granted or withdrawn the direct route, or gone.
     fn on_ready(self: Arc<Self>) {
         let Some(fabric) = self.fabric.upgrade() else { return };
         let mut message = [0; 16];
         match unix::receive(&self.socket, &mut message, RecvFlags::empty()) {
             Err(Errno::AGAIN | Errno::INTR) => {}
             Ok((0, _)) | Err(_) => fabric.reap(&self),
+            Ok(_) if !self.is_trusted() => self.withdraw_trust(),
             Ok((len, fds)) => {
                 if !fds.is_empty()
                     && fabric.uses_direct_route()
-                    && self.is_trusted
                     && let Some(grant) = Grant::parse(self.peer.pid, &message[..len], &fds)
                 {
                     self.grant.get_or_init(|| grant);

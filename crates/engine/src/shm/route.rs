@@ -210,14 +210,14 @@ impl LocalRoute {
                 (Silence::Unread, Some(Cause::PeerStopped))
             }
             Some(outbound) if std::mem::take(&mut self.refused) => {
-                (Silence::Lost, (!outbound.is_trusted).then_some(Cause::Undisclosed))
+                (Silence::Lost, (!outbound.is_trusted()).then_some(Cause::Undisclosed))
             }
             Some(_) => (Silence::Alive, None),
         }
     }
 
     pub fn trusted_pid(&self) -> Option<u32> {
-        let outbound = self.outbound.as_ref().filter(|outbound| outbound.is_trusted)?;
+        let outbound = self.outbound.as_ref().filter(|outbound| outbound.is_trusted())?;
         Some(outbound.peer.pid.cast_unsigned())
     }
 

@@ -3,7 +3,6 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use softverbs_wire::Gid;
 use zerocopy::{FromBytes, IntoBytes, transmute};
@@ -48,7 +47,7 @@ impl Path {
 pub(crate) struct PendingResponses {
     pub(super) table: Mapping<WireTable>,
     /// Kept for the next keeper.
-    file: Fd,
+    pub file: Fd,
 }
 
 impl PendingResponses {
@@ -71,11 +70,5 @@ impl PendingResponses {
                 batch.flush(&path);
             }
         }
-    }
-}
-
-impl AsFd for PendingResponses {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }

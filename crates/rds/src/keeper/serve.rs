@@ -77,6 +77,16 @@ impl Keeper {
                     .insert(self.last_client, Client { channel: Rc::new(channel), reach: None });
             }
         }
+        self.resign_if_awaited();
+    }
+
+    /// Keys and operations would not survive, so a keeper that has done RDMA for its clients stays.
+    fn resign_if_awaited(&mut self) {
+        if self.private.get().is_none()
+            && self.door.is_last_child_of_client(self.clients.values().map(|it| &*it.channel))
+        {
+            self.resign();
+        }
     }
 
     pub(super) fn hear_client(&mut self, id: usize) {
@@ -99,6 +109,7 @@ impl Keeper {
         self.clients.remove(&id);
         self.regions.retain(|_, region| region.owner.1 != id);
         self.withdraw(|_, claim| claim.fetcher == Some(id));
+        self.resign_if_awaited();
     }
 
     /// A client's memory from `base` on.

@@ -6,18 +6,23 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, read};
 use rustix::thread::{Timespec, nanosleep};
 use softverbs_wire::{Key, Qpn};
 
+use crate::os;
 use crate::os::atomic::AtomicU64;
 
 /// The canary, the bulk, the last whole word and the bytes after it.
 pub const RANGES: usize = 4;
 /// Threads of one initiator that may be in one owner's memory at once. Others use the ring.
 const ENTRIES: usize = 8;
+
+/// How long to wait for a thread of which it cannot be told whether it is stopped.
+const LONGEST_CALL: Duration = Duration::from_secs(3);
 
 const CLAIMED: u64 = 1;
 /// The ranges are filled in, and the rest of the word says what they go through.
@@ -47,7 +52,11 @@ struct Entry {
 }
 
 #[repr(C)]
-pub struct Accesses([Entry; ENTRIES]);
+pub struct Accesses {
+    entries: [Entry; ENTRIES],
+    /// Not 0 once the two have ceased to trust each other.
+    withdrawn: AtomicI32,
+}
 
 /// An announced access. It ends when this is dropped.
 pub struct Announced<'a>(&'a Entry);
@@ -72,6 +81,26 @@ impl Drop for Announced<'_> {
 }
 
 impl Accesses {
+    /// For either end. Accesses that are under way go on, and can still be revoked.
+    pub fn withdraw(&self) {
+        self.withdrawn.store(1, SeqCst);
+    }
+
+    /// For the initiator, after [`Self::withdraw`]: waits until its threads have left the owner.
+    pub fn await_all(&self) {
+        let deadline = os::now() + LONGEST_CALL;
+        while self.entries.iter().any(|it| it.state.load(SeqCst) & ARMED != 0)
+            && os::now() < deadline
+        {
+            os::sleep(Duration::from_micros(20));
+        }
+    }
+
+    #[inline]
+    pub fn are_withdrawn(&self) -> bool {
+        self.withdrawn.load(SeqCst) != 0
+    }
+
     /// For the initiator, which must check the key and the gate again afterwards.
     #[inline]
     pub fn announce(
@@ -82,7 +111,7 @@ impl Accesses {
     ) -> Option<Announced<'_>> {
         let claim =
             |entry: &&Entry| entry.state.compare_exchange(0, CLAIMED, Acquire, Relaxed).is_ok();
-        let entry = self.0.iter().find(claim)?;
+        let entry = self.entries.iter().find(claim)?;
         entry.thread.store(thread, Relaxed);
         for (range, (start, len)) in entry.ranges.iter().zip(ranges) {
             range.start.store(start, Relaxed);
@@ -91,13 +120,13 @@ impl Accesses {
         let names = u64::from(access.key.0) << 32 | u64::from(access.qpn.get()) << 8;
         // Either the owner sees this, or our second check sees what it has withdrawn.
         entry.state.store(names | ARMED | CLAIMED, SeqCst);
-        Some(Announced(entry))
+        Some(Announced(entry)).filter(|_| !self.are_withdrawn())
     }
 
     /// For the owner, after withdrawing a key or closing a gate: ends the accesses of process `pid`
     /// that `concerns` picks. Only one thread may do this at a time.
     pub fn revoke(&self, pid: i32, concerns: impl Fn(Access) -> bool) {
-        for entry in &self.0 {
+        for entry in &self.entries {
             let seize = |state: u64| {
                 let access =
                     Access { key: Key((state >> 32) as u32), qpn: Qpn::new(state as u32 >> 8) };
@@ -110,8 +139,9 @@ impl Accesses {
             for range in entry.ranges.iter().rev() {
                 range.len.store(0, SeqCst);
             }
+            let deadline = os::now() + LONGEST_CALL;
             while entry.state.load(Acquire) & ARMED != 0
-                && may_be_in_kernel(pid, entry.thread.load(Relaxed))
+                && may_be_in_kernel(pid, entry.thread.load(Relaxed)).unwrap_or(os::now() < deadline)
             {
                 let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
             }
@@ -121,18 +151,21 @@ impl Accesses {
 }
 
 /// The copy runs, or waits for a page, until it is done. So a thread that is stopped, frozen,
-/// asleep or gone is not in it.
-fn may_be_in_kernel(pid: i32, thread: i32) -> bool {
+/// asleep or gone is not in it. `None` if a change of user or root has hidden its state.
+fn may_be_in_kernel(pid: i32, thread: i32) -> Option<bool> {
     let path = format!("/proc/{pid}/task/{thread}/stat");
     // The state comes early, and only numbers follow it.
     let mut stat = [0; 128];
     let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     match file.and_then(|file| read(file, &mut stat)) {
         // The state follows the name, which is in parentheses and may hold anything.
-        Ok(len) => {
-            matches!(stat[..len].rsplit(|&byte| byte == b')').next(), Some([b' ', b'R' | b'D', ..]))
-        }
-        Err(errno) => !matches!(errno, Errno::NOENT | Errno::SRCH),
+        Ok(len) => Some(matches!(
+            stat[..len].rsplit(|&byte| byte == b')').next(),
+            Some([b' ', b'R' | b'D', ..])
+        )),
+        Err(_) if !os::process::has_thread(pid, thread) => Some(false),
+        Err(Errno::NOENT | Errno::ACCESS | Errno::PERM) => None,
+        Err(_) => Some(true),
     }
 }
 
@@ -155,6 +188,6 @@ mod tests {
         ring.accesses.revoke(std::process::id() as i32, |seen| seen == access(1));
         assert_eq!((lens(&doomed), lens(&spared)), ([0; RANGES], [5; RANGES]));
         drop(doomed);
-        assert_eq!(ring.accesses.0[0].state.load(Relaxed), 0);
+        assert_eq!(ring.accesses.entries[0].state.load(Relaxed), 0);
     }
 }
