@@ -141,24 +141,26 @@ impl Session {
         with_any_keeper(|| Self::find_or_begin(None))
     }
 
-    /// One attempt at [`Self::current`]. A new keeper carries on from the `anchor` of an earlier one.
-    pub fn find_or_begin(anchor: Option<BorrowedFd<'_>>) -> Result<Arc<Self>> {
-        let found = CURRENT.load().as_deref().and_then(Weak::upgrade);
-        if let Some(session) = found.filter(|it| it.is_usable()) {
-            return Ok(session);
-        }
-        let session = Self::begin(anchor)?;
+    /// One attempt at [`Self::current`]. A socket that is bound gives its `last` keeper and the
+    /// anchor. It stays with that keeper, and otherwise a new one carries on from the anchor.
+    pub fn find_or_begin(last: Option<(u64, BorrowedFd<'_>)>) -> Result<Arc<Self>> {
+        let found = CURRENT.load().as_deref().and_then(Weak::upgrade).filter(|it| it.is_usable());
+        let other = last.filter(|&(id, _)| found.as_ref().is_none_or(|it| it.keeper != id));
+        let session = match (other.and_then(|(id, anchor)| keeper::connect_to(id, anchor)), found) {
+            (None, Some(session)) => return Ok(session),
+            (channel, _) => Self::begin(channel, last.map(|(_, anchor)| anchor))?,
+        };
         // A thread that loses a race keeps a session of its own, which does no harm.
         CURRENT.store(Some(Arc::new(Arc::downgrade(&session))));
         Ok(session)
     }
 
-    fn begin(anchor: Option<BorrowedFd<'_>>) -> Result<Arc<Self>> {
+    fn begin(mut connected: Option<Channel>, anchor: Option<BorrowedFd<'_>>) -> Result<Arc<Self>> {
         let hello = Request::Hello { settings: keeper::settings_hash() };
         let [ours, theirs] = Channel::pair().map_err(errno)?;
         let mut handed_over = None::<Fd>;
         loop {
-            let channel = keeper::connect().map_err(errno)?;
+            let channel = connected.take().map_or_else(keeper::connect, Ok).map_err(errno)?;
             let anchor = handed_over.as_ref().map(AsFd::as_fd).or(anchor);
             let with: Vec<_> = std::iter::once(theirs.as_fd()).chain(anchor).collect();
             match exchange(&channel, &hello, &with) {

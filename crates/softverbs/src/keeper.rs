@@ -186,6 +186,15 @@ impl Channel {
         }
     }
 
+    /// The user that the other end had when it connected or began to listen.
+    ///
+    /// # Errors
+    ///
+    /// If the descriptor is no longer a Unix socket.
+    pub fn user(&self) -> io::Result<u32> {
+        Ok(unix::credentials(&self.0)?.uid)
+    }
+
     /// Whether this is a forked child's copy, which must not be used.
     pub fn is_inherited(&self) -> bool {
         self.0.is_inherited()

@@ -103,3 +103,16 @@ CASE(locked_memory)
     use_sockets(4);
     CHECK(!munlockall());
 }
+
+/* It needs root. The child reaches its parent's other socket, which only their keeper knows. */
+CASE(child_changes_user)
+{
+    int other = open_at(0), status;
+    if (!fork()) {
+        CHECK(!setuid(65533) && send_to(other, here(port), "child", 5, 0) == 5);
+        exit(0);
+    }
+    CHECK(wait(&status) > 0 && status == 0 && is_ready(sock, POLLIN, 60000));
+    expect_text(sock, "child");
+    close(other);
+}

@@ -12,7 +12,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::rc::{Rc, Weak};
 
-use rustix::fs::fstat;
+use rustix::fs::{Stat, fstat};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -58,7 +58,7 @@ pub struct Anchor {
 /// An anchor, with the journal's file and the TCP sockets by inode.
 pub type Contents = (Anchor, Rc<Fd>, HashMap<u64, Rc<Fd>>);
 
-fn unix_socket(kind: SocketType) -> Result<Fd> {
+pub fn unix_socket(kind: SocketType) -> Result<Fd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     Fd::open(|| net::socket_with(AddressFamily::UNIX, kind, flags, None))
 }
@@ -136,6 +136,12 @@ impl Anchor {
             let status = fstat(&copy).ok()?;
             (status.st_ino == inode && status.st_uid == geteuid().as_raw()).then_some(copy)
         })
+    }
+
+    /// Whether `descriptor` is a copy of it.
+    pub fn is(&self, descriptor: impl AsFd) -> bool {
+        let identity = |status: Stat| (status.st_dev, status.st_ino);
+        fstat(descriptor).map(identity).is_ok_and(|it| fstat(self).map(identity) == Ok(it))
     }
 
     /// Keeps `descriptor` open for a successor until the result has been dropped.

@@ -56,7 +56,7 @@ impl Keeper {
         inode: u64,
         Attached { mailbox, .. }: &Attached,
     ) -> Result<Rc<Port>> {
-        // It has been bound before if its process has since changed its user or fabric.
+        // It has been bound before if its keeper has died since its process changed its user.
         let earlier_keeper = mailbox.options.keeper.load(SeqCst);
         if earlier_keeper != 0 && claim(&keeper_name(earlier_keeper)?).is_err() {
             return Err(Errno::ACCESS);

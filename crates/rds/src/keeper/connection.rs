@@ -277,6 +277,10 @@ impl Connection {
     }
 
     pub fn end_link(&mut self) {
+        if let Link::Tcp(link) = &mut self.link {
+            // A peer that has ended might not know these for repeats.
+            link.retire(&mut self.flow);
+        }
         self.resets += u64::from(self.state() == LinkState::Up);
         // A link that has got something across ends a series of failures.
         let progress = (self.flow.acknowledged, self.flow.received(), self.flow.settled);

@@ -24,8 +24,9 @@ use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
+use std::mem::ManuallyDrop;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
@@ -35,11 +36,13 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
+use rustix::net::SocketType;
+use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 use softverbs::ProtectionDomain;
 use softverbs::keeper::{Channel, Door, Fd, Keeper as Launcher};
 
-use self::anchor::{Anchor, claim};
+use self::anchor::{Anchor, claim, unix_socket};
 use self::binding::keeper_name;
 use self::connection::{Connection, Ends, PeerMap};
 use self::home::{Adapter, Home};
@@ -74,6 +77,16 @@ pub fn connect() -> io::Result<Channel> {
     LAUNCHER.connect()
 }
 
+/// Connects to a keeper that a socket is already attached to, if that still lives. Unlike
+/// [`connect`], it works after a change of user, as the keeper's `anchor` shows who may come.
+pub fn connect_to(id: u64, anchor: BorrowedFd<'_>) -> Option<Channel> {
+    let socket = unix_socket(SocketType::SEQPACKET).ok()?;
+    rustix::net::connect(&socket, &keeper_name(id).ok()?).ok()?;
+    let (channel, owner) = (Channel::from(socket), rustix::fs::fstat(anchor).ok()?.st_uid);
+    // Anybody can take the name of a keeper that has died.
+    (channel.user().ok()? == owner).then_some(channel)
+}
+
 pub fn settings_hash() -> u64 {
     let mut hasher = DefaultHasher::new();
     Launcher::settings().hash(&mut hasher);
@@ -87,9 +100,13 @@ pub fn has_hung_up(descriptor: impl AsFd) -> bool {
 }
 
 fn run(door: Door) {
-    if let Ok(mut keeper) = Keeper::new(door) {
-        while keeper.turn() {}
-        keeper.resign();
+    let Ok(mut keeper) = Keeper::new(door) else { return };
+    while keeper.turn() {}
+    if keeper.is_done {
+        // Its successor finds all as if it had been killed, and finds the name free before any
+        // client is hung up on.
+        // SAFETY: the rest is never dropped or used.
+        drop(unsafe { std::ptr::read(&ManuallyDrop::new(keeper).door) });
     }
 }
 
@@ -152,11 +169,11 @@ struct State {
 }
 
 struct Keeper {
-    /// First, so that a client which is hung up on finds the name free.
     door: Door,
-    /// Tells it from other keepers. It holds a name that is made from this.
+    /// Tells it from other keepers.
     id: u64,
-    _name: Fd,
+    /// See [`connect_to`].
+    listener: Fd,
     started: Instant,
     /// `None` until the first client is served.
     state: Option<State>,
@@ -204,11 +221,17 @@ impl Keeper {
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         poller.add(&door, Source::Door, 0)?;
         poller.add(&doorbell, Source::Doorbell, 0)?;
-        let id = fastrand::u64(1..);
+        // A keeper that is a fork would repeat the numbers of `fastrand`.
+        let mut id = [0; 8];
+        getrandom(&mut id, GetRandomFlags::empty())?;
+        let id = u64::from_ne_bytes(id) | 1;
+        let listener = claim(&keeper_name(id)?)?;
+        rustix::net::listen(&listener, 4096)?;
+        poller.add(&listener, Source::Door, 0)?;
         Ok(Self {
             door,
             id,
-            _name: claim(&keeper_name(id)?)?,
+            listener,
             started: Instant::now(),
             state: None,
             has_searched: false,

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with};
 use softverbs::keeper::{Channel, Fd};
 use softverbs::{ProxyRegion, RemoteAccess};
 
@@ -27,6 +28,8 @@ const MAX_SLEEPERS: usize = 256;
 /// A process.
 pub struct Client {
     channel: Rc<Channel>,
+    /// It may be another user's, and must show the anchor.
+    is_stranger: bool,
     /// `None` until it has said hello.
     reach: Option<Arc<Reach>>,
 }
@@ -70,11 +73,15 @@ impl Asker {
 
 impl Keeper {
     pub(super) fn admit_clients(&mut self) {
-        while let Some(channel) = self.door.accept() {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let by_name = || Fd::open(|| accept_with(&self.listener, flags)).ok().map(Channel::from);
+        let users = std::iter::from_fn(|| self.door.accept()).map(|channel| (channel, false));
+        for (channel, is_stranger) in users.chain(std::iter::from_fn(by_name).map(|it| (it, true)))
+        {
             self.last_client += 1;
             if self.poller.add(&channel, Source::Client, self.last_client).is_ok() {
-                self.clients
-                    .insert(self.last_client, Client { channel: Rc::new(channel), reach: None });
+                let client = Client { channel: Rc::new(channel), is_stranger, reach: None };
+                self.clients.insert(self.last_client, client);
             }
         }
         self.resign_if_awaited();
@@ -120,6 +127,14 @@ impl Keeper {
     }
 
     fn serve(&mut self, asker: &Asker, request: Request, descriptors: Vec<Fd>) -> Result<()> {
+        let client = self.clients.get_mut(&asker.id).ok_or(Errno::PROTO)?;
+        if let (Some(state), Some(shown)) = (&self.state, descriptors.get(1)) {
+            client.is_stranger &= !state.anchor.is(shown);
+        }
+        if client.is_stranger {
+            self.clients.remove(&asker.id);
+            return Err(Errno::ACCESS);
+        }
         match request {
             Request::Hello { settings } => self.greet(asker, settings, descriptors),
             Request::Attach { address, transport, inode } => {

@@ -123,7 +123,7 @@ impl TcpLink {
         }
     }
 
-    fn retire(&mut self, flow: &mut Flow) {
+    pub fn retire(&mut self, flow: &mut Flow) {
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: the request stores one `int`.
         let ask = |into: &mut libc::c_int| unsafe {

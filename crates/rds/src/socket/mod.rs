@@ -259,7 +259,8 @@ impl Core {
 
     /// The caller holds `sending`.
     fn attach(&self, address: SocketAddr, transport: Option<Transport>) -> Result<Attachment> {
-        let session = Session::find_or_begin(self.anchor.load_full().as_deref().map(AsFd::as_fd))?;
+        let (keeper, anchor) = (self.mailbox.options.keeper.load(SeqCst), self.anchor.load_full());
+        let session = Session::find_or_begin(anchor.as_ref().map(|it| (keeper, it.as_fd())))?;
         // First, so that nothing can fail once the port is bound.
         let anchor = session.adopt(self.this.clone())?;
         let request = Request::Attach { address, transport, inode: self.inode };

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketType, connect, socket};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{command_lines, start_solo};
@@ -30,6 +31,16 @@ pub fn rds_keepers(site: &Site) -> Vec<Pid> {
     let maps = |pid: &Pid| std::fs::read_to_string(format!("/proc/{}/maps", pid.as_raw_pid()));
     let is_of_rds = |pid: &Pid| maps(pid).is_ok_and(|maps| maps.contains("memfd:softverbs-rds"));
     keepers(site).into_iter().filter(is_of_rds).collect()
+}
+
+/// Returns once all its threads have stopped.
+pub fn stop(process: Pid) {
+    kill_process(process, Signal::STOP).unwrap();
+    let is_stopped = |thread: std::fs::DirEntry| {
+        std::fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
+    };
+    let threads = format!("/proc/{}/task", process.as_raw_pid());
+    wait_until("a stop", || std::fs::read_dir(&threads).unwrap().flatten().all(is_stopped));
 }
 
 fn kill(site: &Site, victims: &[Pid]) {
@@ -76,7 +87,7 @@ fn a_stopped_program_keeps_its_port(pair: &Pair, options: &str, helper_comes_lat
     };
     let mut waiter = waiter(&pair.server, options);
     let early = (!helper_comes_late).then(start_helper);
-    waiter.signal(Signal::STOP);
+    stop(waiter.pid());
     kill_keepers(&pair.server);
     let _helper = early.unwrap_or_else(start_helper);
     let words = format!("{options} --port 7000 send_and_ping");
@@ -90,12 +101,34 @@ fn a_port_is_free_if_its_program_has_died_with_the_keeper(pair: &Pair) {
     let mut helper = start_solo(&pair.server, pair.server.address, "--port 6000 hold_a_port");
     helper.prints("waiting");
     let mut first = waiter(&pair.server, "");
-    first.signal(Signal::STOP);
+    stop(first.pid());
     kill_keepers(&pair.server);
     wait_until("another keeper", || !rds_keepers(&pair.server).is_empty());
     first.signal(Signal::KILL);
     first.ends();
     waiter(&pair.server, "");
+}
+
+fn a_child_that_changes_its_user_keeps_its_keeper(pair: &Pair) {
+    let root = Site { user: 0, ..pair.server.clone() };
+    start_solo(&root, root.address, "child_changes_user").succeeds();
+}
+
+/// The name by which such a child comes is open to all, so the keeper asks for its anchor.
+fn a_stranger_is_not_served(pair: &Pair) {
+    let _waiter = waiter(&pair.server, "");
+    let names = pair.server.host.unix_listeners();
+    let name = names.iter().find(|name| name.contains("/rds-keeper/")).unwrap();
+    let socket = pair
+        .server
+        .host
+        .inside(|| socket(AddressFamily::UNIX, SocketType::SEQPACKET, None))
+        .unwrap();
+    connect(&socket, &SocketAddrUnix::new_abstract_name(&name.as_bytes()[1..]).unwrap()).unwrap();
+    let (mut socket, mut answer) = (std::fs::File::from(socket), String::new());
+    socket.write_all(br#""Report""#).unwrap();
+    socket.read_to_string(&mut answer).unwrap();
+    assert_eq!(answer, format!(r#"{{"Err":{}}}"#, libc::EACCES));
 }
 
 fn a_message_outlives_its_sender(pair: &Pair) {
@@ -209,6 +242,13 @@ pub fn add_tests(plan: &mut Plan) {
         "a_port_is_free_if_its_program_has_died_with_the_keeper",
         a_port_is_free_if_its_program_has_died_with_the_keeper,
     );
+    add(
+        plan,
+        Link::Shm,
+        "a_child_that_changes_its_user_keeps_its_keeper",
+        a_child_that_changes_its_user_keeps_its_keeper,
+    );
+    add(plan, Link::Shm, "a_stranger_is_not_served", a_stranger_is_not_served);
     add(plan, Link::Veth, "a_message_outlives_its_sender", a_message_outlives_its_sender);
     add(plan, Link::Veth, "a_killed_keeper_is_replaced", a_killed_keeper_is_replaced);
     add(

@@ -6,12 +6,12 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::Signal;
 use softverbs_rds::wire::{
     CONGESTION_MAP, Extension, HEADER_LEN, Header, MAP_LEN, PORT, PROBE_PORT, RETRANSMITTED,
 };
 
-use super::failures::{kill_keepers, rds_keepers};
+use super::failures::{kill_keepers, rds_keepers, stop};
 use super::{add, start_solo};
 use crate::link::{Link, Pair};
 use crate::plan::Plan;
@@ -151,7 +151,7 @@ fn what_tcp_has_acknowledged_outlives_the_keeper(pair: &Pair) {
     link.probe(PROBE_PORT, (1, 0), 111);
     link.expect(|header, _| header.destination == PROBE_PORT);
     let [keeper] = rds_keepers(&pair.client)[..] else { panic!("there is not one keeper") };
-    kill_process(keeper, Signal::STOP).unwrap();
+    stop(keeper);
     link.send(2, 0, "a");
     link.await_acknowledgement();
     drop(link);
@@ -169,7 +169,7 @@ fn a_peer_that_ignores_congestion_is_held_back(pair: &Pair) {
     const BOUND: u64 = 256;
     const MESSAGES: u64 = BOUND + 50;
     let (printer, sent) = (printer(pair), AtomicU64::new(0));
-    printer.signal(Signal::STOP);
+    stop(printer.pid());
     let mut link = PeerLink::dial(pair);
     std::thread::scope(|scope| {
         scope.spawn(|| {
