@@ -105,6 +105,13 @@ measure_scale() {
     row 'A region of 8 GiB: pages touched by registering' '' '<= 0' 'one_host scale region 8192 pages_touched'
     row 'A region of 8 GiB: time to register' µs '' 'one_host scale region 8192 us' \
         'a tenth' 'one_host scale region 819 us'
+    local bytes malloc='one_host scale malloc 10000'
+    for bytes in 64 512 65536; do
+        row "malloc and free of $bytes B, with no region" ns '<= 1.1' "$malloc unregistered_${bytes}_ns" \
+            "glibc's free" "$malloc unregistered_${bytes}_plain_ns"
+        row "malloc and free of $bytes B, with 10,000 regions" ns '<= 1.3' "$malloc registered_${bytes}_ns" \
+            "glibc's free" "$malloc registered_${bytes}_plain_ns"
+    done
     row 'Two threads, Writes of 64 KiB to a sleeping target' MiB/s '>= 1.7' "$threads together_mib_s" \
         'one thread' "$threads alone_mib_s"
     row 'An idle process: use of a core' % '<= 0.1' 'one_host scale idle 1000 cpu_percent'

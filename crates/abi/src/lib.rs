@@ -11,6 +11,7 @@ mod descriptors;
 mod export;
 mod handle;
 mod paths;
+mod preload;
 mod rdmacm;
 mod reason;
 mod rsocket;

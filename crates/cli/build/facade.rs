@@ -38,6 +38,36 @@ const FACADES: [(&str, &[Symbol], Option<&str>); 4] = [
 const PRIVATE: &str = "IBVERBS_PRIVATE";
 const PRIVATE_NUMBERS: RangeInclusive<u32> = 25..=99;
 
+/// The functions that memory hooks patch. The loader's `interpose_unseen` says why each has two versions.
+const PATCHED: [&str; 9] =
+    ["mmap", "mmap64", "munmap", "mremap", "madvise", "shmat", "shmdt", "brk", "sbrk"];
+const OWN_VERSION: &str = "SOFTVERBS";
+
+/// What differs between processors.
+struct Architecture {
+    /// The first version of glibc.
+    glibc: &'static str,
+    jump: &'static str,
+    /// Puts the addresses of a slot and a key in the registers that the loader documents.
+    load: fn(&str, &str) -> String,
+}
+
+fn architecture() -> Architecture {
+    match variable("CARGO_CFG_TARGET_ARCH").to_str() {
+        Some("x86_64") => Architecture {
+            glibc: "GLIBC_2.2.5",
+            jump: "jmp",
+            load: |slot, key| format!("lea {slot}(%rip), %r11\nlea {key}(%rip), %r10"),
+        },
+        Some("aarch64") => Architecture {
+            glibc: "GLIBC_2.17",
+            jump: "b",
+            load: |slot, key| format!("adr x9, {slot}\nadr x10, {key}"),
+        },
+        other => panic!("softverbs runs on x86_64 and aarch64, not on {other:?}"),
+    }
+}
+
 fn private_numbers(symbols: &[Symbol]) -> impl Iterator<Item = u32> {
     let has_private = symbols.iter().any(|symbol| symbol.node == PRIVATE);
     PRIVATE_NUMBERS.filter(move |_| has_private)
@@ -50,19 +80,24 @@ fn function(label: &str, body: &str) -> String {
     )
 }
 
-/// Hands a slot and a key to the loader, in the registers that it documents.
+/// Hands a slot and a key to the loader.
 fn forwarder(label: &str, key: &str) -> String {
     let (slot, text) = (format!(".Lslot_{label}"), format!(".Lkey_{label}"));
-    let load = match variable("CARGO_CFG_TARGET_ARCH").to_str() {
-        Some("x86_64") => format!("lea {slot}(%rip), %r11\nlea {text}(%rip), %r10\njmp"),
-        Some("aarch64") => format!("adr x9, {slot}\nadr x10, {text}\nb"),
-        other => panic!("softverbs runs on x86_64 and aarch64, not on {other:?}"),
-    };
-    function(label, &format!("{load} softverbs_dispatch"))
+    let Architecture { jump, load, .. } = architecture();
+    function(label, &format!("{}\n{jump} softverbs_dispatch", load(&slot, &text)))
         + &format!(".bss\n.balign 8\n{slot}: .zero 8\n.section .rodata\n{text}: .asciz \"{key}\"\n")
 }
 
-fn assembly(symbols: &[Symbol]) -> String {
+fn both_versions(name: &str) -> String {
+    let Architecture { glibc, jump, .. } = architecture();
+    let (linked, indirect) = (format!("stub_linked_{name}"), format!("stub_indirect_{name}"));
+    function(&linked, &format!("{jump} softverbs_linked_{name}"))
+        + &function(&indirect, &format!("{jump} softverbs_choose_{name}"))
+            .replace("%function", "%gnu_indirect_function")
+        + &format!(".symver {linked}, {name}@{glibc}\n.symver {indirect}, {name}@@{OWN_VERSION}\n")
+}
+
+fn assembly(symbols: &[Symbol], interposes: bool) -> String {
     let mut text = String::from(".section .note.GNU-stack, \"\", %progbits\n");
     for (index, &Symbol { name, node, heading }) in symbols.iter().enumerate() {
         let label = if node == PRIVATE { name.to_owned() } else { format!("stub_{index}") };
@@ -80,14 +115,19 @@ fn assembly(symbols: &[Symbol]) -> String {
     for number in private_numbers(symbols) {
         text += &function(&format!("verbs_register_driver_{number}"), "ret");
     }
+    text.extend(PATCHED.into_iter().filter(|_| interposes).map(both_versions));
     text
 }
 
-fn version_script(symbols: &[Symbol]) -> String {
+fn version_script(symbols: &[Symbol], interposes: bool) -> String {
     let mut nodes: Vec<_> = symbols.iter().map(|symbol| symbol.node.to_owned()).collect();
     nodes.dedup();
     nodes.retain(|node| node != PRIVATE);
     nodes.extend(private_numbers(symbols).map(|number| format!("{PRIVATE}_{number}")));
+    if interposes {
+        // An import with no version takes a symbol of the first node, even one that is not the default.
+        nodes.splice(..0, [architecture().glibc.into(), OWN_VERSION.into()]);
+    }
     // `_R` and `_ZN` begin the loader's mangled names.
     let first = format!("{} {{ local: stub_*; softverbs_*; _R*; _ZN*; }};\n", nodes[0]);
     nodes[1..].iter().fold(first, |script, node| script + node + " { };\n")
@@ -108,12 +148,14 @@ pub fn build_all(loader_source: &Path, out: &Path) -> Vec<&'static str> {
         if index < 2 {
             compile_loader(loader_source, &out.join("loader.o"), index == 0);
         }
-        fs::write(out.join("facade.s"), assembly(symbols)).expect("facade.s");
-        fs::write(out.join("facade.map"), version_script(symbols)).expect("facade.map");
+        fs::write(out.join("facade.s"), assembly(symbols, index == 0)).expect("facade.s");
+        fs::write(out.join("facade.map"), version_script(symbols, index == 0)).expect("facade.map");
         run(Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()))
             .current_dir(out)
             .args(["-shared", "-nostartfiles", "-s", "facade.s", "loader.o", "-o", name])
-            .arg(format!("-Wl,-soname,{name},--version-script=facade.map,-z,defs,--no-as-needed"))
+            .arg(format!(
+                "-Wl,-soname,{name},--version-script=facade.map,-z,defs,-z,nodelete,--no-as-needed"
+            ))
             .args(dependency)
             .args(["-Wl,--as-needed", "-ldl"]));
     }

@@ -70,6 +70,11 @@ pub use softverbs_wire as wire;
 pub use srq::{Srq, SrqAttr};
 pub use xrc::{OpenMode, Xrcd};
 
+/// For the preload, which stands in front of the calls by which a program could harm its regions.
+pub mod preload {
+    pub use crate::memory::{Preload, copy_before_fork, install_in_child, pinning};
+}
+
 /// For layers above the engine that live in the user's process too: descriptors that a forked child
 /// drops, threads that take no signal, and transfers that pass through none of the program's wrappers.
 pub mod guest {

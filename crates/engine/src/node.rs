@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use arc_swap::Guard;
-use softverbs_wire::{Gid, Key};
+use softverbs_wire::Gid;
 
 use crate::capture::Capture;
 use crate::context::Quotas;
@@ -77,7 +77,7 @@ impl Node {
             epoch: Epoch::current(),
             history: Arc::clone(history),
             ports: Ports::new(&settings, &history.topology, is_proven)?,
-            keys: Keys::new()?,
+            keys: Keys::new(),
             windows: Windows::default(),
             xrc_files: XrcFiles::default(),
             qps: QpTable::new(),
@@ -280,11 +280,6 @@ impl Node {
                 self.reactor.kick();
             }
         }
-    }
-
-    /// Returns once no peer is using `key`, which is dead already, by a direct route.
-    pub fn shut_out_key(&self, key: Key) {
-        self.fabric().inspect(|fabric| fabric.revoke(|access| access.key == key));
     }
 
     pub fn notify_agent(&self, notice: Notice) {

@@ -1,6 +1,6 @@
 //! The code that is preloaded into every process under `softverbs run`.
 //!
-//! Most of those processes never touch RDMA, so this has no constructor, allocates nothing and
+//! Most of those processes never touch RDMA, so this allocates nothing and
 //! loads `libsoftverbs.so` only when a function is first called. The program's build compiles
 //! this crate alone to an object and links it into each facade (`libibverbs.so.1` and the rest).
 //! It must therefore need nothing from `core` at run time, which rules out panics.
@@ -11,14 +11,26 @@
 
 #![no_std]
 
+mod dlerror;
+#[cfg_attr(not(feature = "interpose"), expect(dead_code))]
+mod elf;
 #[cfg(feature = "interpose")]
-mod hidden;
+#[expect(dead_code, reason = "the library uses the rest")]
+mod hooks;
 #[cfg(feature = "interpose")]
 mod libiscsi;
 #[cfg(feature = "interpose")]
+mod memory;
+#[cfg(feature = "interpose")]
+mod next;
+#[cfg(feature = "interpose")]
 mod paths;
 #[cfg(feature = "interpose")]
+mod signals;
+#[cfg(feature = "interpose")]
 mod sockets;
+#[cfg(feature = "interpose")]
+mod start;
 
 use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};
@@ -90,7 +102,7 @@ fn load() -> *mut c_void {
     }
 }
 
-/// Fills `slot` with the function called `key`, leaving `errno` as it was.
+/// Fills `slot` with the function called `key`, leaving `errno` and `dlerror`'s state as they were.
 ///
 /// # Safety
 ///
@@ -98,13 +110,15 @@ fn load() -> *mut c_void {
 unsafe extern "C" fn bind(slot: &AtomicPtr<c_void>, key: *const c_char) -> *mut c_void {
     // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
     let errno = unsafe { __errno_location().read() };
-    let mut lookup = LOOKUP.load(Ordering::Acquire);
-    if lookup.is_null() {
-        lookup = load();
-        LOOKUP.store(lookup, Ordering::Release);
-    }
-    // SAFETY: `softverbs_lookup` has this signature, and a stub's key is a C string.
-    let function = unsafe { core::mem::transmute::<*mut c_void, Lookup>(lookup)(key) };
+    let function = dlerror::preserved(|| {
+        let mut lookup = LOOKUP.load(Ordering::Acquire);
+        if lookup.is_null() {
+            lookup = load();
+            LOOKUP.store(lookup, Ordering::Release);
+        }
+        // SAFETY: `softverbs_lookup` has this signature, and a stub's key is a C string.
+        unsafe { core::mem::transmute::<*mut c_void, Lookup>(lookup)(key) }
+    });
     if function.is_null() {
         fail(key);
     }

@@ -7,8 +7,8 @@
 use core::ffi::{c_char, c_int, c_void};
 use core::mem::MaybeUninit;
 
-use crate::hidden::RTLD_NEXT;
-use crate::{RTLD_NOW, dlopen, dlsym, snprintf};
+use crate::next::RTLD_NEXT;
+use crate::{RTLD_NOW, dlerror, dlopen, dlsym, snprintf};
 
 const RTLD_NOLOAD: c_int = 4;
 const ISER_TRANSPORT: c_int = 1;
@@ -48,7 +48,7 @@ fn hidden() -> Option<Init> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn iscsi_init_transport(context: *mut c_void, transport: c_int) -> c_int {
-    let Some(init) = hidden() else { return -1 };
+    let Some(init) = dlerror::preserved(hidden) else { return -1 };
     // SAFETY: the name is a C string, and the caller keeps the contract of libiscsi's function.
     unsafe {
         // The setting cannot be read back, so one that the user has made is left alone.

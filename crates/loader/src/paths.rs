@@ -8,10 +8,20 @@ use core::ffi::{c_char, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::bind;
-use crate::hidden::{Function, find_next, starts_with};
+use crate::next::next;
+use crate::{bind, dlerror};
 
 type Redirect = unsafe extern "C" fn(path: *const c_char) -> *const c_char;
+
+/// Reads no further than the first difference, and so not past the end of `path`.
+///
+/// # Safety
+///
+/// `path` must be a C string.
+unsafe fn starts_with(path: *const c_char, prefix: &[u8]) -> bool {
+    // SAFETY: the bytes before this one were not null.
+    prefix.iter().enumerate().all(|(i, &byte)| unsafe { path.cast::<u8>().add(i).read() } == byte)
+}
 
 /// Where the library keeps the file at `path`, or else `path` itself.
 ///
@@ -32,7 +42,7 @@ unsafe fn redirected(path: *const c_char) -> *const c_char {
         if redirect.is_null() {
             redirect = bind(&REDIRECT, c"redirect_path".as_ptr());
         }
-        core::mem::transmute::<*mut c_void, Redirect>(redirect)(path)
+        dlerror::preserved(|| core::mem::transmute::<*mut c_void, Redirect>(redirect)(path))
     }
 }
 
@@ -41,16 +51,11 @@ macro_rules! interpose {
     ($($position:literal: $($name:ident)*;)*) => {$($(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
-            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
             let mut words = [a, b, c];
-            let mut next = NEXT.load(Ordering::Acquire);
-            // SAFETY: the caller keeps the contract of the C library's function, which is `next`.
+            // SAFETY: the caller keeps the contract of the C library's function.
             unsafe {
-                if next.is_null() {
-                    next = find_next(&NEXT, concat!(stringify!($name), "\0").as_ptr().cast());
-                }
                 words[$position] = redirected(words[$position] as *const c_char) as usize;
-                core::mem::transmute::<*mut c_void, Function>(next)(words[0], words[1], words[2], d, e, f)
+                next!($name).get()(words[0], words[1], words[2], d, e, f)
             }
         }
     )*)*};

@@ -7,8 +7,8 @@ use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 
-use crate::bind;
-use crate::hidden::{Function, find_next};
+use crate::next::{Function, next};
+use crate::{bind, dlerror};
 
 const AF_RDS: c_int = 21;
 const AF_SDP: c_int = 27;
@@ -50,6 +50,14 @@ fn has_rules() -> bool {
     ANSWER.load(Ordering::Relaxed) == 1
 }
 
+/// Under `--sdp` any `connect` needs the library, and must not wait for the dynamic loader's lock.
+pub fn load_for_rules() {
+    if has_rules() {
+        // SAFETY: the key is a C string.
+        unsafe { bind(&MARKS, c"socket_marks".as_ptr()) };
+    }
+}
+
 /// The library's function for the call `name`.
 ///
 /// # Safety
@@ -73,22 +81,16 @@ macro_rules! interpose {
         #[unsafe(no_mangle)]
         pub(super) unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
             static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-            let name = concat!(stringify!($name), "\0").as_ptr().cast();
-            let $arguments = [a, b, c];
+            let (next, $arguments) = (next!($name), [a, b, c]);
             // SAFETY: the caller keeps the contract of the C library's function, as both of these do.
             unsafe {
                 if $test {
-                    let result = handler(&OURS, name)(a, b, c, d, e, f);
+                    let result = dlerror::preserved(|| handler(&OURS, next.name())(a, b, c, d, e, f));
                     if result != DECLINED {
                         return result;
                     }
                 }
-                let mut next = NEXT.load(Ordering::Acquire);
-                if next.is_null() {
-                    next = find_next(&NEXT, name);
-                }
-                core::mem::transmute::<*mut c_void, Function>(next)(a, b, c, d, e, f)
+                next.get()(a, b, c, d, e, f)
             }
         }
     )*)*};
@@ -115,8 +117,8 @@ unsafe extern "C" fn __recvfrom_chk(
 // Apart, because the name `bind` is taken here.
 mod calls {
     use super::{
-        AtomicPtr, DECLINED, Function, Ordering, c_void, find_next, handler, has_rules, is_marked,
-        is_our_family, null_mut,
+        AtomicPtr, DECLINED, c_void, dlerror, handler, has_rules, is_marked, is_our_family, next,
+        null_mut,
     };
 
     interpose! {

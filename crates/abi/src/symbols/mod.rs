@@ -79,6 +79,7 @@ const LOADER: &[(&str, *const c_void)] = &[("redirect_path", crate::paths::redir
 /// `key` must be a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softverbs_lookup(key: *const c_char) -> *const c_void {
+    crate::preload::attach();
     // SAFETY: the caller's promise.
     let key = unsafe { CStr::from_ptr(key) }.to_bytes();
     let mut entries = [IBVERBS, RDMACM, LOADER, crate::sockets::CALLS].into_iter().flatten();

@@ -92,6 +92,11 @@ pub(super) fn rights(flags: u32) -> Result<Access> {
     })
 }
 
+/// Linux has no page to pin for an empty range.
+fn not_empty(length: usize) -> Result<usize> {
+    if length == 0 { Err(invalid("the region is empty")) } else { Ok(length) }
+}
+
 fn first_address(iova: u64, flags: u32) -> u64 {
     if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 }
 }
@@ -130,7 +135,8 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_iova2(
         adopt_region(pd, None, (addr, length), || {
             let (first, access) = (first_address(iova, flags), rights(flags)?);
             // SAFETY: the caller lends the memory to the device until it is deregistered.
-            let engine = unsafe { pd.engine.register(addr.cast(), length, first, access) }?;
+            let engine =
+                unsafe { pd.engine.register(addr.cast(), not_empty(length)?, first, access) }?;
             Ok(Region::Host { engine, iova, flags })
         })
     })
@@ -208,7 +214,8 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
             return Err(invalid("only a region of host memory can be registered anew"));
         };
         let (mut new, mut new_iova) = (*pointer, *iova);
-        if changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
+        let moves = changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0;
+        if moves {
             (new.addr, new.length, new_iova) = (addr, length, addr.addr() as u64);
         }
         if changes & IBV_REREG_MR_CHANGE_PD != 0 {
@@ -221,8 +228,13 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
             ));
         }
         let (pd, new_flags) = (Pd::get(new.pd)?, if keeps_access { *flags } else { new_flags });
-        let (range, first) = ((new.addr.cast(), new.length), first_address(new_iova, new_flags));
-        engine.reregister(&pd.engine, range, first, rights(new_flags)?)?;
+        let range = (new.addr.cast(), not_empty(new.length)?, moves);
+        engine.reregister(
+            &pd.engine,
+            range,
+            first_address(new_iova, new_flags),
+            rights(new_flags)?,
+        )?;
         mr.member.family.repoint(mr.member.id, pd.member.id);
         (*pointer, *iova, *flags) = (new, new_iova, new_flags);
         Ok(())

@@ -277,20 +277,14 @@ pub(crate) unsafe extern "C" fn ibv_query_qp(
     })
 }
 
-/// A Write's last word is stored last, so a program may poll on it instead of for a completion.
+/// Neither capability holds. A Write's last word is stored last, but the processor's string
+/// instructions and the kernel's copies store the bytes before it in any order.
 pub(crate) extern "C" fn ibv_query_qp_data_in_order(
     _: *mut ibv_qp,
-    opcode: u32,
-    flags: u32,
+    _opcode: u32,
+    _flags: u32,
 ) -> c_int {
-    let known = IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS | IBV_QUERY_QP_DATA_IN_ORDER_DEVICE_ONLY;
-    if flags & !known != 0 || !matches!(opcode, IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM) {
-        0
-    } else if flags & IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS == 0 {
-        1
-    } else {
-        IBV_QUERY_QP_DATA_IN_ORDER_WHOLE_MSG | IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES
-    }
+    0
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {

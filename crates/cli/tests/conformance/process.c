@@ -3,7 +3,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -198,78 +197,6 @@ CASE(a_resumed_writer_cannot_use_a_key_that_died_meanwhile, SHM)
         OK(pthread_join(freezer, NULL));
         barrier();
     }
-}
-
-/*
- * Takes one side's buffer away while it is registered. An adapter, having pinned it, would not
- * notice; softverbs must fail the request and keep both processes alive.
- */
-static void check_lost_memory(bool ours)
-{
-    static const struct work requests[] = {
-        {IBV_WR_SEND, .length = 64},
-        {IBV_WR_SEND, .length = SIZE},
-        {IBV_WR_RDMA_WRITE, .length = 64},
-        {IBV_WR_RDMA_WRITE, .length = SIZE},
-        {IBV_WR_RDMA_READ, .length = 64},
-        {IBV_WR_RDMA_READ, .length = SIZE},
-        {IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8},
-    };
-    EACH(work, requests) {
-        doing("opcode %d, %zu bytes", work->opcode, work->length);
-        struct end *e = pair(.size = SIZE);
-        post_receive(e, 1, 0, SIZE);
-        /* Unlike munmap, this keeps anything else from being mapped there. */
-        if (ours)
-            CHECK(mmap(e->buf, SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
-                  e->buf);
-        barrier();
-        if (client) {
-            OK(post_work(e, *work));
-            enum ibv_wc_status status = next_completion(HERE, e->send_cq).status;
-            if (ours)
-                EQ(status, IBV_WC_LOC_PROT_ERR);
-            else
-                CHECK(status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_OP_ERR);
-        }
-    }
-    works(pair());
-}
-
-CASE(an_unmapped_local_region_gives_a_status, NAK | EXACT) { check_lost_memory(client); }
-CASE(an_unmapped_remote_region_gives_a_status, NAK | EXACT) { check_lost_memory(server); }
-
-CASE(a_truncated_file_gives_a_status, NAK | EXACT)
-{
-    struct end *e = pair();
-    int fd = memfd_create("region", MFD_CLOEXEC);
-    OK(ftruncate(fd, SIZE));
-    void *file = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    struct ibv_mr *mr = MADE(ibv_reg_mr(e->pd, file, SIZE, FULL_ACCESS));
-    OK(ftruncate(fd, 0));
-    advertise(e, mr);
-    if (client)
-        refused(e, IBV_WR_RDMA_WRITE, .length = 64);
-    barrier();
-    OK(ibv_dereg_mr(mr));
-}
-
-static sigjmp_buf recovery;
-
-static void recover(int signal) { siglongjmp(recovery, 1); }
-
-CASE(the_programs_own_faults_reach_its_handler, SOLO | MANUAL)
-{
-    OK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = recover}, NULL));
-    struct end *e = pair();
-    works(e);
-    volatile uint8_t *page = map_buffer(1);
-    OK(mprotect((void *)page, 1, PROT_NONE));
-    if (!sigsetjmp(recovery, 1)) {
-        *page = 1;
-        FAIL("the store did not fault");
-    }
-    works(e);
 }
 
 CASE(our_threads_take_no_signals, ANY)

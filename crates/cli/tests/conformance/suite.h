@@ -313,6 +313,19 @@ struct holdings holdings(void);
 void check_holdings(WHERE, struct holdings before);
 #define holds_only(before) check_holdings(HERE, before)
 
+/* ---- Pinned pages (pinning_fixture.c) ---- */
+
+/* For the server: fills and registers memory that check_pinned() is to use. */
+struct ibv_mr *register_filled(struct end *e, uint8_t *bytes, size_t size);
+/* Maps untouched memory where `old` was, which must be free. */
+uint8_t *map_in_place(uint8_t *old, size_t size);
+/*
+ * Both sides call it. Every kind of request must work on the first `size` bytes of the server's
+ * region, which is then deregistered. They must show at `same` and not at `other`, if those are given.
+ */
+void check_pinned(struct end *e, struct ibv_mr *mr, size_t size, const uint8_t *same,
+                  const uint8_t *other);
+
 /* ---- rdma_cm (cm_fixture.c) ---- */
 
 /* An event that has been acknowledged, with a copy of its private data. */

@@ -22,6 +22,7 @@ mod multicast;
 mod one_host;
 mod paths;
 mod plan;
+mod preload;
 mod privileges;
 mod process;
 mod pyverbs;
@@ -70,6 +71,7 @@ fn main() -> ExitCode {
     one_host::add_tests(&mut plan);
     keepers::add_tests(&mut plan);
     privileges::add_tests(&mut plan);
+    preload::add_tests(&mut plan);
     release::add_tests(&mut plan);
     trust::add_tests(&mut plan);
     scale::add_tests(&mut plan);

@@ -7,7 +7,7 @@ use crate::link::Link;
 use crate::plan::Plan;
 use crate::process::all_succeed;
 
-const CASES: [&str; 16] = [
+const CASES: [&str; 17] = [
     "transfer::write_sizes",
     "transfer::read_sizes",
     "transfer::every_alignment",
@@ -23,6 +23,7 @@ const CASES: [&str; 16] = [
     "process::a_resumed_writer_cannot_use_a_key_that_died_meanwhile",
     "process::a_fork_leaves_the_parent_working",
     "process::a_write_to_a_peer_that_has_died_fails",
+    "missing_pages::the_death_of_a_peer_amid_writes_gives_a_status",
     "process::a_briefly_stopped_peer_is_not_dead",
 ];
 

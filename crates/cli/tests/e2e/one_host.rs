@@ -23,12 +23,12 @@ pub fn start_rping(pair: &Pair, count: Option<u32>) -> [Process; 2] {
     [server, client]
 }
 
+pub fn sanitized_suite() -> &'static str {
+    stage::compile("conformance-asan", "conformance", "-O0 -fsanitize=address -libverbs -lrdmacm")
+}
+
 fn address_sanitizer(pair: &Pair) {
-    let program = stage::compile(
-        "conformance-asan",
-        "conformance",
-        "-O0 -fsanitize=address -libverbs -lrdmacm",
-    );
+    let program = sanitized_suite();
     for case in
         ["transfer::send_sizes", "transfer::write_sizes", "cm_connect::synchronous_endpoints"]
     {
@@ -44,12 +44,14 @@ fn valgrind(pair: &Pair, case: &str) {
     run_case(Link::Shm, pair, &program, case);
 }
 
-const UNFIT_FOR_VALGRIND: [&str; 3] = [
+const UNFIT_FOR_VALGRIND: [&str; 4] = [
     // It only imitates the limit on descriptors, and not for `socketpair`.
     "exhaustion::without_descriptors",
-    // It rightly reports the fault that these plant.
-    "process::an_unmapped_local_region_gives_a_status",
-    "process::an_unmapped_remote_region_gives_a_status",
+    // It rightly reports the faults that these plant.
+    "missing_pages::",
+    // It has an allocator and a data segment of its own, and no second view of a shared mapping.
+    "pinning_malloc::",
+    "pinning::a_region_keeps_",
 ];
 
 fn add_valgrind(plan: &mut Plan) {
@@ -59,7 +61,7 @@ fn add_valgrind(plan: &mut Plan) {
     let (list, features) = (crate::conformance::list_cases(), Link::Shm.features());
     for line in list.lines().filter(|it| it.split(' ').skip(1).all(|it| features.contains(&it))) {
         let case = line.split(' ').next().unwrap().to_owned();
-        if UNFIT_FOR_VALGRIND.contains(&case.as_str()) {
+        if UNFIT_FOR_VALGRIND.iter().any(|start| case.starts_with(start)) {
             continue;
         }
         Link::Shm

@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { WORDS = 64 * 1024 };
 
@@ -41,6 +42,21 @@ static void point_to_point(void)
         MPI_Sendrecv(mine, count, MPI_UNSIGNED, right, 0, got, count, MPI_UNSIGNED, left, 0,
                      MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         expect(got, count, left, count, "MPI_Sendrecv");
+    }
+}
+
+/* Their addresses come back with other pages or with the same, and the cache of registrations must know. */
+static void freed_buffers(void)
+{
+    for (int round = 0; round < 12; round++) {
+        const int count = WORDS << round / 3 % 2;
+        unsigned *out = malloc(count * sizeof *out), *in = malloc(count * sizeof *in);
+        fill(out, count, rank, round);
+        MPI_Sendrecv(out, count, MPI_UNSIGNED, right, 0, in, count, MPI_UNSIGNED, left, 0,
+                     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        expect(in, count, left, round, "a buffer from malloc");
+        free(round % 2 ? in : out);
+        free(round % 2 ? out : in);
     }
 }
 
@@ -92,6 +108,7 @@ int main(int argc, char **argv)
     left = (rank + ranks - 1) % ranks;
     right = (rank + 1) % ranks;
     point_to_point();
+    freed_buffers();
     collectives();
     one_sided();
     printf("rank %d of %d verified\n", rank, ranks);

@@ -9,6 +9,7 @@ static const struct {
     {"processes", "COUNT", many_processes},
     {"regions", "COUNT", many_regions},
     {"region", "MEBIBYTES", large_region},
+    {"malloc", "REGIONS", malloc_beside_regions},
     {"threads", "COUNT", many_threads},
     {"idle", "MILLISECONDS", idle_process},
 };

@@ -27,6 +27,7 @@ void many_connections(int count);
 void many_processes(int count);
 void many_regions(int count);
 void large_region(int mebibytes);
+void malloc_beside_regions(int count);
 void many_threads(int count);
 void idle_process(int milliseconds);
 

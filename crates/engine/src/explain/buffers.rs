@@ -39,6 +39,9 @@ struct Piece {
 }
 
 fn checksum(keys: &Keys, place: &Place, len: u32) -> Result<u32, KeyError> {
+    if keys.was_unmapped(place, len.into()) {
+        return Err(KeyError::Unmapped);
+    }
     let (mut hasher, mut room) = (crc32fast::Hasher::new(), vec![0; CHUNK.min(len as usize)]);
     for offset in (0..len as usize).step_by(CHUNK) {
         let chunk = &mut room[..CHUNK.min(len as usize - offset)];

@@ -25,7 +25,7 @@ impl Pd {
         let addr = start.addr() as u64;
         // SAFETY: the vector has `len` bytes, outlives the region, and is not used again.
         let region =
-            unsafe { self.register(start.cast(), len, addr, remote | Access::LOCAL_WRITE) }?;
+            unsafe { self.register_owned(start.cast(), len, addr, remote | Access::LOCAL_WRITE) }?;
         Ok(Buffer { region, addr, _memory: memory })
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use softverbs_proto::verbs::Access;
 
+use super::region::Origin;
 use super::{Mr, guard};
 use crate::limits::MAX_DM_SIZE;
 use crate::{Error, Pd, Result};
@@ -80,7 +81,7 @@ impl DeviceMemory {
     ) -> Result<Mr> {
         let range = (self.at(offset, len)?, len);
         // SAFETY: the range is ours and never lent out, and the region keeps it allocated.
-        unsafe { pd.register_backed(range, 0, access, Some(Arc::clone(self))) }
+        unsafe { pd.register_from(Origin::Device(Arc::clone(self)), range, 0, access) }
     }
 }
 

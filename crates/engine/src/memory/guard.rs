@@ -1,14 +1,11 @@
 //! Touching a program's memory without crashing it.
 //!
-//! A program may unmap a region that is still registered. So every access goes through the few
-//! routines here, and a fault inside them makes the routine return failure, as the kernel's own
-//! accesses to user memory do. Any other fault goes on to the handler that we displaced.
+//! A region's pages can be missing: it may be paged on demand, its file may have been truncated, or
+//! the program may have unmapped it by a system call of its own. So every access goes through the few
+//! routines here, and [`super::handler`] makes a routine that faults return failure, as the kernel's
+//! own accesses to user memory do.
 
 use std::arch::global_asm;
-use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
-use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::{Ordering, fence};
 
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
@@ -32,6 +29,13 @@ unsafe extern "C" {
     fn softverbs_guard_fault() -> bool;
 }
 
+/// Where a thread that has faulted at the instruction `pc` goes on, if that is in one of the routines.
+pub fn recovery_for(pc: usize) -> Option<usize> {
+    let routines =
+        softverbs_guard_copy as *const () as usize..softverbs_guard_fault as *const () as usize;
+    routines.contains(&pc).then_some(routines.end)
+}
+
 /// Returns `false` if `from` is not all mapped.
 ///
 /// # Safety
@@ -47,6 +51,15 @@ pub unsafe fn read(from: *const u8, mut into: VolatileSliceMut<'_>) -> bool {
     }
 }
 
+/// The ends of the parts in which `len` bytes are stored at `address`: up to the first whole word, up
+/// to the last, that word, and the rest.
+#[inline]
+pub fn part_ends(address: usize, len: usize) -> [usize; 4] {
+    let head = (address.wrapping_neg() % WORD).min(len);
+    let words_end = len - (len - head) % WORD;
+    [head, words_end.saturating_sub(WORD).max(head), words_end, len]
+}
+
 /// Stores `data` so that a reader who sees its last word, or its last byte, sees all before.
 /// Returns `false` if `to` is not all mapped and writable.
 ///
@@ -54,12 +67,8 @@ pub unsafe fn read(from: *const u8, mut into: VolatileSliceMut<'_>) -> bool {
 /// The bytes at `to` must be registered for writing.
 #[inline]
 pub unsafe fn write(to: *mut u8, data: VolatileSlice<'_>) -> bool {
-    let len = data.len();
-    let head = to.align_offset(WORD).min(len);
-    let words_end = len - (len - head) % WORD;
-    let last_word = words_end.saturating_sub(WORD).max(head);
     let mut done = 0;
-    for end in [head, last_word, words_end, len] {
+    for end in part_ends(to.addr(), data.len()) {
         if end > done {
             fence(Ordering::Release);
             // SAFETY: the source is within `data`, and faults at the destination are caught.
@@ -90,87 +99,6 @@ pub unsafe fn atomic(word: *mut u8, op: AtomicOp) -> Option<u64> {
         }
     };
     done.then_some(old)
-}
-
-type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
-
-const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
-/// A program may displace our handler with one that chains to it, and we then displace that.
-/// Each installation has its own entry point and predecessor, so the chain cannot loop.
-const HANDLERS: [Handler; 4] = [handle::<0>, handle::<1>, handle::<2>, handle::<3>];
-static DISPLACED: [[OnceLock<libc::sigaction>; HANDLERS.len()]; SIGNALS.len()] =
-    [const { [const { OnceLock::new() }; HANDLERS.len()] }; SIGNALS.len()];
-
-/// Makes sure that our handler is the first to see a fault.
-pub fn install() {
-    for (signal, displaced) in SIGNALS.into_iter().zip(&DISPLACED) {
-        let mut current = MaybeUninit::zeroed();
-        // SAFETY: this only reads the action, and all zeros is a valid one too.
-        let current: libc::sigaction = unsafe {
-            libc::sigaction(signal, ptr::null(), current.as_mut_ptr());
-            current.assume_init()
-        };
-        if HANDLERS.iter().any(|&ours| ours as usize == current.sa_sigaction) {
-            continue;
-        }
-        let same = |old: &libc::sigaction| old.sa_sigaction == current.sa_sigaction;
-        let Some(level) = displaced.iter().position(|old| same(old.get_or_init(|| current))) else {
-            continue;
-        };
-        let ours = libc::sigaction {
-            sa_sigaction: HANDLERS[level] as usize,
-            sa_flags: current.sa_flags & libc::SA_NODEFER | libc::SA_SIGINFO | libc::SA_ONSTACK,
-            ..current
-        };
-        // SAFETY: the handler is async-signal-safe, and its predecessor is recorded.
-        unsafe { libc::sigaction(signal, &ours, ptr::null_mut()) };
-    }
-}
-
-extern "C" fn handle<const LEVEL: usize>(
-    signal: c_int,
-    info: *mut libc::siginfo_t,
-    context: *mut c_void,
-) {
-    // SAFETY: the kernel, or a handler that chains to us, passes a valid context.
-    let registers = unsafe { &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext };
-    #[cfg(target_arch = "x86_64")]
-    let pc = &mut registers.gregs[libc::REG_RIP as usize];
-    #[cfg(target_arch = "aarch64")]
-    let pc = &mut registers.pc;
-    // SAFETY: `info` is valid for the same reason.
-    let is_fault = unsafe { (*info).si_code } > 0;
-    let guarded =
-        softverbs_guard_copy as *const () as usize..softverbs_guard_fault as *const () as usize;
-    if is_fault && guarded.contains(&(*pc as usize)) {
-        *pc = guarded.end as _;
-        return;
-    }
-    let Some(old) = DISPLACED[usize::from(signal == libc::SIGBUS)][LEVEL].get() else { return };
-    // SAFETY: this does what the kernel would have done with the displaced action, whose flags
-    // say which type its handler has.
-    unsafe {
-        match old.sa_sigaction {
-            libc::SIG_IGN if !is_fault => {}
-            libc::SIG_DFL | libc::SIG_IGN => {
-                libc::signal(signal, libc::SIG_DFL);
-                // A fault comes again by itself when we return.
-                if !is_fault {
-                    libc::raise(signal);
-                }
-            }
-            handler => {
-                if old.sa_flags & libc::SA_RESETHAND != 0 {
-                    libc::signal(signal, libc::SIG_DFL);
-                }
-                if old.sa_flags & libc::SA_SIGINFO == 0 {
-                    std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal);
-                } else {
-                    std::mem::transmute::<usize, Handler>(handler)(signal, info, context);
-                }
-            }
-        }
-    }
 }
 
 #[cfg(test)]
@@ -210,8 +138,8 @@ mod tests {
 
     #[test]
     fn a_fault_is_a_failure_and_no_crash() {
-        install();
-        let nowhere = ptr::without_provenance_mut(4096);
+        let _ready = crate::memory::handler::prepare_thread();
+        let nowhere = std::ptr::without_provenance_mut(4096);
         // SAFETY: nothing is ever mapped in the second page.
         unsafe {
             for len in [1, 8, 100, 5000] {

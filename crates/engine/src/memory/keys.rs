@@ -1,180 +1,177 @@
-//! The table of keys. Look-ups take no lock, and trusted peers read the same table.
+//! The table of keys. Look-ups take no lock.
 
 use std::collections::VecDeque;
 use std::ptr;
-use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use softverbs_proto::verbs::{Access, KeyError, Memory, PdId, Place, Region};
-use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+use softverbs_proto::verbs::{KeyError, Place, Region};
 use softverbs_wire::Key;
-use softverbs_wire::roce::AtomicOp;
 
-use super::arena::ArenaCard;
-use super::guard;
-use super::proxy::{self, Proxies};
-use crate::limits::{MAX_MR, MAX_PD};
-use crate::os::atomic::{AtomicU32, AtomicU64, yield_now};
+use super::arena::ArenaPlace;
+use super::entry::{
+    Contents, Entry, FIRST_SEGMENT, Located, Permutation, SEGMENTS, segment_of, segment_start,
+};
+use super::proxy::Proxies;
+use super::published::Publisher;
+use crate::limits::MAX_MR;
+use crate::os::atomic::{AtomicU32, back_off};
 use crate::os::fork::Fd;
-use crate::os::mapping::{Mapping, Shareable};
 use crate::os::{self, lock};
 use crate::{Error, Result};
 
 const INDEX_BITS: u32 = MAX_MR.trailing_zeros();
-/// A tag has this many bits of rights, below its PD.
-const RIGHTS_BITS: u32 = 12;
-const RIGHTS: u32 = (1 << RIGHTS_BITS) - 1;
-/// Among a region's rights, this says that its memory ends with the process.
-pub(super) const PRIVATE: Access = Access::from_bits_retain(1 << (RIGHTS_BITS - 1));
-const _: () = assert!(MAX_PD <= 1 << (32 - RIGHTS_BITS));
 /// Freed entries rest until this many wait, so that a dead key stays dead for millions of
 /// registrations.
 const RESTING: usize = 1024;
 
-#[repr(C)]
-struct Entry {
-    /// The key, the PD and the rights, or 0 while the entry is free. Written last.
-    tag: AtomicU64,
-    iova: AtomicU64,
-    len: AtomicU64,
-    /// The region's address in its owner.
-    base: AtomicU64,
-}
-
-/// A key's top 24 bits are a secret permutation of a salt and an entry's index. Its low byte is
-/// more salt.
-#[repr(C)]
-pub struct PublishedKeys {
-    entries: [Entry; MAX_MR as usize],
-    /// `(bits - offset) * factor` undoes the permutation.
-    offset: AtomicU32,
-    factor: AtomicU32,
-    /// Entries from here on were never used, and looking at them would cost their pages.
-    used: AtomicU32,
-    pub arena: ArenaCard,
-}
-
-// SAFETY: atomics only.
-unsafe impl Shareable for PublishedKeys {}
-
-/// Where a key leads, and what to compare to see that it still does.
-#[derive(Clone, Copy)]
-pub struct Located<'a> {
-    pub address: usize,
-    index: usize,
-    /// The entry's words. Re-registration may change the others and restore the tag.
-    seen: [u64; 4],
-    entry: &'a Entry,
-}
-
-impl Located<'_> {
-    #[inline]
-    pub fn is_current(&self) -> bool {
-        let ([tag, iova, len, base], entry) = (self.seen, self.entry);
-        (entry.tag.load(SeqCst) == tag)
-            & (entry.iova.load(Relaxed) == iova)
-            & (entry.len.load(Relaxed) == len)
-            & (entry.base.load(Relaxed) == base)
+bitflags::bitflags! {
+    /// How a region's bytes are reached.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(super) struct RegionFlags: u32 {
+        /// An access may fault, so the thread must be ready for that.
+        const MAY_FAULT = 1;
+        /// The memory ends with the process.
+        const PRIVATE = 1 << 1;
+        /// A [`super::Proxy`] stands in for the memory.
+        const PROXY = 1 << 2;
+        /// The pages are not plainly at the region's address, so its extents say where they are.
+        const BY_EXTENTS = 1 << 3;
+        /// That is so now, or was once.
+        const WAS_CHANGED = 1 << 4;
     }
 }
 
-impl PublishedKeys {
-    #[inline]
-    fn index(&self, key: Key) -> usize {
-        let plain = (key.0 >> 8)
-            .wrapping_sub(self.offset.load(Relaxed))
-            .wrapping_mul(self.factor.load(Relaxed));
-        (plain % MAX_MR) as usize
-    }
-
-    /// The answer holds only if [`Located::is_current`] still does afterwards.
-    #[inline]
-    pub fn locate(&self, place: &Place, len: u64) -> Result<Located<'_>, KeyError> {
-        let index = self.index(place.key);
-        if index >= self.used.load(Relaxed) as usize {
-            return Err(KeyError::Unknown);
-        }
-        let entry = &self.entries[index];
-        let tag = entry.tag.load(Acquire);
-        if tag == 0 || (tag >> 32) as u32 != place.key.0 {
-            return Err(KeyError::Unknown);
-        }
-        let region = Region {
-            pd: PdId(tag as u32 >> RIGHTS_BITS),
-            access: Access::from_bits_retain(tag as u32 & RIGHTS),
-            iova: entry.iova.load(Acquire),
-            len: entry.len.load(Acquire),
-        };
-        let base = entry.base.load(Acquire);
-        let address = base.wrapping_add(region.locate(place, len)?) as usize;
-        Ok(Located { address, index, seen: [tag, region.iova, region.len, base], entry })
-    }
+/// What lies behind a region.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Backing {
+    /// An exposed address.
+    pub base: usize,
+    pub arena: Option<ArenaPlace>,
+    pub flags: RegionFlags,
+    /// The number of the first of its extents, if it is pinned.
+    pub first_extent: Option<u32>,
 }
 
-/// How many of our threads are using each entry, each on a cache line of its own.
+/// An entry with what only its owner knows, on a cache line of its own.
+#[derive(Default)]
 #[repr(C, align(64))]
-struct Pin(AtomicU32);
-
-// SAFETY: atomics only.
-unsafe impl Shareable for [Pin; MAX_MR as usize] {}
-
-/// Memory whose key cannot be removed for now.
-pub struct Pinned<'a> {
-    pub start: *mut u8,
-    pin: &'a Pin,
+struct Slot {
+    entry: Entry,
+    /// How many of our threads are using the entry.
+    users: AtomicU32,
+    flags: AtomicU32,
+    first_extent: AtomicU32,
 }
 
-impl Drop for Pinned<'_> {
+impl Slot {
+    fn await_users(&self) {
+        (0..).take_while(|_| self.users.load(SeqCst) != 0).for_each(back_off);
+    }
+}
+
+/// A use of a key, which cannot be withdrawn or diverted until this is dropped.
+pub struct KeyGuard<'a> {
+    pub start: *mut u8,
+    /// Of `start` in the region.
+    pub(super) offset: usize,
+    pub(super) flags: RegionFlags,
+    slot: &'a Slot,
+}
+
+impl KeyGuard<'_> {
+    /// Whether the bytes are simply those at `start`.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        !self.flags.intersects(RegionFlags::PROXY | RegionFlags::BY_EXTENTS)
+    }
+
+    #[inline]
+    pub fn may_fault(&self) -> bool {
+        self.flags.contains(RegionFlags::MAY_FAULT)
+    }
+
+    pub(super) fn first_extent(&self) -> u32 {
+        self.slot.first_extent.load(Relaxed)
+    }
+}
+
+impl Drop for KeyGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.pin.0.fetch_sub(1, Release);
+        self.slot.users.fetch_sub(1, Release);
     }
+}
+
+/// The peers that reach our memory by themselves.
+pub trait DirectPeers: Send + Sync {
+    /// Returns once none is using `key`, which they can no longer find. It must not allocate.
+    fn revoke_key(&self, key: Key);
+}
+
+#[derive(Default)]
+struct Unused {
+    /// Entries from here on were never used.
+    fresh: u32,
+    /// Free entries, oldest first, each with the salt that it last had.
+    resting: VecDeque<(u32, u32)>,
 }
 
 pub struct Keys {
-    pub(super) table: Mapping<PublishedKeys>,
-    fd: Fd,
-    pins: Mapping<[Pin; MAX_MR as usize]>,
-    /// The inverse of the table's factor.
+    segments: [OnceLock<Box<[Slot]>>; SEGMENTS],
+    permutation: Permutation,
     multiplier: u32,
-    /// Free entries, oldest first, each with the salt that it last had.
-    free: Mutex<VecDeque<(u32, u32)>>,
+    unused: Mutex<Unused>,
+    /// `None` where the kernel or the limits allow no such file.
+    publisher: Option<Publisher>,
+    peers: OnceLock<Arc<dyn DirectPeers>>,
     pub(super) proxies: Proxies,
 }
 
 impl Keys {
-    pub fn new() -> Result<Self> {
-        let failed = || Error::os("map the table of keys");
-        let (table, fd) = Mapping::<PublishedKeys>::shared("softverbs-keys").map_err(failed())?;
+    pub fn new() -> Self {
         let secret = os::random();
         let multiplier = secret as u32 | 1;
         // Newton's iteration doubles the correct bits of an inverse modulo a power of two.
-        let inverse = (0..4).fold(multiplier, |x, _| {
+        let factor = (0..4).fold(multiplier, |x, _| {
             x.wrapping_mul(2_u32.wrapping_sub(multiplier.wrapping_mul(x)))
         });
-        table.factor.store(inverse, Relaxed);
-        table.offset.store((secret >> 32) as u32, Relaxed);
-        let pins = Mapping::private().map_err(failed())?;
-        Ok(Self {
-            table,
-            fd,
-            pins,
+        let permutation = Permutation { offset: (secret >> 32) as u32, factor };
+        Self {
+            segments: Default::default(),
+            permutation,
             multiplier,
-            free: Mutex::default(),
+            unused: Mutex::default(),
+            publisher: Publisher::new(permutation).ok(),
+            peers: OnceLock::new(),
             proxies: Proxies::default(),
-        })
+        }
     }
 
-    /// The descriptor by which a peer maps the table.
-    pub fn fd(&self) -> &Fd {
-        &self.fd
+    /// The file from which a peer makes its [`super::PublishedKeys`].
+    pub fn published_file(&self) -> Option<&Fd> {
+        self.publisher.as_ref().map(|publisher| &publisher.file)
     }
 
-    /// `base` is the exposed address of memory that the caller of [`crate::Pd::register`] vouches for.
-    pub(super) fn insert(&self, region: &Region, base: usize) -> Result<Key> {
-        let key = self.reserve(0)?;
-        self.publish(key, region, base);
-        Ok(key)
+    /// To be called before any peer gets that file.
+    pub fn share_with(&self, peers: Arc<dyn DirectPeers>) {
+        self.peers.get_or_init(|| peers);
+    }
+
+    #[inline]
+    fn slot(&self, key: Key) -> Result<&Slot, KeyError> {
+        let index = self.permutation.index(key);
+        let segment = segment_of(index);
+        let slots = self.segments[segment].get().ok_or(KeyError::Unknown)?;
+        Ok(&slots[index - segment_start(segment)])
+    }
+
+    fn reserved_slot(&self, key: Key) -> &Slot {
+        self.slot(key).expect("reserving a key makes its segment")
+    }
+
+    fn published_entry(&self, key: Key) -> Option<&Entry> {
+        self.publisher.as_ref()?.entry(self.permutation.index(key))
     }
 
     /// A key that no region has. Every value of its bits in `free_bits`, the lowest ones, is fresh.
@@ -185,8 +182,7 @@ impl Keys {
         loop {
             salt = salt.wrapping_add(1);
             let plain = (salt >> 8) << INDEX_BITS | index;
-            let bits =
-                plain.wrapping_mul(self.multiplier).wrapping_add(self.table.offset.load(Relaxed));
+            let bits = plain.wrapping_mul(self.multiplier).wrapping_add(self.permutation.offset);
             let key = bits << 8 | salt & 0xff;
             if key != 0 && key != u32::MAX {
                 return Ok(Key(key));
@@ -194,152 +190,166 @@ impl Keys {
         }
     }
 
-    /// Gives a reserved or withdrawn key its meaning.
-    pub(super) fn publish(&self, key: Key, region: &Region, base: usize) {
-        let entry = &self.table.entries[self.table.index(key)];
-        self.table.arena.show_if_needed(base);
-        entry.iova.store(region.iova, Release);
-        entry.len.store(region.len, Release);
-        entry.base.store(base as u64, Release);
-        let rights = region.pd.0 << RIGHTS_BITS | region.access.bits() & RIGHTS;
-        entry.tag.store(u64::from(key.0) << 32 | u64::from(rights), Release);
-    }
-
     fn allocate(&self) -> Result<(u32, u32)> {
-        let mut free = lock(&self.free);
-        let used = self.table.used.load(Relaxed);
-        if used < MAX_MR && free.len() < RESTING {
-            self.table.used.store(used + 1, Relaxed);
-            return Ok((used, os::random() as u32));
+        let Unused { fresh, resting } = &mut *lock(&self.unused);
+        if *fresh == MAX_MR || resting.len() >= RESTING {
+            let exhausted = Error::Exhausted { what: "memory regions", max: MAX_MR };
+            return resting.pop_front().ok_or(exhausted);
         }
-        free.pop_front().ok_or(Error::Exhausted { what: "memory regions", max: MAX_MR })
+        let segment = segment_of(*fresh as usize);
+        self.segments[segment].get_or_init(|| {
+            self.publisher.as_ref().inspect(|publisher| publisher.add_segment(segment));
+            let len = (FIRST_SEGMENT << segment).min((MAX_MR - *fresh) as usize);
+            std::iter::repeat_with(Slot::default).take(len).collect()
+        });
+        *fresh += 1;
+        Ok((*fresh - 1, os::random() as u32))
     }
 
-    /// Kills a key. `shut_out_peers` must see to it that no other process is still using it.
-    pub(super) fn remove(&self, key: Key, shut_out_peers: impl FnOnce()) {
-        self.withdraw(key, shut_out_peers);
-        self.proxies.remove(key);
-        self.release(key);
+    /// Gives a reserved or withdrawn key its meaning. Whoever registers the memory vouches for it.
+    pub(super) fn publish(&self, key: Key, region: &Region, backing: &Backing) {
+        let slot = self.reserved_slot(key);
+        let contents = Contents::new(key, region, backing.base, backing.arena.map(|it| it.offset));
+        slot.flags.store(backing.flags.bits(), Relaxed);
+        slot.first_extent.store(backing.first_extent.unwrap_or_default(), Relaxed);
+        slot.entry.fill(&contents);
+        if let Some((publisher, arena)) = self.publisher.as_ref().zip(backing.arena) {
+            publisher.name_arena(arena.name);
+        }
+        if !backing.flags.contains(RegionFlags::PROXY) {
+            self.published_entry(key).inspect(|entry| entry.fill(&contents));
+        }
     }
 
-    /// Like [`Self::remove`], but the key stays reserved.
-    pub(super) fn withdraw(&self, key: Key, shut_out_peers: impl FnOnce()) {
-        let index = self.table.index(key);
-        self.table.entries[index].tag.store(0, SeqCst);
-        while self.pins[index].0.load(SeqCst) != 0 {
-            yield_now();
+    /// Kills a key, and returns once nobody is using it. It stays reserved.
+    pub(super) fn withdraw(&self, key: Key) {
+        let slot = self.reserved_slot(key);
+        slot.entry.clear();
+        slot.await_users();
+        self.hide_from_peers(key);
+    }
+
+    fn hide_from_peers(&self, key: Key) {
+        self.published_entry(key).inspect(|entry| entry.clear());
+        self.peers.get().inspect(|peers| peers.revoke_key(key));
+    }
+
+    /// Sends every later use of a pinned region's key through its extents, and returns once nobody is
+    /// using its address.
+    pub(super) fn divert(&self, key: Key) {
+        let (slot, flags) = (self.reserved_slot(key), self.flags(key));
+        if !flags.contains(RegionFlags::BY_EXTENTS) {
+            let diverted = flags | RegionFlags::BY_EXTENTS | RegionFlags::WAS_CHANGED;
+            slot.flags.store(diverted.bits(), SeqCst);
+            slot.await_users();
+            self.hide_from_peers(key);
         }
-        shut_out_peers();
+    }
+
+    /// Undoes [`Self::divert`], now that the pages lie in one piece at `base`.
+    pub(super) fn restore(&self, key: Key, base: usize) {
+        let slot = self.reserved_slot(key);
+        let Some(mut contents) = slot.entry.contents_for(key) else { return };
+        if std::mem::replace(&mut contents.base, base as u64) != base as u64 {
+            contents.arena_offset = Contents::NOT_IN_ARENA;
+        }
+        slot.entry.fill(&contents);
+        slot.flags.store(slot.flags.load(Relaxed) & !RegionFlags::BY_EXTENTS.bits(), SeqCst);
+        self.published_entry(key).inspect(|entry| entry.fill(&contents));
+    }
+
+    /// Gives a key other rights to the same pages, and returns once nobody is using the old ones.
+    pub(super) fn change_rights(&self, key: Key, region: &Region) {
+        let (slot, flags) = (self.reserved_slot(key), self.flags(key));
+        let Some(old) = slot.entry.contents_for(key) else { return };
+        let contents = Contents::new(key, region, old.base as usize, Some(old.arena_offset));
+        self.withdraw(key);
+        slot.entry.fill(&contents);
+        if !flags.contains(RegionFlags::BY_EXTENTS) {
+            self.published_entry(key).inspect(|entry| entry.fill(&contents));
+        }
     }
 
     /// Gives up a reserved key. Its entry goes on from the low byte that it has here.
     pub(super) fn release(&self, key: Key) {
-        lock(&self.free).push_back(self.index_and_salt(key));
+        lock(&self.unused).resting.push_back(self.index_and_salt(key));
     }
 
     fn index_and_salt(&self, key: Key) -> (u32, u32) {
-        let offset = self.table.offset.load(Relaxed);
-        let plain = (key.0 >> 8).wrapping_sub(offset).wrapping_mul(self.table.factor.load(Relaxed));
-        (self.table.index(key) as u32, (plain >> INDEX_BITS) << 8 | key.0 & 0xff)
+        let plain = self.permutation.undo(key);
+        (plain % MAX_MR, (plain >> INDEX_BITS) << 8 | key.0 & 0xff)
     }
 
     /// Whether the key is among the last to have been given up.
     pub fn has_died_lately(&self, key: Key) -> bool {
         let dead = self.index_and_salt(key);
-        lock(&self.free).iter().rev().take(RESTING).any(|&free| free == dead)
+        lock(&self.unused).resting.iter().rev().take(RESTING).any(|&free| free == dead)
     }
 
     /// The first address and the length of the key's region, if it has one.
     pub fn extent(&self, key: Key) -> Option<(u64, u64)> {
-        let index =
-            Some(self.table.index(key)).filter(|&at| at < self.table.used.load(Relaxed) as usize);
-        let entry = &self.table.entries[index?];
-        let tag = entry.tag.load(Acquire);
-        (tag != 0 && (tag >> 32) as u32 == key.0)
-            .then(|| (entry.iova.load(Acquire), entry.len.load(Acquire)))
+        let contents = self.slot(key).ok()?.entry.contents_for(key)?;
+        Some((contents.iova, contents.len))
+    }
+
+    #[inline]
+    pub(super) fn locate(&self, place: &Place, len: u64) -> Result<Located<'_>, KeyError> {
+        self.slot(place.key)?.entry.locate(place, len)
+    }
+
+    /// None are set for a key that names no region.
+    #[inline]
+    pub(super) fn flags(&self, key: Key) -> RegionFlags {
+        let slot = self.slot(key).ok().filter(|slot| slot.entry.contents_for(key).is_some());
+        RegionFlags::from_bits_retain(slot.map_or(0, |slot| slot.flags.load(Relaxed)))
     }
 
     /// The address in this process that `place` stands for.
     pub fn address_of(&self, place: &Place) -> Result<u64, KeyError> {
-        self.table.locate(place, 0).map(|located| located.address as u64)
+        self.locate(place, 0).map(|located| located.address() as u64)
     }
 
     #[inline]
-    pub fn pin(&self, place: &Place, len: u64) -> Result<Pinned<'_>, KeyError> {
-        let located = self.table.locate(place, len)?;
-        let pin = &self.pins[located.index];
-        // Either `remove` sees this count, or we see its cleared tag.
-        pin.0.fetch_add(1, SeqCst);
-        let pinned = Pinned { start: ptr::with_exposed_provenance_mut(located.address), pin };
-        if located.is_current() { Ok(pinned) } else { Err(KeyError::Unknown) }
-    }
-}
-
-impl Memory for Keys {
-    #[inline]
-    fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
-        self.table.locate(place, len).map(drop)
-    }
-
-    /// The arena is a file only so that peers can map it.
-    #[inline]
-    fn is_private(&self, place: &Place, len: u64) -> bool {
-        self.table.locate(place, len).is_ok_and(|Located { address, seen: [tag, ..], .. }| {
-            tag as u32 & PRIVATE.bits() != 0
-                || self.table.arena.offset_of(address, len as usize).is_some()
-        })
-    }
-
-    #[inline]
-    fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
-        let pinned = self.pin(place, into.len() as u64)?;
-        if let Some(address) = proxy::address(pinned.start) {
-            let mut copy = vec![0; into.len()];
-            let read = |it: &dyn super::Proxy| it.read(address, &mut copy).then_some(());
-            return self.proxies.ask(place.key, read).map(|()| into.copy_from(&copy));
+    pub fn hold(&self, place: &Place, len: u64) -> Result<KeyGuard<'_>, KeyError> {
+        let slot = self.slot(place.key)?;
+        loop {
+            let located = slot.entry.locate(place, len)?;
+            // Either `await_users` sees this count, or we see the flags or the tag that came before it.
+            slot.users.fetch_add(1, SeqCst);
+            let guard = KeyGuard {
+                start: ptr::with_exposed_provenance_mut(located.address()),
+                offset: located.offset as usize,
+                flags: RegionFlags::from_bits_retain(slot.flags.load(SeqCst)),
+                slot,
+            };
+            if located.is_current(SeqCst) {
+                return Ok(guard);
+            }
         }
-        // SAFETY: the range lies in a region that stays registered while it is pinned.
-        unsafe { guard::read(pinned.start, into) }.then_some(()).ok_or(KeyError::Unmapped)
     }
 
-    #[inline]
-    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
-        let pinned = self.pin(&for_writing(place), data.len() as u64)?;
-        if let Some(address) = proxy::address(pinned.start) {
-            return self
-                .proxies
-                .ask(place.key, |it| it.write(address, &data.to_vec()).then_some(()));
-        }
-        // SAFETY: the range lies in a writable region that stays registered while it is pinned.
-        unsafe { guard::write(pinned.start, data) }.then_some(()).ok_or(KeyError::Unmapped)
+    #[cfg(test)]
+    pub(super) fn published(&self) -> &super::PublishedKeys {
+        &self.publisher.as_ref().unwrap().table
     }
 
-    fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
-        let pinned = self.pin(&for_writing(place), 8)?;
-        if !pinned.start.cast::<u64>().is_aligned() {
-            return Err(KeyError::Misaligned);
-        }
-        if let Some(address) = proxy::address(pinned.start) {
-            return self.proxies.ask(place.key, |it| match op {
-                AtomicOp::FetchAdd { add } => it.fetch_add(address, add),
-                AtomicOp::CompareSwap { compare, swap } => it.compare_swap(address, compare, swap),
-            });
-        }
-        // SAFETY: the word is aligned, in a writable region that stays registered while it is pinned.
-        unsafe { guard::atomic(pinned.start, op) }.ok_or(KeyError::Unmapped)
+    /// A key for a region with no memory behind it.
+    #[cfg(test)]
+    pub(super) fn insert(&self, region: &Region) -> Key {
+        let key = self.reserve(0).unwrap();
+        self.publish(key, region, &Backing::default());
+        key
     }
-}
-
-#[inline]
-fn for_writing(place: &Place) -> Place {
-    Place { needs: place.needs | Access::LOCAL_WRITE, ..*place }
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
 
+    use softverbs_proto::verbs::{Access, PdId};
+
     use super::*;
+    use crate::memory::PublishedKeys;
 
     const REGION: Region = Region { pd: PdId(7), access: Access::REMOTE_READ, iova: 100, len: 50 };
 
@@ -351,13 +361,13 @@ mod tests {
         len: u64,
         needs: Access,
     ) -> Result<(), KeyError> {
-        keys.check(&Place { pd: PdId(pd), key, addr, needs }, len)
+        keys.locate(&Place { pd: PdId(pd), key, addr, needs }, len).map(drop)
     }
 
     #[test]
     fn a_key_allows_its_region_and_nothing_else() {
-        let keys = Keys::new().unwrap();
-        let key = keys.insert(&REGION, 0).unwrap();
+        let keys = Keys::new();
+        let key = keys.insert(&REGION);
         let read = Access::REMOTE_READ;
         assert_eq!(check(&keys, key, 7, 100, 50, read), Ok(()));
         assert_eq!(check(&keys, key, 7, 99, 1, read), Err(KeyError::Bounds));
@@ -375,14 +385,26 @@ mod tests {
 
     #[test]
     fn a_dead_key_does_not_come_back_when_its_entry_is_reused() {
-        let keys = Keys::new().unwrap();
+        let keys = Keys::new();
         let mut seen = HashSet::new();
         for _ in 0..300 * RESTING {
-            let key = keys.insert(&REGION, 0).unwrap();
+            let key = keys.insert(&REGION);
             assert_eq!(check(&keys, key, 7, 100, 1, Access::empty()), Ok(()));
-            keys.remove(key, || ());
+            keys.withdraw(key);
+            keys.release(key);
             assert_eq!(check(&keys, key, 7, 100, 1, Access::empty()), Err(KeyError::Unknown));
             assert!(seen.insert(key));
+        }
+    }
+
+    #[test]
+    fn a_peer_finds_the_keys_that_were_added_after_it_mapped_the_table() {
+        let keys = Keys::new();
+        let peer = PublishedKeys::of_peer(keys.published_file().unwrap()).unwrap();
+        for _ in 0..20 * FIRST_SEGMENT {
+            let key = keys.insert(&REGION);
+            let place = Place { pd: REGION.pd, key, addr: 110, needs: REGION.access };
+            assert_eq!(peer.locate(&place, 1).unwrap().offset, 10);
         }
     }
 }

@@ -73,6 +73,11 @@ fn platform() -> Option<(*mut u8, [Routine; 3])> {
 }
 
 impl Lease {
+    /// Looks up what [`Self::take`] needs. That takes the dynamic loader's lock, which a post must not.
+    pub fn prepare() {
+        LazyLock::force(&AREA_OFFSET);
+    }
+
     /// `None` where the kernel or the C library lacks restartable sequences.
     #[inline]
     pub fn take() -> Option<Self> {
@@ -140,7 +145,7 @@ mod tests {
                 assert_eq!(memory.iter().filter(|&&byte| byte != 0).count(), len * valid);
             }
         }
-        super::super::guard::install();
+        let _ready = crate::memory::handler::prepare_thread();
         let (mut word, nowhere) = ([0; 64], std::ptr::without_provenance(4096));
         // SAFETY: nothing is ever mapped in the second page.
         assert!(!unsafe { lease.copy((word.as_mut_ptr(), nowhere, 64), 0, &1.into()) });

@@ -7,10 +7,11 @@ use softverbs_proto::verbs::{Access as Rights, PdId, Place, Region};
 
 use super::Keys;
 use crate::os::atomic::AtomicBool;
-use crate::os::model::{check, spawn};
+use crate::os::model::{Function, check, spawn};
 use crate::shm::models::{ANNOUNCE, stopped_access_is_emptied};
 
 const KEYS: &str = "memory/keys.rs";
+const CLEAR: Function = ("memory/entry.rs", "clear");
 
 struct Owner {
     keys: Keys,
@@ -21,21 +22,35 @@ struct Owner {
 
 impl Owner {
     fn new() -> Arc<Self> {
-        let (keys, pd, needs) = (Keys::new().unwrap(), PdId(1), Rights::REMOTE_WRITE);
-        let key = keys.insert(&Region { pd, access: needs, iova: 0, len: 8 }, 0).unwrap();
+        let (keys, pd, needs) = (Keys::new(), PdId(1), Rights::REMOTE_WRITE);
+        let key = keys.insert(&Region { pd, access: needs, iova: 0, len: 8 });
         let place = Place { pd, key, addr: 0, needs };
         Arc::new(Self { keys, place, touched: AtomicBool::default() })
     }
 }
 
 #[test]
-fn a_pinned_access_is_over_when_its_key_has_been_removed() {
-    check(&[(KEYS, "pin"), (KEYS, "is_current"), (KEYS, "drop"), (KEYS, "withdraw")], || {
+fn an_access_is_over_when_its_key_has_been_withdrawn() {
+    check(&[(KEYS, "drop"), (KEYS, "await_users"), CLEAR], || {
         let owner = Owner::new();
         let user = spawn(&owner, |owner| {
-            owner.keys.pin(&owner.place, 8).map(|_pin| owner.touched.store(true, Relaxed)).is_ok()
+            owner.keys.hold(&owner.place, 8).map(|_held| owner.touched.store(true, Relaxed)).is_ok()
         });
-        owner.keys.remove(owner.place.key, || ());
+        owner.keys.withdraw(owner.place.key);
+        let is_over = owner.touched.load(Relaxed);
+        user.join().unwrap() == is_over
+    });
+}
+
+#[test]
+fn a_plain_access_is_over_when_its_key_has_been_diverted() {
+    check(&[(KEYS, "hold"), (KEYS, "drop"), (KEYS, "await_users"), (KEYS, "divert")], || {
+        let owner = Owner::new();
+        let user = spawn(&owner, |owner| {
+            let held = owner.keys.hold(&owner.place, 8).unwrap();
+            held.is_plain().then(|| owner.touched.store(true, Relaxed)).is_some()
+        });
+        owner.keys.divert(owner.place.key);
         let is_over = owner.touched.load(Relaxed);
         user.join().unwrap() == is_over
     });
@@ -43,13 +58,13 @@ fn a_pinned_access_is_over_when_its_key_has_been_removed() {
 
 #[test]
 fn a_peer_that_stops_after_checking_a_key_cannot_use_it_once_it_is_dead() {
-    check(&[(KEYS, "is_current"), (KEYS, "withdraw"), ANNOUNCE], || {
+    check(&[CLEAR, ANNOUNCE], || {
         let owner = Owner::new();
-        let target = owner.keys.table.locate(&owner.place, 8).unwrap();
+        let target = owner.keys.published().locate(&owner.place, 8).unwrap();
         stopped_access_is_emptied(
             &owner,
-            || target.is_current(),
-            |owner| owner.keys.remove(owner.place.key, || ()),
+            || target.is_current(Relaxed),
+            |owner| owner.keys.withdraw(owner.place.key),
         )
     });
 }

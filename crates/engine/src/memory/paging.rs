@@ -25,7 +25,7 @@ impl Pd {
         };
         let needs = Access::ON_DEMAND | writes;
         let place = Place { pd: self.id(), key: range.lkey, addr: range.addr, needs };
-        let start = self.node()?.keys.pin(&place, range.len.into())?.start;
+        let start = self.node()?.keys.hold(&place, range.len.into())?.start;
         let Some(populate) = populate.filter(|_| range.len > 0) else { return Ok(()) };
         let lead = start.addr() % rustix::param::page_size();
         // SAFETY: populating pages changes no byte of them.

@@ -3,17 +3,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use softverbs_proto::verbs::{Access, KeyError, Region};
+use softverbs_proto::verbs::Place;
 use softverbs_wire::Key;
+use softverbs_wire::roce::AtomicOp;
 
-use super::Mr;
+use super::transfer::Transfer;
 use crate::os::lock;
-use crate::{Error, Pd, Result};
-
-/// Such a region seems to lie this far above its addresses. No process has pages there, so a peer's
-/// direct route fails and falls back on the ring.
-const ORIGIN: usize = 0xffff_0000_0000_0000;
-const ADDRESSES: u64 = 1 << 47;
 
 /// Stands in for the memory of a region.
 ///
@@ -36,45 +31,33 @@ pub trait Proxy: Send + Sync {
 #[derive(Default)]
 pub(super) struct Proxies(Mutex<HashMap<Key, Arc<dyn Proxy>>>);
 
-/// The address to tell a proxy, if `start` is not one of real memory.
-#[inline]
-pub(super) fn address(start: *mut u8) -> Option<u64> {
-    start.addr().checked_sub(ORIGIN).map(|address| address as u64)
-}
-
 impl Proxies {
-    #[cold]
-    pub fn ask<T>(
-        &self,
-        key: Key,
-        call: impl FnOnce(&dyn Proxy) -> Option<T>,
-    ) -> Result<T, KeyError> {
-        let proxy = lock(&self.0).get(&key).cloned();
-        proxy.and_then(|proxy| call(&*proxy)).ok_or(KeyError::Unmapped)
+    pub fn insert(&self, key: Key, proxy: Arc<dyn Proxy>) {
+        lock(&self.0).insert(key, proxy);
+    }
+
+    /// The proxy gets a copy of the bytes, since they may lie in a ring that a peer can write to.
+    pub fn carry_out(&self, place: &Place, transfer: &mut Transfer<'_>) -> bool {
+        let Some(proxy) = lock(&self.0).get(&place.key).cloned() else { return false };
+        match transfer {
+            Transfer::Read(into) => {
+                let mut copy = vec![0; into.len()];
+                proxy.read(place.addr, &mut copy).then(|| into.copy_from(&copy)).is_some()
+            }
+            Transfer::Write(data) => proxy.write(place.addr, &data.to_vec()),
+            Transfer::Atomic(op, old) => match *op {
+                AtomicOp::FetchAdd { add } => proxy.fetch_add(place.addr, add),
+                AtomicOp::CompareSwap { compare, swap } => {
+                    proxy.compare_swap(place.addr, compare, swap)
+                }
+            }
+            .map(|value| **old = value)
+            .is_some(),
+        }
     }
 
     pub fn remove(&self, key: Key) {
         // Dropping it runs foreign code, so that waits until the lock is free.
         let _proxy = lock(&self.0).remove(&key);
-    }
-}
-
-impl Pd {
-    /// Registers `len` bytes from `iova` on that `proxy` stands in for.
-    pub fn register_proxy(
-        self: &Arc<Self>,
-        (iova, len): (u64, u64),
-        access: Access,
-        proxy: Arc<dyn Proxy>,
-    ) -> Result<Mr> {
-        if iova.checked_add(len).is_none_or(|end| end > ADDRESSES) {
-            return Err(Error::Invalid("a proxy's addresses must lie below 2^47"));
-        }
-        let node = self.node()?;
-        let (_share, key) = (node.quotas.mrs.take()?, node.keys.reserve(0)?);
-        lock(&node.keys.proxies.0).insert(key, proxy);
-        let region = Region { pd: self.id(), access, iova, len };
-        node.keys.publish(key, &region, ORIGIN + iova as usize);
-        Ok(Mr { key, locked: 0, _share, pd: Arc::clone(self), _backing: None })
     }
 }

@@ -2,9 +2,9 @@
 //! can check the code that ships.
 
 #[cfg(not(test))]
-pub use super::sched::yield_now;
+pub use super::sched::back_off;
 #[cfg(not(test))]
 pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 #[cfg(test)]
-pub use super::model::{AtomicBool, AtomicU32, AtomicU64, fence, yield_now};
+pub use super::model::{AtomicBool, AtomicU32, AtomicU64, back_off, fence};

@@ -62,7 +62,6 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    crate::memory::part_from_parent();
     FORKS.fetch_add(1, Relaxed);
     let Some(mut ours) = take_held() else { return };
     for (fd, is_ours) in ours.iter_mut().enumerate() {

@@ -1,15 +1,21 @@
 //! Memory mappings of our own, private or shared with a peer.
 
+use std::ffi::c_void;
 use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::fork::{Epoch, Fd};
+use super::unix::MAX_FDS;
+
+pub const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A type for which every bit pattern is valid and every field may be changed by another process
 /// at any time: atomics, `UnsafeCell`s of bytes, and arrays and `repr(C)` structs of those.
@@ -25,10 +31,14 @@ pub fn unshrinkable_file(name: &str) -> io::Result<Fd> {
     Ok(fd)
 }
 
+fn max_file_len() -> usize {
+    getrlimit(Resource::Fsize).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
 /// Sets the length of a memory file. Beyond `ulimit -f` it fails with `EFBIG`.
 pub fn grow(fd: impl AsFd, len: usize) -> io::Result<()> {
     // The kernel would refuse with SIGXFSZ, which kills.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+    if len > max_file_len() {
         return Err(Errno::FBIG.into());
     }
     Ok(fs::ftruncate(fd, len as u64)?)
@@ -45,87 +55,161 @@ pub fn checked_len(fd: impl AsFd) -> io::Result<u64> {
     Ok(fs::fstat(fd)?.st_size as u64)
 }
 
-/// A `T` in pages of its own, zeroed at first and touched only on use. A forked child lacks them.
+/// Whether `ulimit -v` is set.
+pub fn is_address_space_limited() -> bool {
+    getrlimit(Resource::As).current.is_some()
+}
+
+/// A random page that is far from where programs and libraries go, and within what sanitizers leave
+/// to programs. It serves as a hint to `mmap`.
+pub fn distant_address() -> *mut c_void {
+    let address = (0x6800_0000_0000 + super::random() % (1 << 43)) as usize;
+    ptr::without_provenance_mut(address - address % rustix::param::page_size())
+}
+
+/// Pages that we have mapped, as bytes. A forked child lacks them.
 #[derive(Debug)]
-pub struct Mapping<T: Shareable> {
-    pages: NonNull<T>,
+pub struct View {
+    start: NonNull<u8>,
+    len: usize,
     epoch: Epoch,
 }
 
-// SAFETY: `Shareable` types are made for concurrent use.
-unsafe impl<T: Shareable> Send for Mapping<T> {}
+// SAFETY: it lends out only a raw pointer.
+unsafe impl Send for View {}
 // SAFETY: as above.
-unsafe impl<T: Shareable> Sync for Mapping<T> {}
+unsafe impl Sync for View {}
 
-impl<T: Shareable> Mapping<T> {
-    const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-
-    pub fn private() -> io::Result<Self> {
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+impl View {
+    /// Maps part of a file of ours for the program to use, so `mlockall` applies to it.
+    pub fn of_own(file: &Fd, range: Range<usize>) -> io::Result<Self> {
+        let (len, offset) = (range.len(), range.start as u64);
         // SAFETY: a new mapping at an address of the kernel's choosing.
-        let pages = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), size_of::<T>(), Self::READ_WRITE, flags)
-        }?;
-        Ok(Self::adopt(pages))
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
+        Ok(Self::adopt(start, len).advised(Advice::LinuxDontFork))
     }
 
-    /// Makes memory to share, and the descriptor to share it by. Its size can never change.
-    pub fn shared(name: &str) -> io::Result<(Self, Fd)> {
-        let fd = unshrinkable_file(name)?;
-        grow(&fd, size_of::<T>())?;
-        fs::fcntl_add_seals(&fd, SealFlags::GROW)?;
-        Ok((Self::map(&fd, Self::READ_WRITE)?, fd))
+    /// Maps all of a peer's file for writing.
+    pub fn of_peer(file: &Fd) -> io::Result<Self> {
+        Self::join(std::slice::from_ref(file), checked_len(file)? as usize, READ_WRITE)
     }
 
-    /// Maps a peer's memory. If not `writable`, it may only be read.
-    pub fn of_peer(fd: &Fd, writable: bool) -> io::Result<Self> {
-        if checked_len(fd)? != size_of::<T>() as u64 {
-            return Err(io::ErrorKind::InvalidData.into());
+    /// Maps the first `len` bytes of `files`, laid end to end.
+    fn join(files: &[Fd], len: usize, protection: ProtFlags) -> io::Result<Self> {
+        // Under `mlockall` an accessible mapping would be filled with pages at once, and would then
+        // count against the program's allowance. So it becomes accessible only once it is unlocked.
+        let none = ProtFlags::empty();
+        // SAFETY: a new mapping at an address of the kernel's choosing.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, none, MapFlags::PRIVATE) }?;
+        let (view, mut done) = (Self::adopt(start, len), 0);
+        // SAFETY: every call concerns only pages of the new view, which nobody uses yet.
+        unsafe {
+            let _ = mm::munlock(start, len);
+            for file in files {
+                let part = (checked_len(file)? as usize).min(len - done);
+                let flags = MapFlags::SHARED | MapFlags::FIXED;
+                mm::mmap(start.byte_add(done), part, none, flags, file, 0)?;
+                done += part;
+            }
+            if done < len {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
+            let _ = mm::munlock(start, len);
+            mm::mprotect(start, len, MprotectFlags::from_bits_retain(protection.bits()))?;
         }
-        Self::map(fd, if writable { Self::READ_WRITE } else { ProtFlags::READ })
+        Ok(view.advised(Advice::LinuxDontFork).advised(Advice::LinuxDontDump))
     }
 
-    /// Maps a file that is still to [`grow`]. What lies past its end may be touched only by a
-    /// guarded copy, and `mlockall` does not bring it in.
-    pub fn of_growing(fd: &Fd) -> io::Result<Self> {
-        // The program needs such an allowance more than we do.
-        if getrlimit(Resource::As).current.is_some() {
-            return Err(Errno::NOMEM.into());
-        }
-        Self::map(fd, Self::READ_WRITE)
+    fn adopt(start: *mut c_void, len: usize) -> Self {
+        let start = NonNull::new(start.cast()).expect("mmap succeeded");
+        Self { start, len, epoch: Epoch::current() }
     }
 
-    /// Lets go of the pages and keeps their addresses, at which a guarded copy now fails.
-    ///
-    /// # Safety
-    /// Nothing but guarded copies may touch the mapping.
-    pub unsafe fn vacate(&self) {
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: the addresses are ours, and the caller answers for their users.
-        let _ = unsafe {
-            mm::mmap_anonymous(self.address(), size_of::<T>(), ProtFlags::empty(), flags)
-        };
+    /// For advice that does not change what this process sees. Failure costs only tidiness.
+    fn advised(self, advice: Advice) -> Self {
+        // SAFETY: the pages are ours, and their bytes stay as they are.
+        let _ = unsafe { mm::madvise(self.start().cast(), self.len, advice) };
+        self
     }
 
     /// Where it lies, or lay before a fork.
-    pub fn address(&self) -> *mut std::ffi::c_void {
-        self.pages.as_ptr().cast()
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
     }
 
-    fn map(fd: impl AsFd, protection: ProtFlags) -> io::Result<Self> {
-        // SAFETY: a new mapping at an address of the kernel's choosing.
-        let pages = unsafe {
-            mm::mmap(ptr::null_mut(), size_of::<T>(), protection, MapFlags::SHARED, fd, 0)
-        }?;
-        Ok(Self::adopt(pages))
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
     }
+}
 
-    fn adopt(pages: *mut std::ffi::c_void) -> Self {
-        for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
-            // SAFETY: neither changes what this process sees. Failure costs only tidiness.
-            let _ = unsafe { mm::madvise(pages, size_of::<T>(), advice) };
+impl Drop for View {
+    fn drop(&mut self) {
+        if !self.epoch.is_inherited() {
+            // SAFETY: the mapping is ours, and no reference outlives us.
+            let _ = unsafe { mm::munmap(self.start().cast(), self.len) };
         }
-        Self { pages: NonNull::new(pages.cast()).expect("mmap succeeded"), epoch: Epoch::current() }
+    }
+}
+
+/// A `T` in pages of its own, zeroed at first and touched only on use. A forked child lacks them.
+#[derive(Debug)]
+pub struct Mapping<T: Shareable> {
+    view: View,
+    contents: PhantomData<fn() -> T>,
+}
+
+impl<T: Shareable> Mapping<T> {
+    fn of(view: View) -> Self {
+        Self { view, contents: PhantomData }
+    }
+
+    pub fn private() -> io::Result<Self> {
+        let (len, flags) = (size_of::<T>(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: a new mapping at an address of the kernel's choosing.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }?;
+        Ok(Self::of(View::adopt(start, len).advised(Advice::LinuxDontFork)))
+    }
+
+    /// Makes memory to share, and the file to share it by.
+    pub fn shared(name: &str) -> io::Result<(Self, Fd)> {
+        let file = unshrinkable_file(name)?;
+        grow(&file, size_of::<T>())?;
+        Ok((Self::of_peer(&file, true)?, file))
+    }
+
+    /// Like [`Self::shared`], with as many files as `ulimit -f` makes necessary.
+    pub fn shared_in_parts(name: &str) -> io::Result<(Self, Vec<Fd>)> {
+        let (len, page) = (size_of::<T>(), rustix::param::page_size());
+        let fitting = max_file_len() / page * page;
+        let longest = fitting.clamp(len.div_ceil(MAX_FDS), len).next_multiple_of(page);
+        let part = |start: usize| {
+            let file = unshrinkable_file(name)?;
+            grow(&file, longest.min(len - start)).map(|()| file)
+        };
+        let starts = (0..len).step_by(longest);
+        let files = starts.map(part).collect::<io::Result<Vec<_>>>()?;
+        Ok((Self::of_peer_in_parts(&files)?, files))
+    }
+
+    /// Maps a peer's memory. If not `writable`, it may only be read, with relaxed loads.
+    pub fn of_peer(file: &Fd, writable: bool) -> io::Result<Self> {
+        let protection = if writable { READ_WRITE } else { ProtFlags::READ };
+        View::join(std::slice::from_ref(file), size_of::<T>(), protection).map(Self::of)
+    }
+
+    /// Maps what a peer has made with [`Self::shared_in_parts`].
+    pub fn of_peer_in_parts(files: &[Fd]) -> io::Result<Self> {
+        View::join(files, size_of::<T>(), READ_WRITE).map(Self::of)
+    }
+
+    /// Maps the first `len` bytes of the same file again, with the same rights.
+    pub fn longer_view(&self, len: usize) -> io::Result<View> {
+        // SAFETY: with an old length of 0, the old mapping stays as it is.
+        let start = unsafe { mm::mremap(self.view.start().cast(), 0, len, MremapFlags::MAYMOVE) }?;
+        Ok(View::adopt(start, len))
     }
 }
 
@@ -136,15 +220,6 @@ impl<T: Shareable> std::ops::Deref for Mapping<T> {
     fn deref(&self) -> &T {
         // SAFETY: the pages stay mapped until we are dropped, and any content is a valid `T`.
         // In a forked child, every handle refuses its call before it gets here.
-        unsafe { self.pages.as_ref() }
-    }
-}
-
-impl<T: Shareable> Drop for Mapping<T> {
-    fn drop(&mut self) {
-        if !self.epoch.is_inherited() {
-            // SAFETY: the mapping is ours, and no reference outlives us.
-            let _ = unsafe { mm::munmap(self.pages.as_ptr().cast(), size_of::<T>()) };
-        }
+        unsafe { self.view.start.cast().as_ref() }
     }
 }

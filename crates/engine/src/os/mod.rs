@@ -5,12 +5,14 @@
 
 pub mod atomic;
 pub mod fork;
+pub mod mapped_vec;
 pub mod mapping;
 #[cfg(test)]
 pub mod model;
 pub mod process;
 pub mod route;
 pub mod sched;
+pub mod signals;
 pub mod thread;
 pub mod unix;
 pub mod worker;

@@ -155,10 +155,10 @@ pub fn fence(order: Ordering) {
     }
 }
 
-pub fn yield_now() {
+pub fn back_off(turn: u32) {
     match EXECUTION.with_borrow(Option::is_some) {
         true => loom::thread::yield_now(),
-        false => std::thread::yield_now(),
+        false => super::sched::back_off(turn),
     }
 }
 

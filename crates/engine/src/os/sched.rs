@@ -28,6 +28,7 @@ const BURST_PERIOD: Duration = Duration::from_millis(5);
 
 /// A real-time thread that keeps yielding sleeps for [`YIELD_SLEEP`] this often.
 const YIELD_INTERVAL: Duration = Duration::from_millis(1);
+const YIELDS_BEFORE_SLEEP: u32 = 1000;
 const YIELD_SLEEP: Duration = Duration::from_micros(50);
 
 /// The account of a thread of ours that has a real-time priority.
@@ -154,6 +155,12 @@ pub fn yield_now() {
         }
     }
     rustix::thread::sched_yield();
+}
+
+/// Like [`yield_now`], for the turns of one wait, counted from 0. It uses no thread-local variable, so
+/// it may run inside `malloc`.
+pub fn back_off(turn: u32) {
+    if turn < YIELDS_BEFORE_SLEEP { rustix::thread::sched_yield() } else { sleep(YIELD_SLEEP) }
 }
 
 impl Budget {

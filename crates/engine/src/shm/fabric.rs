@@ -13,8 +13,9 @@ use softverbs_proto::verbs::Core;
 use softverbs_wire::cm::CommId;
 use softverbs_wire::{Psn, Qpn};
 
-use super::direct::{Access, Owner};
+use super::direct::Owner;
 use super::inbound::Inbound;
+use super::initiators::Initiators;
 use super::outbound::Outbound;
 use super::record::Head;
 use super::ring::{self, Attention};
@@ -61,6 +62,7 @@ pub(crate) struct Fabric {
     /// Held by the thread that is relieving them.
     relieving: Mutex<Vec<Arc<Outbound>>>,
     owner: Option<Owner>,
+    initiators: Arc<Initiators>,
 }
 
 impl Fabric {
@@ -75,7 +77,10 @@ impl Fabric {
         } else {
             node.settings.direct
         };
+        let initiators = Arc::<Initiators>::default();
+        node.keys.share_with(Arc::<Initiators>::clone(&initiators));
         Ok(Arc::new(Self {
+            initiators,
             node: Arc::downgrade(node),
             reactor: Arc::clone(&node.reactor),
             prefix,
@@ -90,7 +95,7 @@ impl Fabric {
             relieving: Mutex::default(),
             // Where the kernel lacks what the direct route needs, the ring does it all.
             owner: (direct != Direct::Off)
-                .then(|| Owner::new(&node.keys, direct == Direct::Open).ok())
+                .then(|| Owner::new(direct == Direct::Open).ok())
                 .flatten(),
         }))
     }
@@ -247,7 +252,7 @@ impl Fabric {
         }
         let slot =
             Slot::new(*hello_message.last()?).filter(|&slot| hello_message == hello(slot))?;
-        let ring = Mapping::of_peer(fds.first()?, true).ok()?;
+        let ring = Mapping::of_peer_in_parts(fds).ok()?;
         let holder = match self.known_outbound(slot).filter(|known| known.peer.agree_with(peer)) {
             // With both rings hung up, this one holds the last words of the process that we knew.
             Some(known) if unix::has_hung_up(&socket) => Some(known),
@@ -262,7 +267,7 @@ impl Fabric {
         let owner = self.owner.as_ref().filter(|_| is_trusted);
         // Both rings of a peer go by the same credentials.
         let peer = holder.as_ref().map_or(peer, |holder| holder.peer);
-        let inbound = Arc::new(Inbound::new(self, slot, peer, socket, ring, owner.is_some()));
+        let inbound = Arc::new(Inbound::new(self, slot, peer, socket, ring));
         if !is_trusted {
             inbound.withdraw_trust();
         }
@@ -278,8 +283,11 @@ impl Fabric {
         }
         self.inbounds
             .rcu(|all| all.iter().cloned().chain([Arc::clone(&inbound)]).collect::<Vec<_>>());
-        // Only now that revocations will find the ring.
-        owner.inspect(|owner| owner.grant(&node.keys, &inbound.socket));
+        if let Some(owner) = owner
+            && self.initiators.add(&inbound)
+        {
+            owner.grant(&node.keys, &inbound.socket);
+        }
         Some(())
     }
 
@@ -302,6 +310,7 @@ impl Fabric {
     pub(super) fn remove_inbound(&self, node: &Node, inbound: &Arc<Inbound>) {
         inbound.drain(node);
         inbound.socket.stop();
+        self.initiators.remove(inbound);
         self.inbounds.rcu(|all| {
             all.iter().filter(|other| !Arc::ptr_eq(other, inbound)).cloned().collect::<Vec<_>>()
         });
@@ -390,13 +399,8 @@ impl Fabric {
     /// Returns once no peer is touching memory through the QP.
     pub fn close_gate(&self, qpn: Qpn) {
         if self.owner.as_ref().is_some_and(|owner| owner.close_gate(qpn)) {
-            self.revoke(|access| access.qpn == qpn);
+            self.initiators.revoke(|access| access.qpn == qpn);
         }
-    }
-
-    /// Ends the direct accesses that `concerns` picks. Their key or gate must be withdrawn already.
-    pub fn revoke(&self, concerns: impl Fn(Access) -> bool) {
-        self.inbounds.load().iter().for_each(|inbound| inbound.revoke(&concerns));
     }
 }
 

@@ -12,7 +12,6 @@ use softverbs_volatile::VolatileSlice;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
 
-use super::direct::Access;
 use super::fabric::Fabric;
 use super::record::{self, Head};
 use super::ring::{Attention, Corrupt, Reader, Record, Ring};
@@ -47,8 +46,6 @@ pub(super) struct Inbound {
     next: AtomicU32,
     /// The end of such a rest, or 0.
     rests_until: AtomicU64,
-    /// Present if the peer was granted the direct route. Held while revoking.
-    revoking: Option<Mutex<()>>,
 }
 
 /// One pass over the ring.
@@ -69,7 +66,6 @@ impl Inbound {
         peer: Credentials,
         socket: Watch,
         ring: Mapping<Ring>,
-        direct: bool,
     ) -> Self {
         let (reader, next) = Default::default();
         Self {
@@ -81,7 +77,6 @@ impl Inbound {
             reader,
             next,
             rests_until: AtomicU64::new(0),
-            revoking: direct.then(Mutex::default),
         }
     }
 
@@ -92,13 +87,6 @@ impl Inbound {
 
     pub fn set_attention(&self, attention: Attention) {
         self.ring.set_attention(attention);
-    }
-
-    pub fn revoke(&self, concerns: impl Fn(Access) -> bool) {
-        if let Some(revoking) = &self.revoking {
-            let _alone = lock(revoking);
-            self.ring.accesses.revoke(self.peer.pid, concerns);
-        }
     }
 
     /// Has the writer give up the direct route, and let go of our memory.

@@ -10,6 +10,7 @@
 mod direct;
 mod fabric;
 mod inbound;
+mod initiators;
 #[cfg(test)]
 pub(crate) mod models;
 mod outbound;

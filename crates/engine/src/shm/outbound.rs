@@ -118,9 +118,13 @@ pub(crate) struct Outbound {
 impl Outbound {
     /// Offers a new ring over `socket`. It can be written to at once.
     pub(super) fn new(fabric: &Arc<Fabric>, slot: Slot, socket: Fd) -> io::Result<Arc<Self>> {
-        let (ring, ring_fd) = Mapping::shared("softverbs-ring")?;
+        let (ring, files) = Mapping::shared_in_parts("softverbs-ring")?;
         let peer = unix::credentials(&socket)?;
-        unix::send(&socket, &fabric::hello(fabric.slot()), &[ring_fd.as_fd()])?;
+        unix::send(
+            &socket,
+            &fabric::hello(fabric.slot()),
+            &files.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        )?;
         let sending = |me: &Weak<Self>| Sending {
             writer: Writer::new(),
             trim: Trim::new(Weak::clone(me), &fabric.reactor),

@@ -136,7 +136,7 @@ impl Id {
 }
 
 impl Domain {
-    /// `is_mapped` spares the check that the memory is.
+    /// `is_ours` spares the check that the memory is.
     ///
     /// # Safety
     ///
@@ -147,12 +147,12 @@ impl Domain {
         len: usize,
         iova: u64,
         access: Access,
-        is_mapped: bool,
+        is_ours: bool,
     ) -> Result<Region> {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
-                Soft(it) => it.register(start, len, iova, access, is_mapped).map(Soft),
+                Soft(it) => it.register(start, len, iova, access, is_ours).map(Soft),
                 System(it) => it.register(start, len, iova, access).map(System),
             }
         }

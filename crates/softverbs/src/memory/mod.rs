@@ -58,7 +58,7 @@ impl Registered {
         Ok(registered)
     }
 
-    /// `is_ours` says that the memory is known to be mapped.
+    /// `is_ours` says that the memory is an [`Allocation`].
     ///
     /// # Safety
     ///

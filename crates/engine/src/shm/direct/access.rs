@@ -4,17 +4,19 @@
 //! after the key has died. So the call's remote ranges lie in memory that both share. The owner
 //! zeroes their lengths, and then need wait only for a call that is already in the kernel.
 
+use std::fmt::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::time::Duration;
 
+use arrayvec::ArrayString;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, read};
 use rustix::thread::{Timespec, nanosleep};
 use softverbs_wire::{Key, Qpn};
 
 use crate::os;
-use crate::os::atomic::AtomicU64;
+use crate::os::atomic::{AtomicU64, fence};
 
 /// The canary, the bulk, the last whole word and the bytes after it.
 pub const RANGES: usize = 4;
@@ -118,8 +120,9 @@ impl Accesses {
             range.len.store(len, Relaxed);
         }
         let names = u64::from(access.key.0) << 32 | u64::from(access.qpn.get()) << 8;
-        // Either the owner sees this, or our second check sees what it has withdrawn.
-        entry.state.store(names | ARMED | CLAIMED, SeqCst);
+        entry.state.store(names | ARMED | CLAIMED, Release);
+        // Either the owner sees that, or our second check sees what it has withdrawn.
+        fence(SeqCst);
         Some(Announced(entry)).filter(|_| !self.are_withdrawn())
     }
 
@@ -153,10 +156,12 @@ impl Accesses {
 /// The copy runs, or waits for a page, until it is done. So a thread that is stopped, frozen,
 /// asleep or gone is not in it. `None` if a change of user or root has hidden its state.
 fn may_be_in_kernel(pid: i32, thread: i32) -> Option<bool> {
-    let path = format!("/proc/{pid}/task/{thread}/stat");
+    // A key may be revoked from inside `malloc`, so this does not allocate.
+    let mut path = ArrayString::<64>::new();
+    let _ = write!(path, "/proc/{pid}/task/{thread}/stat");
     // The state comes early, and only numbers follow it.
     let mut stat = [0; 128];
-    let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let file = open(path.as_str(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     match file.and_then(|file| read(file, &mut stat)) {
         // The state follows the name, which is in parentheses and may hold anything.
         Ok(len) => Some(matches!(

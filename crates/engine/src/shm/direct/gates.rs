@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use softverbs_proto::verbs::{Access, PdId};
 use softverbs_wire::{Mtu, Psn, Qpn};
 
-use crate::os::atomic::AtomicU64;
+use crate::os::atomic::{AtomicU64, fence};
 use crate::os::mapping::Shareable;
 
 /// What a QP demands of a request, in one word that is never 0.
@@ -55,16 +55,19 @@ impl Gate {
         self.terms.swap(0, SeqCst) != 0
     }
 
-    /// The QP's terms, if it serves such requests.
+    /// The QP's terms, if it serves such requests. A peer's loads are relaxed, since its mapping is
+    /// read-only.
     #[inline]
     pub fn admits(&self, requester: Qpn, mtu: Mtu, needs: Access) -> Option<Terms> {
-        Some(Terms(self.terms.load(SeqCst))).filter(|terms| terms.admit(requester, mtu, needs))
+        Some(Terms(self.terms.load(Relaxed))).filter(|terms| terms.admit(requester, mtu, needs))
     }
 
     /// Whether the QP has executed all requests before this PSN, and no others.
     #[inline]
     pub fn expects(&self, psn: Psn) -> bool {
-        self.expected_psn.load(Acquire) == u64::from(psn.get())
+        let expected = self.expected_psn.load(Relaxed);
+        fence(Acquire);
+        expected == u64::from(psn.get())
     }
 }
 

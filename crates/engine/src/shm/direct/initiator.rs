@@ -1,8 +1,9 @@
 //! Reaching into a peer's memory.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
+use arc_swap::{ArcSwapOption, Guard};
 use arrayvec::ArrayVec;
 use softverbs_proto::ib::Shortcut;
 use softverbs_proto::verbs::{Access as Rights, Buffers, Place};
@@ -12,8 +13,9 @@ use super::access::{Access, Accesses, Announced, RANGES};
 use super::gates::{Gates, Terms};
 use crate::Epoch;
 use crate::limits::MAX_SGE;
-use crate::memory::{Keys, Lease, Located, Pinned, PublishedKeys, Space};
+use crate::memory::{self, ArenaName, KeyGuard, Keys, Lease, Located, PeerArena, PublishedKeys};
 use crate::os::fork::Fd;
+use crate::os::lock;
 use crate::os::mapping::Mapping;
 
 const WORD: usize = 8;
@@ -31,17 +33,18 @@ pub struct Requester<'a> {
 pub enum Means {
     SystemCall,
     /// A copy to or from our mapping of the peer's arena.
-    Mapping(Lease),
+    Mapping(Lease, Guard<Option<Arc<PeerArena>>>),
 }
 
 /// A peer's leave to use the direct route.
 pub struct Grant {
     pid: i32,
     canary: usize,
-    keys: Mapping<PublishedKeys>,
+    keys: PublishedKeys,
     gates: Mapping<Gates>,
-    /// Mapped when first needed, if it can be.
-    arena: OnceLock<Option<Mapping<Space>>>,
+    /// Mapped when it is needed, unless that has failed for it before.
+    arena: ArcSwapOption<PeerArena>,
+    unmappable: Mutex<Option<ArenaName>>,
     /// The kernel has said no, as it does under Yama or seccomp.
     denied: AtomicBool,
 }
@@ -53,9 +56,10 @@ impl Grant {
         Some(Self {
             pid,
             canary: usize::from_ne_bytes(message.try_into().ok()?),
-            keys: Mapping::of_peer(keys, false).ok()?,
+            keys: PublishedKeys::of_peer(keys).ok()?,
             gates: Mapping::of_peer(gates, false).ok()?,
-            arena: OnceLock::new(),
+            arena: ArcSwapOption::empty(),
+            unmappable: Mutex::default(),
             denied: AtomicBool::new(false),
         })
     }
@@ -65,28 +69,35 @@ impl Grant {
         !self.denied.load(Relaxed)
     }
 
-    /// The peer has died, and its memory must not live on in our mapping.
+    /// The peer has died, and its memory must not live on in our mapping. A copy that is under way
+    /// keeps it until its end.
     pub fn let_go(&self) {
-        // SAFETY: only leased copies touch the arena, and they are guarded.
-        self.arena.get_or_init(|| None).iter().for_each(|arena| unsafe { arena.vacate() });
+        self.arena.store(None);
     }
 
     /// [`Means::Mapping`], if it would serve for the request.
     #[inline]
     pub fn mapping_for(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<Means> {
-        if !self.keys.arena.is_shown() {
-            return None;
+        let start = self.locate(from, request)?.1.arena_offset()?;
+        let (lease, name, mut arena) = (Lease::take()?, self.keys.arena(), self.arena.load());
+        let range = start..start + request.len as usize;
+        if arena.as_ref().is_none_or(|arena| arena.address_of(name, &range).is_none()) {
+            self.map_arena(name)?;
+            arena = self.arena.load();
         }
-        let (_, target) = self.locate(from, request)?;
-        self.mapped(target.address, request.len as usize)?;
-        Lease::take().map(Means::Mapping)
+        Some(Means::Mapping(lease, arena))
     }
 
-    #[inline]
-    fn mapped(&self, address: usize, len: usize) -> Option<*mut u8> {
-        let offset = self.keys.arena.offset_of(address, len)?;
-        let arena = self.arena.get_or_init(|| self.keys.arena.map(self.pid).ok()).as_ref()?;
-        Some(arena.start().wrapping_add(offset))
+    /// The peer's arena is new to us, or has grown.
+    #[cold]
+    fn map_arena(&self, name: ArenaName) -> Option<()> {
+        let mut refused = lock(&self.unmappable);
+        if *refused == Some(name) {
+            return None;
+        }
+        let arena = PeerArena::map(self.pid, name).inspect_err(|_| *refused = Some(name)).ok()?;
+        self.arena.store(Some(Arc::new(arena)));
+        Some(())
     }
 
     #[inline]
@@ -95,7 +106,7 @@ impl Grant {
         let terms = self.gates.of(from.peer).admits(from.qpn, from.mtu, needs)?;
         let place =
             Place { pd: terms.pd(), key: request.remote.rkey, addr: request.remote.addr, needs };
-        Some((terms, self.keys.locate(&place, request.len.into()).ok()?))
+        Some((terms, self.keys.locate(&place, request.len.into())?))
     }
 
     /// Carries out the whole request, or returns `None`. Then its last word is still unwritten, and
@@ -112,27 +123,29 @@ impl Grant {
         let (terms, target) = self.locate(from, request).filter(|_| gate.expects(request.psn))?;
         let len = request.len as usize;
 
-        let (mut canary, mut pins, mut local) = (0_u8, ArrayVec::new(), ArrayVec::new());
+        let (mut canary, mut held, mut local) = (0_u8, ArrayVec::new(), ArrayVec::new());
         local.push(libc::iovec { iov_base: (&raw mut canary).cast(), iov_len: 1 });
-        pin_local(from.keys, request, target.address, &mut pins, &mut local)?;
+        hold_local(from.keys, request, target.address(), &mut held, &mut local)?;
 
-        let ranges = self.remote_ranges(target.address, len, request.writes);
+        let ranges = self.remote_ranges(target.address(), len, request.writes);
         let access = Access { key: request.remote.rkey, qpn: from.peer };
         let announced = accesses.announce(access, thread_id(), ranges)?;
         let admitted = gate.admits(from.qpn, from.mtu, rights_for(request));
-        if !target.is_current() || admitted != Some(terms) || !gate.expects(request.psn) {
+        if !target.is_current(Relaxed) || admitted != Some(terms) || !gate.expects(request.psn) {
             return None;
         }
-        let Means::Mapping(lease) = means else {
+        let Means::Mapping(lease, arena) = means else {
             return self.call(request, &local, &announced);
         };
-        let mut remote = self.mapped(target.address, len)?;
+        let start = target.arena_offset()?;
+        let mut remote = arena.as_ref()?.address_of(self.keys.arena(), &(start..start + len))?;
+        let _ready = held.iter().any(KeyGuard::may_fault).then(memory::prepare_thread);
         for piece in &local[1..] {
             let (ours, len) = (piece.iov_base.cast(), piece.iov_len);
             let span =
                 if request.writes { (remote, ours as _, len) } else { (ours, remote as _, len) };
             // SAFETY: the pieces add up to a range of the arena. Each is inline data that is only
-            // read, or a pinned region with the rights that the request needs.
+            // read, or a held region with the rights that the request needs.
             unsafe { lease.copy(span, remote.addr(), announced.validity()) }.then_some(())?;
             remote = remote.wrapping_add(len);
         }
@@ -147,7 +160,7 @@ impl Grant {
     ) -> Option<()> {
         let call = if request.writes { libc::process_vm_writev } else { libc::process_vm_readv };
         // SAFETY: the local ranges are a byte for the canary, inline data that is only read, and
-        // pinned regions with the rights that the request needs. The kernel checks the remote ones.
+        // held regions with the rights that the request needs. The kernel checks the remote ones.
         let moved = unsafe {
             call(self.pid, local.as_ptr(), local.len() as _, announced.iovecs(), RANGES as _, 0)
         };
@@ -177,11 +190,11 @@ fn rights_for(request: &Shortcut<'_>) -> Rights {
 }
 
 #[inline]
-fn pin_local<'a>(
+fn hold_local<'a>(
     keys: &'a Keys,
     request: &Shortcut<'_>,
     mut remote: usize,
-    pins: &mut ArrayVec<Pinned<'a>, MAX_PIECES>,
+    held: &mut ArrayVec<KeyGuard<'a>, MAX_PIECES>,
     iovecs: &mut ArrayVec<libc::iovec, { MAX_PIECES + 1 }>,
 ) -> Option<()> {
     match request.local {
@@ -191,15 +204,16 @@ fn pin_local<'a>(
             let needs = if request.writes { Rights::empty() } else { Rights::LOCAL_WRITE };
             for sge in sges.iter().filter(|sge| sge.len > 0) {
                 // The kernel would copy a word that spans two entries in two halves.
-                if !pins.is_empty() && !remote.is_multiple_of(WORD) {
+                if !held.is_empty() && !remote.is_multiple_of(WORD) {
                     return None;
                 }
-                let pinned = keys
-                    .pin(&Place { pd, key: sge.lkey, addr: sge.addr, needs }, sge.len.into())
-                    .ok()?;
+                let guard = keys
+                    .hold(&Place { pd, key: sge.lkey, addr: sge.addr, needs }, sge.len.into())
+                    .ok()
+                    .filter(KeyGuard::is_plain)?;
                 iovecs
-                    .push(libc::iovec { iov_base: pinned.start.cast(), iov_len: sge.len as usize });
-                pins.push(pinned);
+                    .push(libc::iovec { iov_base: guard.start.cast(), iov_len: sge.len as usize });
+                held.push(guard);
                 remote += sge.len as usize;
             }
         }

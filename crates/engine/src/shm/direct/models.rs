@@ -38,7 +38,7 @@ pub fn stopped_access_is_emptied<T: Send + Sync + 'static>(
 
 #[test]
 fn a_peer_that_stops_after_passing_a_gate_cannot_use_it_once_it_is_closed() {
-    check(&[(GATES, "admits"), (GATES, "close"), ANNOUNCE, REVOKE], || {
+    check(&[(GATES, "close"), ANNOUNCE, REVOKE], || {
         let (mtu, rights) = (Mtu::B1024, Rights::REMOTE_WRITE);
         let gates = Arc::new(Mapping::<Gates>::private().unwrap());
         gates.of(QPN).open(Terms::new(QPN, mtu, rights, PdId(1)), Psn::new(0));

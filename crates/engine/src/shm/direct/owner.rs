@@ -6,16 +6,16 @@ use std::os::fd::AsFd;
 use std::ptr;
 
 use rustix::fs::{SealFlags, fcntl_add_seals};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags};
 use rustix::process::{PTracer, set_ptracer};
 use softverbs_proto::verbs::Core;
 use softverbs_wire::{Psn, Qpn};
 
 use super::gates::{Gates, Terms};
-use crate::memory::Keys;
+use crate::memory::{Keys, Lease};
 use crate::os::fork::{Epoch, Fd};
-use crate::os::mapping::Mapping;
-use crate::os::{self, unix};
+use crate::os::mapping::{Mapping, READ_WRITE, distant_address};
+use crate::os::unix;
 
 /// A page at a random address, which every direct access touches first.
 ///
@@ -29,18 +29,11 @@ struct Canary {
 impl Canary {
     fn new() -> io::Result<Self> {
         let page = rustix::param::page_size();
-        // Far from where programs and libraries go, and within what sanitizers leave to programs.
-        let hint = (0x6800_0000_0000 + os::random() % (1 << 43)) as usize / page * page;
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: without `MAP_FIXED` the address is only a hint, so nothing is replaced; and the
         // advice concerns only the new page.
         let mapped = unsafe {
-            let mapped = mm::mmap_anonymous(
-                ptr::without_provenance_mut(hint),
-                page,
-                protection,
-                MapFlags::PRIVATE,
-            )?;
+            let mapped =
+                mm::mmap_anonymous(distant_address(), page, READ_WRITE, MapFlags::PRIVATE)?;
             mm::madvise(mapped, page, Advice::LinuxDontFork)?;
             mapped
         };
@@ -66,11 +59,11 @@ pub struct Owner {
 
 impl Owner {
     /// `lift_yama` lets any process of our user attach to this one.
-    pub fn new(keys: &Keys, lift_yama: bool) -> io::Result<Self> {
+    pub fn new(lift_yama: bool) -> io::Result<Self> {
         let (gates, gates_fd) = Mapping::shared("softverbs-gates")?;
-        // We check requests against these tables ourselves, so peers must not be able to write them.
+        // One peer must not be able to open a gate to another.
         fcntl_add_seals(&gates_fd, SealFlags::FUTURE_WRITE)?;
-        fcntl_add_seals(keys.fd(), SealFlags::FUTURE_WRITE)?;
+        Lease::prepare();
         if lift_yama {
             // It fails where there is no Yama, and so nothing to lift.
             let _ = set_ptracer(PTracer::Any);
@@ -80,11 +73,10 @@ impl Owner {
 
     /// Sends the message from which the peer makes a [`super::Grant`].
     pub fn grant(&self, keys: &Keys, peer: impl AsFd) {
-        let _ = unix::send(
-            peer,
-            &self.canary.address.to_ne_bytes(),
-            &[keys.fd().as_fd(), self.gates_fd.as_fd()],
-        );
+        if let Some(keys) = keys.published_file() {
+            let files = [keys.as_fd(), self.gates_fd.as_fd()];
+            let _ = unix::send(peer, &self.canary.address.to_ne_bytes(), &files);
+        }
     }
 
     #[inline]

@@ -152,16 +152,12 @@ impl Domain {
         start: *mut u8,
         len: usize,
         iova: u64,
-        mut access: Access,
-        is_mapped: bool,
+        access: Access,
+        is_ours: bool,
     ) -> Result<Region> {
-        // Memory on demand does not count against a limit that stands for an adapter's pinning.
-        let is_unlimited = self.pd.context().device().limits().memlock == u64::MAX;
-        if is_mapped && is_unlimited {
-            access |= Access::ON_DEMAND;
-        }
+        let register = if is_ours { engine::Pd::register_owned } else { engine::Pd::register };
         // SAFETY: the caller's promise.
-        let mr = unsafe { self.pd.register(start, len, iova, access) }.map_err(engine_error)?;
+        let mr = unsafe { register(&self.pd, start, len, iova, access) }.map_err(engine_error)?;
         Ok(Region { key: mr.key(), mr: Some(mr) })
     }
 

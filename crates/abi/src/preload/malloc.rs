@@ -1,0 +1,135 @@
+//! glibc's `free`, `realloc` and `malloc_trim`, which unmap memory by system calls that no preload sees.
+//!
+//! A region must lose exactly the pages that the program does. A freed block that stays in its heap is
+//! handed out again with the same pages, and the caches of registrations in MPI libraries rely on that.
+//! Other allocators, such as jemalloc, unmap through the C library, and need nothing here.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softverbs_engine::preload::pinning;
+
+use super::Pending;
+use super::hooks::{Chunk, HEAP_SPACING, Name, Shared, Top};
+use super::mappings::program_break;
+
+/// glibc keeps chunks up to this length, flags included, in lists of their own, and does not join them
+/// to their neighbours when they are freed.
+const LONGEST_FAST_CHUNK: u64 = 128 + 7;
+/// Up to this many registered bytes are always copied when a heap may shrink.
+const CHEAP_COPY: usize = 256 << 10;
+
+/// The longest top for which more were copied although the heap then kept it.
+static LONGEST_KEPT_TOP: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether `free` is the C library's own.
+pub(super) fn is_glibcs(free: *mut c_void) -> bool {
+    let object_of = |address: *const c_void| {
+        let mut info = MaybeUninit::<libc::Dl_info>::uninit();
+        // SAFETY: `dladdr` fills `info` when it succeeds.
+        unsafe {
+            (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init().dli_fbase)
+        }
+    };
+    object_of(free).is_some_and(|it| Some(it) == object_of(libc::gnu_get_libc_version as _))
+}
+
+/// A region has been pinned, or the last one is gone.
+pub(super) fn watch(shared: &Shared, watches: bool) {
+    for top in shared.harmless_tops.iter().filter(|top| top.load(Relaxed) != 0) {
+        top.store(0, Relaxed);
+    }
+    let longest_ignored = if watches { LONGEST_FAST_CHUNK } else { Shared::UNWATCHED };
+    if shared.longest_ignored.load(Relaxed) != longest_ignored {
+        shared.longest_ignored.store(longest_ignored, Relaxed);
+    }
+}
+
+/// # Safety
+///
+/// The call must be one that the program has made, to glibc's allocator.
+pub(super) unsafe fn make(shared: &Shared, call: &mut Pending<'_>) {
+    let (name, [block, size, ..]) = (call.call.name, call.call.arguments);
+    if name == Name::MallocTrim {
+        let end = program_break();
+        let is_in_heap =
+            |address| address < end || thread_heap_end(address).is_some_and(|end| address < end);
+        return pinning::release_scattered(is_in_heap, || _ = call.make());
+    }
+    // SAFETY: the block is live until the call, which gives it up, and the one that `realloc` returns is
+    // live after it.
+    unsafe {
+        let chunk = Chunk::of(block);
+        if !chunk.is_mapped() {
+            match chunk.top_once_freed() {
+                Some(top) => free_at_top(shared, chunk, top, call),
+                None => _ = call.make(),
+            }
+        } else if name == Name::Free || size == 0 {
+            pinning::unmap_block(mapping_of(chunk), block, || _ = call.make());
+        } else {
+            let old = mapping_of(chunk);
+            pinning::reallocate(old.clone(), block.saturating_add(size), || {
+                let moved = Some(call.make()).filter(|&moved| moved != 0)?;
+                // Where `mremap` fails, glibc copies the block to a new one.
+                let new =
+                    Some(Chunk::of(moved)).filter(|it| it.is_mapped()).map(|it| mapping_of(it));
+                Some(new.filter(|new| moved - new.start == block - old.start).unwrap_or_default())
+            });
+        }
+    }
+}
+
+/// # Safety
+///
+/// The chunk must be live, and have a mapping to itself.
+unsafe fn mapping_of(chunk: Chunk) -> Range<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { chunk.extended_start()..chunk.end() }
+}
+
+/// Whether the heap will shrink depends on thresholds that cannot be read, so this looks afterwards.
+fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, call: &mut Pending<'_>) {
+    let heap_end = || match chunk.is_in_thread_heap() {
+        true => thread_heap_end(chunk.start).unwrap_or(0),
+        false => program_break(),
+    };
+    let mut has_detached = false;
+    if heap_end() == top.end {
+        let (mut has_copied_much, mut end) = (false, top.end);
+        // A top that grows in small steps, and is never given back, must not be copied at each.
+        let copies = |len| {
+            has_copied_much = len > CHEAP_COPY && top.len / 5 * 4 > LONGEST_KEPT_TOP.load(Relaxed);
+            len <= CHEAP_COPY || has_copied_much
+        };
+        has_detached =
+            pinning::release_top(top.end.saturating_sub(top.len)..top.end, copies, || {
+                call.make();
+                end = heap_end();
+                end
+            });
+        if has_copied_much && end >= top.end {
+            LONGEST_KEPT_TOP.store(top.len, Relaxed);
+        }
+    } else {
+        call.make();
+    }
+    if !has_detached {
+        shared.harmless_top(top).store(top.code(), Relaxed);
+    }
+}
+
+/// The end of the thread's heap that `address` may lie in, if there is one.
+fn thread_heap_end(address: usize) -> Option<usize> {
+    let start = address - address % HEAP_SPACING;
+    // A heap begins with its arena, which lies near the start of some heap, the heap before it, its
+    // length, and the length that is accessible.
+    let [arena, _, len, accessible] = pinning::peek(start)?;
+    let is_heap = (1..4096).contains(&(arena % HEAP_SPACING))
+        && len <= accessible
+        && accessible <= HEAP_SPACING;
+    is_heap.then_some(start + len)
+}

@@ -1,0 +1,71 @@
+//! The allocator of AddressSanitizer and its kin, which unmaps a long block by a system call of its own
+//! some time after the program has freed it. Shorter blocks stay mapped, and are used again.
+
+use std::ffi::{c_int, c_void};
+use std::mem::transmute;
+use std::sync::OnceLock;
+
+use softverbs_engine::preload::pinning;
+
+use super::{is_watching, symbol};
+
+/// With its red zone of 2 KiB, a longer block is beyond the largest size class.
+const LONGEST_SHORT_BLOCK: usize = (128 - 2) << 10;
+
+type OnMalloc = extern "C" fn(block: *const c_void, size: usize);
+type OnFree = unsafe extern "C" fn(block: *const c_void);
+type Install = unsafe extern "C" fn(OnMalloc, OnFree) -> c_int;
+type Owns = unsafe extern "C" fn(block: *const c_void) -> c_int;
+type SizeOf = unsafe extern "C" fn(block: *const c_void) -> usize;
+
+pub(super) struct Allocator {
+    install: Install,
+    owns: Owns,
+    size_of: SizeOf,
+}
+
+static ALLOCATOR: OnceLock<Allocator> = OnceLock::new();
+
+impl Allocator {
+    pub fn find() -> Option<Self> {
+        // SAFETY: the functions have these types in `sanitizer/allocator_interface.h`.
+        unsafe {
+            Some(Self {
+                install: transmute::<*mut c_void, Option<Install>>(symbol(
+                    c"__sanitizer_install_malloc_and_free_hooks",
+                ))?,
+                owns: transmute::<*mut c_void, Option<Owns>>(symbol(c"__sanitizer_get_ownership"))?,
+                size_of: transmute::<*mut c_void, Option<SizeOf>>(symbol(
+                    c"__sanitizer_get_allocated_size",
+                ))?,
+            })
+        }
+    }
+
+    /// Its hook sees `delete` and `realloc` too, also where the allocator is linked into the program.
+    pub fn watch(self) {
+        // SAFETY: the hooks are sound at any time, and this library is never unloaded.
+        unsafe { (ALLOCATOR.get_or_init(|| self).install)(on_malloc, on_free) };
+    }
+}
+
+extern "C" fn on_malloc(_: *const c_void, _: usize) {}
+
+unsafe extern "C" fn on_free(block: *const c_void) {
+    let Some(allocator) = ALLOCATOR.get().filter(|_| is_watching()) else { return };
+    // SAFETY: the program has freed the block, of which the allocator needs only the first words. A bad
+    // pointer is left for the sanitizer to report.
+    unsafe {
+        let size = if (allocator.owns)(block) == 0 { 0 } else { (allocator.size_of)(block) };
+        if size <= LONGEST_SHORT_BLOCK {
+            return;
+        }
+        let (range, errno) = (block.addr()..block.addr() + size, *libc::__errno_location());
+        let body = pinning::whole_pages(range.start..range.start + 1).end;
+        // The advice tells any cache of registrations, through its own hook, that the pages are gone.
+        pinning::unmap_block(range.clone(), body, || {
+            libc::madvise(block.with_addr(body).cast_mut(), range.end - body, libc::MADV_DONTNEED);
+        });
+        *libc::__errno_location() = errno;
+    }
+}

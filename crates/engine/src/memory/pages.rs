@@ -1,0 +1,91 @@
+//! Memory that we allocate for a program to register.
+
+use std::ptr::{self, NonNull};
+
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags};
+
+use super::{arena, pinning};
+use crate::os::fork::Epoch;
+use crate::os::mapping::READ_WRITE;
+use crate::{Error, Result};
+
+/// Zeroed memory in pages of its own, for registering. Local peers reach it faster than any other.
+#[derive(Debug)]
+pub struct Pages {
+    start: NonNull<u8>,
+    len: usize,
+    /// The process in whose arena it lies, if there was one to be had. A child has a private copy.
+    arena: Option<Epoch>,
+}
+
+// SAFETY: it owns its bytes, and lends out only a raw pointer.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let failed = || Error::os("allocate memory");
+        let len = len.max(1).checked_next_multiple_of(rustix::param::page_size());
+        let len = len.ok_or_else(|| failed()(Errno::NOMEM))?;
+        let (start, arena) = match arena::allocate(len) {
+            Some(address) => (ptr::with_exposed_provenance_mut(address), Some(Epoch::current())),
+            None => {
+                // SAFETY: a new mapping at an address of the kernel's choosing.
+                let mapped = unsafe {
+                    mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE)
+                };
+                (mapped.map_err(failed())?.cast(), None)
+            }
+        };
+        Ok(Self { start: NonNull::new(start).expect("it is mapped"), len, arena })
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+}
+
+/// A region that is still registered keeps its pages, as it does when the program unmaps them.
+impl Drop for Pages {
+    fn drop(&mut self) {
+        let start = self.start.as_ptr();
+        let range = start.addr()..start.addr() + self.len;
+        // SAFETY: the pages are ours alone, and this is their last use.
+        unsafe {
+            if self.arena.is_some_and(|epoch| !epoch.is_inherited()) {
+                pinning::punch(range.clone(), || {
+                    arena::free(range);
+                    true
+                });
+            } else {
+                pinning::unmap(range, || mm::munmap(start.cast(), self.len).is_ok());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arenas_file_is_as_long_as_its_use() {
+        let pages = Pages::zeroed(4096).unwrap();
+        let start = pages.start().addr().get();
+        let name = arena::place_of(&(start..start + 4096)).unwrap().name;
+        let file = std::fs::metadata(format!("/proc/self/fd/{}", name.descriptor)).unwrap();
+        assert!(file.len() < 1 << 30);
+    }
+
+    #[test]
+    fn reused_pages_are_zeroed() {
+        let _keeps_the_chunk = Pages::zeroed(1).unwrap();
+        for _ in 0..3 {
+            let pages = Pages::zeroed(77_777).unwrap();
+            // SAFETY: the byte lies within the pages, which are ours.
+            assert_eq!(unsafe { pages.start().add(77_776).replace(1) }, 0);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Reaching a region whose pages are not plainly at its address.
+
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::time::Duration;
+
+use softverbs_proto::verbs::Place;
+use zerocopy::IntoBytes;
+
+use super::extents::{State, Table};
+use super::pages;
+use crate::memory::keys::{Keys, RegionFlags};
+use crate::memory::transfer::Transfer;
+use crate::memory::{guard, handler};
+use crate::os;
+
+/// How long to wait before looking again whether the program's call has returned.
+const RETRY: Duration = Duration::from_micros(20);
+
+/// Returns whether the transfer succeeded, or `None` if the caller is to look at the key again.
+pub fn transfer(keys: &Keys, place: &Place, transfer: &mut Transfer<'_>) -> Option<bool> {
+    let extents = Table::get()?.lock();
+    let held = keys.hold(place, transfer.len() as u64).ok()?;
+    let (first, span) = (held.first_extent(), (held.offset, transfer.len()));
+    if !held.flags.contains(RegionFlags::BY_EXTENTS) {
+        return None;
+    } else if extents.parts(first, span).any(|(extent, ..)| extent.change.is_some()) {
+        drop((held, extents));
+        os::sleep(RETRY);
+        return None;
+    }
+    handler::install();
+    Some(extents.parts(first, span).all(|(extent, address, range)| {
+        let part = &mut transfer.part(range);
+        // SAFETY: the key allows the access, and the extent says where its bytes now are.
+        unsafe {
+            match extent.state {
+                State::Attached | State::Kept => {
+                    part.carry_out(with_exposed_provenance_mut(address))
+                }
+                State::Protected(rights) => pages::transfer_protected(address, rights, part),
+                State::Lost => false,
+            }
+        }
+    }))
+}
+
+/// Whether any of the `len` bytes at `place` are no longer in the program's own mapping.
+pub fn is_detached(keys: &Keys, place: &Place, len: usize) -> bool {
+    let Some(extents) = Table::get().map(Table::lock) else { return false };
+    keys.hold(place, len as u64).is_ok_and(|held| {
+        held.flags.contains(RegionFlags::WAS_CHANGED)
+            && (extents.parts(held.first_extent(), (held.offset, len)))
+                .any(|(extent, ..)| matches!(extent.state, State::Kept | State::Lost))
+    })
+}
+
+/// Reads words that may not be mapped, such as an allocator's own.
+pub fn peek<const N: usize>(address: usize) -> Option<[usize; N]> {
+    let (_ready, mut words) = (handler::prepare_thread_afresh(), [0; N]);
+    // SAFETY: the memory is only read, and a fault is caught.
+    unsafe { guard::read(with_exposed_provenance(address), words.as_mut_bytes().into()) }
+        .then_some(words)
+}

@@ -1,0 +1,253 @@
+//! The system calls that move, copy and reach the program's pages. The table of extents is locked
+//! throughout, so the thread does not block the signals of a fault.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::ptr::with_exposed_provenance_mut;
+
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{Errno, pread, pwrite};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, MsyncFlags, ProtFlags};
+use rustix::param::page_size;
+use softverbs_wire::roce::AtomicOp;
+
+use crate::memory::transfer::Transfer;
+use crate::memory::{guard, handler};
+use crate::os::mapping::{READ_WRITE, distant_address};
+
+/// How much is copied at a time, by way of the stack. It divides every page size.
+const BLOCK: usize = 1024;
+
+/// The pages that `range` touches.
+pub fn whole_pages(range: Range<usize>) -> Range<usize> {
+    let mask = page_size() - 1;
+    range.start & !mask..range.end.saturating_add(mask) & !mask
+}
+
+fn at<T>(address: usize) -> *mut T {
+    with_exposed_provenance_mut(address)
+}
+
+/// A new mapping of ours that holds some of the program's bytes.
+#[derive(Clone, Copy)]
+pub struct Aside {
+    pub address: usize,
+    /// The pages have left the program's mapping, and must go back if its call fails.
+    pub is_moved: bool,
+}
+
+impl Aside {
+    fn of(mapping: *mut c_void) -> Self {
+        Self { address: mapping.expose_provenance(), is_moved: false }
+    }
+
+    pub fn offset(self, bytes: usize) -> Self {
+        Self { address: self.address + bytes, ..self }
+    }
+
+    /// It lies far from the program's mappings, since the program may want to use a hole again.
+    pub fn zeroed(len: usize) -> Option<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: without `MAP_FIXED` the address is only a hint, so nothing is replaced.
+        unsafe { mm::mmap_anonymous(distant_address(), len, READ_WRITE, flags) }.ok().map(Self::of)
+    }
+
+    /// Leaves out what is zero, so that pages which were never touched cost nothing.
+    ///
+    /// # Safety
+    /// The pages must be registered.
+    pub unsafe fn copy(pages: Range<usize>) -> Option<Self> {
+        let aside = Self::zeroed(pages.len())?;
+        handler::install();
+        for offset in (0..pages.len()).step_by(BLOCK) {
+            let (mut block, from) = ([0; BLOCK], pages.start + offset);
+            let mut read = Transfer::Read(block.as_mut_slice().into());
+            // SAFETY: the source is the caller's, and the destination lies in the new mapping.
+            unsafe {
+                let is_read = read.carry_out(at(from))
+                    || own_memory().is_some_and(|file| by_file(&file, from, &mut read));
+                if is_read && block != [0; BLOCK] {
+                    at::<[u8; BLOCK]>(aside.address + offset).write(block);
+                }
+            }
+        }
+        Some(aside)
+    }
+
+    /// Takes the pages out of a private mapping. That stays, empty, so that no other thread can map
+    /// anything there before the program's call has been made. It needs Linux 5.7.
+    ///
+    /// # Safety
+    /// The program must have asked to be rid of the pages.
+    pub unsafe fn take(pages: Range<usize>) -> Option<Self> {
+        let (start, len) = (at(pages.start), pages.len());
+        // SAFETY: `msync` only looks. The move replaces a mapping that we have just made.
+        unsafe {
+            // Taking pages from a locked mapping would unlock the rest of it.
+            if mm::msync(start, len, MsyncFlags::INVALIDATE) == Err(Errno::BUSY) {
+                return None;
+            }
+            let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
+            Self::by_remapping(len, |to| mm::mremap_fixed(start, len, len, flags, to))
+                .map(|aside| Self { is_moved: true, ..aside })
+        }
+    }
+
+    /// A second mapping of shared pages.
+    pub fn view(pages: Range<usize>) -> Option<Self> {
+        let (start, len) = (at(pages.start), pages.len());
+        // SAFETY: with an old length of 0 the program's mapping stays as it is. The kernel picks a place
+        // that suits huge pages.
+        unsafe { mm::mremap(start, 0, len, MremapFlags::MAYMOVE) }.ok().map(Self::of)
+    }
+
+    /// # Safety
+    /// `remap` must do nothing to our memory but replace the `len` bytes that it is given.
+    unsafe fn by_remapping(
+        len: usize,
+        remap: impl FnOnce(*mut c_void) -> Result<*mut c_void, Errno>,
+    ) -> Option<Self> {
+        let room = Self::zeroed(len)?.address;
+        // SAFETY: the room is ours, and still unused if the call has failed.
+        remap(at(room)).inspect_err(|_| unsafe { unmap(room..room + len) }).ok().map(Self::of)
+    }
+}
+
+/// Makes pages that were set aside fit for keeping, whatever the program had done to them.
+///
+/// # Safety
+/// The pages must be ours.
+pub unsafe fn keep(pages: Range<usize>) {
+    let (start, len) = (at(pages.start), pages.len());
+    // SAFETY: none of the calls changes a byte.
+    unsafe {
+        // A file that was opened for reading cannot be made writable, and no region asks for that.
+        let _ = mm::mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE)
+            .or_else(|_| mm::mprotect(start, len, MprotectFlags::READ));
+        let _ = mm::madvise(start, len, Advice::LinuxDontFork);
+    }
+}
+
+/// Undoes the setting aside of `pages`.
+///
+/// # Safety
+/// `aside` must have been made of just these pages, and no extent may use it.
+pub unsafe fn put_back(pages: Range<usize>, aside: Aside) {
+    let len = pages.len();
+    // SAFETY: the caller's promise. Pages that were moved return to the mapping that they came from.
+    unsafe {
+        if aside.is_moved {
+            let to = at(pages.start);
+            let _ = mm::mremap_fixed(at(aside.address), len, len, MremapFlags::MAYMOVE, to);
+        } else {
+            unmap(aside.address..aside.address + len);
+        }
+    }
+}
+
+/// # Safety
+/// The pages must be ours, and unused.
+pub unsafe fn unmap(pages: Range<usize>) {
+    if !pages.is_empty() {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { mm::munmap(at(pages.start), pages.len()) };
+    }
+}
+
+/// Adds zero to a word of the page, which makes it dirty and loses no other thread's store.
+///
+/// # Safety
+/// The page must be registered.
+pub unsafe fn touch(page: usize) {
+    handler::install();
+    // SAFETY: the word is aligned and keeps its value, and a fault is caught.
+    unsafe { guard::atomic(at(page), AtomicOp::FetchAdd { add: 0 }) };
+}
+
+/// Whether a page that was in memory a moment ago has been unmapped or discarded. One that has only
+/// been swapped out still has its bytes.
+pub fn is_discarded(page: usize) -> bool {
+    let mut resident = 0_u8;
+    // SAFETY: the kernel writes one byte for one page.
+    if unsafe { libc::mincore(at(page), page_size(), &raw mut resident) } != 0 {
+        return std::io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM);
+    }
+    let is_zero = |address| {
+        let mut block = [0; BLOCK];
+        // SAFETY: the page is only read, and a fault is caught.
+        unsafe { guard::read(at(address), block.as_mut_slice().into()) && block == [0; BLOCK] }
+    };
+    resident & 1 == 0 && (page..page + page_size()).step_by(BLOCK).all(is_zero)
+}
+
+/// Carries out a transfer in pages that have only the rights in `protection`.
+///
+/// # Safety
+/// The bytes at `address` must be registered for the access.
+pub unsafe fn transfer_protected(
+    address: usize,
+    protection: ProtFlags,
+    transfer: &mut Transfer<'_>,
+) -> bool {
+    if own_memory().is_some_and(|file| by_file(&file, address, transfer)) {
+        return true;
+    }
+    // A process that has changed its user or its root cannot open that file. So the protection is
+    // lifted for a moment, in which another thread's stray access would not fault.
+    let pages = whole_pages(address..address + transfer.len());
+    let protect = |rights: ProtFlags| {
+        // SAFETY: the pages get back the protection that the program gave them.
+        unsafe {
+            mm::mprotect(
+                at(pages.start),
+                pages.len(),
+                MprotectFlags::from_bits_retain(rights.bits()),
+            )
+        }
+    };
+    let needs = if matches!(transfer, Transfer::Read(_)) { ProtFlags::READ } else { READ_WRITE };
+    // SAFETY: the caller's promise.
+    protect(protection | needs).is_ok()
+        && unsafe { transfer.carry_out(at(address)) } & protect(protection).is_ok()
+}
+
+/// The file through which a debugger writes, whatever the protection.
+fn own_memory() -> Option<OwnedFd> {
+    open(c"/proc/thread-self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()
+}
+
+fn by_file(file: &OwnedFd, address: usize, transfer: &mut Transfer<'_>) -> bool {
+    let read = |offset: usize, into: &mut [u8]| {
+        pread(file, &mut *into, (address + offset) as u64) == Ok(into.len())
+    };
+    let write = |offset: usize, data: &[u8]| {
+        pwrite(file, data, (address + offset) as u64) == Ok(data.len())
+    };
+    let blocks = |range: Range<usize>| {
+        range.clone().step_by(BLOCK).map(move |start| start..range.end.min(start + BLOCK))
+    };
+    let mut buffer = [0; BLOCK];
+    match transfer {
+        Transfer::Read(into) => blocks(0..into.len()).all(|block| {
+            let buffer = &mut buffer[..block.len()];
+            read(block.start, buffer).then(|| into.slice(block).copy_from(buffer)).is_some()
+        }),
+        Transfer::Write(data) => {
+            let [head, bulk, word, end] = guard::part_ends(address, data.len());
+            [0..head, head..bulk, bulk..word, word..end].into_iter().flat_map(blocks).all(|block| {
+                let buffer = &mut buffer[..block.len()];
+                data.slice(block.clone()).copy_to(buffer);
+                write(block.start, buffer)
+            })
+        }
+        // The program cannot store to the word, and the device's other accesses wait for the lock.
+        Transfer::Atomic(op, old) => {
+            let mut word = [0; 8];
+            read(0, &mut word) && {
+                **old = u64::from_ne_bytes(word);
+                write(0, &op.apply(**old).to_ne_bytes())
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! What the preload does for the engine, in a process that has one.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+
+/// The preload reports the program's changes to its mappings through [`super::pinning`], and runs
+/// the handlers [`super::copy_before_fork`] and [`super::install_in_child`].
+pub struct Preload {
+    /// Rises whenever the program may have blocked `SIGSEGV` or `SIGBUS`, or set a handler for one.
+    pub signal_changes: &'static AtomicU64,
+    /// Called with `true` for each region that is pinned, and with `false` when none is left. It must
+    /// not allocate.
+    pub watch_mappings: fn(bool),
+}
+
+static PRELOAD: OnceLock<Preload> = OnceLock::new();
+
+impl Preload {
+    /// To be called before any memory is registered.
+    pub fn attach(self) {
+        PRELOAD.get_or_init(|| self);
+    }
+
+    #[inline]
+    pub(super) fn get() -> Option<&'static Self> {
+        PRELOAD.get()
+    }
+}

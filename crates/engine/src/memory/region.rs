@@ -1,0 +1,326 @@
+//! Memory regions: what may be registered, and for how long its key lives.
+
+use std::ops::Range;
+use std::ptr::with_exposed_provenance;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softverbs_proto::verbs::{Access, Region};
+use softverbs_wire::Key;
+
+use super::keys::{Backing, Keys, RegionFlags};
+use super::pinning::Pin;
+use super::preload::Preload;
+use super::vma::{self, Sharing, Vma};
+use super::{DeviceMemory, Proxy, arena, guard, handler};
+use crate::context::Share;
+use crate::fault::Call;
+use crate::node::Node;
+use crate::{Error, Pd, Result};
+
+/// A proxy's addresses stand for those of another process.
+const PROXY_ADDRESSES: u64 = 1 << 47;
+
+/// A memory region. Dropping it waits until nobody is using its key.
+#[derive(Debug)]
+pub struct Mr {
+    pd: Arc<Pd>,
+    key: Key,
+    /// `None` for memory that is on demand, or that the program cannot take away.
+    pin: Option<Pin>,
+    /// Whether it was pinned for writing.
+    is_writable: bool,
+    /// What it counts against the memlock limit.
+    locked: u64,
+    _share: Share,
+    origin: Origin,
+}
+
+/// Whose memory a region has.
+#[derive(Debug)]
+pub(super) enum Origin {
+    /// The program's, which it may unmap at any time.
+    Program,
+    /// Ours, which outlives the region.
+    Library,
+    Device(#[expect(dead_code, reason = "it keeps the memory allocated")] Arc<DeviceMemory>),
+    Proxy,
+}
+
+/// A registration that has been checked.
+struct Checked {
+    region: Region,
+    backing: Backing,
+    /// The mappings to pin.
+    vmas: Vec<Vma>,
+    /// The whole pages that an adapter would pin, even those that another region has too.
+    locked: u64,
+}
+
+impl Pd {
+    /// Registers `len` bytes at `addr`, which requests will name from `iova` on. With
+    /// [`Access::ON_DEMAND`] the region follows its addresses, which need not be mapped, and may be
+    /// the whole address space. Otherwise it keeps its pages, if there is a [`Preload`] to see to that.
+    ///
+    /// # Safety
+    /// Until the region is dropped, the device may read these addresses at any time, and write
+    /// them if `access` has local write. They must not be lent out in a way that forbids this.
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        addr: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<Mr> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_from(Origin::Program, (addr, len), iova, access) }
+    }
+
+    /// Like [`Self::register`], with no look at the mappings.
+    ///
+    /// # Safety
+    /// As for [`Self::register`]. The bytes must be [`super::Pages`] or on the heap, and outlive the region.
+    pub unsafe fn register_owned(
+        self: &Arc<Self>,
+        addr: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<Mr> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_from(Origin::Library, (addr, len), iova, access) }
+    }
+
+    /// # Safety
+    /// As for [`Self::register`], and the memory must be what `origin` says.
+    pub(super) unsafe fn register_from(
+        self: &Arc<Self>,
+        origin: Origin,
+        (addr, len): (*mut u8, usize),
+        iova: u64,
+        access: Access,
+    ) -> Result<Mr> {
+        let node = self.node()?;
+        node.check_call(Call::RegMr)?;
+        let checked = self.check_region(&origin, (addr.expose_provenance(), len), iova, access)?;
+        let mut mr = self.reserve_region(origin)?;
+        mr.relock(node, checked.locked)?;
+        mr.publish(&node.keys, &checked);
+        Ok(mr)
+    }
+
+    /// Registers `len` bytes from `iova` on that `proxy` stands in for.
+    pub fn register_proxy(
+        self: &Arc<Self>,
+        (iova, len): (u64, u64),
+        access: Access,
+        proxy: Arc<dyn Proxy>,
+    ) -> Result<Mr> {
+        if iova.checked_add(len).is_none_or(|end| end > PROXY_ADDRESSES) {
+            return Err(Error::Invalid("a proxy's addresses must lie below 2^47"));
+        }
+        let (keys, mr) = (&self.node()?.keys, self.reserve_region(Origin::Proxy)?);
+        keys.proxies.insert(mr.key, proxy);
+        let backing =
+            Backing { base: iova as usize, flags: RegionFlags::PROXY, ..Backing::default() };
+        keys.publish(mr.key, &Region { pd: self.id(), access, iova, len }, &backing);
+        Ok(mr)
+    }
+
+    /// A region whose key means nothing yet.
+    fn reserve_region(self: &Arc<Self>, origin: Origin) -> Result<Mr> {
+        let node = self.node()?;
+        let (_share, key) = (node.quotas.mrs.take()?, node.keys.reserve(0)?);
+        Ok(Mr {
+            pd: Arc::clone(self),
+            key,
+            pin: None,
+            is_writable: false,
+            locked: 0,
+            _share,
+            origin,
+        })
+    }
+
+    fn check_region(
+        &self,
+        origin: &Origin,
+        (base, len): (usize, usize),
+        iova: u64,
+        access: Access,
+    ) -> Result<Checked> {
+        let (writes, on_demand) =
+            (access.contains(Access::LOCAL_WRITE), access.contains(Access::ON_DEMAND));
+        if access.intersects(Access::CHANGING) && !writes {
+            return Err(Error::Invalid(
+                "IBV_ACCESS_REMOTE_WRITE and IBV_ACCESS_REMOTE_ATOMIC need IBV_ACCESS_LOCAL_WRITE too",
+            ));
+        }
+        if access.contains(Access::FLUSH_PERSISTENT) {
+            return Err(Error::Unsupported("the device cannot make memory persistent"));
+        }
+        if base.checked_add(len).is_none() || iova.checked_add(len as u64).is_none() {
+            return Err(Error::Invalid("the region wraps around the address space"));
+        }
+        let (range, mut vmas) = (base..base + len, Vec::new());
+        let (arena, flags) = match origin {
+            Origin::Program if on_demand => (None, RegionFlags::MAY_FAULT),
+            Origin::Program => {
+                let refusal = Error::NotMapped { addr: base, len };
+                vmas = pinnable(&range, needs_writable(access)).ok_or(refusal)?;
+                let arena = arena::place_of(&range);
+                (arena, if arena.is_some() { RegionFlags::PRIVATE } else { flags_of(&vmas) })
+            }
+            _ => (arena::place_of(&range), RegionFlags::PRIVATE),
+        };
+        let limits = self.context().device().limits();
+        if len as u64 > limits.max_mr_size && !on_demand {
+            let (what, max) = ("the region's size", limits.max_mr_size);
+            return Err(Error::Range { what, value: len as u64, min: 0, max });
+        }
+        // Adapters without atomics take the flag, and refuse the requests.
+        let access = if limits.atomics { access } else { access - Access::REMOTE_ATOMIC };
+        let page = rustix::param::page_size();
+        let is_locked = len > 0 && !on_demand && !matches!(origin, Origin::Device(_));
+        Ok(Checked {
+            region: Region { pd: self.id(), access, iova, len: len as u64 },
+            backing: Backing { base, arena, flags, first_extent: None },
+            vmas,
+            locked: if is_locked { (base % page + len).next_multiple_of(page) as u64 } else { 0 },
+        })
+    }
+}
+
+/// Linux pins pages for writing also if a window may be bound to them.
+fn needs_writable(access: Access) -> bool {
+    access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)
+}
+
+/// The mappings of `range`, if Linux could pin all its pages.
+fn pinnable(range: &Range<usize>, writable: bool) -> Option<Vec<Vma>> {
+    if range.is_empty() {
+        return Some(Vec::new());
+    }
+    handler::install();
+    // Where a file ends within its mapping, the pages from there on have nothing behind them.
+    let is_backed = |vma: &Vma| {
+        let (_ready, last) =
+            (handler::prepare_thread(), with_exposed_provenance(vma.range.end - 1));
+        // SAFETY: the byte is about to be registered, and a fault is caught.
+        unsafe { guard::read(last, [0].as_mut_slice().into()) }
+    };
+    vma::covering(range.clone(), writable)
+        .filter(|vmas| vmas.iter().filter(|vma| vma.has_file).all(is_backed))
+}
+
+fn flags_of(vmas: &[Vma]) -> RegionFlags {
+    let mut flags = RegionFlags::empty();
+    // Anybody can truncate a file. Other pages go missing only by the program's own doing, against
+    // which it is worth being ready where a preload makes that cheap.
+    flags.set(
+        RegionFlags::MAY_FAULT,
+        Preload::get().is_some() || vmas.iter().any(|vma| vma.has_file),
+    );
+    flags.set(RegionFlags::PRIVATE, vmas.iter().all(|vma| vma.sharing == Some(Sharing::Private)));
+    flags
+}
+
+impl Mr {
+    /// Both the L_Key and the R_Key.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    pub fn pd(&self) -> &Arc<Pd> {
+        &self.pd
+    }
+
+    /// Fails while a window is bound to the region. Dropping it anyway makes the window useless.
+    pub fn check_unbound(&self) -> Result<()> {
+        if self.pd.node()?.windows.are_bound_to(self.key) {
+            return Err(Error::Busy("a window is bound to the region"));
+        }
+        Ok(())
+    }
+
+    /// Under `--strict`, reports a request that still uses the region, which is about to be dropped.
+    pub fn audit_unused(&self) {
+        if let Some(buffers) = self.pd.node().ok().and_then(|node| node.buffers.as_ref()) {
+            buffers.on_deregister(self.key);
+        }
+    }
+
+    /// Registers anew under the same key, or changes nothing. Unless it `moves`, or needs to write
+    /// where it could not, the region keeps the pages that it has. On return nobody is using the key in its old meaning, and requests that met
+    /// the change have failed.
+    ///
+    /// # Safety
+    /// As for [`Pd::register`].
+    pub unsafe fn reregister(
+        &mut self,
+        pd: &Arc<Pd>,
+        (addr, len, moves): (*mut u8, usize, bool),
+        iova: u64,
+        access: Access,
+    ) -> Result<()> {
+        let node = pd.node()?;
+        if !Arc::ptr_eq(pd.context(), self.pd.context()) {
+            return Err(Error::Invalid("a region cannot move to another context"));
+        }
+        self.check_unbound()?;
+        let keeps_pages = !moves
+            && !access.contains(Access::ON_DEMAND)
+            && (self.is_writable || !needs_writable(access));
+        let range = (addr.expose_provenance(), len);
+        if let Some(pin) = self.pin.as_ref().filter(|_| keeps_pages) {
+            pin.change_rights(&pd.check_region(&Origin::Library, range, iova, access)?.region);
+        } else {
+            let checked = pd.check_region(&self.origin, range, iova, access)?;
+            self.relock(node, checked.locked)?;
+            self.withdraw(&node.keys);
+            self.publish(&node.keys, &checked);
+        }
+        self.pd = Arc::clone(pd);
+        Ok(())
+    }
+
+    /// Counts `new` bytes against the memlock limit in place of the old, or changes nothing.
+    fn relock(&mut self, node: &Node, new: u64) -> Result<()> {
+        let (old, max) = (self.locked, node.settings.limits.memlock);
+        let sum = |locked: u64| (locked - old).checked_add(new).filter(|&sum| sum <= max);
+        let counted = node.quotas.locked.fetch_update(Relaxed, Relaxed, sum);
+        counted
+            .map(|_| self.locked = new)
+            .or(Err(Error::Memlock { asked: new.saturating_sub(old), max }))
+    }
+
+    fn publish(&mut self, keys: &Keys, Checked { region, backing, vmas, .. }: &Checked) {
+        self.is_writable = needs_writable(region.access);
+        if vmas.is_empty() {
+            keys.publish(self.key, region, backing);
+        } else {
+            // SAFETY: the keys lie in the node, which the PD keeps until the pin has been dropped.
+            self.pin = Some(unsafe { Pin::new((keys, self.key), region, *backing, vmas) });
+        }
+    }
+
+    fn withdraw(&mut self, keys: &Keys) {
+        match self.pin.take() {
+            Some(pin) => drop(pin),
+            None => keys.withdraw(self.key),
+        }
+    }
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        let pd = Arc::clone(&self.pd);
+        let Ok(node) = pd.node() else { return };
+        self.withdraw(&node.keys);
+        if matches!(self.origin, Origin::Proxy) {
+            node.keys.proxies.remove(self.key);
+        }
+        node.keys.release(self.key);
+        node.quotas.locked.fetch_sub(self.locked, Relaxed);
+    }
+}

@@ -1,0 +1,203 @@
+//! Stands in front of the calls that can take pages away from a region.
+//!
+//! Until a region is pinned, each tests one word and jumps on. After that the library makes the call.
+
+use core::ffi::c_void;
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::hooks::{Call, Chunk, Hooks, Name, Shared};
+use crate::next::{Next, next};
+
+#[cfg(target_arch = "x86_64")]
+const SYSTEM_CALLS: [usize; 9] = [9, 11, 25, 28, 10, 329, 30, 67, 12];
+#[cfg(target_arch = "aarch64")]
+const SYSTEM_CALLS: [usize; 9] = [222, 215, 216, 233, 226, 288, 196, 197, 214];
+/// What those numbers stand for.
+const NAMES: [Name; 9] = {
+    use Name::*;
+    [Mmap, Munmap, Mremap, Madvise, Mprotect, PkeyMprotect, Shmat, Shmdt, Brk]
+};
+
+pub static SHARED: Shared = Shared::new();
+static HOOKS: AtomicPtr<Hooks> = AtomicPtr::new(null_mut());
+
+/// The library calls this when it has been loaded.
+#[unsafe(no_mangle)]
+extern "C" fn __softverbs_attach(hooks: &'static Hooks) -> &'static Shared {
+    HOOKS.store(core::ptr::from_ref(hooks).cast_mut(), Release);
+    &SHARED
+}
+
+fn hooks() -> Option<&'static Hooks> {
+    // SAFETY: the library is never unloaded.
+    unsafe { HOOKS.load(Acquire).as_ref() }
+}
+
+pub extern "C" fn before_fork() {
+    hooks().inspect(|hooks| (hooks.before_fork)());
+}
+
+pub extern "C" fn in_child() {
+    hooks().inspect(|hooks| (hooks.in_child)());
+}
+
+/// # Safety
+///
+/// The arguments must keep the contract of the function `next`, and a region must have been pinned.
+#[inline(never)]
+unsafe fn by_library(name: Name, arguments: [usize; 6], number: usize, next: *mut c_void) -> usize {
+    // SAFETY: the caller's promise, by which the library has attached.
+    unsafe { (hooks().unwrap_unchecked().call)(&Call { name, arguments, number, next }) }
+}
+
+/// Defines a function, with the symbol `$symbol`, that stands in front of `$function`.
+macro_rules! interpose {
+    ($function:ident => $name:ident, $symbol:expr) => {
+        #[unsafe(export_name = $symbol)]
+        unsafe extern "C" fn $function(
+            a: usize,
+            b: usize,
+            c: usize,
+            d: usize,
+            e: usize,
+            f: usize,
+        ) -> usize {
+            let next = next!($function);
+            // SAFETY: the caller keeps the contract of the C library's function.
+            unsafe {
+                if SHARED.watches_mappings.load(Acquire) == 0 {
+                    return next.get()(a, b, c, d, e, f);
+                }
+                by_library(Name::$name, [a, b, c, d, e, f], Call::BY_NAME, next.address())
+            }
+        }
+    };
+}
+
+interpose!(mprotect => Mprotect, "mprotect");
+interpose!(pkey_mprotect => PkeyMprotect, "pkey_mprotect");
+interpose!(malloc_trim => MallocTrim, "malloc_trim");
+
+/// The memory hooks of UCX, libfabric and Open MPI find these functions with `dlsym`, and patch their
+/// code so as to see glibc's own calls too. So `dlsym` must not find ours.
+///
+/// The facade's build therefore exports each in two versions. One is glibc's, which programs are linked to, and which
+/// `dlsym` passes over since it is not the default. The default is an indirect function, which gives
+/// `dlsym` what it would have found without us.
+macro_rules! interpose_unseen {
+    ($($function:ident => $name:ident,)*) => {$(
+        interpose!($function => $name, concat!("softverbs_linked_", stringify!($function)));
+        const _: () = {
+            #[unsafe(export_name = concat!("softverbs_choose_", stringify!($function)))]
+            extern "C" fn choose() -> *mut c_void {
+                // A definition in front of ours, such as a sanitizer's, is looking for the next one.
+                let next = next!($function);
+                if next.is_defined_earlier() { $function as *mut c_void } else { next.address() }
+            }
+        };
+    )*};
+}
+
+interpose_unseen! {
+    mmap => Mmap,
+    mmap64 => Mmap,
+    munmap => Munmap,
+    mremap => Mremap,
+    madvise => Madvise,
+    shmat => Shmat,
+    shmdt => Shmdt,
+    brk => Brk,
+    sbrk => Sbrk,
+}
+
+/// Those hooks make their system calls through this.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn syscall(
+    number: usize,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> usize {
+    type Syscall = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
+    let next = next!(syscall).address();
+    let mut watched = SYSTEM_CALLS.iter().zip(&NAMES);
+    // SAFETY: the caller keeps the contract of `syscall`, which has this type.
+    unsafe {
+        if SHARED.watches_mappings.load(Acquire) != 0
+            && let Some((_, &name)) = watched.find(|&(&it, _)| it == number)
+        {
+            return by_library(name, [a, b, c, d, e, f], number, next);
+        }
+        core::mem::transmute::<*mut c_void, Syscall>(next)(number, a, b, c, d, e, f)
+    }
+}
+
+/// Whether giving up `block` could cost a region its pages. glibc unmaps memory by system calls of its
+/// own, which no preload sees, so this must be foreseen.
+///
+/// # Safety
+///
+/// `block` must be null or live.
+#[inline(always)]
+unsafe fn may_release_pages(block: usize) -> bool {
+    let longest_ignored = SHARED.longest_ignored.load(Relaxed);
+    if longest_ignored == Shared::UNWATCHED || block == 0 {
+        return false;
+    }
+    // SAFETY: the block is live, and the allocator is glibc's.
+    unsafe {
+        let chunk = Chunk::of(block);
+        chunk.word as u64 > longest_ignored
+            && (chunk.is_mapped()
+                || chunk.top_once_freed().is_some_and(|top| !SHARED.is_harmless(top)))
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn free(block: usize) {
+    // SAFETY: the caller keeps the contract of `free`, which is what `next_free` has.
+    unsafe {
+        let next = SHARED.next_free.load(Relaxed);
+        if next.is_null() || may_release_pages(block) {
+            return free_slowly(block);
+        }
+        core::mem::transmute::<*mut c_void, unsafe extern "C" fn(usize)>(next)(block)
+    }
+}
+
+/// Apart, so that `free` needs no frame.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn free_slowly(block: usize) {
+    let next: &Next = next!(free);
+    if SHARED.next_free.load(Relaxed).is_null() {
+        SHARED.next_free.store(next.address(), Relaxed);
+        // SAFETY: the caller keeps the contract of `free`.
+        return unsafe { free(block) };
+    }
+    // SAFETY: as above, and blocks are watched only while a region is pinned.
+    unsafe { by_library(Name::Free, [block, 0, 0, 0, 0, 0], Call::BY_NAME, next.address()) };
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn realloc(block: usize, size: usize) -> usize {
+    let next = next!(realloc);
+    // SAFETY: the caller keeps the contract of `realloc`, and blocks are watched only while a region is
+    // pinned.
+    unsafe {
+        if may_release_pages(block) {
+            return by_library(
+                Name::Realloc,
+                [block, size, 0, 0, 0, 0],
+                Call::BY_NAME,
+                next.address(),
+            );
+        }
+        next.get()(block, size, 0, 0, 0, 0)
+    }
+}
