@@ -45,6 +45,9 @@ fn build_library(crates: &Path, out: &Path) -> PathBuf {
     cargo.arg(crates.join("abi/Cargo.toml")).arg("--target").arg(variable("TARGET"));
     cargo.arg("--target-dir").arg(&target_dir).args(release.then_some("--release"));
     cargo.args(["--", &format!("-Clink-arg=-Wl,-soname,{LIBRARY},-z,nodelete")]);
+    // This function takes the dynamic loader's lock, so a thread of ours could not start while a
+    // library's constructor runs. Rust's standard library does without it if it is missing.
+    cargo.arg("-Clink-arg=-Wl,--wrap=__cxa_thread_atexit_impl");
     // The outer cargo holds the lock on its own build folder.
     cargo.env("CARGO_BUILD_BUILD_DIR", &target_dir).env_remove("RUSTC_WORKSPACE_WRAPPER");
     run(&mut cargo);

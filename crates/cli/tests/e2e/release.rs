@@ -63,6 +63,15 @@ fn counters_and_captures_cover_every_opening(pair: &Pair) {
     assert_eq!(packets.matches("ConnectRequest").count(), 20);
 }
 
+/// The dynamic loader's lock is held meanwhile.
+fn a_constructor_leaves_no_thread(pair: &Pair) {
+    let source = "programs/constructor.c";
+    let library = stage::compile("constructor.so", source, "-shared -fPIC -libverbs");
+    let loader = stage::compile("constructor", source, "-DLOADER -ldl");
+    let line = format!("{loader} {}", stage::folder().join(library).display());
+    assert_eq!(pair.server.start(&line).succeeds(), "threads: 1\n");
+}
+
 pub fn add_tests(plan: &mut Plan) {
     let mut add = |name: &str, body: fn(&Pair), needs: &[Need]| {
         Link::Shm
@@ -70,6 +79,7 @@ pub fn add_tests(plan: &mut Plan) {
             .needs(&[Need::Compiler])
             .needs(needs);
     };
+    add("a_constructor_leaves_no_thread", a_constructor_leaves_no_thread, &[]);
     add("faults_go_on_counting", faults_go_on_counting, &[]);
     add(
         "commands_reach_a_device_that_was_closed",

@@ -11,8 +11,7 @@ use super::fork::Epoch;
 use super::process::has_thread;
 use super::{lock, now, thread};
 
-/// A thread cannot even start while the waiting one is in a library's constructor, for which it
-/// holds the dynamic loader's lock.
+/// The thread may need a lock that the waiting one holds, such as one that a waker takes.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
 const EXIT_POLL_INTERVAL: Duration = Duration::from_micros(20);
 
