@@ -22,7 +22,7 @@ pub(crate) const MAD_LEN: usize = Mad::LEN;
 const MAX_WAITING: usize = 1 << 16;
 
 /// The addresses of a MAD, as seen from this end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct MadPath {
     pub local: Gid,
     pub remote: Gid,

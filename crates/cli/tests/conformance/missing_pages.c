@@ -129,8 +129,10 @@ CASE(a_missing_page_on_demand_gives_a_status, NAK | EXACT)
     check_write_refused(e, mr);
 }
 
-CASE(the_death_of_a_peer_amid_writes_gives_a_status, SHM)
+CASE(the_death_of_a_peer_amid_writes_gives_a_status, NAK | EXACT)
 {
+    /* Only a peer that may be alive is waited for. */
+    OK(setenv("SOFTVERBS_PATIENCE", "1000", 1));
     if (server)
         become_mortal();
     struct end *e = pair(HASTY, .size = 8 * MIB);

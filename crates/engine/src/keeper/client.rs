@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::Gid;
-use softverbs_wire::cm::{CommId, ServiceId};
+use softverbs_wire::cm::{CommId, Mad, ServiceId};
 
 use super::admission;
 use super::group::is_parked;
@@ -409,6 +409,11 @@ impl State {
             }
             Message::Mad(Letter { local, remote, mad }) => {
                 let path = MadPath { local: local.gid, remote };
+                if let Ok(parsed) = Mad::parse(&mad)
+                    && let Some(notice) = parsed.exit_notice()
+                {
+                    return node.wire.peers.hear(path, parsed.transaction_id(), notice);
+                }
                 // Every CM message begins with its sender's id, whose top byte is its slot.
                 let sender = Slot::new(mad[MAD_HEADER_LEN])
                     .filter(|_| node.ports.topology().is_local(remote));

@@ -312,9 +312,11 @@ impl Keeper {
             let mut dropped = [0; Discard::ALL.len()];
             inbox.fill(group.management(), &binding);
             for arrival in inbox.arrivals() {
-                let is_of_cm =
-                    |mad: &&[u8; _]| Mad::parse(*mad).and_then(|it| it.message()).is_ok();
-                let check = |mad| Some(mad).filter(is_of_cm).ok_or(Discard::Malformed);
+                let is_known = |mad: &&[u8; _]| {
+                    Mad::parse(*mad)
+                        .is_ok_and(|it| it.message().is_ok() || it.exit_notice().is_some())
+                };
+                let check = |mad| Some(mad).filter(is_known).ok_or(Discard::Malformed);
                 match arrival.packet.and_then(mad::parse).and_then(check) {
                     Ok(mad) => letters.push(Letter {
                         local: binding,
@@ -344,11 +346,14 @@ impl Keeper {
     }
 
     fn route(&mut self, give_up: Time, letter: Letter) {
-        let Ok((mad, message)) = Mad::parse(&letter.mad).and_then(|mad| Ok((mad, mad.message()?)))
-        else {
-            return;
-        };
+        let Ok(mad) = Mad::parse(&letter.mad) else { return };
         let here = || self.clients.iter().filter(|client| client.bindings.contains(&letter.local));
+        if let Some(notice) = mad.exit_notice()
+            && let Some(client) = here().find(|client| client.slot == notice.addressee)
+        {
+            let _ = client.tell(&Message::Mad(letter.clone()), None);
+        }
+        let Ok(message) = mad.message() else { return };
         let addressee = cm::addressee(&message, letter.local.gid);
         let addressees: Vec<&Client> = match &addressee {
             Addressee::Listeners(wanted) => {

@@ -374,6 +374,7 @@ impl Link for QpLink<'_> {
         let settings = &self.qp.node.settings;
         let (silence, cause) = match self.route {
             Route::Local(route) => route.silence(),
+            Route::Wire(route) if route.peer_has_exited() => (Silence::Lost, Some(Cause::PeerGone)),
             Route::Wire(route) => (
                 Silence::Unexplained { floor: settings.patience },
                 Some(Cause::Silent { address: route.path.envelope.destination }),

@@ -13,6 +13,7 @@ use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Qpn};
 
 use super::acks::LateAcks;
+use super::peers::WirePeers;
 use super::{Batch, Binding, PendingResponses};
 use crate::capture::Capture;
 use crate::keeper::Client;
@@ -114,6 +115,7 @@ impl Senders {
 pub(crate) struct Wire {
     pub keeper: Arc<Client>,
     pub late_acks: LateAcks,
+    pub peers: WirePeers,
     pending: OnceLock<Option<Arc<PendingResponses>>>,
     senders: Senders,
     /// Batches that are not in use. There are as many as threads have ever sent at once.

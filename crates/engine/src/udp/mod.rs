@@ -10,6 +10,7 @@ mod endpoint;
 mod group;
 mod inbox;
 mod link;
+mod peers;
 mod pending;
 mod route;
 mod socket;

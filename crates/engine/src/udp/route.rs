@@ -8,7 +8,9 @@ use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Psn, Qpn};
 
 use super::acks::Habit;
+use super::peers::{WirePeer, WirePeers};
 use super::{Path, PendingResponses, Wire};
+use crate::mad::MadPath;
 use crate::node::Node;
 use crate::pending::Pending;
 use crate::{GidEntry, Result};
@@ -20,6 +22,7 @@ pub(crate) struct WireRoute {
     ifindex: u32,
     responses: Option<Arc<PendingResponses>>,
     pending: Pending,
+    peer: Option<Arc<WirePeer>>,
 }
 
 impl WireRoute {
@@ -39,7 +42,12 @@ impl WireRoute {
             ifindex: ends.0.ifindex,
             responses: node.wire.pending().cloned(),
             pending: Pending::default(),
+            peer: WirePeers::of(node, MadPath { local: ends.0.gid, remote: ends.1 }, peer),
         })
+    }
+
+    pub fn peer_has_exited(&self) -> bool {
+        self.peer.as_ref().is_some_and(|peer| peer.has_exited())
     }
 
     #[inline]

@@ -14,6 +14,19 @@ const CLASS_VERSION: u8 = 2;
 const METHOD_SEND: u8 = 0x03;
 const DATA_LEN: usize = 232;
 
+/// The first of the classes that the specification leaves to vendors (IBTA 13.4.4), which other stacks
+/// ignore. Our attribute in it has a name at the start of its data, since anybody may use the class.
+const VENDOR_CLASS: u8 = 0x09;
+const EXIT_NOTICE: &[u8; 14] = b"softverbs exit";
+
+/// What softverbs tells a peer when a process that was connected to it has ended. Each end is named by
+/// the top byte of its QP numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExitNotice {
+    pub exited: u8,
+    pub addressee: u8,
+}
+
 /// A management datagram as it is on the wire.
 #[derive(Clone, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -45,6 +58,29 @@ impl Mad {
         };
         mad.attribute_id = message.into().write(&mut mad.data).into();
         mad
+    }
+
+    pub fn of_exit(transaction_id: u64, notice: ExitNotice) -> Self {
+        let mut data = [0; DATA_LEN];
+        let (name, rest) = data.split_at_mut(EXIT_NOTICE.len());
+        name.copy_from_slice(EXIT_NOTICE);
+        (rest[0], rest[1]) = (notice.exited, notice.addressee);
+        Self {
+            base_version: BASE_VERSION,
+            class: VENDOR_CLASS,
+            class_version: 1,
+            method: METHOD_SEND,
+            transaction_id: transaction_id.into(),
+            data,
+            ..Self::new_zeroed()
+        }
+    }
+
+    pub fn exit_notice(&self) -> Option<ExitNotice> {
+        match self.data.strip_prefix(EXIT_NOTICE).filter(|_| self.class == VENDOR_CLASS)? {
+            &[exited, addressee, ..] => Some(ExitNotice { exited, addressee }),
+            _ => None,
+        }
     }
 
     /// Checks only the length: [`Self::message`] checks the rest.

@@ -24,7 +24,7 @@ pub use codes::{AprStatus, CommId, Failover, RejectReason, SidrStatus, Subject, 
 pub use failover::Spares;
 pub use field::Padded;
 pub use ip::{IpHeader, PortSpace, ServiceId};
-pub use mad::{Mad, Message};
+pub use mad::{ExitNotice, Mad, Message};
 pub use messages::{Apr, Drep, Dreq, Lap, Mra, Path, Rej, Rep, Req, Rtu, SidrRep, SidrReq};
 
 /// The Q_Key of QP 1.
