@@ -38,8 +38,10 @@ pub struct Scope(u64);
 impl Scope {
     pub fn of(door: impl AsFd) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
-        let namespace = rustix::fs::stat("/proc/self/ns/net").map(|status| status.st_ino);
-        (net::getsockname(door)?, namespace.ok()).hash(&mut hasher);
+        // The cookie came with Linux 5.14. Unlike the file, it is there after `chroot`.
+        let file = || rustix::fs::stat("/proc/self/ns/net").ok().map(|status| status.st_ino);
+        let namespace = namespace_cookie(&door).or_else(file);
+        (net::getsockname(door)?, namespace).hash(&mut hasher);
         Ok(Self(hasher.finish()))
     }
 
@@ -67,6 +69,16 @@ pub fn unix_socket(kind: SocketType) -> Result<Fd> {
 pub fn claim(name: &SocketAddrUnix) -> Result<Fd> {
     let socket = unix_socket(SocketType::SEQPACKET)?;
     net::bind(&socket, name).map(|()| socket)
+}
+
+fn namespace_cookie(socket: impl AsFd) -> Option<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let (fd, mut cookie, mut len) = (socket.as_fd().as_raw_fd(), 0_u64, 8);
+    // SAFETY: the option stores at most `len` bytes.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &mut len)
+    };
+    (status == 0).then_some(cookie)
 }
 
 /// Has each `MSG_PEEK` go on to the next message, starting with the first.
