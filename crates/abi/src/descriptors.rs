@@ -30,7 +30,12 @@ impl<T> Table<T> {
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Arc<T>> {
-        let pages = self.0.iter().filter_map(OnceLock::get);
-        pages.flat_map(|page| page.iter().filter_map(ArcSwapOption::load_full))
+        self.numbered().map(|(_, entry)| entry)
+    }
+
+    pub fn numbered(&self) -> impl Iterator<Item = (c_int, Arc<T>)> {
+        let pages = (0..).step_by(PAGE).zip(&self.0).filter_map(|it| Some((it.0, it.1.get()?)));
+        let slots = pages.flat_map(|(first, page)| (first..).zip(page.iter()));
+        slots.filter_map(|(fd, slot)| Some((fd, slot.load_full()?)))
     }
 }

@@ -3,6 +3,10 @@
 //! It is the near end of a pair of Unix sockets. A byte from the far end makes it readable, and
 //! ballast that the far end has not taken makes it unwritable. Nobody else may read or write it.
 //!
+//! The near end may be the program's alone, so that a socket takes one descriptor and its closing
+//! shows at the far end. Raising a state needs only the far end. Lowering one then waits for the
+//! program's next call, which lends its descriptor to [`Beacon::refresh`].
+//!
 //! ```
 //! let mut beacon = softverbs_beacon::Beacon::new()?;
 //! beacon.set_readable(true);
@@ -10,41 +14,74 @@
 //! ```
 
 #![deny(missing_docs)]
-#![forbid(unsafe_code)]
+
+mod aside;
+mod holder;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::net::sockopt::set_socket_send_buffer_size;
+use rustix::net::sockopt::{set_socket_send_buffer_size, socket_send_buffer_size};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 use softverbs_engine::guest::Fd;
 
-/// More than a quarter of the smallest send buffer, which is when Linux stops reporting room.
+pub use self::aside::Aside;
+
+/// Linux doubles this for the near end's send buffer, and reports room while at most a quarter of
+/// that is taken. One byte takes less, and the ballast more.
+const SMALL_BUFFER: usize = 4096;
 const BALLAST: usize = 2048;
-/// What [`Beacon::into_ends`] asks for. The kernel lowers it to its limit.
+/// What ends that carry data ask for. The kernel lowers it to its limit.
 const FULL_BUFFER: usize = 1 << 20;
-/// Unread pulses are cleared after this many, so that the far end's buffer never fills.
-const MAX_PULSES: u8 = 32;
+/// Unread pulses are cleared after this many, and no more are sent than the far end has room for.
+const STALE_PULSES: usize = 32;
+const MAX_PULSES: usize = 128;
+const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// The descriptor and its state. A forked child keeps only the duplicates that were made of it.
+///
+/// One byte always lies unread at the far end. Closing that end therefore resets the near one.
 #[derive(Debug)]
 pub struct Beacon {
-    near: Fd,
+    near: Option<Fd>,
     /// Closing it is how failure is shown.
-    far: Option<Fd>,
-    pulses: u8,
+    far: Option<Aside>,
+    /// How many bytes at the near end are signals, and how many after those copy the last input.
+    pulses: usize,
+    copied: Option<usize>,
+    is_readable: bool,
     is_writable: bool,
+    has_ballast: bool,
+    /// Whether it has been unwritable since the last refresh, which `EPOLLET` must get to see.
+    owes_edge: bool,
     /// How the far end has been shut down.
     shut: Option<Shutdown>,
+    /// Set when the ends start to carry data, until the near one is ready for that.
+    pending_start: Option<Start>,
+    is_carrying: bool,
+    has_lost_pulses: bool,
 }
 
-fn put(end: &Fd, bytes: &[u8]) {
+#[derive(Clone, Copy, Debug)]
+struct Start {
+    is_output_shut: bool,
+}
+
+fn put(end: BorrowedFd<'_>, bytes: &[u8]) -> bool {
     // It fails only once the beacon has hung up, and then every state shows already.
-    let _ = net::send(end, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    net::send(end, bytes, SEND).is_ok()
 }
 
-fn take(end: &Fd, count: usize) {
-    let _ = net::recv(end, &mut [0; BALLAST][..count], RecvFlags::DONTWAIT);
+/// Returns whether there were that many.
+fn take(end: BorrowedFd<'_>, mut count: usize) -> bool {
+    let mut room = [0; 2 * BALLAST];
+    while count > 0 {
+        match net::recv(end, &mut room[..count.min(2 * BALLAST)], RecvFlags::DONTWAIT) {
+            Ok((len @ 1.., _)) => count -= len,
+            _ => return false,
+        }
+    }
+    true
 }
 
 impl Beacon {
@@ -58,38 +95,144 @@ impl Beacon {
             net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
                 .map(|(near, far)| (adopt(near), adopt(far)))
         })?;
-        set_socket_send_buffer_size(&near, 1)?;
-        Ok(Self { near, far: Some(far), pulses: 0, is_writable: true, shut: None })
+        set_socket_send_buffer_size(&near, SMALL_BUFFER)?;
+        net::send(&near, &[0], SEND)?;
+        Ok(Self {
+            near: Some(near),
+            far: Some(Aside::new(far)),
+            pulses: 0,
+            copied: None,
+            is_readable: false,
+            is_writable: true,
+            has_ballast: false,
+            owes_edge: false,
+            shut: None,
+            pending_start: None,
+            is_carrying: false,
+            has_lost_pulses: false,
+        })
+    }
+
+    /// The near end, unless that has been given up.
+    pub fn near(&self) -> Option<BorrowedFd<'_>> {
+        self.near.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Leaves the near end to its duplicates, whose users must [refresh](Self::refresh) it.
+    pub fn give_up_near(&mut self) {
+        self.near = None;
+    }
+
+    /// The far end, unless it has failed or been [taken](Self::take_far).
+    pub fn far(&self) -> Option<&Aside> {
+        self.far.as_ref()
     }
 
     /// Sets `POLLIN`. This makes no system call if nothing changes.
     pub fn set_readable(&mut self, is_readable: bool) {
-        match (is_readable, self.pulses) {
-            (true, 0) => self.pulse(),
-            (false, 1..) => take(&self.near, std::mem::take(&mut self.pulses).into()),
+        match (is_readable, std::mem::replace(&mut self.is_readable, is_readable)) {
+            (true, false) => self.pulse(),
+            (false, true) => self.refresh_own(),
             _ => {}
         }
     }
 
     /// Sets `POLLIN`, with a new edge for `EPOLLET` even if it was set.
     pub fn pulse(&mut self) {
-        let Some(far) = &self.far else { return };
-        put(far, &[0]);
-        self.pulses += 1;
-        if self.pulses > MAX_PULSES {
-            take(&self.near, MAX_PULSES.into());
-            self.pulses = 1;
+        self.is_readable = true;
+        if let Some(far) = self.far.as_ref().filter(|_| self.pulses < MAX_PULSES) {
+            self.pulses += usize::from(far.with(|far| put(far, &[0])));
+            self.refresh_own();
         }
     }
 
     /// Sets `POLLOUT`. This makes no system call if nothing changes.
     pub fn set_writable(&mut self, is_writable: bool) {
-        let Some(far) = &self.far else { return };
-        match (is_writable, std::mem::replace(&mut self.is_writable, is_writable)) {
-            (true, false) => take(far, BALLAST),
-            (false, true) => put(&self.near, &[0; BALLAST]),
-            _ => {}
+        if std::mem::replace(&mut self.is_writable, is_writable) == is_writable {
+            return;
         }
+        if is_writable {
+            self.lift_ballast();
+        } else {
+            self.owes_edge = true;
+            self.refresh_own();
+        }
+    }
+
+    fn lift_ballast(&mut self) {
+        if let Some(far) = self.far.as_ref().filter(|_| std::mem::take(&mut self.has_ballast)) {
+            far.with(|far| take(far, 1 + BALLAST));
+        }
+    }
+
+    fn refresh_own(&mut self) {
+        if let Some(near) = self.near.take() {
+            self.refresh(near.as_fd());
+            self.near = Some(near);
+        }
+    }
+
+    /// Does what needs the near end. This makes no system call if there is nothing to do.
+    pub fn refresh(&mut self, near: BorrowedFd<'_>) {
+        if let Some(Start { is_output_shut }) = self.pending_start.take() {
+            take(near, std::mem::take(&mut self.pulses));
+            let _ = set_socket_send_buffer_size(near, FULL_BUFFER);
+            if is_output_shut {
+                let _ = net::shutdown(near, Shutdown::Write);
+            }
+        }
+        if self.is_carrying || self.far.is_none() {
+            return;
+        }
+        let kept = usize::from(self.is_readable);
+        if self.pulses > kept * STALE_PULSES && self.copied.is_none() {
+            self.has_lost_pulses |= !take(near, std::mem::replace(&mut self.pulses, kept) - kept);
+        }
+        if std::mem::take(&mut self.owes_edge) && !self.has_ballast {
+            // The byte that stays must come last, and alone: a buffer counts until all of it is read.
+            self.has_ballast = put(near, &[0; BALLAST]) && put(near, &[0]);
+            if self.is_writable {
+                self.lift_ballast();
+            }
+        }
+    }
+
+    /// Whether somebody has read the near end, who took signals for data.
+    pub fn has_been_read(&self) -> bool {
+        self.has_lost_pulses
+    }
+
+    /// Whether somebody has written to the near end.
+    pub fn has_been_written(&self) -> bool {
+        let own = if self.has_ballast { BALLAST + 2 } else { 1 };
+        let unread = |far: &Aside| far.with(|far| rustix::io::ioctl_fionread(far).unwrap_or(0));
+        self.far.as_ref().is_some_and(|far| unread(far) > own as u64)
+    }
+
+    /// Whether the far end has been shut down both ways, so that it seems to have lost the near one.
+    pub fn has_hung_up(&self) -> bool {
+        self.shut == Some(Shutdown::Both)
+    }
+
+    /// Must come before the end of the input is shown, since nothing can be sent after that. It
+    /// puts the input that is unread in the socket, in case the ends are yet to carry data.
+    /// Returns false if that does not fit.
+    pub fn copy_last_input(&mut self, input: &[u8]) -> bool {
+        let Some(far) = self.far.as_ref().filter(|_| self.copied.is_none()) else { return true };
+        let fits = |far: BorrowedFd<'_>| {
+            let _ = set_socket_send_buffer_size(far, FULL_BUFFER);
+            socket_send_buffer_size(far).is_ok_and(|size| input.len() <= size / 2)
+        };
+        let sent = |far: BorrowedFd<'_>| fits(far).then(|| net::send(far, input, SEND).ok())?;
+        self.copied = if input.is_empty() { Some(0) } else { far.with(sent) };
+        // Only a lack of memory cuts it short. What did arrive then counts as signals.
+        self.pulses += self.copied.take_if(|len| *len < input.len()).unwrap_or(0);
+        self.copied.is_some()
+    }
+
+    /// Whether [`Self::copy_last_input`] has been done.
+    pub fn has_last_input(&self) -> bool {
+        self.copied.is_some()
     }
 
     /// Sets `POLLIN` and `POLLRDHUP` for good.
@@ -103,36 +246,40 @@ impl Beacon {
         self.shut(Shutdown::Both);
     }
 
-    /// Like [`Self::hang_up`], with `POLLERR` unless it has hung up already.
+    /// Like [`Self::hang_up`], with `POLLERR`.
     pub fn fail(&mut self) {
-        // A Unix socket that is closed with unread data resets its peer.
-        self.set_writable(false);
         self.far = None;
     }
 
     /// Each `shutdown` is an edge for `EPOLLET`, even if it changes nothing.
     fn shut(&mut self, how: Shutdown) {
         if let Some(far) = self.far.as_ref().filter(|_| self.shut != Some(how)) {
-            let _ = net::shutdown(far, how);
+            let _ = far.with(|far| net::shutdown(far, how));
             self.shut = Some(how);
         }
     }
 
-    /// Turns it into an ordinary, empty pair of sockets, near end first, which can carry data. The
-    /// far end is missing if it has failed.
-    pub fn into_ends(mut self) -> (Fd, Option<Fd>) {
-        self.set_readable(false);
-        self.set_writable(true);
-        for end in std::iter::once(&self.near).chain(&self.far) {
-            let _ = set_socket_send_buffer_size(end, FULL_BUFFER);
-        }
-        (self.near, self.far)
+    /// Stops signalling, so that after the next refresh the near end can carry data. Of the last
+    /// input, it keeps the `unread` bytes. This does not use the far end.
+    pub fn start_carrying(&mut self, unread: usize, is_output_shut: bool) {
+        self.pulses += self.copied.map_or(0, |copied| copied.saturating_sub(unread));
+        (self.is_carrying, self.pending_start) = (true, Some(Start { is_output_shut }));
     }
-}
 
-impl AsFd for Beacon {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.near.as_fd()
+    /// Follows [`Self::start_carrying`]. The far end still has its one byte to read, and is missing
+    /// if it has failed.
+    pub fn take_far(&mut self) -> Option<Aside> {
+        self.refresh_own();
+        self.give_up_near();
+        self.lift_ballast();
+        let enlarge = |far: BorrowedFd<'_>| _ = set_socket_send_buffer_size(far, FULL_BUFFER);
+        self.far.take().inspect(|far| far.with(enlarge))
+    }
+
+    /// Takes the far end's one byte, so that closing that end resets nothing.
+    pub fn end_quietly(&mut self) {
+        self.lift_ballast();
+        self.far.iter().for_each(|far| _ = far.with(|far| take(far, 1)));
     }
 }
 
@@ -142,8 +289,8 @@ mod tests {
 
     use super::*;
 
-    fn shown(beacon: &Beacon) -> Flags {
-        let mut watched = [PollFd::new(beacon, Flags::IN | Flags::OUT | Flags::RDHUP)];
+    fn shown(near: BorrowedFd<'_>) -> Flags {
+        let mut watched = [PollFd::new(&near, Flags::IN | Flags::OUT | Flags::RDHUP)];
         poll(&mut watched, Some(&Timespec::default())).unwrap();
         watched[0].revents()
     }
@@ -151,6 +298,7 @@ mod tests {
     #[test]
     fn the_two_directions_are_independent() {
         let mut beacon = Beacon::new().unwrap();
+        let shown = |beacon: &Beacon| shown(beacon.near().unwrap());
         assert_eq!(shown(&beacon), Flags::OUT);
         (0..1000).for_each(|_| beacon.pulse());
         assert_eq!(shown(&beacon), Flags::IN | Flags::OUT);
@@ -173,7 +321,26 @@ mod tests {
         for (end, expected) in ends {
             let mut beacon = Beacon::new().unwrap();
             end(&mut beacon);
-            assert_eq!(shown(&beacon), expected);
+            assert_eq!(shown(beacon.near().unwrap()), expected);
         }
+    }
+
+    #[test]
+    fn a_lent_near_end_is_lowered_by_a_refresh_and_then_carries_the_unread_input() {
+        let mut beacon = Beacon::new().unwrap();
+        let near = beacon.near().unwrap().try_clone_to_owned().unwrap();
+        beacon.give_up_near();
+        beacon.pulse();
+        beacon.set_readable(false);
+        beacon.set_writable(false);
+        beacon.refresh(near.as_fd());
+        assert_eq!(shown(near.as_fd()), Flags::empty());
+
+        beacon.pulse();
+        assert!(beacon.copy_last_input(b"read, unread"));
+        beacon.end_input();
+        beacon.start_carrying(6, false);
+        beacon.refresh(near.as_fd());
+        assert_eq!(io::read_to_string(std::fs::File::from(near)).unwrap(), "unread");
     }
 }

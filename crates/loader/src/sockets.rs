@@ -7,11 +7,24 @@ use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 
-use crate::next::{Function, next};
-use crate::{bind, dlerror};
+use crate::next::{Function, Next, next};
+use crate::{__errno_location, bind, dlerror};
 
+const AF_INET: c_int = 2;
+const AF_INET6: c_int = 10;
 const AF_RDS: c_int = 21;
 const AF_SDP: c_int = 27;
+const SOCK_STREAM: c_int = 1;
+const IPPROTO_TCP: c_int = 6;
+const SOL_SOCKET: c_int = 1;
+const SO_LINGER: c_int = 13;
+const SO_ACCEPTCONN: c_int = 30;
+const SO_PROTOCOL: c_int = 38;
+const SO_DOMAIN: c_int = 39;
+const EINVAL: c_int = 22;
+const EOPNOTSUPP: c_int = 95;
+/// How the peer's address begins if a descriptor is a shared SDP socket: `AF_UNIX` and an abstract name.
+const SHARED_NAME: [u8; 17] = *b"\x01\0\0softverbs/sdp/";
 /// These two are as in the library's `sockets` module.
 const DECLINED: usize = isize::MIN as usize;
 const MAX_DESCRIPTORS: u32 = 1 << 20;
@@ -20,6 +33,7 @@ const RULES: &CStr = c"SOFTVERBS_SDP";
 unsafe extern "C" {
     fn getenv(name: *const c_char) -> *const c_char;
     safe fn __chk_fail() -> !;
+    fn syscall(number: isize, ...) -> isize;
 }
 
 /// The library's bit for each descriptor, once it may have set any.
@@ -32,6 +46,40 @@ fn is_marked(descriptor: usize) -> bool {
         && descriptor < MAX_DESCRIPTORS
         // SAFETY: the library's array has a bit for each such number, and is never unloaded.
         && unsafe { &*marks.add(descriptor as usize / 8) }.load(Ordering::Acquire) >> (descriptor % 8) & 1 != 0
+}
+
+/// Whether the program has had a socket of ours.
+#[inline(always)]
+fn has_marks() -> bool {
+    !MARKS.load(Ordering::Acquire).is_null()
+}
+
+fn is_tcp([domain, kind, protocol]: [usize; 3]) -> bool {
+    matches!(domain as c_int, AF_INET | AF_INET6)
+        && kind as c_int & 0xf == SOCK_STREAM
+        && matches!(protocol as c_int, 0 | IPPROTO_TCP)
+}
+
+/// Whether a Unix socket would answer for the option, and not as a TCP socket does.
+fn tells_family(level: usize, name: usize) -> bool {
+    level as c_int == SOL_SOCKET && matches!(name as c_int, SO_ACCEPTCONN | SO_PROTOCOL | SO_DOMAIN)
+}
+
+/// Has the library take up a descriptor that is a shared SDP socket of another program's, and
+/// returns whether it is one.
+fn recognise(fd: usize) -> bool {
+    const GETPEERNAME: isize = if cfg!(target_arch = "x86_64") { 52 } else { 205 };
+    static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    let (mut name, mut len) = ([0_u8; SHARED_NAME.len()], SHARED_NAME.len() as u32);
+    // SAFETY: `name` has that length, `errno` is this thread's, and the key is a C string.
+    unsafe {
+        let errno = __errno_location().read();
+        syscall(GETPEERNAME, fd, &raw mut name, &raw mut len);
+        let is_ours = name == SHARED_NAME
+            && dlerror::preserved(|| handler(&OURS, c"recognise".as_ptr())(fd, 0, 0, 0, 0, 0)) == 0;
+        __errno_location().write(errno);
+        is_ours
+    }
 }
 
 fn is_our_family(domain: usize) -> bool {
@@ -76,8 +124,12 @@ unsafe fn handler(slot: &AtomicPtr<c_void>, name: *const c_char) -> Function {
 }
 
 /// Defines functions that the library is offered when a test of their first three arguments holds.
+/// With `after ERRNO`, a call that fails so is made again if its descriptor can be recognised.
 macro_rules! interpose {
-    ($(|$arguments:pat_param| $test:expr => $($name:ident)*;)*) => {$($(
+    ($(|$arguments:pat_param| $test:expr $(, after $refusal:expr)? => $($name:ident)*;)*) => {$(
+        interpose!(@ $arguments, $test, 0 $(+ $refusal)?, $($name)*);
+    )*};
+    (@ $arguments:pat_param, $test:expr, $refusal:expr, $($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         pub(super) unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
             static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
@@ -90,10 +142,82 @@ macro_rules! interpose {
                         return result;
                     }
                 }
-                next.get()(a, b, c, d, e, f)
+                let result = next.get()(a, b, c, d, e, f);
+                if $refusal != 0 && is_refused_unrecognised(result, $refusal, a) {
+                    return $name(a, b, c, d, e, f);
+                }
+                result
             }
         }
+    )*};
+}
+
+fn is_refused_unrecognised(result: usize, refusal: c_int, fd: usize) -> bool {
+    // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
+    result as c_int == -1
+        && unsafe { __errno_location().read() } == refusal
+        && !is_marked(fd)
+        && recognise(fd)
+}
+
+/// A function with any number of arguments, for which the library can only prepare.
+#[repr(C)]
+struct Variadic {
+    /// It stays empty, so that each call is resolved.
+    slot: AtomicPtr<c_void>,
+    ours: AtomicPtr<c_void>,
+    next: Next,
+    test: fn(usize) -> bool,
+}
+
+/// Offers a call to the library, and returns the C library's function.
+extern "C" fn prepare(call: &Variadic, _key: usize, first: usize) -> *mut c_void {
+    if (call.test)(first) {
+        // SAFETY: the library's function looks only at the first argument, and `errno` is this
+        // thread's. A format's `%m` prints that.
+        dlerror::preserved(|| unsafe {
+            let errno = __errno_location().read();
+            handler(&call.ours, call.next.name())(first, 0, 0, 0, 0, 0);
+            __errno_location().write(errno);
+        });
+    }
+    call.next.address()
+}
+
+#[unsafe(naked)]
+unsafe extern "C" fn dispatch_variadic() {
+    dispatch!(prepare)
+}
+
+macro_rules! interpose_variadic {
+    ($($test:expr => $($name:ident)*;)*) => {$($(
+        const _: () = {
+            static CALL: Variadic = Variadic {
+                slot: AtomicPtr::new(null_mut()),
+                ours: AtomicPtr::new(null_mut()),
+                next: Next::new(concat!(stringify!($name), "\0")),
+                test: $test,
+            };
+
+            #[unsafe(no_mangle)]
+            #[unsafe(naked)]
+            unsafe extern "C" fn $name() {
+                core::arch::naked_asm!(
+                    #[cfg(target_arch = "x86_64")]
+                    "lea r11, [rip + {call}]; jmp {dispatch}",
+                    #[cfg(target_arch = "aarch64")]
+                    "adr x9, {call}; b {dispatch}",
+                    call = sym CALL,
+                    dispatch = sym dispatch_variadic,
+                )
+            }
+        };
     )*)*};
+}
+
+interpose_variadic! {
+    is_marked => dprintf __dprintf_chk;
+    |_| has_marks() => execl execle execlp;
 }
 
 /// The one call with seven arguments.
@@ -117,20 +241,29 @@ unsafe extern "C" fn __recvfrom_chk(
 // Apart, because the name `bind` is taken here.
 mod calls {
     use super::{
-        AtomicPtr, DECLINED, c_void, dlerror, handler, has_rules, is_marked, is_our_family, next,
-        null_mut,
+        AtomicPtr, DECLINED, EINVAL, EOPNOTSUPP, SO_LINGER, SOL_SOCKET, c_int, c_void, dlerror,
+        handler, has_marks, has_rules, is_marked, is_our_family, is_refused_unrecognised, is_tcp,
+        next, null_mut, recognise, tells_family,
     };
 
     interpose! {
-        |[domain, ..]| is_our_family(domain) => socket;
-        |[fd, ..]| is_marked(fd) || has_rules() => connect listen;
+        |call| is_our_family(call[0]) || (is_tcp(call) && has_rules()) => socket;
         |[fd, ..]| is_marked(fd) =>
-            bind accept accept4 shutdown getsockname getpeername getsockopt setsockopt
-            write writev send sendto sendmsg sendmmsg sendfile sendfile64
+            bind connect shutdown write writev send sendto sendfile sendfile64
             read readv recv recvfrom recvmsg recvmmsg __read_chk __recv_chk
-            ioctl fcntl fcntl64 dup close fdopen;
+            ioctl fcntl fcntl64 dup fdopen vdprintf __vdprintf_chk
+            preadv2 pwritev2 preadv64v2 pwritev64v2;
+        |[fd, ..]| is_marked(fd) || recognise(fd) => getsockname getpeername;
+        |[fd, ..]| is_marked(fd), after EINVAL => listen accept accept4;
+        |[fd, level, name]| is_marked(fd) || (tells_family(level, name) && recognise(fd)),
+            after EOPNOTSUPP => getsockopt;
+        |[fd, level, name]| is_marked(fd)
+            || ((level as c_int, name as c_int) == (SOL_SOCKET, SO_LINGER) && recognise(fd)),
+            after EOPNOTSUPP => setsockopt;
+        |[_, _, _]| has_marks() =>
+            sendmsg sendmmsg close dup2 dup3 close_range closefrom _exit _Exit quick_exit daemon
+            execve execv execvp execvpe execveat fexecve posix_spawn posix_spawnp system popen;
         |[_, _, _]| has_rules() => epoll_ctl;
-        |[old, new, _]| is_marked(old) || is_marked(new) => dup2 dup3;
         |[from, _, to]| is_marked(from) || is_marked(to) => splice;
         |[_, fd, _]| is_marked(fd) => posix_spawn_file_actions_adddup2;
     }

@@ -63,6 +63,15 @@ impl Credits {
         Flow { bufs: self.posted, mseq: self.last_sent, mseq_ack: self.last_received }
     }
 
+    pub fn last_sent(&self) -> u32 {
+        self.last_sent
+    }
+
+    /// Whether the peer has said that it has the message with this number.
+    pub fn is_acknowledged(&self, mseq: u32) -> bool {
+        self.last_acknowledged.wrapping_sub(mseq).cast_signed() >= 0
+    }
+
     pub fn on_receive(&mut self, flow: Flow) -> Result<(), Violation> {
         if flow.mseq != self.last_received.wrapping_add(1) {
             return Err(Violation("a message is out of sequence"));

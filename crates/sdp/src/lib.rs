@@ -27,22 +27,30 @@
 
 mod connection;
 mod credits;
+mod departure;
 mod driver;
 mod link;
 mod listener;
+mod name;
 mod options;
+mod parts;
 mod reactor;
 mod relay;
 mod rules;
 mod signals;
 mod stack;
 mod stream;
+mod successor;
 pub mod wire;
 
+pub use departure::departure_steps;
 pub use listener::{Listener, SharedConnection, accept_shared};
+pub use name::{Description, describe};
 pub use options::Options;
 pub use relay::reset_on_close;
 pub use rules::{Role, RuleError, Rules};
 pub use signals::HeldSignals;
-pub use stack::{Socket, Stack};
+pub use softverbs_beacon::Aside;
+pub use stack::{Socket, Stack, WeakStack};
 pub use stream::{Manner, Stream, is_shared};
+pub use successor::{Successor, succeed};

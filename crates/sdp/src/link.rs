@@ -1,8 +1,11 @@
 //! A connection's queue pair, with its buffers and credits.
 
+use std::task::Waker;
+
 use rustix::io::Errno;
 use softverbs::{
-    Buffer, CompletionQueue, ErrorKind, ProtectionDomain, QueuePair, QueuePairOptions, Work,
+    Buffer, CompletionQueue, ErrorKind, ProtectionDomain, QueuePair, QueuePairOptions,
+    RemoteRegion, Work,
 };
 
 use crate::credits::{Credits, Purpose};
@@ -67,12 +70,14 @@ pub struct Link {
     pub spare: Vec<Buffer>,
     /// Sends and Reads that have not completed.
     pub in_flight: usize,
+    /// The lengths of the buffers that those Sends hold.
+    pub bytes_in_flight: usize,
 }
 
 impl Link {
-    pub fn new(domain: &ProtectionDomain, terms: Terms) -> softverbs::Result<Self> {
+    pub fn new(domain: &ProtectionDomain, terms: Terms, waker: Waker) -> softverbs::Result<Self> {
         let (sends, receives) = (SEND_DEPTH as u32, u32::from(terms.buffers));
-        let completions = domain.device().create_completion_queue(sends + receives)?;
+        let completions = domain.device().create_waking_queue(sends + receives, waker)?;
         let options = QueuePairOptions::reliable(&completions).sends(sends).receives(receives);
         let qp = domain.create_queue_pair(&options)?;
         let count = SEND_BUFFERS + usize::from(terms.buffers);
@@ -80,7 +85,7 @@ impl Link {
         let mut buffers = std::iter::from_fn(|| pool.take());
         let spare = buffers.by_ref().take(SEND_BUFFERS).collect();
         let credits = Credits::new(terms.buffers);
-        let mut link = Self { qp, completions, credits, spare, in_flight: 0 };
+        let mut link = Self { qp, completions, credits, spare, in_flight: 0, bytes_in_flight: 0 };
         buffers.try_for_each(|buffer| link.post_receive(buffer))?;
         Ok(link)
     }
@@ -110,9 +115,16 @@ impl Link {
         self.post(Work::send_inline(&bytes[..len]))
     }
 
+    /// Posts an empty Write, which fails if the peer's host has gone and otherwise goes unnoticed.
+    pub fn probe(&mut self) -> Result<(), Failure> {
+        self.post(Work::write_inline(&[], RemoteRegion::new(0, 0, 0)))
+    }
+
     /// Sends a Data or a SrcAvail, whose buffer has room for the headers before the payload.
     pub fn send(&mut self, message: Message, mut buffer: Buffer) -> Result<(), Failure> {
-        let headers = if message == Message::Data { HEADER_LEN } else { SRC_AVAIL_LEN };
+        let headers =
+            if matches!(message, Message::SrcAvail(_)) { SRC_AVAIL_LEN } else { HEADER_LEN };
+        self.bytes_in_flight += buffer.len();
         message.encode(self.credits.spend(), buffer.len() - headers, &mut buffer);
         self.post(Work::send(buffer))
     }

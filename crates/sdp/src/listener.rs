@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
@@ -15,26 +16,33 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use softverbs::{ConnectOptions, ConnectRequest, QueuePair, RejectReason};
+use softverbs::{ConnectRequest, RejectReason};
 use softverbs_beacon::Beacon;
 use softverbs_engine::guest::{Fd, lock};
 
-use crate::driver::{Driver, Face, Handshake};
+use crate::driver::{Driver, Handshake};
+use crate::name::Description;
+use crate::parts::Parts;
 use crate::reactor::{Occasion, Token, Watcher};
 use crate::relay::shown;
-use crate::stack::Parts;
 use crate::stream::shared;
 use crate::wire::Terms;
-use crate::{Options, Socket, Stack, Stream};
+use crate::{Options, Socket, Stack, Stream, Successor};
+
+/// How long sharing waits for the reactor, and departing for the handshakes under way.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// How soon a shared listener tries again after it has lacked descriptors.
+const RETRY: Duration = Duration::from_millis(50);
+const SHARED_EVENTS: EventFlags = EventFlags::OUT.union(EventFlags::RDHUP);
 
 /// A shared listener sends each connection's two addresses as text, padded to this length.
 const RECORD_LEN: usize = 128;
 
 /// How connections reach the program.
-enum Door {
+enum Queue {
     /// It has bound the port, and does not listen yet.
     Shut,
-    Beacon(Beacon),
+    Beacon,
     /// As descriptors, through this socket.
     Shared(Fd),
 }
@@ -42,13 +50,16 @@ enum Door {
 struct State {
     /// Gone once it is closed.
     requests: Option<softverbs::Listener>,
-    door: Door,
+    queue: Queue,
+    /// It outlasts [`Queue::Beacon`], because the descriptor may have yet to be refreshed.
+    beacon: Option<Beacon>,
+    is_shared: bool,
     options: Options,
     connecting: Vec<Arc<Driver>>,
     ready: VecDeque<Arc<Driver>>,
 }
 
-struct Listening {
+pub(crate) struct Listening {
     state: Mutex<State>,
     changed: Condvar,
     address: SocketAddr,
@@ -67,14 +78,23 @@ impl Listener {
         stack: Stack,
         requests: softverbs::Listener,
         address: SocketAddr,
+        shared: Option<(Fd, &Options)>,
     ) -> io::Result<Self> {
         let (parts, token) = (stack.parts().clone(), stack.parts().reactor.token());
         parts.reactor.watch(token, &requests, EventFlags::IN)?;
-        let (requests, options) = (Some(requests), Options::new());
-        let (connecting, ready, changed) = Default::default();
-        let state = Mutex::new(State { requests, door: Door::Shut, options, connecting, ready });
-        let listening = Arc::new(Listening { state, changed, address, parts, token });
-        listening.parts.reactor.add(token, listening.clone(), None);
+        let (requests, is_shared) = (Some(requests), shared.is_some());
+        let (queue, options) = match shared {
+            Some((far, options)) => {
+                parts.reactor.watch(token, &far, SHARED_EVENTS)?;
+                (Queue::Shared(far), options.clone())
+            }
+            None => (Queue::Shut, Options::new()),
+        };
+        let (connecting, ready, beacon, changed) = Default::default();
+        let state = State { requests, queue, beacon, is_shared, options, connecting, ready };
+        let listening = Arc::new(Listening { state: state.into(), changed, address, parts, token });
+        listening.parts.reactor.add(token, listening.clone());
+        listening.parts.reactor.set_busy(token, true);
         listening.react(Occasion::Time);
         Ok(Self { listening, stack })
     }
@@ -99,12 +119,29 @@ impl Listener {
     /// `InvalidInput` if it has been called before.
     pub fn listen(&self, Socket(mut beacon): Socket, options: &Options) -> io::Result<()> {
         let mut state = self.state()?;
-        if !matches!(state.door, Door::Shut) {
+        if !matches!(state.queue, Queue::Shut) {
             return Err(Errno::INVAL.into());
         }
         beacon.set_writable(false);
-        (state.door, state.options) = (Door::Beacon(beacon), options.clone());
+        let Listening { parts, token, .. } = &*self.listening;
+        beacon.far().map(|far| parts.reactor.watch_aside(*token, far, EventFlags::empty()));
+        (state.queue, state.beacon, state.options) = (Queue::Beacon, Some(beacon), options.clone());
         Ok(())
+    }
+
+    /// Changes how many connections it makes before any is accepted.
+    pub fn set_backlog(&self, count: usize) {
+        if let Ok(mut state) = self.state() {
+            state.options = state.options.clone().backlog(count);
+            self.listening.turn(&mut state);
+        }
+    }
+
+    /// Brings a descriptor that was [taken](Socket::take_descriptor) up to date.
+    pub fn refresh(&self, descriptor: BorrowedFd<'_>) {
+        if let Ok(mut state) = self.state() {
+            state.beacon.iter_mut().for_each(|beacon| beacon.refresh(descriptor));
+        }
     }
 
     /// A new descriptor that is readable while a connection waits.
@@ -113,7 +150,7 @@ impl Listener {
     ///
     /// If the process has none left, or the listener is shared or not listening.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
-        self.state()?.beacon()?.as_fd().try_clone_to_owned()
+        self.state()?.beacon()?.near().ok_or(Errno::BADF)?.try_clone_to_owned()
     }
 
     /// Takes the next connection, waiting for one.
@@ -138,23 +175,28 @@ impl Listener {
 
     fn take(&self, mut state: MutexGuard<'_, State>) -> io::Result<Stream> {
         state.beacon()?;
-        let driver = state.ready.pop_front().ok_or(Errno::AGAIN)?;
+        let driver = state.ready.front().ok_or(Errno::AGAIN)?.clone();
+        // As on TCP, a lack of descriptors leaves the connection in the queue.
+        let (beacon, mut stream) = (Beacon::new()?, driver.lock()?);
+        driver.attach(&mut stream, beacon);
+        driver.leave(&mut stream);
+        drop((stream, state.ready.pop_front()));
         self.listening.turn(&mut state);
         Ok(Stream::new(driver, self.stack.clone()))
     }
 
     /// Lets any process that has one of its descriptors [accept](accept_shared), while this one
-    /// keeps the [`Stack`]. It then listens until the last descriptor is closed.
+    /// keeps the [`Stack`]. It then listens until the last descriptor is closed. Shutting one down for
+    /// writing ends it too, but only after the connections that are being made have been queued.
     pub fn share(&self) {
         let Ok(mut state) = self.state() else { return };
-        let (reactor, token) = (&self.listening.parts.reactor, self.listening.token);
-        state.door = match std::mem::replace(&mut state.door, Door::Shut) {
-            Door::Beacon(beacon) => (beacon.into_ends().1)
-                .filter(|far| reactor.watch(token, far, EventFlags::OUT).is_ok())
-                .map_or(Door::Shut, Door::Shared),
-            other => other,
-        };
-        self.listening.turn(&mut state);
+        // The caller may be the child of a `vfork`, which has our memory but not our descriptors.
+        let is_pending = |state: &mut State| matches!(state.queue, Queue::Beacon);
+        if is_pending(&mut state) {
+            state.is_shared = true;
+            self.listening.parts.reactor.schedule(self.listening.token, Instant::now());
+            drop(self.listening.changed.wait_timeout_while(state, TIMEOUT, is_pending));
+        }
     }
 
     /// Stops listening now, even if it is shared, and wakes those who wait.
@@ -168,9 +210,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         match self.state() {
-            Ok(mut state) if matches!(state.door, Door::Shared(_)) => {
-                self.listening.turn(&mut state)
-            }
+            Ok(mut state) if state.is_shared => self.listening.turn(&mut state),
             Ok(mut state) => self.listening.stop(&mut state),
             Err(_) => {}
         }
@@ -185,10 +225,10 @@ impl fmt::Debug for Listener {
 
 impl State {
     fn beacon(&self) -> io::Result<&Beacon> {
-        match &self.door {
-            Door::Beacon(beacon) => Ok(beacon),
-            Door::Shared(_) => Err(shared()),
-            Door::Shut => Err(Errno::INVAL.into()),
+        match (&self.queue, &self.beacon) {
+            _ if self.is_shared => Err(shared()),
+            (Queue::Beacon, Some(beacon)) => Ok(beacon),
+            _ => Err(Errno::INVAL.into()),
         }
     }
 }
@@ -196,7 +236,7 @@ impl State {
 impl Listening {
     /// Hands over the connections that are made, and starts as many more as there is room for.
     fn turn(&self, state: &mut State) {
-        let State { connecting, ready, door, .. } = state;
+        let State { connecting, ready, queue, beacon, .. } = state;
         let before = ready.len();
         connecting.retain(|driver| {
             let Ok(state) = driver.lock() else { return false };
@@ -210,37 +250,96 @@ impl Listening {
             }
             is_connecting
         });
-        match door {
-            Door::Beacon(beacon) if ready.len() > before => beacon.pulse(),
-            Door::Beacon(beacon) => beacon.set_readable(!ready.is_empty()),
-            Door::Shared(far) if shown(&*far).contains(PollFlags::HUP) => return self.stop(state),
-            Door::Shared(far) => {
-                while shown(&*far).contains(PollFlags::OUT)
-                    && let Some(driver) = ready.pop_front()
+        match (&*queue, beacon) {
+            (Queue::Beacon, Some(beacon)) if ready.len() > before => beacon.pulse(),
+            (Queue::Beacon, Some(beacon)) => beacon.set_readable(!ready.is_empty()),
+            (Queue::Shared(far), _) => {
+                let seen = shown(far.as_fd());
+                if seen.contains(PollFlags::HUP) {
+                    return self.stop(state);
+                }
+                self.hand_out(ready, far);
+                if seen.contains(PollFlags::RDHUP) {
+                    self.stop_admitting(state);
+                }
+                if state.requests.is_none() && state.connecting.is_empty() && state.ready.is_empty()
                 {
-                    hand_over(&driver, far).unwrap_or_else(|_| driver.discard());
+                    return self.stop(state);
                 }
             }
-            Door::Shut => {}
+            _ => {}
         }
-        while state.connecting.len() + state.ready.len() < state.options.backlog
+        self.admit_up_to(state, state.options.backlog);
+        self.changed.notify_all();
+    }
+
+    fn hand_out(&self, ready: &mut VecDeque<Arc<Driver>>, far: &Fd) {
+        while !ready.is_empty() && shown(far.as_fd()).contains(PollFlags::OUT) {
+            let Ok(beacon) = Beacon::new() else {
+                return self.parts.reactor.schedule(self.token, Instant::now() + RETRY);
+            };
+            if let Some(driver) = ready.pop_front() {
+                send_connection(&driver, beacon, far).unwrap_or_else(|_| driver.discard());
+            }
+        }
+    }
+
+    fn admit_up_to(&self, state: &mut State, backlog: usize) {
+        while state.connecting.len() + state.ready.len() < backlog
             && let Some(request) = state.requests.as_ref().and_then(softverbs::Listener::poll)
         {
             let driver = self.admit(state, request);
             state.connecting.extend(driver);
         }
-        self.changed.notify_all();
+    }
+
+    /// Gives up the port, after answering every request that has come.
+    fn stop_admitting(&self, state: &mut State) {
+        self.admit_up_to(state, usize::MAX);
+        state.requests = None;
+    }
+
+    /// Makes the descriptor carry the connections.
+    fn start_sharing(&self, state: &mut State) -> Option<Fd> {
+        let beacon = state.beacon.as_mut()?;
+        beacon.start_carrying(0, false);
+        beacon.end_quietly();
+        let far = beacon.take_far()?.duplicate().ok()?;
+        let label = state.options.label;
+        Description { label, local: self.address, peer: None }.put_on(far.as_fd());
+        self.parts.reactor.watch(self.token, &far, SHARED_EVENTS).ok().and(Some(far))
+    }
+
+    /// Whether it is shared, and some process may yet accept from it.
+    pub fn is_in_use_elsewhere(&self) -> bool {
+        let mut state = lock(&self.state);
+        self.turn(&mut state);
+        matches!(state.queue, Queue::Shared(_)) && state.requests.is_some()
+    }
+
+    /// Passes the port to a successor, and queues the connections that are being made.
+    pub fn depart(&self, successor: &Successor) {
+        let mut state = lock(&self.state);
+        self.stop_admitting(&mut state);
+        if let Queue::Shared(far) = &state.queue {
+            // If this fails, those who accept find that the listener has gone.
+            let _ = successor.take_listener(self.address, &state.options, far.as_fd());
+        }
+        self.turn(&mut state);
+        let is_pending = |state: &mut State| !state.connecting.is_empty();
+        let woken = self.changed.wait_timeout_while(state, TIMEOUT, is_pending);
+        self.stop(&mut woken.unwrap_or_else(PoisonError::into_inner).0);
     }
 
     fn admit(
         &self,
-        State { door, options, .. }: &State,
+        State { queue, options, .. }: &State,
         request: ConnectRequest,
     ) -> Option<Arc<Driver>> {
         let peer = request.peer();
         let (ours, theirs) =
             (peer.local_address.ip().to_canonical(), peer.address.ip().to_canonical());
-        if matches!(door, Door::Shut) || (options.is_v6_only && ours.is_ipv4()) {
+        if matches!(queue, Queue::Shut) || (options.is_v6_only && ours.is_ipv4()) {
             return request.reject_because(RejectReason::NO_LISTENER, &[]).ok().and(None);
         }
         let (terms, port) = Terms::parse_hello(&peer.private_data).ok()?;
@@ -251,25 +350,41 @@ impl Listening {
         let local = SocketAddr::new(in_our_family(ours), self.address.port());
         let addresses = (local, SocketAddr::new(in_our_family(theirs), port));
         let handshake = Handshake::Accepting { terms, addresses, listener: self.token };
-        let reply = ConnectOptions::new().private_data(&options.terms.hello_ack());
-        let begin = |qp: &QueuePair| qp.start_accept(request, &reply.timeout(options.timeout));
-        Driver::start(&self.parts, Beacon::new().ok()?, (options, handshake), begin).ok()
+        let driver = Driver::new(&self.parts, options).ok()?;
+        driver.accept(&mut *driver.lock().ok()?, handshake, request);
+        Some(driver)
     }
 
     fn stop(&self, state: &mut State) {
-        if let Door::Beacon(beacon) = &mut state.door {
+        if let Some(mut beacon) = state.beacon.take_if(|_| matches!(state.queue, Queue::Beacon)) {
             beacon.hang_up();
+            beacon.end_quietly();
         }
-        (state.requests, state.door) = (None, Door::Shut);
+        (state.requests, state.queue) = (None, Queue::Shut);
         state.connecting.drain(..).chain(state.ready.drain(..)).for_each(|driver| driver.discard());
-        self.parts.reactor.remove(self.token, None);
+        self.parts.reactor.remove(self.token);
+        self.parts.reactor.set_busy(self.token, false);
         self.changed.notify_all();
     }
 }
 
 impl Watcher for Listening {
     fn react(&self, _: Occasion<'_>) {
-        self.turn(&mut lock(&self.state));
+        let mut state = lock(&self.state);
+        if matches!(state.queue, Queue::Beacon) {
+            let far = state.beacon.as_ref().and_then(Beacon::far);
+            // The program has closed it by a call that we did not see.
+            if far.is_some_and(|far| far.with(shown).contains(PollFlags::HUP)) {
+                return self.stop(&mut state);
+            }
+            if state.is_shared {
+                let Some(far) = self.start_sharing(&mut state) else {
+                    return self.stop(&mut state);
+                };
+                state.queue = Queue::Shared(far);
+            }
+        }
+        self.turn(&mut state);
     }
 
     fn close(&self) {
@@ -278,13 +393,11 @@ impl Watcher for Listening {
 }
 
 /// Sends a connection's descriptor through a shared listener's socket.
-fn hand_over(driver: &Driver, far: &Fd) -> io::Result<()> {
+fn send_connection(driver: &Driver, beacon: Beacon, far: &Fd) -> io::Result<()> {
+    let descriptor = Fd::open(|| beacon.near().ok_or(Errno::BADF)?.try_clone_to_owned())?;
     let mut state = driver.lock()?;
-    let (Face::Beacon(beacon), Some((local, peer))) = (&state.face, state.connection.addresses)
-    else {
-        return Ok(());
-    };
-    let descriptor = beacon.as_fd().try_clone_to_owned()?;
+    let (local, peer) = state.connection.addresses.ok_or(Errno::NOTCONN)?;
+    driver.attach(&mut state, beacon);
     state.is_shared = true;
     driver.leave(&mut state);
     drop(state);

@@ -17,6 +17,7 @@ pub struct Options {
     pub(crate) source: Option<SocketAddr>,
     pub(crate) backlog: usize,
     pub(crate) is_v6_only: bool,
+    pub(crate) label: u16,
 }
 
 impl Options {
@@ -32,6 +33,7 @@ impl Options {
             source: None,
             backlog: 128,
             is_v6_only: false,
+            label: 0,
         }
     }
 
@@ -66,6 +68,11 @@ impl Options {
     /// Has a listener on `::` refuse IPv4.
     pub fn v6_only(self, is_v6_only: bool) -> Self {
         Self { is_v6_only, ..self }
+    }
+
+    /// A number of the caller's, which [`describe`](crate::describe) gives back in any process.
+    pub fn label(self, label: u16) -> Self {
+        Self { label, ..self }
     }
 }
 

@@ -1,39 +1,46 @@
 //! The thread that moves a stack's streams while the program is elsewhere.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::task::{Wake, Waker};
 use std::time::Instant;
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use softverbs::{Event, Events, Qpn};
-use softverbs_engine::guest::{Fd, idle, lock, spawn};
+use softverbs_beacon::Aside;
+use softverbs_engine::guest::{Fd, Worker, idle, lock};
 
-/// Names a watcher. The reactor's own descriptors have 0.
+/// Names a watcher. The device's events have 0.
 pub type Token = u64;
+const KICKS: Token = 1;
 
 /// Why a watcher is called.
 pub enum Occasion<'a> {
     /// One of its descriptors has changed.
     Descriptor,
+    /// Its waker has been woken.
+    Woken,
     /// A time that it asked for has come.
     Time,
     /// The device reports on its queue pair, or on everything.
     Event(&'a Event),
 }
 
-pub trait Watcher: Send + Sync {
+pub trait Watcher: std::any::Any + Send + Sync {
     /// Called on the reactor's thread, with none of the reactor's locks held.
     fn react(&self, occasion: Occasion<'_>);
 
     /// The stack is ending: closes whatever the program still has open.
     fn close(&self);
 
-    /// Waits until `deadline` for a stream's data to get across. Returns whether only some has.
+    /// Waits until `deadline` for a stream's data to get across. Returns whether the stream is
+    /// closed and would lose data if the process ended now.
     fn flush(&self, _deadline: Instant) -> bool {
         false
     }
@@ -43,30 +50,84 @@ pub trait Watcher: Send + Sync {
 struct Table {
     watchers: HashMap<Token, Arc<dyn Watcher>>,
     owners: HashMap<Qpn, Token>,
+    /// The thread runs while there is a handle, or a watcher that has work left.
+    handles: usize,
+    busy: HashSet<Token>,
+    has_become_idle: bool,
+    is_stopped: bool,
+}
+
+#[derive(Default)]
+struct Due {
+    woken: Vec<Token>,
     timers: BTreeSet<(Instant, Token)>,
     is_asleep: bool,
-    is_stopped: bool,
+}
+
+/// What wakes the thread. It holds nothing of the device's, so the device may drop it anywhere.
+struct Agenda {
+    kicks: Fd,
+    due: Mutex<Due>,
+}
+
+impl Agenda {
+    fn kick(&self, due: &mut Due) {
+        if std::mem::take(&mut due.is_asleep) {
+            let _ = rustix::io::write(&self.kicks, &1_u64.to_ne_bytes());
+        }
+    }
+
+    fn wake(&self, token: Token) {
+        let mut due = lock(&self.due);
+        due.woken.push(token);
+        let was_asleep = std::mem::take(&mut due.is_asleep);
+        // The thread may run at once, and should not find us holding the lock.
+        drop(due);
+        if was_asleep {
+            let _ = rustix::io::write(&self.kicks, &1_u64.to_ne_bytes());
+        }
+    }
+}
+
+struct TokenWaker(Arc<Agenda>, Token);
+
+impl Wake for TokenWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.wake(self.1);
+    }
 }
 
 pub struct Reactor {
     epoll: Fd,
-    kicks: Fd,
+    agenda: Arc<Agenda>,
     events: Events,
     table: Mutex<Table>,
     next_token: AtomicU64,
+    stopped: Condvar,
+    worker: OnceLock<Worker>,
 }
 
 impl Reactor {
-    pub fn start(events: Events) -> io::Result<Arc<Self>> {
+    /// It has one handle. The thread calls `on_idle` whenever the last watcher has run out of work.
+    pub fn start(events: Events, on_idle: fn()) -> io::Result<Arc<Self>> {
         let epoll = Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?;
         let kicks = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
         epoll::add(&epoll, &events, EventData::new_u64(0), EventFlags::IN)?;
         // Each write is an edge, so the count is never read.
-        epoll::add(&epoll, &kicks, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
-        let (table, next_token) = (Mutex::default(), AtomicU64::new(1));
-        let reactor = Arc::new(Self { epoll, kicks, events, table, next_token });
+        epoll::add(&epoll, &kicks, EventData::new_u64(KICKS), EventFlags::IN | EventFlags::ET)?;
+        let table = Mutex::new(Table { handles: 1, ..Table::default() });
+        let agenda = Arc::new(Agenda { kicks, due: Mutex::default() });
+        let (next_token, stopped, worker) =
+            (AtomicU64::new(KICKS + 1), Condvar::new(), OnceLock::new());
+        let reactor = Arc::new(Self { epoll, agenda, events, table, next_token, stopped, worker });
         let running = Arc::clone(&reactor);
-        spawn("softverbs-sdp", move || running.run()).map(|()| reactor)
+        let worker = Worker::spawn("softverbs-sdp", move || {
+            // After a bug, those who wait for the end must still see it.
+            let _ = catch_unwind(AssertUnwindSafe(|| running.run(on_idle)));
+            running.stop();
+        })?;
+        reactor.worker.get_or_init(|| worker);
+        Ok(reactor)
     }
 
     /// Whether this is a forked child's copy, which has no thread and whose locks may be held.
@@ -78,20 +139,63 @@ impl Reactor {
         self.next_token.fetch_add(1, Relaxed)
     }
 
-    pub fn add(&self, token: Token, watcher: Arc<dyn Watcher>, queue_pair: Option<Qpn>) {
-        let mut table = lock(&self.table);
-        table.watchers.insert(token, watcher);
-        table.owners.extend(queue_pair.map(|number| (number, token)));
+    pub fn waker(&self, token: Token) -> Waker {
+        Arc::new(TokenWaker(self.agenda.clone(), token)).into()
     }
 
-    pub fn remove(&self, token: Token, queue_pair: Option<Qpn>) {
+    pub fn add(&self, token: Token, watcher: Arc<dyn Watcher>) {
+        lock(&self.table).watchers.insert(token, watcher);
+    }
+
+    /// Sends a watcher the events of a queue pair, in place of an `old` one's.
+    pub fn own(&self, token: Token, old: Option<Qpn>, new: Option<Qpn>) {
         let mut table = lock(&self.table);
         // A new queue pair may have the number already.
-        if let Some(number) = queue_pair.filter(|it| table.owners.get(it) == Some(&token)) {
+        if let Some(number) = old.filter(|it| table.owners.get(it) == Some(&token)) {
             table.owners.remove(&number);
         }
-        let watcher = table.watchers.remove(&token);
-        drop((table, watcher));
+        table.owners.extend(new.map(|number| (number, token)));
+    }
+
+    pub fn remove(&self, token: Token) {
+        let watcher = lock(&self.table).watchers.remove(&token);
+        drop(watcher);
+    }
+
+    pub fn set_busy(&self, token: Token, is_busy: bool) {
+        let mut table = lock(&self.table);
+        if is_busy {
+            table.busy.insert(token);
+        } else if table.busy.remove(&token) && table.busy.is_empty() {
+            table.has_become_idle = true;
+            self.agenda.wake(0);
+        }
+    }
+
+    /// Whether no other watcher has work left.
+    pub fn is_last(&self, token: Token) -> bool {
+        lock(&self.table).busy.iter().all(|&other| other == token)
+    }
+
+    /// Fails once the thread is ending.
+    pub fn add_handle(&self) -> bool {
+        let mut table = lock(&self.table);
+        table.handles += usize::from(!table.is_stopped);
+        !table.is_stopped
+    }
+
+    /// Returns whether that was the last. If no work is left either, this ends the thread.
+    pub fn remove_handle(&self) -> bool {
+        let mut table = lock(&self.table);
+        table.handles = table.handles.saturating_sub(1);
+        let is_last = table.handles == 0;
+        table.is_stopped |= is_last && table.busy.is_empty();
+        let is_stopped = table.is_stopped;
+        drop(table);
+        if is_stopped {
+            self.stop_and_wait();
+        }
+        is_last
     }
 
     /// Reports each change of a descriptor, until it is closed.
@@ -99,34 +203,45 @@ impl Reactor {
         Ok(epoll::add(&self.epoll, descriptor, EventData::new_u64(token), events | EventFlags::ET)?)
     }
 
+    pub fn watch_aside(&self, token: Token, aside: &Aside, events: EventFlags) -> io::Result<()> {
+        aside.watch(&self.epoll, EventData::new_u64(token), events | EventFlags::ET)
+    }
+
     pub fn schedule(&self, token: Token, at: Instant) {
-        let mut table = lock(&self.table);
-        if table.is_asleep && table.timers.first().is_none_or(|first| at < first.0) {
-            self.kick(&mut table);
+        let mut due = lock(&self.agenda.due);
+        if due.timers.first().is_none_or(|first| at < first.0) {
+            self.agenda.kick(&mut due);
         }
-        table.timers.insert((at, token));
+        due.timers.insert((at, token));
     }
 
     pub fn unschedule(&self, token: Token, at: Instant) {
-        lock(&self.table).timers.remove(&(at, token));
-    }
-
-    fn kick(&self, table: &mut Table) {
-        table.is_asleep = false;
-        let _ = rustix::io::write(&self.kicks, &1_u64.to_ne_bytes());
+        lock(&self.agenda.due).timers.remove(&(at, token));
     }
 
     pub fn watchers(&self) -> Vec<Arc<dyn Watcher>> {
         lock(&self.table).watchers.values().cloned().collect()
     }
 
-    /// Ends the thread, and drops every watcher.
-    pub fn stop(&self) {
+    /// Ends the thread, which drops every watcher.
+    pub fn stop_and_wait(&self) {
+        lock(&self.table).is_stopped = true;
+        self.agenda.wake(0);
+        self.worker.get().inspect(|worker| worker.join());
+    }
+
+    /// Waits until it has neither handles nor work.
+    pub fn wait_until_stopped(&self) {
+        let woken = self.stopped.wait_while(lock(&self.table), |table| !table.is_stopped);
+        drop(woken.unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn stop(&self) {
         let mut table = lock(&self.table);
         table.is_stopped = true;
-        self.kick(&mut table);
         let watchers = std::mem::take(&mut table.watchers);
         drop((table, watchers));
+        self.stopped.notify_all();
     }
 
     fn call(&self, token: Token, occasion: Occasion<'_>) {
@@ -134,39 +249,52 @@ impl Reactor {
         watcher.inspect(|watcher| watcher.react(occasion));
     }
 
-    fn run(&self) {
-        let mut ready = Vec::with_capacity(64);
-        loop {
-            let mut table = lock(&self.table);
-            if table.is_stopped {
-                return;
-            }
-            table.is_asleep = true;
-            let left =
-                table.timers.first().map(|it| it.0.saturating_duration_since(Instant::now()));
-            drop(table);
+    /// Returns whether the thread is to go on.
+    fn look_at_users(&self, on_idle: fn()) -> bool {
+        let mut table = lock(&self.table);
+        table.is_stopped |= table.handles == 0 && table.busy.is_empty();
+        let (goes_on, is_idle) = (!table.is_stopped, std::mem::take(&mut table.has_become_idle));
+        drop(table);
+        if goes_on && is_idle {
+            on_idle();
+        }
+        goes_on
+    }
+
+    fn run(&self, on_idle: fn()) {
+        let (mut ready, mut woken) = (Vec::with_capacity(64), Vec::new());
+        while self.look_at_users(on_idle) {
+            let mut due = lock(&self.agenda.due);
+            due.is_asleep = due.woken.is_empty();
+            let now = Instant::now();
+            let next = if due.is_asleep { due.timers.first().map(|it| it.0) } else { Some(now) };
+            drop(due);
+            let left = next.map(|at| at.duration_since(now));
             if idle(left, |left| epoll::wait(&self.epoll, spare_capacity(&mut ready), left))
                 .is_err_and(|errno| errno != rustix::io::Errno::INTR)
             {
                 return;
             }
-            let due = self.wake_up();
+            let timers = self.wake_up(&mut woken);
+            woken.drain(..).for_each(|token| self.call(token, Occasion::Woken));
             for event in ready.drain(..) {
                 match event.data.u64() {
                     0 => self.pass_on_events(),
+                    KICKS => {}
                     token => self.call(token, Occasion::Descriptor),
                 }
             }
-            due.into_iter().for_each(|(_, token)| self.call(token, Occasion::Time));
+            timers.into_iter().for_each(|(_, token)| self.call(token, Occasion::Time));
         }
     }
 
-    /// Returns the timers that have run out.
-    fn wake_up(&self) -> BTreeSet<(Instant, Token)> {
-        let mut table = lock(&self.table);
-        table.is_asleep = false;
-        let later = table.timers.split_off(&(Instant::now(), Token::MAX));
-        std::mem::replace(&mut table.timers, later)
+    /// Takes the tokens that have been woken, and returns the timers that have run out.
+    fn wake_up(&self, woken: &mut Vec<Token>) -> BTreeSet<(Instant, Token)> {
+        let mut due = lock(&self.agenda.due);
+        due.is_asleep = false;
+        std::mem::swap(woken, &mut due.woken);
+        let later = due.timers.split_off(&(Instant::now(), Token::MAX));
+        std::mem::replace(&mut due.timers, later)
     }
 
     fn pass_on_events(&self) {

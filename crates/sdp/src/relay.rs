@@ -6,29 +6,34 @@
 //! it is closed with a byte unread, or after it has been given a name.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
+use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketAddrUnix};
-use softverbs_beacon::Beacon;
-use softverbs_engine::guest::Fd;
+use softverbs_beacon::Aside;
 
 use crate::connection::Connection;
 
 const CHUNK: usize = 64 << 10;
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+/// What a relay must hear of.
+pub const EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::RDHUP);
 
 pub struct Relay {
-    far: Fd,
+    pub far: Aside,
+    /// Whether every descriptor for the program's end has been closed.
+    pub is_gone: bool,
+    has_urgent: bool,
     has_ended_input: bool,
     has_refused_output: bool,
     chunk: Vec<u8>,
 }
 
-/// Whether a socket has room, and how it has hung up.
-pub fn shown(socket: impl AsFd) -> PollFlags {
-    let mut watched = [PollFd::new(&socket, PollFlags::OUT | PollFlags::RDHUP)];
+/// Whether a socket has room or urgent data, and how it has hung up.
+pub fn shown(socket: BorrowedFd<'_>) -> PollFlags {
+    let mut watched = [PollFd::new(&socket, PollFlags::OUT | PollFlags::PRI | PollFlags::RDHUP)];
     poll(&mut watched, Some(&Timespec::default()))
         .map_or(PollFlags::empty(), |_| watched[0].revents())
 }
@@ -44,36 +49,38 @@ pub fn reset_on_close(descriptor: BorrowedFd<'_>) -> io::Result<()> {
     Ok(net::bind(descriptor, &SocketAddrUnix::new_unnamed())?)
 }
 
-fn has_named_peer(far: &Fd) -> bool {
+fn has_named_peer(far: BorrowedFd<'_>) -> bool {
     let nameless = size_of::<net::AddressFamily>();
     matches!(net::getpeername(far), Ok(Some(peer)) if peer.addr_len() as usize > nameless)
 }
 
 impl Relay {
-    pub fn new(beacon: Beacon, connection: &Connection) -> io::Result<Self> {
-        let (near, far) = beacon.into_ends();
-        let far = far.ok_or(Errno::CONNRESET)?;
-        let _ = net::send(&near, &[0], SEND);
-        if connection.is_output_shut() {
-            net::shutdown(&near, Shutdown::Write)?;
-        }
-        Ok(Self { far, has_ended_input: false, has_refused_output: false, chunk: Vec::new() })
+    /// `far` has its one byte to read.
+    pub fn new(far: Aside) -> Self {
+        let _ = far.with(|far| net::sockopt::set_socket_oobinline(far, true));
+        let (is_gone, has_urgent, has_ended_input, has_refused_output) = Default::default();
+        Self { far, is_gone, has_urgent, has_ended_input, has_refused_output, chunk: Vec::new() }
     }
 
     /// Moves what it can, both ways. Returns false once it has no more to do and must be dropped.
     pub fn turn(&mut self, connection: &mut Connection) -> bool {
+        // Whatever happens at the socket from now on is for the successor to find.
+        if connection.is_leaving() {
+            return true;
+        }
         // Before reading, so that all which the program wrote first is seen.
-        let seen = shown(&self.far);
+        let seen = self.far.with(shown);
+        (self.is_gone, self.has_urgent) =
+            (seen.contains(PollFlags::HUP), seen.contains(PollFlags::PRI));
         let is_drained = self.pass_output(connection);
-        let is_gone = seen.contains(PollFlags::HUP);
-        if is_gone && (seen.contains(PollFlags::ERR) || has_named_peer(&self.far)) {
+        if self.is_gone && (seen.contains(PollFlags::ERR) || self.far.with(has_named_peer)) {
             connection.abort("the socket was closed with data unread, or with no time to linger");
             return false;
         }
-        if is_drained && seen.contains(PollFlags::RDHUP) {
-            connection.shut_output();
+        if seen.contains(PollFlags::RDHUP) {
+            if is_drained { connection.shut_output() } else { connection.hurry() }
         }
-        if !is_gone {
+        if !self.is_gone {
             self.pass_input(connection);
         } else if is_drained || connection.link.is_none() {
             connection.close();
@@ -87,15 +94,28 @@ impl Relay {
         }
     }
 
+    fn receive(&mut self, len: usize, flags: RecvFlags) -> usize {
+        self.chunk.resize(CHUNK + 1, 0);
+        let room = &mut self.chunk[..len];
+        self.far.with(|far| net::recv(far, room, flags | RecvFlags::DONTWAIT)).map_or(0, |it| it.0)
+    }
+
+    fn waiting(&self) -> usize {
+        self.far.with(|far| rustix::io::ioctl_fionread(far)).unwrap_or(0) as usize
+    }
+
+    fn shut(&self, how: Shutdown) -> bool {
+        self.far.with(|far| net::shutdown(far, how)).is_ok()
+    }
+
     /// The connection has gone with input left to pass on, which a program that is blocked in a
     /// write would never get to.
     fn refuse_output(&mut self) -> bool {
         if !std::mem::replace(&mut self.has_refused_output, true) {
-            let _ = net::shutdown(&self.far, Shutdown::Read);
-            let mut left = rustix::io::ioctl_fionread(&self.far).unwrap_or(0) as usize;
+            self.shut(Shutdown::Read);
+            let mut left = self.waiting();
             while left > 1
-                && let room = &mut self.chunk[..CHUNK.min(left - 1)]
-                && let Ok((len @ 1.., _)) = net::recv(&self.far, room, RecvFlags::DONTWAIT)
+                && let len @ 1.. = self.receive(CHUNK.min(left - 1), RecvFlags::empty())
             {
                 left -= len;
             }
@@ -104,31 +124,48 @@ impl Relay {
     }
 
     fn finish(&mut self) -> bool {
-        let _ = net::shutdown(&self.far, Shutdown::Both);
-        self.chunk.resize(CHUNK, 0);
-        while let Ok((1.., _)) = net::recv(&self.far, &mut self.chunk[..], RecvFlags::DONTWAIT) {}
+        self.shut(Shutdown::Both);
+        while self.receive(CHUNK, RecvFlags::empty()) > 0 {}
         false
     }
 
     /// Takes what the program has written. Returns whether that was all.
-    pub fn pass_output(&mut self, connection: &mut Connection) -> bool {
-        self.chunk.resize(CHUNK + 1, 0);
+    fn pass_output(&mut self, connection: &mut Connection) -> bool {
         loop {
             // With no room, this only finds out whether anything waits.
-            let room = &mut self.chunk[..=connection.room().clamp(1, CHUNK)];
-            let peeked = net::recv(&self.far, &mut *room, RecvFlags::PEEK | RecvFlags::DONTWAIT);
-            let Ok((len @ 2.., _)) = peeked else { return true };
-            let Ok(taken) = connection.write(&[IoSlice::new(&room[1..len])]) else { return false };
-            let _ = net::recv(&self.far, &mut room[..taken], RecvFlags::DONTWAIT);
+            let room = 1 + connection.room().clamp(1, CHUNK);
+            match self.receive(room, RecvFlags::PEEK) {
+                len @ 2.. => match connection.write(&[IoSlice::new(&self.chunk[1..len])]) {
+                    Ok(taken) => _ = self.receive(taken, RecvFlags::empty()),
+                    Err(_) => return false,
+                },
+                _ if !self.has_urgent || self.waiting() < 2 => return true,
+                // Only an urgent byte stops a read short of what waits.
+                _ if self.receive(2, RecvFlags::PEEK) == 2 => {}
+                _ if connection.room() == 0 => return false,
+                _ => {
+                    self.receive(1, RecvFlags::empty());
+                    self.receive(1, RecvFlags::PEEK);
+                    connection.write_urgent(self.chunk[0]);
+                }
+            }
         }
     }
 
     fn pass_input(&mut self, connection: &mut Connection) {
-        while let Some(bytes) = connection.front() {
-            match net::send(&self.far, bytes, SEND) {
+        loop {
+            let Some((bytes, is_urgent)) = connection.unread().next() else { break };
+            let send = |far: BorrowedFd<'_>| match bytes {
+                // A kernel that has no urgent data for Unix sockets gets it in line.
+                [_] if is_urgent => net::send(far, bytes, SEND | SendFlags::OOB).or_else(|errno| {
+                    if errno == Errno::OPNOTSUPP { net::send(far, bytes, SEND) } else { Err(errno) }
+                }),
+                _ => net::send(far, &bytes[..bytes.len() - usize::from(is_urgent)], SEND),
+            };
+            match self.far.with(send) {
                 Ok(len) => connection.consume(len),
                 // The program has shut its input, or has just gone.
-                Err(Errno::PIPE) if !shown(&self.far).contains(PollFlags::HUP) => {
+                Err(Errno::PIPE) if !self.far.with(shown).contains(PollFlags::HUP) => {
                     connection.consume(bytes.len());
                 }
                 Err(_) => return,
@@ -136,13 +173,7 @@ impl Relay {
         }
         connection.prefetch();
         if connection.end_of_input() == Some(Ok(())) && !self.has_ended_input {
-            self.has_ended_input = net::shutdown(&self.far, Shutdown::Write).is_ok();
+            self.has_ended_input = self.shut(Shutdown::Write);
         }
-    }
-}
-
-impl AsFd for Relay {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.far.as_fd()
     }
 }

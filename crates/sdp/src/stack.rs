@@ -3,43 +3,42 @@
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use rustix::io::Errno;
-use softverbs::{ConnectOptions, Device, ErrorKind, ProtectionDomain, Target};
+use softverbs::{ConnectOptions, Device, ProtectionDomain};
 use softverbs_beacon::Beacon;
-use softverbs_engine::guest::source_towards;
+use softverbs_engine::Epoch;
+use softverbs_engine::guest::{Fd, source_towards};
 
-use crate::driver::{Driver, FLUSH_PATIENCE, Handshake};
-use crate::link::Failure;
-use crate::reactor::Reactor;
-use crate::wire::{SHORT_HELLO_LEN, service_id};
-use crate::{Listener, Options, Stream};
-
-const FIRST_EPHEMERAL: u16 = 0x8000;
-/// How many ports a listener that asks for any will try.
-const TRIES: usize = 256;
-
-/// What streams and listeners are made from. The reactor's watchers keep this, and not the stack.
-pub(crate) struct Parts {
-    pub domain: ProtectionDomain,
-    pub reactor: Arc<Reactor>,
-}
-
-struct Owner {
-    parts: Arc<Parts>,
-    next_port: AtomicU16,
-}
+use crate::driver::{Driver, Handshake};
+use crate::parts::Parts;
+use crate::{Listener, Options, Stream, Successor, departure};
 
 /// SDP on one device. Clones refer to the same one, and streams and listeners keep it alive.
 ///
-/// Dropping the last waits while closed streams are getting their data across, and gives up once
-/// a peer has taken none for ten seconds.
-#[derive(Clone)]
-pub struct Stack(Arc<Owner>);
+/// Dropping the last waits until the peers have all that was written to closed streams, which a
+/// peer of softverbs takes whether or not its program reads.
+pub struct Stack(Arc<Parts>);
+
+/// Leads to a [`Stack`] while that has a handle or work left.
+#[derive(Clone, Debug)]
+pub struct WeakStack(Weak<Parts>, Epoch);
+
+impl WeakStack {
+    /// Whether anything is left of it in this process.
+    pub fn is_alive(&self) -> bool {
+        !self.1.is_inherited() && self.0.strong_count() > 0
+    }
+
+    /// `None` if it has ended, or belongs to a parent process.
+    pub fn upgrade(&self) -> Option<Stack> {
+        let parts = (!self.1.is_inherited()).then(|| self.0.upgrade())??;
+        parts.reactor.add_handle().then(|| Stack(parts))
+    }
+}
 
 impl Stack {
     /// Starts a thread, which takes over the device's [events](Device::events).
@@ -48,9 +47,23 @@ impl Stack {
     ///
     /// If the device has failed, or descriptors or threads have run out.
     pub fn new(device: Device) -> io::Result<Self> {
-        let parts =
-            Parts { domain: device.create_domain()?, reactor: Reactor::start(device.events()?)? };
-        Ok(Self(Arc::new(Owner { parts: Arc::new(parts), next_port: fastrand::u16(..).into() })))
+        Parts::new(&device, None).map(|parts| Self(Arc::new(parts)))
+    }
+
+    /// One whose last handle can be dropped without waiting. Its thread goes on with the streams
+    /// that are closed or shared, and ends with the last, so the process must [finish](Self::finish)
+    /// it before exiting. The thread calls `on_idle` whenever all streams and listeners have ended.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::new`].
+    pub fn in_background(device: Device, on_idle: fn()) -> io::Result<Self> {
+        Parts::new(&device, Some(on_idle)).map(|parts| Self(Arc::new(parts)))
+    }
+
+    /// A reference that does not keep it alive.
+    pub fn downgrade(&self) -> WeakStack {
+        WeakStack(Arc::downgrade(&self.0), Epoch::current())
     }
 
     /// The device that it is on.
@@ -59,16 +72,16 @@ impl Stack {
     }
 
     pub(crate) fn domain(&self) -> &ProtectionDomain {
-        &self.0.parts.domain
+        &self.0.domain
     }
 
     pub(crate) fn parts(&self) -> &Arc<Parts> {
-        &self.0.parts
+        &self.0
     }
 
     /// Whether it belongs to a parent process. A forked child must make its own.
     pub fn is_inherited(&self) -> bool {
-        self.0.parts.reactor.is_inherited()
+        self.0.reactor.is_inherited()
     }
 
     /// Connects with the default options, and waits for the handshake.
@@ -96,22 +109,21 @@ impl Stack {
     /// # Errors
     ///
     /// `AddrInUse`, or `AddrNotAvailable` if the device does not have the address.
-    pub fn bind(&self, mut address: SocketAddr) -> io::Result<Listener> {
-        let picks = address.port() == 0;
-        for _ in 0..if picks { TRIES } else { 1 } {
-            if picks {
-                address.set_port(self.ephemeral_port());
-            }
-            match self.device().listen(self.target(address)) {
-                Ok(requests) => return Listener::new(self.clone(), requests, address),
-                Err(error) if error.kind() == ErrorKind::AddressInUse => {}
-                Err(error) if error.kind() == ErrorKind::Unreachable => {
-                    return Err(Errno::ADDRNOTAVAIL.into());
-                }
-                Err(error) => return Err(Failure::of_set_up(&error).errno.into()),
-            }
-        }
-        Err(Errno::ADDRINUSE.into())
+    pub fn bind(&self, address: SocketAddr) -> io::Result<Listener> {
+        let (requests, address) = self.0.claim(address)?;
+        Listener::new(self.clone(), requests, address, None)
+    }
+
+    /// Goes on with another process's shared listener.
+    pub(crate) fn listen_shared(
+        &self,
+        address: SocketAddr,
+        options: &Options,
+        far: &Fd,
+    ) -> io::Result<()> {
+        let (requests, address) = self.0.claim(address)?;
+        let far = Fd::open(|| rustix::io::fcntl_dupfd_cloexec(far, 0))?;
+        Listener::new(self.clone(), requests, address, Some((far, options))).map(drop)
     }
 
     /// Waits until the peers' devices have all that was written, or until `deadline`.
@@ -123,46 +135,47 @@ impl Stack {
 
     /// Closes every stream and listener, and waits as dropping does. For a process that is exiting.
     pub fn finish(&self) {
-        self.0.finish();
-    }
-
-    fn ephemeral_port(&self) -> u16 {
-        self.0.next_port.fetch_add(1, Relaxed) | FIRST_EPHEMERAL
-    }
-
-    /// Where the device lacks SDP's port space, as on iWARP, rdma_cm's for TCP stands in.
-    fn target(&self, address: SocketAddr) -> Target {
-        if self.device().capabilities().service_ids {
-            Target::Service { address: address.ip().to_canonical(), id: service_id(address.port()) }
-        } else {
-            Target::Socket(address)
+        if !self.is_inherited() {
+            self.0.reactor.watchers().iter().for_each(|watcher| watcher.close());
+            self.deliver();
         }
+    }
+
+    /// Waits as dropping does, but closes nothing. For a process that is about to exec.
+    pub fn deliver(&self) {
+        if !self.is_inherited() {
+            departure::deliver(&self.0);
+        }
+    }
+
+    /// Passes the shared streams and listeners that still have descriptors to a successor, so that
+    /// this process can go. `start` is called only if there are any. Only a peer of softverbs can
+    /// follow a stream there, and any other is reset.
+    ///
+    /// # Errors
+    ///
+    /// If the successor cannot be started, or cannot open the device.
+    pub fn hand_over(&self, start: impl FnOnce() -> io::Result<Successor>) -> io::Result<()> {
+        if self.is_inherited() { Ok(()) } else { departure::hand_over(&self.0, start) }
     }
 }
 
-impl Owner {
-    fn finish(&self) {
-        if !self.parts.reactor.is_inherited() {
-            let (watchers, deadline) =
-                (self.parts.reactor.watchers(), Instant::now() + FLUSH_PATIENCE);
-            watchers.iter().for_each(|watcher| watcher.close());
-            for watcher in watchers {
-                let mut deadline = deadline;
-                while watcher.flush(deadline) {
-                    deadline = Instant::now() + FLUSH_PATIENCE;
-                }
-            }
+impl Clone for Stack {
+    fn clone(&self) -> Self {
+        if !self.is_inherited() {
+            self.0.reactor.add_handle();
         }
+        Self(self.0.clone())
     }
 }
 
-impl Drop for Owner {
+impl Drop for Stack {
     fn drop(&mut self) {
-        if self.parts.reactor.is_inherited() {
-            std::mem::forget(self.parts.clone());
-        } else {
+        if self.is_inherited() {
+            std::mem::forget(self.0.clone());
+        } else if self.0.reactor.remove_handle() && !self.0.is_in_background {
             self.finish();
-            self.parts.reactor.stop();
+            self.0.reactor.stop_and_wait();
         }
     }
 }
@@ -193,7 +206,16 @@ impl Socket {
     ///
     /// If the process has no descriptors left.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
-        self.0.as_fd().try_clone_to_owned()
+        self.0.near().ok_or(Errno::BADF)?.try_clone_to_owned()
+    }
+
+    /// See [`Stream::take_descriptor`].
+    ///
+    /// # Errors
+    ///
+    /// If the process has no descriptors left.
+    pub fn take_descriptor(&mut self) -> io::Result<OwnedFd> {
+        self.descriptor().inspect(|_| self.0.give_up_near())
     }
 
     /// Starts to connect. The stream becomes writable when the handshake is over, however it ends.
@@ -207,18 +229,16 @@ impl Socket {
         let chosen = chosen.filter(|ip| !ip.is_unspecified());
         let port = options.source.map(|source| source.port()).filter(|&port| port != 0);
         let source = chosen.map_or_else(|| source_towards(to), Ok)?;
-        let source = SocketAddr::new(source, port.unwrap_or_else(|| stack.ephemeral_port()));
+        let source = SocketAddr::new(source, port.unwrap_or_else(|| stack.0.ephemeral_port()));
 
-        let (target, hello) = (stack.target(to), options.terms.hello(source, to.ip()));
-        let is_service = matches!(target, Target::Service { .. });
-        let hello = if is_service { &hello[..] } else { &hello[..SHORT_HELLO_LEN] };
-        let mut terms = ConnectOptions::new().private_data(hello).timeout(options.timeout);
-        if let Some(ip) = chosen {
-            terms = terms.source((ip, 0).into());
-        }
-        let handshake = Handshake::Connecting { port: source.port() };
-        let begin = |qp: &softverbs::QueuePair| qp.start_connect(target, &terms);
-        let driver = Driver::start(stack.parts(), self.0, (options, handshake), begin)?;
+        let (hello, terms) = (options.terms.hello(source, to.ip()), ConnectOptions::new());
+        let terms = terms.timeout(options.timeout);
+        let driver = Driver::new(stack.parts(), options)?;
+        let mut state = driver.lock()?;
+        driver.attach(&mut state, self.0);
+        let start = |qp: &softverbs::QueuePair| stack.0.request(qp, (chosen, to), &hello, terms);
+        driver.begin(&mut state, Handshake::Connecting { port: source.port() }, start);
+        drop(state);
         Ok(Stream::new(driver, stack.clone()))
     }
 }

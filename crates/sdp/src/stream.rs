@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -24,8 +24,12 @@ const MAX_READ: usize = 4 << 20;
 const MIN_READ: usize = 64 << 10;
 /// How long an offer stands while none of it is taken. The peer may itself be writing.
 const OFFER_PATIENCE: Duration = Duration::from_millis(20);
-/// How long closing waits for a blocking writer's data to leave, in case the process then vanishes.
-const CLOSE_PATIENCE: Duration = Duration::from_millis(100);
+/// How long closing waits for the data to get across, in case the process is then killed: for a
+/// caller that blocks anyway, and for one that does not.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const BRIEF_CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
+/// A caller that asks how much there is to read may be waiting for up to this much.
+const AWAITED_INPUT: usize = 256 << 10;
 
 /// What a caller will do if a call would block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +63,7 @@ pub struct Stream {
     pub(crate) driver: Arc<Driver>,
     is_nonblocking: AtomicBool,
     has_blocking_writer: AtomicBool,
+    is_closed: AtomicBool,
     /// For reading and for writing.
     timeouts: Mutex<[Option<Duration>; 2]>,
     stack: Stack,
@@ -66,15 +71,23 @@ pub struct Stream {
 
 impl Stream {
     pub(crate) fn new(driver: Arc<Driver>, stack: Stack) -> Self {
-        let (is_nonblocking, has_blocking_writer, timeouts) = Default::default();
-        Self { driver, is_nonblocking, has_blocking_writer, timeouts, stack }
+        let (is_nonblocking, has_blocking_writer, is_closed, timeouts) = Default::default();
+        Self { driver, is_nonblocking, has_blocking_writer, is_closed, timeouts, stack }
     }
 
+    /// The state, with what has arrived taken in.
     fn unshared(&self) -> io::Result<Guard<'_>> {
-        match self.driver.lock()? {
-            state if state.is_shared && !state.connection.is_connecting() => Err(shared()),
-            state => Ok(state),
+        let mut state = self.driver.lock()?;
+        if !state.is_shared {
+            state.connection.pump();
         }
+        if state.is_relayed() {
+            if !matches!(state.face, Face::Relay(_) | Face::None) {
+                self.driver.leave(&mut state);
+            }
+            return Err(shared());
+        }
+        Ok(state)
     }
 
     /// This side's address and the peer's.
@@ -105,10 +118,49 @@ impl Stream {
     ///
     /// If the process has none left, or the stream is shared already.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
-        match &self.driver.lock()?.face {
-            Face::Beacon(beacon) => beacon.as_fd().try_clone_to_owned(),
-            _ => Err(shared()),
+        let state = self.driver.lock()?;
+        state.beacon.as_ref().and_then(|it| it.near()).ok_or_else(shared)?.try_clone_to_owned()
+    }
+
+    /// Like [`Self::descriptor`], but the stream keeps no duplicate, and closes when the last is
+    /// closed. Each call on the stream must then be followed by [`Self::refresh`].
+    ///
+    /// # Errors
+    ///
+    /// Those of that call.
+    pub fn take_descriptor(&self) -> io::Result<OwnedFd> {
+        let descriptor = self.descriptor()?;
+        self.driver.lock()?.beacon.iter_mut().for_each(|beacon| beacon.give_up_near());
+        Ok(descriptor)
+    }
+
+    /// Brings a descriptor that was [taken](Self::take_descriptor) up to date.
+    pub fn refresh(&self, descriptor: BorrowedFd<'_>) {
+        self.driver.refresh(descriptor);
+    }
+
+    /// Has closing reset the stream, as `SO_LINGER` with no time does.
+    pub fn set_reset_on_close(&self, resets: bool) {
+        self.driver.lock().iter_mut().for_each(|state| state.resets_on_close = resets);
+    }
+
+    /// Has the descriptor show input, and a blocking read return, only once there are this many
+    /// bytes, as `SO_RCVLOWAT` does.
+    pub fn set_low_water(&self, len: usize) {
+        if let Ok(mut state) = self.unshared() {
+            state.connection.set_low_water(len);
+            self.driver.leave(&mut state);
         }
+    }
+
+    /// Whether `len` bytes are unread, or as many as there can be.
+    pub fn has_input(&self, len: usize) -> bool {
+        self.driver.lock().map_or(true, |state| state.connection.has_input(len))
+    }
+
+    /// Whether the descriptors carry the data.
+    pub fn is_shared(&self) -> bool {
+        self.driver.lock().is_ok_and(|mut state| state.is_relayed())
     }
 
     /// Has the descriptors carry the data from now on, as a Unix socket does, so that they can be
@@ -116,6 +168,14 @@ impl Stream {
     /// descriptor, and its own reads and writes fail with an error that [`is_shared`] knows.
     pub fn share(&self) {
         self.driver.share();
+    }
+
+    /// Like [`Self::share`], but does not wait for the handshake.
+    pub fn share_once_connected(&self) {
+        if let Ok(mut state) = self.driver.lock() {
+            state.is_shared = true;
+            self.driver.leave(&mut state);
+        }
     }
 
     /// Has [`Read`] and [`Write`] fail with `WouldBlock` instead of waiting.
@@ -159,7 +219,6 @@ impl Stream {
     pub fn try_send(&self, data: &[IoSlice<'_>], manner: Manner) -> io::Result<usize> {
         let mut state = self.unshared()?;
         self.has_blocking_writer.store(manner != Manner::Polling, Relaxed);
-        state.connection.pump();
         let mut sent = 0;
         if let Some(first) = data.iter().find(|part| !part.is_empty())
             && manner == Manner::Patient
@@ -170,8 +229,7 @@ impl Stream {
         let outcome = if sent > 0 { Ok(sent) } else { state.connection.write(data) };
         // A caller may take a short write to mean "full" and wait for an edge, even if there is room
         // again by the time that the call returns.
-        if let (Manner::Polling, Ok(sent), Face::Beacon(beacon)) =
-            (manner, outcome, &mut state.face)
+        if let (Manner::Polling, Ok(sent), Some(beacon)) = (manner, outcome, &mut state.beacon)
             && sent < data.iter().map(|part| part.len()).sum()
         {
             beacon.set_writable(false);
@@ -209,7 +267,10 @@ impl Stream {
     /// `WouldBlock`, or `ConnectionReset` if the stream has ended short.
     pub fn try_receive(&self, into: &mut [IoSliceMut<'_>], manner: Manner) -> io::Result<usize> {
         let mut state = self.unshared()?;
-        state.connection.pump();
+        let least = state.connection.low_water().min(capacity(into));
+        if manner != Manner::Polling && !state.connection.has_input(least) {
+            return self.finish_receive(state, (into, 0), manner);
+        }
         let mut received = state.connection.peek(into);
         if received > 0 {
             state.connection.consume(received);
@@ -233,7 +294,7 @@ impl Stream {
     /// Those of that call.
     pub fn try_peek(&self, into: &mut [IoSliceMut<'_>], manner: Manner) -> io::Result<usize> {
         let mut state = self.unshared()?;
-        state.connection.pump();
+        state.connection.await_input(capacity(into));
         let seen = state.connection.peek(into);
         self.finish_receive(state, (into, seen), manner)
     }
@@ -247,7 +308,7 @@ impl Stream {
         state.connection.prefetch();
         let outcome = match state.connection.end_of_input() {
             _ if received > 0 || into.iter().all(|part| part.is_empty()) => Ok(received),
-            Some(end) => end.map(|()| 0),
+            Some(end) => end.map(|()| 0).inspect_err(|_| state.connection.has_reported = true),
             None => Err(Errno::AGAIN),
         };
         self.conclude(&mut state, manner, outcome)
@@ -321,6 +382,7 @@ impl Stream {
     /// If the stream is shared.
     pub fn queued(&self) -> io::Result<(usize, usize)> {
         let mut state = self.unshared()?;
+        state.connection.await_input(AWAITED_INPUT);
         self.driver.leave(&mut state);
         Ok((state.connection.available(), state.connection.queued()))
     }
@@ -332,8 +394,14 @@ impl Stream {
     /// `NotConnected` if the handshake is not over, or the stream has been reset.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
         let mut state = self.unshared()?;
+        state.screen();
+        if state.is_relayed() {
+            self.driver.leave(&mut state);
+            return Err(shared());
+        }
         let connection = &mut state.connection;
-        if connection.addresses.is_none() || matches!(connection.end_of_input(), Some(Err(_))) {
+        if connection.addresses.is_none() || matches!(connection.ending(), Some(Err(_))) {
+            self.driver.leave(&mut state);
             return Err(Errno::NOTCONN.into());
         }
         connection.is_input_shut |= how != Shutdown::Write;
@@ -373,7 +441,12 @@ impl Stream {
         let mut state = self.driver.lock().ok()?;
         let has_ended_well = state.connection.has_whole_input();
         let errno = state.connection.failure.as_ref().filter(|_| !has_ended_well)?.errno;
-        (!std::mem::replace(&mut state.has_reported, true)).then(|| errno.into())
+        (!std::mem::replace(&mut state.connection.has_reported, true)).then(|| errno.into())
+    }
+
+    /// Has the next call report the failure again, for a caller that could not pass it on.
+    pub fn put_back_error(&self) {
+        self.driver.lock().iter_mut().for_each(|state| state.connection.has_reported = false);
     }
 
     /// Why the connection has failed, in words.
@@ -384,18 +457,28 @@ impl Stream {
     /// Does what dropping does, for a stream that other threads may still be using.
     pub fn close(&self) {
         let Ok(mut state) = self.driver.lock() else { return };
-        if state.is_shared || state.connection.is_orphan {
-            return self.driver.leave(&mut state);
+        if self.is_closed.swap(true, Relaxed) {
+            return;
         }
         state.connection.pump();
-        state.connection.close();
-        state.face = Face::None;
-        if self.has_blocking_writer.load(Relaxed) {
-            let is_flushed = |state: &mut State| state.connection.is_flushed();
-            state = self.driver.wait(state, Some(Instant::now() + CLOSE_PATIENCE), is_flushed).0;
-        }
+        let has_output = !state.connection.is_flushed();
+        state.close();
         self.driver.leave(&mut state);
+        // After the last stream the stack's thread and descriptors go, which must not be left until
+        // the program has come to think that it holds none.
+        let timeout = match has_output {
+            _ if !state.is_closed() => return,
+            _ if self.has_blocking_writer.load(Relaxed) || self.driver.is_last() => CLOSE_TIMEOUT,
+            true => BRIEF_CLOSE_TIMEOUT,
+            false => return,
+        };
+        let deadline = Some(Instant::now() + timeout);
+        self.driver.leave(&mut self.driver.wait(state, deadline, |it| it.is_delivered()).0);
     }
+}
+
+fn capacity(parts: &[IoSliceMut<'_>]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
 }
 
 /// What is left of the first part that `filled` bytes do not fill.

@@ -37,8 +37,18 @@ mod mid {
     pub const SRC_AVAIL_CANCEL: u8 = 0x08;
     pub const CH_RCV_BUF: u8 = 0x0b;
     pub const CH_RCV_BUF_ACK: u8 = 0x0c;
+    /// These two are not the annex's.
+    pub const REDIRECT: u8 = 0x70;
+    pub const REDIRECT_ACK: u8 = 0x71;
     pub const SRC_AVAIL: u8 = 0xfe;
     pub const DATA: u8 = 0xff;
+}
+
+/// The flags of a Data.
+mod flag {
+    pub const OOB_PRESENT: u8 = 0x01;
+    /// The annex reserves this bit, so other implementations see a plain credit update.
+    pub const MAKE_ROOM: u8 = 0x80;
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -74,6 +84,41 @@ struct RawSrcAvail {
     address: U64,
 }
 
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct RawRedirect {
+    token: U64,
+    port: U16,
+}
+
+/// Where a stream goes on: at the sender's address, by a new connection whose Hello has the token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Redirect {
+    /// The port that listens for it.
+    pub port: u16,
+    /// A random number that names the stream.
+    pub token: u64,
+}
+
+impl Redirect {
+    /// A Hello has no use for the two sequence numbers of its header.
+    const TOKEN: std::ops::Range<usize> = 8..HEADER_LEN;
+
+    /// Puts the token in a Hello.
+    ///
+    /// # Panics
+    ///
+    /// If that is shorter than its header.
+    pub fn mark(self, hello: &mut [u8]) {
+        hello[Self::TOKEN].copy_from_slice(&self.token.to_be_bytes());
+    }
+
+    /// The token of a Hello.
+    pub fn token_of(hello: &[u8]) -> Option<u64> {
+        Some(u64::from_be_bytes(hello.get(Self::TOKEN)?.try_into().ok()?))
+    }
+}
+
 /// How a peer has broken the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the peer broke the protocol: {0}")]
@@ -97,6 +142,11 @@ pub struct Flow {
 pub enum Message {
     /// Bytes of the stream or, with none, a credit update.
     Data,
+    /// A Data whose last byte is urgent.
+    Urgent,
+    /// A Data that asks the receiver to take the rest of the stream now, read or not, because the
+    /// sender's process may not stay. Only softverbs heeds it.
+    MakeRoom,
     /// The end of the sender's stream.
     DisConn,
     /// A reset.
@@ -113,6 +163,11 @@ pub enum Message {
     ChRcvBufAck(u32),
     /// A buffer for the sink to read, which begins with the payload.
     SrcAvail(RemoteRegion),
+    /// The sender's last word on this connection: another process will go on with the stream.
+    /// Only softverbs has this and its answer.
+    Redirect(Redirect),
+    /// The last word of the side that will follow a Redirect.
+    RedirectAck,
 }
 
 impl Message {
@@ -128,7 +183,18 @@ impl Message {
         }
         let number = || U32::read_from_prefix(rest).map(|(it, _)| it.get()).or(Err(CUT_SHORT));
         let (message, payload): (_, &[u8]) = match header.mid {
+            mid::DATA if rest.is_empty() && header.flags & flag::MAKE_ROOM != 0 => {
+                (Self::MakeRoom, &[])
+            }
+            mid::DATA if !rest.is_empty() && header.flags & flag::OOB_PRESENT != 0 => {
+                (Self::Urgent, rest)
+            }
             mid::DATA => (Self::Data, rest),
+            mid::REDIRECT => {
+                let (raw, _) = RawRedirect::ref_from_prefix(rest).or(Err(CUT_SHORT))?;
+                (Self::Redirect(Redirect { port: raw.port.get(), token: raw.token.get() }), &[])
+            }
+            mid::REDIRECT_ACK => (Self::RedirectAck, &[]),
             mid::DIS_CONN if rest.is_empty() => (Self::DisConn, &[]),
             mid::DIS_CONN => return Err(Violation("a DisConn has a payload")),
             mid::ABORT_CONN => (Self::AbortConn, &[]),
@@ -157,14 +223,25 @@ impl Message {
     ///
     /// If they do not fit. [`SRC_AVAIL_LEN`] bytes always do.
     pub fn encode(self, flow: Flow, payload: usize, into: &mut [u8]) -> usize {
+        let flags = match self {
+            Self::Urgent => flag::OOB_PRESENT,
+            Self::MakeRoom => flag::MAKE_ROOM,
+            _ => 0,
+        };
         let mut extend = |mid, extension: &[u8]| {
             let len = HEADER_LEN + extension.len();
-            into[..HEADER_LEN].copy_from_slice(header(mid, flow, len + payload).as_bytes());
+            let header = RawHeader { flags, ..header(mid, flow, len + payload) };
+            into[..HEADER_LEN].copy_from_slice(header.as_bytes());
             into[HEADER_LEN..len].copy_from_slice(extension);
             len
         };
         match self {
-            Self::Data => extend(mid::DATA, &[]),
+            Self::Data | Self::Urgent | Self::MakeRoom => extend(mid::DATA, &[]),
+            Self::Redirect(Redirect { port, token }) => {
+                let raw = RawRedirect { token: token.into(), port: port.into() };
+                extend(mid::REDIRECT, raw.as_bytes())
+            }
+            Self::RedirectAck => extend(mid::REDIRECT_ACK, &[]),
             Self::DisConn => extend(mid::DIS_CONN, &[]),
             Self::AbortConn => extend(mid::ABORT_CONN, &[]),
             Self::SendSm => extend(mid::SEND_SM, &[]),

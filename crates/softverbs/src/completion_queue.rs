@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Condvar, Mutex};
+use std::task::Waker;
 use std::time::Duration;
 
 use softverbs_engine::guest::lock;
@@ -205,9 +206,15 @@ impl Shared {
 pub struct CompletionQueue(pub(crate) Arc<Shared>);
 
 impl CompletionQueue {
-    pub(crate) fn new(device: &Device, capacity: u32) -> Result<Self> {
+    pub(crate) fn new(device: &Device, capacity: u32, waker: Option<Waker>) -> Result<Self> {
         let id = crate::device::unique_id();
-        let raw = device.raw().create_queue(capacity, id).during("create a completion queue")?;
+        let raw = match (device.raw(), waker) {
+            (backend::Either::Soft(soft), Some(waker)) => {
+                soft.create_waking_queue(capacity, id, waker).map(backend::Either::Soft)
+            }
+            (raw, _) => raw.create_queue(capacity, id),
+        };
+        let raw = raw.during("create a completion queue")?;
         Ok(Self(Arc::new(Shared {
             bookings: Mutex::new(Bookings { capacity: raw.capacity(), ..Bookings::default() }),
             raw,

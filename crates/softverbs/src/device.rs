@@ -185,7 +185,20 @@ impl Device {
     ///
     /// [`ErrorKind::InvalidInput`] if `capacity` is zero or beyond the device's limit.
     pub fn create_completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, capacity)
+        CompletionQueue::new(self, capacity, None)
+    }
+
+    /// Like [`Self::create_completion_queue`], for this workspace's protocols, which have too many
+    /// queues to give each a descriptor. On softverbs an armed queue wakes `waker`, which must not
+    /// call the device, and neither its descriptor nor its `wait` is of any use. On an adapter it
+    /// is an ordinary queue.
+    #[doc(hidden)]
+    pub fn create_waking_queue(
+        &self,
+        capacity: u32,
+        waker: std::task::Waker,
+    ) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, capacity, Some(waker))
     }
 
     /// Listens for reliable connections through the connection manager. Port 0 picks a free port.

@@ -31,6 +31,11 @@ impl Address {
         this
     }
 
+    pub fn as_bytes(&self) -> &[u8] {
+        // SAFETY: the storage has at least `len` bytes, and all were initialised.
+        unsafe { std::slice::from_raw_parts((&raw const self.storage).cast(), self.len) }
+    }
+
     /// Stores as much as fits, and the whole length.
     ///
     /// # Safety

@@ -6,7 +6,7 @@ use std::os::fd::IntoRawFd;
 
 use libc::{sockaddr, socklen_t};
 
-use super::sdp::moving;
+use super::sdp::{leaving, moving};
 use super::table::{self, offered};
 use super::wait::{Turn, block};
 use super::{Accepted, Address, DECLINED, FAMILIES, NATIVE, WOULD_BLOCK, address};
@@ -22,6 +22,10 @@ fn check_flags(flags: c_int) -> Result<()> {
 
 pub(super) extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> isize {
     offered(|| {
+        // The loader offers these only for TCP, and under `--sdp`.
+        if matches!(domain, libc::AF_INET | libc::AF_INET6) {
+            return moving::open(domain, kind & !TYPE_MASK).map(|fd| fd as isize);
+        }
         let (_, open) = FAMILIES.iter().find(|family| family.0 == domain).ok_or(NATIVE)?;
         check_flags(kind & !TYPE_MASK)?;
         Ok(table::install(open(domain, kind & TYPE_MASK, protocol)?, kind)?.0 as isize)
@@ -29,8 +33,11 @@ pub(super) extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> 
 }
 
 pub(super) unsafe extern "C" fn bind(fd: c_int, to: *const sockaddr, len: socklen_t) -> isize {
-    // SAFETY: the C caller passes an address of that length.
-    offered(|| table::socket(fd)?.bind(unsafe { address::given(to, len) }?).map(|()| 0))
+    offered(|| {
+        table::renew(fd)?;
+        // SAFETY: the C caller passes an address of that length.
+        table::socket(fd)?.bind(unsafe { address::given(to, len) }?).map(|()| 0)
+    })
 }
 
 pub(super) unsafe extern "C-unwind" fn connect(
@@ -40,7 +47,11 @@ pub(super) unsafe extern "C-unwind" fn connect(
 ) -> isize {
     // SAFETY: the C caller passes an address of that length.
     let given = || unsafe { address::given(to, len) };
-    let moved = offered(|| moving::connect(fd, given().or(Err(NATIVE))?).map(|()| 0));
+    let moved = offered(|| {
+        table::renew(fd)?;
+        leaving::relieve_table(fd);
+        moving::connect(fd, given().or(Err(NATIVE))?).map(|()| 0)
+    });
     if moved != DECLINED {
         return moved;
     }
@@ -67,9 +78,13 @@ pub(super) unsafe extern "C-unwind" fn connect(
 }
 
 pub(super) extern "C" fn listen(fd: c_int, backlog: c_int) -> isize {
-    offered(|| match table::socket(fd) {
-        Err(NATIVE) => moving::listen(fd, backlog).map(|()| 0),
-        socket => socket?.listen(backlog).map(|()| 0),
+    offered(|| {
+        table::renew(fd)?;
+        match moving::listen(fd, backlog) {
+            Err(NATIVE) => table::with_socket(fd, |socket| socket.listen(backlog)),
+            outcome => outcome,
+        }
+        .map(|()| 0)
     })
 }
 
@@ -94,11 +109,12 @@ pub(super) unsafe extern "C-unwind" fn accept4(
             // SAFETY: the C caller passes null or room for an address.
             if from.is_null() { Ok(()) } else { unsafe { peer.report(from, len) } }
         };
-        let fd = match turn.socket.accept()? {
+        let fd = match turn.socket.accept(table::borrowed(fd))? {
             Accepted::Ours(opened) => {
                 report(opened.1.peer_address()?)?;
                 let (fd, open) = table::install(opened, flags)?;
                 open.set_timeouts(fd, turn.open.timeouts());
+                leaving::relieve_table(fd);
                 fd
             }
             Accepted::Ordinary(descriptor, peer) => {
@@ -111,7 +127,9 @@ pub(super) unsafe extern "C-unwind" fn accept4(
 }
 
 pub(super) extern "C" fn shutdown(fd: c_int, how: c_int) -> isize {
-    offered(|| table::socket(fd)?.shutdown(how).map(|()| 0))
+    offered(|| {
+        table::with_socket(fd, |socket| socket.shutdown(table::borrowed(fd), how)).map(|()| 0)
+    })
 }
 
 pub(super) unsafe extern "C" fn getsockname(

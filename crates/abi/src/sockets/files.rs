@@ -1,18 +1,17 @@
 //! What a socket has in common with any file: duplicating, closing, flags and `ioctl`.
 
 use std::ffi::{c_int, c_ulong, c_void};
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::{self, offered};
-use super::{FAULT, NATIVE, checked};
-use crate::export::Result;
+use super::{FAULT, NATIVE, checked, process};
+use crate::export::{Errno, Result};
 
 fn duplicate(fd: c_int, command: c_int, lowest: c_int) -> Result<isize> {
     let open = table::find(fd)?;
     let new = table::control(fd, command, lowest)?;
     if new <= libc::STDERR_FILENO {
-        open.share();
+        open.share(new);
     }
     // SAFETY: the descriptor is new, and nobody else has its number.
     table::assign(new, Some(open)).inspect_err(|_| _ = unsafe { libc::close(new) })?;
@@ -29,12 +28,16 @@ pub(super) extern "C" fn dup2(old: c_int, new: c_int) -> isize {
 
 pub(super) extern "C" fn dup3(old: c_int, new: c_int, flags: c_int) -> isize {
     offered(|| {
+        process::vacate(new);
         let open = table::find(old).ok();
+        if open.is_none() && !table::is_marked(new) {
+            return Err(NATIVE);
+        }
         // SAFETY: the program has asked for this.
         checked(unsafe { libc::syscall(libc::SYS_dup3, old, new, flags) })?;
         // The standard streams read and write from inside the C library.
         if let Some(open) = open.as_ref().filter(|_| new <= libc::STDERR_FILENO) {
-            open.share();
+            open.share(new);
         }
         table::assign(new, open).map(|()| new as isize)
     })
@@ -42,10 +45,13 @@ pub(super) extern "C" fn dup3(old: c_int, new: c_int, flags: c_int) -> isize {
 
 pub(super) extern "C" fn close(fd: c_int) -> isize {
     offered(|| {
+        // On TCP there would be nothing at this number.
+        if process::is_hidden(fd) {
+            return Err(Errno(libc::EBADF));
+        }
         // The socket is told last, so that it sees whether any descriptor is left anywhere.
         let last = table::find(fd).and_then(|_| table::replace(fd, None))?;
-        // SAFETY: the descriptor stays open until the next statement.
-        last.as_ref().inspect(|socket| socket.before_close(unsafe { BorrowedFd::borrow_raw(fd) }));
+        last.as_ref().inspect(|socket| socket.before_close(table::borrowed(fd)));
         // SAFETY: the program has asked for this.
         let closed = checked(unsafe { libc::syscall(libc::SYS_close, fd) });
         last.inspect(|socket| socket.close());
@@ -58,7 +64,7 @@ pub(super) extern "C" fn fcntl(fd: c_int, command: c_int, argument: c_int) -> is
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, command, argument),
         // The child of a `vfork` is keeping it for the program that it will run.
         libc::F_SETFD if argument & libc::FD_CLOEXEC == 0 && table::is_borrowed() => {
-            table::find(fd)?.share();
+            table::find(fd)?.pass(fd);
             Err(NATIVE)
         }
         libc::F_SETFL => {
@@ -83,7 +89,9 @@ pub(super) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_
             }
             libc::FIOCLEX | libc::FIONCLEX | libc::FIOASYNC => Err(NATIVE),
             // SAFETY: the C caller passes what the request calls for.
-            request => Ok(unsafe { open.socket(fd)?.ioctl(request, argument) }? as isize),
+            request => {
+                Ok(table::with_socket(fd, |it| unsafe { it.ioctl(request, argument) })? as isize)
+            }
         }
     })
 }
@@ -91,11 +99,12 @@ pub(super) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_
 /// For a call after which the descriptor is used where the loader cannot see.
 fn share(descriptors: &[c_int]) -> isize {
     offered(|| {
-        descriptors.iter().filter_map(|&fd| table::find(fd).ok()).for_each(|open| open.share());
+        descriptors.iter().for_each(|&fd| _ = table::find(fd).map(|open| open.share(fd)));
         Err(NATIVE)
     })
 }
 
+/// Stands for each such call whose first argument is the descriptor.
 pub(super) extern "C" fn fdopen(fd: c_int) -> isize {
     share(&[fd])
 }
@@ -105,5 +114,5 @@ pub(super) extern "C" fn splice(from: c_int, _: *mut c_void, to: c_int) -> isize
 }
 
 pub(super) extern "C" fn posix_spawn_file_actions_adddup2(_: *mut c_void, fd: c_int) -> isize {
-    share(&[fd])
+    offered(|| table::find(fd).map(|open| open.pass(fd)).and(Err(NATIVE)))
 }

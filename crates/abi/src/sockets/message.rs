@@ -22,9 +22,17 @@ pub(crate) struct Outgoing<'a> {
     /// Whether the call will wait, and whether it will for ever.
     pub blocks: bool,
     pub is_patient: bool,
+    /// Whether it has sent some bytes already, and so will report those and no error.
+    pub is_continued: bool,
 }
 
 impl<'a> Outgoing<'a> {
+    /// One that is only to be searched for control messages.
+    pub fn of_controls(control: &'a [u8]) -> Self {
+        let (data, to, flags, blocks, is_patient, is_continued) = Default::default();
+        Self { data, to, control, flags, blocks, is_patient, is_continued }
+    }
+
     pub fn length(&self) -> usize {
         self.data.iter().map(|part| part.len()).sum()
     }
@@ -149,7 +157,7 @@ mod tests {
     use super::*;
 
     fn outgoing(control: &[u8]) -> Outgoing<'_> {
-        Outgoing { data: &[], to: None, control, flags: 0, blocks: false, is_patient: false }
+        Outgoing::of_controls(control)
     }
 
     #[test]

@@ -7,8 +7,10 @@ pub(crate) mod address;
 mod control;
 mod epoll;
 mod files;
+mod kept;
 mod message;
 pub(crate) mod options;
+mod process;
 mod rds;
 mod sdp;
 mod table;
@@ -70,6 +72,19 @@ pub(crate) enum Sleep {
 pub(crate) trait Socket: Any + Send + Sync {
     fn identity(&self) -> Identity;
 
+    /// A fresh socket to take the place of one that can no longer bind, connect or listen.
+    fn renewed(&self) -> Option<Result<Opened>> {
+        None
+    }
+
+    /// Whether it is a stream whose descriptor, a Unix socket, carries the data.
+    fn is_relayed(&self) -> bool {
+        false
+    }
+
+    /// Follows each attempt of a call, for a socket that has no descriptor but the program's.
+    fn refresh(&self, _descriptor: BorrowedFd<'_>) {}
+
     fn bind(&self, address: &[u8]) -> Result<()>;
 
     /// After `EINPROGRESS`, a blocking call waits for [`Self::connection`].
@@ -84,11 +99,11 @@ pub(crate) trait Socket: Any + Send + Sync {
         Err(UNSUPPORTED)
     }
 
-    fn accept(&self) -> Result<Accepted> {
+    fn accept(&self, _descriptor: BorrowedFd<'_>) -> Result<Accepted> {
         Err(UNSUPPORTED)
     }
 
-    fn shutdown(&self, _how: c_int) -> Result<()> {
+    fn shutdown(&self, _descriptor: BorrowedFd<'_>, _how: c_int) -> Result<()> {
         Err(UNSUPPORTED)
     }
 
@@ -137,7 +152,13 @@ pub(crate) trait Socket: Any + Send + Sync {
     fn close(&self) {}
 
     /// The descriptor is about to reach another process, or code that the loader cannot see.
-    fn share(&self) {}
+    fn share(&self, _descriptor: BorrowedFd<'_>) {}
+
+    /// It is about to reach another program. The socket may still be a parent's, and the caller
+    /// the child of a `vfork`.
+    fn pass(&self, descriptor: BorrowedFd<'_>) {
+        self.share(descriptor);
+    }
 
     /// What stands for the socket in a forked child. This one is leaked, and its locks may be held.
     fn inherit(&self, _descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
@@ -171,7 +192,14 @@ pub(crate) const CALLS: &[(&str, *const c_void)] = calls! {
     transfer: write writev send sendto sendmsg sendmmsg sendfile sendfile64 = sendfile
         read readv recv recvfrom recvmsg recvmmsg __read_chk __recv_chk;
     files: ioctl fcntl fcntl64 = fcntl dup dup2 dup3 close fdopen splice
-        posix_spawn_file_actions_adddup2;
+        posix_spawn_file_actions_adddup2 dprintf = fdopen vdprintf = fdopen __dprintf_chk = fdopen
+        __vdprintf_chk = fdopen preadv2 = fdopen pwritev2 = fdopen preadv64v2 = fdopen
+        pwritev64v2 = fdopen;
+    process: close_range closefrom _exit = exit_at_once _Exit = exit_at_once daemon = detach
+        quick_exit = detach execve = exec execv = exec execvp = exec execvpe = exec execveat = exec
+        fexecve = exec execl = exec execle = exec execlp = exec posix_spawn = spawn
+        posix_spawnp = spawn system = spawn popen = spawn;
+    sdp: recognise;
 };
 
 /// Turns the result of a system call into ours.

@@ -64,7 +64,7 @@ pub(super) unsafe extern "C" fn setsockopt(
             open.set_timeouts(fd, timeouts);
             return Ok(0);
         }
-        or_native(level, open.socket(fd)?.set_option(level, name, value).map(|()| 0))
+        or_native(level, table::with_socket(fd, |it| it.set_option(level, name, value)).map(|()| 0))
     })
 }
 
@@ -99,6 +99,7 @@ pub(super) unsafe extern "C" fn getsockopt(
             }
             _ => socket.option(level, name, value, &mut length),
         };
+        socket.refresh(table::borrowed(fd));
         *len = length as socklen_t;
         or_native(level, outcome)
     })

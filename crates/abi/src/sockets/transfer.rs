@@ -9,14 +9,55 @@ use std::time::{Duration, Instant};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
 use super::message::{bytes, bytes_mut, vectors, with_parts};
-use super::table::offered;
+use super::table::{self, offered};
 use super::wait::{Turn, block};
-use super::{Address, DECLINED, FAULT, Incoming, Outgoing, WOULD_BLOCK, address, checked};
+use super::{Address, DECLINED, FAULT, Incoming, NATIVE, Outgoing, WOULD_BLOCK, address, checked};
 use crate::export::{Errno, Result};
 use crate::reason::invalid;
 
 /// How much of a file `sendfile` reads at a time.
 const FILE_CHUNK: usize = 1 << 16;
+/// How much of a stream one step of `MSG_TRUNC` discards.
+const DISCARD_CHUNK: usize = 16 << 10;
+
+mod libc_calls {
+    use super::{c_int, msghdr};
+
+    // These go through the loader again, and are cancellation points.
+    unsafe extern "C-unwind" {
+        pub fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize;
+        pub fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize;
+    }
+}
+
+/// Whether the descriptor is a Unix socket that stands for a TCP stream.
+fn is_relayed(fd: c_int) -> bool {
+    offered(|| Ok(table::socket(fd)?.is_relayed().into())) == 1
+}
+
+/// Prepares the sockets of ours that a message on an ordinary descriptor passes on.
+///
+/// # Safety
+///
+/// `message` must be null or valid.
+unsafe fn pass_rights(message: *const msghdr) -> isize {
+    offered(|| {
+        // SAFETY: the caller's promise.
+        let message = unsafe { message.as_ref() }.ok_or(NATIVE)?;
+        // SAFETY: likewise.
+        let control =
+            unsafe { bytes(message.msg_control, message.msg_controllen) }.or(Err(NATIVE))?;
+        let message = Outgoing::of_controls(control);
+        let rights = message
+            .controls()
+            .flatten()
+            .filter(|it| (it.0, it.1) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
+        for fd in rights.flat_map(|it| it.2.as_chunks().0).copied().map(c_int::from_ne_bytes) {
+            let _ = table::find(fd).map(|open| open.pass(fd));
+        }
+        Err(NATIVE)
+    })
+}
 
 fn one(buffer: *const c_void, len: usize) -> iovec {
     iovec { iov_base: buffer.cast_mut(), iov_len: len }
@@ -29,7 +70,7 @@ fn header(list: *const iovec, count: usize) -> msghdr {
 
 /// `readv` and `writev` refuse a count with another error than `sendmsg`.
 fn refuse_count(fd: c_int, count: c_int) -> Option<isize> {
-    let refusal = || super::table::find(fd).and(Err(invalid("iovcnt is out of range")));
+    let refusal = || table::find(fd).and(Err(invalid("iovcnt is out of range")));
     (!(0..=libc::UIO_MAXIOV).contains(&count)).then(|| offered(refusal))
 }
 
@@ -52,7 +93,7 @@ fn in_steps(
     if done.get() > 0 {
         return done.get().cast_signed();
     }
-    if is_broken.get() && flags & libc::MSG_NOSIGNAL == 0 && !super::sdp::exit::has_begun() {
+    if is_broken.get() && flags & libc::MSG_NOSIGNAL == 0 && !super::sdp::leaving::has_begun() {
         // SAFETY: the call has no precondition.
         unsafe { libc::raise(libc::SIGPIPE) };
         Errno(libc::EPIPE).set();
@@ -60,9 +101,22 @@ fn in_steps(
     result
 }
 
-fn outgoing<'a>(turn: &Turn<'_>, data: &'a [IoSlice<'a>], flags: c_int) -> Outgoing<'a> {
+fn outgoing<'a>(
+    turn: &Turn<'_>,
+    data: &'a [IoSlice<'a>],
+    flags: c_int,
+    done: usize,
+) -> Outgoing<'a> {
     let is_patient = turn.blocks && turn.open.timeout(libc::POLLOUT).is_none();
-    Outgoing { data, to: None, control: &[], flags, blocks: turn.blocks, is_patient }
+    Outgoing {
+        data,
+        to: None,
+        control: &[],
+        flags,
+        blocks: turn.blocks,
+        is_patient,
+        is_continued: done > 0,
+    }
 }
 
 pub(super) unsafe extern "C-unwind" fn sendmsg(
@@ -71,17 +125,30 @@ pub(super) unsafe extern "C-unwind" fn sendmsg(
     flags: c_int,
 ) -> isize {
     // SAFETY: the C caller passes null or a valid message.
-    in_steps((fd, libc::POLLOUT, flags), |turn, done| unsafe {
+    let result = in_steps((fd, libc::POLLOUT, flags), |turn, done| unsafe {
         let message = message.as_ref().ok_or(FAULT)?;
         let has_address = !message.msg_name.is_null() && message.msg_namelen > 0;
         let to = has_address.then(|| address::given(message.msg_name.cast(), message.msg_namelen));
         let (to, control) = (to.transpose()?, bytes(message.msg_control, message.msg_controllen)?);
         let part = |start: *mut c_void, len| bytes(start, len).map(IoSlice::new);
         with_parts(vectors(message.msg_iov, message.msg_iovlen)?, done, part, |data| {
-            let message = Outgoing { to, control, ..outgoing(turn, data, flags) };
+            let message = Outgoing { to, control, ..outgoing(turn, data, flags, done) };
             turn.socket.send(&message).map(|sent| (sent, sent < message.length()))
         })
-    })
+    });
+    // SAFETY: as above.
+    unsafe {
+        match message.as_ref() {
+            _ if result != DECLINED => result,
+            // TCP ignores the address, and a Unix socket refuses it.
+            Some(given) if !given.msg_name.is_null() && is_relayed(fd) => {
+                let plain = msghdr { msg_name: null_mut(), msg_namelen: 0, ..*given };
+                libc_calls::sendmsg(fd, &plain, flags)
+            }
+            Some(given) if given.msg_controllen > 0 => pass_rights(message),
+            _ => DECLINED,
+        }
+    }
 }
 
 pub(super) unsafe extern "C-unwind" fn sendto(
@@ -145,7 +212,7 @@ pub(super) unsafe extern "C-unwind" fn sendfile(
         if chunk.is_empty() {
             return Ok((0, false));
         }
-        let sent = turn.socket.send(&outgoing(turn, &[IoSlice::new(&chunk)], 0))?;
+        let sent = turn.socket.send(&outgoing(turn, &[IoSlice::new(&chunk)], 0, done))?;
         match offset.as_mut() {
             Some(offset) => *offset += sent as off_t,
             None => _ = libc::lseek(file, sent as off_t, libc::SEEK_CUR),
@@ -160,6 +227,67 @@ pub(super) unsafe extern "C-unwind" fn recvmsg(
     flags: c_int,
 ) -> isize {
     // SAFETY: the C caller passes null or a valid message.
+    unsafe {
+        if flags & libc::MSG_TRUNC != 0
+            && let Some(given) = message.as_mut()
+            && let Some(len) = length_to_discard(fd, given)
+        {
+            (given.msg_namelen, given.msg_controllen, given.msg_flags) = (0, 0, 0);
+            return discard(fd, len, flags & !libc::MSG_TRUNC);
+        }
+        let result = receive(fd, message, flags);
+        match message.as_mut() {
+            // TCP gives no address, and a Unix socket gives its peer's.
+            Some(given) if result == DECLINED && !given.msg_name.is_null() && is_relayed(fd) => {
+                let mut plain = msghdr { msg_name: null_mut(), msg_namelen: 0, ..*given };
+                let result = libc_calls::recvmsg(fd, &mut plain, flags);
+                *given = msghdr { msg_name: given.msg_name, ..plain };
+                result
+            }
+            _ => result,
+        }
+    }
+}
+
+/// On a stream, `MSG_TRUNC` takes as many bytes as the buffers have room for, and stores none.
+///
+/// # Safety
+///
+/// The message's list of buffers must be null or valid.
+unsafe fn length_to_discard(fd: c_int, message: &msghdr) -> Option<usize> {
+    let length = offered(|| {
+        if table::socket(fd)?.identity().kind != libc::SOCK_STREAM {
+            return Err(NATIVE);
+        }
+        // SAFETY: the caller's promise.
+        let parts = unsafe { vectors(message.msg_iov, message.msg_iovlen) }.or(Err(NATIVE))?;
+        Ok(parts.iter().map(|part| part.iov_len.cast_signed()).sum())
+    });
+    length.try_into().ok()
+}
+
+fn discard(fd: c_int, len: usize, flags: c_int) -> isize {
+    let (mut room, mut done) = ([0_u8; DISCARD_CHUNK], 0);
+    loop {
+        let part = one(room.as_mut_ptr().cast(), DISCARD_CHUNK.min(len - done));
+        let may_wait = done == 0 || flags & libc::MSG_WAITALL != 0;
+        let flags = flags | if may_wait { 0 } else { libc::MSG_DONTWAIT };
+        // SAFETY: the message is valid.
+        match unsafe { libc_calls::recvmsg(fd, &mut header(&part, 1), flags) } {
+            taken @ 1.. => done += taken as usize,
+            end => return if done == 0 { end } else { done.cast_signed() },
+        }
+        if done == len || flags & libc::MSG_PEEK != 0 {
+            return done.cast_signed();
+        }
+    }
+}
+
+/// # Safety
+///
+/// `message` must be null or valid.
+unsafe fn receive(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+    // SAFETY: the caller's promise.
     in_steps((fd, libc::POLLIN, flags), |turn, done| unsafe {
         let message = message.as_mut().ok_or(FAULT)?;
         let room = if message.msg_control.is_null() { 0 } else { message.msg_controllen };
@@ -282,7 +410,13 @@ pub(super) unsafe extern "C-unwind" fn sendmmsg(
     flags: c_int,
 ) -> isize {
     // SAFETY: the C caller passes `count` messages.
-    unsafe { each((list, count), |_, message| sendmsg(fd, message, flags), || true) }
+    unsafe {
+        let result = each((list, count), |_, message| sendmsg(fd, message, flags), || true);
+        if result == DECLINED {
+            (1..count as usize).for_each(|index| _ = pass_rights(list.wrapping_add(index).cast()));
+        }
+        result
+    }
 }
 
 /// As on Linux, the time limit is looked at only between messages.

@@ -22,6 +22,8 @@ use crate::rsocket::sleep::poll_ordinary;
 const SPIN: Duration = Duration::from_micros(50);
 /// After this long, each try gives way to a peer that may be waiting for the same core.
 const SELFISH: Duration = Duration::from_micros(5);
+const PEEK_ALL: c_int = libc::MSG_PEEK | libc::MSG_WAITALL;
+const PEEK_INTERVAL: Duration = Duration::from_millis(1);
 
 type Receive = unsafe extern "C-unwind" fn(c_int, *mut u8, usize, c_int) -> isize;
 
@@ -131,7 +133,9 @@ fn spin(
     let signals = turn.is_stream.then(HeldSignals::new).flatten();
     let mut idle_since = None;
     let left = loop {
-        match attempt(&turn) {
+        let outcome = attempt(&turn);
+        socket.refresh(table::borrowed(fd));
+        match outcome {
             // A call that does not block goes on too, or no edge would follow its short count.
             Err(WOULD_BLOCK) if turn.blocks || turn.has_advanced.get() => {}
             outcome => return outcome.map(|result| Next::Return(result.cast_signed())),
@@ -157,7 +161,13 @@ fn spin(
     };
     let watch = |fd, events, limit| Next::Poll(pollfd { fd, events, revents: 0 }, limit);
     let peek = RECV.filter(|_| turn.is_stream && events == libc::POLLIN && left.is_none());
-    Ok(match socket.before_sleep(events)? {
+    let sleep = socket.before_sleep(events)?;
+    socket.refresh(table::borrowed(fd));
+    Ok(match sleep {
+        // The descriptor shows only that there is some input, and all of it stays unread.
+        Sleep::Descriptor if turn.is_stream && flags & PEEK_ALL == PEEK_ALL => {
+            watch(-1, 0, Some(PEEK_INTERVAL))
+        }
         Sleep::Descriptor => peek.map_or(watch(fd, events, left), Next::Peek),
         Sleep::Other(other) => watch(other, libc::POLLIN, left),
         Sleep::No => watch(-1, 0, Some(Duration::ZERO)),

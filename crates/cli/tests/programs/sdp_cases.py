@@ -1,16 +1,12 @@
 """What programs expect of a stream socket, with both ends in one process.
 
 usage: sdp_cases.py tcp|sdp
-
-With "tcp" it opens plain TCP sockets, so Linux itself shows that each expectation is right, and
-`--sdp` that it still holds. With "sdp" it opens AF_SDP.
 """
 
 import ctypes
 import errno
 import fcntl
 import os
-import random
 import select
 import signal
 import socket
@@ -19,73 +15,20 @@ import subprocess
 import sys
 import tempfile
 import termios
-import threading
 import time
-import unittest
 
-AF_SDP = 27
-FAMILY = {"tcp": socket.AF_INET, "sdp": AF_SDP}[sys.argv.pop(1)]
-LIMIT = 60
-BULK = random.Random(1).randbytes(3 << 20)
-libc = ctypes.CDLL(None, use_errno=True)
+from sdp_fixture import AF_SDP, BULK, FAMILY, LIMIT, Fixture, drain, is_on_tcp, libc, main, shows
+
+SIOCATMARK = 0x8905
+SYS_WRITE, SYS_CLOSE = {"x86_64": (1, 3), "aarch64": (64, 57)}[os.uname().machine]
 
 
-def drain(sock):
-    return b"".join(iter(lambda: sock.recv(1 << 20), b""))
+def reset(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
 
 
-def shows(sock, events, limit=LIMIT):
-    watcher = select.poll()
-    watcher.register(sock, events)
-    return sum(shown for _, shown in watcher.poll(limit * 1000))
-
-
-class Cases(unittest.TestCase):
-    def new(self, family=socket.AF_INET):
-        # Python knows no addresses for AF_SDP, so it is told that the socket is an ordinary one.
-        raw = socket.socket(family if FAMILY == socket.AF_INET else FAMILY)
-        return self.enterContext(socket.socket(family, socket.SOCK_STREAM, 0, raw.detach()))
-
-    def listener(self):
-        sock = self.new()
-        sock.bind(("127.0.0.1", 0))
-        sock.listen()
-        return sock
-
-    def connect(self, address):
-        sock = self.new()
-        sock.connect(address)
-        return sock
-
-    def pair(self):
-        with self.listener() as listener:
-            client = self.connect(listener.getsockname())
-            return client, self.enterContext(listener.accept()[0])
-
-    def in_thread(self, work, *arguments):
-        thread = threading.Thread(target=work, args=arguments)
-        thread.start()
-        self.addCleanup(thread.join)
-
-    def in_child(self, work):
-        child = os.fork()
-        if child == 0:
-            try:
-                work()
-                os._exit(0)
-            finally:
-                os._exit(1)
-        self.addCleanup(lambda: self.assertEqual(os.waitpid(child, 0)[1], 0))
-
-    def fails(self, number, call, *arguments):
-        with self.assertRaises(OSError) as caught:
-            call(*arguments)
-        self.assertEqual(errno.errorcode[caught.exception.errno], errno.errorcode[number])
-
-    def assert_echoes(self, sock):
-        self.in_thread(lambda: (sock.sendall(BULK), sock.shutdown(socket.SHUT_WR)))
-        self.assertTrue(drain(sock) == BULK)
-
+class Cases(Fixture):
     def test_addresses_and_options(self):
         client, server = self.pair()
         self.assertEqual(client.getsockname(), server.getpeername())
@@ -193,18 +136,12 @@ class Cases(unittest.TestCase):
 
     def test_lingering_for_no_time_resets(self):
         client, server = self.pair()
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        client.close()
+        reset(client)
         self.fails(errno.ECONNRESET, server.recv, 1)
 
     def test_a_child_can_reset(self):
         client, server = self.pair()
-
-        def reset():
-            server.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            server.close()
-
-        self.in_child(reset)
+        self.in_child(lambda: reset(server))
         server.close()
         self.fails(errno.ECONNRESET, client.recv, 1)
 
@@ -302,5 +239,129 @@ class Cases(unittest.TestCase):
         server.close()
         self.assertEqual(drain(client), b"passed")
 
+    def test_the_end_and_a_reset_show_before_the_data_is_read(self):
+        for end, event in (socket.socket.close, select.POLLRDHUP), (reset, select.POLLERR):
+            client, server = self.pair()
+            client.send(b"unread")
+            shows(server, select.POLLIN)
+            end(client)
+            self.assertTrue(shows(server, event) & event)
+            self.assertEqual(server.recv(2), b"un")
+            # Now the descriptor must carry the rest.
+            head = subprocess.run(["head", "-c4"], stdin=server, capture_output=True, check=True)
+            self.assertEqual(head.stdout, b"read")
 
-unittest.main()
+    def test_a_reset_is_reported_to_one_write(self):
+        client, server = self.pair()
+        reset(server)
+        shows(client, select.POLLERR)
+        self.fails(errno.ECONNRESET, client.send, b"x")
+        self.fails(errno.EPIPE, client.send, b"x")
+
+    def test_peeking_waits_for_all(self):
+        client, server = self.pair()
+        self.in_thread(lambda: ([client.send(b"x") for _ in range(500)], client.send(b"!")))
+        for _ in range(2):
+            self.assertEqual(server.recv(501, socket.MSG_PEEK | socket.MSG_WAITALL)[-2:], b"x!")
+        client.close()
+        self.assertEqual(len(server.recv(999, socket.MSG_PEEK | socket.MSG_WAITALL)), 501)
+
+    def test_a_low_water_mark_holds_back_less(self):
+        client, server = self.pair()
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 100)
+        client.send(b"x")
+        self.assertEqual(server.recv(1, socket.MSG_PEEK), b"x")
+        self.assertEqual(shows(server, select.POLLIN, 0), 0)
+        self.in_thread(lambda: [client.send(b"x") for _ in range(99)])
+        shows(server, select.POLLIN)
+        self.assertEqual(len(server.recv(999)), 100)
+
+    def test_truncating_discards_and_addresses_are_ignored(self):
+        for is_shared in False, True:
+            client, server = self.pair()
+            if is_shared:
+                self.in_child(lambda: None)
+            client.sendto(BULK[:40_004], ("127.0.0.1", 1))
+            flags = socket.MSG_TRUNC | socket.MSG_WAITALL
+            self.assertEqual(libc.recv(server.fileno(), None, 40_000, flags), 40_000)
+            self.assertEqual(server.recvfrom(4, socket.MSG_WAITALL), (BULK[40_000:40_004], None))
+
+    def test_urgent_data_is_out_of_band(self):
+        client, server = self.pair()
+        self.fails(errno.EINVAL, server.recv, 1, socket.MSG_OOB)
+        client.send(b"ab")
+        client.send(b"c!", socket.MSG_OOB)
+        client.send(b"de")
+        client.close()
+        self.assertTrue(shows(server, select.POLLPRI) & select.POLLPRI)
+        self.assertEqual(server.recv(1, socket.MSG_OOB), b"!")
+        self.assertEqual(server.recv(3, socket.MSG_WAITALL), b"abc")
+        self.assertEqual(fcntl.ioctl(server, SIOCATMARK, b"    "), struct.pack("i", 1))
+        self.assertEqual(drain(server), b"de")
+
+    def test_options_pass_from_the_listener_and_to_a_child(self):
+        listener, nodelay = self.new(), (socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        listener.setsockopt(*nodelay, 1)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        client = self.connect(listener.getsockname())
+        with listener.accept()[0] as server:
+            self.assertEqual(server.getsockopt(*nodelay), 1)
+        self.fails(errno.ECONNRESET, client.recv, 1)
+        client.setsockopt(*nodelay, 1)
+        self.in_child(lambda: self.assertEqual(client.getsockopt(*nodelay), 1))
+
+    def test_a_duplicate_from_before_connecting_is_connected_too(self):
+        listener, client = self.listener(), self.new()
+        with client.dup() as twin:
+            client.connect(listener.getsockname())
+            twin.send(b"twin")
+        client.close()
+        self.assertEqual(drain(self.enterContext(listener.accept()[0])), b"twin")
+
+    def test_a_child_connects_what_its_parent_made(self):
+        listener, client = self.listener(), self.new()
+        self.in_child(lambda: (client.connect(listener.getsockname()), client.send(b"child")))
+        client.close()
+        self.assertEqual(drain(self.enterContext(listener.accept()[0])), b"child")
+
+    def test_listeners_share_a_port(self):
+        if FAMILY == AF_SDP:
+            return  # One listener has an SDP port.
+        listeners, address = [self.new(), self.new()], ("127.0.0.1", 0)
+        for listener in listeners:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            listener.bind(address)
+            listener.listen()
+            address = listener.getsockname()
+        self.assertTrue(all(is_on_tcp(self.connect(address)) for _ in range(40)))
+        self.assertTrue(all(shows(listener, select.POLLIN) for listener in listeners))
+
+    def test_formatted_output_keeps_its_place(self):
+        client, server = self.pair()
+        client.send(b"<")
+        libc.dprintf(client.fileno(), b"%d %d %d %d %d %.1f", 1, 2, 3, 4, 5, ctypes.c_double(6.5))
+        client.send(b">")
+        client.close()
+        self.assertEqual(drain(server), b"<1 2 3 4 5 6.5>")
+
+    def test_bare_system_calls_write_and_close(self):
+        for write in os.write, lambda fd, data: libc.syscall(SYS_WRITE, fd, data, len(data)):
+            client, server = self.pair()
+            write(client.fileno(), b"bare")
+            libc.syscall(SYS_CLOSE, client.detach())
+            self.assertEqual(drain(server), b"bare")
+
+    def test_the_number_of_a_listener_that_was_closed_unseen_is_an_ordinary_one(self):
+        listener, counter = self.listener(), os.eventfd(7)
+        address, number = listener.getsockname(), listener.detach()
+        libc.syscall(SYS_CLOSE, number)
+        self.assertEqual(fcntl.fcntl(counter, fcntl.F_DUPFD, number), number)
+        self.assertEqual(os.read(number, 8), struct.pack("Q", 7))
+        self.addCleanup(lambda: [os.close(fd) for fd in (number, counter)])
+        if FAMILY != AF_SDP:
+            self.new().bind(address)
+
+
+main()

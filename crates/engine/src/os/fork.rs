@@ -4,7 +4,7 @@
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use super::lock;
@@ -12,13 +12,15 @@ use crate::{Error, Result};
 
 /// How many forks lie between this process and the one that loaded us.
 static FORKS: AtomicU32 = AtomicU32::new(0);
-/// Whether each descriptor, by number, is ours. Held while one is opened or closed, and over a fork.
-static OURS: Mutex<Vec<bool>> = Mutex::new(Vec::new());
+/// Held while a descriptor is opened or closed, and over a fork. It has the highest number so far.
+static OPENING: Mutex<RawFd> = Mutex::new(0);
+/// Whether each descriptor, by number, is ours. It is written under that lock, and read without it.
+static OURS: [AtomicBool; 1 << 20] = [const { AtomicBool::new(false) }; _];
 static HELD_OVER_FORK: Held = Held(UnsafeCell::new(None));
 
-struct Held(UnsafeCell<Option<MutexGuard<'static, Vec<bool>>>>);
+struct Held(UnsafeCell<Option<MutexGuard<'static, RawFd>>>);
 
-// SAFETY: only the thread that holds `OURS` touches the cell.
+// SAFETY: only the thread that holds `OPENING` touches the cell.
 unsafe impl Sync for Held {}
 
 /// Tells the process that made something from a child that inherited it.
@@ -47,13 +49,13 @@ impl Epoch {
 }
 
 extern "C" fn before_fork() {
-    let guard = lock(&OURS);
-    // SAFETY: we hold `OURS`.
+    let guard = lock(&OPENING);
+    // SAFETY: we hold `OPENING`.
     unsafe { *HELD_OVER_FORK.0.get() = Some(guard) };
 }
 
-fn take_held() -> Option<MutexGuard<'static, Vec<bool>>> {
-    // SAFETY: called only after `before_fork` on the same thread, which still holds `OURS`.
+fn take_held() -> Option<MutexGuard<'static, RawFd>> {
+    // SAFETY: called only after `before_fork` on the same thread, which still holds `OPENING`.
     unsafe { (*HELD_OVER_FORK.0.get()).take() }
 }
 
@@ -63,11 +65,11 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
-    let Some(mut ours) = take_held() else { return };
-    for (fd, is_ours) in ours.iter_mut().enumerate() {
-        if std::mem::take(is_ours) {
+    let Some(highest) = take_held() else { return };
+    for (fd, is_ours) in (0..=*highest).zip(&OURS) {
+        if is_ours.swap(false, Relaxed) {
             // SAFETY: the descriptor is ours, and its `Fd`, now inherited, will not close it again.
-            unsafe { rustix::io::close(fd as RawFd) };
+            unsafe { rustix::io::close(fd) };
         }
     }
 }
@@ -88,19 +90,27 @@ impl Fd {
     /// Like [`Self::open`], for a call that yields any number of descriptors. It must not drop an `Fd`.
     pub fn open_several<T>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Self) -> T) -> T {
         let epoch = Epoch::current();
-        let mut ours = lock(&OURS);
+        let mut highest = lock(&OPENING);
         open(&mut |fd| {
-            let number = fd.as_raw_fd() as usize;
-            if ours.len() <= number {
-                ours.resize(number + 1, false);
-            }
-            ours[number] = true;
+            *highest = fd.as_raw_fd().max(*highest);
+            OURS.get(fd.as_raw_fd() as usize).inspect(|is_ours| is_ours.store(true, Relaxed));
             Self { fd: ManuallyDrop::new(fd), epoch }
         })
     }
 
     pub fn is_inherited(&self) -> bool {
         self.epoch.is_inherited()
+    }
+
+    /// Whether one of these has the number. It takes no lock.
+    pub fn is_ours(number: RawFd) -> bool {
+        OURS.get(number as usize).is_some_and(|is_ours| is_ours.load(Relaxed))
+    }
+
+    /// The numbers of them all.
+    pub fn all_ours() -> Vec<RawFd> {
+        let highest = lock(&OPENING);
+        (0..=*highest).filter(|&number| Self::is_ours(number)).collect()
     }
 }
 
@@ -113,8 +123,8 @@ impl AsFd for Fd {
 impl Drop for Fd {
     fn drop(&mut self) {
         if !self.is_inherited() {
-            let mut ours = lock(&OURS);
-            ours[self.fd.as_raw_fd() as usize] = false;
+            let _opening = lock(&OPENING);
+            OURS.get(self.fd.as_raw_fd() as usize).inspect(|is_ours| is_ours.store(false, Relaxed));
             // SAFETY: we own the descriptor, and `ManuallyDrop` keeps it from being closed again.
             unsafe { rustix::io::close(self.fd.as_raw_fd()) };
         }

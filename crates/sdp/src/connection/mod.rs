@@ -1,5 +1,6 @@
 //! One connection's protocol, in the annex's combined mode. Nothing here waits or locks.
 
+mod redirect;
 mod sink;
 mod source;
 
@@ -7,16 +8,20 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use rustix::io::Errno;
-use softverbs::{Buffer, Completion, Operation, Status};
+use softverbs::{Buffer, Completion, Operation, Status, Transport};
 
+use self::redirect::Phase;
+pub use self::redirect::{Remains, Sequel};
 use self::sink::Sink;
-use self::source::Source;
+use self::source::{Queued, Source};
 use crate::credits::Purpose;
 use crate::link::{Failure, Link};
-use crate::wire::{Message, Terms, Violation};
+use crate::wire::{Message, Redirect, Terms, Violation};
 
 /// How many completions one look takes, so that a flood cannot hold the caller.
 const BATCH: usize = 256;
+/// This much that has been posted fits in a ring or a socket, where it outlives our process.
+const SURVIVES: usize = 128 << 10;
 
 /// How far our half of the stream is from its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,8 +43,10 @@ pub struct Connection {
     pub failure: Option<Failure>,
     sink: Sink,
     source: Source,
-    /// Data that waits for credits, with room for its header.
-    outbox: VecDeque<Buffer>,
+    /// Whether a call has told the program of the failure.
+    pub has_reported: bool,
+    pub has_written: bool,
+    outbox: VecDeque<Queued>,
     /// The longest message that both sides' buffers hold.
     message_size: usize,
     output: Output,
@@ -50,14 +57,24 @@ pub struct Connection {
     owes_size: bool,
     /// Whether the next write is to vanish, as the first does after a TCP peer has closed.
     swallows_write: bool,
-    /// Counts completed Sends and Reads.
-    pub progress: u64,
+    /// Whether the rest of the output must not wait for the reader, and whether the peer knows.
+    is_hurried: bool,
+    has_asked_for_room: bool,
+    /// On iWARP a Send completes before the peer has it. There the peer answers our DisConn, whose
+    /// number is kept here, and we answer the peer's.
+    is_iwarp: bool,
+    awaited_receipt: Option<u32>,
+    owes_receipt: bool,
+    /// Where the stream is to go on without this process, and how far that has got.
+    successor: Option<Redirect>,
+    phase: Phase,
     batch: Vec<Completion>,
 }
 
 impl Connection {
     pub fn new(link: Link, terms: Terms, zero_copy: usize) -> Self {
         Self {
+            is_iwarp: link.qp.domain().device().transport() == Transport::Iwarp,
             link: Some(link),
             terms,
             addresses: None,
@@ -72,17 +89,38 @@ impl Connection {
             is_orphan: false,
             owes_size: false,
             swallows_write: false,
-            progress: 0,
+            has_reported: false,
+            has_written: false,
+            is_hurried: false,
+            has_asked_for_room: false,
+            awaited_receipt: None,
+            owes_receipt: false,
+            successor: None,
+            phase: Phase::Settled,
             batch: Vec::new(),
         }
     }
 
+    /// A stream that has been redirected keeps its addresses, and the size of what it has queued.
     pub fn establish(&mut self, peer: Terms, addresses: (SocketAddr, SocketAddr)) {
-        if let Some(link) = &mut self.link {
-            link.credits.open(peer.buffers);
-            self.message_size = peer.buffer_size.min(self.terms.buffer_size) as usize;
-            self.addresses = Some(addresses);
+        let Some(link) = &mut self.link else { return };
+        link.credits.open(peer.buffers);
+        let size = peer.buffer_size.min(self.terms.buffer_size) as usize;
+        if size < self.message_size {
+            return self.fail(Violation("its successor has shorter buffers").into());
         }
+        (self.message_size, self.phase) = (size, Phase::Settled);
+        self.addresses.get_or_insert(addresses);
+        self.transmit();
+    }
+
+    pub fn terms(&self) -> Terms {
+        self.terms
+    }
+
+    /// Whether a handshake has opened the link.
+    fn is_open(&self) -> bool {
+        self.addresses.is_some() && !matches!(self.phase, Phase::Due(_) | Phase::Resuming)
     }
 
     pub fn is_connecting(&self) -> bool {
@@ -91,7 +129,7 @@ impl Connection {
 
     /// Takes in what has arrived, and sends what it can. Returns whether more may be waiting.
     pub fn pump(&mut self) -> bool {
-        let Some(link) = self.link.as_ref().filter(|_| self.addresses.is_some()) else {
+        let Some(link) = self.link.as_ref().filter(|_| self.is_open()) else {
             return false;
         };
         let mut batch = std::mem::take(&mut self.batch);
@@ -127,11 +165,12 @@ impl Connection {
         if completion.operation() == Operation::ReceiveWrite {
             return Err(Violation("it sent immediate data").into());
         }
-        (link.in_flight, self.progress) = (link.in_flight - 1, self.progress + 1);
+        link.in_flight -= 1;
         if completion.operation() == Operation::Read {
             self.sink.on_read(completion.into_payload().into_buffer());
-        } else {
-            link.spare.extend(completion.into_payload().into_buffer());
+        } else if let Some(buffer) = completion.into_payload().into_buffer() {
+            link.bytes_in_flight = link.bytes_in_flight.saturating_sub(buffer.len());
+            link.spare.push(buffer);
         }
         Ok(())
     }
@@ -146,12 +185,20 @@ impl Connection {
         }
         let is_of_stream =
             payload > 0 || matches!(message, Message::SrcAvail(_) | Message::DisConn);
-        if is_of_stream && (self.has_dis_conn || self.sink.has_advert()) {
-            return Err(Violation("its stream goes on past a DisConn or a SrcAvail").into());
+        if is_of_stream
+            && (self.has_dis_conn || self.sink.has_advert() || self.phase.has_last_word())
+        {
+            return Err(Violation("its stream goes on past a DisConn, SrcAvail or Redirect").into());
         }
         match message {
-            Message::Data | Message::ChRcvBufAck(_) => {}
-            Message::DisConn => self.has_dis_conn = true,
+            Message::Data | Message::Urgent | Message::ChRcvBufAck(_) => {}
+            Message::MakeRoom => self.sink.on_make_room(),
+            Message::Redirect(to) => {
+                self.phase.on_redirect(to)?;
+                self.source.on_redirect();
+            }
+            Message::RedirectAck => self.phase.on_ack()?,
+            Message::DisConn => (self.has_dis_conn, self.owes_receipt) = (true, self.is_iwarp),
             Message::AbortConn => {
                 self.output = Output::Aborting;
                 return Err(Failure::reset("the peer has aborted the connection"));
@@ -160,13 +207,14 @@ impl Connection {
             Message::RdmaRdCompl(len) => self.source.on_read(len)?,
             Message::SrcAvailCancel => self.sink.on_cancel(),
             Message::ChRcvBuf(_) => self.owes_size = true,
+            Message::SrcAvail(_) if self.phase == Phase::Asked => {}
             Message::SrcAvail(region) => self.sink.on_advert(region, payload),
         }
         if payload == 0 {
             return Ok(link.post_receive(buffer)?);
         }
         buffer.set_range(end - payload..end);
-        self.sink.on_data(buffer);
+        self.sink.on_data(buffer, message == Message::Urgent);
         Ok(())
     }
 
@@ -181,40 +229,89 @@ impl Connection {
     }
 
     fn try_transmit(&mut self) -> Result<(), Failure> {
-        let Some(link) = self.link.as_mut().filter(|_| self.addresses.is_some()) else {
+        if !self.is_open() {
             return Ok(());
-        };
+        }
         if self.output != Output::Aborting {
-            while link.may_send(Purpose::Control)
-                && let Some(message) =
-                    (self.sink.next_answer()).or_else(|| self.source.next_request()).or_else(|| {
-                        let size = Message::ChRcvBufAck(self.terms.buffer_size);
-                        std::mem::take(&mut self.owes_size).then_some(size)
-                    })
-            {
-                link.signal(message)?;
+            self.make_room()?;
+            if self.phase == Phase::Settled {
+                self.send_answers()?;
+                self.send_stream()?;
             }
-            // Short messages must not tie up all the buffers. A completion is sure to come.
-            let size = self.message_size;
-            let waits =
-                |first: &Buffer, link: &Link| first.len() < size && link.is_short_of_buffers();
-            while link.may_send(Purpose::Payload)
-                && let Some(buffer) = self.outbox.pop_front_if(|first| !waits(first, link))
-            {
-                link.send(Message::Data, buffer)?;
-            }
-            let is_drained = self.outbox.is_empty() && !self.source.is_busy();
-            if self.output == Output::Closing && is_drained && link.may_send(Purpose::Control) {
-                link.signal(Message::DisConn)?;
-                self.output = Output::Closed;
-            }
-            if link.credits.owe_update() && link.may_send(Purpose::Update) {
+            self.send_last_word()?;
+            let link = self.link.as_mut().filter(|link| link.may_send(Purpose::Update));
+            if let Some(link) = link.filter(|it| self.owes_receipt || it.credits.owe_update()) {
+                self.owes_receipt = false;
                 link.signal(Message::Data)?;
             }
         }
-        let is_over = self.output == Output::Aborting || self.has_closed_both_ways();
+        let has_ended = self.has_closed_both_ways() && !self.owes_receipt && self.has_receipt();
+        let is_over = self.output == Output::Aborting || has_ended;
         self.link.take_if(|link| is_over && link.in_flight == 0);
         Ok(())
+    }
+
+    fn send_answers(&mut self) -> Result<(), Failure> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        while link.may_send(Purpose::Control)
+            && let Some(message) =
+                (self.sink.next_answer()).or_else(|| self.source.next_request()).or_else(|| {
+                    let size = Message::ChRcvBufAck(self.terms.buffer_size);
+                    std::mem::take(&mut self.owes_size).then_some(size)
+                })
+        {
+            link.signal(message)?;
+        }
+        Ok(())
+    }
+
+    fn send_stream(&mut self) -> Result<(), Failure> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        // Short messages must not tie up all the buffers. A completion is sure to come.
+        let (size, is_hurried) = (self.message_size, self.is_hurried);
+        let waits = |first: &Queued, link: &Link| {
+            first.room(size) > 0 && link.is_short_of_buffers() && !is_hurried
+        };
+        while link.may_send(Purpose::Payload)
+            && let Some(first) = self.outbox.pop_front_if(|first| !waits(first, link))
+        {
+            link.send(first.message, first.buffer)?;
+        }
+        if !link.may_send(Purpose::Control) {
+            return Ok(());
+        }
+        if !self.outbox.is_empty() {
+            let lacks_credit = is_hurried && !link.credits.allow(Purpose::Payload);
+            if lacks_credit && !std::mem::replace(&mut self.has_asked_for_room, true) {
+                link.signal(Message::MakeRoom)?;
+            }
+        } else if self.output == Output::Closing && !self.source.is_busy() {
+            link.signal(Message::DisConn)?;
+            self.output = Output::Closed;
+            self.awaited_receipt = self.is_iwarp.then(|| link.credits.last_sent());
+        }
+        Ok(())
+    }
+
+    fn has_receipt(&self) -> bool {
+        let awaited = self.awaited_receipt.zip(self.link.as_ref());
+        awaited.is_none_or(|(mseq, link)| link.credits.is_acknowledged(mseq))
+    }
+
+    /// Has the peer take the rest of the output whether or not its program reads.
+    pub fn hurry(&mut self) {
+        if !std::mem::replace(&mut self.is_hurried, true) {
+            self.transmit();
+        }
+    }
+
+    /// Finds out whether a silent peer's host is still there.
+    pub fn probe(&mut self) {
+        let is_open = self.is_open();
+        let link = self.link.as_mut().filter(|link| is_open && link.in_flight == 0);
+        if let Some(Err(failure)) = link.map(Link::probe) {
+            self.fail(failure);
+        }
     }
 
     fn has_closed_both_ways(&self) -> bool {
@@ -223,6 +320,9 @@ impl Connection {
 
     /// Ends the connection now. What has arrived can still be read.
     pub fn fail(&mut self, failure: Failure) {
+        if self.expects_end() {
+            return;
+        }
         let Some(link) = self.link.take() else { return };
         let has_lost_nothing = self.outbox.is_empty() && link.in_flight == 0;
         drop(link);
@@ -244,7 +344,7 @@ impl Connection {
         self.outbox.clear();
         self.sink.discard();
         // A buffer that is lent or being filled comes back only with the queue pair's end.
-        let is_idle = self.addresses.is_some() && !self.source.is_busy() && !self.sink.is_reading();
+        let is_idle = self.is_open() && !self.source.is_busy() && !self.sink.is_reading();
         let link = self.link.as_mut().filter(|link| is_idle && link.may_send(Purpose::Control));
         if link.is_none_or(|link| link.signal(Message::AbortConn).is_err()) {
             self.fail(failure.clone());
@@ -254,7 +354,7 @@ impl Connection {
 
     pub fn shut_output(&mut self) {
         if self.output == Output::Open {
-            self.output = Output::Closing;
+            (self.output, self.is_hurried) = (Output::Closing, true);
             self.transmit();
         }
     }
@@ -276,6 +376,13 @@ impl Connection {
     pub fn is_flushed(&self) -> bool {
         let is_queued = !self.outbox.is_empty() || self.output == Output::Closing;
         self.link.as_ref().is_none_or(|link| link.in_flight == 0 && !is_queued)
+            && self.has_receipt()
+    }
+
+    /// Whether some of the output is sure to be lost if this process ends now.
+    pub fn needs_process(&self) -> bool {
+        let is_queued = !self.outbox.is_empty() || self.output == Output::Closing;
+        self.link.as_ref().is_some_and(|link| is_queued || link.bytes_in_flight > SURVIVES)
     }
 
     pub fn has_whole_input(&self) -> bool {
@@ -284,8 +391,12 @@ impl Connection {
 
     /// What a read gives once it has had all the data: `Ok` is the end of the stream.
     pub fn end_of_input(&self) -> Option<Result<(), Errno>> {
+        self.ending().filter(|_| !self.sink.has_bytes())
+    }
+
+    /// Likewise, but as soon as it is known.
+    pub fn ending(&self) -> Option<Result<(), Errno>> {
         match &self.failure {
-            _ if self.sink.has_bytes() => None,
             _ if self.has_dis_conn => Some(Ok(())),
             Some(failure) => Some(Err(failure.errno)),
             None => self.is_input_shut.then_some(Ok(())),

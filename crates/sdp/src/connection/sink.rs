@@ -6,15 +6,45 @@ use std::io::IoSliceMut;
 use softverbs::{Buffer, Payload, RemoteRegion, SharedRegion, Work};
 
 use super::{Connection, copy};
+use crate::link::Failure;
 use crate::wire::Message;
 
 /// The buffer that Reads land in when the program's own cannot be lent.
 const LANDING_LEN: usize = 256 << 10;
 
+/// The most unread input that is copied out of the receive buffers. It is more than a sender's own
+/// buffers and its relay's socket can hold.
+const MAX_COPIED: usize = 8 << 20;
+/// What a copy is charged beyond its bytes, so that short ones cannot take much more.
+const COPY_COST: usize = 64;
+/// With this many receives unread, a reader that waits for more input frees them.
+const CROWDED: usize = 4;
+
+/// Unread bytes. A buffer's range is what is unread of it.
+enum Bytes {
+    Receive(Buffer),
+    Landing(Buffer),
+    Copied(VecDeque<u8>),
+}
+
 struct Chunk {
-    /// Its range is what is unread.
-    buffer: Buffer,
-    is_landing: bool,
+    bytes: Bytes,
+    /// Whether the last byte is.
+    is_urgent: bool,
+}
+
+impl Chunk {
+    fn unread(&self) -> &[u8] {
+        match &self.bytes {
+            Bytes::Receive(buffer) | Bytes::Landing(buffer) => buffer,
+            // Nothing is ever added, so the bytes do not wrap.
+            Bytes::Copied(bytes) => bytes.as_slices().0,
+        }
+    }
+
+    fn is_receive(&self) -> bool {
+        matches!(self.bytes, Bytes::Receive(_))
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -40,6 +70,14 @@ pub(super) struct Sink {
     owes_send_sm: bool,
     /// Whether bytes have come since [`Connection::take_news`].
     has_news: bool,
+    /// Whether urgent data has ever come.
+    has_urgent: bool,
+    /// Whether the peer has asked that its stream be taken at once.
+    makes_room: bool,
+    /// What the copies in the inbox are charged.
+    copied: usize,
+    /// How many bytes make it readable.
+    low_water: usize,
 }
 
 impl Sink {
@@ -56,9 +94,23 @@ impl Sink {
         matches!(self.reading, Reading::Pending(_))
     }
 
-    pub fn on_data(&mut self, buffer: Buffer) {
-        self.inbox.push_back(Chunk { buffer, is_landing: false });
-        self.has_news = true;
+    pub fn on_data(&mut self, buffer: Buffer, is_urgent: bool) {
+        self.inbox.push_back(Chunk { bytes: Bytes::Receive(buffer), is_urgent });
+        (self.has_news, self.has_urgent) = (true, self.has_urgent || is_urgent);
+    }
+
+    pub fn on_make_room(&mut self) {
+        self.makes_room = true;
+    }
+
+    /// Whether the source is owed nothing, and no Read is under way.
+    pub fn is_quiet(&self) -> bool {
+        !self.is_reading() && self.unreported == 0 && !self.owes_send_sm
+    }
+
+    /// The source will send the rest of its offer again, by another connection.
+    pub fn forget_advert(&mut self) {
+        self.advert = None;
     }
 
     pub fn on_advert(&mut self, region: RemoteRegion, inline: usize) {
@@ -81,7 +133,8 @@ impl Sink {
         self.advert = rest.filter(|rest| !rest.is_empty());
         self.reading = if landing.is_some() { Reading::No } else { Reading::Placed(len) };
         self.has_news |= landing.is_some();
-        self.inbox.extend(landing.map(|buffer| Chunk { buffer, is_landing: true }));
+        let chunk = |buffer| Chunk { bytes: Bytes::Landing(buffer), is_urgent: false };
+        self.inbox.extend(landing.map(chunk));
         if self.is_cancelled {
             self.on_cancel();
         }
@@ -103,24 +156,91 @@ impl Sink {
 
     pub fn discard(&mut self) {
         self.inbox.clear();
-        self.advert = None;
+        (self.advert, self.copied) = (None, 0);
     }
 }
 
 impl Connection {
-    /// The oldest bytes that are unread.
-    pub fn front(&self) -> Option<&[u8]> {
-        self.sink.inbox.front().map(|chunk| &chunk.buffer[..])
+    /// The pieces of the input that are unread, and whether each ends in an urgent byte.
+    pub fn unread(&self) -> impl Iterator<Item = (&[u8], bool)> {
+        self.sink.inbox.iter().map(|chunk| (chunk.unread(), chunk.is_urgent))
+    }
+
+    /// Adds input that another process has received.
+    pub fn add_input(&mut self, bytes: Vec<u8>, is_urgent: bool) {
+        self.sink.copied += bytes.len() + COPY_COST;
+        self.sink.inbox.push_back(Chunk { bytes: Bytes::Copied(bytes.into()), is_urgent });
+    }
+
+    /// Copies input out of the receive buffers, up to a `limit` on all copies, and posts them again.
+    pub(super) fn free_receives(&mut self, limit: usize) -> Result<(), Failure> {
+        let Sink { inbox, copied, .. } = &mut self.sink;
+        // Copies are made in order, so only a few chunks follow the last.
+        let is_copy = |chunk: &Chunk| matches!(chunk.bytes, Bytes::Copied(_));
+        let first = inbox.iter().rposition(is_copy).map_or(0, |last| last + 1);
+        for chunk in inbox.range_mut(first..).filter(|chunk| chunk.is_receive()) {
+            if *copied >= limit {
+                break;
+            }
+            *copied += chunk.unread().len() + COPY_COST;
+            let copy = Bytes::Copied(chunk.unread().to_vec().into());
+            if let (Bytes::Receive(buffer), Some(link)) =
+                (std::mem::replace(&mut chunk.bytes, copy), &mut self.link)
+            {
+                link.post_receive(buffer)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the receives if the peer has asked for that, or they hold less than a reader needs.
+    pub(super) fn make_room(&mut self) -> Result<(), Failure> {
+        let is_wanted = self.sink.makes_room || self.is_crowded_below(self.sink.low_water);
+        if is_wanted { self.free_receives(MAX_COPIED) } else { Ok(()) }
+    }
+
+    fn is_crowded_below(&self, len: usize) -> bool {
+        len > 1 && self.sink.inbox.len() >= CROWDED && self.available() < len
+    }
+
+    /// A reader leaves the input unread until there are `len` bytes. Short messages must then not
+    /// use up the credits.
+    pub fn await_input(&mut self, len: usize) {
+        if self.is_crowded_below(len) {
+            match self.free_receives(MAX_COPIED) {
+                Ok(()) => self.transmit(),
+                Err(failure) => self.fail(failure),
+            }
+        }
+    }
+
+    pub fn set_low_water(&mut self, len: usize) {
+        self.sink.low_water = len.min(MAX_COPIED / COPY_COST / 2);
+        self.await_input(self.sink.low_water);
+    }
+
+    /// Whether there are at least `len` bytes, or as many as there will ever be.
+    pub fn has_input(&self, len: usize) -> bool {
+        let is_full = self.sink.copied >= MAX_COPIED;
+        len <= 1 || self.ending().is_some() || is_full || self.available() >= len
+    }
+
+    pub fn low_water(&self) -> usize {
+        self.sink.low_water
+    }
+
+    pub fn has_urgent(&self) -> bool {
+        self.sink.has_urgent
     }
 
     /// How many bytes can be read at once.
     pub fn available(&self) -> usize {
-        self.sink.inbox.iter().map(|chunk| chunk.buffer.len()).sum()
+        self.sink.inbox.iter().map(|chunk| chunk.unread().len()).sum()
     }
 
     /// Whether a read would get anywhere.
     pub fn is_readable(&self) -> bool {
-        !self.sink.inbox.is_empty()
+        (!self.sink.inbox.is_empty() && self.has_input(self.sink.low_water))
             || self.readable_advert().is_some()
             || self.end_of_input().is_some()
     }
@@ -131,7 +251,7 @@ impl Connection {
 
     /// Copies bytes out, and leaves them unread.
     pub fn peek(&self, into: &mut [IoSliceMut<'_>]) -> usize {
-        let mut chunks = self.sink.inbox.iter().map(|chunk| &chunk.buffer[..]);
+        let mut chunks = self.sink.inbox.iter().map(Chunk::unread);
         let (mut chunk, mut total): (&[u8], _) = (&[], 0);
         for mut part in into.iter_mut().map(|part| &mut part[..]) {
             while !part.is_empty() {
@@ -148,16 +268,22 @@ impl Connection {
 
     /// Counts bytes as read, and gives the peer the room.
     pub fn consume(&mut self, mut len: usize) {
-        while let Some(Chunk { buffer, .. }) = self.sink.inbox.front_mut().filter(|_| len > 0) {
-            if len < buffer.len() {
-                let range = buffer.range();
-                buffer.set_range(range.start + len..range.end);
-                break;
+        while let Some(chunk) = self.sink.inbox.front_mut().filter(|_| len > 0) {
+            let (taken, is_whole) = (len.min(chunk.unread().len()), len >= chunk.unread().len());
+            len -= taken;
+            match &mut chunk.bytes {
+                Bytes::Receive(buffer) | Bytes::Landing(buffer) => {
+                    let range = buffer.range();
+                    buffer.set_range(range.start + taken..range.end);
+                }
+                Bytes::Copied(bytes) => {
+                    bytes.drain(..taken);
+                    self.sink.copied -= taken + if is_whole { COPY_COST } else { 0 };
+                }
             }
-            len -= buffer.len();
-            match (self.sink.inbox.pop_front(), &mut self.link) {
-                (Some(Chunk { buffer, is_landing: true }), _) => self.sink.landing = Some(buffer),
-                (Some(Chunk { buffer, .. }), Some(link)) => {
+            match (self.sink.inbox.pop_front_if(|_| is_whole).map(|it| it.bytes), &mut self.link) {
+                (Some(Bytes::Landing(buffer)), _) => self.sink.landing = Some(buffer),
+                (Some(Bytes::Receive(buffer)), Some(link)) => {
                     if let Err(error) = link.post_receive(buffer) {
                         self.fail(error.into());
                     }
@@ -190,7 +316,8 @@ impl Connection {
     /// Starts to read what is on offer into a buffer of ours, if that is free.
     pub fn prefetch(&mut self) {
         let (Some(link), Some(advert)) = (&self.link, self.readable_advert()) else { return };
-        if self.sink.inbox.iter().any(|chunk| chunk.is_landing) {
+        // The source goes on by copying once its offer has stood for a while.
+        if self.sink.inbox.iter().any(|chunk| matches!(chunk.bytes, Bytes::Landing(_))) {
             return;
         }
         let new = || link.qp.domain().create_buffer(LANDING_LEN);

@@ -3,8 +3,9 @@
 use std::io::IoSlice;
 
 use rustix::io::Errno;
-use softverbs::RemoteRegion;
+use softverbs::{Buffer, RemoteRegion};
 
+use super::redirect::Phase;
 use super::{Connection, Output, copy};
 use crate::credits::Purpose;
 use crate::wire::{HEADER_LEN, Message, SRC_AVAIL_LEN, Violation};
@@ -15,6 +16,19 @@ const INLINE_LEN: usize = 64;
 const WRITABLE: usize = 4;
 /// After an offer that was not taken up, this much is copied before the next.
 const BACK_OFF: usize = 8 << 20;
+
+/// A Data that waits for credits. Its buffer has room for the header.
+pub(super) struct Queued {
+    pub buffer: Buffer,
+    pub message: Message,
+}
+
+impl Queued {
+    /// An urgent byte ends its message.
+    pub fn room(&self, message_size: usize) -> usize {
+        if self.message == Message::Urgent { 0 } else { message_size - self.buffer.len() }
+    }
+}
 
 /// A SrcAvail whose buffer the program has not got back.
 struct Offer {
@@ -57,6 +71,11 @@ impl Source {
         self.open_offer().map(|offer| offer.is_refused = true)
     }
 
+    /// The peer will read no more of what is on offer, and will not say so.
+    pub fn on_redirect(&mut self) {
+        let _ = self.on_send_sm();
+    }
+
     pub fn on_read(&mut self, len: u32) -> Result<(), Violation> {
         let (offer, too_much) = (self.open_offer()?, Violation("it read more than was offered"));
         offer.left = offer.left.checked_sub(len as usize).ok_or(too_much)?;
@@ -74,7 +93,7 @@ impl Connection {
     /// Why no write can succeed, if that is so.
     fn write_error(&self) -> Option<Errno> {
         match &self.failure {
-            Some(failure) if !self.has_dis_conn => Some(failure.errno),
+            Some(failure) if !self.has_dis_conn && !self.has_reported => Some(failure.errno),
             Some(_) => Some(Errno::PIPE),
             None => (self.output != Output::Open).then_some(Errno::PIPE),
         }
@@ -91,14 +110,15 @@ impl Connection {
 
     /// How many bytes a write is sure to take.
     pub fn room(&self) -> usize {
-        let link = self.link.as_ref().filter(|_| !self.source.is_busy() && !self.is_output_shut());
-        let in_last = self.outbox.back().map_or(0, |last| self.message_size - last.len());
+        let is_open = !self.source.is_busy() && !self.is_output_shut() && !self.is_leaving();
+        let link = self.link.as_ref().filter(|_| is_open);
+        let in_last = self.outbox.back().map_or(0, |last| last.room(self.message_size));
         link.map_or(0, |link| link.spare.len() * self.payload_size() + in_last)
     }
 
     /// How many bytes have been written and not yet sent.
     pub fn queued(&self) -> usize {
-        self.outbox.iter().map(|buffer| buffer.len() - HEADER_LEN).sum()
+        self.outbox.iter().map(|queued| queued.buffer.len() - HEADER_LEN).sum()
     }
 
     /// Copies as much as there is room for.
@@ -106,11 +126,14 @@ impl Connection {
         let wanted: usize = data.iter().map(|part| part.len()).sum();
         if let Some(errno) = self.write_error() {
             let vanishes = !self.is_output_shut() && std::mem::take(&mut self.swallows_write);
+            self.has_reported |= errno != Errno::PIPE;
             return if vanishes { Ok(wanted.min(self.message_size)) } else { Err(errno) };
         }
-        if self.is_connecting() || self.source.is_busy() {
+        // Only a handshake tells how long a message may be.
+        if self.message_size == 0 || self.source.is_busy() {
             return Err(Errno::AGAIN);
         }
+        self.has_written = true;
         let mut total = 0;
         'parts: for mut part in data.iter().map(|part| &part[..]) {
             while !part.is_empty() {
@@ -128,22 +151,32 @@ impl Connection {
         self.source.back_off = self.source.back_off.saturating_sub(total);
         self.transmit();
         if total == 0 && wanted > 0 {
-            Err(self.write_error().unwrap_or(Errno::AGAIN))
+            if self.write_error().is_some() { self.write(data) } else { Err(Errno::AGAIN) }
         } else {
             Ok(total)
         }
     }
 
+    /// Writes an urgent byte. Returns whether there was room.
+    pub fn write_urgent(&mut self, byte: u8) -> bool {
+        if self.room() == 0 || self.append(&[byte]) == 0 {
+            return false;
+        }
+        self.outbox.back_mut().into_iter().for_each(|last| last.message = Message::Urgent);
+        self.transmit();
+        true
+    }
+
     /// Small writes that wait for credits share a message.
     fn append(&mut self, bytes: &[u8]) -> usize {
-        if self.outbox.back().is_none_or(|last| last.len() == self.message_size) {
+        if self.outbox.back().is_none_or(|last| last.room(self.message_size) == 0) {
             let Some(mut buffer) = self.link.as_mut().and_then(|it| it.spare.pop()) else {
                 return 0;
             };
             buffer.set_len(HEADER_LEN);
-            self.outbox.push_back(buffer);
+            self.outbox.push_back(Queued { buffer, message: Message::Data });
         }
-        let Some(buffer) = self.outbox.back_mut() else { return 0 };
+        let Some(Queued { buffer, .. }) = self.outbox.back_mut() else { return 0 };
         let filled = buffer.len();
         buffer.set_len(self.message_size.min(filled + bytes.len()));
         copy(bytes, &mut buffer[filled..])
@@ -155,6 +188,7 @@ impl Connection {
             && self.source.back_off == 0
             && self.room() > 0
             && self.outbox.is_empty()
+            && self.phase == Phase::Settled
             && self.link.as_ref().is_some_and(|link| link.may_send(Purpose::Payload))
     }
 
@@ -166,6 +200,7 @@ impl Connection {
         let taken = copy(data, &mut buffer[SRC_AVAIL_LEN..]);
         let (left, is_refused, is_cancelled, has_said_so) =
             (data.len() - taken, false, false, false);
+        self.has_written = true;
         self.source.offer = Some(Offer { taken, left, is_refused, is_cancelled, has_said_so });
         if let Err(failure) = link.send(Message::SrcAvail(region), buffer) {
             self.fail(failure);

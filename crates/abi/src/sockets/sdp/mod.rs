@@ -1,28 +1,31 @@
 //! `AF_SDP`, and the TCP sockets that `--sdp` moves onto it.
 
-mod door;
-pub(super) mod exit;
+mod candidate;
+pub(super) mod leaving;
+mod listener;
 pub(super) mod moving;
 mod socket;
+pub(super) mod stacks;
+mod stored;
 mod tcp;
 
 use std::ffi::c_int;
 use std::io;
-use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock};
 
-use arc_swap::ArcSwap;
-use softverbs::Backend;
-use softverbs_sdp::{Options, Rules, Stack, is_shared};
+use softverbs_sdp::{Options, Rules, describe, is_shared};
 
 use self::socket::Sdp;
+use super::table::{self, offered};
 use super::{Identity, NATIVE, Opened};
 use crate::export::{Errno, Result};
 
 pub(super) const AF_SDP: c_int = 27;
-
-/// One for each device in use. It takes no lock, which a fork could leave held.
-static STACKS: LazyLock<ArcSwap<Vec<Stack>>> = LazyLock::new(ArcSwap::default);
+/// Linux's default for `net.core.somaxconn`.
+const MAX_BACKLOG: usize = 4096;
+/// In a socket's label, beside its domain: its addresses are shown as IPv6.
+const SHOWS_V6: u16 = 0x100;
 
 pub(super) fn open(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened> {
     if kind != libc::SOCK_STREAM {
@@ -35,35 +38,28 @@ pub(super) fn open(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened
     Ok((descriptor, Arc::new(socket)))
 }
 
-/// The stack of the device that has `address`, or that leads there.
-fn stack_for(address: IpAddr) -> Result<Stack> {
-    static HAS_ONE_DEVICE: LazyLock<bool> =
-        LazyLock::new(|| Backend::Softverbs.list().is_ok_and(|all| all.len() == 1));
-    let find = |name: Option<&str>| {
-        let suits =
-            |it: &&Stack| !it.is_inherited() && name.is_none_or(|name| it.device().name() == name);
-        STACKS.load().iter().find(suits).cloned()
-    };
-    if let Some(stack) = find(None).filter(|_| *HAS_ONE_DEVICE) {
-        return Ok(stack);
-    }
-    let device = Backend::Softverbs.open_for(address);
-    let device = device.map_err(|error| Errno(libc::ENODEV).because(error))?;
-    if let Some(stack) = find(Some(device.name())) {
-        return Ok(stack);
-    }
-    let stack = Stack::new(device).map_err(|error| Errno(libc::ENOBUFS).because(error))?;
-    STACKS.rcu(|all| [&all[..], std::slice::from_ref(&stack)].concat());
-    exit::prepare();
-    Ok(stack)
+/// Takes up a socket that has come by `exec` or `SCM_RIGHTS`.
+pub(super) extern "C" fn recognise(fd: c_int) -> isize {
+    offered(|| {
+        // SAFETY: the program is making a call on the descriptor, so it keeps it open.
+        let found = describe(unsafe { BorrowedFd::borrow_raw(fd) }).ok_or(NATIVE)?;
+        let (domain, is_v6) = ((found.label & !SHOWS_V6).into(), found.label & SHOWS_V6 != 0);
+        let identity = Identity { domain, kind: libc::SOCK_STREAM, protocol: libc::IPPROTO_TCP };
+        table::adopt_as_it_is(fd, Arc::new(Sdp::described(identity, is_v6, found))).map(|()| 0)
+    })
 }
 
-fn default_options() -> Options {
+fn backlog(asked: c_int) -> usize {
+    (asked as usize).min(MAX_BACKLOG) + 1
+}
+
+fn default_options(identity: Identity, is_v6: bool) -> Options {
     static ZERO_COPY: LazyLock<Option<usize>> = LazyLock::new(|| {
         let given = std::env::var(Rules::ZERO_COPY_VARIABLE).ok().and_then(|it| it.parse().ok());
         Some(given.unwrap_or(Options::ZERO_COPY)).filter(|&len| len > 0)
     });
-    Options::new().zero_copy_from(*ZERO_COPY)
+    let label = identity.domain as u16 | if is_v6 { SHOWS_V6 } else { 0 };
+    Options::new().zero_copy_from(*ZERO_COPY).label(label)
 }
 
 /// A shared socket's descriptor does the work itself.

@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -13,13 +13,16 @@ use arc_swap::ArcSwap;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use softverbs_engine::explain;
 use softverbs_engine::guest::Fd;
-use softverbs_sdp::{self as sdp, Role, Rules, Stack};
+use softverbs_sdp::{self as sdp, Aside, Role, Rules, Stack};
 
-use super::door::Door;
-use super::socket::{Sdp, backlog};
-use super::{default_options, stack_for, tcp};
+use super::candidate::Candidate;
+use super::listener::Listener;
+use super::socket::Sdp;
+use super::stacks::stack_for;
+use super::stored::Stored;
+use super::{backlog, default_options, tcp};
 use crate::export::{Errno, Result};
-use crate::sockets::{Identity, NATIVE, address, checked, table};
+use crate::sockets::{Identity, NATIVE, Socket, address, checked, table};
 
 /// How long a host may stay silent before TCP is tried. One without softverbs never answers.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -37,14 +40,35 @@ static RULES: LazyLock<Rules> = LazyLock::new(|| {
 /// With the time when each is to be forgotten.
 static WITHOUT_SDP: LazyLock<ArcSwap<Vec<(SocketAddr, Instant)>>> = LazyLock::new(ArcSwap::default);
 
-/// What a TCP socket that is neither connected nor listening says of itself.
-fn idle_tcp(socket: BorrowedFd<'_>) -> Result<Identity> {
-    let mut state = [0];
-    tcp::option(socket, IPPROTO_TCP, libc::TCP_INFO, &mut state).or(Err(NATIVE))?;
-    let [domain, kind, protocol] = [libc::SO_DOMAIN, libc::SO_TYPE, libc::SO_PROTOCOL]
-        .map(|name| tcp::int_option(socket, SOL_SOCKET, name).unwrap_or(-1));
-    let is_idle_tcp = (state, kind, protocol) == ([tcp::CLOSED], libc::SOCK_STREAM, IPPROTO_TCP);
-    is_idle_tcp.then_some(Identity { domain, kind, protocol }).ok_or(NATIVE)
+/// Stands for `socket` of a TCP socket.
+pub(in crate::sockets) fn open(domain: c_int, flags: c_int) -> Result<c_int> {
+    let socket = tcp::open(domain, flags).or(Err(NATIVE))?;
+    let identity = Identity { domain, kind: libc::SOCK_STREAM, protocol: IPPROTO_TCP };
+    // If this fails, it stays on TCP.
+    let _ = table::adopt(socket.as_raw_fd(), Arc::new(Candidate::new(identity)));
+    Ok(socket.into_raw_fd())
+}
+
+/// A TCP socket that can be moved. It is an ordinary descriptor again, unless it is put back.
+struct Movable<'a> {
+    socket: BorrowedFd<'a>,
+    candidate: Arc<dyn Socket>,
+    identity: Identity,
+    options: Stored,
+}
+
+impl Movable<'_> {
+    /// Fails with [`NATIVE`] for any other descriptor.
+    fn take(fd: c_int) -> Result<Self> {
+        let open = table::find(fd)?;
+        // SAFETY: the program is making a call on the descriptor, so it keeps it open.
+        let (candidate, socket) = (open.socket(fd)?, unsafe { BorrowedFd::borrow_raw(fd) });
+        let known: &Candidate = (&*candidate as &dyn Any).downcast_ref().ok_or(NATIVE)?;
+        let options = known.options_to_move(socket).filter(|_| open.has_one_descriptor());
+        table::assign(fd, None)?;
+        let options = options.filter(|_| tcp::is_idle(socket)).ok_or(NATIVE)?;
+        Ok(Self { socket, identity: candidate.identity(), candidate, options })
+    }
 }
 
 /// On iWARP, a request would go to the very port on which the server expects plain TCP.
@@ -67,28 +91,22 @@ fn fall_back(call: &str, address: SocketAddr, reason: &str) {
 
 /// Comes first in `connect`, and has done all of it unless it gives [`NATIVE`].
 pub(in crate::sockets) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
-    if let Ok(socket) = table::socket(fd) {
-        let renewed = (&*socket as &dyn Any).downcast_ref().and_then(Sdp::renewed);
-        if let Some((descriptor, fresh)) = renewed.transpose()? {
-            table::substitute(fd, (descriptor, Arc::new(fresh)))?;
-        }
-        return Err(NATIVE);
-    }
-    let to = address::parse(raw).ok().filter(|&to| fd >= 0 && RULES.choose(Role::Connect, to));
-    // SAFETY: the program is making a call on the descriptor, so it keeps it open.
-    let (to, socket) = (to.ok_or(NATIVE)?, unsafe { BorrowedFd::borrow_raw(fd) });
-    let (identity, now) = (idle_tcp(socket)?, Instant::now());
+    let (movable, now) = (Movable::take(fd)?, Instant::now());
+    let to =
+        address::parse(raw).ok().filter(|&to| RULES.choose(Role::Connect, to)).ok_or(NATIVE)?;
     let is_known = WITHOUT_SDP.load().iter().any(|&(server, until)| server == to && now < until);
-    if is_known || (identity.domain == libc::AF_INET6) != to.is_ipv6() {
+    if is_known || (movable.identity.domain == libc::AF_INET6) != to.is_ipv6() {
         return Err(NATIVE);
     }
-    let Err(reason) = move_connection(socket, identity, to) else { return Ok(()) };
+    let Err(reason) = move_connection(&movable, to) else { return Ok(()) };
     fall_back("connect", to, &reason);
     // SAFETY: the address has that length.
     let outcome = checked(unsafe { libc::syscall(libc::SYS_connect, fd, raw.as_ptr(), raw.len()) });
     // A server that refuses TCP too is not running yet, and may well have SDP once it is. One that
     // has yet to answer is remembered, or each non-blocking call would wait for SDP again.
-    if idle_tcp(socket).is_err() {
+    if tcp::is_idle(movable.socket) {
+        let _ = table::adopt_as_it_is(fd, movable.candidate);
+    } else {
         WITHOUT_SDP.rcu(|known| {
             let others = known.iter().copied().filter(|it| now < it.1).take(MAX_REMEMBERED - 1);
             std::iter::once((to, now + MEMORY)).chain(others).collect::<Vec<_>>()
@@ -98,54 +116,69 @@ pub(in crate::sockets) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
 }
 
 fn move_connection(
-    socket: BorrowedFd<'_>,
-    identity: Identity,
+    &Movable { socket, identity, ref options, .. }: &Movable<'_>,
     to: SocketAddr,
 ) -> std::result::Result<(), String> {
-    let (stack, source) = (stack_beside_tcp(to)?, tcp::local_address(socket).map_err(words)?);
-    let options = default_options().timeout(PATIENCE).source(source);
+    let (stack, mut source) = (stack_beside_tcp(to)?, tcp::local_address(socket).map_err(words)?);
     let text = |error: std::io::Error| error.to_string();
-    let stream =
-        sdp::Socket::new().and_then(|it| it.connect(&stack, to, &options)).map_err(text)?;
+    let (port, number) = match source.port() {
+        0 => tcp::reserve_port(source.ip()).map_err(words)?,
+        bound => (Aside::new(Fd::open(|| socket.try_clone_to_owned()).map_err(text)?), bound),
+    };
+    source.set_port(number);
+    let terms = default_options(identity, to.is_ipv6()).timeout(PATIENCE).source(source);
+    let stream = sdp::Socket::new().and_then(|it| it.connect(&stack, to, &terms)).map_err(text)?;
     stream.wait_connected().map_err(|error| stream.failure().unwrap_or_else(|| text(error)))?;
-    let descriptor = stream.descriptor().map_err(text)?;
-    let original = Fd::open(|| socket.try_clone_to_owned()).map_err(text)?;
-    let ours = Sdp::connected(identity, stream).with_options(original);
-    table::substitute(socket.as_raw_fd(), (descriptor, Arc::new(ours))).map_err(words)
+    let (descriptor, ours) = Sdp::connected(identity, stream, options.clone()).map_err(words)?;
+    table::substitute(socket.as_raw_fd(), (descriptor, Arc::new(ours.holding(port)))).map_err(words)
 }
 
-/// Stands for `listen` on an ordinary descriptor.
+/// Comes first in `listen`, and has done all of it unless it gives [`NATIVE`].
 pub(in crate::sockets) fn listen(fd: c_int, asked: c_int) -> Result<()> {
-    // SAFETY: the program is making a call on the descriptor, so it keeps it open.
-    let socket = (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) }).ok_or(NATIVE)?;
-    let (identity, bound) = (idle_tcp(socket)?, tcp::local_address(socket).or(Err(NATIVE))?);
+    let Movable { socket, identity, options, .. } = Movable::take(fd)?;
+    let bound = tcp::local_address(socket).or(Err(NATIVE))?;
     let open = |address: SocketAddr| {
-        let is_chosen = RULES.choose(Role::Listen, address);
-        let door = is_chosen.then(|| open_door(socket, address, asked))?;
-        door.map_err(|reason| fall_back("listen", address, &reason)).ok()
+        // Only one of the sockets that share a port could have SDP's, and would get every client.
+        let opened = match options.number(SOL_SOCKET, libc::SO_REUSEPORT) {
+            _ if !RULES.choose(Role::Listen, address) => return None,
+            0 => listen_by_sdp(socket, identity, address, asked),
+            _ => Err("the socket has SO_REUSEPORT".into()),
+        };
+        opened.map_err(|reason| fall_back("listen", address, &reason)).ok()
     };
     // SDP goes first if it can, so that a client who finds the TCP port open finds both.
     let early = (bound.port() != 0).then(|| open(bound));
     // SAFETY: the call has no precondition.
     checked(unsafe { libc::syscall(libc::SYS_listen, fd, asked) })?;
-    let Some(mut door) = early.unwrap_or_else(|| open(tcp::local_address(socket).ok()?)) else {
+    let Some((mut listener, queue)) =
+        early.unwrap_or_else(|| open(tcp::local_address(socket).ok()?))
+    else {
         return Ok(());
     };
-    let original = socket.try_clone_to_owned().map_err(Errno::from);
-    let moved = original.and_then(|original| door.join(original)).and_then(|descriptor| {
-        table::substitute(fd, (descriptor, Arc::new(Sdp::listening(identity, door))))
+    let moved = listener.join(queue.as_fd(), socket).and_then(|descriptor| {
+        let ours = Arc::new(Sdp::listening(identity, listener, options));
+        table::substitute(fd, (descriptor, ours.clone()))?;
+        ours.listener().inspect(|listener| listener.stop_blocking());
+        Ok(())
     });
     moved.unwrap_or_else(|errno| fall_back("listen", bound, &words(errno)));
     Ok(())
 }
 
-fn open_door(
+/// Returns the descriptor of its queue too.
+fn listen_by_sdp(
     socket: BorrowedFd<'_>,
+    identity: Identity,
     address: SocketAddr,
     asked: c_int,
-) -> std::result::Result<Door, String> {
-    let options = default_options().backlog(backlog(asked)).v6_only(tcp::is_v6_only(socket));
-    let listener = stack_beside_tcp(address)?.bind(address).map_err(|error| error.to_string())?;
-    sdp::Socket::new().and_then(|it| listener.listen(it, &options)).map_err(|it| it.to_string())?;
-    Door::new(listener).map_err(words)
+) -> std::result::Result<(Listener, OwnedFd), String> {
+    let options = default_options(identity, address.is_ipv6());
+    let options = options.backlog(backlog(asked)).v6_only(tcp::is_v6_only(socket));
+    let listen = |stack: Stack| {
+        let (listener, mut queue) = (stack.bind(address)?, sdp::Socket::new()?);
+        let descriptor = queue.take_descriptor()?;
+        listener.listen(queue, &options)?;
+        Ok((Listener::new(address, Some(listener)), descriptor))
+    };
+    listen(stack_beside_tcp(address)?).map_err(|error: std::io::Error| error.to_string())
 }

@@ -1,50 +1,58 @@
 //! One socket, from `socket` to `close`.
 
+use std::any::Any;
 use std::ffi::{c_int, c_short, c_ulong, c_void};
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::SOL_SOCKET;
-use softverbs_engine::guest::{Fd, lock};
-use softverbs_sdp::{self as sdp, Listener, Manner, Stream};
+use softverbs_engine::guest::lock;
+use softverbs_sdp::{self as sdp, Aside, Description, HeldSignals, Manner, Stream};
 
-use super::door::Door;
-use super::{AF_SDP, default_options, errno, stack_for, tcp};
+use super::listener::{Connection, Listener};
+use super::stacks::stack_for;
+use super::stored::Stored;
+use super::{AF_SDP, backlog, default_options, errno, tcp};
 use crate::export::{Errno, INVALID, Result};
 use crate::reason::{invalid, unsupported};
 use crate::sockets::options::put;
 use crate::sockets::{
-    Accepted, Address, FAULT, Identity, Incoming, NATIVE, Outgoing, Sleep, Socket, WOULD_BLOCK,
-    address,
+    Accepted, Address, FAULT, Identity, Incoming, NATIVE, Opened, Outgoing, Sleep, Socket,
+    WOULD_BLOCK, address,
 };
 
 const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
 const SIOCATMARK: c_ulong = 0x8905;
-/// Linux's default for `net.core.somaxconn`.
-const MAX_BACKLOG: usize = 4096;
+/// How long a child that listens waits for its exiting parent to give up the port that it bound.
+const PORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a socket has until it connects or listens.
 #[derive(Default)]
 struct Idle {
     socket: Option<sdp::Socket>,
-    bound: Option<Listener>,
+    bound: Option<sdp::Listener>,
+    /// The port of TCP's that a stream goes by.
+    port: Option<Aside>,
 }
 
 pub(super) struct Sdp {
     identity: Identity,
     idle: Mutex<Idle>,
+    /// What it is bound to, though a forked child does not have the port.
+    bound: OnceLock<SocketAddr>,
     stream: OnceLock<Stream>,
-    door: OnceLock<Door>,
+    listener: OnceLock<Listener>,
     /// This side's address and the peer's. Without a stream, another process is relaying it.
     addresses: OnceLock<(SocketAddr, SocketAddr)>,
     is_v6: AtomicBool,
     is_shared: AtomicBool,
-    /// Whether the program has been told that connecting has failed.
+    /// Whether its descriptor can no longer connect or listen: the program has been told that
+    /// connecting has failed, or it is a parent's.
     is_spent: AtomicBool,
-    options: OnceLock<Fd>,
+    options: Stored,
 }
 
 /// Programs of SDP's day also put `AF_SDP` in their IPv4 addresses.
@@ -55,59 +63,106 @@ fn parse(bytes: &[u8]) -> Result<SocketAddr> {
     address::parse(&[&(libc::AF_INET as u16).to_ne_bytes(), &bytes[2..]].concat())
 }
 
-pub(super) fn backlog(asked: c_int) -> usize {
-    (asked as usize).min(MAX_BACKLOG) + 1
-}
-
 impl Sdp {
-    fn blank(identity: Identity) -> Self {
-        let (idle, stream, door, addresses, is_shared, is_spent, options) = Default::default();
+    fn blank(identity: Identity, options: Stored) -> Self {
+        let (idle, bound, stream, listener, addresses, is_shared, is_spent) = Default::default();
         let is_v6 = (identity.domain == libc::AF_INET6).into();
-        Self { identity, idle, stream, door, addresses, is_v6, is_shared, is_spent, options }
+        Self {
+            identity,
+            idle,
+            bound,
+            stream,
+            listener,
+            addresses,
+            is_v6,
+            is_shared,
+            is_spent,
+            options,
+        }
+    }
+
+    /// One like this that has no descriptor yet.
+    fn twin(&self) -> Self {
+        let (bound, is_v6) = (self.bound.clone(), self.is_v6.load(Relaxed).into());
+        Self { bound, is_v6, ..Self::blank(self.identity, self.options.clone()) }
+    }
+
+    fn with_new_descriptor(self) -> Result<(OwnedFd, Self)> {
+        let mut socket = sdp::Socket::new()?;
+        let descriptor = socket.take_descriptor()?;
+        lock(&self.idle).socket = Some(socket);
+        Ok((descriptor, self))
     }
 
     pub fn new(identity: Identity) -> Result<(OwnedFd, Self)> {
-        let socket = sdp::Socket::new()?;
-        let (descriptor, idle) = (socket.descriptor()?, Idle { socket: Some(socket), bound: None });
-        Ok((descriptor, Self { idle: idle.into(), ..Self::blank(identity) }))
+        Self::blank(identity, Stored::default()).with_new_descriptor()
     }
 
-    pub fn connected(identity: Identity, stream: Stream) -> Self {
-        Self { stream: stream.into(), ..Self::blank(identity) }
+    pub fn connected(
+        identity: Identity,
+        stream: Stream,
+        options: Stored,
+    ) -> Result<(OwnedFd, Self)> {
+        let descriptor = stream.take_descriptor()?;
+        let this = Self { stream: stream.into(), ..Self::blank(identity, options) };
+        this.apply_options(Some(descriptor.as_fd()));
+        Ok((descriptor, this))
     }
 
-    pub fn relayed(identity: Identity, addresses: (SocketAddr, SocketAddr)) -> Self {
-        Self { addresses: addresses.into(), ..Self::blank(identity) }
+    pub fn holding(self, port: Aside) -> Self {
+        lock(&self.idle).port = Some(port);
+        self
     }
 
-    pub fn listening(identity: Identity, door: Door) -> Self {
-        Self { door: door.into(), ..Self::blank(identity) }
+    pub fn listening(identity: Identity, listener: Listener, options: Stored) -> Self {
+        Self { listener: listener.into(), ..Self::blank(identity, options) }
     }
 
-    /// Has a TCP socket keep the options.
-    pub fn with_options(self, options: Fd) -> Self {
-        Self { options: options.into(), ..self }
+    pub fn described(identity: Identity, is_v6: bool, found: Description) -> Self {
+        let this = Self { is_v6: is_v6.into(), ..Self::blank(identity, Stored::default()) };
+        match found.peer {
+            Some(peer) => _ = this.addresses.set(this.in_our_family((found.local, peer))),
+            None => _ = this.listener.set(Listener::new(found.local, None)),
+        }
+        this
     }
 
-    /// A fresh socket to take the place of one that has failed to connect, so that it can try again.
-    pub fn renewed(&self) -> Option<Result<(OwnedFd, Self)>> {
-        self.is_spent.load(Relaxed).then(|| {
-            let (descriptor, mut fresh) = Self::new(self.identity)?;
-            lock(&fresh.idle).bound = lock(&self.idle).bound.take();
-            if let Some(options) = self.options.get() {
-                fresh = fresh.with_options(Fd::open(|| options.as_fd().try_clone_to_owned())?);
+    pub fn of(socket: &dyn Socket) -> Option<&Self> {
+        (socket as &dyn Any).downcast_ref()
+    }
+
+    pub fn listener(&self) -> Option<&Listener> {
+        self.listener.get()
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.stream.get().is_some()
+    }
+
+    /// Whether its descriptor may be in other hands, or carries the data.
+    pub fn is_shared(&self) -> bool {
+        self.is_shared.load(Relaxed) || self.stream.get().is_some_and(Stream::is_shared)
+    }
+
+    /// Has the stream honour the options that mean something to it. The descriptor needs two of
+    /// them for when it carries the data.
+    fn apply_options(&self, descriptor: Option<BorrowedFd<'_>>) {
+        let number = |name| self.options.number(SOL_SOCKET, name);
+        for name in
+            [libc::SO_OOBINLINE, libc::SO_RCVLOWAT].into_iter().filter(|&it| number(it) != 0)
+        {
+            descriptor.map(|it| tcp::set_option(it, SOL_SOCKET, name, &number(name).to_ne_bytes()));
+        }
+        if let Some(stream) = self.stream.get() {
+            stream.set_reset_on_close(self.options.linger() == Some(Duration::ZERO));
+            if let low_water @ 1.. = number(libc::SO_RCVLOWAT) {
+                stream.set_low_water(low_water as usize);
             }
-            Ok((descriptor, fresh))
-        })
+        }
     }
 
     fn stream(&self, otherwise: Errno) -> Result<&Stream> {
         self.stream.get().ok_or(if self.addresses.get().is_some() { NATIVE } else { otherwise })
-    }
-
-    /// Whether it is a stream whose descriptor carries the data.
-    pub fn is_relayed(&self) -> bool {
-        self.addresses().is_some() && (self.stream.get().is_none() || self.is_shared.load(Relaxed))
     }
 
     /// Gives a failure its reason.
@@ -118,42 +173,35 @@ impl Sdp {
         })
     }
 
+    fn in_our_family(&self, (local, peer): (SocketAddr, SocketAddr)) -> (SocketAddr, SocketAddr) {
+        let shown = |address: SocketAddr| match address.ip() {
+            IpAddr::V4(ip) if self.is_v6.load(Relaxed) => {
+                (ip.to_ipv6_mapped(), address.port()).into()
+            }
+            _ => address,
+        };
+        (shown(local), shown(peer))
+    }
+
     fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         self.addresses.get().copied().or_else(|| {
-            let (local, peer) = self.stream.get()?.addresses().ok()?;
-            let in_our_family = |address: SocketAddr| match address.ip() {
-                IpAddr::V4(ip) if self.is_v6.load(Relaxed) => {
-                    (ip.to_ipv6_mapped(), address.port()).into()
-                }
-                _ => address,
-            };
-            Some(*self.addresses.get_or_init(|| (in_our_family(local), in_our_family(peer))))
+            let addresses = self.in_our_family(self.stream.get()?.addresses().ok()?);
+            Some(*self.addresses.get_or_init(|| addresses))
         })
     }
 
-    fn option_keeper(&self) -> Result<BorrowedFd<'_>> {
-        if let Some(known) = self.known_option_keeper() {
-            return Ok(known);
+    /// Takes the port that is to listen, if binding has not.
+    fn take_port(&self) -> Result<sdp::Listener> {
+        let address = self.bound.get().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+        let (stack, deadline) = (stack_for(address.ip())?, Instant::now() + PORT_TIMEOUT);
+        loop {
+            match stack.bind(address).map_err(Errno::from) {
+                Err(Errno(libc::EADDRINUSE)) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                outcome => return outcome,
+            }
         }
-        let new = Fd::open(tcp::new)?;
-        Ok(self.options.get_or_init(|| new).as_fd())
-    }
-
-    fn known_option_keeper(&self) -> Option<BorrowedFd<'_>> {
-        self.door.get().and_then(Door::tcp).or(self.options.get().map(AsFd::as_fd))
-    }
-
-    fn linger(&self) -> Option<Duration> {
-        let mut value = [[0; size_of::<c_int>()]; 2];
-        tcp::option(
-            self.known_option_keeper()?,
-            SOL_SOCKET,
-            libc::SO_LINGER,
-            value.as_flattened_mut(),
-        )
-        .ok()?;
-        let [is_on, seconds] = value.map(u32::from_ne_bytes);
-        (is_on != 0).then(|| Duration::from_secs(seconds.into()))
     }
 
     fn take_error(&self, stream: &Stream) -> Option<Errno> {
@@ -168,12 +216,30 @@ impl Socket for Sdp {
         self.identity
     }
 
+    fn renewed(&self) -> Option<Result<Opened>> {
+        self.is_spent.load(Relaxed).then(|| {
+            let (descriptor, fresh) = self.twin().with_new_descriptor()?;
+            lock(&fresh.idle).bound = lock(&self.idle).bound.take();
+            Ok((descriptor, Arc::new(fresh) as _))
+        })
+    }
+
+    fn is_relayed(&self) -> bool {
+        self.stream.get().map_or_else(|| self.addresses.get().is_some(), Stream::is_shared)
+    }
+
+    fn refresh(&self, descriptor: BorrowedFd<'_>) {
+        self.stream.get().inspect(|stream| stream.refresh(descriptor));
+        self.listener.get().inspect(|listener| listener.refresh(descriptor));
+    }
+
     fn bind(&self, address: &[u8]) -> Result<()> {
         let (address, mut idle) = (parse(address)?, lock(&self.idle));
-        if idle.socket.is_none() || idle.bound.is_some() {
+        if idle.socket.is_none() || self.bound.get().is_some() {
             return Err(invalid("the socket has an address already"));
         }
-        idle.bound = Some(stack_for(address.ip())?.bind(address)?);
+        let bound = idle.bound.insert(stack_for(address.ip())?.bind(address)?);
+        self.bound.get_or_init(|| bound.local_address());
         self.is_v6.store(address.is_ipv6(), Relaxed);
         Ok(())
     }
@@ -187,17 +253,24 @@ impl Socket for Sdp {
                 _ => Errno(libc::EISCONN),
             });
         }
-        let source = idle.bound.as_ref().map(Listener::local_address);
+        let source = self.bound.get().copied().or_else(|| {
+            let any = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+            let (port, number) = tcp::reserve_port(any).ok()?;
+            idle.port = Some(port);
+            Some((any, number).into())
+        });
         let stack = stack_for(
             source.map(|it| it.ip()).filter(|ip| !ip.is_unspecified()).unwrap_or(to.ip()),
         )?;
-        let options = source.into_iter().fold(default_options(), sdp::Options::source);
-        self.is_v6.fetch_or(to.is_ipv6(), Relaxed);
+        let is_v6 = self.is_v6.fetch_or(to.is_ipv6(), Relaxed) || to.is_ipv6();
+        let options =
+            source.into_iter().fold(default_options(self.identity, is_v6), sdp::Options::source);
         let stream = idle.socket.take().ok_or(INVALID)?.connect(&stack, to, &options);
         let stream = stream.inspect_err(|_| self.is_spent.store(true, Relaxed))?;
         let stream = self.stream.get_or_init(|| stream);
+        self.apply_options(None);
         if self.is_shared.load(Relaxed) {
-            stream.share();
+            stream.share_once_connected();
         }
         Err(Errno(libc::EINPROGRESS))
     }
@@ -213,45 +286,57 @@ impl Socket for Sdp {
     fn listen(&self, asked: c_int) -> Result<()> {
         let mut idle = lock(&self.idle);
         if idle.socket.is_none() {
-            return self.door.get().map(drop).ok_or_else(|| invalid("the socket is connected"));
+            let listener = self.listener.get().ok_or_else(|| invalid("the socket is connected"))?;
+            return listener.set_backlog(asked);
         }
-        let any = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
-        let listener = match idle.bound.take() {
-            Some(bound) => bound,
-            None => stack_for(any.ip())?.bind(any)?,
-        };
-        let is_v6_only = listener.local_address().is_ipv6()
-            && self.known_option_keeper().is_some_and(tcp::is_v6_only);
-        let options = default_options().backlog(backlog(asked)).v6_only(is_v6_only);
-        listener.listen(idle.socket.take().ok_or(INVALID)?, &options)?;
-        let door = Door::new(listener)?;
-        self.door.get_or_init(|| door);
+        let own = idle.bound.take().map_or_else(|| self.take_port(), Ok)?;
+        let (address, is_v6_only) = (own.local_address(), self.options.is_v6_only());
+        let options = default_options(self.identity, address.is_ipv6()).backlog(backlog(asked));
+        own.listen(
+            idle.socket.take().ok_or(INVALID)?,
+            &options.v6_only(address.is_ipv6() && is_v6_only),
+        )?;
+        if self.is_shared.load(Relaxed) {
+            own.share();
+        }
+        self.listener.get_or_init(|| Listener::new(address, Some(own)));
         Ok(())
     }
 
-    fn accept(&self) -> Result<Accepted> {
-        self.door.get().ok_or_else(|| invalid("the socket is not listening"))?.accept(self.identity)
+    fn accept(&self, descriptor: BorrowedFd<'_>) -> Result<Accepted> {
+        let listener = self.listener.get().ok_or_else(|| invalid("the socket is not listening"))?;
+        let (descriptor, socket) = match listener.accept(descriptor)? {
+            Connection::Tcp(descriptor, peer) => return Ok(Accepted::Ordinary(descriptor, peer)),
+            Connection::Own(stream) => {
+                Self::connected(self.identity, stream, self.options.clone())?
+            }
+            Connection::Shared(shared) => {
+                let socket = Self { addresses: shared.addresses.into(), ..self.twin() };
+                socket.apply_options(Some(shared.descriptor.as_fd()));
+                (shared.descriptor, socket)
+            }
+        };
+        Ok(Accepted::Ours((descriptor, Arc::new(socket))))
     }
 
-    fn shutdown(&self, how: c_int) -> Result<()> {
+    fn shutdown(&self, descriptor: BorrowedFd<'_>, how: c_int) -> Result<()> {
         let how = match how {
             libc::SHUT_RD => Shutdown::Read,
             libc::SHUT_WR => Shutdown::Write,
             libc::SHUT_RDWR => Shutdown::Both,
             _ => return Err(invalid("how is not one of SHUT_RD, SHUT_WR and SHUT_RDWR")),
         };
-        match self.door.get() {
+        match self.listener.get() {
             Some(_) if how == Shutdown::Write => {}
-            Some(door) => door.shut(),
+            Some(listener) => listener.shut(descriptor),
             None => self.stream(NOT_CONNECTED)?.shutdown(how).map_err(errno)?,
         }
         Ok(())
     }
 
     fn local_address(&self) -> Result<Address> {
-        let bound = || lock(&self.idle).bound.as_ref().map(Listener::local_address);
-        let known = self.addresses().map(|it| it.0).or(self.door.get().map(|it| it.address));
-        Ok(known.or_else(bound).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()).into())
+        let known = self.addresses().map(|it| it.0).or(self.listener.get().map(|it| it.address));
+        Ok(known.or(self.bound.get().copied()).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()).into())
     }
 
     fn peer_address(&self) -> Result<Address> {
@@ -259,8 +344,9 @@ impl Socket for Sdp {
     }
 
     fn send(&self, message: &Outgoing<'_>) -> Result<usize> {
+        // A Unix socket has urgent data as TCP has, and a relay passes it on.
         if message.flags & libc::MSG_OOB != 0 {
-            return Err(unsupported("there is no urgent data"));
+            self.stream.get().inspect(|stream| stream.share());
         }
         let manner = match message {
             Outgoing { is_patient: true, .. } => Manner::Patient,
@@ -268,19 +354,34 @@ impl Socket for Sdp {
             _ => Manner::Polling,
         };
         let stream = self.stream(Errno(libc::EPIPE))?;
-        Self::explained(stream, stream.try_send(message.data, manner))
+        let sent = Self::explained(stream, stream.try_send(message.data, manner));
+        if message.is_continued && sent == Err(Errno(libc::ECONNRESET)) {
+            stream.put_back_error();
+        }
+        sent
     }
 
     fn receive(&self, message: &mut Incoming<'_, '_>) -> Result<usize> {
-        if message.flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
-            return Err(invalid("there is no urgent data, and no queue of errors"));
+        if message.flags & libc::MSG_ERRQUEUE != 0 {
+            return Err(if message.blocks {
+                invalid("there is no queue of errors")
+            } else {
+                WOULD_BLOCK
+            });
         }
         let manner = if message.blocks { Manner::Patient } else { Manner::Polling };
         let stream = self.stream(NOT_CONNECTED)?;
+        if message.flags & libc::MSG_OOB != 0 {
+            // Urgent data that has come has made it a shared stream.
+            return stream.queued().map_err(errno).and(Err(invalid("there is no urgent data")));
+        }
         if message.flags & libc::MSG_PEEK == 0 {
             return Self::explained(stream, stream.try_receive(message.data, manner));
         }
-        Self::explained(stream, stream.try_peek(message.data, manner))
+        let waits_for_all = message.blocks && message.flags & libc::MSG_WAITALL != 0;
+        let is_whole = !waits_for_all || stream.has_input(message.capacity());
+        let seen = Self::explained(stream, stream.try_peek(message.data, manner))?;
+        if is_whole || seen == message.capacity() { Ok(seen) } else { Err(WOULD_BLOCK) }
     }
 
     fn before_sleep(&self, events: c_short) -> Result<Sleep> {
@@ -289,7 +390,20 @@ impl Socket for Sdp {
     }
 
     fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
-        tcp::set_option(self.option_keeper()?, level, name, value)
+        if (level, name) == (SOL_SOCKET, libc::SO_ZEROCOPY) {
+            return Err(unsupported("no notifications of MSG_ZEROCOPY would come"));
+        }
+        match self.listener.get().and_then(Listener::tcp) {
+            Some(tcp) => {
+                return tcp::set_option(tcp, level, name, value)
+                    .map(|()| self.options.note(tcp, level, name));
+            }
+            None => self.options.set(level, name, value)?,
+        }
+        self.apply_options(None);
+        let is_descriptors =
+            level == SOL_SOCKET && matches!(name, libc::SO_OOBINLINE | libc::SO_RCVLOWAT);
+        if is_descriptors { Err(NATIVE) } else { Ok(()) }
     }
 
     fn option(
@@ -300,13 +414,16 @@ impl Socket for Sdp {
         length: &mut usize,
     ) -> Result<c_int> {
         let number = match (level, name) {
-            (SOL_SOCKET, libc::SO_ACCEPTCONN) => self.door.get().is_some().into(),
-            (SOL_SOCKET, libc::SO_ERROR) => match self.stream(NOT_CONNECTED) {
-                Err(NATIVE) => return Err(NATIVE),
-                stream => stream.ok().and_then(|it| self.take_error(it)).map_or(0, |errno| errno.0),
-            },
+            (SOL_SOCKET, libc::SO_ACCEPTCONN) => self.listener.get().is_some().into(),
+            (SOL_SOCKET, libc::SO_ERROR) if self.is_relayed() => return Err(NATIVE),
+            (SOL_SOCKET, libc::SO_ERROR) => {
+                self.stream.get().and_then(|it| self.take_error(it)).map_or(0, |errno| errno.0)
+            }
             _ => {
-                *length = tcp::option(self.option_keeper()?, level, name, value)?;
+                *length = match self.listener.get().and_then(Listener::tcp) {
+                    Some(tcp) => tcp::option(tcp, level, name, value)?,
+                    None => self.options.get(level, name, value)?,
+                };
                 if let ((libc::IPPROTO_TCP, libc::TCP_INFO), [state, ..]) = ((level, name), value)
                     && self.addresses().is_some()
                 {
@@ -327,7 +444,7 @@ impl Socket for Sdp {
         let answer = match request {
             libc::FIONREAD => queued()?.0,
             libc::TIOCOUTQ => queued()?.1,
-            SIOCATMARK => 0,
+            SIOCATMARK => queued().and(Ok(0))?,
             // Any socket answers the requests about interfaces.
             _ => return Err(NATIVE),
         };
@@ -337,43 +454,47 @@ impl Socket for Sdp {
     }
 
     fn before_close(&self, descriptor: BorrowedFd<'_>) {
-        if self.is_relayed() && self.linger() == Some(Duration::ZERO) {
+        if self.options.linger() == Some(Duration::ZERO) && self.is_relayed() {
             let _ = sdp::reset_on_close(descriptor);
         }
     }
 
     fn close(&self) {
-        self.door.get().inspect(|door| door.close());
+        let _held = HeldSignals::new();
+        self.listener.get().inspect(|listener| listener.close());
+        let idle = std::mem::take(&mut *lock(&self.idle));
+        drop(idle);
         let Some(stream) = self.stream.get() else { return };
-        match self.linger() {
-            Some(Duration::ZERO) if !self.is_shared.load(Relaxed) => stream.abort(),
-            Some(limit) => drop(stream.wait_delivered(limit)),
-            None => {}
+        if let Some(limit) = self.options.linger().filter(|limit| !limit.is_zero()) {
+            let _ = stream.wait_delivered(limit);
         }
         stream.close();
     }
 
-    fn share(&self) {
+    fn share(&self, descriptor: BorrowedFd<'_>) {
         self.is_shared.store(true, Relaxed);
+        self.stream.get().inspect(|stream| stream.share());
+        self.listener.get().inspect(|listener| listener.share(descriptor));
+        self.refresh(descriptor);
         // A child cannot ask the stream for these.
         self.addresses();
-        self.stream.get().inspect(|stream| stream.share());
-        self.door.get().inspect(|door| door.share());
+    }
+
+    fn pass(&self, descriptor: BorrowedFd<'_>) {
+        self.share(descriptor);
+        self.listener.get().inspect(|listener| listener.pass(descriptor));
     }
 
     fn inherit(&self, _: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
-        Ok(Arc::new(match (self.door.get(), self.addresses.get()) {
-            (Some(door), _) => Self::listening(self.identity, door.inherit()?),
-            (None, Some(&addresses)) => Self::relayed(self.identity, addresses),
-            (None, None) => {
-                let reason = "only a socket that is connected or listening crosses a fork";
-                return Err(Errno(libc::EBADF).because(reason));
-            }
-        }))
+        let heir = Self { addresses: self.addresses.clone(), ..self.twin() };
+        match self.listener.get() {
+            Some(listener) => _ = heir.listener.set(listener.inherit()?),
+            None => heir.is_spent.store(heir.addresses.get().is_none(), Relaxed),
+        }
+        Ok(Arc::new(heir))
     }
 
     unsafe fn disown(&self) {
-        // SAFETY: the caller's promise.
-        self.door.get().inspect(|door| unsafe { door.disown() });
+        self.listener.get().inspect(|listener| listener.disown());
     }
 }

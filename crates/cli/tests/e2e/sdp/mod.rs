@@ -28,9 +28,11 @@ struct Script {
 impl Script {
     fn new(name: &str) -> Self {
         let folder = stage::scratch();
-        let copy = folder.path().join(name);
-        fs::copy(stage::sources().join("programs").join(name), &copy).unwrap();
-        Self { line: format!("python3 {}", copy.display()), _folder: folder }
+        for name in [name, "sdp_fixture.py"] {
+            fs::copy(stage::sources().join("programs").join(name), folder.path().join(name))
+                .unwrap();
+        }
+        Self { line: format!("python3 -B {}", folder.path().join(name).display()), _folder: folder }
     }
 
     /// The receiver and the sender of sdp_stream.py.
@@ -52,7 +54,16 @@ fn stream_whole(pair: &Pair, blocks: u32) -> [String; 2] {
 }
 
 fn cases(pair: &Pair, family: &str) {
-    let script = Script::new("sdp_cases.py");
+    passes(pair, "sdp_cases.py", family);
+}
+
+/// These check for themselves that their sockets have left TCP.
+fn process_cases(pair: &Pair, family: &str) {
+    passes(pair, "sdp_processes.py", family);
+}
+
+fn passes(pair: &Pair, script: &str, family: &str) {
+    let script = Script::new(script);
     let output = pair.server.start(&format!("{} {family}", script.line)).succeeds();
     assert_mentions(&output, &["\nOK\n"]);
 }
@@ -119,6 +130,14 @@ pub fn add_tests(plan: &mut Plan) {
             .long_if(link != shm);
         add(plan, link, "the_cases_hold_when_moved", move |pair| crossed(&moved(pair), "tcp"))
             .long_if(link != shm);
+    }
+    add(plan, shm, "the_process_cases_hold_on_linux", |pair| process_cases(pair, "tcp"));
+    for link in [shm, Link::NoShm] {
+        add(plan, link, "the_process_cases_hold_when_moved", |it| process_cases(&moved(it), "tcp"));
+    }
+    for link in [shm, Link::NoShm, Link::Iwarp] {
+        add(plan, link, "the_process_cases_hold_on_af_sdp", |pair| process_cases(pair, "sdp"))
+            .long_if(link == Link::NoShm);
     }
     for link in [shm, Link::Seccomp, Link::TwoUsers, Link::Veth] {
         add(plan, link, "exiting_sends_the_rest", move |pair| {

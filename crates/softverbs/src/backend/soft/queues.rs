@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::task::Waker;
 
 use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask, QpType};
@@ -15,14 +16,25 @@ use crate::{Diagnosis, Qpn, Result, Service};
 
 pub struct Queue {
     cq: Arc<engine::Cq>,
-    channel: Arc<engine::CompletionChannel>,
+    notice: Notice,
+}
+
+/// How an armed queue tells of a completion.
+enum Notice {
+    Channel(Arc<engine::CompletionChannel>),
+    Waker(Waker, Arc<engine::Context>),
 }
 
 impl Device {
     pub fn create_queue(&self, capacity: u32, id: u64) -> Result<Queue> {
         let channel = self.context.create_channel().map_err(engine_error)?;
         let cq = self.context.create_cq(capacity, Some(&channel), id).map_err(engine_error)?;
-        Ok(Queue { cq, channel })
+        Ok(Queue { cq, notice: Notice::Channel(channel) })
+    }
+
+    pub fn create_waking_queue(&self, capacity: u32, id: u64, waker: Waker) -> Result<Queue> {
+        let cq = self.context.create_cq(capacity, None, id).map_err(engine_error)?;
+        Ok(Queue { cq, notice: Notice::Waker(waker, self.context.clone()) })
     }
 }
 
@@ -67,12 +79,21 @@ impl Queue {
 
     /// Clears the descriptor, and has the next completion make it readable.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        while self.channel.try_get().is_some() {}
+        match &self.notice {
+            Notice::Channel(channel) => while channel.try_get().is_some() {},
+            Notice::Waker(waker, _) => {
+                self.cq.wake_on_completion(waker.clone());
+                return Ok(());
+            }
+        }
         self.cq.arm(solicited_only).map_err(engine_error)
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
+        match &self.notice {
+            Notice::Channel(channel) => channel.as_fd(),
+            Notice::Waker(_, context) => context.events().as_fd(),
+        }
     }
 }
 

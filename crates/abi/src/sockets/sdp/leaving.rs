@@ -1,0 +1,199 @@
+//! Leaving a process's streams in good hands when it exits or execs, as the kernel would.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use softverbs::Transport;
+use softverbs::keeper::{Channel, Keeper};
+use softverbs_engine::Settings;
+use softverbs_engine::guest::{Fd, launch_for_layer, layer_listener, warn};
+use softverbs_sdp::{Stack, Successor, departure_steps, succeed};
+
+use super::socket::Sdp;
+use super::stacks;
+use crate::export::quietly;
+use crate::sockets::{files, table};
+
+const SUCCESSOR: &str = "sdp/1";
+/// How long [`flush_all`] waits. What is left is sent later, but is not counted.
+const EARLY_PATIENCE: Duration = Duration::from_secs(2);
+/// Longer than any step of a departure.
+const STUCK_SECONDS: libc::time_t = 15;
+/// A table is nearly full at this many eighths, and is relieved if there are more streams than this.
+const FULL_EIGHTHS: u64 = 7;
+const WORTH_A_SUCCESSOR: usize = 32;
+const WATCHDOG_STACK: usize = 64 << 10;
+
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+
+/// A destructor and no `atexit` handler, since the program's own handlers may still write.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;
+
+#[used]
+#[unsafe(link_section = ".init_array.00102")]
+static CONSTRUCTOR: extern "C" fn() = become_successor_if_asked;
+
+unsafe extern "C" {
+    /// glibc's flushes every stream as `exit` does, and leaves it open and unbuffered.
+    fn fcloseall() -> c_int;
+}
+
+extern "C" fn become_successor_if_asked() {
+    // SAFETY: this is a constructor, and ends the process before `main` can run.
+    unsafe {
+        if let Some(socket) = layer_listener(SUCCESSOR) {
+            serve(socket);
+            libc::_exit(0);
+        }
+    }
+}
+
+fn serve(socket: OwnedFd) {
+    let Ok(socket) = Fd::open(|| Ok::<_, std::convert::Infallible>(socket));
+    succeed(&socket.into());
+}
+
+pub(super) fn start_successor() -> io::Result<Successor> {
+    let [ours, theirs] = Channel::pair()?;
+    let theirs = Fd::open(|| theirs.as_fd().try_clone_to_owned())?;
+    let mut settings = Keeper::settings();
+    // It would write over the program's file.
+    settings.retain(|setting| setting.0 != Settings::CAPTURE);
+    launch_for_layer(SUCCESSOR, theirs, settings, &serve)?;
+    Ok(Successor::new(ours))
+}
+
+/// Follows the opening of a device, whose own handler then runs after ours.
+pub(super) fn prepare() {
+    static ONCE: Once = Once::new();
+    // SAFETY: the handler is sound at any time, and this library is never unloaded.
+    ONCE.call_once(|| _ = unsafe { libc::atexit(flush_all) });
+}
+
+/// Whether streams are being closed under threads that the kernel would have ended first.
+pub(in crate::sockets) fn has_begun() -> bool {
+    HAS_BEGUN.load(SeqCst)
+}
+
+/// Gets the data out before the devices report their counters.
+extern "C" fn flush_all() {
+    let deadline = Instant::now() + EARLY_PATIENCE;
+    quietly(|| {
+        stacks::all().iter().for_each(|stack| stack.flush(deadline));
+        Ok(())
+    });
+}
+
+extern "C" fn at_exit() {
+    if stacks::is_any_running() {
+        // SAFETY: `exit` is about to do the same, but too late for a relay to carry it.
+        finish_all(|| _ = unsafe { fcloseall() });
+    }
+}
+
+/// Stands before `_exit`.
+pub(in crate::sockets) fn before_immediate_exit(status: c_int) {
+    if stacks::is_any_running() {
+        start_watchdog(status);
+        finish_all(|| ());
+    }
+}
+
+fn finish_all(flush_standard_io: impl FnOnce()) {
+    quietly(|| {
+        HAS_BEGUN.store(true, SeqCst);
+        let stacks = stacks::all();
+        // What is shared ends only once no descriptor is left, and otherwise needs a successor.
+        let shared: Vec<_> = own_sockets(Sdp::is_shared).collect();
+        if !shared.is_empty() {
+            flush_standard_io();
+            shared.into_iter().for_each(|fd| _ = files::close(fd));
+        }
+        stacks.iter().for_each(hand_over);
+        stacks.iter().for_each(Stack::finish);
+        Ok(())
+    });
+}
+
+fn own_sockets(picks: fn(&Sdp) -> bool) -> impl Iterator<Item = c_int> {
+    table::opens().filter_map(move |(fd, open)| picks(Sdp::of(&*open.own_socket()?)?).then_some(fd))
+}
+
+fn hand_over(stack: &Stack) {
+    if let Err(error) = stack.hand_over(start_successor) {
+        warn(format_args!("SDP sockets that are still in use cannot be handed over: {error}"));
+    }
+}
+
+/// Makes the streams, the shared listeners and perhaps the others independent of this
+/// process. It may yet go on, as after a failed `exec`, and can then still use them.
+pub(in crate::sockets) fn hand_over_all(with_listeners: bool) {
+    if !stacks::is_any_running() {
+        return;
+    }
+    let stacks = stacks::all();
+    let picks = if with_listeners { |_: &Sdp| true } else { Sdp::is_stream };
+    own_sockets(picks).for_each(|fd| _ = table::find(fd).map(|open| open.share(fd)));
+    stacks.iter().for_each(hand_over);
+    stacks.iter().for_each(Stack::deliver);
+    own_sockets(Sdp::is_shared).for_each(|fd| _ = table::find(fd).map(|open| open.let_go(fd)));
+}
+
+/// Goes with a call that makes a connection at `fd`. On iWARP each stream also has a TCP socket in
+/// the program's table, so when that is nearly full the streams go to a successor, which has its own.
+pub(in crate::sockets) fn relieve_table(fd: c_int) {
+    if !stacks::all().iter().any(|stack| stack.device().transport() == Transport::Iwarp) {
+        return;
+    }
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    let lowest_free = table::control(fd, libc::F_DUPFD_CLOEXEC, 0);
+    // SAFETY: the structure is valid for the call, and nobody else has the new descriptor.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        lowest_free.iter().for_each(|&free| _ = libc::syscall(libc::SYS_close, free));
+    }
+    if !lowest_free.is_ok_and(|free| (free as u64) < limit.rlim_cur / 8 * FULL_EIGHTHS)
+        && own_sockets(Sdp::is_stream).nth(WORTH_A_SUCCESSOR).is_some()
+    {
+        hand_over_all(false);
+    }
+}
+
+/// A signal's handler may call `_exit` while the interrupted code holds a lock that we need, such
+/// as the allocator's. This thread then ends the process. It is made without the C library.
+fn start_watchdog(status: c_int) {
+    extern "C" fn watch(status: *mut c_void) -> c_int {
+        let pause = libc::timespec { tv_sec: STUCK_SECONDS, tv_nsec: 0 };
+        loop {
+            let before = departure_steps();
+            // SAFETY: the time is valid for the call. No signal can end it early.
+            unsafe { libc::syscall(libc::SYS_nanosleep, &raw const pause, 0_usize) };
+            if departure_steps() == before {
+                // SAFETY: the program has asked for this.
+                unsafe { libc::syscall(libc::SYS_exit_group, status.addr()) };
+            }
+        }
+    }
+    use libc::{CLONE_FILES, CLONE_FS, CLONE_SIGHAND, CLONE_THREAD, CLONE_VM};
+    let flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+    let (access, kind) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the thread has a stack of its own, uses nothing thread-local, and takes no signal.
+    unsafe {
+        let stack = libc::mmap(std::ptr::null_mut(), WATCHDOG_STACK, access, kind, -1, 0);
+        if stack != libc::MAP_FAILED {
+            let [mut all, mut saved]: [libc::sigset_t; 2] = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut saved);
+            let status = std::ptr::without_provenance_mut(status as usize);
+            libc::clone(watch, stack.byte_add(WATCHDOG_STACK), flags, status);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &saved, std::ptr::null_mut());
+        }
+    }
+}

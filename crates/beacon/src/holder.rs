@@ -1,0 +1,153 @@
+//! A thread with a descriptor table of its own.
+//!
+//! It never calls the C library about a descriptor, because the loader stands in front of those
+//! calls and knows only the program's table.
+
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, RawFd};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags,
+    SocketType,
+};
+use rustix::process::{Resource, getrlimit};
+use softverbs_engine::guest::{Fd, Worker, lock, unix};
+
+#[derive(Default)]
+enum Turn {
+    #[default]
+    Free,
+    Asked(&'static mut (dyn FnMut() + Send)),
+    Running,
+    Done,
+    Stop,
+}
+
+/// Where one caller at a time hands the thread a job.
+#[derive(Default)]
+struct Exchange {
+    turn: Mutex<Turn>,
+    changed: Condvar,
+}
+
+impl Exchange {
+    /// Waits for a turn that `is_due` picks, and puts `next` in its place.
+    fn advance(&self, is_due: impl Fn(&Turn) -> bool, next: Turn) -> Turn {
+        let woken = self.changed.wait_while(lock(&self.turn), |turn| !is_due(turn));
+        let before = std::mem::replace(&mut *woken.unwrap_or_else(PoisonError::into_inner), next);
+        self.changed.notify_all();
+        before
+    }
+
+    fn serve(&self) {
+        let has_news = |turn: &Turn| matches!(turn, Turn::Asked(_) | Turn::Stop);
+        while let Turn::Asked(job) = self.advance(has_news, Turn::Running) {
+            job();
+            self.advance(|_| true, Turn::Done);
+        }
+    }
+
+    fn run<T: Send>(&self, job: impl FnOnce() -> T + Send) -> T {
+        let (mut job, mut outcome) = (Some(job), None);
+        let once: &mut (dyn FnMut() + Send) = &mut || outcome = job.take().map(|job| job());
+        // SAFETY: only the lifetime changes, and the thread is done with the job before this returns.
+        let once = unsafe {
+            std::mem::transmute::<&mut (dyn FnMut() + Send), &'static mut (dyn FnMut() + Send)>(
+                once,
+            )
+        };
+        self.advance(|turn| matches!(turn, Turn::Free), Turn::Asked(once));
+        self.advance(|turn| matches!(turn, Turn::Done), Turn::Free);
+        outcome.expect("the thread has run the job")
+    }
+}
+
+/// The thread ends when this is dropped.
+pub struct Holder {
+    worker: Worker,
+    exchange: Arc<Exchange>,
+    /// Descriptors travel through this socket, whose other end has the number in the thread's table.
+    socket: Mutex<Fd>,
+    other_end: RawFd,
+}
+
+impl Holder {
+    pub fn start() -> io::Result<Arc<Self>> {
+        let (ours, theirs) = Fd::open_several(|adopt| {
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+                .map(|(ours, theirs)| (adopt(ours), adopt(theirs)))
+        })?;
+        let (exchange, other_end) = (Arc::<Exchange>::default(), theirs.as_fd().as_raw_fd());
+        let served = Arc::clone(&exchange);
+        let worker = Worker::spawn("softverbs-fds", move || served.serve())?;
+        let holder = Self { worker, exchange, socket: Mutex::new(ours), other_end };
+        holder.exchange.run(|| part_from_table(other_end))?;
+        Ok(Arc::new(holder))
+    }
+
+    /// Returns the number of the thread's duplicate, or `None` if its table is full.
+    pub fn keep(&self, fd: BorrowedFd<'_>) -> Option<RawFd> {
+        let socket = lock(&self.socket);
+        unix::send(&*socket, &[0], &[fd]).ok()?;
+        self.with(self.other_end, |other_end| {
+            let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); 32]);
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let data = &mut [IoSliceMut::new(&mut byte)];
+            net::recvmsg(other_end, data, &mut control, RecvFlags::DONTWAIT).ok()?;
+            control.drain().find_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(mut all) => all.next().map(IntoRawFd::into_raw_fd),
+                _ => None,
+            })
+        })
+    }
+
+    pub fn lend(&self, number: RawFd) -> io::Result<Fd> {
+        let socket = lock(&self.socket);
+        // SAFETY: the number is used only on the thread, where it is open.
+        let other_end = unsafe { BorrowedFd::borrow_raw(self.other_end) };
+        self.with(number, |fd| unix::send(other_end, &[0], &[fd]))?;
+        Ok(unix::receive(&*socket, &mut [0], RecvFlags::empty())?.1.pop().ok_or(Errno::MFILE)?)
+    }
+
+    pub fn with<T: Send>(&self, number: RawFd, call: impl FnOnce(BorrowedFd<'_>) -> T + Send) -> T {
+        // SAFETY: callers pass only numbers that the thread has given them and they have not closed.
+        self.exchange.run(|| call(unsafe { BorrowedFd::borrow_raw(number) }))
+    }
+
+    pub fn close(&self, number: RawFd) {
+        // SAFETY: as in `with`, and the caller does not use the number again.
+        self.exchange.run(|| unsafe { rustix::io::close(number) });
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        self.exchange.advance(|turn| matches!(turn, Turn::Free), Turn::Stop);
+        self.worker.join();
+    }
+}
+
+/// Gives this thread a table in which only `kept` is open.
+fn part_from_table(kept: RawFd) -> io::Result<()> {
+    // SAFETY: descriptors are closed only once the table is a copy, in which nothing owns any.
+    unsafe {
+        let unshare = libc::CLOSE_RANGE_UNSHARE;
+        // Containers forbid `unshare`, and Linux before 5.9 has nothing else.
+        if libc::syscall(libc::SYS_close_range, kept + 1, RawFd::MAX, unshare) != 0 {
+            if libc::unshare(libc::CLONE_FILES) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20);
+            (kept + 1..limit as RawFd).for_each(|fd| _ = libc::syscall(libc::SYS_close, fd));
+        }
+        (0..kept).for_each(|fd| _ = libc::syscall(libc::SYS_close, fd));
+        // A panic's message must not land in a program's stream.
+        for standard in 0..=libc::STDERR_FILENO {
+            libc::syscall(libc::SYS_dup3, kept, standard, 0);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,344 @@
+//! Who moves a connection: the program's calls while they come, and otherwise the reactor.
+//!
+//! Waking the reactor for each message would cost more than the message. So a blocking call that
+//! has to wait polls, and marks the stream as *attended*: its completions then wake nobody, and its
+//! descriptor may lag. So does a run of long blocking calls. The reactor looks each millisecond
+//! whether blocking calls still come.
+
+mod face;
+mod handshake;
+
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use softverbs::Qpn;
+use softverbs_beacon::Beacon;
+use softverbs_engine::guest::lock;
+
+pub use self::face::Face;
+pub use self::handshake::Handshake;
+use crate::Options;
+use crate::connection::Connection;
+use crate::link::Failure;
+use crate::parts::Parts;
+use crate::reactor::{Occasion, Reactor, Token, Watcher};
+use crate::signals;
+
+const TICK: Duration = Duration::from_millis(1);
+/// This many blocking calls in a tick keep a stream attended, as does one that had to wait.
+const BUSY_CALLS: u32 = 4;
+/// Blocking calls that move this much, each at least `LONG_CALL`, make a run.
+const RUN: usize = 1 << 20;
+const LONG_CALL: usize = 8 << 10;
+/// How long a wait polls before it sleeps, and after how long it gives way to other threads.
+const SPIN: Duration = Duration::from_micros(100);
+const SELFISH: Duration = Duration::from_micros(5);
+/// How long a wait keeps signals from their handlers.
+const DEAFNESS: Duration = Duration::from_millis(100);
+/// How long a closed stream waits for the peer's DisConn, and how often it looks whether a peer
+/// that has not taken its data is still there.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a flush waits for a peer that does not answer.
+pub const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct State {
+    pub connection: Connection,
+    pub face: Face,
+    /// Whether the descriptor carries the data, or will once the handshake is over.
+    pub is_shared: bool,
+    /// It outlasts [`Face::Beacon`], because the descriptor may have yet to be refreshed.
+    pub beacon: Option<Beacon>,
+    pub resets_on_close: bool,
+    /// Whether the reactor hears of writes to a beacon's descriptor.
+    watches_writes: bool,
+    /// The most unread input with which the end of the input is shown.
+    last_input: usize,
+    /// Whether a call sleeps on the descriptor, for reading and for writing.
+    pub sleepers: [bool; 2],
+    /// Calls that sleep on the condition variable.
+    waiters: usize,
+    is_attended: bool,
+    calls: u32,
+    /// What long calls have moved since a short one, or since the last run.
+    run: usize,
+    next_tick: Option<Instant>,
+    /// When a closed stream is next looked at.
+    orphan_check: Option<Instant>,
+    handshake: Option<Handshake>,
+    queue_pair: Option<Qpn>,
+    /// What the reactor has been told.
+    is_watched: bool,
+    is_busy: bool,
+}
+
+pub type Guard<'a> = MutexGuard<'a, State>;
+
+pub struct Driver {
+    state: Mutex<State>,
+    changed: Condvar,
+    parts: Arc<Parts>,
+    token: Token,
+    timeout: Duration,
+    label: u16,
+}
+
+impl State {
+    /// Whether the program has closed it, and the peer has all of it or never will.
+    pub fn is_delivered(&self) -> bool {
+        matches!(self.face, Face::None) && self.connection.is_flushed()
+    }
+
+    /// Whether no descriptor is left for it.
+    pub fn is_closed(&self) -> bool {
+        match &self.face {
+            Face::Relay(relay) => relay.is_gone,
+            face => matches!(face, Face::None),
+        }
+    }
+}
+
+impl Driver {
+    /// Makes a connection, whose handshake is yet to [begin](Self::begin).
+    pub fn new(parts: &Arc<Parts>, options: &Options) -> io::Result<Arc<Self>> {
+        let token = parts.reactor.token();
+        let link = handshake::new_link(parts, token, options.terms).map_err(|it| it.errno)?;
+        let state = Mutex::new(State {
+            connection: Connection::new(link, options.terms, options.zero_copy),
+            face: Face::Unaccepted,
+            is_shared: false,
+            beacon: None,
+            resets_on_close: false,
+            watches_writes: false,
+            last_input: face::LAST_INPUT,
+            sleepers: [false; 2],
+            waiters: 0,
+            is_attended: false,
+            calls: 0,
+            run: 0,
+            next_tick: None,
+            orphan_check: None,
+            handshake: None,
+            queue_pair: None,
+            is_watched: true,
+            is_busy: true,
+        });
+        let (changed, timeout, label) = (Condvar::new(), options.timeout, options.label);
+        let driver = Arc::new(Self { state, changed, parts: parts.clone(), token, timeout, label });
+        parts.reactor.add(token, driver.clone());
+        parts.reactor.set_busy(token, true);
+        Ok(driver)
+    }
+
+    fn reactor(&self) -> &Reactor {
+        &self.parts.reactor
+    }
+
+    /// Fails in a forked child.
+    pub fn lock(&self) -> Result<Guard<'_>, Errno> {
+        if self.reactor().is_inherited() { Err(Errno::BADF) } else { Ok(lock(&self.state)) }
+    }
+
+    /// Whether the stack has no other stream or listener with work left.
+    pub fn is_last(&self) -> bool {
+        self.reactor().is_last(self.token)
+    }
+
+    /// Has a successor's stream wait for its peer to connect.
+    pub fn await_peer(&self, state: &mut State) {
+        let deadline = Instant::now() + self.timeout;
+        state.handshake = Some(Handshake::Awaiting(deadline));
+        self.reactor().schedule(self.token, deadline);
+    }
+
+    /// Notes a blocking call, and whether it will be back at once because it could do nothing.
+    pub fn note_blocking(&self, state: &mut State, waits: bool) {
+        state.calls = state.calls.saturating_add(if waits { BUSY_CALLS } else { 1 });
+        if waits && !state.is_attended && state.waiters == 0 && state.sleepers == [false; 2] {
+            state.is_attended = !state.is_shared && !state.connection.is_connecting();
+            self.keep_ticking(state);
+        }
+    }
+
+    /// Notes a blocking call that has moved `len` bytes. The slower end of a stream never has to
+    /// wait, and is the one that can least afford to wake threads.
+    pub fn note_transfer(&self, state: &mut State, len: usize) {
+        state.run = if len < LONG_CALL { 0 } else { state.run + len };
+        let is_run = state.run >= RUN;
+        state.run %= RUN;
+        self.note_blocking(state, is_run);
+    }
+
+    fn keep_ticking(&self, state: &mut State) {
+        if state.is_attended && state.next_tick.is_none() {
+            self.reactor().schedule(self.token, *state.next_tick.insert(Instant::now() + TICK));
+        }
+    }
+
+    /// Leaves the stream to the reactor.
+    pub fn leave(&self, state: &mut State) {
+        state.is_attended = false;
+        self.settle(state);
+    }
+
+    /// Ends every change: sees that the next completion is noticed, and shows the new state.
+    pub fn settle(&self, state: &mut State) {
+        let connection = &mut state.connection;
+        if !state.is_attended {
+            if let Some(Err(error)) = connection.link.as_ref().map(|link| link.completions.arm()) {
+                connection.fail(error.into());
+            }
+            if connection.pump() {
+                self.reactor().schedule(self.token, Instant::now());
+            }
+        }
+        self.follow_if_due(state);
+        self.turn_relay(state);
+        state.show(!state.is_attended);
+        if state.waiters > 0 {
+            self.changed.notify_all();
+        }
+        self.reap(state);
+    }
+
+    fn reap(&self, state: &mut State) {
+        let has_link = state.connection.link.is_some();
+        let is_busy = matches!(state.face, Face::Relay(_)) || (has_link && !state.is_delivered());
+        if std::mem::replace(&mut state.is_busy, is_busy) != is_busy {
+            self.reactor().set_busy(self.token, is_busy);
+        }
+        if has_link {
+            if state.is_closed() && state.orphan_check.is_none() {
+                let at = Instant::now() + ORPHAN_PATIENCE;
+                self.reactor().schedule(self.token, *state.orphan_check.insert(at));
+            }
+            return;
+        }
+        if let Some(Handshake::Accepting { listener, .. }) = state.handshake.take() {
+            self.reactor().schedule(listener, Instant::now());
+        }
+        if matches!(state.face, Face::None) && std::mem::take(&mut state.is_watched) {
+            state.orphan_check.take().inspect(|&at| self.reactor().unschedule(self.token, at));
+            self.reactor().own(self.token, state.queue_pair.take(), None);
+            self.reactor().remove(self.token);
+        }
+    }
+
+    /// Moves the connection until `is_done`, or the deadline. Returns whether it is done.
+    pub fn wait<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        deadline: Option<Instant>,
+        mut is_done: impl FnMut(&mut State) -> bool,
+    ) -> (Guard<'a>, bool) {
+        let start = Instant::now();
+        let (mut deaf_until, mut may_spin) = (start + DEAFNESS, true);
+        loop {
+            state.connection.pump();
+            if is_done(&mut state) {
+                return (state, true);
+            }
+            let now = Instant::now();
+            let left = deadline.map_or(ORPHAN_PATIENCE, |it| it.saturating_duration_since(now));
+            if left.is_zero() {
+                return (state, false);
+            }
+            if may_spin && now - start < SPIN {
+                self.note_blocking(&mut state, true);
+                // What this thread has taken in may be what another sleeps for.
+                if !state.is_attended {
+                    self.settle(&mut state);
+                }
+                drop(state);
+                may_spin = now - start <= SELFISH || softverbs::give_way();
+                state = lock(&self.state);
+                continue;
+            }
+            self.leave(&mut state);
+            if is_done(&mut state) {
+                return (state, true);
+            }
+            if signals::are_held() && now >= deaf_until {
+                drop(state);
+                signals::let_in();
+                (state, deaf_until) = (lock(&self.state), now + DEAFNESS);
+                continue;
+            }
+            let left = if signals::are_held() { left.min(deaf_until - now) } else { left };
+            state.waiters += 1;
+            state =
+                self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+            state.waiters -= 1;
+        }
+    }
+
+    /// Resets a connection that the program never got.
+    pub fn discard(&self) {
+        let mut state = lock(&self.state);
+        state.connection.abort("nobody has accepted the connection");
+        state.connection.close();
+        (state.face, state.beacon) = (Face::None, None);
+        self.leave(&mut state);
+    }
+
+    fn on_time(&self, state: &mut State) {
+        let now = Instant::now();
+        if state.next_tick.take_if(|at| *at <= now).is_some() {
+            state.is_attended &= std::mem::take(&mut state.calls) >= BUSY_CALLS;
+            self.keep_ticking(state);
+        }
+        if matches!(state.handshake, Some(Handshake::Awaiting(deadline)) if deadline <= now) {
+            state.connection.fail(Failure::reset("the peer has not followed the stream"));
+        }
+        if state.orphan_check.take_if(|at| *at <= now).is_some() {
+            if state.is_delivered() {
+                state.connection.fail(Failure::reset("the peer has not closed its side"));
+            }
+            state.connection.probe();
+        }
+    }
+}
+
+impl Watcher for Driver {
+    fn react(&self, occasion: Occasion<'_>) {
+        let mut state = lock(&self.state);
+        match occasion {
+            Occasion::Descriptor => self.on_descriptor(&mut state),
+            Occasion::Woken => {}
+            Occasion::Time => self.on_time(&mut state),
+            Occasion::Event(event) => self.on_event(&mut state, event),
+        }
+        if state.is_attended {
+            state.connection.pump();
+            state.show(true);
+        }
+        self.settle(&mut state);
+    }
+
+    /// The descriptor stays as it is, for the threads that are still using it.
+    fn close(&self) {
+        let mut state = lock(&self.state);
+        state.screen();
+        if !state.is_relayed() {
+            state.end_connection();
+        }
+        self.leave(&mut state);
+    }
+
+    fn flush(&self, deadline: Instant) -> bool {
+        let mut state = lock(&self.state);
+        state.connection.hurry();
+        self.leave(&mut state);
+        let is_draining = |state: &State| matches!(&state.face, Face::Relay(it) if it.is_gone);
+        let is_flushed = |state: &mut State| !is_draining(state) && state.connection.is_flushed();
+        let (mut state, is_done) = self.wait(state, Some(deadline), is_flushed);
+        let is_needed =
+            is_draining(&state) || (state.connection.is_orphan && state.connection.needs_process());
+        if !is_done {
+            state.connection.probe();
+        }
+        self.leave(&mut state);
+        is_needed
+    }
+}
