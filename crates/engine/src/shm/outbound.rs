@@ -167,8 +167,6 @@ impl Outbound {
     /// From now on only the ring serves.
     pub(super) fn withdraw_trust(&self) {
         if self.was_trusted.swap(false, SeqCst) {
-            self.ring.accesses.withdraw();
-            self.ring.accesses.await_all();
             self.grant.get().into_iter().for_each(Grant::let_go);
         }
     }

@@ -56,7 +56,7 @@ struct Entry {
 #[repr(C)]
 pub struct Accesses {
     entries: [Entry; ENTRIES],
-    /// Not 0 once the two have ceased to trust each other.
+    /// Not 0 once the owner has ceased to trust the initiator.
     withdrawn: AtomicI32,
 }
 
@@ -83,24 +83,14 @@ impl Drop for Announced<'_> {
 }
 
 impl Accesses {
-    /// For either end. Accesses that are under way go on, and can still be revoked.
+    /// For the owner. Accesses that are under way go on, and can still be revoked.
     pub fn withdraw(&self) {
         self.withdrawn.store(1, SeqCst);
     }
 
-    /// For the initiator, after [`Self::withdraw`]: waits until its threads have left the owner.
-    pub fn await_all(&self) {
-        let deadline = os::now() + LONGEST_CALL;
-        while self.entries.iter().any(|it| it.state.load(SeqCst) & ARMED != 0)
-            && os::now() < deadline
-        {
-            os::sleep(Duration::from_micros(20));
-        }
-    }
-
     #[inline]
     pub fn are_withdrawn(&self) -> bool {
-        self.withdrawn.load(SeqCst) != 0
+        self.withdrawn.load(Relaxed) != 0
     }
 
     /// For the initiator, which must check the key and the gate again afterwards.
@@ -123,7 +113,7 @@ impl Accesses {
         entry.state.store(names | ARMED | CLAIMED, Release);
         // Either the owner sees that, or our second check sees what it has withdrawn.
         fence(SeqCst);
-        Some(Announced(entry)).filter(|_| !self.are_withdrawn())
+        Some(Announced(entry))
     }
 
     /// For the owner, after withdrawing a key or closing a gate: ends the accesses of process `pid`

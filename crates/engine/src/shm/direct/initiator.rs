@@ -69,7 +69,7 @@ impl Grant {
         !self.denied.load(Relaxed)
     }
 
-    /// The peer has died, and its memory must not live on in our mapping. A copy that is under way
+    /// The peer has died or is no longer trusted, and its memory must not live on in our mapping. A copy that is under way
     /// keeps it until its end.
     pub fn let_go(&self) {
         self.arena.store(None);
