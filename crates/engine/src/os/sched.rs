@@ -21,10 +21,12 @@ const TURN_NANOS: u64 = 100_000;
 /// Work is light while it takes one part of the time in this many, in bursts of up to [`BURST`].
 const LIGHT_SHARE: u32 = 8;
 const BURST: Duration = Duration::from_millis(4);
+/// Each turn of work counts as this much at least, since it has preempted somebody at once.
+const MIN_WORK: Duration = Duration::from_micros(100);
 /// A wait as long as this ends heavy work.
 const QUIET: Duration = Duration::from_millis(1);
-/// Heavy work that must stay real-time takes no more than one [`BURST`] in this time.
-const BURST_PERIOD: Duration = Duration::from_millis(5);
+/// Heavy work that must stay real-time rests for one part in this many of its length.
+const REST_SHARE: u32 = 4;
 
 /// A real-time thread that keeps yielding sleeps for [`YIELD_SLEEP`] this often.
 const YIELD_INTERVAL: Duration = Duration::from_millis(1);
@@ -41,8 +43,9 @@ struct Budget {
     /// How much longer it may work at its priority, and when that was worked out.
     credit: Duration,
     woke_at: Time,
-    /// When it last got a burst beyond its credit.
+    /// When it last got a burst beyond its credit, and its work since then.
     granted_at: Time,
+    worked: Duration,
 }
 
 thread_local! {
@@ -106,7 +109,8 @@ pub fn begin(origin: Origin) {
             is_lowered: false,
             credit: BURST,
             woke_at: now(),
-            granted_at: Time::default(),
+            granted_at: now(),
+            worked: Duration::ZERO,
         })),
     }
 }
@@ -165,13 +169,17 @@ pub fn back_off(turn: u32) {
 
 impl Budget {
     fn spend(&mut self, work: Duration) {
-        self.credit = self.credit.saturating_sub(work);
+        self.credit = self.credit.saturating_sub(work.max(MIN_WORK));
+        self.worked += work;
         if !self.credit.is_zero() {
             return;
         }
         if self.stays_real_time || has_real_time_thread_below(self.priority) {
-            sleep(self.granted_at + BURST_PERIOD - now());
-            (self.credit, self.granted_at) = (BURST, now());
+            let rest = self.granted_at + self.worked + self.worked / REST_SHARE - now();
+            if !rest.is_zero() {
+                sleep(rest);
+            }
+            (self.credit, self.granted_at, self.worked) = (BURST, now(), Duration::ZERO);
         } else {
             self.is_lowered = set_policy(libc::SCHED_OTHER, 0);
         }
