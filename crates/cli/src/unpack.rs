@@ -76,6 +76,10 @@ fn holds(path: &Path, contents: &[u8]) -> bool {
 /// Replaces the file in one step, so that neither a running program nor a parallel `run` sees
 /// part of it.
 fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    // The kernel would refuse with SIGXFSZ, which kills.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    let advice = "the libraries are longer than `ulimit -f` allows; run softverbs once without it";
+    require(limit.is_none_or(|limit| contents.len() as u64 <= limit), advice)?;
     // Containers that share a folder may also share a pid.
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let name = format!(".unpacking-{}-{}", std::process::id(), now.as_nanos());

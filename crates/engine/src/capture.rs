@@ -20,7 +20,7 @@ use softverbs_wire::Mtu;
 use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN, Service, UDP_PORT, icrc, pad_len};
 
 use crate::os::fork::Fd;
-use crate::os::lock;
+use crate::os::{self, lock};
 use crate::shm::Slot;
 use crate::udp::FIRST_SOURCE_PORT;
 use crate::{Error, Result, Settings, SettingsError};
@@ -130,7 +130,7 @@ impl Capture {
     }
 
     fn append(&self, block: &[u8]) -> io::Result<()> {
-        let written = rustix::io::retry_on_intr(|| rustix::io::write(&self.file, block))?;
+        let written = os::append(&self.file, block)?;
         if written == block.len() { Ok(()) } else { Err(ErrorKind::StorageFull.into()) }
     }
 

@@ -214,7 +214,7 @@ impl Counters {
         // Held until the line is written, or a thread that exits would find no news and cut it off.
         let reported = &mut *lock(&self.reported);
         let Some(line) = self.news(reported) else { return };
-        let write = |file: &Fd| Ok(rustix::io::write(file, line.as_bytes())?);
+        let write = |file: &Fd| Ok(os::append(file, line.as_bytes())?);
         let written: io::Result<_> = open_already.map_or_else(|| write(&open(path)?), write);
         if let Err(error) = written {
             os::warn(format_args!("cannot write the counters to {}: {error}", path.display()));

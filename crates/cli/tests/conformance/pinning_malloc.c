@@ -5,8 +5,6 @@
 #include <pthread.h>
 
 #define SIZE (512 * KIB)
-/* Too long for glibc to keep in a thread's cache. */
-#define SPACER (4 * KIB)
 
 #pragma GCC diagnostic ignored "-Wpragmas"
 #pragma GCC diagnostic ignored "-Wuse-after-free"
@@ -42,12 +40,12 @@ CASE(a_region_outlives_its_mapped_block, ANY)
 static void *check_heap(void *end)
 {
     struct end *e = end;
-    /* This grows the heap for the short blocks that follow, which must not lie above the long ones. */
-    free(allocate(SPACER));
+    /* The library's short blocks come from this hole, or they would keep the heap from shrinking. */
+    uint8_t *hole = allocate(SIZE / 2);
+    allocate(SIZE);
+    free(hole);
     REPEAT(way, 5) {
         doing("way %u", way);
-        /* The blocks of a registration come before the one that it is of. */
-        OK(ibv_dereg_mr(MADE(ibv_reg_mr(e->pd, e->buf, 1, 0))));
         uint8_t *lead = allocate(SIZE), *block = allocate(SIZE);
         uint8_t *spacer = way ? allocate(SIZE) : NULL, *same = NULL, *other = NULL;
         struct ibv_mr *mr = server ? register_filled(e, block, SIZE) : NULL;

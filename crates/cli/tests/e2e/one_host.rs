@@ -44,7 +44,7 @@ fn valgrind(pair: &Pair, case: &str) {
     run_case(Link::Shm, pair, &program, case);
 }
 
-const UNFIT_FOR_VALGRIND: [&str; 4] = [
+const UNFIT_FOR_VALGRIND: [&str; 5] = [
     // It only imitates the limit on descriptors, and not for `socketpair`.
     "exhaustion::without_descriptors",
     // It rightly reports the faults that these plant.
@@ -52,6 +52,8 @@ const UNFIT_FOR_VALGRIND: [&str; 4] = [
     // It has an allocator and a data segment of its own, and no second view of a shared mapping.
     "pinning_malloc::",
     "pinning::a_region_keeps_",
+    // Its own tables take more address space than the case allows.
+    "pinning::kept_pages_go",
 ];
 
 fn add_valgrind(plan: &mut Plan) {

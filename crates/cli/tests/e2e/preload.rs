@@ -1,8 +1,10 @@
 //! The preload and pinned memory beside other allocators and memory hooks, and under limits.
 
-use crate::conformance::{list_cases, program, run_case};
+use crate::clients::assert_mentions;
+use crate::conformance::{list_cases, program, run_case, start_case};
 use crate::link::{Link, Pair, lone_site};
 use crate::plan::{Need, Plan};
+use crate::process::all_succeed;
 use crate::site::Site;
 use crate::stage;
 
@@ -63,6 +65,20 @@ fn under_a_file_size_limit(link: Link, pair: &Pair) {
     }
 }
 
+fn files_end_at_their_size_limit(pair: &Pair) {
+    let scratch = stage::scratch();
+    let capturing = pair.with_options(&format!("--capture {}/packets", scratch.path().display()));
+    let suite = format!("prlimit --fsize=65536 {}", program());
+    let sides = start_case(&Link::Shm.features(), &capturing, &suite, "transfer::write_sizes");
+    assert_mentions(&all_succeed(sides).concat(), &["File too large", "passed"]);
+
+    let line =
+        format!("prlimit --fsize=65536 softverbs env --dir {}/new", scratch.path().display());
+    let mut unpacking = pair.server.start(&line);
+    assert_eq!(unpacking.ends().code(), Some(1));
+    assert_mentions(&unpacking.output(), &["ulimit -f"]);
+}
+
 fn with_all_memory_locked(link: Link, pair: &Pair) {
     let suite = suite_with(stage::compile("lock-all.so", "programs/lock_all.c", "-shared -fPIC"));
     let as_root = both(pair, |site| Site { user: 0, ..site });
@@ -96,6 +112,9 @@ pub fn add_tests(plan: &mut Plan) {
     Link::Shm.add(plan, "preload::with_jemalloc", with_jemalloc).needs(&[Need::Compiler]);
     Link::Shm
         .add(plan, "preload::with_address_sanitizer", with_address_sanitizer)
+        .needs(&[Need::Compiler]);
+    Link::Shm
+        .add(plan, "preload::files_end_at_their_size_limit", files_end_at_their_size_limit)
         .needs(&[Need::Compiler]);
     for link in [Link::Shm, Link::Veth, Link::Iwarp] {
         link.add(plan, "preload::under_a_file_size_limit", move |pair| {

@@ -68,6 +68,10 @@ impl Drop for Pages {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Read, Write};
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::ExitStatus;
+
     use super::*;
 
     #[test]
@@ -77,6 +81,27 @@ mod tests {
         let name = arena::place_of(&(start..start + 4096)).unwrap().name;
         let file = std::fs::metadata(format!("/proc/self/fd/{}", name.descriptor)).unwrap();
         assert!(file.len() < 1 << 30);
+    }
+
+    #[test]
+    fn a_forked_child_sees_the_pages_as_they_were() {
+        let (pages, (mut reader, mut writer)) =
+            (Pages::zeroed(1).unwrap(), std::io::pipe().unwrap());
+        let byte = pages.start().as_ptr();
+        // SAFETY: the byte is ours. The child only reads, and ends without running the tests' code.
+        unsafe {
+            byte.write_volatile(1);
+            let child = libc::fork();
+            if child == 0 {
+                let _ = reader.read(&mut [0]);
+                libc::_exit(byte.read_volatile().into());
+            }
+            byte.write_volatile(2);
+            writer.write_all(&[0]).unwrap();
+            let mut status = 0;
+            assert_eq!(libc::waitpid(child, &raw mut status, 0), child);
+            assert_eq!(ExitStatus::from_raw(status).code(), Some(1));
+        }
     }
 
     #[test]

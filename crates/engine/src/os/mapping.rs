@@ -31,13 +31,13 @@ pub fn unshrinkable_file(name: &str) -> io::Result<Fd> {
     Ok(fd)
 }
 
-fn max_file_len() -> usize {
+/// `ulimit -f`. The kernel refuses to go beyond it with `SIGXFSZ`, which kills.
+pub fn max_file_len() -> usize {
     getrlimit(Resource::Fsize).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// Sets the length of a memory file. Beyond `ulimit -f` it fails with `EFBIG`.
 pub fn grow(fd: impl AsFd, len: usize) -> io::Result<()> {
-    // The kernel would refuse with SIGXFSZ, which kills.
     if len > max_file_len() {
         return Err(Errno::FBIG.into());
     }
