@@ -55,6 +55,7 @@ struct Carrier {
     outgoing: Buffer,
     slots: u32,
     next_slot: u32,
+    times_full: u64,
 }
 
 #[derive(Default)]
@@ -66,6 +67,7 @@ struct State {
     connected: Option<SocketAddr>,
     inbox: VecDeque<(SocketAddr, Vec<u8>)>,
     inbox_bytes: usize,
+    changes: u64,
     stopped_reading: bool,
     stopped_writing: bool,
 }
@@ -99,7 +101,7 @@ impl Carrier {
         }
         queues.fill()?;
         let outgoing = stack.pd.alloc_buffer(sends as usize * SLOT_LEN, Access::empty())?;
-        Ok(Self { queues, port, outgoing, slots: sends, next_slot: 0 })
+        Ok(Self { queues, port, outgoing, slots: sends, next_slot: 0, times_full: 0 })
     }
 
     fn has_room(&self) -> bool {
@@ -113,6 +115,7 @@ impl Carrier {
         let at = self.next_slot as usize * SLOT_LEN;
         self.outgoing.write(at, header)?;
         self.outgoing.write(at + header.len(), data)?;
+        self.times_full += u64::from(self.queues.in_flight + 1 == self.slots);
         self.next_slot = (self.next_slot + 1) % self.slots;
         let sges = [self.outgoing.sge(at, header.len() + data.len())];
         self.queues.post(&[(
@@ -131,6 +134,7 @@ impl State {
         {
             self.inbox_bytes += OVERHEAD + data.len();
             self.inbox.push_back((from, data.to_vec()));
+            self.changes += 1;
         }
     }
 
@@ -356,6 +360,11 @@ impl Socket for Datagram {
         flags.set(PollFlags::IN, state.stopped_reading || !state.inbox.is_empty());
         flags.set(PollFlags::OUT, state.carrier.as_ref().is_none_or(Carrier::has_room));
         flags
+    }
+
+    fn changes(&self) -> u64 {
+        let state = lock(&self.state);
+        state.changes + state.carrier.as_ref().map_or(0, |carrier| carrier.times_full)
     }
 
     fn watch(&self, waker: &Waker) {

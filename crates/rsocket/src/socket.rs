@@ -146,6 +146,10 @@ pub trait Socket: Send + Sync {
     /// Acts on what has arrived, and says what `poll` would of a kernel socket.
     fn readiness(&self) -> PollFlags;
 
+    /// A count that rises with each arrival, and with each send that uses up the room. Between two
+    /// looks at the readiness, it shows the edges that those two alone would not.
+    fn changes(&self) -> u64;
+
     /// Has `waker` woken once, at the next change. What happened before the call does not count, so
     /// look again after it.
     fn watch(&self, waker: &Waker);

@@ -142,6 +142,9 @@ pub enum Message {
     Disconnect,
     /// The sender sends no more.
     Shutdown,
+    /// The sender's process is about to go, and its stream is whole unless more follows. rdma-core
+    /// ignores it.
+    Leaving,
     /// A keepalive, or something reserved.
     Other,
 }
@@ -149,6 +152,8 @@ pub enum Message {
 impl Message {
     pub const LEN: usize = 4;
     const NUMBER_BITS: u32 = 29;
+    /// Far from the numbers that rdma-core may use next.
+    const LEAVING: u32 = 0x7376;
 
     pub fn encode(self) -> u32 {
         let (kind, number) = match self {
@@ -158,6 +163,7 @@ impl Message {
             Self::Disconnect => (7, 0),
             Self::Other => (7, 1),
             Self::Shutdown => (7, 2),
+            Self::Leaving => (7, Self::LEAVING),
         };
         kind << Self::NUMBER_BITS | number
     }
@@ -169,6 +175,7 @@ impl Message {
             (6, index) => Self::Mapped(index),
             (7, 0) => Self::Disconnect,
             (7, 2) => Self::Shutdown,
+            (7, Self::LEAVING) => Self::Leaving,
             _ => Self::Other,
         }
     }

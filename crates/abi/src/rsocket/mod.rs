@@ -7,7 +7,7 @@ mod poll;
 mod shared;
 pub(crate) mod sleep;
 mod socket;
-mod table;
+pub(crate) mod table;
 mod transfer;
 
 use softverbs_rsocket::Error;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,13 @@ const EXIT_LINGER: Duration = Duration::from_secs(10);
 pub(super) const BAD_DESCRIPTOR: Errno = Errno(libc::EBADF);
 
 static TABLE: Table<Entry> = Table::new();
+/// The process that last made one. The child of a `vfork` has the table, and none of the sockets.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// The program's own handlers may send more after the one that `insert` registers.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = leave_all;
 
 pub(super) enum Object {
     Stream(Arc<Stream>),
@@ -79,8 +86,12 @@ pub(super) fn insert(flags: c_int, make: impl FnOnce(&Shared) -> Result<Object>)
         epoch: Epoch::current(),
         _shared: shared,
     };
-    // SAFETY: the handler is sound at any time, and this library is never unloaded.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_all) });
+    AT_EXIT.call_once(|| {
+        crate::sockets::hear_of_departures();
+        // SAFETY: the handler is sound at any time, and this library is never unloaded.
+        unsafe { libc::atexit(leave_all) };
+    });
+    OWNER.store(std::process::id(), Relaxed);
     // There is one already if the program closed it with `close`.
     drop(slot.swap(Some(Arc::new(entry))).and_then(unless_inherited));
     std::mem::forget(descriptor);
@@ -114,15 +125,27 @@ pub(super) fn remove(fd: c_int) -> Result<Option<Arc<Entry>>> {
     Ok(unless_inherited(entry))
 }
 
-/// A kernel would go on sending after the program has gone, and programs count on it.
-extern "C" fn flush_all() {
+/// Whether this process may have any. It is safe in a signal's handler.
+pub(crate) fn is_used() -> bool {
+    OWNER.load(Relaxed) == std::process::id()
+}
+
+/// A kernel would go on sending after the program has gone, and then end the stream. Programs count
+/// on both. The sockets stay usable, since an `exec` may fail.
+pub(crate) extern "C" fn leave_all() {
+    if !is_used() {
+        return;
+    }
     quietly(|| {
         let start = Instant::now();
-        for entry in TABLE.entries().filter(|entry| !entry.epoch.is_inherited()) {
-            if let Ok(socket) = entry.socket() {
-                let _ =
-                    wait(socket, EXIT_LINGER.saturating_sub(start.elapsed()), || socket.flush());
+        let own: Vec<_> = TABLE.entries().filter(|entry| !entry.epoch.is_inherited()).collect();
+        for entry in &own {
+            if let Object::Stream(stream) = &entry.object {
+                stream.announce_leaving();
             }
+        }
+        for socket in own.iter().filter_map(|entry| entry.socket().ok()) {
+            let _ = wait(socket, EXIT_LINGER.saturating_sub(start.elapsed()), || socket.flush());
         }
         Ok(())
     });

@@ -9,7 +9,7 @@ use libc::{sockaddr, socklen_t};
 use super::sdp::{leaving, moving};
 use super::table::{self, offered};
 use super::wait::{Turn, block};
-use super::{Accepted, Address, DECLINED, FAMILIES, NATIVE, WOULD_BLOCK, address};
+use super::{Accepted, Address, DECLINED, FAMILIES, NATIVE, WOULD_BLOCK, address, process};
 use crate::export::{Errno, Result};
 use crate::reason::invalid;
 
@@ -26,7 +26,8 @@ pub(super) extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> 
         if matches!(domain, libc::AF_INET | libc::AF_INET6) {
             return moving::open(domain, kind & !TYPE_MASK).map(|fd| fd as isize);
         }
-        let (_, open) = FAMILIES.iter().find(|family| family.0 == domain).ok_or(NATIVE)?;
+        let family = FAMILIES.iter().find(|family| family.0 == domain && kind != process::NO_TYPE);
+        let (_, open) = family.ok_or(NATIVE)?;
         check_flags(kind & !TYPE_MASK)?;
         Ok(table::install(open(domain, kind & TYPE_MASK, protocol)?, kind)?.0 as isize)
     })

@@ -16,6 +16,7 @@ mod sdp;
 mod table;
 mod transfer;
 mod wait;
+mod watchdog;
 
 use std::any::Any;
 use std::ffi::{c_int, c_short, c_ulong, c_void};
@@ -24,6 +25,7 @@ use std::sync::Arc;
 
 pub(crate) use self::address::Address;
 pub(crate) use self::message::{Incoming, Outgoing};
+pub(crate) use self::process::hear_of_departures;
 use crate::export::{Errno, Result, UNSUPPORTED};
 
 /// A new socket, and the descriptor that the program gets for it. That must be a real one, whose

@@ -8,8 +8,18 @@ use softverbs_engine::guest::Fd;
 
 use super::sdp::{leaving, stacks};
 use super::table::{self, offered};
-use super::{NATIVE, checked, files, kept};
+use super::{NATIVE, checked, files, kept, watchdog};
 use crate::export::Result;
+use crate::rsocket::table as rsockets;
+
+/// A type of socket that does not exist.
+pub(super) const NO_TYPE: c_int = 0xf;
+
+/// Has the loader offer us these calls from now on, as it does after any `socket` of our families.
+pub(crate) fn hear_of_departures() {
+    // SAFETY: the call has no precondition, and fails.
+    unsafe { libc::socket(super::sdp::AF_SDP, NO_TYPE, 0) };
+}
 
 fn before(prepare: impl FnOnce()) -> isize {
     offered(|| {
@@ -33,16 +43,26 @@ pub(super) extern "C" fn exec() -> isize {
     before(|| {
         pass_inheritable();
         leaving::hand_over_all(false);
+        rsockets::leave_all();
     })
 }
 
 /// Stands for `daemon` and `quick_exit`, which end the process from inside the C library.
 pub(super) extern "C" fn detach() -> isize {
-    before(|| leaving::hand_over_all(true))
+    before(|| {
+        leaving::hand_over_all(true);
+        rsockets::leave_all();
+    })
 }
 
 pub(super) extern "C" fn exit_at_once(status: c_int) -> isize {
-    before(|| leaving::before_immediate_exit(status))
+    before(|| {
+        if stacks::is_any_running() || rsockets::is_used() {
+            watchdog::start(status);
+            rsockets::leave_all();
+            leaving::before_immediate_exit();
+        }
+    })
 }
 
 /// Whether the number is one that the program does not know of, and its sockets need.

@@ -8,8 +8,10 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 
 #define LIMIT_MS ((int)(TIME_LIMIT * 1000))
+#define LEFT_BEHIND (60 * KIB)
 #define PEER ((struct sockaddr *)&peer_address)
 #define PORT_OF(address) (((struct sockaddr_in *)&(address))->sin_port)
 
@@ -268,6 +270,27 @@ CASE(select_and_epoll_mix_sockets_and_pipes, EXACT)
     OK(rclose(set));
 }
 
+CASE(epoll_reports_each_edge_once, EXACT)
+{
+    int fd = connection(), ends[2], set = NEWER(repoll_create)(0);
+    OK(pipe(ends));
+    int watched[] = {fd, ends[0]};
+    EACH(member, watched) {
+        struct epoll_event wanted = {EPOLLIN | EPOLLET, {.fd = *member}};
+        OK(NEWER(repoll_ctl)(set, EPOLL_CTL_ADD, *member, &wanted));
+    }
+    /* Nothing is read, so only the first byte of each changes the readiness. */
+    REPEAT(round, 4) {
+        struct epoll_event ready[2];
+        barrier();
+        EQ(round % 2 ? write(ends[1], "x", 1) : rwrite(fd, "x", 1), 1);
+        EQ(NEWER(repoll_wait)(set, ready, 2, LIMIT_MS), 1);
+        EQ(ready[0].data.fd, watched[round % 2]);
+        EQ(NEWER(repoll_wait)(set, ready, 2, 1), 0);
+    }
+    barrier();
+}
+
 static void use_and_close_inherited(void *fd)
 {
     EQ(rsend(*(int *)fd, "x", 1, 0), -1);
@@ -293,8 +316,48 @@ CASE(a_killed_peer_ends_the_stream, EXACT)
     if (server)
         raise(SIGKILL);
     barrier();
-    CHECK(receive_a_byte(&fd) <= 0);
+    /* It may have accepted more than it sent, so there is no end of file. */
+    REPEAT(round, 2)
+        EQ(receive_a_byte(&fd), -1);
+    EQ(errno, ECONNRESET);
     CHECK(events(fd, POLLIN, 0) & POLLHUP);
+}
+
+static void send_and_leave(int way)
+{
+    int fd = new_socket(SOCK_STREAM);
+    uint8_t *bytes = map_buffer(LEFT_BEHIND);
+    fill(bytes, LEFT_BEHIND, 9);
+    OK(rconnect(fd, PEER, sizeof peer_address));
+    EQ(execl("/nonexistent", "nothing", NULL), -1);
+    EQ(rsend(fd, bytes, LEFT_BEHIND, 0), LEFT_BEHIND);
+    if (way == 0)
+        exit(0);
+    if (way == 1)
+        _exit(0);
+    execlp("true", "true", NULL);
+    abort();
+}
+
+CASE(a_peer_that_leaves_without_closing_ends_the_stream, EXACT)
+{
+    int listener = addressed_socket(SOCK_STREAM), status;
+    uint8_t *bytes = map_buffer(MIB);
+    REPEAT(way, 3) {
+        if (client) {
+            pid_t child = fork();
+            if (child == 0)
+                send_and_leave(way);
+            CHECK(waitpid(child, &status, 0) == child && status == 0);
+        }
+        barrier();
+        if (server) {
+            int fd = raccept(listener, NULL, NULL);
+            EQ(rrecv(fd, bytes, MIB, MSG_WAITALL), LEFT_BEHIND);
+            FILLED(bytes, LEFT_BEHIND, 9);
+            EQ(rrecv(fd, bytes, 1, 0), 0);
+        }
+    }
 }
 
 CASE(mapped_memory_is_written_by_offset, EXACT)

@@ -19,6 +19,8 @@ pub struct Backlog {
     requests: VecDeque<(Id, Hello)>,
     opening: Vec<Arc<Stream>>,
     pub ready: VecDeque<Arc<Stream>>,
+    /// How many have become ready.
+    pub arrivals: u64,
 }
 
 impl Backlog {
@@ -47,6 +49,7 @@ impl Backlog {
     /// The peer of `stream` has completed the connection, or never will.
     pub fn on_settled(&mut self, stream: &Stream, established: bool) {
         let settled = self.opening.extract_if(.., |other| std::ptr::eq(&**other, stream)).next();
+        self.arrivals += u64::from(established);
         self.ready.extend(settled.filter(|_| established));
     }
 }

@@ -94,6 +94,10 @@ pub struct Connection {
     /// The last word to the peer, until it has been posted.
     farewell: Option<Message>,
     peer_writes: bool,
+    /// Whether the peer has said that what has arrived is all that it sent.
+    is_whole: bool,
+    /// Counts arrivals, and sends after which there was no room.
+    pub changes: u64,
     /// Nothing more can be sent or will arrive.
     ended: bool,
     pub error: Option<Errno>,
@@ -112,6 +116,8 @@ impl Connection {
             writes: true,
             farewell: None,
             peer_writes: true,
+            is_whole: false,
+            changes: 0,
             ended: false,
             error: None,
         }
@@ -171,7 +177,10 @@ impl Connection {
             self.credits.received = self.credits.received.wrapping_add(1);
         }
         match message {
-            Message::Data(len) => self.own.incoming.on_arrival(len)?,
+            Message::Data(len) => {
+                (self.is_whole, self.changes) = (false, self.changes + 1);
+                self.own.incoming.on_arrival(len)?;
+            }
             Message::Credits(limit) => {
                 self.credits.may_send = limit;
                 while self.targets.len() < Tables::ADVERTS
@@ -181,8 +190,12 @@ impl Connection {
                 }
             }
             Message::Mapped(index) => self.mappings.learn(index, self.own.tables.window(index)?),
-            Message::Disconnect => self.end(None),
-            Message::Shutdown => self.peer_writes = false,
+            Message::Disconnect => {
+                self.is_whole = true;
+                self.end(None);
+            }
+            Message::Shutdown => (self.is_whole, self.peer_writes) = (true, false),
+            Message::Leaving => self.is_whole = true,
             Message::Other => {}
         }
         Ok(())
@@ -291,6 +304,7 @@ impl Connection {
             self.targets.pop_front_if(|target| target.len == 0);
             sent += len;
         }
+        self.changes += u64::from(!self.can_send());
         if sent == 0 && !data.is_empty() { Err(Error::WouldBlock) } else { Ok(sent) }
     }
 
@@ -326,7 +340,12 @@ impl Connection {
         match self.own.incoming.peek(skip, into)? {
             0 if into.is_empty() => Ok(0),
             0 if !self.is_at_end() => Err(Error::WouldBlock),
-            0 if skip == 0 => self.error.take().map_or(Ok(0), |errno| Err(errno.into())),
+            0 if skip == 0 => {
+                // A peer that died may have accepted more than has arrived.
+                let is_cut_short = self.reads && !self.is_whole;
+                let error = self.error.take().or(is_cut_short.then_some(Errno::CONNRESET));
+                error.map_or(Ok(0), |errno| Err(errno.into()))
+            }
             len => Ok(len),
         }
     }
@@ -346,6 +365,13 @@ impl Connection {
             self.farewell = Some(if self.reads { Message::Shutdown } else { Message::Disconnect });
         }
         self.progress();
+    }
+
+    pub fn announce_leaving(&mut self) {
+        if self.writes {
+            self.farewell = Some(Message::Leaving);
+            self.progress();
+        }
     }
 
     /// An empty Write, which fails if the peer has gone and otherwise goes unnoticed.

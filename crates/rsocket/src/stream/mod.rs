@@ -266,7 +266,14 @@ impl Stream {
         lock(&self.state).connection()?.send(data)
     }
 
-    /// Returns 0 at the end of the stream.
+    /// Has the peer take the end of this process for the end of the stream, unless more is sent.
+    pub fn announce_leaving(&self) {
+        if let Phase::Open(connection) = &mut lock(&self.state).phase {
+            connection.announce_leaving();
+        }
+    }
+
+    /// Returns 0 at the end of the stream, and fails if the peer has gone without ending it.
     pub fn receive(&self, into: &mut [u8]) -> Result<usize> {
         lock(&self.state).connection()?.receive(into)
     }
@@ -376,6 +383,14 @@ impl Socket for Stream {
             Phase::Failed(None) => PollFlags::IN | PollFlags::OUT | PollFlags::HUP,
             Phase::Failed(_) => PollFlags::IN | PollFlags::OUT | PollFlags::HUP | PollFlags::ERR,
             Phase::Closed => PollFlags::NVAL,
+        }
+    }
+
+    fn changes(&self) -> u64 {
+        match &lock(&self.state).phase {
+            Phase::Open(connection) => connection.changes,
+            Phase::Listening(backlog) => backlog.arrivals,
+            _ => 0,
         }
     }
 

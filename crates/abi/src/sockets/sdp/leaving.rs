@@ -1,6 +1,6 @@
 //! Leaving a process's streams in good hands when it exits or execs, as the kernel would.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Once;
@@ -11,7 +11,7 @@ use softverbs::Transport;
 use softverbs::keeper::{Channel, Keeper};
 use softverbs_engine::Settings;
 use softverbs_engine::guest::{Fd, launch_for_layer, layer_listener, warn};
-use softverbs_sdp::{Stack, Successor, departure_steps, succeed};
+use softverbs_sdp::{Stack, Successor, succeed};
 
 use super::socket::Sdp;
 use super::stacks;
@@ -21,12 +21,9 @@ use crate::sockets::{files, table};
 const SUCCESSOR: &str = "sdp/1";
 /// How long [`flush_all`] waits. What is left is sent later, but is not counted.
 const EARLY_PATIENCE: Duration = Duration::from_secs(2);
-/// Longer than any step of a departure.
-const STUCK_SECONDS: libc::time_t = 15;
 /// A table is nearly full at this many eighths, and is relieved if there are more streams than this.
 const FULL_EIGHTHS: u64 = 7;
 const WORTH_A_SUCCESSOR: usize = 32;
-const WATCHDOG_STACK: usize = 64 << 10;
 
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 
@@ -98,9 +95,8 @@ extern "C" fn at_exit() {
 }
 
 /// Stands before `_exit`.
-pub(in crate::sockets) fn before_immediate_exit(status: c_int) {
+pub(in crate::sockets) fn before_immediate_exit() {
     if stacks::is_any_running() {
-        start_watchdog(status);
         finish_all(|| ());
     }
 }
@@ -162,38 +158,5 @@ pub(in crate::sockets) fn relieve_table(fd: c_int) {
         && own_sockets(Sdp::is_stream).nth(WORTH_A_SUCCESSOR).is_some()
     {
         hand_over_all(false);
-    }
-}
-
-/// A signal's handler may call `_exit` while the interrupted code holds a lock that we need, such
-/// as the allocator's. This thread then ends the process. It is made without the C library.
-fn start_watchdog(status: c_int) {
-    extern "C" fn watch(status: *mut c_void) -> c_int {
-        let pause = libc::timespec { tv_sec: STUCK_SECONDS, tv_nsec: 0 };
-        loop {
-            let before = departure_steps();
-            // SAFETY: the time is valid for the call. No signal can end it early.
-            unsafe { libc::syscall(libc::SYS_nanosleep, &raw const pause, 0_usize) };
-            if departure_steps() == before {
-                // SAFETY: the program has asked for this.
-                unsafe { libc::syscall(libc::SYS_exit_group, status.addr()) };
-            }
-        }
-    }
-    use libc::{CLONE_FILES, CLONE_FS, CLONE_SIGHAND, CLONE_THREAD, CLONE_VM};
-    let flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
-    let (access, kind) =
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: the thread has a stack of its own, uses nothing thread-local, and takes no signal.
-    unsafe {
-        let stack = libc::mmap(std::ptr::null_mut(), WATCHDOG_STACK, access, kind, -1, 0);
-        if stack != libc::MAP_FAILED {
-            let [mut all, mut saved]: [libc::sigset_t; 2] = std::mem::zeroed();
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut saved);
-            let status = std::ptr::without_provenance_mut(status as usize);
-            libc::clone(watch, stack.byte_add(WATCHDOG_STACK), flags, status);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &saved, std::ptr::null_mut());
-        }
     }
 }
