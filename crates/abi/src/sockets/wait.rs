@@ -33,6 +33,18 @@ static RECV: LazyLock<Option<Receive>> = LazyLock::new(|| {
     unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"recv".as_ptr())) }
 });
 
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = link_early;
+
+/// Does what takes the dynamic loader's lock, which a call on a socket must not wait for: finding a
+/// function, and the process's first use of one of this library's thread-local variables.
+extern "C" fn link_early() {
+    thread_local!(static ANY: Cell<u8> = const { Cell::new(0) });
+    ANY.with(|any| _ = std::hint::black_box(any));
+    LazyLock::force(&RECV);
+}
+
 /// What each attempt of a call is given.
 pub(super) struct Turn<'a> {
     pub socket: &'a dyn Socket,
