@@ -59,8 +59,8 @@ impl Memory for Keys {
     }
 
     #[inline]
-    fn is_private(&self, place: &Place, _len: u64) -> bool {
-        self.flags(place.key).contains(RegionFlags::PRIVATE)
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        self.flags(place.key).contains(RegionFlags::PRIVATE) && self.check(place, len).is_ok()
     }
 
     #[inline]
