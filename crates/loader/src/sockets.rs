@@ -65,8 +65,12 @@ fn tells_family(level: usize, name: usize) -> bool {
     level as c_int == SOL_SOCKET && matches!(name as c_int, SO_ACCEPTCONN | SO_PROTOCOL | SO_DOMAIN)
 }
 
+fn is_linger(level: usize, name: usize) -> bool {
+    (level as c_int, name as c_int) == (SOL_SOCKET, SO_LINGER)
+}
+
 /// Has the library take up a descriptor that is a shared SDP socket of another program's, and
-/// returns whether it is one.
+/// returns whether that was new to it. A mark does not tell, since one outlasts an unseen close.
 fn recognise(fd: usize) -> bool {
     const GETPEERNAME: isize = if cfg!(target_arch = "x86_64") { 52 } else { 205 };
     static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
@@ -154,10 +158,7 @@ macro_rules! interpose {
 
 fn is_refused_unrecognised(result: usize, refusal: c_int, fd: usize) -> bool {
     // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
-    result as c_int == -1
-        && unsafe { __errno_location().read() } == refusal
-        && !is_marked(fd)
-        && recognise(fd)
+    result as c_int == -1 && unsafe { __errno_location().read() } == refusal && recognise(fd)
 }
 
 /// A function with any number of arguments, for which the library can only prepare.
@@ -241,9 +242,9 @@ unsafe extern "C" fn __recvfrom_chk(
 // Apart, because the name `bind` is taken here.
 mod calls {
     use super::{
-        AtomicPtr, DECLINED, EINVAL, EOPNOTSUPP, SO_LINGER, SOL_SOCKET, c_int, c_void, dlerror,
-        handler, has_marks, has_rules, is_marked, is_our_family, is_refused_unrecognised, is_tcp,
-        next, null_mut, recognise, tells_family,
+        AtomicPtr, DECLINED, EINVAL, EOPNOTSUPP, c_void, dlerror, handler, has_marks, has_rules,
+        is_linger, is_marked, is_our_family, is_refused_unrecognised, is_tcp, next, null_mut,
+        recognise, tells_family,
     };
 
     interpose! {
@@ -253,12 +254,11 @@ mod calls {
             read readv recv recvfrom recvmsg recvmmsg __read_chk __recv_chk
             ioctl fcntl fcntl64 dup fdopen vdprintf __vdprintf_chk
             preadv2 pwritev2 preadv64v2 pwritev64v2;
-        |[fd, ..]| is_marked(fd) || recognise(fd) => getsockname getpeername;
+        |[fd, ..]| recognise(fd) || is_marked(fd) => getsockname getpeername;
         |[fd, ..]| is_marked(fd), after EINVAL => listen accept accept4;
-        |[fd, level, name]| is_marked(fd) || (tells_family(level, name) && recognise(fd)),
+        |[fd, level, name]| (tells_family(level, name) && recognise(fd)) || is_marked(fd),
             after EOPNOTSUPP => getsockopt;
-        |[fd, level, name]| is_marked(fd)
-            || ((level as c_int, name as c_int) == (SOL_SOCKET, SO_LINGER) && recognise(fd)),
+        |[fd, level, name]| (is_linger(level, name) && recognise(fd)) || is_marked(fd),
             after EOPNOTSUPP => setsockopt;
         |[_, _, _]| has_marks() =>
             sendmsg sendmmsg close dup2 dup3 close_range closefrom _exit _Exit quick_exit daemon

@@ -290,6 +290,20 @@ fn finishing_waits_for_a_slow_peer_beside_stalled_ones() {
 }
 
 #[test]
+fn a_closed_stream_gets_across_with_nobody_reading() {
+    for link in [&[][..], &[("transport", "iwarp")], &[("fault", "loss=1%")]] {
+        let (network, bytes) = (Network::with(link, Options::new()), noise(4 << 20, 7));
+        let (mut client, server) = network.pair();
+        client.set_write_timeout(Some(Duration::from_millis(100)));
+        let sent = bytes.chunks(4096).take_while(|it| client.write_all(it).is_ok()).count() * 4096;
+        // Its device goes too, as at the end of the process.
+        drop((client, network.client));
+        let (got, end) = drain(server);
+        assert!(end.is_none() && got.len() >= sent && bytes.starts_with(&got), "{link:?}");
+    }
+}
+
+#[test]
 fn a_read_times_out() {
     let network = Network::new();
     let (mut client, _server) = network.pair();
@@ -472,6 +486,7 @@ fn a_malformed_peer_loses_only_its_own_connection() {
         encoded(Message::DisConn, (1, 0), b"x"),
         encoded(Message::RdmaRdCompl(1), (1, 0), b""),
         encoded(Message::SendSm, (1, 0), b""),
+        encoded(Message::RedirectAck, (1, 0), b""),
         encoded(Message::SrcAvail(RemoteRegion::new(4096, 1, 1)), (1, 0), b"xy"),
         encoded(Message::SrcAvail(RemoteRegion::new(4096, 1 << 31, 1)), (1, 0), b""),
     ];

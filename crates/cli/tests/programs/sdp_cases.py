@@ -17,10 +17,22 @@ import tempfile
 import termios
 import time
 
-from sdp_fixture import AF_SDP, BULK, FAMILY, LIMIT, Fixture, drain, is_on_tcp, libc, main, shows
+from sdp_fixture import (
+    AF_SDP,
+    BULK,
+    FAMILY,
+    LIMIT,
+    SYS_CLOSE,
+    SYS_WRITE,
+    Fixture,
+    drain,
+    is_on_tcp,
+    libc,
+    main,
+    shows,
+)
 
 SIOCATMARK = 0x8905
-SYS_WRITE, SYS_CLOSE = {"x86_64": (1, 3), "aarch64": (64, 57)}[os.uname().machine]
 
 
 def reset(sock):

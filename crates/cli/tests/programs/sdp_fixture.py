@@ -18,6 +18,7 @@ from pathlib import Path
 AF_SDP = 27
 FAMILY = {"tcp": socket.AF_INET, "sdp": AF_SDP}[sys.argv[1]]
 IS_SDP = FAMILY == AF_SDP or bool(os.environ.get("SOFTVERBS_SDP"))
+SYS_WRITE, SYS_CLOSE = {"x86_64": (1, 3), "aarch64": (64, 57)}[os.uname().machine]
 LIMIT = 60
 BULK = random.Random(1).randbytes(3 << 20)
 libc = ctypes.CDLL(None, use_errno=True)

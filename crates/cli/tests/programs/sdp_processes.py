@@ -15,7 +15,19 @@ import subprocess
 import sys
 import time
 
-from sdp_fixture import BULK, IS_SDP, LIMIT, Fixture, drain, is_on_tcp, libc, main, new, shows
+from sdp_fixture import (
+    BULK,
+    IS_SDP,
+    LIMIT,
+    SYS_CLOSE,
+    Fixture,
+    drain,
+    is_on_tcp,
+    libc,
+    main,
+    new,
+    shows,
+)
 
 # More than the receiver's buffers hold, and less than both sides' do.
 UNREAD = BULK[:1_200_000]
@@ -123,6 +135,14 @@ def echo_what_is_passed(channel):
         serve_twice(sock.detach())
     else:
         echo(sock)
+
+
+def name_what_is_passed(channel):
+    channel = socket.socket(fileno=int(channel))
+    for number in iter(lambda: socket.recv_fds(channel, 1, 1)[1], []):
+        sock = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, number[0])
+        sock.sendall(repr(sock.getpeername()).encode())
+        libc.syscall(SYS_CLOSE, sock.detach())
 
 
 def serve_twice(number):
@@ -260,6 +280,15 @@ class Cases(Fixture):
         client, server = self.pair()
         self.pass_on(server)
         self.assert_echoes(client)
+
+    def test_a_passed_stream_is_known_at_a_number_that_was_closed_unseen(self):
+        ours, theirs = map(self.enterContext, socket.socketpair())
+        self.start(name_what_is_passed, theirs.fileno(), pass_fds=[theirs.fileno()])
+        for _ in range(2):
+            client, server = self.pair()
+            socket.send_fds(ours, [b"x"], [server.fileno()])
+            server.close()
+            self.assertEqual(drain(client).decode(), repr(client.getsockname()))
 
     def test_a_listener_is_passed_as_a_right(self):
         listener = self.listener()

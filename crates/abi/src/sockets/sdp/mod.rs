@@ -11,7 +11,6 @@ mod tcp;
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock};
 
 use softverbs_sdp::{Options, Rules, describe, is_shared};
@@ -41,11 +40,15 @@ pub(super) fn open(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened
 /// Takes up a socket that has come by `exec` or `SCM_RIGHTS`.
 pub(super) extern "C" fn recognise(fd: c_int) -> isize {
     offered(|| {
-        // SAFETY: the program is making a call on the descriptor, so it keeps it open.
-        let found = describe(unsafe { BorrowedFd::borrow_raw(fd) }).ok_or(NATIVE)?;
+        if table::find(fd).is_ok() {
+            return Err(NATIVE);
+        }
+        let found = describe(table::borrowed(fd)).ok_or(NATIVE)?;
         let (domain, is_v6) = ((found.label & !SHOWS_V6).into(), found.label & SHOWS_V6 != 0);
         let identity = Identity { domain, kind: libc::SOCK_STREAM, protocol: libc::IPPROTO_TCP };
-        table::adopt_as_it_is(fd, Arc::new(Sdp::described(identity, is_v6, found))).map(|()| 0)
+        table::adopt_as_it_is(fd, Arc::new(Sdp::described(identity, is_v6, found)))?;
+        // The child of a `vfork` cannot add to the table.
+        table::find(fd).map(|_| 0)
     })
 }
 
