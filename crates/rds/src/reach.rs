@@ -85,7 +85,7 @@ impl Opening {
         let start = std::ptr::with_exposed_provenance_mut(PAGE as usize);
         let options = RegionOptions::new(RemoteAccess::ALL).on_demand();
         // SAFETY: only the keeper has the key and a way to use it, and it touches only the spans
-        // that this process has registered or named in an operation.
+        // that this process has named in an operation.
         let everything = unsafe { domain.register(start, ADDRESS_SPACE, options) }?;
         queue_pair.connect_manually(keeper, &terms())?;
         let answer =
@@ -186,7 +186,7 @@ impl Reach {
 
     fn run<T>(
         &self,
-        domain: &ProtectionDomain,
+        Window { domain, region, .. }: &Window,
         (address, len): (u64, usize),
         work: impl FnOnce(Buffer, RemoteRegion) -> Work<'static>,
         result: impl FnOnce(&[u8], u64) -> T,
@@ -194,7 +194,8 @@ impl Reach {
         let mut state = lock(&self.state);
         self.make_ready(&mut state, domain).filter(|()| len <= MAX_MESSAGE)?;
         let link = state.link.as_mut()?;
-        let remote = link.everything?.slice(address.checked_sub(PAGE)?, len as u64)?;
+        let region = region.or(link.everything)?;
+        let remote = region.slice(address.checked_sub(region.address())?, len as u64)?;
         let mut buffer = link.buffer.take()?;
         buffer.set_len(len);
         if link.queue_pair.post(work(buffer, remote)).is_err() {
@@ -211,6 +212,8 @@ pub struct Window {
     pub reach: std::sync::Arc<Reach>,
     pub domain: ProtectionDomain,
     pub base: u64,
+    /// The region behind a key, which keeps its pages. Otherwise it follows the addresses.
+    pub region: Option<RemoteRegion>,
 }
 
 impl Window {
@@ -220,7 +223,7 @@ impl Window {
             Work::write(buffer, to)
         };
         let range = (self.base.wrapping_add(address), data.len());
-        self.reach.run(&self.domain, range, work, |_, _| ()).is_some()
+        self.reach.run(self, range, work, |_, _| ()).is_some()
     }
 
     fn atomic(
@@ -229,16 +232,14 @@ impl Window {
         work: impl FnOnce(Buffer, RemoteRegion) -> Work<'static>,
     ) -> Option<u64> {
         let word = (self.base.checked_add(address).filter(|it| it.is_multiple_of(8))?, 8);
-        self.reach.run(&self.domain, word, work, |_, fetched| fetched)
+        self.reach.run(self, word, work, |_, fetched| fetched)
     }
 }
 
 impl softverbs::Proxy for Window {
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
         let range = (self.base.wrapping_add(address), into.len());
-        self.reach
-            .run(&self.domain, range, Work::read, |data, _| into.copy_from_slice(data))
-            .is_some()
+        self.reach.run(self, range, Work::read, |data, _| into.copy_from_slice(data)).is_some()
     }
 
     fn write(&self, address: u64, data: &[u8]) -> bool {

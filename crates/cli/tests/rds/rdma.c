@@ -219,15 +219,50 @@ CASE(bad_ranges)
     uint8_t *pages = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     rds_rdma_cookie_t cookie = share(pages, 8000, 0, false);
     expect_refusal(cookie, 7990, WRITE);
-    CHECK(!mprotect(pages + 4096, 4096, PROT_NONE));
-    meet();
-    expect_refusal(cookie, 4096, READ);
+    expect_refusal(cookie, 8000, READ);
     /* The rest is still within reach. */
     if (client)
         start("works", cookie, 0, "abc", 4, WRITE);
     else
         expect_text(sock, "works");
     CHECK(client || !strcmp((char *)pages, "abc"));
+}
+
+/* The server protects one page of its region, and maps other memory over the next. */
+CASE(pinned)
+{
+    const int rights = PROT_READ | PROT_WRITE, flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    uint8_t *pages = mmap(NULL, 8192, rights, flags, -1, 0);
+    fill(pages, 8192, 1);
+    rds_rdma_cookie_t cookie = share(pages, 8192, 0, false);
+    CHECK(!mprotect(pages, 4096, PROT_NONE));
+    CHECK(mmap(pages + 4096, 4096, rights, flags | MAP_FIXED, -1, 0) != MAP_FAILED);
+    meet();
+    if (client) {
+        start("read", cookie, 0, memory, 8192, READ | RDS_RDMA_FENCE | NOTIFY);
+        CHECK(outcome(0) == RDS_RDMA_SUCCESS && holds(memory, 8192, 1));
+        start("written", cookie, 4096, "abc", 4, WRITE);
+    } else {
+        expect_text(sock, "read");
+        expect_text(sock, "written");
+        CHECK(!pages[4096]);
+    }
+}
+
+/* Those that are used up are let go of meanwhile, and the first is not. */
+CASE(many_single_use_keys)
+{
+    rds_rdma_cookie_t lasting = share(memory, 8, 0, false);
+    for (int i = 0; i <= 70; i++) {
+        rds_rdma_cookie_t cookie = i < 70 ? share(memory, 8, RDS_RDMA_USE_ONCE, true) : lasting;
+        if (client) {
+            start("", cookie, 0, &i, sizeof i, WRITE);
+        } else {
+            expect_text(sock, "");
+            CHECK(!memcmp(memory, &i, sizeof i));
+        }
+        meet();
+    }
 }
 
 /* Both sides must be on one machine. */

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 use softverbs::keeper::{Channel, Fd};
-use softverbs::{ProxyRegion, RemoteAccess};
+use softverbs::{ProxyRegion, RemoteAccess, RemoteRegion};
 
 use super::port::{Attached, Port};
 use super::{Keeper, Source, has_hung_up, settings_hash};
@@ -123,7 +123,7 @@ impl Keeper {
     pub(super) fn window(&self, client: usize, base: u64) -> Result<Window> {
         let reach =
             self.clients.get(&client).and_then(|it| it.reach.clone()).ok_or(Errno::PROTO)?;
-        Ok(Window { reach, domain: self.private_domain()?, base })
+        Ok(Window { reach, domain: self.private_domain()?, base, region: None })
     }
 
     fn serve(&mut self, asker: &Asker, request: Request, descriptors: Vec<Fd>) -> Result<()> {
@@ -200,11 +200,15 @@ impl Keeper {
         };
         match request {
             SocketRequest::Route(to) => return self.route(asker, port, to),
-            SocketRequest::Register { address, len, is_single_use } => {
-                let key = self.register(asker.id, port, (address, len), is_single_use)?;
+            SocketRequest::Register { address, len, private_key, is_single_use } => {
+                let memory = RemoteRegion::new(address, len, private_key);
+                let key = self.register(asker.id, port, memory, is_single_use)?;
                 return asker.reply(Reply::Key(key), &[]);
             }
             SocketRequest::Check(key) => owns(self, key).ok_or(Errno::INVAL)?,
+            SocketRequest::Survey(keys) => {
+                return asker.reply(Reply::Alive(keys.map(|key| owns(self, key).is_some())), &[]);
+            }
             SocketRequest::Sync(key) => {
                 for other in self.ports.iter().map(|(_, it)| it.clone()).collect::<Vec<_>>() {
                     self.collect_all(&other);
@@ -274,11 +278,12 @@ impl Keeper {
         &mut self,
         client: usize,
         port: &Port,
-        (address, len): (u64, u64),
+        memory: RemoteRegion,
         is_single_use: bool,
     ) -> Result<u32> {
+        let (address, len) = (memory.address(), memory.len());
         let (local, offset) = (port.address.ip(), address % PAGE);
-        let window = self.window(client, address - offset)?;
+        let window = Window { region: Some(memory), ..self.window(client, address - offset)? };
         if !window.reach.prepare(&window.domain) {
             return Err(Errno::NODEV);
         }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Transport;
 
 pub const MAX_LEN: usize = 512;
+pub const SURVEYED_KEYS: usize = 32;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -28,13 +29,17 @@ pub enum Request {
 pub enum SocketRequest {
     /// `ENOBUFS` for a congested local socket whose program has not yet come to this keeper.
     Route(SocketAddr),
+    /// `private_key` is that of the same memory on the program's private device.
     Register {
         address: u64,
         len: u64,
+        private_key: u32,
         is_single_use: bool,
     },
     Free(u32),
     Check(u32),
+    /// Which of these keys are alive.
+    Survey([u32; SURVEYED_KEYS]),
     /// Like `Check`, once the keeper has caught up with all local senders.
     Sync(u32),
     Cancel(SocketAddr),
@@ -55,6 +60,7 @@ pub enum Reply {
     MakingWay,
     Slot(usize),
     Key(u32),
+    Alive([bool; SURVEYED_KEYS]),
     /// Another host. Comes with its congestion map.
     Remote,
     /// A socket of this keeper. Comes with its mailbox and its far end.

@@ -21,6 +21,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use softverbs::keeper::{Fd, lock};
 
 pub use self::inheritable::Inheritable;
+use self::keys::Regions;
 pub use self::options::{Buffer, Flag, Transport};
 use self::send::Route;
 use crate::session::{KEEPER_LOST, Session, exactly, with_any_keeper};
@@ -36,6 +37,7 @@ struct Attachment {
     slot: usize,
     /// Another host's is under its port 0.
     routes: HashMap<SocketAddr, Route>,
+    regions: Regions,
 }
 
 impl Attachment {
@@ -270,7 +272,7 @@ impl Core {
             self.anchor.store(Some(anchor));
         }
         let Reply::Slot(slot) = outcome?.0 else { return Err(Errno::PROTO) };
-        Ok(Attachment { session, slot, routes: HashMap::new() })
+        Ok(Attachment { session, slot, routes: HashMap::new(), regions: Regions::default() })
     }
 
     /// Runs `work` with the socket attached to a keeper, and again if that turns out to have died.

@@ -16,9 +16,9 @@ use crate::site::{Listener, Site};
 use crate::{lab, stage};
 
 const MESSAGES: &str = "ping sizes slow_receiver polled numbered";
-const RDMA: &str = "transfers use_once silent";
+const RDMA: &str = "transfers use_once silent pinned";
 /// Linux's atomics are masked, which rxe lacks.
-const EXACT_RDMA: &str = "atomics bad_ranges";
+const EXACT_RDMA: &str = "atomics bad_ranges many_single_use_keys";
 const INTERFACE: &str = "naming options bad_requests receiving";
 
 fn program() -> &'static str {
