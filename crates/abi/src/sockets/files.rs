@@ -114,5 +114,12 @@ pub(super) extern "C" fn splice(from: c_int, _: *mut c_void, to: c_int) -> isize
 }
 
 pub(super) extern "C" fn posix_spawn_file_actions_adddup2(_: *mut c_void, fd: c_int) -> isize {
-    offered(|| table::find(fd).map(|open| open.pass(fd)).and(Err(NATIVE)))
+    offered(|| {
+        let open = table::find(fd)?;
+        if !open.can_be_passed() {
+            return Ok(libc::EOPNOTSUPP as isize);
+        }
+        open.pass(fd);
+        Err(NATIVE)
+    })
 }

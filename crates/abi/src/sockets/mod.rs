@@ -156,6 +156,12 @@ pub(crate) trait Socket: Any + Send + Sync {
     /// The descriptor is about to reach another process, or code that the loader cannot see.
     fn share(&self, _descriptor: BorrowedFd<'_>) {}
 
+    /// Whether another program could use its descriptor. If not, that is kept from it, since its
+    /// calls would seem to work and reach nobody.
+    fn can_be_passed(&self) -> bool {
+        true
+    }
+
     /// It is about to reach another program. The socket may still be a parent's, and the caller
     /// the child of a `vfork`.
     fn pass(&self, descriptor: BorrowedFd<'_>) {

@@ -30,7 +30,13 @@ fn before(prepare: impl FnOnce()) -> isize {
 
 fn pass_inheritable() {
     let is_inheritable = |fd| table::control(fd, libc::F_GETFD, 0) == Ok(0);
-    table::opens().filter(|it| is_inheritable(it.0)).for_each(|(fd, open)| open.pass(fd));
+    for (fd, open) in table::opens().filter(|it| is_inheritable(it.0)) {
+        if open.can_be_passed() {
+            open.pass(fd);
+        } else if table::find(fd).is_ok() {
+            let _ = table::control(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+        }
+    }
 }
 
 /// Stands for each call that runs a program in a new process.

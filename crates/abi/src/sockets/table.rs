@@ -92,6 +92,10 @@ impl Open {
         self.own_socket().inspect(|socket| socket.share(borrowed(fd)));
     }
 
+    pub fn can_be_passed(&self) -> bool {
+        self.handler.load().0.can_be_passed()
+    }
+
     pub fn pass(&self, fd: c_int) {
         self.handler.load_full().0.pass(borrowed(fd));
     }

@@ -53,7 +53,11 @@ unsafe fn pass_rights(message: *const msghdr) -> isize {
             .flatten()
             .filter(|it| (it.0, it.1) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
         for fd in rights.flat_map(|it| it.2.as_chunks().0).copied().map(c_int::from_ne_bytes) {
-            let _ = table::find(fd).map(|open| open.pass(fd));
+            match table::find(fd) {
+                Ok(open) if open.can_be_passed() => open.pass(fd),
+                Ok(_) => return Err(Errno(libc::EOPNOTSUPP)),
+                Err(_) => {}
+            }
         }
         Err(NATIVE)
     })
@@ -412,10 +416,12 @@ pub(super) unsafe extern "C-unwind" fn sendmmsg(
     // SAFETY: the C caller passes `count` messages.
     unsafe {
         let result = each((list, count), |_, message| sendmsg(fd, message, flags), || true);
-        if result == DECLINED {
-            (1..count as usize).for_each(|index| _ = pass_rights(list.wrapping_add(index).cast()));
+        if result != DECLINED {
+            return result;
         }
-        result
+        let mut rest =
+            (1..count as usize).map(|index| pass_rights(list.wrapping_add(index).cast()));
+        rest.find(|&result| result != DECLINED).unwrap_or(DECLINED)
     }
 }
 

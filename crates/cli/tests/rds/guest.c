@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <malloc.h>
+#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/time.h>
@@ -115,4 +116,28 @@ CASE(child_changes_user)
     CHECK(wait(&status) > 0 && status == 0 && is_ready(sock, POLLIN, 60000));
     expect_text(sock, "child");
     close(other);
+}
+
+/* Another program could not use the descriptor, and must not think that it has. */
+CASE(never_passed_on)
+{
+    int pair[2];
+    struct {
+        struct cmsghdr header;
+        int fd;
+    } rights = {{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}, sock};
+    struct msghdr message = {NULL, 0, &(struct iovec){"x", 1}, 1, &rights, sizeof rights};
+    CHECK(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair));
+    FAILS(sendmsg(pair[0], &message, 0), EOPNOTSUPP);
+    posix_spawn_file_actions_t actions;
+    CHECK(!posix_spawn_file_actions_init(&actions));
+    CHECK(posix_spawn_file_actions_adddup2(&actions, sock, 0) == EOPNOTSUPP);
+    char command[64];
+    snprintf(command, sizeof command, "test ! -e /proc/self/fd/%d", sock);
+    int status;
+    if (!fork())
+        exit(execl("/bin/sh", "sh", "-c", command, NULL));
+    CHECK(wait(&status) > 0 && status == 0 && system(command) == 0);
+    CHECK(send_to(sock, here(port), "still ours", 10, 0) == 10);
+    expect_text(sock, "still ours");
 }

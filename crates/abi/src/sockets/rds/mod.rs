@@ -220,6 +220,10 @@ impl Socket for Rds {
         Ok(0)
     }
 
+    fn can_be_passed(&self) -> bool {
+        false
+    }
+
     fn inherit(&self, descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
         Ok(Self::new(self.socket.inherit(descriptor)?))
     }

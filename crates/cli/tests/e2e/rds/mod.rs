@@ -141,6 +141,7 @@ pub fn add_tests(plan: &mut Plan) {
     }
     Link::Shm.add(plan, "rds::cpython", cpython).needs(&[Need::Program("python3")]);
     add_solo(plan, Link::Shm, "loopback_ping", "loopback_ping");
+    add_solo(plan, Link::Shm, "never_passed_on", "never_passed_on");
     add_solo(plan, Link::Shm, "many_processes", "many_processes");
     add(plan, Link::Veth, "tcp_by_variable", tcp_by_variable);
     add_solo(plan, Link::Veth, "cancelling", "cancelling");
