@@ -221,3 +221,26 @@ CASE(memory_that_outlives_the_target_holds_every_write_that_completed, EXACT | M
         CHECK(client || lasting[4095] >= completed);
     }
 }
+
+/* It is also run with the server as a container's first process, whose end kills the keeper. */
+CASE(the_last_send_of_a_ping_pong_completes, EXACT | MANUAL)
+{
+    specified_timeouts();
+    struct end *e = pair();
+    post_receive(e, 1, 0, 8);
+    barrier();
+    REPEAT(i, 200) {
+        if (server) {
+            received(e, 1);
+            post_receive(e, 1, 0, 8);
+        }
+        if (client || i < 199)
+            perform(e, IBV_WR_SEND, .at = 8, .length = 8);
+        if (client && i < 199) {
+            received(e, 1);
+            post_receive(e, 1, 0, 8);
+        }
+    }
+    EQ(write(STDOUT_FILENO, "passed\n", 7), 7);
+    _exit(0);
+}

@@ -78,7 +78,7 @@ fn as_first_process(pair: &Pair, case: &str) {
     let wrapper = "unshare --user --map-current-user --pid --fork --kill-child --mount-proc";
     let pair =
         Pair { server: Site { wrapper, ..pair.server.clone() }, client: pair.client.clone() };
-    run_case(Link::Veth, &pair, program(), &format!("keepers::{case}"));
+    run_case(Link::Veth, &pair, program(), case);
 }
 
 pub fn add_tests(plan: &mut Plan) {
@@ -92,10 +92,11 @@ pub fn add_tests(plan: &mut Plan) {
         .long_if(count == 100);
     }
     for case in [
-        "a_reaper_that_starts_the_keeper_has_no_child",
-        "a_keeper_that_a_worker_started_leaves_with_it",
+        "keepers::a_reaper_that_starts_the_keeper_has_no_child",
+        "keepers::a_keeper_that_a_worker_started_leaves_with_it",
+        "ending::the_last_send_of_a_ping_pong_completes",
     ] {
-        let name = format!("keepers::as_first_process::{case}");
+        let name = format!("as_first_process::{case}");
         Link::Veth.add(plan, &name, move |pair| as_first_process(pair, case)).needs(&needs);
     }
 }

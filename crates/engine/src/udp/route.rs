@@ -19,6 +19,8 @@ pub(crate) struct WireRoute {
     pub path: Path,
     pub shape: Shape,
     pub habit: Habit,
+    /// The end of a pid namespace's first process kills a keeper in that namespace at the same moment.
+    keeper_outlives_us: bool,
     ifindex: u32,
     responses: Option<Arc<PendingResponses>>,
     pending: Pending,
@@ -39,6 +41,7 @@ impl WireRoute {
             path,
             shape: Shape::Lossy { window: endpoint.window() },
             habit: Habit::default(),
+            keeper_outlives_us: !rustix::process::getpid().is_init(),
             ifindex: ends.0.ifindex,
             responses: node.wire.pending().cloned(),
             pending: Pending::default(),
@@ -74,7 +77,7 @@ impl WireRoute {
     /// A lone Send has been received. Returns whether its ACK should wait for the reply.
     #[inline]
     pub(super) fn defers_ack(&mut self) -> bool {
-        self.habit.on_message() && self.pending.has_ack()
+        self.habit.on_message() && self.pending.has_ack() && self.keeper_outlives_us
     }
 
     /// Whether a packet came by this route, the other way.
