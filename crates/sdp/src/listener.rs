@@ -261,10 +261,9 @@ impl Listening {
                 self.hand_out(ready, far);
                 if seen.contains(PollFlags::RDHUP) {
                     self.stop_admitting(state);
-                }
-                if state.requests.is_none() && state.connecting.is_empty() && state.ready.is_empty()
-                {
-                    return self.stop(state);
+                    if state.connecting.is_empty() && state.ready.is_empty() {
+                        return self.end_queue(state);
+                    }
                 }
             }
             _ => {}
@@ -297,6 +296,14 @@ impl Listening {
     fn stop_admitting(&self, state: &mut State) {
         self.admit_up_to(state, usize::MAX);
         state.requests = None;
+    }
+
+    /// Closing would not show the end to the child of a `vfork`, which has a copy of our socket.
+    fn end_queue(&self, state: &mut State) {
+        if let Queue::Shared(far) = &state.queue {
+            let _ = net::shutdown(far, net::Shutdown::Write);
+        }
+        self.stop(state);
     }
 
     /// Makes the descriptor carry the connections.
