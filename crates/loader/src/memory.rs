@@ -124,6 +124,7 @@ unsafe extern "C" fn syscall(
     f: usize,
 ) -> usize {
     type Syscall = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
+    crate::sockets::before_system_call(number, a);
     let next = next!(syscall).address();
     let mut watched = SYSTEM_CALLS.iter().zip(&NAMES);
     // SAFETY: the caller keeps the contract of `syscall`, which has this type.

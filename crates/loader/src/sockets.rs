@@ -127,6 +127,22 @@ unsafe fn handler(slot: &AtomicPtr<c_void>, name: *const c_char) -> Function {
     }
 }
 
+/// A transfer through `syscall` needs a descriptor that carries the data, as `fdopen` does.
+#[inline(always)]
+pub fn before_system_call(number: usize, fd: usize) {
+    /// `read`, `write`, their vectors, `sendfile`, and the three forms each of sending and receiving.
+    const TRANSFERS: [usize; 11] = if cfg!(target_arch = "x86_64") {
+        [0, 1, 19, 20, 40, 44, 45, 46, 47, 299, 307]
+    } else {
+        [63, 64, 65, 66, 71, 206, 207, 211, 212, 243, 269]
+    };
+    static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    if is_marked(fd) && TRANSFERS.contains(&number) {
+        // SAFETY: the key is a C string, and the function looks only at the descriptor.
+        dlerror::preserved(|| unsafe { handler(&OURS, c"fdopen".as_ptr())(fd, 0, 0, 0, 0, 0) });
+    }
+}
+
 /// Defines functions that the library is offered when a test of their first three arguments holds.
 /// With `after ERRNO`, a call that fails so is made again if its descriptor can be recognised.
 macro_rules! interpose {

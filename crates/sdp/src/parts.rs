@@ -48,13 +48,19 @@ impl Parts {
     }
 
     /// Listens for requests. Port 0 picks a free one.
-    pub fn claim(&self, mut address: SocketAddr) -> io::Result<(softverbs::Listener, SocketAddr)> {
+    pub fn claim(
+        &self,
+        mut address: SocketAddr,
+        is_v6_only: bool,
+    ) -> io::Result<(softverbs::Listener, SocketAddr)> {
         let picks = address.port() == 0;
         for _ in 0..if picks { TRIES } else { 1 } {
             if picks {
                 address.set_port(self.ephemeral_port());
             }
-            match self.domain.device().listen(self.target(address)) {
+            let (device, target) = (self.domain.device(), self.target(address));
+            let is_v6_only = is_v6_only && address.is_ipv6();
+            match if is_v6_only { device.listen_v6_only(target) } else { device.listen(target) } {
                 Ok(requests) => return Ok((requests, address)),
                 Err(error) if error.kind() == ErrorKind::AddressInUse => {}
                 Err(error) if error.kind() == ErrorKind::Unreachable => {

@@ -110,7 +110,17 @@ impl Stack {
     ///
     /// `AddrInUse`, or `AddrNotAvailable` if the device does not have the address.
     pub fn bind(&self, address: SocketAddr) -> io::Result<Listener> {
-        let (requests, address) = self.0.claim(address)?;
+        self.bind_with(address, &Options::new())
+    }
+
+    /// Like [`Self::bind`], but leaves the port's IPv4 side free if `options` are
+    /// [for IPv6 only](Options::v6_only).
+    ///
+    /// # Errors
+    ///
+    /// Those of that call.
+    pub fn bind_with(&self, address: SocketAddr, options: &Options) -> io::Result<Listener> {
+        let (requests, address) = self.0.claim(address, options.is_v6_only)?;
         Listener::new(self.clone(), requests, address, None)
     }
 
@@ -121,7 +131,7 @@ impl Stack {
         options: &Options,
         far: &Fd,
     ) -> io::Result<()> {
-        let (requests, address) = self.0.claim(address)?;
+        let (requests, address) = self.0.claim(address, options.is_v6_only)?;
         let far = Fd::open(|| rustix::io::fcntl_dupfd_cloexec(far, 0))?;
         Listener::new(self.clone(), requests, address, Some((far, options))).map(drop)
     }

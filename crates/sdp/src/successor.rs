@@ -170,7 +170,7 @@ impl Inheritance {
             }
             (kind::PORT, Some((stack, rendezvous)), _) => {
                 let ip = word(words)?;
-                let (requests, address) = stack.parts().claim(SocketAddr::new(ip, 0))?;
+                let (requests, address) = stack.parts().claim(SocketAddr::new(ip, 0), false)?;
                 stack.parts().reactor.watch(rendezvous.token, &requests, EventFlags::IN)?;
                 lock(&rendezvous.state).ports.push(requests);
                 return Ok(address.port());

@@ -359,6 +359,23 @@ fn a_shared_stream_is_carried_by_its_descriptor() {
     });
 }
 
+#[test]
+fn writing_to_a_taken_descriptor_shares_the_stream_unless_that_is_too_late() {
+    let network = Network::new();
+    for is_late in [false, true] {
+        let (mut client, server) = network.pair();
+        let mut socket = UnixStream::from(client.take_descriptor().unwrap());
+        if is_late {
+            client.write_all(b"first").unwrap();
+        }
+        socket.write_all(b"unseen").unwrap();
+        drop(socket);
+        let (got, end) = drain(server);
+        let expected = if is_late { Some(ErrorKind::ConnectionReset) } else { None };
+        assert_eq!((got == b"unseen", end), (!is_late, expected));
+    }
+}
+
 fn relayed(stream: Stream) -> UnixStream {
     let descriptor = stream.descriptor().unwrap();
     stream.share();

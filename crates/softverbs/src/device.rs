@@ -207,7 +207,13 @@ impl Device {
     ///
     /// [`ErrorKind::AddressInUse`], or [`ErrorKind::Unreachable`] if the address is not local.
     pub fn listen(&self, address: impl Into<Target>) -> Result<Listener> {
-        Listener::new(self, address.into())
+        Listener::new(self, address.into(), false)
+    }
+
+    /// Like [`Self::listen`], but on softverbs a listener on `::` leaves IPv4 to another.
+    #[doc(hidden)]
+    pub fn listen_v6_only(&self, address: Target) -> Result<Listener> {
+        Listener::new(self, address, true)
     }
 
     /// What happens to the device and its objects outside any call.

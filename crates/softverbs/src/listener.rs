@@ -21,8 +21,9 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub(crate) fn new(device: &Device, at: Target) -> Result<Self> {
-        let (id, arrivals) = device.agent().listen(at).during(format_args!("listen on {at}"))?;
+    pub(crate) fn new(device: &Device, at: Target, is_v6_only: bool) -> Result<Self> {
+        let (id, arrivals) =
+            device.agent().listen(at, is_v6_only).during(format_args!("listen on {at}"))?;
         Ok(Self { address: id.addresses().0, id, arrivals, device: device.clone() })
     }
 

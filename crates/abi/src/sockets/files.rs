@@ -88,10 +88,10 @@ pub(super) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_
                 Err(NATIVE)
             }
             libc::FIOCLEX | libc::FIONCLEX | libc::FIOASYNC => Err(NATIVE),
-            // SAFETY: the C caller passes what the request calls for.
-            request => {
-                Ok(table::with_socket(fd, |it| unsafe { it.ioctl(request, argument) })? as isize)
-            }
+            request => table::with_socket(fd, |socket| {
+                // SAFETY: the C caller passes what the request calls for.
+                Ok(unsafe { socket.ioctl(request, argument) }? as isize)
+            }),
         }
     })
 }

@@ -60,6 +60,18 @@ class Cases(Fixture):
         server.close()
         self.assertEqual(peer[:2], ("::ffff:127.0.0.1", client.getsockname()[1]))
 
+    def test_each_family_has_a_listener_of_its_own(self):
+        v6, v4 = self.new(socket.AF_INET6), self.new()
+        v6.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        v6.bind(("::", 0))
+        port = v6.getsockname()[1]
+        v4.bind(("0.0.0.0", port))
+        for listener, host in (v6, "::1"), (v4, "127.0.0.1"):
+            listener.listen()
+            client = self.new(listener.family)
+            client.connect((host, port))
+            self.assertEqual(self.enterContext(listener.accept()[0]).getsockname()[0], host)
+
     def test_misuse(self):
         idle, listener, (client, _) = self.new(), self.listener(), self.pair()
         self.fails(errno.ENOTCONN, idle.recv, 1)
@@ -358,12 +370,13 @@ class Cases(Fixture):
         client.close()
         self.assertEqual(drain(server), b"<1 2 3 4 5 6.5>")
 
-    def test_bare_system_calls_write_and_close(self):
-        for write in os.write, lambda fd, data: libc.syscall(SYS_WRITE, fd, data, len(data)):
+    def test_system_calls_by_number(self):
+        for last_write in os.write, lambda fd, data: libc.syscall(SYS_WRITE, fd, data, len(data)):
             client, server = self.pair()
-            write(client.fileno(), b"bare")
+            client.send(b"first, ")
+            last_write(client.fileno(), b"last")
             libc.syscall(SYS_CLOSE, client.detach())
-            self.assertEqual(drain(server), b"bare")
+            self.assertEqual(drain(server), b"first, last")
 
     def test_the_number_of_a_listener_that_was_closed_unseen_is_an_ordinary_one(self):
         listener, counter = self.listener(), os.eventfd(7)

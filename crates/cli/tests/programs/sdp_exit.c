@@ -1,6 +1,6 @@
 /* TCP clients that exit with their socket open, and a server that says how each stream ends.
  *
- * usage: sdp-exit serve|handler|stdio|signal PORT
+ * usage: sdp-exit serve|handler|stdio|signal|at_once PORT
  */
 
 #include <arpa/inet.h>
@@ -17,8 +17,10 @@ static void say_goodbye(void) { CHECK(write(fd, "goodbye", 7) == 7); }
 
 static void quit(int number) { exit(number != SIGALRM); }
 
+static void quit_at_once(int number) { _exit(number != SIGALRM); }
+
 static void serve(void) {
-    for (int client = 0; client < 3; client++) {
+    for (int client = 0; client < 4; client++) {
         int stream = accept(fd, NULL, NULL);
         ssize_t len, total = 0;
         while ((len = read(stream, block, sizeof block)) > 0)
@@ -43,11 +45,11 @@ int main(int argc, char **argv) {
     CHECK(connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
     if (strcmp(argv[1], "stdio") == 0)
         fputs("goodbye", fdopen(fd, "w"));
-    if (strcmp(argv[1], "signal") == 0) {
+    if (strcmp(argv[1], "signal") == 0 || strcmp(argv[1], "at_once") == 0) {
         /* So that the counters show traffic, however little fits before the alarm. */
         for (int round = 0; round < 3; round++)
             CHECK(write(fd, block, sizeof block) > 0);
-        signal(SIGALRM, quit);
+        signal(SIGALRM, strcmp(argv[1], "signal") == 0 ? quit : quit_at_once);
         ualarm(5000, 0);
         for (;;)
             CHECK(write(fd, block, sizeof block) > 0);

@@ -216,10 +216,17 @@ impl Agent {
         Ok((state, channel))
     }
 
-    pub fn listen(self: &Arc<Self>, at: Target) -> Result<(backend::Id, Arc<Arrivals>)> {
+    pub fn listen(
+        self: &Arc<Self>,
+        at: Target,
+        is_v6_only: bool,
+    ) -> Result<(backend::Id, Arc<Arrivals>)> {
         let (mut state, channel) = self.managing()?;
         let arrivals = Arc::new(Arrivals::new().map_err(backend::engine_error)?);
-        let id = channel.listen(at)?;
+        let id = match channel {
+            backend::Either::Soft(soft) => backend::Either::Soft(soft.listen_for(at, is_v6_only)?),
+            backend::Either::System(_) => channel.listen(at)?,
+        };
         state.listeners.insert(id.key(), arrivals.clone());
         Ok((id, arrivals))
     }

@@ -175,7 +175,7 @@ fn listen_by_sdp(
     let options = default_options(identity, address.is_ipv6());
     let options = options.backlog(backlog(asked)).v6_only(tcp::is_v6_only(socket));
     let listen = |stack: Stack| {
-        let (listener, mut queue) = (stack.bind(address)?, sdp::Socket::new()?);
+        let (listener, mut queue) = (stack.bind_with(address, &options)?, sdp::Socket::new()?);
         let descriptor = queue.take_descriptor()?;
         listener.listen(queue, &options)?;
         Ok((Listener::new(address, Some(listener)), descriptor))

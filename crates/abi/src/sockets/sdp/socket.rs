@@ -190,12 +190,16 @@ impl Sdp {
         })
     }
 
+    fn bind_options(&self) -> sdp::Options {
+        sdp::Options::new().v6_only(self.options.is_v6_only())
+    }
+
     /// Takes the port that is to listen, if binding has not.
     fn take_port(&self) -> Result<sdp::Listener> {
         let address = self.bound.get().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         let (stack, deadline) = (stack_for(address.ip())?, Instant::now() + PORT_TIMEOUT);
         loop {
-            match stack.bind(address).map_err(Errno::from) {
+            match stack.bind_with(address, &self.bind_options()).map_err(Errno::from) {
                 Err(Errno(libc::EADDRINUSE)) if Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(1));
                 }
@@ -238,7 +242,8 @@ impl Socket for Sdp {
         if idle.socket.is_none() || self.bound.get().is_some() {
             return Err(invalid("the socket has an address already"));
         }
-        let bound = idle.bound.insert(stack_for(address.ip())?.bind(address)?);
+        let bound =
+            idle.bound.insert(stack_for(address.ip())?.bind_with(address, &self.bind_options())?);
         self.bound.get_or_init(|| bound.local_address());
         self.is_v6.store(address.is_ipv6(), Relaxed);
         Ok(())

@@ -72,12 +72,12 @@ fn exiting_ends_a_stream_well(pair: &Pair) {
     let (program, port) = (stage::compile("sdp-exit", "programs/sdp_exit.c", ""), free_port());
     let output = crossing(Link::Shm, &moved(pair), 3, 1000, |Pair { server, client }| {
         let mut serving = server.serve(&format!("{program} serve {port}"), Listener::Tcp(port));
-        for way in ["handler", "stdio", "signal"] {
+        for way in ["handler", "stdio", "signal", "at_once"] {
             client.start(&format!("{program} {way} {port}")).succeeds();
         }
         serving.succeeds()
     });
-    assert_eq!(output, "7 bytes, then the end\n".repeat(2) + "others, then the end\n");
+    assert_eq!(output, "7 bytes, then the end\n".repeat(2) + &"others, then the end\n".repeat(2));
 }
 
 fn wireshark_decodes(pair: &Pair) {

@@ -61,7 +61,14 @@ impl Channel {
     }
 
     pub fn listen(&self, at: Target) -> Result<Id> {
+        self.listen_for(at, false)
+    }
+
+    pub fn listen_for(&self, at: Target, is_v6_only: bool) -> Result<Id> {
         let (id, address) = self.id_for(at)?;
+        if is_v6_only {
+            id.set_option(IdOption::FamilyOnly(true)).map_err(cm_error)?;
+        }
         // On iWARP, a server that restarts must not wait for its old connections to time out.
         let reuse = id.set_option(IdOption::ReuseAddress(id.is_iwarp()));
         reuse.and_then(|()| id.bind(address)).and_then(|()| id.listen(0)).map_err(cm_error)?;
