@@ -74,9 +74,9 @@ fn wrapped(pair: &Pair, wrapper: &'static str) -> Pair {
     Pair { server: wrap(&pair.server), client: wrap(&pair.client) }
 }
 
-/// The keepers inherit the limits: `ulimit -v 1000000` and `ulimit -f 40000`.
+/// The keepers inherit the limits: `ulimit -v 1000000` and `ulimit -f 10000`.
 fn under_limits(pair: &Pair) {
-    let pair = wrapped(pair, "prlimit --as=1024000000 --fsize=40960000");
+    let pair = wrapped(pair, "prlimit --as=1024000000 --fsize=10240000");
     run_cases(&pair, &format!("--count 100 {MESSAGES} transfers"));
     let words = "many_sockets small_file_limit locked_memory";
     start_solo(&pair.server, pair.client.address, words).succeeds();
