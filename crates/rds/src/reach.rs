@@ -159,9 +159,18 @@ impl Reach {
                 state.link = None;
                 return None;
             }
-            link.everything = Some(RemoteRegion::from_bytes(*answer.last_chunk()?));
+            let everything =
+                *link.everything.insert(RemoteRegion::from_bytes(*answer.last_chunk()?));
+            // The program's device opens the direct route before it answers this, which it could
+            // not do later if it were stopped.
+            let mut buffer = link.buffer.take()?;
+            buffer.set_len(0);
+            if link.queue_pair.post(Work::read(buffer, everything.slice(0, 0)?)).is_err() {
+                state.link = None;
+            }
+            Self::finish(state, patience);
         }
-        link.buffer.is_some().then_some(())
+        state.link.as_ref()?.buffer.is_some().then_some(())
     }
 
     /// Waits for the request under way, and returns what an atomic has fetched.
