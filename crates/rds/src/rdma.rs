@@ -77,7 +77,7 @@ impl Span {
     }
 }
 
-/// VolatileSlice that the program and peers may use at once, and that are thus never lent as a slice.
+/// Bytes that the program and peers may use at once, and that are thus never lent as a slice.
 /// Clones and slices refer to the same ones.
 #[derive(Clone)]
 pub struct Memory {
