@@ -3,7 +3,7 @@
 use core::ffi::{CStr, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicPtr, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
 /// The name of the preload's function that takes [`Hooks`] and returns [`Shared`].
 pub const ATTACH: &CStr = c"__softverbs_attach";
@@ -62,6 +62,7 @@ pub struct Shared {
     /// The `free` that the preload's passes blocks on to, once it has been called.
     pub next_free: AtomicPtr<c_void>,
     pub signal_changes: AtomicU64,
+    pub uses_userfaultfd: AtomicBool,
     /// For each heap, the longest free top that is known to cost no region a page. See [`Top::code`].
     pub harmless_tops: [AtomicU64; 64],
 }
@@ -75,6 +76,7 @@ impl Shared {
             watches_mappings: AtomicU64::new(0),
             next_free: AtomicPtr::new(null_mut()),
             signal_changes: AtomicU64::new(0),
+            uses_userfaultfd: AtomicBool::new(false),
             harmless_tops: [const { AtomicU64::new(0) }; 64],
         }
     }

@@ -20,6 +20,8 @@ const NAMES: [Name; 9] = {
     [Mmap, Munmap, Mremap, Madvise, Mprotect, PkeyMprotect, Shmat, Shmdt, Brk]
 };
 
+const USERFAULTFD: usize = if cfg!(target_arch = "x86_64") { 323 } else { 282 };
+
 pub static SHARED: Shared = Shared::new();
 static HOOKS: AtomicPtr<Hooks> = AtomicPtr::new(null_mut());
 
@@ -126,6 +128,9 @@ unsafe extern "C" fn syscall(
     type Syscall = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
     crate::sockets::before_system_call(number, a);
     let next = next!(syscall).address();
+    if number == USERFAULTFD {
+        SHARED.uses_userfaultfd.store(true, Relaxed);
+    }
     let mut watched = SYSTEM_CALLS.iter().zip(&NAMES);
     // SAFETY: the caller keeps the contract of `syscall`, which has this type.
     unsafe {

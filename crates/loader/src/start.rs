@@ -1,6 +1,6 @@
 //! The little that is done when a process starts.
 
-use core::ffi::c_int;
+use core::ffi::{c_char, c_int};
 
 use crate::{memory, sockets};
 
@@ -21,4 +21,11 @@ extern "C" fn start() {
     // SAFETY: the handlers do nothing until the library is loaded, and this object is never unloaded.
     unsafe { __register_atfork(Some(memory::before_fork), None, Some(memory::in_child), 0) };
     sockets::load_for_rules();
+}
+
+/// ThreadSanitizer asks for this. It cannot see the library's locks, which are not instrumented, and
+/// would take what they protect for races.
+#[unsafe(no_mangle)]
+extern "C" fn __tsan_default_suppressions() -> *const c_char {
+    c"race:libsoftverbs.so\n".as_ptr()
 }

@@ -19,6 +19,8 @@ use super::mappings::program_break;
 /// glibc keeps chunks up to this length, flags included, in lists of their own, and does not join them
 /// to their neighbours when they are freed.
 const LONGEST_FAST_CHUNK: u64 = 128 + 7;
+/// glibc grows a block in place if that leaves a top of this length, allowing for rounding.
+const LEAST_ROOM: usize = 64;
 /// Up to this many registered bytes are always copied when a heap may shrink.
 const CHEAP_COPY: usize = 256 << 10;
 
@@ -65,7 +67,10 @@ pub(super) unsafe fn make(shared: &Shared, call: &mut Pending<'_>) {
         let chunk = Chunk::of(block);
         if !chunk.is_mapped() {
             match chunk.top_once_freed() {
-                Some(top) => free_at_top(shared, chunk, top, call),
+                Some(top) if name == Name::Free || size == 0 => {
+                    free_at_top(shared, chunk, top, true, call)
+                }
+                Some(top) => reallocate_at_top(shared, chunk, top, size, call),
                 None => _ = call.make(),
             }
         } else if name == Name::Free || size == 0 {
@@ -91,8 +96,22 @@ unsafe fn mapping_of(chunk: Chunk) -> Range<usize> {
     unsafe { chunk.extended_start()..chunk.end() }
 }
 
-/// Whether the heap will shrink depends on thresholds that cannot be read, so this looks afterwards.
-fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, call: &mut Pending<'_>) {
+/// A block that shrinks frees only its end. One that grows frees nothing if the top has room for it.
+fn reallocate_at_top(shared: &Shared, chunk: Chunk, top: Top, size: usize, call: &mut Pending<'_>) {
+    let new_end = (chunk.start + Chunk::HEADER).saturating_add(size);
+    let rest = Top { len: top.end.saturating_sub(new_end), ..top };
+    if rest.len < LEAST_ROOM {
+        free_at_top(shared, chunk, top, false, call);
+    } else if new_end < chunk.end() && !shared.is_harmless(rest) {
+        free_at_top(shared, chunk, rest, true, call);
+    } else {
+        call.make();
+    }
+}
+
+/// Whether the heap will shrink depends on thresholds that cannot be read, so this looks afterwards. It
+/// learns from that only if the call `is_sure` to free all of `top`.
+fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, is_sure: bool, call: &mut Pending<'_>) {
     let heap_end = || match chunk.is_in_thread_heap() {
         true => thread_heap_end(chunk.start).unwrap_or(0),
         false => program_break(),
@@ -111,13 +130,13 @@ fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, call: &mut Pending<'_>) 
                 end = heap_end();
                 end
             });
-        if has_copied_much && end >= top.end {
+        if is_sure && has_copied_much && end >= top.end {
             LONGEST_KEPT_TOP.store(top.len, Relaxed);
         }
     } else {
         call.make();
     }
-    if !has_detached {
+    if is_sure && !has_detached {
         shared.harmless_top(top).store(top.code(), Relaxed);
     }
 }

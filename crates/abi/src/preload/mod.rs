@@ -48,7 +48,8 @@ pub(crate) fn attach() {
     ONCE.call_once(|| {
         if let Some(shared) = shared {
             ATTACHED.get_or_init(|| Attached { shared, uses_glibc_malloc });
-            Preload { signal_changes: &shared.signal_changes, watch_mappings }.attach();
+            let Shared { signal_changes, uses_userfaultfd, .. } = shared;
+            Preload { signal_changes, uses_userfaultfd, watch_mappings }.attach();
             sanitizer.into_iter().for_each(sanitizer::Allocator::watch);
         }
     });

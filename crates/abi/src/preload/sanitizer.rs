@@ -22,6 +22,8 @@ pub(super) struct Allocator {
     install: Install,
     owns: Owns,
     size_of: SizeOf,
+    /// ThreadSanitizer's `realloc` calls the hook first, and copies the block afterwards.
+    has_finished_with_block: bool,
 }
 
 static ALLOCATOR: OnceLock<Allocator> = OnceLock::new();
@@ -38,6 +40,7 @@ impl Allocator {
                 size_of: transmute::<*mut c_void, Option<SizeOf>>(symbol(
                     c"__sanitizer_get_allocated_size",
                 ))?,
+                has_finished_with_block: !symbol(c"__asan_init").is_null(),
             })
         }
     }
@@ -61,11 +64,19 @@ unsafe extern "C" fn on_free(block: *const c_void) {
             return;
         }
         let (range, errno) = (block.addr()..block.addr() + size, *libc::__errno_location());
-        let body = pinning::whole_pages(range.start..range.start + 1).end;
-        // The advice tells any cache of registrations, through its own hook, that the pages are gone.
-        pinning::unmap_block(range.clone(), body, || {
-            libc::madvise(block.with_addr(body).cast_mut(), range.end - body, libc::MADV_DONTNEED);
-        });
+        if allocator.has_finished_with_block {
+            let body = pinning::whole_pages(range.start..range.start + 1).end;
+            // The advice tells any cache of registrations, through its own hook, that the pages are gone.
+            pinning::unmap_block(range.clone(), body, || {
+                libc::madvise(
+                    block.with_addr(body).cast_mut(),
+                    range.end - body,
+                    libc::MADV_DONTNEED,
+                );
+            });
+        } else {
+            pinning::unmap_block(range.clone(), range.end, || ());
+        }
         *libc::__errno_location() = errno;
     }
 }

@@ -1,9 +1,12 @@
 /* A region keeps the pages that it was registered with, whatever is then done to their addresses. */
 #include "suite.h"
 
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/shm.h>
@@ -62,6 +65,15 @@ static uint8_t *mixed(void)
     return bytes;
 }
 
+/* Two objects that begin at the same address, and then private memory. */
+static uint8_t *shared_twice(void)
+{
+    uint8_t *bytes = private();
+    for (size_t length = 3 * PART; length > PART; length -= PART)
+        CHECK(mmap(bytes, length, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == bytes);
+    return bytes;
+}
+
 static uint8_t *partly_locked(void)
 {
     uint8_t *bytes = private();
@@ -110,6 +122,12 @@ static struct outcome unmap_in_parts(uint8_t *bytes)
     return unmap(bytes);
 }
 
+static struct outcome unmap_the_end_first(uint8_t *bytes)
+{
+    OK(munmap(bytes + 3 * PART, PART));
+    return unmap(bytes);
+}
+
 static struct outcome unmap_one_of_two(uint8_t *bytes)
 {
     return (struct outcome){second_mapping, unmap(bytes).other};
@@ -125,6 +143,18 @@ static struct outcome map_over(uint8_t *bytes)
 {
     CHECK(mmap(bytes, SIZE, READ_WRITE, ANONYMOUS | MAP_FIXED, -1, 0) == bytes);
     return only_other(bytes);
+}
+
+/* The holes above it are filled, so that the kernel would put the next mapping in this one. */
+static struct outcome map_over_a_hole(uint8_t *bytes)
+{
+    OK(munmap(bytes + PART, PART));
+    uint8_t *plug;
+    do
+        plug = mmap(NULL, PART, PROT_NONE, ANONYMOUS, -1, 0);
+    while (plug != MAP_FAILED && plug > bytes + PART);
+    OK(munmap(plug, PART));
+    return map_over(bytes);
 }
 
 static struct outcome detach(uint8_t *bytes)
@@ -209,6 +239,14 @@ static struct outcome protect_for_a_while(uint8_t *bytes)
     return (struct outcome){.same = bytes};
 }
 
+/* The kernel changes the pages before the hole, and then fails. */
+static struct outcome protect_up_to_a_hole(uint8_t *bytes)
+{
+    OK(munmap(bytes + PART, PART));
+    FAILS_WITH(mprotect(bytes, SIZE, PROT_NONE), ENOMEM);
+    return (struct outcome){0};
+}
+
 /* As after a change of user, the process cannot then open its own /proc/self/mem. */
 static struct outcome make_read_only_undumpable(uint8_t *bytes)
 {
@@ -255,7 +293,8 @@ CASE(a_region_keeps_shared_pages_shared, ANY)
 {
     SCENARIOS(SCENARIO(shared_file, unmap_one_of_two), SCENARIO(shared, discard_shared),
               SCENARIO(shared, make_read_only), SCENARIO(segment, detach),
-              SCENARIO(private, attach_over), SCENARIO(shared, punch));
+              SCENARIO(private, attach_over), SCENARIO(shared, punch),
+              SCENARIO(shared, map_over_a_hole), SCENARIO(shared_twice, unmap_the_end_first));
 }
 
 CASE(a_region_follows_its_pages, ANY)
@@ -275,7 +314,61 @@ CASE(a_region_ignores_protection, ANY)
 {
     SCENARIOS(SCENARIO(private, make_read_only), SCENARIO(private, protect_a_part),
               SCENARIO(private, protect_for_a_while), SCENARIO(mixed, make_read_only),
+              SCENARIO(private, protect_up_to_a_hole), SCENARIO(shared, protect_up_to_a_hole),
               SCENARIO(private, make_read_only_undumpable));
+}
+
+static uint8_t *toggled;
+static volatile sig_atomic_t toggles;
+
+static void toggle_protection(int signal)
+{
+    mprotect(toggled, SIZE, toggles++ % 2 ? READ_WRITE : PROT_READ);
+}
+
+/* The signals come while the thread is carrying out Reads. */
+CASE(a_signal_handler_may_protect_a_region, ANY)
+{
+    struct end *e = pair(.size = SIZE);
+    fill(e->buf, SIZE, server);
+    barrier();
+    if (client) {
+        toggled = e->buf;
+        OK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = toggle_protection}, NULL));
+        ualarm(1000, 1000);
+        while (toggles < 200)
+            perform(e, IBV_WR_RDMA_READ, .length = SIZE);
+        ualarm(0, 0);
+        OK(mprotect(e->buf, SIZE, READ_WRITE));
+        FILLED(e->buf, SIZE, 1);
+    }
+    barrier();
+}
+
+/* libfabric watches its regions in this way, and expects no fault in them. */
+CASE(a_region_has_no_faults_for_a_userfaultfd, ANY)
+{
+    struct end *e = pair(.size = SIZE);
+    int watcher = syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY);
+    uint8_t *bytes = mapped(ANONYMOUS, -1);
+    struct ibv_mr *mr = MADE(ibv_reg_mr(e->pd, bytes, SIZE, FULL_ACCESS));
+    /* Containers often deny it. */
+    if (watcher >= 0) {
+        struct uffdio_register range = {{(uintptr_t)bytes, SIZE}, UFFDIO_REGISTER_MODE_MISSING};
+        OK(ioctl(watcher, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}));
+        OK(ioctl(watcher, UFFDIO_REGISTER, &range));
+    }
+    advertise(e, mr);
+    if (client) {
+        fill(e->buf, SIZE, 1);
+        perform(e, IBV_WR_RDMA_WRITE, .length = SIZE);
+        perform(e, IBV_WR_RDMA_READ, .length = 8);
+    }
+    barrier();
+    if (server)
+        FILLED(bytes, SIZE, 1);
+    OK(ibv_dereg_mr(mr));
+    close(watcher);
 }
 
 CASE(regions_of_the_same_pages_stay_one, ANY)

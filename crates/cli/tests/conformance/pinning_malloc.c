@@ -37,6 +37,16 @@ CASE(a_region_outlives_its_mapped_block, ANY)
     }
 }
 
+/* glibc raises that threshold whenever anybody frees such a block. */
+CASE(long_blocks_still_get_mappings_of_their_own, ANY)
+{
+    works(pair());
+    const size_t before = mallinfo2().hblks;
+    REPEAT(i, 4)
+        allocate(MIB);
+    EQ(mallinfo2().hblks, before + 4);
+}
+
 static void *check_heap(void *end)
 {
     struct end *e = end;
@@ -44,7 +54,7 @@ static void *check_heap(void *end)
     uint8_t *hole = allocate(SIZE / 2);
     allocate(SIZE);
     free(hole);
-    REPEAT(way, 5) {
+    REPEAT(way, 6) {
         doing("way %u", way);
         uint8_t *lead = allocate(SIZE), *block = allocate(SIZE);
         uint8_t *spacer = way ? allocate(SIZE) : NULL, *same = NULL, *other = NULL;
@@ -60,6 +70,9 @@ static void *check_heap(void *end)
             else
                 free(lead);
             free(block);
+            /* A block that grows into the top gives nothing back yet. */
+            if (way == 5)
+                CHECK(realloc(spacer, SIZE + 64) == spacer);
             if (way == 2)
                 CHECK(malloc_trim(0));
             else
@@ -119,4 +132,16 @@ CASE(a_region_outlives_its_block_in_any_allocator, ANY)
         PRISTINE(*other, SIZE);
         free(*other);
     }
+}
+
+CASE(a_block_that_moves_keeps_its_bytes_in_any_allocator, ANY)
+{
+    struct end *e = pair(.size = SIZE);
+    uint8_t *block = allocate(SIZE);
+    struct ibv_mr *mr = register_filled(e, block, SIZE);
+    fill(block, SIZE, 3);
+    block = MADE(realloc(block, 8 * SIZE));
+    FILLED(block, SIZE, 3);
+    free(block);
+    OK(ibv_dereg_mr(mr));
 }

@@ -44,11 +44,14 @@ fn valgrind(pair: &Pair, case: &str) {
     run_case(Link::Shm, pair, &program, case);
 }
 
-const UNFIT_FOR_VALGRIND: [&str; 5] = [
+const UNFIT_FOR_VALGRIND: [&str; 7] = [
     // It only imitates the limit on descriptors, and not for `socketpair`.
     "exhaustion::without_descriptors",
     // It rightly reports the faults that these plant.
     "missing_pages::",
+    "pinning::a_signal_handler",
+    // It warns that it does not know the system call.
+    "pinning::a_region_has_no_faults",
     // It has an allocator and a data segment of its own, and no second view of a shared mapping.
     "pinning_malloc::",
     "pinning::a_region_keeps_",

@@ -9,6 +9,7 @@ use crate::site::Site;
 use crate::stage;
 
 const ANY_ALLOCATOR: &str = "pinning_malloc::a_region_outlives_its_block_in_any_allocator";
+const MOVING_BLOCK: &str = "pinning_malloc::a_block_that_moves_keeps_its_bytes_in_any_allocator";
 const UNMAPPING: &str = "pinning::a_region_outlives_its_mapping";
 
 fn both(pair: &Pair, change: impl Fn(Site) -> Site) -> Pair {
@@ -53,10 +54,25 @@ fn with_jemalloc(pair: &Pair) {
 /// Its runtime comes behind our preload with GCC, and in front of it with Clang or in Python.
 fn with_address_sanitizer(pair: &Pair) {
     let suite = crate::one_host::sanitized_suite();
-    for case in [ANY_ALLOCATOR, UNMAPPING, "pinning::a_region_follows_its_pages"] {
+    for case in [ANY_ALLOCATOR, MOVING_BLOCK, UNMAPPING, "pinning::a_region_follows_its_pages"] {
         run_case(Link::Shm, pair, suite, case);
         run_case(Link::Shm, &with_library_in_front(pair, "libasan.so"), suite, case);
     }
+}
+
+/// It must report nothing, and its `realloc` tells of the old block before it has copied it.
+fn with_thread_sanitizer(pair: &Pair) {
+    let flags = "-O0 -fsanitize=thread -libverbs -lrdmacm";
+    // Its runtime cannot cope with as much randomness in addresses as newer kernels have.
+    let suite = format!("setarch -R {}", stage::compile("conformance-tsan", "conformance", flags));
+    for case in [ANY_ALLOCATOR, MOVING_BLOCK] {
+        run_case(Link::Shm, pair, &suite, case);
+    }
+}
+
+fn with_large_thread_locals(pair: &Pair) {
+    let library = stage::compile("thread-locals.so", "programs/thread_locals.c", "-shared -fPIC");
+    run_case(Link::Shm, pair, &suite_with(library), UNMAPPING);
 }
 
 fn under_a_file_size_limit(link: Link, pair: &Pair) {
@@ -112,6 +128,12 @@ pub fn add_tests(plan: &mut Plan) {
     Link::Shm.add(plan, "preload::with_jemalloc", with_jemalloc).needs(&[Need::Compiler]);
     Link::Shm
         .add(plan, "preload::with_address_sanitizer", with_address_sanitizer)
+        .needs(&[Need::Compiler]);
+    Link::Shm
+        .add(plan, "preload::with_thread_sanitizer", with_thread_sanitizer)
+        .needs(&[Need::Compiler]);
+    Link::Shm
+        .add(plan, "preload::with_large_thread_locals", with_large_thread_locals)
         .needs(&[Need::Compiler]);
     Link::Shm
         .add(plan, "preload::files_end_at_their_size_limit", files_end_at_their_size_limit)

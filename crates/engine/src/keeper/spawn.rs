@@ -22,6 +22,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use rustix::process::{self, Resource, Rlimit, WaitOptions, getrlimit, setrlimit};
 
 use crate::os::fork::Fd;
+use crate::os::mapped_vec::MappedVec;
 
 const NAME: &CStr = c"softverbs-keeper";
 const PARENT_NAME: &CStr = c"softverbs-wait";
@@ -62,13 +63,13 @@ pub fn spawn(image: Image<'_>, socket: &Fd) -> io::Result<bool> {
             .map(|(ours, theirs)| (adopt(ours), adopt(theirs)))
     })?;
     let variables = if let Image::Exec { variables, .. } = image { variables } else { &[] };
-    let mut stacks = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-    let Range { start, end } = stacks.as_mut_ptr_range();
+    // Once glibc has freed so long a block, it takes the program's long blocks from the heap.
+    let mut stacks = MappedVec::with_capacity(STACK_BYTES);
     let mut plan = Plan {
         image,
         envp: variables.iter().map(|entry| entry.as_ptr()).chain([ptr::null()]).collect(),
         fds: [socket, &theirs].map(|fd| fd.as_fd().as_raw_fd()),
-        stacks: start.cast()..end.cast(),
+        stacks: stacks.room(),
         unneeded_memory: ArrayVec::new(),
     };
     // Copying a large process may fail where sharing it does not.

@@ -16,20 +16,21 @@ impl Keys {
             if matches!(transfer, Transfer::Atomic(..)) && !held.start.cast::<u64>().is_aligned() {
                 return Err(KeyError::Misaligned);
             }
-            let done = if held.is_plain() {
+            if held.is_plain() {
                 let _ready = held.may_fault().then(handler::prepare_thread);
                 // SAFETY: the range lies in a region with the rights, which stays registered while held.
-                Some(unsafe { transfer.carry_out(held.start) })
-            } else {
-                self.transfer_indirectly(place, held, &mut transfer)
-            };
-            if let Some(done) = done {
+                if unsafe { transfer.carry_out(held.start) } {
+                    return Ok(());
+                }
+            }
+            if let Some(done) = self.transfer_indirectly(place, held, &mut transfer) {
                 return done.then_some(()).ok_or(KeyError::Unmapped);
             }
         }
     }
 
-    /// `None` if the key has changed its meaning meanwhile.
+    /// For a region that is not plain, or after a fault, which may be due to an `mprotect` that did not
+    /// wait for us. `None` if the key has changed its meaning meanwhile.
     #[cold]
     fn transfer_indirectly(
         &self,
@@ -39,6 +40,8 @@ impl Keys {
     ) -> Option<bool> {
         if held.flags.contains(RegionFlags::PROXY) {
             return Some(self.proxies.carry_out(place, transfer));
+        } else if !held.was_changed() {
+            return Some(false);
         }
         // A thread that is changing the extents may be waiting for the key's users.
         drop(held);

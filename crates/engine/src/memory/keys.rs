@@ -91,6 +91,11 @@ impl KeyGuard<'_> {
         self.flags.contains(RegionFlags::MAY_FAULT)
     }
 
+    /// Unlike `flags`, it tells of a change that has begun since the key was taken.
+    pub(super) fn was_changed(&self) -> bool {
+        self.slot.flags.load(SeqCst) & RegionFlags::WAS_CHANGED.bits() != 0
+    }
+
     pub(super) fn first_extent(&self) -> u32 {
         self.slot.first_extent.load(Relaxed)
     }
@@ -223,27 +228,21 @@ impl Keys {
 
     /// Kills a key, and returns once nobody is using it. It stays reserved.
     pub(super) fn withdraw(&self, key: Key) {
-        let slot = self.reserved_slot(key);
-        slot.entry.clear();
-        slot.await_users();
-        self.hide_from_peers(key);
+        self.reserved_slot(key).entry.clear();
+        self.await_accesses(key);
     }
 
-    fn hide_from_peers(&self, key: Key) {
+    /// Hides the key from peers, and returns once nobody is using it as it was before.
+    pub(super) fn await_accesses(&self, key: Key) {
+        self.reserved_slot(key).await_users();
         self.published_entry(key).inspect(|entry| entry.clear());
         self.peers.get().inspect(|peers| peers.revoke_key(key));
     }
 
-    /// Sends every later use of a pinned region's key through its extents, and returns once nobody is
-    /// using its address.
+    /// Sends our own later uses of a pinned region's key through its extents.
     pub(super) fn divert(&self, key: Key) {
-        let (slot, flags) = (self.reserved_slot(key), self.flags(key));
-        if !flags.contains(RegionFlags::BY_EXTENTS) {
-            let diverted = flags | RegionFlags::BY_EXTENTS | RegionFlags::WAS_CHANGED;
-            slot.flags.store(diverted.bits(), SeqCst);
-            slot.await_users();
-            self.hide_from_peers(key);
-        }
+        let diverted = self.flags(key) | RegionFlags::BY_EXTENTS | RegionFlags::WAS_CHANGED;
+        self.reserved_slot(key).flags.store(diverted.bits(), SeqCst);
     }
 
     /// Undoes [`Self::divert`], now that the pages lie in one piece at `base`.

@@ -51,6 +51,7 @@ fn a_plain_access_is_over_when_its_key_has_been_diverted() {
             held.is_plain().then(|| owner.touched.store(true, Relaxed)).is_some()
         });
         owner.keys.divert(owner.place.key);
+        owner.keys.await_accesses(owner.place.key);
         let is_over = owner.touched.load(Relaxed);
         user.join().unwrap() == is_over
     });

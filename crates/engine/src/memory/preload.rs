@@ -1,13 +1,15 @@
 //! What the preload does for the engine, in a process that has one.
 
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 /// The preload reports the program's changes to its mappings through [`super::pinning`], and runs
 /// the handlers [`super::copy_before_fork`] and [`super::install_in_child`].
 pub struct Preload {
     /// Rises whenever the program may have blocked `SIGSEGV` or `SIGBUS`, or set a handler for one.
     pub signal_changes: &'static AtomicU64,
+    /// Whether the program has asked for a `userfaultfd`.
+    pub uses_userfaultfd: &'static AtomicBool,
     /// Called with `true` for each region that is pinned, and with `false` when none is left. It must
     /// not allocate.
     pub watch_mappings: fn(bool),

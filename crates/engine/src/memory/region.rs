@@ -1,15 +1,16 @@
 //! Memory regions: what may be registered, and for how long its key lives.
 
 use std::ops::Range;
-use std::ptr::with_exposed_provenance;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::mm::{Advice, madvise};
 use softverbs_proto::verbs::{Access, Region};
 use softverbs_wire::Key;
 
 use super::keys::{Backing, Keys, RegionFlags};
-use super::pinning::Pin;
+use super::pinning::{Pin, whole_pages};
 use super::preload::Preload;
 use super::vma::{self, Sharing, Vma};
 use super::{DeviceMemory, Proxy, arena, guard, handler};
@@ -211,6 +212,17 @@ fn pinnable(range: &Range<usize>, writable: bool) -> Option<Vec<Vma>> {
     };
     vma::covering(range.clone(), writable)
         .filter(|vmas| vmas.iter().filter(|vma| vma.has_file).all(is_backed))
+        .inspect(|_| populate_for_userfaultfd(whole_pages(range.clone())))
+}
+
+/// libfabric watches its regions with a `userfaultfd`, but does not serve their faults, since a pinned
+/// page has none. The first access to a page that was never touched would wait for ever.
+fn populate_for_userfaultfd(pages: Range<usize>) {
+    if Preload::get().is_some_and(|preload| preload.uses_userfaultfd.load(Relaxed)) {
+        let start = with_exposed_provenance_mut(pages.start);
+        // SAFETY: the advice changes no byte.
+        let _ = unsafe { madvise(start, pages.len(), Advice::LinuxPopulateRead) };
+    }
 }
 
 fn flags_of(vmas: &[Vma]) -> RegionFlags {

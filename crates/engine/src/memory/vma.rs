@@ -13,6 +13,7 @@ pub enum Sharing {
     /// `MAP_SHARED`, or System V memory. `origin` is where the object's first byte is, or would be.
     Shared {
         origin: usize,
+        inode: u64,
     },
 }
 
@@ -44,9 +45,9 @@ pub fn covering(range: Range<usize>, writable: bool) -> Option<Vec<Vma>> {
     (next == range.end).then_some(vmas)
 }
 
-fn sharing(is_shared: bool, start: usize, file_offset: usize) -> Option<Sharing> {
+fn sharing(is_shared: bool, start: usize, (inode, file_offset): (u64, usize)) -> Option<Sharing> {
     let origin = start.wrapping_sub(file_offset);
-    Some(if is_shared { Sharing::Shared { origin } } else { Sharing::Private })
+    Some(if is_shared { Sharing::Shared { origin, inode } } else { Sharing::Private })
 }
 
 /// `struct procmap_query` of Linux 6.11.
@@ -84,7 +85,11 @@ fn by_query(maps: &File, mut range: Range<usize>) -> io::Result<Vec<Vma>> {
         }
         vmas.push(Vma {
             range: query.vma_start..query.vma_end,
-            sharing: sharing(query.vma_flags & VMA_SHARED != 0, query.vma_start, query.vma_offset),
+            sharing: sharing(
+                query.vma_flags & VMA_SHARED != 0,
+                query.vma_start,
+                (query.inode, query.vma_offset),
+            ),
             has_file: query.inode != 0,
             readable: query.vma_flags & VMA_READABLE != 0,
             writable: query.vma_flags & VMA_WRITABLE != 0,
@@ -113,11 +118,11 @@ fn parse(line: &str) -> Option<Vma> {
     let hex = |text| usize::from_str_radix(text, 16).ok();
     let mut fields = line.split(' ');
     let (start, end) = fields.next()?.split_once('-')?;
-    let (rights, offset, inode) = (fields.next()?, fields.next()?, fields.nth(1)?);
+    let (rights, offset, inode) = (fields.next()?, fields.next()?, fields.nth(1)?.parse().ok()?);
     Some(Vma {
         range: hex(start)?..hex(end)?,
-        sharing: sharing(rights.ends_with('s'), hex(start)?, hex(offset)?),
-        has_file: inode != "0",
+        sharing: sharing(rights.ends_with('s'), hex(start)?, (inode, hex(offset)?)),
+        has_file: inode != 0,
         readable: rights.contains('r'),
         writable: rights.contains('w'),
     })

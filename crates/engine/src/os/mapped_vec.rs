@@ -1,7 +1,7 @@
 //! A growing array that takes its memory from the kernel, for code that may run inside `malloc`.
 
 use std::alloc::{Layout, handle_alloc_error};
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::{self, NonNull};
 
 use rustix::mm::{self, MapFlags, MremapFlags};
@@ -24,17 +24,27 @@ impl<T: Copy> MappedVec<T> {
         Self { start: NonNull::dangling(), len: 0, capacity: 0 }
     }
 
+    pub fn with_capacity(capacity: usize) -> Self {
+        let mut empty = Self::new();
+        empty.grow(capacity);
+        empty
+    }
+
+    /// All of its memory, whether in use or not.
+    pub fn room(&mut self) -> Range<*mut T> {
+        self.start.as_ptr()..self.start.as_ptr().wrapping_add(self.capacity)
+    }
+
     pub fn push(&mut self, item: T) {
         if self.len == self.capacity {
-            self.grow();
+            self.grow(FIRST_CAPACITY.max(2 * self.capacity));
         }
         // SAFETY: there is room for one more.
         unsafe { self.start.add(self.len).write(item) };
         self.len += 1;
     }
 
-    fn grow(&mut self) {
-        let capacity = FIRST_CAPACITY.max(2 * self.capacity);
+    fn grow(&mut self, capacity: usize) {
         let bytes = capacity * size_of::<T>();
         // SAFETY: the first call makes a new mapping. The second moves one that nobody has borrowed.
         let grown = unsafe {

@@ -1,12 +1,31 @@
 //! Starting a thread that the program never notices.
 
-use std::io;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::thread::JoinHandleExt;
-use std::ptr;
 use std::sync::{Arc, Once};
+use std::{io, ptr, slice};
 
 use super::sched::{self, Origin};
+
+const STACK_BYTES: usize = 2 << 20;
+
+/// The size of the program's thread-local variables, which glibc takes out of each thread's stack.
+fn thread_local_bytes() -> usize {
+    unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _: usize, sum: *mut c_void) -> c_int {
+        // SAFETY: the dynamic loader passes an object with its headers, and `sum` is the one below.
+        unsafe {
+            let headers = slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            let variables = headers.iter().find(|header| header.p_type == libc::PT_TLS);
+            *sum.cast::<usize>() += variables.map_or(0, |header| header.p_memsz as usize);
+        }
+        0
+    }
+    let mut sum = 0_usize;
+    // SAFETY: the callback gets the pointer that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut sum).cast()) };
+    sum
+}
 
 /// Starts a detached thread that takes no asynchronous signal. It should wait for its work in
 /// [`sched::idle`].
@@ -22,7 +41,8 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()>
     }
     let (origin, prepared) = (Origin::current(), Arc::new(Once::new()));
     let awaited = Arc::clone(&prepared);
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(move || {
+    let builder = std::thread::Builder::new().stack_size(STACK_BYTES + thread_local_bytes());
+    let spawned = builder.name(name.into()).spawn(move || {
         awaited.wait();
         sched::begin(origin);
         body();

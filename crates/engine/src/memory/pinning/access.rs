@@ -21,7 +21,7 @@ pub fn transfer(keys: &Keys, place: &Place, transfer: &mut Transfer<'_>) -> Opti
     let extents = Table::get()?.lock();
     let held = keys.hold(place, transfer.len() as u64).ok()?;
     let (first, span) = (held.first_extent(), (held.offset, transfer.len()));
-    if !held.flags.contains(RegionFlags::BY_EXTENTS) {
+    if !held.flags.contains(RegionFlags::WAS_CHANGED) {
         return None;
     } else if extents.parts(first, span).any(|(extent, ..)| extent.change.is_some()) {
         drop((held, extents));
@@ -34,8 +34,10 @@ pub fn transfer(keys: &Keys, place: &Place, transfer: &mut Transfer<'_>) -> Opti
         // SAFETY: the key allows the access, and the extent says where its bytes now are.
         unsafe {
             match extent.state {
+                // An `mprotect` that has failed may have changed some of its pages all the same.
                 State::Attached | State::Kept => {
                     part.carry_out(with_exposed_provenance_mut(address))
+                        || pages::transfer_by_force(address, part)
                 }
                 State::Protected(rights) => pages::transfer_protected(address, rights, part),
                 State::Lost => false,

@@ -97,7 +97,10 @@ pub fn punch(range: Range<usize>, call: impl FnOnce() -> bool) {
 
 /// For `shmdt` of the segment at `origin`.
 pub fn detach_segment(origin: usize, call: impl FnOnce() -> bool) {
-    let picks = |it: &Extent, _| is_attached(it) && it.sharing == Some(Sharing::Shared { origin });
+    let picks = |it: &Extent, _| {
+        is_attached(it)
+            && matches!(it.sharing, Some(Sharing::Shared { origin: its, .. }) if its == origin)
+    };
     // SAFETY: shared pages get a second view or a copy, which changes nothing of the program's.
     unsafe { disconnect(origin..usize::MAX, (picks, Method::Take), call) }
 }
@@ -108,14 +111,16 @@ pub fn protect(range: Range<usize>, protection: u32, has_key: bool, call: impl F
     let limited = Some(protection).filter(|rights| has_key || !rights.contains(READ_WRITE));
     let changes =
         |it: &Extent, _| is_attached(it) && (limited.is_some() || it.state != State::Attached);
-    let change = Change::begin(pages.clone(), changes);
+    // A signal handler may have interrupted an access, which therefore cannot be waited for. Private
+    // pages stay where they are, so it need not be: it faults, and is made again.
+    let moves = |it: &Extent| it.sharing != Some(Sharing::Private);
+    let change = Change::begin_waiting_for(pages.clone(), changes, moves);
     if let Some(change) = change.as_ref().filter(|_| limited.is_some()) {
         // SAFETY: a second view changes nothing of the program's.
         unsafe { change.set_aside(pages, Method::View) };
     }
-    if call() {
-        change.inspect(|change| change.protect(limited));
-    }
+    let state = call().then(|| limited.map_or(State::Attached, State::Protected));
+    change.inspect(|change| change.protect(state));
 }
 
 /// For `mremap` of `range` to `new_len` bytes, in place of what is at `replaced`. `call` returns the new

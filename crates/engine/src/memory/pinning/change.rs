@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use rustix::mm::ProtFlags;
 use rustix::param::page_size;
 
 use super::extents::{Extent, Extents, State, Table};
@@ -36,6 +35,15 @@ impl Change {
     /// Holds the parts in `pages` of the extents that `picks`, if there are any. On return no thread
     /// and no peer is using them.
     pub fn begin(pages: Range<usize>, picks: impl Fn(&Extent, usize) -> bool) -> Option<Self> {
+        Self::begin_waiting_for(pages, picks, |_| true)
+    }
+
+    /// Like [`Self::begin`], but accesses that are under way go on in the extents that `waits` refuses.
+    pub fn begin_waiting_for(
+        pages: Range<usize>,
+        picks: impl Fn(&Extent, usize) -> bool,
+        waits: impl Fn(&Extent) -> bool,
+    ) -> Option<Self> {
         // The kernel refuses such a range or does nothing with it.
         if pages.is_empty() {
             return None;
@@ -48,7 +56,10 @@ impl Change {
             let extent = extents.tree[id];
             let is_free = extent.change.is_none() && extent.state != State::Lost;
             if is_free && picks(&extent, extents.tree.range(id).start) {
-                extent.owner.inspect(|owner| owner.keys().divert(owner.key));
+                let owner = extent.owner.inspect(|owner| owner.keys().divert(owner.key));
+                if let Some(owner) = owner.filter(|_| waits(&extent)) {
+                    owner.keys().await_accesses(owner.key);
+                }
                 let id = extents.clip(id, &pages);
                 extents.tree[id].change = Some(number);
                 holds_any = true;
@@ -152,18 +163,19 @@ impl Change {
 
     fn detach_locked(&self, extents: &mut Extents, pages: Range<usize>) {
         self.place(extents, pages.clone(), |run, _| Aside::zeroed(run.len()));
-        self.settle(extents, &pages, State::Lost);
+        self.settle(extents, &pages, Some(State::Lost));
     }
 
     /// Moves the extents in `pages` to their places aside, and lets go of them. Those that have none
-    /// stay where they are, in the state `otherwise`.
-    fn settle(&self, extents: &mut Extents, pages: &Range<usize>, otherwise: State) {
+    /// stay where they are, in the state `otherwise` if there is one.
+    fn settle(&self, extents: &mut Extents, pages: &Range<usize>, otherwise: Option<State>) {
         // An extent whose region is gone unmaps the kept pages that no other extent lies in. So those
         // are listed, and go when all have moved.
         let mut ownerless = None;
         self.for_each(extents, pages, |extents, id| {
             let (extent, len) = (extents.tree[id], extents.tree.range(id).len());
-            extents.tree[id].state = extent.aside.map_or(otherwise, |_| State::Kept);
+            extents.tree[id].state =
+                extent.aside.map(|_| State::Kept).or(otherwise).unwrap_or(extent.state);
             if let Some(Aside { address, .. }) = extent.aside {
                 extents.tree.set_range(id, address..address + len);
                 // SAFETY: the place aside is ours.
@@ -201,16 +213,15 @@ impl Change {
             let moved = |address: usize| address.wrapping_sub(pages.start).wrapping_add(to);
             let Range { start, end } = extents.tree.range(id);
             extents.tree.set_range(id, moved(start)..moved(end));
-            if let Some(Sharing::Shared { origin }) = &mut extents.tree[id].sharing {
+            if let Some(Sharing::Shared { origin, .. }) = &mut extents.tree[id].sharing {
                 *origin = moved(*origin);
             }
             extents.release(id);
         });
     }
 
-    /// The program's mapping now has `protection`, or `None` for full access.
-    pub fn protect(&self, protection: Option<ProtFlags>) {
-        let state = protection.map_or(State::Attached, State::Protected);
+    /// The program's mapping is now in `state`. `None` means that its call has failed, perhaps halfway.
+    pub fn protect(&self, state: Option<State>) {
         self.settle(&mut self.table.lock(), &self.pages, state);
     }
 

@@ -97,9 +97,10 @@ impl Aside {
     /// A second mapping of shared pages.
     pub fn view(pages: Range<usize>) -> Option<Self> {
         let (start, len) = (at(pages.start), pages.len());
-        // SAFETY: with an old length of 0 the program's mapping stays as it is. The kernel picks a place
-        // that suits huge pages.
-        unsafe { mm::mremap(start, 0, len, MremapFlags::MAYMOVE) }.ok().map(Self::of)
+        // SAFETY: with an old length of 0 the program's mapping stays as it is.
+        unsafe {
+            Self::by_remapping(len, |to| mm::mremap_fixed(start, 0, len, MremapFlags::MAYMOVE, to))
+        }
     }
 
     /// # Safety
@@ -190,7 +191,12 @@ pub unsafe fn transfer_protected(
     protection: ProtFlags,
     transfer: &mut Transfer<'_>,
 ) -> bool {
-    if own_memory().is_some_and(|file| by_file(&file, address, transfer)) {
+    let needs = if matches!(transfer, Transfer::Read(_)) { ProtFlags::READ } else { READ_WRITE };
+    // SAFETY: the caller's promise.
+    if unsafe {
+        protection.contains(needs) && transfer.carry_out(at(address))
+            || transfer_by_force(address, transfer)
+    } {
         return true;
     }
     // A process that has changed its user or its root cannot open that file. So the protection is
@@ -206,10 +212,17 @@ pub unsafe fn transfer_protected(
             )
         }
     };
-    let needs = if matches!(transfer, Transfer::Read(_)) { ProtFlags::READ } else { READ_WRITE };
     // SAFETY: the caller's promise.
     protect(protection | needs).is_ok()
         && unsafe { transfer.carry_out(at(address)) } & protect(protection).is_ok()
+}
+
+/// Carries out a transfer whatever the protection, unless it writes to shared pages.
+///
+/// # Safety
+/// The bytes at `address` must be registered for the access.
+pub unsafe fn transfer_by_force(address: usize, transfer: &mut Transfer<'_>) -> bool {
+    own_memory().is_some_and(|file| by_file(&file, address, transfer))
 }
 
 /// The file through which a debugger writes, whatever the protection.
