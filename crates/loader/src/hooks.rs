@@ -47,6 +47,8 @@ impl Call {
 pub struct Hooks {
     /// Makes the call, and returns its result.
     pub call: unsafe extern "C" fn(&Call) -> usize,
+    /// The allocator has lowered the program break from this address.
+    pub break_has_fallen: extern "C" fn(usize),
     pub before_fork: extern "C" fn(),
     pub in_child: extern "C" fn(),
 }

@@ -4,8 +4,8 @@
 
 use core::ffi::c_void;
 use core::ptr::null_mut;
-use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use crate::hooks::{Call, Chunk, Hooks, Name, Shared};
 use crate::next::{Next, next};
@@ -20,6 +20,8 @@ const NAMES: [Name; 9] = {
     [Mmap, Munmap, Mremap, Madvise, Mprotect, PkeyMprotect, Shmat, Shmdt, Brk]
 };
 
+/// glibc keeps chunks up to this length, flags included, in a cache for each thread.
+const LONGEST_CACHED_CHUNK: usize = 1040 + 7;
 const USERFAULTFD: usize = if cfg!(target_arch = "x86_64") { 323 } else { 282 };
 
 pub static SHARED: Shared = Shared::new();
@@ -143,40 +145,90 @@ unsafe extern "C" fn syscall(
     }
 }
 
-/// Whether giving up `block` could cost a region its pages. glibc unmaps memory by system calls of its
-/// own, which no preload sees, so this must be foreseen.
+/// What giving up a block could do to a region's pages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Risk {
+    None,
+    /// glibc may join short blocks that were freed earlier, and then find that the heap can shrink.
+    Unforeseeable,
+    Foreseen,
+}
+
+/// glibc unmaps memory by system calls of its own, which no preload sees, so this must be foreseen.
 ///
 /// # Safety
 ///
 /// `block` must be null or live.
 #[inline(always)]
-unsafe fn may_release_pages(block: usize) -> bool {
+unsafe fn risk(block: usize) -> Risk {
     let longest_ignored = SHARED.longest_ignored.load(Relaxed);
-    if longest_ignored == Shared::UNWATCHED || block == 0 {
-        return false;
+    if longest_ignored == Shared::UNWATCHED {
+        return Risk::None;
+    }
+    lay_out_apart();
+    if block == 0 {
+        return Risk::None;
     }
     // SAFETY: the block is live, and the allocator is glibc's.
     unsafe {
         let chunk = Chunk::of(block);
-        chunk.word as u64 > longest_ignored
-            && (chunk.is_mapped()
-                || chunk.top_once_freed().is_some_and(|top| !SHARED.is_harmless(top)))
+        if chunk.word as u64 <= longest_ignored {
+            Risk::None
+        } else if chunk.is_mapped()
+            || chunk.top_once_freed().is_some_and(|top| !SHARED.is_harmless(top))
+        {
+            Risk::Foreseen
+        } else if chunk.word > LONGEST_CACHED_CHUNK {
+            Risk::Unforeseeable
+        } else {
+            Risk::None
+        }
     }
 }
+
+/// Makes the compiler give the straight path to a program that has no region.
+#[cold]
+#[inline(always)]
+fn lay_out_apart() {}
+
+/// Tells the library if `call` has lowered the program break.
+#[inline(always)]
+fn watching_the_break<T>(call: impl FnOnce() -> T) -> T {
+    unsafe extern "C" {
+        /// glibc's record of the break, which costs no system call.
+        safe static __curbrk: AtomicUsize;
+    }
+    let (before, result) = (__curbrk.load(Relaxed), call());
+    if __curbrk.load(Relaxed) < before {
+        hooks().inspect(|hooks| (hooks.break_has_fallen)(before));
+    }
+    result
+}
+
+type Free = unsafe extern "C" fn(usize);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn free(block: usize) {
     // SAFETY: the caller keeps the contract of `free`, which is what `next_free` has.
     unsafe {
-        let next = SHARED.next_free.load(Relaxed);
-        if next.is_null() || may_release_pages(block) {
-            return free_slowly(block);
+        let next =
+            core::mem::transmute::<*mut c_void, Option<Free>>(SHARED.next_free.load(Relaxed));
+        let Some(next) = next else { return free_slowly(block) };
+        match risk(block) {
+            Risk::None => next(block),
+            Risk::Unforeseeable => free_watching_the_break(block, next),
+            Risk::Foreseen => free_slowly(block),
         }
-        core::mem::transmute::<*mut c_void, unsafe extern "C" fn(usize)>(next)(block)
     }
 }
 
 /// Apart, so that `free` needs no frame.
+#[inline(never)]
+unsafe extern "C" fn free_watching_the_break(block: usize, next: Free) {
+    // SAFETY: the caller keeps the contract of `free`.
+    watching_the_break(|| unsafe { next(block) })
+}
+
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn free_slowly(block: usize) {
@@ -187,7 +239,9 @@ unsafe extern "C" fn free_slowly(block: usize) {
         return unsafe { free(block) };
     }
     // SAFETY: as above, and blocks are watched only while a region is pinned.
-    unsafe { by_library(Name::Free, [block, 0, 0, 0, 0, 0], Call::BY_NAME, next.address()) };
+    watching_the_break(|| unsafe {
+        by_library(Name::Free, [block, 0, 0, 0, 0, 0], Call::BY_NAME, next.address())
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -196,14 +250,12 @@ unsafe extern "C" fn realloc(block: usize, size: usize) -> usize {
     // SAFETY: the caller keeps the contract of `realloc`, and blocks are watched only while a region is
     // pinned.
     unsafe {
-        if may_release_pages(block) {
-            return by_library(
-                Name::Realloc,
-                [block, size, 0, 0, 0, 0],
-                Call::BY_NAME,
-                next.address(),
-            );
+        match risk(block) {
+            Risk::None => next.get()(block, size, 0, 0, 0, 0),
+            Risk::Unforeseeable => watching_the_break(|| next.get()(block, size, 0, 0, 0, 0)),
+            Risk::Foreseen => watching_the_break(|| {
+                by_library(Name::Realloc, [block, size, 0, 0, 0, 0], Call::BY_NAME, next.address())
+            }),
         }
-        next.get()(block, size, 0, 0, 0, 0)
     }
 }

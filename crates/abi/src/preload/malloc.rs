@@ -141,6 +141,11 @@ fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, is_sure: bool, call: &mu
     }
 }
 
+/// Regions whose pages have gone unforeseen go on with zeros, and never reach the heap's next pages.
+pub(super) extern "C" fn break_has_fallen(from: usize) {
+    pinning::release_top(program_break()..from, |_| false, program_break);
+}
+
 /// The end of the thread's heap that `address` may lie in, if there is one.
 fn thread_heap_end(address: usize) -> Option<usize> {
     let start = address - address % HEAP_SPACING;

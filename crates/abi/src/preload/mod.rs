@@ -24,7 +24,8 @@ struct Attached {
 }
 
 static ATTACHED: OnceLock<Attached> = OnceLock::new();
-static HOOKS: Hooks = Hooks { call: make_call, before_fork, in_child };
+static HOOKS: Hooks =
+    Hooks { call: make_call, break_has_fallen: malloc::break_has_fallen, before_fork, in_child };
 
 fn symbol(name: &CStr) -> *mut c_void {
     // SAFETY: the name is a C string.

@@ -101,6 +101,41 @@ CASE(a_region_outlives_the_trimming_of_a_threads_heap, ANY)
     OK(pthread_join(thread, NULL));
 }
 
+/* A short block that has been freed keeps its place until a long one is, and then the heap shrinks. */
+CASE(a_region_outlives_a_heap_that_shrinks_late, ANY)
+{
+    struct end *e = pair_with_a_trimmed_heap();
+    uint8_t *hole = allocate(SIZE / 2), *shorts[SIZE / 64];
+    allocate(SIZE);
+    uint8_t *lead = allocate(SIZE), *block = allocate(SIZE);
+    /* These use up the heap's holes, so that the last come after the block. */
+    EACH(it, shorts)
+        *it = allocate(64);
+    free(hole);
+    struct ibv_mr *mr = MADE(ibv_reg_mr(e->pd, block, SIZE, FULL_ACCESS));
+    /* The thread's cache, which would hold on to its blocks, is filled with others. */
+    uint8_t *cached[16];
+    EACH(it, cached)
+        *it = allocate(64);
+    EACH(it, cached)
+        free(*it);
+    free(lead);
+    EACH(it, shorts)
+        free(*it);
+    free(block);
+    CHECK((uint8_t *)sbrk(0) < block);
+    uint8_t *other = memset(allocate(3 * SIZE), UNTOUCHED, 3 * SIZE);
+    advertise(e, mr);
+    if (client) {
+        fill(e->buf, SIZE, 1);
+        perform(e, IBV_WR_RDMA_WRITE, .length = SIZE);
+        perform(e, IBV_WR_RDMA_READ, .length = 8);
+    }
+    barrier();
+    PRISTINE(other, 3 * SIZE);
+    OK(ibv_dereg_mr(mr));
+}
+
 /* Caches of registrations that have no memory hooks rely on this. */
 CASE(a_heap_that_is_never_trimmed_keeps_its_regions, ANY)
 {
