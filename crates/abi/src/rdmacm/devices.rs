@@ -33,6 +33,15 @@ struct Device {
     xrcd: Option<Kept<ibv_xrcd>>,
 }
 
+impl Device {
+    fn open(&mut self) -> Result<Shared> {
+        let Self { guid, context, ref mut pd, .. } = *self;
+        // SAFETY: the table's contexts stay valid.
+        let pd = retain_or_make(pd, || unsafe { keep_pd(created(ibv_alloc_pd(context))?) })?;
+        Ok(Shared { guid, context, pd })
+    }
+}
+
 #[derive(Default)]
 struct Devices {
     all: Vec<Device>,
@@ -73,7 +82,11 @@ pub(super) struct Hold(Epoch);
 
 impl Hold {
     pub fn new() -> Self {
-        lock(&table().devices).holds += 1;
+        let mut devices = lock(&table().devices);
+        devices.holds += 1;
+        // The program may have kept the contexts, and now looks at their `async_fd`. Whoever needs
+        // one that fails to open is told then.
+        devices.all.iter_mut().for_each(|device| _ = device.open());
         Self(Epoch::current())
     }
 }
@@ -128,12 +141,7 @@ fn all() -> Result<Vec<Shared>> {
     if all.is_empty() {
         *all = list_devices()?;
     }
-    let open = |&mut Device { guid, context, ref mut pd, .. }| {
-        // SAFETY: the table's contexts stay valid.
-        let pd = retain_or_make(pd, || unsafe { keep_pd(created(ibv_alloc_pd(context))?) })?;
-        Ok(Shared { guid, context, pd })
-    };
-    all.iter_mut().map(open).collect()
+    all.iter_mut().map(Device::open).collect()
 }
 
 pub(super) fn with_guid(guid: u64) -> Result<Shared> {

@@ -16,6 +16,8 @@ pub(super) struct Opening {
     pub engine: Arc<engine::Context>,
     /// The `cmd_fd` and `async_fd` of a context that outlives this.
     shown_in: Option<[&'static AtomicI32; 2]>,
+    /// The status flags of `async_fd`, such as `O_NONBLOCK`, which pass on to the next opening.
+    flags: Arc<AtomicI32>,
 }
 
 impl Opening {
@@ -30,6 +32,8 @@ impl Opening {
 
 impl Drop for Opening {
     fn drop(&mut self) {
+        // SAFETY: the call only reads the flags.
+        self.flags.store(unsafe { libc::fcntl(self.async_fd(), libc::F_GETFL) }.max(0), Relaxed);
         // The number is about to be free for the program's own files. The next opening may have
         // begun already.
         for field in self.shown_in.iter().flatten() {
@@ -42,20 +46,21 @@ pub(super) enum Openings {
     /// From `ibv_open_device` to `ibv_close_device`.
     One(Arc<Opening>),
     /// Whenever an object or a call needs the device.
-    OnDemand(Mutex<Weak<Opening>>),
+    OnDemand { current: Mutex<Weak<Opening>>, flags: Arc<AtomicI32> },
 }
 
 impl Openings {
     pub fn one(profile: &Arc<Profile>) -> Result<Self> {
-        Ok(Self::One(Arc::new(Opening { engine: profile.device()?.open()?, shown_in: None })))
+        let engine = profile.device()?.open()?;
+        Ok(Self::One(Arc::new(Opening { engine, shown_in: None, flags: Arc::default() })))
     }
 
     pub fn on_demand() -> Self {
-        Self::OnDemand(Mutex::default())
+        Self::OnDemand { current: Mutex::default(), flags: Arc::default() }
     }
 
     pub fn are_on_demand(&self) -> bool {
-        matches!(self, Self::OnDemand(_))
+        matches!(self, Self::OnDemand { .. })
     }
 
     /// What a new context shows.
@@ -72,9 +77,9 @@ impl Openings {
         profile: &Arc<Profile>,
         public: *mut ibv_context,
     ) -> Result<Arc<Opening>> {
-        let mut current = match self {
+        let (mut current, flags) = match self {
             Self::One(opening) => return Ok(Arc::clone(opening)),
-            Self::OnDemand(current) => lock(current),
+            Self::OnDemand { current, flags } => (lock(current), Arc::clone(flags)),
         };
         if let Some(opening) = current.upgrade() {
             return Ok(opening);
@@ -85,7 +90,9 @@ impl Openings {
                 .map(|it| AtomicI32::from_ptr(it))
         };
         let opening =
-            Arc::new(Opening { engine: profile.device()?.open()?, shown_in: Some(fields) });
+            Arc::new(Opening { engine: profile.device()?.open()?, shown_in: Some(fields), flags });
+        // SAFETY: the call only sets the flags, of a descriptor that nobody has seen yet.
+        unsafe { libc::fcntl(opening.async_fd(), libc::F_SETFL, opening.flags.load(Relaxed)) };
         fields.iter().for_each(|field| field.store(opening.async_fd(), Relaxed));
         *current = Arc::downgrade(&opening);
         Ok(opening)

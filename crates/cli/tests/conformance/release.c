@@ -126,6 +126,18 @@ CASE(a_context_of_rdma_cm_outlives_its_list, SOLO)
     holds_only(before);
 }
 
+CASE(a_kept_context_gets_its_descriptor_back_as_it_was, SOLO)
+{
+    struct ibv_context **list = MADE(rdma_get_devices(NULL)), *context = list[0];
+    OK(fcntl(context->async_fd, F_SETFL, O_NONBLOCK));
+    rdma_free_devices(list);
+    cm_channel();
+    CHECK(context->async_fd >= 0);
+    CHECK(fcntl(context->async_fd, F_GETFL) & O_NONBLOCK);
+    close_cm_channel();
+    FAILS_WITH(ibv_get_async_event(context, &(struct ibv_async_event){0}), EAGAIN);
+}
+
 CASE(the_default_pd_lasts_as_long_as_its_regions, SOLO)
 {
     struct holdings before = holdings();
