@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stddef.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 /* Shorter than the 950 ms after which Linux lets other threads in. */
@@ -163,4 +164,30 @@ CASE(heavy_work_for_an_ordinary_program_is_not_real_time, REALTIME)
     barrier();
     if (server)
         UNTIL(has_real_time_thread());
+}
+
+CASE(a_limit_on_real_time_work_does_not_kill_an_ordinary_program, REALTIME)
+{
+    OK(setenv("SOFTVERBS_DIRECT", "off", 1));
+    OK(setrlimit(RLIMIT_RTTIME, &(struct rlimit){1000, 1000}));
+    struct end *e = pair(.size = 16 * MIB);
+    CHECK(!has_real_time_thread());
+    if (client)
+        perform(e, IBV_WR_RDMA_WRITE, .length = 16 * MIB);
+    barrier();
+}
+
+CASE(a_long_read_keeps_to_a_limit_that_is_set_later, REALTIME)
+{
+    OK(setenv("SOFTVERBS_DIRECT", "off", 1));
+    struct end *e = pair(.size = 128 * MIB);
+    if (server)
+        OK(setrlimit(RLIMIT_RTTIME, &(struct rlimit){20000, 20000}));
+    pin();
+    barrier();
+    if (client) {
+        sleep_ms(5);
+        perform(e, IBV_WR_RDMA_READ, .length = 128 * MIB);
+    }
+    barrier();
 }

@@ -101,6 +101,8 @@ fn idle_or_broken(errno: Errno) -> Result<usize, Closed> {
 impl Pipe for Tcp<'_> {
     #[inline]
     fn send(&mut self, bytes: &[u8]) -> Result<usize, Closed> {
+        // A long message is sent in one turn for as long as the peer keeps up.
+        crate::os::sched::keep_to_budget();
         let len = net::send(self.socket, bytes, SendFlags::NOSIGNAL).or_else(idle_or_broken)?;
         self.tap.sent(&bytes[..len]);
         Ok(len)

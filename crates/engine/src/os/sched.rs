@@ -89,6 +89,10 @@ pub unsafe fn prepare(thread: libc::pthread_t) {
             libc::pthread_setaffinity_np(thread, size_of_val(&set), (&raw const set).cast()) == 0
         }
     });
+    // The kernel would kill an ordinary program for what a real-time thread of ours does.
+    if priority_of(0) == 0 && has_time_limit() {
+        return;
+    }
     let limit = getrlimit(Resource::Rtprio)
         .current
         .map_or(MAX_PRIORITY, |limit| limit.min(MAX_PRIORITY as u64) as i32);
@@ -138,9 +142,19 @@ pub fn idle<R>(timeout: Option<Duration>, wait: impl FnOnce(Option<&Timespec>) -
     budget.credit = BURST.min(budget.credit + (budget.woke_at - woke_at) / LIGHT_SHARE);
     let rises = budget.is_lowered && budget.woke_at - began >= QUIET;
     budget.is_lowered &= !rises;
-    // A change of user may have taken the right away.
-    BUDGET.set(Some(budget).filter(|_| !rises || set_policy(libc::SCHED_FIFO, budget.priority)));
+    // A change of user may have taken the right away. A time limit would count all our bursts as
+    // one, since only a wait at real-time priority restarts the kernel's count.
+    let rise = || !has_time_limit() && set_policy(libc::SCHED_FIFO, budget.priority);
+    BUDGET.set(Some(budget).filter(|_| !rises || rise()));
     outcome
+}
+
+/// For work that can go on for any time without reaching [`idle`].
+#[inline]
+pub fn keep_to_budget() {
+    if BUDGET.get().is_some_and(|it| !it.is_lowered && now() - it.woke_at >= BURST) {
+        idle(None, |_| ());
+    }
 }
 
 /// Whether the caller may wait by spinning, which a thread of ours may not at real-time priority.
@@ -184,6 +198,11 @@ impl Budget {
             self.is_lowered = set_policy(libc::SCHED_OTHER, 0);
         }
     }
+}
+
+/// Whether a real-time thread that works for too long without a wait gets the process killed.
+fn has_time_limit() -> bool {
+    getrlimit(Resource::Rttime).current.is_some()
 }
 
 /// Whether the program has a thread that only `priority` lets us preempt.
