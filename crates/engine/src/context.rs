@@ -94,6 +94,7 @@ impl Device {
     pub fn open(self: &Arc<Self>) -> Result<Arc<Context>> {
         self.node()?.start()?;
         self.node()?.check_call(Call::OpenDevice)?;
+        self.node.wire.keeper.join_early(&self.node);
         let events = Arc::new(EventQueue::new()?);
         let mut listeners = lock(&self.node()?.listeners);
         listeners.retain(|listener| listener.strong_count() > 0);

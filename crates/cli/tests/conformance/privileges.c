@@ -118,6 +118,70 @@ CASE(both_change_effective_user, ROOT) { check_after_connecting(change_effective
 CASE(the_server_changes_root, ROOT) { check_after_connecting(change_root, server); }
 CASE(both_change_user_and_root, ROOT) { check_after_connecting(change_both, true); }
 
+/* The server is the first to need the port. */
+static void check_before_listening(void (*on_server)(void), void (*on_client)(void))
+{
+    if (server)
+        on_server();
+    barrier();
+    struct rdma_cm_id *id = server ? cm_prepare(RDMA_PS_TCP) : NULL;
+    if (client) {
+        UNTIL(peer_waits());
+        on_client();
+        id = cm_prepare(RDMA_PS_TCP);
+    }
+    check_all_works(connect_to(id));
+}
+
+static void stay_root(void) {}
+
+static void open_and_change_user(void)
+{
+    device();
+    change_user();
+}
+
+static void make_an_id_and_change_user(void)
+{
+    cm_id(RDMA_PS_TCP);
+    change_user();
+}
+
+static void change_user_and_release(void)
+{
+    open_and_change_user();
+    /* The device's thread has to notice the change. */
+    sleep_ms(QUIET_MS);
+    release_all();
+    sleep_ms(QUIET_MS);
+}
+
+static void probe_and_change_user(void)
+{
+    OK(ibv_close_device(open_device()));
+    OK(setuid(DAEMON + 1));
+}
+
+CASE(the_server_opens_and_changes_user, ROOT)
+{
+    check_before_listening(open_and_change_user, stay_root);
+}
+
+CASE(the_server_changes_user_and_opens_afresh, ROOT)
+{
+    check_before_listening(change_user_and_release, stay_root);
+}
+
+CASE(each_side_becomes_a_user_of_its_own, ROOT)
+{
+    check_before_listening(make_an_id_and_change_user, probe_and_change_user);
+}
+
+CASE(the_client_becomes_the_user_who_has_the_port, ROOT)
+{
+    check_before_listening(change_user, open_and_change_user);
+}
+
 CASE(both_pivot_their_root, ROOT)
 {
     OK(unshare(CLONE_NEWNS));

@@ -51,6 +51,7 @@ pub(super) struct Access {
 impl Access {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
         let node = device.node()?;
+        node.wire.keeper.join_early(node);
         let service = node.cm.get_or_init(|| {
             let service =
                 Arc::new_cyclic(|service| Service::new(Host::new(device, service.clone())));

@@ -98,6 +98,10 @@ impl Admission {
         }
     }
 
+    pub fn has_alias(&self) -> bool {
+        self.listeners.len() > 1
+    }
+
     pub fn add_ticket(&mut self, ticket: Ticket) {
         let is_new = ticket != Ticket::default() && !self.tickets.contains(&ticket);
         if is_new && self.tickets.len() < MAX_TICKETS {

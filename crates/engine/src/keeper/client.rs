@@ -30,6 +30,8 @@ use crate::{Error, GidEntry, Result};
 const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
 /// Keepers that may fail to answer, by exiting just as we call or by not starting, in one call.
 const ATTEMPTS: u32 = 5;
+/// A keeper that is stopped must not hold up a program that has no need of it yet.
+const TICKET_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const MAD_HEADER_LEN: usize = 24;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Whoever has a port may go, but asking for a taken one is slow.
@@ -75,6 +77,28 @@ struct State {
 pub(crate) struct Client(Mutex<State>);
 
 impl Client {
+    /// If local peers use the wire, root joins its keeper before it needs a port. Should it become
+    /// another user first, that user's keeper would hold the port against root's other programs.
+    pub fn join_early(self: &Arc<Self>, node: &Arc<Node>) {
+        if !node.settings.no_shm || node.settings.is_iwarp() || os::user() != 0 {
+            return;
+        }
+        let mut state = lock(&self.0);
+        if state.connected_at != Time::default() {
+            return;
+        }
+        state.node = Arc::downgrade(node);
+        for _ in 0..ATTEMPTS {
+            if state.socket.is_some() || state.connect(self, node).is_err() {
+                return;
+            }
+            if let Some(socket) = &state.socket {
+                let _ = poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&TICKET_TIMEOUT));
+            }
+            state.exchange(node);
+        }
+    }
+
     /// Opens the RoCE port of an address, for a peer that can be reached in no other way.
     pub fn require(
         self: &Arc<Self>,
@@ -242,9 +266,25 @@ impl State {
                 return Err(Error::os("reach the keeper of the RoCE port")(error));
             }
         }
+        if self.leave_former_keeper() {
+            return self.open(client, node, bindings);
+        }
         // The keeper may have gone right after its answer.
         self.keep_in_touch(client);
         Ok(())
+    }
+
+    /// If the keeper of a user that we were finds every port taken, our present user's may have them.
+    fn leave_former_keeper(&mut self) -> bool {
+        let is_taken = |port: &Port| matches!(port, Port::Refused(libc::EADDRINUSE));
+        let leaves = self.socket.is_some()
+            && self.keeper_user != os::user()
+            && self.ports.values().all(is_taken);
+        if leaves {
+            (self.socket, self.alias, self.is_turned_away) = (None, None, true);
+            self.ports.values_mut().for_each(|port| *port = Port::Asked);
+        }
+        leaves
     }
 
     /// Finds or starts a keeper, and tells it all.

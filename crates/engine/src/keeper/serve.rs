@@ -32,6 +32,9 @@ const ORPHAN_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a request waits for its listener. An adapter takes milliseconds to set a client up, and
 /// programs rely on it: perftest tells its client to connect, and only then listens.
 const LISTENER_PATIENCE: Duration = Duration::from_millis(250);
+/// How long we wait for a program that has changed its user to open its device afresh. It could not
+/// start a keeper that serves our user too.
+const REOPEN_PATIENCE: Duration = Duration::from_secs(1);
 /// A client gets no further socket while its unread messages take this much of the kernel's memory,
 /// since each counts as a descriptor in flight.
 const MAX_UNREAD_BYTES: usize = 8 << 10;
@@ -91,6 +94,8 @@ pub(super) struct Keeper {
     pub succession: Succession,
     /// Until then a listener may be unknown only because its process has not come back yet.
     recovering_until: Time,
+    /// We do not end before then.
+    stays_until: Time,
     /// Messages that have no addressee yet, each with when to give up.
     held: Vec<(Time, Letter)>,
     /// Each with when it is due and how often it has been said, earliest first.
@@ -132,6 +137,7 @@ impl Keeper {
             groups: HashMap::new(),
             succession: Succession::default(),
             recovering_until: Time::default(),
+            stays_until: Time::default(),
             held: Vec::new(),
             farewells: VecDeque::new(),
             senders: Senders::default(),
@@ -149,7 +155,7 @@ impl Keeper {
             self.route_mads(&mut inbox);
             self.say_farewells();
             self.succession.seek(&mut self.clients);
-            if self.clients.is_empty() && self.farewells.is_empty()
+            if self.clients.is_empty() && self.farewells.is_empty() && os::now() >= self.stays_until
                 || !self.is_busy() && self.hand_over()
             {
                 return;
@@ -160,7 +166,8 @@ impl Keeper {
 
     /// Whether anything waits for its time.
     fn is_busy(&self) -> bool {
-        !self.held.is_empty()
+        self.clients.is_empty()
+            || !self.held.is_empty()
             || !self.farewells.is_empty()
             || self.clients.iter().any(|client| !client.asked.is_empty())
     }
@@ -197,6 +204,9 @@ impl Keeper {
         let now = os::now();
         for client in clients.extract_if(.., |client| client.gone) {
             self.succession.note_departure();
+            if self.admission.has_alias() {
+                self.stays_until = now + REOPEN_PATIENCE;
+            }
             if let Some(file) = &client.pending {
                 PendingResponses::send_left(file, &self.senders, &mut self.batch);
             }
