@@ -294,7 +294,8 @@ CASE(a_region_keeps_shared_pages_shared, ANY)
     SCENARIOS(SCENARIO(shared_file, unmap_one_of_two), SCENARIO(shared, discard_shared),
               SCENARIO(shared, make_read_only), SCENARIO(segment, detach),
               SCENARIO(private, attach_over), SCENARIO(shared, punch),
-              SCENARIO(shared, map_over_a_hole), SCENARIO(shared_twice, unmap_the_end_first));
+              SCENARIO(shared, map_over_a_hole), SCENARIO(shared_twice, unmap_the_end_first),
+              SCENARIO(shared, protect_up_to_a_hole));
 }
 
 CASE(a_region_follows_its_pages, ANY)
@@ -314,7 +315,7 @@ CASE(a_region_ignores_protection, ANY)
 {
     SCENARIOS(SCENARIO(private, make_read_only), SCENARIO(private, protect_a_part),
               SCENARIO(private, protect_for_a_while), SCENARIO(mixed, make_read_only),
-              SCENARIO(private, protect_up_to_a_hole), SCENARIO(shared, protect_up_to_a_hole),
+              SCENARIO(private, protect_up_to_a_hole),
               SCENARIO(private, make_read_only_undumpable));
 }
 
