@@ -100,15 +100,20 @@ pub struct Hello {
     pub windows: u32,
     /// Where the stream begins.
     pub buffer: Span,
+    /// It sends [`Message::Leaving`] before it exits. rdma-core neither does that nor reads the flag.
+    pub announces_leaving: bool,
 }
 
 impl Hello {
     const VERSION: u8 = 1;
     const BIG_ENDIAN: u8 = 1;
     const HAS_IOMAP: u8 = 2;
+    const ANNOUNCES_LEAVING: u8 = 0x80;
 
     pub fn encode(&self) -> Vec<u8> {
-        let flags = Self::HAS_IOMAP | if self.order == Order::Big { Self::BIG_ENDIAN } else { 0 };
+        let flags = Self::HAS_IOMAP
+            | if self.order == Order::Big { Self::BIG_ENDIAN } else { 0 }
+            | if self.announces_leaving { Self::ANNOUNCES_LEAVING } else { 0 };
         let [high, low] = self.credits.to_be_bytes();
         let head = [Self::VERSION, flags, high, low, 0, 0, 0, table_code(self.windows)];
         [&head[..], &self.adverts.encode(Order::Big), &self.buffer.encode(Order::Big)].concat()
@@ -125,6 +130,7 @@ impl Hello {
             adverts: span(8).filter(|adverts| adverts.len > 0)?,
             windows: if flags & Self::HAS_IOMAP == 0 { 0 } else { table_size(windows) },
             buffer: span(24)?,
+            announces_leaving: flags & Self::ANNOUNCES_LEAVING != 0,
         })
     }
 }
@@ -244,11 +250,20 @@ mod tests {
     fn a_hello_has_the_protocols_layout_and_is_refused_when_cut_short() {
         let adverts = Span { addr: 0x0102_0304_0506_0708, key: Key(0x090a_0b0c), len: 2 };
         let buffer = Span { addr: 0x1000, key: Key(7), len: 0x1_0000 };
-        let hello = Hello { order: Order::Little, credits: 384, adverts, windows: 512, buffer };
+        let hello = Hello {
+            order: Order::Little,
+            credits: 384,
+            adverts,
+            windows: 512,
+            buffer,
+            announces_leaving: false,
+        };
         let bytes = hello.encode();
         assert_eq!(bytes[..8], [1, 2, 1, 128, 0, 0, 0, 130]);
         assert_eq!(bytes[8..24], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 0, 0, 0, 2]);
         assert_eq!(Hello::parse(&bytes), Some(hello));
+        let ours = Hello { announces_leaving: true, ..hello };
+        assert_eq!(Hello::parse(&ours.encode()), Some(ours));
         assert!((0..bytes.len()).all(|len| Hello::parse(&bytes[..len]).is_none()));
         assert_eq!(Hello::parse(&[0; 56]), None);
     }

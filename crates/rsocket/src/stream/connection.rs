@@ -68,6 +68,7 @@ impl Resources {
             adverts: self.tables.adverts(),
             windows: self.options.mappings,
             buffer: self.incoming.half_at(0),
+            announces_leaving: true,
         }
     }
 }
@@ -341,8 +342,9 @@ impl Connection {
             0 if into.is_empty() => Ok(0),
             0 if !self.is_at_end() => Err(Error::WouldBlock),
             0 if skip == 0 => {
-                // A peer that died may have accepted more than has arrived.
-                let is_cut_short = self.reads && !self.is_whole;
+                // A peer that died may have accepted more than has arrived. One on rdma-core looks the
+                // same when it has only exited, and its programs count on an end of file.
+                let is_cut_short = self.reads && !self.is_whole && self.peer.announces_leaving;
                 let error = self.error.take().or(is_cut_short.then_some(Errno::CONNRESET));
                 error.map_or(Ok(0), |errno| Err(errno.into()))
             }
