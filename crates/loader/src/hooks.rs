@@ -26,6 +26,7 @@ pub enum Name {
     Free,
     Realloc,
     MallocTrim,
+    Mlockall,
 }
 
 /// A call of the program's that has yet to be made.

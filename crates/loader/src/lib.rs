@@ -21,6 +21,7 @@ mod elf;
 mod hooks;
 #[cfg(feature = "interpose")]
 mod libiscsi;
+mod locked;
 #[cfg(feature = "interpose")]
 mod memory;
 #[cfg(feature = "interpose")]
@@ -93,7 +94,9 @@ fn load() -> *mut c_void {
         let folder = if slash.is_null() { 0 } else { slash.offset_from(facade) as c_int + 1 };
         snprintf(path, PATH_MAX, c"%.*s%s".as_ptr(), folder, facade, LIBRARY.as_ptr());
 
-        let handle = dlopen(path, RTLD_NOW | RTLD_NODELETE);
+        let open = || dlopen(path, RTLD_NOW | RTLD_NODELETE);
+        let handle =
+            Some(open()).filter(|it| !it.is_null()).unwrap_or_else(|| locked::retry_unlocked(open));
         let lookup =
             if handle.is_null() { handle } else { dlsym(handle, c"softverbs_lookup".as_ptr()) };
         if lookup.is_null() {

@@ -49,10 +49,10 @@ pub extern "C" fn in_child() {
 
 /// # Safety
 ///
-/// The arguments must keep the contract of the function `next`, and a region must have been pinned.
+/// The arguments must keep the contract of the function `next`, and the library must have attached.
 #[inline(never)]
 unsafe fn by_library(name: Name, arguments: [usize; 6], number: usize, next: *mut c_void) -> usize {
-    // SAFETY: the caller's promise, by which the library has attached.
+    // SAFETY: the caller's promise.
     unsafe { (hooks().unwrap_unchecked().call)(&Call { name, arguments, number, next }) }
 }
 
@@ -83,6 +83,21 @@ macro_rules! interpose {
 interpose!(mprotect => Mprotect, "mprotect");
 interpose!(pkey_mprotect => PkeyMprotect, "pkey_mprotect");
 interpose!(malloc_trim => MallocTrim, "malloc_trim");
+
+/// It concerns the library's own mappings, and so is passed on whether or not a region is pinned.
+#[unsafe(export_name = "mlockall")]
+unsafe extern "C" fn lock_all(flags: usize) -> usize {
+    let next = next!(mlockall);
+    // SAFETY: the call takes only flags, and the library has attached if there are hooks.
+    unsafe {
+        match hooks() {
+            Some(_) => {
+                by_library(Name::Mlockall, [flags, 0, 0, 0, 0, 0], Call::BY_NAME, next.address())
+            }
+            None => next.get()(flags, 0, 0, 0, 0, 0),
+        }
+    }
+}
 
 /// The memory hooks of UCX, libfabric and Open MPI find these functions with `dlsym`, and patch their
 /// code so as to see glibc's own calls too. So `dlsym` must not find ours.

@@ -2,10 +2,12 @@
 //! translated here for the engine's pinning.
 //!
 //! These functions run inside allocators and other libraries' memory hooks, so they must not allocate.
+//! `mlockall` is the exception.
 
 #[path = "../../../loader/src/hooks.rs"]
 #[expect(dead_code, reason = "the preload uses the rest")]
 mod hooks;
+mod locking;
 mod malloc;
 mod mappings;
 mod sanitizer;
@@ -123,6 +125,7 @@ unsafe extern "C" fn make_call(call: &Call) -> usize {
             (Name::Free | Name::Realloc | Name::MallocTrim, Some(it)) if it.uses_glibc_malloc => {
                 malloc::make(it.shared, &mut pending)
             }
+            (Name::Mlockall, _) => locking::lock_all(&mut pending),
             _ => mappings::make(&mut pending),
         }
         *libc::__errno_location() = pending.errno;

@@ -103,6 +103,15 @@ fn with_all_memory_locked(link: Link, pair: &Pair) {
     }
 }
 
+fn locks_all_as_an_ordinary_user(pair: &Pair) {
+    for case in ["before_opening", "after_connecting"] {
+        let case = format!("locking::all_memory_is_locked_{case}");
+        let features = [&Link::Shm.features()[..], &["prompted"]].concat();
+        let pair = both(pair, |site| Site { memlock: 8 << 20, ..site });
+        assert_eq!(all_succeed(start_case(&features, &pair, program(), &case)), ["passed\n"; 2]);
+    }
+}
+
 fn forty_peers_fit_a_gigabyte() {
     let scale = stage::compile("scale", "scale", "-libverbs -lrdmacm");
     lone_site().start(&format!("prlimit --as=1024000000 {scale} processes 41")).succeeds();
@@ -138,6 +147,10 @@ pub fn add_tests(plan: &mut Plan) {
     Link::Shm
         .add(plan, "preload::files_end_at_their_size_limit", files_end_at_their_size_limit)
         .needs(&[Need::Compiler]);
+    for link in [Link::Shm, Link::Veth] {
+        link.add(plan, "preload::locks_all_as_an_ordinary_user", locks_all_as_an_ordinary_user)
+            .needs(&[Need::Compiler]);
+    }
     for link in [Link::Shm, Link::Veth, Link::Iwarp] {
         link.add(plan, "preload::under_a_file_size_limit", move |pair| {
             under_a_file_size_limit(link, pair)

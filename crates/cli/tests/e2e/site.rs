@@ -23,6 +23,8 @@ pub struct Site {
     /// The kernel's device in the lab's guest, which then takes the place of softverbs.
     pub guest_device: Option<&'static str>,
     pub user: u32,
+    /// The bytes that programs may lock. By default it is what an ordinary container allows.
+    pub memlock: u64,
     /// A command that `softverbs` runs under.
     pub wrapper: &'static str,
     /// A library in the stage's folder that programs start with.
@@ -39,6 +41,7 @@ impl Site {
             address6,
             guest_device: None,
             user: NOBODY,
+            memlock: 64 << 10,
             wrapper: "",
             preload: None,
             options: std::env::var("SOFTVERBS_TEST_OPTIONS").unwrap_or_default(),
@@ -62,8 +65,7 @@ impl Site {
         self.guest_device.is_some().into()
     }
 
-    /// Starts a program, with no more locked memory than an ordinary container allows.
-    /// `line` is split at spaces.
+    /// Starts a program. `line` is split at spaces.
     pub fn start(&self, line: &str) -> Process {
         if self.guest_device.is_some() {
             return lab::start(line);
@@ -73,7 +75,7 @@ impl Site {
         let mut command = self.host.command(Some(self.user));
         command.env("XDG_CACHE_HOME", stage::folder());
         command.envs(self.preload.map(|name| ("LD_PRELOAD", stage::folder().join(name))));
-        command.args(["prlimit", "--memlock=65536", "--core=0"]).args(&words);
+        command.args(["prlimit", &format!("--memlock={}", self.memlock), "--core=0"]).args(&words);
         Process::start(format!("[{}] {}", self.address, words.join(" ")), &mut command)
     }
 

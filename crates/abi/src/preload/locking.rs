@@ -1,0 +1,41 @@
+//! `mlockall(MCL_CURRENT)`, which Linux refuses if the whole address space is larger than the program may
+//! lock. Our library and glibc's reserve for our thread are, so the program's mappings are locked singly.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::ptr::without_provenance;
+
+use super::Pending;
+
+pub(super) fn lock_all(call: &mut Pending<'_>) {
+    let flags = call.call.arguments[0] as c_int;
+    if call.succeeds() || call.errno != libc::ENOMEM {
+        return;
+    }
+    let Ok(maps) = std::fs::read("/proc/thread-self/maps") else { return };
+    let on_fault = if flags & libc::MCL_ONFAULT == 0 { 0 } else { libc::MLOCK_ONFAULT };
+    // SAFETY: locking changes no byte.
+    let lock = |it: Range<usize>| unsafe {
+        libc::mlock2(without_provenance(it.start), it.len(), on_fault) == 0
+    };
+    let is_locked = String::from_utf8_lossy(&maps).lines().filter_map(programs_mapping).all(lock);
+    // SAFETY: as above. Without `MCL_CURRENT` the call is not refused for the size.
+    unsafe {
+        if !is_locked {
+            libc::munlockall();
+        } else if flags & libc::MCL_FUTURE == 0 || libc::mlockall(flags & !libc::MCL_CURRENT) == 0 {
+            call.result = 0;
+        }
+    }
+}
+
+/// The range in a line of the list of mappings, unless it is ours, the kernel's or inaccessible.
+fn programs_mapping(line: &str) -> Option<Range<usize>> {
+    let (range, rest) = line.split_once(' ')?;
+    let (start, end) = range.split_once('-')?;
+    let is_ours = ["/libsoftverbs.so", "/memfd:softverbs-"].iter().any(|name| rest.contains(name))
+        && !rest.contains("softverbs-memory");
+    let hex = |text| usize::from_str_radix(text, 16).ok();
+    (!is_ours && !rest.starts_with("---") && !rest.contains(" [v"))
+        .then_some(hex(start)?..hex(end)?)
+}
