@@ -73,6 +73,7 @@ pub use xrc::{OpenMode, Xrcd};
 /// For the preload, which stands in front of the calls by which a program could harm its regions.
 pub mod preload {
     pub use crate::memory::{Preload, copy_before_fork, install_in_child, pinning};
+    pub use crate::os::maps;
 }
 
 /// For layers above the engine that live in the user's process too: descriptors that a forked child

@@ -5,6 +5,8 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::without_provenance;
 
+use softverbs_engine::preload::maps::{self, Line};
+
 use super::Pending;
 
 pub(super) fn lock_all(call: &mut Pending<'_>) {
@@ -12,7 +14,7 @@ pub(super) fn lock_all(call: &mut Pending<'_>) {
     if call.succeeds() || call.errno != libc::ENOMEM {
         return;
     }
-    let Ok(maps) = std::fs::read("/proc/thread-self/maps") else { return };
+    let Ok(maps) = std::fs::read(maps::PATH) else { return };
     let on_fault = if flags & libc::MCL_ONFAULT == 0 { 0 } else { libc::MLOCK_ONFAULT };
     // SAFETY: locking changes no byte.
     let lock = |it: Range<usize>| unsafe {
@@ -31,11 +33,8 @@ pub(super) fn lock_all(call: &mut Pending<'_>) {
 
 /// The range in a line of the list of mappings, unless it is ours, the kernel's or inaccessible.
 fn programs_mapping(line: &str) -> Option<Range<usize>> {
-    let (range, rest) = line.split_once(' ')?;
-    let (start, end) = range.split_once('-')?;
-    let is_ours = ["/libsoftverbs.so", "/memfd:softverbs-"].iter().any(|name| rest.contains(name))
-        && !rest.contains("softverbs-memory");
-    let hex = |text| usize::from_str_radix(text, 16).ok();
-    (!is_ours && !rest.starts_with("---") && !rest.contains(" [v"))
-        .then_some(hex(start)?..hex(end)?)
+    let Line { range, rights, name, .. } = Line::parse(line)?;
+    let is_ours = ["/libsoftverbs.so", "/memfd:softverbs-"].iter().any(|ours| name.contains(ours))
+        && !name.contains("softverbs-memory");
+    (!is_ours && !rights.starts_with("---") && !name.starts_with("[v")).then_some(range)
 }

@@ -23,6 +23,7 @@ use rustix::process::{self, Resource, Rlimit, WaitOptions, getrlimit, setrlimit}
 
 use crate::os::fork::Fd;
 use crate::os::mapped_vec::MappedVec;
+use crate::os::maps::{self, Line};
 
 const NAME: &CStr = c"softverbs-keeper";
 const PARENT_NAME: &CStr = c"softverbs-wait";
@@ -116,17 +117,15 @@ fn large_anonymous_mappings() -> Vec<Range<usize>> {
     let thread = unsafe { libc::pthread_self() } as usize;
     let mut end_of_data = 0;
     let parse = |line: &str| {
-        let mut fields = line.split_whitespace();
-        let (start, end) = fields.next()?.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        let (is_private_data, has_file) = (fields.next()? == "rw-p", fields.nth(2)? != "0");
+        let Line { range, rights, inode, name, .. } = Line::parse(line)?;
+        let (is_private_data, has_file) = (rights == "rw-p", inode != 0);
         if is_private_data && has_file {
             end_of_data = range.end;
         }
-        let is_static = range.start == end_of_data && fields.next() != Some("[heap]");
+        let is_static = range.start == end_of_data && name != "[heap]";
         (is_private_data && !has_file && !is_static).then_some(range)
     };
-    let maps = std::fs::read("/proc/thread-self/maps").unwrap_or_default();
+    let maps = std::fs::read(maps::PATH).unwrap_or_default();
     let mut all: Vec<_> = String::from_utf8_lossy(&maps).lines().filter_map(parse).collect();
     all.retain(|range| range.len() >= MIN_DISCARDED_BYTES && !range.contains(&thread));
     all.sort_by_key(|range| std::cmp::Reverse(range.len()));

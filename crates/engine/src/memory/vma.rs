@@ -7,6 +7,8 @@ use std::os::fd::AsRawFd;
 
 use rustix::mm::{MsyncFlags, msync};
 
+use crate::os::maps::{self, Line};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
     Private,
@@ -30,7 +32,7 @@ pub struct Vma {
 
 /// The parts of `range`, in order, or `None` unless all of it is mapped with the access asked for.
 pub fn covering(range: Range<usize>, writable: bool) -> Option<Vec<Vma>> {
-    let by_proc = File::open("/proc/thread-self/maps").and_then(|maps| {
+    let by_proc = File::open(maps::PATH).and_then(|maps| {
         by_query(&maps, range.clone()).or_else(|_| by_listing(maps, range.clone()))
     });
     let mut vmas = by_proc.unwrap_or_else(|_| by_msync(range.clone()).into_iter().collect());
@@ -113,15 +115,11 @@ fn by_listing(maps: File, range: Range<usize>) -> io::Result<Vec<Vma>> {
     Ok(vmas)
 }
 
-/// A line begins `start-end rwxp offset device inode`.
 fn parse(line: &str) -> Option<Vma> {
-    let hex = |text| usize::from_str_radix(text, 16).ok();
-    let mut fields = line.split(' ');
-    let (start, end) = fields.next()?.split_once('-')?;
-    let (rights, offset, inode) = (fields.next()?, fields.next()?, fields.nth(1)?.parse().ok()?);
+    let Line { range, rights, offset, inode, .. } = Line::parse(line)?;
     Some(Vma {
-        range: hex(start)?..hex(end)?,
-        sharing: sharing(rights.ends_with('s'), hex(start)?, (inode, hex(offset)?)),
+        sharing: sharing(rights.ends_with('s'), range.start, (inode, offset)),
+        range,
         has_file: inode != 0,
         readable: rights.contains('r'),
         writable: rights.contains('w'),

@@ -7,6 +7,7 @@ pub mod atomic;
 pub mod fork;
 pub mod mapped_vec;
 pub mod mapping;
+pub mod maps;
 #[cfg(test)]
 pub mod model;
 pub mod process;
