@@ -87,5 +87,5 @@ pub mod guest {
     pub use crate::os::sched::{idle, may_spin, yield_now};
     pub use crate::os::thread::spawn;
     pub use crate::os::worker::Worker;
-    pub use crate::os::{lock, unix, warn};
+    pub use crate::os::{lock, random, unix, warn};
 }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use softverbs_engine::guest::random;
+
 use crate::driver::{Driver, FLUSH_PATIENCE, Face};
 use crate::listener::Listening;
-use crate::name::random;
 use crate::parts::Parts;
 use crate::reactor::Watcher;
 use crate::successor::Successor;

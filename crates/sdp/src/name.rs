@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use rustix::net::{self, SocketAddrUnix};
+use softverbs_engine::guest::random;
 use zerocopy::big_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -67,15 +68,6 @@ impl Description {
         // Without a name, the socket still carries its data.
         let name = SocketAddrUnix::new_abstract_name(&[PREFIX, raw.as_bytes()].concat());
         let _ = name.and_then(|name| net::bind(far, &name));
-    }
-}
-
-/// A number that others cannot guess, and that a forked child does not repeat.
-pub(crate) fn random() -> u64 {
-    let mut bytes = [0; 8];
-    match rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()) {
-        Ok(_) => u64::from_ne_bytes(bytes),
-        Err(_) => fastrand::u64(..),
     }
 }
 

@@ -76,7 +76,7 @@ pub fn unread_by_peer(socket: impl std::os::fd::AsFd) -> usize {
     count.unwrap_or(0) as usize
 }
 
-/// An unpredictable number.
+/// An unpredictable number, which a forked child does not repeat.
 pub fn random() -> u64 {
     let mut bytes = [0; 8];
     match rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty())) {
