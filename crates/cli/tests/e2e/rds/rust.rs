@@ -41,6 +41,16 @@ impl Side {
         datagram.cookie
     }
 
+    fn exchange(&self, text: &[u8]) {
+        if self.is_client {
+            self.say(text);
+            self.hear(text);
+        } else {
+            self.hear(text);
+            self.say(text);
+        }
+    }
+
     fn perform(&self, operation: Operation) -> Status {
         self.socket.send(&Message::new(b"").with(operation.notify().token(7))).unwrap();
         match self.socket.receive(&mut [], Duration::from_secs(60)).unwrap() {
@@ -59,7 +69,10 @@ impl Side {
 
 /// Each side breaks the connection in turn, with messages in flight.
 fn resets(side: &Side) {
+    // Data can overtake the RTU, so a link is sure to be counted only once a side has sent by it.
+    // The two sides therefore exchange a message on the first link, and on the last.
     let period = MESSAGES / RESETS;
+    side.exchange(b"start");
     for number in 0..MESSAGES {
         if side.is_client {
             side.say(&number.to_be_bytes())
@@ -74,14 +87,7 @@ fn resets(side: &Side) {
             if side.is_client { _ = side.hear(b"next") } else { side.say(b"next") }
         }
     }
-    // Data can overtake the RTU, so a link is sure to be counted only once a side has sent by it.
-    if side.is_client {
-        side.say(b"end");
-        side.hear(b"end");
-    } else {
-        side.hear(b"end");
-        side.say(b"end");
-    }
+    side.exchange(b"end");
     let connects = Report::take().unwrap().connections[0].connects;
     assert!(connects > RESETS.into(), "{connects} connects");
 }
