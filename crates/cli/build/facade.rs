@@ -22,8 +22,8 @@ macro_rules! symbols {
     };
 }
 
-const IBVERBS: &[Symbol] = include!("../../abi/src/symbols/ibverbs.rs");
-const RDMACM: &[Symbol] = include!("../../abi/src/symbols/rdmacm.rs");
+const IBVERBS: &[Symbol] = include!("../../surfaces/abi/src/symbols/ibverbs.rs");
+const RDMACM: &[Symbol] = include!("../../surfaces/abi/src/symbols/rdmacm.rs");
 
 /// Each facade's name, its symbols and the facade that it depends on. Programs that load the
 /// libraries themselves often try the names without a number first.

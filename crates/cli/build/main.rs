@@ -19,17 +19,10 @@ fn run(command: &mut Command) {
     assert!(status.success(), "{command:?}: {status}");
 }
 
-/// Asks to be run again when any other crate changes.
+/// Asks to be run again when a crate of the libraries changes.
 fn watch(crates: &Path) {
-    let mut paths = vec![crates.join("../Cargo.toml"), crates.join("../Cargo.lock")];
-    for entry in fs::read_dir(crates).expect("the workspace's crates") {
-        let folder = entry.expect("a crate").path();
-        if !folder.ends_with("cli") {
-            paths.extend([folder.join("Cargo.toml"), folder.join("src")]);
-        }
-    }
-    for path in paths.iter().filter(|path| path.exists()) {
-        println!("cargo::rerun-if-changed={}", path.display());
+    for path in ["../Cargo.toml", "../Cargo.lock", "core", "softverbs", "upper", "surfaces"] {
+        println!("cargo::rerun-if-changed={}", crates.join(path).display());
     }
 }
 
@@ -42,7 +35,7 @@ fn build_library(crates: &Path, out: &Path) -> PathBuf {
 
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args(["rustc", "--lib", "--crate-type=cdylib", "--manifest-path"]);
-    cargo.arg(crates.join("abi/Cargo.toml")).arg("--target").arg(variable("TARGET"));
+    cargo.arg(crates.join("surfaces/abi/Cargo.toml")).arg("--target").arg(variable("TARGET"));
     cargo.arg("--target-dir").arg(&target_dir).args(release.then_some("--release"));
     cargo.args(["--", &format!("-Clink-arg=-Wl,-soname,{LIBRARY},-z,nodelete")]);
     // This function takes the dynamic loader's lock, so a thread of ours could not start while a
@@ -68,7 +61,7 @@ fn main() {
     } else {
         watch(&crates);
         fs::copy(build_library(&crates, &out), out.join(LIBRARY)).expect("the built library");
-        facades = facade::build_all(&crates.join("loader/src/lib.rs"), &out);
+        facades = facade::build_all(&crates.join("surfaces/loader/src/lib.rs"), &out);
     }
 
     let mut hasher = DefaultHasher::new();

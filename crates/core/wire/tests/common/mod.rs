@@ -10,7 +10,7 @@ const IPV6_HEADER: usize = 40;
 
 /// The fuzz targets use this file too, from their own crate.
 fn folder() -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../wire/tests/captures")
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../core/wire/tests/captures")
 }
 
 /// The name of every capture, without `.pcap`.

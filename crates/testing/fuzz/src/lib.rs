@@ -3,7 +3,7 @@
 //! `scripts/fuzz` runs them under libFuzzer. The tests here give each a few thousand seeded
 //! mutations of those inputs.
 
-#[path = "../../wire/tests/common/mod.rs"]
+#[path = "../../../core/wire/tests/common/mod.rs"]
 mod captures;
 mod driver;
 mod seeds;
