@@ -62,7 +62,10 @@ fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
 }
 
 pub fn show(options: &DeviceOptions, json: bool) -> Result<(), Failure> {
-    let (devices, mut out) = (options.config_without_capture()?.create()?, io::stdout().lock());
+    let (devices, mut out) = (
+        softverbs_engine::Device::create_all(&options.config_without_capture()?)?,
+        io::stdout().lock(),
+    );
     softverbs_engine::check_fault_scopes(&devices)?;
     if json {
         let all: Result<serde_json::Value, _> = devices.iter().map(|it| as_json(it)).collect();

@@ -10,8 +10,8 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use softverbs::Backend;
-use softverbs_engine::guest::source_towards;
 use softverbs_ipoib::{Config, Interface, Mode, OnReject, Prefix};
+use softverbs_os::source_towards;
 
 use crate::failure::Failure;
 use crate::options::DeviceOptions;
@@ -119,7 +119,7 @@ impl Options {
 /// The address of the fabric that leads to the peers, or else the first that suits.
 fn choose_gid(config: &Config, device: &DeviceOptions) -> Result<IpAddr, Failure> {
     let mut addresses = Vec::new();
-    for device in device.config()?.create()? {
+    for device in softverbs_engine::Device::create_all(&device.config()?)? {
         for number in 1..=device.port_count() {
             let port = device.port(number)?;
             addresses.extend(port.gids.iter().flatten().map(|it| (port.active, it.gid.ip())));

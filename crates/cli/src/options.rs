@@ -75,7 +75,7 @@ impl DeviceOptions {
     /// not left for the program to meet as a missing device.
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
         let config = self.config()?;
-        softverbs_engine::check_fault_scopes(&config.create()?)?;
+        softverbs_engine::check_fault_scopes(&softverbs_engine::Device::create_all(&config)?)?;
         // A capture that is already under way, in the job that runs us, goes on.
         let running = Config::from_env().map(|job| job.devices).unwrap_or_default();
         for Settings { capture, counters, explain, .. } in &config.devices {

@@ -80,8 +80,10 @@ macro_rules! symbols {
 }
 
 /// Each `name@version`, and the heading that it is declared under.
-const DECLARED: [&[(&str, &str)]; 2] =
-    [include!("../../surfaces/abi/src/symbols/ibverbs.rs"), include!("../../surfaces/abi/src/symbols/rdmacm.rs")];
+const DECLARED: [&[(&str, &str)]; 2] = [
+    include!("../../surfaces/abi/src/symbols/ibverbs.rs"),
+    include!("../../surfaces/abi/src/symbols/rdmacm.rs"),
+];
 
 /// Whether `key` is declared unsupported. If so its `function` must refuse when it is called.
 fn refuses(key: &str, function: *const c_void) -> bool {

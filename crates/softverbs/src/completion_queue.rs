@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
-use softverbs_engine::guest::lock;
+use softverbs_os::lock;
 
 use crate::error::During;
 use crate::ledger::{self, Anchor, Entry};

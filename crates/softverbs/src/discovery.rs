@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use softverbs_engine::guest::source_towards;
+use softverbs_os::source_towards;
 
 use crate::backend::{Either, soft, system};
 use crate::error::During;

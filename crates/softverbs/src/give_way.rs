@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use softverbs_engine::guest::{may_spin, yield_now};
+use softverbs_os::{may_spin, yield_now};
 
 /// A yield that takes this long has handed a whole turn to another thread.
 const WHOLE_TURN: Duration = Duration::from_micros(500);

@@ -37,13 +37,10 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
-pub use softverbs_engine::guest::{
-    Fd, Worker, checked_len, grow, idle, lock, spawn, unshrinkable_file,
-};
-use softverbs_engine::guest::{
-    connect_or_launch, keeps_parent_waiting, launch_for_layer, layer_listener, unix,
-};
 use softverbs_engine::{Setting, Settings};
+use softverbs_os::keeper::{connect_or_launch, keeps_parent_waiting, launch, task_with};
+use softverbs_os::unix;
+pub use softverbs_os::{Fd, Worker, checked_len, grow, idle, lock, spawn, unshrinkable_file};
 
 use crate::Backend;
 use crate::backend::engine_error;
@@ -75,7 +72,7 @@ impl Keeper {
     pub unsafe fn enter_if_asked(&self) {
         // SAFETY: the caller's promise, and the process ends before `main` can run.
         unsafe {
-            if let Some(listener) = layer_listener(self.name) {
+            if let Some((_, listener)) = task_with(self.name) {
                 (self.serve)(Door(listener));
                 libc::_exit(0);
             }
@@ -95,11 +92,11 @@ impl Keeper {
     ///
     /// If a setting is wrong, another user holds its name, or no process can be started.
     pub fn connect(&self) -> io::Result<Channel> {
-        let fabric = Settings::from_env().map_err(engine_error)?.fabric;
+        let fabric = Settings::from_env().map_err(|it| engine_error(it.into()))?.fabric;
         let user = rustix::process::geteuid().as_raw();
         let name = format!("softverbs/{fabric}/{}/{user}", self.name);
         let serve = |listener| (self.serve)(Door(listener));
-        let launch = |listener| launch_for_layer(self.name, listener, Self::settings(), &serve);
+        let launch = |listener| launch(self.name, &listener, Self::settings(), &serve);
         connect_or_launch(&name, launch).map(Channel)
     }
 }

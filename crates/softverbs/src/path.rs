@@ -4,9 +4,9 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use softverbs_engine::guest::source_towards;
 use softverbs_engine::verbs::{self, Address};
 use softverbs_engine::wire;
+use softverbs_os::source_towards;
 
 use crate::{Device, Error, ErrorKind, ProtectionDomain, Qpn, Result, Transport, backend};
 

@@ -35,7 +35,7 @@ use std::task::Poll;
 use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
 use ::tokio::sync::{self, OwnedSemaphorePermit, Semaphore, oneshot};
-use softverbs_engine::guest::lock;
+use softverbs_os::lock;
 
 use crate::{
     Completion, CompletionQueue, ConnectOptions, ConnectRequest, Error, Event, Events, Listener,

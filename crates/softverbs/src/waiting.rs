@@ -5,7 +5,7 @@ use std::sync::{Condvar, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use softverbs_engine::guest::idle;
+use softverbs_os::idle;
 
 /// `None` never comes.
 #[derive(Clone, Copy)]

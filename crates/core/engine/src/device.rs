@@ -44,6 +44,15 @@ impl Device {
         }))
     }
 
+    /// Makes the devices of `config`, which are the caller's own.
+    pub fn create_all(config: &Config) -> Result<Vec<Arc<Self>>> {
+        let create = |(index, settings): (_, &Settings)| match Self::new(settings.clone()) {
+            Err(Error::Settings(refused)) => Err(config.locate(index, refused).into()),
+            outcome => outcome,
+        };
+        config.devices.iter().enumerate().map(create).collect()
+    }
+
     /// Makes the successor of the last device of `profile`.
     pub(crate) fn next(profile: &Arc<Profile>) -> Result<Arc<Self>> {
         let node = Node::new(profile.settings.clone(), &profile.history)?;
@@ -73,7 +82,7 @@ impl Device {
         }
         let mut config = Config::from_env()?;
         config.devices.iter_mut().for_each(|settings| settings.capture = None);
-        config.create()
+        Self::create_all(&config)
     }
 
     pub fn profile(&self) -> &Arc<Profile> {
@@ -114,7 +123,7 @@ impl Device {
 
     #[inline]
     pub(crate) fn node(&self) -> Result<&Arc<Node>> {
-        self.node.epoch.check().map(|()| &self.node)
+        crate::error::check_epoch(self.node.epoch).map(|()| &self.node)
     }
 }
 
@@ -151,5 +160,18 @@ impl Drop for Device {
         if let Ok(node) = self.node() {
             node.close();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_that_the_machine_refuses_is_reported_with_its_line() {
+        let config = Config::from_text("job.toml".as_ref(), "\n\nport = 'absent0'", |_| None);
+        let error = Device::create_all(&config.unwrap()).unwrap_err().to_string();
+        let expected = "job.toml:3: bad value for `port`: \"absent0\": there is no such interface";
+        assert!(error.starts_with(expected), "{error}");
     }
 }

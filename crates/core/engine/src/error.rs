@@ -8,7 +8,7 @@ use softverbs_proto::verbs::{KeyError, ModifyError, PostError};
 
 use crate::SettingsError;
 use crate::explain::Cause;
-use crate::settings::FileError;
+use softverbs_config::FileError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -64,6 +64,21 @@ pub enum Error {
     DeviceDead,
     #[error("cannot {action}: {source}")]
     Os { action: &'static str, source: io::Error },
+}
+
+impl From<softverbs_config::Error> for Error {
+    fn from(error: softverbs_config::Error) -> Self {
+        match error {
+            softverbs_config::Error::Variable(error) => error.into(),
+            softverbs_config::Error::File(error) => error.into(),
+        }
+    }
+}
+
+/// Refuses a handle that a forked child has inherited.
+#[inline]
+pub(crate) fn check_epoch(epoch: softverbs_os::Epoch) -> Result<()> {
+    if epoch.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
 }
 
 impl Error {

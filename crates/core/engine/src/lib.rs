@@ -14,6 +14,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod atomic;
 mod capture;
 pub mod cm;
 mod context;
@@ -30,19 +31,17 @@ mod fault;
 pub mod fuzz;
 mod iwarp;
 mod keeper;
-pub mod limits;
+mod launch;
 mod mad;
 mod memory;
 mod multicast;
 mod node;
-mod os;
 mod pending;
 mod port;
 pub mod probe;
 mod profile;
 mod progress;
 mod qp;
-mod settings;
 mod shm;
 mod srq;
 pub mod status;
@@ -57,14 +56,17 @@ pub use device::Device;
 pub use error::{Error, Result};
 pub use events::EventQueue;
 pub use fault::{Call, Fault, FaultError, FaultReport, check_fault_scopes};
-pub use iwarp::IwarpSettings;
 pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr, Pages, Proxy};
 pub use os::fork::Epoch;
-pub use port::{GidChoice, GidEntry, PortAttr, PortName};
+pub use port::{GidEntry, PortAttr};
 pub use profile::Profile;
 pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch, SendPermit};
-pub use settings::{Config, Direct, Form, PortSpec, Setting, Settings, SettingsError, Transport};
-pub use settings::{devinfo, parse_device_name, text};
+pub use softverbs_config::{
+    Config, Direct, Form, GidChoice, IwarpSettings, PortName, PortSpec, Setting, Settings,
+    SettingsError, Transport, limits,
+};
+pub use softverbs_config::{devinfo, parse_device_name, text};
+use softverbs_os as os;
 pub use softverbs_proto::{time, verbs};
 pub use softverbs_wire as wire;
 pub use srq::{Srq, SrqAttr};
@@ -73,19 +75,4 @@ pub use xrc::{OpenMode, Xrcd};
 /// For the preload, which stands in front of the calls by which a program could harm its regions.
 pub mod preload {
     pub use crate::memory::{Preload, copy_before_fork, install_in_child, pinning};
-    pub use crate::os::maps;
-}
-
-/// For layers above the engine that live in the user's process too: descriptors that a forked child
-/// drops, threads that take no signal, and transfers that pass through none of the program's wrappers.
-pub mod guest {
-    pub use crate::keeper::succession::keeps_parent_waiting;
-    pub use crate::keeper::{connect_or_launch, launch_for_layer, layer_listener};
-    pub use crate::os::fork::Fd;
-    pub use crate::os::mapping::{checked_len, grow, unshrinkable_file};
-    pub use crate::os::route::source_towards;
-    pub use crate::os::sched::{idle, may_spin, yield_now};
-    pub use crate::os::thread::spawn;
-    pub use crate::os::worker::Worker;
-    pub use crate::os::{lock, random, unix, warn};
 }

@@ -66,7 +66,10 @@ impl Profile {
             if let Some(profiles) = old.as_ref().filter(|all| !all[0].epoch.is_inherited()) {
                 return Ok(profiles.to_vec());
             }
-            let devices = match (Config::from_env().and_then(|config| config.create()), &old) {
+            let devices = match (
+                Config::from_env().map_err(Error::from).and_then(|it| Device::create_all(&it)),
+                &old,
+            ) {
                 (Err(error), Some(parents)) if is_out_of_reach(&error) => {
                     parents.iter().map(|it| Device::first(it.settings.clone(), true)).collect()
                 }
@@ -86,7 +89,7 @@ impl Profile {
 
     /// The device, which is made anew if nothing refers to it.
     pub fn device(self: &Arc<Self>) -> Result<Arc<Device>> {
-        self.epoch.check()?;
+        crate::error::check_epoch(self.epoch)?;
         let mut current = lock(&self.device);
         if let Some(device) = current.upgrade() {
             return Ok(device);

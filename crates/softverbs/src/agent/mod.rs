@@ -13,8 +13,8 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use softverbs_engine::cm::{EventKind, PathEnds, Terms};
-use softverbs_engine::guest::{Worker, lock};
 use softverbs_engine::{Epoch, EventQueue};
+use softverbs_os::{Worker, lock};
 
 use self::link::Link;
 use crate::backend::{self, CmEvent, IdKey, Notice};

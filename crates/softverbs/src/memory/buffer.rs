@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Mutex};
 use std::{fmt, slice};
 
-use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::{Access, MAX_MESSAGE, Sge};
+use softverbs_os::lock;
 
 use super::allocation::CACHE_LINE;
 use super::{Registered, RemoteAccess, RemoteRegion};

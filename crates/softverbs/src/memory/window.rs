@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::Bind;
 use softverbs_engine::wire::Key;
+use softverbs_os::lock;
 
 use super::{RemoteAccess, RemoteRegion, SharedRegion};
 use crate::error::During;

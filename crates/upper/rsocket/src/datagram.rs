@@ -16,12 +16,12 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use softverbs_engine::Buffer;
 use softverbs_engine::cm::DATAGRAM_QKEY;
-use softverbs_engine::guest::{Fd, lock, source_towards};
 use softverbs_engine::verbs::{
     Access, Address, Data, Destination, Operation, QpAttr, QpMask, QpState, QpType, Status,
 };
 use softverbs_engine::wire::Qpn;
 use softverbs_engine::wire::roce::GRH_LEN;
+use softverbs_os::{Fd, lock, source_towards};
 
 use crate::queues::{Queues, Sizes};
 use crate::waiting::Waiters;

@@ -11,8 +11,8 @@ use std::time::Instant;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use softverbs_engine::cm::{Channel, IdKey};
-use softverbs_engine::guest::{Fd, Worker, idle, lock};
 use softverbs_engine::{Device, Pd};
+use softverbs_os::{Fd, Worker, idle, lock};
 
 use crate::{Bell, Datagram, Result, Stream};
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 use softverbs_engine::Cq;
-use softverbs_engine::guest::{Fd, lock};
+use softverbs_os::{Fd, lock};
 
 use crate::{Error, Result, Socket};
 

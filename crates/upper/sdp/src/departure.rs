@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use softverbs_engine::guest::random;
+use softverbs_os::random;
 
 use crate::driver::{Driver, FLUSH_PATIENCE, Face};
 use crate::listener::Listening;

@@ -17,8 +17,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 use softverbs::{ConnectRequest, RejectReason};
-use softverbs_beacon::Beacon;
-use softverbs_engine::guest::{Fd, lock};
+use softverbs_os::readiness::Beacon;
+use softverbs_os::{Fd, lock};
 
 use crate::driver::{Driver, Handshake};
 use crate::name::Description;

@@ -13,8 +13,8 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use softverbs::{Event, Events, Qpn};
-use softverbs_beacon::Aside;
-use softverbs_engine::guest::{Fd, Worker, idle, lock};
+use softverbs_os::readiness::Aside;
+use softverbs_os::{Fd, Worker, idle, lock};
 
 /// Names a watcher. The device's events have 0.
 pub type Token = u64;

@@ -12,7 +12,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketAddrUnix};
-use softverbs_beacon::Aside;
+use softverbs_os::readiness::Aside;
 
 use crate::connection::Connection;
 

@@ -9,9 +9,9 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use softverbs::{ConnectOptions, Device, ProtectionDomain};
-use softverbs_beacon::Beacon;
 use softverbs_engine::Epoch;
-use softverbs_engine::guest::{Fd, source_towards};
+use softverbs_os::readiness::Beacon;
+use softverbs_os::{Fd, source_towards};
 
 use crate::driver::{Driver, Handshake};
 use crate::parts::Parts;

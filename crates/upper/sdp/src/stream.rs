@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use softverbs::{RegionOptions, RemoteAccess};
-use softverbs_engine::guest::lock;
+use softverbs_os::lock;
 
 use crate::Stack;
 use crate::connection::Connection;

@@ -16,8 +16,8 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use softverbs::keeper::Channel;
 use softverbs::{Backend, ConnectRequest};
-use softverbs_beacon::Aside;
-use softverbs_engine::guest::{Fd, lock};
+use softverbs_os::readiness::Aside;
+use softverbs_os::{Fd, lock};
 
 use crate::connection::{Remains, Sequel};
 use crate::driver::{Driver, FLUSH_PATIENCE, Handshake};

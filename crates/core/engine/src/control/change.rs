@@ -1,5 +1,6 @@
 //! Changes of link state and faults in running processes.
 
+use crate::fault::site::NameExt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::ask::{await_any, devices};
 use super::message::{self, Unreadable};
 use super::{Change, Request, own_user};
-use crate::keeper::{Task, succession};
+use crate::keeper::Task;
 use crate::node::Node;
 use crate::os::fork::Fd;
 use crate::os::{self, lock, unix};
@@ -133,7 +133,7 @@ impl Ledger {
         let mut asked = None;
         loop {
             let mut all: Vec<_> = devices(fabric).map_while(Result::ok).collect();
-            let justifies = |pid| Some(pid) == launcher || succession::keeps_parent_waiting(pid);
+            let justifies = |pid| Some(pid) == launcher || os::keeper::keeps_parent_waiting(pid);
             let found = all.iter().position(|&(pid, _)| justifies(pid));
             // One at a time is enough to watch.
             let Some((pid, device)) = all.drain(..).nth(found.unwrap_or(0)) else { return };

@@ -32,7 +32,7 @@ fn socket_names(fabric: &str) -> impl Iterator<Item = String> {
 /// The fabric of the device that listens on an abstract socket of this name, if one does.
 pub fn fabric_of(socket: &str) -> Option<&str> {
     let (fabric, _) = socket.strip_prefix("softverbs/")?.split_once("/control/")?;
-    crate::settings::parse_fabric(fabric).is_ok().then_some(fabric)
+    softverbs_config::parse_fabric(fabric).is_ok().then_some(fabric)
 }
 
 /// Who is at the other end, if it is this user. Both ends ask.

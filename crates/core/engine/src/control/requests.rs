@@ -42,7 +42,10 @@ impl Request {
                 Ok(json!({ "device": node.settings.name, "faults": node.faults.reports() }))
             }
             Self::Suit(faults) => {
-                let suits = |text: &String| text.parse().is_ok_and(|it: Fault| it.suits(node));
+                let suits = |text: &String| {
+                    text.parse()
+                        .is_ok_and(|it: Fault| crate::fault::ScopeExt::suits(&it.scope, node))
+                };
                 Ok(faults.iter().map(suits).collect())
             }
             Self::Change(change) => change.apply(node),

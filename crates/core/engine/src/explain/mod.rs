@@ -11,40 +11,18 @@ mod report;
 mod trace;
 mod trouble;
 
-use std::path::PathBuf;
-
 pub(crate) use buffers::Buffers;
 pub use ledger::{Debt, Holding};
 pub(crate) use report::enable;
 pub use report::{
     FINDINGS_STATUS, enable_from_env, failed_call, is_explaining, is_strict, prepare_file,
 };
+pub use softverbs_config::Explain;
 pub use softverbs_proto::explain::*;
 use softverbs_proto::verbs::{Completion, Status};
 pub(crate) use trouble::Trouble;
 
 use crate::node::Node;
-use crate::settings::parse_switch;
-
-/// Whether failures are explained, and where. Findings go to the same place.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Explain {
-    #[default]
-    Off,
-    Stderr,
-    /// Appended to.
-    File(PathBuf),
-}
-
-impl From<&str> for Explain {
-    fn from(text: &str) -> Self {
-        match parse_switch(text) {
-            Ok(true) => Self::Stderr,
-            Ok(false) => Self::Off,
-            Err(_) => Self::File(text.into()),
-        }
-    }
-}
 
 impl Node {
     pub(crate) fn explains(&self) -> bool {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use softverbs_proto::time::Time;
 use softverbs_wire::cm::RejectReason;
 
-use super::spec::{CERTAIN, Direction, Effect, Occasion, Site};
+use super::Site;
+use super::spec::{CERTAIN, Direction, Effect, Occasion};
 use super::table::Strike;
 use crate::node::Node;
 use crate::os::{self, lock};

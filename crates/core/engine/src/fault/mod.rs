@@ -6,11 +6,11 @@
 
 mod fate;
 mod line;
-mod names;
+use softverbs_config::fault as spec;
+use softverbs_config::fault as names;
 mod packets;
-mod parse;
 mod qp;
-mod spec;
+pub(crate) mod site;
 mod stream;
 mod table;
 
@@ -20,10 +20,11 @@ pub(crate) use fate::Fate;
 pub(crate) use line::REORDER_WAIT;
 pub use names::Call;
 pub(crate) use packets::{receive, send, stops_arrival};
-pub use parse::FaultError;
 pub(crate) use qp::QpFaults;
+pub(crate) use site::{ScopeExt, Site};
 pub use spec::Fault;
-pub(crate) use spec::{Direction, Occasion, Site};
+pub use spec::FaultError;
+pub(crate) use spec::{Direction, Occasion};
 pub(crate) use stream::{Impaired, Stalls};
 pub use table::FaultReport;
 pub(crate) use table::{FaultHistory, Faults, random_seed};
@@ -54,7 +55,7 @@ impl Device {
 
     /// Whether the device and the port that `fault` names, if any, are ours.
     pub fn suits(&self, fault: &Fault) -> bool {
-        self.node().is_ok_and(|node| fault.suits(node))
+        self.node().is_ok_and(|node| fault.scope.suits(node))
     }
 
     /// Removes the faults with this text or of this kind, or with `None` all. Returns how many.

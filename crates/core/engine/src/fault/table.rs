@@ -8,7 +8,9 @@ use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 use softverbs_proto::time::Time;
 
-use super::spec::{CERTAIN, Direction, Effect, Fault, Occasion, Site, Victim};
+use super::ScopeExt;
+use super::Site;
+use super::spec::{CERTAIN, Direction, Effect, Fault, MAX_FAULTS, Occasion, Victim};
 use super::{Call, qp};
 use crate::device::fingerprint;
 use crate::explain::{Cause, Diagnosis, Subject, Symptom};
@@ -17,8 +19,6 @@ use crate::os::{self, lock};
 use crate::progress::Wake;
 use crate::qp::QpShared;
 use crate::{AsyncEvent, Error, Result, Settings};
-
-pub(super) const MAX_FAULTS: usize = 64;
 
 /// How a fault stands in one device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

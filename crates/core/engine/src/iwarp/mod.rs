@@ -3,11 +3,8 @@
 
 mod closing;
 mod link;
-mod settings;
 mod tap;
 pub(crate) mod tcp;
 
 pub(crate) use closing::Closings;
 pub(crate) use link::{Attachment, Connection, StreamState};
-pub use settings::IwarpSettings;
-pub(crate) use settings::SETTINGS;

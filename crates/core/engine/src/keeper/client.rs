@@ -15,8 +15,8 @@ use softverbs_wire::cm::{CommId, Mad, ServiceId};
 
 use super::admission;
 use super::group::is_parked;
-use super::launch::{Task, connect_or_launch, launch};
 use super::message::{Letter, Listener, Message};
+use super::{Task, launch};
 use crate::mad::{self, MAD_LEN, MadPath, Notice};
 use crate::node::Node;
 use crate::os::fork::Fd;
@@ -25,6 +25,7 @@ use crate::progress::{Wake, Watch};
 use crate::shm::Slot;
 use crate::udp::{Binding, Endpoint};
 use crate::{Error, GidEntry, Result};
+use softverbs_os::keeper::connect_or_launch;
 
 /// How long a call waits for the keeper, which on an idle machine answers in milliseconds.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(20);

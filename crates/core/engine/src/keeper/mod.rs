@@ -9,16 +9,13 @@ mod admission;
 mod client;
 mod cm;
 mod group;
-mod launch;
 pub(crate) mod message;
-mod serve;
-mod spawn;
+pub(crate) mod serve;
 pub(crate) mod succession;
 
+pub(crate) use crate::launch::{Task, launch};
 pub(crate) use client::Client;
 pub(crate) use group::holds;
-pub(crate) use launch::{Task, launch};
-pub use launch::{connect_or_launch, launch_for_layer, layer_listener};
 
 /// The keeper's socket. The version keeps releases that would not understand each other apart.
 fn socket_name(fabric: &str, user: u32) -> String {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
-use rustix::process::{Pid, getppid};
+use softverbs_os::keeper::keeps_parent_waiting;
 use softverbs_proto::time::Time;
 
 use super::client::farewell_messages;
@@ -17,22 +17,13 @@ use super::group::Group;
 use super::message::{Message, Ticket};
 use super::serve::{Client, Keeper};
 use crate::os::fork::Fd;
-use crate::os::{self, process, unix};
+use crate::os::{self, unix};
 
 /// The other processes of a job often end just after the first.
 const DELAY: Duration = Duration::from_millis(250);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(5);
 /// This keeps the descriptors that are in flight few.
 const TRANSFER_BUFFER_BYTES: usize = 4 << 10;
-
-/// Whether our parent cannot have seen all its children end while process `pid` runs.
-pub fn keeps_parent_waiting(pid: i32) -> bool {
-    match Pid::as_raw(getppid()) {
-        // We have entered a pid namespace, and have a parent outside it. Nothing is known of that.
-        0 => true,
-        parent => process::is_descendant(pid, parent),
-    }
-}
 
 /// When to look whether a successor is needed.
 #[derive(Default)]

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use softverbs_proto::verbs::{Access, KeyError, PdId, Place, Region};
 use softverbs_wire::Key;
 
+use crate::atomic::{AtomicU64, fence};
 use crate::limits::{MAX_MR, MAX_PD};
-use crate::os::atomic::{AtomicU64, fence};
 
 /// A tag has this many bits of rights, below its PD.
 const RIGHTS_BITS: u32 = 12;

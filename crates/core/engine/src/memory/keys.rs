@@ -14,8 +14,8 @@ use super::entry::{
 };
 use super::proxy::Proxies;
 use super::published::Publisher;
+use crate::atomic::{AtomicU32, back_off};
 use crate::limits::MAX_MR;
-use crate::os::atomic::{AtomicU32, back_off};
 use crate::os::fork::Fd;
 use crate::os::{self, lock};
 use crate::{Error, Result};

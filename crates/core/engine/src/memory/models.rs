@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use softverbs_proto::verbs::{Access as Rights, PdId, Place, Region};
 
 use super::Keys;
-use crate::os::atomic::AtomicBool;
-use crate::os::model::{Function, check, spawn};
+use crate::atomic::AtomicBool;
 use crate::shm::models::{ANNOUNCE, stopped_access_is_emptied};
+use softverbs_model::{Function, check, spawn};
 
 const KEYS: &str = "memory/keys.rs";
 const CLEAR: Function = ("memory/entry.rs", "clear");

@@ -15,7 +15,7 @@ use super::arena::ArenaName;
 use super::entry::{
     Entry, FIRST_SEGMENT, Located, Permutation, SEGMENTS, segment_of, segment_start,
 };
-use crate::os::atomic::{AtomicU32, AtomicU64, fence};
+use crate::atomic::{AtomicU32, AtomicU64, fence};
 use crate::os::fork::Fd;
 use crate::os::mapping::{self, Mapping, Shareable, View};
 

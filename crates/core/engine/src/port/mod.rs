@@ -1,7 +1,6 @@
 //! Ports: which addresses each has, in which order, and at what MTU.
 
 pub(crate) mod interfaces;
-mod name;
 mod order;
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -12,8 +11,6 @@ use softverbs_proto::verbs::Address;
 use softverbs_wire::{Gid, Mtu};
 
 use self::interfaces::Interface;
-pub use self::name::PortName;
-pub use self::order::GidChoice;
 use crate::error::within;
 use crate::os::fork::Fd;
 use crate::os::lock;

@@ -1,78 +1,21 @@
-//! What the first indexes of a port's GID table hold, for scripts that hard-code one.
+//! The order of a port's GID table.
 
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
 
 use super::GidEntry;
+use crate::GidChoice;
 use crate::limits::GID_TABLE_LEN;
-use crate::settings::suggest;
 
-/// What one index holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum GidChoice {
-    Ipv4,
-    /// Any IPv6 address but a link-local one.
-    Ipv6,
-    LinkLocal,
-    Address(IpAddr),
-    None,
-}
-
-impl GidChoice {
-    const NAMES: [(&str, Self); 4] = [
-        ("ipv4", Self::Ipv4),
-        ("ipv6", Self::Ipv6),
-        ("link-local", Self::LinkLocal),
-        ("none", Self::None),
-    ];
-
-    pub(crate) fn parse_list(text: &str) -> Result<Vec<Self>, String> {
-        let parse = |item: &str| {
-            let name = item.trim().to_ascii_lowercase().replace('_', "-");
-            let named = Self::NAMES.into_iter().find(|(known, _)| *known == name);
-            let address = || name.parse().ok().map(|ip: IpAddr| Self::Address(ip.to_canonical()));
-            named.map(|(_, choice)| choice).or_else(address).ok_or_else(|| {
-                let nearest = suggest(&name, Self::NAMES.map(|(name, _)| name));
-                format!("expected ipv4, ipv6, link-local, none or an address{nearest}")
-            })
-        };
-        if text.split(',').count() > GID_TABLE_LEN {
-            return Err(format!("a port has at most {GID_TABLE_LEN} GIDs"));
-        }
-        text.split(',').map(parse).collect()
-    }
-
-    /// The kind of address that `ip` is.
-    pub fn like(ip: IpAddr) -> Self {
-        match ip.to_canonical() {
-            IpAddr::V4(_) => Self::Ipv4,
-            IpAddr::V6(ip) if ip.is_unicast_link_local() => Self::LinkLocal,
-            IpAddr::V6(_) => Self::Ipv6,
-        }
-    }
-
-    /// `entries` are the port's, best first. An index keeps what it `had` while that exists and fits.
-    fn choose(self, entries: &[GidEntry], had: Option<&GidEntry>) -> Option<GidEntry> {
-        let fits = |entry: &&GidEntry| {
-            self == Self::Address(entry.gid.ip()) || self == Self::like(entry.gid.ip())
-        };
-        let found = had.filter(|had| entries.contains(had)).into_iter().chain(entries).find(fits);
-        // The index is to work even on a port that has no address of its kind, such as loopback.
-        let stand_in = entries.first().filter(|_| !matches!(self, Self::Address(_) | Self::None));
-        found.or(stand_in).cloned()
-    }
-}
-
-impl std::fmt::Display for GidChoice {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Address(ip) => ip.fmt(f),
-            _ => Self::NAMES
-                .iter()
-                .filter(|(_, it)| it == self)
-                .try_for_each(|(name, _)| name.fmt(f)),
-        }
-    }
+/// `entries` are the port's, best first. An index keeps what it `had` while that exists and fits.
+fn choose(choice: GidChoice, entries: &[GidEntry], had: Option<&GidEntry>) -> Option<GidEntry> {
+    let fits = |entry: &&GidEntry| {
+        choice == GidChoice::Address(entry.gid.ip()) || choice == GidChoice::like(entry.gid.ip())
+    };
+    let found = had.filter(|had| entries.contains(had)).into_iter().chain(entries).find(fits);
+    // The index is to work even on a port that has no address of its kind, such as loopback.
+    let stand_in =
+        entries.first().filter(|_| !matches!(choice, GidChoice::Address(_) | GidChoice::None));
+    found.or(stand_in).cloned()
 }
 
 /// The table for `entries`, which are best first: the `choices`, and then the other entries, each at
@@ -86,7 +29,7 @@ pub(super) fn arrange(
     let mut gids: Vec<_> = choices
         .iter()
         .enumerate()
-        .map(|(index, choice)| choice.choose(entries, had(index)))
+        .map(|(index, choice)| choose(*choice, entries, had(index)))
         .collect();
     for old in old.iter().skip(choices.len()) {
         let stays = old.as_ref().is_some_and(|old| entries.contains(old)) && !gids.contains(old);
@@ -127,6 +70,7 @@ fn newcomers<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::net::IpAddr;
 
     fn table(choices: &str, addresses: &[&str], old: &[Option<GidEntry>]) -> Vec<Option<GidEntry>> {
         let entry = |ip: &&str| GidEntry {

@@ -20,8 +20,8 @@ pub(crate) use reactor::{Reactor, Timer, Wake, Watch};
 pub(crate) use sockets::{Polled, Socket, Sockets};
 pub(crate) use thread::run;
 
+use crate::atomic::{AtomicBool, AtomicU32};
 use crate::node::Node;
-use crate::os::atomic::{AtomicBool, AtomicU32};
 use crate::os::{self, Padded, lock, try_lock};
 
 /// Polls within a nap's time that count as busy polling. One that waits for events makes fewer.

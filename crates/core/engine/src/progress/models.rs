@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Attention, BUSY_POLLS, Chore, pacing};
-use crate::os::model::{check, spawn};
 use crate::shm::models::{Line, RING};
+use softverbs_model::{check, spawn};
 
 #[expect(clippy::duplicate_mod, reason = "to run it on this file's node and clock")]
 #[path = "thread.rs"]

@@ -149,7 +149,7 @@ impl Qp {
 
     /// The PSNs are those of the next request in each direction.
     pub fn query(&self) -> Result<QpAttr> {
-        self.shared.node.epoch.check()?;
+        crate::error::check_epoch(self.shared.node.epoch)?;
         Ok(self.shared.enter(|transport, cx| {
             let (sq_psn, rq_psn) = transport.psns(cx.core);
             QpAttr { sq_psn, rq_psn, ..*cx.core.attr() }
@@ -220,7 +220,9 @@ impl Qp {
 
     /// The QP's latest failure, or the latest message that it dropped for a mistake.
     pub fn last_error(&self) -> Option<Diagnosis> {
-        self.shared.node.epoch.check().ok().and_then(|()| self.shared.last_error())
+        crate::error::check_epoch(self.shared.node.epoch)
+            .ok()
+            .and_then(|()| self.shared.last_error())
     }
 
     /// Lets `fill` queue requests, and then transmits them all.
@@ -232,7 +234,7 @@ impl Qp {
     /// The half of [`Self::post_send`] that can fail, for a caller whose `fill` must not be lost.
     #[inline]
     pub fn permit_send(&self) -> Result<SendPermit<'_>> {
-        self.shared.node.epoch.check()?;
+        crate::error::check_epoch(self.shared.node.epoch)?;
         self.shared.check_call(Call::PostSend)?;
         Ok(SendPermit(self))
     }
@@ -271,7 +273,7 @@ impl Qp {
 
     #[inline]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
-        self.shared.node.epoch.check()?;
+        crate::error::check_epoch(self.shared.node.epoch)?;
         self.shared.check_call(Call::PostRecv)?;
         Ok(self.shared.post_receives(|batch| batch.push(wr_id, sges))?)
     }
@@ -279,7 +281,7 @@ impl Qp {
     /// Lets `fill` queue receives.
     #[inline]
     pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
-        self.shared.node.epoch.check()?;
+        crate::error::check_epoch(self.shared.node.epoch)?;
         self.shared.check_call(Call::PostRecv)?;
         Ok(self.shared.post_receives(fill))
     }

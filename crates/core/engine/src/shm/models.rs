@@ -10,10 +10,10 @@ pub use super::direct::models::{ANNOUNCE, stopped_access_is_emptied};
 use softverbs_volatile::VolatileSliceMut;
 
 use super::ring::{self, Attention, MAX_BURST, Reader, Ring, Writer};
-use crate::os::atomic::AtomicBool;
+use crate::atomic::AtomicBool;
 use crate::os::lock;
 use crate::os::mapping::Mapping;
-use crate::os::model::{check, spawn};
+use softverbs_model::{check, spawn};
 
 pub const RING: &str = "shm/ring.rs";
 

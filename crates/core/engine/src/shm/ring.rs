@@ -11,8 +11,8 @@ use std::sync::atomic::compiler_fence;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 
 use super::direct::Accesses;
+use crate::atomic::{AtomicU32, AtomicU64, fence};
 use crate::os::Padded;
-use crate::os::atomic::{AtomicU32, AtomicU64, fence};
 use crate::os::mapping::Shareable;
 use crate::pending::Table;
 

@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
-use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::{self, Access, Address, WindowType};
 use softverbs_engine::wire::Key;
 use softverbs_engine::{self as engine, AsyncEvent};
+use softverbs_os::lock;
 
 pub use self::cm::{Channel, Id};
 pub use self::queues::{Queue, QueuePair, SharedQueue};

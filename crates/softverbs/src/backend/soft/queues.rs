@@ -4,10 +4,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Waker;
 
-use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask, QpType};
 use softverbs_engine::wire::Gid;
 use softverbs_engine::{self as engine, ReceiveBatch};
+use softverbs_os::lock;
 
 use super::{Device, Domain, Tags, engine_error};
 use crate::backend::{Outcome, QueuePairSpec, status};

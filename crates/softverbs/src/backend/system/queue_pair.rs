@@ -5,13 +5,13 @@ use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use softverbs_engine::guest::lock;
 use softverbs_engine::limits::MAX_SGE;
 use softverbs_engine::verbs::{
     Data, KeyChange, Operation, QpAttr, QpMask, QpState, Remote, SendRequest, Sge,
 };
 use softverbs_engine::wire::Gid;
 use softverbs_engine::wire::roce::AtomicOp;
+use softverbs_os::lock;
 use softverbs_sys::*;
 
 use super::library::{Handle, check};

@@ -6,9 +6,9 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use softverbs_engine::guest::lock;
 use softverbs_engine::wire::Key;
 use softverbs_engine::wire::roce::Extra;
+use softverbs_os::lock;
 use softverbs_sys::*;
 
 use super::library::{Handle, check, make_nonblocking};

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::without_provenance;
 
-use softverbs_engine::preload::maps::{self, Line};
+use softverbs_os::maps::{self, Line};
 
 use super::Pending;
 

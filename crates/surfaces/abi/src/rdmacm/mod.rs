@@ -13,7 +13,7 @@ mod multicast;
 mod queues;
 
 use softverbs_engine::cm::Error;
-use softverbs_engine::guest::lock;
+use softverbs_os::lock;
 
 pub(crate) use self::addrinfo::{rdma_freeaddrinfo, rdma_getaddrinfo};
 pub(crate) use self::channel::{

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
 use libc::{epoll_event, pollfd};
-use softverbs_engine::guest::{Fd, lock};
+use softverbs_os::{Fd, lock};
 
 use super::poll::{look, milliseconds, step};
 use super::sleep::{Alarm, Manner, drive};

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use arc_swap::ArcSwapOption;
-use softverbs_engine::guest::lock;
 use softverbs_engine::{Device, Epoch};
+use softverbs_os::lock;
 use softverbs_rsocket::Stack;
 
 use super::sleep::Alarm;

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_uint};
 
-use softverbs_engine::guest::Fd;
+use softverbs_os::Fd;
 
 use super::sdp::{leaving, stacks};
 use super::table::{self, offered};

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use softverbs_engine::Epoch;
-use softverbs_engine::guest::Fd;
+use softverbs_os::Fd;
 
 use super::{DECLINED, NATIVE, Opened, Socket, checked};
 use crate::descriptors::{MAX_DESCRIPTORS, Table};

@@ -168,7 +168,7 @@ pub(crate) fn profiles() -> Result<Vec<Arc<Profile>>> {
     static TOLD: AtomicBool = AtomicBool::new(false);
     Ok(Profile::all().inspect_err(|error| {
         if matches!(error, engine::Error::Config(_)) && !TOLD.swap(true, Relaxed) {
-            engine::guest::warn(format_args!("{error}"));
+            softverbs_os::warn(format_args!("{error}"));
         }
     })?)
 }

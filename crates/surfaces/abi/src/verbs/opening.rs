@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use softverbs_engine::guest::lock;
 use softverbs_engine::{self as engine, Profile};
+use softverbs_os::lock;
 use softverbs_sys::ibv_context;
 
 use crate::export::Result;

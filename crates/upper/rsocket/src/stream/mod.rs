@@ -14,9 +14,9 @@ use std::time::Instant;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use softverbs_engine::cm::{Event, EventKind, Id, IdOption, Params, PortSpace, Route};
-use softverbs_engine::guest::lock;
 use softverbs_engine::verbs::QpType;
 use softverbs_engine::{Pd, Qp};
+use softverbs_os::lock;
 
 use self::backlog::Backlog;
 use self::connection::{Connection, Resources};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
-use softverbs_beacon::{Aside, Beacon};
+use softverbs_os::readiness::{Aside, Beacon};
 
 use super::{Driver, FLUSH_PATIENCE, State};
 use crate::link::Failure;

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use softverbs::Qpn;
-use softverbs_beacon::Beacon;
-use softverbs_engine::guest::lock;
+use softverbs_os::lock;
+use softverbs_os::readiness::Beacon;
 
 pub use self::face::Face;
 pub use self::handshake::Handshake;

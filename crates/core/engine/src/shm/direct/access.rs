@@ -15,8 +15,8 @@ use rustix::io::{Errno, read};
 use rustix::thread::{Timespec, nanosleep};
 use softverbs_wire::{Key, Qpn};
 
+use crate::atomic::{AtomicU64, fence};
 use crate::os;
-use crate::os::atomic::{AtomicU64, fence};
 
 /// The canary, the bulk, the last whole word and the bytes after it.
 pub const RANGES: usize = 4;

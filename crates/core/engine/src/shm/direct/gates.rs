@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use softverbs_proto::verbs::{Access, PdId};
 use softverbs_wire::{Mtu, Psn, Qpn};
 
-use crate::os::atomic::{AtomicU64, fence};
+use crate::atomic::{AtomicU64, fence};
 use crate::os::mapping::Shareable;
 
 /// What a QP demands of a request, in one word that is never 0.

@@ -8,8 +8,8 @@ use softverbs_wire::{Key, Mtu, Psn, Qpn};
 use super::Access;
 use super::gates::{Gates, Terms};
 use crate::os::mapping::Mapping;
-use crate::os::model::{Function, check, spawn};
 use crate::shm::ring::Ring;
+use softverbs_model::{Function, check, spawn};
 
 pub const ANNOUNCE: Function = ("shm/direct/access.rs", "announce");
 const REVOKE: Function = ("shm/direct/access.rs", "revoke");

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use softverbs::Transport;
 use softverbs::keeper::{Channel, Keeper};
 use softverbs_engine::Settings;
-use softverbs_engine::guest::{Fd, launch_for_layer, layer_listener, warn};
+use softverbs_os::{Fd, keeper, warn};
 use softverbs_sdp::{Stack, Successor, succeed};
 
 use super::socket::Sdp;
@@ -44,7 +44,7 @@ unsafe extern "C" {
 extern "C" fn become_successor_if_asked() {
     // SAFETY: this is a constructor, and ends the process before `main` can run.
     unsafe {
-        if let Some(socket) = layer_listener(SUCCESSOR) {
+        if let Some((_, socket)) = keeper::task_with(SUCCESSOR) {
             serve(socket);
             libc::_exit(0);
         }
@@ -62,7 +62,7 @@ pub(super) fn start_successor() -> io::Result<Successor> {
     let mut settings = Keeper::settings();
     // It would write over the program's file.
     settings.retain(|setting| setting.0 != Settings::CAPTURE);
-    launch_for_layer(SUCCESSOR, theirs, settings, &serve)?;
+    keeper::launch(SUCCESSOR, &theirs, settings, &serve)?;
     Ok(Successor::new(ours))
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use softverbs_engine::explain;
-use softverbs_engine::guest::Fd;
+use softverbs_os::Fd;
 use softverbs_sdp::{self as sdp, Aside, Role, Rules, Stack};
 
 use super::candidate::Candidate;
@@ -33,8 +33,7 @@ const MAX_REMEMBERED: usize = 1024;
 static RULES: LazyLock<Rules> = LazyLock::new(|| {
     let text = std::env::var(Rules::VARIABLE).unwrap_or_default();
     let parsed = (!text.is_empty()).then(|| text.parse::<Rules>()).transpose();
-    let warn =
-        |error: &_| softverbs_engine::guest::warn(format_args!("{}: {error}", Rules::VARIABLE));
+    let warn = |error: &_| softverbs_os::warn(format_args!("{}: {error}", Rules::VARIABLE));
     parsed.inspect_err(warn).ok().flatten().unwrap_or_default()
 });
 /// With the time when each is to be forgotten.

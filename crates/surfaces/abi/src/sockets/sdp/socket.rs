@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use libc::SOL_SOCKET;
-use softverbs_engine::guest::lock;
+use softverbs_os::lock;
 use softverbs_sdp::{self as sdp, Aside, Description, HeldSignals, Manner, Stream};
 
 use super::listener::{Connection, Listener};

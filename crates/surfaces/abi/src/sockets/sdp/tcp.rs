@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use softverbs_engine::guest::Fd;
+use softverbs_os::Fd;
 use softverbs_sdp::Aside;
 
 use crate::export::Result;

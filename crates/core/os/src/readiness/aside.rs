@@ -9,14 +9,14 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 
+use crate::Epoch;
+use crate::{Fd, lock};
 use arc_swap::ArcSwapOption;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
-use softverbs_engine::Epoch;
-use softverbs_engine::guest::{Fd, lock};
 
-use crate::holder::Holder;
+use super::holder::Holder;
 
 /// The descriptors leave once this many eighths of the table are taken.
 const CROWDED_EIGHTHS: u64 = 5;

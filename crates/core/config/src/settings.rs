@@ -1,11 +1,5 @@
 //! How a device is set up, and the `SOFTVERBS_*` variables that say so.
 
-mod config;
-pub mod devinfo;
-mod file;
-mod table;
-pub mod text;
-
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -14,14 +8,9 @@ use std::time::Duration;
 
 use softverbs_wire::roce::UDP_PORT;
 
-pub use self::config::Config;
-pub(crate) use self::table::put;
-pub use self::table::{Form, Setting};
-pub(crate) use self::text::{FileError, suggest};
-use crate::GidChoice;
-use crate::IwarpSettings;
-use crate::explain::Explain;
 use crate::limits::{Limits, MAX_PORTS};
+use crate::text::suggest;
+use crate::{Config, Fault, GidChoice, IwarpSettings, Setting};
 
 /// Leaves room for the rest of a socket's name.
 const MAX_FABRIC_LEN: usize = 32;
@@ -90,6 +79,26 @@ impl FromStr for Transport {
     }
 }
 
+/// Whether failures are explained, and where. Findings go to the same place.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Explain {
+    #[default]
+    Off,
+    Stderr,
+    /// Appended to.
+    File(PathBuf),
+}
+
+impl From<&str> for Explain {
+    fn from(text: &str) -> Self {
+        match parse_switch(text) {
+            Ok(true) => Self::Stderr,
+            Ok(false) => Self::Off,
+            Err(_) => Self::File(text.into()),
+        }
+    }
+}
+
 /// Which addresses a port has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PortSpec {
@@ -150,7 +159,7 @@ pub struct Settings {
     pub explain: Explain,
     /// Behave like the least forgiving adapter, and report what one may punish.
     pub strict: bool,
-    pub faults: Vec<crate::Fault>,
+    pub faults: Vec<Fault>,
     /// Decides what the faults strike. Without one, each device takes one at random.
     pub seed: Option<u64>,
     pub iwarp: IwarpSettings,
@@ -197,7 +206,7 @@ impl Settings {
     }
 
     /// Those of the first device that the variables and the file describe.
-    pub fn from_env() -> crate::Result<Self> {
+    pub fn from_env() -> Result<Self, crate::Error> {
         Ok(Config::from_env()?.devices.swap_remove(0))
     }
 
@@ -214,7 +223,7 @@ impl Settings {
     }
 }
 
-fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
+pub(crate) fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
     let ports: Vec<PortSpec> =
         text.split(',').map(|port| port.trim().parse()).collect::<Result<_, _>>()?;
     if ports.len() > MAX_PORTS {
@@ -234,7 +243,7 @@ pub(crate) fn parse_switch(text: &str) -> Result<bool, String> {
     }
 }
 
-fn parse_udp_port(text: &str) -> Result<u16, String> {
+pub(crate) fn parse_udp_port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
 }
 
@@ -258,7 +267,7 @@ pub fn parse_device_name(text: &str) -> Result<String, String> {
     }
 }
 
-pub(crate) fn parse_fabric(text: &str) -> Result<String, String> {
+pub fn parse_fabric(text: &str) -> Result<String, String> {
     let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if text.len() <= MAX_FABRIC_LEN && text.chars().all(plain) {
         Ok(text.into())

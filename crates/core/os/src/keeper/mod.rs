@@ -5,6 +5,8 @@
 //! library, a shell is run with it preloaded. If a change of user or root has put those files out of
 //! reach, the keeper is a fork of the program.
 
+mod spawn;
+
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr, OsString, c_void};
 use std::io;
@@ -16,16 +18,14 @@ use std::ptr;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::process::{Pid, getppid};
 
-use super::spawn::{Image, settle_in, spawn};
-use crate::control::ledger;
-use crate::os::fork::Fd;
-use crate::os::{self, unix};
+use self::spawn::{Image, settle_in, spawn};
+use crate::fork::Fd;
+use crate::{now, process, sleep, unix};
 
 /// Holds the keeper's task, in the keeper's environment only.
 const VARIABLE: &str = "SOFTVERBS_BE_KEEPER";
-/// Comes before the name of an upper layer, whose own constructor then takes over.
-const LAYER: &str = "layer/";
 /// What the program may need in order to load.
 const PASSED_ON: [&str; 2] = ["LD_LIBRARY_PATH", "ASAN_OPTIONS"];
 /// A fork fails if it has copied a lock that another thread held.
@@ -34,88 +34,28 @@ const FORK_ATTEMPTS: usize = 3;
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 const CLAIM_INTERVAL: Duration = Duration::from_micros(100);
 
-/// What one of the engine's keepers is started for, with the name of its fabric.
-#[derive(Clone, Copy)]
-pub(crate) enum Task<'a> {
-    /// Its socket is its listener.
-    Wire(&'a str),
-    Ledger(&'a str),
-    /// Its socket is connected to the keeper that it replaces.
-    NextWire(&'a str),
-    /// The same, with the pid of the process that starts it.
-    NextLedger(&'a str, i32),
-}
-
-impl<'a> Task<'a> {
-    /// No fabric's name has a slash.
-    fn text(self) -> String {
-        match self {
-            Self::Wire(fabric) => format!("wire/{fabric}"),
-            Self::Ledger(fabric) => format!("ledger/{fabric}"),
-            Self::NextWire(fabric) => format!("wire/{fabric}/next"),
-            Self::NextLedger(fabric, pid) => format!("ledger/{fabric}/{pid}"),
-        }
-    }
-
-    fn parse(text: &'a str) -> Option<Self> {
-        Some(match text.split('/').collect::<Vec<_>>()[..] {
-            ["wire", fabric] => Self::Wire(fabric),
-            ["ledger", fabric] => Self::Ledger(fabric),
-            ["wire", fabric, _] => Self::NextWire(fabric),
-            ["ledger", fabric, pid] => Self::NextLedger(fabric, pid.parse().ok()?),
-            _ => return None,
-        })
-    }
-
-    fn run(self, socket: OwnedFd) {
-        let Ok(socket) = Fd::open(|| Ok::<_, Errno>(socket)) else { return };
-        match self {
-            Self::Wire(fabric) => super::serve::run(fabric, socket),
-            Self::Ledger(fabric) => ledger::run(fabric, socket),
-            Self::NextWire(fabric) => super::serve::succeed(fabric, socket),
-            Self::NextLedger(fabric, pid) => ledger::succeed(fabric, socket, pid),
-        }
-    }
-}
-
-#[used]
-#[unsafe(link_section = ".init_array.00101")]
-static CONSTRUCTOR: extern "C" fn() = become_keeper_if_asked;
-
-extern "C" fn become_keeper_if_asked() {
-    let Some(task) = std::env::var_os(VARIABLE) else { return };
-    let task = task.to_string_lossy();
-    if task.starts_with(LAYER) {
-        return;
-    }
-    // SAFETY: this is a constructor. It ends the process before the host program's `main` or
-    // destructors can run.
-    unsafe {
-        let socket = settle_in_after_exec();
-        Task::parse(&task).inspect(|task| task.run(socket));
-        libc::_exit(0)
-    }
-}
-
-/// If this process was started by [`launch_for_layer`] for `layer`, what it is to serve.
+/// If [`launch`] has started this process with a task that begins with `prefix`, the rest of the task
+/// and the socket to serve.
 ///
 /// # Safety
-/// Only a constructor may call this, once. It must end the process if it gets a listener.
-pub unsafe fn layer_listener(layer: &str) -> Option<OwnedFd> {
-    let is_asked = std::env::var(VARIABLE).ok()?.strip_prefix(LAYER)? == layer;
-    // SAFETY: the caller's promise.
-    is_asked.then(|| unsafe { settle_in_after_exec() })
-}
-
-/// # Safety
-/// Only a constructor may call this, once.
-unsafe fn settle_in_after_exec() -> OwnedFd {
+/// Only a constructor may call this, once. It must end the process if it gets a task.
+pub unsafe fn task_with(prefix: &str) -> Option<(String, OwnedFd)> {
+    let task = std::env::var(VARIABLE).ok()?.strip_prefix(prefix)?.into();
     // SAFETY: nothing of this process has run that could own a descriptor.
     unsafe {
         if is_secure() {
             libc::_exit(1);
         }
-        settle_in()
+        Some((task, settle_in()))
+    }
+}
+
+/// Whether our parent cannot have seen all its children end while process `pid` runs.
+pub fn keeps_parent_waiting(pid: i32) -> bool {
+    match Pid::as_raw(getppid()) {
+        // We have entered a pid namespace, and have a parent outside it. Nothing is known of that.
+        0 => true,
+        parent => process::is_descendant(pid, parent),
     }
 }
 
@@ -127,7 +67,7 @@ fn is_secure() -> bool {
 /// Connects to this user's keeper at `name`. If there is none, `launch` is given its listener, at
 /// which the keeper finds its first client waiting.
 pub fn connect_or_launch(name: &str, launch: impl FnOnce(Fd) -> io::Result<()>) -> io::Result<Fd> {
-    let deadline = os::now() + CLAIM_TIMEOUT;
+    let deadline = now() + CLAIM_TIMEOUT;
     loop {
         match unix::connect(name) {
             Ok(socket) if unix::is_own_user(&socket) => return Ok(socket),
@@ -140,26 +80,10 @@ pub fn connect_or_launch(name: &str, launch: impl FnOnce(Fd) -> io::Result<()>) 
                 let socket = unix::connect(name)?;
                 return launch(listener).map(|()| socket);
             }
-            Err(Errno::ADDRINUSE) if os::now() < deadline => os::sleep(CLAIM_INTERVAL),
+            Err(Errno::ADDRINUSE) if now() < deadline => sleep(CLAIM_INTERVAL),
             Err(error) => return Err(error.into()),
         }
     }
-}
-
-/// Starts a keeper with `socket`. If that fails, connections to it are hung up.
-pub(crate) fn launch(task: Task<'_>, socket: Fd) -> io::Result<()> {
-    launch_with(&task.text(), &socket, Vec::new(), &|socket| task.run(socket))
-}
-
-/// Like [`launch`], for an upper layer whose constructor calls [`layer_listener`] and then `serve`.
-/// That keeper has `variables`, which are among this process's, in its environment.
-pub fn launch_for_layer(
-    layer: &str,
-    listener: Fd,
-    variables: Vec<(&str, OsString)>,
-    serve: &dyn Fn(OwnedFd),
-) -> io::Result<()> {
-    launch_with(&format!("{LAYER}{layer}"), &listener, variables, serve)
 }
 
 /// The variables that load `library`. A space would split its path, but not a search path.
@@ -176,7 +100,10 @@ fn preloading(library: &Path) -> Vec<(&'static str, OsString)> {
     }
 }
 
-fn launch_with(
+/// Starts a keeper with `socket`, and with `variables` in its environment. A constructor of the caller's
+/// must ask [`task_with`] for `task`, and then do as `serve` does. If this fails, connections to
+/// `socket` are hung up when it is dropped.
+pub fn launch(
     task: &str,
     socket: &Fd,
     variables: Vec<(&str, OsString)>,
@@ -199,8 +126,6 @@ fn launch_with(
         None if is_secure() => &[],
         None => &[c"/proc/self/exe"],
     };
-    // Keeps the constructor in a program that is linked statically.
-    std::hint::black_box(&CONSTRUCTOR);
     let forks = [Image::Fork(serve); FORK_ATTEMPTS];
     for image in [Image::Exec { programs, variables: &variables }].into_iter().chain(forks) {
         if spawn(image, socket)? {
@@ -217,7 +142,7 @@ fn own_library() -> Option<&'static OsStr> {
         // SAFETY: `dladdr` fills `info` when it succeeds.
         unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
     };
-    let ours = object_at(CONSTRUCTOR as *const c_void)?;
+    let ours = object_at(own_library as *const c_void)?;
     // SAFETY: `getauxval` only reads.
     let program =
         object_at(ptr::without_provenance(unsafe { libc::getauxval(libc::AT_PHDR) } as usize))?;

@@ -8,13 +8,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, RawFd};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
+use crate::{Fd, Worker, lock, unix};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags,
     SocketType,
 };
 use rustix::process::{Resource, getrlimit};
-use softverbs_engine::guest::{Fd, Worker, lock, unix};
 
 #[derive(Default)]
 enum Turn {

@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use super::lock;
-use crate::{Error, Result};
 
 /// How many forks lie between this process and the one that loaded us.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -40,11 +39,6 @@ impl Epoch {
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Relaxed)
-    }
-
-    #[inline]
-    pub(crate) fn check(self) -> Result<()> {
-        if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
     }
 }
 

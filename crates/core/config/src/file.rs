@@ -24,14 +24,14 @@ type Value<'a> = Spanned<DeValue<'a>>;
 
 /// What a key sets.
 #[derive(Clone, Copy)]
-pub(super) enum Target {
+pub(crate) enum Target {
     Setting(&'static Setting),
     Limit(&'static Limit),
 }
 
 /// A value that has been checked, written as its variable would be.
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub target: Target,
     pub text: String,
     pub line: usize,
@@ -50,7 +50,7 @@ impl Entry {
 
 /// All that the file says of one device.
 #[derive(Clone, Default)]
-pub(super) struct Section {
+pub(crate) struct Section {
     /// By key.
     pub entries: BTreeMap<String, Entry>,
     /// Where its table begins.
@@ -58,7 +58,7 @@ pub(super) struct Section {
 }
 
 /// Reads the file's devices, of which there is at least one.
-pub(super) fn read(path: &Path) -> Result<Vec<Section>, FileError> {
+pub(crate) fn read(path: &Path) -> Result<Vec<Section>, FileError> {
     let text = open(path).and_then(|file| read_text(file, MAX_MIB));
     parse(path, &text.map_err(|error| FileError::new(path, None, error.to_string()))?)
 }
@@ -75,7 +75,7 @@ fn open(path: &Path) -> std::io::Result<File> {
     ))
 }
 
-pub(super) fn parse(path: &Path, text: &str) -> Result<Vec<Section>, FileError> {
+pub(crate) fn parse(path: &Path, text: &str) -> Result<Vec<Section>, FileError> {
     let text = without_paste_marks(text);
     let source = Source { path, text: &text };
     let top = DeTable::parse(&text).map_err(|error| {

@@ -2,11 +2,20 @@
 //! the same key at the file's top.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::file::{self, Section, Target};
-use super::{FileError, Settings};
-use crate::{Device, Error, Result};
+use super::{FileError, Settings, SettingsError};
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// A bad value in a variable, or a mistake in the file.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Variable(#[from] SettingsError),
+    #[error(transparent)]
+    File(#[from] FileError),
+}
 
 pub struct Config {
     /// At least one, each with a name of its own.
@@ -33,7 +42,7 @@ impl Config {
     }
 
     /// As if `text` were in the file at `path`.
-    pub(crate) fn from_text(
+    pub fn from_text(
         path: &Path,
         text: &str,
         lookup: impl Fn(&str) -> Option<String>,
@@ -69,21 +78,12 @@ impl Config {
         Ok(Self { devices, path: path.into(), sections })
     }
 
-    /// Makes the devices, which are the caller's own.
-    pub fn create(&self) -> Result<Vec<Arc<Device>>> {
-        let create = |(settings, section): (&Settings, _)| {
-            Device::new(settings.clone()).map_err(|error| self.locate(section, error))
-        };
-        self.devices.iter().zip(&self.sections).map(create).collect()
-    }
-
-    /// Blames the file for a value that this machine has refused, if it came from there.
-    fn locate(&self, section: &Section, error: Error) -> Error {
-        let Error::Settings(refused) = &error else { return error };
-        let found = section.entries.iter().find(|(_, entry)| {
+    /// Blames the file for a value that this machine has refused for a device, if it came from there.
+    pub fn locate(&self, device: usize, refused: SettingsError) -> Error {
+        let found = self.sections[device].entries.iter().find(|(_, entry)| {
             matches!(entry.target, Target::Setting(setting) if setting.variable == refused.variable)
         });
-        let Some((key, entry)) = found else { return error };
+        let Some((key, entry)) = found else { return refused.into() };
         let problem = format!("bad value for `{key}`: {:?}: {}", refused.value, refused.problem);
         FileError::new(&self.path, Some(entry.line), problem).into()
     }
@@ -103,7 +103,7 @@ mod tests {
     }
 
     fn complaint(text: &str) -> String {
-        let error = load(text, &[]).and_then(|config| config.create()).unwrap_err().to_string();
+        let error = load(text, &[]).err().expect(text).to_string();
         error.strip_prefix("/etc/sv/job.toml:").expect(&error).into()
     }
 
@@ -184,10 +184,6 @@ mod tests {
             ("name = '../x'", "1: bad value for `name`"),
             ("no_shm = true\nno-shm = true", "2: `no_shm` is set on line 1 too"),
             ("name = 'a'\n[[device]]\n[[device]]", "3: two devices are named a"),
-            (
-                "\n\nport = 'absent0'",
-                "3: bad value for `port`: \"absent0\": there is no such interface",
-            ),
             ("fabric = 'a'\ntransport iwarp # mine", "2: "),
             ("device = 'a'", "1: begin each device with a line [[device]]"),
             (&many, "33: there are 33 devices"),

@@ -3,14 +3,13 @@
 //! The data path's system calls go through `rustix`, which makes them directly: none is a
 //! cancellation point, and none passes through a program's own wrappers.
 
-pub mod atomic;
 pub mod fork;
+pub mod keeper;
 pub mod mapped_vec;
 pub mod mapping;
 pub mod maps;
-#[cfg(test)]
-pub mod model;
 pub mod process;
+pub mod readiness;
 pub mod route;
 pub mod sched;
 pub mod signals;
@@ -24,6 +23,13 @@ use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};
 use softverbs_proto::time::Time;
+
+pub use self::fork::{Epoch, Fd};
+pub use self::mapping::{checked_len, grow, unshrinkable_file};
+pub use self::route::source_towards;
+pub use self::sched::{idle, may_spin, yield_now};
+pub use self::thread::spawn;
+pub use self::worker::Worker;
 
 /// Locks without regard to poisoning: a panic is reported at the C boundary, and must not turn
 /// every later call into another.

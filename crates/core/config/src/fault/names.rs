@@ -11,7 +11,7 @@ macro_rules! calls {
             $($variant,)*
         }
 
-        pub(super) const CALLS: &[(&str, Call)] = &[$(($name, Call::$variant)),*];
+        pub const CALLS: &[(&str, Call)] = &[$(($name, Call::$variant)),*];
     };
 }
 
@@ -54,21 +54,21 @@ impl Call {
     }
 
     /// Whether a program needs it to drain and close a device that has died.
-    pub(super) fn outlasts_the_device(self) -> bool {
+    pub fn outlasts_the_device(self) -> bool {
         use Call::*;
         matches!(self, PostSend | PostRecv | PostSrqRecv | PollCq | ReqNotifyCq)
             || matches!(self, DeallocPd | DeregMr | DestroyCq | DestroySrq | DestroyAh | DestroyQp)
     }
 
     /// Whether it has a [`Site`](super::Site), and so a port, a QP and a peer.
-    pub(super) fn concerns_a_qp(self) -> bool {
+    pub fn concerns_a_qp(self) -> bool {
         matches!(self, Self::PostSend | Self::PostRecv | Self::ModifyQp)
     }
 }
 
 macro_rules! errnos {
     ($($name:ident)*) => {
-        pub(super) const ERRNOS: &[(&str, i32)] = &[$((stringify!($name), libc::$name)),*];
+        pub const ERRNOS: &[(&str, i32)] = &[$((stringify!($name), libc::$name)),*];
     };
 }
 
@@ -78,7 +78,7 @@ errnos! {
     EHOSTUNREACH ECONNREFUSED ECONNRESET ENOTCONN
 }
 
-pub(super) const STATUSES: &[(&str, Status)] = &[
+pub const STATUSES: &[(&str, Status)] = &[
     ("LOC_LEN_ERR", Status::LocalLength),
     ("LOC_QP_OP_ERR", Status::LocalQpOperation),
     ("LOC_PROT_ERR", Status::LocalProtection),
@@ -98,6 +98,6 @@ pub(super) const STATUSES: &[(&str, Status)] = &[
 ];
 
 /// The CM's messages. The first [`REFUSABLE`] have an answer that refuses them.
-pub(super) const MESSAGES: &[&str] =
+pub const MESSAGES: &[&str] =
     &["REQ", "REP", "SIDR_REQ", "LAP", "RTU", "MRA", "REJ", "DREQ", "DREP", "SIDR_REP", "APR"];
-pub(super) const REFUSABLE: usize = 4;
+pub const REFUSABLE: usize = 4;

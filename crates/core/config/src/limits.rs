@@ -130,7 +130,7 @@ impl Limit {
         Self::COUNTS.iter().chain(Self::OTHERS)
     }
 
-    pub(crate) fn store(&self, limits: &mut Limits, text: &str) -> Result<(), String> {
+    pub fn store(&self, limits: &mut Limits, text: &str) -> Result<(), String> {
         (self.parse)(limits, text).ok_or_else(|| match &self.range {
             Some(range) => {
                 format!("expected {} from {} to {}", self.expected, range.start(), range.end())
@@ -162,12 +162,12 @@ fn parse_size(text: &str) -> Option<u64> {
 
 impl Limits {
     /// Whether [`Self::check_request`] can refuse anything that a queue would take.
-    pub(crate) fn restrict_requests(&self) -> bool {
+    pub fn restrict_requests(&self) -> bool {
         !self.atomics || self.max_sge_rd < self.max_sge || self.max_msg_sz < MAX_MESSAGE
     }
 
     #[cold]
-    pub(crate) fn check_request(&self, request: &SendRequest<'_>) -> Result<(), PostError> {
+    pub fn check_request(&self, request: &SendRequest<'_>) -> Result<(), PostError> {
         let (sges, len) = match request.data {
             Data::Registered(sges) => (sges.len(), sges.iter().map(|sge| u64::from(sge.len)).sum()),
             Data::Inline(parts) => (0, parts.iter().map(|part| part.len() as u64).sum()),
@@ -185,7 +185,7 @@ impl Limits {
         }
     }
 
-    pub(crate) fn check_modify(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
+    pub fn check_modify(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
         let values: [(_, u16, u16); 3] = [
             (
                 QpMask::MAX_DEST_RD_ATOMIC,
@@ -203,7 +203,7 @@ impl Limits {
         })
     }
 
-    pub(crate) fn read_depths(&self) -> ReadDepths {
+    pub fn read_depths(&self) -> ReadDepths {
         ReadDepths { incoming: self.max_qp_rd_atom, outgoing: self.max_qp_init_rd_atom }
     }
 }

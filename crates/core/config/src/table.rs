@@ -1,7 +1,7 @@
 //! Every option, declared once. A row gives the variable `SOFTVERBS_UDP_PORT`, the flag
 //! `--udp-port` and the configuration file's key `udp_port`.
 
-use super::{
+use crate::settings::{
     Settings, parse_device_name, parse_fabric, parse_ports, parse_seconds, parse_switch,
     parse_udp_port,
 };
@@ -33,7 +33,7 @@ pub struct Setting {
     /// What stands for the value in the help.
     pub placeholder: &'static str,
     pub help: &'static str,
-    pub(super) store: Store,
+    pub(crate) store: Store,
 }
 
 impl Setting {
@@ -81,11 +81,11 @@ impl Setting {
     }
 
     /// What the configuration file can set, besides the limits.
-    pub(super) fn in_file() -> impl Iterator<Item = &'static Self> {
+    pub(crate) fn in_file() -> impl Iterator<Item = &'static Self> {
         Self::all().filter(|setting| setting.variable != Settings::CONFIG).chain(FILE_ONLY)
     }
 
-    pub(super) fn has_variable(&self) -> bool {
+    pub(crate) fn has_variable(&self) -> bool {
         self.variable.starts_with(PREFIX)
     }
 

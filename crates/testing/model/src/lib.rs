@@ -69,8 +69,8 @@ struct Lines {
 
 impl Lines {
     fn of((file, name): Function) -> Self {
-        let path = format!("{}/src/{file}", env!("CARGO_MANIFEST_DIR"));
-        let source = std::fs::read_to_string(path).unwrap();
+        // Cargo runs a test in the folder of its package.
+        let source = std::fs::read_to_string(format!("src/{file}")).unwrap();
         let heads = [format!("fn {name}("), format!("fn {name}<")];
         let mut lines = source.lines().enumerate();
         let (start, head) = lines
@@ -158,7 +158,7 @@ pub fn fence(order: Ordering) {
 pub fn back_off(turn: u32) {
     match EXECUTION.with_borrow(Option::is_some) {
         true => loom::thread::yield_now(),
-        false => super::sched::back_off(turn),
+        false => softverbs_os::sched::back_off(turn),
     }
 }
 

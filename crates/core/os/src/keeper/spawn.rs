@@ -21,9 +21,9 @@ use rustix::mm::{Advice, madvise};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use rustix::process::{self, Resource, Rlimit, WaitOptions, getrlimit, setrlimit};
 
-use crate::os::fork::Fd;
-use crate::os::mapped_vec::MappedVec;
-use crate::os::maps::{self, Line};
+use crate::fork::Fd;
+use crate::mapped_vec::MappedVec;
+use crate::maps::{self, Line};
 
 const NAME: &CStr = c"softverbs-keeper";
 const PARENT_NAME: &CStr = c"softverbs-wait";
@@ -267,7 +267,7 @@ pub unsafe fn settle_in() -> OwnedFd {
         (OwnedFd::from_raw_fd(SOCKET_FD), OwnedFd::from_raw_fd(READY_FD))
     };
     let _ = (rustix::thread::set_name(NAME), process::chdir(c"/"));
-    crate::os::sched::begin_process();
+    crate::sched::begin_process();
     let limit = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
     reset_signals(&(1..=libc::SIGRTMAX()).collect::<Vec<_>>());

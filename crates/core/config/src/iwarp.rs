@@ -6,7 +6,8 @@ use softverbs_proto::iwarp::Options;
 use softverbs_wire::iwarp::Rtr;
 
 use crate::limits::MAX_READ_DEPTH;
-use crate::settings::{Setting, Settings, parse_seconds, parse_switch, put};
+use crate::settings::{Settings, parse_seconds, parse_switch};
+use crate::table::{Setting, put};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IwarpSettings {
@@ -27,7 +28,7 @@ impl Default for IwarpSettings {
 
 impl Settings {
     /// MPA's options, within the device's limits.
-    pub(crate) fn mpa_options(&self) -> Options {
+    pub fn mpa_options(&self) -> Options {
         Options { max_read_depth: self.limits.max_qp_rd_atom, ..self.iwarp.options }
     }
 }

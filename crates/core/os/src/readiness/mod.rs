@@ -8,12 +8,10 @@
 //! program's next call, which lends its descriptor to [`Beacon::refresh`].
 //!
 //! ```
-//! let mut beacon = softverbs_beacon::Beacon::new()?;
+//! let mut beacon = softverbs_os::readiness::Beacon::new()?;
 //! beacon.set_readable(true);
 //! # std::io::Result::Ok(())
 //! ```
-
-#![deny(missing_docs)]
 
 mod aside;
 mod holder;
@@ -21,9 +19,9 @@ mod holder;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use crate::Fd;
 use rustix::net::sockopt::{set_socket_send_buffer_size, socket_send_buffer_size};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
-use softverbs_engine::guest::Fd;
 
 pub use self::aside::Aside;
 

@@ -4,28 +4,29 @@ use std::fmt;
 use std::time::Duration;
 
 use softverbs_proto::verbs::{Queue, Status};
+use softverbs_wire::Gid;
 use softverbs_wire::cm::RejectReason;
-use softverbs_wire::{Gid, Qpn};
 
 use super::Call;
-use crate::node::Node;
-use crate::port::PortName;
+use crate::PortName;
 
+/// The most faults that a device has at once.
+pub const MAX_FAULTS: usize = 64;
 /// The [`Trigger::chance`] of what always happens.
-pub(super) const CERTAIN: u64 = 1 << 32;
+pub const CERTAIN: u64 = 1 << 32;
 
 /// Something that is to go wrong, parsed from text such as `loss=1%,port=2,after=5s`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     /// As it was written, without spaces. The kind comes first.
-    pub(super) text: String,
-    pub(super) effect: Effect,
-    pub(super) scope: Scope,
-    pub(super) trigger: Trigger,
+    pub text: String,
+    pub effect: Effect,
+    pub scope: Scope,
+    pub trigger: Trigger,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Effect {
+pub enum Effect {
     Loss,
     Duplicate,
     Reorder,
@@ -60,23 +61,23 @@ pub(super) enum Effect {
 }
 
 /// The name of a CM message, or `None` for all.
-pub(super) type Messages = Option<&'static str>;
+pub type Messages = Option<&'static str>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Victim {
+pub enum Victim {
     Qp,
     Cq,
     Device,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
+pub enum Direction {
     Out,
     In,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Scope {
+pub struct Scope {
     pub device: Option<String>,
     pub port: Option<PortName>,
     /// A QP's number or its ordinal, which cannot be confused: no number is below 65,536.
@@ -87,7 +88,7 @@ pub(super) struct Scope {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Trigger {
+pub struct Trigger {
     /// Out of [`CERTAIN`].
     pub chance: u64,
     pub skip: u64,
@@ -102,7 +103,7 @@ pub(super) struct Trigger {
 
 /// Something that a fault may strike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Occasion {
+pub enum Occasion {
     Packet(Direction),
     /// A CM message, by its name. It is a packet too.
     Cm(Direction, &'static str),
@@ -117,28 +118,8 @@ pub(crate) enum Occasion {
     TookReceive,
 }
 
-/// Where an occasion is, as far as that can be said.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Site {
-    pub port: Option<u8>,
-    /// The number, and the ordinal among the QPs that the device has had, from 1.
-    pub qp: Option<(Qpn, u32)>,
-    pub peer: Option<Gid>,
-}
-
-impl Site {
-    pub fn between(node: &Node, local: Gid, remote: Gid) -> Self {
-        let topology = node.ports.topology();
-        let index = topology
-            .ports
-            .iter()
-            .position(|port| port.gids.iter().flatten().any(|entry| entry.gid == local));
-        Self { port: index.map(|index| index as u8 + 1), qp: None, peer: Some(remote) }
-    }
-}
-
 impl Occasion {
-    pub(super) fn direction(self) -> Option<Direction> {
+    pub fn direction(self) -> Option<Direction> {
         match self {
             Self::Packet(direction) | Self::Cm(direction, _) => Some(direction),
             _ => None,
@@ -174,20 +155,6 @@ impl Effect {
     }
 }
 
-impl Scope {
-    pub fn suits(&self, node: &Node) -> bool {
-        self.device.as_ref().is_none_or(|name| *name == node.settings.name)
-            && self.port.as_ref().is_none_or(|name| name.ports(node).next().is_some())
-    }
-
-    pub fn covers(&self, node: &Node, site: &Site) -> bool {
-        let is_qp = |wanted| site.qp.is_some_and(|(qpn, nth)| wanted == qpn.get() || wanted == nth);
-        self.qp.is_none_or(is_qp)
-            && self.peer.is_none_or(|peer| site.peer == Some(peer))
-            && self.port.as_ref().is_none_or(|name| site.port.is_some_and(|n| name.is(node, n)))
-    }
-}
-
 impl Trigger {
     /// Whether it picks among occasions, and is not set off by time alone.
     pub fn counts(&self) -> bool {
@@ -209,16 +176,12 @@ impl Fault {
         })
     }
 
-    pub(crate) fn suits(&self, node: &Node) -> bool {
-        self.scope.suits(node)
-    }
-
     fn is_like(&self, other: &Self) -> bool {
         (self.effect, &self.scope, self.trigger) == (other.effect, &other.scope, other.trigger)
     }
 
     /// Whether it is an event, which a process that starts later has missed.
-    pub(crate) fn is_event(&self) -> bool {
+    pub fn is_event(&self) -> bool {
         matches!(self.effect, Effect::Fatal(_)) && !self.trigger.counts()
     }
 }

@@ -9,9 +9,9 @@ use std::time::Duration;
 use softverbs_proto::verbs::Queue;
 use softverbs_wire::cm::RejectReason;
 
+use super::MAX_FAULTS;
 use super::names::{CALLS, ERRNOS, MESSAGES, REFUSABLE, STATUSES};
 use super::spec::{CERTAIN, Direction, Effect, Fault, Messages, Scope, Trigger, Victim};
-use super::table::MAX_FAULTS;
 
 const KINDS: [&str; 16] = [
     "loss[=PERCENT]",

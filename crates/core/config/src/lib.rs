@@ -1,0 +1,32 @@
+//! What a user can set: options, limits and faults, and the variables and files that hold them.
+//!
+//! ```
+//! let lookup = |name: &str| (name == "SOFTVERBS_TRANSPORT").then(|| "iwarp".into());
+//! let config = softverbs_config::Config::from_lookup(lookup)?;
+//! assert!(config.devices[0].is_iwarp());
+//! # Ok::<(), softverbs_config::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod config;
+pub mod devinfo;
+pub mod fault;
+mod file;
+mod gid_choice;
+mod iwarp;
+pub mod limits;
+mod port_name;
+mod settings;
+mod table;
+pub mod text;
+
+pub use config::{Config, Error};
+pub use fault::{Call, Fault, FaultError};
+pub use gid_choice::GidChoice;
+pub use iwarp::IwarpSettings;
+pub use port_name::{PortName, Which};
+pub use settings::{Direct, Explain, PortSpec, Settings, SettingsError, Transport};
+pub use settings::{parse_device_name, parse_fabric};
+pub use table::{Form, Setting};
+pub use text::FileError;
