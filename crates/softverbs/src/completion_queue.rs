@@ -10,10 +10,10 @@ use std::task::Waker;
 use std::time::Duration;
 
 use softverbs_os::lock;
+use softverbs_os::wait::Deadline;
 
 use crate::error::During;
 use crate::ledger::{self, Anchor, Entry};
-use crate::waiting::Deadline;
 use crate::{Completion, Device, Error, ErrorKind, Result, Status, backend};
 
 /// What has left the device's queue and is not yet dealt with.
@@ -291,7 +291,7 @@ impl CompletionQueue {
             // A completion that came just before arming raises no event, so look once more.
             self.arm()?;
             match self.poll()? {
-                None if deadline.wait_for(&[self.as_fd()]) => {}
+                None if deadline.wait_for([self.as_fd()]) => {}
                 outcome => return Ok(outcome),
             }
             if let Some(completion) = self.poll()? {

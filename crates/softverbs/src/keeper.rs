@@ -40,11 +40,11 @@ use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair}
 use softverbs_engine::{Setting, Settings};
 use softverbs_os::keeper::{connect_or_launch, keeps_parent_waiting, launch, task_with};
 use softverbs_os::unix;
+use softverbs_os::wait::Deadline;
 pub use softverbs_os::{Fd, Worker, checked_len, grow, idle, lock, spawn, unshrinkable_file};
 
 use crate::Backend;
 use crate::backend::engine_error;
-use crate::waiting::Deadline;
 
 /// A process that is started on demand, detached from whoever asked for it.
 #[derive(Debug)]
@@ -176,7 +176,7 @@ impl Channel {
             match unix::receive(&self.0, into, RecvFlags::empty()) {
                 Ok((0, _)) => return Err(Errno::CONNRESET.into()),
                 Err(Errno::AGAIN) if !deadline.has_passed() => {
-                    _ = deadline.wait_for(&[self.as_fd()])
+                    _ = deadline.wait_for([self.as_fd()])
                 }
                 outcome => return Ok(outcome?),
             }

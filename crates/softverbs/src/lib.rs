@@ -66,7 +66,6 @@ mod domain;
 mod error;
 mod event;
 mod fabric;
-mod give_way;
 pub mod keeper;
 mod ledger;
 mod listener;
@@ -76,7 +75,6 @@ mod queue_pair;
 mod shared_receives;
 #[cfg(feature = "tokio")]
 pub mod tokio;
-mod waiting;
 mod work;
 
 pub use completion::{Completion, Sender, Status};
@@ -89,7 +87,6 @@ pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Events};
 pub use fabric::{Fabric, Host};
-pub use give_way::give_way;
 pub use listener::{ConnectRequest, Listener};
 pub use memory::{
     Buffer, BufferPool, LentBuffer, MemoryWindow, Payload, Proxy, ProxyRegion, RegionOptions,
@@ -98,4 +95,5 @@ pub use memory::{
 pub use path::{Destination, GRH_LEN, Path};
 pub use queue_pair::{Endpoint, Qpn, QueuePair, QueuePairOptions, Service};
 pub use shared_receives::SharedReceiveQueue;
+pub use softverbs_os::wait::give_way;
 pub use work::{Operation, PostError, Work};

@@ -15,6 +15,7 @@ pub mod sched;
 pub mod signals;
 pub mod thread;
 pub mod unix;
+pub mod wait;
 pub mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use softverbs_engine::cm::{EventKind, Params, PathEnds};
 use softverbs_engine::verbs::{QpAttr, QpMask, QpState};
+use softverbs_os::wait::Deadline;
 
 use crate::backend::IdKey;
-use crate::waiting::Deadline;
 use crate::{
     ConnectOptions, Error, ErrorKind, Event, Peer, RejectReason, Rejection, Result, Target, backend,
 };

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 
 use softverbs_engine::cm::{EventKind, PathEnds, Terms};
 use softverbs_engine::{Epoch, EventQueue};
+use softverbs_os::wait::Deadline;
 use softverbs_os::{Worker, lock};
 
 use self::link::Link;
 use crate::backend::{self, CmEvent, IdKey, Notice};
-use crate::waiting::Deadline;
 use crate::{ConnectOptions, Error, Event, Peer, Qpn, Result, Target};
 
 const MAX_EVENTS: usize = 1 << 17;
@@ -124,7 +124,7 @@ impl Agent {
                 return;
             }
             let cm = self.channel.get().map_or(self.kicks.as_fd(), backend::Channel::descriptor);
-            deadline.wait_for(&[self.kicks.as_fd(), self.device.descriptor(), cm]);
+            deadline.wait_for([self.kicks.as_fd(), self.device.descriptor(), cm]);
         }
     }
 

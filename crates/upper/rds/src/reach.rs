@@ -12,6 +12,7 @@ use softverbs::{
     Buffer, Completion, CompletionQueue, ConnectOptions, Endpoint, Fabric, ProtectionDomain,
     QueuePair, QueuePairOptions, RegionOptions, RemoteAccess, RemoteRegion, SharedRegion, Work,
 };
+use softverbs_os::wait::Spin;
 use softverbs_volatile::VolatileSlice;
 
 use crate::MAX_MESSAGE;
@@ -19,7 +20,7 @@ use crate::rdma::PAGE;
 
 /// How long a program that is stopped, and cannot be reached directly, may hold up the keeper.
 const PATIENCE: Duration = Duration::from_secs(2);
-const SPIN: Duration = Duration::from_micros(20);
+const SPIN: Spin = Spin::yielding(20);
 const ADDRESS_SPACE: usize = 1 << 56;
 const ENDPOINT_LEN: usize = 32;
 
@@ -178,7 +179,7 @@ impl Reach {
         let (link, start) = (state.link.as_mut()?, Instant::now());
         let completion = loop {
             match link.completions.poll() {
-                Ok(None) if start.elapsed() < SPIN && softverbs::give_way() => {}
+                Ok(None) if SPIN.again(start.elapsed()) => {}
                 Ok(None) => break link.completions.wait(patience).ok(),
                 polled => break polled.ok().flatten(),
             }

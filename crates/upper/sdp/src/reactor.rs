@@ -9,16 +9,16 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::task::{Wake, Waker};
 use std::time::Instant;
 
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::epoll::EventFlags;
 use softverbs::{Event, Events, Qpn};
 use softverbs_os::readiness::Aside;
-use softverbs_os::{Fd, Worker, idle, lock};
+pub use softverbs_os::wait::Token;
+use softverbs_os::wait::{EventFd, Poller};
+use softverbs_os::{Worker, lock};
 
-/// Names a watcher. The device's events have 0.
-pub type Token = u64;
-const KICKS: Token = 1;
+/// The tokens of the device's events and of the thread's eventfd. Watchers get those that follow.
+const EVENTS: Token = 0;
+const WAKER: Token = 1;
 
 /// Why a watcher is called.
 pub enum Occasion<'a> {
@@ -66,14 +66,14 @@ struct Due {
 
 /// What wakes the thread. It holds nothing of the device's, so the device may drop it anywhere.
 struct Agenda {
-    kicks: Fd,
+    waker: EventFd,
     due: Mutex<Due>,
 }
 
 impl Agenda {
     fn kick(&self, due: &mut Due) {
         if std::mem::take(&mut due.is_asleep) {
-            let _ = rustix::io::write(&self.kicks, &1_u64.to_ne_bytes());
+            self.waker.notify();
         }
     }
 
@@ -84,7 +84,7 @@ impl Agenda {
         // The thread may run at once, and should not find us holding the lock.
         drop(due);
         if was_asleep {
-            let _ = rustix::io::write(&self.kicks, &1_u64.to_ne_bytes());
+            self.waker.notify();
         }
     }
 }
@@ -98,7 +98,7 @@ impl Wake for TokenWaker {
 }
 
 pub struct Reactor {
-    epoll: Fd,
+    poller: Poller,
     agenda: Arc<Agenda>,
     events: Events,
     table: Mutex<Table>,
@@ -110,16 +110,14 @@ pub struct Reactor {
 impl Reactor {
     /// It has one handle. The thread calls `on_idle` whenever the last watcher has run out of work.
     pub fn start(events: Events, on_idle: fn()) -> io::Result<Arc<Self>> {
-        let epoll = Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?;
-        let kicks = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
-        epoll::add(&epoll, &events, EventData::new_u64(0), EventFlags::IN)?;
-        // Each write is an edge, so the count is never read.
-        epoll::add(&epoll, &kicks, EventData::new_u64(KICKS), EventFlags::IN | EventFlags::ET)?;
+        let (poller, waker) = (Poller::new()?, EventFd::new()?);
+        poller.add(&events, EVENTS, EventFlags::IN)?;
+        poller.add_waker(&waker, WAKER)?;
         let table = Mutex::new(Table { handles: 1, ..Table::default() });
-        let agenda = Arc::new(Agenda { kicks, due: Mutex::default() });
+        let agenda = Arc::new(Agenda { waker, due: Mutex::default() });
         let (next_token, stopped, worker) =
-            (AtomicU64::new(KICKS + 1), Condvar::new(), OnceLock::new());
-        let reactor = Arc::new(Self { epoll, agenda, events, table, next_token, stopped, worker });
+            (AtomicU64::new(WAKER + 1), Condvar::new(), OnceLock::new());
+        let reactor = Arc::new(Self { poller, agenda, events, table, next_token, stopped, worker });
         let running = Arc::clone(&reactor);
         let worker = Worker::spawn("softverbs-sdp", move || {
             // After a bug, those who wait for the end must still see it.
@@ -132,7 +130,7 @@ impl Reactor {
 
     /// Whether this is a forked child's copy, which has no thread and whose locks may be held.
     pub fn is_inherited(&self) -> bool {
-        self.epoll.is_inherited()
+        self.poller.is_inherited()
     }
 
     pub fn token(&self) -> Token {
@@ -168,7 +166,7 @@ impl Reactor {
             table.busy.insert(token);
         } else if table.busy.remove(&token) && table.busy.is_empty() {
             table.has_become_idle = true;
-            self.agenda.wake(0);
+            self.agenda.wake(EVENTS);
         }
     }
 
@@ -200,11 +198,11 @@ impl Reactor {
 
     /// Reports each change of a descriptor, until it is closed.
     pub fn watch(&self, token: Token, descriptor: impl AsFd, events: EventFlags) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, descriptor, EventData::new_u64(token), events | EventFlags::ET)?)
+        Ok(self.poller.add(descriptor, token, events | EventFlags::ET)?)
     }
 
     pub fn watch_aside(&self, token: Token, aside: &Aside, events: EventFlags) -> io::Result<()> {
-        aside.watch(&self.epoll, EventData::new_u64(token), events | EventFlags::ET)
+        aside.watch(&self.poller, token, events | EventFlags::ET)
     }
 
     pub fn schedule(&self, token: Token, at: Instant) {
@@ -226,7 +224,7 @@ impl Reactor {
     /// Ends the thread, which drops every watcher.
     pub fn stop_and_wait(&self) {
         lock(&self.table).is_stopped = true;
-        self.agenda.wake(0);
+        self.agenda.wake(EVENTS);
         self.worker.get().inspect(|worker| worker.join());
     }
 
@@ -262,7 +260,7 @@ impl Reactor {
     }
 
     fn run(&self, on_idle: fn()) {
-        let (mut ready, mut woken) = (Vec::with_capacity(64), Vec::new());
+        let mut woken = Vec::new();
         while self.look_at_users(on_idle) {
             let mut due = lock(&self.agenda.due);
             due.is_asleep = due.woken.is_empty();
@@ -270,17 +268,13 @@ impl Reactor {
             let next = if due.is_asleep { due.timers.first().map(|it| it.0) } else { Some(now) };
             drop(due);
             let left = next.map(|at| at.duration_since(now));
-            if idle(left, |left| epoll::wait(&self.epoll, spare_capacity(&mut ready), left))
-                .is_err_and(|errno| errno != rustix::io::Errno::INTR)
-            {
-                return;
-            }
+            let Ok(ready) = self.poller.wait(left) else { return };
             let timers = self.wake_up(&mut woken);
             woken.drain(..).for_each(|token| self.call(token, Occasion::Woken));
-            for event in ready.drain(..) {
-                match event.data.u64() {
-                    0 => self.pass_on_events(),
-                    KICKS => {}
+            for token in ready {
+                match token {
+                    EVENTS => self.pass_on_events(),
+                    WAKER => {}
                     token => self.call(token, Occasion::Descriptor),
                 }
             }

@@ -8,11 +8,12 @@
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
 
+use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketAddrUnix};
 use softverbs_os::readiness::Aside;
+use softverbs_os::wait::ready_now;
 
 use crate::connection::Connection;
 
@@ -33,9 +34,7 @@ pub struct Relay {
 
 /// Whether a socket has room or urgent data, and how it has hung up.
 pub fn shown(socket: BorrowedFd<'_>) -> PollFlags {
-    let mut watched = [PollFd::new(&socket, PollFlags::OUT | PollFlags::PRI | PollFlags::RDHUP)];
-    poll(&mut watched, Some(&Timespec::default()))
-        .map_or(PollFlags::empty(), |_| watched[0].revents())
+    ready_now(socket, PollFlags::OUT | PollFlags::PRI | PollFlags::RDHUP)
 }
 
 /// Has the last close of a [shared](crate::Stream::share) stream's descriptor, in whatever process,

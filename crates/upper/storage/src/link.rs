@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use softverbs::{
     Buffer, BufferPool, Completion, CompletionQueue, Device, ErrorKind, Operation, QueuePair,
     QueuePairOptions, Status, Work,
 };
+use softverbs_os::wait::{Deadline, readable};
 
 use crate::{Error, Result};
 
@@ -197,14 +197,10 @@ impl Link {
             return false;
         }
         let ours = self.completions.as_fd();
-        let mut watched =
-            [ours, other.unwrap_or(ours)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let left = Timespec::try_from(until.saturating_duration_since(Instant::now())).ok();
-        // An interruption only makes the caller look again.
-        let _ = rustix::event::poll(&mut watched, left.as_ref());
-        let is_readable = other.is_some() && !watched[1].revents().is_empty();
+        let [_, is_readable] =
+            readable([ours, other.unwrap_or(ours)], Deadline(Some(until)).left());
         self.poll();
-        is_readable
+        is_readable && other.is_some()
     }
 }
 

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -24,6 +24,7 @@ use rustix::process::{self, Resource, Rlimit, WaitOptions, getrlimit, setrlimit}
 use crate::fork::Fd;
 use crate::mapped_vec::MappedVec;
 use crate::maps::{self, Line};
+use crate::wait::poll_one;
 
 const NAME: &CStr = c"softverbs-keeper";
 const PARENT_NAME: &CStr = c"softverbs-wait";
@@ -78,8 +79,7 @@ pub fn spawn(image: Image<'_>, socket: &Fd) -> io::Result<bool> {
         reap(clone(exiting_parent, libc::CLONE_VM | libc::CLONE_VFORK, &plan)?, 0);
     }
     drop(theirs);
-    let (timeout, mut fds) = (READY_TIMEOUT.try_into().ok(), [PollFd::new(&ready, PollFlags::IN)]);
-    rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+    rustix::io::retry_on_intr(|| poll_one(&ready, PollFlags::IN, Some(READY_TIMEOUT)))?;
     Ok(!matches!(net::recv(&ready, &mut [0], RecvFlags::DONTWAIT), Ok((0, _))))
 }
 

@@ -9,14 +9,14 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::Epoch;
-use crate::{Fd, lock};
 use arc_swap::ArcSwapOption;
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
 
 use super::holder::Holder;
+use crate::wait::{Poller, Token};
+use crate::{Epoch, Fd, lock};
 
 /// The descriptors leave once this many eighths of the table are taken.
 const CROWDED_EIGHTHS: u64 = 5;
@@ -126,9 +126,9 @@ impl Aside {
     /// # Errors
     ///
     /// If the program's table or the set is full.
-    pub fn watch(&self, set: impl AsFd, data: EventData, events: EventFlags) -> io::Result<()> {
-        let join = |fd: &Fd| match epoll::add(&set, fd, data, events) {
-            Err(Errno::EXIST) => epoll::modify(&set, fd, data, events),
+    pub fn watch(&self, set: &Poller, token: Token, events: EventFlags) -> io::Result<()> {
+        let join = |fd: &Fd| match set.add(fd, token, events) {
+            Err(Errno::EXIST) => set.modify(fd, token, events),
             outcome => outcome,
         };
         match &*lock(&self.place) {

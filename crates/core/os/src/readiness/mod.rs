@@ -283,14 +283,12 @@ impl Beacon {
 
 #[cfg(test)]
 mod tests {
-    use rustix::event::{PollFd, PollFlags as Flags, Timespec, poll};
+    use rustix::event::PollFlags as Flags;
 
     use super::*;
 
     fn shown(near: BorrowedFd<'_>) -> Flags {
-        let mut watched = [PollFd::new(&near, Flags::IN | Flags::OUT | Flags::RDHUP)];
-        poll(&mut watched, Some(&Timespec::default())).unwrap();
-        watched[0].revents()
+        crate::wait::ready_now(near, Flags::IN | Flags::OUT | Flags::RDHUP)
     }
 
     #[test]

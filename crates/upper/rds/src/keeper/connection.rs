@@ -18,7 +18,7 @@ use super::rdma_link::{RdmaLink, terms};
 use super::task::Claim;
 use super::tcp_input::{Generation, Input, Stream};
 use super::tcp_link::{TcpLink, socket_at};
-use super::{Poller, Source};
+use super::{Source, Sources};
 use crate::shared::{CongestionMap, Shared};
 use crate::wire::{CONGESTION_MAP, Frame, Greeting, Header, PORT, PROBE_PORT};
 use crate::{ConnectionReport, LinkState, Result, Transport};
@@ -138,7 +138,7 @@ impl Connection {
     }
 
     /// Does what is due, and returns when more will be if nothing happens.
-    pub fn advance(&mut self, poller: &Poller) -> Option<Instant> {
+    pub fn advance(&mut self, poller: &Sources) -> Option<Instant> {
         let outcome = match &mut self.link {
             Link::Down if self.flow.len() == 0 && !self.is_invited => return None,
             Link::Down if Instant::now() < self.since => return Some(self.since),
@@ -163,7 +163,7 @@ impl Connection {
         ATTEMPT + 2 * self.ceiling
     }
 
-    fn dial(&mut self, poller: &Poller) -> Option<()> {
+    fn dial(&mut self, poller: &Sources) -> Option<()> {
         let Ends { local, remote, transport, service_type } = self.ends;
         let peer = self.home.peer(remote, PORT);
         (self.since, self.is_invited) = (Instant::now(), false);
@@ -193,7 +193,12 @@ impl Connection {
     }
 
     /// `carries_messages` is false for a link that only asks the peer to dial.
-    fn tcp_link(&mut self, socket: Fd, carries_messages: bool, poller: &Poller) -> Result<TcpLink> {
+    fn tcp_link(
+        &mut self,
+        socket: Fd,
+        carries_messages: bool,
+        poller: &Sources,
+    ) -> Result<TcpLink> {
         poller.add(&socket, Source::Stream, self.index)?;
         if !carries_messages {
             return TcpLink::new(Stream::new(Rc::new(socket)), None);
@@ -360,7 +365,7 @@ impl Connection {
         Some(())
     }
 
-    pub fn on_call(&mut self, socket: Fd, poller: &Poller) -> Option<()> {
+    pub fn on_call(&mut self, socket: Fd, poller: &Sources) -> Option<()> {
         if self.is_lower() {
             // If the peer has restarted, sending on the old link shows that.
             (self.is_invited, self.flow.is_map_due) = (true, true);

@@ -26,21 +26,21 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::mem::ManuallyDrop;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::PollFlags;
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::SocketType;
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 use softverbs::ProtectionDomain;
 use softverbs::keeper::{Channel, Door, Fd, Keeper as Launcher};
+use softverbs_os::wait::{EventFd, Poller, ready_now};
 
 use self::anchor::{Anchor, claim, unix_socket};
 use self::binding::keeper_name;
@@ -94,9 +94,7 @@ pub fn settings_hash() -> u64 {
 }
 
 pub fn has_hung_up(descriptor: impl AsFd) -> bool {
-    let mut watched = [PollFd::new(&descriptor, PollFlags::empty())];
-    poll(&mut watched, Some(&Timespec::default())).is_ok()
-        && watched[0].revents().contains(PollFlags::HUP)
+    ready_now(descriptor, PollFlags::empty()).contains(PollFlags::HUP)
 }
 
 fn run(door: Door) {
@@ -124,25 +122,21 @@ enum Source {
     Stream,
 }
 
-struct Poller(OwnedFd);
+/// The keeper's epoll set. Each token holds a [`Source`] and the index of the object.
+struct Sources(Poller);
 
-impl Poller {
+impl Sources {
     fn add(&self, descriptor: impl AsFd, source: Source, index: usize) -> Result<()> {
         let events = match source {
             Source::Port => EventFlags::HUP,
             Source::Stream => EventFlags::IN | EventFlags::OUT | EventFlags::ET,
             _ => EventFlags::IN,
         };
-        epoll::add(
-            &self.0,
-            descriptor,
-            EventData::new_u64((index as u64) << 8 | source as u64),
-            events,
-        )
+        self.0.add(descriptor, (index as u64) << 8 | source as u64, events)
     }
 
     fn remove(&self, descriptor: impl AsFd) {
-        let _ = epoll::delete(&self.0, descriptor);
+        self.0.remove(descriptor);
     }
 
     fn wait(&self, until: Option<Instant>) -> impl Iterator<Item = (Source, usize)> + use<> {
@@ -151,12 +145,8 @@ impl Poller {
         let millis =
             |at: Instant| at.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
         let limit = until.map(|at| Duration::from_millis(millis(at) as u64));
-        let mut events = Vec::with_capacity(64);
-        let _ = softverbs::keeper::idle(limit, |limit| {
-            epoll::wait(&self.0, spare_capacity(&mut events), limit)
-        });
-        events.into_iter().map(|event: epoll::Event| {
-            let data = event.data.u64() as usize;
+        self.0.wait(limit).unwrap_or_default().into_iter().map(|token| {
+            let data = token as usize;
             ([Routine, Doorbell, Door, Network, Client, Port, Stream][data & 0xff], data >> 8)
         })
     }
@@ -179,9 +169,9 @@ struct Keeper {
     state: Option<State>,
     /// Whether it has looked for the anchor in other processes.
     has_searched: bool,
-    poller: Poller,
+    poller: Sources,
     board: (Shared<Board>, Fd),
-    doorbell: OwnedFd,
+    doorbell: EventFd,
     /// Its domain on the fabric by which it reaches programs' memory.
     private: OnceCell<ProtectionDomain>,
     clients: HashMap<usize, Client>,
@@ -217,8 +207,7 @@ struct Keeper {
 
 impl Keeper {
     fn new(door: Door) -> Result<Self> {
-        let poller = Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (poller, doorbell) = (Sources(Poller::new()?), EventFd::new()?);
         poller.add(&door, Source::Door, 0)?;
         poller.add(&doorbell, Source::Doorbell, 0)?;
         // A keeper that is a fork would repeat the numbers of `fastrand`.
@@ -306,7 +295,7 @@ impl Keeper {
             match source {
                 _ if self.is_done => break,
                 Source::Routine => {}
-                Source::Doorbell => _ = rustix::io::read(&self.doorbell, &mut [0; 8]),
+                Source::Doorbell => self.doorbell.clear(),
                 Source::Door => self.admit_clients(),
                 Source::Network => self.hear_network(),
                 Source::Client => self.hear_client(index),

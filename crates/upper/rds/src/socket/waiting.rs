@@ -5,16 +5,17 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use softverbs::keeper::Channel;
+use softverbs_os::wait::{Spin, poll_one};
 
 use super::Socket;
 use crate::shared::requests::Request;
 use crate::{Datagram, Message, Received};
 
 /// Longer than it takes to wake a local peer and get its answer.
-const SPIN: Duration = Duration::from_micros(50);
+const SPIN: Spin = Spin::yielding(50);
 
 struct Wait {
     start: Instant,
@@ -27,8 +28,8 @@ impl Wait {
     }
 
     fn spins(&self) -> bool {
-        softverbs::give_way()
-            && self.start.elapsed() < self.limit.map_or(SPIN, |limit| limit.min(SPIN))
+        let waited = self.start.elapsed();
+        self.limit.is_none_or(|limit| waited < limit) && SPIN.again(waited)
     }
 
     fn sleep(&self, descriptor: BorrowedFd<'_>, events: PollFlags) -> io::Result<()> {
@@ -36,8 +37,7 @@ impl Wait {
         if left == Some(Duration::ZERO) {
             return Err(Errno::TIMEDOUT.into());
         }
-        let left = left.and_then(|left| Timespec::try_from(left).ok());
-        match poll(&mut [PollFd::new(&descriptor, events)], left.as_ref()) {
+        match poll_one(descriptor, events, left) {
             Ok(_) | Err(Errno::INTR) => Ok(()),
             Err(error) => Err(error.into()),
         }

@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use softverbs::Qpn;
 use softverbs_os::lock;
 use softverbs_os::readiness::Beacon;
+use softverbs_os::wait::Spin;
 
 pub use self::face::Face;
 pub use self::handshake::Handshake;
@@ -32,9 +33,7 @@ const BUSY_CALLS: u32 = 4;
 /// Blocking calls that move this much, each at least `LONG_CALL`, make a run.
 const RUN: usize = 1 << 20;
 const LONG_CALL: usize = 8 << 10;
-/// How long a wait polls before it sleeps, and after how long it gives way to other threads.
-const SPIN: Duration = Duration::from_micros(100);
-const SELFISH: Duration = Duration::from_micros(5);
+const SPIN: Spin = Spin::yielding_late(100);
 /// How long a wait keeps signals from their handlers.
 const DEAFNESS: Duration = Duration::from_millis(100);
 /// How long a closed stream waits for the peer's DisConn, and how often it looks whether a peer
@@ -244,14 +243,14 @@ impl Driver {
             if left.is_zero() {
                 return (state, false);
             }
-            if may_spin && now - start < SPIN {
+            if may_spin && SPIN.allows(now - start) {
                 self.note_blocking(&mut state, true);
                 // What this thread has taken in may be what another sleeps for.
                 if !state.is_attended {
                     self.settle(&mut state);
                 }
                 drop(state);
-                may_spin = now - start <= SELFISH || softverbs::give_way();
+                may_spin = SPIN.again(now - start);
                 state = lock(&self.state);
                 continue;
             }

@@ -22,11 +22,11 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use rustix::event::{PollFd, PollFlags};
 use softverbs::{Device, Listener};
+use softverbs_os::wait::{EventFd, readable};
 
+use self::roster::Roster;
 pub use self::roster::SessionInfo;
-use self::roster::{Bell, Roster};
 use crate::scsi::Unit;
 use crate::{Disk, Error, Lun, Name, Network, PortId, Protocol, Result, Url};
 
@@ -101,8 +101,8 @@ struct Shared {
     options: TargetOptions,
     units: Vec<Unit>,
     roster: Roster,
-    /// Rings once, for the listeners.
-    closing: Bell,
+    /// Becomes readable when the listeners are to stop.
+    closing: EventFd,
 }
 
 impl Shared {
@@ -140,7 +140,8 @@ impl Target {
             }
         }
         let units = disks.into_iter().map(Unit::new).collect();
-        let shared = Shared { options, units, roster: Roster::default(), closing: Bell::new()? };
+        let closing = EventFd::new().map_err(std::io::Error::from)?;
+        let shared = Shared { options, units, roster: Roster::default(), closing };
         Ok(Self { shared: Arc::new(shared), listeners: Vec::new() })
     }
 
@@ -186,7 +187,7 @@ impl Target {
     }
 
     fn end_sessions(&mut self) {
-        self.shared.closing.ring();
+        self.shared.closing.notify();
         for listener in self.listeners.drain(..) {
             let _ = listener.join();
         }
@@ -209,11 +210,7 @@ impl fmt::Debug for Target {
 fn accept_all(shared: &Arc<Shared>, device: &Device, listener: &Listener, protocol: Protocol) {
     let mut sessions: Vec<JoinHandle<()>> = Vec::new();
     loop {
-        let mut watched = [shared.closing.as_fd(), listener.as_fd()]
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        // An interruption only makes us look again.
-        let _ = rustix::event::poll(&mut watched, None);
-        if !watched[0].revents().is_empty() {
+        if let [true, _] = readable([shared.closing.as_fd(), listener.as_fd()], None) {
             break;
         }
         sessions.retain(|session| !session.is_finished());

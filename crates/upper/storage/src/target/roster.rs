@@ -3,38 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 
-use rustix::event::{EventfdFlags, eventfd};
+use softverbs_os::lock;
+use softverbs_os::wait::EventFd;
 
 use crate::{Name, PortId, Protocol};
-
-/// A descriptor that is readable from when it is rung until it is silenced.
-pub struct Bell(OwnedFd);
-
-impl Bell {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    pub fn ring(&self) {
-        // This fails only if it has been rung 2^64 times.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
 
 /// A session of a [`Target`](crate::Target).
 #[derive(Clone, Debug)]
@@ -76,7 +52,7 @@ pub struct Seat {
     pub protocol: Protocol,
     pub address: SocketAddr,
     pub initiator: OnceLock<Initiator>,
-    pub bell: Bell,
+    pub waker: EventFd,
     is_dismissed: AtomicBool,
     /// The session is over and writes no more, though its workers may still be stalled.
     is_retired: AtomicBool,
@@ -97,7 +73,7 @@ impl Seat {
 
     fn dismiss(&self) {
         self.is_dismissed.store(true, SeqCst);
-        self.bell.ring();
+        self.waker.notify();
     }
 }
 
@@ -116,7 +92,7 @@ pub struct Roster {
 
 impl Roster {
     fn seats(&self) -> MutexGuard<'_, Seats> {
-        self.seats.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.seats)
     }
 
     pub fn enter(
@@ -134,7 +110,7 @@ impl Roster {
             protocol,
             address,
             initiator: OnceLock::new(),
-            bell: Bell::new()?,
+            waker: EventFd::new()?,
             is_dismissed: false.into(),
             is_retired: false.into(),
             read_depth: 0.into(),
@@ -182,7 +158,7 @@ impl Roster {
     }
 
     pub fn wake_all(&self) {
-        self.seats().values().for_each(|seat| seat.bell.ring());
+        self.seats().values().for_each(|seat| seat.waker.notify());
     }
 
     pub fn list(&self) -> Vec<SessionInfo> {

@@ -152,8 +152,8 @@ impl Session {
             }
             health?;
             let until = front.tick(self, now).map_or(due, |tick| tick.min(due));
-            if self.link.wait(Some(self.seat.bell.as_fd()), until) {
-                self.seat.bell.silence();
+            if self.link.wait(Some(self.seat.waker.as_fd()), until) {
+                self.seat.waker.clear();
             }
         }
     }

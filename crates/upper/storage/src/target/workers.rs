@@ -68,7 +68,7 @@ impl Workers {
         self.started + self.lanes.values().map(|share| share.held.len()).sum::<usize>()
     }
 
-    /// The seat's bell rings when the job is done.
+    /// The session's thread is woken when the job is done.
     pub fn submit(&mut self, job: Job) -> io::Result<()> {
         let share = self.lanes.entry(job.lane).or_default();
         if share.started == THREADS_PER_LANE {
@@ -101,7 +101,7 @@ impl Workers {
                     shared.roster.wake_all();
                 }
                 let _ = results.send((job, outcome));
-                seat.bell.ring();
+                seat.waker.notify();
             }
         })
     }

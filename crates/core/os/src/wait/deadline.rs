@@ -4,11 +4,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Condvar, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use softverbs_os::idle;
+use super::readable;
 
-/// `None` never comes.
-#[derive(Clone, Copy)]
+/// When a wait ends. With `None` it has no limit.
+#[derive(Clone, Copy, Debug)]
 pub struct Deadline(pub Option<Instant>);
 
 impl Deadline {
@@ -25,13 +24,13 @@ impl Deadline {
     }
 
     /// Sleeps until a descriptor may be readable. Returns false if the time has run out already.
-    pub fn wait_for<const N: usize>(self, descriptors: &[BorrowedFd<'_>; N]) -> bool {
+    pub fn wait_for<const N: usize>(self, descriptors: [BorrowedFd<'_>; N]) -> bool {
         let left = self.left();
-        let mut watched = descriptors.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN));
-        let _ = idle(left, |left| poll(&mut watched, left));
+        readable(descriptors, left);
         left != Some(Duration::ZERO)
     }
 
+    /// Waits on a condition variable while `condition` holds and there is time left.
     pub fn wait_while<'a, T>(
         self,
         changed: &Condvar,

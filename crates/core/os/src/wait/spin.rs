@@ -1,16 +1,54 @@
-//! Polling on a machine that has other work.
+//! Polling before a sleep, on a machine that has other work.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use softverbs_os::{may_spin, yield_now};
+use crate::sched::{may_spin, yield_now};
 
-/// A yield that takes this long has handed a whole turn to another thread.
+/// A yield that takes this long has lost a whole time slice to another thread.
 const WHOLE_TURN: Duration = Duration::from_micros(500);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// Turns that are lost as closely as this after a pause have the same cause.
+/// A time slice that is lost this soon after a pause makes the next pause longer.
 const MEMORY: Duration = Duration::from_millis(10);
+
+/// How long a wait polls before it sleeps. The limit should be about what the sleep and the
+/// wake-up would cost.
+#[derive(Clone, Copy, Debug)]
+pub struct Spin {
+    limit: Duration,
+    yield_after: Duration,
+}
+
+impl Spin {
+    /// Polls for `micros`, and yields between polls.
+    pub const fn yielding(micros: u64) -> Self {
+        Self { limit: Duration::from_micros(micros), yield_after: Duration::ZERO }
+    }
+
+    /// Polls for `micros`, and yields only after the few in which a peer on another processor answers.
+    pub const fn yielding_late(micros: u64) -> Self {
+        Self { yield_after: Duration::from_micros(5), ..Self::yielding(micros) }
+    }
+
+    /// Polls for `micros`, and never yields.
+    pub const fn busy(micros: u64) -> Self {
+        Self { yield_after: Duration::MAX, ..Self::yielding(micros) }
+    }
+
+    /// Whether a wait that has found nothing for `waited` is still within the limit.
+    #[inline]
+    pub fn allows(self, waited: Duration) -> bool {
+        waited < self.limit
+    }
+
+    /// Call this, with no lock held, after each poll that finds nothing. It may [`give_way`], and
+    /// returns `false` when the caller should sleep.
+    #[inline]
+    pub fn again(self, waited: Duration) -> bool {
+        self.allows(waited) && (waited < self.yield_after || give_way())
+    }
+}
 
 /// A time without polling.
 #[derive(Clone, Copy)]
