@@ -20,6 +20,7 @@ pub struct MappedVec<T: Copy> {
 unsafe impl<T: Copy + Send> Send for MappedVec<T> {}
 
 impl<T: Copy> MappedVec<T> {
+    #[expect(clippy::new_without_default, reason = "only statics need an empty one")]
     pub const fn new() -> Self {
         Self { start: NonNull::dangling(), len: 0, capacity: 0 }
     }

@@ -140,6 +140,7 @@ impl View {
     }
 
     #[inline]
+    #[expect(clippy::len_without_is_empty, reason = "no mapping is empty")]
     pub fn len(&self) -> usize {
         self.len
     }
