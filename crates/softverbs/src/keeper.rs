@@ -5,7 +5,7 @@
 //! code, entered from a constructor, or a fork of the program where that cannot be run again.
 //!
 //! ```no_run
-//! use softverbs::keeper::{Door, Keeper};
+//! use softverbs::keeper::{Listener, Keeper};
 //!
 //! // SAFETY: the constructor below enters it.
 //! static KEEPER: Keeper = unsafe { Keeper::new("greeter/1", serve) };
@@ -20,8 +20,8 @@
 //!     enter
 //! };
 //!
-//! fn serve(door: Door) {
-//!     while let Some(client) = door.accept() {
+//! fn serve(listener: Listener) {
+//!     while let Some(client) = listener.accept() {
 //!         let _ = client.send(b"hello", &[]);
 //!     }
 //! }
@@ -32,16 +32,18 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
+use rustix::net::{RecvFlags, SocketFlags, SocketType};
 use softverbs_engine::{Setting, Settings};
-use softverbs_os::keeper::{connect_or_launch, keeps_parent_waiting, launch, task_with};
+use softverbs_os::keeper::{Entry, connect_or_launch, keeps_parent_waiting};
+pub use softverbs_os::mapping::{checked_len, grow, unshrinkable_file};
+pub use softverbs_os::sched::idle;
 use softverbs_os::unix;
 use softverbs_os::wait::Deadline;
-pub use softverbs_os::{Fd, Worker, checked_len, grow, idle, lock, spawn, unshrinkable_file};
+pub use softverbs_os::{Fd, Worker, lock, spawn};
 
 use crate::Backend;
 use crate::backend::engine_error;
@@ -50,7 +52,7 @@ use crate::backend::engine_error;
 #[derive(Debug)]
 pub struct Keeper {
     name: &'static str,
-    serve: fn(Door),
+    serve: fn(Listener),
 }
 
 impl Keeper {
@@ -60,7 +62,7 @@ impl Keeper {
     ///
     /// A constructor in the same program or library must call [`Self::enter_if_asked`]. Otherwise
     /// starting the keeper would run the program again.
-    pub const unsafe fn new(name: &'static str, serve: fn(Door)) -> Self {
+    pub const unsafe fn new(name: &'static str, serve: fn(Listener)) -> Self {
         Self { name, serve }
     }
 
@@ -70,13 +72,13 @@ impl Keeper {
     ///
     /// Only a constructor of priority 102 may call it, since it closes descriptors.
     pub unsafe fn enter_if_asked(&self) {
-        // SAFETY: the caller's promise, and the process ends before `main` can run.
-        unsafe {
-            if let Some((_, listener)) = task_with(self.name) {
-                (self.serve)(Door(listener));
-                libc::_exit(0);
-            }
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.entry().enter_if_asked() }
+    }
+
+    fn entry(&self) -> Entry<impl Fn(&str, Fd)> {
+        // SAFETY: whoever called `new` has promised the constructor.
+        unsafe { Entry::new(self.name, |_: &str, socket| (self.serve)(Listener(socket))) }
     }
 
     /// The variables that a keeper would get if this process started it.
@@ -93,19 +95,17 @@ impl Keeper {
     /// If a setting is wrong, another user holds its name, or no process can be started.
     pub fn connect(&self) -> io::Result<Channel> {
         let fabric = Settings::from_env().map_err(|it| engine_error(it.into()))?.fabric;
-        let user = rustix::process::geteuid().as_raw();
-        let name = format!("softverbs/{fabric}/{}/{user}", self.name);
-        let serve = |listener| (self.serve)(Door(listener));
-        let launch = |listener| launch(self.name, &listener, Self::settings(), &serve);
+        let name = format!("softverbs/{fabric}/{}/{}", self.name, softverbs_os::user());
+        let launch = |listener| self.entry().launch("", &listener, Self::settings());
         connect_or_launch(&name, launch).map(Channel)
     }
 }
 
 /// Where a keeper's clients arrive. Its descriptor is readable while one waits.
 #[derive(Debug)]
-pub struct Door(OwnedFd);
+pub struct Listener(Fd);
 
-impl Door {
+impl Listener {
     /// Takes the next client, if there is one. Other users are turned away. It never waits.
     pub fn accept(&self) -> Option<Channel> {
         let mut callers = std::iter::from_fn(|| unix::accept(&self.0).ok());
@@ -127,7 +127,7 @@ impl Door {
     }
 }
 
-impl AsFd for Door {
+impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -145,11 +145,7 @@ impl Channel {
     ///
     /// If the process has run out of descriptors.
     pub fn pair() -> io::Result<[Self; 2]> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        Fd::open_several(|adopt| {
-            let ends = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-            Ok(<[OwnedFd; 2]>::from(ends).map(|end| Self(adopt(end))))
-        })
+        Ok(unix::pair(SocketType::SEQPACKET, SocketFlags::NONBLOCK)?.map(Self))
     }
 
     /// Sends a message that is not empty, with up to 16 descriptors. It never waits.

@@ -108,6 +108,13 @@ impl Fd {
     }
 }
 
+/// For a descriptor that no fork can have copied since it was opened, or where a copy does no harm.
+impl From<OwnedFd> for Fd {
+    fn from(fd: OwnedFd) -> Self {
+        Self::open_several(|adopt| adopt(fd))
+    }
+}
+
 impl AsFd for Fd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()

@@ -3,6 +3,7 @@
 //! The data path's system calls go through `rustix`, which makes them directly: none is a
 //! cancellation point, and none passes through a program's own wrappers.
 
+pub mod fd_store;
 pub mod fork;
 pub mod keeper;
 pub mod mapped_vec;
@@ -91,6 +92,13 @@ pub fn random() -> u64 {
         // A sandbox may deny the call. The standard library has other sources.
         _ => std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), now()),
     }
+}
+
+/// FNV-1a, for names and identifiers: unlike the standard library's hash it never changes.
+pub fn stable_hash(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 /// Keeps a value off the cache lines of its neighbours, and off the pair that is fetched with them.

@@ -67,12 +67,14 @@ pub fn distant_address() -> *mut c_void {
     ptr::without_provenance_mut(address - address % rustix::param::page_size())
 }
 
-/// Pages that we have mapped, as bytes. A forked child lacks them.
+/// Pages that we have mapped, as bytes. A forked child lacks them, unless they are
+/// [inheritable](Self::inheritable).
 #[derive(Debug)]
 pub struct View {
     start: NonNull<u8>,
     len: usize,
-    epoch: Epoch,
+    /// The process that alone has the pages, or `None` if its forked children have them too.
+    epoch: Option<Epoch>,
 }
 
 // SAFETY: it lends out only a raw pointer.
@@ -93,6 +95,28 @@ impl View {
     /// Maps all of a peer's file for writing.
     pub fn of_peer(file: &Fd) -> io::Result<Self> {
         Self::join(std::slice::from_ref(file), checked_len(file)? as usize, READ_WRITE)
+    }
+
+    /// Maps part of a peer's file for writing, such that a forked child keeps the mapping. Fails
+    /// with `BADF` if the file is too short or not safe to map.
+    pub fn inheritable(file: impl AsFd, range: Range<usize>) -> Result<Self, Errno> {
+        if !checked_len(&file).is_ok_and(|len| len >= range.end as u64) {
+            return Err(Errno::BADF);
+        }
+        // After `mlockall`, a new mapping is filled and counts against the limit on locked memory.
+        // So one page is mapped, and is unlocked before it grows.
+        // SAFETY: every call concerns only the new mapping.
+        unsafe {
+            let (offset, none) = (range.start as u64, ProtFlags::empty());
+            let page = mm::mmap(ptr::null_mut(), 1, none, MapFlags::SHARED, file, offset)?;
+            let _ = mm::munlock(page, 1);
+            let start = mm::mremap(page, 1, range.len(), MremapFlags::MAYMOVE)
+                .inspect_err(|_| _ = mm::munmap(page, 1))?;
+            let mut view = Self::adopt(start, range.len());
+            view.epoch = None;
+            mm::mprotect(start, view.len, MprotectFlags::READ | MprotectFlags::WRITE)?;
+            Ok(view.advised(Advice::LinuxDontDump))
+        }
     }
 
     /// Maps the first `len` bytes of `files`, laid end to end.
@@ -123,7 +147,7 @@ impl View {
 
     fn adopt(start: *mut c_void, len: usize) -> Self {
         let start = NonNull::new(start.cast()).expect("mmap succeeded");
-        Self { start, len, epoch: Epoch::current() }
+        Self { start, len, epoch: Some(Epoch::current()) }
     }
 
     /// For advice that does not change what this process sees. Failure costs only tidiness.
@@ -148,14 +172,15 @@ impl View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        if !self.epoch.is_inherited() {
+        if !self.epoch.is_some_and(Epoch::is_inherited) {
             // SAFETY: the mapping is ours, and no reference outlives us.
             let _ = unsafe { mm::munmap(self.start().cast(), self.len) };
         }
     }
 }
 
-/// A `T` in pages of its own, zeroed at first and touched only on use. A forked child lacks them.
+/// A `T` in pages of its own, zeroed at first and touched only on use. A forked child lacks them,
+/// unless they are [inheritable](Self::inheritable).
 #[derive(Debug)]
 pub struct Mapping<T: Shareable> {
     view: View,
@@ -201,6 +226,11 @@ impl<T: Shareable> Mapping<T> {
         View::join(std::slice::from_ref(file), size_of::<T>(), protection).map(Self::of)
     }
 
+    /// Maps the start of a peer's file, as [`View::inheritable`] does.
+    pub fn inheritable(file: impl AsFd) -> Result<Self, Errno> {
+        View::inheritable(file, 0..size_of::<T>()).map(Self::of)
+    }
+
     /// Maps what a peer has made with [`Self::shared_in_parts`].
     pub fn of_peer_in_parts(files: &[Fd]) -> io::Result<Self> {
         View::join(files, size_of::<T>(), READ_WRITE).map(Self::of)
@@ -220,7 +250,7 @@ impl<T: Shareable> std::ops::Deref for Mapping<T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: the pages stay mapped until we are dropped, and any content is a valid `T`.
-        // In a forked child, every handle refuses its call before it gets here.
+        // In a forked child that lacks them, every handle refuses its call before it gets here.
         unsafe { self.view.start.cast().as_ref() }
     }
 }

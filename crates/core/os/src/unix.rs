@@ -19,6 +19,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 4096;
 /// The most descriptors in one message.
 pub const MAX_FDS: usize = 16;
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
 /// Who was at the other end when it connected or listened. The pid is 0 if that process is outside our pid namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,17 +36,29 @@ impl Credentials {
     }
 }
 
-fn socket(name: &str) -> Result<(Fd, SocketAddrUnix)> {
+fn socket(name: &str, kind: SocketType) -> Result<(Fd, SocketAddrUnix)> {
     let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
-    let fd =
-        Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?;
-    Ok((fd, address))
+    Ok((Fd::open(|| net::socket_with(AddressFamily::UNIX, kind, FLAGS, None))?, address))
+}
+
+/// Two sockets that are connected to each other. They are always closed on `exec`.
+pub fn pair(kind: SocketType, flags: SocketFlags) -> Result<[Fd; 2]> {
+    Fd::open_several(|adopt| {
+        let (a, b) =
+            net::socketpair(AddressFamily::UNIX, kind, flags | SocketFlags::CLOEXEC, None)?;
+        Ok([a, b].map(adopt))
+    })
+}
+
+/// Claims `name` among the sockets of one `kind`. Fails with `ADDRINUSE` if it is taken.
+pub fn bind(name: &str, kind: SocketType) -> Result<Fd> {
+    let (fd, address) = socket(name, kind)?;
+    net::bind(&fd, &address).map(|()| fd)
 }
 
 /// Claims `name` and listens on it. Fails with `ADDRINUSE` if it is taken.
 pub fn listen(name: &str) -> Result<Fd> {
-    let (fd, address) = socket(name)?;
-    net::bind(&fd, &address)?;
+    let fd = bind(name, SocketType::SEQPACKET)?;
     net::listen(&fd, BACKLOG)?;
     Ok(fd)
 }
@@ -57,7 +70,7 @@ pub fn renew_credentials(listener: impl AsFd) {
 
 /// Connects without waiting for the owner. Fails with `CONNREFUSED` if nobody holds `name`.
 pub fn connect(name: &str) -> Result<Fd> {
-    let (fd, address) = socket(name)?;
+    let (fd, address) = socket(name, SocketType::SEQPACKET)?;
     net::connect(&fd, &address)?;
     Ok(fd)
 }
@@ -83,8 +96,17 @@ pub fn is_own_user(socket: impl AsFd) -> bool {
 
 /// Sends one message, with up to [`MAX_FDS`] descriptors. Never blocks or raises `SIGPIPE`.
 pub fn send(socket: impl AsFd, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
+    send_with(&mut [MaybeUninit::uninit(); CONTROL_LEN], socket, message, fds)
+}
+
+/// Like [`send`], with as many descriptors as fit the control buffer `space`.
+pub(crate) fn send_with(
+    space: &mut [MaybeUninit<u8>],
+    socket: impl AsFd,
+    message: &[u8],
+    fds: &[BorrowedFd<'_>],
+) -> Result<()> {
+    let mut control = SendAncillaryBuffer::new(space);
     if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
         return Err(Errno::INVAL);
     }
@@ -98,9 +120,19 @@ pub fn receive(
     message: &mut [u8],
     flags: RecvFlags,
 ) -> Result<(usize, Vec<Fd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let space = &mut [MaybeUninit::uninit(); CONTROL_LEN];
+    receive_with(space, socket, message, flags).map(|(received, fds)| (received.bytes, fds))
+}
+
+/// Like [`receive`], with as many descriptors as fit the control buffer `space`.
+pub(crate) fn receive_with(
+    space: &mut [MaybeUninit<u8>],
+    socket: impl AsFd,
+    message: &mut [u8],
+    flags: RecvFlags,
+) -> Result<(net::RecvMsg, Vec<Fd>)> {
     Fd::open_several(|adopt| {
-        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut control = RecvAncillaryBuffer::new(space);
         let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let received = net::recvmsg(socket, &mut [IoSliceMut::new(message)], &mut control, flags)?;
         let mut fds = Vec::new();
@@ -109,7 +141,7 @@ pub fn receive(
                 fds.extend(rights.map(&mut *adopt));
             }
         }
-        Ok((received.bytes, fds))
+        Ok((received, fds))
     })
 }
 

@@ -7,11 +7,12 @@ use std::io;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use softverbs::keeper::{Channel, lock};
+use softverbs::keeper::Channel;
 use softverbs::{
     Buffer, Completion, CompletionQueue, ConnectOptions, Endpoint, Fabric, ProtectionDomain,
     QueuePair, QueuePairOptions, RegionOptions, RemoteAccess, RemoteRegion, SharedRegion, Work,
 };
+use softverbs_os::lock;
 use softverbs_os::wait::Spin;
 use softverbs_volatile::VolatileSlice;
 

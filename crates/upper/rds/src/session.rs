@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
-use softverbs::keeper::{Channel, Fd, Worker, lock};
+use softverbs::keeper::Channel;
+use softverbs_os::mapping::Mapping;
+use softverbs_os::{Fd, Worker, lock};
 
 use crate::reach::Opening;
 use crate::shared::requests::{self, Answer, Reply, Request};
-use crate::shared::{Board, Mailbox, Queue, Shared};
+use crate::shared::{Board, Mailbox, Queue};
 use crate::socket::{Core, Inheritable};
 use crate::{Result, errno, keeper};
 
@@ -51,7 +53,7 @@ pub struct Session {
     channel: Channel,
     /// Held from a request until its answer.
     turn: Mutex<()>,
-    board: Shared<Board>,
+    board: Mapping<Board>,
     doorbell: Fd,
     watcher: Arc<Watcher>,
     thread: Worker,
@@ -184,7 +186,7 @@ impl Session {
         [channel, watched]: [Channel; 2],
         [board, doorbell, anchor]: [Fd; 3],
     ) -> Result<Arc<Self>> {
-        let board = Shared::open(board)?;
+        let board = Mapping::inheritable(board)?;
         let members = Members { sockets: Vec::new(), anchor, sockets_anchor: Weak::new() };
         let watcher = Arc::new(Watcher {
             channel: watched,

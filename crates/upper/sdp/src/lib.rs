@@ -50,7 +50,7 @@ pub use options::Options;
 pub use relay::reset_on_close;
 pub use rules::{Role, RuleError, Rules};
 pub use signals::HeldSignals;
-pub use softverbs_os::readiness::Aside;
+pub use softverbs_os::readiness::SpillableFd;
 pub use stack::{Socket, Stack, WeakStack};
 pub use stream::{Manner, Stream, is_shared};
 pub use successor::{Successor, succeed};

@@ -17,7 +17,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 use softverbs::{ConnectRequest, RejectReason};
-use softverbs_os::readiness::Beacon;
+use softverbs_os::readiness::ReadinessFd;
 use softverbs_os::{Fd, lock};
 
 use crate::driver::{Driver, Handshake};
@@ -42,7 +42,7 @@ const RECORD_LEN: usize = 128;
 enum Queue {
     /// It has bound the port, and does not listen yet.
     Shut,
-    Beacon,
+    ReadinessFd,
     /// As descriptors, through this socket.
     Shared(Fd),
 }
@@ -51,8 +51,8 @@ struct State {
     /// Gone once it is closed.
     requests: Option<softverbs::Listener>,
     queue: Queue,
-    /// It outlasts [`Queue::Beacon`], because the descriptor may have yet to be refreshed.
-    beacon: Option<Beacon>,
+    /// It outlasts [`Queue::ReadinessFd`], because the descriptor may have yet to be refreshed.
+    beacon: Option<ReadinessFd>,
     is_shared: bool,
     options: Options,
     connecting: Vec<Arc<Driver>>,
@@ -125,7 +125,8 @@ impl Listener {
         beacon.set_writable(false);
         let Listening { parts, token, .. } = &*self.listening;
         beacon.far().map(|far| parts.reactor.watch_aside(*token, far, EventFlags::empty()));
-        (state.queue, state.beacon, state.options) = (Queue::Beacon, Some(beacon), options.clone());
+        (state.queue, state.beacon, state.options) =
+            (Queue::ReadinessFd, Some(beacon), options.clone());
         Ok(())
     }
 
@@ -177,7 +178,7 @@ impl Listener {
         state.beacon()?;
         let driver = state.ready.front().ok_or(Errno::AGAIN)?.clone();
         // As on TCP, a lack of descriptors leaves the connection in the queue.
-        let (beacon, mut stream) = (Beacon::new()?, driver.lock()?);
+        let (beacon, mut stream) = (ReadinessFd::new()?, driver.lock()?);
         driver.attach(&mut stream, beacon);
         driver.leave(&mut stream);
         drop((stream, state.ready.pop_front()));
@@ -191,7 +192,7 @@ impl Listener {
     pub fn share(&self) {
         let Ok(mut state) = self.state() else { return };
         // The caller may be the child of a `vfork`, which has our memory but not our descriptors.
-        let is_pending = |state: &mut State| matches!(state.queue, Queue::Beacon);
+        let is_pending = |state: &mut State| matches!(state.queue, Queue::ReadinessFd);
         if is_pending(&mut state) {
             state.is_shared = true;
             self.listening.parts.reactor.schedule(self.listening.token, Instant::now());
@@ -224,10 +225,10 @@ impl fmt::Debug for Listener {
 }
 
 impl State {
-    fn beacon(&self) -> io::Result<&Beacon> {
+    fn beacon(&self) -> io::Result<&ReadinessFd> {
         match (&self.queue, &self.beacon) {
             _ if self.is_shared => Err(shared()),
-            (Queue::Beacon, Some(beacon)) => Ok(beacon),
+            (Queue::ReadinessFd, Some(beacon)) => Ok(beacon),
             _ => Err(Errno::INVAL.into()),
         }
     }
@@ -251,8 +252,8 @@ impl Listening {
             is_connecting
         });
         match (&*queue, beacon) {
-            (Queue::Beacon, Some(beacon)) if ready.len() > before => beacon.pulse(),
-            (Queue::Beacon, Some(beacon)) => beacon.set_readable(!ready.is_empty()),
+            (Queue::ReadinessFd, Some(beacon)) if ready.len() > before => beacon.pulse(),
+            (Queue::ReadinessFd, Some(beacon)) => beacon.set_readable(!ready.is_empty()),
             (Queue::Shared(far), _) => {
                 let seen = shown(far.as_fd());
                 if seen.contains(PollFlags::HUP) {
@@ -274,7 +275,7 @@ impl Listening {
 
     fn hand_out(&self, ready: &mut VecDeque<Arc<Driver>>, far: &Fd) {
         while !ready.is_empty() && shown(far.as_fd()).contains(PollFlags::OUT) {
-            let Ok(beacon) = Beacon::new() else {
+            let Ok(beacon) = ReadinessFd::new() else {
                 return self.parts.reactor.schedule(self.token, Instant::now() + RETRY);
             };
             if let Some(driver) = ready.pop_front() {
@@ -363,7 +364,9 @@ impl Listening {
     }
 
     fn stop(&self, state: &mut State) {
-        if let Some(mut beacon) = state.beacon.take_if(|_| matches!(state.queue, Queue::Beacon)) {
+        if let Some(mut beacon) =
+            state.beacon.take_if(|_| matches!(state.queue, Queue::ReadinessFd))
+        {
             beacon.hang_up();
             beacon.end_quietly();
         }
@@ -378,8 +381,8 @@ impl Listening {
 impl Watcher for Listening {
     fn react(&self, _: Occasion<'_>) {
         let mut state = lock(&self.state);
-        if matches!(state.queue, Queue::Beacon) {
-            let far = state.beacon.as_ref().and_then(Beacon::far);
+        if matches!(state.queue, Queue::ReadinessFd) {
+            let far = state.beacon.as_ref().and_then(ReadinessFd::far);
             // The program has closed it by a call that we did not see.
             if far.is_some_and(|far| far.with(shown).contains(PollFlags::HUP)) {
                 return self.stop(&mut state);
@@ -400,7 +403,7 @@ impl Watcher for Listening {
 }
 
 /// Sends a connection's descriptor through a shared listener's socket.
-fn send_connection(driver: &Driver, beacon: Beacon, far: &Fd) -> io::Result<()> {
+fn send_connection(driver: &Driver, beacon: ReadinessFd, far: &Fd) -> io::Result<()> {
     let descriptor = Fd::open(|| beacon.near().ok_or(Errno::BADF)?.try_clone_to_owned())?;
     let mut state = driver.lock()?;
     let (local, peer) = state.connection.addresses.ok_or(Errno::NOTCONN)?;

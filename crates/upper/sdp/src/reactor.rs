@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use softverbs::{Event, Events, Qpn};
-use softverbs_os::readiness::Aside;
+use softverbs_os::readiness::SpillableFd;
 pub use softverbs_os::wait::Token;
 use softverbs_os::wait::{EventFd, Poller};
 use softverbs_os::{Worker, lock};
@@ -201,7 +201,12 @@ impl Reactor {
         Ok(self.poller.add(descriptor, token, events | EventFlags::ET)?)
     }
 
-    pub fn watch_aside(&self, token: Token, aside: &Aside, events: EventFlags) -> io::Result<()> {
+    pub fn watch_aside(
+        &self,
+        token: Token,
+        aside: &SpillableFd,
+        events: EventFlags,
+    ) -> io::Result<()> {
         aside.watch(&self.poller, token, events | EventFlags::ET)
     }
 

@@ -12,7 +12,7 @@ use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketAddrUnix};
-use softverbs_os::readiness::Aside;
+use softverbs_os::readiness::SpillableFd;
 use softverbs_os::wait::ready_now;
 
 use crate::connection::Connection;
@@ -23,7 +23,7 @@ const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 pub const EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::RDHUP);
 
 pub struct Relay {
-    pub far: Aside,
+    pub far: SpillableFd,
     /// Whether every descriptor for the program's end has been closed.
     pub is_gone: bool,
     has_urgent: bool,
@@ -55,7 +55,7 @@ fn has_named_peer(far: BorrowedFd<'_>) -> bool {
 
 impl Relay {
     /// `far` has its one byte to read.
-    pub fn new(far: Aside) -> Self {
+    pub fn new(far: SpillableFd) -> Self {
         let _ = far.with(|far| net::sockopt::set_socket_oobinline(far, true));
         let (is_gone, has_urgent, has_ended_input, has_refused_output) = Default::default();
         Self { far, is_gone, has_urgent, has_ended_input, has_refused_output, chunk: Vec::new() }

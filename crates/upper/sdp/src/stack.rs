@@ -10,7 +10,7 @@ use std::time::Instant;
 use rustix::io::Errno;
 use softverbs::{ConnectOptions, Device, ProtectionDomain};
 use softverbs_engine::Epoch;
-use softverbs_os::readiness::Beacon;
+use softverbs_os::readiness::ReadinessFd;
 use softverbs_os::{Fd, source_towards};
 
 use crate::driver::{Driver, Handshake};
@@ -198,7 +198,7 @@ impl fmt::Debug for Stack {
 
 /// A socket that is yet to connect or listen. Its descriptors go on to serve what it becomes.
 #[derive(Debug)]
-pub struct Socket(pub(crate) Beacon);
+pub struct Socket(pub(crate) ReadinessFd);
 
 impl Socket {
     /// Makes one, which needs no device yet.
@@ -207,7 +207,7 @@ impl Socket {
     ///
     /// If the process has no descriptors left.
     pub fn new() -> io::Result<Self> {
-        Beacon::new().map(Self)
+        ReadinessFd::new().map(Self)
     }
 
     /// See [`Stream::descriptor`].

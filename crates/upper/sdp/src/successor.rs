@@ -16,7 +16,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use softverbs::keeper::Channel;
 use softverbs::{Backend, ConnectRequest};
-use softverbs_os::readiness::Aside;
+use softverbs_os::readiness::SpillableFd;
 use softverbs_os::{Fd, lock};
 
 use crate::connection::{Remains, Sequel};
@@ -205,7 +205,7 @@ fn resume(
     let mut state = driver.lock()?;
     input.into_iter().for_each(|(bytes, is_urgent)| state.connection.add_input(bytes, is_urgent));
     state.connection.inherit(Remains { addresses, sequel, has_dis_conn, is_output_shut });
-    if let Err(error) = driver.start_relay(&mut state, Aside::new(far)) {
+    if let Err(error) = driver.start_relay(&mut state, SpillableFd::new(far)) {
         drop(state);
         driver.discard();
         return Err(error);

@@ -12,10 +12,7 @@ pub fn put(bytes: &mut [u8], field: Range<usize>, value: u64) {
     bytes[field].copy_from_slice(&value.to_be_bytes()[8 - len..]);
 }
 
-/// FNV-1a, for identifiers that must stay the same from one release to the next.
+/// A hash of several parts, for identifiers that must stay the same from one release to the next.
 pub fn fingerprint(parts: &[&[u8]]) -> u64 {
-    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0]));
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    })
+    softverbs_os::stable_hash(parts.iter().flat_map(|part| part.iter().chain(&[0])).copied())
 }

@@ -34,6 +34,73 @@ const FORK_ATTEMPTS: usize = 3;
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 const CLAIM_INTERVAL: Duration = Duration::from_micros(100);
 
+/// One kind of keeper: the name by which a new process learns that it is to be that keeper, and the
+/// function that it then runs, with the argument and the socket that [`Self::launch`] was given.
+pub struct Entry<F = fn(&str, Fd)> {
+    name: &'static str,
+    serve: F,
+}
+
+impl<F: Fn(&str, Fd)> Entry<F> {
+    /// No other entry's name may begin with `name`. The process ends when `serve` returns.
+    ///
+    /// # Safety
+    /// The same program or library must have a [constructor](crate::keeper_constructor) for it.
+    /// Otherwise launching the keeper would run the program again.
+    pub const unsafe fn new(name: &'static str, serve: F) -> Self {
+        Self { name, serve }
+    }
+
+    /// Does not return if this process was launched to be the keeper.
+    ///
+    /// # Safety
+    /// Only a constructor may call this, since it closes descriptors.
+    pub unsafe fn enter_if_asked(&self) {
+        // SAFETY: the caller's promise, and the process ends before `main` or a destructor can run.
+        unsafe {
+            if let Some((argument, socket)) = task_with(self.name) {
+                self.run(&argument, socket);
+                libc::_exit(0);
+            }
+        }
+    }
+
+    /// Starts the keeper, with `variables` in its environment. If this fails, connections to
+    /// `socket` are hung up when it is dropped.
+    pub fn launch(
+        &self,
+        argument: &str,
+        socket: &Fd,
+        variables: Vec<(&str, OsString)>,
+    ) -> io::Result<()> {
+        launch(&[self.name, argument].concat(), socket, variables, &|it| self.run(argument, it))
+    }
+
+    fn run(&self, argument: &str, socket: OwnedFd) {
+        (self.serve)(argument, socket.into());
+    }
+}
+
+/// Declares `CONSTRUCTOR`, which enters the keeper of a static [`Entry`](crate::keeper::Entry).
+/// A keeper that uses the engine needs the priority `"00102"`, which follows the engine's own.
+///
+/// Pass `&CONSTRUCTOR` to [`std::hint::black_box`] before launching, or a static link may drop it.
+#[macro_export]
+macro_rules! keeper_constructor {
+    ($entry:ident, $priority:literal) => {
+        #[used]
+        #[unsafe(link_section = concat!(".init_array.", $priority))]
+        static CONSTRUCTOR: extern "C" fn() = {
+            extern "C" fn enter() {
+                let entry = &$entry;
+                // SAFETY: this is a constructor.
+                unsafe { entry.enter_if_asked() }
+            }
+            enter
+        };
+    };
+}
+
 /// If [`launch`] has started this process with a task that begins with `prefix`, the rest of the task
 /// and the socket to serve.
 ///

@@ -18,12 +18,13 @@ use arrayvec::ArrayVec;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags, SendFlags, SocketFlags, SocketType};
 use rustix::process::{self, Resource, Rlimit, WaitOptions, getrlimit, setrlimit};
 
 use crate::fork::Fd;
 use crate::mapped_vec::MappedVec;
 use crate::maps::{self, Line};
+use crate::unix;
 use crate::wait::poll_one;
 
 const NAME: &CStr = c"softverbs-keeper";
@@ -60,10 +61,7 @@ struct Plan<'a> {
 
 /// Starts a keeper with `socket`. Returns `false` if it has ended before it could serve.
 pub fn spawn(image: Image<'_>, socket: &Fd) -> io::Result<bool> {
-    let (ready, theirs) = Fd::open_several(|adopt| {
-        net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
-            .map(|(ours, theirs)| (adopt(ours), adopt(theirs)))
-    })?;
+    let [ready, theirs] = unix::pair(SocketType::STREAM, SocketFlags::empty())?;
     let variables = if let Image::Exec { variables, .. } = image { variables } else { &[] };
     // Once glibc has freed so long a block, it takes the program's long blocks from the heap.
     let mut stacks = MappedVec::with_capacity(STACK_BYTES);

@@ -5,7 +5,7 @@
 //!
 //! The near end may be the program's alone, so that a socket takes one descriptor and its closing
 //! shows at the far end. Raising a state needs only the far end. Lowering one then waits for the
-//! program's next call, which lends its descriptor to [`Beacon::refresh`].
+//! program's next call, which lends its descriptor to [`ReadinessFd::refresh`].
 //!
 //! ```
 //! let mut beacon = softverbs_os::readiness::Beacon::new()?;
@@ -13,17 +13,17 @@
 //! # std::io::Result::Ok(())
 //! ```
 
-mod aside;
-mod holder;
+mod spillable;
+mod table_thread;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::Fd;
 use rustix::net::sockopt::{set_socket_send_buffer_size, socket_send_buffer_size};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 
-pub use self::aside::Aside;
+pub use self::spillable::SpillableFd;
+use crate::{Fd, unix};
 
 /// Linux doubles this for the near end's send buffer, and reports room while at most a quarter of
 /// that is taken. One byte takes less, and the ballast more.
@@ -40,10 +40,10 @@ const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 ///
 /// One byte always lies unread at the far end. Closing that end therefore resets the near one.
 #[derive(Debug)]
-pub struct Beacon {
+pub struct ReadinessFd {
     near: Option<Fd>,
     /// Closing it is how failure is shown.
-    far: Option<Aside>,
+    far: Option<SpillableFd>,
     /// How many bytes at the near end are signals, and how many after those copy the last input.
     pulses: usize,
     copied: Option<usize>,
@@ -82,22 +82,19 @@ fn take(end: BorrowedFd<'_>, mut count: usize) -> bool {
     true
 }
 
-impl Beacon {
+impl ReadinessFd {
     /// One that is writable and not readable.
     ///
     /// # Errors
     ///
     /// If the process has no descriptors left.
     pub fn new() -> io::Result<Self> {
-        let (near, far) = Fd::open_several(|adopt| {
-            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
-                .map(|(near, far)| (adopt(near), adopt(far)))
-        })?;
+        let [near, far] = unix::pair(SocketType::STREAM, SocketFlags::empty())?;
         set_socket_send_buffer_size(&near, SMALL_BUFFER)?;
         net::send(&near, &[0], SEND)?;
         Ok(Self {
             near: Some(near),
-            far: Some(Aside::new(far)),
+            far: Some(SpillableFd::new(far)),
             pulses: 0,
             copied: None,
             is_readable: false,
@@ -122,7 +119,7 @@ impl Beacon {
     }
 
     /// The far end, unless it has failed or been [taken](Self::take_far).
-    pub fn far(&self) -> Option<&Aside> {
+    pub fn far(&self) -> Option<&SpillableFd> {
         self.far.as_ref()
     }
 
@@ -203,7 +200,8 @@ impl Beacon {
     /// Whether somebody has written to the near end.
     pub fn has_been_written(&self) -> bool {
         let own = if self.has_ballast { BALLAST + 2 } else { 1 };
-        let unread = |far: &Aside| far.with(|far| rustix::io::ioctl_fionread(far).unwrap_or(0));
+        let unread =
+            |far: &SpillableFd| far.with(|far| rustix::io::ioctl_fionread(far).unwrap_or(0));
         self.far.as_ref().is_some_and(|far| unread(far) > own as u64)
     }
 
@@ -266,7 +264,7 @@ impl Beacon {
 
     /// Follows [`Self::start_carrying`]. The far end still has its one byte to read, and is missing
     /// if it has failed.
-    pub fn take_far(&mut self) -> Option<Aside> {
+    pub fn take_far(&mut self) -> Option<SpillableFd> {
         self.refresh_own();
         self.give_up_near();
         self.lift_ballast();
@@ -293,8 +291,8 @@ mod tests {
 
     #[test]
     fn the_two_directions_are_independent() {
-        let mut beacon = Beacon::new().unwrap();
-        let shown = |beacon: &Beacon| shown(beacon.near().unwrap());
+        let mut beacon = ReadinessFd::new().unwrap();
+        let shown = |beacon: &ReadinessFd| shown(beacon.near().unwrap());
         assert_eq!(shown(&beacon), Flags::OUT);
         (0..1000).for_each(|_| beacon.pulse());
         assert_eq!(shown(&beacon), Flags::IN | Flags::OUT);
@@ -309,13 +307,13 @@ mod tests {
     #[test]
     fn each_end_shows_as_it_does_on_tcp() {
         let ended = Flags::IN | Flags::OUT | Flags::RDHUP;
-        let ends: [(fn(&mut Beacon), _); 3] = [
-            (Beacon::end_input, ended),
-            (Beacon::hang_up, ended | Flags::HUP),
-            (Beacon::fail, ended | Flags::HUP | Flags::ERR),
+        let ends: [(fn(&mut ReadinessFd), _); 3] = [
+            (ReadinessFd::end_input, ended),
+            (ReadinessFd::hang_up, ended | Flags::HUP),
+            (ReadinessFd::fail, ended | Flags::HUP | Flags::ERR),
         ];
         for (end, expected) in ends {
-            let mut beacon = Beacon::new().unwrap();
+            let mut beacon = ReadinessFd::new().unwrap();
             end(&mut beacon);
             assert_eq!(shown(beacon.near().unwrap()), expected);
         }
@@ -323,7 +321,7 @@ mod tests {
 
     #[test]
     fn a_lent_near_end_is_lowered_by_a_refresh_and_then_carries_the_unread_input() {
-        let mut beacon = Beacon::new().unwrap();
+        let mut beacon = ReadinessFd::new().unwrap();
         let near = beacon.near().unwrap().try_clone_to_owned().unwrap();
         beacon.give_up_near();
         beacon.pulse();

@@ -7,26 +7,18 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::rc::{Rc, Weak};
 
 use rustix::fs::{Stat, fstat};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, geteuid, pidfd_getfd, pidfd_open};
-use softverbs::keeper::Fd;
+use softverbs_os::{Fd, fd_store};
 
+use crate::Result;
 use crate::shared::{create_file, file_len};
-use crate::{Result, errno};
 
-/// The most that the kernel takes.
-const DESCRIPTORS_PER_MESSAGE: usize = 253;
-const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(DESCRIPTORS_PER_MESSAGE));
 /// With this many in flight they are joined, as each takes up room in the socket's buffer.
 const MAX_MESSAGES: usize = 64;
 
@@ -36,12 +28,12 @@ const MAX_MESSAGES: usize = 64;
 pub struct Scope(u64);
 
 impl Scope {
-    pub fn of(door: impl AsFd) -> Result<Self> {
+    pub fn of(user_listener: impl AsFd) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
         // The cookie came with Linux 5.14. Unlike the file, it is there after `chroot`.
         let file = || rustix::fs::stat("/proc/self/ns/net").ok().map(|status| status.st_ino);
-        let namespace = namespace_cookie(&door).or_else(file);
-        (net::getsockname(door)?, namespace).hash(&mut hasher);
+        let namespace = namespace_cookie(&user_listener).or_else(file);
+        (net::getsockname(user_listener)?, namespace).hash(&mut hasher);
         Ok(Self(hasher.finish()))
     }
 
@@ -60,17 +52,6 @@ pub struct Anchor {
 /// An anchor, with the journal's file and the TCP sockets by inode.
 pub type Contents = (Anchor, Rc<Fd>, HashMap<u64, Rc<Fd>>);
 
-pub fn unix_socket(kind: SocketType) -> Result<Fd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Fd::open(|| net::socket_with(AddressFamily::UNIX, kind, flags, None))
-}
-
-/// Holds a name of the kind that sockets and keepers have, or fails with `EADDRINUSE`.
-pub fn claim(name: &SocketAddrUnix) -> Result<Fd> {
-    let socket = unix_socket(SocketType::SEQPACKET)?;
-    net::bind(&socket, name).map(|()| socket)
-}
-
 fn namespace_cookie(socket: impl AsFd) -> Option<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
     let (fd, mut cookie, mut len) = (socket.as_fd().as_raw_fd(), 0_u64, 8);
@@ -81,25 +62,10 @@ fn namespace_cookie(socket: impl AsFd) -> Option<u64> {
     (status == 0).then_some(cookie)
 }
 
-/// Has each `MSG_PEEK` go on to the next message, starting with the first.
-fn start_peeking(socket: impl AsFd) -> Result<()> {
-    let offset: libc::c_int = 0;
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&offset) as libc::socklen_t);
-    // SAFETY: the option reads one `int`.
-    let status = unsafe {
-        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, (&raw const offset).cast(), len)
-    };
-    if status == 0 { Ok(()) } else { Err(errno(std::io::Error::last_os_error())) }
-}
-
 impl Anchor {
     /// Makes one with an empty journal. It fails with `EADDRINUSE` if some process holds another.
     pub fn create(scope: Scope) -> Result<Contents> {
-        let socket = unix_socket(SocketType::DGRAM)?;
-        net::bind(&socket, &SocketAddrUnix::new_abstract_name(scope.name().as_bytes())?)?;
-        net::connect(&socket, &net::getsockname(&socket)?)?;
-        // Anybody could send to it before it was connected.
-        while net::recv(&socket, &mut [0], RecvFlags::empty()).is_ok() {}
+        let socket = fd_store::create(&scope.name())?;
         let (parked, messages) = Default::default();
         let this = Self { socket, parked, messages };
         let file = this.park(create_file(0)?)?;
@@ -115,8 +81,7 @@ impl Anchor {
         let (parked, messages) = Default::default();
         let this = Self { socket, parked, messages };
         let (mut file, mut sockets) = (None, HashMap::new());
-        start_peeking(&this.socket)?;
-        while let Some(descriptors) = this.peek()? {
+        for (_, descriptors) in fd_store::read(&this.socket)? {
             this.messages.update(|count| count + 1);
             for descriptor in descriptors.into_iter().map(Rc::new) {
                 this.parked.borrow_mut().push(Rc::downgrade(&descriptor));
@@ -165,29 +130,9 @@ impl Anchor {
     }
 
     fn send(&self, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
-        let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(descriptors));
-        net::sendmsg(&self.socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+        fd_store::add(&self.socket, &[0], descriptors)?;
         self.messages.update(|count| count + 1);
         Ok(())
-    }
-
-    /// Copies of the descriptors in the next message, which stays in flight.
-    fn peek(&self) -> Result<Option<Vec<Fd>>> {
-        let (mut space, mut byte) = ([MaybeUninit::uninit(); CONTROL_LEN], [0]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        match net::recvmsg(&self.socket, &mut [IoSliceMut::new(&mut byte)], &mut control, flags) {
-            Err(Errno::AGAIN) => return Ok(None),
-            Err(error) => return Err(error),
-            Ok(message) if message.flags.contains(ReturnFlags::CTRUNC) => return Err(Errno::MFILE),
-            Ok(_) => {}
-        }
-        let Some(RecvAncillaryMessage::ScmRights(rights)) = control.drain().next() else {
-            return Ok(Some(Vec::new()));
-        };
-        Ok(Some(Fd::open_several(|adopt| rights.map(adopt).collect())))
     }
 
     /// Lets go of what has been dropped. The rest is sent anew before the old messages are taken,
@@ -199,11 +144,11 @@ impl Anchor {
             return Ok(());
         }
         let kept: Vec<_> = parked.iter().filter_map(Weak::upgrade).collect();
-        for group in kept.chunks(DESCRIPTORS_PER_MESSAGE) {
+        for group in kept.chunks(fd_store::MAX_FDS) {
             self.send(&group.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
         }
         for _ in 0..old {
-            net::recv(&self.socket, &mut [0], RecvFlags::empty())?;
+            fd_store::remove_oldest(&self.socket)?;
             self.messages.update(|count| count - 1);
         }
         parked.retain(|descriptor| !is_gone(descriptor));

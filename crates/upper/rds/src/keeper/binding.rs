@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use rustix::io::Errno;
-use rustix::net::SocketAddrUnix;
-use softverbs::keeper::Fd;
+use rustix::net::SocketType;
+use softverbs_os::{Fd, unix};
 
-use super::anchor::claim;
 use super::home::at_port;
 use super::journal::entries::NoticeEntry;
 use super::port::{Attached, Port};
@@ -19,8 +18,13 @@ use crate::shared::records::Notice;
 use crate::{Result, Transport};
 
 /// The name that the keeper with this id holds while it lives.
-pub fn keeper_name(id: u64) -> Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(format!("softverbs/rds-keeper/{id:016x}").as_bytes())
+pub fn keeper_name(id: u64) -> String {
+    format!("softverbs/rds-keeper/{id:016x}")
+}
+
+/// Whether nobody holds the name of a keeper or a socket, which means that it has ended.
+pub fn is_free(name: &str) -> bool {
+    unix::bind(name, SocketType::SEQPACKET).is_ok()
 }
 
 impl Keeper {
@@ -58,7 +62,7 @@ impl Keeper {
     ) -> Result<Rc<Port>> {
         // It has been bound before if its keeper has died since its process changed its user.
         let earlier_keeper = mailbox.options.keeper.load(SeqCst);
-        if earlier_keeper != 0 && claim(&keeper_name(earlier_keeper)?).is_err() {
+        if earlier_keeper != 0 && !is_free(&keeper_name(earlier_keeper)) {
             return Err(Errno::ACCESS);
         }
         let (home, transport) = self.settle_at(address, transport)?;

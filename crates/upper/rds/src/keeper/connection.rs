@@ -6,8 +6,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use softverbs::keeper::Fd;
 use softverbs::{Completion, ConnectRequest, Event};
+use softverbs_os::Fd;
+use softverbs_os::mapping::Mapping;
 
 use super::anchor::Anchor;
 use super::flow::Flow;
@@ -19,7 +20,7 @@ use super::task::Claim;
 use super::tcp_input::{Generation, Input, Stream};
 use super::tcp_link::{TcpLink, socket_at};
 use super::{Source, Sources};
-use crate::shared::{CongestionMap, Shared};
+use crate::shared::CongestionMap;
 use crate::wire::{CONGESTION_MAP, Frame, Greeting, Header, PORT, PROBE_PORT};
 use crate::{ConnectionReport, LinkState, Result, Transport};
 
@@ -45,7 +46,7 @@ pub struct Ends {
 }
 
 /// Another host's congestion map, which all connections to it and all senders share.
-pub type PeerMap = (Shared<CongestionMap>, Fd);
+pub type PeerMap = (Mapping<CongestionMap>, Fd);
 
 enum Link {
     Down,

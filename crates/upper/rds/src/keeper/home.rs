@@ -3,12 +3,13 @@
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, acceptfrom_with};
-use softverbs::keeper::{Fd, lock};
 use softverbs::{CompletionQueue, Device, Events, Listener, ProtectionDomain, StatusSection};
+use softverbs_os::{Fd, lock};
 
 use super::port::Port;
 use super::{Keeper, Source};
@@ -130,8 +131,7 @@ impl Keeper {
             let listener = TcpListener::bind(at_port(home.address, PORT)).map_err(errno)?;
             listener.set_nonblocking(true).map_err(errno)?;
             // Linux counts as delivered even what it has sent to a link that is not yet accepted.
-            let listener =
-                self.state()?.anchor.park(Fd::open(|| Result::<_>::Ok(listener.into()))?)?;
+            let listener = self.state()?.anchor.park(OwnedFd::from(listener).into())?;
             self.poller.add(&listener, Source::Network, 0)?;
             home.tcp.get_or_init(|| listener);
         }

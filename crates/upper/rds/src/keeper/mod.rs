@@ -35,21 +35,21 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::SocketType;
-use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 use softverbs::ProtectionDomain;
-use softverbs::keeper::{Channel, Door, Fd, Keeper as Launcher};
+use softverbs::keeper::{Channel, Keeper as Launcher, Listener};
+use softverbs_os::mapping::Mapping;
 use softverbs_os::wait::{EventFd, Poller, ready_now};
+use softverbs_os::{Fd, keeper_constructor, random, unix};
 
-use self::anchor::{Anchor, claim, unix_socket};
+use self::anchor::Anchor;
 use self::binding::keeper_name;
 use self::connection::{Connection, Ends, PeerMap};
 use self::home::{Adapter, Home};
 use self::journal::Journal;
 use self::port::Port;
 use self::serve::{Client, Region};
-use crate::shared::{Board, Shared};
+use crate::shared::{Board, create_mapping};
 use crate::{Counters, Result, Transport, errno, reach};
 
 /// How long it outlives its last client, which lets its last acknowledgements leave.
@@ -61,15 +61,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 // SAFETY: the constructor below enters it.
 static LAUNCHER: Launcher = unsafe { Launcher::new("rds/2", run) };
-
-#[used]
-#[unsafe(link_section = ".init_array.00102")]
-static CONSTRUCTOR: extern "C" fn() = enter;
-
-extern "C" fn enter() {
-    // SAFETY: this is a constructor of that priority.
-    unsafe { LAUNCHER.enter_if_asked() }
-}
+keeper_constructor!(LAUNCHER, "00102");
 
 pub fn connect() -> io::Result<Channel> {
     // Keeps the constructor in a program that is linked statically.
@@ -80,8 +72,7 @@ pub fn connect() -> io::Result<Channel> {
 /// Connects to a keeper that a socket is already attached to, if that still lives. Unlike
 /// [`connect`], it works after a change of user, as the keeper's `anchor` shows who may come.
 pub fn connect_to(id: u64, anchor: BorrowedFd<'_>) -> Option<Channel> {
-    let socket = unix_socket(SocketType::SEQPACKET).ok()?;
-    rustix::net::connect(&socket, &keeper_name(id).ok()?).ok()?;
+    let socket = unix::connect(&keeper_name(id)).ok()?;
     let (channel, owner) = (Channel::from(socket), rustix::fs::fstat(anchor).ok()?.st_uid);
     // Anybody can take the name of a keeper that has died.
     (channel.user().ok()? == owner).then_some(channel)
@@ -97,14 +88,14 @@ pub fn has_hung_up(descriptor: impl AsFd) -> bool {
     ready_now(descriptor, PollFlags::empty()).contains(PollFlags::HUP)
 }
 
-fn run(door: Door) {
-    let Ok(mut keeper) = Keeper::new(door) else { return };
+fn run(user_listener: Listener) {
+    let Ok(mut keeper) = Keeper::new(user_listener) else { return };
     while keeper.turn() {}
     if keeper.is_done {
         // Its successor finds all as if it had been killed, and finds the name free before any
         // client is hung up on.
         // SAFETY: the rest is never dropped or used.
-        drop(unsafe { std::ptr::read(&ManuallyDrop::new(keeper).door) });
+        drop(unsafe { std::ptr::read(&ManuallyDrop::new(keeper).user_listener) });
     }
 }
 
@@ -114,7 +105,7 @@ enum Source {
     /// Something that every turn looks at anyway.
     Routine,
     Doorbell,
-    Door,
+    Listener,
     /// A listener or the events of a device.
     Network,
     Client,
@@ -147,7 +138,7 @@ impl Sources {
         let limit = until.map(|at| Duration::from_millis(millis(at) as u64));
         self.0.wait(limit).unwrap_or_default().into_iter().map(|token| {
             let data = token as usize;
-            ([Routine, Doorbell, Door, Network, Client, Port, Stream][data & 0xff], data >> 8)
+            ([Routine, Doorbell, Listener, Network, Client, Port, Stream][data & 0xff], data >> 8)
         })
     }
 }
@@ -159,7 +150,7 @@ struct State {
 }
 
 struct Keeper {
-    door: Door,
+    user_listener: Listener,
     /// Tells it from other keepers.
     id: u64,
     /// See [`connect_to`].
@@ -170,7 +161,7 @@ struct Keeper {
     /// Whether it has looked for the anchor in other processes.
     has_searched: bool,
     poller: Sources,
-    board: (Shared<Board>, Fd),
+    board: (Mapping<Board>, Fd),
     doorbell: EventFd,
     /// Its domain on the fabric by which it reaches programs' memory.
     private: OnceCell<ProtectionDomain>,
@@ -206,26 +197,23 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn new(door: Door) -> Result<Self> {
+    fn new(user_listener: Listener) -> Result<Self> {
         let (poller, doorbell) = (Sources(Poller::new()?), EventFd::new()?);
-        poller.add(&door, Source::Door, 0)?;
+        poller.add(&user_listener, Source::Listener, 0)?;
         poller.add(&doorbell, Source::Doorbell, 0)?;
         // A keeper that is a fork would repeat the numbers of `fastrand`.
-        let mut id = [0; 8];
-        getrandom(&mut id, GetRandomFlags::empty())?;
-        let id = u64::from_ne_bytes(id) | 1;
-        let listener = claim(&keeper_name(id)?)?;
-        rustix::net::listen(&listener, 4096)?;
-        poller.add(&listener, Source::Door, 0)?;
+        let id = random() | 1;
+        let listener = unix::listen(&keeper_name(id))?;
+        poller.add(&listener, Source::Listener, 0)?;
         Ok(Self {
-            door,
+            user_listener,
             id,
             listener,
             started: Instant::now(),
             state: None,
             has_searched: false,
             poller,
-            board: Shared::create()?,
+            board: create_mapping()?,
             doorbell,
             private: OnceCell::new(),
             clients: HashMap::new(),
@@ -296,7 +284,7 @@ impl Keeper {
                 _ if self.is_done => break,
                 Source::Routine => {}
                 Source::Doorbell => self.doorbell.clear(),
-                Source::Door => self.admit_clients(),
+                Source::Listener => self.admit_clients(),
                 Source::Network => self.hear_network(),
                 Source::Client => self.hear_client(index),
                 Source::Port => self.close_if_hung_up(index),

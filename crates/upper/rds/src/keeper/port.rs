@@ -7,10 +7,10 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use softverbs::keeper::Fd;
+use softverbs_os::Fd;
 use softverbs_volatile::VolatileSlice;
 
-use super::anchor::claim;
+use super::binding::is_free;
 use super::connection::Ends;
 use super::has_hung_up;
 use super::journal::entries::{MessageEntry, NoticeEntry, SocketEntry};
@@ -330,7 +330,7 @@ impl Port {
     pub fn has_hung_up(&self) -> bool {
         match self.attached() {
             Some(attached) => has_hung_up(&attached.far),
-            None => socket_name(self.inode).and_then(|name| claim(&name)).is_ok(),
+            None => is_free(&socket_name(self.inode)),
         }
     }
 

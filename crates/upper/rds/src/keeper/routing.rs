@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use softverbs::ConnectRequest;
-use softverbs::keeper::lock;
+use softverbs_os::lock;
 
 use super::Keeper;
 use super::connection::{Connection, Ends, PeerMap};
@@ -17,7 +17,7 @@ use super::home::{Home, is_of_this_host};
 use super::message::Message;
 use super::port::Port;
 use super::task::Claim;
-use crate::shared::{Queue, Shared, port_bit};
+use crate::shared::{Queue, create_mapping, port_bit};
 use crate::wire::{Extension, Greeting, MAP_LEN};
 use crate::{LinkState, Result, Status, Transport};
 
@@ -173,7 +173,7 @@ impl Keeper {
             .peer_maps
             .get(&remote)
             .cloned()
-            .map_or_else(|| Shared::create().map(Rc::new), Ok)?;
+            .map_or_else(|| create_mapping().map(Rc::new), Ok)?;
         self.peer_maps.insert(remote, map.clone());
         Ok(map)
     }

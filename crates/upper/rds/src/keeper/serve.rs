@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with};
-use softverbs::keeper::{Channel, Fd};
+use softverbs::keeper::Channel;
 use softverbs::{ProxyRegion, RemoteAccess, RemoteRegion};
+use softverbs_os::{Fd, unix};
 
 use super::port::{Attached, Port};
 use super::{Keeper, Source, has_hung_up, settings_hash};
@@ -73,9 +73,9 @@ impl Asker {
 
 impl Keeper {
     pub(super) fn admit_clients(&mut self) {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let by_name = || Fd::open(|| accept_with(&self.listener, flags)).ok().map(Channel::from);
-        let users = std::iter::from_fn(|| self.door.accept()).map(|channel| (channel, false));
+        let by_name = || unix::accept(&self.listener).ok().map(Channel::from);
+        let users =
+            std::iter::from_fn(|| self.user_listener.accept()).map(|channel| (channel, false));
         for (channel, is_stranger) in users.chain(std::iter::from_fn(by_name).map(|it| (it, true)))
         {
             self.last_client += 1;
@@ -90,7 +90,9 @@ impl Keeper {
     /// Keys and operations would not survive, so a keeper that has done RDMA for its clients stays.
     fn resign_if_awaited(&mut self) {
         if self.private.get().is_none()
-            && self.door.is_last_child_of_client(self.clients.values().map(|it| &*it.channel))
+            && self
+                .user_listener
+                .is_last_child_of_client(self.clients.values().map(|it| &*it.channel))
         {
             self.resign();
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{getsockname, sockopt};
-use softverbs::keeper::Fd;
+use softverbs_os::Fd;
 
 use super::anchor::{Anchor, Contents, Scope};
 use super::connection::Connection;
@@ -75,7 +75,7 @@ impl Keeper {
 
     /// Starting afresh beside programs that still have sockets would lose their messages.
     fn obtain_anchor(&mut self, offered: Option<Fd>) -> Result<Contents> {
-        let (scope, waited) = (Scope::of(&self.door)?, self.started.elapsed());
+        let (scope, waited) = (Scope::of(&self.user_listener)?, self.started.elapsed());
         match offered.map(|socket| Anchor::open(scope, socket)) {
             None | Some(Err(Errno::XDEV)) => {}
             Some(outcome) => return outcome,

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::Shutdown;
-use softverbs::keeper::Fd;
+use softverbs_os::Fd;
 use softverbs_volatile::VolatileSlice;
 
 use super::journal::entries::StreamEntry;

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
-use softverbs::keeper::Fd;
+use softverbs_os::{Fd, unread_by_peer};
 
 use super::flow::Flow;
 use super::home::Home;
@@ -124,15 +124,10 @@ impl TcpLink {
     }
 
     pub fn retire(&mut self, flow: &mut Flow) {
-        let mut unacknowledged: libc::c_int = 0;
-        // SAFETY: the request stores one `int`.
-        let ask = |into: &mut libc::c_int| unsafe {
-            libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, into)
-        };
-        if !self.stream.is_taken.get() || self.marks.is_empty() || ask(&mut unacknowledged) != 0 {
+        if !self.stream.is_taken.get() || self.marks.is_empty() {
             return;
         }
-        let acknowledged = self.written.saturating_sub(unacknowledged as u64);
+        let acknowledged = self.written.saturating_sub(unread_by_peer(&*self) as u64);
         while let Some((_, sequence)) = self.marks.pop_front_if(|(end, _)| *end <= acknowledged) {
             flow.acknowledge(sequence);
             self.last_progress = Instant::now();

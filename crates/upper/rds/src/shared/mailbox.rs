@@ -12,14 +12,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use rustix::net::{RecvFlags, SendFlags, SocketAddrUnix, recv, send};
-use rustix::time::{ClockId, clock_gettime};
-use softverbs::keeper::Fd;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use softverbs_os::mapping::{Mapping, Shareable};
+use softverbs_os::{Fd, now};
 
 use super::mapping::MAPPING_ALIGN;
 use super::records::{Address, Charge, MAX_OUTGOING, Postmark, weight};
 use super::ring::Positions;
-use super::{Layout, Lock, Mapping, Reader, Ring, Shared, Writer, create_file, extend_file};
+use super::{Lock, Reader, Ring, SharedBytes, Writer, create_file, extend_file};
 use crate::{Flag, Result, Transport};
 
 /// How many local sockets can deliver to one without the keeper.
@@ -172,7 +172,7 @@ pub struct Control {
 }
 
 // SAFETY: atomics, and mutexes that are made to be shared.
-unsafe impl Layout for Control {}
+unsafe impl Shareable for Control {}
 const _: () = assert!(size_of::<Control>() <= MAPPING_ALIGN);
 
 /// One of a mailbox's rings. Each has one writer.
@@ -213,8 +213,8 @@ impl Queue {
 
 /// A mailbox as one process has it. That maps only the rings that it uses.
 pub struct Mailbox {
-    control: Shared<Control>,
-    rings: [OnceLock<Mapping>; QUEUES],
+    control: Mapping<Control>,
+    rings: [OnceLock<SharedBytes>; QUEUES],
 }
 
 impl Deref for Mailbox {
@@ -228,13 +228,8 @@ impl Deref for Mailbox {
 
 /// The name of the near end that has `inode`. It is taken for as long as the socket is open, which
 /// is how a keeper that lacks the far end can tell.
-pub fn socket_name(inode: u64) -> Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(format!("softverbs/rds-socket/{inode}").as_bytes())
-}
-
-fn nanos() -> u64 {
-    let now = clock_gettime(ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+pub fn socket_name(inode: u64) -> String {
+    format!("softverbs/rds-socket/{inode}")
 }
 
 impl Mailbox {
@@ -250,7 +245,7 @@ impl Mailbox {
     }
 
     pub fn open(file: impl AsFd) -> Result<Self> {
-        Ok(Self { control: Shared::open(file)?, rings: [const { OnceLock::new() }; _] })
+        Ok(Self { control: Mapping::inheritable(file)?, rings: [const { OnceLock::new() }; _] })
     }
 
     /// A ring, if it has been [mapped](Self::map).
@@ -265,7 +260,7 @@ impl Mailbox {
         if let Some(ring) = self.mapped(queue) {
             return Ok(ring);
         }
-        let mapping = Mapping::open(file, queue.range())?;
+        let mapping = SharedBytes::open(file, queue.range())?;
         let bytes = self.rings[queue.index()].get_or_init(|| mapping);
         Ok(Ring { positions: self.positions(queue), bytes })
     }
@@ -386,7 +381,7 @@ impl Control {
     /// Promises to keep looking for input, until [`Self::settle`].
     pub fn watch(&self) {
         if self.bell.watched_until.load(Relaxed) == 0 {
-            self.bell.watched_until.store(nanos() + WATCH_NANOS, SeqCst);
+            self.bell.watched_until.store(now().as_nanos() + WATCH_NANOS, SeqCst);
         }
     }
 
@@ -394,7 +389,7 @@ impl Control {
     pub fn ring(&self, far: BorrowedFd<'_>) {
         let Bell { state, ringers, watched_until } = &self.bell;
         let until = watched_until.load(SeqCst);
-        if state.load(SeqCst) & RUNG != 0 || until != 0 && nanos() < until {
+        if state.load(SeqCst) & RUNG != 0 || until != 0 && now().as_nanos() < until {
             return;
         }
         ringers.fetch_add(1, SeqCst);

@@ -1,14 +1,14 @@
 //! Memory files, and mappings of parts of them.
 
-use std::marker::PhantomData;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::os::fd::AsFd;
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::atomic::AtomicU64;
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
-use softverbs::keeper::{Fd, checked_len, grow, unshrinkable_file};
+use rustix::mm::{self, Advice};
+use softverbs_os::Fd;
+use softverbs_os::mapping::{Mapping, Shareable, View, checked_len, grow, unshrinkable_file};
 use softverbs_volatile::VolatileSlice;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -33,48 +33,30 @@ pub fn file_len(file: impl AsFd) -> Result<usize> {
     checked_len(file).map(|len| len as usize).or(Err(Errno::BADF))
 }
 
-/// A range of a memory file, which other processes may write at any time.
-pub struct Mapping {
-    start: NonNull<u8>,
-    len: usize,
+/// Makes a memory file that holds one `T`, and maps it.
+pub fn create_mapping<T: Shareable>() -> Result<(Mapping<T>, Fd)> {
+    let file = create_file(size_of::<T>())?;
+    Ok((Mapping::inheritable(&file)?, file))
 }
 
-// SAFETY: the bytes are reached only by atomics and raw copies.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
+/// A mapped range of a memory file, which other processes may write at any time.
+pub struct SharedBytes(View);
 
-impl Mapping {
+impl SharedBytes {
     pub fn open(file: impl AsFd, range: Range<usize>) -> Result<Self> {
-        if file_len(&file)? < range.end {
-            return Err(Errno::BADF);
-        }
-        // After `mlockall`, a new mapping is filled and counts against the limit on locked memory,
-        // as a socket's buffers do not. So one page is mapped, and is unlocked before it grows.
-        // SAFETY: every call concerns only the new mapping.
-        unsafe {
-            let (offset, none) = (range.start as u64, ProtFlags::empty());
-            let page = mm::mmap(ptr::null_mut(), 1, none, MapFlags::SHARED, file, offset)?;
-            let _ = mm::munlock(page, 1);
-            let start = mm::mremap(page, 1, range.len(), MremapFlags::MAYMOVE)
-                .inspect_err(|_| _ = mm::munmap(page, 1))?;
-            let this = Self { start: NonNull::new_unchecked(start.cast()), len: range.len() };
-            mm::mprotect(start, this.len, MprotectFlags::READ | MprotectFlags::WRITE)?;
-            let _ = mm::madvise(start, this.len, Advice::LinuxDontDump);
-            Ok(this)
-        }
+        View::inheritable(file, range).map(Self)
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.len
+        self.0.len()
     }
 
     /// Where `range` begins. It panics, like the calls below, if that lies outside.
     #[inline]
     pub fn pointer(&self, range: Range<usize>) -> *mut u8 {
-        assert!(range.start <= range.end && range.end <= self.len);
-        self.start.as_ptr().wrapping_add(range.start)
+        assert!(range.start <= range.end && range.end <= self.len());
+        self.0.start().wrapping_add(range.start)
     }
 
     #[inline]
@@ -99,14 +81,7 @@ impl Mapping {
     /// Gives its pages back to the system, after which it holds zeros.
     pub fn discard(&self) {
         // SAFETY: no reference relies on what the mapping holds.
-        let _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxRemove) };
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no reference to it is left.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        let _ = unsafe { mm::madvise(self.0.start().cast(), self.len(), Advice::LinuxRemove) };
     }
 }
 
@@ -124,35 +99,6 @@ pub fn take<T: FromBytes + IntoBytes>(bytes: &mut VolatileSlice<'_>) -> Option<T
     Some(value)
 }
 
-/// # Safety
-///
-/// Any bytes must be a valid value, and other processes must be able to use it at the same time.
-pub unsafe trait Layout {}
-
-/// A `T` at the start of a memory file.
-pub struct Shared<T: Layout>(Mapping, PhantomData<fn() -> T>);
-
-impl<T: Layout> Shared<T> {
-    pub fn create() -> Result<(Self, Fd)> {
-        let file = create_file(size_of::<T>())?;
-        Ok((Self::open(&file)?, file))
-    }
-
-    pub fn open(file: impl AsFd) -> Result<Self> {
-        Ok(Self(Mapping::open(file, 0..size_of::<T>())?, PhantomData))
-    }
-}
-
-impl<T: Layout> Deref for Shared<T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        // SAFETY: it stays mapped until we are dropped, and any bytes are a `T`.
-        unsafe { self.0.start.cast().as_ref() }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
@@ -165,7 +111,7 @@ mod tests {
         let refusal = |flags, seals, len: usize| {
             let file = memfd_create("test", MemfdFlags::ALLOW_SEALING | flags).ok()?;
             ftruncate(&file, len as u64).and_then(|()| fcntl_add_seals(&file, seals)).ok()?;
-            Some(Mapping::open(&file, 0..LEN).err())
+            Some(SharedBytes::open(&file, 0..LEN).err())
         };
         let (plain, sealed, refused) = (MemfdFlags::empty(), SealFlags::SHRINK, Some(Errno::BADF));
         assert_eq!(refusal(plain, sealed, LEN), Some(None));

@@ -12,10 +12,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::io::Errno;
+use softverbs_os::mapping::Shareable;
 
 pub use self::mailbox::{Mailbox, Queue, socket_name};
-use self::mapping::Layout;
-pub use self::mapping::{Mapping, Shared, create_file, extend_file, file_len, split_off, take};
+pub use self::mapping::{
+    SharedBytes, create_file, create_mapping, extend_file, file_len, split_off, take,
+};
 pub use self::ring::{Reader, Ring, Writer};
 use crate::Result;
 use crate::wire::MAP_LEN;
@@ -76,7 +78,7 @@ pub struct Board {
 }
 
 // SAFETY: atomics only.
-unsafe impl Layout for Board {}
+unsafe impl Shareable for Board {}
 
 impl Board {
     /// Returns whether the doorbell must be rung too.
@@ -104,7 +106,7 @@ impl Board {
 pub struct CongestionMap([AtomicU64; MAP_LEN / 8]);
 
 // SAFETY: atomics only.
-unsafe impl Layout for CongestionMap {}
+unsafe impl Shareable for CongestionMap {}
 
 impl CongestionMap {
     pub fn has(&self, port: u16) -> bool {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use softverbs_volatile::VolatileSlice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::mapping::Mapping;
+use super::mapping::SharedBytes;
 
 /// A record is its length and then its bytes, padded to this.
 const ALIGN: usize = 64;
@@ -48,7 +48,7 @@ impl Positions {
 pub struct Ring<'a> {
     pub positions: &'a Positions,
     /// Its length is a power of two.
-    pub bytes: &'a Mapping,
+    pub bytes: &'a SharedBytes,
 }
 
 impl<'a> Ring<'a> {
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn it_agrees_with_a_plain_queue() {
-        let bytes = Mapping::open(create_file(4 * WARM).unwrap(), 0..4 * WARM).unwrap();
+        let bytes = SharedBytes::open(create_file(4 * WARM).unwrap(), 0..4 * WARM).unwrap();
         let (positions, mut model) = (Positions::default(), VecDeque::new());
         let ring = Ring { positions: &positions, bytes: &bytes };
         let mut random = fastrand::Rng::with_seed(2);

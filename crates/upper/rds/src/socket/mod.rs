@@ -17,8 +17,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use arc_swap::ArcSwapOption;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
-use softverbs::keeper::{Fd, lock};
+use rustix::net::{SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use softverbs_os::{Fd, lock, unix};
 
 pub use self::inheritable::Inheritable;
 use self::keys::Regions;
@@ -91,14 +91,12 @@ impl Socket {
         let keep = |original: Fd| Inheritable::duplicate(original).map(Arc::new);
         let (mailbox, file) = Mailbox::create()?;
         let file = keep(file)?;
-        let [near, far] = Fd::open_several(|adopt| {
-            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-                .map(|(near, far)| [near, far].map(adopt))
-        })?;
+        let [near, far] = unix::pair(SocketType::SEQPACKET, SocketFlags::empty())?;
         sockopt::set_socket_send_buffer_size(&near, 0)?;
         let this = Self::of(mailbox, near, keep(far)?, file)?;
         // If the name is taken, it looks open to a keeper all the same.
-        let _ = rustix::net::bind(&this, &socket_name(this.0.inode)?);
+        let name = SocketAddrUnix::new_abstract_name(socket_name(this.0.inode).as_bytes())?;
+        let _ = rustix::net::bind(&this, &name);
         this.note_buffer_size(Buffer::Send, 0)?;
         this.note_buffer_size(Buffer::Receive, 0)?;
         Ok(this)

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::Errno;
-use softverbs::keeper::lock;
+use softverbs_os::lock;
+use softverbs_os::mapping::Mapping;
 use softverbs_volatile::VolatileSlice;
 
 use super::{Attachment, Core, Flag, Socket, Transport, unicast};
@@ -15,14 +16,14 @@ use crate::rdma::Verb;
 use crate::session::{Neighbour, exactly};
 use crate::shared::records::{Charge, Envelope, MAX_SPANS, Order, timestamp};
 use crate::shared::requests::{Reply, SocketRequest};
-use crate::shared::{CongestionMap, Queue, Shared, Writer, port_bit};
+use crate::shared::{CongestionMap, Queue, Writer, port_bit};
 use crate::{MAX_MESSAGE, Message, Operation, Result};
 
 /// Each route to a local socket holds a descriptor.
 const MAX_ROUTES: usize = 128;
 
 pub(super) enum Route {
-    Remote(Shared<CongestionMap>),
+    Remote(Mapping<CongestionMap>),
     Local { to: Arc<Neighbour>, lane: Option<usize> },
 }
 
@@ -65,7 +66,7 @@ impl Attachment {
         let (key, route) = match self.ask(SocketRequest::Route(to))? {
             (Reply::Remote, descriptors) => {
                 let [map] = exactly(descriptors)?;
-                (host, Route::Remote(Shared::open(map)?))
+                (host, Route::Remote(Mapping::inheritable(map)?))
             }
             (Reply::Local { inode, lane }, descriptors) => {
                 (to, Route::Local { to: self.session.neighbour((inode, lane), descriptors)?, lane })

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
-use softverbs_os::readiness::{Aside, Beacon};
+use softverbs_os::readiness::{ReadinessFd, SpillableFd};
 
 use super::{Driver, FLUSH_PATIENCE, State};
 use crate::link::Failure;
@@ -23,7 +23,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 pub enum Face {
     /// The connection waits to be accepted.
     Unaccepted,
-    Beacon,
+    ReadinessFd,
     /// The beacon has stopped signalling, and the relay is yet to start.
     Changing,
     Relay(Relay),
@@ -33,7 +33,7 @@ pub enum Face {
 impl State {
     /// Brings the descriptor up to date. Unless `wholly`, it may show less than is true.
     pub fn show(&mut self, wholly: bool) {
-        let Self { connection, face: Face::Beacon, beacon: Some(beacon), .. } = self else {
+        let Self { connection, face: Face::ReadinessFd, beacon: Some(beacon), .. } = self else {
             return;
         };
         if (connection.has_whole_input() || connection.failure.is_some())
@@ -78,7 +78,7 @@ impl State {
 
     /// Stops the beacon's signals if the stream is to be relayed. This uses no descriptor.
     fn stop_signalling(&mut self) {
-        if matches!(self.face, Face::Beacon)
+        if matches!(self.face, Face::ReadinessFd)
             && self.is_relayed()
             && let Self { connection, beacon: Some(beacon), .. } = self
         {
@@ -89,7 +89,9 @@ impl State {
 
     /// Deals with a program that has written to the descriptor by a call that we did not see.
     pub fn screen(&mut self) {
-        if !matches!(self.face, Face::Beacon) || !self.beacon.iter().any(Beacon::has_been_written) {
+        if !matches!(self.face, Face::ReadinessFd)
+            || !self.beacon.iter().any(ReadinessFd::has_been_written)
+        {
             return;
         }
         if self.connection.has_written {
@@ -119,18 +121,18 @@ impl State {
 }
 
 impl Driver {
-    pub fn attach(&self, state: &mut State, mut beacon: Beacon) {
+    pub fn attach(&self, state: &mut State, mut beacon: ReadinessFd) {
         if state.connection.is_connecting() {
             beacon.set_writable(false);
         }
         // If this fails, only a close by a bare system call goes unnoticed.
         beacon.far().map(|far| self.reactor().watch_aside(self.token, far, EventFlags::IN));
-        (state.face, state.beacon, state.watches_writes) = (Face::Beacon, Some(beacon), true);
+        (state.face, state.beacon, state.watches_writes) = (Face::ReadinessFd, Some(beacon), true);
     }
 
     /// Looks for what the program has done to a beacon's descriptor where the loader cannot see.
     pub(super) fn on_descriptor(&self, state: &mut State) {
-        let (Face::Beacon, Some(beacon)) = (&state.face, &state.beacon) else { return };
+        let (Face::ReadinessFd, Some(beacon)) = (&state.face, &state.beacon) else { return };
         let Some(far) = beacon.far() else { return };
         if far.with(shown).contains(PollFlags::HUP) && !beacon.has_hung_up() {
             return state.close();
@@ -169,7 +171,7 @@ impl Driver {
         }
     }
 
-    pub fn start_relay(&self, state: &mut State, far: Aside) -> io::Result<()> {
+    pub fn start_relay(&self, state: &mut State, far: SpillableFd) -> io::Result<()> {
         self.reactor().watch_aside(self.token, &far, relay::EVENTS)?;
         (state.face, state.is_shared) = (Face::Relay(Relay::new(far)), true);
         Ok(())
@@ -180,7 +182,8 @@ impl Driver {
     pub fn share(&self) {
         let Ok(mut state) = self.lock() else { return };
         (state.is_shared, state.is_attended) = (true, false);
-        let is_pending = |state: &mut State| matches!(state.face, Face::Beacon | Face::Changing);
+        let is_pending =
+            |state: &mut State| matches!(state.face, Face::ReadinessFd | Face::Changing);
         if is_pending(&mut state) {
             let limit =
                 if state.connection.is_connecting() { HANDSHAKE_TIMEOUT } else { FLUSH_PATIENCE };

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use softverbs::Qpn;
 use softverbs_os::lock;
-use softverbs_os::readiness::Beacon;
+use softverbs_os::readiness::ReadinessFd;
 use softverbs_os::wait::Spin;
 
 pub use self::face::Face;
@@ -47,8 +47,8 @@ pub struct State {
     pub face: Face,
     /// Whether the descriptor carries the data, or will once the handshake is over.
     pub is_shared: bool,
-    /// It outlasts [`Face::Beacon`], because the descriptor may have yet to be refreshed.
-    pub beacon: Option<Beacon>,
+    /// It outlasts [`Face::ReadinessFd`], because the descriptor may have yet to be refreshed.
+    pub beacon: Option<ReadinessFd>,
     pub resets_on_close: bool,
     /// Whether the reactor hears of writes to a beacon's descriptor.
     watches_writes: bool,

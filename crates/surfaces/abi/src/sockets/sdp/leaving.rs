@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use softverbs::Transport;
 use softverbs::keeper::{Channel, Keeper};
 use softverbs_engine::Settings;
-use softverbs_os::{Fd, keeper, warn};
+use softverbs_os::keeper::Entry;
+use softverbs_os::{Fd, keeper_constructor, warn};
 use softverbs_sdp::{Stack, Successor, succeed};
 
 use super::socket::Sdp;
@@ -18,7 +19,6 @@ use super::stacks;
 use crate::export::quietly;
 use crate::sockets::{files, table};
 
-const SUCCESSOR: &str = "sdp/1";
 /// How long [`flush_all`] waits. What is left is sent later, but is not counted.
 const EARLY_PATIENCE: Duration = Duration::from_secs(2);
 /// A table is nearly full at this many eighths, and is relieved if there are more streams than this.
@@ -32,28 +32,13 @@ static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
-#[used]
-#[unsafe(link_section = ".init_array.00102")]
-static CONSTRUCTOR: extern "C" fn() = become_successor_if_asked;
+// SAFETY: its constructor follows.
+static SUCCESSOR: Entry = unsafe { Entry::new("sdp/1", |_, socket| succeed(&socket.into())) };
+keeper_constructor!(SUCCESSOR, "00102");
 
 unsafe extern "C" {
     /// glibc's flushes every stream as `exit` does, and leaves it open and unbuffered.
     fn fcloseall() -> c_int;
-}
-
-extern "C" fn become_successor_if_asked() {
-    // SAFETY: this is a constructor, and ends the process before `main` can run.
-    unsafe {
-        if let Some((_, socket)) = keeper::task_with(SUCCESSOR) {
-            serve(socket);
-            libc::_exit(0);
-        }
-    }
-}
-
-fn serve(socket: OwnedFd) {
-    let Ok(socket) = Fd::open(|| Ok::<_, std::convert::Infallible>(socket));
-    succeed(&socket.into());
 }
 
 pub(super) fn start_successor() -> io::Result<Successor> {
@@ -62,7 +47,7 @@ pub(super) fn start_successor() -> io::Result<Successor> {
     let mut settings = Keeper::settings();
     // It would write over the program's file.
     settings.retain(|setting| setting.0 != Settings::CAPTURE);
-    keeper::launch(SUCCESSOR, &theirs, settings, &serve)?;
+    SUCCESSOR.launch("", &theirs, settings)?;
     Ok(Successor::new(ours))
 }
 

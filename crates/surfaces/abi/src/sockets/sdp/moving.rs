@@ -13,7 +13,7 @@ use arc_swap::ArcSwap;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use softverbs_engine::explain;
 use softverbs_os::Fd;
-use softverbs_sdp::{self as sdp, Aside, Role, Rules, Stack};
+use softverbs_sdp::{self as sdp, Role, Rules, SpillableFd, Stack};
 
 use super::candidate::Candidate;
 use super::listener::Listener;
@@ -122,7 +122,7 @@ fn move_connection(
     let text = |error: std::io::Error| error.to_string();
     let (port, number) = match source.port() {
         0 => tcp::reserve_port(source.ip()).map_err(words)?,
-        bound => (Aside::new(Fd::open(|| socket.try_clone_to_owned()).map_err(text)?), bound),
+        bound => (SpillableFd::new(Fd::open(|| socket.try_clone_to_owned()).map_err(text)?), bound),
     };
     source.set_port(number);
     let terms = default_options(identity, to.is_ipv6()).timeout(PATIENCE).source(source);

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use libc::SOL_SOCKET;
 use softverbs_os::lock;
-use softverbs_sdp::{self as sdp, Aside, Description, HeldSignals, Manner, Stream};
+use softverbs_sdp::{self as sdp, Description, HeldSignals, Manner, SpillableFd, Stream};
 
 use super::listener::{Connection, Listener};
 use super::stacks::stack_for;
@@ -35,7 +35,7 @@ struct Idle {
     socket: Option<sdp::Socket>,
     bound: Option<sdp::Listener>,
     /// The port of TCP's that a stream goes by.
-    port: Option<Aside>,
+    port: Option<SpillableFd>,
 }
 
 pub(super) struct Sdp {
@@ -109,7 +109,7 @@ impl Sdp {
         Ok((descriptor, this))
     }
 
-    pub fn holding(self, port: Aside) -> Self {
+    pub fn holding(self, port: SpillableFd) -> Self {
         lock(&self.idle).port = Some(port);
         self
     }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use softverbs_os::Fd;
-use softverbs_sdp::Aside;
+use softverbs_sdp::SpillableFd;
 
 use crate::export::Result;
 use crate::sockets::{Address, address, checked};
@@ -102,7 +102,7 @@ fn allow_reuse(socket: &OwnedFd) -> Result<()> {
 }
 
 /// Takes a free port of TCP's for a stream to go by, so that no two of a host's have one address.
-pub(super) fn reserve_port(ip: IpAddr) -> Result<(Aside, u16)> {
+pub(super) fn reserve_port(ip: IpAddr) -> Result<(SpillableFd, u16)> {
     let (ip, mut port) = (ip.to_canonical(), 0);
     let socket = Fd::open(|| {
         let socket = open_for(ip)?;
@@ -111,7 +111,7 @@ pub(super) fn reserve_port(ip: IpAddr) -> Result<(Aside, u16)> {
         // For `connect_from`.
         allow_reuse(&socket).map(|()| socket)
     })?;
-    Ok((Aside::new(socket), port))
+    Ok((SpillableFd::new(socket), port))
 }
 
 /// Connects from an address of this host, with its port if that can be had.

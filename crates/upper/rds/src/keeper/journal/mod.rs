@@ -16,13 +16,13 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::io::Errno;
-use softverbs::keeper::Fd;
+use softverbs_os::Fd;
 use softverbs_volatile::VolatileSlice;
 
 use self::entries::Entry;
 use self::space::Space;
 use crate::Result;
-use crate::shared::{Mapping, extend_file, file_len, take};
+use crate::shared::{SharedBytes, extend_file, file_len, take};
 
 const WORD: usize = size_of::<u64>();
 const CHUNK: usize = 4 << 20;
@@ -37,7 +37,7 @@ pub const MAX_RECORD: usize = CHUNK - FIRST_RECORD - 2 * UNIT;
 
 pub struct Journal {
     file: Rc<Fd>,
-    chunks: RefCell<Vec<Rc<Mapping>>>,
+    chunks: RefCell<Vec<Rc<SharedBytes>>>,
     space: RefCell<Space>,
     last_serial: Cell<u64>,
     /// How many calls of [`Self::atomically`] are under way.
@@ -88,7 +88,7 @@ impl Journal {
         let mut chunks = self.chunks.borrow_mut();
         let range = chunks.len() * CHUNK..(chunks.len() + 1) * CHUNK;
         extend_file(&self.file, range.end)?;
-        chunks.push(Rc::new(Mapping::open(&self.file, range)?));
+        chunks.push(Rc::new(SharedBytes::open(&self.file, range)?));
         self.untrimmed.borrow_mut().push(false);
         Ok(chunks.len() - 1)
     }
@@ -253,7 +253,7 @@ impl Leftovers {
 /// An entry and some bytes, which leave the journal when this is dropped.
 pub struct Record<T: Entry> {
     journal: Rc<Journal>,
-    chunk: Rc<Mapping>,
+    chunk: Rc<SharedBytes>,
     offset: usize,
     /// Where they lie in the chunk.
     bytes: Range<usize>,

@@ -8,13 +8,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, RawFd};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use crate::{Fd, Worker, lock, unix};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags,
-    SocketType,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags, SocketType,
 };
 use rustix::process::{Resource, getrlimit};
+
+use crate::{Fd, Worker, lock, unix};
 
 #[derive(Default)]
 enum Turn {
@@ -66,7 +66,7 @@ impl Exchange {
 }
 
 /// The thread ends when this is dropped.
-pub struct Holder {
+pub struct FdTableThread {
     worker: Worker,
     exchange: Arc<Exchange>,
     /// Descriptors travel through this socket, whose other end has the number in the thread's table.
@@ -74,18 +74,15 @@ pub struct Holder {
     other_end: RawFd,
 }
 
-impl Holder {
+impl FdTableThread {
     pub fn start() -> io::Result<Arc<Self>> {
-        let (ours, theirs) = Fd::open_several(|adopt| {
-            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-                .map(|(ours, theirs)| (adopt(ours), adopt(theirs)))
-        })?;
+        let [ours, theirs] = unix::pair(SocketType::SEQPACKET, SocketFlags::empty())?;
         let (exchange, other_end) = (Arc::<Exchange>::default(), theirs.as_fd().as_raw_fd());
         let served = Arc::clone(&exchange);
         let worker = Worker::spawn("softverbs-fds", move || served.serve())?;
-        let holder = Self { worker, exchange, socket: Mutex::new(ours), other_end };
-        holder.exchange.run(|| part_from_table(other_end))?;
-        Ok(Arc::new(holder))
+        let table_thread = Self { worker, exchange, socket: Mutex::new(ours), other_end };
+        table_thread.exchange.run(|| part_from_table(other_end))?;
+        Ok(Arc::new(table_thread))
     }
 
     /// Returns the number of the thread's duplicate, or `None` if its table is full.
@@ -123,7 +120,7 @@ impl Holder {
     }
 }
 
-impl Drop for Holder {
+impl Drop for FdTableThread {
     fn drop(&mut self) {
         self.exchange.advance(|turn| matches!(turn, Turn::Free), Turn::Stop);
         self.worker.join();

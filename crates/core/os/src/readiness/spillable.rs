@@ -14,7 +14,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
 
-use super::holder::Holder;
+use super::table_thread::FdTableThread;
 use crate::wait::{Poller, Token};
 use crate::{Epoch, Fd, lock};
 
@@ -23,13 +23,13 @@ const CROWDED_EIGHTHS: u64 = 5;
 
 enum Place {
     Here(Fd),
-    Held(Arc<Holder>, RawFd),
+    Held(Arc<FdTableThread>, RawFd),
 }
 
 /// A process's descriptors that have not moved, by their addresses, and its holders.
 struct Registry {
     residents: Mutex<HashMap<usize, Weak<Mutex<Place>>>>,
-    holders: Mutex<Vec<Weak<Holder>>>,
+    holders: Mutex<Vec<Weak<FdTableThread>>>,
     epoch: Epoch,
 }
 
@@ -52,19 +52,22 @@ impl Registry {
     /// Moves every resident to a holder. Where the kernel allows none, they stay.
     fn clear_table(&self) {
         let mut holders = lock(&self.holders);
-        holders.retain(|holder| holder.strong_count() > 0);
+        holders.retain(|table_thread| table_thread.strong_count() > 0);
         let residents: Vec<_> = lock(&self.residents).values().filter_map(Weak::upgrade).collect();
         for resident in residents {
             let mut place = lock(&resident);
             let Place::Here(fd) = &*place else { continue };
-            let offer = |holder: Arc<Holder>| Some((holder.keep(fd.as_fd())?, holder));
+            let offer = |table_thread: Arc<FdTableThread>| {
+                Some((table_thread.keep(fd.as_fd())?, table_thread))
+            };
             let kept = holders.iter().rev().filter_map(Weak::upgrade).find_map(offer);
-            let Some((number, holder)) = kept.or_else(|| {
-                offer(Holder::start().ok()?).inspect(|new| holders.push(Arc::downgrade(&new.1)))
+            let Some((number, table_thread)) = kept.or_else(|| {
+                offer(FdTableThread::start().ok()?)
+                    .inspect(|new| holders.push(Arc::downgrade(&new.1)))
             }) else {
                 return;
             };
-            *place = Place::Held(holder, number);
+            *place = Place::Held(table_thread, number);
             lock(&self.residents).remove(&Arc::as_ptr(&resident).addr());
         }
     }
@@ -72,19 +75,19 @@ impl Registry {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        if let Self::Held(holder, number) = self {
-            holder.close(*number);
+        if let Self::Held(table_thread, number) = self {
+            table_thread.close(*number);
         }
     }
 }
 
 /// A descriptor that does not count against the program's limit. A forked child does not keep it.
-pub struct Aside {
+pub struct SpillableFd {
     place: Arc<Mutex<Place>>,
     registry: Arc<Registry>,
 }
 
-impl Aside {
+impl SpillableFd {
     /// Takes charge of a descriptor that has just been opened, whose number therefore tells how
     /// full the table is.
     pub fn new(fd: Fd) -> Self {
@@ -104,7 +107,7 @@ impl Aside {
     pub fn with<T: Send>(&self, call: impl FnOnce(BorrowedFd<'_>) -> T + Send) -> T {
         match &*lock(&self.place) {
             Place::Here(fd) => call(fd.as_fd()),
-            Place::Held(holder, number) => holder.with(*number, call),
+            Place::Held(table_thread, number) => table_thread.with(*number, call),
         }
     }
 
@@ -116,7 +119,7 @@ impl Aside {
     pub fn duplicate(&self) -> io::Result<Fd> {
         match &*lock(&self.place) {
             Place::Here(fd) => Ok(Fd::open(|| fcntl_dupfd_cloexec(fd, 0))?),
-            Place::Held(holder, number) => holder.lend(*number),
+            Place::Held(table_thread, number) => table_thread.lend(*number),
         }
     }
 
@@ -133,12 +136,12 @@ impl Aside {
         };
         match &*lock(&self.place) {
             Place::Here(fd) => Ok(join(fd)?),
-            Place::Held(holder, number) => Ok(join(&holder.lend(*number)?)?),
+            Place::Held(table_thread, number) => Ok(join(&table_thread.lend(*number)?)?),
         }
     }
 }
 
-impl Drop for Aside {
+impl Drop for SpillableFd {
     fn drop(&mut self) {
         if self.registry.epoch.is_inherited() {
             std::mem::forget(self.place.clone());
@@ -148,7 +151,7 @@ impl Drop for Aside {
     }
 }
 
-impl std::fmt::Debug for Aside {
+impl std::fmt::Debug for SpillableFd {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Aside").finish_non_exhaustive()
     }
