@@ -63,7 +63,7 @@ fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
 
 pub fn show(options: &DeviceOptions, json: bool) -> Result<(), Failure> {
     let (devices, mut out) = (
-        softverbs_engine::Device::create_all(&options.config_without_capture()?)?,
+        softverbs_engine::Device::create_all(&options.config()?.without_capture())?,
         io::stdout().lock(),
     );
     softverbs_engine::check_fault_scopes(&devices)?;

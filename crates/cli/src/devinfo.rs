@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use softverbs_engine::devinfo::convert;
-use softverbs_engine::text::{FileError, read_text};
+use softverbs_config::devinfo::convert;
+use softverbs_config::text::{FileError, read_text};
 
 use crate::failure::Failure;
 

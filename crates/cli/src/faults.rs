@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use clap::{Args, Subcommand, ValueEnum};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use softverbs_config::{Config, Fault, PortName};
+use softverbs_engine::FaultReport;
 use softverbs_engine::control::{self, Answer, Change, Request, Unanswered};
-use softverbs_engine::{Config, Fault, FaultReport, PortName};
 
 use crate::failure::Failure;
 use crate::options::Optional;

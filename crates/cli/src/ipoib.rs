@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::net::{IpAddr, ToSocketAddrs};
-use std::num::ParseIntError;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use softverbs::Backend;
+use softverbs_config::units::{parse_bytes, parse_integer};
 use softverbs_ipoib::{Config, Interface, Mode, OnReject, Prefix};
 use softverbs_os::source_towards;
 
@@ -80,21 +80,13 @@ fn peer(text: &str) -> io::Result<IpAddr> {
     found.min_by_key(IpAddr::is_ipv6).ok_or_else(|| io::Error::other("the name has no address"))
 }
 
-fn qkey(text: &str) -> Result<u32, ParseIntError> {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
+fn qkey(text: &str) -> Result<u32, &'static str> {
+    let qkey = parse_integer(text).and_then(|number| number.try_into().ok());
+    qkey.ok_or("expected a number of 32 bits, such as 0xb1b")
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let scale = match unit.trim().to_ascii_uppercase().as_str() {
-        "" | "B" => Some(1),
-        "K" | "KB" | "KIB" => Some(1 << 10),
-        "M" | "MB" | "MIB" => Some(1 << 20),
-        "G" | "GB" | "GIB" => Some(1 << 30),
-        _ => None,
-    };
-    let bytes = scale.and_then(|scale| digits.parse::<usize>().ok()?.checked_mul(scale));
+    let bytes = parse_bytes(text).and_then(|bytes| bytes.try_into().ok());
     bytes.ok_or("expected a whole number of bytes, or of K, M or G, such as 128M")
 }
 

@@ -1,5 +1,5 @@
 //! The options of every command that opens a device. Each stands for a `SOFTVERBS_*` variable, and
-//! the engine's table of settings declares them.
+//! the table in `softverbs-config` declares them.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -7,8 +7,8 @@ use std::str::FromStr;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use softverbs::{Backend, Device};
-use softverbs_engine::explain::{self, Explain};
-use softverbs_engine::{Config, Form, Setting, Settings, prepare_counters_file, restart_capture};
+use softverbs_config::{Config, Explain, Form, Setting, Settings};
+use softverbs_engine::{explain, prepare_counters_file, restart_capture};
 
 use crate::failure::Failure;
 
@@ -62,13 +62,6 @@ impl DeviceOptions {
     /// The devices that these options and their file describe.
     pub fn config(&self) -> Result<Config, Failure> {
         Ok(Config::from_lookup(|name| self.0.get(name).cloned())?)
-    }
-
-    /// Like [`Self::config`], for a command that only looks: an earlier capture stays as it is.
-    pub fn config_without_capture(&self) -> Result<Config, Failure> {
-        let mut config = self.config()?;
-        config.devices.iter_mut().for_each(|device| device.capture = None);
-        Ok(config)
     }
 
     /// The variables that carry these options to the libraries, checked now so that a mistake is

@@ -1,7 +1,7 @@
 //! The options of `run` and `env` that concern SDP.
 
 use clap::Args;
-use softverbs_engine::Config;
+use softverbs_config::Config;
 use softverbs_sdp::Rules;
 
 use crate::failure::Failure;

@@ -11,7 +11,7 @@ mod report;
 mod server;
 
 use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -59,13 +59,7 @@ pub struct Options {
 }
 
 fn address(text: &str) -> io::Result<SocketAddr> {
-    let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
-    let mut found = match bare.parse::<IpAddr>() {
-        Ok(ip) => return Ok((ip, DEFAULT_PORT).into()),
-        Err(_) if text.contains(':') => text.to_socket_addrs()?,
-        Err(_) => (text, DEFAULT_PORT).to_socket_addrs()?,
-    };
-    found.next().ok_or_else(|| io::Error::other("the name has no address"))
+    softverbs_config::address::resolve(text, DEFAULT_PORT)
 }
 
 /// An address of this host that the device serves, and that needs no scope.

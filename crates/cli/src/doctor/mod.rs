@@ -9,8 +9,9 @@ use std::os::unix::ffi::OsStringExt;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde_json::json;
+use softverbs_config::{Direct, Settings, Transport};
+use softverbs_engine::Device;
 use softverbs_engine::probe::{self, RocePort, Udp};
-use softverbs_engine::{Device, Direct, Settings, Transport};
 
 use crate::failure::Failure;
 use crate::options::DeviceOptions;
@@ -242,18 +243,17 @@ fn open_files() -> Finding {
 
 /// Nothing here starts a thread, since the trials fork.
 fn examine(options: &DeviceOptions) -> Result<Vec<Check>, Failure> {
-    let mut config = options.config()?;
+    let config = options.config()?;
     let settings = config.devices[0].clone();
     let uses = |test: fn(&Settings) -> bool| config.devices.iter().any(test);
     let (needs_roce, needs_iwarp) =
         (uses(|it| it.no_shm && !it.is_iwarp()), uses(Settings::is_iwarp));
-    config.devices.iter_mut().for_each(|device| device.capture = None);
 
     let local = trial::run(Settings { direct: settings.direct, ..Settings::default() });
     let udp = probe::udp();
     let roce = wire(&udp, Settings { no_shm: true, ..Settings::default() });
     let iwarp = wire(&udp, Settings { transport: Transport::Iwarp, ..Settings::default() });
-    let (ports, roce_port) = match Device::create_all(&config) {
+    let (ports, roce_port) = match Device::create_all(&config.without_capture()) {
         Ok(devices) => (ports(&devices)?, Some(roce_port(&devices)?)),
         Err(error) => (
             limited(error.to_string(), "correct the options, or lift the restriction")

@@ -10,12 +10,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use softverbs_config::{PortSpec, Settings};
 use softverbs_engine::cm::{Channel, Event, EventKind, Id, Params, PortSpace};
 use softverbs_engine::verbs::{
     Access, Data, Operation, QpCaps, QpType, Remote, SendFlags, SendRequest, Sge, Status,
 };
 use softverbs_engine::wire::Key;
-use softverbs_engine::{Carrier, Device, Mr, PortSpec, Qp, QpInit, Settings};
+use softverbs_engine::{Carrier, Device, Mr, Qp, QpInit};
 
 /// Large enough for the direct route.
 const LEN: usize = 64 << 10;

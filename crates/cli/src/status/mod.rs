@@ -10,7 +10,7 @@ use std::io::{self, Write};
 
 use clap::Args;
 use serde_json::{Value, json};
-use softverbs_engine::Settings;
+use softverbs_config::Settings;
 use softverbs_engine::status::DeviceStatus;
 
 use self::gather::{Process, gather};

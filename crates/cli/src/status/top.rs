@@ -14,6 +14,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use ratatui::{DefaultTerminal, Frame};
+use softverbs_config::units::parse_seconds;
 use softverbs_engine::control::is_stopped;
 use softverbs_engine::status::{DeviceStatus, QpStatus};
 
@@ -39,8 +40,10 @@ pub struct Options {
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.1 to 3600")
+    let interval = parse_seconds(text).ok();
+    interval
+        .filter(|it| (0.1..=3600.0).contains(&it.as_secs_f64()))
+        .ok_or("expected a number from 0.1 to 3600")
 }
 
 /// Bytes sent and received, messages both ways, retries and drops.

@@ -78,6 +78,13 @@ impl Config {
         Ok(Self { devices, path: path.into(), sections })
     }
 
+    /// For a process that only looks at the devices, and so must leave an earlier capture as it is.
+    #[must_use]
+    pub fn without_capture(mut self) -> Self {
+        self.devices.iter_mut().for_each(|device| device.capture = None);
+        self
+    }
+
     /// Blames the file for a value that this machine has refused for a device, if it came from there.
     pub fn locate(&self, device: usize, refused: SettingsError) -> Error {
         let found = self.sections[device].entries.iter().find(|(_, entry)| {

@@ -6,8 +6,9 @@ use softverbs_proto::iwarp::Options;
 use softverbs_wire::iwarp::Rtr;
 
 use crate::limits::MAX_READ_DEPTH;
-use crate::settings::{Settings, parse_seconds, parse_switch};
+use crate::settings::Settings;
 use crate::table::{Setting, put};
+use crate::units::{parse_seconds, parse_switch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IwarpSettings {

@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod address;
 mod config;
 pub mod devinfo;
 pub mod fault;
@@ -20,6 +21,7 @@ mod port_name;
 mod settings;
 mod table;
 pub mod text;
+pub mod units;
 
 pub use config::{Config, Error};
 pub use fault::{Call, Fault, FaultError};

@@ -8,7 +8,7 @@ use softverbs_proto::verbs::{
 };
 use softverbs_wire::Mtu;
 
-use crate::settings::parse_switch;
+use crate::units::{parse_bytes, parse_switch};
 
 pub const MAX_QP: u32 = 60_000;
 pub const MAX_QP_WR: u32 = 1 << 16;
@@ -144,20 +144,8 @@ fn parse_mtu(text: &str) -> Option<Mtu> {
     (1..).map_while(Mtu::from_code).find(|mtu| text.parse() == Ok(mtu.bytes()))
 }
 
-/// Every unit is a power of 1,024, as in `ulimit` and Docker.
 fn parse_size(text: &str) -> Option<u64> {
-    let text = text.to_ascii_lowercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let shift = match unit.trim() {
-        "unlimited" if number.is_empty() => return Some(u64::MAX),
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        _ => return None,
-    };
-    number.parse::<u64>().ok()?.checked_mul(1 << shift)
+    if text.eq_ignore_ascii_case("unlimited") { Some(u64::MAX) } else { parse_bytes(text) }
 }
 
 impl Limits {

@@ -10,6 +10,7 @@ use softverbs_wire::roce::UDP_PORT;
 
 use crate::limits::{Limits, MAX_PORTS};
 use crate::text::suggest;
+use crate::units::parse_switch;
 use crate::{Config, Fault, GidChoice, IwarpSettings, Setting};
 
 /// Leaves room for the rest of a socket's name.
@@ -235,21 +236,8 @@ pub(crate) fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
     }
 }
 
-pub(crate) fn parse_switch(text: &str) -> Result<bool, String> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "on" | "yes" | "true" => Ok(true),
-        "0" | "off" | "no" | "false" => Ok(false),
-        _ => Err("expected on or off".into()),
-    }
-}
-
 pub(crate) fn parse_udp_port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
-}
-
-pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or("expected a number of seconds, such as 5 or 0.5".into())
 }
 
 /// A device's name is that of a folder in sysfs, and a word in uDAPL's registry.

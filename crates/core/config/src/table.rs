@@ -1,10 +1,8 @@
 //! Every option, declared once. A row gives the variable `SOFTVERBS_UDP_PORT`, the flag
 //! `--udp-port` and the configuration file's key `udp_port`.
 
-use crate::settings::{
-    Settings, parse_device_name, parse_fabric, parse_ports, parse_seconds, parse_switch,
-    parse_udp_port,
-};
+use crate::settings::{Settings, parse_device_name, parse_fabric, parse_ports, parse_udp_port};
+use crate::units::{parse_seconds, parse_switch};
 use crate::{GidChoice, iwarp};
 
 const PREFIX: &str = "SOFTVERBS_";

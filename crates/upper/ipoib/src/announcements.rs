@@ -20,7 +20,7 @@ pub struct Announcements {
 
 impl Announcements {
     pub fn new(configured: &[Prefix]) -> Self {
-        let configured = configured.iter().map(|prefix| prefix.address).collect();
+        let configured = configured.iter().map(|prefix| prefix.0.addr()).collect();
         Self { configured, known: Vec::new(), repeats: Vec::new() }
     }
 

@@ -6,24 +6,18 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use softverbs_config::address::{IpNet, NetworkError, parse_network};
+
 use crate::wire::{CONNECTED_MTU, ip};
 use crate::{Error, Result};
 
 /// An address of the interface, with the length of its network's prefix: `10.0.0.1/24`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Prefix {
-    pub(crate) address: IpAddr,
-    pub(crate) len: u8,
-}
+pub struct Prefix(pub(crate) IpNet);
 
 impl Prefix {
     fn contains(&self, other: IpAddr) -> bool {
-        let shared = match (self.address, other) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        shared >= self.len.into()
+        self.0.contains(&other)
     }
 }
 
@@ -31,25 +25,22 @@ impl FromStr for Prefix {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parts = text.split_once('/');
-        let parsed = parts.and_then(|(ip, len)| ip.parse::<IpAddr>().ok().zip(len.parse().ok()));
-        let Some((address, len)) = parsed else {
-            return invalid("expected an address and a prefix length, such as 10.0.0.1/24");
-        };
-        let bits = if address.is_ipv4() { 32 } else { 128 };
-        if len > bits {
-            return invalid(format!("the prefix has at most {bits} bits"));
+        match parse_network(text) {
+            Err(NetworkError::PrefixLength { max }) => {
+                invalid(format!("the prefix has at most {max} bits"))
+            }
+            Ok(network) if text.contains('/') => match network.addr() {
+                address if ip::is_unicast(address) && !address.is_loopback() => Ok(Self(network)),
+                address => invalid(format!("{address} cannot be the address of an interface")),
+            },
+            _ => invalid("expected an address and a prefix length, such as 10.0.0.1/24"),
         }
-        if !ip::is_unicast(address) || address.is_loopback() {
-            return invalid(format!("{address} cannot be the address of an interface"));
-        }
-        Ok(Self { address, len })
     }
 }
 
 impl fmt::Display for Prefix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.len)
+        self.0.fmt(f)
     }
 }
 
@@ -203,7 +194,7 @@ impl Config {
             return invalid("the idle time-out must be above 0 and at most 1000000 seconds");
         }
         if let Some(mtu) = self.mtu {
-            let has_ipv6 = self.addresses.iter().any(|prefix| prefix.address.is_ipv6());
+            let has_ipv6 = self.addresses.iter().any(|prefix| prefix.0.addr().is_ipv6());
             let least = if has_ipv6 { ip::IPV6_MIN_MTU } else { ip::IPV4_MIN_MTU };
             within("the MTU", mtu as usize, least, CONNECTED_MTU)?;
         }

@@ -1,8 +1,10 @@
 //! The rules of `softverbs run --sdp`, which pick TCP connections by the server's address and port.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+
+use softverbs_config::address::{self, IpNet, NetworkError};
 
 /// Which end of a connection a program is about to become.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,8 +30,7 @@ pub struct RuleError {
 struct Rule {
     is_exception: bool,
     role: Option<Role>,
-    /// With the length of its prefix.
-    network: Option<(IpAddr, u32)>,
+    network: Option<IpNet>,
     ports: RangeInclusive<u16>,
 }
 
@@ -46,30 +47,17 @@ struct Rule {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rules(Vec<Rule>);
 
-/// The address as a number that begins at the top bit, and its width.
-fn bits(ip: IpAddr) -> (u128, u32) {
-    match ip {
-        IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96, 32),
-        IpAddr::V6(ip) => (ip.to_bits(), 128),
-    }
-}
-
-fn parse_network(text: &str) -> Result<Option<(IpAddr, u32)>, &'static str> {
+fn parse_network(text: &str) -> Result<Option<IpNet>, &'static str> {
     if matches!(text, "*" | "all" | "") {
         return Ok(None);
     }
-    let (address, prefix) = text.split_once('/').map_or((text, None), |it| (it.0, Some(it.1)));
-    let bare = address.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(address);
-    let ip: IpAddr = bare.parse().or(Err("the address is not '*' or a numeric one"))?;
-    let width = bits(ip).1;
-    let prefix = prefix.map_or(Some(width), |it| it.parse().ok().filter(|&it| it <= width));
-    let prefix = prefix.ok_or("the prefix is not a number of the address's bits")?;
-    Ok(Some(match (ip.to_canonical(), prefix.checked_sub(96)) {
-        (v4 @ IpAddr::V4(_), Some(rest)) => (v4, rest),
-        // As where a server is bound to it, the unspecified address stands for all of its family.
-        _ if ip.is_unspecified() && prefix == width => (ip, 0),
-        _ => (ip, prefix),
-    }))
+    let network = address::parse_network(text).map_err(|error| match error {
+        NetworkError::Address => "the address is not '*' or a numeric one",
+        NetworkError::PrefixLength { .. } => "the prefix is not a number of the address's bits",
+    })?;
+    // As where a server is bound to it, the unspecified address stands for all of its family.
+    let is_wildcard = network.addr().is_unspecified() && network == network.addr().into();
+    Ok(Some(if is_wildcard { IpNet::new_assert(network.addr(), 0) } else { network }))
 }
 
 fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
@@ -112,13 +100,13 @@ impl Rule {
 
     fn matches(&self, role: Role, address: SocketAddr) -> bool {
         let ip = address.ip().to_canonical();
-        let has = |(network, prefix): (IpAddr, u32)| {
+        let has = |network: IpNet| {
             // A wildcard listener is reached by the network's addresses, and by others too.
             if role == Role::Listen && ip.is_unspecified() {
-                return (ip.is_ipv6() || network.is_ipv4()) && (!self.is_exception || prefix == 0);
+                return (ip.is_ipv6() || network.addr().is_ipv4())
+                    && (!self.is_exception || network.prefix_len() == 0);
             }
-            let ((network, width), (ip, own_width)) = (bits(network), bits(ip));
-            width == own_width && (network ^ ip).leading_zeros() >= prefix
+            network.contains(&ip)
         };
         self.role.is_none_or(|own| own == role)
             && self.ports.contains(&address.port())

@@ -1,10 +1,10 @@
 //! How targets, initiators and disks are named.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use ipnet::IpNet;
+use softverbs_config::address::{IpNet, parse_network, resolve};
 
 use crate::bytes::fingerprint;
 use crate::{Error, Lun, Result};
@@ -37,14 +37,8 @@ impl Protocol {
     ///
     /// [`Error::InvalidInput`] if that is no address, and no name that has one.
     pub fn address(self, text: &str) -> Result<SocketAddr> {
-        let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
-        let found = if bare.parse::<IpAddr>().is_ok() || !text.contains(':') {
-            (bare, self.default_port()).to_socket_addrs()
-        } else {
-            text.to_socket_addrs()
-        };
-        let first = found.ok().and_then(|mut all| all.next());
-        first.ok_or_else(|| Error::invalid(format!("{text:?} is not a known HOST or HOST:PORT")))
+        resolve(text, self.default_port())
+            .map_err(|_| Error::invalid(format!("{text:?} is not a known HOST or HOST:PORT")))
     }
 
     const fn scheme(self) -> &'static str {
@@ -203,14 +197,9 @@ impl FromStr for Network {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let alone = |_| text.parse().map(|address: IpAddr| address.to_canonical().into());
-        let unmapped = |network: IpNet| {
-            let ipv4 = Some(network.addr().to_canonical()).filter(|ip| *ip != network.addr());
-            let bits = network.prefix_len().checked_sub(96);
-            ipv4.zip(bits).and_then(|(ip, bits)| IpNet::new(ip, bits).ok()).unwrap_or(network)
-        };
-        let network = text.parse().map(unmapped).or_else(alone).map(Self);
-        network.map_err(|_| Error::invalid("expected an IP address, or ADDRESS/PREFIX-LENGTH"))
+        parse_network(text)
+            .map(Self)
+            .map_err(|_| Error::invalid("expected an IP address, or ADDRESS/PREFIX-LENGTH"))
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use softverbs_engine::Setting;
+use softverbs_config::Setting;
 use tempfile::TempDir;
 
 use crate::clients::{assert_mentions, converse, converse_alike};

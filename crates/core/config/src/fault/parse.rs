@@ -12,6 +12,7 @@ use softverbs_wire::cm::RejectReason;
 use super::MAX_FAULTS;
 use super::names::{CALLS, ERRNOS, MESSAGES, REFUSABLE, STATUSES};
 use super::spec::{CERTAIN, Direction, Effect, Fault, Messages, Scope, Trigger, Victim};
+use crate::units::{parse_integer, parse_percent, parse_rate, parse_time};
 
 const KINDS: [&str; 16] = [
     "loss[=PERCENT]",
@@ -314,57 +315,27 @@ fn messages(text: &str) -> Parsed<'_, Messages> {
 }
 
 fn number(text: &str, min: u64, max: u64) -> Parsed<'_, u64> {
-    let digits = without_prefix(text, "0x");
-    let number = u64::from_str_radix(digits, if digits.len() < text.len() { 16 } else { 10 });
-    number.ok().filter(|number| (min..=max).contains(number)).ok_or_else(|| {
+    parse_integer(text).filter(|number| (min..=max).contains(number)).ok_or_else(|| {
         let upper = if max == u64::MAX { String::new() } else { format!(" to {max}") };
         expected(text, &format!("a whole number from {min}{upper}"))
     })
 }
 
-/// A number times the factor of its unit.
-fn quantity(text: &str, factor: impl FnOnce(&str) -> Option<f64>) -> Option<f64> {
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    Some(number.parse::<f64>().ok()? * factor(unit.trim_start())?)
-}
-
 fn percent(text: &str) -> Parsed<'_, u64> {
-    let share = quantity(text, |unit| (unit == "%").then_some(0.01)).filter(|&share| share <= 1.0);
-    share
+    parse_percent(text)
         .map(|share| (share * CERTAIN as f64).ceil() as u64)
         .ok_or_else(|| expected(text, "a percentage from 0% to 100%, such as 1% or 0.01%"))
 }
 
 fn time(text: &str) -> Parsed<'_, Duration> {
-    let nanos = quantity(text, |unit| match unit {
-        "ns" => Some(1.0),
-        "us" | "µs" => Some(1e3),
-        "ms" => Some(1e6),
-        "s" => Some(1e9),
-        "m" | "min" => Some(60e9),
-        "h" => Some(3600e9),
-        _ => None,
-    });
-    nanos
-        .map(|nanos| Duration::from_nanos(nanos.round() as u64))
+    parse_time(text)
         .filter(|&time| time <= MAX_TIME)
         .ok_or_else(|| expected(text, "a time up to 1000000s, such as 100us, 5ms, 1.5s or 2min"))
 }
 
-/// In bits a second.
 fn rate(text: &str) -> Parsed<'_, u64> {
-    let bits = quantity(text, |unit| {
-        let unit = unit.strip_suffix("/s").or(unit.strip_suffix("ps")).unwrap_or(unit);
-        let (prefix, bits) = match unit.strip_suffix('B') {
-            Some(prefix) => (prefix, 8.0),
-            None => (unit.strip_suffix("bit").or(unit.strip_suffix('b'))?, 1.0),
-        };
-        let prefixes = [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9)];
-        Some(bits * one_of(prefix, &prefixes).ok()?)
-    });
-    bits.filter(|&bits| bits >= 1000.0)
-        .map(|bits| bits as u64)
+    parse_rate(text)
+        .filter(|&bits| bits >= 1000)
         .ok_or_else(|| expected(text, "a rate from 1kbit up, such as 100Mbit, 1Gbit or 10MB/s"))
 }
 

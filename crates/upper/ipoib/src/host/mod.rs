@@ -63,7 +63,7 @@ impl Host {
         netlink.bring_up(mtu).map_err(Error::host(format!("bring {name} up")))?;
         for &prefix in &config.addresses {
             netlink.add_address(prefix).map_err(|error| match error {
-                Errno::ACCESS | Errno::OPNOTSUPP if prefix.address.is_ipv6() => {
+                Errno::ACCESS | Errno::OPNOTSUPP if prefix.0.addr().is_ipv6() => {
                     Error::Missing(format!("cannot give {name} {prefix}: IPv6 is switched off"))
                 }
                 _ => Error::host(format!("give {name} {prefix}"))(error),

@@ -190,8 +190,8 @@ impl Netlink {
     }
 
     pub fn add_address(&mut self, prefix: Prefix) -> Result<()> {
-        let (family, address) = encode(prefix.address);
-        let (prefix_len, index) = (prefix.len, self.index);
+        let (family, address) = encode(prefix.0.addr());
+        let (prefix_len, index) = (prefix.0.prefix_len(), self.index);
         let flags = libc::IFA_F_NODAD as u8;
         let message = AddressMessage { family, prefix_len, flags, scope: 0, index };
         let request = (libc::RTM_NEWADDR, libc::NLM_F_CREATE | libc::NLM_F_REPLACE);
