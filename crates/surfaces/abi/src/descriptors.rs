@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
 
-use crate::export::{Errno, Result};
+use crate::errno::{Errno, Result};
 
 const PAGE: usize = 1024;
 pub(crate) const MAX_DESCRIPTORS: usize = PAGE * PAGE;

@@ -8,49 +8,9 @@ use std::any::type_name;
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::slice;
 
-use softverbs_engine as engine;
-use softverbs_engine::verbs::PostError;
-
-use crate::reason::null;
-
-/// A value for `errno`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Errno(pub c_int);
-
-pub(crate) type Result<T> = std::result::Result<T, Errno>;
-
-pub(crate) const INVALID: Errno = Errno(libc::EINVAL);
-pub(crate) const UNSUPPORTED: Errno = Errno(libc::EOPNOTSUPP);
-
-impl Errno {
-    pub(crate) fn set(self) {
-        // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
-        unsafe { *libc::__errno_location() = self.0 };
-    }
-}
-
-impl From<std::io::Error> for Errno {
-    fn from(error: std::io::Error) -> Self {
-        Self(error.raw_os_error().unwrap_or(libc::EIO))
-    }
-}
-
-impl From<engine::Error> for Errno {
-    #[cold]
-    fn from(error: engine::Error) -> Self {
-        if let engine::Error::Settings(_) = error {
-            engine::explain::enable_from_env();
-        }
-        Self(error.errno()).advised(&error, error.fix())
-    }
-}
-
-impl From<PostError> for Errno {
-    fn from(error: PostError) -> Self {
-        engine::Error::from(error).into()
-    }
-}
+use crate::errno::{Errno, FAULT, Result, invalid, null};
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
@@ -109,9 +69,9 @@ pub(crate) fn quietly(body: impl FnOnce() -> Result<()>) {
     let _ = guarded(body);
 }
 
-/// For cleaning up after a call whose `errno` is set already.
-pub(crate) fn tidily(body: impl FnOnce()) {
-    let errno = Errno::from(std::io::Error::last_os_error());
+/// The barrier for work that cannot fail. It leaves `errno` as it was.
+pub(crate) fn keeping_errno(body: impl FnOnce()) {
+    let errno = Errno::last();
     quietly(|| {
         body();
         Ok(())
@@ -178,6 +138,58 @@ pub(crate) unsafe fn output<T>(pointer: *mut T, value: T) -> Result<()> {
     Ok(())
 }
 
+/// Borrows a caller's array, whose pointer may be anything if it is empty.
+///
+/// # Safety
+///
+/// A pointer that is not null must be valid for `count` elements.
+#[inline]
+pub(crate) unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
+    match count {
+        0 => Ok(&[]),
+        _ if start.is_null() || count > isize::MAX as usize / size_of::<T>() => {
+            Err(invalid("a list or a buffer is null but not empty"))
+        }
+        // SAFETY: the caller passes that many.
+        _ => Ok(unsafe { slice::from_raw_parts(start, count) }),
+    }
+}
+
+/// Takes the result of a libibverbs function that returns null and sets `errno`.
+pub(crate) fn created<T>(object: *mut T) -> Result<*mut T> {
+    if object.is_null() {
+        Err(Errno::last().because("a verb that it calls has failed"))
+    } else {
+        Ok(object)
+    }
+}
+
+/// Borrows a buffer of a socket call. Like the kernel, it fails with `EFAULT`.
+///
+/// # Safety
+///
+/// `start` must be null or have `len` bytes.
+pub(crate) unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Result<&'a [u8]> {
+    match len {
+        0 => Ok(&[]),
+        _ if start.is_null() || len.cast_signed() < 0 => Err(FAULT),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts(start.cast(), len) }),
+    }
+}
+
+/// # Safety
+///
+/// As for [`bytes`], and they must be writable.
+pub(crate) unsafe fn bytes_mut<'a>(start: *mut c_void, len: usize) -> Result<&'a mut [u8]> {
+    match len {
+        0 => Ok(&mut []),
+        _ if start.is_null() || len.cast_signed() < 0 => Err(FAULT),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts_mut(start.cast(), len) }),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::io::Write;
@@ -185,9 +197,10 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
+    use crate::errno::{INVALID, UNSUPPORTED};
 
     fn errno() -> c_int {
-        Errno::from(std::io::Error::last_os_error()).0
+        Errno::last().0
     }
 
     #[test]

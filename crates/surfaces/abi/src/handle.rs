@@ -5,7 +5,8 @@ use std::ops::Deref;
 
 use softverbs_engine::{Epoch, Error};
 
-use crate::export::{Errno, Result, input};
+use crate::errno::{Errno, Result};
+use crate::export::input;
 
 /// A pointer to `C` that we gave out is also a pointer to this.
 #[repr(C)]

@@ -7,13 +7,14 @@
 //! To export a function, write it with one of the barriers of `src/export.rs` around its body and
 //! list it as `implemented`.
 
+mod address;
 mod descriptors;
+mod errno;
 mod export;
 mod handle;
 mod paths;
 mod preload;
 mod rdmacm;
-mod reason;
 mod rsocket;
 mod sockets;
 mod symbols;

@@ -3,7 +3,7 @@
 //! The loader sends such paths here, and gets back paths into a private folder.
 
 mod store;
-mod tree;
+pub(crate) mod tree;
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
@@ -11,7 +11,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use softverbs_engine::Device;
 
-use crate::export::{Errno, INVALID, Result, guarded};
+use crate::errno::{Errno, INVALID, Result};
+use crate::export::guarded;
 
 const ROOTS: [&str; 3] = [tree::CLASS, tree::VERBS_CLASS, tree::NODES];
 
@@ -33,7 +34,7 @@ pub(crate) fn real_path(path: &[u8]) -> Result<Option<Vec<u8>>> {
 /// alone. After any failure it is `path` itself, so that the program finds no device.
 pub(crate) unsafe extern "C" fn redirect_path(path: *const c_char) -> *const c_char {
     thread_local!(static REAL: RefCell<CString> = RefCell::default());
-    let errno = Errno::from(std::io::Error::last_os_error());
+    let errno = Errno::last();
     let real = guarded(|| {
         // SAFETY: the loader passes a C string.
         let real = real_path(unsafe { CStr::from_ptr(path) }.to_bytes())?.ok_or(INVALID)?;

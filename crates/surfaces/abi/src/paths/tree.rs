@@ -6,9 +6,11 @@ use std::sync::Arc;
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_engine::{Device, GidChoice, GidEntry};
 
-use crate::export::Result;
-use crate::verbs::device_attr;
+use crate::errno::Result;
 
+/// "SV" under the locally administered prefix. With a real vendor's id, programs would call that
+/// vendor's library.
+pub(crate) const VENDOR_ID: u32 = 0x02_5356;
 pub(super) const CLASS: &str = "/sys/class/infiniband";
 pub(super) const VERBS_CLASS: &str = "/sys/class/infiniband_verbs";
 pub(super) const NODES: &str = "/dev/infiniband";
@@ -100,7 +102,7 @@ fn add_device(tree: &mut Tree, index: usize, device: &Device) -> Result<Vec<Stri
             ("node_desc", &"softverbs"),
             ("fw_ver", &env!("CARGO_PKG_VERSION")),
             ("device/numa_node", &-1),
-            ("device/vendor", &format!("{:#06x}", device_attr(device).vendor_id)),
+            ("device/vendor", &format!("{VENDOR_ID:#06x}")),
         ],
     );
     add_files(tree, VERBS_CLASS, &[(&format!("uverbs{index}/ibdev"), &name)]);

@@ -1,5 +1,6 @@
 //! `mlockall(MCL_CURRENT)`, which Linux refuses if the whole address space is larger than the program may
-//! lock. Our library and glibc's reserve for our thread are, so the program's mappings are locked singly.
+//! lock. This library and glibc's arena for our thread make it so, and so we lock the program's own
+//! mappings one by one.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -7,7 +8,7 @@ use std::ptr::without_provenance;
 
 use softverbs_os::maps::{self, Line};
 
-use super::Pending;
+use super::call::Pending;
 
 pub(super) fn lock_all(call: &mut Pending<'_>) {
     let flags = call.call.arguments[0] as c_int;

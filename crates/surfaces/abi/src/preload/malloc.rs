@@ -7,12 +7,11 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use softverbs_engine::preload::pinning;
 
-use super::Pending;
+use super::call::Pending;
 use super::hooks::{Chunk, HEAP_SPACING, Name, Shared, Top};
 use super::mappings::program_break;
 
@@ -24,7 +23,7 @@ const LEAST_ROOM: usize = 64;
 /// Up to this many registered bytes are always copied when a heap may shrink.
 const CHEAP_COPY: usize = 256 << 10;
 
-/// The longest top for which more were copied although the heap then kept it.
+/// The longest top of a heap for which more than that was copied in vain, since it did not shrink.
 static LONGEST_KEPT_TOP: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether `free` is the C library's own.
@@ -39,7 +38,7 @@ pub(super) fn is_glibcs(free: *mut c_void) -> bool {
     object_of(free).is_some_and(|it| Some(it) == object_of(libc::gnu_get_libc_version as _))
 }
 
-/// A region has been pinned, or the last one is gone.
+/// Turns the preload's checks in `free` on when a region is pinned, and off after the last.
 pub(super) fn watch(shared: &Shared, watches: bool) {
     for top in shared.harmless_tops.iter().filter(|top| top.load(Relaxed) != 0) {
         top.store(0, Relaxed);
@@ -109,8 +108,8 @@ fn reallocate_at_top(shared: &Shared, chunk: Chunk, top: Top, size: usize, call:
     }
 }
 
-/// Whether the heap will shrink depends on thresholds that cannot be read, so this looks afterwards. It
-/// learns from that only if the call `is_sure` to free all of `top`.
+/// Whether the heap will shrink depends on thresholds that cannot be read, so this checks afterwards.
+/// The outcome is remembered only if the call `is_sure` to free all of `top`.
 fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, is_sure: bool, call: &mut Pending<'_>) {
     let heap_end = || match chunk.is_in_thread_heap() {
         true => thread_heap_end(chunk.start).unwrap_or(0),
@@ -141,7 +140,8 @@ fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, is_sure: bool, call: &mu
     }
 }
 
-/// Regions whose pages have gone unforeseen go on with zeros, and never reach the heap's next pages.
+/// The heap has shrunk when we did not expect it to. Regions there get zeroed pages of their own, so
+/// that they never reach what the heap maps at those addresses later.
 pub(super) extern "C" fn break_has_fallen(from: usize) {
     pinning::release_top(program_break()..from, |_| false, program_break);
 }

@@ -6,13 +6,13 @@ use std::ops::Range;
 
 use softverbs_engine::preload::pinning;
 
-use super::Pending;
+use super::call::Pending;
 use super::hooks::Name;
 
 /// Linux 6.13 has this, which discards pages and makes their addresses fault.
 const MADV_GUARD_INSTALL: c_int = 102;
 
-/// It is empty if the kernel will refuse it.
+/// The range that a call names, or an empty one if the kernel will refuse it.
 fn span(start: usize, len: usize) -> Range<usize> {
     let is_aligned = pinning::whole_pages(start..start).is_empty();
     start.checked_add(len).filter(|_| is_aligned).map_or(0..0, |end| start..end)

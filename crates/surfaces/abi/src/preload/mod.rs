@@ -4,6 +4,7 @@
 //! These functions run inside allocators and other libraries' memory hooks, so they must not allocate.
 //! `mlockall` is the exception.
 
+mod call;
 #[path = "../../../loader/src/hooks.rs"]
 #[expect(dead_code, reason = "the preload uses the rest")]
 mod hooks;
@@ -12,12 +13,12 @@ mod malloc;
 mod mappings;
 mod sanitizer;
 
-use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Once, OnceLock};
 
 use softverbs_engine::preload::{self as engine, Preload};
 
+use self::call::{Pending, function};
 use self::hooks::{Attach, Call, Hooks, Name, Shared};
 
 struct Attached {
@@ -29,11 +30,6 @@ static ATTACHED: OnceLock<Attached> = OnceLock::new();
 static HOOKS: Hooks =
     Hooks { call: make_call, break_has_fallen: malloc::break_has_fallen, before_fork, in_child };
 
-fn symbol(name: &CStr) -> *mut c_void {
-    // SAFETY: the name is a C string.
-    unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
-}
-
 /// Joins the preload, if it is in the process's global scope. A program that has only loaded
 /// `libibverbs` for itself does not call it.
 pub(crate) fn attach() {
@@ -41,10 +37,10 @@ pub(crate) fn attach() {
     if ONCE.is_completed() {
         return;
     }
-    // Another thread may hold the dynamic loader's lock and come here too, so we ask the loader first.
+    // Another thread may hold the dynamic loader's lock and come here too, so symbols are
+    // looked up before `ONCE` is entered.
     // SAFETY: the preload's function of that name has this type.
-    let attach =
-        unsafe { std::mem::transmute::<*mut c_void, Option<Attach>>(symbol(hooks::ATTACH)) };
+    let attach = unsafe { function::<Attach>(hooks::ATTACH) };
     let shared = attach.map(|attach| attach(&HOOKS));
     let uses_glibc_malloc = shared.is_some_and(|it| malloc::is_glibcs(it.next_free.load(Relaxed)));
     let sanitizer = sanitizer::Allocator::find();
@@ -53,7 +49,7 @@ pub(crate) fn attach() {
             ATTACHED.get_or_init(|| Attached { shared, uses_glibc_malloc });
             let Shared { signal_changes, uses_userfaultfd, .. } = shared;
             Preload { signal_changes, uses_userfaultfd, watch_mappings }.attach();
-            sanitizer.into_iter().for_each(sanitizer::Allocator::watch);
+            sanitizer.into_iter().for_each(|it| it.watch(shared));
         }
     });
 }
@@ -67,10 +63,6 @@ fn watch_mappings(watches: bool) {
     }
 }
 
-fn is_watching() -> bool {
-    ATTACHED.get().is_some_and(|it| it.shared.watches_mappings.load(Relaxed) != 0)
-}
-
 extern "C" fn before_fork() {
     engine::copy_before_fork();
 }
@@ -79,38 +71,6 @@ extern "C" fn before_fork() {
 extern "C" fn in_child() {
     engine::install_in_child();
     watch_mappings(false);
-}
-
-/// A call of the program's, and what came of it.
-struct Pending<'a> {
-    call: &'a Call,
-    result: usize,
-    errno: libc::c_int,
-}
-
-impl Pending<'_> {
-    /// Makes the call, and returns its result.
-    fn make(&mut self) -> usize {
-        type Function =
-            unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
-        let Call { arguments: [a, b, c, d, e, f], number, next, .. } = *self.call;
-        // SAFETY: the program has asked for this call, and a function ignores arguments beyond its own.
-        unsafe {
-            let next = std::mem::transmute::<*mut c_void, Function>(next);
-            *libc::__errno_location() = self.errno;
-            self.result = match number {
-                Call::BY_NAME => next(a, b, c, d, e, f, 0),
-                _ => next(number, a, b, c, d, e, f),
-            };
-            self.errno = *libc::__errno_location();
-        }
-        self.result
-    }
-
-    /// Makes a call that returns -1 for failure, whether as an `int` or as an address.
-    fn succeeds(&mut self) -> bool {
-        self.make() as i32 != -1
-    }
 }
 
 /// # Safety

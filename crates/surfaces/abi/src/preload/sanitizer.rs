@@ -2,12 +2,13 @@
 //! some time after the program has freed it. Shorter blocks stay mapped, and are used again.
 
 use std::ffi::{c_int, c_void};
-use std::mem::transmute;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use softverbs_engine::preload::pinning;
 
-use super::{is_watching, symbol};
+use super::call::function;
+use super::hooks::Shared;
 
 /// With its red zone of 2 KiB, a longer block is beyond the largest size class.
 const LONGEST_SHORT_BLOCK: usize = (128 - 2) << 10;
@@ -26,36 +27,33 @@ pub(super) struct Allocator {
     has_finished_with_block: bool,
 }
 
-static ALLOCATOR: OnceLock<Allocator> = OnceLock::new();
+static ALLOCATOR: OnceLock<(Allocator, &Shared)> = OnceLock::new();
 
 impl Allocator {
     pub fn find() -> Option<Self> {
         // SAFETY: the functions have these types in `sanitizer/allocator_interface.h`.
         unsafe {
             Some(Self {
-                install: transmute::<*mut c_void, Option<Install>>(symbol(
-                    c"__sanitizer_install_malloc_and_free_hooks",
-                ))?,
-                owns: transmute::<*mut c_void, Option<Owns>>(symbol(c"__sanitizer_get_ownership"))?,
-                size_of: transmute::<*mut c_void, Option<SizeOf>>(symbol(
-                    c"__sanitizer_get_allocated_size",
-                ))?,
-                has_finished_with_block: !symbol(c"__asan_init").is_null(),
+                install: function(c"__sanitizer_install_malloc_and_free_hooks")?,
+                owns: function(c"__sanitizer_get_ownership")?,
+                size_of: function(c"__sanitizer_get_allocated_size")?,
+                has_finished_with_block: function::<extern "C" fn()>(c"__asan_init").is_some(),
             })
         }
     }
 
     /// Its hook sees `delete` and `realloc` too, also where the allocator is linked into the program.
-    pub fn watch(self) {
+    pub fn watch(self, shared: &'static Shared) {
         // SAFETY: the hooks are sound at any time, and this library is never unloaded.
-        unsafe { (ALLOCATOR.get_or_init(|| self).install)(on_malloc, on_free) };
+        unsafe { (ALLOCATOR.get_or_init(|| (self, shared)).0.install)(on_malloc, on_free) };
     }
 }
 
 extern "C" fn on_malloc(_: *const c_void, _: usize) {}
 
 unsafe extern "C" fn on_free(block: *const c_void) {
-    let Some(allocator) = ALLOCATOR.get().filter(|_| is_watching()) else { return };
+    let watched = ALLOCATOR.get().filter(|it| it.1.watches_mappings.load(Relaxed) != 0);
+    let Some((allocator, _)) = watched else { return };
     // SAFETY: the program has freed the block, of which the allocator needs only the first words. A bad
     // pointer is left for the sanitizer to report.
     unsafe {

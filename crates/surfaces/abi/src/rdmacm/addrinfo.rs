@@ -6,9 +6,8 @@ use std::ptr::null_mut;
 use libc::{addrinfo, sockaddr, socklen_t};
 use softverbs_sys::*;
 
-use super::created;
-use crate::export::{Result, guarded, output, quietly};
-use crate::reason::{invalid, unsupported};
+use crate::errno::{Result, invalid, unsupported};
+use crate::export::{created, guarded, output, quietly};
 
 /// Returns 0, an `EAI_` code from the resolver, or -1 with `errno` set.
 pub(crate) unsafe extern "C" fn rdma_getaddrinfo(
@@ -66,30 +65,19 @@ fn resolver_hints(hints: &rdma_addrinfo) -> addrinfo {
 
 /// The result, with its addresses still borrowed from the hints and from what was found.
 fn describe(hints: rdma_addrinfo, found: Option<&addrinfo>) -> rdma_addrinfo {
-    let rdma_addrinfo {
-        ai_flags,
-        ai_family,
-        ai_qp_type,
-        ai_port_space,
-        ai_src_len,
-        ai_src_addr,
-        ..
-    } = hints;
+    let rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, .. } = hints;
     let mut info = rdma_addrinfo {
         ai_flags,
         ai_family,
         ai_qp_type,
         ai_port_space,
-        ai_src_len,
-        ai_src_addr,
+        ai_src_len: hints.ai_src_len,
+        ai_src_addr: hints.ai_src_addr,
         ..Default::default()
     };
     let Some(found) = found else {
-        return rdma_addrinfo {
-            ai_dst_len: hints.ai_dst_len,
-            ai_dst_addr: hints.ai_dst_addr,
-            ..info
-        };
+        (info.ai_dst_addr, info.ai_dst_len) = (hints.ai_dst_addr, hints.ai_dst_len);
+        return info;
     };
     let (qp_type, space) = match found.ai_socktype {
         libc::SOCK_DGRAM => (IBV_QPT_UD, RDMA_PS_UDP),

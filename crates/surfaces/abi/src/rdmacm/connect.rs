@@ -8,9 +8,9 @@ use softverbs_engine::wire::Qpn;
 use softverbs_sys::*;
 
 use super::event::then_complete;
-use super::id::CmId;
-use crate::export::{Result, input, or_minus_one, output};
-use crate::reason::invalid;
+use super::state::CmId;
+use crate::errno::{Result, invalid};
+use crate::export::{input, or_minus_one, output};
 
 /// # Safety
 ///

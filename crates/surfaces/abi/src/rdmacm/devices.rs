@@ -10,54 +10,55 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use softverbs_engine::Epoch;
+use softverbs_os::lock;
 use softverbs_sys::*;
 
-use super::{created, lock};
-use crate::export::{Errno, Result, or_null, quietly};
+use crate::errno::{Errno, Result};
+use crate::export::{created, or_null, quietly};
 use crate::verbs::{
-    Kept, ibv_alloc_pd, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list, keep_pd,
-    keep_xrcd, lasting_context, open_xrcd,
+    Internal, ibv_alloc_pd, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list,
+    internal_pd, internal_xrcd, open_xrcd, persistent_context,
 };
 
 #[derive(Clone, Copy)]
-pub(super) struct Shared {
+pub(super) struct DeviceHandles {
     guid: u64,
     pub context: *mut ibv_context,
     pub pd: *mut ibv_pd,
 }
 
-struct Device {
+struct CmDevice {
     guid: u64,
     context: *mut ibv_context,
-    pd: Option<Kept<ibv_pd>>,
-    xrcd: Option<Kept<ibv_xrcd>>,
+    pd: Option<Internal<ibv_pd>>,
+    xrcd: Option<Internal<ibv_xrcd>>,
 }
 
-impl Device {
-    fn open(&mut self) -> Result<Shared> {
+impl CmDevice {
+    fn open(&mut self) -> Result<DeviceHandles> {
         let Self { guid, context, ref mut pd, .. } = *self;
         // SAFETY: the table's contexts stay valid.
-        let pd = retain_or_make(pd, || unsafe { keep_pd(created(ibv_alloc_pd(context))?) })?;
-        Ok(Shared { guid, context, pd })
+        let pd = retain_or_make(pd, || unsafe { internal_pd(created(ibv_alloc_pd(context))?) })?;
+        Ok(DeviceHandles { guid, context, pd })
     }
 }
 
 #[derive(Default)]
 struct Devices {
-    all: Vec<Device>,
+    all: Vec<CmDevice>,
     holds: usize,
 }
 
-struct Table {
+struct DeviceTable {
     epoch: Epoch,
     devices: Mutex<Devices>,
     /// The results of `rdma_get_devices` that have not been freed, by address.
-    lists: Mutex<HashMap<usize, Hold>>,
+    lists: Mutex<HashMap<usize, DeviceGuard>>,
 }
 
 /// A forked child gets a new table, because the old one's lock may be held for ever.
-fn table() -> &'static Table {
-    static TABLE: AtomicPtr<Table> = AtomicPtr::new(null_mut());
+fn table() -> &'static DeviceTable {
+    static TABLE: AtomicPtr<DeviceTable> = AtomicPtr::new(null_mut());
     loop {
         let current = TABLE.load(Ordering::Acquire);
         // SAFETY: a table that has been stored is never freed.
@@ -65,7 +66,7 @@ fn table() -> &'static Table {
         {
             return table;
         }
-        let new = Box::into_raw(Box::new(Table {
+        let new = Box::into_raw(Box::new(DeviceTable {
             epoch: Epoch::current(),
             devices: Mutex::default(),
             lists: Mutex::default(),
@@ -77,21 +78,21 @@ fn table() -> &'static Table {
     }
 }
 
-/// While there is one, default PDs stay once they are made, and so keep their devices open.
-pub(super) struct Hold(Epoch);
+/// While any exists, the default PDs are not destroyed, and so their devices stay open.
+pub(super) struct DeviceGuard(Epoch);
 
-impl Hold {
+impl DeviceGuard {
     pub fn new() -> Self {
         let mut devices = lock(&table().devices);
         devices.holds += 1;
-        // The program may have kept the contexts, and now looks at their `async_fd`. Whoever needs
-        // one that fails to open is told then.
+        // The program may have kept the contexts and be about to read their `async_fd`. A device
+        // that fails to open is reported by the call that needs it.
         devices.all.iter_mut().for_each(|device| _ = device.open());
         Self(Epoch::current())
     }
 }
 
-impl Drop for Hold {
+impl Drop for DeviceGuard {
     fn drop(&mut self) {
         if self.0.is_inherited() {
             return;
@@ -100,8 +101,8 @@ impl Drop for Hold {
         devices.holds -= 1;
         if devices.holds == 0 {
             for device in &devices.all {
-                device.xrcd.iter().for_each(Kept::release);
-                device.pd.iter().for_each(Kept::release);
+                device.xrcd.iter().for_each(Internal::release);
+                device.pd.iter().for_each(Internal::release);
             }
         }
     }
@@ -109,21 +110,21 @@ impl Drop for Hold {
 
 /// The object in `place`, which is made anew if it has been destroyed.
 fn retain_or_make<C>(
-    place: &mut Option<Kept<C>>,
-    make: impl Fn() -> Result<Kept<C>>,
+    place: &mut Option<Internal<C>>,
+    make: impl Fn() -> Result<Internal<C>>,
 ) -> Result<*mut C> {
     loop {
-        if let Some(object) = place.as_ref().and_then(Kept::retain) {
+        if let Some(object) = place.as_ref().and_then(Internal::retain) {
             return Ok(object);
         }
         *place = Some(make()?);
     }
 }
 
-fn list_devices() -> Result<Vec<Device>> {
+fn list_devices() -> Result<Vec<CmDevice>> {
     let describe = |&device| {
         let guid = u64::from_be(ibv_get_device_guid(device));
-        Ok(Device { guid, context: lasting_context(device)?, pd: None, xrcd: None })
+        Ok(CmDevice { guid, context: persistent_context(device)?, pd: None, xrcd: None })
     };
     let mut count = 0;
     // SAFETY: the list holds `count` devices, which stay valid after it is freed.
@@ -135,16 +136,16 @@ fn list_devices() -> Result<Vec<Device>> {
     }
 }
 
-/// The caller must have a [`Hold`].
-fn all() -> Result<Vec<Shared>> {
+/// The caller must have a [`DeviceGuard`].
+fn all() -> Result<Vec<DeviceHandles>> {
     let all = &mut lock(&table().devices).all;
     if all.is_empty() {
         *all = list_devices()?;
     }
-    all.iter_mut().map(Device::open).collect()
+    all.iter_mut().map(CmDevice::open).collect()
 }
 
-pub(super) fn with_guid(guid: u64) -> Result<Shared> {
+pub(super) fn with_guid(guid: u64) -> Result<DeviceHandles> {
     all()?
         .into_iter()
         .find(|device| device.guid == guid)
@@ -163,7 +164,7 @@ pub(super) fn default_xrcd(context: *mut ibv_context) -> Result<*mut ibv_xrcd> {
         let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
         let mut attr = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
         // SAFETY: the table's contexts stay valid.
-        unsafe { keep_xrcd(created(open_xrcd(context, &mut attr))?) }
+        unsafe { internal_xrcd(created(open_xrcd(context, &mut attr))?) }
     })
 }
 
@@ -173,7 +174,7 @@ pub(crate) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut
     or_null(|| unsafe {
         let report = |devices: usize| count.as_mut().map(|count| *count = devices as c_int);
         report(0);
-        let hold = Hold::new();
+        let hold = DeviceGuard::new();
         let devices = all()?;
         let list = created(libc::calloc(devices.len() + 1, size_of::<*mut ibv_context>()))?
             .cast::<*mut ibv_context>();

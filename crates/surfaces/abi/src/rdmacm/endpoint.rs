@@ -3,14 +3,15 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
+use softverbs_os::lock;
 use softverbs_sys::*;
 
 use super::event::{self, complete};
-use super::id::{CmId, bind, create_id, destroy_id, resolve_address};
-use super::lock;
+use super::id::{bind, create_id, destroy_id, resolve_address};
 use super::queues::{create_qp, rdma_destroy_qp, rdma_destroy_srq};
-use crate::export::{Attempt, Result, blocking, input, or_minus_one, output, quietly};
-use crate::reason::invalid;
+use super::state::CmId;
+use crate::errno::{Result, invalid};
+use crate::export::{Attempt, blocking, input, or_minus_one, output, quietly};
 
 /// # Safety
 ///
@@ -84,13 +85,13 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_request(
     // SAFETY: the C caller passes a live id and null or a place for the new one.
     blocking(|| unsafe {
         let listener = CmId::get(listener)?;
-        let membership = listener.membership();
-        if !membership.synchronous || result.is_null() {
+        let channel = listener.channel();
+        if !channel.synchronous || result.is_null() {
             return Err(invalid("the listener must be synchronous, and the result needs a place"));
         }
         listener.release_event();
         let mut request = null_mut();
-        if let wait @ Attempt::Wait(_) = event::next(&membership.source, &mut request)? {
+        if let wait @ Attempt::Wait(_) = event::next(&channel.state, &mut request)? {
             return Ok(wait);
         }
         let id = (*request).id;

@@ -4,66 +4,21 @@ use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use softverbs_engine::cm::{Event, EventKind, Id, RejectReason, Terms};
-use softverbs_engine::explain::Debt;
+use softverbs_engine::cm::{DATAGRAM_QKEY, Event, EventKind, Id, RejectReason, Terms};
+use softverbs_engine::verbs::Address;
+use softverbs_engine::wire::Qpn;
+use softverbs_os::lock;
 use softverbs_sys::*;
 
-use super::channel::{CmChannel, IdPointer, Membership, Source};
-use super::id::CmId;
-use super::lock;
-use crate::export::{Attempt, Errno, Result, blocking, guarded, or_minus_one};
-use crate::handle::Handle;
-use crate::reason::null;
+use super::ack::{CmEvent, EventState, acknowledge};
+use super::channel::{ChannelRef, ChannelState, CmChannel, IdPointer};
+use super::state::CmId;
+use crate::errno::{Errno, Result, null};
+use crate::export::{Attempt, blocking, guarded, or_minus_one};
 
 unsafe extern "C-unwind" {
     safe fn pause() -> c_int;
-}
-
-const ACKNOWLEDGE: &str = "rdma_ack_cm_event";
-
-type CmEvent = Handle<rdma_cm_event, Lent>;
-
-struct Lent {
-    _private_data: Vec<u8>,
-    owner: Arc<Unacknowledged>,
-    /// None for the event of a synchronous id, which we acknowledge.
-    _debt: Option<Debt>,
-}
-
-/// How many of an id's events the program holds. A request counts against its listener.
-#[derive(Default)]
-pub(super) struct Unacknowledged {
-    count: Mutex<usize>,
-    changed: Condvar,
-}
-
-impl Unacknowledged {
-    pub fn wait_for_none(&self) {
-        let waiting = |count: &mut usize| *count > 0;
-        let waited = self.changed.wait_timeout_while(lock(&self.count), Debt::PATIENCE, waiting);
-        let count = waited.unwrap_or_else(PoisonError::into_inner).0;
-        if *count > 0 {
-            Debt::new(ACKNOWLEDGE).overdue(*count as u64);
-        }
-        drop(self.changed.wait_while(count, waiting));
-    }
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        *lock(&self.owner.count) -= 1;
-        self.owner.changed.notify_all();
-    }
-}
-
-/// # Safety
-///
-/// `event` must be null or come from [`next`], and not be used again.
-pub(super) unsafe fn acknowledge(event: *mut rdma_cm_event) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { CmEvent::get(event).map(drop).map(|()| CmEvent::destroy(event)) }
 }
 
 /// Stores the next event at `result`, or says what to wait for.
@@ -71,19 +26,22 @@ pub(super) unsafe fn acknowledge(event: *mut rdma_cm_event) -> Result<()> {
 /// # Safety
 ///
 /// `result` must be valid for writing, and the `qp` of each id in the channel null or live.
-pub(super) unsafe fn next(source: &Source, result: *mut *mut rdma_cm_event) -> Result<Attempt> {
-    let mut ids = lock(&source.ids);
-    while let Some(Event { id, kind, private_data, request }) = source.channel.try_next() {
+pub(super) unsafe fn next(
+    state: &ChannelState,
+    result: *mut *mut rdma_cm_event,
+) -> Result<Attempt> {
+    let mut ids = lock(&state.ids);
+    while let Some(Event { id, kind, private_data, request }) = state.channel.try_next() {
         let Some(&IdPointer(public)) = ids.get(&id) else { continue };
         // SAFETY: the id is in the table, whose lock we hold. The rest is the caller's promise.
         unsafe {
             let owner = CmId::get(public)?;
-            let Some(mut event) = act_on(owner, kind) else { continue };
+            let Some(mut event) = process_event(owner, kind) else { continue };
             event.id = public;
             if let Some(request) = request {
                 let key = request.key();
                 // Without the resources for it, the request is dropped and so rejected.
-                let Ok(child) = adopt(owner, request) else { continue };
+                let Ok(child) = create_request_id(owner, request) else { continue };
                 (event.id, event.listen_id) = (child, public);
                 if (*child).channel == (*public).channel {
                     ids.insert(key, IdPointer(child));
@@ -94,38 +52,34 @@ pub(super) unsafe fn next(source: &Source, result: *mut *mut rdma_cm_event) -> R
                 event.param.conn.private_data = private_data.as_ptr().cast();
                 event.param.conn.private_data_len = private_data.len() as u8;
             }
-            *lock(&owner.unacknowledged.count) += 1;
-            let lent = Lent {
-                _private_data: private_data,
-                owner: owner.unacknowledged.clone(),
-                _debt: (!owner.membership().synchronous).then(|| Debt::new(ACKNOWLEDGE)),
-            };
-            result.write(CmEvent::create(event, lent));
+            let synchronous = owner.channel().synchronous;
+            let held = EventState::new(private_data, &owner.unacknowledged, synchronous);
+            result.write(CmEvent::create(event, held));
         }
         return Ok(Attempt::Done);
     }
-    Ok(Attempt::Wait(source.channel.as_fd().as_raw_fd()))
+    Ok(Attempt::Wait(state.channel.as_fd().as_raw_fd()))
 }
 
 /// Makes the C id for a request. That of a synchronous listener is synchronous too.
-fn adopt(listener: &CmId, request: Id) -> Result<*mut rdma_cm_id> {
+fn create_request_id(listener: &CmId, request: Id) -> Result<*mut rdma_cm_id> {
     // SAFETY: the listener and its channel are live, and nobody else has the new id yet.
     unsafe {
         let rdma_cm_id { context, ps, qp_type, .. } = *listener.public();
-        let (mut membership, key) = (listener.membership(), request.key());
-        if membership.synchronous {
-            membership = Membership::new(null_mut())?;
+        let (mut channel, key) = (listener.channel(), request.key());
+        if channel.synchronous {
+            channel = ChannelRef::new(null_mut())?;
         }
-        request.migrate(&membership.source.channel)?;
+        request.migrate(&channel.state.channel)?;
         let public = rdma_cm_id { context, ps, qp_type, ..Default::default() };
-        let child = CmId::wrap(request, membership.clone(), public);
-        if let Err(errno) = CmId::get(child)?.show_route() {
+        let child = CmId::wrap(request, channel.clone(), public);
+        if let Err(errno) = CmId::get(child)?.publish_route() {
             CmId::destroy(child);
-            membership.leave();
+            channel.release();
             return Err(errno);
         }
-        if membership.synchronous {
-            lock(&membership.source.ids).insert(key, IdPointer(child));
+        if channel.synchronous {
+            lock(&channel.state.ids).insert(key, IdPointer(child));
         }
         Ok(child)
     }
@@ -136,18 +90,18 @@ fn adopt(listener: &CmId, request: Id) -> Result<*mut rdma_cm_id> {
 /// # Safety
 ///
 /// As for [`CmId::with_qp`].
-unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
+unsafe fn process_event(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
     let mut param = rdma_event_param::default();
     let either = |result: Result<()>, good, bad| {
         result.map_or_else(|Errno(errno)| (bad, -errno), |()| (good, 0))
     };
     let (event, status) = match kind {
         EventKind::AddressResolved => {
-            either(id.show_route(), RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_ADDR_ERROR)
+            either(id.publish_route(), RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_ADDR_ERROR)
         }
         EventKind::AddressError => (RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV),
         EventKind::RouteResolved => {
-            either(id.show_route(), RDMA_CM_EVENT_ROUTE_RESOLVED, RDMA_CM_EVENT_ROUTE_ERROR)
+            either(id.publish_route(), RDMA_CM_EVENT_ROUTE_RESOLVED, RDMA_CM_EVENT_ROUTE_ERROR)
         }
         EventKind::ConnectRequest(terms) => {
             param.conn = terms_to_c(terms);
@@ -179,7 +133,7 @@ unsafe fn act_on(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
         }
         EventKind::GroupJoined(address) => {
             // SAFETY: the caller's promise.
-            return unsafe { super::multicast::joined(id, &address) };
+            return unsafe { joined(id, &address) };
         }
         EventKind::DatagramRefused(status) => (RDMA_CM_EVENT_UNREACHABLE, status.0.into()),
         EventKind::Rejected(_) | EventKind::Disconnected { .. }
@@ -242,7 +196,7 @@ pub(super) unsafe fn complete(id: &CmId) -> Result<Attempt> {
     // SAFETY: the caller's promise. The field holds an event once `next` is done.
     unsafe {
         let field = &raw mut (*id.public()).event;
-        let attempt = next(&id.membership().source, field)?;
+        let attempt = next(&id.channel().state, field)?;
         let errno = match (*field).as_ref().map(|event| (event.event, event.status)) {
             None | Some((_, 0)) => return Ok(attempt),
             Some((RDMA_CM_EVENT_REJECTED, _)) => Errno(libc::ECONNREFUSED),
@@ -266,7 +220,7 @@ pub(super) unsafe fn then_complete(
         // SAFETY: the caller's promise.
         let id = unsafe { CmId::get(id) }?;
         // Once the call is made, a thread that fetches its event may destroy an asynchronous id.
-        let synchronous = id.membership().synchronous;
+        let synchronous = id.channel().synchronous;
         call(id).map(|()| synchronous)
     });
     match started {
@@ -283,16 +237,12 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_cm_event(
 ) -> c_int {
     // SAFETY: the C caller passes a live channel and null or a place for the event.
     let result = blocking(|| unsafe {
-        if event.is_null() {
-            Err(null())
-        } else {
-            next(&*CmChannel::get(channel)?.source()?, event)
-        }
+        if event.is_null() { Err(null()) } else { next(&*CmChannel::get(channel)?.state()?, event) }
     });
     // SAFETY: as above, and a destroyed channel's handle stays valid.
     let destroyed =
         || unsafe { CmChannel::get(channel) }.is_ok_and(|channel| lock(channel).is_none());
-    if result != 0 && Errno::from(std::io::Error::last_os_error()).0 != libc::EINTR && destroyed() {
+    if result != 0 && Errno::last().0 != libc::EINTR && destroyed() {
         // On Linux, closing a descriptor does not wake a thread that is reading it.
         return pause();
     }
@@ -326,4 +276,32 @@ pub(crate) extern "C" fn rdma_event_str(event: u32) -> *const c_char {
         c"RDMA_CM_EVENT_ADDRINFO_ERROR",
     ];
     NAMES.get(event as usize).copied().unwrap_or(c"UNKNOWN EVENT").as_ptr()
+}
+
+/// Completes a join, unless the group has been left meanwhile.
+///
+/// # Safety
+///
+/// As for [`CmId::qp`].
+unsafe fn joined(id: &CmId, address: &Address) -> Option<rdma_cm_event> {
+    let mut joins = lock(&id.joins);
+    let join = joins.iter_mut().find(|join| join.mgid == address.dgid && join.context.is_some())?;
+    // SAFETY: the caller's promise.
+    let attached = unsafe { id.qp() }.and_then(|qp| match qp {
+        Some(qp) if !join.send_only => Ok(qp.attach(join.mgid)?),
+        _ => Ok(()),
+    });
+    let (event, status) = match attached {
+        Ok(()) => (RDMA_CM_EVENT_MULTICAST_JOIN, 0),
+        Err(Errno(errno)) => (RDMA_CM_EVENT_MULTICAST_ERROR, -errno),
+    };
+    let mut param = rdma_event_param::default();
+    param.ud = rdma_ud_param {
+        private_data: join.context.take()?,
+        ah_attr: ibv_ah_attr::from(address),
+        qp_num: Qpn::MULTICAST.get(),
+        qkey: DATAGRAM_QKEY,
+        ..Default::default()
+    };
+    Some(rdma_cm_event { event, status, param, ..Default::default() })
 }

@@ -1,137 +1,19 @@
-//! Ids: their making, addresses and options.
+//! Creating and destroying ids, their addresses and options, and their ties to channels.
 
-use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 
 use libc::sockaddr;
-use softverbs_engine::Qp;
-use softverbs_engine::cm::{self, Ece, Id, IdOption, PortSpace};
-use softverbs_engine::explain::Holding;
+use softverbs_engine::cm::{Ece, Id, IdOption, PortSpace};
 use softverbs_engine::verbs::QpType;
-use softverbs_engine::wire::roce::DEFAULT_PKEY;
+use softverbs_os::lock;
 use softverbs_sys::*;
 
-use super::channel::{IdPointer, Membership};
-use super::event::{self, Unacknowledged, then_complete};
-use super::{address, devices, lock};
-use crate::export::{Errno, Result, guarded, input, or_minus_one, output};
-use crate::handle::Handle;
-use crate::reason::{invalid, null, unsupported};
-use crate::verbs::{engine_qp, refresh_state};
-
-pub(super) type CmId = Handle<rdma_cm_id, IdState>;
-
-pub(crate) struct IdState {
-    pub(super) engine: Id,
-    pub(super) membership: Mutex<Membership>,
-    pub(super) unacknowledged: Arc<Unacknowledged>,
-    /// CONNECT_ERROR was reported, which is the last word on the connection.
-    pub(super) failed: AtomicBool,
-    /// For the ids that a listening endpoint accepts.
-    pub(super) qp_template: Mutex<Option<ibv_qp_init_attr>>,
-    pub(super) joins: Mutex<Vec<super::multicast::Join>>,
-    pub(super) found: Mutex<Option<super::lookup::Found>>,
-    _holding: Holding,
-    /// What `route.path_rec` points to.
-    path: UnsafeCell<ibv_sa_path_rec>,
-}
-
-impl CmId {
-    /// The caller enters it in its channel's table.
-    pub(super) fn wrap(engine: Id, membership: Membership, public: rdma_cm_id) -> *mut rdma_cm_id {
-        let public = rdma_cm_id { channel: membership.public, ..public };
-        let state = IdState {
-            engine,
-            membership: Mutex::new(membership),
-            unacknowledged: Arc::default(),
-            failed: AtomicBool::new(false),
-            qp_template: Mutex::default(),
-            joins: Mutex::default(),
-            found: Mutex::default(),
-            _holding: Holding::object("rdma_cm_id"),
-            path: UnsafeCell::default(),
-        };
-        Self::create(public, state)
-    }
-
-    pub(super) fn membership(&self) -> Membership {
-        lock(&self.membership).clone()
-    }
-
-    /// Copies what the engine has settled into the public structure.
-    pub(super) fn show_route(&self) -> Result<()> {
-        self.show(self.engine.route())
-    }
-
-    fn show(&self, route: softverbs_engine::cm::Route) -> Result<()> {
-        // SAFETY: as with librdmacm, a program leaves an id alone while a call sets it up.
-        let (public, path_rec) = unsafe { (&mut *self.public(), &mut *self.path.get()) };
-        let addr = &mut public.route.addr;
-        if let Some(source) = route.source {
-            address::store(source, &mut addr.src_storage);
-            addr.dst_storage.ss_family = addr.src_storage.ss_family;
-        }
-        if let Some(destination) = route.destination {
-            address::store(destination, &mut addr.dst_storage);
-            addr.ibaddr.dgid = address::gid_to_c(destination.ip().into());
-        }
-        if let Some(endpoint) = route.endpoint {
-            (addr.ibaddr.sgid, addr.ibaddr.pkey) = (address::gid_to_c(endpoint.gid), DEFAULT_PKEY);
-            if public.verbs.is_null() {
-                let device = devices::with_guid(endpoint.guid)?;
-                (public.verbs, public.pd, public.port_num) =
-                    (device.context, device.pd, endpoint.port);
-            }
-        }
-        if let Some((path, mtu)) = route.path {
-            *path_rec = address::path_to_c(&path, mtu);
-            (public.route.path_rec, public.route.num_paths) = (self.path.get(), 1);
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    ///
-    /// The public `qp` field must be null or a live QP.
-    pub(super) unsafe fn qp(&self) -> Result<Option<&Qp>> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let qp = (*self.public()).qp;
-            (!qp.is_null()).then(|| engine_qp(qp)).transpose()
-        }
-    }
-
-    /// Lends the id's QP, if it has one, to a call that moves it to `state`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::qp`].
-    pub(super) unsafe fn with_qp<T>(
-        &self,
-        state: u32,
-        call: impl FnOnce(Option<&Qp>) -> cm::Result<T>,
-    ) -> Result<T> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let (public, Some(qp)) = ((*self.public()).qp, self.qp()?) else {
-                return Ok(call(None)?);
-            };
-            // Shown first: once the peer has been told, another thread may destroy the QP.
-            (*public).state = state;
-            Ok(call(Some(qp)).inspect_err(|_| _ = refresh_state(public))?)
-        }
-    }
-
-    /// Acknowledges the event that a synchronous call left in the id.
-    pub(super) fn release_event(&self) {
-        // SAFETY: only we fill the field, with an event that the program does not acknowledge.
-        let _ =
-            unsafe { event::acknowledge((&raw mut (*self.public()).event).replace(null_mut())) };
-    }
-}
+use super::channel::{ChannelRef, CmChannel, IdPointer, retire};
+use super::event::then_complete;
+use super::state::CmId;
+use crate::address;
+use crate::errno::{Errno, Result, invalid, null, unsupported};
+use crate::export::{guarded, input, or_minus_one, output, quietly};
 
 /// # Safety
 ///
@@ -153,20 +35,20 @@ pub(super) unsafe fn create_id(
         _ => return Err(invalid("the port space does not take that type of QP")),
     };
     // SAFETY: the caller's promise.
-    let membership = unsafe { Membership::new(channel) }?;
-    let source = membership.source.clone();
-    match Id::new(&source.channel, space, engine_type) {
+    let channel = unsafe { ChannelRef::new(channel) }?;
+    let state = channel.state.clone();
+    match Id::new(&state.channel, space, engine_type) {
         Ok(engine) => {
             let key = engine.key();
             let public =
                 rdma_cm_id { context, ps, qp_type: engine_type as u32, ..Default::default() };
-            let id = CmId::wrap(engine, membership, public);
-            lock(&source.ids).insert(key, IdPointer(id));
+            let id = CmId::wrap(engine, channel, public);
+            lock(&state.ids).insert(key, IdPointer(id));
             Ok(id)
         }
         Err(error) => {
             // SAFETY: it has no clone.
-            unsafe { membership.leave() };
+            unsafe { channel.release() };
             Err(error.into())
         }
     }
@@ -180,14 +62,14 @@ pub(super) unsafe fn destroy_id(public: *mut rdma_cm_id) -> Result<()> {
     // and through unacknowledged events.
     unsafe {
         let id = CmId::get(public)?;
-        let membership = id.membership();
-        let mut ids = lock(&membership.source.ids);
+        let channel = id.channel();
+        let mut ids = lock(&channel.state.ids);
         id.engine.close();
         ids.remove(&id.engine.key());
         drop(ids);
         id.release_event();
         id.unacknowledged.wait_for_none();
-        membership.leave();
+        channel.release();
         CmId::destroy(public);
     }
     Ok(())
@@ -235,7 +117,7 @@ pub(super) unsafe fn bind(id: &CmId, address: *const sockaddr) -> Result<()> {
     if address.ip().is_loopback() && address.port() == 0 {
         route.endpoint.take_if(|endpoint| endpoint.gid_index != 0);
     }
-    id.show(route)
+    id.publish(route)
 }
 
 pub(crate) unsafe extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
@@ -243,7 +125,7 @@ pub(crate) unsafe extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int)
         // SAFETY: the C caller passes a live id.
         let id = unsafe { CmId::get(id) }?;
         id.engine.listen(backlog.try_into().unwrap_or(0))?;
-        id.show_route()
+        id.publish_route()
     })
 }
 
@@ -371,5 +253,48 @@ pub(crate) unsafe extern "C" fn rdma_get_remote_ece(
         }
         let Ece { vendor_id, options } = CmId::get(id)?.engine.remote_ece();
         output(ece, ibv_ece { vendor_id, options, comp_mask: 0 })
+    })
+}
+
+pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
+    // SAFETY: the C caller passes a channel that it will not use again.
+    quietly(|| unsafe {
+        let state = lock(CmChannel::get(channel)?)
+            .take()
+            .ok_or_else(|| invalid("the channel has been destroyed"))?;
+        retire(channel);
+        // On Linux, closing the descriptor ends the connections of the ids that are left.
+        for id in lock(&state.ids).values() {
+            CmId::get(id.0)?.engine.close();
+        }
+        Ok(())
+    });
+}
+
+pub(crate) unsafe extern "C" fn rdma_migrate_id(
+    public: *mut rdma_cm_id,
+    channel: *mut rdma_event_channel,
+) -> c_int {
+    // SAFETY: the C caller passes a live id, and a live channel or null.
+    or_minus_one(|| unsafe {
+        let id = CmId::get(public)?;
+        let old = id.channel();
+        if old.synchronous && channel.is_null() {
+            return Err(invalid("the id is synchronous already"));
+        }
+        if old.public != channel {
+            let (new, key) = (ChannelRef::new(channel)?, id.engine.key());
+            lock(&new.state.ids).insert(key, IdPointer(public));
+            (*public).channel = new.public;
+            *lock(&id.channel) = new.clone();
+            let mut old_ids = lock(&old.state.ids);
+            id.engine.migrate(&new.state.channel)?;
+            old_ids.remove(&key);
+            drop(old_ids);
+            id.release_event();
+            old.release();
+        }
+        id.unacknowledged.wait_for_none();
+        Ok(())
     })
 }

@@ -3,24 +3,14 @@
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
 
+use softverbs_os::lock;
 use softverbs_sys::*;
 
-use super::addrinfo::{rdma_freeaddrinfo, rdma_getaddrinfo};
+use super::addrinfo::rdma_getaddrinfo;
 use super::event::then_complete;
-use super::id::CmId;
-use super::lock;
-use crate::export::{Errno, or_minus_one};
-use crate::reason::{invalid, null};
-
-/// A result that the program has not asked for yet.
-pub(super) struct Found(*mut rdma_addrinfo);
-
-impl Drop for Found {
-    fn drop(&mut self) {
-        // SAFETY: it is null or came from `rdma_getaddrinfo`, and nobody else has it.
-        unsafe { rdma_freeaddrinfo(self.0) };
-    }
-}
+use super::state::{CmId, LookupResult};
+use crate::errno::{Errno, invalid, null};
+use crate::export::or_minus_one;
 
 /// As in librdmacm, the resolver runs during the call, and only the report is an event.
 pub(crate) unsafe extern "C-unwind" fn rdma_resolve_addrinfo(
@@ -39,11 +29,11 @@ pub(crate) unsafe extern "C-unwind" fn rdma_resolve_addrinfo(
             }
             let (event, status) = match rdma_getaddrinfo(node, service, hints, &mut list) {
                 0 => (RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0),
-                -1 => return Err(std::io::Error::last_os_error().into()),
+                -1 => return Err(Errno::last()),
                 libc::EAI_AGAIN => (RDMA_CM_EVENT_ADDRINFO_ERROR, -libc::ETIMEDOUT),
                 _ => (RDMA_CM_EVENT_ADDRINFO_ERROR, -libc::ENOENT),
             };
-            *found = (status == 0).then(|| Found(list));
+            *found = (status == 0).then(|| LookupResult(list));
             Ok(id.engine.post(event, status, 0)?)
         })
     }

@@ -3,23 +3,15 @@
 use std::ffi::{c_int, c_void};
 
 use libc::sockaddr;
-use softverbs_engine::cm::DATAGRAM_QKEY;
-use softverbs_engine::verbs::Address;
-use softverbs_engine::wire::{Gid, Qpn};
+use softverbs_engine::wire::Gid;
+use softverbs_os::lock;
 use softverbs_sys::*;
 
 use super::event::then_complete;
-use super::id::CmId;
-use super::{address, lock};
-use crate::export::{Errno, Result, input, or_minus_one};
-use crate::reason::{invalid, unsupported};
-
-pub(super) struct Join {
-    mgid: Gid,
-    send_only: bool,
-    /// For the event, until that has been fetched.
-    context: Option<*mut c_void>,
-}
+use super::state::{CmId, Join};
+use crate::address;
+use crate::errno::{Errno, Result, invalid, unsupported};
+use crate::export::{input, or_minus_one};
 
 /// # Safety
 ///
@@ -37,34 +29,6 @@ unsafe fn join(
     id.engine.join_group(group)?;
     joins.push(Join { mgid: group.into(), send_only, context: Some(context) });
     Ok(())
-}
-
-/// Completes a join, unless the group has been left meanwhile.
-///
-/// # Safety
-///
-/// As for [`CmId::qp`].
-pub(super) unsafe fn joined(id: &CmId, address: &Address) -> Option<rdma_cm_event> {
-    let mut joins = lock(&id.joins);
-    let join = joins.iter_mut().find(|join| join.mgid == address.dgid && join.context.is_some())?;
-    // SAFETY: the caller's promise.
-    let attached = unsafe { id.qp() }.and_then(|qp| match qp {
-        Some(qp) if !join.send_only => Ok(qp.attach(join.mgid)?),
-        _ => Ok(()),
-    });
-    let (event, status) = match attached {
-        Ok(()) => (RDMA_CM_EVENT_MULTICAST_JOIN, 0),
-        Err(Errno(errno)) => (RDMA_CM_EVENT_MULTICAST_ERROR, -errno),
-    };
-    let mut param = rdma_event_param::default();
-    param.ud = rdma_ud_param {
-        private_data: join.context.take()?,
-        ah_attr: ibv_ah_attr::from(address),
-        qp_num: Qpn::MULTICAST.get(),
-        qkey: DATAGRAM_QKEY,
-        ..Default::default()
-    };
-    Some(rdma_cm_event { event, status, param, ..Default::default() })
 }
 
 pub(crate) unsafe extern "C-unwind" fn rdma_join_multicast(

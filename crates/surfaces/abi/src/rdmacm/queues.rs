@@ -6,11 +6,10 @@ use std::ptr::null_mut;
 
 use softverbs_sys::*;
 
-use super::created;
 use super::devices::default_xrcd;
-use super::id::CmId;
-use crate::export::{Result, input, or_minus_one, quietly};
-use crate::reason::{invalid, null};
+use super::state::CmId;
+use crate::errno::{Errno, Result, invalid, null};
+use crate::export::{created, input, or_minus_one, quietly};
 use crate::verbs::{
     create_qp_ex, create_srq_ex, engine_qp, ibv_create_comp_channel, ibv_create_cq,
     ibv_destroy_comp_channel, ibv_destroy_cq, ibv_destroy_qp, ibv_destroy_srq, ibv_resize_cq,
@@ -245,7 +244,7 @@ pub(crate) unsafe extern "C" fn rdma_create_srq(
             ..Default::default()
         };
         if rdma_create_srq_ex(id, &mut ex) != 0 {
-            return Err(std::io::Error::last_os_error().into());
+            return Err(Errno::last());
         }
         (*attr).attr = ex.attr;
         Ok(())

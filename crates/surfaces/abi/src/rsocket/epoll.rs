@@ -13,9 +13,8 @@ use softverbs_os::{Fd, lock};
 use super::poll::{look, milliseconds, step};
 use super::sleep::{Alarm, Manner, drive};
 use super::table::{self, BAD_DESCRIPTOR, Entry, Object};
-use crate::export::{Errno, Result, guarded, input, or_minus_one};
-use crate::reason::invalid;
-use crate::sockets::checked;
+use crate::errno::{Errno, Result, checked, invalid};
+use crate::export::{guarded, input, or_minus_one};
 
 const EDGES: u32 = libc::EPOLLET as u32;
 

@@ -13,7 +13,7 @@ mod transfer;
 use softverbs_rsocket::Error;
 
 pub(crate) use self::{epoll::*, options::*, poll::*, socket::*, transfer::*};
-use crate::export::Errno;
+use crate::errno::Errno;
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {

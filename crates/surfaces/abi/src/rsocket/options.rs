@@ -8,8 +8,8 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, linger, socklen_t,
 use softverbs_rsocket::{Family, Options, Socket, Stream};
 
 use super::table::{self, Object};
-use crate::export::{Errno, Result, or_minus_one};
-use crate::reason::{invalid, null, unsupported};
+use crate::errno::{Errno, Result, checked, invalid, null, unsupported};
+use crate::export::or_minus_one;
 
 const SOL_RDMA: c_int = 0x10000;
 const RDMA_SQSIZE: c_int = 0;
@@ -153,10 +153,6 @@ fn stream_value(stream: &Stream, option: (c_int, c_int)) -> Result<Vec<u8>> {
     }))
 }
 
-fn checked(status: c_int) -> Result<()> {
-    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error().into()) }
-}
-
 pub(crate) unsafe extern "C" fn rsetsockopt(
     fd: c_int,
     level: c_int,
@@ -169,7 +165,7 @@ pub(crate) unsafe extern "C" fn rsetsockopt(
         let entry = table::get(fd)?;
         let (socket, mut options) = (entry.socket()?, entry.socket()?.options());
         if value.is_null() {
-            return Err(crate::reason::null());
+            return Err(null());
         }
         if level == SOL_RDMA && entry.stream().is_ok_and(|it| it.route().path.is_some()) {
             return Err(invalid(
@@ -208,7 +204,8 @@ pub(crate) unsafe extern "C" fn rgetsockopt(
                     name,
                     value,
                     len,
-                ));
+                ))
+                .map(drop);
             }
             (None, _) => stream_value(entry.stream()?, (level, name))?,
         };

@@ -8,8 +8,8 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, nfds_t, pollfd,
 use super::options::duration;
 use super::sleep::{Alarm, Manner, Step, drive, poll_ordinary};
 use super::table::{self, BAD_DESCRIPTOR, Entry};
-use crate::export::{Errno, Result, guarded};
-use crate::reason::invalid;
+use crate::errno::{Errno, Result, invalid};
+use crate::export::guarded;
 
 fn events_of(entry: &Entry, alarm: Option<&Alarm>) -> Result<c_short> {
     let socket = entry.socket()?;
@@ -40,7 +40,7 @@ pub(super) fn look(fds: &mut [pollfd], alarm: Option<&mut Alarm>) -> Result<usiz
         }
     }
     if !ordinary.is_empty() && !poll_ordinary(&mut ordinary, Some(Duration::ZERO)) {
-        return Err(std::io::Error::last_os_error().into());
+        return Err(Errno::last());
     }
     places.iter().zip(&ordinary).for_each(|(&place, answer)| fds[place].revents = answer.revents);
     if let Some(alarm) = alarm {

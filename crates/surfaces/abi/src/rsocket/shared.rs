@@ -8,7 +8,7 @@ use softverbs_os::lock;
 use softverbs_rsocket::Stack;
 
 use super::sleep::Alarm;
-use crate::export::Result;
+use crate::errno::Result;
 
 /// No lock: a fork could leave it held.
 static CURRENT: ArcSwapOption<(Epoch, Weak<Shared>)> = ArcSwapOption::const_empty();

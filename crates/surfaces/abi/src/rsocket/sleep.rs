@@ -16,13 +16,13 @@ use softverbs_rsocket::{Bell, Options};
 
 use super::shared::Shared;
 use super::table::{self, Entry};
-use crate::export::{Errno, Result, guarded, tidily};
+use crate::errno::{Result, WOULD_BLOCK};
+use crate::export::{guarded, keeping_errno};
 
 /// How long to poll before sleeping: about what the sleep and the wake-up would cost.
 const SPIN: Duration = Duration::from_micros(20);
 /// How often a thread that cannot have a bell looks again.
 const BLIND_NAP: Duration = Duration::from_millis(1);
-pub(super) const WOULD_BLOCK: Errno = Errno(libc::EAGAIN);
 
 // librspreload wraps `poll`, and would call us back.
 unsafe extern "C-unwind" {
@@ -140,7 +140,7 @@ pub(super) fn drive(
         }
     };
     if start.get().is_some() {
-        tidily(Alarm::put_back);
+        keeping_errno(Alarm::put_back);
     }
     result
 }

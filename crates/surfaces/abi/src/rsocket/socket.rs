@@ -9,11 +9,11 @@ use std::time::Duration;
 use libc::{sockaddr, sockaddr_in, socklen_t};
 use softverbs_rsocket::{Datagram, Family, Socket, Stream, wait};
 
-use super::sleep::{WOULD_BLOCK, block};
+use super::sleep::block;
 use super::table::{self, Object};
-use crate::export::{Errno, Result, guarded, or_minus_one};
-use crate::reason::{invalid, unsupported};
-use crate::sockets::address::{self, Address};
+use crate::address::{self, SockAddr};
+use crate::errno::{Errno, Result, WOULD_BLOCK, invalid, unsupported};
+use crate::export::{guarded, or_minus_one};
 
 /// How long closing waits, unless `SO_LINGER` says otherwise, for the peer to have all data.
 const LINGER: Duration = Duration::from_secs(60);
@@ -45,7 +45,7 @@ pub(super) unsafe fn write_address(
             *len = 0;
         }
         // Like librdmacm, these calls have no error for a bad length.
-        let _ = Address::from(address).report(pointer, len);
+        let _ = SockAddr::from(address).report(pointer, len);
     }
 }
 
@@ -135,7 +135,7 @@ pub(crate) unsafe extern "C-unwind" fn rconnect(
             Ok(socket.connected().map(|()| 0)?)
         },
     );
-    if result < 0 && Errno::from(std::io::Error::last_os_error()) == WOULD_BLOCK {
+    if result < 0 && Errno::last() == WOULD_BLOCK {
         Errno(libc::EINPROGRESS).set();
     }
     result as c_int

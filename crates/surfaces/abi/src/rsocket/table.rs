@@ -12,8 +12,8 @@ use softverbs_rsocket::{Datagram, Socket, Stream, wait};
 use super::epoll::Set;
 use super::shared::Shared;
 use crate::descriptors::Table;
-use crate::export::{Errno, Result, quietly};
-use crate::reason::unsupported;
+use crate::errno::{Errno, Result, unsupported};
+use crate::export::quietly;
 
 /// How long an exiting process waits for its peers to have what it has sent.
 const EXIT_LINGER: Duration = Duration::from_secs(10);
@@ -71,7 +71,7 @@ pub(super) fn insert(flags: c_int, make: impl FnOnce(&Shared) -> Result<Object>)
     static AT_EXIT: Once = Once::new();
     // SAFETY: the call has no precondition, and its result is a new descriptor.
     let descriptor = match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-        -1 => return Err(std::io::Error::last_os_error().into()),
+        -1 => return Err(Errno::last()),
         // SAFETY: as above.
         fd => unsafe { OwnedFd::from_raw_fd(fd) },
     };

@@ -12,10 +12,9 @@ use softverbs_rsocket::{Datagram, Mapping, Socket};
 use super::sleep::block;
 use super::socket::{read_address, write_address};
 use super::table::{self, Entry, Object};
-use crate::export::{Errno, Result, guarded, input, or_minus_one};
-use crate::reason::{invalid, unsupported};
+use crate::errno::{Errno, FAULT, Result, invalid, unsupported};
+use crate::export::{guarded, input, or_minus_one};
 
-const FAULT: Errno = Errno(libc::EFAULT);
 const MAX_DATAGRAM: usize = u16::MAX as usize;
 
 /// The caller's buffers.

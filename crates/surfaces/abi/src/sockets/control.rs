@@ -9,9 +9,9 @@ use libc::{sockaddr, socklen_t};
 use super::sdp::{leaving, moving};
 use super::table::{self, offered};
 use super::wait::{Turn, block};
-use super::{Accepted, Address, DECLINED, FAMILIES, NATIVE, WOULD_BLOCK, address, process};
-use crate::export::{Errno, Result};
-use crate::reason::invalid;
+use super::{Accepted, DECLINED, FAMILIES, NATIVE, process};
+use crate::address::{self, SockAddr};
+use crate::errno::{Errno, Result, WOULD_BLOCK, invalid};
 
 const FLAGS: c_int = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 const TYPE_MASK: c_int = 0xf;
@@ -69,10 +69,7 @@ pub(super) unsafe extern "C-unwind" fn connect(
             outcome => outcome.map(|()| 0),
         }
     });
-    if result == -1
-        && has_begun.get()
-        && Errno::from(std::io::Error::last_os_error()) == WOULD_BLOCK
-    {
+    if result == -1 && has_begun.get() && Errno::last() == WOULD_BLOCK {
         Errno(libc::EINPROGRESS).set();
     }
     result
@@ -106,7 +103,7 @@ pub(super) unsafe extern "C-unwind" fn accept4(
 ) -> isize {
     block(fd, libc::POLLIN, 0, |turn: &Turn<'_>| {
         check_flags(flags)?;
-        let report = |peer: Address| {
+        let report = |peer: SockAddr| {
             // SAFETY: the C caller passes null or room for an address.
             if from.is_null() { Ok(()) } else { unsafe { peer.report(from, len) } }
         };

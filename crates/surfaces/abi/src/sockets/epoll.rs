@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use libc::epoll_event;
 
+use super::NATIVE;
 use super::table::{self, offered};
-use super::{NATIVE, checked};
 use crate::descriptors::Table;
-use crate::export::Result;
+use crate::errno::{Result, checked};
 
 /// The sets that each number was last in. Entries outlive their sockets.
 static MEMBERSHIPS: Table<Vec<(c_int, epoll_event)>> = Table::new();

@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::{self, offered};
-use super::{FAULT, NATIVE, checked, process};
-use crate::export::{Errno, Result};
+use super::{NATIVE, process};
+use crate::errno::{Errno, FAULT, Result, checked};
 
 fn duplicate(fd: c_int, command: c_int, lowest: c_int) -> Result<isize> {
     let open = table::find(fd)?;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::table::{self, Inode, inode};
 use crate::descriptors::Table;
-use crate::export::{Errno, Result};
+use crate::errno::{Errno, Result};
 
 static KEPT: Table<Inode> = Table::new();
 

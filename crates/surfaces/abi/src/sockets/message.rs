@@ -6,9 +6,8 @@ use std::slice;
 
 use libc::{cmsghdr, iovec};
 
-use super::{Address, FAULT};
-use crate::export::{Errno, Result};
-use crate::reason::invalid;
+use crate::address::SockAddr;
+use crate::errno::{Errno, FAULT, Result, invalid};
 
 const HEADER: usize = size_of::<cmsghdr>();
 const WORD: usize = size_of::<usize>();
@@ -59,7 +58,7 @@ pub(crate) struct Incoming<'a, 'b> {
     pub flags: c_int,
     pub blocks: bool,
     /// These two are for the socket to set.
-    pub from: Option<Address>,
+    pub from: Option<SockAddr>,
     pub result_flags: c_int,
     pub(super) control: &'a mut [u8],
     pub(super) control_len: usize,
@@ -89,30 +88,6 @@ impl Incoming<'_, '_> {
             room[HEADER..len].copy_from_slice(&data[..len - HEADER]);
             self.control_len += room.len().min(len.next_multiple_of(WORD));
         }
-    }
-}
-
-/// # Safety
-///
-/// `start` must be null or have `len` bytes.
-pub(super) unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Result<&'a [u8]> {
-    match len {
-        0 => Ok(&[]),
-        _ if start.is_null() || len.cast_signed() < 0 => Err(FAULT),
-        // SAFETY: the caller's promise.
-        _ => Ok(unsafe { slice::from_raw_parts(start.cast(), len) }),
-    }
-}
-
-/// # Safety
-///
-/// As for [`bytes`], and they must be writable.
-pub(super) unsafe fn bytes_mut<'a>(start: *mut c_void, len: usize) -> Result<&'a mut [u8]> {
-    match len {
-        0 => Ok(&mut []),
-        _ if start.is_null() || len.cast_signed() < 0 => Err(FAULT),
-        // SAFETY: the caller's promise.
-        _ => Ok(unsafe { slice::from_raw_parts_mut(start.cast(), len) }),
     }
 }
 

@@ -3,7 +3,6 @@
 //! The loader offers each call on a marked descriptor to the function of that name in [`CALLS`].
 //! This module does what all families share, and leaves the rest to a [`Socket`].
 
-pub(crate) mod address;
 mod control;
 mod epoll;
 mod files;
@@ -23,10 +22,10 @@ use std::ffi::{c_int, c_short, c_ulong, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
-pub(crate) use self::address::Address;
 pub(crate) use self::message::{Incoming, Outgoing};
 pub(crate) use self::process::hear_of_departures;
-use crate::export::{Errno, Result, UNSUPPORTED};
+use crate::address::SockAddr;
+use crate::errno::{Errno, Result, UNSUPPORTED, WOULD_BLOCK};
 
 /// A new socket, and the descriptor that the program gets for it. That must be a real one, whose
 /// readiness the socket keeps true.
@@ -41,8 +40,6 @@ const FAMILIES: &[(c_int, Family)] = &[(libc::AF_RDS, rds::open), (sdp::AF_SDP, 
 const DECLINED: isize = isize::MIN;
 /// Not a failure: the call is to be made on the real descriptor.
 pub(crate) const NATIVE: Errno = Errno(-1);
-pub(crate) const WOULD_BLOCK: Errno = Errno(libc::EAGAIN);
-pub(crate) const FAULT: Errno = Errno(libc::EFAULT);
 
 /// What `SO_DOMAIN`, `SO_TYPE` and `SO_PROTOCOL` say.
 #[derive(Clone, Copy)]
@@ -55,7 +52,7 @@ pub(crate) struct Identity {
 pub(crate) enum Accepted {
     Ours(Opened),
     /// A kernel's socket, with its peer's address.
-    Ordinary(OwnedFd, Address),
+    Ordinary(OwnedFd, SockAddr),
 }
 
 /// What a blocked call waits for before it tries again.
@@ -109,9 +106,9 @@ pub(crate) trait Socket: Any + Send + Sync {
         Err(UNSUPPORTED)
     }
 
-    fn local_address(&self) -> Result<Address>;
+    fn local_address(&self) -> Result<SockAddr>;
 
-    fn peer_address(&self) -> Result<Address>;
+    fn peer_address(&self) -> Result<SockAddr>;
 
     /// A stream may take a part, and a blocking call then offers the rest.
     fn send(&self, message: &Outgoing<'_>) -> Result<usize>;
@@ -209,8 +206,3 @@ pub(crate) const CALLS: &[(&str, *const c_void)] = calls! {
         posix_spawnp = spawn system = spawn popen = spawn;
     sdp: recognise;
 };
-
-/// Turns the result of a system call into ours.
-pub(crate) fn checked<T: Default + PartialOrd>(result: T) -> Result<T> {
-    if result < T::default() { Err(std::io::Error::last_os_error().into()) } else { Ok(result) }
-}

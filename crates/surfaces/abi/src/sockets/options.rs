@@ -4,11 +4,10 @@ use std::ffi::{c_int, c_void};
 
 use libc::{SO_RCVTIMEO, SO_SNDTIMEO, SOL_SOCKET, socklen_t};
 
-use super::message::{bytes, bytes_mut};
+use super::NATIVE;
 use super::table::{self, offered};
-use super::{FAULT, NATIVE};
-use crate::export::{Errno, Result};
-use crate::reason::invalid;
+use crate::errno::{Errno, FAULT, Result, invalid};
+use crate::export::{bytes, bytes_mut};
 
 pub(crate) const NO_SUCH_OPTION: Errno = Errno(libc::ENOPROTOOPT);
 const MICROS: u64 = 1_000_000;

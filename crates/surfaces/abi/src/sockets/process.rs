@@ -8,8 +8,8 @@ use softverbs_os::Fd;
 
 use super::sdp::{leaving, stacks};
 use super::table::{self, offered};
-use super::{NATIVE, checked, files, kept, watchdog};
-use crate::export::Result;
+use super::{NATIVE, files, kept, watchdog};
+use crate::errno::{Result, checked};
 use crate::rsocket::table as rsockets;
 
 /// A type of socket that does not exist.

@@ -12,9 +12,10 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use softverbs_engine::Epoch;
 use softverbs_os::Fd;
 
-use super::{DECLINED, NATIVE, Opened, Socket, checked};
+use super::{DECLINED, NATIVE, Opened, Socket};
 use crate::descriptors::{MAX_DESCRIPTORS, Table};
-use crate::export::{Result, guarded, quietly};
+use crate::errno::{Result, checked};
+use crate::export::{guarded, quietly};
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;

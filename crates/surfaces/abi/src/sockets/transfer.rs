@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
-use super::message::{bytes, bytes_mut, vectors, with_parts};
+use super::message::{Incoming, Outgoing, vectors, with_parts};
 use super::table::{self, offered};
 use super::wait::{Turn, block};
-use super::{Address, DECLINED, FAULT, Incoming, NATIVE, Outgoing, WOULD_BLOCK, address, checked};
-use crate::export::{Errno, Result};
-use crate::reason::invalid;
+use super::{DECLINED, NATIVE};
+use crate::address::{self, SockAddr};
+use crate::errno::{Errno, FAULT, Result, WOULD_BLOCK, checked, invalid};
+use crate::export::{bytes, bytes_mut};
 
 /// How much of a file `sendfile` reads at a time.
 const FILE_CHUNK: usize = 1 << 16;
@@ -305,7 +306,7 @@ unsafe fn receive(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
             (message.msg_flags, message.msg_controllen) =
                 (incoming.result_flags, incoming.control_len);
             if !message.msg_name.is_null() {
-                let from = incoming.from.unwrap_or_else(|| Address::from_bytes(&[]));
+                let from = incoming.from.unwrap_or_else(|| SockAddr::from_bytes(&[]));
                 from.report(message.msg_name.cast(), &mut message.msg_namelen)?;
             }
             let waits_for_all = flags & (libc::MSG_WAITALL | libc::MSG_PEEK) == libc::MSG_WAITALL;

@@ -14,8 +14,9 @@ use libc::pollfd;
 use softverbs_sdp::HeldSignals;
 
 use super::table::{self, Open};
-use super::{DECLINED, NATIVE, Sleep, Socket, WOULD_BLOCK};
-use crate::export::{Errno, Result, guarded};
+use super::{DECLINED, NATIVE, Sleep, Socket};
+use crate::errno::{Errno, Result, WOULD_BLOCK};
+use crate::export::guarded;
 use crate::rsocket::sleep::poll_ordinary;
 
 /// How long to keep trying before sleeping: about what the sleep and the wake-up would cost.
@@ -62,10 +63,6 @@ enum Next {
     Poll(pollfd, Option<Duration>),
 }
 
-fn errno() -> Errno {
-    std::io::Error::last_os_error().into()
-}
-
 /// Repeats `attempt` while it would block, if the descriptor and the `MSG_` flags allow. Returns
 /// its result, [`DECLINED`], or -1 with `errno` set.
 pub(super) fn block(
@@ -87,7 +84,7 @@ pub(super) fn block(
             Ok(Next::Peek(recv)) => {
                 // SAFETY: the buffer is one byte long.
                 let peeked = unsafe { recv(fd, [0].as_mut_ptr(), 1, libc::MSG_PEEK) };
-                match errno() {
+                match Errno::last() {
                     _ if peeked >= 0 => true,
                     Errno(libc::ENOTSOCK) => poll(pollfd { fd, events, revents: 0 }, None, true),
                     _ => false,
@@ -103,7 +100,7 @@ pub(super) fn block(
 
 fn poll(watched: pollfd, limit: Option<Duration>, may_restart: bool) -> bool {
     poll_ordinary(&mut [watched], limit)
-        || (may_restart && errno() == Errno(libc::EINTR) && every_handler_restarts())
+        || (may_restart && Errno::last() == Errno(libc::EINTR) && every_handler_restarts())
 }
 
 /// `poll` does not say which signal ended it, so a call restarts only if any would have it do so.

@@ -16,8 +16,8 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null;
 
+use crate::errno::unsupported;
 use crate::rdmacm::*;
-use crate::reason::unsupported;
 use crate::rsocket::*;
 use crate::verbs::*;
 

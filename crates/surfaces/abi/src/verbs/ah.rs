@@ -7,29 +7,15 @@ use softverbs_engine::verbs::Address;
 use softverbs_engine::wire::roce::{GRH_LEN, parse_grh};
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, destroy_as, engine_device};
-use super::memory::Pd;
-use crate::export::{Errno, Result, input, or_minus_one, or_null, output};
-use crate::handle::Handle;
-use crate::reason::invalid;
-
-pub(super) struct AhState {
-    pub engine: engine::Ah,
-    pub member: Membership,
-}
-
-pub(super) type Ah = Handle<ibv_ah, AhState>;
-
-impl Member for AhState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
+use super::context::{destroy_as, engine_device};
+use super::objects::{Ah, Pd};
+use crate::errno::{Errno, Result, invalid};
+use crate::export::{input, or_minus_one, or_null, output};
 
 fn create(pd: &Pd, address: Address) -> Result<*mut ibv_ah> {
-    pd.context()?.adopt(&[Some(&pd.member)], |member| {
-        let public = ibv_ah { context: member.context, pd: pd.public(), handle: member.id };
-        Ok((public, AhState { engine: pd.engine.create_ah(&address)?, member }))
+    pd.context()?.create_object(&[Some(&pd.uobj)], |uobj| {
+        let public = ibv_ah { context: uobj.context, pd: pd.public(), handle: uobj.id };
+        Ok(Ah::parts(public, pd.engine.create_ah(&address)?, (), uobj))
     })
 }
 
@@ -104,11 +90,11 @@ pub(crate) unsafe extern "C" fn ibv_create_ah_from_wc(
     // SAFETY: the caller passes a PD, and the rest of its promise is passed on.
     or_null(|| unsafe {
         let pd = Pd::get(pd)?;
-        create(pd, reply_address(pd.member.context, port, wc, grh)?)
+        create(pd, reply_address(pd.uobj.context, port, wc, grh)?)
     })
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the caller gives up an address handle.
-    unsafe { destroy_as::<_, AhState>(engine::Call::DestroyAh, ah) }
+    unsafe { destroy_as(engine::Call::DestroyAh, ah.cast::<Ah>()) }
 }

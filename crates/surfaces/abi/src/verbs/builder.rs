@@ -3,22 +3,20 @@
 //! Only `wr_complete` returns anything, so the first mistake is remembered until then.
 
 use std::ffi::{c_int, c_void};
-use std::ops::Range;
 
 use softverbs_engine::Settings;
-use softverbs_engine::verbs::{
-    Data, Destination, KeyChange, Operation, QpCaps, QpType, SendFlags, SendRequest, Sge,
-    WindowType,
-};
+use softverbs_engine::verbs::{KeyChange, Operation, QpType, Sge, WindowType};
 use softverbs_engine::wire::roce::{AtomicOp, Feth};
 use softverbs_engine::wire::{Key, Srqn};
 use softverbs_sys::*;
 
-use super::post::{array, destination, push, remote, send_flags};
-use super::qp::Qp;
+use super::batch::Batch;
+use super::convert::{remote, send_flags};
+use super::objects::Qp;
+use super::post::destination;
 use super::window::binding;
-use crate::export::{Errno, Result, fast, fast_errno, input};
-use crate::reason::{invalid, unsupported};
+use crate::errno::{Result, invalid, unsupported};
+use crate::export::{array, fast, fast_errno, input};
 
 /// The `IBV_QP_EX_WITH_*` operations of a type of QP.
 pub(super) fn operations(kind: QpType, settings: &Settings) -> u64 {
@@ -27,117 +25,16 @@ pub(super) fn operations(kind: QpType, settings: &Settings) -> u64 {
     let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
     let atomics = if settings.limits.atomics { atomics } else { 0 };
     let windows = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
-    let sends_plainly = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_INV;
-    let plain = sends_plainly | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ | windows;
+    let iwarp_sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_INV;
+    let iwarp = iwarp_sends | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ | windows;
     let placement = IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE;
     match kind {
-        _ if settings.is_iwarp() && settings.iwarp.options.extensions => plain | writes | atomics,
-        _ if settings.is_iwarp() => plain,
+        _ if settings.is_iwarp() && settings.iwarp.options.extensions => iwarp | writes | atomics,
+        _ if settings.is_iwarp() => iwarp,
         QpType::Ud => sends,
         QpType::Uc => sends | writes | windows,
-        QpType::Rc | QpType::XrcSend => plain | sends | writes | atomics | placement,
+        QpType::Rc | QpType::XrcSend => iwarp | sends | writes | atomics | placement,
         QpType::XrcRecv => 0,
-    }
-}
-
-/// Where a draft's data lies in its batch.
-enum Payload {
-    Entries(Range<usize>),
-    Inline(Range<usize>),
-}
-
-struct Draft {
-    wr_id: u64,
-    flags: SendFlags,
-    operation: Operation,
-    srq: Srqn,
-    payload: Payload,
-}
-
-/// The requests since `wr_start`. Its vectors keep their room, so only a record batch allocates.
-pub(super) struct Batch {
-    caps: QpCaps,
-    drafts: Vec<Draft>,
-    entries: Vec<Sge>,
-    inline: Vec<u8>,
-    mistake: Option<Errno>,
-}
-
-impl Batch {
-    pub(super) fn new(caps: QpCaps) -> Self {
-        Self { caps, drafts: Vec::new(), entries: Vec::new(), inline: Vec::new(), mistake: None }
-    }
-
-    fn clear(&mut self) {
-        self.drafts.clear();
-        self.entries.clear();
-        self.inline.clear();
-        self.mistake = None;
-    }
-
-    fn current(&mut self) -> Result<&mut Draft> {
-        self.drafts
-            .last_mut()
-            .ok_or_else(|| invalid("data or an address was set before any request was begun"))
-    }
-
-    fn set_entries(&mut self, entries: &[Sge]) -> Result<()> {
-        if entries.len() > self.caps.max_send_sge as usize {
-            return Err(invalid(format_args!(
-                "{} entries were given, and max_send_sge is {}",
-                entries.len(),
-                self.caps.max_send_sge
-            )));
-        }
-        let start = self.entries.len();
-        self.current()?.payload = Payload::Entries(start..start + entries.len());
-        self.entries.extend_from_slice(entries);
-        Ok(())
-    }
-
-    /// Copies now, since the caller may reuse its buffers before `wr_complete`.
-    unsafe fn set_inline(&mut self, parts: &[ibv_data_buf]) -> Result<()> {
-        let len = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.length));
-        if len > self.caps.max_inline_data as usize {
-            return Err(Errno(libc::ENOMEM).because(format_args!(
-                "{len} B of inline data were given, and max_inline_data is {}",
-                self.caps.max_inline_data
-            )));
-        }
-        let start = self.inline.len();
-        self.current()?.payload = Payload::Inline(start..start + len);
-        for part in parts {
-            // SAFETY: the caller passes readable buffers.
-            self.inline.extend_from_slice(unsafe { array(part.addr.cast(), part.length) }?);
-        }
-        Ok(())
-    }
-
-    fn set_destination(&mut self, to: Destination) -> Result<()> {
-        let draft = self.current()?;
-        let (Operation::Send { immediate } | Operation::Datagram { immediate, .. }) =
-            draft.operation
-        else {
-            return Err(invalid("only a Send has a UD address"));
-        };
-        draft.operation = Operation::Datagram { to, immediate };
-        Ok(())
-    }
-
-    fn post(&self, qp: &Qp) -> Result<()> {
-        self.mistake.map_or(Ok(()), Err)?;
-        qp.engine.post_send(|queue| {
-            let posted = self.drafts.iter().try_for_each(|draft| {
-                let &Draft { wr_id, flags, operation, srq, .. } = draft;
-                let mut push =
-                    |data| push(queue, &SendRequest { wr_id, operation, flags, data }, srq);
-                match &draft.payload {
-                    Payload::Entries(range) => push(Data::Registered(&self.entries[range.clone()])),
-                    Payload::Inline(range) => push(Data::Inline(&[&self.inline[range.clone()]])),
-                }
-            });
-            posted.inspect_err(|_| queue.cancel())
-        })?
     }
 }
 
@@ -150,16 +47,8 @@ unsafe fn with_batch(
     // SAFETY: the caller passes a QP.
     let qp = unsafe { Qp::get(pointer) }?;
     // SAFETY: the mutex makes this the only reference.
-    let batch = unsafe {
-        &mut *qp
-            .batch
-            .as_ref()
-            .ok_or_else(|| {
-                unsupported("the QP was not created with IBV_QP_INIT_ATTR_SEND_OPS_FLAGS")
-            })?
-            .get()
-    };
-    fast(|| step(qp, batch)).inspect_err(|&errno| _ = batch.mistake.get_or_insert(errno))
+    let batch = unsafe { &mut *qp.batch()?.get() };
+    fast(|| step(qp, batch)).inspect_err(|&errno| _ = batch.error.get_or_insert(errno))
 }
 
 #[inline]
@@ -173,17 +62,7 @@ unsafe fn begin(qp: *mut ibv_qp_ex, operation: Operation) {
     // SAFETY: the caller passes a QP, in which it has set these two fields.
     unsafe {
         let (wr_id, flags) = ((*qp).wr_id, send_flags((*qp).wr_flags));
-        edit(qp, |batch| {
-            if batch.drafts.len() >= batch.caps.max_send_wr as usize {
-                return Err(Errno(libc::ENOMEM).because(format_args!(
-                    "the batch is longer than max_send_wr, which is {}",
-                    batch.caps.max_send_wr
-                )));
-            }
-            let (srq, payload) = (Srqn::default(), Payload::Entries(0..0));
-            batch.drafts.push(Draft { wr_id, flags, operation, srq, payload });
-            Ok(())
-        });
+        edit(qp, |batch| batch.begin(wr_id, flags, operation));
     }
 }
 
@@ -294,13 +173,9 @@ unsafe extern "C" fn wr_flush(
         (1..=IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT).contains(&placement) && level <= IBV_FLUSH_MR;
     let len = u32::try_from(len).ok().or(feth.whole_region.then_some(0)).filter(|_| is_known);
     let flush = len.map(|len| Operation::Flush { at: remote(rkey, addr), len, feth });
+    let flush = flush.ok_or_else(|| invalid("a FLUSH's type, level or length is out of range"));
     // SAFETY: the caller passes a started QP.
-    unsafe {
-        try_begin(
-            qp,
-            flush.ok_or_else(|| invalid("a FLUSH's type, level or length is out of range")),
-        )
-    }
+    unsafe { try_begin(qp, flush) }
 }
 
 /// No QP can be created with this operation.
@@ -311,7 +186,7 @@ unsafe extern "C" fn wr_send_tso(qp: *mut ibv_qp_ex, _: *mut c_void, _: u16, _: 
 
 unsafe extern "C" fn wr_set_xrc_srqn(qp: *mut ibv_qp_ex, srq: u32) {
     // SAFETY: the caller passes a started QP.
-    unsafe { edit(qp, |batch| batch.current().map(|draft| draft.srq = Srqn::new(srq))) }
+    unsafe { edit(qp, |batch| batch.set_srq(Srqn::new(srq))) }
 }
 
 unsafe extern "C" fn wr_set_ud_addr(
@@ -363,7 +238,7 @@ unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
 unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the caller passes a started QP.
     unsafe {
-        let code = fast_errno(|| with_batch(qp, |qp, batch| batch.post(qp)));
+        let code = fast_errno(|| with_batch(qp, |qp, batch| batch.post(&qp.engine)));
         wr_abort(qp);
         code
     }

@@ -2,39 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering};
 
-use softverbs_engine as engine;
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, context, destroy};
-use super::cq::cq;
-use super::family::Id;
+use super::context::{context, destroy};
+use super::objects::{Channel, cq};
+use super::uobject::Id;
 use crate::export::{Attempt, blocking, or_null, output, quietly};
-use crate::handle::Handle;
-
-pub(super) struct ChannelState {
-    pub engine: Arc<engine::CompletionChannel>,
-    pub member: Membership,
-}
-
-pub(super) type Channel = Handle<ibv_comp_channel, ChannelState>;
-
-impl Member for ChannelState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
-
-impl Channel {
-    /// Keeps the public count of the CQs that use the channel.
-    pub(super) fn count_cqs(&self, change: i32) {
-        // SAFETY: the field is aligned and lives as long as `self`, and callers only read it.
-        unsafe { AtomicI32::from_ptr(&raw mut (*self.public()).refcnt) }
-            .fetch_add(change, Ordering::Relaxed);
-    }
-}
 
 pub(crate) unsafe extern "C" fn ibv_create_comp_channel(
     pointer: *mut ibv_context,
@@ -42,12 +16,14 @@ pub(crate) unsafe extern "C" fn ibv_create_comp_channel(
     or_null(|| {
         // SAFETY: the caller passes a context.
         let context = unsafe { context(pointer) }?;
-        context.adopt(&[], |member| {
+        context.create_object(&[], |uobj| {
             let engine = context.engine.create_channel()?;
             let fd = engine.as_fd().as_raw_fd();
-            Ok((
+            Ok(Channel::parts(
                 ibv_comp_channel { context: pointer, fd, refcnt: 0 },
-                ChannelState { engine, member },
+                engine,
+                (),
+                uobj,
             ))
         })
     })
@@ -55,7 +31,7 @@ pub(crate) unsafe extern "C" fn ibv_create_comp_channel(
 
 pub(crate) unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
     // SAFETY: the caller gives up a channel.
-    unsafe { destroy::<_, ChannelState>(channel) }
+    unsafe { destroy(channel.cast::<Channel>()) }
 }
 
 pub(crate) unsafe extern "C-unwind" fn ibv_get_cq_event(
@@ -68,7 +44,7 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_cq_event(
         let channel = unsafe { Channel::get(channel) }?;
         while let Some(tag) = channel.engine.try_get() {
             if let Some(signalled) =
-                channel.member.family.deliver::<ibv_cq>(tag as Id, "ibv_ack_cq_events")
+                channel.uobj.table.deliver::<ibv_cq>(tag as Id, "ibv_ack_cq_events")
             {
                 // SAFETY: the CQ lives until its event is acknowledged, and the caller passes room
                 // for both results.
@@ -85,5 +61,5 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_cq_event(
 
 pub(crate) unsafe extern "C" fn ibv_ack_cq_events(pointer: *mut ibv_cq, events: u32) {
     // SAFETY: the caller passes a CQ.
-    quietly(|| unsafe { cq(pointer) }.map(|cq| cq.membership().acknowledge(events)));
+    quietly(|| unsafe { cq(pointer) }.map(|cq| cq.uobj.acknowledge(events)));
 }

@@ -1,11 +1,13 @@
 //! Attributes and completions, between their C form and the engine's.
 
-use softverbs_engine::verbs::{Completion, QpAttr, QpCaps, QpMask, QpType};
+use std::ffi::c_char;
+
+use softverbs_engine::verbs::{Completion, QpAttr, QpCaps, QpMask, QpType, Remote, SendFlags};
+use softverbs_engine::wire::Key;
 use softverbs_engine::wire::roce::Extra;
 use softverbs_sys::*;
 
-use crate::export::Result;
-use crate::reason::{invalid, unsupported};
+use crate::errno::{Result, invalid, unsupported};
 
 pub(super) fn qp_type_from_c(code: u32) -> Result<QpType> {
     match code {
@@ -55,4 +57,19 @@ pub(super) fn completion_to_c(completion: &Completion) -> ibv_wc {
         sl: completion.network.map_or(0, |network| network as u8),
         ..ibv_wc::default()
     }
+}
+
+pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
+    let mut bytes = text.bytes().take(N - 1);
+    std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
+}
+
+#[inline]
+pub(super) fn send_flags(flags: u32) -> SendFlags {
+    SendFlags::from_bits_truncate(flags as u8)
+}
+
+#[inline]
+pub(super) fn remote(rkey: u32, addr: u64) -> Remote {
+    Remote { addr, rkey: Key(rkey) }
 }

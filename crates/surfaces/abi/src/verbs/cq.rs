@@ -1,56 +1,18 @@
 //! Completion queues.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
 
 use softverbs_engine as engine;
 use softverbs_sys::*;
 
-use super::channel::Channel;
-use super::context::{Member, Membership, context, destroy_as};
+use super::context::{context, destroy_as};
 use super::convert::completion_to_c;
-use super::memory::Pd;
-use crate::export::{Result, fast, or_errno, or_null};
-use crate::handle::Handle;
-use crate::reason::invalid;
+use super::objects::{Channel, Cq, CqExtra, Pd, cq};
+use crate::errno::{Result, invalid};
+use crate::export::{fast, or_errno, or_null};
 
 pub(super) const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
-
-pub(super) struct CqState {
-    pub engine: Arc<engine::Cq>,
-    pub member: Membership,
-    channel: *mut ibv_comp_channel,
-    /// The completion that extended polling is at, guarded by the public structure's mutex.
-    pub current: Cell<ibv_wc>,
-    /// Its time on the device's clock.
-    pub current_time: Cell<u64>,
-}
-
-/// Every CQ has the extended structure, which begins with the plain one.
-pub(super) type Cq = Handle<ibv_cq_ex, CqState>;
-
-impl Member for CqState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
-
-impl Drop for CqState {
-    fn drop(&mut self) {
-        // SAFETY: a channel outlives its CQs.
-        if let Ok(Some(channel)) = unsafe { Channel::optional(self.channel) } {
-            channel.count_cqs(-1);
-        }
-    }
-}
-
-#[inline]
-pub(super) unsafe fn cq<'a>(pointer: *mut ibv_cq) -> Result<&'a Cq> {
-    // SAFETY: the caller passes a CQ.
-    unsafe { Cq::get(pointer.cast()) }
-}
 
 /// The vectors are all alike. There is one for each processor, as programs expect of an adapter.
 pub(super) fn completion_vectors() -> c_int {
@@ -76,10 +38,10 @@ pub(super) unsafe fn create(
     let has_parent = attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0;
     // SAFETY: with that bit, the caller passes a parent domain.
     let parent = has_parent.then(|| unsafe { Pd::get(attr.parent_domain) }).transpose()?;
-    let uses = [channel.map(|channel| &channel.member), parent.map(|parent| &parent.member)];
-    context.adopt(&uses, |member| {
+    let uses = [channel.map(|channel| &channel.uobj), parent.map(|parent| &parent.uobj)];
+    context.create_object(&uses, |uobj| {
         let engine_channel = channel.map(|channel| &channel.engine);
-        let engine = context.engine.create_cq(attr.cqe, engine_channel, member.id.into())?;
+        let engine = context.engine.create_cq(attr.cqe, engine_channel, uobj.id.into())?;
         if attr.wc_flags & TIMESTAMPS != 0 {
             engine.keep_time();
         }
@@ -87,13 +49,14 @@ pub(super) unsafe fn create(
             context: pointer,
             channel: attr.channel,
             cq_context: attr.cq_context,
-            handle: member.id,
+            handle: uobj.id,
             cqe: engine.capacity().cast_signed(),
             ..template
         };
         channel.inspect(|channel| channel.count_cqs(1));
         let (current, current_time) = Default::default();
-        Ok((public, CqState { engine, member, channel: attr.channel, current, current_time }))
+        let extra = CqExtra { channel: attr.channel, current, current_time };
+        Ok(Cq::parts(public, engine, extra, uobj))
     })
 }
 
@@ -123,7 +86,7 @@ pub(crate) unsafe extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, entries: c_i
 
 pub(crate) unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the caller gives up a CQ.
-    unsafe { destroy_as::<ibv_cq_ex, CqState>(engine::Call::DestroyCq, cq.cast()) }
+    unsafe { destroy_as(engine::Call::DestroyCq, cq.cast::<Cq>()) }
 }
 
 /// Returns the number of completions, or a negative error number.

@@ -8,16 +8,17 @@ use softverbs_sys::*;
 
 use super::context::context;
 use super::convert::completion_to_c;
-use super::cq::{self, Cq, TIMESTAMPS};
-use crate::export::{Errno, Result, fast_errno, input, or_errno, or_null};
-use crate::reason::{invalid, null, unsupported};
+use super::cq::{self, TIMESTAMPS};
+use super::objects::Cq;
+use crate::errno::{Errno, Result, invalid, null, unsupported};
+use crate::export::{fast_errno, input, or_errno, or_null};
 
 /// A function that reads one field of the current completion.
 macro_rules! reader {
     ($field:ident as $type:ty) => {{
         unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
             // SAFETY: the caller passes a CQ on which it has started polling.
-            unsafe { Cq::get(cq) }.map_or(0, |cq| cq.current.get().$field.into())
+            unsafe { Cq::get(cq) }.map_or(0, |cq| cq.extra.current.get().$field.into())
         }
         Some(read)
     }};
@@ -68,8 +69,8 @@ fn advance(cq: &Cq) -> Result<()> {
     let mut next = None;
     cq.engine.poll(1, |completion| next = Some((completion_to_c(completion), completion.time)))?;
     let (wc, time) = next.ok_or(Errno(libc::ENOENT))?;
-    cq.current.set(wc);
-    cq.current_time.set(time.as_nanos());
+    cq.extra.current.set(wc);
+    cq.extra.current_time.set(time.as_nanos());
     // SAFETY: the mutex guards these fields.
     unsafe { ((*cq.public()).status, (*cq.public()).wr_id) = (wc.status, wc.wr_id) };
     Ok(())
@@ -100,7 +101,7 @@ unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
 
 unsafe extern "C" fn read_time(cq: *mut ibv_cq_ex) -> u64 {
     // SAFETY: the caller passes a CQ on which it has started polling.
-    unsafe { Cq::get(cq) }.map_or(0, |cq| cq.current_time.get())
+    unsafe { Cq::get(cq) }.map_or(0, |cq| cq.extra.current_time.get())
 }
 
 unsafe extern "C" fn read_wall_clock(cq: *mut ibv_cq_ex) -> u64 {

@@ -7,26 +7,14 @@ use std::sync::Arc;
 use softverbs_engine::DeviceMemory;
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, context, destroy};
-use super::family::Family;
-use super::memory::{Pd, Region, adopt_region, rights};
-use super::post::array;
-use crate::export::{Errno, fast_errno, input, or_null};
-use crate::handle::Handle;
-use crate::reason::invalid;
+use super::context::{Object, UObject, context, destroy};
+use super::memory::{Region, create_region, rights};
+use super::objects::Pd;
+use super::uobject::UObjectTable;
+use crate::errno::{Errno, invalid};
+use crate::export::{array, fast_errno, input, or_null};
 
-struct DmState {
-    engine: Arc<DeviceMemory>,
-    member: Membership,
-}
-
-type Dm = Handle<ibv_dm, DmState>;
-
-impl Member for DmState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
+type Dm = Object<ibv_dm, Arc<DeviceMemory>>;
 
 pub(super) unsafe extern "C" fn alloc_dm(
     pointer: *mut ibv_context,
@@ -38,13 +26,13 @@ pub(super) unsafe extern "C" fn alloc_dm(
         if attr.comp_mask != 0 {
             return Err(invalid("comp_mask must be 0"));
         }
-        let family = match context {
-            Ok(context) => Arc::clone(&context.family),
+        let table = match context {
+            Ok(context) => Arc::clone(&context.table),
             // The memory needs nothing of the device, so a forked child may have some too.
-            Err(Errno(libc::EACCES)) => Arc::<Family>::default(),
+            Err(Errno(libc::EACCES)) => Arc::<UObjectTable>::default(),
             Err(errno) => return Err(errno),
         };
-        family.create([], |id| {
+        table.create([], |id| {
             let public = ibv_dm {
                 context: pointer,
                 memcpy_to_dm: Some(copy_to),
@@ -53,16 +41,15 @@ pub(super) unsafe extern "C" fn alloc_dm(
                 handle: id,
             };
             let engine = DeviceMemory::new(attr.length, attr.log_align_req)?;
-            let member =
-                Membership { context: pointer, family: Arc::clone(&family), id, _opening: None };
-            Ok((public, DmState { engine, member }))
+            let uobj = UObject { context: pointer, table: Arc::clone(&table), id, _device: None };
+            Ok(Dm::parts(public, engine, (), uobj))
         })
     })
 }
 
 pub(super) unsafe extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
     // SAFETY: the caller gives up device memory.
-    unsafe { destroy::<_, DmState>(dm) }
+    unsafe { destroy(dm.cast::<Dm>()) }
 }
 
 unsafe extern "C" fn copy_to(
@@ -106,7 +93,7 @@ pub(super) unsafe extern "C" fn reg_dm_mr(
                 "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be paged on demand",
             ));
         }
-        adopt_region(pd, Some(&dm.member), (null_mut(), length), || {
+        create_region(pd, Some(&dm.uobj), (null_mut(), length), || {
             Ok(Region::Device(dm.engine.register(&pd.engine, offset, length, rights(flags)?)?))
         })
     })

@@ -7,13 +7,12 @@ use std::ffi::c_int;
 
 use softverbs_sys::*;
 
-use super::context::{Membership, context, destroy};
-use super::memory::{Pd, PdState};
+use super::context::{Object, context, destroy};
+use super::objects::Pd;
+use crate::errno::{invalid, unsupported};
 use crate::export::{input, or_null};
-use crate::handle::Handle;
-use crate::reason::{invalid, unsupported};
 
-type Td = Handle<ibv_td, Membership>;
+type Td = Object<ibv_td, ()>;
 
 pub(super) unsafe extern "C" fn alloc_td(
     pointer: *mut ibv_context,
@@ -25,13 +24,13 @@ pub(super) unsafe extern "C" fn alloc_td(
         if attr.comp_mask != 0 {
             return Err(invalid("comp_mask must be 0"));
         }
-        context.adopt(&[], |member| Ok((ibv_td { context: pointer }, member)))
+        context.create_object(&[], |uobj| Ok(Td::parts(ibv_td { context: pointer }, (), (), uobj)))
     })
 }
 
 pub(super) unsafe extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
     // SAFETY: the caller gives up a thread domain.
-    unsafe { destroy::<_, Membership>(td) }
+    unsafe { destroy(td.cast::<Td>()) }
 }
 
 /// A parent domain is one more handle on its PD.
@@ -48,9 +47,9 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
             return Err(unsupported("comp_mask has bits that are not known"));
         }
         let (pd, td) = (Pd::get((*attr).pd)?, Td::optional((*attr).td)?);
-        context(pointer)?.adopt(&[Some(&pd.member), td.map(|td| &**td)], |member| {
-            let public = ibv_pd { context: pointer, handle: member.id };
-            Ok((public, PdState { engine: pd.engine.clone(), member }))
+        context(pointer)?.create_object(&[Some(&pd.uobj), td.map(|td| &td.uobj)], |uobj| {
+            let public = ibv_pd { context: pointer, handle: uobj.id };
+            Ok(Pd::parts(public, pd.engine.clone(), (), uobj))
         })
     })
 }

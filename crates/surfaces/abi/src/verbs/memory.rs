@@ -4,40 +4,21 @@ use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 use softverbs_engine::verbs::{Access, KeyError, Sge};
 use softverbs_engine::{self as engine, Advice};
 use softverbs_sys::*;
 
-use super::context::{Context, Kept, Member, Membership, context, destroy_as};
-use super::post::array;
-use crate::export::{Result, guarded, input, or_errno, or_null, output, quietly};
-use crate::handle::Handle;
-use crate::reason::{invalid, unsupported};
+use super::context::{Internal, Object, UObject, context, destroy_as};
+use super::objects::Pd;
+use crate::errno::{Result, invalid, unsupported};
+use crate::export::{array, guarded, input, or_errno, or_null, output, quietly};
 
-pub(super) struct PdState {
-    pub engine: Arc<engine::Pd>,
-    pub member: Membership,
-}
-
-pub(super) type Pd = Handle<ibv_pd, PdState>;
-
-impl Member for PdState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
-
-impl Pd {
-    pub(super) fn context(&self) -> Result<Context> {
-        // SAFETY: closing a context makes its PDs defunct, so this one's is still open.
-        unsafe { context(self.member.context) }
-    }
-}
+/// The program must not make two calls on one region at once, so a `RefCell` is enough.
+type Mr = Object<ibv_mr, RefCell<Region>>;
 
 pub(super) enum Region {
-    /// With what re-registration keeps unless it is told otherwise.
+    /// `ibv_rereg_mr` keeps `iova` and `flags` unless it is told to change them.
     Host {
         engine: engine::Mr,
         iova: u64,
@@ -47,40 +28,26 @@ pub(super) enum Region {
     Null(engine::NullMr),
 }
 
-struct MrState {
-    /// Only calls that the caller must not make at once use it.
-    region: RefCell<Region>,
-    member: Membership,
-}
-
-type Mr = Handle<ibv_mr, MrState>;
-
-impl Member for MrState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
-
 pub(crate) unsafe extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut ibv_pd {
     or_null(|| {
         // SAFETY: the caller passes a context.
         let context = unsafe { context(pointer) }?;
-        context.adopt(&[], |member| {
-            let public = ibv_pd { context: pointer, handle: member.id };
-            Ok((public, PdState { engine: context.engine.alloc_pd()?, member }))
+        context.create_object(&[], |uobj| {
+            let public = ibv_pd { context: pointer, handle: uobj.id };
+            Ok(Pd::parts(public, context.engine.alloc_pd()?, (), uobj))
         })
     })
 }
 
 /// For a PD that the library keeps for itself.
-pub(crate) unsafe fn keep_pd(pd: *mut ibv_pd) -> Result<Kept<ibv_pd>> {
+pub(crate) unsafe fn internal_pd(pd: *mut ibv_pd) -> Result<Internal<ibv_pd>> {
     // SAFETY: the caller passes a PD.
-    unsafe { Kept::new::<PdState>(pd) }
+    unsafe { Pd::get(pd) }.map(Internal::new)
 }
 
 pub(crate) unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the caller gives up a PD.
-    unsafe { destroy_as::<_, PdState>(engine::Call::DeallocPd, pd) }
+    unsafe { destroy_as(engine::Call::DeallocPd, pd.cast::<Pd>()) }
 }
 
 /// Separates the rights from the flags that qualify a registration.
@@ -102,13 +69,13 @@ fn first_address(iova: u64, flags: u32) -> u64 {
 }
 
 /// Makes the handle of the region that `register` gives, which may also use `backing`.
-pub(super) fn adopt_region(
+pub(super) fn create_region(
     pd: &Pd,
-    backing: Option<&Membership>,
+    backing: Option<&UObject>,
     (addr, length): (*mut c_void, usize),
     register: impl FnOnce() -> Result<Region>,
 ) -> Result<*mut ibv_mr> {
-    pd.context()?.adopt(&[Some(&pd.member), backing], |member| {
+    pd.context()?.create_object(&[Some(&pd.uobj), backing], |uobj| {
         let region = register()?;
         let (lkey, rkey) = match &region {
             Region::Host { engine, .. } | Region::Device(engine) => {
@@ -116,9 +83,9 @@ pub(super) fn adopt_region(
             }
             Region::Null(engine) => (engine.key().0, 0),
         };
-        let (context, handle) = (member.context, member.id);
+        let (context, handle) = (uobj.context, uobj.id);
         let public = ibv_mr { context, pd: pd.public(), addr, length, handle, lkey, rkey };
-        Ok((public, MrState { region: region.into(), member }))
+        Ok(Mr::parts(public, RefCell::new(region), (), uobj))
     })
 }
 
@@ -132,7 +99,7 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_iova2(
     or_null(|| {
         // SAFETY: the caller passes a PD.
         let pd = unsafe { Pd::get(pointer) }?;
-        adopt_region(pd, None, (addr, length), || {
+        create_region(pd, None, (addr, length), || {
             let (first, access) = (first_address(iova, flags), rights(flags)?);
             // SAFETY: the caller lends the memory to the device until it is deregistered.
             let engine =
@@ -182,7 +149,7 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_ex(
 
 pub(crate) unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the caller passes a region.
-    let unbound = or_errno(|| match &*unsafe { Mr::get(mr) }?.region.borrow() {
+    let unbound = or_errno(|| match &*unsafe { Mr::get(mr) }?.engine.borrow() {
         Region::Host { engine, .. } | Region::Device(engine) => {
             Ok(engine.check_unbound().map(|()| engine.audit_unused())?)
         }
@@ -190,13 +157,13 @@ pub(crate) unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     });
     if unbound == 0 {
         // SAFETY: the caller gives it up.
-        unsafe { destroy_as::<_, MrState>(engine::Call::DeregMr, mr) }
+        unsafe { destroy_as(engine::Call::DeregMr, mr.cast::<Mr>()) }
     } else {
         unbound
     }
 }
 
-/// The keys stay the same. A failure changes nothing, which is what an error of input means.
+/// The keys stay the same. A failure changes nothing, so it is always `IBV_REREG_MR_ERR_INPUT`.
 pub(crate) unsafe extern "C" fn ibv_rereg_mr(
     pointer: *mut ibv_mr,
     changes: c_int,
@@ -210,7 +177,7 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
     // device until it is deregistered.
     let outcome = guarded(|| unsafe {
         let mr = Mr::get(pointer)?;
-        let Region::Host { engine, iova, flags } = &mut *mr.region.borrow_mut() else {
+        let Region::Host { engine, iova, flags } = &mut *mr.engine.borrow_mut() else {
             return Err(invalid("only a region of host memory can be registered anew"));
         };
         let (mut new, mut new_iova) = (*pointer, *iova);
@@ -235,7 +202,7 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
             first_address(new_iova, new_flags),
             rights(new_flags)?,
         )?;
-        mr.member.family.repoint(mr.member.id, pd.member.id);
+        mr.uobj.table.set_dependency(mr.uobj.id, pd.uobj.id);
         (*pointer, *iova, *flags) = (new, new_iova, new_flags);
         Ok(())
     });
@@ -246,7 +213,7 @@ pub(super) unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
     or_null(|| {
         // SAFETY: the caller passes a PD.
         let pd = unsafe { Pd::get(pd) }?;
-        adopt_region(pd, None, (null_mut(), usize::MAX), || {
+        create_region(pd, None, (null_mut(), usize::MAX), || {
             Ok(Region::Null(pd.engine.alloc_null_mr()?))
         })
     })

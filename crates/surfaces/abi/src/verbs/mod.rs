@@ -3,19 +3,22 @@
 //! that no other thread is destroying.
 
 mod ah;
+mod async_event;
+mod batch;
 mod builder;
 mod channel;
 mod context;
 mod convert;
 mod cq;
 mod cq_ex;
+mod device;
 mod device_memory;
 mod domains;
-mod family;
 mod memory;
 mod multicast;
 mod names;
-mod opening;
+mod objects;
+mod open_device;
 mod post;
 mod qp;
 mod query;
@@ -23,10 +26,12 @@ mod srq;
 mod system;
 #[cfg(test)]
 mod tests;
+mod uobject;
 mod window;
 mod xrc;
 
 pub(crate) use {
-    ah::*, channel::*, context::*, cq::*, memory::*, multicast::*, names::*, qp::*, query::*,
-    srq::*, system::*, xrc::keep_xrcd, xrc::open_xrcd,
+    ah::*, async_event::*, channel::*, context::*, cq::*, device::*, memory::*, multicast::*,
+    names::*, objects::engine_qp, qp::*, query::*, srq::*, system::*, xrc::internal_xrcd,
+    xrc::open_xrcd,
 };

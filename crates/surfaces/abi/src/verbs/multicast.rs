@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use softverbs_engine::wire::Gid;
 use softverbs_sys::*;
 
-use super::qp::engine_qp;
+use super::objects::engine_qp;
 use crate::export::{input, or_errno};
 
 pub(crate) unsafe extern "C" fn ibv_attach_mcast(

@@ -2,40 +2,24 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::slice;
 
 use softverbs_engine::verbs::{
-    Data, Destination, KeyChange, Operation, PostError, QpType, Remote, SendFlags, SendRequest,
-    Sge, WindowType,
+    Data, Destination, KeyChange, Operation, QpType, SendRequest, Sge, WindowType,
 };
 use softverbs_engine::wire::roce::AtomicOp;
 use softverbs_engine::wire::{Key, Qpn, Srqn};
-use softverbs_engine::{SendBatch, explain};
 use softverbs_sys::*;
 
-use super::ah::Ah;
-use super::qp::qp;
-use super::srq::Srq;
+use super::batch::push;
+use super::convert::{remote, send_flags};
+use super::objects::{Ah, Srq, qp};
 use super::window::binding;
-use crate::export::{Errno, Result, fast_errno, output};
-use crate::reason::invalid;
+use crate::errno::{Errno, Result, invalid};
+use crate::export::{array, fast_errno, output};
 
 const MAX_SGE: usize = softverbs_engine::limits::MAX_SGE as usize;
 
 const _: () = assert!(size_of::<Sge>() == size_of::<ibv_sge>());
-
-/// A caller's array, whose pointer may be anything if it is empty.
-#[inline]
-pub(super) unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
-    match count {
-        0 => Ok(&[]),
-        _ if start.is_null() || count > isize::MAX as usize / size_of::<T>() => {
-            Err(invalid("a list or a buffer is null but not empty"))
-        }
-        // SAFETY: the caller passes that many.
-        _ => Ok(unsafe { slice::from_raw_parts(start, count) }),
-    }
-}
 
 #[inline]
 unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
@@ -44,16 +28,6 @@ unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
     })?;
     // SAFETY: the caller passes that many, and `Sge` is laid out as `ibv_sge`.
     unsafe { array(list.cast(), count) }
-}
-
-#[inline]
-pub(super) fn send_flags(flags: u32) -> SendFlags {
-    SendFlags::from_bits_truncate(flags as u8)
-}
-
-#[inline]
-pub(super) fn remote(rkey: u32, addr: u64) -> Remote {
-    Remote { addr, rkey: Key(rkey) }
 }
 
 #[inline]
@@ -129,20 +103,6 @@ unsafe fn with_request(
         Data::Inline(unsafe { parts[..sges.len()].assume_init_ref() })
     };
     post(&SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data })
-}
-
-#[inline(always)]
-pub(super) fn push(queue: &mut SendBatch<'_>, request: &SendRequest<'_>, srq: Srqn) -> Result<()> {
-    queue.push_to(request, srq).map_err(|error| refusal(queue, error))
-}
-
-#[cold]
-fn refusal(queue: &SendBatch<'_>, error: PostError) -> Errno {
-    let errno = Errno::from(error);
-    let is_full = matches!(error, PostError::Full { .. });
-    let jam = (is_full && explain::is_explaining()).then(|| queue.jam()).flatten();
-    jam.map_or(errno, |jam| errno.advised(jam, Some(jam.fix())))
-        .about(format_args!("QP {}: ", queue.qpn()))
 }
 
 /// Runs `post`, which steps its argument along the list, and reports where it stopped.

@@ -4,50 +4,19 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use softverbs_engine as engine;
+use softverbs_engine::Error::Modify;
 use softverbs_engine::verbs::{ModifyError, QpMask, QpType};
 use softverbs_engine::wire::Qpn;
-use softverbs_engine::{self as engine, Error::Modify};
 use softverbs_sys::*;
 
-use super::builder::{self, Batch};
-use super::context::{Member, Membership, context, destroy_as};
+use super::batch::Batch;
+use super::builder;
+use super::context::{UObject, context, destroy_as};
 use super::convert::{caps_from_c, caps_to_c, qp_attr_from_c, qp_type_from_c};
-use super::cq::cq;
-use super::memory::Pd;
-use super::srq::Srq;
-use super::xrc::Xrcd;
-use crate::export::{Errno, Result, input, or_errno, or_null, output};
-use crate::handle::Handle;
-use crate::reason::{invalid, unsupported};
-
-pub(super) struct QpState {
-    /// Several handles may share an XRC receive QP.
-    pub engine: Arc<engine::Qp>,
-    pub member: Membership,
-    /// Only for a QP created for the `ibv_wr_*` calls. The public structure's mutex guards it.
-    pub batch: Option<UnsafeCell<Batch>>,
-}
-
-/// Every QP has the extended structure, which begins with the plain one.
-pub(super) type Qp = Handle<ibv_qp_ex, QpState>;
-
-impl Member for QpState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
-
-#[inline]
-pub(super) unsafe fn qp<'a>(pointer: *mut ibv_qp) -> Result<&'a Qp> {
-    // SAFETY: the caller passes a QP.
-    unsafe { Qp::get(pointer.cast()) }
-}
-
-/// The engine's QP behind a C one.
-pub(crate) unsafe fn engine_qp<'a>(pointer: *mut ibv_qp) -> Result<&'a engine::Qp> {
-    // SAFETY: the caller passes a QP.
-    Ok(&unsafe { qp(pointer) }?.engine)
-}
+use super::objects::{Pd, Qp, Srq, Xrcd, cq, engine_qp, qp};
+use crate::errno::{Errno, Result, invalid, unsupported};
+use crate::export::{input, or_errno, or_null, output};
 
 /// Brings the public `state` up to date.
 pub(crate) unsafe fn refresh_state(pointer: *mut ibv_qp) -> Result<()> {
@@ -57,11 +26,11 @@ pub(crate) unsafe fn refresh_state(pointer: *mut ibv_qp) -> Result<()> {
 }
 
 /// The fields that every type of QP has.
-fn public(engine: &engine::Qp, member: &Membership, qp_context: *mut c_void) -> ibv_qp {
+fn public(engine: &engine::Qp, uobj: &UObject, qp_context: *mut c_void) -> ibv_qp {
     ibv_qp {
-        context: member.context,
+        context: uobj.context,
         qp_context,
-        handle: member.id,
+        handle: uobj.id,
         qp_num: engine.qpn().get(),
         state: IBV_QPS_RESET,
         qp_type: engine.init().kind as u32,
@@ -93,10 +62,10 @@ unsafe fn in_domain(
 ) -> Result<*mut ibv_qp> {
     // SAFETY: the caller passes a context and a domain.
     let (context, xrcd) = unsafe { (context(pointer)?, Xrcd::get(xrcd)?) };
-    let created = context.adopt(&[Some(&xrcd.member)], |member| {
-        let engine = find(&xrcd.engine, member.id.into())?;
-        let qp_base = public(&engine, &member, qp_context);
-        Ok((builder::extend(qp_base), QpState { engine, member, batch: None }))
+    let created = context.create_object(&[Some(&xrcd.uobj)], |uobj| {
+        let engine = find(&xrcd.engine, uobj.id.into())?;
+        let qp_base = public(&engine, &uobj, qp_context);
+        Ok(Qp::parts(builder::extend(qp_base), engine, None, uobj))
     });
     created.map(<*mut ibv_qp_ex>::cast)
 }
@@ -144,14 +113,9 @@ unsafe fn create(
     // SAFETY: the attributes name two CQs, and an SRQ or null.
     let (send_cq, recv_cq, srq) =
         unsafe { (cq(asked.send_cq)?, cq(asked.recv_cq)?, Srq::optional(asked.srq)?) };
-    let uses = [
-        Some(&pd.member),
-        Some(&send_cq.member),
-        Some(&recv_cq.member),
-        srq.map(|srq| &srq.member),
-    ];
+    let uses = [Some(&pd.uobj), Some(&send_cq.uobj), Some(&recv_cq.uobj), srq.map(|srq| &srq.uobj)];
 
-    let created = pd.context()?.adopt(&uses, |member| {
+    let created = pd.context()?.create_object(&uses, |uobj| {
         let engine = pd.engine.create_qp(engine::QpInit {
             kind,
             send_cq: send_cq.engine.clone(),
@@ -159,7 +123,7 @@ unsafe fn create(
             srq: srq.map(|srq| srq.engine.clone()),
             caps: caps_from_c(asked.cap),
             signal_all: asked.sq_sig_all != 0,
-            tag: member.id.into(),
+            tag: uobj.id.into(),
         })?;
         let caps = engine.init().caps;
         // SAFETY: the attributes are also the place for this result.
@@ -169,10 +133,10 @@ unsafe fn create(
             send_cq: asked.send_cq,
             recv_cq: asked.recv_cq,
             srq: asked.srq,
-            ..public(&engine, &member, asked.qp_context)
+            ..public(&engine, &uobj, asked.qp_context)
         };
-        let batch = send_ops.map(|_| Batch::new(caps).into());
-        Ok((builder::extend(qp_base), QpState { engine: Arc::new(engine), member, batch }))
+        let extra = send_ops.map(|_| UnsafeCell::new(Batch::new(caps)));
+        Ok(Qp::parts(builder::extend(qp_base), Arc::new(engine), extra, uobj))
     });
     created.map(<*mut ibv_qp_ex>::cast)
 }
@@ -208,7 +172,7 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
         if kind == QpType::XrcRecv {
             return create_in_domain(context, init);
         }
-        if mask & IBV_QP_INIT_ATTR_PD == 0 || Pd::get((*init).pd)?.member.context != context {
+        if mask & IBV_QP_INIT_ATTR_PD == 0 || Pd::get((*init).pd)?.uobj.context != context {
             return Err(invalid("the QP needs IBV_QP_INIT_ATTR_PD, with a PD of this context"));
         }
         let send_ops =
@@ -218,12 +182,8 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
 }
 
 pub(crate) unsafe extern "C" fn ibv_qp_to_qp_ex(pointer: *mut ibv_qp) -> *mut ibv_qp_ex {
-    or_null(|| {
-        // SAFETY: the caller passes a QP.
-        unsafe { qp(pointer) }?.batch.as_ref().map(|_| pointer.cast()).ok_or_else(|| {
-            unsupported("the QP was not created with IBV_QP_INIT_ATTR_SEND_OPS_FLAGS")
-        })
-    })
+    // SAFETY: the caller passes a QP.
+    or_null(|| unsafe { qp(pointer) }?.batch().map(|_| pointer.cast()))
 }
 
 pub(crate) unsafe extern "C" fn ibv_modify_qp(
@@ -238,7 +198,7 @@ pub(crate) unsafe extern "C" fn ibv_modify_qp(
             unsupported(format_args!("the mask {mask:#x} has attributes that the device lacks"))
         })?;
         qp.modify(&qp_attr_from_c(attr, mask)?, mask).map_err(|error| {
-            // These begin with the two states.
+            // The text of these errors begins with the transition, which reads on from the number.
             let is_step =
                 matches!(error, Modify(ModifyError::Transition { .. } | ModifyError::Mask { .. }));
             Errno::from(error).about(format_args!(
@@ -277,7 +237,7 @@ pub(crate) unsafe extern "C" fn ibv_query_qp(
     })
 }
 
-/// Neither capability holds. A Write's last word is stored last, but the processor's string
+/// Data is in order neither by message nor by 128-byte block. A Write's last word is stored last, but the processor's string
 /// instructions and the kernel's copies store the bytes before it in any order.
 pub(crate) extern "C" fn ibv_query_qp_data_in_order(
     _: *mut ibv_qp,
@@ -295,5 +255,5 @@ pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
         });
     }
     // SAFETY: the caller gives up a QP.
-    unsafe { destroy_as::<ibv_qp_ex, QpState>(engine::Call::DestroyQp, qp.cast()) }
+    unsafe { destroy_as(engine::Call::DestroyQp, qp.cast::<Qp>()) }
 }

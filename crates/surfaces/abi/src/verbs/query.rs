@@ -8,13 +8,12 @@ use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_engine::{Device, GidEntry, Profile};
 use softverbs_sys::*;
 
-use super::context::{c_text, described_device, engine_device};
-use crate::export::{Errno, Result, guarded, or_errno, or_minus_one, output};
-use crate::reason::{invalid, null};
+use super::context::{device_profile, engine_device};
+use super::convert::c_text;
+use crate::errno::{Errno, Result, invalid, null};
+use crate::export::{guarded, or_errno, or_minus_one, output};
+use crate::paths::tree::VENDOR_ID;
 
-/// "SV" under the locally administered prefix. Programs take a real vendor's id as leave to call
-/// that vendor's library.
-const VENDOR_ID: u32 = 0x02_5356;
 /// The time-out code of the longest wait before an acknowledgement: 134 ms.
 const ACK_DELAY: u8 = 15;
 // A port has no line rate. It claims four lanes of 25 Gb/s, by which programs rank devices.
@@ -40,7 +39,7 @@ unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> 
     Ok(())
 }
 
-pub(crate) fn device_attr(device: &Profile) -> ibv_device_attr {
+fn device_attr(device: &Profile) -> ibv_device_attr {
     let limits = device.limits();
     let mut attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
@@ -151,7 +150,7 @@ pub(super) unsafe extern "C" fn query_device_ex(
                 "comp_mask must be 0, and the result must have room for ibv_device_attr",
             ));
         }
-        output_sized(attr, size, extended_attr(described_device(context)?))
+        output_sized(attr, size, extended_attr(device_profile(context)?))
     })
 }
 
@@ -185,7 +184,7 @@ pub(super) unsafe extern "C" fn query_port(
     or_errno(|| unsafe { output_sized(attr, size, port_attr(&*engine_device(context)?, port)?) })
 }
 
-/// The exported form keeps the structure's size of the time before it began to grow.
+/// The exported function writes only the fields that the structure had before it was extended.
 pub(crate) unsafe extern "C" fn ibv_query_port(
     context: *mut ibv_context,
     port: u8,
@@ -263,8 +262,9 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_ex(
             return Err(invalid("flags must be 0"));
         }
         let port = port_number(port)?;
-        let found = engine_device(context)?.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;
-        output_sized(entry, size, gid_entry(&*engine_device(context)?, port, index, &found))
+        let device = engine_device(context)?;
+        let found = device.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;
+        output_sized(entry, size, gid_entry(&device, port, index, &found))
     })
 }
 

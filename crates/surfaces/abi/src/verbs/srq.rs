@@ -1,31 +1,14 @@
 //! Shared receive queues.
 
 use std::ffi::c_int;
-use std::sync::Arc;
 
 use softverbs_engine as engine;
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, destroy_as};
-use super::cq::{Cq, cq};
-use super::memory::Pd;
-use super::xrc::Xrcd;
-use crate::export::{Result, input, or_errno, or_null, output};
-use crate::handle::Handle;
-use crate::reason::{invalid, null, unsupported};
-
-pub(super) struct SrqState {
-    pub engine: Arc<engine::Srq>,
-    pub member: Membership,
-}
-
-pub(super) type Srq = Handle<ibv_srq, SrqState>;
-
-impl Member for SrqState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
+use super::context::destroy_as;
+use super::objects::{Cq, Pd, Srq, Xrcd, cq};
+use crate::errno::{Result, invalid, null, unsupported};
+use crate::export::{input, or_errno, or_null, output};
 
 fn attributes(srq: &engine::Srq) -> Result<ibv_srq_attr> {
     let engine::SrqAttr { max_wr, max_sge, limit } = srq.query()?;
@@ -38,9 +21,9 @@ fn create(
     xrc: Option<(&Xrcd, &Cq)>,
     init: &mut ibv_srq_init_attr,
 ) -> Result<*mut ibv_srq> {
-    let uses = [Some(&pd.member), xrc.map(|(xrcd, _)| &xrcd.member), xrc.map(|(_, cq)| &cq.member)];
-    pd.context()?.adopt(&uses, |member| {
-        let (ibv_srq_attr { max_wr, max_sge, .. }, tag) = (init.attr, member.id.into());
+    let uses = [Some(&pd.uobj), xrc.map(|(xrcd, _)| &xrcd.uobj), xrc.map(|(_, cq)| &cq.uobj)];
+    pd.context()?.create_object(&uses, |uobj| {
+        let (ibv_srq_attr { max_wr, max_sge, .. }, tag) = (init.attr, uobj.id.into());
         let engine = match xrc {
             Some((xrcd, cq)) => {
                 xrcd.engine.create_srq((&pd.engine, &cq.engine), max_wr, max_sge, tag)
@@ -49,13 +32,13 @@ fn create(
         }?;
         init.attr = ibv_srq_attr { srq_limit: init.attr.srq_limit, ..attributes(&engine)? };
         let public = ibv_srq {
-            context: member.context,
+            context: uobj.context,
             srq_context: init.srq_context,
             pd: pd.public(),
-            handle: member.id,
+            handle: uobj.id,
             ..ibv_srq::default()
         };
-        Ok((public, SrqState { engine, member }))
+        Ok(Srq::parts(public, engine, (), uobj))
     })
 }
 
@@ -75,19 +58,19 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
     or_null(|| unsafe {
         let &ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. } = input(init)?;
         let for_xrc = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
-        let xrc =
-            match if comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 { IBV_SRQT_BASIC } else { srq_type } {
-                _ if comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED => {
-                    return Err(unsupported("comp_mask has bits that are not known"));
-                }
-                IBV_SRQT_BASIC => None,
-                IBV_SRQT_XRC if comp_mask & for_xrc != for_xrc => {
-                    return Err(invalid("an XRC SRQ needs an XRC domain and a CQ"));
-                }
-                IBV_SRQT_XRC => Some((Xrcd::get((*init).xrcd)?, cq((*init).cq)?)),
-                _ => return Err(unsupported("the device has only basic and XRC SRQs")),
-            };
-        if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || Pd::get(pd)?.member.context != context {
+        let kind = if comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 { IBV_SRQT_BASIC } else { srq_type };
+        let xrc = match kind {
+            _ if comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED => {
+                return Err(unsupported("comp_mask has bits that are not known"));
+            }
+            IBV_SRQT_BASIC => None,
+            IBV_SRQT_XRC if comp_mask & for_xrc != for_xrc => {
+                return Err(invalid("an XRC SRQ needs an XRC domain and a CQ"));
+            }
+            IBV_SRQT_XRC => Some((Xrcd::get((*init).xrcd)?, cq((*init).cq)?)),
+            _ => return Err(unsupported("the device has only basic and XRC SRQs")),
+        };
+        if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || Pd::get(pd)?.uobj.context != context {
             return Err(invalid("the SRQ needs IBV_SRQ_INIT_ATTR_PD, with a PD of this context"));
         }
         let mut plain = ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr };
@@ -120,18 +103,12 @@ pub(crate) unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_
 pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
     // SAFETY: the caller passes an SRQ and room for its number.
     or_errno(|| unsafe {
-        output(
-            number,
-            Srq::get(srq)?
-                .engine
-                .number()
-                .ok_or_else(|| unsupported("only an XRC SRQ has a number"))?
-                .get(),
-        )
+        let srqn = Srq::get(srq)?.engine.number();
+        output(number, srqn.ok_or_else(|| unsupported("only an XRC SRQ has a number"))?.get())
     })
 }
 
 pub(crate) unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the caller gives up an SRQ.
-    unsafe { destroy_as::<_, SrqState>(engine::Call::DestroySrq, srq) }
+    unsafe { destroy_as(engine::Call::DestroySrq, srq.cast::<Srq>()) }
 }

@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use softverbs_sys::IBV_FORK_UNNEEDED;
 
-use crate::export::{Errno, guarded};
+use crate::errno::{Errno, null};
+use crate::export::guarded;
 use crate::paths::real_path;
-use crate::reason::null;
 
 // No page is pinned, so copy-on-write after `fork` cannot part a region from its memory and there
 // is nothing to prepare.

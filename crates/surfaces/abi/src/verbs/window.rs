@@ -7,27 +7,13 @@ use softverbs_engine::verbs::{Access, Bind, Data, KeyChange, Operation, SendRequ
 use softverbs_engine::wire::Key;
 use softverbs_sys::*;
 
-use super::context::{Member, Membership, destroy};
-use super::memory::Pd;
-use super::post::send_flags;
-use super::qp::qp;
-use crate::export::{Result, fast_errno, input, or_null};
-use crate::handle::Handle;
-use crate::reason::invalid;
+use super::context::{Object, destroy};
+use super::convert::send_flags;
+use super::objects::{Pd, qp};
+use crate::errno::{Result, invalid};
+use crate::export::{fast_errno, input, or_null};
 
-struct MwState {
-    engine: engine::Mw,
-    kind: WindowType,
-    member: Membership,
-}
-
-type Mw = Handle<ibv_mw, MwState>;
-
-impl Member for MwState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
+type Mw = Object<ibv_mw, engine::Mw, WindowType>;
 
 pub(super) unsafe extern "C" fn alloc_mw(pointer: *mut ibv_pd, r#type: u32) -> *mut ibv_mw {
     or_null(|| {
@@ -38,23 +24,21 @@ pub(super) unsafe extern "C" fn alloc_mw(pointer: *mut ibv_pd, r#type: u32) -> *
             IBV_MW_TYPE_2 => WindowType::Two,
             _ => return Err(invalid("a window's type is IBV_MW_TYPE_1 or IBV_MW_TYPE_2")),
         };
-        pd.context()?.adopt(&[Some(&pd.member)], |member| {
+        pd.context()?.create_object(&[Some(&pd.uobj)], |uobj| {
             let engine = pd.engine.alloc_mw(kind)?;
-            let (context, handle, rkey) = (member.context, member.id, engine.key().0);
-            Ok((
-                ibv_mw { context, pd: pointer, rkey, handle, r#type },
-                MwState { engine, kind, member },
-            ))
+            let (context, handle, rkey) = (uobj.context, uobj.id, engine.key().0);
+            let public = ibv_mw { context, pd: pointer, rkey, handle, r#type };
+            Ok(Mw::parts(public, engine, kind, uobj))
         })
     })
 }
 
 pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the caller gives up a window.
-    unsafe { destroy::<_, MwState>(mw) }
+    unsafe { destroy(mw.cast::<Mw>()) }
 }
 
-/// Each type of window has its own way to be bound; `kind` is the type that this one is for.
+/// Translates a bind. `kind` is the type of window that the caller's verb may bind.
 pub(super) unsafe fn binding(
     (mw, kind): (*mut ibv_mw, WindowType),
     rkey: u32,
@@ -63,7 +47,7 @@ pub(super) unsafe fn binding(
     // SAFETY: the caller passes a window, and a region unless the length is 0.
     let (mw, region) =
         unsafe { (Mw::get(mw)?, if info.length == 0 { 0 } else { input(info.mr)?.lkey }) };
-    if mw.kind != kind {
+    if mw.extra != kind {
         return Err(invalid(
             "ibv_bind_mw binds windows of type 1, and IBV_WR_BIND_MW those of type 2",
         ));

@@ -3,26 +3,13 @@
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 
-use softverbs_engine::{self as engine, OpenMode};
+use softverbs_engine::OpenMode;
 use softverbs_sys::*;
 
-use super::context::{Kept, Member, Membership, context, destroy};
-use crate::export::{Errno, Result, input, or_null};
-use crate::handle::Handle;
-use crate::reason::invalid;
-
-pub(super) struct XrcdState {
-    pub engine: engine::Xrcd,
-    pub member: Membership,
-}
-
-pub(super) type Xrcd = Handle<ibv_xrcd, XrcdState>;
-
-impl Member for XrcdState {
-    fn membership(&self) -> &Membership {
-        &self.member
-    }
-}
+use super::context::{Internal, context, destroy};
+use super::objects::Xrcd;
+use crate::errno::{Errno, Result, invalid};
+use crate::export::{input, or_null};
 
 pub(crate) unsafe extern "C" fn open_xrcd(
     pointer: *mut ibv_context,
@@ -47,20 +34,20 @@ pub(crate) unsafe extern "C" fn open_xrcd(
             fd @ 0.. => Some((unsafe { BorrowedFd::borrow_raw(fd) }, mode)),
             _ => return Err(Errno(libc::EBADF).because("fd must be a descriptor or -1")),
         };
-        context.adopt(&[], |member| {
+        context.create_object(&[], |uobj| {
             let engine = context.engine.open_xrcd(file)?;
-            Ok((ibv_xrcd { context: pointer }, XrcdState { engine, member }))
+            Ok(Xrcd::parts(ibv_xrcd { context: pointer }, engine, (), uobj))
         })
     })
 }
 
 pub(super) unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
     // SAFETY: the caller gives up a domain.
-    unsafe { destroy::<_, XrcdState>(xrcd) }
+    unsafe { destroy(xrcd.cast::<Xrcd>()) }
 }
 
 /// For an XRC domain that the library keeps for itself.
-pub(crate) unsafe fn keep_xrcd(xrcd: *mut ibv_xrcd) -> Result<Kept<ibv_xrcd>> {
+pub(crate) unsafe fn internal_xrcd(xrcd: *mut ibv_xrcd) -> Result<Internal<ibv_xrcd>> {
     // SAFETY: the caller passes an XRC domain.
-    unsafe { Kept::new::<XrcdState>(xrcd) }
+    unsafe { Xrcd::get(xrcd) }.map(Internal::new)
 }

@@ -6,9 +6,8 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use softverbs_rds::{Atomic, Cookie, KeyUse, Message, Operation, Socket, Span};
 
 use super::SOL_RDS;
-use crate::export::{Errno, Result};
-use crate::reason::invalid;
-use crate::sockets::{FAULT, Outgoing};
+use crate::errno::{Errno, FAULT, Result, invalid};
+use crate::sockets::message::Outgoing;
 
 const RDMA_ARGS: c_int = 1;
 pub const RDMA_DEST: c_int = 2;

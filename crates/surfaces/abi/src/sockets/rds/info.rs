@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use softverbs_rds::{ConnectionReport, LinkState, Report, SocketReport, Transport};
 
-use crate::export::{Errno, Result};
+use crate::errno::{Errno, Result};
 use crate::sockets::options::NO_SUCH_OPTION;
 
 pub const NAMES: RangeInclusive<c_int> = 10000..=10017;

@@ -17,10 +17,10 @@ use softverbs::keeper::{Channel, lock};
 use softverbs_rds::{Datagram, Message, Notification, Received};
 
 use self::control::Attachments;
-use super::{
-    Address, FAULT, Identity, Incoming, Opened, Outgoing, Sleep, Socket, WOULD_BLOCK, address,
-};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED};
+use super::message::{Incoming, Outgoing};
+use super::{Identity, Opened, Sleep, Socket};
+use crate::address::{self, SockAddr};
+use crate::errno::{Errno, FAULT, INVALID, Result, UNSUPPORTED, WOULD_BLOCK};
 
 const SOL_RDS: c_int = 276;
 const SIOCRDSSETTOS: c_ulong = 0x89e0;
@@ -112,17 +112,17 @@ impl Socket for Rds {
         Ok(self.socket.connect(peer)?)
     }
 
-    fn local_address(&self) -> Result<Address> {
+    fn local_address(&self) -> Result<SockAddr> {
         Ok(match (self.socket.local_address(), self.socket.peer_address()) {
             (Some(bound), _) => bound.into(),
             (None, Some(SocketAddr::V4(_))) => SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into(),
             (None, Some(SocketAddr::V6(_))) => SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)).into(),
-            (None, None) => Address::from_bytes(&[0; size_of::<libc::sockaddr_in>()]),
+            (None, None) => SockAddr::from_bytes(&[0; size_of::<libc::sockaddr_in>()]),
         })
     }
 
-    fn peer_address(&self) -> Result<Address> {
-        self.socket.peer_address().map(Address::from).ok_or(Errno(libc::ENOTCONN))
+    fn peer_address(&self) -> Result<SockAddr> {
+        self.socket.peer_address().map(SockAddr::from).ok_or(Errno(libc::ENOTCONN))
     }
 
     fn send(&self, outgoing: &Outgoing<'_>) -> Result<usize> {

@@ -8,9 +8,8 @@ use softverbs_rds::{Buffer, Cookie, Flag, Socket, Transport};
 
 use super::SOL_RDS;
 use super::control::{register, words};
-use crate::export::{Errno, INVALID, Result, UNSUPPORTED};
-use crate::reason::invalid;
-use crate::sockets::address;
+use crate::address;
+use crate::errno::{Errno, INVALID, Result, UNSUPPORTED, invalid};
 use crate::sockets::options::{NO_SUCH_OPTION, int};
 
 const CANCEL_SENT_TO: c_int = 1;

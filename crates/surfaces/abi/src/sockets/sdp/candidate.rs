@@ -9,8 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::stored::Stored;
-use crate::export::Result;
-use crate::sockets::{Accepted, Address, Identity, Incoming, NATIVE, Outgoing, Socket};
+use crate::address::SockAddr;
+use crate::errno::Result;
+use crate::sockets::message::{Incoming, Outgoing};
+use crate::sockets::{Accepted, Identity, NATIVE, Socket};
 
 pub(super) struct Candidate {
     identity: Identity,
@@ -103,11 +105,11 @@ impl Socket for Candidate {
         Err(NATIVE)
     }
 
-    fn local_address(&self) -> Result<Address> {
+    fn local_address(&self) -> Result<SockAddr> {
         Err(NATIVE)
     }
 
-    fn peer_address(&self) -> Result<Address> {
+    fn peer_address(&self) -> Result<SockAddr> {
         Err(NATIVE)
     }
 

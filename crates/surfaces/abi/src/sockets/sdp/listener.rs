@@ -10,10 +10,11 @@ use arc_swap::ArcSwapOption;
 use softverbs_sdp::{self as sdp, SharedConnection, Stream, accept_shared};
 
 use super::{errno, leaving, tcp};
-use crate::export::{INVALID, Result};
+use crate::address::SockAddr;
+use crate::errno::{INVALID, Result, WOULD_BLOCK, checked};
 use crate::rsocket::sleep::poll_ordinary;
 use crate::sockets::kept::Kept;
-use crate::sockets::{Address, NATIVE, WOULD_BLOCK, checked, table};
+use crate::sockets::{NATIVE, table};
 
 /// How long the connections that are being made are waited for when a listener returns to TCP.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,7 +36,7 @@ pub(super) struct Listener {
 pub(super) enum Connection {
     Own(Stream),
     Shared(SharedConnection),
-    Tcp(OwnedFd, Address),
+    Tcp(OwnedFd, SockAddr),
 }
 
 fn shows(descriptor: BorrowedFd<'_>, events: i16, limit: Duration) -> bool {
@@ -202,5 +203,5 @@ fn accept_tcp(listener: BorrowedFd<'_>) -> Result<Connection> {
         let (from, flags) = (bytes.as_mut_ptr(), libc::SOCK_CLOEXEC);
         tcp::owned(libc::syscall(libc::SYS_accept4, fd, from, &raw mut len, flags) as c_int)
     }?;
-    Ok(Connection::Tcp(descriptor, Address::from_bytes(&bytes[..len as usize])))
+    Ok(Connection::Tcp(descriptor, SockAddr::from_bytes(&bytes[..len as usize])))
 }

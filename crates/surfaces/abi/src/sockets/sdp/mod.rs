@@ -18,7 +18,7 @@ use softverbs_sdp::{Options, Rules, describe, is_shared};
 use self::socket::Sdp;
 use super::table::{self, offered};
 use super::{Identity, NATIVE, Opened};
-use crate::export::{Errno, Result};
+use crate::errno::{Errno, Result};
 
 pub(super) const AF_SDP: c_int = 27;
 /// Linux's default for `net.core.somaxconn`.

@@ -21,8 +21,9 @@ use super::socket::Sdp;
 use super::stacks::stack_for;
 use super::stored::Stored;
 use super::{backlog, default_options, tcp};
-use crate::export::{Errno, Result};
-use crate::sockets::{Identity, NATIVE, Socket, address, checked, table};
+use crate::address;
+use crate::errno::{Errno, Result, checked};
+use crate::sockets::{Identity, NATIVE, Socket, table};
 
 /// How long a host may stay silent before TCP is tried. One without softverbs never answers.
 const PATIENCE: Duration = Duration::from_secs(1);

@@ -16,13 +16,11 @@ use super::listener::{Connection, Listener};
 use super::stacks::stack_for;
 use super::stored::Stored;
 use super::{AF_SDP, backlog, default_options, errno, tcp};
-use crate::export::{Errno, INVALID, Result};
-use crate::reason::{invalid, unsupported};
+use crate::address::{self, SockAddr};
+use crate::errno::{Errno, FAULT, INVALID, Result, WOULD_BLOCK, invalid, unsupported};
+use crate::sockets::message::{Incoming, Outgoing};
 use crate::sockets::options::put;
-use crate::sockets::{
-    Accepted, Address, FAULT, Identity, Incoming, NATIVE, Opened, Outgoing, Sleep, Socket,
-    WOULD_BLOCK, address,
-};
+use crate::sockets::{Accepted, Identity, NATIVE, Opened, Sleep, Socket};
 
 const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
 const SIOCATMARK: c_ulong = 0x8905;
@@ -339,12 +337,12 @@ impl Socket for Sdp {
         Ok(())
     }
 
-    fn local_address(&self) -> Result<Address> {
+    fn local_address(&self) -> Result<SockAddr> {
         let known = self.addresses().map(|it| it.0).or(self.listener.get().map(|it| it.address));
         Ok(known.or(self.bound.get().copied()).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()).into())
     }
 
-    fn peer_address(&self) -> Result<Address> {
+    fn peer_address(&self) -> Result<SockAddr> {
         Ok(self.addresses().ok_or(NOT_CONNECTED)?.1.into())
     }
 

@@ -10,7 +10,8 @@ use softverbs::Backend;
 use softverbs_sdp::{Stack, WeakStack};
 
 use super::leaving;
-use crate::export::{Errno, Result, quietly};
+use crate::errno::{Errno, Result};
+use crate::export::quietly;
 use crate::sockets::table;
 
 /// It takes no lock, which a fork could leave held.

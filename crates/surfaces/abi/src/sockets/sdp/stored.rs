@@ -12,7 +12,7 @@ use arc_swap::ArcSwap;
 use libc::SOL_SOCKET;
 
 use super::tcp;
-use crate::export::Result;
+use crate::errno::Result;
 use crate::sockets::options::put;
 
 /// No option that can be read back is longer.

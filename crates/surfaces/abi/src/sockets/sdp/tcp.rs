@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use softverbs_os::Fd;
 use softverbs_sdp::SpillableFd;
 
-use crate::export::Result;
-use crate::sockets::{Address, address, checked};
+use crate::address::{self, SockAddr};
+use crate::errno::{Result, checked};
 
 /// How long a connection to a listener of this host may take, as a `timeval`.
 const CONNECT_TIMEOUT: [u64; 2] = [1, 0];
@@ -87,7 +87,7 @@ pub(super) fn shut(socket: BorrowedFd<'_>, how: c_int) {
 
 /// Makes `bind` or `connect`.
 fn call_with(call: libc::c_long, socket: &OwnedFd, address: SocketAddr) -> Result<()> {
-    let (fd, address) = (socket.as_raw_fd(), Address::from(address));
+    let (fd, address) = (socket.as_raw_fd(), SockAddr::from(address));
     let bytes = address.as_bytes();
     // SAFETY: the address has that length.
     checked(unsafe { libc::syscall(call, fd, bytes.as_ptr(), bytes.len()) }).map(drop)

@@ -1,15 +1,83 @@
-//! Why a call failed, for `--explain`.
+//! Error numbers, and the reasons that `--explain` prints for them.
 //!
-//! An [`Errno`] stays a bare number. Whoever makes one leaves its reason with the thread, and the
-//! barrier that returns it to C prints that.
+//! An [`Errno`] is a bare number. The code that makes one stores its reason in a thread-local
+//! variable, and the panic barrier that returns the number to C prints that reason.
 
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::fmt::Display;
 
-use softverbs_engine::explain;
+use softverbs_engine::verbs::PostError;
+use softverbs_engine::{self as engine, cm, explain};
 
-use crate::export::{Errno, INVALID, UNSUPPORTED};
+/// A value for `errno`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Errno(pub c_int);
+
+pub(crate) type Result<T> = std::result::Result<T, Errno>;
+
+pub(crate) const INVALID: Errno = Errno(libc::EINVAL);
+pub(crate) const UNSUPPORTED: Errno = Errno(libc::EOPNOTSUPP);
+pub(crate) const FAULT: Errno = Errno(libc::EFAULT);
+pub(crate) const WOULD_BLOCK: Errno = Errno(libc::EAGAIN);
+
+impl Errno {
+    /// The calling thread's `errno`.
+    pub(crate) fn last() -> Self {
+        std::io::Error::last_os_error().into()
+    }
+
+    pub(crate) fn set(self) {
+        // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
+        unsafe { *libc::__errno_location() = self.0 };
+    }
+}
+
+impl From<std::io::Error> for Errno {
+    fn from(error: std::io::Error) -> Self {
+        Self(error.raw_os_error().unwrap_or(libc::EIO))
+    }
+}
+
+impl From<engine::Error> for Errno {
+    #[cold]
+    fn from(error: engine::Error) -> Self {
+        if let engine::Error::Settings(_) = error {
+            engine::explain::enable_from_env();
+        }
+        Self(error.errno()).advised(&error, error.fix())
+    }
+}
+
+impl From<PostError> for Errno {
+    fn from(error: PostError) -> Self {
+        engine::Error::from(error).into()
+    }
+}
+
+impl From<cm::Error> for Errno {
+    fn from(error: cm::Error) -> Self {
+        use cm::Error;
+        let errno = Self(match &error {
+            Error::AddressInUse(_) => libc::EADDRINUSE,
+            Error::WildcardInUse(_) | Error::NoPort | Error::ForeignAddress(_) => {
+                libc::EADDRNOTAVAIL
+            }
+            Error::NoDevice(_) => libc::ENODEV,
+            Error::AlreadyEstablished => libc::EISCONN,
+            Error::PortSpace(_) => libc::EOPNOTSUPP,
+            Error::Device(error) => error.errno(),
+            Error::System(error) => error.raw_os_error().unwrap_or(libc::EIO),
+            _ => libc::EINVAL,
+        });
+        errno.advised(&error, error.fix())
+    }
+}
+
+/// Turns the negative result of a failed system call into its `errno`.
+pub(crate) fn checked<T: Default + PartialOrd>(result: T) -> Result<T> {
+    if result < T::default() { Err(Errno::last()) } else { Ok(result) }
+}
 
 struct Reason {
     errno: Errno,
@@ -60,26 +128,26 @@ impl Errno {
         reason.map_or(self, |it| self.advised(format_args!("{prefix}{}", it.text), it.fix))
     }
 
-    /// Explains that the call whose body has the type `body` returns this.
+    /// Prints why a call fails with this error. `body` is the type name of the call's closure.
     #[cold]
     pub(crate) fn report(self, body: &str) {
         if !explain::is_explaining() {
             return;
         }
         let (call, reason) = (call_of(body), take().filter(|reason| reason.errno == self));
-        // These say "later" or "none", and are no failures.
+        // These mean "try later" or "there is none", which are ordinary answers.
         let answers = [libc::EAGAIN, libc::EINTR, libc::EINPROGRESS, libc::EALREADY, libc::ENODATA];
         // Programs look for files that only some adapters have.
-        let is_look = ["redirect_path", "ibv_read_sysfs_file"].contains(&call.as_str());
-        if !is_look && (reason.is_some() || !answers.contains(&self.0)) {
+        let is_probe = ["redirect_path", "ibv_read_sysfs_file"].contains(&call.as_str());
+        if !is_probe && (reason.is_some() || !answers.contains(&self.0)) {
             let (text, fix) = reason.map(|reason| (reason.text, reason.fix)).unzip();
-            explain::failed_call(&call, &words(self.0), text.as_deref(), fix.flatten());
+            explain::failed_call(&call, &name_and_text(self.0), text.as_deref(), fix.flatten());
         }
     }
 }
 
 /// As in "EINVAL (Invalid argument)".
-fn words(errno: c_int) -> String {
+fn name_and_text(errno: c_int) -> String {
     macro_rules! name {
         ($($name:ident)*) => {
             match errno {
@@ -98,7 +166,7 @@ fn words(errno: c_int) -> String {
 }
 
 /// The C structure that the type `C` stands for.
-pub(crate) fn structure<C>() -> &'static str {
+pub(crate) fn c_struct_name<C>() -> &'static str {
     structure_in(std::any::type_name::<C>())
 }
 
@@ -106,8 +174,8 @@ fn structure_in(path: &str) -> &str {
     path.rsplit("::").next().unwrap_or(path).trim_end_matches("_ex")
 }
 
-/// The name of a closure's type has the function that it is written in, which spares every export
-/// from naming itself. In that of a shared helper, the export's closure is the first.
+/// Finds the C function's name in the type name of its closure, so that no export has to pass its
+/// own name. If a shared helper wraps the closure, the export's is the first in the type name.
 fn call_of(body: &str) -> String {
     let path = body.split("::{{closure}}").next().unwrap_or(body);
     if let Some((_, arguments)) =

@@ -1,13 +1,12 @@
-//! Socket addresses as programs pass them, with their lengths.
+//! Socket addresses, between their C form and Rust's.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV6};
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
+use softverbs_sys::AF_IB;
 
-use super::FAULT;
-use crate::export::{Errno, Result};
-use crate::rdmacm::address::{from_c, store};
-use crate::reason::invalid;
+use crate::errno::{Errno, FAULT, Result, invalid, null};
+use crate::export::{bytes, bytes_mut};
 
 const MAX_LEN: usize = size_of::<sockaddr_storage>();
 /// A `sockaddr_in6` of RFC 2133, which has no scope.
@@ -15,12 +14,12 @@ const SHORT_V6_LEN: usize = 24;
 
 /// The bytes of a `sockaddr`.
 #[derive(Clone, Copy)]
-pub(crate) struct Address {
+pub(crate) struct SockAddr {
     storage: sockaddr_storage,
     len: usize,
 }
 
-impl Address {
+impl SockAddr {
     /// Bytes beyond the longest address are dropped.
     pub fn from_bytes(bytes: &[u8]) -> Self {
         // SAFETY: all zeros is a valid address.
@@ -47,7 +46,7 @@ impl Address {
             let len = len.as_mut().ok_or(FAULT)?;
             let room =
                 usize::try_from(len.cast_signed()).map_err(|_| invalid("addrlen is negative"))?;
-            let into = super::message::bytes_mut(to.cast(), room.min(self.len))?;
+            let into = bytes_mut(to.cast(), room.min(self.len))?;
             into.as_mut_ptr().copy_from((&raw const self.storage).cast(), into.len());
             *len = self.len as socklen_t;
         }
@@ -55,7 +54,7 @@ impl Address {
     }
 }
 
-impl From<SocketAddr> for Address {
+impl From<SocketAddr> for SockAddr {
     fn from(address: SocketAddr) -> Self {
         let mut this = Self::from_bytes(&[]);
         store(address, &mut this.storage);
@@ -80,7 +79,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<SocketAddr> {
     if bytes.len() < needed {
         return Err(invalid("addrlen is too short for the family"));
     }
-    let padded = Address::from_bytes(bytes);
+    let padded = SockAddr::from_bytes(bytes);
     // SAFETY: the storage is as long as any address.
     unsafe { from_c((&raw const padded.storage).cast()) }
 }
@@ -90,10 +89,62 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<SocketAddr> {
 /// # Safety
 ///
 /// `address` must be null or have `len` bytes.
-pub(super) unsafe fn given<'a>(address: *const sockaddr, len: socklen_t) -> Result<&'a [u8]> {
+pub(crate) unsafe fn given<'a>(address: *const sockaddr, len: socklen_t) -> Result<&'a [u8]> {
     if len as usize > MAX_LEN {
         return Err(invalid("addrlen is longer than any address"));
     }
     // SAFETY: the caller's promise.
-    unsafe { super::message::bytes(address.cast(), len as usize) }
+    unsafe { bytes(address.cast(), len as usize) }
+}
+
+/// # Safety
+///
+/// `address` must be null, or as long as its family says.
+pub(crate) unsafe fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
+    if address.is_null() {
+        return Err(null());
+    }
+    // SAFETY: the caller's promise. A `sockaddr` is aligned less strictly than the other two.
+    unsafe {
+        match (*address).sa_family.into() {
+            libc::AF_INET => {
+                let v4 = address.cast::<sockaddr_in>().read_unaligned();
+                Ok((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into())
+            }
+            libc::AF_INET6 => {
+                let v6 = address.cast::<sockaddr_in6>().read_unaligned();
+                let (ip, port) = (v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port));
+                Ok(SocketAddrV6::new(ip, port, v6.sin6_flowinfo, v6.sin6_scope_id).into())
+            }
+            AF_IB => Err(Errno(libc::EAFNOSUPPORT).because("the device has no AF_IB addresses")),
+            _ => Err(invalid("sa_family is neither AF_INET nor AF_INET6")),
+        }
+    }
+}
+
+pub(crate) fn store(address: SocketAddr, storage: &mut sockaddr_storage) {
+    let storage = std::ptr::from_mut(storage);
+    match address {
+        SocketAddr::V4(address) => {
+            let v4 = sockaddr_in {
+                sin_family: libc::AF_INET as _,
+                sin_port: address.port().to_be(),
+                sin_addr: libc::in_addr { s_addr: u32::from_ne_bytes(address.ip().octets()) },
+                sin_zero: [0; 8],
+            };
+            // SAFETY: the storage has the size and alignment for any address.
+            unsafe { storage.cast::<sockaddr_in>().write(v4) }
+        }
+        SocketAddr::V6(address) => {
+            let v6 = sockaddr_in6 {
+                sin6_family: libc::AF_INET6 as _,
+                sin6_port: address.port().to_be(),
+                sin6_flowinfo: address.flowinfo(),
+                sin6_addr: libc::in6_addr { s6_addr: address.ip().octets() },
+                sin6_scope_id: address.scope_id(),
+            };
+            // SAFETY: as above.
+            unsafe { storage.cast::<sockaddr_in6>().write(v6) }
+        }
+    }
 }

@@ -1,0 +1,64 @@
+//! Events that the program holds, until it acknowledges them.
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use softverbs_engine::explain::Debt;
+use softverbs_os::lock;
+use softverbs_sys::*;
+
+use crate::errno::Result;
+use crate::handle::Handle;
+
+const ACKNOWLEDGE: &str = "rdma_ack_cm_event";
+
+pub(super) type CmEvent = Handle<rdma_cm_event, EventState>;
+
+pub(super) struct EventState {
+    _private_data: Vec<u8>,
+    owner: Arc<Unacknowledged>,
+    /// None for the event of a synchronous id, which we acknowledge.
+    _debt: Option<Debt>,
+}
+
+/// How many of an id's events the program holds. A request counts against its listener.
+#[derive(Default)]
+pub(super) struct Unacknowledged {
+    count: Mutex<usize>,
+    changed: Condvar,
+}
+
+impl Unacknowledged {
+    pub fn wait_for_none(&self) {
+        let waiting = |count: &mut usize| *count > 0;
+        let waited = self.changed.wait_timeout_while(lock(&self.count), Debt::PATIENCE, waiting);
+        let count = waited.unwrap_or_else(PoisonError::into_inner).0;
+        if *count > 0 {
+            Debt::new(ACKNOWLEDGE).overdue(*count as u64);
+        }
+        drop(self.changed.wait_while(count, waiting));
+    }
+}
+
+impl EventState {
+    /// Counts a new event against the id that has `owner`.
+    pub fn new(private_data: Vec<u8>, owner: &Arc<Unacknowledged>, synchronous: bool) -> Self {
+        *lock(&owner.count) += 1;
+        let _debt = (!synchronous).then(|| Debt::new(ACKNOWLEDGE));
+        Self { _private_data: private_data, owner: owner.clone(), _debt }
+    }
+}
+
+impl Drop for EventState {
+    fn drop(&mut self) {
+        *lock(&self.owner.count) -= 1;
+        self.owner.changed.notify_all();
+    }
+}
+
+/// # Safety
+///
+/// `event` must be null or be one that we made, and not be used again.
+pub(super) unsafe fn acknowledge(event: *mut rdma_cm_event) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { CmEvent::get(event).map(drop).map(|()| CmEvent::destroy(event)) }
+}

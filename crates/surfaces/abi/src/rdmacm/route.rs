@@ -1,0 +1,33 @@
+//! GIDs and path records in their C form.
+
+use softverbs_engine::wire::cm::Path;
+use softverbs_engine::wire::roce::DEFAULT_PKEY;
+use softverbs_engine::wire::{Gid, Mtu};
+use softverbs_sys::{ibv_gid, ibv_sa_path_rec};
+
+pub(super) fn gid_to_c(gid: Gid) -> ibv_gid {
+    ibv_gid { raw: gid.0 }
+}
+
+pub(super) fn path_to_c(path: &Path, mtu: Mtu) -> ibv_sa_path_rec {
+    const EXACTLY: u8 = 2;
+    ibv_sa_path_rec {
+        dgid: gid_to_c(path.remote_gid),
+        sgid: gid_to_c(path.local_gid),
+        flow_label: path.flow_label.to_be(),
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        reversible: 1,
+        numb_path: 1,
+        pkey: DEFAULT_PKEY,
+        sl: path.service_level,
+        mtu_selector: EXACTLY,
+        mtu: mtu.code(),
+        rate_selector: EXACTLY,
+        rate: path.packet_rate,
+        packet_life_time_selector: EXACTLY,
+        // One way, so half the time-out.
+        packet_life_time: path.local_ack_timeout.saturating_sub(1),
+        ..ibv_sa_path_rec::default()
+    }
+}
