@@ -1,14 +1,10 @@
 //! Why a call on an id failed.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
-
 use softverbs_proto::cm as proto;
 use softverbs_proto::verbs::QpType;
 use softverbs_wire::cm::{self as wire, PortSpace};
-
-use super::record::Phase;
-
+use std::net::{IpAddr, SocketAddr};
+use std::{fmt, io};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -80,5 +76,30 @@ impl From<wire::Error> for Error {
 impl From<rustix::io::Errno> for Error {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::System(errno.into())
+    }
+}
+
+/// How far an id has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Unbound,
+    Bound,
+    Listening,
+    AddressResolved,
+    RouteResolved,
+    /// From the request onwards. The connection's own CM knows more.
+    Connecting,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Unbound => "not bound",
+            Self::Bound => "only bound",
+            Self::Listening => "listening",
+            Self::AddressResolved => "resolved to an address but not to a route",
+            Self::RouteResolved => "resolved but not connecting",
+            Self::Connecting => "in use for a connection",
+        })
     }
 }

@@ -1,27 +1,34 @@
-//! What the connection manager uses of its device: addresses, the fabric and the progress thread.
+//! The device as the connection manager sees it. No other file here uses the device's internals.
 
+use std::any::Any;
+use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Weak};
+use std::ops::Deref;
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use rustix::event::epoll::EventFlags;
-use softverbs_proto::cm::{self as proto, Peer, Transmit};
+use rustix::io::Errno;
+use softverbs_proto::cm::{self as proto, Adapter, Peer, QpPaths, Slot, Transmit};
+use softverbs_proto::iwarp::{self, Options};
 use softverbs_proto::time::Time;
-use softverbs_wire::cm::{CommId, ServiceId};
-use softverbs_wire::{Gid, Mtu};
+use softverbs_proto::verbs::{Address, Discard, Steward};
+use softverbs_wire::cm::{AprStatus, CommId, Path, ServiceId, Spares};
+use softverbs_wire::{Gid, Mtu, Qpn};
 
-use super::{Error, Result, Service, State};
-use crate::Device;
-use crate::mad::{MadPath, Notice};
+use crate::cm::{Error, Result};
+use crate::explain::Diagnosis;
+use crate::fault::{Direction, Fate, Occasion, Site};
+use crate::iwarp::Connection;
+use crate::iwarp::tcp::{self, Tap};
+use crate::mad::{Agent, MadPath, Notice};
 use crate::node::Node;
-use crate::os::{self, fork::Fd};
+use crate::os::fork::Fd;
 use crate::progress::{Reactor, Wake, Watch};
-use crate::shm::{Fabric, Slot};
+use crate::qp::QpShared;
 use crate::udp::Wire;
-
-/// How long a descriptor is left alone when there was no way to deal with it.
-const PAUSE: Duration = Duration::from_millis(100);
+use crate::{Device, Qp};
+pub(crate) use crate::{fault::REORDER_WAIT, limits::MAX_READ_DEPTH, udp::DEFAULT_HOP_LIMIT};
 
 /// The port and GID that an id's address stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +46,7 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Gives a link-local address this interface as its scope.
-    pub(super) fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
+    pub(crate) fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
         if let SocketAddr::V6(address) = &mut address
             && address.ip().is_unicast_link_local()
         {
@@ -47,41 +54,94 @@ impl Endpoint {
         }
         address
     }
+
+    /// The address vector of a path that begins here.
+    pub(crate) fn address_of(&self, path: &Path) -> Address {
+        Address {
+            dgid: path.remote_gid,
+            flow_label: path.flow_label,
+            sgid_index: self.gid_index,
+            hop_limit: path.hop_limit,
+            traffic_class: path.traffic_class,
+            is_global: true,
+            sl: path.service_level,
+            port: self.port,
+            ..Address::default()
+        }
+    }
 }
 
-pub(super) struct Host {
+#[derive(Clone)]
+pub(crate) struct Host {
     node: Weak<Node>,
     guid: u64,
-    pub reactor: Arc<Reactor>,
-    pub service: Weak<Service>,
+    reactor: Arc<Reactor>,
+    pub strict: bool,
+    pub mpa_options: Options,
+    /// How long each step of MPA's start-up may take.
+    pub mpa_timeout: Duration,
 }
 
-impl Host {
-    pub fn new(device: &Device, service: Weak<Service>) -> Self {
-        let node = &device.node;
-        Self {
+/// Returns the device's connection manager, which `new` makes on first use.
+pub(crate) fn service_of<S: Agent + 'static>(
+    device: &Device,
+    new: impl FnOnce(Host) -> S,
+) -> Result<Arc<S>> {
+    let node = device.node()?;
+    node.wire.keeper.join_early(node);
+    let cell: &OnceLock<Arc<S>> =
+        (&node.cm as &dyn Any).downcast_ref().expect("there is one CM type");
+    let service = cell.get_or_init(|| {
+        let service = Arc::new(new(Host {
             node: Arc::downgrade(node),
             guid: device.guid(),
             reactor: node.reactor.clone(),
-            service,
-        }
-    }
+            strict: node.settings.strict,
+            mpa_options: node.settings.mpa_options(),
+            mpa_timeout: node.settings.iwarp.timeout,
+        }));
+        node.mailbox.agent.get_or_init(|| service.clone());
+        service
+    });
+    Ok(service.clone())
+}
 
-    pub fn node(&self) -> Result<Arc<Node>> {
+/// Fails if the device was opened before this process was forked.
+pub(crate) fn check_not_inherited(device: &Device) -> Result<()> {
+    Ok(device.node().map(drop)?)
+}
+
+/// Tells a QP how many Reads and atomics its peer serves at once.
+pub(crate) fn note_peer_depth(qp: &Qp, depth: u8) {
+    qp.shared.note_peer_depth(depth);
+}
+
+impl Host {
+    fn node(&self) -> Result<Arc<Node>> {
         self.node.upgrade().ok_or(Error::Closed)
     }
 
-    pub fn is_iwarp(&self) -> bool {
-        self.node().is_ok_and(|node| node.settings.is_iwarp())
+    /// Returns the device's slot. The first call joins the fabric and starts the progress thread.
+    pub fn join(&self) -> Result<Slot> {
+        Ok(self.node()?.join()?.slot())
     }
 
-    /// Joins the fabric on first use.
-    pub fn fabric(&self) -> Result<Arc<Fabric>> {
-        Ok(self.node()?.join()?.clone())
+    /// The name of the abstract Unix socket that stands for `name` in the device's fabric.
+    pub fn socket_name(&self, name: impl Display) -> Result<String> {
+        Ok(format!("{}/cm/{name}", self.node()?.join()?.prefix()))
     }
 
-    pub fn slot(&self) -> Result<Slot> {
-        Ok(self.fabric()?.slot())
+    pub fn watch(&self, fd: Fd) -> Watch {
+        self.reactor.watch(fd)
+    }
+
+    /// Has the progress thread call `target` at `deadline`, unless it has been dropped by then.
+    pub fn wake_at(&self, deadline: Time, target: &Arc<impl Wake + 'static>) {
+        self.reactor.wake_at(deadline, Arc::downgrade(target) as _);
+    }
+
+    pub fn explain(&self, diagnosis: &Diagnosis) {
+        self.node().iter().for_each(|node| node.explain(diagnosis));
     }
 
     /// Every address of the device, the best first.
@@ -105,7 +165,7 @@ impl Host {
     }
 
     /// Whether a port has this very address.
-    pub fn has(&self, ip: IpAddr) -> bool {
+    pub fn has_address(&self, ip: IpAddr) -> bool {
         self.node.upgrade().is_some_and(|node| node.fresh_topology().entry(ip.into()).is_some())
     }
 
@@ -139,7 +199,7 @@ impl Host {
         self.node.upgrade().is_some_and(|node| node.uses_shared_memory(&node.fresh_topology(), gid))
     }
 
-    /// Readies the wire for the answers to a request from `source`.
+    /// Has the keeper receive RoCEv2 packets for `source`, so that answers to a request arrive.
     pub fn open_wire(&self, source: Gid) -> Result<()> {
         let node = self.node()?;
         let topology = node.ports.topology();
@@ -151,7 +211,7 @@ impl Host {
         Ok(node.wire.keeper.require(&node, entry).map(drop)?)
     }
 
-    /// Has requests from the wire for `service` at `addresses` brought here.
+    /// Has the keeper pass this process the requests from the wire for `service` at `addresses`.
     pub fn listen_on_wire(&self, service: ServiceId, addresses: &[IpAddr]) -> Result<()> {
         let node = self.node()?;
         let keeper = &node.wire.keeper;
@@ -169,13 +229,12 @@ impl Host {
 
     pub fn set_listening(&self, service: ServiceId, addresses: &[IpAddr], listening: bool) {
         if let Some(node) = self.node.upgrade() {
-            addresses
-                .iter()
-                .for_each(|&ip| node.wire.keeper.set_listening(service, ip.into(), listening));
+            let keeper = &node.wire.keeper;
+            addresses.iter().for_each(|&ip| keeper.set_listening(service, ip.into(), listening));
         }
     }
 
-    /// Leaves word of what to send for a connection if this process dies.
+    /// Gives the keeper the messages to send for a connection if this process dies.
     pub fn set_farewell(&self, id: CommId, farewells: &[Transmit]) {
         if let Some(node) = self.node.upgrade() {
             let farewells = farewells.iter().map(|each| (path_of(each), each.mad.bytes()));
@@ -183,92 +242,151 @@ impl Host {
         }
     }
 
-    /// A message that cannot be sent is as good as lost, and the CM sends it again.
+    /// A message that cannot be sent counts as lost, and the CM sends it again.
     pub fn send(&self, transmit: &Transmit) {
         let Some(node) = self.node.upgrade() else { return };
         let (path, mad) = (path_of(transmit), transmit.mad.bytes());
         match transmit.route.peer {
             Peer::Network => Wire::send_mad(&node, path, mad),
             Peer::Process(slot) => {
-                if let Some(Ok(false)) =
-                    node.fabric().map(|fabric| fabric.send_mad(slot, path, mad))
-                {
-                    // By way of the mailbox, so that what the process sent before it went is seen first.
+                if let Some(Ok(false)) = node.fabric().map(|it| it.send_mad(slot, path, mad)) {
+                    // The notice queues behind the messages that the process sent before it exited.
                     node.notify_agent(Notice::PeerExit(slot));
                 }
             }
         }
     }
 
-    pub fn wake_at(&self, deadline: Time) {
-        self.reactor.wake_at(deadline, self.service.clone());
+    pub fn has_faults(&self) -> bool {
+        self.node().is_ok_and(|node| node.faults.any())
     }
 
-    /// Calls `on_ready` whenever `fd` is readable. It returns false to be left in peace for a while.
-    pub fn watch(
+    /// What the injected faults do to a CM message of `len` bytes. Each call counts as a message.
+    pub fn fate(
         &self,
-        fd: Fd,
-        on_ready: impl Fn(&mut State, BorrowedFd) -> bool + Send + Sync + 'static,
-    ) -> Result<Watched> {
-        let watch = Arc::new(self.reactor.watch(fd));
-        let handler = Arc::new(Handler {
-            service: self.service.clone(),
-            watch: Arc::downgrade(&watch),
-            on_ready,
-        });
-        watch.start(&handler)?;
-        Ok(Watched { watch, _handler: handler })
+        direction: Direction,
+        name: &'static str,
+        ends: [Gid; 2],
+        len: usize,
+    ) -> Fate {
+        let (Ok(node), [local, remote]) = (self.node(), ends) else { return Fate::default() };
+        Fate::of(&node, Occasion::Cm(direction, name), &Site::between(&node, local, remote), len)
+    }
+
+    pub fn count_discard(&self, reason: Discard) {
+        self.node().iter().for_each(|node| node.counters.discard(reason));
+    }
+
+    /// Tells the process in `slot` that a fault has lost or delayed a message of its `connection`.
+    /// Returns false if the device has not joined the fabric.
+    pub fn report_lost_mad(&self, slot: Slot, connection: CommId) -> bool {
+        let Ok(node) = self.node() else { return false };
+        node.fabric().map(|fabric| fabric.report_lost_mad(slot, connection)).is_some()
+    }
+
+    fn qp(&self, qpn: Qpn) -> Option<impl Deref<Target = QpShared>> {
+        self.node.upgrade()?.qps.get(qpn)
+    }
+
+    /// Whether the QP has completions that came after the program found its CQ empty.
+    pub fn has_unpolled_completions(&self, qpn: Qpn) -> bool {
+        self.qp(qpn).is_some_and(|qp| qp.has_news())
+    }
+
+    pub fn idle_qp(&self, qpn: Qpn) -> Result<IdleQp> {
+        let qp = self.node()?.qps.get(qpn).filter(|qp| qp.enter_iwarp(|it, core| it.is_idle(core)));
+        let invalid = crate::Error::Invalid("the QP does not exist, or has been connected before");
+        Ok(IdleQp(qp.ok_or(invalid)?.me.clone()))
+    }
+
+    /// Starts to record a TCP connection in the capture, if there is one.
+    pub fn tap(&self, socket: impl AsFd, is_initiator: bool) -> Tap {
+        self.node().map(|node| Tap::new(&node, socket, is_initiator)).unwrap_or_default()
+    }
+}
+
+/// Addresses of different kinds cannot reach the same peers.
+fn kind_of(gid: Gid) -> (bool, bool, bool) {
+    let ip = gid.ip();
+    (ip.is_ipv4(), ip.is_loopback(), matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+}
+
+/// The device as the IB CM's path migration and failover see it.
+impl Adapter for Host {
+    fn paths(&mut self, qpn: Qpn, peer: Qpn) -> Option<QpPaths> {
+        self.qp(qpn)?.paths(peer)
+    }
+
+    fn load(&mut self, qpn: Qpn, path: &Path, steward: Steward) -> Result<(), AprStatus> {
+        let endpoint = self.endpoint(path.local_gid).ok_or(AprStatus::INVALID_GID)?;
+        let remote = path.remote_gid.ip();
+        if remote.is_ipv4() != endpoint.gid.ip().is_ipv4()
+            || remote.is_unspecified()
+            || remote.is_multicast()
+        {
+            return Err(AprStatus::INVALID_GID);
+        }
+        self.qp(qpn)
+            .ok_or(AprStatus::INVALID_QPN)?
+            .load_alternate(endpoint.address_of(path), path.local_ack_timeout, steward)
+            .or(Err(AprStatus::REJECTED))
+    }
+
+    fn migrate(&mut self, qpn: Qpn) {
+        if let Some(qp) = self.qp(qpn) {
+            qp.migrate();
+        }
+    }
+
+    /// One address of each other port and, on the wire, of each other interface of a port.
+    fn spares(&mut self, route: proto::Route, mtu: Mtu) -> Option<Spares> {
+        self.node().ok().filter(|node| node.settings.failover)?;
+        let on_wire = route.peer == Peer::Network;
+        let place = |own: &Endpoint| (own.port, on_wire.then_some(own.ifindex));
+        let suits = |own: &Endpoint| {
+            own.mtu >= mtu && (kind_of(own.gid) == kind_of(route.local) || !on_wire)
+        };
+        let mut taken = vec![place(&self.endpoint(route.local)?)];
+        let mut spares = Spares::default();
+        for own in self.endpoints().into_iter().filter(suits) {
+            if own.gid.ip().is_ipv4() == route.local.ip().is_ipv4() && !taken.contains(&place(&own))
+            {
+                taken.push(place(&own));
+                spares.0.push(own.gid);
+            }
+        }
+        Some(spares)
+    }
+
+    fn can_try(&mut self, route: proto::Route, first: proto::Route) -> bool {
+        let Ok(node) = self.node() else { return false };
+        let topology = node.ports.topology();
+        // Both hosts may have the same private address, as on a container bridge.
+        topology.is_local(route.remote) == topology.is_local(first.remote)
+            && (first.peer != Peer::Network || kind_of(route.remote) == kind_of(first.remote))
+            && topology.has_carrier(route.local)
+            && !topology.is_cut_off(route.remote)
+    }
+}
+
+/// An iWARP QP that has never been connected. The program may destroy it at any time.
+pub(crate) struct IdleQp(Weak<QpShared>);
+
+impl IdleQp {
+    /// Gives the QP a duplicate of `socket`, and the tap. `observer` is woken when the state of the
+    /// stream changes.
+    pub fn connect(
+        &self,
+        terms: iwarp::Terms,
+        socket: impl AsFd,
+        tap: &mut Tap,
+        observer: Weak<dyn Wake>,
+    ) -> Result<Arc<Connection>> {
+        let qp = self.0.upgrade().ok_or(Errno::INVAL)?;
+        Ok(Connection::open(&qp, terms, (tcp::duplicate(socket)?, std::mem::take(tap)), observer)?)
     }
 }
 
 fn path_of(transmit: &Transmit) -> MadPath {
     MadPath { local: transmit.route.local, remote: transmit.route.remote }
-}
-
-/// The progress thread borrows the descriptor only under the CM's lock. So dropping this under the
-/// lock closes it there and then, and a port is free as soon as its id has gone.
-pub(super) struct Watched {
-    watch: Arc<Watch>,
-    _handler: Arc<dyn Wake>,
-}
-
-impl Watched {
-    pub fn set_interest(&self, interest: EventFlags) {
-        self.watch.set_interest(interest);
-    }
-}
-
-impl AsFd for Watched {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watch.as_fd()
-    }
-}
-
-struct Handler<F> {
-    service: Weak<Service>,
-    watch: Weak<Watch>,
-    on_ready: F,
-}
-
-impl<F> Handler<F> {
-    fn locked(&self, call: impl FnOnce(&mut State, &Watch)) {
-        if let Some(service) = self.service.upgrade() {
-            service.update(|state| self.watch.upgrade().map(|watch| call(state, &watch)));
-        }
-    }
-}
-
-impl<F: Fn(&mut State, BorrowedFd) -> bool + Send + Sync + 'static> Wake for Handler<F> {
-    fn on_ready(self: Arc<Self>) {
-        self.locked(|state, watch| {
-            if !(self.on_ready)(state, watch.as_fd()) {
-                watch.set_interest(EventFlags::empty());
-                state.host.reactor.wake_at(os::now() + PAUSE, Arc::<Self>::downgrade(&self));
-            }
-        });
-    }
-
-    fn on_timer(self: Arc<Self>) {
-        self.locked(|_, watch| watch.set_interest(EventFlags::IN));
-    }
 }

@@ -29,47 +29,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Ids, channels, addresses and ports are the same for every transport. What is particular to the
-//! InfiniBand CM is in `ib`, behind the methods named `ib_*`, and likewise for `iwarp`.
+//! Each layer uses only those before it: `host` is the device, `common` is what every transport
+//! shares, `ib` and `iwarp` are the transports, `service` chooses one for a device, and `handles`
+//! are what a program holds.
 
-mod address;
-mod channel;
+mod common;
 mod error;
-mod event;
-mod explain;
+mod handles;
 mod host;
 mod ib;
-mod id;
 mod iwarp;
-mod multicast;
-mod names;
-mod ports;
-mod record;
 mod service;
-mod several;
-mod withhold;
-
-use std::time::Duration;
 
 pub use softverbs_proto::cm::{Ece, Error as ConnectionError, ReadDepths};
 pub use softverbs_wire::cm::{AprStatus, PortSpace, RejectReason, SidrStatus};
 
-pub use self::channel::Channel;
-pub use self::error::{Error, Result};
-pub use self::event::{Event, EventKind, Params, Terms};
+pub use self::common::{DATAGRAM_QKEY, EventKind, IdKey, IdOption, Params, PathEnds, Route, Terms};
+pub use self::error::{Error, Phase, Result};
+pub use self::handles::{Channel, Event, Id};
 pub use self::host::Endpoint;
-pub use self::ib::PathEnds;
-pub use self::id::{Id, IdKey};
-pub use self::record::{IdOption, Phase, Route};
 pub(crate) use self::service::Service;
-use self::service::{Access, State};
-
-/// How long a port may stay closed before a request is rejected. An adapter takes milliseconds to
-/// set a client up, and programs rely on it: perftest tells its client to connect, and only then
-/// listens.
-const GRACE: Duration = Duration::from_millis(100);
-/// The same for the port that was last found open, whose server is probably between listeners.
-const GRACE_TO_REOPEN: Duration = Duration::from_secs(1);
-
-/// The Q_Key of every datagram id's QP.
-pub const DATAGRAM_QKEY: u32 = 0x0123_4567;

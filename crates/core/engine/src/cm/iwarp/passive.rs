@@ -10,48 +10,51 @@ use softverbs_proto::iwarp as proto;
 use softverbs_proto::time::Time;
 use softverbs_wire::iwarp::Kind;
 
-use super::{Alarm, Opening, Reading, Socket, Verdict, check_private_data, depths, terms_of};
-use crate::cm::channel::Queued;
-use crate::cm::host::Watched;
-use crate::cm::record::{Phase, Record};
-use crate::cm::{Error, EventKind, IdKey, Params, Result, Route, Service, State};
+use super::handshake::{
+    DelayedReply, FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, depths, terms_of,
+};
+use super::state::{IdSocket, IdTimer, IwarpCm};
+use crate::cm::common::{
+    EventKind, IdKey, Locked, Params, Record, Route, Transport, WatchedFd, watch,
+};
+use crate::cm::{Error, Phase, Result};
 use crate::explain::Cause;
-use crate::iwarp::tcp::{self, Tap};
+use crate::iwarp::tcp;
 use crate::os::{self, fork::Fd, unix};
 
-/// A listener's connections whose request is not whole yet. One more drives out the oldest.
+/// A listener keeps this many connections whose request is incomplete, and closes older ones.
 const MAX_HALF_OPEN: usize = 64;
-/// Its requests that the program has not fetched. Further ones wait in the kernel's queue.
+/// With this many requests waiting in the channel, further ones stay in the kernel's queue.
 const MAX_UNFETCHED: usize = 128;
 
-pub(in crate::cm) struct Listener {
+pub(super) struct Listener {
     /// `None` if another device accepts for this one.
-    _socket: Option<Watched>,
+    _socket: Option<WatchedFd>,
     /// The devices that this one accepts for.
-    others: Vec<Weak<Service>>,
+    others: Vec<Weak<Locked<IwarpCm>>>,
     /// Oldest first, each with its deadline.
-    half_open: VecDeque<(Opening, Time)>,
-    /// When the alarm rings next.
-    sweep_at: Option<Time>,
-    alarm: Arc<Alarm>,
+    half_open: VecDeque<(Handshake, Time)>,
+    /// When the timer fires next.
+    timer_at: Option<Time>,
+    timer: Arc<IdTimer>,
 }
 
 /// A request that awaits the program's answer.
-pub(in crate::cm) struct Request {
-    opening: Opening,
+pub(super) struct PendingRequest {
+    handshake: Handshake,
     request: proto::Request,
     answered: bool,
 }
 
-impl Request {
+impl PendingRequest {
     fn reply(&mut self, frame: &[u8]) -> bool {
         self.answered = true;
-        self.opening.tcp().send_whole(frame)
+        self.handshake.tcp().send_whole(frame)
     }
 }
 
-/// Merely closing would have the initiator try again with revision 1.
-impl Drop for Request {
+/// An unanswered request is rejected. After a mere close, the initiator would retry in revision 1.
+impl Drop for PendingRequest {
     fn drop(&mut self) {
         if !self.answered {
             self.reply(&self.request.reject(&[]));
@@ -59,12 +62,14 @@ impl Drop for Request {
     }
 }
 
-impl State {
-    pub(in crate::cm) fn iwarp_listen(&mut self, id: IdKey) -> Result<()> {
+impl IwarpCm {
+    pub(super) fn listen_on_socket(&mut self, id: IdKey) -> Result<()> {
         // Starts the thread that accepts.
-        self.host.fabric()?;
-        let record = self.record(id)?;
-        let (Socket::Bound(socket), Some(source)) = (&record.socket, record.route.source) else {
+        self.ids.host.join()?;
+        let record = self.ids.record(id)?;
+        let (Some(IdSocket::Bound(socket)), Some(source)) =
+            (self.sockets.get(&id), record.route.source)
+        else {
             return Err(record.wrong_phase("listen on"));
         };
         tcp::set_traffic_class(socket, record.options.traffic_class);
@@ -72,41 +77,35 @@ impl State {
             Errno::ADDRINUSE => Error::AddressInUse(source),
             errno => errno.into(),
         })?;
-        let accept = move |state: &mut State, socket: BorrowedFd| state.on_arrival(id, socket);
-        let socket = self.host.watch(tcp::duplicate(socket)?, accept)?;
-        self.start_listening(id, Some(socket));
-        Ok(())
-    }
-
-    /// Takes the connections that another device passes on.
-    pub(in crate::cm) fn iwarp_listen_beside(&mut self, id: IdKey) -> Result<()> {
-        self.host.fabric()?;
-        self.start_listening(id, None);
+        let accept = move |cm: &mut Self, socket: BorrowedFd| cm.accept_connection(id, socket);
+        let socket = watch(&self.ids.host, &self.this, tcp::duplicate(socket)?, accept)?;
+        self.add_listener(id, Some(socket));
         Ok(())
     }
 
     /// Has a wildcard listener pass on the connections to the addresses of a later device.
-    pub(in crate::cm) fn iwarp_share(&mut self, id: IdKey, other: Weak<Service>) -> Result<()> {
-        if let Socket::Listening(listener) = &mut self.record_mut(id)?.socket {
+    pub fn accept_for(&mut self, id: IdKey, other: Weak<Locked<IwarpCm>>) -> Result<()> {
+        self.ids.record(id)?;
+        if let Some(IdSocket::Listening(listener)) = self.sockets.get_mut(&id) {
             listener.others.push(other);
         }
         Ok(())
     }
 
-    fn start_listening(&mut self, id: IdKey, socket: Option<Watched>) {
+    pub(super) fn add_listener(&mut self, id: IdKey, socket: Option<WatchedFd>) {
         let listener = Listener {
             _socket: socket,
             others: Vec::new(),
             half_open: VecDeque::new(),
-            sweep_at: None,
-            alarm: self.alarm(id),
+            timer_at: None,
+            timer: self.timer(id),
         };
-        self.put_socket(id, Socket::Listening(listener));
+        self.sockets.insert(id, IdSocket::Listening(listener));
     }
 
     /// Accepts one connection. Returns false if none can be taken for now.
-    fn on_arrival(&mut self, id: IdKey, listening: BorrowedFd) -> bool {
-        let Ok(record) = self.record(id) else { return false };
+    fn accept_connection(&mut self, id: IdKey, listening: BorrowedFd) -> bool {
+        let Ok(record) = self.ids.record(id) else { return false };
         if record.queued.len() >= MAX_UNFETCHED {
             return false;
         }
@@ -114,146 +113,134 @@ impl State {
             Ok(socket) => socket,
             Err(errno) => return matches!(errno, Errno::AGAIN | Errno::INTR | Errno::CONNABORTED),
         };
-        let others = match &record.socket {
-            Socket::Listening(listener) => &listener.others[..],
+        let others = match self.sockets.get(&id) {
+            Some(IdSocket::Listening(listener)) => &listener.others[..],
             _ => &[],
         };
-        let foreign = |ip: &_| !others.is_empty() && !self.host.has(*ip);
+        let foreign = |ip: &_| !others.is_empty() && !self.ids.host.has_address(*ip);
         // The CMs are locked in the order of their devices.
-        let owner =
-            tcp::local_address(&socket).ok().map(|own| own.ip()).filter(foreign).and_then(|ip| {
-                others
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .find(|it| it.update(|state| state.host.has(ip)))
-            });
+        let ip = tcp::local_address(&socket).ok().map(|own| own.ip()).filter(foreign);
+        let mut others = others.iter().filter_map(Weak::upgrade);
+        let owner = ip.and_then(|ip| others.find(|it| it.update(|cm| cm.ids.host.has_address(ip))));
         match owner {
-            Some(owner) => owner.update(|state| state.await_request(id, socket)),
+            Some(owner) => owner.update(|cm| cm.await_request(id, socket)),
             None => self.await_request(id, socket),
         }
         true
     }
 
     fn await_request(&mut self, id: IdKey, socket: Fd) {
-        let Ok(node) = self.host.node() else { return };
-        let tap = Tap::new(&node, &socket, false);
-        let watched = self.host.watch(socket, move |state, _| {
-            state.iwarp_advance(id);
-            true
-        });
-        if let (Ok(socket), Ok(Record { socket: Socket::Listening(listener), .. })) =
-            (watched, self.record_mut(id))
+        let (tap, timeout) = (self.ids.host.tap(&socket, false), self.ids.host.mpa_timeout);
+        if let Ok(socket) = self.watch_for(id, socket)
+            && let Some(IdSocket::Listening(listener)) = self.sockets.get_mut(&id)
         {
-            let opening = Opening::new(socket, tap);
-            listener.half_open.push_back((opening, os::now() + node.settings.iwarp.timeout));
-            self.iwarp_advance(id);
+            listener.half_open.push_back((Handshake::new(socket, tap), os::now() + timeout));
+            self.advance(id);
         }
     }
 
-    /// Reads what the half-open connections have sent, and closes those that are no good.
-    pub(super) fn sweep(&mut self, id: IdKey, mut listener: Listener) -> Listener {
+    /// Reads what the half-open connections have sent, and closes those that fail or time out.
+    pub(super) fn read_requests(&mut self, id: IdKey, mut listener: Listener) -> IdSocket {
         let now = os::now();
-        for (mut opening, deadline) in std::mem::take(&mut listener.half_open) {
-            match opening.read(Kind::Request) {
-                Reading::Waiting if now < deadline => {
-                    listener.half_open.push_back((opening, deadline));
+        for (mut handshake, deadline) in std::mem::take(&mut listener.half_open) {
+            match handshake.read(Kind::Request) {
+                FrameStatus::Waiting if now < deadline => {
+                    listener.half_open.push_back((handshake, deadline));
                 }
-                Reading::Whole(_) => match self.judge_arrival(&mut opening, "REQ", &listener.alarm)
-                {
-                    Verdict::Pass | Verdict::Reject => drop(self.admit_request(id, opening)),
-                    _ => listener.half_open.extend((now < deadline).then_some((opening, deadline))),
-                },
-                Reading::Closed => {}
-                Reading::Waiting | Reading::NotMpa => {
-                    let own = tcp::local_address(&opening.socket);
-                    own.into_iter().for_each(|own| self.explain_refusal(own, Cause::NotMpa));
+                FrameStatus::Whole(_) => {
+                    let verdict = handshake.apply_faults(&self.ids.host, "REQ", &listener.timer);
+                    if matches!(verdict, FrameVerdict::Pass | FrameVerdict::Reject) {
+                        let _ = self.admit_request(id, handshake);
+                    } else if now < deadline {
+                        listener.half_open.push_back((handshake, deadline));
+                    }
+                }
+                FrameStatus::Closed => {}
+                FrameStatus::Waiting | FrameStatus::NotMpa => {
+                    let own = tcp::local_address(&handshake.socket);
+                    own.into_iter().for_each(|own| self.ids.explain_refusal(own, Cause::NotMpa));
                 }
             }
         }
         listener.half_open.drain(..listener.half_open.len().saturating_sub(MAX_HALF_OPEN));
-        listener.sweep_at.take_if(|at| *at <= now);
-        if let (Some(&(_, deadline)), None) = (listener.half_open.front(), listener.sweep_at) {
-            listener.sweep_at = Some(deadline);
-            self.ring_at(deadline, &listener.alarm);
+        listener.timer_at.take_if(|at| *at <= now);
+        if let (Some(&(_, deadline)), None) = (listener.half_open.front(), listener.timer_at) {
+            listener.timer_at = Some(deadline);
+            self.ids.host.wake_at(deadline, &listener.timer);
         }
-        listener
+        IdSocket::Listening(listener)
     }
 
     /// Gives a whole request an id, and tells its listener. On an error the connection just closes.
-    fn admit_request(&mut self, listener_id: IdKey, mut opening: Opening) -> Result<()> {
-        let options = self.host.node()?.settings.mpa_options();
-        let Reading::Whole(frame) = opening.read(Kind::Request) else { return Ok(()) };
-        let request = proto::Request::new(options, &frame).or(Err(Errno::PROTO))?;
+    fn admit_request(&mut self, listener_id: IdKey, mut handshake: Handshake) -> Result<()> {
+        let host = &self.ids.host;
+        let FrameStatus::Whole(frame) = handshake.read(Kind::Request) else { return Ok(()) };
+        let request = proto::Request::new(host.mpa_options, &frame).or(Err(Errno::PROTO))?;
         let private_data = frame.private_data.to_vec();
         // What comes next is for the QP to read.
-        opening.socket.set_interest(EventFlags::ONESHOT);
-        let source = tcp::local_address(&opening.socket)?;
-        let destination = Some(tcp::peer_address(&opening.socket)?);
-        let request = Box::new(Request { opening, request, answered: false });
-        if request.opening.verdict == Verdict::Reject {
+        handshake.socket.set_interest(EventFlags::ONESHOT);
+        let source = tcp::local_address(&handshake.socket)?;
+        let destination = Some(tcp::peer_address(&handshake.socket)?);
+        let request = Box::new(PendingRequest { handshake, request, answered: false });
+        if request.handshake.verdict == FrameVerdict::Reject {
             return Ok(());
         }
-        let endpoint = self.host.endpoint(source.ip().into()).filter(|own| self.host.is_up(own));
+        let endpoint = host.endpoint(source.ip().into()).filter(|own| host.is_up(own));
         let endpoint = endpoint.ok_or(Error::NoDevice(source.ip()))?;
 
-        let (listener, terms) = (self.record(listener_id)?, terms_of(request.request.depths()));
+        let (listener, terms) = (self.ids.record(listener_id)?, terms_of(request.request.depths()));
         let mut record = Record::new(listener.channel, listener.space, listener.qp_type);
         record.route =
             Route { source: Some(source), destination, endpoint: Some(endpoint), path: None };
-        (record.phase, record.socket) = (Phase::Connecting, Socket::Requested(request));
-        let (id, kind) = (self.insert(record), EventKind::ConnectRequest(terms));
-        if !self.enqueue(Queued { id: listener_id, kind, private_data, request: Some(id) }) {
-            self.close(id);
-        }
+        record.phase = Phase::Connecting;
+        let id = self.ids.insert(record);
+        self.sockets.insert(id, IdSocket::Requested(request));
+        self.report_request(listener_id, id, terms, private_data);
         Ok(())
     }
 
-    fn request(&self, id: IdKey, action: &'static str) -> Result<&Request> {
-        match self.record(id)? {
-            Record { socket: Socket::Requested(request), .. } => Ok(request),
-            record => Err(record.wrong_phase(action)),
-        }
-    }
-
-    fn take_request(&mut self, id: IdKey, action: &'static str) -> Result<Box<Request>> {
-        let record = self.record_mut(id)?;
-        match std::mem::take(&mut record.socket) {
-            Socket::Requested(request) => Ok(request),
+    fn take_request(&mut self, id: IdKey, action: &'static str) -> Result<Box<PendingRequest>> {
+        match self.sockets.remove(&id) {
+            Some(IdSocket::Requested(request)) => Ok(request),
             other => {
-                record.socket = other;
-                Err(record.wrong_phase(action))
+                self.sockets.extend(other.map(|socket| (id, socket)));
+                Err(self.ids.record(id)?.wrong_phase(action))
             }
         }
     }
 
-    pub(in crate::cm) fn iwarp_accept(&mut self, id: IdKey, params: &Params) -> Result<()> {
-        let depths =
-            depths(self.record(id)?, params, self.request(id, "accept")?.request.depths())?;
-        check_private_data(params.private_data)?;
-        let qp = self.idle_qp(params)?;
+    pub(super) fn accept_request(&mut self, id: IdKey, params: &Params) -> Result<()> {
+        let record = self.ids.record(id)?;
+        let Some(IdSocket::Requested(pending)) = self.sockets.get(&id) else {
+            return Err(record.wrong_phase("accept"));
+        };
+        let depths = depths(record, params, pending.request.depths())?;
+        Params::check_private_data(params.private_data, PRIVATE_DATA)?;
+        let qp = self.ids.host.idle_qp(params.qpn)?;
         let mut request = self.take_request(id, "accept")?;
         let (reply, terms) = request.request.accept(depths, params.private_data);
-        let verdict = self.judge_reply(&request.opening);
-        if tcp::has_ended(&request.opening.socket)
-            || verdict == Verdict::Reject
-            || (verdict == Verdict::Pass && !request.reply(&reply))
+        let verdict = FrameVerdict::of_reply(&self.ids.host, &request.handshake.socket);
+        if tcp::has_ended(&request.handshake.socket)
+            || verdict == FrameVerdict::Reject
+            || (verdict == FrameVerdict::Pass && !request.reply(&reply))
         {
             return Err(crate::Error::os("accept a client that has left")(Errno::CONNRESET).into());
         }
         request.answered = true;
-        let mut attached = self.attach(id, &mut request.opening, &qp, terms)?;
-        if let Verdict::Delay(time) = verdict {
-            attached._late_reply = Some(self.reply_at(time, &request.opening, reply)?);
+        let mut attached = self.attach(id, &mut request.handshake, &qp, terms)?;
+        if let FrameVerdict::Delay(time) = verdict {
+            let (host, socket) = (&self.ids.host, &request.handshake.socket);
+            attached._delayed_reply = Some(DelayedReply::send_at(host, time, socket, reply)?);
         }
         if attached.rtr_deadline.is_none() {
-            self.report(id, EventKind::Established, &[]);
+            self.ids.report(id, EventKind::Established, &[]);
         }
-        self.put_socket(id, Socket::Attached(attached));
+        self.sockets.insert(id, IdSocket::Attached(attached));
         Ok(())
     }
 
-    pub(in crate::cm) fn iwarp_reject(&mut self, id: IdKey, private_data: &[u8]) -> Result<()> {
-        check_private_data(private_data)?;
+    pub(super) fn reject_request(&mut self, id: IdKey, private_data: &[u8]) -> Result<()> {
+        Params::check_private_data(private_data, PRIVATE_DATA)?;
         let mut request = self.take_request(id, "reject")?;
         request.reply(&request.request.reject(private_data));
         Ok(())

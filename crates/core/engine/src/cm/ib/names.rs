@@ -2,8 +2,9 @@
 //! owner's slot if it listens there, and otherwise 0.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Weak;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -11,19 +12,20 @@ use softverbs_proto::cm::Slot;
 use softverbs_wire::Gid;
 use softverbs_wire::cm::PortSpace;
 
-use super::Result;
-use super::host::{Host, Watched};
+use crate::cm::Result;
+use crate::cm::common::{Locked, Transport, WatchedFd, watch};
+use crate::cm::host::Host;
 use crate::os::fork::Fd;
 use crate::os::unix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Name {
+pub(super) enum PortName {
     Port(PortSpace, SocketAddr),
     /// The ephemeral ports from this one on.
     Block(PortSpace, u16),
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for PortName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             // In hexadecimal, because a socket's name has little room.
@@ -36,50 +38,47 @@ impl fmt::Display for Name {
     }
 }
 
-pub(super) fn wildcard_like(ip: IpAddr) -> IpAddr {
-    if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
-}
-
-fn in_full(host: &Host, name: Name) -> Result<String> {
-    Ok(format!("{}/cm/{name}", host.fabric()?.prefix()))
-}
-
-/// `None` if somebody has the name.
-pub(super) fn claim(host: &Host, name: Name) -> Result<Option<Watched>> {
-    let socket = match unix::listen(&in_full(host, name)?) {
+/// Returns `None` if somebody has the name. `listens` says whether an id listens on a port.
+pub(super) fn claim<T: Transport>(
+    host: &Host,
+    cm: &Weak<Locked<T>>,
+    name: PortName,
+    listens: fn(&T, PortSpace, SocketAddr) -> bool,
+) -> Result<Option<WatchedFd>> {
+    let socket = match unix::listen(&host.socket_name(name)?) {
         Err(Errno::ADDRINUSE) => return Ok(None),
         other => other?,
     };
-    let slot = host.slot()?;
-    host.watch(socket, move |state, socket| {
+    let slot = host.join()?;
+    let on_query = move |cm: &mut T, socket: BorrowedFd| {
         let listening =
-            matches!(name, Name::Port(space, address) if state.listener(space, address).is_some());
+            matches!(name, PortName::Port(space, address) if listens(cm, space, address));
         answer(socket, listening.then_some(slot))
-    })
-    .map(Some)
+    };
+    watch(host, cm, socket, on_query).map(Some)
 }
 
-/// Answers one asker, so that a stream of them cannot hold the lock. Returns false if it cannot.
+/// Answers one query, so that a stream of them cannot hold the lock. Returns false if it cannot.
 fn answer(socket: BorrowedFd, slot: Option<Slot>) -> bool {
-    // One who only wanted to know whether the name is taken has hung up already.
-    let asker = unix::accept(socket)
-        .inspect(|asker| _ = unix::send(asker, &[slot.map_or(0, Slot::get)], &[]));
-    matches!(asker, Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED))
+    // A client that only tested whether the name is taken has hung up already.
+    let client = unix::accept(socket)
+        .inspect(|client| _ = unix::send(client, &[slot.map_or(0, Slot::get)], &[]));
+    matches!(client, Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED))
 }
 
-pub(super) enum Asked {
-    Nobody,
-    /// The owner has more askers waiting than its socket holds.
+pub(super) enum Query {
+    Unclaimed,
+    /// The owner's backlog is full.
     Busy,
     /// The answer will come on this socket.
     Waiting(Fd),
 }
 
-pub(super) fn ask(host: &Host, name: Name) -> Result<Asked> {
-    match unix::connect(&in_full(host, name)?) {
-        Ok(socket) => Ok(Asked::Waiting(socket)),
-        Err(Errno::CONNREFUSED) => Ok(Asked::Nobody),
-        Err(Errno::AGAIN) => Ok(Asked::Busy),
+pub(super) fn query(host: &Host, name: PortName) -> Result<Query> {
+    match unix::connect(&host.socket_name(name)?) {
+        Ok(socket) => Ok(Query::Waiting(socket)),
+        Err(Errno::CONNREFUSED) => Ok(Query::Unclaimed),
+        Err(Errno::AGAIN) => Ok(Query::Busy),
         Err(other) => Err(other.into()),
     }
 }
@@ -93,6 +92,6 @@ pub(super) fn read_answer(socket: BorrowedFd) -> Option<Option<Slot>> {
     }
 }
 
-pub(super) fn is_claimed(host: &Host, name: Name) -> Result<bool> {
-    Ok(!matches!(ask(host, name)?, Asked::Nobody))
+pub(super) fn is_claimed(host: &Host, name: PortName) -> Result<bool> {
+    Ok(!matches!(query(host, name)?, Query::Unclaimed))
 }

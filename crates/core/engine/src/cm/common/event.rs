@@ -3,11 +3,18 @@
 use softverbs_proto::cm::ReadDepths;
 use softverbs_proto::verbs::Address;
 use softverbs_wire::Qpn;
-use softverbs_wire::cm::{AprStatus, RejectReason, SidrStatus};
+use softverbs_wire::cm::{self as wire, AprStatus, RejectReason, SidrStatus};
 
-use super::{Id, IdKey};
+use crate::cm::Result;
 
-/// This end's terms, for [`Id::connect`] and [`Id::accept`].
+/// The Q_Key of every datagram id's QP.
+pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
+
+/// Names an id in its events. No two ids ever have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct IdKey(pub(crate) u64);
+
+/// This end's parameters, to connect or accept with (`rdma_conn_param`).
 #[derive(Clone, Copy, Debug)]
 pub struct Params<'a> {
     /// At most 56 bytes to connect and 196 to accept; 180 and 136 for a datagram id; 508 on iWARP.
@@ -42,7 +49,14 @@ impl Default for Params<'_> {
     }
 }
 
-/// The peer's terms, turned round to describe this end: a server can accept with these depths.
+impl Params<'_> {
+    pub(crate) fn check_private_data(data: &[u8], room: usize) -> Result<()> {
+        let len = data.len();
+        if len <= room { Ok(()) } else { Err(wire::Error::PrivateData { len, room }.into()) }
+    }
+}
+
+/// The peer's parameters. The depths are swapped to describe this end, so a server can accept them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
     pub depths: ReadDepths,
@@ -53,17 +67,6 @@ pub struct Terms {
     pub remote_srq: bool,
 }
 
-#[derive(Debug)]
-pub struct Event {
-    /// The id that it is about. For a request, the listener.
-    pub id: IdKey,
-    pub kind: EventKind,
-    /// The IB CM has no length for it, so it is the message's whole field, padded with zeros.
-    pub private_data: Vec<u8>,
-    /// For a request, the new id. Dropping it rejects the request.
-    pub request: Option<Id>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventKind {
     AddressResolved,
@@ -71,22 +74,24 @@ pub enum EventKind {
     /// port that is down.
     AddressError,
     RouteResolved,
-    /// A datagram request has no terms.
+    /// A datagram request carries no parameters.
     ConnectRequest(Terms),
-    /// The peer accepted. [`Id::establish`] completes the connection.
+    /// The peer accepted. [`Id::establish`](crate::cm::Id::establish) completes the connection.
     ConnectResponse(Terms),
     /// On the accepting end: the peer has established the connection.
     Established,
-    /// Where to send datagrams, in answer to [`Id::connect`] on a datagram id.
+    /// Where to send datagrams, in answer to [`Id::connect`](crate::cm::Id::connect) on a datagram
+    /// id.
     DatagramService {
         address: Address,
         qpn: Qpn,
         qkey: u32,
     },
     DatagramRefused(SidrStatus),
-    /// Where to send datagrams for the group of [`Id::join_group`], with [`Qpn::MULTICAST`].
+    /// Where to send datagrams for the group of [`Id::join_group`](crate::cm::Id::join_group), with
+    /// [`Qpn::MULTICAST`].
     GroupJoined(Address),
-    /// The QP is left as it is: see [`Id::abandon`].
+    /// The QP is left as it is: see [`Id::abandon`](crate::cm::Id::abandon).
     Rejected(RejectReason),
     /// The peer did not answer.
     Unreachable,
@@ -94,7 +99,8 @@ pub enum EventKind {
     Failed {
         errno: i32,
     },
-    /// Reported once. An end that did not ask for it answers with [`Id::disconnect`].
+    /// Reported once. An end that did not ask for it answers with
+    /// [`Id::disconnect`](crate::cm::Id::disconnect).
     Disconnected {
         timed_out: bool,
     },
@@ -104,7 +110,7 @@ pub enum EventKind {
     AlternatePathRefused(Option<AprStatus>),
     /// The QP may be used for another connection.
     TimeWaitExit,
-    /// From [`Id::post`]. The numbers mean what the caller likes.
+    /// From [`Id::post`](crate::cm::Id::post). The numbers mean what the caller likes.
     Posted {
         code: u32,
         status: i32,

@@ -1,45 +1,17 @@
-//! What is known of one id, whichever CM carries its connection.
+//! What is known of one id, whichever transport carries its connection.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use softverbs_proto::cm::Ece;
+use softverbs_proto::cm::{Ece, ReadDepths};
 use softverbs_proto::verbs::QpType;
 use softverbs_wire::cm::{Path, PortSpace};
 use softverbs_wire::{Mtu, Qpn};
 
-use super::channel::ChannelKey;
-use super::explain::Struck;
-use super::ib::Link;
-use super::iwarp::Socket;
-use super::{Endpoint, Error, PathEnds, Result};
+use super::event::Params;
+use super::queue::ChannelKey;
+use crate::cm::{Endpoint, Error, Phase, Result};
 use crate::explain::Diagnosis;
-
-/// How far an id has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Unbound,
-    Bound,
-    Listening,
-    AddressResolved,
-    RouteResolved,
-    /// From the request onwards. The connection's own CM knows more.
-    Connecting,
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Unbound => "not bound",
-            Self::Bound => "only bound",
-            Self::Listening => "listening",
-            Self::AddressResolved => "resolved to an address but not to a route",
-            Self::RouteResolved => "resolved but not connecting",
-            Self::Connecting => "in use for a connection",
-        })
-    }
-}
 
 /// The addresses of an id, as far as they are settled.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +22,14 @@ pub struct Route {
     pub endpoint: Option<Endpoint>,
     /// Once the route is resolved, or a connection requested.
     pub path: Option<(Path, Mtu)>,
+}
+
+/// The two addresses of a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathEnds {
+    /// An address of one of the device's ports.
+    pub source: IpAddr,
+    pub destination: IpAddr,
 }
 
 /// A setting of an id.
@@ -65,12 +45,12 @@ pub enum IdOption {
     AckTimeout(u8),
     Ece(Ece),
     /// An alternate path for the request to offer. What becomes of it is reported as after
-    /// [`Id::load_alternate_path`](super::Id::load_alternate_path), once established.
+    /// [`Id::load_alternate_path`](crate::cm::Id::load_alternate_path), once established.
     AlternatePath(PathEnds),
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Options {
+pub(crate) struct Options {
     pub traffic_class: u8,
     pub reuse_address: bool,
     pub family_only: Option<bool>,
@@ -79,7 +59,14 @@ pub(super) struct Options {
     pub alternate: Option<PathEnds>,
 }
 
-pub(super) struct Record {
+/// What an injected fault has done to one of an id's messages. A delayed one counts as lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum InjectedFault {
+    Lost,
+    Rejected,
+}
+
+pub(crate) struct Record {
     pub channel: ChannelKey,
     /// The serial numbers of its events in that channel. A listener's are its backlog.
     pub queued: BTreeSet<u64>,
@@ -89,12 +76,9 @@ pub(super) struct Record {
     pub route: Route,
     pub options: Options,
     pub backlog: usize,
-    pub link: Link,
-    pub socket: Socket,
     /// Its QP, from the request or its acceptance until the program disconnects.
     pub qpn: Option<Qpn>,
-    /// An injected fault has lost or rejected one of its messages.
-    pub struck: Option<Struck>,
+    pub injected: Option<InjectedFault>,
     pub last_error: Option<Diagnosis>,
 }
 
@@ -109,12 +93,14 @@ impl Record {
             route: Route::default(),
             options: Options::default(),
             backlog: 0,
-            link: Link::None,
-            socket: Socket::None,
             qpn: None,
-            struck: None,
+            injected: None,
             last_error: None,
         }
+    }
+
+    pub fn unbound_copy(&self) -> Self {
+        Self { options: self.options, ..Self::new(self.channel, self.space, self.qp_type) }
     }
 
     pub fn wrong_phase(&self, action: &'static str) -> Error {
@@ -127,6 +113,25 @@ impl Record {
 
     pub fn endpoint(&self, action: &'static str) -> Result<&Endpoint> {
         self.route.endpoint.as_ref().ok_or(self.wrong_phase(action))
+    }
+
+    pub fn ends(&self, action: &'static str) -> Result<(SocketAddr, SocketAddr)> {
+        self.route.source.zip(self.route.destination).ok_or(self.wrong_phase(action))
+    }
+
+    /// The depths that `params` give. Those left open are `wanted`, within the device's limits.
+    pub fn read_depths(&self, params: &Params, wanted: ReadDepths) -> Result<ReadDepths> {
+        let max = self.endpoint("connect")?.read_depths;
+        let depth = |given: Option<u8>, wanted: u8, max: u8| match given {
+            Some(given) if given > max && self.qp_type.is_reliable() => {
+                Err(Error::ReadDepth { given, max })
+            }
+            given => Ok(given.unwrap_or(wanted.min(max))),
+        };
+        Ok(ReadDepths {
+            incoming: depth(params.incoming_reads, wanted.incoming, max.incoming)?,
+            outgoing: depth(params.outgoing_reads, wanted.outgoing, max.outgoing)?,
+        })
     }
 
     pub fn set_option(&mut self, option: IdOption) -> Result<()> {

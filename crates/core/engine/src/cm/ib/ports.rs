@@ -8,9 +8,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use softverbs_wire::cm::PortSpace;
 
-use super::host::{Host, Watched};
-use super::names::{self, Name};
-use super::{Error, IdKey, Result};
+use super::names::{self, PortName};
+use crate::cm::common::{IdKey, Record, WatchedFd, wildcard_like};
+use crate::cm::host::Host;
+use crate::cm::{Error, Result};
 use crate::os;
 
 const FIRST_EPHEMERAL: u16 = 0x8000;
@@ -26,10 +27,17 @@ pub(super) struct Binding {
     /// It may coincide with other shared bindings.
     pub shared: bool,
     /// It may come to listen, so a port chosen for it must be free in every process.
-    pub for_publishing: bool,
+    pub may_listen: bool,
 }
 
 impl Binding {
+    /// An exclusive binding that may come to listen.
+    pub fn new(id: IdKey, record: &Record, address: SocketAddr) -> Self {
+        let family_only = record.is_family_only(address.ip());
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        Self { id, space: record.space, address, family_only, shared: false, may_listen: true }
+    }
+
     fn is_wildcard(&self) -> bool {
         self.address.ip().is_unspecified()
     }
@@ -53,8 +61,8 @@ impl Binding {
         }
     }
 
-    fn name(&self, ip: IpAddr) -> Name {
-        Name::Port(self.space, SocketAddr::new(ip, self.address.port()))
+    fn name(&self, ip: IpAddr) -> PortName {
+        PortName::Port(self.space, SocketAddr::new(ip, self.address.port()))
     }
 
     /// The addresses under which it is published.
@@ -68,16 +76,17 @@ impl Binding {
     }
 
     /// The other addresses under which a binding would overlap it.
-    fn rival_ips(&self, host: &Host) -> Vec<IpAddr> {
+    fn overlapping_ips(&self, host: &Host) -> Vec<IpAddr> {
         if self.is_wildcard() {
-            host.endpoints()
-                .into_iter()
-                .map(|endpoint| endpoint.gid.ip())
-                .filter(|&ip| self.covers(ip))
-                .collect()
+            let ips = host.endpoints().into_iter().map(|endpoint| endpoint.gid.ip());
+            ips.filter(|&ip| self.covers(ip)).collect()
         } else {
-            vec![names::wildcard_like(self.address.ip())]
+            vec![wildcard_like(self.address.ip())]
         }
+    }
+
+    fn all_ips(&self, host: &Host) -> Vec<IpAddr> {
+        [self.own_ips(), self.overlapping_ips(host)].concat()
     }
 
     fn check_unclaimed(&self, host: &Host, ips: Vec<IpAddr>) -> Result<()> {
@@ -90,32 +99,39 @@ impl Binding {
     }
 }
 
-struct Holder {
+struct BoundPort {
     binding: Binding,
     /// We chose the port, from a block.
     ephemeral: bool,
-    names: Vec<(IpAddr, Watched)>,
+    names: Vec<(IpAddr, WatchedFd)>,
 }
 
 struct Block {
     space: PortSpace,
     first: u16,
     used: u128,
-    _claim: Watched,
+    _claim: WatchedFd,
 }
 
-#[derive(Default)]
+/// Claims a name, or returns `None` if somebody has it.
+type Claim = Box<dyn Fn(PortName) -> Result<Option<WatchedFd>> + Send>;
+
 pub(super) struct Ports {
-    holders: HashMap<IdKey, Holder>,
+    claim: Claim,
+    bound: HashMap<IdKey, BoundPort>,
     by_port: HashMap<(PortSpace, u16), Vec<IdKey>>,
     blocks: Vec<Block>,
 }
 
 impl Ports {
+    pub fn new(claim: Claim) -> Self {
+        Self { claim, bound: HashMap::new(), by_port: HashMap::new(), blocks: Vec::new() }
+    }
+
     /// Returns the port, which is chosen here if the binding's is 0.
     pub fn bind(&mut self, host: &Host, mut binding: Binding) -> Result<u16> {
         // A request to a raw service has no source port.
-        if binding.space.is_raw() && !binding.for_publishing {
+        if binding.space.is_raw() && !binding.may_listen {
             return Ok(0);
         }
         let ephemeral = binding.address.port() == 0 && !binding.space.is_raw();
@@ -123,81 +139,70 @@ impl Ports {
             binding.address.set_port(self.take_ephemeral(host, binding)?);
         } else {
             self.check_in_process(&binding)?;
-            binding.check_unclaimed(host, [binding.own_ips(), binding.rival_ips(host)].concat())?;
+            binding.check_unclaimed(host, binding.all_ips(host))?;
         }
         let port = binding.address.port();
         self.by_port.entry((binding.space, port)).or_default().push(binding.id);
-        self.holders.insert(binding.id, Holder { binding, ephemeral, names: Vec::new() });
+        self.bound.insert(binding.id, BoundPort { binding, ephemeral, names: Vec::new() });
         Ok(port)
     }
 
     /// Claims the names of a bound id, whose options may have changed since it was bound.
     pub fn publish(&mut self, host: &Host, binding: Binding) -> Result<()> {
         self.check_in_process(&binding)?;
-        let holder = self.holders.get_mut(&binding.id).ok_or(Error::Closed)?;
+        let entry = self.bound.get_mut(&binding.id).ok_or(Error::Closed)?;
         let own_ips = binding.own_ips();
         let mut claimed = Vec::new();
-        for &ip in own_ips.iter().filter(|&ip| holder.names.iter().all(|(held, _)| held != ip)) {
-            claimed.push((ip, names::claim(host, binding.name(ip))?.ok_or(binding.conflict(ip))?));
+        for &ip in own_ips.iter().filter(|&ip| entry.names.iter().all(|(held, _)| held != ip)) {
+            claimed.push((ip, (self.claim)(binding.name(ip))?.ok_or(binding.conflict(ip))?));
         }
-        // Looking after claiming means that of two racing processes, at least one sees the other.
+        // Checking after claiming means that of two racing processes, at least one sees the other.
         if !claimed.is_empty() {
-            binding.check_unclaimed(host, binding.rival_ips(host))?;
+            binding.check_unclaimed(host, binding.overlapping_ips(host))?;
         }
-        holder.names.retain(|(ip, _)| own_ips.contains(ip));
-        holder.names.append(&mut claimed);
-        holder.binding = binding;
+        entry.names.retain(|(ip, _)| own_ips.contains(ip));
+        entry.names.append(&mut claimed);
+        entry.binding = binding;
         Ok(())
     }
 
-    /// Holds a wildcard whose name another device has, under the names of those `addresses` that it
-    /// covers. Returns whether there are any.
-    pub fn publish_beside(
-        &mut self,
-        host: &Host,
-        binding: Binding,
-        addresses: &[IpAddr],
-    ) -> Result<bool> {
+    /// Binds a wildcard that another device has published, by claiming each of `addresses` that it
+    /// covers. Requests try those names first. Returns whether there are any.
+    pub fn publish_beside(&mut self, binding: Binding, addresses: &[IpAddr]) -> Result<bool> {
         self.check_in_process(&binding)?;
-        let mut claimed: Vec<(IpAddr, Watched)> = Vec::new();
+        let mut claimed: Vec<(IpAddr, WatchedFd)> = Vec::new();
         for &ip in addresses.iter().filter(|&&ip| binding.covers(ip)) {
             if claimed.iter().all(|(held, _)| *held != ip) {
-                claimed
-                    .push((ip, names::claim(host, binding.name(ip))?.ok_or(binding.conflict(ip))?));
+                claimed.push((ip, (self.claim)(binding.name(ip))?.ok_or(binding.conflict(ip))?));
             }
         }
         if claimed.is_empty() {
             return Ok(false);
         }
         self.by_port.entry((binding.space, binding.address.port())).or_default().push(binding.id);
-        self.holders.insert(binding.id, Holder { binding, ephemeral: false, names: claimed });
+        self.bound.insert(binding.id, BoundPort { binding, ephemeral: false, names: claimed });
         Ok(true)
     }
 
     /// The addresses under which others find the id.
     pub fn published(&self, id: IdKey) -> Vec<IpAddr> {
-        self.holders
-            .get(&id)
-            .into_iter()
-            .flat_map(|holder| &holder.names)
-            .map(|name| name.0)
-            .collect()
+        self.bound.get(&id).into_iter().flat_map(|entry| &entry.names).map(|name| name.0).collect()
     }
 
     /// The id will connect from `ip`, so a port that its block protects needs no name any more.
-    pub fn settle(&mut self, id: IdKey, ip: IpAddr) {
-        if let Some(holder) = self.holders.get_mut(&id).filter(|holder| holder.ephemeral) {
-            holder.binding.address.set_ip(ip);
-            holder.names.clear();
+    pub fn set_source(&mut self, id: IdKey, ip: IpAddr) {
+        if let Some(entry) = self.bound.get_mut(&id).filter(|entry| entry.ephemeral) {
+            entry.binding.address.set_ip(ip);
+            entry.names.clear();
         }
     }
 
     pub fn binding(&self, id: IdKey) -> Option<&Binding> {
-        self.holders.get(&id).map(|holder| &holder.binding)
+        self.bound.get(&id).map(|entry| &entry.binding)
     }
 
     pub fn unbind(&mut self, id: IdKey) {
-        let Some(Holder { binding, ephemeral, .. }) = self.holders.remove(&id) else { return };
+        let Some(BoundPort { binding, ephemeral, .. }) = self.bound.remove(&id) else { return };
         let (space, port) = (binding.space, binding.address.port());
         if let Some(ids) = self.by_port.get_mut(&(space, port)) {
             ids.retain(|&other| other != id);
@@ -217,7 +222,7 @@ impl Ports {
 
     pub fn on_port(&self, space: PortSpace, port: u16) -> impl Iterator<Item = &Binding> {
         let ids = self.by_port.get(&(space, port)).into_iter().flatten();
-        ids.filter_map(|id| self.holders.get(id)).map(|holder| &holder.binding)
+        ids.filter_map(|id| self.bound.get(id)).map(|entry| &entry.binding)
     }
 
     /// The ids of this process that a request for `address` could be meant for.
@@ -243,7 +248,7 @@ impl Ports {
         let (space, start) = (binding.space, os::random() as u16 % BLOCKS);
         for step in 0..BLOCKS {
             let first = FIRST_EPHEMERAL + (start + step) % BLOCKS * BLOCK_SIZE;
-            if let Some(_claim) = names::claim(host, Name::Block(space, first))? {
+            if let Some(_claim) = (self.claim)(PortName::Block(space, first))? {
                 self.blocks.push(Block { space, first, used: 0, _claim });
                 if let Some(port) = self.take_from(self.blocks.len() - 1, host, binding) {
                     return Ok(port);
@@ -260,14 +265,14 @@ impl Ports {
         if space != binding.space || used == u128::MAX {
             return None;
         }
-        // Otherwise a port that has just been given up would be the next, and get its late callers.
+        // Otherwise a port that has just been given up would be the next, and get stale requests.
         let start = os::random() as u16 % BLOCK_SIZE;
         let offset = (start..BLOCK_SIZE).chain(0..start).find(|offset| {
             binding.address.set_port(first + offset);
-            let ips = || [binding.own_ips(), binding.rival_ips(host)].concat();
             used >> offset & 1 == 0
                 && !self.by_port.contains_key(&(space, first + offset))
-                && !(binding.for_publishing && binding.check_unclaimed(host, ips()).is_err())
+                && !(binding.may_listen
+                    && binding.check_unclaimed(host, binding.all_ips(host)).is_err())
         })?;
         self.blocks[at].used |= 1 << offset;
         Some(first + offset)

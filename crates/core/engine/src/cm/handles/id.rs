@@ -9,14 +9,14 @@ use softverbs_proto::cm::{Ece, ReadDepths};
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
 use softverbs_wire::cm::{PortSpace, RejectReason};
 
-use super::record::{Phase, Record};
-use super::{Access, Channel, Error, IdOption, Params, PathEnds, Result, Route, State, several};
+use super::channel::Channel;
+use super::devices::{self, DeviceCm, update_each};
+use crate::cm::common::{EventKind, IdKey, IdOption, Params, PathEnds, Record, Route, Transport};
+use crate::cm::host;
+use crate::cm::ib::IbCm;
+use crate::cm::{Error, Phase, Result};
 use crate::explain::Diagnosis;
 use crate::{Call, Device, Qp};
-
-/// Names an id in its events. No two ids ever have the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct IdKey(pub(super) u64);
 
 /// A listener, one end of a connection, or one end of a datagram service's lookup.
 ///
@@ -26,8 +26,8 @@ pub struct IdKey(pub(super) u64);
 ///
 /// Dropping an id rejects or disconnects its connection, and frees its port.
 pub struct Id {
-    /// The devices of its channel, and which of them it uses.
-    all: Arc<[Access]>,
+    /// The devices of its channel. `home` is the index of the one that it uses.
+    all: Arc<[DeviceCm]>,
     home: AtomicUsize,
     key: IdKey,
 }
@@ -42,31 +42,28 @@ impl Id {
             _ => return Err(Error::QpType { action: "use that port space for", qp_type }),
         }
         let (home, record) =
-            (several::first_for(&channel.all, qp_type), Record::new(channel.key, space, qp_type));
+            (devices::first_for(&channel.all, qp_type), Record::new(channel.key, space, qp_type));
         channel.all[home].device.check_call(Call::CreateId)?;
-        let key = channel.all[home].update(|state| Ok(state.insert(record)))?;
+        let key = channel.all[home].update(|cm| Ok(cm.ids().insert(record)))?;
         Ok(Self::adopt(channel.all.clone(), home, key))
     }
 
-    pub(super) fn adopt(all: Arc<[Access]>, home: usize, key: IdKey) -> Self {
+    pub(super) fn adopt(all: Arc<[DeviceCm]>, home: usize, key: IdKey) -> Self {
         Self { all, home: home.into(), key }
     }
 
-    fn access(&self) -> &Access {
+    fn home(&self) -> &DeviceCm {
         &self.all[self.home.load(SeqCst)]
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut State, IdKey) -> Result<T>) -> Result<T> {
-        self.access().update(|state| change(state, self.key))
+    fn update<T>(&self, change: impl FnOnce(&mut dyn Transport, IdKey) -> Result<T>) -> Result<T> {
+        self.home().update(|cm| change(cm, self.key))
     }
 
-    /// For what also concerns the other devices of a wildcard listener.
-    fn update_all(&self, change: impl Fn(&mut State, IdKey)) -> Result<()> {
-        let update = |state: &mut State| {
-            change(state, self.key);
-            Ok(())
-        };
-        self.all.iter().try_for_each(|access| access.update(update))
+    fn update_ib<T>(&self, change: impl FnOnce(&mut IbCm, IdKey) -> Result<T>) -> Result<T> {
+        host::check_not_inherited(self.device())?;
+        let result = self.home().service.update_ib(|cm| change(cm, self.key));
+        result.ok_or(crate::Error::Unsupported("iWARP has no path migration"))?
     }
 
     /// Moves an id that has no device yet to the one that its addresses call for.
@@ -78,17 +75,17 @@ impl Id {
         if self.all.len() == 1 {
             return Ok(());
         }
-        let (phase, route, qp_type) = self.update(|state, id| {
-            state.record(id).map(|record| (record.phase, record.route.clone(), record.qp_type))
+        let (phase, route, qp_type) = self.update(|cm, id| {
+            cm.ids().record(id).map(|record| (record.phase, record.route.clone(), record.qp_type))
         })?;
         let source = match phase {
             Phase::Unbound => source.map(|source| source.ip()),
             Phase::Bound if route.endpoint.is_none() => None,
             _ => return Ok(()),
         };
-        let chosen = several::choose(&self.all, qp_type, source, destination);
+        let chosen = devices::choose(&self.all, qp_type, source, destination);
         if let Some(chosen) = chosen.filter(|&chosen| chosen != self.home.load(SeqCst)) {
-            several::relocate(self.key, self.access(), &self.all[chosen])?;
+            devices::relocate(self.key, self.home(), &self.all[chosen])?;
             self.home.store(chosen, SeqCst);
         }
         Ok(())
@@ -96,7 +93,7 @@ impl Id {
 
     /// The device that it uses, once it has an address other than a wildcard.
     pub fn device(&self) -> &Arc<Device> {
-        &self.access().device
+        &self.home().device
     }
 
     pub fn key(&self) -> IdKey {
@@ -109,24 +106,25 @@ impl Id {
     }
 
     pub fn route(&self) -> Route {
-        self.update(|state, id| Ok(state.record(id)?.route.clone())).unwrap_or_default()
+        self.update(|cm, id| Ok(cm.ids().record(id)?.route.clone())).unwrap_or_default()
     }
 
     /// Why the latest of its events that report a failure came about.
     pub fn last_error(&self) -> Option<Diagnosis> {
-        self.update(|state, id| Ok(state.record(id)?.last_error)).ok().flatten()
+        self.update(|cm, id| Ok(cm.ids().record(id)?.last_error)).ok().flatten()
     }
 
     /// The vendor options that the peer sent, if any.
     pub fn remote_ece(&self) -> Ece {
-        self.update(|state, id| Ok(state.ib_remote_ece(id))).unwrap_or_default()
+        self.update_ib(|cm, id| Ok(cm.remote_ece(id))).unwrap_or_default()
     }
 
     pub fn set_option(&self, option: IdOption) -> Result<()> {
-        if let IdOption::AlternatePath(_) = option {
-            self.require_paths()?;
+        let set = |cm: &mut dyn Transport, id| cm.ids().record_mut(id)?.set_option(option);
+        match option {
+            IdOption::AlternatePath(_) => self.update_ib(|cm, id| set(cm, id)),
+            _ => self.update(set),
         }
-        self.update(|state, id| state.record_mut(id)?.set_option(option))
     }
 
     /// Sends the id's events to another channel, including those that wait.
@@ -136,23 +134,23 @@ impl Id {
         if !same || self.all.len() != channel.all.len() {
             return Err(Error::OtherDevice);
         }
-        self.update_all(|state, id| state.migrate(id, channel.key))
+        update_each(&self.all, |cm| cm.ids().migrate(self.key, channel.key))
     }
 
     /// Port 0 asks for any free one.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         self.choose_device(Some(address), None)?;
         self.device().check_call(Call::BindAddr)?;
-        self.update(|state, id| state.bind(id, address))
+        self.update(|cm, id| cm.bind(id, address))
     }
 
     /// `backlog` limits the requests from other hosts that wait in the channel. 0 means 1,024.
     /// On iWARP it is ignored: 128 wait there, and the rest in the kernel.
     pub fn listen(&self, backlog: usize) -> Result<()> {
         self.device().check_call(Call::Listen)?;
-        self.update(|state, id| state.listen(id, backlog))?;
-        // A listener that serves only some of its addresses would fail without a word.
-        several::listen_on_others(&self.all, self.home.load(SeqCst), self.key)
+        self.update(|cm, id| cm.listen(id, backlog))?;
+        // A listener that serves only some of its addresses would fail silently.
+        devices::listen_on_others(&self.all, self.home.load(SeqCst), self.key)
             .inspect_err(|_| self.close())
     }
 
@@ -164,25 +162,22 @@ impl Id {
     ) -> Result<()> {
         self.choose_device(source, Some(destination))?;
         self.device().check_call(Call::ResolveAddr)?;
-        self.update(|state, id| state.resolve_address(id, source, destination))
+        self.update(|cm, id| cm.resolve_address(id, source, destination))
     }
 
     pub fn resolve_route(&self) -> Result<()> {
         self.device().check_call(Call::ResolveRoute)?;
-        self.update(State::ib_resolve_route)
+        self.update(|cm, id| cm.ids().resolve_route(id))
     }
 
     /// Finds the way from a datagram id to a multicast group. To receive, use [`Qp::attach`] too.
     pub fn join_group(&self, group: IpAddr) -> Result<()> {
-        self.update(|state, id| state.join_group(id, group))
+        self.update(|cm, id| cm.ids().join_group(id, group))
     }
 
     /// The attributes that take this id's QP into `state`: Init, Rtr or Rts.
     pub fn qp_attributes(&self, state: QpState) -> Result<(QpAttr, QpMask)> {
-        if self.is_iwarp() {
-            return self.update(|cm, id| cm.iwarp_qp_attributes(id, state));
-        }
-        self.update(|cm, id| cm.ib_qp_attributes(id, state))
+        self.update(|cm, id| cm.qp_attributes(id, state))
     }
 
     /// Readies a new QP for receives to be posted. A UD QP can send as well.
@@ -199,92 +194,70 @@ impl Id {
     /// Asks the listener for a connection, or for the address of its UD QP.
     pub fn connect(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
         self.device().check_call(Call::Connect)?;
-        let params = describing(qp, params);
-        let connect = if self.is_iwarp() { State::iwarp_connect } else { State::ib_connect };
-        self.begin(&params, |state, id| connect(state, id, &params))
+        self.begin(&with_qp(qp, params), Transport::connect)
     }
 
     /// Answers a request. The QP is ready to send when this returns.
     pub fn accept(&self, qp: Option<&Qp>, params: &Params) -> Result<()> {
         self.device().check_call(Call::Accept)?;
-        let params = describing(qp, params);
-        if self.is_iwarp() {
-            return self.begin(&params, |state, id| state.iwarp_accept(id, &params));
-        }
-        if self.qp_type()? == QpType::Ud {
-            return self.update(|state, id| state.ib_accept_datagrams(id, &params));
-        }
-        let depths = self.update(|state, id| state.ib_accept_depths(id, &params))?;
+        let params = with_qp(qp, params);
+        let Some(depths) = self.update(|cm, id| cm.prepare_accept(id, &params))? else {
+            return self.begin(&params, Transport::accept);
+        };
         if let Some(qp) = qp {
-            // Until it has accepted, this is what the peer serves.
-            qp.shared.note_peer_depth(self.qp_attributes(QpState::Rts)?.0.max_rd_atomic);
+            // Until the request is accepted, the attributes give the depth that the peer serves.
+            host::note_peer_depth(qp, self.qp_attributes(QpState::Rts)?.0.max_rd_atomic);
         }
         self.make_ready(qp, Some(depths))?;
-        let accepted = self.begin(&params, |state, id| state.ib_accept(id, &params, depths));
-        accepted.inspect_err(|_| Self::abandon(qp))
+        let (incoming_reads, outgoing_reads) = (Some(depths.incoming), Some(depths.outgoing));
+        let params = Params { incoming_reads, outgoing_reads, ..params };
+        self.begin(&params, Transport::accept).inspect_err(|_| Self::abandon(qp))
     }
 
-    /// Takes the step that gives the connection its QP.
+    /// Connects or accepts by `step`, and then records the connection's QP.
     fn begin(
         &self,
         params: &Params,
-        step: impl FnOnce(&mut State, IdKey) -> Result<()>,
+        step: fn(&mut dyn Transport, IdKey, &Params) -> Result<()>,
     ) -> Result<()> {
-        self.update(|state, id| step(state, id).map(|()| state.order_after(id, Some(params.qpn))))
+        self.update(|cm, id| step(cm, id, params).map(|()| cm.ids().set_qp(id, Some(params.qpn))))
     }
 
-    /// Completes the connection after [`EventKind::ConnectResponse`](super::EventKind).
+    /// Completes the connection after [`EventKind::ConnectResponse`].
     pub fn establish(&self, qp: Option<&Qp>) -> Result<()> {
-        if self.is_iwarp() {
-            return self.update(State::iwarp_ignore);
-        }
-        let established = self.make_ready(qp, None).and_then(|()| self.update(State::ib_establish));
-        established.inspect_err(|_| Self::abandon(qp))
+        let qp = if self.update(|cm, _| Ok(cm.readies_qp()))? { None } else { qp };
+        let ready = self.make_ready(qp, None);
+        ready.and_then(|()| self.update(Transport::establish)).inspect_err(|_| Self::abandon(qp))
     }
 
     /// A program's reasons are [`RejectReason::CONSUMER`] and [`RejectReason::VENDOR_OPTION`].
     pub fn reject(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
-        if self.is_iwarp() {
-            return self.update(|state, id| state.iwarp_reject(id, private_data));
-        }
-        self.update(|state, id| state.ib_reject(id, reason, private_data))
+        self.update(|cm, id| cm.reject(id, reason, private_data))
     }
 
     /// Reports the accepted connection as established, because data has arrived on it.
     pub fn notify_established(&self) -> Result<()> {
-        if self.is_iwarp() {
-            return self.update(State::iwarp_ignore);
-        }
-        self.update(State::ib_notify_established)
+        self.update(Transport::notify_established)
     }
 
     /// Asks the peer of an established connection to take an alternate path. If it does, both QPs
-    /// load it and arm themselves. [`EventKind::AlternatePathLoaded`](super::EventKind) or
-    /// `AlternatePathRefused` follows. Call it again after each migration.
+    /// load it and arm themselves. [`EventKind::AlternatePathLoaded`] or `AlternatePathRefused`
+    /// follows. Call it again after each migration.
     pub fn load_alternate_path(&self, ends: PathEnds) -> Result<()> {
-        self.require_paths()?;
-        self.update(|state, id| state.ib_load_alternate(id, ends))
+        self.update_ib(|cm, id| cm.load_alternate_path(id, ends))
     }
 
     /// Has the CM's messages follow a QP that has migrated, as they soon would by themselves.
     pub fn notify_migrated(&self) -> Result<()> {
-        self.require_paths()?;
-        self.update(State::ib_notify_migrated)
-    }
-
-    fn require_paths(&self) -> Result<()> {
-        let unsupported = crate::Error::Unsupported("iWARP has no path migration");
-        if self.is_iwarp() { Err(unsupported.into()) } else { Ok(()) }
+        self.update_ib(IbCm::notify_migrated)
     }
 
     /// Flushes the QP, and starts a disconnection or answers the peer's.
     pub fn disconnect(&self, qp: Option<&Qp>) -> Result<()> {
         Self::abandon(qp);
-        let disconnect =
-            if self.is_iwarp() { State::iwarp_disconnect } else { State::ib_disconnect };
-        self.update(|state, id| {
-            state.order_after(id, None);
-            disconnect(state, id)
+        self.update(|cm, id| {
+            cm.ids().set_qp(id, None);
+            cm.disconnect(id)
         })
     }
 
@@ -299,22 +272,22 @@ impl Id {
 
     /// Puts an event of the caller's own among the id's.
     pub fn post(&self, code: u32, status: i32, value: u64) -> Result<()> {
-        self.update(|state, id| {
-            state.report(id, super::EventKind::Posted { code, status, value }, &[]);
+        self.update(|cm, id| {
+            cm.ids().report(id, EventKind::Posted { code, status, value }, &[]);
             Ok(())
         })
     }
 
     /// Does what dropping does, for an id that other threads may still be using.
     pub fn close(&self) {
-        self.update_all(State::close).unwrap_or_default();
+        update_each(&self.all, |cm| cm.close(self.key)).unwrap_or_default();
     }
 
     fn qp_type(&self) -> Result<QpType> {
-        self.update(|state, id| Ok(state.record(id)?.qp_type))
+        self.update(|cm, id| Ok(cm.ids().record(id)?.qp_type))
     }
 
-    /// The CM's lock is not held meanwhile, as a QP's transition can wait for its own.
+    /// Takes the QP to RTS. The CM's lock is not held meanwhile, as a transition may have to wait.
     fn make_ready(&self, qp: Option<&Qp>, depths: Option<ReadDepths>) -> Result<()> {
         let Some(qp) = qp else { return Ok(()) };
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
@@ -328,7 +301,8 @@ impl Id {
     }
 }
 
-fn describing<'a>(qp: Option<&Qp>, params: &Params<'a>) -> Params<'a> {
+/// Fills in the parameters that a QP determines.
+fn with_qp<'a>(qp: Option<&Qp>, params: &Params<'a>) -> Params<'a> {
     qp.map_or(*params, |qp| Params { qpn: qp.qpn(), srq: qp.init().srq.is_some(), ..*params })
 }
 
