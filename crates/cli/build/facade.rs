@@ -3,12 +3,20 @@
 //! They are assembled rather than compiled from Rust because rustc passes the linker a version
 //! script of its own, which GNU ld will not combine with named nodes.
 
+use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use crate::{run, variable};
+pub fn variable(name: &str) -> OsString {
+    env::var_os(name).unwrap_or_else(|| panic!("cargo did not set {name}"))
+}
+
+fn run(command: &mut Command) {
+    let status = command.status().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(status.success(), "{command:?}: {status}");
+}
 
 struct Symbol {
     name: &'static str,

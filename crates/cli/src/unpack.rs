@@ -11,7 +11,7 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use crate::failure::Failure;
 
-include!(concat!(env!("OUT_DIR"), "/libraries.rs"));
+softverbs_embed::libraries!();
 
 /// Readable by all, since a program may change its user before its first RDMA call.
 const MODE: u32 = 0o755;
@@ -61,7 +61,7 @@ fn own_folder(folder: &Path) -> io::Result<()> {
 /// The nanoseconds of the time of a file that this build has written and nobody has changed since.
 /// Checking that is far quicker than reading it.
 fn mark() -> u32 {
-    let hash = u64::from_str_radix(CONTENT_HASH, 16).expect("the build script wrote a number");
+    let hash = u64::from_str_radix(CONTENT_HASH, 16).expect("the macro wrote a number");
     (hash % 999_999_999 + 1) as u32
 }
 

@@ -1,6 +1,6 @@
 //! The C surface of softverbs: libibverbs and librdmacm, translated onto the engine.
 //!
-//! The program's build links this crate as `libsoftverbs.so`, the one library that holds state.
+//! The program carries this crate as `libsoftverbs.so`, the one library that holds state.
 //! Clients reach it through stateless facades that carry rdma-core's names and symbol versions.
 //! Both are made from the tables in `src/symbols`, which also say what is unsupported.
 //!
