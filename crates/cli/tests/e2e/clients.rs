@@ -64,12 +64,13 @@ fn add_pingpongs(plan: &mut Plan, link: Link) {
     }
 }
 
+const CLOCK_COMPLAINT: &str = "Correlation coefficient";
+
 /// The size in each row of results that reports `iterations` and a positive figure.
 ///
 /// perftest times its clock anew for each row. If it is preempted then, it says so and prints zeros:
 /// each such complaint accounts for one row of zeros.
 fn reported_sizes(output: &str, iterations: u32) -> Vec<u64> {
-    const CLOCK_COMPLAINT: &str = "Correlation coefficient";
     let mut untimed = 0..output.matches(CLOCK_COMPLAINT).count();
     let size = |line: &str| {
         // A complaint may begin in the middle of a line. Figures such as "-nan" have no capital.
@@ -143,6 +144,9 @@ fn perftest(pair: &Pair, program: &str, cm: bool, all_sizes: bool) {
         _ => vec![65536],
     };
     assert_eq!(reported_sizes(&output, iterations), expected);
+    if output.contains(CLOCK_COMPLAINT) {
+        crate::summary::excuse(format!("{program} failed to time its clock, and printed zeros"));
+    }
 }
 
 fn add_perftests(plan: &mut Plan, link: Link) {

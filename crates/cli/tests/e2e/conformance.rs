@@ -6,7 +6,7 @@ use crate::link::{Link, Pair, free_port};
 use crate::plan::{Need, Plan};
 use crate::process::{Process, all_succeed};
 use crate::site::Site;
-use crate::stage;
+use crate::{stage, summary};
 
 /// The cases that the default tier runs against the guest, where each takes about a second.
 const AGAINST_THE_KERNEL: [&str; 14] = [
@@ -67,6 +67,16 @@ pub fn run_case(link: Link, pair: &Pair, program: &str, case: &str) {
     assert_eq!(all_succeed(start_case(&link.features(), pair, program, case)), ["passed\n"; 2]);
 }
 
+/// The list of cases, for making tests from it. Without a compiler it is empty, and one test called
+/// `group` is skipped in their place.
+pub fn cases_to_plan(plan: &mut Plan, group: &str) -> String {
+    if stage::can_compile() {
+        return list_cases();
+    }
+    plan.add(group, || drop(program().to_owned())).needs(&[Need::Compiler]);
+    String::new()
+}
+
 /// A line for each case: its name, and the features that it needs.
 pub fn list_cases() -> String {
     let list = Command::new(stage::folder().join(program())).arg("--list").output().unwrap();
@@ -75,12 +85,20 @@ pub fn list_cases() -> String {
     list
 }
 
-pub fn add_tests(plan: &mut Plan) {
-    if !stage::can_compile() {
-        plan.add("conformance", || drop(program().to_owned())).needs(&[Need::Compiler]);
-        return;
+fn excuse_the_kernel(link: Link) {
+    match link {
+        Link::ToRxe | Link::FromRxe => {
+            summary::excuse("rxe is not given the conformance cases that need `exact`");
+        }
+        Link::ToSiw | Link::FromSiw => {
+            summary::excuse("siw is given only the conformance cases in `AGAINST_SIW`");
+        }
+        _ => {}
     }
-    let list = list_cases();
+}
+
+pub fn add_tests(plan: &mut Plan) {
+    let list = cases_to_plan(plan, "conformance");
     for link in Link::ALL {
         let features = link.features();
         for line in list.lines() {
@@ -100,9 +118,12 @@ pub fn add_tests(plan: &mut Plan) {
             let is_variant = matches!(link, Link::Seccomp | Link::TwoUsers | Link::NoShm);
             let long = (link.has_kernel_peer() && !among(&AGAINST_THE_KERNEL))
                 || (is_variant && among(&["faults::"]));
-            link.add(plan, &case.clone(), move |pair| run_case(link, pair, program(), &case))
-                .needs(needs)
-                .long_if(long);
+            link.add(plan, &case.clone(), move |pair| {
+                excuse_the_kernel(link);
+                run_case(link, pair, program(), &case);
+            })
+            .needs(needs)
+            .long_if(long);
         }
     }
 }

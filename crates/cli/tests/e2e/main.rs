@@ -37,6 +37,7 @@ mod site;
 mod stage;
 mod status;
 mod storage;
+mod summary;
 mod trust;
 mod wire;
 mod xrc;

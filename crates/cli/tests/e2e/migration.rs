@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use crate::clients::{assert_mentions, converse_alike, rping};
-use crate::conformance::{list_cases, program, start_case};
+use crate::conformance::{cases_to_plan, program, start_case};
 use crate::link::{Link, Pair, free_port};
 use crate::plan::{Need, Plan};
 use crate::process::{Process, all_succeed, wait_until, wait_within};
@@ -248,7 +248,8 @@ fn pingpong_on_the_second_port(pair: &Pair, program: &str) {
 }
 
 fn add_cases(plan: &mut Plan) {
-    for case in list_cases().lines().filter_map(|line| line.strip_suffix(" paths")) {
+    let list = cases_to_plan(plan, "migration");
+    for case in list.lines().filter_map(|line| line.strip_suffix(" paths")) {
         for link in [Link::Shm, Link::Seccomp, Link::NoShm, Link::Veth] {
             let (case, features) = (case.to_owned(), [link.features(), vec!["paths"]].concat());
             link.add(plan, &case.clone(), move |pair| {
@@ -260,9 +261,7 @@ fn add_cases(plan: &mut Plan) {
 }
 
 pub fn add_tests(plan: &mut Plan) {
-    if stage::can_compile() {
-        add_cases(plan);
-    }
+    add_cases(plan);
     for program in ["ibv_rc_pingpong", "ibv_ud_pingpong"] {
         for link in [Link::Shm, Link::Veth] {
             link.add(plan, &format!("migration::{program}_on_the_second_port"), move |pair| {

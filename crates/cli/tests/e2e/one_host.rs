@@ -5,12 +5,12 @@ use std::fs;
 use rustix::process::Signal;
 
 use crate::clients::assert_mentions;
-use crate::conformance::run_case;
+use crate::conformance::{cases_to_plan, run_case};
 use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
 use crate::process::{Process, all_succeed, wait_until};
 use crate::site::{Listener, NOBODY};
-use crate::stage;
+use crate::{stage, summary};
 
 /// A server and a client of rping that have exchanged data and will go on for `count` rounds.
 pub fn start_rping(pair: &Pair, count: Option<u32>) -> [Process; 2] {
@@ -60,17 +60,17 @@ const UNFIT_FOR_VALGRIND: [&str; 7] = [
 ];
 
 fn add_valgrind(plan: &mut Plan) {
-    if !stage::can_compile() {
-        return;
-    }
-    let (list, features) = (crate::conformance::list_cases(), Link::Shm.features());
+    let (list, features) = (cases_to_plan(plan, "valgrind"), Link::Shm.features());
     for line in list.lines().filter(|it| it.split(' ').skip(1).all(|it| features.contains(&it))) {
         let case = line.split(' ').next().unwrap().to_owned();
         if UNFIT_FOR_VALGRIND.iter().any(|start| case.starts_with(start)) {
             continue;
         }
         Link::Shm
-            .add(plan, &format!("valgrind::{case}"), move |pair| valgrind(pair, &case))
+            .add(plan, &format!("valgrind::{case}"), move |pair| {
+                summary::excuse(format!("valgrind cannot run {}", UNFIT_FOR_VALGRIND.join(", ")));
+                valgrind(pair, &case);
+            })
             .needs(&[Need::Program("valgrind")])
             .long_if(true);
     }

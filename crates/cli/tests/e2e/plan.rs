@@ -1,16 +1,15 @@
 //! The list of tests: what each needs, which may run together, and what is skipped.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::{Mutex, RwLock};
+use std::sync::RwLock;
 use std::time::Instant;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use crate::{host, process, stage};
+use crate::{host, process, stage, summary};
 
 /// Something that a machine may lack.
 #[derive(Clone, Copy, PartialEq)]
@@ -90,10 +89,7 @@ impl Test {
     fn run(self) -> Result<Completion, Failed> {
         static MACHINE: RwLock<()> = RwLock::new(());
         if let Some(lack) = self.needs.iter().find_map(|need| need.lack()) {
-            if std::env::var("CI").as_deref() == Ok("true") {
-                return Err(format!("needs {lack}, and CI may skip nothing").into());
-            }
-            *SKIPPED.lock().unwrap().entry(lack.clone()).or_default() += 1;
+            summary::skip(&lack)?;
             return Ok(Completion::ignored_with(format!("needs {lack}")));
         }
         let alone = self.alone || self.uses_lab();
@@ -113,9 +109,6 @@ impl Test {
         }
     }
 }
-
-/// How many tests were skipped for each lack.
-static SKIPPED: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     /// The running test's panic message.
@@ -154,9 +147,7 @@ impl Plan {
         arguments.test_threads.get_or_insert(2 * cores);
         panic::set_hook(Box::new(|complaint| COMPLAINT.set(complaint.to_string())));
         let conclusion = libtest_mimic::run(&arguments, trials.collect());
-        for (lack, count) in SKIPPED.lock().unwrap().iter() {
-            eprintln!("SKIPPED: {count} end-to-end tests need {lack}");
-        }
+        summary::print();
         conclusion.exit_code()
     }
 }

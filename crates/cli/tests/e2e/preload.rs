@@ -35,7 +35,9 @@ fn beside_ucx_hooks(pair: &Pair) {
     let suite = suite_with(stage::compile("ucx-hooks.so", "programs/ucx_hooks.c", "-shared -fPIC"));
     let cases = list_cases();
     let cases = cases.lines().filter_map(|line| line.split(' ').next());
-    // UCX 1.13 loses the last argument of `mremap`.
+    crate::summary::excuse(
+        "UCX 1.13 loses an argument of `mremap`, so no region is moved beside it",
+    );
     for case in cases.filter(|case| case.starts_with("pinning") && !case.contains("follows")) {
         run_case(Link::Shm, pair, &suite, case);
     }

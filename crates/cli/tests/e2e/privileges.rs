@@ -1,7 +1,7 @@
 //! The conformance cases that begin as root, and what others see of a daemon that has dropped it.
 
 use crate::clients::{assert_mentions, rping};
-use crate::conformance::{list_cases, program, start_case};
+use crate::conformance::{cases_to_plan, program, start_case};
 use crate::counters::Counters;
 use crate::link::{Link, Pair};
 use crate::plan::{Need, Plan};
@@ -71,7 +71,7 @@ fn a_daemon_belongs_to_its_new_user(pair: &Pair) {
 
 pub fn add_tests(plan: &mut Plan) {
     let needs = [Need::Root, Need::Compiler];
-    let list = if stage::can_compile() { list_cases() } else { String::new() };
+    let list = cases_to_plan(plan, "privileges");
     for line in list.lines() {
         if let Some(case) = line.strip_suffix(" allocated root").map(String::from) {
             Link::Shm.add(plan, &case.clone(), move |pair| trust_ends(pair, &case)).needs(&needs);

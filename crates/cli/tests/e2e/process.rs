@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use crate::summary;
+
 /// The longest that anything may take, unless a test says otherwise.
 const TIME_LIMIT: Duration = Duration::from_secs(90);
 
@@ -74,7 +76,6 @@ pub struct Process {
     pub last_signal: Signal,
     /// Whether its output shows that a failure is a peer's known bug. Each use is reported.
     pub is_excused: fn(&str) -> bool,
-    was_excused: bool,
 }
 
 impl Process {
@@ -89,13 +90,7 @@ impl Process {
             .unwrap_or_else(|error| panic!("cannot start {title}: {error}"));
         let record = Rc::new(Record { title, file });
         TRANSCRIPT.with_borrow_mut(|all| all.push(record.clone()));
-        Process {
-            child,
-            record,
-            last_signal: Signal::KILL,
-            is_excused: |_| false,
-            was_excused: false,
-        }
+        Process { child, record, last_signal: Signal::KILL, is_excused: |_| false }
     }
 
     pub fn output(&self) -> String {
@@ -157,8 +152,9 @@ impl Process {
         let (status, output) = (self.ends(), self.output());
         let is_well = status.success() || (self.is_excused)(&output);
         assert!(is_well, "`{}` ended with {status}", self.record.title);
-        if !status.success() && !std::mem::replace(&mut self.was_excused, true) {
-            eprintln!("EXCUSED: `{}` ended with {status}", self.record.title);
+        if !status.success() {
+            let title = &self.record.title;
+            summary::excuse(format!("`{title}` ended with {status}, by a known bug of the peer"));
         }
         output
     }

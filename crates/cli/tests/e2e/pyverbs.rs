@@ -1,5 +1,6 @@
 //! The vendor-neutral part of rdma-core's own test suite, unmodified.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use crate::host::Host;
 use crate::link::Link;
 use crate::plan::{Need, Plan};
 use crate::site::Site;
-use crate::stage;
+use crate::{stage, summary};
 
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 const VENDORS: [&str; 3] = ["mlx5", "efa", "cuda"];
@@ -59,6 +60,11 @@ fn run_suite(link: Link) {
         let is_excused =
             test.contains("Tag Matching") || EXCUSES.iter().any(|excuse| reason.contains(excuse));
         assert!(is_excused, "{test} skips: {reason}");
+    }
+    let reasons = BTreeSet::from_iter(skips.iter().map(|&(_, reason)| reason));
+    for reason in reasons {
+        let count = skips.iter().filter(|skip| skip.1 == reason).count();
+        summary::excuse(format!("pyverbs skips {count} of its tests: {reason}"));
     }
     let ran = output.lines().find_map(|line| line.strip_prefix("Ran ")?.split(' ').next());
     let ran: usize = ran.expect("no summary").parse().unwrap();

@@ -1,21 +1,17 @@
 //! The conformance cases that need the right to a real-time priority.
 
-use crate::conformance::{list_cases, program, start_case};
+use crate::conformance::{cases_to_plan, program, start_case};
 use crate::link::{Link, Pair};
 use crate::plan::{Need, Plan};
 use crate::process::all_succeed;
 use crate::site::Site;
-use crate::stage;
 
 /// Starts an ordinary user's program with a priority that it cannot raise.
 const AS_USER: &str =
     "chrt --fifo 1 setpriv --reuid=65534 --regid=65534 --clear-groups --pdeathsig=KILL";
 
 pub fn add_tests(plan: &mut Plan) {
-    if !stage::can_compile() {
-        return;
-    }
-    let list = list_cases();
+    let list = cases_to_plan(plan, "realtime");
     for line in list.lines().filter(|line| line.starts_with("realtime::")) {
         let (case, needs) = line.split_once(' ').unwrap();
         for link in [Link::Shm, Link::Veth, Link::Iwarp] {

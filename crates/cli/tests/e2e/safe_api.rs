@@ -73,7 +73,11 @@ pub fn add_tests(plan: &mut Plan) {
         run_suite(&lone_site().with_options("--transport iwarp"), &[]);
     });
     for (link, left_out) in [(Link::ToRxe, RXE_FAILS), (Link::ToSiw, SIW_FAILS)] {
-        link.add(plan, "safe_api::system_back_end", move |pair| run_suite(&pair.server, left_out));
+        link.add(plan, "safe_api::system_back_end", move |pair| {
+            let (link, cases) = (link.name(), left_out.join(", "));
+            crate::summary::excuse(format!("{link} leaves out what the kernel fails: {cases}"));
+            run_suite(&pair.server, left_out);
+        });
         // The kernel's stack serves through the system back end, and the engine measures.
         link.add(plan, "safe_api::bench", |pair| {
             let port = free_port();

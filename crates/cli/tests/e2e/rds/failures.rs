@@ -229,6 +229,9 @@ pub fn add_tests(plan: &mut Plan) {
                 let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
                 if scope.is_err() || scope.is_ok_and(|scope| scope.trim() == "0") {
                     a_stopped_program_keeps_its_port(pair, options, true);
+                } else {
+                    crate::summary::skip("kernel.yama.ptrace_scope=0 for their second half")
+                        .unwrap();
                 }
             });
         }

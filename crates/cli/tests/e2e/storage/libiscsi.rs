@@ -10,6 +10,7 @@ use crate::link::{Link, Pair};
 use crate::plan::{Need, Plan};
 use crate::process::Process;
 use crate::site::Site;
+use crate::summary::excuse;
 
 const SIZE: usize = 8 << 20;
 
@@ -33,6 +34,10 @@ const BROKEN: &[&str] = &[
 /// When a short read fails, libiscsi's iSER code reuses its buffer as a longer one (fixed by its
 /// commit 2934d64). So this test passes, and whatever follows it may crash.
 const CORRUPTS_THE_HEAP: &str = "SCSI.GetLBAStatus.BeyondEol";
+
+/// iscsi-test-cu passes a test whose command is missing. These are the ones that we do not claim.
+const UNCLAIMED: [&str; 5] =
+    ["PERSISTENT RESERVE", "REPORT_SUPPORTED_OPCODES", "COMPAREANDWRITE", "ORWRITE", "WRITEVERIFY"];
 
 fn tools(Pair { server, client }: &Pair) {
     let folder = Folder::in_memory(SIZE);
@@ -69,16 +74,8 @@ fn test_cu(site: &Site, tests: &str, url: &str) -> Option<usize> {
 
 /// How many of the tests ran and passed. `None` if any failed, or the tool crashed.
 fn passed(output: &str) -> Option<usize> {
-    // It passes a test whose command is missing. These are the ones that we do not claim.
-    let unclaimed = [
-        "PERSISTENT RESERVE",
-        "REPORT_SUPPORTED_OPCODES",
-        "COMPAREANDWRITE",
-        "ORWRITE",
-        "WRITEVERIFY",
-    ];
     let lacks = |line: &str| {
-        line.contains("not implemented") && !unclaimed.iter().any(|it| line.contains(it))
+        line.contains("not implemented") && !UNCLAIMED.iter().any(|it| line.contains(it))
     };
     let mut rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     let counts = rows.rfind(|row| row.len() == 6 && row[0] == "tests")?;
@@ -90,6 +87,9 @@ fn suites(Pair { server, client }: &Pair) {
     folder.create("protected", &noise(SIZE, 1));
     let target = folder.serve(server, "--read-only=1 disk protected");
     let url = target.url("iser", 0);
+    let (broken, unclaimed) = (BROKEN.join(", "), UNCLAIMED.join(", "));
+    excuse(format!("libiscsi's own iSER code fails {broken} and {CORRUPTS_THE_HEAP}"));
+    excuse(format!("iscsi-test-cu skips what needs {unclaimed}"));
     let listing = client.start("iscsi-test-cu --list").succeeds();
     for suite in SUITES.split_whitespace() {
         let tests: Vec<_> =
