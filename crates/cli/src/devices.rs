@@ -63,10 +63,10 @@ fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
 
 pub fn show(options: &DeviceOptions, json: bool) -> Result<(), Failure> {
     let (devices, mut out) = (
-        softverbs_engine::Device::create_all(&options.config()?.without_capture())?,
+        softverbs_engine::devices::create_all(&options.config()?.without_capture())?,
         io::stdout().lock(),
     );
-    softverbs_engine::check_fault_scopes(&devices)?;
+    softverbs_engine::devices::check_fault_scopes(&devices)?;
     if json {
         let all: Result<serde_json::Value, _> = devices.iter().map(|it| as_json(it)).collect();
         return Ok(writeln!(out, "{:#}", all?)?);

@@ -111,7 +111,7 @@ impl Options {
 /// The address of the fabric that leads to the peers, or else the first that suits.
 fn choose_gid(config: &Config, device: &DeviceOptions) -> Result<IpAddr, Failure> {
     let mut addresses = Vec::new();
-    for device in softverbs_engine::Device::create_all(&device.config()?)? {
+    for device in softverbs_engine::devices::create_all(&device.config()?)? {
         for number in 1..=device.port_count() {
             let port = device.port(number)?;
             addresses.extend(port.gids.iter().flatten().map(|it| (port.active, it.gid.ip())));

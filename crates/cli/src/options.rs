@@ -8,7 +8,7 @@ use std::str::FromStr;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use softverbs::{Backend, Device};
 use softverbs_config::{Config, Explain, Form, Setting, Settings};
-use softverbs_engine::{explain, prepare_counters_file, restart_capture};
+use softverbs_engine::{CountersFile, explain, restart_capture};
 
 use crate::failure::Failure;
 
@@ -68,14 +68,16 @@ impl DeviceOptions {
     /// not left for the program to meet as a missing device.
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
         let config = self.config()?;
-        softverbs_engine::check_fault_scopes(&softverbs_engine::Device::create_all(&config)?)?;
+        softverbs_engine::devices::check_fault_scopes(&softverbs_engine::devices::create_all(
+            &config,
+        )?)?;
         // A capture that is already under way, in the job that runs us, goes on.
         let running = Config::from_env().map(|job| job.devices).unwrap_or_default();
         for Settings { capture, counters, explain, .. } in &config.devices {
             if running.iter().all(|device| device.capture != *capture) {
                 capture.as_deref().map(restart_capture).transpose()?;
             }
-            counters.as_deref().map(prepare_counters_file).transpose()?;
+            counters.as_deref().map(CountersFile::prepare).transpose()?;
             if let Explain::File(path) = explain {
                 explain::prepare_file(path)?;
             }

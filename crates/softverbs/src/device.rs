@@ -95,7 +95,7 @@ pub struct Capabilities {
 /// Keeps a section of [`Device::add_status_section`] in place.
 #[must_use = "dropping it removes the section"]
 pub struct StatusSection {
-    _kept: softverbs_engine::status::StatusSection,
+    _kept: softverbs_engine::StatusSection,
 }
 
 impl fmt::Debug for StatusSection {

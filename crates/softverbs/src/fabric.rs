@@ -109,7 +109,7 @@ impl Fabric {
     ///
     /// If the process has run out of descriptors or memory.
     pub fn device(&self) -> Result<Device> {
-        let device = engine::Device::new(self.settings.clone()).map_err(engine_error);
+        let device = engine::devices::create(self.settings.clone()).map_err(engine_error);
         let raw = device.and_then(|device| soft::Device::of(&device));
         raw.map(Either::Soft).and_then(Device::new).during("add a device to the fabric")
     }

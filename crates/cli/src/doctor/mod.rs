@@ -253,7 +253,8 @@ fn examine(options: &DeviceOptions) -> Result<Vec<Check>, Failure> {
     let udp = probe::udp();
     let roce = wire(&udp, Settings { no_shm: true, ..Settings::default() });
     let iwarp = wire(&udp, Settings { transport: Transport::Iwarp, ..Settings::default() });
-    let (ports, roce_port) = match Device::create_all(&config.without_capture()) {
+    let (ports, roce_port) = match softverbs_engine::devices::create_all(&config.without_capture())
+    {
         Ok(devices) => (ports(&devices)?, Some(roce_port(&devices)?)),
         Err(error) => (
             limited(error.to_string(), "correct the options, or lift the restriction")

@@ -81,7 +81,7 @@ struct End {
 
 impl End {
     fn new(settings: &Settings) -> Outcome<Self> {
-        let device = Device::new(settings.clone())?;
+        let device = softverbs_engine::devices::create(settings.clone())?;
         let context = device.open()?;
         let (pd, cq) = (context.alloc_pd()?, context.create_cq(4, None, 0)?);
         let memory = vec![0_u8; 2 * LEN].leak().as_mut_ptr();

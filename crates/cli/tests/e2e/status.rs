@@ -6,7 +6,7 @@ use std::net::UdpSocket;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use softverbs_engine::verbs::{QpCaps, QpType};
-use softverbs_engine::{Device, QpInit, Settings};
+use softverbs_engine::{QpInit, Settings};
 
 use crate::clients::assert_mentions;
 use crate::config::Saved;
@@ -118,7 +118,13 @@ fn every_qp_and_section_of_every_device_is_listed() {
     let open = |name: &str, count: usize| {
         let (name, fabric, ports) =
             (name.into(), fabric.clone(), vec!["127.0.0.1".parse().unwrap()]);
-        let device = Device::new(Settings { name, fabric, ports, ..Settings::default() }).unwrap();
+        let device = softverbs_engine::devices::create(Settings {
+            name,
+            fabric,
+            ports,
+            ..Settings::default()
+        })
+        .unwrap();
         let context = device.open().unwrap();
         let (pd, cq) = (context.alloc_pd().unwrap(), context.create_cq(1, None, 0).unwrap());
         let (send_cq, recv_cq, caps) = (cq.clone(), cq, QpCaps::default());

@@ -202,6 +202,10 @@ impl Settings {
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
 
+    pub fn explains(&self) -> bool {
+        self.explain != Explain::Off
+    }
+
     pub fn is_iwarp(&self) -> bool {
         self.transport == Transport::Iwarp
     }

@@ -2,45 +2,11 @@
 
 use std::path::Path;
 
+use softverbs_config::{Config, Fault, PortName, devinfo, text};
+
 use crate::control::{Change, Request};
-use crate::explain::Note;
-use crate::keeper::message::Message;
-use crate::os::mapping::Mapping;
-use crate::shm::record::{self, Head};
-use crate::shm::ring::{MAX_HEAD, Reader, Ring};
-use crate::{Config, Fault, PortName};
-
-/// Records of a peer's ring: for each, the four bytes of its lengths and then its cell.
-pub fn ring<'a>(records: impl Iterator<Item = &'a [u8]>) {
-    thread_local! {
-        static RING: Mapping<Ring> = Mapping::private().expect("memory for a ring");
-    }
-    RING.with(|ring| {
-        let start = std::ptr::from_ref::<Ring>(ring).cast::<u8>();
-        let mut reader = Reader::default();
-        for (&lengths, cell) in records.filter_map(<[u8]>::split_first_chunk) {
-            // SAFETY: the ring is this thread's, and the previous record has been dropped.
-            unsafe { ring.forge(reader.read(), u32::from_le_bytes(lengths), cell) };
-            let Ok(Some(record)) = reader.peek(ring) else { return };
-            let payload = record.payload.as_ptr();
-            let end = payload.wrapping_add(record.payload.len());
-            assert!(start <= payload && end <= start.wrapping_add(size_of::<Ring>()));
-            check_head(record.head());
-            record.payload.to_vec().first_chunk().and_then(Note::parse).map(|note| note.encode());
-            reader.advance(&record);
-        }
-    });
-}
-
-fn check_head(bytes: &[u8]) {
-    let Ok(head) = Head::parse(bytes) else { return };
-    let mut again = [0; MAX_HEAD];
-    let len = head.encode(&mut again);
-    assert_eq!(Head::parse(&again[..len]), Ok(head));
-    if let Head::Packet { header, .. } = head {
-        assert_eq!(record::connected_destination(bytes), Some(header.dest_qp));
-    }
-}
+pub use softverbs_link::shm::fuzz::ring;
+use softverbs_port::keeper::message::Message;
 
 /// A message to the keeper, and a command's request to a running process.
 pub fn control(bytes: &[u8]) {
@@ -56,14 +22,14 @@ pub fn control(bytes: &[u8]) {
 
 /// A configuration file.
 pub fn config(bytes: &[u8]) {
-    let Ok(text) = crate::text::read_text(bytes, 1) else { return };
+    let Ok(text) = text::read_text(bytes, 1) else { return };
     let _ = Config::from_text(Path::new("job.toml"), &text, |_| None).map_err(|it| it.to_string());
 }
 
 /// Saved output of `ibv_devinfo -v`. What is made of it must be a good configuration.
 pub fn devinfo(bytes: &[u8]) {
-    let Ok(text) = crate::text::read_text(bytes, 1) else { return };
-    let Ok(config) = crate::devinfo::convert(&text, &[]) else { return };
+    let Ok(text) = text::read_text(bytes, 1) else { return };
+    let Ok(config) = devinfo::convert(&text, &[]) else { return };
     if let Err(error) = Config::from_text(Path::new("job.toml"), &config, |_| None) {
         panic!("{error}, in:\n{config}");
     }

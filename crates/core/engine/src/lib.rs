@@ -1,78 +1,69 @@
-//! The device in a process: real memory, threads and links around the state machines of
-//! `softverbs-proto`.
-//!
-//! Objects are handles that keep their parents alive and are destroyed by dropping them. Once a
-//! [`Qp`] or an [`Mr`] has been dropped, nothing touches memory through it.
+//! The devices of a process, assembled from the crates of the core. Layers above the core use this
+//! crate, which names all that they need.
 //!
 //! ```
-//! use softverbs_engine::{Device, Settings};
+//! use softverbs_engine::{Settings, devices};
 //!
-//! let device = Device::new(Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() })?;
+//! let device = devices::create(Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() })?;
 //! assert_eq!(device.gid(1, 0)?.unwrap().gid.to_string(), "127.0.0.1");
 //! let cq = device.open()?.create_cq(16, None, 0)?;
 //! assert_eq!(cq.poll(1, |_| unreachable!())?, 0);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod atomic;
-mod capture;
-pub mod cm;
-mod context;
 pub mod control;
-mod counters;
-mod cq;
-mod device;
-mod error;
-mod events;
-mod exit;
-pub mod explain;
-mod fault;
+pub mod devices;
 #[doc(hidden)]
 pub mod fuzz;
-mod iwarp;
-mod keeper;
-mod launch;
-mod mad;
-mod memory;
-mod multicast;
-mod node;
-mod pending;
-mod port;
-pub mod probe;
-mod profile;
-mod progress;
-mod qp;
-mod shm;
-mod srq;
-pub mod status;
-mod udp;
-mod xrc;
 
-pub use capture::restart_capture;
-pub use context::{Ah, AsyncEvent, Context, Pd};
-pub use counters::{Carrier, Counters, Traffic, prepare_counters_file};
-pub use cq::{CompletionChannel, Cq, clock};
-pub use device::Device;
-pub use error::{Error, Result};
-pub use events::EventQueue;
-pub use fault::{Call, Fault, FaultError, FaultReport, check_fault_scopes};
-pub use memory::{Advice, Buffer, DeviceMemory, Mr, Mw, NullMr, Pages, Proxy};
-pub use os::fork::Epoch;
-pub use port::{GidEntry, PortAttr};
-pub use profile::Profile;
-pub use qp::{Qp, QpInit, ReceiveBatch, SendBatch, SendPermit};
+/// ```
+/// use std::time::Duration;
+///
+/// use softverbs_engine::cm::{Channel, EventKind, Id, Params, PortSpace, RejectReason};
+/// use softverbs_engine::verbs::QpType;
+/// use softverbs_engine::{Settings, devices};
+///
+/// let device = devices::create(Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() })?;
+/// let channel = Channel::new(&device)?;
+/// let next = || channel.next(Some(Duration::from_secs(10))).unwrap();
+///
+/// let listener = Id::new(&channel, PortSpace::Tcp, QpType::Rc)?;
+/// listener.bind("127.0.0.1:0".parse()?)?;
+/// listener.listen(0)?;
+///
+/// let client = Id::new(&channel, PortSpace::Tcp, QpType::Rc)?;
+/// client.resolve_address(None, listener.route().source.unwrap())?;
+/// assert_eq!(next().kind, EventKind::AddressResolved);
+/// client.resolve_route()?;
+/// assert_eq!(next().kind, EventKind::RouteResolved);
+/// client.connect(None, &Params { private_data: b"hello", ..Params::default() })?;
+///
+/// let event = next();
+/// assert!(event.private_data.starts_with(b"hello"));
+/// event.request.unwrap().reject(RejectReason::CONSUMER, b"busy")?;
+/// assert_eq!(next().kind, EventKind::Rejected(RejectReason::CONSUMER));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub use softverbs_cm as cm;
+pub use softverbs_config::{Call, Config, Direct, Fault, FaultError, PortName, PortSpec};
 pub use softverbs_config::{
-    Config, Direct, Form, GidChoice, IwarpSettings, PortName, PortSpec, Setting, Settings,
-    SettingsError, Transport, limits,
+    Explain, Form, GidChoice, IwarpSettings, devinfo, parse_device_name, text,
 };
-pub use softverbs_config::{devinfo, parse_device_name, text};
-use softverbs_os as os;
+pub use softverbs_config::{Setting, Settings, SettingsError, Transport, limits};
+pub use softverbs_device::fault::FaultReport;
+pub use softverbs_device::{
+    Ah, AsyncEvent, Buffer, CompletionChannel, Context, Cq, Device, EventQueue, Mr, Mw, NullMr,
+    OpenMode, Pd, Profile, Qp, QpInit, ReceiveBatch, SendBatch, SendPermit, Srq, SrqAttr,
+    StatusSection, Xrcd, clock, status,
+};
+pub use softverbs_memory::{Advice, DeviceMemory, Pages, Proxy};
+pub use softverbs_os::Epoch;
+pub use softverbs_port::{GidEntry, PortAttr, probe, restart_capture};
 pub use softverbs_proto::{time, verbs};
+pub use softverbs_report::{Carrier, Counters, CountersFile, Error, Result, Traffic, explain};
 pub use softverbs_wire as wire;
-pub use srq::{Srq, SrqAttr};
-pub use xrc::{OpenMode, Xrcd};
 
 /// For the preload, which stands in front of the calls by which a program could harm its regions.
 pub mod preload {
-    pub use crate::memory::{Preload, copy_before_fork, install_in_child, pinning};
+    pub use softverbs_memory::{Preload, copy_before_fork, install_in_child, pinning};
 }

@@ -24,7 +24,12 @@ fn processes<const N: usize>(test: &str) -> [Process; N] {
     let fabric = format!("{test}-{}", std::process::id());
     let device = || -> Arc<Device> {
         let ports = vec!["127.0.0.1".parse().unwrap()];
-        Device::new(Settings { ports, fabric: fabric.clone(), ..Settings::default() }).unwrap()
+        softverbs_engine::devices::create(Settings {
+            ports,
+            fabric: fabric.clone(),
+            ..Settings::default()
+        })
+        .unwrap()
     };
     std::array::from_fn(|_| Process { channel: Channel::new(&device()).unwrap() })
 }

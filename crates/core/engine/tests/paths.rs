@@ -10,7 +10,7 @@ use softverbs_engine::verbs::{
     Data, MigState, Operation, QpCaps, QpEvent, QpType, Remote, SendFlags, SendRequest, Status,
 };
 use softverbs_engine::wire::Key;
-use softverbs_engine::{AsyncEvent, Context, Device, Qp, QpInit, Settings, Transport};
+use softverbs_engine::{AsyncEvent, Context, Qp, QpInit, Settings, Transport};
 
 const LIMIT: Duration = Duration::from_secs(30);
 
@@ -41,7 +41,7 @@ struct End {
 
 impl End {
     fn new(settings: &Settings, kind: QpType) -> Self {
-        let device = Device::new(settings.clone()).unwrap();
+        let device = softverbs_engine::devices::create(settings.clone()).unwrap();
         let (context, channel) = (device.open().unwrap(), Channel::new(&device).unwrap());
         let cq = context.create_cq(16, None, 0).unwrap();
         let init = QpInit {

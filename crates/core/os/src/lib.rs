@@ -15,6 +15,7 @@ pub mod route;
 pub mod sched;
 pub mod signals;
 pub mod thread;
+pub mod trust;
 pub mod unix;
 pub mod wait;
 pub mod worker;

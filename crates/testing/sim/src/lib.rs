@@ -33,7 +33,7 @@ mod world;
 
 pub use machine::{ALL_RIGHTS, Machine, PD};
 pub use network::{Bottleneck, Cut, Faults, Network};
-pub use node::{LOSSY, MAX_INLINE, MAX_SGES, Node, PATIENCE, QKEY, Wire, attributes};
+pub use node::{LOSSY, MAX_INLINE, MAX_SGES, Node, QKEY, SILENCE_TIMEOUT, Wire, attributes};
 pub use packet::{Frame, describe};
 pub use seeds::{for_each_seed, micros, random_mtu, random_psn};
 pub use traffic::Traffic;

@@ -16,7 +16,7 @@ use crate::{Frame, Machine, PD};
 
 pub const LOSSY: Shape = Shape::Lossy { window: 128 << 10 };
 /// How long a node on a lossy link waits for a silent peer, unless a test says otherwise.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 pub const QKEY: u32 = 0x1111_1111;
 pub const MAX_SGES: u32 = 4;
 pub const MAX_INLINE: u32 = 600;
@@ -144,7 +144,7 @@ impl Node {
         };
         let silence = match shape {
             Shape::Lossless { .. } => Silence::Alive,
-            Shape::Lossy { .. } => Silence::Unexplained { floor: PATIENCE },
+            Shape::Lossy { .. } => Silence::Unexplained { floor: SILENCE_TIMEOUT },
         };
         Self {
             machine: Machine::default(),

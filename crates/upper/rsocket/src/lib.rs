@@ -9,7 +9,7 @@
 //! use softverbs_engine::{Device, Settings};
 //! use softverbs_rsocket::{Family, Socket, Stack, Stream, wait};
 //!
-//! let device = Device::new(Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() })?;
+//! let device = softverbs_engine::devices::create(Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() })?;
 //! let (stack, limit) = (Stack::new(&device)?, Duration::from_secs(10));
 //!
 //! let listener = Stream::new(&stack, Family::V4)?;

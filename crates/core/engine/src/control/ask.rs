@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use serde_json::Value;
+use softverbs_os::{Fd, unix};
+use softverbs_port::names::control_sockets;
+use softverbs_report::{Error, Result};
 
 use super::message::{self, Unreadable};
-use super::{Request, own_user, socket_names};
-use crate::os::fork::Fd;
-use crate::os::unix;
-use crate::{Error, Result};
+use super::{Request, own_user};
 
 /// How long a process that is not stopped may take.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often to look whether those that are silent have been stopped.
-const GLANCE: Duration = Duration::from_millis(20);
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What one open device said. A process with several gives an answer for each.
 #[derive(Clone, Debug)]
@@ -40,7 +40,7 @@ pub enum Unanswered {
 
 /// Connects to each device that this user has open in `fabric`, and gives its process's id.
 pub(super) fn devices(fabric: &str) -> impl Iterator<Item = Result<(i32, Fd)>> {
-    socket_names(fabric).filter_map(|name| match unix::connect(&name) {
+    control_sockets(fabric).filter_map(|name| match unix::connect(&name) {
         Ok(socket) => own_user(&socket).map(|peer| Ok((peer.pid, socket))),
         // Nobody, a holder whose queue is full, or a socket that is not ours.
         Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::PROTOTYPE) => None,
@@ -72,9 +72,9 @@ pub(super) fn tell(fabric: &str, only: Option<i32>, request: &Request) -> Result
 }
 
 pub(super) fn gather(mut waiting: Vec<(i32, Fd)>) -> Vec<Answer> {
-    let (deadline, mut answers) = (Instant::now() + PATIENCE, Vec::new());
+    let (deadline, mut answers) = (Instant::now() + ANSWER_TIMEOUT, Vec::new());
     while !waiting.is_empty() {
-        let quiet = !await_any(waiting.iter().map(|(_, socket)| socket), GLANCE);
+        let quiet = !await_any(waiting.iter().map(|(_, socket)| socket), STOP_CHECK_INTERVAL);
         let late = Instant::now() >= deadline;
         waiting.retain(|&(pid, ref socket)| {
             let outcome = match message::receive::<Result<Value, String>>(socket) {
@@ -114,12 +114,12 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::{Context, Device, Settings, os};
+    use crate::{Context, Settings};
 
     fn fabric_with_a_device() -> (String, Arc<Context>) {
-        let fabric = format!("test-{:x}", os::random());
+        let fabric = format!("test-{:x}", softverbs_os::random());
         let settings = Settings { fabric: fabric.clone(), ..Settings::default() };
-        (fabric, Device::new(settings).unwrap().open().unwrap())
+        (fabric, crate::devices::create(settings).unwrap().open().unwrap())
     }
 
     fn outcomes(fabric: &str) -> Vec<Result<Value, Unanswered>> {
@@ -136,7 +136,7 @@ mod tests {
     #[test]
     fn a_silent_process_does_not_hang_the_command() {
         let (fabric, _context) = fabric_with_a_device();
-        let _silent = unix::listen(&socket_names(&fabric).last().unwrap()).unwrap();
+        let _silent = unix::listen(&control_sockets(&fabric).last().unwrap()).unwrap();
         assert!(matches!(outcomes(&fabric)[..], [Ok(_), Err(Unanswered::Silent)]));
     }
 

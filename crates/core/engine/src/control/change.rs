@@ -1,16 +1,16 @@
 //! Changes of link state and faults in running processes.
 
-use crate::fault::site::NameExt;
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
+use softverbs_config::{Fault, FaultError, PortName};
+use softverbs_device::Management;
+use softverbs_device::fault::random_seed;
+use softverbs_os as os;
 use softverbs_proto::time::Time;
+use softverbs_report::Result;
 
 use super::ask::{self, Answer};
-use super::{Request, ledger};
-use crate::node::Node;
-use crate::{Fault, FaultError, PortName, Result, os};
+use super::{Request, change_log};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,7 +32,7 @@ impl Change {
     /// Without a `seed`, all processes get the same random one.
     pub fn add_faults(faults: &[Fault], seed: Option<u64>) -> Self {
         let faults = faults.iter().map(Fault::to_string).collect();
-        let seed = seed.unwrap_or_else(crate::fault::random_seed);
+        let seed = seed.unwrap_or_else(random_seed);
         Self::AddFaults { faults, seed, at: os::now().as_nanos() }
     }
 
@@ -41,25 +41,18 @@ impl Change {
     }
 
     /// Answers with how many ports or faults it concerned. Doing it again changes nothing.
-    pub(super) fn apply(&self, node: &Arc<Node>) -> Result<Value, String> {
-        let mut count = 0;
-        match self {
-            Self::Link { port, up } => {
-                for port in port.parse::<PortName>()?.ports(node) {
-                    node.set_port_enabled(port, *up).map_err(|error| error.to_string())?;
-                    count += 1;
-                }
-            }
+    pub(super) fn apply(&self, device: &Management) -> Result<Value, String> {
+        let count = match self {
+            Self::Link { port, up } => device.set_ports_enabled(&port.parse::<PortName>()?, *up),
             Self::AddFaults { faults, seed, at } => {
                 let faults: Result<Vec<Fault>, FaultError> =
                     faults.iter().map(|text| text.parse()).collect();
                 let faults = faults.map_err(|error| error.to_string())?;
-                let added = node.faults.add(node, &faults, Some(*seed), Time::from_nanos(*at));
-                count = added.map_err(|error| error.to_string())?;
+                device.faults.add(&faults, Some(*seed), Time::from_nanos(*at))
             }
-            Self::ClearFaults { which, .. } => count = node.faults.clear(node, which.as_deref()),
-        }
-        Ok(json!(count))
+            Self::ClearFaults { which, .. } => Ok(device.faults.clear(which.as_deref())),
+        };
+        count.map(Value::from).map_err(|error| error.to_string())
     }
 
     /// Adds to `log` what a device that is opened later must do, and drops what that outdates.
@@ -101,7 +94,7 @@ pub fn change(fabric: &str, pid: Option<i32>, change: &Change) -> Result<Vec<Ans
     let answers = ask::gather(ask::tell(fabric, pid, &request)?);
     let adds = matches!(change, Change::AddFaults { .. } | Change::Link { up: false, .. });
     if pid.is_none() && (!adds || answers.iter().any(Answer::has_taken_change)) {
-        ledger::record(fabric, change, adds)?;
+        change_log::record(fabric, change, adds)?;
         // A process that started in between has had it from neither.
         ask::tell(fabric, None, &request)?;
     }

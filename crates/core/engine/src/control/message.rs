@@ -8,9 +8,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::os::fork::Fd;
-use crate::os::unix;
+use softverbs_os::{Fd, unix};
 
 /// The last byte changes when a request changes its meaning. A new request needs no new version.
 const HEADER: [u8; 4] = *b"svc\x01";

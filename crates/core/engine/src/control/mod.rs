@@ -6,7 +6,7 @@
 
 mod ask;
 mod change;
-pub(crate) mod ledger;
+mod change_log;
 mod message;
 mod requests;
 mod serve;
@@ -16,24 +16,11 @@ use std::os::fd::AsFd;
 pub use ask::{Answer, Unanswered, ask, is_stopped};
 pub use change::{Change, change};
 pub use requests::Request;
-pub(crate) use serve::Listener;
+pub(crate) use serve::ControlChannel;
+pub use softverbs_port::names::fabric_of;
 
-use crate::os::unix::{self, Credentials};
-use crate::shm::trust;
-
-/// The open devices of a fabric that commands can reach. Twice the slots, since a device takes one
-/// of those only with its first QP.
-const MAX_DEVICES: u32 = 512;
-
-fn socket_names(fabric: &str) -> impl Iterator<Item = String> {
-    (0..MAX_DEVICES).map(move |index| format!("softverbs/{fabric}/control/{index}"))
-}
-
-/// The fabric of the device that listens on an abstract socket of this name, if one does.
-pub fn fabric_of(socket: &str) -> Option<&str> {
-    let (fabric, _) = socket.strip_prefix("softverbs/")?.split_once("/control/")?;
-    softverbs_config::parse_fabric(fabric).is_ok().then_some(fabric)
-}
+use softverbs_os::trust;
+use softverbs_os::unix::{self, Credentials};
 
 /// Who is at the other end, if it is this user. Both ends ask.
 fn own_user(socket: impl AsFd) -> Option<Credentials> {

@@ -1,13 +1,10 @@
 //! What a command may ask of a device.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use softverbs_device::Management;
 
 use super::Change;
-use crate::Fault;
-use crate::node::Node;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,35 +21,34 @@ pub enum Request {
     Status {
         from: u16,
     },
-    /// From the ledger, which needs a successor.
+    /// From the change_log, which needs a successor.
     #[doc(hidden)]
-    StartLedger,
+    StartChangeLog,
 }
 
 impl Request {
     /// Whether it is worth carrying out when the command has gone.
     pub(super) fn changes_anything(&self) -> bool {
-        matches!(self, Self::Change(_) | Self::StartLedger)
+        matches!(self, Self::Change(_) | Self::StartChangeLog)
     }
 
     /// Runs on the progress thread, with no lock held, and must not block.
-    pub(super) fn carry_out(self, node: &Arc<Node>) -> Result<Value, String> {
+    pub(super) fn carry_out(self, device: &Management) -> Result<Value, String> {
         match self {
-            Self::Faults => {
-                Ok(json!({ "device": node.settings.name, "faults": node.faults.reports() }))
-            }
+            Self::Faults => Ok(
+                json!({ "device": device.env().settings.name, "faults": device.faults.reports() }),
+            ),
             Self::Suit(faults) => {
-                let suits = |text: &String| {
-                    text.parse()
-                        .is_ok_and(|it: Fault| crate::fault::ScopeExt::suits(&it.scope, node))
-                };
+                let suits = |text: &String| text.parse().is_ok_and(|it| device.faults.suits(&it));
                 Ok(faults.iter().map(suits).collect())
             }
-            Self::Change(change) => change.apply(node),
-            Self::Status { from } => Ok(json!(crate::status::page(node, from))),
-            Self::StartLedger => super::ledger::start_successor(&node.settings.fabric)
-                .map(|()| Value::Null)
-                .map_err(|error| error.to_string()),
+            Self::Change(change) => change.apply(device),
+            Self::Status { from } => Ok(json!(device.status(from))),
+            Self::StartChangeLog => {
+                super::change_log::start_successor(&device.env().settings.fabric)
+                    .map(|()| Value::Null)
+                    .map_err(|error| error.to_string())
+            }
             Self::Version => Ok(json!(env!("CARGO_PKG_VERSION"))),
         }
     }

@@ -35,8 +35,8 @@ pub(super) struct Connection {
     /// The last message, while it may have to be sent again.
     pub resend: Option<Box<Resend>>,
     pub patient: bool,
-    /// The state for which the farewell was last reported.
-    pub farewell_state: State,
+    /// The state for which the exit MAD was last reported.
+    pub exit_mad_state: State,
     pub peer_is_dead: bool,
     pub disconnect_when_established: bool,
     /// Its user has gone, so it reports nothing and is dropped on becoming idle.
@@ -78,7 +78,7 @@ impl Connection {
             deadline: None,
             resend: None,
             patient: matches!(route.peer, Peer::Process(_)),
-            farewell_state: State::Idle,
+            exit_mad_state: State::Idle,
             peer_is_dead: false,
             disconnect_when_established: false,
             released: false,
@@ -108,7 +108,7 @@ impl Connection {
     }
 
     /// What ends the connection for the peer, whatever it has heard so far.
-    pub fn farewell(&self) -> Option<Mad> {
+    pub fn exit_mad(&self) -> Option<Mad> {
         match self.state {
             State::ReqSent => Some(self.rej(RejectReason::TIMEOUT, Padded::default())),
             State::Established | State::DreqSent => Some(self.dreq()),

@@ -14,7 +14,7 @@ use softverbs_wire::cm::{Apr, AprStatus, Lap, Mad, Path, Spares};
 use super::connection::Connection;
 use super::{Adapter, Manager, QpPaths, Route};
 use crate::time::Time;
-use crate::verbs::Steward;
+use crate::verbs::PathOwner;
 
 /// The wait after the first message of a series. Each further one doubles it, up to a limit.
 const FIRST_WAIT: Duration = Duration::from_millis(10);
@@ -23,7 +23,7 @@ const LONGEST_WAIT_IF_STALLED: Duration = Duration::from_millis(100);
 /// Linux drops a LAP on RoCE in silence, so discovery must end: after about 25 s.
 const DISCOVERY_TRIES: u8 = 32;
 
-pub(super) struct Watch {
+pub(super) struct FailoverState {
     /// The connection's first path. The peer's probes may move it off that during discovery.
     first: Route,
     /// Every path of the connection. Empty during discovery.
@@ -36,7 +36,7 @@ pub(super) struct Watch {
     wait: Duration,
 }
 
-impl Watch {
+impl FailoverState {
     fn new(first: Route, spares: Spares) -> Box<Self> {
         let (routes, tries_left) = (Vec::new(), DISCOVERY_TRIES);
         Box::new(Self { first, routes, spares, tries_left, turn: 0, wait: FIRST_WAIT })
@@ -109,7 +109,7 @@ impl Manager {
         if connection.paths.loading.is_none()
             && let Some(spares) = adapter.spares(connection.route, connection.agreement.mtu)
         {
-            connection.paths.watch = Some(Watch::new(connection.route, spares));
+            connection.paths.watch = Some(FailoverState::new(connection.route, spares));
             self.probe(now, connection, adapter);
         }
     }
@@ -126,7 +126,7 @@ impl Manager {
             && route == connection.route
             && let Some(ours) = adapter.spares(route, connection.agreement.mtu)
         {
-            connection.paths.watch.insert(Watch::new(route, ours)).learn(theirs, false);
+            connection.paths.watch.insert(FailoverState::new(route, ours)).learn(theirs, false);
             // The peer will probe first, unless its messages are lost.
             self.restart_probing(now + FIRST_WAIT, connection);
         }
@@ -148,7 +148,7 @@ impl Manager {
             return AprStatus::UNSUPPORTED;
         }
         if route != connection.route {
-            return connection.load(adapter, &connection.path_by(route), Steward::Failover);
+            return connection.load(adapter, &connection.path_by(route), PathOwner::Failover);
         }
         // The ends are on different paths, and the peer will now come to ours. If we went to its
         // as well, they still would be.
@@ -179,7 +179,7 @@ impl Manager {
             AprStatus::LOADED | AprStatus::SAME_AS_CURRENT if watch.has(route) => {
                 let path = connection.path_by(route);
                 let loaded = route != connection.route
-                    && connection.load(adapter, &path, Steward::Failover) == AprStatus::LOADED;
+                    && connection.load(adapter, &path, PathOwner::Failover) == AprStatus::LOADED;
                 let peer_is_there = apr.status == AprStatus::SAME_AS_CURRENT;
                 let qp = self.look(now, connection, adapter).filter(|_| loaded);
                 if qp.is_some_and(|qp| qp.stalled || peer_is_there) {

@@ -3,7 +3,7 @@
 //! A [`Manager`] takes input from its user's calls and from [`Manager::handle_mad`],
 //! [`Manager::handle_timeout`] and [`Manager::handle_peer_death`]. After any of them, drain
 //! [`Manager::poll_transmit`] and [`Manager::poll_event`], and note [`Manager::next_deadline`].
-//! Before that, call [`Manager::tend_paths`], which does all that needs a look at a QP.
+//! Before that, call [`Manager::run_path_tasks`], which does all that needs a look at a QP.
 //!
 //! It knows no listeners: every new REQ or SIDR_REQ is an event, and the user decides.
 //!
@@ -29,7 +29,7 @@ use softverbs_wire::Qpn;
 use softverbs_wire::cm::{CommId, Mad, ServiceId};
 
 use self::connection::Connection;
-use self::paths::Chore;
+use self::paths::PathTask;
 pub use self::paths::{Adapter, QpPaths};
 pub use self::types::{
     Agreement, Connect, Ece, Error, Event, Ignored, Offer, Peer, ReadDepths, Route, Slot, State,
@@ -57,10 +57,10 @@ pub struct Manager {
     deadlines: BTreeSet<(Time, CommId)>,
     transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
-    farewells: HashMap<CommId, Vec<Transmit>>,
+    exit_mads: HashMap<CommId, Vec<Transmit>>,
     /// The established connections, by their QPs.
     by_qpn: HashMap<Qpn, CommId>,
-    chores: VecDeque<(CommId, Chore)>,
+    tasks: VecDeque<(CommId, PathTask)>,
 }
 
 impl Manager {
@@ -74,9 +74,9 @@ impl Manager {
             deadlines: BTreeSet::new(),
             transmits: VecDeque::new(),
             events: VecDeque::new(),
-            farewells: HashMap::new(),
+            exit_mads: HashMap::new(),
             by_qpn: HashMap::new(),
-            chores: VecDeque::new(),
+            tasks: VecDeque::new(),
         }
     }
 
@@ -88,11 +88,11 @@ impl Manager {
         self.events.pop_front()
     }
 
-    /// The connections on the wire whose *farewell* has changed: the message that a kernel would
+    /// The connections on the wire whose *exit MAD* has changed: the message that a kernel would
     /// send if this process died now, once for each of up to two paths. Hand these on before what
     /// there is to transmit.
-    pub fn drain_farewells(&mut self) -> impl Iterator<Item = (CommId, Vec<Transmit>)> {
-        std::mem::take(&mut self.farewells).into_iter()
+    pub fn drain_exit_mads(&mut self) -> impl Iterator<Item = (CommId, Vec<Transmit>)> {
+        std::mem::take(&mut self.exit_mads).into_iter()
     }
 
     /// `None` once the connection is released and over.
@@ -146,12 +146,12 @@ impl Manager {
     }
 
     fn store(&mut self, mut connection: Connection) {
-        if connection.route.peer == Peer::Network && connection.farewell_state != connection.state {
-            connection.farewell_state = connection.state;
-            let mad = connection.farewell();
+        if connection.route.peer == Peer::Network && connection.exit_mad_state != connection.state {
+            connection.exit_mad_state = connection.state;
+            let mad = connection.exit_mad();
             let routes = std::iter::once(connection.route).chain(connection.paths.other);
             let transmit = |route| Some(Transmit { route, service: None, mad: mad.clone()? });
-            self.farewells.insert(connection.id, routes.filter_map(transmit).collect());
+            self.exit_mads.insert(connection.id, routes.filter_map(transmit).collect());
         }
         if connection.state != State::Established
             && self.by_qpn.get(&connection.qpn) == Some(&connection.id)

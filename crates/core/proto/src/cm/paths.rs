@@ -1,7 +1,7 @@
 //! Alternate paths: the one in a REQ, LAP and APR (IBTA 12.8), and messages that follow their QP.
 //!
 //! All of this needs a look at the QP, which the manager does not have. So it keeps a list of
-//! chores until [`Manager::tend_paths`] is given an [`Adapter`].
+//! tasks until [`Manager::run_path_tasks`] is given an [`Adapter`].
 
 use std::time::Duration;
 
@@ -9,11 +9,11 @@ use softverbs_wire::cm::{Apr, AprStatus, CommId, Failover, Lap, Mad, Path, Spare
 use softverbs_wire::{Gid, Mtu, Qpn};
 
 use super::connection::Connection;
-use super::failover::Watch;
+use super::failover::FailoverState;
 use super::receive::{Outcome, expect};
 use super::{Error, Event, Ignored, Manager, Route, State, Timing};
 use crate::time::Time;
-use crate::verbs::Steward;
+use crate::verbs::PathOwner;
 
 /// How long a DREQ goes unanswered before it takes the other path too. At once, it could overtake
 /// the last ACK.
@@ -37,7 +37,7 @@ pub trait Adapter {
     fn paths(&mut self, qpn: Qpn, peer: Qpn) -> Option<QpPaths>;
 
     /// Makes `path` the QP's alternate one.
-    fn load(&mut self, qpn: Qpn, path: &Path, steward: Steward) -> Result<(), AprStatus>;
+    fn load(&mut self, qpn: Qpn, path: &Path, path_owner: PathOwner) -> Result<(), AprStatus>;
 
     /// Has the QP migrate, if it is armed.
     fn migrate(&mut self, qpn: Qpn);
@@ -59,7 +59,7 @@ pub(super) struct Paths {
     pub transaction: Option<u64>,
     /// The path that the user has asked for, until the peer answers.
     pub loading: Option<Box<Path>>,
-    pub watch: Option<Box<Watch>>,
+    pub watch: Option<Box<FailoverState>>,
 }
 
 impl Paths {
@@ -68,7 +68,7 @@ impl Paths {
     }
 }
 
-pub(super) enum Chore {
+pub(super) enum PathTask {
     Start,
     Lap(Route, u64, Box<Lap>),
     Apr(Route, u64, Box<Apr>),
@@ -97,8 +97,8 @@ impl Connection {
 
     fn set_other(&mut self, route: Route) {
         if self.paths.other.replace(route) != Some(route) {
-            // No connection that has a farewell is idle, so this has it reported again.
-            self.farewell_state = State::Idle;
+            // No connection that has an exit MAD is idle, so this has it reported again.
+            self.exit_mad_state = State::Idle;
         }
     }
 
@@ -108,12 +108,17 @@ impl Connection {
         Some((qp, self.move_to(Route { local: qp.local, remote: qp.remote, ..self.route })))
     }
 
-    pub fn load(&mut self, adapter: &mut impl Adapter, path: &Path, steward: Steward) -> AprStatus {
-        if let Err(status) = adapter.load(self.qpn, path, steward) {
+    pub fn load(
+        &mut self,
+        adapter: &mut impl Adapter,
+        path: &Path,
+        path_owner: PathOwner,
+    ) -> AprStatus {
+        if let Err(status) = adapter.load(self.qpn, path, path_owner) {
             return status;
         }
         self.set_other(self.route.along(path));
-        if steward != Steward::Failover {
+        if path_owner != PathOwner::Failover {
             self.paths.watch = None;
         }
         AprStatus::LOADED
@@ -147,7 +152,7 @@ impl Manager {
 
     /// The QP has migrated or stalled.
     pub fn handle_path_news(&mut self, qpn: Qpn) {
-        self.chores.extend(self.by_qpn.get(&qpn).map(|&id| (id, Chore::Review)));
+        self.tasks.extend(self.by_qpn.get(&qpn).map(|&id| (id, PathTask::Review)));
     }
 
     /// The same, from the user.
@@ -156,7 +161,7 @@ impl Manager {
             if connection.state != State::Established {
                 return Err(connection.wrong_state("follow a migration"));
             }
-            manager.chores.push_back((id, Chore::Review));
+            manager.tasks.push_back((id, PathTask::Review));
             Ok(())
         })
     }
@@ -166,37 +171,37 @@ impl Manager {
         let watched = self.connections.values().filter(|c| c.paths.watch.is_some());
         let mut ids: Vec<_> = watched.map(|connection| connection.id).collect();
         ids.sort_unstable();
-        self.chores.extend(ids.into_iter().map(|id| (id, Chore::Review)));
+        self.tasks.extend(ids.into_iter().map(|id| (id, PathTask::Review)));
     }
 
     /// Does what has been waiting for a look at the QPs.
-    pub fn tend_paths(&mut self, now: Time, adapter: &mut impl Adapter) {
-        while let Some((id, chore)) = self.chores.pop_front() {
-            self.with(id, |manager, connection| match chore {
+    pub fn run_path_tasks(&mut self, now: Time, adapter: &mut impl Adapter) {
+        while let Some((id, task)) = self.tasks.pop_front() {
+            self.with(id, |manager, connection| match task {
                 _ if connection.state != State::Established => {}
-                Chore::Start => manager.begin(now, connection, adapter),
-                Chore::Lap(route, transaction, lap) => {
+                PathTask::Start => manager.begin(now, connection, adapter),
+                PathTask::Lap(route, transaction, lap) => {
                     let (local_comm_id, remote_comm_id) = (connection.id, connection.remote_id);
                     let apr = manager.answer_lap(now, connection, adapter, (route, &lap));
                     let apr = Apr { local_comm_id, remote_comm_id, ..apr };
                     manager.transmit(route, None, Mad::new(transaction, apr));
                 }
-                Chore::Apr(route, transaction, apr) => {
+                PathTask::Apr(route, transaction, apr) => {
                     // Looking first, since a migration voids the question.
                     manager.look(now, connection, adapter);
                     if connection.paths.transaction == Some(transaction) {
                         manager.take_apr(now, connection, adapter, (route, &apr));
                     }
                 }
-                Chore::Review => manager.review(now, connection, adapter),
-                Chore::Timer => manager.probe(now, connection, adapter),
+                PathTask::Review => manager.review(now, connection, adapter),
+                PathTask::Timer => manager.probe(now, connection, adapter),
             });
         }
     }
 
     pub(super) fn start_paths(&mut self, connection: &Connection) {
         self.by_qpn.insert(connection.qpn, connection.id);
-        self.chores.push_back((connection.id, Chore::Start));
+        self.tasks.push_back((connection.id, PathTask::Start));
     }
 
     pub(super) fn on_lap(&mut self, now: Time, route: Route, mad: &Mad, lap: Lap) -> Outcome {
@@ -208,28 +213,28 @@ impl Manager {
             }
             Ok(())
         })?;
-        self.defer(route, ids, Chore::Lap(route, mad.transaction_id(), Box::new(lap)))
+        self.defer(route, ids, PathTask::Lap(route, mad.transaction_id(), Box::new(lap)))
     }
 
     pub(super) fn on_apr(&mut self, route: Route, mad: &Mad, apr: Apr) -> Outcome {
         let ids = (apr.remote_comm_id, apr.local_comm_id);
-        self.defer(route, ids, Chore::Apr(route, mad.transaction_id(), Box::new(apr)))
+        self.defer(route, ids, PathTask::Apr(route, mad.transaction_id(), Box::new(apr)))
     }
 
-    fn defer(&mut self, route: Route, (ours, theirs): (CommId, CommId), chore: Chore) -> Outcome {
+    fn defer(&mut self, route: Route, (ours, theirs): (CommId, CommId), task: PathTask) -> Outcome {
         self.addressed(route, ours, theirs, |manager, connection| {
             expect(connection, State::Established)?;
-            if matches!(chore, Chore::Apr(..)) && connection.paths.transaction.is_none() {
+            if matches!(task, PathTask::Apr(..)) && connection.paths.transaction.is_none() {
                 return Err(Ignored::Duplicate);
             }
-            manager.chores.push_back((ours, chore));
+            manager.tasks.push_back((ours, task));
             Ok(())
         })
     }
 
     pub(super) fn on_path_timer(&mut self, connection: &mut Connection) {
         self.end_loading(connection, None);
-        self.chores.push_back((connection.id, Chore::Timer));
+        self.tasks.push_back((connection.id, PathTask::Timer));
     }
 
     pub(super) fn schedule_second_dreq(&mut self, now: Time, connection: &mut Connection) {
@@ -245,7 +250,7 @@ impl Manager {
             (None, _) if is_active => self.begin_discovery(now, connection, adapter),
             // Linux says "accepted" and loads nothing, so only an APR is believed.
             (Some(path), Failover::ACCEPTED) if is_active => self.send_lap(now, connection, path),
-            (Some(path), Failover::ACCEPTED) => _ = connection.load(adapter, &path, Steward::Cm),
+            (Some(path), Failover::ACCEPTED) => _ = connection.load(adapter, &path, PathOwner::Cm),
             (Some(_), refusal) if is_active => {
                 let unsupported = refusal == Failover::UNSUPPORTED;
                 let status = if unsupported { AprStatus::UNSUPPORTED } else { AprStatus::REJECTED };
@@ -290,7 +295,7 @@ impl Manager {
             None if connection.paths.is_active && connection.paths.loading.is_some() => {
                 AprStatus::REJECTED
             }
-            None => connection.load(adapter, &path, Steward::Cm),
+            None => connection.load(adapter, &path, PathOwner::Cm),
         };
         Apr { status, ..Apr::default() }
     }
@@ -306,7 +311,7 @@ impl Manager {
             return self.take_failover_apr(now, connection, adapter, (route, apr));
         };
         let status = match apr.status {
-            AprStatus::LOADED => connection.load(adapter, &path, Steward::Cm),
+            AprStatus::LOADED => connection.load(adapter, &path, PathOwner::Cm),
             refusal => refusal,
         };
         self.end_loading(connection, Some(status));

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use cause::Cause;
 pub use key::KeyFault;
-pub use note::{Note, QpTerms};
+pub use note::{Note, ResponderSetup};
 use softverbs_wire::Qpn;
 
 use crate::verbs::{Opcode, QpEvent, Status};

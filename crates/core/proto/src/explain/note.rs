@@ -7,7 +7,7 @@ use crate::verbs::{Access, KeyError, QpState};
 
 /// How a responder is set up, as far as its requester must match it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QpTerms {
+pub struct ResponderSetup {
     pub mtu: Mtu,
     pub first_psn: Psn,
     pub read_depth: u8,
@@ -19,9 +19,9 @@ pub enum Note {
     Dropped(Cause),
     /// Why a request gets the NAK that follows.
     Refused(Cause),
-    /// Asks for [`Note::Terms`], which a QP gives once it is ready to receive from the asker.
+    /// Asks for [`Note::Setup`], which a QP gives once it is ready to receive from the asker.
     Ask,
-    Terms(QpTerms),
+    Setup(ResponderSetup),
 }
 
 type Words = [u64; 10];
@@ -44,7 +44,7 @@ impl Note {
             Self::Dropped(cause) => (0, encode(cause)?),
             Self::Refused(cause) => (1, encode(cause)?),
             Self::Ask => (2, Vec::new()),
-            Self::Terms(QpTerms { mtu, first_psn, read_depth }) => {
+            Self::Setup(ResponderSetup { mtu, first_psn, read_depth }) => {
                 (3, vec![mtu.code().into(), first_psn.get().into(), read_depth.into()])
             }
         };
@@ -64,7 +64,7 @@ impl Note {
             (2, _) => Some(Self::Ask),
             (3, [code, psn, depth, ..]) => {
                 let (first_psn, read_depth) = (Psn::new(psn as u32), depth as u8);
-                Some(Self::Terms(QpTerms { mtu: mtu(code)?, first_psn, read_depth }))
+                Some(Self::Setup(ResponderSetup { mtu: mtu(code)?, first_psn, read_depth }))
             }
             _ => None,
         }

@@ -8,7 +8,7 @@ use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Header};
 
 use super::{Context, Link, Packet, State, Transport};
-use crate::verbs::{AlternatePath, Discard, Host, MigState, QpAttr, Steward};
+use crate::verbs::{AlternatePath, Discard, Host, MigState, PathOwner, QpAttr};
 
 impl Transport {
     /// Migrates, if the QP is armed, and tells the peer. Returns whether it did.
@@ -31,13 +31,13 @@ impl Transport {
         &mut self,
         cx: &mut Context<'_, impl Host, impl Link>,
         path: AlternatePath,
-        steward: Steward,
+        path_owner: PathOwner,
     ) {
-        cx.core.load_alternate(cx.host, path, steward);
+        cx.core.load_alternate(cx.host, path, path_owner);
         if let State::Rc(requester, _) = &mut self.0 {
-            requester.follow_steward(cx);
+            requester.follow_path_owner(cx);
         }
-        if steward == Steward::Cm {
+        if path_owner == PathOwner::Cm {
             self.announce(cx);
         }
     }
@@ -56,7 +56,7 @@ impl Transport {
         by_alternate: bool,
     ) -> Result<(), Discard> {
         // Under failover the peer may have been armed anew since it moved.
-        let failover = cx.core.steward() == Steward::Failover;
+        let failover = cx.core.path_owner() == PathOwner::Failover;
         if !cx.core.is_armed() || !(packet.header.mig_req || failover) {
             let QpAttr { address, alternate, .. } = *cx.core.attr();
             let has_migrated = alternate.port != 0 && address == alternate.address;
@@ -84,12 +84,12 @@ impl Transport {
         match (cx.core.attr().path_mig_state, mig_req) {
             (MigState::Rearm, false) => {
                 cx.core.arm();
-                if cx.core.steward() == Steward::Cm {
+                if cx.core.path_owner() == PathOwner::Cm {
                     self.announce(cx);
                 }
             }
             // Under failover one end is armed a moment before the other.
-            (MigState::Armed, true) if cx.core.steward() != Steward::Failover => {
+            (MigState::Armed, true) if cx.core.path_owner() != PathOwner::Failover => {
                 if !cx.core.paths_coincide() {
                     cx.core.refuse_migration(cx.host);
                     return Err(Discard::WrongPath);
@@ -117,7 +117,9 @@ impl Transport {
                 responder.acknowledge_again(cx);
             }
             // It takes a PSN, which a program that runs its QP by hand may be counting.
-            State::Uc(sender, _) if cx.core.steward() != Steward::Program => sender.announce(cx),
+            State::Uc(sender, _) if cx.core.path_owner() != PathOwner::Program => {
+                sender.announce(cx)
+            }
             _ => {}
         }
     }

@@ -71,7 +71,7 @@ impl Transport {
             (State::Uc(sender, _), QpState::Rtr, QpState::Rts) => sender.start(sq_psn),
             (State::Ud(sender), QpState::Rtr, QpState::Rts) => sender.start(sq_psn),
             (State::Rc(requester, _), ..) if mask.contains(QpMask::ALT_PATH) => {
-                requester.follow_steward(cx);
+                requester.follow_path_owner(cx);
             }
             _ => {}
         }

@@ -36,7 +36,7 @@ impl Sender {
             let Operation::Datagram { to, immediate } = wqe.operation else {
                 unreachable!("a UD QP takes only datagrams");
             };
-            if let Some(status) = wqe.failure.filter(|_| wqe.is_struck) {
+            if let Some(status) = wqe.failure.filter(|_| wqe.is_injected) {
                 return cx.core.fail_send(cx.host, status);
             }
             let max = cx.link.datagram_mtu(attr.port).bytes();

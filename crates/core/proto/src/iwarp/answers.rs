@@ -6,7 +6,7 @@ use softverbs_wire::Key;
 use softverbs_wire::iwarp::{AtomicRequest, AtomicResponse, Cause, Header, Opcode, ReadRequest};
 use softverbs_wire::roce::AtomicOp;
 
-use super::buffers::{Outbox, SEGMENT};
+use super::buffers::{SEGMENT, SendBuffer};
 use crate::explain::Cause as Why;
 use crate::verbs::{Access, Core, Host, KeyError, Remote};
 
@@ -112,7 +112,7 @@ impl Answers {
         &mut self,
         core: &Core,
         host: &impl Host,
-        outbox: &mut Outbox,
+        outbox: &mut SendBuffer,
     ) -> Result<bool, Cause> {
         match self.waiting.front_mut() {
             None => return Ok(false),

@@ -26,7 +26,7 @@ pub trait Pipe {
 
 /// Whole FPDUs, of which `sent..end` are still to be taken by TCP.
 #[derive(Debug)]
-pub(super) struct Outbox {
+pub(super) struct SendBuffer {
     framing: Framing,
     bytes: Vec<u8>,
     sent: usize,
@@ -34,7 +34,7 @@ pub(super) struct Outbox {
     total: usize,
 }
 
-impl Outbox {
+impl SendBuffer {
     pub const fn new(framing: Framing) -> Self {
         Self { framing, bytes: Vec::new(), sent: 0, end: 0, total: 0 }
     }
@@ -106,14 +106,14 @@ impl Outbox {
 /// What has arrived, of which `start..end` is still to be acted on. No byte of an FPDU is placed
 /// before all of it is here and its CRC is right.
 #[derive(Debug)]
-pub(super) struct Inbox {
+pub(super) struct ReceiveBuffer {
     framing: Framing,
     bytes: Vec<u8>,
     start: usize,
     end: usize,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     pub const fn new(framing: Framing) -> Self {
         Self { framing, bytes: Vec::new(), start: 0, end: 0 }
     }

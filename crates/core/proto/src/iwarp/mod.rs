@@ -1,6 +1,6 @@
 //! iWARP over any byte stream: MPA's start-up, then RDMAP over the verb core.
 //!
-//! An [`Initiator`] and a [`Request`] agree on [`Terms`], from which each side makes a [`Stream`].
+//! An [`Initiator`] and a [`Request`] agree on [`Negotiated`], from which each side makes a [`Stream`].
 //!
 //! ```
 //! use softverbs_proto::iwarp::{Depths, Initiator, Options, Request};
@@ -24,6 +24,6 @@ mod states;
 mod stream;
 
 pub use buffers::{Closed, Pipe};
-pub use negotiation::{Depths, Initiator, Options, Request, Role, Terms};
+pub use negotiation::{Depths, Initiator, Negotiated, Options, Request, Role};
 pub use states::modify;
 pub use stream::{Ending, Stream};

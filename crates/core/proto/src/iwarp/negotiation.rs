@@ -49,9 +49,9 @@ impl Options {
         }
     }
 
-    fn terms(&self, role: Role, peer: (bool, bool), depths: Depths, rtr: Rtr) -> Terms {
+    fn terms(&self, role: Role, peer: (bool, bool), depths: Depths, rtr: Rtr) -> Negotiated {
         let (crc, markers) = peer;
-        Terms {
+        Negotiated {
             role,
             crc: self.crc || crc,
             sends_markers: markers,
@@ -79,7 +79,7 @@ pub enum Role {
 
 /// The outcome of the start-up, for one side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct Negotiated {
     pub role: Role,
     pub crc: bool,
     pub sends_markers: bool,
@@ -137,7 +137,7 @@ impl Initiator {
     }
 
     /// Takes a reply that does not reject.
-    pub fn conclude(&self, reply: &Frame<'_>) -> Terms {
+    pub fn conclude(&self, reply: &Frame<'_>) -> Negotiated {
         let peer = (reply.crc, reply.markers);
         let mut terms = self.options.terms(Role::Initiator, peer, self.depths, Rtr::empty());
         let Some(theirs) = reply.enhanced.filter(|_| self.options.revision > 1) else {
@@ -186,7 +186,7 @@ impl Request {
     }
 
     /// Returns the reply to send, and what holds from then on.
-    pub fn accept(&self, depths: Depths, private_data: &[u8]) -> (Vec<u8>, Terms) {
+    pub fn accept(&self, depths: Depths, private_data: &[u8]) -> (Vec<u8>, Negotiated) {
         let depths = Depths { ord: depths.ord.min(self.depths().ord), ..depths };
         let peer = (self.theirs.crc, self.theirs.markers);
         let terms = self.options.terms(Role::Responder, peer, depths, self.rtr());

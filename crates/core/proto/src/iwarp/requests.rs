@@ -8,7 +8,7 @@ use softverbs_wire::iwarp::{
 };
 use softverbs_wire::roce::AtomicOp;
 
-use super::buffers::{Outbox, SEGMENT};
+use super::buffers::{SEGMENT, SendBuffer};
 use crate::verbs::{
     Access, Buffers, Core, Host, KeyError, Operation, Remote, SendFlags, Status, Wqe,
 };
@@ -65,7 +65,7 @@ impl Requests {
         }
     }
 
-    pub fn frame_rtr(&mut self, outbox: &mut Outbox, rtr: Rtr) {
+    pub fn frame_rtr(&mut self, outbox: &mut SendBuffer, rtr: Rtr) {
         if rtr == Rtr::WRITE {
             outbox.push(Header::tagged(Opcode::Write, NOWHERE.rkey, NOWHERE.addr, true), &[]);
         } else if rtr == Rtr::READ {
@@ -81,7 +81,7 @@ impl Requests {
 
     /// Frames the next segment, if one may go now.
     #[inline]
-    pub fn frame(&mut self, core: &mut Core, host: &impl Host, outbox: &mut Outbox) -> bool {
+    pub fn frame(&mut self, core: &mut Core, host: &impl Host, outbox: &mut SendBuffer) -> bool {
         if self.framed == core.sq.started() && !self.start(core, host) {
             return false;
         }
@@ -141,7 +141,7 @@ impl Requests {
     fn frame_data(
         &mut self,
         host: &impl Host,
-        outbox: &mut Outbox,
+        outbox: &mut SendBuffer,
         wqe: &Wqe,
         buffers: Buffers<'_>,
     ) -> Result<bool, KeyError> {
@@ -176,7 +176,7 @@ impl Requests {
 
     fn frame_read(
         &mut self,
-        outbox: &mut Outbox,
+        outbox: &mut SendBuffer,
         number: Option<u64>,
         source: Remote,
         sink: Remote,
@@ -194,7 +194,7 @@ impl Requests {
         self.fetches.push_back(Fetch { number, msn, sink: Some(sink), len, received: 0 });
     }
 
-    fn frame_atomic(&mut self, outbox: &mut Outbox, at: Remote, op: AtomicOp) {
+    fn frame_atomic(&mut self, outbox: &mut SendBuffer, at: Remote, op: AtomicOp) {
         let msn = next(&mut self.request_msn);
         let (operation, data, mask, compare) = match op {
             AtomicOp::FetchAdd { add } => (AtomicRequest::FETCH_ADD, add, 0, 0),
@@ -220,7 +220,7 @@ impl Requests {
     /// A request counts as sent even while later ones wait in the outbox, since the peer may take
     /// it and close the connection.
     #[inline]
-    pub fn note_sent(&mut self, outbox: &Outbox) {
+    pub fn note_sent(&mut self, outbox: &SendBuffer) {
         let is_taken = |end: &mut usize| outbox.total().wrapping_sub(*end).cast_signed() >= 0;
         while self.ends.pop_front_if(is_taken).is_some() {
             self.sent += 1;

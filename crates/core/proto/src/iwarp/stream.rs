@@ -5,10 +5,10 @@ use softverbs_wire::iwarp::{
 };
 
 use super::answers::Answers;
-use super::buffers::{Closed, Inbox, Outbox, Pipe};
+use super::buffers::{Closed, Pipe, ReceiveBuffer, SendBuffer};
 use super::inbound::Inbound;
 use super::requests::Requests;
-use super::{Role, Terms};
+use super::{Negotiated, Role};
 use crate::explain::Cause as Why;
 use crate::verbs::{Core, Host, QpEvent, QpState, Remote, Status};
 
@@ -27,15 +27,15 @@ pub enum Ending {
 /// what is [left](Self::into_unsent) and shut the connection down.
 #[derive(Debug)]
 pub struct Stream {
-    inbox: Inbox,
+    inbox: ReceiveBuffer,
     rdmap: Rdmap,
 }
 
 /// All but the inbox, which the segment in hand borrows.
 #[derive(Debug)]
 struct Rdmap {
-    terms: Terms,
-    outbox: Outbox,
+    terms: Negotiated,
+    outbox: SendBuffer,
     requests: Requests,
     answers: Answers,
     inbound: Inbound,
@@ -51,11 +51,11 @@ struct Rdmap {
 
 impl Stream {
     /// Makes the QP ready to send, unless the terms are refused.
-    pub fn new(terms: Terms, core: &mut Core, host: &impl Host) -> Self {
+    pub fn new(terms: Negotiated, core: &mut Core, host: &impl Host) -> Self {
         core.connect(terms.depths.ird, terms.depths.ord);
         let mut rdmap = Rdmap {
             terms,
-            outbox: Outbox::new(Framing::new(terms.crc, terms.sends_markers)),
+            outbox: SendBuffer::new(Framing::new(terms.crc, terms.sends_markers)),
             requests: Requests::new(core),
             answers: Answers::default(),
             inbound: Inbound::default(),
@@ -70,10 +70,10 @@ impl Stream {
         } else if terms.role == Role::Initiator {
             rdmap.requests.frame_rtr(&mut rdmap.outbox, terms.rtr);
         }
-        Self { inbox: Inbox::new(Framing::new(terms.crc, terms.receives_markers)), rdmap }
+        Self { inbox: ReceiveBuffer::new(Framing::new(terms.crc, terms.receives_markers)), rdmap }
     }
 
-    pub const fn terms(&self) -> &Terms {
+    pub const fn terms(&self) -> &Negotiated {
         &self.rdmap.terms
     }
 

@@ -5,7 +5,7 @@ use crate::explain::Cause;
 
 /// Who gave a QP its latest alternate path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Steward {
+pub enum PathOwner {
     /// The program, by modifying the QP. Its own traffic arms the pair.
     #[default]
     Program,
@@ -18,7 +18,7 @@ pub enum Steward {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Migration {
-    steward: Steward,
+    path_owner: PathOwner,
     /// Migrating uses the alternate path up.
     loaded: bool,
     /// A refused request has been reported. A peer repeats it with every packet.
@@ -26,14 +26,14 @@ pub(super) struct Migration {
 }
 
 impl Migration {
-    fn loaded_by(steward: Steward) -> Self {
-        Self { steward, loaded: true, complained: false }
+    fn loaded_by(path_owner: PathOwner) -> Self {
+        Self { path_owner, loaded: true, complained: false }
     }
 }
 
 impl Core {
-    pub const fn steward(&self) -> Steward {
-        self.migration.steward
+    pub const fn path_owner(&self) -> PathOwner {
+        self.migration.path_owner
     }
 
     /// Whether the QP is in service and has a path to migrate to.
@@ -44,7 +44,7 @@ impl Core {
     /// Whether the program replaces failover's path. It knows nothing of that, and so takes the QP
     /// to be in its first state.
     pub(crate) fn takes_over(&self, mask: QpMask) -> bool {
-        mask.contains(QpMask::ALT_PATH) && self.steward() == Steward::Failover
+        mask.contains(QpMask::ALT_PATH) && self.path_owner() == PathOwner::Failover
     }
 
     pub(super) fn check_migration(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
@@ -69,20 +69,20 @@ impl Core {
 
     /// The program is loading a path. One that failover had armed says nothing about it.
     pub(super) fn take_programs_path(&mut self) {
-        if self.steward() == Steward::Failover {
+        if self.path_owner() == PathOwner::Failover {
             self.attr.path_mig_state = MigState::Migrated;
         }
-        self.migration = Migration::loaded_by(Steward::Program);
+        self.migration = Migration::loaded_by(PathOwner::Program);
     }
 
     /// Loads a path that the CM has agreed on, in any state that receives.
-    pub fn load_alternate(&mut self, host: &impl Host, path: AlternatePath, steward: Steward) {
+    pub fn load_alternate(&mut self, host: &impl Host, path: AlternatePath, path_owner: PathOwner) {
         // A route that bypasses the QP would carry no MigReq bit.
         host.shut_out_peers();
-        let stays_armed = self.is_armed() && self.steward() != Steward::Failover;
-        let armed = stays_armed || steward == Steward::Failover;
+        let stays_armed = self.is_armed() && self.path_owner() != PathOwner::Failover;
+        let armed = stays_armed || path_owner == PathOwner::Failover;
         self.attr.path_mig_state = if armed { MigState::Armed } else { MigState::Rearm };
-        (self.attr.alternate, self.migration) = (path, Migration::loaded_by(steward));
+        (self.attr.alternate, self.migration) = (path, Migration::loaded_by(path_owner));
     }
 
     /// The peer has shown that it has an alternate path too.

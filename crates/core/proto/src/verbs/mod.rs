@@ -1,7 +1,7 @@
 //! The verb core: what a queue pair does on every link.
 //!
 //! Checking a key, taking a receive, placing bytes, completing in order and flushing on error
-//! happen here. A transport only carries requests and reports their fate.
+//! happen here. A transport only carries requests and reports their outcome.
 
 mod attr;
 mod completion;
@@ -23,7 +23,7 @@ pub use error::{Discard, ModifyError, PostError};
 pub use host::{Host, QpEvent};
 pub use inbound::{Delivery, PlaceError, WriteCursor};
 pub use memory::{Access, KeyError, Memory, PdId, Place, Region};
-pub use migration::Steward;
+pub use migration::PathOwner;
 pub use qp::{Core, QpSpec};
 pub use recv_queue::{Receive, RecvQueue};
 pub use send_queue::{Buffers, SendQueue, Wqe};

@@ -237,7 +237,7 @@ impl Core {
     pub fn fail_send(&mut self, host: &impl Host, status: Status) {
         let wqe = self.sq.wqe(self.sq.completed());
         match (wqe.failure.filter(|&failure| failure == status), wqe.operation) {
-            (Some(_), _) if wqe.is_struck => host.blame(Cause::Injected),
+            (Some(_), _) if wqe.is_injected => host.blame(Cause::Injected),
             (Some(Status::LocalLength), Operation::Atomic { .. }) => host.blame(Cause::ShortAtomic),
             (Some(Status::LocalLength), _) => {
                 host.blame(Cause::MessageTooLong { max: MAX_MESSAGE })

@@ -27,7 +27,7 @@ pub struct Wqe {
     /// A local error. It is reported once all earlier requests have completed.
     pub failure: Option<Status>,
     /// The failure is an injected one.
-    pub is_struck: bool,
+    pub is_injected: bool,
     /// `None` for inline data.
     sge_count: Option<u8>,
     /// The position of its completion in the CQ.
@@ -209,7 +209,7 @@ impl SendQueue {
             first_sequence: 0,
             sequence_count: 0,
             failure: (!fits).then_some(Status::LocalLength),
-            is_struck: false,
+            is_injected: false,
             sge_count,
             ticket: None,
         };

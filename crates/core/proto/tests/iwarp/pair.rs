@@ -3,7 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
-use softverbs_proto::iwarp::{Closed, Depths, Initiator, Options, Pipe, Request, Stream, Terms};
+use softverbs_proto::iwarp::{
+    Closed, Depths, Initiator, Negotiated, Options, Pipe, Request, Stream,
+};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
     Access, Completion, Core, Data, Host, KeyError, Memory, Operation, PdId, Place, QpAttr, QpCaps,
@@ -151,7 +153,7 @@ pub struct Side {
 }
 
 impl Side {
-    fn new(terms: Terms, seed: usize) -> Self {
+    fn new(terms: Negotiated, seed: usize) -> Self {
         let memory = (0..SIZE).map(|at| (at * seed % 251) as u8).collect();
         let device = Device { memory: RefCell::new(memory), ..Device::default() };
         let caps = QpCaps {
@@ -260,7 +262,7 @@ fn halves(addr: u64, len: u32) -> [Sge; 2] {
 }
 
 /// The terms of the initiator and of the responder.
-pub fn negotiate(client: (Options, Depths), server: (Options, Depths)) -> (Terms, Terms) {
+pub fn negotiate(client: (Options, Depths), server: (Options, Depths)) -> (Negotiated, Negotiated) {
     let mut initiator = Initiator::new(client.0, client.1, b"");
     let request = loop {
         match Request::new(server.0, &Frame::parse(Kind::Request, &initiator.request()).unwrap()) {

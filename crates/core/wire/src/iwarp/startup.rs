@@ -93,7 +93,7 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// Parses the frame that `bytes` begin with. A stranger is known by its first wrong byte.
+    /// Parses the frame that `bytes` begin with. Another protocol is refused at its first wrong byte.
     pub fn parse(kind: Kind, bytes: &'a [u8]) -> Result<Self, FrameError> {
         if !kind.key().starts_with(&bytes[..bytes.len().min(KEY)]) {
             return Err(FrameError::Key);

@@ -14,3 +14,7 @@ pub use ip::{Envelope, GRH_LEN, internet_checksum, parse_grh};
 
 /// The UDP destination port, in both directions.
 pub const UDP_PORT: u16 = 4791;
+/// Source ports lie from here up (IBTA A17.3.2.2).
+pub const FIRST_SOURCE_PORT: u16 = 0xc000;
+/// For an address vector that gives none.
+pub const DEFAULT_HOP_LIMIT: u8 = 64;

@@ -56,11 +56,11 @@ fn describe(device: &engine::Device) -> Result<DeviceInfo> {
 }
 
 pub fn list() -> Result<Vec<DeviceInfo>> {
-    engine::Device::all().map_err(engine_error)?.iter().map(|device| describe(device)).collect()
+    engine::devices::all().map_err(engine_error)?.iter().map(|device| describe(device)).collect()
 }
 
 pub fn open(name: &str) -> Result<Device> {
-    Device::of(&engine::Device::named(name).map_err(engine_error)?)
+    Device::of(&engine::devices::named(name).map_err(engine_error)?)
 }
 
 /// The queue pair behind each tag in the engine's events.

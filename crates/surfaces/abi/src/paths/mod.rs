@@ -9,8 +9,6 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 use std::os::unix::ffi::OsStrExt;
 
-use softverbs_engine::Device;
-
 use crate::errno::{Errno, INVALID, Result};
 use crate::export::guarded;
 
@@ -26,7 +24,7 @@ pub(crate) fn real_path(path: &[u8]) -> Result<Option<Vec<u8>>> {
     if !is_ours(path) {
         return Ok(None);
     }
-    let root = store::keep(&tree::describe(&Device::all_or_passing()?)?)?;
+    let root = store::keep(&tree::describe(&softverbs_engine::devices::all_or_temporary()?)?)?;
     Ok(Some([root.as_os_str().as_bytes(), path].concat()))
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use softverbs_engine::explain::Debt;
+use softverbs_engine::explain::UnackedEvents;
 use softverbs_os::lock;
 use softverbs_sys::*;
 
@@ -17,7 +17,7 @@ pub(super) struct EventState {
     _private_data: Vec<u8>,
     owner: Arc<Unacknowledged>,
     /// None for the event of a synchronous id, which we acknowledge.
-    _debt: Option<Debt>,
+    _debt: Option<UnackedEvents>,
 }
 
 /// How many of an id's events the program holds. A request counts against its listener.
@@ -30,10 +30,11 @@ pub(super) struct Unacknowledged {
 impl Unacknowledged {
     pub fn wait_for_none(&self) {
         let waiting = |count: &mut usize| *count > 0;
-        let waited = self.changed.wait_timeout_while(lock(&self.count), Debt::PATIENCE, waiting);
+        let waited =
+            self.changed.wait_timeout_while(lock(&self.count), UnackedEvents::TIMEOUT, waiting);
         let count = waited.unwrap_or_else(PoisonError::into_inner).0;
         if *count > 0 {
-            Debt::new(ACKNOWLEDGE).overdue(*count as u64);
+            UnackedEvents::new(ACKNOWLEDGE).overdue(*count as u64);
         }
         drop(self.changed.wait_while(count, waiting));
     }
@@ -43,7 +44,7 @@ impl EventState {
     /// Counts a new event against the id that has `owner`.
     pub fn new(private_data: Vec<u8>, owner: &Arc<Unacknowledged>, synchronous: bool) -> Self {
         *lock(&owner.count) += 1;
-        let _debt = (!synchronous).then(|| Debt::new(ACKNOWLEDGE));
+        let _debt = (!synchronous).then(|| UnackedEvents::new(ACKNOWLEDGE));
         Self { _private_data: private_data, owner: owner.clone(), _debt }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_engine::Qp;
 use softverbs_engine::cm::{self, Id};
-use softverbs_engine::explain::Holding;
+use softverbs_engine::explain::Tracked;
 use softverbs_engine::wire::Gid;
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_os::lock;
@@ -36,7 +36,7 @@ pub(crate) struct IdState {
     pub(super) qp_template: Mutex<Option<ibv_qp_init_attr>>,
     pub(super) joins: Mutex<Vec<Join>>,
     pub(super) found: Mutex<Option<LookupResult>>,
-    _holding: Holding,
+    _holding: Tracked,
     /// What `route.path_rec` points to.
     path: UnsafeCell<ibv_sa_path_rec>,
 }
@@ -53,7 +53,7 @@ impl CmId {
             qp_template: Mutex::default(),
             joins: Mutex::default(),
             found: Mutex::default(),
-            _holding: Holding::object("rdma_cm_id"),
+            _holding: Tracked::object("rdma_cm_id"),
             path: UnsafeCell::default(),
         };
         Self::create(public, state)

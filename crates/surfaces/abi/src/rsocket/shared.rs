@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use arc_swap::ArcSwapOption;
-use softverbs_engine::{Device, Epoch};
+use softverbs_engine::Epoch;
 use softverbs_os::lock;
 use softverbs_rsocket::Stack;
 
@@ -44,7 +44,7 @@ impl Shared {
     pub fn stack(&self) -> Result<Arc<Stack>> {
         match &mut *lock(&self.stack) {
             Some(stack) => Ok(Arc::clone(stack)),
-            none => Ok(Arc::clone(none.insert(Stack::new(&Device::shared()?)?))),
+            none => Ok(Arc::clone(none.insert(Stack::new(&softverbs_engine::devices::first()?)?))),
         }
     }
 

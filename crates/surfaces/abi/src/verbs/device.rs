@@ -29,7 +29,7 @@ struct ListedDevice {
 /// describe it.
 pub(crate) fn profiles() -> Result<Vec<Arc<Profile>>> {
     static TOLD: AtomicBool = AtomicBool::new(false);
-    Ok(Profile::all().inspect_err(|error| {
+    Ok(softverbs_engine::devices::profiles().inspect_err(|error| {
         if matches!(error, engine::Error::Config(_)) && !TOLD.swap(true, Relaxed) {
             softverbs_os::warn(format_args!("{error}"));
         }

@@ -94,7 +94,11 @@ pub(super) unsafe extern "C" fn reg_dm_mr(
             ));
         }
         create_region(pd, Some(&dm.uobj), (null_mut(), length), || {
-            Ok(Region::Device(dm.engine.register(&pd.engine, offset, length, rights(flags)?)?))
+            Ok(Region::Device(pd.engine.register_device_memory(
+                &dm.engine,
+                (offset, length),
+                rights(flags)?,
+            )?))
         })
     })
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use softverbs_engine::explain::{Debt, Holding};
+use softverbs_engine::explain::{Tracked, UnackedEvents};
 use softverbs_os::lock;
 
 use crate::errno::{Errno, Result, c_struct_name, invalid};
@@ -25,9 +25,9 @@ struct Entry {
     unacknowledged: u64,
     /// The name of its C structure.
     kind: &'static str,
-    holding: Holding,
+    holding: Tracked,
     /// Present while any event is unacknowledged, for `--strict` to report.
-    debt: Option<Debt>,
+    debt: Option<UnackedEvents>,
     /// Its destruction has begun, and waits for acknowledgements.
     is_destroying: bool,
     /// The library made it for itself and no longer needs it, so it is destroyed with its last user.
@@ -68,7 +68,7 @@ impl UObjectTable {
             users: 0,
             unacknowledged: 0,
             kind: c_struct_name::<C>(),
-            holding: Holding::object(c_struct_name::<C>()),
+            holding: Tracked::object(c_struct_name::<C>()),
             debt: None,
             is_destroying: false,
             is_released: false,
@@ -96,7 +96,7 @@ impl UObjectTable {
         }
         entry.is_destroying = true;
         let waiting = |entries: &mut Entries| entries.by_id[&id].unacknowledged > 0;
-        let waited = self.acknowledged.wait_timeout_while(entries, Debt::PATIENCE, waiting);
+        let waited = self.acknowledged.wait_timeout_while(entries, UnackedEvents::TIMEOUT, waiting);
         entries = waited.unwrap_or_else(PoisonError::into_inner).0;
         if let Entry { unacknowledged, debt: Some(debt), .. } = &entries.by_id[&id] {
             debt.overdue(*unacknowledged);
@@ -142,7 +142,7 @@ impl UObjectTable {
     /// Keeps an internal object out of the report of what the program has leaked.
     pub(super) fn exclude_from_leaks(&self, id: Id) {
         if let Some(entry) = lock(&self.entries).by_id.get_mut(&id) {
-            entry.holding = Holding::default();
+            entry.holding = Tracked::default();
         }
     }
 
@@ -161,7 +161,7 @@ impl UObjectTable {
         let mut entries = lock(&self.entries);
         let entry = entries.by_id.get_mut(&id).filter(|entry| !entry.is_destroying)?;
         entry.unacknowledged += 1;
-        entry.debt.get_or_insert_with(|| Debt::new(acknowledge));
+        entry.debt.get_or_insert_with(|| UnackedEvents::new(acknowledge));
         Some(entry.pointer.cast())
     }
 

@@ -7,7 +7,7 @@ use softverbs_proto::cm::{
     Adapter, Connect, Event, Manager, Offer, Peer, QpPaths, ReadDepths, Route, Slot, State, Timing,
 };
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{QpAttr, QpEvent, QpState, Steward};
+use softverbs_proto::verbs::{PathOwner, QpAttr, QpEvent, QpState};
 use softverbs_sim::{Frame, Node, World, attributes};
 use softverbs_wire::cm::{
     AprStatus, CommId, Mad, Path, PortSpace, ServiceId, Spares, TransportType,
@@ -49,10 +49,10 @@ impl Adapter for Device<'_> {
         self.node.core.state().receives().then_some(QpPaths { local, remote, protected, stalled })
     }
 
-    fn load(&mut self, _: Qpn, path: &Path, steward: Steward) -> Result<(), AprStatus> {
+    fn load(&mut self, _: Qpn, path: &Path, path_owner: PathOwner) -> Result<(), AprStatus> {
         let number = Some(path_of(path.local_gid)).filter(|&number| number <= 2);
         let path = self.node.offer_path(number.ok_or(AprStatus::INVALID_GID)?);
-        self.node.enter(|transport, cx| transport.load_alternate(cx, path, steward));
+        self.node.enter(|transport, cx| transport.load_alternate(cx, path, path_owner));
         Ok(())
     }
 
@@ -206,7 +206,8 @@ impl End {
             self.cm.handle_path_news(node.qpn());
         }
         loop {
-            self.cm.tend_paths(now, &mut Device { node, index: self.index, spares: self.spares });
+            self.cm
+                .run_path_tasks(now, &mut Device { node, index: self.index, spares: self.spares });
             let Some((id, event)) = self.cm.poll_event() else { break };
             self.react(node, now, id, event);
         }

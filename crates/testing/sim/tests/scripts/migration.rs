@@ -2,7 +2,7 @@
 
 use softverbs_proto::verbs::MigState::{Armed, Migrated, Rearm};
 use softverbs_proto::verbs::{
-    Discard, MigState, ModifyError, QpAttr, QpEvent, QpMask, QpType, Steward,
+    Discard, MigState, ModifyError, PathOwner, QpAttr, QpEvent, QpMask, QpType,
 };
 use softverbs_sim::{Frame, attributes};
 use softverbs_wire::roce::{Header, Nak, Part};
@@ -91,7 +91,7 @@ fn naks_that_use_up_the_retries_lead_to_migration() {
 fn a_program_takes_over_from_failover_as_if_there_had_been_none() {
     let mut script = Script::rc();
     let path = script.node.offer_path(1);
-    script.node.enter(|transport, cx| transport.load_alternate(cx, path, Steward::Failover));
+    script.node.enter(|transport, cx| transport.load_alternate(cx, path, PathOwner::Failover));
     let attr = QpAttr { alternate: script.node.offer_path(2), ..QpAttr::default() };
     script.node.enter(|transport, cx| transport.modify(cx, &attr, QpMask::ALT_PATH)).unwrap();
     assert_eq!(script.migration(), Migrated);
@@ -102,7 +102,7 @@ fn a_program_takes_over_from_failover_as_if_there_had_been_none() {
 fn loading_a_path_over_failovers_armed_one_moves_nothing() {
     let mut script = Script::rc();
     let path = script.node.offer_path(1);
-    script.node.enter(|transport, cx| transport.load_alternate(cx, path, Steward::Failover));
+    script.node.enter(|transport, cx| transport.load_alternate(cx, path, PathOwner::Failover));
     script.write_by(0, false, 0);
     assert_eq!(script.migration(), Armed);
     let before = script.node.core.attr().address;

@@ -1,13 +1,13 @@
 //! What a change of path means for the requests that are under way.
 
 use super::Requester;
-use super::window::Window;
+use super::window::SendWindow;
 use crate::ib::{Context, Link, Silence};
 use crate::time::Time;
 use crate::verbs::{Core, Host};
 
 impl Silence {
-    /// Patience keeps a QP from failing. One that `may_migrate` instead has no need of it.
+    /// Retries beyond the count keep a QP from failing. One that `may_migrate` instead needs none.
     pub(super) fn unless(self, may_migrate: bool) -> Self {
         if may_migrate && matches!(self, Self::Unexplained { .. }) { Self::Lost } else { self }
     }
@@ -24,7 +24,7 @@ impl Requester {
     pub fn migrate(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
         cx.take_alternate();
         if cx.core.state().sends() {
-            (self.recovering, self.window) = (false, Window::new(cx.core.attr().path_mtu));
+            (self.recovering, self.window) = (false, SendWindow::new(cx.core.attr().path_mtu));
             let settings = (cx.core.attr(), cx.link.shape());
             self.retry.on_migration(cx.host, settings, self.oldest != self.sent);
             self.go_back(cx.core);
@@ -32,8 +32,8 @@ impl Requester {
     }
 
     /// The QP has a new alternate path.
-    pub fn follow_steward(&mut self, cx: &Context<'_, impl Host, impl Link>) {
-        self.retry.follow(cx.host, (cx.core.attr(), cx.link.shape()), cx.core.steward());
+    pub fn follow_path_owner(&mut self, cx: &Context<'_, impl Host, impl Link>) {
+        self.retry.follow(cx.host, (cx.core.attr(), cx.link.shape()), cx.core.path_owner());
     }
 
     pub fn is_stalled(&self, now: Time) -> bool {

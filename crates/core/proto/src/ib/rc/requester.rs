@@ -7,7 +7,7 @@ use softverbs_wire::roce::{AtomicEth, Body, Header, Reth};
 
 use super::repair::Repair;
 use super::retry::{Expiry, Retries, Retry};
-use super::window::Window;
+use super::window::SendWindow;
 use crate::ib::segment::Segment;
 use crate::ib::{Context, Link, SendError, Shortcut};
 use crate::verbs::{Access, Core, Host, MigState, Operation, SendFlags, Status};
@@ -41,7 +41,7 @@ pub struct Requester {
     /// The peer keeps packets that come early.
     pub(super) selective: bool,
     pub(super) repair: Option<Repair>,
-    pub(super) window: Window,
+    pub(super) window: SendWindow,
     pub(super) retry: Retry,
 }
 
@@ -59,8 +59,8 @@ impl Requester {
             assigned: psn,
             cursor: core.sq.started(),
             fetches: VecDeque::with_capacity(core.attr().max_rd_atomic.into()),
-            window: Window::new(core.attr().path_mtu),
-            retry: Retry::new(core.steward()),
+            window: SendWindow::new(core.attr().path_mtu),
+            retry: Retry::new(core.path_owner()),
             ..Self::default()
         };
     }

@@ -10,7 +10,7 @@ use softverbs_wire::Psn;
 
 use crate::ib::{Shape, Silence};
 use crate::time::{Time, rnr_wait_from_code, timeout_from_code};
-use crate::verbs::{Host, QpAttr, Status, Steward};
+use crate::verbs::{Host, PathOwner, QpAttr, Status};
 
 /// The count of RNR retries that means "for ever".
 const UNLIMITED_RNR: u8 = 7;
@@ -77,12 +77,17 @@ pub(super) struct Retry {
 }
 
 impl Retry {
-    pub fn new(steward: Steward) -> Self {
-        Self { watchful: steward == Steward::Failover, ..Self::default() }
+    pub fn new(path_owner: PathOwner) -> Self {
+        Self { watchful: path_owner == PathOwner::Failover, ..Self::default() }
     }
 
-    pub fn follow(&mut self, host: &impl Host, (attr, shape): (&QpAttr, Shape), steward: Steward) {
-        let was_watchful = std::mem::replace(&mut self.watchful, steward == Steward::Failover);
+    pub fn follow(
+        &mut self,
+        host: &impl Host,
+        (attr, shape): (&QpAttr, Shape),
+        path_owner: PathOwner,
+    ) {
+        let was_watchful = std::mem::replace(&mut self.watchful, path_owner == PathOwner::Failover);
         if self.watchful && !was_watchful && self.deadline.is_some() {
             self.arm(host, host.now(), attr, shape);
         }

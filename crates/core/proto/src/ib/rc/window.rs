@@ -19,7 +19,7 @@ const LOSSLESS_PACKETS: u32 = 1 << 21;
 const READ_BYTES: u32 = 64 << 10;
 
 #[derive(Debug, Default)]
-pub(super) struct Window {
+pub(super) struct SendWindow {
     packets: u32,
     /// Below this the window doubles each round trip; above it, it grows slowly.
     threshold: u32,
@@ -27,7 +27,7 @@ pub(super) struct Window {
     credit: u32,
 }
 
-impl Window {
+impl SendWindow {
     pub fn new(mtu: Mtu) -> Self {
         Self { packets: mtu.packets(INITIAL_BYTES), threshold: u32::MAX, credit: 0 }
     }

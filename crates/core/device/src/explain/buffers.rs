@@ -1,0 +1,184 @@
+//! `--strict`: the buffers that send requests are using.
+//!
+//! We copy a buffer at once, but an adapter may do so at any time until the completion. So each gets
+//! a checksum when it is posted, which must still hold when the program can first know that it is
+//! free: on polling a completion of the send queue or of any receive, or on hearing from the peer.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use softverbs_memory::{Keys, MemoryTable};
+use softverbs_os::lock;
+use softverbs_proto::verbs::{
+    self, Access, Completion, KeyError, Memory, Opcode, Place, Status, Wqe,
+};
+use softverbs_report::explain::{self, Cause, Diagnosis, Request, Subject, Symptom, Trace};
+use softverbs_wire::{Key, Qpn};
+
+const CHUNK: usize = 32 << 10;
+
+pub(crate) struct PostedBuffers {
+    memory: Arc<MemoryTable>,
+    requests: Mutex<HashMap<Qpn, VecDeque<PostedRequest>>>,
+}
+
+/// A request whose completion has not been polled.
+struct PostedRequest {
+    request: Request,
+    signalled: bool,
+    /// Those that it may still use.
+    pieces: Vec<Piece>,
+    call: Trace,
+}
+
+struct Piece {
+    place: Place,
+    len: u32,
+    /// `None` for one that the request fills.
+    checksum: Option<u32>,
+}
+
+fn checksum(keys: &Keys, place: &Place, len: u32) -> Result<u32, KeyError> {
+    if keys.was_unmapped(place, len.into()) {
+        return Err(KeyError::Unmapped);
+    }
+    let (mut hasher, mut room) = (crc32fast::Hasher::new(), vec![0; CHUNK.min(len as usize)]);
+    for offset in (0..len as usize).step_by(CHUNK) {
+        let chunk = &mut room[..CHUNK.min(len as usize - offset)];
+        keys.read(&Place { addr: place.addr.wrapping_add(offset as u64), ..*place }, chunk.into())?;
+        hasher.update(chunk);
+    }
+    Ok(hasher.finalize())
+}
+
+fn find(qpn: Qpn, cause: Cause, call: &Trace) {
+    explain::finding(&Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, cause), call);
+}
+
+/// Credits are often written from a word that goes on counting, where a later value does no harm.
+fn is_counter(request: &Request) -> bool {
+    request.opcode == Opcode::Write && matches!(request.len, 4 | 8)
+}
+
+impl PostedRequest {
+    /// Checks the pieces that `picks`, and leaves them to the program from then on.
+    fn check(&mut self, keys: &Keys, qpn: Qpn, picks: impl Fn(&Piece) -> bool) {
+        for piece in self.pieces.extract_if(.., |piece| picks(piece)) {
+            let (request, addr) = (self.request, piece.place.addr);
+            let Some(before) = piece.checksum else { continue };
+            match checksum(keys, &piece.place, piece.len) {
+                Ok(now) if now != before && is_counter(&request) => {
+                    let cause = Cause::BufferChanged { request, addr };
+                    let warning = Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, cause);
+                    explain::warning("counter".into(), warning, Some(cause.fix()), &self.call);
+                }
+                Ok(now) if now != before => {
+                    find(qpn, Cause::BufferChanged { request, addr }, &self.call)
+                }
+                Err(KeyError::Unmapped) => {
+                    find(qpn, Cause::BufferUnmapped { request, addr }, &self.call)
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl PostedBuffers {
+    pub fn new(memory: &Arc<MemoryTable>) -> Arc<Self> {
+        Arc::new(Self { memory: Arc::clone(memory), requests: Mutex::default() })
+    }
+
+    pub(super) fn keys(&self) -> &Keys {
+        &self.memory.keys
+    }
+
+    pub(super) fn add(
+        &self,
+        qpn: Qpn,
+        (wqe, buffers, signalled): (&Wqe, verbs::Buffers<'_>, bool),
+        call: &Trace,
+    ) {
+        let mut pieces = Vec::new();
+        if let (verbs::Buffers::Registered { pd, sges }, None) = (buffers, wqe.failure) {
+            for sge in sges.iter().filter(|sge| sge.len > 0) {
+                let place = Place { pd, key: sge.lkey, addr: sge.addr, needs: Access::empty() };
+                let sum =
+                    (!wqe.operation.fetches()).then(|| checksum(self.keys(), &place, sge.len));
+                // A bad entry fails by itself.
+                if let Ok(checksum) = sum.transpose() {
+                    pieces.push(Piece { place, len: sge.len, checksum });
+                }
+            }
+        }
+        let posted =
+            PostedRequest { request: wqe.request(), signalled, pieces, call: call.clone() };
+        lock(&self.requests).entry(qpn).or_default().push_back(posted);
+    }
+
+    /// The QP has left service.
+    pub(super) fn forget(&self, qpn: Qpn) {
+        lock(&self.requests).remove(&qpn);
+    }
+
+    pub fn on_polled(&self, completion: &Completion) {
+        if matches!(completion.opcode, Opcode::Receive | Opcode::ReceiveWriteImmediate) {
+            // It may say that any message has arrived, whichever QP carried that.
+            return self.check_all(|piece| piece.checksum.is_some());
+        }
+        if completion.status != Status::Success {
+            return self.forget(completion.qp);
+        }
+        let mut all = lock(&self.requests);
+        let Some(requests) = all.get_mut(&completion.qp) else { return };
+        while let Some(mut posted) = requests.pop_front() {
+            posted.check(self.keys(), completion.qp, |_| true);
+            if posted.signalled {
+                break;
+            }
+        }
+    }
+
+    /// Something from the QP's peer is about to show, and may be its answer to any request.
+    #[cold]
+    pub fn on_arrival(&self, qpn: Qpn) {
+        let mut all = lock(&self.requests);
+        let requests = all.get_mut(&qpn).into_iter().flatten();
+        requests.for_each(|posted| posted.check(self.keys(), qpn, |_| true));
+    }
+
+    /// The device is about to write through `qpn`, which is no change by the program.
+    #[cold]
+    pub fn on_write(&self, qpn: Qpn, place: &Place, len: u64) {
+        if place.needs.intersects(Access::REMOTE) {
+            self.on_arrival(qpn);
+        }
+        let Ok(start) = self.keys().address_of(place) else { return };
+        let overlaps = |piece: &Piece| {
+            let theirs =
+                self.keys().address_of(&piece.place).ok().filter(|_| piece.checksum.is_some());
+            theirs.is_some_and(|at| {
+                at < start.saturating_add(len) && start < at + u64::from(piece.len)
+            })
+        };
+        self.check_all(overlaps);
+    }
+
+    fn check_all(&self, picks: impl Fn(&Piece) -> bool) {
+        for (&qpn, requests) in lock(&self.requests).iter_mut() {
+            requests.iter_mut().for_each(|posted| posted.check(self.keys(), qpn, &picks));
+        }
+    }
+
+    #[cold]
+    pub fn on_deregister(&self, key: Key) {
+        let uses =
+            |posted: &&PostedRequest| posted.pieces.iter().any(|piece| piece.place.key == key);
+        let user = lock(&self.requests)
+            .iter()
+            .find_map(|(&qpn, requests)| Some((qpn, requests.iter().find(uses)?.request)));
+        if let Some((qpn, request)) = user {
+            find(qpn, Cause::BufferDeregistered { request, key }, &Trace::here());
+        }
+    }
+}

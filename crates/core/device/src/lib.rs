@@ -1,0 +1,35 @@
+//! The device: the objects of the verbs, around the state machines of `softverbs-proto`.
+//!
+//! Objects are handles that keep their parents alive and are destroyed by dropping them. Once a
+//! [`Qp`] or an [`Mr`] has been dropped, nothing touches memory through it.
+//!
+//! From the top down, the modules are:
+//!
+//! - `objects` and `device`: the handles that a program holds.
+//! - `management`, [`status`], `ports` and `exit`: what commands, the network and the end of the
+//!   process do to a device.
+//! - `receive`: where the links deliver.
+//! - `qp`: a QP's state behind its lock, with its transport.
+//! - [`fault`], `explain`, `queues`, `events` and `quota`: the parts that a QP is made with.
+
+mod device;
+mod events;
+mod exit;
+mod explain;
+pub mod fault;
+mod management;
+mod objects;
+mod ports;
+mod qp;
+mod queues;
+mod quota;
+mod receive;
+pub mod status;
+
+pub use device::{Control, Device, Profile};
+pub use events::{AsyncEvent, EventQueue};
+pub use management::{Management, StatusSection};
+pub use objects::*;
+pub use ports::PortMonitor;
+pub use qp::{Connection, QpContext, QpTable, StreamState};
+pub use queues::{CompletionChannel, OpenMode};

@@ -1,0 +1,182 @@
+//! Completion queues and their channels.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::task::Waker;
+
+use softverbs_config::{Call, Settings};
+use softverbs_link::Links;
+use softverbs_link::progress::BUSY_POLLS;
+use softverbs_os as os;
+use softverbs_proto::explain::Diagnosis;
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::{Completion, Status};
+use softverbs_report::{Result, within};
+
+use super::context::Context;
+use crate::device::Device;
+use crate::events::EventQueue;
+use crate::queues::{CompletionChannel, CqRing};
+use crate::quota::Share;
+
+/// After this many fruitless polls, some tens of microseconds, whoever we wait for may need the core.
+const POLLS_PER_YIELD: u32 = 1024;
+
+/// The device's clock, by which CQs keep time. It is `CLOCK_MONOTONIC`.
+pub fn clock() -> Time {
+    os::now()
+}
+
+/// A completion queue.
+#[derive(Debug)]
+pub struct Cq {
+    pub(super) ring: Arc<CqRing>,
+    context: Arc<Context>,
+    polls: AtomicU32,
+    /// Polls in a row that found nothing.
+    empty_polls: AtomicU32,
+    _share: Share,
+}
+
+/// Adapters round a CQ up to one less than a power of two, and programs come to rely on the slack.
+fn granted(settings: &Settings, entries: u32) -> Result<u32> {
+    let max = settings.limits.max_cqe;
+    let entries = within("the CQ's size", entries, 1, max)?;
+    Ok(if settings.strict { entries } else { ((entries + 1).next_power_of_two() - 1).min(max) })
+}
+
+impl Context {
+    pub fn create_channel(&self) -> Result<Arc<CompletionChannel>> {
+        self.device().check_call(Call::CreateCompChannel)?;
+        EventQueue::new().map(Arc::new)
+    }
+
+    /// `tag` identifies the CQ in its events.
+    pub fn create_cq(
+        self: &Arc<Self>,
+        entries: u32,
+        channel: Option<&Arc<CompletionChannel>>,
+        tag: u64,
+    ) -> Result<Arc<Cq>> {
+        let device = self.device();
+        device.check_call(Call::CreateCq)?;
+        let (capacity, _share) = (granted(device.settings(), entries)?, device.quotas.cqs.take()?);
+        let (ring, (polls, empty_polls)) =
+            (CqRing::new(capacity, tag, channel, &self.events)?, Default::default());
+        Ok(Arc::new(Cq { ring, context: Arc::clone(self), polls, empty_polls, _share }))
+    }
+}
+
+impl Cq {
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    #[inline]
+    fn device(&self) -> &Device {
+        self.context.device()
+    }
+
+    /// How many completions it holds, which is at least what was asked for.
+    pub fn capacity(&self) -> u32 {
+        self.ring.capacity()
+    }
+
+    /// From now on, each completion gets the [`clock`]'s time.
+    pub fn keep_time(&self) {
+        self.ring.keep_time();
+    }
+
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        self.device().check_call(Call::ResizeCq)?;
+        self.ring.resize(entries, granted(self.device().settings(), entries)?)
+    }
+
+    /// Hands up to `max` completions to `take`, which must not call the device, and returns how
+    /// many. A CQ that has overrun gives what it holds, and then fails.
+    #[inline]
+    pub fn poll(&self, max: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
+        let (device, ring) = (self.device(), &*self.ring);
+        device.check_call(Call::PollCq)?;
+        let (links, polls) = (&**device.links(), self.polls.load(Relaxed).wrapping_add(1));
+        self.polls.store(polls, Relaxed);
+        let is_empty = !ring.is_ready();
+        if is_empty {
+            ring.note_empty_poll();
+        }
+        // Even a CQ that is never empty must have the links read now and then.
+        let worked = (is_empty || polls.is_multiple_of(BUSY_POLLS)) && links.glance();
+        let found = ring.is_ready();
+        if !found {
+            links.env.attention.note_poll(worked);
+            if !self.yields_and_finds(links, worked) {
+                return Ok(0);
+            }
+        }
+        self.empty_polls.store(0, Relaxed);
+        let (count, is_armed) = ring.take(max, |completion| {
+            if (completion.status != Status::Success) | device.buffers.is_some() {
+                self.examine(completion);
+            }
+            take(completion);
+        });
+        // A program that has asked for an event empties the CQ, and then sleeps with no other call.
+        if found && !is_armed {
+            links.env.attention.note_poll(worked);
+        }
+        count
+    }
+
+    /// The program is polling a completion that has an error, or any under `--strict`.
+    #[cold]
+    fn examine(&self, completion: &Completion) {
+        self.device().buffers.as_ref().inspect(|buffers| buffers.on_polled(completion));
+        if completion.status == Status::Flushed && self.device().settings().explains() {
+            let qp = self.device().qps().get(completion.qp);
+            qp.inspect(|qp| qp.host.diagnostics.explain_flush(completion));
+        }
+    }
+
+    /// Why a completion has an error, as long as its QP has not been reset or destroyed. For a flush
+    /// that is why the QP left service. This may be called from within [`Self::poll`].
+    pub fn diagnose(&self, completion: &Completion) -> Option<Diagnosis> {
+        let qp = self.device().live().ok()?.qps().get(completion.qp)?;
+        (completion.status != Status::Success).then(|| qp.host.diagnostics.diagnose(completion))?
+    }
+
+    /// Now and then, lets others have the processor and looks again. Programs take "empty" for fresh
+    /// news: libfabric flushes its sends if it then finds that the peer has disconnected.
+    #[inline]
+    fn yields_and_finds(&self, links: &Links, worked: bool) -> bool {
+        let polls = if worked { 0 } else { (self.empty_polls.load(Relaxed) + 1) % POLLS_PER_YIELD };
+        self.empty_polls.store(polls, Relaxed);
+        polls == POLLS_PER_YIELD - 1 && {
+            os::sched::yield_now();
+            links.glance();
+            self.ring.is_ready()
+        }
+    }
+
+    /// Like [`Self::arm`], in place of a channel. The waker runs with a QP locked, so it must not
+    /// call the device.
+    pub fn wake_on_completion(&self, waker: Waker) {
+        if let Ok(device) = self.device().live() {
+            self.ring.set_waker(waker);
+            device.links().prepare_to_wait();
+        }
+    }
+
+    /// Asks for one event at the next completion, or at the next solicited or failed one.
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        self.device().check_call(Call::ReqNotifyCq)?;
+        self.ring.arm(solicited_only);
+        self.device().links().prepare_to_wait();
+        Ok(())
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        self.ring.withdraw_events();
+    }
+}

@@ -1,0 +1,391 @@
+//! Queue pairs, as the program sees them.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softverbs_config::limits::{Limits, MAX_READ_DEPTH};
+use softverbs_config::{Call, Settings, Transport};
+use softverbs_link::Route;
+use softverbs_proto::explain::{Cause, Diagnosis};
+use softverbs_proto::verbs::{
+    Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, RecvQueue, SendRequest, Sge,
+};
+use softverbs_report::{Error, Result, within};
+use softverbs_wire::{Gid, Qpn, Srqn};
+
+use super::context::Pd;
+use super::cq::Cq;
+use super::srq::Srq;
+use crate::events::AsyncEvent;
+use crate::qp::{QpContext, QpHost, QpResources};
+use crate::queues::{QpQueues, XrcTarget};
+
+/// Every QP may send this much inline: adapters grant about as much unasked.
+const MIN_INLINE_DATA: u32 = 64;
+/// Q_Keys with this bit are for management.
+const CONTROLLED_QKEY: u32 = 1 << 31;
+
+#[derive(Clone, Debug)]
+pub struct QpInit {
+    pub kind: QpType,
+    pub send_cq: Arc<Cq>,
+    pub recv_cq: Arc<Cq>,
+    pub srq: Option<Arc<Srq>>,
+    pub caps: QpCaps,
+    pub signal_all: bool,
+    /// Identifies the QP in its events.
+    pub tag: u64,
+}
+
+impl QpInit {
+    /// What the QP gets, which is at least what it asks for.
+    fn grant(&self, limits: &Limits) -> Result<QpCaps> {
+        let (asked, &Limits { max_qp_wr, max_sge, max_inline_data, .. }) = (self.caps, limits);
+        if self.kind == QpType::XrcRecv {
+            return Ok(QpCaps::default());
+        }
+        let depth = |what, asked| {
+            within(what, asked, 0, max_qp_wr).map(|depth| depth.next_power_of_two().min(max_qp_wr))
+        };
+        let mut caps = QpCaps {
+            max_send_wr: depth("max_send_wr", asked.max_send_wr)?,
+            max_send_sge: within("max_send_sge", asked.max_send_sge, 0, max_sge)?.max(1),
+            max_inline_data: within("max_inline_data", asked.max_inline_data, 0, max_inline_data)?
+                .max(MIN_INLINE_DATA.min(max_inline_data)),
+            ..QpCaps::default()
+        };
+        if self.srq.is_none() && self.kind != QpType::XrcSend {
+            caps.max_recv_wr = depth("max_recv_wr", asked.max_recv_wr)?;
+            caps.max_recv_sge = within("max_recv_sge", asked.max_recv_sge, 0, max_sge)?.max(1);
+        }
+        Ok(caps)
+    }
+
+    /// As the least generous adapter would.
+    fn grant_exactly(&self, limits: &Limits) -> Result<QpCaps> {
+        let (asked, caps) = (self.caps, self.grant(limits)?);
+        Ok(QpCaps {
+            max_send_wr: caps.max_send_wr.min(asked.max_send_wr.max(1)),
+            max_recv_wr: caps.max_recv_wr.min(asked.max_recv_wr.max(1)),
+            max_inline_data: caps.max_inline_data.min(asked.max_inline_data),
+            ..caps
+        })
+    }
+}
+
+/// A queue pair. Dropping it discards its work, its completions and its events.
+pub struct Qp {
+    context: Arc<QpContext>,
+    /// The device refuses some requests that a send queue would take.
+    is_restricted: bool,
+    init: QpInit,
+    pd: Arc<Pd>,
+}
+
+impl Pd {
+    pub fn create_qp(self: &Arc<Self>, init: QpInit) -> Result<Qp> {
+        if init.kind == QpType::XrcRecv || init.srq.as_ref().is_some_and(|srq| srq.xrc.is_some()) {
+            return Err(Error::Invalid("an XRC domain makes its own receive QPs for its SRQs"));
+        }
+        self.new_qp(init, None)
+    }
+
+    pub(super) fn new_qp(
+        self: &Arc<Self>,
+        mut init: QpInit,
+        xrc: Option<Box<XrcTarget>>,
+    ) -> Result<Qp> {
+        let device = self.device();
+        device.check_call(Call::CreateQp)?;
+        let srq_context = init.srq.as_ref().map(|srq| srq.pd().context());
+        let contexts =
+            [init.send_cq.context(), init.recv_cq.context()].into_iter().chain(srq_context);
+        if !contexts.into_iter().all(|context| Arc::ptr_eq(context, self.context())) {
+            return Err(Error::Invalid("the PD, the CQs and the SRQ must be of one context"));
+        }
+        if device.settings().is_iwarp() && init.kind != QpType::Rc {
+            return Err(Error::Unsupported("iWARP has only RC QPs"));
+        }
+        let limits = &device.settings().limits;
+        init.caps = if device.settings().strict {
+            init.grant_exactly(limits)?
+        } else {
+            init.grant(limits)?
+        };
+        self.has_had_ud_qp.fetch_or(init.kind == QpType::Ud, Relaxed);
+        let context = device.qps().insert(device.join()?, limits.max_qp, |qpn| {
+            let spec = QpSpec {
+                qpn,
+                kind: init.kind,
+                pd: self.id(),
+                caps: init.caps,
+                signal_all: init.signal_all,
+                uses_srq: init.srq.is_some() || xrc.is_some(),
+                max_read_depth: MAX_READ_DEPTH,
+            };
+            let queues = QpQueues {
+                send_cq: Arc::clone(&init.send_cq.ring),
+                recv_cq: Arc::clone(&init.recv_cq.ring),
+                srq: init.srq.as_ref().map(|srq| Arc::clone(&srq.shared)),
+                xrc,
+                events: Arc::clone(&self.context().events),
+                tag: init.tag,
+            };
+            let (memory, links, faults) = (&device.memory, device.links(), device.fault_table());
+            QpContext::new(
+                spec,
+                QpResources { queues, memory, links, faults, buffers: device.buffers.as_ref() },
+            )
+        })?;
+        if device.fault_table().any() {
+            context.enter(|core| context.host.follow_faults(core));
+        }
+        let is_restricted = device.settings().is_iwarp() || limits.restrict_requests();
+        Ok(Qp { context, is_restricted, init, pd: Arc::clone(self) })
+    }
+}
+
+impl Qp {
+    #[inline]
+    pub fn qpn(&self) -> Qpn {
+        self.context.host.qpn
+    }
+
+    pub fn pd(&self) -> &Arc<Pd> {
+        &self.pd
+    }
+
+    /// What the QP was created with, and the sizes that it was granted.
+    pub fn init(&self) -> &QpInit {
+        &self.init
+    }
+
+    /// The PSNs are those of the next request in each direction.
+    pub fn query(&self) -> Result<QpAttr> {
+        self.pd.device().live().map(|_| self.context.query())
+    }
+
+    /// Sets the attributes that `mask` selects, or changes nothing.
+    pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        self.context.check_call(Call::ModifyQp)?;
+        self.pd.device().limits().check_modify(attr, mask)?;
+        match self.pd.device().settings().transport {
+            Transport::Roce => self.modify_ib(attr, mask),
+            Transport::Iwarp => self.modify_iwarp(attr, mask),
+        }
+    }
+
+    fn modify_ib(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        let (host, links) = (&self.context.host, self.pd.device().links());
+        self.context.with_lock(|core, _| core.check_modify(attr, mask))?;
+        let topology = self.pd.device().ports().fresh_topology();
+        if mask.contains(QpMask::PORT) {
+            topology.port(attr.port)?;
+        }
+        if mask.contains(QpMask::QKEY)
+            && attr.qkey & CONTROLLED_QKEY != 0
+            && !rustix::process::geteuid().is_root()
+        {
+            return Err(Error::Forbidden("only root may use a Q_Key with its top bit set"));
+        }
+        let route_if = |bit, address| {
+            let route = mask.contains(bit).then(|| {
+                let is_new = mask.contains(QpMask::DEST_QPN);
+                let peer = if is_new { attr.dest_qp } else { self.query()?.dest_qp };
+                Route::to(links, &topology, address, peer)
+            });
+            route.transpose()
+        };
+        let routes = [
+            route_if(QpMask::AV, &attr.address)?,
+            route_if(QpMask::ALT_PATH, &attr.alternate.address)?,
+        ];
+        if self.init.kind == QpType::Ud
+            && mask.contains(QpMask::STATE)
+            && attr.state == QpState::Rtr
+        {
+            links.join()?.1.keeper.open_all()?;
+        }
+        if host.is_strict() {
+            host.diagnostics.audit_modify(attr, mask);
+        }
+        let ends =
+            mask.contains(QpMask::STATE) && matches!(attr.state, QpState::Error | QpState::Reset);
+        if ends {
+            // An adapter would have acted on all that has arrived by now.
+            links.drain();
+        }
+        self.context.modify(attr, mask, routes)
+    }
+
+    fn modify_iwarp(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        if mask.contains(QpMask::PORT) {
+            self.pd.device().port(attr.port)?;
+        }
+        if self.context.host.is_strict() {
+            self.context.host.diagnostics.audit_modify(attr, QpMask::empty());
+        }
+        // An adapter would have acted on what has arrived by now.
+        self.pd.device().links().poll();
+        self.context.modify(attr, mask, [None, None])
+    }
+
+    /// The QP's latest failure, or the latest message that it dropped for a mistake.
+    pub fn last_error(&self) -> Option<Diagnosis> {
+        self.pd.device().last_error_of(self.qpn())
+    }
+
+    /// The connection manager has learnt how many Reads the peer serves at once.
+    pub fn note_peer_depth(&self, depth: u8) {
+        self.context.host.diagnostics.note_peer_depth(depth);
+    }
+
+    /// Has the QP receive what is sent to `mgid`. Attaching it again changes nothing.
+    pub fn attach(&self, mgid: Gid) -> Result<()> {
+        let device = self.pd.device();
+        device.check_call(Call::AttachMcast)?;
+        if self.init.kind != QpType::Ud || !mgid.ip().is_multicast() {
+            return Err(Error::Invalid("only a UD QP can be attached, and to a multicast GID"));
+        }
+        device.ports().fresh_topology();
+        device.dispatcher.attach(device.links(), self.qpn(), mgid)
+    }
+
+    pub fn detach(&self, mgid: Gid) -> Result<()> {
+        let device = self.pd.device().live()?;
+        // An adapter would have delivered all that has arrived by now.
+        device.links().drain();
+        let found = device.dispatcher.detach(self.qpn(), |group| group == mgid);
+        if found { Ok(()) } else { Err(Error::Invalid("the QP is not attached to that group")) }
+    }
+
+    /// Whether it is attached to any group.
+    pub fn is_attached(&self) -> bool {
+        self.pd.device().live().is_ok_and(|device| device.dispatcher.is_attached(self.qpn()))
+    }
+
+    /// Lets `fill` queue requests, and then transmits them all.
+    #[inline]
+    pub fn post_send<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> Result<R> {
+        Ok(self.permit_send()?.post(fill))
+    }
+
+    /// The half of [`Self::post_send`] that can fail, for a caller whose `fill` must not be lost.
+    #[inline]
+    pub fn permit_send(&self) -> Result<SendPermit<'_>> {
+        self.context.check_call(Call::PostSend).map(|()| SendPermit(self))
+    }
+
+    #[inline]
+    pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        Ok(self.post_receives(|batch| batch.push(wr_id, sges))??)
+    }
+
+    /// Lets `fill` queue receives.
+    #[inline]
+    pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        self.context.check_call(Call::PostRecv)?;
+        let host = &self.context.host;
+        Ok(self.context.with_lock(|core, _| fill(&mut ReceiveBatch(Receives::Own(core, host)))))
+    }
+}
+
+/// Shows that a QP has passed the checks for posting one list of requests.
+pub struct SendPermit<'a>(&'a Qp);
+
+impl SendPermit<'_> {
+    #[inline]
+    pub fn post<R>(self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> R {
+        let Qp { context, is_restricted, pd, .. } = self.0;
+        let (host, restrictions) = (&context.host, is_restricted.then(|| pd.device().settings()));
+        context.post_send(|core| {
+            fill(&mut SendBatch { first: core.sq.posted(), core, host, restrictions })
+        })
+    }
+}
+
+/// The receives of one [`Qp::post_receives`] or [`Srq::post_receives`]. The queue is locked
+/// meanwhile.
+pub struct ReceiveBatch<'a>(pub(super) Receives<'a>);
+
+pub(super) enum Receives<'a> {
+    Own(&'a mut Core, &'a QpHost),
+    Shared(&'a mut RecvQueue),
+}
+
+impl ReceiveBatch<'_> {
+    #[inline(always)]
+    pub fn push(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), PostError> {
+        match &mut self.0 {
+            Receives::Own(core, host) => core.post_recv(*host, wr_id, sges),
+            Receives::Shared(queue) => queue.push(wr_id, sges),
+        }
+    }
+}
+
+/// The requests of one [`Qp::post_send`]. The QP is locked meanwhile.
+pub struct SendBatch<'a> {
+    core: &'a mut Core,
+    host: &'a QpHost,
+    restrictions: Option<&'a Settings>,
+    first: u64,
+}
+
+impl SendBatch<'_> {
+    #[inline(always)]
+    pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
+        self.push_to(request, Srqn::default())
+    }
+
+    /// Like [`Self::push`], with the SRQ that an XRC request names.
+    #[inline(always)]
+    pub fn push_to(&mut self, request: &SendRequest<'_>, srq: Srqn) -> Result<(), PostError> {
+        if let Some(settings) = self.restrictions {
+            if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
+                return Err(PostError::NotInIwarp);
+            }
+            if settings.limits.restrict_requests() {
+                settings.limits.check_request(request)?;
+            }
+        }
+        let posted = self.core.post_send_to(self.host, request, srq);
+        posted.inspect_err(|&error| self.host.diagnostics.audit_refusal(self.core, error))
+    }
+
+    pub fn qpn(&self) -> Qpn {
+        self.host.qpn
+    }
+
+    /// Why the queue is full, if it is so for good.
+    pub fn jam(&self) -> Option<Cause> {
+        self.core.jam()
+    }
+
+    /// Takes back every request of this batch.
+    pub fn cancel(&mut self) {
+        self.core.sq.withdraw(self.first);
+    }
+}
+
+impl fmt::Debug for Qp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Qp")
+            .field("qpn", &self.qpn())
+            .field("kind", &self.init.kind)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        let Ok(device) = self.pd.device().live() else { return };
+        let reset = QpAttr { state: QpState::Reset, ..QpAttr::default() };
+        // Every state may go to RESET, and a packet that still finds the QP there is dropped.
+        let _ = self.context.modify(&reset, QpMask::STATE, [None, None]);
+        device.dispatcher.detach(self.qpn(), |_| true);
+        device.qps().remove(self.qpn());
+        let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);
+        self.pd.context().events.extract(ours);
+    }
+}

@@ -1,0 +1,103 @@
+//! Shared receive queues.
+
+use std::sync::{Arc, Mutex};
+
+use softverbs_config::Call;
+use softverbs_os::lock;
+use softverbs_proto::verbs::{RecvQueue, Sge};
+use softverbs_report::{Result, within};
+use softverbs_wire::Srqn;
+
+use super::context::Pd;
+use super::cq::Cq;
+use super::qp::{ReceiveBatch, Receives};
+use crate::events::AsyncEvent;
+use crate::queues::{SharedReceives, SrqState, XrcMembership};
+use crate::quota::Share;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SrqAttr {
+    pub max_wr: u32,
+    pub max_sge: u32,
+    /// If not 0, one event is raised when fewer receives than this are left.
+    pub limit: u32,
+}
+
+#[derive(Debug)]
+pub struct Srq {
+    pub(super) shared: Arc<SharedReceives>,
+    /// Its place in an XRC domain, and the CQ that its receives complete to.
+    pub(super) xrc: Option<(XrcMembership, Arc<Cq>)>,
+    pd: Arc<Pd>,
+    _share: Share,
+}
+
+impl Pd {
+    /// `tag` identifies the SRQ in its events. The limit starts unarmed.
+    pub fn create_srq(self: &Arc<Self>, max_wr: u32, max_sge: u32, tag: u64) -> Result<Arc<Srq>> {
+        self.new_srq(max_wr, max_sge, tag).map(Arc::new)
+    }
+
+    pub(super) fn new_srq(self: &Arc<Self>, max_wr: u32, max_sge: u32, tag: u64) -> Result<Srq> {
+        self.device().check_call(Call::CreateSrq)?;
+        let (share, limits) = (self.device().quotas.srqs.take()?, self.device().limits());
+        within("the SRQ's size", max_wr, 1, limits.max_srq_wr)?;
+        within("the SRQ's max_sge", max_sge, 0, limits.max_srq_sge)?;
+        let state = Mutex::new(SrqState {
+            receives: RecvQueue::new(self.id(), max_wr, max_sge.max(1))?,
+            limit: 0,
+        });
+        let shared =
+            Arc::new(SharedReceives { state, tag, events: Arc::clone(&self.context().events) });
+        Ok(Srq { shared, xrc: None, pd: Arc::clone(self), _share: share })
+    }
+}
+
+impl Srq {
+    pub fn pd(&self) -> &Arc<Pd> {
+        &self.pd
+    }
+
+    /// The number by which requests name it, if it is in an XRC domain.
+    pub fn number(&self) -> Option<Srqn> {
+        self.xrc.as_ref().map(|(membership, _)| membership.number)
+    }
+
+    pub fn query(&self) -> Result<SrqAttr> {
+        self.pd.device().live()?;
+        let SrqState { receives, limit } = &*lock(&self.shared.state);
+        Ok(SrqAttr { max_wr: receives.max_wr(), max_sge: receives.max_sge(), limit: *limit })
+    }
+
+    /// Resizes the SRQ and arms its limit, or changes nothing.
+    pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
+        let max = self.pd.device().live()?.limits().max_srq_wr;
+        let mut state = lock(&self.shared.state);
+        let size = max_wr.unwrap_or(state.receives.max_wr());
+        within("the SRQ's size", size, state.receives.len().max(1), max)?;
+        let limit = within("the SRQ's limit", limit.unwrap_or(state.limit), 0, size)?;
+        state.receives.resize(size)?;
+        state.limit = limit;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        self.pd.device().check_call(Call::PostSrqRecv)?;
+        Ok(lock(&self.shared.state).receives.push(wr_id, sges)?)
+    }
+
+    /// Lets `fill` queue receives.
+    #[inline]
+    pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        self.pd.device().check_call(Call::PostSrqRecv)?;
+        Ok(fill(&mut ReceiveBatch(Receives::Shared(&mut lock(&self.shared.state).receives))))
+    }
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        let tag = self.shared.tag;
+        self.shared.events.extract(|event| *event == AsyncEvent::SrqLimitReached { tag });
+    }
+}

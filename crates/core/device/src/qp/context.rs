@@ -1,0 +1,199 @@
+//! The state of a QP behind its lock, and what is done to it whichever transport it has.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use softverbs_config::{self as config, Call};
+use softverbs_link::Route;
+use softverbs_link::progress::{Contention, Wake};
+use softverbs_os::{self as os, lock};
+use softverbs_proto::ib;
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec};
+use softverbs_report::{Result, check_epoch};
+
+use super::host::{QpHost, QpResources};
+use super::ib::{Cx, IbTransport};
+use super::iwarp::IwarpTransport;
+use super::paths;
+
+/// What carries a QP's requests. It is chosen when the QP is made.
+#[expect(clippy::large_enum_variant, reason = "a box would cost most QPs a cache miss")]
+pub(crate) enum Transport {
+    Ib(IbTransport),
+    Iwarp(IwarpTransport),
+}
+
+struct Locked {
+    core: Core,
+    transport: Transport,
+}
+
+/// The part of a QP that its table, its connection and its timers hold.
+pub struct QpContext {
+    pub(crate) host: QpHost,
+    locked: Mutex<Locked>,
+}
+
+impl QpContext {
+    pub(crate) fn new(spec: QpSpec, resources: QpResources<'_>) -> Result<Arc<Self>> {
+        let transport = match resources.links.env.settings.transport {
+            config::Transport::Roce => Transport::Ib(IbTransport::new(spec.kind)),
+            config::Transport::Iwarp => Transport::Iwarp(IwarpTransport::default()),
+        };
+        let locked = Mutex::new(Locked { core: Core::new(spec)?, transport });
+        Ok(Arc::new_cyclic(|me| Self {
+            host: QpHost::new(spec.qpn, resources, Weak::<Self>::clone(me)),
+            locked,
+        }))
+    }
+
+    /// Runs `call` on the locked QP, if it has one of InfiniBand's transports.
+    #[inline]
+    pub(crate) fn enter_ib<R>(
+        &self,
+        call: impl FnOnce(&mut ib::Transport, &mut Cx<'_, '_>) -> R,
+    ) -> Option<R> {
+        let Locked { core, transport: Transport::Ib(ib) } = &mut *lock(&self.locked) else {
+            return None;
+        };
+        Some(ib.run(core, &self.host, call))
+    }
+
+    /// Runs `call` on the locked QP, if it is an iWARP QP and `contention` lets it be locked.
+    #[inline]
+    pub(super) fn enter_iwarp<R>(
+        &self,
+        contention: Contention,
+        call: impl FnOnce(&mut IwarpTransport, &mut Core) -> R,
+    ) -> Option<R> {
+        let mut locked = contention.lock(&self.locked)?;
+        let Locked { core, transport: Transport::Iwarp(iwarp) } = &mut *locked else { return None };
+        Some(iwarp.run(core, &self.host, call))
+    }
+
+    /// Runs `call` on the verb core, and then has the transport act on what that has changed.
+    pub(crate) fn enter<R>(&self, call: impl FnOnce(&mut Core) -> R) -> R {
+        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        let result = call(core);
+        match transport {
+            Transport::Ib(ib) => ib.run(core, host, |_, _| ()),
+            Transport::Iwarp(iwarp) => iwarp.run(core, host, |it, core| it.transmit(core, host)),
+        }
+        result
+    }
+
+    /// Locks the QP, and sets nothing in motion.
+    #[inline]
+    pub(crate) fn with_lock<R>(&self, call: impl FnOnce(&mut Core, &Transport) -> R) -> R {
+        let Locked { core, transport } = &mut *lock(&self.locked);
+        call(core, transport)
+    }
+
+    /// Waits until the QP is seen unlocked, or gives up at `limit` and returns `false`.
+    pub(crate) fn await_release(&self, limit: Time) -> bool {
+        os::await_release(&self.locked, limit)
+    }
+
+    /// Lets `post` add requests to the send queue, and then transmits them.
+    #[inline]
+    pub(crate) fn post_send<R>(&self, post: impl FnOnce(&mut Core) -> R) -> R {
+        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        let first = core.sq.posted();
+        let result = post(core);
+        match transport {
+            Transport::Ib(ib) => ib.transmit_posted(core, host, first),
+            Transport::Iwarp(iwarp) => iwarp.transmit_posted(core, host, first),
+        }
+        result
+    }
+
+    /// `routes` are where the two address vectors in `attr` lead, if `mask` selects them.
+    pub(crate) fn modify(
+        &self,
+        attr: &QpAttr,
+        mask: QpMask,
+        routes: [Option<Route>; 2],
+    ) -> Result<()> {
+        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        match transport {
+            Transport::Ib(ib) => ib.modify(core, host, (attr, mask), routes),
+            Transport::Iwarp(iwarp) => iwarp.modify(core, host, (attr, mask)),
+        }
+    }
+
+    /// The PSNs are those of the next request in each direction.
+    pub(crate) fn query(&self) -> QpAttr {
+        self.with_lock(|core, transport| {
+            let Transport::Ib(ib) = transport else { return *core.attr() };
+            let (sq_psn, rq_psn) = ib.state.psns(core);
+            QpAttr { sq_psn, rq_psn, ..*core.attr() }
+        })
+    }
+
+    /// Acts on a change of the ports.
+    pub(crate) fn follow_ports(&self) {
+        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        match transport {
+            Transport::Ib(ib) => ib.run(core, host, paths::follow_ports),
+            Transport::Iwarp(iwarp) => iwarp.follow_ports(core, host),
+        }
+    }
+
+    /// Counts a call on the QP, and fails if a fault says so or the handle is a forked child's.
+    #[inline]
+    pub(crate) fn check_call(&self, call: Call) -> Result<()> {
+        check_epoch(self.host.links.env.epoch)?;
+        if self.host.faults.table.any() { self.judge_call(call) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn judge_call(&self, call: Call) -> Result<()> {
+        self.host.faults.table.judge_call(call, &self.enter(|core| self.host.faults.site(core)))
+    }
+
+    /// Lets go at once of all that faults have delayed.
+    pub(crate) fn release_delayed(&self) {
+        if self.host.faults.are_engaged() {
+            self.enter(|_| {
+                self.host.faults.hasten();
+                self.host.faults.state().incoming.hasten();
+            });
+            self.run_fault_timer();
+        }
+    }
+
+    /// Does what faults have put off until now.
+    #[cold]
+    fn run_fault_timer(&self) {
+        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        if host.faults.expire() {
+            host.kill_device(core);
+        }
+        match transport {
+            Transport::Ib(ib) => ib.resume_after_fault(core, host),
+            Transport::Iwarp(iwarp) => iwarp.resume_after_fault(core, host),
+        }
+    }
+
+    /// Whether work has succeeded since the program found the CQ empty, and has yet to be polled.
+    pub fn has_news(&self) -> bool {
+        let QpHost { qpn, queues, .. } = &self.host;
+        queues.send_cq.has_news_of(*qpn) || queues.recv_cq.has_news_of(*qpn)
+    }
+}
+
+/// One of the QP's three timers has expired. Each part looks whether anything of its own is due.
+impl Wake for QpContext {
+    fn on_timer(self: Arc<Self>) {
+        // An answer that is waiting to be read is no silence.
+        self.host.links.poll();
+        if self.host.faults.are_engaged() {
+            self.run_fault_timer();
+        }
+        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        if let Transport::Ib(ib) = transport {
+            ib.run(core, host, |transport, cx| transport.on_timer(cx));
+        }
+        host.diagnostics.on_timer(core);
+    }
+}

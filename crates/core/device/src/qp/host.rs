@@ -1,0 +1,244 @@
+//! The device as one QP's state machines see it. Each call goes to the part that it concerns.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use softverbs_link::Links;
+use softverbs_link::progress::{Timer, Wake};
+use softverbs_memory::{MemoryTable, QpMemory};
+use softverbs_os as os;
+use softverbs_proto::explain::{Cause, Symptom};
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::{
+    Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, QpEvent, QpState, Queue,
+    Receive,
+};
+use softverbs_report::Meter;
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+use softverbs_wire::roce::AtomicOp;
+use softverbs_wire::{Key, Qpn, Srqn};
+
+use crate::explain::{Diagnostics, PostedBuffers};
+use crate::fault::{FaultTable, QpFaults};
+use crate::queues::QpQueues;
+
+const RNR_GRACE: Duration = Duration::from_millis(500);
+
+/// What a QP is made with.
+pub(crate) struct QpResources<'a> {
+    pub queues: QpQueues,
+    pub memory: &'a Arc<MemoryTable>,
+    pub links: &'a Arc<Links>,
+    pub faults: &'a Arc<FaultTable>,
+    pub buffers: Option<&'a Arc<PostedBuffers>>,
+}
+
+pub(crate) struct QpHost {
+    pub qpn: Qpn,
+    pub queues: QpQueues,
+    pub meter: Arc<Meter>,
+    pub faults: QpFaults,
+    pub diagnostics: Diagnostics,
+    pub links: Arc<Links>,
+    memory: Arc<MemoryTable>,
+    transport_timer: Timer,
+    meter_number: usize,
+    /// A completion was lost during this call, which is fatal to the QP.
+    overran: AtomicBool,
+}
+
+impl QpHost {
+    /// The QP's timers call `owner`.
+    pub(super) fn new(qpn: Qpn, resources: QpResources<'_>, owner: Weak<dyn Wake>) -> Self {
+        let QpResources { queues, memory, links, faults, buffers } = resources;
+        let timer = || links.env.reactor.timer(Weak::clone(&owner));
+        let (meter, meter_number) = links.env.counters.new_meter();
+        Self {
+            qpn,
+            queues,
+            faults: QpFaults::new(faults, qpn, timer()),
+            diagnostics: Diagnostics::new(qpn, &links.env, &meter, buffers, timer()),
+            meter,
+            links: Arc::clone(links),
+            memory: Arc::clone(memory),
+            transport_timer: timer(),
+            meter_number,
+            overran: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    pub fn is_strict(&self) -> bool {
+        self.diagnostics.buffers.is_some()
+    }
+
+    /// Fails the QP if a completion has been lost since it was locked, and returns whether so.
+    #[inline]
+    pub(super) fn fail_if_overrun(&self, core: &mut Core) -> bool {
+        let overran = self.overran.load(Relaxed);
+        if overran {
+            self.fail_fatally(core);
+        }
+        overran
+    }
+
+    #[cold]
+    pub(super) fn fail_fatally(&self, core: &mut Core) {
+        if !matches!(core.state(), QpState::Error | QpState::Reset) {
+            self.raise(QpEvent::Fatal);
+            core.fail(self);
+        }
+        self.overran.store(false, Relaxed);
+    }
+
+    /// The QP has been reset.
+    pub(super) fn purge(&self) {
+        self.queues.send_cq.purge(self.qpn);
+        self.queues.recv_cq.purge(self.qpn);
+        self.diagnostics.forget_causes();
+    }
+
+    #[inline(always)]
+    fn memory(&self) -> impl Memory {
+        let on_fault = |fault| self.diagnostics.note_key_fault(fault);
+        QpMemory { table: &self.memory, qpn: self.qpn, on_fault }
+    }
+
+    #[inline]
+    fn before_writing(&self, place: &Place, len: u64) {
+        self.diagnostics.buffers.as_ref().inspect(|it| it.on_write(self.qpn, place, len));
+    }
+}
+
+impl Drop for QpHost {
+    fn drop(&mut self) {
+        if !self.links.env.epoch.is_inherited() {
+            self.links.env.counters.retire(self.meter_number);
+        }
+    }
+}
+
+impl Memory for QpHost {
+    #[inline]
+    fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
+        self.memory().check(place, len)
+    }
+
+    #[inline]
+    fn read(&self, place: &Place, into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        self.memory().read(place, into)
+    }
+
+    #[inline]
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        self.before_writing(place, data.len() as u64);
+        self.memory().write(place, data)
+    }
+
+    fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
+        self.before_writing(place, 8);
+        self.memory().atomic(place, op)
+    }
+
+    #[inline]
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        self.memory().is_private(place, len)
+    }
+
+    fn invalidate(&self, pd: PdId, key: Key) -> Result<(), KeyError> {
+        self.memory().invalidate(pd, key)
+    }
+
+    fn change_key(&self, pd: PdId, change: &KeyChange) -> Result<(), KeyError> {
+        self.memory().change_key(pd, change)
+    }
+}
+
+impl Host for QpHost {
+    #[inline]
+    fn complete(&self, queue: Queue, completion: &Completion) -> u64 {
+        if let (Queue::Receive, Some(buffers)) = (queue, &self.diagnostics.buffers) {
+            buffers.on_arrival(self.qpn);
+        }
+        self.queues.complete(queue, completion).unwrap_or_else(|| {
+            if !self.queues.cq(queue).has_injected_error() {
+                self.diagnostics.note_overrun(self.queues.capacity(queue));
+            }
+            self.overran.store(true, Relaxed);
+            u64::MAX
+        })
+    }
+
+    #[inline]
+    fn polled(&self) -> u64 {
+        self.queues.send_cq.polled()
+    }
+
+    #[inline]
+    fn take_shared_receive(&self, into: &mut Receive) -> bool {
+        self.queues.take_shared_receive(into)
+    }
+
+    #[inline]
+    fn injects_faults(&self) -> bool {
+        self.faults.are_engaged()
+    }
+
+    fn withholds_receive(&self, core: &Core) -> bool {
+        self.fault_withholds_receive(core)
+    }
+
+    fn on_receive_taken(&self, core: &mut Core) {
+        self.inject_into_receive(core);
+    }
+
+    fn swallows_segment(&self, core: &mut Core, begins: Option<bool>) -> bool {
+        self.fault_swallows_segment(core, begins)
+    }
+
+    fn select_srq(&self, srq: Srqn) -> Option<PdId> {
+        self.queues.select_srq(srq)
+    }
+
+    #[inline]
+    fn count(&self, queue: Queue, messages: u64, bytes: u64) {
+        self.meter.count(queue, messages, bytes);
+    }
+
+    fn raise(&self, event: QpEvent) {
+        if event.is_error() {
+            self.explain(Symptom::QpEvent(event));
+        }
+        self.queues.raise(event);
+    }
+
+    fn blame(&self, cause: Cause) {
+        self.diagnostics.note_blame(cause);
+    }
+
+    fn suspect(&self, cause: Cause) {
+        self.diagnostics.note_suspect(cause);
+    }
+
+    fn explain(&self, symptom: Symptom) {
+        self.diagnostics.note_symptom(symptom);
+    }
+
+    fn shut_out_peers(&self) {
+        self.links.fabric().inspect(|fabric| fabric.withdraw_qp(self.qpn));
+    }
+
+    fn rnr_grace(&self) -> Duration {
+        if self.is_strict() || self.faults.are_engaged() { Duration::ZERO } else { RNR_GRACE }
+    }
+
+    #[inline]
+    fn now(&self) -> Time {
+        os::now()
+    }
+
+    fn wake_at(&self, deadline: Time) {
+        self.transport_timer.restart(deadline);
+    }
+}

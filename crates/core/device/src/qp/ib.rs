@@ -1,0 +1,233 @@
+//! InfiniBand's transports on the links of a device, with the QP's faults between the two.
+
+use softverbs_link::{Notice, Route, Routes, Transmitter};
+use softverbs_os as os;
+use softverbs_proto::explain::{Cause, Note, Peer};
+use softverbs_proto::ib::{self, Context, Link, SendError, Shape, Shortcut, Silence};
+use softverbs_proto::verbs::{Address, Core, Host, KeyError, QpAttr, QpMask, QpState, QpType};
+use softverbs_report::Result;
+use softverbs_volatile::VolatileSliceMut;
+use softverbs_wire::roce::Header;
+use softverbs_wire::{Mtu, Psn};
+
+use super::host::QpHost;
+use super::{packet_faults, paths};
+
+pub(crate) type Cx<'a, 'b> = Context<'a, QpHost, QpLink<'b>>;
+
+pub(crate) struct IbTransport {
+    pub state: ib::Transport,
+    pub routes: Routes,
+}
+
+impl IbTransport {
+    pub(super) fn new(kind: QpType) -> Self {
+        Self { state: ib::Transport::new(kind), routes: Routes::default() }
+    }
+
+    /// Runs `call`, sends what it has left, and tells a local peer how the QP stands then.
+    #[inline]
+    pub(super) fn run<R>(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        call: impl FnOnce(&mut ib::Transport, &mut Cx<'_, '_>) -> R,
+    ) -> R {
+        let tx = Transmitter::new(&host.links, &mut self.routes, core, &host.meter);
+        let mut link = QpLink { host, tx };
+        let result = call(&mut self.state, &mut Context { core, host, link: &mut link });
+        host.fail_if_overrun(core);
+        link.finish(core, &self.state);
+        result
+    }
+
+    /// Requests have been posted, from number `first` on.
+    #[inline]
+    pub(super) fn transmit_posted(&mut self, core: &mut Core, host: &QpHost, first: u64) {
+        self.run(core, host, |transport, cx| {
+            if host.is_strict() && host.diagnostics.audit_posted(cx.core, first) {
+                cx.link.tx.tell(&Note::Ask);
+            }
+            if host.faults.are_engaged() {
+                host.inject_into_requests(cx.core, first);
+            }
+            transport.transmit(cx);
+            if cx.link.tx.has_request() {
+                transport.acknowledge(cx);
+            }
+        });
+    }
+
+    pub(super) fn modify(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        (attr, mask): (&QpAttr, QpMask),
+        [route, alternate]: [Option<Route>; 2],
+    ) -> Result<()> {
+        self.run(core, host, |transport, cx| {
+            if cx.core.state() == QpState::Sqe && attr.state == QpState::Rts {
+                host.diagnostics.note_recovery();
+            }
+            // The same call may migrate to it.
+            if let Some(alternate) = alternate {
+                cx.core.check_modify(attr, mask)?;
+                paths::set_alternate(cx, alternate, attr.alternate.port);
+            }
+            transport.modify(cx, attr, mask)?;
+            if host.faults.are_engaged() && !cx.core.state().receives() {
+                // What is delayed must leave while the QP still has its route.
+                host.faults.hasten();
+                packet_faults::send_due(cx.link);
+                host.faults.reset();
+            }
+            if cx.core.state() == QpState::Reset {
+                cx.link.tx.reroute(Route::default());
+                cx.link.tx.routes.alternate = Route::default();
+                host.purge();
+            } else if let Some(route) = route.filter(|_| cx.core.attr().address == attr.address) {
+                cx.link.tx.reroute(route);
+            }
+            if mask.contains(QpMask::AV) {
+                let pid = cx.link.tx.local().and_then(|route| route.trusted_pid());
+                host.diagnostics.note_peer(Peer { qp: Some(cx.core.attr().dest_qp), pid });
+            }
+            if host.is_strict() && mask.contains(QpMask::SQ_PSN) {
+                cx.link.tx.tell(&Note::Ask);
+            }
+            paths::follow_ports(transport, cx);
+            Ok(())
+        })
+    }
+
+    pub(super) fn resume_after_fault(&mut self, core: &mut Core, host: &QpHost) {
+        self.run(core, host, |transport, cx| {
+            packet_faults::receive_late(transport, cx);
+            transport.acknowledge(cx);
+            transport.transmit(cx);
+        });
+    }
+}
+
+/// A QP's link, for as long as the QP is locked.
+pub(crate) struct QpLink<'a> {
+    pub host: &'a QpHost,
+    /// Sends beyond the faults.
+    pub tx: Transmitter<'a>,
+}
+
+impl QpLink<'_> {
+    /// [`Link::send_to`], beyond the faults.
+    pub(super) fn send_datagram(
+        &mut self,
+        address: &Address,
+        packet: (&Header, u32),
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        self.tx.send_to(address, packet, fill, |cause| self.host.explain_drop(cause))
+    }
+
+    #[inline]
+    fn finish(mut self, core: &Core, transport: &ib::Transport) {
+        let faults = &self.host.faults;
+        let has_faults = faults.are_engaged();
+        if has_faults {
+            let now = os::now();
+            packet_faults::send_due(&mut self);
+            faults.plan(now);
+        }
+        self.tx.flush();
+        if !(transport.owes_response() || has_faults && faults.hold_back_packets()) {
+            self.tx.routes.current.clear_pending();
+        }
+        if !has_faults
+            && let (Some(_), Some(fabric)) = (self.tx.local(), self.host.links.fabric())
+            && let Some(expected) = transport.open_to_shortcuts(core)
+        {
+            fabric.publish_qp(core, expected);
+        }
+    }
+}
+
+impl Link for QpLink<'_> {
+    #[inline]
+    fn shape(&self) -> Shape {
+        self.tx.routes.current.shape(self.host.faults.are_lossy())
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        if self.host.faults.are_engaged() {
+            return packet_faults::send(self, (*header, None), len, fill);
+        }
+        self.tx.send(header, len, fill)
+    }
+
+    #[inline]
+    fn send_to(
+        &mut self,
+        address: &Address,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        if self.host.faults.are_engaged() {
+            return packet_faults::send(self, (*header, Some(address)), len, fill);
+        }
+        self.send_datagram(address, (header, len), fill)
+    }
+
+    #[inline]
+    fn record_response(&mut self, response: &Header) {
+        self.tx.record_response(response);
+    }
+
+    fn withdraw_response(&mut self, psn: Psn) {
+        self.tx.withdraw_response(psn);
+    }
+
+    #[inline]
+    fn datagram_mtu(&self, port: u8) -> Mtu {
+        self.host.links.env.ports.topology().port(port).map_or(Mtu::B256, |port| port.mtu)
+    }
+
+    fn silence(&mut self) -> Silence {
+        let (host, (silence, cause)) = (self.host, self.tx.silence());
+        let is_up = !matches!(silence, Silence::Unread) && cause != Some(Cause::PathDown);
+        if is_up && host.faults.take_known_loss() && cause != Some(Cause::PeerGone) {
+            host.suspect(Cause::Injected);
+            return Silence::Lost;
+        }
+        cause.inspect(|&cause| host.suspect(cause));
+        if host.is_strict() { Silence::Lost } else { silence }
+    }
+
+    fn explain_refusal(&mut self) {
+        self.host.diagnostics.refusal().inspect(|note| self.tx.tell(note));
+    }
+
+    fn migrate(&mut self) {
+        self.host.faults.leave_path();
+        self.tx.migrate();
+        self.note_stall();
+    }
+
+    fn note_stall(&mut self) {
+        self.host.links.env.notify_agent(Notice::Path(self.host.qpn));
+    }
+
+    #[inline]
+    fn prefers_to_wait(&mut self, len: u32) -> bool {
+        self.tx.prefers_to_wait(len) && !self.host.faults.are_engaged()
+    }
+
+    #[inline]
+    fn shortcut(&mut self, request: &Shortcut<'_>) -> bool {
+        !self.host.faults.are_engaged() && self.tx.shortcut(request)
+    }
+}

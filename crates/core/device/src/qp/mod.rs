@@ -1,0 +1,19 @@
+//! A QP as its links, timers and faults see it: the verb core and a transport, behind one lock.
+
+mod context;
+mod host;
+mod ib;
+mod iwarp;
+mod packet_faults;
+mod paths;
+mod table;
+mod work_faults;
+
+pub use context::QpContext;
+pub(crate) use context::Transport;
+pub(crate) use host::{QpHost, QpResources};
+pub(crate) use ib::Cx;
+pub use iwarp::{Connection, StreamState};
+pub(crate) use packet_faults::receive;
+pub(crate) use paths::receive_off_path;
+pub use table::QpTable;

@@ -1,0 +1,288 @@
+//! Faults between a QP's transport and its link, the same for shared memory and for the wire.
+
+use std::time::Duration;
+
+use softverbs_config::fault::{Direction, Occasion};
+use softverbs_os as os;
+use softverbs_proto::ib::{Link, Packet, SendError, Transport};
+use softverbs_proto::verbs::{Address, Discard, KeyError, QpState};
+use softverbs_volatile::VolatileSliceMut;
+use softverbs_wire::roce::{Aeth, Body, Header, Nak, Syndrome};
+use softverbs_wire::{Gid, Psn};
+
+use super::host::QpHost;
+use super::ib::{Cx, QpLink};
+use crate::fault::{DelayedPacket, FaultVerdict};
+
+/// The IP, UDP and transport headers and the ICRC of an ordinary packet, for a rate limit.
+const OVERHEAD: usize = 44;
+/// Under a rate limit a QP stops sending once its packets wait as long as this.
+const MAX_QUEUED: Duration = Duration::from_millis(2);
+
+/// Decides what happens to a packet, and tells whoever will miss its answer.
+fn judge(
+    link: &mut QpLink<'_>,
+    direction: Direction,
+    ends: Option<(Gid, Gid)>,
+    header: &Header,
+    len: usize,
+) -> FaultVerdict {
+    let qp = link.host;
+    let verdict = qp.faults.judge(Occasion::Packet(direction), ends, len + OVERHEAD);
+    if verdict.explains_silence() && header.service.is_reliable() {
+        if header.body.is_response() == (direction == Direction::In) {
+            qp.faults.note_injected_loss();
+        } else if let Some(route) = link.tx.local() {
+            route.report_injected_loss();
+        }
+    }
+    if verdict.lost {
+        qp.links.env.counters.discard(Discard::Injected);
+    }
+    verdict
+}
+
+/// Stands in for the link's `send`, or with `to` its `send_to`, while the QP has faults.
+#[cold]
+#[inline(never)]
+pub(super) fn send(
+    link: &mut QpLink<'_>,
+    (ref header, to): (Header, Option<&Address>),
+    len: u32,
+    fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+) -> Result<(), SendError> {
+    let (qp, is_ack) = (link.host, matches!(header.body, Body::Acknowledge(_)));
+    let is_clear = qp.faults.state().is_clear();
+    if !(is_ack || is_clear) && (!send_due(link) || qp.faults.state().holds_back_sender()) {
+        return Err(SendError::Full);
+    }
+    let ends = match to {
+        Some(address) => qp.faults.ends_of(address),
+        None => link.tx.routes.current.ends(),
+    };
+    let verdict = judge(link, Direction::Out, ends, header, len as usize);
+    let mut state = qp.faults.state();
+    if matches!(header.body, Body::Acknowledge(Aeth { syndrome: Syndrome::Ack { .. }, .. })) {
+        state.lost_ack = verdict.unlucky.then_some(*header);
+    }
+    // A ring may be full, and the packet must not then be judged again. The wire takes all.
+    if link.tx.wire().is_some() && state.outgoing.lets_pass(&verdict) {
+        drop(state);
+        return link.tx.send(header, len, fill);
+    }
+    drop(state);
+    let mut payload = vec![0; len as usize];
+    fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
+    let (now, mut state) = (os::now(), qp.faults.state());
+    if verdict.queued > MAX_QUEUED {
+        state.paced_until = Some(now + (verdict.queued - MAX_QUEUED / 2));
+    }
+    if verdict.lost {
+        return Ok(());
+    }
+    if verdict.corrupt && !link.tx.can_corrupt(to) {
+        qp.links.env.counters.discard(Discard::BadIcrc);
+    } else if !(is_ack && state.outgoing.is_full()) {
+        let packet = DelayedPacket {
+            to: to.copied(),
+            corrupt: verdict.corrupt,
+            ..DelayedPacket::new(*header, payload)
+        };
+        state.outgoing.admit(packet, &verdict, now);
+    }
+    drop(state);
+    send_due(link);
+    Ok(())
+}
+
+/// Hands the link the packets that are due. Returns `false` if it is full, and so will resume the QP.
+pub(super) fn send_due(link: &mut QpLink<'_>) -> bool {
+    let (now, qp) = (os::now(), link.host);
+    let queue = &mut qp.faults.state().outgoing;
+    while let Some((position, packet)) = queue.take_due(now) {
+        let (header, len) = (&packet.header, packet.payload.len() as u32);
+        let fill = |mut into: VolatileSliceMut<'_>| {
+            into.copy_from(&packet.payload);
+            Ok(())
+        };
+        let sent = match &packet.to {
+            Some(address) => link.send_datagram(address, (header, len), fill),
+            None => link.tx.send(header, len, fill),
+        };
+        if sent.is_err() {
+            queue.put_back(position, packet);
+            return false;
+        } else if packet.corrupt {
+            link.tx.corrupt_last();
+        }
+    }
+    true
+}
+
+/// [`Transport::receive`], by way of the QP's faults.
+#[inline(always)]
+pub(crate) fn receive(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    packet: &Packet<'_>,
+) -> Result<(), Discard> {
+    if cx.host.faults.are_engaged() {
+        receive_amid_faults(transport, cx, packet)
+    } else {
+        transport.receive(cx, packet)
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn receive_amid_faults(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    burst: &Packet<'_>,
+) -> Result<(), Discard> {
+    let qp = cx.host;
+    if !qp.faults.are_lossy() {
+        return take(transport, cx, burst);
+    }
+    let ends = burst
+        .envelope
+        .map(|it| (it.destination, it.source))
+        .or_else(|| cx.link.tx.routes.current.ends());
+    if let Some(mtu) = burst.burst_mtu {
+        for (header, payload) in burst.header.split(mtu, &burst.payload.to_vec()) {
+            let verdict = judge(cx.link, Direction::In, ends, &header, payload.len());
+            hold(qp, &Packet { header, payload: payload.into(), ..*burst }, &verdict);
+        }
+    } else {
+        let verdict = judge(cx.link, Direction::In, ends, &burst.header, burst.payload.len());
+        if !cx.link.tx.is_down() && qp.faults.state().incoming.lets_pass(&verdict) {
+            return take(transport, cx, burst);
+        }
+        hold(qp, burst, &verdict);
+    }
+    take_due(transport, cx).map_err(|(reason, _)| reason)
+}
+
+/// Puts an arriving packet in the delay queue, unless it never gets that far.
+fn hold(qp: &QpHost, packet: &Packet<'_>, verdict: &FaultVerdict) {
+    let queue = &mut qp.faults.state().incoming;
+    if verdict.lost {
+        return;
+    }
+    if verdict.corrupt {
+        qp.links.env.counters.discard(Discard::BadIcrc);
+    } else if queue.is_full() {
+        qp.links.env.counters.discard(Discard::Injected);
+    } else {
+        let came = (packet.burst_mtu, packet.envelope.copied());
+        queue.admit(
+            DelayedPacket { came, ..DelayedPacket::new(packet.header, packet.payload.to_vec()) },
+            verdict,
+            os::now(),
+        );
+    }
+}
+
+/// Whether a packet that comes by the alternate path, between `ends`, is lost. Since it would make
+/// the QP migrate, it cannot be held up as others are.
+#[cold]
+pub(super) fn stops_arrival(
+    link: &mut QpLink<'_>,
+    ends: Option<(Gid, Gid)>,
+    packet: &Packet<'_>,
+) -> bool {
+    judge(link, Direction::In, ends, &packet.header, packet.payload.len()).never_arrives()
+}
+
+/// Hands the transport the packets that have come due since they arrived.
+pub(super) fn receive_late(transport: &mut Transport, cx: &mut Cx<'_, '_>) {
+    let Err((reason, header)) = take_due(transport, cx) else { return };
+    cx.host.links.env.counters.discard(reason);
+    // The link was told that the packet had been taken, so the refusal is ours to report.
+    if let Some(route) = cx.link.tx.local()
+        && reason != Discard::BehindRnr
+        && header.service.is_reliable()
+        && !header.body.is_response()
+    {
+        route.report_injected_loss();
+    }
+}
+
+/// Returns the last packet that was dropped, which is left to the caller to count.
+fn take_due(transport: &mut Transport, cx: &mut Cx<'_, '_>) -> Result<(), (Discard, Header)> {
+    let (now, qp, mut dropped) = (os::now(), cx.host, None);
+    let next = || qp.faults.state().incoming.take_due(now);
+    while let Some((_, DelayedPacket { header, payload, came: (burst_mtu, envelope), .. })) = next()
+    {
+        let packet =
+            Packet { header, payload: payload[..].into(), burst_mtu, envelope: envelope.as_ref() };
+        let outcome = if cx.link.tx.is_down() {
+            Err(Discard::PortDown)
+        } else {
+            take(transport, cx, &packet)
+        };
+        if let Some((earlier, _)) = outcome.err().and_then(|why| dropped.replace((why, header))) {
+            qp.links.env.counters.discard(earlier);
+        }
+    }
+    dropped.map_or(Ok(()), Err)
+}
+
+/// A packet has got through to the adapter.
+fn take(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    packet: &Packet<'_>,
+) -> Result<(), Discard> {
+    let header = &packet.header;
+    let is_request = header.service.is_reliable() && !header.body.is_response();
+    if is_request && cx.core.state().receives() && swallow(transport, cx, packet) {
+        return Ok(());
+    }
+    let outcome = transport.receive(cx, packet);
+    let has_failed = std::mem::take(&mut cx.host.faults.state().has_failed_receive);
+    if has_failed && is_request && cx.core.state() == QpState::Error {
+        answer(cx, header, header.psn, Syndrome::Nak(Nak::RemoteOperation));
+    }
+    outcome
+}
+
+/// Plays the adapter that acknowledges what it has not placed. Returns whether it took the request.
+fn swallow(transport: &mut Transport, cx: &mut Cx<'_, '_>, packet: &Packet<'_>) -> bool {
+    let (qp, header) = (cx.host, &packet.header);
+    let part = match header.body {
+        Body::Send { part, .. } | Body::Write { part, .. } => Some(part),
+        _ => None,
+    };
+    let swallowed = qp.faults.state().swallowed;
+    let mut next = match swallowed {
+        Some(next) => next,
+        None if part.is_some_and(|part| part.starts())
+            && header.psn == transport.psns(cx.core).1
+            && qp.faults.begins_to_lie(cx.core) =>
+        {
+            transport.acknowledge(cx);
+            header.psn
+        }
+        None => return false,
+    };
+    if part.is_none() {
+        // Whatever else is asked, the answer would show that the data is missing.
+        qp.kill_device(cx.core);
+        return true;
+    }
+    if header.psn == next {
+        next += cx.core.attr().path_mtu.packets(packet.payload.len() as u32);
+    }
+    qp.faults.state().swallowed = Some(next);
+    if header.ack_req {
+        answer(cx, header, next.previous(), Syndrome::ACK);
+    }
+    true
+}
+
+fn answer(cx: &mut Cx<'_, '_>, request: &Header, psn: Psn, syndrome: Syndrome) {
+    let body = Body::Acknowledge(Aeth { syndrome, msn: 0 });
+    let header = Header::new(request.service, cx.core.attr().dest_qp, psn, body);
+    let _ = cx.link.send(&Header { mig_req: request.mig_req, ..header }, 0, |_| Ok(()));
+}

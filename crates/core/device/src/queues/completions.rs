@@ -1,0 +1,206 @@
+//! The completions of a CQ.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use softverbs_os::{self as os, lock};
+use softverbs_proto::verbs::{Completion, Status};
+use softverbs_report::{Error, Result};
+use softverbs_wire::Qpn;
+
+use crate::events::{AsyncEvent, EventQueue};
+
+/// Programs ask for huge CQs and use little of them, so storage beyond this comes on demand.
+const RESERVED_ENTRIES: u32 = 4096;
+
+/// Holds the tag of each CQ that has had an event.
+pub type CompletionChannel = EventQueue<u64>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    #[default]
+    No,
+    Solicited,
+    Any,
+}
+
+#[derive(Debug, Default)]
+struct Entries {
+    /// Each with its position among all that the CQ has had.
+    queue: VecDeque<(u64, Completion)>,
+    next_position: u64,
+    capacity: u32,
+    armed: Armed,
+    waker: Option<Waker>,
+    overrun: bool,
+    /// An injected fault has made it so.
+    is_injected: bool,
+    keeps_time: bool,
+}
+
+/// The part of a CQ that its QPs hold.
+#[derive(Debug)]
+pub(crate) struct CqRing {
+    entries: Mutex<Entries>,
+    /// Whether a poll would find anything, so that an empty one takes no lock.
+    ready: AtomicBool,
+    /// The last poll found nothing, or one is looking.
+    seemed_empty: AtomicBool,
+    polled: AtomicU64,
+    tag: u64,
+    channel: Option<Arc<CompletionChannel>>,
+    events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl CqRing {
+    /// `tag` identifies the CQ in the events that it gives to `channel` and `events`.
+    pub fn new(
+        capacity: u32,
+        tag: u64,
+        channel: Option<&Arc<CompletionChannel>>,
+        events: &Arc<EventQueue<AsyncEvent>>,
+    ) -> Result<Arc<Self>> {
+        let mut entries = Entries { capacity, ..Entries::default() };
+        entries.queue.try_reserve_exact(capacity.min(RESERVED_ENTRIES) as usize)?;
+        let (ready, seemed_empty, polled) = Default::default();
+        let (entries, channel, events) =
+            (Mutex::new(entries), channel.cloned(), Arc::clone(events));
+        Ok(Arc::new(Self { entries, ready, seemed_empty, polled, tag, channel, events }))
+    }
+
+    /// Returns the completion's position, or `None` if the CQ has overrun.
+    #[inline]
+    pub fn push(&self, completion: &Completion) -> Option<u64> {
+        let mut entries = lock(&self.entries);
+        if entries.overrun || entries.queue.len() >= entries.capacity as usize {
+            if !std::mem::replace(&mut entries.overrun, true) {
+                self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
+            }
+            return None;
+        }
+        let position = entries.next_position;
+        entries.next_position += 1;
+        let time = if entries.keeps_time { os::now() } else { completion.time };
+        entries.queue.push_back((position, Completion { time, ..*completion }));
+        self.ready.store(true, Release);
+        let urgent = completion.solicited || completion.status != Status::Success;
+        if entries.armed == Armed::Any || (entries.armed == Armed::Solicited && urgent) {
+            entries.armed = Armed::No;
+            // The woken program polls at once, and should not find us holding the lock.
+            drop(entries);
+            self.channel.as_ref().inspect(|channel| channel.push(self.tag));
+        } else if let Some(waker) = entries.waker.take() {
+            drop(entries);
+            waker.wake();
+        }
+        Some(position)
+    }
+
+    /// Whether a poll would find anything.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Acquire)
+    }
+
+    #[inline]
+    pub fn note_empty_poll(&self) {
+        if !self.seemed_empty.load(Relaxed) {
+            self.seemed_empty.store(true, Relaxed);
+        }
+    }
+
+    /// Hands up to `max` completions to `take`. Returns how many, and whether the CQ is armed.
+    #[inline]
+    pub fn take(&self, max: usize, mut take: impl FnMut(&Completion)) -> (Result<usize>, bool) {
+        self.seemed_empty.store(false, Relaxed);
+        let mut entries = lock(&self.entries);
+        let (count, is_armed) = (max.min(entries.queue.len()), entries.armed != Armed::No);
+        if entries.overrun && entries.queue.is_empty() {
+            return (Err(Error::Overrun), is_armed);
+        }
+        for _ in 0..count {
+            if let Some((position, completion)) = entries.queue.pop_front() {
+                take(&completion);
+                self.polled.store(position + 1, Release);
+            }
+        }
+        if entries.queue.is_empty() && !entries.overrun {
+            // Starts again at the front of the storage, which is in the cache.
+            entries.queue.clear();
+            self.ready.store(false, Relaxed);
+        }
+        (Ok(count), is_armed)
+    }
+
+    pub fn arm(&self, solicited_only: bool) {
+        let armed = &mut lock(&self.entries).armed;
+        *armed = if solicited_only { Armed::Solicited } else { Armed::Any }.max(*armed);
+    }
+
+    pub fn set_waker(&self, waker: Waker) {
+        lock(&self.entries).waker = Some(waker);
+    }
+
+    pub fn keep_time(&self) {
+        lock(&self.entries).keeps_time = true;
+    }
+
+    /// `capacity` is what is granted for the `asked` size.
+    pub fn resize(&self, asked: u32, capacity: u32) -> Result<()> {
+        let mut entries = lock(&self.entries);
+        if entries.queue.len() > asked as usize {
+            return Err(Error::Invalid("the CQ holds more completions than the new size"));
+        }
+        entries.capacity = capacity;
+        Ok(())
+    }
+
+    /// Takes back the events of the CQ that the program has not fetched.
+    pub fn withdraw_events(&self) {
+        self.events.extract(|event| *event == AsyncEvent::CqOverrun { tag: self.tag });
+        self.channel.as_ref().inspect(|channel| drop(channel.extract(|&tag| tag == self.tag)));
+    }
+
+    pub fn capacity(&self) -> u32 {
+        lock(&self.entries).capacity
+    }
+
+    /// Puts the CQ in the state that an overrun leaves, and wakes whoever waits for it.
+    pub fn inject_error(&self) {
+        let mut entries = lock(&self.entries);
+        entries.is_injected = true;
+        if !std::mem::replace(&mut entries.overrun, true) {
+            self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
+            self.ready.store(true, Release);
+            let (waker, armed) = (entries.waker.take(), entries.armed);
+            entries.armed = Armed::No;
+            drop(entries);
+            self.channel.iter().filter(|_| armed != Armed::No).for_each(|it| it.push(self.tag));
+            waker.into_iter().for_each(Waker::wake);
+        }
+    }
+
+    pub fn has_injected_error(&self) -> bool {
+        lock(&self.entries).is_injected
+    }
+
+    #[inline]
+    pub fn polled(&self) -> u64 {
+        self.polled.load(Acquire)
+    }
+
+    /// Whether it holds a success of the QP, though the program last found it empty.
+    pub fn has_news_of(&self, qpn: Qpn) -> bool {
+        let is_news = |(_, it): &(u64, Completion)| it.qp == qpn && it.status == Status::Success;
+        self.seemed_empty.load(Relaxed) && lock(&self.entries).queue.iter().any(is_news)
+    }
+
+    /// Drops the completions of a QP that was reset or destroyed, as adapters do: their ids often
+    /// point at memory that the program is about to free.
+    pub fn purge(&self, qpn: Qpn) {
+        lock(&self.entries).queue.retain(|(_, completion)| completion.qp != qpn);
+    }
+}

@@ -1,0 +1,67 @@
+//! The queues that QPs share: what lies behind the handles of CQs, SRQs and XRC domains.
+
+mod completions;
+mod shared_receives;
+mod xrc;
+
+use std::sync::Arc;
+
+pub use completions::CompletionChannel;
+pub(crate) use completions::CqRing;
+pub(crate) use shared_receives::{SharedReceives, SrqState};
+use softverbs_proto::verbs::{Completion, PdId, QpEvent, Queue, Receive};
+use softverbs_wire::Srqn;
+pub use xrc::OpenMode;
+pub(crate) use xrc::{XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget};
+
+use crate::events::{AsyncEvent, EventQueue};
+
+/// Where one QP's completions and events go, and where its shared receives come from.
+pub(crate) struct QpQueues {
+    pub send_cq: Arc<CqRing>,
+    pub recv_cq: Arc<CqRing>,
+    pub srq: Option<Arc<SharedReceives>>,
+    /// For an XRC receive QP, this stands in for the SRQ and the CQs.
+    pub xrc: Option<Box<XrcTarget>>,
+    pub events: Arc<EventQueue<AsyncEvent>>,
+    /// Identifies the QP in its events.
+    pub tag: u64,
+}
+
+impl QpQueues {
+    #[inline]
+    pub fn cq(&self, queue: Queue) -> &CqRing {
+        if queue == Queue::Send { &self.send_cq } else { &self.recv_cq }
+    }
+
+    /// Returns the completion's position, or `None` if its CQ has overrun.
+    #[inline]
+    pub fn complete(&self, queue: Queue, completion: &Completion) -> Option<u64> {
+        match &self.xrc {
+            Some(target) => target.with_selected(|srq| srq.cq.push(completion)).flatten(),
+            None => self.cq(queue).push(completion),
+        }
+    }
+
+    /// That of the CQ to which [`Self::complete`] adds.
+    pub fn capacity(&self, queue: Queue) -> u32 {
+        let of_srq = self.xrc.as_ref().and_then(|xrc| xrc.with_selected(|srq| srq.cq.capacity()));
+        of_srq.unwrap_or_else(|| self.cq(queue).capacity())
+    }
+
+    #[inline]
+    pub fn take_shared_receive(&self, into: &mut Receive) -> bool {
+        match &self.xrc {
+            Some(target) => target.with_selected(|srq| srq.receives.take(into)) == Some(true),
+            None => self.srq.as_ref().is_some_and(|srq| srq.take(into)),
+        }
+    }
+
+    pub fn select_srq(&self, srq: Srqn) -> Option<PdId> {
+        self.xrc.as_ref()?.select(srq)
+    }
+
+    pub fn raise(&self, event: QpEvent) {
+        self.events.push(AsyncEvent::Qp { tag: self.tag, event });
+    }
+}

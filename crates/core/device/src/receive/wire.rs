@@ -1,0 +1,99 @@
+//! Packets from the wire.
+
+use softverbs_link::ArrivalPath;
+use softverbs_link::roce::{Arrival, Content, Receiver, Run};
+use softverbs_proto::explain::Cause;
+use softverbs_proto::ib::{Packet, Transport};
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::{Discard, Host, QpType};
+use softverbs_report::Carrier;
+use softverbs_wire::Qpn;
+use softverbs_wire::roce::{Body, Part};
+
+use super::Dispatcher;
+use crate::qp::{self, Cx};
+
+/// An ACK goes out after this much even if more packets wait, so that the sender never stalls.
+const ACK_BYTES: usize = 128 << 10;
+
+/// What a run of packets has brought. Reads and atomics are counted only under `--strict`.
+#[derive(Default)]
+struct Tally {
+    sends: u32,
+    reads: u32,
+    unacknowledged_bytes: usize,
+}
+
+impl Receiver for Dispatcher {
+    fn receive_run(&self, qpn: Qpn, run: &mut Run<'_>) -> bool {
+        let Some(qp) = self.qps.get(qpn) else { return false };
+        let taken = qp.enter_ib(|transport, cx| {
+            let mut tally = Tally::default();
+            run.for_each(
+                cx.core.attr().dest_qp,
+                #[inline(always)]
+                |arrival| {
+                    let outcome = take(transport, cx, arrival, &mut tally);
+                    if outcome == Err(Discard::WrongPath) {
+                        cx.host.explain_drop(Cause::OtherPath);
+                    }
+                    tally.unacknowledged_bytes += arrival.len;
+                    if tally.unacknowledged_bytes >= ACK_BYTES {
+                        transport.acknowledge(cx);
+                        cx.link.tx.flush();
+                        tally.unacknowledged_bytes = 0;
+                    }
+                    outcome
+                },
+            );
+            if !(tally.sends == 1 && transport.owes_acknowledgement() && cx.link.tx.defer_ack()) {
+                transport.acknowledge(cx);
+            }
+        });
+        taken.is_some()
+    }
+
+    fn receive_multicast(&self, packet: &Packet<'_>) -> Result<(), Discard> {
+        self.deliver_to_group(packet, Carrier::Roce)
+    }
+
+    fn acknowledge(&self, qpn: Qpn, limit: Option<Time>) {
+        let qp = self.qps.get(qpn).filter(|qp| limit.is_none_or(|limit| qp.await_release(limit)));
+        qp.and_then(|qp| qp.enter_ib(|transport, cx| transport.acknowledge(cx)));
+    }
+}
+
+#[inline(always)]
+fn take(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    Arrival { envelope, content, .. }: &Arrival<'_>,
+    tally: &mut Tally,
+) -> Result<(), Discard> {
+    let (host, path) = (cx.host, cx.link.tx.path_of(envelope));
+    let takes_any_path = cx.core.spec().kind == QpType::Ud && !cx.link.tx.is_down();
+    if path != ArrivalPath::Current && !takes_any_path && cx.core.state().receives() {
+        let Content::Packet(packet) = content else { return Err(Discard::WrongPath) };
+        return qp::receive_off_path(transport, cx, packet, path == ArrivalPath::Alternate);
+    }
+    match content {
+        Content::Packet(packet @ Packet { header, .. }) => {
+            tally.sends +=
+                u32::from(matches!(header.body, Body::Send { part: Part::Only | Part::Last, .. }));
+            if host.is_strict()
+                && matches!(header.body, Body::ReadRequest(_) | Body::Atomic(_))
+                && header.psn == transport.psns(cx.core).1
+            {
+                tally.reads += 1;
+                host.diagnostics.audit_arrived_reads(cx.core, tally.reads);
+            }
+            host.meter.switch_to(Carrier::Roce);
+            qp::receive(transport, cx, packet)
+        }
+        Content::TooLong => Err(Discard::BadLength),
+        &Content::UnknownOpcode { opcode, psn } => {
+            transport.receive_unknown(cx, opcode, psn);
+            Err(Discard::BadOpcode)
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! IP multicast. A packet leaves by the interface of its source address, and by no other.
+
+use std::io;
+use std::sync::Arc;
+
+use softverbs_port::GidEntry;
+use softverbs_port::udp::{Binding, Path};
+use softverbs_proto::verbs::Address;
+use softverbs_report::{Error, Result};
+use softverbs_wire::{Gid, Qpn};
+
+use super::endpoint::Endpoint;
+use super::wire::Wire;
+
+const LOOPBACK_IFINDEX: u32 = 1;
+
+impl Wire {
+    /// Whether a group's packets take the interface of `entry`. Shared memory stands in for loopback.
+    fn carries(&self, entry: &GidEntry, mgid: Gid) -> bool {
+        entry.gid.ip().is_ipv4() == mgid.ip().is_ipv4()
+            && (self.env.settings.no_shm || entry.ifindex != LOOPBACK_IFINDEX)
+    }
+
+    /// Receives a group's packets from the interfaces of all ports, if any of them can bring some.
+    pub(crate) fn join_group(&self, mgid: Gid) -> Result<Option<Arc<Endpoint>>> {
+        let (settings, topology) = (&self.env.settings, self.env.ports.topology());
+        let entries = topology.entries().filter(|entry| self.carries(entry, mgid));
+        let mut interfaces: Vec<_> = entries.map(|entry| entry.ifindex).collect();
+        interfaces.dedup();
+        let Some(&scope) = interfaces.first() else { return Ok(None) };
+        // The kernel heeds the scope only for a group that is confined to one link.
+        let binding = Binding { gid: mgid, scope, port: settings.udp_port };
+        let start = |socket| Endpoint::start(&self.env, &self.keeper.receiver, binding, socket);
+        match binding.group_receiver(&interfaces).and_then(start) {
+            Ok(endpoint) => Ok(Some(endpoint)),
+            // As with unicast, whoever cannot have the port still hears local peers.
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && !settings.no_shm => Ok(None),
+            Err(error) => Err(Error::os("join an IP multicast group")(error)),
+        }
+    }
+
+    /// The path from `source` to a group, unless its interface does not carry that group.
+    pub(crate) fn group_path(
+        &self,
+        (source, mgid): (&GidEntry, Gid),
+        address: &Address,
+    ) -> Result<Option<Path>> {
+        if !self.carries(source, mgid) {
+            return Ok(None);
+        }
+        let path = self.path((source, mgid), address, Qpn::MULTICAST)?;
+        let enabled = path.enable_multicast(source.ifindex, self.env.settings.no_shm);
+        enabled.map(|()| Some(path)).map_err(Error::os("set up IP multicast"))
+    }
+}

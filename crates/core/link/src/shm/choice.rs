@@ -1,0 +1,127 @@
+//! Whether a stream of large Writes or Reads takes the direct route or the ring.
+//!
+//! A system call pins each page and copies once, on one processor. The ring copies twice, on two
+//! at once: three times as fast if they share a cache and are free, and otherwise slower. Only
+//! trying tells, so a stream that keeps its thread busy tries the other route now and then.
+
+use std::time::Duration;
+
+use softverbs_proto::time::Time;
+
+/// How long a route is watched before it is judged.
+const DIRECT_WINDOW: Duration = Duration::from_micros(500);
+const RING_WINDOW: Duration = Duration::from_millis(1);
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const MAX_DOUBLINGS: u32 = 7;
+
+#[derive(Debug, Default)]
+pub struct RouteChoice {
+    /// When the current window began.
+    since: Time,
+    /// On the ring: how many bytes the QP had completed by then.
+    ring_start: Option<u64>,
+    /// On the direct route: the bytes of this window, and the time spent on them.
+    bytes: u64,
+    busy: Duration,
+    /// In bytes a microsecond.
+    direct_rate: u64,
+    ring_trials: Trials,
+    direct_trials: Trials,
+}
+
+/// When a route is next tried. Each trial that leaves things as they were doubles the pause.
+#[derive(Debug, Default)]
+struct Trials {
+    next: Time,
+    doublings: u32,
+}
+
+impl Trials {
+    fn put_off(&mut self, now: Time) {
+        self.next = now + FIRST_PAUSE * (1 << self.doublings);
+        self.doublings = (self.doublings + 1).min(MAX_DOUBLINGS);
+    }
+}
+
+fn rate(bytes: u64, time: Duration) -> u64 {
+    bytes / (time.as_micros() as u64).max(1)
+}
+
+impl RouteChoice {
+    /// `completed` counts the bytes of all the QP's requests.
+    pub fn takes_ring(&mut self, now: impl FnOnce() -> Time, completed: u64) -> bool {
+        let Some(start) = self.ring_start else { return false };
+        let now = now();
+        if now - self.since >= RING_WINDOW {
+            // It costs the peer a processor, so it must be clearly better.
+            if rate(completed - start, now - self.since) > self.direct_rate + self.direct_rate / 8 {
+                // The direct route may have been timed at a bad moment.
+                self.ring_start = (now < self.direct_trials.next).then_some(completed);
+                self.ring_trials.doublings = 0;
+            } else {
+                self.ring_trials.put_off(now);
+                (self.ring_start, self.direct_trials.doublings) = (None, 0);
+            }
+            self.since = now;
+        }
+        self.ring_start.is_some()
+    }
+
+    /// `len` bytes have gone directly, between two times.
+    pub fn note_direct(&mut self, len: u32, (began, ended): (Time, Time), completed: u64) {
+        if self.bytes == 0 {
+            self.since = began;
+        }
+        (self.bytes, self.busy) = (self.bytes + u64::from(len), self.busy + (ended - began));
+        if self.busy >= DIRECT_WINDOW {
+            // The thread may also be making the data, as a disk's server does.
+            let is_stream = self.busy * 3 >= ended - self.since;
+            self.direct_rate = rate(self.bytes, ended - self.since);
+            if is_stream && ended >= self.ring_trials.next {
+                self.ring_start = Some(completed);
+                self.direct_trials.put_off(ended);
+            }
+            (self.since, self.bytes, self.busy) = (ended, 0, Duration::ZERO);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of 100,000 requests that take the ring, given each route's time for one and the
+    /// program's time between two, in microseconds.
+    fn ring_share(direct: u64, ring: u64, pause: u64) -> f64 {
+        ring_share_if(|_| direct, ring, pause)
+    }
+
+    /// The direct route's time depends on the request's number.
+    fn ring_share_if(direct: impl Fn(u64) -> u64, ring: u64, pause: u64) -> f64 {
+        let (mut choice, mut now, mut on_ring) = (RouteChoice::default(), Time::default(), 0);
+        for number in 0..100_000 {
+            let began = now + Duration::from_micros(pause);
+            if choice.takes_ring(|| began, number << 16) {
+                (now, on_ring) = (began + Duration::from_micros(ring), on_ring + 1);
+            } else {
+                now = began + Duration::from_micros(direct(number));
+                choice.note_direct(1 << 16, (began, now), number << 16);
+            }
+        }
+        f64::from(on_ring) / 1e5
+    }
+
+    #[test]
+    fn a_stream_finds_the_faster_route_and_a_trickle_leaves_the_peer_alone() {
+        assert!(ring_share(6, 2, 0) > 0.99);
+        assert!(ring_share(6, 10, 0) < 0.02);
+        assert!(ring_share(6, 2, 6) > 0.99);
+        assert!(ring_share(6, 6, 6) < 0.02);
+        assert_eq!(ring_share(6, 2, 20), 0.0);
+    }
+
+    #[test]
+    fn a_slow_start_does_not_condemn_the_direct_route() {
+        assert!(ring_share_if(|number| if number < 100 { 30 } else { 6 }, 10, 0) < 0.03);
+    }
+}

@@ -1,0 +1,338 @@
+//! A peer's ring to us. Everything in it is untrusted.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+use softverbs_os::mapping::Mapping;
+use softverbs_os::unix::{self, Credentials};
+use softverbs_os::{self as os, lock};
+use softverbs_port::mad::MadPath;
+use softverbs_port::pending::Response;
+use softverbs_proto::cm::Slot;
+use softverbs_proto::explain::{Cause, Note};
+use softverbs_proto::ib::Packet;
+use softverbs_proto::verbs::Discard;
+use softverbs_wire::roce::{Envelope, Header};
+use softverbs_wire::{Mtu, Qpn};
+
+use super::fabric::Fabric;
+use super::receiver::{Message, Receiver};
+use super::record::{self, Head};
+use super::ring::{Corrupt, Reader, ReaderState, Record, Ring};
+use crate::agent::Notice;
+use crate::environment::Environment;
+use crate::progress::{Contention, Wake, Watch};
+
+/// How much to read before the caller gets control back, and the peer its ACK.
+const BATCH_RECORDS: u32 = 64;
+const BATCH_BYTES: usize = 128 << 10;
+/// After a payload as long as this the writer is told at once, so that it can refill the space.
+const RELEASE_BYTES: usize = 4096;
+/// How long a reader that has caught up with a stream leaves the ring alone.
+const REST_NANOS: u64 = 1500;
+
+pub(super) struct Inbound {
+    pub slot: Slot,
+    pub peer: Credentials,
+    pub socket: Watch,
+    fabric: Weak<Fabric>,
+    env: Arc<Environment>,
+    receiver: Arc<dyn Receiver>,
+    pub ring: Mapping<Ring>,
+    reader: Mutex<Reader>,
+    /// The reader's count, for looking without the lock.
+    next: AtomicU32,
+    /// Until when the reader leaves the ring alone, or 0.
+    rests_until: AtomicU64,
+}
+
+/// One pass over the ring.
+struct Pass<'a> {
+    inbound: &'a Inbound,
+    reader: &'a mut Reader,
+    records: u32,
+    bytes: usize,
+    in_stream: bool,
+    corrupt: bool,
+}
+
+impl Inbound {
+    pub fn new(
+        fabric: &Arc<Fabric>,
+        slot: Slot,
+        peer: Credentials,
+        socket: Watch,
+        ring: Mapping<Ring>,
+    ) -> Self {
+        let (reader, next) = Default::default();
+        Self {
+            slot,
+            peer,
+            socket,
+            fabric: Arc::downgrade(fabric),
+            env: Arc::clone(&fabric.env),
+            receiver: Arc::clone(&fabric.receiver),
+            ring,
+            reader,
+            next,
+            rests_until: AtomicU64::new(0),
+        }
+    }
+
+    #[inline]
+    pub fn has_records(&self) -> bool {
+        self.ring.has(self.next.load(Relaxed))
+    }
+
+    pub fn set_reader_state(&self, reader_state: ReaderState) {
+        self.ring.set_reader_state(reader_state);
+    }
+
+    /// Has the writer give up the direct route, and let go of our memory.
+    pub fn withdraw_trust(&self) {
+        self.ring.accesses.withdraw();
+        let _ = unix::send(&self.socket, &[0], &[]);
+    }
+
+    /// Acts on a batch of records. Returns whether there were any.
+    #[inline]
+    pub fn poll(&self, contention: Contention) -> bool {
+        !self.rests(contention)
+            && self.has_records()
+            && contention.lock(&self.reader).is_some_and(|mut reader| self.read_batch(&mut reader))
+    }
+
+    /// A caller that will not be back waits for the rest to end.
+    #[inline]
+    fn rests(&self, contention: Contention) -> bool {
+        let until = self.rests_until.load(Relaxed);
+        if until != 0 {
+            while os::now().as_nanos() < until {
+                if contention == Contention::GiveWay {
+                    return true;
+                }
+            }
+            self.rests_until.store(0, Relaxed);
+        }
+        false
+    }
+
+    /// Acts on all that the ring holds now, however fast more comes.
+    pub fn drain(&self) {
+        let has_left_responses = !self.ring.pending.is_empty() && unix::has_hung_up(&self.socket);
+        self.drain_with(has_left_responses);
+    }
+
+    /// Acts on all that a writer that has ended has sent, and on the responses that it still owed.
+    pub fn drain_ended(&self) {
+        self.drain_with(true);
+    }
+
+    fn drain_with(&self, takes_pending: bool) {
+        let mut reader = lock(&self.reader);
+        let first = reader.read();
+        while reader.read().wrapping_sub(first) < Ring::CAPACITY && self.read_batch(&mut reader) {}
+        if takes_pending {
+            self.ring.pending.drain().into_iter().for_each(|it| self.take_response(&it));
+        }
+    }
+
+    #[cold]
+    fn take_response(&self, &Response { responder: from, header, .. }: &Response<0>) {
+        self.receiver.receive_message(
+            self.slot,
+            header.dest_qp,
+            Message::LastResponse { from, header },
+        );
+    }
+
+    /// Tells the requester that no answer will come, since it never gives up on a live peer otherwise.
+    #[cold]
+    fn refuse(&self, requester: Qpn, header: &Header, cause: Option<Cause>) {
+        let awaits_answer = header.service.is_reliable() && !header.body.is_response();
+        if awaits_answer
+            && let Some(outbound) =
+                self.fabric.upgrade().and_then(|it| it.known_outbound(self.slot))
+        {
+            cause.inspect(|&it| outbound.tell((header.dest_qp, requester), &Note::Dropped(it)));
+            outbound.send_urgent(&Head::Refused { requester }, &[]);
+        }
+    }
+
+    /// Acts on a record that is not for a connected QP of ours.
+    fn take_other(&self, record: &Record<'_>) -> Result<(), Discard> {
+        let tell = |qpn, message| self.receiver.receive_message(self.slot, qpn, message);
+        let (capture, payload) = (|| self.env.capture_from(Some(self.slot)), record.payload);
+        match Head::parse(record.head())? {
+            Head::Packet { source, header, .. } => {
+                self.refuse(source, &header, Some(Cause::NoSuchQp));
+                return Err(Discard::NoSuchQp);
+            }
+            Head::Datagram { envelope, header } => {
+                capture().inspect(|it| it.write_burst(&envelope, &header, Mtu::B4096, payload));
+                let packet = Packet { header, payload, burst_mtu: None, envelope: Some(&envelope) };
+                self.receiver.receive_datagram(&packet)?;
+            }
+            Head::Mad { source, destination } => {
+                let mad = Box::try_from(payload.to_vec()).map_err(|_| Discard::Malformed)?;
+                capture().inspect(|it| it.write_mad((source, destination), &mad));
+                let path = MadPath { local: destination, remote: source };
+                self.env.notify_agent(Notice::Mad { from: Some(self.slot), path, mad });
+            }
+            Head::Refused { requester } => tell(requester, Message::Refused),
+            Head::InjectedLoss { requester } => tell(requester, Message::InjectedLoss),
+            Head::InjectedMadLoss { connection } => {
+                self.env.notify_agent(Notice::InjectedLoss(connection))
+            }
+            Head::Note { to } => {
+                let payload = payload.to_vec();
+                let (&from, note) = payload.split_first_chunk().ok_or(Discard::Malformed)?;
+                let note = note.try_into().ok().and_then(Note::parse).ok_or(Discard::Malformed)?;
+                tell(to, Message::Note { from: Qpn::new(u32::from_ne_bytes(from)), note });
+            }
+        }
+        Ok(())
+    }
+
+    fn read_batch(&self, reader: &mut Reader) -> bool {
+        let mut pass =
+            Pass { inbound: self, reader, records: 0, bytes: 0, in_stream: false, corrupt: false };
+        while let Some(record) = pass.peek() {
+            pass.dispatch(&record);
+        }
+        if pass.in_stream && pass.records < BATCH_RECORDS && pass.bytes < RELEASE_BYTES {
+            self.rests_until.store(os::now().as_nanos() + REST_NANOS, Relaxed);
+        }
+        let (records, corrupt) = (pass.records, pass.corrupt);
+        self.release(reader);
+        if corrupt {
+            self.env.counters.discard(Discard::Malformed);
+            // The hang-up brings the progress thread, which removes the ring.
+            let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+        }
+        records > 0
+    }
+
+    #[inline]
+    fn release(&self, reader: &Reader) {
+        self.next.store(reader.read(), Relaxed);
+        reader.release(&self.ring);
+        if self.ring.must_wake_writer() {
+            let _ = unix::send(&self.socket, &[0], &[]);
+        }
+    }
+}
+
+impl<'a> Pass<'a> {
+    #[inline(always)]
+    fn peek(&mut self) -> Option<Record<'a>> {
+        if self.records >= BATCH_RECORDS || self.bytes >= BATCH_BYTES {
+            return None;
+        }
+        self.reader.peek(&self.inbound.ring).unwrap_or_else(|Corrupt| {
+            self.corrupt = true;
+            None
+        })
+    }
+
+    /// Finishes with `record`, counting it if it was dropped.
+    #[inline(always)]
+    fn finish(&mut self, record: &Record<'_>, outcome: Result<(), Discard>) {
+        if let Err(reason) = outcome {
+            self.inbound.env.counters.discard(reason);
+        }
+        self.reader.advance(record);
+        self.records += 1;
+        self.in_stream = record.is_of_stream;
+        self.bytes += record.payload.len();
+        if record.payload.len() >= RELEASE_BYTES {
+            self.inbound.release(self.reader);
+        }
+    }
+
+    /// Acts on `first`, and on any packets for the same QP that follow it.
+    #[inline(always)]
+    fn dispatch(&mut self, first: &Record<'a>) {
+        let inbound = self.inbound;
+        let is_taken = record::connected_destination(first.head()).is_some_and(|qpn| {
+            inbound.receiver.receive_run(qpn, &mut Run { pass: self, first, qpn })
+        });
+        if !is_taken {
+            self.finish(first, inbound.take_other(first));
+        }
+    }
+}
+
+/// Consecutive packets for one QP, which it takes under one lock and answers with one ACK.
+pub struct Run<'a, 'r> {
+    pass: &'a mut Pass<'r>,
+    first: &'a Record<'r>,
+    qpn: Qpn,
+}
+
+impl Run<'_, '_> {
+    /// Hands each packet to `take`, and counts those that it drops.
+    #[inline(always)]
+    pub fn for_each(&mut self, mut take: impl FnMut(&Arrival<'_>) -> Result<(), Discard>) {
+        let (inbound, mut record, mut later) = (self.pass.inbound, self.first, None);
+        loop {
+            let outcome = match Head::parse(record.head()) {
+                Ok(Head::Packet { source, mtu, path: tag, header }) => {
+                    let (payload, burst_mtu) = (record.payload, Some(mtu));
+                    let packet = Packet { header, payload, burst_mtu, envelope: None };
+                    take(&Arrival { packet, source, tag, inbound })
+                }
+                _ => Err(Discard::Malformed),
+            };
+            self.pass.finish(record, outcome);
+            let is_ours =
+                |it: &Record<'_>| record::connected_destination(it.head()) == Some(self.qpn);
+            let Some(next) = self.pass.peek().filter(is_ours) else { break };
+            record = later.insert(next);
+        }
+    }
+}
+
+/// A packet or burst of a connected QP.
+pub struct Arrival<'a> {
+    pub packet: Packet<'a>,
+    /// The QP that claims to have sent it.
+    pub source: Qpn,
+    /// Stands for its addresses.
+    pub(crate) tag: u16,
+    inbound: &'a Inbound,
+}
+
+impl Arrival<'_> {
+    #[inline]
+    pub(crate) fn slot(&self) -> Slot {
+        self.inbound.slot
+    }
+
+    #[inline]
+    pub(crate) fn capture(&self, envelope: impl FnOnce() -> Envelope) {
+        let Packet { header, payload, burst_mtu, .. } = &self.packet;
+        if let Some(capture) = self.inbound.env.capture_from(Some(self.slot())) {
+            capture.write_burst(&envelope(), header, burst_mtu.unwrap_or_default(), *payload);
+        }
+    }
+
+    /// Tells the requester that no answer will come, and why, if that is known.
+    pub fn refuse(&self, cause: Option<Cause>) {
+        self.inbound.refuse(self.source, &self.packet.header, cause);
+    }
+}
+
+impl Wake for Inbound {
+    /// The peer has woken us, or is gone.
+    fn on_ready(self: Arc<Self>) {
+        let Some(fabric) = self.fabric.upgrade() else { return };
+        match recv(&self.socket, &mut [0], RecvFlags::DONTWAIT) {
+            Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
+            _ => fabric.remove_inbound(&self),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What a ring's records say. A packet's headers are those of the wire.
+
+use softverbs_proto::verbs::Discard;
+use softverbs_wire::cm::CommId;
+use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN};
+use softverbs_wire::{Gid, Mtu, Qpn};
+
+use super::ring::MAX_HEAD;
+
+const PREFIX_LEN: usize = 8;
+/// Two GIDs.
+const ADDRESSES_LEN: usize = 32;
+
+const PACKET: u8 = 1;
+const DATAGRAM: u8 = 2;
+const MAD: u8 = 3;
+const REFUSED: u8 = 4;
+const NOTE: u8 = 5;
+const INJECTED_LOSS: u8 = 6;
+const INJECTED_MAD_LOSS: u8 = 7;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Head {
+    /// A packet or burst of a connected QP.
+    Packet {
+        source: Qpn,
+        mtu: Mtu,
+        /// See [`path_tag`].
+        path: u16,
+        header: Header,
+    },
+    Datagram {
+        envelope: Envelope,
+        header: Header,
+    },
+    Mad {
+        source: Gid,
+        destination: Gid,
+    },
+    /// A request from `requester` was dropped, as it would have been, in silence, on the wire.
+    Refused {
+        requester: Qpn,
+    },
+    /// An injected fault has lost or delayed a request from `requester`, or its answer.
+    InjectedLoss {
+        requester: Qpn,
+    },
+    /// The same for a message of a connection of the CM.
+    InjectedMadLoss {
+        connection: CommId,
+    },
+    /// The payload is the number of the QP that it is from, and a note.
+    Note {
+        to: Qpn,
+    },
+}
+
+/// Stands for a connected packet's addresses, which are too long for every record to carry.
+pub fn path_tag(source: Gid, destination: Gid) -> u16 {
+    let hash = softverbs_os::stable_hash(source.0.into_iter().chain(destination.0));
+    (hash ^ hash >> 16 ^ hash >> 32 ^ hash >> 48) as u16
+}
+
+/// The QP that a head's packet is for, if it is a connected QP's. It costs less than parsing.
+#[inline(always)]
+pub fn connected_destination(head: &[u8]) -> Option<Qpn> {
+    match *head {
+        [PACKET, _, _, _, _, _, _, _, _, _, _, _, a, b, c, d, ..] => {
+            Some(Qpn::new(u32::from_be_bytes([a, b, c, d])))
+        }
+        _ => None,
+    }
+}
+
+impl Head {
+    /// Returns the length.
+    #[inline(always)]
+    pub fn encode(&self, out: &mut [u8; MAX_HEAD]) -> usize {
+        let (kind, small, word, addresses, header) = match self {
+            Self::Packet { source, mtu, path, header } => {
+                let [high, low] = path.to_be_bytes();
+                (PACKET, [mtu.code(), high, low], source.get(), None, Some(header))
+            }
+            Self::Datagram { envelope: e, header } => (
+                DATAGRAM,
+                [e.traffic_class, e.hop_limit, 0],
+                e.flow_label,
+                Some([e.source.0, e.destination.0]),
+                Some(header),
+            ),
+            Self::Mad { source, destination } => {
+                (MAD, [0; 3], 0, Some([source.0, destination.0]), None)
+            }
+            Self::InjectedLoss { requester } => {
+                (INJECTED_LOSS, [0; 3], requester.get(), None, None)
+            }
+            Self::InjectedMadLoss { connection } => {
+                (INJECTED_MAD_LOSS, [0; 3], connection.0, None, None)
+            }
+            Self::Refused { requester } => (REFUSED, [0; 3], requester.get(), None, None),
+            Self::Note { to } => (NOTE, [0; 3], to.get(), None, None),
+        };
+        out[..PREFIX_LEN].copy_from_slice(
+            [[kind, small[0], small[1], small[2]], word.to_ne_bytes()].as_flattened(),
+        );
+        let mut len = PREFIX_LEN;
+        if let Some(addresses) = addresses {
+            out[len..][..ADDRESSES_LEN].copy_from_slice(addresses.as_flattened());
+            len += ADDRESSES_LEN;
+        }
+        let room =
+            out[len..].first_chunk_mut::<MAX_HEADER_LEN>().expect("a head has room for it all");
+        len + header.map_or(0, |header| header.encode(0, room))
+    }
+
+    #[inline(always)]
+    pub fn parse(bytes: &[u8]) -> Result<Self, Discard> {
+        Self::try_parse(bytes).ok_or(Discard::Malformed)
+    }
+
+    #[inline(always)]
+    fn try_parse(bytes: &[u8]) -> Option<Self> {
+        let (&[kind, first, second, third, word @ ..], rest) =
+            bytes.split_first_chunk::<PREFIX_LEN>()?;
+        let word = u32::from_ne_bytes(word);
+        let addresses = || {
+            let (source, rest) = rest.split_first_chunk()?;
+            let (destination, rest) = rest.split_first_chunk()?;
+            Some((Gid(*source), Gid(*destination), rest))
+        };
+        Some(match kind {
+            PACKET => Self::Packet {
+                source: Qpn::new(word),
+                mtu: Mtu::from_code(first.into())?,
+                path: u16::from_be_bytes([second, third]),
+                header: Header::parse(rest).ok()?.0,
+            },
+            DATAGRAM => {
+                let (source, destination, rest) = addresses()?;
+                let (traffic_class, hop_limit, flow_label) = (first, second, word);
+                let envelope = Envelope {
+                    source,
+                    destination,
+                    traffic_class,
+                    hop_limit,
+                    flow_label,
+                    ..Envelope::default()
+                };
+                Self::Datagram { envelope, header: Header::parse(rest).ok()?.0 }
+            }
+            MAD => addresses().map(|(source, destination, _)| Self::Mad { source, destination })?,
+            INJECTED_LOSS => Self::InjectedLoss { requester: Qpn::new(word) },
+            INJECTED_MAD_LOSS => Self::InjectedMadLoss { connection: CommId(word) },
+            REFUSED => Self::Refused { requester: Qpn::new(word) },
+            NOTE => Self::Note { to: Qpn::new(word) },
+            _ => return None,
+        })
+    }
+}

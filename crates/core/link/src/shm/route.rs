@@ -1,0 +1,298 @@
+//! A connected QP's way to a peer on this host.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use softverbs_memory::direct::{Grant, Means, Requester};
+use softverbs_os as os;
+use softverbs_port::pending::Pending;
+use softverbs_proto::cm::Slot;
+use softverbs_proto::explain::{Cause, Note};
+use softverbs_proto::ib::{SendError, Shortcut, Silence};
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::KeyError;
+use softverbs_report::Result;
+use softverbs_volatile::VolatileSliceMut;
+use softverbs_wire::roce::{Envelope, Header};
+use softverbs_wire::{Psn, Qpn};
+
+use super::choice::RouteChoice;
+use super::fabric::Fabric;
+use super::outbound::{Outbound, Turn, discard_payload};
+use super::record::{Head, path_tag};
+use super::ring::Pace;
+
+/// From this size on, one copy and a system call beat two copies.
+const LARGE: u32 = 16 << 10;
+/// Small requests that follow each other as closely as this are a stream.
+const BACK_TO_BACK: Duration = Duration::from_nanos(400);
+/// So are this many requests in a row with nothing heard from the peer.
+const UNANSWERED: u32 = 8;
+/// Pausing a stream so that it can change to the mapped route pays if this many requests then take it.
+const REQUESTS_TO_REPAY_PAUSE: u8 = 4;
+/// After a pause that did not pay, this many requests are sent without another.
+const REQUESTS_BETWEEN_PAUSES: u16 = 1024;
+/// Its mapped memory outlives a peer, so we ask this often whether the peer has gone.
+const DEATH_CHECK: Duration = Duration::from_micros(50);
+
+pub struct LocalRoute {
+    peer: Qpn,
+    pub envelope: Envelope,
+    /// The tags of the packets that go and come by this route.
+    outgoing_tag: u16,
+    incoming_tag: u16,
+    /// That of packets on the path that the QP has left for this one.
+    retired_tag: Option<u16>,
+    /// `None` if no process held the peer's slot.
+    outbound: Option<Arc<Outbound>>,
+    pending: Pending,
+    /// A recorded response has found the ring full.
+    is_backlogged: bool,
+    /// The count of records that the peer must have read to have seen our last request.
+    last_request: u32,
+    last_was_one_sided: bool,
+    unanswered: u32,
+    /// The peer has dropped a request since the last time-out, or its answer made no sense.
+    refused: bool,
+    /// When the last small direct access ended, and how many came back to back before it.
+    last_direct: Time,
+    streak: u32,
+    choice: RouteChoice,
+    /// Whether the last Write or Read was for mapped memory, and when the peer was last seen alive.
+    last_was_mapped: bool,
+    seen_alive: Time,
+    /// How many more requests must take the mapped route for the last pause to have paid.
+    until_repaid: u8,
+    /// How many more requests are sent before the next pause.
+    until_next_pause: u16,
+}
+
+impl LocalRoute {
+    pub(crate) fn new(fabric: &Arc<Fabric>, envelope: Envelope, peer: Qpn) -> Result<Self> {
+        let outbound =
+            Slot::of_qp(peer).map(|slot| fabric.live_outbound(slot)).transpose()?.flatten();
+        Ok(Self {
+            peer,
+            envelope,
+            outgoing_tag: path_tag(envelope.source, envelope.destination),
+            incoming_tag: path_tag(envelope.destination, envelope.source),
+            retired_tag: None,
+            outbound,
+            pending: Pending::default(),
+            is_backlogged: false,
+            last_request: 0,
+            last_was_one_sided: false,
+            refused: false,
+            last_direct: Time::default(),
+            streak: 0,
+            unanswered: 0,
+            choice: RouteChoice::default(),
+            last_was_mapped: false,
+            seen_alive: Time::default(),
+            until_repaid: 0,
+            until_next_pause: 0,
+        })
+    }
+
+    #[inline]
+    pub fn peer(&self) -> Qpn {
+        self.peer
+    }
+
+    /// Whether a packet with `tag` from the process in `slot` came by this route.
+    #[inline]
+    pub(crate) fn brought(&self, slot: Slot, tag: u16) -> bool {
+        tag == self.incoming_tag && Slot::of_qp(self.peer) == Some(slot)
+    }
+
+    /// Whether it may pass for one that did. Local peers need not agree on their addresses, or even
+    /// name any, so only the path that the QP has left is shut out.
+    pub(crate) fn tolerates(&self, slot: Slot, tag: u16) -> bool {
+        Some(tag) != self.retired_tag && Slot::of_qp(self.peer) == Some(slot)
+    }
+
+    pub(crate) fn succeed(&mut self, old: &Self) {
+        self.retired_tag = Some(old.incoming_tag);
+    }
+
+    /// The IP header that a packet from the peer would have had.
+    pub(crate) fn reverse_envelope(&self) -> Envelope {
+        Envelope {
+            source: self.envelope.destination,
+            destination: self.envelope.source,
+            ..self.envelope
+        }
+    }
+
+    /// Tells the peer that a fault has cost it an answer, or it would wait for ever.
+    pub fn report_injected_loss(&self) {
+        if let Some(outbound) = &self.outbound {
+            outbound.send_urgent(&Head::InjectedLoss { requester: self.peer }, &[]);
+        }
+    }
+
+    #[inline]
+    pub fn may_go_directly(&self) -> bool {
+        let grant = self.outbound.as_ref().and_then(|outbound| outbound.grant());
+        grant.is_some_and(Grant::allows_system_calls)
+    }
+
+    #[inline]
+    pub(crate) fn note_packet(&mut self) {
+        self.unanswered = 0;
+    }
+
+    pub fn note_refusal(&mut self) {
+        self.refused = true;
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        turn: &mut Turn<'_>,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        let fill = turn.capturing(&self.envelope, header, fill);
+        let Some(outbound) = &self.outbound else { return discard_payload(len, fill) };
+        let head = Head::Packet {
+            source: turn.qpn,
+            mtu: turn.mtu,
+            path: self.outgoing_tag,
+            header: *header,
+        };
+        if header.body.is_response() && len == 0 {
+            let _ = fill([].as_mut_slice().into());
+            self.is_backlogged |= !outbound.send_urgent(&head, &[]);
+            return Ok(());
+        }
+        let pace = if self.unanswered >= UNANSWERED { Pace::Stream } else { Pace::Single };
+        let written = outbound.send(turn, &head, (len, pace), fill)?;
+        if !header.body.is_response() {
+            self.unanswered = self.unanswered.saturating_add(1);
+            self.last_request = written;
+            self.until_next_pause = match std::mem::take(&mut self.until_repaid) {
+                0 => self.until_next_pause.saturating_sub(1),
+                _ => REQUESTS_BETWEEN_PAUSES,
+            };
+            self.last_was_one_sided = header.body.is_one_sided();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn record_response(&mut self, responder: Qpn, response: &Header) {
+        if let Some(outbound) = &self.outbound {
+            self.pending.record(&outbound.ring.pending, (responder, response), || []);
+        }
+    }
+
+    pub(crate) fn withdraw_response(&mut self, psn: Psn) {
+        if let Some(outbound) = &self.outbound {
+            self.pending.withdraw(&outbound.ring.pending, psn);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn clear_pending(&mut self) {
+        let Some(outbound) = self.outbound.as_ref().filter(|_| !self.pending.is_empty()) else {
+            return;
+        };
+        if std::mem::take(&mut self.is_backlogged) {
+            outbound.keep_pending(&mut self.pending);
+        } else {
+            self.pending.clear(|index| outbound.ring.pending.release(index));
+        }
+    }
+
+    /// With its cause, unless the peer has told us that.
+    pub(crate) fn silence(&mut self) -> (Silence, Option<Cause>) {
+        match self.outbound.as_ref().filter(|outbound| outbound.is_alive()) {
+            None => (Silence::Lost, Some(Cause::PeerGone)),
+            Some(outbound) if !outbound.has_read(self.last_request) => {
+                (Silence::Unread, Some(Cause::PeerStopped))
+            }
+            Some(outbound) if std::mem::take(&mut self.refused) => {
+                (Silence::Lost, (!outbound.is_trusted()).then_some(Cause::Undisclosed))
+            }
+            Some(_) => (Silence::Alive, None),
+        }
+    }
+
+    pub fn trusted_pid(&self) -> Option<u32> {
+        let outbound = self.outbound.as_ref().filter(|outbound| outbound.is_trusted())?;
+        Some(outbound.peer.pid.cast_unsigned())
+    }
+
+    pub(crate) fn tell(&self, from: Qpn, note: &Note) {
+        self.outbound.as_ref().inspect(|outbound| outbound.tell((from, self.peer), note));
+    }
+
+    /// A stream of Writes or Reads that has begun in the ring would stay there for good, since none
+    /// may overtake the one before. One pause lets it change to the direct route.
+    #[inline]
+    pub(crate) fn prefers_to_wait(&mut self, turn: &Turn<'_>, len: u32) -> bool {
+        if self.last_was_one_sided && self.last_was_mapped && self.until_next_pause == 0 {
+            self.until_repaid = REQUESTS_TO_REPAY_PAUSE;
+            return true;
+        }
+        self.last_was_one_sided
+            && len >= LARGE
+            && self.may_go_directly()
+            && !self.choice.takes_ring(os::now, turn.meter.local_bytes_sent())
+    }
+
+    #[inline]
+    pub(crate) fn shortcut(&mut self, turn: &Turn<'_>, request: &Shortcut<'_>) -> bool {
+        self.last_was_mapped = false;
+        let Some(outbound) = self.outbound.as_ref().filter(|_| request.len > 0) else {
+            return false;
+        };
+        let Some(grant) = outbound.grant() else { return false };
+        let meter = turn.meter;
+        let from = Requester { qpn: turn.qpn, peer: self.peer, mtu: turn.mtu, keys: turn.keys };
+        let carry_out =
+            |means| grant.carry_out(outbound.accesses(), &from, request, &means).is_some();
+        let done = if let Some(mapping) = grant.mapping_for(&from, request) {
+            self.last_was_mapped = true;
+            let now = os::now();
+            if now - self.seen_alive >= DEATH_CHECK {
+                if outbound.has_hung_up() {
+                    return false;
+                }
+                self.seen_alive = now;
+            }
+            carry_out(mapping)
+        } else if !grant.allows_system_calls() {
+            false
+        } else if request.len >= LARGE {
+            !self.choice.takes_ring(os::now, meter.local_bytes_sent()) && {
+                let (began, done, ended) = (os::now(), carry_out(Means::SystemCall), os::now());
+                if done {
+                    self.choice.note_direct(request.len, (began, ended), meter.local_bytes_sent());
+                }
+                done
+            }
+        } else {
+            // A small request goes directly only to spare the peer a wake-up. One of a stream is
+            // cheaper in the ring, where one wake-up serves many; so now and then the ring is
+            // tried, to start one.
+            if !request.idle || outbound.reader_spins() {
+                return false;
+            }
+            self.streak =
+                if os::now() - self.last_direct < BACK_TO_BACK { self.streak + 1 } else { 0 };
+            self.streak != 4 && {
+                let done = carry_out(Means::SystemCall);
+                self.last_direct = os::now();
+                done
+            }
+        };
+        if done {
+            self.until_repaid = self.until_repaid.saturating_sub(1);
+            meter.count_direct(request.len.into());
+        }
+        done
+    }
+}

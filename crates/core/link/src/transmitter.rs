@@ -1,0 +1,331 @@
+//! Sending by a QP's routes, whichever links they take.
+
+use softverbs_port::GidEntry;
+use softverbs_port::udp::Path;
+use softverbs_proto::cm::Slot;
+use softverbs_proto::explain::{Cause, Note};
+use softverbs_proto::ib::{SendError, Shortcut, Silence};
+use softverbs_proto::verbs::{Address, Core, Discard, KeyError};
+use softverbs_report::{Carrier, Meter};
+use softverbs_volatile::VolatileSliceMut;
+use softverbs_wire::roce::{Body, Envelope, Header};
+use softverbs_wire::{Gid, Psn};
+
+use crate::links::Links;
+use crate::roce::{Outgoing, Wire, WireRoute};
+use crate::route::{Route, Routes, local_envelope};
+use crate::shm::{self, LocalRoute, Turn, discard_payload};
+
+/// Which of a QP's paths a packet has come by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ArrivalPath {
+    Current,
+    Alternate,
+    Other,
+}
+
+/// One QP's use of the links, for as long as the QP is locked. It must be flushed at the end.
+pub struct Transmitter<'a> {
+    links: &'a Links,
+    pub routes: &'a mut Routes,
+    turn: Turn<'a>,
+    outgoing: Outgoing,
+    /// Whether a request is among `outgoing`.
+    has_request: bool,
+    /// Whether the data of a Read is.
+    has_read_data: bool,
+}
+
+impl<'a> Transmitter<'a> {
+    #[inline]
+    pub fn new(links: &'a Links, routes: &'a mut Routes, core: &Core, meter: &'a Meter) -> Self {
+        let (env, keys) = (&*links.env, &links.memory.keys);
+        let turn =
+            Turn { env, keys, qpn: core.spec().qpn, meter, mtu: core.attr().path_mtu, sent: 0 };
+        Self {
+            links,
+            routes,
+            turn,
+            outgoing: Outgoing::default(),
+            has_request: false,
+            has_read_data: false,
+        }
+    }
+
+    /// The route, if the QP is connected through shared memory.
+    #[inline]
+    pub fn local(&mut self) -> Option<&mut LocalRoute> {
+        if let Route::Local(route) = &mut self.routes.current { Some(route) } else { None }
+    }
+
+    /// The route, if the QP is connected over the wire.
+    #[inline]
+    pub fn wire(&mut self) -> Option<&mut WireRoute> {
+        if let Route::Wire(route) = &mut self.routes.current { Some(route) } else { None }
+    }
+
+    /// Whether the QP's port is down.
+    #[inline]
+    pub fn is_down(&self) -> bool {
+        self.routes.current.is_down()
+    }
+
+    /// Sorts a packet from a ring by its addresses, and captures it.
+    #[inline(always)]
+    pub fn admit_local(&mut self, arrival: &shm::Arrival<'_>) -> ArrivalPath {
+        let (slot, tag, route) = (arrival.slot(), arrival.tag, self.local());
+        arrival
+            .capture(|| route.as_ref().map_or_else(Envelope::default, |it| it.reverse_envelope()));
+        if let Some(route) = route {
+            route.note_packet();
+            if route.brought(slot, tag) {
+                return ArrivalPath::Current;
+            }
+        }
+        match (&self.routes.current, &self.routes.alternate) {
+            (_, Route::Local(alternate)) if alternate.brought(slot, tag) => ArrivalPath::Alternate,
+            (Route::Local(current), _) if current.tolerates(slot, tag) => ArrivalPath::Current,
+            _ => ArrivalPath::Other,
+        }
+    }
+
+    /// Sorts a packet from the wire by its addresses.
+    #[inline(always)]
+    pub fn path_of(&self, arrival: &Envelope) -> ArrivalPath {
+        match (&self.routes.current, &self.routes.alternate) {
+            (Route::Wire(current), _) if current.brought(arrival) => ArrivalPath::Current,
+            (_, Route::Wire(alternate)) if alternate.brought(arrival) => ArrivalPath::Alternate,
+            _ => ArrivalPath::Other,
+        }
+    }
+
+    /// A lone Send has come by the wire. Returns whether its ACK has been put off until the reply.
+    #[inline]
+    pub fn defer_ack(&mut self) -> bool {
+        let (qpn, attention) = (self.turn.qpn, &self.turn.env.attention);
+        self.wire().is_some_and(WireRoute::defers_ack)
+            && self.links.wire().is_some_and(|wire| wire.late_acks.defer(qpn, attention))
+    }
+
+    /// Passes a note to the peer, if it is a trusted process of this host.
+    #[cold]
+    pub fn tell(&mut self, note: &Note) {
+        let from = self.turn.qpn;
+        self.local().inspect(|route| route.tell(from, note));
+    }
+
+    pub fn reroute(&mut self, route: Route) {
+        // The old route's responses must have left before their records are erased.
+        self.flush();
+        self.routes.current.clear_pending();
+        let on_wire = matches!(route.when_up(), Route::Wire(_));
+        self.turn.meter.switch_to(if on_wire { Carrier::Roce } else { Carrier::Ring });
+        self.routes.current = route;
+    }
+
+    /// Makes the alternate route the current one.
+    pub fn migrate(&mut self) {
+        let mut route = std::mem::take(&mut self.routes.alternate);
+        route.succeed(&self.routes.current);
+        self.reroute(route);
+    }
+
+    /// Whether a request is about to leave on the wire, so that an ACK could go with it.
+    #[inline]
+    pub fn has_request(&self) -> bool {
+        self.has_request
+    }
+
+    /// Puts on the wire what has been sent so far.
+    #[inline]
+    pub fn flush(&mut self) {
+        if !self.outgoing.is_empty()
+            && let Some(wire) = self.links.wire()
+        {
+            self.outgoing.flush(wire);
+        }
+        self.has_read_data = false;
+    }
+
+    /// Sends a packet of a connected QP, with `len` bytes of payload that `fill` supplies.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        match &mut self.routes.current {
+            Route::Local(route) => route.send(&mut self.turn, header, len, fill),
+            Route::Wire(route) => {
+                let Some(wire) = self.links.wire() else { return Ok(()) };
+                if !header.body.is_response() && !std::mem::replace(&mut self.has_request, true) {
+                    route.replies.on_request_sent();
+                }
+                self.has_read_data |= matches!(header.body, Body::ReadResponse { .. });
+                self.outgoing.push(wire, &route.path, header, len, fill).map_err(SendError::Key)
+            }
+            Route::Down(_) => {
+                self.turn.env.counters.discard(Discard::PortDown);
+                discard_payload(len, fill)
+            }
+            Route::None | Route::Group(_) => Ok(()),
+        }
+    }
+
+    /// Sends a datagram. If it can go nowhere, `on_drop` is told why.
+    pub fn send_to(
+        &mut self,
+        address: &Address,
+        (header, len): (&Header, u32),
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+        on_drop: impl FnOnce(Cause),
+    ) -> Result<(), SendError> {
+        let (env, links) = (self.turn.env, self.links);
+        let topology = env.ports.topology();
+        if self.is_down() || !topology.is_active(address.port) {
+            env.counters.discard(Discard::PortDown);
+            on_drop(Cause::PathDown);
+            return discard_payload(len, fill);
+        }
+        if let Ok(ends @ (source, destination)) = topology.endpoints(address)
+            && let Some((fabric, wire)) = links.fabric().zip(links.wire())
+        {
+            if destination.ip().is_multicast() {
+                let mut payload = vec![0; len as usize];
+                fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
+                return self.send_to_group(wire, ends, address, header, &payload);
+            } else if !env.uses_shared_memory(&topology, destination) {
+                if let Ok(path) = wire.path(ends, address, header.dest_qp) {
+                    return self.send_datagram(wire, &path, (header, len), fill);
+                }
+            } else if let Some(Ok(Some(ring))) =
+                Slot::of_qp(header.dest_qp).map(|it| fabric.outbound(it))
+            {
+                let envelope = local_envelope(source, destination, address);
+                self.turn.meter.switch_to(Carrier::Ring);
+                return ring.send_datagram(&mut self.turn, &envelope, header, len, fill);
+            }
+        }
+        env.counters.discard(Discard::Unsent);
+        on_drop(Cause::Undeliverable { to: header.dest_qp });
+        discard_payload(len, fill)
+    }
+
+    fn send_datagram(
+        &mut self,
+        wire: &Wire,
+        path: &Path,
+        (header, len): (&Header, u32),
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        self.turn.meter.switch_to(Carrier::Roce);
+        self.outgoing.push(wire, path, header, len, fill).map_err(SendError::Key)
+    }
+
+    /// Sends a datagram to the local members of a group, and then on the wire.
+    fn send_to_group(
+        &mut self,
+        wire: &Wire,
+        (source, mgid): (&GidEntry, Gid),
+        address: &Address,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), SendError> {
+        let (env, len) = (self.turn.env, payload.len() as u32);
+        let fill = |mut into: VolatileSliceMut<'_>| {
+            into.copy_from(payload);
+            Ok(())
+        };
+        if let Some(fabric) = self.links.fabric().filter(|_| !env.settings.no_shm) {
+            self.turn.meter.switch_to(Carrier::Ring);
+            let mut members = match std::mem::take(&mut self.routes.current) {
+                Route::Group(members) => members,
+                _ => fabric.members_of(mgid).unwrap_or_else(|_| {
+                    env.counters.discard(Discard::Unsent);
+                    Vec::new()
+                }),
+            };
+            let envelope = local_envelope(source, mgid, address);
+            while let Some(&slot) = members.last() {
+                if let Ok(Some(ring)) = fabric.outbound(slot)
+                    && let Err(full) =
+                        ring.send_datagram(&mut self.turn, &envelope, header, len, fill)
+                {
+                    self.routes.current = Route::Group(members);
+                    return Err(full);
+                }
+                members.pop();
+            }
+        }
+        match wire.group_path((source, mgid), address) {
+            Ok(Some(path)) => self.send_datagram(wire, &path, (header, len), fill)?,
+            Ok(None) if !env.settings.no_shm => {}
+            _ => env.counters.discard(Discard::Unsent),
+        }
+        Ok(())
+    }
+
+    /// Whether a packet, or a datagram `to` an address, will have an ICRC for [`Self::corrupt_last`].
+    pub fn can_corrupt(&self, to: Option<&Address>) -> bool {
+        let Some(address) = to else { return matches!(self.routes.current, Route::Wire(_)) };
+        let (env, topology) = (self.turn.env, self.turn.env.ports.topology());
+        topology.endpoints(address).is_ok_and(|(_, destination)| {
+            !destination.ip().is_multicast() && !env.uses_shared_memory(&topology, destination)
+        })
+    }
+
+    pub fn corrupt_last(&mut self) {
+        self.outgoing.corrupt_last();
+    }
+
+    /// Has a response reach the peer even if this process ends before sending it.
+    #[inline]
+    pub fn record_response(&mut self, response: &Header) {
+        // The request cannot complete without the Reads before it, whose data is not recorded.
+        if self.has_read_data {
+            self.flush();
+        }
+        match &mut self.routes.current {
+            Route::Local(route) => route.record_response(self.turn.qpn, response),
+            Route::Wire(route) => route.record_response(self.turn.qpn, response),
+            _ => {}
+        }
+    }
+
+    pub fn withdraw_response(&mut self, psn: Psn) {
+        match &mut self.routes.current {
+            Route::Local(route) => route.withdraw_response(psn),
+            Route::Wire(route) => route.withdraw_response(psn),
+            _ => {}
+        }
+    }
+
+    /// What the link knows of a peer that has not answered, and the cause, unless the peer has given it.
+    pub fn silence(&mut self) -> (Silence, Option<Cause>) {
+        match &mut self.routes.current {
+            Route::Local(route) => route.silence(),
+            Route::Wire(route) if route.peer_has_exited() => (Silence::Lost, Some(Cause::PeerGone)),
+            Route::Wire(route) => (
+                Silence::Unexplained { floor: self.turn.env.settings.patience },
+                Some(Cause::Silent { address: route.path.envelope.destination }),
+            ),
+            Route::Down(_) => (Silence::Lost, Some(Cause::PathDown)),
+            Route::None | Route::Group(_) => (Silence::Lost, None),
+        }
+    }
+
+    /// Whether a Write or Read should wait for earlier requests, so as to take the direct route.
+    #[inline]
+    pub fn prefers_to_wait(&mut self, len: u32) -> bool {
+        let Route::Local(route) = &mut self.routes.current else { return false };
+        route.prefers_to_wait(&self.turn, len)
+    }
+
+    /// Carries out a request by the direct route, or returns `false`.
+    #[inline]
+    pub fn shortcut(&mut self, request: &Shortcut<'_>) -> bool {
+        let Route::Local(route) = &mut self.routes.current else { return false };
+        route.shortcut(&self.turn, request)
+    }
+}

@@ -1,0 +1,194 @@
+//! Revoking a direct access that is under way.
+//!
+//! An initiator may be stopped between checking a key and making its system call, and go on long
+//! after the key has died. So the call's remote ranges lie in memory that both share. The owner
+//! zeroes their lengths, and then need wait only for a call that is already in the kernel.
+
+use std::fmt::Write;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::time::Duration;
+
+use arrayvec::ArrayString;
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{Errno, read};
+use rustix::thread::{Timespec, nanosleep};
+use softverbs_os as os;
+use softverbs_wire::{Key, Qpn};
+
+use crate::atomic::{AtomicU64, fence};
+
+/// A call names the probe page, the bulk of the data, its last whole word and the bytes after that.
+pub const RANGES: usize = 4;
+/// Threads of one initiator that may be in one owner's memory at once. Others use the ring.
+const ENTRIES: usize = 8;
+
+/// How long to wait for an initiator's thread whose state cannot be read from `/proc`.
+const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+
+const CLAIMED: u64 = 1;
+/// The ranges are filled in, and the upper bits of the state hold the key and the QP number.
+const ARMED: u64 = 2;
+/// The owner is zeroing the ranges, so the entry must not be filled again yet.
+const REVOKING: u64 = 4;
+
+/// The R_Key and the responder's QP that a direct access uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DirectAccess {
+    pub key: Key,
+    pub qpn: Qpn,
+}
+
+/// Laid out as a `struct iovec`.
+#[repr(C)]
+struct SharedIovec {
+    start: AtomicUsize,
+    len: AtomicUsize,
+}
+
+#[repr(C, align(128))]
+struct AccessEntry {
+    state: AtomicU64,
+    thread: AtomicI32,
+    ranges: [SharedIovec; RANGES],
+}
+
+/// The accesses that one initiator has under way in one owner's memory. Both processes map this.
+#[repr(C)]
+pub struct DirectAccesses {
+    entries: [AccessEntry; ENTRIES],
+    /// Not 0 once the owner has ceased to trust the initiator.
+    withdrawn: AtomicI32,
+}
+
+// SAFETY: atomics only.
+unsafe impl softverbs_os::mapping::Shareable for DirectAccesses {}
+
+/// An announced access. It ends when this is dropped.
+pub struct AnnouncedAccess<'a>(&'a AccessEntry);
+
+impl AnnouncedAccess<'_> {
+    /// The remote ranges, for the system call.
+    #[inline]
+    pub fn iovecs(&self) -> *const libc::iovec {
+        self.0.ranges.as_ptr().cast()
+    }
+
+    /// A word that is 0 once the access has been revoked.
+    #[inline]
+    pub fn validity(&self) -> &AtomicUsize {
+        &self.0.ranges[0].len
+    }
+}
+
+impl Drop for AnnouncedAccess<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.state.fetch_and(REVOKING, Release);
+    }
+}
+
+impl DirectAccesses {
+    /// The owner ceases to trust the initiator. Accesses under way go on, and can still be revoked.
+    pub fn withdraw(&self) {
+        self.withdrawn.store(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn are_withdrawn(&self) -> bool {
+        self.withdrawn.load(Relaxed) != 0
+    }
+
+    /// The initiator records an access here, and must then check the key and the QP again.
+    #[inline]
+    pub fn announce(
+        &self,
+        access: DirectAccess,
+        thread: i32,
+        ranges: [(usize, usize); RANGES],
+    ) -> Option<AnnouncedAccess<'_>> {
+        let claim = |entry: &&AccessEntry| {
+            entry.state.compare_exchange(0, CLAIMED, Acquire, Relaxed).is_ok()
+        };
+        let entry = self.entries.iter().find(claim)?;
+        entry.thread.store(thread, Relaxed);
+        for (range, (start, len)) in entry.ranges.iter().zip(ranges) {
+            range.start.store(start, Relaxed);
+            range.len.store(len, Relaxed);
+        }
+        let names = u64::from(access.key.0) << 32 | u64::from(access.qpn.get()) << 8;
+        entry.state.store(names | ARMED | CLAIMED, Release);
+        // Either the owner sees this entry, or our second check sees the withdrawn key or QP.
+        fence(SeqCst);
+        Some(AnnouncedAccess(entry))
+    }
+
+    /// Ends the accesses of process `pid` for which `concerns` holds. The owner calls this after
+    /// withdrawing a key or a QP, from one thread at a time.
+    pub fn revoke(&self, pid: i32, concerns: impl Fn(DirectAccess) -> bool) {
+        for entry in &self.entries {
+            let mark = |state: u64| {
+                let (key, qpn) = (Key((state >> 32) as u32), Qpn::new(state as u32 >> 8));
+                (state & ARMED != 0 && concerns(DirectAccess { key, qpn }))
+                    .then_some(state | REVOKING)
+            };
+            if entry.state.fetch_update(SeqCst, SeqCst, mark).is_err() {
+                continue;
+            }
+            // The kernel reads the ranges forwards, so zeroing backwards leaves it only a prefix.
+            for range in entry.ranges.iter().rev() {
+                range.len.store(0, SeqCst);
+            }
+            let deadline = os::now() + CALL_TIMEOUT;
+            while entry.state.load(Acquire) & ARMED != 0
+                && may_be_in_kernel(pid, entry.thread.load(Relaxed)).unwrap_or(os::now() < deadline)
+            {
+                let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
+            }
+            entry.state.fetch_and(!REVOKING, Release);
+        }
+    }
+}
+
+/// The copy runs, or waits for a page, until it is done. So a thread that is stopped, frozen,
+/// asleep or gone is not in it. `None` if a change of user or root has hidden its state.
+fn may_be_in_kernel(pid: i32, thread: i32) -> Option<bool> {
+    // A key may be revoked from inside `malloc`, so this does not allocate.
+    let mut path = ArrayString::<64>::new();
+    let _ = write!(path, "/proc/{pid}/task/{thread}/stat");
+    // The state comes early, and only numbers follow it.
+    let mut stat = [0; 128];
+    let file = open(path.as_str(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    match file.and_then(|file| read(file, &mut stat)) {
+        // The state follows the name, which is in parentheses and may hold anything.
+        Ok(len) => Some(matches!(
+            stat[..len].rsplit(|&byte| byte == b')').next(),
+            Some([b' ', b'R' | b'D', ..])
+        )),
+        Err(_) if !os::process::has_thread(pid, thread) => Some(false),
+        Err(Errno::NOENT | Errno::ACCESS | Errno::PERM) => None,
+        Err(_) => Some(true),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use softverbs_os::mapping::Mapping;
+
+    #[test]
+    fn revoking_empties_a_stalled_access_and_spares_others() {
+        let accesses = Mapping::<DirectAccesses>::private().unwrap();
+        let access = |key| DirectAccess { key: Key(key), qpn: Qpn::new(0x1_0002) };
+        let lens = |announced: &AnnouncedAccess<'_>| {
+            announced.0.ranges.each_ref().map(|range| range.len.load(Relaxed))
+        };
+        // No thread has id 0, so this one counts as gone.
+        let doomed = accesses.announce(access(1), 0, [(0, 5); RANGES]).unwrap();
+        let spared = accesses.announce(access(2), 0, [(0, 5); RANGES]).unwrap();
+        accesses.revoke(std::process::id() as i32, |seen| seen == access(1));
+        assert_eq!((lens(&doomed), lens(&spared)), ([0; RANGES], [5; RANGES]));
+        drop(doomed);
+        assert_eq!(accesses.entries[0].state.load(Relaxed), 0);
+    }
+}

@@ -1,0 +1,246 @@
+//! The requester's side of the direct route, which reads and writes a peer's memory.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use arc_swap::{ArcSwapOption, Guard};
+use arrayvec::ArrayVec;
+use softverbs_config::limits::MAX_SGE;
+use softverbs_os::mapping::Mapping;
+use softverbs_os::{Epoch, Fd, lock};
+use softverbs_proto::ib::Shortcut;
+use softverbs_proto::verbs::{Access, Buffers, Place};
+use softverbs_wire::{Mtu, Qpn};
+
+use super::access::{AnnouncedAccess, DirectAccess, DirectAccesses, RANGES};
+use super::qps::{PublishedQps, QpAccess};
+use crate::arena::{ArenaName, PeerArena};
+use crate::guard::{WORD, handler, rseq::RseqCopier};
+use crate::keys::{KeyGuard, Keys, entry::Located, published::PublishedKeys};
+
+const MAX_PIECES: usize = MAX_SGE as usize;
+
+/// The QP that has posted the request.
+pub struct Requester<'a> {
+    pub qpn: Qpn,
+    pub peer: Qpn,
+    pub mtu: Mtu,
+    pub keys: &'a Keys,
+}
+
+/// How the bytes are copied.
+pub enum Means {
+    SystemCall,
+    /// A copy to or from our mapping of the peer's arena.
+    Mapping(RseqCopier, Guard<Option<Arc<PeerArena>>>),
+}
+
+/// What a peer that trusts us shares for the direct route: its keys, its QPs and its arena.
+pub struct Grant {
+    pid: i32,
+    probe: usize,
+    keys: PublishedKeys,
+    qps: Mapping<PublishedQps>,
+    /// It is mapped on first use.
+    arena: ArcSwapOption<PeerArena>,
+    /// The last arena that could not be mapped, which is not tried again.
+    unmappable: Mutex<Option<ArenaName>>,
+    /// The kernel has refused a `process_vm` call, as it does under Yama or seccomp.
+    denied: AtomicBool,
+}
+
+impl Grant {
+    /// Parses the message that `Owner::grant` sends.
+    pub fn parse(pid: i32, message: &[u8], fds: &[Fd]) -> Option<Self> {
+        let [keys, qps] = fds else { return None };
+        Some(Self {
+            pid,
+            probe: usize::from_ne_bytes(message.try_into().ok()?),
+            keys: PublishedKeys::of_peer(keys).ok()?,
+            qps: Mapping::of_peer(qps, false).ok()?,
+            arena: ArcSwapOption::empty(),
+            unmappable: Mutex::default(),
+            denied: AtomicBool::new(false),
+        })
+    }
+
+    #[inline]
+    pub fn allows_system_calls(&self) -> bool {
+        !self.denied.load(Relaxed)
+    }
+
+    /// Unmaps the arena of a peer that has died or is no longer trusted, so that our mapping does
+    /// not keep its memory allocated. A copy that is under way keeps the mapping until it ends.
+    pub fn unmap(&self) {
+        self.arena.store(None);
+    }
+
+    /// [`Means::Mapping`], if the request's target lies in an arena that we can map.
+    #[inline]
+    pub fn mapping_for(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<Means> {
+        let start = self.locate(from, request)?.1.arena_offset()?;
+        let (copier, name, mut arena) =
+            (RseqCopier::for_thread()?, self.keys.arena(), self.arena.load());
+        let range = start..start + request.len as usize;
+        if arena.as_ref().is_none_or(|arena| arena.address_of(name, &range).is_none()) {
+            self.map_arena(name)?;
+            arena = self.arena.load();
+        }
+        Some(Means::Mapping(copier, arena))
+    }
+
+    /// Maps an arena that is new to us, or has grown.
+    #[cold]
+    fn map_arena(&self, name: ArenaName) -> Option<()> {
+        let mut refused = lock(&self.unmappable);
+        if *refused == Some(name) {
+            return None;
+        }
+        let arena = PeerArena::map(self.pid, name).inspect_err(|_| *refused = Some(name)).ok()?;
+        self.arena.store(Some(Arc::new(arena)));
+        Some(())
+    }
+
+    #[inline]
+    fn locate(
+        &self,
+        from: &Requester<'_>,
+        request: &Shortcut<'_>,
+    ) -> Option<(QpAccess, Located<'_>)> {
+        let (needs, remote) = (rights_for(request), &request.remote);
+        let qp_access = self.qps.of(from.peer).admits(from.qpn, from.mtu, needs)?;
+        let place = Place { pd: qp_access.pd(), key: remote.rkey, addr: remote.addr, needs };
+        Some((qp_access, self.keys.locate(&place, request.len.into())?))
+    }
+
+    /// Carries out the whole request, or returns `None`. Then its last word is still unwritten, and
+    /// it can be sent through the ring.
+    #[inline]
+    pub fn carry_out(
+        &self,
+        accesses: &DirectAccesses,
+        from: &Requester<'_>,
+        request: &Shortcut<'_>,
+        means: &Means,
+    ) -> Option<()> {
+        let qp = self.qps.of(from.peer);
+        let (qp_access, target) = self.locate(from, request).filter(|_| qp.expects(request.psn))?;
+        let len = request.len as usize;
+
+        let (mut probe, mut held, mut local) = (0_u8, ArrayVec::new(), ArrayVec::new());
+        local.push(iovec(&raw mut probe, 1));
+        hold_local(from.keys, request, target.address(), &mut held, &mut local)?;
+
+        let ranges = self.remote_ranges(target.address(), len, request.writes);
+        let access = DirectAccess { key: request.remote.rkey, qpn: from.peer };
+        let announced = accesses.announce(access, thread_id(), ranges)?;
+        let admitted = qp.admits(from.qpn, from.mtu, rights_for(request));
+        if !target.is_current(Relaxed) || admitted != Some(qp_access) || !qp.expects(request.psn) {
+            return None;
+        }
+        let Means::Mapping(copier, arena) = means else {
+            return self.call(request, &local, &announced);
+        };
+        let start = target.arena_offset()?;
+        let mut remote = arena.as_ref()?.address_of(self.keys.arena(), &(start..start + len))?;
+        let _ready = held.iter().any(KeyGuard::may_fault).then(handler::prepare_thread);
+        for piece in &local[1..] {
+            let (ours, len) = (piece.iov_base.cast(), piece.iov_len);
+            let span =
+                if request.writes { (remote, ours as _, len) } else { (ours, remote as _, len) };
+            // SAFETY: the pieces add up to a range of the arena. Each is inline data that is only
+            // read, or a held region with the rights that the request needs.
+            unsafe { copier.copy(span, remote.addr(), announced.validity()) }.then_some(())?;
+            remote = remote.wrapping_add(len);
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn call(
+        &self,
+        request: &Shortcut<'_>,
+        local: &[libc::iovec],
+        announced: &AnnouncedAccess<'_>,
+    ) -> Option<()> {
+        let call = if request.writes { libc::process_vm_writev } else { libc::process_vm_readv };
+        // SAFETY: the local ranges are a byte for the probe page, inline data that is only read, and
+        // held regions with the rights that the request needs. The kernel checks the remote ones.
+        let moved = unsafe {
+            call(self.pid, local.as_ptr(), local.len() as _, announced.iovecs(), RANGES as _, 0)
+        };
+        if moved < 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) {
+            self.denied.store(true, Relaxed);
+        }
+        (moved == request.len as isize + 1).then_some(())
+    }
+
+    /// The kernel copies range by range, so a Write's last word gets a range of its own.
+    #[inline]
+    fn remote_ranges(&self, start: usize, len: usize, writes: bool) -> [(usize, usize); RANGES] {
+        let end = start + len;
+        let words_end = if writes { (end - end % WORD).max(start) } else { end };
+        let last_word = if writes { words_end.saturating_sub(WORD).max(start) } else { end };
+        [
+            (self.probe, 1),
+            (start, last_word - start),
+            (last_word, words_end - last_word),
+            (words_end, end - words_end),
+        ]
+    }
+}
+
+#[inline]
+fn rights_for(request: &Shortcut<'_>) -> Access {
+    if request.writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ }
+}
+
+#[inline]
+fn iovec(start: *mut u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast(), iov_len: len }
+}
+
+#[inline]
+fn hold_local<'a>(
+    keys: &'a Keys,
+    request: &Shortcut<'_>,
+    mut remote: usize,
+    held: &mut ArrayVec<KeyGuard<'a>, MAX_PIECES>,
+    iovecs: &mut ArrayVec<libc::iovec, { MAX_PIECES + 1 }>,
+) -> Option<()> {
+    match request.local {
+        Buffers::Inline(data) => iovecs.push(iovec(data.as_ptr().cast_mut(), data.len())),
+        Buffers::Registered { pd, sges } => {
+            let needs = if request.writes { Access::empty() } else { Access::LOCAL_WRITE };
+            for sge in sges.iter().filter(|sge| sge.len > 0) {
+                // The kernel would copy a word that spans two entries in two halves.
+                if !held.is_empty() && !remote.is_multiple_of(WORD) {
+                    return None;
+                }
+                let guard = keys
+                    .hold(&Place { pd, key: sge.lkey, addr: sge.addr, needs }, sge.len.into())
+                    .ok()
+                    .filter(KeyGuard::is_plain)?;
+                iovecs.push(iovec(guard.start, sge.len as usize));
+                held.push(guard);
+                remote += sge.len as usize;
+            }
+        }
+    }
+    Some(())
+}
+
+/// The kernel's id of this thread, without a system call each time.
+#[inline]
+fn thread_id() -> i32 {
+    thread_local!(static CACHED: Cell<Option<(Epoch, i32)>> = const { Cell::new(None) });
+    match CACHED.get() {
+        Some((epoch, id)) if !epoch.is_inherited() => id,
+        _ => {
+            let id = rustix::thread::gettid().as_raw_nonzero().get();
+            CACHED.set(Some((Epoch::current(), id)));
+            id
+        }
+    }
+}

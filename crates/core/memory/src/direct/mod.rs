@@ -1,0 +1,14 @@
+//! The direct route: a Write or Read as one `process_vm_writev` or `process_vm_readv`, or as a
+//! plain copy if the target lies in memory that we allocated.
+//!
+//! The owner of the memory publishes its keys and the attributes of each QP that is ready. The
+//! initiator checks a request against them, and on any mismatch sends it through the ring instead.
+
+mod access;
+mod initiator;
+mod owner;
+pub(crate) mod qps;
+
+pub use access::{DirectAccess, DirectAccesses};
+pub use initiator::{Grant, Means, Requester};
+pub use owner::Owner;

@@ -1,0 +1,186 @@
+//! Reading and writing through a key: of a region for any caller, and also of a window for a QP.
+
+use softverbs_proto::explain::KeyFault;
+use softverbs_proto::verbs::{Access, KeyChange, KeyError, Memory, PdId, Place};
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+use softverbs_wire::{Key, Qpn, roce::AtomicOp};
+
+use super::MemoryTable;
+use crate::guard::{handler, transfer::Transfer};
+use crate::keys::{KeyGuard, Keys, RegionFlags};
+use crate::pinning;
+
+impl Keys {
+    #[inline(always)]
+    fn transfer(&self, place: &Place, mut transfer: Transfer<'_>) -> Result<(), KeyError> {
+        loop {
+            let held = self.hold(place, transfer.len() as u64)?;
+            if matches!(transfer, Transfer::Atomic(..)) && !held.start.cast::<u64>().is_aligned() {
+                return Err(KeyError::Misaligned);
+            }
+            if held.is_plain() {
+                let _ready = held.may_fault().then(handler::prepare_thread);
+                // SAFETY: the range lies in a region with the rights, which stays registered while held.
+                if unsafe { transfer.carry_out(held.start) } {
+                    return Ok(());
+                }
+            }
+            if let Some(done) = self.transfer_indirectly(place, held, &mut transfer) {
+                return done.then_some(()).ok_or(KeyError::Unmapped);
+            }
+        }
+    }
+
+    /// The slow path: for a proxy, for pages that have moved, and after a fault, which may be due to
+    /// an `mprotect` that did not wait for us. `None` if the key must be looked up again.
+    #[cold]
+    fn transfer_indirectly(
+        &self,
+        place: &Place,
+        held: KeyGuard<'_>,
+        transfer: &mut Transfer<'_>,
+    ) -> Option<bool> {
+        if held.flags.contains(RegionFlags::PROXY) {
+            return Some(self.proxies.carry_out(place, transfer));
+        } else if !held.was_changed() {
+            return Some(false);
+        }
+        // A thread that is changing the extents may be waiting for the key's users.
+        drop(held);
+        pinning::transfer(self, place, transfer)
+    }
+
+    /// Whether the program has unmapped or freed any of the `len` bytes at `place`.
+    pub fn was_unmapped(&self, place: &Place, len: u64) -> bool {
+        self.flags(place.key).contains(RegionFlags::WAS_CHANGED)
+            && pinning::is_detached(self, place, len as usize)
+    }
+}
+
+impl Memory for Keys {
+    #[inline]
+    fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
+        self.locate(place, len).map(drop)
+    }
+
+    #[inline]
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        self.flags(place.key).contains(RegionFlags::PRIVATE) && self.check(place, len).is_ok()
+    }
+
+    #[inline]
+    fn read(&self, place: &Place, into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        self.transfer(place, Transfer::Read(into))
+    }
+
+    #[inline]
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        self.transfer(&for_writing(place), Transfer::Write(data))
+    }
+
+    #[inline]
+    fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
+        let mut old = 0;
+        self.transfer(&for_writing(place), Transfer::Atomic(op, &mut old))?;
+        Ok(old)
+    }
+}
+
+#[inline]
+fn for_writing(place: &Place) -> Place {
+    Place { needs: place.needs | Access::LOCAL_WRITE, ..*place }
+}
+
+/// Memory as one QP reaches it. A key that names no region may still name a window.
+pub struct QpMemory<'a, F> {
+    pub table: &'a MemoryTable,
+    pub qpn: Qpn,
+    /// It is called for each access that is refused.
+    pub on_fault: F,
+}
+
+impl<F: Fn(KeyFault)> QpMemory<'_, F> {
+    /// Runs `access` on the region that `place` names, directly or through a window. Returns `None`
+    /// for a null region.
+    #[inline(always)]
+    fn resolve<T>(
+        &self,
+        (place, len): (&Place, u64),
+        mut access: impl FnMut(&Keys, &Place) -> Result<T, KeyError>,
+    ) -> Result<Option<T>, KeyError> {
+        let MemoryTable { keys, windows, .. } = self.table;
+        match access(keys, place) {
+            Err(KeyError::Unknown) => windows.follow((place, len), self.qpn, |it| access(keys, it)),
+            outcome => outcome.map(Some),
+        }
+        .map_err(|error| self.refuse(error, place, len))
+    }
+
+    /// Reports a refused access, with what is known of its key.
+    #[cold]
+    fn refuse(&self, error: KeyError, place: &Place, len: u64) -> KeyError {
+        let (keys, mut fault) = (&self.table.keys, KeyFault::new(error, place, len));
+        fault.region = keys.extent(place.key);
+        fault.deregistered = error == KeyError::Unknown && keys.has_died_lately(place.key);
+        (self.on_fault)(fault);
+        error
+    }
+}
+
+impl<F: Fn(KeyFault)> Memory for QpMemory<'_, F> {
+    #[inline]
+    fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
+        self.resolve((place, len), |keys, place| keys.check(place, len)).map(drop)
+    }
+
+    #[inline]
+    fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        let len = into.len() as u64;
+        let read = self.resolve((place, len), |keys, place| keys.read(place, into.reborrow()));
+        read.map(|read| read.unwrap_or_else(|| into.fill(0)))
+    }
+
+    #[inline]
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        self.resolve((place, data.len() as u64), |keys, place| keys.write(place, data)).map(drop)
+    }
+
+    fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
+        let old = self.resolve((place, 8), |keys, place| keys.atomic(place, op))?;
+        old.ok_or_else(|| self.refuse(KeyError::Unknown, place, 8))
+    }
+
+    #[inline]
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        let MemoryTable { keys, windows, .. } = self.table;
+        keys.is_private(place, len)
+            || (keys.check(place, len) == Err(KeyError::Unknown)
+                && windows.follow((place, len), self.qpn, |place| Ok(keys.is_private(place, len)))
+                    == Ok(Some(true)))
+    }
+
+    fn invalidate(&self, pd: PdId, key: Key) -> Result<(), KeyError> {
+        let place = Place { pd, key, addr: 0, needs: Access::REMOTE_WRITE };
+        let outcome = self.table.windows.edit(key, |it| it.invalidate(pd, key, Some(self.qpn)));
+        outcome.map_err(|error| self.refuse(error, &place, 0))
+    }
+
+    fn change_key(&self, pd: PdId, change: &KeyChange) -> Result<(), KeyError> {
+        let MemoryTable { keys, windows, .. } = self.table;
+        let (key, outcome) = match *change {
+            KeyChange::Bind(bind) => {
+                (bind.rkey, windows.edit(bind.rkey, |it| it.bind(keys, (pd, self.qpn), &bind)))
+            }
+            KeyChange::Invalidate(key) => {
+                (key, windows.edit(key, |it| it.invalidate(pd, key, None)))
+            }
+        };
+        outcome.map_err(|error| match *change {
+            KeyChange::Bind(bind) if error != KeyError::WindowState => {
+                let place = Place { pd, key: bind.region, addr: bind.addr, needs: bind.needs() };
+                self.refuse(error, &place, bind.len)
+            }
+            _ => self.refuse(error, &Place { pd, key, addr: 0, needs: Access::empty() }, 0),
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! Writing what a device sends and receives to a pcapng file, as raw IP packets.
+//!
+//! Any number of processes may share the file, since each block is appended by one write. Each
+//! locks the byte whose offset is its slot, so that a packet between two of them is written once.
+
+use std::borrow::Cow;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+use std::sync::{Mutex, OnceLock};
+use std::time::SystemTime;
+
+use pcap_file::DataLink;
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
+use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
+use rustix::fs::{self, FileType, Mode, OFlags};
+use softverbs_config::{Settings, SettingsError};
+use softverbs_os::{self as os, Fd, lock};
+use softverbs_proto::cm::Slot;
+use softverbs_report::{Error, Result};
+use softverbs_volatile::VolatileSlice;
+use softverbs_wire::roce::{
+    DEFAULT_HOP_LIMIT, Envelope, FIRST_SOURCE_PORT, Header, MAX_HEADER_LEN, Service, UDP_PORT,
+    icrc, pad_len,
+};
+use softverbs_wire::{Gid, Mtu};
+
+use crate::mad::{self, MAD_LEN};
+
+/// How a section header block begins, in either byte order.
+const MAGIC: [u8; 4] = *b"\n\r\r\n";
+
+pub struct Capture {
+    path: Box<Path>,
+    /// Opened with the first packet. `None` inside after a failure: a capture never stops traffic.
+    output: Mutex<Option<Option<Output>>>,
+    file: Fd,
+    own_slot: OnceLock<Slot>,
+}
+
+struct Output(PcapNgWriter<Vec<u8>>);
+
+/// Opens a capture file, which must be new, empty or a capture already.
+fn open(path: &Path) -> io::Result<Fd> {
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC;
+    let file = Fd::open(|| fs::open(path, flags, Mode::from_raw_mode(0o666)))?;
+    let mut start = MAGIC;
+    if FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_file() {
+        let len = rustix::io::pread(&file, &mut start, 0)?;
+        if len > 0 && start[..len] != MAGIC {
+            return Err(io::Error::new(
+                ErrorKind::InvalidData,
+                "it holds something other than pcapng",
+            ));
+        }
+    }
+    Ok(file)
+}
+
+/// Readies `path` for a new capture: empties it, unless a running process is writing to it.
+pub fn restart_capture(path: &Path) -> Result<()> {
+    let capture = Capture::open(path)?;
+    let restart = || {
+        if fs::fstat(&capture.file)?.st_size > 0 && !is_locked(&capture.file, 0, 0) {
+            fs::ftruncate(&capture.file, 0)?;
+        }
+        capture.start().map(drop)
+    };
+    restart().map_err(Error::os("start the capture"))
+}
+
+/// Runs an open file description lock `command` on `len` bytes at `start`, and returns its answer.
+fn byte_lock(file: &Fd, command: i32, kind: i32, start: impl Into<i64>, len: u8) -> Option<i32> {
+    // SAFETY: all zeros is a valid `flock`, and both commands take a pointer to one.
+    unsafe {
+        let mut range: libc::flock = std::mem::zeroed();
+        (range.l_type, range.l_start, range.l_len) = (kind as _, start.into(), len.into());
+        (libc::fcntl(file.as_fd().as_raw_fd(), command, &raw mut range) == 0)
+            .then_some(range.l_type.into())
+    }
+}
+
+/// Whether another writer holds any of the bytes. A `len` of 0 means all from `start` on.
+fn is_locked(file: &Fd, start: u8, len: u8) -> bool {
+    byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, start, len)
+        .is_some_and(|kind| kind != libc::F_UNLCK)
+}
+
+impl Capture {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = open(path).map_err(|error| SettingsError {
+            variable: Settings::CAPTURE,
+            value: path.display().to_string(),
+            problem: error.to_string(),
+        })?;
+        Ok(Self { path: path.into(), output: Mutex::default(), file, own_slot: OnceLock::new() })
+    }
+
+    /// Tells the other writers that the process in `slot` records its own packets here.
+    pub fn announce(&self, slot: Slot) {
+        self.own_slot.get_or_init(|| slot);
+        byte_lock(&self.file, libc::F_OFD_SETLK, libc::F_RDLCK, slot.get(), 1);
+    }
+
+    /// Whether what the local process in `slot` sends is in this file already.
+    pub fn has_packets_of(&self, slot: Slot) -> bool {
+        self.own_slot.get() == Some(&slot) || is_locked(&self.file, slot.get(), 1)
+    }
+
+    /// Claims, for as long as the result lives, the recording of what `name` stands for. Fails if
+    /// someone else who writes to this file has. Where files cannot be locked, everyone may.
+    pub fn claim(&self, name: u64) -> Result<Option<Fd>, io::Error> {
+        // Beyond the slots' bytes, and by a description of its own, so as to hold within a process.
+        let byte = (name >> 2 | 1 << 8).cast_signed();
+        let Ok(file) = open(&self.path) else { return Ok(None) };
+        if byte_lock(&file, libc::F_OFD_SETLK, libc::F_WRLCK, byte, 1).is_some() {
+            return Ok(Some(file));
+        }
+        let error = io::Error::last_os_error();
+        if error.kind() == ErrorKind::WouldBlock { Err(error) } else { Ok(None) }
+    }
+
+    /// Writes the file's header, if it has none.
+    fn start(&self) -> io::Result<Output> {
+        let mut writer = PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?;
+        writer
+            .write_pcapng_block(InterfaceDescriptionBlock::new(DataLink::RAW, 0))
+            .map_err(io::Error::other)?;
+        let header = std::mem::take(writer.get_mut());
+        if fs::fstat(&self.file)?.st_size == 0 {
+            self.append(&header)?;
+        }
+        Ok(Output(writer))
+    }
+
+    fn append(&self, block: &[u8]) -> io::Result<()> {
+        let written = os::append(&self.file, block)?;
+        if written == block.len() { Ok(()) } else { Err(ErrorKind::StorageFull.into()) }
+    }
+
+    /// Records one IP packet, given in pieces.
+    #[cold]
+    pub fn write_ip(&self, pieces: &[&[u8]]) {
+        let mut output = lock(&self.output);
+        let mut write = || {
+            if output.is_none() {
+                *output = Some(Some(self.start()?));
+            }
+            let Some(Some(Output(writer))) = &mut *output else { return Ok(()) };
+            let data = pieces.concat();
+            let block = EnhancedPacketBlock {
+                interface_id: 0,
+                timestamp: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+                original_len: data.len() as u32,
+                data: Cow::Owned(data),
+                options: Vec::new(),
+            };
+            writer.get_mut().clear();
+            writer.write_pcapng_block(block).map_err(io::Error::other)?;
+            self.append(writer.get_ref())
+        };
+        if let Err(error) = write() {
+            os::warn(format_args!("the capture {:?} ends here: {error}", self.path));
+            *output = Some(None);
+        }
+    }
+
+    /// Records a UDP datagram.
+    #[cold]
+    pub fn write_udp(&self, envelope: &Envelope, datagram: &[u8]) {
+        let mut headers = [0; Envelope::MAX_LEN];
+        let len = envelope.encode(datagram.len(), &mut headers);
+        self.write_ip(&[&headers[..len], datagram]);
+    }
+
+    /// Records a MAD that this process has not seen as a packet.
+    pub fn write_mad(&self, (source, destination): (Gid, Gid), mad: &[u8; MAD_LEN]) {
+        let envelope =
+            Envelope { source, destination, hop_limit: DEFAULT_HOP_LIMIT, ..Envelope::default() };
+        self.write_burst(&envelope, &mad::header(), Mtu::B256, mad[..].into());
+    }
+
+    /// Records a packet or burst that took no wire, as the packets that it stands for.
+    #[cold]
+    pub fn write_burst(
+        &self,
+        envelope: &Envelope,
+        header: &Header,
+        mtu: Mtu,
+        payload: VolatileSlice<'_>,
+    ) {
+        let envelope =
+            Envelope { source_port: FIRST_SOURCE_PORT, destination_port: UDP_PORT, ..*envelope };
+        let mtu = if header.service == Service::Ud { Mtu::B4096 } else { mtu };
+        for (header, payload) in header.split(mtu, &payload.to_vec()) {
+            let (mut headers, pad) = ([0; MAX_HEADER_LEN], pad_len(payload.len()));
+            let len = header.encode(pad, &mut headers);
+            let mut datagram = [&headers[..len], payload, &[0; 3][..pad]].concat();
+            datagram.extend(icrc::compute(&envelope, &datagram));
+            self.write_udp(&envelope, &datagram);
+        }
+    }
+}

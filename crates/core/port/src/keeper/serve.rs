@@ -1,0 +1,416 @@
+//! The keeper's own loop.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use softverbs_os::{self as os, Fd, unix};
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::Discard;
+use softverbs_wire::Qpn;
+use softverbs_wire::cm::{CommId, Mad};
+
+use super::admission::Admission;
+use super::cm::{self, Addressee};
+use super::group::{Group, GroupError};
+use super::message::{AddressedMad, Listener, Message};
+use super::succession::Succession;
+use crate::udp::{Binding, InboundBatch, OutboundBatch, PendingResponses, Senders};
+use crate::{mad, names};
+
+/// How often things that wait are looked at.
+const TICK: Duration = Duration::from_millis(10);
+/// A port that someone else holds may be about to close, as when one job follows another.
+const TAKEN_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long the clients of a killed keeper get to come back.
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a request waits for its listener. An adapter takes milliseconds to set a client up, and
+/// programs rely on it: perftest tells its client to connect, and only then listens.
+const LISTENER_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long we wait for a program that has changed its user to open its device afresh. It could not
+/// start a keeper that serves our user too.
+const REOPEN_TIMEOUT: Duration = Duration::from_secs(1);
+/// A client gets no further socket while its unread messages take this much of the kernel's memory,
+/// since each counts as a descriptor in flight.
+const MAX_UNREAD_BYTES: usize = 8 << 10;
+const MAX_HELD: usize = 1024;
+/// Nobody listens for the answer to an exit MAD, so it is simply sent several times.
+const EXIT_MAD_REPEATS: u32 = 4;
+const EXIT_MAD_INTERVAL: Duration = Duration::from_millis(100);
+/// Exit MADs in one tick, which a peer's socket can take.
+const EXIT_MADS_PER_TICK: usize = 128;
+
+pub(super) struct Client {
+    pub socket: Fd,
+    pub slot: u8,
+    pub bindings: HashSet<Binding>,
+    /// Ports that it has asked for and we could not open yet, with when it asked. There is no time
+    /// for one that it reopens.
+    pub asked: Vec<(Binding, Option<Time>)>,
+    pub listeners: HashSet<Listener>,
+    pub exit_mads: HashMap<CommId, Vec<AddressedMad>>,
+    pub pending: Option<Fd>,
+    pub has_launched: bool,
+    /// It has been asked to start our successor, or is one.
+    pub is_asked_to_launch: bool,
+    pub is_successor: bool,
+    pub gone: bool,
+}
+
+impl Client {
+    pub fn new(socket: Fd) -> Self {
+        let (bindings, asked, listeners, exit_mads, pending) = Default::default();
+        Self {
+            socket,
+            slot: 0,
+            bindings,
+            asked,
+            listeners,
+            exit_mads,
+            pending,
+            has_launched: false,
+            is_asked_to_launch: false,
+            is_successor: false,
+            gone: false,
+        }
+    }
+
+    /// A client that does not read, being stopped, loses the message, as it would a packet.
+    pub fn tell(&self, message: &Message, fd: Option<&Fd>) -> rustix::io::Result<()> {
+        message.send(&self.socket, fd)
+    }
+}
+
+pub(super) struct Keeper {
+    name: String,
+    pub admission: Admission,
+    pub clients: Vec<Client>,
+    pub groups: HashMap<Binding, Group>,
+    pub succession: Succession,
+    /// Until then a listener may be unknown only because its process has not come back yet.
+    recovering_until: Time,
+    /// We do not end before then.
+    stays_until: Time,
+    /// Messages that have no addressee yet, each with when to give up.
+    held: Vec<(Time, AddressedMad)>,
+    /// Each with when it is due and how often it has been sent, earliest first.
+    exit_mads: VecDeque<(Time, u32, AddressedMad)>,
+    senders: Senders,
+    batch: Box<OutboundBatch>,
+}
+
+pub fn run(fabric: &str, listener: Fd) {
+    let mut keeper = Keeper::new(fabric);
+    keeper.admission.add_listener(listener);
+    keeper.serve();
+}
+
+/// Takes the place of the keeper at the other end of `predecessor`.
+pub fn succeed(fabric: &str, predecessor: Fd) {
+    let mut keeper = Keeper::new(fabric);
+    if keeper.take_over(predecessor).is_ok() {
+        keeper.serve();
+    }
+}
+
+/// Clients may give up their privileges, and some capabilities lift the limit that parking heeds.
+fn drop_capabilities() {
+    if let Ok(mut sets) = capabilities(None) {
+        sets.effective &= CapabilitySet::NET_BIND_SERVICE | CapabilitySet::SYS_NICE;
+        (sets.permitted, sets.inheritable) = (sets.effective, CapabilitySet::empty());
+        let _ = set_capabilities(None, sets);
+    }
+}
+
+impl Keeper {
+    fn new(fabric: &str) -> Self {
+        drop_capabilities();
+        Self {
+            name: names::own_keeper(fabric),
+            admission: Admission::default(),
+            clients: Vec::new(),
+            groups: HashMap::new(),
+            succession: Succession::default(),
+            recovering_until: Time::default(),
+            stays_until: Time::default(),
+            held: Vec::new(),
+            exit_mads: VecDeque::new(),
+            senders: Senders::default(),
+            batch: OutboundBatch::new(),
+        }
+    }
+
+    /// Serves until no client is left and every exit MAD has been sent, or a successor has come.
+    fn serve(&mut self) {
+        let mut inbound = InboundBatch::new();
+        loop {
+            self.accept();
+            self.hear_clients();
+            self.open_ports();
+            self.route_mads(&mut inbound);
+            self.say_exit_mads();
+            self.succession.seek(&mut self.clients);
+            if self.clients.is_empty() && self.exit_mads.is_empty() && os::now() >= self.stays_until
+                || !self.is_busy() && self.hand_over()
+            {
+                return;
+            }
+            self.wait();
+        }
+    }
+
+    /// Whether anything waits for its time.
+    fn is_busy(&self) -> bool {
+        self.clients.is_empty()
+            || !self.held.is_empty()
+            || !self.exit_mads.is_empty()
+            || self.clients.iter().any(|client| !client.asked.is_empty())
+    }
+
+    fn wait(&self) {
+        let clients = self.clients.iter().map(|client| &client.socket);
+        let groups = self.groups.values().map(Group::management);
+        let fds = clients.chain(groups).chain(self.admission.sockets()).map(AsFd::as_fd);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let timeout = if self.is_busy() { Some(TICK) } else { self.succession.time_left() };
+        let _ = os::sched::idle(timeout, |timeout| poll(&mut fds, timeout));
+    }
+
+    fn accept(&mut self) {
+        for (socket, hello) in self.admission.admit() {
+            let mut client = Client::new(socket);
+            hello.into_iter().for_each(|(message, fd)| self.take_message(&mut client, message, fd));
+            self.clients.push(client);
+        }
+    }
+
+    /// Reads all that the clients have said, and sees off those that are gone.
+    fn hear_clients(&mut self) {
+        let mut clients = std::mem::take(&mut self.clients);
+        for client in &mut clients {
+            while !client.gone {
+                match Message::receive(&client.socket) {
+                    Ok((message, fd)) => self.take_message(client, message, fd),
+                    Err(Errno::AGAIN) => break,
+                    Err(_) => client.gone = true,
+                }
+            }
+        }
+        let now = os::now();
+        for client in clients.extract_if(.., |client| client.gone) {
+            self.succession.note_departure();
+            if self.admission.has_alias() {
+                self.stays_until = now + REOPEN_TIMEOUT;
+            }
+            if let Some(file) = &client.pending {
+                PendingResponses::send_left(file, &self.senders, &mut self.batch);
+            }
+            for (place, addressed) in client.exit_mads.into_values().flat_map(|all| (0..).zip(all))
+            {
+                // By another path than the QP's, it could overtake the last ACK.
+                match place {
+                    0 => self.exit_mads.push_front((now, 0, addressed)),
+                    _ => self.exit_mads.push_back((now + EXIT_MAD_INTERVAL, 1, addressed)),
+                }
+            }
+        }
+        // A port that nobody uses is given up at once, for another fabric or the kernel to take.
+        self.groups
+            .retain(|binding, _| clients.iter().any(|client| client.bindings.contains(binding)));
+        self.clients = clients;
+    }
+
+    pub fn take_message(&mut self, client: &mut Client, message: Message, fd: Option<Fd>) {
+        match message {
+            // Slot 0 has the socket of QP 1.
+            Message::Hello { slot: slot @ 1.., ticket } => {
+                (client.slot, client.pending) = (slot, fd);
+                if unix::is_own_user(&client.socket) {
+                    self.admission.add_ticket(ticket);
+                }
+                let _ = client.tell(&Message::Ticket(self.admission.ticket()), None);
+            }
+            Message::Proof => {}
+            Message::TakeOver if unix::is_own_user(&client.socket) => {
+                (client.is_successor, client.is_asked_to_launch) = (true, true);
+            }
+            _ if client.slot == 0 => client.gone = true,
+            Message::Open(binding) => client.asked.push((binding, Some(os::now()))),
+            Message::Reopen(binding) => {
+                client.asked.push((binding, None));
+                self.recovering_until = os::now() + ORPHAN_TIMEOUT;
+            }
+            Message::Adopt(binding) => {
+                client.bindings.insert(binding);
+                if !self.groups.contains_key(&binding)
+                    && let Some(Ok(group)) = fd.map(Group::adopt)
+                {
+                    self.groups.insert(binding, group);
+                    self.recovering_until = os::now() + ORPHAN_TIMEOUT;
+                }
+            }
+            Message::Listen(listener) => drop(client.listeners.insert(listener)),
+            Message::Unlisten(listener) => drop(client.listeners.remove(&listener)),
+            Message::ExitMad(id, place, addressed) => {
+                let mads = client.exit_mads.entry(id).or_default();
+                mads.truncate(place.into());
+                mads.push(addressed);
+            }
+            Message::NoExitMads(id) => drop(client.exit_mads.remove(&id)),
+            Message::Alias => fd.into_iter().for_each(|it| self.admission.add_listener(it)),
+            Message::Launched => client.has_launched = true,
+            _ => client.gone = true,
+        }
+    }
+
+    fn open_ports(&mut self) {
+        let now = os::now();
+        let taken_patience =
+            if now < self.recovering_until { ORPHAN_TIMEOUT } else { TAKEN_TIMEOUT };
+        for index in 0..self.clients.len() {
+            for (binding, since) in std::mem::take(&mut self.clients[index].asked) {
+                let client = &mut self.clients[index];
+                if os::unread_by_peer(&client.socket) >= MAX_UNREAD_BYTES {
+                    client.asked.push((binding, since));
+                    continue;
+                }
+                let (error, patience) = match self.share(index, binding) {
+                    Ok(()) => continue,
+                    Err(GroupError::Orphaned) => (libc::EADDRINUSE, ORPHAN_TIMEOUT),
+                    Err(GroupError::Other(error)) => {
+                        match error.raw_os_error().unwrap_or(libc::EIO) {
+                            libc::EADDRINUSE => (libc::EADDRINUSE, taken_patience),
+                            error => (error, Duration::ZERO),
+                        }
+                    }
+                };
+                let client = &mut self.clients[index];
+                if since.map_or(error == libc::EADDRINUSE, |since| now - since < patience) {
+                    client.asked.push((binding, since));
+                } else {
+                    let _ = client.tell(&Message::Refused(binding, error), None);
+                }
+            }
+        }
+    }
+
+    /// Gives a client its socket on `binding`, opening the port if need be.
+    fn share(&mut self, index: usize, binding: Binding) -> Result<(), GroupError> {
+        let group = match self.groups.entry(binding) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Group::create(&self.name, &binding)?),
+        };
+        let (client, was_parked) = (&mut self.clients[index], group.stored > 0);
+        client.tell(&Message::Opened(binding), Some(group.share(&binding, client.slot)?))?;
+        client.bindings.insert(binding);
+        if group.stored > 0 {
+            let unaware = if was_parked { &self.clients[index..=index] } else { &self.clients };
+            for member in unaware.iter().filter(|client| client.bindings.contains(&binding)) {
+                let _ = member.tell(&Message::Stored(binding), Some(&group.store));
+            }
+        }
+        Ok(())
+    }
+
+    fn route_mads(&mut self, inbound: &mut InboundBatch) {
+        let mut mads = Vec::new();
+        for (&binding, group) in &self.groups {
+            let mut dropped = [0; Discard::ALL.len()];
+            inbound.fill(group.management(), &binding);
+            for arrival in inbound.arrivals() {
+                let is_known = |mad: &&[u8; _]| {
+                    Mad::parse(*mad)
+                        .is_ok_and(|it| it.message().is_ok() || it.exit_notice().is_some())
+                };
+                let check = |mad| Some(mad).filter(is_known).ok_or(Discard::Malformed);
+                match arrival.packet.and_then(mad::parse).and_then(check) {
+                    Ok(mad) => mads.push(AddressedMad {
+                        local: binding,
+                        remote: arrival.envelope.source,
+                        mad: *mad,
+                    }),
+                    Err(reason) => dropped[reason as usize] += 1,
+                }
+            }
+            for (reason, count) in (0..).zip(dropped).filter(|&(_, count)| count > 0) {
+                for client in
+                    self.clients.iter().filter(|client| client.bindings.contains(&binding))
+                {
+                    let _ = client.tell(&Message::Dropped { reason, count }, None);
+                }
+            }
+        }
+        if !mads.is_empty() {
+            // A listener that began before these were sent must be known before they are routed.
+            self.hear_clients();
+        }
+        let give_up = self.recovering_until.max(os::now() + LISTENER_TIMEOUT);
+        let new = mads.into_iter().map(|addressed| (give_up, addressed));
+        for (give_up, addressed) in std::mem::take(&mut self.held).into_iter().chain(new) {
+            self.route(give_up, addressed);
+        }
+    }
+
+    fn route(&mut self, give_up: Time, addressed: AddressedMad) {
+        let Ok(mad) = Mad::parse(&addressed.mad) else { return };
+        let here =
+            || self.clients.iter().filter(|client| client.bindings.contains(&addressed.local));
+        if let Some(notice) = mad.exit_notice()
+            && let Some(client) = here().find(|client| client.slot == notice.addressee)
+        {
+            let _ = client.tell(&Message::Mad(addressed.clone()), None);
+        }
+        let Ok(message) = mad.message() else { return };
+        let addressee = cm::addressee(&message, addressed.local.gid);
+        let addressees: Vec<&Client> = match &addressee {
+            Addressee::Listeners(wanted) => {
+                let owner = |listener| here().find(|client| client.listeners.contains(listener));
+                wanted.iter().find_map(owner).into_iter().collect()
+            }
+            Addressee::Connection(id) => {
+                here().filter(|client| u32::from(client.slot) == id.0 >> 24).collect()
+            }
+            Addressee::AnyListener => {
+                here().filter(|client| !client.listeners.is_empty()).collect()
+            }
+        };
+        let forwarded = Message::Mad(addressed.clone());
+        addressees.iter().for_each(|client| _ = client.tell(&forwarded, None));
+        if !addressees.is_empty() {
+            return;
+        }
+        let now = os::now();
+        let may_come = matches!(addressee, Addressee::Listeners(_)) || now < self.recovering_until;
+        if may_come && now < give_up && self.held.len() < MAX_HELD {
+            self.held.push((give_up, addressed));
+        } else if let Some(answer) = cm::answer_for_nobody(mad.transaction_id(), &message) {
+            self.send(&AddressedMad { mad: *answer.bytes(), ..addressed });
+        }
+    }
+
+    fn say_exit_mads(&mut self) {
+        let now = os::now();
+        for _ in 0..EXIT_MADS_PER_TICK {
+            let Some((_, said, addressed)) = self.exit_mads.pop_front_if(|(due, ..)| *due <= now)
+            else {
+                break;
+            };
+            self.send(&addressed);
+            if said + 1 < EXIT_MAD_REPEATS {
+                self.exit_mads.push_back((now + EXIT_MAD_INTERVAL, said + 1, addressed));
+            }
+        }
+    }
+
+    fn send(&mut self, addressed: &AddressedMad) {
+        if let Ok(path) =
+            self.senders.path(addressed.local, addressed.local.scope, addressed.remote, Qpn::GSI)
+        {
+            self.batch.send_mad(&path, None, &addressed.mad);
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Datagrams that arrive together, cut back into packets and checked.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsFd;
+
+use softverbs_proto::verbs::Discard;
+use softverbs_wire::roce::{Envelope, icrc};
+use softverbs_wire::{Gid, Qpn};
+
+use super::socket::{Binding, ControlBuffer, ControlMessage, Direction, empty_message, transfer};
+
+const DATAGRAMS: usize = 8;
+/// The kernel may join packets up to this size.
+const DATAGRAM_BYTES: usize = 1 << 16;
+/// A BTH and an ICRC.
+const MIN_PACKET: usize = 12 + icrc::LEN;
+
+/// One packet as it came.
+#[derive(Clone, Copy)]
+pub struct InboundPacket<'a> {
+    pub envelope: Envelope,
+    pub datagram: &'a [u8],
+    /// The datagram without its ICRC, if that is right.
+    pub packet: Result<&'a [u8], Discard>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Received {
+    envelope: Envelope,
+    len: usize,
+    packet_len: usize,
+}
+
+pub struct InboundBatch {
+    bytes: Box<[u8]>,
+    received: [Received; DATAGRAMS],
+    count: usize,
+    /// The IPv4 identification of the last packet, from which the next is guessed.
+    identification: u16,
+    icrc: icrc::Flow,
+}
+
+impl InboundBatch {
+    pub fn new() -> Self {
+        let bytes = vec![0; DATAGRAMS * DATAGRAM_BYTES].into();
+        let (received, icrc) = Default::default();
+        Self { bytes, received, count: 0, identification: 0, icrc }
+    }
+
+    /// Replaces the contents with what waits at `socket`, and returns whether there was anything.
+    #[inline]
+    pub fn fill(&mut self, socket: impl AsFd, here: &Binding) -> bool {
+        let mut names = [[0_u8; size_of::<libc::sockaddr_in6>()]; DATAGRAMS];
+        let mut controls = [ControlBuffer::default(); DATAGRAMS];
+        let start = self.bytes.as_mut_ptr();
+        let mut iovecs: [_; DATAGRAMS] = std::array::from_fn(|i| libc::iovec {
+            iov_base: start.wrapping_add(i * DATAGRAM_BYTES).cast(),
+            iov_len: DATAGRAM_BYTES,
+        });
+        let mut messages = [empty_message(); DATAGRAMS];
+        for (((message, name), control), iovec) in
+            messages.iter_mut().zip(&mut names).zip(&mut controls).zip(&mut iovecs)
+        {
+            let header = &mut message.msg_hdr;
+            (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), name.len() as _);
+            (header.msg_iov, header.msg_iovlen) = (iovec, 1);
+            (header.msg_control, header.msg_controllen) =
+                (std::ptr::from_mut(control).cast(), size_of::<ControlBuffer>());
+        }
+        // After a pause one packet is the likely case, and asking for more would cost it a second look.
+        let wanted = if self.count == 0 { 1 } else { DATAGRAMS };
+        // SAFETY: the names, control buffers and disjoint ranges of `self.bytes` outlive the call.
+        self.count =
+            unsafe { transfer(socket, Direction::Receive, &mut messages[..wanted]) }.unwrap_or(0);
+        for i in 0..self.count {
+            let used = messages[i].msg_hdr.msg_controllen.div_ceil(size_of::<ControlMessage>());
+            self.received[i] =
+                describe(here, &names[i], &controls[i].0[..used], messages[i].msg_len as usize);
+        }
+        self.count > 0
+    }
+
+    #[inline]
+    pub fn arrivals(&mut self) -> InboundPackets<'_> {
+        let (envelope, packet) = (Envelope::default(), Err(Discard::Malformed));
+        InboundPackets {
+            received: &self.received[..self.count],
+            bytes: &self.bytes,
+            start: 0,
+            last: &mut self.identification,
+            icrc: &mut self.icrc,
+            current: InboundPacket { envelope, datagram: &[], packet },
+        }
+    }
+}
+
+/// The packets of an [`InboundBatch`]. The fast path reads each in place: moving a value that was just
+/// written field by field stalls the processor.
+pub struct InboundPackets<'a> {
+    received: &'a [Received],
+    bytes: &'a [u8],
+    /// Where the next packet begins in the first datagram.
+    start: usize,
+    last: &'a mut u16,
+    icrc: &'a mut icrc::Flow,
+    pub current: InboundPacket<'a>,
+}
+
+impl InboundPackets<'_> {
+    /// Makes the next packet the current one, if there is one.
+    #[inline]
+    pub fn advance(&mut self) -> bool {
+        let Some((received, later)) = self.received.split_first() else { return false };
+        let (InboundPacket { envelope, datagram, packet }, start) = (&mut self.current, self.start);
+        if start == 0 {
+            *envelope = received.envelope;
+        }
+        // An empty datagram is a packet too, to be counted.
+        self.start = received.len.min(start + received.packet_len.max(1));
+        *datagram = &self.bytes[start..self.start];
+        if self.start == received.len {
+            (self.received, self.bytes, self.start) = (later, &self.bytes[DATAGRAM_BYTES..], 0);
+        }
+        // Our own packets count from 0 in each run, and other senders' just count.
+        envelope.identification =
+            if start == 0 && *self.last < 64 { 0 } else { self.last.wrapping_add(1) };
+        *packet = match datagram.len() {
+            ..MIN_PACKET => Err(Discard::Malformed),
+            _ => self.icrc.verify(envelope, datagram).ok_or(Discard::BadIcrc),
+        };
+        *self.last = envelope.identification;
+        true
+    }
+}
+
+impl<'a> Iterator for InboundPackets<'a> {
+    type Item = InboundPacket<'a>;
+
+    fn next(&mut self) -> Option<InboundPacket<'a>> {
+        self.advance().then_some(self.current)
+    }
+}
+
+impl InboundPacket<'_> {
+    /// The QP that it is for, if it is intact. This costs less than parsing.
+    #[inline]
+    pub fn dest_qp(&self) -> Option<Qpn> {
+        let &[_, _, _, _, _, high, middle, low] = self.packet.ok()?.first_chunk()?;
+        Some(Qpn::new(u32::from_be_bytes([0, high, middle, low])))
+    }
+}
+
+/// `name` is a `sockaddr_in` or a `sockaddr_in6`, as `here` implies.
+fn describe(here: &Binding, name: &[u8; 28], control: &[ControlMessage], len: usize) -> Received {
+    let source = match here.gid.ip() {
+        IpAddr::V4(_) => IpAddr::V4(Ipv4Addr::new(name[4], name[5], name[6], name[7])).into(),
+        IpAddr::V6(_) => Gid(std::array::from_fn(|i| name[8 + i])),
+    };
+    let mut envelope = Envelope {
+        source,
+        destination: here.gid,
+        source_port: u16::from_be_bytes([name[2], name[3]]),
+        destination_port: here.port,
+        ..Envelope::default()
+    };
+    let mut packet_len = len;
+    for message in control {
+        match (message.level, message.kind) {
+            (libc::SOL_UDP, libc::UDP_GRO) => packet_len = message.value() as usize,
+            (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
+                envelope.hop_limit = message.value() as u8
+            }
+            (libc::SOL_IP, libc::IP_TOS) | (libc::SOL_IPV6, libc::IPV6_TCLASS) => {
+                envelope.traffic_class = message.value() as u8
+            }
+            _ => {}
+        }
+    }
+    Received { envelope, len, packet_len }
+}

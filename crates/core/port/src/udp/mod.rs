@@ -1,0 +1,18 @@
+//! RoCEv2 packets in unprivileged UDP sockets.
+//!
+//! All of an address's traffic arrives on one port, which the [keeper](crate::keeper) shares out
+//! so that each process has a socket that receives exactly its own QPs' packets. Packets leave
+//! through other sockets, in batches.
+
+mod inbound;
+mod outbound;
+mod path;
+mod pending;
+mod socket;
+
+pub use inbound::{InboundBatch, InboundPacket, InboundPackets};
+pub use outbound::OutboundBatch;
+pub use path::{Path, Senders};
+pub use pending::PendingResponses;
+pub(crate) use socket::set_option;
+pub use socket::{BUFFER_BYTES, Binding};

@@ -1,0 +1,97 @@
+//! The sockets through which packets leave.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use rustix::net::sockopt;
+use softverbs_os::{Fd, lock};
+use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope};
+use softverbs_wire::{Gid, Qpn};
+
+use super::socket::Binding;
+
+pub(super) struct Sender {
+    pub socket: Fd,
+    port: u16,
+    /// Whether the kernel segments for this socket.
+    pub segments: AtomicBool,
+    /// Set once it has been readied for multicast.
+    multicast: OnceLock<rustix::io::Result<()>>,
+}
+
+/// All that is needed to send to one QP.
+#[derive(Clone)]
+pub struct Path {
+    pub(super) sender: Arc<Sender>,
+    pub(super) destination: SocketAddr,
+    pub envelope: Envelope,
+}
+
+impl PartialEq for Path {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.sender, &other.sender) && self.envelope == other.envelope
+    }
+}
+
+impl Path {
+    /// Has the socket send multicast by the interface `ifindex` alone, and to this host too if `loops`.
+    pub fn enable_multicast(&self, ifindex: u32, loops: bool) -> rustix::io::Result<()> {
+        let socket = &self.sender.socket;
+        *self.sender.multicast.get_or_init(|| match self.envelope.source.ip() {
+            IpAddr::V4(ip) => {
+                let any = Ipv4Addr::UNSPECIFIED;
+                sockopt::set_ip_multicast_if_with_ifindex(socket, &any, &ip, ifindex)?;
+                sockopt::set_ip_multicast_loop(socket, loops)
+            }
+            IpAddr::V6(_) => {
+                sockopt::set_ipv6_multicast_if(socket, ifindex)?;
+                sockopt::set_ipv6_multicast_loop(socket, loops)
+            }
+        })
+    }
+}
+
+/// A sending socket for each source address and each top byte of a destination QP number. A
+/// receiving kernel joins packets of one source port, and delivers them to one process.
+#[derive(Default)]
+pub struct Senders(Mutex<HashMap<(Binding, u8), Arc<Sender>>>);
+
+impl Senders {
+    /// `ifindex` is the interface that a link-local `destination` is on.
+    pub fn path(
+        &self,
+        from: Binding,
+        ifindex: u32,
+        destination: Gid,
+        qpn: Qpn,
+    ) -> io::Result<Path> {
+        let mut senders = lock(&self.0);
+        let key = (from, (qpn.get() >> 16) as u8);
+        let sender = match senders.get(&key) {
+            Some(sender) => Arc::clone(sender),
+            None => {
+                let (socket, port, segments) = from.sender()?;
+                let sender = Arc::new(Sender {
+                    socket,
+                    port,
+                    segments: segments.into(),
+                    multicast: OnceLock::new(),
+                });
+                Arc::clone(senders.entry(key).or_insert(sender))
+            }
+        };
+        let envelope = Envelope {
+            source: from.gid,
+            destination,
+            source_port: sender.port,
+            destination_port: from.port,
+            hop_limit: DEFAULT_HOP_LIMIT,
+            ..Envelope::default()
+        };
+        Ok(Path { sender, destination: from.peer(destination, ifindex), envelope })
+    }
+}

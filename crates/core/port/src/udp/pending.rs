@@ -1,0 +1,76 @@
+//! The [responses](crate::pending) that a process owes on the wire, which its keeper sends if it
+//! ends first.
+
+use std::convert::Infallible;
+use std::io;
+
+use softverbs_os::Fd;
+use softverbs_os::mapping::Mapping;
+use softverbs_wire::Gid;
+use zerocopy::{FromBytes, IntoBytes, transmute};
+
+use super::outbound::OutboundBatch;
+use super::path::{Path, Senders};
+use super::socket::Binding;
+use crate::pending::{Response, Table};
+
+const PATH_WORDS: usize = size_of::<StoredPath>() / size_of::<u64>();
+
+/// A QP holds entries while a thread is answering it, or while its ACK is put off or delayed.
+type WireTable = Table<1023, PATH_WORDS>;
+
+/// What the keeper needs in order to send as the QP would have.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct StoredPath {
+    source: [u8; 16],
+    destination: [u8; 16],
+    /// The interface, if either address is link-local.
+    scope: u32,
+    port: u16,
+    traffic_class: u8,
+    hop_limit: u8,
+}
+
+impl Path {
+    #[inline]
+    pub fn to_words(&self, scope: u32) -> [u64; PATH_WORDS] {
+        transmute!(StoredPath {
+            source: self.envelope.source.0,
+            destination: self.envelope.destination.0,
+            scope,
+            port: self.envelope.destination_port,
+            traffic_class: self.envelope.traffic_class,
+            hop_limit: self.envelope.hop_limit,
+        })
+    }
+}
+
+pub struct PendingResponses {
+    pub table: Mapping<WireTable>,
+    /// Kept for the next keeper.
+    pub file: Fd,
+}
+
+impl PendingResponses {
+    pub fn new() -> io::Result<Self> {
+        Mapping::shared("softverbs-responses").map(|(table, file)| Self { table, file })
+    }
+
+    /// For the keeper: sends what a client that has ended has left in its `file`. Each goes once,
+    /// since a late copy could meet a QP that has been connected anew.
+    pub fn send_left(file: &Fd, senders: &Senders, batch: &mut OutboundBatch) {
+        let Ok(table) = Mapping::<WireTable>::of_peer(file, true) else { return };
+        for Response { header, path, .. } in table.drain() {
+            let stored: StoredPath = transmute!(path);
+            let from = Binding::on_interface(Gid(stored.source), stored.scope, stored.port);
+            let to = Gid(stored.destination);
+            if let Ok(mut path) = senders.path(from, stored.scope, to, header.dest_qp) {
+                path.envelope.traffic_class = stored.traffic_class;
+                path.envelope.hop_limit = stored.hop_limit;
+                let Ok(()) = batch.push((&path, None), &header, 0, |_| Ok::<(), Infallible>(()));
+                batch.flush(&path);
+            }
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Saying why things fail (`--explain`), and reporting what adapters may punish (`--strict`).
+//!
+//! Causes are always recorded, since that happens only on the way to a failure. The options decide
+//! what is printed.
+
+mod leaks;
+mod print;
+mod trace;
+
+pub use leaks::{Tracked, UnackedEvents};
+pub use print::{
+    FINDINGS_STATUS, enable, enable_from_env, explain, failed_call, finding, is_explaining,
+    is_strict, kind_of, prepare_file, warning,
+};
+pub use softverbs_proto::explain::*;
+pub use trace::Trace;

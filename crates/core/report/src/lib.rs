@@ -1,0 +1,8 @@
+//! What a device tells its user: the errors of calls, its counters, and explanations.
+
+mod counters;
+mod error;
+pub mod explain;
+
+pub use counters::{Carrier, Counters, CountersFile, Meter, Traffic};
+pub use error::{Error, Result, check_epoch, within};
