@@ -33,7 +33,7 @@ const YIELD_INTERVAL: Duration = Duration::from_millis(1);
 const YIELDS_BEFORE_SLEEP: u32 = 1000;
 const YIELD_SLEEP: Duration = Duration::from_micros(50);
 
-/// The account of a thread of ours that has a real-time priority.
+/// How much processor time a thread of ours may still use at its real-time priority.
 #[derive(Clone, Copy)]
 struct Budget {
     priority: i32,

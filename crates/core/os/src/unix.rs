@@ -21,7 +21,8 @@ const BACKLOG: i32 = 4096;
 pub const MAX_FDS: usize = 16;
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
-/// Who was at the other end when it connected or listened. The pid is 0 if that process is outside our pid namespace.
+/// Who was at the other end when it connected or listened. The pid is 0 if that process is outside
+/// our pid namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credentials {
     pub pid: i32,

@@ -33,20 +33,21 @@
 #![deny(missing_docs)]
 
 mod keeper;
-mod message;
+mod options;
+mod program_memory;
 mod rdma;
-mod reach;
 mod report;
-mod session;
 mod shared;
 mod socket;
 #[doc(hidden)]
 pub mod wire;
 
-pub use message::{Datagram, Message, Notification, Received, Status};
-pub use rdma::{Atomic, Cookie, Key, KeyUse, Memory, Operation, Span};
+pub use options::{Buffer, Flag, Transport};
+pub use rdma::{Atomic, Cookie, Span, Status};
 pub use report::{ConnectionReport, Counters, LinkState, Report, SocketReport};
-pub use socket::{Buffer, Flag, Socket, Transport};
+pub use socket::{
+    Datagram, Key, KeyUse, Memory, Message, Notification, Operation, Received, Socket,
+};
 
 /// The most bytes in a message, and in a Read or a Write.
 pub const MAX_MESSAGE: usize = 1 << 20;

@@ -266,7 +266,7 @@ pub type Version = (u8, u8);
 
 /// The private data of a connection request, and of its reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Greeting {
+pub struct PrivateData {
     pub version: Version,
     /// The minor versions of major version 4 that its sender has.
     pub minors: u16,
@@ -277,7 +277,7 @@ pub struct Greeting {
 /// What follows the two addresses.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RawGreeting {
+struct RawPrivateData {
     major: u8,
     minor: u8,
     minors: U16,
@@ -288,7 +288,7 @@ struct RawGreeting {
     credits: U32,
 }
 
-impl Greeting {
+impl PrivateData {
     const MINORS: u16 = 0b11;
     /// Linux tries again only after a rejection that says this.
     pub const REFUSAL: [u8; 4] = 1_i32.to_ne_bytes();
@@ -301,7 +301,7 @@ impl Greeting {
 
     pub fn parse(bytes: &[u8], is_ipv6: bool) -> Option<Self> {
         let (raw, _) =
-            RawGreeting::read_from_prefix(bytes.get(if is_ipv6 { 32 } else { 8 }..)?).ok()?;
+            RawPrivateData::read_from_prefix(bytes.get(if is_ipv6 { 32 } else { 8 }..)?).ok()?;
         Some(Self {
             version: (raw.major, raw.minor),
             minors: raw.minors.get(),
@@ -324,7 +324,7 @@ impl Greeting {
             IpAddr::V4(address) => address.octets().to_vec(),
             IpAddr::V6(address) => address.octets().to_vec(),
         };
-        let raw = RawGreeting {
+        let raw = RawPrivateData {
             major: self.version.0,
             minor: self.version.1,
             minors: self.minors.into(),
@@ -343,7 +343,7 @@ pub fn fuzz(bytes: &[u8]) {
         assert_eq!(Header::parse(&header.to_bytes()), Ok((header, &[][..])));
     }
     for is_ipv6 in [false, true] {
-        Greeting::parse(bytes, is_ipv6).and_then(|greeting| greeting.common_version());
+        PrivateData::parse(bytes, is_ipv6).and_then(|private| private.common_version());
     }
     let piece = bytes.last().map_or(1, |&byte| usize::from(byte) + 1);
     let mut fragments = Fragments::default();

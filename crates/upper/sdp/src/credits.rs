@@ -19,7 +19,7 @@ pub struct Credits {
     /// Our receives that are posted, and how many there are in all.
     pub posted: u16,
     buffers: u16,
-    /// What each side may still send, by the other's last word.
+    /// The credits that each side has, according to the other's last header.
     ours: u16,
     theirs: u16,
     reserve: u16,

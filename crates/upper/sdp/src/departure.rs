@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 
 use softverbs_os::random;
 
-use crate::driver::{Driver, FLUSH_PATIENCE, Face};
+use crate::context::StackContext;
+use crate::driver::{Driver, FLUSH_TIMEOUT, FdMode};
 use crate::listener::Listening;
-use crate::parts::Parts;
 use crate::reactor::Watcher;
 use crate::successor::Successor;
 use crate::wire::Redirect;
 
-/// How often the streams that are being redirected are looked at.
-const LOOK: Duration = Duration::from_micros(200);
+/// How often the streams that are being redirected are polled.
+const REDIRECT_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 static STEPS: AtomicU64 = AtomicU64::new(0);
 
@@ -30,50 +30,51 @@ pub fn departure_steps() -> u64 {
 
 /// Waits until the peers have all that was written to closed streams. It gives up after a while
 /// on a peer that does not answer, but only if what is left can do without this process.
-pub(crate) fn deliver(parts: &Parts) {
-    let (watchers, deadline) = (parts.reactor.watchers(), Instant::now() + FLUSH_PATIENCE);
+pub(crate) fn deliver(context: &StackContext) {
+    let (watchers, deadline) = (context.reactor.watchers(), Instant::now() + FLUSH_TIMEOUT);
     // All are started before any is waited for.
     watchers.iter().for_each(|watcher| _ = watcher.flush(Instant::now()));
     for watcher in watchers {
         let mut deadline = deadline;
         while watcher.flush(deadline) {
             STEPS.fetch_add(1, Relaxed);
-            deadline = Instant::now() + FLUSH_PATIENCE;
+            deadline = Instant::now() + FLUSH_TIMEOUT;
         }
     }
 }
 
-fn all<T: Watcher>(parts: &Parts) -> impl Iterator<Item = Arc<T>> {
+fn all<T: Watcher>(context: &StackContext) -> impl Iterator<Item = Arc<T>> {
     let is_one =
         |watcher: Arc<dyn Watcher>| (watcher as Arc<dyn Any + Send + Sync>).downcast().ok();
-    parts.reactor.watchers().into_iter().filter_map(is_one)
+    context.reactor.watchers().into_iter().filter_map(is_one)
 }
 
-fn streams_in_use(parts: &Parts) -> Vec<Arc<Driver>> {
+fn streams_in_use(context: &StackContext) -> Vec<Arc<Driver>> {
     let is_in_use = |driver: &Arc<Driver>| {
         driver.lock().is_ok_and(|mut state| {
             driver.leave(&mut state);
-            matches!(&state.face, Face::Relay(relay) if !relay.is_gone)
+            matches!(&state.mode, FdMode::Relay(relay) if !relay.is_gone)
         })
     };
-    all::<Driver>(parts).filter(is_in_use).collect()
+    all::<Driver>(context).filter(is_in_use).collect()
 }
 
 pub(crate) fn hand_over(
-    parts: &Parts,
+    context: &StackContext,
     start: impl FnOnce() -> io::Result<Successor>,
 ) -> io::Result<()> {
-    let listeners: Vec<_> = all::<Listening>(parts).filter(|it| it.is_in_use_elsewhere()).collect();
-    if listeners.is_empty() && streams_in_use(parts).is_empty() {
+    let listeners: Vec<_> =
+        all::<Listening>(context).filter(|it| it.is_in_use_elsewhere()).collect();
+    if listeners.is_empty() && streams_in_use(context).is_empty() {
         return Ok(());
     }
     let successor = start()?;
-    successor.open(parts.domain.device().name())?;
+    successor.open(context.domain.device().name())?;
     for listener in listeners {
         STEPS.fetch_add(1, Relaxed);
         listener.depart(&successor);
     }
-    let (mut ports, mut leaving) = (HashMap::new(), streams_in_use(parts));
+    let (mut ports, mut leaving) = (HashMap::new(), streams_in_use(context));
     leaving.retain(|driver| {
         let Ok(mut state) = driver.lock() else { return false };
         let Some((mut local, _)) = state.connection.addresses else { return false };
@@ -84,15 +85,15 @@ pub(crate) fn hand_over(
         port.is_some()
     });
     // Each is passed on as soon as it is ready, since its peer may be another of these.
-    let mut deadline = Instant::now() + FLUSH_PATIENCE;
+    let mut deadline = Instant::now() + FLUSH_TIMEOUT;
     while !leaving.is_empty() {
         let (before, is_late) = (leaving.len(), Instant::now() >= deadline);
         leaving.retain(|driver| !pass_on(driver, &successor, is_late));
         STEPS.fetch_add(1, Relaxed);
         if leaving.len() < before || is_late {
-            deadline = Instant::now() + FLUSH_PATIENCE;
+            deadline = Instant::now() + FLUSH_TIMEOUT;
         } else {
-            std::thread::sleep(LOOK);
+            std::thread::sleep(REDIRECT_POLL_INTERVAL);
         }
     }
     Ok(())
@@ -102,8 +103,8 @@ pub(crate) fn hand_over(
 /// is stopped, for as long as that lives.
 fn pass_on(driver: &Driver, successor: &Successor, is_late: bool) -> bool {
     let Ok(mut state) = driver.lock() else { return true };
-    let Face::Relay(relay) = &state.face else { return true };
-    let Some(remains) = state.connection.remains() else {
+    let FdMode::Relay(relay) = &state.mode else { return true };
+    let Some(handoff) = state.connection.handoff() else {
         if is_late {
             state.connection.probe();
             driver.leave(&mut state);
@@ -113,9 +114,9 @@ fn pass_on(driver: &Driver, successor: &Successor, is_late: bool) -> bool {
     let far = relay.far.duplicate();
     let input = state.connection.unread();
     // After a failure, the peer finds no successor and the descriptor has lost its other end.
-    let _ = far.and_then(|far| successor.take_stream(remains, input, far.as_fd()));
+    let _ = far.and_then(|far| successor.take_stream(handoff, input, far.as_fd()));
     state.connection.depart();
-    state.face = Face::None;
+    state.mode = FdMode::None;
     driver.leave(&mut state);
     true
 }

@@ -26,6 +26,7 @@
 #![deny(missing_docs)]
 
 mod connection;
+mod context;
 mod credits;
 mod departure;
 mod driver;
@@ -33,7 +34,6 @@ mod link;
 mod listener;
 mod name;
 mod options;
-mod parts;
 mod reactor;
 mod relay;
 mod rules;
@@ -50,7 +50,6 @@ pub use options::Options;
 pub use relay::reset_on_close;
 pub use rules::{Role, RuleError, Rules};
 pub use signals::HeldSignals;
-pub use softverbs_os::readiness::SpillableFd;
 pub use stack::{Socket, Stack, WeakStack};
 pub use stream::{Manner, Stream, is_shared};
 pub use successor::{Successor, succeed};

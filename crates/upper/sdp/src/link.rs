@@ -13,7 +13,7 @@ use crate::wire::{HEADER_LEN, Message, SRC_AVAIL_LEN, Terms, Violation};
 
 /// These bound what a write can leave behind while the peer does not read.
 const SEND_BUFFERS: usize = 16;
-/// Those, and room for messages without payload and for a Read.
+/// The send queue holds the send buffers, messages without payload, and one Read.
 const SEND_DEPTH: usize = 48;
 
 /// Why a connection has ended, or was never made.
@@ -62,7 +62,7 @@ impl From<softverbs::PostError> for Failure {
 }
 
 /// Once this is dropped, the device touches none of the connection's memory, and the peer is told.
-pub struct Link {
+pub struct StreamLink {
     pub qp: QueuePair,
     pub completions: CompletionQueue,
     pub credits: Credits,
@@ -74,7 +74,7 @@ pub struct Link {
     pub bytes_in_flight: usize,
 }
 
-impl Link {
+impl StreamLink {
     pub fn new(domain: &ProtectionDomain, terms: Terms, waker: Waker) -> softverbs::Result<Self> {
         let (sends, receives) = (SEND_DEPTH as u32, u32::from(terms.buffers));
         let completions = domain.device().create_waking_queue(sends + receives, waker)?;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,47 +12,44 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use softverbs::{ConnectRequest, RejectReason};
 use softverbs_os::readiness::ReadinessFd;
-use softverbs_os::{Fd, lock};
+use softverbs_os::{Fd, lock, unix};
 
+use crate::context::StackContext;
 use crate::driver::{Driver, Handshake};
 use crate::name::Description;
-use crate::parts::Parts;
-use crate::reactor::{Occasion, Token, Watcher};
-use crate::relay::shown;
+use crate::reactor::{Token, Wakeup, Watcher};
+use crate::relay::poll_state;
 use crate::stream::shared;
 use crate::wire::Terms;
 use crate::{Options, Socket, Stack, Stream, Successor};
 
 /// How long sharing waits for the reactor, and departing for the handshakes under way.
-const TIMEOUT: Duration = Duration::from_secs(5);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 /// How soon a shared listener tries again after it has lacked descriptors.
-const RETRY: Duration = Duration::from_millis(50);
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 const SHARED_EVENTS: EventFlags = EventFlags::OUT.union(EventFlags::RDHUP);
 
 /// A shared listener sends each connection's two addresses as text, padded to this length.
 const RECORD_LEN: usize = 128;
 
 /// How connections reach the program.
-enum Queue {
+enum AcceptQueue {
     /// It has bound the port, and does not listen yet.
     Shut,
-    ReadinessFd,
+    Readiness,
     /// As descriptors, through this socket.
     Shared(Fd),
 }
 
-struct State {
+struct ListenState {
     /// Gone once it is closed.
     requests: Option<softverbs::Listener>,
-    queue: Queue,
-    /// It outlasts [`Queue::ReadinessFd`], because the descriptor may have yet to be refreshed.
-    beacon: Option<ReadinessFd>,
+    queue: AcceptQueue,
+    /// It outlasts [`AcceptQueue::Readiness`], because the descriptor may have yet to be refreshed.
+    readiness: Option<ReadinessFd>,
     is_shared: bool,
     options: Options,
     connecting: Vec<Arc<Driver>>,
@@ -60,10 +57,10 @@ struct State {
 }
 
 pub(crate) struct Listening {
-    state: Mutex<State>,
+    state: Mutex<ListenState>,
     changed: Condvar,
     address: SocketAddr,
-    parts: Arc<Parts>,
+    context: Arc<StackContext>,
     token: Token,
 }
 
@@ -80,26 +77,28 @@ impl Listener {
         address: SocketAddr,
         shared: Option<(Fd, &Options)>,
     ) -> io::Result<Self> {
-        let (parts, token) = (stack.parts().clone(), stack.parts().reactor.token());
-        parts.reactor.watch(token, &requests, EventFlags::IN)?;
+        let (context, token) = (stack.context().clone(), stack.context().reactor.token());
+        context.reactor.watch(token, &requests, EventFlags::IN)?;
         let (requests, is_shared) = (Some(requests), shared.is_some());
         let (queue, options) = match shared {
             Some((far, options)) => {
-                parts.reactor.watch(token, &far, SHARED_EVENTS)?;
-                (Queue::Shared(far), options.clone())
+                context.reactor.watch(token, &far, SHARED_EVENTS)?;
+                (AcceptQueue::Shared(far), options.clone())
             }
-            None => (Queue::Shut, Options::new()),
+            None => (AcceptQueue::Shut, Options::new()),
         };
-        let (connecting, ready, beacon, changed) = Default::default();
-        let state = State { requests, queue, beacon, is_shared, options, connecting, ready };
-        let listening = Arc::new(Listening { state: state.into(), changed, address, parts, token });
-        listening.parts.reactor.add(token, listening.clone());
-        listening.parts.reactor.set_busy(token, true);
-        listening.react(Occasion::Time);
+        let (connecting, ready, readiness, changed) = Default::default();
+        let state =
+            ListenState { requests, queue, readiness, is_shared, options, connecting, ready };
+        let listening =
+            Arc::new(Listening { state: state.into(), changed, address, context, token });
+        listening.context.reactor.add(token, listening.clone());
+        listening.context.reactor.set_busy(token, true);
+        listening.react(Wakeup::Time);
         Ok(Self { listening, stack })
     }
 
-    fn state(&self) -> io::Result<MutexGuard<'_, State>> {
+    fn state(&self) -> io::Result<MutexGuard<'_, ListenState>> {
         if self.stack.is_inherited() {
             Err(Errno::BADF.into())
         } else {
@@ -117,16 +116,18 @@ impl Listener {
     /// # Errors
     ///
     /// `InvalidInput` if it has been called before.
-    pub fn listen(&self, Socket(mut beacon): Socket, options: &Options) -> io::Result<()> {
+    pub fn listen(&self, Socket(mut readiness): Socket, options: &Options) -> io::Result<()> {
         let mut state = self.state()?;
-        if !matches!(state.queue, Queue::Shut) {
+        if !matches!(state.queue, AcceptQueue::Shut) {
             return Err(Errno::INVAL.into());
         }
-        beacon.set_writable(false);
-        let Listening { parts, token, .. } = &*self.listening;
-        beacon.far().map(|far| parts.reactor.watch_aside(*token, far, EventFlags::empty()));
-        (state.queue, state.beacon, state.options) =
-            (Queue::ReadinessFd, Some(beacon), options.clone());
+        readiness.set_writable(false);
+        let Listening { context, token, .. } = &*self.listening;
+        readiness
+            .far()
+            .map(|far| context.reactor.watch_spillable(*token, far, EventFlags::empty()));
+        (state.queue, state.readiness, state.options) =
+            (AcceptQueue::Readiness, Some(readiness), options.clone());
         Ok(())
     }
 
@@ -141,7 +142,7 @@ impl Listener {
     /// Brings a descriptor that was [taken](Socket::take_descriptor) up to date.
     pub fn refresh(&self, descriptor: BorrowedFd<'_>) {
         if let Ok(mut state) = self.state() {
-            state.beacon.iter_mut().for_each(|beacon| beacon.refresh(descriptor));
+            state.readiness.iter_mut().for_each(|readiness| readiness.refresh(descriptor));
         }
     }
 
@@ -151,7 +152,7 @@ impl Listener {
     ///
     /// If the process has none left, or the listener is shared or not listening.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
-        self.state()?.beacon()?.near().ok_or(Errno::BADF)?.try_clone_to_owned()
+        self.state()?.readiness()?.near().ok_or(Errno::BADF)?.try_clone_to_owned()
     }
 
     /// Takes the next connection, waiting for one.
@@ -160,7 +161,8 @@ impl Listener {
     ///
     /// `InvalidInput` if it is not listening.
     pub fn accept(&self) -> io::Result<Stream> {
-        let is_empty = |state: &mut State| state.ready.is_empty() && state.beacon().is_ok();
+        let is_empty =
+            |state: &mut ListenState| state.ready.is_empty() && state.readiness().is_ok();
         let woken = self.listening.changed.wait_while(self.state()?, is_empty);
         self.take(woken.unwrap_or_else(PoisonError::into_inner))
     }
@@ -174,12 +176,12 @@ impl Listener {
         self.take(self.state()?)
     }
 
-    fn take(&self, mut state: MutexGuard<'_, State>) -> io::Result<Stream> {
-        state.beacon()?;
+    fn take(&self, mut state: MutexGuard<'_, ListenState>) -> io::Result<Stream> {
+        state.readiness()?;
         let driver = state.ready.front().ok_or(Errno::AGAIN)?.clone();
         // As on TCP, a lack of descriptors leaves the connection in the queue.
-        let (beacon, mut stream) = (ReadinessFd::new()?, driver.lock()?);
-        driver.attach(&mut stream, beacon);
+        let (readiness, mut stream) = (ReadinessFd::new()?, driver.lock()?);
+        driver.attach(&mut stream, readiness);
         driver.leave(&mut stream);
         drop((stream, state.ready.pop_front()));
         self.listening.turn(&mut state);
@@ -192,11 +194,11 @@ impl Listener {
     pub fn share(&self) {
         let Ok(mut state) = self.state() else { return };
         // The caller may be the child of a `vfork`, which has our memory but not our descriptors.
-        let is_pending = |state: &mut State| matches!(state.queue, Queue::ReadinessFd);
+        let is_pending = |state: &mut ListenState| matches!(state.queue, AcceptQueue::Readiness);
         if is_pending(&mut state) {
             state.is_shared = true;
-            self.listening.parts.reactor.schedule(self.listening.token, Instant::now());
-            drop(self.listening.changed.wait_timeout_while(state, TIMEOUT, is_pending));
+            self.listening.context.reactor.schedule(self.listening.token, Instant::now());
+            drop(self.listening.changed.wait_timeout_while(state, HANDOVER_TIMEOUT, is_pending));
         }
     }
 
@@ -224,11 +226,11 @@ impl fmt::Debug for Listener {
     }
 }
 
-impl State {
-    fn beacon(&self) -> io::Result<&ReadinessFd> {
-        match (&self.queue, &self.beacon) {
+impl ListenState {
+    fn readiness(&self) -> io::Result<&ReadinessFd> {
+        match (&self.queue, &self.readiness) {
             _ if self.is_shared => Err(shared()),
-            (Queue::ReadinessFd, Some(beacon)) => Ok(beacon),
+            (AcceptQueue::Readiness, Some(readiness)) => Ok(readiness),
             _ => Err(Errno::INVAL.into()),
         }
     }
@@ -236,8 +238,8 @@ impl State {
 
 impl Listening {
     /// Hands over the connections that are made, and starts as many more as there is room for.
-    fn turn(&self, state: &mut State) {
-        let State { connecting, ready, queue, beacon, .. } = state;
+    fn turn(&self, state: &mut ListenState) {
+        let ListenState { connecting, ready, queue, readiness, .. } = state;
         let before = ready.len();
         connecting.retain(|driver| {
             let Ok(state) = driver.lock() else { return false };
@@ -251,11 +253,13 @@ impl Listening {
             }
             is_connecting
         });
-        match (&*queue, beacon) {
-            (Queue::ReadinessFd, Some(beacon)) if ready.len() > before => beacon.pulse(),
-            (Queue::ReadinessFd, Some(beacon)) => beacon.set_readable(!ready.is_empty()),
-            (Queue::Shared(far), _) => {
-                let seen = shown(far.as_fd());
+        match (&*queue, readiness) {
+            (AcceptQueue::Readiness, Some(readiness)) if ready.len() > before => {
+                readiness.signal_input()
+            }
+            (AcceptQueue::Readiness, Some(readiness)) => readiness.set_readable(!ready.is_empty()),
+            (AcceptQueue::Shared(far), _) => {
+                let seen = poll_state(far.as_fd());
                 if seen.contains(PollFlags::HUP) {
                     return self.stop(state);
                 }
@@ -274,17 +278,17 @@ impl Listening {
     }
 
     fn hand_out(&self, ready: &mut VecDeque<Arc<Driver>>, far: &Fd) {
-        while !ready.is_empty() && shown(far.as_fd()).contains(PollFlags::OUT) {
-            let Ok(beacon) = ReadinessFd::new() else {
-                return self.parts.reactor.schedule(self.token, Instant::now() + RETRY);
+        while !ready.is_empty() && poll_state(far.as_fd()).contains(PollFlags::OUT) {
+            let Ok(readiness) = ReadinessFd::new() else {
+                return self.context.reactor.schedule(self.token, Instant::now() + RETRY_INTERVAL);
             };
             if let Some(driver) = ready.pop_front() {
-                send_connection(&driver, beacon, far).unwrap_or_else(|_| driver.discard());
+                send_connection(&driver, readiness, far).unwrap_or_else(|_| driver.discard());
             }
         }
     }
 
-    fn admit_up_to(&self, state: &mut State, backlog: usize) {
+    fn admit_up_to(&self, state: &mut ListenState, backlog: usize) {
         while state.connecting.len() + state.ready.len() < backlog
             && let Some(request) = state.requests.as_ref().and_then(softverbs::Listener::poll)
         {
@@ -294,60 +298,60 @@ impl Listening {
     }
 
     /// Gives up the port, after answering every request that has come.
-    fn stop_admitting(&self, state: &mut State) {
+    fn stop_admitting(&self, state: &mut ListenState) {
         self.admit_up_to(state, usize::MAX);
         state.requests = None;
     }
 
     /// Closing would not show the end to the child of a `vfork`, which has a copy of our socket.
-    fn end_queue(&self, state: &mut State) {
-        if let Queue::Shared(far) = &state.queue {
+    fn end_queue(&self, state: &mut ListenState) {
+        if let AcceptQueue::Shared(far) = &state.queue {
             let _ = net::shutdown(far, net::Shutdown::Write);
         }
         self.stop(state);
     }
 
     /// Makes the descriptor carry the connections.
-    fn start_sharing(&self, state: &mut State) -> Option<Fd> {
-        let beacon = state.beacon.as_mut()?;
-        beacon.start_carrying(0, false);
-        beacon.end_quietly();
-        let far = beacon.take_far()?.duplicate().ok()?;
+    fn start_sharing(&self, state: &mut ListenState) -> Option<Fd> {
+        let readiness = state.readiness.as_mut()?;
+        readiness.start_carrying(0, false);
+        readiness.end_quietly();
+        let far = readiness.take_far()?.duplicate().ok()?;
         let label = state.options.label;
         Description { label, local: self.address, peer: None }.put_on(far.as_fd());
-        self.parts.reactor.watch(self.token, &far, SHARED_EVENTS).ok().and(Some(far))
+        self.context.reactor.watch(self.token, &far, SHARED_EVENTS).ok().and(Some(far))
     }
 
     /// Whether it is shared, and some process may yet accept from it.
     pub fn is_in_use_elsewhere(&self) -> bool {
         let mut state = lock(&self.state);
         self.turn(&mut state);
-        matches!(state.queue, Queue::Shared(_)) && state.requests.is_some()
+        matches!(state.queue, AcceptQueue::Shared(_)) && state.requests.is_some()
     }
 
     /// Passes the port to a successor, and queues the connections that are being made.
     pub fn depart(&self, successor: &Successor) {
         let mut state = lock(&self.state);
         self.stop_admitting(&mut state);
-        if let Queue::Shared(far) = &state.queue {
+        if let AcceptQueue::Shared(far) = &state.queue {
             // If this fails, those who accept find that the listener has gone.
             let _ = successor.take_listener(self.address, &state.options, far.as_fd());
         }
         self.turn(&mut state);
-        let is_pending = |state: &mut State| !state.connecting.is_empty();
-        let woken = self.changed.wait_timeout_while(state, TIMEOUT, is_pending);
+        let is_pending = |state: &mut ListenState| !state.connecting.is_empty();
+        let woken = self.changed.wait_timeout_while(state, HANDOVER_TIMEOUT, is_pending);
         self.stop(&mut woken.unwrap_or_else(PoisonError::into_inner).0);
     }
 
     fn admit(
         &self,
-        State { queue, options, .. }: &State,
+        ListenState { queue, options, .. }: &ListenState,
         request: ConnectRequest,
     ) -> Option<Arc<Driver>> {
         let peer = request.peer();
         let (ours, theirs) =
             (peer.local_address.ip().to_canonical(), peer.address.ip().to_canonical());
-        if matches!(queue, Queue::Shut) || (options.is_v6_only && ours.is_ipv4()) {
+        if matches!(queue, AcceptQueue::Shut) || (options.is_v6_only && ours.is_ipv4()) {
             return request.reject_because(RejectReason::NO_LISTENER, &[]).ok().and(None);
         }
         let (terms, port) = Terms::parse_hello(&peer.private_data).ok()?;
@@ -358,40 +362,40 @@ impl Listening {
         let local = SocketAddr::new(in_our_family(ours), self.address.port());
         let addresses = (local, SocketAddr::new(in_our_family(theirs), port));
         let handshake = Handshake::Accepting { terms, addresses, listener: self.token };
-        let driver = Driver::new(&self.parts, options).ok()?;
+        let driver = Driver::new(&self.context, options).ok()?;
         driver.accept(&mut *driver.lock().ok()?, handshake, request);
         Some(driver)
     }
 
-    fn stop(&self, state: &mut State) {
-        if let Some(mut beacon) =
-            state.beacon.take_if(|_| matches!(state.queue, Queue::ReadinessFd))
+    fn stop(&self, state: &mut ListenState) {
+        if let Some(mut readiness) =
+            state.readiness.take_if(|_| matches!(state.queue, AcceptQueue::Readiness))
         {
-            beacon.hang_up();
-            beacon.end_quietly();
+            readiness.hang_up();
+            readiness.end_quietly();
         }
-        (state.requests, state.queue) = (None, Queue::Shut);
+        (state.requests, state.queue) = (None, AcceptQueue::Shut);
         state.connecting.drain(..).chain(state.ready.drain(..)).for_each(|driver| driver.discard());
-        self.parts.reactor.remove(self.token);
-        self.parts.reactor.set_busy(self.token, false);
+        self.context.reactor.remove(self.token);
+        self.context.reactor.set_busy(self.token, false);
         self.changed.notify_all();
     }
 }
 
 impl Watcher for Listening {
-    fn react(&self, _: Occasion<'_>) {
+    fn react(&self, _: Wakeup<'_>) {
         let mut state = lock(&self.state);
-        if matches!(state.queue, Queue::ReadinessFd) {
-            let far = state.beacon.as_ref().and_then(ReadinessFd::far);
+        if matches!(state.queue, AcceptQueue::Readiness) {
+            let far = state.readiness.as_ref().and_then(ReadinessFd::far);
             // The program has closed it by a call that we did not see.
-            if far.is_some_and(|far| far.with(shown).contains(PollFlags::HUP)) {
+            if far.is_some_and(|far| far.with(poll_state).contains(PollFlags::HUP)) {
                 return self.stop(&mut state);
             }
             if state.is_shared {
                 let Some(far) = self.start_sharing(&mut state) else {
                     return self.stop(&mut state);
                 };
-                state.queue = Queue::Shared(far);
+                state.queue = AcceptQueue::Shared(far);
             }
         }
         self.turn(&mut state);
@@ -403,21 +407,16 @@ impl Watcher for Listening {
 }
 
 /// Sends a connection's descriptor through a shared listener's socket.
-fn send_connection(driver: &Driver, beacon: ReadinessFd, far: &Fd) -> io::Result<()> {
-    let descriptor = Fd::open(|| beacon.near().ok_or(Errno::BADF)?.try_clone_to_owned())?;
+fn send_connection(driver: &Driver, readiness: ReadinessFd, far: &Fd) -> io::Result<()> {
+    let descriptor = Fd::open(|| readiness.near().ok_or(Errno::BADF)?.try_clone_to_owned())?;
     let mut state = driver.lock()?;
     let (local, peer) = state.connection.addresses.ok_or(Errno::NOTCONN)?;
-    driver.attach(&mut state, beacon);
+    driver.attach(&mut state, readiness);
     state.is_shared = true;
     driver.leave(&mut state);
     drop(state);
     let record = format!("{:RECORD_LEN$}", format!("{local} {peer}"));
-    let (mut space, descriptors) = ([MaybeUninit::uninit(); 32], [descriptor.as_fd()]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    net::sendmsg(far, &[IoSlice::new(record.as_bytes())], &mut control, flags)?;
-    Ok(())
+    Ok(unix::send(far, record.as_bytes(), &[descriptor.as_fd()])?)
 }
 
 /// A connection from a shared listener.

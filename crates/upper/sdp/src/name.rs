@@ -25,7 +25,7 @@ struct RawAddress {
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct RawName {
-    /// A name must be free.
+    /// Makes the name unique.
     random: U64,
     label: U16,
     local: RawAddress,

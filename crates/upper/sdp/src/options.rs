@@ -1,4 +1,4 @@
-//! The terms of a stream or a listener.
+//! The options of a stream or a listener.
 
 use std::net::SocketAddr;
 use std::time::Duration;

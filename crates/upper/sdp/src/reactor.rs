@@ -21,7 +21,7 @@ const EVENTS: Token = 0;
 const WAKER: Token = 1;
 
 /// Why a watcher is called.
-pub enum Occasion<'a> {
+pub enum Wakeup<'a> {
     /// One of its descriptors has changed.
     Descriptor,
     /// Its waker has been woken.
@@ -34,7 +34,7 @@ pub enum Occasion<'a> {
 
 pub trait Watcher: std::any::Any + Send + Sync {
     /// Called on the reactor's thread, with none of the reactor's locks held.
-    fn react(&self, occasion: Occasion<'_>);
+    fn react(&self, wakeup: Wakeup<'_>);
 
     /// The stack is ending: closes whatever the program still has open.
     fn close(&self);
@@ -58,38 +58,33 @@ struct Table {
 }
 
 #[derive(Default)]
-struct Due {
+struct Pending {
     woken: Vec<Token>,
     timers: BTreeSet<(Instant, Token)>,
     is_asleep: bool,
 }
 
-/// What wakes the thread. It holds nothing of the device's, so the device may drop it anywhere.
-struct Agenda {
+/// The wake-ups and timers that are pending. It holds nothing of the device's, so the device may
+/// drop it anywhere.
+struct WakeQueue {
     waker: EventFd,
-    due: Mutex<Due>,
+    pending: Mutex<Pending>,
 }
 
-impl Agenda {
-    fn kick(&self, due: &mut Due) {
-        if std::mem::take(&mut due.is_asleep) {
-            self.waker.notify();
-        }
-    }
-
+impl WakeQueue {
     fn wake(&self, token: Token) {
-        let mut due = lock(&self.due);
-        due.woken.push(token);
-        let was_asleep = std::mem::take(&mut due.is_asleep);
+        let mut pending = lock(&self.pending);
+        pending.woken.push(token);
+        let was_asleep = std::mem::take(&mut pending.is_asleep);
         // The thread may run at once, and should not find us holding the lock.
-        drop(due);
+        drop(pending);
         if was_asleep {
             self.waker.notify();
         }
     }
 }
 
-struct TokenWaker(Arc<Agenda>, Token);
+struct TokenWaker(Arc<WakeQueue>, Token);
 
 impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
@@ -99,7 +94,7 @@ impl Wake for TokenWaker {
 
 pub struct Reactor {
     poller: Poller,
-    agenda: Arc<Agenda>,
+    wake_queue: Arc<WakeQueue>,
     events: Events,
     table: Mutex<Table>,
     next_token: AtomicU64,
@@ -114,10 +109,11 @@ impl Reactor {
         poller.add(&events, EVENTS, EventFlags::IN)?;
         poller.add_waker(&waker, WAKER)?;
         let table = Mutex::new(Table { handles: 1, ..Table::default() });
-        let agenda = Arc::new(Agenda { waker, due: Mutex::default() });
+        let wake_queue = Arc::new(WakeQueue { waker, pending: Mutex::default() });
         let (next_token, stopped, worker) =
             (AtomicU64::new(WAKER + 1), Condvar::new(), OnceLock::new());
-        let reactor = Arc::new(Self { poller, agenda, events, table, next_token, stopped, worker });
+        let reactor =
+            Arc::new(Self { poller, wake_queue, events, table, next_token, stopped, worker });
         let running = Arc::clone(&reactor);
         let worker = Worker::spawn("softverbs-sdp", move || {
             // After a bug, those who wait for the end must still see it.
@@ -138,7 +134,7 @@ impl Reactor {
     }
 
     pub fn waker(&self, token: Token) -> Waker {
-        Arc::new(TokenWaker(self.agenda.clone(), token)).into()
+        Arc::new(TokenWaker(self.wake_queue.clone(), token)).into()
     }
 
     pub fn add(&self, token: Token, watcher: Arc<dyn Watcher>) {
@@ -166,7 +162,7 @@ impl Reactor {
             table.busy.insert(token);
         } else if table.busy.remove(&token) && table.busy.is_empty() {
             table.has_become_idle = true;
-            self.agenda.wake(EVENTS);
+            self.wake_queue.wake(EVENTS);
         }
     }
 
@@ -201,25 +197,27 @@ impl Reactor {
         Ok(self.poller.add(descriptor, token, events | EventFlags::ET)?)
     }
 
-    pub fn watch_aside(
+    pub fn watch_spillable(
         &self,
         token: Token,
-        aside: &SpillableFd,
+        fd: &SpillableFd,
         events: EventFlags,
     ) -> io::Result<()> {
-        aside.watch(&self.poller, token, events | EventFlags::ET)
+        fd.watch(&self.poller, token, events | EventFlags::ET)
     }
 
     pub fn schedule(&self, token: Token, at: Instant) {
-        let mut due = lock(&self.agenda.due);
-        if due.timers.first().is_none_or(|first| at < first.0) {
-            self.agenda.kick(&mut due);
+        let mut pending = lock(&self.wake_queue.pending);
+        if pending.timers.first().is_none_or(|first| at < first.0)
+            && std::mem::take(&mut pending.is_asleep)
+        {
+            self.wake_queue.waker.notify();
         }
-        due.timers.insert((at, token));
+        pending.timers.insert((at, token));
     }
 
     pub fn unschedule(&self, token: Token, at: Instant) {
-        lock(&self.agenda.due).timers.remove(&(at, token));
+        lock(&self.wake_queue.pending).timers.remove(&(at, token));
     }
 
     pub fn watchers(&self) -> Vec<Arc<dyn Watcher>> {
@@ -229,7 +227,7 @@ impl Reactor {
     /// Ends the thread, which drops every watcher.
     pub fn stop_and_wait(&self) {
         lock(&self.table).is_stopped = true;
-        self.agenda.wake(EVENTS);
+        self.wake_queue.wake(EVENTS);
         self.worker.get().inspect(|worker| worker.join());
     }
 
@@ -247,13 +245,13 @@ impl Reactor {
         self.stopped.notify_all();
     }
 
-    fn call(&self, token: Token, occasion: Occasion<'_>) {
+    fn call(&self, token: Token, wakeup: Wakeup<'_>) {
         let watcher = lock(&self.table).watchers.get(&token).cloned();
-        watcher.inspect(|watcher| watcher.react(occasion));
+        watcher.inspect(|watcher| watcher.react(wakeup));
     }
 
     /// Returns whether the thread is to go on.
-    fn look_at_users(&self, on_idle: fn()) -> bool {
+    fn check_users(&self, on_idle: fn()) -> bool {
         let mut table = lock(&self.table);
         table.is_stopped |= table.handles == 0 && table.busy.is_empty();
         let (goes_on, is_idle) = (!table.is_stopped, std::mem::take(&mut table.has_become_idle));
@@ -266,44 +264,45 @@ impl Reactor {
 
     fn run(&self, on_idle: fn()) {
         let mut woken = Vec::new();
-        while self.look_at_users(on_idle) {
-            let mut due = lock(&self.agenda.due);
-            due.is_asleep = due.woken.is_empty();
+        while self.check_users(on_idle) {
+            let mut pending = lock(&self.wake_queue.pending);
+            pending.is_asleep = pending.woken.is_empty();
             let now = Instant::now();
-            let next = if due.is_asleep { due.timers.first().map(|it| it.0) } else { Some(now) };
-            drop(due);
+            let next =
+                if pending.is_asleep { pending.timers.first().map(|it| it.0) } else { Some(now) };
+            drop(pending);
             let left = next.map(|at| at.duration_since(now));
             let Ok(ready) = self.poller.wait(left) else { return };
             let timers = self.wake_up(&mut woken);
-            woken.drain(..).for_each(|token| self.call(token, Occasion::Woken));
+            woken.drain(..).for_each(|token| self.call(token, Wakeup::Woken));
             for token in ready {
                 match token {
                     EVENTS => self.pass_on_events(),
                     WAKER => {}
-                    token => self.call(token, Occasion::Descriptor),
+                    token => self.call(token, Wakeup::Descriptor),
                 }
             }
-            timers.into_iter().for_each(|(_, token)| self.call(token, Occasion::Time));
+            timers.into_iter().for_each(|(_, token)| self.call(token, Wakeup::Time));
         }
     }
 
     /// Takes the tokens that have been woken, and returns the timers that have run out.
     fn wake_up(&self, woken: &mut Vec<Token>) -> BTreeSet<(Instant, Token)> {
-        let mut due = lock(&self.agenda.due);
-        due.is_asleep = false;
-        std::mem::swap(woken, &mut due.woken);
-        let later = due.timers.split_off(&(Instant::now(), Token::MAX));
-        std::mem::replace(&mut due.timers, later)
+        let mut pending = lock(&self.wake_queue.pending);
+        pending.is_asleep = false;
+        std::mem::swap(woken, &mut pending.woken);
+        let later = pending.timers.split_off(&(Instant::now(), Token::MAX));
+        std::mem::replace(&mut pending.timers, later)
     }
 
     fn pass_on_events(&self) {
         while let Some(event) = self.events.poll() {
             if let Event::DeviceFailed = event {
-                self.watchers().iter().for_each(|watcher| watcher.react(Occasion::Event(&event)));
+                self.watchers().iter().for_each(|watcher| watcher.react(Wakeup::Event(&event)));
             }
             let owner =
                 event.queue_pair().and_then(|it| lock(&self.table).owners.get(&it).copied());
-            owner.inspect(|&token| self.call(token, Occasion::Event(&event)));
+            owner.inspect(|&token| self.call(token, Wakeup::Event(&event)));
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::connection::Connection;
 
 const CHUNK: usize = 64 << 10;
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
-/// What a relay must hear of.
+/// The events of the far end that wake a relay.
 pub const EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::RDHUP);
 
 pub struct Relay {
@@ -33,7 +33,7 @@ pub struct Relay {
 }
 
 /// Whether a socket has room or urgent data, and how it has hung up.
-pub fn shown(socket: BorrowedFd<'_>) -> PollFlags {
+pub fn poll_state(socket: BorrowedFd<'_>) -> PollFlags {
     ready_now(socket, PollFlags::OUT | PollFlags::PRI | PollFlags::RDHUP)
 }
 
@@ -68,7 +68,7 @@ impl Relay {
             return true;
         }
         // Before reading, so that all which the program wrote first is seen.
-        let seen = self.far.with(shown);
+        let seen = self.far.with(poll_state);
         (self.is_gone, self.has_urgent) =
             (seen.contains(PollFlags::HUP), seen.contains(PollFlags::PRI));
         let is_drained = self.pass_output(connection);
@@ -164,7 +164,7 @@ impl Relay {
             match self.far.with(send) {
                 Ok(len) => connection.consume(len),
                 // The program has shut its input, or has just gone.
-                Err(Errno::PIPE) if !self.far.with(shown).contains(PollFlags::HUP) => {
+                Err(Errno::PIPE) if !self.far.with(poll_state).contains(PollFlags::HUP) => {
                     connection.consume(bytes.len());
                 }
                 Err(_) => return,

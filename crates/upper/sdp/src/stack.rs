@@ -9,23 +9,22 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use softverbs::{ConnectOptions, Device, ProtectionDomain};
-use softverbs_engine::Epoch;
 use softverbs_os::readiness::ReadinessFd;
-use softverbs_os::{Fd, source_towards};
+use softverbs_os::{Epoch, Fd, source_towards};
 
+use crate::context::StackContext;
 use crate::driver::{Driver, Handshake};
-use crate::parts::Parts;
 use crate::{Listener, Options, Stream, Successor, departure};
 
 /// SDP on one device. Clones refer to the same one, and streams and listeners keep it alive.
 ///
 /// Dropping the last waits until the peers have all that was written to closed streams, which a
 /// peer of softverbs takes whether or not its program reads.
-pub struct Stack(Arc<Parts>);
+pub struct Stack(Arc<StackContext>);
 
 /// Leads to a [`Stack`] while that has a handle or work left.
 #[derive(Clone, Debug)]
-pub struct WeakStack(Weak<Parts>, Epoch);
+pub struct WeakStack(Weak<StackContext>, Epoch);
 
 impl WeakStack {
     /// Whether anything is left of it in this process.
@@ -35,8 +34,8 @@ impl WeakStack {
 
     /// `None` if it has ended, or belongs to a parent process.
     pub fn upgrade(&self) -> Option<Stack> {
-        let parts = (!self.1.is_inherited()).then(|| self.0.upgrade())??;
-        parts.reactor.add_handle().then(|| Stack(parts))
+        let context = (!self.1.is_inherited()).then(|| self.0.upgrade())??;
+        context.reactor.add_handle().then(|| Stack(context))
     }
 }
 
@@ -47,7 +46,7 @@ impl Stack {
     ///
     /// If the device has failed, or descriptors or threads have run out.
     pub fn new(device: Device) -> io::Result<Self> {
-        Parts::new(&device, None).map(|parts| Self(Arc::new(parts)))
+        StackContext::new(&device, None).map(|context| Self(Arc::new(context)))
     }
 
     /// One whose last handle can be dropped without waiting. Its thread goes on with the streams
@@ -58,7 +57,7 @@ impl Stack {
     ///
     /// Those of [`Self::new`].
     pub fn in_background(device: Device, on_idle: fn()) -> io::Result<Self> {
-        Parts::new(&device, Some(on_idle)).map(|parts| Self(Arc::new(parts)))
+        StackContext::new(&device, Some(on_idle)).map(|context| Self(Arc::new(context)))
     }
 
     /// A reference that does not keep it alive.
@@ -75,7 +74,7 @@ impl Stack {
         &self.0.domain
     }
 
-    pub(crate) fn parts(&self) -> &Arc<Parts> {
+    pub(crate) fn context(&self) -> &Arc<StackContext> {
         &self.0
     }
 
@@ -139,7 +138,11 @@ impl Stack {
     /// Waits until the peers' devices have all that was written, or until `deadline`.
     pub fn flush(&self, deadline: Instant) {
         if !self.is_inherited() {
-            self.parts().reactor.watchers().iter().for_each(|watcher| _ = watcher.flush(deadline));
+            self.context()
+                .reactor
+                .watchers()
+                .iter()
+                .for_each(|watcher| _ = watcher.flush(deadline));
         }
     }
 
@@ -243,7 +246,7 @@ impl Socket {
 
         let (hello, terms) = (options.terms.hello(source, to.ip()), ConnectOptions::new());
         let terms = terms.timeout(options.timeout);
-        let driver = Driver::new(stack.parts(), options)?;
+        let driver = Driver::new(stack.context(), options)?;
         let mut state = driver.lock()?;
         driver.attach(&mut state, self.0);
         let start = |qp: &softverbs::QueuePair| stack.0.request(qp, (chosen, to), &hello, terms);

@@ -14,7 +14,7 @@ use softverbs_os::lock;
 
 use crate::Stack;
 use crate::connection::Connection;
-use crate::driver::{Driver, Face, Guard, State};
+use crate::driver::{Driver, FdMode, Guard, State};
 use crate::link::Failure;
 
 /// The most that one SrcAvail offers, and that one Read places in a program's buffer.
@@ -23,7 +23,7 @@ const MAX_READ: usize = 4 << 20;
 /// A shorter buffer is not worth registering.
 const MIN_READ: usize = 64 << 10;
 /// How long an offer stands while none of it is taken. The peer may itself be writing.
-const OFFER_PATIENCE: Duration = Duration::from_millis(20);
+const OFFER_TIMEOUT: Duration = Duration::from_millis(20);
 /// How long closing waits for the data to get across, in case the process is then killed: for a
 /// caller that blocks anyway, and for one that does not.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -82,7 +82,7 @@ impl Stream {
             state.connection.pump();
         }
         if state.is_relayed() {
-            if !matches!(state.face, Face::Relay(_) | Face::None) {
+            if !matches!(state.mode, FdMode::Relay(_) | FdMode::None) {
                 self.driver.leave(&mut state);
             }
             return Err(shared());
@@ -119,7 +119,7 @@ impl Stream {
     /// If the process has none left, or the stream is shared already.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
         let state = self.driver.lock()?;
-        state.beacon.as_ref().and_then(|it| it.near()).ok_or_else(shared)?.try_clone_to_owned()
+        state.readiness.as_ref().and_then(|it| it.near()).ok_or_else(shared)?.try_clone_to_owned()
     }
 
     /// Like [`Self::descriptor`], but the stream keeps no duplicate, and closes when the last is
@@ -130,7 +130,7 @@ impl Stream {
     /// Those of that call.
     pub fn take_descriptor(&self) -> io::Result<OwnedFd> {
         let descriptor = self.descriptor()?;
-        self.driver.lock()?.beacon.iter_mut().for_each(|beacon| beacon.give_up_near());
+        self.driver.lock()?.readiness.iter_mut().for_each(|readiness| readiness.give_up_near());
         Ok(descriptor)
     }
 
@@ -229,10 +229,11 @@ impl Stream {
         let outcome = if sent > 0 { Ok(sent) } else { state.connection.write(data) };
         // A caller may take a short write to mean "full" and wait for an edge, even if there is room
         // again by the time that the call returns.
-        if let (Manner::Polling, Ok(sent), Some(beacon)) = (manner, outcome, &mut state.beacon)
+        if let (Manner::Polling, Ok(sent), Some(readiness)) =
+            (manner, outcome, &mut state.readiness)
             && sent < data.iter().map(|part| part.len()).sum()
         {
-            beacon.set_writable(false);
+            readiness.set_writable(false);
         }
         self.conclude(&mut state, manner, outcome)
     }
@@ -250,7 +251,7 @@ impl Stream {
             let has_moved = |state: &mut State| state.connection.offer_progress() != before;
             let moved;
             (state, moved) =
-                self.driver.wait(state, Some(Instant::now() + OFFER_PATIENCE), has_moved);
+                self.driver.wait(state, Some(Instant::now() + OFFER_TIMEOUT), has_moved);
             if !moved {
                 state.connection.cancel_offer();
                 state = self.driver.wait(state, None, has_moved).0;
@@ -394,7 +395,7 @@ impl Stream {
     /// `NotConnected` if the handshake is not over, or the stream has been reset.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
         let mut state = self.unshared()?;
-        state.screen();
+        state.check_bare_write();
         if state.is_relayed() {
             self.driver.leave(&mut state);
             return Err(shared());

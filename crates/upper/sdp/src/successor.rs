@@ -19,9 +19,9 @@ use softverbs::{Backend, ConnectRequest};
 use softverbs_os::readiness::SpillableFd;
 use softverbs_os::{Fd, lock};
 
-use crate::connection::{Remains, Sequel};
-use crate::driver::{Driver, FLUSH_PATIENCE, Handshake};
-use crate::reactor::{Occasion, Token, Watcher};
+use crate::connection::{Handoff, Reconnect};
+use crate::driver::{Driver, FLUSH_TIMEOUT, Handshake};
+use crate::reactor::{Token, Wakeup, Watcher};
 use crate::relay::reset_on_close;
 use crate::wire::{Redirect, Terms};
 use crate::{Options, Stack};
@@ -55,7 +55,7 @@ impl Successor {
     fn ask(&self, kind: u8, body: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<u16> {
         self.0.send(&[&[kind], body].concat(), descriptors)?;
         let mut answer = [0; 2];
-        self.0.receive(&mut answer, FLUSH_PATIENCE)?;
+        self.0.receive(&mut answer, FLUSH_TIMEOUT)?;
         Ok(Some(u16::from_be_bytes(answer)).filter(|&it| it != 0).ok_or(Errno::IO)?)
     }
 
@@ -70,7 +70,7 @@ impl Successor {
 
     pub(crate) fn take_stream<'a>(
         &self,
-        Remains { addresses: (local, peer), sequel, has_dis_conn, is_output_shut }: Remains,
+        Handoff { addresses: (local, peer), reconnect, has_dis_conn, is_output_shut }: Handoff,
         input: impl Iterator<Item = (&'a [u8], bool)>,
         far: BorrowedFd<'_>,
     ) -> io::Result<()> {
@@ -81,12 +81,12 @@ impl Successor {
                 self.ask(if is_urgent { kind::URGENT_INPUT } else { kind::INPUT }, piece, &[])?;
             }
         }
-        let sequel = match sequel {
-            Sequel::Await(token) => format!("await {token}"),
-            Sequel::Connect(Redirect { port, token }) => format!("connect {port} {token}"),
-            Sequel::None => "none".into(),
+        let reconnect = match reconnect {
+            Reconnect::Await(token) => format!("await {token}"),
+            Reconnect::Connect(Redirect { port, token }) => format!("connect {port} {token}"),
+            Reconnect::None => "none".into(),
         };
-        let text = format!("{local} {peer} {has_dis_conn} {is_output_shut} {sequel}");
+        let text = format!("{local} {peer} {has_dis_conn} {is_output_shut} {reconnect}");
         self.ask(kind::STREAM, text.as_bytes(), &[far]).map(drop)
     }
 
@@ -125,7 +125,7 @@ struct Expected {
 }
 
 impl Watcher for Rendezvous {
-    fn react(&self, _: Occasion<'_>) {
+    fn react(&self, _: Wakeup<'_>) {
         let Expected { ports, streams, early } = &mut *lock(&self.state);
         let new = ports.iter().flat_map(|port| std::iter::from_fn(|| port.poll()));
         for request in std::mem::take(early).into_iter().chain(new) {
@@ -147,7 +147,7 @@ impl Watcher for Rendezvous {
 }
 
 #[derive(Default)]
-struct Inheritance {
+struct Takeover {
     stack: Option<(Stack, Arc<Rendezvous>)>,
     input: Vec<(Vec<u8>, bool)>,
 }
@@ -156,22 +156,22 @@ fn word<T: FromStr>(words: &mut Split<'_, char>) -> io::Result<T> {
     Ok(words.next().and_then(|word| word.parse().ok()).ok_or(Errno::INVAL)?)
 }
 
-impl Inheritance {
+impl Takeover {
     fn answer(&mut self, kind: u8, body: &[u8], far: Option<Fd>) -> io::Result<u16> {
         let words = &mut str::from_utf8(body).unwrap_or_default().split(' ');
         match (kind, &self.stack, far) {
             (kind::DEVICE, None, _) => {
                 let device = Backend::Softverbs.open(&word::<String>(words)?)?;
                 let stack = Stack::in_background(device, || ())?;
-                let (reactor, state) = (&stack.parts().reactor, Mutex::default());
+                let (reactor, state) = (&stack.context().reactor, Mutex::default());
                 let rendezvous = Arc::new(Rendezvous { state, token: reactor.token() });
                 reactor.add(rendezvous.token, rendezvous.clone());
                 self.stack = Some((stack, rendezvous));
             }
             (kind::PORT, Some((stack, rendezvous)), _) => {
                 let ip = word(words)?;
-                let (requests, address) = stack.parts().claim(SocketAddr::new(ip, 0), false)?;
-                stack.parts().reactor.watch(rendezvous.token, &requests, EventFlags::IN)?;
+                let (requests, address) = stack.context().claim(SocketAddr::new(ip, 0), false)?;
+                stack.context().reactor.watch(rendezvous.token, &requests, EventFlags::IN)?;
                 lock(&rendezvous.state).ports.push(requests);
                 return Ok(address.port());
             }
@@ -196,30 +196,30 @@ fn resume(
 ) -> io::Result<()> {
     let addresses = (word(words)?, word(words)?);
     let (has_dis_conn, is_output_shut) = (word(words)?, word(words)?);
-    let sequel = match words.next() {
-        Some("await") => Sequel::Await(word(words)?),
-        Some("connect") => Sequel::Connect(Redirect { port: word(words)?, token: word(words)? }),
-        _ => Sequel::None,
+    let reconnect = match words.next() {
+        Some("await") => Reconnect::Await(word(words)?),
+        Some("connect") => Reconnect::Connect(Redirect { port: word(words)?, token: word(words)? }),
+        _ => Reconnect::None,
     };
-    let driver = Driver::new(stack.parts(), &Options::new())?;
+    let driver = Driver::new(stack.context(), &Options::new())?;
     let mut state = driver.lock()?;
     input.into_iter().for_each(|(bytes, is_urgent)| state.connection.add_input(bytes, is_urgent));
-    state.connection.inherit(Remains { addresses, sequel, has_dis_conn, is_output_shut });
+    state.connection.inherit(Handoff { addresses, reconnect, has_dis_conn, is_output_shut });
     if let Err(error) = driver.start_relay(&mut state, SpillableFd::new(far)) {
         drop(state);
         driver.discard();
         return Err(error);
     }
-    match sequel {
-        Sequel::Await(_) => driver.await_peer(&mut state),
-        Sequel::Connect(to) => driver.follow(&mut state, to),
-        Sequel::None => {}
+    match reconnect {
+        Reconnect::Await(_) => driver.await_peer(&mut state),
+        Reconnect::Connect(to) => driver.follow(&mut state, to),
+        Reconnect::None => {}
     }
     driver.leave(&mut state);
     drop(state);
-    if let Sequel::Await(token) = sequel {
+    if let Reconnect::Await(token) = reconnect {
         lock(&rendezvous.state).streams.insert(token, driver);
-        rendezvous.react(Occasion::Time);
+        rendezvous.react(Wakeup::Time);
     }
     Ok(())
 }
@@ -263,7 +263,7 @@ fn bridge(shared: &UnixStream, tcp: &TcpStream) {
 pub fn succeed(channel: &Channel) {
     // SAFETY: ignoring a signal needs no handler. A bridge's writes would raise it.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-    let (mut inheritance, mut request) = (Inheritance::default(), vec![0; 1 + MAX_INPUT]);
+    let (mut takeover, mut request) = (Takeover::default(), vec![0; 1 + MAX_INPUT]);
     std::thread::scope(|threads| {
         while let Ok((len, mut descriptors)) = channel.receive(&mut request, None) {
             let answer = match (request[0], &descriptors[..]) {
@@ -274,12 +274,12 @@ pub fn succeed(channel: &Channel) {
                         1
                     })
                 }
-                (kind, _) => inheritance.answer(kind, &request[1..len], descriptors.pop()),
+                (kind, _) => takeover.answer(kind, &request[1..len], descriptors.pop()),
             };
             let _ = channel.send(&answer.unwrap_or(0).to_be_bytes(), &[]);
         }
-        if let Some((stack, _)) = inheritance.stack.take() {
-            let reactor = stack.parts().reactor.clone();
+        if let Some((stack, _)) = takeover.stack.take() {
+            let reactor = stack.context().reactor.clone();
             drop(stack);
             reactor.wait_until_stopped();
         }

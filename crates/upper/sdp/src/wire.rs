@@ -285,12 +285,16 @@ impl Terms {
             IpAddr::V4(ip) => u128::from(ip.to_bits()).to_be_bytes(),
             IpAddr::V6(ip) => ip.octets(),
         });
-        self.greeting(mid::HELLO, &[hello.as_bytes(), addresses.as_flattened()].concat(), HELLO_LEN)
+        self.private_data(
+            mid::HELLO,
+            &[hello.as_bytes(), addresses.as_flattened()].concat(),
+            HELLO_LEN,
+        )
     }
 
     /// The private data of the reply.
     pub fn hello_ack(self) -> Vec<u8> {
-        self.greeting(mid::HELLO_ACK, self.common().as_bytes(), HELLO_ACK_LEN)
+        self.private_data(mid::HELLO_ACK, self.common().as_bytes(), HELLO_ACK_LEN)
     }
 
     fn common(self) -> RawHello {
@@ -298,7 +302,7 @@ impl Terms {
         RawHello { version: VERSION, max_adverts: 1, first_size, ..zeros }
     }
 
-    fn greeting(self, mid: u8, body: &[u8], len: usize) -> Vec<u8> {
+    fn private_data(self, mid: u8, body: &[u8], len: usize) -> Vec<u8> {
         let header = header(mid, Flow { bufs: self.buffers, ..Flow::default() }, len);
         let mut bytes = [header.as_bytes(), body].concat();
         bytes.resize(len, 0);
@@ -312,7 +316,7 @@ impl Terms {
     ///
     /// If it is malformed, of another major version, or offers too little to talk with.
     pub fn parse_hello(bytes: &[u8]) -> Result<(Self, u16), Violation> {
-        let (buffers, hello) = parse_greeting(bytes, mid::HELLO)?;
+        let (buffers, hello) = parse_private_data(bytes, mid::HELLO)?;
         Ok((Self { buffers, buffer_size: hello.local_size.get() }.checked()?, hello.port.get()))
     }
 
@@ -322,7 +326,7 @@ impl Terms {
     ///
     /// Those of [`Self::parse_hello`].
     pub fn parse_hello_ack(bytes: &[u8]) -> Result<Self, Violation> {
-        let (buffers, ack) = parse_greeting(bytes, mid::HELLO_ACK)?;
+        let (buffers, ack) = parse_private_data(bytes, mid::HELLO_ACK)?;
         Self { buffers, buffer_size: ack.first_size.get() }.checked()
     }
 
@@ -333,7 +337,7 @@ impl Terms {
     }
 }
 
-fn parse_greeting(bytes: &[u8], mid: u8) -> Result<(u16, &RawHello), Violation> {
+fn parse_private_data(bytes: &[u8], mid: u8) -> Result<(u16, &RawHello), Violation> {
     let (header, rest) = RawHeader::ref_from_prefix(bytes).or(Err(CUT_SHORT))?;
     let (hello, _) = RawHello::ref_from_prefix(rest).or(Err(CUT_SHORT))?;
     match hello {

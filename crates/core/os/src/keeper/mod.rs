@@ -20,7 +20,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Pid, getppid};
 
-use self::spawn::{Image, settle_in, spawn};
+use self::spawn::{Image, init_keeper, spawn};
 use crate::fork::Fd;
 use crate::{now, process, sleep, unix};
 
@@ -113,7 +113,7 @@ pub unsafe fn task_with(prefix: &str) -> Option<(String, OwnedFd)> {
         if is_secure() {
             libc::_exit(1);
         }
-        Some((task, settle_in()))
+        Some((task, init_keeper()))
     }
 }
 
@@ -167,9 +167,9 @@ fn preloading(library: &Path) -> Vec<(&'static str, OsString)> {
     }
 }
 
-/// Starts a keeper with `socket`, and with `variables` in its environment. A constructor of the caller's
-/// must ask [`task_with`] for `task`, and then do as `serve` does. If this fails, connections to
-/// `socket` are hung up when it is dropped.
+/// Starts a keeper with `socket`, and with `variables` in its environment. A constructor of the
+/// caller's must ask [`task_with`] for `task`, and then do as `serve` does. If this fails,
+/// connections to `socket` are hung up when it is dropped.
 pub fn launch(
     task: &str,
     socket: &Fd,

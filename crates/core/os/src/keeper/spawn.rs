@@ -43,7 +43,7 @@ const MIN_DISCARDED_BYTES: usize = 256 << 10;
 /// What the grandchild becomes.
 #[derive(Clone, Copy)]
 pub enum Image<'a> {
-    /// The first of these programs that exists, which must call [`settle_in`].
+    /// The first of these programs that exists, which must call [`init_keeper`].
     Exec { programs: &'a [&'a CStr], variables: &'a [CString] },
     /// A copy of this process, which needs no file.
     Fork(&'a dyn Fn(OwnedFd)),
@@ -96,8 +96,8 @@ fn reap(child: c_int, options: c_int) -> bool {
 fn start_staying_parent(plan: &mut Plan<'_>) -> io::Result<()> {
     /// Earlier ones, or 0, so that those that have ended do not add up.
     static PARENTS: [AtomicI32; 64] = [const { AtomicI32::new(0) }; _];
-    for place in &PARENTS {
-        let _ = place.fetch_update(Relaxed, Relaxed, |pid| {
+    for location in &PARENTS {
+        let _ = location.fetch_update(Relaxed, Relaxed, |pid| {
             (pid != 0 && reap(pid, libc::WNOHANG)).then_some(0)
         });
     }
@@ -200,7 +200,7 @@ unsafe fn start_grandchild(plan: &Plan<'_>) {
         let fds = duplicate(plan.fds);
         if libc::fork() == 0 {
             arrange_descriptors(fds);
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(settle_in())));
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(init_keeper())));
             libc::_exit(0);
         }
     }
@@ -246,8 +246,8 @@ unsafe fn arrange_descriptors(fds: [c_int; 2]) {
             libc::syscall(libc::SYS_close, fd);
             let _ = open(c"/dev/null", libc::O_RDWR) || open(c"/", libc::O_PATH);
         }
-        for (fd, place) in fds.into_iter().zip([SOCKET_FD, READY_FD]) {
-            if libc::syscall(libc::SYS_dup3, fd, place, 0) < 0 {
+        for (fd, location) in fds.into_iter().zip([SOCKET_FD, READY_FD]) {
+            if libc::syscall(libc::SYS_dup3, fd, location, 0) < 0 {
                 libc::syscall(libc::SYS_exit_group, 1);
             }
         }
@@ -258,7 +258,7 @@ unsafe fn arrange_descriptors(fds: [c_int; 2]) {
 ///
 /// # Safety
 /// Only a new keeper may call this, once, before it owns any descriptor.
-pub unsafe fn settle_in() -> OwnedFd {
+pub unsafe fn init_keeper() -> OwnedFd {
     // SAFETY: the caller's promise, and `arrange_descriptors` has left both at these numbers.
     let (socket, ready) = unsafe {
         close_from(READY_FD + 1);

@@ -1,7 +1,8 @@
 //! A real descriptor that shows `poll`, `select` and epoll the state of a socket in user space.
 //!
-//! It is the near end of a pair of Unix sockets. A byte from the far end makes it readable, and
-//! ballast that the far end has not taken makes it unwritable. Nobody else may read or write it.
+//! It is the *near* end of a pair of Unix sockets. A byte from the *far* end, a signal, makes it
+//! readable. Filler that the far end has not read makes it unwritable. Nobody else may read or
+//! write it.
 //!
 //! The near end may be the program's alone, so that a socket takes one descriptor and its closing
 //! shows at the far end. Raising a state needs only the far end. Lowering one then waits for the
@@ -26,14 +27,14 @@ pub use self::spillable::SpillableFd;
 use crate::{Fd, unix};
 
 /// Linux doubles this for the near end's send buffer, and reports room while at most a quarter of
-/// that is taken. One byte takes less, and the ballast more.
+/// that is taken. One byte takes less, and the filler more.
 const SMALL_BUFFER: usize = 4096;
-const BALLAST: usize = 2048;
+const FILLER: usize = 2048;
 /// What ends that carry data ask for. The kernel lowers it to its limit.
 const FULL_BUFFER: usize = 1 << 20;
-/// Unread pulses are cleared after this many, and no more are sent than the far end has room for.
-const STALE_PULSES: usize = 32;
-const MAX_PULSES: usize = 128;
+/// Unread signals are cleared after this many, and no more are sent than the far end has room for.
+const STALE_SIGNALS: usize = 32;
+const MAX_SIGNALS: usize = 128;
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// The descriptor and its state. A forked child keeps only the duplicates that were made of it.
@@ -45,11 +46,11 @@ pub struct ReadinessFd {
     /// Closing it is how failure is shown.
     far: Option<SpillableFd>,
     /// How many bytes at the near end are signals, and how many after those copy the last input.
-    pulses: usize,
+    signals: usize,
     copied: Option<usize>,
     is_readable: bool,
     is_writable: bool,
-    has_ballast: bool,
+    has_filler: bool,
     /// Whether it has been unwritable since the last refresh, which `EPOLLET` must get to see.
     owes_edge: bool,
     /// How the far end has been shut down.
@@ -57,7 +58,7 @@ pub struct ReadinessFd {
     /// Set when the ends start to carry data, until the near one is ready for that.
     pending_start: Option<Start>,
     is_carrying: bool,
-    has_lost_pulses: bool,
+    has_lost_signals: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -66,15 +67,15 @@ struct Start {
 }
 
 fn put(end: BorrowedFd<'_>, bytes: &[u8]) -> bool {
-    // It fails only once the beacon has hung up, and then every state shows already.
+    // It fails only after a hang-up, and then every state shows already.
     net::send(end, bytes, SEND).is_ok()
 }
 
 /// Returns whether there were that many.
 fn take(end: BorrowedFd<'_>, mut count: usize) -> bool {
-    let mut room = [0; 2 * BALLAST];
+    let mut room = [0; 2 * FILLER];
     while count > 0 {
-        match net::recv(end, &mut room[..count.min(2 * BALLAST)], RecvFlags::DONTWAIT) {
+        match net::recv(end, &mut room[..count.min(2 * FILLER)], RecvFlags::DONTWAIT) {
             Ok((len @ 1.., _)) => count -= len,
             _ => return false,
         }
@@ -95,16 +96,16 @@ impl ReadinessFd {
         Ok(Self {
             near: Some(near),
             far: Some(SpillableFd::new(far)),
-            pulses: 0,
+            signals: 0,
             copied: None,
             is_readable: false,
             is_writable: true,
-            has_ballast: false,
+            has_filler: false,
             owes_edge: false,
             shut: None,
             pending_start: None,
             is_carrying: false,
-            has_lost_pulses: false,
+            has_lost_signals: false,
         })
     }
 
@@ -126,17 +127,17 @@ impl ReadinessFd {
     /// Sets `POLLIN`. This makes no system call if nothing changes.
     pub fn set_readable(&mut self, is_readable: bool) {
         match (is_readable, std::mem::replace(&mut self.is_readable, is_readable)) {
-            (true, false) => self.pulse(),
+            (true, false) => self.signal_input(),
             (false, true) => self.refresh_own(),
             _ => {}
         }
     }
 
     /// Sets `POLLIN`, with a new edge for `EPOLLET` even if it was set.
-    pub fn pulse(&mut self) {
+    pub fn signal_input(&mut self) {
         self.is_readable = true;
-        if let Some(far) = self.far.as_ref().filter(|_| self.pulses < MAX_PULSES) {
-            self.pulses += usize::from(far.with(|far| put(far, &[0])));
+        if let Some(far) = self.far.as_ref().filter(|_| self.signals < MAX_SIGNALS) {
+            self.signals += usize::from(far.with(|far| put(far, &[0])));
             self.refresh_own();
         }
     }
@@ -147,16 +148,16 @@ impl ReadinessFd {
             return;
         }
         if is_writable {
-            self.lift_ballast();
+            self.remove_filler();
         } else {
             self.owes_edge = true;
             self.refresh_own();
         }
     }
 
-    fn lift_ballast(&mut self) {
-        if let Some(far) = self.far.as_ref().filter(|_| std::mem::take(&mut self.has_ballast)) {
-            far.with(|far| take(far, 1 + BALLAST));
+    fn remove_filler(&mut self) {
+        if let Some(far) = self.far.as_ref().filter(|_| std::mem::take(&mut self.has_filler)) {
+            far.with(|far| take(far, 1 + FILLER));
         }
     }
 
@@ -170,7 +171,7 @@ impl ReadinessFd {
     /// Does what needs the near end. This makes no system call if there is nothing to do.
     pub fn refresh(&mut self, near: BorrowedFd<'_>) {
         if let Some(Start { is_output_shut }) = self.pending_start.take() {
-            take(near, std::mem::take(&mut self.pulses));
+            take(near, std::mem::take(&mut self.signals));
             let _ = set_socket_send_buffer_size(near, FULL_BUFFER);
             if is_output_shut {
                 let _ = net::shutdown(near, Shutdown::Write);
@@ -180,26 +181,26 @@ impl ReadinessFd {
             return;
         }
         let kept = usize::from(self.is_readable);
-        if self.pulses > kept * STALE_PULSES && self.copied.is_none() {
-            self.has_lost_pulses |= !take(near, std::mem::replace(&mut self.pulses, kept) - kept);
+        if self.signals > kept * STALE_SIGNALS && self.copied.is_none() {
+            self.has_lost_signals |= !take(near, std::mem::replace(&mut self.signals, kept) - kept);
         }
-        if std::mem::take(&mut self.owes_edge) && !self.has_ballast {
+        if std::mem::take(&mut self.owes_edge) && !self.has_filler {
             // The byte that stays must come last, and alone: a buffer counts until all of it is read.
-            self.has_ballast = put(near, &[0; BALLAST]) && put(near, &[0]);
+            self.has_filler = put(near, &[0; FILLER]) && put(near, &[0]);
             if self.is_writable {
-                self.lift_ballast();
+                self.remove_filler();
             }
         }
     }
 
     /// Whether somebody has read the near end, who took signals for data.
     pub fn has_been_read(&self) -> bool {
-        self.has_lost_pulses
+        self.has_lost_signals
     }
 
     /// Whether somebody has written to the near end.
     pub fn has_been_written(&self) -> bool {
-        let own = if self.has_ballast { BALLAST + 2 } else { 1 };
+        let own = if self.has_filler { FILLER + 2 } else { 1 };
         let unread =
             |far: &SpillableFd| far.with(|far| rustix::io::ioctl_fionread(far).unwrap_or(0));
         self.far.as_ref().is_some_and(|far| unread(far) > own as u64)
@@ -222,7 +223,7 @@ impl ReadinessFd {
         let sent = |far: BorrowedFd<'_>| fits(far).then(|| net::send(far, input, SEND).ok())?;
         self.copied = if input.is_empty() { Some(0) } else { far.with(sent) };
         // Only a lack of memory cuts it short. What did arrive then counts as signals.
-        self.pulses += self.copied.take_if(|len| *len < input.len()).unwrap_or(0);
+        self.signals += self.copied.take_if(|len| *len < input.len()).unwrap_or(0);
         self.copied.is_some()
     }
 
@@ -258,7 +259,7 @@ impl ReadinessFd {
     /// Stops signalling, so that after the next refresh the near end can carry data. Of the last
     /// input, it keeps the `unread` bytes. This does not use the far end.
     pub fn start_carrying(&mut self, unread: usize, is_output_shut: bool) {
-        self.pulses += self.copied.map_or(0, |copied| copied.saturating_sub(unread));
+        self.signals += self.copied.map_or(0, |copied| copied.saturating_sub(unread));
         (self.is_carrying, self.pending_start) = (true, Some(Start { is_output_shut }));
     }
 
@@ -267,14 +268,14 @@ impl ReadinessFd {
     pub fn take_far(&mut self) -> Option<SpillableFd> {
         self.refresh_own();
         self.give_up_near();
-        self.lift_ballast();
+        self.remove_filler();
         let enlarge = |far: BorrowedFd<'_>| _ = set_socket_send_buffer_size(far, FULL_BUFFER);
         self.far.take().inspect(|far| far.with(enlarge))
     }
 
     /// Takes the far end's one byte, so that closing that end resets nothing.
     pub fn end_quietly(&mut self) {
-        self.lift_ballast();
+        self.remove_filler();
         self.far.iter().for_each(|far| _ = far.with(|far| take(far, 1)));
     }
 }
@@ -291,17 +292,17 @@ mod tests {
 
     #[test]
     fn the_two_directions_are_independent() {
-        let mut beacon = ReadinessFd::new().unwrap();
-        let shown = |beacon: &ReadinessFd| shown(beacon.near().unwrap());
-        assert_eq!(shown(&beacon), Flags::OUT);
-        (0..1000).for_each(|_| beacon.pulse());
-        assert_eq!(shown(&beacon), Flags::IN | Flags::OUT);
-        beacon.set_writable(false);
-        assert_eq!(shown(&beacon), Flags::IN);
-        beacon.set_readable(false);
-        assert_eq!(shown(&beacon), Flags::empty());
-        beacon.set_writable(true);
-        assert_eq!(shown(&beacon), Flags::OUT);
+        let mut readiness = ReadinessFd::new().unwrap();
+        let shown = |readiness: &ReadinessFd| shown(readiness.near().unwrap());
+        assert_eq!(shown(&readiness), Flags::OUT);
+        (0..1000).for_each(|_| readiness.signal_input());
+        assert_eq!(shown(&readiness), Flags::IN | Flags::OUT);
+        readiness.set_writable(false);
+        assert_eq!(shown(&readiness), Flags::IN);
+        readiness.set_readable(false);
+        assert_eq!(shown(&readiness), Flags::empty());
+        readiness.set_writable(true);
+        assert_eq!(shown(&readiness), Flags::OUT);
     }
 
     #[test]
@@ -313,28 +314,28 @@ mod tests {
             (ReadinessFd::fail, ended | Flags::HUP | Flags::ERR),
         ];
         for (end, expected) in ends {
-            let mut beacon = ReadinessFd::new().unwrap();
-            end(&mut beacon);
-            assert_eq!(shown(beacon.near().unwrap()), expected);
+            let mut readiness = ReadinessFd::new().unwrap();
+            end(&mut readiness);
+            assert_eq!(shown(readiness.near().unwrap()), expected);
         }
     }
 
     #[test]
     fn a_lent_near_end_is_lowered_by_a_refresh_and_then_carries_the_unread_input() {
-        let mut beacon = ReadinessFd::new().unwrap();
-        let near = beacon.near().unwrap().try_clone_to_owned().unwrap();
-        beacon.give_up_near();
-        beacon.pulse();
-        beacon.set_readable(false);
-        beacon.set_writable(false);
-        beacon.refresh(near.as_fd());
+        let mut readiness = ReadinessFd::new().unwrap();
+        let near = readiness.near().unwrap().try_clone_to_owned().unwrap();
+        readiness.give_up_near();
+        readiness.signal_input();
+        readiness.set_readable(false);
+        readiness.set_writable(false);
+        readiness.refresh(near.as_fd());
         assert_eq!(shown(near.as_fd()), Flags::empty());
 
-        beacon.pulse();
-        assert!(beacon.copy_last_input(b"read, unread"));
-        beacon.end_input();
-        beacon.start_carrying(6, false);
-        beacon.refresh(near.as_fd());
+        readiness.signal_input();
+        assert!(readiness.copy_last_input(b"read, unread"));
+        readiness.end_input();
+        readiness.start_carrying(6, false);
+        readiness.refresh(near.as_fd());
         assert_eq!(io::read_to_string(std::fs::File::from(near)).unwrap(), "unread");
     }
 }

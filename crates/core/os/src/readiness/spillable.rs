@@ -1,8 +1,8 @@
-//! Descriptors of ours that leave the program's table when that fills up.
+//! Descriptors of ours that spill out of the program's table when that fills up.
 //!
 //! `RLIMIT_NOFILE` bounds each table, and a thread can have a table of its own. A descriptor that
-//! has moved to such a *holder* costs a switch of threads for each use, so all stay where they
-//! are until the program's table is more than half full.
+//! has moved to such a thread costs a context switch for each use, so all stay where they are until
+//! the program's table is more than half full.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,17 +19,18 @@ use crate::wait::{Poller, Token};
 use crate::{Epoch, Fd, lock};
 
 /// The descriptors leave once this many eighths of the table are taken.
-const CROWDED_EIGHTHS: u64 = 5;
+const SPILL_AT_EIGHTHS: u64 = 5;
 
-enum Place {
-    Here(Fd),
-    Held(Arc<FdTableThread>, RawFd),
+enum Location {
+    InTable(Fd),
+    Spilled(Arc<FdTableThread>, RawFd),
 }
 
-/// A process's descriptors that have not moved, by their addresses, and its holders.
+/// A process's descriptors that have not spilled, by their addresses, and the threads that hold the
+/// rest.
 struct Registry {
-    residents: Mutex<HashMap<usize, Weak<Mutex<Place>>>>,
-    holders: Mutex<Vec<Weak<FdTableThread>>>,
+    in_table: Mutex<HashMap<usize, Weak<Mutex<Location>>>>,
+    threads: Mutex<Vec<Weak<FdTableThread>>>,
     epoch: Epoch,
 }
 
@@ -42,48 +43,47 @@ impl Registry {
             if let Some(own) = known.as_ref().filter(|it| !it.epoch.is_inherited()) {
                 return own.clone();
             }
-            let (residents, holders) = Default::default();
-            let new = Arc::new(Self { residents, holders, epoch: Epoch::current() });
+            let (in_table, threads) = Default::default();
+            let new = Arc::new(Self { in_table, threads, epoch: Epoch::current() });
             CURRENT.compare_and_swap(&known, Some(new));
             std::mem::forget(known);
         }
     }
 
-    /// Moves every resident to a holder. Where the kernel allows none, they stay.
-    fn clear_table(&self) {
-        let mut holders = lock(&self.holders);
-        holders.retain(|table_thread| table_thread.strong_count() > 0);
-        let residents: Vec<_> = lock(&self.residents).values().filter_map(Weak::upgrade).collect();
-        for resident in residents {
-            let mut place = lock(&resident);
-            let Place::Here(fd) = &*place else { continue };
-            let offer = |table_thread: Arc<FdTableThread>| {
-                Some((table_thread.keep(fd.as_fd())?, table_thread))
-            };
-            let kept = holders.iter().rev().filter_map(Weak::upgrade).find_map(offer);
-            let Some((number, table_thread)) = kept.or_else(|| {
+    /// Moves every descriptor to a thread's table. Where the kernel allows no such table, they
+    /// stay.
+    fn spill_all(&self) {
+        let mut threads = lock(&self.threads);
+        threads.retain(|thread| thread.strong_count() > 0);
+        let in_table: Vec<_> = lock(&self.in_table).values().filter_map(Weak::upgrade).collect();
+        for entry in in_table {
+            let mut location = lock(&entry);
+            let Location::InTable(fd) = &*location else { continue };
+            let offer = |thread: Arc<FdTableThread>| Some((thread.keep(fd.as_fd())?, thread));
+            let kept = threads.iter().rev().filter_map(Weak::upgrade).find_map(offer);
+            let Some((number, thread)) = kept.or_else(|| {
                 offer(FdTableThread::start().ok()?)
-                    .inspect(|new| holders.push(Arc::downgrade(&new.1)))
+                    .inspect(|new| threads.push(Arc::downgrade(&new.1)))
             }) else {
                 return;
             };
-            *place = Place::Held(table_thread, number);
-            lock(&self.residents).remove(&Arc::as_ptr(&resident).addr());
+            *location = Location::Spilled(thread, number);
+            lock(&self.in_table).remove(&Arc::as_ptr(&entry).addr());
         }
     }
 }
 
-impl Drop for Place {
+impl Drop for Location {
     fn drop(&mut self) {
-        if let Self::Held(table_thread, number) = self {
-            table_thread.close(*number);
+        if let Self::Spilled(thread, number) = self {
+            thread.close(*number);
         }
     }
 }
 
 /// A descriptor that does not count against the program's limit. A forked child does not keep it.
 pub struct SpillableFd {
-    place: Arc<Mutex<Place>>,
+    location: Arc<Mutex<Location>>,
     registry: Arc<Registry>,
 }
 
@@ -92,22 +92,23 @@ impl SpillableFd {
     /// full the table is.
     pub fn new(fd: Fd) -> Self {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let is_crowded = fd.as_fd().as_raw_fd() as u64 >= limit / 8 * CROWDED_EIGHTHS;
-        let (place, registry) = (Arc::new(Mutex::new(Place::Here(fd))), Registry::current());
-        lock(&registry.residents).insert(Arc::as_ptr(&place).addr(), Arc::downgrade(&place));
-        if is_crowded {
-            registry.clear_table();
+        let is_nearly_full = fd.as_fd().as_raw_fd() as u64 >= limit / 8 * SPILL_AT_EIGHTHS;
+        let (location, registry) =
+            (Arc::new(Mutex::new(Location::InTable(fd))), Registry::current());
+        lock(&registry.in_table).insert(Arc::as_ptr(&location).addr(), Arc::downgrade(&location));
+        if is_nearly_full {
+            registry.spill_all();
         }
-        Self { place, registry }
+        Self { location, registry }
     }
 
     /// Runs `call`, perhaps on a thread that has other descriptors under the program's numbers.
     /// So it must use no descriptor but this one, and must not go through the C library, where the
     /// loader would take the number for the program's.
     pub fn with<T: Send>(&self, call: impl FnOnce(BorrowedFd<'_>) -> T + Send) -> T {
-        match &*lock(&self.place) {
-            Place::Here(fd) => call(fd.as_fd()),
-            Place::Held(table_thread, number) => table_thread.with(*number, call),
+        match &*lock(&self.location) {
+            Location::InTable(fd) => call(fd.as_fd()),
+            Location::Spilled(thread, number) => thread.with(*number, call),
         }
     }
 
@@ -117,9 +118,9 @@ impl SpillableFd {
     ///
     /// If that is full.
     pub fn duplicate(&self) -> io::Result<Fd> {
-        match &*lock(&self.place) {
-            Place::Here(fd) => Ok(Fd::open(|| fcntl_dupfd_cloexec(fd, 0))?),
-            Place::Held(table_thread, number) => table_thread.lend(*number),
+        match &*lock(&self.location) {
+            Location::InTable(fd) => Ok(Fd::open(|| fcntl_dupfd_cloexec(fd, 0))?),
+            Location::Spilled(thread, number) => thread.lend(*number),
         }
     }
 
@@ -134,9 +135,9 @@ impl SpillableFd {
             Err(Errno::EXIST) => set.modify(fd, token, events),
             outcome => outcome,
         };
-        match &*lock(&self.place) {
-            Place::Here(fd) => Ok(join(fd)?),
-            Place::Held(table_thread, number) => Ok(join(&table_thread.lend(*number)?)?),
+        match &*lock(&self.location) {
+            Location::InTable(fd) => Ok(join(fd)?),
+            Location::Spilled(thread, number) => Ok(join(&thread.lend(*number)?)?),
         }
     }
 }
@@ -144,9 +145,9 @@ impl SpillableFd {
 impl Drop for SpillableFd {
     fn drop(&mut self) {
         if self.registry.epoch.is_inherited() {
-            std::mem::forget(self.place.clone());
+            std::mem::forget(self.location.clone());
         } else {
-            lock(&self.registry.residents).remove(&Arc::as_ptr(&self.place).addr());
+            lock(&self.registry.in_table).remove(&Arc::as_ptr(&self.location).addr());
         }
     }
 }

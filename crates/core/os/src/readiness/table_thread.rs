@@ -17,7 +17,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::{Fd, Worker, lock, unix};
 
 #[derive(Default)]
-enum Turn {
+enum JobState {
     #[default]
     Free,
     Asked(&'static mut (dyn FnMut() + Send)),
@@ -26,16 +26,16 @@ enum Turn {
     Stop,
 }
 
-/// Where one caller at a time hands the thread a job.
+/// The slot through which one caller at a time hands the thread a job, and waits for its end.
 #[derive(Default)]
-struct Exchange {
-    turn: Mutex<Turn>,
+struct JobSlot {
+    turn: Mutex<JobState>,
     changed: Condvar,
 }
 
-impl Exchange {
+impl JobSlot {
     /// Waits for a turn that `is_due` picks, and puts `next` in its place.
-    fn advance(&self, is_due: impl Fn(&Turn) -> bool, next: Turn) -> Turn {
+    fn advance(&self, is_due: impl Fn(&JobState) -> bool, next: JobState) -> JobState {
         let woken = self.changed.wait_while(lock(&self.turn), |turn| !is_due(turn));
         let before = std::mem::replace(&mut *woken.unwrap_or_else(PoisonError::into_inner), next);
         self.changed.notify_all();
@@ -43,10 +43,10 @@ impl Exchange {
     }
 
     fn serve(&self) {
-        let has_news = |turn: &Turn| matches!(turn, Turn::Asked(_) | Turn::Stop);
-        while let Turn::Asked(job) = self.advance(has_news, Turn::Running) {
+        let has_request = |turn: &JobState| matches!(turn, JobState::Asked(_) | JobState::Stop);
+        while let JobState::Asked(job) = self.advance(has_request, JobState::Running) {
             job();
-            self.advance(|_| true, Turn::Done);
+            self.advance(|_| true, JobState::Done);
         }
     }
 
@@ -59,8 +59,8 @@ impl Exchange {
                 once,
             )
         };
-        self.advance(|turn| matches!(turn, Turn::Free), Turn::Asked(once));
-        self.advance(|turn| matches!(turn, Turn::Done), Turn::Free);
+        self.advance(|turn| matches!(turn, JobState::Free), JobState::Asked(once));
+        self.advance(|turn| matches!(turn, JobState::Done), JobState::Free);
         outcome.expect("the thread has run the job")
     }
 }
@@ -68,7 +68,7 @@ impl Exchange {
 /// The thread ends when this is dropped.
 pub struct FdTableThread {
     worker: Worker,
-    exchange: Arc<Exchange>,
+    jobs: Arc<JobSlot>,
     /// Descriptors travel through this socket, whose other end has the number in the thread's table.
     socket: Mutex<Fd>,
     other_end: RawFd,
@@ -77,11 +77,11 @@ pub struct FdTableThread {
 impl FdTableThread {
     pub fn start() -> io::Result<Arc<Self>> {
         let [ours, theirs] = unix::pair(SocketType::SEQPACKET, SocketFlags::empty())?;
-        let (exchange, other_end) = (Arc::<Exchange>::default(), theirs.as_fd().as_raw_fd());
-        let served = Arc::clone(&exchange);
+        let (jobs, other_end) = (Arc::<JobSlot>::default(), theirs.as_fd().as_raw_fd());
+        let served = Arc::clone(&jobs);
         let worker = Worker::spawn("softverbs-fds", move || served.serve())?;
-        let table_thread = Self { worker, exchange, socket: Mutex::new(ours), other_end };
-        table_thread.exchange.run(|| part_from_table(other_end))?;
+        let table_thread = Self { worker, jobs, socket: Mutex::new(ours), other_end };
+        table_thread.jobs.run(|| unshare_table(other_end))?;
         Ok(Arc::new(table_thread))
     }
 
@@ -111,24 +111,24 @@ impl FdTableThread {
 
     pub fn with<T: Send>(&self, number: RawFd, call: impl FnOnce(BorrowedFd<'_>) -> T + Send) -> T {
         // SAFETY: callers pass only numbers that the thread has given them and they have not closed.
-        self.exchange.run(|| call(unsafe { BorrowedFd::borrow_raw(number) }))
+        self.jobs.run(|| call(unsafe { BorrowedFd::borrow_raw(number) }))
     }
 
     pub fn close(&self, number: RawFd) {
         // SAFETY: as in `with`, and the caller does not use the number again.
-        self.exchange.run(|| unsafe { rustix::io::close(number) });
+        self.jobs.run(|| unsafe { rustix::io::close(number) });
     }
 }
 
 impl Drop for FdTableThread {
     fn drop(&mut self) {
-        self.exchange.advance(|turn| matches!(turn, Turn::Free), Turn::Stop);
+        self.jobs.advance(|turn| matches!(turn, JobState::Free), JobState::Stop);
         self.worker.join();
     }
 }
 
 /// Gives this thread a table in which only `kept` is open.
-fn part_from_table(kept: RawFd) -> io::Result<()> {
+fn unshare_table(kept: RawFd) -> io::Result<()> {
     // SAFETY: descriptors are closed only once the table is a copy, in which nothing owns any.
     unsafe {
         let unshare = libc::CLOSE_RANGE_UNSHARE;

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use crate::sched::{may_spin, yield_now};
 
 /// A yield that takes this long has lost a whole time slice to another thread.
-const WHOLE_TURN: Duration = Duration::from_micros(500);
+const TIME_SLICE: Duration = Duration::from_micros(500);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// A time slice that is lost this soon after a pause makes the next pause longer.
-const MEMORY: Duration = Duration::from_millis(10);
+const PAUSE_MEMORY: Duration = Duration::from_millis(10);
 
 /// How long a wait polls before it sleeps. The limit should be about what the sleep and the
 /// wake-up would cost.
@@ -61,8 +61,8 @@ impl Pause {
     /// The pause for a yield that lasted from `before` to `after`, if it calls for one.
     fn following(last: Option<Self>, before: Instant, after: Instant) -> Option<Self> {
         let length = match last {
-            _ if after - before < WHOLE_TURN => return None,
-            Some(last) if before < last.end + MEMORY => (4 * last.length).min(LONGEST_PAUSE),
+            _ if after - before < TIME_SLICE => return None,
+            Some(last) if before < last.end + PAUSE_MEMORY => (4 * last.length).min(LONGEST_PAUSE),
             _ => SHORTEST_PAUSE,
         };
         Some(Self { length, end: after + length })
@@ -96,13 +96,13 @@ mod tests {
     #[test]
     fn pauses_grow_while_turns_are_lost_and_start_afresh_after_a_quiet_time() {
         let start = Instant::now();
-        assert!(Pause::following(None, start, start + WHOLE_TURN / 2).is_none());
+        assert!(Pause::following(None, start, start + TIME_SLICE / 2).is_none());
         let first = Pause::following(None, start, start + TURN);
         let next = |last: &Pause| Pause::following(Some(*last), last.end, last.end + TURN);
         let pauses: Vec<_> = std::iter::successors(first, next).take(7).collect();
         let lengths: Vec<_> = pauses.iter().map(|pause| pause.length.as_millis()).collect();
         assert_eq!(lengths, [1, 4, 16, 64, 256, 1000, 1000]);
-        let later = pauses[6].end + MEMORY;
+        let later = pauses[6].end + PAUSE_MEMORY;
         let afresh = Pause::following(Some(pauses[6]), later, later + TURN).unwrap();
         assert_eq!(afresh.length, SHORTEST_PAUSE);
     }

@@ -1,4 +1,4 @@
-//! The way of frames from other hosts to sockets.
+//! The receive path: delivering frames from other hosts to sockets.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
@@ -87,9 +87,9 @@ impl Keeper {
         }
         let connection = &mut self.connections[index];
         let is_repeat = connection.flow.is_repeat(header);
-        let Some(port) = connection.home.port(header.destination).filter(|_| !is_repeat) else {
+        let Some(port) = connection.laddr.port(header.destination).filter(|_| !is_repeat) else {
             return connection.flow.journal().clone().atomically(|| {
-                self.on_stray(index, header)?;
+                self.on_undeliverable(index, header)?;
                 self.connections[index].flow.accept(header);
                 consume();
                 Ok(())
@@ -98,7 +98,7 @@ impl Keeper {
         if port.is_flooded() {
             return Err(Errno::NOBUFS);
         }
-        let from = connection.home.peer(connection.ends.remote, header.source);
+        let from = connection.laddr.peer(connection.ends.remote, header.source);
         let cookie = self.take_extension(&port, header.extension);
         port.deliver((from, cookie), data, || {
             self.connections[index].flow.accept(header);
@@ -106,7 +106,7 @@ impl Keeper {
         })?;
         self.counters.recv_queued += 1;
         if port.is_congested() && !port.is_marked.replace(true) {
-            port.mailbox().inspect(|mailbox| mailbox.congestion.is_known.store(true, SeqCst));
+            port.sock().inspect(|sock| sock.congestion.is_known.store(true, SeqCst));
             self.announce_map(port.address.ip());
             self.review_congestion(&port);
         }
@@ -118,14 +118,14 @@ impl Keeper {
             let (connection, mut map) = (&mut self.connections[index], [0; MAP_LEN]);
             data.copy_to(&mut map);
             let freed = connection.peer_map.0.replace(&map);
-            connection.flow.is_barred = map != [0; MAP_LEN];
+            connection.flow.is_peer_congested = map != [0; MAP_LEN];
             self.counters.cong_update_received += 1;
             self.relieve(freed);
         }
     }
 
     /// Counts a message that reaches no socket, and answers a ping.
-    fn on_stray(&mut self, index: usize, header: &Header) -> Result<()> {
+    fn on_undeliverable(&mut self, index: usize, header: &Header) -> Result<()> {
         let connection = &mut self.connections[index];
         match (header.source, header.destination) {
             _ if connection.flow.is_repeat(header) => self.counters.recv_drop_old_seq += 1,

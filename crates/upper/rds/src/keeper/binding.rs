@@ -1,4 +1,4 @@
-//! How sockets come to the keeper, and how they leave.
+//! Binding, attaching and closing sockets in the keeper.
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -9,8 +9,8 @@ use rustix::io::Errno;
 use rustix::net::SocketType;
 use softverbs_os::{Fd, unix};
 
-use super::home::at_port;
 use super::journal::entries::NoticeEntry;
+use super::local_address::at_port;
 use super::port::{Attached, Port};
 use super::{Keeper, LINGER, Source};
 use crate::shared::MAX_SOCKETS;
@@ -35,22 +35,22 @@ impl Keeper {
         inode: u64,
         descriptors: [Fd; 2],
     ) -> Result<usize> {
-        let home = self.homes.get(&address.ip());
-        let known = home.and_then(|home| home.port_of(inode, address.port()));
+        let laddr = self.laddrs.get(&address.ip());
+        let known = laddr.and_then(|laddr| laddr.port_of(inode, address.port()));
         if let Some(port) = known.as_ref().filter(|port| port.attached().is_some()) {
             return Ok(port.slot);
         }
         let (attached, is_inherited) = (Attached::open(descriptors)?, known.is_some());
         let port = known.map_or_else(|| self.bind((address, transport), inode, &attached), Ok)?;
         self.poller.add(&attached.far, Source::Port, port.slot)?;
-        attached.mailbox.reclaim_lanes(|owner| !self.ports.iter().any(|(_, it)| it.inode == owner));
+        attached.sock.reclaim_lanes(|owner| !self.ports.iter().any(|(_, it)| it.inode == owner));
         // Senders may have been refused while it was away.
-        attached.mailbox.congestion.is_known.store(is_inherited, SeqCst);
+        attached.sock.congestion.is_known.store(is_inherited, SeqCst);
         port.attach(attached, self.id);
-        self.absentees -= 1;
+        self.detached_ports -= 1;
         // Nothing is known of what it waited for under an earlier keeper.
         port.relieve(u64::MAX);
-        self.board.0.call(port.slot);
+        self.pending.0.mark_pending(port.slot);
         Ok(port.slot)
     }
 
@@ -58,21 +58,21 @@ impl Keeper {
         &mut self,
         (address, transport): (SocketAddr, Option<Transport>),
         inode: u64,
-        Attached { mailbox, .. }: &Attached,
+        Attached { sock, .. }: &Attached,
     ) -> Result<Rc<Port>> {
         // It has been bound before if its keeper has died since its process changed its user.
-        let earlier_keeper = mailbox.options.keeper.load(SeqCst);
+        let earlier_keeper = sock.options.keeper.load(SeqCst);
         if earlier_keeper != 0 && !is_free(&keeper_name(earlier_keeper)) {
             return Err(Errno::ACCESS);
         }
-        let (home, transport) = self.settle_at(address, transport)?;
+        let (laddr, transport) = self.listen_at(address, transport)?;
         // The port's holder may have been closed a moment ago.
-        if let Some(holder) = home.port(address.port()) {
+        if let Some(holder) = laddr.port(address.port()) {
             self.close_if_hung_up(holder.slot);
         }
         let number = match address.port() {
-            0 => home.free_port(),
-            number => home.port(number).is_none().then_some(number),
+            0 => laddr.free_port(),
+            number => laddr.port(number).is_none().then_some(number),
         };
         let (number, slot) = (number.ok_or(Errno::ADDRINUSE)?, self.ports.vacant_key());
         if slot >= MAX_SOCKETS {
@@ -81,7 +81,7 @@ impl Keeper {
         let journal = &self.state()?.journal;
         let (record, loss) = journal.atomically(|| {
             let identity = (at_port(address, number), transport, inode);
-            let record = Port::new_record(journal, identity, mailbox)?;
+            let record = Port::new_record(journal, identity, sock)?;
             let notice = Notice { token: 0, status: Notice::STATE_LOST };
             let entry = NoticeEntry { socket: record.serial(), message: 0, index: 0, notice };
             let loss = (earlier_keeper != 0).then(|| journal.add(entry, 0)).transpose()?;
@@ -95,9 +95,9 @@ impl Keeper {
 
     /// Adds one that is not yet attached, and whose slot is the next.
     pub(super) fn add_port(&mut self, port: &Rc<Port>) {
-        self.home_at(port.address).ports.borrow_mut().insert(port.address.port(), port.clone());
+        self.laddr_at(port.address).ports.borrow_mut().insert(port.address.port(), port.clone());
         self.ports.insert(port.clone());
-        self.absentees += 1;
+        self.detached_ports += 1;
     }
 
     pub(super) fn close_all_hung_up(&mut self) {
@@ -118,16 +118,16 @@ impl Keeper {
         self.collect_all(&port);
         match port.attached() {
             Some(attached) => self.poller.remove(&attached.far),
-            None => self.absentees -= 1,
+            None => self.detached_ports -= 1,
         }
         self.ports.remove(slot);
-        self.home_at(port.address).ports.borrow_mut().remove(&port.address.port());
+        self.laddr_at(port.address).ports.borrow_mut().remove(&port.address.port());
         port.close();
         self.review_congestion(&port);
         self.regions.retain(|_, region| region.owner.0 != port.inode);
         self.withdraw(|_, claim| claim.fetcher.is_some() && Rc::ptr_eq(&claim.port, &port));
-        for mailbox in self.ports.iter().filter_map(|(_, other)| other.mailbox()) {
-            mailbox.reclaim_lanes(|owner| owner == port.inode);
+        for sock in self.ports.iter().filter_map(|(_, other)| other.sock()) {
+            sock.reclaim_lanes(|owner| owner == port.inode);
         }
         self.orphans.push_back((Instant::now() + LINGER, Rc::downgrade(&port)));
     }

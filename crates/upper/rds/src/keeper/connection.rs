@@ -10,28 +10,31 @@ use softverbs::{Completion, ConnectRequest, Event};
 use softverbs_os::Fd;
 use softverbs_os::mapping::Mapping;
 
-use super::anchor::Anchor;
 use super::flow::Flow;
-use super::home::{Adapter, Home, at_port, rdma_service};
 use super::journal::entries::StreamEntry;
+use super::local_address::{Adapter, LocalAddress, at_port, rdma_service};
 use super::message::Message;
-use super::rdma_link::{RdmaLink, terms};
+use super::rdma_link::{RdmaLink, connect_options};
+use super::store::FdStore;
 use super::task::Claim;
 use super::tcp_input::{Generation, Input, Stream};
 use super::tcp_link::{TcpLink, socket_at};
 use super::{Source, Sources};
 use crate::shared::CongestionMap;
-use crate::wire::{CONGESTION_MAP, Frame, Greeting, Header, PORT, PROBE_PORT};
+use crate::wire::{CONGESTION_MAP, Frame, Header, PORT, PROBE_PORT, PrivateData};
 use crate::{ConnectionReport, LinkState, Result, Transport};
 
-/// The pause before an attempt is random, below a ceiling that doubles between these.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
-/// How long an attempt may take, besides twice that ceiling.
-const ATTEMPT: Duration = Duration::from_secs(2);
-/// An attempt this young is taken to have crossed the peer's, and an older one to be lost.
-const CROSSING: Duration = Duration::from_millis(200);
-/// A link without room is woken by a completion. This is for when that has been missed.
-const STALL: Duration = Duration::from_millis(50);
+/// The delay before a reconnect is random, below a ceiling that doubles from the first to the
+/// second.
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
+/// How long connecting may take, besides twice that ceiling.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// When the peer's request meets our own, ours has crossed it if it is younger than this, and is
+/// otherwise taken to be lost.
+const CROSSING_WINDOW: Duration = Duration::from_millis(200);
+/// A link whose send queue is full is woken by a completion. It is polled this often in case that
+/// was missed.
+const STALL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long messages wait for the answer to a probe.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// No TCP link is made while the input of this many is still to be taken.
@@ -48,7 +51,7 @@ pub struct Ends {
 /// Another host's congestion map, which all connections to it and all senders share.
 pub type PeerMap = (Mapping<CongestionMap>, Fd);
 
-enum Link {
+enum TransportLink {
     Down,
     Rdma(Box<RdmaLink>),
     Tcp(TcpLink),
@@ -56,7 +59,7 @@ enum Link {
 
 pub struct Connection {
     pub ends: Ends,
-    pub home: Rc<Home>,
+    pub laddr: Rc<LocalAddress>,
     pub peer_map: Rc<PeerMap>,
     pub flow: Flow,
     /// What has arrived by RDMA, and by each TCP link, for the keeper to take.
@@ -68,27 +71,28 @@ pub struct Connection {
     /// Its state and `resets` when the keeper last looked.
     pub noted: (LinkState, u64),
     pub index: usize,
-    anchor: Rc<Anchor>,
-    link: Link,
+    store: Rc<FdStore>,
+    link: TransportLink,
     /// When the attempt began, or while there is none, when the next may.
     since: Instant,
     ceiling: Duration,
     /// How far the flow had come when the last link ended.
     progress: (u64, u64, u64),
-    /// A link is wanted though there is nothing to send, as by a peer that may not own one over TCP.
-    is_invited: bool,
+    /// A link is to be made although nothing is queued, as when the higher address asks for one
+    /// over TCP.
+    is_link_wanted: bool,
 }
 
 impl Connection {
     pub fn new(
         ends: Ends,
         flow: Flow,
-        (home, peer_map): (Rc<Home>, Rc<PeerMap>),
-        anchor: Rc<Anchor>,
+        (laddr, peer_map): (Rc<LocalAddress>, Rc<PeerMap>),
+        store: Rc<FdStore>,
     ) -> Self {
         Self {
             ends,
-            home,
+            laddr,
             peer_map,
             flow,
             inputs: VecDeque::new(),
@@ -97,20 +101,20 @@ impl Connection {
             resets: 0,
             noted: (LinkState::Down, 0),
             index: 0,
-            anchor,
-            link: Link::Down,
+            store,
+            link: TransportLink::Down,
             since: Instant::now(),
-            ceiling: PAUSES.0,
+            ceiling: BACKOFF.0,
             progress: (0, 0, 0),
-            is_invited: false,
+            is_link_wanted: false,
         }
     }
 
     pub fn state(&self) -> LinkState {
         match &self.link {
-            Link::Down => LinkState::Down,
-            Link::Rdma(link) if link.is_up => LinkState::Up,
-            Link::Tcp(link) if link.is_up => LinkState::Up,
+            TransportLink::Down => LinkState::Down,
+            TransportLink::Rdma(link) if link.is_up => LinkState::Up,
+            TransportLink::Tcp(link) if link.is_up => LinkState::Up,
             _ => LinkState::Connecting,
         }
     }
@@ -135,24 +139,29 @@ impl Connection {
     }
 
     fn adapter(&self) -> Option<&Rc<Adapter>> {
-        self.home.rdma.get().map(|(adapter, _)| adapter)
+        self.laddr.rdma.get().map(|(adapter, _)| adapter)
     }
 
     /// Does what is due, and returns when more will be if nothing happens.
     pub fn advance(&mut self, poller: &Sources) -> Option<Instant> {
         let outcome = match &mut self.link {
-            Link::Down if self.flow.len() == 0 && !self.is_invited => return None,
-            Link::Down if Instant::now() < self.since => return Some(self.since),
-            Link::Down => self.dial(poller).ok_or(Errno::NOTCONN).map(|()| Some(self.since)),
-            Link::Rdma(link) => {
+            TransportLink::Down if self.flow.len() == 0 && !self.is_link_wanted => return None,
+            TransportLink::Down if Instant::now() < self.since => return Some(self.since),
+            TransportLink::Down => {
+                self.connect(poller).ok_or(Errno::NOTCONN).map(|()| Some(self.since))
+            }
+            TransportLink::Rdma(link) => {
                 let is_stalled =
-                    link.is_up && !link.is_broken && link.pump(&mut self.flow, &self.home);
-                let due =
-                    if is_stalled { Some(Instant::now() + STALL) } else { self.flow.next_ack() };
+                    link.is_up && !link.is_broken && link.transmit(&mut self.flow, &self.laddr);
+                let due = if is_stalled {
+                    Some(Instant::now() + STALL_POLL_INTERVAL)
+                } else {
+                    self.flow.next_ack()
+                };
                 if link.is_broken { Err(Errno::CONNRESET) } else { Ok(due.filter(|_| link.is_up)) }
             }
-            Link::Tcp(link) if link.is_up => link.pump(&mut self.flow, &self.home),
-            Link::Tcp(_) => self.await_answer(),
+            TransportLink::Tcp(link) if link.is_up => link.transmit(&mut self.flow, &self.laddr),
+            TransportLink::Tcp(_) => self.await_answer(),
         };
         outcome.unwrap_or_else(|_| {
             self.end_link();
@@ -160,40 +169,41 @@ impl Connection {
         })
     }
 
-    fn patience(&self) -> Duration {
-        ATTEMPT + 2 * self.ceiling
+    fn timeout(&self) -> Duration {
+        CONNECT_TIMEOUT + 2 * self.ceiling
     }
 
-    fn dial(&mut self, poller: &Sources) -> Option<()> {
+    fn connect(&mut self, poller: &Sources) -> Option<()> {
         let Ends { local, remote, transport, service_type } = self.ends;
-        let peer = self.home.peer(remote, PORT);
-        (self.since, self.is_invited) = (Instant::now(), false);
+        let peer = self.laddr.peer(remote, PORT);
+        (self.since, self.is_link_wanted) = (Instant::now(), false);
         self.link = match transport {
             Transport::Rdma => {
                 let link = RdmaLink::new(self.adapter()?, self.index as u64).ok()?;
-                let greeting =
-                    Greeting::new(service_type, self.flow.received()).to_bytes(local, remote);
-                let terms = terms(&greeting, self.patience()).source(self.home.address);
+                let private =
+                    PrivateData::new(service_type, self.flow.received()).to_bytes(local, remote);
+                let connect_options =
+                    connect_options(&private, self.timeout()).source(self.laddr.address);
                 link.queue_pair
-                    .start_connect(rdma_service(peer), &terms.traffic_class(service_type))
+                    .start_connect(rdma_service(peer), &connect_options.traffic_class(service_type))
                     .ok()?;
-                Link::Rdma(Box::new(link))
+                TransportLink::Rdma(Box::new(link))
             }
             Transport::Tcp => {
                 let link = self
-                    .tcp_link(socket_at(self.home.address).ok()?, self.is_lower(), poller)
+                    .tcp_link(socket_at(self.laddr.address).ok()?, self.is_lower(), poller)
                     .ok()?;
-                if link.dial(peer).is_err() {
+                if link.connect(peer).is_err() {
                     link.stream.shut_down();
                     return None;
                 }
-                Link::Tcp(link)
+                TransportLink::Tcp(link)
             }
         };
         Some(())
     }
 
-    /// `carries_messages` is false for a link that only asks the peer to dial.
+    /// `carries_messages` is false for a link that only asks the peer to connect.
     fn tcp_link(
         &mut self,
         socket: Fd,
@@ -211,19 +221,19 @@ impl Connection {
         let (connection, inode) = (self.flow.serial(), rustix::fs::fstat(&socket)?.st_ino);
         let entry = StreamEntry { connection, order, inode, ..Default::default() };
         let mut input = Input::create(self.flow.journal(), entry)?;
-        let link = TcpLink::new(input.open(self.anchor.park(socket)?), Some(order))?;
+        let link = TcpLink::new(input.open(self.store.park(socket)?), Some(order))?;
         self.inputs.push_back(input);
         Ok(link)
     }
 
     pub fn is_link_of(&self, input: &Input) -> bool {
-        matches!(&self.link, Link::Tcp(link) if link.input == Some(input.entry().order))
+        matches!(&self.link, TransportLink::Tcp(link) if link.input == Some(input.entry().order))
     }
 
     /// Queues a message of the keeper's own between two ports.
     pub fn send_empty(&mut self, source: u16, destination: u16) -> Result<()> {
-        let (journal, from) = (self.flow.journal().clone(), at_port(self.home.address, source));
-        let to = self.home.peer(self.ends.remote, destination);
+        let (journal, from) = (self.flow.journal().clone(), at_port(self.laddr.address, source));
+        let to = self.laddr.peer(self.ends.remote, destination);
         journal.atomically(|| Message::empty(&journal, from, to).map(|it| self.flow.push(it)))
     }
 
@@ -260,19 +270,21 @@ impl Connection {
         waits.then_some(deadline)
     }
 
-    /// Tells a peer that had a link to the last keeper, which it may not miss for seconds.
+    /// Reconnects to a peer that had a link to the last keeper, since it may take seconds to notice
+    /// the loss.
     pub fn resume(&mut self) {
-        self.is_invited |= self.flow.was_up() && self.state() == LinkState::Down;
+        self.is_link_wanted |= self.flow.was_up() && self.state() == LinkState::Down;
     }
 
-    /// For the higher address an answer is all that was wanted: the peer will now dial.
+    /// Follows a TCP connect. The higher address only connects in order to make the peer connect
+    /// back.
     fn await_answer(&mut self) -> Result<Option<Instant>> {
-        let (is_lower, limit) = (self.is_lower(), self.since + self.patience());
-        let Link::Tcp(link) = &mut self.link else { return Ok(None) };
+        let (is_lower, limit) = (self.is_lower(), self.since + self.timeout());
+        let TransportLink::Tcp(link) = &mut self.link else { return Ok(None) };
         match link.is_answered()? {
             false if Instant::now() < limit => Ok(Some(limit)),
             true if is_lower => {
-                (link.is_up, self.is_invited) = (true, false);
+                (link.is_up, self.is_link_wanted) = (true, false);
                 self.connects += 1;
                 Ok(Some(self.since))
             }
@@ -283,45 +295,45 @@ impl Connection {
     }
 
     pub fn end_link(&mut self) {
-        if let Link::Tcp(link) = &mut self.link {
+        if let TransportLink::Tcp(link) = &mut self.link {
             // A peer that has ended might not know these for repeats.
             link.retire(&mut self.flow);
         }
         self.resets += u64::from(self.state() == LinkState::Up);
-        // A link that has got something across ends a series of failures.
+        // A link that has delivered something resets the backoff.
         let progress = (self.flow.acknowledged, self.flow.received(), self.flow.settled);
         if std::mem::replace(&mut self.progress, progress) != progress {
-            self.ceiling = PAUSES.0;
+            self.ceiling = BACKOFF.0;
         }
-        match std::mem::replace(&mut self.link, Link::Down) {
-            Link::Down => {}
-            Link::Rdma(link) => link.close(&mut self.flow),
-            Link::Tcp(link) => link.stream.shut_down(),
+        match std::mem::replace(&mut self.link, TransportLink::Down) {
+            TransportLink::Down => {}
+            TransportLink::Rdma(link) => link.close(&mut self.flow),
+            TransportLink::Tcp(link) => link.stream.shut_down(),
         }
         self.on_stream_event();
         self.flow.rewind();
         self.since = Instant::now() + self.ceiling.mul_f64(fastrand::f64());
-        self.ceiling = (2 * self.ceiling).min(PAUSES.1);
+        self.ceiling = (2 * self.ceiling).min(BACKOFF.1);
     }
 
     /// Has an RDMA link flush its work, and so end once what has arrived has been taken.
     pub fn interrupt(&mut self) {
         match &self.link {
-            Link::Rdma(link) => _ = link.queue_pair.disconnect(),
-            Link::Tcp(_) => self.end_link(),
-            Link::Down => {}
+            TransportLink::Rdma(link) => _ = link.queue_pair.disconnect(),
+            TransportLink::Tcp(_) => self.end_link(),
+            TransportLink::Down => {}
         }
     }
 
     pub fn withdraw(&mut self, picks: impl Fn(u16, &Claim) -> bool) {
         self.flow.withdraw(&picks);
-        if let Link::Rdma(link) = &mut self.link {
+        if let TransportLink::Rdma(link) = &mut self.link {
             link.withdraw(picks);
         }
     }
 
     pub fn on_completion(&mut self, completion: Completion) {
-        if let Link::Rdma(link) = &mut self.link {
+        if let TransportLink::Rdma(link) = &mut self.link {
             self.frames.extend(link.on_completion(completion, &mut self.flow));
         }
     }
@@ -329,16 +341,16 @@ impl Connection {
     /// Returns whether the event is about its link.
     pub fn on_event(&mut self, adapter: &Rc<Adapter>, event: &Event) -> bool {
         let is_on_adapter = self.adapter().is_some_and(|ours| Rc::ptr_eq(ours, adapter));
-        let Link::Rdma(link) = &mut self.link else { return false };
+        let TransportLink::Rdma(link) = &mut self.link else { return false };
         if !is_on_adapter || event.queue_pair() != Some(link.queue_pair.number()) {
             return false;
         }
         match event {
             Event::Connected(_) => {
                 let peer = link.queue_pair.peer();
-                let greeting = peer
-                    .and_then(|it| Greeting::parse(&it.private_data, self.ends.local.is_ipv6()));
-                self.flow.acknowledge(greeting.map_or(0, |greeting| greeting.ack));
+                let private = peer
+                    .and_then(|it| PrivateData::parse(&it.private_data, self.ends.local.is_ipv6()));
+                self.flow.acknowledge(private.map_or(0, |private| private.ack));
                 link.is_up = true;
                 self.connects += 1;
             }
@@ -351,25 +363,28 @@ impl Connection {
 
     /// Whether a request of the peer's loses to our own.
     pub fn outranks_request(&self) -> bool {
-        self.state() == LinkState::Connecting && self.is_lower() && self.since.elapsed() < CROSSING
+        self.state() == LinkState::Connecting
+            && self.is_lower()
+            && self.since.elapsed() < CROSSING_WINDOW
     }
 
     /// A request shows that the peer has given up any earlier link.
-    pub fn accept(&mut self, request: ConnectRequest, greeting: Greeting) -> Option<()> {
+    pub fn accept(&mut self, request: ConnectRequest, private: PrivateData) -> Option<()> {
         self.end_link();
         let link = RdmaLink::new(self.adapter()?, self.index as u64).ok()?;
-        let ours = Greeting::new(self.ends.service_type, self.flow.received());
-        let ours = Greeting { version: greeting.common_version()?, ..ours };
-        let terms = terms(&ours.to_bytes(self.ends.local, self.ends.remote), self.patience());
-        link.queue_pair.start_accept(request, &terms).ok()?;
-        self.link = Link::Rdma(Box::new(link));
+        let ours = PrivateData::new(self.ends.service_type, self.flow.received());
+        let ours = PrivateData { version: private.common_version()?, ..ours };
+        let connect_options =
+            connect_options(&ours.to_bytes(self.ends.local, self.ends.remote), self.timeout());
+        link.queue_pair.start_accept(request, &connect_options).ok()?;
+        self.link = TransportLink::Rdma(Box::new(link));
         Some(())
     }
 
-    pub fn on_call(&mut self, socket: Fd, poller: &Sources) -> Option<()> {
+    pub fn on_accepted(&mut self, socket: Fd, poller: &Sources) -> Option<()> {
         if self.is_lower() {
             // If the peer has restarted, sending on the old link shows that.
-            (self.is_invited, self.flow.is_map_due) = (true, true);
+            (self.is_link_wanted, self.flow.is_map_due) = (true, true);
             if self.state() == LinkState::Down {
                 self.since = Instant::now();
             }
@@ -378,7 +393,7 @@ impl Connection {
         self.end_link();
         let mut link = self.tcp_link(socket, true, poller).ok()?;
         link.is_up = true;
-        self.link = Link::Tcp(link);
+        self.link = TransportLink::Tcp(link);
         self.connects += 1;
         Some(())
     }

@@ -7,9 +7,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::connection::Ends;
-use super::home::Home;
 use super::journal::entries::{ConnectionEntry, MessageEntry};
 use super::journal::{Journal, Record};
+use super::local_address::LocalAddress;
 use super::message::Message;
 use super::task::{Claim, Task};
 use crate::shared::records::timestamp;
@@ -37,12 +37,12 @@ enum Payload {
 }
 
 /// A message or a congestion map on its way to a link.
-pub struct Parcel {
+pub struct OutFrame {
     pub header: Header,
     payload: Payload,
 }
 
-impl Parcel {
+impl OutFrame {
     pub fn bare(header: Header) -> Self {
         Self { header, payload: Payload::Map(Vec::new()) }
     }
@@ -57,7 +57,7 @@ impl Parcel {
 
 pub struct Flow {
     record: Record<ConnectionEntry>,
-    /// The last that the peer has acknowledged.
+    /// The last sequence number that the peer has acknowledged.
     pub acknowledged: u64,
     /// How many tasks the peer has answered.
     pub settled: u64,
@@ -65,10 +65,10 @@ pub struct Flow {
     pub ack_due: Option<Instant>,
     pub is_map_due: bool,
     /// Whether the last map on the present link had a congested port.
-    pub is_barred: bool,
+    pub is_peer_congested: bool,
     /// Whether a message has arrived on the present link.
-    has_heard: bool,
-    /// What the present link has taken, and what it has not.
+    has_received: bool,
+    /// The messages that have been sent on the present link, and those that have not.
     sent: VecDeque<Entry>,
     waiting: VecDeque<Entry>,
     unasked: u32,
@@ -99,8 +99,8 @@ impl Flow {
             settled: 0,
             ack_due: None,
             is_map_due: true,
-            is_barred: false,
-            has_heard: false,
+            is_peer_congested: false,
+            has_received: false,
             sent: VecDeque::new(),
             waiting: VecDeque::new(),
             unasked: 0,
@@ -180,14 +180,14 @@ impl Flow {
         Some((task, self.waiting.pop_front_if(is_spent).is_none()))
     }
 
-    pub fn next_map(&mut self, home: &Home) -> Option<Parcel> {
-        std::mem::take(&mut self.is_map_due).then(|| Parcel {
+    pub fn next_map(&mut self, laddr: &LocalAddress) -> Option<OutFrame> {
+        std::mem::take(&mut self.is_map_due).then(|| OutFrame {
             header: Header { len: MAP_LEN as u32, flags: CONGESTION_MAP, ..self.bare_ack() },
-            payload: Payload::Map(home.congestion_map()),
+            payload: Payload::Map(laddr.congestion_map()),
         })
     }
 
-    pub fn next_message(&mut self) -> Option<Parcel> {
+    pub fn next_message(&mut self) -> Option<OutFrame> {
         let room = self.window.saturating_sub(self.sent.len());
         let is_ready = |entry: &mut Entry| room > 0 && entry.message.tasks.is_empty();
         let mut entry = self.waiting.pop_front_if(is_ready)?;
@@ -204,23 +204,23 @@ impl Flow {
             extension: *extension,
             ..self.bare_ack()
         };
-        let parcel = Parcel { header, payload: Payload::Message(record.clone(), *offset) };
+        let frame = OutFrame { header, payload: Payload::Message(record.clone(), *offset) };
         entry.was_sent = true;
         self.sent.push_back(entry);
-        Some(parcel)
+        Some(frame)
     }
 
     /// A link acknowledges nothing until it has brought a message. The peer may have restarted, and
     /// Linux would then ignore every acknowledgement below the stale one.
     pub fn bare_ack(&mut self) -> Header {
         self.ack_due = None;
-        Header { ack: if self.has_heard { self.received() } else { 0 }, ..Header::default() }
+        Header { ack: if self.has_received { self.received() } else { 0 }, ..Header::default() }
     }
 
-    /// When a bare acknowledgement is to be sent. While the flow waits for the peer that goes on, as
-    /// only sending shows that the peer has given the link up and its farewell was lost.
+    /// When a bare acknowledgement is to be sent. They are repeated while the flow waits for the
+    /// peer, since only a send reveals that the peer has dropped the link and its DREQ was lost.
     pub fn next_ack(&mut self) -> Option<Instant> {
-        if self.ack_due.is_none() && (self.is_barred || self.len() > 0) {
+        if self.ack_due.is_none() && (self.is_peer_congested || self.len() > 0) {
             self.ack_due = Some(Instant::now() + PROBE_INTERVAL);
         }
         self.ack_due
@@ -270,7 +270,7 @@ impl Flow {
         let delay = if header.flags & ACK_REQUIRED != 0 { Duration::ZERO } else { ACK_DELAY };
         let due = Instant::now() + delay;
         self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));
-        self.has_heard = true;
+        self.has_received = true;
         let is_new = !self.is_repeat(header);
         if is_new {
             self.record.update(|entry| {
@@ -284,7 +284,7 @@ impl Flow {
         is_new
     }
 
-    /// Has all that is unacknowledged go again, on the next link.
+    /// Queues all unacknowledged messages for retransmission on the next link.
     ///
     /// After a link that retired nothing, the next starts with one message. Otherwise links that
     /// break sooner than an acknowledgement returns would carry the same backlog for ever.
@@ -296,7 +296,7 @@ impl Flow {
         }
         self.sent.append(&mut self.waiting);
         std::mem::swap(&mut self.sent, &mut self.waiting);
-        (self.is_map_due, self.has_heard, self.is_barred) = (true, false, false);
+        (self.is_map_due, self.has_received, self.is_peer_congested) = (true, false, false);
     }
 
     /// Forgets the message of a task that has failed.
@@ -309,7 +309,8 @@ impl Flow {
         }
     }
 
-    /// Cancels the messages of which `picks` takes a claim, given the destination's port.
+    /// Cancels each message for which `picks` holds, given its destination port and one of its
+    /// claims.
     pub fn withdraw(&mut self, picks: impl Fn(u16, &Claim) -> bool) {
         for queue in [&mut self.sent, &mut self.waiting] {
             queue.retain_mut(|Entry { message, .. }| {
@@ -413,7 +414,7 @@ mod tests {
         flow.acknowledge(sequence);
         assert_eq!(flow.next_ack(), None);
 
-        flow.is_barred = true;
+        flow.is_peer_congested = true;
         let probe = flow.next_ack().unwrap();
         flow.accept(&message(1));
         assert!(flow.next_ack().is_some_and(|due| due < probe));

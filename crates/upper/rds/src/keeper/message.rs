@@ -10,7 +10,7 @@ use super::journal::entries::MessageEntry;
 use super::journal::{Journal, Record};
 use super::port::Port;
 use super::task::{Action, Claim, Task};
-use crate::shared::records::{Charge, Envelope};
+use crate::shared::records::{Charge, SendHeader};
 use crate::shared::{Reader, take};
 use crate::wire::Extension;
 use crate::{Cookie, MAX_MESSAGE, Result, Status};
@@ -56,11 +56,11 @@ impl Message {
 
     /// An empty message of the keeper's own: a probe, or the answer to a ping.
     pub fn empty(journal: &Rc<Journal>, from: SocketAddr, to: SocketAddr) -> Result<Self> {
-        let envelope = Envelope { to: to.into(), ..Envelope::default() };
+        let header = SendHeader { to: to.into(), ..SendHeader::default() };
         let record = journal.atomically(|| {
             let entry = MessageEntry { from: from.into(), ..Default::default() };
-            let record = journal.add(entry, size_of::<Envelope>())?;
-            record.write(0, envelope.as_bytes().into());
+            let record = journal.add(entry, size_of::<SendHeader>())?;
+            record.write(0, header.as_bytes().into());
             Result::<_>::Ok(record)
         })?;
         Self::parse(record, None).ok_or(rustix::io::Errno::INVAL)
@@ -70,21 +70,21 @@ impl Message {
     pub fn parse(record: Record<MessageEntry>, port: Option<&Rc<Port>>) -> Option<Self> {
         let record = Rc::new(record);
         let mut rest = record.bytes();
-        let envelope: Envelope = take(&mut rest).filter(|it: &Envelope| it.orders <= MAX_TASKS)?;
-        let tasks = (0..envelope.orders).map(|_| Task::parse(&record, &mut rest, port?, &envelope));
+        let header: SendHeader = take(&mut rest).filter(|it: &SendHeader| it.ops <= MAX_TASKS)?;
+        let tasks = (0..header.ops).map(|_| Task::parse(&record, &mut rest, port?, &header));
         let tasks: VecDeque<_> = tasks.collect::<Option<_>>()?;
         let len = Some(rest.len()).filter(|&len| len <= MAX_MESSAGE)?;
         let transfer = tasks.iter().find(|task| !matches!(task.action, Action::Atomic(_)));
-        let extension = match (envelope.cookie, transfer) {
+        let extension = match (header.cookie, transfer) {
             (0, None) => Extension::None,
             (_, Some(task)) => Extension::UsedKey(task.key),
             (cookie, None) => Extension::Cookie(Cookie(cookie)),
         };
-        let is_local = envelope.is_local != 0;
+        let is_local = header.is_local != 0;
         Some(Self {
             offset: record.bytes().len() - len,
             source: record.get().from.get()?.port(),
-            to: envelope.to.get()?,
+            to: header.to.get()?,
             is_silent: len == 0 && !tasks.is_empty() && tasks.iter().all(Task::is_silent),
             is_local,
             claim: port.map(|port| Claim::new(port, None, Charge::of_message(len, is_local))),

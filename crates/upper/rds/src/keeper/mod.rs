@@ -1,20 +1,20 @@
 //! The keeper of RDS: the process that has the ports and the connections, as the kernel would.
 //!
 //! It is one thread that never waits for a peer. It ends soon after its last client. All that a
-//! successor needs is in its [`journal`], which the clients keep alive through the [`anchor`].
+//! successor needs is in its [`journal`], which the clients keep alive through the [`store`].
 
-mod anchor;
 mod arrival;
 mod binding;
 mod connection;
 mod flow;
-mod home;
 mod journal;
+mod local_address;
 mod message;
 mod port;
 mod rdma_link;
 mod routing;
 mod serve;
+mod store;
 mod succession;
 mod task;
 mod tcp_input;
@@ -42,21 +42,21 @@ use softverbs_os::mapping::Mapping;
 use softverbs_os::wait::{EventFd, Poller, ready_now};
 use softverbs_os::{Fd, keeper_constructor, random, unix};
 
-use self::anchor::Anchor;
 use self::binding::keeper_name;
 use self::connection::{Connection, Ends, PeerMap};
-use self::home::{Adapter, Home};
 use self::journal::Journal;
+use self::local_address::{Adapter, LocalAddress};
 use self::port::Port;
 use self::serve::{Client, Region};
-use crate::shared::{Board, create_mapping};
-use crate::{Counters, Result, Transport, errno, reach};
+use self::store::FdStore;
+use crate::shared::{PendingSlots, create_mapping};
+use crate::{Counters, Result, Transport, errno, program_memory};
 
 /// How long it outlives its last client, which lets its last acknowledgements leave.
-const IDLE: Duration = Duration::from_millis(500);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long the messages of a closed socket are still tried.
 const LINGER: Duration = Duration::from_secs(5);
-/// How often it looks at what no event announces, while there is any such thing.
+/// How often it retries what no event announces, while there is any such thing.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 // SAFETY: the constructor below enters it.
@@ -70,10 +70,10 @@ pub fn connect() -> io::Result<Channel> {
 }
 
 /// Connects to a keeper that a socket is already attached to, if that still lives. Unlike
-/// [`connect`], it works after a change of user, as the keeper's `anchor` shows who may come.
-pub fn connect_to(id: u64, anchor: BorrowedFd<'_>) -> Option<Channel> {
+/// [`connect`], it works after a change of user, as the keeper's `store` shows who may come.
+pub fn connect_to(id: u64, store: BorrowedFd<'_>) -> Option<Channel> {
     let socket = unix::connect(&keeper_name(id)).ok()?;
-    let (channel, owner) = (Channel::from(socket), rustix::fs::fstat(anchor).ok()?.st_uid);
+    let (channel, owner) = (Channel::from(socket), rustix::fs::fstat(store).ok()?.st_uid);
     // Anybody can take the name of a keeper that has died.
     (channel.user().ok()? == owner).then_some(channel)
 }
@@ -102,7 +102,7 @@ fn run(user_listener: Listener) {
 /// What a descriptor is watched for.
 #[derive(Clone, Copy)]
 enum Source {
-    /// Something that every turn looks at anyway.
+    /// A descriptor that only ends the wait, since each turn polls its owner anyway.
     Routine,
     Doorbell,
     Listener,
@@ -143,44 +143,44 @@ impl Sources {
     }
 }
 
-/// What outlives a keeper.
+/// The state that outlives a keeper.
 struct State {
     journal: Rc<Journal>,
-    anchor: Rc<Anchor>,
+    store: Rc<FdStore>,
 }
 
 struct Keeper {
     user_listener: Listener,
-    /// Tells it from other keepers.
+    /// A random number that tells it from other keepers.
     id: u64,
-    /// See [`connect_to`].
+    /// Listens under the keeper's id, for [`connect_to`].
     listener: Fd,
     started: Instant,
     /// `None` until the first client is served.
     state: Option<State>,
-    /// Whether it has looked for the anchor in other processes.
+    /// Whether it has looked for the store in other processes.
     has_searched: bool,
     poller: Sources,
-    board: (Mapping<Board>, Fd),
+    pending: (Mapping<PendingSlots>, Fd),
     doorbell: EventFd,
     /// Its domain on the fabric by which it reaches programs' memory.
     private: OnceCell<ProtectionDomain>,
     clients: HashMap<usize, Client>,
     last_client: usize,
     ports: Slab<Rc<Port>>,
-    /// How many of those are not attached.
-    absentees: usize,
+    /// How many ports have not been attached since the last keeper died.
+    detached_ports: usize,
     /// Closed sockets that may still have messages queued, each with when those are given up.
     orphans: VecDeque<(Instant, Weak<Port>)>,
-    /// Closed when a port has stopped being congested.
-    sleepers: Vec<Fd>,
+    /// Each of these is closed, which wakes a sender, when a port has stopped being congested.
+    congestion_waiters: Vec<Fd>,
     /// The sockets for whose messages the journal has had no room, by serial number.
     starved: HashMap<u64, Rc<Port>>,
-    /// Where the last keeper listened, and this one does not yet.
-    unheard: HashSet<(SocketAddr, Transport)>,
-    /// When those two are next seen to, with the sockets that are not attached.
+    /// The addresses at which the last keeper listened, and this one does not yet.
+    lost_listeners: HashSet<(SocketAddr, Transport)>,
+    /// When the starved sockets, the lost listeners and the detached ports are next retried.
     next_retry: Option<Instant>,
-    homes: HashMap<IpAddr, Rc<Home>>,
+    laddrs: HashMap<IpAddr, Rc<LocalAddress>>,
     adapters: Vec<Rc<Adapter>>,
     regions: HashMap<(IpAddr, u32), Region>,
     /// None is ever removed, because it knows which messages have arrived.
@@ -213,20 +213,20 @@ impl Keeper {
             state: None,
             has_searched: false,
             poller,
-            board: create_mapping()?,
+            pending: create_mapping()?,
             doorbell,
             private: OnceCell::new(),
             clients: HashMap::new(),
-            // A mailbox may hold the numbers of an earlier keeper's clients.
+            // A socket's outbox may hold the numbers of an earlier keeper's clients.
             last_client: (id >> 9) as usize,
             ports: Slab::new(),
-            absentees: 0,
+            detached_ports: 0,
             orphans: VecDeque::new(),
-            sleepers: Vec::new(),
+            congestion_waiters: Vec::new(),
             starved: HashMap::new(),
-            unheard: HashSet::new(),
+            lost_listeners: HashSet::new(),
             next_retry: None,
-            homes: HashMap::new(),
+            laddrs: HashMap::new(),
             adapters: Vec::new(),
             regions: HashMap::new(),
             connections: Vec::new(),
@@ -248,14 +248,14 @@ impl Keeper {
         if let Some(domain) = self.private.get() {
             return Ok(domain.clone());
         }
-        let domain = reach::private_domain(self.id).map_err(errno)?;
+        let domain = program_memory::private_domain(self.id).map_err(errno)?;
         Ok(self.private.get_or_init(|| domain).clone())
     }
 
     /// Does all that can be done, and then waits for more. Returns false when it is time to end.
     fn turn(&mut self) -> bool {
         self.retry_if_due();
-        self.answer_calls();
+        self.serve_pending();
         let is_behind = self.poll_adapters();
         let due = self.advance_connections();
         let now = Instant::now();
@@ -263,19 +263,19 @@ impl Keeper {
         self.plan_retry(now);
         let is_needed =
             !self.clients.is_empty() || !self.ports.is_empty() || !self.orphans.is_empty();
-        if !is_needed && now >= self.last_needed + IDLE {
+        if !is_needed && now >= self.last_needed + IDLE_TIMEOUT {
             return false;
         }
-        self.board.0.is_asleep.store(true, SeqCst);
+        self.pending.0.is_asleep.store(true, SeqCst);
         let deadlines = [
             due,
             self.next_retry,
-            (is_behind || self.board.0.has_calls()).then_some(now),
+            (is_behind || self.pending.0.is_any()).then_some(now),
             self.orphans.front().map(|&(at, _)| at),
-            (!is_needed).then_some(self.last_needed + IDLE),
+            (!is_needed).then_some(self.last_needed + IDLE_TIMEOUT),
         ];
         let ready = self.poller.wait(deadlines.into_iter().flatten().min());
-        self.board.0.is_asleep.store(false, SeqCst);
+        self.pending.0.is_asleep.store(false, SeqCst);
         if is_needed {
             self.last_needed = Instant::now();
         }
@@ -285,8 +285,8 @@ impl Keeper {
                 Source::Routine => {}
                 Source::Doorbell => self.doorbell.clear(),
                 Source::Listener => self.admit_clients(),
-                Source::Network => self.hear_network(),
-                Source::Client => self.hear_client(index),
+                Source::Network => self.on_network(),
+                Source::Client => self.on_client(index),
                 Source::Port => self.close_if_hung_up(index),
                 Source::Stream => {
                     self.connections[index].on_stream_event();
@@ -308,12 +308,12 @@ impl Keeper {
     }
 
     fn plan_retry(&mut self, now: Instant) {
-        let Some(State { journal, anchor }) = &self.state else { return };
-        let is_needed = anchor.prune().is_err()
+        let Some(State { journal, store }) = &self.state else { return };
+        let is_needed = store.prune().is_err()
             || journal.is_untrimmed()
-            || self.absentees > 0
+            || self.detached_ports > 0
             || !self.starved.is_empty()
-            || !self.unheard.is_empty();
+            || !self.lost_listeners.is_empty();
         if is_needed {
             self.next_retry.get_or_insert(now + RETRY_INTERVAL);
         }

@@ -8,8 +8,8 @@ use softverbs::{
     RemoteRegion, Work,
 };
 
-use super::flow::{Flow, Parcel};
-use super::home::{Adapter, Home};
+use super::flow::{Flow, OutFrame};
+use super::local_address::{Adapter, LocalAddress};
 use super::task::{Action, Claim, Task};
 use crate::wire::{FRAGMENT_LEN, Fragments, Frame, HEADER_LEN};
 use crate::{Atomic, Status};
@@ -18,7 +18,7 @@ const BUFFER_LEN: usize = HEADER_LEN + FRAGMENT_LEN;
 const RECEIVES: usize = 512;
 const SENDS: usize = 256;
 const TASKS: usize = 64;
-/// Linux's. Nothing else holds a sender back, as credits are not used.
+/// The RNR timer, as Linux sets it. Nothing else holds a sender back, as credits are not used.
 const RNR_WAIT: Duration = Duration::from_micros(320);
 
 struct Running {
@@ -34,17 +34,17 @@ pub struct RdmaLink {
     pub is_up: bool,
     /// Its completions are still taken, to learn how its tasks have ended.
     pub is_broken: bool,
-    /// The id of all its work.
+    /// The `wr_id` of all its work requests, which is the index of its connection.
     id: u64,
     pool: BufferPool,
     fragments: Fragments,
     /// What is partly posted, and how much of it is.
-    parcel: Option<(Parcel, usize)>,
+    partial: Option<(OutFrame, usize)>,
     running: VecDeque<Running>,
 }
 
-pub fn terms(greeting: &[u8], patience: Duration) -> ConnectOptions {
-    ConnectOptions::new().private_data(greeting).timeout(patience).receiver_not_ready_wait(RNR_WAIT)
+pub fn connect_options(private: &[u8], timeout: Duration) -> ConnectOptions {
+    ConnectOptions::new().private_data(private).timeout(timeout).receiver_not_ready_wait(RNR_WAIT)
 }
 
 impl RdmaLink {
@@ -66,7 +66,7 @@ impl RdmaLink {
             // Each piece of work holds one or counts as a task, so the queue is never full.
             pool: adapter.domain.create_pool(sends - sends / 5, BUFFER_LEN)?,
             fragments: Fragments::default(),
-            parcel: None,
+            partial: None,
             running: VecDeque::new(),
         })
     }
@@ -77,13 +77,13 @@ impl RdmaLink {
     }
 
     /// Posts what it can. Returns whether it has stopped for want of room.
-    pub fn pump(&mut self, flow: &mut Flow, home: &Home) -> bool {
+    pub fn transmit(&mut self, flow: &mut Flow, laddr: &LocalAddress) -> bool {
         let mut batch = Vec::new();
         let is_stalled = loop {
             if self.pool.available() == 0 {
                 break true;
             }
-            if let Some(work) = self.next_fragment(flow, home) {
+            if let Some(work) = self.next_fragment(flow, laddr) {
                 batch.push(work.with_id(self.id).unsignalled());
             } else if self.is_held() || !self.has_room_for_task() {
                 break false;
@@ -114,24 +114,24 @@ impl RdmaLink {
         self.running.back().is_some_and(|running| running.task.is_read())
     }
 
-    fn next_fragment(&mut self, flow: &mut Flow, home: &Home) -> Option<Work<'static>> {
-        let (parcel, done) = self.parcel.take().or_else(|| {
+    fn next_fragment(&mut self, flow: &mut Flow, laddr: &LocalAddress) -> Option<Work<'static>> {
+        let (frame, done) = self.partial.take().or_else(|| {
             let may_send = !self.is_held() && !self.is_reading();
-            let parcel = flow.next_map(home).or_else(|| may_send.then(|| flow.next_message())?);
-            let parcel = parcel.or_else(|| {
+            let frame = flow.next_map(laddr).or_else(|| may_send.then(|| flow.next_message())?);
+            let frame = frame.or_else(|| {
                 flow.ack_due.filter(|&at| at <= Instant::now())?;
-                Some(Parcel::bare(flow.bare_ack()))
+                Some(OutFrame::bare(flow.bare_ack()))
             });
-            Some((parcel?, 0))
+            Some((frame?, 0))
         })?;
-        let end = parcel.data().len().min(done + FRAGMENT_LEN);
+        let end = frame.data().len().min(done + FRAGMENT_LEN);
         let mut buffer = self.pool.take()?;
         buffer.set_len(HEADER_LEN + end - done);
-        buffer[..HEADER_LEN].copy_from_slice(&parcel.header.to_bytes());
-        parcel.data().slice(done..end).copy_to(&mut buffer[HEADER_LEN..]);
-        self.parcel = (end < parcel.data().len()).then_some((parcel, end));
+        buffer[..HEADER_LEN].copy_from_slice(&frame.header.to_bytes());
+        frame.data().slice(done..end).copy_to(&mut buffer[HEADER_LEN..]);
+        self.partial = (end < frame.data().len()).then_some((frame, end));
         // Linux looks at its receives only when a Send solicits it.
-        Some(if self.parcel.is_some() {
+        Some(if self.partial.is_some() {
             Work::send(buffer)
         } else {
             Work::send(buffer).solicited()
@@ -216,7 +216,8 @@ impl RdmaLink {
         }
     }
 
-    /// It is not tried again, because the peer may have let go of the memory.
+    /// Ends a task that was in flight when its link broke. It is not retried, because the peer may
+    /// have freed the memory.
     fn lose(mut task: Task, flow: &mut Flow) {
         let is_proven =
             !task.fetches() && (task.sequence()..flow.next_sequence()).contains(&flow.acknowledged);

@@ -1,4 +1,4 @@
-//! The way of messages from sockets to connections, and the care of those connections.
+//! The send path: routing messages from sockets to connections, and driving those connections.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
@@ -13,12 +13,12 @@ use softverbs_os::lock;
 use super::Keeper;
 use super::connection::{Connection, Ends, PeerMap};
 use super::flow::Flow;
-use super::home::{Home, is_of_this_host};
+use super::local_address::{LocalAddress, is_of_this_host};
 use super::message::Message;
 use super::port::Port;
 use super::task::Claim;
 use crate::shared::{Queue, create_mapping, port_bit};
-use crate::wire::{Extension, Greeting, MAP_LEN};
+use crate::wire::{Extension, MAP_LEN, PrivateData};
 use crate::{LinkState, Result, Status, Transport};
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -27,19 +27,19 @@ const MESSAGES_PER_TURN: usize = 256;
 const COMPLETIONS_PER_TURN: usize = 1024;
 
 /// What is left to do with a message once it is in the journal.
-enum Rest {
+enum FollowUp {
     Nothing,
     PassOn(Message),
     GiveUp(Message, Status),
 }
 
 impl Keeper {
-    /// Looks at the mailboxes that ask for it.
-    pub(super) fn answer_calls(&mut self) {
-        for slot in self.board.0.take_calls() {
+    /// Serves the sockets whose slots are marked as pending.
+    pub(super) fn serve_pending(&mut self) {
+        for slot in self.pending.0.take_all() {
             if let Some(port) = self.ports.get(slot).cloned() {
                 if self.collect(&port, MESSAGES_PER_TURN) {
-                    self.board.0.call(slot);
+                    self.pending.0.mark_pending(slot);
                 }
                 port.refill();
                 self.review_congestion(&port);
@@ -61,7 +61,7 @@ impl Keeper {
             let Ok(rest) = port.journal().atomically(|| {
                 let message = Message::collect(&mut record, port)?;
                 port.note_collected(record.end());
-                Result::<_>::Ok(message.map_or(Rest::Nothing, |it| self.dispatch(port, it)))
+                Result::<_>::Ok(message.map_or(FollowUp::Nothing, |it| self.dispatch(port, it)))
             }) else {
                 has_room = false;
                 self.starved.insert(port.serial(), port.clone());
@@ -69,65 +69,65 @@ impl Keeper {
             };
             record.remove();
             match rest {
-                Rest::Nothing => {}
-                Rest::PassOn(message) => self.pass_on(port, message),
-                Rest::GiveUp(mut message, status) => message.give_up(status),
+                FollowUp::Nothing => {}
+                FollowUp::PassOn(message) => self.pass_on(port, message),
+                FollowUp::GiveUp(mut message, status) => message.give_up(status),
             }
         }
-        attached.mailbox.unplug(attached.far.as_fd());
+        attached.sock.raise_writable(attached.far.as_fd());
         has_room && !outbox.positions.is_empty()
     }
 
     /// Queues a message on its connection, if it is to have one.
-    fn dispatch(&mut self, port: &Port, mut message: Message) -> Rest {
+    fn dispatch(&mut self, port: &Port, mut message: Message) -> FollowUp {
         for task in &mut message.tasks {
             let Some(client) = task.claim.as_ref().and_then(|claim| claim.fetcher) else {
                 continue;
             };
-            match self.window(client, 0) {
-                Ok(window) => task.window = Some(window),
+            match self.view(client, 0) {
+                Ok(view) => task.view = Some(view),
                 // Its process has ended, or has sent it to an earlier keeper.
-                Err(_) => return Rest::GiveUp(message, Status::Dropped),
+                Err(_) => return FollowUp::GiveUp(message, Status::Dropped),
             }
         }
         if message.is_local {
-            return Rest::PassOn(message);
+            return FollowUp::PassOn(message);
         }
         // The device would refuse it at once, and no peer could accept it.
         if message.tasks.iter().any(|task| task.is_misaligned()) {
-            return Rest::GiveUp(message, Status::RemoteError);
+            return FollowUp::GiveUp(message, Status::RemoteError);
         }
         let Ok(index) = self.connection(port.ends_towards(message.to.ip())) else {
-            return Rest::GiveUp(message, Status::OtherError);
+            return FollowUp::GiveUp(message, Status::OtherError);
         };
         self.counters.send_queued += 1;
         self.connections[index].flow.push(message);
-        Rest::Nothing
+        FollowUp::Nothing
     }
 
     /// Carries out and delivers a message for this host.
     pub(super) fn pass_on(&mut self, sender: &Port, mut message: Message) {
         while let Some(mut task) = message.tasks.pop_front() {
             let region = self.regions.get(&(message.to.ip(), task.key));
-            let window = region.and_then(|region| region.window_for(task.address, task.len()));
-            if !task.run(window) {
+            let view = region.and_then(|region| region.view_for(task.address, task.len()));
+            if !task.run(view) {
                 return message.give_up(Status::Dropped);
             }
         }
         // The claim goes last, or the sender's next message could overtake by a lane.
         let Message { record, offset, to, extension, is_silent, claim: _claim, .. } = message;
         let Some(record) = Rc::into_inner(record).filter(|_| !is_silent) else { return };
-        let home = self.homes.get(&to.ip());
+        let laddr = self.laddrs.get(&to.ip());
         if to.port() == 0 {
             // The host answers a ping at any of its addresses. Like Linux, it spares a congested port.
-            if (home.is_some() || is_of_this_host(to))
+            if (laddr.is_some() || is_of_this_host(to))
                 && !sender.is_congested()
                 && !sender.is_closed()
             {
                 let end = record.bytes().len();
                 sender.relay(record, (to, 0), end);
             }
-        } else if let Some(port) = home.and_then(|home| home.port(to.port())) {
+        } else if let Some(port) = laddr.and_then(|laddr| laddr.port(to.port())) {
             let cookie = self.take_extension(&port, extension);
             port.relay(record, (sender.address, cookie), offset);
         }
@@ -150,10 +150,10 @@ impl Keeper {
             Some(&index) => index,
             None if self.connections.len() >= MAX_CONNECTIONS => return Err(Errno::NOMEM),
             None => {
-                let home = self.homes.get(&ends.local).cloned().ok_or(Errno::ADDRNOTAVAIL)?;
+                let laddr = self.laddrs.get(&ends.local).cloned().ok_or(Errno::ADDRNOTAVAIL)?;
                 let (map, state) = (self.peer_map(ends.remote)?, self.state()?);
-                let flow = Flow::create(&state.journal, ends, home.address)?;
-                self.add_connection(Connection::new(ends, flow, (home, map), state.anchor.clone()))
+                let flow = Flow::create(&state.journal, ends, laddr.address)?;
+                self.add_connection(Connection::new(ends, flow, (laddr, map), state.store.clone()))
             }
         };
         self.active.insert(index);
@@ -178,7 +178,8 @@ impl Keeper {
         Ok(map)
     }
 
-    /// Cancels all of which `picks` takes a claim, given where it goes.
+    /// Cancels each message or operation for which `picks` holds, given its destination and its
+    /// claim.
     pub(super) fn withdraw(&mut self, picks: impl Fn(SocketAddr, &Claim) -> bool) {
         for (index, connection) in self.connections.iter_mut().enumerate() {
             let remote = connection.ends.remote;
@@ -265,8 +266,7 @@ impl Keeper {
 
     /// Tells all who wait for a port if it is no longer congested.
     pub(super) fn review_congestion(&mut self, port: &Port) {
-        let is_awaited =
-            || port.mailbox().is_none_or(|it| it.congestion.is_known.swap(false, SeqCst));
+        let is_awaited = || port.sock().is_none_or(|it| it.congestion.is_known.swap(false, SeqCst));
         if !port.is_congested() && is_awaited() {
             if port.is_marked.replace(false) {
                 self.announce_map(port.address.ip());
@@ -286,55 +286,55 @@ impl Keeper {
 
     pub(super) fn relieve(&mut self, ports: u64) {
         if ports != 0 {
-            self.sleepers.clear();
+            self.congestion_waiters.clear();
             self.ports.iter().for_each(|(_, port)| port.relieve(ports));
         }
     }
 
     /// Takes the events of all devices, and the requests at all listeners.
-    pub(super) fn hear_network(&mut self) {
+    pub(super) fn on_network(&mut self) {
         for adapter in &self.adapters {
             while let Some(event) = adapter.events.poll() {
                 let mut connections = self.connections.iter_mut();
                 self.active.extend(connections.position(|it| it.on_event(adapter, &event)));
             }
         }
-        for home in self.homes.values().cloned().collect::<Vec<_>>() {
-            while let Some(request) = home.rdma.get().and_then(|(_, listener)| listener.poll()) {
-                self.on_request(&home, request);
+        for laddr in self.laddrs.values().cloned().collect::<Vec<_>>() {
+            while let Some(request) = laddr.rdma.get().and_then(|(_, listener)| listener.poll()) {
+                self.on_request(&laddr, request);
             }
-            while let Some((socket, remote)) = home.accept_tcp() {
-                let local = home.address.ip();
+            while let Some((socket, remote)) = laddr.accept_tcp() {
+                let local = laddr.address.ip();
                 let ends = Ends { local, remote, transport: Transport::Tcp, service_type: 0 };
                 if let Ok(index) = self.connection(ends) {
-                    self.connections[index].on_call(socket, &self.poller);
+                    self.connections[index].on_accepted(socket, &self.poller);
                     self.note_changes(index);
                 }
             }
         }
     }
 
-    fn on_request(&mut self, home: &Home, request: ConnectRequest) {
-        let (local, remote) = (home.address.ip(), request.peer().address.ip().to_canonical());
-        let greeting = Greeting::parse(&request.peer().private_data, local.is_ipv6());
-        let found = greeting.filter(|it| it.common_version().is_some()).and_then(|greeting| {
+    fn on_request(&mut self, laddr: &LocalAddress, request: ConnectRequest) {
+        let (local, remote) = (laddr.address.ip(), request.peer().address.ip().to_canonical());
+        let private = PrivateData::parse(&request.peer().private_data, local.is_ipv6());
+        let found = private.filter(|it| it.common_version().is_some()).and_then(|private| {
             let ends = Ends {
                 local,
                 remote,
                 transport: Transport::Rdma,
-                service_type: greeting.service_type,
+                service_type: private.service_type,
             };
-            Some((self.connection(ends).ok()?, greeting))
+            Some((self.connection(ends).ok()?, private))
         });
         match found {
-            Some((index, greeting)) if !self.connections[index].outranks_request() => {
+            Some((index, private)) if !self.connections[index].outranks_request() => {
                 // Linux would not send again a message that follows RDMA.
                 self.connections[index].interrupt();
                 self.poll_adapters();
-                self.connections[index].accept(request, greeting);
+                self.connections[index].accept(request, private);
                 self.note_changes(index);
             }
-            _ => _ = request.reject(&Greeting::REFUSAL),
+            _ => _ = request.reject(&PrivateData::REFUSAL),
         }
     }
 }

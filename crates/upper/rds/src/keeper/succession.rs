@@ -1,4 +1,4 @@
-//! How a keeper carries on from one that was killed, or that has made way.
+//! Recovering the state of a keeper that was killed or has stepped down.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -9,22 +9,22 @@ use rustix::io::Errno;
 use rustix::net::{getsockname, sockopt};
 use softverbs_os::Fd;
 
-use super::anchor::{Anchor, Contents, Scope};
 use super::connection::Connection;
 use super::flow::Flow;
-use super::home::at_port;
 use super::journal::entries::{MessageEntry, NoticeEntry, SocketEntry, StreamEntry};
 use super::journal::{Journal, Record};
+use super::local_address::at_port;
 use super::message::Message;
 use super::port::Port;
+use super::store::{Contents, FdStore, Scope};
 use super::tcp_input::Input;
 use super::{Keeper, LINGER, Source, State};
 use crate::{Result, Status, Transport};
 
-/// A program that holds the anchor and is running comes sooner than this.
+/// How long to wait for a running program to bring the store, before searching `/proc` for it.
 const SEARCH_DELAY: Duration = Duration::from_millis(200);
-/// How long newcomers wait for an anchor that only its holders can give.
-const ANCHOR_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long new clients wait while only other programs have the store.
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Open and closed sockets, by serial number.
 type Ports = HashMap<u64, Rc<Port>>;
@@ -32,62 +32,63 @@ type Ports = HashMap<u64, Rc<Port>>;
 type Notices = HashMap<(u64, u64), Record<NoticeEntry>>;
 
 impl Keeper {
-    /// Opens the journal, for the first client that is served. That has `offered` the anchor if it
+    /// Opens the journal, for the first client that is served. That has `offered` the store if it
     /// was a client of the last keeper.
     pub(super) fn take_over(&mut self, offered: Option<Fd>) -> Result<()> {
-        let (anchor, file, mut sockets) = self.obtain_anchor(offered)?;
-        let ((journal, mut leftovers), anchor) = (Journal::open(file)?, Rc::new(anchor));
-        self.state = Some(State { journal, anchor: anchor.clone() });
+        let (store, file, mut sockets) = self.obtain_store(offered)?;
+        let ((journal, mut recovered), store) = (Journal::open(file)?, Rc::new(store));
+        self.state = Some(State { journal, store: store.clone() });
         let ports: Ports =
-            leftovers.take().into_iter().filter_map(|it| self.restore_port(it)).collect();
+            recovered.take().into_iter().filter_map(|it| self.restore_port(it)).collect();
         let mut connections = HashMap::new();
-        for record in leftovers.take() {
+        for record in recovered.take() {
             let flow = Flow::new(record);
             let Some((ends, local)) = flow.ends() else { continue };
             // What cannot be restored now is left for a keeper that has the memory for it.
-            let map = self.peer_map(ends.remote).inspect_err(|_| self.resign())?;
-            let (serial, home) = (flow.serial(), self.home_at(local));
+            let map = self.peer_map(ends.remote).inspect_err(|_| self.step_down())?;
+            let (serial, laddr) = (flow.serial(), self.laddr_at(local));
             connections.insert(
                 serial,
-                self.add_connection(Connection::new(ends, flow, (home, map), anchor.clone())),
+                self.add_connection(Connection::new(ends, flow, (laddr, map), store.clone())),
             );
         }
-        self.restore_inputs(leftovers.take(), &connections, &mut sockets);
-        self.restore_messages((leftovers.take(), leftovers.take()), &ports, &connections);
+        self.restore_inputs(recovered.take(), &connections, &mut sockets);
+        self.restore_messages((recovered.take(), recovered.take()), &ports, &connections);
 
         let open = self.ports.iter().map(|(_, port)| (port.address, port.transport));
         let busy = self.connections.iter().filter(|it| it.flow.len() > 0);
-        let wanted = open.chain(busy.map(|it| (it.home.address, it.ends.transport)));
-        self.unheard =
+        let wanted = open.chain(busy.map(|it| (it.laddr.address, it.ends.transport)));
+        self.lost_listeners =
             wanted.map(|(address, transport)| (at_port(address, 0), transport)).collect();
         sockets.into_values().for_each(|socket| _ = self.restore_listener(socket));
-        let _ = anchor.prune();
+        let _ = store.prune();
         self.listen_again();
         self.close_all_hung_up();
         Ok(())
     }
 
     /// Ends this keeper, and leaves the journal as it is.
-    pub(super) fn resign(&mut self) {
+    pub(super) fn step_down(&mut self) {
         self.state.as_ref().inspect(|state| state.journal.close());
         self.is_done = true;
     }
 
-    /// Starting afresh beside programs that still have sockets would lose their messages.
-    fn obtain_anchor(&mut self, offered: Option<Fd>) -> Result<Contents> {
+    /// Finds or creates the store. A new one beside programs that still have sockets would lose
+    /// their messages.
+    fn obtain_store(&mut self, offered: Option<Fd>) -> Result<Contents> {
         let (scope, waited) = (Scope::of(&self.user_listener)?, self.started.elapsed());
-        match offered.map(|socket| Anchor::open(scope, socket)) {
+        match offered.map(|socket| FdStore::open(scope, socket)) {
             None | Some(Err(Errno::XDEV)) => {}
             Some(outcome) => return outcome,
         }
-        match Anchor::create(scope) {
+        match FdStore::create(scope) {
             Err(Errno::ADDRINUSE) => {}
             outcome => return outcome,
         }
         let searches = waited > SEARCH_DELAY && !std::mem::replace(&mut self.has_searched, true);
-        match searches.then(|| Anchor::find(scope)).flatten() {
-            Some(socket) => Anchor::open(scope, socket),
-            None => Err(if waited < ANCHOR_TIMEOUT { Errno::AGAIN } else { Errno::BUSY }),
+        match searches.then(|| FdStore::find(scope)).flatten() {
+            Some(socket) => FdStore::open(scope, socket),
+            None => Err(if waited < STORE_TIMEOUT { Errno::AGAIN } else { Errno::BUSY }),
         }
     }
 
@@ -169,21 +170,21 @@ impl Keeper {
 
     fn restore_listener(&mut self, socket: Rc<Fd>) -> Option<()> {
         let address = at_port(SocketAddr::try_from(getsockname(&socket).ok()?).ok()?, 0);
-        let is_wanted = self.unheard.contains(&(address, Transport::Tcp));
+        let is_wanted = self.lost_listeners.contains(&(address, Transport::Tcp));
         if is_wanted && sockopt::socket_acceptconn(&socket).ok()? {
             self.poller.add(&socket, Source::Network, 0).ok()?;
-            self.homes.get(&address.ip())?.tcp.set(socket).ok()?;
+            self.laddrs.get(&address.ip())?.tcp.set(socket).ok()?;
         }
         Some(())
     }
 
     /// Listens where the last keeper did. That fails until the system has cleaned up after it.
     pub(super) fn listen_again(&mut self) {
-        for (address, transport) in std::mem::take(&mut self.unheard) {
-            if self.settle_at(address, Some(transport)).is_err() {
+        for (address, transport) in std::mem::take(&mut self.lost_listeners) {
+            if self.listen_at(address, Some(transport)).is_err() {
                 let has_port = self.ports.iter().any(|(_, port)| port.address.ip() == address.ip());
                 if has_port || !self.orphans.is_empty() {
-                    self.unheard.insert((address, transport));
+                    self.lost_listeners.insert((address, transport));
                 }
                 continue;
             }

@@ -1,4 +1,4 @@
-//! An operation that goes with a message.
+//! An RDMA or atomic operation that goes with a message, as the keeper carries it out.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -9,13 +9,13 @@ use softverbs_volatile::VolatileSlice;
 use super::journal::Record;
 use super::journal::entries::{MessageEntry, NoticeEntry};
 use super::port::Port;
+use crate::program_memory::MemoryView;
 use crate::rdma::Verb;
-use crate::reach::Window;
-use crate::shared::records::{Charge, Envelope, Notice, Order};
+use crate::shared::records::{Charge, Notice, OpHeader, SendHeader};
 use crate::shared::{split_off, take};
 use crate::{Atomic, MAX_MESSAGE, Result, Span, Status};
 
-/// A share of a socket's account, which dropping it gives back.
+/// A charge against a socket's send limits, which is refunded when this is dropped.
 pub struct Claim {
     pub port: Rc<Port>,
     /// The client whose memory is to be written, if any is.
@@ -47,14 +47,14 @@ pub struct Task {
     pub action: Action,
     pub key: u32,
     pub address: u64,
-    /// That of its message.
+    /// The destination port of its message.
     pub destination: u16,
     /// `None` once it has ended.
     pub claim: Option<Claim>,
     /// There is one if the program wants to know of a failure.
     pub notice: Option<Record<NoticeEntry>>,
     /// The memory that takes what it fetches.
-    pub window: Option<Window>,
+    pub view: Option<MemoryView>,
     message: Rc<Record<MessageEntry>>,
     results: Vec<Span>,
     token: u64,
@@ -67,9 +67,9 @@ impl Task {
         message: &Rc<Record<MessageEntry>>,
         rest: &mut VolatileSlice<'_>,
         port: &Rc<Port>,
-        envelope: &Envelope,
+        header: &SendHeader,
     ) -> Option<Self> {
-        let Order { verb, address, token, key, len, flags } = take(rest)?;
+        let OpHeader { verb, address, token, key, len, flags } = take(rest)?;
         let start = message.bytes().len() - rest.len();
         let (verb, mut trailer) = (verb.get()?, split_off(rest, len as usize)?);
         let results: Vec<Span> =
@@ -82,15 +82,15 @@ impl Task {
             Verb::Read => Action::Read(fetched as usize),
             Verb::Atomic(change) => Action::Atomic(change),
         };
-        let fetcher = (verb != Verb::Write).then_some(envelope.session as usize);
+        let fetcher = (verb != Verb::Write).then_some(header.session as usize);
         Some(Self {
             action,
             key,
             address,
-            destination: envelope.to.get()?.port(),
+            destination: header.to.get()?.port(),
             claim: Some(Claim::new(port, fetcher, Charge::of_operation(verb, held))),
             notice: None,
-            window: None,
+            view: None,
             message: message.clone(),
             results,
             token,
@@ -100,7 +100,7 @@ impl Task {
 
     /// Makes its notice now, so that reporting its end cannot fail. It is the message's `index`th.
     pub fn prepare_notice(&mut self, index: usize) -> Result<()> {
-        if self.flags & Order::REPORT_FAILURE != 0 {
+        if self.flags & OpHeader::REPORT_FAILURE != 0 {
             let (socket, message) = (self.message.get().socket, self.message.serial());
             let notice = Notice { token: self.token, status: Status::Dropped as u64 };
             let entry = NoticeEntry { socket, message, index: index as u64, notice };
@@ -109,13 +109,13 @@ impl Task {
         Ok(())
     }
 
-    /// That of its message.
+    /// The sequence number of its message.
     pub fn sequence(&self) -> u64 {
         self.message.get().sequence
     }
 
     pub fn is_silent(&self) -> bool {
-        self.flags & Order::SILENT != 0
+        self.flags & OpHeader::SILENT != 0
     }
 
     pub fn fetches(&self) -> bool {
@@ -140,13 +140,13 @@ impl Task {
         self.message.update(|entry| entry.begun += 1);
     }
 
-    /// Reports how it has ended, unless it has ended before. Returns whether that was well.
+    /// Reports its status, unless it has ended before. Returns whether `status` is success.
     pub fn end(&mut self, status: Status) -> bool {
         let is_success = status == Status::Success;
         let Some(claim) = self.claim.take() else { return is_success };
         let notice = self.message.journal().atomically(|| {
             self.message.update(|entry| entry.succeeded += u64::from(is_success));
-            let is_wanted = !is_success || self.flags & Order::REPORT_SUCCESS != 0;
+            let is_wanted = !is_success || self.flags & OpHeader::REPORT_SUCCESS != 0;
             let notice = self.notice.take().filter(|_| is_wanted)?;
             notice.update(|entry| (entry.message, entry.notice.status) = (0, status as u64));
             Some(notice)
@@ -165,14 +165,14 @@ impl Task {
         let mut fetched = VolatileSlice::from(fetched);
         let is_placed = self.claim.is_some()
             && self.results.iter().all(|span| {
-                let piece = split_off(&mut fetched, span.len as usize).zip(self.window.as_ref());
-                piece.is_some_and(|(piece, window)| window.store(span.address, piece))
+                let piece = split_off(&mut fetched, span.len as usize).zip(self.view.as_ref());
+                piece.is_some_and(|(piece, view)| view.store(span.address, piece))
             });
         self.end(if is_placed { Status::Success } else { Status::OtherError })
     }
 
     /// Carries it out on the memory of a local program, if the key has led to any.
-    pub fn run(&mut self, target: Option<&Window>) -> bool {
+    pub fn run(&mut self, target: Option<&MemoryView>) -> bool {
         self.begin();
         let address = self.address;
         let fetched = target.and_then(|target| match &self.action {

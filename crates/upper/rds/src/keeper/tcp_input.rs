@@ -22,7 +22,7 @@ const CALL_LEN: usize = size_of::<libc::mmsghdr>();
 const MIN_BUFFER: usize = 256 << 10;
 const MAX_BUFFER: usize = MAX_RECORD - CALL_LEN;
 
-/// The socket of a link, which the anchor keeps open.
+/// The socket of a link, which the store keeps open.
 pub struct Stream {
     pub socket: Rc<Fd>,
     /// Whether the peer has taken the link, which it shows by sending its congestion map. Before

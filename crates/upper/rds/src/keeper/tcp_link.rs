@@ -11,22 +11,24 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use softverbs_os::{Fd, unread_by_peer};
 
 use super::flow::Flow;
-use super::home::Home;
+use super::local_address::LocalAddress;
 use super::tcp_input::Stream;
 use crate::Result;
 use crate::wire::{Extension, Header, RETRANSMITTED};
 
 /// How much is gathered for one write.
 const BATCH: usize = 256 << 10;
-/// Linux's, for the idle time, the interval and the count.
+/// The keepalive's idle time and interval in seconds, and its count, as `rds_tcp` sets them.
 const KEEPALIVE: u32 = 5;
-/// Nothing signals an acknowledgement, so it is looked for, ever less often.
-const LOOKS: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(200));
+/// TCP does not signal acknowledgements, so they are polled for, at intervals that grow between
+/// these.
+const ACK_POLL_INTERVALS: (Duration, Duration) =
+    (Duration::from_micros(100), Duration::from_millis(200));
 
 pub struct TcpLink {
     pub stream: Rc<Stream>,
     pub is_up: bool,
-    /// The order of its input. A link that only asks the peer to dial has none.
+    /// The order of its input. A link that only asks the peer to connect has none.
     pub input: Option<u64>,
     /// The next bytes to write begin at `taken`.
     output: Vec<u8>,
@@ -37,7 +39,7 @@ pub struct TcpLink {
     last_progress: Instant,
 }
 
-/// A socket from which to dial.
+/// A socket from which to connect.
 pub fn socket_at(address: SocketAddr) -> Result<Fd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket =
@@ -59,14 +61,14 @@ impl TcpLink {
         Ok(Self { stream, is_up, input, output, taken, written, marks, last_progress })
     }
 
-    pub fn dial(&self, to: SocketAddr) -> Result<()> {
+    pub fn connect(&self, to: SocketAddr) -> Result<()> {
         match net::connect(self, &to) {
             Err(Errno::INPROGRESS) => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Whether dialling has succeeded yet.
+    /// Whether connecting has succeeded yet.
     pub fn is_answered(&self) -> Result<bool> {
         sockopt::socket_error(self)??;
         Ok(net::getpeername(self).is_ok())
@@ -81,10 +83,10 @@ impl TcpLink {
     }
 
     /// Writes what it can, and returns when to be called again if nothing happens.
-    pub fn pump(&mut self, flow: &mut Flow, home: &Home) -> Result<Option<Instant>> {
+    pub fn transmit(&mut self, flow: &mut Flow, laddr: &LocalAddress) -> Result<Option<Instant>> {
         loop {
             if self.taken == self.output.len() {
-                self.gather(flow, home);
+                self.gather(flow, laddr);
             }
             if self.output.is_empty() {
                 break;
@@ -100,22 +102,23 @@ impl TcpLink {
         let was_full = flow.is_window_full();
         self.retire(flow);
         let has_opened = was_full && !flow.is_window_full();
-        let pause = (self.last_progress.elapsed() / 4).clamp(LOOKS.0, LOOKS.1);
+        let pause =
+            (self.last_progress.elapsed() / 4).clamp(ACK_POLL_INTERVALS.0, ACK_POLL_INTERVALS.1);
         let soon = has_opened.then_some(Duration::ZERO);
         Ok(soon.or((!self.marks.is_empty()).then_some(pause)).map(|it| Instant::now() + it))
     }
 
-    fn gather(&mut self, flow: &mut Flow, home: &Home) {
+    fn gather(&mut self, flow: &mut Flow, laddr: &LocalAddress) {
         self.output.clear();
         self.taken = 0;
         while self.output.len() < BATCH
-            && let Some(parcel) = flow.next_map(home).or_else(|| flow.next_message())
+            && let Some(frame) = flow.next_map(laddr).or_else(|| flow.next_message())
         {
-            let (header, is_message) = (parcel.header, parcel.header.sequence != 0);
+            let (header, is_message) = (frame.header, frame.header.sequence != 0);
             let flags = if is_message { header.flags & RETRANSMITTED } else { header.flags };
             let extension = header.generation().map_or(header.extension, |_| Extension::OUR_PROBE);
             self.output.extend(Header { flags, ack: 0, extension, ..header }.to_bytes());
-            parcel.data().append_to(&mut self.output);
+            frame.data().append_to(&mut self.output);
             if is_message {
                 self.marks.push_back((self.written + self.output.len() as u64, header.sequence));
                 self.last_progress = Instant::now();

@@ -1,10 +1,10 @@
-//! What programs and the keeper share: memory, and the words that they exchange.
+//! What programs and the keeper share: the layout of their memory files, and their requests.
 
-mod mailbox;
 mod mapping;
 pub mod records;
 pub mod requests;
 mod ring;
+mod sock;
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -14,11 +14,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use rustix::io::Errno;
 use softverbs_os::mapping::Shareable;
 
-pub use self::mailbox::{Mailbox, Queue, socket_name};
 pub use self::mapping::{
     SharedBytes, create_file, create_mapping, extend_file, file_len, split_off, take,
 };
 pub use self::ring::{Reader, Ring, Writer};
+pub use self::sock::{Queue, SharedSock, socket_name};
 use crate::Result;
 use crate::wire::MAP_LEN;
 
@@ -68,32 +68,33 @@ impl Drop for Held<'_> {
     }
 }
 
-/// Where sockets ask for the keeper's attention.
+/// The sockets that have work for the keeper, as a bitmap that all programs map.
 #[repr(C)]
-pub struct Board {
+pub struct PendingSlots {
     /// The keeper must be woken by its doorbell.
     pub is_asleep: AtomicBool,
     /// A bit for each slot.
-    calls: [AtomicU64; MAX_SOCKETS / 64],
+    bits: [AtomicU64; MAX_SOCKETS / 64],
 }
 
 // SAFETY: atomics only.
-unsafe impl Shareable for Board {}
+unsafe impl Shareable for PendingSlots {}
 
-impl Board {
-    /// Returns whether the doorbell must be rung too.
-    pub fn call(&self, slot: usize) -> bool {
-        self.calls[slot % MAX_SOCKETS / 64].fetch_or(1 << (slot % 64), SeqCst);
+impl PendingSlots {
+    /// Marks a socket's slot. Returns whether the keeper sleeps, so that its doorbell must be rung
+    /// too.
+    pub fn mark_pending(&self, slot: usize) -> bool {
+        self.bits[slot % MAX_SOCKETS / 64].fetch_or(1 << (slot % 64), SeqCst);
         self.is_asleep.load(SeqCst)
     }
 
-    pub fn has_calls(&self) -> bool {
-        self.calls.iter().any(|word| word.load(SeqCst) != 0)
+    pub fn is_any(&self) -> bool {
+        self.bits.iter().any(|word| word.load(SeqCst) != 0)
     }
 
-    pub fn take_calls(&self) -> Vec<usize> {
+    pub fn take_all(&self) -> Vec<usize> {
         let mut slots = Vec::new();
-        for (index, word) in self.calls.iter().enumerate().filter(|(_, it)| it.load(SeqCst) != 0) {
+        for (index, word) in self.bits.iter().enumerate().filter(|(_, it)| it.load(SeqCst) != 0) {
             let bits = word.swap(0, SeqCst);
             slots.extend((0..64).filter(|bit| bits >> bit & 1 != 0).map(|bit| index * 64 + bit));
         }
@@ -121,7 +122,7 @@ impl CongestionMap {
     }
 }
 
-/// What stands for a port in a congestion update.
+/// A port's bit in the 64-bit mask of an `RDS_CMSG_CONG_UPDATE`, which ports share modulo 64.
 pub fn port_bit(port: u16) -> u64 {
     1 << (port % 64)
 }

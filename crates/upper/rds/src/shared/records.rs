@@ -1,4 +1,4 @@
-//! What the rings of a mailbox hold.
+//! The records in a socket's shared rings.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
@@ -12,8 +12,9 @@ pub const MAX_SPANS: usize = 1024;
 /// What a message or an operation counts as holding besides its bytes.
 pub const OVERHEAD: u64 = 256;
 /// The longest record in an outbox.
-pub const MAX_OUTGOING: usize =
-    size_of::<Envelope>() + 2 * (size_of::<Order>() + MAX_MESSAGE) + MAX_SPANS * size_of::<Span>();
+pub const MAX_OUTGOING: usize = size_of::<SendHeader>()
+    + 2 * (size_of::<OpHeader>() + MAX_MESSAGE)
+    + MAX_SPANS * size_of::<Span>();
 
 /// What a message of `len` bytes takes of a receive buffer. One that is empty counts too, or a flood
 /// would have no end.
@@ -65,7 +66,7 @@ impl Address {
 pub struct Charge {
     /// The bytes of messages, which count against the send buffer.
     pub bytes: u64,
-    /// What else they take up.
+    /// Memory beyond that: headers, and the data of RDMA operations.
     pub held: u64,
     /// Messages for local sockets, which one that takes a lane must not overtake.
     pub relayed: u64,
@@ -101,18 +102,18 @@ impl Charge {
     }
 }
 
-/// Begins a record of an outbox. Its orders follow, and then the message's bytes.
+/// Begins a record of an outbox. Its operations follow, and then the message's bytes.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Envelope {
-    /// That of the message and its orders together.
+pub struct SendHeader {
+    /// What the message and its operations are charged together.
     pub charge: Charge,
     pub to: Address,
     /// 0 for none.
     pub cookie: u64,
-    /// The process whose memory the orders name.
+    /// The process whose memory the operations name.
     pub session: u64,
-    pub orders: u32,
+    pub ops: u32,
     /// Not 0 if no connection is to carry it.
     pub is_local: u32,
 }
@@ -120,7 +121,7 @@ pub struct Envelope {
 /// An operation. The bytes of a Write follow it, and otherwise the spans for its result.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Order {
+pub struct OpHeader {
     pub verb: VerbCode,
     pub address: u64,
     pub token: u64,
@@ -130,7 +131,7 @@ pub struct Order {
     pub flags: u64,
 }
 
-impl Order {
+impl OpHeader {
     pub const SILENT: u64 = 1;
     pub const REPORT_SUCCESS: u64 = 2;
     pub const REPORT_FAILURE: u64 = 4;
@@ -170,9 +171,9 @@ impl VerbCode {
 /// Begins a record of an inbox. The message's bytes follow.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Postmark {
+pub struct RecvHeader {
     /// Orders the messages of all inboxes of one socket.
-    pub ticket: u64,
+    pub arrival: u64,
     pub from: Address,
     /// 0 for none.
     pub cookie: u64,

@@ -2,7 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use softverbs_os::Fd;
 
 use crate::Transport;
 
@@ -12,10 +14,10 @@ pub const SURVEYED_KEYS: usize = 32;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Comes with the channel by which the keeper asks for access to the program's memory, and then
-    /// with the anchor if the program has one. `EAGAIN` means that the keeper still waits for that.
+    /// with the store if the program has one. `EAGAIN` means that the keeper still waits for that.
     /// `settings` is a hash of those that the program would have given a new keeper.
     Hello { settings: u64 },
-    /// Binds a socket, or finds one that is bound. Comes with its mailbox and its far end.
+    /// Binds a socket, or finds one that is bound. Comes with its memory file and its far end.
     Attach { address: SocketAddr, transport: Option<Transport>, inode: u64 },
     /// Comes with a descriptor, which is closed when any port has stopped being congested.
     AwaitRelief,
@@ -51,19 +53,20 @@ pub enum SocketRequest {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// Comes with the board, the doorbell and the anchor. `keeper` tells one keeper from the next.
+    /// Comes with the pending slots, the doorbell and the store. `keeper` tells one keeper from the
+    /// next.
     Welcome {
         session: u64,
         keeper: u64,
     },
-    /// The keeper ends, for one with the program's settings. Comes with the anchor.
+    /// The keeper steps down in favour of one with the program's settings. Comes with the store.
     MakingWay,
     Slot(usize),
     Key(u32),
     Alive([bool; SURVEYED_KEYS]),
     /// Another host. Comes with its congestion map.
     Remote,
-    /// A socket of this keeper. Comes with its mailbox and its far end.
+    /// A socket of this keeper. Comes with its memory file and its far end.
     Local {
         inode: u64,
         lane: Option<usize>,
@@ -76,4 +79,9 @@ pub type Answer = Result<Reply, i32>;
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("plain data")
+}
+
+/// The descriptors of a request or a reply, some of which the kernel drops if the process has too many.
+pub fn exactly<const N: usize>(descriptors: Vec<Fd>) -> Result<[Fd; N], Errno> {
+    descriptors.try_into().or(Err(Errno::MFILE))
 }

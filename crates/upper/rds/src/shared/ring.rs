@@ -12,7 +12,7 @@ use super::mapping::SharedBytes;
 const ALIGN: usize = 64;
 const PREFIX: usize = size_of::<u64>();
 /// An empty ring begins again at its start once it has come this far, so few of its pages are used.
-const WARM: usize = 32 << 10;
+const REWIND_AT: usize = 32 << 10;
 
 /// How far the two ends of a ring have come. They lie apart from its bytes, so that a process which
 /// only watches the ring need not map those.
@@ -67,7 +67,7 @@ impl<'a> Ring<'a> {
         if !self.positions.has_room(self.bytes.len(), len) {
             return None;
         }
-        if self.offset(start) >= WARM && self.positions.is_empty() {
+        if self.offset(start) >= REWIND_AT && self.positions.is_empty() {
             self.positions.origin.store(start, Relaxed);
         }
         let end = start.wrapping_add(footprint(len) as u64);
@@ -198,12 +198,13 @@ mod tests {
 
     #[test]
     fn it_agrees_with_a_plain_queue() {
-        let bytes = SharedBytes::open(create_file(4 * WARM).unwrap(), 0..4 * WARM).unwrap();
+        let bytes =
+            SharedBytes::open(create_file(4 * REWIND_AT).unwrap(), 0..4 * REWIND_AT).unwrap();
         let (positions, mut model) = (Positions::default(), VecDeque::new());
         let ring = Ring { positions: &positions, bytes: &bytes };
         let mut random = fastrand::Rng::with_seed(2);
         for turn in 0..20_000 {
-            let record = vec![turn as u8; random.usize(..WARM) >> random.usize(..12)];
+            let record = vec![turn as u8; random.usize(..REWIND_AT) >> random.usize(..12)];
             if random.bool()
                 && let Some(mut writer) = ring.reserve(record.len())
             {

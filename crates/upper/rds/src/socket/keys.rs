@@ -7,17 +7,17 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::io::Errno;
 use softverbs::{RemoteAccess, SharedRegion};
 
-use super::{Attachment, Socket, Transport};
+use super::{Attachment, Socket};
 use crate::rdma::PAGE;
 use crate::shared::requests::{Reply, SURVEYED_KEYS, SocketRequest};
-use crate::{Cookie, Key, KeyUse, MAX_MESSAGE, Memory, Result, Span, errno};
+use crate::{Cookie, Key, KeyUse, MAX_MESSAGE, Memory, Result, Span, Transport, errno};
 
 /// The memory behind a socket's keys, registered on this process's private device. A key thus keeps
 /// its pages, as on Linux, whatever becomes of their addresses.
 #[derive(Default)]
 pub(super) struct Regions {
     by_key: HashMap<u32, SharedRegion>,
-    /// How many were left by the last survey.
+    /// How many keys were alive when the keeper was last asked.
     survivors: usize,
 }
 
@@ -27,7 +27,7 @@ impl Attachment {
     /// As for [`Socket::register_raw`].
     unsafe fn register(&mut self, Span { address, len }: Span, usage: KeyUse) -> Result<u32> {
         self.drop_dead_regions()?;
-        let domain = self.session.opening().domain().map_err(errno)?;
+        let domain = self.session.export().domain().map_err(errno)?;
         let start = std::ptr::with_exposed_provenance_mut(address as usize);
         // SAFETY: the caller's promise. Only the keeper can use the region, and only for the key.
         let region =

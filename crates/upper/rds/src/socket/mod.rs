@@ -2,9 +2,12 @@
 
 mod inheritable;
 mod keys;
+mod memory;
+mod message;
 mod options;
 mod receive;
 mod send;
+mod session;
 mod waiting;
 
 use std::collections::HashMap;
@@ -20,22 +23,23 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use softverbs_os::{Fd, lock, unix};
 
-pub use self::inheritable::Inheritable;
+use self::inheritable::Inheritable;
 use self::keys::Regions;
-pub use self::options::{Buffer, Flag, Transport};
+pub use self::memory::{Key, KeyUse, Memory, Operation};
+pub use self::message::{Datagram, Message, Notification, Received};
 use self::send::Route;
-use crate::session::{KEEPER_LOST, Session, exactly, with_any_keeper};
+use self::session::{KEEPER_LOST, Session, with_any_keeper};
 use crate::shared::records::Address;
-use crate::shared::requests::{Reply, Request, SocketRequest};
-use crate::shared::{Mailbox, Queue, socket_name};
+use crate::shared::requests::{Reply, Request, SocketRequest, exactly};
+use crate::shared::{Queue, SharedSock, socket_name};
 use crate::wire::PROBE_PORT;
-use crate::{Memory, Report, Result};
+use crate::{Buffer, Report, Result, Transport};
 
-/// A bound socket's place with one keeper.
+/// What a bound socket has of the keeper that it is attached to.
 struct Attachment {
     session: Arc<Session>,
     slot: usize,
-    /// Another host's is under its port 0.
+    /// The routes by destination. That to another host is under its address with port 0.
     routes: HashMap<SocketAddr, Route>,
     regions: Regions,
 }
@@ -46,16 +50,16 @@ impl Attachment {
     }
 }
 
-pub(crate) struct Core {
+struct Core {
     this: Weak<Self>,
-    mailbox: Mailbox,
+    sock: SharedSock,
     near: Fd,
     /// These three are what a new keeper, or a forked child, needs.
     far: Arc<Inheritable>,
     file: Arc<Inheritable>,
-    anchor: ArcSwapOption<Inheritable>,
+    store: ArcSwapOption<Inheritable>,
     inode: u64,
-    /// Taken after the mailbox's `sending`.
+    /// Taken after the socket's `sending`.
     attachment: Mutex<Option<Attachment>>,
     /// Whether the keeper may have a way into this process's memory.
     has_lent: AtomicBool,
@@ -89,11 +93,11 @@ impl Socket {
     /// a file is below 6.2 MiB.
     pub fn new() -> io::Result<Self> {
         let keep = |original: Fd| Inheritable::duplicate(original).map(Arc::new);
-        let (mailbox, file) = Mailbox::create()?;
+        let (sock, file) = SharedSock::create()?;
         let file = keep(file)?;
         let [near, far] = unix::pair(SocketType::SEQPACKET, SocketFlags::empty())?;
         sockopt::set_socket_send_buffer_size(&near, 0)?;
-        let this = Self::of(mailbox, near, keep(far)?, file)?;
+        let this = Self::of(sock, near, keep(far)?, file)?;
         // If the name is taken, it looks open to a keeper all the same.
         let name = SocketAddrUnix::new_abstract_name(socket_name(this.0.inode).as_bytes())?;
         let _ = rustix::net::bind(&this, &name);
@@ -103,20 +107,20 @@ impl Socket {
     }
 
     fn of(
-        mailbox: Mailbox,
+        sock: SharedSock,
         near: Fd,
         far: Arc<Inheritable>,
         file: Arc<Inheritable>,
     ) -> Result<Self> {
         let inode = rustix::fs::fstat(&near)?.st_ino;
-        let (anchor, attachment, has_lent, targets) = Default::default();
+        let (store, attachment, has_lent, targets) = Default::default();
         Ok(Self(Arc::new_cyclic(|this| Core {
             this: this.clone(),
-            mailbox,
+            sock,
             near,
             far,
             file,
-            anchor,
+            store,
             inode,
             attachment,
             has_lent,
@@ -142,7 +146,7 @@ impl Socket {
     /// `ENOPROTOOPT` if the transport that was chosen does not have the address.
     pub fn bind_to(&self, address: SocketAddr) -> io::Result<()> {
         let (address, core) = (unicast(address)?, &*self.0);
-        let _sending = core.mailbox()?.sending.hold()?;
+        let _sending = core.sock()?.sending.hold()?;
         if self.local_address().is_some() || address.port() == PROBE_PORT {
             return Err(Errno::INVAL.into());
         }
@@ -167,20 +171,20 @@ impl Socket {
         let peer = peer.into();
         let peer =
             if peer.ip().is_unspecified() { Err(Errno::DESTADDRREQ) } else { unicast(peer) }?;
-        let mailbox = self.0.mailbox()?;
-        let _sending = mailbox.sending.hold()?;
-        mailbox.options.peer.set(peer);
+        let sock = self.0.sock()?;
+        let _sending = sock.sending.hold()?;
+        sock.options.peer.set(peer);
         Ok(())
     }
 
     /// What it is bound to.
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.0.mailbox.options.address.get()
+        self.0.sock.options.address.get()
     }
 
     /// What it is connected to.
     pub fn peer_address(&self) -> Option<SocketAddr> {
-        self.0.mailbox.options.peer.get()
+        self.0.sock.options.peer.get()
     }
 
     /// Gives up all that it has sent to `peer` and that is not yet acknowledged, and frees its share
@@ -212,13 +216,13 @@ impl Socket {
     ///
     /// `EBADF` if the child has closed descriptors that it did not open.
     pub fn inherit(&self, descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        let Core { far, file, anchor, .. } = &*self.0;
+        let Core { far, file, store, .. } = &*self.0;
         if !far.is_intact() || !file.is_intact() {
             return Err(Errno::BADF.into());
         }
         let near = Fd::open(|| fcntl_dupfd_cloexec(descriptor, 3))?;
-        let this = Self::of(Mailbox::open(file)?, near, far.clone(), file.clone())?;
-        this.0.anchor.store(anchor.load_full().filter(|anchor| anchor.is_intact()));
+        let this = Self::of(SharedSock::open(file)?, near, far.clone(), file.clone())?;
+        this.0.store.store(store.load_full().filter(|store| store.is_intact()));
         let _ = this.0.recover();
         Ok(this)
     }
@@ -230,10 +234,10 @@ impl Socket {
     /// Neither it nor a clone may be used or dropped afterwards.
     #[doc(hidden)]
     pub unsafe fn disown(&self) {
-        let Core { mailbox, far, file, anchor, .. } = &*self.0;
-        anchor.store(None);
+        let Core { sock, far, file, store, .. } = &*self.0;
+        store.store(None);
         // SAFETY: the originals are never dropped.
-        drop(unsafe { (std::ptr::read(mailbox), std::ptr::read(far), std::ptr::read(file)) });
+        drop(unsafe { (std::ptr::read(sock), std::ptr::read(far), std::ptr::read(file)) });
     }
 }
 
@@ -253,21 +257,21 @@ impl Report {
 }
 
 impl Core {
-    fn mailbox(&self) -> Result<&Mailbox> {
-        if self.near.is_inherited() { Err(Errno::BADF) } else { Ok(&self.mailbox) }
+    fn sock(&self) -> Result<&SharedSock> {
+        if self.near.is_inherited() { Err(Errno::BADF) } else { Ok(&self.sock) }
     }
 
     /// The caller holds `sending`.
     fn attach(&self, address: SocketAddr, transport: Option<Transport>) -> Result<Attachment> {
-        let (keeper, anchor) = (self.mailbox.options.keeper.load(SeqCst), self.anchor.load_full());
-        let session = Session::find_or_begin(anchor.as_ref().map(|it| (keeper, it.as_fd())))?;
+        let (keeper, store) = (self.sock.options.keeper.load(SeqCst), self.store.load_full());
+        let session = Session::find_or_begin(store.as_ref().map(|it| (keeper, it.as_fd())))?;
         // First, so that nothing can fail once the port is bound.
-        let anchor = session.adopt(self.this.clone())?;
+        let store = session.adopt(self.this.clone())?;
         let request = Request::Attach { address, transport, inode: self.inode };
         let outcome = session.ask(&request, &[self.file.as_fd(), self.far.as_fd()]);
         // A keeper that is killed may have bound it without saying so.
         if matches!(outcome, Ok(_) | Err(KEEPER_LOST)) {
-            self.anchor.store(Some(anchor));
+            self.store.store(Some(store));
         }
         let Reply::Slot(slot) = outcome?.0 else { return Err(Errno::PROTO) };
         Ok(Attachment { session, slot, routes: HashMap::new(), regions: Regions::default() })
@@ -275,8 +279,8 @@ impl Core {
 
     /// Runs `work` with the socket attached to a keeper, and again if that turns out to have died.
     fn attached<T>(&self, mut work: impl FnMut(&mut Attachment) -> Result<T>) -> Result<T> {
-        let _sending = self.mailbox()?.sending.hold()?;
-        let (options, mut slot) = (&self.mailbox.options, lock(&self.attachment));
+        let _sending = self.sock()?.sending.hold()?;
+        let (options, mut slot) = (&self.sock.options, lock(&self.attachment));
         with_any_keeper(|| {
             if let Some(attachment) = slot.as_mut().filter(|it| it.session.is_usable()) {
                 if attachment.session.keeper == options.keeper.load(SeqCst) {
@@ -295,9 +299,9 @@ impl Core {
     }
 
     /// Attaches it if it is bound, and has the keeper look at it.
-    pub(crate) fn recover(&self) -> Result<()> {
+    fn recover(&self) -> Result<()> {
         let outcome = self.attached(|attachment| {
-            attachment.session.call(attachment.slot);
+            attachment.session.mark_pending(attachment.slot);
             Ok(())
         });
         outcome.or_else(|error| if error == Errno::NOTCONN { Ok(()) } else { Err(error) })
@@ -319,8 +323,7 @@ impl Drop for Core {
             let _ = attachment.ask(SocketRequest::Release);
         }
         // Only this process can give the next keeper what the last has not yet taken.
-        if !self.mailbox.positions(Queue::Outbox).is_empty() && attachment.session.has_lost_keeper()
-        {
+        if !self.sock.positions(Queue::Outbox).is_empty() && attachment.session.has_lost_keeper() {
             attachment.session.end();
             let _ = self.recover();
         }

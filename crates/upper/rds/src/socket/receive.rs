@@ -7,17 +7,17 @@ use std::time::{Duration, SystemTime};
 
 use rustix::io::Errno;
 
-use super::{Core, Flag, Socket};
+use super::{Core, Socket};
 use crate::shared::Queue;
 use crate::shared::records::{Notice, weight};
-use crate::{Cookie, Datagram, Notification, Received, Result, Status};
+use crate::{Cookie, Datagram, Flag, Notification, Received, Result, Status};
 
 impl Core {
     /// Runs `take` as the only receiver. It says whether the keeper must be told.
     fn receiving<T>(&self, take: impl FnOnce() -> Result<Option<(T, bool)>>) -> Result<Option<T>> {
-        let receiving = self.mailbox()?.receiving.hold()?;
+        let receiving = self.sock()?.receiving.hold()?;
         let taken = take();
-        self.mailbox.settle(self.near.as_fd(), self.far.as_fd(), false);
+        self.sock.update_readable(self.near.as_fd(), self.far.as_fd(), false);
         drop(receiving);
         if let Ok(Some((_, true))) = taken {
             let _ = self.recover();
@@ -26,16 +26,16 @@ impl Core {
     }
 
     fn take_notification(&self) -> Result<Option<(Notification, bool)>> {
-        if self.mailbox.positions(Queue::Notices).is_empty() {
+        if self.sock.positions(Queue::Notices).is_empty() {
             return Ok(None);
         }
-        let front = self.mailbox.map(Queue::Notices, &self.file)?.front();
+        let front = self.sock.map(Queue::Notices, &self.file)?.front();
         let notice = front.and_then(|mut record| {
             let notice = record.take::<Notice>();
             record.remove();
             notice
         });
-        let overflows = self.mailbox.congestion.overflows.load(SeqCst);
+        let overflows = self.sock.congestion.overflows.load(SeqCst);
         match notice {
             Some(Notice { status: Notice::STATE_LOST, .. }) => Err(Errno::CONNRESET),
             Some(Notice { token, status }) => {
@@ -46,31 +46,31 @@ impl Core {
     }
 
     fn take(&self, into: &mut [IoSliceMut<'_>], peeks: bool) -> Result<Option<(Received, bool)>> {
-        if let Some((notification, is_news)) = self.take_notification()? {
-            return Ok(Some((Received::Notification(notification), is_news)));
+        if let Some((notification, tells_keeper)) = self.take_notification()? {
+            return Ok(Some((Received::Notification(notification), tells_keeper)));
         }
-        if self.mailbox.relieved.load(SeqCst) != 0 {
-            let ports = self.mailbox.relieved.swap(0, SeqCst);
-            if self.mailbox.options.has(Flag::CongestionMonitor) {
+        if self.sock.relieved.load(SeqCst) != 0 {
+            let ports = self.sock.relieved.swap(0, SeqCst);
+            if self.sock.options.has(Flag::CongestionMonitor) {
                 return Ok(Some((Received::Uncongested(ports), false)));
             }
         }
-        let Some((postmark, mut record)) = self.mailbox.oldest(self.file.as_fd())? else {
+        let Some((header, mut record)) = self.sock.oldest(self.file.as_fd())? else {
             return Ok(None);
         };
         let datagram = Datagram {
             len: record.left(),
-            from: postmark.from.get().ok_or(Errno::PROTO)?,
-            cookie: (postmark.cookie != 0).then_some(Cookie(postmark.cookie)),
-            time: (postmark.time != 0)
-                .then(|| SystemTime::UNIX_EPOCH + Duration::from_nanos(postmark.time)),
+            from: header.from.get().ok_or(Errno::PROTO)?,
+            cookie: (header.cookie != 0).then_some(Cookie(header.cookie)),
+            time: (header.time != 0)
+                .then(|| SystemTime::UNIX_EPOCH + Duration::from_nanos(header.time)),
         };
         into.iter_mut().for_each(|piece| _ = record.fill(piece));
-        let is_news = !peeks && {
+        let tells_keeper = !peeks && {
             record.remove();
-            self.mailbox.discharge(weight(datagram.len))
+            self.sock.uncharge(weight(datagram.len))
         };
-        Ok(Some((Received::Message(datagram), is_news)))
+        Ok(Some((Received::Message(datagram), tells_keeper)))
     }
 }
 
@@ -97,9 +97,9 @@ impl Socket {
     /// `EBADF` in a forked child, and `ENOMEM` if its buffers cannot be mapped. `ECONNRESET`, once,
     /// if a keeper was killed and the next had to begin afresh, so that messages may be lost.
     pub fn look(&self, into: &mut [IoSliceMut<'_>], peeks: bool) -> io::Result<Option<Received>> {
-        let mailbox = self.0.mailbox()?;
-        if !mailbox.has_input() {
-            mailbox.watch();
+        let sock = self.0.sock()?;
+        if !sock.has_input() {
+            sock.watch();
             return Ok(None);
         }
         Ok(self.0.receiving(|| self.0.take(into, peeks))?)
@@ -111,8 +111,8 @@ impl Socket {
     ///
     /// `EBADF` in a forked child.
     pub fn rest(&self) -> io::Result<()> {
-        let _receiving = self.0.mailbox()?.receiving.hold()?;
-        self.0.mailbox.settle(self.as_fd(), self.0.far.as_fd(), true);
+        let _receiving = self.0.sock()?.receiving.hold()?;
+        self.0.sock.update_readable(self.as_fd(), self.0.far.as_fd(), true);
         Ok(())
     }
 

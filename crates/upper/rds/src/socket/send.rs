@@ -1,4 +1,4 @@
-//! Sending: into the keeper's hands, or straight into a local socket's mailbox.
+//! Sending: through the keeper, or straight into a ring of a local socket.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,20 +11,20 @@ use softverbs_os::lock;
 use softverbs_os::mapping::Mapping;
 use softverbs_volatile::VolatileSlice;
 
-use super::{Attachment, Core, Flag, Socket, Transport, unicast};
+use super::session::LocalPeer;
+use super::{Attachment, Core, Socket, unicast};
 use crate::rdma::Verb;
-use crate::session::{Neighbour, exactly};
-use crate::shared::records::{Charge, Envelope, MAX_SPANS, Order, timestamp};
-use crate::shared::requests::{Reply, SocketRequest};
+use crate::shared::records::{Charge, MAX_SPANS, OpHeader, SendHeader, timestamp};
+use crate::shared::requests::{Reply, SocketRequest, exactly};
 use crate::shared::{CongestionMap, Queue, Writer, port_bit};
-use crate::{MAX_MESSAGE, Message, Operation, Result};
+use crate::{Flag, MAX_MESSAGE, Message, Operation, Result, Transport};
 
 /// Each route to a local socket holds a descriptor.
 const MAX_ROUTES: usize = 128;
 
 pub(super) enum Route {
     Remote(Mapping<CongestionMap>),
-    Local { to: Arc<Neighbour>, lane: Option<usize> },
+    Local { to: Arc<LocalPeer>, lane: Option<usize> },
 }
 
 impl Route {
@@ -44,7 +44,7 @@ impl Attachment {
             route => route?,
         };
         if let Some(Route::Local { to, .. }) = route {
-            to.mailbox.congestion.is_known.store(true, SeqCst);
+            to.sock.congestion.is_known.store(true, SeqCst);
         }
         Ok(route.is_some_and(|route| route.is_congested(to.port())))
     }
@@ -68,9 +68,10 @@ impl Attachment {
                 let [map] = exactly(descriptors)?;
                 (host, Route::Remote(Mapping::inheritable(map)?))
             }
-            (Reply::Local { inode, lane }, descriptors) => {
-                (to, Route::Local { to: self.session.neighbour((inode, lane), descriptors)?, lane })
-            }
+            (Reply::Local { inode, lane }, descriptors) => (
+                to,
+                Route::Local { to: self.session.local_peer((inode, lane), descriptors)?, lane },
+            ),
             _ => return Ok(None),
         };
         Ok(Some(self.routes.entry(key).or_insert(route)))
@@ -89,18 +90,18 @@ impl Operation {
         }
     }
 
-    /// How many bytes follow its order.
+    /// How many bytes follow its [`OpHeader`].
     fn trailer_len(&self) -> usize {
         if self.verb == Verb::Write { self.len() as usize } else { size_of_val(&self.local[..]) }
     }
 
     fn put(&self, writer: &mut Writer<'_>, reports_errors: bool) {
         let flags = [
-            (self.is_silent, Order::SILENT),
-            (self.notifies, Order::REPORT_SUCCESS),
-            (self.notifies || reports_errors, Order::REPORT_FAILURE),
+            (self.is_silent, OpHeader::SILENT),
+            (self.notifies, OpHeader::REPORT_SUCCESS),
+            (self.notifies || reports_errors, OpHeader::REPORT_FAILURE),
         ];
-        writer.put(&Order {
+        writer.put(&OpHeader {
             verb: self.verb.into(),
             address: self.cookie.address(self.offset),
             token: self.token,
@@ -122,7 +123,7 @@ impl Operation {
 impl Core {
     /// Where a message goes, if it can be sent at all.
     pub(super) fn destination(&self, message: &Message<'_>) -> Result<SocketAddr> {
-        let options = &self.mailbox.options;
+        let options = &self.sock.options;
         let to = message.to.map(unicast).transpose()?.or_else(|| options.peer.get());
         let (from, to) = options.address.get().zip(to).ok_or(Errno::NOTCONN)?;
         match (from, to) {
@@ -154,8 +155,8 @@ impl Core {
         if route.is_some_and(|route| route.is_congested(port)) {
             return Err(Errno::NOBUFS);
         }
-        if self.mailbox.is_full() {
-            self.mailbox.plug(self.near.as_fd(), self.far.as_fd());
+        if self.sock.is_full() {
+            self.sock.update_writable(self.near.as_fd(), self.far.as_fd());
             return Err(Errno::AGAIN);
         }
         Ok(())
@@ -174,67 +175,66 @@ impl Core {
         if let Some(cookie) = message.cookie {
             attachment.ask(SocketRequest::Check(cookie.key()))?;
         }
-        if !self.mailbox.options.has_sent.load(Relaxed) {
-            self.mailbox.options.has_sent.store(true, Relaxed);
+        if !self.sock.options.has_sent.load(Relaxed) {
+            self.sock.options.has_sent.store(true, Relaxed);
         }
         let route = attachment.route(to)?;
-        if !route.is_some_and(|route| self.hand_over(route, message)) {
+        if !route.is_some_and(|route| self.deliver_by_lane(route, message)) {
             let is_local = !matches!(route, Some(Route::Remote(_)));
-            self.post(message, to, is_local, attachment.session.id)?;
-            attachment.session.call(attachment.slot);
-            self.mailbox.plug(self.near.as_fd(), self.far.as_fd());
+            self.enqueue(message, to, is_local, attachment.session.id)?;
+            attachment.session.mark_pending(attachment.slot);
+            self.sock.update_writable(self.near.as_fd(), self.far.as_fd());
         }
         Ok(message.len())
     }
 
     /// Delivers it without the keeper, if that is possible and overtakes nothing.
-    fn hand_over(&self, route: &Route, message: &Message<'_>) -> bool {
+    fn deliver_by_lane(&self, route: &Route, message: &Message<'_>) -> bool {
         let (Route::Local { to, lane: Some(lane) }, Some(from)) =
-            (route, self.mailbox.options.address.get())
+            (route, self.sock.options.address.get())
         else {
             return false;
         };
-        let Neighbour { mailbox, far } = &**to;
+        let LocalPeer { sock, far } = &**to;
         let may_overtake = !message.operations.is_empty()
-            || self.mailbox.account.get().relayed != 0
-            || mailbox.congestion.overflows.load(SeqCst);
+            || self.sock.account.get().relayed != 0
+            || sock.congestion.overflows.load(SeqCst);
         let (origin, len) = ((from.into(), message.cookie.map_or(0, |it| it.0)), message.len());
-        let lane = mailbox.mapped(Queue::Lane(*lane)).filter(|_| !may_overtake);
-        let Some(mut writer) =
-            lane.and_then(|it| mailbox.begin_message(it, origin, timestamp, len))
+        let lane = sock.mapped(Queue::Lane(*lane)).filter(|_| !may_overtake);
+        let Some(mut writer) = lane.and_then(|it| sock.begin_message(it, origin, timestamp, len))
         else {
             return false;
         };
         message.pieces().iter().for_each(|piece| writer.put(&**piece));
-        mailbox.admit(len);
+        sock.admit(len);
         writer.commit();
-        mailbox.ring(far.as_fd());
+        sock.signal_input(far.as_fd());
         true
     }
 
-    fn post(
+    fn enqueue(
         &self,
         message: &Message<'_>,
         to: SocketAddr,
         is_local: bool,
         session: u64,
     ) -> Result<()> {
-        let (account, operations) = (&self.mailbox.account, &message.operations);
-        let orders: usize = operations.iter().map(|it| size_of::<Order>() + it.trailer_len()).sum();
-        let len = size_of::<Envelope>() + orders + message.len();
-        let outbox = self.mailbox.map(Queue::Outbox, &self.file)?;
+        let (account, operations) = (&self.sock.account, &message.operations);
+        let ops: usize = operations.iter().map(|it| size_of::<OpHeader>() + it.trailer_len()).sum();
+        let len = size_of::<SendHeader>() + ops + message.len();
+        let outbox = self.sock.map(Queue::Outbox, &self.file)?;
         let mut writer = outbox.reserve(len).ok_or(Errno::AGAIN)?;
         let charges = operations.iter().map(|it| Charge::of_operation(it.verb, it.len()));
         let charge = charges.fold(Charge::of_message(message.len(), is_local), Charge::plus);
-        writer.put(&Envelope {
+        writer.put(&SendHeader {
             charge,
             to: to.into(),
             cookie: message.cookie.map_or(0, |it| it.0),
             session,
-            orders: operations.len() as u32,
+            ops: operations.len() as u32,
             is_local: is_local.into(),
         });
-        let reports_errors = self.mailbox.options.has(Flag::ReportErrors);
+        let reports_errors = self.sock.options.has(Flag::ReportErrors);
         operations.iter().for_each(|operation| operation.put(&mut writer, reports_errors));
         message.pieces().iter().for_each(|piece| writer.put(&**piece));
 
@@ -251,7 +251,7 @@ impl Core {
     fn keep_targets<'a>(&self, operations: impl Iterator<Item = &'a Operation>) {
         self.has_lent.store(true, SeqCst);
         let mut targets = lock(&self.targets);
-        if self.mailbox.account.get().fetches == 0 {
+        if self.sock.account.get().fetches == 0 {
             targets.clear();
         }
         if targets.len() + 1 >= targets.capacity() {
@@ -272,8 +272,8 @@ impl Socket {
     /// `EAGAIN` if the send buffer is full. `ENOBUFS` if the port is congested, and the descriptor
     /// then becomes readable when that has ended. Otherwise those of [`Self::send`].
     pub fn try_send(&self, message: &Message<'_>) -> io::Result<usize> {
-        if self.0.mailbox.relieved.load(Relaxed) != 0 && !self.flag(Flag::CongestionMonitor) {
-            self.0.mailbox.relieved.store(0, SeqCst);
+        if self.0.sock.relieved.load(Relaxed) != 0 && !self.flag(Flag::CongestionMonitor) {
+            self.0.sock.relieved.store(0, SeqCst);
             self.rest()?;
         }
         Ok(self.0.attached(|attachment| {
@@ -283,7 +283,7 @@ impl Socket {
                     return outcome;
                 }
                 let to = self.0.destination(message)?;
-                self.0.mailbox.awaited.fetch_or(port_bit(to.port()), SeqCst);
+                self.0.sock.awaited.fetch_or(port_bit(to.port()), SeqCst);
                 if attachment.stays_congested(to)? {
                     return outcome;
                 }

@@ -11,17 +11,18 @@ use rustix::io::Errno;
 use softverbs::{Buffer, Completion, Operation, Status, Transport};
 
 use self::redirect::Phase;
-pub use self::redirect::{Remains, Sequel};
+pub use self::redirect::{Handoff, Reconnect};
 use self::sink::Sink;
 use self::source::{Queued, Source};
 use crate::credits::Purpose;
-use crate::link::{Failure, Link};
+use crate::link::{Failure, StreamLink};
 use crate::wire::{Message, Redirect, Terms, Violation};
 
-/// How many completions one look takes, so that a flood cannot hold the caller.
+/// The most completions that one poll takes, so that a flood cannot hold the caller.
 const BATCH: usize = 256;
-/// This much that has been posted fits in a ring or a socket, where it outlives our process.
-const SURVIVES: usize = 128 << 10;
+/// This many posted bytes fit in a ring or a socket buffer, so they arrive even if our process
+/// ends.
+const MAX_BYTES_OUTLIVING_EXIT: usize = 128 << 10;
 
 /// How far our half of the stream is from its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +37,7 @@ enum Output {
 
 pub struct Connection {
     /// Gone once the connection has ended, in whatever way.
-    pub link: Option<Link>,
+    pub link: Option<StreamLink>,
     terms: Terms,
     /// Ours and the peer's, once the handshake is over.
     pub addresses: Option<(SocketAddr, SocketAddr)>,
@@ -57,7 +58,8 @@ pub struct Connection {
     owes_size: bool,
     /// Whether the next write is to vanish, as the first does after a TCP peer has closed.
     swallows_write: bool,
-    /// Whether the rest of the output must not wait for the reader, and whether the peer knows.
+    /// Whether the peer is to buffer the rest of the output unread, and whether a MakeRoom has told
+    /// it so.
     is_hurried: bool,
     has_asked_for_room: bool,
     /// On iWARP a Send completes before the peer has it. There the peer answers our DisConn, whose
@@ -72,7 +74,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(link: Link, terms: Terms, zero_copy: usize) -> Self {
+    pub fn new(link: StreamLink, terms: Terms, zero_copy: usize) -> Self {
         Self {
             is_iwarp: link.qp.domain().device().transport() == Transport::Iwarp,
             link: Some(link),
@@ -186,7 +188,7 @@ impl Connection {
         let is_of_stream =
             payload > 0 || matches!(message, Message::SrcAvail(_) | Message::DisConn);
         if is_of_stream
-            && (self.has_dis_conn || self.sink.has_advert() || self.phase.has_last_word())
+            && (self.has_dis_conn || self.sink.has_advert() || self.phase.has_peer_left())
         {
             return Err(Violation("its stream goes on past a DisConn, SrcAvail or Redirect").into());
         }
@@ -238,7 +240,7 @@ impl Connection {
                 self.send_answers()?;
                 self.send_stream()?;
             }
-            self.send_last_word()?;
+            self.send_redirect()?;
             let link = self.link.as_mut().filter(|link| link.may_send(Purpose::Update));
             if let Some(link) = link.filter(|it| self.owes_receipt || it.credits.owe_update()) {
                 self.owes_receipt = false;
@@ -269,7 +271,7 @@ impl Connection {
         let Some(link) = &mut self.link else { return Ok(()) };
         // Short messages must not tie up all the buffers. A completion is sure to come.
         let (size, is_hurried) = (self.message_size, self.is_hurried);
-        let waits = |first: &Queued, link: &Link| {
+        let waits = |first: &Queued, link: &StreamLink| {
             first.room(size) > 0 && link.is_short_of_buffers() && !is_hurried
         };
         while link.may_send(Purpose::Payload)
@@ -309,7 +311,7 @@ impl Connection {
     pub fn probe(&mut self) {
         let is_open = self.is_open();
         let link = self.link.as_mut().filter(|link| is_open && link.in_flight == 0);
-        if let Some(Err(failure)) = link.map(Link::probe) {
+        if let Some(Err(failure)) = link.map(StreamLink::probe) {
             self.fail(failure);
         }
     }
@@ -382,7 +384,9 @@ impl Connection {
     /// Whether some of the output is sure to be lost if this process ends now.
     pub fn needs_process(&self) -> bool {
         let is_queued = !self.outbox.is_empty() || self.output == Output::Closing;
-        self.link.as_ref().is_some_and(|link| is_queued || link.bytes_in_flight > SURVIVES)
+        self.link
+            .as_ref()
+            .is_some_and(|link| is_queued || link.bytes_in_flight > MAX_BYTES_OUTLIVING_EXIT)
     }
 
     pub fn has_whole_input(&self) -> bool {

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::{Connection, Output};
 use crate::credits::Purpose;
-use crate::link::{Failure, Link};
+use crate::link::{Failure, StreamLink};
 use crate::wire::{Message, Redirect, Violation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub(super) enum Phase {
 
 impl Phase {
     /// Whether the peer has said that no more of its stream comes by this connection.
-    pub fn has_last_word(self) -> bool {
+    pub fn has_peer_left(self) -> bool {
         !matches!(self, Self::Settled | Self::Asked)
     }
 
@@ -56,7 +56,7 @@ impl Phase {
 
 /// How a successor gets its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sequel {
+pub enum Reconnect {
     /// The peer will connect, with this token.
     Await(u64),
     Connect(Redirect),
@@ -66,9 +66,9 @@ pub enum Sequel {
 
 /// What a successor needs to know of a stream, beside its unread input.
 #[derive(Clone, Copy, Debug)]
-pub struct Remains {
+pub struct Handoff {
     pub addresses: (SocketAddr, SocketAddr),
-    pub sequel: Sequel,
+    pub reconnect: Reconnect,
     pub has_dis_conn: bool,
     pub is_output_shut: bool,
 }
@@ -84,7 +84,7 @@ impl Connection {
         self.successor.is_some()
     }
 
-    pub(super) fn send_last_word(&mut self) -> Result<(), Failure> {
+    pub(super) fn send_redirect(&mut self) -> Result<(), Failure> {
         let Some(link) = self.link.as_mut().filter(|it| it.may_send(Purpose::Control)) else {
             return Ok(());
         };
@@ -127,7 +127,7 @@ impl Connection {
         Some(to)
     }
 
-    pub fn resume(&mut self, link: Result<Link, Failure>) {
+    pub fn resume(&mut self, link: Result<StreamLink, Failure>) {
         (self.has_asked_for_room, self.awaited_receipt, self.owes_receipt) = (false, None, false);
         match link {
             Ok(link) => self.link = Some(link),
@@ -139,20 +139,20 @@ impl Connection {
     }
 
     /// Once the stream is ready for its successor, what that needs.
-    pub fn remains(&self) -> Option<Remains> {
+    pub fn handoff(&self) -> Option<Handoff> {
         let has_ended = self.failure.is_some() || self.has_closed_both_ways();
         let is_idle = self.link.as_ref().is_none_or(|link| link.in_flight == 0);
-        let sequel = match (self.phase, self.successor?) {
-            _ if has_ended && self.link.is_none() => Sequel::None,
+        let reconnect = match (self.phase, self.successor?) {
+            _ if has_ended && self.link.is_none() => Reconnect::None,
             _ if has_ended || !is_idle => return None,
             (Phase::Answered(Some(theirs)), ours) if ours.token < theirs.token => {
-                Sequel::Connect(theirs)
+                Reconnect::Connect(theirs)
             }
-            (Phase::Answered(_), ours) => Sequel::Await(ours.token),
+            (Phase::Answered(_), ours) => Reconnect::Await(ours.token),
             _ => return None,
         };
         let (has_dis_conn, is_output_shut) = (self.has_dis_conn, self.is_output_shut());
-        Some(Remains { addresses: self.addresses?, sequel, has_dis_conn, is_output_shut })
+        Some(Handoff { addresses: self.addresses?, reconnect, has_dis_conn, is_output_shut })
     }
 
     /// The successor has the stream. Disconnecting tells the peer so.
@@ -162,11 +162,11 @@ impl Connection {
     }
 
     /// Makes a new connection go on where another process has left off.
-    pub fn inherit(&mut self, remains: Remains) {
-        (self.addresses, self.has_dis_conn) = (Some(remains.addresses), remains.has_dis_conn);
-        self.output = if remains.is_output_shut { Output::Closed } else { Output::Open };
+    pub fn inherit(&mut self, handoff: Handoff) {
+        (self.addresses, self.has_dis_conn) = (Some(handoff.addresses), handoff.has_dis_conn);
+        self.output = if handoff.is_output_shut { Output::Closed } else { Output::Open };
         self.phase = Phase::Resuming;
-        if remains.sequel == Sequel::None {
+        if handoff.reconnect == Reconnect::None {
             self.fail(Failure { errno: Errno::CONNRESET, cause: "the peer has gone".into() });
         }
     }

@@ -9,8 +9,9 @@ use super::{Connection, copy};
 use crate::link::Failure;
 use crate::wire::Message;
 
-/// The buffer that Reads land in when the program's own cannot be lent.
-const LANDING_LEN: usize = 256 << 10;
+/// The length of the bounce buffer that RDMA Reads fill when the program's own cannot be
+/// registered.
+const BOUNCE_LEN: usize = 256 << 10;
 
 /// The most unread input that is copied out of the receive buffers. It is more than a sender's own
 /// buffers and its relay's socket can hold.
@@ -18,25 +19,25 @@ const MAX_COPIED: usize = 8 << 20;
 /// What a copy is charged beyond its bytes, so that short ones cannot take much more.
 const COPY_COST: usize = 64;
 /// With this many receives unread, a reader that waits for more input frees them.
-const CROWDED: usize = 4;
+const MAX_HELD_RECEIVES: usize = 4;
 
 /// Unread bytes. A buffer's range is what is unread of it.
 enum Bytes {
     Receive(Buffer),
-    Landing(Buffer),
+    Bounce(Buffer),
     Copied(VecDeque<u8>),
 }
 
 struct Chunk {
     bytes: Bytes,
-    /// Whether the last byte is.
+    /// Whether the last byte is urgent.
     is_urgent: bool,
 }
 
 impl Chunk {
     fn unread(&self) -> &[u8] {
         match &self.bytes {
-            Bytes::Receive(buffer) | Bytes::Landing(buffer) => buffer,
+            Bytes::Receive(buffer) | Bytes::Bounce(buffer) => buffer,
             // Nothing is ever added, so the bytes do not wrap.
             Bytes::Copied(bytes) => bytes.as_slices().0,
         }
@@ -60,16 +61,16 @@ enum Reading {
 #[derive(Default)]
 pub(super) struct Sink {
     inbox: VecDeque<Chunk>,
-    /// What is left of the source's buffer.
+    /// The part of the source's SrcAvail that has not been read.
     advert: Option<RemoteRegion>,
     is_cancelled: bool,
     reading: Reading,
-    landing: Option<Buffer>,
-    /// What the source has yet to be told.
+    bounce: Option<Buffer>,
+    /// Bytes that have been read and not yet reported in an RdmaRdCompl.
     unreported: u32,
     owes_send_sm: bool,
-    /// Whether bytes have come since [`Connection::take_news`].
-    has_news: bool,
+    /// Whether bytes have come since [`Connection::take_new_input`].
+    has_new_input: bool,
     /// Whether urgent data has ever come.
     has_urgent: bool,
     /// Whether the peer has asked that its stream be taken at once.
@@ -96,7 +97,7 @@ impl Sink {
 
     pub fn on_data(&mut self, buffer: Buffer, is_urgent: bool) {
         self.inbox.push_back(Chunk { bytes: Bytes::Receive(buffer), is_urgent });
-        (self.has_news, self.has_urgent) = (true, self.has_urgent || is_urgent);
+        (self.has_new_input, self.has_urgent) = (true, self.has_urgent || is_urgent);
     }
 
     pub fn on_make_room(&mut self) {
@@ -115,7 +116,7 @@ impl Sink {
 
     pub fn on_advert(&mut self, region: RemoteRegion, inline: usize) {
         self.advert = region.slice(inline as u64, region.len() - inline as u64);
-        (self.is_cancelled, self.has_news) = (false, true);
+        (self.is_cancelled, self.has_new_input) = (false, true);
     }
 
     /// It may have crossed our last RdmaRdCompl, and then means nothing.
@@ -126,15 +127,15 @@ impl Sink {
         }
     }
 
-    pub fn on_read(&mut self, landing: Option<Buffer>) {
+    pub fn on_read(&mut self, bounce: Option<Buffer>) {
         let (Reading::Pending(len), Some(advert)) = (self.reading, self.advert) else { return };
         self.unreported = self.unreported.saturating_add(len);
         let rest = advert.slice(len.into(), advert.len() - u64::from(len));
         self.advert = rest.filter(|rest| !rest.is_empty());
-        self.reading = if landing.is_some() { Reading::No } else { Reading::Placed(len) };
-        self.has_news |= landing.is_some();
-        let chunk = |buffer| Chunk { bytes: Bytes::Landing(buffer), is_urgent: false };
-        self.inbox.extend(landing.map(chunk));
+        self.reading = if bounce.is_some() { Reading::No } else { Reading::Placed(len) };
+        self.has_new_input |= bounce.is_some();
+        let chunk = |buffer| Chunk { bytes: Bytes::Bounce(buffer), is_urgent: false };
+        self.inbox.extend(bounce.map(chunk));
         if self.is_cancelled {
             self.on_cancel();
         }
@@ -195,18 +196,18 @@ impl Connection {
 
     /// Frees the receives if the peer has asked for that, or they hold less than a reader needs.
     pub(super) fn make_room(&mut self) -> Result<(), Failure> {
-        let is_wanted = self.sink.makes_room || self.is_crowded_below(self.sink.low_water);
+        let is_wanted = self.sink.makes_room || self.holds_receives_below(self.sink.low_water);
         if is_wanted { self.free_receives(MAX_COPIED) } else { Ok(()) }
     }
 
-    fn is_crowded_below(&self, len: usize) -> bool {
-        len > 1 && self.sink.inbox.len() >= CROWDED && self.available() < len
+    fn holds_receives_below(&self, len: usize) -> bool {
+        len > 1 && self.sink.inbox.len() >= MAX_HELD_RECEIVES && self.available() < len
     }
 
     /// A reader leaves the input unread until there are `len` bytes. Short messages must then not
     /// use up the credits.
     pub fn await_input(&mut self, len: usize) {
-        if self.is_crowded_below(len) {
+        if self.holds_receives_below(len) {
             match self.free_receives(MAX_COPIED) {
                 Ok(()) => self.transmit(),
                 Err(failure) => self.fail(failure),
@@ -245,8 +246,8 @@ impl Connection {
             || self.end_of_input().is_some()
     }
 
-    pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.sink.has_news)
+    pub fn take_new_input(&mut self) -> bool {
+        std::mem::take(&mut self.sink.has_new_input)
     }
 
     /// Copies bytes out, and leaves them unread.
@@ -272,7 +273,7 @@ impl Connection {
             let (taken, is_whole) = (len.min(chunk.unread().len()), len >= chunk.unread().len());
             len -= taken;
             match &mut chunk.bytes {
-                Bytes::Receive(buffer) | Bytes::Landing(buffer) => {
+                Bytes::Receive(buffer) | Bytes::Bounce(buffer) => {
                     let range = buffer.range();
                     buffer.set_range(range.start + taken..range.end);
                 }
@@ -282,7 +283,7 @@ impl Connection {
                 }
             }
             match (self.sink.inbox.pop_front_if(|_| is_whole).map(|it| it.bytes), &mut self.link) {
-                (Some(Bytes::Landing(buffer)), _) => self.sink.landing = Some(buffer),
+                (Some(Bytes::Bounce(buffer)), _) => self.sink.bounce = Some(buffer),
                 (Some(Bytes::Receive(buffer)), Some(link)) => {
                     if let Err(error) = link.post_receive(buffer) {
                         self.fail(error.into());
@@ -316,14 +317,14 @@ impl Connection {
     /// Starts to read what is on offer into a buffer of ours, if that is free.
     pub fn prefetch(&mut self) {
         let (Some(link), Some(advert)) = (&self.link, self.readable_advert()) else { return };
-        // The source goes on by copying once its offer has stood for a while.
-        if self.sink.inbox.iter().any(|chunk| matches!(chunk.bytes, Bytes::Landing(_))) {
+        // If the bounce buffer stays full, the source cancels its SrcAvail and sends Data.
+        if self.sink.inbox.iter().any(|chunk| matches!(chunk.bytes, Bytes::Bounce(_))) {
             return;
         }
-        let new = || link.qp.domain().create_buffer(LANDING_LEN);
-        match self.sink.landing.take().map_or_else(new, Ok) {
+        let new = || link.qp.domain().create_buffer(BOUNCE_LEN);
+        match self.sink.bounce.take().map_or_else(new, Ok) {
             Ok(mut buffer) => {
-                let len = LANDING_LEN.min(advert.len() as usize);
+                let len = BOUNCE_LEN.min(advert.len() as usize);
                 buffer.set_len(len);
                 self.start_read(buffer.into(), len);
             }

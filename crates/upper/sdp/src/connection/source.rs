@@ -37,7 +37,7 @@ struct Offer {
     is_refused: bool,
     /// Whether a SrcAvailCancel is wanted, and whether it has been sent.
     is_cancelled: bool,
-    has_said_so: bool,
+    has_sent_cancel: bool,
 }
 
 impl Offer {
@@ -85,7 +85,7 @@ impl Source {
 
     pub fn next_request(&mut self) -> Option<Message> {
         let offer = self.open_offer().ok().filter(|offer| offer.is_cancelled)?;
-        (!std::mem::replace(&mut offer.has_said_so, true)).then_some(Message::SrcAvailCancel)
+        (!std::mem::replace(&mut offer.has_sent_cancel, true)).then_some(Message::SrcAvailCancel)
     }
 }
 
@@ -198,10 +198,10 @@ impl Connection {
         let Some(mut buffer) = link.spare.pop() else { return };
         buffer.set_len(self.message_size.min(SRC_AVAIL_LEN + INLINE_LEN));
         let taken = copy(data, &mut buffer[SRC_AVAIL_LEN..]);
-        let (left, is_refused, is_cancelled, has_said_so) =
+        let (left, is_refused, is_cancelled, has_sent_cancel) =
             (data.len() - taken, false, false, false);
         self.has_written = true;
-        self.source.offer = Some(Offer { taken, left, is_refused, is_cancelled, has_said_so });
+        self.source.offer = Some(Offer { taken, left, is_refused, is_cancelled, has_sent_cancel });
         if let Err(failure) = link.send(Message::SrcAvail(region), buffer) {
             self.fail(failure);
         }

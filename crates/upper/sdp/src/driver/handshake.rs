@@ -7,8 +7,8 @@ use rustix::io::Errno;
 use softverbs::{Backend, ConnectOptions, ConnectRequest, Event, QueuePair};
 
 use super::{Driver, State};
-use crate::link::{Failure, Link};
-use crate::parts::Parts;
+use crate::context::StackContext;
+use crate::link::{Failure, StreamLink};
 use crate::reactor::Token;
 use crate::wire::{Redirect, Terms};
 
@@ -23,12 +23,12 @@ pub enum Handshake {
     Awaiting(Instant),
 }
 
-pub fn new_link(parts: &Parts, token: Token, terms: Terms) -> Result<Link, Failure> {
-    let link = Link::new(&parts.domain, terms, parts.reactor.waker(token));
+pub fn new_link(context: &StackContext, token: Token, terms: Terms) -> Result<StreamLink, Failure> {
+    let link = StreamLink::new(&context.domain, terms, context.reactor.waker(token));
     let link = link.map_err(|error| Failure::of_set_up(&error))?;
-    if parts.domain.device().backend() != Backend::Softverbs {
+    if context.domain.device().backend() != Backend::Softverbs {
         let events = rustix::event::epoll::EventFlags::IN;
-        let watched = parts.reactor.watch(token, &link.completions, events);
+        let watched = context.reactor.watch(token, &link.completions, events);
         watched.map_err(|error| Failure { errno: Errno::NOBUFS, cause: error.to_string() })?;
     }
     Ok(link)
@@ -70,14 +70,14 @@ impl Driver {
         to.mark(&mut hello);
         let (ends, options) =
             ((Some(local.ip()), peer), ConnectOptions::new().timeout(self.timeout));
-        let start = |qp: &QueuePair| self.parts.request(qp, ends, &hello, options);
+        let start = |qp: &QueuePair| self.context.request(qp, ends, &hello, options);
         self.begin(state, Handshake::Connecting { port: local.port() }, start);
     }
 
     /// Replaces the link of a stream whose other end has gone to a successor.
     pub(super) fn follow_if_due(&self, state: &mut State) {
         if let Some(to) = state.connection.take_due() {
-            state.connection.resume(new_link(&self.parts, self.token, state.connection.terms()));
+            state.connection.resume(new_link(&self.context, self.token, state.connection.terms()));
             self.follow(state, to);
         }
     }

@@ -1,11 +1,11 @@
-//! Who moves a connection: the program's calls while they come, and otherwise the reactor.
+//! Who makes a connection progress: the program's calls while they come, and otherwise the reactor.
 //!
 //! Waking the reactor for each message would cost more than the message. So a blocking call that
-//! has to wait polls, and marks the stream as *attended*: its completions then wake nobody, and its
-//! descriptor may lag. So does a run of long blocking calls. The reactor looks each millisecond
+//! has to wait polls the CQ, and marks the stream as *polled*: its CQ is then not armed, and its
+//! descriptor may lag. So does a run of long blocking calls. The reactor checks each millisecond
 //! whether blocking calls still come.
 
-mod face;
+mod descriptor;
 mod handshake;
 
 use std::io;
@@ -18,39 +18,39 @@ use softverbs_os::lock;
 use softverbs_os::readiness::ReadinessFd;
 use softverbs_os::wait::Spin;
 
-pub use self::face::Face;
+pub use self::descriptor::FdMode;
 pub use self::handshake::Handshake;
 use crate::Options;
 use crate::connection::Connection;
+use crate::context::StackContext;
 use crate::link::Failure;
-use crate::parts::Parts;
-use crate::reactor::{Occasion, Reactor, Token, Watcher};
+use crate::reactor::{Reactor, Token, Wakeup, Watcher};
 use crate::signals;
 
 const TICK: Duration = Duration::from_millis(1);
-/// This many blocking calls in a tick keep a stream attended, as does one that had to wait.
+/// This many blocking calls in a tick keep a stream polled, as does one that had to wait.
 const BUSY_CALLS: u32 = 4;
 /// Blocking calls that move this much, each at least `LONG_CALL`, make a run.
 const RUN: usize = 1 << 20;
 const LONG_CALL: usize = 8 << 10;
 const SPIN: Spin = Spin::yielding_late(100);
-/// How long a wait keeps signals from their handlers.
-const DEAFNESS: Duration = Duration::from_millis(100);
+/// The longest that a wait keeps signals from their handlers.
+const MAX_SIGNAL_DELAY: Duration = Duration::from_millis(100);
 /// How long a closed stream waits for the peer's DisConn, and how often it looks whether a peer
 /// that has not taken its data is still there.
-const ORPHAN_PATIENCE: Duration = Duration::from_secs(60);
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a flush waits for a peer that does not answer.
-pub const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
+pub const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct State {
     pub connection: Connection,
-    pub face: Face,
+    pub mode: FdMode,
     /// Whether the descriptor carries the data, or will once the handshake is over.
     pub is_shared: bool,
-    /// It outlasts [`Face::ReadinessFd`], because the descriptor may have yet to be refreshed.
-    pub beacon: Option<ReadinessFd>,
+    /// It outlasts [`FdMode::Readiness`], because the descriptor may have yet to be refreshed.
+    pub readiness: Option<ReadinessFd>,
     pub resets_on_close: bool,
-    /// Whether the reactor hears of writes to a beacon's descriptor.
+    /// Whether the reactor is woken by writes to the descriptor.
     watches_writes: bool,
     /// The most unread input with which the end of the input is shown.
     last_input: usize,
@@ -58,7 +58,7 @@ pub struct State {
     pub sleepers: [bool; 2],
     /// Calls that sleep on the condition variable.
     waiters: usize,
-    is_attended: bool,
+    is_polled: bool,
     calls: u32,
     /// What long calls have moved since a short one, or since the last run.
     run: usize,
@@ -67,7 +67,7 @@ pub struct State {
     orphan_check: Option<Instant>,
     handshake: Option<Handshake>,
     queue_pair: Option<Qpn>,
-    /// What the reactor has been told.
+    /// Whether it is registered with the reactor, and whether that counts it as having work left.
     is_watched: bool,
     is_busy: bool,
 }
@@ -77,7 +77,7 @@ pub type Guard<'a> = MutexGuard<'a, State>;
 pub struct Driver {
     state: Mutex<State>,
     changed: Condvar,
-    parts: Arc<Parts>,
+    context: Arc<StackContext>,
     token: Token,
     timeout: Duration,
     label: u16,
@@ -86,34 +86,34 @@ pub struct Driver {
 impl State {
     /// Whether the program has closed it, and the peer has all of it or never will.
     pub fn is_delivered(&self) -> bool {
-        matches!(self.face, Face::None) && self.connection.is_flushed()
+        matches!(self.mode, FdMode::None) && self.connection.is_flushed()
     }
 
     /// Whether no descriptor is left for it.
     pub fn is_closed(&self) -> bool {
-        match &self.face {
-            Face::Relay(relay) => relay.is_gone,
-            face => matches!(face, Face::None),
+        match &self.mode {
+            FdMode::Relay(relay) => relay.is_gone,
+            mode => matches!(mode, FdMode::None),
         }
     }
 }
 
 impl Driver {
     /// Makes a connection, whose handshake is yet to [begin](Self::begin).
-    pub fn new(parts: &Arc<Parts>, options: &Options) -> io::Result<Arc<Self>> {
-        let token = parts.reactor.token();
-        let link = handshake::new_link(parts, token, options.terms).map_err(|it| it.errno)?;
+    pub fn new(context: &Arc<StackContext>, options: &Options) -> io::Result<Arc<Self>> {
+        let token = context.reactor.token();
+        let link = handshake::new_link(context, token, options.terms).map_err(|it| it.errno)?;
         let state = Mutex::new(State {
             connection: Connection::new(link, options.terms, options.zero_copy),
-            face: Face::Unaccepted,
+            mode: FdMode::Unaccepted,
             is_shared: false,
-            beacon: None,
+            readiness: None,
             resets_on_close: false,
             watches_writes: false,
-            last_input: face::LAST_INPUT,
+            last_input: descriptor::LAST_INPUT,
             sleepers: [false; 2],
             waiters: 0,
-            is_attended: false,
+            is_polled: false,
             calls: 0,
             run: 0,
             next_tick: None,
@@ -124,14 +124,15 @@ impl Driver {
             is_busy: true,
         });
         let (changed, timeout, label) = (Condvar::new(), options.timeout, options.label);
-        let driver = Arc::new(Self { state, changed, parts: parts.clone(), token, timeout, label });
-        parts.reactor.add(token, driver.clone());
-        parts.reactor.set_busy(token, true);
+        let driver =
+            Arc::new(Self { state, changed, context: context.clone(), token, timeout, label });
+        context.reactor.add(token, driver.clone());
+        context.reactor.set_busy(token, true);
         Ok(driver)
     }
 
     fn reactor(&self) -> &Reactor {
-        &self.parts.reactor
+        &self.context.reactor
     }
 
     /// Fails in a forked child.
@@ -154,8 +155,8 @@ impl Driver {
     /// Notes a blocking call, and whether it will be back at once because it could do nothing.
     pub fn note_blocking(&self, state: &mut State, waits: bool) {
         state.calls = state.calls.saturating_add(if waits { BUSY_CALLS } else { 1 });
-        if waits && !state.is_attended && state.waiters == 0 && state.sleepers == [false; 2] {
-            state.is_attended = !state.is_shared && !state.connection.is_connecting();
+        if waits && !state.is_polled && state.waiters == 0 && state.sleepers == [false; 2] {
+            state.is_polled = !state.is_shared && !state.connection.is_connecting();
             self.keep_ticking(state);
         }
     }
@@ -170,21 +171,22 @@ impl Driver {
     }
 
     fn keep_ticking(&self, state: &mut State) {
-        if state.is_attended && state.next_tick.is_none() {
+        if state.is_polled && state.next_tick.is_none() {
             self.reactor().schedule(self.token, *state.next_tick.insert(Instant::now() + TICK));
         }
     }
 
-    /// Leaves the stream to the reactor.
+    /// Stops polling the stream from the program's thread, so that the reactor takes over.
     pub fn leave(&self, state: &mut State) {
-        state.is_attended = false;
+        state.is_polled = false;
         self.settle(state);
     }
 
-    /// Ends every change: sees that the next completion is noticed, and shows the new state.
+    /// Must follow every change: arms the CQ unless the stream is polled, and updates the
+    /// descriptor.
     pub fn settle(&self, state: &mut State) {
         let connection = &mut state.connection;
-        if !state.is_attended {
+        if !state.is_polled {
             if let Some(Err(error)) = connection.link.as_ref().map(|link| link.completions.arm()) {
                 connection.fail(error.into());
             }
@@ -194,7 +196,7 @@ impl Driver {
         }
         self.follow_if_due(state);
         self.turn_relay(state);
-        state.show(!state.is_attended);
+        state.update_readiness(!state.is_polled);
         if state.waiters > 0 {
             self.changed.notify_all();
         }
@@ -203,13 +205,13 @@ impl Driver {
 
     fn reap(&self, state: &mut State) {
         let has_link = state.connection.link.is_some();
-        let is_busy = matches!(state.face, Face::Relay(_)) || (has_link && !state.is_delivered());
+        let is_busy = matches!(state.mode, FdMode::Relay(_)) || (has_link && !state.is_delivered());
         if std::mem::replace(&mut state.is_busy, is_busy) != is_busy {
             self.reactor().set_busy(self.token, is_busy);
         }
         if has_link {
             if state.is_closed() && state.orphan_check.is_none() {
-                let at = Instant::now() + ORPHAN_PATIENCE;
+                let at = Instant::now() + ORPHAN_TIMEOUT;
                 self.reactor().schedule(self.token, *state.orphan_check.insert(at));
             }
             return;
@@ -217,7 +219,7 @@ impl Driver {
         if let Some(Handshake::Accepting { listener, .. }) = state.handshake.take() {
             self.reactor().schedule(listener, Instant::now());
         }
-        if matches!(state.face, Face::None) && std::mem::take(&mut state.is_watched) {
+        if matches!(state.mode, FdMode::None) && std::mem::take(&mut state.is_watched) {
             state.orphan_check.take().inspect(|&at| self.reactor().unschedule(self.token, at));
             self.reactor().own(self.token, state.queue_pair.take(), None);
             self.reactor().remove(self.token);
@@ -232,21 +234,21 @@ impl Driver {
         mut is_done: impl FnMut(&mut State) -> bool,
     ) -> (Guard<'a>, bool) {
         let start = Instant::now();
-        let (mut deaf_until, mut may_spin) = (start + DEAFNESS, true);
+        let (mut signals_due, mut may_spin) = (start + MAX_SIGNAL_DELAY, true);
         loop {
             state.connection.pump();
             if is_done(&mut state) {
                 return (state, true);
             }
             let now = Instant::now();
-            let left = deadline.map_or(ORPHAN_PATIENCE, |it| it.saturating_duration_since(now));
+            let left = deadline.map_or(ORPHAN_TIMEOUT, |it| it.saturating_duration_since(now));
             if left.is_zero() {
                 return (state, false);
             }
             if may_spin && SPIN.allows(now - start) {
                 self.note_blocking(&mut state, true);
                 // What this thread has taken in may be what another sleeps for.
-                if !state.is_attended {
+                if !state.is_polled {
                     self.settle(&mut state);
                 }
                 drop(state);
@@ -258,13 +260,13 @@ impl Driver {
             if is_done(&mut state) {
                 return (state, true);
             }
-            if signals::are_held() && now >= deaf_until {
+            if signals::are_held() && now >= signals_due {
                 drop(state);
                 signals::let_in();
-                (state, deaf_until) = (lock(&self.state), now + DEAFNESS);
+                (state, signals_due) = (lock(&self.state), now + MAX_SIGNAL_DELAY);
                 continue;
             }
-            let left = if signals::are_held() { left.min(deaf_until - now) } else { left };
+            let left = if signals::are_held() { left.min(signals_due - now) } else { left };
             state.waiters += 1;
             state =
                 self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
@@ -277,14 +279,14 @@ impl Driver {
         let mut state = lock(&self.state);
         state.connection.abort("nobody has accepted the connection");
         state.connection.close();
-        (state.face, state.beacon) = (Face::None, None);
+        (state.mode, state.readiness) = (FdMode::None, None);
         self.leave(&mut state);
     }
 
     fn on_time(&self, state: &mut State) {
         let now = Instant::now();
         if state.next_tick.take_if(|at| *at <= now).is_some() {
-            state.is_attended &= std::mem::take(&mut state.calls) >= BUSY_CALLS;
+            state.is_polled &= std::mem::take(&mut state.calls) >= BUSY_CALLS;
             self.keep_ticking(state);
         }
         if matches!(state.handshake, Some(Handshake::Awaiting(deadline)) if deadline <= now) {
@@ -300,17 +302,17 @@ impl Driver {
 }
 
 impl Watcher for Driver {
-    fn react(&self, occasion: Occasion<'_>) {
+    fn react(&self, wakeup: Wakeup<'_>) {
         let mut state = lock(&self.state);
-        match occasion {
-            Occasion::Descriptor => self.on_descriptor(&mut state),
-            Occasion::Woken => {}
-            Occasion::Time => self.on_time(&mut state),
-            Occasion::Event(event) => self.on_event(&mut state, event),
+        match wakeup {
+            Wakeup::Descriptor => self.on_descriptor(&mut state),
+            Wakeup::Woken => {}
+            Wakeup::Time => self.on_time(&mut state),
+            Wakeup::Event(event) => self.on_event(&mut state, event),
         }
-        if state.is_attended {
+        if state.is_polled {
             state.connection.pump();
-            state.show(true);
+            state.update_readiness(true);
         }
         self.settle(&mut state);
     }
@@ -318,7 +320,7 @@ impl Watcher for Driver {
     /// The descriptor stays as it is, for the threads that are still using it.
     fn close(&self) {
         let mut state = lock(&self.state);
-        state.screen();
+        state.check_bare_write();
         if !state.is_relayed() {
             state.end_connection();
         }
@@ -329,7 +331,7 @@ impl Watcher for Driver {
         let mut state = lock(&self.state);
         state.connection.hurry();
         self.leave(&mut state);
-        let is_draining = |state: &State| matches!(&state.face, Face::Relay(it) if it.is_gone);
+        let is_draining = |state: &State| matches!(&state.mode, FdMode::Relay(it) if it.is_gone);
         let is_flushed = |state: &mut State| !is_draining(state) && state.connection.is_flushed();
         let (mut state, is_done) = self.wait(state, Some(deadline), is_flushed);
         let is_needed =

@@ -13,7 +13,8 @@ use arc_swap::ArcSwap;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use softverbs_engine::explain;
 use softverbs_os::Fd;
-use softverbs_sdp::{self as sdp, Role, Rules, SpillableFd, Stack};
+use softverbs_os::readiness::SpillableFd;
+use softverbs_sdp::{self as sdp, Role, Rules, Stack};
 
 use super::candidate::Candidate;
 use super::listener::Listener;

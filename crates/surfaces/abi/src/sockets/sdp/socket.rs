@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use libc::SOL_SOCKET;
 use softverbs_os::lock;
-use softverbs_sdp::{self as sdp, Description, HeldSignals, Manner, SpillableFd, Stream};
+use softverbs_os::readiness::SpillableFd;
+use softverbs_sdp::{self as sdp, Description, HeldSignals, Manner, Stream};
 
 use super::listener::{Connection, Listener};
 use super::stacks::stack_for;

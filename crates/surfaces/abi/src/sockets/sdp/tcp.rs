@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use softverbs_os::Fd;
-use softverbs_sdp::SpillableFd;
+use softverbs_os::readiness::SpillableFd;
 
 use crate::address::{self, SockAddr};
 use crate::errno::{Result, checked};

@@ -11,8 +11,8 @@ pub trait Entry: Copy + FromBytes + IntoBytes + Immutable {
 
 /// A bound socket, or a closed one whose messages are still tried.
 ///
-/// The last four fields belong to its mailbox too. They change here first, together with whatever
-/// else the step changes, and a new keeper copies them to the mailbox again.
+/// The last four fields belong to its shared memory too. They change here first, together with whatever
+/// else the step changes, and a new keeper copies them to the shared memory again.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct SocketEntry {
@@ -47,7 +47,7 @@ pub struct ConnectionEntry {
 }
 
 /// A message on its way out has the bytes of its record in the outbox. One that has arrived, and for
-/// which the socket's mailbox has no room, has its data from `offset` on.
+/// which the socket's receive ring has no room, has its data from `offset` on.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct MessageEntry {

@@ -2,7 +2,7 @@
 //!
 //! The keeper may be killed between any two instructions. So each change is first noted in an undo
 //! log, and the next keeper takes back a step that was not finished. Nothing may show outside the
-//! keeper, in a mailbox or on the wire, before the step that records it has ended.
+//! keeper, in a socket's memory or on the wire, before the step that records it has ended.
 //!
 //! The file grows by chunks. Each begins with a bit for each unit at which a record starts, and the
 //! first then has the log. A record is its kind and length, a serial number, an entry and bytes.
@@ -51,7 +51,7 @@ pub struct Journal {
 }
 
 /// The records that an earlier keeper has left, oldest first.
-pub struct Leftovers {
+pub struct Recovered {
     journal: Rc<Journal>,
     /// The serial number and the offset of each.
     records: Vec<(u64, usize)>,
@@ -69,7 +69,7 @@ fn mark_of(offset: usize) -> (usize, u64) {
 
 impl Journal {
     /// Opens a file that is empty, or that no other keeper uses any longer.
-    pub fn open(file: Rc<Fd>) -> Result<(Rc<Self>, Leftovers)> {
+    pub fn open(file: Rc<Fd>) -> Result<(Rc<Self>, Recovered)> {
         let (chunks, space, last_serial, depth, logged, freed, untrimmed, is_closed) =
             Default::default();
         let this =
@@ -81,7 +81,7 @@ impl Journal {
         records.sort_unstable();
         this.last_serial.set(records.last().map_or(0, |&(serial, _)| serial));
         let journal = Rc::new(this);
-        Ok((journal.clone(), Leftovers { journal, records }))
+        Ok((journal.clone(), Recovered { journal, records }))
     }
 
     fn map_chunk(&self) -> Result<usize> {
@@ -236,7 +236,7 @@ impl Journal {
     }
 }
 
-impl Leftovers {
+impl Recovered {
     /// Takes those of one kind.
     pub fn take<T: Entry>(&mut self) -> Vec<Record<T>> {
         let journal = &self.journal;
@@ -329,15 +329,15 @@ mod tests {
 
     /// What a keeper would find if the one that has `journal` were killed now.
     fn successor(journal: &Journal) -> (Vec<u64>, u64) {
-        let (next, mut leftovers) = Journal::open(journal.file.clone()).unwrap();
+        let (next, mut recovered) = Journal::open(journal.file.clone()).unwrap();
         next.close();
         let sequence = |record: Record<MessageEntry>| {
             let (bytes, sequence) = (record.bytes().to_vec(), record.get().sequence);
             assert!(bytes.iter().all(|&byte| byte == sequence as u8));
             sequence
         };
-        let received = leftovers.take::<ConnectionEntry>()[0].get().received;
-        (leftovers.take().into_iter().map(sequence).collect(), received)
+        let received = recovered.take::<ConnectionEntry>()[0].get().received;
+        (recovered.take().into_iter().map(sequence).collect(), received)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! How the keeper reaches a program's memory: by RDMA between two devices of a private fabric.
+//! How the keeper accesses a program's memory: by RDMA between two devices of a private fabric.
 //!
 //! The program opens its address space to one queue pair, whose peer only the keeper has. Where the
 //! kernel allows it the keeper copies directly, and otherwise the program's own device does.
@@ -20,7 +20,7 @@ use crate::MAX_MESSAGE;
 use crate::rdma::PAGE;
 
 /// How long a program that is stopped, and cannot be reached directly, may hold up the keeper.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ACCESS_TIMEOUT: Duration = Duration::from_secs(2);
 const SPIN: Spin = Spin::yielding(20);
 const ADDRESS_SPACE: usize = 1 << 56;
 const ENDPOINT_LEN: usize = 32;
@@ -39,24 +39,24 @@ fn queue_pair(domain: &ProtectionDomain) -> softverbs::Result<(QueuePair, Comple
 }
 
 /// A live local peer never times out, so these only decide how soon a dead one is given up.
-fn terms() -> ConnectOptions {
+fn connect_options() -> ConnectOptions {
     ConnectOptions::new().ack_timeout(Duration::from_millis(8)).retries(2)
 }
 
 #[derive(Default)]
-struct Opened {
+struct ExportState {
     domain: Option<ProtectionDomain>,
     access: Option<(QueuePair, SharedRegion)>,
     is_shut: bool,
 }
 
-/// The program's end.
-pub struct Opening {
+/// The program's side, which opens its address space to the keeper.
+pub struct MemoryExport {
     keeper: u64,
-    state: Mutex<Opened>,
+    state: Mutex<ExportState>,
 }
 
-impl Opening {
+impl MemoryExport {
     pub fn new(keeper: u64) -> Self {
         Self { keeper, state: Mutex::default() }
     }
@@ -89,7 +89,7 @@ impl Opening {
         // SAFETY: only the keeper has the key and a way to use it, and it touches only the spans
         // that this process has named in an operation.
         let everything = unsafe { domain.register(start, ADDRESS_SPACE, options) }?;
-        queue_pair.connect_manually(keeper, &terms())?;
+        queue_pair.connect_manually(keeper, &connect_options())?;
         let answer =
             [&queue_pair.endpoint()?.to_bytes()[..], &everything.remote().to_bytes()].concat();
         state.access = Some((queue_pair, everything));
@@ -103,7 +103,7 @@ impl Opening {
     }
 }
 
-struct Link {
+struct ImportQp {
     queue_pair: QueuePair,
     completions: CompletionQueue,
     /// `None` until the program has answered.
@@ -113,19 +113,19 @@ struct Link {
 }
 
 #[derive(Default)]
-struct Reached {
-    link: Option<Link>,
-    /// The program has let its time run out, and gets no more until it has caught up.
+struct ImportState {
+    link: Option<ImportQp>,
+    /// The program has missed a timeout, so it is not waited for again until it has answered.
     is_late: bool,
 }
 
-/// The keeper's end. Each access waits until it is done.
-pub struct Reach {
+/// The keeper's side. Each access waits until it is done.
+pub struct MemoryImport {
     channel: Channel,
-    state: Mutex<Reached>,
+    state: Mutex<ImportState>,
 }
 
-impl Reach {
+impl MemoryImport {
     pub fn new(channel: Channel) -> Self {
         Self { channel, state: Mutex::default() }
     }
@@ -137,10 +137,10 @@ impl Reach {
         self.make_ready(&mut state, domain).is_some()
     }
 
-    fn make_ready(&self, state: &mut Reached, domain: &ProtectionDomain) -> Option<()> {
-        let patience = if state.is_late { Duration::ZERO } else { PATIENCE };
+    fn make_ready(&self, state: &mut ImportState, domain: &ProtectionDomain) -> Option<()> {
+        let timeout = if state.is_late { Duration::ZERO } else { ACCESS_TIMEOUT };
         if state.link.as_ref().is_some_and(|link| link.buffer.is_none()) {
-            Self::finish(state, patience);
+            Self::finish(state, timeout);
         }
         let link = match &mut state.link {
             Some(link) => link,
@@ -148,16 +148,17 @@ impl Reach {
                 let (queue_pair, completions) = queue_pair(domain).ok()?;
                 let buffer = Some(domain.create_buffer(MAX_MESSAGE).ok()?);
                 self.channel.send(&queue_pair.endpoint().ok()?.to_bytes(), &[]).ok()?;
-                state.link.insert(Link { queue_pair, completions, everything: None, buffer })
+                state.link.insert(ImportQp { queue_pair, completions, everything: None, buffer })
             }
         };
         if link.everything.is_none() {
             let mut answer = [0; ENDPOINT_LEN + 20];
-            let received = self.channel.receive(&mut answer, patience);
+            let received = self.channel.receive(&mut answer, timeout);
             state.is_late = received.is_err();
             let is_whole = received.ok()?.0 == answer.len();
             let program = Endpoint::from_bytes(*answer.first_chunk()?);
-            if !is_whole || link.queue_pair.connect_manually(&program, &terms()).is_err() {
+            if !is_whole || link.queue_pair.connect_manually(&program, &connect_options()).is_err()
+            {
                 state.link = None;
                 return None;
             }
@@ -170,18 +171,18 @@ impl Reach {
             if link.queue_pair.post(Work::read(buffer, everything.slice(0, 0)?)).is_err() {
                 state.link = None;
             }
-            Self::finish(state, patience);
+            Self::finish(state, timeout);
         }
         state.link.as_ref()?.buffer.is_some().then_some(())
     }
 
     /// Waits for the request under way, and returns what an atomic has fetched.
-    fn finish(state: &mut Reached, patience: Duration) -> Option<u64> {
+    fn finish(state: &mut ImportState, timeout: Duration) -> Option<u64> {
         let (link, start) = (state.link.as_mut()?, Instant::now());
         let completion = loop {
             match link.completions.poll() {
                 Ok(None) if SPIN.again(start.elapsed()) => {}
-                Ok(None) => break link.completions.wait(patience).ok(),
+                Ok(None) => break link.completions.wait(timeout).ok(),
                 polled => break polled.ok().flatten(),
             }
         };
@@ -197,7 +198,7 @@ impl Reach {
 
     fn run<T>(
         &self,
-        Window { domain, region, .. }: &Window,
+        MemoryView { domain, region, .. }: &MemoryView,
         (address, len): (u64, usize),
         work: impl FnOnce(Buffer, RemoteRegion) -> Work<'static>,
         result: impl FnOnce(&[u8], u64) -> T,
@@ -212,29 +213,29 @@ impl Reach {
         if link.queue_pair.post(work(buffer, remote)).is_err() {
             state.link = None;
         }
-        let fetched = Self::finish(&mut state, PATIENCE)?;
+        let fetched = Self::finish(&mut state, ACCESS_TIMEOUT)?;
         Some(result(state.link.as_ref()?.buffer.as_ref()?, fetched))
     }
 }
 
 /// A program's memory from `base` on.
 #[derive(Clone)]
-pub struct Window {
-    pub reach: std::sync::Arc<Reach>,
+pub struct MemoryView {
+    pub import: std::sync::Arc<MemoryImport>,
     pub domain: ProtectionDomain,
     pub base: u64,
     /// The region behind a key, which keeps its pages. Otherwise it follows the addresses.
     pub region: Option<RemoteRegion>,
 }
 
-impl Window {
+impl MemoryView {
     pub fn store(&self, address: u64, data: VolatileSlice<'_>) -> bool {
         let work = |mut buffer: Buffer, to| {
             data.copy_to(&mut buffer);
             Work::write(buffer, to)
         };
         let range = (self.base.wrapping_add(address), data.len());
-        self.reach.run(self, range, work, |_, _| ()).is_some()
+        self.import.run(self, range, work, |_, _| ()).is_some()
     }
 
     fn atomic(
@@ -243,14 +244,14 @@ impl Window {
         work: impl FnOnce(Buffer, RemoteRegion) -> Work<'static>,
     ) -> Option<u64> {
         let word = (self.base.checked_add(address).filter(|it| it.is_multiple_of(8))?, 8);
-        self.reach.run(self, word, work, |_, fetched| fetched)
+        self.import.run(self, word, work, |_, fetched| fetched)
     }
 }
 
-impl softverbs::Proxy for Window {
+impl softverbs::Proxy for MemoryView {
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
         let range = (self.base.wrapping_add(address), into.len());
-        self.reach.run(self, range, Work::read, |data, _| into.copy_from_slice(data)).is_some()
+        self.import.run(self, range, Work::read, |data, _| into.copy_from_slice(data)).is_some()
     }
 
     fn write(&self, address: u64, data: &[u8]) -> bool {

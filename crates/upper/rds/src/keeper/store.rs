@@ -1,8 +1,8 @@
-//! The one descriptor by which clients keep a keeper's state alive.
+//! The descriptor store by which clients keep a keeper's state alive.
 //!
-//! It is a Unix socket that is connected to itself. In flight on it are the journal's file and the
-//! TCP sockets, whose buffers hold messages that TCP has acknowledged. It has a name, by which a
-//! keeper that a newcomer has started learns that there is state to carry on from.
+//! In flight on it are the journal's file and the TCP sockets, whose buffers hold messages that TCP
+//! has acknowledged. It has a name, by which a keeper that a new client has started learns that
+//! there is state to recover.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -22,8 +22,8 @@ use crate::shared::{create_file, file_len};
 /// With this many in flight they are joined, as each takes up room in the socket's buffer.
 const MAX_MESSAGES: usize = 64;
 
-/// Stands for the user, fabric and network namespace of a keeper. Only one keeper at a time has it,
-/// and so only that one may use an anchor that bears it.
+/// A hash of a keeper's user, fabric and network namespace. Only one keeper at a time has a scope,
+/// so only that keeper may use the store that is named after it.
 #[derive(Clone, Copy)]
 pub struct Scope(u64);
 
@@ -42,15 +42,15 @@ impl Scope {
     }
 }
 
-pub struct Anchor {
+pub struct FdStore {
     socket: Fd,
     parked: RefCell<Vec<Weak<Fd>>>,
     /// How many messages are in flight. They may hold more than `parked` does.
     messages: Cell<usize>,
 }
 
-/// An anchor, with the journal's file and the TCP sockets by inode.
-pub type Contents = (Anchor, Rc<Fd>, HashMap<u64, Rc<Fd>>);
+/// A store, with the journal's file and the TCP sockets by inode.
+pub type Contents = (FdStore, Rc<Fd>, HashMap<u64, Rc<Fd>>);
 
 fn namespace_cookie(socket: impl AsFd) -> Option<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
@@ -62,7 +62,7 @@ fn namespace_cookie(socket: impl AsFd) -> Option<u64> {
     (status == 0).then_some(cookie)
 }
 
-impl Anchor {
+impl FdStore {
     /// Makes one with an empty journal. It fails with `EADDRINUSE` if some process holds another.
     pub fn create(scope: Scope) -> Result<Contents> {
         let socket = fd_store::create(&scope.name())?;
@@ -95,7 +95,7 @@ impl Anchor {
         Ok((this, file.ok_or(Errno::BADF)?, sockets))
     }
 
-    /// Copies the anchor from a process of this user that holds it, where the kernel allows that.
+    /// Copies the store from a process of this user that holds it, where the kernel allows that.
     /// It is for when all such processes are stopped.
     pub fn find(scope: Scope) -> Option<Fd> {
         let (table, name) = (std::fs::read("/proc/self/net/unix").ok()?, scope.name());
@@ -156,7 +156,7 @@ impl Anchor {
     }
 }
 
-impl AsFd for Anchor {
+impl AsFd for FdStore {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
@@ -172,21 +172,21 @@ mod tests {
     #[test]
     fn a_successor_gets_what_is_still_parked() {
         let scope = Scope(fastrand::u64(..));
-        let (anchor, _file, _) = Anchor::create(scope).unwrap();
-        assert_eq!(Anchor::create(scope).err(), Some(Errno::ADDRINUSE));
+        let (store, _file, _) = FdStore::create(scope).unwrap();
+        assert_eq!(FdStore::create(scope).err(), Some(Errno::ADDRINUSE));
         let park = |_| {
             let (ours, theirs) = UnixStream::pair().unwrap();
-            let parked = anchor.park(Fd::open(|| Result::<_>::Ok(ours.into())).unwrap()).unwrap();
-            anchor.prune().unwrap();
+            let parked = store.park(Fd::open(|| Result::<_>::Ok(ours.into())).unwrap()).unwrap();
+            store.prune().unwrap();
             (parked, theirs)
         };
         let (mut parked, peers): (Vec<_>, Vec<_>) = (0..100).map(park).unzip();
         parked.truncate(90);
-        anchor.prune().unwrap();
-        let held = Fd::open(|| anchor.as_fd().try_clone_to_owned()).unwrap();
-        drop((anchor, parked));
+        store.prune().unwrap();
+        let held = Fd::open(|| store.as_fd().try_clone_to_owned()).unwrap();
+        drop((store, parked));
         let is_closed: Vec<_> = peers.iter().map(has_hung_up).collect();
         assert_eq!(is_closed, Vec::from_iter((0..100).map(|index| index >= 90)));
-        assert_eq!(Anchor::open(scope, held).unwrap().2.len(), 90);
+        assert_eq!(FdStore::open(scope, held).unwrap().2.len(), 90);
     }
 }

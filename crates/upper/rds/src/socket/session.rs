@@ -1,4 +1,4 @@
-//! A process's dealings with the keeper.
+//! A process's session with the keeper.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,10 +13,10 @@ use softverbs::keeper::Channel;
 use softverbs_os::mapping::Mapping;
 use softverbs_os::{Fd, Worker, lock};
 
-use crate::reach::Opening;
-use crate::shared::requests::{self, Answer, Reply, Request};
-use crate::shared::{Board, Mailbox, Queue};
-use crate::socket::{Core, Inheritable};
+use super::{Core, Inheritable};
+use crate::program_memory::MemoryExport;
+use crate::shared::requests::{self, Answer, Reply, Request, exactly};
+use crate::shared::{PendingSlots, Queue, SharedSock};
 use crate::{Result, errno, keeper};
 
 /// What a request gives if the keeper has gone.
@@ -29,20 +29,20 @@ const RETRY_PAUSE: Duration = Duration::from_millis(10);
 /// No lock: a fork could leave it held.
 static CURRENT: ArcSwapOption<Weak<Session>> = ArcSwapOption::const_empty();
 
-/// A socket of the same keeper, as those who send to it have it.
-pub struct Neighbour {
-    pub mailbox: Mailbox,
+/// A socket of the same keeper, as a local sender maps it.
+pub struct LocalPeer {
+    pub sock: SharedSock,
     pub far: Fd,
 }
 
-impl Neighbour {
+impl LocalPeer {
     pub fn is_open(&self) -> bool {
-        !self.mailbox.options.is_closed.load(SeqCst)
+        !self.sock.options.is_closed.load(SeqCst)
     }
 
     /// One that is closed stays full, and the keeper may be past waking those who wait for it.
     pub fn is_congested(&self) -> bool {
-        self.mailbox.congestion.is_congested.load(SeqCst) && self.is_open()
+        self.sock.congestion.is_congested.load(SeqCst) && self.is_open()
     }
 }
 
@@ -53,18 +53,18 @@ pub struct Session {
     channel: Channel,
     /// Held from a request until its answer.
     turn: Mutex<()>,
-    board: Mapping<Board>,
+    pending: Mapping<PendingSlots>,
     doorbell: Fd,
-    watcher: Arc<Watcher>,
+    monitor: Arc<KeeperMonitor>,
     thread: Worker,
     /// By inode. All sockets share them, because each takes a descriptor.
-    neighbours: Mutex<HashMap<u64, Weak<Neighbour>>>,
+    local_peers: Mutex<HashMap<u64, Weak<LocalPeer>>>,
 }
 
 /// What a session shares with its thread, which serves the keeper and notices its death.
-struct Watcher {
+struct KeeperMonitor {
     channel: Channel,
-    opening: Opening,
+    export: MemoryExport,
     is_over: AtomicBool,
     /// Taken by the thread when the keeper dies, or by the session when it is dropped.
     members: Mutex<Option<Members>>,
@@ -73,9 +73,9 @@ struct Watcher {
 struct Members {
     /// These are attached again if the keeper dies.
     sockets: Vec<Weak<Core>>,
-    anchor: Fd,
-    /// The copy of that which the sockets share. A forked child keeps it with them.
-    sockets_anchor: Weak<Inheritable>,
+    store: Fd,
+    /// The copy of the store that the sockets share. A forked child keeps it with them.
+    sockets_store: Weak<Inheritable>,
 }
 
 /// Repeats `attempt` for as long as keepers are lost during it.
@@ -110,15 +110,10 @@ fn exchange(
     Ok((answer.map_err(Errno::from_raw_os_error)?, descriptors))
 }
 
-/// The descriptors of a reply, some of which the kernel drops if the process has too many.
-pub fn exactly<const N: usize>(descriptors: Vec<Fd>) -> Result<[Fd; N]> {
-    descriptors.try_into().or(Err(Errno::MFILE))
-}
-
-impl Watcher {
+impl KeeperMonitor {
     /// A program that waits in `poll` would never learn by itself that its keeper has gone.
     fn run(&self) {
-        self.opening.serve(&self.channel);
+        self.export.serve(&self.channel);
         self.end();
         let members = lock(&self.members).take();
         let mut sockets = members.map(|members| members.sockets).unwrap_or_default();
@@ -133,38 +128,38 @@ impl Watcher {
 
     fn end(&self) {
         self.is_over.store(true, SeqCst);
-        self.opening.shut();
+        self.export.shut();
     }
 }
 
 impl Session {
-    /// That of this process, which is begun if there is none.
+    /// This process's session, which is begun if there is none.
     pub fn current() -> Result<Arc<Self>> {
         with_any_keeper(|| Self::find_or_begin(None))
     }
 
     /// One attempt at [`Self::current`]. A socket that is bound gives its `last` keeper and the
-    /// anchor. It stays with that keeper, and otherwise a new one carries on from the anchor.
+    /// store. It stays with that keeper, and otherwise a new one carries on from the store.
     pub fn find_or_begin(last: Option<(u64, BorrowedFd<'_>)>) -> Result<Arc<Self>> {
         let found = CURRENT.load().as_deref().and_then(Weak::upgrade).filter(|it| it.is_usable());
         let other = last.filter(|&(id, _)| found.as_ref().is_none_or(|it| it.keeper != id));
-        let session = match (other.and_then(|(id, anchor)| keeper::connect_to(id, anchor)), found) {
+        let session = match (other.and_then(|(id, store)| keeper::connect_to(id, store)), found) {
             (None, Some(session)) => return Ok(session),
-            (channel, _) => Self::begin(channel, last.map(|(_, anchor)| anchor))?,
+            (channel, _) => Self::begin(channel, last.map(|(_, store)| store))?,
         };
         // A thread that loses a race keeps a session of its own, which does no harm.
         CURRENT.store(Some(Arc::new(Arc::downgrade(&session))));
         Ok(session)
     }
 
-    fn begin(mut connected: Option<Channel>, anchor: Option<BorrowedFd<'_>>) -> Result<Arc<Self>> {
+    fn begin(mut connected: Option<Channel>, store: Option<BorrowedFd<'_>>) -> Result<Arc<Self>> {
         let hello = Request::Hello { settings: keeper::settings_hash() };
         let [ours, theirs] = Channel::pair().map_err(errno)?;
         let mut handed_over = None::<Fd>;
         loop {
             let channel = connected.take().map_or_else(keeper::connect, Ok).map_err(errno)?;
-            let anchor = handed_over.as_ref().map(AsFd::as_fd).or(anchor);
-            let with: Vec<_> = std::iter::once(theirs.as_fd()).chain(anchor).collect();
+            let store = handed_over.as_ref().map(AsFd::as_fd).or(store);
+            let with: Vec<_> = std::iter::once(theirs.as_fd()).chain(store).collect();
             match exchange(&channel, &hello, &with) {
                 Ok((Reply::Welcome { session, keeper }, descriptors)) => {
                     return Self::start((session, keeper), [channel, ours], exactly(descriptors)?);
@@ -184,43 +179,43 @@ impl Session {
     fn start(
         (id, keeper): (u64, u64),
         [channel, watched]: [Channel; 2],
-        [board, doorbell, anchor]: [Fd; 3],
+        [pending, doorbell, store]: [Fd; 3],
     ) -> Result<Arc<Self>> {
-        let board = Mapping::inheritable(board)?;
-        let members = Members { sockets: Vec::new(), anchor, sockets_anchor: Weak::new() };
-        let watcher = Arc::new(Watcher {
+        let pending = Mapping::inheritable(pending)?;
+        let members = Members { sockets: Vec::new(), store, sockets_store: Weak::new() };
+        let monitor = Arc::new(KeeperMonitor {
             channel: watched,
-            opening: Opening::new(keeper),
+            export: MemoryExport::new(keeper),
             is_over: false.into(),
             members: Mutex::new(Some(members)),
         });
-        let shared = watcher.clone();
+        let shared = monitor.clone();
         let thread = Worker::spawn("softverbs-rds", move || shared.run()).map_err(errno)?;
-        let (turn, neighbours) = Default::default();
+        let (turn, local_peers) = Default::default();
         Ok(Arc::new(Self {
             id,
             keeper,
             channel,
             turn,
-            board,
+            pending,
             doorbell,
-            watcher,
+            monitor,
             thread,
-            neighbours,
+            local_peers,
         }))
     }
 
-    pub fn opening(&self) -> &Opening {
-        &self.watcher.opening
+    pub fn export(&self) -> &MemoryExport {
+        &self.monitor.export
     }
 
     /// Notes that the keeper has gone.
     pub fn end(&self) {
-        self.watcher.end();
+        self.monitor.end();
     }
 
     pub fn is_usable(&self) -> bool {
-        !self.watcher.is_over.load(SeqCst) && !self.channel.is_inherited()
+        !self.monitor.is_over.load(SeqCst) && !self.channel.is_inherited()
     }
 
     /// Whether the keeper has gone, even if the thread has not yet noticed.
@@ -228,39 +223,39 @@ impl Session {
         keeper::has_hung_up(&self.channel)
     }
 
-    /// Has `socket` attached again if the keeper dies, and returns the anchor that it is to hold.
-    pub fn adopt(&self, socket: Weak<Core>) -> Result<Arc<Inheritable>> {
-        let mut members = lock(&self.watcher.members);
-        let Members { sockets, anchor, sockets_anchor } = members.as_mut().ok_or(KEEPER_LOST)?;
+    /// Has `socket` attached again if the keeper dies, and returns the store that it is to hold.
+    pub(super) fn adopt(&self, socket: Weak<Core>) -> Result<Arc<Inheritable>> {
+        let mut members = lock(&self.monitor.members);
+        let Members { sockets, store, sockets_store } = members.as_mut().ok_or(KEEPER_LOST)?;
         if sockets.len() == sockets.capacity() {
             sockets.retain(|socket| socket.strong_count() > 0);
         }
         sockets.push(socket);
-        let duplicate = || Inheritable::duplicate(&*anchor).map(Arc::new);
-        let shared = sockets_anchor.upgrade().map_or_else(duplicate, Ok)?;
-        *sockets_anchor = Arc::downgrade(&shared);
+        let duplicate = || Inheritable::duplicate(&*store).map(Arc::new);
+        let shared = sockets_store.upgrade().map_or_else(duplicate, Ok)?;
+        *sockets_store = Arc::downgrade(&shared);
         Ok(shared)
     }
 
     /// The socket that has `inode`, and whose descriptors have come in a reply. Its `lane` is mapped
     /// if there is room for that.
-    pub fn neighbour(
+    pub fn local_peer(
         &self,
         (inode, lane): (u64, Option<usize>),
         descriptors: Vec<Fd>,
-    ) -> Result<Arc<Neighbour>> {
-        let ([file, far], mut known) = (exactly(descriptors)?, lock(&self.neighbours));
-        let neighbour = match known.get(&inode).and_then(Weak::upgrade) {
+    ) -> Result<Arc<LocalPeer>> {
+        let ([file, far], mut known) = (exactly(descriptors)?, lock(&self.local_peers));
+        let local_peer = match known.get(&inode).and_then(Weak::upgrade) {
             Some(found) if found.is_open() => found,
             _ => {
-                let new = Arc::new(Neighbour { mailbox: Mailbox::open(&file)?, far });
-                known.retain(|_, neighbour| neighbour.strong_count() > 0);
+                let new = Arc::new(LocalPeer { sock: SharedSock::open(&file)?, far });
+                known.retain(|_, local_peer| local_peer.strong_count() > 0);
                 known.insert(inode, Arc::downgrade(&new));
                 new
             }
         };
-        lane.map(|lane| neighbour.mailbox.map(Queue::Lane(lane), &file));
-        Ok(neighbour)
+        lane.map(|lane| local_peer.sock.map(Queue::Lane(lane), &file));
+        Ok(local_peer)
     }
 
     pub fn ask(&self, request: &Request, with: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<Fd>)> {
@@ -272,9 +267,9 @@ impl Session {
         outcome
     }
 
-    /// Has the keeper look at a socket's mailbox.
-    pub fn call(&self, slot: usize) {
-        if self.board.call(slot) {
+    /// Tells the keeper that the socket in `slot` has work for it.
+    pub fn mark_pending(&self, slot: usize) {
+        if self.pending.mark_pending(slot) {
             let _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
         }
     }
@@ -284,10 +279,10 @@ impl Drop for Session {
     fn drop(&mut self) {
         // A thread that has taken the members may be waiting for a lock that this one holds. It
         // ends by itself.
-        if self.channel.is_inherited() || lock(&self.watcher.members).take().is_none() {
+        if self.channel.is_inherited() || lock(&self.monitor.members).take().is_none() {
             return;
         }
-        let _ = shutdown(&self.watcher.channel, Shutdown::Both);
+        let _ = shutdown(&self.monitor.channel, Shutdown::Both);
         self.thread.join();
     }
 }

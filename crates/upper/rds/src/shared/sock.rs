@@ -1,8 +1,10 @@
-//! All that there is to a socket, in memory that its programs, the keeper and local senders share.
+//! A socket's state, like Linux's `struct rds_sock`, in a memory file that its programs, the keeper
+//! and local senders all map.
 //!
-//! Its descriptor is the *near* end of a pair of Unix sockets. It is readable while a byte from the
-//! *far* end waits in it, and stops being writable while a large message, the plug, waits in the
-//! other direction. The far end hangs up when the last copy of the descriptor has been closed.
+//! The program's descriptor is the *near* end of a pair of Unix sockets. It is readable while a
+//! byte from the *far* end waits in it, and stops being writable while a large filler message waits
+//! in the other direction. The far end hangs up when the last copy of the descriptor has been
+//! closed.
 
 use std::net::SocketAddr;
 use std::ops::{Deref, Range};
@@ -17,7 +19,7 @@ use softverbs_os::mapping::{Mapping, Shareable};
 use softverbs_os::{Fd, now};
 
 use super::mapping::MAPPING_ALIGN;
-use super::records::{Address, Charge, MAX_OUTGOING, Postmark, weight};
+use super::records::{Address, Charge, MAX_OUTGOING, RecvHeader, weight};
 use super::ring::Positions;
 use super::{Lock, Reader, Ring, SharedBytes, Writer, create_file, extend_file};
 use crate::{Flag, Result, Transport};
@@ -29,13 +31,13 @@ const LANE_LEN: usize = 512 << 10;
 const OUTBOX_LEN: usize = 4 << 20;
 /// Bounds what the keeper holds for a socket beyond its send buffer: headers, and RDMA.
 const MAX_HELD: u64 = 16 << 20;
-/// How long a receiver's promise to keep looking holds, in case it dies.
+/// How long senders trust that a receiver is polling. The limit covers one that dies meanwhile.
 const WATCH_NANOS: u64 = 1_000_000;
-/// How long to wait for a sender that is about to ring, in case it has been stopped.
-const RINGER_TIMEOUT: Duration = Duration::from_millis(20);
+/// How long to wait for a sender that is about to signal input, in case it has been stopped.
+const SIGNALLER_TIMEOUT: Duration = Duration::from_millis(20);
 /// More than a quarter of the least send buffer, which is when Linux stops reporting room.
-const PLUG: [u8; 2048] = [0; _];
-const RUNG: u32 = 1;
+const FILLER: [u8; 2048] = [0; _];
+const SIGNALLED: u32 = 1;
 
 #[repr(C)]
 pub struct AddressCell([AtomicU64; 3]);
@@ -90,12 +92,12 @@ impl Options {
     }
 }
 
-/// What the socket has given to the keeper and not yet got back.
+/// What the socket's unfinished messages and operations take of its send buffer and other limits.
 #[repr(C, align(64))]
 pub struct Account {
     /// The words of a [`Charge`].
     counts: [AtomicU64; 4],
-    is_plugged: AtomicBool,
+    has_filler: AtomicBool,
 }
 
 impl Account {
@@ -126,9 +128,9 @@ pub struct Congestion {
     /// The weight of all that has come by the keeper. Unlike an addition, a store to this can be
     /// repeated by the next keeper.
     relayed: AtomicU64,
-    tickets: AtomicU64,
+    arrivals: AtomicU64,
     pub is_congested: AtomicBool,
-    /// The keeper is to be told when it no longer is.
+    /// Somebody waits for the congestion to end, so the keeper must be told when it does.
     pub is_known: AtomicBool,
     /// The keeper has more than the rings hold, and is to be told of room.
     pub overflows: AtomicBool,
@@ -143,21 +145,21 @@ impl Congestion {
 }
 
 #[repr(C, align(64))]
-struct Bell {
-    /// [`RUNG`] if a byte surely waits in the near end, and above that how often it was drained.
+struct Readiness {
+    /// [`SIGNALLED`] if a byte surely waits in the near end, and above that how often it was drained.
     state: AtomicU32,
-    ringers: AtomicU32,
-    /// Until then a receiver keeps looking, and needs no byte.
+    signallers: AtomicU32,
+    /// Until this time a receiver is polling, so senders need not make the descriptor readable.
     watched_until: AtomicU64,
 }
 
-/// The start of a mailbox's file.
+/// The start of a socket's memory file.
 #[repr(C)]
 pub struct Control {
     pub options: Options,
     pub account: Account,
     pub congestion: Congestion,
-    bell: Bell,
+    readiness: Readiness,
     pub sending: Lock,
     pub receiving: Lock,
     /// The bits of ports that have refused this socket a message, and of those that since would not.
@@ -175,10 +177,10 @@ pub struct Control {
 unsafe impl Shareable for Control {}
 const _: () = assert!(size_of::<Control>() <= MAPPING_ALIGN);
 
-/// One of a mailbox's rings. Each has one writer.
+/// One of a socket's rings. Each has one writer.
 #[derive(Clone, Copy)]
 pub enum Queue {
-    /// The ends of operations.
+    /// Notifications that RDMA operations have ended.
     Notices,
     /// Messages for the keeper to send.
     Outbox,
@@ -211,13 +213,13 @@ impl Queue {
     }
 }
 
-/// A mailbox as one process has it. That maps only the rings that it uses.
-pub struct Mailbox {
+/// One process's mapping of a socket's memory file. It maps only the rings that it uses.
+pub struct SharedSock {
     control: Mapping<Control>,
     rings: [OnceLock<SharedBytes>; QUEUES],
 }
 
-impl Deref for Mailbox {
+impl Deref for SharedSock {
     type Target = Control;
 
     #[inline]
@@ -232,7 +234,7 @@ pub fn socket_name(inode: u64) -> String {
     format!("softverbs/rds-socket/{inode}")
 }
 
-impl Mailbox {
+impl SharedSock {
     pub fn create() -> Result<(Self, Fd)> {
         let file = create_file(Queue::Relayed.range().end)?;
         let this = Self::open(&file)?;
@@ -254,7 +256,7 @@ impl Mailbox {
         Some(Ring { positions: self.positions(queue), bytes: self.rings[queue.index()].get()? })
     }
 
-    /// A ring, which is mapped from the mailbox's file if this is its first use.
+    /// A ring, which is mapped from the socket's file if this is its first use.
     #[inline]
     pub fn map(&self, queue: Queue, file: impl AsFd) -> Result<Ring<'_>> {
         if let Some(ring) = self.mapped(queue) {
@@ -266,13 +268,13 @@ impl Mailbox {
     }
 
     /// The oldest message, for the holder of `receiving`.
-    pub fn oldest(&self, file: BorrowedFd<'_>) -> Result<Option<(Postmark, Reader<'_>)>> {
+    pub fn oldest(&self, file: BorrowedFd<'_>) -> Result<Option<(RecvHeader, Reader<'_>)>> {
         let look = || {
-            let mut oldest = None::<(Postmark, Reader<'_>)>;
+            let mut oldest = None::<(RecvHeader, Reader<'_>)>;
             for inbox in self.inboxes().filter(|&inbox| !self.positions(inbox).is_empty()) {
                 let front = self.map(inbox, file)?.front();
-                let marked = front.and_then(|mut it| Some((it.take::<Postmark>()?, it)));
-                oldest = oldest.into_iter().chain(marked).min_by_key(|(it, _)| it.ticket);
+                let marked = front.and_then(|mut it| Some((it.take::<RecvHeader>()?, it)));
+                oldest = oldest.into_iter().chain(marked).min_by_key(|(it, _)| it.arrival);
             }
             Ok(oldest)
         };
@@ -330,7 +332,7 @@ impl Control {
 
     /// For a keeper that has no record of the socket: counts nothing as waiting, since it may be
     /// lost. Returns the total for [`Self::admit_relayed`] to go on from.
-    pub fn write_off(&self) -> u64 {
+    pub fn reset_queued(&self) -> u64 {
         let total = self.congestion.balance.load(SeqCst).wrapping_neg();
         self.congestion.relayed.store(total, SeqCst);
         self.congestion.is_congested.store(false, SeqCst);
@@ -343,8 +345,8 @@ impl Control {
         }
     }
 
-    /// Counts `weight` as gone. Returns whether the keeper must be told.
-    pub fn discharge(&self, weight: u64) -> bool {
+    /// Frees `weight` of the receive buffer. Returns whether the keeper must be told.
+    pub fn uncharge(&self, weight: u64) -> bool {
         let Congestion { balance, is_congested, is_known, overflows, .. } = &self.congestion;
         balance.fetch_sub(weight, SeqCst);
         let is_relieved = is_congested.load(SeqCst)
@@ -364,10 +366,10 @@ impl Control {
         time: impl FnOnce() -> u64,
         len: usize,
     ) -> Option<Writer<'a>> {
-        let mut writer = inbox.reserve(size_of::<Postmark>() + len)?;
-        let ticket = self.congestion.tickets.fetch_add(1, Relaxed);
+        let mut writer = inbox.reserve(size_of::<RecvHeader>() + len)?;
+        let arrival = self.congestion.arrivals.fetch_add(1, Relaxed);
         let time = if self.options.has(Flag::Timestamps) { time() } else { 0 };
-        writer.put(&Postmark { ticket, from, cookie, time });
+        writer.put(&RecvHeader { arrival, from, cookie, time });
         Some(writer)
     }
 
@@ -378,55 +380,55 @@ impl Control {
             || self.relieved.load(SeqCst) != 0
     }
 
-    /// Promises to keep looking for input, until [`Self::settle`].
+    /// Tells senders that the caller polls for input, until [`Self::update_readable`].
     pub fn watch(&self) {
-        if self.bell.watched_until.load(Relaxed) == 0 {
-            self.bell.watched_until.store(now().as_nanos() + WATCH_NANOS, SeqCst);
+        if self.readiness.watched_until.load(Relaxed) == 0 {
+            self.readiness.watched_until.store(now().as_nanos() + WATCH_NANOS, SeqCst);
         }
     }
 
     /// Makes the descriptor readable, after adding input.
-    pub fn ring(&self, far: BorrowedFd<'_>) {
-        let Bell { state, ringers, watched_until } = &self.bell;
+    pub fn signal_input(&self, far: BorrowedFd<'_>) {
+        let Readiness { state, signallers, watched_until } = &self.readiness;
         let until = watched_until.load(SeqCst);
-        if state.load(SeqCst) & RUNG != 0 || until != 0 && now().as_nanos() < until {
+        if state.load(SeqCst) & SIGNALLED != 0 || until != 0 && now().as_nanos() < until {
             return;
         }
-        ringers.fetch_add(1, SeqCst);
+        signallers.fetch_add(1, SeqCst);
         let seen = state.load(SeqCst);
         if self.has_input() {
             let _ = send(far, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             // If it has been drained meanwhile, the byte may be gone.
-            let _ = state.compare_exchange(seen, seen | RUNG, SeqCst, SeqCst);
+            let _ = state.compare_exchange(seen, seen | SIGNALLED, SeqCst, SeqCst);
         }
-        ringers.update(SeqCst, SeqCst, |count| count.saturating_sub(1));
+        signallers.update(SeqCst, SeqCst, |count| count.saturating_sub(1));
     }
 
     /// For the holder of `receiving`: makes the descriptor readable exactly if there is input.
     /// `thorough` also looks for a byte that a sender which was stopped has left.
-    pub fn settle(&self, near: BorrowedFd<'_>, far: BorrowedFd<'_>, thorough: bool) {
-        let Bell { state, ringers, watched_until } = &self.bell;
+    pub fn update_readable(&self, near: BorrowedFd<'_>, far: BorrowedFd<'_>, thorough: bool) {
+        let Readiness { state, signallers, watched_until } = &self.readiness;
         if watched_until.load(Relaxed) != 0 {
             watched_until.store(0, SeqCst);
         }
         if !self.has_input() {
             let mut since = None;
-            while ringers.load(SeqCst) != 0 {
-                if since.get_or_insert_with(Instant::now).elapsed() > RINGER_TIMEOUT {
-                    ringers.store(0, SeqCst);
+            while signallers.load(SeqCst) != 0 {
+                if since.get_or_insert_with(Instant::now).elapsed() > SIGNALLER_TIMEOUT {
+                    signallers.store(0, SeqCst);
                 }
                 std::thread::yield_now();
             }
-            if !thorough && state.load(SeqCst) & RUNG == 0 {
+            if !thorough && state.load(SeqCst) & SIGNALLED == 0 {
                 return if self.has_input() {
-                    self.ring(far)
+                    self.signal_input(far)
                 };
             }
             while recv(near, &mut [0], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
-            state.update(SeqCst, SeqCst, |it| (it | RUNG).wrapping_add(1));
+            state.update(SeqCst, SeqCst, |it| (it | SIGNALLED).wrapping_add(1));
         }
         if self.has_input() {
-            self.ring(far);
+            self.signal_input(far);
         }
     }
 
@@ -439,20 +441,20 @@ impl Control {
     }
 
     /// For the holder of `sending`: makes the descriptor writable exactly if there is room.
-    pub fn plug(&self, near: BorrowedFd<'_>, far: BorrowedFd<'_>) {
+    pub fn update_writable(&self, near: BorrowedFd<'_>, far: BorrowedFd<'_>) {
         if self.is_full()
-            && !self.account.is_plugged.load(SeqCst)
-            && send(near, &PLUG, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok()
+            && !self.account.has_filler.load(SeqCst)
+            && send(near, &FILLER, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok()
         {
-            self.account.is_plugged.store(true, SeqCst);
+            self.account.has_filler.store(true, SeqCst);
         }
-        self.unplug(far);
+        self.raise_writable(far);
     }
 
     /// Makes the descriptor writable, after making room.
-    pub fn unplug(&self, far: BorrowedFd<'_>) {
-        let is_plugged = &self.account.is_plugged;
-        if is_plugged.load(SeqCst) && !self.is_full() && is_plugged.swap(false, SeqCst) {
+    pub fn raise_writable(&self, far: BorrowedFd<'_>) {
+        let has_filler = &self.account.has_filler;
+        if has_filler.load(SeqCst) && !self.is_full() && has_filler.swap(false, SeqCst) {
             let _ = recv(far, &mut [0], RecvFlags::DONTWAIT);
         }
     }
@@ -460,12 +462,12 @@ impl Control {
     /// For a new keeper, while the program holds `sending`: sets the account, and finishes what an
     /// earlier keeper may have been killed in the middle of.
     pub fn take_over(&self, charge: Charge, far: BorrowedFd<'_>) {
-        let Account { counts, is_plugged } = &self.account;
+        let Account { counts, has_filler } = &self.account;
         counts.iter().zip(charge.words()).for_each(|(count, word)| count.store(word, SeqCst));
-        if !is_plugged.load(SeqCst) {
+        if !has_filler.load(SeqCst) {
             let _ = recv(far, &mut [0], RecvFlags::DONTWAIT);
         }
-        self.unplug(far);
+        self.raise_writable(far);
         self.relieved.fetch_or(self.relieving.load(SeqCst), SeqCst);
     }
 }

@@ -18,13 +18,13 @@ use crate::{Result, Transport, errno};
 
 pub struct Adapter {
     pub domain: ProtectionDomain,
-    /// For all its connections.
+    /// The one CQ of all connections on the device.
     pub completions: CompletionQueue,
     pub events: Events,
     _status: Option<StatusSection>,
 }
 
-pub struct Home {
+pub struct LocalAddress {
     /// Its port is 0.
     pub address: SocketAddr,
     pub ports: RefCell<HashMap<u16, Rc<Port>>>,
@@ -44,7 +44,7 @@ pub fn rdma_service(address: SocketAddr) -> SocketAddr {
     at_port(address, if address.is_ipv4() { LEGACY_PORT } else { PORT })
 }
 
-impl Home {
+impl LocalAddress {
     fn new(address: SocketAddr) -> Rc<Self> {
         let (ports, rdma, tcp) = Default::default();
         Rc::new(Self { address: at_port(address, 0), ports, rdma, tcp })
@@ -67,7 +67,7 @@ impl Home {
         (first..=u16::MAX).chain(PROBE_PORT + 1..first).find(|port| !ports.contains_key(port))
     }
 
-    /// The next call at its TCP port, and the caller's address.
+    /// Accepts a TCP connection, and returns it with the peer's address.
     pub fn accept_tcp(&self) -> Option<(Fd, IpAddr)> {
         let listener = self.tcp.get()?;
         let (socket, from) = Fd::open_several(|adopt| {
@@ -99,51 +99,51 @@ pub fn is_of_this_host(address: SocketAddr) -> bool {
 }
 
 impl Keeper {
-    /// That of an address which is known to be this host's.
-    pub(super) fn home_at(&mut self, address: SocketAddr) -> Rc<Home> {
-        self.homes.entry(address.ip()).or_insert_with(|| Home::new(address)).clone()
+    /// Finds or adds an address that is known to be this host's.
+    pub(super) fn laddr_at(&mut self, address: SocketAddr) -> Rc<LocalAddress> {
+        self.laddrs.entry(address.ip()).or_insert_with(|| LocalAddress::new(address)).clone()
     }
 
-    /// Makes ready for a socket at `address`, and picks its transport if it has none.
-    pub(super) fn settle_at(
+    /// Listens for peers at `address`, and picks the transport if the socket has not.
+    pub(super) fn listen_at(
         &mut self,
         address: SocketAddr,
         wish: Option<Transport>,
-    ) -> Result<(Rc<Home>, Transport)> {
+    ) -> Result<(Rc<LocalAddress>, Transport)> {
         let absent = if wish.is_some() { Errno::NOPROTOOPT } else { Errno::ADDRNOTAVAIL };
-        let home = match self.homes.get(&address.ip()) {
-            Some(home) => home.clone(),
-            None if is_of_this_host(address) => Home::new(address),
+        let laddr = match self.laddrs.get(&address.ip()) {
+            Some(laddr) => laddr.clone(),
+            None if is_of_this_host(address) => LocalAddress::new(address),
             None => return Err(absent),
         };
         let transport = match wish {
             _ if address.ip().is_loopback() => wish.unwrap_or(Transport::Rdma),
-            None | Some(Transport::Rdma) if self.listen_for_rdma(&home)? => Transport::Rdma,
+            None | Some(Transport::Rdma) if self.listen_for_rdma(&laddr)? => Transport::Rdma,
             Some(Transport::Rdma) => return Err(absent),
-            None | Some(Transport::Tcp) => self.listen_for_tcp(&home).map(|()| Transport::Tcp)?,
+            None | Some(Transport::Tcp) => self.listen_for_tcp(&laddr).map(|()| Transport::Tcp)?,
         };
-        self.homes.insert(address.ip(), home.clone());
-        Ok((home, transport))
+        self.laddrs.insert(address.ip(), laddr.clone());
+        Ok((laddr, transport))
     }
 
-    fn listen_for_tcp(&self, home: &Home) -> Result<()> {
-        if home.tcp.get().is_none() {
-            let listener = TcpListener::bind(at_port(home.address, PORT)).map_err(errno)?;
+    fn listen_for_tcp(&self, laddr: &LocalAddress) -> Result<()> {
+        if laddr.tcp.get().is_none() {
+            let listener = TcpListener::bind(at_port(laddr.address, PORT)).map_err(errno)?;
             listener.set_nonblocking(true).map_err(errno)?;
             // Linux counts as delivered even what it has sent to a link that is not yet accepted.
-            let listener = self.state()?.anchor.park(OwnedFd::from(listener).into())?;
+            let listener = self.state()?.store.park(OwnedFd::from(listener).into())?;
             self.poller.add(&listener, Source::Network, 0)?;
-            home.tcp.get_or_init(|| listener);
+            laddr.tcp.get_or_init(|| listener);
         }
         Ok(())
     }
 
     /// Returns false if no device that will do has the address. Linux does not run RDS on iWARP.
-    fn listen_for_rdma(&mut self, home: &Home) -> Result<bool> {
-        if home.rdma.get().is_some() {
+    fn listen_for_rdma(&mut self, laddr: &LocalAddress) -> Result<bool> {
+        if laddr.rdma.get().is_some() {
             return Ok(true);
         }
-        let ip = home.address.ip();
+        let ip = laddr.address.ip();
         let found = Device::list().map_err(errno)?.into_iter().find(|device| {
             device.transport != softverbs::Transport::Iwarp
                 && device.ports.iter().any(|port| port.addresses.contains(&ip))
@@ -152,9 +152,10 @@ impl Keeper {
         let known =
             self.adapters.iter().find(|it| it.domain.device().name() == found.name).cloned();
         let adapter = known.map_or_else(|| self.open_adapter(&found.name), Ok).map_err(errno)?;
-        let listener = adapter.domain.device().listen(rdma_service(home.address)).map_err(errno)?;
+        let listener =
+            adapter.domain.device().listen(rdma_service(laddr.address)).map_err(errno)?;
         self.poller.add(&listener, Source::Network, 0)?;
-        home.rdma.get_or_init(|| (adapter, listener));
+        laddr.rdma.get_or_init(|| (adapter, listener));
         Ok(true)
     }
 

@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use crate::{Cookie, Operation};
+use crate::{Cookie, Operation, Status};
 
 #[derive(Debug)]
 enum Data<'a> {
@@ -73,29 +73,6 @@ pub struct Datagram {
     pub cookie: Option<Cookie>,
     /// When it arrived, under [`Flag::Timestamps`](crate::Flag::Timestamps).
     pub time: Option<SystemTime>,
-}
-
-/// How an [`Operation`] ended. The numbers are Linux's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    /// It was done.
-    Success = 0,
-    /// The key is dead, or does not cover the range.
-    RemoteError = 1,
-    /// It was [cancelled](crate::Socket::cancel), perhaps too late.
-    Cancelled = 2,
-    /// The connection broke while it was under way, and it may be partly done.
-    Dropped = 3,
-    /// Anything else, such as local memory that has been unmapped.
-    OtherError = 4,
-}
-
-impl Status {
-    pub(crate) fn from_code(code: u64) -> Self {
-        let mut named =
-            [Self::Success, Self::RemoteError, Self::Cancelled, Self::Dropped].into_iter();
-        named.find(|&status| status as u64 == code).unwrap_or(Self::OtherError)
-    }
 }
 
 /// The end of an [`Operation`].

@@ -1,4 +1,4 @@
-//! What streams and listeners are made from. The reactor's watchers keep this, and not the stack.
+//! What a stack's streams and listeners share. They keep this alive, and not the stack itself.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -16,7 +16,7 @@ const FIRST_EPHEMERAL: u16 = 0x8000;
 /// How many ports a listener that asks for any will try.
 const TRIES: usize = 256;
 
-pub struct Parts {
+pub struct StackContext {
     pub domain: ProtectionDomain,
     pub reactor: Arc<Reactor>,
     /// Whether dropping the last handle leaves closed streams to the reactor.
@@ -24,7 +24,7 @@ pub struct Parts {
     next_port: AtomicU16,
 }
 
-impl Parts {
+impl StackContext {
     pub fn new(device: &Device, on_idle: Option<fn()>) -> io::Result<Self> {
         Ok(Self {
             domain: device.create_domain()?,
