@@ -12,35 +12,37 @@ use std::time::Duration;
 use softverbs_os::lock;
 use softverbs_os::wait::Deadline;
 
-use crate::error::During;
-use crate::ledger::{self, Anchor, Entry};
+use crate::in_flight::{self, Attachment, Entry};
+use crate::types::During;
 use crate::{Completion, Device, Error, ErrorKind, Result, Status, backend};
 
-/// What has left the device's queue and is not yet dealt with.
+/// What has been polled from the device's CQ, and not yet returned to the program or dropped.
 #[derive(Default)]
 struct Backlog {
     /// These are older than anything that the device still has.
     completions: VecDeque<Completion>,
-    /// Dropping these may call the device, which is not allowed while it is being polled.
-    spent: Vec<Entry>,
+    /// The entries of finished requests. Dropping one may call the device, which is not allowed
+    /// while it is being polled.
+    retired: Vec<Entry>,
 }
 
-/// The work queues that report here. Between them they can never overrun it.
+/// The CQ entries that its work queues have reserved, so that between them they can never overrun
+/// it.
 #[derive(Default)]
-struct Bookings {
+struct Reservations {
     capacity: u32,
-    booked: u64,
-    /// How many queue pairs use each shared receive queue, which is booked once.
+    reserved: u64,
+    /// How many queue pairs use each shared receive queue, which is reserved once.
     shared: HashMap<u64, usize>,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct CqState {
     pub raw: backend::Queue,
-    /// Whether the backlog has completions, and whether it has spent entries.
-    is_behind: AtomicBool,
-    has_spent: AtomicBool,
+    /// Whether the backlog has completions, and whether it has retired entries.
+    has_backlog: AtomicBool,
+    has_retired: AtomicBool,
     backlog: Mutex<Backlog>,
-    bookings: Mutex<Bookings>,
+    reservations: Mutex<Reservations>,
     /// Whether a thread is asleep on the channel. Others wait for their turn.
     has_sleeper: Mutex<bool>,
     turn: Condvar,
@@ -49,91 +51,96 @@ pub(crate) struct Shared {
 }
 
 /// Room in a completion queue for all the work of one work queue.
-pub(crate) struct Booking {
-    pub queue: Arc<Shared>,
+pub(crate) struct Reservation {
+    pub queue: Arc<CqState>,
     depth: u32,
     shared: Option<u64>,
 }
 
-impl Booking {
+impl Reservation {
     /// `shared` is the id of a shared receive queue.
     pub fn new(queue: &CompletionQueue, depth: u32, shared: Option<u64>) -> Result<Self> {
-        let mut bookings = lock(&queue.0.bookings);
-        if shared.is_none_or(|id| !bookings.shared.contains_key(&id)) {
-            let booked = bookings.booked + u64::from(depth);
-            if booked > bookings.capacity.into() {
-                let grown = queue.0.raw.resize(booked.try_into().unwrap_or(u32::MAX));
-                bookings.capacity =
-                    grown.during(format_args!("grow the completion queue to {booked} entries"))?;
+        let mut reservations = lock(&queue.0.reservations);
+        if shared.is_none_or(|id| !reservations.shared.contains_key(&id)) {
+            let reserved = reservations.reserved + u64::from(depth);
+            if reserved > reservations.capacity.into() {
+                let grown = queue.0.raw.resize(reserved.try_into().unwrap_or(u32::MAX));
+                reservations.capacity = grown
+                    .during(format_args!("grow the completion queue to {reserved} entries"))?;
             }
-            bookings.booked = booked;
+            reservations.reserved = reserved;
         }
         if let Some(id) = shared {
-            *bookings.shared.entry(id).or_default() += 1;
+            *reservations.shared.entry(id).or_default() += 1;
         }
         Ok(Self { queue: queue.0.clone(), depth, shared })
     }
 }
 
-impl Drop for Booking {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut bookings = lock(&self.queue.bookings);
-        let others = self.shared.and_then(|id| Some((id, bookings.shared.remove(&id)? - 1)));
+        let mut reservations = lock(&self.queue.reservations);
+        let others = self.shared.and_then(|id| Some((id, reservations.shared.remove(&id)? - 1)));
         match others {
-            Some((id, others @ 1..)) => drop(bookings.shared.insert(id, others)),
-            _ => bookings.booked -= u64::from(self.depth),
+            Some((id, others @ 1..)) => drop(reservations.shared.insert(id, others)),
+            _ => reservations.reserved -= u64::from(self.depth),
         }
     }
 }
 
-impl Shared {
+impl CqState {
     /// Takes up to `max` reports from the device, and returns how many. Their completions go to
     /// `deliver`, which must not call the device, unless that would overtake the backlog.
     #[inline]
     fn fetch(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<usize> {
-        let polled = self.raw.poll(max, |ticket, outcome| {
-            // SAFETY: the back end runs this under the queue's lock, and a ledger is dropped only
-            // after its queue pairs have been destroyed and their completions have left the queue.
-            let entry = unsafe { ledger::redeem(ticket, |entry| self.spend(entry)) };
+        let polled = self.raw.poll(max, |wr_id, outcome| {
+            // SAFETY: the back end runs this under the queue's lock, and an in-flight table is
+            // dropped only after its queue pairs have been destroyed and their completions have
+            // left the queue.
+            let entry = unsafe { in_flight::complete(wr_id, |entry| self.retire(entry)) };
             let Some(mut entry) = entry else { return };
             if entry.is_quiet && outcome.status == Status::Success {
-                return self.spend(entry);
+                return self.retire(entry);
             }
             let (id, operation) = (entry.id, entry.operation);
-            let payload = if matches!(entry.anchor, Anchor::None) {
+            let payload = if matches!(entry.attachment, Attachment::None) {
                 entry.payload
             } else {
                 let payload = std::mem::take(&mut entry.payload);
-                self.spend(entry);
+                self.retire(entry);
                 payload
             };
             let completion = Completion::new(id, operation, payload, outcome);
-            if self.is_behind.load(Relaxed) { self.defer(completion) } else { deliver(completion) }
+            if self.has_backlog.load(Relaxed) {
+                self.defer(completion)
+            } else {
+                deliver(completion)
+            }
         });
-        if self.has_spent.load(Relaxed) {
-            self.drop_spent();
+        if self.has_retired.load(Relaxed) {
+            self.drop_retired();
         }
         polled.during("poll")
     }
 
     #[inline]
-    fn spend(&self, entry: Entry) {
+    fn retire(&self, entry: Entry) {
         if entry.holds_anything() {
             let mut backlog = lock(&self.backlog);
-            backlog.spent.push(entry);
-            self.has_spent.store(true, Relaxed);
+            backlog.retired.push(entry);
+            self.has_retired.store(true, Relaxed);
         }
     }
 
-    fn drop_spent(&self) {
+    fn drop_retired(&self) {
         let mut backlog = lock(&self.backlog);
-        let mut spent = std::mem::take(&mut backlog.spent);
-        self.has_spent.store(false, Relaxed);
+        let mut retired = std::mem::take(&mut backlog.retired);
+        self.has_retired.store(false, Relaxed);
         drop(backlog);
-        spent.clear();
+        retired.clear();
         let mut backlog = lock(&self.backlog);
-        if backlog.spent.capacity() == 0 {
-            backlog.spent = spent;
+        if backlog.retired.capacity() == 0 {
+            backlog.retired = retired;
         }
     }
 
@@ -141,20 +148,20 @@ impl Shared {
     fn defer(&self, completion: Completion) {
         let mut backlog = lock(&self.backlog);
         backlog.completions.push_back(completion);
-        self.is_behind.store(true, SeqCst);
+        self.has_backlog.store(true, SeqCst);
     }
 
     #[cold]
     fn take_deferred(&self) -> Option<Completion> {
         let mut backlog = lock(&self.backlog);
         let oldest = backlog.completions.pop_front();
-        self.is_behind.store(!backlog.completions.is_empty(), SeqCst);
+        self.has_backlog.store(!backlog.completions.is_empty(), SeqCst);
         oldest
     }
 
     /// Moves all that the device's queue holds now to the backlog.
-    pub fn set_aside(&self) -> Result<()> {
-        let mut left = lock(&self.bookings).capacity as usize;
+    pub fn move_to_backlog(&self) -> Result<()> {
+        let mut left = lock(&self.reservations).capacity as usize;
         while left > 0 {
             match self.fetch(left, |completion| self.defer(completion))? {
                 0 => break,
@@ -176,7 +183,7 @@ impl Shared {
     #[inline]
     fn poll(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<()> {
         loop {
-            if self.is_behind.load(Acquire)
+            if self.has_backlog.load(Acquire)
                 && let Some(completion) = self.take_deferred()
             {
                 deliver(completion);
@@ -189,7 +196,7 @@ impl Shared {
             })?;
             // Another thread may have emptied the device's queue into the backlog meanwhile.
             fence(Acquire);
-            if delivered || (taken == 0 && !self.is_behind.load(Acquire)) {
+            if delivered || (taken == 0 && !self.has_backlog.load(Acquire)) {
                 return Ok(());
             }
         }
@@ -198,16 +205,37 @@ impl Shared {
 
 /// Where the completions of one or more queue pairs arrive. Clones refer to the same one.
 ///
-/// It cannot overrun: each queue pair books room for all its work, and the queue grows if it must.
+/// It cannot overrun: each queue pair reserves room for all its work, and the queue grows if it must.
 ///
 /// To wait in an event loop of your own, watch its descriptor. Call [`Self::arm`], then poll until
 /// there is nothing, and only then sleep.
 #[derive(Clone)]
-pub struct CompletionQueue(pub(crate) Arc<Shared>);
+pub struct CompletionQueue(pub(crate) Arc<CqState>);
+
+impl Device {
+    /// Creates a completion queue. It grows beyond `capacity` if its queue pairs need that, except
+    /// on adapters that cannot resize one.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if `capacity` is zero or beyond the device's limit.
+    pub fn create_completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, capacity, None)
+    }
+
+    /// Like [`Self::create_completion_queue`], for this workspace's protocols, which have too many
+    /// queues to give each a descriptor. On softverbs an armed queue wakes `waker`, which must not
+    /// call the device, and neither its descriptor nor its `wait` is of any use. On an adapter it
+    /// is an ordinary queue.
+    #[doc(hidden)]
+    pub fn create_waking_queue(&self, capacity: u32, waker: Waker) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, capacity, Some(waker))
+    }
+}
 
 impl CompletionQueue {
-    pub(crate) fn new(device: &Device, capacity: u32, waker: Option<Waker>) -> Result<Self> {
-        let id = crate::device::unique_id();
+    fn new(device: &Device, capacity: u32, waker: Option<Waker>) -> Result<Self> {
+        let id = backend::unique_id();
         let raw = match (device.raw(), waker) {
             (backend::Either::Soft(soft), Some(waker)) => {
                 soft.create_waking_queue(capacity, id, waker).map(backend::Either::Soft)
@@ -215,11 +243,14 @@ impl CompletionQueue {
             (raw, _) => raw.create_queue(capacity, id),
         };
         let raw = raw.during("create a completion queue")?;
-        Ok(Self(Arc::new(Shared {
-            bookings: Mutex::new(Bookings { capacity: raw.capacity(), ..Bookings::default() }),
+        Ok(Self(Arc::new(CqState {
+            reservations: Mutex::new(Reservations {
+                capacity: raw.capacity(),
+                ..Reservations::default()
+            }),
             raw,
-            is_behind: false.into(),
-            has_spent: false.into(),
+            has_backlog: false.into(),
+            has_retired: false.into(),
             backlog: Mutex::default(),
             has_sleeper: Mutex::default(),
             turn: Condvar::new(),
@@ -242,7 +273,7 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         let mut oldest = None;
         self.0.poll(1, |completion| oldest = Some(completion))?;
-        oldest.iter_mut().for_each(Completion::reveal);
+        oldest.iter_mut().for_each(Completion::apply_received_len);
         Ok(oldest)
     }
 
@@ -259,7 +290,7 @@ impl CompletionQueue {
         }
         let before = into.len();
         let polled = self.0.poll(max, |completion| into.push(completion));
-        into[before..].iter_mut().for_each(Completion::reveal);
+        into[before..].iter_mut().for_each(Completion::apply_received_len);
         polled.map(|()| into.len() - before)
     }
 
@@ -274,7 +305,7 @@ impl CompletionQueue {
         }
         let deadline = Deadline::after(timeout.into());
         let timed_out = || Error::new(ErrorKind::TimedOut, "no work completed in time");
-        let Shared { has_sleeper, turn, .. } = &*self.0;
+        let CqState { has_sleeper, turn, .. } = &*self.0;
         let mut taken = deadline.wait_while(turn, lock(has_sleeper), |taken| *taken);
         if std::mem::replace(&mut *taken, true) {
             return Err(timed_out());

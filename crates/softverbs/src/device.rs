@@ -1,96 +1,15 @@
 //! Devices.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use softverbs_engine::Fault;
 
 use crate::agent::Agent;
-use crate::error::During;
+use crate::types::During;
 use crate::{
-    Backend, CompletionQueue, Error, ErrorKind, Events, Listener, ProtectionDomain, Result, Target,
-    backend,
+    Backend, Capabilities, DeviceInfo, Error, ErrorKind, PortInfo, Result, Transport, backend,
 };
-
-/// A number that no other object of this process has.
-pub(crate) fn unique_id() -> u64 {
-    static LAST: AtomicU64 = AtomicU64::new(0);
-    LAST.fetch_add(1, Relaxed) + 1
-}
-
-/// What a device speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// InfiniBand's transports over Ethernet, and on softverbs also over shared memory.
-    Roce,
-    /// iWARP, which has only reliable connections, made through the connection manager.
-    Iwarp,
-    /// InfiniBand.
-    InfiniBand,
-}
-
-/// A description of a device.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DeviceInfo {
-    /// Its name, such as `sv0`.
-    pub name: String,
-    /// Its node GUID.
-    pub guid: u64,
-    /// What it speaks.
-    pub transport: Transport,
-    /// Its ports, in order.
-    pub ports: Vec<PortInfo>,
-}
-
-/// A description of one port of a device.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PortInfo {
-    /// Its number, counted from 1.
-    pub number: u8,
-    /// Whether it can carry traffic.
-    pub active: bool,
-    /// The most payload bytes in one packet, and so in a datagram.
-    pub mtu: u32,
-    /// Its LID on InfiniBand, and otherwise 0.
-    pub lid: u16,
-    /// Its GIDs, in order, as IP addresses. Those of RoCEv1 are left out.
-    pub addresses: Vec<IpAddr>,
-    /// The place of each of those in its GID table.
-    pub gid_indexes: Vec<u8>,
-}
-
-/// What a device can do, and its limits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Capabilities {
-    /// The most work in one queue of a queue pair.
-    pub max_work: u32,
-    /// The most segments in a payload.
-    pub max_segments: u32,
-    /// The most entries in a completion queue.
-    pub max_completions: u32,
-    /// The most receives in a shared receive queue. 0 if it has none.
-    pub max_shared_receives: u32,
-    /// The most Reads and atomics that a queue pair issues at once.
-    pub max_outgoing_reads: u8,
-    /// The most Reads and atomics that a queue pair serves at once.
-    pub max_incoming_reads: u8,
-    /// Whether it has fetch-and-add and compare-and-swap.
-    pub atomics: bool,
-    /// Whether it has [`MemoryWindow`](crate::MemoryWindow)s.
-    pub memory_windows: bool,
-    /// Whether datagram queue pairs can join groups.
-    pub multicast: bool,
-    /// Whether it takes a [`Target::Service`].
-    pub service_ids: bool,
-    /// Whether a connection can have an alternate path.
-    pub alternate_paths: bool,
-}
 
 /// Keeps a section of [`Device::add_status_section`] in place.
 #[must_use = "dropping it removes the section"]
@@ -119,8 +38,8 @@ impl Drop for Open {
 
 /// An open device. Clones refer to the same one.
 ///
-/// Opening a device again gives an independent handle, with its own [`Events`]. Objects made from
-/// different handles cannot be used together.
+/// Opening a device again gives an independent handle, with its own [`Events`](crate::Events).
+/// Objects made from different handles cannot be used together.
 #[derive(Clone)]
 pub struct Device(Arc<Open>);
 
@@ -169,62 +88,6 @@ impl Device {
         self.raw().port(number).during(format_args!("query port {number}"))
     }
 
-    /// Creates a protection domain.
-    ///
-    /// # Errors
-    ///
-    /// If the device can have no more.
-    pub fn create_domain(&self) -> Result<ProtectionDomain> {
-        ProtectionDomain::new(self)
-    }
-
-    /// Creates a completion queue. It grows beyond `capacity` if its queue pairs need that, except
-    /// on adapters that cannot resize one.
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::InvalidInput`] if `capacity` is zero or beyond the device's limit.
-    pub fn create_completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, capacity, None)
-    }
-
-    /// Like [`Self::create_completion_queue`], for this workspace's protocols, which have too many
-    /// queues to give each a descriptor. On softverbs an armed queue wakes `waker`, which must not
-    /// call the device, and neither its descriptor nor its `wait` is of any use. On an adapter it
-    /// is an ordinary queue.
-    #[doc(hidden)]
-    pub fn create_waking_queue(
-        &self,
-        capacity: u32,
-        waker: std::task::Waker,
-    ) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, capacity, Some(waker))
-    }
-
-    /// Listens for reliable connections through the connection manager. Port 0 picks a free port.
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::AddressInUse`], or [`ErrorKind::Unreachable`] if the address is not local.
-    pub fn listen(&self, address: impl Into<Target>) -> Result<Listener> {
-        Listener::new(self, address.into(), false)
-    }
-
-    /// Like [`Self::listen`], but on softverbs a listener on `::` leaves IPv4 to another.
-    #[doc(hidden)]
-    pub fn listen_v6_only(&self, address: Target) -> Result<Listener> {
-        Listener::new(self, address, true)
-    }
-
-    /// What happens to the device and its objects outside any call.
-    ///
-    /// # Errors
-    ///
-    /// If the thread that gathers events cannot be started.
-    pub fn events(&self) -> Result<Events> {
-        self.agent().start().map(|()| Events(self.clone()))
-    }
-
     /// Takes a port down, as if its cable were pulled, or with `true` plugs it in again.
     ///
     /// # Errors
@@ -252,7 +115,7 @@ impl Device {
         faults.and_then(add_all).during(format_args!("add {text:?}"))
     }
 
-    /// Removes all its faults, and returns how many times they had struck.
+    /// Removes all its faults, and returns how many times they had been injected.
     ///
     /// # Errors
     ///

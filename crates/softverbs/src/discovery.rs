@@ -7,7 +7,7 @@ use std::str::FromStr;
 use softverbs_os::source_towards;
 
 use crate::backend::{Either, soft, system};
-use crate::error::During;
+use crate::types::During;
 use crate::{Device, DeviceInfo, Error, ErrorKind, Result};
 
 /// Where devices come from.

@@ -1,77 +1,28 @@
-//! What happens outside any call.
+//! Waiting for events.
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use crate::{Device, Error, ErrorKind, Qpn, Result};
-
-/// Something that happened to a device or one of its objects.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Event {
-    /// The connection manager has connected a queue pair. [`QueuePair::peer`] says to whom.
-    ///
-    /// [`QueuePair::peer`]: crate::QueuePair::peer
-    Connected(Qpn),
-    /// It could not, and the queue pair has been flushed.
-    ConnectFailed(Qpn, Error),
-    /// A connection that it made has been ended, by either side, and the queue pair flushed.
-    Disconnected(Qpn),
-    /// A queue pair has failed in a way that no completion reports, such as a peer's bad Write.
-    QueuePairFailed(Qpn, Error),
-    /// A queue pair that has failed will take no more from its shared receive queue.
-    LastReceive(Qpn),
-    /// Both ends have the [alternate path](crate::QueuePair::set_alternate_path) that this offered.
-    /// It is [ready](crate::QueuePair::has_alternate_path) a round trip later.
-    AlternatePathLoaded(Qpn),
-    /// The peer refused it, or never answered. The connection goes on as it was.
-    AlternatePathRefused(Qpn),
-    /// A queue pair has moved to its alternate path.
-    PathMigrated(Qpn),
-    /// A queue pair could not follow its peer to the alternate path.
-    PathMigrationFailed(Qpn),
-    /// The shared receive queue with this id has fallen below its
-    /// [limit](crate::SharedReceiveQueue::arm).
-    ReceivesLow(u64),
-    /// The shared receive queue with this id has failed.
-    SharedReceiveQueueFailed(u64),
-    /// The completion queue with this id has failed.
-    CompletionQueueFailed(u64),
-    /// The port with this number can carry traffic again.
-    PortUp(u8),
-    /// The port with this number cannot carry traffic.
-    PortDown(u8),
-    /// The addresses of the port with this number have changed.
-    AddressesChanged(u8),
-    /// The whole device has failed.
-    DeviceFailed,
-}
-
-impl Event {
-    /// The queue pair that it is about, if any.
-    pub fn queue_pair(&self) -> Option<Qpn> {
-        match *self {
-            Self::Connected(number)
-            | Self::ConnectFailed(number, _)
-            | Self::Disconnected(number)
-            | Self::QueuePairFailed(number, _)
-            | Self::LastReceive(number)
-            | Self::AlternatePathLoaded(number)
-            | Self::AlternatePathRefused(number)
-            | Self::PathMigrated(number)
-            | Self::PathMigrationFailed(number) => Some(number),
-            _ => None,
-        }
-    }
-}
+use crate::{Device, Error, ErrorKind, Event, Result};
 
 /// The events of an open device, oldest first. Each goes to one reader, and none needs an answer.
 ///
 /// They are kept from the time that the device was opened, up to the latest 131,072. Those of a
 /// queue pair vanish when it is dropped. The descriptor is readable while one waits.
 #[derive(Clone)]
-pub struct Events(pub(crate) Device);
+pub struct Events(Device);
+
+impl Device {
+    /// What happens to the device and its objects outside any call.
+    ///
+    /// # Errors
+    ///
+    /// If the thread that gathers events cannot be started.
+    pub fn events(&self) -> Result<Events> {
+        self.agent().start().map(|()| Events(self.clone()))
+    }
+}
 
 impl Events {
     /// Takes the oldest event, if there is one. It never waits.

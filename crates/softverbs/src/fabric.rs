@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
 use softverbs_engine::{self as engine, Form, Setting, Settings};
 
 use crate::backend::{Either, engine_error, soft};
-use crate::error::During;
+use crate::types::During;
 use crate::{
     CompletionQueue, ConnectOptions, Device, Error, ProtectionDomain, QueuePair, QueuePairOptions,
     Result,
@@ -88,7 +87,7 @@ impl Fabric {
         let probe = UdpSocket::bind((Self::ADDRESS, 0)).and_then(|socket| socket.local_addr());
         let defaults = [
             ("SOFTVERBS_UDP_PORT", probe.map_err(Error::os)?.port().to_string()),
-            ("SOFTVERBS_FABRIC", format!("test-{:016x}", RandomState::new().hash_one(()))),
+            ("SOFTVERBS_FABRIC", format!("test-{:016x}", softverbs_os::random())),
             (Settings::PORT, Self::ADDRESS.to_string()),
         ];
         for (variable, value) in defaults {

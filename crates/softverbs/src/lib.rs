@@ -40,8 +40,8 @@
 //! # Waiting
 //!
 //! A [`CompletionQueue`], a [`Listener`] and a device's [`Events`] each have `poll`, which never
-//! waits, `wait`, which sleeps, and a descriptor for an event loop. With the feature `tokio`, the module of
-//! that name makes them futures.
+//! waits, `wait`, which sleeps, and a descriptor for an event loop. With the feature `tokio`, the
+//! module of that name makes them futures.
 //!
 //! # Adapters and tests
 //!
@@ -58,42 +58,36 @@ mod agent;
 mod backend;
 mod completion;
 mod completion_queue;
-mod connection;
+mod destination;
 mod device;
-mod diagnosis;
 mod discovery;
 mod domain;
-mod error;
 mod event;
 mod fabric;
+mod in_flight;
 pub mod keeper;
-mod ledger;
 mod listener;
 mod memory;
-mod path;
 mod queue_pair;
-mod shared_receives;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+mod types;
 mod work;
 
-pub use completion::{Completion, Sender, Status};
+pub use completion::{Completion, Sender};
 pub use completion_queue::CompletionQueue;
-pub use connection::{ConnectOptions, Peer, RejectReason, Rejection, Target};
-pub use device::{Capabilities, Device, DeviceInfo, PortInfo, StatusSection, Transport};
-pub use diagnosis::{Cause, Diagnosis};
+pub use destination::{Destination, GRH_LEN};
+pub use device::{Device, StatusSection};
 pub use discovery::Backend;
 pub use domain::ProtectionDomain;
-pub use error::{Error, ErrorKind, Result};
-pub use event::{Event, Events};
+pub use event::Events;
 pub use fabric::{Fabric, Host};
 pub use listener::{ConnectRequest, Listener};
 pub use memory::{
     Buffer, BufferPool, LentBuffer, MemoryWindow, Payload, Proxy, ProxyRegion, RegionOptions,
     RemoteAccess, RemoteRegion, Segment, SharedRegion,
 };
-pub use path::{Destination, GRH_LEN, Path};
-pub use queue_pair::{Endpoint, Qpn, QueuePair, QueuePairOptions, Service};
-pub use shared_receives::SharedReceiveQueue;
+pub use queue_pair::{Endpoint, QueuePair, QueuePairOptions, SharedReceiveQueue};
 pub use softverbs_os::wait::give_way;
+pub use types::*;
 pub use work::{Operation, PostError, Work};

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::agent::{Arrival, Arrivals};
-use crate::error::During;
+use crate::agent::{IncomingRequest, RequestQueue};
+use crate::types::During;
 use crate::{Device, Error, ErrorKind, Peer, RejectReason, Result, Target, backend};
 
 /// Waits for connection requests. Dropping it refuses those not yet taken.
@@ -15,16 +15,33 @@ use crate::{Device, Error, ErrorKind, Peer, RejectReason, Result, Target, backen
 /// Its descriptor is readable while a request waits.
 pub struct Listener {
     id: backend::Id,
-    arrivals: Arc<Arrivals>,
+    requests: Arc<RequestQueue>,
     address: SocketAddr,
     device: Device,
 }
 
+impl Device {
+    /// Listens for reliable connections through the connection manager. Port 0 picks a free port.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::AddressInUse`], or [`ErrorKind::Unreachable`] if the address is not local.
+    pub fn listen(&self, address: impl Into<Target>) -> Result<Listener> {
+        Listener::new(self, address.into(), false)
+    }
+
+    /// Like [`Self::listen`], but on softverbs a listener on `::` leaves IPv4 to another.
+    #[doc(hidden)]
+    pub fn listen_v6_only(&self, address: Target) -> Result<Listener> {
+        Listener::new(self, address, true)
+    }
+}
+
 impl Listener {
-    pub(crate) fn new(device: &Device, at: Target, is_v6_only: bool) -> Result<Self> {
-        let (id, arrivals) =
+    fn new(device: &Device, at: Target, is_v6_only: bool) -> Result<Self> {
+        let (id, requests) =
             device.agent().listen(at, is_v6_only).during(format_args!("listen on {at}"))?;
-        Ok(Self { address: id.addresses().0, id, arrivals, device: device.clone() })
+        Ok(Self { address: id.addresses().0, id, requests, device: device.clone() })
     }
 
     /// The address that it listens on, with the port that was picked.
@@ -34,7 +51,7 @@ impl Listener {
 
     /// Takes the next request, if there is one. It never waits.
     pub fn poll(&self) -> Option<ConnectRequest> {
-        self.arrivals.try_get().map(|arrival| self.adopt(arrival))
+        self.requests.try_get().map(|incoming| self.adopt(incoming))
     }
 
     /// Takes the next request, sleeping until there is one. `None` waits for ever.
@@ -43,18 +60,18 @@ impl Listener {
     ///
     /// [`ErrorKind::TimedOut`].
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnectRequest> {
-        let request = self.arrivals.get(timeout.into()).map(|arrival| self.adopt(arrival));
+        let request = self.requests.get(timeout.into()).map(|incoming| self.adopt(incoming));
         request.ok_or_else(|| Error::new(ErrorKind::TimedOut, "no request came in time"))
     }
 
-    fn adopt(&self, Arrival { id, peer }: Arrival) -> ConnectRequest {
+    fn adopt(&self, IncomingRequest { id, peer }: IncomingRequest) -> ConnectRequest {
         ConnectRequest { id, peer, device: self.device.clone() }
     }
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.arrivals.as_fd()
+        self.requests.as_fd()
     }
 }
 

@@ -7,9 +7,12 @@ use softverbs_engine::verbs::{self, KeyChange, Remote, SendFlags};
 use softverbs_engine::wire::Key;
 use softverbs_engine::wire::roce::{AtomicOp, Extra};
 
-use crate::ledger::{Anchor, Entry};
+use crate::in_flight::{Attachment, Entry};
 use crate::memory::Binding;
-use crate::{Buffer, Destination, Error, Payload, ProtectionDomain, RemoteRegion, Result};
+use crate::{
+    Buffer, Destination, Error, MemoryWindow, Payload, ProtectionDomain, RemoteAccess,
+    RemoteRegion, Result, SharedRegion,
+};
 
 /// The size of the word that an atomic operation works on.
 const ATOMIC_LEN: usize = 8;
@@ -53,13 +56,13 @@ impl Operation {
 #[must_use = "work does nothing until it is posted"]
 pub struct Work<'a> {
     pub(crate) entry: Entry,
-    pub(crate) terms: Terms,
+    pub(crate) params: PostParams,
     pub(crate) inline: Option<Cow<'a, [u8]>>,
 }
 
-/// What only the post needs.
+/// The parts of a request that are not needed once it is posted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms {
+pub(crate) struct PostParams {
     remote: RemoteRegion,
     operands: [u64; 2],
     extra: Extra,
@@ -72,8 +75,14 @@ impl Work<'static> {
     #[inline]
     fn new(operation: Operation, payload: Payload, remote: RemoteRegion) -> Self {
         Self {
-            entry: Entry { id: 0, operation, is_quiet: false, payload, anchor: Anchor::None },
-            terms: Terms {
+            entry: Entry {
+                id: 0,
+                operation,
+                is_quiet: false,
+                payload,
+                attachment: Attachment::None,
+            },
+            params: PostParams {
                 remote,
                 operands: [0; 2],
                 extra: Extra::None,
@@ -125,7 +134,7 @@ impl Work<'static> {
     fn atomic(kind: Operation, mut buffer: Buffer, at: RemoteRegion, operands: [u64; 2]) -> Self {
         buffer.set_len(buffer.capacity().min(ATOMIC_LEN));
         let mut work = Self::new(kind, buffer.into(), at);
-        work.terms.operands = operands;
+        work.params.operands = operands;
         work
     }
 
@@ -134,10 +143,34 @@ impl Work<'static> {
         Self::new(Operation::Invalidate, Payload::Empty, RemoteRegion::new(0, 0, key))
     }
 
-    pub(crate) fn bind(binding: Binding) -> Self {
+    fn bind((binding, remote): (Binding, RemoteRegion)) -> (Self, RemoteRegion) {
         let mut work = Self::new(Operation::Bind, Payload::Empty, NOWHERE);
-        work.entry.anchor = Anchor::Binding(Box::new(binding));
-        work
+        work.entry.attachment = Attachment::Binding(Box::new(binding));
+        (work, remote)
+    }
+}
+
+impl MemoryWindow {
+    /// The work that binds it to `region`, and what the peer needs. The peer may be told in a Send
+    /// that is posted straight after. Each bind has a new key, which recurs after 256.
+    ///
+    /// The window must be new, or have been ended by [`Work::invalidate`] or by the peer's
+    /// [`Work::invalidating`].
+    pub fn bind(
+        &self,
+        region: SharedRegion,
+        access: RemoteAccess,
+    ) -> (Work<'static>, RemoteRegion) {
+        Work::bind(self.next_binding(region, access, false))
+    }
+
+    /// Like [`Self::bind`], but the peer names the first byte by 0.
+    pub fn bind_zero_based(
+        &self,
+        region: SharedRegion,
+        access: RemoteAccess,
+    ) -> (Work<'static>, RemoteRegion) {
+        Work::bind(self.next_binding(region, access, true))
     }
 }
 
@@ -165,21 +198,21 @@ impl<'a> Work<'a> {
     /// Has a Send or Write carry a number to the peer's completion. The Write then takes a receive.
     #[inline]
     pub fn with_immediate(mut self, immediate: u32) -> Self {
-        self.terms.extra = Extra::Immediate(immediate);
+        self.params.extra = Extra::Immediate(immediate);
         self
     }
 
     /// Has a Send kill one of the peer's keys as it arrives, in place of immediate data.
     #[inline]
     pub fn invalidating(mut self, key: u32) -> Self {
-        self.terms.extra = Extra::Invalidate(Key(key));
+        self.params.extra = Extra::Invalidate(Key(key));
         self
     }
 
     /// Addresses a Send on a datagram queue pair.
     #[inline]
     pub fn to(mut self, destination: &Destination) -> Self {
-        self.entry.anchor = Anchor::Destination(destination.clone());
+        self.entry.attachment = Attachment::Destination(destination.clone());
         self
     }
 
@@ -197,14 +230,14 @@ impl<'a> Work<'a> {
     /// Holds it back until earlier Reads and atomics have completed.
     #[inline]
     pub fn fenced(mut self) -> Self {
-        self.terms.flags |= SendFlags::FENCE;
+        self.params.flags |= SendFlags::FENCE;
         self
     }
 
     /// Has it wake a peer that waits only for solicited messages.
     #[inline]
     pub fn solicited(mut self) -> Self {
-        self.terms.flags |= SendFlags::SOLICITED;
+        self.params.flags |= SendFlags::SOLICITED;
         self
     }
 
@@ -226,55 +259,58 @@ impl<'a> Work<'a> {
     /// Copies any inline data, so that the work can be kept for later.
     pub fn into_owned(self) -> Work<'static> {
         let inline = self.inline.map(|data| data.into_owned().into());
-        Work { entry: self.entry, terms: self.terms, inline }
+        Work { entry: self.entry, params: self.params, inline }
     }
 
     /// What the device is to do with `len` local bytes, if the request makes sense.
     #[inline]
     pub(crate) fn verb(&self, domain: &ProtectionDomain, len: u64) -> Result<verbs::Operation> {
         use verbs::Operation as Verb;
-        let Terms { remote, operands: [first, second], extra, .. } = self.terms;
+        let PostParams { remote, operands: [first, second], extra, .. } = self.params;
         let at = Remote { addr: remote.address(), rkey: Key(remote.key()) };
         let immediate = if let Extra::Immediate(value) = extra { Some(value) } else { None };
         let atomic = |op| {
             let is_word = len == ATOMIC_LEN as u64 && at.addr.is_multiple_of(ATOMIC_LEN as u64);
-            let misfit = || Error::invalid("an atomic needs an 8-byte buffer and an aligned word");
-            is_word.then_some(Verb::Atomic { at, op }).ok_or_else(misfit)
+            let mismatch =
+                || Error::invalid("an atomic needs an 8-byte buffer and an aligned word");
+            is_word.then_some(Verb::Atomic { at, op }).ok_or_else(mismatch)
         };
-        let verb = match (self.entry.operation, &self.entry.anchor, extra) {
-            (Operation::Send, Anchor::None, Extra::Invalidate(rkey)) => {
+        let verb = match (self.entry.operation, &self.entry.attachment, extra) {
+            (Operation::Send, Attachment::None, Extra::Invalidate(rkey)) => {
                 return Ok(Verb::SendInvalidate { rkey });
             }
-            (_, _, Extra::Invalidate(_)) => return Err(misfit(self.entry.operation)),
-            (Operation::Send, Anchor::None, _) => return Ok(Verb::Send { immediate }),
-            (Operation::Send, Anchor::Destination(to), _) => {
+            (_, _, Extra::Invalidate(_)) => return Err(mismatch(self.entry.operation)),
+            (Operation::Send, Attachment::None, _) => return Ok(Verb::Send { immediate }),
+            (Operation::Send, Attachment::Destination(to), _) => {
                 return Ok(Verb::Datagram { to: to.within(domain)?, immediate });
             }
-            (Operation::Write, Anchor::None, _) => Verb::Write { to: at, immediate },
-            (Operation::Read, Anchor::None, Extra::None) => Verb::Read { from: at },
-            (Operation::FetchAdd, Anchor::None, Extra::None) => {
+            (Operation::Write, Attachment::None, _) => Verb::Write { to: at, immediate },
+            (Operation::Read, Attachment::None, Extra::None) => Verb::Read { from: at },
+            (Operation::FetchAdd, Attachment::None, Extra::None) => {
                 atomic(AtomicOp::FetchAdd { add: first })?
             }
-            (Operation::CompareSwap, Anchor::None, Extra::None) => {
+            (Operation::CompareSwap, Attachment::None, Extra::None) => {
                 atomic(AtomicOp::CompareSwap { compare: first, swap: second })?
             }
-            (Operation::Invalidate, Anchor::None, Extra::None) => {
+            (Operation::Invalidate, Attachment::None, Extra::None) => {
                 Verb::Local(KeyChange::Invalidate(at.rkey))
             }
-            (Operation::Bind, Anchor::Binding(binding), Extra::None) if binding.is_of(domain) => {
+            (Operation::Bind, Attachment::Binding(binding), Extra::None)
+                if binding.is_of(domain) =>
+            {
                 Verb::Local(KeyChange::Bind(binding.bind))
             }
-            (Operation::Bind, Anchor::Binding(_), Extra::None) => {
+            (Operation::Bind, Attachment::Binding(_), Extra::None) => {
                 return Err(Error::invalid("the window or region is of another protection domain"));
             }
-            (operation, ..) => return Err(misfit(operation)),
+            (operation, ..) => return Err(mismatch(operation)),
         };
         if len > remote.len() { Err(overrun(len, remote.len())) } else { Ok(verb) }
     }
 }
 
 #[cold]
-fn misfit(operation: Operation) -> Error {
+fn mismatch(operation: Operation) -> Error {
     Error::invalid(format!("a {operation:?} cannot have that destination or extra data"))
 }
 

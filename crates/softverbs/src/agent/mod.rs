@@ -4,7 +4,7 @@
 //! queue pair when its peer disconnects. Doing that here means that a program which only waits for
 //! completions still learns of the end. The thread is never on the data path.
 
-mod link;
+mod connection;
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::fd::AsFd;
@@ -12,35 +12,35 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use softverbs_engine::EventQueue;
 use softverbs_engine::cm::{EventKind, PathEnds, Terms};
-use softverbs_engine::{Epoch, EventQueue};
-use softverbs_os::wait::Deadline;
-use softverbs_os::{Worker, lock};
+use softverbs_os::wait::{Deadline, EventFd};
+use softverbs_os::{Epoch, Worker, lock};
 
-use self::link::Link;
+use self::connection::CmConnection;
 use crate::backend::{self, CmEvent, IdKey, Notice};
 use crate::{ConnectOptions, Error, Event, Peer, Qpn, Result, Target};
 
 const MAX_EVENTS: usize = 1 << 17;
 /// Further requests are refused until the program has taken some.
-const MAX_ARRIVALS: usize = 1 << 16;
+const MAX_REQUESTS: usize = 1 << 16;
 /// Some drivers never report the last receive.
-const LAST_RECEIVE_WAIT: Duration = Duration::from_millis(100);
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub struct Arrival {
+pub struct IncomingRequest {
     pub id: backend::Id,
     pub peer: Peer,
 }
 
-pub type Arrivals = EventQueue<Arrival>;
+pub type RequestQueue = EventQueue<IncomingRequest>;
 
 #[derive(Default)]
 struct State {
-    links: HashMap<Qpn, Link>,
+    connections: HashMap<Qpn, CmConnection>,
     owners: HashMap<IdKey, Qpn>,
     /// The time limits of the handshakes under way.
     deadlines: BTreeSet<(Instant, Qpn)>,
-    listeners: HashMap<IdKey, Arc<Arrivals>>,
+    listeners: HashMap<IdKey, Arc<RequestQueue>>,
     /// The queue pairs that have taken their last shared receive.
     drained: BTreeSet<Qpn>,
     /// Waking or dropping one may run any code, so the thread does it without the lock.
@@ -54,7 +54,7 @@ pub struct Agent {
     changed: Condvar,
     channel: OnceLock<backend::Channel>,
     pub events: EventQueue<Event>,
-    kicks: EventQueue<()>,
+    eventfd: EventFd,
     worker: OnceLock<Worker>,
     epoch: Epoch,
     pub device: backend::Device,
@@ -73,7 +73,7 @@ impl Agent {
             changed: Condvar::new(),
             channel: OnceLock::new(),
             events: EventQueue::new().map_err(backend::engine_error)?,
-            kicks: EventQueue::new().map_err(backend::engine_error)?,
+            eventfd: EventFd::new().map_err(Error::os)?,
             worker: OnceLock::new(),
             epoch: Epoch::current(),
             device,
@@ -106,14 +106,14 @@ impl Agent {
     pub fn stop(&self) {
         if let Ok(mut state) = self.state() {
             state.is_stopped = true;
-            self.kicks.push(());
+            self.eventfd.notify();
         }
         self.worker.get().into_iter().for_each(Worker::join);
     }
 
     fn run(&self) {
         loop {
-            while self.kicks.try_get().is_some() {}
+            self.eventfd.clear();
             self.gather();
             let mut state = lock(&self.state);
             let (wakers, is_stopped) = (std::mem::take(&mut state.wakers), state.is_stopped);
@@ -123,8 +123,8 @@ impl Agent {
             if is_stopped {
                 return;
             }
-            let cm = self.channel.get().map_or(self.kicks.as_fd(), backend::Channel::descriptor);
-            deadline.wait_for([self.kicks.as_fd(), self.device.descriptor(), cm]);
+            let cm = self.channel.get().map_or(self.eventfd.as_fd(), backend::Channel::descriptor);
+            deadline.wait_for([self.eventfd.as_fd(), self.device.descriptor(), cm]);
         }
     }
 
@@ -139,14 +139,16 @@ impl Agent {
             && Deadline(Some(at)).has_passed()
         {
             state.deadlines.remove(&(at, number));
-            self.change(&mut state, number, Link::expire);
+            self.change(&mut state, number, CmConnection::expire);
         }
     }
 
     fn gather_notices(&self, state: &mut State) {
         while let Some(notice) = self.device.next_notice() {
             match notice {
-                Notice::FirstPacket(number) => self.change(state, number, Link::on_first_packet),
+                Notice::FirstPacket(number) => {
+                    self.change(state, number, CmConnection::on_first_packet)
+                }
                 Notice::Event(event) => {
                     if let Event::LastReceive(number) = event {
                         state.drained.insert(number);
@@ -168,43 +170,46 @@ impl Agent {
     fn on_cm_event(&self, state: &mut State, event: CmEvent) {
         let CmEvent { id, kind, private_data, request } = event;
         if let (EventKind::ConnectRequest(terms), Some(request)) = (kind, request) {
-            if let Some(arrivals) = state.listeners.get(&id).filter(|it| it.len() < MAX_ARRIVALS) {
-                arrivals.push(Arrival { peer: peer(&request, terms, private_data), id: request });
+            if let Some(requests) = state.listeners.get(&id).filter(|it| it.len() < MAX_REQUESTS) {
+                requests.push(IncomingRequest {
+                    peer: peer(&request, terms, private_data),
+                    id: request,
+                });
             }
         } else if let Some(&number) = state.owners.get(&id) {
-            self.change(state, number, |link| link.on_event(kind, private_data));
+            self.change(state, number, |connection| connection.on_event(kind, private_data));
         }
     }
 
-    /// Lets a link move on, and passes on the event that this leads to.
+    /// Takes a connection through one step, and reports the event that this leads to.
     fn change(
         &self,
         state: &mut State,
         number: Qpn,
-        step: impl FnOnce(&mut Link) -> Option<Event>,
+        step: impl FnOnce(&mut CmConnection) -> Option<Event>,
     ) {
-        let Some(link) = state.links.get_mut(&number) else { return };
-        if let Some(event) = step(link) {
-            let deadline = link.deadline.take_if(|_| link.outcome.is_some());
+        let Some(connection) = state.connections.get_mut(&number) else { return };
+        if let Some(event) = step(connection) {
+            let deadline = connection.deadline.take_if(|_| connection.outcome.is_some());
             deadline.map(|at| state.deadlines.remove(&(at, number)));
             if let Event::ConnectFailed(..) = event {
-                state.owners.remove(&link.key);
+                state.owners.remove(&connection.key);
             }
-            self.wake(&mut state.wakers, link);
+            self.wake(&mut state.wakers, connection);
             self.report(event);
             self.changed.notify_all();
         }
     }
 
-    fn wake(&self, due: &mut Vec<Waker>, link: &mut Link) {
-        if !link.wakers.is_empty() {
-            due.append(&mut link.wakers);
-            self.kicks.push(());
+    fn wake(&self, due: &mut Vec<Waker>, connection: &mut CmConnection) {
+        if !connection.wakers.is_empty() {
+            due.append(&mut connection.wakers);
+            self.eventfd.notify();
         }
     }
 
     /// The state, with the thread running and watching the connection manager.
-    fn managing(self: &Arc<Self>) -> Result<(MutexGuard<'_, State>, &backend::Channel)> {
+    fn with_channel(self: &Arc<Self>) -> Result<(MutexGuard<'_, State>, &backend::Channel)> {
         self.start()?;
         let state = self.state()?;
         if let Some(channel) = self.channel.get() {
@@ -212,7 +217,7 @@ impl Agent {
         }
         let channel = self.device.create_channel()?;
         let channel = self.channel.get_or_init(|| channel);
-        self.kicks.push(());
+        self.eventfd.notify();
         Ok((state, channel))
     }
 
@@ -220,15 +225,15 @@ impl Agent {
         self: &Arc<Self>,
         at: Target,
         is_v6_only: bool,
-    ) -> Result<(backend::Id, Arc<Arrivals>)> {
-        let (mut state, channel) = self.managing()?;
-        let arrivals = Arc::new(Arrivals::new().map_err(backend::engine_error)?);
+    ) -> Result<(backend::Id, Arc<RequestQueue>)> {
+        let (mut state, channel) = self.with_channel()?;
+        let requests = Arc::new(RequestQueue::new().map_err(backend::engine_error)?);
         let id = match channel {
             backend::Either::Soft(soft) => backend::Either::Soft(soft.listen_for(at, is_v6_only)?),
             backend::Either::System(_) => channel.listen(at)?,
         };
-        state.listeners.insert(id.key(), arrivals.clone());
-        Ok((id, arrivals))
+        state.listeners.insert(id.key(), requests.clone());
+        Ok((id, requests))
     }
 
     pub fn stop_listening(&self, id: &backend::Id) {
@@ -243,7 +248,7 @@ impl Agent {
         to: (Target, Option<PathEnds>),
         options: &ConnectOptions,
     ) -> Result<()> {
-        self.add(qp, |channel| Link::connect(channel, qp, to, options))
+        self.add(qp, |channel| CmConnection::connect(channel, qp, to, options))
     }
 
     pub fn accept(
@@ -253,37 +258,37 @@ impl Agent {
         peer: Peer,
         options: &ConnectOptions,
     ) -> Result<()> {
-        self.add(qp, |_| Link::accept(id, qp, peer, options))
+        self.add(qp, |_| CmConnection::accept(id, qp, peer, options))
     }
 
     fn add(
         self: &Arc<Self>,
         qp: &backend::QueuePair,
-        begin: impl FnOnce(&backend::Channel) -> Result<Link>,
+        begin: impl FnOnce(&backend::Channel) -> Result<CmConnection>,
     ) -> Result<()> {
-        let ((mut state, channel), number) = (self.managing()?, qp.number());
-        if state.links.contains_key(&number) {
+        let ((mut state, channel), number) = (self.with_channel()?, qp.number());
+        if state.connections.contains_key(&number) {
             return Err(Error::invalid("the queue pair has been connected before"));
         }
-        let link = begin(channel)?;
-        if let Some(at) = link.deadline {
+        let connection = begin(channel)?;
+        if let Some(at) = connection.deadline {
             if state.deadlines.first().is_none_or(|&(first, _)| at < first) {
-                self.kicks.push(());
+                self.eventfd.notify();
             }
             state.deadlines.insert((at, number));
         }
-        state.owners.insert(link.key, number);
-        state.links.insert(number, link);
+        state.owners.insert(connection.key, number);
+        state.connections.insert(number, connection);
         Ok(())
     }
 
     /// `None` if no connection manager can do this for the queue pair.
     pub fn load_alternate_path(&self, number: Qpn, ends: PathEnds) -> Option<Result<()>> {
-        self.state().ok()?.links.get(&number)?.load_alternate_path(ends)
+        self.state().ok()?.connections.get(&number)?.load_alternate_path(ends)
     }
 
     pub fn knows(&self, number: Qpn) -> bool {
-        self.state().is_ok_and(|state| state.links.contains_key(&number))
+        self.state().is_ok_and(|state| state.connections.contains_key(&number))
     }
 
     /// `None` while the handshake goes on. `waker` is then woken at its end.
@@ -300,8 +305,8 @@ impl Agent {
     /// Returns whether the queue pair's connection is one of ours.
     pub fn disconnect(&self, number: Qpn) -> bool {
         self.state().is_ok_and(|mut state| {
-            self.change(&mut state, number, Link::end);
-            state.links.contains_key(&number)
+            self.change(&mut state, number, CmConnection::end);
+            state.connections.contains_key(&number)
         })
     }
 
@@ -314,7 +319,7 @@ impl Agent {
         self.gather();
         let is_draining = |state: &mut State| !state.drained.contains(&number);
         if self.state().is_ok_and(|mut state| is_draining(&mut state)) && self.start().is_ok() {
-            let deadline = Deadline::after(Some(LAST_RECEIVE_WAIT));
+            let deadline = Deadline::after(Some(LAST_RECEIVE_TIMEOUT));
             drop(deadline.wait_while(&self.changed, lock(&self.state), is_draining));
         }
     }
@@ -323,11 +328,11 @@ impl Agent {
     /// The peer is told afterwards, so that it does not take work that we placed for lost.
     pub fn forget<T>(&self, number: Qpn, destroy: impl FnOnce() -> T) -> T {
         let mut state = lock(&self.state);
-        let id = state.links.remove(&number).map(|mut link| {
-            self.wake(&mut state.wakers, &mut link);
-            link.deadline.map(|at| state.deadlines.remove(&(at, number)));
-            link.has_id().then(|| state.owners.remove(&link.key));
-            link.into_id()
+        let id = state.connections.remove(&number).map(|mut connection| {
+            self.wake(&mut state.wakers, &mut connection);
+            connection.deadline.map(|at| state.deadlines.remove(&(at, number)));
+            connection.has_id().then(|| state.owners.remove(&connection.key));
+            connection.into_id()
         });
         let destroyed = destroy();
         state.drained.remove(&number);
@@ -339,14 +344,14 @@ impl Agent {
 
 impl State {
     fn outcome(&mut self, number: Qpn, waker: Option<&Waker>) -> Option<Result<Peer>> {
-        let Some(link) = self.links.get_mut(&number) else {
+        let Some(connection) = self.connections.get_mut(&number) else {
             return Some(Err(Error::invalid("the queue pair has not begun to connect")));
         };
-        if let Some(waker) = waker.filter(|_| link.outcome.is_none())
-            && !link.wakers.iter().any(|known| known.will_wake(waker))
+        if let Some(waker) = waker.filter(|_| connection.outcome.is_none())
+            && !connection.wakers.iter().any(|known| known.will_wake(waker))
         {
-            link.wakers.push(waker.clone());
+            connection.wakers.push(waker.clone());
         }
-        link.outcome.clone()
+        connection.outcome.clone()
     }
 }

@@ -136,7 +136,8 @@ impl Id {
 }
 
 impl Domain {
-    /// `is_ours` spares the check that the memory is.
+    /// `is_ours` says that we have allocated the memory, so the engine need not check that it is
+    /// mapped.
     ///
     /// # Safety
     ///
@@ -167,7 +168,7 @@ impl Region {
 }
 
 impl Queue {
-    /// Hands up to `max` tickets to `take`, under a lock that every poll takes. It returns 0 only
+    /// Hands up to `max` completions to `take`, under a lock that every poll takes. It returns 0 only
     /// if the queue is empty.
     #[inline]
     pub fn poll(&self, max: usize, take: impl FnMut(u64, Outcome)) -> Result<usize> {
@@ -251,11 +252,11 @@ impl ReceiveBatch<'_, '_> {
     ///
     /// Nothing may borrow the memory until the receive has completed.
     #[inline]
-    pub unsafe fn push(&mut self, ticket: u64, entries: &[Sge]) -> Result<()> {
+    pub unsafe fn push(&mut self, wr_id: u64, entries: &[Sge]) -> Result<()> {
         match self {
-            Soft(it) => it.push(ticket, entries).map_err(|error| soft::engine_error(error.into())),
+            Soft(it) => it.push(wr_id, entries).map_err(|error| soft::engine_error(error.into())),
             // SAFETY: the caller's promise.
-            System(receiver) => unsafe { system::post_receive(*receiver, ticket, entries) },
+            System(receiver) => unsafe { system::post_receive(*receiver, wr_id, entries) },
         }
     }
 }

@@ -4,6 +4,8 @@ mod either;
 pub mod soft;
 pub mod system;
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use softverbs_engine::cm::EventKind;
 use softverbs_engine::wire::roce::Extra;
 use softverbs_sys::*;
@@ -12,7 +14,7 @@ pub use self::either::*;
 pub use self::soft::engine_error;
 use crate::{Diagnosis, Error, ErrorKind, Event, Qpn, Service, Status};
 
-/// What the device says of a piece of work.
+/// A work completion, as either back end reports it.
 #[derive(Debug)]
 pub struct Outcome {
     pub status: Status,
@@ -90,7 +92,8 @@ fn status(code: u32) -> Status {
     }
 }
 
-/// And likewise events.
+/// Translates an asynchronous event of a queue pair, which both back ends number as libibverbs
+/// does.
 fn queue_pair_notice(number: Qpn, code: u32, diagnosis: Option<Diagnosis>) -> Option<Notice> {
     let failed = |status, reason: &'static str| {
         Event::QueuePairFailed(
@@ -112,4 +115,10 @@ fn queue_pair_notice(number: Qpn, code: u32, diagnosis: Option<Diagnosis>) -> Op
         IBV_EVENT_PATH_MIG_ERR => Event::PathMigrationFailed(number),
         _ => return None,
     }))
+}
+
+/// A number that no other object of this process has.
+pub fn unique_id() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
 }

@@ -66,15 +66,50 @@ pub struct Buffer {
     len: u32,
 }
 
-impl Buffer {
-    pub(crate) fn new(domain: &ProtectionDomain, capacity: usize) -> Result<Self> {
+impl ProtectionDomain {
+    /// Allocates and registers a buffer of `capacity` zero bytes, all in view. For many buffers, a
+    /// [pool](Self::create_pool) is much cheaper.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) above 2 GiB, the longest message; or
+    /// [`Exhausted`](crate::ErrorKind::Exhausted).
+    pub fn create_buffer(&self, capacity: usize) -> Result<Buffer> {
         let len = checked_capacity(capacity)?;
         let size = (capacity.max(1), CACHE_LINE);
-        let registered = Registered::allocate(domain, size, None, Access::LOCAL_WRITE)?;
+        let registered = Registered::allocate(self, size, None, Access::LOCAL_WRITE)?;
         let slab = Arc::new(Slab { registered, free: None });
-        Ok(Self { slab, base: 0, capacity: len, start: 0, len })
+        Ok(Buffer { slab, base: 0, capacity: len, start: 0, len })
     }
 
+    /// A new buffer that holds a copy of `data`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::create_buffer`].
+    pub fn create_buffer_from(&self, data: impl AsRef<[u8]>) -> Result<Buffer> {
+        let data = data.as_ref();
+        let mut buffer = self.create_buffer(data.len())?;
+        buffer.copy_from_slice(data);
+        Ok(buffer)
+    }
+
+    /// Allocates `count` buffers of `capacity` zero bytes, in one registration.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::create_buffer`].
+    pub fn create_pool(&self, count: usize, capacity: usize) -> Result<BufferPool> {
+        let capacity = checked_capacity(capacity)?;
+        let stride = (capacity as usize).max(1).next_multiple_of(CACHE_LINE);
+        let size = (stride.saturating_mul(count).max(1), CACHE_LINE);
+        let registered = Registered::allocate(self, size, None, Access::LOCAL_WRITE)?;
+        let free = Some(Mutex::new((0..count).rev().map(|index| index * stride).collect()));
+        Ok(BufferPool { slab: Arc::new(Slab { registered, free }), capacity })
+    }
+}
+
+impl Buffer {
     /// How many bytes it has in all.
     #[inline]
     pub fn capacity(&self) -> usize {
@@ -175,7 +210,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are allocated and initialised. The device uses them only while the
-        // buffer lies in a ledger or is lent, and then nobody can borrow it.
+        // buffer lies in an in-flight table or is lent, and then nobody can borrow it.
         unsafe { slice::from_raw_parts(self.at(self.start), self.len as usize) }
     }
 }
@@ -226,15 +261,6 @@ pub struct BufferPool {
 }
 
 impl BufferPool {
-    pub(crate) fn new(domain: &ProtectionDomain, count: usize, capacity: usize) -> Result<Self> {
-        let capacity = checked_capacity(capacity)?;
-        let stride = (capacity as usize).max(1).next_multiple_of(CACHE_LINE);
-        let size = (stride.saturating_mul(count).max(1), CACHE_LINE);
-        let registered = Registered::allocate(domain, size, None, Access::LOCAL_WRITE)?;
-        let free = Some(Mutex::new((0..count).rev().map(|index| index * stride).collect()));
-        Ok(Self { slab: Arc::new(Slab { registered, free }), capacity })
-    }
-
     /// A buffer with all its bytes in view, which hold what they last held. `None` if all are out.
     pub fn take(&self) -> Option<Buffer> {
         let (base, capacity) = (lock(self.slab.free.as_ref()?).pop()?, self.capacity);

@@ -16,14 +16,14 @@ use softverbs_engine::wire::Key;
 
 use self::allocation::Allocation;
 pub use self::buffer::{Buffer, BufferPool, LentBuffer};
-pub(crate) use self::payload::Room;
+pub(crate) use self::payload::SgeSpace;
 pub use self::payload::{Payload, Segment};
 pub use self::proxy::{Proxy, ProxyRegion};
 pub use self::remote::{RemoteAccess, RemoteRegion};
 pub use self::shared::{RegionOptions, SharedRegion};
 pub(crate) use self::window::Binding;
 pub use self::window::MemoryWindow;
-use crate::error::During;
+use crate::types::During;
 use crate::{ProtectionDomain, Result, backend};
 
 /// Memory and its keys. The keys die first, and if they will not, the memory is never freed.

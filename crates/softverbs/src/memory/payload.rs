@@ -104,7 +104,7 @@ impl Payload {
         &self,
         domain: &ProtectionDomain,
         whole: bool,
-        room: &'a mut Room,
+        room: &'a mut SgeSpace,
     ) -> Result<&'a [Sge]> {
         room.one = match self {
             Self::Buffer(buffer) => buffer_entry(buffer, domain, whole)?,
@@ -138,12 +138,12 @@ impl Payload {
 }
 
 /// Space on the stack for a request's entries.
-pub(crate) struct Room {
+pub(crate) struct SgeSpace {
     one: Sge,
     many: MaybeUninit<[Sge; MAX_SGE as usize]>,
 }
 
-impl Room {
+impl SgeSpace {
     #[inline]
     pub fn new() -> Self {
         Self { one: Sge::default(), many: MaybeUninit::uninit() }

@@ -8,6 +8,7 @@ pub use softverbs_engine::Proxy;
 
 use super::{RemoteAccess, RemoteRegion};
 use crate::backend::{Either, engine_error};
+use crate::types::During;
 use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// A key whose requests a [`Proxy`] carries out. Dropping it kills the key, and waits for a call
@@ -18,24 +19,37 @@ pub struct ProxyRegion {
     _domain: ProtectionDomain,
 }
 
-impl ProxyRegion {
-    pub(crate) fn new(
-        domain: &ProtectionDomain,
+impl ProtectionDomain {
+    /// Opens `len` bytes to peers, who name the first by `address`, and has `proxy` carry out what
+    /// they ask.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on an adapter;
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range ends above 2⁴⁷; or
+    /// [`Exhausted`](crate::ErrorKind::Exhausted).
+    pub fn register_proxy(
+        &self,
         (address, len): (u64, u64),
         access: RemoteAccess,
         proxy: Arc<dyn Proxy>,
-    ) -> Result<Self> {
-        let Either::Soft(raw) = &domain.0.raw else {
-            return Err(Error::new(ErrorKind::Unsupported, "an adapter needs real memory"));
+    ) -> Result<ProxyRegion> {
+        let registered = match &self.0.raw {
+            Either::Soft(raw) => raw
+                .engine()
+                .register_proxy((address, len), access.with_local_write(), proxy)
+                .map_err(engine_error),
+            Either::System(_) => {
+                Err(Error::new(ErrorKind::Unsupported, "an adapter needs real memory"))
+            }
         };
-        let registered = raw
-            .engine()
-            .register_proxy((address, len), access.with_local_write(), proxy)
-            .map_err(engine_error)?;
+        let registered = registered.during("register a proxy")?;
         let remote = RemoteRegion::new(address, len, registered.key().0);
-        Ok(Self { remote, _registered: registered, _domain: domain.clone() })
+        Ok(ProxyRegion { remote, _registered: registered, _domain: self.clone() })
     }
+}
 
+impl ProxyRegion {
     /// What a peer needs in order to access it.
     pub fn remote(&self) -> RemoteRegion {
         self.remote

@@ -93,32 +93,54 @@ struct Whole {
     read_only: bool,
 }
 
-impl SharedRegion {
-    pub(crate) fn new(
-        domain: &ProtectionDomain,
+impl ProtectionDomain {
+    /// Allocates `len` zero bytes at the start of a page, and opens them to peers.
+    ///
+    /// # Errors
+    ///
+    /// [`Exhausted`](crate::ErrorKind::Exhausted), or
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the options contradict each other.
+    pub fn create_shared_region(
+        &self,
         len: usize,
-        options: RegionOptions,
-    ) -> Result<Self> {
-        let (size, rights) = ((len, rustix::param::page_size()), options.rights(domain));
-        Ok(Self::of(Registered::allocate(domain, size, options.address, rights)?, options))
+        options: impl Into<RegionOptions>,
+    ) -> Result<SharedRegion> {
+        let options = options.into();
+        let (size, rights) = ((len, rustix::param::page_size()), options.rights(self));
+        Ok(SharedRegion::of(Registered::allocate(self, size, options.address, rights)?, options))
     }
 
+    /// Registers `len` bytes that the caller already has.
+    ///
     /// # Safety
     ///
-    /// As for [`ProtectionDomain::register`].
-    pub(crate) unsafe fn borrowed(
-        domain: &ProtectionDomain,
-        (start, len): (*mut u8, usize),
-        options: RegionOptions,
-    ) -> Result<Self> {
+    /// The bytes must stay allocated and initialised until [`SharedRegion::deregister`] has
+    /// succeeded, or else for ever. Until then they may be read at any time and, unless the region
+    /// is read-only, written: no reference to them may exist that forbids this.
+    ///
+    /// Dropping the region is as good, if no clone or slice of it is left, not even in work or
+    /// behind a window, and every window that was bound to it has been invalidated or dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if they are not mapped with the rights
+    /// needed; or [`Exhausted`](crate::ErrorKind::Exhausted).
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        options: impl Into<RegionOptions>,
+    ) -> Result<SharedRegion> {
         let start = NonNull::new(start).ok_or_else(|| Error::invalid("the address is null"))?;
-        let rights = options.rights(domain);
+        let options = options.into();
+        let (iova, rights) = (options.address, options.rights(self));
         // SAFETY: the caller's promise.
-        let registered =
-            unsafe { Registered::new(domain, (start, len), options.address, rights, false) }?;
-        Ok(Self::of(registered, options))
+        let registered = unsafe { Registered::new(self, (start, len), iova, rights, false) }?;
+        Ok(SharedRegion::of(registered, options))
     }
+}
 
+impl SharedRegion {
     fn of(registered: Registered, RegionOptions { read_only, .. }: RegionOptions) -> Self {
         Self { offset: 0, len: registered.len, whole: Arc::new(Whole { registered, read_only }) }
     }

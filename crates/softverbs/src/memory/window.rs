@@ -1,4 +1,4 @@
-//! Keys that come and go at the speed of work requests.
+//! Memory windows of type 2, which work requests bind and invalidate.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -8,10 +8,10 @@ use softverbs_engine::wire::Key;
 use softverbs_os::lock;
 
 use super::{RemoteAccess, RemoteRegion, SharedRegion};
-use crate::error::During;
-use crate::{ProtectionDomain, Result, Work, backend};
+use crate::types::During;
+use crate::{ProtectionDomain, Result, backend};
 
-struct Window {
+struct WindowState {
     // First, so that the window is gone before the region that it is bound to.
     raw: backend::Window,
     /// The last key given out, and the region behind it.
@@ -23,11 +23,11 @@ struct Window {
 /// queue pair, until this side or that peer invalidates it. It can then be bound again.
 ///
 /// It keeps the region of its last bind alive. Dropping it kills its key.
-pub struct MemoryWindow(Arc<Window>);
+pub struct MemoryWindow(Arc<WindowState>);
 
 /// What a bind keeps alive until it completes.
 pub(crate) struct Binding {
-    window: Arc<Window>,
+    window: Arc<WindowState>,
     region: SharedRegion,
     pub bind: Bind,
 }
@@ -42,41 +42,27 @@ impl Binding {
     }
 }
 
-impl MemoryWindow {
-    pub(crate) fn new(domain: &ProtectionDomain) -> Result<Self> {
-        let raw = domain.0.raw.create_window().during("create a memory window")?;
-        let last = Mutex::new((raw.key(), None));
-        Ok(Self(Arc::new(Window { raw, last, domain: domain.clone() })))
-    }
-
-    /// The work that binds it to `region`, and what the peer needs. The peer may be told in a Send
-    /// that is posted straight after. Each bind has a new key, which recurs after 256.
+impl ProtectionDomain {
+    /// Creates a memory window.
     ///
-    /// The window must be new, or have been ended by [`Work::invalidate`] or by the peer's
-    /// [`Work::invalidating`].
-    pub fn bind(
-        &self,
-        region: SharedRegion,
-        access: RemoteAccess,
-    ) -> (Work<'static>, RemoteRegion) {
-        self.prepare(region, access, false)
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has none.
+    pub fn create_window(&self) -> Result<MemoryWindow> {
+        let raw = self.0.raw.create_window().during("create a memory window")?;
+        let last = Mutex::new((raw.key(), None));
+        Ok(MemoryWindow(Arc::new(WindowState { raw, last, domain: self.clone() })))
     }
+}
 
-    /// Like [`Self::bind`], but the peer names the first byte by 0.
-    pub fn bind_zero_based(
-        &self,
-        region: SharedRegion,
-        access: RemoteAccess,
-    ) -> (Work<'static>, RemoteRegion) {
-        self.prepare(region, access, true)
-    }
-
-    fn prepare(
+impl MemoryWindow {
+    /// Describes a bind under the next key.
+    pub(crate) fn next_binding(
         &self,
         region: SharedRegion,
         access: RemoteAccess,
         zero_based: bool,
-    ) -> (Work<'static>, RemoteRegion) {
+    ) -> (Binding, RemoteRegion) {
         let mut last = lock(&self.0.last);
         let rkey = Key(last.0.0 & !0xff | last.0.0.wrapping_add(1) & 0xff);
         let _previous = std::mem::replace(&mut *last, (rkey, Some(region.clone())));
@@ -84,8 +70,8 @@ impl MemoryWindow {
         let (addr, len) = (region.remote().address(), region.len() as u64);
         let (local_key, access) = (region.registered().local_key, access.rights());
         let bind = Bind { rkey, region: local_key, addr, len, access, zero_based };
-        let work = Work::bind(Binding { window: self.0.clone(), region, bind });
-        (work, RemoteRegion::new(if zero_based { 0 } else { addr }, len, rkey.0))
+        let binding = Binding { window: self.0.clone(), region, bind };
+        (binding, RemoteRegion::new(if zero_based { 0 } else { addr }, len, rkey.0))
     }
 }
 

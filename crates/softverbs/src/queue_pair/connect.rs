@@ -1,11 +1,12 @@
-//! A queue pair's dealings with the connection manager. The device's agent does the waiting.
+//! Connecting a queue pair through the connection manager. The device's agent thread does the
+//! waiting.
 
 use softverbs_engine::verbs::QpState;
 
-use super::{QueuePair, Service, paths};
+use super::{QueuePair, paths};
 use crate::agent::Agent;
-use crate::error::During;
-use crate::{ConnectOptions, ConnectRequest, Error, Peer, Result, Target};
+use crate::types::During;
+use crate::{ConnectOptions, ConnectRequest, Error, Peer, Result, Service, Target};
 
 impl QueuePair {
     pub(crate) fn agent(&self) -> &std::sync::Arc<Agent> {

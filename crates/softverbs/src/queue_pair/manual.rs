@@ -1,14 +1,13 @@
 //! Taking a queue pair through its states without the connection manager.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
 
 use softverbs_engine::verbs::{Access, QpAttr, QpMask, QpState};
 use softverbs_engine::wire::{self, Gid, Mtu, Psn};
 
-use super::{Qpn, QueuePair, QueuePairOptions, Service};
-use crate::error::During;
-use crate::{ConnectOptions, Device, Error, ErrorKind, Path, Result, Transport};
+use super::{QueuePair, QueuePairOptions};
+use crate::types::During;
+use crate::{ConnectOptions, Device, Error, ErrorKind, Path, Qpn, Result, Service, Transport};
 
 /// The time-out code for 537 ms, which the connection manager uses too.
 pub(super) const ACK_TIMEOUT: u8 = 17;
@@ -63,11 +62,11 @@ fn is_link_local(address: &IpAddr) -> bool {
 }
 
 pub(super) fn random_psn() -> u32 {
-    Psn::new(RandomState::new().hash_one(()) as u32).get()
+    Psn::new(softverbs_os::random() as u32).get()
 }
 
 /// The port, and the address if one was chosen.
-pub(super) fn home(device: &Device, options: &QueuePairOptions) -> Result<(u8, Option<IpAddr>)> {
+pub(super) fn local(device: &Device, options: &QueuePairOptions) -> Result<(u8, Option<IpAddr>)> {
     let source = options.source.map(|ip| ip.to_canonical());
     let ports = device.info()?.ports.into_iter().filter(|port| {
         options.port.is_none_or(|number| number == port.number)
@@ -85,7 +84,7 @@ impl QueuePair {
     pub(super) fn initialise(&self, qkey: u32) -> Result<()> {
         let attr = QpAttr {
             state: QpState::Init,
-            port: self.home.0,
+            port: self.local.0,
             qkey,
             sq_psn: Psn::new(self.psn),
             ..QpAttr::default()
@@ -105,10 +104,10 @@ impl QueuePair {
     ///
     /// [`ErrorKind::Unreachable`] if its port has no address.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        let port = self.domain.device().port(self.home.0)?;
+        let port = self.domain.device().port(self.local.0)?;
         let usual =
             || port.addresses.iter().copied().min_by_key(|ip| (ip.is_ipv6(), is_link_local(ip)));
-        let address = self.home.1.or_else(usual);
+        let address = self.local.1.or_else(usual);
         let address =
             address.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the port has no address"))?;
         Ok(Endpoint { lid: port.lid, ..Endpoint::new(address, self.number, self.psn, port.mtu) })
@@ -122,18 +121,18 @@ impl QueuePair {
     ///
     /// [`ErrorKind::Unsupported`] on iWARP; [`ErrorKind::InvalidInput`] if it was connected before.
     pub fn connect_manually(&self, peer: &Endpoint, options: &ConnectOptions) -> Result<()> {
-        let connected = self.require_unused().and_then(|()| self.climb(peer, options));
+        let connected = self.require_unused().and_then(|()| self.move_to_rts(peer, options));
         connected.during(format_args!("connect to {} at {}", peer.queue_pair, peer.address))
     }
 
-    fn climb(&self, peer: &Endpoint, options: &ConnectOptions) -> Result<()> {
+    fn move_to_rts(&self, peer: &Endpoint, options: &ConnectOptions) -> Result<()> {
         use QpMask as M;
         let device = self.domain.device();
         if device.transport() == Transport::Iwarp {
             return Err(Error::new(ErrorKind::Unsupported, "iWARP needs the connection manager"));
         }
         let (own, limits) = (self.endpoint()?, device.capabilities());
-        let path = peer.path().source(own.address).port(self.home.0);
+        let path = peer.path().source(own.address).port(self.local.0);
         let mtu =
             (1..=5).filter_map(Mtu::from_code).rfind(|it| it.bytes() <= own.mtu.min(peer.mtu));
         let reliable = |mask| if self.service == Service::Reliable { mask } else { M::empty() };
@@ -160,6 +159,6 @@ impl QueuePair {
         self.raw.modify(&attr, receiving | reliable(M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER))?;
         let sending = reliable(M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC);
         self.raw.modify(&QpAttr { state: QpState::Rts, ..attr }, M::STATE | M::SQ_PSN | sending)?;
-        options.alternate.map_or(Ok(()), |path| self.load_by_hand(&path, options.ack_timeout))
+        options.alternate.map_or(Ok(()), |path| self.load_manually(&path, options.ack_timeout))
     }
 }

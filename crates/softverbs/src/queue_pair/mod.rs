@@ -4,7 +4,8 @@ mod connect;
 mod manual;
 mod options;
 mod paths;
-pub(crate) mod post;
+mod post;
+mod shared_receives;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -14,37 +15,23 @@ use std::sync::Arc;
 use softverbs_engine::verbs::{QpAttr, QpMask, QpState};
 
 pub use self::manual::Endpoint;
-pub use self::options::{QueuePairOptions, Service};
-use crate::completion_queue::Booking;
-use crate::error::During;
-use crate::ledger::Ledger;
+pub use self::options::QueuePairOptions;
+pub use self::shared_receives::SharedReceiveQueue;
+use crate::completion_queue::Reservation;
+use crate::in_flight::InFlightTable;
+use crate::types::During;
 use crate::{
-    Backend, Completion, Diagnosis, Error, Operation, ProtectionDomain, Result, SharedReceiveQueue,
+    Backend, Completion, Diagnosis, Error, Operation, ProtectionDomain, Qpn, Result, Service,
     backend,
 };
 
-/// A queue pair number, of 24 bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Qpn(pub u32);
-
-impl Qpn {
-    /// Stands for every queue pair that has joined a group.
-    pub const MULTICAST: Self = Self(0xff_ffff);
-}
-
-impl fmt::Display for Qpn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}", self.0)
-    }
-}
-
 /// All that the device may use until the queue pair is destroyed.
 struct Queues {
-    sends: Ledger,
-    receives: Ledger,
+    sends: InFlightTable,
+    receives: InFlightTable,
     shared: Option<SharedReceiveQueue>,
     /// For the sends, and for the receives.
-    bookings: [Booking; 2],
+    reservations: [Reservation; 2],
 }
 
 /// One end of a connection, or a datagram socket.
@@ -61,14 +48,27 @@ pub struct QueuePair {
     number: Qpn,
     service: Service,
     inline: u32,
-    /// The port and address of its endpoint, and the first PSN that it sends.
-    home: (u8, Option<IpAddr>),
+    /// The local port and address of its endpoint, and the first PSN that it sends.
+    local: (u8, Option<IpAddr>),
     psn: u32,
     domain: ProtectionDomain,
 }
 
+impl ProtectionDomain {
+    /// Creates a queue pair.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a size is beyond the device's limit, or
+    /// a queue comes from another [`Device`](crate::Device);
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks the service.
+    pub fn create_queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
+        QueuePair::new(self, options).during("create a queue pair")
+    }
+}
+
 impl QueuePair {
-    pub(crate) fn new(domain: &ProtectionDomain, options: &QueuePairOptions) -> Result<Self> {
+    fn new(domain: &ProtectionDomain, options: &QueuePairOptions) -> Result<Self> {
         let QueuePairOptions { send_completions, receive_completions, shared, .. } = options;
         let device = domain.device();
         let shared_device = shared.as_ref().map(|shared| shared.0.domain.device());
@@ -78,7 +78,7 @@ impl QueuePair {
         if !devices.all(|other| other.is(device)) {
             return Err(Error::invalid("a queue belongs to another open device"));
         }
-        let home = manual::home(device, options)?;
+        let local = manual::local(device, options)?;
         let receives = if shared.is_some() { 0 } else { options.receives };
         let raw = domain.0.raw.create_queue_pair(&backend::QueuePairSpec {
             service: options.service,
@@ -93,19 +93,19 @@ impl QueuePair {
         let (depth, id) =
             shared.as_ref().map_or((receives, None), |it| (it.depth(), Some(it.id())));
         let queues = Queues {
-            bookings: [
-                Booking::new(send_completions, options.sends, None)?,
-                Booking::new(receive_completions, depth, id)?,
+            reservations: [
+                Reservation::new(send_completions, options.sends, None)?,
+                Reservation::new(receive_completions, depth, id)?,
             ],
-            sends: Ledger::new(options.sends),
-            receives: Ledger::new(receives),
+            sends: InFlightTable::new(options.sends),
+            receives: InFlightTable::new(receives),
             shared: shared.clone(),
         };
         let this = Self {
             number: raw.number(),
             service: options.service,
             inline: raw.inline_limit(),
-            home,
+            local,
             psn: manual::random_psn(),
             raw: ManuallyDrop::new(Arc::new(raw)),
             queues: ManuallyDrop::new(queues),
@@ -171,8 +171,11 @@ impl QueuePair {
         self.raw.modify(&QpAttr { state, ..QpAttr::default() }, QpMask::STATE)
     }
 
-    fn set_completions_aside(&self) -> bool {
-        self.queues.bookings.iter().all(|booking| booking.queue.set_aside().is_ok())
+    fn move_completions_to_backlog(&self) -> bool {
+        self.queues
+            .reservations
+            .iter()
+            .all(|reservation| reservation.queue.move_to_backlog().is_ok())
     }
 }
 
@@ -187,7 +190,7 @@ impl Drop for QueuePair {
         if has_shared {
             // Destroying it would take its completions along, and with them shared receives.
             agent.wait_for_last_receive(self.number, || self.enter(QpState::Error));
-            self.set_completions_aside();
+            self.move_completions_to_backlog();
         }
         // SAFETY: it is not used again.
         let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
@@ -195,14 +198,17 @@ impl Drop for QueuePair {
         // The engine takes a destroyed queue pair's completions out of their queues, but some
         // adapters do not.
         let is_purged = self.domain.device().backend() == Backend::Softverbs;
-        if destroyed.is_some() && (is_purged || self.set_completions_aside()) {
+        if destroyed.is_some() && (is_purged || self.move_completions_to_backlog()) {
             let is_ours = |completion: &Completion| {
                 let is_receive =
                     matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite);
                 completion.queue_pair() == self.number && !(is_receive && has_shared)
             };
-            self.queues.bookings.iter().for_each(|booking| booking.queue.discard(is_ours));
-            // SAFETY: it is not used again, and neither the device nor a ticket refers to it.
+            self.queues
+                .reservations
+                .iter()
+                .for_each(|reservation| reservation.queue.discard(is_ours));
+            // SAFETY: it is not used again, and neither the device nor a completion refers to it.
             unsafe { ManuallyDrop::drop(&mut self.queues) };
         }
     }

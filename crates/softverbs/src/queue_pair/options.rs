@@ -2,19 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::{CompletionQueue, SharedReceiveQueue};
-
-/// The kinds of queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Service {
-    /// Reliable connected (RC): every operation, in order and exactly once.
-    Reliable,
-    /// Unreliable connected (UC): Sends and Writes, which may be lost.
-    Unreliable,
-    /// Unreliable datagram (UD): Sends of one packet to any number of peers, which may be lost.
-    Datagram,
-}
+use crate::{CompletionQueue, Service, SharedReceiveQueue};
 
 /// How to [create](crate::ProtectionDomain::create_queue_pair) a queue pair. One value can make
 /// any number of them.

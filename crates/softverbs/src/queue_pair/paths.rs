@@ -5,7 +5,7 @@ use softverbs_engine::verbs::{AlternatePath, MigState, QpAttr, QpMask};
 
 use super::QueuePair;
 use super::manual::ACK_TIMEOUT;
-use crate::error::During;
+use crate::types::During;
 use crate::{Device, Error, ErrorKind, Path, Result};
 
 fn require_support(device: &Device) -> Result<()> {
@@ -37,12 +37,12 @@ impl QueuePair {
         let (device, path) = (self.domain.device(), path.into());
         let loaded = ends(device, &path).and_then(|ends| {
             let offered = self.agent().load_alternate_path(self.number, ends);
-            offered.unwrap_or_else(|| self.load_by_hand(&path, None))
+            offered.unwrap_or_else(|| self.load_manually(&path, None))
         });
         loaded.during("set an alternate path")
     }
 
-    pub(super) fn load_by_hand(&self, path: &Path, timeout: Option<u8>) -> Result<()> {
+    pub(super) fn load_manually(&self, path: &Path, timeout: Option<u8>) -> Result<()> {
         require_support(self.domain.device())?;
         let (address, _) = path.resolve(self.domain.device())?;
         let timeout = timeout.unwrap_or(ACK_TIMEOUT);

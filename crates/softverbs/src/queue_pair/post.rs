@@ -1,18 +1,18 @@
-//! Posting: the moment at which memory passes from the program to the device.
+//! Posting work requests, which passes their memory from the program to the device.
 
 use std::slice;
 
 use softverbs_engine::verbs::{Data, SendFlags, SendRequest};
 
-use super::{QueuePair, Service};
+use super::QueuePair;
 use crate::backend::{ReceiveBatch, Receiver, SendBatch};
-use crate::error::During;
-use crate::ledger::{Anchor, Ledger};
-use crate::memory::Room;
-use crate::{Error, Operation, Payload, PostError, ProtectionDomain, Result, Work};
+use crate::in_flight::{Attachment, InFlightTable};
+use crate::memory::SgeSpace;
+use crate::types::During;
+use crate::{Error, Operation, Payload, PostError, ProtectionDomain, Result, Service, Work};
 
-/// Work that is posted where it lies, since moving it about would cost more than posting it. What
-/// has been posted is left without its memory.
+/// Work requests that are posted in place, since moving them would cost more than posting them. One
+/// that has been posted is left without its memory.
 pub struct Pending<'a, 'b> {
     work: &'a mut [Work<'b>],
     posted: usize,
@@ -66,11 +66,11 @@ impl<'b> Pending<'_, 'b> {
     pub fn post_receives(
         &mut self,
         queue: Receiver<'_>,
-        ledger: &Ledger,
+        in_flight: &InFlightTable,
         domain: &ProtectionDomain,
     ) -> Result<()> {
         queue.post(|mut batch| {
-            self.push_run(|work| push_receive(&mut batch, ledger, domain, work))
+            self.push_run(|work| push_receive(&mut batch, in_flight, domain, work))
         })?
     }
 }
@@ -79,23 +79,23 @@ impl<'b> Pending<'_, 'b> {
 #[inline(always)]
 fn push_receive(
     batch: &mut ReceiveBatch<'_, '_>,
-    ledger: &Ledger,
+    in_flight: &InFlightTable,
     domain: &ProtectionDomain,
     Work { entry, .. }: &mut Work<'_>,
 ) -> Result<()> {
-    if entry.operation != Operation::Receive || !matches!(entry.anchor, Anchor::None) {
+    if entry.operation != Operation::Receive || !matches!(entry.attachment, Attachment::None) {
         return Err(Error::invalid("the work is not a plain receive"));
     }
-    let mut room = Room::new();
+    let mut room = SgeSpace::new();
     let entries = entry.payload.entries(domain, true, &mut room)?;
-    let vacancy = ledger.any().ok_or_else(|| Error::full(ledger.depth()))?;
+    let free_slot = in_flight.any().ok_or_else(|| Error::full(in_flight.depth()))?;
     // SAFETY: the back end lets one thread at a time post to a queue.
-    let tenancy = unsafe { vacancy.fill(entry.take()) };
-    // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the queue
-    // is gone, and the outcome is the device's.
+    let slot = unsafe { free_slot.fill(entry.take()) };
+    // SAFETY: the in-flight table keeps the memory out of reach until the request completes, or the
+    // queue is gone, and the outcome is the device's.
     unsafe {
-        let outcome = batch.push(tenancy.ticket(), entries);
-        tenancy.settle(outcome, entry)
+        let outcome = batch.push(slot.wr_id(), entries);
+        slot.commit(outcome, entry)
     }
 }
 
@@ -139,22 +139,23 @@ impl QueuePair {
             .post(|batch| batch.and_then(|batch| pending.push_run(|work| self.push(batch, work))))
     }
 
-    /// Providers take these for granted: some would follow a null address handle.
+    /// Checks that the request suits the queue pair. Providers do not, and some would follow a null
+    /// address handle.
     #[inline]
     fn check_fit(&self, work: &Work<'_>) -> Result<()> {
-        let (operation, anchor) = (work.entry.operation, &work.entry.anchor);
-        let is_addressed = matches!(anchor, Anchor::Destination(_));
+        let (operation, attachment) = (work.entry.operation, &work.entry.attachment);
+        let is_addressed = matches!(attachment, Attachment::Destination(_));
         let suits = match self.service {
             Service::Reliable => !is_addressed,
             Service::Unreliable => !is_addressed && !operation.fetches(),
             Service::Datagram => is_addressed,
         };
         let is_short = work.inline.as_ref().is_none_or(|data| data.len() <= self.inline_limit());
-        if suits && is_short { Ok(()) } else { Err(self.misfit(operation, suits)) }
+        if suits && is_short { Ok(()) } else { Err(self.mismatch(operation, suits)) }
     }
 
     #[cold]
-    fn misfit(&self, operation: Operation, suits: bool) -> Error {
+    fn mismatch(&self, operation: Operation, suits: bool) -> Error {
         Error::invalid(match self.service {
             _ if suits => format!("the queue pair takes {} bytes inline", self.inline),
             Service::Datagram => "a datagram must be a Send with a destination".into(),
@@ -166,36 +167,36 @@ impl QueuePair {
     /// Drops no memory, because that may call the device, and the queue pair is locked.
     #[inline]
     fn push(&self, batch: &mut SendBatch<'_, '_>, work: &mut Work<'_>) -> Result<()> {
-        let (ledger, mut room) = (&self.queues.sends, Room::new());
+        let (in_flight, mut room) = (&self.queues.sends, SgeSpace::new());
         let entries = work.entry.payload.entries(&self.domain, false, &mut room)?;
         let registered: u64 = entries.iter().map(|entry| u64::from(entry.len)).sum();
         let len = work.inline.as_ref().map_or(registered, |data| data.len() as u64);
         self.check_fit(work)?;
-        let vacancy = ledger.next_in_ring().ok_or_else(|| Error::full(ledger.depth()))?;
+        let free_slot = in_flight.next_in_ring().ok_or_else(|| Error::full(in_flight.depth()))?;
         let operation = work.verb(&self.domain, len)?;
-        let Work { entry, terms, inline } = work;
+        let Work { entry, params, inline } = work;
         // SAFETY: the back end lets one thread at a time post to a queue.
-        let tenancy = unsafe { vacancy.fill(entry.take()) };
+        let slot = unsafe { free_slot.fill(entry.take()) };
         // SAFETY: the device does not have the request yet, and the references end with `push`.
         let (short, handles) = unsafe {
-            let entry = tenancy.entry();
+            let entry = slot.entry();
             let short = match &entry.payload {
                 Payload::Buffer(it) if it.len() <= self.inline_limit() && !operation.fetches() => {
                     Some(&it[..])
                 }
                 _ => inline.as_deref(),
             };
-            (short.map(|data| [data]), entry.anchor.handles())
+            (short.map(|data| [data]), entry.attachment.handles())
         };
         let data = short.as_ref().map_or(Data::Registered(entries), |parts| Data::Inline(parts));
-        let mut flags = terms.flags;
-        flags.set(SendFlags::SIGNALED, tenancy.is_signalled);
-        let request = SendRequest { wr_id: tenancy.ticket(), operation, flags, data };
-        // SAFETY: the ledger keeps the memory out of reach until the ticket is redeemed, or the
+        let mut flags = params.flags;
+        flags.set(SendFlags::SIGNALED, slot.is_signalled);
+        let request = SendRequest { wr_id: slot.wr_id(), operation, flags, data };
+        // SAFETY: the in-flight table keeps the memory out of reach until the request completes, or the
         // queue pair is gone, and the outcome is the device's.
         unsafe {
             let outcome = batch.push(&request, handles);
-            tenancy.settle(outcome, entry)
+            slot.commit(outcome, entry)
         }
     }
 }

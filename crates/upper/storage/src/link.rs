@@ -1,7 +1,7 @@
 //! A connection as both protocols and both roles use it: messages in and out, and RDMA between.
 //!
-//! Its calls do not fail. The first failure is kept for [`Link::check`], so that what the peer said
-//! just before it hung up can still be read.
+//! Its calls do not fail. The first failure is kept for [`SessionLink::check`], so that what the
+//! peer said just before it hung up can still be read.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 
 /// Completions that are taken at a time.
 const BATCH: usize = 64;
-/// Begins our words in the private data of a rejection.
+/// Marks the start of our explanation in the private data of a rejection.
 const REASON_MARK: &[u8] = b"softverbs: ";
 const MAX_REJECTION_LEN: usize = 148;
 
@@ -36,7 +36,7 @@ pub fn reason_in(data: &[u8]) -> Option<String> {
 }
 
 /// How many messages each way there is room for, and how long they may be.
-pub struct Shape {
+pub struct QueueSizes {
     pub receives: usize,
     pub receive_len: usize,
     pub sends: usize,
@@ -46,11 +46,11 @@ pub struct Shape {
 
 pub struct Message {
     pub bytes: Buffer,
-    /// The key of ours that it killed.
+    /// The R_Key of ours that it has invalidated.
     pub invalidated: Option<u32>,
 }
 
-pub struct Link {
+pub struct SessionLink {
     pub queue_pair: QueuePair,
     completions: CompletionQueue,
     spare: BufferPool,
@@ -65,20 +65,20 @@ pub struct Link {
     failure: Option<softverbs::Error>,
 }
 
-impl Link {
-    pub fn new(device: &Device, shape: &Shape) -> Result<Self> {
+impl SessionLink {
+    pub fn new(device: &Device, sizes: &QueueSizes) -> Result<Self> {
         let (domain, most) = (device.create_domain()?, device.capabilities().max_work);
-        let [sends, receives] = [shape.sends, shape.receives].map(|it| most.min(it as u32));
+        let [sends, receives] = [sizes.sends, sizes.receives].map(|it| most.min(it as u32));
         let completions = device.create_completion_queue(sends + receives)?;
         let options = QueuePairOptions::reliable(&completions).sends(sends).receives(receives);
         let queue_pair = domain.create_queue_pair(&options)?;
-        let pool = domain.create_pool(receives as usize, shape.receive_len)?;
+        let pool = domain.create_pool(receives as usize, sizes.receive_len)?;
         queue_pair
             .post_all(&mut std::iter::from_fn(|| pool.take()).map(Work::receive).collect())?;
         Ok(Self {
             queue_pair,
             completions,
-            spare: domain.create_pool(shape.sends, shape.send_len)?,
+            spare: domain.create_pool(sizes.sends, sizes.send_len)?,
             outbox: Vec::new(),
             unsent: 0,
             inbox: VecDeque::new(),
@@ -105,7 +105,7 @@ impl Link {
         }
     }
 
-    /// Queues one message, which kills the peer's key `invalidate` as it arrives.
+    /// Queues one Send, with Invalidate if the peer's R_Key `invalidate` is given.
     pub fn send(&mut self, parts: &[&[u8]], invalidate: Option<u32>) {
         let len = parts.iter().map(|part| part.len()).sum();
         let spare = self.spare.take().filter(|buffer| len <= buffer.capacity());
@@ -147,7 +147,7 @@ impl Link {
     pub fn poll(&mut self) -> bool {
         let mut batch = std::mem::take(&mut self.batch);
         let polled = self.completions.poll_many(&mut batch, BATCH);
-        let is_news = !matches!(polled, Ok(0));
+        let has_completions = !matches!(polled, Ok(0));
         self.note(polled.map(drop));
         for completion in batch.drain(..) {
             match (completion.check(), completion.operation()) {
@@ -165,7 +165,7 @@ impl Link {
             }
         }
         self.batch = batch;
-        is_news
+        has_completions
     }
 
     /// The oldest message. Give it to [`Self::recycle`] before the next flush.

@@ -10,17 +10,16 @@ use softverbs_engine::{self as engine, ReceiveBatch};
 use softverbs_os::lock;
 
 use super::{Device, Domain, Tags, engine_error};
-use crate::backend::{Outcome, QueuePairSpec, status};
-use crate::device::unique_id;
+use crate::backend::{Outcome, QueuePairSpec, status, unique_id};
 use crate::{Diagnosis, Qpn, Result, Service};
 
 pub struct Queue {
     cq: Arc<engine::Cq>,
-    notice: Notice,
+    notifier: Notifier,
 }
 
 /// How an armed queue tells of a completion.
-enum Notice {
+enum Notifier {
     Channel(Arc<engine::CompletionChannel>),
     Waker(Waker, Arc<engine::Context>),
 }
@@ -29,12 +28,12 @@ impl Device {
     pub fn create_queue(&self, capacity: u32, id: u64) -> Result<Queue> {
         let channel = self.context.create_channel().map_err(engine_error)?;
         let cq = self.context.create_cq(capacity, Some(&channel), id).map_err(engine_error)?;
-        Ok(Queue { cq, notice: Notice::Channel(channel) })
+        Ok(Queue { cq, notifier: Notifier::Channel(channel) })
     }
 
     pub fn create_waking_queue(&self, capacity: u32, id: u64, waker: Waker) -> Result<Queue> {
         let cq = self.context.create_cq(capacity, None, id).map_err(engine_error)?;
-        Ok(Queue { cq, notice: Notice::Waker(waker, self.context.clone()) })
+        Ok(Queue { cq, notifier: Notifier::Waker(waker, self.context.clone()) })
     }
 }
 
@@ -79,9 +78,9 @@ impl Queue {
 
     /// Clears the descriptor, and has the next completion make it readable.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        match &self.notice {
-            Notice::Channel(channel) => while channel.try_get().is_some() {},
-            Notice::Waker(waker, _) => {
+        match &self.notifier {
+            Notifier::Channel(channel) => while channel.try_get().is_some() {},
+            Notifier::Waker(waker, _) => {
                 self.cq.wake_on_completion(waker.clone());
                 return Ok(());
             }
@@ -90,9 +89,9 @@ impl Queue {
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        match &self.notice {
-            Notice::Channel(channel) => channel.as_fd(),
-            Notice::Waker(_, context) => context.events().as_fd(),
+        match &self.notifier {
+            Notifier::Channel(channel) => channel.as_fd(),
+            Notifier::Waker(_, context) => context.events().as_fd(),
         }
     }
 }

@@ -303,7 +303,7 @@ impl Id {
     }
 
     /// `wanted` limits the depths that the program left open.
-    fn terms(
+    fn conn_param(
         &self,
         qp: &QueuePair,
         params: &Params<'_>,
@@ -331,7 +331,7 @@ impl Id {
     }
 
     pub fn connect(&self, qp: &backend::QueuePair, params: &Params<'_>) -> Result<()> {
-        let mut terms = self.terms(qp.system(), params, (u8::MAX, u8::MAX))?;
+        let mut terms = self.conn_param(qp.system(), params, (u8::MAX, u8::MAX))?;
         self.advance(qp.system(), &[IBV_QPS_INIT], None)?;
         // SAFETY: the id and the private data are live.
         self.call(|manager, id| unsafe { (manager.rdma_connect)(id, &raw mut terms) })
@@ -343,7 +343,7 @@ impl Id {
         params: &Params<'_>,
         asked: (u8, u8),
     ) -> Result<()> {
-        let mut terms = self.terms(qp.system(), params, asked)?;
+        let mut terms = self.conn_param(qp.system(), params, asked)?;
         let depths =
             ReadDepths { incoming: terms.responder_resources, outgoing: terms.initiator_depth };
         // iWARP's connection manager does the rest.

@@ -14,9 +14,9 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use softverbs_engine::Epoch;
 use softverbs_engine::verbs::{Access, Address};
 use softverbs_engine::wire::{Key, Mtu};
+use softverbs_os::Epoch;
 use softverbs_sys::*;
 
 pub use self::cm::{Channel, Id, name_for};

@@ -100,11 +100,11 @@ fn check_post<T>(result: c_int, refused: *mut T) -> Result<()> {
     }
 }
 
-type Room = [MaybeUninit<ibv_sge>; MAX_SGE as usize];
+type SgeSpace = [MaybeUninit<ibv_sge>; MAX_SGE as usize];
 
 /// Writes the entries to `room`, where they have C's alignment, and returns how many there are.
 #[inline]
-fn list(room: &mut Room, entries: impl Iterator<Item = ibv_sge>) -> c_int {
+fn list(room: &mut SgeSpace, entries: impl Iterator<Item = ibv_sge>) -> c_int {
     room.iter_mut().zip(entries).map(|(slot, entry)| slot.write(entry)).count() as c_int
 }
 

@@ -5,13 +5,13 @@
 //! It is derived and not stored, because whatever is stored in or beside an image is copied with it.
 
 use std::fs::{self, Metadata};
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use rustix::fs::{FsWord, StatVfsMountFlags, XattrFlags};
+use softverbs_os::random;
 
 use super::sys;
 use super::sysfs::BlockDevice;
@@ -104,10 +104,6 @@ impl Identity {
         let hash = fingerprint(&[&birth, numbers.as_flattened()]);
         Ok(Self { hash, is_lasting: !FAT_MAGICS.contains(&kind) })
     }
-}
-
-fn random() -> u64 {
-    RandomState::new().hash_one(())
 }
 
 /// Stands for the time of birth where a file system keeps none. A copy that takes the attribute

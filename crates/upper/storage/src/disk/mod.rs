@@ -10,11 +10,12 @@ use std::io::{self, IoSliceMut, Seek};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags};
+use softverbs_os::lock;
 
 pub use self::claim::{Claim, Purpose};
 use self::identity::Identity;
@@ -239,7 +240,7 @@ impl Disk {
     /// Makes durable all that was written before the call. Callers that wait together share a sync.
     pub(crate) fn sync(&self) -> io::Result<()> {
         let too_early = self.syncs_begun.load(SeqCst);
-        let mut syncs = self.syncs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut syncs = lock(&self.syncs);
         if syncs.ended <= too_early && !self.is_read_only {
             syncs.ended = self.syncs_begun.fetch_add(1, SeqCst) + 1;
             let failure = rustix::fs::fdatasync(self.file()).err();

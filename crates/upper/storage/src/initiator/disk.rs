@@ -13,7 +13,8 @@ use crate::scsi::Cdb;
 use crate::scsi::opcode::*;
 use crate::{Error, Lun, MAX_TRANSFER, Residual, Result, Sense, Status, Url};
 
-/// How often a command is sent that the target puts off, and how long a busy target is given.
+/// How often a command is sent while the target answers BUSY or with a unit attention, and how long
+/// a busy target is given.
 const ATTEMPTS: u32 = 16;
 const BUSY_PAUSE: Duration = Duration::from_millis(5);
 
@@ -38,14 +39,14 @@ pub struct RemoteDisk {
 }
 
 /// Whether a command is worth sending again, after any pause that this has made.
-fn is_put_off(reply: &Reply, attempt: u32) -> bool {
+fn should_retry(reply: &Reply, attempt: u32) -> bool {
     let is_busy = [Status::BUSY, Status::TASK_SET_FULL].contains(&reply.status);
     if is_busy {
         std::thread::sleep(BUSY_PAUSE * attempt);
     }
-    let is_news =
+    let is_transient =
         reply.status == Status::TASK_ABORTED || reply.sense.is_some_and(Sense::is_unit_attention);
-    attempt < ATTEMPTS && (is_busy || is_news)
+    attempt < ATTEMPTS && (is_busy || is_transient)
 }
 
 fn long_cdb(opcode: u8, flags: u8, block: u64, count: usize) -> Cdb {
@@ -110,7 +111,7 @@ impl RemoteDisk {
         loop {
             attempt += 1;
             let reply = self.session.execute(self.lun, cdb, data)?;
-            if !is_put_off(&reply, attempt) {
+            if !should_retry(&reply, attempt) {
                 return reply.into_data();
             }
         }
@@ -253,7 +254,7 @@ impl RemoteDisk {
             }
             let reply = self.session.wait_for(|tag| sent.contains_key(&tag))?;
             let Some((piece, attempt)) = sent.remove(&reply.tag) else { continue };
-            if is_put_off(&reply, attempt) {
+            if should_retry(&reply, attempt) {
                 unsent.push((piece, attempt + 1));
                 continue;
             }

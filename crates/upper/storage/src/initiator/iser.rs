@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use softverbs::{Device, Peer};
 
 use super::session::has_windows;
-use super::{Answer, Dialect, InitiatorOptions, Outgoing, next_message};
+use super::{Answer, InitiatorOptions, InitiatorProtocol, Outgoing, next_message};
 use crate::bytes::get;
 use crate::error::require;
-use crate::iser::text::{self, Terms};
+use crate::iser::text::{self, SessionParams};
 use crate::iser::{
     self, Bhs, LoginStatus, Message, NO_TAG, Pdu, field, flag, function, is_after, opcode, stage,
 };
-use crate::link::Link;
+use crate::link::SessionLink;
 use crate::{Error, Function, Lun, Managed, Name, Residual, Result, Sense, Status};
 
 /// The most requests in one login or discovery.
@@ -56,7 +56,7 @@ const DECLARATIONS: &[&str] = &[
 
 #[derive(Default)]
 pub struct Connection {
-    terms: Terms,
+    params: SessionParams,
     cmd_sn: u32,
     max_cmd_sn: u32,
     exp_stat_sn: u32,
@@ -69,7 +69,7 @@ pub(super) fn connect(
     address: SocketAddr,
     target: Option<&Name>,
     options: &InitiatorOptions,
-) -> Result<(Link, Peer, Connection)> {
+) -> Result<(SessionLink, Peer, Connection)> {
     let flags = iser::NO_ZERO_BASED | if has_windows(device) { 0 } else { iser::NO_INVALIDATION };
     let (mut link, peer) = options.connect(device, address, &[flags, 0, 0, 0], |_| None)?;
     let mut offers = Vec::new();
@@ -128,7 +128,7 @@ impl Connection {
         header
     }
 
-    fn send(&mut self, link: &mut Link, header: Bhs, data: &[u8]) {
+    fn send(&mut self, link: &mut SessionLink, header: Bhs, data: &[u8]) {
         Pdu::new(self.number(header), data).send(link, None);
     }
 
@@ -145,7 +145,7 @@ impl Connection {
     /// Sends a request while nothing else is outstanding, and returns the response.
     fn exchange(
         &mut self,
-        link: &mut Link,
+        link: &mut SessionLink,
         request: Bhs,
         data: &[u8],
         expected: u8,
@@ -159,7 +159,7 @@ impl Connection {
         Ok(response)
     }
 
-    fn log_in(&mut self, link: &mut Link, mut offers: Vec<u8>) -> Result<()> {
+    fn log_in(&mut self, link: &mut SessionLink, mut offers: Vec<u8>) -> Result<()> {
         // A random ISID (RFC 7143 11.12.5), so that sessions of one name do not replace each other.
         let session = (0x80 << 40 | fastrand::u64(..1 << 40)) << 16;
         let (staying, mut answers) = (stage::OPERATIONAL << 2, Vec::new());
@@ -190,15 +190,15 @@ impl Connection {
 
     /// Takes the target's answers, and returns ours to any keys that it offers itself.
     pub fn adopt(&mut self, answers: &[u8]) -> Result<Vec<u8>> {
-        let (terms, mut replies) = (&mut self.terms, Vec::new());
+        let (params, mut replies) = (&mut self.params, Vec::new());
         for (key, value) in text::parse(answers)? {
             let at_most = |most: usize| text::length(value).map_or(most, |len| len.min(most));
             match key {
                 "RDMAExtensions" => require(value == "Yes", "the target declines iSER")?,
-                "InitialR2T" => terms.initial_r2t = value != "No",
-                "ImmediateData" => terms.immediate_data = value == "Yes",
-                "FirstBurstLength" => terms.first_burst = at_most(4 * iser::SEGMENT_LEN),
-                "TargetRecvDataSegmentLength" => terms.target_segment = at_most(iser::SEGMENT_LEN),
+                "InitialR2T" => params.initial_r2t = value != "No",
+                "ImmediateData" => params.immediate_data = value == "Yes",
+                "FirstBurstLength" => params.first_burst = at_most(4 * iser::SEGMENT_LEN),
+                "TargetRecvDataSegmentLength" => params.target_segment = at_most(iser::SEGMENT_LEN),
                 _ if DECLARATIONS.contains(&key) => {}
                 _ if COMMON_OFFERS.iter().chain(NORMAL_OFFERS).any(|it| it.0 == key) => {}
                 _ => text::add(&mut replies, key, "NotUnderstood"),
@@ -207,7 +207,7 @@ impl Connection {
         Ok(replies)
     }
 
-    fn send_targets(&mut self, link: &mut Link) -> Result<Vec<u8>> {
+    fn send_targets(&mut self, link: &mut SessionLink) -> Result<Vec<u8>> {
         let (mut listing, mut question, mut bookmark) =
             (Vec::new(), &b"SendTargets=All\0"[..], NO_TAG);
         for _ in 0..MAX_ROUNDS {
@@ -258,18 +258,18 @@ pub fn answer(Pdu { header, data, .. }: &Pdu<'_>) -> Result<Option<(u64, Answer)
     Ok(Some((tag.into(), answer)))
 }
 
-impl Dialect for Connection {
+impl InitiatorProtocol for Connection {
     fn may_send(&self, is_urgent: bool) -> bool {
         is_urgent || !is_after(self.cmd_sn, self.max_cmd_sn)
     }
 
     fn in_band(&self, len: usize) -> usize {
-        self.terms.unsolicited(len)
+        self.params.unsolicited(len)
     }
 
-    fn command(&mut self, link: &mut Link, command: &Outgoing<'_>) -> u32 {
+    fn command(&mut self, link: &mut SessionLink, command: &Outgoing<'_>) -> u32 {
         let &Outgoing { tag, lun, is_out, len, in_band, region, .. } = command;
-        let (immediate, rest) = in_band.split_at(self.terms.immediate(in_band.len()));
+        let (immediate, rest) = in_band.split_at(self.params.immediate(in_band.len()));
         let direction = if is_out {
             flag::WRITE
         } else if len > 0 {
@@ -285,7 +285,7 @@ impl Dialect for Connection {
         Pdu { header, data: immediate, read, write }.send(link, None);
 
         let mut offset = immediate.len();
-        for (index, piece) in rest.chunks(self.terms.target_segment).enumerate() {
+        for (index, piece) in rest.chunks(self.params.target_segment).enumerate() {
             let flags = if offset + piece.len() == in_band.len() { flag::FINAL } else { 0 };
             let data_out = Bhs::new(opcode::DATA_OUT, flags, tag)
                 .with_lun(lun.to_wire())
@@ -299,7 +299,14 @@ impl Dialect for Connection {
         header.word(field::CMD_SN)
     }
 
-    fn manage(&mut self, link: &mut Link, tag: u32, lun: Lun, function: Function, number: u32) {
+    fn manage(
+        &mut self,
+        link: &mut SessionLink,
+        tag: u32,
+        lun: Lun,
+        function: Function,
+        number: u32,
+    ) {
         let (code, task) = match function {
             Function::AbortTask(task) => (function::ABORT_TASK, task.0 as u32),
             Function::AbortTaskSet => (function::ABORT_TASK_SET, NO_TAG),
@@ -312,18 +319,18 @@ impl Dialect for Connection {
         self.send(link, header, &[]);
     }
 
-    fn ping(&mut self, link: &mut Link, tag: u32) -> bool {
+    fn ping(&mut self, link: &mut SessionLink, tag: u32) -> bool {
         let header = Bhs::new(opcode::NOP_OUT | opcode::IMMEDIATE, flag::FINAL, tag);
         self.send(link, header.with(field::TRANSFER_TAG, NO_TAG), &[]);
         true
     }
 
-    fn log_out(&mut self, link: &mut Link, tag: u32) -> bool {
+    fn log_out(&mut self, link: &mut SessionLink, tag: u32) -> bool {
         self.send(link, Bhs::new(opcode::LOGOUT | opcode::IMMEDIATE, flag::FINAL, tag), &[]);
         true
     }
 
-    fn receive(&mut self, link: &mut Link, message: &[u8]) -> Result<Option<(u64, Answer)>> {
+    fn receive(&mut self, link: &mut SessionLink, message: &[u8]) -> Result<Option<(u64, Answer)>> {
         let pdu = control(message)?;
         self.note_numbers(&pdu.header);
         let ping = pdu.header.word(field::TRANSFER_TAG);

@@ -12,7 +12,7 @@ use softverbs::{ConnectOptions, Device, Peer, RemoteRegion};
 pub use self::disk::RemoteDisk;
 pub use self::iser::discover;
 pub use self::session::{Data, Reply, Session};
-use crate::link::{Link, Message, Shape, reason_in};
+use crate::link::{Message, QueueSizes, SessionLink, reason_in};
 use crate::scsi::Cdb;
 use crate::{Error, Function, Lun, Managed, Name, Residual, Result, Sense, Status};
 
@@ -65,11 +65,14 @@ impl InitiatorOptions {
         to: std::net::SocketAddr,
         private_data: &[u8],
         explain: fn(&[u8]) -> Option<String>,
-    ) -> Result<(Link, Peer)> {
+    ) -> Result<(SessionLink, Peer)> {
         // A command may take a bind, an invalidation and several Sends. Pings need receives too.
         let (receives, sends) = (self.queue_depth + 16, 8 * self.queue_depth + 16);
         let len = crate::iser::MESSAGE_LEN;
-        let link = Link::new(device, &Shape { receives, receive_len: len, sends, send_len: len })?;
+        let link = SessionLink::new(
+            device,
+            &QueueSizes { receives, receive_len: len, sends, send_len: len },
+        )?;
         let options = ConnectOptions::new()
             .private_data(private_data)
             .outgoing_reads(0)
@@ -90,7 +93,7 @@ impl Default for InitiatorOptions {
 }
 
 /// Posts what is queued, and waits for the target's next message.
-fn next_message(link: &mut Link, until: Instant) -> Result<Message> {
+fn next_message(link: &mut SessionLink, until: Instant) -> Result<Message> {
     loop {
         link.flush();
         if let Some(message) = link.next_message() {
@@ -110,7 +113,7 @@ struct Outgoing<'a> {
     cdb: Cdb,
     is_out: bool,
     len: usize,
-    /// The first bytes of data-out, as many as [`Dialect::in_band`] allows.
+    /// The first bytes of data-out, as many as [`InitiatorProtocol::in_band`] allows.
     in_band: &'a [u8],
     /// The place of all other bytes.
     region: Option<RemoteRegion>,
@@ -123,23 +126,30 @@ pub(crate) enum Answer {
         residual: Residual,
     },
     Managed(Managed),
-    /// To a ping or a logout.
+    /// The answer to a ping or a logout.
     Plain,
 }
 
-/// What differs between the protocols.
-trait Dialect: Send {
+/// The part of a session that differs between iSER and SRP.
+trait InitiatorProtocol: Send {
     /// Whether the target has room for a command, or with `is_urgent` for a function.
     fn may_send(&self, is_urgent: bool) -> bool;
     /// How many bytes of a write of `len` travel in Sends.
     fn in_band(&self, len: usize) -> usize;
     /// Returns the command's sequence number.
-    fn command(&mut self, link: &mut Link, command: &Outgoing<'_>) -> u32;
+    fn command(&mut self, link: &mut SessionLink, command: &Outgoing<'_>) -> u32;
     /// `number` is the sequence number of the command to abort.
-    fn manage(&mut self, link: &mut Link, tag: u32, lun: Lun, function: Function, number: u32);
+    fn manage(
+        &mut self,
+        link: &mut SessionLink,
+        tag: u32,
+        lun: Lun,
+        function: Function,
+        number: u32,
+    );
     /// These two return whether an answer will come.
-    fn ping(&mut self, link: &mut Link, tag: u32) -> bool;
-    fn log_out(&mut self, link: &mut Link, tag: u32) -> bool;
+    fn ping(&mut self, link: &mut SessionLink, tag: u32) -> bool;
+    fn log_out(&mut self, link: &mut SessionLink, tag: u32) -> bool;
     /// Returns the tag that the message answers, if any.
-    fn receive(&mut self, link: &mut Link, message: &[u8]) -> Result<Option<(u64, Answer)>>;
+    fn receive(&mut self, link: &mut SessionLink, message: &[u8]) -> Result<Option<(u64, Answer)>>;
 }

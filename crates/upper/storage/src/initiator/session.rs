@@ -8,8 +8,8 @@ use softverbs::{
     Backend, Device, MemoryWindow, ProtectionDomain, RemoteAccess, RemoteRegion, SharedRegion, Work,
 };
 
-use super::{Answer, Dialect, InitiatorOptions, Outgoing, iser, next_message, srp};
-use crate::link::Link;
+use super::{Answer, InitiatorOptions, InitiatorProtocol, Outgoing, iser, next_message, srp};
+use crate::link::SessionLink;
 use crate::scsi::opcode::INQUIRY;
 use crate::{
     Error, Function, Lun, MAX_TRANSFER, Managed, Protocol, Residual, Result, Sense, Status, Tag,
@@ -72,7 +72,7 @@ impl Slot {
         Ok(Self { window, region: domain.create_shared_region(MAX_TRANSFER, access)? })
     }
 
-    fn open(&self, link: &mut Link, len: usize, access: RemoteAccess) -> RemoteRegion {
+    fn open(&self, link: &mut SessionLink, len: usize, access: RemoteAccess) -> RemoteRegion {
         let part = self.region.slice(..len);
         let Some(window) = &self.window else { return part.remote() };
         let (bind, remote) = window.bind(part, access);
@@ -103,8 +103,8 @@ pub(super) fn has_windows(device: &Device) -> bool {
 /// The target's pings are answered only during a call. Linux's iSER target drops a session that is
 /// silent for 45 seconds, so [ping](Self::ping) it when there is nothing else to do.
 pub struct Session {
-    link: Link,
-    dialect: Box<dyn Dialect>,
+    link: SessionLink,
+    protocol: Box<dyn InitiatorProtocol>,
     spare: Vec<Slot>,
     pending: Vec<Pending>,
     replies: VecDeque<Reply>,
@@ -124,7 +124,7 @@ impl Session {
     ///
     /// [`Error::Refused`] with the target's reason, or [`Error::Rdma`] if it cannot be reached.
     pub fn connect(device: &Device, url: &Url, options: &InitiatorOptions) -> Result<Self> {
-        let (link, peer, dialect): (_, _, Box<dyn Dialect>) = match url.protocol {
+        let (link, peer, protocol): (_, _, Box<dyn InitiatorProtocol>) = match url.protocol {
             Protocol::Iser => {
                 let (link, peer, it) =
                     iser::connect(device, url.address, Some(&url.target), options)?;
@@ -137,7 +137,7 @@ impl Session {
         };
         Ok(Self {
             link,
-            dialect,
+            protocol,
             spare: Vec::new(),
             pending: Vec::new(),
             replies: VecDeque::new(),
@@ -186,8 +186,8 @@ impl Session {
             let limits = format!("a command has up to 16 bytes, and up to {MAX_TRANSFER} of data");
             return Err(Error::invalid(limits));
         }
-        self.wait_until(|it| it.pending.len() < it.queue_depth && it.dialect.may_send(false))?;
-        let (in_band, rest) = out.split_at(self.dialect.in_band(out.len()));
+        self.wait_until(|it| it.pending.len() < it.queue_depth && it.protocol.may_send(false))?;
+        let (in_band, rest) = out.split_at(self.protocol.in_band(out.len()));
         let (is_out, remote_len) = (!out.is_empty(), len - in_band.len());
         let (mut slot, mut region) = (None, None);
         if remote_len > 0 {
@@ -201,7 +201,7 @@ impl Session {
         }
         let (tag, cdb) = (self.next_tag(), std::array::from_fn(|at| *cdb.get(at).unwrap_or(&0)));
         let command = Outgoing { tag, lun, cdb, is_out, len, in_band, region };
-        let number = self.dialect.command(&mut self.link, &command);
+        let number = self.protocol.command(&mut self.link, &command);
         self.link.flush();
         self.pending.push(Pending { tag, lun, number, in_len: len - out.len(), slot });
         Ok(Tag(tag.into()))
@@ -219,9 +219,10 @@ impl Session {
     /// The next reply to a command that `is_wanted` picks. Others stay for later.
     pub(super) fn wait_for(&mut self, is_wanted: impl Fn(Tag) -> bool) -> Result<Reply> {
         let found = |it: &Self| it.replies.iter().position(|reply| is_wanted(reply.tag));
-        let is_hopeless = |it: &Self| !it.pending.iter().any(|it| is_wanted(Tag(it.tag.into())));
+        let is_none_pending =
+            |it: &Self| !it.pending.iter().any(|it| is_wanted(Tag(it.tag.into())));
         if found(self).is_none() {
-            self.wait_until(|it| found(it).is_some() || is_hopeless(it))?;
+            self.wait_until(|it| found(it).is_some() || is_none_pending(it))?;
         }
         let reply = found(self).and_then(|index| self.replies.remove(index));
         reply.ok_or_else(|| Error::invalid("no command is outstanding"))
@@ -243,14 +244,14 @@ impl Session {
     ///
     /// Why the session has ended.
     pub fn manage(&mut self, lun: Lun, function: Function) -> Result<Managed> {
-        self.wait_until(|it| it.dialect.may_send(true))?;
+        self.wait_until(|it| it.protocol.may_send(true))?;
         let is_hit = |it: &Pending| match function {
             Function::AbortTask(tag) => it.lun == lun && tag.0 == u64::from(it.tag),
             Function::AbortTaskSet | Function::LogicalUnitReset => it.lun == lun,
         };
         let number = self.pending.iter().find(|it| is_hit(it)).map_or(0, |it| it.number);
         let tag = self.next_tag();
-        self.dialect.manage(&mut self.link, tag, lun, function, number);
+        self.protocol.manage(&mut self.link, tag, lun, function, number);
         let Some(Answer::Managed(answer)) = self.answer_to(tag)? else {
             return Err(self.end(Error::protocol("a function got the wrong kind of response")));
         };
@@ -269,7 +270,7 @@ impl Session {
     /// Why the session has ended.
     pub fn ping(&mut self) -> Result<()> {
         let tag = self.next_tag();
-        if self.dialect.ping(&mut self.link, tag) {
+        if self.protocol.ping(&mut self.link, tag) {
             return self.answer_to(tag).map(drop);
         }
         self.execute(Lun::default(), &[INQUIRY], Data::None).map(drop)
@@ -283,7 +284,7 @@ impl Session {
     pub fn log_out(mut self) -> Result<()> {
         self.wait_until(|it| it.pending.is_empty())?;
         let tag = self.next_tag();
-        if self.dialect.log_out(&mut self.link, tag) {
+        if self.protocol.log_out(&mut self.link, tag) {
             return self.answer_to(tag).map(drop);
         }
         let until = Instant::now() + self.timeout;
@@ -324,7 +325,7 @@ impl Session {
     /// Returns whether the message answered anything.
     fn take_message(&mut self, until: Instant) -> Result<bool> {
         let message = next_message(&mut self.link, until)?;
-        let answered = self.dialect.receive(&mut self.link, &message.bytes)?;
+        let answered = self.protocol.receive(&mut self.link, &message.bytes)?;
         let invalidated = message.invalidated;
         self.link.recycle(message);
         let Some((tag, answer)) = answered else { return Ok(false) };

@@ -3,9 +3,9 @@
 use softverbs::{Device, Peer};
 use zerocopy::IntoBytes;
 
-use super::{Answer, Dialect, InitiatorOptions, Outgoing};
+use super::{Answer, InitiatorOptions, InitiatorProtocol, Outgoing};
 use crate::error::require;
-use crate::link::Link;
+use crate::link::SessionLink;
 use crate::srp::{
     Command, Descriptor, LoginReject, LoginRequest, LoginResponse, Management, Notice, Reason,
     Response, flag, format, function, opcode, split,
@@ -18,7 +18,7 @@ const IMMEDIATE_LEN: usize = 8192;
 
 pub struct Channel {
     credits: u32,
-    /// How many of them commands leave, so that one which stalls can be aborted.
+    /// How many credits commands must leave, so that a command which stalls can still be aborted.
     reserve: u32,
     /// The longest write that its command can carry.
     immediate_len: usize,
@@ -35,7 +35,7 @@ pub(super) fn connect(
     device: &Device,
     url: &Url,
     options: &InitiatorOptions,
-) -> Result<(Link, Peer, Channel)> {
+) -> Result<(SessionLink, Peer, Channel)> {
     let login = LoginRequest {
         opcode: opcode::LOGIN_REQUEST,
         formats: (1 << format::DIRECT).into(),
@@ -84,7 +84,7 @@ pub fn answer(message: &[u8]) -> Result<Answer> {
     })
 }
 
-impl Dialect for Channel {
+impl InitiatorProtocol for Channel {
     fn may_send(&self, is_urgent: bool) -> bool {
         self.credits > if is_urgent { 0 } else { self.reserve }
     }
@@ -93,7 +93,7 @@ impl Dialect for Channel {
         if len <= self.immediate_len { len } else { 0 }
     }
 
-    fn command(&mut self, link: &mut Link, command: &Outgoing<'_>) -> u32 {
+    fn command(&mut self, link: &mut SessionLink, command: &Outgoing<'_>) -> u32 {
         let &Outgoing { tag, lun, cdb, is_out, in_band, region, .. } = command;
         let mut room = [0; IMMEDIATE_OFFSET - size_of::<Command>()];
         let (kind, len) = if let Some(region) = region {
@@ -118,7 +118,7 @@ impl Dialect for Channel {
         0
     }
 
-    fn manage(&mut self, link: &mut Link, tag: u32, lun: Lun, function: Function, _: u32) {
+    fn manage(&mut self, link: &mut SessionLink, tag: u32, lun: Lun, function: Function, _: u32) {
         let (function, task) = match function {
             Function::AbortTask(task) => (function::ABORT_TASK, task.0),
             Function::AbortTaskSet => (function::ABORT_TASK_SET, 0),
@@ -137,18 +137,18 @@ impl Dialect for Channel {
         link.send(&[request.as_bytes()], None);
     }
 
-    fn ping(&mut self, _: &mut Link, _: u32) -> bool {
+    fn ping(&mut self, _: &mut SessionLink, _: u32) -> bool {
         false
     }
 
-    fn log_out(&mut self, link: &mut Link, tag: u32) -> bool {
+    fn log_out(&mut self, link: &mut SessionLink, tag: u32) -> bool {
         let tag = u64::from(tag).into();
         let logout = Notice { opcode: opcode::INITIATOR_LOGOUT, tag, ..Default::default() };
         link.send(&[logout.as_bytes()], None);
         false
     }
 
-    fn receive(&mut self, link: &mut Link, message: &[u8]) -> Result<Option<(u64, Answer)>> {
+    fn receive(&mut self, link: &mut SessionLink, message: &[u8]) -> Result<Option<(u64, Answer)>> {
         let (Notice { opcode, value, tag, .. }, _) = split(message)?;
         let reply = match opcode {
             opcode::RESPONSE => None,

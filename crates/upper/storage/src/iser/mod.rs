@@ -6,7 +6,7 @@ use softverbs::RemoteRegion;
 
 use crate::bytes::{get, put};
 use crate::error::require;
-use crate::link::Link;
+use crate::link::SessionLink;
 use crate::{Error, Managed, Result};
 
 const ISER_LEN: usize = 28;
@@ -221,7 +221,7 @@ impl<'a> Pdu<'a> {
         Self { header, data, read: None, write: None }
     }
 
-    pub fn send(&self, link: &mut Link, invalidate: Option<u32>) {
+    pub fn send(&self, link: &mut SessionLink, invalidate: Option<u32>) {
         let (mut iser, mut header) = ([0; ISER_LEN], self.header.0);
         iser[0] = CONTROL;
         for (buffer, valid, at) in [(self.write, WRITE_VALID, 4), (self.read, READ_VALID, 16)] {

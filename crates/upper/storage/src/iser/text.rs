@@ -38,7 +38,7 @@ pub fn yes_or_no(value: bool) -> &'static str {
 
 /// How write data may travel in Sends, and how long a PDU's data may be.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct SessionParams {
     pub immediate_data: bool,
     /// With this, there are no unsolicited Data-Out PDUs.
     pub initial_r2t: bool,
@@ -47,7 +47,7 @@ pub struct Terms {
     pub initiator_segment: usize,
 }
 
-impl Default for Terms {
+impl Default for SessionParams {
     fn default() -> Self {
         Self {
             immediate_data: true,
@@ -59,7 +59,7 @@ impl Default for Terms {
     }
 }
 
-impl Terms {
+impl SessionParams {
     /// The most bytes of a write of `len` that its command may carry.
     pub fn immediate(&self, len: usize) -> usize {
         if self.immediate_data { len.min(self.first_burst).min(self.target_segment) } else { 0 }

@@ -93,7 +93,7 @@ impl Operation {
 
     /// Whether it can be done with a data-out buffer of this size. A write is never done in part,
     /// and of a longer buffer nobody knows which block was meant to be repeated.
-    pub fn is_content_with(&self, offered: usize) -> bool {
+    pub fn accepts_data_out(&self, offered: usize) -> bool {
         match self {
             Self::WriteSame { data_len, .. } => offered == *data_len,
             _ => offered >= self.data_out_len(),

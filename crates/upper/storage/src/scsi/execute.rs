@@ -14,7 +14,7 @@ const MAX_EXTENTS: usize = 64;
 
 /// Why an operation was not done.
 #[derive(Debug)]
-pub enum Halt {
+pub enum ExecError {
     Check(Sense),
     /// The backing file failed.
     Medium(Sense, io::Error),
@@ -22,20 +22,20 @@ pub enum Halt {
     Aborted,
 }
 
-impl From<Sense> for Halt {
+impl From<Sense> for ExecError {
     fn from(sense: Sense) -> Self {
         Self::Check(sense)
     }
 }
 
-fn read_failed(error: io::Error) -> Halt {
-    Halt::Medium(Sense::READ_ERROR, error)
+fn read_failed(error: io::Error) -> ExecError {
+    ExecError::Medium(Sense::READ_ERROR, error)
 }
 
-fn write_failed(error: io::Error) -> Halt {
+fn write_failed(error: io::Error) -> ExecError {
     use ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
     let is_full = matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge);
-    Halt::Medium(if is_full { Sense::NO_SPACE } else { Sense::WRITE_ERROR }, error)
+    ExecError::Medium(if is_full { Sense::NO_SPACE } else { Sense::WRITE_ERROR }, error)
 }
 
 /// A logical unit, which all sessions share.
@@ -49,13 +49,17 @@ impl Unit {
         Self { disk, fence: Fence::default() }
     }
 
-    fn change(&self, permit: &Permit, work: impl FnOnce() -> io::Result<()>) -> Result<(), Halt> {
+    fn change(
+        &self,
+        permit: &Permit,
+        work: impl FnOnce() -> io::Result<()>,
+    ) -> Result<(), ExecError> {
         // A command that waits here has changed nothing yet, so it can be aborted at once.
         self.disk.wait_until_writable().map_err(write_failed)?;
-        self.fence.change(permit, work).ok_or(Halt::Aborted)?.map_err(write_failed)
+        self.fence.change(permit, work).ok_or(ExecError::Aborted)?.map_err(write_failed)
     }
 
-    fn sync_if(&self, is_wanted: bool) -> Result<(), Halt> {
+    fn sync_if(&self, is_wanted: bool) -> Result<(), ExecError> {
         if is_wanted { self.disk.sync().map_err(write_failed) } else { Ok(()) }
     }
 
@@ -79,10 +83,10 @@ impl Unit {
         operation: &Operation,
         buffer: &mut [u8],
         permit: &Permit,
-    ) -> Result<usize, Halt> {
+    ) -> Result<usize, ExecError> {
         let (disk, data) = (&self.disk, &buffer[..operation.data_out_len()]);
         match *operation {
-            _ if self.fence.was_reset_since(permit) => return Err(Halt::Aborted),
+            _ if self.fence.was_reset_since(permit) => return Err(ExecError::Aborted),
             Operation::Report(ref report) => return Ok(copy_report(report, buffer)),
             Operation::Read { ref range, fua } => {
                 let into = &mut buffer[..(range.end - range.start) as usize];
@@ -115,7 +119,7 @@ impl Unit {
         Ok(0)
     }
 
-    fn verify(&self, range: &Range<u64>, compare: Compare, data: &[u8]) -> Result<(), Halt> {
+    fn verify(&self, range: &Range<u64>, compare: Compare, data: &[u8]) -> Result<(), ExecError> {
         // It is the medium that is verified, so cached blocks are written first (SBC-3 4.15).
         self.sync_if(true)?;
         let mut stored = vec![0; (range.end - range.start) as usize];

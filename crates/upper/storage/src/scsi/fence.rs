@@ -4,7 +4,9 @@
 //! of a change, and then holds back the answer. Only threads that make changes ever wait for one.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use softverbs_os::lock;
 
 /// One command's right to change the disk.
 #[derive(Debug, Default)]
@@ -21,10 +23,6 @@ struct PermitState {
     is_changing: bool,
     /// Waking nobody would still cost each write a system call.
     is_awaited: bool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Permit {

@@ -13,7 +13,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub use self::decode::{Class, Operation, decode};
-pub use self::execute::{Halt, Unit};
+pub use self::execute::{ExecError, Unit};
 pub use self::fence::Permit;
 pub use self::sense::Sense;
 use crate::Error;

@@ -5,7 +5,7 @@ use softverbs::{Buffer, BufferPool, ProtectionDomain};
 use super::schedule::TASKS_PER_LANE;
 use crate::{MAX_TRANSFER, Result};
 
-/// At least this many are not with the workers, where they may stall.
+/// At least this many buffers are kept from the workers, whose jobs may stall.
 const RESERVE: usize = 8;
 
 pub struct Buffers {

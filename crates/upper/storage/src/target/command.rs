@@ -32,7 +32,7 @@ pub struct Command {
     pub is_incomplete: bool,
     /// What the protocol found wrong with it.
     pub fault: Option<Sense>,
-    /// The key that its response kills.
+    /// The R_Key that its response invalidates.
     pub invalidate: Option<u32>,
 }
 

@@ -8,9 +8,9 @@ use softverbs::Peer;
 
 use super::command::{Command, Event, Outcome, Remote, Scope};
 use super::login::{Failure, Login, MAX_DATA_OUTS, PORTAL_GROUP};
-use super::roster::Initiator;
+use super::registry::Initiator;
 use super::schedule::Attribute;
-use super::session::{Front, Session};
+use super::session::{Session, TargetProtocol};
 use super::tasks::QUEUE_DEPTH;
 use crate::error::require;
 use crate::iser::{self, Bhs, Message, NO_TAG, Pdu, field, flag, function, is_after, opcode, text};
@@ -32,7 +32,7 @@ pub struct Connection {
     /// The connection's id, once it has asked to log in.
     id: Option<u16>,
     /// A Hello may only be the first message after the login.
-    may_greet: bool,
+    may_send_hello: bool,
     stat_sn: u32,
     exp_cmd_sn: u32,
     max_cmd_sn: u32,
@@ -49,7 +49,7 @@ impl Connection {
             portal: (peer.local_address.ip().to_canonical(), peer.local_address.port()).into(),
             takes_invalidation,
             id: None,
-            may_greet: true,
+            may_send_hello: true,
             stat_sn: 0,
             exp_cmd_sn: 0,
             max_cmd_sn: 0,
@@ -103,7 +103,7 @@ impl Connection {
                     let (id, is_discovery) = (header.lun(), self.login.is_discovery);
                     session
                         .log_in(Initiator::Iser { name, session: id, is_discovery }, !is_discovery);
-                    reply = reply.with_lun(id | u64::from(session.seat.handle()));
+                    reply = reply.with_lun(id | u64::from(session.entry.handle()));
                 }
                 self.respond(reply, &answers, None, session);
             }
@@ -132,7 +132,7 @@ impl Connection {
 
     fn request(&mut self, pdu: &Pdu<'_>, session: &mut Session) -> Result<()> {
         let (header, is_normal) = (&pdu.header, !self.login.is_discovery);
-        require(pdu.data.len() <= self.login.terms.target_segment, "a PDU has too much data")?;
+        require(pdu.data.len() <= self.login.params.target_segment, "a PDU has too much data")?;
         match header.opcode() {
             opcode::DATA_OUT => return self.data_out(pdu, session),
             opcode::LOGIN => return Err(Error::protocol("a second login came")),
@@ -161,7 +161,7 @@ impl Connection {
         let is_due = command.is_incomplete
             && header.word(field::TRANSFER_TAG) == NO_TAG
             && offset == remote.in_band.len()
-            && offset + data.len() <= self.login.terms.unsolicited(remote.len as usize);
+            && offset + data.len() <= self.login.params.unsolicited(remote.len as usize);
         require(is_due, "a Data-Out is out of place")?;
         remote.in_band.extend(*data);
         if header.has(flag::FINAL) {
@@ -175,7 +175,7 @@ impl Connection {
         let tag = header.word(field::TASK_TAG);
         if tag != NO_TAG {
             let pong = Bhs::new(opcode::NOP_IN, flag::FINAL, tag).with(field::TRANSFER_TAG, NO_TAG);
-            let echo = &data[..data.len().min(self.login.terms.initiator_segment)];
+            let echo = &data[..data.len().min(self.login.params.initiator_segment)];
             self.respond(pong.with_lun(header.lun()), echo, None, session);
         }
     }
@@ -191,7 +191,7 @@ impl Connection {
                 text::add(&mut answers, "TargetAddress", format!("{},{PORTAL_GROUP}", self.portal));
             }
         }
-        require(answers.len() <= self.login.terms.initiator_segment, "a text has too many keys")?;
+        require(answers.len() <= self.login.params.initiator_segment, "a text has too many keys")?;
         let is_final = header.flags() & flag::FINAL;
         let reply = Bhs::new(opcode::TEXT_RESPONSE, is_final, header.word(field::TASK_TAG))
             .with(field::TRANSFER_TAG, if is_final == 0 { 0 } else { NO_TAG });
@@ -228,26 +228,26 @@ impl Connection {
     }
 }
 
-impl Front for Connection {
+impl TargetProtocol for Connection {
     fn receives(&self) -> (usize, usize) {
         (QUEUE_DEPTH * (1 + MAX_DATA_OUTS) + IMMEDIATE_REQUESTS, iser::MESSAGE_LEN)
     }
 
-    fn greet(&mut self, _: &mut Session) -> Vec<u8> {
+    fn accept_data(&mut self, _: &mut Session) -> Vec<u8> {
         let invalidation = if self.takes_invalidation { 0 } else { iser::NO_INVALIDATION };
         vec![iser::NO_ZERO_BASED | invalidation, 0, 0, 0]
     }
 
     fn receive(&mut self, message: &[u8], session: &mut Session) -> Result<()> {
-        let may_greet = self.login.is_complete() && std::mem::take(&mut self.may_greet);
+        let may_send_hello = self.login.is_complete() && std::mem::take(&mut self.may_send_hello);
         match iser::parse(message)? {
             Message::Control(pdu) if self.login.is_complete() => self.request(&pdu, session),
             Message::Control(pdu) => self.log_in(&pdu, session),
             // RFC 7145 5.1.3.
             Message::Hello { versions, read_depth } => {
-                require(may_greet, "a Hello is out of place")?;
-                let depth = read_depth.min(session.seat.read_depth.load(Relaxed).into()) as u8;
-                session.seat.read_depth.store(depth, Relaxed);
+                require(may_send_hello, "a Hello is out of place")?;
+                let depth = read_depth.min(session.entry.read_depth.load(Relaxed).into()) as u8;
+                session.entry.read_depth.store(depth, Relaxed);
                 if !versions.contains(&iser::HELLO_VERSION) {
                     session.close("refused: its Hello names other versions of iSER");
                 } else if !Session::can_work_with(&session.shared, depth) {
@@ -283,7 +283,7 @@ impl Front for Connection {
     /// Keeps libiscsi waiting for a slow disk, by a NOP-In that wants no answer and uses up no
     /// number (RFC 7143 11.19). Other initiators need none, and may have no receive to spare.
     fn tick(&mut self, session: &mut Session, now: Instant) -> Option<Instant> {
-        if !self.login.is_suspect || session.tasks.count() == 0 {
+        if !self.login.may_be_libiscsi || session.tasks.count() == 0 {
             return None;
         }
         if now >= *self.silent_since.get_or_insert(now) + MAX_SILENCE {
@@ -327,14 +327,14 @@ fn skip_in_band(remote: &mut Remote, login: &Login) {
 
 /// RFC 7143 11.3.
 pub fn command(pdu: &Pdu<'_>, login: &Login) -> Result<Command> {
-    let (header, terms) = (&pdu.header, &login.terms);
+    let (header, params) = (&pdu.header, &login.params);
     let (is_in, is_out) = (header.has(flag::READ), header.has(flag::WRITE));
     let len = if is_in || is_out { header.word(field::EXPECTED_LEN) } else { 0 };
     let out_len = if is_out { len as usize } else { 0 };
     let is_incomplete = !header.has(flag::FINAL);
     require(header.word(field::TASK_TAG) != NO_TAG, "a command has the reserved tag")?;
-    require(pdu.data.len() <= terms.immediate(out_len), "a command has too much immediate data")?;
-    let may_follow = !terms.initial_r2t && pdu.data.len() < terms.unsolicited(out_len);
+    require(pdu.data.len() <= params.immediate(out_len), "a command has too much immediate data")?;
+    let may_follow = !params.initial_r2t && pdu.data.len() < params.unsolicited(out_len);
     require(!is_incomplete || may_follow, "a command announces data that may not follow")?;
 
     let region = if is_out { pdu.write } else { pdu.read }.filter(|_| len > 0);

@@ -1,7 +1,7 @@
 //! The target's side of an iSCSI login (RFC 7143 6.3 and 13, RFC 7145 6). It does no I/O.
 
 use super::TargetOptions;
-use crate::iser::text::{self, Terms, boolean, length, number, yes_or_no};
+use crate::iser::text::{self, SessionParams, boolean, length, number, yes_or_no};
 use crate::iser::{Bhs, LoginStatus, SEGMENT_LEN, flag, stage};
 use crate::{MAX_TRANSFER, Name};
 
@@ -18,7 +18,7 @@ fn wrong(words: impl Into<String>) -> Failure {
 
 #[derive(Default)]
 pub struct Login {
-    pub terms: Terms,
+    pub params: SessionParams,
     pub initiator: Option<Name>,
     pub is_discovery: bool,
     /// What it has declared for `TaggedBufferForSolicitedDataOnly`.
@@ -26,7 +26,7 @@ pub struct Login {
     /// Whether it has declared `iSERHelloRequired`, which came with the same RFC.
     knows_rfc_7145: bool,
     /// Whether the initiator may be libiscsi, which announces in-band data that it never sends.
-    pub is_suspect: bool,
+    pub may_be_libiscsi: bool,
     takes_invalidation: bool,
     stage: Option<u8>,
     /// The text of requests that are to be continued.
@@ -81,7 +81,7 @@ impl Login {
         let offers = text::parse(&offered).map_err(|error| wrong(error.to_string()))?;
         let mut answers = Vec::new();
         if self.initiator.is_none() {
-            self.introduce(&offers, options)?;
+            self.identify(&offers, options)?;
             if !self.is_discovery {
                 text::add(&mut answers, "TargetPortalGroupTag", PORTAL_GROUP);
             }
@@ -96,7 +96,7 @@ impl Login {
         Ok((current << 2 | if transits { flag::TRANSIT | next } else { 0 }, answers))
     }
 
-    fn introduce(
+    fn identify(
         &mut self,
         offers: &[(&str, &str)],
         options: &TargetOptions,
@@ -139,7 +139,7 @@ impl Login {
             return Err(Failure(LoginStatus::AUTHENTICATION, words.into()));
         }
         // libiscsi is known by this key, which iSER has no use for, and its lack of invalidation.
-        self.is_suspect |=
+        self.may_be_libiscsi |=
             !self.takes_invalidation && find(offers, "MaxRecvDataSegmentLength").is_some();
         self.settle(offers);
         for &(key, value) in offers {
@@ -154,22 +154,22 @@ impl Login {
     fn settle(&mut self, offers: &[(&str, &str)]) {
         let length = |key| find(offers, key).and_then(length);
         let boolean = |key| find(offers, key).and_then(boolean);
-        let terms = &mut self.terms;
+        let params = &mut self.params;
         if let Some(len) = length("TargetRecvDataSegmentLength") {
-            terms.target_segment = len.min(SEGMENT_LEN);
+            params.target_segment = len.min(SEGMENT_LEN);
         }
         if let Some(len) = length("InitiatorRecvDataSegmentLength") {
-            terms.initiator_segment = len.min(SEGMENT_LEN);
+            params.initiator_segment = len.min(SEGMENT_LEN);
         }
-        let most = MAX_DATA_OUTS * terms.target_segment;
+        let most = MAX_DATA_OUTS * params.target_segment;
         if let Some(len) = length("FirstBurstLength") {
-            terms.first_burst = len.min(most).min(length("MaxBurstLength").unwrap_or(most));
+            params.first_burst = len.min(most).min(length("MaxBurstLength").unwrap_or(most));
         }
         if let Some(wanted) = boolean("InitialR2T") {
-            terms.initial_r2t = wanted || self.is_suspect || terms.first_burst > most;
+            params.initial_r2t = wanted || self.may_be_libiscsi || params.first_burst > most;
         }
         if let Some(wanted) = boolean("ImmediateData") {
-            terms.immediate_data = wanted && !self.is_suspect;
+            params.immediate_data = wanted && !self.may_be_libiscsi;
         }
         self.tags_solicited_only =
             boolean("TaggedBufferForSolicitedDataOnly").or(self.tags_solicited_only);
@@ -189,11 +189,11 @@ impl Login {
             "RDMAExtensions" | "DataPDUInOrder" | "DataSequenceInOrder" => settled(true),
             "IFMarker" | "OFMarker" => settled(false),
             "IFMarkInt" | "OFMarkInt" => None,
-            "InitialR2T" => settled(self.terms.initial_r2t),
-            "ImmediateData" => settled(self.terms.immediate_data),
-            "FirstBurstLength" => settled_len(self.terms.first_burst),
-            "TargetRecvDataSegmentLength" => settled_len(self.terms.target_segment),
-            "InitiatorRecvDataSegmentLength" => settled_len(self.terms.initiator_segment),
+            "InitialR2T" => settled(self.params.initial_r2t),
+            "ImmediateData" => settled(self.params.immediate_data),
+            "FirstBurstLength" => settled_len(self.params.first_burst),
+            "TargetRecvDataSegmentLength" => settled_len(self.params.target_segment),
+            "InitiatorRecvDataSegmentLength" => settled_len(self.params.initiator_segment),
             "MaxBurstLength" => length(value).map(|len| len.min(MAX_TRANSFER).to_string()),
             "MaxConnections" | "MaxOutstandingR2T" | "iSCSIProtocolLevel" => at_most(1),
             "ErrorRecoveryLevel" | "DefaultTime2Retain" => at_most(0),

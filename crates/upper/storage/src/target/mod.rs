@@ -8,7 +8,7 @@ mod command;
 pub(crate) mod iser;
 pub(crate) mod login;
 mod reads;
-mod roster;
+mod registry;
 mod schedule;
 mod session;
 pub(crate) mod srp;
@@ -25,8 +25,8 @@ use std::thread::{self, JoinHandle};
 use softverbs::{Device, Listener};
 use softverbs_os::wait::{EventFd, readable};
 
-use self::roster::Roster;
-pub use self::roster::SessionInfo;
+use self::registry::Registry;
+pub use self::registry::SessionInfo;
 use crate::scsi::Unit;
 use crate::{Disk, Error, Lun, Name, Network, PortId, Protocol, Result, Url};
 
@@ -100,7 +100,7 @@ impl fmt::Debug for TargetOptions {
 struct Shared {
     options: TargetOptions,
     units: Vec<Unit>,
-    roster: Roster,
+    registry: Registry,
     /// Becomes readable when the listeners are to stop.
     closing: EventFd,
 }
@@ -141,7 +141,7 @@ impl Target {
         }
         let units = disks.into_iter().map(Unit::new).collect();
         let closing = EventFd::new().map_err(std::io::Error::from)?;
-        let shared = Shared { options, units, roster: Roster::default(), closing };
+        let shared = Shared { options, units, registry: Registry::default(), closing };
         Ok(Self { shared: Arc::new(shared), listeners: Vec::new() })
     }
 
@@ -166,7 +166,7 @@ impl Target {
 
     /// The sessions that are logged in, oldest first.
     pub fn sessions(&self) -> Vec<SessionInfo> {
-        self.shared.roster.list()
+        self.shared.registry.list()
     }
 
     /// Gives queued commands a second to finish, ends all sessions, and syncs the disks.
@@ -217,7 +217,7 @@ fn accept_all(shared: &Arc<Shared>, device: &Device, listener: &Listener, protoc
         let request = listener.poll();
         sessions.extend(request.and_then(|it| session::start(shared, device, it, protocol)));
     }
-    shared.roster.dismiss_all();
+    shared.registry.terminate_all();
     for session in sessions {
         let _ = session.join();
     }

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softverbs::{Buffer, RemoteAccess, RemoteRegion, SharedRegion, Transport, Work};
 
-use super::roster::Seat;
-use crate::link::Link;
+use super::registry::SessionEntry;
+use crate::link::SessionLink;
 use crate::{MAX_TRANSFER, Result, Tag};
 
 #[derive(Default)]
@@ -22,13 +22,13 @@ pub struct Reads {
 }
 
 impl Reads {
-    /// Has the buffer's bytes in view filled.
+    /// Queues a Read that fills the buffer's range.
     pub fn queue(&mut self, tag: Tag, into: Buffer, from: RemoteRegion) {
         self.waiting.push_back((tag, into, from));
     }
 
-    pub fn start(&mut self, link: &mut Link, seat: &Seat) -> Result<()> {
-        while self.in_flight < seat.read_depth.load(Relaxed)
+    pub fn start(&mut self, link: &mut SessionLink, entry: &SessionEntry) -> Result<()> {
+        while self.in_flight < entry.read_depth.load(Relaxed)
             && let Some((tag, buffer, from)) = self.waiting.pop_front()
         {
             let domain = link.queue_pair.domain();
@@ -43,7 +43,7 @@ impl Reads {
             };
             link.push(read.with_id(tag.0));
             self.in_flight += 1;
-            seat.most_reads.fetch_max(self.in_flight, Relaxed);
+            entry.most_reads.fetch_max(self.in_flight, Relaxed);
         }
         Ok(())
     }

@@ -7,9 +7,9 @@ use zerocopy::network_endian::U32;
 
 use super::TargetOptions;
 use super::command::{Command, Event, Outcome, Remote, Scope};
-use super::roster::Initiator;
+use super::registry::Initiator;
 use super::schedule::Attribute;
-use super::session::{Front, RESPONSE_LEN, Refusal, Session};
+use super::session::{RESPONSE_LEN, Refusal, Session, TargetProtocol};
 use super::tasks::QUEUE_DEPTH;
 use crate::srp::{
     self, Descriptor, Indirect, LoginReject, LoginRequest, LoginResponse, Management, Notice,
@@ -138,13 +138,13 @@ impl Channel {
     }
 }
 
-impl Front for Channel {
+impl TargetProtocol for Channel {
     /// A logout needs no credit.
     fn receives(&self) -> (usize, usize) {
         (QUEUE_DEPTH + 1, self.request_len)
     }
 
-    fn greet(&mut self, session: &mut Session) -> Vec<u8> {
+    fn accept_data(&mut self, session: &mut Session) -> Vec<u8> {
         let replaces = self.login.flags & flag::MULTICHANNEL == 0;
         let initiator = Initiator::Srp(PortId(self.login.initiator.get()));
         let others = match (session.log_in(initiator, replaces), replaces) {
@@ -201,7 +201,7 @@ impl Front for Channel {
         }
     }
 
-    fn take_leave(&mut self, session: &mut Session) {
+    fn send_logout(&mut self, session: &mut Session) {
         let logout = Notice { opcode: opcode::TARGET_LOGOUT, ..Default::default() };
         session.link.send(&[logout.as_bytes()], None);
     }

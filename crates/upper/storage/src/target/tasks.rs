@@ -14,17 +14,17 @@ use super::Shared;
 use super::buffers::Buffers;
 use super::command::{Command, Event, Outcome, Remote, Scope};
 use super::reads::Reads;
-use super::roster::Seat;
+use super::registry::SessionEntry;
 use super::schedule::{Entry, Lane, Schedule};
 use super::workers::{Job, Workers};
 use crate::error::require;
-use crate::link::Link;
-use crate::scsi::{self, Class, Halt, MAX_TRANSFER, Operation, Permit};
+use crate::link::SessionLink;
+use crate::scsi::{self, Class, ExecError, MAX_TRANSFER, Operation, Permit};
 use crate::{Lun, Managed, Residual, Result, Sense, Status, Tag, srp};
 
-/// How many commands an initiator is invited to queue.
+/// How many commands an initiator may queue: iSCSI's command window, and SRP's request limit.
 pub const QUEUE_DEPTH: usize = 128;
-/// libiscsi ignores the invitation, and has buffers for this many.
+/// libiscsi ignores the command window, and has buffers for this many commands.
 pub const MAX_TASKS: usize = 256;
 /// Linux's SRP initiator takes even a rejection to mean that its command is gone, so this is more
 /// than its credits allow.
@@ -54,13 +54,13 @@ struct Task {
 }
 
 /// The tasks that a task management function ends.
-struct Reach {
+struct AbortScope {
     /// With none, it ends even the commands to missing units.
     unit: Option<usize>,
     tag: Option<Tag>,
 }
 
-impl Reach {
+impl AbortScope {
     fn includes(&self, task: &Task) -> bool {
         self.unit.is_none_or(|unit| task.lane.unit == Some(unit))
             && self.tag.is_none_or(|tag| task.command.tag == tag)
@@ -69,7 +69,7 @@ impl Reach {
 
 /// A task management function, which is answered once nothing that it ended is under way.
 struct Function {
-    reach: Reach,
+    affected: AbortScope,
     resets: Range<usize>,
     answer: Event,
 }
@@ -93,30 +93,34 @@ impl Task {
 pub struct Tasks {
     workers: Workers,
     shared: Arc<Shared>,
-    seat: Arc<Seat>,
+    entry: Arc<SessionEntry>,
     buffers: Buffers,
     all: HashMap<Tag, Task>,
     schedule: Schedule,
     reads: Reads,
     /// For each unit, the count of resets that the initiator has been told of. There is none until
     /// it has had the power-on unit attention.
-    resets_told: Vec<Option<u64>>,
+    resets_reported: Vec<Option<u64>>,
     functions: Vec<Function>,
     has_logged_failure: bool,
     pub events: VecDeque<Event>,
 }
 
 impl Tasks {
-    pub fn new(shared: &Arc<Shared>, seat: &Arc<Seat>, link: &Link) -> Result<Self> {
+    pub fn new(
+        shared: &Arc<Shared>,
+        entry: &Arc<SessionEntry>,
+        link: &SessionLink,
+    ) -> Result<Self> {
         Ok(Self {
-            workers: Workers::new(shared, seat),
+            workers: Workers::new(shared, entry),
             shared: shared.clone(),
-            seat: seat.clone(),
+            entry: entry.clone(),
             buffers: Buffers::new(link.queue_pair.domain())?,
             all: HashMap::new(),
             schedule: Schedule::new(shared.units.len()),
             reads: Reads::default(),
-            resets_told: vec![None; shared.units.len()],
+            resets_reported: vec![None; shared.units.len()],
             functions: Vec::new(),
             has_logged_failure: false,
             events: VecDeque::new(),
@@ -134,7 +138,7 @@ impl Tasks {
     pub fn submit(&mut self, command: Command) -> Result<()> {
         let (tag, unit) = (command.tag, self.unit(command.lun));
         require(!self.all.contains_key(&tag), "a command has the tag of one that is unfinished")?;
-        self.seat.commands.fetch_add(1, Relaxed);
+        self.entry.commands.fetch_add(1, Relaxed);
         let task = Task {
             lane: Lane { unit, class: Class::of(&command.cdb) },
             command,
@@ -181,24 +185,24 @@ impl Tasks {
             Scope::TargetForAll | Scope::Session => None,
         };
         let only = if let Scope::Task(_, task) = scope { Some(task) } else { None };
-        let reach = Reach { unit, tag: only };
+        let affected = AbortScope { unit, tag: only };
         let resets = match (scope, unit) {
             (Scope::UnitForAll(_), Some(unit)) => unit..unit + 1,
             (Scope::TargetForAll, _) => 0..self.shared.units.len(),
             _ => 0..0,
         };
-        let is_missing = only.is_some() && !self.all.values().any(|task| reach.includes(task));
-        let aborted = self.abort(&reach);
+        let is_missing = only.is_some() && !self.all.values().any(|task| affected.includes(task));
+        let aborted = self.abort(&affected);
         self.shared.units[resets.clone()].iter().for_each(|unit| unit.fence.reset());
         let answer = if is_missing { Managed::NoSuchTask } else { Managed::Complete };
-        Ok(Function { reach, resets, answer: Event::Managed { tag, answer, aborted } })
+        Ok(Function { affected, resets, answer: Event::Managed { tag, answer, aborted } })
     }
 
     /// Returns how many tasks it has aborted. One stays while it moves data or changes the disk.
-    fn abort(&mut self, reach: &Reach) -> u32 {
+    fn abort(&mut self, affected: &AbortScope) -> u32 {
         let mut aborted = 0;
         self.all.retain(|_, task| {
-            if !reach.includes(task) {
+            if !affected.includes(task) {
                 return true;
             }
             aborted += u32::from(!std::mem::replace(&mut task.is_aborted, true));
@@ -214,16 +218,16 @@ impl Tasks {
     }
 
     fn answer_functions(&mut self) {
-        let is_done = |Function { reach, resets, .. }: &mut Function| {
-            !self.all.values().any(|task| task.is_aborted && reach.includes(task))
+        let is_done = |Function { affected, resets, .. }: &mut Function| {
+            !self.all.values().any(|task| task.is_aborted && affected.includes(task))
                 && self.shared.units[resets.clone()].iter().all(|unit| unit.fence.is_settled())
         };
         self.events.extend(self.functions.extract_if(.., is_done).map(|it| it.answer));
     }
 
-    /// Takes every task as far as it can go. Returns early, with true, when there is enough data
-    /// for the initiator to be getting on with.
-    pub fn run(&mut self, link: &mut Link) -> Result<bool> {
+    /// Takes every task as far as it can go. Returns early, with true, once enough data is queued
+    /// to be worth posting.
+    pub fn run(&mut self, link: &mut SessionLink) -> Result<bool> {
         while let Some(transfer) = link.next_transfer() {
             let (tag, is_read) =
                 (Tag(transfer.id()), transfer.operation() == softverbs::Operation::Read);
@@ -249,7 +253,7 @@ impl Tasks {
             bytes += task.command.remote.len as usize;
             self.start(task, buffer, link)?;
         }
-        self.reads.start(link, &self.seat)?;
+        self.reads.start(link, &self.entry)?;
         Ok(bytes >= MAX_TRANSFER)
     }
 
@@ -262,7 +266,7 @@ impl Tasks {
         Some(task).filter(|task| !task.is_aborted)
     }
 
-    fn next_to_start(&mut self, link: &Link) -> Option<(Task, Buffer)> {
+    fn next_to_start(&mut self, link: &SessionLink) -> Option<(Task, Buffer)> {
         let has_data = |tag| self.all.get(&tag).is_some_and(|task| !task.command.is_incomplete);
         let place = self.schedule.next(has_data)?;
         let buffer = self.buffers.take(link.queue_pair.domain(), || self.workers.unfinished())?;
@@ -274,7 +278,7 @@ impl Tasks {
         let (units, unit) = (&self.shared.units, task.lane.unit);
         // Every session begins with the power-on condition, as we cannot know whether its initiator
         // had written to a target that ran before us. It covers any reset too (SAM-5 5.14).
-        let pending = unit.and_then(|unit| match self.resets_told[unit] {
+        let pending = unit.and_then(|unit| match self.resets_reported[unit] {
             None => Some(Sense::POWER_ON),
             Some(told) => (told < task.resets).then_some(Sense::UNIT_WAS_RESET),
         });
@@ -282,19 +286,19 @@ impl Tasks {
         let decoded =
             scsi::decode(&task.command.cdb, unit.map(|it| &units[it]), units.len(), &mut attention);
         if let Some(unit) = unit.filter(|_| attention != pending) {
-            self.resets_told[unit] = Some(task.resets);
+            self.resets_reported[unit] = Some(task.resets);
         }
         decoded
     }
 
-    fn start(&mut self, mut task: Task, mut buffer: Buffer, link: &mut Link) -> Result<()> {
+    fn start(&mut self, mut task: Task, mut buffer: Buffer, link: &mut SessionLink) -> Result<()> {
         task.operation = match self.decode(&task) {
             Ok(operation) => operation,
             Err(sense) => return self.fail(task, sense),
         };
         let remote = &mut task.command.remote;
         task.needed = task.operation.data_out_len();
-        if !task.operation.is_content_with(if remote.is_out { remote.len as usize } else { 0 }) {
+        if !task.operation.accepts_data_out(if remote.is_out { remote.len as usize } else { 0 }) {
             return self.fail(task, Sense::INVALID_INFORMATION_UNIT);
         }
         if let Some(table) = remote.table.take() {
@@ -309,7 +313,7 @@ impl Tasks {
     }
 
     fn read(&mut self, task: Task, buffer: Buffer, from: RemoteRegion) -> Result<()> {
-        if self.seat.read_depth.load(Relaxed) == 0 {
+        if self.entry.read_depth.load(Relaxed) == 0 {
             return self.fail(task, Sense::INVALID_INFORMATION_UNIT);
         }
         self.reads.queue(task.command.tag, buffer, from);
@@ -317,7 +321,12 @@ impl Tasks {
         Ok(())
     }
 
-    fn advance(&mut self, mut task: Task, mut buffer: Buffer, link: &mut Link) -> Result<()> {
+    fn advance(
+        &mut self,
+        mut task: Task,
+        mut buffer: Buffer,
+        link: &mut SessionLink,
+    ) -> Result<()> {
         if task.step == Step::Deliver {
             return self.deliver(task, buffer, link);
         }
@@ -338,7 +347,7 @@ impl Tasks {
         let (tag, lane, index) = (task.command.tag, task.lane, task.lane.unit.unwrap_or(0));
         let unit = &self.shared.units[index];
         if lane.unit.is_some() && unit.fence.resets() != task.resets {
-            return self.conclude(task, buffer, Err(Halt::Aborted), link);
+            return self.conclude(task, buffer, Err(ExecError::Aborted), link);
         }
         if let Some(len) = unit.execute_at_once(&task.operation, &mut buffer) {
             return self.conclude(task, buffer, Ok(len), link);
@@ -353,8 +362,8 @@ impl Tasks {
         &mut self,
         mut task: Task,
         buffer: Buffer,
-        outcome: Result<usize, Halt>,
-        link: &mut Link,
+        outcome: Result<usize, ExecError>,
+        link: &mut SessionLink,
     ) -> Result<()> {
         let (status, sense) = match outcome {
             Ok(0) => (Status::GOOD, None),
@@ -366,21 +375,26 @@ impl Tasks {
                 task.command.remote.is_out = false;
                 return self.deliver(task, buffer, link);
             }
-            Err(Halt::Check(sense)) => (Status::CHECK_CONDITION, Some(sense)),
-            Err(Halt::Medium(sense, error)) => {
+            Err(ExecError::Check(sense)) => (Status::CHECK_CONDITION, Some(sense)),
+            Err(ExecError::Medium(sense, error)) => {
                 if !std::mem::replace(&mut self.has_logged_failure, true) {
                     let path = self.shared.units[task.lane.unit.unwrap_or(0)].disk.path().display();
                     self.shared.log(format_args!("{path} has failed: {error}"));
                 }
                 (Status::CHECK_CONDITION, Some(sense))
             }
-            Err(Halt::Aborted) => (Status::TASK_ABORTED, None),
+            Err(ExecError::Aborted) => (Status::TASK_ABORTED, None),
         };
         self.finish(task, status, sense);
         Ok(())
     }
 
-    fn deliver(&mut self, mut task: Task, mut buffer: Buffer, link: &mut Link) -> Result<()> {
+    fn deliver(
+        &mut self,
+        mut task: Task,
+        mut buffer: Buffer,
+        link: &mut SessionLink,
+    ) -> Result<()> {
         let end = task.needed.min(task.command.remote.len as usize);
         if task.moved < end {
             let Some(to) = task.next_piece(&mut buffer, end) else {
@@ -426,6 +440,6 @@ impl Drop for Tasks {
         let permits = self.all.values().filter_map(|task| task.permit.as_deref());
         let changing: Vec<_> = permits.filter(|permit| !permit.try_revoke()).collect();
         changing.into_iter().for_each(Permit::revoke);
-        self.shared.roster.retire(&self.seat);
+        self.shared.registry.retire(&self.entry);
     }
 }

@@ -11,10 +11,10 @@ use std::thread::{self, JoinHandle};
 use softverbs::Buffer;
 
 use super::Shared;
-use super::roster::Seat;
+use super::registry::SessionEntry;
 use super::schedule::Lane;
 use crate::Tag;
-use crate::scsi::{Halt, Operation, Permit};
+use crate::scsi::{ExecError, Operation, Permit};
 
 const THREADS_PER_LANE: usize = 8;
 
@@ -27,7 +27,7 @@ pub struct Job {
     pub buffer: Buffer,
 }
 
-type Done = (Job, Result<usize, Halt>);
+type Done = (Job, Result<usize, ExecError>);
 
 #[derive(Default)]
 struct Share {
@@ -39,7 +39,7 @@ struct Share {
 /// Threads start as they are needed. Dropping this waits for the jobs that they have been given.
 pub struct Workers {
     shared: Arc<Shared>,
-    seat: Arc<Seat>,
+    entry: Arc<SessionEntry>,
     jobs: Option<Sender<Job>>,
     queue: Arc<Mutex<Receiver<Job>>>,
     results: (Sender<Done>, Receiver<Done>),
@@ -49,11 +49,11 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn new(shared: &Arc<Shared>, seat: &Arc<Seat>) -> Self {
+    pub fn new(shared: &Arc<Shared>, entry: &Arc<SessionEntry>) -> Self {
         let (jobs, queue) = channel();
         Self {
             shared: shared.clone(),
-            seat: seat.clone(),
+            entry: entry.clone(),
             jobs: Some(jobs),
             queue: Arc::new(Mutex::new(queue)),
             results: channel(),
@@ -90,7 +90,7 @@ impl Workers {
     }
 
     fn spawn(&self) -> io::Result<JoinHandle<()>> {
-        let (shared, seat) = (self.shared.clone(), self.seat.clone());
+        let (shared, entry) = (self.shared.clone(), self.entry.clone());
         let (queue, results) = (self.queue.clone(), self.results.0.clone());
         thread::Builder::new().name("storage-disk".into()).spawn(move || {
             while let Some(mut job) = queue.lock().ok().and_then(|queue| queue.recv().ok()) {
@@ -98,10 +98,10 @@ impl Workers {
                 let outcome = unit.execute(&job.operation, &mut job.buffer, &job.permit);
                 // The session that reset the unit may be waiting for this job.
                 if unit.fence.was_reset_since(&job.permit) {
-                    shared.roster.wake_all();
+                    shared.registry.wake_all();
                 }
                 let _ = results.send((job, outcome));
-                seat.waker.notify();
+                entry.waker.notify();
             }
         })
     }

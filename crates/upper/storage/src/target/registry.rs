@@ -1,4 +1,4 @@
-//! Who is connected, and how one thread tells a session to end.
+//! The registry of a target's sessions, through which one thread tells a session to end.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -46,14 +46,14 @@ impl std::fmt::Display for Initiator {
     }
 }
 
-/// What other threads see of a connection.
-pub struct Seat {
+/// What other threads see of a session.
+pub struct SessionEntry {
     number: u64,
     pub protocol: Protocol,
     pub address: SocketAddr,
     pub initiator: OnceLock<Initiator>,
     pub waker: EventFd,
-    is_dismissed: AtomicBool,
+    is_terminated: AtomicBool,
     /// The session is over and writes no more, though its workers may still be stalled.
     is_retired: AtomicBool,
     pub read_depth: AtomicU8,
@@ -61,38 +61,38 @@ pub struct Seat {
     pub commands: AtomicU64,
 }
 
-impl Seat {
+impl SessionEntry {
     /// A session handle (TSIH), which is never 0.
     pub fn handle(&self) -> u16 {
         (self.number % u64::from(u16::MAX)) as u16 + 1
     }
 
-    pub fn is_dismissed(&self) -> bool {
-        self.is_dismissed.load(SeqCst)
+    pub fn is_terminated(&self) -> bool {
+        self.is_terminated.load(SeqCst)
     }
 
-    fn dismiss(&self) {
-        self.is_dismissed.store(true, SeqCst);
+    fn terminate(&self) {
+        self.is_terminated.store(true, SeqCst);
         self.waker.notify();
     }
 }
 
-type Seats = BTreeMap<u64, Arc<Seat>>;
+type Entries = BTreeMap<u64, Arc<SessionEntry>>;
 
-fn in_session(seats: &Seats) -> impl Iterator<Item = &Arc<Seat>> {
-    seats.values().filter(|seat| !seat.is_retired.load(SeqCst))
+fn in_session(entries: &Entries) -> impl Iterator<Item = &Arc<SessionEntry>> {
+    entries.values().filter(|entry| !entry.is_retired.load(SeqCst))
 }
 
 #[derive(Default)]
-pub struct Roster {
-    seats: Mutex<Seats>,
+pub struct Registry {
+    entries: Mutex<Entries>,
     changed: Condvar,
     next: AtomicU64,
 }
 
-impl Roster {
-    fn seats(&self) -> MutexGuard<'_, Seats> {
-        lock(&self.seats)
+impl Registry {
+    fn entries(&self) -> MutexGuard<'_, Entries> {
+        lock(&self.entries)
     }
 
     pub fn enter(
@@ -100,78 +100,80 @@ impl Roster {
         protocol: Protocol,
         address: SocketAddr,
         most: usize,
-    ) -> io::Result<Arc<Seat>> {
-        let mut seats = self.seats();
-        if seats.len() >= most {
+    ) -> io::Result<Arc<SessionEntry>> {
+        let mut entries = self.entries();
+        if entries.len() >= most {
             return Err(io::Error::other(format!("the target has its limit of {most} sessions")));
         }
-        let seat = Arc::new(Seat {
+        let entry = Arc::new(SessionEntry {
             number: self.next.fetch_add(1, Relaxed),
             protocol,
             address,
             initiator: OnceLock::new(),
             waker: EventFd::new()?,
-            is_dismissed: false.into(),
+            is_terminated: false.into(),
             is_retired: false.into(),
             read_depth: 0.into(),
             most_reads: 0.into(),
             commands: 0.into(),
         });
-        seats.insert(seat.number, seat.clone());
-        Ok(seat)
+        entries.insert(entry.number, entry.clone());
+        Ok(entry)
     }
 
-    /// Lets a new login go ahead. The seat counts towards the limit until it is left.
-    pub fn retire(&self, seat: &Seat) {
-        let _seats = self.seats();
-        seat.is_retired.store(true, SeqCst);
+    /// Lets a new login of the same initiator go ahead. The entry counts towards the limit of
+    /// sessions until it is removed.
+    pub fn retire(&self, entry: &SessionEntry) {
+        let _seats = self.entries();
+        entry.is_retired.store(true, SeqCst);
         self.changed.notify_all();
     }
 
-    pub fn leave(&self, seat: &Seat) {
-        self.seats().remove(&seat.number);
+    pub fn leave(&self, entry: &SessionEntry) {
+        self.entries().remove(&entry.number);
         self.changed.notify_all();
     }
 
-    /// Names a seat's initiator, and returns whether that had other sessions. With `replaces` they
-    /// are ended first, so that none of their writes can land after one of the new session's.
-    pub fn log_in(&self, seat: &Seat, initiator: Initiator, replaces: bool) -> bool {
-        let seats = self.seats();
-        let same = in_session(&seats).filter(|other| other.initiator.get() == Some(&initiator));
+    /// Records a session's initiator, and returns whether that had other sessions. With `replaces`
+    /// they are ended first, so that none of their writes can land after one of the new session's.
+    pub fn log_in(&self, entry: &SessionEntry, initiator: Initiator, replaces: bool) -> bool {
+        let entries = self.entries();
+        let same = in_session(&entries).filter(|other| other.initiator.get() == Some(&initiator));
         let others: Vec<_> = same.cloned().collect();
-        let _ = seat.initiator.set(initiator);
+        let _ = entry.initiator.set(initiator);
         if replaces {
-            others.iter().for_each(|other| other.dismiss());
+            others.iter().for_each(|other| other.terminate());
             self.changed.notify_all();
-            let remain = |seats: &mut Seats| {
-                let is_replaced = |it: &Arc<Seat>| others.iter().any(|old| Arc::ptr_eq(old, it));
-                !seat.is_dismissed() && in_session(seats).any(is_replaced)
+            let remain = |entries: &mut Entries| {
+                let is_replaced =
+                    |it: &Arc<SessionEntry>| others.iter().any(|old| Arc::ptr_eq(old, it));
+                !entry.is_terminated() && in_session(entries).any(is_replaced)
             };
-            drop(self.changed.wait_while(seats, remain));
+            drop(self.changed.wait_while(entries, remain));
         }
         !others.is_empty()
     }
 
-    pub fn dismiss_all(&self) {
-        self.seats().values().for_each(|seat| seat.dismiss());
+    pub fn terminate_all(&self) {
+        self.entries().values().for_each(|entry| entry.terminate());
         self.changed.notify_all();
     }
 
     pub fn wake_all(&self) {
-        self.seats().values().for_each(|seat| seat.waker.notify());
+        self.entries().values().for_each(|entry| entry.waker.notify());
     }
 
     pub fn list(&self) -> Vec<SessionInfo> {
-        let describe = |seat: &Arc<Seat>| {
+        let describe = |entry: &Arc<SessionEntry>| {
             Some(SessionInfo {
-                protocol: seat.protocol,
-                initiator: seat.initiator.get()?.to_string(),
-                address: seat.address,
-                read_depth: seat.read_depth.load(Relaxed),
-                most_reads: seat.most_reads.load(Relaxed),
-                commands: seat.commands.load(Relaxed),
+                protocol: entry.protocol,
+                initiator: entry.initiator.get()?.to_string(),
+                address: entry.address,
+                read_depth: entry.read_depth.load(Relaxed),
+                most_reads: entry.most_reads.load(Relaxed),
+                commands: entry.commands.load(Relaxed),
             })
         };
-        in_session(&self.seats()).filter_map(describe).collect()
+        in_session(&self.entries()).filter_map(describe).collect()
     }
 }

@@ -1,8 +1,8 @@
-//! Where the memory of posted work lies while the device has it.
+//! The in-flight table, which owns the memory of posted work requests while the device has it.
 //!
-//! A work queue has one slot for each request that it can hold, and the id that the device gets is
-//! the slot's address. The ledger has no lock of its own: slots are filled under the lock that the
-//! back end takes to post, and emptied under the one that it takes to poll.
+//! A work queue has one slot for each request that it can hold, and the request's `wr_id` is the
+//! slot's address. The table has no lock of its own: slots are filled under the lock that the back
+//! end takes to post, and emptied under the one that it takes to poll.
 
 use std::cell::UnsafeCell;
 use std::mem::{self, MaybeUninit};
@@ -13,14 +13,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::memory::Binding;
 use crate::{Destination, Operation, Payload, Result, backend};
 
-/// What a request needs alive besides its payload.
-pub enum Anchor {
+/// The address handle or the window that a request must keep alive, besides its payload.
+pub enum Attachment {
     None,
     Destination(Destination),
     Binding(Box<Binding>),
 }
 
-impl Anchor {
+impl Attachment {
     #[inline]
     pub fn handles(&self) -> backend::Handles<'_> {
         match self {
@@ -34,23 +34,23 @@ impl Anchor {
 pub struct Entry {
     pub id: u64,
     pub operation: Operation,
-    /// The program wants to hear of it only if it fails.
+    /// The program has asked for no completion unless it fails.
     pub is_quiet: bool,
     pub payload: Payload,
-    pub anchor: Anchor,
+    pub attachment: Attachment,
 }
 
 impl Entry {
     /// Moves out all that it holds.
     #[inline(always)]
     pub fn take(&mut self) -> Self {
-        let anchor = mem::replace(&mut self.anchor, Anchor::None);
-        Self { payload: mem::take(&mut self.payload), anchor, ..*self }
+        let attachment = mem::replace(&mut self.attachment, Attachment::None);
+        Self { payload: mem::take(&mut self.payload), attachment, ..*self }
     }
 
     #[inline]
     pub fn holds_anything(&self) -> bool {
-        !matches!((&self.payload, &self.anchor), (Payload::Empty, Anchor::None))
+        !matches!((&self.payload, &self.attachment), (Payload::Empty, Attachment::None))
     }
 }
 
@@ -89,11 +89,11 @@ impl Drop for Slot {
 }
 
 /// Dropping it frees what it holds, so by then the device must be done with the queue, and no
-/// completion queue may have one of its tickets.
-pub struct Ledger {
+/// completion queue may have one of its `wr_id`s.
+pub struct InFlightTable {
     // Not a box, which would claim to be the only way to the slots.
     slots: Vec<Slot>,
-    // These belong to whoever is posting.
+    // Only the thread that is posting uses these.
     next: AtomicU64,
     serial: AtomicU64,
     /// How many requests in a row, up to now, the device will not report.
@@ -101,22 +101,22 @@ pub struct Ledger {
 }
 
 // SAFETY: a slot's state hands its entry from one thread to another.
-unsafe impl Sync for Ledger {}
+unsafe impl Sync for InFlightTable {}
 
 /// A free slot.
-pub struct Vacancy<'a> {
-    ledger: &'a Ledger,
+pub struct FreeSlot<'a> {
+    in_flight: &'a InFlightTable,
     index: usize,
 }
 
 /// A slot that has been filled, and whose request the device may yet refuse.
-pub struct Tenancy<'a> {
-    ledger: &'a Ledger,
+pub struct FilledSlot<'a> {
+    in_flight: &'a InFlightTable,
     index: usize,
     pub is_signalled: bool,
 }
 
-impl Ledger {
+impl InFlightTable {
     pub fn new(depth: u32) -> Self {
         let empty = |_| Slot { state: 0.into(), entry: MaybeUninit::uninit().into(), previous: 0 };
         let mut slots: Vec<Slot> = (0..depth).map(empty).collect();
@@ -133,51 +133,52 @@ impl Ledger {
 
     /// The next slot of a queue whose work completes in order, if it is free.
     #[inline]
-    pub fn next_in_ring(&self) -> Option<Vacancy<'_>> {
-        self.vacancy(self.next.load(Relaxed) as usize)
+    pub fn next_in_ring(&self) -> Option<FreeSlot<'_>> {
+        self.free_slot(self.next.load(Relaxed) as usize)
     }
 
     /// Any free slot. The receives of a shared queue complete in any order.
     #[inline]
-    pub fn any(&self) -> Option<Vacancy<'_>> {
+    pub fn any(&self) -> Option<FreeSlot<'_>> {
         let next = self.next.load(Relaxed) as usize;
-        self.vacancy(next)
-            .or_else(|| (next..self.slots.len()).chain(0..next).find_map(|at| self.vacancy(at)))
+        self.free_slot(next)
+            .or_else(|| (next..self.slots.len()).chain(0..next).find_map(|at| self.free_slot(at)))
     }
 
     #[inline]
-    fn vacancy(&self, index: usize) -> Option<Vacancy<'_>> {
-        (self.slots.get(index)?.state.load(Acquire) == 0).then_some(Vacancy { ledger: self, index })
+    fn free_slot(&self, index: usize) -> Option<FreeSlot<'_>> {
+        (self.slots.get(index)?.state.load(Acquire) == 0)
+            .then_some(FreeSlot { in_flight: self, index })
     }
 }
 
-impl<'a> Vacancy<'a> {
+impl<'a> FreeSlot<'a> {
     /// # Safety
     ///
-    /// The caller must have been the ledger's only poster since it found the vacancy, and stay so
-    /// until it has settled the tenancy.
+    /// The caller must have been the table's only poster since it found the slot, and stay so until
+    /// it has [committed](FilledSlot::commit) it.
     #[inline]
-    pub unsafe fn fill(self, entry: Entry) -> Tenancy<'a> {
-        let Self { ledger, index } = self;
+    pub unsafe fn fill(self, entry: Entry) -> FilledSlot<'a> {
+        let Self { in_flight, index } = self;
         // Only a completion frees slots, so a full queue must always have one coming.
-        let run = ledger.unsignalled.load(Relaxed);
-        // And siw completes a Send ahead of earlier Reads, so that must not vouch for them.
+        let run = in_flight.unsignalled.load(Relaxed);
+        // Reads and atomics are always signalled, because siw completes a later Send ahead of them.
         let is_signalled =
-            !entry.is_quiet || run >= u64::from(ledger.depth() / 2) || entry.operation.fetches();
-        let slot = &ledger.slots[index];
+            !entry.is_quiet || run >= u64::from(in_flight.depth() / 2) || entry.operation.fetches();
+        let slot = &in_flight.slots[index];
         // SAFETY: the slot is free, and nobody else is filling it.
         unsafe { (*slot.entry.get()).write(entry) };
-        let serial = ledger.serial.load(Relaxed) + 1;
+        let serial = in_flight.serial.load(Relaxed) + 1;
         slot.state.store(serial << 1 | u64::from(!is_signalled), Release);
-        Tenancy { ledger, index, is_signalled }
+        FilledSlot { in_flight, index, is_signalled }
     }
 }
 
-impl Tenancy<'_> {
-    /// The id for the device.
+impl FilledSlot<'_> {
+    /// The request's `wr_id`, which is the address of its slot.
     #[inline]
-    pub fn ticket(&self) -> u64 {
-        ptr::from_ref(&self.ledger.slots[self.index]).expose_provenance() as u64
+    pub fn wr_id(&self) -> u64 {
+        ptr::from_ref(&self.in_flight.slots[self.index]).expose_provenance() as u64
     }
 
     /// # Safety
@@ -186,27 +187,28 @@ impl Tenancy<'_> {
     #[inline]
     pub unsafe fn entry(&self) -> &Entry {
         // SAFETY: we filled it, and no completion can name it yet.
-        unsafe { (*self.ledger.slots[self.index].entry.get()).assume_init_ref() }
+        unsafe { (*self.in_flight.slots[self.index].entry.get()).assume_init_ref() }
     }
 
-    /// If the device has refused the request, its entry goes back to `origin`.
+    /// Advances the table past the slot. If the device has refused the request, it frees the slot
+    /// instead, and moves the entry back to `origin`.
     ///
     /// # Safety
     ///
     /// `outcome` must be the device's answer.
     #[inline]
-    pub unsafe fn settle(self, outcome: Result<()>, origin: &mut Entry) -> Result<()> {
-        let Self { ledger, index, is_signalled } = self;
+    pub unsafe fn commit(self, outcome: Result<()>, origin: &mut Entry) -> Result<()> {
+        let Self { in_flight, index, is_signalled } = self;
         if outcome.is_err() {
             // SAFETY: we filled it, and no completion will name it.
-            *origin = unsafe { ledger.slots[index].take() };
+            *origin = unsafe { in_flight.slots[index].take() };
             return outcome;
         }
-        let next = if index + 1 == ledger.slots.len() { 0 } else { index + 1 };
-        ledger.next.store(next as u64, Relaxed);
-        ledger.serial.store(ledger.serial.load(Relaxed) + 1, Relaxed);
-        let run = if is_signalled { 0 } else { ledger.unsignalled.load(Relaxed) + 1 };
-        ledger.unsignalled.store(run, Relaxed);
+        let next = if index + 1 == in_flight.slots.len() { 0 } else { index + 1 };
+        in_flight.next.store(next as u64, Relaxed);
+        in_flight.serial.store(in_flight.serial.load(Relaxed) + 1, Relaxed);
+        let run = if is_signalled { 0 } else { in_flight.unsignalled.load(Relaxed) + 1 };
+        in_flight.unsignalled.store(run, Relaxed);
         Ok(())
     }
 }
@@ -216,13 +218,13 @@ impl Tenancy<'_> {
 ///
 /// # Safety
 ///
-/// The ticket must come from a completion, and its ledger be alive. No other thread may be
-/// redeeming a ticket from the same completion queue.
+/// `wr_id` must come from a completion, and its table be alive. No other thread may be calling this
+/// for the same completion queue.
 #[inline]
-pub unsafe fn redeem(ticket: u64, mut retire: impl FnMut(Entry)) -> Option<Entry> {
-    // SAFETY: tickets and links are addresses of slots of that ledger.
+pub unsafe fn complete(wr_id: u64, mut retire: impl FnMut(Entry)) -> Option<Entry> {
+    // SAFETY: `wr_id`s and links are addresses of slots of that in-flight table.
     let at = |address: usize| unsafe { &*ptr::with_exposed_provenance::<Slot>(address) };
-    let slot = at(ticket as usize);
+    let slot = at(wr_id as usize);
     let mut serial = (slot.state.load(Acquire) >> 1).checked_sub(1)?;
     let mut earlier = at(slot.previous);
     while earlier.state.load(Acquire) == serial << 1 | UNSIGNALLED {

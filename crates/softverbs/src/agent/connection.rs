@@ -18,7 +18,7 @@ enum Role {
     Accepting(Peer),
 }
 
-pub struct Link {
+pub struct CmConnection {
     /// A failed handshake gives it up, which tells a peer that may yet answer.
     id: Option<backend::Id>,
     pub key: IdKey,
@@ -43,7 +43,7 @@ fn params(options: &ConnectOptions) -> Params<'_> {
     }
 }
 
-impl Link {
+impl CmConnection {
     fn new(
         id: backend::Id,
         qp: &Arc<backend::QueuePair>,
@@ -77,9 +77,9 @@ impl Link {
         options.ack_timeout.map(|code| id.set_ack_timeout(code)).transpose()?;
         let asked = (peer.incoming_reads, peer.outgoing_reads);
         id.accept(qp, &params(&options), asked)?;
-        let link = Self::new(id, qp, Role::Accepting(peer), options);
-        link.set_rnr_wait();
-        Ok(link)
+        let connection = Self::new(id, qp, Role::Accepting(peer), options);
+        connection.set_rnr_wait();
+        Ok(connection)
     }
 
     /// The connection manager would have a Send that finds no receive wait 655 ms to try again.

@@ -3,15 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::error::During;
-use crate::ledger::Ledger;
-use crate::queue_pair::post::Pending;
+use super::post::Pending;
+use crate::in_flight::InFlightTable;
+use crate::types::During;
 use crate::{PostError, ProtectionDomain, Result, Work, backend};
 
-pub(crate) struct Shared {
-    // Its queue pairs keep all this alive, so the device has let go of the ledger's memory by now.
+pub(crate) struct SrqState {
+    // Its queue pairs keep all this alive, so the device has let go of the in-flight table's memory
+    // by now.
     pub raw: backend::SharedQueue,
-    pub ledger: Ledger,
+    pub in_flight: InFlightTable,
     pub id: u64,
     pub domain: ProtectionDomain,
 }
@@ -21,15 +22,33 @@ pub(crate) struct Shared {
 /// Each completes on the completion queue of the queue pair that took it, even if that queue pair
 /// is dropped first.
 #[derive(Clone)]
-pub struct SharedReceiveQueue(pub(crate) Arc<Shared>);
+pub struct SharedReceiveQueue(pub(crate) Arc<SrqState>);
+
+impl ProtectionDomain {
+    /// Creates a queue of up to `depth` receives, of up to `segments` segments each, that several
+    /// queue pairs can draw on.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a size is beyond the device's limit.
+    pub fn create_shared_receive_queue(
+        &self,
+        depth: u32,
+        segments: u32,
+    ) -> Result<SharedReceiveQueue> {
+        let (id, domain) = (backend::unique_id(), self.clone());
+        let raw = self.0.raw.create_shared_queue(depth, segments, id);
+        let raw = raw.during("create a shared receive queue")?;
+        Ok(SharedReceiveQueue(Arc::new(SrqState {
+            raw,
+            in_flight: InFlightTable::new(depth),
+            id,
+            domain,
+        })))
+    }
+}
 
 impl SharedReceiveQueue {
-    pub(crate) fn new(domain: &ProtectionDomain, depth: u32, segments: u32) -> Result<Self> {
-        let id = crate::device::unique_id();
-        let raw = domain.0.raw.create_shared_queue(depth, segments, id)?;
-        Ok(Self(Arc::new(Shared { raw, ledger: Ledger::new(depth), id, domain: domain.clone() })))
-    }
-
     /// The number by which [`Event`](crate::Event)s name it.
     pub fn id(&self) -> u64 {
         self.0.id
@@ -37,7 +56,7 @@ impl SharedReceiveQueue {
 
     /// How many receives it holds. Each counts until its completion is polled.
     pub fn depth(&self) -> u32 {
-        self.0.ledger.depth()
+        self.0.in_flight.depth()
     }
 
     /// Adds a [receive](Work::receive).
@@ -51,8 +70,8 @@ impl SharedReceiveQueue {
     }
 
     fn post_run(&self, pending: &mut Pending<'_, '_>) -> Result<()> {
-        let Shared { raw, ledger, domain, .. } = &*self.0;
-        pending.post_receives(backend::Receiver::Shared(raw), ledger, domain)
+        let SrqState { raw, in_flight, domain, .. } = &*self.0;
+        pending.post_receives(backend::Receiver::Shared(raw), in_flight, domain)
     }
 
     /// Adds receives in order, taking each out of `work`.

@@ -1,4 +1,4 @@
-//! The terms of a connection.
+//! The options, the peer and the rejection of a connection.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -45,7 +45,7 @@ impl fmt::Display for Target {
     }
 }
 
-/// This side's terms for a connection.
+/// This side's options for a connection.
 ///
 /// The two read depths count Reads and atomics in flight. They are named by direction, from this
 /// side, where the C API has `initiator_depth` and `responder_resources`. Each is lowered to what

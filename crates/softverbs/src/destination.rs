@@ -1,4 +1,4 @@
-//! Ways to a peer that do not come from the connection manager.
+//! Resolving a path on a device, and the destinations of datagrams.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -8,75 +8,13 @@ use softverbs_engine::verbs::{self, Address};
 use softverbs_engine::wire;
 use softverbs_os::source_towards;
 
-use crate::{Device, Error, ErrorKind, ProtectionDomain, Qpn, Result, Transport, backend};
+use crate::types::During;
+use crate::{Device, Error, ErrorKind, Path, ProtectionDomain, Qpn, Result, Transport, backend};
 
 /// The room that the routing header takes at the start of a datagram's receive.
 pub const GRH_LEN: usize = wire::roce::GRH_LEN;
 
-/// The way to a GID: an address vector. An [`IpAddr`] converts to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Path {
-    destination: IpAddr,
-    source: Option<IpAddr>,
-    port: Option<u8>,
-    lid: u16,
-    service_level: u8,
-    traffic_class: u8,
-    hop_limit: u8,
-    flow_label: u32,
-}
-
 impl Path {
-    /// From whichever port and address the host's routes suggest.
-    pub const fn to(destination: IpAddr) -> Self {
-        Self {
-            destination,
-            source: None,
-            port: None,
-            lid: 0,
-            service_level: 0,
-            traffic_class: 0,
-            hop_limit: 64,
-            flow_label: 0,
-        }
-    }
-
-    /// From this address of the device.
-    pub const fn source(self, address: IpAddr) -> Self {
-        Self { source: Some(address), ..self }
-    }
-
-    /// From this port of the device.
-    pub const fn port(self, number: u8) -> Self {
-        Self { port: Some(number), ..self }
-    }
-
-    /// The destination's LID, which InfiniBand needs.
-    pub const fn lid(self, lid: u16) -> Self {
-        Self { lid, ..self }
-    }
-
-    /// The service level. The default is 0.
-    pub const fn service_level(self, service_level: u8) -> Self {
-        Self { service_level, ..self }
-    }
-
-    /// The traffic class, which is IP's type of service. The default is 0.
-    pub const fn traffic_class(self, traffic_class: u8) -> Self {
-        Self { traffic_class, ..self }
-    }
-
-    /// The hop limit. The default is 64.
-    pub const fn hop_limit(self, hop_limit: u8) -> Self {
-        Self { hop_limit, ..self }
-    }
-
-    /// The flow label, of 20 bits. The default is 0.
-    pub const fn flow_label(self, flow_label: u32) -> Self {
-        Self { flow_label, ..self }
-    }
-
     /// Settles the port and the source GID, which is also returned.
     pub(crate) fn resolve(&self, device: &Device) -> Result<(Address, IpAddr)> {
         let destination = self.destination.to_canonical();
@@ -112,12 +50,6 @@ impl Path {
     }
 }
 
-impl From<IpAddr> for Path {
-    fn from(destination: IpAddr) -> Self {
-        Self::to(destination)
-    }
-}
-
 struct Resolved {
     raw: backend::AddressHandle,
     to: verbs::Destination,
@@ -129,8 +61,24 @@ struct Resolved {
 #[derive(Clone)]
 pub struct Destination(Arc<Resolved>);
 
+impl ProtectionDomain {
+    /// Makes the address of a datagram queue pair, or with [`Qpn::MULTICAST`] of a group.
+    ///
+    /// # Errors
+    ///
+    /// [`Unreachable`](crate::ErrorKind::Unreachable) if no port has an address to send from.
+    pub fn create_destination(
+        &self,
+        path: impl Into<Path>,
+        queue_pair: Qpn,
+        qkey: u32,
+    ) -> Result<Destination> {
+        Destination::new(self, &path.into(), queue_pair, qkey).during("create a destination")
+    }
+}
+
 impl Destination {
-    pub(crate) fn new(domain: &ProtectionDomain, path: &Path, qpn: Qpn, qkey: u32) -> Result<Self> {
+    fn new(domain: &ProtectionDomain, path: &Path, qpn: Qpn, qkey: u32) -> Result<Self> {
         let (address, _) = path.resolve(domain.device())?;
         let to = verbs::Destination { address, qpn: wire::Qpn::new(qpn.0), qkey };
         let raw = domain.0.raw.create_address_handle(&address)?;
