@@ -1,5 +1,20 @@
 //! The operating system, as a guest in someone else's process must use it.
 //!
+//! ```
+//! use softverbs_os::Worker;
+//! use softverbs_os::wait::{EventFd, Poller};
+//!
+//! let (poller, stop) = (Poller::new()?, EventFd::new()?);
+//! poller.add_waker(&stop, 0)?;
+//! // The thread takes none of the program's signals, and a forked child keeps neither descriptor.
+//! let worker = Worker::spawn("example", move || {
+//!     while poller.wait(None).is_ok_and(|tokens| tokens.is_empty()) {}
+//! })?;
+//! stop.notify();
+//! worker.join();
+//! # std::io::Result::Ok(())
+//! ```
+//!
 //! The data path's system calls go through `rustix`, which makes them directly: none is a
 //! cancellation point, and none passes through a program's own wrappers.
 
@@ -14,7 +29,7 @@ pub mod readiness;
 pub mod route;
 pub mod sched;
 pub mod signals;
-pub mod thread;
+mod thread;
 pub mod trust;
 pub mod unix;
 pub mod wait;
@@ -28,9 +43,8 @@ use rustix::time::{ClockId, clock_gettime};
 use softverbs_proto::time::Time;
 
 pub use self::fork::{Epoch, Fd};
-pub use self::mapping::{checked_len, grow, unshrinkable_file};
 pub use self::route::source_towards;
-pub use self::sched::{idle, may_spin, yield_now};
+pub use self::sched::idle;
 pub use self::thread::spawn;
 pub use self::worker::Worker;
 

@@ -36,7 +36,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// See [`thread::spawn`].
+    /// Starts the thread as [`spawn`](crate::spawn) does.
     pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         let shared = Arc::<Shared>::default();
         let worker = Self { shared: Arc::clone(&shared), epoch: Epoch::current() };

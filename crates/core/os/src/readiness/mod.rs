@@ -9,8 +9,8 @@
 //! program's next call, which lends its descriptor to [`ReadinessFd::refresh`].
 //!
 //! ```
-//! let mut beacon = softverbs_os::readiness::Beacon::new()?;
-//! beacon.set_readable(true);
+//! let mut readiness = softverbs_os::readiness::ReadinessFd::new()?;
+//! readiness.set_readable(true);
 //! # std::io::Result::Ok(())
 //! ```
 

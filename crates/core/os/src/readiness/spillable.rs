@@ -154,6 +154,6 @@ impl Drop for SpillableFd {
 
 impl std::fmt::Debug for SpillableFd {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Aside").finish_non_exhaustive()
+        f.debug_struct("SpillableFd").finish_non_exhaustive()
     }
 }

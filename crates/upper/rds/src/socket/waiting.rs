@@ -17,6 +17,7 @@ use crate::{Datagram, Message, Received};
 /// Longer than it takes to wake a local peer and get its answer.
 const SPIN: Spin = Spin::yielding(50);
 
+/// One call's wait, which spins at first and ends at the time limit.
 struct Wait {
     start: Instant,
     limit: Option<Duration>,

@@ -74,7 +74,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// See [`Registry::log_in`](super::roster::Roster::log_in).
+    /// See [`Registry::log_in`](super::registry::Registry::log_in).
     pub fn log_in(&self, initiator: Initiator, replaces: bool) -> bool {
         let had_others = self.shared.registry.log_in(&self.entry, initiator, replaces);
         let depth = self.entry.read_depth.load(Relaxed);
