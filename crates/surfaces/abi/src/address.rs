@@ -30,11 +30,6 @@ impl SockAddr {
         this
     }
 
-    pub fn as_bytes(&self) -> &[u8] {
-        // SAFETY: the storage has at least `len` bytes, and all were initialised.
-        unsafe { std::slice::from_raw_parts((&raw const self.storage).cast(), self.len) }
-    }
-
     /// Stores as much as fits, and the whole length.
     ///
     /// # Safety

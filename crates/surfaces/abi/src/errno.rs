@@ -39,6 +39,12 @@ impl From<std::io::Error> for Errno {
     }
 }
 
+impl From<rustix::io::Errno> for Errno {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self(errno.raw_os_error())
+    }
+}
+
 impl From<engine::Error> for Errno {
     #[cold]
     fn from(error: engine::Error) -> Self {

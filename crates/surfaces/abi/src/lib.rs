@@ -8,14 +8,12 @@
 //! list it as `implemented`.
 
 mod address;
-mod descriptors;
 mod errno;
 mod export;
 mod handle;
 mod paths;
 mod preload;
 mod rdmacm;
-mod rsocket;
 mod sockets;
 mod symbols;
 mod verbs;

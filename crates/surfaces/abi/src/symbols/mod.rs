@@ -18,7 +18,7 @@ use std::ptr::null;
 
 use crate::errno::unsupported;
 use crate::rdmacm::*;
-use crate::rsocket::*;
+use crate::sockets::rsocket::*;
 use crate::verbs::*;
 
 // What each heading returns. As wide as a register, they serve for pointers, `int` and `ssize_t`.
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn softverbs_lookup(key: *const c_char) -> *const c_void {
     crate::preload::attach();
     // SAFETY: the caller's promise.
     let key = unsafe { CStr::from_ptr(key) }.to_bytes();
-    let mut entries = [IBVERBS, RDMACM, LOADER, crate::sockets::CALLS].into_iter().flatten();
+    let mut entries = [IBVERBS, RDMACM, LOADER, crate::sockets::calls::CALLS].into_iter().flatten();
     let entry = entries.find(|(name, _)| name.as_bytes() == key);
     entry.map_or(null(), |&(_, function)| function)
 }

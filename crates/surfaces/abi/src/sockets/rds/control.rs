@@ -5,10 +5,10 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
 use softverbs_rds::{Atomic, Cookie, KeyUse, Message, Operation, Socket, Span};
 
-use super::SOL_RDS;
 use crate::errno::{Errno, FAULT, Result, invalid};
-use crate::sockets::message::Outgoing;
+use crate::sockets::family::message::Outgoing;
 
+pub(super) const SOL_RDS: c_int = 276;
 const RDMA_ARGS: c_int = 1;
 pub const RDMA_DEST: c_int = 2;
 const RDMA_MAP: c_int = 3;

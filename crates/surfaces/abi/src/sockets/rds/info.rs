@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use softverbs_rds::{ConnectionReport, LinkState, Report, SocketReport, Transport};
 
 use crate::errno::{Errno, Result};
-use crate::sockets::options::NO_SUCH_OPTION;
+use crate::sockets::common::options::{NO_SUCH_OPTION, OptionOutput};
 
 pub const NAMES: RangeInclusive<c_int> = 10000..=10017;
 const COUNTERS: c_int = 10000;
@@ -57,7 +57,7 @@ fn socket(it: &SocketReport, is_wide: bool) -> Option<Vec<u8>> {
     )
 }
 
-pub fn get(name: c_int, value: &mut [u8], length: &mut usize) -> Result<c_int> {
+pub fn get(name: c_int, output: &mut OptionOutput<'_>) -> Result<c_int> {
     let (size, is_wide) = match name {
         COUNTERS => (40, false),
         CONNECTIONS => (42, false),
@@ -76,7 +76,7 @@ pub fn get(name: c_int, value: &mut [u8], length: &mut usize) -> Result<c_int> {
         }
         _ => report.connections.iter().filter_map(|it| connection(it, is_wide)).flatten().collect(),
     };
-    *length = records.len();
-    value.get_mut(..records.len()).ok_or(Errno(libc::ENOSPC))?.copy_from_slice(&records);
+    output.len = records.len();
+    output.buffer.get_mut(..records.len()).ok_or(Errno(libc::ENOSPC))?.copy_from_slice(&records);
     Ok(size)
 }

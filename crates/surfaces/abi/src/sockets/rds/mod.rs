@@ -16,28 +16,29 @@ use std::time::UNIX_EPOCH;
 use softverbs::keeper::{Channel, lock};
 use softverbs_rds::{Datagram, Message, Notification, Received};
 
-use self::control::Attachments;
-use super::message::{Incoming, Outgoing};
-use super::{Identity, Opened, Sleep, Socket};
+use self::control::{Attachments, SOL_RDS};
+use super::common::options::{Identity, OptionKey, OptionOutput, timeval_bytes};
+use super::family::message::{Incoming, Outgoing};
+use super::family::socket::{Opened, Socket, WaitOn};
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, FAULT, INVALID, Result, UNSUPPORTED, WOULD_BLOCK};
 
-const SOL_RDS: c_int = 276;
 const SIOCRDSSETTOS: c_ulong = 0x89e0;
 const SIOCRDSGETTOS: c_ulong = 0x89e1;
 const CONGESTED: Errno = Errno(libc::ENOBUFS);
 
 thread_local! {
     /// The port that this thread's send has found congested.
-    static OBSTACLE: Cell<Option<SocketAddr>> = const { Cell::new(None) };
+    static CONGESTED_PORT: Cell<Option<SocketAddr>> = const { Cell::new(None) };
     /// Whether this thread has slept for such a port since its last send.
     static HAS_SLEPT: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Rds {
     socket: softverbs_rds::Socket,
-    /// What threads sleep on while a port is congested. One that is interrupted leaves its own here.
-    reliefs: Mutex<HashMap<ThreadId, Channel>>,
+    /// What each thread sleeps on while a port is congested. If a signal interrupts the thread, its
+    /// entry stays until its next send.
+    congestion_waits: Mutex<HashMap<ThreadId, Channel>>,
 }
 
 pub(super) fn open(_domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened> {
@@ -60,7 +61,7 @@ fn parse(bytes: &[u8]) -> Result<SocketAddr> {
 
 impl Rds {
     fn new(socket: softverbs_rds::Socket) -> Arc<Self> {
-        Arc::new(Self { socket, reliefs: Mutex::default() })
+        Arc::new(Self { socket, congestion_waits: Mutex::default() })
     }
 
     fn put_notifications(&self, first: Notification, message: &mut Incoming<'_, '_>) -> Result<()> {
@@ -76,15 +77,14 @@ impl Rds {
     }
 }
 
-/// Returns the call's result.
+/// Reports a datagram's sender, control messages and flags, and returns the call's result.
 fn describe(datagram: &Datagram, message: &mut Incoming<'_, '_>) -> usize {
     message.from = Some(datagram.from.into());
     if let Some(cookie) = datagram.cookie {
         message.put_control(SOL_RDS, control::RDMA_DEST, &cookie.0.to_ne_bytes());
     }
     if let Some(time) = datagram.time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()) {
-        let timeval = [time.as_secs(), time.subsec_micros().into()].map(u64::to_ne_bytes);
-        message.put_control(libc::SOL_SOCKET, libc::SCM_TIMESTAMP, timeval.as_flattened());
+        message.put_control(libc::SOL_SOCKET, libc::SCM_TIMESTAMP, &timeval_bytes(time));
     }
     let capacity = message.capacity();
     if datagram.len > capacity {
@@ -130,10 +130,10 @@ impl Socket for Rds {
             return Err(UNSUPPORTED);
         }
         if HAS_SLEPT.take() {
-            lock(&self.reliefs).remove(&std::thread::current().id());
+            lock(&self.congestion_waits).remove(&std::thread::current().id());
         }
         let to = outgoing.to.map(|to| parse(to).or(Err(INVALID))).transpose()?;
-        // It needs a cookie, which needs an option that is refused.
+        // `MSG_ZEROCOPY` needs a cookie, and that needs `SO_ZEROCOPY`, which is refused.
         if outgoing.flags & libc::MSG_ZEROCOPY != 0 {
             return Err(INVALID);
         }
@@ -147,7 +147,8 @@ impl Socket for Rds {
         };
         let sent = sent.map_err(Errno::from).inspect(|_| attachments.keep());
         let is_congested = outgoing.blocks && sent == Err(CONGESTED);
-        OBSTACLE.set(is_congested.then(|| to.or_else(|| self.socket.peer_address())).flatten());
+        CONGESTED_PORT
+            .set(is_congested.then(|| to.or_else(|| self.socket.peer_address())).flatten());
         if is_congested { Err(WOULD_BLOCK) } else { sent }
     }
 
@@ -170,43 +171,36 @@ impl Socket for Rds {
         Ok(0)
     }
 
-    fn before_sleep(&self, events: c_short) -> Result<Sleep> {
+    fn before_sleep(&self, events: c_short) -> Result<WaitOn> {
         if events == libc::POLLIN {
             self.socket.rest()?;
-        } else if let Some(port) = OBSTACLE.take() {
-            let Some(relief) = self.socket.relief(port)? else { return Ok(Sleep::No) };
-            let sleep = Sleep::Other(relief.as_fd().as_raw_fd());
-            lock(&self.reliefs).insert(std::thread::current().id(), relief);
+        } else if let Some(port) = CONGESTED_PORT.take() {
+            let Some(relief) = self.socket.relief(port)? else { return Ok(WaitOn::No) };
+            let sleep = WaitOn::Other(relief.as_fd().as_raw_fd());
+            lock(&self.congestion_waits).insert(std::thread::current().id(), relief);
             HAS_SLEPT.set(true);
             return Ok(sleep);
         }
-        Ok(Sleep::Descriptor)
+        Ok(WaitOn::Descriptor)
     }
 
     fn timed_out(&self) -> Errno {
         self.socket.rest().map_or_else(Errno::from, |()| Errno(libc::ETIMEDOUT))
     }
 
-    fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
-        options::set(&self.socket, (level, name), value)
+    fn set_option(&self, key: OptionKey, value: &[u8]) -> Result<()> {
+        options::set(&self.socket, key, value)
     }
 
-    fn option(
-        &self,
-        level: c_int,
-        name: c_int,
-        value: &mut [u8],
-        length: &mut usize,
-    ) -> Result<c_int> {
-        if level == SOL_RDS && info::NAMES.contains(&name) {
-            return info::get(name, value, length);
+    fn option(&self, key: OptionKey, output: &mut OptionOutput<'_>) -> Result<c_int> {
+        if key.0 == SOL_RDS && info::NAMES.contains(&key.1) {
+            return info::get(key.1, output);
         }
-        let answer = options::get(&self.socket, (level, name))?;
-        if level == SOL_RDS && value.len() < size_of::<c_int>() {
+        let answer = options::get(&self.socket, key)?;
+        if key.0 == SOL_RDS && output.buffer.len() < size_of::<c_int>() {
             return Err(INVALID);
         }
-        super::options::put(value, length, &answer.to_ne_bytes());
-        Ok(0)
+        Ok(output.put(&answer.to_ne_bytes()))
     }
 
     unsafe fn ioctl(&self, request: c_ulong, argument: *mut c_void) -> Result<c_int> {

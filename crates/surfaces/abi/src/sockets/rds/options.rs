@@ -6,11 +6,10 @@ use std::net::SocketAddr;
 use libc::{SO_RCVBUF, SO_RCVBUFFORCE, SO_SNDBUF, SO_SNDBUFFORCE, SO_TIMESTAMP, SOL_SOCKET};
 use softverbs_rds::{Buffer, Cookie, Flag, Socket, Transport};
 
-use super::SOL_RDS;
-use super::control::{register, words};
+use super::control::{SOL_RDS, register, words};
 use crate::address;
 use crate::errno::{Errno, INVALID, Result, UNSUPPORTED, invalid};
-use crate::sockets::options::{NO_SUCH_OPTION, int};
+use crate::sockets::common::options::{NO_SUCH_OPTION, OptionKey, int};
 
 const CANCEL_SENT_TO: c_int = 1;
 const GET_MR: c_int = 2;
@@ -62,7 +61,7 @@ fn set_transport(socket: &Socket, value: &[u8]) -> Result<()> {
     }
 }
 
-pub fn set(socket: &Socket, (level, name): (c_int, c_int), value: &[u8]) -> Result<()> {
+pub fn set(socket: &Socket, (level, name): OptionKey, value: &[u8]) -> Result<()> {
     let size = || int(value).map(|size| size.cast_unsigned() as usize);
     match (level, name) {
         (SOL_SOCKET, SO_SNDBUF | SO_RCVBUF) => socket.set_buffer_size(buffer(name), size()?)?,
@@ -93,7 +92,7 @@ pub fn set(socket: &Socket, (level, name): (c_int, c_int), value: &[u8]) -> Resu
     Ok(())
 }
 
-pub fn get(socket: &Socket, (level, name): (c_int, c_int)) -> Result<c_int> {
+pub fn get(socket: &Socket, (level, name): OptionKey) -> Result<c_int> {
     Ok(match (level, name) {
         (SOL_SOCKET, SO_SNDBUF | SO_RCVBUF) => 2 * socket.buffer_size(buffer(name)) as c_int,
         (SOL_SOCKET, SO_TIMESTAMP) => socket.flag(Flag::Timestamps).into(),

@@ -8,21 +8,24 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::stored::Stored;
+use super::options::StoredOptions;
 use crate::address::SockAddr;
 use crate::errno::Result;
-use crate::sockets::message::{Incoming, Outgoing};
-use crate::sockets::{Accepted, Identity, NATIVE, Socket};
+use crate::sockets::common::interpose::NATIVE;
+use crate::sockets::common::options::{Identity, OptionKey, OptionOutput};
+use crate::sockets::family::message::{Incoming, Outgoing};
+use crate::sockets::family::socket::{Accepted, Socket};
+use crate::sockets::family::table;
 
 pub(super) struct Candidate {
     identity: Identity,
     must_stay: AtomicBool,
     /// Which options have been set. The socket has their values.
-    options: Stored,
+    options: StoredOptions,
 }
 
 /// Whether SDP honours the option, or a program cannot tell that it does not.
-fn is_movable(level: c_int, name: c_int) -> bool {
+fn is_movable((level, name): OptionKey) -> bool {
     use libc::*;
     let names: &[c_int] = match level {
         SOL_SOCKET => &[
@@ -69,11 +72,11 @@ fn is_movable(level: c_int, name: c_int) -> bool {
 
 impl Candidate {
     pub fn new(identity: Identity) -> Self {
-        Self { identity, must_stay: false.into(), options: Stored::default() }
+        Self { identity, must_stay: false.into(), options: StoredOptions::default() }
     }
 
     /// The options that have been set, unless it must stay on TCP.
-    pub fn options_to_move(&self, socket: BorrowedFd<'_>) -> Option<Stored> {
+    pub fn options_to_move(&self, socket: BorrowedFd<'_>) -> Option<StoredOptions> {
         (!self.must_stay.load(Relaxed)).then(|| self.options.read_from(socket))
     }
 }
@@ -85,7 +88,7 @@ impl Socket for Candidate {
 
     fn bind(&self, _: &[u8]) -> Result<()> {
         // The port may be that of a listener which was closed where the loader could not see.
-        crate::sockets::table::sweep();
+        table::sweep();
         Err(NATIVE)
     }
 
@@ -121,16 +124,16 @@ impl Socket for Candidate {
         Err(NATIVE)
     }
 
-    fn set_option(&self, level: c_int, name: c_int, _: &[u8]) -> Result<()> {
-        if is_movable(level, name) {
-            self.options.put(level, name, Vec::new());
+    fn set_option(&self, key: OptionKey, _: &[u8]) -> Result<()> {
+        if is_movable(key) {
+            self.options.put(key, Vec::new());
         } else {
             self.must_stay.store(true, Relaxed);
         }
         Err(NATIVE)
     }
 
-    fn option(&self, _: c_int, _: c_int, _: &mut [u8], _: &mut usize) -> Result<c_int> {
+    fn option(&self, _: OptionKey, _: &mut OptionOutput<'_>) -> Result<c_int> {
         Err(NATIVE)
     }
 

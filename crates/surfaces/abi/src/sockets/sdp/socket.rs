@@ -14,32 +14,38 @@ use softverbs_os::readiness::SpillableFd;
 use softverbs_sdp::{self as sdp, Description, HeldSignals, Manner, Stream};
 
 use super::listener::{Connection, Listener};
-use super::stacks::stack_for;
-use super::stored::Stored;
-use super::{AF_SDP, backlog, default_options, errno, tcp};
+use super::options::{StoredOptions, backlog, default_options};
+use super::stacks::{sdp_errno, stack_for};
+use super::tcp;
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, FAULT, INVALID, Result, WOULD_BLOCK, invalid, unsupported};
-use crate::sockets::message::{Incoming, Outgoing};
-use crate::sockets::options::put;
-use crate::sockets::{Accepted, Identity, NATIVE, Opened, Sleep, Socket};
+use crate::sockets::common::interpose::{AF_SDP, NATIVE};
+use crate::sockets::common::options::{
+    Identity, OptionKey, OptionOutput, TCP_ESTABLISHED, shutdown_direction,
+};
+use crate::sockets::family::message::{Incoming, Outgoing};
+use crate::sockets::family::socket::{Accepted, Opened, Socket, WaitOn};
 
 const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
+/// The descriptor needs these options too, for when it carries the data.
+const DESCRIPTOR_OPTIONS: [c_int; 2] = [libc::SO_OOBINLINE, libc::SO_RCVLOWAT];
 const SIOCATMARK: c_ulong = 0x8905;
 /// How long a child that listens waits for its exiting parent to give up the port that it bound.
 const PORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a socket has until it connects or listens.
 #[derive(Default)]
-struct Idle {
+struct Unconnected {
     socket: Option<sdp::Socket>,
     bound: Option<sdp::Listener>,
-    /// The port of TCP's that a stream goes by.
+    /// The TCP port that is reserved as the stream's source port.
     port: Option<SpillableFd>,
 }
 
+#[derive(Default)]
 pub(super) struct Sdp {
     identity: Identity,
-    idle: Mutex<Idle>,
+    idle: Mutex<Unconnected>,
     /// What it is bound to, though a forked child does not have the port.
     bound: OnceLock<SocketAddr>,
     stream: OnceLock<Stream>,
@@ -50,11 +56,11 @@ pub(super) struct Sdp {
     is_shared: AtomicBool,
     /// Whether its descriptor can no longer connect or listen: the program has been told that
     /// connecting has failed, or it is a parent's.
-    is_spent: AtomicBool,
-    options: Stored,
+    needs_renewal: AtomicBool,
+    options: StoredOptions,
 }
 
-/// Programs of SDP's day also put `AF_SDP` in their IPv4 addresses.
+/// Programs written for SDP also put `AF_SDP` in their IPv4 addresses.
 fn parse(bytes: &[u8]) -> Result<SocketAddr> {
     if address::family(bytes) != Some(AF_SDP) {
         return address::parse(bytes);
@@ -63,25 +69,13 @@ fn parse(bytes: &[u8]) -> Result<SocketAddr> {
 }
 
 impl Sdp {
-    fn blank(identity: Identity, options: Stored) -> Self {
-        let (idle, bound, stream, listener, addresses, is_shared, is_spent) = Default::default();
+    fn blank(identity: Identity, options: StoredOptions) -> Self {
         let is_v6 = (identity.domain == libc::AF_INET6).into();
-        Self {
-            identity,
-            idle,
-            bound,
-            stream,
-            listener,
-            addresses,
-            is_v6,
-            is_shared,
-            is_spent,
-            options,
-        }
+        Self { identity, is_v6, options, ..Self::default() }
     }
 
-    /// One like this that has no descriptor yet.
-    fn twin(&self) -> Self {
+    /// A socket with the same binding and options, which has no descriptor yet.
+    fn unconnected_copy(&self) -> Self {
         let (bound, is_v6) = (self.bound.clone(), self.is_v6.load(Relaxed).into());
         Self { bound, is_v6, ..Self::blank(self.identity, self.options.clone()) }
     }
@@ -94,13 +88,13 @@ impl Sdp {
     }
 
     pub fn new(identity: Identity) -> Result<(OwnedFd, Self)> {
-        Self::blank(identity, Stored::default()).with_new_descriptor()
+        Self::blank(identity, StoredOptions::default()).with_new_descriptor()
     }
 
     pub fn connected(
         identity: Identity,
         stream: Stream,
-        options: Stored,
+        options: StoredOptions,
     ) -> Result<(OwnedFd, Self)> {
         let descriptor = stream.take_descriptor()?;
         let this = Self { stream: stream.into(), ..Self::blank(identity, options) };
@@ -113,12 +107,12 @@ impl Sdp {
         self
     }
 
-    pub fn listening(identity: Identity, listener: Listener, options: Stored) -> Self {
+    pub fn listening(identity: Identity, listener: Listener, options: StoredOptions) -> Self {
         Self { listener: listener.into(), ..Self::blank(identity, options) }
     }
 
     pub fn described(identity: Identity, is_v6: bool, found: Description) -> Self {
-        let this = Self { is_v6: is_v6.into(), ..Self::blank(identity, Stored::default()) };
+        let this = Self { is_v6: is_v6.into(), ..Self::blank(identity, StoredOptions::default()) };
         match found.peer {
             Some(peer) => _ = this.addresses.set(this.in_our_family((found.local, peer))),
             None => _ = this.listener.set(Listener::new(found.local, None)),
@@ -138,19 +132,17 @@ impl Sdp {
         self.stream.get().is_some()
     }
 
-    /// Whether its descriptor may be in other hands, or carries the data.
+    /// Whether another process may have its descriptor, or the descriptor carries the data.
     pub fn is_shared(&self) -> bool {
         self.is_shared.load(Relaxed) || self.stream.get().is_some_and(Stream::is_shared)
     }
 
-    /// Has the stream honour the options that mean something to it. The descriptor needs two of
-    /// them for when it carries the data.
+    /// Passes the options on to the stream, and to the descriptor if one is given.
     fn apply_options(&self, descriptor: Option<BorrowedFd<'_>>) {
         let number = |name| self.options.number(SOL_SOCKET, name);
-        for name in
-            [libc::SO_OOBINLINE, libc::SO_RCVLOWAT].into_iter().filter(|&it| number(it) != 0)
-        {
-            descriptor.map(|it| tcp::set_option(it, SOL_SOCKET, name, &number(name).to_ne_bytes()));
+        for name in DESCRIPTOR_OPTIONS.into_iter().filter(|&it| number(it) != 0) {
+            descriptor
+                .map(|it| tcp::set_option(it, (SOL_SOCKET, name), &number(name).to_ne_bytes()));
         }
         if let Some(stream) = self.stream.get() {
             stream.set_reset_on_close(self.options.linger() == Some(Duration::ZERO));
@@ -164,9 +156,9 @@ impl Sdp {
         self.stream.get().ok_or(if self.addresses.get().is_some() { NATIVE } else { otherwise })
     }
 
-    /// Gives a failure its reason.
+    /// Adds the stream's reason for a failure, for `--explain`.
     fn explained<T>(stream: &Stream, outcome: std::io::Result<T>) -> Result<T> {
-        outcome.map_err(|error| match errno(error) {
+        outcome.map_err(|error| match sdp_errno(error) {
             errno @ (WOULD_BLOCK | NATIVE) => errno,
             errno => stream.failure().map_or(errno, |cause| errno.because(cause)),
         })
@@ -193,7 +185,7 @@ impl Sdp {
         sdp::Options::new().v6_only(self.options.is_v6_only())
     }
 
-    /// Takes the port that is to listen, if binding has not.
+    /// Claims a port to listen on, for a socket that holds none: it is unbound, or a forked child's.
     fn take_port(&self) -> Result<sdp::Listener> {
         let address = self.bound.get().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         let (stack, deadline) = (stack_for(address.ip())?, Instant::now() + PORT_TIMEOUT);
@@ -209,7 +201,7 @@ impl Sdp {
 
     fn take_error(&self, stream: &Stream) -> Option<Errno> {
         let errno = Self::explained::<()>(stream, Err(stream.take_error()?)).err();
-        self.is_spent.store(self.addresses().is_none(), Relaxed);
+        self.needs_renewal.store(self.addresses().is_none(), Relaxed);
         errno
     }
 }
@@ -220,8 +212,8 @@ impl Socket for Sdp {
     }
 
     fn renewed(&self) -> Option<Result<Opened>> {
-        self.is_spent.load(Relaxed).then(|| {
-            let (descriptor, fresh) = self.twin().with_new_descriptor()?;
+        self.needs_renewal.load(Relaxed).then(|| {
+            let (descriptor, fresh) = self.unconnected_copy().with_new_descriptor()?;
             lock(&fresh.idle).bound = lock(&self.idle).bound.take();
             Ok((descriptor, Arc::new(fresh) as _))
         })
@@ -270,7 +262,7 @@ impl Socket for Sdp {
         let options =
             source.into_iter().fold(default_options(self.identity, is_v6), sdp::Options::source);
         let stream = idle.socket.take().ok_or(INVALID)?.connect(&stack, to, &options);
-        let stream = stream.inspect_err(|_| self.is_spent.store(true, Relaxed))?;
+        let stream = stream.inspect_err(|_| self.needs_renewal.store(true, Relaxed))?;
         let stream = self.stream.get_or_init(|| stream);
         self.apply_options(None);
         if self.is_shared.load(Relaxed) {
@@ -315,7 +307,7 @@ impl Socket for Sdp {
                 Self::connected(self.identity, stream, self.options.clone())?
             }
             Connection::Shared(shared) => {
-                let socket = Self { addresses: shared.addresses.into(), ..self.twin() };
+                let socket = Self { addresses: shared.addresses.into(), ..self.unconnected_copy() };
                 socket.apply_options(Some(shared.descriptor.as_fd()));
                 (shared.descriptor, socket)
             }
@@ -324,16 +316,11 @@ impl Socket for Sdp {
     }
 
     fn shutdown(&self, descriptor: BorrowedFd<'_>, how: c_int) -> Result<()> {
-        let how = match how {
-            libc::SHUT_RD => Shutdown::Read,
-            libc::SHUT_WR => Shutdown::Write,
-            libc::SHUT_RDWR => Shutdown::Both,
-            _ => return Err(invalid("how is not one of SHUT_RD, SHUT_WR and SHUT_RDWR")),
-        };
+        let how = shutdown_direction(how)?;
         match self.listener.get() {
             Some(_) if how == Shutdown::Write => {}
             Some(listener) => listener.shut(descriptor),
-            None => self.stream(NOT_CONNECTED)?.shutdown(how).map_err(errno)?,
+            None => self.stream(NOT_CONNECTED)?.shutdown(how).map_err(sdp_errno)?,
         }
         Ok(())
     }
@@ -353,7 +340,7 @@ impl Socket for Sdp {
             self.stream.get().inspect(|stream| stream.share());
         }
         let manner = match message {
-            Outgoing { is_patient: true, .. } => Manner::Patient,
+            Outgoing { waits_forever: true, .. } => Manner::Patient,
             Outgoing { blocks: true, .. } => Manner::Blocking,
             _ => Manner::Polling,
         };
@@ -367,17 +354,14 @@ impl Socket for Sdp {
 
     fn receive(&self, message: &mut Incoming<'_, '_>) -> Result<usize> {
         if message.flags & libc::MSG_ERRQUEUE != 0 {
-            return Err(if message.blocks {
-                invalid("there is no queue of errors")
-            } else {
-                WOULD_BLOCK
-            });
+            let refusal = || invalid("there is no queue of errors");
+            return Err(if message.blocks { refusal() } else { WOULD_BLOCK });
         }
         let manner = if message.blocks { Manner::Patient } else { Manner::Polling };
         let stream = self.stream(NOT_CONNECTED)?;
         if message.flags & libc::MSG_OOB != 0 {
-            // Urgent data that has come has made it a shared stream.
-            return stream.queued().map_err(errno).and(Err(invalid("there is no urgent data")));
+            // If urgent data had come, the stream would be shared, and the call left to the kernel.
+            return stream.queued().map_err(sdp_errno).and(Err(invalid("there is no urgent data")));
         }
         if message.flags & libc::MSG_PEEK == 0 {
             return Self::explained(stream, stream.try_receive(message.data, manner));
@@ -388,62 +372,52 @@ impl Socket for Sdp {
         if is_whole || seen == message.capacity() { Ok(seen) } else { Err(WOULD_BLOCK) }
     }
 
-    fn before_sleep(&self, events: c_short) -> Result<Sleep> {
+    fn before_sleep(&self, events: c_short) -> Result<WaitOn> {
         self.stream.get().inspect(|stream| stream.prepare_to_sleep(events == libc::POLLOUT));
-        Ok(Sleep::Descriptor)
+        Ok(WaitOn::Descriptor)
     }
 
-    fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
-        if (level, name) == (SOL_SOCKET, libc::SO_ZEROCOPY) {
+    fn set_option(&self, key: OptionKey, value: &[u8]) -> Result<()> {
+        if key == (SOL_SOCKET, libc::SO_ZEROCOPY) {
             return Err(unsupported("no notifications of MSG_ZEROCOPY would come"));
         }
-        match self.listener.get().and_then(Listener::tcp) {
-            Some(tcp) => {
-                return tcp::set_option(tcp, level, name, value)
-                    .map(|()| self.options.note(tcp, level, name));
-            }
-            None => self.options.set(level, name, value)?,
+        if let Some(tcp) = self.listener.get().and_then(Listener::tcp) {
+            return tcp::set_option(tcp, key, value).map(|()| self.options.note(tcp, key));
         }
+        self.options.set(key, value)?;
         self.apply_options(None);
-        let is_descriptors =
-            level == SOL_SOCKET && matches!(name, libc::SO_OOBINLINE | libc::SO_RCVLOWAT);
-        if is_descriptors { Err(NATIVE) } else { Ok(()) }
+        if key.0 == SOL_SOCKET && DESCRIPTOR_OPTIONS.contains(&key.1) {
+            Err(NATIVE)
+        } else {
+            Ok(())
+        }
     }
 
-    fn option(
-        &self,
-        level: c_int,
-        name: c_int,
-        value: &mut [u8],
-        length: &mut usize,
-    ) -> Result<c_int> {
-        let number = match (level, name) {
+    fn option(&self, key: OptionKey, output: &mut OptionOutput<'_>) -> Result<c_int> {
+        let number = match key {
             (SOL_SOCKET, libc::SO_ACCEPTCONN) => self.listener.get().is_some().into(),
             (SOL_SOCKET, libc::SO_ERROR) if self.is_relayed() => return Err(NATIVE),
             (SOL_SOCKET, libc::SO_ERROR) => {
                 self.stream.get().and_then(|it| self.take_error(it)).map_or(0, |errno| errno.0)
             }
             _ => {
-                *length = match self.listener.get().and_then(Listener::tcp) {
-                    Some(tcp) => tcp::option(tcp, level, name, value)?,
-                    None => self.options.get(level, name, value)?,
-                };
-                if let ((libc::IPPROTO_TCP, libc::TCP_INFO), [state, ..]) = ((level, name), value)
-                    && self.addresses().is_some()
-                {
-                    *state = tcp::ESTABLISHED;
+                match self.listener.get().and_then(Listener::tcp) {
+                    Some(tcp) => output.len = tcp::option(tcp, key, output.buffer)?,
+                    None => self.options.get(key, output)?,
+                }
+                if key == (libc::IPPROTO_TCP, libc::TCP_INFO) && self.addresses().is_some() {
+                    output.buffer.iter_mut().take(1).for_each(|state| *state = TCP_ESTABLISHED);
                 }
                 return Ok(0);
             }
         };
-        put(value, length, &c_int::to_ne_bytes(number));
-        Ok(0)
+        Ok(output.put(&c_int::to_ne_bytes(number)))
     }
 
     unsafe fn ioctl(&self, request: c_ulong, argument: *mut c_void) -> Result<c_int> {
         let queued = || match self.stream(NOT_CONNECTED) {
             Err(NOT_CONNECTED) => Ok((0, 0)),
-            stream => stream?.queued().map_err(errno),
+            stream => stream?.queued().map_err(sdp_errno),
         };
         let answer = match request {
             libc::FIONREAD => queued()?.0,
@@ -490,12 +464,12 @@ impl Socket for Sdp {
     }
 
     fn inherit(&self, _: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
-        let heir = Self { addresses: self.addresses.clone(), ..self.twin() };
+        let replacement = Self { addresses: self.addresses.clone(), ..self.unconnected_copy() };
         match self.listener.get() {
-            Some(listener) => _ = heir.listener.set(listener.inherit()?),
-            None => heir.is_spent.store(heir.addresses.get().is_none(), Relaxed),
+            Some(listener) => _ = replacement.listener.set(listener.inherit()?),
+            None => replacement.needs_renewal.store(replacement.addresses.get().is_none(), Relaxed),
         }
-        Ok(Arc::new(heir))
+        Ok(Arc::new(replacement))
     }
 
     unsafe fn disown(&self) {

@@ -1,40 +1,46 @@
 //! The process's stacks, one for each device in use. Each ends with its last stream or listener.
 
+use std::io;
 use std::net::IpAddr;
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{LazyLock, Once};
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use softverbs::Backend;
-use softverbs_sdp::{Stack, WeakStack};
+use softverbs_sdp::{Stack, WeakStack, is_shared};
 
-use super::leaving;
 use crate::errno::{Errno, Result};
 use crate::export::quietly;
-use crate::sockets::table;
+use crate::sockets::common::interpose::NATIVE;
+use crate::sockets::family::table;
 
 /// It takes no lock, which a fork could leave held.
 static STACKS: ArcSwapOption<Vec<WeakStack>> = ArcSwapOption::const_empty();
 /// The process that last started one. Reading this is safe in a signal's handler.
 static STARTER: AtomicU32 = AtomicU32::new(0);
 
+/// How long [`flush_all`] waits. What is left is sent later, but is not counted.
+const EXIT_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
 fn is_starter() -> bool {
     STARTER.load(Acquire) == std::process::id()
 }
 
-/// Those that belong to this process. The child of a `vfork` has none.
+/// The stacks that belong to this process. The child of a `vfork` has none.
 pub(super) fn all() -> Vec<Stack> {
     let known = is_starter().then(|| STACKS.load_full()).flatten();
     known.iter().flat_map(|all| all.iter()).filter_map(WeakStack::upgrade).collect()
 }
 
-pub(in crate::sockets) fn is_any_running() -> bool {
+pub(crate) fn is_any_running() -> bool {
     is_starter() && STACKS.load().iter().any(|all| all.iter().any(WeakStack::is_alive))
 }
 
-/// The stack of the device that has `address`, or that leads there.
+/// The stack of the device that has `address`, or a route to it.
 pub(super) fn stack_for(address: IpAddr) -> Result<Stack> {
+    static AT_EXIT: Once = Once::new();
     static HAS_ONE_DEVICE: LazyLock<bool> =
         LazyLock::new(|| Backend::Softverbs.list().is_ok_and(|all| all.len() == 1));
     let mut running = all();
@@ -53,7 +59,9 @@ pub(super) fn stack_for(address: IpAddr) -> Result<Stack> {
         Some(others.chain([stack.downgrade()]).collect::<Vec<_>>().into())
     });
     STARTER.store(std::process::id(), Release);
-    leaving::prepare();
+    // The device has registered its own handler by now, so this one runs first.
+    // SAFETY: the handler is sound at any time, and this library is never unloaded.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_all) });
     Ok(stack)
 }
 
@@ -63,4 +71,18 @@ fn forget_closed() {
         table::sweep();
         Ok(())
     });
+}
+
+/// Sends what is queued at exit, before the devices report their counters.
+extern "C" fn flush_all() {
+    let deadline = Instant::now() + EXIT_FLUSH_TIMEOUT;
+    quietly(|| {
+        all().iter().for_each(|stack| stack.flush(deadline));
+        Ok(())
+    });
+}
+
+/// Once a socket is shared its descriptor carries the data, so the call is left to the kernel.
+pub(super) fn sdp_errno(error: io::Error) -> Errno {
+    if is_shared(&error) { NATIVE } else { error.into() }
 }

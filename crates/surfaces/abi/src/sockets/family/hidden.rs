@@ -1,4 +1,5 @@
-//! Descriptors that a socket of ours keeps out of sight, and that a forked child needs too.
+//! Descriptors that a socket of ours needs and the program does not know of. Unlike the engine's,
+//! they stay open in a forked child.
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -6,37 +7,37 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::table::{self, Inode, inode};
-use crate::descriptors::Table;
 use crate::errno::{Errno, Result};
+use crate::sockets::common::descriptors::DescriptorTable;
 
-static KEPT: Table<Inode> = Table::new();
+static HIDDEN: DescriptorTable<Inode> = DescriptorTable::new();
 
-/// A bare system call may have closed it, and the program may have the number again.
-pub(super) fn is_kept(fd: c_int) -> bool {
-    let known = KEPT.slot(fd).filter(|_| table::is_marked(fd)).and_then(|slot| slot.load_full());
+/// The inode is checked, since a raw system call may have closed ours and the number been reused.
+pub(crate) fn contains(fd: c_int) -> bool {
+    let known = HIDDEN.slot(fd).filter(|_| table::is_marked(fd)).and_then(|slot| slot.load_full());
     known.is_some_and(|known| inode(fd) == Ok(*known))
 }
 
-pub(super) fn all() -> impl Iterator<Item = c_int> {
-    KEPT.numbered().map(|it| it.0).filter(|&fd| is_kept(fd))
+pub(crate) fn all() -> impl Iterator<Item = c_int> {
+    HIDDEN.numbered().map(|it| it.0).filter(|&fd| contains(fd))
 }
 
-pub(super) struct Kept {
+pub(crate) struct HiddenFd {
     fd: c_int,
     inode: Inode,
     is_closed: AtomicBool,
 }
 
-impl Kept {
+impl HiddenFd {
     /// Keeps a duplicate of `original`.
     pub fn new(original: BorrowedFd<'_>) -> Result<Self> {
         let inode = inode(original.as_raw_fd())?;
         let fd =
-            table::control(original.as_raw_fd(), libc::F_DUPFD_CLOEXEC, libc::STDERR_FILENO + 1)?;
-        let kept = Self { fd, inode, is_closed: false.into() };
-        KEPT.make_slot(fd)?.store(Some(Arc::new(inode)));
+            table::fcntl(original.as_raw_fd(), libc::F_DUPFD_CLOEXEC, libc::STDERR_FILENO + 1)?;
+        let hidden = Self { fd, inode, is_closed: false.into() };
+        HIDDEN.make_slot(fd)?.store(Some(Arc::new(inode)));
         table::set_mark(fd, true);
-        Ok(kept)
+        Ok(hidden)
     }
 
     /// Fails if the number has become another file's.
@@ -56,7 +57,7 @@ impl Kept {
 
     pub fn close(&self) {
         if self.get().is_ok() && !self.is_closed.swap(true, Relaxed) {
-            KEPT.slot(self.fd).inspect(|slot| slot.store(None));
+            HIDDEN.slot(self.fd).inspect(|slot| slot.store(None));
             table::set_mark(self.fd, false);
             // SAFETY: the descriptor is still ours, and is not given out again.
             unsafe { libc::syscall(libc::SYS_close, self.fd) };
@@ -64,7 +65,7 @@ impl Kept {
     }
 }
 
-impl Drop for Kept {
+impl Drop for HiddenFd {
     fn drop(&mut self) {
         self.close();
     }

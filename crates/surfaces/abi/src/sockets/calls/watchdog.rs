@@ -1,20 +1,20 @@
 //! Making sure that `_exit` ends the process.
 //!
 //! A signal's handler may call it while the interrupted code holds a lock that our sockets need
-//! for their departure, such as the allocator's.
+//! to be flushed and closed, such as the allocator's.
 
 use std::ffi::{c_int, c_void};
 
 use softverbs_sdp::departure_steps;
 
-/// Longer than any step of a departure.
-const STUCK_SECONDS: libc::time_t = 15;
+/// This is longer than any one step of flushing and closing the sockets.
+const STALL_TIMEOUT_SECONDS: libc::time_t = 15;
 const STACK_BYTES: usize = 64 << 10;
 
-/// Starts a thread that exits with `status` if the departure gets nowhere. It allocates nothing.
-pub(super) fn start(status: c_int) {
+/// Starts a thread that exits with `status` if that work makes no progress. It allocates nothing.
+pub(crate) fn start(status: c_int) {
     extern "C" fn watch(status: *mut c_void) -> c_int {
-        let pause = libc::timespec { tv_sec: STUCK_SECONDS, tv_nsec: 0 };
+        let pause = libc::timespec { tv_sec: STALL_TIMEOUT_SECONDS, tv_nsec: 0 };
         loop {
             let before = departure_steps();
             // SAFETY: the time is valid for the call. No signal can end it early.

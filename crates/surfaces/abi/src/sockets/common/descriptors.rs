@@ -10,9 +10,9 @@ use crate::errno::{Errno, Result};
 const PAGE: usize = 1024;
 pub(crate) const MAX_DESCRIPTORS: usize = PAGE * PAGE;
 
-pub(crate) struct Table<T>([OnceLock<Box<[ArcSwapOption<T>; PAGE]>>; PAGE]);
+pub(crate) struct DescriptorTable<T>([OnceLock<Box<[ArcSwapOption<T>; PAGE]>>; PAGE]);
 
-impl<T> Table<T> {
+impl<T> DescriptorTable<T> {
     pub const fn new() -> Self {
         Self([const { OnceLock::new() }; _])
     }

@@ -1,60 +1,63 @@
 //! The descriptors that stand for rsockets. Each is a real one, so that no file gets its number.
 
+use std::any::Any;
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
+use rustix::event::{EventfdFlags, eventfd};
 use softverbs_engine::{Epoch, Error};
 use softverbs_rsocket::{Datagram, Socket, Stream, wait};
 
-use super::epoll::Set;
-use super::shared::Shared;
-use crate::descriptors::Table;
+use super::process::ProcessState;
 use crate::errno::{Errno, Result, unsupported};
 use crate::export::quietly;
+use crate::sockets::common::descriptors::DescriptorTable;
+use crate::sockets::common::interpose::interpose_exec_and_exit;
 
 /// How long an exiting process waits for its peers to have what it has sent.
 const EXIT_LINGER: Duration = Duration::from_secs(10);
 pub(super) const BAD_DESCRIPTOR: Errno = Errno(libc::EBADF);
 
-static TABLE: Table<Entry> = Table::new();
+static TABLE: DescriptorTable<RsocketFile> = DescriptorTable::new();
 /// The process that last made one. The child of a `vfork` has the table, and none of the sockets.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
-/// The program's own handlers may send more after the one that `insert` registers.
+/// This runs after all `atexit` handlers. The program's own may send more after ours has run.
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static DESTRUCTOR: extern "C" fn() = leave_all;
+static DESTRUCTOR: extern "C" fn() = flush_all_at_exit;
 
-pub(super) enum Object {
+pub(super) enum FileKind {
     Stream(Arc<Stream>),
     Datagram(Arc<Datagram>),
-    Set(Set),
+    /// A `repoll` set. Its type is hidden, since it refers to this table in turn.
+    EpollSet(Box<dyn Any + Send + Sync>),
 }
 
-pub(super) struct Entry {
-    pub object: Object,
+pub(super) struct RsocketFile {
+    pub kind: FileKind,
     /// As for `F_GETFL` and `F_GETFD`. The real descriptor is always closed on `exec`.
     pub status_flags: AtomicI32,
     pub descriptor_flags: AtomicI32,
     epoch: Epoch,
     /// Dropped after the object.
-    _shared: Arc<Shared>,
+    _shared: Arc<ProcessState>,
 }
 
-impl Entry {
+impl RsocketFile {
     pub fn socket(&self) -> Result<&dyn Socket> {
-        match &self.object {
-            Object::Stream(stream) => Ok(&**stream),
-            Object::Datagram(datagram) => Ok(&**datagram),
-            Object::Set(_) => Err(Errno(libc::ENOTSOCK)),
+        match &self.kind {
+            FileKind::Stream(stream) => Ok(&**stream),
+            FileKind::Datagram(datagram) => Ok(&**datagram),
+            FileKind::EpollSet(_) => Err(Errno(libc::ENOTSOCK)),
         }
     }
 
     pub fn stream(&self) -> Result<&Stream> {
-        if let Object::Stream(stream) = &self.object {
+        if let FileKind::Stream(stream) = &self.kind {
             Ok(stream)
         } else {
             Err(unsupported("only a stream has this call"))
@@ -67,29 +70,27 @@ impl Entry {
 }
 
 /// Gives a descriptor to what `make` returns. `flags` are `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
-pub(super) fn insert(flags: c_int, make: impl FnOnce(&Shared) -> Result<Object>) -> Result<c_int> {
+pub(super) fn insert(
+    flags: c_int,
+    make: impl FnOnce(&ProcessState) -> Result<FileKind>,
+) -> Result<c_int> {
     static AT_EXIT: Once = Once::new();
-    // SAFETY: the call has no precondition, and its result is a new descriptor.
-    let descriptor = match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-        -1 => return Err(Errno::last()),
-        // SAFETY: as above.
-        fd => unsafe { OwnedFd::from_raw_fd(fd) },
-    };
+    let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
     let fd = descriptor.as_raw_fd();
     let slot = TABLE.make_slot(fd)?;
     let closes = if flags & libc::SOCK_CLOEXEC == 0 { 0 } else { libc::FD_CLOEXEC };
-    let shared = Shared::get_or_make();
-    let entry = Entry {
-        object: make(&shared)?,
+    let shared = ProcessState::get_or_make();
+    let entry = RsocketFile {
+        kind: make(&shared)?,
         status_flags: (libc::O_RDWR | flags & libc::SOCK_NONBLOCK).into(),
         descriptor_flags: closes.into(),
         epoch: Epoch::current(),
         _shared: shared,
     };
     AT_EXIT.call_once(|| {
-        crate::sockets::hear_of_departures();
+        interpose_exec_and_exit();
         // SAFETY: the handler is sound at any time, and this library is never unloaded.
-        unsafe { libc::atexit(leave_all) };
+        unsafe { libc::atexit(flush_all_at_exit) };
     });
     OWNER.store(std::process::id(), Relaxed);
     // There is one already if the program closed it with `close`.
@@ -99,7 +100,7 @@ pub(super) fn insert(flags: c_int, make: impl FnOnce(&Shared) -> Result<Object>)
 }
 
 /// Leaks a parent's entry, whose locks its threads may have held.
-fn unless_inherited(entry: Arc<Entry>) -> Option<Arc<Entry>> {
+fn unless_inherited(entry: Arc<RsocketFile>) -> Option<Arc<RsocketFile>> {
     if entry.epoch.is_inherited() {
         std::mem::forget(entry);
         return None;
@@ -108,17 +109,17 @@ fn unless_inherited(entry: Arc<Entry>) -> Option<Arc<Entry>> {
 }
 
 /// `None` for an ordinary descriptor.
-pub(super) fn find(fd: c_int) -> Option<Result<Arc<Entry>>> {
+pub(super) fn find(fd: c_int) -> Option<Result<Arc<RsocketFile>>> {
     let entry = TABLE.slot(fd)?.load_full()?;
     Some(if entry.epoch.is_inherited() { Err(Error::Inherited.into()) } else { Ok(entry) })
 }
 
-pub(super) fn get(fd: c_int) -> Result<Arc<Entry>> {
+pub(super) fn get(fd: c_int) -> Result<Arc<RsocketFile>> {
     find(fd).ok_or(BAD_DESCRIPTOR)?
 }
 
 /// Closes the descriptor, and returns what it stood for unless that belongs to a parent process.
-pub(super) fn remove(fd: c_int) -> Result<Option<Arc<Entry>>> {
+pub(super) fn remove(fd: c_int) -> Result<Option<Arc<RsocketFile>>> {
     let entry = TABLE.slot(fd).and_then(|slot| slot.swap(None)).ok_or(BAD_DESCRIPTOR)?;
     // SAFETY: `insert` opened it, and the table no longer has it.
     drop(unsafe { OwnedFd::from_raw_fd(fd) });
@@ -130,9 +131,9 @@ pub(crate) fn is_used() -> bool {
     OWNER.load(Relaxed) == std::process::id()
 }
 
-/// A kernel would go on sending after the program has gone, and then end the stream. Programs count
-/// on both. The sockets stay usable, since an `exec` may fail.
-pub(crate) extern "C" fn leave_all() {
+/// Flushes every socket before the process exits or execs, and tells the peers that the streams are
+/// complete, as programs expect of the kernel. The sockets stay usable, since an `exec` may fail.
+pub(crate) extern "C" fn flush_all_at_exit() {
     if !is_used() {
         return;
     }
@@ -140,7 +141,7 @@ pub(crate) extern "C" fn leave_all() {
         let start = Instant::now();
         let own: Vec<_> = TABLE.entries().filter(|entry| !entry.epoch.is_inherited()).collect();
         for entry in &own {
-            if let Object::Stream(stream) = &entry.object {
+            if let FileKind::Stream(stream) = &entry.kind {
                 stream.announce_leaving();
             }
         }

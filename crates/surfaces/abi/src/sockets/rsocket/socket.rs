@@ -9,11 +9,13 @@ use std::time::Duration;
 use libc::{sockaddr, sockaddr_in, socklen_t};
 use softverbs_rsocket::{Datagram, Family, Socket, Stream, wait};
 
-use super::sleep::block;
-use super::table::{self, Object};
+use super::epoll::as_set;
+use super::table::{self, FileKind};
+use super::wait::block;
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, Result, WOULD_BLOCK, invalid, unsupported};
 use crate::export::{guarded, or_minus_one};
+use crate::sockets::common::options::shutdown_direction;
 
 /// How long closing waits, unless `SO_LINGER` says otherwise, for the peer to have all data.
 const LINGER: Duration = Duration::from_secs(60);
@@ -63,10 +65,10 @@ pub(crate) extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) ->
         };
         table::insert(flags, |shared| match (kind & !flags, protocol) {
             (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => {
-                Ok(Object::Stream(Stream::new(&shared.stack()?, family)?))
+                Ok(FileKind::Stream(Stream::new(&shared.stack()?, family)?))
             }
             (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => {
-                Ok(Object::Datagram(Datagram::new(&shared.stack()?, family)?))
+                Ok(FileKind::Datagram(Datagram::new(&shared.stack()?, family)?))
             }
             _ => Err(unsupported("rsockets have only TCP streams and UDP datagrams")),
         })
@@ -94,25 +96,20 @@ pub(crate) unsafe extern "C-unwind" fn raccept(
     address: *mut sockaddr,
     len: *mut socklen_t,
 ) -> c_int {
-    let accepted = block(
-        fd,
-        0,
-        |options| options.receive_timeout,
-        |entry| {
-            let listener = entry.stream()?;
-            // The descriptor is made first, so that a lack of them loses no connection.
-            if listener.is_listening() && listener.readiness().is_empty() {
-                return Err(WOULD_BLOCK);
-            }
-            let make = |_: &_| {
-                let stream = listener.accept()?;
-                // SAFETY: the C caller passes null or room for an address.
-                unsafe { write_address(stream.peer_address()?, address, len) };
-                Ok(Object::Stream(stream))
-            };
-            table::insert(0, make).map(|fd| fd as usize)
-        },
-    );
+    let accepted = block(fd, libc::POLLIN, 0, |entry, _| {
+        let listener = entry.stream()?;
+        // The descriptor is made first, so that a lack of them loses no connection.
+        if listener.is_listening() && listener.readiness().is_empty() {
+            return Err(WOULD_BLOCK);
+        }
+        let make = |_: &_| {
+            let stream = listener.accept()?;
+            // SAFETY: the C caller passes null or room for an address.
+            unsafe { write_address(stream.peer_address()?, address, len) };
+            Ok(FileKind::Stream(stream))
+        };
+        table::insert(0, make).map(|fd| fd as usize)
+    });
     accepted as c_int
 }
 
@@ -122,19 +119,14 @@ pub(crate) unsafe extern "C-unwind" fn rconnect(
     len: socklen_t,
 ) -> c_int {
     let started = Cell::new(false);
-    let result = block(
-        fd,
-        0,
-        |options| options.send_timeout,
-        |entry| {
-            let socket = entry.socket()?;
-            if !started.replace(true) {
-                // SAFETY: the C caller passes an address of `len` bytes.
-                socket.connect(unsafe { read_address(address, len) }?)?;
-            }
-            Ok(socket.connected().map(|()| 0)?)
-        },
-    );
+    let result = block(fd, libc::POLLOUT, 0, |entry, _| {
+        let socket = entry.socket()?;
+        if !started.replace(true) {
+            // SAFETY: the C caller passes an address of `len` bytes.
+            socket.connect(unsafe { read_address(address, len) }?)?;
+        }
+        Ok(socket.connected().map(|()| 0)?)
+    });
     if result < 0 && Errno::last() == WOULD_BLOCK {
         Errno(libc::EINPROGRESS).set();
     }
@@ -142,20 +134,13 @@ pub(crate) unsafe extern "C-unwind" fn rconnect(
 }
 
 pub(crate) extern "C" fn rshutdown(fd: c_int, how: c_int) -> c_int {
-    with_socket(fd, |socket| {
-        Ok(socket.shutdown(match how {
-            libc::SHUT_RD => Shutdown::Read,
-            libc::SHUT_WR => Shutdown::Write,
-            libc::SHUT_RDWR => Shutdown::Both,
-            _ => return Err(invalid("how is none of SHUT_RD, SHUT_WR and SHUT_RDWR")),
-        })?)
-    })
+    with_socket(fd, |socket| Ok(socket.shutdown(shutdown_direction(how)?)?))
 }
 
 pub(crate) extern "C" fn rclose(fd: c_int) -> c_int {
     or_minus_one(|| {
         let Some(entry) = table::remove(fd)? else { return Ok(()) };
-        if let Object::Set(set) = &entry.object {
+        if let Some(set) = as_set(&entry) {
             set.wake_all();
             return Ok(());
         }

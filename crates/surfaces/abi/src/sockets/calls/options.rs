@@ -1,40 +1,27 @@
-//! Socket options: those that every family has, and help with the rest.
+//! Socket options. Those that every family has are answered here, and the rest by the socket.
 
 use std::ffi::{c_int, c_void};
+use std::time::Duration;
 
 use libc::{SO_RCVTIMEO, SO_SNDTIMEO, SOL_SOCKET, socklen_t};
 
-use super::NATIVE;
-use super::table::{self, offered};
-use crate::errno::{Errno, FAULT, Result, invalid};
+use crate::errno::{Errno, FAULT, Result};
 use crate::export::{bytes, bytes_mut};
+use crate::sockets::common::interpose::{NATIVE, offered};
+use crate::sockets::common::options::{
+    NO_SUCH_OPTION, OptionOutput, read_timeval, timeval_bytes, too_short,
+};
+use crate::sockets::family::table;
 
-pub(crate) const NO_SUCH_OPTION: Errno = Errno(libc::ENOPROTOOPT);
 const MICROS: u64 = 1_000_000;
-
-fn too_short() -> Errno {
-    invalid("optlen is too short for the option")
-}
-
-/// The value of an option that is an `int`.
-pub(crate) fn int(value: &[u8]) -> Result<c_int> {
-    value.first_chunk().map(|&bytes| c_int::from_ne_bytes(bytes)).ok_or_else(too_short)
-}
-
-/// Gives as much of an answer as fits.
-pub(crate) fn put(value: &mut [u8], length: &mut usize, answer: &[u8]) {
-    *length = answer.len().min(value.len());
-    value[..*length].copy_from_slice(&answer[..*length]);
-}
 
 /// A `timeval` in microseconds. Linux takes a negative one for no wait at all.
 fn read_timeout(value: &[u8]) -> Result<u64> {
-    let [seconds, micros, ..] = *value.as_chunks().0 else { return Err(too_short()) };
-    let micros = u64::from_ne_bytes(micros);
+    let time = read_timeval(value)?;
+    let (seconds, micros) = (u64::try_from(time.tv_sec), time.tv_usec.cast_unsigned());
     if micros >= MICROS {
         return Err(Errno(libc::EDOM));
     }
-    let seconds = u64::try_from(i64::from_ne_bytes(seconds));
     Ok(seconds.map_or(1, |seconds| seconds.saturating_mul(MICROS).saturating_add(micros)))
 }
 
@@ -45,7 +32,7 @@ fn or_native(level: c_int, outcome: Result<c_int>) -> Result<isize> {
     }
 }
 
-pub(super) unsafe extern "C" fn setsockopt(
+pub(crate) unsafe extern "C" fn setsockopt(
     fd: c_int,
     level: c_int,
     name: c_int,
@@ -63,11 +50,14 @@ pub(super) unsafe extern "C" fn setsockopt(
             open.set_timeouts(fd, timeouts);
             return Ok(0);
         }
-        or_native(level, table::with_socket(fd, |it| it.set_option(level, name, value)).map(|()| 0))
+        or_native(
+            level,
+            table::with_socket(fd, |it| it.set_option((level, name), value)).map(|()| 0),
+        )
     })
 }
 
-pub(super) unsafe extern "C" fn getsockopt(
+pub(crate) unsafe extern "C" fn getsockopt(
     fd: c_int,
     level: c_int,
     name: c_int,
@@ -83,23 +73,17 @@ pub(super) unsafe extern "C" fn getsockopt(
             let room = usize::try_from(len.cast_signed()).map_err(|_| too_short())?;
             (bytes_mut(value, room)?, len)
         };
-        let (identity, mut length) = (socket.identity(), value.len());
-        let mut answer = |answer: &[u8]| {
-            put(value, &mut length, answer);
-            Ok(0)
-        };
-        let outcome = match (level, name) {
-            (SOL_SOCKET, libc::SO_DOMAIN) => answer(&identity.domain.to_ne_bytes()),
-            (SOL_SOCKET, libc::SO_TYPE) => answer(&identity.kind.to_ne_bytes()),
-            (SOL_SOCKET, libc::SO_PROTOCOL) => answer(&identity.protocol.to_ne_bytes()),
-            (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO) => {
+        let mut output = OptionOutput { len: value.len(), buffer: value };
+        let outcome = match (socket.identity().option((level, name)), level, name) {
+            (Some(number), ..) => Ok(output.put(&number.to_ne_bytes())),
+            (_, SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO) => {
                 let micros = open.timeouts()[usize::from(name == SO_SNDTIMEO)];
-                answer([micros / MICROS, micros % MICROS].map(u64::to_ne_bytes).as_flattened())
+                Ok(output.put(&timeval_bytes(Duration::from_micros(micros))))
             }
-            _ => socket.option(level, name, value, &mut length),
+            _ => socket.option((level, name), &mut output),
         };
         socket.refresh(table::borrowed(fd));
-        *len = length as socklen_t;
+        *len = output.len as socklen_t;
         or_native(level, outcome)
     })
 }

@@ -4,11 +4,11 @@
 mod epoll;
 mod options;
 mod poll;
-mod shared;
-pub(crate) mod sleep;
+mod process;
 mod socket;
 pub(crate) mod table;
 mod transfer;
+mod wait;
 
 use softverbs_rsocket::Error;
 
@@ -19,7 +19,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         match error {
             Error::WouldBlock => Self(libc::EAGAIN),
-            Error::Socket(errno) => Self(errno.raw_os_error()),
+            Error::Socket(errno) => errno.into(),
             Error::Device(error) => error.into(),
             Error::Manager(error) => error.into(),
         }

@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, nfds_t, pollfd, timeval};
 
 use super::options::duration;
-use super::sleep::{Alarm, Manner, Step, drive, poll_ordinary};
-use super::table::{self, BAD_DESCRIPTOR, Entry};
+use super::process::Wakeup;
+use super::table::{self, BAD_DESCRIPTOR, RsocketFile};
+use super::wait::{CallKind, block_on};
 use crate::errno::{Errno, Result, invalid};
 use crate::export::guarded;
+use crate::sockets::common::wait::{BlockingCall, Step, poll_ordinary, watch};
 
-fn events_of(entry: &Entry, alarm: Option<&Alarm>) -> Result<c_short> {
+fn events_of(entry: &RsocketFile, wakeup: Option<&Wakeup>) -> Result<c_short> {
     let socket = entry.socket()?;
-    if let Some(alarm) = alarm {
-        socket.watch(&alarm.waker);
+    if let Some(wakeup) = wakeup {
+        socket.watch(&wakeup.waker);
     }
     let events = socket.readiness().bits().cast_signed();
     let also = |flag, alias| if events & flag == 0 { 0 } else { alias };
@@ -22,13 +24,13 @@ fn events_of(entry: &Entry, alarm: Option<&Alarm>) -> Result<c_short> {
 }
 
 /// Fills in every `revents` without waiting, and returns how many are not 0.
-pub(super) fn look(fds: &mut [pollfd], alarm: Option<&mut Alarm>) -> Result<usize> {
+pub(super) fn poll_once(fds: &mut [pollfd], wakeup: Option<&mut Wakeup>) -> Result<usize> {
     let (mut ordinary, mut places) = (Vec::new(), Vec::new());
     for (place, request) in fds.iter_mut().enumerate() {
         request.revents = 0;
         match table::find(request.fd) {
             Some(entry) => {
-                let events = entry.and_then(|entry| events_of(&entry, alarm.as_deref()));
+                let events = entry.and_then(|entry| events_of(&entry, wakeup.as_deref()));
                 request.revents =
                     events.unwrap_or(POLLNVAL) & (request.events | POLLERR | POLLHUP | POLLNVAL);
             }
@@ -43,15 +45,15 @@ pub(super) fn look(fds: &mut [pollfd], alarm: Option<&mut Alarm>) -> Result<usiz
         return Err(Errno::last());
     }
     places.iter().zip(&ordinary).for_each(|(&place, answer)| fds[place].revents = answer.revents);
-    if let Some(alarm) = alarm {
-        alarm.fds.extend(ordinary);
+    if let Some(wakeup) = wakeup {
+        wakeup.fds.extend(ordinary);
     }
     Ok(fds.iter().filter(|request| request.revents != 0).count())
 }
 
-/// The outcome of a look that found `count` things, for a call with this `timeout`.
+/// The outcome of an attempt that has found `count` ready descriptors.
 pub(super) fn step(count: usize, timeout: Option<Duration>) -> Step {
-    if count > 0 { Step::Done(count.cast_signed()) } else { Step::Pending(timeout) }
+    if count > 0 { Step::Done(count) } else { Step::Pending(timeout) }
 }
 
 pub(super) fn milliseconds(timeout: c_int) -> Option<Duration> {
@@ -63,33 +65,33 @@ pub(crate) unsafe extern "C-unwind" fn rpoll(
     count: nfds_t,
     timeout: c_int,
 ) -> c_int {
-    let attempt = |alarm: Option<&mut Alarm>| {
+    let attempt = |wakeup: Option<&mut Wakeup>| {
         let fds = match count {
             0 => &mut [],
             _ if fds.is_null() => return Err(Errno(libc::EFAULT)),
             // SAFETY: the C caller passes `count` entries.
             _ => unsafe { std::slice::from_raw_parts_mut(fds, count as usize) },
         };
-        Ok(step(look(fds, alarm)?, milliseconds(timeout)))
+        Ok(step(poll_once(fds, wakeup)?, milliseconds(timeout)))
     };
-    drive(Manner::Poll, attempt) as c_int
+    block_on(&BlockingCall::default(), CallKind::Poll, attempt) as c_int
 }
 
 /// For each of `select`'s sets: what it asks for, and what puts a descriptor in it.
-const MEANINGS: [(c_short, c_short); 3] =
+const SELECT_EVENTS: [(c_short, c_short); 3] =
     [(POLLIN, POLLIN | POLLHUP | POLLERR), (POLLOUT, POLLOUT | POLLERR), (POLLPRI, POLLPRI)];
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
 /// The three sets, each null or of at least `count` bits. A program may make them of any size.
 #[derive(Clone, Copy)]
-struct Sets {
+struct FdSets {
     words: [*mut c_ulong; 3],
     count: usize,
 }
 
-impl Sets {
+impl FdSets {
     fn each(self) -> impl Iterator<Item = (*mut c_ulong, (c_short, c_short))> {
-        self.words.into_iter().zip(MEANINGS).filter(|(words, _)| !words.is_null())
+        self.words.into_iter().zip(SELECT_EVENTS).filter(|(words, _)| !words.is_null())
     }
 
     /// # Safety
@@ -100,7 +102,7 @@ impl Sets {
             // SAFETY: the caller's promise.
             let has = |words: *mut c_ulong| unsafe { *words.add(fd / WORD_BITS) } >> (fd % WORD_BITS) & 1 != 0;
             let events = self.each().filter(|set| has(set.0)).map(|(_, (asks, _))| asks).sum();
-            (events != 0).then_some(pollfd { fd: fd as c_int, events, revents: 0 })
+            (events != 0).then_some(watch(fd as c_int, events))
         };
         (0..self.count).filter_map(request).collect()
     }
@@ -140,21 +142,21 @@ pub(crate) unsafe extern "C-unwind" fn rselect(
             let count =
                 count.try_into().map_err(|_| invalid("the count of descriptors is negative"))?;
             let limit = timeout.as_ref().copied().map(duration).transpose()?;
-            Ok((Sets { words: [reading, writing, exceptional], count }, limit, Instant::now()))
+            Ok((FdSets { words: [reading, writing, exceptional], count }, limit, Instant::now()))
         });
         let Ok((sets, limit, start)) = checked else { return -1 };
-        let result = drive(Manner::Poll, |mut alarm| {
+        let result = block_on(&BlockingCall::default(), CallKind::Poll, |mut wakeup| {
             let mut fds = sets.requests();
-            look(&mut fds, alarm.as_deref_mut())?;
+            poll_once(&mut fds, wakeup.as_deref_mut())?;
             if fds.iter().any(|answer| answer.revents & POLLNVAL != 0) {
                 return Err(BAD_DESCRIPTOR);
             }
-            let found = MEANINGS.map(|meaning| ready(&fds, meaning).count()).iter().sum();
+            let found = SELECT_EVENTS.map(|meaning| ready(&fds, meaning).count()).iter().sum();
             if found > 0 {
                 sets.report(&fds);
-            } else if let Some(alarm) = alarm {
+            } else if let Some(wakeup) = wakeup {
                 // A hang-up that no set asks about would end every sleep at once.
-                alarm.fds.retain(|request| request.revents == 0);
+                wakeup.fds.retain(|request| request.revents == 0);
             }
             Ok(step(found, limit))
         });

@@ -10,7 +10,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
-use libc::{IPPROTO_TCP, SOL_SOCKET};
+use libc::SOL_SOCKET;
+use rustix::net;
+use rustix::net::sockopt::ipv6_v6only;
 use softverbs_engine::explain;
 use softverbs_os::Fd;
 use softverbs_os::readiness::SpillableFd;
@@ -18,18 +20,22 @@ use softverbs_sdp::{self as sdp, Role, Rules, Stack};
 
 use super::candidate::Candidate;
 use super::listener::Listener;
+use super::options::{StoredOptions, backlog, default_options};
 use super::socket::Sdp;
 use super::stacks::stack_for;
-use super::stored::Stored;
-use super::{backlog, default_options, tcp};
+use super::tcp;
 use crate::address;
 use crate::errno::{Errno, Result, checked};
-use crate::sockets::{Identity, NATIVE, Socket, table};
+use crate::sockets::common::interpose::NATIVE;
+use crate::sockets::common::options::Identity;
+use crate::sockets::family::socket::Socket;
+use crate::sockets::family::table;
 
 /// How long a host may stay silent before TCP is tried. One without softverbs never answers.
-const PATIENCE: Duration = Duration::from_secs(1);
-/// How long a server that had no SDP is not asked again, and how many such are kept in mind.
-const MEMORY: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a server that had no SDP is reached by TCP without another try, and how many such
+/// servers are remembered.
+const FALLBACK_TTL: Duration = Duration::from_secs(30);
 const MAX_REMEMBERED: usize = 1024;
 
 static RULES: LazyLock<Rules> = LazyLock::new(|| {
@@ -38,15 +44,14 @@ static RULES: LazyLock<Rules> = LazyLock::new(|| {
     let warn = |error: &_| softverbs_os::warn(format_args!("{}: {error}", Rules::VARIABLE));
     parsed.inspect_err(warn).ok().flatten().unwrap_or_default()
 });
-/// With the time when each is to be forgotten.
+/// The servers that had no SDP, each with the time at which its entry expires.
 static WITHOUT_SDP: LazyLock<ArcSwap<Vec<(SocketAddr, Instant)>>> = LazyLock::new(ArcSwap::default);
 
-/// Stands for `socket` of a TCP socket.
-pub(in crate::sockets) fn open(domain: c_int, flags: c_int) -> Result<c_int> {
+/// Makes the TCP socket that the program has asked for, and starts to track it.
+pub(crate) fn open(domain: c_int, flags: c_int) -> Result<c_int> {
     let socket = tcp::open(domain, flags).or(Err(NATIVE))?;
-    let identity = Identity { domain, kind: libc::SOCK_STREAM, protocol: IPPROTO_TCP };
     // If this fails, it stays on TCP.
-    let _ = table::adopt(socket.as_raw_fd(), Arc::new(Candidate::new(identity)));
+    let _ = table::adopt(socket.as_raw_fd(), Arc::new(Candidate::new(Identity::tcp(domain))));
     Ok(socket.into_raw_fd())
 }
 
@@ -55,15 +60,14 @@ struct Movable<'a> {
     socket: BorrowedFd<'a>,
     candidate: Arc<dyn Socket>,
     identity: Identity,
-    options: Stored,
+    options: StoredOptions,
 }
 
 impl Movable<'_> {
     /// Fails with [`NATIVE`] for any other descriptor.
     fn take(fd: c_int) -> Result<Self> {
         let open = table::find(fd)?;
-        // SAFETY: the program is making a call on the descriptor, so it keeps it open.
-        let (candidate, socket) = (open.socket(fd)?, unsafe { BorrowedFd::borrow_raw(fd) });
+        let (candidate, socket) = (open.socket(fd)?, table::borrowed(fd));
         let known: &Candidate = (&*candidate as &dyn Any).downcast_ref().ok_or(NATIVE)?;
         let options = known.options_to_move(socket).filter(|_| open.has_one_descriptor());
         table::assign(fd, None)?;
@@ -73,13 +77,13 @@ impl Movable<'_> {
 }
 
 /// On iWARP, a request would go to the very port on which the server expects plain TCP.
-fn stack_beside_tcp(address: SocketAddr) -> std::result::Result<Stack, String> {
+fn stack_with_own_ports(address: SocketAddr) -> std::result::Result<Stack, String> {
     let stack = stack_for(address.ip()).map_err(|_| "the device cannot be opened")?;
     let has_own_ports = stack.device().capabilities().service_ids;
     has_own_ports.then_some(stack).ok_or_else(|| "iWARP has no ports apart from TCP's".into())
 }
 
-fn words(errno: Errno) -> String {
+fn error_text(errno: Errno) -> String {
     std::io::Error::from_raw_os_error(errno.0).to_string()
 }
 
@@ -90,8 +94,8 @@ fn fall_back(call: &str, address: SocketAddr, reason: &str) {
     }
 }
 
-/// Comes first in `connect`, and has done all of it unless it gives [`NATIVE`].
-pub(in crate::sockets) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
+/// Does the whole of `connect` for a TCP socket that may be moved. Any other gives [`NATIVE`].
+pub(crate) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
     let (movable, now) = (Movable::take(fd)?, Instant::now());
     let to =
         address::parse(raw).ok().filter(|&to| RULES.choose(Role::Connect, to)).ok_or(NATIVE)?;
@@ -106,11 +110,11 @@ pub(in crate::sockets) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
     // A server that refuses TCP too is not running yet, and may well have SDP once it is. One that
     // has yet to answer is remembered, or each non-blocking call would wait for SDP again.
     if tcp::is_idle(movable.socket) {
-        let _ = table::adopt_as_it_is(fd, movable.candidate);
+        let _ = table::adopt_with_timeouts(fd, movable.candidate);
     } else {
         WITHOUT_SDP.rcu(|known| {
             let others = known.iter().copied().filter(|it| now < it.1).take(MAX_REMEMBERED - 1);
-            std::iter::once((to, now + MEMORY)).chain(others).collect::<Vec<_>>()
+            std::iter::once((to, now + FALLBACK_TTL)).chain(others).collect::<Vec<_>>()
         });
     }
     outcome.map(drop)
@@ -120,22 +124,26 @@ fn move_connection(
     &Movable { socket, identity, ref options, .. }: &Movable<'_>,
     to: SocketAddr,
 ) -> std::result::Result<(), String> {
-    let (stack, mut source) = (stack_beside_tcp(to)?, tcp::local_address(socket).map_err(words)?);
+    let (stack, mut source) =
+        (stack_with_own_ports(to)?, tcp::local_address(socket).map_err(error_text)?);
     let text = |error: std::io::Error| error.to_string();
     let (port, number) = match source.port() {
-        0 => tcp::reserve_port(source.ip()).map_err(words)?,
+        0 => tcp::reserve_port(source.ip()).map_err(error_text)?,
         bound => (SpillableFd::new(Fd::open(|| socket.try_clone_to_owned()).map_err(text)?), bound),
     };
     source.set_port(number);
-    let terms = default_options(identity, to.is_ipv6()).timeout(PATIENCE).source(source);
-    let stream = sdp::Socket::new().and_then(|it| it.connect(&stack, to, &terms)).map_err(text)?;
+    let settings = default_options(identity, to.is_ipv6()).timeout(CONNECT_TIMEOUT).source(source);
+    let stream =
+        sdp::Socket::new().and_then(|it| it.connect(&stack, to, &settings)).map_err(text)?;
     stream.wait_connected().map_err(|error| stream.failure().unwrap_or_else(|| text(error)))?;
-    let (descriptor, ours) = Sdp::connected(identity, stream, options.clone()).map_err(words)?;
-    table::substitute(socket.as_raw_fd(), (descriptor, Arc::new(ours.holding(port)))).map_err(words)
+    let (descriptor, ours) =
+        Sdp::connected(identity, stream, options.clone()).map_err(error_text)?;
+    table::substitute(socket.as_raw_fd(), (descriptor, Arc::new(ours.holding(port))))
+        .map_err(error_text)
 }
 
-/// Comes first in `listen`, and has done all of it unless it gives [`NATIVE`].
-pub(in crate::sockets) fn listen(fd: c_int, asked: c_int) -> Result<()> {
+/// Does the whole of `listen` for a TCP socket that may be moved. Any other gives [`NATIVE`].
+pub(crate) fn listen(fd: c_int, asked: c_int) -> Result<()> {
     let Movable { socket, identity, options, .. } = Movable::take(fd)?;
     let bound = tcp::local_address(socket).or(Err(NATIVE))?;
     let open = |address: SocketAddr| {
@@ -149,8 +157,7 @@ pub(in crate::sockets) fn listen(fd: c_int, asked: c_int) -> Result<()> {
     };
     // SDP goes first if it can, so that a client who finds the TCP port open finds both.
     let early = (bound.port() != 0).then(|| open(bound));
-    // SAFETY: the call has no precondition.
-    checked(unsafe { libc::syscall(libc::SYS_listen, fd, asked) })?;
+    net::listen(socket, asked)?;
     let Some((mut listener, queue)) =
         early.unwrap_or_else(|| open(tcp::local_address(socket).ok()?))
     else {
@@ -162,11 +169,11 @@ pub(in crate::sockets) fn listen(fd: c_int, asked: c_int) -> Result<()> {
         ours.listener().inspect(|listener| listener.stop_blocking());
         Ok(())
     });
-    moved.unwrap_or_else(|errno| fall_back("listen", bound, &words(errno)));
+    moved.unwrap_or_else(|errno| fall_back("listen", bound, &error_text(errno)));
     Ok(())
 }
 
-/// Returns the descriptor of its queue too.
+/// Returns the listener and the descriptor of its accept queue.
 fn listen_by_sdp(
     socket: BorrowedFd<'_>,
     identity: Identity,
@@ -174,12 +181,12 @@ fn listen_by_sdp(
     asked: c_int,
 ) -> std::result::Result<(Listener, OwnedFd), String> {
     let options = default_options(identity, address.is_ipv6());
-    let options = options.backlog(backlog(asked)).v6_only(tcp::is_v6_only(socket));
+    let options = options.backlog(backlog(asked)).v6_only(ipv6_v6only(socket) == Ok(true));
     let listen = |stack: Stack| {
         let (listener, mut queue) = (stack.bind_with(address, &options)?, sdp::Socket::new()?);
         let descriptor = queue.take_descriptor()?;
         listener.listen(queue, &options)?;
         Ok((Listener::new(address, Some(listener)), descriptor))
     };
-    listen(stack_beside_tcp(address)?).map_err(|error: std::io::Error| error.to_string())
+    listen(stack_with_own_ports(address)?).map_err(|error: std::io::Error| error.to_string())
 }

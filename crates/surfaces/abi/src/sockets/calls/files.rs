@@ -1,15 +1,19 @@
-//! What a socket has in common with any file: duplicating, closing, flags and `ioctl`.
+//! What a socket has in common with any file: duplicating, closing, flags, `ioctl` and epoll.
 
 use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::table::{self, offered};
-use super::{NATIVE, process};
+use libc::epoll_event;
+use softverbs_os::Fd;
+
 use crate::errno::{Errno, FAULT, Result, checked};
+use crate::sockets::common::interpose::{DECLINED, NATIVE, offered};
+use crate::sockets::family::{epoll, hidden, table};
+use crate::sockets::sdp::{exit, stacks};
 
 fn duplicate(fd: c_int, command: c_int, lowest: c_int) -> Result<isize> {
     let open = table::find(fd)?;
-    let new = table::control(fd, command, lowest)?;
+    let new = table::fcntl(fd, command, lowest)?;
     if new <= libc::STDERR_FILENO {
         open.share(new);
     }
@@ -18,17 +22,17 @@ fn duplicate(fd: c_int, command: c_int, lowest: c_int) -> Result<isize> {
     Ok(new as isize)
 }
 
-pub(super) extern "C" fn dup(fd: c_int) -> isize {
+pub(crate) extern "C" fn dup(fd: c_int) -> isize {
     offered(|| duplicate(fd, libc::F_DUPFD, 0))
 }
 
-pub(super) extern "C" fn dup2(old: c_int, new: c_int) -> isize {
-    if old == new { super::DECLINED } else { dup3(old, new, 0) }
+pub(crate) extern "C" fn dup2(old: c_int, new: c_int) -> isize {
+    if old == new { DECLINED } else { dup3(old, new, 0) }
 }
 
-pub(super) extern "C" fn dup3(old: c_int, new: c_int, flags: c_int) -> isize {
+pub(crate) extern "C" fn dup3(old: c_int, new: c_int, flags: c_int) -> isize {
     offered(|| {
-        process::vacate(new);
+        vacate(new);
         let open = table::find(old).ok();
         if open.is_none() && !table::is_marked(new) {
             return Err(NATIVE);
@@ -43,33 +47,27 @@ pub(super) extern "C" fn dup3(old: c_int, new: c_int, flags: c_int) -> isize {
     })
 }
 
-pub(super) extern "C" fn close(fd: c_int) -> isize {
+pub(crate) extern "C" fn close(fd: c_int) -> isize {
     offered(|| {
-        // On TCP there would be nothing at this number.
-        if process::is_hidden(fd) {
+        // The program does not know this descriptor, and with TCP the number would be free.
+        if is_hidden(fd) {
             return Err(Errno(libc::EBADF));
         }
-        // The socket is told last, so that it sees whether any descriptor is left anywhere.
-        let last = table::find(fd).and_then(|_| table::replace(fd, None))?;
-        last.as_ref().inspect(|socket| socket.before_close(table::borrowed(fd)));
-        // SAFETY: the program has asked for this.
-        let closed = checked(unsafe { libc::syscall(libc::SYS_close, fd) });
-        last.inspect(|socket| socket.close());
-        closed.map(|_| 0)
+        table::close(fd).map(|()| 0)
     })
 }
 
-pub(super) extern "C" fn fcntl(fd: c_int, command: c_int, argument: c_int) -> isize {
+pub(crate) extern "C" fn fcntl(fd: c_int, command: c_int, argument: c_int) -> isize {
     offered(|| match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, command, argument),
         // The child of a `vfork` is keeping it for the program that it will run.
-        libc::F_SETFD if argument & libc::FD_CLOEXEC == 0 && table::is_borrowed() => {
+        libc::F_SETFD if argument & libc::FD_CLOEXEC == 0 && table::is_vfork_child() => {
             table::find(fd)?.pass(fd);
             Err(NATIVE)
         }
         libc::F_SETFL => {
             let open = table::find(fd)?;
-            table::control(fd, command, argument)?;
+            table::fcntl(fd, command, argument)?;
             open.is_nonblocking.store(argument & libc::O_NONBLOCK != 0, Relaxed);
             Ok(0)
         }
@@ -77,7 +75,7 @@ pub(super) extern "C" fn fcntl(fd: c_int, command: c_int, argument: c_int) -> is
     })
 }
 
-pub(super) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_void) -> isize {
+pub(crate) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_void) -> isize {
     offered(|| {
         let open = table::find(fd)?;
         match c_ulong::from(request) {
@@ -105,15 +103,15 @@ fn share(descriptors: &[c_int]) -> isize {
 }
 
 /// Stands for each such call whose first argument is the descriptor.
-pub(super) extern "C" fn fdopen(fd: c_int) -> isize {
+pub(crate) extern "C" fn fdopen(fd: c_int) -> isize {
     share(&[fd])
 }
 
-pub(super) extern "C" fn splice(from: c_int, _: *mut c_void, to: c_int) -> isize {
+pub(crate) extern "C" fn splice(from: c_int, _: *mut c_void, to: c_int) -> isize {
     share(&[from, to])
 }
 
-pub(super) extern "C" fn posix_spawn_file_actions_adddup2(_: *mut c_void, fd: c_int) -> isize {
+pub(crate) extern "C" fn posix_spawn_file_actions_adddup2(_: *mut c_void, fd: c_int) -> isize {
     offered(|| {
         let open = table::find(fd)?;
         if !open.can_be_passed() {
@@ -122,4 +120,38 @@ pub(super) extern "C" fn posix_spawn_file_actions_adddup2(_: *mut c_void, fd: c_
         open.pass(fd);
         Err(NATIVE)
     })
+}
+
+pub(crate) unsafe extern "C" fn epoll_ctl(
+    set: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *const epoll_event,
+) -> isize {
+    offered(|| {
+        if operation == libc::EPOLL_CTL_DEL {
+            return Err(NATIVE);
+        }
+        // SAFETY: the C caller passes null or an event.
+        let event = *unsafe { event.as_ref() }.ok_or(NATIVE)?;
+        epoll::remember(set, fd, event).or(Err(NATIVE))?;
+        table::find(fd)?;
+        epoll::change(set, operation, fd, epoll::without_exclusive(event)).map(|_| 0)
+    })
+}
+
+/// Whether the number is one that the program does not know of, and its sockets need.
+pub(crate) fn is_hidden(fd: c_int) -> bool {
+    hidden::contains(fd) || (Fd::is_ours(fd) && stacks::is_any_running())
+}
+
+/// The program is about to put a file at this number. If a hidden descriptor is there, the sockets
+/// are handed over so that they no longer need it.
+fn vacate(fd: c_int) {
+    if hidden::contains(fd) {
+        table::open_files().for_each(|(fd, open)| open.pass(fd));
+    }
+    if is_hidden(fd) {
+        exit::hand_over_all(true);
+    }
 }

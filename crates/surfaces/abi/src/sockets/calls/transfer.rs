@@ -1,20 +1,23 @@
-//! Sending and receiving. Every form of call is turned into the one that takes a message.
+//! Sending and receiving.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+use libc::{mmsghdr, msghdr, off_t, timespec};
 
-use super::message::{Incoming, Outgoing, vectors, with_parts};
-use super::table::{self, offered};
-use super::wait::{Turn, block};
-use super::{DECLINED, NATIVE};
+use super::wait::{CallContext, block};
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, FAULT, Result, WOULD_BLOCK, checked, invalid};
 use crate::export::{bytes, bytes_mut};
+use crate::sockets::common::buffers::Buffers;
+use crate::sockets::common::interpose::{DECLINED, NATIVE, offered};
+use crate::sockets::common::transfer::{RecvMsg, SendMsg, Transfer, header, one};
+use crate::sockets::family::message::{Incoming, Outgoing};
+use crate::sockets::family::table;
+use crate::sockets::sdp::exit;
 
 /// How much of a file `sendfile` reads at a time.
 const FILE_CHUNK: usize = 1 << 16;
@@ -31,12 +34,25 @@ mod libc_calls {
     }
 }
 
+pub(crate) struct Families;
+
+impl Transfer for Families {
+    const SENDMSG: SendMsg = sendmsg;
+    const RECVMSG: RecvMsg = recvmsg;
+
+    /// `readv` and `writev` refuse a count with another error than `sendmsg`.
+    fn refuse_count(fd: c_int, count: c_int) -> Option<isize> {
+        let refusal = || table::find(fd).and(Err(invalid("iovcnt is out of range")));
+        (!(0..=libc::UIO_MAXIOV).contains(&count)).then(|| offered(refusal))
+    }
+}
+
 /// Whether the descriptor is a Unix socket that stands for a TCP stream.
 fn is_relayed(fd: c_int) -> bool {
     offered(|| Ok(table::socket(fd)?.is_relayed().into())) == 1
 }
 
-/// Prepares the sockets of ours that a message on an ordinary descriptor passes on.
+/// Prepares any sockets of ours that a message on an ordinary descriptor passes by `SCM_RIGHTS`.
 ///
 /// # Safety
 ///
@@ -48,11 +64,8 @@ unsafe fn pass_rights(message: *const msghdr) -> isize {
         // SAFETY: likewise.
         let control =
             unsafe { bytes(message.msg_control, message.msg_controllen) }.or(Err(NATIVE))?;
-        let message = Outgoing::of_controls(control);
-        let rights = message
-            .controls()
-            .flatten()
-            .filter(|it| (it.0, it.1) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
+        let controls = Outgoing { control, ..Outgoing::default() }.controls().flatten();
+        let rights = controls.filter(|it| (it.0, it.1) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
         for fd in rights.flat_map(|it| it.2.as_chunks().0).copied().map(c_int::from_ne_bytes) {
             match table::find(fd) {
                 Ok(open) if open.can_be_passed() => open.pass(fd),
@@ -64,41 +77,21 @@ unsafe fn pass_rights(message: *const msghdr) -> isize {
     })
 }
 
-fn one(buffer: *const c_void, len: usize) -> iovec {
-    iovec { iov_base: buffer.cast_mut(), iov_len: len }
-}
-
-fn header(list: *const iovec, count: usize) -> msghdr {
-    // SAFETY: all zeros is a valid message.
-    msghdr { msg_iov: list.cast_mut(), msg_iovlen: count, ..unsafe { std::mem::zeroed() } }
-}
-
-/// `readv` and `writev` refuse a count with another error than `sendmsg`.
-fn refuse_count(fd: c_int, count: c_int) -> Option<isize> {
-    let refusal = || table::find(fd).and(Err(invalid("iovcnt is out of range")));
-    (!(0..=libc::UIO_MAXIOV).contains(&count)).then(|| offered(refusal))
-}
-
-/// Runs the attempts of a call that may move a stream's bytes in several. `step` is given the count
-/// so far, and says how many more it moved and whether the call wants more still.
+/// Blocks for a call that may move a stream's bytes in several steps. `step` is given the count so
+/// far, and returns how many more it has moved and whether the call wants still more.
 fn in_steps(
     (fd, events, flags): (c_int, i16, c_int),
-    step: impl Fn(&Turn<'_>, usize) -> Result<(usize, bool)> + Copy,
+    step: impl Fn(&CallContext<'_>, usize) -> Result<(usize, bool)> + Copy,
 ) -> isize {
-    let (done, is_broken) = (Cell::new(0), Cell::new(false));
-    let result = block(fd, events, flags, |turn: &Turn<'_>| {
-        let outcome = step(turn, done.get());
-        is_broken.set(turn.is_stream && outcome == Err(Errno(libc::EPIPE)));
+    let is_broken = Cell::new(false);
+    let result = block(fd, events, flags, |call: &CallContext<'_>| {
+        let outcome = step(call, call.done.get());
+        is_broken.set(call.is_stream && outcome == Err(Errno(libc::EPIPE)));
         let (moved, wants_more) = outcome?;
-        done.set(done.get() + moved);
-        turn.has_advanced.set(true);
-        if turn.is_stream && wants_more && moved > 0 { Err(WOULD_BLOCK) } else { Ok(done.get()) }
+        call.done.update(|done| done + moved);
+        if call.is_stream && wants_more && moved > 0 { Err(WOULD_BLOCK) } else { Ok(moved) }
     });
-    // A call that has moved some bytes reports those, whatever stopped it.
-    if done.get() > 0 {
-        return done.get().cast_signed();
-    }
-    if is_broken.get() && flags & libc::MSG_NOSIGNAL == 0 && !super::sdp::leaving::has_begun() {
+    if result < 0 && is_broken.get() && flags & libc::MSG_NOSIGNAL == 0 && !exit::has_begun() {
         // SAFETY: the call has no precondition.
         unsafe { libc::raise(libc::SIGPIPE) };
         Errno(libc::EPIPE).set();
@@ -106,39 +99,26 @@ fn in_steps(
     result
 }
 
-fn outgoing<'a>(
-    turn: &Turn<'_>,
-    data: &'a [IoSlice<'a>],
-    flags: c_int,
-    done: usize,
-) -> Outgoing<'a> {
-    let is_patient = turn.blocks && turn.open.timeout(libc::POLLOUT).is_none();
-    Outgoing {
-        data,
-        to: None,
-        control: &[],
-        flags,
-        blocks: turn.blocks,
-        is_patient,
-        is_continued: done > 0,
-    }
+fn outgoing<'a>(call: &CallContext<'_>, data: &'a [IoSlice<'a>], flags: c_int) -> Outgoing<'a> {
+    let (blocks, is_continued) = (call.blocks, call.done.get() > 0);
+    let waits_forever = blocks && call.open.timeout(libc::POLLOUT).is_none();
+    Outgoing { data, to: None, control: &[], flags, blocks, waits_forever, is_continued }
 }
 
-pub(super) unsafe extern "C-unwind" fn sendmsg(
+pub(crate) unsafe extern "C-unwind" fn sendmsg(
     fd: c_int,
     message: *const msghdr,
     flags: c_int,
 ) -> isize {
     // SAFETY: the C caller passes null or a valid message.
-    let result = in_steps((fd, libc::POLLOUT, flags), |turn, done| unsafe {
+    let result = in_steps((fd, libc::POLLOUT, flags), |call, done| unsafe {
         let message = message.as_ref().ok_or(FAULT)?;
         let has_address = !message.msg_name.is_null() && message.msg_namelen > 0;
         let to = has_address.then(|| address::given(message.msg_name.cast(), message.msg_namelen));
         let (to, control) = (to.transpose()?, bytes(message.msg_control, message.msg_controllen)?);
-        let part = |start: *mut c_void, len| bytes(start, len).map(IoSlice::new);
-        with_parts(vectors(message.msg_iov, message.msg_iovlen)?, done, part, |data| {
-            let message = Outgoing { to, control, ..outgoing(turn, data, flags, done) };
-            turn.socket.send(&message).map(|sent| (sent, sent < message.length()))
+        Buffers::of(message)?.read(done, |data| {
+            let message = Outgoing { to, control, ..outgoing(call, data, flags) };
+            call.socket.send(&message).map(|sent| (sent, sent < message.length()))
         })
     });
     // SAFETY: as above.
@@ -156,58 +136,14 @@ pub(super) unsafe extern "C-unwind" fn sendmsg(
     }
 }
 
-pub(super) unsafe extern "C-unwind" fn sendto(
-    fd: c_int,
-    buffer: *const c_void,
-    len: usize,
-    flags: c_int,
-    to: *const sockaddr,
-    to_len: socklen_t,
-) -> isize {
-    let part = one(buffer, len);
-    let message =
-        msghdr { msg_name: to.cast_mut().cast(), msg_namelen: to_len, ..header(&part, 1) };
-    // SAFETY: the C caller passes a buffer, and null or an address, of the stated lengths.
-    unsafe { sendmsg(fd, &message, flags) }
-}
-
-pub(super) unsafe extern "C-unwind" fn send(
-    fd: c_int,
-    buffer: *const c_void,
-    len: usize,
-    flags: c_int,
-) -> isize {
-    // SAFETY: the C caller's promise is passed on.
-    unsafe { sendto(fd, buffer, len, flags, null_mut(), 0) }
-}
-
-pub(super) unsafe extern "C-unwind" fn write(
-    fd: c_int,
-    buffer: *const c_void,
-    len: usize,
-) -> isize {
-    // SAFETY: the C caller's promise is passed on.
-    unsafe { send(fd, buffer, len, 0) }
-}
-
-pub(super) unsafe extern "C-unwind" fn writev(
-    fd: c_int,
-    list: *const iovec,
-    count: c_int,
-) -> isize {
-    // SAFETY: the C caller passes `count` buffers.
-    refuse_count(fd, count)
-        .unwrap_or_else(|| unsafe { sendmsg(fd, &header(list, count as usize), 0) })
-}
-
-pub(super) unsafe extern "C-unwind" fn sendfile(
+pub(crate) unsafe extern "C-unwind" fn sendfile(
     fd: c_int,
     file: c_int,
     offset: *mut off_t,
     count: usize,
 ) -> isize {
     // SAFETY: the C caller passes null or an offset, and the chunk is as long as stated.
-    in_steps((fd, libc::POLLOUT, 0), |turn, done| unsafe {
+    in_steps((fd, libc::POLLOUT, 0), |call, done| unsafe {
         let position = || checked(libc::lseek(file, 0, libc::SEEK_CUR));
         let at = offset.as_ref().map_or_else(position, |&at| Ok(at))?;
         let mut chunk = Vec::<u8>::with_capacity(FILE_CHUNK);
@@ -217,7 +153,7 @@ pub(super) unsafe extern "C-unwind" fn sendfile(
         if chunk.is_empty() {
             return Ok((0, false));
         }
-        let sent = turn.socket.send(&outgoing(turn, &[IoSlice::new(&chunk)], 0, done))?;
+        let sent = call.socket.send(&outgoing(call, &[IoSlice::new(&chunk)], 0))?;
         match offset.as_mut() {
             Some(offset) => *offset += sent as off_t,
             None => _ = libc::lseek(file, sent as off_t, libc::SEEK_CUR),
@@ -226,7 +162,7 @@ pub(super) unsafe extern "C-unwind" fn sendfile(
     })
 }
 
-pub(super) unsafe extern "C-unwind" fn recvmsg(
+pub(crate) unsafe extern "C-unwind" fn recvmsg(
     fd: c_int,
     message: *mut msghdr,
     flags: c_int,
@@ -265,8 +201,7 @@ unsafe fn length_to_discard(fd: c_int, message: &msghdr) -> Option<usize> {
             return Err(NATIVE);
         }
         // SAFETY: the caller's promise.
-        let parts = unsafe { vectors(message.msg_iov, message.msg_iovlen) }.or(Err(NATIVE))?;
-        Ok(parts.iter().map(|part| part.iov_len.cast_signed()).sum())
+        Ok(unsafe { Buffers::of(message) }.or(Err(NATIVE))?.size().cast_signed())
     });
     length.try_into().ok()
 }
@@ -293,16 +228,15 @@ fn discard(fd: c_int, len: usize, flags: c_int) -> isize {
 /// `message` must be null or valid.
 unsafe fn receive(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     // SAFETY: the caller's promise.
-    in_steps((fd, libc::POLLIN, flags), |turn, done| unsafe {
+    in_steps((fd, libc::POLLIN, flags), |call, done| unsafe {
         let message = message.as_mut().ok_or(FAULT)?;
         let room = if message.msg_control.is_null() { 0 } else { message.msg_controllen };
         let control = bytes_mut(message.msg_control, room)?;
-        let part = |start, len| bytes_mut(start, len).map(IoSliceMut::new);
-        with_parts(vectors(message.msg_iov, message.msg_iovlen)?, done, part, |data| {
-            let (blocks, from, result_flags, control_len) = (turn.blocks, None, 0, 0);
+        Buffers::of(message)?.fill(done, |data| {
+            let (blocks, from, result_flags, control_len) = (call.blocks, None, 0, 0);
             let mut incoming =
                 Incoming { data, flags, blocks, from, result_flags, control, control_len };
-            let (capacity, received) = (incoming.capacity(), turn.socket.receive(&mut incoming)?);
+            let (capacity, received) = (incoming.capacity(), call.socket.receive(&mut incoming)?);
             (message.msg_flags, message.msg_controllen) =
                 (incoming.result_flags, incoming.control_len);
             if !message.msg_name.is_null() {
@@ -315,54 +249,14 @@ unsafe fn receive(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     })
 }
 
-pub(super) unsafe extern "C-unwind" fn recvfrom(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    flags: c_int,
-    from: *mut sockaddr,
-    from_len: *mut socklen_t,
-) -> isize {
-    let part = one(buffer, len);
-    let mut message = header(&part, 1);
-    // SAFETY: the C caller passes a buffer, and null or room for an address.
-    unsafe {
-        let from_len = from_len.as_mut().filter(|_| !from.is_null());
-        if let Some(len) = &from_len {
-            (message.msg_name, message.msg_namelen) = (from.cast(), **len);
-        }
-        let result = recvmsg(fd, &mut message, flags);
-        if let Some(len) = from_len {
-            *len = message.msg_namelen;
-        }
-        result
-    }
-}
-
-pub(super) unsafe extern "C-unwind" fn recv(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    flags: c_int,
-) -> isize {
+pub(crate) unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
     // SAFETY: the C caller's promise is passed on.
-    unsafe { recvfrom(fd, buffer, len, flags, null_mut(), null_mut()) }
-}
-
-pub(super) unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
-    // SAFETY: the C caller's promise is passed on.
-    if len == 0 { DECLINED } else { unsafe { recv(fd, buffer, len, 0) } }
-}
-
-pub(super) unsafe extern "C-unwind" fn readv(fd: c_int, list: *const iovec, count: c_int) -> isize {
-    refuse_count(fd, count)
-        // SAFETY: the C caller passes `count` buffers.
-        .unwrap_or_else(|| unsafe { recvmsg(fd, &mut header(list, count as usize), 0) })
+    if len == 0 { DECLINED } else { unsafe { Families::read(fd, buffer, len) } }
 }
 
 // The fortified calls. The C library reports an overflow itself.
 
-pub(super) unsafe extern "C-unwind" fn __read_chk(
+pub(crate) unsafe extern "C-unwind" fn __read_chk(
     fd: c_int,
     buffer: *mut c_void,
     len: usize,
@@ -372,7 +266,7 @@ pub(super) unsafe extern "C-unwind" fn __read_chk(
     if len > room { DECLINED } else { unsafe { read(fd, buffer, len) } }
 }
 
-pub(super) unsafe extern "C-unwind" fn __recv_chk(
+pub(crate) unsafe extern "C-unwind" fn __recv_chk(
     fd: c_int,
     buffer: *mut c_void,
     len: usize,
@@ -380,7 +274,7 @@ pub(super) unsafe extern "C-unwind" fn __recv_chk(
     flags: c_int,
 ) -> isize {
     // SAFETY: the C caller's promise is passed on.
-    if len > room { DECLINED } else { unsafe { recv(fd, buffer, len, flags) } }
+    if len > room { DECLINED } else { unsafe { Families::recv(fd, buffer, len, flags) } }
 }
 
 /// Handles each of `count` messages with `call`, until one fails or `goes_on` says otherwise.
@@ -408,7 +302,7 @@ unsafe fn each(
     count.cast_signed()
 }
 
-pub(super) unsafe extern "C-unwind" fn sendmmsg(
+pub(crate) unsafe extern "C-unwind" fn sendmmsg(
     fd: c_int,
     list: *mut mmsghdr,
     count: c_uint,
@@ -427,7 +321,7 @@ pub(super) unsafe extern "C-unwind" fn sendmmsg(
 }
 
 /// As on Linux, the time limit is looked at only between messages.
-pub(super) unsafe extern "C-unwind" fn recvmmsg(
+pub(crate) unsafe extern "C-unwind" fn recvmmsg(
     fd: c_int,
     list: *mut mmsghdr,
     count: c_uint,

@@ -4,12 +4,16 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, linger, socklen_t, timeval};
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, socklen_t, timeval};
 use softverbs_rsocket::{Family, Options, Socket, Stream};
 
-use super::table::{self, Object};
-use crate::errno::{Errno, Result, checked, invalid, null, unsupported};
+use super::table::{self, FileKind};
+use crate::errno::{Result, checked, invalid, null, unsupported};
 use crate::export::or_minus_one;
+use crate::sockets::common::options::{
+    Identity, OptionKey, TCP_CLOSE, TCP_ESTABLISHED, TCP_LISTEN, int, linger, read_timeval,
+    timeval_bytes,
+};
 
 const SOL_RDMA: c_int = 0x10000;
 const RDMA_SQSIZE: c_int = 0;
@@ -21,32 +25,16 @@ const RDMA_ROUTE: c_int = 4;
 const DEFAULT_SEGMENT: u32 = 2048;
 /// The fields of `struct tcp_info` that every release of the C library has.
 const TCP_INFO_LEN: usize = 104;
-const TCP_ESTABLISHED: u8 = 1;
-const TCP_CLOSE: u8 = 7;
-const TCP_LISTEN: u8 = 10;
-
-/// The `N` bytes at `at` of an option's value.
-fn bytes<const N: usize>(value: &[u8], at: usize) -> Result<[u8; N]> {
-    value
-        .get(at..)
-        .and_then(<[u8]>::first_chunk)
-        .copied()
-        .ok_or_else(|| invalid("the option's value is too short"))
-}
 
 pub(super) fn duration(time: timeval) -> Result<Duration> {
     let part = |count: i64| u64::try_from(count).map_err(|_| invalid("the time is negative"));
     Ok(Duration::from_secs(part(time.tv_sec)?) + Duration::from_micros(part(time.tv_usec)?))
 }
 
-/// Returns `EOPNOTSUPP` for an option that is not among these.
-fn change(options: &mut Options, option: (c_int, c_int), value: &[u8]) -> Result<()> {
-    let number = |at| bytes(value, at).map(c_int::from_ne_bytes);
-    let (flag, size) = (|| number(0).map(|on| on != 0), || number(0).map(c_int::cast_unsigned));
-    let timeout = || {
-        let [tv_sec, tv_usec] = [bytes(value, 0)?, bytes(value, 8)?].map(i64::from_ne_bytes);
-        Ok::<_, Errno>(Some(duration(timeval { tv_sec, tv_usec })?).filter(|time| !time.is_zero()))
-    };
+/// Sets one option, or returns `EOPNOTSUPP` if rsockets lack it.
+fn change(options: &mut Options, option: OptionKey, value: &[u8]) -> Result<()> {
+    let (flag, size) = (|| int(value).map(|on| on != 0), || int(value).map(c_int::cast_unsigned));
+    let timeout = || read_timeval(value).and_then(duration).map(|it| (!it.is_zero()).then_some(it));
     match option {
         (SOL_SOCKET, libc::SO_REUSEADDR) => options.reuse_address = flag()?,
         (SOL_SOCKET, libc::SO_KEEPALIVE) => options.keepalive = flag()?,
@@ -56,16 +44,13 @@ fn change(options: &mut Options, option: (c_int, c_int), value: &[u8]) -> Result
         (SOL_SOCKET, libc::SO_RCVBUF) => options.receive_buffer = size()?.saturating_mul(2),
         (SOL_SOCKET, libc::SO_SNDTIMEO) => options.send_timeout = timeout()?,
         (SOL_SOCKET, libc::SO_RCVTIMEO) => options.receive_timeout = timeout()?,
-        (SOL_SOCKET, libc::SO_LINGER) => {
-            let seconds = number(size_of::<linger>() / 2)?.cast_unsigned();
-            options.linger = flag()?.then(|| Duration::from_secs(seconds.into()));
-        }
+        (SOL_SOCKET, libc::SO_LINGER) => options.linger = linger(value)?,
         (IPPROTO_IP, libc::IP_TOS) | (IPPROTO_IPV6, libc::IPV6_TCLASS) => {
             options.traffic_class = size()? as u8;
         }
         (IPPROTO_IPV6, libc::IPV6_V6ONLY) => options.v6_only = Some(flag()?),
         (IPPROTO_TCP, libc::TCP_NODELAY) => options.no_delay = flag()?,
-        (IPPROTO_TCP, libc::TCP_KEEPIDLE) if number(0)? <= 0 => {
+        (IPPROTO_TCP, libc::TCP_KEEPIDLE) if int(value)? <= 0 => {
             return Err(invalid("the time must be above 0"));
         }
         (IPPROTO_TCP, libc::TCP_KEEPIDLE) => {
@@ -88,11 +73,8 @@ fn number(value: u32) -> Vec<u8> {
 }
 
 /// The value of an option that is ours for any kind of socket.
-fn common_value(options: &Options, option: (c_int, c_int)) -> Option<Vec<u8>> {
-    let timeout = |time: Option<Duration>| {
-        let time = time.unwrap_or_default();
-        [time.as_secs(), time.subsec_micros().into()].map(u64::to_ne_bytes).concat()
-    };
+fn common_value(options: &Options, option: OptionKey) -> Option<Vec<u8>> {
+    let timeout = |time: Option<Duration>| timeval_bytes(time.unwrap_or_default());
     Some(match option {
         (SOL_SOCKET, libc::SO_SNDBUF) => number(options.send_buffer),
         (SOL_SOCKET, libc::SO_RCVBUF) => number(options.receive_buffer),
@@ -108,7 +90,11 @@ fn common_value(options: &Options, option: (c_int, c_int)) -> Option<Vec<u8>> {
     })
 }
 
-fn stream_value(stream: &Stream, option: (c_int, c_int)) -> Result<Vec<u8>> {
+fn stream_value(stream: &Stream, option: OptionKey) -> Result<Vec<u8>> {
+    let domain = if stream.family() == Family::V4 { libc::AF_INET } else { libc::AF_INET6 };
+    if let Some(value) = Identity::tcp(domain).option(option) {
+        return Ok(value.to_ne_bytes().into());
+    }
     let options = stream.options();
     let segment = || stream.route().path.map_or(DEFAULT_SEGMENT, |(_, mtu)| mtu.bytes());
     Ok(number(match option {
@@ -119,10 +105,6 @@ fn stream_value(stream: &Stream, option: (c_int, c_int)) -> Result<Vec<u8>> {
             stream.take_error().map_or(0, |it| it.raw_os_error() as u32)
         }
         (SOL_SOCKET, libc::SO_ACCEPTCONN) => stream.is_listening().into(),
-        (SOL_SOCKET, libc::SO_TYPE) => libc::SOCK_STREAM as u32,
-        (SOL_SOCKET, libc::SO_PROTOCOL) => IPPROTO_TCP as u32,
-        (SOL_SOCKET, libc::SO_DOMAIN) if stream.family() == Family::V4 => libc::AF_INET as u32,
-        (SOL_SOCKET, libc::SO_DOMAIN) => libc::AF_INET6 as u32,
         (SOL_SOCKET, libc::SO_BROADCAST) => 0,
         (SOL_SOCKET, libc::SO_LINGER) => {
             let seconds = options.linger.map(|time| time.as_secs() as u32);
@@ -174,8 +156,8 @@ pub(crate) unsafe extern "C" fn rsetsockopt(
         }
         let bytes = std::slice::from_raw_parts(value.cast(), len as usize);
         let changed = change(&mut options, (level, name), bytes);
-        match &entry.object {
-            Object::Datagram(socket) if level != SOL_RDMA => {
+        match &entry.kind {
+            FileKind::Datagram(socket) if level != SOL_RDMA => {
                 checked(libc::setsockopt(socket.udp().as_raw_fd(), level, name, value, len))?;
             }
             _ => changed?,
@@ -195,17 +177,11 @@ pub(crate) unsafe extern "C" fn rgetsockopt(
     or_minus_one(|| unsafe {
         let (entry, len) = (table::get(fd)?, len.as_mut().filter(|_| !value.is_null()));
         let len = len.ok_or_else(null)?;
-        let bytes = match (common_value(&entry.socket()?.options(), (level, name)), &entry.object) {
+        let bytes = match (common_value(&entry.socket()?.options(), (level, name)), &entry.kind) {
             (Some(bytes), _) => bytes,
-            (None, Object::Datagram(socket)) => {
-                return checked(libc::getsockopt(
-                    socket.udp().as_raw_fd(),
-                    level,
-                    name,
-                    value,
-                    len,
-                ))
-                .map(drop);
+            (None, FileKind::Datagram(socket)) => {
+                let udp = socket.udp().as_raw_fd();
+                return checked(libc::getsockopt(udp, level, name, value, len)).map(drop);
             }
             (None, _) => stream_value(entry.stream()?, (level, name))?,
         };

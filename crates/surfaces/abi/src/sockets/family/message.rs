@@ -1,37 +1,31 @@
 //! One call's data, address and control messages.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
-use std::slice;
 
-use libc::{cmsghdr, iovec};
+use libc::cmsghdr;
 
 use crate::address::SockAddr;
-use crate::errno::{Errno, FAULT, Result, invalid};
+use crate::errno::{Result, invalid};
 
 const HEADER: usize = size_of::<cmsghdr>();
 const WORD: usize = size_of::<usize>();
 
 /// What a program sends.
+#[derive(Default)]
 pub(crate) struct Outgoing<'a> {
     pub data: &'a [IoSlice<'a>],
     pub to: Option<&'a [u8]>,
     pub control: &'a [u8],
     pub flags: c_int,
-    /// Whether the call will wait, and whether it will for ever.
+    /// Whether the call blocks, and whether it does so with no time-out.
     pub blocks: bool,
-    pub is_patient: bool,
+    pub waits_forever: bool,
     /// Whether it has sent some bytes already, and so will report those and no error.
     pub is_continued: bool,
 }
 
 impl<'a> Outgoing<'a> {
-    /// One that is only to be searched for control messages.
-    pub fn of_controls(control: &'a [u8]) -> Self {
-        let (data, to, flags, blocks, is_patient, is_continued) = Default::default();
-        Self { data, to, control, flags, blocks, is_patient, is_continued }
-    }
-
     pub fn length(&self) -> usize {
         self.data.iter().map(|part| part.len()).sum()
     }
@@ -60,8 +54,8 @@ pub(crate) struct Incoming<'a, 'b> {
     /// These two are for the socket to set.
     pub from: Option<SockAddr>,
     pub result_flags: c_int,
-    pub(super) control: &'a mut [u8],
-    pub(super) control_len: usize,
+    pub(crate) control: &'a mut [u8],
+    pub(crate) control_len: usize,
 }
 
 impl Incoming<'_, '_> {
@@ -91,48 +85,13 @@ impl Incoming<'_, '_> {
     }
 }
 
-/// Checks a program's list of buffers.
-///
-/// # Safety
-///
-/// `list` must be null or have `count` entries.
-pub(super) unsafe fn vectors<'a>(list: *const iovec, count: usize) -> Result<&'a [iovec]> {
-    let list = match count {
-        0 => &[],
-        _ if count > libc::UIO_MAXIOV as usize => return Err(Errno(libc::EMSGSIZE)),
-        _ if list.is_null() => return Err(FAULT),
-        // SAFETY: the caller's promise.
-        _ => unsafe { slice::from_raw_parts(list, count) },
-    };
-    let total = list.iter().try_fold(0_isize, |sum, part| sum.checked_add_unsigned(part.iov_len));
-    total.map(|_| list).ok_or_else(|| invalid("the buffers are too long"))
-}
-
-/// Passes `with` what `make` gives for each buffer, less the first `skip` bytes. It allocates only
-/// if there are several.
-pub(super) fn with_parts<P, T>(
-    list: &[iovec],
-    mut skip: usize,
-    make: impl Fn(*mut c_void, usize) -> Result<P>,
-    with: impl FnOnce(&mut [P]) -> Result<T>,
-) -> Result<T> {
-    let mut rest = |part: &iovec| {
-        let skipped = skip.min(part.iov_len);
-        skip -= skipped;
-        make(part.iov_base.wrapping_byte_add(skipped), part.iov_len - skipped)
-    };
-    match list {
-        [only] => with(&mut [rest(only)?]),
-        _ => with(&mut list.iter().map(rest).collect::<Result<Vec<_>>>()?),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::errno::Errno;
 
     fn outgoing(control: &[u8]) -> Outgoing<'_> {
-        Outgoing::of_controls(control)
+        Outgoing { control, ..Outgoing::default() }
     }
 
     #[test]
