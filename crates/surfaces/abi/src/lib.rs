@@ -4,6 +4,16 @@
 //! Clients reach it through stateless facades that carry rdma-core's names and symbol versions.
 //! Both are made from the tables in `src/symbols`, which also say what is unsupported.
 //!
+//! Each module uses only those in the rows above it:
+//!
+//! | Modules | Job |
+//! | --- | --- |
+//! | `errno`, `export`, `handle`, `address` | Errors, panic barriers, and C's pointers and addresses. |
+//! | `paths`, `preload` | The files under `/sys` and `/dev`; the hooks on the program's memory. |
+//! | `verbs`, `sockets` | libibverbs; rsockets, SDP and RDS. |
+//! | `rdmacm` | librdmacm's connection manager. |
+//! | `symbols` | The function behind each exported name. |
+//!
 //! To export a function, write it with one of the barriers of `src/export.rs` around its body and
 //! list it as `implemented`.
 

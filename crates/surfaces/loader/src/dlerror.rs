@@ -1,11 +1,12 @@
-//! Keeping the error that `dlerror` has yet to report, or whose text it has lent, from our own use of
-//! the dynamic loader.
+//! Our own calls of the dynamic loader must neither clear the error that the program has yet to get
+//! from `dlerror`, nor free the text that it has got.
 
 use core::ffi::c_void;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
-use crate::{__errno_location, dlerror, elf};
+use crate::elf;
+use crate::libc::{__errno_location, dlerror, errno, set_errno};
 
 const UNKNOWN: isize = isize::MIN;
 const ABSENT: isize = 0;
@@ -36,10 +37,10 @@ pub fn preserved<T>(body: impl FnOnce() -> T) -> T {
         let result = body();
         if !pending.read().is_null() {
             // The first call reports an error of ours, and the second frees it.
-            let errno = __errno_location().read();
+            let saved = errno();
             dlerror();
             dlerror();
-            __errno_location().write(errno);
+            set_errno(saved);
         }
         pending.write(saved);
         result

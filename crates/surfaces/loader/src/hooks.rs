@@ -5,10 +5,10 @@ use core::ptr::null_mut;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
-/// The name of the preload's function that takes [`Hooks`] and returns [`Shared`].
+/// The name of the preload's function that takes [`Hooks`] and returns [`PreloadState`].
 pub const ATTACH: &CStr = c"__softverbs_attach";
 
-pub type Attach = extern "C" fn(&'static Hooks) -> &'static Shared;
+pub type Attach = extern "C" fn(&'static Hooks) -> &'static PreloadState;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -54,9 +54,9 @@ pub struct Hooks {
     pub in_child: extern "C" fn(),
 }
 
-/// The preload's variables.
+/// The preload's variables, which the library reads and writes too.
 #[repr(C)]
-pub struct Shared {
+pub struct PreloadState {
     /// `free` tests each block against this, and looks further only if its chunk is longer. It is
     /// [`Self::UNWATCHED`] unless glibc's allocator is in use and a region is pinned.
     pub longest_ignored: AtomicU64,
@@ -66,11 +66,12 @@ pub struct Shared {
     pub next_free: AtomicPtr<c_void>,
     pub signal_changes: AtomicU64,
     pub uses_userfaultfd: AtomicBool,
-    /// For each heap, the longest free top that is known to cost no region a page. See [`Top::code`].
+    /// For each heap, the longest free top that is known to unmap no page of a region.
+    /// See [`Top::code`].
     pub harmless_tops: [AtomicU64; 64],
 }
 
-impl Shared {
+impl PreloadState {
     pub const UNWATCHED: u64 = 0;
 
     pub const fn new() -> Self {
@@ -163,8 +164,8 @@ impl Chunk {
         self.start.wrapping_sub(unsafe { (self.start as *const usize).read_volatile() })
     }
 
-    /// The top of its heap as freeing it would leave that, if the heap could then shrink. The chunk
-    /// after it is taken for the top if it ends with a page, as a few others do.
+    /// What the top of its heap would be after freeing it, if the heap could then shrink. The next
+    /// chunk is assumed to be the top if it ends at a page boundary, which is now and then wrong.
     ///
     /// # Safety
     ///

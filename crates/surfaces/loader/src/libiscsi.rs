@@ -7,8 +7,9 @@
 use core::ffi::{c_char, c_int, c_void};
 use core::mem::MaybeUninit;
 
+use crate::dlerror;
+use crate::libc::{RTLD_NOW, dlopen, dlsym, getenv, snprintf};
 use crate::next::RTLD_NEXT;
-use crate::{RTLD_NOW, dlerror, dlopen, dlsym, snprintf};
 
 const RTLD_NOLOAD: c_int = 4;
 const ISER_TRANSPORT: c_int = 1;
@@ -20,7 +21,6 @@ type Init = unsafe extern "C" fn(context: *mut c_void, transport: c_int) -> c_in
 
 unsafe extern "C" {
     safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
-    fn getenv(name: *const c_char) -> *const c_char;
     fn dlclose(handle: *mut c_void) -> c_int;
 }
 

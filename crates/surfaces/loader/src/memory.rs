@@ -7,7 +7,7 @@ use core::ptr::null_mut;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use crate::hooks::{Call, Chunk, Hooks, Name, Shared};
+use crate::hooks::{Call, Chunk, Hooks, Name, PreloadState};
 use crate::next::{Next, next};
 
 #[cfg(target_arch = "x86_64")]
@@ -24,12 +24,12 @@ const NAMES: [Name; 9] = {
 const LONGEST_CACHED_CHUNK: usize = 1040 + 7;
 const USERFAULTFD: usize = if cfg!(target_arch = "x86_64") { 323 } else { 282 };
 
-pub static SHARED: Shared = Shared::new();
+pub static SHARED: PreloadState = PreloadState::new();
 static HOOKS: AtomicPtr<Hooks> = AtomicPtr::new(null_mut());
 
 /// The library calls this when it has been loaded.
 #[unsafe(no_mangle)]
-extern "C" fn __softverbs_attach(hooks: &'static Hooks) -> &'static Shared {
+extern "C" fn __softverbs_attach(hooks: &'static Hooks) -> &'static PreloadState {
     HOOKS.store(core::ptr::from_ref(hooks).cast_mut(), Release);
     &SHARED
 }
@@ -131,7 +131,7 @@ interpose_unseen! {
     sbrk => Sbrk,
 }
 
-/// Those hooks make their system calls through this.
+/// Those memory hooks make their system calls through this function.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn syscall(
     number: usize,
@@ -160,16 +160,18 @@ unsafe extern "C" fn syscall(
     }
 }
 
-/// What giving up a block could do to a region's pages.
+/// Whether freeing a block could unmap a region's pages.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Risk {
     None,
     /// glibc may join short blocks that were freed earlier, and then find that the heap can shrink.
-    Unforeseeable,
-    Foreseen,
+    Possible,
+    /// The block has its own mapping, or lies next to the top of its heap.
+    Likely,
 }
 
-/// glibc unmaps memory by system calls of its own, which no preload sees, so this must be foreseen.
+/// Predicts whether freeing `block` may unmap pages. glibc does that by system calls of its own,
+/// which no preload sees.
 ///
 /// # Safety
 ///
@@ -177,10 +179,10 @@ enum Risk {
 #[inline(always)]
 unsafe fn risk(block: usize) -> Risk {
     let longest_ignored = SHARED.longest_ignored.load(Relaxed);
-    if longest_ignored == Shared::UNWATCHED {
+    if longest_ignored == PreloadState::UNWATCHED {
         return Risk::None;
     }
-    lay_out_apart();
+    cold_path();
     if block == 0 {
         return Risk::None;
     }
@@ -192,19 +194,19 @@ unsafe fn risk(block: usize) -> Risk {
         } else if chunk.is_mapped()
             || chunk.top_once_freed().is_some_and(|top| !SHARED.is_harmless(top))
         {
-            Risk::Foreseen
+            Risk::Likely
         } else if chunk.word > LONGEST_CACHED_CHUNK {
-            Risk::Unforeseeable
+            Risk::Possible
         } else {
             Risk::None
         }
     }
 }
 
-/// Makes the compiler give the straight path to a program that has no region.
+/// Marks a branch as cold, so that a program with no region takes no jump.
 #[cold]
 #[inline(always)]
-fn lay_out_apart() {}
+fn cold_path() {}
 
 /// Tells the library if `call` has lowered the program break.
 #[inline(always)]
@@ -231,13 +233,13 @@ unsafe extern "C" fn free(block: usize) {
         let Some(next) = next else { return free_slowly(block) };
         match risk(block) {
             Risk::None => next(block),
-            Risk::Unforeseeable => free_watching_the_break(block, next),
-            Risk::Foreseen => free_slowly(block),
+            Risk::Possible => free_watching_the_break(block, next),
+            Risk::Likely => free_slowly(block),
         }
     }
 }
 
-/// Apart, so that `free` needs no frame.
+/// This is a function of its own so that `free` needs no stack frame.
 #[inline(never)]
 unsafe extern "C" fn free_watching_the_break(block: usize, next: Free) {
     // SAFETY: the caller keeps the contract of `free`.
@@ -267,8 +269,8 @@ unsafe extern "C" fn realloc(block: usize, size: usize) -> usize {
     unsafe {
         match risk(block) {
             Risk::None => next.get()(block, size, 0, 0, 0, 0),
-            Risk::Unforeseeable => watching_the_break(|| next.get()(block, size, 0, 0, 0, 0)),
-            Risk::Foreseen => watching_the_break(|| {
+            Risk::Possible => watching_the_break(|| next.get()(block, size, 0, 0, 0, 0)),
+            Risk::Likely => watching_the_break(|| {
                 by_library(Name::Realloc, [block, size, 0, 0, 0, 0], Call::BY_NAME, next.address())
             }),
         }

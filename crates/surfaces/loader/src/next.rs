@@ -1,10 +1,11 @@
-//! The function that one of ours stands in front of.
+//! Finding the next definition of a function that we interpose.
 
 use core::ffi::{c_char, c_void};
 use core::ptr::{null_mut, without_provenance_mut};
 use core::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::{__errno_location, dlsym, elf};
+use crate::elf;
+use crate::libc::{dlsym, set_errno};
 
 pub const RTLD_NEXT: *mut c_void = without_provenance_mut(usize::MAX);
 const ENOSYS: i32 = 38;
@@ -14,8 +15,7 @@ const ENOSYS: i32 = 38;
 pub type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> usize;
 
 extern "C" fn missing() -> isize {
-    // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
-    unsafe { __errno_location().write(ENOSYS) };
+    set_errno(ENOSYS);
     -1
 }
 

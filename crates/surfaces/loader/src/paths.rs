@@ -8,8 +8,9 @@ use core::ffi::{c_char, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, Ordering};
 
+use crate::dlerror;
+use crate::library::bind;
 use crate::next::next;
-use crate::{bind, dlerror};
 
 type Redirect = unsafe extern "C" fn(path: *const c_char) -> *const c_char;
 

@@ -7,8 +7,10 @@ use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 
+use crate::dlerror;
+use crate::libc::{errno, getenv, set_errno};
+use crate::library::bind;
 use crate::next::{Function, Next, next};
-use crate::{__errno_location, bind, dlerror};
 
 const AF_INET: c_int = 2;
 const AF_INET6: c_int = 10;
@@ -25,13 +27,12 @@ const EINVAL: c_int = 22;
 const EOPNOTSUPP: c_int = 95;
 /// How the peer's address begins if a descriptor is a shared SDP socket: `AF_UNIX` and an abstract name.
 const SHARED_NAME: [u8; 17] = *b"\x01\0\0softverbs/sdp/";
-/// These two are as in the library's `sockets` module.
+/// These two have the same values as in the library's `sockets::common`.
 const DECLINED: usize = isize::MIN as usize;
 const MAX_DESCRIPTORS: u32 = 1 << 20;
 const RULES: &CStr = c"SOFTVERBS_SDP";
 
 unsafe extern "C" {
-    fn getenv(name: *const c_char) -> *const c_char;
     safe fn __chk_fail() -> !;
     fn syscall(number: isize, ...) -> isize;
 }
@@ -60,7 +61,7 @@ fn is_tcp([domain, kind, protocol]: [usize; 3]) -> bool {
         && matches!(protocol as c_int, 0 | IPPROTO_TCP)
 }
 
-/// Whether a Unix socket would answer for the option, and not as a TCP socket does.
+/// Whether a Unix socket's value for the option differs from a TCP socket's.
 fn tells_family(level: usize, name: usize) -> bool {
     level as c_int == SOL_SOCKET && matches!(name as c_int, SO_ACCEPTCONN | SO_PROTOCOL | SO_DOMAIN)
 }
@@ -69,19 +70,19 @@ fn is_linger(level: usize, name: usize) -> bool {
     (level as c_int, name as c_int) == (SOL_SOCKET, SO_LINGER)
 }
 
-/// Has the library take up a descriptor that is a shared SDP socket of another program's, and
-/// returns whether that was new to it. A mark does not tell, since one outlasts an unseen close.
+/// If `fd` is a shared SDP socket that came from another program, has the library adopt it. Returns
+/// whether it was new to the library. The mark cannot tell, since it outlasts a close that we missed.
 fn recognise(fd: usize) -> bool {
     const GETPEERNAME: isize = if cfg!(target_arch = "x86_64") { 52 } else { 205 };
     static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
     let (mut name, mut len) = ([0_u8; SHARED_NAME.len()], SHARED_NAME.len() as u32);
-    // SAFETY: `name` has that length, `errno` is this thread's, and the key is a C string.
+    // SAFETY: `name` has that length, and the key is a C string.
     unsafe {
-        let errno = __errno_location().read();
+        let saved = errno();
         syscall(GETPEERNAME, fd, &raw mut name, &raw mut len);
         let is_ours = name == SHARED_NAME
             && dlerror::preserved(|| handler(&OURS, c"recognise".as_ptr())(fd, 0, 0, 0, 0, 0)) == 0;
-        __errno_location().write(errno);
+        set_errno(saved);
         is_ours
     }
 }
@@ -173,8 +174,7 @@ macro_rules! interpose {
 }
 
 fn is_refused_unrecognised(result: usize, refusal: c_int, fd: usize) -> bool {
-    // SAFETY: the C library gives each thread an `errno` that lives as long as the thread.
-    result as c_int == -1 && unsafe { __errno_location().read() } == refusal && recognise(fd)
+    result as c_int == -1 && errno() == refusal && recognise(fd)
 }
 
 /// A function with any number of arguments, for which the library can only prepare.
@@ -190,12 +190,12 @@ struct Variadic {
 /// Offers a call to the library, and returns the C library's function.
 extern "C" fn prepare(call: &Variadic, _key: usize, first: usize) -> *mut c_void {
     if (call.test)(first) {
-        // SAFETY: the library's function looks only at the first argument, and `errno` is this
-        // thread's. A format's `%m` prints that.
+        // `errno` is kept because a format's `%m` prints it.
+        // SAFETY: the library's function looks only at the first argument.
         dlerror::preserved(|| unsafe {
-            let errno = __errno_location().read();
+            let saved = errno();
             handler(&call.ours, call.next.name())(first, 0, 0, 0, 0, 0);
-            __errno_location().write(errno);
+            set_errno(saved);
         });
     }
     call.next.address()
@@ -255,13 +255,9 @@ unsafe extern "C" fn __recvfrom_chk(
     unsafe { calls::recvfrom(fd, buffer, len, flags, from, from_len) }
 }
 
-// Apart, because the name `bind` is taken here.
+// This is a module of its own because the name `bind` is taken here.
 mod calls {
-    use super::{
-        AtomicPtr, DECLINED, EINVAL, EOPNOTSUPP, c_void, dlerror, handler, has_marks, has_rules,
-        is_linger, is_marked, is_our_family, is_refused_unrecognised, is_tcp, next, null_mut,
-        recognise, tells_family,
-    };
+    use super::*;
 
     interpose! {
         |call| is_our_family(call[0]) || (is_tcp(call) && has_rules()) => socket;

@@ -1,4 +1,4 @@
-//! Datagram sockets: a UDP socket, which holds the port and introduces peers, and a UD QP.
+//! Datagram sockets: a UDP socket, which holds the port and finds each peer's QP, and a UD QP.
 //!
 //! The first datagrams for a peer go by UDP, behind a header with our QP's number. The peer answers
 //! with its own, and the rest go from QP to QP. What a QP cannot carry still goes by UDP.
@@ -23,19 +23,21 @@ use softverbs_engine::wire::Qpn;
 use softverbs_engine::wire::roce::GRH_LEN;
 use softverbs_os::{Fd, lock, source_towards};
 
+use crate::error::{Error, Result};
 use crate::queues::{Queues, Sizes};
+use crate::socket::{Family, Options, Socket};
+use crate::stack::{Handler, Stack};
 use crate::waiting::Waiters;
-use crate::wire::{self, Introduction};
-use crate::{Error, Family, Options, Result, Socket, Stack};
+use crate::wire::{self, UdpHeader};
 
 /// librdmacm receives no more than this, header included.
 const SLOT_LEN: usize = 2048;
-/// A peer that has been silent for this long is introduced again: it may have a new QP.
-const TRUST: Duration = Duration::from_secs(2);
+/// After this long without a datagram from a peer, we send by UDP again: it may have a new QP.
+const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_PEERS: usize = 1 << 16;
 /// What a waiting datagram is charged besides its data.
 const OVERHEAD: usize = 64;
-/// UDP datagrams to read before other sockets have a turn.
+/// The most UDP datagrams that are read before other sockets are served.
 const BATCH: usize = 64;
 
 struct Peer {
@@ -43,13 +45,14 @@ struct Peer {
     address: SocketAddr,
     /// Our own address, as the peer sees it.
     source: SocketAddr,
-    /// The way there and its MTU, if the source is an address of the QP's port.
+    /// The address vector and the MTU, if the source is an address of the QP's port.
     path: Option<(Address, usize)>,
-    /// Its QP, and when we last heard from that.
-    heard: Option<(Qpn, Instant)>,
+    /// Its QP number, and when a datagram last gave or confirmed that.
+    last_seen: Option<(Qpn, Instant)>,
 }
 
-struct Carrier {
+/// The UD QP, with a ring of slots for outgoing datagrams.
+struct UdQp {
     queues: Queues,
     port: u8,
     outgoing: Buffer,
@@ -62,11 +65,11 @@ struct Carrier {
 struct State {
     options: Options,
     /// Made on first use, where the device has UD.
-    carrier: Option<Carrier>,
+    ud: Option<UdQp>,
     peers: HashMap<(IpAddr, u16), Peer>,
     connected: Option<SocketAddr>,
-    inbox: VecDeque<(SocketAddr, Vec<u8>)>,
-    inbox_bytes: usize,
+    received: VecDeque<(SocketAddr, Vec<u8>)>,
+    received_bytes: usize,
     changes: u64,
     stopped_reading: bool,
     stopped_writing: bool,
@@ -84,7 +87,7 @@ fn key(address: SocketAddr) -> (IpAddr, u16) {
     (address.ip().to_canonical(), address.port())
 }
 
-impl Carrier {
+impl UdQp {
     fn new(stack: &Stack, options: &Options, port: u8) -> Result<Self> {
         let options = options.within(stack.device().limits(), 0);
         let sends = options.send_queue.min(options.send_buffer / SLOT_LEN as u32);
@@ -118,28 +121,26 @@ impl Carrier {
         self.times_full += u64::from(self.queues.in_flight + 1 == self.slots);
         self.next_slot = (self.next_slot + 1) % self.slots;
         let sges = [self.outgoing.sge(at, header.len() + data.len())];
-        self.queues.post(&[(
-            0,
-            Operation::Datagram { to, immediate: None },
-            Data::Registered(&sges),
-        )])
+        let operation = Operation::Datagram { to, immediate: None };
+        self.queues.post(&[(0, operation, Data::Registered(&sges))])
     }
 }
 
 impl State {
-    /// Keeps a datagram for the program, if there is room and the sender is welcome.
+    /// Keeps a datagram for the program, unless the buffer is full or the socket is connected to
+    /// another peer.
     fn deliver(&mut self, from: SocketAddr, data: &[u8]) {
-        if self.inbox_bytes < self.options.receive_buffer as usize
+        if self.received_bytes < self.options.receive_buffer as usize
             && self.connected.is_none_or(|peer| key(peer) == key(from))
         {
-            self.inbox_bytes += OVERHEAD + data.len();
-            self.inbox.push_back((from, data.to_vec()));
+            self.received_bytes += OVERHEAD + data.len();
+            self.received.push_back((from, data.to_vec()));
             self.changes += 1;
         }
     }
 
     fn progress(&mut self, family: Family) -> Result<()> {
-        let Some(Carrier { queues, .. }) = &mut self.carrier else { return Ok(()) };
+        let Some(UdQp { queues, .. }) = &mut self.ud else { return Ok(()) };
         let (mut completions, mut arrivals) = (Vec::new(), Vec::new());
         queues.poll(&mut completions)?;
         for (slot, completion) in completions {
@@ -155,9 +156,9 @@ impl State {
                 continue;
             };
             if let Some(peer) = self.peers.get_mut(&key(from)) {
-                (from, peer.heard) = (peer.address, Some((qpn, Instant::now())));
+                (from, peer.last_seen) = (peer.address, Some((qpn, Instant::now())));
             }
-            self.deliver(family.show(from), data);
+            self.deliver(family.present(from), data);
         }
         Ok(())
     }
@@ -170,7 +171,7 @@ impl Datagram {
         let udp = Fd::open(|| net::socket_with(domain, SocketType::DGRAM, flags, None))?;
         let (waiters, state) = Default::default();
         let socket = Arc::new(Self { family, udp, waiters, state, stack: Arc::clone(stack) });
-        stack.add_datagram(&socket.udp, &socket)?;
+        stack.add_datagram(&socket.udp, Arc::<Self>::downgrade(&socket))?;
         Ok(socket)
     }
 
@@ -180,7 +181,7 @@ impl Datagram {
     }
 
     /// Works out how to reach a new peer.
-    fn meet(&self, state: &mut State, address: SocketAddr) -> Result<Peer> {
+    fn resolve_peer(&self, state: &mut State, address: SocketAddr) -> Result<Peer> {
         if self.local_address()?.port() == 0 {
             self.bind(self.family.wildcard())?;
         }
@@ -192,11 +193,9 @@ impl Datagram {
         let mut path = None;
         for port in (1..=device.port_count()).rev().filter(|_| !self.stack.is_iwarp()) {
             let attr = device.port(port)?;
-            let gid =
-                |entry: &Option<_>| entry.as_ref().map(|it: &softverbs_engine::GidEntry| it.gid);
-            if let Some(index) = attr.gids.iter().position(|it| gid(it) == Some(source.ip().into()))
-            {
-                let way = Address {
+            let mut gids = attr.gids.iter().map(|entry| Some(entry.as_ref()?.gid));
+            if let Some(index) = gids.position(|gid| gid == Some(source.ip().into())) {
+                let vector = Address {
                     dgid: address.ip().into(),
                     sgid_index: index as u8,
                     traffic_class: state.options.traffic_class,
@@ -204,18 +203,18 @@ impl Datagram {
                     port,
                     ..Address::default()
                 };
-                path = Some((way, SLOT_LEN.min(attr.mtu.bytes() as usize)));
+                path = Some((vector, SLOT_LEN.min(attr.mtu.bytes() as usize)));
             }
         }
-        if let (Some((way, _)), None) = (&path, &state.carrier) {
-            state.carrier = Some(Carrier::new(&self.stack, &state.options, way.port)?);
-            // They must now watch the new CQ.
+        if let (Some((vector, _)), None) = (&path, &state.ud) {
+            state.ud = Some(UdQp::new(&self.stack, &state.options, vector.port)?);
+            // Threads that are waiting must now watch the new CQ.
             self.waiters.wake_all();
         }
         // A QP has one port, so the peers of the others stay on UDP.
         let path =
-            path.filter(|(way, _)| state.carrier.as_ref().is_some_and(|it| it.port == way.port));
-        Ok(Peer { address, source, path, heard: None })
+            path.filter(|(vector, _)| state.ud.as_ref().is_some_and(|it| it.port == vector.port));
+        Ok(Peer { address, source, path, last_seen: None })
     }
 
     /// The peer at `address`, and our QP if that can reach it.
@@ -223,23 +222,23 @@ impl Datagram {
         &self,
         state: &'a mut State,
         address: SocketAddr,
-    ) -> Result<(&'a mut Peer, Option<&'a mut Carrier>)> {
+    ) -> Result<(&'a mut Peer, Option<&'a mut UdQp>)> {
         if !state.peers.contains_key(&key(address)) {
-            let peer = self.meet(state, address)?;
+            let peer = self.resolve_peer(state, address)?;
             if state.peers.len() >= MAX_PEERS {
                 state.peers.clear();
             }
             state.peers.insert(key(address), peer);
         }
         let peer = state.peers.get_mut(&key(address)).ok_or(Errno::NOBUFS)?;
-        let carrier = state.carrier.as_mut().filter(|_| peer.path.is_some());
-        Ok((peer, carrier))
+        let ud = state.ud.as_mut().filter(|_| peer.path.is_some());
+        Ok((peer, ud))
     }
 
-    /// Sends `data` by UDP, or without any, a reply.
-    fn introduce(&self, peer: &Peer, ours: Option<&Carrier>, data: Option<&[u8]>) -> Result<()> {
-        let qpn = ours.map(|carrier| carrier.queues.qp.qpn());
-        let header = Introduction { qpn, is_reply: data.is_none() }.encode(peer.source.ip());
+    /// Sends our QP number by UDP: with `data`, or without any as a reply.
+    fn send_by_udp(&self, peer: &Peer, ours: Option<&UdQp>, data: Option<&[u8]>) -> Result<()> {
+        let qpn = ours.map(|ud| ud.queues.qp.qpn());
+        let header = UdpHeader { qpn, is_reply: data.is_none() }.encode(peer.source.ip());
         let parts = [IoSlice::new(&header), IoSlice::new(data.unwrap_or_default())];
         let flags = SendFlags::NOSIGNAL;
         match net::sendmsg_addr(&self.udp, &peer.address, &parts, &mut Default::default(), flags) {
@@ -257,55 +256,56 @@ impl Datagram {
             return Err(Errno::PIPE.into());
         }
         state.progress(self.family)?;
-        let (peer, carrier) = self.peer(state, to)?;
+        let (peer, ud) = self.peer(state, to)?;
         let header = wire::encode_sender(peer.source);
-        match (peer.path, peer.heard, carrier) {
-            (Some((address, mtu)), Some((qpn, heard)), Some(carrier))
-                if header.len() + data.len() <= mtu && heard.elapsed() < TRUST =>
+        match (peer.path, peer.last_seen, ud) {
+            (Some((address, mtu)), Some((qpn, last_seen)), Some(ud))
+                if header.len() + data.len() <= mtu && last_seen.elapsed() < PEER_TIMEOUT =>
             {
-                carrier.send(Destination { address, qpn, qkey: DATAGRAM_QKEY }, &header, data)
+                ud.send(Destination { address, qpn, qkey: DATAGRAM_QKEY }, &header, data)
             }
-            (.., carrier) => self.introduce(peer, carrier.as_deref(), Some(data)),
+            (.., ud) => self.send_by_udp(peer, ud.as_deref(), Some(data)),
         }
     }
 
     /// The oldest datagram and its sender, or `None` once reading has been shut down.
     pub fn receive(&self, peek: bool) -> Result<Option<(SocketAddr, Vec<u8>)>> {
         let state = &mut *lock(&self.state);
-        if state.inbox.is_empty() {
+        if state.received.is_empty() {
             state.progress(self.family)?;
         }
-        match state.inbox.front() {
+        match state.received.front() {
             None if state.stopped_reading => Ok(None),
             None => Err(Error::WouldBlock),
             Some(oldest) if peek => Ok(Some(oldest.clone())),
             Some((_, data)) => {
-                state.inbox_bytes -= OVERHEAD + data.len();
-                Ok(state.inbox.pop_front())
+                state.received_bytes -= OVERHEAD + data.len();
+                Ok(state.received.pop_front())
             }
         }
     }
+}
 
-    /// Takes in what has come by UDP.
-    pub(crate) fn on_readable(&self) {
+impl Handler for Datagram {
+    fn on_readable(&self) {
         let (state, mut bytes) = (&mut *lock(&self.state), vec![0; 1 << 16]);
         // What has come by the QP was probably sent earlier.
         let _ = state.progress(self.family);
         let next = |bytes: &mut [u8]| net::recvfrom(&self.udp, bytes, RecvFlags::empty());
         for _ in 0..BATCH {
             let Ok((len, _, Some(from))) = next(&mut bytes) else { break };
-            let (Ok(from), Some((introduction, data))) =
-                (SocketAddr::try_from(from), Introduction::parse(&bytes[..len]))
+            let (Ok(from), Some((header, data))) =
+                (SocketAddr::try_from(from), UdpHeader::parse(&bytes[..len]))
             else {
                 continue;
             };
-            if let Ok((peer, carrier)) = self.peer(state, from) {
-                peer.heard = introduction.qpn.map(|qpn| (qpn, Instant::now()));
-                if !introduction.is_reply {
-                    let _ = self.introduce(peer, carrier.as_deref(), None);
+            if let Ok((peer, ud)) = self.peer(state, from) {
+                peer.last_seen = header.qpn.map(|qpn| (qpn, Instant::now()));
+                if !header.is_reply {
+                    let _ = self.send_by_udp(peer, ud.as_deref(), None);
                 }
             }
-            if !introduction.is_reply {
+            if !header.is_reply {
                 state.deliver(from, data);
             }
         }
@@ -357,25 +357,25 @@ impl Socket for Datagram {
     fn readiness(&self) -> PollFlags {
         let (mut state, mut flags) = (lock(&self.state), PollFlags::empty());
         flags.set(PollFlags::ERR, state.progress(self.family).is_err());
-        flags.set(PollFlags::IN, state.stopped_reading || !state.inbox.is_empty());
-        flags.set(PollFlags::OUT, state.carrier.as_ref().is_none_or(Carrier::has_room));
+        flags.set(PollFlags::IN, state.stopped_reading || !state.received.is_empty());
+        flags.set(PollFlags::OUT, state.ud.as_ref().is_none_or(UdQp::has_room));
         flags
     }
 
     fn changes(&self) -> u64 {
         let state = lock(&self.state);
-        state.changes + state.carrier.as_ref().map_or(0, |carrier| carrier.times_full)
+        state.changes + state.ud.as_ref().map_or(0, |ud| ud.times_full)
     }
 
     fn watch(&self, waker: &Waker) {
         let state = lock(&self.state);
-        self.waiters.add(waker, state.carrier.as_ref().map(|carrier| &*carrier.queues.cq));
+        self.waiters.add(waker, state.ud.as_ref().map(|ud| &*ud.queues.cq));
     }
 
     fn flush(&self) -> Result<()> {
         let mut state = lock(&self.state);
         state.progress(self.family)?;
-        let flushed = state.carrier.as_ref().is_none_or(|carrier| carrier.queues.in_flight == 0);
+        let flushed = state.ud.as_ref().is_none_or(|ud| ud.queues.in_flight == 0);
         if flushed { Ok(()) } else { Err(Error::WouldBlock) }
     }
 

@@ -42,14 +42,14 @@ pub use error::{Error, Result};
 pub use socket::{Family, Options, Socket};
 pub use stack::Stack;
 pub use stream::{Mapping, Stream};
-pub use waiting::{Bell, wait};
+pub use waiting::wait;
 
 /// Gives arbitrary bytes to every parser.
 #[doc(hidden)]
 pub fn fuzz(bytes: &[u8]) {
-    wire::Hello::parse(bytes).map(|hello| hello.encode());
-    wire::Introduction::parse(bytes);
+    wire::PrivateData::parse(bytes).map(|hello| hello.encode());
+    wire::UdpHeader::parse(bytes);
     wire::parse_sender(bytes);
-    bytes.first_chunk().and_then(wire::Window::parse);
+    bytes.first_chunk().and_then(wire::IomapEntry::parse);
     bytes.first_chunk().map(|&word| wire::Message::parse(u32::from_be_bytes(word)).encode());
 }

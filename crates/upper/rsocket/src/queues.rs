@@ -7,7 +7,7 @@ use softverbs_engine::verbs::{
 };
 use softverbs_engine::{Buffer, Cq, Pd, Qp, QpInit};
 
-use crate::Result;
+use crate::error::Result;
 
 /// Marks the id of a receive, whose other bits are its slot. A send's id is the caller's.
 const RECEIVE: u64 = 1 << 63;

@@ -8,7 +8,8 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use softverbs_engine::limits::{Limits, MAX_INLINE_DATA};
 
-use crate::{Result, wire};
+use crate::error::Result;
+use crate::wire;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -25,7 +26,7 @@ impl Family {
     }
 
     /// An IPv6 socket sees an IPv4 peer at a mapped address.
-    pub(crate) fn show(self, address: SocketAddr) -> SocketAddr {
+    pub(crate) fn present(self, address: SocketAddr) -> SocketAddr {
         match (self, address.ip()) {
             (Self::V6, IpAddr::V4(ip)) => (ip.to_ipv6_mapped(), address.port()).into(),
             _ => address,
@@ -92,7 +93,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// With queues that fit a device's `limits`, if each has `spare` more entries.
+    /// Shrinks the queues so that, with `spare` more entries each, they fit a device's `limits`.
     pub(crate) fn within(self, limits: &Limits, spare: u32) -> Self {
         let most = limits.max_qp_wr.min(limits.max_cqe / 2).saturating_sub(spare).max(1);
         Self {
@@ -132,7 +133,7 @@ pub trait Socket: Send + Sync {
     /// Sets a datagram socket's peer, or starts to connect a stream: see [`Self::connected`].
     fn connect(&self, address: SocketAddr) -> Result<()>;
 
-    /// How [`Self::connect`] has turned out.
+    /// The outcome of [`Self::connect`].
     fn connected(&self) -> Result<()> {
         Ok(())
     }
@@ -146,12 +147,12 @@ pub trait Socket: Send + Sync {
     /// Acts on what has arrived, and says what `poll` would of a kernel socket.
     fn readiness(&self) -> PollFlags;
 
-    /// A count that rises with each arrival, and with each send that uses up the room. Between two
-    /// looks at the readiness, it shows the edges that those two alone would not.
+    /// A count for edge-triggered epoll, which rises with each arrival and with each send that fills
+    /// the buffer. It reveals an edge between two calls of [`Self::readiness`] that agree.
     fn changes(&self) -> u64;
 
     /// Has `waker` woken once, at the next change. What happened before the call does not count, so
-    /// look again after it.
+    /// check the socket again after it.
     fn watch(&self, waker: &Waker);
 
     /// Takes the error that no call has reported yet.

@@ -2,31 +2,43 @@
 //! not: it accepts and completes connections, answers datagram peers and sends keepalives.
 
 use std::collections::HashMap;
-use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use softverbs_engine::cm::{Channel, IdKey};
+use softverbs_engine::cm::{Channel, Event, IdKey};
 use softverbs_engine::{Device, Pd};
-use softverbs_os::{Fd, Worker, idle, lock};
+use softverbs_os::wait::{Deadline, EventFd, Poller, Token};
+use softverbs_os::{Worker, lock};
 
-use crate::{Bell, Datagram, Result, Stream};
+use crate::error::Result;
 
-/// The epoll data of the channel and the bell. That of a UDP socket is its key in `datagrams`.
-const OWN: u64 = 0;
+/// The token of the channel and of the waker. That of a UDP socket is its key in `datagrams`.
+const OWN: Token = 0;
+
+/// A socket, as the stack's thread sees it.
+pub(crate) trait Handler: Send + Sync {
+    /// Handles an event of a stream's CM id.
+    fn on_event(&self, _event: Event) {}
+
+    /// A stream's keepalive is due.
+    fn on_keepalive(&self) {}
+
+    /// A datagram socket's UDP socket is readable.
+    fn on_readable(&self) {}
+}
 
 pub struct Stack {
     pub(crate) pd: Arc<Pd>,
     pub(crate) channel: Channel,
-    epoll: Arc<Fd>,
-    /// Shared with the thread, so that it outlasts the last ring.
-    bell: Arc<Bell>,
-    streams: Mutex<HashMap<IdKey, Weak<Stream>>>,
-    datagrams: Mutex<HashMap<u64, Weak<Datagram>>>,
+    poller: Arc<Poller>,
+    /// The thread holds it too, since closing it would take the last notification from the poller.
+    waker: Arc<EventFd>,
+    streams: Mutex<HashMap<IdKey, Weak<dyn Handler>>>,
+    datagrams: Mutex<HashMap<Token, Weak<dyn Handler>>>,
     /// When each stream next sends a keepalive.
     keepalives: Mutex<HashMap<IdKey, Instant>>,
     worker: OnceLock<Worker>,
@@ -35,28 +47,25 @@ pub struct Stack {
 
 impl Stack {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
-        let epoll = Arc::new(Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?);
-        let (channel, bell) = (Channel::new(device)?, Bell::new()?);
-        epoll::add(&epoll, &channel, EventData::new_u64(OWN), EventFlags::IN)?;
-        // Each ring is an edge, so the bell need never be read.
-        epoll::add(&epoll, &bell, EventData::new_u64(OWN), EventFlags::IN | EventFlags::ET)?;
-        let (streams, datagrams, keepalives, worker, is_stopped) = Default::default();
-        let pd = device.open()?.alloc_pd()?;
+        let (poller, channel) = (Arc::new(Poller::new()?), Channel::new(device)?);
+        let waker = Arc::new(EventFd::new()?);
+        poller.add(&channel, OWN, EventFlags::IN)?;
+        poller.add_waker(&waker, OWN)?;
         let stack = Arc::new(Self {
-            pd,
+            pd: device.open()?.alloc_pd()?,
             channel,
-            epoll,
-            bell,
-            streams,
-            datagrams,
-            keepalives,
-            worker,
-            is_stopped,
+            poller: poller.clone(),
+            waker: waker.clone(),
+            streams: Mutex::default(),
+            datagrams: Mutex::default(),
+            keepalives: Mutex::default(),
+            worker: OnceLock::new(),
+            is_stopped: false.into(),
         });
-        let (weak, epoll, bell) = (Arc::downgrade(&stack), stack.epoll.clone(), stack.bell.clone());
+        let weak = Arc::downgrade(&stack);
         let body = move || {
-            serve(&weak, &epoll);
-            drop(bell);
+            serve(&weak, &poller);
+            drop(waker);
         };
         let _ = stack.worker.set(Worker::spawn("rsockets", body).map_err(|_| Errno::NOMEM)?);
         Ok(stack)
@@ -65,7 +74,7 @@ impl Stack {
     /// Returns once the thread has ended, and so holds neither the stack nor a socket.
     pub fn stop(&self) {
         self.is_stopped.store(true, SeqCst);
-        self.bell.ring();
+        self.waker.notify();
         self.worker.get().into_iter().for_each(Worker::join);
     }
 
@@ -78,7 +87,7 @@ impl Stack {
     }
 
     /// Sends the events of `id` to `stream`.
-    pub(crate) fn add_stream(&self, id: IdKey, stream: Weak<Stream>) {
+    pub(crate) fn add_stream(&self, id: IdKey, stream: Weak<dyn Handler>) {
         lock(&self.streams).insert(id, stream);
     }
 
@@ -87,54 +96,46 @@ impl Stack {
         lock(&self.keepalives).remove(&id);
     }
 
-    fn stream(&self, id: IdKey) -> Option<Arc<Stream>> {
+    fn stream(&self, id: IdKey) -> Option<Arc<dyn Handler>> {
         lock(&self.streams).get(&id)?.upgrade()
     }
 
     pub(crate) fn keep_alive_at(&self, id: IdKey, time: Instant) {
         lock(&self.keepalives).insert(id, time);
-        self.bell.ring();
+        self.waker.notify();
     }
 
     /// Has `owner` read `socket` whenever something arrives, until the socket is closed.
-    pub(crate) fn add_datagram(&self, socket: impl AsFd, owner: &Arc<Datagram>) -> Result<()> {
-        let key = Arc::as_ptr(owner).addr() as u64;
+    pub(crate) fn add_datagram(&self, socket: impl AsFd, owner: Weak<dyn Handler>) -> Result<()> {
+        let key = owner.as_ptr().addr() as u64;
         let mut datagrams = lock(&self.datagrams);
         datagrams.retain(|_, datagram| datagram.strong_count() > 0);
-        datagrams.insert(key, Arc::downgrade(owner));
-        Ok(epoll::add(&self.epoll, socket, EventData::new_u64(key), EventFlags::IN)?)
+        datagrams.insert(key, owner);
+        Ok(self.poller.add(socket, key, EventFlags::IN)?)
     }
 
-    /// Does what is due, and returns when the next keepalive is.
-    fn attend(&self, ready: impl Iterator<Item = u64>) -> Option<Instant> {
+    /// Handles CM events, readable UDP sockets and due keepalives. Returns when the next one is due.
+    fn handle_events(&self, ready: &[Token]) -> Option<Instant> {
         while let Some(event) = self.channel.try_next() {
             if let Some(stream) = self.stream(event.id) {
                 stream.on_event(event);
             }
         }
-        let datagram = |key| lock(&self.datagrams).get(&key)?.upgrade();
-        ready.filter_map(datagram).for_each(|datagram| datagram.on_readable());
+        let datagram = |key| lock(&self.datagrams).get(key)?.upgrade();
+        ready.iter().filter_map(datagram).for_each(|datagram| datagram.on_readable());
         let now = Instant::now();
         let due: Vec<_> = lock(&self.keepalives).extract_if(|_, time| *time <= now).collect();
-        due.into_iter().filter_map(|(id, _)| self.stream(id)).for_each(|it| it.keep_alive());
+        due.into_iter().filter_map(|(id, _)| self.stream(id)).for_each(|it| it.on_keepalive());
         lock(&self.keepalives).values().min().copied()
     }
 }
 
-fn serve(stack: &Weak<Stack>, epoll: &Fd) {
-    let mut next: Option<Instant> = None;
-    loop {
-        let left = next.map(|time| time.saturating_duration_since(Instant::now()));
-        let events = &mut [MaybeUninit::uninit(); 32];
-        let events = match idle(left, move |left| epoll::wait(epoll, events, left)) {
-            Ok((events, _)) => events,
-            Err(Errno::INTR) => continue,
-            Err(_) => return,
-        };
-        let Some(stack) = stack.upgrade().filter(|stack| !stack.is_stopped.load(SeqCst)) else {
-            return;
-        };
-        next = stack.attend(events.iter().map(|event| event.data.u64()));
+fn serve(stack: &Weak<Stack>, poller: &Poller) {
+    let mut next_keepalive = Deadline(None);
+    while let Ok(ready) = poller.wait(next_keepalive.left())
+        && let Some(stack) = stack.upgrade().filter(|stack| !stack.is_stopped.load(SeqCst))
+    {
+        next_keepalive = Deadline(stack.handle_events(&ready));
     }
 }
 

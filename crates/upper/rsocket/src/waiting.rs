@@ -1,16 +1,15 @@
 //! Waking those who wait for a socket.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
 use softverbs_engine::Cq;
-use softverbs_os::{Fd, lock};
+use softverbs_os::lock;
 
-use crate::{Error, Result, Socket};
+use crate::error::{Error, Result};
+use crate::socket::Socket;
 
 /// Everyone who waits for one socket. A reader and a writer may, and share its one CQ.
 #[derive(Default)]
@@ -38,38 +37,6 @@ impl Waiters {
 impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
         self.wake_all();
-    }
-}
-
-/// A waker for a thread that waits in `poll` or `read`: an eventfd that blocks until it is rung.
-pub struct Bell(Fd);
-
-impl Bell {
-    pub fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self(Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC))?)))
-    }
-
-    /// Whether this is a forked child's copy, which has no descriptor.
-    pub fn is_inherited(&self) -> bool {
-        self.0.is_inherited()
-    }
-
-    pub(crate) fn ring(&self) {
-        if !self.is_inherited() {
-            let _ = rustix::io::write(self, &1_u64.to_ne_bytes());
-        }
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl Wake for Bell {
-    fn wake(self: Arc<Self>) {
-        self.ring();
     }
 }
 

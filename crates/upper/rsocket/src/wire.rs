@@ -7,16 +7,16 @@ use softverbs_engine::wire::{Key, Qpn};
 
 /// Table entries are in the byte order of the table's owner, and the handshake is big-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum ByteOrder {
     Little,
     Big,
 }
 
-impl Order {
+impl ByteOrder {
     pub const NATIVE: Self = if cfg!(target_endian = "big") { Self::Big } else { Self::Little };
 
-    /// Turns big-endian bytes into this order, or back.
-    pub fn turn<const N: usize>(self, mut bytes: [u8; N]) -> [u8; N] {
+    /// Converts big-endian bytes to this order, or back.
+    pub fn convert<const N: usize>(self, mut bytes: [u8; N]) -> [u8; N] {
         if self == Self::Little {
             bytes.reverse();
         }
@@ -30,52 +30,52 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
 
 /// Memory that the peer may write to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
+pub struct RemoteBuffer {
     pub addr: u64,
     pub key: Key,
     pub len: u32,
 }
 
-impl Span {
+impl RemoteBuffer {
     pub const LEN: usize = 16;
 
     pub fn at(&self, offset: u64) -> Remote {
         Remote { addr: self.addr.wrapping_add(offset), rkey: self.key }
     }
 
-    pub fn encode(&self, order: Order) -> [u8; Self::LEN] {
+    pub fn encode(&self, order: ByteOrder) -> [u8; Self::LEN] {
         let mut bytes = [0; Self::LEN];
-        bytes[..8].copy_from_slice(&order.turn(self.addr.to_be_bytes()));
-        bytes[8..12].copy_from_slice(&order.turn(self.key.0.to_be_bytes()));
-        bytes[12..].copy_from_slice(&order.turn(self.len.to_be_bytes()));
+        bytes[..8].copy_from_slice(&order.convert(self.addr.to_be_bytes()));
+        bytes[8..12].copy_from_slice(&order.convert(self.key.0.to_be_bytes()));
+        bytes[12..].copy_from_slice(&order.convert(self.len.to_be_bytes()));
         bytes
     }
 
-    pub fn parse(bytes: &[u8], order: Order) -> Option<Self> {
+    pub fn parse(bytes: &[u8], order: ByteOrder) -> Option<Self> {
         Some(Self {
-            addr: u64::from_be_bytes(order.turn(field(bytes, 0)?)),
-            key: Key(u32::from_be_bytes(order.turn(field(bytes, 8)?))),
-            len: u32::from_be_bytes(order.turn(field(bytes, 12)?)),
+            addr: u64::from_be_bytes(order.convert(field(bytes, 0)?)),
+            key: Key(u32::from_be_bytes(order.convert(field(bytes, 8)?))),
+            len: u32::from_be_bytes(order.convert(field(bytes, 12)?)),
         })
     }
 }
 
 /// An iomap entry: the memory behind a range of offsets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
+pub struct IomapEntry {
     pub offset: u64,
-    pub span: Span,
+    pub span: RemoteBuffer,
 }
 
-impl Window {
-    pub const LEN: usize = 8 + Span::LEN;
+impl IomapEntry {
+    pub const LEN: usize = 8 + RemoteBuffer::LEN;
 
-    pub fn encode(&self, order: Order) -> Vec<u8> {
-        [&order.turn(self.offset.to_be_bytes())[..], &self.span.encode(order)].concat()
+    pub fn encode(&self, order: ByteOrder) -> Vec<u8> {
+        [&order.convert(self.offset.to_be_bytes())[..], &self.span.encode(order)].concat()
     }
 
     pub fn parse(bytes: &[u8; Self::LEN]) -> Option<Self> {
-        let span = Span::parse(&bytes[8..], Order::NATIVE)?;
+        let span = RemoteBuffer::parse(&bytes[8..], ByteOrder::NATIVE)?;
         Some(Self { offset: u64::from_ne_bytes(field(bytes, 0)?), span })
     }
 }
@@ -91,20 +91,21 @@ pub fn table_size(code: u8) -> u32 {
 
 /// The private data of a connection's request and of its reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hello {
-    pub order: Order,
+pub struct PrivateData {
+    pub order: ByteOrder,
     /// How many messages the peer may send at first.
     pub credits: u16,
     /// Where to advertise buffers. Its length counts entries, and the iomap table follows it.
-    pub adverts: Span,
-    pub windows: u32,
-    /// Where the stream begins.
-    pub buffer: Span,
+    pub adverts: RemoteBuffer,
+    /// The size of the iomap table.
+    pub iomap_size: u32,
+    /// The first buffer that the peer may write the stream to.
+    pub buffer: RemoteBuffer,
     /// It sends [`Message::Leaving`] before it exits. rdma-core neither does that nor reads the flag.
     pub announces_leaving: bool,
 }
 
-impl Hello {
+impl PrivateData {
     const VERSION: u8 = 1;
     const BIG_ENDIAN: u8 = 1;
     const HAS_IOMAP: u8 = 2;
@@ -112,23 +113,24 @@ impl Hello {
 
     pub fn encode(&self) -> Vec<u8> {
         let flags = Self::HAS_IOMAP
-            | if self.order == Order::Big { Self::BIG_ENDIAN } else { 0 }
+            | if self.order == ByteOrder::Big { Self::BIG_ENDIAN } else { 0 }
             | if self.announces_leaving { Self::ANNOUNCES_LEAVING } else { 0 };
         let [high, low] = self.credits.to_be_bytes();
-        let head = [Self::VERSION, flags, high, low, 0, 0, 0, table_code(self.windows)];
-        [&head[..], &self.adverts.encode(Order::Big), &self.buffer.encode(Order::Big)].concat()
+        let head = [Self::VERSION, flags, high, low, 0, 0, 0, table_code(self.iomap_size)];
+        [&head[..], &self.adverts.encode(ByteOrder::Big), &self.buffer.encode(ByteOrder::Big)]
+            .concat()
     }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let [Self::VERSION, flags, high, low, .., windows] = field::<8>(bytes, 0)? else {
+        let [Self::VERSION, flags, high, low, .., iomap_size] = field::<8>(bytes, 0)? else {
             return None;
         };
-        let span = |at: usize| Span::parse(bytes.get(at..)?, Order::Big);
+        let span = |at: usize| RemoteBuffer::parse(bytes.get(at..)?, ByteOrder::Big);
         Some(Self {
-            order: if flags & Self::BIG_ENDIAN == 0 { Order::Little } else { Order::Big },
+            order: if flags & Self::BIG_ENDIAN == 0 { ByteOrder::Little } else { ByteOrder::Big },
             credits: u16::from_be_bytes([high, low]),
             adverts: span(8).filter(|adverts| adverts.len > 0)?,
-            windows: if flags & Self::HAS_IOMAP == 0 { 0 } else { table_size(windows) },
+            iomap_size: if flags & Self::HAS_IOMAP == 0 { 0 } else { table_size(iomap_size) },
             buffer: span(24)?,
             announces_leaving: flags & Self::ANNOUNCES_LEAVING != 0,
         })
@@ -189,14 +191,14 @@ impl Message {
 
 /// The header of a datagram that goes by UDP, which tells the receiver the sender's QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Introduction {
+pub struct UdpHeader {
     /// `None` for a sender that has no QP for this peer.
     pub qpn: Option<Qpn>,
     /// A reply carries no data, and gets no reply.
     pub is_reply: bool,
 }
 
-impl Introduction {
+impl UdpHeader {
     const TAG: u8 = 0x55;
     const DATA: u8 = 0;
     const CONTROL: u8 = 7;
@@ -248,24 +250,24 @@ mod tests {
 
     #[test]
     fn a_hello_has_the_protocols_layout_and_is_refused_when_cut_short() {
-        let adverts = Span { addr: 0x0102_0304_0506_0708, key: Key(0x090a_0b0c), len: 2 };
-        let buffer = Span { addr: 0x1000, key: Key(7), len: 0x1_0000 };
-        let hello = Hello {
-            order: Order::Little,
+        let adverts = RemoteBuffer { addr: 0x0102_0304_0506_0708, key: Key(0x090a_0b0c), len: 2 };
+        let buffer = RemoteBuffer { addr: 0x1000, key: Key(7), len: 0x1_0000 };
+        let hello = PrivateData {
+            order: ByteOrder::Little,
             credits: 384,
             adverts,
-            windows: 512,
+            iomap_size: 512,
             buffer,
             announces_leaving: false,
         };
         let bytes = hello.encode();
         assert_eq!(bytes[..8], [1, 2, 1, 128, 0, 0, 0, 130]);
         assert_eq!(bytes[8..24], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 0, 0, 0, 2]);
-        assert_eq!(Hello::parse(&bytes), Some(hello));
-        let ours = Hello { announces_leaving: true, ..hello };
-        assert_eq!(Hello::parse(&ours.encode()), Some(ours));
-        assert!((0..bytes.len()).all(|len| Hello::parse(&bytes[..len]).is_none()));
-        assert_eq!(Hello::parse(&[0; 56]), None);
+        assert_eq!(PrivateData::parse(&bytes), Some(hello));
+        let ours = PrivateData { announces_leaving: true, ..hello };
+        assert_eq!(PrivateData::parse(&ours.encode()), Some(ours));
+        assert!((0..bytes.len()).all(|len| PrivateData::parse(&bytes[..len]).is_none()));
+        assert_eq!(PrivateData::parse(&[0; 56]), None);
     }
 
     #[test]
@@ -293,12 +295,12 @@ mod tests {
     fn datagram_headers_round_trip_and_are_refused_when_cut_short() {
         for sender in ["192.0.2.1:7", "[2001:db8::1]:7"] {
             let sender: SocketAddr = sender.parse().unwrap();
-            let introduction = Introduction { qpn: Some(Qpn::new(0x12_3456)), is_reply: true };
+            let introduction = UdpHeader { qpn: Some(Qpn::new(0x12_3456)), is_reply: true };
             let (by_qp, by_udp) = (encode_sender(sender), introduction.encode(sender.ip()));
             assert_eq!(parse_sender(&by_qp), Some((sender, &[][..])));
-            assert_eq!(Introduction::parse(&by_udp), Some((introduction, &[][..])));
+            assert_eq!(UdpHeader::parse(&by_udp), Some((introduction, &[][..])));
             assert!((0..by_qp.len()).all(|len| parse_sender(&by_qp[..len]).is_none()));
-            assert!((0..by_udp.len()).all(|len| Introduction::parse(&by_udp[..len]).is_none()));
+            assert!((0..by_udp.len()).all(|len| UdpHeader::parse(&by_udp[..len]).is_none()));
         }
     }
 }

@@ -10,9 +10,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::tree::{Entry, Tree};
+use super::tree::{Node, Tree};
 
-/// A tree that has not been asked for in this long is removed when another is made.
+/// A tree that has not been used for this long is removed when another is made.
 const LIFETIME: Duration = Duration::from_secs(3600);
 const OTHERS_WRITE: u32 = 0o022;
 
@@ -27,8 +27,8 @@ fn library_folder() -> Option<PathBuf> {
     Some(Path::new(OsStr::from_bytes(library.to_bytes())).parent()?.into())
 }
 
-/// Creates `folder` if need be, and checks that it is this user's alone.
-fn own(folder: PathBuf, user: u32) -> io::Result<PathBuf> {
+/// Creates `folder` if need be, and checks that only this user can write to it.
+fn private_folder(folder: PathBuf, user: u32) -> io::Result<PathBuf> {
     let found = fs::symlink_metadata(&folder).or_else(|_| {
         let _ = DirBuilder::new().mode(0o755).create(&folder);
         fs::symlink_metadata(&folder)
@@ -40,12 +40,12 @@ fn own(folder: PathBuf, user: u32) -> io::Result<PathBuf> {
 fn write(tree: &Tree, root: &Path) -> io::Result<()> {
     for (path, entry) in tree {
         let path = root.join(path.trim_start_matches('/'));
-        let folder = if *entry == Entry::Folder { &path } else { path.parent().unwrap_or(root) };
+        let folder = if *entry == Node::Folder { &path } else { path.parent().unwrap_or(root) };
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
         match entry {
-            Entry::Folder => {}
-            Entry::Link(target) => symlink(target, &path)?,
-            Entry::Text(text) => {
+            Node::Folder => {}
+            Node::Symlink(target) => symlink(target, &path)?,
+            Node::Text(text) => {
                 let mut file =
                     OpenOptions::new().write(true).create_new(true).mode(0o444).open(path)?;
                 writeln!(file, "{text}")?;
@@ -70,10 +70,10 @@ fn unique_name(store: &Path) -> PathBuf {
 
 fn remove_unused(store: &Path) -> io::Result<()> {
     for entry in fs::read_dir(store)? {
-        let (tree, doomed) = (entry?.path(), unique_name(store));
+        let (tree, renamed) = (entry?.path(), unique_name(store));
         // Renamed first, so that nobody finds part of a tree.
-        if age(&tree)? > LIFETIME && fs::rename(&tree, &doomed).is_ok() {
-            fs::remove_dir_all(doomed)?;
+        if age(&tree)? > LIFETIME && fs::rename(&tree, &renamed).is_ok() {
+            fs::remove_dir_all(renamed)?;
         }
     }
     Ok(())
@@ -89,9 +89,10 @@ fn keep_in(store: &Path, tree: &Tree) -> io::Result<PathBuf> {
         Ok(_) => {}
         Err(_) => {
             let _ = remove_unused(store);
-            let draft = unique_name(store);
-            if let Err(error) = write(tree, &draft).and_then(|()| fs::rename(&draft, &root)) {
-                let _ = fs::remove_dir_all(draft);
+            let temporary = unique_name(store);
+            if let Err(error) = write(tree, &temporary).and_then(|()| fs::rename(&temporary, &root))
+            {
+                let _ = fs::remove_dir_all(temporary);
                 // Another process may have been quicker.
                 age(&root).or(Err(error))?;
             }
@@ -107,7 +108,9 @@ pub(super) fn keep(tree: &Tree) -> io::Result<PathBuf> {
     let user = unsafe { libc::geteuid() };
     let shared = [std::env::temp_dir(), "/dev/shm".into()];
     let shared = shared.map(|place| place.join(format!("softverbs-{user}")));
-    let attempt = |folder| keep_in(&own(own(folder, user)?.join("devices"), user)?, tree);
+    let attempt = |folder| {
+        keep_in(&private_folder(private_folder(folder, user)?.join("devices"), user)?, tree)
+    };
     let folders = library_folder().into_iter().chain(shared).filter(|folder| folder.is_absolute());
     folders.map(attempt).find(Result::is_ok).unwrap_or(Err(io::ErrorKind::PermissionDenied.into()))
 }

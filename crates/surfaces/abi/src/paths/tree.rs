@@ -16,19 +16,19 @@ pub(super) const VERBS_CLASS: &str = "/sys/class/infiniband_verbs";
 pub(super) const NODES: &str = "/dev/infiniband";
 
 #[derive(PartialEq, Eq, Hash)]
-pub(super) enum Entry {
+pub(super) enum Node {
     Folder,
     /// A file with this text and a newline.
     Text(String),
-    Link(String),
+    Symlink(String),
 }
 
 /// Entries by their absolute paths. Their parents are implied.
-pub(super) type Tree = Vec<(String, Entry)>;
+pub(super) type Tree = Vec<(String, Node)>;
 
 fn add_files(tree: &mut Tree, folder: &str, files: &[(&str, &dyn Display)]) {
     let file = |(name, text): &(&str, &dyn Display)| {
-        (format!("{folder}/{name}"), Entry::Text(text.to_string()))
+        (format!("{folder}/{name}"), Node::Text(text.to_string()))
     };
     tree.extend(files.iter().map(file));
 }
@@ -118,18 +118,18 @@ fn add_device(tree: &mut Tree, index: usize, device: &Device) -> Result<Vec<Stri
             registry.push(dat_entry(name, number, first));
             let link = format!("{folder}/device/net/{}", first.interface);
             if !tree.iter().any(|(path, _)| *path == link) {
-                tree.push((link, Entry::Link(format!("/sys/class/net/{}", first.interface))));
+                tree.push((link, Node::Symlink(format!("/sys/class/net/{}", first.interface))));
             }
         }
     }
     tree.extend([
         (
             format!("{folder}/device/driver"),
-            Entry::Link("../../../../bus/virtual/drivers/softverbs".into()),
+            Node::Symlink("../../../../bus/virtual/drivers/softverbs".into()),
         ),
         (
             format!("{VERBS_CLASS}/uverbs{index}/device"),
-            Entry::Link(format!("../../infiniband/{name}/device")),
+            Node::Symlink(format!("../../infiniband/{name}/device")),
         ),
         node(&format!("uverbs{index}")),
     ]);
@@ -137,13 +137,13 @@ fn add_device(tree: &mut Tree, index: usize, device: &Device) -> Result<Vec<Stri
 }
 
 /// Clients check only that it is a character device which they may read and write.
-fn node(name: &str) -> (String, Entry) {
-    (format!("{NODES}/{name}"), Entry::Link("/dev/null".into()))
+fn node(name: &str) -> (String, Node) {
+    (format!("{NODES}/{name}"), Node::Symlink("/dev/null".into()))
 }
 
 pub(super) fn describe(devices: &[Arc<Device>]) -> Result<Tree> {
     let mut tree =
-        vec![("/sys/bus/virtual/drivers/softverbs".into(), Entry::Folder), node("rdma_cm")];
+        vec![("/sys/bus/virtual/drivers/softverbs".into(), Node::Folder), node("rdma_cm")];
     let mut registry = Vec::new();
     for (index, device) in devices.iter().enumerate() {
         registry.extend(add_device(&mut tree, index, device)?);

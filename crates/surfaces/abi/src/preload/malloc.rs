@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use softverbs_engine::preload::pinning;
 
 use super::call::Pending;
-use super::hooks::{Chunk, HEAP_SPACING, Name, Shared, Top};
+use super::hooks::{Chunk, HEAP_SPACING, Name, PreloadState, Top};
 use super::mappings::program_break;
 
 /// glibc keeps chunks up to this length, flags included, in lists of their own, and does not join them
@@ -39,11 +39,11 @@ pub(super) fn is_glibcs(free: *mut c_void) -> bool {
 }
 
 /// Turns the preload's checks in `free` on when a region is pinned, and off after the last.
-pub(super) fn watch(shared: &Shared, watches: bool) {
+pub(super) fn watch(shared: &PreloadState, watches: bool) {
     for top in shared.harmless_tops.iter().filter(|top| top.load(Relaxed) != 0) {
         top.store(0, Relaxed);
     }
-    let longest_ignored = if watches { LONGEST_FAST_CHUNK } else { Shared::UNWATCHED };
+    let longest_ignored = if watches { LONGEST_FAST_CHUNK } else { PreloadState::UNWATCHED };
     if shared.longest_ignored.load(Relaxed) != longest_ignored {
         shared.longest_ignored.store(longest_ignored, Relaxed);
     }
@@ -52,7 +52,7 @@ pub(super) fn watch(shared: &Shared, watches: bool) {
 /// # Safety
 ///
 /// The call must be one that the program has made, to glibc's allocator.
-pub(super) unsafe fn make(shared: &Shared, call: &mut Pending<'_>) {
+pub(super) unsafe fn make(shared: &PreloadState, call: &mut Pending<'_>) {
     let (name, [block, size, ..]) = (call.call.name, call.call.arguments);
     if name == Name::MallocTrim {
         let end = program_break();
@@ -96,7 +96,13 @@ unsafe fn mapping_of(chunk: Chunk) -> Range<usize> {
 }
 
 /// A block that shrinks frees only its end. One that grows frees nothing if the top has room for it.
-fn reallocate_at_top(shared: &Shared, chunk: Chunk, top: Top, size: usize, call: &mut Pending<'_>) {
+fn reallocate_at_top(
+    shared: &PreloadState,
+    chunk: Chunk,
+    top: Top,
+    size: usize,
+    call: &mut Pending<'_>,
+) {
     let new_end = (chunk.start + Chunk::HEADER).saturating_add(size);
     let rest = Top { len: top.end.saturating_sub(new_end), ..top };
     if rest.len < LEAST_ROOM {
@@ -110,7 +116,13 @@ fn reallocate_at_top(shared: &Shared, chunk: Chunk, top: Top, size: usize, call:
 
 /// Whether the heap will shrink depends on thresholds that cannot be read, so this checks afterwards.
 /// The outcome is remembered only if the call `is_sure` to free all of `top`.
-fn free_at_top(shared: &Shared, chunk: Chunk, top: Top, is_sure: bool, call: &mut Pending<'_>) {
+fn free_at_top(
+    shared: &PreloadState,
+    chunk: Chunk,
+    top: Top,
+    is_sure: bool,
+    call: &mut Pending<'_>,
+) {
     let heap_end = || match chunk.is_in_thread_heap() {
         true => thread_heap_end(chunk.start).unwrap_or(0),
         false => program_break(),

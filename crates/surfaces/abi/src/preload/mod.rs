@@ -19,10 +19,10 @@ use std::sync::{Once, OnceLock};
 use softverbs_engine::preload::{self as engine, Preload};
 
 use self::call::{Pending, function};
-use self::hooks::{Attach, Call, Hooks, Name, Shared};
+use self::hooks::{Attach, Call, Hooks, Name, PreloadState};
 
 struct Attached {
-    shared: &'static Shared,
+    shared: &'static PreloadState,
     uses_glibc_malloc: bool,
 }
 
@@ -47,7 +47,7 @@ pub(crate) fn attach() {
     ONCE.call_once(|| {
         if let Some(shared) = shared {
             ATTACHED.get_or_init(|| Attached { shared, uses_glibc_malloc });
-            let Shared { signal_changes, uses_userfaultfd, .. } = shared;
+            let PreloadState { signal_changes, uses_userfaultfd, .. } = shared;
             Preload { signal_changes, uses_userfaultfd, watch_mappings }.attach();
             sanitizer.into_iter().for_each(|it| it.watch(shared));
         }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use softverbs_engine::preload::pinning;
 
 use super::call::function;
-use super::hooks::Shared;
+use super::hooks::PreloadState;
 
 /// With its red zone of 2 KiB, a longer block is beyond the largest size class.
 const LONGEST_SHORT_BLOCK: usize = (128 - 2) << 10;
@@ -27,7 +27,7 @@ pub(super) struct Allocator {
     has_finished_with_block: bool,
 }
 
-static ALLOCATOR: OnceLock<(Allocator, &Shared)> = OnceLock::new();
+static ALLOCATOR: OnceLock<(Allocator, &PreloadState)> = OnceLock::new();
 
 impl Allocator {
     pub fn find() -> Option<Self> {
@@ -43,7 +43,7 @@ impl Allocator {
     }
 
     /// Its hook sees `delete` and `realloc` too, also where the allocator is linked into the program.
-    pub fn watch(self, shared: &'static Shared) {
+    pub fn watch(self, shared: &'static PreloadState) {
         // SAFETY: the hooks are sound at any time, and this library is never unloaded.
         unsafe { (ALLOCATOR.get_or_init(|| (self, shared)).0.install)(on_malloc, on_free) };
     }

@@ -1,9 +1,10 @@
 //! Events that the program holds, until it acknowledges them.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 
 use softverbs_engine::explain::UnackedEvents;
 use softverbs_os::lock;
+use softverbs_os::wait::Deadline;
 use softverbs_sys::*;
 
 use crate::errno::Result;
@@ -30,9 +31,8 @@ pub(super) struct Unacknowledged {
 impl Unacknowledged {
     pub fn wait_for_none(&self) {
         let waiting = |count: &mut usize| *count > 0;
-        let waited =
-            self.changed.wait_timeout_while(lock(&self.count), UnackedEvents::TIMEOUT, waiting);
-        let count = waited.unwrap_or_else(PoisonError::into_inner).0;
+        let report_at = Deadline::after(Some(UnackedEvents::TIMEOUT));
+        let count = report_at.wait_while(&self.changed, lock(&self.count), waiting);
         if *count > 0 {
             UnackedEvents::new(ACKNOWLEDGE).overdue(*count as u64);
         }

@@ -7,7 +7,7 @@ use libc::{addrinfo, sockaddr, socklen_t};
 use softverbs_sys::*;
 
 use crate::errno::{Result, invalid, unsupported};
-use crate::export::{created, guarded, output, quietly};
+use crate::export::{created, guarded, keeping_errno, output};
 
 /// Returns 0, an `EAI_` code from the resolver, or -1 with `errno` set.
 pub(crate) unsafe extern "C" fn rdma_getaddrinfo(
@@ -128,7 +128,7 @@ unsafe fn duplicate(
 
 pub(crate) unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) {
     // SAFETY: the C caller passes a list whose entries and parts came from `malloc`.
-    quietly(|| unsafe {
+    keeping_errno(|| unsafe {
         while let Some(&info) = list.as_ref() {
             let names = [info.ai_src_canonname.cast(), info.ai_dst_canonname.cast()];
             let rest = [
@@ -141,6 +141,5 @@ pub(crate) unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) 
             names.into_iter().chain(rest).for_each(|part| libc::free(part));
             list = info.ai_next;
         }
-        Ok(())
     });
 }

@@ -14,7 +14,7 @@ use softverbs_os::lock;
 use softverbs_sys::*;
 
 use crate::errno::{Errno, Result};
-use crate::export::{created, or_null, quietly};
+use crate::export::{created, keeping_errno, or_null};
 use crate::verbs::{
     Internal, ibv_alloc_pd, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list,
     internal_pd, internal_xrcd, open_xrcd, persistent_context,
@@ -186,10 +186,9 @@ pub(crate) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut
 }
 
 pub(crate) unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
-    quietly(|| {
+    keeping_errno(|| {
         lock(&table().lists).remove(&list.addr());
         // SAFETY: the C caller passes what `rdma_get_devices` allocated.
         unsafe { libc::free(list.cast()) };
-        Ok(())
     });
 }

@@ -19,12 +19,8 @@ pub(crate) unsafe extern "C" fn ibv_create_comp_channel(
         context.create_object(&[], |uobj| {
             let engine = context.engine.create_channel()?;
             let fd = engine.as_fd().as_raw_fd();
-            Ok(Channel::parts(
-                ibv_comp_channel { context: pointer, fd, refcnt: 0 },
-                engine,
-                (),
-                uobj,
-            ))
+            let public = ibv_comp_channel { context: pointer, fd, refcnt: 0 };
+            Ok(Channel::parts(public, engine, (), uobj))
         })
     })
 }

@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard};
 
 use softverbs_engine::explain::{Tracked, UnackedEvents};
 use softverbs_os::lock;
+use softverbs_os::wait::Deadline;
 
 use crate::errno::{Errno, Result, c_struct_name, invalid};
 use crate::handle::Handle;
@@ -96,13 +97,12 @@ impl UObjectTable {
         }
         entry.is_destroying = true;
         let waiting = |entries: &mut Entries| entries.by_id[&id].unacknowledged > 0;
-        let waited = self.acknowledged.wait_timeout_while(entries, UnackedEvents::TIMEOUT, waiting);
-        entries = waited.unwrap_or_else(PoisonError::into_inner).0;
+        let report_at = Deadline::after(Some(UnackedEvents::TIMEOUT));
+        entries = report_at.wait_while(&self.acknowledged, entries, waiting);
         if let Entry { unacknowledged, debt: Some(debt), .. } = &entries.by_id[&id] {
             debt.overdue(*unacknowledged);
         }
-        entries =
-            self.acknowledged.wait_while(entries, waiting).unwrap_or_else(PoisonError::into_inner);
+        entries = Deadline(None).wait_while(&self.acknowledged, entries, waiting);
         // SAFETY: the caller's promise, and no event can name the object any more.
         unsafe { self.remove(entries, id) };
         Ok(())

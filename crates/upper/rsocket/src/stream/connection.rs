@@ -16,9 +16,11 @@ use softverbs_engine::wire::roce::Extra;
 
 use super::mappings::{Mapping, Mappings};
 use super::rings::{ReceiveRing, SendRing, Tables};
+use crate::error::{Error, Result};
 use crate::queues::{Queues, Sizes};
-use crate::wire::{Hello, Message, Order, Span, Window};
-use crate::{Error, Options, Result, Stack};
+use crate::socket::Options;
+use crate::stack::Stack;
+use crate::wire::{ByteOrder, IomapEntry, Message, PrivateData, RemoteBuffer};
 
 /// Queue entries that are kept for messages which need no credit.
 const RESERVE: u32 = 32;
@@ -31,7 +33,7 @@ const LOW_WATER: usize = 2048;
 const NOWHERE: Remote = Remote { addr: 0, rkey: Key(0) };
 const NOTHING: Data<'static> = Data::Registered(&[]);
 
-/// What a connection needs before it has a peer.
+/// The QP and the buffers, which are made before the handshake.
 pub struct Resources {
     // First, so that the QP is gone before its memory.
     pub queues: Queues,
@@ -61,12 +63,12 @@ impl Resources {
         })
     }
 
-    pub fn hello(&self) -> Hello {
-        Hello {
-            order: Order::NATIVE,
+    pub fn private_data(&self) -> PrivateData {
+        PrivateData {
+            order: ByteOrder::NATIVE,
             credits: self.options.receive_queue as u16,
             adverts: self.tables.adverts(),
-            windows: self.options.mappings,
+            iomap_size: self.options.mappings,
             buffer: self.incoming.half_at(0),
             announces_leaving: true,
         }
@@ -78,25 +80,25 @@ struct Credits {
     sent: u16,
     may_send: u16,
     received: u16,
-    /// `received`, when the peer was last told.
+    /// The value of `received` when we last granted credits.
     reported: u16,
 }
 
 pub struct Connection {
     pub own: Resources,
     pub mappings: Mappings,
-    peer: Hello,
+    peer: PrivateData,
     /// What is left of the peer's advertised buffers.
-    targets: VecDeque<Span>,
+    targets: VecDeque<RemoteBuffer>,
     credits: Credits,
     completions: Vec<(Option<usize>, Completion)>,
     reads: bool,
     writes: bool,
-    /// The last word to the peer, until it has been posted.
-    farewell: Option<Message>,
+    /// The shutdown, disconnect or exit message that has yet to be posted.
+    pending_close: Option<Message>,
     peer_writes: bool,
-    /// Whether the peer has said that what has arrived is all that it sent.
-    is_whole: bool,
+    /// Whether the peer has said that it has sent nothing beyond what has arrived.
+    is_complete: bool,
     /// Counts arrivals, and sends after which there was no room.
     pub changes: u64,
     /// Nothing more can be sent or will arrive.
@@ -105,26 +107,26 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(own: Resources, peer: Hello) -> Self {
+    pub fn new(own: Resources, peer: PrivateData) -> Self {
         Self {
             own,
-            mappings: Mappings::new(peer.windows),
+            mappings: Mappings::new(peer.iomap_size),
             peer,
             targets: Some(peer.buffer).into_iter().filter(|buffer| buffer.len > 0).collect(),
             credits: Credits { sent: 0, may_send: peer.credits, received: 0, reported: 0 },
             completions: Vec::new(),
             reads: true,
             writes: true,
-            farewell: None,
+            pending_close: None,
             peer_writes: true,
-            is_whole: false,
+            is_complete: false,
             changes: 0,
             ended: false,
             error: None,
         }
     }
 
-    /// Takes in what has completed, and sends what the peer is owed.
+    /// Processes the completions, and then sends any control messages that are due.
     pub fn progress(&mut self) {
         let mut completions = std::mem::take(&mut self.completions);
         let mut outcome = self.own.queues.poll(&mut completions);
@@ -132,18 +134,18 @@ impl Connection {
             outcome = outcome.and_then(|()| self.on_completion(slot, &completion));
         }
         self.completions = completions;
-        self.settle(outcome);
+        self.send_control_or_end(outcome);
     }
 
-    /// Sends what the peer is owed, unless `outcome` ends the connection.
-    fn settle(&mut self, outcome: Result<()>) {
+    /// Sends any control messages that are due. If that or `outcome` fails, the connection ends.
+    fn send_control_or_end(&mut self, outcome: Result<()>) {
         if let Err(error) = outcome.and_then(|()| self.send_control()) {
             self.end(Some(if let Error::Socket(errno) = error { errno } else { Errno::IO }));
             Id::abandon(Some(&self.own.queues.qp));
         }
     }
 
-    /// What has arrived can still be read.
+    /// Ends the connection. What has arrived can still be read.
     pub fn end(&mut self, error: Option<Errno>) {
         if !std::mem::replace(&mut self.ended, true) {
             self.error = error;
@@ -160,7 +162,7 @@ impl Connection {
                 } else {
                     let mut bytes = [0; Message::LEN];
                     self.own.queues.read_slot(slot, &mut bytes)?;
-                    u32::from_be_bytes(self.peer.order.turn(bytes))
+                    u32::from_be_bytes(self.peer.order.convert(bytes))
                 };
                 self.own.queues.post_receive(slot)?;
                 self.on_message(Message::parse(word))?;
@@ -179,7 +181,7 @@ impl Connection {
         }
         match message {
             Message::Data(len) => {
-                (self.is_whole, self.changes) = (false, self.changes + 1);
+                (self.is_complete, self.changes) = (false, self.changes + 1);
                 self.own.incoming.on_arrival(len)?;
             }
             Message::Credits(limit) => {
@@ -190,13 +192,15 @@ impl Connection {
                     self.targets.push_back(advert);
                 }
             }
-            Message::Mapped(index) => self.mappings.learn(index, self.own.tables.window(index)?),
+            Message::Mapped(index) => {
+                self.mappings.learn(index, self.own.tables.iomap_entry(index)?)
+            }
             Message::Disconnect => {
-                self.is_whole = true;
+                self.is_complete = true;
                 self.end(None);
             }
-            Message::Shutdown => (self.is_whole, self.peer_writes) = (true, false),
-            Message::Leaving => self.is_whole = true,
+            Message::Shutdown => (self.is_complete, self.peer_writes) = (true, false),
+            Message::Leaving => self.is_complete = true,
             Message::Other => {}
         }
         Ok(())
@@ -214,12 +218,13 @@ impl Connection {
         if self.ended {
             return Ok(());
         }
-        let (queue, Hello { adverts, order, .. }) = (self.own.options.receive_queue, self.peer);
+        let (queue, PrivateData { adverts, order, .. }) =
+            (self.own.options.receive_queue, self.peer);
         while self.peer_writes && self.has_room(RESERVE) {
             let Credits { received, reported, .. } = self.credits;
             let message = Some(Message::Credits(received.wrapping_add(queue as u16)));
             if let Some((number, half)) = self.own.incoming.offer() {
-                let entry = adverts.at(number % u64::from(adverts.len) * Span::LEN as u64);
+                let entry = adverts.at(number % u64::from(adverts.len) * RemoteBuffer::LEN as u64);
                 self.post(Some(entry), Data::Inline(&[&half.encode(order)]), message)?;
             } else if u32::from(received.wrapping_sub(reported)) >= queue / 2 {
                 self.post(None, NOTHING, message)?;
@@ -229,21 +234,22 @@ impl Connection {
             self.credits.reported = received;
         }
         while self.may_notify()
-            && let Some((index, window)) = self.mappings.next_to_announce()
+            && let Some((index, iomap_entry)) = self.mappings.next_to_announce()
         {
-            let table = u64::from(adverts.len) * Span::LEN as u64;
-            let entry = adverts.at(table + u64::from(index) * Window::LEN as u64);
+            let table = u64::from(adverts.len) * RemoteBuffer::LEN as u64;
+            let entry = adverts.at(table + u64::from(index) * IomapEntry::LEN as u64);
             let message = Some(Message::Mapped(index));
-            self.post(Some(entry), Data::Inline(&[&window.encode(order)]), message)?;
+            self.post(Some(entry), Data::Inline(&[&iomap_entry.encode(order)]), message)?;
         }
-        if self.farewell.is_some() && self.has_room(RESERVE) {
-            let farewell = self.farewell.take();
-            self.post(None, NOTHING, farewell)?;
+        if self.pending_close.is_some() && self.has_room(RESERVE) {
+            let pending_close = self.pending_close.take();
+            self.post(None, NOTHING, pending_close)?;
         }
         Ok(())
     }
 
-    /// Posts a Write, a message or both. A request's id is the part of the send buffer that it holds.
+    /// Posts a Write, a message or both. The `wr_id` is the number of bytes that the request holds
+    /// in the send buffer.
     fn post(&mut self, to: Option<Remote>, data: Data<'_>, message: Option<Message>) -> Result<()> {
         if matches!(message, Some(Message::Data(_) | Message::Mapped(_))) {
             self.credits.sent = self.credits.sent.wrapping_add(1);
@@ -301,7 +307,8 @@ impl Connection {
             let len =
                 self.write_piece(target.at(0), &rest[..rest.len().min(target.len as usize)], true)?;
             let left = target.len - len as u32;
-            self.targets[0] = Span { addr: target.at(len as u64).addr, len: left, ..target };
+            self.targets[0] =
+                RemoteBuffer { addr: target.at(len as u64).addr, len: left, ..target };
             self.targets.pop_front_if(|target| target.len == 0);
             sent += len;
         }
@@ -344,7 +351,7 @@ impl Connection {
             0 if skip == 0 => {
                 // A peer that died may have accepted more than has arrived. One on rdma-core looks the
                 // same when it has only exited, and its programs count on an end of file.
-                let is_cut_short = self.reads && !self.is_whole && self.peer.announces_leaving;
+                let is_cut_short = self.reads && !self.is_complete && self.peer.announces_leaving;
                 let error = self.error.take().or(is_cut_short.then_some(Errno::CONNRESET));
                 error.map_or(Ok(0), |errno| Err(errno.into()))
             }
@@ -355,7 +362,7 @@ impl Connection {
     pub fn receive(&mut self, into: &mut [u8]) -> Result<usize> {
         let len = self.peek(0, into)?;
         self.own.incoming.consume(len);
-        self.settle(Ok(()));
+        self.send_control_or_end(Ok(()));
         Ok(len)
     }
 
@@ -364,30 +371,31 @@ impl Connection {
         self.reads &= how == Shutdown::Write;
         self.writes &= how == Shutdown::Read;
         if !self.writes && before != (self.reads, self.writes) {
-            self.farewell = Some(if self.reads { Message::Shutdown } else { Message::Disconnect });
+            self.pending_close =
+                Some(if self.reads { Message::Shutdown } else { Message::Disconnect });
         }
         self.progress();
     }
 
     pub fn announce_leaving(&mut self) {
         if self.writes {
-            self.farewell = Some(Message::Leaving);
+            self.pending_close = Some(Message::Leaving);
             self.progress();
         }
     }
 
-    /// An empty Write, which fails if the peer has gone and otherwise goes unnoticed.
+    /// Posts a keepalive: an empty Write, which fails if the peer has gone.
     pub fn probe(&mut self) {
         self.progress();
         if !self.ended && self.own.queues.in_flight == 0 {
             let outcome = self.post(None, NOTHING, None);
-            self.settle(outcome);
+            self.send_control_or_end(outcome);
         }
     }
 
     pub fn is_flushed(&mut self) -> bool {
         self.progress();
-        self.ended || self.farewell.is_none() && self.own.queues.in_flight == 0
+        self.ended || self.pending_close.is_none() && self.own.queues.in_flight == 0
     }
 
     pub fn readiness(&mut self) -> PollFlags {
@@ -396,7 +404,7 @@ impl Connection {
         flags.set(PollFlags::IN, !drained || self.is_at_end());
         flags.set(PollFlags::OUT, self.ended || !self.writes || self.can_send());
         flags.set(PollFlags::RDHUP, self.is_at_end());
-        // Programs take these two as the end, so the data comes first.
+        // Programs stop reading at these two, so they are reported only once all data has been read.
         flags.set(PollFlags::HUP, drained && (self.ended || self.is_at_end() && !self.writes));
         flags.set(PollFlags::ERR, drained && self.error.is_some());
         flags

@@ -6,8 +6,8 @@ use rustix::io::Errno;
 use softverbs_engine::Mr;
 use softverbs_engine::verbs::Remote;
 
-use crate::Result;
-use crate::wire::{Span, Window};
+use crate::error::Result;
+use crate::wire::{IomapEntry, RemoteBuffer};
 
 /// A region of [`Stream::pd`](crate::Stream::pd), whose addresses begin at `addr`.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ pub struct Mappings {
     private: Vec<Mapping>,
     unannounced: VecDeque<u32>,
     /// The peer's, oldest first. Nothing tells us when one is unmapped, so a newer one wins.
-    theirs: Vec<(u32, Window)>,
+    theirs: Vec<(u32, IomapEntry)>,
 }
 
 impl Mappings {
@@ -58,20 +58,23 @@ impl Mappings {
         Ok(self.private.swap_remove(position))
     }
 
-    pub fn next_to_announce(&mut self) -> Option<(u32, Window)> {
+    pub fn next_to_announce(&mut self) -> Option<(u32, IomapEntry)> {
         let index = self.unannounced.pop_front()?;
         let &Mapping { ref region, addr, len, offset } = self.offered.get(&index)?;
-        Some((index, Window { offset: offset?, span: Span { addr, key: region.key(), len } }))
+        Some((
+            index,
+            IomapEntry { offset: offset?, span: RemoteBuffer { addr, key: region.key(), len } },
+        ))
     }
 
-    pub fn learn(&mut self, index: u32, window: Window) {
+    pub fn learn(&mut self, index: u32, iomap_entry: IomapEntry) {
         self.theirs.retain(|&(known, _)| known != index);
-        self.theirs.push((index, window));
+        self.theirs.push((index, iomap_entry));
     }
 
     /// Where `offset` is in the peer's memory, and how many bytes are mapped from there.
     pub fn find(&self, offset: u64) -> Option<(Remote, usize)> {
-        self.theirs.iter().rev().find_map(|(_, Window { offset: start, span })| {
+        self.theirs.iter().rev().find_map(|(_, IomapEntry { offset: start, span })| {
             let within = offset.checked_sub(*start).filter(|&within| within < span.len.into())?;
             Some((span.at(within), span.len as usize - within as usize))
         })

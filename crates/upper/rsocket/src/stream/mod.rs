@@ -1,4 +1,4 @@
-//! Stream sockets: their life from binding to closing.
+//! Stream sockets: binding, listening, connecting and closing.
 
 mod backlog;
 mod connection;
@@ -21,13 +21,15 @@ use softverbs_os::lock;
 use self::backlog::Backlog;
 use self::connection::{Connection, Resources};
 pub use self::mappings::Mapping;
+use crate::error::{Error, Result};
+use crate::socket::{Family, Options, Socket};
+use crate::stack::{Handler, Stack};
 use crate::waiting::Waiters;
-use crate::wire::Hello;
-use crate::{Error, Family, Options, Result, Socket, Stack};
+use crate::wire::PrivateData;
 
 enum Phase {
     Idle,
-    Listening(Backlog),
+    Listening(Backlog<Stream>),
     Connecting(Box<Resources>),
     Open(Box<Connection>),
     /// Connecting failed, for a reason that is kept until it is reported.
@@ -41,7 +43,7 @@ struct State {
     options: Options,
     /// What the program bound it to, which holds for every attempt to connect.
     bound: Option<SocketAddr>,
-    /// Whom to tell when the peer has completed a connection that we accepted.
+    /// The listener that accepted it, until the peer has completed the connection.
     listener: Weak<Stream>,
 }
 
@@ -78,7 +80,7 @@ impl State {
         else {
             return;
         };
-        match Hello::parse(private_data) {
+        match PrivateData::parse(private_data) {
             Some(peer) if self.id.establish(Some(&own.queues.qp)).is_ok() => {
                 self.phase = Phase::Open(Box::new(Connection::new(*own, peer)));
             }
@@ -105,7 +107,7 @@ impl State {
 /// Passes on to the id those of its options that differ.
 fn configure(id: &Id, old: &Options, new: &Options) -> Result<()> {
     if old.reuse_address != new.reuse_address {
-        // It no longer matters once the id refuses it.
+        // The id refuses this only once it is too late to matter.
         let _ = id.set_option(IdOption::ReuseAddress(new.reuse_address));
     }
     if let Some(only) = new.v6_only.filter(|_| old.v6_only != new.v6_only) {
@@ -120,12 +122,8 @@ fn configure(id: &Id, old: &Options, new: &Options) -> Result<()> {
 impl Stream {
     pub fn new(stack: &Arc<Stack>, family: Family) -> Result<Arc<Self>> {
         let id = Id::new(&stack.channel, PortSpace::Tcp, QpType::Rc)?;
-        let (options, listener) = (Options::default(), Weak::new());
-        Ok(Self::wrap(
-            stack,
-            family,
-            State { phase: Phase::Idle, id, options, bound: None, listener },
-        ))
+        let (phase, options, listener) = (Phase::Idle, Options::default(), Weak::new());
+        Ok(Self::wrap(stack, family, State { phase, id, options, bound: None, listener }))
     }
 
     fn wrap(stack: &Arc<Stack>, family: Family, state: State) -> Arc<Self> {
@@ -137,7 +135,7 @@ impl Stream {
             state: Mutex::new(state),
             stack: Arc::clone(stack),
         });
-        stack.add_stream(key, Arc::downgrade(&stream));
+        stack.add_stream(key, stream.me.clone());
         stream
     }
 
@@ -161,7 +159,7 @@ impl Stream {
                 state.id.bind(self.family.wildcard())?;
             }
             state.id.listen(0)?;
-            state.phase = Phase::Listening(Backlog::default());
+            state.phase = Phase::Listening(Backlog::new());
         }
         self.with_backlog(state, |waiting| waiting.set_capacity(backlog))
     }
@@ -175,7 +173,7 @@ impl Stream {
     fn with_backlog<T>(
         &self,
         state: &mut State,
-        change: impl FnOnce(&mut Backlog) -> T,
+        change: impl FnOnce(&mut Backlog<Self>) -> T,
     ) -> Result<T> {
         let Phase::Listening(backlog) = &mut state.phase else { return Err(Errno::INVAL.into()) };
         let result = change(backlog);
@@ -183,9 +181,9 @@ impl Stream {
         Ok(result)
     }
 
-    fn answer(&self, id: Id, peer: Hello, options: Options) -> Result<Arc<Self>> {
+    fn answer(&self, id: Id, peer: PrivateData, options: Options) -> Result<Arc<Self>> {
         let own = Resources::new(&self.stack, &id, options)?;
-        let private_data = &own.hello().encode();
+        let private_data = &own.private_data().encode();
         let phase = Phase::Open(Box::new(Connection::new(own, peer)));
         let state = State { phase, id, options, bound: None, listener: self.me.clone() };
         let stream = Self::wrap(&self.stack, self.family, state);
@@ -201,7 +199,7 @@ impl Stream {
         state.id.resolve_route()?;
         let own = Resources::new(&self.stack, &state.id, state.options)?;
         let params = Params {
-            private_data: &own.hello().encode(),
+            private_data: &own.private_data().encode(),
             // The protocol has no Reads, but iWARP's start-up may use one.
             incoming_reads: Some(1),
             outgoing_reads: Some(1),
@@ -213,38 +211,6 @@ impl Stream {
         Ok(())
     }
 
-    pub(crate) fn on_event(&self, Event { id, kind, private_data, request }: Event) {
-        let mut state = lock(&self.state);
-        match (kind, request) {
-            _ if id != state.id.key() => return,
-            (_, Some(request)) => {
-                let add = |backlog: &mut Backlog| backlog.on_request(request, &private_data);
-                let _ = self.with_backlog(&mut state, add);
-            }
-            (EventKind::ConnectResponse(_), _) => state.establish(&private_data),
-            (EventKind::Established, _) => {}
-            (EventKind::Disconnected { .. }, _) => state.end(None),
-            (EventKind::Rejected(_), _) => state.end(Some(Errno::CONNREFUSED)),
-            (EventKind::Unreachable, _) => state.end(Some(Errno::TIMEDOUT)),
-            (EventKind::Failed { errno }, _) => state.end(Some(Errno::from_raw_os_error(errno))),
-            _ => return,
-        }
-        if let Phase::Open(connection) = &mut state.phase {
-            // This offers the second half of the receive buffer.
-            connection.progress();
-            self.schedule_keepalive(&state);
-        }
-        let listener = std::mem::take(&mut state.listener).upgrade();
-        drop(state);
-        self.waiters.wake_all();
-        if let Some(listener) = listener {
-            let made = matches!(kind, EventKind::Established | EventKind::Disconnected { .. });
-            let settle = |backlog: &mut Backlog| backlog.on_settled(self, made);
-            let _ = listener.with_backlog(&mut lock(&listener.state), settle);
-            listener.waiters.wake_all();
-        }
-    }
-
     fn schedule_keepalive(&self, state: &State) {
         if state.options.keepalive
             && let Some(time) = Instant::now().checked_add(state.options.keepalive_period)
@@ -253,20 +219,13 @@ impl Stream {
         }
     }
 
-    pub(crate) fn keep_alive(&self) {
-        let state = &mut *lock(&self.state);
-        if let (Phase::Open(connection), true) = (&mut state.phase, state.options.keepalive) {
-            connection.probe();
-            self.schedule_keepalive(state);
-        }
-    }
-
     /// Takes as much of `data` as there is room for.
     pub fn send(&self, data: &[u8]) -> Result<usize> {
         lock(&self.state).connection()?.send(data)
     }
 
-    /// Has the peer take the end of this process for the end of the stream, unless more is sent.
+    /// Tells the peer that this process is about to exit. Unless more is sent, the peer then reports
+    /// the disconnection as the end of the stream and not as a reset.
     pub fn announce_leaving(&self) {
         if let Phase::Open(connection) = &mut lock(&self.state).phase {
             connection.announce_leaving();
@@ -296,6 +255,48 @@ impl Stream {
     /// Writes to the peer's mappings, in order with the stream, up to an offset that is in none.
     pub fn write_at(&self, offset: u64, data: &[u8]) -> Result<usize> {
         lock(&self.state).connection()?.write_at(offset, data)
+    }
+}
+
+impl Handler for Stream {
+    fn on_event(&self, Event { id, kind, private_data, request }: Event) {
+        let mut state = lock(&self.state);
+        match (kind, request) {
+            _ if id != state.id.key() => return,
+            (_, Some(request)) => {
+                let add = |backlog: &mut Backlog<_>| backlog.on_request(request, &private_data);
+                let _ = self.with_backlog(&mut state, add);
+            }
+            (EventKind::ConnectResponse(_), _) => state.establish(&private_data),
+            (EventKind::Established, _) => {}
+            (EventKind::Disconnected { .. }, _) => state.end(None),
+            (EventKind::Rejected(_), _) => state.end(Some(Errno::CONNREFUSED)),
+            (EventKind::Unreachable, _) => state.end(Some(Errno::TIMEDOUT)),
+            (EventKind::Failed { errno }, _) => state.end(Some(Errno::from_raw_os_error(errno))),
+            _ => return,
+        }
+        if let Phase::Open(connection) = &mut state.phase {
+            // This offers the second half of the receive buffer.
+            connection.progress();
+            self.schedule_keepalive(&state);
+        }
+        let listener = std::mem::take(&mut state.listener).upgrade();
+        drop(state);
+        self.waiters.wake_all();
+        if let Some(listener) = listener {
+            let made = matches!(kind, EventKind::Established | EventKind::Disconnected { .. });
+            let complete = |backlog: &mut Backlog<_>| backlog.on_completed(self, made);
+            let _ = listener.with_backlog(&mut lock(&listener.state), complete);
+            listener.waiters.wake_all();
+        }
+    }
+
+    fn on_keepalive(&self) {
+        let state = &mut *lock(&self.state);
+        if let (Phase::Open(connection), true) = (&mut state.phase, state.options.keepalive) {
+            connection.probe();
+            self.schedule_keepalive(state);
+        }
     }
 }
 
@@ -340,7 +341,7 @@ impl Socket for Stream {
                 state.bound.map_or(Ok(()), |bound| state.id.bind(bound))?;
             }
             Phase::Listening(_) => return Err(Errno::INVAL.into()),
-            // `connected` tells how the earlier call has fared.
+            // `connected` reports the outcome of the earlier call.
             _ => return Ok(()),
         }
         self.request(state, address).inspect_err(|_| state.phase = Phase::Failed(None))
@@ -351,13 +352,13 @@ impl Socket for Stream {
     }
 
     fn local_address(&self) -> Result<SocketAddr> {
-        Ok(self.family.show(self.route().source.unwrap_or(self.family.wildcard())))
+        Ok(self.family.present(self.route().source.unwrap_or(self.family.wildcard())))
     }
 
     fn peer_address(&self) -> Result<SocketAddr> {
         let state = lock(&self.state);
         let peer = state.id.route().destination.filter(|_| matches!(state.phase, Phase::Open(_)));
-        Ok(self.family.show(peer.ok_or(Errno::NOTCONN)?))
+        Ok(self.family.present(peer.ok_or(Errno::NOTCONN)?))
     }
 
     fn shutdown(&self, how: Shutdown) -> Result<()> {

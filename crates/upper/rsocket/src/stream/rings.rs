@@ -7,12 +7,12 @@ use rustix::io::Errno;
 use softverbs_engine::verbs::{Access, Sge};
 use softverbs_engine::{Buffer, Pd};
 
-use crate::Result;
-use crate::wire::{Order, Span, Window};
+use crate::error::Result;
+use crate::wire::{ByteOrder, IomapEntry, RemoteBuffer};
 
-fn span(buffer: &Buffer, offset: usize, len: usize) -> Span {
+fn span(buffer: &Buffer, offset: usize, len: usize) -> RemoteBuffer {
     let Sge { addr, len, lkey } = buffer.sge(offset, len);
-    Span { addr, key: lkey, len }
+    RemoteBuffer { addr, key: lkey, len }
 }
 
 /// What the peer writes the stream into. It is offered a half at a time, as the halves are read.
@@ -26,19 +26,19 @@ pub struct ReceiveRing {
 }
 
 impl ReceiveRing {
-    /// The first half counts as offered, by the handshake.
+    /// The first half is offered in the connection's private data.
     pub fn new(pd: &Arc<Pd>, len: u32) -> Result<Self> {
         let (buffer, half) = (pd.alloc_buffer(len as usize, Access::REMOTE_WRITE)?, len / 2);
         Ok(Self { buffer, half: half.into(), read: 0, arrived: 0, offered: half.into() })
     }
 
     /// The half that holds this position of the stream.
-    pub fn half_at(&self, position: u64) -> Span {
+    pub fn half_at(&self, position: u64) -> RemoteBuffer {
         span(&self.buffer, (position / self.half % 2 * self.half) as usize, self.half as usize)
     }
 
     /// The next half and its number, if it is free.
-    pub fn offer(&mut self) -> Option<(u64, Span)> {
+    pub fn offer(&mut self) -> Option<(u64, RemoteBuffer)> {
         let start = self.offered;
         (start - self.read <= self.half).then(|| {
             self.offered += self.half;
@@ -95,7 +95,7 @@ impl SendRing {
     /// Takes as much of `data` as fits in one piece.
     pub fn put(&mut self, data: &[u8]) -> Result<Sge> {
         if self.used == 0 {
-            // The start is in the cache, and leaves the longest piece.
+            // The start of the ring is likely to be cached, and has the most contiguous room.
             self.next = 0;
         }
         let (start, len) = (self.next, data.len().min(self.room()).min(self.size - self.next));
@@ -113,46 +113,46 @@ impl SendRing {
 /// Where the peer advertises its receive buffers and its mappings.
 pub struct Tables {
     buffer: Buffer,
-    windows: u32,
+    iomap_size: u32,
     next_advert: usize,
 }
 
 impl Tables {
     /// librdmacm assumes this many.
     pub const ADVERTS: usize = 2;
-    const WINDOWS_AT: usize = Self::ADVERTS * Span::LEN;
+    const IOMAP_AT: usize = Self::ADVERTS * RemoteBuffer::LEN;
 
-    pub fn new(pd: &Arc<Pd>, windows: u32) -> Result<Self> {
-        let len = Self::WINDOWS_AT + windows as usize * Window::LEN;
-        // The buffer of the handshake stands for the first entry.
-        Ok(Self { buffer: pd.alloc_buffer(len, Access::REMOTE_WRITE)?, windows, next_advert: 1 })
+    pub fn new(pd: &Arc<Pd>, iomap_size: u32) -> Result<Self> {
+        let len = Self::IOMAP_AT + iomap_size as usize * IomapEntry::LEN;
+        // The buffer in the private data counts as entry 0.
+        Ok(Self { buffer: pd.alloc_buffer(len, Access::REMOTE_WRITE)?, iomap_size, next_advert: 1 })
     }
 
-    pub fn adverts(&self) -> Span {
+    pub fn adverts(&self) -> RemoteBuffer {
         span(&self.buffer, 0, Self::ADVERTS)
     }
 
     /// Empties the next entry, if it is filled. The peer refills it only once we have used it.
-    pub fn take_advert(&mut self) -> Result<Option<Span>> {
-        let (at, mut bytes) = (self.next_advert * Span::LEN, [0; Span::LEN]);
+    pub fn take_advert(&mut self) -> Result<Option<RemoteBuffer>> {
+        let (at, mut bytes) = (self.next_advert * RemoteBuffer::LEN, [0; RemoteBuffer::LEN]);
         // The entry may be arriving now. Its last word is stored last.
         self.buffer.read(at + 8, &mut bytes[8..])?;
         fence(Ordering::Acquire);
         self.buffer.read(at, &mut bytes[..8])?;
-        let advert = Span::parse(&bytes, Order::NATIVE).filter(|advert| advert.len > 0);
+        let advert = RemoteBuffer::parse(&bytes, ByteOrder::NATIVE).filter(|advert| advert.len > 0);
         if advert.is_some() {
-            self.buffer.write(at, &[0; Span::LEN])?;
+            self.buffer.write(at, &[0; RemoteBuffer::LEN])?;
             self.next_advert = (self.next_advert + 1) % Self::ADVERTS;
         }
         Ok(advert)
     }
 
-    pub fn window(&self, index: u32) -> Result<Window> {
-        let mut bytes = [0; Window::LEN];
-        if index >= self.windows {
+    pub fn iomap_entry(&self, index: u32) -> Result<IomapEntry> {
+        let mut bytes = [0; IomapEntry::LEN];
+        if index >= self.iomap_size {
             return Err(Errno::PROTO.into());
         }
-        self.buffer.read(Self::WINDOWS_AT + index as usize * Window::LEN, &mut bytes)?;
-        Ok(Window::parse(&bytes).ok_or(Errno::PROTO)?)
+        self.buffer.read(Self::IOMAP_AT + index as usize * IomapEntry::LEN, &mut bytes)?;
+        Ok(IomapEntry::parse(&bytes).ok_or(Errno::PROTO)?)
     }
 }

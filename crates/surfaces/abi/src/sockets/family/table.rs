@@ -17,7 +17,7 @@ use softverbs_os::Fd;
 use super::epoll;
 use super::socket::{Opened, Socket};
 use crate::errno::{Result, checked};
-use crate::export::quietly;
+use crate::export::keeping_errno;
 use crate::sockets::common::descriptors::{DescriptorTable, MAX_DESCRIPTORS};
 use crate::sockets::common::interpose::NATIVE;
 
@@ -357,8 +357,5 @@ extern "C" fn take_ownership() {
 }
 
 extern "C" fn share_all() {
-    quietly(|| {
-        open_files().for_each(|(fd, open)| open.share(fd));
-        Ok(())
-    });
+    keeping_errno(|| open_files().for_each(|(fd, open)| open.share(fd)));
 }

@@ -13,7 +13,7 @@ use softverbs_rsocket::{Datagram, Socket, Stream, wait};
 
 use super::process::ProcessState;
 use crate::errno::{Errno, Result, unsupported};
-use crate::export::quietly;
+use crate::export::keeping_errno;
 use crate::sockets::common::descriptors::DescriptorTable;
 use crate::sockets::common::interpose::interpose_exec_and_exit;
 
@@ -137,7 +137,7 @@ pub(crate) extern "C" fn flush_all_at_exit() {
     if !is_used() {
         return;
     }
-    quietly(|| {
+    keeping_errno(|| {
         let start = Instant::now();
         let own: Vec<_> = TABLE.entries().filter(|entry| !entry.epoch.is_inherited()).collect();
         for entry in &own {
@@ -148,6 +148,5 @@ pub(crate) extern "C" fn flush_all_at_exit() {
         for socket in own.iter().filter_map(|entry| entry.socket().ok()) {
             let _ = wait(socket, EXIT_LINGER.saturating_sub(start.elapsed()), || socket.flush());
         }
-        Ok(())
     });
 }

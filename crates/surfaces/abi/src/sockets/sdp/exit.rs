@@ -12,7 +12,7 @@ use softverbs_sdp::Stack;
 use super::socket::Sdp;
 use super::stacks;
 use super::successor::start_successor;
-use crate::export::quietly;
+use crate::export::keeping_errno;
 use crate::sockets::family::table;
 
 /// The descriptor table counts as nearly full at this many eighths of its limit.
@@ -53,7 +53,7 @@ pub(crate) fn before_immediate_exit() {
 }
 
 fn finish_all(flush_standard_io: impl FnOnce()) {
-    quietly(|| {
+    keeping_errno(|| {
         HAS_BEGUN.store(true, SeqCst);
         let stacks = stacks::all();
         // A shared socket ends only if no process has a descriptor left. If one has, it needs a
@@ -65,7 +65,6 @@ fn finish_all(flush_standard_io: impl FnOnce()) {
         }
         stacks.iter().for_each(hand_over);
         stacks.iter().for_each(Stack::finish);
-        Ok(())
     });
 }
 

@@ -12,7 +12,7 @@ use softverbs::Backend;
 use softverbs_sdp::{Stack, WeakStack, is_shared};
 
 use crate::errno::{Errno, Result};
-use crate::export::quietly;
+use crate::export::keeping_errno;
 use crate::sockets::common::interpose::NATIVE;
 use crate::sockets::family::table;
 
@@ -52,7 +52,8 @@ pub(super) fn stack_for(address: IpAddr) -> Result<Stack> {
     if let Some(stack) = running.into_iter().find(|it| it.device().name() == device.name()) {
         return Ok(stack);
     }
-    let stack = Stack::in_background(device, forget_closed);
+    // Sockets that were closed where the loader could not see would keep the stack alive.
+    let stack = Stack::in_background(device, || keeping_errno(table::sweep));
     let stack = stack.map_err(|error| Errno(libc::ENOBUFS).because(error))?;
     STACKS.rcu(|known| {
         let others = known.iter().flat_map(|all| all.iter()).filter(|it| it.is_alive()).cloned();
@@ -65,21 +66,10 @@ pub(super) fn stack_for(address: IpAddr) -> Result<Stack> {
     Ok(stack)
 }
 
-/// Sockets that were closed where the loader could not see would keep the stack alive.
-fn forget_closed() {
-    quietly(|| {
-        table::sweep();
-        Ok(())
-    });
-}
-
 /// Sends what is queued at exit, before the devices report their counters.
 extern "C" fn flush_all() {
     let deadline = Instant::now() + EXIT_FLUSH_TIMEOUT;
-    quietly(|| {
-        all().iter().for_each(|stack| stack.flush(deadline));
-        Ok(())
-    });
+    keeping_errno(|| all().iter().for_each(|stack| stack.flush(deadline)));
 }
 
 /// Once a socket is shared its descriptor carries the data, so the call is left to the kernel.
