@@ -314,10 +314,6 @@ impl Handler for Datagram {
 }
 
 impl Socket for Datagram {
-    fn family(&self) -> Family {
-        self.family
-    }
-
     fn options(&self) -> Options {
         lock(&self.state).options
     }

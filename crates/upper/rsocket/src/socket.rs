@@ -122,8 +122,6 @@ impl Options {
 }
 
 pub trait Socket: Send + Sync {
-    fn family(&self) -> Family;
-
     fn options(&self) -> Options;
 
     fn set_options(&self, options: Options) -> Result<()>;
@@ -154,11 +152,6 @@ pub trait Socket: Send + Sync {
     /// Has `waker` woken once, at the next change. What happened before the call does not count, so
     /// check the socket again after it.
     fn watch(&self, waker: &Waker);
-
-    /// Takes the error that no call has reported yet.
-    fn take_error(&self) -> Option<Errno> {
-        None
-    }
 
     /// Succeeds once all that was sent has left, or never can.
     fn flush(&self) -> Result<()>;

@@ -144,6 +144,19 @@ impl Stream {
         &self.stack.pd
     }
 
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// Takes the error that no call has reported yet.
+    pub fn take_error(&self) -> Option<Errno> {
+        match &mut lock(&self.state).phase {
+            Phase::Open(connection) => connection.error.take(),
+            Phase::Failed(error) => error.take(),
+            _ => None,
+        }
+    }
+
     pub fn route(&self) -> Route {
         lock(&self.state).id.route()
     }
@@ -301,10 +314,6 @@ impl Handler for Stream {
 }
 
 impl Socket for Stream {
-    fn family(&self) -> Family {
-        self.family
-    }
-
     fn options(&self) -> Options {
         lock(&self.state).options
     }
@@ -399,14 +408,6 @@ impl Socket for Stream {
         match &lock(&self.state).phase {
             Phase::Open(connection) => self.waiters.add(waker, Some(&connection.own.queues.cq)),
             _ => self.waiters.add(waker, None),
-        }
-    }
-
-    fn take_error(&self) -> Option<Errno> {
-        match &mut lock(&self.state).phase {
-            Phase::Open(connection) => connection.error.take(),
-            Phase::Failed(error) => error.take(),
-            _ => None,
         }
     }
 

@@ -94,7 +94,7 @@ pub(crate) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_
     })
 }
 
-/// For a call after which the descriptor is used where the loader cannot see.
+/// Prepares for a call after which the C library or the kernel uses the descriptors directly.
 fn share(descriptors: &[c_int]) -> isize {
     offered(|| {
         descriptors.iter().for_each(|&fd| _ = table::find(fd).map(|open| open.share(fd)));
@@ -140,7 +140,7 @@ pub(crate) unsafe extern "C" fn epoll_ctl(
     })
 }
 
-/// Whether the number is one that the program does not know of, and its sockets need.
+/// Whether the descriptor is one that the program does not know of, but that its sockets need.
 pub(crate) fn is_hidden(fd: c_int) -> bool {
     hidden::contains(fd) || (Fd::is_ours(fd) && stacks::is_any_running())
 }

@@ -59,15 +59,16 @@ fn round(
     let polled = call.spin(SPIN, || {
         let (before, outcome) = (call.done.get(), attempt(&context));
         socket.refresh(table::borrowed(fd));
+        let timeout = || open.timeout(events).filter(|_| blocks);
         match outcome {
             // A call that does not block goes on too, or no edge would follow its short count.
             Err(WOULD_BLOCK) if call.done.get() > before => {
                 signals.iter().for_each(HeldSignals::let_in);
+                Ok(Step::Advanced(timeout()))
             }
-            Err(WOULD_BLOCK) if blocks => {}
-            outcome => return outcome.map(Step::Done),
+            Err(WOULD_BLOCK) if blocks => Ok(Step::Pending(timeout())),
+            outcome => outcome.map(Step::Done),
         }
-        Ok(Step::Pending(open.timeout(events).filter(|_| blocks)))
     });
     let left = match polled? {
         Polled::Done(result) => return Ok(Next::Return(result.cast_signed())),

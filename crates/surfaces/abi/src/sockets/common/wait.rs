@@ -52,6 +52,8 @@ pub(crate) enum Step {
     Done(usize),
     /// It would block. The call may wait for this long in all, or for ever.
     Pending(Option<Duration>),
+    /// Likewise, but it has made progress, so the time for spinning starts again.
+    Advanced(Option<Duration>),
 }
 
 /// How a round of attempts has ended.
@@ -105,18 +107,19 @@ impl BlockingCall {
         if self.done.get() > 0 { self.done.get().cast_signed() } else { result }
     }
 
-    /// Repeats `attempt` until it is done, the time runs out, or it has moved no bytes for as long
-    /// as `spin` allows.
+    /// Repeats `attempt` until it is done, the time runs out, or `spin` says to sleep.
     pub fn spin(&self, spin: Spin, attempt: impl Fn() -> Result<Step>) -> Result<Polled> {
         let mut idle_since = None;
         loop {
-            let before = self.done.get();
             let timeout = match attempt()? {
                 Step::Done(result) => return Ok(Polled::Done(result)),
                 Step::Pending(timeout) => timeout,
+                Step::Advanced(timeout) => {
+                    idle_since = None;
+                    timeout
+                }
             };
             let now = Instant::now();
-            idle_since.take_if(|_| self.done.get() > before);
             self.deadline.update(|deadline| deadline.or_else(|| now.checked_add(timeout?)));
             match self.deadline.get().map(|deadline| deadline.saturating_duration_since(now)) {
                 Some(Duration::ZERO) => return Ok(Polled::TimedOut),

@@ -100,9 +100,7 @@ pub(crate) trait Socket: Any + Send + Sync {
     /// # Safety
     ///
     /// `argument` must be null or what the request calls for.
-    unsafe fn ioctl(&self, _request: c_ulong, _argument: *mut c_void) -> Result<c_int> {
-        Err(Errno(libc::ENOTTY))
-    }
+    unsafe fn ioctl(&self, request: c_ulong, argument: *mut c_void) -> Result<c_int>;
 
     /// This process is about to close its last descriptor for the socket.
     fn before_close(&self, _descriptor: BorrowedFd<'_>) {}

@@ -1,5 +1,5 @@
-//! `repoll`: a list of descriptors that each wait polls. Only the kernel knows the edges of an
-//! ordinary descriptor, so those with `EPOLLET` are in an epoll set of its own.
+//! `repoll`: a list of descriptors that each wait polls. Only the kernel can detect the edges of an
+//! ordinary descriptor, so those with `EPOLLET` are put in a real epoll set.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_short};
@@ -56,12 +56,8 @@ impl EpollItem {
     }
 
     fn changes(&self) -> u64 {
-        let entry = self
-            .socket
-            .as_ref()
-            .filter(|_| self.event.events & EDGE_TRIGGERED != 0)
-            .and_then(Weak::upgrade);
-        entry.and_then(|entry| Some(entry.socket().ok()?.changes())).unwrap_or(0)
+        let file = self.socket.as_ref().filter(|_| self.event.events & EDGE_TRIGGERED != 0);
+        file.and_then(|file| Some(file.upgrade()?.socket().ok()?.changes())).unwrap_or(0)
     }
 }
 

@@ -43,8 +43,8 @@ pub(super) struct RsocketFile {
     pub status_flags: AtomicI32,
     pub descriptor_flags: AtomicI32,
     epoch: Epoch,
-    /// Dropped after the object.
-    _shared: Arc<ProcessState>,
+    /// It is dropped after the socket.
+    _process: Arc<ProcessState>,
 }
 
 impl RsocketFile {
@@ -79,13 +79,13 @@ pub(super) fn insert(
     let fd = descriptor.as_raw_fd();
     let slot = TABLE.make_slot(fd)?;
     let closes = if flags & libc::SOCK_CLOEXEC == 0 { 0 } else { libc::FD_CLOEXEC };
-    let shared = ProcessState::get_or_make();
+    let process = ProcessState::get_or_make();
     let entry = RsocketFile {
-        kind: make(&shared)?,
+        kind: make(&process)?,
         status_flags: (libc::O_RDWR | flags & libc::SOCK_NONBLOCK).into(),
         descriptor_flags: closes.into(),
         epoch: Epoch::current(),
-        _shared: shared,
+        _process: process,
     };
     AT_EXIT.call_once(|| {
         interpose_exec_and_exit();
@@ -93,7 +93,7 @@ pub(super) fn insert(
         unsafe { libc::atexit(flush_all_at_exit) };
     });
     OWNER.store(std::process::id(), Relaxed);
-    // There is one already if the program closed it with `close`.
+    // The slot is still filled if the program closed an rsocket with `close` and not `rclose`.
     drop(slot.swap(Some(Arc::new(entry))).and_then(unless_inherited));
     std::mem::forget(descriptor);
     Ok(fd)

@@ -19,7 +19,7 @@ const SPIN: Spin = Spin::busy(20);
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 thread_local! {
-    /// That of the call in which this thread sleeps. It lies here so that cancellation drops it.
+    /// The wake-up of this thread's blocked call. It is thread-local so that cancellation drops it.
     static WAKEUP: RefCell<Option<Wakeup>> = const { RefCell::new(None) };
 }
 

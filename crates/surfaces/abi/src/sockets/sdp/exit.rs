@@ -22,7 +22,7 @@ const MIN_STREAMS_TO_HAND_OVER: usize = 32;
 
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 
-/// A destructor and no `atexit` handler, since the program's own handlers may still write.
+/// This runs after all `atexit` handlers, since the program's own may still write.
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = at_exit;
@@ -79,8 +79,8 @@ fn hand_over(stack: &Stack) {
     }
 }
 
-/// Makes the streams, the shared listeners and perhaps the others independent of this
-/// process. It may yet go on, as after a failed `exec`, and can then still use them.
+/// Hands the streams and the shared listeners to a successor, or `with_listeners` all of them. If
+/// the process goes on, as after a failed `exec`, it can still use them.
 pub(crate) fn hand_over_all(with_listeners: bool) {
     if !stacks::is_any_running() {
         return;
