@@ -1,4 +1,4 @@
-//! Text files as people save them, and what to say of a mistake in one.
+//! Reading a text file, and the wording of errors about what it holds.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -27,7 +27,8 @@ impl fmt::Display for FileError {
     }
 }
 
-/// Reads up to `max_mib` MiB of UTF-8 or UTF-16, and ends its lines with `\n` alone.
+/// Reads up to `max_mib` MiB of UTF-8, or of UTF-16 that begins with a byte order mark. Every line
+/// end becomes `\n`.
 pub fn read_text(source: impl Read, max_mib: u64) -> io::Result<String> {
     let (mut bytes, max) = (Vec::new(), max_mib << 20);
     if source.take(max + 1).read_to_end(&mut bytes)? as u64 > max {
@@ -35,24 +36,18 @@ pub fn read_text(source: impl Read, max_mib: u64) -> io::Result<String> {
             "the file is larger than the limit of {max_mib} MiB"
         )));
     }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    // Without a byte order mark, the first character tells: in these files it is ASCII.
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into(),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     if text.contains('\0') {
-        return Err(io::Error::other("this is not a text file"));
+        return Err(io::Error::other(
+            "this is not a text file in UTF-8, or in UTF-16 with a byte order mark; save it as UTF-8",
+        ));
     }
-    // Files that were joined have a mark each, and DOS ends one with Control-Z.
-    let text = text.trim_end_matches('\x1a').replace('\u{feff}', "");
+    // Files that were concatenated have a mark each, and only the first has been removed.
+    let text = text.replace('\u{feff}', "");
     Ok(text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// Ends a complaint about `wrong` with the nearest of the `valid` names.
+/// The end of an error message, which names the `valid` name that is nearest to `wrong`.
 pub fn suggest(wrong: &str, valid: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     // No name is longer, and the distance takes quadratic time.
     let wrong: String = wrong.chars().take(64).flat_map(char::to_lowercase).collect();
@@ -82,17 +77,20 @@ mod tests {
     fn every_encoding_gives_the_same_text() {
         let utf16 =
             |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
-        let saved: [Vec<u8>; 7] = [
+        let saved: [Vec<u8>; 5] = [
             "a é\nb\n".into(),
-            "\u{feff}a é\r\nb\r\n\x1a".into(),
+            "\u{feff}a é\r\nb\r\n".into(),
             "a é\rb\r".into(),
             utf16("\u{feff}a é\r\nb\r\n", u16::to_le_bytes),
             utf16("\u{feff}a é\r\nb\r\n", u16::to_be_bytes),
-            utf16("a é\nb\n", u16::to_le_bytes),
-            utf16("a é\nb\n", u16::to_be_bytes),
         ];
         for bytes in saved {
             assert_eq!(read_text(&bytes[..], 1).unwrap(), "a é\nb\n", "{bytes:?}");
+        }
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            let unmarked: Vec<u8> = utf16("a é\nb\n", unit);
+            let error = read_text(&unmarked[..], 1).unwrap_err().to_string();
+            assert!(error.contains("byte order mark; save it as UTF-8"), "{error}");
         }
     }
 
