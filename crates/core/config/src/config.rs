@@ -1,10 +1,11 @@
-//! The devices that a process is to have: a variable beats a device's key in the file, which beats
-//! the same key at the file's top.
+//! Merges the variables and the file into the devices of a process. A variable overrides a device's
+//! key in the file, which overrides the same key at the file's top level.
 
 use std::path::{Path, PathBuf};
 
-use super::file::{self, Section, Target};
-use super::{FileError, Settings, SettingsError};
+use crate::file::{self, Section, Target};
+use crate::settings::{Settings, SettingsError};
+use crate::text::FileError;
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -85,7 +86,8 @@ impl Config {
         self
     }
 
-    /// Blames the file for a value that this machine has refused for a device, if it came from there.
+    /// Makes the error for a value that a device has refused. If the value came from the file, the
+    /// error names its line.
     pub fn locate(&self, device: usize, refused: SettingsError) -> Error {
         let found = self.sections[device].entries.iter().find(|(_, entry)| {
             matches!(entry.target, Target::Setting(setting) if setting.variable == refused.variable)
@@ -96,12 +98,20 @@ impl Config {
     }
 }
 
+impl Settings {
+    /// The settings of the first device that the variables and the file describe.
+    pub fn from_env() -> Result<Self> {
+        Ok(Config::from_env()?.devices.swap_remove(0))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::{Direct, Setting, Transport};
+    use crate::settings::{Direct, Transport};
+    use crate::table::Setting;
 
     fn load(text: &str, variables: &[(&str, &str)]) -> Result<Config> {
         let path = Path::new("/etc/sv/job.toml");

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::net::IpAddr;
 
-use super::parse_device_name;
-use super::text::{excerpt, suggest};
-use crate::GidChoice;
+use crate::gid_choice::GidChoice;
 use crate::limits::{GID_TABLE_LEN, Limit, MAX_DEVICES, MAX_PORTS};
+use crate::settings::parse_device_name;
+use crate::text::{excerpt, suggest};
 
-/// A line's number, if one is to blame, and what is wrong.
+/// The number of the line that is wrong, if it is one line, and what is wrong.
 pub type Problem = (Option<usize>, String);
 
 /// The lines `key: value` of a device or of a port, each with its number.
@@ -48,7 +48,7 @@ impl Fields<'_> {
     }
 }
 
-/// Lines of other shapes are prompts, flags' names, warnings or what a newer release has added.
+/// Skips lines of unknown shapes: prompts, names of flags, warnings and what newer releases add.
 fn parse(text: &str) -> Result<Vec<Adapter<'_>>, Problem> {
     let mut adapters: Vec<Adapter> = Vec::new();
     for (line, content) in (1..).zip(text.lines()) {
@@ -86,7 +86,7 @@ impl<'a> Adapter<'a> {
             (Some(port), None) => &mut port.fields,
             (None, _) => &mut self.fields,
         };
-        // Tag matching has a `max_sge` of its own, further down.
+        // The first value counts, because the capabilities of tag matching repeat `max_sge`.
         fields.0.entry(key).or_insert((line, value));
         match self.fields.0.get(key) {
             Some(&(first, _)) if key == "max_qp_wr" && first != line => {

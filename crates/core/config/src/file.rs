@@ -10,9 +10,10 @@ use rustix::fs::{Mode, OFlags};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::text::{FileError, excerpt, read_text, suggest};
-use super::{Form, Setting, Settings};
 use crate::limits::{Limit, MAX_DEVICES};
+use crate::settings::Settings;
+use crate::table::{Form, Setting};
+use crate::text::{FileError, excerpt, read_text, suggest};
 
 const MAX_MIB: u64 = 1;
 /// The keys that are tables, and not options.
@@ -114,7 +115,7 @@ pub(crate) fn parse(path: &Path, text: &str) -> Result<Vec<Section>, FileError> 
     tables.iter().map(section).collect()
 }
 
-/// So that the first mistake is the one reported.
+/// Sorts a table's entries by their place in the file, so that the first mistake is reported.
 fn in_order<'a, 't>(table: &'a DeTable<'t>) -> Vec<(&'a Key<'t>, &'a Value<'t>)> {
     let mut pairs: Vec<_> = table.iter().collect();
     pairs.sort_by_key(|(key, _)| key.span().start);
@@ -252,7 +253,8 @@ fn without_paste_marks(text: &str) -> String {
     lines.join("\n")
 }
 
-/// No key or table's name begins as these do, so a mistyped line is never taken for one.
+/// Whether the line is a shell's prompt. No key or table's name begins as these prompts do, so a
+/// mistyped line is never taken for one.
 fn is_prompt(line: &str) -> bool {
     let Some(end) = line.find(['$', '#', '%', '>', '❯', '➜']) else { return false };
     // Python's environments put their name in front.

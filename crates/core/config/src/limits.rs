@@ -24,7 +24,7 @@ pub const MAX_SRQ: u32 = 1 << 16;
 pub const MAX_SRQ_WR: u32 = 1 << 18;
 /// The bytes of one allocation of device memory.
 pub const MAX_DM_SIZE: usize = 1 << 20;
-/// Reads and atomics at once, in each direction. librdmacm takes 255 to mean "the most".
+/// The outstanding Reads and atomics of a QP, in each direction. librdmacm takes 255 to mean "the most".
 pub const MAX_READ_DEPTH: u8 = 128;
 /// The multicast groups of one process. Each takes two descriptors.
 pub const MAX_MCAST_GROUPS: u32 = 256;
@@ -39,7 +39,7 @@ pub const MAX_DEVICES: usize = 32;
 
 /// A key of the configuration file's `[limits]`.
 pub struct Limit {
-    /// As `ibv_devinfo -v` calls it, where it has it.
+    /// The name that `ibv_devinfo -v` prints, for the limits that it shows.
     pub key: &'static str,
     /// The numbers that it takes, unless its value is of another kind.
     pub range: Option<RangeInclusive<u64>>,
@@ -82,7 +82,7 @@ limits! {
     max_qp: u32 = 1..=MAX_QP,
     max_qp_wr: u32 = 1..=MAX_QP_WR,
     max_sge: u32 = 1..=MAX_SGE,
-    /// The entries of a Read's sink.
+    /// The scatter/gather entries of an RDMA Read.
     max_sge_rd: u32 = 1..=MAX_SGE,
     max_inline_data: u32 = 0..=MAX_INLINE_DATA,
     /// The Reads and atomics that a QP serves at once.

@@ -1,19 +1,20 @@
-//! How a device is set up, and the `SOFTVERBS_*` variables that say so.
+//! The settings of one device, with their defaults.
 
-use std::fmt;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use softverbs_proto::iwarp::Options;
 use softverbs_wire::roce::UDP_PORT;
 
-use crate::limits::{Limits, MAX_PORTS};
+use crate::fault::Fault;
+use crate::gid_choice::GidChoice;
+use crate::limits::{Limits, MAX_READ_DEPTH};
+use crate::port::PortSpec;
 use crate::text::suggest;
 use crate::units::parse_switch;
-use crate::{Config, Fault, GidChoice, IwarpSettings, Setting};
 
-/// Leaves room for the rest of a socket's name.
+/// The fabric's name is part of the names of Unix sockets, which have at most 108 bytes.
 const MAX_FABRIC_LEN: usize = 32;
 /// What `struct ibv_device` has room for.
 const MAX_NAME_LEN: usize = 63;
@@ -27,7 +28,7 @@ pub struct SettingsError {
     pub problem: String,
 }
 
-/// Whether to reach into the memory of trusted local peers, and to let them reach into ours.
+/// Whether trusted local processes copy directly to and from each other's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Direct {
     Off,
@@ -53,7 +54,7 @@ impl FromStr for Direct {
     }
 }
 
-/// What the device speaks.
+/// The RDMA transport of a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Transport {
     /// InfiniBand's transports, over shared memory and RoCEv2.
@@ -80,13 +81,13 @@ impl FromStr for Transport {
     }
 }
 
-/// Whether failures are explained, and where. Findings go to the same place.
+/// Whether failures are explained, and where. The reports of `--strict` go there too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Explain {
     #[default]
     Off,
     Stderr,
-    /// Appended to.
+    /// The explanations are appended to this file.
     File(PathBuf),
 }
 
@@ -100,37 +101,21 @@ impl From<&str> for Explain {
     }
 }
 
-/// Which addresses a port has.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum PortSpec {
-    Interface(String),
-    Address(IpAddr),
+/// The settings that apply when the transport is iWARP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IwarpSettings {
+    pub options: Options,
+    /// How long a peer may take over each step of the start-up.
+    pub timeout: Duration,
+    /// How long the accepting side waits for the first FPDU of a peer that sends no
+    /// ready-to-receive message. MPA says to wait for ever, which is the default.
+    pub hold: Option<Duration>,
 }
 
-impl FromStr for PortSpec {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let fits_name = !text.is_empty() && text.len() < libc::IFNAMSIZ;
-        match text.parse::<IpAddr>() {
-            Ok(ip) if ip.is_unspecified() || ip.is_multicast() => {
-                Err(format!("{ip} is not the address of one host"))
-            }
-            Ok(ip) => Ok(Self::Address(ip.to_canonical())),
-            Err(_) if fits_name && !text.contains(['/', ' ', '\0']) => {
-                Ok(Self::Interface(text.into()))
-            }
-            Err(_) => Err("expected an interface's name or an IP address".into()),
-        }
-    }
-}
-
-impl fmt::Display for PortSpec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Interface(name) => name.fmt(f),
-            Self::Address(ip) => ip.fmt(f),
-        }
+impl Default for IwarpSettings {
+    fn default() -> Self {
+        let options = Options { max_read_depth: MAX_READ_DEPTH, ..Options::default() };
+        Self { options, timeout: Duration::from_secs(10), hold: None }
     }
 }
 
@@ -161,7 +146,7 @@ pub struct Settings {
     /// Behave like the least forgiving adapter, and report what one may punish.
     pub strict: bool,
     pub faults: Vec<Fault>,
-    /// Decides what the faults strike. Without one, each device takes one at random.
+    /// Seeds the random decisions of the faults. Without it, each device picks a seed at random.
     pub seed: Option<u64>,
     pub iwarp: IwarpSettings,
     /// The serial numbers of a storage target's disks, as its flag takes them.
@@ -210,47 +195,19 @@ impl Settings {
         self.transport == Transport::Iwarp
     }
 
-    /// Those of the first device that the variables and the file describe.
-    pub fn from_env() -> Result<Self, crate::Error> {
-        Ok(Config::from_env()?.devices.swap_remove(0))
-    }
-
-    /// Reads each variable through `lookup`, but not the file. An empty value counts as none.
-    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingsError> {
-        let mut settings = Self::default();
-        for &Setting { variable, store, .. } in Setting::all() {
-            if let Some(value) = lookup(variable).filter(|value| !value.trim().is_empty()) {
-                let stored = store(&mut settings, value.trim());
-                stored.map_err(|problem| SettingsError { variable, value, problem })?;
-            }
-        }
-        Ok(settings)
+    /// MPA's options, within the device's limits.
+    pub fn mpa_options(&self) -> Options {
+        Options { max_read_depth: self.limits.max_qp_rd_atom, ..self.iwarp.options }
     }
 }
 
-pub(crate) fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
-    let ports: Vec<PortSpec> =
-        text.split(',').map(|port| port.trim().parse()).collect::<Result<_, _>>()?;
-    if ports.len() > MAX_PORTS {
-        return Err(format!("a device has at most {MAX_PORTS} ports"));
-    }
-    match ports.iter().enumerate().find(|&(i, port)| ports[..i].contains(port)) {
-        Some((_, port)) => Err(format!("{port} is named twice")),
-        None => Ok(ports),
-    }
-}
-
-pub(crate) fn parse_udp_port(text: &str) -> Result<u16, String> {
-    text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
+fn is_plain(name: &str) -> bool {
+    name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 /// A device's name is that of a folder in sysfs, and a word in uDAPL's registry.
 pub fn parse_device_name(text: &str) -> Result<String, String> {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if (1..=MAX_NAME_LEN).contains(&text.len())
-        && text.chars().all(plain)
-        && !text.starts_with(['.', '-'])
-    {
+    if (1..=MAX_NAME_LEN).contains(&text.len()) && is_plain(text) && !text.starts_with(['.', '-']) {
         Ok(text.into())
     } else {
         Err(format!(
@@ -260,51 +217,9 @@ pub fn parse_device_name(text: &str) -> Result<String, String> {
 }
 
 pub fn parse_fabric(text: &str) -> Result<String, String> {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if text.len() <= MAX_FABRIC_LEN && text.chars().all(plain) {
+    if text.len() <= MAX_FABRIC_LEN && is_plain(text) {
         Ok(text.into())
     } else {
         Err(format!("expected up to {MAX_FABRIC_LEN} letters, digits, '-', '_' and '.'"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn with(variable: &str, value: &str) -> Result<Settings, SettingsError> {
-        Settings::from_lookup(|name| (name == variable).then(|| value.into()))
-    }
-
-    #[test]
-    fn ports_are_addresses_or_names() {
-        let ports = with(Settings::PORT, "::ffff:127.0.0.2, lo\r").unwrap().ports;
-        assert_eq!(
-            ports,
-            [PortSpec::Address([127, 0, 0, 2].into()), PortSpec::Interface("lo".into())]
-        );
-    }
-
-    #[test]
-    fn an_empty_variable_is_unset() {
-        assert_eq!(with("SOFTVERBS_FABRIC", ""), Ok(Settings::default()));
-    }
-
-    #[test]
-    fn a_bad_value_names_its_variable() {
-        let bad = [
-            (Settings::PORT, "lo,lo"),
-            (Settings::PORT, "0.0.0.0"),
-            (Settings::PORT, "10.0.0.0/8"),
-            ("SOFTVERBS_DIRECT", "yes"),
-            ("SOFTVERBS_FABRIC", "a/b"),
-            ("SOFTVERBS_NO_SHM", "maybe"),
-            ("SOFTVERBS_UDP_PORT", "0"),
-            ("SOFTVERBS_UDP_PORT", "65536"),
-            ("SOFTVERBS_PATIENCE", "-1"),
-        ];
-        for (variable, value) in bad {
-            assert_eq!(with(variable, value).unwrap_err().variable, variable);
-        }
     }
 }

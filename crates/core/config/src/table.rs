@@ -1,9 +1,15 @@
 //! Every option, declared once. A row gives the variable `SOFTVERBS_UDP_PORT`, the flag
 //! `--udp-port` and the configuration file's key `udp_port`.
 
-use crate::settings::{Settings, parse_device_name, parse_fabric, parse_ports, parse_udp_port};
+use std::time::Duration;
+
+use softverbs_wire::iwarp::Rtr;
+
+use crate::fault::Fault;
+use crate::gid_choice::GidChoice;
+use crate::port::parse_ports;
+use crate::settings::{Settings, SettingsError, parse_device_name, parse_fabric};
 use crate::units::{parse_seconds, parse_switch};
-use crate::{GidChoice, iwarp};
 
 const PREFIX: &str = "SOFTVERBS_";
 
@@ -35,7 +41,7 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub(crate) const fn value(
+    const fn value(
         variable: &'static str,
         placeholder: &'static str,
         help: &'static str,
@@ -44,11 +50,11 @@ impl Setting {
         Self { variable, form: Form::Value, placeholder, help, store }
     }
 
-    pub(crate) const fn switch(variable: &'static str, help: &'static str, store: Store) -> Self {
+    const fn switch(variable: &'static str, help: &'static str, store: Store) -> Self {
         Self { form: Form::Switch, ..Self::value(variable, "on|off", help, store) }
     }
 
-    pub(crate) const fn list(
+    const fn list(
         variable: &'static str,
         placeholder: &'static str,
         separator: &'static str,
@@ -58,21 +64,16 @@ impl Setting {
         Self { form: Form::List(separator), ..Self::value(variable, placeholder, help, store) }
     }
 
-    pub(crate) const fn file(variable: &'static str, help: &'static str, store: Store) -> Self {
+    const fn file(variable: &'static str, help: &'static str, store: Store) -> Self {
         Self { form: Form::File, ..Self::value(variable, "FILE", help, store) }
     }
 
-    pub(crate) const fn switch_or_file(
-        variable: &'static str,
-        help: &'static str,
-        store: Store,
-    ) -> Self {
+    const fn switch_or_file(variable: &'static str, help: &'static str, store: Store) -> Self {
         Self { form: Form::SwitchOrFile, ..Self::value(variable, "FILE", help, store) }
     }
 
     /// The options under their headings in the help.
-    pub const GROUPS: [(&str, &[Self]); 2] =
-        [("Device options", DEVICE), ("iWARP options", iwarp::SETTINGS)];
+    pub const GROUPS: [(&str, &[Self]); 2] = [("Device options", DEVICE), ("iWARP options", IWARP)];
 
     pub fn all() -> impl Iterator<Item = &'static Self> {
         Self::GROUPS.into_iter().flat_map(|(_, group)| group)
@@ -108,12 +109,26 @@ impl Setting {
     }
 }
 
-pub(crate) fn put<T>(field: &mut T, parsed: Result<T, String>) -> Result<(), String> {
+impl Settings {
+    /// Reads each variable through `lookup`, but not the file. An empty value counts as none.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingsError> {
+        let mut settings = Self::default();
+        for &Setting { variable, store, .. } in Setting::all() {
+            if let Some(value) = lookup(variable).filter(|value| !value.trim().is_empty()) {
+                let stored = store(&mut settings, value.trim());
+                stored.map_err(|problem| SettingsError { variable, value, problem })?;
+            }
+        }
+        Ok(settings)
+    }
+}
+
+fn put<T>(field: &mut T, parsed: Result<T, String>) -> Result<(), String> {
     parsed.map(|value| *field = value)
 }
 
-/// The first two tell devices apart, and a flag or a variable would hold for all of them. The
-/// `target` command has the flag and the variable of the third.
+/// These have no flag or variable here. `name` and `gids` differ between devices, whereas a flag
+/// applies to all of them. The `target` command declares the flag and the variable for `serial`.
 const FILE_ONLY: &[Setting] = &[
     Setting::value("name", "", "", |s, text| put(&mut s.name, parse_device_name(text))),
     Setting::list("gids", "", ",", "", |s, text| put(&mut s.gids, GidChoice::parse_list(text))),
@@ -195,7 +210,7 @@ const DEVICE: &[Setting] = &[
         "SPEC",
         ";",
         "Make something go wrong, such as loss=1% or fail=reg_mr:ENOMEM,nth=3; repeat for more",
-        |s, text| put(&mut s.faults, crate::Fault::parse_list(text).map_err(|it| it.to_string())),
+        |s, text| put(&mut s.faults, Fault::parse_list(text).map_err(|it| it.to_string())),
     ),
     Setting::value(
         "SOFTVERBS_SEED",
@@ -217,3 +232,145 @@ const DEVICE: &[Setting] = &[
         |s, path| put(&mut s.counters, Ok(Some(path.into()))),
     ),
 ];
+
+const IWARP: &[Setting] = &[
+    Setting::value(
+        "SOFTVERBS_MPA_REVISION",
+        "1|2",
+        "The highest MPA revision to speak [default: 2]",
+        |s, text| put(&mut s.iwarp.options.revision, parse_revision(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_CRC",
+        "on|off",
+        "Ask for CRCs, which are used if either side does [default: on]",
+        |s, text| put(&mut s.iwarp.options.crc, parse_switch(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_MARKERS",
+        "on|off",
+        "Ask the peer to send markers [default: off]",
+        |s, text| put(&mut s.iwarp.options.markers, parse_switch(text)),
+    ),
+    Setting::list(
+        "SOFTVERBS_MPA_RTR",
+        "TYPES",
+        ",",
+        "The ready-to-receive messages that let a server speak first, or `none` [default: \
+         write,read,send]",
+        |s, text| put(&mut s.iwarp.options.rtr, parse_rtr(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_HOLD",
+        "SECONDS",
+        "How long a server waits for the first FPDU of a client that sends no ready-to-receive \
+         message, before it speaks all the same [default: forever]",
+        |s, text| put(&mut s.iwarp.hold, parse_hold(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_MPA_TIMEOUT",
+        "SECONDS",
+        "How long a peer may take over each step of connecting [default: 10]",
+        |s, text| put(&mut s.iwarp.timeout, parse_timeout(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_RFC7306",
+        "on|off",
+        "Offer atomics and Write with immediate data [default: on]",
+        |s, text| put(&mut s.iwarp.options.extensions, parse_switch(text)),
+    ),
+];
+
+fn parse_udp_port(text: &str) -> Result<u16, String> {
+    text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
+}
+
+fn parse_revision(text: &str) -> Result<u8, String> {
+    let revision = text.parse().ok().filter(|revision| (1..=2).contains(revision));
+    revision.ok_or("expected 1 or 2".into())
+}
+
+fn parse_hold(text: &str) -> Result<Option<Duration>, String> {
+    match text {
+        "forever" => Ok(None),
+        _ => parse_timeout(text).map(Some).map_err(|problem| problem + ", or forever"),
+    }
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = parse_seconds(text).ok().filter(|timeout| !timeout.is_zero());
+    timeout.ok_or("expected a positive number of seconds".into())
+}
+
+fn parse_rtr(text: &str) -> Result<Rtr, String> {
+    let types = text.split(',').map(|name| match name.trim() {
+        "send" => Ok(Rtr::SEND),
+        "write" => Ok(Rtr::WRITE),
+        "read" => Ok(Rtr::READ),
+        _ => Err("expected none, or a list of send, write and read".into()),
+    });
+    if text == "none" { Ok(Rtr::empty()) } else { types.collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::port::PortSpec;
+    use crate::settings::IwarpSettings;
+
+    fn with(variable: &str, value: &str) -> Result<Settings, SettingsError> {
+        Settings::from_lookup(|name| (name == variable).then(|| value.into()))
+    }
+
+    fn iwarp_with(variable: &str, value: &str) -> Result<IwarpSettings, SettingsError> {
+        Ok(with(variable, value)?.iwarp)
+    }
+
+    #[test]
+    fn mpa_values_are_understood() {
+        assert_eq!(iwarp_with("SOFTVERBS_MPA_RTR", "read, send").unwrap().options.rtr, !Rtr::WRITE);
+        assert_eq!(iwarp_with("SOFTVERBS_MPA_RTR", "none").unwrap().options.rtr, Rtr::empty());
+        assert_eq!(
+            iwarp_with("SOFTVERBS_MPA_HOLD", "0.5").unwrap().hold,
+            Some(Duration::from_millis(500))
+        );
+        assert_eq!(iwarp_with("SOFTVERBS_MPA_HOLD", "forever"), Ok(IwarpSettings::default()));
+    }
+
+    #[test]
+    fn ports_are_addresses_or_names() {
+        let ports = with(Settings::PORT, "::ffff:127.0.0.2, lo\r").unwrap().ports;
+        assert_eq!(
+            ports,
+            [PortSpec::Address([127, 0, 0, 2].into()), PortSpec::Interface("lo".into())]
+        );
+    }
+
+    #[test]
+    fn an_empty_variable_is_unset() {
+        assert_eq!(with("SOFTVERBS_FABRIC", ""), Ok(Settings::default()));
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        let bad = [
+            (Settings::PORT, "lo,lo"),
+            (Settings::PORT, "0.0.0.0"),
+            (Settings::PORT, "10.0.0.0/8"),
+            ("SOFTVERBS_DIRECT", "yes"),
+            ("SOFTVERBS_FABRIC", "a/b"),
+            ("SOFTVERBS_NO_SHM", "maybe"),
+            ("SOFTVERBS_UDP_PORT", "0"),
+            ("SOFTVERBS_UDP_PORT", "65536"),
+            ("SOFTVERBS_PATIENCE", "-1"),
+            ("SOFTVERBS_MPA_REVISION", "3"),
+            ("SOFTVERBS_MPA_CRC", "maybe"),
+            ("SOFTVERBS_MPA_RTR", "none,send"),
+            ("SOFTVERBS_MPA_TIMEOUT", "0"),
+            ("SOFTVERBS_MPA_HOLD", "-1"),
+        ];
+        for (variable, value) in bad {
+            assert_eq!(with(variable, value).unwrap_err().variable, variable);
+        }
+    }
+}

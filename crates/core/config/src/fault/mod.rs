@@ -4,6 +4,8 @@ mod names;
 mod parse;
 mod spec;
 
-pub use names::*;
+pub use names::{CALLS, Call, ERRNOS, MESSAGES, REFUSABLE, STATUSES};
 pub use parse::FaultError;
-pub use spec::*;
+pub use spec::{
+    CERTAIN, Direction, Effect, Fault, MAX_FAULTS, Messages, Occasion, Scope, Trigger, Victim,
+};

@@ -1,4 +1,4 @@
-//! The words for calls, error numbers, statuses and CM messages.
+//! The names of calls, error numbers, statuses and CM messages.
 
 use softverbs_proto::verbs::Status;
 
@@ -60,7 +60,7 @@ impl Call {
             || matches!(self, DeallocPd | DeregMr | DestroyCq | DestroySrq | DestroyAh | DestroyQp)
     }
 
-    /// Whether it has a [`Site`](super::Site), and so a port, a QP and a peer.
+    /// Whether it acts on a QP, so that a fault can select it by port, QP or peer.
     pub fn concerns_a_qp(self) -> bool {
         matches!(self, Self::PostSend | Self::PostRecv | Self::ModifyQp)
     }
@@ -97,7 +97,7 @@ pub const STATUSES: &[(&str, Status)] = &[
     ("GENERAL_ERR", Status::General),
 ];
 
-/// The CM's messages. The first [`REFUSABLE`] have an answer that refuses them.
+/// The CM's messages. Only the first [`REFUSABLE`] can be rejected.
 pub const MESSAGES: &[&str] =
     &["REQ", "REP", "SIDR_REQ", "LAP", "RTU", "MRA", "REJ", "DREQ", "DREP", "SIDR_REP", "APR"];
 pub const REFUSABLE: usize = 4;

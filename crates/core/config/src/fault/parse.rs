@@ -1,6 +1,6 @@
 //! The text of faults: `KIND[=VALUE]` and then `,KEY=VALUE` for its scope and trigger.
 //!
-//! Semicolons part faults. Several kinds between two semicolons share the scope and the trigger.
+//! Semicolons separate faults. Several kinds between two semicolons share the scope and the trigger.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -9,9 +9,10 @@ use std::time::Duration;
 use softverbs_proto::verbs::Queue;
 use softverbs_wire::cm::RejectReason;
 
-use super::MAX_FAULTS;
 use super::names::{CALLS, ERRNOS, MESSAGES, REFUSABLE, STATUSES};
-use super::spec::{CERTAIN, Direction, Effect, Fault, Messages, Scope, Trigger, Victim};
+use super::spec::{
+    CERTAIN, Direction, Effect, Fault, MAX_FAULTS, Messages, Scope, Trigger, Victim,
+};
 use crate::units::{parse_integer, parse_percent, parse_rate, parse_time};
 
 const KINDS: [&str; 16] = [
@@ -47,8 +48,8 @@ const KEYS: [&str; 12] = [
     "for=TIME",
 ];
 const MAX_TIME: Duration = Duration::from_secs(1_000_000);
-/// How long the adapter of `ack-and-die` lives on, unless the fault says.
-const LIE_TIME: Duration = Duration::from_millis(50);
+/// The default for how long `ack-and-die` goes on acknowledging before the device fails.
+const ACK_AND_DIE_TIME: Duration = Duration::from_millis(50);
 
 /// Text that is not a fault.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -107,7 +108,20 @@ impl<'a> Item<'a> {
 impl Fault {
     /// Whether `word` is a kind of fault, such as `delay`.
     pub fn is_kind(word: &str) -> bool {
-        Some(Item::new(word, '=')).is_some_and(|item| item.is_bare && item.is_among(&KINDS))
+        let item = Item::new(word, '=');
+        item.is_bare && item.is_among(&KINDS)
+    }
+
+    /// Whether `which` is its kind or its text. `None` stands for every fault.
+    pub fn is_meant_by(&self, which: Option<&str>) -> bool {
+        which.is_none_or(|which| {
+            which.trim().replace('_', "-").eq_ignore_ascii_case(self.kind())
+                || Self::parse_list(which).is_ok_and(|all| all.iter().any(|it| it.is_like(self)))
+        })
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        (self.effect, &self.scope, self.trigger) == (other.effect, &other.scope, other.trigger)
     }
 
     /// Parses any number of faults.
@@ -219,7 +233,7 @@ fn parse_kind(item: Item<'_>) -> Parsed<'_, Fault> {
                 Ok(RejectReason(number(text, 1, u16::MAX.into())? as u16))
             })?,
         ),
-        _ => Effect::AckAndDie { within: item.value_or(LIE_TIME, time)? },
+        _ => Effect::AckAndDie { within: item.value_or(ACK_AND_DIE_TIME, time)? },
     };
     let direction = match effect {
         Effect::Partition => item.value_or(None, direction)?,
@@ -238,10 +252,10 @@ impl Fault {
         let has = |word: &str| all.iter().any(|key| key.word() == word);
         let is_cm =
             matches!(effect, Effect::CmLoss(_) | Effect::CmDelay(..) | Effect::CmReject(..));
-        let is_siteless = matches!(effect, Effect::Fail { call, .. } if !call.concerns_a_qp());
+        let has_no_qp = matches!(effect, Effect::Fail { call, .. } if !call.concerns_a_qp());
         let misplaced = match &*word {
-            "qp" => is_cm || is_siteless,
-            "port" | "peer" => is_siteless,
+            "qp" => is_cm || has_no_qp,
+            "port" | "peer" => has_no_qp,
             "dir" if *effect == Effect::Partition => !kind.is_bare,
             "dir" => !is_cm && !effect.concerns_packets(),
             "chance" => trigger.chance != CERTAIN,

@@ -7,12 +7,12 @@ use softverbs_proto::verbs::{Queue, Status};
 use softverbs_wire::Gid;
 use softverbs_wire::cm::RejectReason;
 
-use super::Call;
-use crate::PortName;
+use super::names::Call;
+use crate::port::PortName;
 
 /// The most faults that a device has at once.
 pub const MAX_FAULTS: usize = 64;
-/// The [`Trigger::chance`] of what always happens.
+/// The [`Trigger::chance`] that stands for 100%.
 pub const CERTAIN: u64 = 1 << 32;
 
 /// Something that is to go wrong, parsed from text such as `loss=1%,port=2,after=5s`.
@@ -30,9 +30,9 @@ pub enum Effect {
     Loss,
     Duplicate,
     Reorder,
-    /// Damage that the checksum shows.
+    /// Changes a packet so that its checksum fails.
     Corrupt,
-    /// Damage that it does not.
+    /// Changes a packet and leaves its checksum valid.
     BitFlip,
     Delay {
         time: Duration,
@@ -93,15 +93,15 @@ pub struct Trigger {
     pub chance: u64,
     pub skip: u64,
     pub every: u64,
-    /// Whether those two were given. They may still pick every occasion.
+    /// Whether `nth`, `skip` or `every` was given, even with a value that selects every occasion.
     pub is_numbered: bool,
-    /// The most strikes.
+    /// The most times that the fault is injected.
     pub count: u64,
     pub after: Duration,
     pub lasts: Option<Duration>,
 }
 
-/// Something that a fault may strike.
+/// A point at which a fault may be injected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Occasion {
     Packet(Direction),
@@ -114,7 +114,7 @@ pub enum Occasion {
     Message,
     /// A message needs a receive.
     NeedsReceive,
-    /// It has taken one.
+    /// A message has consumed a receive.
     TookReceive,
 }
 
@@ -156,7 +156,7 @@ impl Effect {
 }
 
 impl Trigger {
-    /// Whether it picks among occasions, and is not set off by time alone.
+    /// Whether it selects occasions by number or by chance, instead of firing by time alone.
     pub fn counts(&self) -> bool {
         self.is_numbered || self.chance != CERTAIN
     }
@@ -168,19 +168,7 @@ impl Fault {
         self.text.split([',', '=']).next().unwrap_or_default()
     }
 
-    /// Whether `which` is its kind or its text. `None` stands for every fault.
-    pub fn is_meant_by(&self, which: Option<&str>) -> bool {
-        which.is_none_or(|which| {
-            which.trim().replace('_', "-").eq_ignore_ascii_case(self.kind())
-                || Self::parse_list(which).is_ok_and(|all| all.iter().any(|it| it.is_like(self)))
-        })
-    }
-
-    fn is_like(&self, other: &Self) -> bool {
-        (self.effect, &self.scope, self.trigger) == (other.effect, &other.scope, other.trigger)
-    }
-
-    /// Whether it is an event, which a process that starts later has missed.
+    /// Whether it fires once at a set time, and so does not apply to a process that starts later.
     pub fn is_event(&self) -> bool {
         matches!(self.effect, Effect::Fatal(_)) && !self.trigger.counts()
     }
