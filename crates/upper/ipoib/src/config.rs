@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use softverbs_config::address::{IpNet, NetworkError, parse_network};
 
-use crate::wire::{CONNECTED_MTU, ip};
+use crate::wire::ip;
+use crate::wire::link::CONNECTED_MTU;
 use crate::{Error, Result};
 
 /// An address of the interface, with the length of its network's prefix: `10.0.0.1/24`.

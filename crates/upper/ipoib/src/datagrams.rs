@@ -9,7 +9,7 @@ use softverbs::{
 
 use crate::Result;
 use crate::memory::{self, MAX_DATAGRAM};
-use crate::wire::{HEADER_LEN, Station};
+use crate::wire::link::{HEADER_LEN, Station};
 
 const SENDS: u32 = 256;
 /// Frames leave together up to this many.

@@ -36,7 +36,7 @@ mod wire;
 pub use config::{Config, Mode, OnReject, Prefix};
 pub use error::{Error, Result};
 pub use interface::Interface;
-pub use wire::LinkAddress;
+pub use wire::link::LinkAddress;
 
 /// Gives arbitrary bytes to every parser, and to all that is done with what they accept.
 #[doc(hidden)]

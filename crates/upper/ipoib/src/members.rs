@@ -14,7 +14,7 @@ use softverbs::{
 };
 
 use crate::datagrams::Datagrams;
-use crate::wire::{LinkAddress, Station};
+use crate::wire::link::{LinkAddress, Station};
 use crate::{Config, Error, Result};
 
 /// How often a peer is tried that has not answered, or that would not find us if it restarted.
@@ -34,8 +34,8 @@ impl Introduction {
     const MAGIC: &[u8] = b"svipoib1";
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let (link, rest) = bytes.strip_prefix(Self::MAGIC)?.split_first_chunk()?;
-        Some(Self { link: LinkAddress::parse(*link).ok()?, lists_receiver: *rest.first()? != 0 })
+        let (link, rest) = bytes.strip_prefix(Self::MAGIC)?.split_at_checked(LinkAddress::LEN)?;
+        Some(Self { link: LinkAddress::parse(link).ok()?, lists_receiver: *rest.first()? != 0 })
     }
 
     fn to_bytes(self) -> Vec<u8> {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use crate::backlog::{Backlog, Waiting};
-use crate::wire::{LinkAddress, Station};
+use crate::wire::link::{LinkAddress, Station};
 
 const ATTEMPTS: u8 = 6;
 const INTERVAL: Duration = Duration::from_millis(500);

@@ -16,7 +16,7 @@ use crate::backlog::{Backlog, Waiting};
 use crate::datagrams::Datagrams;
 use crate::memory::{self, Budget, SharedReceives, Supply};
 use crate::wire::icmp::Problem;
-use crate::wire::{CONNECTED_FRAME, PrivateData, Station};
+use crate::wire::link::{CONNECTED_FRAME, PrivateData, Station};
 
 /// The ids of a connection's work.
 pub const RECEIVE: u64 = 1;

@@ -62,7 +62,7 @@ impl Host {
         let mut netlink = Netlink::new(&name).map_err(Error::host("open a netlink socket"))?;
         netlink.bring_up(mtu).map_err(Error::host(format!("bring {name} up")))?;
         for &prefix in &config.addresses {
-            netlink.add_address(prefix).map_err(|error| match error {
+            netlink.add_address(prefix.0).map_err(|error| match error {
                 Errno::ACCESS | Errno::OPNOTSUPP if prefix.0.addr().is_ipv6() => {
                     Error::Missing(format!("cannot give {name} {prefix}: IPv6 is switched off"))
                 }

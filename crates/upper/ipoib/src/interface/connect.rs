@@ -4,7 +4,7 @@ use softverbs::{Event, Qpn, RejectReason};
 
 use super::{Interface, TURN};
 use crate::peers::Obstacle;
-use crate::wire::{PrivateData, Station};
+use crate::wire::link::{PrivateData, Station};
 use crate::{Error, Result};
 
 impl Interface {

@@ -23,7 +23,8 @@ use crate::memory::Budget;
 use crate::neighbours::Neighbours;
 use crate::peers::Peers;
 use crate::status::{Board, Counters};
-use crate::wire::{CONNECTED_MTU, HEADER_LEN, LinkAddress, Station, ip};
+use crate::wire::ip;
+use crate::wire::link::{CONNECTED_MTU, HEADER_LEN, LinkAddress, Station};
 use crate::{Config, Error, Mode, Result};
 
 /// The most that is taken from one source before the others have their turn.

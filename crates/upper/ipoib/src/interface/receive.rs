@@ -3,7 +3,9 @@
 use softverbs::{Completion, Qpn, Status};
 
 use super::{Interface, TURN};
-use crate::wire::{Frame, Malformed, Station, ip};
+use crate::wire::ip::Malformed;
+use crate::wire::link::Station;
+use crate::wire::{Frame, ip};
 use crate::{Error, Result, datagrams, peers};
 
 /// How a frame has come.

@@ -6,8 +6,9 @@ use softverbs::Destination;
 
 use super::{Interface, TURN};
 use crate::members::Introduction;
-use crate::wire::ip::Packet;
-use crate::wire::{self, LinkAddress, Malformed, Resolution, Station};
+use crate::wire;
+use crate::wire::ip::{Malformed, Packet};
+use crate::wire::link::{LinkAddress, Resolution, Station};
 
 impl Interface {
     /// The link address of a packet's next hop. If it is not known, the packet waits for it.

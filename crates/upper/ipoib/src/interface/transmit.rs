@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use etherparse::IpNumber;
 use softverbs::Buffer;
 
 use super::{Interface, TURN};
@@ -9,7 +10,8 @@ use crate::host::Hop;
 use crate::peers::{Obstacle, Outbound, Peer};
 use crate::wire::icmp::{self, Problem};
 use crate::wire::ip::{self, Packet};
-use crate::wire::{EtherType, HEADER_LEN, LinkAddress, Station, split};
+use crate::wire::link::{HEADER_LEN, LinkAddress, Station, encapsulation, ether_type};
+use crate::wire::split;
 use crate::{OnReject, Result};
 
 /// How long a full connection that completes nothing may hold back the packets for other peers.
@@ -42,7 +44,7 @@ impl Interface {
                 continue;
             };
             if let Some(station) = self.route(&packet) {
-                let header = EtherType::of(packet.source).header();
+                let header = encapsulation(ether_type(packet.source));
                 frame[..HEADER_LEN].copy_from_slice(&header);
                 self.post(station, frame);
             }
@@ -95,7 +97,7 @@ impl Interface {
     /// Whether a route has led the fabric's own packet for `station` here, to be wrapped for ever.
     fn is_looping(&self, packet: &Packet<'_>, station: Station) -> bool {
         (packet.source, packet.destination) == (self.own.gid(), station.gid)
-            && packet.protocol == ip::protocol::UDP
+            && packet.protocol == IpNumber::UDP
             && self.config.namespace.is_none()
     }
 
@@ -164,7 +166,7 @@ impl Interface {
         let least =
             if packet.source.is_ipv4() { LEAST_REPORTED_IPV4_MTU } else { ip::IPV6_MIN_MTU };
         let reports = packet.bytes.len() > mtu.max(least)
-            && packet.fragmentation() & ip::DONT_FRAGMENT != 0
+            && !packet.may_fragment()
             && ip::is_unicast(packet.destination)
             && (packet.is_tcp() || !self.host.has(packet.source));
         reports.then_some(mtu.max(least) as u16)
@@ -178,7 +180,7 @@ impl Interface {
         mtu: usize,
         mut send: impl FnMut(&mut Self, &[u8], &[&[u8]]),
     ) -> bool {
-        let head = EtherType::of(packet.source).header();
+        let head = encapsulation(ether_type(packet.source));
         if packet.bytes.len() <= mtu {
             send(self, &head, &[packet.bytes]);
             return true;
@@ -229,7 +231,7 @@ impl Interface {
             return self.counters.dropped_unsent += 1;
         };
         frame.set_len(HEADER_LEN + bytes.len());
-        frame[..HEADER_LEN].copy_from_slice(&EtherType::of(packet.source).header());
+        frame[..HEADER_LEN].copy_from_slice(&encapsulation(ether_type(packet.source)));
         frame[HEADER_LEN..].copy_from_slice(bytes);
         self.post(station, frame);
     }

@@ -2,54 +2,43 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use zerocopy::network_endian::U16;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use etherparse::{ArpHardwareId, ArpOperation, ArpPacket, ArpPacketSlice, EtherType};
 
-use super::{EtherType, LinkAddress, Malformed, Resolution, ip};
-
-/// Hardware type 32 and IPv4, and the lengths of their addresses.
-const FORMAT: [u8; 6] = [0, 32, 0x08, 0x00, LinkAddress::LEN as u8, 4];
-const REQUEST: u16 = 1;
-const REPLY: u16 = 2;
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Arp {
-    format: [u8; 6],
-    operation: U16,
-    sender_link: [u8; LinkAddress::LEN],
-    sender: [u8; 4],
-    target_link: [u8; LinkAddress::LEN],
-    target: [u8; 4],
-}
+use super::ip::{self, Malformed};
+use super::link::{LinkAddress, Resolution, encapsulation};
 
 pub fn parse(bytes: &[u8]) -> Result<Resolution, Malformed> {
-    let (arp, _) = Arp::read_from_prefix(bytes).map_err(|_| Malformed)?;
-    let (sender, target) = (IpAddr::from(arp.sender), IpAddr::from(arp.target));
-    let link = Some(LinkAddress::parse(arp.sender_link)?);
-    match (arp.format, arp.operation.get()) {
-        (FORMAT, REQUEST) if ip::is_unicast(sender) || sender.is_unspecified() => {
+    let arp = ArpPacketSlice::from_slice(bytes)?;
+    if arp.hw_addr_type() != ArpHardwareId::INFINIBAND || arp.proto_addr_type() != EtherType::IPV4 {
+        return Err(Malformed);
+    }
+    let link = Some(LinkAddress::parse(arp.sender_hw_addr())?);
+    let sender = IpAddr::from(<[u8; 4]>::try_from(arp.sender_protocol_addr())?);
+    let target = IpAddr::from(<[u8; 4]>::try_from(arp.target_protocol_addr())?);
+    match arp.operation() {
+        ArpOperation::REQUEST if ip::is_unicast(sender) || sender.is_unspecified() => {
             Ok(Resolution::Request { target, sender, link })
         }
-        (FORMAT, REPLY) if ip::is_unicast(sender) => {
+        ArpOperation::REPLY if ip::is_unicast(sender) => {
             Ok(Resolution::Reply { owner: sender, link, to: Some(target), overrides: true })
         }
         _ => Err(Malformed),
     }
 }
 
-/// A reply if the target's link address is known, and otherwise a request.
+/// Builds a reply if the target's link address is known, and otherwise a request.
 pub fn frame(
     (sender_link, sender): (LinkAddress, Ipv4Addr),
     (target_link, target): (Option<LinkAddress>, Ipv4Addr),
 ) -> Vec<u8> {
-    let arp = Arp {
-        format: FORMAT,
-        operation: if target_link.is_some() { REPLY } else { REQUEST }.into(),
-        sender_link: sender_link.to_bytes(),
-        sender: sender.octets(),
-        target_link: target_link.map_or([0; _], LinkAddress::to_bytes),
-        target: target.octets(),
-    };
-    [&EtherType::ARP.header(), arp.as_bytes()].concat()
+    let arp = ArpPacket::new(
+        ArpHardwareId::INFINIBAND,
+        EtherType::IPV4,
+        if target_link.is_some() { ArpOperation::REPLY } else { ArpOperation::REQUEST },
+        &sender_link.to_bytes(),
+        &sender.octets(),
+        &target_link.map_or([0; _], LinkAddress::to_bytes),
+        &target.octets(),
+    );
+    [&encapsulation(EtherType::ARP)[..], &arp.expect("the lengths match").to_bytes()].concat()
 }

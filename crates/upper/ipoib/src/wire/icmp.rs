@@ -2,12 +2,21 @@
 
 use std::net::IpAddr;
 
-use super::ip::{self, IPV4_HEADER_LEN, IPV6_HEADER_LEN, Packet, protocol};
+use etherparse::icmpv4::{self, DestUnreachableHeader};
+use etherparse::icmpv6::DestUnreachableCode;
+use etherparse::{Icmpv4Header, Icmpv4Type, Icmpv6Type, IpNumber, Ipv4Header};
 
-const HEADER_LEN: usize = 8;
-/// The longest error of IPv4 (RFC 1812, section 4.3.2.3).
-const IPV4_MAX_LEN: usize = 576;
-const IPV4_ERRORS: [u8; 5] = [3, 4, 5, 11, 12];
+use super::ip::{self, Packet};
+
+/// What an ICMPv4 error has room to quote within 576 bytes (RFC 1812, section 4.3.2.3).
+const IPV4_MAX_QUOTE: usize = 576 - Ipv4Header::MIN_LEN - Icmpv4Header::MIN_LEN;
+const IPV4_ERRORS: [u8; 5] = [
+    icmpv4::TYPE_DEST_UNREACH,
+    icmpv4::TYPE_SOURCE_QUENCH,
+    icmpv4::TYPE_REDIRECT,
+    icmpv4::TYPE_TIME_EXCEEDED,
+    icmpv4::TYPE_PARAMETER_PROBLEM,
+];
 const FIRST_IPV6_INFORMATIONAL: u8 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,17 +32,22 @@ pub enum Problem {
 }
 
 impl Problem {
-    fn header(self, is_ipv4: bool) -> [u8; HEADER_LEN] {
-        let (kind, code, mtu) = match (self, is_ipv4) {
-            (Self::Unresolved, true) => (3, 1, 0),
-            (Self::Refused, true) => (3, 10, 0),
-            (Self::TooBig { mtu }, true) => (3, 4, mtu),
-            (Self::Unresolved, false) => (1, 3, 0),
-            (Self::Refused, false) => (1, 1, 0),
-            (Self::TooBig { mtu }, false) => (2, 0, mtu),
-        };
-        let [high, low] = mtu.to_be_bytes();
-        [kind, code, 0, 0, 0, 0, high, low]
+    fn for_ipv4(self) -> Icmpv4Type {
+        Icmpv4Type::DestinationUnreachable(match self {
+            Self::Unresolved => DestUnreachableHeader::Host,
+            Self::Refused => DestUnreachableHeader::HostProhibited,
+            Self::TooBig { mtu } => {
+                DestUnreachableHeader::FragmentationNeeded { next_hop_mtu: mtu }
+            }
+        })
+    }
+
+    fn for_ipv6(self) -> Icmpv6Type {
+        match self {
+            Self::Unresolved => Icmpv6Type::DestinationUnreachable(DestUnreachableCode::Address),
+            Self::Refused => Icmpv6Type::DestinationUnreachable(DestUnreachableCode::Prohibited),
+            Self::TooBig { mtu } => Icmpv6Type::PacketTooBig { mtu: mtu.into() },
+        }
     }
 }
 
@@ -42,9 +56,9 @@ impl Problem {
 fn deserves_report(packet: &Packet<'_>) -> bool {
     let Some(last) = packet.chain().last() else { return false };
     let is_exempt = match (last.protocol, packet.bytes.get(last.at), packet.source.is_ipv4()) {
-        (protocol::ICMP, Some(kind), true) => IPV4_ERRORS.contains(kind),
-        (protocol::ICMPV6, Some(&kind), false) => kind < FIRST_IPV6_INFORMATIONAL,
-        (protocol::FRAGMENT, _, false) => true,
+        (IpNumber::ICMP, Some(kind), true) => IPV4_ERRORS.contains(kind),
+        (IpNumber::IPV6_ICMP, Some(&kind), false) => kind < FIRST_IPV6_INFORMATIONAL,
+        (IpNumber::IPV6_FRAGMENTATION_HEADER, _, false) => true,
         _ => false,
     };
     !is_exempt && ip::is_unicast(packet.source) && ip::is_unicast(packet.destination)
@@ -52,23 +66,21 @@ fn deserves_report(packet: &Packet<'_>) -> bool {
 
 /// The error comes from the packet's destination: a host drops what claims to be from itself.
 pub fn report(packet: &Packet<'_>, problem: Problem) -> Option<Vec<u8>> {
-    let message = |room: usize| {
-        let quoted = &packet.bytes[..packet.bytes.len().min(room - HEADER_LEN)];
-        [&problem.header(packet.source.is_ipv4()), quoted].concat()
-    };
     match (packet.destination, packet.source) {
         _ if !deserves_report(packet) => None,
         (IpAddr::V4(from), IpAddr::V4(to)) => {
-            let mut message = message(IPV4_MAX_LEN - IPV4_HEADER_LEN);
-            let sum = ip::checksum(&[&message]);
-            ip::set_word(&mut message, 2, sum);
-            let start = [0x45, 0, 0, 0, 0, 0, 0, 0, 64, protocol::ICMP, 0, 0];
-            let mut header = [&start[..], &from.octets(), &to.octets()].concat();
-            ip::seal(&mut header, IPV4_HEADER_LEN + message.len());
-            Some([header, message].concat())
+            let quote = &packet.bytes[..packet.bytes.len().min(IPV4_MAX_QUOTE)];
+            let icmp = Icmpv4Header::with_checksum(problem.for_ipv4(), quote).to_bytes();
+            let mut header =
+                Ipv4Header::new(0, 64, IpNumber::ICMP, from.octets(), to.octets()).ok()?;
+            header.dont_fragment = false;
+            Some(
+                [ip::finish_ipv4(&mut header, icmp.len() + quote.len()).as_ref(), &icmp, quote]
+                    .concat(),
+            )
         }
         (IpAddr::V6(from), IpAddr::V6(to)) => {
-            Some(ip::icmpv6(from, to, &message(ip::IPV6_MIN_MTU - IPV6_HEADER_LEN)))
+            Some(ip::icmpv6(from, to, problem.for_ipv6(), packet.bytes))
         }
         _ => None,
     }

@@ -2,172 +2,165 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::Malformed;
+use etherparse::checksum::Sum16BitWords;
+use etherparse::{
+    Icmpv6Header, Icmpv6Type, IpNumber, Ipv4Header, Ipv4HeaderSlice, Ipv6FragmentHeader,
+    Ipv6Header, Ipv6HeaderSlice, Ipv6RawExtHeaderSlice,
+};
 
-pub const IPV4_HEADER_LEN: usize = 20;
-pub const IPV6_HEADER_LEN: usize = 40;
 pub const IPV4_MIN_MTU: usize = 68;
 pub const IPV6_MIN_MTU: usize = 1280;
 
-/// The bits of IPv4's word of flags and offset.
-pub const DONT_FRAGMENT: u16 = 0x4000;
-pub const MORE_FRAGMENTS: u16 = 0x2000;
-pub const OFFSET: u16 = 0x1fff;
+/// Bytes that break the rules of their format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed;
 
-/// Protocol numbers, and those of IPv6's extension headers.
-pub mod protocol {
-    pub const HOP_BY_HOP: u8 = 0;
-    pub const ICMP: u8 = 1;
-    pub const TCP: u8 = 6;
-    pub const UDP: u8 = 17;
-    pub const ROUTING: u8 = 43;
-    pub const FRAGMENT: u8 = 44;
-    pub const ICMPV6: u8 = 58;
-    pub const DESTINATION_OPTIONS: u8 = 60;
+/// Only a counter records a malformed frame, so the parser's reason is dropped.
+impl<E: std::error::Error> From<E> for Malformed {
+    fn from(_: E) -> Self {
+        Self
+    }
 }
 
 pub fn is_unicast(address: IpAddr) -> bool {
     !address.is_unspecified() && !address.is_multicast() && address != Ipv4Addr::BROADCAST
 }
 
-/// The big-endian word at `at`, which must lie within `bytes`.
-pub fn word(bytes: &[u8], at: usize) -> u16 {
-    u16::from_be_bytes([bytes[at], bytes[at + 1]])
-}
-
-pub fn set_word(bytes: &mut [u8], at: usize, value: u16) {
-    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
-}
-
-/// The `N` bytes from `at` on.
-pub fn field<const N: usize>(bytes: &[u8], at: usize) -> Result<[u8; N], Malformed> {
-    bytes.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(Malformed)
-}
-
 /// The Internet checksum (RFC 1071) of `parts` together. Only the last may have an odd length.
 /// It is 0 over data that holds its own checksum.
 pub fn checksum(parts: &[&[u8]]) -> u16 {
-    let mut sum = 0_u64;
-    for part in parts {
-        let (words, odd) = part.as_chunks();
-        sum += words.iter().map(|&word| u64::from(u16::from_be_bytes(word))).sum::<u64>();
-        sum += odd.first().map_or(0, |&byte| u64::from(byte) << 8);
-    }
-    while sum > 0xffff {
-        sum = (sum >> 16) + (sum & 0xffff);
-    }
-    !(sum as u16)
+    let sum = parts.iter().fold(Sum16BitWords::new(), |sum, part| sum.add_slice(part));
+    u16::from_be(sum.ones_complement())
 }
 
-/// Gives an IP header the length of its packet, and for IPv4 its checksum.
-pub fn seal(header: &mut [u8], packet_len: usize) {
-    if header[0] >> 4 == 6 {
-        return set_word(header, 4, (packet_len - IPV6_HEADER_LEN) as u16);
-    }
-    set_word(header, 2, packet_len as u16);
-    set_word(header, 10, 0);
-    set_word(header, 10, checksum(&[header]));
+/// Sets the length and the checksum of an IPv4 header, and returns its bytes.
+pub fn finish_ipv4(header: &mut Ipv4Header, payload_len: usize) -> impl AsRef<[u8]> + use<> {
+    header.total_len = (header.header_len() + payload_len) as u16;
+    header.header_checksum = header.calc_header_checksum();
+    header.to_bytes()
 }
 
-/// A packet with an ICMPv6 message, whose checksum is filled in.
-pub fn icmpv6(source: Ipv6Addr, destination: Ipv6Addr, message: &[u8]) -> Vec<u8> {
+/// Builds an ICMPv6 packet that fits IPv6's minimum MTU.
+pub fn icmpv6(source: Ipv6Addr, destination: Ipv6Addr, kind: Icmpv6Type, body: &[u8]) -> Vec<u8> {
     let (source, destination) = (source.octets(), destination.octets());
-    // Neighbour discovery demands this hop limit.
-    let start = [0x60, 0, 0, 0, 0, 0, protocol::ICMPV6, u8::MAX];
-    let mut packet = [&start[..], &source, &destination, message].concat();
-    seal(&mut packet, IPV6_HEADER_LEN + message.len());
-    let rest = [[0, protocol::ICMPV6], (message.len() as u16).to_be_bytes()];
-    let sum = checksum(&[&source, &destination, rest.as_flattened(), message]);
-    set_word(&mut packet, IPV6_HEADER_LEN + 2, sum);
-    packet
+    let body = &body[..body.len().min(IPV6_MIN_MTU - Ipv6Header::LEN - kind.header_len())];
+    let icmp = Icmpv6Header::with_checksum(kind, source, destination, body);
+    let icmp = icmp.expect("the body is short").to_bytes();
+    let header = Ipv6Header {
+        payload_length: (icmp.len() + body.len()) as u16,
+        next_header: IpNumber::IPV6_ICMP,
+        // Neighbour discovery demands this hop limit.
+        hop_limit: u8::MAX,
+        source,
+        destination,
+        ..Ipv6Header::default()
+    };
+    [&header.to_bytes(), &icmp[..], body].concat()
 }
 
-/// A packet whose fixed header and length have been checked.
-#[derive(Clone, Copy, Debug)]
+/// The first header: with IPv4's options, but without IPv6's extension headers.
+#[derive(Debug)]
+pub enum IpHeader<'a> {
+    V4(Ipv4HeaderSlice<'a>),
+    V6(Ipv6HeaderSlice<'a>),
+}
+
+/// A packet whose first header and length have been checked.
+#[derive(Debug)]
 pub struct Packet<'a> {
     /// All of it, without whatever followed it in the frame.
     pub bytes: &'a [u8],
+    pub header: IpHeader<'a>,
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// With IPv4's options, but without IPv6's extension headers.
-    pub header_len: usize,
-    /// What follows that header.
-    pub protocol: u8,
+    /// What follows the first header.
+    pub protocol: IpNumber,
 }
 
 impl<'a> Packet<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        let first = *bytes.first().ok_or(Malformed)?;
-        match first >> 4 {
-            4 => {
-                let (source, destination) = (field::<4>(bytes, 12)?, field::<4>(bytes, 16)?);
-                let header_len = usize::from(first & 0xf) * 4;
-                let bytes = bytes.get(..word(bytes, 2).into()).ok_or(Malformed)?;
-                let header = bytes.get(..header_len).ok_or(Malformed)?;
-                if header_len < IPV4_HEADER_LEN || checksum(&[header]) != 0 {
-                    return Err(Malformed);
-                }
-                let (source, destination) = (source.into(), destination.into());
-                Ok(Self { bytes, source, destination, header_len, protocol: header[9] })
+        if let Ok(header) = Ipv4HeaderSlice::from_slice(bytes) {
+            if header.payload_len().is_err() || checksum(&[header.slice()]) != 0 {
+                return Err(Malformed);
             }
-            6 => {
-                let (source, destination) = (field::<16>(bytes, 8)?, field::<16>(bytes, 24)?);
-                let header_len = IPV6_HEADER_LEN;
-                let bytes =
-                    bytes.get(..header_len + usize::from(word(bytes, 4))).ok_or(Malformed)?;
-                let (source, destination) = (source.into(), destination.into());
-                Ok(Self { bytes, source, destination, header_len, protocol: bytes[6] })
-            }
-            _ => Err(Malformed),
+            return Ok(Self {
+                bytes: bytes.get(..header.total_len().into()).ok_or(Malformed)?,
+                source: header.source().into(),
+                destination: header.destination().into(),
+                protocol: header.protocol(),
+                header: IpHeader::V4(header),
+            });
         }
+        let header = Ipv6HeaderSlice::from_slice(bytes)?;
+        let len = Ipv6Header::LEN + usize::from(header.payload_length());
+        Ok(Self {
+            bytes: bytes.get(..len).ok_or(Malformed)?,
+            source: header.source().into(),
+            destination: header.destination().into(),
+            protocol: header.next_header(),
+            header: IpHeader::V6(header),
+        })
+    }
+
+    pub fn header_len(&self) -> usize {
+        if let IpHeader::V4(header) = &self.header { header.slice().len() } else { Ipv6Header::LEN }
     }
 
     pub fn payload(&self) -> &'a [u8] {
-        &self.bytes[self.header_len..]
+        &self.bytes[self.header_len()..]
     }
 
-    /// IPv4's flags and offset. An IPv6 packet counts as one that routers may not fragment.
-    pub fn fragmentation(&self) -> u16 {
-        if self.source.is_ipv4() { word(self.bytes, 6) } else { DONT_FRAGMENT }
+    /// Whether a router may fragment it. None may fragment IPv6.
+    pub fn may_fragment(&self) -> bool {
+        matches!(&self.header, IpHeader::V4(header) if !header.dont_fragment())
     }
 
-    /// Whether a whole TCP segment follows the header.
+    /// Whether a whole TCP segment follows the first header.
     pub fn is_tcp(&self) -> bool {
-        self.protocol == protocol::TCP && self.fragmentation() & (MORE_FRAGMENTS | OFFSET) == 0
+        self.protocol == IpNumber::TCP
+            && !matches!(&self.header, IpHeader::V4(header) if header.is_fragmenting_payload())
     }
 
     /// The checksum of a transport message, in two parts, between this packet's addresses.
     pub fn transport_checksum(&self, head: &[u8], rest: &[u8]) -> u16 {
         let addresses = &self.bytes[if self.source.is_ipv4() { 12..20 } else { 8..40 }];
-        let pseudo = [[0, self.protocol], ((head.len() + rest.len()) as u16).to_be_bytes()];
+        let pseudo = [[0, self.protocol.0], ((head.len() + rest.len()) as u16).to_be_bytes()];
         checksum(&[addresses, pseudo.as_flattened(), head, rest])
     }
 
-    /// Each header after the fixed one, up to the transport's or as far as this fragment has them.
-    pub fn chain(&self) -> impl Iterator<Item = Link> + '_ {
-        let named_at = if self.source.is_ipv4() { 9 } else { 6 };
-        let first = Link { protocol: self.protocol, at: self.header_len, named_at };
-        let is_start = self.fragmentation() & OFFSET == 0;
-        std::iter::successors(is_start.then_some(first), |&Link { protocol, at, .. }| {
-            let header = field::<8>(self.bytes, at).ok().filter(|_| self.source.is_ipv6())?;
-            let len = match protocol {
-                protocol::HOP_BY_HOP | protocol::ROUTING | protocol::DESTINATION_OPTIONS => {
-                    (usize::from(header[1]) + 1) * 8
+    /// Each header after the first, up to the transport's or as far as this fragment has them.
+    pub fn chain(&self) -> impl Iterator<Item = NextHeader> + '_ {
+        let (named_at, is_start) = match &self.header {
+            IpHeader::V4(header) => (9, header.fragments_offset().value() == 0),
+            IpHeader::V6(_) => (6, true),
+        };
+        let first = NextHeader { protocol: self.protocol, at: self.header_len(), named_at };
+        std::iter::successors(is_start.then_some(first), |&NextHeader { protocol, at, .. }| {
+            let rest = self.source.is_ipv6().then(|| &self.bytes[at..])?;
+            let (protocol, len) = match protocol {
+                IpNumber::IPV6_HEADER_HOP_BY_HOP
+                | IpNumber::IPV6_ROUTE_HEADER
+                | IpNumber::IPV6_DESTINATION_OPTIONS => {
+                    let header = Ipv6RawExtHeaderSlice::from_slice(rest).ok()?;
+                    (header.next_header(), header.slice().len())
                 }
-                protocol::FRAGMENT if word(&header, 2) >> 3 == 0 => 8,
+                IpNumber::IPV6_FRAGMENTATION_HEADER => {
+                    let (header, _) = Ipv6FragmentHeader::from_slice(rest).ok()?;
+                    let is_first = header.fragment_offset.value() == 0;
+                    is_first.then_some((header.next_header, Ipv6FragmentHeader::LEN))?
+                }
                 _ => return None,
             };
-            let next = Link { protocol: header[0], at: at + len, named_at: at };
-            (next.at <= self.bytes.len()).then_some(next)
+            Some(NextHeader { protocol, at: at + len, named_at: at })
         })
     }
 }
 
 /// One header in a packet's chain.
 #[derive(Clone, Copy, Debug)]
-pub struct Link {
-    pub protocol: u8,
+pub struct NextHeader {
+    pub protocol: IpNumber,
     pub at: usize,
-    /// Where the header before it gives its number.
+    /// The offset of the byte, in the header before it, that holds `protocol`.
     pub named_at: usize,
 }

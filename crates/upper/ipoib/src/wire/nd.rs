@@ -2,77 +2,78 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::ip::{self, Packet, field, protocol};
-use super::{EtherType, LinkAddress, Malformed, Resolution};
+use etherparse::icmpv6::{
+    NdpOptionType, NdpOptionsIterator, NeighborAdvertisementHeader, TYPE_NEIGHBOR_ADVERTISEMENT,
+    TYPE_NEIGHBOR_SOLICITATION,
+};
+use etherparse::{EtherType, Icmpv6Slice, Icmpv6Type, IpNumber};
 
-const SOLICITATION: u8 = 135;
-const ADVERTISEMENT: u8 = 136;
-const SOLICITED: u8 = 0x40;
-const OVERRIDE: u8 = 0x20;
-/// Both messages have this much before their options.
-const FIXED_LEN: usize = 24;
+use super::ip::{self, IpHeader, Malformed, Packet};
+use super::link::{LinkAddress, Resolution, encapsulation};
 
-const SOURCE_OPTION: u8 = 1;
-const TARGET_OPTION: u8 = 2;
-/// The type, the length in units of 8 bytes, two bytes of padding, and the address.
-const OPTION_LEN: usize = 4 + LinkAddress::LEN;
+/// The option's type, its length in units of 8 bytes, and two bytes of padding before the address.
+const OPTION_HEAD_LEN: usize = 4;
 
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const SOLICITED_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
 
-fn link_option(mut options: &[u8], wanted: u8) -> Result<Option<LinkAddress>, Malformed> {
+fn link_option(options: &[u8], wanted: NdpOptionType) -> Result<Option<LinkAddress>, Malformed> {
     let mut found = None;
-    while !options.is_empty() {
-        let [kind, units] = field(options, 0)?;
-        let option;
-        (option, options) = options.split_at_checked(usize::from(units) * 8).ok_or(Malformed)?;
-        if option.is_empty() || (kind == wanted && option.len() != OPTION_LEN) {
-            return Err(Malformed);
-        } else if kind == wanted {
-            found = Some(LinkAddress::parse(field(option, 4)?)?);
+    for option in NdpOptionsIterator::from_slice(options) {
+        let option = option?;
+        if option.option_type() == wanted {
+            found = Some(LinkAddress::parse(&option.as_bytes()[OPTION_HEAD_LEN..])?);
         }
     }
     Ok(found)
 }
 
-/// `None` for any other packet. The checks are those of RFC 4861, section 7.1.
+/// Returns `None` for any other packet. The checks are those of RFC 4861, section 7.1.
 pub fn parse(packet: &Packet<'_>) -> Result<Option<Resolution>, Malformed> {
-    let (message, sender) = (packet.payload(), packet.source);
-    let is_icmp = sender.is_ipv6() && packet.protocol == protocol::ICMPV6;
-    if !is_icmp || !matches!(message.first(), Some(&(SOLICITATION | ADVERTISEMENT))) {
+    let (
+        IpHeader::V6(header),
+        IpNumber::IPV6_ICMP,
+        [TYPE_NEIGHBOR_SOLICITATION | TYPE_NEIGHBOR_ADVERTISEMENT, ..],
+    ) = (&packet.header, packet.protocol, packet.payload())
+    else {
         return Ok(None);
-    }
-    let [kind, code, _, _, flags, _, _, _, target @ ..] = field::<FIXED_LEN>(message, 0)?;
-    let (target, hop_limit) = (IpAddr::from(target), packet.bytes[7]);
-    let is_intact = code == 0 && packet.transport_checksum(&[], message) == 0;
-    if !is_intact || hop_limit != u8::MAX || !ip::is_unicast(target) || sender.is_multicast() {
-        return Err(Malformed);
-    }
-    let (options, is_to_group) = (&message[FIXED_LEN..], packet.destination.is_multicast());
-    let (is_consistent, resolution) = if kind == SOLICITATION {
-        let link = link_option(options, SOURCE_OPTION)?;
-        let is_consistent = !sender.is_unspecified() || (link.is_none() && is_to_group);
-        (is_consistent, Resolution::Request { target, sender, link })
-    } else {
-        let link = link_option(options, TARGET_OPTION)?;
-        let to = (flags & SOLICITED != 0).then_some(packet.destination);
-        let overrides = flags & OVERRIDE != 0;
-        (to.is_none() || !is_to_group, Resolution::Reply { owner: target, link, to, overrides })
     };
-    is_consistent.then_some(Some(resolution)).ok_or(Malformed)
+    let icmp = Icmpv6Slice::from_slice(packet.payload())?;
+    let (&target, options) = icmp.payload().split_first_chunk::<16>().ok_or(Malformed)?;
+    let (target, sender) = (IpAddr::from(target), packet.source);
+    let is_valid = icmp.is_checksum_valid(header.source(), header.destination())
+        && header.hop_limit() == u8::MAX
+        && ip::is_unicast(target)
+        && !sender.is_multicast();
+    let is_to_group = packet.destination.is_multicast();
+    let (is_consistent, resolution) = match icmp.icmp_type() {
+        Icmpv6Type::NeighborSolicitation => {
+            let link = link_option(options, NdpOptionType::SOURCE_LINK_LAYER_ADDRESS)?;
+            let is_consistent = !sender.is_unspecified() || (link.is_none() && is_to_group);
+            (is_consistent, Resolution::Request { target, sender, link })
+        }
+        Icmpv6Type::NeighborAdvertisement(flags) => {
+            let link = link_option(options, NdpOptionType::TARGET_LINK_LAYER_ADDRESS)?;
+            let (to, overrides) = (flags.solicited.then_some(packet.destination), flags.r#override);
+            (to.is_none() || !is_to_group, Resolution::Reply { owner: target, link, to, overrides })
+        }
+        // The code is not 0.
+        _ => return Err(Malformed),
+    };
+    (is_valid && is_consistent).then_some(Some(resolution)).ok_or(Malformed)
 }
 
 fn frame(
     (source, destination): (Ipv6Addr, Ipv6Addr),
-    (kind, flags, target): (u8, u8, Ipv6Addr),
-    option: Option<(u8, LinkAddress)>,
+    (kind, target): (Icmpv6Type, Ipv6Addr),
+    option: Option<(NdpOptionType, LinkAddress)>,
 ) -> Vec<u8> {
-    let mut message = [&[kind, 0, 0, 0, flags, 0, 0, 0][..], &target.octets()].concat();
-    if let Some((kind, link)) = option {
-        message.extend([kind, (OPTION_LEN / 8) as u8, 0, 0]);
-        message.extend(link.to_bytes());
+    let mut body = target.octets().to_vec();
+    if let Some((option, link)) = option {
+        body.extend([option.0, ((OPTION_HEAD_LEN + LinkAddress::LEN) / 8) as u8, 0, 0]);
+        body.extend(link.to_bytes());
     }
-    [&EtherType::IPV6.header()[..], &ip::icmpv6(source, destination, &message)].concat()
+    [&encapsulation(EtherType::IPV6)[..], &ip::icmpv6(source, destination, kind, &body)].concat()
 }
 
 pub fn solicit(
@@ -83,12 +84,14 @@ pub fn solicit(
     let group = Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | target.to_bits() & 0xff_ffff);
     let has_address = !sender.is_unspecified();
     let destination = if is_unicast && has_address { target } else { group };
-    let option = has_address.then_some((SOURCE_OPTION, link));
-    frame((sender, destination), (SOLICITATION, 0, target), option)
+    let option = has_address.then_some((NdpOptionType::SOURCE_LINK_LAYER_ADDRESS, link));
+    frame((sender, destination), (Icmpv6Type::NeighborSolicitation, target), option)
 }
 
 pub fn advertise((link, owner): (LinkAddress, Ipv6Addr), to: Option<Ipv6Addr>) -> Vec<u8> {
-    let flags = if to.is_some() { SOLICITED | OVERRIDE } else { OVERRIDE };
+    let solicited = to.is_some();
+    let flags = NeighborAdvertisementHeader { router: false, solicited, r#override: true };
+    let option = Some((NdpOptionType::TARGET_LINK_LAYER_ADDRESS, link));
     let ends = (owner, to.unwrap_or(ALL_NODES));
-    frame(ends, (ADVERTISEMENT, flags, owner), Some((TARGET_OPTION, link)))
+    frame(ends, (Icmpv6Type::NeighborAdvertisement(flags), owner), option)
 }

@@ -1,23 +1,18 @@
 //! Cutting a packet that is too long for its path into packets that any IP stack can join.
 
-use super::Malformed;
-use super::ip::{
-    self, DONT_FRAGMENT, IPV4_HEADER_LEN, MORE_FRAGMENTS, OFFSET, Packet, field, protocol,
-    set_word, word,
+use etherparse::{
+    IpFragOffset, IpNumber, Ipv4HeaderSlice, Ipv6FragmentHeader, Ipv6Header, TcpHeaderSlice,
 };
 
+use super::ip::{self, IpHeader, Malformed, Packet};
+
+const FRAGMENT: IpNumber = IpNumber::IPV6_FRAGMENTATION_HEADER;
 const END_OF_OPTIONS: u8 = 0;
 const NO_OPERATION: u8 = 1;
 /// An IPv4 option with this bit goes into every fragment.
 const COPIED: u8 = 0x80;
-const FRAGMENT_HEADER_LEN: usize = 8;
-
-const TCP_HEADER_LEN: usize = 20;
 /// The options that sign a whole segment (RFC 2385 and RFC 5925).
 const TCP_SIGNATURES: [u8; 2] = [19, 29];
-const FIN_AND_PSH: u8 = 0x09;
-const SYN_RST_AND_URG: u8 = 0x26;
-const CWR: u8 = 0x80;
 
 /// Hands `emit` the parts of each piece, which together have at most `mtu` bytes. `id` is for a
 /// packet that has no identification that could tell its fragments from others'.
@@ -28,10 +23,10 @@ pub fn split(
     emit: impl FnMut(&[&[u8]]),
 ) -> Result<(), Malformed> {
     // A lost fragment holds the receiver's memory for up to a minute, and a stream loses many.
-    if let Some(tcp_len) = divisible_tcp_header(packet) {
-        segment(packet, tcp_len, mtu, emit)
-    } else if packet.source.is_ipv4() {
-        fragment_ipv4(packet, mtu, id as u16, emit)
+    if let Some(tcp) = divisible_tcp_header(packet) {
+        segment(packet, &tcp, mtu, emit)
+    } else if let IpHeader::V4(header) = &packet.header {
+        fragment_ipv4(header, packet.payload(), mtu, id as u16, emit)
     } else {
         fragment_ipv6(packet, mtu, id, emit)
     }
@@ -68,27 +63,27 @@ fn options(bytes: &[u8]) -> impl Iterator<Item = (u8, std::ops::Range<usize>)> {
 
 /// RFC 791, section 3.2. The packet may be a fragment itself.
 fn fragment_ipv4(
-    packet: &Packet<'_>,
+    original: &Ipv4HeaderSlice<'_>,
+    payload: &[u8],
     mtu: usize,
     id: u16,
     mut emit: impl FnMut(&[&[u8]]),
 ) -> Result<(), Malformed> {
-    let (original, flags) = (&packet.bytes[..packet.header_len], packet.fragmentation());
-    let (mut header, start) = (original.to_vec(), usize::from(flags & OFFSET) * 8);
-    if start + packet.payload().len() > u16::MAX.into() {
+    let mut header = original.to_header();
+    let start = usize::from(header.fragment_offset.byte_offset());
+    if start + payload.len() > u16::MAX.into() {
         return Err(Malformed);
     }
     // Such a packet may have any identification, and often has 0 (RFC 6864, section 4.1).
-    if flags == DONT_FRAGMENT {
-        set_word(&mut header, 4, id);
+    if std::mem::take(&mut header.dont_fragment) && !header.is_fragmenting_payload() {
+        header.identification = id;
     }
-    for (at, data, is_last) in pieces(packet.payload(), header.len(), mtu)? {
-        let more = if is_last { flags & MORE_FRAGMENTS } else { MORE_FRAGMENTS };
-        set_word(&mut header, 6, more | ((start + at) / 8) as u16);
-        ip::seal(&mut header, original.len() + data.len());
-        emit(&[&header, data]);
-        for (_, place) in options(&original[IPV4_HEADER_LEN..]).filter(|it| it.0 & COPIED == 0) {
-            header[IPV4_HEADER_LEN..][place].fill(NO_OPERATION);
+    for (at, data, is_last) in pieces(payload, header.header_len(), mtu)? {
+        header.more_fragments = original.more_fragments() || !is_last;
+        header.fragment_offset = IpFragOffset::try_new(((start + at) / 8) as u16)?;
+        emit(&[ip::finish_ipv4(&mut header, data.len()).as_ref(), data]);
+        for (_, place) in options(original.options()).filter(|it| it.0 & COPIED == 0) {
+            header.options.as_mut_slice()[place].fill(NO_OPERATION);
         }
     }
     Ok(())
@@ -103,65 +98,75 @@ fn fragment_ipv6(
 ) -> Result<(), Malformed> {
     // The headers that routers read are repeated, and the first after them is where to cut.
     let (mut cut, mut is_next) = (None, true);
-    for link in packet.chain() {
-        if is_next || link.protocol == protocol::FRAGMENT {
-            cut = Some(link);
+    for header in packet.chain() {
+        if is_next || header.protocol == FRAGMENT {
+            cut = Some(header);
         }
-        if link.protocol == protocol::FRAGMENT {
+        if header.protocol == FRAGMENT {
             break;
         }
-        is_next = matches!(link.protocol, protocol::HOP_BY_HOP | protocol::ROUTING);
+        is_next = matches!(
+            header.protocol,
+            IpNumber::IPV6_HEADER_HOP_BY_HOP | IpNumber::IPV6_ROUTE_HEADER
+        );
     }
     let cut = cut.ok_or(Malformed)?;
-    let (repeated, mut data) = packet.bytes.split_at(cut.at);
-    let mut fragment = (u64::from(cut.protocol) << 56 | u64::from(id)).to_be_bytes();
-    if cut.protocol == protocol::FRAGMENT {
-        (fragment, data) = (field(data, 0)?, &data[FRAGMENT_HEADER_LEN..]);
-    }
-    let (start, has_more) = (usize::from(word(&fragment, 2) & !7), fragment[3] & 1 != 0);
+    let (repeated, rest) = packet.bytes.split_at(cut.at);
+    let (mut fragment, data) = match cut.protocol {
+        FRAGMENT => Ipv6FragmentHeader::from_slice(rest)?,
+        protocol => (Ipv6FragmentHeader::new(protocol, IpFragOffset::ZERO, false, id), rest),
+    };
+    let (start, has_more) =
+        (usize::from(fragment.fragment_offset.byte_offset()), fragment.more_fragments);
     if start + data.len() > u16::MAX.into() {
         return Err(Malformed);
     }
-    let (mut header, header_len) = (repeated.to_vec(), cut.at + FRAGMENT_HEADER_LEN);
-    header[cut.named_at] = protocol::FRAGMENT;
-    for (at, data, is_last) in pieces(data, header_len, mtu)? {
-        set_word(&mut fragment, 2, (start + at) as u16 | u16::from(has_more || !is_last));
-        ip::seal(&mut header, header_len + data.len());
-        emit(&[&header, &fragment, data]);
+    let (mut headers, headers_len) = (repeated.to_vec(), cut.at + Ipv6FragmentHeader::LEN);
+    headers[cut.named_at] = FRAGMENT.0;
+    for (at, data, is_last) in pieces(data, headers_len, mtu)? {
+        fragment.more_fragments = has_more || !is_last;
+        fragment.fragment_offset = IpFragOffset::try_new(((start + at) / 8) as u16)?;
+        let payload_length = (headers_len - Ipv6Header::LEN + data.len()) as u16;
+        headers[4..6].copy_from_slice(&payload_length.to_be_bytes());
+        emit(&[&headers, &fragment.to_bytes(), data]);
     }
     Ok(())
 }
 
-/// The length of the TCP header, if the packet is intact and only carries a stretch of the stream.
-fn divisible_tcp_header(packet: &Packet<'_>) -> Option<usize> {
-    let tcp = packet.is_tcp().then(|| packet.payload())?;
-    let [offset, flags] = field(tcp, 12).ok()?;
-    let len = usize::from(offset >> 4) * 4;
-    let is_signed = options(tcp.get(TCP_HEADER_LEN..len)?).any(|it| TCP_SIGNATURES.contains(&it.0));
-    let is_plain = flags & SYN_RST_AND_URG == 0 && !is_signed;
-    (is_plain && packet.transport_checksum(&[], tcp) == 0).then_some(len)
+/// The TCP header, if the segment is intact and only carries data of the stream.
+fn divisible_tcp_header<'a>(packet: &Packet<'a>) -> Option<TcpHeaderSlice<'a>> {
+    let tcp = TcpHeaderSlice::from_slice(packet.is_tcp().then(|| packet.payload())?).ok()?;
+    let is_signed = options(tcp.options()).any(|it| TCP_SIGNATURES.contains(&it.0));
+    let is_plain = !(tcp.syn() || tcp.rst() || tcp.urg() || is_signed);
+    (is_plain && packet.transport_checksum(&[], packet.payload()) == 0).then_some(tcp)
 }
 
 /// Makes shorter segments, as an adapter's segmentation offload does.
 fn segment(
     packet: &Packet<'_>,
-    tcp_len: usize,
+    original: &TcpHeaderSlice<'_>,
     mtu: usize,
     mut emit: impl FnMut(&[&[u8]]),
 ) -> Result<(), Malformed> {
-    let (headers, data) = packet.bytes.split_at(packet.header_len + tcp_len);
-    let mut copy = headers.to_vec();
-    let (header, tcp) = copy.split_at_mut(packet.header_len);
-    let (sequence, flags) = (u32::from_be_bytes(field(tcp, 4)?), tcp[13]);
-    for (at, data, is_last) in pieces(data, headers.len(), mtu)? {
-        tcp[4..8].copy_from_slice(&sequence.wrapping_add(at as u32).to_be_bytes());
-        tcp[13] = flags & !if at == 0 { 0 } else { CWR } & !if is_last { 0 } else { FIN_AND_PSH };
-        set_word(tcp, 16, 0);
-        set_word(tcp, 16, packet.transport_checksum(tcp, data));
-        ip::seal(header, headers.len() + data.len());
-        emit(&[header, tcp, data]);
-        if packet.source.is_ipv4() {
-            set_word(header, 4, word(header, 4).wrapping_add(1));
+    let (headers, data) = packet.bytes.split_at(packet.header_len() + original.slice().len());
+    let mut tcp = original.to_header();
+    for (index, (at, data, is_last)) in (0..).zip(pieces(data, headers.len(), mtu)?) {
+        tcp.sequence_number = original.sequence_number().wrapping_add(at as u32);
+        tcp.cwr = original.cwr() && at == 0;
+        (tcp.fin, tcp.psh) = (original.fin() && is_last, original.psh() && is_last);
+        tcp.checksum = 0;
+        tcp.checksum = packet.transport_checksum(&tcp.to_bytes(), data);
+        let len = tcp.header_len() + data.len();
+        match &packet.header {
+            IpHeader::V4(header) => {
+                let mut header = header.to_header();
+                header.identification = header.identification.wrapping_add(index);
+                emit(&[ip::finish_ipv4(&mut header, len).as_ref(), &tcp.to_bytes(), data]);
+            }
+            IpHeader::V6(header) => {
+                let header = Ipv6Header { payload_length: len as u16, ..header.to_header() };
+                emit(&[&header.to_bytes(), &tcp.to_bytes(), data]);
+            }
         }
     }
     Ok(())

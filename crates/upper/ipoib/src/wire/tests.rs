@@ -2,9 +2,39 @@
 
 use std::net::Ipv4Addr;
 
+use softverbs::Qpn;
+
 use super::icmp::{Problem, report};
-use super::ip::{MORE_FRAGMENTS, OFFSET, protocol, set_word, word};
+use super::link::{CONNECTED_FRAME, Station, encapsulation};
 use super::*;
+
+const DONT_FRAGMENT: u16 = 0x4000;
+const MORE_FRAGMENTS: u16 = 0x2000;
+const OFFSET: u16 = 0x1fff;
+
+mod protocol {
+    pub const HOP_BY_HOP: u8 = 0;
+    pub const TCP: u8 = 6;
+    pub const FRAGMENT: u8 = 44;
+}
+
+fn word(bytes: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes([bytes[at], bytes[at + 1]])
+}
+
+fn set_word(bytes: &mut [u8], at: usize, value: u16) {
+    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
+}
+
+/// Gives an IP header the length of its packet, and for IPv4 its checksum.
+fn seal(header: &mut [u8], packet_len: usize) {
+    if header[0] >> 4 == 6 {
+        return set_word(header, 4, packet_len as u16 - 40);
+    }
+    set_word(header, 2, packet_len as u16);
+    set_word(header, 10, 0);
+    set_word(header, 10, ip::checksum(&[header]));
+}
 
 fn address(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -21,13 +51,13 @@ fn ipv4(protocol: u8, flags: u16, options: &[u8], payload: &[u8]) -> Vec<u8> {
     let start = [0x45 + options.len() as u8 / 4, 0, 0, 0, 0, 7, 0, 0, 64, protocol, 0, 0];
     let mut header = [&start[..], &[10, 0, 0, 1, 10, 0, 0, 2], options].concat();
     set_word(&mut header, 6, flags);
-    ip::seal(&mut header, 20 + options.len() + payload.len());
+    seal(&mut header, 20 + options.len() + payload.len());
     [&header, payload].concat()
 }
 
 fn ipv6(protocol: u8, payload: &[u8]) -> Vec<u8> {
     let mut header = [&[0x60, 0, 0, 0, 0, 0, protocol, 64][..], &[0xfd; 16], &[0xfc; 16]].concat();
-    ip::seal(&mut header, 40 + payload.len());
+    seal(&mut header, 40 + payload.len());
     [&header, payload].concat()
 }
 
@@ -99,7 +129,7 @@ fn replies_say_what_they_were_given() {
 fn ipv4_fragments_of_fragments_join_up() {
     // Record Route is not copied, and Router Alert is.
     let (options, payload) = ([7, 3, 4, 1, 0x94, 4, 0, 0], data(5001));
-    let packet = ipv4(17, ip::DONT_FRAGMENT, &options, &payload);
+    let packet = ipv4(17, DONT_FRAGMENT, &options, &payload);
     let all: Vec<_> = pieces(&packet, 2044).iter().flat_map(|it| pieces(it, 508)).collect();
     let mut joined = Vec::new();
     for (index, piece) in all.iter().enumerate() {
@@ -160,7 +190,7 @@ fn errors_quote_their_packet_and_are_never_about_errors() {
 
 #[test]
 fn damaged_frames_never_make_it_panic() {
-    let framed = |kind: EtherType, packet: Vec<u8>| [&kind.header()[..], &packet].concat();
+    let framed = |kind: EtherType, packet: Vec<u8>| [&encapsulation(kind)[..], &packet].concat();
     let chain = [[43, 0, 1, 4, 0, 0, 0, 0], [44, 0, 0, 0, 0, 0, 0, 0], [58, 0, 0, 1, 0, 0, 0, 1]];
     let samples = [
         request(link(), address("10.0.0.1"), address("10.0.0.2"), false),
@@ -181,7 +211,7 @@ fn damaged_frames_never_make_it_panic() {
             && frame.len() > 64
         {
             let len = random.usize(20..=frame.len() - 4);
-            ip::seal(&mut frame[4..][..usize::from(first & 0xf) * 4], len);
+            seal(&mut frame[4..][..usize::from(first & 0xf) * 4], len);
         }
         crate::fuzz(&frame);
     }
