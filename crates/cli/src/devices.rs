@@ -13,11 +13,12 @@ fn guid(device: &Device) -> String {
     [48, 32, 16, 0].map(|shift| format!("{:04x}", (device.guid() >> shift) as u16)).join(":")
 }
 
-fn state(port: &PortAttr) -> &'static str {
+pub fn state(port: &PortAttr) -> &'static str {
     if port.active { "active" } else { "down" }
 }
 
-fn ports(device: &Device) -> Result<Vec<(u8, PortAttr)>, Failure> {
+/// Each port with its number.
+pub fn ports(device: &Device) -> Result<Vec<(u8, PortAttr)>, Failure> {
     (1..=device.port_count()).map(|number| Ok((number, device.port(number)?))).collect()
 }
 
@@ -36,20 +37,11 @@ fn as_json(device: &Device) -> Result<serde_json::Value, Failure> {
 
 /// A row for each GID.
 fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
+    let (name, guid, transport) = (device.name(), guid(device), device.settings().transport.name());
     for (number, port) in ports(device)? {
+        let (state, mtu) = (state(&port), port.mtu.bytes());
         let mut add = |index: String, address: String| {
-            let (name, transport) = (device.name(), device.settings().transport.name());
-            let mtu = port.mtu.bytes();
-            table.add(&[
-                &name,
-                &guid(device),
-                &number,
-                &state(&port),
-                &mtu,
-                &index,
-                &address,
-                &transport,
-            ]);
+            table.add(&[&name, &guid, &number, &state, &mtu, &index, &address, &transport]);
         };
         for (index, entry) in port.gids.iter().enumerate() {
             entry.iter().for_each(|entry| add(index.to_string(), entry.gid.ip().to_string()));
@@ -62,10 +54,8 @@ fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
 }
 
 pub fn show(options: &DeviceOptions, json: bool) -> Result<(), Failure> {
-    let (devices, mut out) = (
-        softverbs_engine::devices::create_all(&options.config()?.without_capture())?,
-        io::stdout().lock(),
-    );
+    let devices = softverbs_engine::devices::create_all(&options.config()?.without_capture())?;
+    let mut out = io::stdout().lock();
     softverbs_engine::devices::check_fault_scopes(&devices)?;
     if json {
         let all: Result<serde_json::Value, _> = devices.iter().map(|it| as_json(it)).collect();

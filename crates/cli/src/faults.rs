@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use clap::{Args, Subcommand, ValueEnum};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use softverbs_config::{Config, Fault, PortName};
+use softverbs_config::{Config, Fault, PortName, Settings};
 use softverbs_engine::FaultReport;
 use softverbs_engine::control::{self, Answer, Change, Request, Unanswered};
 
@@ -13,9 +13,9 @@ use crate::failure::Failure;
 use crate::options::Optional;
 use crate::table::Table;
 
-/// Whom a command is for.
+/// The processes that a command is sent to.
 #[derive(Args)]
-pub struct Audience {
+pub struct Recipients {
     /// The fabric whose processes are meant [default: that of SOFTVERBS_FABRIC or SOFTVERBS_CONFIG]
     #[arg(long, global = true, value_name = "NAME")]
     fabric: Option<String>,
@@ -70,45 +70,45 @@ fn parse(text: &str) -> Result<Vec<Fault>, Failure> {
     faults.map_err(|error| Failure::new(format!("the fault {text:?}: {error}")))
 }
 
-pub fn fault(action: Option<Action>, audience: &Audience) -> Result<(), Failure> {
+pub fn fault(action: Option<Action>, recipients: &Recipients) -> Result<(), Failure> {
     match action.unwrap_or(Action::List) {
         Action::Add { faults, seed } => {
             let faults = faults.iter().map(|text| parse(text)).collect::<Result<Vec<_>, _>>()?;
-            let lack = "the device or port that the fault names";
-            audience.check_each(&faults.concat())?;
-            audience.change(
+            let needed = "the device or port that the fault names";
+            recipients.check_each(&faults.concat())?;
+            recipients.change(
                 &Change::add_faults(&faults.concat(), seed.and_then(|seed| seed.0)),
-                Some(lack),
+                Some(needed),
             )
         }
         Action::Clear { which } => {
             if let Some(which) = which.as_deref().filter(|which| !Fault::is_kind(which)) {
                 parse(which)?;
             }
-            let lack = which.as_ref().map(|which| format!("the fault {which:?}"));
-            audience.change(&Change::clear_faults(which), lack.as_deref())
+            let needed = which.as_ref().map(|which| format!("the fault {which:?}"));
+            recipients.change(&Change::clear_faults(which), needed.as_deref())
         }
-        Action::List => list(audience),
+        Action::List => list(recipients),
     }
 }
 
-pub fn link(state: LinkState, port: String, audience: &Audience) -> Result<(), Failure> {
+pub fn link(state: LinkState, port: String, recipients: &Recipients) -> Result<(), Failure> {
     port.parse::<PortName>().map_err(|problem| Failure::new(format!("{port:?}: {problem}")))?;
-    let lack = format!("the port {port:?}");
-    audience.change(&Change::Link { port, up: state == LinkState::Up }, Some(&lack))
+    let needed = format!("the port {port:?}");
+    recipients.change(&Change::Link { port, up: state == LinkState::Up }, Some(&needed))
 }
 
-impl Audience {
+impl Recipients {
     fn fabric(&self) -> Result<String, Failure> {
         let lookup = |name: &str| match name {
-            "SOFTVERBS_FABRIC" => self.fabric.clone().or_else(|| std::env::var(name).ok()),
-            "SOFTVERBS_CONFIG" => self.config.clone().or_else(|| std::env::var(name).ok()),
+            Settings::FABRIC => self.fabric.clone().or_else(|| std::env::var(name).ok()),
+            Settings::CONFIG => self.config.clone().or_else(|| std::env::var(name).ok()),
             _ => None,
         };
         Ok(Config::from_lookup(lookup)?.devices.swap_remove(0).fabric)
     }
 
-    /// A list is refused whole if one of its faults is for no process.
+    /// Refuses the whole list if one of its faults names a device or a port that no process has.
     fn check_each(&self, faults: &[Fault]) -> Result<(), Failure> {
         if faults.len() < 2 {
             return Ok(());
@@ -118,8 +118,8 @@ impl Audience {
         answers.retain(|answer| self.pid.is_none_or(|pid| pid == answer.pid));
         for (index, fault) in faults.iter().enumerate().filter(|_| !answers.is_empty()) {
             if answers.iter().all(|it| it.outcome.as_ref().is_ok_and(|all| all[index] == false)) {
-                let lack = format!("the device or port that {:?} names", fault.to_string());
-                return Err(Failure::new(format!("no running process has {lack}")));
+                let needed = format!("the device or port that {:?} names", fault.to_string());
+                return Err(Failure::new(format!("no running process has {needed}")));
             }
         }
         Ok(())
@@ -147,12 +147,12 @@ impl Audience {
                 }
             }
         }
-        let only_mends = matches!(change, Change::Link { up: true, .. }) || needs.is_none();
+        let only_restores = matches!(change, Change::Link { up: true, .. }) || needs.is_none();
         let complaint = match (self.pid, needs) {
             (Some(pid), _) if answers.is_empty() => {
                 format!("process {pid} is not one of yours with a device open in fabric {fabric:?}")
             }
-            _ if answers.is_empty() && only_mends => return Ok(()),
+            _ if answers.is_empty() && only_restores => return Ok(()),
             _ if answers.is_empty() => {
                 format!("no process of yours has a device open in fabric {fabric:?}")
             }
@@ -165,11 +165,11 @@ impl Audience {
     }
 }
 
-fn list(audience: &Audience) -> Result<(), Failure> {
+fn list(recipients: &Recipients) -> Result<(), Failure> {
     let mut rows = Vec::new();
-    for Answer { pid, outcome } in control::ask(&audience.fabric()?, &Request::Faults)? {
+    for Answer { pid, outcome } in control::ask(&recipients.fabric()?, &Request::Faults)? {
         match outcome {
-            _ if audience.pid.is_some_and(|wanted| wanted != pid) => {}
+            _ if recipients.pid.is_some_and(|wanted| wanted != pid) => {}
             Ok(listing) => {
                 let Listing { device, faults } = serde_json::from_value(listing)?;
                 rows.extend(faults.into_iter().map(|report| (pid, device.clone(), report)));
@@ -178,7 +178,7 @@ fn list(audience: &Audience) -> Result<(), Failure> {
         }
     }
     let mut out = io::stdout().lock();
-    if audience.json {
+    if recipients.json {
         let describe = |(pid, device, report): (i32, String, FaultReport)| {
             let mut row = json!(report);
             (row["pid"], row["device"]) = (pid.into(), device.into());

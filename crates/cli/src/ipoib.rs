@@ -101,7 +101,7 @@ impl Options {
         (config.peers, config.group, config.qkey) = (self.peer, self.group, self.qkey);
         (config.use_srq, config.memory) = (!self.no_srq, self.memory);
         (config.max_connections, config.on_reject) = (self.max_connections, self.on_reject);
-        // What is no duration is refused with those that are out of range.
+        // A negative number or NaN becomes 0, which the check of the range then refuses.
         config.idle_timeout = Duration::try_from_secs_f64(self.idle_timeout).unwrap_or_default();
         config.max_neighbours = self.max_neighbours;
         config
@@ -112,8 +112,7 @@ impl Options {
 fn choose_gid(config: &Config, device: &DeviceOptions) -> Result<IpAddr, Failure> {
     let mut addresses = Vec::new();
     for device in softverbs_engine::devices::create_all(&device.config()?)? {
-        for number in 1..=device.port_count() {
-            let port = device.port(number)?;
+        for (_, port) in crate::devices::ports(&device)? {
             addresses.extend(port.gids.iter().flatten().map(|it| (port.active, it.gid.ip())));
         }
     }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use crate::failure::Failure;
-use crate::options::DeviceOptions;
+use crate::options::{DeviceOptions, set_variables};
 use crate::sdp::SdpOptions;
 use crate::unpack::{self, FACADES};
 
@@ -76,10 +76,7 @@ fn setup(
 
 /// Becomes `command`, and so returns only a failure.
 pub fn run(device: &DeviceOptions, sdp: &SdpOptions, command: &[OsString]) -> Result<(), Failure> {
-    for (name, value) in setup(device, sdp, None)? {
-        // SAFETY: this command starts no thread.
-        unsafe { std::env::set_var(name, value) };
-    }
+    set_variables(setup(device, sdp, None)?);
     // Not `Command::exec`, which resets SIGPIPE.
     let arguments: Vec<_> =
         command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;

@@ -84,7 +84,7 @@ enum Command {
         #[command(subcommand)]
         action: Option<faults::Action>,
         #[command(flatten)]
-        audience: faults::Audience,
+        recipients: faults::Recipients,
     },
     /// Take a port of running processes down, as if its cable were pulled, or bring it back
     Link {
@@ -92,7 +92,7 @@ enum Command {
         /// The port's number, interface or address; DEVICE/PORT on one device only
         port: String,
         #[command(flatten)]
-        audience: faults::Audience,
+        recipients: faults::Recipients,
     },
     /// List the devices, their ports and their addresses
     Devices {
@@ -108,7 +108,7 @@ enum Command {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        scope: status::Scope,
+        filter: status::FabricFilter,
     },
     /// Watch the running processes' traffic
     Top(status::top::Options),
@@ -136,14 +136,14 @@ fn execute() -> Result<(), Failure> {
     match Cli::try_parse().map_err(Failure::usage)?.command {
         Command::Run { device, command, sdp } => launch::run(&device, &sdp, &command),
         Command::Env { dir, device, sdp } => launch::env(&device, &sdp, dir.as_deref()),
-        Command::Fault { action, audience } => faults::fault(action, &audience),
-        Command::Link { state, port, audience } => faults::link(state, port, &audience),
+        Command::Fault { action, recipients } => faults::fault(action, &recipients),
+        Command::Link { state, port, recipients } => faults::link(state, port, &recipients),
         Command::Bench { options, backend, device } => bench::run(&options, &backend, device),
         Command::Ipoib { options, device } => ipoib::run(options, device),
         Command::Target(options) => storage::target::run(&options),
         Command::Copy(options) => storage::copy::run(&options),
         Command::Devices { json, device } => devices::show(&device, json),
-        Command::Status { json, scope } => status::show(&scope, json),
+        Command::Status { json, filter } => status::show(&filter, json),
         Command::Top(options) => status::top::run(&options),
         Command::Doctor { json, device } => doctor::run(&device, json),
         Command::ImportDevinfo(options) => devinfo::import(&options),

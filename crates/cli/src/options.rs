@@ -2,6 +2,7 @@
 //! the table in `softverbs-config` declares them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
@@ -64,8 +65,8 @@ impl DeviceOptions {
         Ok(Config::from_lookup(|name| self.0.get(name).cloned())?)
     }
 
-    /// The variables that carry these options to the libraries, checked now so that a mistake is
-    /// not left for the program to meet as a missing device.
+    /// The variables that carry these options to the libraries, checked now because the program
+    /// would see a mistake only as a missing device.
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
         let config = self.config()?;
         softverbs_engine::devices::check_fault_scopes(&softverbs_engine::devices::create_all(
@@ -129,9 +130,10 @@ impl BackendOptions {
     }
 }
 
-fn set_variables(variables: impl IntoIterator<Item = (&'static str, String)>) {
+/// Call it only before a device is in use.
+pub fn set_variables(variables: impl IntoIterator<Item = (&'static str, impl AsRef<OsStr>)>) {
     for (name, value) in variables {
-        if std::env::var_os(name).is_none_or(|set| set != *value) {
+        if std::env::var_os(name).is_none_or(|set| set != value.as_ref()) {
             // SAFETY: until a device is in use, the program has one thread.
             unsafe { std::env::set_var(name, value) };
         }

@@ -1,4 +1,4 @@
-//! Text for a terminal, which stays text whatever a process or a file has put in it.
+//! Tables and JSON for a terminal. Control characters from other processes or files are escaped.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -6,23 +6,23 @@ use std::io::{self, Write};
 const GAP: &str = "  ";
 
 /// Whether it could move the cursor, change colours or reverse the text that follows.
-fn steers(c: char) -> bool {
+fn controls_terminal(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Spells out whatever [`steers`].
+/// Escapes the characters that a terminal would act on.
 pub fn printable(text: &str) -> String {
     text.chars()
-        .map(|c| if steers(c) { c.escape_default().collect() } else { c.to_string() })
+        .map(|c| if controls_terminal(c) { c.escape_default().collect() } else { c.to_string() })
         .collect()
 }
 
-/// JSON need not escape all that [`steers`], but may.
+/// Escapes the same characters as [`printable`], some of which serde_json leaves as they are.
 pub fn write_json(out: &mut impl Write, value: &serde_json::Value) -> io::Result<()> {
     let mut text = String::new();
     for c in format!("{value:#}\n").chars() {
-        if steers(c) && c != '\n' {
+        if controls_terminal(c) && c != '\n' {
             text += &format!("\\u{:04x}", u32::from(c))
         } else {
             text.push(c)

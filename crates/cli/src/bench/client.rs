@@ -7,12 +7,13 @@ use softverbs::{Buffer, Completion, ConnectOptions, Device, Operation, RemoteReg
 
 use super::endpoint::Endpoint;
 use super::payload::{self, PATTERN};
-use super::report::{Report, Row};
-use super::{DEPTH, GREETING, LARGE, REGION_LEN, REMOTE_LEN, SMALL, peak};
+use super::peak;
+use super::protocol::{DEPTH, LARGE, MAGIC, REGION_LEN, REMOTE_LEN, SMALL};
+use super::report::{Measurement, Report};
 use crate::failure::Failure;
 
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Measurements that follow the Sends, and that the server sits through in silence.
+const PEER_TIMEOUT: Duration = Duration::from_secs(20);
+/// Measurements that follow the Sends, during which the server sees no completion.
 const ONE_SIDED_RUNS: u32 = 10 + peak::RUNS;
 /// Stamped on a buffer before a Read, so that a Read which brings nothing cannot pass.
 const NEVER_WRITTEN: u64 = u64::MAX;
@@ -43,21 +44,19 @@ struct Client {
 
 impl Client {
     fn connect(device: &Device, address: SocketAddr, duration: Duration) -> Result<Self, Failure> {
-        let end = Endpoint::new(device, PATIENCE)?;
-        for buffer in end.buffers(DEPTH, SMALL)? {
-            end.qp.post(Work::receive(buffer))?;
-        }
-        let silence = (duration * ONE_SIDED_RUNS + PATIENCE).as_secs() as u32;
-        let greeting = [GREETING, &silence.to_be_bytes()].concat();
-        let peer = end.qp.connect(address, &ConnectOptions::new().private_data(&greeting))?;
-        let region = peer.private_data.strip_prefix(GREETING).and_then(<[u8]>::first_chunk);
+        let end = Endpoint::new(device, PEER_TIMEOUT)?;
+        end.post_receives(DEPTH, SMALL)?;
+        let server_timeout = (duration * ONE_SIDED_RUNS + PEER_TIMEOUT).as_secs() as u32;
+        let private_data = [MAGIC, &server_timeout.to_be_bytes()].concat();
+        let peer = end.qp.connect(address, &ConnectOptions::new().private_data(&private_data))?;
+        let region = peer.private_data.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk);
         let region = region
             .map(|bytes| RemoteRegion::from_bytes(*bytes))
             .filter(|region| region.slice(REGION_LEN as u64, 0).is_some())
             .ok_or_else(|| Failure::new(format!("{address} is not a `softverbs bench` server")))?;
-        let offers = |index| peer.private_data.get(GREETING.len() + REMOTE_LEN + index) == Some(&1);
+        let offers = |index| peer.private_data.get(MAGIC.len() + REMOTE_LEN + index) == Some(&1);
         let has_atomics = offers(0) && device.capabilities().atomics;
-        let has_peak = offers(1) && peak::suits(&end);
+        let has_peak = offers(1) && peak::is_supported(&end);
         Ok(Self {
             end,
             region,
@@ -159,7 +158,7 @@ impl Client {
     }
 
     /// The figures for small messages.
-    fn small(&mut self, name: &'static str, operation: Operation) -> Result<Row, Failure> {
+    fn small(&mut self, name: &'static str, operation: Operation) -> Result<Measurement, Failure> {
         let load = Load { operation, len: SMALL };
         let (mut times, mut last) = (Vec::new(), Instant::now());
         self.run(load, 1, || {
@@ -167,7 +166,7 @@ impl Client {
             times.push((now - std::mem::replace(&mut last, now)).as_nanos() as f64 / 1e3);
         })?;
         times.sort_unstable_by(f64::total_cmp);
-        Ok(Row {
+        Ok(Measurement {
             operation: name,
             median_us: times[times.len() / 2],
             p99_us: times[times.len() * 99 / 100],
@@ -198,7 +197,7 @@ pub fn measure(device: &Device, server: SocketAddr, duration: Duration) -> Resul
     let peak = if client.has_peak {
         Some(peak::measure(&client.end, client.region, duration)?)
     } else {
-        peak::forgo(&client.end).map(|()| None)?
+        peak::skip(&client.end).map(|()| None)?
     };
     Ok(Report { server, results, peak })
 }

@@ -4,36 +4,41 @@ use std::time::Duration;
 
 use softverbs::{
     Buffer, Completion, CompletionQueue, Device, ProtectionDomain, QueuePair, QueuePairOptions,
-    Result,
+    Result, Work,
 };
 
-use super::STREAM_DEPTH;
-use super::peak::STREAM_RECEIVES;
+use super::protocol::{STREAM_DEPTH, STREAM_RECEIVES};
 
-/// Enough to cover any prompt reply, yet brief enough to make way for a peer on the same core.
+/// Enough to cover any prompt reply, yet brief enough to yield to a peer on the same core.
 const POLLS_BEFORE_SLEEP: usize = 4096;
 
 pub struct Endpoint {
     pub qp: QueuePair,
     pub domain: ProtectionDomain,
     pub cq: CompletionQueue,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Endpoint {
-    /// `patience` is how long the peer may stay silent.
-    pub fn new(device: &Device, patience: Duration) -> Result<Self> {
+    /// `timeout` is how long the peer may stay silent.
+    pub fn new(device: &Device, timeout: Duration) -> Result<Self> {
         let (sends, receives) = (STREAM_DEPTH as u32, STREAM_RECEIVES as u32);
         let domain = device.create_domain()?;
         let cq = device.create_completion_queue(sends + receives)?;
         let qp = domain
             .create_queue_pair(&QueuePairOptions::reliable(&cq).sends(sends).receives(receives))?;
-        Ok(Self { qp, domain, cq, patience })
+        Ok(Self { qp, domain, cq, timeout })
     }
 
     pub fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
         let pool = self.domain.create_pool(count, len)?;
         Ok(std::iter::from_fn(|| pool.take()).collect())
+    }
+
+    pub fn post_receives(&self, count: usize, len: usize) -> Result<()> {
+        self.buffers(count, len)?
+            .into_iter()
+            .try_for_each(|it| Ok(self.qp.post(Work::receive(it))?))
     }
 
     #[inline]
@@ -43,6 +48,6 @@ impl Endpoint {
                 return Ok(completion);
             }
         }
-        self.cq.wait(self.patience)
+        self.cq.wait(self.timeout)
     }
 }

@@ -1,12 +1,10 @@
 //! The `bench` command, written on the safe API alone.
-//!
-//! The client drives everything. The server offers a region for Writes, Reads and atomics, and
-//! checks and answers each Send, until one of another length moves both on to `peak`.
 
 mod client;
 mod endpoint;
 mod payload;
 mod peak;
+mod protocol;
 mod report;
 mod server;
 
@@ -22,24 +20,10 @@ use softverbs::{Backend, Device, Transport};
 
 use crate::failure::Failure;
 use crate::options::{BackendOptions, DeviceOptions};
+use protocol::LISTENING;
 use report::Report;
 
 const DEFAULT_PORT: u16 = 18515;
-/// Begins the private data of both sides, and changes whenever their exchange does.
-const GREETING: &[u8] = b"svbench2";
-/// Begins the server's first line of output.
-const LISTENING: &str = "listening on ";
-
-/// Requests in flight while rates are measured.
-const DEPTH: usize = 16;
-/// The same, for the rates of `peak`. It is perftest's default.
-const STREAM_DEPTH: usize = 128;
-/// The length of a `RemoteRegion` as bytes.
-const REMOTE_LEN: usize = 20;
-const SMALL: usize = 8;
-const LARGE: usize = 64 << 10;
-/// The server's region has a slot for each request in flight, and then the atomics' word.
-const REGION_LEN: usize = DEPTH * LARGE + 8;
 
 #[derive(Args)]
 pub struct Options {

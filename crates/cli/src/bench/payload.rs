@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use super::LARGE;
+use super::protocol::LARGE;
 
 const PAGE: usize = 4096;
 const STAMP: usize = size_of::<u64>();

@@ -9,28 +9,26 @@ use softverbs::{Completion, ErrorKind, Operation, RemoteAccess, RemoteRegion, Sh
 
 use super::endpoint::Endpoint;
 use super::payload::PATTERN;
-use super::{DEPTH, LARGE, SMALL, STREAM_DEPTH};
+use super::protocol::{DEPTH, LARGE, REMOTE_LEN, SMALL, STREAM_DEPTH, STREAM_RECEIVES};
 use crate::failure::Failure;
 
 /// How many timed runs there are.
 pub const RUNS: u32 = 5;
 /// The sequence number that ends a run.
 const LAST: u64 = u64::MAX;
-/// The server grants the Sends of a stream this many at a time, since iWARP drops a connection that
-/// outruns its receives.
+/// The server grants credits for this many Sends at a time, since iWARP drops a connection on which
+/// a Send finds no receive.
 const GRANT: u64 = STREAM_DEPTH as u64;
-/// The receives that a stream needs: the client starts with two grants.
-pub const STREAM_RECEIVES: usize = 2 * STREAM_DEPTH + DEPTH;
 
 /// Ends a benchmark that has no peak figures.
-pub const FAREWELL: &[u8] = b"end";
+pub const END_MESSAGE: &[u8] = b"end";
 
-pub fn suits(end: &Endpoint) -> bool {
-    end.qp.inline_limit() >= super::REMOTE_LEN
+pub fn is_supported(end: &Endpoint) -> bool {
+    end.qp.inline_limit() >= REMOTE_LEN
 }
 
-pub fn forgo(end: &Endpoint) -> Result<(), Failure> {
-    end.qp.post(Work::send(end.domain.create_buffer_from(FAREWELL)?))?;
+pub fn skip(end: &Endpoint) -> Result<(), Failure> {
+    end.qp.post(Work::send(end.domain.create_buffer_from(END_MESSAGE)?))?;
     Ok(end.next_completion()?.check()?)
 }
 
@@ -92,7 +90,7 @@ impl Endpoint {
             }
             self.poll_number()?;
             if spins % (1 << 16) == 0
-                && since.get_or_insert_with(Instant::now).elapsed() > self.patience
+                && since.get_or_insert_with(Instant::now).elapsed() > self.timeout
             {
                 return Err(Failure::new("the peer has stopped answering"));
             }
@@ -160,11 +158,11 @@ pub fn measure(end: &Endpoint, region: RemoteRegion, duration: Duration) -> Resu
     small(0)?;
 
     // This message takes the server from `answer` to `serve`.
-    let inbox = end.domain.create_shared_region(SMALL, RemoteAccess::WRITE)?;
-    end.stream(Work::send_inline(&inbox.remote().to_bytes()), drop)?;
+    let client_region = end.domain.create_shared_region(SMALL, RemoteAccess::WRITE)?;
+    end.stream(Work::send_inline(&client_region.remote().to_bytes()), drop)?;
     let next_number = || end.recycle(end.next_completion()?);
     next_number()?;
-    let write_one_way_us = one_way(duration, small, |old| end.watch(&inbox, old))?;
+    let write_one_way_us = one_way(duration, small, |old| end.watch(&client_region, old))?;
     let send_one_way_us = one_way(duration, |number| end.send_number(number), |_| next_number())?;
 
     let granted = std::cell::Cell::new(2 * GRANT);
@@ -189,16 +187,18 @@ pub fn measure(end: &Endpoint, region: RemoteRegion, duration: Duration) -> Resu
     })
 }
 
-/// The server's side, from the client's message about its `inbox` to the end.
-pub fn serve(end: &Endpoint, region: &SharedRegion, inbox: RemoteRegion) -> Result<(), Failure> {
-    for buffer in end.buffers(STREAM_RECEIVES - DEPTH, SMALL)? {
-        end.qp.post(Work::receive(buffer))?;
-    }
+/// The server's side, from the client's message about its `client_region` to the end.
+pub fn serve(
+    end: &Endpoint,
+    region: &SharedRegion,
+    client_region: RemoteRegion,
+) -> Result<(), Failure> {
+    end.post_receives(STREAM_RECEIVES - DEPTH, SMALL)?;
     end.send_number(0)?;
     let mut seen = 0;
     while seen != LAST {
         seen = end.watch(region, seen)?;
-        end.stream(Work::write_inline(&seen.to_ne_bytes(), inbox), drop)?;
+        end.stream(Work::write_inline(&seen.to_ne_bytes(), client_region), drop)?;
     }
     loop {
         let completion = end.next_completion()?;
@@ -209,10 +209,10 @@ pub fn serve(end: &Endpoint, region: &SharedRegion, inbox: RemoteRegion) -> Resu
             break;
         }
     }
-    sink(end)
+    receive_stream(end)
 }
 
-fn sink(end: &Endpoint) -> Result<(), Failure> {
+fn receive_stream(end: &Endpoint) -> Result<(), Failure> {
     let (mut batch, mut receives, mut expected) = (Vec::new(), Vec::new(), 0);
     loop {
         if end.cq.poll_many(&mut batch, DEPTH)? == 0 {
@@ -234,7 +234,7 @@ fn sink(end: &Endpoint) -> Result<(), Failure> {
     }
 }
 
-/// Says that all has arrived, and stays until the client has heard and gone.
+/// Confirms the last Send, and waits until the client has disconnected.
 fn finish(end: &Endpoint) -> Result<(), Failure> {
     end.send_number(LAST)?;
     while end.next_completion()?.operation() != Operation::Receive {}

@@ -7,10 +7,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::peak::Peak;
-use super::{DEPTH, LARGE, SMALL};
+use super::protocol::{DEPTH, LARGE, SMALL};
 
 #[derive(Serialize)]
-pub struct Row {
+pub struct Measurement {
     pub operation: &'static str,
     pub median_us: f64,
     pub p99_us: f64,
@@ -21,7 +21,7 @@ pub struct Row {
 
 pub struct Report {
     pub server: SocketAddr,
-    pub results: Vec<Row>,
+    pub results: Vec<Measurement>,
     /// `None` unless both ends take inline data.
     pub peak: Option<Peak>,
 }

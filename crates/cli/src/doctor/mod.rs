@@ -4,7 +4,9 @@ mod trial;
 
 use std::ffi::{CStr, CString};
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
@@ -13,6 +15,7 @@ use softverbs_config::{Direct, Settings, Transport};
 use softverbs_engine::Device;
 use softverbs_engine::probe::{self, RocePort, Udp};
 
+use crate::devices;
 use crate::failure::Failure;
 use crate::options::DeviceOptions;
 use crate::table::{printable, write_json};
@@ -20,7 +23,7 @@ use crate::unpack::{self, LIBRARY};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum State {
+enum Verdict {
     Ok,
     /// Programs run, but more slowly or without something.
     Limited,
@@ -30,7 +33,7 @@ enum State {
 
 #[derive(Serialize)]
 struct Finding {
-    state: State,
+    state: Verdict,
     detail: String,
     fix: Option<String>,
 }
@@ -43,17 +46,25 @@ struct Check {
 }
 
 fn ok(detail: impl Into<String>) -> Finding {
-    Finding { state: State::Ok, detail: detail.into(), fix: None }
+    Finding { state: Verdict::Ok, detail: detail.into(), fix: None }
 }
 
 fn limited(detail: impl Into<String>, fix: impl Into<String>) -> Finding {
-    Finding { state: State::Limited, detail: detail.into(), fix: Some(fix.into()) }
+    Finding { state: Verdict::Limited, detail: detail.into(), fix: Some(fix.into()) }
+}
+
+fn failed(detail: impl Into<String>, fix: &str) -> Finding {
+    limited(detail, fix).fatal_if(true)
 }
 
 impl Finding {
     fn fatal_if(self, is_needed: bool) -> Self {
         Self {
-            state: if is_needed && self.state != State::Ok { State::Failed } else { self.state },
+            state: if is_needed && self.state != Verdict::Ok {
+                Verdict::Failed
+            } else {
+                self.state
+            },
             ..self
         }
     }
@@ -63,7 +74,7 @@ fn libraries() -> Finding {
     let fix = "set XDG_CACHE_HOME to a folder of yours from which programs may run";
     let folder = match unpack::into_cache() {
         Ok(folder) => folder,
-        Err(failure) => return limited(failure.message(), fix).fatal_if(true),
+        Err(failure) => return failed(failure.message(), fix),
     };
     let path = CString::new(folder.join(LIBRARY.0).into_os_string().into_vec()).unwrap_or_default();
     // SAFETY: it is our own library, which starts nothing on loading. After a failure, `dlerror`
@@ -72,25 +83,20 @@ fn libraries() -> Finding {
         let failed = libc::dlopen(path.as_ptr(), libc::RTLD_NOW).is_null();
         failed.then(|| CStr::from_ptr(libc::dlerror()).to_string_lossy())
     };
-    error.map_or(ok(format!("they load from {}", folder.display())), |it| {
-        limited(it, fix).fatal_if(true)
-    })
+    error.map_or(ok(format!("they load from {}", folder.display())), |it| failed(it, fix))
 }
 
-fn ports(devices: &[std::sync::Arc<Device>]) -> Result<Finding, Failure> {
+fn ports(devices: &[Arc<Device>]) -> Result<Finding, Failure> {
     let (mut lines, mut all_active) = (Vec::new(), true);
     for device in devices {
-        for number in 1..=device.port_count() {
-            let (port, name) = (device.port(number)?, device.name());
-            let state = if port.active { "active" } else { "down" };
+        for (number, port) in devices::ports(device)? {
+            let (name, state) = (device.name(), devices::state(&port));
             lines.push(format!("{name} port {number} is {state}, with MTU {}", port.mtu.bytes()));
             all_active &= port.active;
         }
     }
-    let (detail, fix) = (
-        lines.join("; "),
-        "bring its interface up and give it an address, or choose another with --port",
-    );
+    let detail = lines.join("; ");
+    let fix = "bring its interface up and give it an address, or choose another with --port";
     Ok(if all_active { ok(detail) } else { limited(detail, fix) })
 }
 
@@ -159,15 +165,14 @@ fn wire(udp: &io::Result<Udp>, settings: Settings) -> Finding {
     }
 }
 
-fn roce_port(devices: &[std::sync::Arc<Device>]) -> Result<Finding, Failure> {
+fn roce_port(devices: &[Arc<Device>]) -> Result<Finding, Failure> {
     let mut usable = Vec::new();
     for device in devices.iter().filter(|device| !device.settings().is_iwarp()) {
         let settings = device.settings();
-        for number in 1..=device.port_count() {
-            let entries = device.port(number)?.gids.into_iter().flatten();
+        for (_, port) in devices::ports(device)? {
+            let entries = port.gids.into_iter().flatten();
             for entry in entries.filter(|entry| settings.no_shm || !entry.gid.ip().is_loopback()) {
-                let address =
-                    std::net::SocketAddr::new(entry.gid.ip(), settings.udp_port).to_string();
+                let address = SocketAddr::new(entry.gid.ip(), settings.udp_port).to_string();
                 let problem = match probe::roce_port(settings, &entry) {
                     RocePort::Free | RocePort::Shared => None,
                     RocePort::Taken => {
@@ -256,11 +261,9 @@ fn examine(options: &DeviceOptions) -> Result<Vec<Check>, Failure> {
     let (ports, roce_port) = match softverbs_engine::devices::create_all(&config.without_capture())
     {
         Ok(devices) => (ports(&devices)?, Some(roce_port(&devices)?)),
-        Err(error) => (
-            limited(error.to_string(), "correct the options, or lift the restriction")
-                .fatal_if(true),
-            None,
-        ),
+        Err(error) => {
+            (failed(error.to_string(), "correct the options, or lift the restriction"), None)
+        }
     };
     let findings = [
         ("libraries", Some(libraries())),
@@ -276,16 +279,14 @@ fn examine(options: &DeviceOptions) -> Result<Vec<Check>, Failure> {
         ("processors", Some(processors())),
         ("open_files", Some(open_files())),
     ];
-    Ok(findings
-        .into_iter()
-        .filter_map(|(name, finding)| Some(Check { name, finding: finding? }))
-        .collect())
+    let check = |(name, finding): (_, Option<_>)| Some(Check { name, finding: finding? });
+    Ok(findings.into_iter().filter_map(check).collect())
 }
 
 pub fn run(options: &DeviceOptions, json: bool) -> Result<(), Failure> {
     let (checks, mut out) = (examine(options)?, io::stdout().lock());
     let failed: Vec<_> =
-        checks.iter().filter(|it| it.finding.state == State::Failed).map(|it| it.name).collect();
+        checks.iter().filter(|it| it.finding.state == Verdict::Failed).map(|it| it.name).collect();
     if json {
         write_json(&mut out, &json!({ "usable": failed.is_empty(), "checks": checks }))?;
     } else {

@@ -20,13 +20,14 @@ use softverbs_engine::{Carrier, Device, Mr, Qp, QpInit};
 
 /// Large enough for the direct route.
 const LEN: usize = 64 << 10;
-/// The peer's leave to use the direct route may come after the first requests.
+/// The peer may allow the direct route only after the first requests have gone.
 const ROUNDS: u8 = 16;
-const PATIENCE: Duration = Duration::from_secs(10);
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
-/// A child process that says one line. It is killed when this is dropped.
+/// A child process that writes one line, which begins with `!` for an error. It is killed when this
+/// is dropped.
 struct Child(Pid, BufReader<io::PipeReader>);
 
 impl Child {
@@ -38,7 +39,7 @@ impl Child {
             -1 => Err(io::Error::last_os_error()),
             0 => {
                 // SAFETY: it has no precondition. It ends a child that hangs or is orphaned.
-                unsafe { libc::alarm(2 * PATIENCE.as_secs() as u32) };
+                unsafe { libc::alarm(2 * STEP_TIMEOUT.as_secs() as u32) };
                 if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| body(&mut writer))) {
                     let _ = writeln!(writer, "!{error}");
                 }
@@ -52,7 +53,7 @@ impl Child {
         }
     }
 
-    fn says(&mut self) -> Outcome<String> {
+    fn read_result(&mut self) -> Outcome<String> {
         let mut line = String::new();
         self.1.read_line(&mut line)?;
         match line.trim_end().strip_prefix('!') {
@@ -71,7 +72,7 @@ impl Drop for Child {
 }
 
 /// One end, with a region of ordinary memory: twice [`LEN`].
-struct End {
+struct TrialEndpoint {
     device: Arc<Device>,
     channel: Channel,
     qp: Qp,
@@ -79,7 +80,7 @@ struct End {
     memory: *mut u8,
 }
 
-impl End {
+impl TrialEndpoint {
     fn new(settings: &Settings) -> Outcome<Self> {
         let device = softverbs_engine::devices::create(settings.clone())?;
         let context = device.open()?;
@@ -109,7 +110,7 @@ impl End {
     }
 
     fn next(&self) -> Outcome<Event> {
-        Ok(self.channel.next(Some(PATIENCE)).ok_or("the other process did not answer")?)
+        Ok(self.channel.next(Some(STEP_TIMEOUT)).ok_or("the other process did not answer")?)
     }
 
     /// Carries out a request on the half of the region that begins at `addr`.
@@ -122,7 +123,7 @@ impl End {
             data: Data::Registered(&sges),
         };
         self.qp.post_send(|batch| batch.push(&request))??;
-        let (deadline, mut status) = (Instant::now() + PATIENCE, None);
+        let (deadline, mut status) = (Instant::now() + STEP_TIMEOUT, None);
         while self.qp.init().send_cq.poll(1, |done| status = Some(done.status))? == 0
             && Instant::now() < deadline
         {
@@ -137,7 +138,7 @@ impl End {
 }
 
 fn serve(settings: &Settings, out: &mut PipeWriter) -> Outcome<()> {
-    let end = End::new(settings)?;
+    let end = TrialEndpoint::new(settings)?;
     let listener = Id::new(&end.channel, PortSpace::Tcp, QpType::Rc)?;
     listener.bind((Ipv4Addr::LOCALHOST, 0).into())?;
     listener.listen(1)?;
@@ -151,12 +152,12 @@ fn serve(settings: &Settings, out: &mut PipeWriter) -> Outcome<()> {
 }
 
 /// Writes and reads back, and says whether any of it went directly.
-fn visit(
+fn run_client(
     settings: &Settings,
     (server, rkey): (SocketAddr, Key),
     out: &mut PipeWriter,
 ) -> Outcome<()> {
-    let end = End::new(settings)?;
+    let end = TrialEndpoint::new(settings)?;
     let id = Id::new(&end.channel, PortSpace::Tcp, QpType::Rc)?;
     id.resolve_address(None, server)?;
     loop {
@@ -199,10 +200,10 @@ pub fn run(settings: Settings) -> Result<bool, String> {
     let settings = Settings { ports, fabric, ..settings };
     let trial = || -> Outcome<bool> {
         let mut server = Child::start(|out| serve(&settings, out))?;
-        let line = server.says()?;
+        let line = server.read_result()?;
         let (address, key) = line.split_once(' ').ok_or("the server did not start")?;
         let target = (address.parse()?, Key(key.parse()?));
-        Ok(Child::start(|out| visit(&settings, target, out))?.says()?.parse()?)
+        Ok(Child::start(|out| run_client(&settings, target, out))?.read_result()?.parse()?)
     };
     trial().map_err(|error| error.to_string())
 }

@@ -1,27 +1,45 @@
-//! Asking the running processes how they are.
+//! Collects the status of the running processes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use clap::Args;
 use serde::Serialize;
+use softverbs_config::Settings;
 use softverbs_engine::control::{self, Request, Unanswered};
 use softverbs_engine::status::{DeviceStatus, Page};
 
 use crate::failure::Failure;
 
 /// After this long, no more pages of QPs are asked for.
-const PAGING: Duration = Duration::from_secs(10);
+const PAGING_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+pub struct FabricFilter {
+    /// Show only this fabric [default: all]
+    #[arg(long, value_name = "NAME", env = Settings::FABRIC)]
+    fabric: Option<String>,
+}
+
+impl FabricFilter {
+    pub fn fabric(&self) -> Result<Option<String>, Failure> {
+        let given = self.fabric.clone().filter(|name| !name.trim().is_empty());
+        let lookup = |name: &str| given.clone().filter(|_| name == Settings::FABRIC);
+        let checked = Settings::from_lookup(lookup)?.fabric;
+        Ok(given.map(|_| checked))
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum ProcessState {
     Running,
     Stopped,
     /// It is not stopped, and has given no answer or none that was understood.
     Silent,
 }
 
-impl State {
+impl ProcessState {
     pub const fn name(self) -> &'static str {
         ["running", "stopped", "silent"][self as usize]
     }
@@ -36,7 +54,7 @@ pub struct Process {
     pub hidden_pid: Option<u32>,
     pub name: String,
     pub fabric: String,
-    pub state: State,
+    pub state: ProcessState,
     /// Why it is silent.
     pub error: Option<String>,
     pub devices: Vec<DeviceStatus>,
@@ -66,7 +84,8 @@ fn ask(fabric: &str, from: u16) -> Result<impl Iterator<Item = Answer>, Failure>
 
 /// Each device's first page, with the QPs of its later ones.
 fn all_pages(fabric: &str) -> Result<Vec<Answer>, Failure> {
-    let (mut answers, deadline): (Vec<_>, _) = (ask(fabric, 0)?.collect(), Instant::now() + PAGING);
+    let (mut answers, deadline): (Vec<_>, _) =
+        (ask(fabric, 0)?.collect(), Instant::now() + PAGING_TIMEOUT);
     let mut firsts: Vec<_> = answers.iter_mut().filter_map(|(_, it)| it.as_mut().ok()).collect();
     while let Some(from) = firsts.iter().filter_map(|page| page.next).min()
         && Instant::now() < deadline
@@ -75,7 +94,7 @@ fn all_pages(fabric: &str) -> Result<Vec<Answer>, Failure> {
             ask(fabric, from)?.filter_map(|(_, page)| page.ok()).map(|it| (it.id, it)).collect();
         for first in &mut firsts {
             let Some(wanted) = first.next else { continue };
-            // All get one request, so those that are ahead repeat themselves.
+            // Every device is asked from the same QP on, so some repeat QPs that we have.
             let page = later.remove(&first.id).unwrap_or_default();
             first
                 .device
@@ -96,7 +115,7 @@ fn in_fabric(fabric: &str) -> Result<impl Iterator<Item = Process>, Failure> {
             hidden_pid,
             name: name_of(pid),
             fabric: fabric.into(),
-            state: State::Running,
+            state: ProcessState::Running,
             error: None,
             devices: Vec::new(),
         });
@@ -106,8 +125,10 @@ fn in_fabric(fabric: &str) -> Result<impl Iterator<Item = Process>, Failure> {
                 process.devices.push(page.device);
                 process.devices.sort_by(|a, b| a.name.cmp(&b.name));
             }
-            Err(Unanswered::Stopped) => process.state = State::Stopped,
-            Err(why) => (process.state, process.error) = (State::Silent, Some(why.to_string())),
+            Err(Unanswered::Stopped) => process.state = ProcessState::Stopped,
+            Err(why) => {
+                (process.state, process.error) = (ProcessState::Silent, Some(why.to_string()))
+            }
         }
     }
     Ok(processes.into_values())

@@ -1,40 +1,21 @@
 //! The `status` and `top` commands.
 
+mod format;
 mod gather;
 pub mod top;
-mod words;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use clap::Args;
 use serde_json::{Value, json};
-use softverbs_config::Settings;
 use softverbs_engine::status::DeviceStatus;
 
+use self::format::{NO_PROCESSES, drops, fill, last_error, or_dash, peer, qpn, scaled, total};
+pub use self::gather::FabricFilter;
 use self::gather::{Process, gather};
-use self::words::{drops, fill, or_dash, peer, qpn, scaled, total};
 use crate::failure::Failure;
 use crate::table::{Table, printable, write_json};
-
-const NOBODY: &str = "No process of this user has a softverbs device open here.";
-
-#[derive(Args)]
-pub struct Scope {
-    /// Show only this fabric [default: all]
-    #[arg(long, value_name = "NAME", env = Settings::FABRIC)]
-    fabric: Option<String>,
-}
-
-impl Scope {
-    fn fabric(&self) -> Result<Option<String>, Failure> {
-        let given = self.fabric.clone().filter(|name| !name.trim().is_empty());
-        let lookup = |name: &str| given.clone().filter(|_| name == Settings::FABRIC);
-        let checked = Settings::from_lookup(lookup)?.fabric;
-        Ok(given.map(|_| checked))
-    }
-}
 
 fn qp_table(device: &DeviceStatus) -> Table {
     let mut table = Table::new(&[
@@ -112,9 +93,7 @@ fn device_lines(device: &DeviceStatus) -> Vec<String> {
     if let unlisted @ 1.. = (device.qp_count as usize).saturating_sub(device.qps.len()) {
         lines.push(format!("and {unlisted} more QPs"));
     }
-    lines.extend(
-        device.qps.iter().filter_map(|qp| Some(format!("last error: {}", qp.last_error.as_ref()?))),
-    );
+    lines.extend(device.qps.iter().filter_map(last_error));
     lines.extend(drops(device));
     let faults = device.faults.iter();
     lines.extend(
@@ -145,13 +124,13 @@ fn write_process(out: &mut impl Write, process: &Process) -> io::Result<()> {
     Ok(())
 }
 
-pub fn show(scope: &Scope, json: bool) -> Result<(), Failure> {
-    let processes = gather(scope.fabric()?.as_deref())?;
+pub fn show(filter: &FabricFilter, json: bool) -> Result<(), Failure> {
+    let processes = gather(filter.fabric()?.as_deref())?;
     let mut out = io::BufWriter::new(io::stdout().lock());
     if json {
         write_json(&mut out, &json!({ "processes": processes }))?;
     } else if processes.is_empty() {
-        writeln!(out, "{NOBODY}")?;
+        writeln!(out, "{NO_PROCESSES}")?;
     } else {
         processes.iter().try_for_each(|process| write_process(&mut out, process))?;
     }

@@ -1,9 +1,9 @@
 //! The `top` command: `status` again and again, as rates.
 
 use std::collections::HashMap;
-use std::ffi::c_int;
 use std::io::{self, IsTerminal};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
@@ -18,22 +18,18 @@ use softverbs_config::units::parse_seconds;
 use softverbs_engine::control::is_stopped;
 use softverbs_engine::status::{DeviceStatus, QpStatus};
 
-use super::gather::{Process, State, gather};
-use super::words::{drops, fill, or_dash, peer, qpn, scaled, total};
-use super::{NOBODY, Scope};
+use super::format::{NO_PROCESSES, drops, fill, last_error, or_dash, peer, qpn, scaled, total};
+use super::gather::{FabricFilter, Process, ProcessState, gather};
 use crate::failure::Failure;
 use crate::table::{Table, printable};
 
 /// How soon a new sample or a signal is noticed.
-const GLANCE: Duration = Duration::from_millis(50);
-
-/// The signal that has asked us to end, once the terminal is restored.
-static SIGNAL: AtomicI32 = AtomicI32::new(0);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    scope: Scope,
+    filter: FabricFilter,
     /// The time between samples
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
     interval: Duration,
@@ -50,9 +46,9 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 type Counts = [u64; 5];
 type Rates = Option<[f64; 5]>;
 /// A process's fabric and pid, one of its devices, and its hidden pid.
-type Key = (String, Option<i32>, Option<String>, Option<u32>);
+type RowKey = (String, Option<i32>, Option<String>, Option<u32>);
 
-fn key(process: &Process, device: Option<&DeviceStatus>) -> Key {
+fn key(process: &Process, device: Option<&DeviceStatus>) -> RowKey {
     (
         process.fabric.clone(),
         process.pid,
@@ -67,7 +63,7 @@ fn qp_counts(qp: &QpStatus) -> Counts {
     [sum.bytes_sent, sum.bytes_received, messages, qp.retries + qp.rnr_retries, 0]
 }
 
-/// Its retries are those of its QPs, which come and go.
+/// Retries are left at 0. Their rate is summed over the QPs, since those come and go.
 fn device_counts(device: &DeviceStatus) -> Counts {
     let sum = total(&device.traffic);
     let messages = sum.messages_sent + sum.messages_received;
@@ -75,17 +71,17 @@ fn device_counts(device: &DeviceStatus) -> Counts {
 }
 
 /// A device, or a process that has not answered.
-struct Row {
-    key: Key,
+struct DeviceRow {
+    key: RowKey,
     name: String,
-    state: State,
+    state: ProcessState,
     device: DeviceStatus,
     rates: Rates,
     /// In the order of the device's QPs.
     qp_rates: Vec<Rates>,
 }
 
-fn rows(processes: Vec<Process>, before: &[Row], seconds: f64) -> Vec<Row> {
+fn rows(processes: Vec<Process>, before: &[DeviceRow], seconds: f64) -> Vec<DeviceRow> {
     let per_second = |new: Counts, old: Counts| {
         std::array::from_fn(|i| new[i].saturating_sub(old[i]) as f64 / seconds)
     };
@@ -114,7 +110,7 @@ fn rows(processes: Vec<Process>, before: &[Row], seconds: f64) -> Vec<Row> {
                 *retries =
                     qp_rates.iter().flatten().fold(0.0, |sum, [.., retries, _]| sum + retries);
             }
-            rows.push(Row {
+            rows.push(DeviceRow {
                 key,
                 name: process.name.clone(),
                 state: process.state,
@@ -143,7 +139,9 @@ fn sample(
                     processes.iter().all(|it| it.pid != old.pid) && old.pid.is_some_and(is_stopped)
                 });
                 processes.append(&mut stopped);
-                stopped.extend(processes.iter().filter(|it| it.state == State::Stopped).cloned());
+                stopped.extend(
+                    processes.iter().filter(|it| it.state == ProcessState::Stopped).cloned(),
+                );
                 (processes, now)
             });
             if sender.send(sample).is_err() {
@@ -180,7 +178,7 @@ fn colour_if(condition: bool, colour: Color) -> Style {
     if condition { Style::new().fg(colour) } else { Style::new() }
 }
 
-fn draw_processes(frame: &mut Frame, area: Rect, rows: &[Row], selected: usize) {
+fn draw_processes(frame: &mut Frame, area: Rect, rows: &[DeviceRow], selected: usize) {
     let mut table = Table::new(&[
         ">PID",
         "NAME",
@@ -195,7 +193,7 @@ fn draw_processes(frame: &mut Frame, area: Rect, rows: &[Row], selected: usize) 
         "FABRIC",
     ]);
     let mut styles = Vec::new();
-    for (index, Row { key: (fabric, pid, name, _), device, .. }) in rows.iter().enumerate() {
+    for (index, DeviceRow { key: (fabric, pid, name, _), device, .. }) in rows.iter().enumerate() {
         let (row, qps) = (&rows[index], or_dash(name.as_ref().map(|_| device.qp_count)));
         let [sent, received, messages, retries, drops] = rate_cells(row.rates);
         let (pid, state, name) = (or_dash(*pid), row.state.name(), or_dash(name.as_ref()));
@@ -203,14 +201,14 @@ fn draw_processes(frame: &mut Frame, area: Rect, rows: &[Row], selected: usize) 
             &pid, &row.name, &state, &name, &qps, &sent, &received, &messages, &retries, &drops,
             fabric,
         ]);
-        let style = colour_if(row.state != State::Running, Color::Yellow);
+        let style = colour_if(row.state != ProcessState::Running, Color::Yellow);
         styles.push(if index == selected { style.reversed() } else { style });
     }
     draw_table(frame, area, &table, &styles, selected);
 }
 
 /// The busiest QPs first, after those that have failed.
-fn draw_qps(frame: &mut Frame, area: Rect, row: &Row) {
+fn draw_qps(frame: &mut Frame, area: Rect, row: &DeviceRow) {
     let mut qps: Vec<_> = row.device.qps.iter().zip(row.qp_rates.iter().copied()).collect();
     let has_failed = |qp: &QpStatus| qp.last_error.is_some() && qp.state == "ERR";
     qps.sort_by(|a, b| {
@@ -249,8 +247,7 @@ fn draw_qps(frame: &mut Frame, area: Rect, row: &Row) {
         ]);
     }
     let styles: Vec<_> = qps.iter().map(|(qp, _)| colour_if(has_failed(qp), Color::Red)).collect();
-    let error =
-        qps.iter().find_map(|(qp, _)| Some(format!("last error: {}", qp.last_error.as_ref()?)));
+    let error = qps.iter().find_map(|(qp, _)| last_error(qp));
     let notes: Vec<_> =
         drops(&row.device).into_iter().chain(error).map(|it| Line::from(printable(&it))).collect();
     // Wrapping at words may take one line more.
@@ -267,7 +264,7 @@ fn draw_qps(frame: &mut Frame, area: Rect, row: &Row) {
     frame.render_widget(Paragraph::new(notes).wrap(Wrap { trim: true }).yellow(), below);
 }
 
-fn draw(frame: &mut Frame, rows: &[Row], selected: usize) {
+fn draw(frame: &mut Frame, rows: &[DeviceRow], selected: usize) {
     let wanted = (rows.len() as u16 + 2).min(frame.area().height / 2);
     let heights = [
         Constraint::Length(2),
@@ -286,7 +283,7 @@ fn draw(frame: &mut Frame, rows: &[Row], selected: usize) {
             draw_processes(frame, processes, rows, selected);
             draw_qps(frame, qps, row);
         }
-        None => frame.render_widget(Line::from(format!(" {NOBODY}")), processes),
+        None => frame.render_widget(Line::from(format!(" {NO_PROCESSES}")), processes),
     }
 }
 
@@ -294,10 +291,11 @@ fn watch(
     terminal: &mut DefaultTerminal,
     fabric: Option<String>,
     interval: Duration,
+    is_interrupted: &AtomicBool,
 ) -> Result<(), Failure> {
     let samples = sample(fabric, interval);
-    let (mut shown, mut taken, mut selected) = (Vec::<Row>::new(), None, 0);
-    while SIGNAL.load(Relaxed) == 0 {
+    let (mut shown, mut taken, mut selected) = (Vec::<DeviceRow>::new(), None, 0);
+    while !is_interrupted.load(Relaxed) {
         if let Ok(sample) = samples.try_recv() {
             let (processes, now) = sample?;
             let seconds =
@@ -308,7 +306,7 @@ fn watch(
             let same = new.iter().position(|row| Some(&row.key) == chosen);
             let same_pid = || new.iter().position(|row| Some(row.key.1) == chosen.map(|key| key.1));
             (selected, shown) = (same.or_else(same_pid).unwrap_or(selected), new);
-        } else if !event::poll(GLANCE)? {
+        } else if !event::poll(POLL_INTERVAL)? {
             continue;
         } else if let Event::Key(key) = event::read()? {
             match key.code {
@@ -326,22 +324,20 @@ fn watch(
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
-    extern "C" fn note(signal: c_int) {
-        SIGNAL.store(signal, Relaxed);
-    }
-    let fabric = options.scope.fabric()?;
+    let fabric = options.filter.fabric()?;
     if !io::stdout().is_terminal() {
         return Err(Failure::new(
             "top needs a terminal; scripts can use `softverbs status --json`",
         ));
     }
+    // The signals only end the loop, so that the terminal is restored.
+    let is_interrupted = Arc::default();
     for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only stores to an atomic.
-        unsafe { libc::signal(signal, note as extern "C" fn(c_int) as libc::sighandler_t) };
+        signal_hook::flag::register(signal, Arc::clone(&is_interrupted))?;
     }
     let outcome = ratatui::try_init()
         .map_err(Failure::from)
-        .and_then(|mut terminal| watch(&mut terminal, fabric, options.interval));
+        .and_then(|mut terminal| watch(&mut terminal, fabric, options.interval, &is_interrupted));
     ratatui::restore();
     outcome
 }

@@ -12,7 +12,7 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use softverbs_storage::{InitiatorOptions, Name, RemoteDisk, Url};
 
-use super::sink::{Sink, size_of};
+use super::output::{OutputFile, size_of};
 use crate::failure::Failure;
 use crate::options::{BackendOptions, DeviceOptions};
 
@@ -70,15 +70,15 @@ fn progress_bar(len: Option<u64>) -> Result<ProgressBar, Failure> {
 
 /// The disk, and how many of its bytes lie beyond the offset.
 fn connect(options: &Options, url: &Url) -> Result<(RemoteDisk, u64), Failure> {
-    let mut terms = InitiatorOptions::new().timeout(Duration::from_secs(options.timeout));
+    let mut initiator = InitiatorOptions::new().timeout(Duration::from_secs(options.timeout));
     if let Some(name) = &options.initiator {
-        terms = terms.name(name.clone());
+        initiator = initiator.name(name.clone());
     }
     if let Some(depth) = options.read_depth {
-        terms = terms.read_depth(depth);
+        initiator = initiator.read_depth(depth);
     }
     let device = options.backend.open(Some(url.address.ip()))?;
-    let disk = RemoteDisk::open(&device, url, &terms)?;
+    let disk = RemoteDisk::open(&device, url, &initiator)?;
     let (size, offset) = (disk.size(), options.offset);
     let beyond = || Failure::new(format!("the offset {offset} lies beyond a disk of {size} bytes"));
     Ok((disk, size.checked_sub(offset).ok_or_else(beyond)?))
@@ -128,13 +128,13 @@ fn download(options: &Options, url: &Url, path: &Path) -> Result<u64, Failure> {
     if len > room {
         return Err(Failure::new(format!("the disk has only {room} bytes to copy")));
     }
-    // The first signal lets us remove the draft, and a second ends us at once.
+    // The first signal lets us remove the temporary file, and a second ends us at once.
     let is_interrupted = Arc::new(AtomicBool::new(false));
     for signal in [libc::SIGINT, libc::SIGTERM] {
         signal_hook::flag::register_conditional_default(signal, is_interrupted.clone())?;
         signal_hook::flag::register(signal, is_interrupted.clone())?;
     }
-    let mut sink = Sink::open(path, len).map_err(failed("write", path))?;
+    let mut output = OutputFile::open(path, len).map_err(failed("write", path))?;
     let (bar, mut chunk) = (progress_bar(Some(len))?, vec![0; CHUNK]);
     while bar.position() < len {
         if is_interrupted.load(Relaxed) {
@@ -142,12 +142,12 @@ fn download(options: &Options, url: &Url, path: &Path) -> Result<u64, Failure> {
         }
         let chunk = &mut chunk[..(len - bar.position()).min(CHUNK as u64) as usize];
         disk.read_at(options.offset + bar.position(), chunk)?;
-        sink.write(chunk).map_err(failed("write", path))?;
+        output.write(chunk).map_err(failed("write", path))?;
         bar.inc(chunk.len() as u64);
     }
     // The data is here, whatever comes of the logout.
     let _ = disk.close();
-    sink.finish(len).map_err(failed("write", path))?;
+    output.finish(len).map_err(failed("write", path))?;
     bar.finish();
     Ok(len)
 }

@@ -1,8 +1,8 @@
 //! The `target` and `copy` commands.
 
 pub mod copy;
+mod output;
 mod serials;
-mod sink;
 pub mod target;
 
 use std::sync::Arc;

@@ -146,12 +146,12 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let mut signals = Signals::new([libc::SIGTERM, libc::SIGINT])?;
-    let terms = TargetOptions::new(options.name.clone())
+    let target_options = TargetOptions::new(options.name.clone())
         .allow_initiators(options.allow_initiator.clone())
         .allow_addresses(options.allow_address.clone())
         .max_sessions(options.max_sessions.into())
         .log(|line| drop(writeln!(io::stderr(), "{}", printable(line))));
-    let mut target = Target::new(open_disks(options)?, terms)?;
+    let mut target = Target::new(open_disks(options)?, target_options)?;
 
     let (mut urls, mut devices) = (Vec::new(), Vec::new());
     for (protocol, addresses) in [(Protocol::Iser, &options.iser), (Protocol::Srp, &options.srp)] {

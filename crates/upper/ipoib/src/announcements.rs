@@ -1,4 +1,4 @@
-//! The telling of our addresses to all, by which neighbours learn of a restart.
+//! Gratuitous ARP and unsolicited neighbour advertisements, by which neighbours learn of a restart.
 //!
 //! Each announcement wakes every interface of the link, so hosts that start together pay for them
 //! by the square of their number. A neighbour that misses them finds out by asking.
@@ -24,8 +24,8 @@ impl Announcements {
         Self { configured, known: Vec::new(), repeats: Vec::new() }
     }
 
-    /// Has every address count as new.
-    pub fn begin_again(&mut self) {
+    /// Has every address announced again.
+    pub fn restart(&mut self) {
         self.known.clear();
         self.repeats.clear();
     }
@@ -72,7 +72,7 @@ mod tests {
         assert_eq!(all.advance(&last, at(500)), [second]);
         assert_eq!((all.advance(&last, at(1000)), all.due()), (vec![first], Some(at(1500))));
         assert_eq!((all.advance(&last, at(1500)), all.due()), (vec![second], None));
-        all.begin_again();
+        all.restart();
         assert_eq!(all.advance(&last, at(2000)), [first, second]);
     }
 }

@@ -13,9 +13,9 @@ const OVERHEAD: usize = 64;
 
 /// The bytes in all backlogs of an interface.
 #[derive(Clone, Default)]
-pub struct Waiting(Arc<AtomicUsize>);
+pub struct BacklogBytes(Arc<AtomicUsize>);
 
-impl Waiting {
+impl BacklogBytes {
     pub fn bytes(&self) -> usize {
         self.0.load(Relaxed)
     }
@@ -28,7 +28,7 @@ impl Waiting {
 pub struct Backlog {
     packets: VecDeque<Box<[u8]>>,
     bytes: usize,
-    total: Waiting,
+    total: BacklogBytes,
 }
 
 impl Backlog {
@@ -78,7 +78,7 @@ mod tests {
 
     #[test]
     fn backlogs_are_bounded_alone_and_together() {
-        let (waiting, packet) = (Waiting::default(), vec![0; 60_000]);
+        let (waiting, packet) = (BacklogBytes::default(), vec![0; 60_000]);
         let mut backlogs: Vec<_> = (0..100).map(|_| waiting.backlog()).collect();
         backlogs.iter_mut().for_each(|backlog| while backlog.push(&packet) {});
         assert_eq!((backlogs[0].len(), backlogs[99].len()), (4, 0));

@@ -9,24 +9,24 @@ use softverbs::{
 
 use crate::Result;
 use crate::memory::{self, MAX_DATAGRAM};
-use crate::wire::link::{HEADER_LEN, Station};
+use crate::wire::link::{HEADER_LEN, UdQp};
 
 const SENDS: u32 = 256;
-/// Frames leave together up to this many.
+/// The most frames that are posted in one call.
 const BATCH: usize = 64;
 /// The id of its receives.
 pub const RECEIVE: u64 = 0;
 
 pub struct Datagrams {
     qp: QueuePair,
-    /// Sends complete apart, so that they wake nobody.
+    /// Sends have a CQ of their own, which is never armed, so that they do not wake the loop.
     sent: CompletionQueue,
     /// It has a buffer for each place in the send queue.
     pool: BufferPool,
     ready: Vec<Work<'static>>,
     completions: Vec<Completion>,
     qkey: u32,
-    pub own: Station,
+    pub own: UdQp,
     /// The longest packet that fits.
     pub mtu: usize,
     /// Frames that found the queue full, or failed.
@@ -46,7 +46,7 @@ impl Datagrams {
         let qp = domain.create_queue_pair(&options.source(gid).sends(sends).receives(receives))?;
         memory::post_ring(&qp, receives, GRH_LEN + MAX_DATAGRAM, RECEIVE)?;
         Ok(Self {
-            own: Station { qpn: qp.number(), gid },
+            own: UdQp { qpn: qp.number(), gid },
             mtu: qp.endpoint()?.mtu as usize - HEADER_LEN,
             pool: domain.create_pool(sends as usize, MAX_DATAGRAM)?,
             ready: Vec::with_capacity(BATCH),
@@ -65,14 +65,14 @@ impl Datagrams {
         }
     }
 
-    pub fn destination(&self, to: Station) -> Result<Destination> {
+    pub fn destination(&self, to: UdQp) -> Result<Destination> {
         let path = Path::to(to.gid).source(self.own.gid);
         Ok(self.qp.domain().create_destination(path, to.qpn, self.qkey)?)
     }
 
     pub fn join(&self, group: IpAddr) -> Result<Destination> {
         self.qp.join(group)?;
-        self.destination(Station { qpn: Qpn::MULTICAST, gid: group })
+        self.destination(UdQp { qpn: Qpn::MULTICAST, gid: group })
     }
 
     pub fn receive_into(&self, buffer: Buffer) -> Result<()> {

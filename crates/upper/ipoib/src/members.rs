@@ -14,7 +14,7 @@ use softverbs::{
 };
 
 use crate::datagrams::Datagrams;
-use crate::wire::link::{LinkAddress, Station};
+use crate::wire::link::{LinkAddress, UdQp};
 use crate::{Config, Error, Result};
 
 /// How often a peer is tried that has not answered, or that would not find us if it restarted.
@@ -45,17 +45,17 @@ impl Introduction {
 
 struct Member {
     is_listed: bool,
-    known: Option<Destination>,
+    destination: Option<Destination>,
     /// Carries our introduction, while that is under way.
-    caller: Option<QueuePair>,
+    request_qp: Option<QueuePair>,
     /// When to introduce ourselves, or if it is not listed, to remove it.
     due: Instant,
 }
 
 /// A member that has become known, or has restarted.
-pub struct Arrival {
+pub struct NewMember {
     pub destination: Destination,
-    pub replaces: Option<Station>,
+    pub replaces: Option<UdQp>,
 }
 
 pub struct Members {
@@ -66,7 +66,7 @@ pub struct Members {
     own: LinkAddress,
     service: u64,
     domain: ProtectionDomain,
-    caller_options: QueuePairOptions,
+    qp_options: QueuePairOptions,
 }
 
 impl Members {
@@ -89,13 +89,13 @@ impl Members {
             }
             listener => Some(listener?),
         };
-        let listed = || Member { is_listed: true, known: None, caller: None, due };
+        let listed = || Member { is_listed: true, destination: None, request_qp: None, due };
         let others = config.peers.iter().filter(|&&peer| peer != gid);
         Ok(Self {
             group: config.group_for(gid).map(|group| datagrams.join(group)).transpose()?,
             members: others.map(|&peer| (peer, listed())).collect(),
             domain: domain.clone(),
-            caller_options: QueuePairOptions::reliable(completions).sends(1).receives(1),
+            qp_options: QueuePairOptions::reliable(completions).sends(1).receives(1),
             listener,
             own,
             service,
@@ -103,12 +103,14 @@ impl Members {
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &Destination> {
-        self.group.iter().chain(self.members.values().filter_map(|member| member.known.as_ref()))
+        self.group
+            .iter()
+            .chain(self.members.values().filter_map(|member| member.destination.as_ref()))
     }
 
     /// The listed peers that have not answered.
     pub fn missing(&self) -> impl Iterator<Item = IpAddr> {
-        self.members.iter().filter(|(_, member)| member.known.is_none()).map(|(&gid, _)| gid)
+        self.members.iter().filter(|(_, member)| member.destination.is_none()).map(|(&gid, _)| gid)
     }
 
     fn introduction_for(&self, gid: IpAddr) -> Vec<u8> {
@@ -116,8 +118,8 @@ impl Members {
         Introduction { link: self.own, lists_receiver }.to_bytes()
     }
 
-    fn call(&self, gid: IpAddr) -> softverbs::Result<QueuePair> {
-        let qp = self.domain.create_queue_pair(&self.caller_options)?;
+    fn introduce(&self, gid: IpAddr) -> softverbs::Result<QueuePair> {
+        let qp = self.domain.create_queue_pair(&self.qp_options)?;
         let options = ConnectOptions::new().private_data(&self.introduction_for(gid));
         let options = options.source((self.own.gid(), 0).into()).timeout(INTERVAL);
         qp.start_connect(Target::Service { address: gid, id: self.service }, &options).map(|()| qp)
@@ -127,16 +129,18 @@ impl Members {
     pub fn advance(&mut self, now: Instant) -> Option<Instant> {
         self.members.retain(|_, member| member.is_listed || now < member.due);
         let due = self.members.iter().filter(|(_, member)| member.due <= now);
-        let calls: Vec<_> = due.map(|(&gid, _)| (gid, self.call(gid).ok())).collect();
-        for (gid, caller) in calls {
-            self.members.entry(gid).and_modify(|it| (it.caller, it.due) = (caller, now + INTERVAL));
+        let started: Vec<_> = due.map(|(&gid, _)| (gid, self.introduce(gid).ok())).collect();
+        for (gid, request_qp) in started {
+            self.members
+                .entry(gid)
+                .and_modify(|it| (it.request_qp, it.due) = (request_qp, now + INTERVAL));
         }
         self.members.values().map(|member| member.due).min()
     }
 
-    /// The interface at `gid` has not answered a question. It may have restarted with a list that
-    /// lacks us, and then our questions go to a QP that has gone.
-    pub fn doubt(&mut self, gid: IpAddr, now: Instant) {
+    /// Introduces us again at once to `gid`, which has not answered a probe. It may have restarted
+    /// with a list that lacks us, and then our probes go to a QP that has gone.
+    pub fn suspect_restart(&mut self, gid: IpAddr, now: Instant) {
         let member = self.members.get_mut(&gid);
         if let Some(member) = member.filter(|it| it.is_listed && it.due > now + INTERVAL) {
             member.due = now;
@@ -154,32 +158,39 @@ impl Members {
     }
 
     /// Ends our introduction by `qp`, if it was one, and returns the answer that `error` brings.
-    pub fn conclude(&mut self, qp: Qpn, error: &softverbs::Error) -> Option<Introduction> {
+    pub fn finish_introduction(
+        &mut self,
+        qp: Qpn,
+        error: &softverbs::Error,
+    ) -> Option<Introduction> {
         let (&gid, _) = self.members.iter_mut().find_map(|(gid, member)| {
-            member.caller.take_if(|caller| caller.number() == qp).map(|caller| (gid, caller))
+            member
+                .request_qp
+                .take_if(|request_qp| request_qp.number() == qp)
+                .map(|request_qp| (gid, request_qp))
         })?;
         Introduction::parse(&error.rejection()?.private_data).filter(|it| it.link.gid() == gid)
     }
 
-    pub fn admit(&mut self, who: Introduction, via: &Datagrams, now: Instant) -> Option<Arrival> {
-        let station = who.link.station;
-        if self.members.len() >= Config::MAX_PEERS && !self.members.contains_key(&station.gid) {
+    pub fn admit(&mut self, who: Introduction, via: &Datagrams, now: Instant) -> Option<NewMember> {
+        let ud_qp = who.link.ud_qp;
+        if self.members.len() >= Config::MAX_PEERS && !self.members.contains_key(&ud_qp.gid) {
             return None;
         }
-        let guest = Member { is_listed: false, known: None, caller: None, due: now };
-        let member = self.members.entry(station.gid).or_insert(guest);
+        let unlisted = Member { is_listed: false, destination: None, request_qp: None, due: now };
+        let member = self.members.entry(ud_qp.gid).or_insert(unlisted);
         member.due = now
             + match (member.is_listed, who.lists_receiver) {
                 (false, _) => LIFETIME,
                 (true, false) => INTERVAL,
                 (true, true) => MUTUAL_INTERVAL,
             };
-        let replaces = member.known.as_ref().map(|it| Station { qpn: it.queue_pair(), ..station });
-        if replaces == Some(station) {
+        let replaces = member.destination.as_ref().map(|it| UdQp { qpn: it.queue_pair(), ..ud_qp });
+        if replaces == Some(ud_qp) {
             return None;
         }
-        let destination = member.known.insert(via.destination(station).ok()?).clone();
-        Some(Arrival { destination, replaces })
+        let destination = member.destination.insert(via.destination(ud_qp).ok()?).clone();
+        Some(NewMember { destination, replaces })
     }
 }
 
@@ -196,15 +207,15 @@ mod tests {
         let (mut config, gid) = (Config::new("ib0"), IpAddr::from([127, 0, 0, 2]));
         config.peers.push(gid);
         let datagrams = Datagrams::new(&domain, &completions, (Fabric::ADDRESS, config.qkey), 1)?;
-        let own = LinkAddress { station: datagrams.own, takes_connections: true };
+        let own = LinkAddress { ud_qp: datagrams.own, takes_connections: true };
         let mut members = Members::new(&config, own, &datagrams, (&domain, &completions))?;
 
-        let link = LinkAddress { station: Station { qpn: Qpn(77), gid }, ..own };
+        let link = LinkAddress { ud_qp: UdQp { qpn: Qpn(77), gid }, ..own };
         let now = Instant::now();
         members.admit(Introduction { link, lists_receiver: true }, &datagrams, now);
         assert_eq!(members.advance(now), Some(now + MUTUAL_INTERVAL));
         for later in [now, now + INTERVAL / 2] {
-            members.doubt(gid, later);
+            members.suspect_restart(gid, later);
             assert_eq!(members.advance(later), Some(now + INTERVAL));
         }
         Ok(())

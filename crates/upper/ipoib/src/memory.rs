@@ -21,7 +21,7 @@ const RING_RECEIVES: (usize, usize) = (4, 32);
 
 /// Where the receives of connections come from, and how many there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Supply {
+pub enum ReceiveQueues {
     None,
     Shared(u32),
     /// This many for each peer.
@@ -32,7 +32,7 @@ pub enum Supply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
     pub datagram_receives: u32,
-    pub supply: Supply,
+    pub receive_queues: ReceiveQueues,
     /// How many peers can be connected.
     pub connections: usize,
 }
@@ -44,15 +44,15 @@ impl Budget {
         let datagrams = quarter.clamp(DATAGRAM_RECEIVES.0, DATAGRAM_RECEIVES.1).min(max_work);
         let buffers = (config.memory - datagrams * DATAGRAM_BYTES) / MESSAGE_BYTES;
         let (wanted, (least, most)) = (config.max_connections, RING_RECEIVES);
-        let (supply, connections) = if config.mode == Mode::Datagram || wanted == 0 {
-            (Supply::None, 0)
+        let (receive_queues, connections) = if config.mode == Mode::Datagram || wanted == 0 {
+            (ReceiveQueues::None, 0)
         } else if config.use_srq && max_shared > 0 {
-            (Supply::Shared(SHARED_RECEIVES.min(buffers).min(max_shared) as u32), wanted)
+            (ReceiveQueues::Shared(SHARED_RECEIVES.min(buffers).min(max_shared) as u32), wanted)
         } else {
             let depth = (buffers / wanted).clamp(least, most).min(max_work);
-            (Supply::Rings(depth as u32), wanted.min(buffers / depth))
+            (ReceiveQueues::Rings(depth as u32), wanted.min(buffers / depth))
         };
-        Self { datagram_receives: datagrams as u32, supply, connections }
+        Self { datagram_receives: datagrams as u32, receive_queues, connections }
     }
 
     pub fn new(config: &Config, device: &Capabilities) -> Self {
@@ -61,12 +61,17 @@ impl Budget {
 
     /// What one peer's connection takes for itself.
     pub fn ring_bytes(&self) -> usize {
-        if let Supply::Rings(depth) = self.supply { depth as usize * MESSAGE_BYTES } else { 0 }
+        if let ReceiveQueues::Rings(depth) = self.receive_queues {
+            depth as usize * MESSAGE_BYTES
+        } else {
+            0
+        }
     }
 
     /// All receive memory, while this many peers' connections are accepted.
     pub fn bytes(&self, accepted: usize) -> usize {
-        let shared = if let Supply::Shared(depth) = self.supply { depth as usize } else { 0 };
+        let shared =
+            if let ReceiveQueues::Shared(depth) = self.receive_queues { depth as usize } else { 0 };
         self.datagram_receives as usize * DATAGRAM_BYTES
             + shared * MESSAGE_BYTES
             + accepted * self.ring_bytes()
@@ -87,7 +92,7 @@ pub struct SharedReceives {
     pool: BufferPool,
     id: u64,
     /// The last refill had nothing to post, so the queue may be empty, and then no event can come.
-    is_dry: bool,
+    may_be_empty: bool,
     pub limit_events: u64,
 }
 
@@ -96,7 +101,7 @@ impl SharedReceives {
     pub fn new(domain: &ProtectionDomain, depth: u32, size: usize, id: u64) -> Result<Self> {
         let queue = domain.create_shared_receive_queue(depth, 1)?;
         let pool = domain.create_pool(depth as usize, size)?;
-        let mut this = Self { queue, pool, id, is_dry: false, limit_events: 0 };
+        let mut this = Self { queue, pool, id, may_be_empty: false, limit_events: 0 };
         this.refill().map(|()| this)
     }
 
@@ -106,7 +111,7 @@ impl SharedReceives {
 
     /// Arming comes first, so that no message can cross the limit unreported.
     fn refill(&mut self) -> Result<()> {
-        self.is_dry = self.pool.available() == 0;
+        self.may_be_empty = self.pool.available() == 0;
         self.queue.arm((self.queue.depth() * 3).div_ceil(4))?;
         std::iter::from_fn(|| self.pool.take())
             .try_for_each(|buffer| Ok(self.queue.post(Work::receive(buffer).with_id(self.id))?))
@@ -117,9 +122,9 @@ impl SharedReceives {
         self.refill()
     }
 
-    pub fn give_back(&mut self, buffer: Buffer) -> Result<()> {
+    pub fn recycle(&mut self, buffer: Buffer) -> Result<()> {
         drop(buffer);
-        if self.is_dry { self.refill() } else { Ok(()) }
+        if self.may_be_empty { self.refill() } else { Ok(()) }
     }
 }
 
@@ -133,7 +138,7 @@ mod tests {
 
     #[test]
     fn an_empty_shared_queue_goes_on_with_the_first_buffer_that_returns() -> Result<()> {
-        let (patience, terms) = (Duration::from_secs(10), ConnectOptions::new());
+        let (timeout, options) = (Duration::from_secs(10), ConnectOptions::new());
         let device = Fabric::new()?.device()?;
         let domain = device.create_domain()?;
         let (sent, received) =
@@ -143,16 +148,16 @@ mod tests {
         let receiver =
             domain.create_queue_pair(&shared.attach(QueuePairOptions::reliable(&received)))?;
         let listener = device.listen((Fabric::ADDRESS, 0))?;
-        sender.start_connect(listener.local_address(), &terms)?;
-        receiver.accept(listener.wait(patience)?, &terms)?;
+        sender.start_connect(listener.local_address(), &options)?;
+        receiver.accept(listener.wait(timeout)?, &options)?;
         sender.wait_connected()?;
         (0..5).try_for_each(|_| sender.post(Work::send_inline(b"ping")))?;
 
         // Three stay out, as they do for peers that have died in the middle of a message.
-        let receive = || received.wait(patience)?.into_buffer();
+        let receive = || received.wait(timeout)?.into_buffer();
         let [first, _held @ ..] = [receive()?, receive()?, receive()?, receive()?];
         shared.on_limit()?;
-        shared.give_back(first)?;
+        shared.recycle(first)?;
         assert_eq!(&receive()?[..], b"ping");
         Ok(())
     }
@@ -160,7 +165,7 @@ mod tests {
     #[test]
     fn the_default_budget_holds_128_rings() {
         let budget = Budget::divide(&Config::new("ib0"), 65_536, 0);
-        assert_eq!((budget.supply, budget.connections), (Supply::Rings(15), 128));
+        assert_eq!((budget.receive_queues, budget.connections), (ReceiveQueues::Rings(15), 128));
     }
 
     #[test]
@@ -174,10 +179,12 @@ mod tests {
             let budget = Budget::divide(&config, max_work, max_shared);
             assert!(budget.bytes(budget.connections) <= config.memory, "{budget:?}");
             assert!((1..=config.max_connections).contains(&budget.connections), "{budget:?}");
-            match budget.supply {
-                Supply::Shared(depth) => assert!((1..=max_shared).contains(&(depth as usize))),
-                Supply::Rings(depth) => assert!((1..=max_work).contains(&(depth as usize))),
-                Supply::None => panic!("{budget:?}"),
+            match budget.receive_queues {
+                ReceiveQueues::Shared(depth) => {
+                    assert!((1..=max_shared).contains(&(depth as usize)))
+                }
+                ReceiveQueues::Rings(depth) => assert!((1..=max_work).contains(&(depth as usize))),
+                ReceiveQueues::None => panic!("{budget:?}"),
             }
         }
     }

@@ -5,19 +5,20 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use crate::backlog::{Backlog, Waiting};
-use crate::wire::link::{LinkAddress, Station};
+use crate::backlog::{Backlog, BacklogBytes};
+use crate::wire::link::{LinkAddress, UdQp};
 
 const ATTEMPTS: u8 = 6;
 const INTERVAL: Duration = Duration::from_millis(500);
-/// A neighbour that is sent to is asked again after this long a silence, for it may have restarted.
-pub const SILENCE: Duration = Duration::from_secs(2);
-/// And after this long in any case, for the address may have moved.
-const CONFIRMATION: Duration = Duration::from_secs(30);
+/// A neighbour in use is probed once it has been silent this long, since it may have restarted.
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(2);
+/// It is probed after this long even if it is not silent, since the address may have moved.
+const REACHABLE_TIME: Duration = Duration::from_secs(30);
 /// An entry that is not used for this long is removed.
 const LIFETIME: Duration = Duration::from_secs(300);
 
-struct Enquiry {
+/// An ARP request or a neighbour solicitation that has had no answer yet.
+struct Probe {
     /// The source of the packet that caused it.
     source: IpAddr,
     attempts: u8,
@@ -26,9 +27,9 @@ struct Enquiry {
 
 pub struct Neighbour {
     pub link: Option<LinkAddress>,
-    /// What waits for `link`.
+    /// The packets that wait for `link` to be resolved.
     pub backlog: Backlog,
-    enquiry: Option<Enquiry>,
+    probe: Option<Probe>,
     confirmed: Instant,
     used: Instant,
     /// Whether this host has sent to it, rather than only been asked by it.
@@ -37,34 +38,35 @@ pub struct Neighbour {
 
 impl Neighbour {
     pub fn state(&self) -> &'static str {
-        match (self.link, &self.enquiry) {
+        match (self.link, &self.probe) {
             (None, _) => "incomplete",
             (Some(_), Some(_)) => "probing",
             (Some(_), None) => "resolved",
         }
     }
 
-    fn station(&self) -> Option<Station> {
-        self.link.map(|link| link.station)
+    fn ud_qp(&self) -> Option<UdQp> {
+        self.link.map(|link| link.ud_qp)
     }
 
-    /// A packet from `source` is going there, and the station was last `heard` then. Returns
-    /// whether to ask for its address now.
-    pub fn note_use(&mut self, source: IpAddr, heard: Option<Instant>, now: Instant) -> bool {
+    /// Records that a packet from `source` is for this neighbour, and returns whether to send a
+    /// probe now.
+    pub fn note_use(&mut self, source: IpAddr, last_heard: Option<Instant>, now: Instant) -> bool {
         (self.used, self.is_wanted) = (now, true);
-        let alive = heard.map_or(self.confirmed, |heard| heard.max(self.confirmed));
-        let is_doubtful =
-            self.link.is_none() || now > alive + SILENCE || now > self.confirmed + CONFIRMATION;
-        let asks = is_doubtful && self.enquiry.is_none();
+        let alive = last_heard.map_or(self.confirmed, |last_heard| last_heard.max(self.confirmed));
+        let is_stale = self.link.is_none()
+            || now > alive + SILENCE_TIMEOUT
+            || now > self.confirmed + REACHABLE_TIME;
+        let asks = is_stale && self.probe.is_none();
         if asks {
-            self.enquiry = Some(Enquiry { source, attempts: 1, due: now + INTERVAL });
+            self.probe = Some(Probe { source, attempts: 1, due: now + INTERVAL });
         }
         asks
     }
 }
 
-/// What the passing of time calls for.
-pub enum Chore {
+/// What the caller must do for an entry whose timer has expired.
+pub enum NeighbourAction {
     Ask {
         target: IpAddr,
         source: IpAddr,
@@ -76,14 +78,14 @@ pub enum Chore {
 pub struct Neighbours {
     entries: HashMap<IpAddr, Neighbour>,
     limit: usize,
-    waiting: Waiting,
-    /// How many entries have made way for others, and the packets that they held.
+    waiting: BacklogBytes,
+    /// How many entries were evicted from a full table, and the packets that they held.
     pub evicted: u64,
     pub evicted_packets: u64,
 }
 
 impl Neighbours {
-    pub fn new(limit: usize, waiting: Waiting) -> Self {
+    pub fn new(limit: usize, waiting: BacklogBytes) -> Self {
         Self { entries: HashMap::new(), limit, waiting, evicted: 0, evicted_packets: 0 }
     }
 
@@ -103,7 +105,7 @@ impl Neighbours {
         self.entries.entry(address).or_insert_with(|| Neighbour {
             link: None,
             backlog: self.waiting.backlog(),
-            enquiry: None,
+            probe: None,
             confirmed: now,
             used: now,
             is_wanted: false,
@@ -128,34 +130,34 @@ impl Neighbours {
     /// Records that `address` is at `link`, and returns its entry.
     pub fn confirm(&mut self, address: IpAddr, link: LinkAddress, now: Instant) -> &mut Neighbour {
         let entry = self.entry(address, now);
-        (entry.link, entry.enquiry, entry.confirmed) = (Some(link), None, now);
+        (entry.link, entry.probe, entry.confirmed) = (Some(link), None, now);
         entry
     }
 
-    /// Removes every address of a station that has gone.
-    pub fn forget(&mut self, station: Station) {
-        self.entries.retain(|_, entry| entry.station() != Some(station));
+    /// Removes every address of an interface that has gone.
+    pub fn forget(&mut self, ud_qp: UdQp) {
+        self.entries.retain(|_, entry| entry.ud_qp() != Some(ud_qp));
     }
 
     /// Returns what is due, and when to call again.
-    pub fn advance(&mut self, now: Instant) -> (Vec<Chore>, Option<Instant>) {
-        let is_hopeless = |it: &Enquiry| it.due <= now && it.attempts == ATTEMPTS;
-        let failed = self.entries.extract_if(|_, it| it.enquiry.as_ref().is_some_and(is_hopeless));
-        let mut chores: Vec<_> = failed.map(|(_, entry)| Chore::GiveUp(entry)).collect();
+    pub fn advance(&mut self, now: Instant) -> (Vec<NeighbourAction>, Option<Instant>) {
+        let has_failed = |it: &Probe| it.due <= now && it.attempts == ATTEMPTS;
+        let failed = self.entries.extract_if(|_, it| it.probe.as_ref().is_some_and(has_failed));
+        let mut actions: Vec<_> = failed.map(|(_, entry)| NeighbourAction::GiveUp(entry)).collect();
         self.entries.retain(|_, entry| now < entry.used + LIFETIME);
         for (&target, entry) in &mut self.entries {
-            if let Some(enquiry) = entry.enquiry.as_mut().filter(|it| it.due <= now) {
-                (enquiry.attempts, enquiry.due) = (enquiry.attempts + 1, now + INTERVAL);
-                chores.push(Chore::Ask { target, source: enquiry.source });
+            if let Some(probe) = entry.probe.as_mut().filter(|it| it.due <= now) {
+                (probe.attempts, probe.due) = (probe.attempts + 1, now + INTERVAL);
+                actions.push(NeighbourAction::Ask { target, source: probe.source });
             }
         }
-        let due = |it: &Neighbour| it.enquiry.as_ref().map_or(it.used + LIFETIME, |it| it.due);
-        (chores, self.entries.values().map(due).min())
+        let due = |it: &Neighbour| it.probe.as_ref().map_or(it.used + LIFETIME, |it| it.due);
+        (actions, self.entries.values().map(due).min())
     }
 
-    /// The target and the source of each question that is still open.
-    pub fn enquiries(&self) -> Vec<(IpAddr, IpAddr)> {
-        self.iter().filter_map(|(target, it)| Some((target, it.enquiry.as_ref()?.source))).collect()
+    /// The target and the source of each probe that has had no answer.
+    pub fn open_probes(&self) -> Vec<(IpAddr, IpAddr)> {
+        self.iter().filter_map(|(target, it)| Some((target, it.probe.as_ref()?.source))).collect()
     }
 }
 
@@ -172,20 +174,24 @@ mod tests {
     }
 
     fn link() -> LinkAddress {
-        LinkAddress { station: Station { qpn: Qpn(77), gid: ip(0) }, takes_connections: true }
+        LinkAddress { ud_qp: UdQp { qpn: Qpn(77), gid: ip(0) }, takes_connections: true }
     }
 
     #[test]
     fn an_unanswered_question_is_repeated_and_given_up_after_three_seconds() {
-        let (mut table, start) = (Neighbours::new(8, Waiting::default()), Instant::now());
+        let (mut table, start) = (Neighbours::new(8, BacklogBytes::default()), Instant::now());
         assert!(table.entry(ip(2), start).note_use(ip(1), None, start));
         assert!(!table.entry(ip(2), start).note_use(ip(1), None, start));
         let (mut log, mut next) = (Vec::new(), Some(start));
         while let Some(now) = next {
-            let chores;
-            (chores, next) = table.advance(now);
+            let actions;
+            (actions, next) = table.advance(now);
             let elapsed = (now - start).as_millis();
-            log.extend(chores.iter().map(|chore| (elapsed, matches!(chore, Chore::GiveUp(_)))));
+            log.extend(
+                actions
+                    .iter()
+                    .map(|action| (elapsed, matches!(action, NeighbourAction::GiveUp(_)))),
+            );
         }
         let asked = [500, 1000, 1500, 2000, 2500].map(|at| (at, false));
         assert_eq!(log, [&asked[..], &[(3000, true)]].concat());
@@ -193,10 +199,10 @@ mod tests {
 
     #[test]
     fn a_neighbour_is_asked_again_when_silent_and_now_and_then() {
-        let (mut table, start) = (Neighbours::new(8, Waiting::default()), Instant::now());
+        let (mut table, start) = (Neighbours::new(8, BacklogBytes::default()), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
-        let mut asks = |heard, now| {
-            table.confirm(ip(2), link(), start).note_use(ip(1), Some(at(heard)), at(now))
+        let mut asks = |last_heard, now| {
+            table.confirm(ip(2), link(), start).note_use(ip(1), Some(at(last_heard)), at(now))
         };
         assert_eq!(
             [asks(0, 1), asks(0, 3), asks(19, 20), asks(31, 31)],
@@ -206,7 +212,7 @@ mod tests {
 
     #[test]
     fn floods_neither_grow_the_table_nor_displace_a_working_neighbour() {
-        let (mut table, start) = (Neighbours::new(16, Waiting::default()), Instant::now());
+        let (mut table, start) = (Neighbours::new(16, BacklogBytes::default()), Instant::now());
         table.confirm(ip(2), link(), start).note_use(ip(1), None, start);
         for number in 3..2000 {
             let now = start + Duration::from_micros(number.into());

@@ -52,7 +52,7 @@ pub struct Summary {
 }
 
 #[derive(Clone, Copy)]
-pub struct Row {
+pub struct NeighbourRow {
     pub address: IpAddr,
     pub link: Option<LinkAddress>,
     pub state: &'static str,
@@ -67,17 +67,17 @@ pub struct Row {
 pub struct Snapshot {
     pub summary: Summary,
     pub counters: Counters,
-    pub neighbours: Vec<Row>,
+    pub neighbours: Vec<NeighbourRow>,
 }
 
 fn describe_neighbours(snapshot: &Snapshot) -> Value {
     let mut rows = snapshot.neighbours.clone();
     rows.sort_unstable_by_key(|row| row.address);
-    let describe = |row: Row| {
+    let describe = |row: NeighbourRow| {
         json!({
             "address": row.address,
             "gid": row.link.map(|link| link.gid()),
-            "qp": row.link.map(|link| format!("{:#08x}", link.station.qpn.0)),
+            "qp": row.link.map(|link| format!("{:#08x}", link.ud_qp.qpn.0)),
             "state": row.state,
             "mode": row.mode,
             "reason": row.reason,
@@ -89,12 +89,12 @@ fn describe_neighbours(snapshot: &Snapshot) -> Value {
 }
 
 /// The device's thread must not wait for the interface's, so it reads a copy.
-pub struct Board {
+pub struct StatusPublisher {
     latest: Arc<Mutex<Arc<Snapshot>>>,
     _sections: Vec<StatusSection>,
 }
 
-impl Board {
+impl StatusPublisher {
     pub fn new(device: &Device) -> Result<Self> {
         type Describe = fn(&Snapshot) -> Value;
         let all: [(&str, Describe); 3] = [

@@ -13,8 +13,8 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use self::netlink::{Changes, Netlink};
 pub use self::netlink::{Hop, exercise};
+use self::netlink::{Netlink, RouteMonitor};
 use self::tun::Tun;
 use crate::wire::ip::Packet;
 use crate::{Config, Error, Result};
@@ -24,7 +24,7 @@ const MAX_ROUTES: usize = 4096;
 
 pub struct Host {
     pub tun: Tun,
-    pub changes: Changes,
+    pub changes: RouteMonitor,
     pub addresses: Vec<IpAddr>,
     pub mtu: u32,
     name: String,
@@ -48,17 +48,20 @@ fn enter(namespace: &Path) -> Result<()> {
 impl Host {
     /// Makes the interface, gives it its addresses and brings it up.
     pub fn new(config: &Config, mtu: u32) -> Result<Self> {
-        let Some(namespace) = &config.namespace else { return Self::here(config, mtu) };
+        let Some(namespace) = &config.namespace else {
+            return Self::in_this_namespace(config, mtu);
+        };
         // Descriptors stay with the namespace in which they were opened, and the thread ends.
-        let visit = || enter(namespace).and_then(|()| Self::here(config, mtu));
-        let outcome = std::thread::scope(|scope| scope.spawn(visit).join());
+        let create = || enter(namespace).and_then(|()| Self::in_this_namespace(config, mtu));
+        let outcome = std::thread::scope(|scope| scope.spawn(create).join());
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    fn here(config: &Config, mtu: u32) -> Result<Self> {
+    fn in_this_namespace(config: &Config, mtu: u32) -> Result<Self> {
         let name = config.name.clone();
         let tun = Tun::create(&name)?;
-        let changes = Changes::subscribe().map_err(Error::host("follow the routes by netlink"))?;
+        let changes =
+            RouteMonitor::subscribe().map_err(Error::host("follow the routes by netlink"))?;
         let mut netlink = Netlink::new(&name).map_err(Error::host("open a netlink socket"))?;
         netlink.bring_up(mtu).map_err(Error::host(format!("bring {name} up")))?;
         for &prefix in &config.addresses {
@@ -75,7 +78,7 @@ impl Host {
         Ok(host)
     }
 
-    /// Catches up with the kernel.
+    /// Reads the MTU and the addresses from the kernel again, and empties the cache of routes.
     pub fn refresh(&mut self) -> Result<()> {
         self.changes.clear();
         self.routes.clear();
@@ -110,7 +113,7 @@ impl Host {
     pub fn next_hop(&mut self, packet: &Packet<'_>) -> Hop {
         let Packet { source, destination, .. } = *packet;
         if destination.is_multicast() || destination == Ipv4Addr::BROADCAST {
-            return Hop::Everyone;
+            return Hop::Broadcast;
         }
         if self.routes.len() >= MAX_ROUTES {
             self.routes.clear();

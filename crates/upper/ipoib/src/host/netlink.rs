@@ -25,7 +25,7 @@ const REPLY_LEN: usize = 32 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hop {
     Neighbour(IpAddr),
-    Everyone,
+    Broadcast,
 }
 
 fn family(address: IpAddr) -> AddressFamily {
@@ -62,7 +62,7 @@ fn parse_route(payload: &[u8]) -> Option<Hop> {
     use RouteAttribute::{Gateway, Via};
     let route = RouteMessage::parse(payload).ok()?;
     if route.header.kind == RouteType::Broadcast {
-        return Some(Hop::Everyone);
+        return Some(Hop::Broadcast);
     }
     let gateway = route.attributes.iter().find_map(|attribute| match *attribute {
         Gateway(RouteAddress::Inet(ip)) | Via(RouteVia::Inet(ip)) => Some(ip.into()),
@@ -174,9 +174,9 @@ impl Netlink {
 }
 
 /// Becomes readable when a link, an address, a route or a rule changes.
-pub struct Changes(OwnedFd);
+pub struct RouteMonitor(OwnedFd);
 
-impl Changes {
+impl RouteMonitor {
     pub fn subscribe() -> Result<Self> {
         let groups = [
             libc::RTNLGRP_LINK,
@@ -198,7 +198,7 @@ impl Changes {
     }
 }
 
-impl AsFd for Changes {
+impl AsFd for RouteMonitor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -2,24 +2,17 @@
 
 use softverbs::{Completion, Qpn, Status};
 
-use super::{Interface, TURN};
+use super::{Interface, POLL_BUDGET};
 use crate::wire::ip::Malformed;
-use crate::wire::link::Station;
+use crate::wire::link::UdQp;
 use crate::wire::{Frame, ip};
-use crate::{Error, Result, datagrams, peers};
-
-/// How a frame has come.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Carrier {
-    Datagram,
-    Connection,
-}
+use crate::{Error, Mode, Result, datagrams, peers};
 
 impl Interface {
-    /// Returns whether there were any.
+    /// Handles a batch of completions, and returns whether there were any.
     pub(super) fn take_completions(&mut self) -> Result<bool> {
         let mut polled = std::mem::take(&mut self.polled);
-        let count = self.completions.poll_many(&mut polled, TURN)?;
+        let count = self.completions.poll_many(&mut polled, POLL_BUDGET)?;
         for completion in polled.drain(..) {
             match completion.id() {
                 datagrams::RECEIVE => self.on_datagram(completion)?,
@@ -33,12 +26,12 @@ impl Interface {
 
     fn on_datagram(&mut self, completion: Completion) -> Result<()> {
         let sender = completion.sender();
-        let sender = sender.and_then(|it| Some(Station { qpn: it.queue_pair, gid: it.address? }));
+        let sender = sender.and_then(|it| Some(UdQp { qpn: it.queue_pair, gid: it.address? }));
         let frame = completion.into_buffer().map_err(Error::Device)?;
         match sender {
-            // A group hands our own broadcasts back.
-            Some(sender) if sender == self.own.station => {}
-            Some(sender) => self.on_frame(&frame, sender, Carrier::Datagram),
+            // Multicast loops our own broadcasts back.
+            Some(sender) if sender == self.own.ud_qp => {}
+            Some(sender) => self.on_frame(&frame, sender, Mode::Datagram),
             None => self.counters.dropped_malformed += 1,
         }
         self.datagrams.receive_into(frame)
@@ -51,7 +44,7 @@ impl Interface {
             self.counters.dropped_malformed += u64::from(status == Status::LocalLength);
             self.on_closed(qp);
         } else if let Some(sender) = self.note_activity(qp) {
-            self.on_frame(&frame, sender, Carrier::Connection);
+            self.on_frame(&frame, sender, Mode::Connected);
         }
         self.peers.receive_into(qp, frame)
     }
@@ -62,27 +55,27 @@ impl Interface {
             self.counters.dropped_unsent += 1;
             return self.on_closed(qp);
         }
-        let Some(station) = self.note_activity(qp) else { return };
-        if let Some(outbound) = self.peers.get_mut(station).and_then(|it| it.outbound.as_mut()) {
+        let Some(ud_qp) = self.note_activity(qp) else { return };
+        if let Some(outbound) = self.peers.get_mut(ud_qp).and_then(|it| it.outbound.as_mut()) {
             (outbound.in_flight, outbound.progress) = (outbound.in_flight - 1, self.now);
         }
-        self.drain(station);
+        self.drain(ud_qp);
     }
 
     /// A connection has carried something. Returns its peer, unless it has since been closed.
-    fn note_activity(&mut self, qp: Qpn) -> Option<Station> {
-        let (station, peer) = self.peers.by_connection(qp)?;
-        (peer.heard, peer.active) = (Some(self.now), self.now);
-        Some(station)
+    fn note_activity(&mut self, qp: Qpn) -> Option<UdQp> {
+        let (ud_qp, peer) = self.peers.by_connection(qp)?;
+        (peer.last_heard, peer.active) = (Some(self.now), self.now);
+        Some(ud_qp)
     }
 
-    fn on_frame(&mut self, frame: &[u8], sender: Station, carrier: Carrier) {
+    fn on_frame(&mut self, frame: &[u8], sender: UdQp, mode: Mode) {
         match Frame::parse(frame) {
             Ok(Frame::Ip(packet)) => {
-                if carrier == Carrier::Datagram
+                if mode == Mode::Datagram
                     && let Some(peer) = self.peers.get_mut(sender)
                 {
-                    peer.heard = Some(self.now);
+                    peer.last_heard = Some(self.now);
                     peer.has_fallen_back |= ip::is_unicast(packet.destination);
                 }
                 if self.host.tun.write(packet.bytes) {

@@ -1,43 +1,17 @@
-//! Asking for addresses and answering for them, which the kernel does not do on a TUN device.
+//! ARP and neighbour discovery, which the kernel does not do on a TUN device.
 
 use std::net::IpAddr;
 
 use softverbs::Destination;
 
-use super::{Interface, TURN};
+use super::{Interface, POLL_BUDGET};
 use crate::members::Introduction;
 use crate::wire;
-use crate::wire::ip::{Malformed, Packet};
-use crate::wire::link::{LinkAddress, Resolution, Station};
+use crate::wire::ip::Malformed;
+use crate::wire::link::{LinkAddress, Resolution, UdQp};
 
 impl Interface {
-    /// The link address of a packet's next hop. If it is not known, the packet waits for it.
-    pub(super) fn resolve(&mut self, address: IpAddr, packet: &Packet<'_>) -> Option<LinkAddress> {
-        let neighbour = self.neighbours.entry(address, self.now);
-        let link = neighbour.link;
-        let peer = link.and_then(|link| self.peers.get(link.station));
-        let asks = neighbour.note_use(packet.source, peer.and_then(|peer| peer.heard), self.now);
-        if link.is_none() && !neighbour.backlog.push(packet.bytes) {
-            self.counters.dropped_unresolved += 1;
-        }
-        if asks {
-            // Only the first try spares the others.
-            let to = peer.map(|peer| peer.destination.clone());
-            let sender = self.host.source_for(address, packet.source);
-            self.send_to(to.as_ref(), &wire::request(self.own, sender, address, to.is_some()));
-        }
-        link
-    }
-
-    /// Sends a whole frame to one interface, or to all.
-    fn send_to(&mut self, to: Option<&Destination>, frame: &[u8]) {
-        match to {
-            Some(to) => self.datagrams.send(to, frame, &[]),
-            None => self.broadcast(frame, &[]),
-        }
-    }
-
-    /// Repeats a question that is meant for all, to one of them or to all.
+    /// Repeats the broadcast request for `target`, to the whole link or only to `to`.
     pub(super) fn ask(&mut self, to: Option<&Destination>, target: IpAddr, source: IpAddr) {
         let sender = self.host.source_for(target, source);
         self.send_to(to, &wire::request(self.own, sender, target, false));
@@ -52,11 +26,11 @@ impl Interface {
     pub(super) fn on_resolution(
         &mut self,
         message: Resolution,
-        from: Station,
+        from: UdQp,
     ) -> Result<(), Malformed> {
         let (Resolution::Request { sender: owner, link, .. }
         | Resolution::Reply { owner, link, .. }) = message;
-        // Nobody may have our packets sent to another port than its own.
+        // A sender may only name its own GID, or it could redirect our packets to a third host.
         if link.is_some_and(|link| link.gid() != from.gid) {
             return Err(Malformed);
         }
@@ -68,7 +42,7 @@ impl Interface {
         match message {
             Resolution::Request { target, .. } => {
                 let is_ours = self.host.has(target);
-                // RFC 826: a question updates what is known, and adds the asker only at its target.
+                // RFC 826: a request updates an existing entry, and only its target adds a new one.
                 if let Some(link) = link.filter(|_| !owner.is_unspecified())
                     && (is_ours || known.is_some())
                 {
@@ -91,33 +65,31 @@ impl Interface {
     }
 
     fn answer(&mut self, target: IpAddr, asker: Option<(LinkAddress, IpAddr)>) {
-        let to = asker.and_then(|(link, _)| self.datagrams.destination(link.station).ok());
+        let to = asker.and_then(|(link, _)| self.datagrams.destination(link.ud_qp).ok());
         self.send_to(to.as_ref(), &wire::reply(self.own, target, asker));
     }
 
     fn learn(&mut self, address: IpAddr, link: LinkAddress) {
         let old = self.neighbours.get(address).and_then(|neighbour| neighbour.link);
-        if let Some(old) = old.filter(|old| old.station != link.station && old.gid() == link.gid())
-        {
-            self.bury(old.station);
+        if let Some(old) = old.filter(|old| old.ud_qp != link.ud_qp && old.gid() == link.gid()) {
+            self.forget_peer(old.ud_qp);
         }
-        // The first packet from it must find an entry to leave its mark on.
-        let _ = self.peers.entry(link.station, &self.datagrams, self.now);
-        for packet in self.neighbours.confirm(address, link, self.now).backlog.take() {
-            self.route_again(&packet);
-        }
+        // The peer's entry must exist for its first packet to be recorded in `last_heard`.
+        let _ = self.peers.entry(link.ud_qp, &self.datagrams, self.now);
+        let waiting = self.neighbours.confirm(address, link, self.now).backlog.take();
+        self.route_again(waiting);
     }
 
-    /// Forgets an interface that has restarted. What waited for it goes to its successor.
-    fn bury(&mut self, station: Station) {
-        let waiting = self.peers.get_mut(station).map(|peer| peer.backlog.take());
-        self.peers.remove(|other, _| other == station);
-        self.neighbours.forget(station);
-        waiting.into_iter().flatten().for_each(|packet| self.route_again(&packet));
+    /// Forgets an interface that has restarted. Its queued packets are resolved again.
+    fn forget_peer(&mut self, ud_qp: UdQp) {
+        let waiting = self.peers.get_mut(ud_qp).map(|peer| peer.backlog.take());
+        self.peers.remove(|other, _| other == ud_qp);
+        self.neighbours.forget(ud_qp);
+        self.route_again(waiting.unwrap_or_default());
     }
 
     pub(super) fn take_introductions(&mut self) {
-        for _ in 0..TURN {
+        for _ in 0..POLL_BUDGET {
             let Some(request) = self.members.listener.as_ref().and_then(|it| it.poll()) else {
                 break;
             };
@@ -128,15 +100,15 @@ impl Interface {
         }
     }
 
-    /// A newcomer gets the broadcasts that it has missed.
+    /// Sends a new member the announcements and the open requests that it has missed.
     pub(super) fn on_introduction(&mut self, who: Introduction) {
-        let Some(arrival) = self.members.admit(who, &self.datagrams, self.now) else { return };
-        if let Some(station) = arrival.replaces {
-            self.bury(station);
+        let Some(member) = self.members.admit(who, &self.datagrams, self.now) else { return };
+        if let Some(ud_qp) = member.replaces {
+            self.forget_peer(ud_qp);
         }
-        self.announce(Some(&arrival.destination), self.host.addresses.clone());
-        for (target, source) in self.neighbours.enquiries() {
-            self.ask(Some(&arrival.destination), target, source);
+        self.announce(Some(&member.destination), self.host.addresses.clone());
+        for (target, source) in self.neighbours.open_probes() {
+            self.ask(Some(&member.destination), target, source);
         }
     }
 }

@@ -1,27 +1,28 @@
 //! From the host to the link.
 
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use etherparse::IpNumber;
-use softverbs::Buffer;
+use softverbs::{Buffer, Destination};
 
-use super::{Interface, TURN};
+use super::{Interface, POLL_BUDGET};
 use crate::host::Hop;
-use crate::peers::{Obstacle, Outbound, Peer};
-use crate::wire::icmp::{self, Problem};
+use crate::peers::{ConnectFailure, Outbound, Peer};
+use crate::wire::icmp::{self, IcmpError};
 use crate::wire::ip::{self, Packet};
-use crate::wire::link::{HEADER_LEN, LinkAddress, Station, encapsulation, ether_type};
-use crate::wire::split;
+use crate::wire::link::{HEADER_LEN, LinkAddress, UdQp, encapsulation, ether_type};
+use crate::wire::{self, split};
 use crate::{OnReject, Result};
 
 /// How long a full connection that completes nothing may hold back the packets for other peers.
-const PATIENCE: Duration = Duration::from_millis(10);
+const CONGESTION_TIMEOUT: Duration = Duration::from_millis(10);
 /// Linux heeds no report of an IPv4 path that is much narrower than this.
 const LEAST_REPORTED_IPV4_MTU: usize = 576;
 
-/// What becomes of a packet for a peer, as things stand.
+/// How a packet for a peer is sent at present.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum TxPath {
     Connection {
         mtu: usize,
     },
@@ -33,7 +34,7 @@ pub enum Way {
 
 impl Interface {
     pub(super) fn take_packets(&mut self) -> Result<()> {
-        for _ in 0..TURN {
+        for _ in 0..POLL_BUDGET {
             let buffer = self.send_buffers.take().filter(|_| self.congested.is_none());
             let Some(mut frame) = buffer else { break };
             let read = self.host.tun.read(&mut frame[HEADER_LEN..]);
@@ -43,24 +44,24 @@ impl Interface {
                 self.counters.dropped_malformed += 1;
                 continue;
             };
-            if let Some(station) = self.route(&packet) {
+            if let Some(ud_qp) = self.route(&packet) {
                 let header = encapsulation(ether_type(packet.source));
                 frame[..HEADER_LEN].copy_from_slice(&header);
-                self.post(station, frame);
+                self.post(ud_qp, frame);
             }
         }
         Ok(())
     }
 
-    /// Sends a packet on its way. If its peer's connection can take it now, that is left to the
-    /// caller, who may have it in a send buffer already.
-    pub(super) fn route(&mut self, packet: &Packet<'_>) -> Option<Station> {
+    /// Sends, queues or drops a packet. If its peer's connection can take it now, returns the peer
+    /// instead: the caller posts it, and may have it in a send buffer already.
+    fn route(&mut self, packet: &Packet<'_>) -> Option<UdQp> {
         match self.host.next_hop(packet) {
             Hop::Neighbour(address) => {
                 let link = self.resolve(address, packet)?;
-                self.direct(link, packet)
+                self.unicast(link, packet)
             }
-            Hop::Everyone => {
+            Hop::Broadcast => {
                 self.fit(packet, self.datagrams.mtu, |this, head, parts| {
                     this.broadcast(head, parts)
                 });
@@ -70,74 +71,102 @@ impl Interface {
         }
     }
 
-    /// Routes a packet that has been waiting.
-    pub(super) fn route_again(&mut self, packet: &[u8]) {
-        if let Ok(packet) = Packet::parse(packet)
-            && let Some(station) = self.route(&packet)
-        {
-            self.post_copy(station, packet.bytes);
+    /// Routes packets that have been waiting in a backlog.
+    pub(super) fn route_again(&mut self, packets: impl IntoIterator<Item = Box<[u8]>>) {
+        for packet in packets {
+            if let Some(ud_qp) = Packet::parse(&packet).ok().and_then(|it| self.route(&it)) {
+                self.post_copy(ud_qp, &packet);
+            }
         }
     }
 
-    pub(super) fn way(&self, link: LinkAddress, peer: &Peer) -> Way {
+    /// The link address of a packet's next hop. If it is not known, the packet waits for it.
+    fn resolve(&mut self, address: IpAddr, packet: &Packet<'_>) -> Option<LinkAddress> {
+        let neighbour = self.neighbours.entry(address, self.now);
+        let link = neighbour.link;
+        let peer = link.and_then(|link| self.peers.get(link.ud_qp));
+        let asks =
+            neighbour.note_use(packet.source, peer.and_then(|peer| peer.last_heard), self.now);
+        if link.is_none() && !neighbour.backlog.push(packet.bytes) {
+            self.counters.dropped_unresolved += 1;
+        }
+        if asks {
+            // The first request goes only to the last known address. Retries are broadcast.
+            let to = peer.map(|peer| peer.destination.clone());
+            let sender = self.host.source_for(address, packet.source);
+            self.send_to(to.as_ref(), &wire::request(self.own, sender, address, to.is_some()));
+        }
+        link
+    }
+
+    /// Sends a whole frame to one interface, or to all.
+    pub(super) fn send_to(&mut self, to: Option<&Destination>, frame: &[u8]) {
+        match to {
+            Some(to) => self.datagrams.send(to, frame, &[]),
+            None => self.broadcast(frame, &[]),
+        }
+    }
+
+    pub(super) fn tx_path(&self, link: LinkAddress, peer: &Peer) -> TxPath {
         if let Some(mtu) = peer.outbound.as_ref().and_then(|outbound| outbound.mtu) {
-            return Way::Connection { mtu };
+            return TxPath::Connection { mtu };
         }
-        match peer.setback.map(|setback| setback.obstacle) {
-            _ if !(self.own.takes_connections && link.takes_connections) => Way::Datagram,
-            None => Way::Backlog,
-            Some(_) if self.config.on_reject == OnReject::Datagram => Way::Datagram,
-            // It is the peer that was rejected, and it has chosen to go on.
-            Some(Obstacle::NoRoom) if peer.has_fallen_back => Way::Datagram,
-            Some(_) if peer.outbound.is_some() => Way::Backlog,
-            Some(_) => Way::Error,
+        match peer.backoff.map(|backoff| backoff.failure) {
+            _ if !(self.own.takes_connections && link.takes_connections) => TxPath::Datagram,
+            None => TxPath::Backlog,
+            Some(_) if self.config.on_reject == OnReject::Datagram => TxPath::Datagram,
+            // We rejected the peer, and it has fallen back to datagrams.
+            Some(ConnectFailure::NoRoom) if peer.has_fallen_back => TxPath::Datagram,
+            Some(_) if peer.outbound.is_some() => TxPath::Backlog,
+            Some(_) => TxPath::Error,
         }
     }
 
-    /// Whether a route has led the fabric's own packet for `station` here, to be wrapped for ever.
-    fn is_looping(&self, packet: &Packet<'_>, station: Station) -> bool {
-        (packet.source, packet.destination) == (self.own.gid(), station.gid)
+    /// Whether this is one of our own RoCE packets for `ud_qp`, which a route has led back into
+    /// the interface. It would be encapsulated again and again.
+    fn is_looping(&self, packet: &Packet<'_>, ud_qp: UdQp) -> bool {
+        (packet.source, packet.destination) == (self.own.gid(), ud_qp.gid)
             && packet.protocol == IpNumber::UDP
             && self.config.namespace.is_none()
     }
 
     /// The part of [`Self::route`] after resolution.
-    fn direct(&mut self, link: LinkAddress, packet: &Packet<'_>) -> Option<Station> {
-        let (station, now) = (link.station, self.now);
-        if self.is_looping(packet, station) {
+    fn unicast(&mut self, link: LinkAddress, packet: &Packet<'_>) -> Option<UdQp> {
+        let (ud_qp, now) = (link.ud_qp, self.now);
+        if self.is_looping(packet, ud_qp) {
             self.counters.dropped_looping += 1;
             return None;
         }
-        let Ok(peer) = self.peers.entry(station, &self.datagrams, now) else {
+        let Ok(peer) = self.peers.entry(ud_qp, &self.datagrams, now) else {
             self.counters.dropped_unsent += 1;
             return None;
         };
-        let is_due = peer.outbound.is_none() && peer.setback.is_none_or(|it| it.retry <= now);
+        let is_due = peer.outbound.is_none() && peer.backoff.is_none_or(|it| it.retry <= now);
         if is_due
             && self.own.takes_connections
             && link.takes_connections
-            && let Err(obstacle) = self.peers.open(station, now)
+            && let Err(failure) = self.peers.open(ud_qp, now)
         {
-            self.peers.get_mut(station)?.set_back(obstacle, now);
+            self.peers.get_mut(ud_qp)?.back_off(failure, now);
         }
-        let peer = self.peers.get(station)?;
-        match self.way(link, peer) {
-            Way::Connection { mtu } if packet.bytes.len() > mtu => {
-                self.send_in_pieces(station, packet, mtu)
+        let peer = self.peers.get(ud_qp)?;
+        match self.tx_path(link, peer) {
+            TxPath::Connection { mtu } if packet.bytes.len() > mtu => {
+                self.send_in_pieces(ud_qp, packet, mtu)
             }
-            Way::Connection { .. } if peer.backlog.is_empty() && self.has_room(peer) => {
-                return Some(station);
+            TxPath::Connection { .. } if peer.backlog.is_empty() && self.has_room(peer) => {
+                return Some(ud_qp);
             }
-            Way::Connection { .. } | Way::Backlog => self.defer(station, packet.bytes),
-            Way::Datagram => {
+            TxPath::Connection { .. } | TxPath::Backlog => self.defer(ud_qp, packet.bytes),
+            TxPath::Datagram => {
                 let to = peer.destination.clone();
                 let send = |this: &mut Self, head: &[u8], parts: &[&[u8]]| {
                     this.datagrams.send(&to, head, parts);
                 };
                 self.counters.packets_sent += u64::from(self.fit(packet, self.datagrams.mtu, send));
             }
-            Way::Error => {
-                if let Some(problem) = peer.setback.and_then(|it| it.problem()) {
+            TxPath::Error => {
+                if let Some(problem) = peer.backoff.and_then(|it| it.problem()) {
                     self.report(packet, problem);
                 }
                 self.counters.dropped_refused += 1;
@@ -146,15 +175,15 @@ impl Interface {
         None
     }
 
-    fn send_in_pieces(&mut self, station: Station, packet: &Packet<'_>, mtu: usize) {
+    fn send_in_pieces(&mut self, ud_qp: UdQp, packet: &Packet<'_>, mtu: usize) {
         self.fit(packet, mtu, |this, _, parts| {
-            this.defer(station, &parts.concat());
-            this.drain(station);
+            this.defer(ud_qp, &parts.concat());
+            this.drain(ud_qp);
         });
     }
 
-    fn defer(&mut self, station: Station, packet: &[u8]) {
-        let is_kept = self.peers.get_mut(station).is_some_and(|peer| peer.backlog.push(packet));
+    fn defer(&mut self, ud_qp: UdQp, packet: &[u8]) {
+        let is_kept = self.peers.get_mut(ud_qp).is_some_and(|peer| peer.backlog.push(packet));
         self.counters.dropped_unsent += u64::from(!is_kept);
     }
 
@@ -186,7 +215,7 @@ impl Interface {
             return true;
         }
         if let Some(mtu) = self.reportable_mtu(packet, mtu)
-            && self.report(packet, Problem::TooBig { mtu })
+            && self.report(packet, IcmpError::TooBig { mtu })
         {
             self.counters.too_big_reported += 1;
             return false;
@@ -198,12 +227,12 @@ impl Interface {
         outcome.is_ok()
     }
 
-    pub(super) fn broadcast(&mut self, head: &[u8], parts: &[&[u8]]) {
+    fn broadcast(&mut self, head: &[u8], parts: &[&[u8]]) {
         self.members.destinations().for_each(|to| self.datagrams.send(to, head, parts));
     }
 
     /// Answers a packet with an ICMP error, unless it is of a kind that gets none.
-    pub(super) fn report(&self, packet: &Packet<'_>, problem: Problem) -> bool {
+    pub(super) fn report(&self, packet: &Packet<'_>, problem: IcmpError) -> bool {
         icmp::report(packet, problem).is_some_and(|error| self.host.tun.write(&error))
     }
 
@@ -213,43 +242,44 @@ impl Interface {
         peer.outbound.as_ref().is_some_and(|it| it.mtu.is_some() && it.in_flight < limit)
     }
 
-    fn post(&mut self, station: Station, frame: Buffer) {
-        let Some(peer) = self.peers.get_mut(station) else { return };
+    fn post(&mut self, ud_qp: UdQp, frame: Buffer) {
+        let Some(peer) = self.peers.get_mut(ud_qp) else { return };
         peer.active = self.now;
         if peer.outbound.as_mut().is_some_and(|outbound| outbound.send(frame, self.now)) {
             self.counters.packets_sent += 1;
         } else {
             self.counters.dropped_unsent += 1;
         }
-        if self.peers.get(station).is_some_and(|peer| !self.has_room(peer)) {
-            self.congested = Some(station);
+        if self.peers.get(ud_qp).is_some_and(|peer| !self.has_room(peer)) {
+            self.congested = Some(ud_qp);
         }
     }
 
-    fn post_copy(&mut self, station: Station, bytes: &[u8]) {
+    fn post_copy(&mut self, ud_qp: UdQp, bytes: &[u8]) {
         let (Ok(packet), Some(mut frame)) = (Packet::parse(bytes), self.send_buffers.take()) else {
             return self.counters.dropped_unsent += 1;
         };
         frame.set_len(HEADER_LEN + bytes.len());
         frame[..HEADER_LEN].copy_from_slice(&encapsulation(ether_type(packet.source)));
         frame[HEADER_LEN..].copy_from_slice(bytes);
-        self.post(station, frame);
+        self.post(ud_qp, frame);
     }
 
     /// Sends as much of a peer's backlog as its connection takes.
-    pub(super) fn drain(&mut self, station: Station) {
-        while self.peers.get(station).is_some_and(|it| !it.backlog.is_empty() && self.has_room(it))
-            && let Some(packet) = self.peers.get_mut(station).and_then(|peer| peer.backlog.pop())
+    pub(super) fn drain(&mut self, ud_qp: UdQp) {
+        while self.peers.get(ud_qp).is_some_and(|it| !it.backlog.is_empty() && self.has_room(it))
+            && let Some(packet) = self.peers.get_mut(ud_qp).and_then(|peer| peer.backlog.pop())
         {
-            self.post_copy(station, &packet);
+            self.post_copy(ud_qp, &packet);
         }
     }
 
-    /// Until when the host's packets are left in its queue, which is better than dropping them.
+    /// The time until which the TUN device is not read, because a connection is full. Packets that
+    /// wait in the kernel's queue are not lost.
     pub(super) fn pause(&mut self) -> Option<Instant> {
-        let peer = self.congested.and_then(|station| self.peers.get(station));
+        let peer = self.congested.and_then(|ud_qp| self.peers.get(ud_qp));
         let full = peer.filter(|peer| !self.has_room(peer)).and_then(|it| it.outbound.as_ref());
-        let until = full.map(|Outbound { progress, .. }| *progress + PATIENCE);
+        let until = full.map(|Outbound { progress, .. }| *progress + CONGESTION_TIMEOUT);
         let until = until.filter(|&until| self.now < until);
         self.congested = until.and(self.congested);
         until

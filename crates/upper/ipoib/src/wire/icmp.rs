@@ -20,7 +20,7 @@ const IPV4_ERRORS: [u8; 5] = [
 const FIRST_IPV6_INFORMATIONAL: u8 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Problem {
+pub enum IcmpError {
     /// Nobody answers for the next hop.
     Unresolved,
     /// There is no room for a connection. It is reported as a prohibition, because Linux hides a
@@ -31,7 +31,7 @@ pub enum Problem {
     },
 }
 
-impl Problem {
+impl IcmpError {
     fn for_ipv4(self) -> Icmpv4Type {
         Icmpv4Type::DestinationUnreachable(match self {
             Self::Unresolved => DestUnreachableHeader::Host,
@@ -65,7 +65,7 @@ fn deserves_report(packet: &Packet<'_>) -> bool {
 }
 
 /// The error comes from the packet's destination: a host drops what claims to be from itself.
-pub fn report(packet: &Packet<'_>, problem: Problem) -> Option<Vec<u8>> {
+pub fn report(packet: &Packet<'_>, problem: IcmpError) -> Option<Vec<u8>> {
     match (packet.destination, packet.source) {
         _ if !deserves_report(packet) => None,
         (IpAddr::V4(from), IpAddr::V4(to)) => {

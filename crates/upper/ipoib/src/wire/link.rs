@@ -24,12 +24,12 @@ pub fn encapsulation(kind: EtherType) -> [u8; HEADER_LEN] {
 
 /// An interface on the link: its datagram QP and its GID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Station {
+pub struct UdQp {
     pub qpn: Qpn,
     pub gid: IpAddr,
 }
 
-impl Station {
+impl UdQp {
     /// Linux's service id. RFC 4755, section 3.5, has another first byte.
     pub fn service_id(&self) -> u64 {
         0x10 << 56 | u64::from(self.qpn.0)
@@ -37,7 +37,7 @@ impl Station {
 }
 
 /// The low 24 bits of `word`, if they can name an interface's QP.
-fn station_qpn(word: [u8; 4]) -> Result<Qpn, Malformed> {
+fn parse_qpn(word: [u8; 4]) -> Result<Qpn, Malformed> {
     let number = u32::from_be_bytes(word) & Qpn::MULTICAST.0;
     // QPs 0 and 1 are for management.
     (2..Qpn::MULTICAST.0).contains(&number).then_some(Qpn(number)).ok_or(Malformed)
@@ -46,7 +46,7 @@ fn station_qpn(word: [u8; 4]) -> Result<Qpn, Malformed> {
 /// The 20-byte address of an interface: flags, QP number and GID. It prints as `ip link` has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkAddress {
-    pub(crate) station: Station,
+    pub(crate) ud_qp: UdQp,
     pub(crate) takes_connections: bool,
 }
 
@@ -58,19 +58,19 @@ impl LinkAddress {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let [flags, a, b, c, gid @ ..] = <[u8; Self::LEN]>::try_from(bytes)?;
         let gid = Ipv6Addr::from(gid).to_canonical();
-        let station = Station { qpn: station_qpn([0, a, b, c])?, gid };
+        let ud_qp = UdQp { qpn: parse_qpn([0, a, b, c])?, gid };
         let takes_connections = flags & Self::RC_FLAG != 0;
-        ip::is_unicast(gid).then_some(Self { station, takes_connections }).ok_or(Malformed)
+        ip::is_unicast(gid).then_some(Self { ud_qp, takes_connections }).ok_or(Malformed)
     }
 
     /// As it is on the wire.
     pub fn to_bytes(self) -> [u8; Self::LEN] {
-        let gid = match self.station.gid {
+        let gid = match self.ud_qp.gid {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
         let mut bytes = [0; Self::LEN];
-        bytes[..4].copy_from_slice(&self.station.qpn.0.to_be_bytes());
+        bytes[..4].copy_from_slice(&self.ud_qp.qpn.0.to_be_bytes());
         bytes[0] = if self.takes_connections { Self::RC_FLAG } else { 0 };
         bytes[4..].copy_from_slice(&gid.octets());
         bytes
@@ -78,7 +78,7 @@ impl LinkAddress {
 
     /// The address of its port on the fabric.
     pub fn gid(&self) -> IpAddr {
-        self.station.gid
+        self.ud_qp.gid
     }
 }
 
@@ -100,7 +100,7 @@ pub struct PrivateData {
 impl PrivateData {
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let &[qpn, size, ..] = bytes.as_chunks().0 else { return Err(Malformed) };
-        let this = Self { qpn: station_qpn(qpn)?, receive_size: u32::from_be_bytes(size) };
+        let this = Self { qpn: parse_qpn(qpn)?, receive_size: u32::from_be_bytes(size) };
         let is_usable = this.receive_size as usize >= HEADER_LEN + ip::IPV4_MIN_MTU;
         is_usable.then_some(this).ok_or(Malformed)
     }
@@ -115,11 +115,11 @@ impl PrivateData {
     }
 }
 
-/// What ARP and neighbour discovery both say.
+/// A message of ARP or of neighbour discovery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resolution {
     /// Who has `target`? A node that has no address yet asks from the unspecified one.
     Request { target: IpAddr, sender: IpAddr, link: Option<LinkAddress> },
-    /// `owner` is at `link`. With `to` absent, nobody has asked.
+    /// `owner` is at `link`. Without `to`, the reply is unsolicited.
     Reply { owner: IpAddr, link: Option<LinkAddress>, to: Option<IpAddr>, overrides: bool },
 }

@@ -68,7 +68,7 @@ pub fn reply(own: LinkAddress, owner: IpAddr, to: Option<(LinkAddress, IpAddr)>)
 pub fn exercise(bytes: &[u8]) {
     let _ = PrivateData::parse(bytes).map(PrivateData::mtu);
     let Ok(Frame::Ip(packet)) = Frame::parse(bytes) else { return };
-    if let Some(error) = icmp::report(&packet, icmp::Problem::Refused) {
+    if let Some(error) = icmp::report(&packet, icmp::IcmpError::Refused) {
         assert!(Packet::parse(&error).is_ok());
     }
     for mtu in [ip::IPV4_MIN_MTU, 252] {

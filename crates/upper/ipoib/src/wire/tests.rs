@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 
 use softverbs::Qpn;
 
-use super::icmp::{Problem, report};
-use super::link::{CONNECTED_FRAME, Station, encapsulation};
+use super::icmp::{IcmpError, report};
+use super::link::{CONNECTED_FRAME, UdQp, encapsulation};
 use super::*;
 
 const DONT_FRAGMENT: u16 = 0x4000;
@@ -41,8 +41,8 @@ fn address(text: &str) -> IpAddr {
 }
 
 fn link() -> LinkAddress {
-    let station = Station { qpn: Qpn(0x01_0203), gid: address("192.0.2.1") };
-    LinkAddress { station, takes_connections: true }
+    let ud_qp = UdQp { qpn: Qpn(0x01_0203), gid: address("192.0.2.1") };
+    LinkAddress { ud_qp, takes_connections: true }
 }
 
 const LINK: [u8; 20] = [0x80, 1, 2, 3, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, 1];
@@ -88,7 +88,7 @@ fn the_checksum_is_that_of_rfc_1071() {
 
 #[test]
 fn connections_have_the_service_id_and_private_data_of_linux() {
-    assert_eq!(link().station.service_id(), 0x1000_0000_0001_0203);
+    assert_eq!(link().ud_qp.service_id(), 0x1000_0000_0001_0203);
     let private = PrivateData { qpn: Qpn(0x01_0203), receive_size: CONNECTED_FRAME as u32 };
     assert_eq!(private.to_bytes(), [0, 1, 2, 3, 0, 0, 0xff, 0xf4]);
     assert_eq!(PrivateData::parse(&[0xff, 1, 2, 3, 0, 0, 0xff, 0xf4, 0, 0]), Ok(private));
@@ -174,7 +174,7 @@ fn tcp_is_cut_into_segments_unless_it_is_signed() {
 #[test]
 fn errors_quote_their_packet_and_are_never_about_errors() {
     let ask =
-        |packet: &[u8]| report(&Packet::parse(packet).unwrap(), Problem::TooBig { mtu: 2044 });
+        |packet: &[u8]| report(&Packet::parse(packet).unwrap(), IcmpError::TooBig { mtu: 2044 });
     let packet = ipv4(17, 0, &[], &data(3000));
     let error = ask(&packet).unwrap();
     assert_eq!(Packet::parse(&error).unwrap().destination, Ipv4Addr::new(10, 0, 0, 1));

@@ -28,10 +28,11 @@ pub fn size_of(file: &mut File) -> io::Result<Option<u64>> {
     file.rewind().map(|()| Some(size))
 }
 
-/// Where a download goes. A file is written beside its place, and takes that only when it is whole.
-pub struct Sink {
+/// Where a download goes. A plain file is written under a temporary name, and renamed when it is
+/// complete.
+pub struct OutputFile {
     file: File,
-    draft: Option<(TempPath, PathBuf)>,
+    temporary: Option<(TempPath, PathBuf)>,
     /// Keeps targets and QEMU off the file that is being overwritten or replaced.
     claim: Option<Claim>,
 }
@@ -51,26 +52,28 @@ fn claim_if_possible(path: &Path) -> io::Result<Option<Claim>> {
     }
 }
 
-/// Gives a draft the owner and permissions of the file that it replaces.
-fn inherit(draft: &File, replaced: &File) -> io::Result<()> {
+/// Gives a temporary file the owner and permissions of the file that it replaces.
+fn inherit(temporary: &File, replaced: &File) -> io::Result<()> {
     let old = replaced.metadata()?;
     // With an ACL, the mode's bits for the group are only a limit, and alone would grant too much.
     let mut acl = vec![0; MAX_ATTRIBUTE_LEN];
     match rustix::fs::fgetxattr(replaced, ACL_ATTRIBUTE, &mut acl) {
-        Ok(len) => rustix::fs::fsetxattr(draft, ACL_ATTRIBUTE, &acl[..len], XattrFlags::empty())?,
-        // The draft may have got one from its folder.
-        Err(_) => _ = rustix::fs::fremovexattr(draft, ACL_ATTRIBUTE),
+        Ok(len) => {
+            rustix::fs::fsetxattr(temporary, ACL_ATTRIBUTE, &acl[..len], XattrFlags::empty())?
+        }
+        // The temporary file may have got one from its folder.
+        Err(_) => _ = rustix::fs::fremovexattr(temporary, ACL_ATTRIBUTE),
     }
     // Each of these needs a right that the user may lack.
-    let _ = fchown(draft, None, Some(old.gid()));
-    let _ = fchown(draft, Some(old.uid()), None);
+    let _ = fchown(temporary, None, Some(old.gid()));
+    let _ = fchown(temporary, Some(old.uid()), None);
     // Set-user-ID and set-group-ID were meant for the old contents.
-    draft.set_permissions(Permissions::from_mode(old.mode() & 0o777))
+    temporary.set_permissions(Permissions::from_mode(old.mode() & 0o777))
 }
 
-impl Sink {
+impl OutputFile {
     pub fn open(path: &Path, len: u64) -> io::Result<Self> {
-        let in_place = |file, claim| Ok(Self { file, draft: None, claim });
+        let in_place = |file, claim| Ok(Self { file, temporary: None, claim });
         let old = match fs::metadata(path) {
             Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => {
                 return Self::beside(std::path::absolute(path)?, None);
@@ -95,7 +98,7 @@ impl Sink {
             return in_place(File::options().write(true).open(path)?, None);
         }
         let claim = Claim::new(path, Purpose::Replace)?;
-        // /dev/fd can lead to a file that has no name, and so no place to take.
+        // /dev/fd can lead to a file that has no name, which a rename cannot replace.
         if old.nlink() == 0 {
             claim.file().set_len(0)?;
             return in_place(claim.file().try_clone()?, Some(claim));
@@ -104,23 +107,25 @@ impl Sink {
     }
 
     fn beside(place: PathBuf, claim: Option<Claim>) -> io::Result<Self> {
-        let mut draft = tempfile::Builder::new();
+        let mut temporary = tempfile::Builder::new();
         let mode = claim.as_ref().map_or(0o666, |_| 0o600);
-        draft.prefix(".softverbs-copy-").permissions(Permissions::from_mode(mode));
-        let (file, name) = draft.tempfile_in(place.parent().unwrap_or(&place))?.into_parts();
+        temporary.prefix(".softverbs-copy-").permissions(Permissions::from_mode(mode));
+        let (file, name) = temporary.tempfile_in(place.parent().unwrap_or(&place))?.into_parts();
         claim.as_ref().map(|old| inherit(&file, old.file())).transpose()?;
-        Ok(Self { file, draft: Some((name, place)), claim })
+        Ok(Self { file, temporary: Some((name, place)), claim })
     }
 
     pub fn write(&mut self, data: &[u8]) -> io::Result<()> {
-        data.chunks(HOLE).try_for_each(|piece| match self.draft.is_some() && piece == [0; HOLE] {
-            true => self.file.seek_relative(HOLE as i64),
-            false => self.file.write_all(piece),
+        data.chunks(HOLE).try_for_each(|piece| {
+            match self.temporary.is_some() && piece == [0; HOLE] {
+                true => self.file.seek_relative(HOLE as i64),
+                false => self.file.write_all(piece),
+            }
         })
     }
 
     pub fn finish(self, len: u64) -> io::Result<()> {
-        let Some((name, place)) = self.draft else {
+        let Some((name, place)) = self.temporary else {
             let is_disk = self.file.metadata()?.file_type().is_block_device();
             return if is_disk { self.file.sync_all() } else { Ok(()) };
         };

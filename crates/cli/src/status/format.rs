@@ -7,6 +7,8 @@ use std::net::SocketAddr;
 use softverbs_engine::Traffic;
 use softverbs_engine::status::{DeviceStatus, Fill, QpStatus};
 
+pub const NO_PROCESSES: &str = "No process of this user has a softverbs device open here.";
+
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
@@ -49,6 +51,10 @@ pub fn total(traffic: &BTreeMap<String, Traffic>) -> Traffic {
         messages_received: sum.messages_received.saturating_add(more.messages_received),
         bytes_received: sum.bytes_received.saturating_add(more.bytes_received),
     })
+}
+
+pub fn last_error(qp: &QpStatus) -> Option<String> {
+    qp.last_error.as_ref().map(|error| format!("last error: {error}"))
 }
 
 /// The packets dropped, by reason, if there were any.
