@@ -138,7 +138,7 @@ impl Work<'static> {
         work
     }
 
-    /// Kills the `key` of one of this side's [`MemoryWindow`](crate::MemoryWindow)s.
+    /// Kills the `key` of one of this side's [`MemoryWindow`]s.
     pub fn invalidate(key: u32) -> Self {
         Self::new(Operation::Invalidate, Payload::Empty, RemoteRegion::new(0, 0, key))
     }

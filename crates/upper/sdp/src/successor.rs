@@ -42,7 +42,7 @@ const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many requests may wait for their streams to be handed over.
 const MAX_EARLY: usize = 4096;
 
-/// A process that has been started to [succeed](succeed) this one.
+/// A process that has been started to [`succeed`] this one.
 #[derive(Debug)]
 pub struct Successor(Channel);
 

@@ -81,7 +81,7 @@ impl<F: Fn(&str, Fd)> Entry<F> {
     }
 }
 
-/// Declares `CONSTRUCTOR`, which enters the keeper of a static [`Entry`](crate::keeper::Entry).
+/// Declares `CONSTRUCTOR`, which enters the keeper of a static [`Entry`].
 /// A keeper that uses the engine needs the priority `"00102"`, which follows the engine's own.
 ///
 /// Pass `&CONSTRUCTOR` to [`std::hint::black_box`] before launching, or a static link may drop it.
