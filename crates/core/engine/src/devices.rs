@@ -80,9 +80,7 @@ pub fn all_or_temporary() -> Result<Vec<Arc<Device>>> {
     if PROFILES.load().as_ref().is_some_and(|all| !all[0].is_inherited()) {
         return all();
     }
-    let mut config = Config::from_env()?;
-    config.devices.iter_mut().for_each(|settings| settings.capture = None);
-    create_all(&config)
+    create_all(&Config::from_env()?.without_capture())
 }
 
 /// Refuses a fault in the settings of `devices` that names a device or a port which none of them has.

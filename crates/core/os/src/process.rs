@@ -39,3 +39,9 @@ pub fn is_descendant(pid: i32, ancestor: i32) -> bool {
     std::iter::successors(parent_of(pid), |&(pid, _)| parent_of(pid))
         .any(|it| it == (ancestor, true))
 }
+
+/// The effective uid, which the program may change at any time.
+#[inline]
+pub fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}

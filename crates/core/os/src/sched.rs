@@ -6,13 +6,14 @@
 //! allowed. They never spin at that priority, and give it up during heavy work if they can.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, Pid, Timespec, sched_getaffinity};
 use softverbs_proto::time::Time;
 
-use super::{now, sleep};
+use crate::{now, sleep, try_lock};
 
 const MAX_PRIORITY: i32 = 99;
 /// Asks Linux 6.12 and later for short turns, which lets a woken thread preempt a spinning one.
@@ -245,4 +246,15 @@ fn ask_for_short_turns() {
     if attributes().is_some_and(|attr| attr.sched_policy == libc::SCHED_OTHER as u32) {
         set_policy(libc::SCHED_OTHER, 0);
     }
+}
+
+/// Waits until the mutex is seen free, or gives up at `limit` and returns `false`.
+pub fn await_release<T>(mutex: &Mutex<T>, limit: Time) -> bool {
+    while try_lock(mutex).is_none() {
+        if now() >= limit {
+            return false;
+        }
+        yield_now();
+    }
+    true
 }

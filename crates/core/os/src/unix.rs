@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
@@ -148,4 +149,11 @@ pub(crate) fn receive_with(
 
 pub fn has_hung_up(socket: impl AsFd) -> bool {
     !ready_now(socket, PollFlags::empty()).is_empty()
+}
+
+/// The bytes that a TCP peer has not acknowledged, or the memory of what a Unix peer has not read.
+pub fn unread_by_peer(socket: impl AsFd) -> usize {
+    // SAFETY: `SIOCOUTQ`, which has the number of `TIOCOUTQ`, stores an `int`.
+    let count = unsafe { ioctl(socket, Getter::<{ libc::TIOCOUTQ as Opcode }, i32>::new()) };
+    count.unwrap_or(0) as usize
 }
