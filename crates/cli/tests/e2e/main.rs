@@ -45,7 +45,8 @@ mod xrc;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    if let Some(status) = safe_api::run_if_asked().or_else(rds::run_if_asked) {
+    let other_programs = [safe_api::run_if_asked, rds::run_if_asked, one_host::run_xtask_if_asked];
+    if let Some(status) = other_programs.iter().find_map(|run_if_asked| run_if_asked()) {
         return status;
     }
     // First, because a bad argument ends the process before anything can be cleaned up.

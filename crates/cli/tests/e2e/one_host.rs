@@ -1,6 +1,7 @@
 //! Promises about one host that go beyond any single case: loading, isolation and leftovers.
 
 use std::fs;
+use std::process::ExitCode;
 
 use rustix::process::Signal;
 
@@ -76,13 +77,16 @@ fn add_valgrind(plan: &mut Plan) {
     }
 }
 
+/// Under the name `xtask`, this program is that of `scripts/soak`. The script itself would have cargo
+/// build a second one while the tests run.
+pub fn run_xtask_if_asked() -> Option<ExitCode> {
+    (std::env::args_os().next()? == "xtask").then(xtask::main)
+}
+
 fn a_short_soak() {
-    let script = stage::sources().join("../../../scripts/soak");
-    let line = format!(
-        "{} --seconds 4 --program {}/softverbs",
-        script.display(),
-        stage::folder().display()
-    );
+    let folder = stage::folder();
+    std::os::unix::fs::symlink(std::env::current_exe().unwrap(), folder.join("xtask")).unwrap();
+    let line = format!("xtask soak --seconds 4 --program {}/softverbs", folder.display());
     let host = crate::host::Host::new();
     let mut soak = host.start(&format!("exec {line}"));
     soak.last_signal = Signal::TERM; // so that it removes its namespaces

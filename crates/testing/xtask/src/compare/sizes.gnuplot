@@ -1,4 +1,4 @@
-# Follows the data blocks that report.jq makes. Series come in the order of their names.
+# Follows the data blocks that report.rs writes. Series come in the order of their names.
 set terminal pngcairo size 1100,480 font "sans-serif,10" noenhanced
 set multiplot layout 1,2 margins 0.08,0.97,0.2,0.92 spacing 0.1
 set logscale xy

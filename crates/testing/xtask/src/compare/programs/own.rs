@@ -1,0 +1,100 @@
+//! This project's own programs: `softverbs bench`, and C programs from `crates/cli/tests`.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::program::{MIB, Program, named_figure};
+use crate::compare::testbed::{Cpus, PORT, TIMEOUT, Turn};
+use crate::system::{Line, Process};
+
+/// One of the peak figures of `softverbs bench`.
+#[derive(Clone, Copy, Debug)]
+pub enum Bench {
+    WriteLatency,
+    WriteBandwidth,
+    WriteRate,
+    SendLatency,
+    SendRate,
+}
+
+impl Bench {
+    fn parse(self, output: &str) -> Result<f64> {
+        let (key, divisor) = match self {
+            Bench::WriteLatency => ("write_one_way_us", 1.0),
+            Bench::WriteBandwidth => ("write_bytes_per_second", MIB),
+            Bench::WriteRate => ("writes_per_second", 1e6),
+            Bench::SendLatency => ("send_one_way_us", 1.0),
+            Bench::SendRate => ("sends_per_second", 1e6),
+        };
+        let report = serde_json::from_str::<Value>(output).ok();
+        let figure = report.and_then(|report| report["peak"][key].as_f64());
+        Ok(figure.with_context(|| format!("no {key} in:\n{output}"))? / divisor)
+    }
+}
+
+impl Program for Bench {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let (bench, address) = (turn.softverbs("bench"), &turn.address);
+        let server = bench.words(format!("--server {address}:{PORT}"));
+        let client = bench.words(format!("--client {address}:{PORT} --millis 30 --json"));
+        self.parse(&turn.client_output(&server, &client)?)
+    }
+}
+
+/// Millions of RDS Writes of 64 bytes a second.
+#[derive(Clone, Copy, Debug)]
+pub enum RdsWrites {
+    Normal,
+    Silent,
+}
+
+impl Program for RdsWrites {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let case = match self {
+            RdsWrites::Normal => "normal_rate",
+            RdsWrites::Silent => "silent_rate",
+        };
+        let program = turn.run("").then(&turn.testbed.workspace.compile("rds", "-D_GNU_SOURCE")?);
+        let address = &turn.address;
+        let side = |side| {
+            program.words(format!("{side} {address} {address} {PORT} --count 300000 {case}"))
+        };
+        named_figure(&turn.client_output(&side("server"), &side("client"))?, "rate")
+    }
+}
+
+/// One figure of a case of `crates/cli/tests/scale`. A case runs once in each round, however many
+/// rows take a figure from it.
+#[derive(Clone, Debug)]
+pub struct Scale {
+    pub case: &'static str,
+    pub size: u32,
+    pub figure: String,
+}
+
+impl Program for Scale {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let Self { case, size, figure } = self;
+        let output = turn.testbed.once(format!("scale {case} {size} {}", turn.round), || {
+            let flags = "-D_GNU_SOURCE -pthread -libverbs -lrdmacm";
+            let program = turn.testbed.workspace.compile("scale", flags)?;
+            let Cpus { server, client } = turn.testbed.cpus;
+            let run = Line::new(format!("taskset -c {server},{client}")).then(&turn.run(""));
+            Process::start(&run.then(&program).words(format!("{case} {size}")))?.finish(2 * TIMEOUT)
+        })?;
+        named_figure(&output, figure)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bench_is_judged_by_its_peak() {
+        let output = r#"{"sends_per_second": 1, "peak": {"sends_per_second": 4500000.0}}"#;
+        assert_eq!(Bench::SendRate.parse(output).unwrap(), 4.5);
+        assert!(Bench::WriteRate.parse(output).is_err());
+        assert!(Bench::SendRate.parse("softverbs: no route").is_err());
+    }
+}

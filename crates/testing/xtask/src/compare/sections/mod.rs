@@ -1,0 +1,66 @@
+//! What is measured, beside what, and the targets. Counts keep each turn to a fraction of a second.
+
+mod scale;
+mod upper;
+mod verbs;
+
+use std::fmt;
+
+use clap::ValueEnum;
+
+use super::row::Table;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Section {
+    /// One host, beside UCX's shared memory and TCP
+    Shm,
+    /// The safe API and its mapped memory, beside UCX and the C path
+    Mapped,
+    /// qperf over RDS, beside TCP; silent Writes beside normal ones
+    Rds,
+    /// qperf and iperf3 over SDP, beside TCP
+    Sdp,
+    /// Two network namespaces on a veth pair, beside TCP and UDP (needs root)
+    Roce,
+    /// The same over iWARP, beside TCP (needs root)
+    Iwarp,
+    /// iperf3 over softverbs ipoib, beside the veth pair; memory for 128 peers (needs root)
+    Ipoib,
+    /// iscsi-perf against softverbs target, beside tgt (needs root)
+    Storage,
+    /// Inside the emulated guest of scripts/kernel-peer, beside rxe and siw (needs root)
+    Guest,
+    /// Many QPs, connections, processes, regions and threads
+    Scale,
+    /// Latency and bandwidth by message size, for the plot (needs root)
+    Sizes,
+}
+
+impl Section {
+    pub fn needs_root(self) -> bool {
+        !matches!(self, Self::Shm | Self::Mapped | Self::Rds | Self::Sdp | Self::Scale)
+    }
+
+    /// There must be at least one MTU.
+    pub fn table(self, mtus: &[u32]) -> Table {
+        match self {
+            Self::Shm => verbs::shm(),
+            Self::Mapped => verbs::mapped(),
+            Self::Rds => upper::rds(),
+            Self::Sdp => upper::sdp(),
+            Self::Roce => verbs::roce(mtus),
+            Self::Iwarp => verbs::iwarp(mtus),
+            Self::Ipoib => upper::ipoib(mtus),
+            Self::Storage => upper::storage(mtus[0]),
+            Self::Guest => verbs::guest(),
+            Self::Scale => scale::scale(),
+            Self::Sizes => verbs::sizes(mtus[0]),
+        }
+    }
+}
+
+impl fmt::Display for Section {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
