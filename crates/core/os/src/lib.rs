@@ -37,7 +37,7 @@ mod thread;
 pub mod trust;
 pub mod unix;
 pub mod wait;
-pub mod worker;
+mod worker;
 
 pub use self::clock::{now, sleep};
 pub use self::fork::{Epoch, Fd};
@@ -45,7 +45,7 @@ pub use self::numbers::{random, stable_hash};
 pub use self::output::{append, warn};
 pub use self::process::user;
 pub use self::route::source_towards;
-pub use self::sched::{await_release, idle};
+pub use self::sched::await_release;
 pub use self::sync::{Padded, lock, try_lock};
 pub use self::thread::spawn;
 pub use self::unix::unread_by_peer;

@@ -56,12 +56,16 @@ impl<F: Fn(&str, Fd)> Entry<F> {
     /// # Safety
     /// Only a constructor may call this, since it closes descriptors.
     pub unsafe fn enter_if_asked(&self) {
-        // SAFETY: the caller's promise, and the process ends before `main` or a destructor can run.
+        let Ok(task) = std::env::var(VARIABLE) else { return };
+        let Some(argument) = task.strip_prefix(self.name) else { return };
+        // SAFETY: nothing of this process has run that could own a descriptor, and the process ends
+        // before `main` or a destructor can run.
         unsafe {
-            if let Some((argument, socket)) = task_with(self.name) {
-                self.run(&argument, socket);
-                libc::_exit(0);
+            if is_secure() {
+                libc::_exit(1);
             }
+            (self.serve)(argument, init_keeper().into());
+            libc::_exit(0);
         }
     }
 
@@ -73,11 +77,31 @@ impl<F: Fn(&str, Fd)> Entry<F> {
         socket: &Fd,
         variables: Vec<(&str, OsString)>,
     ) -> io::Result<()> {
-        launch(&[self.name, argument].concat(), socket, variables, &|it| self.run(argument, it))
-    }
-
-    fn run(&self, argument: &str, socket: OwnedFd) {
-        (self.serve)(argument, socket.into());
+        let library = own_library();
+        let passed_on = PASSED_ON.iter().filter_map(|&name| Some((name, std::env::var_os(name)?)));
+        let variables: BTreeMap<_, _> = passed_on
+            .chain(variables)
+            .chain([(VARIABLE, [self.name, argument].concat().into())])
+            .chain(library.into_iter().flat_map(|path| preloading(Path::new(path))))
+            .collect();
+        let entry = |(name, value): (&str, OsString)| {
+            CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
+        };
+        let variables: Vec<CString> = variables.into_iter().map(entry).collect::<Result<_, _>>()?;
+        let programs: &[&CStr] = match library {
+            Some(_) => &[c"/bin/sh", c"/usr/bin/env"],
+            // The program must not be run again unless the constructor is sure to stop it.
+            None if is_secure() => &[],
+            None => &[c"/proc/self/exe"],
+        };
+        let serve = |socket: OwnedFd| (self.serve)(argument, socket.into());
+        let forks = [Image::Fork(&serve); FORK_ATTEMPTS];
+        for image in [Image::Exec { programs, variables: &variables }].into_iter().chain(forks) {
+            if spawn(image, socket)? {
+                return Ok(());
+            }
+        }
+        Err(Errno::SRCH.into())
     }
 }
 
@@ -99,22 +123,6 @@ macro_rules! keeper_constructor {
             enter
         };
     };
-}
-
-/// If [`launch`] has started this process with a task that begins with `prefix`, the rest of the task
-/// and the socket to serve.
-///
-/// # Safety
-/// Only a constructor may call this, once. It must end the process if it gets a task.
-pub unsafe fn task_with(prefix: &str) -> Option<(String, OwnedFd)> {
-    let task = std::env::var(VARIABLE).ok()?.strip_prefix(prefix)?.into();
-    // SAFETY: nothing of this process has run that could own a descriptor.
-    unsafe {
-        if is_secure() {
-            libc::_exit(1);
-        }
-        Some((task, init_keeper()))
-    }
 }
 
 /// Whether our parent cannot have seen all its children end while process `pid` runs.
@@ -165,41 +173,6 @@ fn preloading(library: &Path) -> Vec<(&'static str, OsString)> {
         }
         _ => vec![("LD_PRELOAD", library.into())],
     }
-}
-
-/// Starts a keeper with `socket`, and with `variables` in its environment. A constructor of the
-/// caller's must ask [`task_with`] for `task`, and then do as `serve` does. If this fails,
-/// connections to `socket` are hung up when it is dropped.
-pub fn launch(
-    task: &str,
-    socket: &Fd,
-    variables: Vec<(&str, OsString)>,
-    serve: &dyn Fn(OwnedFd),
-) -> io::Result<()> {
-    let library = own_library();
-    let passed_on = PASSED_ON.iter().filter_map(|&name| Some((name, std::env::var_os(name)?)));
-    let variables: BTreeMap<_, _> = passed_on
-        .chain(variables)
-        .chain([(VARIABLE, task.into())])
-        .chain(library.into_iter().flat_map(|path| preloading(Path::new(path))))
-        .collect();
-    let entry = |(name, value): (&str, OsString)| {
-        CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
-    };
-    let variables: Vec<CString> = variables.into_iter().map(entry).collect::<Result<_, _>>()?;
-    let programs: &[&CStr] = match library {
-        Some(_) => &[c"/bin/sh", c"/usr/bin/env"],
-        // The program must not be run again unless the constructor is sure to stop it.
-        None if is_secure() => &[],
-        None => &[c"/proc/self/exe"],
-    };
-    let forks = [Image::Fork(serve); FORK_ATTEMPTS];
-    for image in [Image::Exec { programs, variables: &variables }].into_iter().chain(forks) {
-        if spawn(image, socket)? {
-            return Ok(());
-        }
-    }
-    Err(Errno::SRCH.into())
 }
 
 /// The shared library that this code is in, or `None` if it is in the program itself.
