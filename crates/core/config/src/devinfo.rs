@@ -103,34 +103,23 @@ impl<'a> Adapter<'a> {
             let found: Vec<_> =
                 everywhere.map(|fields| fields.number(key)).collect::<Result<_, _>>()?;
             // Drivers leave 0 or -1 where they have nothing to say.
-            let said = |&number: &i128| number >= (*range.start()).into();
-            match found.into_iter().flatten().filter(said).min() {
+            let (min, max) = range.clone().into_inner();
+            match found.into_iter().flatten().filter(|&number| number >= min.into()).min() {
                 // TOML's integers are signed, and no region is that large.
                 Some(number) if number > i64::MAX.into() => {}
-                Some(number) if number > (*range.end()).into() => {
-                    let _ = writeln!(
-                        out,
-                        "{key} = {} # the adapter's {number} is beyond softverbs",
-                        range.end()
-                    );
+                Some(number) if number > max.into() => {
+                    _ = writeln!(out, "{key} = {max} # the adapter's {number} is beyond softverbs");
                 }
                 Some(number) => _ = writeln!(out, "{key} = {number}"),
                 None => {}
             }
         }
-        let mut mtus = Vec::new();
-        for Port { fields, .. } in &self.ports {
+        let mtu = |Port { fields, .. }: &Port| {
             let key = if fields.says("state", "ACTIVE") { "active_mtu" } else { "max_mtu" };
             // Some iWARP drivers give no valid one.
-            mtus.extend(
-                fields
-                    .number(key)
-                    .ok()
-                    .flatten()
-                    .filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu)),
-            );
-        }
-        if let Some(mtu) = mtus.iter().min() {
+            fields.number(key).ok()?.filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu))
+        };
+        if let Some(mtu) = self.ports.iter().filter_map(mtu).min() {
             let _ = writeln!(out, "max_mtu = {mtu}");
         }
         let _ = writeln!(out, "atomics = {}", !self.fields.says("atomic_cap", "NONE"));
@@ -148,24 +137,24 @@ impl<'a> Adapter<'a> {
         Some((0..=last).map(|index| gids.get(&index).map_or(GidChoice::None, kind)).collect())
     }
 
-    fn write(&self, out: &mut String) -> Result<(), Problem> {
-        let here = |problem| (Some(self.line), problem);
-        let name = parse_device_name(self.name).map_err(|problem| {
-            here(format!("bad value for `hca_id`: \"{}\": {problem}", excerpt(self.name)))
-        })?;
+    /// Returns the device's name, if the output has all that a device needs.
+    fn check(&self) -> Result<String, String> {
+        let bad =
+            |problem| format!("bad value for `hca_id`: \"{}\": {problem}", excerpt(self.name));
+        let name = parse_device_name(self.name).map_err(bad)?;
         if !self.fields.0.contains_key("max_qp_wr") {
-            return Err(here(format!(
-                "{name} has no limits here; save the output of `ibv_devinfo -v`"
-            )));
+            Err(format!("{name} has no limits here; save the output of `ibv_devinfo -v`"))
+        } else if !self.fields.0.contains_key("max_srq_sge") {
+            Err(format!("the output for {name} is cut short: it has no `max_srq_sge`"))
+        } else if self.ports.len() > MAX_PORTS {
+            Err(format!("{name} has more than {MAX_PORTS} ports"))
+        } else {
+            Ok(name)
         }
-        if !self.fields.0.contains_key("max_srq_sge") {
-            return Err(here(format!(
-                "the output for {name} is cut short: it has no `max_srq_sge`"
-            )));
-        }
-        if self.ports.len() > MAX_PORTS {
-            return Err(here(format!("{name} has more than {MAX_PORTS} ports")));
-        }
+    }
+
+    fn write(&self, out: &mut String) -> Result<(), Problem> {
+        let name = self.check().map_err(|problem| (Some(self.line), problem))?;
         let is_iwarp = self.fields.says("transport", "IWARP");
         let transport = if is_iwarp { "iwarp" } else { "roce" };
         let _ = writeln!(out, "\n[[device]]\nname = \"{name}\"\ntransport = \"{transport}\"");

@@ -1,11 +1,11 @@
 //! Reading a text file, and the wording of errors about what it holds.
 
-use std::fmt;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 /// A file that cannot be used, and where it goes wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}{}: {problem}", path.display(), line.map_or(String::new(), |line| format!(":{line}")))]
 pub struct FileError {
     pub path: PathBuf,
     /// Counted from 1. `None` if the problem is with the whole file.
@@ -16,14 +16,6 @@ pub struct FileError {
 impl FileError {
     pub fn new(path: &Path, line: Option<usize>, problem: impl Into<String>) -> Self {
         Self { path: path.into(), line, problem: problem.into() }
-    }
-}
-
-impl fmt::Display for FileError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.path.display())?;
-        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))?;
-        write!(f, ": {}", self.problem)
     }
 }
 

@@ -4,7 +4,7 @@ mod names;
 mod parse;
 mod spec;
 
-pub use names::{CALLS, Call, ERRNOS, MESSAGES, REFUSABLE, STATUSES};
+pub use names::{CALLS, Call, MESSAGES};
 pub use parse::FaultError;
 pub use spec::{
     CERTAIN, Direction, Effect, Fault, MAX_FAULTS, Messages, Occasion, Scope, Trigger, Victim,
