@@ -53,8 +53,8 @@ unsafe extern "C" {
     static _DYNAMIC: Dynamic;
 }
 
-/// The objects in the order in which they were loaded. Those that came with the program are first, and
-/// are never unloaded, so a search that ends in the C library needs no lock.
+/// The objects in the order in which they were loaded. Those that came with the program are first,
+/// and are never unloaded, so a search that ends in the C library needs no lock.
 pub fn objects() -> impl Iterator<Item = &'static Object> {
     // SAFETY: the dynamic loader has built the list before any code of an object runs.
     unsafe { core::iter::successors(_r_debug.first.as_ref(), |object| object.next.as_ref()) }
@@ -128,8 +128,8 @@ impl Object {
         }
     }
 
-    /// The object's definition of `name`: the default version, or else an older one, which is all that
-    /// is left of functions such as `__xstat`.
+    /// The object's definition of `name`: the default version, or else an older one, which is all
+    /// that is left of functions such as `__xstat`.
     ///
     /// # Safety
     ///
@@ -158,8 +158,8 @@ impl Object {
     ///
     /// `name` must be a C string.
     pub unsafe fn function(&self, name: *const c_char) -> Option<*mut c_void> {
-        // SAFETY: the caller's promise. An indirect function's address is that of a resolver, and the
-        // object has been relocated.
+        // SAFETY: the caller's promise. An indirect function's address is that of a resolver, and
+        // the object has been relocated.
         unsafe {
             let symbol = self.symbol(name)?;
             let address = (self.base + symbol.value) as *mut c_void;

@@ -1,4 +1,5 @@
-//! What the preload and `libsoftverbs.so` share so that regions keep their pages. Both compile this file.
+//! What the preload and `libsoftverbs.so` share so that regions keep their pages. Both compile this
+//! file.
 
 use core::ffi::{CStr, c_void};
 use core::ptr::null_mut;
@@ -99,11 +100,13 @@ impl PreloadState {
 
 /// A thread's heap lies at a multiple of this, and is no longer.
 pub const HEAP_SPACING: usize = 64 << 20;
-/// glibc tries to shrink a heap only after a `free` that leaves a free chunk at least as long as this.
+/// glibc tries to shrink a heap only after a `free` that leaves a free chunk at least as long as
+/// this.
 const TRIMMING_CHUNK: usize = 64 << 10;
 const SMALLEST_PAGE: usize = 4096;
 
-/// A block of glibc's `malloc`. Its two words of header come before the address that the program has.
+/// A block of glibc's `malloc`. Its two words of header come before the address that the program
+/// has.
 #[derive(Clone, Copy)]
 pub struct Chunk {
     pub start: usize,
@@ -131,7 +134,8 @@ impl Chunk {
     /// A chunk must begin at `start`.
     #[inline(always)]
     unsafe fn at(start: usize) -> Self {
-        // SAFETY: the caller's promise. Other threads change only the flags of a chunk that is in use.
+        // SAFETY: the caller's promise. Other threads change only the flags of a chunk that is in
+        // use.
         Self { start, word: unsafe { (start as *const usize).add(1).read_volatile() } }
     }
 

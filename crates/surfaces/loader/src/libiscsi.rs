@@ -29,8 +29,8 @@ fn hidden() -> Option<Init> {
     let symbol = c"iscsi_init_transport".as_ptr();
     let mut name = MaybeUninit::<[c_char; 32]>::uninit();
     let name = name.as_mut_ptr().cast::<c_char>();
-    // SAFETY: `snprintf` stays inside `name` and terminates it. Our caller keeps the library loaded,
-    // and the function has had this type in every release.
+    // SAFETY: `snprintf` stays inside `name` and terminates it. Our caller keeps the library
+    // loaded, and the function has had this type in every release.
     unsafe {
         let (mut found, mut number) = (dlsym(RTLD_NEXT, symbol), 0);
         while found.is_null() && number <= LAST_SONAME {

@@ -1,6 +1,7 @@
 //! Stands in front of the calls that can take pages away from a region.
 //!
-//! Until a region is pinned, each tests one word and jumps on. After that the library makes the call.
+//! Until a region is pinned, each tests one word and jumps on. After that the library makes the
+//! call.
 
 use core::ffi::c_void;
 use core::ptr::null_mut;
@@ -99,19 +100,20 @@ unsafe extern "C" fn lock_all(flags: usize) -> usize {
     }
 }
 
-/// The memory hooks of UCX, libfabric and Open MPI find these functions with `dlsym`, and patch their
-/// code so as to see glibc's own calls too. So `dlsym` must not find ours.
+/// The memory hooks of UCX, libfabric and Open MPI find these functions with `dlsym`, and patch
+/// their code so as to see glibc's own calls too. So `dlsym` must not find ours.
 ///
-/// The facade's build therefore exports each in two versions. One is glibc's, which programs are linked to, and which
-/// `dlsym` passes over since it is not the default. The default is an indirect function, which gives
-/// `dlsym` what it would have found without us.
+/// The facade's build therefore exports each in two versions. One is glibc's, which programs are
+/// linked to, and which `dlsym` passes over since it is not the default. The default is an indirect
+/// function, which gives `dlsym` what it would have found without us.
 macro_rules! interpose_unseen {
     ($($function:ident => $name:ident,)*) => {$(
         interpose!($function => $name, concat!("softverbs_linked_", stringify!($function)));
         const _: () = {
             #[unsafe(export_name = concat!("softverbs_choose_", stringify!($function)))]
             extern "C" fn choose() -> *mut c_void {
-                // A definition in front of ours, such as a sanitizer's, is looking for the next one.
+                // A definition in front of ours, such as a sanitizer's, is looking for the next
+                // one.
                 let next = next!($function);
                 if next.is_defined_earlier() { $function as *mut c_void } else { next.address() }
             }
@@ -264,8 +266,8 @@ unsafe extern "C" fn free_slowly(block: usize) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn realloc(block: usize, size: usize) -> usize {
     let next = next!(realloc);
-    // SAFETY: the caller keeps the contract of `realloc`, and blocks are watched only while a region is
-    // pinned.
+    // SAFETY: the caller keeps the contract of `realloc`, and blocks are watched only while a
+    // region is pinned.
     unsafe {
         match risk(block) {
             Risk::None => next.get()(block, size, 0, 0, 0, 0),

@@ -10,8 +10,9 @@ use crate::libc::{dlsym, set_errno};
 pub const RTLD_NEXT: *mut c_void = without_provenance_mut(usize::MAX);
 const ENOSYS: i32 = 38;
 
-/// Every such function but `syscall` takes at most six integers or pointers, which both architectures
-/// pass in the same registers whether or not the function is variadic. So one type serves for all.
+/// Every such function but `syscall` takes at most six integers or pointers, which both
+/// architectures pass in the same registers whether or not the function is variadic. So one type
+/// serves for all.
 pub type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> usize;
 
 extern "C" fn missing() -> isize {

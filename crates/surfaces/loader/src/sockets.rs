@@ -25,7 +25,8 @@ const SO_PROTOCOL: c_int = 38;
 const SO_DOMAIN: c_int = 39;
 const EINVAL: c_int = 22;
 const EOPNOTSUPP: c_int = 95;
-/// How the peer's address begins if a descriptor is a shared SDP socket: `AF_UNIX` and an abstract name.
+/// How the peer's address begins if a descriptor is a shared SDP socket: `AF_UNIX` and an abstract
+/// name.
 const SHARED_NAME: [u8; 17] = *b"\x01\0\0softverbs/sdp/";
 /// These two have the same values as in the library's `sockets::common`.
 const DECLINED: usize = isize::MIN as usize;
@@ -71,7 +72,8 @@ fn is_linger(level: usize, name: usize) -> bool {
 }
 
 /// If `fd` is a shared SDP socket that came from another program, has the library adopt it. Returns
-/// whether it was new to the library. The mark cannot tell, since it outlasts a close that we missed.
+/// whether it was new to the library. The mark cannot tell, since it outlasts a close that we
+/// missed.
 fn recognise(fd: usize) -> bool {
     const GETPEERNAME: isize = if cfg!(target_arch = "x86_64") { 52 } else { 205 };
     static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
@@ -91,7 +93,8 @@ fn is_our_family(domain: usize) -> bool {
     matches!(domain as c_int, AF_RDS | AF_SDP)
 }
 
-/// Whether `--sdp` may move TCP sockets. The answer is kept, as servers overwrite their environment.
+/// Whether `--sdp` may move TCP sockets. The answer is kept, as servers overwrite their
+/// environment.
 fn has_rules() -> bool {
     const UNKNOWN: u8 = 2;
     static ANSWER: AtomicU8 = AtomicU8::new(UNKNOWN);
@@ -131,7 +134,8 @@ unsafe fn handler(slot: &AtomicPtr<c_void>, name: *const c_char) -> Function {
 /// A transfer through `syscall` needs a descriptor that carries the data, as `fdopen` does.
 #[inline(always)]
 pub fn before_system_call(number: usize, fd: usize) {
-    /// `read`, `write`, their vectors, `sendfile`, and the three forms each of sending and receiving.
+    /// `read`, `write`, their vectors, `sendfile`, and the three forms each of sending and
+    /// receiving.
     const TRANSFERS: [usize; 11] = if cfg!(target_arch = "x86_64") {
         [0, 1, 19, 20, 40, 44, 45, 46, 47, 299, 307]
     } else {
@@ -155,7 +159,8 @@ macro_rules! interpose {
         pub(super) unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
             static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
             let (next, $arguments) = (next!($name), [a, b, c]);
-            // SAFETY: the caller keeps the contract of the C library's function, as both of these do.
+            // SAFETY: the caller keeps the contract of the C library's function, as both of these
+            // do.
             unsafe {
                 if $test {
                     let result = dlerror::preserved(|| handler(&OURS, next.name())(a, b, c, d, e, f));

@@ -6,10 +6,11 @@
 //! ```
 //! use std::time::Duration;
 //!
-//! use softverbs_engine::{Device, Settings};
+//! use softverbs_engine::{Settings, devices};
 //! use softverbs_rsocket::{Family, Socket, Stack, Stream, wait};
 //!
-//! let device = softverbs_engine::devices::create(Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() })?;
+//! let settings = Settings { ports: vec!["127.0.0.1".parse()?], ..Settings::default() };
+//! let device = devices::create(settings)?;
 //! let (stack, limit) = (Stack::new(&device)?, Duration::from_secs(10));
 //!
 //! let listener = Stream::new(&stack, Family::V4)?;

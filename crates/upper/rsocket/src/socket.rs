@@ -145,8 +145,8 @@ pub trait Socket: Send + Sync {
     /// Acts on what has arrived, and says what `poll` would of a kernel socket.
     fn readiness(&self) -> PollFlags;
 
-    /// A count for edge-triggered epoll, which rises with each arrival and with each send that fills
-    /// the buffer. It reveals an edge between two calls of [`Self::readiness`] that agree.
+    /// A count for edge-triggered epoll, which rises with each arrival and with each send that
+    /// fills the buffer. It reveals an edge between two calls of [`Self::readiness`] that agree.
     fn changes(&self) -> u64;
 
     /// Has `waker` woken once, at the next change. What happened before the call does not count, so

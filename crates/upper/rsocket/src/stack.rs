@@ -114,7 +114,8 @@ impl Stack {
         Ok(self.poller.add(socket, key, EventFlags::IN)?)
     }
 
-    /// Handles CM events, readable UDP sockets and due keepalives. Returns when the next one is due.
+    /// Handles CM events, readable UDP sockets and due keepalives. Returns when the next one is
+    /// due.
     fn handle_events(&self, ready: &[Token]) -> Option<Instant> {
         while let Some(event) = self.channel.try_next() {
             if let Some(stream) = self.stream(event.id) {

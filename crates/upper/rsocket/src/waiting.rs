@@ -48,7 +48,8 @@ impl Wake for Parked {
     }
 }
 
-/// Repeats a call on `socket` for as long as it would block, up to `limit`. Signals do not end this.
+/// Repeats a call on `socket` for as long as it would block, up to `limit`. Signals do not end
+/// this.
 pub fn wait<T>(
     socket: &dyn Socket,
     limit: Duration,

@@ -101,7 +101,8 @@ pub struct PrivateData {
     pub iomap_size: u32,
     /// The first buffer that the peer may write the stream to.
     pub buffer: RemoteBuffer,
-    /// It sends [`Message::Leaving`] before it exits. rdma-core neither does that nor reads the flag.
+    /// It sends [`Message::Leaving`] before it exits. rdma-core neither does that nor reads the
+    /// flag.
     pub announces_leaving: bool,
 }
 

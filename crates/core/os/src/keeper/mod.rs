@@ -176,7 +176,7 @@ fn preloading(library: &Path) -> Vec<(&'static str, OsString)> {
 }
 
 /// The shared library that this code is in, or `None` if it is in the program itself.
-fn own_library() -> Option<&'static OsStr> {
+pub fn own_library() -> Option<&'static OsStr> {
     let object_at = |address: *const c_void| {
         let mut info = MaybeUninit::uninit();
         // SAFETY: `dladdr` fills `info` when it succeeds.

@@ -1,31 +1,20 @@
 //! Keeps trees on disk. Each is named after its contents and never changes, so processes with
 //! other settings or in other network namespaces can share the folder.
 
-use std::ffi::{CStr, OsStr};
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
+
+use softverbs_os::keeper::own_library;
 
 use super::tree::{Node, Tree};
 
 /// A tree that has not been used for this long is removed when another is made.
 const LIFETIME: Duration = Duration::from_secs(3600);
 const OTHERS_WRITE: u32 = 0o022;
-
-/// The folder that this library was loaded from.
-fn library_folder() -> Option<PathBuf> {
-    // SAFETY: `Dl_info` is plain pointers, and `dladdr` gives a C string on success.
-    let library = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(library_folder as *const _, &raw mut info) != 0;
-        found.then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    Some(Path::new(OsStr::from_bytes(library.to_bytes())).parent()?.into())
-}
 
 /// Creates `folder` if need be, and checks that only this user can write to it.
 fn private_folder(folder: PathBuf, user: u32) -> io::Result<PathBuf> {
@@ -111,6 +100,8 @@ pub(super) fn keep(tree: &Tree) -> io::Result<PathBuf> {
     let attempt = |folder| {
         keep_in(&private_folder(private_folder(folder, user)?.join("devices"), user)?, tree)
     };
-    let folders = library_folder().into_iter().chain(shared).filter(|folder| folder.is_absolute());
+    let beside_library =
+        own_library().and_then(|library| Some(Path::new(library).parent()?.into()));
+    let folders = beside_library.into_iter().chain(shared).filter(|folder| folder.is_absolute());
     folders.map(attempt).find(Result::is_ok).unwrap_or(Err(io::ErrorKind::PermissionDenied.into()))
 }

@@ -17,7 +17,8 @@ impl Pending<'_> {
         type Function =
             unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
         let Call { arguments: [a, b, c, d, e, f], number, next, .. } = *self.call;
-        // SAFETY: the program has asked for this call, and a function ignores arguments beyond its own.
+        // SAFETY: the program has asked for this call, and a function ignores arguments beyond its
+        // own.
         unsafe {
             let next = std::mem::transmute::<*mut c_void, Function>(next);
             *libc::__errno_location() = self.errno;

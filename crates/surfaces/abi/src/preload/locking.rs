@@ -1,6 +1,6 @@
-//! `mlockall(MCL_CURRENT)`, which Linux refuses if the whole address space is larger than the program may
-//! lock. This library and glibc's arena for our thread make it so, and so we lock the program's own
-//! mappings one by one.
+//! `mlockall(MCL_CURRENT)`, which Linux refuses if the whole address space is larger than the
+//! program may lock. This library and glibc's arena for our thread make it so, and so we lock the
+//! program's own mappings one by one.
 
 use std::ffi::c_int;
 use std::ops::Range;

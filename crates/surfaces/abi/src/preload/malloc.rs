@@ -1,8 +1,9 @@
-//! glibc's `free`, `realloc` and `malloc_trim`, which unmap memory by system calls that no preload sees.
+//! glibc's `free`, `realloc` and `malloc_trim`, which unmap memory by system calls that no preload
+//! sees.
 //!
-//! A region must lose exactly the pages that the program does. A freed block that stays in its heap is
-//! handed out again with the same pages, and the caches of registrations in MPI libraries rely on that.
-//! Other allocators, such as jemalloc, unmap through the C library, and need nothing here.
+//! A region must lose exactly the pages that the program does. A freed block that stays in its heap
+//! is handed out again with the same pages, and the caches of registrations in MPI libraries rely
+//! on that. Other allocators, such as jemalloc, unmap through the C library, and need nothing here.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -15,8 +16,8 @@ use super::call::Pending;
 use super::hooks::{Chunk, HEAP_SPACING, Name, PreloadState, Top};
 use super::mappings::program_break;
 
-/// glibc keeps chunks up to this length, flags included, in lists of their own, and does not join them
-/// to their neighbours when they are freed.
+/// glibc keeps chunks up to this length, flags included, in lists of their own, and does not join
+/// them to their neighbours when they are freed.
 const LONGEST_FAST_CHUNK: u64 = 128 + 7;
 /// glibc grows a block in place if that leaves a top of this length, allowing for rounding.
 const LEAST_ROOM: usize = 64;
@@ -60,8 +61,8 @@ pub(super) unsafe fn make(shared: &PreloadState, call: &mut Pending<'_>) {
             |address| address < end || thread_heap_end(address).is_some_and(|end| address < end);
         return pinning::release_scattered(is_in_heap, || _ = call.make());
     }
-    // SAFETY: the block is live until the call, which gives it up, and the one that `realloc` returns is
-    // live after it.
+    // SAFETY: the block is live until the call, which gives it up, and the one that `realloc`
+    // returns is live after it.
     unsafe {
         let chunk = Chunk::of(block);
         if !chunk.is_mapped() {
@@ -95,7 +96,8 @@ unsafe fn mapping_of(chunk: Chunk) -> Range<usize> {
     unsafe { chunk.extended_start()..chunk.end() }
 }
 
-/// A block that shrinks frees only its end. One that grows frees nothing if the top has room for it.
+/// A block that shrinks frees only its end. One that grows frees nothing if the top has room for
+/// it.
 fn reallocate_at_top(
     shared: &PreloadState,
     chunk: Chunk,
@@ -114,8 +116,8 @@ fn reallocate_at_top(
     }
 }
 
-/// Whether the heap will shrink depends on thresholds that cannot be read, so this checks afterwards.
-/// The outcome is remembered only if the call `is_sure` to free all of `top`.
+/// Whether the heap will shrink depends on thresholds that cannot be read, so this checks
+/// afterwards. The outcome is remembered only if the call `is_sure` to free all of `top`.
 fn free_at_top(
     shared: &PreloadState,
     chunk: Chunk,
@@ -152,8 +154,8 @@ fn free_at_top(
     }
 }
 
-/// The heap has shrunk when we did not expect it to. Regions there get zeroed pages of their own, so
-/// that they never reach what the heap maps at those addresses later.
+/// The heap has shrunk when we did not expect it to. Regions there get zeroed pages of their own,
+/// so that they never reach what the heap maps at those addresses later.
 pub(super) extern "C" fn break_has_fallen(from: usize) {
     pinning::release_top(program_break()..from, |_| false, program_break);
 }

@@ -30,7 +30,8 @@ pub(super) fn program_break() -> usize {
 pub(super) unsafe fn make(call: &mut Pending<'_>) {
     let [address, len, third, fourth, ..] = call.call.arguments;
     let range = span(address, len);
-    // SAFETY: by each of these calls the program gives up the range that is passed, if the call succeeds.
+    // SAFETY: by each of these calls the program gives up the range that is passed, if the call
+    // succeeds.
     unsafe {
         match call.call.name {
             Name::Munmap => pinning::unmap(range, || call.succeeds()),
@@ -96,8 +97,8 @@ unsafe fn advise(call: &mut Pending<'_>, range: Range<usize>, advice: c_int) {
 unsafe fn attach_over(call: &mut Pending<'_>) {
     let [segment, address, ..] = call.call.arguments;
     let mut status = MaybeUninit::<libc::shmid_ds>::zeroed();
-    // SAFETY: all zeros is a valid status. The call replaces as many bytes as the segment has, from the
-    // page of the address on.
+    // SAFETY: all zeros is a valid status. The call replaces as many bytes as the segment has, from
+    // the page of the address on.
     unsafe {
         libc::shmctl(segment as c_int, libc::IPC_STAT, status.as_mut_ptr());
         let start = pinning::whole_pages(address..address).start;

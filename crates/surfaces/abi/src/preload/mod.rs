@@ -1,8 +1,8 @@
-//! The program's calls that can take pages from a region, which the preload passes on to us. They are
-//! translated here for the engine's pinning.
+//! The program's calls that can take pages from a region, which the preload passes on to us. They
+//! are translated here for the engine's pinning.
 //!
-//! These functions run inside allocators and other libraries' memory hooks, so they must not allocate.
-//! `mlockall` is the exception.
+//! These functions run inside allocators and other libraries' memory hooks, so they must not
+//! allocate. `mlockall` is the exception.
 
 mod call;
 #[path = "../../../loader/src/hooks.rs"]

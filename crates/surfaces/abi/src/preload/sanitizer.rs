@@ -1,5 +1,5 @@
-//! The allocator of AddressSanitizer and its kin, which unmaps a long block by a system call of its own
-//! some time after the program has freed it. Shorter blocks stay mapped, and are used again.
+//! The allocator of AddressSanitizer and its kin, which unmaps a long block by a system call of its
+//! own some time after the program has freed it. Shorter blocks stay mapped, and are used again.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -42,7 +42,8 @@ impl Allocator {
         }
     }
 
-    /// Its hook sees `delete` and `realloc` too, also where the allocator is linked into the program.
+    /// Its hook sees `delete` and `realloc` too, also where the allocator is linked into the
+    /// program.
     pub fn watch(self, shared: &'static PreloadState) {
         // SAFETY: the hooks are sound at any time, and this library is never unloaded.
         unsafe { (ALLOCATOR.get_or_init(|| (self, shared)).0.install)(on_malloc, on_free) };
@@ -54,8 +55,8 @@ extern "C" fn on_malloc(_: *const c_void, _: usize) {}
 unsafe extern "C" fn on_free(block: *const c_void) {
     let watched = ALLOCATOR.get().filter(|it| it.1.watches_mappings.load(Relaxed) != 0);
     let Some((allocator, _)) = watched else { return };
-    // SAFETY: the program has freed the block, of which the allocator needs only the first words. A bad
-    // pointer is left for the sanitizer to report.
+    // SAFETY: the program has freed the block, of which the allocator needs only the first words. A
+    // bad pointer is left for the sanitizer to report.
     unsafe {
         let size = if (allocator.owns)(block) == 0 { 0 } else { (allocator.size_of)(block) };
         if size <= LONGEST_SHORT_BLOCK {
@@ -64,7 +65,8 @@ unsafe extern "C" fn on_free(block: *const c_void) {
         let (range, errno) = (block.addr()..block.addr() + size, *libc::__errno_location());
         if allocator.has_finished_with_block {
             let body = pinning::whole_pages(range.start..range.start + 1).end;
-            // The advice tells any cache of registrations, through its own hook, that the pages are gone.
+            // The advice tells any cache of registrations, through its own hook, that the pages are
+            // gone.
             pinning::unmap_block(range.clone(), body, || {
                 libc::madvise(
                     block.with_addr(body).cast_mut(),

@@ -18,7 +18,7 @@ pub(super) struct EventState {
     _private_data: Vec<u8>,
     owner: Arc<Unacknowledged>,
     /// None for the event of a synchronous id, which we acknowledge.
-    _debt: Option<UnackedEvents>,
+    _unacked: Option<UnackedEvents>,
 }
 
 /// How many of an id's events the program holds. A request counts against its listener.
@@ -44,8 +44,8 @@ impl EventState {
     /// Counts a new event against the id that has `owner`.
     pub fn new(private_data: Vec<u8>, owner: &Arc<Unacknowledged>, synchronous: bool) -> Self {
         *lock(&owner.count) += 1;
-        let _debt = (!synchronous).then(|| UnackedEvents::new(ACKNOWLEDGE));
-        Self { _private_data: private_data, owner: owner.clone(), _debt }
+        let _unacked = (!synchronous).then(|| UnackedEvents::new(ACKNOWLEDGE));
+        Self { _private_data: private_data, owner: owner.clone(), _unacked }
     }
 }
 

@@ -26,7 +26,7 @@ pub(super) fn path_to_c(path: &Path, mtu: Mtu) -> ibv_sa_path_rec {
         rate_selector: EXACTLY,
         rate: path.packet_rate,
         packet_life_time_selector: EXACTLY,
-        // One way, so half the time-out.
+        // The ACK time-out covers a round trip, and one less in its code is half of it.
         packet_life_time: path.local_ack_timeout.saturating_sub(1),
         ..ibv_sa_path_rec::default()
     }

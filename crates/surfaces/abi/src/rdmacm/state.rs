@@ -32,11 +32,11 @@ pub(crate) struct IdState {
     pub(super) unacknowledged: Arc<Unacknowledged>,
     /// CONNECT_ERROR has been reported, so REJECTED and DISCONNECTED are not.
     pub(super) failed: AtomicBool,
-    /// For the ids that a listening endpoint accepts.
+    /// The attributes of the QPs for the ids that a listening endpoint accepts.
     pub(super) qp_template: Mutex<Option<ibv_qp_init_attr>>,
     pub(super) joins: Mutex<Vec<Join>>,
     pub(super) found: Mutex<Option<LookupResult>>,
-    _holding: Tracked,
+    _tracked: Tracked,
     /// What `route.path_rec` points to.
     path: UnsafeCell<ibv_sa_path_rec>,
 }
@@ -53,7 +53,7 @@ impl CmId {
             qp_template: Mutex::default(),
             joins: Mutex::default(),
             found: Mutex::default(),
-            _holding: Tracked::object("rdma_cm_id"),
+            _tracked: Tracked::object("rdma_cm_id"),
             path: UnsafeCell::default(),
         };
         Self::create(public, state)
@@ -121,7 +121,8 @@ impl CmId {
             let (public, Some(qp)) = ((*self.public()).qp, self.qp()?) else {
                 return Ok(call(None)?);
             };
-            // This is stored first, because once the peer has been told, another thread may destroy the QP.
+            // This is stored first, because once the peer has been told, another thread may destroy
+            // the QP.
             (*public).state = state;
             Ok(call(Some(qp)).inspect_err(|_| _ = refresh_state(public))?)
         }

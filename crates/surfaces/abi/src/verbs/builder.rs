@@ -78,6 +78,18 @@ macro_rules! begins {
     }};
 }
 
+/// A function that sets a part of the current request.
+macro_rules! sets {
+    ($($argument:ident: $type:ty),* => $step:expr) => {{
+        unsafe extern "C" fn function(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+            // SAFETY: the caller passes a started QP, and any handle, buffer or list that it names
+            // is valid. `Sge` is laid out as `ibv_sge`.
+            unsafe { edit(qp, $step) }
+        }
+        Some(function)
+    }};
+}
+
 /// Begins a request whose arguments may be wrong.
 unsafe fn try_begin(qp: *mut ibv_qp_ex, operation: Result<Operation>) {
     // SAFETY: the caller's promise is passed on.
@@ -120,12 +132,22 @@ pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
         wr_atomic_write: Some(wr_atomic_write),
         wr_flush: Some(wr_flush),
         wr_send_tso: Some(wr_send_tso),
-        wr_set_xrc_srqn: Some(wr_set_xrc_srqn),
-        wr_set_ud_addr: Some(wr_set_ud_addr),
-        wr_set_inline_data: Some(wr_set_inline_data),
-        wr_set_inline_data_list: Some(wr_set_inline_data_list),
-        wr_set_sge: Some(wr_set_sge),
-        wr_set_sge_list: Some(wr_set_sge_list),
+        wr_set_xrc_srqn: sets!(srq: u32 => |batch| batch.set_srq(Srqn::new(srq))),
+        wr_set_ud_addr: sets!(ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32 => |batch| {
+            batch.set_destination(destination(ibv_send_ud { ah, remote_qpn, remote_qkey })?)
+        }),
+        wr_set_inline_data: sets!(addr: *mut c_void, length: usize => |batch| {
+            batch.set_inline(&[ibv_data_buf { addr, length }])
+        }),
+        wr_set_inline_data_list: sets!(count: usize, list: *const ibv_data_buf => |batch| {
+            batch.set_inline(array(list, count)?)
+        }),
+        wr_set_sge: sets!(lkey: u32, addr: u64, len: u32 => |batch| {
+            batch.set_entries(&[Sge { addr, len, lkey: Key(lkey) }])
+        }),
+        wr_set_sge_list: sets!(count: usize, list: *const ibv_sge => |batch| {
+            batch.set_entries(array(list.cast(), count)?)
+        }),
         wr_start: Some(wr_start),
         wr_complete: Some(wr_complete),
         wr_abort: Some(wr_abort),
@@ -182,46 +204,6 @@ unsafe extern "C" fn wr_flush(
 unsafe extern "C" fn wr_send_tso(qp: *mut ibv_qp_ex, _: *mut c_void, _: u16, _: u16) {
     // SAFETY: the caller passes a started QP.
     unsafe { try_begin(qp, Err(unsupported("the device has no TSO"))) }
-}
-
-unsafe extern "C" fn wr_set_xrc_srqn(qp: *mut ibv_qp_ex, srq: u32) {
-    // SAFETY: the caller passes a started QP.
-    unsafe { edit(qp, |batch| batch.set_srq(Srqn::new(srq))) }
-}
-
-unsafe extern "C" fn wr_set_ud_addr(
-    qp: *mut ibv_qp_ex,
-    ah: *mut ibv_ah,
-    remote_qpn: u32,
-    remote_qkey: u32,
-) {
-    let ud = ibv_send_ud { ah, remote_qpn, remote_qkey };
-    // SAFETY: the caller passes a started QP and an address handle.
-    unsafe { edit(qp, |batch| batch.set_destination(destination(ud)?)) }
-}
-
-unsafe extern "C" fn wr_set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
-    // SAFETY: the caller passes a started QP and a buffer.
-    unsafe { edit(qp, |batch| batch.set_inline(&[ibv_data_buf { addr, length }])) }
-}
-
-unsafe extern "C" fn wr_set_inline_data_list(
-    qp: *mut ibv_qp_ex,
-    count: usize,
-    list: *const ibv_data_buf,
-) {
-    // SAFETY: the caller passes a started QP and that many buffers.
-    unsafe { edit(qp, |batch| batch.set_inline(array(list, count)?)) }
-}
-
-unsafe extern "C" fn wr_set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, len: u32) {
-    // SAFETY: the caller passes a started QP.
-    unsafe { edit(qp, |batch| batch.set_entries(&[Sge { addr, len, lkey: Key(lkey) }])) }
-}
-
-unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
-    // SAFETY: the caller passes a started QP and that many entries, which are laid out as `Sge`.
-    unsafe { edit(qp, |batch| batch.set_entries(array(list.cast(), count)?)) }
 }
 
 /// Locks the QP's mutex until `wr_complete` or `wr_abort`.

@@ -182,7 +182,8 @@ pub(crate) unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c
         // SAFETY: the caller gives up the context and everything in it.
         unsafe {
             let handle = ContextHandle::get(handle_of(pointer)?)?;
-            // A context of librdmacm's is not the program's to close, and other ids may be using it.
+            // A context of librdmacm's is not the program's to close, and other ids may be using
+            // it.
             if !handle.policy.is_on_demand() {
                 handle.table.release_all();
                 ContextHandle::destroy(handle.public());

@@ -94,11 +94,8 @@ pub(super) unsafe extern "C" fn reg_dm_mr(
             ));
         }
         create_region(pd, Some(&dm.uobj), (null_mut(), length), || {
-            Ok(Region::Device(pd.engine.register_device_memory(
-                &dm.engine,
-                (offset, length),
-                rights(flags)?,
-            )?))
+            let (range, access) = ((offset, length), rights(flags)?);
+            Ok(Region::Device(pd.engine.register_device_memory(&dm.engine, range, access)?))
         })
     })
 }

@@ -59,7 +59,7 @@ pub(super) fn rights(flags: u32) -> Result<Access> {
     })
 }
 
-/// Linux has no page to pin for an empty range.
+/// Linux refuses an empty region, since it has no page to pin.
 fn not_empty(length: usize) -> Result<usize> {
     if length == 0 { Err(invalid("the region is empty")) } else { Ok(length) }
 }

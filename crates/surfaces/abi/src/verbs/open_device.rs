@@ -70,7 +70,8 @@ impl OpenPolicy {
 
     /// # Safety
     ///
-    /// `public` must be the context that owns this. If that opens on demand, it must never be freed.
+    /// `public` must be the context that owns this. If that opens on demand, it must never be
+    /// freed.
     pub unsafe fn get_or_open(
         &self,
         profile: &Arc<Profile>,

@@ -237,8 +237,9 @@ pub(crate) unsafe extern "C" fn ibv_query_qp(
     })
 }
 
-/// Data is in order neither by message nor by 128-byte block. A Write's last word is stored last, but the processor's string
-/// instructions and the kernel's copies store the bytes before it in any order.
+/// Data is in order neither by message nor by 128-byte block. A Write's last word is stored last,
+/// but the processor's string instructions and the kernel's copies store the bytes before it in any
+/// order.
 pub(crate) extern "C" fn ibv_query_qp_data_in_order(
     _: *mut ibv_qp,
     _opcode: u32,

@@ -26,9 +26,7 @@ pub(crate) extern "C" fn ibv_dontfork_range(_base: *mut c_void, _size: usize) ->
     0
 }
 
-pub(crate) extern "C" fn ibv_dofork_range(_base: *mut c_void, _size: usize) -> c_int {
-    0
-}
+pub(crate) use ibv_dontfork_range as ibv_dofork_range;
 
 pub(crate) extern "C" fn ibv_get_sysfs_path() -> *const c_char {
     c"/sys".as_ptr()

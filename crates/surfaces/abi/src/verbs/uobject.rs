@@ -26,12 +26,13 @@ struct Entry {
     unacknowledged: u64,
     /// The name of its C structure.
     kind: &'static str,
-    holding: Tracked,
+    tracked: Tracked,
     /// Present while any event is unacknowledged, for `--strict` to report.
-    debt: Option<UnackedEvents>,
+    unacked: Option<UnackedEvents>,
     /// Its destruction has begun, and waits for acknowledgements.
     is_destroying: bool,
-    /// The library made it for itself and no longer needs it, so it is destroyed with its last user.
+    /// The library made it for itself and no longer needs it, so it is destroyed with its last
+    /// user.
     is_released: bool,
 }
 
@@ -69,8 +70,8 @@ impl UObjectTable {
             users: 0,
             unacknowledged: 0,
             kind: c_struct_name::<C>(),
-            holding: Tracked::object(c_struct_name::<C>()),
-            debt: None,
+            tracked: Tracked::object(c_struct_name::<C>()),
+            unacked: None,
             is_destroying: false,
             is_released: false,
         };
@@ -99,8 +100,8 @@ impl UObjectTable {
         let waiting = |entries: &mut Entries| entries.by_id[&id].unacknowledged > 0;
         let report_at = Deadline::after(Some(UnackedEvents::TIMEOUT));
         entries = report_at.wait_while(&self.acknowledged, entries, waiting);
-        if let Entry { unacknowledged, debt: Some(debt), .. } = &entries.by_id[&id] {
-            debt.overdue(*unacknowledged);
+        if let Entry { unacknowledged, unacked: Some(unacked), .. } = &entries.by_id[&id] {
+            unacked.overdue(*unacknowledged);
         }
         entries = Deadline(None).wait_while(&self.acknowledged, entries, waiting);
         // SAFETY: the caller's promise, and no event can name the object any more.
@@ -142,7 +143,7 @@ impl UObjectTable {
     /// Keeps an internal object out of the report of what the program has leaked.
     pub(super) fn exclude_from_leaks(&self, id: Id) {
         if let Some(entry) = lock(&self.entries).by_id.get_mut(&id) {
-            entry.holding = Tracked::default();
+            entry.tracked = Tracked::default();
         }
     }
 
@@ -161,7 +162,7 @@ impl UObjectTable {
         let mut entries = lock(&self.entries);
         let entry = entries.by_id.get_mut(&id).filter(|entry| !entry.is_destroying)?;
         entry.unacknowledged += 1;
-        entry.debt.get_or_insert_with(|| UnackedEvents::new(acknowledge));
+        entry.unacked.get_or_insert_with(|| UnackedEvents::new(acknowledge));
         Some(entry.pointer.cast())
     }
 
@@ -169,7 +170,7 @@ impl UObjectTable {
         if let Some(entry) = lock(&self.entries).by_id.get_mut(&id) {
             entry.unacknowledged = entry.unacknowledged.saturating_sub(events.into());
             if entry.unacknowledged == 0 {
-                entry.debt = None;
+                entry.unacked = None;
             }
             if entry.is_destroying {
                 self.acknowledged.notify_all();
@@ -188,7 +189,7 @@ impl UObjectTable {
             // SAFETY: the caller's promise, and the member has just left the table.
             unsafe { (entry.make_defunct)(entry.pointer) };
             // The program has still neither destroyed it nor acknowledged its events.
-            std::mem::forget((entry.holding, entry.debt));
+            std::mem::forget((entry.tracked, entry.unacked));
         }
     }
 }

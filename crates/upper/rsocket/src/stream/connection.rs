@@ -349,8 +349,8 @@ impl Connection {
             0 if into.is_empty() => Ok(0),
             0 if !self.is_at_end() => Err(Error::WouldBlock),
             0 if skip == 0 => {
-                // A peer that died may have accepted more than has arrived. One on rdma-core looks the
-                // same when it has only exited, and its programs count on an end of file.
+                // A peer that died may have accepted more than has arrived. One on rdma-core looks
+                // the same when it has only exited, and its programs count on an end of file.
                 let is_cut_short = self.reads && !self.is_complete && self.peer.announces_leaving;
                 let error = self.error.take().or(is_cut_short.then_some(Errno::CONNRESET));
                 error.map_or(Ok(0), |errno| Err(errno.into()))
@@ -404,7 +404,8 @@ impl Connection {
         flags.set(PollFlags::IN, !drained || self.is_at_end());
         flags.set(PollFlags::OUT, self.ended || !self.writes || self.can_send());
         flags.set(PollFlags::RDHUP, self.is_at_end());
-        // Programs stop reading at these two, so they are reported only once all data has been read.
+        // Programs stop reading at these two, so they are reported only once all data has been
+        // read.
         flags.set(PollFlags::HUP, drained && (self.ended || self.is_at_end() && !self.writes));
         flags.set(PollFlags::ERR, drained && self.error.is_some());
         flags

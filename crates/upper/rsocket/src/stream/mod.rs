@@ -237,8 +237,8 @@ impl Stream {
         lock(&self.state).connection()?.send(data)
     }
 
-    /// Tells the peer that this process is about to exit. Unless more is sent, the peer then reports
-    /// the disconnection as the end of the stream and not as a reset.
+    /// Tells the peer that this process is about to exit. Unless more is sent, the peer then
+    /// reports the disconnection as the end of the stream and not as a reset.
     pub fn announce_leaving(&self) {
         if let Phase::Open(connection) = &mut lock(&self.state).phase {
             connection.announce_leaving();

@@ -9,9 +9,8 @@ use libc::{sockaddr, socklen_t};
 use super::wait::{CallContext, block};
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, Result, WOULD_BLOCK, invalid};
-use crate::sockets::common::interpose::{AF_SDP, DECLINED, NATIVE, NO_TYPE, offered};
-use crate::sockets::family::socket::Accepted;
-use crate::sockets::family::table;
+use crate::sockets::common::{AF_SDP, DECLINED, NATIVE, NO_TYPE, offered};
+use crate::sockets::family::{Accepted, table};
 use crate::sockets::rds;
 use crate::sockets::sdp::{self, exit, from_tcp};
 

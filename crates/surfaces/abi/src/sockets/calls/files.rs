@@ -7,7 +7,7 @@ use libc::epoll_event;
 use softverbs_os::Fd;
 
 use crate::errno::{Errno, FAULT, Result, checked};
-use crate::sockets::common::interpose::{DECLINED, NATIVE, offered};
+use crate::sockets::common::{DECLINED, NATIVE, offered};
 use crate::sockets::family::{epoll, hidden, table};
 use crate::sockets::sdp::{exit, stacks};
 

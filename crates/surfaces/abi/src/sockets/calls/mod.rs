@@ -14,7 +14,7 @@ mod watchdog;
 use std::ffi::c_void;
 
 use self::transfer::Families;
-use super::common::transfer::Transfer;
+use super::common::Transfer;
 use super::family::table;
 use super::sdp;
 

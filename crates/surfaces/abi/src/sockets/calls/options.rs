@@ -7,9 +7,8 @@ use libc::{SO_RCVTIMEO, SO_SNDTIMEO, SOL_SOCKET, socklen_t};
 
 use crate::errno::{Errno, FAULT, Result};
 use crate::export::{bytes, bytes_mut};
-use crate::sockets::common::interpose::{NATIVE, offered};
-use crate::sockets::common::options::{
-    NO_SUCH_OPTION, OptionOutput, read_timeval, timeval_bytes, too_short,
+use crate::sockets::common::{
+    NATIVE, NO_SUCH_OPTION, OptionOutput, offered, read_timeval, timeval_bytes, too_short,
 };
 use crate::sockets::family::table;
 

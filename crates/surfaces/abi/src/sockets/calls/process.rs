@@ -8,7 +8,7 @@ use softverbs_os::Fd;
 
 use super::{files, watchdog};
 use crate::errno::{Result, checked};
-use crate::sockets::common::interpose::{NATIVE, offered};
+use crate::sockets::common::{NATIVE, offered};
 use crate::sockets::family::{hidden, table};
 use crate::sockets::rsocket::table as rsockets;
 use crate::sockets::sdp::{exit, stacks};

@@ -12,11 +12,10 @@ use super::wait::{CallContext, block};
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, FAULT, Result, WOULD_BLOCK, checked, invalid};
 use crate::export::{bytes, bytes_mut};
-use crate::sockets::common::buffers::Buffers;
-use crate::sockets::common::interpose::{DECLINED, NATIVE, offered};
-use crate::sockets::common::transfer::{RecvMsg, SendMsg, Transfer, header, one};
-use crate::sockets::family::message::{Incoming, Outgoing};
-use crate::sockets::family::table;
+use crate::sockets::common::{
+    Buffers, DECLINED, NATIVE, RecvMsg, SendMsg, Transfer, header, offered, one,
+};
+use crate::sockets::family::{Incoming, Outgoing, table};
 use crate::sockets::sdp::exit;
 
 /// How much of a file `sendfile` reads at a time.

@@ -9,10 +9,9 @@ use softverbs_os::wait::Spin;
 use softverbs_sdp::HeldSignals;
 
 use crate::errno::{Result, WOULD_BLOCK};
-use crate::sockets::common::interpose::{DECLINED, NATIVE};
-use crate::sockets::common::wait::{BlockingCall, Next, Polled, Step, watch};
-use crate::sockets::family::socket::{Socket, WaitOn};
+use crate::sockets::common::{BlockingCall, DECLINED, NATIVE, Next, Polled, Step, watch};
 use crate::sockets::family::table::{self, OpenFile};
+use crate::sockets::family::{Socket, WaitOn};
 
 const SPIN: Spin = Spin::yielding_late(50);
 const PEEK_ALL: c_int = libc::MSG_PEEK | libc::MSG_WAITALL;
@@ -87,6 +86,6 @@ fn round(
         }
         WaitOn::Descriptor => Next::Poll(watch(fd, events), left),
         WaitOn::Other(other) => Next::Poll(watch(other, libc::POLLIN), left),
-        WaitOn::No => Next::Poll(watch(-1, 0), Some(Duration::ZERO)),
+        WaitOn::Nothing => Next::Poll(watch(-1, 0), Some(Duration::ZERO)),
     })
 }

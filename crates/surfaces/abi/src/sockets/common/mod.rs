@@ -1,8 +1,10 @@
 //! The parts of a C socket interface that are the same for rsockets, SDP and RDS.
 
-pub(super) mod buffers;
-pub(super) mod descriptors;
-pub(super) mod interpose;
-pub(super) mod options;
-pub(super) mod transfer;
-pub(super) mod wait;
+mod buffers;
+mod descriptors;
+mod interpose;
+mod options;
+mod transfer;
+mod wait;
+
+pub(super) use {buffers::*, descriptors::*, interpose::*, options::*, transfer::*, wait::*};

@@ -155,7 +155,7 @@ fn read_eventfd(fd: c_int) -> bool {
     unsafe { read(fd, (&raw mut count).cast(), size_of::<u64>()) >= 0 }
 }
 
-/// Polls descriptors that the kernel knows the state of. Returns false, with `errno` set, on failure.
+/// Polls ordinary descriptors. Returns false, with `errno` set, on failure.
 pub(crate) fn poll_ordinary(fds: &mut [pollfd], limit: Option<Duration>) -> bool {
     let limit = limit.map(|limit| timespec {
         tv_sec: limit.as_secs().try_into().unwrap_or(i64::MAX),
@@ -166,7 +166,7 @@ pub(crate) fn poll_ordinary(fds: &mut [pollfd], limit: Option<Duration>) -> bool
     unsafe { ppoll(fds.as_mut_ptr(), fds.len() as nfds_t, limit, null()) >= 0 }
 }
 
-/// `poll` does not say which signal ended it, so a call restarts only if any would have it do so.
+/// `poll` does not say which signal ended it, so a call restarts only if all handlers ask for that.
 fn every_handler_restarts() -> bool {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
     let faults = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
@@ -177,7 +177,7 @@ fn every_handler_restarts() -> bool {
             libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
             action.assume_init()
         };
-        // A handler that runs once has gone by now.
+        // A handler with `SA_RESETHAND` has been reset by now, but its flags remain.
         let is_handled =
             action.sa_sigaction > libc::SIG_IGN || action.sa_flags & libc::SA_RESETHAND != 0;
         is_handled && action.sa_flags & libc::SA_RESTART == 0

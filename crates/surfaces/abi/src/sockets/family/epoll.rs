@@ -7,7 +7,7 @@ use std::sync::Arc;
 use libc::epoll_event;
 
 use crate::errno::{Result, checked};
-use crate::sockets::common::descriptors::DescriptorTable;
+use crate::sockets::common::DescriptorTable;
 
 /// The sets that each number was last in. Entries outlive their sockets.
 static MEMBERSHIPS: DescriptorTable<Vec<(c_int, epoll_event)>> = DescriptorTable::new();

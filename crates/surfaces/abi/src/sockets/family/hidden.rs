@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::table::{self, Inode, inode};
 use crate::errno::{Errno, Result};
-use crate::sockets::common::descriptors::DescriptorTable;
+use crate::sockets::common::DescriptorTable;
 
 static HIDDEN: DescriptorTable<Inode> = DescriptorTable::new();
 

@@ -2,6 +2,8 @@
 
 pub(super) mod epoll;
 pub(super) mod hidden;
-pub(super) mod message;
-pub(super) mod socket;
+mod message;
+mod socket;
 pub(super) mod table;
+
+pub(super) use {message::*, socket::*};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::message::{Incoming, Outgoing};
 use crate::address::SockAddr;
 use crate::errno::{Errno, Result, UNSUPPORTED, WOULD_BLOCK};
-use crate::sockets::common::options::{Identity, OptionKey, OptionOutput};
+use crate::sockets::common::{Identity, OptionKey, OptionOutput};
 
 /// A new socket, and the descriptor that the program gets for it. That must be a real one, whose
 /// readiness the socket keeps true.
@@ -27,11 +27,12 @@ pub(crate) enum WaitOn {
     Descriptor,
     /// This descriptor being readable.
     Other(RawFd),
-    No,
+    /// It tries again at once.
+    Nothing,
 }
 
-/// One family's socket. No method waits, but for a `close` that lingers: [`WOULD_BLOCK`] has a
-/// blocking call try again, at once for a while and then after [`Self::before_sleep`]. Addresses
+/// One family's socket. No method waits, except a `close` that lingers. After [`WOULD_BLOCK`] a
+/// blocking call spins for a while, and then sleeps as [`Self::before_sleep`] says. Addresses
 /// come as the bytes of a `sockaddr`.
 pub(crate) trait Socket: Any + Send + Sync {
     fn identity(&self) -> Identity;

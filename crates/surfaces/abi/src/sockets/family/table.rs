@@ -18,8 +18,7 @@ use super::epoll;
 use super::socket::{Opened, Socket};
 use crate::errno::{Result, checked};
 use crate::export::keeping_errno;
-use crate::sockets::common::descriptors::{DescriptorTable, MAX_DESCRIPTORS};
-use crate::sockets::common::interpose::NATIVE;
+use crate::sockets::common::{DescriptorTable, MAX_DESCRIPTORS, NATIVE};
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;
@@ -225,7 +224,8 @@ pub(crate) fn adopt(fd: c_int, socket: Arc<dyn Socket>) -> Result<Arc<OpenFile>>
     assign(fd, Some(open.clone())).map(|()| open)
 }
 
-/// Moves a new descriptor to the lowest free number. `flags` are `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
+/// Moves a new descriptor to the lowest free number. `flags` are `SOCK_NONBLOCK` and
+/// `SOCK_CLOEXEC`.
 pub(crate) fn prepare(mut descriptor: OwnedFd, flags: c_int) -> Result<OwnedFd> {
     if let Ok(other) = fcntl(descriptor.as_raw_fd(), libc::F_DUPFD_CLOEXEC, 0) {
         // SAFETY: the descriptor is new.

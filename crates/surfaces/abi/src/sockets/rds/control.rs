@@ -6,7 +6,7 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use softverbs_rds::{Atomic, Cookie, KeyUse, Message, Operation, Socket, Span};
 
 use crate::errno::{Errno, FAULT, Result, invalid};
-use crate::sockets::family::message::Outgoing;
+use crate::sockets::family::Outgoing;
 
 pub(super) const SOL_RDS: c_int = 276;
 const RDMA_ARGS: c_int = 1;

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use softverbs_rds::{ConnectionReport, LinkState, Report, SocketReport, Transport};
 
 use crate::errno::{Errno, Result};
-use crate::sockets::common::options::{NO_SUCH_OPTION, OptionOutput};
+use crate::sockets::common::{NO_SUCH_OPTION, OptionOutput};
 
 pub const NAMES: RangeInclusive<c_int> = 10000..=10017;
 const COUNTERS: c_int = 10000;

@@ -17,9 +17,8 @@ use softverbs::keeper::{Channel, lock};
 use softverbs_rds::{Datagram, Message, Notification, Received};
 
 use self::control::{Attachments, SOL_RDS};
-use super::common::options::{Identity, OptionKey, OptionOutput, timeval_bytes};
-use super::family::message::{Incoming, Outgoing};
-use super::family::socket::{Opened, Socket, WaitOn};
+use super::common::{Identity, OptionKey, OptionOutput, timeval_bytes};
+use super::family::{Incoming, Opened, Outgoing, Socket, WaitOn};
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, FAULT, INVALID, Result, UNSUPPORTED, WOULD_BLOCK};
 
@@ -175,7 +174,7 @@ impl Socket for Rds {
         if events == libc::POLLIN {
             self.socket.rest()?;
         } else if let Some(port) = CONGESTED_PORT.take() {
-            let Some(relief) = self.socket.relief(port)? else { return Ok(WaitOn::No) };
+            let Some(relief) = self.socket.relief(port)? else { return Ok(WaitOn::Nothing) };
             let sleep = WaitOn::Other(relief.as_fd().as_raw_fd());
             lock(&self.congestion_waits).insert(std::thread::current().id(), relief);
             HAS_SLEPT.set(true);

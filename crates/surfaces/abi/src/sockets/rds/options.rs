@@ -9,7 +9,7 @@ use softverbs_rds::{Buffer, Cookie, Flag, Socket, Transport};
 use super::control::{SOL_RDS, register, words};
 use crate::address;
 use crate::errno::{Errno, INVALID, Result, UNSUPPORTED, invalid};
-use crate::sockets::common::options::{NO_SUCH_OPTION, OptionKey, int};
+use crate::sockets::common::{NO_SUCH_OPTION, OptionKey, int};
 
 const CANCEL_SENT_TO: c_int = 1;
 const GET_MR: c_int = 2;
@@ -20,7 +20,7 @@ const GET_MR_FOR_DEST: c_int = 7;
 const TRANSPORT: c_int = 8;
 
 const TRANS_IB: c_int = 0;
-/// Once iWARP's.
+/// This number was iWARP's, until Linux removed that transport.
 const TRANS_GAP: c_int = 1;
 const TRANS_TCP: c_int = 2;
 const TRANS_NONE: c_int = -1;
@@ -82,7 +82,7 @@ pub fn set(socket: &Socket, (level, name): OptionKey, value: &[u8]) -> Result<()
             let [.., address, len, cookie_address, flags] = exact::<20>(value)?;
             register(socket, [address, len, cookie_address, flags])?;
         }
-        // A key always dies at once, which leaves nothing for cookie 0 to flush.
+        // Freeing a key invalidates it at once, which leaves nothing for cookie 0 to flush.
         (SOL_RDS, FREE_MR) => match exact(value)? {
             [0, _] if socket.transport() == Some(Transport::Rdma) => {}
             [cookie, _] => socket.free_key(Cookie(cookie))?,

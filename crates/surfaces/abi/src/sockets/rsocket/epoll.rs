@@ -17,7 +17,7 @@ use super::table::{self, BAD_DESCRIPTOR, FileKind, RsocketFile};
 use super::wait::{CallKind, block_on};
 use crate::errno::{Errno, Result, checked, invalid};
 use crate::export::{guarded, input, or_minus_one};
-use crate::sockets::common::wait::{BlockingCall, watch};
+use crate::sockets::common::{BlockingCall, watch};
 
 const EDGE_TRIGGERED: u32 = libc::EPOLLET as u32;
 

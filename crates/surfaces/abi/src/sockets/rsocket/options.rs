@@ -10,7 +10,7 @@ use softverbs_rsocket::{Family, Options, Socket, Stream};
 use super::table::{self, FileKind};
 use crate::errno::{Result, checked, invalid, null, unsupported};
 use crate::export::or_minus_one;
-use crate::sockets::common::options::{
+use crate::sockets::common::{
     Identity, OptionKey, TCP_CLOSE, TCP_ESTABLISHED, TCP_LISTEN, int, linger, read_timeval,
     timeval_bytes,
 };

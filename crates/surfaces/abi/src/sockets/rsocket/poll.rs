@@ -11,7 +11,7 @@ use super::table::{self, BAD_DESCRIPTOR, RsocketFile};
 use super::wait::{CallKind, block_on};
 use crate::errno::{Errno, Result, invalid};
 use crate::export::guarded;
-use crate::sockets::common::wait::{BlockingCall, Step, poll_ordinary, watch};
+use crate::sockets::common::{BlockingCall, Step, poll_ordinary, watch};
 
 fn events_of(entry: &RsocketFile, wakeup: Option<&Wakeup>) -> Result<c_short> {
     let socket = entry.socket()?;

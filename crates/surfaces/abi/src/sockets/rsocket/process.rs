@@ -12,7 +12,7 @@ use softverbs_os::wait::EventFd;
 use softverbs_rsocket::Stack;
 
 use crate::errno::Result;
-use crate::sockets::common::wait::watch;
+use crate::sockets::common::watch;
 
 /// It takes no lock, which a fork could leave held.
 static CURRENT: ArcSwapOption<(Epoch, Weak<ProcessState>)> = ArcSwapOption::const_empty();

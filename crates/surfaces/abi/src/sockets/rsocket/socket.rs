@@ -15,7 +15,7 @@ use super::wait::block;
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, Result, WOULD_BLOCK, invalid, unsupported};
 use crate::export::{guarded, or_minus_one};
-use crate::sockets::common::options::shutdown_direction;
+use crate::sockets::common::shutdown_direction;
 
 /// How long closing waits, unless `SO_LINGER` says otherwise, for the peer to have all data.
 const LINGER: Duration = Duration::from_secs(60);

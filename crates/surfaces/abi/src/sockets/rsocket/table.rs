@@ -14,8 +14,7 @@ use softverbs_rsocket::{Datagram, Socket, Stream, wait};
 use super::process::ProcessState;
 use crate::errno::{Errno, Result, unsupported};
 use crate::export::keeping_errno;
-use crate::sockets::common::descriptors::DescriptorTable;
-use crate::sockets::common::interpose::interpose_exec_and_exit;
+use crate::sockets::common::{DescriptorTable, interpose_exec_and_exit};
 
 /// How long an exiting process waits for its peers to have what it has sent.
 const EXIT_LINGER: Duration = Duration::from_secs(10);

@@ -14,8 +14,7 @@ use super::table::{self, FileKind};
 use super::wait::block;
 use crate::errno::{Errno, FAULT, Result, invalid, unsupported};
 use crate::export::{guarded, input, or_minus_one};
-use crate::sockets::common::buffers::Buffers;
-use crate::sockets::common::transfer::{RecvMsg, SendMsg, Transfer, header, one};
+use crate::sockets::common::{Buffers, RecvMsg, SendMsg, Transfer, header, one};
 
 const MAX_DATAGRAM: usize = u16::MAX as usize;
 

@@ -12,7 +12,7 @@ use super::process::{ProcessState, Wakeup};
 use super::table::{self, RsocketFile};
 use crate::errno::{Result, WOULD_BLOCK};
 use crate::export::keeping_errno;
-use crate::sockets::common::wait::{BlockingCall, Next, Polled, Step};
+use crate::sockets::common::{BlockingCall, Next, Polled, Step};
 
 const SPIN: Spin = Spin::busy(20);
 /// How often a thread tries again if it cannot have an eventfd.

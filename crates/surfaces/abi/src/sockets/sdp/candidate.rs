@@ -11,11 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::options::StoredOptions;
 use crate::address::SockAddr;
 use crate::errno::Result;
-use crate::sockets::common::interpose::NATIVE;
-use crate::sockets::common::options::{Identity, OptionKey, OptionOutput};
-use crate::sockets::family::message::{Incoming, Outgoing};
-use crate::sockets::family::socket::{Accepted, Socket};
-use crate::sockets::family::table;
+use crate::sockets::common::{Identity, NATIVE, OptionKey, OptionOutput};
+use crate::sockets::family::{Accepted, Incoming, Outgoing, Socket, table};
 
 pub(super) struct Candidate {
     identity: Identity,

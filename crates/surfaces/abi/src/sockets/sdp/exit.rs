@@ -93,8 +93,9 @@ pub(crate) fn hand_over_all(with_listeners: bool) {
     own_sockets(Sdp::is_shared).for_each(|fd| _ = table::find(fd).map(|open| open.detach(fd)));
 }
 
-/// Called when a connection is made at `fd`. On iWARP each stream also uses a descriptor for its TCP
-/// socket, so when the program is nearly out of descriptors the streams are handed to a successor.
+/// Called when a connection is made at `fd`. On iWARP each stream also uses a descriptor for its
+/// TCP socket, so when the program is nearly out of descriptors the streams are handed to a
+/// successor.
 pub(crate) fn hand_over_if_table_is_full(fd: c_int) {
     if !stacks::all().iter().any(|stack| stack.device().transport() == Transport::Iwarp) {
         return;

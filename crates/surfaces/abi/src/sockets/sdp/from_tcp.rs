@@ -26,10 +26,8 @@ use super::stacks::stack_for;
 use super::tcp;
 use crate::address;
 use crate::errno::{Errno, Result, checked};
-use crate::sockets::common::interpose::NATIVE;
-use crate::sockets::common::options::Identity;
-use crate::sockets::family::socket::Socket;
-use crate::sockets::family::table;
+use crate::sockets::common::{Identity, NATIVE};
+use crate::sockets::family::{Socket, table};
 
 /// How long a host may stay silent before TCP is tried. One without softverbs never answers.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);

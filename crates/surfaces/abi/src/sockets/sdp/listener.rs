@@ -18,7 +18,7 @@ use super::successor::start_successor;
 use super::tcp;
 use crate::address::SockAddr;
 use crate::errno::{INVALID, Result, WOULD_BLOCK};
-use crate::sockets::common::interpose::NATIVE;
+use crate::sockets::common::NATIVE;
 use crate::sockets::family::hidden::HiddenFd;
 use crate::sockets::family::table;
 
@@ -150,7 +150,8 @@ impl Listener {
         sockets.for_each(|socket| _ = net::shutdown(socket, net::Shutdown::Both));
     }
 
-    /// The descriptors are closed first, since dropping a shared listener checks whether any is left.
+    /// The descriptors are closed first, since dropping a shared listener checks whether any is
+    /// left.
     pub fn close(&self) {
         self.disown();
         self.own.store(None);

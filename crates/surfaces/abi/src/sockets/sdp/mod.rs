@@ -17,10 +17,8 @@ use softverbs_sdp::describe;
 
 use self::options::SHOWS_V6;
 use self::socket::Sdp;
-use super::common::interpose::{NATIVE, offered};
-use super::common::options::Identity;
-use super::family::socket::Opened;
-use super::family::table;
+use super::common::{Identity, NATIVE, offered};
+use super::family::{Opened, table};
 use crate::errno::{Errno, Result};
 
 pub(super) fn open(domain: c_int, kind: c_int, protocol: c_int) -> Result<Opened> {

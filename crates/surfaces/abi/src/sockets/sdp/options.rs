@@ -14,7 +14,7 @@ use softverbs_sdp::{Options, Rules};
 
 use super::tcp;
 use crate::errno::Result;
-use crate::sockets::common::options::{Identity, OptionKey, OptionOutput, int, linger};
+use crate::sockets::common::{Identity, OptionKey, OptionOutput, int, linger};
 
 /// Linux's default for `net.core.somaxconn`.
 const MAX_BACKLOG: usize = 4096;

@@ -19,12 +19,10 @@ use super::stacks::{sdp_errno, stack_for};
 use super::tcp;
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, FAULT, INVALID, Result, WOULD_BLOCK, invalid, unsupported};
-use crate::sockets::common::interpose::{AF_SDP, NATIVE};
-use crate::sockets::common::options::{
-    Identity, OptionKey, OptionOutput, TCP_ESTABLISHED, shutdown_direction,
+use crate::sockets::common::{
+    AF_SDP, Identity, NATIVE, OptionKey, OptionOutput, TCP_ESTABLISHED, shutdown_direction,
 };
-use crate::sockets::family::message::{Incoming, Outgoing};
-use crate::sockets::family::socket::{Accepted, Opened, Socket, WaitOn};
+use crate::sockets::family::{Accepted, Incoming, Opened, Outgoing, Socket, WaitOn};
 
 const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
 /// The descriptor needs these options too, for when it carries the data.
@@ -185,7 +183,8 @@ impl Sdp {
         sdp::Options::new().v6_only(self.options.is_v6_only())
     }
 
-    /// Claims a port to listen on, for a socket that holds none: it is unbound, or a forked child's.
+    /// Claims a port to listen on, for a socket that holds none: it is unbound, or a forked
+    /// child's.
     fn take_port(&self) -> Result<sdp::Listener> {
         let address = self.bound.get().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         let (stack, deadline) = (stack_for(address.ip())?, Instant::now() + PORT_TIMEOUT);

@@ -13,7 +13,7 @@ use softverbs_sdp::{Stack, WeakStack, is_shared};
 
 use crate::errno::{Errno, Result};
 use crate::export::keeping_errno;
-use crate::sockets::common::interpose::NATIVE;
+use crate::sockets::common::NATIVE;
 use crate::sockets::family::table;
 
 /// It takes no lock, which a fork could leave held.

@@ -11,7 +11,7 @@ use softverbs_os::Fd;
 use softverbs_os::readiness::SpillableFd;
 
 use crate::errno::{Errno, Result, checked};
-use crate::sockets::common::options::{OptionKey, TCP_CLOSE};
+use crate::sockets::common::{OptionKey, TCP_CLOSE};
 
 /// How long a connection to a listener of this host may take.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
