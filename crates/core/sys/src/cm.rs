@@ -106,16 +106,6 @@ structures! {
         addr: *mut sockaddr,
     }
 
-    struct sockaddr_ib {
-        sib_family: u16,
-        sib_pkey: be16,
-        sib_flowinfo: be32,
-        sib_addr: ibv_gid,
-        sib_sid: be64,
-        sib_sid_mask: be64,
-        sib_scope_id: u64,
-    }
-
     struct ibv_sa_path_rec {
         dgid: ibv_gid,
         sgid: ibv_gid,
@@ -137,31 +127,6 @@ structures! {
         packet_life_time: u8,
         preference: u8,
     }
-
-    /// A path record as the subnet administrator sends it.
-    struct ibv_path_record {
-        service_id: be64,
-        dgid: ibv_gid,
-        sgid: ibv_gid,
-        dlid: be16,
-        slid: be16,
-        flowlabel_hoplimit: be32,
-        tclass: u8,
-        reversible_numpath: u8,
-        pkey: be16,
-        qosclass_sl: be16,
-        mtu: u8,
-        rate: u8,
-        packetlifetime: u8,
-        preference: u8,
-        reserved: [u8; 6],
-    }
-
-    struct ibv_path_data {
-        flags: u32,
-        reserved: u32,
-        path: ibv_path_record,
-    }
 }
 
 constants! {
@@ -180,28 +145,15 @@ constants! {
         RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
         RDMA_CM_EVENT_MULTICAST_JOIN = 12,
         RDMA_CM_EVENT_MULTICAST_ERROR = 13,
-        RDMA_CM_EVENT_ADDR_CHANGE = 14,
         RDMA_CM_EVENT_TIMEWAIT_EXIT = 15,
         RDMA_CM_EVENT_ADDRINFO_RESOLVED = 16,
         RDMA_CM_EVENT_ADDRINFO_ERROR = 17,
         RDMA_CM_EVENT_USER = 18,
-        RDMA_CM_EVENT_INTERNAL = 19,
     }
     u32 {
         RDMA_PS_IPOIB = 0x0002,
         RDMA_PS_TCP = 0x0106,
         RDMA_PS_UDP = 0x0111,
-        RDMA_PS_IB = 0x013f,
-    }
-    u64 {
-        RDMA_IB_IP_PS_MASK = !0xffff,
-        RDMA_IB_IP_PORT_MASK = 0xffff,
-        RDMA_IB_IP_PS_TCP = 0x0106_0000,
-        RDMA_IB_IP_PS_UDP = 0x0111_0000,
-        RDMA_IB_PS_IB = 0x013f_0000,
-    }
-    u32 {
-        RDMA_UDP_QKEY = 0x0123_4567,
     }
     u8 {
         RDMA_MAX_RESP_RES = 0xff,
@@ -213,10 +165,7 @@ constants! {
     c_int {
         RAI_PASSIVE = 1 << 0,
         RAI_NUMERICHOST = 1 << 1,
-        RAI_NOROUTE = 1 << 2,
-        RAI_FAMILY = 1 << 3,
         RAI_SA = 1 << 4,
-        RAI_DNS = 1 << 5,
     }
     c_int {
         RDMA_OPTION_ID = 0,
@@ -232,22 +181,9 @@ constants! {
     u32 {
         RDMA_CM_JOIN_MC_ATTR_ADDRESS = 1 << 0,
         RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS = 1 << 1,
-        RDMA_CM_JOIN_MC_ATTR_RESERVED = 1 << 2,
     }
     u32 {
-        RDMA_MC_JOIN_FLAG_FULLMEMBER = 0,
         RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER = 1,
         RDMA_MC_JOIN_FLAG_RESERVED = 2,
-    }
-    u32 {
-        IBV_PATH_FLAG_GMP = 1 << 0,
-        IBV_PATH_FLAG_PRIMARY = 1 << 1,
-        IBV_PATH_FLAG_ALTERNATE = 1 << 2,
-        IBV_PATH_FLAG_OUTBOUND = 1 << 3,
-        IBV_PATH_FLAG_INBOUND = 1 << 4,
-        IBV_PATH_FLAG_INBOUND_REVERSE = 1 << 5,
-    }
-    u8 {
-        IBV_PATH_RECORD_REVERSIBLE = 0x80,
     }
 }

@@ -215,36 +215,20 @@ structures! {
 
 constants! {
     c_int {
-        IBV_NODE_UNKNOWN = -1,
         IBV_NODE_CA = 1,
-        IBV_NODE_SWITCH = 2,
-        IBV_NODE_ROUTER = 3,
         IBV_NODE_RNIC = 4,
-        IBV_NODE_USNIC = 5,
-        IBV_NODE_USNIC_UDP = 6,
-        IBV_NODE_UNSPECIFIED = 7,
     }
     c_int {
-        IBV_TRANSPORT_UNKNOWN = -1,
         IBV_TRANSPORT_IB = 0,
         IBV_TRANSPORT_IWARP = 1,
     }
     u32 {
-        IBV_DEVICE_RESIZE_MAX_WR = 1 << 0,
-        IBV_DEVICE_BAD_PKEY_CNTR = 1 << 1,
-        IBV_DEVICE_BAD_QKEY_CNTR = 1 << 2,
-        IBV_DEVICE_RAW_MULTI = 1 << 3,
         IBV_DEVICE_AUTO_PATH_MIG = 1 << 4,
-        IBV_DEVICE_CHANGE_PHY_PORT = 1 << 5,
-        IBV_DEVICE_UD_AV_PORT_ENFORCE = 1 << 6,
         IBV_DEVICE_CURR_QP_STATE_MOD = 1 << 7,
-        IBV_DEVICE_SHUTDOWN_PORT = 1 << 8,
-        IBV_DEVICE_INIT_TYPE = 1 << 9,
         IBV_DEVICE_PORT_ACTIVE_EVENT = 1 << 10,
         IBV_DEVICE_SYS_IMAGE_GUID = 1 << 11,
         IBV_DEVICE_RC_RNR_NAK_GEN = 1 << 12,
         IBV_DEVICE_SRQ_RESIZE = 1 << 13,
-        IBV_DEVICE_N_NOTIFY_CQ = 1 << 14,
         IBV_DEVICE_MEM_WINDOW = 1 << 17,
         IBV_DEVICE_XRC = 1 << 20,
         IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
@@ -254,40 +238,19 @@ constants! {
     u32 {
         IBV_ATOMIC_NONE = 0,
         IBV_ATOMIC_HCA = 1,
-        IBV_ATOMIC_GLOB = 2,
     }
     u32 {
-        IBV_FORK_DISABLED = 0,
-        IBV_FORK_ENABLED = 1,
         IBV_FORK_UNNEEDED = 2,
     }
     u32 {
-        IBV_MTU_256 = 1,
-        IBV_MTU_512 = 2,
-        IBV_MTU_1024 = 3,
-        IBV_MTU_2048 = 4,
-        IBV_MTU_4096 = 5,
-    }
-    u32 {
-        IBV_PORT_NOP = 0,
         IBV_PORT_DOWN = 1,
-        IBV_PORT_INIT = 2,
-        IBV_PORT_ARMED = 3,
         IBV_PORT_ACTIVE = 4,
-        IBV_PORT_ACTIVE_DEFER = 5,
     }
     u32 {
-        IBV_PORT_AUTO_MIGR_SUP = 1 << 5,
-        IBV_PORT_SYS_IMAGE_GUID_SUP = 1 << 11,
         IBV_PORT_CM_SUP = 1 << 16,
         IBV_PORT_IP_BASED_GIDS = 1 << 26,
     }
     u8 {
-        IBV_QPF_GRH_REQUIRED = 1,
-    }
-    u8 {
-        IBV_LINK_LAYER_UNSPECIFIED = 0,
-        IBV_LINK_LAYER_INFINIBAND = 1,
         IBV_LINK_LAYER_ETHERNET = 2,
     }
     u32 {
@@ -327,21 +290,16 @@ constants! {
         IBV_EVENT_QP_REQ_ERR = 2,
         IBV_EVENT_QP_ACCESS_ERR = 3,
         IBV_EVENT_COMM_EST = 4,
-        IBV_EVENT_SQ_DRAINED = 5,
         IBV_EVENT_PATH_MIG = 6,
         IBV_EVENT_PATH_MIG_ERR = 7,
         IBV_EVENT_DEVICE_FATAL = 8,
         IBV_EVENT_PORT_ACTIVE = 9,
         IBV_EVENT_PORT_ERR = 10,
         IBV_EVENT_LID_CHANGE = 11,
-        IBV_EVENT_PKEY_CHANGE = 12,
-        IBV_EVENT_SM_CHANGE = 13,
         IBV_EVENT_SRQ_ERR = 14,
         IBV_EVENT_SRQ_LIMIT_REACHED = 15,
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
-        IBV_EVENT_CLIENT_REREGISTER = 17,
         IBV_EVENT_GID_CHANGE = 18,
         IBV_EVENT_WQ_FATAL = 19,
-        IBV_EVENT_DEVICE_SPEED_CHANGE = 20,
     }
 }

@@ -1,4 +1,4 @@
-//! The C structures and constants of libibverbs and librdmacm, as of rdma-core 65.
+//! The C structures and constants that we use of libibverbs and librdmacm, as of rdma-core 65.
 //!
 //! Names are those of the C headers. A C enum is a plain integer here, because a caller may pass
 //! any value. Every structure is valid when zeroed, which is what `Default` gives:

@@ -92,23 +92,14 @@ constants! {
     u32 {
         IBV_ACCESS_LOCAL_WRITE = 1 << 0,
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
-        IBV_ACCESS_REMOTE_READ = 1 << 2,
-        IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
-        IBV_ACCESS_MW_BIND = 1 << 4,
         IBV_ACCESS_ZERO_BASED = 1 << 5,
         IBV_ACCESS_ON_DEMAND = 1 << 6,
         IBV_ACCESS_HUGETLB = 1 << 7,
-        IBV_ACCESS_FLUSH_GLOBAL = 1 << 8,
-        IBV_ACCESS_FLUSH_PERSISTENT = 1 << 9,
-        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_ACCESS_OPTIONAL_RANGE = 0x3ff << 20,
     }
     u64 {
         IBV_REG_MR_MASK_IOVA = 1 << 0,
         IBV_REG_MR_MASK_ADDR = 1 << 1,
-        IBV_REG_MR_MASK_FD = 1 << 2,
-        IBV_REG_MR_MASK_FD_OFFSET = 1 << 3,
-        IBV_REG_MR_MASK_DMAH = 1 << 4,
         IBV_REG_MR_MASK_BUF = 1 << 5,
     }
     c_int {
@@ -118,7 +109,6 @@ constants! {
     }
     c_int {
         IBV_REREG_MR_ERR_INPUT = -1,
-        IBV_REREG_MR_ERR_CMD = -4,
     }
     u32 {
         IBV_MW_TYPE_1 = 1,
@@ -154,7 +144,6 @@ constants! {
     u8 {
         IBV_FLUSH_GLOBAL = 1 << 0,
         IBV_FLUSH_PERSISTENT = 1 << 1,
-        IBV_FLUSH_RANGE = 0,
         IBV_FLUSH_MR = 1,
     }
 }

@@ -162,59 +162,16 @@ constants! {
         IBV_QPS_INIT = 1,
         IBV_QPS_RTR = 2,
         IBV_QPS_RTS = 3,
-        IBV_QPS_SQD = 4,
-        IBV_QPS_SQE = 5,
         IBV_QPS_ERR = 6,
-        IBV_QPS_UNKNOWN = 7,
-    }
-    u32 {
-        IBV_MIG_MIGRATED = 0,
-        IBV_MIG_REARM = 1,
-        IBV_MIG_ARMED = 2,
     }
     u32 {
         IBV_QP_INIT_ATTR_PD = 1 << 0,
         IBV_QP_INIT_ATTR_XRCD = 1 << 1,
         IBV_QP_INIT_ATTR_CREATE_FLAGS = 1 << 2,
-        IBV_QP_INIT_ATTR_MAX_TSO_HEADER = 1 << 3,
-        IBV_QP_INIT_ATTR_IND_TABLE = 1 << 4,
-        IBV_QP_INIT_ATTR_RX_HASH = 1 << 5,
         IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
-    }
-    u32 {
-        IBV_QP_CREATE_BLOCK_SELF_MCAST_LB = 1 << 1,
     }
     c_int {
         IBV_QP_STATE = 1 << 0,
-        IBV_QP_CUR_STATE = 1 << 1,
-        IBV_QP_EN_SQD_ASYNC_NOTIFY = 1 << 2,
-        IBV_QP_ACCESS_FLAGS = 1 << 3,
-        IBV_QP_PKEY_INDEX = 1 << 4,
-        IBV_QP_PORT = 1 << 5,
-        IBV_QP_QKEY = 1 << 6,
-        IBV_QP_AV = 1 << 7,
-        IBV_QP_PATH_MTU = 1 << 8,
-        IBV_QP_TIMEOUT = 1 << 9,
-        IBV_QP_RETRY_CNT = 1 << 10,
-        IBV_QP_RNR_RETRY = 1 << 11,
-        IBV_QP_RQ_PSN = 1 << 12,
-        IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13,
-        IBV_QP_ALT_PATH = 1 << 14,
-        IBV_QP_MIN_RNR_TIMER = 1 << 15,
-        IBV_QP_SQ_PSN = 1 << 16,
-        IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
-        IBV_QP_PATH_MIG_STATE = 1 << 18,
-        IBV_QP_CAP = 1 << 19,
-        IBV_QP_DEST_QPN = 1 << 20,
-        IBV_QP_RATE_LIMIT = 1 << 25,
-    }
-    u32 {
-        IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS = 1 << 0,
-        IBV_QUERY_QP_DATA_IN_ORDER_DEVICE_ONLY = 1 << 1,
-    }
-    c_int {
-        IBV_QUERY_QP_DATA_IN_ORDER_WHOLE_MSG = 1 << 0,
-        IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES = 1 << 1,
     }
     c_int {
         IBV_SRQ_MAX_WR = 1 << 0,
@@ -223,14 +180,12 @@ constants! {
     u32 {
         IBV_SRQT_BASIC = 0,
         IBV_SRQT_XRC = 1,
-        IBV_SRQT_TM = 2,
     }
     u32 {
         IBV_SRQ_INIT_ATTR_TYPE = 1 << 0,
         IBV_SRQ_INIT_ATTR_PD = 1 << 1,
         IBV_SRQ_INIT_ATTR_XRCD = 1 << 2,
         IBV_SRQ_INIT_ATTR_CQ = 1 << 3,
-        IBV_SRQ_INIT_ATTR_TM = 1 << 4,
         IBV_SRQ_INIT_ATTR_RESERVED = 1 << 5,
     }
 }

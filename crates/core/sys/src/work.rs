@@ -109,17 +109,10 @@ constants! {
         IBV_WR_LOCAL_INV = 7,
         IBV_WR_BIND_MW = 8,
         IBV_WR_SEND_WITH_INV = 9,
-        IBV_WR_TSO = 10,
-        IBV_WR_DRIVER1 = 11,
         IBV_WR_FLUSH = 14,
-        IBV_WR_ATOMIC_WRITE = 15,
     }
     u32 {
-        IBV_SEND_FENCE = 1 << 0,
-        IBV_SEND_SIGNALED = 1 << 1,
-        IBV_SEND_SOLICITED = 1 << 2,
         IBV_SEND_INLINE = 1 << 3,
-        IBV_SEND_IP_CSUM = 1 << 4,
     }
     u64 {
         IBV_QP_EX_WITH_RDMA_WRITE = 1 << 0,
@@ -132,7 +125,6 @@ constants! {
         IBV_QP_EX_WITH_LOCAL_INV = 1 << 7,
         IBV_QP_EX_WITH_BIND_MW = 1 << 8,
         IBV_QP_EX_WITH_SEND_WITH_INV = 1 << 9,
-        IBV_QP_EX_WITH_TSO = 1 << 10,
         IBV_QP_EX_WITH_FLUSH = 1 << 11,
         IBV_QP_EX_WITH_ATOMIC_WRITE = 1 << 12,
     }
