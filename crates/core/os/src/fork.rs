@@ -4,7 +4,8 @@
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use super::lock;
@@ -39,6 +40,32 @@ impl Epoch {
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Relaxed)
+    }
+}
+
+/// A static that is made on first use, and anew in a forked child. The parent's value is leaked
+/// there, since its locks may be held for ever.
+pub struct PerProcess<T>(AtomicPtr<(Epoch, T)>);
+
+impl<T: Default + Send + Sync> PerProcess<T> {
+    #[expect(clippy::new_without_default, reason = "it is only for statics")]
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let old = self.0.load(Acquire);
+            // SAFETY: a value that has been stored is never freed.
+            if let Some((_, value)) = unsafe { old.as_ref() }.filter(|it| !it.0.is_inherited()) {
+                return value;
+            }
+            let new = Box::into_raw(Box::new((Epoch::current(), T::default())));
+            if self.0.compare_exchange(old, new, AcqRel, Acquire).is_err() {
+                // SAFETY: nobody else has seen it.
+                drop(unsafe { Box::from_raw(new) });
+            }
+        }
     }
 }
 

@@ -40,7 +40,7 @@ pub mod wait;
 mod worker;
 
 pub use self::clock::{now, sleep};
-pub use self::fork::{Epoch, Fd};
+pub use self::fork::{Epoch, Fd, PerProcess};
 pub use self::numbers::{random, stable_hash};
 pub use self::output::{append, warn};
 pub use self::process::user;

@@ -9,14 +9,13 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use arc_swap::ArcSwapOption;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
 
 use super::table_thread::FdTableThread;
 use crate::wait::{Poller, Token};
-use crate::{Epoch, Fd, lock};
+use crate::{Epoch, Fd, PerProcess, lock};
 
 /// The descriptors leave once this many eighths of the table are taken.
 const SPILL_AT_EIGHTHS: u64 = 5;
@@ -28,28 +27,15 @@ enum Location {
 
 /// A process's descriptors that have not spilled, by their addresses, and the threads that hold the
 /// rest.
+#[derive(Default)]
 struct Registry {
     in_table: Mutex<HashMap<usize, Weak<Mutex<Location>>>>,
     threads: Mutex<Vec<Weak<FdTableThread>>>,
-    epoch: Epoch,
 }
 
-impl Registry {
-    /// A forked child gets a new one, since its parent's locks may be held.
-    fn current() -> Arc<Self> {
-        static CURRENT: ArcSwapOption<Registry> = ArcSwapOption::const_empty();
-        loop {
-            let known = CURRENT.load_full();
-            if let Some(own) = known.as_ref().filter(|it| !it.epoch.is_inherited()) {
-                return own.clone();
-            }
-            let (in_table, threads) = Default::default();
-            let new = Arc::new(Self { in_table, threads, epoch: Epoch::current() });
-            CURRENT.compare_and_swap(&known, Some(new));
-            std::mem::forget(known);
-        }
-    }
+static REGISTRY: PerProcess<Registry> = PerProcess::new();
 
+impl Registry {
     /// Moves every descriptor to a thread's table. Where the kernel allows no such table, they
     /// stay.
     fn spill_all(&self) {
@@ -84,7 +70,7 @@ impl Drop for Location {
 /// A descriptor that does not count against the program's limit. A forked child does not keep it.
 pub struct SpillableFd {
     location: Arc<Mutex<Location>>,
-    registry: Arc<Registry>,
+    epoch: Epoch,
 }
 
 impl SpillableFd {
@@ -93,13 +79,12 @@ impl SpillableFd {
     pub fn new(fd: Fd) -> Self {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let is_nearly_full = fd.as_fd().as_raw_fd() as u64 >= limit / 8 * SPILL_AT_EIGHTHS;
-        let (location, registry) =
-            (Arc::new(Mutex::new(Location::InTable(fd))), Registry::current());
+        let (location, registry) = (Arc::new(Mutex::new(Location::InTable(fd))), REGISTRY.get());
         lock(&registry.in_table).insert(Arc::as_ptr(&location).addr(), Arc::downgrade(&location));
         if is_nearly_full {
             registry.spill_all();
         }
-        Self { location, registry }
+        Self { location, epoch: Epoch::current() }
     }
 
     /// Runs `call`, perhaps on a thread that has other descriptors under the program's numbers.
@@ -144,10 +129,10 @@ impl SpillableFd {
 
 impl Drop for SpillableFd {
     fn drop(&mut self) {
-        if self.registry.epoch.is_inherited() {
+        if self.epoch.is_inherited() {
             std::mem::forget(self.location.clone());
         } else {
-            lock(&self.registry.in_table).remove(&Arc::as_ptr(&self.location).addr());
+            lock(&REGISTRY.get().in_table).remove(&Arc::as_ptr(&self.location).addr());
         }
     }
 }

@@ -5,12 +5,11 @@ use std::fmt::{Display, Write};
 use std::mem::discriminant;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
 use softverbs_config::{Explain, Settings};
-use softverbs_os::{self as os, Epoch, lock};
+use softverbs_os::{self as os, PerProcess, lock};
 use softverbs_proto::explain::{Cause, Diagnosis, Symptom};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Status;
@@ -29,7 +28,7 @@ static EXPLAINING: AtomicBool = AtomicBool::new(false);
 static STRICT: AtomicBool = AtomicBool::new(false);
 static FILE: OnceLock<PathBuf> = OnceLock::new();
 /// Replaced in a forked child, which has no part in its parent's findings, nor in its lock.
-static RECORDS: ArcSwapOption<(Epoch, Mutex<Records>)> = ArcSwapOption::const_empty();
+static RECORDS: PerProcess<Mutex<Records>> = PerProcess::new();
 
 #[derive(Default)]
 pub(super) struct Records {
@@ -63,14 +62,7 @@ impl Limit {
 }
 
 pub(super) fn with_records<R>(call: impl FnOnce(&mut Records) -> R) -> R {
-    loop {
-        let old = RECORDS.load_full();
-        if let Some(records) = old.as_ref().filter(|records| !records.0.is_inherited()) {
-            return call(&mut lock(&records.1));
-        }
-        RECORDS.compare_and_swap(&old, Some(Arc::new((Epoch::current(), Mutex::default()))));
-        std::mem::forget(old);
-    }
+    call(&mut lock(RECORDS.get()))
 }
 
 /// Takes over a device's settings for the whole process.

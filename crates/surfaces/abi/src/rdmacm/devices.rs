@@ -5,12 +5,9 @@
 
 use std::collections::HashMap;
 use std::ffi::c_int;
-use std::ptr::null_mut;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
-use softverbs_engine::Epoch;
-use softverbs_os::lock;
+use softverbs_os::{Epoch, PerProcess, lock};
 use softverbs_sys::*;
 
 use crate::errno::{Errno, Result};
@@ -34,6 +31,9 @@ struct CmDevice {
     xrcd: Option<Internal<ibv_xrcd>>,
 }
 
+// SAFETY: the objects of libibverbs may be used from any thread.
+unsafe impl Send for CmDevice {}
+
 impl CmDevice {
     fn open(&mut self) -> Result<DeviceHandles> {
         let Self { guid, context, ref mut pd, .. } = *self;
@@ -49,41 +49,16 @@ struct Devices {
     holds: usize,
 }
 
-struct DeviceTable {
-    epoch: Epoch,
-    devices: Mutex<Devices>,
-    /// The results of `rdma_get_devices` that have not been freed, by address.
-    lists: Mutex<HashMap<usize, DeviceGuard>>,
-}
-
-/// A forked child gets a new table, because the old one's lock may be held for ever.
-fn table() -> &'static DeviceTable {
-    static TABLE: AtomicPtr<DeviceTable> = AtomicPtr::new(null_mut());
-    loop {
-        let current = TABLE.load(Ordering::Acquire);
-        // SAFETY: a table that has been stored is never freed.
-        if let Some(table) = unsafe { current.as_ref() }.filter(|table| !table.epoch.is_inherited())
-        {
-            return table;
-        }
-        let new = Box::into_raw(Box::new(DeviceTable {
-            epoch: Epoch::current(),
-            devices: Mutex::default(),
-            lists: Mutex::default(),
-        }));
-        if TABLE.compare_exchange(current, new, Ordering::AcqRel, Ordering::Acquire).is_err() {
-            // SAFETY: nobody else has seen it.
-            drop(unsafe { Box::from_raw(new) });
-        }
-    }
-}
+static DEVICES: PerProcess<Mutex<Devices>> = PerProcess::new();
+/// The results of `rdma_get_devices` that have not been freed, by address.
+static LISTS: PerProcess<Mutex<HashMap<usize, DeviceGuard>>> = PerProcess::new();
 
 /// While any exists, the default PDs are not destroyed, and so their devices stay open.
 pub(super) struct DeviceGuard(Epoch);
 
 impl DeviceGuard {
     pub fn new() -> Self {
-        let mut devices = lock(&table().devices);
+        let mut devices = lock(DEVICES.get());
         devices.holds += 1;
         // The program may have kept the contexts and be about to read their `async_fd`. A device
         // that fails to open is reported by the call that needs it.
@@ -97,7 +72,7 @@ impl Drop for DeviceGuard {
         if self.0.is_inherited() {
             return;
         }
-        let mut devices = lock(&table().devices);
+        let mut devices = lock(DEVICES.get());
         devices.holds -= 1;
         if devices.holds == 0 {
             for device in &devices.all {
@@ -138,7 +113,7 @@ fn list_devices() -> Result<Vec<CmDevice>> {
 
 /// The caller must have a [`DeviceGuard`].
 fn all() -> Result<Vec<DeviceHandles>> {
-    let all = &mut lock(&table().devices).all;
+    let all = &mut lock(DEVICES.get()).all;
     if all.is_empty() {
         *all = list_devices()?;
     }
@@ -154,7 +129,7 @@ pub(super) fn with_guid(guid: u64) -> Result<DeviceHandles> {
 
 /// The XRC domain of ids on `context` that are given none.
 pub(super) fn default_xrcd(context: *mut ibv_context) -> Result<*mut ibv_xrcd> {
-    let mut devices = lock(&table().devices);
+    let mut devices = lock(DEVICES.get());
     let device = devices
         .all
         .iter_mut()
@@ -180,14 +155,14 @@ pub(crate) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut
             .cast::<*mut ibv_context>();
         devices.iter().enumerate().for_each(|(at, device)| list.add(at).write(device.context));
         report(devices.len());
-        lock(&table().lists).insert(list.addr(), hold);
+        lock(LISTS.get()).insert(list.addr(), hold);
         Ok(list)
     })
 }
 
 pub(crate) unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
     keeping_errno(|| {
-        lock(&table().lists).remove(&list.addr());
+        lock(LISTS.get()).remove(&list.addr());
         // SAFETY: the C caller passes what `rdma_get_devices` allocated.
         unsafe { libc::free(list.cast()) };
     });
