@@ -4,9 +4,8 @@
 //! sent on it stays open, in flight, while any process has a copy of the store. A keeper gives its
 //! clients such a copy, and the next keeper takes the descriptors from there.
 
-use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, ReturnFlags, SocketType};
@@ -40,7 +39,8 @@ pub fn remove_oldest(store: impl AsFd) -> Result<()> {
 /// The label of each message and copies of its descriptors, oldest first. The store keeps them all.
 /// Fails with `MFILE` if the copies do not fit the caller's table.
 pub fn read(store: impl AsFd) -> Result<Vec<(Vec<u8>, Vec<Fd>)>> {
-    start_peeking(store.as_fd())?;
+    // Each `MSG_PEEK` then goes on to the next message, starting with the first.
+    unix::set_option(&store, libc::SOL_SOCKET, libc::SO_PEEK_OFF, &0_i32)?;
     let (mut messages, mut label) = (Vec::new(), [0; MAX_FDS]);
     let space = &mut [MaybeUninit::uninit(); CONTROL_LEN];
     loop {
@@ -51,16 +51,4 @@ pub fn read(store: impl AsFd) -> Result<Vec<(Vec<u8>, Vec<Fd>)>> {
             Err(error) => return Err(error),
         }
     }
-}
-
-/// Has each `MSG_PEEK` go on to the next message, starting with the first.
-fn start_peeking(store: BorrowedFd<'_>) -> Result<()> {
-    let offset: libc::c_int = 0;
-    let (fd, len) = (store.as_raw_fd(), size_of_val(&offset) as libc::socklen_t);
-    // SAFETY: the option reads one `int`.
-    let status = unsafe {
-        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, (&raw const offset).cast(), len)
-    };
-    let error = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
-    if status == 0 { Ok(()) } else { Err(error()) }
 }

@@ -48,5 +48,5 @@ pub use self::route::source_towards;
 pub use self::sched::await_release;
 pub use self::sync::{Padded, lock, try_lock};
 pub use self::thread::spawn;
-pub use self::unix::unread_by_peer;
+pub use self::unix::{set_option, unread_by_peer};
 pub use self::worker::Worker;

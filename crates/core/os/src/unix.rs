@@ -92,6 +92,16 @@ pub fn credentials(socket: impl AsFd) -> Result<Credentials> {
     if status == 0 { Ok(Credentials { pid: peer.pid, uid: peer.uid }) } else { Err(Errno::BADF) }
 }
 
+/// Sets an option that `rustix` lacks, on a socket of any family.
+pub fn set_option<T>(socket: impl AsFd, level: i32, name: i32, value: &T) -> Result<()> {
+    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel reads no more than the `len` bytes of `value`.
+    match unsafe { libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), len) } {
+        0 => Ok(()),
+        _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+    }
+}
+
 pub fn is_own_user(socket: impl AsFd) -> bool {
     credentials(socket).is_ok_and(|peer| peer.uid == super::user())
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use softverbs_config::Settings;
+use softverbs_os::set_option;
 
 use crate::keeper;
 use crate::topology::{GidEntry, interfaces};
-use crate::udp::{Binding, set_option};
+use crate::udp::Binding;
 
 pub use crate::udp::BUFFER_BYTES;
 

@@ -1,13 +1,13 @@
 //! TCP sockets that never block and never raise a signal.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt,
 };
-use softverbs_os::Fd;
+use softverbs_os::{Fd, set_option};
 use softverbs_proto::iwarp::{Closed, Pipe};
 
 use super::tap::Tap;
@@ -32,11 +32,7 @@ pub fn bind(address: SocketAddr, family_only: bool) -> Result<Fd> {
 /// The kernel keeps a connection to itself until it has data or a second has passed, so silent
 /// clients never crowd out one whose request is on its way.
 pub fn listen(socket: &Fd) -> Result<()> {
-    let seconds: libc::c_int = 1;
-    let (value, len) = ((&raw const seconds).cast(), size_of_val(&seconds) as libc::socklen_t);
-    let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: `value` has `len` bytes.
-    unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, len) };
+    let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, &1_i32);
     sockopt::set_socket_reuseaddr(socket, true)?;
     net::listen(socket, i32::MAX)
 }

@@ -18,10 +18,10 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use softverbs_os::unix::MAX_FDS;
-use softverbs_os::{Fd, fd_store, wait};
+use softverbs_os::{Fd, fd_store, set_option, wait};
 
 use crate::names;
-use crate::udp::{Binding, set_option};
+use crate::udp::Binding;
 
 /// In the BTH.
 const QPN_TOP_BYTE: u32 = 5;
@@ -152,5 +152,5 @@ fn steer_by_qp(sockets: &[(u8, Fd)]) -> io::Result<()> {
     }
     code.push(choose(0));
     let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
-    set_option(&sockets[0].1, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    Ok(set_option(&sockets[0].1, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)?)
 }

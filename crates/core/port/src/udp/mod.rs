@@ -14,5 +14,4 @@ pub use inbound::{InboundBatch, InboundPacket, InboundPackets};
 pub use outbound::OutboundBatch;
 pub use path::{Path, Senders};
 pub use pending::PendingResponses;
-pub(crate) use socket::set_option;
 pub use socket::{BUFFER_BYTES, Binding};

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-use softverbs_os::{self as os, Fd};
+use softverbs_os::{self as os, Fd, set_option};
 use softverbs_wire::Gid;
 use softverbs_wire::roce::FIRST_SOURCE_PORT;
 
@@ -143,16 +143,6 @@ impl Binding {
     /// Where the RoCE port of `peer` is, seen from here.
     pub(super) fn peer(&self, peer: Gid, ifindex: u32) -> SocketAddr {
         Self::on_interface(peer, ifindex, self.port).address()
-    }
-}
-
-/// For the options that `rustix` lacks.
-pub fn set_option<T>(socket: impl AsFd, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the kernel reads no more than the `len` bytes of `value`.
-    match unsafe { libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), len) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 
