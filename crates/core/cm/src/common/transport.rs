@@ -48,9 +48,6 @@ pub(crate) trait Transport: Send + 'static {
 
     fn qp_attributes(&mut self, id: IdKey, state: QpState) -> Result<(QpAttr, QpMask)>;
 
-    /// Whether a connection takes its QP to RTS by itself.
-    fn readies_qp(&self) -> bool;
-
     fn connect(&mut self, id: IdKey, params: &Params) -> Result<()>;
 
     /// If the QP must be taken to RTS before `accept`, checks `params` and returns its read depths.

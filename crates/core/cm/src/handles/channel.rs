@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use softverbs_device::Device;
-use softverbs_os as os;
+use softverbs_os::wait::{Deadline, poll_one};
 
 use super::devices::{DeviceCm, update_each};
 use super::id::Id;
@@ -71,15 +71,13 @@ impl Channel {
 
     /// Waits for an event, for ever if there is no `timeout`. Signals do not end the wait.
     pub fn next(&self, timeout: Option<Duration>) -> Option<Event> {
-        let start = os::now();
+        let deadline = Deadline::after(timeout);
         loop {
-            let left = timeout.map(|timeout| timeout.saturating_sub(os::now() - start));
-            let event = self.try_next();
+            let (left, event) = (deadline.left(), self.try_next());
             if event.is_some() || left == Some(Duration::ZERO) || self.device().is_inherited() {
                 return event;
             }
-            let left = left.and_then(|left| Timespec::try_from(left).ok());
-            let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], left.as_ref());
+            let _ = poll_one(self, PollFlags::IN, left);
         }
     }
 }

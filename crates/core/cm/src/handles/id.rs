@@ -225,7 +225,8 @@ impl Id {
 
     /// Completes the connection after [`EventKind::ConnectResponse`].
     pub fn establish(&self, qp: Option<&Qp>) -> Result<()> {
-        let qp = if self.update(|cm, _| Ok(cm.readies_qp()))? { None } else { qp };
+        self.device().live()?;
+        let qp = qp.filter(|_| !self.is_iwarp());
         let ready = self.make_ready(qp, None);
         ready.and_then(|()| self.update(Transport::establish)).inspect_err(|_| Self::abandon(qp))
     }

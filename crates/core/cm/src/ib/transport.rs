@@ -93,10 +93,6 @@ impl Transport for IbCm {
         qp_attributes(self.ids.record(id)?, connection, state)
     }
 
-    fn readies_qp(&self) -> bool {
-        false
-    }
-
     fn connect(&mut self, id: IdKey, params: &Params) -> Result<()> {
         self.start_connecting(id, params)
     }

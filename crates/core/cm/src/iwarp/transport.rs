@@ -68,10 +68,6 @@ impl Transport for IwarpCm {
         Ok(true)
     }
 
-    fn readies_qp(&self) -> bool {
-        true
-    }
-
     fn connect(&mut self, id: IdKey, params: &Params) -> Result<()> {
         self.start_connecting(id, params)
     }

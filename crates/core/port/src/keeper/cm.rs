@@ -46,32 +46,24 @@ pub fn addressee(message: &Message, local: Gid) -> Addressee {
 
 /// What a kernel's CM says to a message for a service or connection that it does not have.
 pub fn answer_for_nobody(transaction: u64, message: &Message) -> Option<Mad> {
-    Some(match message {
-        Message::Req(req) => Mad::new(
-            transaction,
-            Rej {
-                remote_comm_id: req.local_comm_id,
-                reason: RejectReason::INVALID_SERVICE_ID,
-                ..Rej::default()
-            },
-        ),
-        Message::SidrReq(req) => Mad::new(
-            transaction,
-            SidrRep {
-                request_id: req.request_id,
-                service_id: req.service_id,
-                status: SidrStatus::UNSUPPORTED,
-                ..SidrRep::default()
-            },
-        ),
-        Message::Dreq(dreq) => Mad::new(
-            transaction,
-            Drep {
-                local_comm_id: dreq.remote_comm_id,
-                remote_comm_id: dreq.local_comm_id,
-                ..Drep::default()
-            },
-        ),
+    let answer = match message {
+        Message::Req(req) => Message::Rej(Rej {
+            remote_comm_id: req.local_comm_id,
+            reason: RejectReason::INVALID_SERVICE_ID,
+            ..Rej::default()
+        }),
+        Message::SidrReq(req) => Message::SidrRep(SidrRep {
+            request_id: req.request_id,
+            service_id: req.service_id,
+            status: SidrStatus::UNSUPPORTED,
+            ..SidrRep::default()
+        }),
+        Message::Dreq(dreq) => Message::Drep(Drep {
+            local_comm_id: dreq.remote_comm_id,
+            remote_comm_id: dreq.local_comm_id,
+            ..Drep::default()
+        }),
         _ => return None,
-    })
+    };
+    Some(Mad::new(transaction, answer))
 }

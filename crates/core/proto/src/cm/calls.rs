@@ -124,9 +124,7 @@ impl Manager {
     /// Data has arrived, so the peer has the REP, whatever became of its RTU.
     pub fn notify_established(&mut self, now: Time, id: CommId) -> Result<(), Error> {
         self.call(id, |manager, connection| {
-            if connection.state != State::RepSent {
-                return Err(connection.wrong_state("take data for an RTU"));
-            }
+            connection.require(State::RepSent, "take data for an RTU")?;
             manager.establish(now, connection);
             Ok(())
         })

@@ -93,6 +93,10 @@ impl Connection {
         Error::State { action, state: self.state }
     }
 
+    pub fn require(&self, state: State, action: &'static str) -> Result<(), Error> {
+        if self.state == state { Ok(()) } else { Err(self.wrong_state(action)) }
+    }
+
     pub fn mad(&self, message: impl Into<Message>) -> Mad {
         Mad::new(self.transaction, message)
     }

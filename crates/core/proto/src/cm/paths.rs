@@ -139,9 +139,7 @@ impl Manager {
     /// Sends a LAP. [`Event::AlternatePath`] follows, and by then both QPs have loaded the path.
     pub fn load_alternate(&mut self, now: Time, id: CommId, path: Path) -> Result<(), Error> {
         self.call(id, |manager, connection| {
-            if connection.state != State::Established {
-                return Err(connection.wrong_state("load an alternate path"));
-            }
+            connection.require(State::Established, "load an alternate path")?;
             if connection.paths.loading.is_some() {
                 return Err(Error::LapOutstanding);
             }
@@ -158,9 +156,7 @@ impl Manager {
     /// The same, from the user.
     pub fn notify_migrated(&mut self, id: CommId) -> Result<(), Error> {
         self.call(id, |manager, connection| {
-            if connection.state != State::Established {
-                return Err(connection.wrong_state("follow a migration"));
-            }
+            connection.require(State::Established, "follow a migration")?;
             manager.tasks.push_back((id, PathTask::Review));
             Ok(())
         })

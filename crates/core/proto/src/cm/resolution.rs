@@ -46,9 +46,7 @@ impl Manager {
     ) -> Result<(), Error> {
         let private_data = Padded::new(private_data)?;
         self.call(id, |manager, connection| {
-            if connection.state != State::SidrReqReceived {
-                return Err(connection.wrong_state("answer a SIDR_REQ"));
-            }
+            connection.require(State::SidrReqReceived, "answer a SIDR_REQ")?;
             let (qpn, qkey) = answer.unwrap_or_default();
             let status = answer.err().unwrap_or(SidrStatus::SUCCESS);
             manager.send_sidr_rep(
