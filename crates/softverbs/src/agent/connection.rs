@@ -20,7 +20,7 @@ enum Role {
 
 pub struct CmConnection {
     /// A failed handshake gives it up, which tells a peer that may yet answer.
-    id: Option<backend::Id>,
+    pub id: Option<backend::Id>,
     pub key: IdKey,
     qp: Arc<backend::QueuePair>,
     role: Role,
@@ -166,14 +166,6 @@ impl CmConnection {
     pub fn load_alternate_path(&self, ends: PathEnds) -> Option<Result<()>> {
         let backend::Either::Soft(id) = self.id.as_ref()? else { return None };
         Some(id.load_alternate_path(ends))
-    }
-
-    pub fn has_id(&self) -> bool {
-        self.id.is_some()
-    }
-
-    pub fn into_id(self) -> Option<backend::Id> {
-        self.id
     }
 
     fn flush(&self) {

@@ -17,9 +17,9 @@ use softverbs_engine::cm::{EventKind, PathEnds, Terms};
 use softverbs_os::wait::{Deadline, EventFd};
 use softverbs_os::{Epoch, Worker, lock};
 
-use self::connection::CmConnection;
+pub use self::connection::CmConnection;
 use crate::backend::{self, CmEvent, IdKey, Notice};
-use crate::{ConnectOptions, Error, Event, Peer, Qpn, Result, Target};
+use crate::{Error, Event, Peer, Qpn, Result, Target};
 
 const MAX_EVENTS: usize = 1 << 17;
 /// Further requests are refused until the program has taken some.
@@ -228,10 +228,7 @@ impl Agent {
     ) -> Result<(backend::Id, Arc<RequestQueue>)> {
         let (mut state, channel) = self.with_channel()?;
         let requests = Arc::new(RequestQueue::new().map_err(backend::engine_error)?);
-        let id = match channel {
-            backend::Either::Soft(soft) => backend::Either::Soft(soft.listen_for(at, is_v6_only)?),
-            backend::Either::System(_) => channel.listen(at)?,
-        };
+        let id = channel.listen(at, is_v6_only)?;
         state.listeners.insert(id.key(), requests.clone());
         Ok((id, requests))
     }
@@ -242,26 +239,8 @@ impl Agent {
         }
     }
 
-    pub fn connect(
-        self: &Arc<Self>,
-        qp: &Arc<backend::QueuePair>,
-        to: (Target, Option<PathEnds>),
-        options: &ConnectOptions,
-    ) -> Result<()> {
-        self.add(qp, |channel| CmConnection::connect(channel, qp, to, options))
-    }
-
-    pub fn accept(
-        self: &Arc<Self>,
-        qp: &Arc<backend::QueuePair>,
-        id: backend::Id,
-        peer: Peer,
-        options: &ConnectOptions,
-    ) -> Result<()> {
-        self.add(qp, |_| CmConnection::accept(id, qp, peer, options))
-    }
-
-    fn add(
+    /// Has `begin` start the handshake of a queue pair, and looks after the connection from then on.
+    pub fn add(
         self: &Arc<Self>,
         qp: &backend::QueuePair,
         begin: impl FnOnce(&backend::Channel) -> Result<CmConnection>,
@@ -331,8 +310,8 @@ impl Agent {
         let id = state.connections.remove(&number).map(|mut connection| {
             self.wake(&mut state.wakers, &mut connection);
             connection.deadline.map(|at| state.deadlines.remove(&(at, number)));
-            connection.has_id().then(|| state.owners.remove(&connection.key));
-            connection.into_id()
+            connection.id.is_some().then(|| state.owners.remove(&connection.key));
+            connection.id
         });
         let destroyed = destroy();
         state.drained.remove(&number);

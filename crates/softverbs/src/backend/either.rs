@@ -109,7 +109,7 @@ objects! {
     Channel {
         fn descriptor() -> BorrowedFd<'_>;
         fn try_next() -> Option<CmEvent>;
-        makes listen(at: Target) -> Id;
+        makes listen(at: Target, is_v6_only: bool) -> Id;
         makes resolve(to: Target, alternate: Option<PathEnds>, options: &ConnectOptions) -> Id;
     }
     Id {

@@ -4,7 +4,7 @@
 use softverbs_engine::verbs::QpState;
 
 use super::{QueuePair, paths};
-use crate::agent::Agent;
+use crate::agent::{Agent, CmConnection};
 use crate::types::During;
 use crate::{ConnectOptions, ConnectRequest, Error, Peer, Result, Service, Target};
 
@@ -61,7 +61,8 @@ impl QueuePair {
         let to = to.into();
         let started = self.require_connectable().and_then(|()| {
             let ends = options.alternate.map(|path| paths::ends(self.domain.device(), &path));
-            self.agent().connect(&self.raw, (to, ends.transpose()?), options)
+            let to = (to, ends.transpose()?);
+            self.agent().add(&self.raw, |it| CmConnection::connect(it, &self.raw, to, options))
         });
         started.during(format_args!("connect to {to}"))
     }
@@ -75,8 +76,8 @@ impl QueuePair {
         let ConnectRequest { id, peer, device } = request;
         let from = peer.address;
         let started = if device.is(self.domain.device()) {
-            self.require_connectable()
-                .and_then(|()| self.agent().accept(&self.raw, id, peer, options))
+            let accept = |_: &_| CmConnection::accept(id, &self.raw, peer, options);
+            self.require_connectable().and_then(|()| self.agent().add(&self.raw, accept))
         } else {
             Err(Error::invalid("the request came to another open device"))
         };

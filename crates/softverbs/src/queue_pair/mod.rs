@@ -17,7 +17,7 @@ use softverbs_engine::verbs::{QpAttr, QpMask, QpState};
 pub use self::manual::Endpoint;
 pub use self::options::QueuePairOptions;
 pub use self::shared_receives::SharedReceiveQueue;
-use crate::completion_queue::Reservation;
+use crate::completion_queue::{CqState, Reservation};
 use crate::in_flight::InFlightTable;
 use crate::types::During;
 use crate::{
@@ -172,10 +172,11 @@ impl QueuePair {
     }
 
     fn move_completions_to_backlog(&self) -> bool {
-        self.queues
-            .reservations
-            .iter()
-            .all(|reservation| reservation.queue.move_to_backlog().is_ok())
+        self.completion_queues().all(|queue| queue.move_to_backlog().is_ok())
+    }
+
+    fn completion_queues(&self) -> impl Iterator<Item = &CqState> {
+        self.queues.reservations.iter().map(|reservation| &*reservation.queue)
     }
 }
 
@@ -204,10 +205,7 @@ impl Drop for QueuePair {
                     matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite);
                 completion.queue_pair() == self.number && !(is_receive && has_shared)
             };
-            self.queues
-                .reservations
-                .iter()
-                .for_each(|reservation| reservation.queue.discard(is_ours));
+            self.completion_queues().for_each(|queue| queue.discard(is_ours));
             // SAFETY: it is not used again, and neither the device nor a completion refers to it.
             unsafe { ManuallyDrop::drop(&mut self.queues) };
         }

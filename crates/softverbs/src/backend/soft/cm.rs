@@ -60,11 +60,7 @@ impl Channel {
         Ok((cm::Id::new(&self.0, space, QpType::Rc).map_err(cm_error)?, address))
     }
 
-    pub fn listen(&self, at: Target) -> Result<Id> {
-        self.listen_for(at, false)
-    }
-
-    pub fn listen_for(&self, at: Target, is_v6_only: bool) -> Result<Id> {
+    pub fn listen(&self, at: Target, is_v6_only: bool) -> Result<Id> {
         let (id, address) = self.id_for(at)?;
         if is_v6_only {
             id.set_option(IdOption::FamilyOnly(true)).map_err(cm_error)?;

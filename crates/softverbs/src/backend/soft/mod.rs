@@ -166,11 +166,11 @@ impl Domain {
     }
 
     pub fn create_window(&self) -> Result<Window> {
-        self.pd.alloc_mw(WindowType::Two).map(Window).map_err(engine_error)
+        self.pd.alloc_mw(WindowType::Two).map_err(engine_error)
     }
 
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
-        Ok(AddressHandle { _ah: self.pd.create_ah(address).map_err(engine_error)? })
+        self.pd.create_ah(address).map_err(engine_error)
     }
 }
 
@@ -194,14 +194,5 @@ impl Region {
     }
 }
 
-pub struct Window(engine::Mw);
-
-impl Window {
-    pub fn key(&self) -> Key {
-        self.0.key()
-    }
-}
-
-pub struct AddressHandle {
-    _ah: engine::Ah,
-}
+pub type Window = engine::Mw;
+pub type AddressHandle = engine::Ah;

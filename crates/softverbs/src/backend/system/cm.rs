@@ -163,7 +163,7 @@ impl Channel {
         Id::adopt(self, id, false)
     }
 
-    pub fn listen(&self, at: Target) -> Result<Id> {
+    pub fn listen(&self, at: Target, _is_v6_only: bool) -> Result<Id> {
         let (address, id) = (SocketAddrAny::from(socket(at)?), self.create_id()?);
         // SAFETY: the id is live.
         id.call(|manager, id| unsafe { (manager.rdma_bind_addr)(id, address.as_ptr().cast()) })?;
