@@ -15,6 +15,7 @@ pub enum Purpose {
 }
 
 /// Both directions' counts.
+#[derive(Default)]
 pub struct Credits {
     /// Our receives that are posted, and how many there are in all.
     pub posted: u16,
@@ -30,9 +31,7 @@ pub struct Credits {
 
 impl Credits {
     pub fn new(buffers: u16) -> Self {
-        let (last_sent, last_acknowledged, last_received) = (0, 0, 0);
-        let (posted, ours, theirs, reserve) = (0, 0, buffers, RESERVE);
-        Self { posted, buffers, ours, theirs, reserve, last_sent, last_acknowledged, last_received }
+        Self { buffers, theirs: buffers, reserve: RESERVE, ..Self::default() }
     }
 
     /// The handshake has said how many buffers the peer has.

@@ -138,11 +138,7 @@ impl Stack {
     /// Waits until the peers' devices have all that was written, or until `deadline`.
     pub fn flush(&self, deadline: Instant) {
         if !self.is_inherited() {
-            self.context()
-                .reactor
-                .watchers()
-                .iter()
-                .for_each(|watcher| _ = watcher.flush(deadline));
+            self.0.reactor.watchers().iter().for_each(|watcher| _ = watcher.flush(deadline));
         }
     }
 

@@ -75,6 +75,14 @@ impl Stream {
         Self { driver, is_nonblocking, has_blocking_writer, is_closed, timeouts, stack }
     }
 
+    /// Makes a change, and leaves the stream to the reactor. In a forked child it does nothing.
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        if let Ok(mut state) = self.driver.lock() {
+            change(&mut state);
+            self.driver.leave(&mut state);
+        }
+    }
+
     /// The state, with what has arrived taken in.
     fn unshared(&self) -> io::Result<Guard<'_>> {
         let mut state = self.driver.lock()?;
@@ -172,10 +180,7 @@ impl Stream {
 
     /// Like [`Self::share`], but does not wait for the handshake.
     pub fn share_once_connected(&self) {
-        if let Ok(mut state) = self.driver.lock() {
-            state.is_shared = true;
-            self.driver.leave(&mut state);
-        }
+        self.change(|state| state.is_shared = true);
     }
 
     /// Has [`Read`] and [`Write`] fail with `WouldBlock` instead of waiting.
@@ -341,10 +346,7 @@ impl Stream {
 
     /// Makes sure that the descriptor will show when a read, or a write, can go on.
     pub fn prepare_to_sleep(&self, for_writing: bool) {
-        if let Ok(mut state) = self.driver.lock() {
-            state.sleepers[usize::from(for_writing)] = true;
-            self.driver.leave(&mut state);
-        }
+        self.change(|state| state.sleepers[usize::from(for_writing)] = true);
     }
 
     fn block(
@@ -415,10 +417,7 @@ impl Stream {
 
     /// Resets the connection. What is queued, either way, is dropped.
     pub fn abort(&self) {
-        if let Ok(mut state) = self.driver.lock() {
-            state.connection.abort("this side has aborted the connection");
-            self.driver.leave(&mut state);
-        }
+        self.change(|state| state.connection.abort("this side has aborted the connection"));
     }
 
     /// Waits until the peer's device has all that was written.

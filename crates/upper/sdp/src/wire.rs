@@ -264,7 +264,7 @@ fn header(mid: u8, Flow { bufs, mseq, mseq_ack }: Flow, len: usize) -> RawHeader
 }
 
 /// What a side says of its receive buffers, in a Hello or a HelloAck.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
     /// How many it has posted.
     pub buffers: u16,

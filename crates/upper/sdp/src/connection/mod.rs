@@ -25,8 +25,9 @@ const BATCH: usize = 256;
 const MAX_BYTES_OUTLIVING_EXIT: usize = 128 << 10;
 
 /// How far our half of the stream is from its end.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Output {
+    #[default]
     Open,
     /// A DisConn is to follow what is queued.
     Closing,
@@ -35,6 +36,7 @@ enum Output {
     Aborting,
 }
 
+#[derive(Default)]
 pub struct Connection {
     /// Gone once the connection has ended, in whatever way.
     pub link: Option<StreamLink>,
@@ -79,27 +81,8 @@ impl Connection {
             is_iwarp: link.qp.domain().device().transport() == Transport::Iwarp,
             link: Some(link),
             terms,
-            addresses: None,
-            failure: None,
-            sink: Sink::default(),
             source: Source::new(zero_copy),
-            outbox: VecDeque::new(),
-            message_size: 0,
-            output: Output::Open,
-            has_dis_conn: false,
-            is_input_shut: false,
-            is_orphan: false,
-            owes_size: false,
-            swallows_write: false,
-            has_reported: false,
-            has_written: false,
-            is_hurried: false,
-            has_asked_for_room: false,
-            awaited_receipt: None,
-            owes_receipt: false,
-            successor: None,
-            phase: Phase::Settled,
-            batch: Vec::new(),
+            ..Self::default()
         }
     }
 

@@ -14,8 +14,9 @@ use crate::credits::Purpose;
 use crate::link::{Failure, StreamLink};
 use crate::wire::{Message, Redirect, Violation};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Phase {
+    #[default]
     Settled,
     /// We have sent a Redirect.
     Asked,

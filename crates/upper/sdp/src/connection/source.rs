@@ -31,6 +31,7 @@ impl Queued {
 }
 
 /// A SrcAvail whose buffer the program has not got back.
+#[derive(Default)]
 struct Offer {
     taken: usize,
     left: usize,
@@ -46,6 +47,7 @@ impl Offer {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Source {
     threshold: usize,
     back_off: usize,
@@ -198,10 +200,8 @@ impl Connection {
         let Some(mut buffer) = link.spare.pop() else { return };
         buffer.set_len(self.message_size.min(SRC_AVAIL_LEN + INLINE_LEN));
         let taken = copy(data, &mut buffer[SRC_AVAIL_LEN..]);
-        let (left, is_refused, is_cancelled, has_sent_cancel) =
-            (data.len() - taken, false, false, false);
         self.has_written = true;
-        self.source.offer = Some(Offer { taken, left, is_refused, is_cancelled, has_sent_cancel });
+        self.source.offer = Some(Offer { taken, left: data.len() - taken, ..Offer::default() });
         if let Err(failure) = link.send(Message::SrcAvail(region), buffer) {
             self.fail(failure);
         }

@@ -3,12 +3,12 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
 use softverbs_os::readiness::{ReadinessFd, SpillableFd};
+use softverbs_os::wait::Deadline;
 
 use super::{Driver, FLUSH_TIMEOUT, State};
 use crate::link::Failure;
@@ -21,8 +21,10 @@ pub const LAST_INPUT: usize = 192 << 10;
 /// How long sharing waits for a handshake, whose outcome another process could not learn.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
 pub enum FdMode {
     /// The connection waits to be accepted.
+    #[default]
     Unaccepted,
     Readiness,
     /// The descriptor has stopped showing readiness, and the relay is yet to start.
@@ -197,8 +199,7 @@ impl Driver {
                 if state.connection.is_connecting() { HANDSHAKE_TIMEOUT } else { FLUSH_TIMEOUT };
             self.reactor().schedule(self.token, Instant::now());
             state.waiters += 1;
-            let woken = self.changed.wait_timeout_while(state, limit, is_pending);
-            woken.unwrap_or_else(PoisonError::into_inner).0.waiters -= 1;
+            Deadline::after(Some(limit)).wait_while(&self.changed, state, is_pending).waiters -= 1;
         }
     }
 

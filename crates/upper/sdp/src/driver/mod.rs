@@ -42,6 +42,7 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a flush waits for a peer that does not answer.
 pub const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct State {
     pub connection: Connection,
     pub mode: FdMode,
@@ -105,23 +106,10 @@ impl Driver {
         let link = handshake::new_link(context, token, options.terms).map_err(|it| it.errno)?;
         let state = Mutex::new(State {
             connection: Connection::new(link, options.terms, options.zero_copy),
-            mode: FdMode::Unaccepted,
-            is_shared: false,
-            readiness: None,
-            resets_on_close: false,
-            watches_writes: false,
             last_input: descriptor::LAST_INPUT,
-            sleepers: [false; 2],
-            waiters: 0,
-            is_polled: false,
-            calls: 0,
-            run: 0,
-            next_tick: None,
-            orphan_check: None,
-            handshake: None,
-            queue_pair: None,
             is_watched: true,
             is_busy: true,
+            ..State::default()
         });
         let (changed, timeout, label) = (Condvar::new(), options.timeout, options.label);
         let driver =
