@@ -46,11 +46,9 @@ impl Message {
         record.write(0, first);
         record.write(first.len(), second);
         let Some(mut message) = Self::parse(record, Some(port)) else { return Ok(None) };
-        message
-            .tasks
-            .iter_mut()
-            .enumerate()
-            .try_for_each(|(index, it)| it.prepare_notice(index))?;
+        for (index, task) in message.tasks.iter_mut().enumerate() {
+            task.prepare_notice(index)?;
+        }
         Ok(Some(message))
     }
 

@@ -1,5 +1,6 @@
 //! The send path: routing messages from sockets to connections, and driving those connections.
 
+use std::collections::hash_map::Entry;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::rc::Rc;
@@ -169,13 +170,22 @@ impl Keeper {
     }
 
     pub(super) fn peer_map(&mut self, remote: IpAddr) -> Result<Rc<PeerMap>> {
-        let map = self
-            .peer_maps
-            .get(&remote)
-            .cloned()
-            .map_or_else(|| create_mapping().map(Rc::new), Ok)?;
-        self.peer_maps.insert(remote, map.clone());
-        Ok(map)
+        Ok(match self.peer_maps.entry(remote) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => place.insert(Rc::new(create_mapping()?)).clone(),
+        })
+    }
+
+    /// Changes each connection whose ends `picks` selects, and has it looked at.
+    pub(super) fn change_connections(
+        &mut self,
+        picks: impl Fn(Ends) -> bool,
+        change: impl Fn(&mut Connection),
+    ) {
+        for connection in self.connections.iter_mut().filter(|it| picks(it.ends)) {
+            change(connection);
+            self.active.insert(connection.index);
+        }
     }
 
     /// Cancels each message or operation for which `picks` holds, given its destination and its
@@ -276,12 +286,7 @@ impl Keeper {
     }
 
     pub(super) fn announce_map(&mut self, local: IpAddr) {
-        for (index, connection) in self.connections.iter_mut().enumerate() {
-            if connection.ends.local == local {
-                connection.flow.is_map_due = true;
-                self.active.insert(index);
-            }
-        }
+        self.change_connections(|ends| ends.local == local, |it| it.flow.is_map_due = true);
     }
 
     pub(super) fn relieve(&mut self, ports: u64) {

@@ -14,6 +14,7 @@ use softverbs::keeper::Channel;
 use softverbs::{ProxyRegion, RemoteAccess, RemoteRegion};
 use softverbs_os::{Fd, unix};
 
+use super::connection::{Connection, Ends};
 use super::port::{Attached, Port};
 use super::{Keeper, Source, has_hung_up, settings_hash};
 use crate::program_memory::{MemoryImport, MemoryView};
@@ -226,12 +227,8 @@ impl Keeper {
                 self.withdraw(|to, claim| to == peer && Rc::ptr_eq(&claim.port, port))
             }
             SocketRequest::Reset(remote) => {
-                for (index, connection) in self.connections.iter_mut().enumerate() {
-                    if (connection.ends.local, connection.ends.remote) == (local, remote) {
-                        connection.interrupt();
-                        self.active.insert(index);
-                    }
-                }
+                let is_picked = |ends: Ends| (ends.local, ends.remote) == (local, remote);
+                self.change_connections(is_picked, Connection::interrupt);
             }
             SocketRequest::Release => {
                 self.regions.retain(|_, region| region.owner != (port.inode, replier.id));

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{getsockname, sockopt};
 use softverbs_os::Fd;
 
-use super::connection::Connection;
+use super::connection::{Connection, Ends};
 use super::flow::Flow;
 use super::journal::entries::{MessageEntry, NoticeEntry, SocketEntry, StreamEntry};
 use super::journal::{Journal, Record};
@@ -188,12 +188,8 @@ impl Keeper {
                 }
                 continue;
             }
-            for (index, connection) in self.connections.iter_mut().enumerate() {
-                if (connection.ends.local, connection.ends.transport) == (address.ip(), transport) {
-                    connection.resume();
-                    self.active.insert(index);
-                }
-            }
+            let is_here = |ends: Ends| (ends.local, ends.transport) == (address.ip(), transport);
+            self.change_connections(is_here, Connection::resume);
         }
     }
 }

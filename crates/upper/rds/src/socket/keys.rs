@@ -113,12 +113,4 @@ impl Socket {
             outcome.map(drop)
         })?)
     }
-
-    /// Whether it is a live key of this socket. The keeper first catches up with all local senders.
-    pub(crate) fn has_key(&self, cookie: Cookie) -> io::Result<bool> {
-        match self.0.ask(SocketRequest::Sync(cookie.key())) {
-            Err(Errno::INVAL) => Ok(false),
-            outcome => Ok(outcome.map(|_| true)?),
-        }
-    }
 }

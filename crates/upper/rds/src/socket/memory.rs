@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{fmt, io};
 
+use rustix::io::Errno;
 use softverbs::{RemoteAccess, SharedRegion};
 
 use super::Socket;
 use super::session::Session;
 use crate::rdma::{Atomic, Cookie, Span, Verb};
+use crate::shared::requests::SocketRequest;
 
 /// Bytes that the program and peers may use at once, and that are thus never lent as a slice.
 /// Clones and slices refer to the same ones.
@@ -103,7 +105,10 @@ impl Key {
     ///
     /// If the keeper cannot be reached.
     pub fn sync(&self) -> io::Result<bool> {
-        let is_alive = self.socket.has_key(self.cookie)?;
+        let is_alive = match self.socket.0.ask(SocketRequest::Sync(self.cookie.key())) {
+            Err(Errno::INVAL) => false,
+            outcome => outcome.map(|_| true)?,
+        };
         fence(Ordering::Acquire);
         Ok(is_alive)
     }
