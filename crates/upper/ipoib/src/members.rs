@@ -163,12 +163,10 @@ impl Members {
         qp: Qpn,
         error: &softverbs::Error,
     ) -> Option<Introduction> {
-        let (&gid, _) = self.members.iter_mut().find_map(|(gid, member)| {
-            member
-                .request_qp
-                .take_if(|request_qp| request_qp.number() == qp)
-                .map(|request_qp| (gid, request_qp))
-        })?;
+        let is_it = |request: &QueuePair| request.number() == qp;
+        let (&gid, member) =
+            self.members.iter_mut().find(|(_, it)| it.request_qp.as_ref().is_some_and(is_it))?;
+        member.request_qp = None;
         Introduction::parse(&error.rejection()?.private_data).filter(|it| it.link.gid() == gid)
     }
 

@@ -61,10 +61,9 @@ impl Budget {
 
     /// What one peer's connection takes for itself.
     pub fn ring_bytes(&self) -> usize {
-        if let ReceiveQueues::Rings(depth) = self.receive_queues {
-            depth as usize * MESSAGE_BYTES
-        } else {
-            0
+        match self.receive_queues {
+            ReceiveQueues::Rings(depth) => depth as usize * MESSAGE_BYTES,
+            _ => 0,
         }
     }
 

@@ -67,10 +67,8 @@ impl Interface {
         // With no listener the interface has gone, and its address is about to be asked for again.
         let reason = error.rejection().map(|rejection| rejection.reason);
         let is_refusal = reason.is_some_and(|reason| reason != RejectReason::NO_LISTENER);
-        self.close_connection(
-            qp,
-            if is_refusal { ConnectFailure::Rejected } else { ConnectFailure::Failed },
-        );
+        let failure = if is_refusal { ConnectFailure::Rejected } else { ConnectFailure::Failed };
+        self.close_connection(qp, failure);
     }
 
     pub(super) fn on_closed(&mut self, qp: Qpn) {

@@ -62,9 +62,7 @@ impl Interface {
                 self.unicast(link, packet)
             }
             Hop::Broadcast => {
-                self.fit(packet, self.datagrams.mtu, |this, head, parts| {
-                    this.broadcast(head, parts)
-                });
+                self.fit(packet, self.datagrams.mtu, Self::broadcast);
                 self.counters.packets_sent += 1;
                 None
             }
@@ -152,7 +150,10 @@ impl Interface {
         let peer = self.peers.get(ud_qp)?;
         match self.tx_path(link, peer) {
             TxPath::Connection { mtu } if packet.bytes.len() > mtu => {
-                self.send_in_pieces(ud_qp, packet, mtu)
+                self.fit(packet, mtu, |this, _, parts| {
+                    this.defer(ud_qp, &parts.concat());
+                    this.drain(ud_qp);
+                });
             }
             TxPath::Connection { .. } if peer.backlog.is_empty() && self.has_room(peer) => {
                 return Some(ud_qp);
@@ -173,13 +174,6 @@ impl Interface {
             }
         }
         None
-    }
-
-    fn send_in_pieces(&mut self, ud_qp: UdQp, packet: &Packet<'_>, mtu: usize) {
-        self.fit(packet, mtu, |this, _, parts| {
-            this.defer(ud_qp, &parts.concat());
-            this.drain(ud_qp);
-        });
     }
 
     fn defer(&mut self, ud_qp: UdQp, packet: &[u8]) {

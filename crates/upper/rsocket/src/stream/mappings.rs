@@ -19,6 +19,7 @@ pub struct Mapping {
     pub offset: Option<u64>,
 }
 
+#[derive(Default)]
 pub struct Mappings {
     /// The size of the peer's table.
     capacity: u32,
@@ -32,8 +33,7 @@ pub struct Mappings {
 
 impl Mappings {
     pub fn new(capacity: u32) -> Self {
-        let (offered, private, unannounced, theirs) = Default::default();
-        Self { capacity, offered, private, unannounced, theirs }
+        Self { capacity, ..Self::default() }
     }
 
     pub fn add(&mut self, mapping: Mapping) -> Result<()> {
@@ -61,10 +61,8 @@ impl Mappings {
     pub fn next_to_announce(&mut self) -> Option<(u32, IomapEntry)> {
         let index = self.unannounced.pop_front()?;
         let &Mapping { ref region, addr, len, offset } = self.offered.get(&index)?;
-        Some((
-            index,
-            IomapEntry { offset: offset?, span: RemoteBuffer { addr, key: region.key(), len } },
-        ))
+        let span = RemoteBuffer { addr, key: region.key(), len };
+        Some((index, IomapEntry { offset: offset?, span }))
     }
 
     pub fn learn(&mut self, index: u32, iomap_entry: IomapEntry) {

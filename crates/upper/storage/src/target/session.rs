@@ -225,10 +225,8 @@ fn prepare(
     let sizes = QueueSizes { receives, receive_len, sends: 2 * MAX_TASKS, send_len: RESPONSE_LEN };
     let link = SessionLink::new(device, &sizes)?;
     let tasks = Tasks::new(shared, entry, &link)?;
-    Ok((
-        Session { link, tasks, shared: shared.clone(), entry: entry.clone(), closing: None },
-        protocol,
-    ))
+    let (shared, entry) = (shared.clone(), entry.clone());
+    Ok((Session { link, tasks, shared, entry, closing: None }, protocol))
 }
 
 fn run(registration: &Registration, device: &Device, request: ConnectRequest) {
