@@ -31,6 +31,9 @@ pub fn write_json(out: &mut impl Write, value: &serde_json::Value) -> io::Result
     out.write_all(text.as_bytes())
 }
 
+/// A heading, as for [`Table::new`], and what gives a row its cell under that.
+pub type Column<T> = (&'static str, fn(&T) -> String);
+
 pub struct Table {
     to_the_right: Vec<bool>,
     /// The headings come first.
@@ -44,6 +47,13 @@ impl Table {
             to_the_right: headings.iter().map(|heading| heading.starts_with('>')).collect(),
             rows: vec![headings.iter().map(|it| it.trim_start_matches('>').into()).collect()],
         }
+    }
+
+    pub fn of<T>(rows: &[T], columns: &[Column<T>]) -> Self {
+        let mut table = Self::new(&columns.iter().map(|column| column.0).collect::<Vec<_>>());
+        let cells = |row| columns.iter().map(|(_, cell)| printable(&cell(row))).collect();
+        table.rows.extend(rows.iter().map(cells));
+        table
     }
 
     pub fn add(&mut self, cells: &[&dyn Display]) {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
+use softverbs_os::user;
 
 use crate::failure::Failure;
 
@@ -24,10 +25,6 @@ const LOADER_SYNTAX: &[u8] = b":;$";
 
 pub fn has_any(path: &Path, bytes: &[u8]) -> bool {
     path.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte))
-}
-
-fn user() -> u32 {
-    rustix::process::geteuid().as_raw()
 }
 
 fn require(condition: bool, otherwise: &str) -> io::Result<()> {

@@ -40,16 +40,12 @@ impl Report {
             });
             return writeln!(out, "{report:#}");
         }
-        let line = |cells: [&str; 5]| {
-            let [name, median, p99, rate, bandwidth] = cells;
+        let line = |[name, median, p99, rate, bandwidth]: [&str; 5]| {
             format!("{name:12}  {median:>14}  {p99:>11}  {rate:>10}  {bandwidth:>11}")
         };
         writeln!(out, "Two processes, one reliable connection to {server}, data verified.\n")?;
-        writeln!(
-            out,
-            "{}",
-            line(["operation", "median latency", "p99 latency", "rate", "bandwidth"])
-        )?;
+        let headings = line(["operation", "median latency", "p99 latency", "rate", "bandwidth"]);
+        writeln!(out, "{headings}")?;
         for row in results {
             let [median, p99] = [row.median_us, row.p99_us].map(|time| format!("{time:.2} µs"));
             let rate = format!("{:.2} M/s", row.operations_per_second / 1e6);
@@ -57,14 +53,11 @@ impl Report {
                 row.bytes_per_second.map_or("-".into(), |rate| format!("{:.2} GB/s", rate / 1e9));
             writeln!(out, "{}", line([row.operation, &median, &p99, &rate, &bandwidth]))?;
         }
-        writeln!(
-            out,
-            "\nLatency is the round trip of {SMALL} B; for send, that includes a reply."
-        )?;
         let large = LARGE >> 10;
         writeln!(
             out,
-            "Rate is at {SMALL} B and bandwidth at {large} KiB, with {DEPTH} in flight."
+            "\nLatency is the round trip of {SMALL} B; for send, that includes a reply.\n\
+             Rate is at {SMALL} B and bandwidth at {large} KiB, with {DEPTH} in flight."
         )?;
         let Some(peak) = peak else { return Ok(()) };
         writeln!(

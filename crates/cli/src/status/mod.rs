@@ -9,49 +9,31 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
-use softverbs_engine::status::DeviceStatus;
+use softverbs_engine::status::{DeviceStatus, QpStatus};
 
 use self::format::{NO_PROCESSES, drops, fill, last_error, or_dash, peer, qpn, scaled, total};
 pub use self::gather::FabricFilter;
 use self::gather::{Process, gather};
 use crate::failure::Failure;
-use crate::table::{Table, printable, write_json};
+use crate::table::{Column, Table, printable, write_json};
 
 fn qp_table(device: &DeviceStatus) -> Table {
-    let mut table = Table::new(&[
-        "QP",
-        "TYPE",
-        "STATE",
-        ">PORT",
-        "PEER",
-        "ROUTE",
-        "PATH",
-        ">SQ",
-        ">RQ",
-        ">RETRIES",
-        ">RNR",
-        ">SENT",
-        ">RECEIVED",
-    ]);
-    for qp in &device.qps {
-        let traffic = total(&qp.traffic);
-        table.add(&[
-            &qpn(qp.number),
-            &qp.kind,
-            &qp.state,
-            &or_dash(qp.port),
-            &peer(qp),
-            &or_dash(qp.route.as_ref()),
-            &or_dash(qp.migration.as_ref()),
-            &fill(Some(qp.send_queue)),
-            &fill(qp.receive_queue),
-            &qp.retries,
-            &qp.rnr_retries,
-            &scaled(traffic.bytes_sent as f64, "B"),
-            &scaled(traffic.bytes_received as f64, "B"),
-        ]);
-    }
-    table
+    let columns: &[Column<QpStatus>] = &[
+        ("QP", |qp| qpn(qp.number)),
+        ("TYPE", |qp| qp.kind.to_string()),
+        ("STATE", |qp| qp.state.to_string()),
+        (">PORT", |qp| or_dash(qp.port)),
+        ("PEER", peer),
+        ("ROUTE", |qp| or_dash(qp.route.as_ref())),
+        ("PATH", |qp| or_dash(qp.migration.as_ref())),
+        (">SQ", |qp| fill(Some(qp.send_queue))),
+        (">RQ", |qp| fill(qp.receive_queue)),
+        (">RETRIES", |qp| qp.retries.to_string()),
+        (">RNR", |qp| qp.rnr_retries.to_string()),
+        (">SENT", |qp| scaled(total(&qp.traffic).bytes_sent as f64, "B")),
+        (">RECEIVED", |qp| scaled(total(&qp.traffic).bytes_received as f64, "B")),
+    ];
+    Table::of(&device.qps, columns)
 }
 
 fn plain(value: &Value) -> String {

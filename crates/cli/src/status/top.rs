@@ -21,7 +21,7 @@ use softverbs_engine::status::{DeviceStatus, QpStatus};
 use super::format::{NO_PROCESSES, drops, fill, last_error, or_dash, peer, qpn, scaled, total};
 use super::gather::{FabricFilter, Process, ProcessState, gather};
 use crate::failure::Failure;
-use crate::table::{Table, printable};
+use crate::table::{Column, Table, printable};
 
 /// How soon a new sample or a signal is noticed.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -45,16 +45,13 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 /// Bytes sent and received, messages both ways, retries and drops.
 type Counts = [u64; 5];
 type Rates = Option<[f64; 5]>;
-/// A process's fabric and pid, one of its devices, and its hidden pid.
-type RowKey = (String, Option<i32>, Option<String>, Option<u32>);
-
-fn key(process: &Process, device: Option<&DeviceStatus>) -> RowKey {
-    (
-        process.fabric.clone(),
-        process.pid,
-        device.map(|device| device.name.clone()),
-        process.hidden_pid,
-    )
+/// What identifies a row from one sample to the next.
+#[derive(PartialEq)]
+struct RowKey {
+    fabric: String,
+    pid: Option<i32>,
+    hidden_pid: Option<u32>,
+    device: Option<String>,
 }
 
 fn qp_counts(qp: &QpStatus) -> Counts {
@@ -90,7 +87,10 @@ fn rows(processes: Vec<Process>, before: &[DeviceRow], seconds: f64) -> Vec<Devi
         let devices = std::mem::take(&mut process.devices);
         let silent = devices.is_empty().then_some(None);
         for device in devices.into_iter().map(Some).chain(silent) {
-            let key = key(&process, device.as_ref());
+            let (fabric, pid, hidden_pid) =
+                (process.fabric.clone(), process.pid, process.hidden_pid);
+            let name = device.as_ref().map(|device| device.name.clone());
+            let key = RowKey { fabric, pid, hidden_pid, device: name };
             let old = before.iter().find(|row| row.key == key && device.is_some());
             let device = device.unwrap_or_default();
             let old_qps: HashMap<_, _> = old
@@ -110,14 +110,8 @@ fn rows(processes: Vec<Process>, before: &[DeviceRow], seconds: f64) -> Vec<Devi
                 *retries =
                     qp_rates.iter().flatten().fold(0.0, |sum, [.., retries, _]| sum + retries);
             }
-            rows.push(DeviceRow {
-                key,
-                name: process.name.clone(),
-                state: process.state,
-                device,
-                rates,
-                qp_rates,
-            });
+            let (name, state) = (process.name.clone(), process.state);
+            rows.push(DeviceRow { key, name, state, device, rates, qp_rates });
         }
     }
     rows
@@ -153,9 +147,9 @@ fn sample(
     samples
 }
 
-fn rate_cells(rates: Rates) -> [String; 5] {
-    let units = ["B/s", "B/s", "", "", ""];
-    std::array::from_fn(|i| or_dash(rates.map(|rates| scaled(rates[i], units[i]))))
+/// The cell for the rate at `index` of the [`Counts`].
+fn rate(rates: Rates, index: usize, unit: &str) -> String {
+    or_dash(rates.map(|rates| scaled(rates[index], unit)))
 }
 
 fn bytes(rates: Rates) -> f64 {
@@ -179,32 +173,25 @@ fn colour_if(condition: bool, colour: Color) -> Style {
 }
 
 fn draw_processes(frame: &mut Frame, area: Rect, rows: &[DeviceRow], selected: usize) {
-    let mut table = Table::new(&[
-        ">PID",
-        "NAME",
-        "STATE",
-        "DEVICE",
-        ">QPS",
-        ">      SENT",
-        ">  RECEIVED",
-        ">MSG/S",
-        ">RETRY/S",
-        ">DROP/S",
-        "FABRIC",
-    ]);
-    let mut styles = Vec::new();
-    for (index, DeviceRow { key: (fabric, pid, name, _), device, .. }) in rows.iter().enumerate() {
-        let (row, qps) = (&rows[index], or_dash(name.as_ref().map(|_| device.qp_count)));
-        let [sent, received, messages, retries, drops] = rate_cells(row.rates);
-        let (pid, state, name) = (or_dash(*pid), row.state.name(), or_dash(name.as_ref()));
-        table.add(&[
-            &pid, &row.name, &state, &name, &qps, &sent, &received, &messages, &retries, &drops,
-            fabric,
-        ]);
+    let columns: &[Column<DeviceRow>] = &[
+        (">PID", |row| or_dash(row.key.pid)),
+        ("NAME", |row| row.name.clone()),
+        ("STATE", |row| row.state.name().into()),
+        ("DEVICE", |row| or_dash(row.key.device.as_ref())),
+        (">QPS", |row| or_dash(row.key.device.as_ref().map(|_| row.device.qp_count))),
+        (">      SENT", |row| rate(row.rates, 0, "B/s")),
+        (">  RECEIVED", |row| rate(row.rates, 1, "B/s")),
+        (">MSG/S", |row| rate(row.rates, 2, "")),
+        (">RETRY/S", |row| rate(row.rates, 3, "")),
+        (">DROP/S", |row| rate(row.rates, 4, "")),
+        ("FABRIC", |row| row.key.fabric.clone()),
+    ];
+    let style = |(index, row): (usize, &DeviceRow)| {
         let style = colour_if(row.state != ProcessState::Running, Color::Yellow);
-        styles.push(if index == selected { style.reversed() } else { style });
-    }
-    draw_table(frame, area, &table, &styles, selected);
+        if index == selected { style.reversed() } else { style }
+    };
+    let styles: Vec<_> = rows.iter().enumerate().map(style).collect();
+    draw_table(frame, area, &Table::of(rows, columns), &styles, selected);
 }
 
 /// The busiest QPs first, after those that have failed.
@@ -215,37 +202,19 @@ fn draw_qps(frame: &mut Frame, area: Rect, row: &DeviceRow) {
         has_failed(b.0).cmp(&has_failed(a.0)).then(bytes(b.1).total_cmp(&bytes(a.1)))
     });
     qps.truncate(area.height.into());
-    let mut table = Table::new(&[
-        "QP",
-        "TYPE",
-        "STATE",
-        "ROUTE",
-        ">      SENT",
-        ">  RECEIVED",
-        ">     SQ",
-        ">     RQ",
-        ">RETRY/S",
-        "PEER",
-        "PATH",
-    ]);
-    for &(qp, rates) in &qps {
-        let [sent, received, _, retries, _] = rate_cells(rates);
-        let (route, path) = (or_dash(qp.route.as_ref()), or_dash(qp.migration.as_ref()));
-        let (sq, rq) = (fill(Some(qp.send_queue)), fill(qp.receive_queue));
-        table.add(&[
-            &qpn(qp.number),
-            &qp.kind,
-            &qp.state,
-            &route,
-            &sent,
-            &received,
-            &sq,
-            &rq,
-            &retries,
-            &peer(qp),
-            &path,
-        ]);
-    }
+    let columns: &[Column<(&QpStatus, Rates)>] = &[
+        ("QP", |(qp, _)| qpn(qp.number)),
+        ("TYPE", |(qp, _)| qp.kind.to_string()),
+        ("STATE", |(qp, _)| qp.state.to_string()),
+        ("ROUTE", |(qp, _)| or_dash(qp.route.as_ref())),
+        (">      SENT", |&(_, rates)| rate(rates, 0, "B/s")),
+        (">  RECEIVED", |&(_, rates)| rate(rates, 1, "B/s")),
+        (">     SQ", |(qp, _)| fill(Some(qp.send_queue))),
+        (">     RQ", |(qp, _)| fill(qp.receive_queue)),
+        (">RETRY/S", |&(_, rates)| rate(rates, 3, "")),
+        ("PEER", |(qp, _)| peer(qp)),
+        ("PATH", |(qp, _)| or_dash(qp.migration.as_ref())),
+    ];
     let styles: Vec<_> = qps.iter().map(|(qp, _)| colour_if(has_failed(qp), Color::Red)).collect();
     let error = qps.iter().find_map(|(qp, _)| last_error(qp));
     let notes: Vec<_> =
@@ -254,13 +223,13 @@ fn draw_qps(frame: &mut Frame, area: Rect, row: &DeviceRow) {
     let height: usize =
         notes.iter().map(|note| (note.width() * 9 / 8).div_ceil(area.width.max(1).into())).sum();
 
-    let title = format!(" QPs of {} ({}) ", or_dash(row.key.1), printable(&row.name));
+    let title = format!(" QPs of {} ({}) ", or_dash(row.key.pid), printable(&row.name));
     let block = Block::new().borders(Borders::TOP).title(title.bold());
     let [list, below] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(height.min(5) as u16)])
             .areas(block.inner(area));
     frame.render_widget(block, area);
-    draw_table(frame, list, &table, &styles, 0);
+    draw_table(frame, list, &Table::of(&qps, columns), &styles, 0);
     frame.render_widget(Paragraph::new(notes).wrap(Wrap { trim: true }).yellow(), below);
 }
 
@@ -304,7 +273,8 @@ fn watch(
             // The choice follows its process, also when that stops and so has no device.
             let chosen = shown.get(selected).map(|row| &row.key);
             let same = new.iter().position(|row| Some(&row.key) == chosen);
-            let same_pid = || new.iter().position(|row| Some(row.key.1) == chosen.map(|key| key.1));
+            let same_pid =
+                || new.iter().position(|row| chosen.is_some_and(|key| key.pid == row.key.pid));
             (selected, shown) = (same.or_else(same_pid).unwrap_or(selected), new);
         } else if !event::poll(POLL_INTERVAL)? {
             continue;

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use clap::{ArgGroup, Args};
 use indicatif::BinaryBytes;
@@ -11,6 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use signal_hook::iterator::Signals;
 use softverbs::Device;
+use softverbs_os::lock;
 use softverbs_storage::{
     Disk, DiskOptions, Name, Network, PortId, Protocol, Target, TargetOptions, Url,
 };
@@ -169,12 +170,11 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let watched = running.clone();
     // An adapter has no status to add to.
     let _section = devices[0].add_status_section("storage", move || {
-        let target = watched.lock().unwrap_or_else(PoisonError::into_inner);
-        target.as_ref().map_or(json!({}), sessions).to_string()
+        lock(&watched).as_ref().map_or(json!({}), sessions).to_string()
     });
     // The disks are served even if nobody reads this.
     let _ = io::stdout().write_all(&description);
     signals.forever().next();
-    let target = running.lock().unwrap_or_else(PoisonError::into_inner).take();
+    let target = lock(&running).take();
     Ok(target.map_or(Ok(()), Target::stop)?)
 }
