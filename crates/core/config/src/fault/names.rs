@@ -1,6 +1,4 @@
-//! The names of calls, error numbers, statuses and CM messages.
-
-use softverbs_proto::verbs::Status;
+//! The names of calls, error numbers and CM messages.
 
 macro_rules! calls {
     ($($variant:ident = $name:literal,)*) => {
@@ -77,25 +75,6 @@ errnos! {
     EMFILE EEXIST EOVERFLOW EOPNOTSUPP ETIMEDOUT EADDRINUSE EADDRNOTAVAIL ENETDOWN ENETUNREACH
     EHOSTUNREACH ECONNREFUSED ECONNRESET ENOTCONN
 }
-
-pub const STATUSES: &[(&str, Status)] = &[
-    ("LOC_LEN_ERR", Status::LocalLength),
-    ("LOC_QP_OP_ERR", Status::LocalQpOperation),
-    ("LOC_PROT_ERR", Status::LocalProtection),
-    ("WR_FLUSH_ERR", Status::Flushed),
-    ("MW_BIND_ERR", Status::MemoryManagement),
-    ("BAD_RESP_ERR", Status::BadResponse),
-    ("LOC_ACCESS_ERR", Status::LocalAccess),
-    ("REM_INV_REQ_ERR", Status::RemoteInvalidRequest),
-    ("REM_ACCESS_ERR", Status::RemoteAccess),
-    ("REM_OP_ERR", Status::RemoteOperation),
-    ("RETRY_EXC_ERR", Status::RetryExceeded),
-    ("RNR_RETRY_EXC_ERR", Status::RnrRetryExceeded),
-    ("REM_ABORT_ERR", Status::RemoteAbort),
-    ("FATAL_ERR", Status::Fatal),
-    ("RESP_TIMEOUT_ERR", Status::ResponseTimeout),
-    ("GENERAL_ERR", Status::General),
-];
 
 /// The CM's messages. Only the first [`REFUSABLE`] can be rejected.
 pub const MESSAGES: &[&str] =

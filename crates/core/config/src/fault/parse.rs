@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
-use softverbs_proto::verbs::Queue;
+use softverbs_proto::verbs::{Queue, Status};
 use softverbs_wire::cm::RejectReason;
 
-use super::names::{CALLS, ERRNOS, MESSAGES, REFUSABLE, STATUSES};
+use super::names::{CALLS, ERRNOS, MESSAGES, REFUSABLE};
 use super::spec::{
     CERTAIN, Direction, Effect, Fault, MAX_FAULTS, Messages, Scope, Trigger, Victim,
 };
@@ -315,9 +315,10 @@ fn errno(text: &str) -> Parsed<'_, i32> {
     number(text, 1, 4095).map(|errno| errno as i32).or_else(|_| one_of(text, ERRNOS))
 }
 
-fn status(text: &str) -> Parsed<'_, softverbs_proto::verbs::Status> {
-    let numbered = STATUSES.iter().find(|&&(_, status)| text.parse() == Ok(status as u8));
-    numbered.map_or_else(|| one_of(without_prefix(text, "IBV_WC_"), STATUSES), |found| Ok(found.1))
+fn status(text: &str) -> Parsed<'_, Status> {
+    let errors = &Status::NAMES[1..];
+    let numbered = errors.iter().find(|&&(_, status)| text.parse() == Ok(status as u8));
+    numbered.map_or_else(|| one_of(without_prefix(text, "IBV_WC_"), errors), |found| Ok(found.1))
 }
 
 fn message<'a>(text: &'a str, among: &[&'static str]) -> Parsed<'a, Messages> {

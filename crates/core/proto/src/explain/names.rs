@@ -4,30 +4,39 @@ use std::fmt;
 
 use crate::verbs::{Access, Opcode, QpEvent, QpMask, QpState, Status};
 
-impl Status {
-    /// The constant, and what `ibv_wc_status_str` gives.
-    pub const fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Success => ("IBV_WC_SUCCESS", "success"),
-            Self::RemoteAbort => ("IBV_WC_REM_ABORT_ERR", "aborted error"),
-            Self::Fatal => ("IBV_WC_FATAL_ERR", "fatal error"),
-            Self::ResponseTimeout => ("IBV_WC_RESP_TIMEOUT_ERR", "response timeout error"),
-            Self::General => ("IBV_WC_GENERAL_ERR", "general error"),
-            Self::LocalLength => ("IBV_WC_LOC_LEN_ERR", "local length error"),
-            Self::LocalQpOperation => ("IBV_WC_LOC_QP_OP_ERR", "local QP operation error"),
-            Self::LocalProtection => ("IBV_WC_LOC_PROT_ERR", "local protection error"),
-            Self::Flushed => ("IBV_WC_WR_FLUSH_ERR", "Work Request Flushed Error"),
-            Self::MemoryManagement => ("IBV_WC_MW_BIND_ERR", "memory management operation error"),
-            Self::BadResponse => ("IBV_WC_BAD_RESP_ERR", "bad response error"),
-            Self::LocalAccess => ("IBV_WC_LOC_ACCESS_ERR", "local access error"),
-            Self::RemoteInvalidRequest => {
-                ("IBV_WC_REM_INV_REQ_ERR", "remote invalid request error")
+macro_rules! statuses {
+    ($($variant:ident = $name:literal, $text:literal;)*) => {
+        /// Each constant without its `IBV_WC_`. Success comes first.
+        pub const NAMES: &[(&str, Self)] = &[$(($name, Self::$variant)),*];
+
+        /// The constant, and what `ibv_wc_status_str` gives.
+        pub const fn names(self) -> (&'static str, &'static str) {
+            match self {
+                $(Self::$variant => (concat!("IBV_WC_", $name), $text),)*
             }
-            Self::RemoteAccess => ("IBV_WC_REM_ACCESS_ERR", "remote access error"),
-            Self::RemoteOperation => ("IBV_WC_REM_OP_ERR", "remote operation error"),
-            Self::RetryExceeded => ("IBV_WC_RETRY_EXC_ERR", "transport retry counter exceeded"),
-            Self::RnrRetryExceeded => ("IBV_WC_RNR_RETRY_EXC_ERR", "RNR retry counter exceeded"),
         }
+    };
+}
+
+impl Status {
+    statuses! {
+        Success = "SUCCESS", "success";
+        LocalLength = "LOC_LEN_ERR", "local length error";
+        LocalQpOperation = "LOC_QP_OP_ERR", "local QP operation error";
+        LocalProtection = "LOC_PROT_ERR", "local protection error";
+        Flushed = "WR_FLUSH_ERR", "Work Request Flushed Error";
+        MemoryManagement = "MW_BIND_ERR", "memory management operation error";
+        BadResponse = "BAD_RESP_ERR", "bad response error";
+        LocalAccess = "LOC_ACCESS_ERR", "local access error";
+        RemoteInvalidRequest = "REM_INV_REQ_ERR", "remote invalid request error";
+        RemoteAccess = "REM_ACCESS_ERR", "remote access error";
+        RemoteOperation = "REM_OP_ERR", "remote operation error";
+        RetryExceeded = "RETRY_EXC_ERR", "transport retry counter exceeded";
+        RnrRetryExceeded = "RNR_RETRY_EXC_ERR", "RNR retry counter exceeded";
+        RemoteAbort = "REM_ABORT_ERR", "aborted error";
+        Fatal = "FATAL_ERR", "fatal error";
+        ResponseTimeout = "RESP_TIMEOUT_ERR", "response timeout error";
+        General = "GENERAL_ERR", "general error";
     }
 
     /// What a NAK with this status can mean (IBTA 9.9.3).
