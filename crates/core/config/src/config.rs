@@ -34,10 +34,8 @@ impl Config {
     /// Reads each variable through `lookup`, and the file that one of them names.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let lookup = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
-        match lookup(Settings::CONFIG) {
-            Some(path) => {
-                Self::merge(path.trim().as_ref(), file::read(path.trim().as_ref())?, lookup)
-            }
+        match lookup(Settings::CONFIG).as_deref().map(|path| Path::new(path.trim())) {
+            Some(path) => Self::merge(path, file::read(path)?, lookup),
             None => Self::merge(Path::new(""), vec![Section::default()], lookup),
         }
     }

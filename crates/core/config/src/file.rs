@@ -80,12 +80,12 @@ pub(crate) fn parse(path: &Path, text: &str) -> Result<Vec<Section>, FileError> 
     let text = without_paste_marks(text);
     let source = Source { path, text: &text };
     let top = DeTable::parse(&text).map_err(|error| {
-        let problem =
-            match error.span().and_then(|span| text.lines().nth(source.line(span.start) - 1)) {
-                Some(line) => format!("{}, in `{}`", error.message(), excerpt(line.trim())),
-                None => error.message().into(),
-            };
-        FileError::new(path, error.span().map(|span| source.line(span.start)), problem)
+        let number = error.span().map(|span| source.line(span.start));
+        let problem = match number.and_then(|number| text.lines().nth(number - 1)) {
+            Some(line) => format!("{}, in `{}`", error.message(), excerpt(line.trim())),
+            None => error.message().into(),
+        };
+        FileError::new(path, number, problem)
     })?;
     let (devices, shared): (Vec<_>, Vec<_>) =
         in_order(top.get_ref()).into_iter().partition(|(key, _)| key.get_ref() == DEVICE);
@@ -103,14 +103,13 @@ pub(crate) fn parse(path: &Path, text: &str) -> Result<Vec<Section>, FileError> 
         );
     }
     let section = |table: &Value| {
+        let at = table.span().start;
         let DeValue::Table(own) = table.get_ref() else {
-            return Err(
-                source.error(table.span().start, "begin each device with a line [[device]]")
-            );
+            return Err(source.error(at, "begin each device with a line [[device]]"));
         };
         let mut entries = shared.entries.clone();
         entries.extend(source.entries(in_order(own), false)?);
-        Ok(Section { entries, line: Some(source.line(table.span().start)) })
+        Ok(Section { entries, line: Some(source.line(at)) })
     };
     tables.iter().map(section).collect()
 }

@@ -174,21 +174,16 @@ impl Limits {
     }
 
     pub fn check_modify(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
-        let values: [(_, u16, u16); 3] = [
-            (
-                QpMask::MAX_DEST_RD_ATOMIC,
-                attr.max_dest_rd_atomic.into(),
-                self.max_qp_rd_atom.into(),
-            ),
-            (QpMask::MAX_QP_RD_ATOMIC, attr.max_rd_atomic.into(), self.max_qp_init_rd_atom.into()),
-            (QpMask::PATH_MTU, attr.path_mtu.bytes() as u16, self.max_mtu.bytes() as u16),
-        ];
-        let excess = values
-            .into_iter()
-            .find(|&(attribute, value, max)| mask.contains(attribute) && value > max);
-        excess.map_or(Ok(()), |(attribute, value, max)| {
-            Err(ModifyError::Range { attribute, value, max })
-        })
+        let check = |attribute, value: u16, max: u16| {
+            if mask.contains(attribute) && value > max {
+                return Err(ModifyError::Range { attribute, value, max });
+            }
+            Ok(())
+        };
+        let (serves, issues) = (attr.max_dest_rd_atomic.into(), attr.max_rd_atomic.into());
+        check(QpMask::MAX_DEST_RD_ATOMIC, serves, self.max_qp_rd_atom.into())?;
+        check(QpMask::MAX_QP_RD_ATOMIC, issues, self.max_qp_init_rd_atom.into())?;
+        check(QpMask::PATH_MTU, attr.path_mtu.bytes() as u16, self.max_mtu.bytes() as u16)
     }
 
     pub fn read_depths(&self) -> ReadDepths {

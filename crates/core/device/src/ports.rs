@@ -65,11 +65,8 @@ impl PortMonitor {
                 PortEvent::GidChange => AsyncEvent::GidChange { port },
                 PortEvent::Error => {
                     let symptom = Symptom::Event("IBV_EVENT_PORT_ERR");
-                    env.explain(&Diagnosis::new(
-                        Subject::Port(port),
-                        symptom,
-                        Cause::PortDown { port },
-                    ));
+                    let cause = Cause::PortDown { port };
+                    env.explain(&Diagnosis::new(Subject::Port(port), symptom, cause));
                     AsyncEvent::PortError { port }
                 }
             });

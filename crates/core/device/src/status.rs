@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use softverbs_link::Route;
-use softverbs_proto::verbs::{MigState, QpState, QpType};
+use softverbs_proto::verbs::{MigState, QpType};
 use softverbs_report::{Carrier, Traffic};
 
 use crate::fault::FaultReport;
@@ -150,7 +150,7 @@ pub(crate) fn describe_qp(qp: &QpContext) -> QpStatus {
     QpStatus {
         number: host.qpn.get(),
         kind: type_name(spec.kind).into(),
-        state: state_name(attr.state).into(),
+        state: attr.state.to_string(),
         port: Some(if has_path { attr.address.port } else { attr.port }).filter(|&port| port > 0),
         peer: path_peer.or(stream_peer),
         route: route.map(String::from),
@@ -172,10 +172,6 @@ const fn type_name(kind: QpType) -> &'static str {
         QpType::XrcSend => "XRC_SEND",
         QpType::XrcRecv => "XRC_RECV",
     }
-}
-
-const fn state_name(state: QpState) -> &'static str {
-    ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][state as usize]
 }
 
 const fn migration_name(state: MigState) -> &'static str {

@@ -54,18 +54,9 @@ thread_local! {
     static YIELD_CHECKED_AT: Cell<Time> = const { Cell::new(Time::from_nanos(0)) };
 }
 
-/// What a new thread learns from the one that starts it.
-#[derive(Clone, Copy)]
-pub struct Origin {
-    is_real_time: bool,
-}
-
-impl Origin {
-    pub fn current() -> Self {
-        Self {
-            is_real_time: BUDGET.get().map_or_else(|| priority_of(0) > 0, |it| it.stays_real_time),
-        }
-    }
+/// Whether the caller is, or was started by, a real-time thread of the program.
+pub fn serves_real_time() -> bool {
+    BUDGET.get().map_or_else(|| priority_of(0) > 0, |it| it.stays_real_time)
 }
 
 /// Sets the processors and the priority of a thread that the caller has just started.
@@ -104,13 +95,13 @@ pub unsafe fn prepare(thread: libc::pthread_t) {
     });
 }
 
-/// For a thread of ours, once it has been [prepared](prepare).
-pub fn begin(origin: Origin) {
+/// For a [prepared](prepare) thread of ours, with its starter's answer to [`serves_real_time`].
+pub fn begin(stays_real_time: bool) {
     match priority_of(0) {
         0 => ask_for_short_turns(),
         priority => BUDGET.set(Some(Budget {
             priority,
-            stays_real_time: origin.is_real_time,
+            stays_real_time,
             is_lowered: false,
             credit: BURST,
             woke_at: now(),
@@ -122,10 +113,10 @@ pub fn begin(origin: Origin) {
 
 /// For the first thread of a keeper.
 pub fn begin_process() {
-    let origin = Origin::current();
+    let stays_real_time = serves_real_time();
     // SAFETY: the thread is the caller.
     unsafe { prepare(libc::pthread_self()) };
-    begin(origin);
+    begin(stays_real_time);
 }
 
 /// Runs `wait`, the call in which a thread of ours sleeps between its turns of work. It gets

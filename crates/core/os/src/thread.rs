@@ -6,7 +6,7 @@ use std::os::unix::thread::JoinHandleExt;
 use std::sync::{Arc, Once};
 use std::{io, ptr, slice};
 
-use super::sched::{self, Origin};
+use super::sched;
 
 const STACK_BYTES: usize = 2 << 20;
 
@@ -39,12 +39,12 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()>
         libc::sigdelset(blocked.as_mut_ptr(), libc::SIGBUS);
         libc::pthread_sigmask(libc::SIG_SETMASK, blocked.as_ptr(), saved.as_mut_ptr());
     }
-    let (origin, prepared) = (Origin::current(), Arc::new(Once::new()));
+    let (stays_real_time, prepared) = (sched::serves_real_time(), Arc::new(Once::new()));
     let awaited = Arc::clone(&prepared);
     let builder = std::thread::Builder::new().stack_size(STACK_BYTES + thread_local_bytes());
     let spawned = builder.name(name.into()).spawn(move || {
         awaited.wait();
-        sched::begin(origin);
+        sched::begin(stays_real_time);
         body();
     });
     // SAFETY: `saved` was initialised above.

@@ -6,20 +6,28 @@ use std::ops::{Add, AddAssign, Sub};
 
 const MASK_24: u32 = 0xff_ffff;
 
+macro_rules! impl_24_bits {
+    ($($name:ty),*) => {$(
+        impl $name {
+            /// Keeps the low 24 bits, as adapters do.
+            pub const fn new(value: u32) -> Self {
+                Self(value & MASK_24)
+            }
+
+            pub const fn get(self) -> u32 {
+                self.0
+            }
+        }
+    )*};
+}
+
+impl_24_bits!(Psn, Qpn, Srqn);
+
 /// A packet sequence number: 24 bits that wrap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Psn(u32);
 
 impl Psn {
-    /// Keeps the low 24 bits, as adapters do.
-    pub const fn new(value: u32) -> Self {
-        Self(value & MASK_24)
-    }
-
-    pub const fn get(self) -> u32 {
-        self.0
-    }
-
     pub const fn previous(self) -> Self {
         Self::new(self.0.wrapping_sub(1))
     }
@@ -68,15 +76,6 @@ impl Qpn {
     pub const GSI: Self = Self(1);
     /// The destination of multicast datagrams.
     pub const MULTICAST: Self = Self(MASK_24);
-
-    /// Keeps the low 24 bits.
-    pub const fn new(value: u32) -> Self {
-        Self(value & MASK_24)
-    }
-
-    pub const fn get(self) -> u32 {
-        self.0
-    }
 }
 
 impl fmt::Display for Qpn {
@@ -88,17 +87,6 @@ impl fmt::Display for Qpn {
 /// The number by which an XRC request names a shared receive queue: 24 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Srqn(u32);
-
-impl Srqn {
-    /// Keeps the low 24 bits.
-    pub const fn new(value: u32) -> Self {
-        Self(value & MASK_24)
-    }
-
-    pub const fn get(self) -> u32 {
-        self.0
-    }
-}
 
 /// A memory key: an L_Key, an R_Key or an iWARP STag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

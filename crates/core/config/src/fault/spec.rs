@@ -155,13 +155,6 @@ impl Effect {
     }
 }
 
-impl Trigger {
-    /// Whether it selects occasions by number or by chance, instead of firing by time alone.
-    pub fn counts(&self) -> bool {
-        self.is_numbered || self.chance != CERTAIN
-    }
-}
-
 impl Fault {
     /// The word that it begins with, such as `loss`.
     pub fn kind(&self) -> &str {
@@ -170,7 +163,8 @@ impl Fault {
 
     /// Whether it fires once at a set time, and so does not apply to a process that starts later.
     pub fn is_event(&self) -> bool {
-        matches!(self.effect, Effect::Fatal(_)) && !self.trigger.counts()
+        let picks_occasions = self.trigger.is_numbered || self.trigger.chance != CERTAIN;
+        matches!(self.effect, Effect::Fatal(_)) && !picks_occasions
     }
 }
 

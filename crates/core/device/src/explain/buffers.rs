@@ -66,15 +66,13 @@ impl PostedRequest {
         for piece in self.pieces.extract_if(.., |piece| picks(piece)) {
             let (request, addr) = (self.request, piece.place.addr);
             let Some(before) = piece.checksum else { continue };
+            let changed = Cause::BufferChanged { request, addr };
             match checksum(keys, &piece.place, piece.len) {
                 Ok(now) if now != before && is_counter(&request) => {
-                    let cause = Cause::BufferChanged { request, addr };
-                    let warning = Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, cause);
-                    explain::warning("counter".into(), warning, Some(cause.fix()), &self.call);
+                    let warning = Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, changed);
+                    explain::warning("counter".into(), warning, Some(changed.fix()), &self.call);
                 }
-                Ok(now) if now != before => {
-                    find(qpn, Cause::BufferChanged { request, addr }, &self.call)
-                }
+                Ok(now) if now != before => find(qpn, changed, &self.call),
                 Err(KeyError::Unmapped) => {
                     find(qpn, Cause::BufferUnmapped { request, addr }, &self.call)
                 }
@@ -154,14 +152,11 @@ impl PostedBuffers {
             self.on_arrival(qpn);
         }
         let Ok(start) = self.keys().address_of(place) else { return };
-        let overlaps = |piece: &Piece| {
-            let theirs =
-                self.keys().address_of(&piece.place).ok().filter(|_| piece.checksum.is_some());
-            theirs.is_some_and(|at| {
-                at < start.saturating_add(len) && start < at + u64::from(piece.len)
-            })
-        };
-        self.check_all(overlaps);
+        let overlaps = |at: u64, size: u64| at < start.saturating_add(len) && start < at + size;
+        self.check_all(|piece| {
+            let theirs = self.keys().address_of(&piece.place);
+            piece.checksum.is_some() && theirs.is_ok_and(|at| overlaps(at, piece.len.into()))
+        });
     }
 
     fn check_all(&self, picks: impl Fn(&Piece) -> bool) {

@@ -38,7 +38,7 @@ pub(super) struct Causes {
     /// For the failure that follows.
     blamed: Option<Cause>,
     /// Kept apart, since a request reports its key only when its turn to complete has come.
-    key: Option<KeyFault>,
+    key: Option<Cause>,
     /// What the peer has said of its NAK.
     verdict: Option<Cause>,
     suspicion: Option<Suspicion>,
@@ -68,7 +68,7 @@ impl Causes {
         let suspected = self.suspicion.filter(|it| it.successes == successes);
         match (self.blamed.take(), symptom) {
             (Some(cause @ Cause::SentTerminate { .. }), _) => {
-                (self.key.take().map_or(cause, |fault| Cause::Key { fault }), false)
+                (self.key.take().unwrap_or(cause), false)
             }
             (Some(cause), _) => (cause, false),
             (None, Symptom::Flush) => (Cause::Requested, false),
@@ -84,9 +84,7 @@ impl Causes {
                 ),
             ) => (self.verdict.take().unwrap_or(Cause::Refused { status }), true),
             (None, Symptom::Completion(_, BadResponse)) => (Cause::BadResponse, false),
-            (None, _) => {
-                (self.key.take().map_or(Cause::InvalidRequest, |fault| Cause::Key { fault }), false)
-            }
+            (None, _) => (self.key.take().unwrap_or(Cause::InvalidRequest), false),
         }
     }
 }
@@ -140,7 +138,7 @@ impl Diagnostics {
 
     #[cold]
     pub fn note_key_fault(&self, fault: KeyFault) {
-        lock(&self.causes).key = Some(fault);
+        lock(&self.causes).key = Some(Cause::Key { fault });
     }
 
     #[cold]
@@ -172,7 +170,7 @@ impl Diagnostics {
     /// What to tell the peer of the NAK that follows.
     pub fn refusal(&self) -> Option<Note> {
         let causes = lock(&self.causes);
-        causes.blamed.or(causes.key.map(|fault| Cause::Key { fault })).map(Note::Refused)
+        causes.blamed.or(causes.key).map(Note::Refused)
     }
 
     /// Takes a note from the QP's trusted peer, and returns the answer.

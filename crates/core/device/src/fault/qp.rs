@@ -188,11 +188,8 @@ impl QpFaults {
     pub fn hasten(&self) {
         let mut state = self.state();
         if let Some(ack) = state.lost_ack.take() {
-            state.outgoing.admit(
-                DelayedPacket::new(ack, Vec::new()),
-                &FaultVerdict::default(),
-                os::now(),
-            );
+            let packet = DelayedPacket::new(ack, Vec::new());
+            state.outgoing.admit(packet, &FaultVerdict::default(), os::now());
         }
         state.outgoing.hasten();
         (state.paced_until, state.stalled_until) = Default::default();

@@ -120,6 +120,7 @@ impl Armed {
 }
 
 /// The faults and their counts, which outlast the closing of a device.
+#[derive(Default)]
 pub(crate) struct FaultHistory {
     dead: AtomicBool,
     seed: u64,
@@ -175,12 +176,7 @@ impl FaultHistory {
         let is_ours =
             |fault: &&Fault| fault.scope.device.as_ref().is_none_or(|name| *name == settings.name);
         let armed: Vec<_> = settings.faults.iter().filter(is_ours).map(arm).collect();
-        Arc::new(Self {
-            dead: AtomicBool::new(false),
-            seed,
-            armed: ArcSwap::from_pointee(armed),
-            qps_made: AtomicU32::new(0),
-        })
+        Arc::new(Self { seed, armed: ArcSwap::from_pointee(armed), ..Self::default() })
     }
 }
 
@@ -275,13 +271,8 @@ impl FaultTable {
         // What has arrived by now has met the faults.
         self.links.drain();
         let alone = lock(&self.changing);
-        let (gone, kept): (Vec<_>, Vec<_>) = self
-            .history
-            .armed
-            .load()
-            .iter()
-            .cloned()
-            .partition(|armed| armed.fault.is_meant_by(which));
+        let mut kept = Vec::clone(&self.history.armed.load());
+        let gone: Vec<_> = kept.extract_if(.., |armed| armed.fault.is_meant_by(which)).collect();
         self.history.armed.store(Arc::new(kept));
         let kills = |armed: &Arc<Armed>| {
             matches!(armed.fault.effect, Effect::Fatal(Victim::Device) | Effect::AckAndDie { .. })

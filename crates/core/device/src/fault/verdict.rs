@@ -38,11 +38,8 @@ impl FaultVerdict {
             let (effect, trigger) = (armed.fault.effect, armed.fault.trigger);
             match effect {
                 Effect::Loss | Effect::Partition | Effect::CmLoss(_) | Effect::Corrupt => {
-                    *if effect == Effect::Corrupt {
-                        &mut verdict.corrupt
-                    } else {
-                        &mut verdict.lost
-                    } = true;
+                    verdict.corrupt |= effect == Effect::Corrupt;
+                    verdict.lost |= effect != Effect::Corrupt;
                     for_good |= trigger.chance == CERTAIN && trigger.every == 1;
                 }
                 Effect::BitFlip => verdict.flip = Some(random),

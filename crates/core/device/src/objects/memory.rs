@@ -118,11 +118,8 @@ impl Pd {
     pub fn alloc_mw(self: &Arc<Self>, kind: WindowType) -> Result<Mw> {
         self.device().check_call(Call::AllocMw)?;
         let _share = self.device().quotas.mws.take()?;
-        Ok(Mw {
-            key: self.device().memory.alloc_window(self.id(), kind)?,
-            _pd: Arc::clone(self),
-            _share,
-        })
+        let key = self.device().memory.alloc_window(self.id(), kind)?;
+        Ok(Mw { key, _pd: Arc::clone(self), _share })
     }
 
     pub fn alloc_null_mr(self: &Arc<Self>) -> Result<NullMr> {

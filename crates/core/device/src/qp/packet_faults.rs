@@ -175,11 +175,8 @@ fn hold(qp: &QpHost, packet: &Packet<'_>, verdict: &FaultVerdict) {
         qp.links.env.counters.discard(Discard::Injected);
     } else {
         let came = (packet.burst_mtu, packet.envelope.copied());
-        queue.admit(
-            DelayedPacket { came, ..DelayedPacket::new(packet.header, packet.payload.to_vec()) },
-            verdict,
-            os::now(),
-        );
+        let delayed = DelayedPacket::new(packet.header, packet.payload.to_vec());
+        queue.admit(DelayedPacket { came, ..delayed }, verdict, os::now());
     }
 }
 

@@ -69,11 +69,9 @@ impl Arena {
 
     pub fn allocate(&mut self, len: usize) -> Option<usize> {
         let take = |(address, chunk): (&usize, &mut Chunk)| {
-            chunk
-                .unused
-                .take(len)
-                .inspect(|_| chunk.allocated += len)
-                .map(|offset| address + offset)
+            let offset = chunk.unused.take(len)?;
+            chunk.allocated += len;
+            Some(address + offset)
         };
         self.chunks.iter_mut().find_map(take).or_else(|| {
             let mapped: usize = self.chunks.values().map(|chunk| chunk.view.len()).sum();

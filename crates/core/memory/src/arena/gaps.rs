@@ -39,10 +39,9 @@ impl Gaps {
 
     /// Returns the length of the gap that began at `offset`, or 0.
     fn remove(&mut self, offset: usize) -> usize {
-        self.len_at
-            .remove(&offset)
-            .inspect(|&len| _ = self.by_len.remove(&(len, offset)))
-            .unwrap_or(0)
+        let Some(len) = self.len_at.remove(&offset) else { return 0 };
+        self.by_len.remove(&(len, offset));
+        len
     }
 }
 

@@ -192,10 +192,8 @@ fn flags_of(vmas: &[Vma]) -> RegionFlags {
     let mut flags = RegionFlags::empty();
     // Anybody can truncate a file. Other pages go missing only if the program unmaps them, which
     // is worth guarding against where a preload makes that cheap.
-    flags.set(
-        RegionFlags::MAY_FAULT,
-        Preload::get().is_some() || vmas.iter().any(|vma| vma.has_file),
-    );
+    let may_fault = Preload::get().is_some() || vmas.iter().any(|vma| vma.has_file);
+    flags.set(RegionFlags::MAY_FAULT, may_fault);
     flags.set(RegionFlags::PRIVATE, vmas.iter().all(|vma| vma.sharing == Some(Sharing::Private)));
     flags
 }

@@ -16,11 +16,13 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{Fd, Worker, lock, unix};
 
+type Job<'a> = &'a mut (dyn FnMut() + Send);
+
 #[derive(Default)]
 enum JobState {
     #[default]
     Free,
-    Asked(&'static mut (dyn FnMut() + Send)),
+    Asked(Job<'static>),
     Running,
     Done,
     Stop,
@@ -52,13 +54,9 @@ impl JobSlot {
 
     fn run<T: Send>(&self, job: impl FnOnce() -> T + Send) -> T {
         let (mut job, mut outcome) = (Some(job), None);
-        let once: &mut (dyn FnMut() + Send) = &mut || outcome = job.take().map(|job| job());
+        let once: Job<'_> = &mut || outcome = job.take().map(|job| job());
         // SAFETY: only the lifetime changes, and the thread is done with the job before this returns.
-        let once = unsafe {
-            std::mem::transmute::<&mut (dyn FnMut() + Send), &'static mut (dyn FnMut() + Send)>(
-                once,
-            )
-        };
+        let once = unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(once) };
         self.advance(|turn| matches!(turn, JobState::Free), JobState::Asked(once));
         self.advance(|turn| matches!(turn, JobState::Done), JobState::Free);
         outcome.expect("the thread has run the job")

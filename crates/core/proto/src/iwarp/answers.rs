@@ -73,11 +73,9 @@ impl Answers {
         payload: &[u8],
     ) -> Result<(), Cause> {
         let mut request = AtomicRequest::parse(payload).ok_or(Cause::STREAM_CATASTROPHIC)?;
-        request.operation.set(request.operation.get() & 15);
-        if !matches!(
-            request.operation.get(),
-            AtomicRequest::FETCH_ADD | AtomicRequest::COMPARE_SWAP
-        ) {
+        let operation = request.operation.get() & 15;
+        request.operation.set(operation);
+        if !matches!(operation, AtomicRequest::FETCH_ADD | AtomicRequest::COMPARE_SWAP) {
             return Err(Cause::OPCODE);
         }
         core.check_aligned(host, target(&request), Access::REMOTE_ATOMIC).map_err(refusal)?;

@@ -49,12 +49,11 @@ impl Options {
         }
     }
 
-    fn terms(&self, role: Role, peer: (bool, bool), depths: Depths, rtr: Rtr) -> Negotiated {
-        let (crc, markers) = peer;
+    fn terms(&self, role: Role, peer: &Frame<'_>, depths: Depths, rtr: Rtr) -> Negotiated {
         Negotiated {
             role,
-            crc: self.crc || crc,
-            sends_markers: markers,
+            crc: self.crc || peer.crc,
+            sends_markers: peer.markers,
             receives_markers: self.markers,
             depths,
             rtr,
@@ -138,8 +137,7 @@ impl Initiator {
 
     /// Takes a reply that does not reject.
     pub fn conclude(&self, reply: &Frame<'_>) -> Negotiated {
-        let peer = (reply.crc, reply.markers);
-        let mut terms = self.options.terms(Role::Initiator, peer, self.depths, Rtr::empty());
+        let mut terms = self.options.terms(Role::Initiator, reply, self.depths, Rtr::empty());
         let Some(theirs) = reply.enhanced.filter(|_| self.options.revision > 1) else {
             return terms;
         };
@@ -188,8 +186,7 @@ impl Request {
     /// Returns the reply to send, and what holds from then on.
     pub fn accept(&self, depths: Depths, private_data: &[u8]) -> (Vec<u8>, Negotiated) {
         let depths = Depths { ord: depths.ord.min(self.depths().ord), ..depths };
-        let peer = (self.theirs.crc, self.theirs.markers);
-        let terms = self.options.terms(Role::Responder, peer, depths, self.rtr());
+        let terms = self.options.terms(Role::Responder, &self.theirs, depths, self.rtr());
         (self.reply(depths, private_data, false), terms)
     }
 

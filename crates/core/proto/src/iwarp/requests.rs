@@ -30,7 +30,7 @@ struct Fetch {
 }
 
 /// In request numbers, `completed <= sent <= framed <= started`.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Requests {
     /// TCP has taken all earlier requests.
     sent: u64,
@@ -54,15 +54,7 @@ impl Requests {
     pub fn new(core: &Core) -> Self {
         let (first, depth) = (core.sq.started(), core.attr().max_rd_atomic.max(1));
         let fetches = VecDeque::with_capacity(depth.into());
-        Self {
-            sent: first,
-            framed: first,
-            offset: 0,
-            ends: VecDeque::new(),
-            send_msn: 0,
-            request_msn: 0,
-            fetches,
-        }
+        Self { sent: first, framed: first, fetches, ..Self::default() }
     }
 
     pub fn frame_rtr(&mut self, outbox: &mut SendBuffer, rtr: Rtr) {
