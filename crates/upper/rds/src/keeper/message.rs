@@ -9,7 +9,8 @@ use zerocopy::IntoBytes;
 use super::journal::entries::MessageEntry;
 use super::journal::{Journal, Record};
 use super::port::Port;
-use super::task::{Action, Claim, Task};
+use super::task::{Claim, Task};
+use crate::rdma::Verb;
 use crate::shared::records::{Charge, SendHeader};
 use crate::shared::{Reader, take};
 use crate::wire::Extension;
@@ -52,15 +53,13 @@ impl Message {
         Ok(Some(message))
     }
 
-    /// An empty message of the keeper's own: a probe, or the answer to a ping.
+    /// An empty message of the keeper's own: a probe, or the answer to a ping. Making it must be
+    /// part of a step.
     pub fn empty(journal: &Rc<Journal>, from: SocketAddr, to: SocketAddr) -> Result<Self> {
         let header = SendHeader { to: to.into(), ..SendHeader::default() };
-        let record = journal.atomically(|| {
-            let entry = MessageEntry { from: from.into(), ..Default::default() };
-            let record = journal.add(entry, size_of::<SendHeader>())?;
-            record.write(0, header.as_bytes().into());
-            Result::<_>::Ok(record)
-        })?;
+        let entry = MessageEntry { from: from.into(), ..Default::default() };
+        let record = journal.add(entry, size_of::<SendHeader>())?;
+        record.write(0, header.as_bytes().into());
         Self::parse(record, None).ok_or(rustix::io::Errno::INVAL)
     }
 
@@ -72,7 +71,7 @@ impl Message {
         let tasks = (0..header.ops).map(|_| Task::parse(&record, &mut rest, port?, &header));
         let tasks: VecDeque<_> = tasks.collect::<Option<_>>()?;
         let len = Some(rest.len()).filter(|&len| len <= MAX_MESSAGE)?;
-        let transfer = tasks.iter().find(|task| !matches!(task.action, Action::Atomic(_)));
+        let transfer = tasks.iter().find(|task| !matches!(task.verb, Verb::Atomic(_)));
         let extension = match (header.cookie, transfer) {
             (0, None) => Extension::None,
             (_, Some(task)) => Extension::UsedKey(task.key),

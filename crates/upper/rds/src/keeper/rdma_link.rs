@@ -10,7 +10,8 @@ use softverbs::{
 
 use super::flow::{Flow, OutFrame};
 use super::local_address::{Adapter, LocalAddress};
-use super::task::{Action, Claim, Task};
+use super::task::{Claim, Task};
+use crate::rdma::Verb;
 use crate::wire::{FRAGMENT_LEN, Fragments, Frame, HEADER_LEN};
 use crate::{Atomic, Status};
 
@@ -52,9 +53,8 @@ impl RdmaLink {
         let most = adapter.domain.device().capabilities().max_work as usize;
         let (sends, receives) = ((SENDS + TASKS).min(most), RECEIVES.min(most));
         let options = QueuePairOptions::reliable(&adapter.completions);
-        let queue_pair = adapter
-            .domain
-            .create_queue_pair(&options.sends(sends as u32).receives(receives as u32))?;
+        let options = options.sends(sends as u32).receives(receives as u32);
+        let queue_pair = adapter.domain.create_queue_pair(&options)?;
         let buffers = adapter.domain.create_pool(receives, BUFFER_LEN)?;
         let work = std::iter::from_fn(|| buffers.take()).map(|it| Work::receive(it).with_id(id));
         queue_pair.post_all(&mut work.collect())?;
@@ -88,7 +88,7 @@ impl RdmaLink {
             } else if self.is_held() || !self.has_room_for_task() {
                 break false;
             } else if let Some((task, is_followed)) =
-                flow.next_task(|task| task.is_read() || !self.is_reading())
+                flow.next_task(|task| task.verb == Verb::Read || !self.is_reading())
             {
                 // A message must prove that the result is in place, so every one is fenced.
                 let is_barrier = task.fetches() && is_followed;
@@ -111,7 +111,7 @@ impl RdmaLink {
 
     /// A Read whose answer is lost is carried out again, so only Reads may follow it until it ends.
     fn is_reading(&self) -> bool {
-        self.running.back().is_some_and(|running| running.task.is_read())
+        self.running.back().is_some_and(|running| running.task.verb == Verb::Read)
     }
 
     fn next_fragment(&mut self, flow: &mut Flow, laddr: &LocalAddress) -> Option<Work<'static>> {
@@ -130,37 +130,34 @@ impl RdmaLink {
         buffer[..HEADER_LEN].copy_from_slice(&frame.header.to_bytes());
         frame.data().slice(done..end).copy_to(&mut buffer[HEADER_LEN..]);
         self.partial = (end < frame.data().len()).then_some((frame, end));
+        let work = Work::send(buffer);
         // Linux looks at its receives only when a Send solicits it.
-        Some(if self.partial.is_some() {
-            Work::send(buffer)
-        } else {
-            Work::send(buffer).solicited()
-        })
+        Some(if self.partial.is_some() { work } else { work.solicited() })
     }
 
     fn begin(&self, running: &mut Running) -> Option<Work<'static>> {
-        let (task, len) = (&running.task, running.task.len());
+        let (task, len) = (&running.task, running.task.len);
         let pooled = if len <= BUFFER_LEN { self.pool.take() } else { None };
         let mut buffer = pooled.or_else(|| self.queue_pair.domain().create_buffer(len).ok())?;
         buffer.set_len(len);
         let remote = RemoteRegion::new(task.address, len as u64, task.key);
-        let work = match task.action {
-            Action::Write(ref range) => {
-                task.data(range).copy_to(&mut buffer);
+        let work = match task.verb {
+            Verb::Write => {
+                task.data().copy_to(&mut buffer);
                 Work::write(buffer, remote)
             }
-            Action::Read(_) => Work::read(buffer, remote),
-            Action::Atomic(Atomic::FetchAdd { add, no_carry: 0 }) => {
+            Verb::Read => Work::read(buffer, remote),
+            Verb::Atomic(Atomic::FetchAdd { add, no_carry: 0 }) => {
                 Work::fetch_add(buffer, remote, add)
             }
-            Action::Atomic(Atomic::CompareSwap {
+            Verb::Atomic(Atomic::CompareSwap {
                 compare,
                 swap,
                 compare_mask: u64::MAX,
                 swap_mask: u64::MAX,
             }) => Work::compare_swap(buffer, remote, compare, swap),
             // Few devices have masked atomics, so those are compare-and-swap until it holds.
-            Action::Atomic(change) => {
+            Verb::Atomic(change) => {
                 running.is_barrier = true;
                 let guess = *running.guess.get_or_insert(0);
                 Work::compare_swap(buffer, remote, guess, change.apply(guess))

@@ -82,13 +82,12 @@ impl Keeper {
     /// Queues a message on its connection, if it is to have one.
     fn dispatch(&mut self, port: &Port, mut message: Message) -> FollowUp {
         for task in &mut message.tasks {
-            let Some(client) = task.claim.as_ref().and_then(|claim| claim.fetcher) else {
-                continue;
-            };
-            match self.view(client, 0) {
-                Ok(view) => task.view = Some(view),
-                // Its process has ended, or has sent it to an earlier keeper.
-                Err(_) => return FollowUp::GiveUp(message, Status::Dropped),
+            if let Some(client) = task.claim.as_ref().and_then(|claim| claim.fetcher) {
+                match self.view(client, 0) {
+                    Ok(view) => task.view = Some(view),
+                    // Its process has ended, or has sent it to an earlier keeper.
+                    Err(_) => return FollowUp::GiveUp(message, Status::Dropped),
+                }
             }
         }
         if message.is_local {
@@ -110,7 +109,7 @@ impl Keeper {
     pub(super) fn pass_on(&mut self, sender: &Port, mut message: Message) {
         while let Some(mut task) = message.tasks.pop_front() {
             let region = self.regions.get(&(message.to.ip(), task.key));
-            let view = region.and_then(|region| region.view_for(task.address, task.len()));
+            let view = region.and_then(|region| region.view_for(task.address, task.len));
             if !task.run(view) {
                 return message.give_up(Status::Dropped);
             }
@@ -191,11 +190,11 @@ impl Keeper {
     /// Cancels each message or operation for which `picks` holds, given its destination and its
     /// claim.
     pub(super) fn withdraw(&mut self, picks: impl Fn(SocketAddr, &Claim) -> bool) {
-        for (index, connection) in self.connections.iter_mut().enumerate() {
+        let withdraw = |connection: &mut Connection| {
             let remote = connection.ends.remote;
             connection.withdraw(|port, claim| picks((remote, port).into(), claim));
-            self.active.insert(index);
-        }
+        };
+        self.change_connections(|_| true, withdraw);
     }
 
     /// Returns whether a device has more.
@@ -323,12 +322,8 @@ impl Keeper {
         let (local, remote) = (laddr.address.ip(), request.peer().address.ip().to_canonical());
         let private = PrivateData::parse(&request.peer().private_data, local.is_ipv6());
         let found = private.filter(|it| it.common_version().is_some()).and_then(|private| {
-            let ends = Ends {
-                local,
-                remote,
-                transport: Transport::Rdma,
-                service_type: private.service_type,
-            };
+            let service_type = private.service_type;
+            let ends = Ends { local, remote, transport: Transport::Rdma, service_type };
             Some((self.connection(ends).ok()?, private))
         });
         match found {

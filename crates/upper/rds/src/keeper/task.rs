@@ -1,6 +1,5 @@
 //! An RDMA or atomic operation that goes with a message, as the keeper carries it out.
 
-use std::ops::Range;
 use std::rc::Rc;
 
 use softverbs::Proxy;
@@ -36,15 +35,10 @@ impl Drop for Claim {
     }
 }
 
-pub enum Action {
-    /// Where the data lies in the message's record.
-    Write(Range<usize>),
-    Read(usize),
-    Atomic(Atomic),
-}
-
 pub struct Task {
-    pub action: Action,
+    pub verb: Verb,
+    /// How many bytes of the peer's memory it covers.
+    pub len: usize,
     pub key: u32,
     pub address: u64,
     /// The destination port of its message.
@@ -56,6 +50,8 @@ pub struct Task {
     /// The memory that takes what it fetches.
     pub view: Option<MemoryView>,
     message: Rc<Record<MessageEntry>>,
+    /// Where the data of a Write begins in the message's record.
+    start: usize,
     results: Vec<Span>,
     token: u64,
     flags: u64,
@@ -76,15 +72,13 @@ impl Task {
             std::iter::from_fn(|| (verb != Verb::Write).then(|| take(&mut trailer))?).collect();
         let fetched = results.iter().try_fold(0_u64, |sum, span| sum.checked_add(span.len))?;
         let held = if verb == Verb::Write { len.into() } else { fetched };
-        let action = match verb {
-            _ if held > MAX_MESSAGE as u64 => return None,
-            Verb::Write => Action::Write(start..start + len as usize),
-            Verb::Read => Action::Read(fetched as usize),
-            Verb::Atomic(change) => Action::Atomic(change),
-        };
+        if held > MAX_MESSAGE as u64 {
+            return None;
+        }
         let fetcher = (verb != Verb::Write).then_some(header.session as usize);
         Some(Self {
-            action,
+            verb,
+            len: if matches!(verb, Verb::Atomic(_)) { size_of::<u64>() } else { held as usize },
             key,
             address,
             destination: header.to.get()?.port(),
@@ -92,6 +86,7 @@ impl Task {
             notice: None,
             view: None,
             message: message.clone(),
+            start,
             results,
             token,
             flags,
@@ -119,20 +114,16 @@ impl Task {
     }
 
     pub fn fetches(&self) -> bool {
-        !matches!(self.action, Action::Write(_))
-    }
-
-    pub fn is_read(&self) -> bool {
-        matches!(self.action, Action::Read(_))
+        self.verb != Verb::Write
     }
 
     pub fn is_misaligned(&self) -> bool {
-        matches!(self.action, Action::Atomic(_)) && !self.address.is_multiple_of(8)
+        matches!(self.verb, Verb::Atomic(_)) && !self.address.is_multiple_of(8)
     }
 
-    /// The bytes of an [`Action::Write`].
-    pub fn data(&self, range: &Range<usize>) -> VolatileSlice<'_> {
-        self.message.bytes().slice(range.clone())
+    /// The bytes of a Write.
+    pub fn data(&self) -> VolatileSlice<'_> {
+        self.message.bytes().slice(self.start..self.start + self.len)
     }
 
     /// Records that it may have had an effect, so that no later keeper carries it out again.
@@ -175,16 +166,16 @@ impl Task {
     pub fn run(&mut self, target: Option<&MemoryView>) -> bool {
         self.begin();
         let address = self.address;
-        let fetched = target.and_then(|target| match &self.action {
-            Action::Write(range) => target.store(address, self.data(range)).then(Vec::new),
-            Action::Read(len) => {
-                let mut data = vec![0; *len];
+        let fetched = target.and_then(|target| match self.verb {
+            Verb::Write => target.store(address, self.data()).then(Vec::new),
+            Verb::Read => {
+                let mut data = vec![0; self.len];
                 target.read(address, &mut data).then_some(data)
             }
-            Action::Atomic(Atomic::FetchAdd { add, no_carry: 0 }) => {
-                Some(target.fetch_add(address, *add)?.to_ne_bytes().into())
+            Verb::Atomic(Atomic::FetchAdd { add, no_carry: 0 }) => {
+                Some(target.fetch_add(address, add)?.to_ne_bytes().into())
             }
-            Action::Atomic(change) => {
+            Verb::Atomic(change) => {
                 let mut guess = 0;
                 loop {
                     match target.compare_swap(address, guess, change.apply(guess))? {
@@ -197,14 +188,6 @@ impl Task {
         match fetched {
             Some(fetched) => self.complete(&fetched),
             None => self.end(Status::RemoteError),
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        match &self.action {
-            Action::Write(range) => range.len(),
-            Action::Read(len) => *len,
-            Action::Atomic(_) => size_of::<u64>(),
         }
     }
 }
