@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use softverbs::keeper::Channel;
 use softverbs::{
-    Buffer, Completion, CompletionQueue, ConnectOptions, Endpoint, Fabric, ProtectionDomain,
-    QueuePair, QueuePairOptions, RegionOptions, RemoteAccess, RemoteRegion, SharedRegion, Work,
+    Buffer, CompletionQueue, ConnectOptions, Endpoint, Fabric, ProtectionDomain, QueuePair,
+    QueuePairOptions, RegionOptions, RemoteAccess, RemoteRegion, SharedRegion, Work,
 };
 use softverbs_os::lock;
 use softverbs_os::wait::Spin;
@@ -187,7 +187,7 @@ impl MemoryImport {
             }
         };
         state.is_late = completion.is_none();
-        let completion: Completion = completion?;
+        let completion = completion?;
         let fetched = completion.fetched().unwrap_or(0);
         link.buffer = completion.into_buffer().ok();
         if link.buffer.is_none() {

@@ -209,10 +209,6 @@ pub struct Frame {
 }
 
 impl Frame {
-    fn begin(header: Header) -> Self {
-        Self { header, data: Vec::with_capacity(header.len as usize) }
-    }
-
     fn missing(&self) -> usize {
         self.header.len as usize - self.data.len()
     }
@@ -230,7 +226,8 @@ impl Fragments {
         if (header.source, header.destination, data.len()) == (0, 0, 0) {
             return Ok((header.ack, None));
         }
-        let frame = self.0.get_or_insert_with(|| Frame::begin(header));
+        let begin = || Frame { header, data: Vec::with_capacity(header.len as usize) };
+        let frame = self.0.get_or_insert_with(begin);
         if frame.header.identity() != header.identity() {
             return Err(Malformed::Mismatch);
         }
@@ -249,11 +246,8 @@ pub fn headers(
     let mut next = Some(0);
     std::iter::from_fn(move || {
         let start = next.take().filter(|start| start + HEADER_LEN <= len)?;
-        Some(
-            Header::parse(&read(start)).map(|(header, _)| {
-                (header, *next.insert(start + HEADER_LEN + header.len as usize))
-            }),
-        )
+        let parsed = Header::parse(&read(start)).map(|(header, _)| header);
+        Some(parsed.map(|header| (header, *next.insert(start + HEADER_LEN + header.len as usize))))
     })
 }
 

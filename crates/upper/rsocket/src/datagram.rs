@@ -294,11 +294,8 @@ impl Handler for Datagram {
         let next = |bytes: &mut [u8]| net::recvfrom(&self.udp, bytes, RecvFlags::empty());
         for _ in 0..BATCH {
             let Ok((len, _, Some(from))) = next(&mut bytes) else { break };
-            let (Ok(from), Some((header, data))) =
-                (SocketAddr::try_from(from), UdpHeader::parse(&bytes[..len]))
-            else {
-                continue;
-            };
+            let Ok(from) = SocketAddr::try_from(from) else { continue };
+            let Some((header, data)) = UdpHeader::parse(&bytes[..len]) else { continue };
             if let Ok((peer, ud)) = self.peer(state, from) {
                 peer.last_seen = header.qpn.map(|qpn| (qpn, Instant::now()));
                 if !header.is_reply {

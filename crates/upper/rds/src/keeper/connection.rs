@@ -182,17 +182,14 @@ impl Connection {
                 let link = RdmaLink::new(self.adapter()?, self.index as u64).ok()?;
                 let private =
                     PrivateData::new(service_type, self.flow.received()).to_bytes(local, remote);
-                let connect_options =
-                    connect_options(&private, self.timeout()).source(self.laddr.address);
-                link.queue_pair
-                    .start_connect(rdma_service(peer), &connect_options.traffic_class(service_type))
-                    .ok()?;
+                let options = connect_options(&private, self.timeout());
+                let options = options.source(self.laddr.address).traffic_class(service_type);
+                link.queue_pair.start_connect(rdma_service(peer), &options).ok()?;
                 TransportLink::Rdma(Box::new(link))
             }
             Transport::Tcp => {
-                let link = self
-                    .tcp_link(socket_at(self.laddr.address).ok()?, self.is_lower(), poller)
-                    .ok()?;
+                let socket = socket_at(self.laddr.address).ok()?;
+                let link = self.tcp_link(socket, self.is_lower(), poller).ok()?;
                 if link.connect(peer).is_err() {
                     link.stream.shut_down();
                     return None;

@@ -74,11 +74,9 @@ impl Replier {
 impl Keeper {
     pub(super) fn admit_clients(&mut self) {
         let by_name = || unix::accept(&self.listener).ok().map(Channel::from);
-        let users =
-            std::iter::from_fn(|| self.user_listener.accept()).map(|channel| (channel, false));
-        for (channel, is_unverified) in
-            users.chain(std::iter::from_fn(by_name).map(|it| (it, true)))
-        {
+        let users = std::iter::from_fn(|| self.user_listener.accept()).map(|it| (it, false));
+        let strangers = std::iter::from_fn(by_name).map(|it| (it, true));
+        for (channel, is_unverified) in users.chain(strangers) {
             self.last_client += 1;
             if self.poller.add(&channel, Source::Client, self.last_client).is_ok() {
                 let client = Client { channel: Rc::new(channel), is_unverified, import: None };
@@ -90,11 +88,8 @@ impl Keeper {
 
     /// Keys and operations would not survive, so a keeper that has done RDMA for its clients stays.
     fn step_down_if_awaited(&mut self) {
-        if self.private.get().is_none()
-            && self
-                .user_listener
-                .is_last_child_of_client(self.clients.values().map(|it| &*it.channel))
-        {
+        let channels = self.clients.values().map(|it| &*it.channel);
+        if self.private.get().is_none() && self.user_listener.is_last_child_of_client(channels) {
             self.step_down();
         }
     }
@@ -293,10 +288,8 @@ impl Keeper {
             .register_proxy((offset, len), RemoteAccess::ALL, Arc::new(view.clone()))
             .map_err(errno)?;
         let (key, range) = (_key.remote().key(), offset..offset + len);
-        self.regions.insert(
-            (local, key),
-            Region { owner: (port.inode, client), is_single_use, range, view, _key },
-        );
+        let region = Region { owner: (port.inode, client), is_single_use, range, view, _key };
+        self.regions.insert((local, key), region);
         Ok(key)
     }
 

@@ -66,8 +66,7 @@ impl FdStore {
     /// Makes one with an empty journal. It fails with `EADDRINUSE` if some process holds another.
     pub fn create(scope: Scope) -> Result<Contents> {
         let socket = fd_store::create(&scope.name())?;
-        let (parked, messages) = Default::default();
-        let this = Self { socket, parked, messages };
+        let this = Self { socket, parked: RefCell::default(), messages: Cell::new(0) };
         let file = this.park(create_file(0)?)?;
         Ok((this, file, HashMap::new()))
     }
@@ -78,8 +77,7 @@ impl FdStore {
         if name.abstract_name() != Some(scope.name().as_bytes()) {
             return Err(Errno::XDEV);
         }
-        let (parked, messages) = Default::default();
-        let this = Self { socket, parked, messages };
+        let this = Self { socket, parked: RefCell::default(), messages: Cell::new(0) };
         let (mut file, mut sockets) = (None, HashMap::new());
         for (_, descriptors) in fd_store::read(&this.socket)? {
             this.messages.update(|count| count + 1);

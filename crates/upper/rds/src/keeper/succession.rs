@@ -47,10 +47,8 @@ impl Keeper {
             // What cannot be restored now is left for a keeper that has the memory for it.
             let map = self.peer_map(ends.remote).inspect_err(|_| self.step_down())?;
             let (serial, laddr) = (flow.serial(), self.laddr_at(local));
-            connections.insert(
-                serial,
-                self.add_connection(Connection::new(ends, flow, (laddr, map), store.clone())),
-            );
+            let connection = Connection::new(ends, flow, (laddr, map), store.clone());
+            connections.insert(serial, self.add_connection(connection));
         }
         self.restore_inputs(recovered.take(), &connections, &mut sockets);
         self.restore_messages((recovered.take(), recovered.take()), &ports, &connections);

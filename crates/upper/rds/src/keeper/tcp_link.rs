@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -62,7 +61,7 @@ impl TcpLink {
     }
 
     pub fn connect(&self, to: SocketAddr) -> Result<()> {
-        match net::connect(self, &to) {
+        match net::connect(&self.stream.socket, &to) {
             Err(Errno::INPROGRESS) => Ok(()),
             outcome => outcome,
         }
@@ -70,16 +69,14 @@ impl TcpLink {
 
     /// Whether connecting has succeeded yet.
     pub fn is_answered(&self) -> Result<bool> {
-        sockopt::socket_error(self)??;
-        Ok(net::getpeername(self).is_ok())
+        sockopt::socket_error(&self.stream.socket)??;
+        Ok(net::getpeername(&self.stream.socket).is_ok())
     }
 
     /// For a link that has no input: whether the peer has not yet ended it.
     pub fn is_open(&self) -> bool {
-        matches!(
-            net::recv(self, &mut [0; 64], RecvFlags::empty()),
-            Ok((1.., _)) | Err(Errno::AGAIN)
-        )
+        let outcome = net::recv(&self.stream.socket, &mut [0; 64], RecvFlags::empty());
+        matches!(outcome, Ok((1.., _)) | Err(Errno::AGAIN))
     }
 
     /// Writes what it can, and returns when to be called again if nothing happens.
@@ -91,7 +88,7 @@ impl TcpLink {
             if self.output.is_empty() {
                 break;
             }
-            match net::send(&*self, &self.output[self.taken..], SendFlags::NOSIGNAL) {
+            match net::send(&self.stream.socket, &self.output[self.taken..], SendFlags::NOSIGNAL) {
                 Ok(len) => {
                     (self.taken, self.written) = (self.taken + len, self.written + len as u64)
                 }
@@ -130,16 +127,10 @@ impl TcpLink {
         if !self.stream.is_taken.get() || self.marks.is_empty() {
             return;
         }
-        let acknowledged = self.written.saturating_sub(unread_by_peer(&*self) as u64);
+        let acknowledged = self.written.saturating_sub(unread_by_peer(&self.stream.socket) as u64);
         while let Some((_, sequence)) = self.marks.pop_front_if(|(end, _)| *end <= acknowledged) {
             flow.acknowledge(sequence);
             self.last_progress = Instant::now();
         }
-    }
-}
-
-impl AsFd for TcpLink {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.socket.as_fd()
     }
 }

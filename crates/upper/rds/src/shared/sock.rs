@@ -419,13 +419,10 @@ impl Control {
                 }
                 std::thread::yield_now();
             }
-            if !thorough && state.load(SeqCst) & SIGNALLED == 0 {
-                return if self.has_input() {
-                    self.signal_input(far)
-                };
+            if thorough || state.load(SeqCst) & SIGNALLED != 0 {
+                while recv(near, &mut [0], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
+                state.update(SeqCst, SeqCst, |it| (it | SIGNALLED).wrapping_add(1));
             }
-            while recv(near, &mut [0], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
-            state.update(SeqCst, SeqCst, |it| (it | SIGNALLED).wrapping_add(1));
         }
         if self.has_input() {
             self.signal_input(far);

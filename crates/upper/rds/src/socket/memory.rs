@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use softverbs::{RemoteAccess, SharedRegion};
 
 use super::Socket;
-use super::session::Session;
+use super::session::{Session, with_any_keeper};
 use crate::rdma::{Atomic, Cookie, Span, Verb};
 use crate::shared::requests::SocketRequest;
 
@@ -35,7 +35,7 @@ impl Memory {
     ///
     /// If there is no memory, or the keeper cannot be started.
     pub fn new(len: usize) -> io::Result<Self> {
-        let session = Session::current()?;
+        let session = with_any_keeper(|| Session::find_or_begin(None))?;
         let region = session.export().domain()?.create_shared_region(len, RemoteAccess::NONE)?;
         Ok(Self { region, session })
     }

@@ -312,11 +312,9 @@ impl Drop for Core {
     fn drop(&mut self) {
         if self.near.is_inherited() {
             // These would take locks that the parent's threads may have held.
-            let parts = (
-                self.attachment.get_mut().map(Option::take),
-                self.targets.get_mut().map(std::mem::take),
-            );
-            return std::mem::forget(parts);
+            std::mem::forget(self.attachment.get_mut().map(Option::take));
+            std::mem::forget(self.targets.get_mut().map(std::mem::take));
+            return;
         }
         let Ok(Some(attachment)) = self.attachment.get_mut() else { return };
         if self.has_lent.load(SeqCst) {

@@ -29,12 +29,10 @@ impl Core {
         if self.sock.positions(Queue::Notices).is_empty() {
             return Ok(None);
         }
-        let front = self.sock.map(Queue::Notices, &self.file)?.front();
-        let notice = front.and_then(|mut record| {
-            let notice = record.take::<Notice>();
-            record.remove();
-            notice
-        });
+        let notices = self.sock.map(Queue::Notices, &self.file)?;
+        let Some(mut record) = notices.front() else { return Ok(None) };
+        let notice = record.take::<Notice>();
+        record.remove();
         let overflows = self.sock.congestion.overflows.load(SeqCst);
         match notice {
             Some(Notice { status: Notice::STATE_LOST, .. }) => Err(Errno::CONNRESET),

@@ -167,10 +167,8 @@ impl Core {
         self.check_room(attachment.route(to)?, to.port())?;
         for operation in message.operations.iter().filter(|it| it.memory.is_none() || it.len() == 0)
         {
-            operation
-                .local
-                .iter()
-                .try_for_each(|span| span.check(operation.verb != Verb::Write))?;
+            let for_writing = operation.verb != Verb::Write;
+            operation.local.iter().try_for_each(|span| span.check(for_writing))?;
         }
         if let Some(cookie) = message.cookie {
             attachment.ask(SocketRequest::Check(cookie.key()))?;
@@ -190,11 +188,8 @@ impl Core {
 
     /// Delivers it without the keeper, if that is possible and overtakes nothing.
     fn deliver_by_lane(&self, route: &Route, message: &Message<'_>) -> bool {
-        let (Route::Local { to, lane: Some(lane) }, Some(from)) =
-            (route, self.sock.options.address.get())
-        else {
-            return false;
-        };
+        let Route::Local { to, lane: Some(lane) } = route else { return false };
+        let Some(from) = self.sock.options.address.get() else { return false };
         let LocalPeer { sock, far } = &**to;
         let may_overtake = !message.operations.is_empty()
             || self.sock.account.get().relayed != 0
@@ -238,9 +233,8 @@ impl Core {
         operations.iter().for_each(|operation| operation.put(&mut writer, reports_errors));
         message.pieces().iter().for_each(|piece| writer.put(&**piece));
 
-        let mut fetches = operations.iter().filter(|it| it.verb != Verb::Write).peekable();
-        if fetches.peek().is_some() {
-            self.keep_targets(fetches);
+        if charge.fetches > 0 {
+            self.keep_targets(operations);
         }
         account.add(charge);
         writer.commit();
@@ -248,7 +242,7 @@ impl Core {
     }
 
     /// Keeps the memory of Reads and atomics until no such operation is left.
-    fn keep_targets<'a>(&self, operations: impl Iterator<Item = &'a Operation>) {
+    fn keep_targets(&self, operations: &[Operation]) {
         self.has_lent.store(true, SeqCst);
         let mut targets = lock(&self.targets);
         if self.sock.account.get().fetches == 0 {
@@ -260,7 +254,8 @@ impl Core {
             let len = targets.len();
             targets.reserve(len);
         }
-        targets.extend(operations.filter_map(|operation| operation.memory.clone()));
+        let fetches = operations.iter().filter(|operation| operation.verb != Verb::Write);
+        targets.extend(fetches.filter_map(|operation| operation.memory.clone()));
     }
 }
 

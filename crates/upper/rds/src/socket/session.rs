@@ -99,13 +99,11 @@ fn exchange(
 ) -> Result<(Reply, Vec<Fd>)> {
     let mut bytes = [0; requests::MAX_LEN];
     let sent = channel.send(&requests::encode(request), with);
-    let (len, descriptors) =
-        sent.and_then(|()| channel.receive(&mut bytes, None)).map_err(|error| {
-            match errno(error) {
-                Errno::PIPE | Errno::CONNRESET => KEEPER_LOST,
-                other => other,
-            }
-        })?;
+    let received = sent.and_then(|()| channel.receive(&mut bytes, None));
+    let (len, descriptors) = received.map_err(|error| match errno(error) {
+        Errno::PIPE | Errno::CONNRESET => KEEPER_LOST,
+        other => other,
+    })?;
     let answer: Answer = serde_json::from_slice(&bytes[..len]).or(Err(Errno::PROTO))?;
     Ok((answer.map_err(Errno::from_raw_os_error)?, descriptors))
 }
@@ -133,13 +131,9 @@ impl KeeperMonitor {
 }
 
 impl Session {
-    /// This process's session, which is begun if there is none.
-    pub fn current() -> Result<Arc<Self>> {
-        with_any_keeper(|| Self::find_or_begin(None))
-    }
-
-    /// One attempt at [`Self::current`]. A socket that is bound gives its `last` keeper and the
-    /// store. It stays with that keeper, and otherwise a new one carries on from the store.
+    /// This process's session, which is begun if there is none. A socket that is bound gives its
+    /// `last` keeper and the store. It stays with that keeper, and otherwise a new one carries on
+    /// from the store.
     pub fn find_or_begin(last: Option<(u64, BorrowedFd<'_>)>) -> Result<Arc<Self>> {
         let found = CURRENT.load().as_deref().and_then(Weak::upgrade).filter(|it| it.is_usable());
         let other = last.filter(|&(id, _)| found.as_ref().is_none_or(|it| it.keeper != id));

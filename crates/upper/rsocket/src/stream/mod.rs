@@ -412,11 +412,8 @@ impl Socket for Stream {
     }
 
     fn flush(&self) -> Result<()> {
-        let flushed = match &mut lock(&self.state).phase {
-            Phase::Open(connection) => connection.is_flushed(),
-            _ => true,
-        };
-        if flushed { Ok(()) } else { Err(Error::WouldBlock) }
+        let Phase::Open(connection) = &mut lock(&self.state).phase else { return Ok(()) };
+        if connection.is_flushed() { Ok(()) } else { Err(Error::WouldBlock) }
     }
 
     fn close(&self) {
