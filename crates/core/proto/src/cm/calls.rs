@@ -232,10 +232,8 @@ impl Manager {
 
     pub(super) fn send_rtu(&mut self, connection: &Connection) {
         let (local_comm_id, remote_comm_id) = (connection.id, connection.remote_id);
-        self.send(
-            connection,
-            connection.mad(Rtu { local_comm_id, remote_comm_id, ..Rtu::default() }),
-        );
+        let rtu = Rtu { local_comm_id, remote_comm_id, ..Rtu::default() };
+        self.send(connection, connection.mad(rtu));
     }
 
     pub(super) fn send_dreq(&mut self, now: Time, connection: &mut Connection) {

@@ -11,6 +11,7 @@ use super::paths::Paths;
 use super::{Agreement, Error, Peer, RemoteName, Route, State};
 use crate::time::{Time, timeout_from_code};
 
+#[derive(Default)]
 pub(super) struct Connection {
     pub id: CommId,
     pub remote_id: CommId,
@@ -61,27 +62,14 @@ impl Connection {
     ) -> Self {
         Self {
             id,
-            remote_id: CommId::UNKNOWN,
             state,
             route,
             service,
             transaction,
-            ca_guid: 0,
-            is_xrc: false,
-            qpn: Qpn::default(),
-            agreement: Agreement::default(),
             failover: Failover::ACCEPTED,
             paths: Paths { is_active: state == State::ReqSent, ..Paths::default() },
-            remote_names: Vec::new(),
-            response_wait: Duration::ZERO,
-            max_retries: 0,
-            deadline: None,
-            resend: None,
             patient: matches!(route.peer, Peer::Process(_)),
-            exit_mad_state: State::Idle,
-            peer_is_dead: false,
-            disconnect_when_established: false,
-            released: false,
+            ..Self::default()
         }
     }
 

@@ -12,6 +12,7 @@ use softverbs_wire::Gid;
 use softverbs_wire::cm::{Apr, AprStatus, Lap, Mad, Path, Spares};
 
 use super::connection::Connection;
+use super::paths::PathCx;
 use super::{Adapter, Manager, QpPaths, Route};
 use crate::time::Time;
 use crate::verbs::PathOwner;
@@ -52,7 +53,7 @@ impl FailoverState {
     }
 
     /// The next of the other routes that is worth trying.
-    fn next_route(&mut self, current: Route, adapter: &mut impl Adapter) -> Option<Route> {
+    fn next_route(&mut self, current: Route, adapter: &mut dyn Adapter) -> Option<Route> {
         let (count, first) = (self.routes.len(), self.first);
         self.turn = (1..=count).map(|step| (self.turn + step) % count).find(|&turn| {
             self.routes[turn] != current && adapter.can_try(self.routes[turn], first)
@@ -100,35 +101,29 @@ impl Connection {
 }
 
 impl Manager {
-    pub(super) fn begin_discovery(
-        &mut self,
-        now: Time,
-        connection: &mut Connection,
-        adapter: &mut impl Adapter,
-    ) {
+    pub(super) fn begin_discovery(&mut self, cx: &mut PathCx, connection: &mut Connection) {
         if connection.paths.loading.is_none()
-            && let Some(spares) = adapter.spares(connection.route, connection.agreement.mtu)
+            && let Some(spares) = cx.adapter.spares(connection.route, connection.agreement.mtu)
         {
             connection.paths.watch = Some(FailoverState::new(connection.route, spares));
-            self.probe(now, connection, adapter);
+            self.probe(cx, connection);
         }
     }
 
     /// Nothing is loaded, so the status is a refusal even when the spares come with it.
     pub(super) fn answer_discovery(
         &mut self,
-        now: Time,
+        cx: &mut PathCx,
         connection: &mut Connection,
-        adapter: &mut impl Adapter,
         (route, theirs): (Route, &Spares),
     ) -> Apr {
         if connection.paths.watch.is_none()
             && route == connection.route
-            && let Some(ours) = adapter.spares(route, connection.agreement.mtu)
+            && let Some(ours) = cx.adapter.spares(route, connection.agreement.mtu)
         {
             connection.paths.watch.insert(FailoverState::new(route, ours)).learn(theirs, false);
             // The peer will probe first, unless its messages are lost.
-            self.restart_probing(now + FIRST_WAIT, connection);
+            self.restart_probing(cx.now + FIRST_WAIT, connection);
         }
         match &connection.paths.watch {
             Some(watch) => {
@@ -141,7 +136,7 @@ impl Manager {
 
     pub(super) fn answer_probe(
         connection: &mut Connection,
-        adapter: &mut impl Adapter,
+        adapter: &mut dyn Adapter,
         route: Route,
     ) -> AprStatus {
         if connection.paths.watch.is_none() {
@@ -160,9 +155,8 @@ impl Manager {
 
     pub(super) fn take_failover_apr(
         &mut self,
-        now: Time,
+        cx: &mut PathCx,
         connection: &mut Connection,
-        adapter: &mut impl Adapter,
         (route, apr): (Route, &Apr),
     ) {
         let Some(watch) = &mut connection.paths.watch else { return };
@@ -172,19 +166,19 @@ impl Manager {
                 Some(theirs) => watch.learn(&theirs, true),
                 None => connection.paths.watch = None,
             }
-            return self.probe(now, connection, adapter);
+            return self.probe(cx, connection);
         }
         match apr.status {
             AprStatus::UNSUPPORTED => connection.paths.watch = None,
             AprStatus::LOADED | AprStatus::SAME_AS_CURRENT if watch.has(route) => {
                 let path = connection.path_by(route);
                 let loaded = route != connection.route
-                    && connection.load(adapter, &path, PathOwner::Failover) == AprStatus::LOADED;
+                    && connection.load(cx.adapter, &path, PathOwner::Failover) == AprStatus::LOADED;
                 let peer_is_there = apr.status == AprStatus::SAME_AS_CURRENT;
-                let qp = self.look(now, connection, adapter).filter(|_| loaded);
+                let qp = self.look(cx, connection).filter(|_| loaded);
                 if qp.is_some_and(|qp| qp.stalled || peer_is_there) {
-                    adapter.migrate(connection.qpn);
-                    self.look(now, connection, adapter);
+                    cx.adapter.migrate(connection.qpn);
+                    self.look(cx, connection);
                 }
             }
             _ => {}
@@ -192,32 +186,22 @@ impl Manager {
     }
 
     /// Looks at the QP, and acts on a migration if there has been one.
-    pub(super) fn look(
-        &mut self,
-        now: Time,
-        connection: &mut Connection,
-        adapter: &mut impl Adapter,
-    ) -> Option<QpPaths> {
-        let (qp, moved) = connection.follow_qp(adapter)?;
+    pub(super) fn look(&mut self, cx: &mut PathCx, connection: &mut Connection) -> Option<QpPaths> {
+        let (qp, moved) = connection.follow_qp(cx.adapter)?;
         if moved && connection.paths.loading.is_some() {
             self.send_again(connection);
         } else if moved {
             connection.paths.transaction = None;
             // The peer gets a moment to follow before it is asked about the old path.
-            self.restart_probing(now + FIRST_WAIT, connection);
+            self.restart_probing(cx.now + FIRST_WAIT, connection);
         }
         Some(qp)
     }
 
-    pub(super) fn review(
-        &mut self,
-        now: Time,
-        connection: &mut Connection,
-        adapter: &mut impl Adapter,
-    ) {
+    pub(super) fn review(&mut self, cx: &mut PathCx, connection: &mut Connection) {
         let before = connection.route;
-        if self.look(now, connection, adapter).is_some() && connection.route == before {
-            self.restart_probing(now, connection);
+        if self.look(cx, connection).is_some() && connection.route == before {
+            self.restart_probing(cx.now, connection);
         }
     }
 
@@ -229,16 +213,11 @@ impl Manager {
     }
 
     /// Sends the next message of discovery or the next probe, if one is called for.
-    pub(super) fn probe(
-        &mut self,
-        now: Time,
-        connection: &mut Connection,
-        adapter: &mut impl Adapter,
-    ) {
+    pub(super) fn probe(&mut self, cx: &mut PathCx, connection: &mut Connection) {
         if connection.paths.loading.is_some() {
             return;
         }
-        let qp = self.look(now, connection, adapter);
+        let qp = self.look(cx, connection);
         self.stop_timer(connection);
         let (Some(qp), Some(watch)) = (qp, &mut connection.paths.watch) else { return };
         let wait = watch.wait;
@@ -251,7 +230,7 @@ impl Manager {
             (other.unwrap_or(connection.route), watch.spares.clone(), Path::default())
         } else {
             let wanted = qp.stalled || !qp.protected;
-            let next = wanted.then(|| watch.next_route(connection.route, adapter)).flatten();
+            let next = wanted.then(|| watch.next_route(connection.route, cx.adapter)).flatten();
             let Some(route) = next else { return };
             (route, Spares::default(), connection.path_by(route))
         };
@@ -260,7 +239,7 @@ impl Manager {
         let transaction = *connection.paths.transaction.get_or_insert(new);
         let lap = Lap { private_data: spares.encode(), ..connection.lap(&path) };
         self.transmit(route, None, Mad::new(transaction, lap));
-        self.set_deadline(connection, now + wait);
+        self.set_deadline(connection, cx.now + wait);
     }
 }
 

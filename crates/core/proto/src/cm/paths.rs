@@ -49,6 +49,12 @@ pub trait Adapter {
     fn can_try(&mut self, route: Route, first: Route) -> bool;
 }
 
+/// What the caller of [`Manager::run_path_tasks`] lends to each task.
+pub(super) struct PathCx<'a> {
+    pub now: Time,
+    pub adapter: &'a mut dyn Adapter,
+}
+
 #[derive(Default)]
 pub(super) struct Paths {
     /// This end sent the REQ, and has its way when both ask at once.
@@ -103,14 +109,14 @@ impl Connection {
     }
 
     /// Looks at the QP, and has messages follow it. Also returns whether it has moved.
-    pub fn follow_qp(&mut self, adapter: &mut impl Adapter) -> Option<(QpPaths, bool)> {
+    pub fn follow_qp(&mut self, adapter: &mut dyn Adapter) -> Option<(QpPaths, bool)> {
         let qp = adapter.paths(self.qpn, self.agreement.remote_qpn)?;
         Some((qp, self.move_to(Route { local: qp.local, remote: qp.remote, ..self.route })))
     }
 
     pub fn load(
         &mut self,
-        adapter: &mut impl Adapter,
+        adapter: &mut dyn Adapter,
         path: &Path,
         path_owner: PathOwner,
     ) -> AprStatus {
@@ -172,25 +178,26 @@ impl Manager {
 
     /// Does what has been waiting for a look at the QPs.
     pub fn run_path_tasks(&mut self, now: Time, adapter: &mut impl Adapter) {
+        let cx = &mut PathCx { now, adapter };
         while let Some((id, task)) = self.tasks.pop_front() {
             self.with(id, |manager, connection| match task {
                 _ if connection.state != State::Established => {}
-                PathTask::Start => manager.begin(now, connection, adapter),
+                PathTask::Start => manager.begin(cx, connection),
                 PathTask::Lap(route, transaction, lap) => {
                     let (local_comm_id, remote_comm_id) = (connection.id, connection.remote_id);
-                    let apr = manager.answer_lap(now, connection, adapter, (route, &lap));
+                    let apr = manager.answer_lap(cx, connection, (route, &lap));
                     let apr = Apr { local_comm_id, remote_comm_id, ..apr };
                     manager.transmit(route, None, Mad::new(transaction, apr));
                 }
                 PathTask::Apr(route, transaction, apr) => {
                     // Looking first, since a migration voids the question.
-                    manager.look(now, connection, adapter);
+                    manager.look(cx, connection);
                     if connection.paths.transaction == Some(transaction) {
-                        manager.take_apr(now, connection, adapter, (route, &apr));
+                        manager.take_apr(cx, connection, (route, &apr));
                     }
                 }
-                PathTask::Review => manager.review(now, connection, adapter),
-                PathTask::Timer => manager.probe(now, connection, adapter),
+                PathTask::Review => manager.review(cx, connection),
+                PathTask::Timer => manager.probe(cx, connection),
             });
         }
     }
@@ -201,29 +208,26 @@ impl Manager {
     }
 
     pub(super) fn on_lap(&mut self, now: Time, route: Route, mad: &Mad, lap: Lap) -> Outcome {
-        let ids = (lap.remote_comm_id, lap.local_comm_id);
-        self.addressed(route, ids.0, ids.1, |manager, connection| {
+        self.addressed(route, lap.remote_comm_id, lap.local_comm_id, |manager, connection| {
             // The RTU was lost, and its repetition is seconds away.
             if connection.state == State::RepSent {
                 manager.establish(now, connection);
             }
+            expect(connection, State::Established)?;
+            let task = PathTask::Lap(route, mad.transaction_id(), Box::new(lap));
+            manager.tasks.push_back((connection.id, task));
             Ok(())
-        })?;
-        self.defer(route, ids, PathTask::Lap(route, mad.transaction_id(), Box::new(lap)))
+        })
     }
 
     pub(super) fn on_apr(&mut self, route: Route, mad: &Mad, apr: Apr) -> Outcome {
-        let ids = (apr.remote_comm_id, apr.local_comm_id);
-        self.defer(route, ids, PathTask::Apr(route, mad.transaction_id(), Box::new(apr)))
-    }
-
-    fn defer(&mut self, route: Route, (ours, theirs): (CommId, CommId), task: PathTask) -> Outcome {
-        self.addressed(route, ours, theirs, |manager, connection| {
+        self.addressed(route, apr.remote_comm_id, apr.local_comm_id, |manager, connection| {
             expect(connection, State::Established)?;
-            if matches!(task, PathTask::Apr(..)) && connection.paths.transaction.is_none() {
+            if connection.paths.transaction.is_none() {
                 return Err(Ignored::Duplicate);
             }
-            manager.tasks.push_back((ours, task));
+            let task = PathTask::Apr(route, mad.transaction_id(), Box::new(apr));
+            manager.tasks.push_back((connection.id, task));
             Ok(())
         })
     }
@@ -240,13 +244,17 @@ impl Manager {
         }
     }
 
-    fn begin(&mut self, now: Time, connection: &mut Connection, adapter: &mut impl Adapter) {
+    fn begin(&mut self, cx: &mut PathCx, connection: &mut Connection) {
         let is_active = connection.paths.is_active;
         match (connection.agreement.alternate.clone(), connection.failover) {
-            (None, _) if is_active => self.begin_discovery(now, connection, adapter),
+            (None, _) if is_active => self.begin_discovery(cx, connection),
             // Linux says "accepted" and loads nothing, so only an APR is believed.
-            (Some(path), Failover::ACCEPTED) if is_active => self.send_lap(now, connection, path),
-            (Some(path), Failover::ACCEPTED) => _ = connection.load(adapter, &path, PathOwner::Cm),
+            (Some(path), Failover::ACCEPTED) if is_active => {
+                self.send_lap(cx.now, connection, path)
+            }
+            (Some(path), Failover::ACCEPTED) => {
+                _ = connection.load(cx.adapter, &path, PathOwner::Cm)
+            }
             (Some(_), refusal) if is_active => {
                 let unsupported = refusal == Failover::UNSUPPORTED;
                 let status = if unsupported { AprStatus::UNSUPPORTED } else { AprStatus::REJECTED };
@@ -273,44 +281,42 @@ impl Manager {
 
     fn answer_lap(
         &mut self,
-        now: Time,
+        cx: &mut PathCx,
         connection: &mut Connection,
-        adapter: &mut impl Adapter,
         (route, lap): (Route, &Lap),
     ) -> Apr {
         let path = lap.path().reversed();
         let status = match Spares::parse(&lap.private_data) {
             _ if lap.remote_qpn != connection.qpn => AprStatus::INVALID_QPN,
-            _ if self.look(now, connection, adapter).is_none() => AprStatus::REJECTED,
+            _ if self.look(cx, connection).is_none() => AprStatus::REJECTED,
             Some(spares) if path.local_gid == Gid::ZERO => {
-                return self.answer_discovery(now, connection, adapter, (route, &spares));
+                return self.answer_discovery(cx, connection, (route, &spares));
             }
-            Some(_) => Self::answer_probe(connection, adapter, route),
+            Some(_) => Self::answer_probe(connection, cx.adapter, route),
             None if connection.route.along(&path) == connection.route => AprStatus::SAME_AS_CURRENT,
             // Each would load the other's path, and then its own.
             None if connection.paths.is_active && connection.paths.loading.is_some() => {
                 AprStatus::REJECTED
             }
-            None => connection.load(adapter, &path, PathOwner::Cm),
+            None => connection.load(cx.adapter, &path, PathOwner::Cm),
         };
         Apr { status, ..Apr::default() }
     }
 
     fn take_apr(
         &mut self,
-        now: Time,
+        cx: &mut PathCx,
         connection: &mut Connection,
-        adapter: &mut impl Adapter,
         (route, apr): (Route, &Apr),
     ) {
         let Some(path) = connection.paths.loading.clone() else {
-            return self.take_failover_apr(now, connection, adapter, (route, apr));
+            return self.take_failover_apr(cx, connection, (route, apr));
         };
         let status = match apr.status {
-            AprStatus::LOADED => connection.load(adapter, &path, PathOwner::Cm),
+            AprStatus::LOADED => connection.load(cx.adapter, &path, PathOwner::Cm),
             refusal => refusal,
         };
         self.end_loading(connection, Some(status));
-        self.review(now, connection, adapter);
+        self.review(cx, connection);
     }
 }

@@ -1,7 +1,8 @@
 //! What each received message does (IBTA 12.9.7).
 
 use softverbs_wire::cm::{
-    CommId, Drep, Dreq, Failover, Mad, Message, Mra, Padded, Rej, RejectReason, Rep, Req, Subject,
+    CommId, Drep, Dreq, Failover, Mad, Message, Mra, Padded, Rej, RejectReason, Rep, Req, Rtu,
+    Subject,
 };
 use softverbs_wire::{Psn, Qpn};
 
@@ -23,27 +24,9 @@ impl Manager {
             Message::Mra(mra) => self.on_mra(now, route, &mra),
             Message::Rej(rej) => self.on_rej(now, route, rej),
             Message::Rep(rep) => self.on_rep(now, route, mad, rep),
-            Message::Rtu(rtu) => self.addressed(
-                route,
-                rtu.remote_comm_id,
-                rtu.local_comm_id,
-                |manager, connection| {
-                    expect(connection, State::RepSent)?;
-                    manager.establish(now, connection);
-                    Ok(())
-                },
-            ),
+            Message::Rtu(rtu) => self.on_rtu(now, route, &rtu),
             Message::Dreq(dreq) => self.on_dreq(now, route, mad, &dreq),
-            Message::Drep(drep) => self.addressed(
-                route,
-                drep.remote_comm_id,
-                drep.local_comm_id,
-                |manager, connection| {
-                    expect(connection, State::DreqSent)?;
-                    manager.finish_disconnect(now, connection, false);
-                    Ok(())
-                },
-            ),
+            Message::Drep(drep) => self.on_drep(now, route, &drep),
             Message::SidrReq(req) => self.on_sidr_req(route, mad, req),
             Message::SidrRep(rep) => self.on_sidr_rep(route, rep),
             Message::Lap(lap) => self.on_lap(now, route, mad, lap),
@@ -195,12 +178,11 @@ impl Manager {
             RemoteName::Connection(connection.route.peer, rep.local_ca_guid, rep.local_comm_id);
         let qp = RemoteName::Qp(connection.route.peer, rep.local_ca_guid, rep.local_qpn);
         if self.end_stale(now, qp) || self.end_stale(now, name) {
-            self.send(
-                connection,
-                connection.rej(RejectReason::STALE_CONNECTION, Padded::default()),
-            );
+            let reason = RejectReason::STALE_CONNECTION;
+            self.send(connection, connection.rej(reason, Padded::default()));
             self.enter_idle(connection);
-            return self.report_rejection(connection, RejectReason::STALE_CONNECTION);
+            let rej = Rej { reason, ..Rej::default() };
+            return self.report(connection, Event::Rejected(Box::new(rej)));
         }
         self.remember(connection, name);
         self.remember(connection, qp);
@@ -216,6 +198,14 @@ impl Manager {
         let ack_timeout = &mut agreement.path.local_ack_timeout;
         *ack_timeout = sum_of_timeouts(*ack_timeout, rep.target_ack_delay);
         self.report(connection, Event::Reply(Box::new(rep)));
+    }
+
+    fn on_rtu(&mut self, now: Time, route: Route, rtu: &Rtu) -> Outcome {
+        self.addressed(route, rtu.remote_comm_id, rtu.local_comm_id, |manager, connection| {
+            expect(connection, State::RepSent)?;
+            manager.establish(now, connection);
+            Ok(())
+        })
     }
 
     fn on_rej(&mut self, now: Time, route: Route, rej: Rej) -> Outcome {
@@ -244,10 +234,6 @@ impl Manager {
             self.enter_time_wait(now, connection);
         }
         self.report(connection, Event::Rejected(Box::new(rej)));
-    }
-
-    fn report_rejection(&mut self, connection: &Connection, reason: RejectReason) {
-        self.report(connection, Event::Rejected(Box::new(Rej { reason, ..Rej::default() })));
     }
 
     fn on_dreq(&mut self, now: Time, route: Route, mad: &Mad, dreq: &Dreq) -> Outcome {
@@ -289,6 +275,14 @@ impl Manager {
         self.stop_timer(connection);
         connection.state = State::DreqReceived;
         self.report(connection, Event::Disconnected { timed_out: false });
+    }
+
+    fn on_drep(&mut self, now: Time, route: Route, drep: &Drep) -> Outcome {
+        self.addressed(route, drep.remote_comm_id, drep.local_comm_id, |manager, connection| {
+            expect(connection, State::DreqSent)?;
+            manager.finish_disconnect(now, connection, false);
+            Ok(())
+        })
     }
 
     pub(super) fn finish_disconnect(

@@ -5,7 +5,7 @@ use softverbs_wire::cm::{CommId, Mad, Padded, ServiceId, SidrRep, SidrReq, SidrS
 use softverbs_wire::roce::DEFAULT_PKEY;
 
 use super::connection::Connection;
-use super::receive::expect;
+use super::receive::{Outcome, expect};
 use super::{Error, Event, Ignored, Manager, RemoteName, Route, State, Timing};
 use crate::time::{Time, timeout_from_code};
 
@@ -26,13 +26,9 @@ impl Manager {
             Connection::new(id, State::SidrReqSent, route, service_id, transaction);
         connection.response_wait = timeout_from_code(timing.response_timeout);
         connection.max_retries = timing.retries;
-        let req = connection.mad(SidrReq {
-            request_id: id,
-            pkey: DEFAULT_PKEY,
-            service_id,
-            private_data,
-        });
-        self.ask(now, &mut connection, req);
+        let req = SidrReq { request_id: id, pkey: DEFAULT_PKEY, service_id, private_data };
+        let mad = connection.mad(req);
+        self.ask(now, &mut connection, mad);
         self.store(connection);
         Ok(id)
     }
@@ -49,10 +45,8 @@ impl Manager {
             connection.require(State::SidrReqReceived, "answer a SIDR_REQ")?;
             let (qpn, qkey) = answer.unwrap_or_default();
             let status = answer.err().unwrap_or(SidrStatus::SUCCESS);
-            manager.send_sidr_rep(
-                connection,
-                SidrRep { status, qpn, qkey, private_data, ..SidrRep::default() },
-            );
+            let rep = SidrRep { status, qpn, qkey, private_data, ..SidrRep::default() };
+            manager.send_sidr_rep(connection, rep);
             Ok(())
         })
     }
@@ -63,12 +57,7 @@ impl Manager {
         self.send_and_keep(connection, connection.mad(SidrRep { request_id, service_id, ..rep }));
     }
 
-    pub(super) fn on_sidr_req(
-        &mut self,
-        route: Route,
-        mad: &Mad,
-        req: SidrReq,
-    ) -> Result<(), Ignored> {
+    pub(super) fn on_sidr_req(&mut self, route: Route, mad: &Mad, req: SidrReq) -> Outcome {
         let name = RemoteName::Resolution(route, req.request_id);
         if let Some(&id) = self.by_remote_name.get(&name) {
             self.with(id, |manager, connection| manager.send_again(connection));
@@ -84,7 +73,7 @@ impl Manager {
         Ok(())
     }
 
-    pub(super) fn on_sidr_rep(&mut self, route: Route, rep: SidrRep) -> Result<(), Ignored> {
+    pub(super) fn on_sidr_rep(&mut self, route: Route, rep: SidrRep) -> Outcome {
         self.addressed(route, rep.request_id, CommId::UNKNOWN, |manager, connection| {
             expect(connection, State::SidrReqSent)?;
             manager.take_sidr_rep(connection, rep);

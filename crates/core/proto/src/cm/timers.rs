@@ -108,11 +108,8 @@ impl Manager {
         connection: &mut Connection,
         wait: Duration,
     ) -> Result<(), Ignored> {
-        let resend = connection
-            .resend
-            .as_mut()
-            .filter(|resend| !resend.extended)
-            .ok_or(Ignored::Duplicate)?;
+        let resend = connection.resend.as_mut().filter(|resend| !resend.extended);
+        let resend = resend.ok_or(Ignored::Duplicate)?;
         (resend.wait, resend.extended) = (wait.max(MIN_WAIT), true);
         self.set_deadline(connection, now + wait);
         Ok(())

@@ -41,16 +41,17 @@ impl fmt::Display for Slot {
 }
 
 /// Who is at the other end, as the link that carries the messages vouches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Peer {
     /// A process of this host, perhaps this one, whose death will be reported.
     Process(Slot),
     /// Anybody on the wire.
+    #[default]
     Network,
 }
 
 /// The way that messages take, always as this end sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Route {
     pub peer: Peer,
     pub local: Gid,
@@ -151,8 +152,9 @@ pub struct Agreement {
 }
 
 /// The states of IBTA 12.9.5 and 12.9.6. Having received an MRA changes only the timer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum State {
+    #[default]
     Idle,
     ReqSent,
     ReqReceived,
