@@ -39,7 +39,7 @@ pub struct Capture {
     own_slot: OnceLock<Slot>,
 }
 
-struct Output(PcapNgWriter<Vec<u8>>);
+type Output = PcapNgWriter<Vec<u8>>;
 
 /// Opens a capture file, which must be new, empty or a capture already.
 fn open(path: &Path) -> io::Result<Fd> {
@@ -49,10 +49,8 @@ fn open(path: &Path) -> io::Result<Fd> {
     if FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_file() {
         let len = rustix::io::pread(&file, &mut start, 0)?;
         if len > 0 && start[..len] != MAGIC {
-            return Err(io::Error::new(
-                ErrorKind::InvalidData,
-                "it holds something other than pcapng",
-            ));
+            let problem = "it holds something other than pcapng";
+            return Err(io::Error::new(ErrorKind::InvalidData, problem));
         }
     }
     Ok(file)
@@ -131,7 +129,7 @@ impl Capture {
         if fs::fstat(&self.file)?.st_size == 0 {
             self.append(&header)?;
         }
-        Ok(Output(writer))
+        Ok(writer)
     }
 
     fn append(&self, block: &[u8]) -> io::Result<()> {
@@ -147,7 +145,7 @@ impl Capture {
             if output.is_none() {
                 *output = Some(Some(self.start()?));
             }
-            let Some(Some(Output(writer))) = &mut *output else { return Ok(()) };
+            let Some(Some(writer)) = &mut *output else { return Ok(()) };
             let data = pieces.concat();
             let block = EnhancedPacketBlock {
                 interface_id: 0,

@@ -54,7 +54,7 @@ impl Endpoint {
             receiver: Arc::clone(receiver),
             binding,
             socket: env.sockets.add(socket),
-            inbound: Mutex::new(InboundBatch::new()),
+            inbound: Mutex::default(),
             window,
         });
         endpoint.socket.start(&endpoint)?;
@@ -173,13 +173,9 @@ impl Content<'_> {
     /// Only a datagram names the QP that has sent it.
     #[inline(always)]
     fn sender(&self) -> Option<Qpn> {
-        match self {
-            Self::Packet(Packet {
-                header: Header { body: Body::Datagram { deth, .. }, .. },
-                ..
-            }) => Some(deth.src_qp),
-            _ => None,
-        }
+        let Self::Packet(packet) = self else { return None };
+        let Body::Datagram { deth, .. } = packet.header.body else { return None };
+        Some(deth.src_qp)
     }
 }
 

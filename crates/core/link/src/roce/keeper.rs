@@ -52,6 +52,12 @@ enum PortState {
     Refused(i32),
 }
 
+impl PortState {
+    fn failed(error: &io::Error) -> Self {
+        Self::Refused(error.raw_os_error().unwrap_or(libc::EIO))
+    }
+}
+
 #[derive(Default)]
 struct State {
     socket: Option<Watch>,
@@ -280,7 +286,7 @@ impl State {
             if let Err(error) = outcome {
                 for port in self.ports.values_mut().filter(|port| matches!(port, PortState::Asked))
                 {
-                    *port = PortState::Refused(error.raw_os_error().unwrap_or(libc::EIO));
+                    *port = PortState::failed(&error);
                 }
                 return Err(Error::os("reach the keeper of the RoCE port")(error));
             }
@@ -383,10 +389,8 @@ impl State {
         // A keeper that cannot start must not be started in a tight loop.
         let (now, earliest) = (os::now(), self.connected_at + RETRY_PAUSE);
         if now < earliest || self.connect(client).is_err() {
-            client.env.reactor.wake_at(
-                if now < earliest { earliest } else { now + RETRY_PAUSE },
-                Arc::<KeeperClient>::downgrade(client),
-            );
+            let retry_at = if now < earliest { earliest } else { now + RETRY_PAUSE };
+            client.env.reactor.wake_at(retry_at, Arc::<KeeperClient>::downgrade(client));
         }
     }
 
@@ -441,10 +445,11 @@ impl State {
     }
 
     fn take_message(&mut self, client: &Arc<KeeperClient>, message: Message, fd: Option<Fd>) {
+        let env = &client.env;
         match message {
             Message::Ticket(ticket) => {
                 self.is_turned_away = false;
-                admission::remember(&client.env.settings.fabric, self.keeper_user, ticket);
+                admission::remember(&env.settings.fabric, self.keeper_user, ticket);
             }
             Message::Succeed => drop(self.start_successor(client)),
             Message::Stored(binding) => {
@@ -453,15 +458,12 @@ impl State {
                 }
             }
             Message::Opened(binding) => {
-                let socket = fd.ok_or_else(|| Errno::MFILE.into());
-                let started = socket.and_then(|socket| {
-                    Endpoint::start(&client.env, &client.receiver, binding, socket)
-                });
-                let started = started.map(|endpoint| PortState::Open { endpoint, store: None });
-                let refused = |error: io::Error| {
-                    PortState::Refused(error.raw_os_error().unwrap_or(libc::EIO))
+                let start = |socket| Endpoint::start(env, &client.receiver, binding, socket);
+                let port = match fd.ok_or_else(|| Errno::MFILE.into()).and_then(start) {
+                    Ok(endpoint) => PortState::Open { endpoint, store: None },
+                    Err(error) => PortState::failed(&error),
                 };
-                self.ports.insert(binding, started.unwrap_or_else(refused));
+                self.ports.insert(binding, port);
             }
             Message::Refused(binding, errno) => {
                 drop(self.ports.insert(binding, PortState::Refused(errno)))
@@ -475,17 +477,13 @@ impl State {
                 }
                 // Every CM message begins with its sender's id, whose top byte is its slot.
                 let sender = Slot::new(mad[MAD_HEADER_LEN])
-                    .filter(|_| client.env.ports.topology().is_local(remote));
-                client
-                    .env
-                    .capture_from(sender)
-                    .inspect(|it| it.write_mad((remote, local.gid), &mad));
-                client.env.notify_agent(Notice::Mad { from: None, path, mad: Box::new(mad) });
+                    .filter(|_| env.ports.topology().is_local(remote));
+                env.capture_from(sender).inspect(|it| it.write_mad((remote, local.gid), &mad));
+                env.notify_agent(Notice::Mad { from: None, path, mad: Box::new(mad) });
             }
             Message::Dropped { reason, count } => {
-                Discard::ALL
-                    .get(usize::from(reason))
-                    .inspect(|&&reason| client.env.counters.discard_many(reason, count.into()));
+                let reason = Discard::ALL.get(usize::from(reason));
+                reason.inspect(|&&reason| env.counters.discard_many(reason, count.into()));
             }
             _ => {}
         }

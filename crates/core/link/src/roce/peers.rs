@@ -52,16 +52,10 @@ impl WirePeers {
             return Some(peer);
         }
         let id = CommId(peers.made.fetch_add(1, Relaxed) & 0xff_ffff);
-        let peer = Arc::new(WirePeer {
-            keeper: Arc::downgrade(keeper),
-            name,
-            id,
-            has_exited: Arc::default(),
-        });
-        known.insert(
-            name,
-            Known { peer: Arc::downgrade(&peer), has_exited: Arc::clone(&peer.has_exited) },
-        );
+        let has_exited = Arc::default();
+        let peer = Arc::new(WirePeer { keeper: Arc::downgrade(keeper), name, id, has_exited });
+        let has_exited = Arc::clone(&peer.has_exited);
+        known.insert(name, Known { peer: Arc::downgrade(&peer), has_exited });
         drop(known);
         let notice = ExitNotice { exited: own.get(), addressee: name.1.get() };
         let mad = Mad::of_exit(os::random(), notice);

@@ -92,7 +92,7 @@ impl Wire {
     }
 
     fn take_batch(&self) -> Box<OutboundBatch> {
-        lock(&self.spare).pop().unwrap_or_else(OutboundBatch::new)
+        lock(&self.spare).pop().unwrap_or_default()
     }
 }
 

@@ -29,7 +29,7 @@ fn claim(name: &SocketAddrUnix) -> Result<Fd> {
 
 /// The MGID is hashed, since a name is short. A process drops what is not for its groups.
 fn member_name(prefix: &str, mgid: Gid, slot: Slot) -> Result<SocketAddrUnix> {
-    let hash = stable_hash(mgid.0.into_iter());
+    let hash = stable_hash(mgid.0);
     SocketAddrUnix::new_abstract_name(format!("{prefix}/group/{hash:x}/{slot}").as_bytes())
 }
 

@@ -104,23 +104,13 @@ pub struct Raw {
 }
 
 impl Raw {
-    fn new(kind: u8, number: u64, binding: &Binding) -> Self {
-        Self {
-            kind,
-            number,
-            port: binding.port,
-            scope: binding.scope,
-            local: binding.gid.0,
-            ..Self::new_zeroed()
-        }
+    fn new(kind: u8, number: u64, &Binding { gid, scope, port }: &Binding) -> Self {
+        Self { kind, number, port, scope, local: gid.0, ..Self::new_zeroed() }
     }
 
     fn addressed(kind: u8, number: u64, addressed: &AddressedMad) -> Self {
-        Self {
-            remote: addressed.remote.0,
-            mad: addressed.mad,
-            ..Self::new(kind, number, &addressed.local)
-        }
+        let AddressedMad { local, remote, mad } = addressed;
+        Self { remote: remote.0, mad: *mad, ..Self::new(kind, number, local) }
     }
 
     fn listener(kind: u8, listener: &Listener) -> Self {

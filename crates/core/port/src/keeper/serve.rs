@@ -85,6 +85,7 @@ impl Client {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Keeper {
     name: String,
     pub admission: Admission,
@@ -100,7 +101,7 @@ pub(super) struct Keeper {
     /// Each with when it is due and how often it has been sent, earliest first.
     exit_mads: VecDeque<(Time, u32, AddressedMad)>,
     senders: Senders,
-    batch: Box<OutboundBatch>,
+    batch: OutboundBatch,
 }
 
 pub fn run(fabric: &str, listener: Fd) {
@@ -117,7 +118,8 @@ pub fn succeed(fabric: &str, predecessor: Fd) {
     }
 }
 
-/// Clients may give up their privileges, and some capabilities lift the limit that parking heeds.
+/// Clients may give up their privileges, and some capabilities lift the limit on descriptors in
+/// flight, which a group's store must heed.
 fn drop_capabilities() {
     if let Ok(mut sets) = capabilities(None) {
         sets.effective &= CapabilitySet::NET_BIND_SERVICE | CapabilitySet::SYS_NICE;
@@ -129,30 +131,18 @@ fn drop_capabilities() {
 impl Keeper {
     fn new(fabric: &str) -> Self {
         drop_capabilities();
-        Self {
-            name: names::own_keeper(fabric),
-            admission: Admission::default(),
-            clients: Vec::new(),
-            groups: HashMap::new(),
-            succession: Succession::default(),
-            recovering_until: Time::default(),
-            stays_until: Time::default(),
-            held: Vec::new(),
-            exit_mads: VecDeque::new(),
-            senders: Senders::default(),
-            batch: OutboundBatch::new(),
-        }
+        Self { name: names::own_keeper(fabric), ..Self::default() }
     }
 
     /// Serves until no client is left and every exit MAD has been sent, or a successor has come.
     fn serve(&mut self) {
-        let mut inbound = InboundBatch::new();
+        let mut inbound = InboundBatch::default();
         loop {
             self.accept();
             self.hear_clients();
             self.open_ports();
             self.route_mads(&mut inbound);
-            self.say_exit_mads();
+            self.send_exit_mads();
             self.succession.seek(&mut self.clients);
             if self.clients.is_empty() && self.exit_mads.is_empty() && os::now() >= self.stays_until
                 || !self.is_busy() && self.hand_over()
@@ -304,16 +294,21 @@ impl Keeper {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Group::create(&self.name, &binding)?),
         };
-        let (client, was_parked) = (&mut self.clients[index], group.stored > 0);
+        let (client, was_stored) = (&mut self.clients[index], group.stored > 0);
         client.tell(&Message::Opened(binding), Some(group.share(&binding, client.slot)?))?;
         client.bindings.insert(binding);
         if group.stored > 0 {
-            let unaware = if was_parked { &self.clients[index..=index] } else { &self.clients };
+            let unaware = if was_stored { &self.clients[index..=index] } else { &self.clients };
             for member in unaware.iter().filter(|client| client.bindings.contains(&binding)) {
                 let _ = member.tell(&Message::Stored(binding), Some(&group.store));
             }
         }
         Ok(())
+    }
+
+    /// The clients that have a socket on `binding`.
+    fn members(&self, binding: Binding) -> impl Iterator<Item = &Client> {
+        self.clients.iter().filter(move |client| client.bindings.contains(&binding))
     }
 
     fn route_mads(&mut self, inbound: &mut InboundBatch) {
@@ -327,19 +322,14 @@ impl Keeper {
                         .is_ok_and(|it| it.message().is_ok() || it.exit_notice().is_some())
                 };
                 let check = |mad| Some(mad).filter(is_known).ok_or(Discard::Malformed);
+                let remote = arrival.envelope.source;
                 match arrival.packet.and_then(mad::parse).and_then(check) {
-                    Ok(mad) => mads.push(AddressedMad {
-                        local: binding,
-                        remote: arrival.envelope.source,
-                        mad: *mad,
-                    }),
+                    Ok(&mad) => mads.push(AddressedMad { local: binding, remote, mad }),
                     Err(reason) => dropped[reason as usize] += 1,
                 }
             }
             for (reason, count) in (0..).zip(dropped).filter(|&(_, count)| count > 0) {
-                for client in
-                    self.clients.iter().filter(|client| client.bindings.contains(&binding))
-                {
+                for client in self.members(binding) {
                     let _ = client.tell(&Message::Dropped { reason, count }, None);
                 }
             }
@@ -357,8 +347,7 @@ impl Keeper {
 
     fn route(&mut self, give_up: Time, addressed: AddressedMad) {
         let Ok(mad) = Mad::parse(&addressed.mad) else { return };
-        let here =
-            || self.clients.iter().filter(|client| client.bindings.contains(&addressed.local));
+        let here = || self.members(addressed.local);
         if let Some(notice) = mad.exit_notice()
             && let Some(client) = here().find(|client| client.slot == notice.addressee)
         {
@@ -392,13 +381,11 @@ impl Keeper {
         }
     }
 
-    fn say_exit_mads(&mut self) {
+    fn send_exit_mads(&mut self) {
         let now = os::now();
+        let is_due = |(due, ..): &mut (Time, _, _)| *due <= now;
         for _ in 0..EXIT_MADS_PER_TICK {
-            let Some((_, said, addressed)) = self.exit_mads.pop_front_if(|(due, ..)| *due <= now)
-            else {
-                break;
-            };
+            let Some((_, said, addressed)) = self.exit_mads.pop_front_if(is_due) else { break };
             self.send(&addressed);
             if said + 1 < EXIT_MAD_REPEATS {
                 self.exit_mads.push_back((now + EXIT_MAD_INTERVAL, said + 1, addressed));
@@ -406,11 +393,9 @@ impl Keeper {
         }
     }
 
-    fn send(&mut self, addressed: &AddressedMad) {
-        if let Ok(path) =
-            self.senders.path(addressed.local, addressed.local.scope, addressed.remote, Qpn::GSI)
-        {
-            self.batch.send_mad(&path, None, &addressed.mad);
+    fn send(&mut self, AddressedMad { local, remote, mad }: &AddressedMad) {
+        if let Ok(path) = self.senders.path(*local, local.scope, *remote, Qpn::GSI) {
+            self.batch.send_mad(&path, None, mad);
         }
     }
 }

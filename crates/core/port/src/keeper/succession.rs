@@ -4,7 +4,6 @@
 //! That does no harm while a client descends from that process, which then has a child anyway. Once
 //! none does, a client starts a successor, and the keeper passes all it has to that one and ends.
 
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::event::PollFlags;
@@ -76,8 +75,7 @@ impl Keeper {
         let _ =
             rustix::net::sockopt::set_socket_send_buffer_size(&successor, TRANSFER_BUFFER_BYTES);
         self.describe().into_iter().all(|(message, fd)| {
-            retry_blocked(&successor, PollFlags::OUT, || message.send(successor.as_fd(), fd))
-                .is_ok()
+            retry_blocked(&successor, PollFlags::OUT, || message.send(&successor, fd)).is_ok()
         })
     }
 
@@ -125,11 +123,8 @@ impl Keeper {
                     self.groups.insert(binding, group);
                 }
                 ((Message::Member(binding, slot), Some(socket)), None) => {
-                    self.groups
-                        .get_mut(&binding)
-                        .ok_or(Errno::BADMSG)?
-                        .sockets
-                        .push((slot, socket));
+                    let group = self.groups.get_mut(&binding).ok_or(Errno::BADMSG)?;
+                    group.sockets.push((slot, socket));
                 }
                 _ => return Err(Errno::BADMSG),
             }

@@ -40,13 +40,15 @@ pub struct InboundBatch {
     icrc: icrc::Flow,
 }
 
-impl InboundBatch {
-    pub fn new() -> Self {
+impl Default for InboundBatch {
+    fn default() -> Self {
         let bytes = vec![0; DATAGRAMS * DATAGRAM_BYTES].into();
         let (received, icrc) = Default::default();
         Self { bytes, received, count: 0, identification: 0, icrc }
     }
+}
 
+impl InboundBatch {
     /// Replaces the contents with what waits at `socket`, and returns whether there was anything.
     #[inline]
     pub fn fill(&mut self, socket: impl AsFd, here: &Binding) -> bool {

@@ -53,17 +53,14 @@ pub struct OutboundBatch {
     icrc: icrc::Flow,
 }
 
-impl OutboundBatch {
-    pub fn new() -> Box<Self> {
-        Box::new(Self {
-            bytes: vec![0; FLUSH_BYTES + MAX_PACKET].into(),
-            len: 0,
-            runs: ArrayVec::new(),
-            unsent: 0,
-            icrc: icrc::Flow::default(),
-        })
+impl Default for OutboundBatch {
+    fn default() -> Self {
+        let bytes = vec![0; FLUSH_BYTES + MAX_PACKET].into();
+        Self { bytes, len: 0, runs: ArrayVec::new(), unsent: 0, icrc: icrc::Flow::default() }
     }
+}
 
+impl OutboundBatch {
     /// Adds a packet whose `len` bytes of payload, at most one MTU, `fill` supplies.
     #[inline]
     pub fn push<E>(
@@ -205,15 +202,11 @@ fn control_for(envelope: &Envelope, run: &GsoRun) -> (ControlBuffer, usize) {
     };
     let number =
         |kind, value: u8| ControlMessage::new(level, kind, &i32::from(value).to_ne_bytes());
-    let segment = ControlMessage::new(
-        libc::SOL_UDP,
-        libc::UDP_SEGMENT,
-        &(run.packet_len as u16).to_ne_bytes(),
-    );
+    let packet_len = (run.packet_len as u16).to_ne_bytes();
     let control = ControlBuffer([
         number(hops, envelope.hop_limit),
         number(class, envelope.traffic_class),
-        segment,
+        ControlMessage::new(libc::SOL_UDP, libc::UDP_SEGMENT, &packet_len),
     ]);
     (control, if run.packets > 1 { 3 } else { 2 })
 }

@@ -3,24 +3,14 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use rustix::net::sockopt;
-use softverbs_os::{Fd, lock};
+use softverbs_os::lock;
 use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope};
 use softverbs_wire::{Gid, Qpn};
 
-use super::socket::Binding;
-
-pub(super) struct Sender {
-    pub socket: Fd,
-    port: u16,
-    /// Whether the kernel segments for this socket.
-    pub segments: AtomicBool,
-    /// Set once it has been readied for multicast.
-    multicast: OnceLock<rustix::io::Result<()>>,
-}
+use super::socket::{Binding, Sender};
 
 /// All that is needed to send to one QP.
 #[derive(Clone)]
@@ -73,16 +63,7 @@ impl Senders {
         let key = (from, (qpn.get() >> 16) as u8);
         let sender = match senders.get(&key) {
             Some(sender) => Arc::clone(sender),
-            None => {
-                let (socket, port, segments) = from.sender()?;
-                let sender = Arc::new(Sender {
-                    socket,
-                    port,
-                    segments: segments.into(),
-                    multicast: OnceLock::new(),
-                });
-                Arc::clone(senders.entry(key).or_insert(sender))
-            }
+            None => Arc::clone(senders.entry(key).or_insert(Arc::new(from.sender()?))),
         };
         let envelope = Envelope {
             source: from.gid,
@@ -92,6 +73,7 @@ impl Senders {
             hop_limit: DEFAULT_HOP_LIMIT,
             ..Envelope::default()
         };
-        Ok(Path { sender, destination: from.peer(destination, ifindex), envelope })
+        let destination = Binding::on_interface(destination, ifindex, from.port).address();
+        Ok(Path { sender, destination, envelope })
     }
 }

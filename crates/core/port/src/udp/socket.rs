@@ -3,6 +3,8 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -24,6 +26,15 @@ pub struct Binding {
     /// The interface, if the address is link-local, and otherwise 0.
     pub scope: u32,
     pub port: u16,
+}
+
+pub(crate) struct Sender {
+    pub socket: Fd,
+    pub port: u16,
+    /// Whether the kernel segments for this socket.
+    pub segments: AtomicBool,
+    /// Set once it has been readied for multicast.
+    pub multicast: OnceLock<rustix::io::Result<()>>,
 }
 
 fn is_link_local(gid: Gid) -> bool {
@@ -108,41 +119,31 @@ impl Binding {
         Ok(socket)
     }
 
-    /// A socket that sends from this address, with the source port that it got, and whether the
-    /// kernel has segmentation offload.
+    /// A socket that sends from this address.
     ///
     /// The ICRC covers the IPv4 identification. On an unconnected socket that never fragments, that
     /// is 0, or counts from 0 within one segmented send.
-    pub fn sender(&self) -> io::Result<(Fd, u16, bool)> {
+    pub(crate) fn sender(&self) -> io::Result<Sender> {
         let socket = self.socket()?;
-        if self.is_ipv4() {
-            set_option(&socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)?;
+        let (level, name, probe) = if self.is_ipv4() {
+            (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)
         } else {
-            set_option(
-                &socket,
-                libc::SOL_IPV6,
-                libc::IPV6_MTU_DISCOVER,
-                &libc::IPV6_PMTUDISC_PROBE,
-            )?;
-        }
+            (libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)
+        };
+        set_option(&socket, level, name, &probe)?;
         sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
-        let segments = set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, &0_i32).is_ok();
+        let segments = set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, &0_i32).is_ok().into();
         for _ in 0..BIND_ATTEMPTS {
             let port = FIRST_SOURCE_PORT | os::random() as u16;
             match net::bind(&socket, &Self { port, ..*self }.address()) {
-                Ok(()) => return Ok((socket, port, segments)),
+                Ok(()) => return Ok(Sender { socket, port, segments, multicast: OnceLock::new() }),
                 Err(Errno::ADDRINUSE) => {}
                 Err(error) => return Err(error.into()),
             }
         }
         Err(Errno::ADDRNOTAVAIL.into())
-    }
-
-    /// Where the RoCE port of `peer` is, seen from here.
-    pub(super) fn peer(&self, peer: Gid, ifindex: u32) -> SocketAddr {
-        Self::on_interface(peer, ifindex, self.port).address()
     }
 }
 
