@@ -182,6 +182,8 @@ impl Route {
 fn path_of(record: &Record) -> Result<(Path, Mtu)> {
     let (source, destination) = record.ends("resolve a route for")?;
     let endpoint = record.endpoint("resolve a route for")?;
+    // Code 0 turns a QP's timer off, but the CM's own waits need a real one.
+    let ack_timeout = record.options.ack_timeout.filter(|&code| code > 0).unwrap_or(ACK_TIMEOUT);
     let path = Path {
         local_lid: Path::PERMISSIVE_LID,
         remote_lid: Path::PERMISSIVE_LID,
@@ -191,13 +193,7 @@ fn path_of(record: &Record) -> Result<(Path, Mtu)> {
         packet_rate: PACKET_RATE,
         traffic_class: record.options.traffic_class,
         hop_limit: DEFAULT_HOP_LIMIT,
-        // Code 0 turns a QP's timer off, but the CM's own waits need a real one.
-        local_ack_timeout: record
-            .options
-            .ack_timeout
-            .filter(|&code| code > 0)
-            .unwrap_or(ACK_TIMEOUT)
-            .min(31),
+        local_ack_timeout: ack_timeout.min(31),
         ..Path::default()
     };
     Ok((path, endpoint.mtu))

@@ -26,10 +26,6 @@ impl DeviceCm {
         Ok(Self { device: device.clone(), service: Service::of(device)? })
     }
 
-    pub fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.service, &other.service)
-    }
-
     /// Fails in a forked child, where the lock may be held for ever.
     pub fn update<T>(&self, change: impl FnOnce(&mut dyn Transport) -> Result<T>) -> Result<T> {
         self.device.live()?;

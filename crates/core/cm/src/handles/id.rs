@@ -129,9 +129,8 @@ impl Id {
 
     /// Sends the id's events to another channel, including those that wait.
     pub fn migrate(&self, channel: &Channel) -> Result<()> {
-        let same =
-            self.all.iter().zip(channel.all.iter()).all(|(ours, theirs)| ours.is_same(theirs));
-        if !same || self.all.len() != channel.all.len() {
+        let service = |device: &DeviceCm| Arc::as_ptr(&device.service);
+        if !self.all.iter().map(service).eq(channel.all.iter().map(service)) {
             return Err(Error::OtherDevice);
         }
         update_each(&self.all, |cm| cm.ids().migrate(self.key, channel.key))
@@ -184,7 +183,7 @@ impl Id {
     pub fn prepare(&self, qp: &Qp) -> Result<()> {
         let (attr, mask) = self.qp_attributes(QpState::Init)?;
         qp.modify(&attr, mask)?;
-        if self.qp_type()? == QpType::Ud {
+        if self.update(|cm, id| Ok(cm.ids().record(id)?.qp_type))? == QpType::Ud {
             qp.modify(&QpAttr { state: QpState::Rtr, ..attr }, QpMask::STATE)?;
             qp.modify(&QpAttr { state: QpState::Rts, ..attr }, QpMask::STATE | QpMask::SQ_PSN)?;
         }
@@ -258,6 +257,7 @@ impl Id {
         Self::abandon(qp);
         self.update(|cm, id| {
             cm.ids().set_qp(id, None);
+            cm.ids().record(id)?.require(Phase::Connecting, "disconnect")?;
             cm.disconnect(id)
         })
     }
@@ -282,10 +282,6 @@ impl Id {
     /// Does what dropping does, for an id that other threads may still be using.
     pub fn close(&self) {
         update_each(&self.all, |cm| cm.close(self.key)).unwrap_or_default();
-    }
-
-    fn qp_type(&self) -> Result<QpType> {
-        self.update(|cm, id| Ok(cm.ids().record(id)?.qp_type))
     }
 
     /// Takes the QP to RTS. The CM's lock is not held meanwhile, as a transition may have to wait.

@@ -96,22 +96,15 @@ impl IbCm {
         let Some(Ok(message)) = host.has_faults().then(|| mad.message()) else { return true };
         let verdict =
             host.verdict(direction, message.name(), [route.local, route.remote], Mad::LEN);
-        if verdict.explains_silence() || verdict.rejected.is_some() {
-            let fault = if verdict.explains_silence() {
-                InjectedFault::Lost
-            } else {
-                InjectedFault::Rejected
-            };
+        let lost = verdict.explains_silence().then_some(InjectedFault::Lost);
+        if let Some(fault) = lost.or(verdict.rejected.map(|_| InjectedFault::Rejected)) {
             for connection in [mad.sender(), addressee(&message)] {
                 self.tell_of_fault(route.peer, connection, fault);
             }
         }
         if verdict.never_arrives() {
-            self.ids.host.count_discard(if verdict.lost {
-                Discard::Injected
-            } else {
-                Discard::BadIcrc
-            });
+            let reason = if verdict.lost { Discard::Injected } else { Discard::BadIcrc };
+            self.ids.host.count_discard(reason);
             return false;
         }
         self.delayed.apply(verdict, direction, route, mad, &message)

@@ -90,7 +90,3 @@ pub(super) fn read_answer(socket: BorrowedFd) -> Option<Option<Slot>> {
         _ => Some(Slot::new(slot[0])),
     }
 }
-
-pub(super) fn is_claimed(host: &Host, name: PortName) -> Result<bool> {
-    Ok(!matches!(query(host, name)?, Query::Unclaimed))
-}

@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use softverbs_os as os;
 use softverbs_wire::cm::PortSpace;
 
-use super::names::{self, PortName};
+use super::names::{self, PortName, Query};
 use crate::common::{IdKey, Record, WatchedFd, wildcard_like};
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -67,12 +67,11 @@ impl Binding {
 
     /// The addresses under which it is published.
     fn own_ips(&self) -> Vec<IpAddr> {
-        let all = [self.address.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
-        if self.is_wildcard() {
-            all[1..].iter().copied().filter(|&ip| self.covers(ip)).collect()
-        } else {
-            all[..1].to_vec()
+        if !self.is_wildcard() {
+            return vec![self.address.ip()];
         }
+        let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        wildcards.into_iter().filter(|&ip| self.covers(ip)).collect()
     }
 
     /// The other addresses under which a binding would overlap it.
@@ -91,7 +90,7 @@ impl Binding {
 
     fn check_unclaimed(&self, host: &Host, ips: Vec<IpAddr>) -> Result<()> {
         for ip in ips {
-            if names::is_claimed(host, self.name(ip))? {
+            if !matches!(names::query(host, self.name(ip))?, Query::Unclaimed) {
                 return Err(self.conflict(ip));
             }
         }

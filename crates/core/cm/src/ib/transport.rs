@@ -138,20 +138,17 @@ impl Transport for IbCm {
     }
 
     fn notify_established(&mut self, id: IdKey) -> Result<()> {
-        let now = os::now();
         let (manager, connection) = self.connection(id, "notify")?;
         if manager.state(connection) == Some(proto::State::Established) {
             return Err(Error::AlreadyEstablished);
         }
-        Ok(manager.notify_established(now, connection)?)
+        Ok(manager.notify_established(os::now(), connection)?)
     }
 
     fn disconnect(&mut self, id: IdKey) -> Result<()> {
-        self.ids.record(id)?.require(Phase::Connecting, "disconnect")?;
-        let now = os::now();
         if let Ok((manager, connection)) = self.connection(id, "disconnect") {
             // As on Linux, it is no error that there is nothing to disconnect yet.
-            let _ = manager.disconnect(now, connection);
+            let _ = manager.disconnect(os::now(), connection);
         }
         Ok(())
     }

@@ -222,10 +222,8 @@ impl IwarpCm {
             || verdict == FrameVerdict::Reject
             || (verdict == FrameVerdict::Pass && !request.reply(&reply))
         {
-            return Err(softverbs_report::Error::os("accept a client that has left")(
-                Errno::CONNRESET,
-            )
-            .into());
+            let failed = softverbs_report::Error::os("accept a client that has left");
+            return Err(failed(Errno::CONNRESET).into());
         }
         request.answered = true;
         let mut attached = self.attach(id, &mut request.handshake, &qp, terms)?;

@@ -49,7 +49,6 @@ impl Transport for IwarpCm {
     }
 
     fn disconnect(&mut self, id: IdKey) -> Result<()> {
-        self.ids.record(id)?.require(Phase::Connecting, "disconnect")?;
         if let Some(IdSocket::Attached(attached)) = self.sockets.get(&id) {
             attached.connection.close();
             self.advance(id);

@@ -80,7 +80,7 @@ pub(super) fn catch_up(device: &Management, heard_until: Option<Time>) {
     log.into_iter().flatten().filter(is_due).for_each(|change| _ = change.apply(device));
 }
 
-/// If there is no change_log, one is started only if the change `is_news`.
+/// If there is no change log, one is started only if the change `is_news`.
 pub(super) fn record(fabric: &str, change: &Change, is_news: bool) -> Result<()> {
     let (name, failed) = (socket_name(fabric), Error::os("record the change for later processes"));
     // A change log may be ending just as we come.

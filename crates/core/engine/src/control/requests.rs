@@ -21,7 +21,7 @@ pub enum Request {
     Status {
         from: u16,
     },
-    /// From the change_log, which needs a successor.
+    /// From the change log, which needs a successor.
     #[doc(hidden)]
     StartChangeLog,
 }
@@ -34,21 +34,20 @@ impl Request {
 
     /// Runs on the progress thread, with no lock held, and must not block.
     pub(super) fn carry_out(self, device: &Management) -> Result<Value, String> {
+        let settings = &device.env().settings;
         match self {
-            Self::Faults => Ok(
-                json!({ "device": device.env().settings.name, "faults": device.faults.reports() }),
-            ),
+            Self::Faults => {
+                Ok(json!({ "device": settings.name, "faults": device.faults.reports() }))
+            }
             Self::Suit(faults) => {
                 let suits = |text: &String| text.parse().is_ok_and(|it| device.faults.suits(&it));
                 Ok(faults.iter().map(suits).collect())
             }
             Self::Change(change) => change.apply(device),
             Self::Status { from } => Ok(json!(device.status(from))),
-            Self::StartChangeLog => {
-                super::change_log::start_successor(&device.env().settings.fabric)
-                    .map(|()| Value::Null)
-                    .map_err(|error| error.to_string())
-            }
+            Self::StartChangeLog => super::change_log::start_successor(&settings.fabric)
+                .map(|()| Value::Null)
+                .map_err(|error| error.to_string()),
             Self::Version => Ok(json!(env!("CARGO_PKG_VERSION"))),
         }
     }

@@ -84,19 +84,17 @@ fn serve(device: &Management, socket: &Watch) -> bool {
 impl Wake for Listener {
     fn on_ready(self: Arc<Self>) {
         let Some(device) = self.device.upgrade() else { return };
+        let reactor = &device.env().reactor;
         let mut waiting = lock(&self.waiting);
         waiting.retain(|socket| !serve(&device, socket));
         for _ in 0..BATCH {
             let socket = match unix::accept(&self.socket) {
-                Ok(socket) if own_user(&socket).is_some() => device.env().reactor.watch(socket),
+                Ok(socket) if own_user(&socket).is_some() => reactor.watch(socket),
                 Ok(_) | Err(Errno::INTR | Errno::CONNABORTED) => continue,
                 Err(Errno::AGAIN) => break,
                 Err(_) => {
                     self.socket.set_interest(EventFlags::empty());
-                    device
-                        .env()
-                        .reactor
-                        .wake_at(os::now() + ACCEPT_PAUSE, Arc::<Self>::downgrade(&self));
+                    reactor.wake_at(os::now() + ACCEPT_PAUSE, Arc::<Self>::downgrade(&self));
                     break;
                 }
             };
