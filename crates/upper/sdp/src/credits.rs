@@ -24,7 +24,7 @@ pub struct Credits {
     ours: u16,
     theirs: u16,
     reserve: u16,
-    last_sent: u32,
+    pub last_sent: u32,
     last_acknowledged: u32,
     last_received: u32,
 }
@@ -60,10 +60,6 @@ impl Credits {
         (self.ours, self.theirs) = (self.ours - 1, self.posted);
         self.last_sent = self.last_sent.wrapping_add(1);
         Flow { bufs: self.posted, mseq: self.last_sent, mseq_ack: self.last_received }
-    }
-
-    pub fn last_sent(&self) -> u32 {
-        self.last_sent
     }
 
     /// Whether the peer has said that it has the message with this number.

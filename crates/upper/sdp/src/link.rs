@@ -9,7 +9,7 @@ use softverbs::{
 };
 
 use crate::credits::{Credits, Purpose};
-use crate::wire::{HEADER_LEN, Message, SRC_AVAIL_LEN, Terms, Violation};
+use crate::wire::{HEADER_LEN, Message, SRC_AVAIL_LEN, Terms};
 
 /// These bound what a write can leave behind while the peer does not read.
 const SEND_BUFFERS: usize = 16;
@@ -43,20 +43,9 @@ impl Failure {
     }
 }
 
-impl From<Violation> for Failure {
-    fn from(violation: Violation) -> Self {
-        Self::reset(violation)
-    }
-}
-
-impl From<softverbs::Error> for Failure {
-    fn from(error: softverbs::Error) -> Self {
-        Self::reset(error)
-    }
-}
-
-impl From<softverbs::PostError> for Failure {
-    fn from(error: softverbs::PostError) -> Self {
+/// Any error of the device or the peer resets the connection.
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
         Self::reset(error)
     }
 }

@@ -8,9 +8,9 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use rustix::io::Errno;
-use softverbs::{ConnectOptions, Device, ProtectionDomain};
+use softverbs::{ConnectOptions, Device};
 use softverbs_os::readiness::ReadinessFd;
-use softverbs_os::{Epoch, Fd, source_towards};
+use softverbs_os::{Epoch, source_towards};
 
 use crate::context::StackContext;
 use crate::driver::{Driver, Handshake};
@@ -67,11 +67,7 @@ impl Stack {
 
     /// The device that it is on.
     pub fn device(&self) -> &Device {
-        self.domain().device()
-    }
-
-    pub(crate) fn domain(&self) -> &ProtectionDomain {
-        &self.0.domain
+        self.0.domain.device()
     }
 
     pub(crate) fn context(&self) -> &Arc<StackContext> {
@@ -121,18 +117,6 @@ impl Stack {
     pub fn bind_with(&self, address: SocketAddr, options: &Options) -> io::Result<Listener> {
         let (requests, address) = self.0.claim(address, options.is_v6_only)?;
         Listener::new(self.clone(), requests, address, None)
-    }
-
-    /// Goes on with another process's shared listener.
-    pub(crate) fn listen_shared(
-        &self,
-        address: SocketAddr,
-        options: &Options,
-        far: &Fd,
-    ) -> io::Result<()> {
-        let (requests, address) = self.0.claim(address, options.is_v6_only)?;
-        let far = Fd::open(|| rustix::io::fcntl_dupfd_cloexec(far, 0))?;
-        Listener::new(self.clone(), requests, address, Some((far, options))).map(drop)
     }
 
     /// Waits until the peers' devices have all that was written, or until `deadline`.

@@ -15,7 +15,6 @@ use softverbs_os::lock;
 use crate::Stack;
 use crate::connection::Connection;
 use crate::driver::{Driver, FdMode, Guard, State};
-use crate::link::Failure;
 
 /// The most that one SrcAvail offers, and that one Read places in a program's buffer.
 const MAX_OFFER: usize = 64 << 20;
@@ -246,7 +245,7 @@ impl Stream {
     /// Lets the peer read `data`, and returns how much it took.
     fn offer<'a>(&'a self, mut state: Guard<'a>, data: &[u8]) -> (Guard<'a>, usize) {
         let options = RegionOptions::new(RemoteAccess::READ).read_only();
-        let (domain, start) = (self.stack.domain(), data.as_ptr().cast_mut());
+        let (domain, start) = (&self.stack.context().domain, data.as_ptr().cast_mut());
         // SAFETY: the bytes are only read, and the region, which is never cloned, is dropped here.
         let Ok(region) = (unsafe { domain.register(start, data.len(), options) }) else {
             return (state, 0);
@@ -332,9 +331,10 @@ impl Stream {
         let access = if is_iwarp { RemoteAccess::WRITE } else { RemoteAccess::NONE };
         // SAFETY: `room` is not touched until the Read has completed or its queue pair has gone,
         // and the region, which only the work holds, is dropped with either.
-        let region = unsafe { self.stack.domain().register(room.as_mut_ptr(), len, access) };
+        let region =
+            unsafe { self.stack.context().domain.register(room.as_mut_ptr(), len, access) };
         let Ok(region) = region else { return (state, 0) };
-        state.connection.start_direct_read(region);
+        state.connection.start_read(region.into(), len);
         let mut placed = None;
         let is_over = |state: &mut State| {
             placed = state.connection.finish_direct_read();
@@ -439,7 +439,7 @@ impl Stream {
     /// What the connection has failed with, the first time that this is asked.
     pub fn take_error(&self) -> Option<io::Error> {
         let mut state = self.driver.lock().ok()?;
-        let has_ended_well = state.connection.has_whole_input();
+        let has_ended_well = state.connection.has_dis_conn;
         let errno = state.connection.failure.as_ref().filter(|_| !has_ended_well)?.errno;
         (!std::mem::replace(&mut state.connection.has_reported, true)).then(|| errno.into())
     }
@@ -451,7 +451,7 @@ impl Stream {
 
     /// Why the connection has failed, in words.
     pub fn failure(&self) -> Option<String> {
-        self.driver.lock().ok()?.connection.failure.clone().map(|Failure { cause, .. }| cause)
+        self.driver.lock().ok()?.connection.failure.clone().map(|failure| failure.cause)
     }
 
     /// Does what dropping does, for a stream that other threads may still be using.

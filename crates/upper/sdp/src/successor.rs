@@ -24,7 +24,7 @@ use crate::driver::{Driver, FLUSH_TIMEOUT, Handshake};
 use crate::reactor::{Token, Wakeup, Watcher};
 use crate::relay::reset_on_close;
 use crate::wire::{Redirect, Terms};
-use crate::{Options, Stack};
+use crate::{Listener, Options, Stack};
 
 mod kind {
     pub const DEVICE: u8 = b'D';
@@ -224,18 +224,20 @@ fn resume(
     Ok(())
 }
 
+/// Goes on with another process's shared listener.
 fn listen(stack: &Stack, words: &mut Split<'_, char>, far: Fd) -> io::Result<()> {
     let address = word(words)?;
     let options = Options::new().backlog(word(words)?).v6_only(word(words)?).label(word(words)?);
     let deadline = Instant::now() + BIND_TIMEOUT;
-    loop {
-        match stack.listen_shared(address, &options, &far) {
+    let (requests, address) = loop {
+        match stack.context().claim(address, options.is_v6_only) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_millis(1));
             }
-            outcome => return outcome,
+            outcome => break outcome?,
         }
-    }
+    };
+    Listener::new(stack.clone(), requests, address, Some((far, &options))).map(drop)
 }
 
 /// A failure to pass on the client's bytes resets the TCP connection, so that a shortened stream

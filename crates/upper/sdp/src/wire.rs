@@ -285,11 +285,8 @@ impl Terms {
             IpAddr::V4(ip) => u128::from(ip.to_bits()).to_be_bytes(),
             IpAddr::V6(ip) => ip.octets(),
         });
-        self.private_data(
-            mid::HELLO,
-            &[hello.as_bytes(), addresses.as_flattened()].concat(),
-            HELLO_LEN,
-        )
+        let body = [hello.as_bytes(), addresses.as_flattened()].concat();
+        self.private_data(mid::HELLO, &body, HELLO_LEN)
     }
 
     /// The private data of the reply.

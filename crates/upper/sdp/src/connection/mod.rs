@@ -40,7 +40,7 @@ enum Output {
 pub struct Connection {
     /// Gone once the connection has ended, in whatever way.
     pub link: Option<StreamLink>,
-    terms: Terms,
+    pub terms: Terms,
     /// Ours and the peer's, once the handshake is over.
     pub addresses: Option<(SocketAddr, SocketAddr)>,
     pub failure: Option<Failure>,
@@ -53,7 +53,8 @@ pub struct Connection {
     /// The longest message that both sides' buffers hold.
     message_size: usize,
     output: Output,
-    has_dis_conn: bool,
+    /// Whether the peer has ended its stream, so that all of the input is here.
+    pub has_dis_conn: bool,
     pub is_input_shut: bool,
     /// The program has closed it, and only what is queued remains to be sent.
     pub is_orphan: bool,
@@ -97,10 +98,6 @@ impl Connection {
         (self.message_size, self.phase) = (size, Phase::Settled);
         self.addresses.get_or_insert(addresses);
         self.transmit();
-    }
-
-    pub fn terms(&self) -> Terms {
-        self.terms
     }
 
     /// Whether a handshake has opened the link.
@@ -177,7 +174,7 @@ impl Connection {
         }
         match message {
             Message::Data | Message::Urgent | Message::ChRcvBufAck(_) => {}
-            Message::MakeRoom => self.sink.on_make_room(),
+            Message::MakeRoom => self.sink.makes_room = true,
             Message::Redirect(to) => {
                 self.phase.on_redirect(to)?;
                 self.source.on_redirect();
@@ -273,7 +270,7 @@ impl Connection {
         } else if self.output == Output::Closing && !self.source.is_busy() {
             link.signal(Message::DisConn)?;
             self.output = Output::Closed;
-            self.awaited_receipt = self.is_iwarp.then(|| link.credits.last_sent());
+            self.awaited_receipt = self.is_iwarp.then(|| link.credits.last_sent);
         }
         Ok(())
     }
@@ -370,10 +367,6 @@ impl Connection {
         self.link
             .as_ref()
             .is_some_and(|link| is_queued || link.bytes_in_flight > MAX_BYTES_OUTLIVING_EXIT)
-    }
-
-    pub fn has_whole_input(&self) -> bool {
-        self.has_dis_conn
     }
 
     /// What a read gives once it has had all the data: `Ok` is the end of the stream.

@@ -7,8 +7,6 @@
 
 use std::net::SocketAddr;
 
-use rustix::io::Errno;
-
 use super::{Connection, Output};
 use crate::credits::Purpose;
 use crate::link::{Failure, StreamLink};
@@ -168,7 +166,7 @@ impl Connection {
         self.output = if handoff.is_output_shut { Output::Closed } else { Output::Open };
         self.phase = Phase::Resuming;
         if handoff.reconnect == Reconnect::None {
-            self.fail(Failure { errno: Errno::CONNRESET, cause: "the peer has gone".into() });
+            self.fail(Failure::reset("the peer has gone"));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
-use softverbs::{Buffer, Payload, RemoteRegion, SharedRegion, Work};
+use softverbs::{Buffer, Payload, RemoteRegion, Work};
 
 use super::{Connection, copy};
 use crate::link::Failure;
@@ -42,10 +42,6 @@ impl Chunk {
             Bytes::Copied(bytes) => bytes.as_slices().0,
         }
     }
-
-    fn is_receive(&self) -> bool {
-        matches!(self.bytes, Bytes::Receive(_))
-    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -74,7 +70,7 @@ pub(super) struct Sink {
     /// Whether urgent data has ever come.
     has_urgent: bool,
     /// Whether the peer has asked that its stream be taken at once.
-    makes_room: bool,
+    pub makes_room: bool,
     /// What the copies in the inbox are charged.
     copied: usize,
     /// How many bytes make it readable.
@@ -98,10 +94,6 @@ impl Sink {
     pub fn on_data(&mut self, buffer: Buffer, is_urgent: bool) {
         self.inbox.push_back(Chunk { bytes: Bytes::Receive(buffer), is_urgent });
         (self.has_new_input, self.has_urgent) = (true, self.has_urgent || is_urgent);
-    }
-
-    pub fn on_make_room(&mut self) {
-        self.makes_room = true;
     }
 
     /// Whether the source is owed nothing, and no Read is under way.
@@ -179,7 +171,7 @@ impl Connection {
         // Copies are made in order, so only a few chunks follow the last.
         let is_copy = |chunk: &Chunk| matches!(chunk.bytes, Bytes::Copied(_));
         let first = inbox.iter().rposition(is_copy).map_or(0, |last| last + 1);
-        for chunk in inbox.range_mut(first..).filter(|chunk| chunk.is_receive()) {
+        for chunk in inbox.range_mut(first..).filter(|it| matches!(it.bytes, Bytes::Receive(_))) {
             if *copied >= limit {
                 break;
             }
@@ -305,7 +297,8 @@ impl Connection {
         advert.map_or(0, |advert| advert.len() as usize)
     }
 
-    fn start_read(&mut self, into: Payload, len: usize) {
+    /// Starts to read the next `len` bytes of the advertised buffer, which must have that many.
+    pub fn start_read(&mut self, into: Payload, len: usize) {
         let from = self.sink.advert.and_then(|advert| advert.slice(0, len as u64));
         let (Some(link), Some(from)) = (&mut self.link, from) else { return };
         self.sink.reading = Reading::Pending(len as u32);
@@ -335,13 +328,7 @@ impl Connection {
         }
     }
 
-    /// Starts to fill a program's buffer, which is no longer than [`Self::on_offer`].
-    pub fn start_direct_read(&mut self, into: SharedRegion) {
-        let len = into.len();
-        self.start_read(into.into(), len);
-    }
-
-    /// How many bytes that has placed, once the device has let go of the buffer.
+    /// How many bytes a Read has put in a program's buffer, once the device has let go of that.
     pub fn finish_direct_read(&mut self) -> Option<usize> {
         match self.sink.reading {
             Reading::Pending(_) => None,

@@ -40,7 +40,7 @@ impl State {
         else {
             return;
         };
-        if (connection.has_whole_input() || connection.failure.is_some())
+        if (connection.has_dis_conn || connection.failure.is_some())
             && !readiness.has_last_input()
             && connection.available() <= self.last_input
         {

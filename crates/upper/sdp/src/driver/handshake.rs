@@ -53,7 +53,7 @@ impl Driver {
     }
 
     pub fn accept(&self, state: &mut State, handshake: Handshake, request: ConnectRequest) {
-        let hello_ack = state.connection.terms().hello_ack();
+        let hello_ack = state.connection.terms.hello_ack();
         let reply = ConnectOptions::new().private_data(&hello_ack).timeout(self.timeout);
         self.begin(state, handshake, |qp| qp.start_accept(request, &reply));
     }
@@ -66,7 +66,7 @@ impl Driver {
             address
         });
         peer.set_port(to.port);
-        let mut hello = state.connection.terms().hello(local, peer.ip());
+        let mut hello = state.connection.terms.hello(local, peer.ip());
         to.mark(&mut hello);
         let (ends, options) =
             ((Some(local.ip()), peer), ConnectOptions::new().timeout(self.timeout));
@@ -77,7 +77,7 @@ impl Driver {
     /// Replaces the link of a stream whose other end has gone to a successor.
     pub(super) fn follow_if_due(&self, state: &mut State) {
         if let Some(to) = state.connection.take_due() {
-            state.connection.resume(new_link(&self.context, self.token, state.connection.terms()));
+            state.connection.resume(new_link(&self.context, self.token, state.connection.terms));
             self.follow(state, to);
         }
     }
