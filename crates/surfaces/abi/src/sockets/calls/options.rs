@@ -49,10 +49,8 @@ pub(crate) unsafe extern "C" fn setsockopt(
             open.set_timeouts(fd, timeouts);
             return Ok(0);
         }
-        or_native(
-            level,
-            table::with_socket(fd, |it| it.set_option((level, name), value)).map(|()| 0),
-        )
+        let outcome = table::with_socket(fd, |it| it.set_option((level, name), value));
+        or_native(level, outcome.map(|()| 0))
     })
 }
 

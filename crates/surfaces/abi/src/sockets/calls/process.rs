@@ -59,7 +59,7 @@ pub(crate) extern "C" fn exit_at_once(status: c_int) -> isize {
         if stacks::is_any_running() || rsockets::is_used() {
             watchdog::start(status);
             rsockets::flush_all_at_exit();
-            exit::before_immediate_exit();
+            exit::finish_all(|| ());
         }
     })
 }

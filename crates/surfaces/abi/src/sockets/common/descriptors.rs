@@ -29,10 +29,6 @@ impl<T> DescriptorTable<T> {
         Ok(&page[fd as usize % PAGE])
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = Arc<T>> {
-        self.numbered().map(|(_, entry)| entry)
-    }
-
     pub fn numbered(&self) -> impl Iterator<Item = (c_int, Arc<T>)> {
         let pages = (0..).step_by(PAGE).zip(&self.0).filter_map(|it| Some((it.0, it.1.get()?)));
         let slots = pages.flat_map(|(first, page)| (first..).zip(page.iter()));

@@ -2,7 +2,7 @@
 //! they stay open in a forked child.
 
 use std::ffi::c_int;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -49,10 +49,6 @@ impl HiddenFd {
         }
         // SAFETY: it is open, and only this closes it.
         Ok(unsafe { BorrowedFd::borrow_raw(self.fd) })
-    }
-
-    pub fn duplicate(&self) -> Result<Self> {
-        Self::new(self.get()?.as_fd())
     }
 
     pub fn close(&self) {

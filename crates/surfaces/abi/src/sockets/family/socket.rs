@@ -126,9 +126,7 @@ pub(crate) trait Socket: Any + Send + Sync {
 
     /// Makes the socket that replaces this one in a forked child. This one is then leaked, since
     /// threads of the parent may have held its locks.
-    fn inherit(&self, _descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
-        Err(softverbs_engine::Error::Inherited.into())
-    }
+    fn inherit(&self, descriptor: BorrowedFd<'_>) -> Result<Arc<dyn Socket>>;
 
     /// In a forked child, closes what descriptors the parent's socket has left open there.
     ///

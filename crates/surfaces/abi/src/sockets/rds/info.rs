@@ -51,10 +51,8 @@ fn socket(it: &SocketReport, is_wide: bool) -> Option<Vec<u8>> {
         it.peer.and_then(|peer| octets(peer.ip(), is_wide)).unwrap_or_else(|| vec![0; bound.len()]);
     let ports = [it.address.port(), it.peer.map_or(0, |peer| peer.port())].map(u16::to_be_bytes);
     let (send, receive) = (it.send_limit.to_ne_bytes(), it.receive_limit.to_ne_bytes());
-    Some(
-        [&send[..], &bound, &peer, ports.as_flattened(), &receive, &it.inode.to_ne_bytes()]
-            .concat(),
-    )
+    let inode = it.inode.to_ne_bytes();
+    Some([&send[..], &bound, &peer, ports.as_flattened(), &receive, &inode].concat())
 }
 
 pub fn get(name: c_int, output: &mut OptionOutput<'_>) -> Result<c_int> {

@@ -138,7 +138,8 @@ pub(crate) extern "C" fn flush_all_at_exit() {
     }
     keeping_errno(|| {
         let start = Instant::now();
-        let own: Vec<_> = TABLE.entries().filter(|entry| !entry.epoch.is_inherited()).collect();
+        let entries = TABLE.numbered().map(|(_, entry)| entry);
+        let own: Vec<_> = entries.filter(|entry| !entry.epoch.is_inherited()).collect();
         for entry in &own {
             if let FileKind::Stream(stream) = &entry.kind {
                 stream.announce_leaving();

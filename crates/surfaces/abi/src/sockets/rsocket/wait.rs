@@ -101,11 +101,8 @@ pub(super) fn block(
         match attempt(&entry, &call.done) {
             Err(WOULD_BLOCK) if entry.blocks() && flags & libc::MSG_DONTWAIT == 0 => {
                 let Options { send_timeout, receive_timeout, .. } = socket.options();
-                Ok(Step::Pending(if events == libc::POLLOUT {
-                    send_timeout
-                } else {
-                    receive_timeout
-                }))
+                let timeout = if events == libc::POLLOUT { send_timeout } else { receive_timeout };
+                Ok(Step::Pending(timeout))
             }
             outcome => outcome.map(Step::Done),
         }

@@ -39,20 +39,15 @@ pub(crate) fn has_begun() -> bool {
 }
 
 extern "C" fn at_exit() {
-    if stacks::is_any_running() {
-        // SAFETY: `exit` is about to do the same, but too late for a relay to carry it.
-        finish_all(|| _ = unsafe { fcloseall() });
-    }
+    // SAFETY: `exit` is about to do the same, but too late for a relay to carry it.
+    finish_all(|| _ = unsafe { fcloseall() });
 }
 
-/// Runs before `_exit`.
-pub(crate) fn before_immediate_exit() {
-    if stacks::is_any_running() {
-        finish_all(|| ());
+/// Hands over or ends every socket before `exit` or `_exit`.
+pub(crate) fn finish_all(flush_standard_io: impl FnOnce()) {
+    if !stacks::is_any_running() {
+        return;
     }
-}
-
-fn finish_all(flush_standard_io: impl FnOnce()) {
     keeping_errno(|| {
         HAS_BEGUN.store(true, SeqCst);
         let stacks = stacks::all();

@@ -164,7 +164,7 @@ pub(crate) fn listen(fd: c_int, asked: c_int) -> Result<()> {
     let moved = listener.join(queue.as_fd(), socket).and_then(|descriptor| {
         let ours = Arc::new(Sdp::listening(identity, listener, options));
         table::substitute(fd, (descriptor, ours.clone()))?;
-        ours.listener().inspect(|listener| listener.stop_blocking());
+        ours.listener.get().inspect(|listener| listener.stop_blocking());
         Ok(())
     });
     moved.unwrap_or_else(|errno| fall_back("listen", bound, &error_text(errno)));

@@ -159,7 +159,7 @@ impl Listener {
 
     pub fn inherit(&self) -> Result<Self> {
         let duplicate = |DualQueues { tcp, queue }: &DualQueues| -> Result<_> {
-            Ok(DualQueues { tcp: tcp.duplicate()?, queue: queue.duplicate()? })
+            Ok(DualQueues { tcp: HiddenFd::new(tcp.get()?)?, queue: HiddenFd::new(queue.get()?)? })
         };
         let dual = self.dual.as_ref().map(duplicate).transpose()?;
         Ok(Self { dual, ..Self::new(self.address, None) })

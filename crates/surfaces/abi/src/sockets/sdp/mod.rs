@@ -40,10 +40,8 @@ pub(super) extern "C" fn recognise(fd: c_int) -> isize {
         }
         let found = describe(table::borrowed(fd)).ok_or(NATIVE)?;
         let (domain, is_v6) = ((found.label & !SHOWS_V6).into(), found.label & SHOWS_V6 != 0);
-        table::adopt_with_timeouts(
-            fd,
-            Arc::new(Sdp::described(Identity::tcp(domain), is_v6, found)),
-        )?;
+        let socket = Sdp::described(Identity::tcp(domain), is_v6, found);
+        table::adopt_with_timeouts(fd, Arc::new(socket))?;
         // The child of a `vfork` cannot add to the table.
         table::find(fd).map(|_| 0)
     })

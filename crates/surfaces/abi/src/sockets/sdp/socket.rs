@@ -47,7 +47,7 @@ pub(super) struct Sdp {
     /// What it is bound to, though a forked child does not have the port.
     bound: OnceLock<SocketAddr>,
     stream: OnceLock<Stream>,
-    listener: OnceLock<Listener>,
+    pub listener: OnceLock<Listener>,
     /// This side's address and the peer's. Without a stream, another process is relaying it.
     addresses: OnceLock<(SocketAddr, SocketAddr)>,
     is_v6: AtomicBool,
@@ -120,10 +120,6 @@ impl Sdp {
 
     pub fn of(socket: &dyn Socket) -> Option<&Self> {
         (socket as &dyn Any).downcast_ref()
-    }
-
-    pub fn listener(&self) -> Option<&Listener> {
-        self.listener.get()
     }
 
     pub fn is_stream(&self) -> bool {
@@ -254,9 +250,8 @@ impl Socket for Sdp {
             idle.port = Some(port);
             Some((any, number).into())
         });
-        let stack = stack_for(
-            source.map(|it| it.ip()).filter(|ip| !ip.is_unspecified()).unwrap_or(to.ip()),
-        )?;
+        let chosen = source.map(|it| it.ip()).filter(|ip| !ip.is_unspecified());
+        let stack = stack_for(chosen.unwrap_or(to.ip()))?;
         let is_v6 = self.is_v6.fetch_or(to.is_ipv6(), Relaxed) || to.is_ipv6();
         let options =
             source.into_iter().fold(default_options(self.identity, is_v6), sdp::Options::source);
@@ -285,12 +280,10 @@ impl Socket for Sdp {
             return listener.set_backlog(asked);
         }
         let own = idle.bound.take().map_or_else(|| self.take_port(), Ok)?;
-        let (address, is_v6_only) = (own.local_address(), self.options.is_v6_only());
+        let address = own.local_address();
         let options = default_options(self.identity, address.is_ipv6()).backlog(backlog(asked));
-        own.listen(
-            idle.socket.take().ok_or(INVALID)?,
-            &options.v6_only(address.is_ipv6() && is_v6_only),
-        )?;
+        let options = options.v6_only(address.is_ipv6() && self.options.is_v6_only());
+        own.listen(idle.socket.take().ok_or(INVALID)?, &options)?;
         if self.is_shared.load(Relaxed) {
             own.share();
         }
