@@ -236,12 +236,7 @@ impl Device {
 impl CompletionQueue {
     fn new(device: &Device, capacity: u32, waker: Option<Waker>) -> Result<Self> {
         let id = backend::unique_id();
-        let raw = match (device.raw(), waker) {
-            (backend::Either::Soft(soft), Some(waker)) => {
-                soft.create_waking_queue(capacity, id, waker).map(backend::Either::Soft)
-            }
-            (raw, _) => raw.create_queue(capacity, id),
-        };
+        let raw = device.raw().create_queue(capacity, id, waker);
         let raw = raw.during("create a completion queue")?;
         Ok(Self(Arc::new(CqState {
             reservations: Mutex::new(Reservations {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::agent::{IncomingRequest, RequestQueue};
+use crate::agent::RequestQueue;
 use crate::types::During;
 use crate::{Device, Error, ErrorKind, Peer, RejectReason, Result, Target, backend};
 
@@ -64,7 +64,7 @@ impl Listener {
         request.ok_or_else(|| Error::new(ErrorKind::TimedOut, "no request came in time"))
     }
 
-    fn adopt(&self, IncomingRequest { id, peer }: IncomingRequest) -> ConnectRequest {
+    fn adopt(&self, (id, peer): (backend::Id, Peer)) -> ConnectRequest {
         ConnectRequest { id, peer, device: self.device.clone() }
     }
 }

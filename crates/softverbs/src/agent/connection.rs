@@ -90,23 +90,17 @@ impl CmConnection {
     }
 
     pub fn on_event(&mut self, kind: EventKind, private_data: Vec<u8>) -> Option<Event> {
+        let number = self.qp.number();
         match kind {
-            EventKind::AlternatePathLoaded => {
-                return Some(Event::AlternatePathLoaded(self.qp.number()));
+            EventKind::AlternatePathLoaded => Some(Event::AlternatePathLoaded(number)),
+            EventKind::AlternatePathRefused(_) => Some(Event::AlternatePathRefused(number)),
+            _ if self.outcome.is_none() => {
+                let outcome = self.advance(kind, private_data).transpose()?;
+                Some(self.conclude(outcome))
             }
-            EventKind::AlternatePathRefused(_) => {
-                return Some(Event::AlternatePathRefused(self.qp.number()));
-            }
-            _ => {}
+            EventKind::Disconnected { .. } | EventKind::Rejected(_) => self.end(),
+            _ => None,
         }
-        if self.outcome.is_some() {
-            return match kind {
-                EventKind::Disconnected { .. } | EventKind::Rejected(_) => self.end(),
-                _ => None,
-            };
-        }
-        let outcome = self.advance(kind, private_data).transpose()?;
-        Some(self.conclude(outcome))
     }
 
     /// Takes the handshake's next step, and returns the peer if that was the last.
@@ -169,9 +163,8 @@ impl CmConnection {
     }
 
     fn flush(&self) {
-        let attr = QpAttr { state: QpState::Error, ..QpAttr::default() };
         // Every state leads to this one.
-        let _ = self.qp.modify(&attr, QpMask::STATE);
+        let _ = self.qp.enter(QpState::Error);
     }
 
     pub fn expire(&mut self) -> Option<Event> {

@@ -27,12 +27,8 @@ const MAX_REQUESTS: usize = 1 << 16;
 /// Some drivers never report the last receive.
 const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub struct IncomingRequest {
-    pub id: backend::Id,
-    pub peer: Peer,
-}
-
-pub type RequestQueue = EventQueue<IncomingRequest>;
+/// The requests that wait at a listener: the id of each, and who is asking.
+pub type RequestQueue = EventQueue<(backend::Id, Peer)>;
 
 #[derive(Default)]
 struct State {
@@ -171,10 +167,8 @@ impl Agent {
         let CmEvent { id, kind, private_data, request } = event;
         if let (EventKind::ConnectRequest(terms), Some(request)) = (kind, request) {
             if let Some(requests) = state.listeners.get(&id).filter(|it| it.len() < MAX_REQUESTS) {
-                requests.push(IncomingRequest {
-                    peer: peer(&request, terms, private_data),
-                    id: request,
-                });
+                let peer = peer(&request, terms, private_data);
+                requests.push((request, peer));
             }
         } else if let Some(&number) = state.owners.get(&id) {
             self.change(state, number, |connection| connection.on_event(kind, private_data));

@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::task::Waker;
 
 use softverbs_engine::cm::{Params, PathEnds};
-use softverbs_engine::verbs::{Access, Address, QpAttr, QpMask, SendRequest, Sge};
+use softverbs_engine::verbs::{Access, Address, QpAttr, QpMask, QpState, SendRequest, Sge};
 use softverbs_engine::wire::{Gid, Key};
 
 use super::{CmEvent, Notice, Outcome, QueuePairSpec, soft, system};
@@ -72,7 +73,7 @@ objects! {
         fn descriptor() -> BorrowedFd<'_>;
         fn next_notice() -> Option<Notice>;
         makes create_domain() -> Domain;
-        makes create_queue(capacity: u32, id: u64) -> Queue;
+        makes create_queue(capacity: u32, id: u64, waker: Option<Waker>) -> Queue;
         makes create_channel() -> Channel;
     }
     Domain {
@@ -82,8 +83,8 @@ objects! {
         makes create_queue_pair(spec: &QueuePairSpec<'_>) -> QueuePair;
     }
     Region {
-        fn local_key() -> Key;
-        fn remote_key() -> Key;
+        // The local key, and the remote one.
+        fn keys() -> [Key; 2];
     }
     Window {
         fn key() -> Key;
@@ -191,18 +192,16 @@ impl QueuePair {
         if let Soft(qp) = self { qp.diagnosis() } else { None }
     }
 
-    /// Runs `fill` once, under a lock that every post to the send queue takes.
+    pub fn enter(&self, state: QpState) -> Result<()> {
+        self.modify(&QpAttr { state, ..QpAttr::default() }, QpMask::STATE)
+    }
+
+    /// Runs `fill` under a lock that every post to the send queue takes.
     #[inline]
-    pub fn post<R>(&self, fill: impl FnOnce(Result<&mut SendBatch<'_, '_>>) -> R) -> R {
+    pub fn post<R>(&self, fill: impl FnOnce(&mut SendBatch<'_, '_>) -> R) -> Result<R> {
         match self {
-            Soft(qp) => match qp.permit_send() {
-                Ok(permit) => permit.post(|batch| fill(Ok(&mut Soft(batch)))),
-                Err(error) => fill(Err(error)),
-            },
-            System(qp) => match qp.lock_sends() {
-                Ok(_turn) => fill(Ok(&mut System(qp))),
-                Err(error) => fill(Err(error)),
-            },
+            Soft(qp) => qp.post_sends(|batch| fill(&mut Soft(batch))),
+            System(qp) => qp.lock_sends().map(|_turn| fill(&mut System(qp))),
         }
     }
 

@@ -96,10 +96,8 @@ fn status(code: u32) -> Status {
 /// does.
 fn queue_pair_notice(number: Qpn, code: u32, diagnosis: Option<Diagnosis>) -> Option<Notice> {
     let failed = |status, reason: &'static str| {
-        Event::QueuePairFailed(
-            number,
-            Error::new(ErrorKind::Work(status), reason).with_diagnosis(diagnosis),
-        )
+        let error = Error::new(ErrorKind::Work(status), reason);
+        Event::QueuePairFailed(number, error.with_diagnosis(diagnosis))
     };
     Some(Notice::Event(match code {
         IBV_EVENT_COMM_EST => return Some(Notice::FirstPacket(number)),

@@ -74,7 +74,7 @@ impl Registered {
         // SAFETY: the caller's promise.
         let raw = unsafe { domain.0.raw.register(start.as_ptr(), len, iova, access, is_ours) };
         let raw = ManuallyDrop::new(raw.during(format_args!("register {len} bytes"))?);
-        let local_key = raw.local_key();
+        let [local_key, _] = raw.keys();
         Ok(Self { raw, memory: None, start, len, iova, local_key, domain: domain.clone() })
     }
 
@@ -84,7 +84,8 @@ impl Registered {
     }
 
     fn remote(&self, offset: usize, len: usize) -> RemoteRegion {
-        RemoteRegion::new(self.iova + offset as u64, len as u64, self.raw.remote_key().0)
+        let [_, remote_key] = self.raw.keys();
+        RemoteRegion::new(self.iova + offset as u64, len as u64, remote_key.0)
     }
 }
 

@@ -109,7 +109,7 @@ impl QueuePair {
         if self.agent().disconnect(self.number) {
             return Ok(());
         }
-        self.enter(QpState::Error).during("disconnect")
+        self.raw.enter(QpState::Error).during("disconnect")
     }
 
     /// Whether it can send, as far as this side knows.

@@ -73,10 +73,8 @@ pub(super) fn local(device: &Device, options: &QueuePairOptions) -> Result<(u8, 
             && source.is_none_or(|ip| port.addresses.contains(&ip))
     });
     let port = ports.min_by_key(|port| !port.active);
-    Ok((
-        port.ok_or_else(|| Error::invalid("the device has no such port or address"))?.number,
-        source,
-    ))
+    let port = port.ok_or_else(|| Error::invalid("the device has no such port or address"))?;
+    Ok((port.number, source))
 }
 
 impl QueuePair {
@@ -94,7 +92,7 @@ impl QueuePair {
             return self.raw.modify(&attr, mask | QpMask::ACCESS_FLAGS);
         }
         self.raw.modify(&attr, mask | QpMask::QKEY)?;
-        self.enter(QpState::Rtr)?;
+        self.raw.enter(QpState::Rtr)?;
         self.raw.modify(&QpAttr { state: QpState::Rts, ..attr }, QpMask::STATE | QpMask::SQ_PSN)
     }
 

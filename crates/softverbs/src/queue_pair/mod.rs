@@ -12,7 +12,7 @@ use std::mem::ManuallyDrop;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use softverbs_engine::verbs::{QpAttr, QpMask, QpState};
+use softverbs_engine::verbs::QpState;
 
 pub use self::manual::Endpoint;
 pub use self::options::QueuePairOptions;
@@ -164,11 +164,7 @@ impl QueuePair {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it has failed as a whole.
     pub fn resume(&self) -> Result<()> {
-        self.enter(QpState::Rts).during("resume sending")
-    }
-
-    fn enter(&self, state: QpState) -> Result<()> {
-        self.raw.modify(&QpAttr { state, ..QpAttr::default() }, QpMask::STATE)
+        self.raw.enter(QpState::Rts).during("resume sending")
     }
 
     fn move_completions_to_backlog(&self) -> bool {
@@ -190,7 +186,7 @@ impl Drop for QueuePair {
         let has_shared = self.queues.shared.is_some();
         if has_shared {
             // Destroying it would take its completions along, and with them shared receives.
-            agent.wait_for_last_receive(self.number, || self.enter(QpState::Error));
+            agent.wait_for_last_receive(self.number, || self.raw.enter(QpState::Error));
             self.move_completions_to_backlog();
         }
         // SAFETY: it is not used again.

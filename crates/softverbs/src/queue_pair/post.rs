@@ -135,8 +135,7 @@ impl QueuePair {
     }
 
     fn post_sends(&self, pending: &mut Pending<'_, '_>) -> Result<()> {
-        self.raw
-            .post(|batch| batch.and_then(|batch| pending.push_run(|work| self.push(batch, work))))
+        self.raw.post(|batch| pending.push_run(|work| self.push(batch, work)))?
     }
 
     /// Checks that the request suits the queue pair. Providers do not, and some would follow a null

@@ -118,15 +118,12 @@ impl Device {
         std::iter::from_fn(|| self.context.events().try_get()).find_map(|it| self.notice(it))
     }
 
-    fn diagnose(&self, number: Qpn) -> Option<Diagnosis> {
-        self.engine().last_error_of(engine::wire::Qpn::new(number.0)).map(Diagnosis::new)
-    }
-
     fn notice(&self, event: AsyncEvent) -> Option<Notice> {
         Some(Notice::Event(match event {
             AsyncEvent::Qp { tag, event } => {
                 let number = *lock(&self.tags).get(&tag)?;
-                return super::queue_pair_notice(number, event as u32, self.diagnose(number));
+                let cause = self.engine().last_error_of(engine::wire::Qpn::new(number.0));
+                return super::queue_pair_notice(number, event as u32, cause.map(Diagnosis::new));
             }
             AsyncEvent::CqOverrun { tag } => Event::CompletionQueueFailed(tag),
             AsyncEvent::SrqLimitReached { tag } => Event::ReceivesLow(tag),
@@ -180,12 +177,8 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn local_key(&self) -> Key {
-        self.key
-    }
-
-    pub fn remote_key(&self) -> Key {
-        self.key
+    pub fn keys(&self) -> [Key; 2] {
+        [self.key; 2]
     }
 
     pub fn deregister(&mut self) -> Result<()> {

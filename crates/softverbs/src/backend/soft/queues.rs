@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask, QpType};
 use softverbs_engine::wire::Gid;
-use softverbs_engine::{self as engine, ReceiveBatch};
+use softverbs_engine::{self as engine, ReceiveBatch, SendBatch};
 use softverbs_os::lock;
 
 use super::{Device, Domain, Tags, engine_error};
@@ -25,15 +25,14 @@ enum Notifier {
 }
 
 impl Device {
-    pub fn create_queue(&self, capacity: u32, id: u64) -> Result<Queue> {
-        let channel = self.context.create_channel().map_err(engine_error)?;
-        let cq = self.context.create_cq(capacity, Some(&channel), id).map_err(engine_error)?;
-        Ok(Queue { cq, notifier: Notifier::Channel(channel) })
-    }
-
-    pub fn create_waking_queue(&self, capacity: u32, id: u64, waker: Waker) -> Result<Queue> {
-        let cq = self.context.create_cq(capacity, None, id).map_err(engine_error)?;
-        Ok(Queue { cq, notifier: Notifier::Waker(waker, self.context.clone()) })
+    pub fn create_queue(&self, capacity: u32, id: u64, waker: Option<Waker>) -> Result<Queue> {
+        let notifier = match waker {
+            Some(waker) => Notifier::Waker(waker, self.context.clone()),
+            None => Notifier::Channel(self.context.create_channel().map_err(engine_error)?),
+        };
+        let channel = if let Notifier::Channel(it) = &notifier { Some(it) } else { None };
+        let cq = self.context.create_cq(capacity, channel, id).map_err(engine_error)?;
+        Ok(Queue { cq, notifier })
     }
 }
 
@@ -179,8 +178,8 @@ impl QueuePair {
     }
 
     #[inline]
-    pub fn permit_send(&self) -> Result<engine::SendPermit<'_>> {
-        self.qp.permit_send().map_err(engine_error)
+    pub fn post_sends<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> Result<R> {
+        Ok(self.qp.permit_send().map_err(engine_error)?.post(fill))
     }
 
     #[inline]

@@ -102,18 +102,11 @@ impl Channel {
                 let request =
                     is_request.then(|| Id::adopt(self, copy.id, true)).and_then(Result::ok);
                 // A wildcard listener also gets the requests that come to other devices.
-                if let Some(kind) =
-                    kind.filter(|_| request.as_ref().is_none_or(Id::is_on_our_device))
-                {
-                    let id =
-                        Either::System(if is_request { copy.listen_id } else { copy.id }.addr());
-                    return Some(CmEvent {
-                        id,
-                        kind,
-                        private_data,
-                        request: request.map(Either::System),
-                    });
-                }
+                let is_ours = request.as_ref().is_none_or(Id::is_on_our_device);
+                let Some(kind) = kind.filter(|_| is_ours) else { continue };
+                let id = Either::System(if is_request { copy.listen_id } else { copy.id }.addr());
+                let request = request.map(Either::System);
+                return Some(CmEvent { id, kind, private_data, request });
             }
         }
         None

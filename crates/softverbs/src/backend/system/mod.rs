@@ -297,12 +297,8 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn local_key(&self) -> Key {
-        self.keys[0]
-    }
-
-    pub fn remote_key(&self) -> Key {
-        self.keys[1]
+    pub fn keys(&self) -> [Key; 2] {
+        self.keys
     }
 
     fn pointer(&self) -> *mut ibv_mr {

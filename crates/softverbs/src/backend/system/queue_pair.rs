@@ -20,9 +20,6 @@ use super::{Domain, Pd, unsupported};
 use crate::backend::{Handles, QueuePairSpec, Receiver};
 use crate::{Error, ErrorKind, Qpn, Result, Service};
 
-/// What is asked for in turn, if the program does not say. No query gives a device's limit.
-const INLINE_SIZES: [u32; 3] = [64, 32, 0];
-
 pub struct QueuePair {
     /// `None` once it is destroyed.
     raw: Option<Handle<ibv_qp>>,
@@ -69,9 +66,8 @@ impl Domain {
         };
         let (raw, inline) = match spec.inline {
             Some(len) => attempt(len),
-            None => INLINE_SIZES[1..]
-                .iter()
-                .fold(attempt(INLINE_SIZES[0]), |made, &len| made.or_else(|_| attempt(len))),
+            // No query gives a device's limit.
+            None => attempt(64).or_else(|_| attempt(32)).or_else(|_| attempt(0)),
         }?;
         // SAFETY: it has just been made.
         let number = Qpn(unsafe { (*raw.get()).qp_num });

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
 
 use softverbs_engine::wire::Key;
 use softverbs_engine::wire::roce::Extra;
@@ -56,7 +57,7 @@ fn entries(capacity: u32) -> Result<c_int> {
 }
 
 impl Device {
-    pub fn create_queue(&self, capacity: u32, id: u64) -> Result<Queue> {
+    pub fn create_queue(&self, capacity: u32, id: u64, _: Option<Waker>) -> Result<Queue> {
         let (verbs, context) = (self.0.verbs()?, self.0.raw.get());
         let (entries, id) = (entries(capacity)?, without_provenance_mut(id as usize));
         // SAFETY: the context is open, and the channel outlives the queue.
