@@ -8,16 +8,12 @@ const USAGE: i32 = 2;
 
 pub struct Failure {
     status: i32,
-    message: String,
+    pub message: String,
 }
 
 impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
         Self { status: 1, message: message.into() }
-    }
-
-    pub fn message(&self) -> &str {
-        &self.message
     }
 
     pub fn with_status(self, status: i32) -> Self {

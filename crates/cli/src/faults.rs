@@ -73,13 +73,11 @@ fn parse(text: &str) -> Result<Vec<Fault>, Failure> {
 pub fn fault(action: Option<Action>, recipients: &Recipients) -> Result<(), Failure> {
     match action.unwrap_or(Action::List) {
         Action::Add { faults, seed } => {
-            let faults = faults.iter().map(|text| parse(text)).collect::<Result<Vec<_>, _>>()?;
-            let needed = "the device or port that the fault names";
-            recipients.check_each(&faults.concat())?;
-            recipients.change(
-                &Change::add_faults(&faults.concat(), seed.and_then(|seed| seed.0)),
-                Some(needed),
-            )
+            let lists = faults.iter().map(|text| parse(text)).collect::<Result<Vec<_>, _>>()?;
+            let faults = lists.concat();
+            recipients.check_each(&faults)?;
+            let change = Change::add_faults(&faults, seed.and_then(|seed| seed.0));
+            recipients.change(&change, Some("the device or port that the fault names"))
         }
         Action::Clear { which } => {
             if let Some(which) = which.as_deref().filter(|which| !Fault::is_kind(which)) {

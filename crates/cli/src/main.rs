@@ -26,7 +26,7 @@ use std::path::PathBuf;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use failure::Failure;
-use options::{BackendOptions, DeviceOptions};
+use options::DeviceOptions;
 use sdp::SdpOptions;
 
 /// RDMA on any Linux machine: no adapter, no kernel module, no root.
@@ -60,14 +60,7 @@ enum Command {
         sdp: SdpOptions,
     },
     /// Connect two processes, move verified data, and report latency and bandwidth
-    Bench {
-        #[command(flatten)]
-        options: bench::Options,
-        #[command(flatten)]
-        backend: BackendOptions,
-        #[command(flatten)]
-        device: DeviceOptions,
-    },
+    Bench(bench::Options),
     /// Run an IP interface over the fabric
     Ipoib {
         #[command(flatten)]
@@ -138,7 +131,7 @@ fn execute() -> Result<(), Failure> {
         Command::Env { dir, device, sdp } => launch::env(&device, &sdp, dir.as_deref()),
         Command::Fault { action, recipients } => faults::fault(action, &recipients),
         Command::Link { state, port, recipients } => faults::link(state, port, &recipients),
-        Command::Bench { options, backend, device } => bench::run(&options, &backend, device),
+        Command::Bench(options) => bench::run(options),
         Command::Ipoib { options, device } => ipoib::run(options, device),
         Command::Target(options) => storage::target::run(&options),
         Command::Copy(options) => storage::copy::run(&options),

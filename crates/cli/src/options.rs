@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use softverbs::{Backend, Device};
 use softverbs_config::{Config, Explain, Form, Setting, Settings};
-use softverbs_engine::{CountersFile, explain, restart_capture};
+use softverbs_engine::{CountersFile, devices, explain, restart_capture};
 
 use crate::failure::Failure;
 
@@ -69,9 +69,7 @@ impl DeviceOptions {
     /// would see a mistake only as a missing device.
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
         let config = self.config()?;
-        softverbs_engine::devices::check_fault_scopes(&softverbs_engine::devices::create_all(
-            &config,
-        )?)?;
+        devices::check_fault_scopes(&devices::create_all(&config)?)?;
         // A capture that is already under way, in the job that runs us, goes on.
         let running = Config::from_env().map(|job| job.devices).unwrap_or_default();
         for Settings { capture, counters, explain, .. } in &config.devices {
@@ -89,10 +87,6 @@ impl DeviceOptions {
     /// Sets the variables for this process and its children. Call it before opening a device.
     pub fn apply(&self) -> Result<(), Failure> {
         self.variables().map(set_variables)
-    }
-
-    pub fn default_to_loopback(&mut self) {
-        self.default_to(Ipv4Addr::LOCALHOST.into());
     }
 
     /// Makes `address` the one port, unless ports have been chosen.

@@ -9,7 +9,7 @@ mod report;
 mod server;
 
 use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -40,6 +40,10 @@ pub struct Options {
     /// Print the results as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    backend: BackendOptions,
+    #[command(flatten)]
+    device: DeviceOptions,
 }
 
 fn address(text: &str) -> io::Result<SocketAddr> {
@@ -84,17 +88,13 @@ fn locally(device: &Device, duration: Duration) -> Result<Report, Failure> {
     }
 }
 
-pub fn run(
-    options: &Options,
-    backend: &BackendOptions,
-    mut device: DeviceOptions,
-) -> Result<(), Failure> {
+pub fn run(mut options: Options) -> Result<(), Failure> {
     let address = options.server.or(options.client);
     if address.is_none() {
-        device.default_to_loopback();
+        options.device.default_to(Ipv4Addr::LOCALHOST.into());
     }
-    device.apply()?;
-    let device = backend.open(address.map(|address| address.ip()))?;
+    options.device.apply()?;
+    let device = options.backend.open(address.map(|address| address.ip()))?;
     if let Some(address) = options.server {
         return server::serve(&device, address);
     }

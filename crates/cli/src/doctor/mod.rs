@@ -58,15 +58,11 @@ fn failed(detail: impl Into<String>, fix: &str) -> Finding {
 }
 
 impl Finding {
-    fn fatal_if(self, is_needed: bool) -> Self {
-        Self {
-            state: if is_needed && self.state != Verdict::Ok {
-                Verdict::Failed
-            } else {
-                self.state
-            },
-            ..self
+    fn fatal_if(mut self, is_needed: bool) -> Self {
+        if is_needed && self.state != Verdict::Ok {
+            self.state = Verdict::Failed;
         }
+        self
     }
 }
 
@@ -74,7 +70,7 @@ fn libraries() -> Finding {
     let fix = "set XDG_CACHE_HOME to a folder of yours from which programs may run";
     let folder = match unpack::into_cache() {
         Ok(folder) => folder,
-        Err(failure) => return failed(failure.message(), fix),
+        Err(failure) => return failed(failure.message, fix),
     };
     let path = CString::new(folder.join(LIBRARY.0).into_os_string().into_vec()).unwrap_or_default();
     // SAFETY: it is our own library, which starts nothing on loading. After a failure, `dlerror`
@@ -174,19 +170,18 @@ fn roce_port(devices: &[Arc<Device>]) -> Result<Finding, Failure> {
             for entry in entries.filter(|entry| settings.no_shm || !entry.gid.ip().is_loopback()) {
                 let address = SocketAddr::new(entry.gid.ip(), settings.udp_port).to_string();
                 let problem = match probe::roce_port(settings, &entry) {
-                    RocePort::Free | RocePort::Shared => None,
-                    RocePort::Taken => {
-                        Some("is taken, by the kernel's rxe, another user or another fabric".into())
+                    RocePort::Free | RocePort::Shared => {
+                        usable.extend((!usable.contains(&address)).then_some(address));
+                        continue;
                     }
-                    RocePort::Denied(error) => Some(format!("cannot be opened: {error}")),
+                    RocePort::Taken => {
+                        "is taken, by the kernel's rxe, another user or another fabric".into()
+                    }
+                    RocePort::Denied(error) => format!("cannot be opened: {error}"),
                 };
-                if let Some(problem) = problem {
-                    let fix = "free it (for rxe: sudo modprobe -r rdma_rxe), or give both ends another with --udp-port";
-                    return Ok(
-                        limited(format!("UDP {address} {problem}"), fix).fatal_if(settings.no_shm)
-                    );
-                }
-                usable.extend((!usable.contains(&address)).then_some(address));
+                let fix = "free it (for rxe: sudo modprobe -r rdma_rxe), or give both ends another with --udp-port";
+                let finding = limited(format!("UDP {address} {problem}"), fix);
+                return Ok(finding.fatal_if(settings.no_shm));
             }
         }
     }

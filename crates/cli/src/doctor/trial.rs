@@ -169,10 +169,8 @@ fn run_client(
             }
             EventKind::ConnectResponse(_) => break id.establish(Some(&end.qp))?,
             other => {
-                return Err(id
-                    .last_error()
-                    .map_or(format!("{other:?}"), |it| it.to_string())
-                    .into());
+                let reason = id.last_error().map_or(format!("{other:?}"), |it| it.to_string());
+                return Err(reason.into());
             }
         }
     }

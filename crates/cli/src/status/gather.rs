@@ -7,7 +7,7 @@ use clap::Args;
 use serde::Serialize;
 use softverbs_config::Settings;
 use softverbs_engine::control::{self, Request, Unanswered};
-use softverbs_engine::status::{DeviceStatus, Page};
+use softverbs_engine::status::{DeviceStatus, Page, QpStatus};
 
 use crate::failure::Failure;
 
@@ -96,10 +96,8 @@ fn all_pages(fabric: &str) -> Result<Vec<Answer>, Failure> {
             let Some(wanted) = first.next else { continue };
             // Every device is asked from the same QP on, so some repeat QPs that we have.
             let page = later.remove(&first.id).unwrap_or_default();
-            first
-                .device
-                .qps
-                .extend(page.device.qps.into_iter().filter(|qp| qp.number as u16 >= wanted));
+            let is_new = |qp: &QpStatus| qp.number as u16 >= wanted;
+            first.device.qps.extend(page.device.qps.into_iter().filter(is_new));
             first.next = page.next.map(|next| next.max(wanted));
         }
     }

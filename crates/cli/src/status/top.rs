@@ -93,17 +93,11 @@ fn rows(processes: Vec<Process>, before: &[DeviceRow], seconds: f64) -> Vec<Devi
             let key = RowKey { fabric, pid, hidden_pid, device: name };
             let old = before.iter().find(|row| row.key == key && device.is_some());
             let device = device.unwrap_or_default();
-            let old_qps: HashMap<_, _> = old
-                .iter()
-                .flat_map(|old| &old.device.qps)
-                .map(|qp| (qp.number, qp_counts(qp)))
-                .collect();
+            let old_qps = old.iter().flat_map(|old| &old.device.qps);
+            let old_qps: HashMap<_, _> = old_qps.map(|qp| (qp.number, qp_counts(qp))).collect();
             let old_counts = |qp: &QpStatus| old_qps.get(&qp.number).copied().unwrap_or_default();
-            let qp_rates: Vec<Rates> = device
-                .qps
-                .iter()
-                .map(|qp| old.map(|_| per_second(qp_counts(qp), old_counts(qp))))
-                .collect();
+            let qp_rate = |qp| old.map(|_| per_second(qp_counts(qp), old_counts(qp)));
+            let qp_rates: Vec<Rates> = device.qps.iter().map(qp_rate).collect();
             let mut rates: Rates =
                 old.map(|old| per_second(device_counts(&device), device_counts(&old.device)));
             if let Some([.., retries, _]) = &mut rates {

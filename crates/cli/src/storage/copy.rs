@@ -115,11 +115,8 @@ fn upload(options: &Options, path: &Path, url: &Url) -> Result<u64, Failure> {
     // The data is safe, whatever comes of the logout.
     let _ = disk.close();
     bar.finish();
-    if len.is_some_and(|len| len > bar.position()) {
-        Err(short(bar.position()))
-    } else {
-        Ok(bar.position())
-    }
+    let copied = bar.position();
+    if len.is_some_and(|len| len > copied) { Err(short(copied)) } else { Ok(copied) }
 }
 
 fn download(options: &Options, url: &Url, path: &Path) -> Result<u64, Failure> {

@@ -4,8 +4,6 @@ use softverbs_storage::Serial;
 
 use crate::failure::Failure;
 
-pub const VARIABLE: &str = "SOFTVERBS_SERIAL";
-
 /// The serial number, if any, of each of `count` LUNs. `list` has items `[LUN=]SERIAL` between
 /// commas, and one that names no LUN is for the LUN after the previous item's.
 pub fn by_lun(list: &str, count: usize) -> Result<Vec<Option<Serial>>, Failure> {

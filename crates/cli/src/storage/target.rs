@@ -40,7 +40,7 @@ pub struct Options {
     #[arg(long, value_name = "BYTES")]
     block_size: Option<u32>,
     /// The serial number of this LUN, or of the next from 0; may be repeated [default: the disk's own]
-    #[arg(long, value_name = "[LUN=]SERIAL", env = serials::VARIABLE)]
+    #[arg(long, value_name = "[LUN=]SERIAL", env = "SOFTVERBS_SERIAL")]
     serial: Vec<String>,
     /// Serve only this iSCSI name or SRP port identifier; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
