@@ -34,7 +34,7 @@ pub enum Purpose {
 #[derive(Debug)]
 pub struct Claim {
     file: File,
-    other_writer: Option<String>,
+    pub(super) other_writer: Option<String>,
     /// The file behind a loop device.
     _backing: Option<Box<Claim>>,
 }
@@ -111,10 +111,6 @@ impl Claim {
     /// The open file. It is writable unless the purpose is [`Purpose::Read`].
     pub fn file(&self) -> &File {
         &self.file
-    }
-
-    pub(super) fn other_writer(&self) -> Option<&str> {
-        self.other_writer.as_deref()
     }
 }
 

@@ -15,7 +15,6 @@ use softverbs_os::random;
 
 use super::sys;
 use super::sysfs::BlockDevice;
-use crate::Serial;
 use crate::bytes::fingerprint;
 
 const NFS_MAGIC: FsWord = 0x6969;
@@ -28,7 +27,7 @@ const IDENTIFIERS: [&str; 6] =
     ["wwid", "device/wwid", "dm/uuid", "md/uuid", "device/cid", "serial"];
 
 pub struct Identity {
-    hash: u64,
+    pub hash: u64,
     /// Whether it is the same after the host has restarted.
     pub is_lasting: bool,
 }
@@ -47,10 +46,6 @@ impl Identity {
             let medium = whole.and_then(|it| it.attribute("diskseq")?.parse().ok());
             Self::for_this_boot(node.rdev(), medium.unwrap_or_else(random))
         }))
-    }
-
-    pub fn serial(&self) -> Serial {
-        Serial::locally_assigned(self.hash)
     }
 
     fn for_this_boot(device: u64, number: u64) -> Self {

@@ -112,7 +112,7 @@ impl Disk {
             size,
             block_size,
             is_read_only: options.read_only,
-            serial: identity.serial(),
+            serial: Serial::locally_assigned(identity.hash),
             has_lasting_serial: identity.is_lasting,
             syncs_begun: 0.into(),
             syncs: Mutex::default(),
@@ -162,7 +162,7 @@ impl Disk {
 
     /// For a read-only disk, who was already writing to its file when it was opened.
     pub fn other_writer(&self) -> Option<&str> {
-        self.claim.other_writer()
+        self.claim.other_writer.as_deref()
     }
 
     fn file(&self) -> &File {

@@ -170,11 +170,8 @@ impl Connection {
             let (response, data) = self.exchange(link, request, &offers, opcode::LOGIN_RESPONSE)?;
             let status = response.login_status();
             if status != LoginStatus::SUCCESS {
-                return Err(Error::Refused(format!(
-                    "{} (status {:#06x})",
-                    status.words(),
-                    status.0
-                )));
+                let reason = format!("{} (status {:#06x})", status.words(), status.0);
+                return Err(Error::Refused(reason));
             }
             answers.extend(data);
             (flags, offers) = match response.has(flag::CONTINUE) {

@@ -69,10 +69,8 @@ impl InitiatorOptions {
         // A command may take a bind, an invalidation and several Sends. Pings need receives too.
         let (receives, sends) = (self.queue_depth + 16, 8 * self.queue_depth + 16);
         let len = crate::iser::MESSAGE_LEN;
-        let link = SessionLink::new(
-            device,
-            &QueueSizes { receives, receive_len: len, sends, send_len: len },
-        )?;
+        let sizes = QueueSizes { receives, receive_len: len, sends, send_len: len };
+        let link = SessionLink::new(device, &sizes)?;
         let options = ConnectOptions::new()
             .private_data(private_data)
             .outgoing_reads(0)
@@ -120,11 +118,9 @@ struct Outgoing<'a> {
 }
 
 pub(crate) enum Answer {
-    Command {
-        status: Status,
-        sense: Option<Sense>,
-        residual: Residual,
-    },
+    /// The end of a SCSI command.
+    Command { status: Status, sense: Option<Sense>, residual: Residual },
+    /// The answer to a task management function.
     Managed(Managed),
     /// The answer to a ping or a logout.
     Plain,

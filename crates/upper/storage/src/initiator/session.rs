@@ -130,10 +130,7 @@ impl Session {
                     iser::connect(device, url.address, Some(&url.target), options)?;
                 (link, peer, Box::new(it))
             }
-            Protocol::Srp => {
-                let (link, peer, it) = srp::connect(device, url, options)?;
-                (link, peer, Box::new(it))
-            }
+            Protocol::Srp => srp::connect(device, url, options)?,
         };
         Ok(Self {
             link,
@@ -342,14 +339,8 @@ impl Session {
                     slot.as_ref().is_some_and(|(_, key)| invalidated == Some(*key));
                 self.release(slot, invalidated);
                 let tag = Tag(tag);
-                self.replies.push_back(Reply {
-                    tag,
-                    status,
-                    sense,
-                    residual,
-                    data,
-                    was_invalidated,
-                });
+                let reply = Reply { tag, status, sense, residual, data, was_invalidated };
+                self.replies.push_back(reply);
             }
             (None, answer, Some((awaited, place))) if tag == u64::from(*awaited) => {
                 *place = Some(answer)

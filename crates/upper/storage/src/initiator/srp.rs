@@ -16,7 +16,7 @@ use crate::{Error, Function, Lun, Managed, Residual, Result, Sense, Status, Url}
 const IMMEDIATE_OFFSET: usize = 68;
 const IMMEDIATE_LEN: usize = 8192;
 
-pub struct Channel {
+struct Channel {
     credits: u32,
     /// How many credits commands must leave, so that a command which stalls can still be aborted.
     reserve: u32,
@@ -35,7 +35,7 @@ pub(super) fn connect(
     device: &Device,
     url: &Url,
     options: &InitiatorOptions,
-) -> Result<(SessionLink, Peer, Channel)> {
+) -> Result<(SessionLink, Peer, Box<dyn InitiatorProtocol>)> {
     let login = LoginRequest {
         opcode: opcode::LOGIN_REQUEST,
         formats: (1 << format::DIRECT).into(),
@@ -55,7 +55,7 @@ pub(super) fn connect(
     let is_granted = response.flags & flag::IMMEDIATE_DATA != 0;
     let immediate_len = if is_granted { room.min(IMMEDIATE_LEN) } else { 0 };
     let credits = response.credits.get();
-    Ok((link, peer, Channel { credits, reserve: (credits > 1).into(), immediate_len }))
+    Ok((link, peer, Box::new(Channel { credits, reserve: (credits > 1).into(), immediate_len })))
 }
 
 pub fn answer(message: &[u8]) -> Result<Answer> {
@@ -77,11 +77,8 @@ pub fn answer(message: &[u8]) -> Result<Answer> {
         () if has(flag::OUT_OVERFLOW) => Residual::Overflow(response.out_residual.get()),
         () => Residual::None,
     };
-    Ok(Answer::Command {
-        status: Status(response.status),
-        sense: sense.and_then(Sense::parse),
-        residual,
-    })
+    let (status, sense) = (Status(response.status), sense.and_then(Sense::parse));
+    Ok(Answer::Command { status, sense, residual })
 }
 
 impl InitiatorProtocol for Channel {

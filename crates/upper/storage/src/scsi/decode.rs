@@ -37,46 +37,25 @@ impl Class {
     }
 }
 
-/// What VERIFY compares the medium with.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Compare {
-    Nothing,
-    Data,
-    OneBlock,
-}
-
 /// A command that has passed its checks. Ranges are of bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
     /// It only returns these bytes.
     Report(Vec<u8>),
-    Read {
-        range: Range<u64>,
-        fua: bool,
-    },
-    Write {
-        range: Range<u64>,
-        fua: bool,
-    },
-    Verify {
-        range: Range<u64>,
-        compare: Compare,
-        data_len: usize,
-    },
+    /// With `fua`, the cache is written back first.
+    Read { range: Range<u64>, fua: bool },
+    /// With `fua`, the cache is written back afterwards.
+    Write { range: Range<u64>, fua: bool },
+    /// The medium is compared with any data, which is one block to repeat unless `is_whole`.
+    Verify { range: Range<u64>, is_whole: bool, data_len: usize },
+    /// It writes the cache back.
     Sync,
     /// With no data, the block is zeros.
-    WriteSame {
-        range: Range<u64>,
-        unmap: bool,
-        data_len: usize,
-    },
-    Unmap {
-        data_len: usize,
-    },
-    LbaStatus {
-        block: u64,
-        allocation: usize,
-    },
+    WriteSame { range: Range<u64>, unmap: bool, data_len: usize },
+    /// Its data lists the ranges.
+    Unmap { data_len: usize },
+    /// It returns up to `allocation` bytes on which blocks are mapped, from `block` on.
+    LbaStatus { block: u64, allocation: usize },
 }
 
 impl Operation {
@@ -222,13 +201,13 @@ fn block_command(disk: &Disk, cdb: &Cdb) -> Result<Operation, Sense> {
 fn verify(disk: &Disk, cdb: &Cdb) -> Result<Operation, Sense> {
     let (range, flags) = transfer(disk, cdb)?;
     let len = (range.end - range.start) as usize;
-    let (compare, data_len) = match flags >> 1 & 3 {
-        0 => (Compare::Nothing, 0),
-        1 => (Compare::Data, len),
-        3 => (Compare::OneBlock, len.min(disk.block_size() as usize)),
+    let (is_whole, data_len) = match flags >> 1 & 3 {
+        0 => (false, 0),
+        1 => (true, len),
+        3 => (false, len.min(disk.block_size() as usize)),
         _ => return Err(Sense::INVALID_FIELD),
     };
-    Ok(Operation::Verify { range, compare, data_len })
+    Ok(Operation::Verify { range, is_whole, data_len })
 }
 
 fn write_same(disk: &Disk, cdb: &Cdb) -> Result<Operation, Sense> {

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
-use super::decode::{Compare, locate};
+use super::decode::locate;
 use super::fence::{Fence, Permit};
 use super::{MAX_UNMAP_BLOCKS, MAX_UNMAP_RANGES, Operation, Sense};
 use crate::Disk;
@@ -99,7 +99,7 @@ impl Unit {
                 self.sync_if(fua)?;
             }
             Operation::Sync => self.sync_if(true)?,
-            Operation::Verify { ref range, compare, .. } => self.verify(range, compare, data)?,
+            Operation::Verify { ref range, is_whole, .. } => self.verify(range, is_whole, data)?,
             Operation::WriteSame { ref range, unmap, .. } => {
                 let zeros = vec![0; disk.block_size() as usize];
                 let block = if data.is_empty() { &zeros } else { data };
@@ -119,14 +119,14 @@ impl Unit {
         Ok(0)
     }
 
-    fn verify(&self, range: &Range<u64>, compare: Compare, data: &[u8]) -> Result<(), ExecError> {
+    fn verify(&self, range: &Range<u64>, is_whole: bool, data: &[u8]) -> Result<(), ExecError> {
         // It is the medium that is verified, so cached blocks are written first (SBC-3 4.15).
         self.sync_if(true)?;
         let mut stored = vec![0; (range.end - range.start) as usize];
         self.disk.read(range.start, &mut stored).map_err(read_failed)?;
         let difference = stored.iter().zip(data.iter().cycle()).position(|(a, b)| a != b);
         let Some(offset) = difference else { return Ok(()) };
-        let information = (compare == Compare::Data).then_some(offset as u32);
+        let information = is_whole.then_some(offset as u32);
         Err(Sense { information, ..Sense::MISCOMPARE }.into())
     }
 }

@@ -58,11 +58,8 @@ pub struct Outcome {
 
 /// What the initiator is to be told.
 pub enum Event {
+    /// A command has ended.
     Done(Outcome),
     /// `aborted` tasks have ended without a response.
-    Managed {
-        tag: Tag,
-        answer: Managed,
-        aborted: u32,
-    },
+    Managed { tag: Tag, answer: Managed, aborted: u32 },
 }

@@ -28,7 +28,6 @@ const MAX_SILENCE: Duration = Duration::from_millis(250);
 pub struct Connection {
     login: Login,
     portal: SocketAddr,
-    takes_invalidation: bool,
     /// The connection's id, once it has asked to log in.
     id: Option<u16>,
     /// A Hello may only be the first message after the login.
@@ -47,7 +46,6 @@ impl Connection {
         Self {
             login: Login::new(takes_invalidation),
             portal: (peer.local_address.ip().to_canonical(), peer.local_address.port()).into(),
-            takes_invalidation,
             id: None,
             may_send_hello: true,
             stat_sn: 0,
@@ -97,12 +95,10 @@ impl Connection {
         match self.login.step(header, data, &session.shared.options) {
             Ok((flags, answers)) => {
                 let mut reply = reply(flags);
-                if let Some(name) =
-                    self.login.initiator.clone().filter(|_| self.login.is_complete())
-                {
+                if let (true, Some(name)) = (self.login.is_complete(), &self.login.initiator) {
                     let (id, is_discovery) = (header.lun(), self.login.is_discovery);
-                    session
-                        .log_in(Initiator::Iser { name, session: id, is_discovery }, !is_discovery);
+                    let port = Initiator::Iser { name: name.clone(), session: id, is_discovery };
+                    session.log_in(port, !is_discovery);
                     reply = reply.with_lun(id | u64::from(session.entry.handle()));
                 }
                 self.respond(reply, &answers, None, session);
@@ -139,7 +135,7 @@ impl Connection {
             ..=opcode::LOGOUT if !self.is_in_turn(header)? => {}
             opcode::COMMAND if is_normal => {
                 let mut command = command(pdu, &self.login)?;
-                command.invalidate = command.invalidate.filter(|_| self.takes_invalidation);
+                command.invalidate = command.invalidate.filter(|_| self.login.takes_invalidation);
                 session.tasks.submit(command)?;
             }
             opcode::MANAGEMENT if is_normal => session.tasks.manage(tag(header), scope(header)),
@@ -234,7 +230,7 @@ impl TargetProtocol for Connection {
     }
 
     fn accept_data(&mut self, _: &mut Session) -> Vec<u8> {
-        let invalidation = if self.takes_invalidation { 0 } else { iser::NO_INVALIDATION };
+        let invalidation = if self.login.takes_invalidation { 0 } else { iser::NO_INVALIDATION };
         vec![iser::NO_ZERO_BASED | invalidation, 0, 0, 0]
     }
 

@@ -9,6 +9,9 @@ use crate::{MAX_TRANSFER, Name};
 pub const MAX_DATA_OUTS: usize = 4;
 pub const PORTAL_GROUP: u16 = 1;
 
+/// The keys of a request, with their values.
+type Offers<'a> = [(&'a str, &'a str)];
+
 #[derive(Debug)]
 pub struct Failure(pub LoginStatus, pub String);
 
@@ -27,7 +30,7 @@ pub struct Login {
     knows_rfc_7145: bool,
     /// Whether the initiator may be libiscsi, which announces in-band data that it never sends.
     pub may_be_libiscsi: bool,
-    takes_invalidation: bool,
+    pub takes_invalidation: bool,
     stage: Option<u8>,
     /// The text of requests that are to be continued.
     text: Vec<u8>,
@@ -86,7 +89,7 @@ impl Login {
                 text::add(&mut answers, "TargetPortalGroupTag", PORTAL_GROUP);
             }
         }
-        self.negotiate(&offers, current, &mut answers)?;
+        self.negotiate(&offers, &mut answers)?;
         if answers.len() > SEGMENT_LEN {
             return Err(wrong("it has too many keys"));
         }
@@ -96,11 +99,7 @@ impl Login {
         Ok((current << 2 | if transits { flag::TRANSIT | next } else { 0 }, answers))
     }
 
-    fn identify(
-        &mut self,
-        offers: &[(&str, &str)],
-        options: &TargetOptions,
-    ) -> Result<(), Failure> {
+    fn identify(&mut self, offers: &Offers<'_>, options: &TargetOptions) -> Result<(), Failure> {
         let name = |key| {
             let missing = || Failure(LoginStatus::MISSING_PARAMETER, format!("it gives no {key}"));
             let name = find(offers, key).ok_or_else(missing)?.parse::<Name>();
@@ -123,18 +122,12 @@ impl Login {
         Ok(())
     }
 
-    fn negotiate(
-        &mut self,
-        offers: &[(&str, &str)],
-        stage: u8,
-        answers: &mut Vec<u8>,
-    ) -> Result<(), Failure> {
+    fn negotiate(&mut self, offers: &Offers<'_>, answers: &mut Vec<u8>) -> Result<(), Failure> {
         if find(offers, "RDMAExtensions") == Some("No") {
             return Err(wrong("it declines iSER"));
         }
-        if find(offers, "AuthMethod")
-            .is_some_and(|it| stage != stage::SECURITY || !lists(it, "None"))
-        {
+        let is_security = self.stage == Some(stage::SECURITY);
+        if find(offers, "AuthMethod").is_some_and(|it| !is_security || !lists(it, "None")) {
             let words = "it insists on authentication, which the target lacks";
             return Err(Failure(LoginStatus::AUTHENTICATION, words.into()));
         }
@@ -151,7 +144,7 @@ impl Login {
     }
 
     /// These keys depend on each other, whatever their order.
-    fn settle(&mut self, offers: &[(&str, &str)]) {
+    fn settle(&mut self, offers: &Offers<'_>) {
         let length = |key| find(offers, key).and_then(length);
         let boolean = |key| find(offers, key).and_then(boolean);
         let params = &mut self.params;
@@ -217,7 +210,7 @@ const DECLARATIONS: [&str; 10] = [
     "X#NodeArchitecture",
 ];
 
-fn find<'a>(offers: &[(&str, &'a str)], key: &str) -> Option<&'a str> {
+fn find<'a>(offers: &Offers<'a>, key: &str) -> Option<&'a str> {
     offers.iter().find(|(offered, _)| *offered == key).map(|(_, value)| *value)
 }
 

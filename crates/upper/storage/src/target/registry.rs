@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 
 use softverbs_os::lock;
 use softverbs_os::wait::EventFd;
@@ -91,17 +91,13 @@ pub struct Registry {
 }
 
 impl Registry {
-    fn entries(&self) -> MutexGuard<'_, Entries> {
-        lock(&self.entries)
-    }
-
     pub fn enter(
         &self,
         protocol: Protocol,
         address: SocketAddr,
         most: usize,
     ) -> io::Result<Arc<SessionEntry>> {
-        let mut entries = self.entries();
+        let mut entries = lock(&self.entries);
         if entries.len() >= most {
             return Err(io::Error::other(format!("the target has its limit of {most} sessions")));
         }
@@ -124,20 +120,20 @@ impl Registry {
     /// Lets a new login of the same initiator go ahead. The entry counts towards the limit of
     /// sessions until it is removed.
     pub fn retire(&self, entry: &SessionEntry) {
-        let _seats = self.entries();
+        let _entries = lock(&self.entries);
         entry.is_retired.store(true, SeqCst);
         self.changed.notify_all();
     }
 
     pub fn leave(&self, entry: &SessionEntry) {
-        self.entries().remove(&entry.number);
+        lock(&self.entries).remove(&entry.number);
         self.changed.notify_all();
     }
 
     /// Records a session's initiator, and returns whether that had other sessions. With `replaces`
     /// they are ended first, so that none of their writes can land after one of the new session's.
     pub fn log_in(&self, entry: &SessionEntry, initiator: Initiator, replaces: bool) -> bool {
-        let entries = self.entries();
+        let entries = lock(&self.entries);
         let same = in_session(&entries).filter(|other| other.initiator.get() == Some(&initiator));
         let others: Vec<_> = same.cloned().collect();
         let _ = entry.initiator.set(initiator);
@@ -155,12 +151,12 @@ impl Registry {
     }
 
     pub fn terminate_all(&self) {
-        self.entries().values().for_each(|entry| entry.terminate());
+        lock(&self.entries).values().for_each(|entry| entry.terminate());
         self.changed.notify_all();
     }
 
     pub fn wake_all(&self) {
-        self.entries().values().for_each(|entry| entry.waker.notify());
+        lock(&self.entries).values().for_each(|entry| entry.waker.notify());
     }
 
     pub fn list(&self) -> Vec<SessionInfo> {
@@ -174,6 +170,6 @@ impl Registry {
                 commands: entry.commands.load(Relaxed),
             })
         };
-        in_session(&self.entries()).filter_map(describe).collect()
+        in_session(&lock(&self.entries)).filter_map(describe).collect()
     }
 }

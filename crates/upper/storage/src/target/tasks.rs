@@ -344,8 +344,8 @@ impl Tasks {
         }
         buffer.set_len(MAX_TRANSFER);
         // Only reports are decoded for a missing unit, and any unit can copy those.
-        let (tag, lane, index) = (task.command.tag, task.lane, task.lane.unit.unwrap_or(0));
-        let unit = &self.shared.units[index];
+        let (tag, lane) = (task.command.tag, task.lane);
+        let unit = &self.shared.units[lane.unit.unwrap_or(0)];
         if lane.unit.is_some() && unit.fence.resets() != task.resets {
             return self.conclude(task, buffer, Err(ExecError::Aborted), link);
         }
@@ -353,7 +353,7 @@ impl Tasks {
             return self.conclude(task, buffer, Ok(len), link);
         }
         let permit = task.permit.insert(Arc::new(Permit::new(task.resets))).clone();
-        let job = Job { tag, unit: index, lane, permit, operation: task.operation.clone(), buffer };
+        let job = Job { tag, lane, permit, operation: task.operation.clone(), buffer };
         self.all.insert(tag, task);
         Ok(self.workers.submit(job)?)
     }
@@ -365,28 +365,26 @@ impl Tasks {
         outcome: Result<usize, ExecError>,
         link: &mut SessionLink,
     ) -> Result<()> {
-        let (status, sense) = match outcome {
-            Ok(0) => (Status::GOOD, None),
+        match outcome {
+            Ok(0) => self.finish(task, Status::GOOD, None),
             Ok(_) if task.command.remote.is_out && task.command.remote.len > 0 => {
-                (Status::CHECK_CONDITION, Some(Sense::INVALID_INFORMATION_UNIT))
+                self.fail(task, Sense::INVALID_INFORMATION_UNIT)
             }
             Ok(len) => {
                 (task.needed, task.moved, task.step) = (len, 0, Step::Deliver);
                 task.command.remote.is_out = false;
-                return self.deliver(task, buffer, link);
+                self.deliver(task, buffer, link)
             }
-            Err(ExecError::Check(sense)) => (Status::CHECK_CONDITION, Some(sense)),
+            Err(ExecError::Check(sense)) => self.fail(task, sense),
             Err(ExecError::Medium(sense, error)) => {
                 if !std::mem::replace(&mut self.has_logged_failure, true) {
                     let path = self.shared.units[task.lane.unit.unwrap_or(0)].disk.path().display();
                     self.shared.log(format_args!("{path} has failed: {error}"));
                 }
-                (Status::CHECK_CONDITION, Some(sense))
+                self.fail(task, sense)
             }
-            Err(ExecError::Aborted) => (Status::TASK_ABORTED, None),
-        };
-        self.finish(task, status, sense);
-        Ok(())
+            Err(ExecError::Aborted) => self.finish(task, Status::TASK_ABORTED, None),
+        }
     }
 
     fn deliver(
@@ -409,18 +407,17 @@ impl Tasks {
             // The response follows it in the send queue, and cannot overtake it.
             link.push(write.unsignalled());
         }
-        self.finish(task, Status::GOOD, None);
-        Ok(())
+        self.finish(task, Status::GOOD, None)
     }
 
     fn fail(&mut self, task: Task, sense: Sense) -> Result<()> {
-        self.finish(task, Status::CHECK_CONDITION, Some(sense));
-        Ok(())
+        self.finish(task, Status::CHECK_CONDITION, Some(sense))
     }
 
-    fn finish(&mut self, task: Task, status: Status, sense: Option<Sense>) {
+    fn finish(&mut self, task: Task, status: Status, sense: Option<Sense>) -> Result<()> {
         self.schedule.end(&task.entry());
         self.report(task, status, sense);
+        Ok(())
     }
 
     fn report(&mut self, task: Task, status: Status, sense: Option<Sense>) {

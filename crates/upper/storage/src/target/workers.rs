@@ -20,7 +20,6 @@ const THREADS_PER_LANE: usize = 8;
 
 pub struct Job {
     pub tag: Tag,
-    pub unit: usize,
     pub lane: Lane,
     pub permit: Arc<Permit>,
     pub operation: Operation,
@@ -94,7 +93,7 @@ impl Workers {
         let (queue, results) = (self.queue.clone(), self.results.0.clone());
         thread::Builder::new().name("storage-disk".into()).spawn(move || {
             while let Some(mut job) = queue.lock().ok().and_then(|queue| queue.recv().ok()) {
-                let unit = &shared.units[job.unit];
+                let unit = &shared.units[job.lane.unit.unwrap_or(0)];
                 let outcome = unit.execute(&job.operation, &mut job.buffer, &job.permit);
                 // The session that reset the unit may be waiting for this job.
                 if unit.fence.was_reset_since(&job.permit) {
