@@ -203,14 +203,11 @@ impl Config {
     }
 
     fn check_fabric(&self, gid: IpAddr) -> Result<()> {
-        match self.group {
-            Some(group) if !group.is_multicast() => {
-                return invalid(format!("the group {group} is not a multicast address"));
-            }
-            Some(_) if !self.peers.is_empty() => {
-                return invalid("broadcasts go to a group or to a list of peers, not to both");
-            }
-            _ => {}
+        if let Some(group) = self.group.filter(|group| !group.is_multicast()) {
+            return invalid(format!("the group {group} is not a multicast address"));
+        }
+        if self.group.is_some() && !self.peers.is_empty() {
+            return invalid("broadcasts go to a group or to a list of peers, not to both");
         }
         let is_unfit = |peer: &&IpAddr| !ip::is_unicast(**peer) || peer.is_ipv4() != gid.is_ipv4();
         if let Some(peer) = self.peers.iter().find(is_unfit) {

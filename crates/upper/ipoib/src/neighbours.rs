@@ -45,10 +45,6 @@ impl Neighbour {
         }
     }
 
-    fn ud_qp(&self) -> Option<UdQp> {
-        self.link.map(|link| link.ud_qp)
-    }
-
     /// Records that a packet from `source` is for this neighbour, and returns whether to send a
     /// probe now.
     pub fn note_use(&mut self, source: IpAddr, last_heard: Option<Instant>, now: Instant) -> bool {
@@ -67,10 +63,8 @@ impl Neighbour {
 
 /// What the caller must do for an entry whose timer has expired.
 pub enum NeighbourAction {
-    Ask {
-        target: IpAddr,
-        source: IpAddr,
-    },
+    /// Its probe is to be sent again.
+    Ask { target: IpAddr, source: IpAddr },
     /// It has not answered, and has left the table.
     GiveUp(Neighbour),
 }
@@ -136,7 +130,7 @@ impl Neighbours {
 
     /// Removes every address of an interface that has gone.
     pub fn forget(&mut self, ud_qp: UdQp) {
-        self.entries.retain(|_, entry| entry.ud_qp() != Some(ud_qp));
+        self.entries.retain(|_, entry| entry.link.is_none_or(|link| link.ud_qp != ud_qp));
     }
 
     /// Returns what is due, and when to call again.

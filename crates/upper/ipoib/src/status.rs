@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use softverbs::{Device, ErrorKind, StatusSection};
+use softverbs::{Device, ErrorKind, Qpn, StatusSection};
 
-use crate::{LinkAddress, Result};
+use crate::Result;
 
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Counters {
@@ -51,16 +51,22 @@ pub struct Summary {
     pub waiting_bytes: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize)]
 pub struct NeighbourRow {
     pub address: IpAddr,
-    pub link: Option<LinkAddress>,
+    pub gid: Option<IpAddr>,
+    #[serde(serialize_with = "in_hex")]
+    pub qp: Option<Qpn>,
     pub state: &'static str,
     pub mode: Option<&'static str>,
     /// Why the mode is not "connected".
     pub reason: Option<&'static str>,
     pub mtu: Option<usize>,
     pub receive_bytes: usize,
+}
+
+fn in_hex<S: Serializer>(qp: &Option<Qpn>, to: S) -> Result<S::Ok, S::Error> {
+    qp.map(|qp| format!("{:#08x}", qp.0)).serialize(to)
 }
 
 #[derive(Default)]
@@ -73,19 +79,7 @@ pub struct Snapshot {
 fn describe_neighbours(snapshot: &Snapshot) -> Value {
     let mut rows = snapshot.neighbours.clone();
     rows.sort_unstable_by_key(|row| row.address);
-    let describe = |row: NeighbourRow| {
-        json!({
-            "address": row.address,
-            "gid": row.link.map(|link| link.gid()),
-            "qp": row.link.map(|link| format!("{:#08x}", link.ud_qp.qpn.0)),
-            "state": row.state,
-            "mode": row.mode,
-            "reason": row.reason,
-            "mtu": row.mtu,
-            "receive_bytes": row.receive_bytes,
-        })
-    };
-    rows.into_iter().map(describe).collect()
+    json!(rows)
 }
 
 /// The device's thread must not wait for the interface's, so it reads a copy.

@@ -7,14 +7,14 @@ mod tun;
 use std::collections::HashMap;
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+use self::netlink::Netlink;
 pub use self::netlink::{Hop, exercise};
-use self::netlink::{Netlink, RouteMonitor};
 use self::tun::Tun;
 use crate::wire::ip::Packet;
 use crate::{Config, Error, Result};
@@ -24,7 +24,8 @@ const MAX_ROUTES: usize = 4096;
 
 pub struct Host {
     pub tun: Tun,
-    pub changes: RouteMonitor,
+    /// Readable when [`Self::refresh`] is due.
+    pub changes: OwnedFd,
     pub addresses: Vec<IpAddr>,
     pub mtu: u32,
     name: String,
@@ -60,8 +61,7 @@ impl Host {
     fn in_this_namespace(config: &Config, mtu: u32) -> Result<Self> {
         let name = config.name.clone();
         let tun = Tun::create(&name)?;
-        let changes =
-            RouteMonitor::subscribe().map_err(Error::host("follow the routes by netlink"))?;
+        let changes = netlink::subscribe().map_err(Error::host("follow the routes by netlink"))?;
         let mut netlink = Netlink::new(&name).map_err(Error::host("open a netlink socket"))?;
         netlink.bring_up(mtu).map_err(Error::host(format!("bring {name} up")))?;
         for &prefix in &config.addresses {
@@ -80,7 +80,7 @@ impl Host {
 
     /// Reads the MTU and the addresses from the kernel again, and empties the cache of routes.
     pub fn refresh(&mut self) -> Result<()> {
-        self.changes.clear();
+        netlink::clear(&self.changes);
         self.routes.clear();
         self.mtu = self.netlink.mtu().map_err(|error| self.failure(error.into()))?;
         self.addresses = self.netlink.addresses().map_err(|error| self.failure(error.into()))?;

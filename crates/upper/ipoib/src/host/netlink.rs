@@ -1,7 +1,7 @@
 //! The requests that an interface makes of the kernel's routing, by rtnetlink(7).
 
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use netlink_packet_core::{
     Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NLMSG_DONE,
@@ -173,33 +173,23 @@ impl Netlink {
     }
 }
 
-/// Becomes readable when a link, an address, a route or a rule changes.
-pub struct RouteMonitor(OwnedFd);
-
-impl RouteMonitor {
-    pub fn subscribe() -> Result<Self> {
-        let groups = [
-            libc::RTNLGRP_LINK,
-            libc::RTNLGRP_IPV4_IFADDR,
-            libc::RTNLGRP_IPV4_ROUTE,
-            libc::RTNLGRP_IPV4_RULE,
-            libc::RTNLGRP_IPV6_IFADDR,
-            libc::RTNLGRP_IPV6_ROUTE,
-            libc::RTNLGRP_IPV6_RULE,
-        ];
-        let (socket, mask) = (open()?, groups.iter().map(|group| 1 << (group - 1)).sum());
-        net::bind(&socket, &SocketAddrNetlink::new(0, mask))?;
-        Ok(Self(socket))
-    }
-
-    /// Discards the notifications. The caller reads all state anew, so an overflow loses nothing.
-    pub fn clear(&self) {
-        while let Ok(_) | Err(Errno::NOBUFS) = net::recv(&self.0, &mut [0], RecvFlags::DONTWAIT) {}
-    }
+/// A socket that becomes readable when a link, an address, a route or a rule changes.
+pub fn subscribe() -> Result<OwnedFd> {
+    let groups = [
+        libc::RTNLGRP_LINK,
+        libc::RTNLGRP_IPV4_IFADDR,
+        libc::RTNLGRP_IPV4_ROUTE,
+        libc::RTNLGRP_IPV4_RULE,
+        libc::RTNLGRP_IPV6_IFADDR,
+        libc::RTNLGRP_IPV6_ROUTE,
+        libc::RTNLGRP_IPV6_RULE,
+    ];
+    let (socket, mask) = (open()?, groups.iter().map(|group| 1 << (group - 1)).sum());
+    net::bind(&socket, &SocketAddrNetlink::new(0, mask))?;
+    Ok(socket)
 }
 
-impl AsFd for RouteMonitor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+/// Discards the notifications. The caller reads all state anew, so an overflow loses nothing.
+pub fn clear(subscription: &OwnedFd) {
+    while let Ok(_) | Err(Errno::NOBUFS) = net::recv(subscription, &mut [0], RecvFlags::DONTWAIT) {}
 }

@@ -49,7 +49,9 @@ impl Interface {
                     self.learn(owner, link);
                 }
                 if is_ours {
-                    self.answer(target, link.or(known.flatten()).map(|link| (link, owner)));
+                    let asker = link.or(known.flatten()).map(|link| (link, owner));
+                    let to = asker.and_then(|(it, _)| self.datagrams.destination(it.ud_qp).ok());
+                    self.send_to(to.as_ref(), &wire::reply(self.own, target, asker));
                 }
             }
             // RFC 4861, section 7.2.5.
@@ -62,11 +64,6 @@ impl Interface {
             },
         }
         Ok(())
-    }
-
-    fn answer(&mut self, target: IpAddr, asker: Option<(LinkAddress, IpAddr)>) {
-        let to = asker.and_then(|(link, _)| self.datagrams.destination(link.ud_qp).ok());
-        self.send_to(to.as_ref(), &wire::reply(self.own, target, asker));
     }
 
     fn learn(&mut self, address: IpAddr, link: LinkAddress) {

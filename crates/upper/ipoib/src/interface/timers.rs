@@ -95,7 +95,8 @@ impl Interface {
         });
         let has_ring = peer.is_some_and(|peer| peer.inbound.is_some());
         let receive_bytes = if has_ring { self.peers.budget.ring_bytes() } else { 0 };
-        NeighbourRow { address, link, state, mode, reason, mtu, receive_bytes }
+        let (gid, qp) = link.map(|link| (link.gid(), link.ud_qp.qpn)).unzip();
+        NeighbourRow { address, gid, qp, state, mode, reason, mtu, receive_bytes }
     }
 
     pub(super) fn publish(&self) {

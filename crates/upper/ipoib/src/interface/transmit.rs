@@ -23,12 +23,13 @@ const LEAST_REPORTED_IPV4_MTU: usize = 576;
 /// How a packet for a peer is sent at present.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TxPath {
-    Connection {
-        mtu: usize,
-    },
+    /// It goes over the connection that we have opened.
+    Connection { mtu: usize },
+    /// It goes to the peer's datagram QP.
     Datagram,
     /// It waits for a connection.
     Backlog,
+    /// It is dropped, and may be answered with an ICMP error.
     Error,
 }
 

@@ -26,9 +26,8 @@ pub enum IcmpError {
     /// There is no room for a connection. It is reported as a prohibition, because Linux hides a
     /// plain "host unreachable" from UDP sockets.
     Refused,
-    TooBig {
-        mtu: u16,
-    },
+    /// The packet is longer than its path allows.
+    TooBig { mtu: u16 },
 }
 
 impl IcmpError {
@@ -74,10 +73,8 @@ pub fn report(packet: &Packet<'_>, problem: IcmpError) -> Option<Vec<u8>> {
             let mut header =
                 Ipv4Header::new(0, 64, IpNumber::ICMP, from.octets(), to.octets()).ok()?;
             header.dont_fragment = false;
-            Some(
-                [ip::finish_ipv4(&mut header, icmp.len() + quote.len()).as_ref(), &icmp, quote]
-                    .concat(),
-            )
+            let header = ip::finish_ipv4(&mut header, icmp.len() + quote.len());
+            Some([header.as_ref(), &icmp, quote].concat())
         }
         (IpAddr::V6(from), IpAddr::V6(to)) => {
             Some(ip::icmpv6(from, to, problem.for_ipv6(), packet.bytes))
