@@ -50,11 +50,8 @@ fn age(tree: &Path) -> io::Result<Duration> {
 
 /// A name that no other thread or process is using.
 fn unique_name(store: &Path) -> PathBuf {
-    store.join(format!(
-        ".{}-{:x}",
-        std::process::id(),
-        RandomState::new().hash_one(SystemTime::now())
-    ))
+    let random = RandomState::new().hash_one(SystemTime::now());
+    store.join(format!(".{}-{random:x}", std::process::id()))
 }
 
 fn remove_unused(store: &Path) -> io::Result<()> {

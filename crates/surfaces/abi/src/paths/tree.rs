@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
-use softverbs_engine::{Device, GidChoice, GidEntry};
+use softverbs_engine::{Device, GidChoice, GidEntry, PortAttr};
 
 use crate::errno::Result;
 
@@ -26,11 +26,12 @@ pub(super) enum Node {
 /// Entries by their absolute paths. Their parents are implied.
 pub(super) type Tree = Vec<(String, Node)>;
 
-fn add_files(tree: &mut Tree, folder: &str, files: &[(&str, &dyn Display)]) {
-    let file = |(name, text): &(&str, &dyn Display)| {
-        (format!("{folder}/{name}"), Node::Text(text.to_string()))
-    };
-    tree.extend(files.iter().map(file));
+fn add_file(tree: &mut Tree, folder: &str, name: &str, text: impl Display) {
+    tree.push((format!("{folder}/{name}"), Node::Text(text.to_string())));
+}
+
+fn add_link(tree: &mut Tree, path: String, target: &str) {
+    tree.push((path, Node::Symlink(target.into())));
 }
 
 /// Hexadecimal in groups of four digits, as GUIDs and GIDs are written.
@@ -39,78 +40,51 @@ fn grouped(bytes: &[u8]) -> String {
     groups.collect::<Vec<_>>().join(":")
 }
 
-fn add_port(
-    tree: &mut Tree,
-    folder: &str,
-    active: bool,
-    gids: &[Option<GidEntry>],
-    gid_type: &str,
-) {
-    let (state, physical) =
-        if active { ("4: ACTIVE", "5: LinkUp") } else { ("1: DOWN", "3: Disabled") };
-    add_files(
-        tree,
-        folder,
-        &[
-            ("state", &state),
-            ("phys_state", &physical),
-            ("link_layer", &"Ethernet"),
-            ("rate", &"100 Gb/sec (4X EDR)"),
-            ("lid", &"0x0"),
-            ("lid_mask_count", &0),
-            ("sm_lid", &"0x0"),
-            ("sm_sl", &0),
-            ("pkeys/0", &format!("{DEFAULT_PKEY:#06x}")),
-        ],
-    );
-    for (index, entry) in gids.iter().enumerate() {
+fn add_port(tree: &mut Tree, folder: &str, port: &PortAttr, gid_type: &str) {
+    add_file(tree, folder, "state", if port.active { "4: ACTIVE" } else { "1: DOWN" });
+    add_file(tree, folder, "phys_state", if port.active { "5: LinkUp" } else { "3: Disabled" });
+    add_file(tree, folder, "link_layer", "Ethernet");
+    add_file(tree, folder, "rate", "100 Gb/sec (4X EDR)");
+    add_file(tree, folder, "lid", "0x0");
+    add_file(tree, folder, "lid_mask_count", 0);
+    add_file(tree, folder, "sm_lid", "0x0");
+    add_file(tree, folder, "sm_sl", 0);
+    add_file(tree, folder, "pkeys/0", format!("{DEFAULT_PKEY:#06x}"));
+    for (index, entry) in port.gids.iter().enumerate() {
         let Some(entry) = entry else { continue };
-        add_files(
-            tree,
-            folder,
-            &[
-                (&format!("gids/{index}"), &grouped(&entry.gid.0)),
-                (&format!("gid_attrs/types/{index}"), &gid_type),
-                (&format!("gid_attrs/ndevs/{index}"), &entry.interface),
-            ],
-        );
+        add_file(tree, folder, &format!("gids/{index}"), grouped(&entry.gid.0));
+        add_file(tree, folder, &format!("gid_attrs/types/{index}"), gid_type);
+        add_file(tree, folder, &format!("gid_attrs/ndevs/{index}"), &entry.interface);
     }
 }
 
 /// uDAPL's registry entry for a port: the provider that connects by rdma_cm.
 fn dat_entry(device: &str, port: u8, first: &GidEntry) -> String {
     let name = if port == 1 { device.into() } else { format!("{device}-{port}") };
-    format!(
-        r#"{name} u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 "{} 0" """#,
-        first.gid.ip()
-    )
+    let ip = first.gid.ip();
+    format!(r#"{name} u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 "{ip} 0" """#)
 }
 
 /// Returns the device's lines of uDAPL's registry.
 fn add_device(tree: &mut Tree, index: usize, device: &Device) -> Result<Vec<String>> {
     let (name, guid) = (device.name(), grouped(&device.guid().to_be_bytes()));
     let folder = format!("{CLASS}/{name}");
+    let uverbs = format!("{VERBS_CLASS}/uverbs{index}");
     let iwarp = device.settings().is_iwarp();
     let gid_type = if iwarp { "IB/RoCE v1" } else { "RoCE v2" };
-    add_files(
-        tree,
-        &folder,
-        &[
-            ("node_type", &if iwarp { "4: RNIC" } else { "1: CA" }),
-            ("node_guid", &guid),
-            ("sys_image_guid", &guid),
-            ("node_desc", &"softverbs"),
-            ("fw_ver", &env!("CARGO_PKG_VERSION")),
-            ("device/numa_node", &-1),
-            ("device/vendor", &format!("{VENDOR_ID:#06x}")),
-        ],
-    );
-    add_files(tree, VERBS_CLASS, &[(&format!("uverbs{index}/ibdev"), &name)]);
+    add_file(tree, &folder, "node_type", if iwarp { "4: RNIC" } else { "1: CA" });
+    add_file(tree, &folder, "node_guid", &guid);
+    add_file(tree, &folder, "sys_image_guid", &guid);
+    add_file(tree, &folder, "node_desc", "softverbs");
+    add_file(tree, &folder, "fw_ver", env!("CARGO_PKG_VERSION"));
+    add_file(tree, &folder, "device/numa_node", -1);
+    add_file(tree, &folder, "device/vendor", format!("{VENDOR_ID:#06x}"));
+    add_file(tree, &uverbs, "ibdev", name);
 
     let mut registry = Vec::new();
     for number in 1..=device.port_count() {
         let port = device.port(number)?;
-        add_port(tree, &format!("{folder}/ports/{number}"), port.active, &port.gids, gid_type);
+        add_port(tree, &format!("{folder}/ports/{number}"), &port, gid_type);
         // uDAPL cannot give a link-local address its scope.
         let is_link_local =
             |entry: &&GidEntry| GidChoice::like(entry.gid.ip()) == GidChoice::LinkLocal;
@@ -118,21 +92,13 @@ fn add_device(tree: &mut Tree, index: usize, device: &Device) -> Result<Vec<Stri
             registry.push(dat_entry(name, number, first));
             let link = format!("{folder}/device/net/{}", first.interface);
             if !tree.iter().any(|(path, _)| *path == link) {
-                tree.push((link, Node::Symlink(format!("/sys/class/net/{}", first.interface))));
+                add_link(tree, link, &format!("/sys/class/net/{}", first.interface));
             }
         }
     }
-    tree.extend([
-        (
-            format!("{folder}/device/driver"),
-            Node::Symlink("../../../../bus/virtual/drivers/softverbs".into()),
-        ),
-        (
-            format!("{VERBS_CLASS}/uverbs{index}/device"),
-            Node::Symlink(format!("../../infiniband/{name}/device")),
-        ),
-        node(&format!("uverbs{index}")),
-    ]);
+    add_link(tree, format!("{folder}/device/driver"), "../../../../bus/virtual/drivers/softverbs");
+    add_link(tree, format!("{uverbs}/device"), &format!("../../infiniband/{name}/device"));
+    tree.push(node(&format!("uverbs{index}")));
     Ok(registry)
 }
 
@@ -148,7 +114,7 @@ pub(super) fn describe(devices: &[Arc<Device>]) -> Result<Tree> {
     for (index, device) in devices.iter().enumerate() {
         registry.extend(add_device(&mut tree, index, device)?);
     }
-    add_files(&mut tree, VERBS_CLASS, &[("abi_version", &6)]);
-    add_files(&mut tree, NODES, &[("dat.conf", &registry.join("\n"))]);
+    add_file(&mut tree, VERBS_CLASS, "abi_version", 6);
+    add_file(&mut tree, NODES, "dat.conf", registry.join("\n"));
     Ok(tree)
 }
