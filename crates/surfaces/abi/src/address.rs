@@ -5,7 +5,7 @@ use std::net::{SocketAddr, SocketAddrV6};
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 use softverbs_sys::AF_IB;
 
-use crate::errno::{Errno, FAULT, Result, invalid, null};
+use crate::errno::{Errno, FAULT, Result, invalid, null, require};
 use crate::export::{bytes, bytes_mut};
 
 const MAX_LEN: usize = size_of::<sockaddr_storage>();
@@ -71,9 +71,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<SocketAddr> {
         Some(libc::AF_INET6) => SHORT_V6_LEN,
         Some(_) => return Err(Errno(libc::EAFNOSUPPORT)),
     };
-    if bytes.len() < needed {
-        return Err(invalid("addrlen is too short for the family"));
-    }
+    require(bytes.len() >= needed, "addrlen is too short for the family")?;
     let padded = SockAddr::from_bytes(bytes);
     // SAFETY: the storage is as long as any address.
     unsafe { from_c((&raw const padded.storage).cast()) }
@@ -85,9 +83,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<SocketAddr> {
 ///
 /// `address` must be null or have `len` bytes.
 pub(crate) unsafe fn given<'a>(address: *const sockaddr, len: socklen_t) -> Result<&'a [u8]> {
-    if len as usize > MAX_LEN {
-        return Err(invalid("addrlen is longer than any address"));
-    }
+    require(len as usize <= MAX_LEN, "addrlen is longer than any address")?;
     // SAFETY: the caller's promise.
     unsafe { bytes(address.cast(), len as usize) }
 }

@@ -102,6 +102,11 @@ pub(crate) fn invalid(reason: impl Display) -> Errno {
     INVALID.because(reason)
 }
 
+/// Fails with `EINVAL`, for `reason`, unless the condition holds.
+pub(crate) fn require(condition: bool, reason: &str) -> Result<()> {
+    if condition { Ok(()) } else { Err(invalid(reason)) }
+}
+
 #[cold]
 pub(crate) fn unsupported(reason: impl Display) -> Errno {
     UNSUPPORTED.because(reason)

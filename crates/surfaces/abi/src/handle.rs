@@ -40,18 +40,6 @@ impl<C, T> Handle<C, T> {
         }
     }
 
-    /// For a call that reads only what never changes, which a forked child may make too.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::get`].
-    pub(crate) unsafe fn get_even_if_inherited<'a>(pointer: *mut C) -> Result<&'a Self> {
-        // SAFETY: the caller's promise.
-        let handle = unsafe { input(pointer.cast::<Self>()) }?;
-        // SAFETY: as above.
-        if handle.epoch.is_some() { Ok(handle) } else { unsafe { Self::get(pointer) } }
-    }
-
     /// For an argument that may be null.
     ///
     /// # Safety

@@ -67,12 +67,9 @@ unsafe extern "C" fn on_free(block: *const c_void) {
             let body = pinning::whole_pages(range.start..range.start + 1).end;
             // The advice tells any cache of registrations, through its own hook, that the pages are
             // gone.
-            pinning::unmap_block(range.clone(), body, || {
-                libc::madvise(
-                    block.with_addr(body).cast_mut(),
-                    range.end - body,
-                    libc::MADV_DONTNEED,
-                );
+            let (start, len) = (block.with_addr(body).cast_mut(), range.end - body);
+            pinning::unmap_block(range, body, || {
+                _ = libc::madvise(start, len, libc::MADV_DONTNEED)
             });
         } else {
             pinning::unmap_block(range.clone(), range.end, || ());

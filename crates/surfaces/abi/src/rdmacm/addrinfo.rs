@@ -55,29 +55,19 @@ fn resolver_hints(hints: &rdma_addrinfo) -> addrinfo {
         ai_flags: flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
         ai_family: hints.ai_family,
         ai_socktype: if is_datagram { libc::SOCK_DGRAM } else { libc::SOCK_STREAM },
-        ai_protocol: 0,
-        ai_addrlen: 0,
-        ai_addr: null_mut(),
-        ai_canonname: null_mut(),
-        ai_next: null_mut(),
+        // SAFETY: all zeros is a valid `addrinfo`.
+        ..unsafe { std::mem::zeroed() }
     }
 }
 
 /// The result, with its addresses still borrowed from the hints and from what was found.
 fn describe(hints: rdma_addrinfo, found: Option<&addrinfo>) -> rdma_addrinfo {
-    let rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, .. } = hints;
-    let mut info = rdma_addrinfo {
-        ai_flags,
-        ai_family,
-        ai_qp_type,
-        ai_port_space,
-        ai_src_len: hints.ai_src_len,
-        ai_src_addr: hints.ai_src_addr,
-        ..Default::default()
-    };
+    let rdma_addrinfo { ai_flags, ai_qp_type, ai_port_space, .. } = hints;
+    let mut info = rdma_addrinfo { ai_flags, ai_qp_type, ai_port_space, ..Default::default() };
+    (info.ai_src_addr, info.ai_src_len) = (hints.ai_src_addr, hints.ai_src_len);
     let Some(found) = found else {
         (info.ai_dst_addr, info.ai_dst_len) = (hints.ai_dst_addr, hints.ai_dst_len);
-        return info;
+        return rdma_addrinfo { ai_family: hints.ai_family, ..info };
     };
     let (qp_type, space) = match found.ai_socktype {
         libc::SOCK_DGRAM => (IBV_QPT_UD, RDMA_PS_UDP),
@@ -130,15 +120,13 @@ pub(crate) unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) 
     // SAFETY: the C caller passes a list whose entries and parts came from `malloc`.
     keeping_errno(|| unsafe {
         while let Some(&info) = list.as_ref() {
-            let names = [info.ai_src_canonname.cast(), info.ai_dst_canonname.cast()];
-            let rest = [
-                info.ai_src_addr.cast(),
-                info.ai_dst_addr.cast(),
-                info.ai_route,
-                info.ai_connect,
-                list.cast(),
-            ];
-            names.into_iter().chain(rest).for_each(|part| libc::free(part));
+            libc::free(info.ai_src_canonname.cast());
+            libc::free(info.ai_dst_canonname.cast());
+            libc::free(info.ai_src_addr.cast());
+            libc::free(info.ai_dst_addr.cast());
+            libc::free(info.ai_route);
+            libc::free(info.ai_connect);
+            libc::free(list.cast());
             list = info.ai_next;
         }
     });

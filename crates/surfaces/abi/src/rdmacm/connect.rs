@@ -9,7 +9,7 @@ use softverbs_sys::*;
 
 use super::event::then_complete;
 use super::state::CmId;
-use crate::errno::{Result, invalid};
+use crate::errno::{Result, invalid, require};
 use crate::export::{input, or_minus_one, output};
 
 /// # Safety
@@ -86,9 +86,7 @@ pub(crate) unsafe extern "C-unwind" fn rdma_accept(
 pub(crate) unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
     // SAFETY: the C caller passes a live id.
     or_minus_one(|| unsafe {
-        if !input(id)?.qp.is_null() {
-            return Err(invalid("an id with a QP establishes its connection by itself"));
-        }
+        require(input(id)?.qp.is_null(), "an id with a QP establishes its connection by itself")?;
         Ok(CmId::get(id)?.engine.establish(None)?)
     })
 }

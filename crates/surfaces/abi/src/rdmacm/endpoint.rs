@@ -10,7 +10,7 @@ use super::event::{self, complete};
 use super::id::{bind, create_id, destroy_id, resolve_address};
 use super::queues::{create_qp, rdma_destroy_qp, rdma_destroy_srq};
 use super::state::CmId;
-use crate::errno::{Result, invalid};
+use crate::errno::{Result, invalid, require};
 use crate::export::{Attempt, blocking, input, or_minus_one, output, quietly};
 
 /// # Safety
@@ -96,9 +96,7 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_request(
         }
         let id = (*request).id;
         (*id).event = request;
-        if (*request).event != RDMA_CM_EVENT_CONNECT_REQUEST {
-            return Err(invalid("the event is no request"));
-        }
+        require((*request).event == RDMA_CM_EVENT_CONNECT_REQUEST, "the event is no request")?;
         let template = *lock(&listener.qp_template);
         if let Some(mut attr) = template {
             let made = create_qp(CmId::get(id)?, (*listener.public()).pd, &mut attr);

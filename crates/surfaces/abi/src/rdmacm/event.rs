@@ -85,6 +85,11 @@ fn create_request_id(listener: &CmId, request: Id) -> Result<*mut rdma_cm_id> {
     }
 }
 
+/// The code and status of the event that reports `result`.
+fn either(result: Result<()>, good: u32, bad: u32) -> (u32, c_int) {
+    result.map_or_else(|Errno(errno)| (bad, -errno), |()| (good, 0))
+}
+
 /// Does what librdmacm does on fetching an event, and translates it. `None` hides it.
 ///
 /// # Safety
@@ -92,9 +97,6 @@ fn create_request_id(listener: &CmId, request: Id) -> Result<*mut rdma_cm_id> {
 /// As for [`CmId::with_qp`].
 unsafe fn process_event(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
     let mut param = rdma_event_param::default();
-    let either = |result: Result<()>, good, bad| {
-        result.map_or_else(|Errno(errno)| (bad, -errno), |()| (good, 0))
-    };
     let (event, status) = match kind {
         EventKind::AddressResolved => {
             either(id.publish_route(), RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_ADDR_ERROR)
@@ -123,12 +125,7 @@ unsafe fn process_event(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
         }
         EventKind::Established => (RDMA_CM_EVENT_ESTABLISHED, 0),
         EventKind::DatagramService { address, qpn, qkey } => {
-            param.ud = rdma_ud_param {
-                ah_attr: ibv_ah_attr::from(&address),
-                qp_num: qpn.get(),
-                qkey,
-                ..Default::default()
-            };
+            param.ud = ud_param(&address, qpn, qkey);
             (RDMA_CM_EVENT_ESTABLISHED, 0)
         }
         EventKind::GroupJoined(address) => {
@@ -170,6 +167,10 @@ unsafe fn process_event(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
         EventKind::TimeWaitExit => (RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
     };
     Some(rdma_cm_event { event, status, param, ..Default::default() })
+}
+
+fn ud_param(address: &Address, qpn: Qpn, qkey: u32) -> rdma_ud_param {
+    rdma_ud_param { ah_attr: address.into(), qp_num: qpn.get(), qkey, ..Default::default() }
 }
 
 fn terms_to_c(terms: Terms) -> rdma_conn_param {
@@ -291,17 +292,10 @@ unsafe fn joined(id: &CmId, address: &Address) -> Option<rdma_cm_event> {
         Some(qp) if !join.send_only => Ok(qp.attach(join.mgid)?),
         _ => Ok(()),
     });
-    let (event, status) = match attached {
-        Ok(()) => (RDMA_CM_EVENT_MULTICAST_JOIN, 0),
-        Err(Errno(errno)) => (RDMA_CM_EVENT_MULTICAST_ERROR, -errno),
-    };
+    let (event, status) =
+        either(attached, RDMA_CM_EVENT_MULTICAST_JOIN, RDMA_CM_EVENT_MULTICAST_ERROR);
     let mut param = rdma_event_param::default();
-    param.ud = rdma_ud_param {
-        private_data: join.context.take()?,
-        ah_attr: ibv_ah_attr::from(address),
-        qp_num: Qpn::MULTICAST.get(),
-        qkey: DATAGRAM_QKEY,
-        ..Default::default()
-    };
+    let group = ud_param(address, Qpn::MULTICAST, DATAGRAM_QKEY);
+    param.ud = rdma_ud_param { private_data: join.context.take()?, ..group };
     Some(rdma_cm_event { event, status, param, ..Default::default() })
 }

@@ -12,7 +12,7 @@ use super::channel::{ChannelRef, CmChannel, IdPointer, retire};
 use super::event::then_complete;
 use super::state::CmId;
 use crate::address;
-use crate::errno::{Errno, Result, invalid, null, unsupported};
+use crate::errno::{Errno, Result, invalid, null, require, unsupported};
 use crate::export::{guarded, input, or_minus_one, output, quietly};
 
 /// # Safety
@@ -37,21 +37,14 @@ pub(super) unsafe fn create_id(
     // SAFETY: the caller's promise.
     let channel = unsafe { ChannelRef::new(channel) }?;
     let state = channel.state.clone();
-    match Id::new(&state.channel, space, engine_type) {
-        Ok(engine) => {
-            let key = engine.key();
-            let public =
-                rdma_cm_id { context, ps, qp_type: engine_type as u32, ..Default::default() };
-            let id = CmId::wrap(engine, channel, public);
-            lock(&state.ids).insert(key, IdPointer(id));
-            Ok(id)
-        }
-        Err(error) => {
-            // SAFETY: it has no clone.
-            unsafe { channel.release() };
-            Err(error.into())
-        }
-    }
+    // SAFETY: after a failure nothing uses the channel.
+    let release = |_: &_| unsafe { channel.clone().release() };
+    let engine = Id::new(&state.channel, space, engine_type).inspect_err(release)?;
+    let key = engine.key();
+    let public = rdma_cm_id { context, ps, qp_type: engine_type as u32, ..Default::default() };
+    let id = CmId::wrap(engine, channel, public);
+    lock(&state.ids).insert(key, IdPointer(id));
+    Ok(id)
 }
 
 /// # Safety
@@ -248,9 +241,7 @@ pub(crate) unsafe extern "C" fn rdma_get_remote_ece(
 ) -> c_int {
     // SAFETY: the C caller passes null or valid pointers.
     or_minus_one(|| unsafe {
-        if !input(id)?.qp.is_null() {
-            return Err(invalid("the id must have no QP"));
-        }
+        require(input(id)?.qp.is_null(), "the id must have no QP")?;
         let Ece { vendor_id, options } = CmId::get(id)?.engine.remote_ece();
         output(ece, ibv_ece { vendor_id, options, comp_mask: 0 })
     })

@@ -9,7 +9,7 @@ use softverbs_sys::*;
 use super::addrinfo::rdma_getaddrinfo;
 use super::event::then_complete;
 use super::state::{CmId, LookupResult};
-use crate::errno::{Errno, invalid, null};
+use crate::errno::{Errno, null, require};
 use crate::export::or_minus_one;
 
 /// As in librdmacm, the resolver runs during the call, and only the report is an event.
@@ -61,9 +61,7 @@ pub(crate) unsafe extern "C" fn rdma_write_cm_event(
     value: u64,
 ) -> c_int {
     or_minus_one(|| {
-        if event != RDMA_CM_EVENT_USER {
-            return Err(invalid("only RDMA_CM_EVENT_USER can be written"));
-        }
+        require(event == RDMA_CM_EVENT_USER, "only RDMA_CM_EVENT_USER can be written")?;
         // SAFETY: the C caller passes a live id.
         Ok(unsafe { CmId::get(id) }?.engine.post(event, status, value)?)
     })

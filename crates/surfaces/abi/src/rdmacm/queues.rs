@@ -8,7 +8,7 @@ use softverbs_sys::*;
 
 use super::devices::default_xrcd;
 use super::state::CmId;
-use crate::errno::{Errno, Result, invalid, null};
+use crate::errno::{Errno, Result, invalid, null, require};
 use crate::export::{created, input, or_minus_one, quietly};
 use crate::verbs::{
     create_qp_ex, create_srq_ex, engine_qp, ibv_create_comp_channel, ibv_create_cq,
@@ -88,9 +88,7 @@ unsafe fn attach_qp(id: &CmId, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
         let differ = |own: *mut ibv_cq, given: *mut ibv_cq| {
             !own.is_null() && !given.is_null() && own != given
         };
-        if !public.qp.is_null() {
-            return Err(invalid("the id has a QP already"));
-        }
+        require(public.qp.is_null(), "the id has a QP already")?;
         if public.verbs.is_null() {
             return Err(invalid("the id has no device yet: bind it or resolve its address first"));
         }
@@ -231,15 +229,12 @@ pub(crate) unsafe extern "C" fn rdma_create_srq(
     or_minus_one(|| unsafe {
         let &ibv_srq_init_attr { srq_context, attr: limits } = input(attr)?;
         let comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD;
+        let is_xrc = input(id)?.qp_type == IBV_QPT_XRC_RECV;
         let mut ex = ibv_srq_init_attr_ex {
             srq_context,
             attr: limits,
             comp_mask,
-            srq_type: if input(id)?.qp_type == IBV_QPT_XRC_RECV {
-                IBV_SRQT_XRC
-            } else {
-                IBV_SRQT_BASIC
-            },
+            srq_type: if is_xrc { IBV_SRQT_XRC } else { IBV_SRQT_BASIC },
             pd,
             ..Default::default()
         };

@@ -5,7 +5,7 @@
 use std::ffi::{c_int, c_void};
 
 use softverbs_engine::Settings;
-use softverbs_engine::verbs::{KeyChange, Operation, QpType, Sge, WindowType};
+use softverbs_engine::verbs::{KeyChange, Operation, QpType, Remote, Sge, WindowType};
 use softverbs_engine::wire::roce::{AtomicOp, Feth};
 use softverbs_engine::wire::{Key, Srqn};
 use softverbs_sys::*;
@@ -90,15 +90,20 @@ macro_rules! sets {
     }};
 }
 
-/// Begins a request whose arguments may be wrong.
-unsafe fn try_begin(qp: *mut ibv_qp_ex, operation: Result<Operation>) {
-    // SAFETY: the caller's promise is passed on.
-    unsafe {
-        match operation {
-            Ok(operation) => begin(qp, operation),
-            Err(errno) => edit(qp, |_| Err(errno)),
+/// A function that begins a request whose arguments may be wrong.
+macro_rules! tries {
+    ($($argument:ident: $type:ty),* => $operation:expr) => {{
+        unsafe extern "C" fn function(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+            // SAFETY: the caller passes a started QP, and what it names is valid.
+            unsafe {
+                match $operation {
+                    Ok(operation) => begin(qp, operation),
+                    Err(errno) => edit(qp, |_| Err(errno)),
+                }
+            }
         }
-    }
+        Some(function)
+    }};
 }
 
 /// Adds the table of functions, none of which may be null: callers do not check.
@@ -128,10 +133,20 @@ pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
         }),
         wr_local_inv: begins!(key: u32 => Operation::Local(KeyChange::Invalidate(Key(key)))),
         wr_send_inv: begins!(key: u32 => Operation::SendInvalidate { rkey: Key(key) }),
-        wr_bind_mw: Some(wr_bind_mw),
-        wr_atomic_write: Some(wr_atomic_write),
-        wr_flush: Some(wr_flush),
-        wr_send_tso: Some(wr_send_tso),
+        wr_bind_mw: tries!(mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info => {
+            let bind = input(info).and_then(|info| binding((mw, WindowType::Two), rkey, info));
+            bind.map(|bind| Operation::Local(KeyChange::Bind(bind)))
+        }),
+        wr_atomic_write: tries!(rkey: u32, addr: u64, word: *const c_void => {
+            input(word.cast()).map(|&word| Operation::AtomicWrite { to: remote(rkey, addr), word })
+        }),
+        wr_flush: tries!(rkey: u32, addr: u64, len: usize, placement: u8, level: u8 => {
+            flush(remote(rkey, addr), len, placement, level)
+        }),
+        // No QP can be created with this operation.
+        wr_send_tso: tries!(_header: *mut c_void, _header_len: u16, _mss: u16 => {
+            Err(unsupported("the device has no TSO"))
+        }),
         wr_set_xrc_srqn: sets!(srq: u32 => |batch| batch.set_srq(Srqn::new(srq))),
         wr_set_ud_addr: sets!(ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32 => |batch| {
             batch.set_destination(destination(ibv_send_ud { ah, remote_qpn, remote_qkey })?)
@@ -154,38 +169,7 @@ pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
     }
 }
 
-unsafe extern "C" fn wr_bind_mw(
-    qp: *mut ibv_qp_ex,
-    mw: *mut ibv_mw,
-    rkey: u32,
-    info: *const ibv_mw_bind_info,
-) {
-    // SAFETY: the caller passes a started QP, a window and what to bind it to.
-    unsafe {
-        let bind = input(info).and_then(|info| binding((mw, WindowType::Two), rkey, info));
-        try_begin(qp, bind.map(|bind| Operation::Local(KeyChange::Bind(bind))));
-    }
-}
-
-unsafe extern "C" fn wr_atomic_write(
-    qp: *mut ibv_qp_ex,
-    rkey: u32,
-    addr: u64,
-    word: *const c_void,
-) {
-    let write = |&word| Operation::AtomicWrite { to: remote(rkey, addr), word };
-    // SAFETY: the caller passes a started QP and eight bytes.
-    unsafe { try_begin(qp, input(word.cast::<[u8; 8]>()).map(write)) }
-}
-
-unsafe extern "C" fn wr_flush(
-    qp: *mut ibv_qp_ex,
-    rkey: u32,
-    addr: u64,
-    len: usize,
-    placement: u8,
-    level: u8,
-) {
+fn flush(at: Remote, len: usize, placement: u8, level: u8) -> Result<Operation> {
     let feth = Feth {
         global: placement & IBV_FLUSH_GLOBAL != 0,
         persistent: placement & IBV_FLUSH_PERSISTENT != 0,
@@ -194,16 +178,8 @@ unsafe extern "C" fn wr_flush(
     let is_known =
         (1..=IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT).contains(&placement) && level <= IBV_FLUSH_MR;
     let len = u32::try_from(len).ok().or(feth.whole_region.then_some(0)).filter(|_| is_known);
-    let flush = len.map(|len| Operation::Flush { at: remote(rkey, addr), len, feth });
-    let flush = flush.ok_or_else(|| invalid("a FLUSH's type, level or length is out of range"));
-    // SAFETY: the caller passes a started QP.
-    unsafe { try_begin(qp, flush) }
-}
-
-/// No QP can be created with this operation.
-unsafe extern "C" fn wr_send_tso(qp: *mut ibv_qp_ex, _: *mut c_void, _: u16, _: u16) {
-    // SAFETY: the caller passes a started QP.
-    unsafe { try_begin(qp, Err(unsupported("the device has no TSO"))) }
+    let len = len.ok_or_else(|| invalid("a FLUSH's type, level or length is out of range"))?;
+    Ok(Operation::Flush { at, len, feth })
 }
 
 /// Locks the QP's mutex until `wr_complete` or `wr_abort`.

@@ -47,8 +47,8 @@ pub(super) unsafe fn context(pointer: *mut ibv_context) -> Result<Context> {
 
 /// The name and limits of a context's device, which a forked child may read too.
 pub(super) unsafe fn device_profile<'a>(pointer: *mut ibv_context) -> Result<&'a Profile> {
-    // SAFETY: as in `context`.
-    Ok(&unsafe { ContextHandle::get_even_if_inherited(handle_of(pointer)?) }?.profile)
+    // SAFETY: as in `context`. A context is never made defunct, so its state is intact.
+    Ok(&unsafe { &*handle_of(pointer)?.cast::<ContextHandle>() }.profile)
 }
 
 /// The engine's device behind a context.

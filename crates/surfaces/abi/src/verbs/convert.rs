@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use softverbs_engine::verbs::{Completion, QpAttr, QpCaps, QpMask, QpType, Remote, SendFlags};
+use softverbs_engine::verbs::{Completion, QpCaps, QpType, Remote, SendFlags};
 use softverbs_engine::wire::Key;
 use softverbs_engine::wire::roce::Extra;
 use softverbs_sys::*;
@@ -31,11 +31,6 @@ pub(super) fn caps_from_c(cap: ibv_qp_cap) -> QpCaps {
 pub(super) fn caps_to_c(caps: QpCaps) -> ibv_qp_cap {
     let QpCaps { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = caps;
     ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
-}
-
-pub(super) fn qp_attr_from_c(attr: &ibv_qp_attr, mask: QpMask) -> Result<QpAttr> {
-    attr.selected(mask)
-        .map_err(|name| invalid(format_args!("{name} has a value that its enum lacks")))
 }
 
 #[inline]

@@ -11,7 +11,7 @@ use super::context::{Object, UObject, context, destroy};
 use super::memory::{Region, create_region, rights};
 use super::objects::Pd;
 use super::uobject::UObjectTable;
-use crate::errno::{Errno, invalid};
+use crate::errno::{Errno, invalid, require};
 use crate::export::{array, fast_errno, input, or_null};
 
 type Dm = Object<ibv_dm, Arc<DeviceMemory>>;
@@ -23,9 +23,7 @@ pub(super) unsafe extern "C" fn alloc_dm(
     or_null(|| {
         // SAFETY: the caller passes a context and attributes.
         let (context, attr) = unsafe { (context(pointer), input(attr)?) };
-        if attr.comp_mask != 0 {
-            return Err(invalid("comp_mask must be 0"));
-        }
+        require(attr.comp_mask == 0, "comp_mask must be 0")?;
         let table = match context {
             Ok(context) => Arc::clone(&context.table),
             // The memory needs nothing of the device, so a forked child may have some too.

@@ -9,7 +9,7 @@ use softverbs_sys::*;
 
 use super::context::{Object, context, destroy};
 use super::objects::Pd;
-use crate::errno::{invalid, unsupported};
+use crate::errno::{require, unsupported};
 use crate::export::{input, or_null};
 
 type Td = Object<ibv_td, ()>;
@@ -21,9 +21,7 @@ pub(super) unsafe extern "C" fn alloc_td(
     or_null(|| {
         // SAFETY: the caller passes a context and attributes.
         let (context, attr) = unsafe { (context(pointer)?, input(attr)?) };
-        if attr.comp_mask != 0 {
-            return Err(invalid("comp_mask must be 0"));
-        }
+        require(attr.comp_mask == 0, "comp_mask must be 0")?;
         context.create_object(&[], |uobj| Ok(Td::parts(ibv_td { context: pointer }, (), (), uobj)))
     })
 }

@@ -11,7 +11,7 @@ use softverbs_sys::*;
 
 use super::context::{Internal, Object, UObject, context, destroy_as};
 use super::objects::Pd;
-use crate::errno::{Result, invalid, unsupported};
+use crate::errno::{Result, invalid, require, unsupported};
 use crate::export::{array, guarded, input, or_errno, or_null, output, quietly};
 
 /// The program must not make two calls on one region at once, so a `RefCell` is enough.
@@ -77,12 +77,11 @@ pub(super) fn create_region(
 ) -> Result<*mut ibv_mr> {
     pd.context()?.create_object(&[Some(&pd.uobj), backing], |uobj| {
         let region = register()?;
-        let (lkey, rkey) = match &region {
-            Region::Host { engine, .. } | Region::Device(engine) => {
-                (engine.key().0, engine.key().0)
-            }
-            Region::Null(engine) => (engine.key().0, 0),
+        let lkey = match &region {
+            Region::Host { engine, .. } | Region::Device(engine) => engine.key().0,
+            Region::Null(engine) => engine.key().0,
         };
+        let rkey = if matches!(region, Region::Null(_)) { 0 } else { lkey };
         let (context, handle) = (uobj.context, uobj.id);
         let public = ibv_mr { context, pd: pd.public(), addr, length, handle, lkey, rkey };
         Ok(Mr::parts(public, RefCell::new(region), (), uobj))
@@ -196,12 +195,8 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
         }
         let (pd, new_flags) = (Pd::get(new.pd)?, if keeps_access { *flags } else { new_flags });
         let range = (new.addr.cast(), not_empty(new.length)?, moves);
-        engine.reregister(
-            &pd.engine,
-            range,
-            first_address(new_iova, new_flags),
-            rights(new_flags)?,
-        )?;
+        let first = first_address(new_iova, new_flags);
+        engine.reregister(&pd.engine, range, first, rights(new_flags)?)?;
         mr.uobj.table.set_dependency(mr.uobj.id, pd.uobj.id);
         (*pointer, *iova, *flags) = (new, new_iova, new_flags);
         Ok(())
@@ -237,9 +232,7 @@ pub(super) unsafe extern "C" fn advise_mr(
             IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Advice::PrefetchPresent,
             _ => return Err(unsupported("the advice is not known")),
         };
-        if flags & !IBV_ADVISE_MR_FLAG_FLUSH != 0 {
-            return Err(invalid("the flags are not known"));
-        }
+        require(flags & !IBV_ADVISE_MR_FLAG_FLUSH == 0, "the flags are not known")?;
         ranges.iter().try_for_each(|range| match pd.engine.advise(advice, range) {
             Err(engine::Error::Key(KeyError::Unmapped)) if flags == 0 => Ok(()),
             outcome => Ok(outcome?),
@@ -270,7 +263,7 @@ pub(crate) unsafe extern "C" fn ibv_alloc_buf(
     or_null(|| unsafe {
         Pd::get(pd)?;
         output(buf, null_mut())?;
-        let size = Some(size).filter(|&size| size > 0).ok_or_else(|| invalid("the size is 0"))?;
+        require(size > 0, "the size is 0")?;
         let pages = engine::Pages::zeroed(size)?;
         let start = pages.start().as_ptr();
         let range = start.addr()..start.addr() + size;

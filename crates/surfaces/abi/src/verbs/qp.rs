@@ -13,7 +13,7 @@ use softverbs_sys::*;
 use super::batch::Batch;
 use super::builder;
 use super::context::{UObject, context, destroy_as};
-use super::convert::{caps_from_c, caps_to_c, qp_attr_from_c, qp_type_from_c};
+use super::convert::{caps_from_c, caps_to_c, qp_type_from_c};
 use super::objects::{Pd, Qp, Srq, Xrcd, cq, engine_qp, qp};
 use crate::errno::{Errno, Result, invalid, unsupported};
 use crate::export::{input, or_errno, or_null, output};
@@ -35,21 +35,6 @@ fn public(engine: &engine::Qp, uobj: &UObject, qp_context: *mut c_void) -> ibv_q
         state: IBV_QPS_RESET,
         qp_type: engine.init().kind as u32,
         ..ibv_qp::default()
-    }
-}
-
-/// Creates an XRC receive QP, which has no queues.
-unsafe fn create_in_domain(
-    pointer: *mut ibv_context,
-    init: *mut ibv_qp_init_attr_ex,
-) -> Result<*mut ibv_qp> {
-    // SAFETY: the caller passes a context, and attributes in which the mask says what is valid.
-    unsafe {
-        if (*init).comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 {
-            return Err(invalid("an XRC receive QP needs IBV_QP_INIT_ATTR_XRCD"));
-        }
-        (*init).cap = ibv_qp_cap::default();
-        in_domain(pointer, (*init).xrcd, (*init).qp_context, engine::Xrcd::create_qp)
     }
 }
 
@@ -170,7 +155,12 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
             ));
         }
         if kind == QpType::XrcRecv {
-            return create_in_domain(context, init);
+            if mask & IBV_QP_INIT_ATTR_XRCD == 0 {
+                return Err(invalid("an XRC receive QP needs IBV_QP_INIT_ATTR_XRCD"));
+            }
+            // It has no queues.
+            (*init).cap = ibv_qp_cap::default();
+            return in_domain(context, (*init).xrcd, (*init).qp_context, engine::Xrcd::create_qp);
         }
         if mask & IBV_QP_INIT_ATTR_PD == 0 || Pd::get((*init).pd)?.uobj.context != context {
             return Err(invalid("the QP needs IBV_QP_INIT_ATTR_PD, with a PD of this context"));
@@ -197,15 +187,15 @@ pub(crate) unsafe extern "C" fn ibv_modify_qp(
         let mask = QpMask::from_bits(mask.cast_unsigned()).ok_or_else(|| {
             unsupported(format_args!("the mask {mask:#x} has attributes that the device lacks"))
         })?;
-        qp.modify(&qp_attr_from_c(attr, mask)?, mask).map_err(|error| {
+        let attr = attr
+            .selected(mask)
+            .map_err(|name| invalid(format_args!("{name} has a value that its enum lacks")))?;
+        qp.modify(&attr, mask).map_err(|error| {
             // The text of these errors begins with the transition, which reads on from the number.
             let is_step =
                 matches!(error, Modify(ModifyError::Transition { .. } | ModifyError::Mask { .. }));
-            Errno::from(error).about(format_args!(
-                "QP {}{} ",
-                qp.qpn(),
-                if is_step { "" } else { ":" }
-            ))
+            let colon = if is_step { "" } else { ":" };
+            Errno::from(error).about(format_args!("QP {}{colon} ", qp.qpn()))
         })?;
         // SAFETY: as above.
         if mask.contains(QpMask::STATE) { unsafe { refresh_state(pointer) } } else { Ok(()) }

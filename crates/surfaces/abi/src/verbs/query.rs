@@ -10,7 +10,7 @@ use softverbs_sys::*;
 
 use super::context::{device_profile, engine_device};
 use super::convert::c_text;
-use crate::errno::{Errno, Result, invalid, null};
+use crate::errno::{Errno, Result, invalid, null, require};
 use crate::export::{guarded, or_errno, or_minus_one, output};
 use crate::paths::tree::VENDOR_ID;
 
@@ -40,7 +40,8 @@ unsafe fn output_sized<T>(pointer: *mut T, size: usize, value: T) -> Result<()> 
 }
 
 fn device_attr(device: &Profile) -> ibv_device_attr {
-    let limits = device.limits();
+    let (limits, settings) = (device.limits(), device.settings());
+    let has_atomics = limits.atomics && (!settings.is_iwarp() || settings.iwarp.options.extensions);
     let mut attr = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: device.guid().to_be(),
@@ -70,7 +71,7 @@ fn device_attr(device: &Profile) -> ibv_device_attr {
         max_qp_rd_atom: limits.max_qp_rd_atom.into(),
         max_res_rd_atom: c_int::from(limits.max_qp_rd_atom) * limits.max_qp as c_int,
         max_qp_init_rd_atom: limits.max_qp_init_rd_atom.into(),
-        atomic_cap: IBV_ATOMIC_HCA,
+        atomic_cap: if has_atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
         max_mcast_grp: limits.max_mcast_grp as c_int,
         max_mcast_qp_attach: limits.max_mcast_qp_attach as c_int,
         max_total_mcast_qp_attach: (limits.max_mcast_grp * limits.max_mcast_qp_attach) as c_int,
@@ -83,18 +84,11 @@ fn device_attr(device: &Profile) -> ibv_device_attr {
         phys_port_cnt: device.port_count(),
         ..ibv_device_attr::default()
     };
-    let settings = device.settings();
     if settings.is_iwarp() {
         attr.device_cap_flags &= !IBV_DEVICE_XRC;
         attr.device_cap_flags &= !(IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_AUTO_PATH_MIG);
         (attr.max_ah, attr.max_mcast_grp) = (0, 0);
         (attr.max_mcast_qp_attach, attr.max_total_mcast_qp_attach) = (0, 0);
-        if !settings.iwarp.options.extensions {
-            attr.atomic_cap = IBV_ATOMIC_NONE;
-        }
-    }
-    if !limits.atomics {
-        attr.atomic_cap = IBV_ATOMIC_NONE;
     }
     if limits.max_srq == 0 {
         attr.device_cap_flags &= !(IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_XRC);
@@ -258,9 +252,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_ex(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for `size` bytes.
     or_errno(|| unsafe {
-        if flags != 0 {
-            return Err(invalid("flags must be 0"));
-        }
+        require(flags == 0, "flags must be 0")?;
         let port = port_number(port)?;
         let device = engine_device(context)?;
         let found = device.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;

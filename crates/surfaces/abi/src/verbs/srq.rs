@@ -54,7 +54,8 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
     context: *mut ibv_context,
     init: *mut ibv_srq_init_attr_ex,
 ) -> *mut ibv_srq {
-    // SAFETY: the caller passes attributes, in which the mask says what is valid.
+    // SAFETY: the caller passes attributes, which begin with the plain ones. The mask says what
+    // else is valid.
     or_null(|| unsafe {
         let &ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. } = input(init)?;
         let for_xrc = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
@@ -73,8 +74,7 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
         if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || Pd::get(pd)?.uobj.context != context {
             return Err(invalid("the SRQ needs IBV_SRQ_INIT_ATTR_PD, with a PD of this context"));
         }
-        let mut plain = ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr };
-        create(Pd::get(pd)?, xrc, &mut plain).inspect(|_| (*init).attr = plain.attr)
+        create(Pd::get(pd)?, xrc, &mut *init.cast())
     })
 }
 
