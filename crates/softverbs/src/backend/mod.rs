@@ -7,12 +7,13 @@ pub mod system;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use softverbs_engine::cm::EventKind;
+use softverbs_engine::verbs::QpType;
 use softverbs_engine::wire::roce::Extra;
 use softverbs_sys::*;
 
 pub use self::either::*;
 pub use self::soft::engine_error;
-use crate::{Diagnosis, Error, ErrorKind, Event, Qpn, Service, Status};
+use crate::{Diagnosis, Error, ErrorKind, Event, Qpn, Status};
 
 /// A work completion, as either back end reports it.
 #[derive(Debug)]
@@ -49,7 +50,7 @@ impl Outcome {
 }
 
 pub struct QueuePairSpec<'a> {
-    pub service: Service,
+    pub kind: QpType,
     pub send_completions: &'a Queue,
     pub receive_completions: &'a Queue,
     pub shared: Option<&'a SharedQueue>,

@@ -9,7 +9,7 @@ pub use softverbs_engine::Proxy;
 use super::{RemoteAccess, RemoteRegion};
 use crate::backend::{Either, engine_error};
 use crate::types::During;
-use crate::{Error, ErrorKind, ProtectionDomain, Result};
+use crate::{Error, ProtectionDomain, Result};
 
 /// A key whose requests a [`Proxy`] carries out. Dropping it kills the key, and waits for a call
 /// that is under way.
@@ -39,9 +39,7 @@ impl ProtectionDomain {
                 .engine()
                 .register_proxy((address, len), access.with_local_write(), proxy)
                 .map_err(engine_error),
-            Either::System(_) => {
-                Err(Error::new(ErrorKind::Unsupported, "an adapter needs real memory"))
-            }
+            Either::System(_) => Err(Error::unsupported("an adapter needs real memory")),
         };
         let registered = registered.during("register a proxy")?;
         let remote = RemoteRegion::new(address, len, registered.key().0);

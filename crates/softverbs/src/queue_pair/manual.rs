@@ -127,7 +127,7 @@ impl QueuePair {
         use QpMask as M;
         let device = self.domain.device();
         if device.transport() == Transport::Iwarp {
-            return Err(Error::new(ErrorKind::Unsupported, "iWARP needs the connection manager"));
+            return Err(Error::unsupported("iWARP needs the connection manager"));
         }
         let (own, limits) = (self.endpoint()?, device.capabilities());
         let path = peer.path().source(own.address).port(self.local.0);

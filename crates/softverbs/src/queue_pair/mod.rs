@@ -12,7 +12,7 @@ use std::mem::ManuallyDrop;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use softverbs_engine::verbs::QpState;
+use softverbs_engine::verbs::{QpState, QpType};
 
 pub use self::manual::Endpoint;
 pub use self::options::QueuePairOptions;
@@ -81,7 +81,11 @@ impl QueuePair {
         let local = manual::local(device, options)?;
         let receives = if shared.is_some() { 0 } else { options.receives };
         let raw = domain.0.raw.create_queue_pair(&backend::QueuePairSpec {
-            service: options.service,
+            kind: match options.service {
+                Service::Reliable => QpType::Rc,
+                Service::Unreliable => QpType::Uc,
+                Service::Datagram => QpType::Ud,
+            },
             send_completions: &send_completions.0.raw,
             receive_completions: &receive_completions.0.raw,
             shared: shared.as_ref().map(|shared| &shared.0.raw),

@@ -76,6 +76,10 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    pub(crate) fn unsupported(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
+
     /// Says what was being done.
     pub(crate) fn during(mut self, action: impl fmt::Display) -> Self {
         if let Message::Text(text) = &mut self.0.message {

@@ -4,14 +4,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Waker;
 
-use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask, QpType};
+use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask};
 use softverbs_engine::wire::Gid;
 use softverbs_engine::{self as engine, ReceiveBatch, SendBatch};
 use softverbs_os::lock;
 
 use super::{Device, Domain, Tags, engine_error};
 use crate::backend::{Outcome, QueuePairSpec, status, unique_id};
-use crate::{Diagnosis, Qpn, Result, Service};
+use crate::{Diagnosis, Qpn, Result};
 
 pub struct Queue {
     cq: Arc<engine::Cq>,
@@ -121,11 +121,7 @@ impl Domain {
     pub fn create_queue_pair(&self, spec: &QueuePairSpec<'_>) -> Result<QueuePair> {
         let tag = unique_id();
         let init = engine::QpInit {
-            kind: match spec.service {
-                Service::Reliable => QpType::Rc,
-                Service::Unreliable => QpType::Uc,
-                Service::Datagram => QpType::Ud,
-            },
+            kind: spec.kind,
             send_cq: spec.send_completions.soft().cq.clone(),
             recv_cq: spec.receive_completions.soft().cq.clone(),
             srq: spec.shared.map(|shared| shared.soft().0.clone()),

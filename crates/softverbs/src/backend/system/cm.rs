@@ -15,8 +15,8 @@ use softverbs_engine::cm::{self, EventKind, Params, PathEnds, ReadDepths, Terms}
 use softverbs_engine::verbs::QpState;
 use softverbs_sys::*;
 
-use super::library::{Handle, Manager, check, make_nonblocking, manager, verbs};
-use super::{Context, Device, QueuePair, name_of, unsupported};
+use super::library::{Handle, Manager, Owned, check, make_nonblocking, manager, verbs};
+use super::{Context, Device, QueuePair, name_of};
 use crate::backend::{self, CmEvent, Either, IdKey};
 use crate::{ConnectOptions, Error, ErrorKind, RejectReason, Result, Target};
 
@@ -25,7 +25,7 @@ const RESOLVE_MILLIS: c_int = 10_000;
 const BACKLOG: c_int = 1024;
 
 struct EventChannel {
-    raw: Handle<rdma_event_channel>,
+    raw: Owned<rdma_event_channel, ()>,
     manager: &'static Manager,
     /// The read depths that the device allows.
     limits: ReadDepths,
@@ -38,13 +38,6 @@ impl EventChannel {
     }
 }
 
-impl Drop for EventChannel {
-    fn drop(&mut self) {
-        // SAFETY: its ids have gone.
-        let _ = self.manager().map(|it| unsafe { (it.rdma_destroy_event_channel)(self.raw.get()) });
-    }
-}
-
 pub struct Channel(Arc<EventChannel>);
 
 impl Device {
@@ -52,9 +45,10 @@ impl Device {
         let (manager, limits) = (manager()?, self.capabilities()?);
         let limits =
             ReadDepths { incoming: limits.max_incoming_reads, outgoing: limits.max_outgoing_reads };
-        // SAFETY: the channel that this returns is live.
+        // SAFETY: the channel that this returns is live, and its ids keep it so.
         unsafe {
-            let raw = Handle::new((manager.rdma_create_event_channel)())?;
+            let made = (manager.rdma_create_event_channel)();
+            let raw = Owned::new(made, manager.rdma_destroy_event_channel)?;
             let channel = EventChannel { raw, manager, limits, context: self.0.clone() };
             make_nonblocking((*channel.raw.get()).fd)?;
             Ok(Channel(Arc::new(channel)))
@@ -80,7 +74,7 @@ pub fn name_for(address: SocketAddr) -> Result<String> {
 fn socket(target: Target) -> Result<SocketAddr> {
     match target {
         Target::Socket(address) => Ok(address),
-        Target::Service { .. } => Err(unsupported("librdmacm has no way to the bare IB CM")),
+        Target::Service { .. } => Err(Error::unsupported("librdmacm has no way to the bare IB CM")),
     }
 }
 
@@ -173,7 +167,7 @@ impl Channel {
         options: &ConnectOptions,
     ) -> Result<Id> {
         if alternate.is_some() {
-            return Err(unsupported("librdmacm cannot offer an alternate path"));
+            return Err(Error::unsupported("librdmacm cannot offer an alternate path"));
         }
         let (to, id) = (SocketAddrAny::from(socket(to)?), self.create_id()?);
         options.traffic_class.map(|class| id.set_option(RDMA_OPTION_ID_TOS, class)).transpose()?;
@@ -217,11 +211,8 @@ pub struct Id {
 
 impl Id {
     fn adopt(channel: &Channel, id: *mut rdma_cm_id, is_pending: bool) -> Result<Self> {
-        Ok(Self {
-            raw: Handle::new(id)?,
-            is_pending: is_pending.into(),
-            channel: channel.0.clone(),
-        })
+        let raw = Handle::new(id)?;
+        Ok(Self { raw, is_pending: is_pending.into(), channel: channel.0.clone() })
     }
 
     fn call(&self, call: impl FnOnce(&Manager, *mut rdma_cm_id) -> c_int) -> Result<()> {

@@ -6,15 +6,16 @@ use std::ptr::NonNull;
 use std::sync::LazyLock;
 
 use libc::sockaddr;
+use softverbs_os::Epoch;
 use softverbs_sys::*;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 fn unavailable(what: &CStr) -> Error {
     // SAFETY: a message from `dlerror` is a C string that lasts until this thread's next call.
     let reason = unsafe { NonNull::new(libc::dlerror()).map(|it| CStr::from_ptr(it.as_ptr())) };
     let (what, reason) = (what.to_string_lossy(), reason.unwrap_or_default().to_string_lossy());
-    Error::new(ErrorKind::Unsupported, format!("cannot load {what}; install rdma-core: {reason}"))
+    Error::unsupported(format!("cannot load {what}; install rdma-core: {reason}"))
 }
 
 /// Declares a library's functions, and `$get`, which loads them.
@@ -127,6 +128,37 @@ impl<T> Handle<T> {
     #[inline]
     pub fn get(&self) -> *mut T {
         self.0.as_ptr()
+    }
+}
+
+/// A C object that is destroyed when this is dropped, except in a forked child.
+pub struct Owned<T, R = c_int> {
+    raw: Handle<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> R,
+    epoch: Epoch,
+}
+
+impl<T, R> Owned<T, R> {
+    /// # Safety
+    ///
+    /// `made` must be a new object for `destroy`, or null with an errno. The result must be dropped
+    /// after all that uses it and before what it was made from, so it goes first in a struct.
+    pub unsafe fn new(made: *mut T, destroy: unsafe extern "C" fn(*mut T) -> R) -> Result<Self> {
+        Ok(Self { raw: Handle::new(made)?, destroy, epoch: Epoch::current() })
+    }
+
+    #[inline]
+    pub fn get(&self) -> *mut T {
+        self.raw.get()
+    }
+}
+
+impl<T, R> Drop for Owned<T, R> {
+    fn drop(&mut self) {
+        if !self.epoch.is_inherited() {
+            // SAFETY: the promise made to `new`.
+            unsafe { (self.destroy)(self.get()) };
+        }
     }
 }
 

@@ -20,18 +20,14 @@ use softverbs_os::Epoch;
 use softverbs_sys::*;
 
 pub use self::cm::{Channel, Id, name_for};
-use self::library::{Handle, Verbs, check, make_nonblocking, verbs};
+use self::library::{Handle, Owned, Verbs, check, make_nonblocking, verbs};
 pub use self::queue_pair::{QueuePair, post_receive};
 pub use self::queues::{Queue, SharedQueue};
 use super::{Notice, engine_error, queue_pair_notice};
 use crate::{Capabilities, DeviceInfo, Error, ErrorKind, Event, PortInfo, Qpn, Result, Transport};
 
-fn unsupported(what: &'static str) -> Error {
-    Error::new(ErrorKind::Unsupported, what)
-}
-
 struct Context {
-    raw: Handle<ibv_context>,
+    raw: Owned<ibv_context>,
     verbs: &'static Verbs,
     name: String,
     transport_type: c_int,
@@ -82,13 +78,6 @@ impl Context {
     }
 }
 
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: all that was made from it has gone.
-        let _ = self.verbs().map(|verbs| unsafe { (verbs.ibv_close_device)(self.raw.get()) });
-    }
-}
-
 /// # Safety
 ///
 /// `device` must be live.
@@ -109,7 +98,7 @@ fn open_each(picks: impl Fn(&str) -> bool) -> Result<Vec<Result<Device>>> {
             list => list?,
         };
         let open = |(device, name): (*mut ibv_device, String)| {
-            let raw = Handle::new((verbs.ibv_open_device)(device))?;
+            let raw = Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device)?;
             let (transport_type, epoch) = ((*device).transport_type, Epoch::current());
             let context = Context { raw, verbs, name, transport_type, epoch };
             make_nonblocking((*context.raw.get()).async_fd)?;
@@ -182,8 +171,9 @@ impl Device {
     }
 
     pub fn create_domain(&self) -> Result<Domain> {
-        // SAFETY: the context is open.
-        let raw = Handle::new(unsafe { (self.0.verbs()?.ibv_alloc_pd)(self.0.raw.get()) })?;
+        let Verbs { ibv_alloc_pd, ibv_dealloc_pd, .. } = *self.0.verbs()?;
+        // SAFETY: the context is open, and the domain keeps it so.
+        let raw = unsafe { Owned::new(ibv_alloc_pd(self.0.raw.get()), ibv_dealloc_pd) }?;
         Ok(Domain(Arc::new(Pd { raw, context: self.0.clone() })))
     }
 
@@ -234,15 +224,8 @@ unsafe fn notice(ibv_async_event { element, event_type }: &ibv_async_event) -> O
 }
 
 struct Pd {
-    raw: Handle<ibv_pd>,
+    raw: Owned<ibv_pd>,
     context: Arc<Context>,
-}
-
-impl Drop for Pd {
-    fn drop(&mut self) {
-        // SAFETY: all that was made from it has gone.
-        let _ = self.context.verbs().map(|verbs| unsafe { (verbs.ibv_dealloc_pd)(self.raw.get()) });
-    }
 }
 
 pub struct Domain(Arc<Pd>);
@@ -273,20 +256,22 @@ impl Domain {
 
     pub fn create_window(&self) -> Result<Window> {
         self.0.context.verbs()?;
-        let allocate = self.0.context.ops().alloc_mw;
-        let allocate = allocate.ok_or_else(|| unsupported("the device has no memory windows"))?;
-        // SAFETY: the domain is live, and so is a window that it returns.
+        let ops = self.0.context.ops();
+        let missing = || Error::unsupported("the device has no memory windows");
+        let (allocate, free) = ops.alloc_mw.zip(ops.dealloc_mw).ok_or_else(missing)?;
+        // SAFETY: the domain is live, and a window that it returns keeps it so.
         unsafe {
-            let raw = Handle::new(allocate(self.0.raw.get(), IBV_MW_TYPE_2))?;
-            Ok(Window { key: Key((*raw.get()).rkey), raw, pd: self.0.clone() })
+            let raw = Owned::new(allocate(self.0.raw.get(), IBV_MW_TYPE_2), free)?;
+            Ok(Window { key: Key((*raw.get()).rkey), raw, _pd: self.0.clone() })
         }
     }
 
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
-        let (create, mut attr) = (self.0.context.verbs()?.ibv_create_ah, address.into());
-        // SAFETY: the domain is live.
-        let raw = Handle::new(unsafe { create(self.0.raw.get(), &raw mut attr) })?;
-        Ok(AddressHandle { raw, pd: self.0.clone() })
+        let Verbs { ibv_create_ah, ibv_destroy_ah, .. } = *self.0.context.verbs()?;
+        let (pd, mut attr) = (self.0.raw.get(), address.into());
+        // SAFETY: the handle keeps the domain live, and a request in flight keeps the handle.
+        let raw = unsafe { Owned::new(ibv_create_ah(pd, &raw mut attr), ibv_destroy_ah) }?;
+        Ok(AddressHandle { raw, _pd: self.0.clone() })
     }
 }
 
@@ -316,9 +301,9 @@ impl Region {
 }
 
 pub struct Window {
-    raw: Handle<ibv_mw>,
+    raw: Owned<ibv_mw>,
     key: Key,
-    pd: Arc<Pd>,
+    _pd: Arc<Pd>,
 }
 
 impl Window {
@@ -327,24 +312,7 @@ impl Window {
     }
 }
 
-impl Drop for Window {
-    fn drop(&mut self) {
-        let context = &self.pd.context;
-        if let (Ok(_), Some(free)) = (context.verbs(), context.ops().dealloc_mw) {
-            // SAFETY: it is live, and is not used again.
-            unsafe { free(self.raw.get()) };
-        }
-    }
-}
-
 pub struct AddressHandle {
-    raw: Handle<ibv_ah>,
-    pd: Arc<Pd>,
-}
-
-impl Drop for AddressHandle {
-    fn drop(&mut self) {
-        // SAFETY: no request that names it is in flight.
-        let _ = self.pd.context.verbs().map(|it| unsafe { (it.ibv_destroy_ah)(self.raw.get()) });
-    }
+    raw: Owned<ibv_ah>,
+    _pd: Arc<Pd>,
 }

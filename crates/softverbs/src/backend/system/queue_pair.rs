@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use softverbs_engine::limits::MAX_SGE;
 use softverbs_engine::verbs::{
-    Data, KeyChange, Operation, QpAttr, QpMask, QpState, Remote, SendRequest, Sge,
+    Data, KeyChange, Operation, QpAttr, QpMask, QpState, QpType, Remote, SendRequest, Sge,
 };
 use softverbs_engine::wire::Gid;
 use softverbs_engine::wire::roce::AtomicOp;
@@ -16,9 +16,9 @@ use softverbs_sys::*;
 
 use super::library::{Handle, check};
 use super::queues::{Cq, Srq};
-use super::{Domain, Pd, unsupported};
+use super::{Domain, Pd};
 use crate::backend::{Handles, QueuePairSpec, Receiver};
-use crate::{Error, ErrorKind, Qpn, Result, Service};
+use crate::{Error, ErrorKind, Qpn, Result};
 
 pub struct QueuePair {
     /// `None` once it is destroyed.
@@ -52,11 +52,7 @@ impl Domain {
                     max_recv_sge: spec.segments.max(1),
                     max_inline_data,
                 },
-                qp_type: match spec.service {
-                    Service::Reliable => IBV_QPT_RC,
-                    Service::Unreliable => IBV_QPT_UC,
-                    Service::Datagram => IBV_QPT_UD,
-                },
+                qp_type: spec.kind as u32,
                 ..Default::default()
             };
             // SAFETY: the domain and the queues are live, and the queue pair keeps them so.
@@ -71,7 +67,7 @@ impl Domain {
         }?;
         // SAFETY: it has just been made.
         let number = Qpn(unsafe { (*raw.get()).qp_num });
-        spec.receive_completions.system().note_service(number, spec.service == Service::Datagram);
+        spec.receive_completions.system().note_service(number, spec.kind == QpType::Ud);
         Ok(QueuePair {
             raw: Some(raw),
             number,
@@ -254,7 +250,8 @@ impl QueuePair {
     /// pair must be given only datagrams, because its provider takes an address handle from each.
     #[inline]
     pub unsafe fn post_send(&self, request: &SendRequest<'_>, handles: Handles<'_>) -> Result<()> {
-        let post = self.pd.context.ops().post_send.ok_or_else(|| unsupported("it cannot send"))?;
+        let post =
+            self.pd.context.ops().post_send.ok_or_else(|| Error::unsupported("it cannot send"))?;
         let (mut wr, mut room) =
             (translate(request.operation, handles)?, [MaybeUninit::uninit(); _]);
         (wr.wr_id, wr.send_flags) = (request.wr_id, request.flags.bits().into());
@@ -324,5 +321,5 @@ pub unsafe fn post_receive(receiver: Receiver<'_>, wr_id: u64, entries: &[Sge]) 
             }
         }
     };
-    check_post(posted.ok_or_else(|| unsupported("it cannot receive"))?, refused)
+    check_post(posted.ok_or_else(|| Error::unsupported("it cannot receive"))?, refused)
 }

@@ -12,41 +12,20 @@ use softverbs_engine::wire::roce::Extra;
 use softverbs_os::lock;
 use softverbs_sys::*;
 
-use super::library::{Handle, check, make_nonblocking};
-use super::{Context, Device, Domain, Pd, unsupported};
+use super::library::{Owned, check, make_nonblocking};
+use super::{Context, Device, Domain, Pd};
 use crate::backend::{Outcome, status};
 use crate::{Error, ErrorKind, Qpn, Result};
 
 /// The most completions that one call fetches.
 const BATCH: usize = 32;
 
-struct CompletionChannel {
-    raw: Handle<ibv_comp_channel>,
-    context: Arc<Context>,
-}
-
-impl Drop for CompletionChannel {
-    fn drop(&mut self) {
-        if let Ok(verbs) = self.context.verbs() {
-            // SAFETY: its queue has gone.
-            unsafe { (verbs.ibv_destroy_comp_channel)(self.raw.get()) };
-        }
-    }
-}
-
 pub(super) struct Cq {
-    pub raw: Handle<ibv_cq>,
-    channel: CompletionChannel,
+    pub raw: Owned<ibv_cq>,
+    channel: Owned<ibv_comp_channel>,
+    context: Arc<Context>,
     /// Held while polling. It lists the datagram queue pairs whose receives complete here.
     polling: Mutex<Vec<Qpn>>,
-}
-
-impl Drop for Cq {
-    fn drop(&mut self) {
-        // SAFETY: its queue pairs have gone, and its events have been acknowledged.
-        let _ =
-            self.channel.context.verbs().map(|it| unsafe { (it.ibv_destroy_cq)(self.raw.get()) });
-    }
 }
 
 pub struct Queue(pub(super) Arc<Cq>);
@@ -60,14 +39,15 @@ impl Device {
     pub fn create_queue(&self, capacity: u32, id: u64, _: Option<Waker>) -> Result<Queue> {
         let (verbs, context) = (self.0.verbs()?, self.0.raw.get());
         let (entries, id) = (entries(capacity)?, without_provenance_mut(id as usize));
-        // SAFETY: the context is open, and the channel outlives the queue.
+        // SAFETY: the context outlives the channel, and the channel the queue. Queue pairs keep the
+        // queue live, and its events are acknowledged as they are fetched.
         unsafe {
-            let raw = Handle::new((verbs.ibv_create_comp_channel)(context))?;
-            let channel = CompletionChannel { raw, context: self.0.clone() };
-            make_nonblocking((*channel.raw.get()).fd)?;
-            let raw =
-                Handle::new((verbs.ibv_create_cq)(context, entries, id, channel.raw.get(), 0))?;
-            Ok(Queue(Arc::new(Cq { raw, channel, polling: Mutex::default() })))
+            let made = (verbs.ibv_create_comp_channel)(context);
+            let channel = Owned::new(made, verbs.ibv_destroy_comp_channel)?;
+            make_nonblocking((*channel.get()).fd)?;
+            let made = (verbs.ibv_create_cq)(context, entries, id, channel.get(), 0);
+            let (raw, context) = (Owned::new(made, verbs.ibv_destroy_cq)?, self.0.clone());
+            Ok(Queue(Arc::new(Cq { raw, channel, context, polling: Mutex::default() })))
         }
     }
 }
@@ -97,17 +77,13 @@ fn outcome(wc: &ibv_wc, is_datagram: impl FnOnce(Qpn) -> bool) -> Outcome {
 }
 
 impl Queue {
-    fn context(&self) -> &Context {
-        &self.0.channel.context
-    }
-
     pub fn capacity(&self) -> u32 {
         // SAFETY: the queue is live, and its caller does not resize it meanwhile.
         unsafe { (*self.0.raw.get()).cqe as u32 }
     }
 
     pub fn resize(&self, capacity: u32) -> Result<u32> {
-        let (resize, _turn) = (self.context().verbs()?.ibv_resize_cq, lock(&self.0.polling));
+        let (resize, _turn) = (self.0.context.verbs()?.ibv_resize_cq, lock(&self.0.polling));
         // SAFETY: the queue is live.
         check(unsafe { resize(self.0.raw.get(), entries(capacity)?) })?;
         Ok(self.capacity())
@@ -115,10 +91,12 @@ impl Queue {
 
     #[inline]
     pub fn poll(&self, max: usize, mut take: impl FnMut(u64, Outcome)) -> Result<usize> {
-        let context = self.context();
+        let context = &self.0.context;
         context.verbs()?;
-        let poll =
-            context.ops().poll_cq.ok_or_else(|| unsupported("the device cannot be polled"))?;
+        let poll = context
+            .ops()
+            .poll_cq
+            .ok_or_else(|| Error::unsupported("the device cannot be polled"))?;
         let mut room = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         let room = &mut room[..max.min(BATCH)];
         // Providers leave out the fields that do not apply.
@@ -145,9 +123,10 @@ impl Queue {
     }
 
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        let (verbs, channel) = (self.context().verbs()?, self.0.channel.raw.get());
-        let notify = self.context().ops().req_notify_cq;
-        let notify = notify.ok_or_else(|| unsupported("the device has no completion events"))?;
+        let (verbs, channel) = (self.0.context.verbs()?, self.0.channel.get());
+        let notify = self.0.context.ops().req_notify_cq;
+        let notify =
+            notify.ok_or_else(|| Error::unsupported("the device has no completion events"))?;
         let (mut cq, mut id) = (null_mut(), null_mut());
         // SAFETY: the channel and its one queue are live.
         unsafe {
@@ -160,34 +139,29 @@ impl Queue {
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: it is open for as long as the channel is.
-        unsafe { BorrowedFd::borrow_raw((*self.0.channel.raw.get()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.0.channel.get()).fd) }
     }
 }
 
 pub(super) struct Srq {
-    pub raw: Handle<ibv_srq>,
+    pub raw: Owned<ibv_srq>,
     pub pd: Arc<Pd>,
     posting: Mutex<()>,
-}
-
-impl Drop for Srq {
-    fn drop(&mut self) {
-        // SAFETY: its queue pairs have gone.
-        let _ = self.pd.context.verbs().map(|it| unsafe { (it.ibv_destroy_srq)(self.raw.get()) });
-    }
 }
 
 pub struct SharedQueue(pub(super) Arc<Srq>);
 
 impl Domain {
     pub fn create_shared_queue(&self, max_wr: u32, max_sge: u32, id: u64) -> Result<SharedQueue> {
-        let create = self.0.context.verbs()?.ibv_create_srq;
+        let (verbs, pd) = (self.0.context.verbs()?, self.0.raw.get());
         let mut init = ibv_srq_init_attr {
             srq_context: without_provenance_mut(id as usize),
             attr: ibv_srq_attr { max_wr: entries(max_wr)? as u32, max_sge, srq_limit: 0 },
         };
-        // SAFETY: the domain is live.
-        let raw = Handle::new(unsafe { create(self.0.raw.get(), &raw mut init) })?;
+        // SAFETY: the queue keeps the domain live, and its queue pairs keep the queue.
+        let raw = unsafe {
+            Owned::new((verbs.ibv_create_srq)(pd, &raw mut init), verbs.ibv_destroy_srq)
+        }?;
         Ok(SharedQueue(Arc::new(Srq { raw, pd: self.0.clone(), posting: Mutex::new(()) })))
     }
 }
