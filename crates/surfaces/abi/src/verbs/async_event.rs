@@ -41,6 +41,10 @@ fn translate(table: &UObjectTable, event: AsyncEvent) -> Option<ibv_async_event>
     const ACKNOWLEDGE: &str = "ibv_ack_async_event";
     let mut translated = ibv_async_event::default();
     let element = &mut translated.element;
+    let mut at_port = |port: u8, event_type| {
+        element.port_num = port.into();
+        event_type
+    };
     translated.event_type = match event {
         AsyncEvent::Qp { tag, event } => {
             element.qp = table.deliver(tag as Id, ACKNOWLEDGE)?;
@@ -54,19 +58,10 @@ fn translate(table: &UObjectTable, event: AsyncEvent) -> Option<ibv_async_event>
             element.srq = table.deliver(tag as Id, ACKNOWLEDGE)?;
             IBV_EVENT_SRQ_LIMIT_REACHED
         }
-        AsyncEvent::PortActive { port } => {
-            element.port_num = port.into();
-            IBV_EVENT_PORT_ACTIVE
-        }
-        AsyncEvent::PortError { port } => {
-            element.port_num = port.into();
-            IBV_EVENT_PORT_ERR
-        }
+        AsyncEvent::PortActive { port } => at_port(port, IBV_EVENT_PORT_ACTIVE),
+        AsyncEvent::PortError { port } => at_port(port, IBV_EVENT_PORT_ERR),
         AsyncEvent::DeviceFatal => IBV_EVENT_DEVICE_FATAL,
-        AsyncEvent::GidChange { port } => {
-            element.port_num = port.into();
-            IBV_EVENT_GID_CHANGE
-        }
+        AsyncEvent::GidChange { port } => at_port(port, IBV_EVENT_GID_CHANGE),
     };
     Some(translated)
 }

@@ -66,18 +66,6 @@ unsafe fn begin(qp: *mut ibv_qp_ex, operation: Operation) {
     }
 }
 
-/// A function that begins a request.
-macro_rules! begins {
-    ($($argument:ident: $type:ty),* => $operation:expr) => {{
-        unsafe extern "C" fn function(qp: *mut ibv_qp_ex, $($argument: $type),*) {
-            let operation = $operation;
-            // SAFETY: the caller passes a QP on which it has called `wr_start`.
-            unsafe { begin(qp, operation) }
-        }
-        Some(function)
-    }};
-}
-
 /// A function that sets a part of the current request.
 macro_rules! sets {
     ($($argument:ident: $type:ty),* => $step:expr) => {{
@@ -104,6 +92,13 @@ macro_rules! tries {
         }
         Some(function)
     }};
+}
+
+/// A function that begins a request whose arguments cannot be wrong.
+macro_rules! begins {
+    ($($argument:ident: $type:ty),* => $operation:expr) => {
+        tries!($($argument: $type),* => Result::Ok($operation))
+    };
 }
 
 /// Adds the table of functions, none of which may be null: callers do not check.

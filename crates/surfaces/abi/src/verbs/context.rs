@@ -9,7 +9,7 @@ use softverbs_sys::*;
 
 use super::open_device::{OpenDevice, OpenPolicy};
 use super::uobject::{Id, UObjectTable};
-use crate::errno::{Result, invalid, null};
+use crate::errno::{Result, null, require};
 use crate::export::or_errno;
 use crate::handle::Handle;
 
@@ -90,9 +90,8 @@ impl Context {
         uses: &[Option<&UObject>],
         build: impl FnOnce(UObject) -> Result<(C, T)>,
     ) -> Result<*mut C> {
-        if uses.iter().flatten().any(|used| used.context != self.pointer) {
-            return Err(invalid("the objects belong to different contexts"));
-        }
+        let are_ours = uses.iter().flatten().all(|used| used.context == self.pointer);
+        require(are_ours, "the objects belong to different contexts")?;
         let uses = uses.iter().flatten().map(|used| used.id);
         let (table, _device) = (Arc::clone(&self.table), Some(Arc::clone(&self.device)));
         self.table.create(uses, |id| build(UObject { context: self.pointer, table, id, _device }))

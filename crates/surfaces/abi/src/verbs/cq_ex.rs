@@ -10,7 +10,7 @@ use super::context::context;
 use super::convert::completion_to_c;
 use super::cq::{self, TIMESTAMPS};
 use super::objects::Cq;
-use crate::errno::{Errno, Result, invalid, null, unsupported};
+use crate::errno::{Errno, Result, invalid, null, require, unsupported};
 use crate::export::{fast_errno, input, or_errno, or_null};
 
 /// A function that reads one field of the current completion.
@@ -31,9 +31,8 @@ pub(super) unsafe extern "C" fn create_cq_ex(
     or_null(|| {
         // SAFETY: the caller passes its attributes.
         let attr = unsafe { input(attr) }?;
-        if attr.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) != 0 {
-            return Err(invalid("comp_mask has bits that are not known"));
-        }
+        let known = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
+        require(attr.comp_mask & !known == 0, "comp_mask has bits that are not known")?;
         let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { attr.flags };
         if attr.wc_flags & !(IBV_WC_STANDARD_FLAGS | TIMESTAMPS) != 0
             || flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
@@ -119,9 +118,8 @@ pub(super) unsafe extern "C" fn query_rt_values(
     or_errno(|| {
         // SAFETY: the caller passes a context and room for the values.
         let (_, values) = unsafe { (context(pointer)?, values.as_mut().ok_or_else(null)?) };
-        if values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK != 0 {
-            return Err(invalid("comp_mask has bits that are not known"));
-        }
+        let is_known = values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0;
+        require(is_known, "comp_mask has bits that are not known")?;
         if values.comp_mask != 0 {
             values.raw_clock =
                 libc::timespec { tv_sec: 0, tv_nsec: clock().as_nanos().cast_signed() };

@@ -11,7 +11,7 @@ use super::context::{Object, UObject, context, destroy};
 use super::memory::{Region, create_region, rights};
 use super::objects::Pd;
 use super::uobject::UObjectTable;
-use crate::errno::{Errno, invalid, require};
+use crate::errno::{Errno, require};
 use crate::export::{array, fast_errno, input, or_null};
 
 type Dm = Object<ibv_dm, Arc<DeviceMemory>>;
@@ -86,11 +86,10 @@ pub(super) unsafe extern "C" fn reg_dm_mr(
     or_null(|| {
         // SAFETY: the caller passes a PD and device memory.
         let (pd, dm) = unsafe { (Pd::get(pd)?, Dm::get(dm)?) };
-        if flags & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) != IBV_ACCESS_ZERO_BASED {
-            return Err(invalid(
-                "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be paged on demand",
-            ));
-        }
+        require(
+            flags & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) == IBV_ACCESS_ZERO_BASED,
+            "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be paged on demand",
+        )?;
         create_region(pd, Some(&dm.uobj), (null_mut(), length), || {
             let (range, access) = ((offset, length), rights(flags)?);
             Ok(Region::Device(pd.engine.register_device_memory(&dm.engine, range, access)?))

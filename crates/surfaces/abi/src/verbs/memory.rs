@@ -133,14 +133,10 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_ex(
             return Err(unsupported("comp_mask has bits that are not known"));
         }
         let (addr, length) = ((*attr).addr, (*attr).length);
-        if mask & IBV_REG_MR_MASK_ADDR == 0
-            || mask & IBV_REG_MR_MASK_BUF != 0
-                && !input((*attr).buf.cast::<Buf>())?.holds(pd, addr.addr(), length)
-        {
-            return Err(invalid(
-                "the region needs an address, within its buffer and PD if it has one",
-            ));
-        }
+        let is_placed = mask & IBV_REG_MR_MASK_ADDR != 0
+            && (mask & IBV_REG_MR_MASK_BUF == 0
+                || input((*attr).buf.cast::<Buf>())?.holds(pd, addr.addr(), length));
+        require(is_placed, "the region needs an address, within its buffer and PD if it has one")?;
         let iova = if mask & IBV_REG_MR_MASK_IOVA == 0 { addr.addr() as u64 } else { (*attr).iova };
         Ok(ibv_reg_mr_iova2(pd, addr, length, iova, (*attr).access.cast_unsigned()))
     })
@@ -188,11 +184,10 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
             new.pd = pd;
         }
         let keeps_access = changes & IBV_REREG_MR_CHANGE_ACCESS == 0;
-        if changes & !all != 0 || (keeps_access && new_flags != 0) {
-            return Err(invalid(
-                "the flags are not known, or access is given without IBV_REREG_MR_CHANGE_ACCESS",
-            ));
-        }
+        require(
+            changes & !all == 0 && (!keeps_access || new_flags == 0),
+            "the flags are not known, or access is given without IBV_REREG_MR_CHANGE_ACCESS",
+        )?;
         let (pd, new_flags) = (Pd::get(new.pd)?, if keeps_access { *flags } else { new_flags });
         let range = (new.addr.cast(), not_empty(new.length)?, moves);
         let first = first_address(new_iova, new_flags);

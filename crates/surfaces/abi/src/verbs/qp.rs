@@ -15,7 +15,7 @@ use super::builder;
 use super::context::{UObject, context, destroy_as};
 use super::convert::{caps_from_c, caps_to_c, qp_type_from_c};
 use super::objects::{Pd, Qp, Srq, Xrcd, cq, engine_qp, qp};
-use crate::errno::{Errno, Result, invalid, unsupported};
+use crate::errno::{Errno, Result, invalid, require, unsupported};
 use crate::export::{input, or_errno, or_null, output};
 
 /// Brings the public `state` up to date.
@@ -63,14 +63,10 @@ pub(super) unsafe extern "C" fn open_qp(
     // SAFETY: the caller passes a context and attributes, which name a domain if the mask says so.
     or_null(|| unsafe {
         let attr = input(attr)?;
-        if attr.comp_mask & !IBV_QP_OPEN_ATTR_CONTEXT != NEEDED
-            || attr.qp_type != IBV_QPT_XRC_RECV
-            || attr.qp_num != Qpn::new(attr.qp_num).get()
-        {
-            return Err(invalid(
-                "only an XRC receive QP can be opened, by its domain, number and type",
-            ));
-        }
+        let is_valid = attr.comp_mask & !IBV_QP_OPEN_ATTR_CONTEXT == NEEDED
+            && attr.qp_type == IBV_QPT_XRC_RECV
+            && attr.qp_num == Qpn::new(attr.qp_num).get();
+        require(is_valid, "only an XRC receive QP can be opened, by its domain, number and type")?;
         let find = |xrcd: &engine::Xrcd, _| xrcd.open_qp(Qpn::new(attr.qp_num));
         let qp = in_domain(context, attr.xrcd, attr.qp_context, find)?;
         refresh_state(qp).map(|()| qp)
@@ -155,16 +151,15 @@ pub(crate) unsafe extern "C" fn create_qp_ex(
             ));
         }
         if kind == QpType::XrcRecv {
-            if mask & IBV_QP_INIT_ATTR_XRCD == 0 {
-                return Err(invalid("an XRC receive QP needs IBV_QP_INIT_ATTR_XRCD"));
-            }
+            let has_xrcd = mask & IBV_QP_INIT_ATTR_XRCD != 0;
+            require(has_xrcd, "an XRC receive QP needs IBV_QP_INIT_ATTR_XRCD")?;
             // It has no queues.
             (*init).cap = ibv_qp_cap::default();
             return in_domain(context, (*init).xrcd, (*init).qp_context, engine::Xrcd::create_qp);
         }
-        if mask & IBV_QP_INIT_ATTR_PD == 0 || Pd::get((*init).pd)?.uobj.context != context {
-            return Err(invalid("the QP needs IBV_QP_INIT_ATTR_PD, with a PD of this context"));
-        }
+        let has_pd =
+            mask & IBV_QP_INIT_ATTR_PD != 0 && Pd::get((*init).pd)?.uobj.context == context;
+        require(has_pd, "the QP needs IBV_QP_INIT_ATTR_PD, with a PD of this context")?;
         let send_ops =
             (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then(|| (*init).send_ops_flags);
         create(Pd::get((*init).pd)?, init.cast(), send_ops)

@@ -137,13 +137,11 @@ pub(super) unsafe extern "C" fn query_device_ex(
 ) -> c_int {
     // SAFETY: the caller passes a context, a request or null, and room for `size` bytes.
     or_errno(|| unsafe {
-        if request.as_ref().is_some_and(|request| request.comp_mask != 0)
-            || size < size_of::<ibv_device_attr>()
-        {
-            return Err(invalid(
-                "comp_mask must be 0, and the result must have room for ibv_device_attr",
-            ));
-        }
+        let is_plain = request.as_ref().is_none_or(|request| request.comp_mask == 0);
+        require(
+            is_plain && size >= size_of::<ibv_device_attr>(),
+            "comp_mask must be 0, and the result must have room for ibv_device_attr",
+        )?;
         output_sized(attr, size, extended_attr(device_profile(context)?))
     })
 }
@@ -278,9 +276,8 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
                 gids.filter_map(|(index, entry)| Some(gid_entry(&device, port, index, &entry?))),
             );
         }
-        if flags != 0 || size == 0 || table.len() > room {
-            return Err(invalid("flags must be 0, and the table must have room for every GID"));
-        }
+        let fits = size > 0 && table.len() <= room;
+        require(flags == 0 && fits, "flags must be 0, and the table must have room for every GID")?;
         for (position, entry) in table.iter().enumerate() {
             // SAFETY: the caller has room for this many entries of `size` bytes.
             unsafe { output_sized(entries.wrapping_byte_add(position * size), size, *entry) }?;

@@ -7,7 +7,7 @@ use softverbs_sys::*;
 
 use super::context::destroy_as;
 use super::objects::{Cq, Pd, Srq, Xrcd, cq};
-use crate::errno::{Result, invalid, null, unsupported};
+use crate::errno::{Result, invalid, null, require, unsupported};
 use crate::export::{input, or_errno, or_null, output};
 
 fn attributes(srq: &engine::Srq) -> Result<ibv_srq_attr> {
@@ -71,9 +71,8 @@ pub(crate) unsafe extern "C" fn create_srq_ex(
             IBV_SRQT_XRC => Some((Xrcd::get((*init).xrcd)?, cq((*init).cq)?)),
             _ => return Err(unsupported("the device has only basic and XRC SRQs")),
         };
-        if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || Pd::get(pd)?.uobj.context != context {
-            return Err(invalid("the SRQ needs IBV_SRQ_INIT_ATTR_PD, with a PD of this context"));
-        }
+        let has_pd = comp_mask & IBV_SRQ_INIT_ATTR_PD != 0 && Pd::get(pd)?.uobj.context == context;
+        require(has_pd, "the SRQ needs IBV_SRQ_INIT_ATTR_PD, with a PD of this context")?;
         create(Pd::get(pd)?, xrc, &mut *init.cast())
     })
 }
@@ -86,9 +85,8 @@ pub(crate) unsafe extern "C" fn ibv_modify_srq(
     or_errno(|| {
         // SAFETY: the caller passes an SRQ and its attributes.
         let (srq, attr) = unsafe { (Srq::get(srq)?, input(attr)?) };
-        if mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) != 0 {
-            return Err(invalid("the mask may have only IBV_SRQ_MAX_WR and IBV_SRQ_LIMIT"));
-        }
+        let is_known = mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == 0;
+        require(is_known, "the mask may have only IBV_SRQ_MAX_WR and IBV_SRQ_LIMIT")?;
         let max_wr = (mask & IBV_SRQ_MAX_WR != 0).then_some(attr.max_wr);
         let limit = (mask & IBV_SRQ_LIMIT != 0).then_some(attr.srq_limit);
         Ok(srq.engine.modify(max_wr, limit)?)

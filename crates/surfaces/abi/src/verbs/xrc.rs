@@ -8,7 +8,7 @@ use softverbs_sys::*;
 
 use super::context::{Internal, context, destroy};
 use super::objects::Xrcd;
-use crate::errno::{Errno, Result, invalid};
+use crate::errno::{Errno, Result, require};
 use crate::export::{input, or_null};
 
 pub(crate) unsafe extern "C" fn open_xrcd(
@@ -18,11 +18,10 @@ pub(crate) unsafe extern "C" fn open_xrcd(
     or_null(|| {
         // SAFETY: the caller passes a context and attributes.
         let (context, attr) = unsafe { (context(pointer)?, input(attr)?) };
-        if attr.comp_mask != IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS {
-            return Err(invalid(
-                "comp_mask must have IBV_XRCD_INIT_ATTR_FD and IBV_XRCD_INIT_ATTR_OFLAGS",
-            ));
-        }
+        require(
+            attr.comp_mask == IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS,
+            "comp_mask must have IBV_XRCD_INIT_ATTR_FD and IBV_XRCD_INIT_ATTR_OFLAGS",
+        )?;
         let mode = match (attr.oflags & libc::O_CREAT, attr.oflags & libc::O_EXCL) {
             (0, _) => OpenMode::Existing,
             (_, 0) => OpenMode::Create,
