@@ -21,11 +21,7 @@ pub enum Change {
     /// `at` is when, on the monotonic clock, in nanoseconds. Their times count from then.
     AddFaults { faults: Vec<String>, seed: u64, at: u64 },
     /// Removes the faults with this text or of this kind, or all. `at` is as above.
-    ClearFaults {
-        which: Option<String>,
-        #[serde(default)]
-        at: u64,
-    },
+    ClearFaults { which: Option<String>, at: u64 },
 }
 
 impl Change {
