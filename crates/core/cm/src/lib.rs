@@ -15,7 +15,9 @@ mod service;
 pub use softverbs_proto::cm::{Ece, Error as ConnectionError, ReadDepths};
 pub use softverbs_wire::cm::{AprStatus, PortSpace, RejectReason, SidrStatus};
 
-pub use self::common::{DATAGRAM_QKEY, EventKind, IdKey, IdOption, Params, PathEnds, Route, Terms};
+pub use self::common::{
+    ConnParam, DATAGRAM_QKEY, EventKind, IdKey, IdOption, Params, PathEnds, Route,
+};
 pub use self::error::{Error, Phase, Result};
 pub use self::handles::{Channel, Event, Id};
 pub use self::host::Endpoint;

@@ -13,7 +13,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use softverbs_engine::EventQueue;
-use softverbs_engine::cm::{EventKind, PathEnds, Terms};
+use softverbs_engine::cm::{ConnParam, EventKind, PathEnds};
 use softverbs_os::wait::{Deadline, EventFd};
 use softverbs_os::{Epoch, Worker, lock};
 
@@ -56,7 +56,7 @@ pub struct Agent {
     pub device: backend::Device,
 }
 
-fn peer(id: &backend::Id, terms: Terms, private_data: Vec<u8>) -> Peer {
+fn peer(id: &backend::Id, terms: ConnParam, private_data: Vec<u8>) -> Peer {
     let (local_address, address) = id.addresses();
     let (outgoing_reads, incoming_reads) = (terms.depths.outgoing, terms.depths.incoming);
     Peer { address, local_address, private_data, outgoing_reads, incoming_reads }

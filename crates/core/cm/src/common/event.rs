@@ -58,7 +58,7 @@ impl Params<'_> {
 
 /// The peer's parameters. The depths are swapped to describe this end, so a server can accept them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Terms {
+pub struct ConnParam {
     pub depths: ReadDepths,
     pub retry_count: u8,
     pub rnr_retry_count: u8,
@@ -75,9 +75,9 @@ pub enum EventKind {
     AddressError,
     RouteResolved,
     /// A datagram request carries no parameters.
-    ConnectRequest(Terms),
+    ConnectRequest(ConnParam),
     /// The peer accepted. [`Id::establish`](crate::Id::establish) completes the connection.
-    ConnectResponse(Terms),
+    ConnectResponse(ConnParam),
     /// On the accepting end: the peer has established the connection.
     Established,
     /// Where to send datagrams, in answer to [`Id::connect`](crate::Id::connect) on a datagram

@@ -10,7 +10,7 @@ mod record;
 mod transport;
 
 pub(crate) use self::address::{endpoint_towards, wildcard_like};
-pub use self::event::{DATAGRAM_QKEY, EventKind, IdKey, Params, Terms};
+pub use self::event::{ConnParam, DATAGRAM_QKEY, EventKind, IdKey, Params};
 pub(crate) use self::ids::Ids;
 pub(crate) use self::locked::{Locked, WatchedFd, watch};
 pub(crate) use self::queue::{ChannelKey, QueuedEvent, Readiness};

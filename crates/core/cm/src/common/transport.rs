@@ -8,7 +8,7 @@ use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState};
 use softverbs_wire::cm::RejectReason;
 
-use super::event::{EventKind, IdKey, Params, Terms};
+use super::event::{ConnParam, EventKind, IdKey, Params};
 use super::ids::Ids;
 use super::queue::QueuedEvent;
 use crate::error::Result;
@@ -74,8 +74,8 @@ pub(crate) trait Transport: Send + 'static {
     fn on_timeout(&mut self, _now: Time) {}
 
     /// Tells a listener of the new id `request`, or closes that if the listener's channel has gone.
-    fn report_request(&mut self, listener: IdKey, request: IdKey, terms: Terms, data: Vec<u8>) {
-        let kind = EventKind::ConnectRequest(terms);
+    fn report_request(&mut self, listener: IdKey, request: IdKey, param: ConnParam, data: Vec<u8>) {
+        let kind = EventKind::ConnectRequest(param);
         let event = QueuedEvent { id: listener, kind, private_data: data, request: Some(request) };
         if !self.ids().enqueue(event) {
             self.close(request);

@@ -50,17 +50,16 @@ pub(super) fn qp_attributes(
 }
 
 fn live_agreement(manager: &Manager, connection: CommId, wanted: QpState) -> Result<&Agreement> {
-    use proto::State::{
-        Established, MraRepSent, MraReqSent, RepReceived, RepSent, ReqReceived, ReqSent,
-    };
     let known = manager.state(connection).zip(manager.agreement(connection));
-    match known.ok_or(proto::Error::Unknown(connection))? {
-        (ReqSent, agreement) if wanted == QpState::Init => Ok(agreement),
-        (
-            ReqReceived | MraReqSent | RepSent | RepReceived | MraRepSent | Established,
-            agreement,
-        ) => Ok(agreement),
-        (state, _) => Err(proto::Error::State { action: "set up a QP", state }.into()),
+    let (state, agreement) = known.ok_or(proto::Error::Unknown(connection))?;
+    let is_live = match state {
+        proto::State::ReqSent => wanted == QpState::Init,
+        _ => state.is_pending() || state == proto::State::Established,
+    };
+    if is_live {
+        Ok(agreement)
+    } else {
+        Err(proto::Error::State { action: "set up a QP", state }.into())
     }
 }
 

@@ -67,16 +67,10 @@ impl DelayedMads {
 }
 
 /// The connection that waits for `message`, if any does.
-pub(super) fn addressee(message: &Message) -> CommId {
-    match message {
-        Message::Rep(rep) => rep.remote_comm_id,
-        Message::Rtu(rtu) => rtu.remote_comm_id,
-        Message::Mra(mra) => mra.remote_comm_id,
-        Message::Rej(rej) => rej.remote_comm_id,
-        Message::Drep(drep) => drep.remote_comm_id,
-        Message::Apr(apr) => apr.remote_comm_id,
-        _ => CommId::UNKNOWN,
-    }
+pub(super) fn addressee(mad: &Mad, message: &Message) -> CommId {
+    use Message::{Apr, Drep, Mra, Rej, Rep, Rtu};
+    let is_answer = matches!(message, Rep(_) | Rtu(_) | Mra(_) | Rej(_) | Drep(_) | Apr(_));
+    if is_answer { mad.receiver() } else { CommId::UNKNOWN }
 }
 
 /// The answer that rejects `message`, and a REJ for its addressee if that would otherwise wait.

@@ -10,7 +10,7 @@ use softverbs_wire::cm::{AprStatus, CommId, Mad, Rep, SidrRep, SidrStatus};
 use super::faults::addressee;
 use super::passive::IncomingRequest;
 use super::state::IbCm;
-use crate::common::{EventKind, IdKey, InjectedFault, Route, Terms};
+use crate::common::{ConnParam, EventKind, IdKey, InjectedFault, Route};
 
 impl IbCm {
     pub fn receive(&mut self, route: proto::Route, mad: &Mad) {
@@ -65,7 +65,7 @@ impl IbCm {
             Event::ResolutionRequest(route, req) => {
                 return self.on_request(&IncomingRequest::from_sidr_req(connection, route, req));
             }
-            Event::Reply(rep) => (EventKind::ConnectResponse(reply_terms(rep)), &rep.private_data),
+            Event::Reply(rep) => (EventKind::ConnectResponse(reply_param(rep)), &rep.private_data),
             Event::Established => (EventKind::Established, &[]),
             Event::Rejected(rej) => (EventKind::Rejected(rej.reason), &rej.private_data),
             Event::TimedOut => (EventKind::Unreachable, &[]),
@@ -98,7 +98,7 @@ impl IbCm {
             host.verdict(direction, message.name(), [route.local, route.remote], Mad::LEN);
         let lost = verdict.explains_silence().then_some(InjectedFault::Lost);
         if let Some(fault) = lost.or(verdict.rejected.map(|_| InjectedFault::Rejected)) {
-            for connection in [mad.sender(), addressee(&message)] {
+            for connection in [mad.sender(), addressee(mad, &message)] {
                 self.tell_of_fault(route.peer, connection, fault);
             }
         }
@@ -114,7 +114,7 @@ impl IbCm {
     fn tell_of_fault(&mut self, peer: Peer, connection: CommId, fault: InjectedFault) {
         let told_peer = matches!(peer, Peer::Process(slot)
             if fault == InjectedFault::Lost
-                && connection.0 >> 24 == u32::from(slot.get())
+                && Slot::of(connection) == Some(slot)
                 && self.ids.host.report_lost_mad(slot, connection));
         if !told_peer {
             self.note_injected(connection, fault);
@@ -145,8 +145,8 @@ impl IbCm {
     }
 }
 
-fn reply_terms(rep: &Rep) -> Terms {
-    Terms {
+fn reply_param(rep: &Rep) -> ConnParam {
+    ConnParam {
         depths: ReadDepths::from_peer(rep.responder_resources, rep.initiator_depth),
         retry_count: 0,
         rnr_retry_count: rep.rnr_retry_count,

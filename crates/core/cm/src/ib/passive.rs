@@ -12,7 +12,7 @@ use softverbs_wire::cm::{
 };
 
 use super::state::IbCm;
-use crate::common::{Record, Route, Terms, Transport};
+use crate::common::{ConnParam, Record, Route, Transport};
 use crate::error::Phase;
 
 /// A dropped request is not repeated for seconds. Local ones are kept beyond the backlog instead,
@@ -25,7 +25,7 @@ pub(super) struct IncomingRequest<'a> {
     peer: Peer,
     service: ServiceId,
     qp_type: Option<QpType>,
-    terms: Terms,
+    param: ConnParam,
     private_data: &'a [u8],
 }
 
@@ -102,16 +102,16 @@ impl IbCm {
         record.phase = Phase::Connecting;
         let id = self.ids.insert(record);
         self.add_connection(id, request.connection);
-        self.report_request(listener_id, id, request.terms, private_data.to_vec());
+        self.report_request(listener_id, id, request.param, private_data.to_vec());
         Ok(())
     }
 }
 
 impl<'a> IncomingRequest<'a> {
     pub fn from_sidr_req(connection: CommId, route: &proto::Route, req: &'a SidrReq) -> Self {
-        let (peer, service, terms) = (route.peer, req.service_id, Terms::default());
+        let (peer, service, param) = (route.peer, req.service_id, ConnParam::default());
         let qp_type = Some(QpType::Ud);
-        Self { connection, peer, service, qp_type, terms, private_data: &req.private_data }
+        Self { connection, peer, service, qp_type, param, private_data: &req.private_data }
     }
 
     pub fn from_req(connection: CommId, route: &proto::Route, req: &'a Req) -> Self {
@@ -121,7 +121,7 @@ impl<'a> IncomingRequest<'a> {
             _ if req.is_xrc() => Some(QpType::XrcRecv),
             _ => None,
         };
-        let terms = Terms {
+        let param = ConnParam {
             depths: ReadDepths::from_peer(req.responder_resources, req.initiator_depth),
             retry_count: req.retry_count,
             rnr_retry_count: req.rnr_retry_count,
@@ -130,6 +130,6 @@ impl<'a> IncomingRequest<'a> {
             remote_srq: req.srq,
         };
         let (peer, service) = (route.peer, req.service_id);
-        Self { connection, peer, service, qp_type, terms, private_data: &req.private_data }
+        Self { connection, peer, service, qp_type, param, private_data: &req.private_data }
     }
 }

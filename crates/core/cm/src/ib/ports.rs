@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use softverbs_os as os;
-use softverbs_wire::cm::PortSpace;
+use softverbs_wire::cm::{PortSpace, ServiceId};
 
 use super::names::{self, PortName, Query};
 use crate::common::{IdKey, Record, WatchedFd, wildcard_like};
@@ -42,7 +42,8 @@ impl Binding {
         self.address.ip().is_unspecified()
     }
 
-    fn covers(&self, ip: IpAddr) -> bool {
+    /// Whether a request to `ip` could be meant for it.
+    pub fn covers(&self, ip: IpAddr) -> bool {
         let takes_family = !self.family_only || self.address.is_ipv4() == ip.is_ipv4();
         self.address.ip() == ip || self.is_wildcard() && takes_family
     }
@@ -183,9 +184,11 @@ impl Ports {
         Ok(true)
     }
 
-    /// The addresses under which others find the id.
-    pub fn published(&self, id: IdKey) -> Vec<IpAddr> {
-        self.bound.get(&id).into_iter().flat_map(|entry| &entry.names).map(|name| name.0).collect()
+    /// The id's service, and the addresses under which others find it.
+    pub fn service_of(&self, id: IdKey) -> Option<(ServiceId, Vec<IpAddr>)> {
+        let BoundPort { binding, names, .. } = self.bound.get(&id)?;
+        let service = ServiceId::new(binding.space, binding.address.port());
+        Some((service, names.iter().map(|&(ip, _)| ip).collect()))
     }
 
     /// The id will connect from `ip`, so a port that its block protects needs no name any more.
@@ -194,10 +197,6 @@ impl Ports {
             entry.binding.address.set_ip(ip);
             entry.names.clear();
         }
-    }
-
-    pub fn binding(&self, id: IdKey) -> Option<&Binding> {
-        self.bound.get(&id).map(|entry| &entry.binding)
     }
 
     pub fn unbind(&mut self, id: IdKey) {
@@ -222,14 +221,6 @@ impl Ports {
     pub fn on_port(&self, space: PortSpace, port: u16) -> impl Iterator<Item = &Binding> {
         let ids = self.by_port.get(&(space, port)).into_iter().flatten();
         ids.filter_map(|id| self.bound.get(id)).map(|entry| &entry.binding)
-    }
-
-    /// The ids of this process that a request for `address` could be meant for.
-    pub fn covering(&self, space: PortSpace, address: SocketAddr) -> impl Iterator<Item = IdKey> {
-        let ip = address.ip().to_canonical();
-        self.on_port(space, address.port())
-            .filter(move |binding| binding.covers(ip))
-            .map(|binding| binding.id)
     }
 
     fn check_in_process(&self, binding: &Binding) -> Result<()> {

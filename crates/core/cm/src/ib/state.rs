@@ -71,7 +71,9 @@ impl IbCm {
     }
 
     pub(super) fn listener(&self, space: PortSpace, address: SocketAddr) -> Option<IdKey> {
-        self.ports.covering(space, address).find(|&id| self.is_listening(id))
+        let ip = address.ip().to_canonical();
+        let covering = self.ports.on_port(space, address.port()).filter(|it| it.covers(ip));
+        covering.map(|binding| binding.id).find(|&id| self.is_listening(id))
     }
 
     pub(super) fn is_listening(&self, id: IdKey) -> bool {

@@ -6,7 +6,7 @@ use softverbs_os as os;
 use softverbs_proto::cm::{self as proto, Ece, Offer, ReadDepths};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
-use softverbs_wire::cm::{RejectReason, ServiceId, SidrStatus};
+use softverbs_wire::cm::{RejectReason, SidrStatus};
 
 use super::attributes::qp_attributes;
 use super::outgoing::{alternate_path, check_alternate, offer};
@@ -44,13 +44,8 @@ impl IbCm {
 
     fn listen_on_wire(&mut self, id: IdKey) -> Result<()> {
         self.start()?;
-        let (service, addresses) = self.service_of(id).ok_or(Error::Closed)?;
+        let (service, addresses) = self.ports.service_of(id).ok_or(Error::Closed)?;
         self.ids.host.listen_on_wire(service, &addresses)
-    }
-
-    fn service_of(&self, id: IdKey) -> Option<(ServiceId, Vec<IpAddr>)> {
-        let binding = self.ports.binding(id)?;
-        Some((ServiceId::new(binding.space, binding.address.port()), self.ports.published(id)))
     }
 }
 
@@ -154,7 +149,9 @@ impl Transport for IbCm {
     }
 
     fn release(&mut self, id: IdKey) {
-        if let Some((service, addresses)) = self.service_of(id).filter(|_| self.is_listening(id)) {
+        if self.is_listening(id)
+            && let Some((service, addresses)) = self.ports.service_of(id)
+        {
             self.ids.host.set_listening(service, &addresses, false);
         }
         self.ports.unbind(id);

@@ -16,20 +16,13 @@ use softverbs_proto::time::Time;
 use softverbs_wire::cm::RejectReason;
 use softverbs_wire::iwarp::{Cause, Kind};
 
-use super::handshake::{FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, depths, terms_of};
+use super::handshake::{FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, conn_param_of, depths};
 use super::state::{IdSocket, IdTimer, IwarpCm};
 use crate::common::{EventKind, IdKey, InjectedFault, Params, listen_grace};
 use crate::error::{Phase, Result};
 use crate::host::IdleQp;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Step {
-    Idle { at: Time },
-    Connecting,
-    AwaitingReply,
-}
 
 pub(super) struct Attempt {
     handshake: Handshake,
@@ -38,7 +31,8 @@ pub(super) struct Attempt {
     initiator: Initiator,
     destination: SocketAddr,
     qp: IdleQp,
-    step: Step,
+    /// The earliest time to connect and send the request. `None` while the reply is awaited.
+    send_at: Option<Time>,
     /// Until then, a refused TCP connection is tried again.
     grace_end: Time,
     deadline: Time,
@@ -78,7 +72,7 @@ impl IwarpCm {
             initiator: Initiator::new(host.mpa_options, depths, params.private_data),
             destination,
             qp,
-            step: Step::Idle { at: now },
+            send_at: Some(now),
             grace_end: now + listen_grace(self.last_answered == Some(destination)),
             deadline: now + host.mpa_timeout,
             timer: self.timer(id),
@@ -116,7 +110,7 @@ impl IwarpCm {
 
     /// Goes as far as it can, and returns the id's socket once it is connected.
     fn step(&mut self, id: IdKey, attempt: &mut Attempt) -> Result<Option<IdSocket>, Failure> {
-        if attempt.step != Step::AwaitingReply && !self.send_request(attempt).map_err(failure)? {
+        if attempt.send_at.is_some() && !self.send_request(attempt).map_err(failure)? {
             return Ok(None);
         }
         if matches!(attempt.handshake.read(Kind::Reply), FrameStatus::Whole(_)) {
@@ -150,14 +144,14 @@ impl IwarpCm {
             Some(_) => return Err(failure(Errno::PROTO)),
             None => {}
         }
-        self.ids.report(id, EventKind::ConnectResponse(terms_of(terms.depths)), &private_data);
+        self.ids.report(id, EventKind::ConnectResponse(conn_param_of(terms.depths)), &private_data);
         Ok(Some(IdSocket::Attached(attached)))
     }
 
     /// Makes the TCP connection and sends the request. Returns false if that has to wait.
     fn send_request(&self, attempt: &mut Attempt) -> Result<bool, Errno> {
         let (now, socket) = (os::now(), &attempt.handshake.socket);
-        if matches!(attempt.step, Step::Idle { at } if now < at) {
+        if attempt.send_at.is_some_and(|at| now < at) {
             return Ok(false);
         }
         let ends = || tcp::local_address(socket).ok().zip(Some(attempt.destination));
@@ -173,7 +167,6 @@ impl IwarpCm {
         match net::connect(socket, &attempt.destination) {
             Ok(()) | Err(Errno::ISCONN) => socket.set_interest(EventFlags::IN),
             Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => {
-                attempt.step = Step::Connecting;
                 socket.set_interest(EventFlags::OUT);
                 return Ok(false);
             }
@@ -186,7 +179,7 @@ impl IwarpCm {
         handshake.tap = host.tap(&handshake.socket, true);
         // If the peer has closed already, reading will say so.
         handshake.tcp().send_whole(&attempt.initiator.request());
-        (attempt.step, attempt.deadline) = (Step::AwaitingReply, now + host.mpa_timeout);
+        (attempt.send_at, attempt.deadline) = (None, now + host.mpa_timeout);
         self.ids.host.wake_at(attempt.deadline, &attempt.timer);
         Ok(true)
     }
@@ -196,7 +189,7 @@ impl IwarpCm {
         net::connect_unspec(&attempt.handshake.socket)?;
         // An unconnected socket counts as hung up, whatever the interest.
         attempt.handshake.socket.set_interest(EventFlags::ONESHOT);
-        attempt.step = Step::Idle { at };
+        attempt.send_at = Some(at);
         self.ids.host.wake_at(at, &attempt.timer);
         Ok(())
     }

@@ -17,7 +17,7 @@ use softverbs_proto::iwarp::{Depths, Pipe};
 use softverbs_proto::time::Time;
 use softverbs_wire::iwarp::{Frame, FrameError, Kind, MAX_PRIVATE_DATA};
 
-use crate::common::{Params, Record, Terms, WatchedFd};
+use crate::common::{ConnParam, Params, Record, WatchedFd};
 use crate::error::Result;
 use crate::host::Host;
 
@@ -85,12 +85,12 @@ impl Handshake {
 
 /// The depths that `params` give, with `wanted` for those that they leave open.
 pub(super) fn depths(record: &Record, params: &Params, wanted: Depths) -> Result<Depths> {
-    let depths = record.read_depths(params, terms_of(wanted).depths)?;
+    let depths = record.read_depths(params, conn_param_of(wanted).depths)?;
     Ok(Depths { ird: depths.incoming, ord: depths.outgoing })
 }
 
-pub(super) fn terms_of(Depths { ird, ord }: Depths) -> Terms {
-    Terms { depths: ReadDepths { incoming: ird, outgoing: ord }, ..Terms::default() }
+pub(super) fn conn_param_of(Depths { ird, ord }: Depths) -> ConnParam {
+    ConnParam { depths: ReadDepths { incoming: ird, outgoing: ord }, ..ConnParam::default() }
 }
 
 /// TCP's first wait before it sends again what was lost.

@@ -14,7 +14,7 @@ use softverbs_proto::time::Time;
 use softverbs_wire::iwarp::Kind;
 
 use super::handshake::{
-    DelayedReply, FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, depths, terms_of,
+    DelayedReply, FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, conn_param_of, depths,
 };
 use super::state::{IdSocket, IdTimer, IwarpCm};
 use crate::common::{EventKind, IdKey, Locked, Params, Record, Route, Transport, WatchedFd, watch};
@@ -186,14 +186,15 @@ impl IwarpCm {
         let endpoint = host.endpoint(source.ip().into()).filter(|own| host.is_up(own));
         let endpoint = endpoint.ok_or(Error::NoDevice(source.ip()))?;
 
-        let (listener, terms) = (self.ids.record(listener_id)?, terms_of(request.request.depths()));
+        let (listener, param) =
+            (self.ids.record(listener_id)?, conn_param_of(request.request.depths()));
         let mut record = Record::new(listener.channel, listener.space, listener.qp_type);
         record.route =
             Route { source: Some(source), destination, endpoint: Some(endpoint), path: None };
         record.phase = Phase::Connecting;
         let id = self.ids.insert(record);
         self.sockets.insert(id, IdSocket::Requested(request));
-        self.report_request(listener_id, id, terms, private_data);
+        self.report_request(listener_id, id, param, private_data);
         Ok(())
     }
 

@@ -17,7 +17,7 @@ pub enum Addressee {
 }
 
 /// `local` is the address that the message came to.
-pub fn addressee(message: &Message, local: Gid) -> Addressee {
+pub fn addressee(mad: &Mad, message: &Message, local: Gid) -> Addressee {
     let any = if local.ip().is_ipv4() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED)
     } else {
@@ -26,22 +26,13 @@ pub fn addressee(message: &Message, local: Gid) -> Addressee {
     let listeners = |service| {
         Addressee::Listeners([local, any.into()].map(|address| Listener { service, address }))
     };
-    Addressee::Connection(match message {
-        Message::Req(req) => return listeners(req.service_id),
-        Message::SidrReq(req) => return listeners(req.service_id),
-        Message::Rej(rej) if rej.remote_comm_id == CommId::UNKNOWN => {
-            return Addressee::AnyListener;
-        }
-        Message::Rej(rej) => rej.remote_comm_id,
-        Message::Mra(mra) => mra.remote_comm_id,
-        Message::Rep(rep) => rep.remote_comm_id,
-        Message::Rtu(rtu) => rtu.remote_comm_id,
-        Message::Dreq(dreq) => dreq.remote_comm_id,
-        Message::Drep(drep) => drep.remote_comm_id,
-        Message::SidrRep(rep) => rep.request_id,
-        Message::Lap(lap) => lap.remote_comm_id,
-        Message::Apr(apr) => apr.remote_comm_id,
-    })
+    match message {
+        Message::Req(req) => listeners(req.service_id),
+        Message::SidrReq(req) => listeners(req.service_id),
+        Message::SidrRep(rep) => Addressee::Connection(rep.request_id),
+        Message::Rej(rej) if rej.remote_comm_id == CommId::UNKNOWN => Addressee::AnyListener,
+        _ => Addressee::Connection(mad.receiver()),
+    }
 }
 
 /// What a kernel's CM says to a message for a service or connection that it does not have.

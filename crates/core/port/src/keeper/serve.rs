@@ -354,7 +354,7 @@ impl Keeper {
             let _ = client.tell(&Message::Mad(addressed.clone()), None);
         }
         let Ok(message) = mad.message() else { return };
-        let addressee = cm::addressee(&message, addressed.local.gid);
+        let addressee = cm::addressee(mad, &message, addressed.local.gid);
         let addressees: Vec<&Client> = match &addressee {
             Addressee::Listeners(wanted) => {
                 let owner = |listener| here().find(|client| client.listeners.contains(listener));

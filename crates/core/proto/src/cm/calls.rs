@@ -140,7 +140,7 @@ impl Manager {
     ) -> Result<(), Error> {
         let private_data = Padded::new(private_data)?;
         self.call(id, |manager, connection| {
-            if !is_pending(connection.state) {
+            if !connection.state.is_pending() {
                 return Err(connection.wrong_state("reject"));
             }
             manager.send_rej(now, connection, reason, private_data);
@@ -170,7 +170,7 @@ impl Manager {
                 State::ReqSent => {
                     manager.send_rej(now, connection, RejectReason::TIMEOUT, Padded::default());
                 }
-                state if is_pending(state) => {
+                state if state.is_pending() => {
                     manager.send_rej(now, connection, RejectReason::CONSUMER, Padded::default());
                 }
                 State::Established => manager.send_dreq(now, connection),
@@ -248,10 +248,4 @@ impl Manager {
         self.send(connection, connection.drep());
         self.enter_time_wait(now, connection);
     }
-}
-
-/// Between the REQ and the RTU.
-pub(super) fn is_pending(state: State) -> bool {
-    use State::{MraRepSent, MraReqSent, RepReceived, RepSent, ReqReceived, ReqSent};
-    matches!(state, ReqSent | ReqReceived | MraReqSent | RepSent | RepReceived | MraRepSent)
 }

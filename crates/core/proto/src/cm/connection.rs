@@ -105,8 +105,9 @@ impl Connection {
             State::ReqSent => Some(self.rej(RejectReason::TIMEOUT, Padded::default())),
             State::Established | State::DreqSent => Some(self.dreq()),
             State::DreqReceived => Some(self.drep()),
-            state => super::calls::is_pending(state)
-                .then(|| self.rej(RejectReason::CONSUMER, Padded::default())),
+            state => {
+                state.is_pending().then(|| self.rej(RejectReason::CONSUMER, Padded::default()))
+            }
         }
     }
 

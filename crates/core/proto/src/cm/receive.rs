@@ -6,7 +6,6 @@ use softverbs_wire::cm::{
 };
 use softverbs_wire::{Psn, Qpn};
 
-use super::calls::is_pending;
 use super::connection::Connection;
 use super::{Agreement, Ece, Event, Ignored, Manager, ReadDepths, RemoteName, Route, State};
 use crate::time::{Time, timeout_from_code};
@@ -217,7 +216,7 @@ impl Manager {
         }
         self.addressed(route, ours, rej.local_comm_id, |manager, connection| {
             let state = connection.state;
-            if !is_pending(state) && !matches!(state, State::Established | State::DreqSent) {
+            if !state.is_pending() && !matches!(state, State::Established | State::DreqSent) {
                 return Err(Ignored::State(state));
             }
             manager.take_rej(now, connection, rej);

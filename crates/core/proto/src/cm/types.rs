@@ -171,6 +171,14 @@ pub enum State {
     SidrRepSent,
 }
 
+impl State {
+    /// Between the REQ and the RTU.
+    pub const fn is_pending(self) -> bool {
+        use State::{MraRepSent, MraReqSent, RepReceived, RepSent, ReqReceived, ReqSent};
+        matches!(self, ReqSent | ReqReceived | MraReqSent | RepSent | RepReceived | MraRepSent)
+    }
+}
+
 /// News of one connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {

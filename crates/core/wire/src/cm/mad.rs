@@ -110,6 +110,11 @@ impl Mad {
         Field::read(&self.data, 0, 32)
     }
 
+    /// The id that follows it in all but a REQ and SIDR's messages: the receiver's.
+    pub fn receiver(&self) -> CommId {
+        Field::read(&self.data, 32, 32)
+    }
+
     pub fn transaction_id(&self) -> u64 {
         self.transaction_id.get()
     }

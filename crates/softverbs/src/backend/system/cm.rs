@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::net::SocketAddrAny;
-use softverbs_engine::cm::{self, EventKind, Params, PathEnds, ReadDepths, Terms};
+use softverbs_engine::cm::{self, ConnParam, EventKind, Params, PathEnds, ReadDepths};
 use softverbs_engine::verbs::QpState;
 use softverbs_sys::*;
 
@@ -114,7 +114,7 @@ impl Channel {
         let param = unsafe { event.param.conn };
         let depths =
             ReadDepths { incoming: param.responder_resources, outgoing: param.initiator_depth };
-        let terms = Terms { depths, ..Terms::default() };
+        let terms = ConnParam { depths, ..ConnParam::default() };
         let is_iwarp = self.0.context.is_iwarp();
         Some(match event.event {
             RDMA_CM_EVENT_ADDR_RESOLVED => EventKind::AddressResolved,

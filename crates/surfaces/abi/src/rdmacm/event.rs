@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
-use softverbs_engine::cm::{DATAGRAM_QKEY, Event, EventKind, Id, RejectReason, Terms};
+use softverbs_engine::cm::{ConnParam, DATAGRAM_QKEY, Event, EventKind, Id, RejectReason};
 use softverbs_engine::verbs::Address;
 use softverbs_engine::wire::Qpn;
 use softverbs_os::lock;
@@ -105,12 +105,12 @@ unsafe fn process_event(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
         EventKind::RouteResolved => {
             either(id.publish_route(), RDMA_CM_EVENT_ROUTE_RESOLVED, RDMA_CM_EVENT_ROUTE_ERROR)
         }
-        EventKind::ConnectRequest(terms) => {
-            param.conn = terms_to_c(terms);
+        EventKind::ConnectRequest(conn) => {
+            param.conn = conn_param_to_c(conn);
             (RDMA_CM_EVENT_CONNECT_REQUEST, 0)
         }
-        EventKind::ConnectResponse(terms) => {
-            param.conn = terms_to_c(terms);
+        EventKind::ConnectResponse(conn) => {
+            param.conn = conn_param_to_c(conn);
             // SAFETY: the caller's promise.
             match unsafe {
                 id.with_qp(IBV_QPS_RTS, |qp| qp.map(|qp| id.engine.establish(Some(qp))).transpose())
@@ -173,15 +173,15 @@ fn ud_param(address: &Address, qpn: Qpn, qkey: u32) -> rdma_ud_param {
     rdma_ud_param { ah_attr: address.into(), qp_num: qpn.get(), qkey, ..Default::default() }
 }
 
-fn terms_to_c(terms: Terms) -> rdma_conn_param {
+fn conn_param_to_c(conn: ConnParam) -> rdma_conn_param {
     rdma_conn_param {
-        responder_resources: terms.depths.incoming,
-        initiator_depth: terms.depths.outgoing,
-        flow_control: terms.flow_control.into(),
-        retry_count: terms.retry_count,
-        rnr_retry_count: terms.rnr_retry_count,
-        srq: terms.remote_srq.into(),
-        qp_num: terms.remote_qpn.get(),
+        responder_resources: conn.depths.incoming,
+        initiator_depth: conn.depths.outgoing,
+        flow_control: conn.flow_control.into(),
+        retry_count: conn.retry_count,
+        rnr_retry_count: conn.rnr_retry_count,
+        srq: conn.remote_srq.into(),
+        qp_num: conn.remote_qpn.get(),
         ..Default::default()
     }
 }
