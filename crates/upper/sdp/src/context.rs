@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use softverbs::{ConnectOptions, Device, ErrorKind, ProtectionDomain, QueuePair, Target};
@@ -86,5 +87,22 @@ impl StackContext {
             options.private_data(if is_service { hello } else { &hello[..SHORT_HELLO_LEN] });
         let source = from.map(|ip| SocketAddr::new(ip, 0));
         qp.start_connect(target, &source.into_iter().fold(options, ConnectOptions::source))
+    }
+}
+
+/// Repeats `bind` for up to a second while its port is in use, as by a process that is exiting.
+///
+/// # Errors
+///
+/// Those of the last attempt.
+pub fn retry_while_in_use<T>(bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(1);
+    loop {
+        match bind() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            outcome => return outcome,
+        }
     }
 }

@@ -43,13 +43,14 @@ mod stream;
 mod successor;
 pub mod wire;
 
+pub use context::retry_while_in_use;
 pub use departure::departure_steps;
 pub use listener::{Listener, SharedConnection, accept_shared};
-pub use name::{Description, describe};
+pub use name::{Description, describe, in_family};
 pub use options::Options;
 pub use relay::reset_on_close;
 pub use rules::{Role, RuleError, Rules};
-pub use signals::HeldSignals;
+pub use signals::{FAULT_SIGNALS, HeldSignals};
 pub use stack::{Socket, Stack, WeakStack};
 pub use stream::{Manner, Stream, is_shared};
 pub use successor::{Successor, succeed};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -19,7 +19,7 @@ use softverbs_os::{Fd, lock, unix};
 
 use crate::context::StackContext;
 use crate::driver::{Driver, Handshake};
-use crate::name::Description;
+use crate::name::{Description, in_family};
 use crate::reactor::{Token, Wakeup, Watcher};
 use crate::relay::poll_state;
 use crate::stream::shared;
@@ -355,12 +355,8 @@ impl Listening {
             return request.reject_because(RejectReason::NO_LISTENER, &[]).ok().and(None);
         }
         let (terms, port) = Terms::parse_hello(&peer.private_data).ok()?;
-        let in_our_family = |ip| match ip {
-            IpAddr::V4(ip) if self.address.is_ipv6() => ip.to_ipv6_mapped().into(),
-            ip => ip,
-        };
-        let local = SocketAddr::new(in_our_family(ours), self.address.port());
-        let addresses = (local, SocketAddr::new(in_our_family(theirs), port));
+        let addresses = ((ours, self.address.port()).into(), (theirs, port).into());
+        let addresses = in_family(addresses, self.address.is_ipv6());
         let handshake = Handshake::Accepting { terms, addresses, listener: self.token };
         let driver = Driver::new(&self.context, options).ok()?;
         driver.accept(&mut *driver.lock().ok()?, handshake, request);

@@ -77,3 +77,12 @@ pub fn describe(descriptor: BorrowedFd<'_>) -> Option<Description> {
     let raw = RawName::ref_from_bytes(name.abstract_name()?.strip_prefix(PREFIX)?).ok()?;
     Some(Description { label: raw.label.get(), local: raw.local.get()?, peer: raw.peer.get() })
 }
+
+/// A stream's two addresses as its socket reports them: an IPv6 one sees IPv4 at mapped addresses.
+pub fn in_family(ends: (SocketAddr, SocketAddr), is_v6: bool) -> (SocketAddr, SocketAddr) {
+    let shown = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) if is_v6 => (ip.to_ipv6_mapped(), address.port()).into(),
+        _ => address,
+    };
+    (shown(ends.0), shown(ends.1))
+}

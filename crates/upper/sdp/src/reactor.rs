@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::task::{Wake, Waker};
 use std::time::Instant;
 
@@ -233,8 +233,7 @@ impl Reactor {
 
     /// Waits until it has neither handles nor work.
     pub fn wait_until_stopped(&self) {
-        let woken = self.stopped.wait_while(lock(&self.table), |table| !table.is_stopped);
-        drop(woken.unwrap_or_else(PoisonError::into_inner));
+        drop(self.stopped.wait_while(lock(&self.table), |table| !table.is_stopped));
     }
 
     fn stop(&self) {

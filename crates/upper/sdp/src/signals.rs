@@ -9,6 +9,9 @@ use std::ptr::null_mut;
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, sigset_t};
 
+/// The kernel kills a thread that causes one of these while it is blocked.
+pub const FAULT_SIGNALS: [i32; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
+
 thread_local! {
     /// The thread's own mask, while signals are held.
     static OWN_MASK: Cell<Option<sigset_t>> = const { Cell::new(None) };
@@ -56,8 +59,7 @@ fn hold() {
     let own = unsafe {
         let [mut held, mut own]: [sigset_t; 2] = std::mem::zeroed();
         libc::sigfillset(&mut held);
-        // The kernel kills a thread that causes one of these while it is blocked.
-        for fault in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP] {
+        for fault in FAULT_SIGNALS {
             libc::sigdelset(&mut held, fault);
         }
         libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut own);

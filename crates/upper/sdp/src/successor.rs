@@ -10,7 +10,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::str::{FromStr, Split};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -24,7 +23,7 @@ use crate::driver::{Driver, FLUSH_TIMEOUT, Handshake};
 use crate::reactor::{Token, Wakeup, Watcher};
 use crate::relay::reset_on_close;
 use crate::wire::{Redirect, Terms};
-use crate::{Listener, Options, Stack};
+use crate::{Listener, Options, Stack, retry_while_in_use};
 
 mod kind {
     pub const DEVICE: u8 = b'D';
@@ -37,8 +36,6 @@ mod kind {
 }
 
 const MAX_INPUT: usize = 32 << 10;
-/// How long a listener's port may take to become free.
-const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many requests may wait for their streams to be handed over.
 const MAX_EARLY: usize = 4096;
 
@@ -228,15 +225,8 @@ fn resume(
 fn listen(stack: &Stack, words: &mut Split<'_, char>, far: Fd) -> io::Result<()> {
     let address = word(words)?;
     let options = Options::new().backlog(word(words)?).v6_only(word(words)?).label(word(words)?);
-    let deadline = Instant::now() + BIND_TIMEOUT;
-    let (requests, address) = loop {
-        match stack.context().claim(address, options.is_v6_only) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            outcome => break outcome?,
-        }
-    };
+    let claim = || stack.context().claim(address, options.is_v6_only);
+    let (requests, address) = retry_while_in_use(claim)?;
     Listener::new(stack.clone(), requests, address, Some((far, &options))).map(drop)
 }
 

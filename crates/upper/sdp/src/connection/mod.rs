@@ -177,7 +177,8 @@ impl Connection {
             Message::MakeRoom => self.sink.makes_room = true,
             Message::Redirect(to) => {
                 self.phase.on_redirect(to)?;
-                self.source.on_redirect();
+                // The peer will read no more of what is on offer, and will not say so.
+                let _ = self.source.on_send_sm();
             }
             Message::RedirectAck => self.phase.on_ack()?,
             Message::DisConn => (self.has_dis_conn, self.owes_receipt) = (true, self.is_iwarp),

@@ -73,11 +73,6 @@ impl Source {
         self.open_offer().map(|offer| offer.is_refused = true)
     }
 
-    /// The peer will read no more of what is on offer, and will not say so.
-    pub fn on_redirect(&mut self) {
-        let _ = self.on_send_sm();
-    }
-
     pub fn on_read(&mut self, len: u32) -> Result<(), Violation> {
         let (offer, too_much) = (self.open_offer()?, Violation("it read more than was offered"));
         offer.left = offer.left.checked_sub(len as usize).ok_or(too_much)?;

@@ -94,12 +94,17 @@ pub(crate) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_
     })
 }
 
-/// Prepares for a call after which the C library or the kernel uses the descriptors directly.
-fn share(descriptors: &[c_int]) -> isize {
+/// Prepares for a call, which the loader then makes.
+pub(super) fn before(prepare: impl FnOnce()) -> isize {
     offered(|| {
-        descriptors.iter().for_each(|&fd| _ = table::find(fd).map(|open| open.share(fd)));
+        prepare();
         Err(NATIVE)
     })
+}
+
+/// Prepares for a call after which the C library or the kernel uses the descriptors directly.
+fn share(descriptors: &[c_int]) -> isize {
+    before(|| descriptors.iter().for_each(|&fd| _ = table::find(fd).map(|open| open.share(fd))))
 }
 
 /// Stands for each such call whose first argument is the descriptor.

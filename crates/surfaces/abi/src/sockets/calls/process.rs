@@ -6,19 +6,13 @@ use std::ffi::{c_int, c_uint};
 
 use softverbs_os::Fd;
 
-use super::{files, watchdog};
+use super::files::{self, before};
+use super::watchdog;
 use crate::errno::{Result, checked};
 use crate::sockets::common::{NATIVE, offered};
 use crate::sockets::family::{hidden, table};
 use crate::sockets::rsocket::table as rsockets;
 use crate::sockets::sdp::{exit, stacks};
-
-fn before(prepare: impl FnOnce()) -> isize {
-    offered(|| {
-        prepare();
-        Err(NATIVE)
-    })
-}
 
 fn pass_inheritable() {
     let is_inheritable = |fd| table::fcntl(fd, libc::F_GETFD, 0) == Ok(0);

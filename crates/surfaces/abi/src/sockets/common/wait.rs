@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use libc::{nfds_t, pollfd, sigset_t, timespec};
 use softverbs_os::wait::Spin;
+use softverbs_sdp::FAULT_SIGNALS;
 
 use crate::errno::{Errno, Result};
 use crate::export::guarded;
@@ -168,8 +169,6 @@ pub(crate) fn poll_ordinary(fds: &mut [pollfd], limit: Option<Duration>) -> bool
 
 /// `poll` does not say which signal ended it, so a call restarts only if all handlers ask for that.
 fn every_handler_restarts() -> bool {
-    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
-    let faults = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
     let interrupts = |signal| {
         let mut action = MaybeUninit::<libc::sigaction>::zeroed();
         // SAFETY: this only reads the action, and all zeros is a valid one.
@@ -182,7 +181,7 @@ fn every_handler_restarts() -> bool {
             action.sa_sigaction > libc::SIG_IGN || action.sa_flags & libc::SA_RESETHAND != 0;
         is_handled && action.sa_flags & libc::SA_RESTART == 0
     };
-    let restarts = !(1..=libc::SIGRTMAX()).filter(|it| !faults.contains(it)).any(interrupts);
+    let restarts = !(1..=libc::SIGRTMAX()).filter(|it| !FAULT_SIGNALS.contains(it)).any(interrupts);
     Errno(libc::EINTR).set();
     restarts
 }

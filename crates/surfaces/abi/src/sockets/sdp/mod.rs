@@ -15,7 +15,6 @@ use std::sync::Arc;
 
 use softverbs_sdp::describe;
 
-use self::options::SHOWS_V6;
 use self::socket::Sdp;
 use super::common::{Identity, NATIVE, offered};
 use super::family::{Opened, table};
@@ -39,9 +38,7 @@ pub(super) extern "C" fn recognise(fd: c_int) -> isize {
             return Err(NATIVE);
         }
         let found = describe(table::borrowed(fd)).ok_or(NATIVE)?;
-        let (domain, is_v6) = ((found.label & !SHOWS_V6).into(), found.label & SHOWS_V6 != 0);
-        let socket = Sdp::described(Identity::tcp(domain), is_v6, found);
-        table::adopt_with_timeouts(fd, Arc::new(socket))?;
+        table::adopt_with_timeouts(fd, Arc::new(Sdp::described(found)))?;
         // The child of a `vfork` cannot add to the table.
         table::find(fd).map(|_| 0)
     })

@@ -6,15 +6,15 @@ use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::SOL_SOCKET;
 use softverbs_os::lock;
 use softverbs_os::readiness::SpillableFd;
-use softverbs_sdp::{self as sdp, Description, HeldSignals, Manner, Stream};
+use softverbs_sdp::{self as sdp, Description, HeldSignals, Manner, Stream, in_family};
 
 use super::listener::{Connection, Listener};
-use super::options::{StoredOptions, backlog, default_options};
+use super::options::{SHOWS_V6, StoredOptions, backlog, default_options};
 use super::stacks::{sdp_errno, stack_for};
 use super::tcp;
 use crate::address::{self, SockAddr};
@@ -28,8 +28,6 @@ const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
 /// The descriptor needs these options too, for when it carries the data.
 const DESCRIPTOR_OPTIONS: [c_int; 2] = [libc::SO_OOBINLINE, libc::SO_RCVLOWAT];
 const SIOCATMARK: c_ulong = 0x8905;
-/// How long a child that listens waits for its exiting parent to give up the port that it bound.
-const PORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a socket has until it connects or listens.
 #[derive(Default)]
@@ -109,10 +107,12 @@ impl Sdp {
         Self { listener: listener.into(), ..Self::blank(identity, options) }
     }
 
-    pub fn described(identity: Identity, is_v6: bool, found: Description) -> Self {
+    pub fn described(found: Description) -> Self {
+        let identity = Identity::tcp((found.label & !SHOWS_V6).into());
+        let is_v6 = found.label & SHOWS_V6 != 0;
         let this = Self { is_v6: is_v6.into(), ..Self::blank(identity, StoredOptions::default()) };
         match found.peer {
-            Some(peer) => _ = this.addresses.set(this.in_our_family((found.local, peer))),
+            Some(peer) => _ = this.addresses.set(in_family((found.local, peer), is_v6)),
             None => _ = this.listener.set(Listener::new(found.local, None)),
         }
         this
@@ -158,20 +158,10 @@ impl Sdp {
         })
     }
 
-    fn in_our_family(&self, (local, peer): (SocketAddr, SocketAddr)) -> (SocketAddr, SocketAddr) {
-        let shown = |address: SocketAddr| match address.ip() {
-            IpAddr::V4(ip) if self.is_v6.load(Relaxed) => {
-                (ip.to_ipv6_mapped(), address.port()).into()
-            }
-            _ => address,
-        };
-        (shown(local), shown(peer))
-    }
-
     fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         self.addresses.get().copied().or_else(|| {
-            let addresses = self.in_our_family(self.stream.get()?.addresses().ok()?);
-            Some(*self.addresses.get_or_init(|| addresses))
+            let addresses = self.stream.get()?.addresses().ok()?;
+            Some(*self.addresses.get_or_init(|| in_family(addresses, self.is_v6.load(Relaxed))))
         })
     }
 
@@ -180,18 +170,11 @@ impl Sdp {
     }
 
     /// Claims a port to listen on, for a socket that holds none: it is unbound, or a forked
-    /// child's.
+    /// child's, whose exiting parent may have yet to give up the port.
     fn take_port(&self) -> Result<sdp::Listener> {
         let address = self.bound.get().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-        let (stack, deadline) = (stack_for(address.ip())?, Instant::now() + PORT_TIMEOUT);
-        loop {
-            match stack.bind_with(address, &self.bind_options()).map_err(Errno::from) {
-                Err(Errno(libc::EADDRINUSE)) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                outcome => return outcome,
-            }
-        }
+        let stack = stack_for(address.ip())?;
+        Ok(sdp::retry_while_in_use(|| stack.bind_with(address, &self.bind_options()))?)
     }
 
     fn take_error(&self, stream: &Stream) -> Option<Errno> {
