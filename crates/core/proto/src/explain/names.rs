@@ -100,22 +100,19 @@ impl fmt::Display for QpState {
     }
 }
 
-fn flags<'a>(
-    f: &mut fmt::Formatter<'_>,
-    prefix: &str,
-    names: impl Iterator<Item = &'a str>,
-) -> fmt::Result {
-    f.write_str(&names.map(|name| format!("{prefix}{name}")).collect::<Vec<_>>().join(" | "))
+fn flags(f: &mut fmt::Formatter<'_>, prefix: &str, set: &impl bitflags::Flags) -> fmt::Result {
+    let names: Vec<_> = set.iter_names().map(|(name, _)| format!("{prefix}{name}")).collect();
+    f.write_str(&names.join(" | "))
 }
 
 impl fmt::Display for QpMask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        flags(f, "IBV_QP_", self.iter_names().map(|(name, _)| name))
+        flags(f, "IBV_QP_", self)
     }
 }
 
 impl fmt::Display for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        flags(f, "IBV_ACCESS_", self.iter_names().map(|(name, _)| name))
+        flags(f, "IBV_ACCESS_", self)
     }
 }
