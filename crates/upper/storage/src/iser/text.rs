@@ -17,10 +17,7 @@ pub fn add(text: &mut Vec<u8>, key: &str, value: impl std::fmt::Display) {
 }
 
 pub fn number(value: &str) -> Option<u32> {
-    match value.strip_prefix("0x").or_else(|| value.strip_prefix("0X")) {
-        Some(digits) => u32::from_str_radix(digits, 16).ok(),
-        None => value.parse().ok(),
-    }
+    softverbs_config::units::parse_integer(value)?.try_into().ok()
 }
 
 /// The value of a key that is the length of a burst or of a segment.

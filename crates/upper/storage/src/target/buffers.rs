@@ -10,13 +10,11 @@ const RESERVE: usize = 8;
 
 pub struct Buffers {
     pools: Vec<BufferPool>,
-    count: usize,
 }
 
 impl Buffers {
     pub fn new(domain: &ProtectionDomain) -> Result<Self> {
-        let count = TASKS_PER_LANE + RESERVE;
-        Ok(Self { pools: vec![domain.create_pool(count, MAX_TRANSFER)?], count })
+        Ok(Self { pools: vec![domain.create_pool(TASKS_PER_LANE + RESERVE, MAX_TRANSFER)?] })
     }
 
     /// `None` if the task must wait for one. The workers have `with_workers` of them.
@@ -26,12 +24,12 @@ impl Buffers {
         with_workers: impl FnOnce() -> usize,
     ) -> Option<Buffer> {
         self.pools.iter().find_map(BufferPool::take).or_else(|| {
-            if with_workers() + RESERVE <= self.count {
+            let count = TASKS_PER_LANE + RESERVE * self.pools.len();
+            if with_workers() + RESERVE <= count {
                 return None;
             }
             // Where no more memory can be registered, the session goes on with what it has.
             let pool = domain.create_pool(RESERVE, MAX_TRANSFER).ok()?;
-            self.count += RESERVE;
             self.pools.push_mut(pool).take()
         })
     }

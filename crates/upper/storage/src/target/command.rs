@@ -26,12 +26,11 @@ pub struct Command {
     pub tag: Tag,
     pub lun: Option<Lun>,
     pub cdb: Cdb,
-    pub attribute: Attribute,
+    /// Or what the protocol found wrong with the command, which then queues as a simple one.
+    pub attribute: Result<Attribute, Sense>,
     pub remote: Remote,
     /// More in-band data is on its way.
     pub is_incomplete: bool,
-    /// What the protocol found wrong with it.
-    pub fault: Option<Sense>,
     /// The R_Key that its response invalidates.
     pub invalidate: Option<u32>,
 }

@@ -68,17 +68,11 @@ impl Connection {
             .with(field::MAX_CMD_SN, self.max_cmd_sn)
     }
 
-    fn respond(
-        &mut self,
-        header: Bhs,
-        data: &[u8],
-        invalidate: Option<u32>,
-        session: &mut Session,
-    ) {
-        let header = self.number(header, session);
+    fn respond(&mut self, pdu: Pdu<'_>, invalidate: Option<u32>, session: &mut Session) {
+        let header = self.number(pdu.header, session);
         self.stat_sn = self.stat_sn.wrapping_add(1);
         self.silent_since = None;
-        Pdu::new(header, data).send(&mut session.link, invalidate);
+        Pdu { header, ..pdu }.send(&mut session.link, invalidate);
     }
 
     fn log_in(&mut self, Pdu { header, data, .. }: &Pdu<'_>, session: &mut Session) -> Result<()> {
@@ -101,10 +95,10 @@ impl Connection {
                     session.log_in(port, !is_discovery);
                     reply = reply.with_lun(id | u64::from(session.entry.handle()));
                 }
-                self.respond(reply, &answers, None, session);
+                self.respond(Pdu::new(reply, &answers), None, session);
             }
             Err(Failure(status, words)) => {
-                self.respond(reply(0).with_login_status(status), &[], None, session);
+                self.respond(Pdu::new(reply(0).with_login_status(status), &[]), None, session);
                 session.close(format!("refused: {words}"));
             }
         }
@@ -143,8 +137,9 @@ impl Connection {
             opcode::TEXT if !header.has(flag::CONTINUE) => self.text(pdu, session)?,
             opcode::LOGOUT => self.log_out(header, session),
             _ => {
-                let reject = Bhs::new(opcode::REJECT, flag::FINAL, NO_TAG);
-                self.respond(reject.with_outcome(NOT_SUPPORTED, 0), &header.0, None, session);
+                let reject =
+                    Bhs::new(opcode::REJECT, flag::FINAL, NO_TAG).with_outcome(NOT_SUPPORTED, 0);
+                self.respond(Pdu::new(reject, &header.0), None, session);
             }
         }
         Ok(())
@@ -172,7 +167,7 @@ impl Connection {
         if tag != NO_TAG {
             let pong = Bhs::new(opcode::NOP_IN, flag::FINAL, tag).with(field::TRANSFER_TAG, NO_TAG);
             let echo = &data[..data.len().min(self.login.params.initiator_segment)];
-            self.respond(pong.with_lun(header.lun()), echo, None, session);
+            self.respond(Pdu::new(pong.with_lun(header.lun()), echo), None, session);
         }
     }
 
@@ -191,7 +186,7 @@ impl Connection {
         let is_final = header.flags() & flag::FINAL;
         let reply = Bhs::new(opcode::TEXT_RESPONSE, is_final, header.word(field::TASK_TAG))
             .with(field::TRANSFER_TAG, if is_final == 0 { 0 } else { NO_TAG });
-        self.respond(reply, &answers, None, session);
+        self.respond(Pdu::new(reply, &answers), None, session);
         Ok(())
     }
 
@@ -206,7 +201,7 @@ impl Connection {
             _ => no_recovery,
         };
         let reply = Bhs::new(opcode::LOGOUT_RESPONSE, flag::FINAL, header.word(field::TASK_TAG));
-        self.respond(reply.with_outcome(refusal, 0), &[], None, session);
+        self.respond(Pdu::new(reply.with_outcome(refusal, 0), &[]), None, session);
     }
 
     fn status(&mut self, outcome: &Outcome, session: &mut Session) {
@@ -220,7 +215,7 @@ impl Connection {
             .with(field::RESIDUAL, residual);
         let sense = outcome.sense.map(Sense::fixed);
         let data = sense.map_or(Vec::new(), |it| [&[0, it.len() as u8][..], &it].concat());
-        self.respond(header, &data, outcome.invalidate, session);
+        self.respond(Pdu::new(header, &data), outcome.invalidate, session);
     }
 }
 
@@ -264,14 +259,14 @@ impl TargetProtocol for Connection {
             Event::Done(outcome) => self.status(&outcome, session),
             Event::Managed { tag, .. } if tag.0 & LOGOUT != 0 => {
                 let reply = Bhs::new(opcode::LOGOUT_RESPONSE, flag::FINAL, tag.0 as u32);
-                self.respond(reply, &[], None, session);
+                self.respond(Pdu::new(reply, &[]), None, session);
                 session.close("logged out");
             }
             Event::Managed { tag, answer, .. } => {
                 let code =
                     iser::MANAGED.iter().find(|(_, it)| *it == answer).map_or(255, |it| it.0);
                 let reply = Bhs::new(opcode::MANAGEMENT_RESPONSE, flag::FINAL, tag.0 as u32);
-                self.respond(reply.with_outcome(code, 0), &[], None, session);
+                self.respond(Pdu::new(reply.with_outcome(code, 0), &[]), None, session);
             }
         }
     }
@@ -339,12 +334,12 @@ pub fn command(pdu: &Pdu<'_>, login: &Login) -> Result<Command> {
     if !is_incomplete {
         skip_in_band(&mut remote, login);
     }
-    let (attribute, fault) = match header.flags() & 7 {
-        _ if is_in && is_out => (Attribute::Simple, Some(Sense::INVALID_INFORMATION_UNIT)),
-        0 | 1 => (Attribute::Simple, None),
-        2 => (Attribute::Ordered, None),
-        3 => (Attribute::HeadOfQueue, None),
-        _ => (Attribute::Simple, Some(Sense::INVALID_MESSAGE)),
+    let attribute = match header.flags() & 7 {
+        _ if is_in && is_out => Err(Sense::INVALID_INFORMATION_UNIT),
+        0 | 1 => Ok(Attribute::Simple),
+        2 => Ok(Attribute::Ordered),
+        3 => Ok(Attribute::HeadOfQueue),
+        _ => Err(Sense::INVALID_MESSAGE),
     };
     Ok(Command {
         tag: tag(header),
@@ -353,7 +348,6 @@ pub fn command(pdu: &Pdu<'_>, login: &Login) -> Result<Command> {
         attribute,
         remote,
         is_incomplete,
-        fault,
         invalidate: region.map(|region| region.key()),
     })
 }

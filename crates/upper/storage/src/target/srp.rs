@@ -78,12 +78,12 @@ impl Channel {
         let (header, rest) = split::<srp::Command>(message)?;
         let rest = rest.get(usize::from(header.more_cdb & !3)..);
         let remote = rest.and_then(|rest| self.remote(&header, rest, message));
-        let (attribute, fault) = match header.attribute & 7 {
-            _ if remote.is_none() => (Attribute::Simple, Some(Sense::INVALID_INFORMATION_UNIT)),
-            0 => (Attribute::Simple, None),
-            1 => (Attribute::HeadOfQueue, None),
-            2 => (Attribute::Ordered, None),
-            _ => (Attribute::Simple, Some(Sense::INVALID_MESSAGE)),
+        let attribute = match header.attribute & 7 {
+            _ if remote.is_none() => Err(Sense::INVALID_INFORMATION_UNIT),
+            0 => Ok(Attribute::Simple),
+            1 => Ok(Attribute::HeadOfQueue),
+            2 => Ok(Attribute::Ordered),
+            _ => Err(Sense::INVALID_MESSAGE),
         };
         Ok(Command {
             tag: Tag(header.tag.get()),
@@ -92,7 +92,6 @@ impl Channel {
             attribute,
             remote: remote.unwrap_or_default(),
             is_incomplete: false,
-            fault,
             invalidate: None,
         })
     }

@@ -76,7 +76,8 @@ struct Function {
 
 impl Task {
     fn entry(&self) -> Entry {
-        Entry { tag: self.command.tag, lane: self.lane, attribute: self.command.attribute }
+        let attribute = self.command.attribute.unwrap_or_default();
+        Entry { tag: self.command.tag, lane: self.lane, attribute }
     }
 
     /// Brings into view the buffer's next bytes before `end`, and returns their remote place.
@@ -274,7 +275,7 @@ impl Tasks {
     }
 
     fn decode(&mut self, task: &Task) -> Result<Operation, Sense> {
-        task.command.fault.map_or(Ok(()), Err)?;
+        task.command.attribute?;
         let (units, unit) = (&self.shared.units, task.lane.unit);
         // Every session begins with the power-on condition, as we cannot know whether its initiator
         // had written to a target that ran before us. It covers any reset too (SAM-5 5.14).
