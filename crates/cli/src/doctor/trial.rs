@@ -16,7 +16,7 @@ use softverbs_engine::verbs::{
     Access, Data, Operation, QpCaps, QpType, Remote, SendFlags, SendRequest, Sge, Status,
 };
 use softverbs_engine::wire::Key;
-use softverbs_engine::{Carrier, Device, Mr, Qp, QpInit};
+use softverbs_engine::{Carrier, Device, Mr, Origin, Qp, QpInit};
 
 /// Large enough for the direct route.
 const LEN: usize = 64 << 10;
@@ -88,7 +88,7 @@ impl TrialEndpoint {
         let memory = vec![0_u8; 2 * LEN].leak().as_mut_ptr();
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         // SAFETY: the memory is never freed, and is touched only while no request is under way.
-        let region = unsafe { pd.register(memory, 2 * LEN, 0, access) }?;
+        let region = unsafe { pd.register(Origin::Program, (memory, 2 * LEN), 0, access) }?;
         let caps = QpCaps { max_send_wr: 1, max_send_sge: 1, ..QpCaps::default() };
         let (send_cq, recv_cq) = (cq.clone(), cq);
         let init = QpInit {

@@ -56,7 +56,7 @@ pub use softverbs_device::{
     OpenMode, Pd, Profile, Qp, QpInit, ReceiveBatch, SendBatch, SendPermit, Srq, SrqAttr,
     StatusSection, Xrcd, clock, status,
 };
-pub use softverbs_memory::{Advice, DeviceMemory, Pages, Proxy};
+pub use softverbs_memory::{Advice, DeviceMemory, Origin, Pages, Proxy};
 pub use softverbs_os::Epoch;
 pub use softverbs_port::{GidEntry, PortAttr, probe, restart_capture};
 pub use softverbs_proto::{time, verbs};

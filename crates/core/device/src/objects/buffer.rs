@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use softverbs_memory::Keys;
+use softverbs_memory::{Keys, Origin};
 use softverbs_proto::verbs::{Access, KeyError, Memory, Place, Sge};
 use softverbs_report::{Error, Result};
 
@@ -24,10 +24,9 @@ impl Pd {
     pub fn alloc_buffer(self: &Arc<Self>, len: usize, remote: Access) -> Result<Buffer> {
         let mut memory = vec![0_u64; len.div_ceil(size_of::<u64>())];
         let start = memory.as_mut_ptr();
-        let addr = start.addr() as u64;
+        let (addr, access) = (start.addr() as u64, remote | Access::LOCAL_WRITE);
         // SAFETY: the vector has `len` bytes, outlives the region, and is not used again.
-        let region =
-            unsafe { self.register_owned(start.cast(), len, addr, remote | Access::LOCAL_WRITE) }?;
+        let region = unsafe { self.register(Origin::Library, (start.cast(), len), addr, access) }?;
         Ok(Buffer { region, addr, _memory: memory })
     }
 }

@@ -41,31 +41,18 @@ impl Pd {
     /// # Safety
     /// Until the region is dropped, the device may read these addresses at any time, and write
     /// them if `access` has local write. They must not be lent out in a way that forbids this.
+    /// The memory must be what `origin` says.
     pub unsafe fn register(
         self: &Arc<Self>,
-        addr: *mut u8,
-        len: usize,
+        origin: Origin,
+        (addr, len): (*mut u8, usize),
         iova: u64,
         access: Access,
     ) -> Result<Mr> {
+        self.device().check_call(Call::RegMr)?;
+        let memory = &self.device().memory;
         // SAFETY: the caller's promise.
-        unsafe { self.register_from(Origin::Program, (addr, len), iova, access) }
-    }
-
-    /// Like [`Self::register`], with no look at the mappings.
-    ///
-    /// # Safety
-    /// As for [`Self::register`]. The bytes must be [`softverbs_memory::Pages`] or on the heap, and
-    /// outlive the region.
-    pub unsafe fn register_owned(
-        self: &Arc<Self>,
-        addr: *mut u8,
-        len: usize,
-        iova: u64,
-        access: Access,
-    ) -> Result<Mr> {
-        // SAFETY: the caller's promise.
-        unsafe { self.register_from(Origin::Library, (addr, len), iova, access) }
+        self.new_mr(unsafe { memory.register((self.id(), origin), (addr, len), iova, access) }?)
     }
 
     /// Registers `len` bytes of device memory at `offset`, which requests will name from 0 on.
@@ -77,23 +64,7 @@ impl Pd {
     ) -> Result<Mr> {
         let range = (memory.at(offset, len)?, len);
         // SAFETY: the range is ours and never lent out, and the region keeps it allocated.
-        unsafe { self.register_from(Origin::Device(Arc::clone(memory)), range, 0, access) }
-    }
-
-    /// # Safety
-    /// As for [`Self::register`], and the memory must be what `origin` says.
-    unsafe fn register_from(
-        self: &Arc<Self>,
-        origin: Origin,
-        range: (*mut u8, usize),
-        iova: u64,
-        access: Access,
-    ) -> Result<Mr> {
-        self.device().check_call(Call::RegMr)?;
-        // SAFETY: the caller's promise.
-        self.new_mr(unsafe {
-            self.device().memory.register((self.id(), origin), range, iova, access)
-        }?)
+        unsafe { self.register(Origin::Device(Arc::clone(memory)), range, 0, access) }
     }
 
     /// Registers `len` bytes from `iova` on that `proxy` stands in for.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_engine::verbs::{self, Access, Address, WindowType};
 use softverbs_engine::wire::Key;
-use softverbs_engine::{self as engine, AsyncEvent};
+use softverbs_engine::{self as engine, AsyncEvent, Origin};
 use softverbs_os::lock;
 
 pub use self::cm::{Channel, Id};
@@ -152,9 +152,10 @@ impl Domain {
         access: Access,
         is_ours: bool,
     ) -> Result<Region> {
-        let register = if is_ours { engine::Pd::register_owned } else { engine::Pd::register };
+        let origin = if is_ours { Origin::Library } else { Origin::Program };
         // SAFETY: the caller's promise.
-        let mr = unsafe { register(&self.pd, start, len, iova, access) }.map_err(engine_error)?;
+        let mr = unsafe { self.pd.register(origin, (start, len), iova, access) }
+            .map_err(engine_error)?;
         Ok(Region { key: mr.key(), mr: Some(mr) })
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use softverbs_engine::verbs::{Access, KeyError, Sge};
-use softverbs_engine::{self as engine, Advice};
+use softverbs_engine::{self as engine, Advice, Origin};
 use softverbs_sys::*;
 
 use super::context::{Internal, Object, UObject, context, destroy_as};
@@ -100,9 +100,9 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_iova2(
         let pd = unsafe { Pd::get(pointer) }?;
         create_region(pd, None, (addr, length), || {
             let (first, access) = (first_address(iova, flags), rights(flags)?);
+            let range = (addr.cast(), not_empty(length)?);
             // SAFETY: the caller lends the memory to the device until it is deregistered.
-            let engine =
-                unsafe { pd.engine.register(addr.cast(), not_empty(length)?, first, access) }?;
+            let engine = unsafe { pd.engine.register(Origin::Program, range, first, access) }?;
             Ok(Region::Host { engine, iova, flags })
         })
     })

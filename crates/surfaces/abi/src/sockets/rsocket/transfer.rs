@@ -6,6 +6,7 @@ use std::io::Read;
 use std::ops::Deref;
 
 use libc::{msghdr, off_t};
+use softverbs_engine::Origin;
 use softverbs_engine::verbs::Access;
 use softverbs_rsocket::{Mapping, Socket};
 
@@ -189,7 +190,8 @@ pub(crate) unsafe extern "C" fn riomap(
             _ => return Err(invalid("prot must be PROT_WRITE or PROT_NONE")),
         };
         // SAFETY: the C caller lends the buffer until it is unmapped or the socket is closed.
-        let region = unsafe { stream.pd().register(buffer.cast(), len, addr, access) }?;
+        let region =
+            unsafe { stream.pd().register(Origin::Program, (buffer.cast(), len), addr, access) }?;
         stream.map(Mapping { region, addr, len: short_len, offset: peer_offset })?;
         Ok(offset.cast_signed())
     });
