@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags, SendFlags, SocketFlags, SocketType};
 use softverbs_os::wait::Deadline;
-use softverbs_os::{Fd, lock};
+use softverbs_os::{Fd, lock, unix};
 use softverbs_proto::verbs::QpEvent;
 use softverbs_report::{Error, Result};
 
@@ -53,11 +53,8 @@ pub struct EventQueue<T> {
 
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Self> {
-        let (reader, writer) = Fd::open_several(|adopt| {
-            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
-                .map(|(reader, writer)| (adopt(reader), adopt(writer)))
-        })
-        .map_err(Error::os("create an event channel"))?;
+        let [reader, writer] = unix::pair(SocketType::STREAM, SocketFlags::empty())
+            .map_err(Error::os("create an event channel"))?;
         Ok(Self { events: Mutex::default(), reader, writer })
     }
 

@@ -92,6 +92,18 @@ impl View {
         Ok(Self::adopt(start, len).advised(Advice::LinuxDontFork))
     }
 
+    /// Maps one private page at a [`distant_address`].
+    pub fn distant_page() -> io::Result<Self> {
+        let len = rustix::param::page_size();
+        // SAFETY: without `MAP_FIXED` the address is only a hint, so nothing is replaced; and the
+        // advice concerns only the new page.
+        unsafe {
+            let start = mm::mmap_anonymous(distant_address(), len, READ_WRITE, MapFlags::PRIVATE)?;
+            mm::madvise(start, len, Advice::LinuxDontFork)?;
+            Ok(Self::adopt(start, len))
+        }
+    }
+
     /// Maps all of a peer's file for writing.
     pub fn of_peer(file: &Fd) -> io::Result<Self> {
         Self::join(std::slice::from_ref(file), checked_len(file)? as usize, READ_WRITE)

@@ -60,17 +60,13 @@ impl Diagnostics {
     #[cold]
     pub fn audit_modify(&self, attr: &QpAttr, mask: QpMask) {
         lock(&self.causes).audit.call = Trace::here();
-        if mask.contains(QpMask::ALT_PATH) && lacks_grh(&attr.alternate.address) {
+        if (mask.contains(QpMask::AV) && lacks_grh(&attr.address))
+            || (mask.contains(QpMask::ALT_PATH) && lacks_grh(&attr.alternate.address))
+        {
             self.find(Cause::NoGrh, false);
         }
-        if !mask.contains(QpMask::AV) {
-            return;
-        }
-        if lacks_grh(&attr.address) {
-            self.find(Cause::NoGrh, false);
-        }
-        if let Ok(port) = self.env.ports.topology().port(attr.address.port)
-            && mask.contains(QpMask::PATH_MTU)
+        if mask.contains(QpMask::AV | QpMask::PATH_MTU)
+            && let Ok(port) = self.env.ports.topology().port(attr.address.port)
             && attr.path_mtu > port.mtu
         {
             self.find(Cause::MtuAbovePort { path: attr.path_mtu, port: port.mtu }, false);

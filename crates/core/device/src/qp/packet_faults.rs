@@ -20,7 +20,7 @@ const OVERHEAD: usize = 44;
 const MAX_QUEUED: Duration = Duration::from_millis(2);
 
 /// Decides what happens to a packet, and tells whoever will miss its answer.
-fn judge(
+pub(super) fn judge(
     link: &mut QpLink<'_>,
     direction: Direction,
     ends: Option<(Gid, Gid)>,
@@ -178,17 +178,6 @@ fn hold(qp: &QpHost, packet: &Packet<'_>, verdict: &FaultVerdict) {
         let delayed = DelayedPacket::new(packet.header, packet.payload.to_vec());
         queue.admit(DelayedPacket { came, ..delayed }, verdict, os::now());
     }
-}
-
-/// Whether a packet that comes by the alternate path, between `ends`, is lost. Since it would make
-/// the QP migrate, it cannot be held up as others are.
-#[cold]
-pub(super) fn stops_arrival(
-    link: &mut QpLink<'_>,
-    ends: Option<(Gid, Gid)>,
-    packet: &Packet<'_>,
-) -> bool {
-    judge(link, Direction::In, ends, &packet.header, packet.payload.len()).never_arrives()
 }
 
 /// Hands the transport the packets that have come due since they arrived.

@@ -1,5 +1,6 @@
 //! A QP's two paths: the state of their ports, and what the connection manager does with them.
 
+use softverbs_config::fault::Direction;
 use softverbs_link::Route;
 use softverbs_proto::cm::QpPaths;
 use softverbs_proto::ib::{Packet, Transport};
@@ -108,8 +109,9 @@ pub(crate) fn receive_off_path(
         return Err(Discard::PortDown);
     }
     if by_alternate && cx.host.faults.are_lossy() {
-        let ends = cx.link.tx.routes.alternate.ends();
-        if packet_faults::stops_arrival(cx.link, ends, packet) {
+        let (ends, len) = (cx.link.tx.routes.alternate.ends(), packet.payload.len());
+        // It would make the QP migrate, so a fault can lose it but not hold it up.
+        if packet_faults::judge(cx.link, Direction::In, ends, &packet.header, len).never_arrives() {
             return Ok(());
         }
     }

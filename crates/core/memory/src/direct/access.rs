@@ -12,7 +12,6 @@ use std::time::Duration;
 use arrayvec::ArrayString;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, read};
-use rustix::thread::{Timespec, nanosleep};
 use softverbs_os as os;
 use softverbs_wire::{Key, Qpn};
 
@@ -143,7 +142,7 @@ impl DirectAccesses {
             while entry.state.load(Acquire) & ARMED != 0
                 && may_be_in_kernel(pid, entry.thread.load(Relaxed)).unwrap_or(os::now() < deadline)
             {
-                let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
+                os::sleep(Duration::from_micros(20));
             }
             entry.state.fetch_and(!REVOKING, Release);
         }

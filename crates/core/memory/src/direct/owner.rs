@@ -1,16 +1,12 @@
 //! The responder's side of the direct route, which opens our memory to trusted peers.
 
-use std::ffi::c_void;
 use std::io;
 use std::os::fd::AsFd;
-use std::ptr;
 
 use rustix::fs::{SealFlags, fcntl_add_seals};
-use rustix::mm::{self, Advice, MapFlags};
 use rustix::process::{PTracer, set_ptracer};
-use softverbs_os::fork::{Epoch, Fd};
-use softverbs_os::mapping::{Mapping, READ_WRITE, distant_address};
-use softverbs_os::unix;
+use softverbs_os::mapping::{Mapping, View};
+use softverbs_os::{Fd, unix};
 use softverbs_proto::verbs::Core;
 use softverbs_wire::{Psn, Qpn};
 
@@ -18,45 +14,15 @@ use super::qps::{PublishedQps, QpAccess};
 use crate::guard::rseq::RseqCopier;
 use crate::keys::Keys;
 
-/// A page at a random address, which every direct access touches first.
-///
-/// A pid is not an address space: after `exec`, or once the pid is reused, it names another
-/// program. That program lacks this page, so the call fails with nothing written.
-struct ProbePage {
-    address: usize,
-    epoch: Epoch,
-}
-
-impl ProbePage {
-    fn new() -> io::Result<Self> {
-        let page = rustix::param::page_size();
-        // SAFETY: without `MAP_FIXED` the address is only a hint, so nothing is replaced; and the
-        // advice concerns only the new page.
-        let mapped = unsafe {
-            let mapped =
-                mm::mmap_anonymous(distant_address(), page, READ_WRITE, MapFlags::PRIVATE)?;
-            mm::madvise(mapped, page, Advice::LinuxDontFork)?;
-            mapped
-        };
-        Ok(Self { address: mapped.expose_provenance(), epoch: Epoch::current() })
-    }
-}
-
-impl Drop for ProbePage {
-    fn drop(&mut self) {
-        if !self.epoch.is_inherited() {
-            let page = ptr::with_exposed_provenance_mut::<c_void>(self.address);
-            // SAFETY: the page is ours, and nothing of ours points into it.
-            let _ = unsafe { mm::munmap(page, rustix::param::page_size()) };
-        }
-    }
-}
-
 /// What a device publishes for the direct route, other than its keys.
 pub struct Owner {
     qps: Mapping<PublishedQps>,
     qps_fd: Fd,
-    probe: ProbePage,
+    /// A page at a random address, which every direct access touches first.
+    ///
+    /// A pid is not an address space: after `exec`, or once the pid is reused, it names another
+    /// program. That program lacks this page, so the call fails with nothing written.
+    probe: View,
 }
 
 impl Owner {
@@ -70,14 +36,14 @@ impl Owner {
             // It fails where there is no Yama, and so nothing to lift.
             let _ = set_ptracer(PTracer::Any);
         }
-        Ok(Self { qps, qps_fd, probe: ProbePage::new()? })
+        Ok(Self { qps, qps_fd, probe: View::distant_page()? })
     }
 
     /// Sends the message from which the peer makes a `Grant`.
     pub fn grant(&self, keys: &Keys, peer: impl AsFd) {
         if let Some(keys) = keys.published_file() {
             let files = [keys.as_fd(), self.qps_fd.as_fd()];
-            let _ = unix::send(peer, &self.probe.address.to_ne_bytes(), &files);
+            let _ = unix::send(peer, &self.probe.start().expose_provenance().to_ne_bytes(), &files);
         }
     }
 

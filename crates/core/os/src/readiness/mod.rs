@@ -40,7 +40,7 @@ const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 /// The descriptor and its state. A forked child keeps only the duplicates that were made of it.
 ///
 /// One byte always lies unread at the far end. Closing that end therefore resets the near one.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct ReadinessFd {
     near: Option<Fd>,
     /// Closing it is how failure is shown.
@@ -96,16 +96,8 @@ impl ReadinessFd {
         Ok(Self {
             near: Some(near),
             far: Some(SpillableFd::new(far)),
-            signals: 0,
-            copied: None,
-            is_readable: false,
             is_writable: true,
-            has_filler: false,
-            owes_edge: false,
-            shut: None,
-            pending_start: None,
-            is_carrying: false,
-            has_lost_signals: false,
+            ..Self::default()
         })
     }
 
