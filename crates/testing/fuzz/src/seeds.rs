@@ -66,7 +66,7 @@ pub fn requests() -> Seeds {
         r#"{"status":{"from":0}}"#,
         r#"{"change":{"link":{"port":"sv0/1","up":false}}}"#,
         r#"{"change":{"add_faults":{"faults":["loss=1%,for=2s"],"seed":1,"at":2}}}"#,
-        r#"{"change":{"clear_faults":{"which":"loss"}}}"#,
+        r#"{"change":{"clear_faults":{"which":"loss","at":0}}}"#,
     ]);
     // The keeper's messages have one length.
     seeds.push(vec![5; 304]);

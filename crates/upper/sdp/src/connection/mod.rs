@@ -271,7 +271,7 @@ impl Connection {
         } else if self.output == Output::Closing && !self.source.is_busy() {
             link.signal(Message::DisConn)?;
             self.output = Output::Closed;
-            self.awaited_receipt = self.is_iwarp.then(|| link.credits.last_sent);
+            self.awaited_receipt = self.is_iwarp.then_some(link.credits.last_sent);
         }
         Ok(())
     }
