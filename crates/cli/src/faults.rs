@@ -40,7 +40,7 @@ pub enum Action {
         #[arg(long, value_name = "N", env = "SOFTVERBS_SEED")]
         seed: Option<Optional<u64>>,
     },
-    /// List each process's faults, and how often they have struck
+    /// List each process's faults, and how often they were injected
     List,
     /// Remove faults, also those given by --fault
     Clear {

@@ -111,7 +111,7 @@ fn direct_route(settings: &Settings, shared_memory: &Result<bool, String>) -> Fi
             limited(format!("a capture is on, so {slower}"), "leave out --capture")
         }
         Ok(true) if !settings.faults.is_empty() => {
-            ok("it works, and is not used by QPs whose packets a fault may strike")
+            ok("it works, and is not used by QPs whose packets a fault may affect")
         }
         Ok(true) => ok("one process copied straight into another"),
         Err(_) => limited("it is part of shared memory", "make shared memory work"),
