@@ -70,7 +70,7 @@ fn a_peer_that_stops_after_checking_a_key_cannot_use_it_once_it_is_dead() {
         let target = owner.keys.published().locate(&owner.place, 8).unwrap();
         stopped_access_is_emptied(
             &owner,
-            || target.is_current(Relaxed),
+            || target.is_current(),
             |owner| owner.keys.withdraw(owner.place.key),
         )
     });

@@ -38,6 +38,7 @@ macro_rules! structures {
             }
 
             impl Default for $name {
+                #[inline]
                 fn default() -> Self {
                     // SAFETY: the fields are integers, raw pointers and optional function
                     // pointers, for all of which zero is valid.

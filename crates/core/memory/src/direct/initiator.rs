@@ -136,7 +136,7 @@ impl Grant {
         let access = DirectAccess { key: request.remote.rkey, qpn: from.peer };
         let announced = accesses.announce(access, thread_id(), ranges)?;
         let admitted = qp.admits(from.qpn, from.mtu, rights_for(request));
-        if !target.is_current(Relaxed) || admitted != Some(qp_access) || !qp.expects(request.psn) {
+        if !target.is_current() || admitted != Some(qp_access) || !qp.expects(request.psn) {
             return None;
         }
         let Means::Mapping(copier, arena) = means else {

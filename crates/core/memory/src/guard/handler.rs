@@ -33,15 +33,22 @@ fn signal_changes() -> Option<u64> {
     Preload::get().map(|preload| preload.signal_changes.load(Acquire) + 1)
 }
 
+thread_local!(static READY_AT: Cell<u64> = const { Cell::new(0) });
+
+/// Whether a fault in a guarded routine is known to be caught.
+#[inline(always)]
+pub fn is_thread_ready() -> bool {
+    signal_changes() == Some(READY_AT.get())
+}
+
 /// Makes sure that a fault in a guarded routine is caught, for as long as the result is kept. That
 /// costs two system calls in a thread that blocks the signals, and usually none in another.
 #[inline]
 pub fn prepare_thread() -> Option<SavedMask> {
-    thread_local!(static READY_AT: Cell<u64> = const { Cell::new(0) });
-    let changes = signal_changes();
-    if changes == Some(READY_AT.get()) {
+    if is_thread_ready() {
         return None;
     }
+    let changes = signal_changes();
     let saved = prepare_thread_uncached();
     if saved.is_none() {
         READY_AT.set(changes.unwrap_or_default());

@@ -16,6 +16,8 @@ use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 
 pub const WORD: usize = 8;
+/// The longest copy to an aligned address whose stores are seen in order without a fence.
+const ORDERED_COPY: usize = if cfg!(target_arch = "x86_64") { 31 } else { 1 };
 
 // Each routine is a leaf that uses no stack and returns `true`, so that a fault is recovered from
 // by going on at `softverbs_guard_fault`. A copy to an aligned address stores whole words.
@@ -44,7 +46,7 @@ pub fn recovery_for(pc: usize) -> Option<usize> {
 ///
 /// # Safety
 /// The bytes at `from` must be registered.
-#[inline]
+#[inline(always)]
 pub unsafe fn read(from: *const u8, mut into: VolatileSliceMut<'_>) -> bool {
     let (to, len) = (into.as_mut_ptr(), into.len());
     let head = from.align_offset(WORD).min(len);
@@ -69,8 +71,20 @@ pub fn part_ends(address: usize, len: usize) -> [usize; 4] {
 ///
 /// # Safety
 /// The bytes at `to` must be registered for writing.
-#[inline]
+#[inline(always)]
 pub unsafe fn write(to: *mut u8, data: VolatileSlice<'_>) -> bool {
+    if !to.addr().is_multiple_of(WORD) || data.len() > ORDERED_COPY {
+        // SAFETY: the caller's promise is passed on.
+        return unsafe { write_in_parts(to, data) };
+    }
+    fence(Ordering::Release);
+    // SAFETY: the source is `data`, and faults at the destination are caught.
+    unsafe { softverbs_guard_copy(to, data.as_ptr(), data.len()) }
+}
+
+/// # Safety
+/// As for [`write()`].
+unsafe fn write_in_parts(to: *mut u8, data: VolatileSlice<'_>) -> bool {
     let mut done = 0;
     for end in part_ends(to.addr(), data.len()) {
         if end > done {

@@ -67,6 +67,11 @@ pub struct EntrySnapshot {
 impl EntrySnapshot {
     pub const NOT_IN_ARENA: u64 = u64::MAX;
 
+    #[inline(always)]
+    fn is_of(&self, key: Key) -> bool {
+        (self.tag >> 32) as u32 == key.0 && self.tag != 0
+    }
+
     pub fn new(key: Key, region: &Region, base: usize, arena_offset: Option<u64>) -> Self {
         let rights = region.pd.0 << RIGHTS_BITS | region.access.bits() & RIGHTS;
         Self {
@@ -99,15 +104,20 @@ impl Entry {
         self.tag.store(contents.tag, Release);
     }
 
-    /// Either a user of the entry sees this in [`Located::is_current`], or the caller then sees the user.
+    /// Either a user of the entry sees this, or the caller then sees the user.
     pub fn clear(&self) {
         self.tag.store(0, SeqCst);
     }
 
-    #[inline]
-    fn load(&self, tag_order: Ordering) -> EntrySnapshot {
-        let tag = self.tag.load(tag_order);
+    #[inline(always)]
+    pub fn tag(&self, order: Ordering) -> u64 {
+        let tag = self.tag.load(order);
         fence(Acquire);
+        tag
+    }
+
+    #[inline(always)]
+    fn load(&self, tag: u64) -> EntrySnapshot {
         let contents = EntrySnapshot {
             tag,
             iova: self.iova.load(Relaxed),
@@ -122,13 +132,20 @@ impl Entry {
     /// `None` unless the entry is that of `key`.
     #[inline]
     pub fn contents_for(&self, key: Key) -> Option<EntrySnapshot> {
-        Some(self.load(Relaxed)).filter(|it| it.tag != 0 && (it.tag >> 32) as u32 == key.0)
+        Some(self.load(self.tag(Relaxed))).filter(|it| it.is_of(key))
     }
 
     /// The result is valid only if [`Located::is_current`] is true afterwards.
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, place: &Place, len: u64) -> Result<Located<'_>, KeyError> {
-        let seen = self.contents_for(place.key).ok_or(KeyError::Unknown)?;
+        self.locate_by(self.tag(Relaxed), place, len)
+    }
+
+    /// Like [`Self::locate`], for a caller that has read the tag.
+    #[inline(always)]
+    pub fn locate_by(&self, tag: u64, place: &Place, len: u64) -> Result<Located<'_>, KeyError> {
+        let seen =
+            Some(self.load(tag)).filter(|it| it.is_of(place.key)).ok_or(KeyError::Unknown)?;
         let region = Region {
             pd: PdId(seen.tag as u32 >> RIGHTS_BITS),
             access: Access::from_bits_retain(seen.tag as u32 & RIGHTS),
@@ -161,10 +178,10 @@ impl Located<'_> {
             .then(|| self.seen.arena_offset.wrapping_add(self.offset) as usize)
     }
 
-    /// It compares every word, since re-registration may change the others and restore the tag. The
-    /// owner passes `SeqCst`. A peer passes `Relaxed`, after a `SeqCst` fence.
+    /// For a peer, after a `SeqCst` fence. It compares every word, since re-registration may change
+    /// the others and restore the tag.
     #[inline]
-    pub fn is_current(&self, order: Ordering) -> bool {
-        self.entry.load(order) == self.seen
+    pub fn is_current(&self) -> bool {
+        self.entry.load(self.entry.tag(Relaxed)) == self.seen
     }
 }

@@ -79,8 +79,11 @@ pub struct KeyGuard<'a> {
     /// The offset of `start` in the region.
     pub(crate) offset: usize,
     pub(crate) flags: RegionFlags,
-    local: &'a LocalEntry,
+    user: User<'a>,
 }
+
+/// One of an entry's count of users.
+struct User<'a>(&'a LocalEntry);
 
 impl KeyGuard<'_> {
     /// Whether the bytes are simply those at `start`.
@@ -96,18 +99,18 @@ impl KeyGuard<'_> {
 
     /// Unlike `flags`, it tells of a change that has begun since the key was taken.
     pub(crate) fn was_changed(&self) -> bool {
-        self.local.flags.load(SeqCst) & RegionFlags::WAS_CHANGED.bits() != 0
+        self.user.0.flags.load(SeqCst) & RegionFlags::WAS_CHANGED.bits() != 0
     }
 
     pub(crate) fn first_extent(&self) -> u32 {
-        self.local.first_extent.load(Relaxed)
+        self.user.0.first_extent.load(Relaxed)
     }
 }
 
-impl Drop for KeyGuard<'_> {
+impl Drop for User<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.local.users.fetch_sub(1, Release);
+        self.0.users.fetch_sub(1, Release);
     }
 }
 
@@ -167,7 +170,7 @@ impl Keys {
         self.peers.get_or_init(|| peers);
     }
 
-    #[inline]
+    #[inline(always)]
     fn local(&self, key: Key) -> Result<&LocalEntry, KeyError> {
         let index = self.permutation.index(key);
         let segment = segment_of(index);
@@ -314,23 +317,26 @@ impl Keys {
     }
 
     /// Checks an access, and keeps its key valid until the guard is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&self, place: &Place, len: u64) -> Result<KeyGuard<'_>, KeyError> {
         let local = self.local(place.key)?;
-        loop {
-            let located = local.entry.locate(place, len)?;
-            // Either `await_users` sees this count, or we see the flags or the tag that came before it.
-            local.users.fetch_add(1, SeqCst);
-            let guard = KeyGuard {
-                start: ptr::with_exposed_provenance_mut(located.address()),
-                offset: located.offset as usize,
-                flags: RegionFlags::from_bits_retain(local.flags.load(SeqCst)),
-                local,
-            };
-            if located.is_current(SeqCst) {
-                return Ok(guard);
-            }
-        }
+        // Either `await_users` sees this count, or we see the flags or the tag that came before it.
+        local.users.fetch_add(1, SeqCst);
+        let user = User(local);
+        // The flags are stored before a new tag, and after a new base.
+        let tag = local.entry.tag(SeqCst);
+        let flags = RegionFlags::from_bits_retain(local.flags.load(SeqCst));
+        let located = local.entry.locate_by(tag, place, len)?;
+        let start = ptr::with_exposed_provenance_mut(located.address());
+        Ok(KeyGuard { start, offset: located.offset as usize, flags, user })
+    }
+
+    /// The flags of the region, if it allows the access.
+    #[inline(always)]
+    pub(crate) fn flags_for(&self, place: &Place, len: u64) -> Result<RegionFlags, KeyError> {
+        let local = self.local(place.key)?;
+        local.entry.locate(place, len)?;
+        Ok(RegionFlags::from_bits_retain(local.flags.load(Relaxed)))
     }
 
     #[cfg(test)]

@@ -11,7 +11,17 @@ use crate::keys::{KeyGuard, Keys, RegionFlags};
 use crate::pinning;
 
 impl Keys {
+    /// Carries out the transfer, and returns `true`, if nothing about it is unusual.
     #[inline(always)]
+    fn transfer_plainly(&self, place: &Place, mut transfer: Transfer<'_>) -> bool {
+        let Ok(held) = self.hold(place, transfer.len() as u64) else { return false };
+        held.is_plain()
+            && (!held.may_fault() || handler::is_thread_ready())
+            // SAFETY: the range lies in a region with the rights, which stays registered while held.
+            && unsafe { transfer.carry_out(held.start) }
+    }
+
+    #[inline(never)]
     fn transfer(&self, place: &Place, mut transfer: Transfer<'_>) -> Result<(), KeyError> {
         loop {
             let held = self.hold(place, transfer.len() as u64)?;
@@ -65,7 +75,7 @@ impl Memory for Keys {
 
     #[inline]
     fn is_private(&self, place: &Place, len: u64) -> bool {
-        self.flags(place.key).contains(RegionFlags::PRIVATE) && self.check(place, len).is_ok()
+        self.flags_for(place, len).is_ok_and(|flags| flags.contains(RegionFlags::PRIVATE))
     }
 
     #[inline]
@@ -102,7 +112,7 @@ pub struct QpMemory<'a, F> {
 impl<F: Fn(KeyFault)> QpMemory<'_, F> {
     /// Runs `access` on the region that `place` names, directly or through a window. Returns `None`
     /// for a null region.
-    #[inline(always)]
+    #[inline(never)]
     fn resolve<T>(
         &self,
         (place, len): (&Place, u64),
@@ -130,11 +140,15 @@ impl<F: Fn(KeyFault)> QpMemory<'_, F> {
 impl<F: Fn(KeyFault)> Memory for QpMemory<'_, F> {
     #[inline]
     fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
-        self.resolve((place, len), |keys, place| keys.check(place, len)).map(drop)
+        let check = |keys: &Keys, place: &Place| keys.check(place, len);
+        check(&self.table.keys, place).or_else(|_| self.resolve((place, len), check).map(drop))
     }
 
     #[inline]
     fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        if self.table.keys.transfer_plainly(place, Transfer::Read(into.reborrow())) {
+            return Ok(());
+        }
         let len = into.len() as u64;
         let read = self.resolve((place, len), |keys, place| keys.read(place, into.reborrow()));
         read.map(|read| read.unwrap_or_else(|| into.fill(0)))
@@ -142,6 +156,9 @@ impl<F: Fn(KeyFault)> Memory for QpMemory<'_, F> {
 
     #[inline]
     fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        if self.table.keys.transfer_plainly(&for_writing(place), Transfer::Write(data)) {
+            return Ok(());
+        }
         self.resolve((place, data.len() as u64), |keys, place| keys.write(place, data)).map(drop)
     }
 
@@ -153,10 +170,13 @@ impl<F: Fn(KeyFault)> Memory for QpMemory<'_, F> {
     #[inline]
     fn is_private(&self, place: &Place, len: u64) -> bool {
         let MemoryTable { keys, windows, .. } = self.table;
-        keys.is_private(place, len)
-            || (keys.check(place, len) == Err(KeyError::Unknown)
-                && windows.follow((place, len), self.qpn, |place| Ok(keys.is_private(place, len)))
-                    == Ok(Some(true)))
+        match keys.flags_for(place, len) {
+            Err(KeyError::Unknown) => {
+                let is_private = |place: &Place| Ok(keys.is_private(place, len));
+                windows.follow((place, len), self.qpn, is_private) == Ok(Some(true))
+            }
+            flags => flags.is_ok_and(|flags| flags.contains(RegionFlags::PRIVATE)),
+        }
     }
 
     fn invalidate(&self, pd: PdId, key: Key) -> Result<(), KeyError> {

@@ -12,7 +12,7 @@ use softverbs_wire::roce::{DEFAULT_PKEY, Header, Service};
 use softverbs_wire::{Psn, Qpn};
 
 pub use link::{Link, Packet, SendError, Shape, Shortcut, Silence};
-pub use rc::Retries;
+pub use rc::{Requester, Responder, Retries};
 
 use crate::explain::Cause;
 use crate::verbs::{Core, Discard, Host, MigState, ModifyError, QpAttr, QpMask, QpState, QpType};
@@ -27,7 +27,7 @@ pub struct Context<'a, H, L> {
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "most QPs are RC, and a box would cost them a miss")]
 enum State {
-    Rc(rc::Requester, rc::Responder),
+    Rc(Requester, Responder),
     Uc(uc::Sender, uc::Receiver),
     Ud(ud::Sender),
 }
@@ -44,7 +44,7 @@ impl Transport {
     pub fn new(kind: QpType) -> Self {
         Self(match kind {
             QpType::Rc | QpType::XrcSend | QpType::XrcRecv => {
-                State::Rc(rc::Requester::default(), rc::Responder::default())
+                State::Rc(Requester::default(), Responder::default())
             }
             QpType::Uc => State::Uc(uc::Sender::default(), uc::Receiver::default()),
             QpType::Ud => State::Ud(ud::Sender::default()),
@@ -176,6 +176,15 @@ impl Transport {
             {
                 responder.expected()
             }
+            _ => None,
+        }
+    }
+
+    /// The two halves of an RC or XRC QP, for a transport that stands in for either for a while.
+    #[inline]
+    pub fn halves(&mut self) -> Option<(&mut Requester, &mut Responder)> {
+        match &mut self.0 {
+            State::Rc(requester, responder) => Some((requester, responder)),
             _ => None,
         }
     }

@@ -77,6 +77,7 @@ pub struct Completion {
 
 impl Completion {
     /// A completion that says no more than every completion must.
+    #[inline]
     pub const fn new(qp: Qpn, wr_id: u64, opcode: Opcode, status: Status) -> Self {
         Self {
             wr_id,

@@ -14,6 +14,8 @@ use crate::explain::{Cause, KeyFault};
 use crate::time::Time;
 
 const WORD: usize = 8;
+/// How often to work out an atomic's result ahead of its store, if the word keeps changing.
+const ATOMIC_ATTEMPTS: u32 = 4;
 
 /// Why arriving bytes were not placed in a receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +37,7 @@ pub struct Delivery {
 
 impl Core {
     /// Makes sure that the QP holds a receive. One left over from an abandoned message is used again.
-    #[inline]
+    #[inline(always)]
     pub fn claim_receive(&mut self, host: &impl Host) -> bool {
         if host.injects_faults() { self.claim_amid_faults(host) } else { self.claim(host) }
     }
@@ -48,7 +50,7 @@ impl Core {
         self.holds_receive
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim(&mut self, host: &impl Host) -> bool {
         self.holds_receive = self.holds_receive
             || if self.spec().uses_srq {
@@ -60,7 +62,7 @@ impl Core {
     }
 
     /// Places part of a message in the claimed receive.
-    #[inline]
+    #[inline(always)]
     pub fn fill_receive(
         &self,
         host: &impl Host,
@@ -68,7 +70,7 @@ impl Core {
         data: VolatileSlice<'_>,
     ) -> Result<(), PlaceError> {
         debug_assert!(self.holds_receive);
-        let room = self.receive.capacity().min(work::MAX_MESSAGE.into());
+        let room = work::total_len(self.receive.sges()).min(work::MAX_MESSAGE.into());
         let len = u64::from(offset) + data.len() as u64;
         if len > room {
             host.blame(match self.spec().kind {
@@ -77,20 +79,26 @@ impl Core {
             });
             return Err(PlaceError::TooLong);
         }
-        work::scatter(host, self.receive.pd, &self.receive.sges, offset, data)
+        work::scatter(host, self.receive.pd, self.receive.sges(), offset, data)
             .map_err(PlaceError::Key)
     }
 
     /// Completes the claimed receive.
     #[inline]
     pub fn deliver(&mut self, host: &impl Host, delivery: &Delivery) {
+        host.complete(Queue::Receive, &self.finish_receive(host, delivery));
+    }
+
+    /// Like [`Self::deliver`], for a caller that passes on the completion itself.
+    #[inline(always)]
+    pub fn finish_receive(&mut self, host: &impl Host, delivery: &Delivery) -> Completion {
         debug_assert!(self.holds_receive);
         self.holds_receive = false;
         if delivery.opcode == Opcode::Receive {
             let grh = if delivery.network.is_some() { GRH_LEN as u32 } else { 0 };
             host.count(Queue::Receive, 1, (delivery.len - grh).into());
         }
-        let completion = Completion {
+        Completion {
             wr_id: self.receive.wr_id,
             status: Status::Success,
             opcode: delivery.opcode,
@@ -101,8 +109,7 @@ impl Core {
             network: delivery.network,
             solicited: delivery.solicited,
             time: Time::default(),
-        };
-        host.complete(Queue::Receive, &completion);
+        }
     }
 
     /// The one-sided operations that the QP itself allows, whatever the key.
@@ -134,7 +141,7 @@ impl Core {
     }
 
     /// The word that an atomic would find, if it is in private memory.
-    pub fn peek_private(&self, host: &impl Host, at: Remote) -> Option<u64> {
+    fn peek_private(&self, host: &impl Host, at: Remote) -> Option<u64> {
         let (place, mut word) = (self.place(at, Access::REMOTE_ATOMIC), [0; WORD]);
         let is_private =
             at.addr.is_multiple_of(WORD as u64) && host.is_private(&place, WORD as u64);
@@ -202,6 +209,29 @@ impl Core {
         host.atomic(&self.place(at, Access::REMOTE_ATOMIC), op)
     }
 
+    /// Like [`Self::serve_atomic`], for a transport that records the response in case the process
+    /// ends. `record` gets the word's old value, or `None` to take that back. For the record to come
+    /// first, a word in private memory is read, and then replaced only if it is still the same.
+    pub fn serve_recorded_atomic(
+        &self,
+        host: &impl Host,
+        (at, op): (Remote, AtomicOp),
+        mut record: impl FnMut(Option<u64>),
+    ) -> Result<u64, KeyError> {
+        for _ in 0..ATOMIC_ATTEMPTS {
+            let Some(compare) = self.peek_private(host, at) else { break };
+            record(Some(compare));
+            let replace = AtomicOp::CompareSwap { compare, swap: op.apply(compare) };
+            let outcome = self.serve_atomic(host, at, replace);
+            if outcome == Ok(compare) {
+                return outcome;
+            }
+            record(None);
+            outcome?;
+        }
+        self.serve_atomic(host, at, op).inspect(|&original| record(Some(original)))
+    }
+
     pub fn check_aligned(
         &self,
         host: &impl Host,
@@ -244,7 +274,7 @@ impl WriteCursor {
         Remote { addr: self.at.addr.wrapping_add(self.held_len as u64), rkey: self.at.rkey }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         core: &Core,
@@ -272,7 +302,7 @@ impl WriteCursor {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold(&mut self, bytes: VolatileSlice<'_>) {
         if !bytes.is_empty() {
             bytes.copy_to(&mut self.held[self.held_len.into()..][..bytes.len()]);
@@ -280,7 +310,7 @@ impl WriteCursor {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(
         &mut self,
         core: &Core,

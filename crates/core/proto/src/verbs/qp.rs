@@ -8,7 +8,7 @@ use super::migration::Migration;
 use super::{
     Access, Completion, Host, MAX_MESSAGE, ModifyError, Opcode, Operation, PdId, PostError, QpAttr,
     QpCaps, QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue,
-    SendRequest, Sge, Status, transition,
+    SendRequest, Sge, Status, Wqe, transition,
 };
 use crate::explain::{Cause, Request, Symptom};
 
@@ -227,8 +227,19 @@ impl Core {
     /// Completes the oldest send request successfully.
     #[inline]
     pub fn complete_send(&mut self, host: &impl Host) {
+        self.complete_send_to(host, |completion| Some(host.complete(Queue::Send, completion)));
+    }
+
+    /// Like [`Self::complete_send`], with `complete` in the place of [`Host::complete`]. That returns
+    /// `None` if it has handed the completion straight to a poll.
+    #[inline(always)]
+    pub fn complete_send_to(
+        &mut self,
+        host: &impl Host,
+        complete: impl FnOnce(&Completion) -> Option<u64>,
+    ) {
         host.count(Queue::Send, 1, self.sq.wqe(self.sq.completed()).len.into());
-        self.retire_send(host, Status::Success);
+        self.retire_send_to(Status::Success, complete);
         self.check_drained(host);
     }
 
@@ -318,15 +329,32 @@ impl Core {
         host.complete(Queue::Receive, &completion);
     }
 
-    #[inline]
     fn retire_send(&mut self, host: &impl Host, status: Status) {
+        self.retire_send_to(status, |completion| Some(host.complete(Queue::Send, completion)));
+    }
+
+    #[inline(always)]
+    fn retire_send_to(
+        &mut self,
+        status: Status,
+        complete: impl FnOnce(&Completion) -> Option<u64>,
+    ) {
         let wqe = self.sq.wqe(self.sq.completed());
-        let signaled = self.spec.signal_all || wqe.flags.contains(SendFlags::SIGNALED);
-        let ticket = (signaled || status != Status::Success).then(|| {
-            let plain = Completion::new(self.spec.qpn, wqe.wr_id, wqe.operation.opcode(), status);
-            host.complete(Queue::Send, &Completion { byte_len: wqe.len, ..plain })
-        });
+        if !self.is_signaled(wqe) && status == Status::Success {
+            return self.sq.retire(None);
+        }
+        let plain = Completion::new(self.spec.qpn, wqe.wr_id, wqe.operation.opcode(), status);
+        let ticket = complete(&Completion { byte_len: wqe.len, ..plain });
         self.sq.retire(ticket);
+        if ticket.is_none() {
+            self.sq.free_completed();
+        }
+    }
+
+    /// Whether the request has a completion even if it succeeds.
+    #[inline]
+    pub fn is_signaled(&self, wqe: &Wqe) -> bool {
+        self.spec.signal_all || wqe.flags.contains(SendFlags::SIGNALED)
     }
 
     #[inline]

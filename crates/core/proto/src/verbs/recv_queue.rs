@@ -2,7 +2,7 @@
 
 use std::collections::{TryReserveError, VecDeque};
 
-use super::{PdId, PostError, Sge, work};
+use super::{PdId, PostError, Sge};
 
 /// A receive that has been taken from its queue. Its storage is used again for the next.
 #[derive(Debug, Default)]
@@ -10,12 +10,15 @@ pub struct Receive {
     pub(super) wr_id: u64,
     /// That of the queue, which for an SRQ may differ from the QP's.
     pub(super) pd: PdId,
-    pub(super) sges: Vec<Sge>,
+    /// Its only entry, which is empty if it has none, unless there are `several`.
+    only: Sge,
+    several: Vec<Sge>,
 }
 
 impl Receive {
-    pub(super) fn capacity(&self) -> u64 {
-        work::total_len(&self.sges)
+    #[inline(always)]
+    pub(super) fn sges(&self) -> &[Sge] {
+        if self.several.is_empty() { std::slice::from_ref(&self.only) } else { &self.several }
     }
 }
 
@@ -24,8 +27,8 @@ pub struct RecvQueue {
     pd: PdId,
     max_wr: u32,
     max_sge: u32,
-    /// Each receive's id, and how many of `sges` are its own.
-    receives: VecDeque<(u64, u32)>,
+    /// Each receive's id, its first entry, and how many of `sges` follow that.
+    receives: VecDeque<(u64, Sge, u32)>,
     sges: VecDeque<Sge>,
 }
 
@@ -56,7 +59,7 @@ impl RecvQueue {
     pub fn resize(&mut self, max_wr: u32) -> Result<(), TryReserveError> {
         let spare = max_wr.saturating_sub(self.len()) as usize;
         self.receives.try_reserve_exact(spare)?;
-        self.sges.try_reserve_exact(spare * self.max_sge as usize)?;
+        self.sges.try_reserve_exact(spare * self.max_sge.saturating_sub(1) as usize)?;
         self.max_wr = max_wr.max(self.len());
         Ok(())
     }
@@ -69,20 +72,29 @@ impl RecvQueue {
         if self.len() == self.max_wr {
             return Err(PostError::Full { depth: self.max_wr });
         }
-        self.receives.push_back((wr_id, sges.len() as u32));
-        for sge in sges {
-            self.sges.push_back(*sge);
+        let (first, rest) =
+            sges.split_first().map_or((Sge::default(), &[][..]), |(it, rest)| (*it, rest));
+        self.receives.push_back((wr_id, first, rest.len() as u32));
+        if !rest.is_empty() {
+            self.sges.extend(rest);
         }
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
-        let Some((wr_id, count)) = self.receives.pop_front() else { return false };
-        (into.wr_id, into.pd) = (wr_id, self.pd);
-        into.sges.clear();
-        into.sges.extend((0..count).filter_map(|_| self.sges.pop_front()));
+        let Some((wr_id, first, more)) = self.receives.pop_front() else { return false };
+        (into.wr_id, into.pd, into.only) = (wr_id, self.pd, first);
+        into.several.clear();
+        if more > 0 {
+            self.take_several(into, more as usize);
+        }
         true
+    }
+
+    #[inline(never)]
+    fn take_several(&mut self, into: &mut Receive, more: usize) {
+        into.several.extend([into.only].into_iter().chain(self.sges.drain(..more)));
     }
 
     pub(super) fn clear(&mut self) {

@@ -34,6 +34,27 @@ pub struct Wqe {
     ticket: Option<u64>,
 }
 
+impl Default for Wqe {
+    fn default() -> Self {
+        let (wr_id, flags, len, srq, first_sequence, sequence_count) = Default::default();
+        let (failure, is_injected, sge_count, ticket) = Default::default();
+        let operation = Operation::Send { immediate: None };
+        Self {
+            wr_id,
+            operation,
+            flags,
+            len,
+            srq,
+            first_sequence,
+            sequence_count,
+            failure,
+            is_injected,
+            sge_count,
+            ticket,
+        }
+    }
+}
+
 impl Wqe {
     pub const fn request(&self) -> Request {
         Request { wr_id: self.wr_id, opcode: self.operation.opcode(), len: self.len }
@@ -213,21 +234,21 @@ impl SendQueue {
             sge_count,
             ticket: None,
         };
-        match self.wqes.get_mut(slot) {
-            Some(used) => *used = wqe,
-            None => self.wqes.push(wqe),
-        }
+        slot_of(&mut self.wqes, slot, 1)[0] = wqe;
         self.posted += 1;
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn store_sges(&mut self, slot: usize, sges: &[Sge]) -> Result<u64, PostError> {
         let max = self.caps.max_send_sge;
         if sges.len() > max as usize {
             return Err(PostError::TooManySges { given: sges.len(), max });
         }
-        slot_of(&mut self.sges, slot, max)[..sges.len()].copy_from_slice(sges);
+        match (slot_of(&mut self.sges, slot, max), sges) {
+            ([room, ..], [sge]) => *room = *sge,
+            (room, _) => room[..sges.len()].copy_from_slice(sges),
+        }
         Ok(work::total_len(sges))
     }
 
@@ -287,17 +308,27 @@ impl SendQueue {
         self.started = self.started.max(self.completed);
     }
 
+    /// The newest completion has been polled.
+    #[inline]
+    pub(super) fn free_completed(&mut self) {
+        self.freed = self.completed;
+    }
+
     pub(super) fn clear(&mut self) {
         (self.freed, self.completed, self.started) = (self.posted, self.posted, self.posted);
     }
 }
 
 /// The `stride` items of `slot`, brought into use if this is its first.
-#[inline]
+#[inline(always)]
 fn slot_of<T: Clone + Default>(items: &mut Vec<T>, slot: usize, stride: u32) -> &mut [T] {
+    #[cold]
+    fn lengthen<T: Clone + Default>(items: &mut Vec<T>, len: usize) {
+        items.resize(len, T::default());
+    }
     let (start, end) = (slot * stride as usize, (slot + 1) * stride as usize);
     if items.len() < end {
-        items.resize(end, T::default());
+        lengthen(items, end);
     }
     &mut items[start..end]
 }

@@ -77,6 +77,7 @@ pub enum Operation {
 
 impl Operation {
     /// Whether an ACK cannot answer it, so that it counts against the read depths.
+    #[inline(always)]
     pub const fn fetches(&self) -> bool {
         matches!(
             self,
@@ -84,6 +85,7 @@ impl Operation {
         )
     }
 
+    #[inline(always)]
     pub(super) fn suits(&self, kind: QpType) -> bool {
         match self {
             Self::Send { .. } | Self::Write { .. } | Self::Local(_) => {
@@ -94,6 +96,7 @@ impl Operation {
         }
     }
 
+    #[inline]
     pub(super) const fn opcode(&self) -> Opcode {
         match self {
             Self::Send { .. } | Self::SendInvalidate { .. } | Self::Datagram { .. } => Opcode::Send,
@@ -135,14 +138,31 @@ pub struct SendRequest<'a> {
     pub data: Data<'a>,
 }
 
+#[inline(always)]
 pub(super) fn total_len(sges: &[Sge]) -> u64 {
-    sges.iter().map(|sge| u64::from(sge.len)).sum()
+    if let [sge] = sges { sge.len.into() } else { sges.iter().map(|sge| u64::from(sge.len)).sum() }
 }
 
 /// Calls `visit` for each piece of the `len` bytes at `offset` in a scatter/gather list, with its
 /// place and its range within those bytes. Empty entries are passed over, keys and all.
-#[inline]
+#[inline(always)]
 fn pieces(
+    sges: &[Sge],
+    (pd, needs): (PdId, Access),
+    (offset, len): (usize, usize),
+    mut visit: impl FnMut(&Place, Range<usize>) -> Result<(), KeyError>,
+) -> Result<(), KeyError> {
+    match sges {
+        [sge, ..] if len > 0 && offset + len <= sge.len as usize => {
+            let addr = sge.addr.wrapping_add(offset as u64);
+            visit(&Place { pd, key: sge.lkey, addr, needs }, 0..len)
+        }
+        _ => many_pieces(sges, (pd, needs), (offset, len), visit),
+    }
+}
+
+#[inline(never)]
+fn many_pieces(
     sges: &[Sge],
     (pd, needs): (PdId, Access),
     (mut offset, len): (usize, usize),
@@ -163,18 +183,19 @@ fn pieces(
     Ok(())
 }
 
+#[inline]
 pub(super) fn check(
     memory: &impl Memory,
     pd: PdId,
     sges: &[Sge],
     needs: Access,
 ) -> Result<(), KeyError> {
-    pieces(sges, (pd, needs), (0, usize::MAX), |place, range| {
+    pieces(sges, (pd, needs), (0, total_len(sges) as usize), |place, range| {
         memory.check(place, range.len() as u64)
     })
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn gather(
     memory: &impl Memory,
     pd: PdId,
@@ -182,12 +203,16 @@ pub(super) fn gather(
     offset: u32,
     mut into: VolatileSliceMut<'_>,
 ) -> Result<(), KeyError> {
-    pieces(sges, (pd, Access::empty()), (offset as usize, into.len()), |place, range| {
-        memory.read(place, into.slice(range))
-    })
+    pieces(
+        sges,
+        (pd, Access::empty()),
+        (offset as usize, into.len()),
+        #[inline(always)]
+        |place, range| memory.read(place, into.slice(range)),
+    )
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn scatter(
     memory: &impl Memory,
     pd: PdId,
@@ -195,7 +220,11 @@ pub(super) fn scatter(
     offset: u32,
     data: VolatileSlice<'_>,
 ) -> Result<(), KeyError> {
-    pieces(sges, (pd, Access::LOCAL_WRITE), (offset as usize, data.len()), |place, range| {
-        memory.write(place, data.slice(range))
-    })
+    pieces(
+        sges,
+        (pd, Access::LOCAL_WRITE),
+        (offset as usize, data.len()),
+        #[inline(always)]
+        |place, range| memory.write(place, data.slice(range)),
+    )
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
+use softverbs_engine::SendBatch;
 use softverbs_engine::verbs::{
     Data, Destination, KeyChange, Operation, QpType, SendRequest, Sge, WindowType,
 };
@@ -39,15 +40,15 @@ pub(super) unsafe fn destination(ud: ibv_send_ud) -> Result<Destination> {
 
 /// Reads only the fields that the opcode uses, since callers leave the others unset.
 #[inline(always)]
-unsafe fn operation(kind: QpType, wr: &ibv_send_wr) -> Result<Operation> {
-    let immediate = matches!(wr.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM)
+unsafe fn operation(kind: QpType, (wr, opcode): (&ibv_send_wr, u32)) -> Result<Operation> {
+    let immediate = matches!(opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM)
         .then(|| u32::from_be(wr.imm_data));
     // SAFETY: the opcode and the QP's type say which member of the union the caller filled.
     Ok(unsafe {
         let rdma = || remote(wr.wr.rdma.rkey, wr.wr.rdma.remote_addr);
         let atomic =
             |op| Operation::Atomic { at: remote(wr.wr.atomic.rkey, wr.wr.atomic.remote_addr), op };
-        match wr.opcode {
+        match opcode {
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM if kind == QpType::Ud => {
                 Operation::Datagram { to: destination(wr.wr.ud)?, immediate }
             }
@@ -73,20 +74,38 @@ unsafe fn operation(kind: QpType, wr: &ibv_send_wr) -> Result<Operation> {
                     bind_info,
                 )?))
             }
-            _ => return Err(invalid(format_args!("opcode {} is not supported", wr.opcode))),
+            _ => return Err(invalid(format_args!("opcode {opcode} is not supported"))),
         }
     })
 }
 
-/// Translates one request and hands it to `post`.
+/// Translates one request and adds it to `queue`. The commonest operations get code of their own.
 #[inline(always)]
-unsafe fn with_request(
+unsafe fn post_request(queue: &mut SendBatch<'_>, kind: QpType, wr: &ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller passes a valid request.
+    unsafe {
+        match (kind, wr.opcode) {
+            (QpType::Rc, IBV_WR_SEND) => post_as(queue, QpType::Rc, (wr, IBV_WR_SEND)),
+            (QpType::Rc, IBV_WR_RDMA_WRITE) => post_as(queue, QpType::Rc, (wr, IBV_WR_RDMA_WRITE)),
+            _ => post_any(queue, kind, wr),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn post_any(queue: &mut SendBatch<'_>, kind: QpType, wr: &ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { post_as(queue, kind, (wr, wr.opcode)) }
+}
+
+#[inline(always)]
+unsafe fn post_as(
+    queue: &mut SendBatch<'_>,
     kind: QpType,
-    wr: &ibv_send_wr,
-    post: impl FnOnce(&SendRequest<'_>) -> Result<()>,
+    (wr, opcode): (&ibv_send_wr, u32),
 ) -> Result<()> {
     // SAFETY: the caller passes a valid request.
-    let operation = unsafe { operation(kind, wr) }?;
+    let operation = unsafe { operation(kind, (wr, opcode)) }?;
     let count = if matches!(operation, Operation::Local(_)) { 0 } else { wr.num_sge };
     // SAFETY: as above.
     let sges = unsafe { entries(wr.sg_list, count) }?;
@@ -102,7 +121,12 @@ unsafe fn with_request(
         // SAFETY: the loop has just filled these.
         Data::Inline(unsafe { parts[..sges.len()].assume_init_ref() })
     };
-    post(&SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data })
+    let srq = Srqn::new(if kind == QpType::XrcSend { wr.remote_srqn } else { 0 });
+    push(
+        queue,
+        &SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data },
+        srq,
+    )
 }
 
 /// Runs `post`, which steps its argument along the list, and reports where it stopped.
@@ -133,9 +157,7 @@ pub(super) unsafe extern "C" fn post_send(
             let qp = qp(pointer)?;
             qp.engine.post_send(|queue| {
                 while let Some(wr) = current.as_ref() {
-                    let kind = qp.engine.init().kind;
-                    let srq = Srqn::new(if kind == QpType::XrcSend { wr.remote_srqn } else { 0 });
-                    with_request(kind, wr, |request| push(queue, request, srq))?;
+                    post_request(queue, qp.engine.init().kind, wr)?;
                     *current = wr.next;
                 }
                 Ok(())

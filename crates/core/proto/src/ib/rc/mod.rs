@@ -8,6 +8,6 @@ mod responses;
 mod retry;
 mod window;
 
-pub(super) use requester::Requester;
-pub(super) use responder::Responder;
+pub use requester::Requester;
+pub use responder::Responder;
 pub use retry::Retries;

@@ -19,9 +19,21 @@ pub(super) struct Fetch {
     pub end: Psn,
 }
 
+/// Whether requests are sent as packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Flow {
+    #[default]
+    Running,
+    /// No further request starts.
+    Draining,
+    /// Another transport has the send queue.
+    Suspended,
+}
+
 /// In sequence order, `oldest <= next <= sent <= assigned`.
 #[derive(Debug, Default)]
 pub struct Requester {
+    flow: Flow,
     /// The oldest PSN that is not acknowledged.
     pub(super) oldest: Psn,
     /// The PSN to transmit next, and the number of the request that it lies in or before.
@@ -69,8 +81,46 @@ impl Requester {
         self.assigned
     }
 
+    /// Whether every request that has started has completed.
+    pub fn is_idle(&self, core: &Core) -> bool {
+        core.sq.completed() == core.sq.started() && !self.retry.waits_for_receiver()
+    }
+
+    /// Says whether to hold back the requests that have not started.
+    pub fn set_draining(&mut self, drains: bool) {
+        self.flow = if drains { Flow::Draining } else { Flow::Running };
+    }
+
+    /// Leaves the send queue to another transport, which numbers requests with PSNs as we would.
+    pub fn suspend(&mut self) {
+        self.flow = Flow::Suspended;
+    }
+
+    /// Takes the send queue back. The requests that have started and not completed have the PSNs
+    /// from `oldest` up to `assigned`, and are sent from their beginning.
+    pub fn resume(&mut self, core: &Core, (oldest, assigned): (Psn, Psn)) {
+        if std::mem::take(&mut self.flow) == Flow::Suspended {
+            self.retry.on_resumption(oldest != self.oldest);
+            (self.oldest, self.sent, self.assigned) = (oldest, oldest, assigned);
+            self.recovering = false;
+            self.go_back(core);
+        }
+    }
+
+    /// Takes the Sends and Writes before `next` as acknowledged, on the word of another transport.
+    pub fn acknowledge_before(&mut self, cx: &mut Context<'_, impl Host, impl Link>, next: Psn) {
+        let is_outstanding = next.since(self.oldest) <= self.sent.since(self.oldest);
+        if is_outstanding && self.fetches.is_empty() && cx.core.state().sends() {
+            self.progress_to(cx, next);
+            self.transmit(cx);
+        }
+    }
+
     #[inline]
     pub fn transmit(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if self.flow == Flow::Suspended {
+            return;
+        }
         while cx.core.state().sends() && !self.retry.waits_for_receiver() {
             if self.cursor == cx.core.sq.started() && !self.start_request(cx) {
                 return;
@@ -102,7 +152,7 @@ impl Requester {
     /// Gives the next waiting request its PSNs, if it may start.
     #[inline]
     fn start_request(&mut self, cx: &mut Context<'_, impl Host, impl Link>) -> bool {
-        while let Some(number) = cx.core.startable() {
+        while let Some(number) = cx.core.startable().filter(|_| self.flow == Flow::Running) {
             let wqe = cx.core.sq.wqe(number);
             if wqe.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty() {
                 return false;

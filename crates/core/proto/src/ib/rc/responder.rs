@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{
-    Aeth, AtomicEth, AtomicOp, Body, Feth, Header, Nak, Part, Reth, Service, Syndrome,
+    Aeth, AtomicEth, Body, Feth, Header, Nak, Part, Reth, Service, Syndrome,
 };
 use softverbs_wire::{Psn, Srqn};
 
@@ -15,9 +15,6 @@ use crate::ib::{Context, Link, Packet, SendError};
 use crate::verbs::{
     Access, Core, Discard, Host, KeyError, MAX_MESSAGE, PdId, PlaceError, QpEvent, Remote, Status,
 };
-
-/// How often to work out an atomic's result ahead of its store, if the word keeps changing.
-const ATOMIC_ATTEMPTS: u32 = 4;
 
 #[derive(Clone, Copy, Debug)]
 enum Data {
@@ -78,6 +75,21 @@ impl Responder {
     #[inline]
     pub fn expected(&self) -> Option<Psn> {
         self.fatal.is_none().then_some(self.expected)
+    }
+
+    /// Whether it has finished with every request that it has begun.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.assembly, Assembly::Between) && self.answers.is_empty()
+    }
+
+    /// Another transport has carried out `messages` requests, which end before `psn`.
+    pub fn skip_to(&mut self, psn: Psn, messages: u32) {
+        if psn != self.expected {
+            (self.expected, self.msn) = (psn, self.msn.wrapping_add(messages));
+            (self.naked, self.nak) = (None, None);
+            self.history.clear();
+            self.early.clear();
+        }
     }
 
     #[inline]
@@ -215,34 +227,18 @@ impl Responder {
     ) -> Result<(), Refusal> {
         self.admit_fetch(cx.core, packet, Access::REMOTE_ATOMIC)?;
         let at = Remote { addr: request.addr, rkey: request.rkey };
-        let original = self.apply(cx, at, request.op).map_err(Refusal::Key)?;
-        self.queue_answer(cx.core, 1, Data::Atomic { original });
-        Ok(())
-    }
-
-    /// Carries out an atomic and records its response. For the record to come first, the word is
-    /// read, and then replaced only if it is still the same.
-    fn apply(
-        &self,
-        cx: &mut Context<'_, impl Host, impl Link>,
-        at: Remote,
-        op: AtomicOp,
-    ) -> Result<u64, KeyError> {
-        let body = |original| Body::AtomicAcknowledge { aeth: self.next_aeth(), original };
-        for _ in 0..ATOMIC_ATTEMPTS {
-            let Some(compare) = cx.core.peek_private(cx.host, at) else { break };
-            cx.link.record_response(&cx.header(self.expected, body(compare)));
-            let replace = AtomicOp::CompareSwap { compare, swap: op.apply(compare) };
-            let outcome = cx.core.serve_atomic(cx.host, at, replace);
-            if outcome == Ok(compare) {
-                return outcome;
+        let (aeth, psn) = (self.next_aeth(), self.expected);
+        let blank = cx.header(psn, Body::Acknowledge(aeth));
+        let record = |original| match original {
+            Some(original) => {
+                let body = Body::AtomicAcknowledge { aeth, original };
+                cx.link.record_response(&Header { body, ..blank });
             }
-            cx.link.withdraw_response(self.expected);
-            outcome?;
-        }
-        let original = cx.core.serve_atomic(cx.host, at, op)?;
-        cx.link.record_response(&cx.header(self.expected, body(original)));
-        Ok(original)
+            None => cx.link.withdraw_response(psn),
+        };
+        let original = cx.core.serve_recorded_atomic(cx.host, (at, request.op), record);
+        self.queue_answer(cx.core, 1, Data::Atomic { original: original.map_err(Refusal::Key)? });
+        Ok(())
     }
 
     /// Records the response to a FLUSH or an ATOMIC WRITE.

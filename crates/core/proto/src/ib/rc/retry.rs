@@ -117,6 +117,12 @@ impl Retry {
         }
     }
 
+    /// Another transport has had the QP's timer meanwhile, and may have made progress.
+    pub fn on_resumption(&mut self, has_progressed: bool) {
+        (self.deadline, self.sample) = (None, None);
+        self.was_served |= has_progressed;
+    }
+
     /// When the present silence counts as a stall.
     fn stall_at(&self) -> Time {
         self.quiet_since.max(self.path_since) + STALL
