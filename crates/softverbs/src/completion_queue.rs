@@ -94,9 +94,9 @@ impl CqState {
     #[inline]
     fn fetch(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<usize> {
         let polled = self.raw.poll(max, |wr_id, outcome| {
-            // SAFETY: the back end runs this under the queue's lock, and an in-flight table is
-            // dropped only after its queue pairs have been destroyed and their completions have
-            // left the queue.
+            // SAFETY: the back end runs this for one completion of a work queue at a time, and an
+            // in-flight table is dropped only after its queue pairs have been destroyed and their
+            // completions have left the queue.
             let entry = unsafe { in_flight::complete(wr_id, |entry| self.retire(entry)) };
             let Some(mut entry) = entry else { return };
             if entry.is_quiet && outcome.status == Status::Success {

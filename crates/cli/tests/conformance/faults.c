@@ -15,8 +15,7 @@ void inject(bool here, const char *faults)
         OK(setenv("SOFTVERBS_FAULT", faults, 1));
 }
 
-/* Runs a `softverbs` command on this process alone. */
-static void command(const char *words)
+void command(const char *words)
 {
     char line[200];
     snprintf(line, sizeof line, "softverbs %s --pid %d", words, getpid());

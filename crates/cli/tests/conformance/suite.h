@@ -226,6 +226,8 @@ size_t port_mtu(void);
 void specified_timeouts(void);
 /* Gives this side's device the faults, if `here`. Call it before anything else. (faults.c) */
 void inject(bool here, const char *faults);
+/* Runs a `softverbs` command on this process alone. (faults.c) */
+void command(const char *words);
 uint8_t *map_buffer(size_t size);
 
 /* Builds an end: on `id` if there is one, else with its QP in RESET. */

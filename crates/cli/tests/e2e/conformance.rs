@@ -40,6 +40,33 @@ const AGAINST_SIW: [&str; 10] = [
     "cm_lifetime::the_",
 ];
 
+/// The topics whose cases run again with QPs that get rings of their own from the start.
+const PROMOTED: [&str; 17] = [
+    "alignment",
+    "churn",
+    "cm_lifetime",
+    "ending",
+    "errors",
+    "events",
+    "migration",
+    "missing_pages",
+    "ordering",
+    "pinning",
+    "placement",
+    "promotion",
+    "queues",
+    "srq",
+    "states",
+    "transfer",
+    "windows",
+];
+/// It stops its requester, which could then not send again what a ring has left.
+const NEEDS_PACKETS: &str = "ending::acks_that_wait_for_a_stopped_requester_outlive_their_process";
+
+/// With no direct route, the rings carry every request.
+const PROMOTIONS: [(&str, &str); 2] =
+    [("promoted", "--promote always --direct off"), ("demoted", "--promote random")];
+
 pub fn program() -> &'static str {
     stage::compile("conformance", "conformance", "-libverbs -lrdmacm")
 }
@@ -118,6 +145,16 @@ pub fn add_tests(plan: &mut Plan) {
             let is_variant = matches!(link, Link::Seccomp | Link::TwoUsers | Link::NoShm);
             let long = (link.has_kernel_peer() && !among(&AGAINST_THE_KERNEL))
                 || (is_variant && among(&["faults::"]));
+            let topic = case.split("::").next().unwrap();
+            let is_promoted =
+                link == Link::Shm && PROMOTED.contains(&topic) && case != NEEDS_PACKETS;
+            for (mode, options) in PROMOTIONS.into_iter().filter(|_| is_promoted) {
+                let case = case.clone();
+                link.add(plan, &format!("{mode}::{case}"), move |pair| {
+                    run_case(link, &pair.with_options(options), program(), &case);
+                })
+                .needs(needs);
+            }
             link.add(plan, &case.clone(), move |pair| {
                 excuse_the_kernel(link);
                 run_case(link, pair, program(), &case);

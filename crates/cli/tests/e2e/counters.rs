@@ -108,6 +108,26 @@ fn direct_writes_are_counted_apart(pair: &Pair) {
     assert_eq!(ring + direct, 1_000_000);
 }
 
+fn the_counters_show_which_path_carried_a_stream(pair: &Pair) {
+    const SENDS: u64 = 20_000;
+    let promoted = |options: &str, sends: u64| {
+        let counters =
+            count(&pair.with_options(options), &format!("ib_send_bw -F -s 8 -n {sends}"));
+        assert_eq!(counters.sum(&["ring"], "messages_received"), sends, "{options}");
+        counters.sum(&["promoted"], "requests_served")
+    };
+    assert!(promoted("", SENDS) > 0);
+    assert_eq!(promoted("--promote always", 100), 100);
+    assert!((1..SENDS).contains(&promoted("--promote random", SENDS)));
+    let folder = stage::scratch();
+    fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
+    let capture = format!("--capture {}/all.pcapng", folder.path().display());
+    for reason in ["--strict", "--fault dup=1%", &capture] {
+        assert_eq!(promoted(&format!("--promote always {reason}"), 100), 0, "{reason}");
+    }
+    assert_eq!(promoted("--promote never", SENDS), 0);
+}
+
 fn a_bad_path_is_refused() {
     let site = lone_site().with_options("--counters /nonexistent/counters");
     let mut run = site.start("true");
@@ -125,6 +145,13 @@ pub fn add_tests(plan: &mut Plan) {
     Link::Shm
         .add(plan, "counters::direct_writes_are_counted_apart", direct_writes_are_counted_apart)
         .needs(&[Need::Program("ib_write_bw")]);
+    Link::Shm
+        .add(
+            plan,
+            "counters::show_which_path_carried_a_stream",
+            the_counters_show_which_path_carried_a_stream,
+        )
+        .needs(&[Need::Program("ib_send_bw")]);
     let reads_and_writes = |pair: &Pair| {
         crossing(Link::NoShm, pair, 60, 100_000, |pair| rping(pair, pair.server.address, 10));
     };

@@ -26,7 +26,7 @@ pub use config::{Config, Error};
 pub use fault::{Call, Fault, FaultError};
 pub use gid_choice::GidChoice;
 pub use port::{PortName, PortSpec, Which};
-pub use settings::{Direct, Explain, IwarpSettings, Settings, SettingsError, Transport};
+pub use settings::{Direct, Explain, IwarpSettings, Promote, Settings, SettingsError, Transport};
 pub use settings::{parse_device_name, parse_fabric};
 pub use table::{Form, Setting};
 pub use text::FileError;

@@ -54,6 +54,29 @@ impl FromStr for Direct {
     }
 }
 
+/// When an RC QP whose peer is on this host gets a ring of its own, in place of sending packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Promote {
+    Never,
+    #[default]
+    Busy,
+    Always,
+    /// Like `Always`, and the QP also goes back to packets at random.
+    Random,
+}
+
+impl FromStr for Promote {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let names = ["never", "busy", "always", "random"];
+        let found = names.iter().position(|&name| name == text);
+        found.map(|at| [Self::Never, Self::Busy, Self::Always, Self::Random][at]).ok_or_else(|| {
+            format!("expected never, busy, always or random{}", suggest(text, names))
+        })
+    }
+}
+
 /// The RDMA transport of a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Transport {
@@ -129,6 +152,7 @@ pub struct Settings {
     /// If empty, there is one port with every address of the network namespace.
     pub ports: Vec<PortSpec>,
     pub direct: Direct,
+    pub promote: Promote,
     /// Only processes of the same fabric find each other on one host.
     pub fabric: String,
     /// Use the wire even between processes of one host.
@@ -162,6 +186,7 @@ impl Default for Settings {
             transport: Transport::default(),
             ports: Vec::new(),
             direct: Direct::default(),
+            promote: Promote::default(),
             fabric: "default".into(),
             no_shm: false,
             failover: false,

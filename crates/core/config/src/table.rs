@@ -165,6 +165,12 @@ const DEVICE: &[Setting] = &[
         |s, text| put(&mut s.direct, text.parse()),
     ),
     Setting::value(
+        "SOFTVERBS_PROMOTE",
+        "never|busy|always|random",
+        "When an RC QP with a peer on this host gets a ring of its own [default: busy]",
+        |s, text| put(&mut s.promote, text.parse()),
+    ),
+    Setting::value(
         Settings::FABRIC,
         "NAME",
         "Keep this job apart from others on the host",

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use softverbs_config::{Config, Fault, PortName, devinfo, text};
-
-use crate::control::{Change, Request};
+pub use softverbs_link::qp_ring::fuzz::qp_ring;
 pub use softverbs_link::shm::fuzz::ring;
 use softverbs_port::keeper::message::Message;
+
+use crate::control::{Change, Request};
 
 /// A message to the keeper, and a command's request to a running process.
 pub fn control(bytes: &[u8]) {

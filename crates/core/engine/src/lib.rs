@@ -45,7 +45,7 @@ pub mod fuzz;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub use softverbs_cm as cm;
-pub use softverbs_config::{Call, Config, Direct, Fault, FaultError, PortName, PortSpec};
+pub use softverbs_config::{Call, Config, Direct, Fault, FaultError, PortName, PortSpec, Promote};
 pub use softverbs_config::{
     Explain, Form, GidChoice, IwarpSettings, devinfo, parse_device_name, text,
 };

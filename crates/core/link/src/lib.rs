@@ -6,11 +6,13 @@
 
 mod agent;
 mod atomic;
+mod data_area;
 mod environment;
 mod links;
 #[cfg(test)]
 mod models;
 pub mod progress;
+pub mod qp_ring;
 pub mod roce;
 mod route;
 pub mod shm;

@@ -15,6 +15,7 @@ use softverbs_wire::Gid;
 
 use crate::environment::Environment;
 use crate::progress::{self, Attention, Contention, Served};
+use crate::qp_ring::WatchLists;
 use crate::roce::{self, Endpoint, Wire};
 use crate::shm::{self, Fabric, LocalMembership};
 use crate::tcp::Closings;
@@ -23,6 +24,7 @@ pub struct Links {
     pub env: Arc<Environment>,
     pub(crate) memory: Arc<MemoryTable>,
     pub closings: Arc<Closings>,
+    pub watched: WatchLists,
     receivers: (Arc<dyn shm::Receiver>, Arc<dyn roce::Receiver>),
     /// The slot that the device had when it was last open, or 0.
     last_slot: Arc<AtomicU8>,
@@ -54,6 +56,7 @@ impl Links {
             env: Arc::clone(env),
             memory: Arc::clone(memory),
             closings: Closings::new(&env.reactor),
+            watched: WatchLists::default(),
             receivers: (Arc::<R>::clone(receiver), Arc::<R>::clone(receiver)),
             last_slot: Arc::clone(last_slot),
             joined: OnceLock::new(),
@@ -104,6 +107,10 @@ impl Links {
         self.joined.get().map(|(_, wire)| wire)
     }
 
+    pub fn has_local_peers(&self) -> bool {
+        self.fabric().is_some_and(|fabric| fabric.has_peers())
+    }
+
     pub fn join_group(&self, mgid: Gid) -> Result<Membership> {
         let (fabric, wire) = self.join()?;
         let _wire = wire.join_group(mgid)?;
@@ -116,7 +123,7 @@ impl Links {
     pub fn glance(&self) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
         wire.late_acks.flush();
-        fabric.poll(Contention::GiveWay) | self.env.sockets.glance()
+        fabric.poll(Contention::GiveWay) | self.watched.glance() | self.env.sockets.glance()
     }
 
     /// Receives what has arrived, and sends what had to wait. Returns whether there was any.
@@ -124,7 +131,9 @@ impl Links {
     pub fn poll(&self) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
         wire.late_acks.flush();
-        fabric.poll(Contention::Wait) | self.env.sockets.poll(Contention::Wait)
+        fabric.poll(Contention::Wait)
+            | self.watched.poll()
+            | self.env.sockets.poll(Contention::Wait)
     }
 
     /// Acts on all that had arrived before the call, even if another thread has begun to.
@@ -132,6 +141,7 @@ impl Links {
     pub fn drain(&self) {
         if let Some((fabric, wire)) = self.joined.get() {
             fabric.drain();
+            self.watched.drain();
             wire.drain();
         }
     }
@@ -185,7 +195,8 @@ impl Served for Links {
     fn arm(&self) -> bool {
         self.wire().inspect(|wire| wire.late_acks.flush());
         self.env.sockets.set_armed(true);
-        self.fabric().is_none_or(|fabric| fabric.arm())
+        // A doorbell that is taken meanwhile has its end watched, so those come second.
+        self.fabric().is_none_or(|fabric| fabric.arm()) && self.watched.arm()
     }
 
     fn disarm(&self) {

@@ -12,6 +12,7 @@ use softverbs_wire::roce::{Body, Envelope, Header};
 use softverbs_wire::{Gid, Psn};
 
 use crate::links::Links;
+use crate::qp_ring::Writer;
 use crate::roce::{Outgoing, Wire, WireRoute};
 use crate::route::{Route, Routes, local_envelope};
 use crate::shm::{self, LocalRoute, Turn, discard_payload};
@@ -37,6 +38,9 @@ pub struct Transmitter<'a> {
 }
 
 impl<'a> Transmitter<'a> {
+    /// No shorter Write or Read is worth waiting for the direct route.
+    pub const LARGE: u32 = shm::LARGE;
+
     #[inline]
     pub fn new(links: &'a Links, routes: &'a mut Routes, core: &Core, meter: &'a Meter) -> Self {
         let (env, keys) = (&*links.env, &links.memory.keys);
@@ -320,6 +324,24 @@ impl<'a> Transmitter<'a> {
     pub fn prefers_to_wait(&mut self, len: u32) -> bool {
         let Route::Local(route) = &mut self.routes.current else { return false };
         route.prefers_to_wait(&self.turn, len)
+    }
+
+    /// Like [`Self::prefers_to_wait`], for a QP that has a ring of its own.
+    #[inline]
+    pub fn prefers_direct(&mut self, len: u32) -> bool {
+        let Route::Local(route) = &mut self.routes.current else { return false };
+        route.prefers_direct(&self.turn, len)
+    }
+
+    /// Whether the peer is a process of this host that can be offered a ring.
+    pub fn can_offer_ring(&self) -> bool {
+        matches!(&self.routes.current, Route::Local(route) if route.has_qp_rings(self.turn.env))
+    }
+
+    /// Offers the peer a ring for the requests from `psn` on, if one is free.
+    pub fn offer_ring(&self, psn: Psn) -> Option<Writer> {
+        let Route::Local(route) = &self.routes.current else { return None };
+        route.offer_ring(&self.turn, psn)
     }
 
     /// Carries out a request by the direct route, or returns `false`.

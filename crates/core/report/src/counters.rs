@@ -62,6 +62,8 @@ fn traffic_of(table: Table<u64>) -> [Traffic; Carrier::ALL.len()] {
 pub struct Meter {
     carrier: AtomicU8,
     counts: Table<AtomicU64>,
+    /// Of the requests of [`Carrier::Ring`], those that were sent and carried out in a ring of the QP's own.
+    promoted: [AtomicU64; 2],
 }
 
 impl Meter {
@@ -86,6 +88,13 @@ impl Meter {
     #[inline]
     pub fn count_direct(&self, bytes: u64) {
         self.add(Carrier::Direct as usize, Queue::Send, 1, bytes);
+    }
+
+    /// Notes that requests of the ring, in one direction, went by a ring of the QP's own.
+    #[inline]
+    pub fn count_promoted(&self, queue: Queue, requests: u64) {
+        let count = &self.promoted[queue as usize];
+        count.store(count.load(Relaxed).wrapping_add(requests), Relaxed);
     }
 
     #[inline]
@@ -127,12 +136,14 @@ struct Meters {
     live: Slab<Arc<Meter>>,
     /// The sums of the QPs that are gone.
     retired: Table<u64>,
+    retired_promoted: [u64; 2],
 }
 
 /// What the counters file has been told so far.
 #[derive(Debug, Default)]
 struct Reported {
     traffic: Table<u64>,
+    promoted: [u64; 2],
     discards: [u64; Discard::ALL.len()],
 }
 
@@ -165,6 +176,13 @@ impl Counters {
         sums
     }
 
+    /// The requests that were sent, and those that were carried out, in rings of QPs' own.
+    pub fn promoted(&self) -> [u64; 2] {
+        let meters = lock(&self.meters);
+        let live = |at: usize| meters.live.iter().map(move |(_, it)| it.promoted[at].load(Relaxed));
+        std::array::from_fn(|at| meters.retired_promoted[at] + live(at).sum::<u64>())
+    }
+
     #[cold]
     pub fn discard(&self, reason: Discard) {
         self.discard_many(reason, 1);
@@ -182,12 +200,17 @@ impl Counters {
     }
 
     pub fn retire(&self, number: usize) {
-        let Meters { live, retired } = &mut *lock(&self.meters);
-        live.remove(number).add_to(retired);
+        let Meters { live, retired, retired_promoted } = &mut *lock(&self.meters);
+        let meter = live.remove(number);
+        meter.add_to(retired);
+        retired_promoted
+            .iter_mut()
+            .zip(&meter.promoted)
+            .for_each(|(sum, n)| *sum += n.load(Relaxed));
     }
 
     /// One line of JSON with what has happened since the last, unless nothing has.
-    fn news(&self, Reported { traffic, discards }: &mut Reported) -> Option<String> {
+    fn news(&self, Reported { traffic, promoted, discards }: &mut Reported) -> Option<String> {
         let mut any = false;
         let mut member = |name: &str, now: u64, reported: &mut u64| {
             let more = now.saturating_sub(*reported);
@@ -201,6 +224,10 @@ impl Counters {
                 std::array::from_fn(|i| member(FIELDS[i], now[i], &mut reported[i]));
             line += &format!(r#","{}":{{{}}}"#, carrier.name(), row.join(","));
         }
+        let [sent, served] = self.promoted();
+        let sent = member("requests_sent", sent, &mut promoted[0]);
+        let served = member("requests_served", served, &mut promoted[1]);
+        line += &format!(r#","promoted":{{{sent},{served}}}"#);
         let dropped = Discard::ALL.map(|reason| {
             member(reason.name(), self.discarded(reason), &mut discards[reason as usize])
         });

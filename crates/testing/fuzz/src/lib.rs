@@ -20,12 +20,13 @@ struct Target {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-static TARGETS: [Target; 17] = [
+static TARGETS: [Target; 18] = [
     Target { name: "roce", run: wire::roce, seeds: seeds::roce },
     Target { name: "qp", run: wire::qp, seeds: wire::conversations },
     Target { name: "cm", run: wire::cm, seeds: seeds::mads },
     Target { name: "mpa", run: wire::mpa, seeds: seeds::tcp },
     Target { name: "ring", run: |bytes| engine::ring(pieces(bytes)), seeds: seeds::rings },
+    Target { name: "qp-ring", run: |bytes| engine::qp_ring(pieces(bytes)), seeds: seeds::qp_rings },
     Target { name: "control", run: engine::control, seeds: seeds::requests },
     Target { name: "config", run: engine::config, seeds: seeds::configs },
     Target { name: "devinfo", run: engine::devinfo, seeds: seeds::devinfo },

@@ -50,7 +50,7 @@ pub fn tcp() -> Seeds {
 pub fn rings() -> Seeds {
     // Each kind of record, with the headers of a real packet.
     let record = |(index, ip): (usize, &Vec<u8>)| {
-        let (kind, headers) = (index as u8 % 7 + 1, roce_payload(ip)?);
+        let (kind, headers) = (index as u8 % 8 + 1, roce_payload(ip)?);
         let mut record = vec![if index % 2 == 0 { 88 } else { 8 }, 96, index as u8 % 3 * 60, 0];
         record.extend([kind, 3, 0, 0, 0, 0, 0, 0]);
         record.extend([0; 32].iter().filter(|_| kind == 2).chain(headers));
@@ -59,6 +59,16 @@ pub fn rings() -> Seeds {
     };
     let records: Seeds = roce().iter().enumerate().filter_map(record).collect();
     records.chunks(16).map(crate::joined).collect()
+}
+
+pub fn qp_rings() -> Seeds {
+    // Each kind of request, in its cell, in the data area and in fragments. The third word is also
+    // the reader's progress.
+    let cell = |(number, len): (u64, u64)| {
+        [(number % 5) << 56, len, number, 7, 1, 2, 3, 4].map(u64::to_ne_bytes).concat()
+    };
+    let cells = |len| (0..12).zip([16, len].into_iter().cycle()).map(cell).collect::<Seeds>();
+    [0, 40, 5000, 70_000].map(|len| crate::joined(&cells(len))).into()
 }
 
 pub fn requests() -> Seeds {

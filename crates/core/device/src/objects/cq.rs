@@ -7,6 +7,7 @@ use std::task::Waker;
 use softverbs_config::{Call, Settings};
 use softverbs_link::Links;
 use softverbs_link::progress::BUSY_POLLS;
+use softverbs_link::qp_ring::PollBatch;
 use softverbs_os as os;
 use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::time::Time;
@@ -15,7 +16,6 @@ use softverbs_report::{Result, within};
 
 use super::context::Context;
 use crate::device::Device;
-use crate::events::EventQueue;
 use crate::queues::{CompletionChannel, CqRing};
 use crate::quota::Share;
 
@@ -48,7 +48,7 @@ fn granted(settings: &Settings, entries: u32) -> Result<u32> {
 impl Context {
     pub fn create_channel(&self) -> Result<Arc<CompletionChannel>> {
         self.device().check_call(Call::CreateCompChannel)?;
-        EventQueue::new().map(Arc::new)
+        CompletionChannel::new(self.device().links())
     }
 
     /// `tag` identifies the CQ in its events.
@@ -93,19 +93,50 @@ impl Cq {
     }
 
     /// Hands up to `max` completions to `take`, which must not call the device, and returns how
-    /// many. A CQ that has overrun gives what it holds, and then fails.
-    #[inline]
+    /// many. Other polls may run meanwhile, but not with completions of the same QP. A CQ that has overrun gives what it holds, and then fails.
+    #[inline(always)]
     pub fn poll(&self, max: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
         let (device, ring) = (self.device(), &*self.ring);
         device.check_call(Call::PollCq)?;
-        let (links, polls) = (&**device.links(), self.polls.load(Relaxed).wrapping_add(1));
+        let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
-        let is_empty = !ring.is_ready();
-        if is_empty {
+        if !ring.watched.is_in_use() || ring.is_ready() {
+            return self.poll_queue(
+                max,
+                take,
+                polls.is_multiple_of(BUSY_POLLS) || !ring.is_ready(),
+            );
+        }
+        let mut batch = PollBatch::new(max, &mut take);
+        let worked = ring.watched.poll(&mut batch);
+        let count = max - batch.room();
+        if count == 0 {
+            return self.poll_queue(max, take, polls.is_multiple_of(BUSY_POLLS) || !worked);
+        }
+        ring.note_fruitful_poll();
+        self.empty_polls.store(0, Relaxed);
+        device.links().env.attention.note_poll(worked);
+        // Even a CQ that is never empty must have the links read now and then.
+        if polls.is_multiple_of(BUSY_POLLS) {
+            device.links().glance();
+        }
+        Ok(count)
+    }
+
+    /// Polls the completions that were queued, after a look at the links if `glances`.
+    #[inline(never)]
+    fn poll_queue(
+        &self,
+        max: usize,
+        mut take: impl FnMut(&Completion),
+        glances: bool,
+    ) -> Result<usize> {
+        let (device, ring) = (self.device(), &*self.ring);
+        let links = &**device.links();
+        if !ring.is_ready() {
             ring.note_empty_poll();
         }
-        // Even a CQ that is never empty must have the links read now and then.
-        let worked = (is_empty || polls.is_multiple_of(BUSY_POLLS)) && links.glance();
+        let worked = glances && links.glance();
         let found = ring.is_ready();
         if !found {
             links.env.attention.note_poll(worked);
@@ -170,7 +201,9 @@ impl Cq {
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         self.device().check_call(Call::ReqNotifyCq)?;
         self.ring.arm(solicited_only);
-        self.device().links().prepare_to_wait();
+        if !self.ring.channel.as_ref().is_some_and(|channel| channel.expects_spin()) {
+            self.device().links().prepare_to_wait();
+        }
         Ok(())
     }
 }

@@ -342,12 +342,8 @@ impl SendBatch<'_> {
     #[inline(always)]
     pub fn push_to(&mut self, request: &SendRequest<'_>, srq: Srqn) -> Result<(), PostError> {
         if let Some(settings) = self.restrictions {
-            if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
-                return Err(PostError::NotInIwarp);
-            }
-            if settings.limits.restrict_requests() {
-                settings.limits.check_request(request)?;
-            }
+            // The copy leaves the compiler free to keep `request` in registers.
+            check_restrictions(settings, &{ *request })?;
         }
         let posted = self.core.post_send_to(self.host, request, srq);
         posted.inspect_err(|&error| self.host.diagnostics.audit_refusal(self.core, error))
@@ -368,6 +364,18 @@ impl SendBatch<'_> {
     }
 }
 
+#[inline(never)]
+fn check_restrictions(settings: &Settings, request: &SendRequest<'_>) -> Result<(), PostError> {
+    if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
+        return Err(PostError::NotInIwarp);
+    }
+    if settings.limits.restrict_requests() {
+        settings.limits.check_request(request)
+    } else {
+        Ok(())
+    }
+}
+
 impl fmt::Debug for Qp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Qp")
@@ -385,6 +393,9 @@ impl Drop for Qp {
         let _ = self.context.modify(&reset, QpMask::STATE, [None, None]);
         device.dispatcher.detach(self.qpn(), |_| true);
         device.qps().remove(self.qpn());
+        [&self.init.send_cq, &self.init.recv_cq]
+            .iter()
+            .for_each(|cq| cq.ring.watched.remove_closed());
         let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);
         self.pd.context().events.extract(ours);
     }

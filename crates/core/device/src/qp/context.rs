@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, Weak};
 use softverbs_config::{self as config, Call};
 use softverbs_link::Route;
 use softverbs_link::progress::{Contention, Wake};
+use softverbs_link::qp_ring::{Offer, PollBatch, Reader, RingIndex, RingOwner, Side};
 use softverbs_os::{self as os, lock};
+use softverbs_proto::cm::Slot;
 use softverbs_proto::ib;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec};
@@ -125,7 +127,7 @@ impl QpContext {
     pub(crate) fn query(&self) -> QpAttr {
         self.with_lock(|core, transport| {
             let Transport::Ib(ib) = transport else { return *core.attr() };
-            let (sq_psn, rq_psn) = ib.state.psns(core);
+            let (sq_psn, rq_psn) = ib.psns(core);
             QpAttr { sq_psn, rq_psn, ..*core.attr() }
         })
     }
@@ -175,10 +177,49 @@ impl QpContext {
         }
     }
 
+    /// The process in `slot` offers a ring for its QP's requests.
+    pub(crate) fn receive_offer(self: &Arc<Self>, slot: Slot, offer: &Offer, reader: Reader) {
+        match &mut *lock(&self.locked) {
+            Locked { core, transport: Transport::Ib(ib) } => {
+                ib.receive_offer(core, &self.host, (slot, offer), reader);
+            }
+            _ => reader.stop(),
+        }
+        self.watch(Side::Reader);
+    }
+
+    /// The process in `slot` writes no more to a ring.
+    pub(crate) fn close_ring(&self, slot: Slot, ring: RingIndex) {
+        if let Locked { core, transport: Transport::Ib(ib) } = &mut *lock(&self.locked) {
+            ib.close_ring(core, &self.host, (slot, ring));
+        }
+    }
+
+    /// Acts on the news in a ring whose doorbell has rung, and has it watched.
+    pub(crate) fn watch(self: &Arc<Self>, side: Side) {
+        self.serve(side, None);
+        let end = self.with_lock(|_, transport| match transport {
+            Transport::Ib(ib) => ib.local.end(side).cloned(),
+            Transport::Iwarp(_) => None,
+        });
+        if let Some(end) = end {
+            let list = &self.host.cq_of(side).watched;
+            self.host.links.watched.add(list, end, Arc::<Self>::clone(self));
+        }
+    }
+
     /// Whether work has succeeded since the program found the CQ empty, and has yet to be polled.
     pub fn has_news(&self) -> bool {
         let QpHost { qpn, queues, .. } = &self.host;
         queues.send_cq.has_news_of(*qpn) || queues.recv_cq.has_news_of(*qpn)
+    }
+}
+
+impl RingOwner for QpContext {
+    fn serve(&self, side: Side, batch: Option<&mut PollBatch<'_>>) {
+        if let Locked { core, transport: Transport::Ib(ib) } = &mut *lock(&self.locked) {
+            ib.serve(core, &self.host, (side, batch));
+        }
     }
 }
 
@@ -192,6 +233,7 @@ impl Wake for QpContext {
         }
         let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
         if let Transport::Ib(ib) = transport {
+            ib.on_local_timer(core, host);
             ib.run(core, host, |transport, cx| transport.on_timer(cx));
         }
         host.diagnostics.on_timer(core);

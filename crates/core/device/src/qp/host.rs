@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use softverbs_link::Links;
 use softverbs_link::progress::{Timer, Wake};
+use softverbs_link::qp_ring::{PollBatch, Side};
 use softverbs_memory::{MemoryTable, QpMemory};
 use softverbs_os as os;
 use softverbs_proto::explain::{Cause, Symptom};
@@ -21,7 +22,7 @@ use softverbs_wire::{Key, Qpn, Srqn};
 
 use crate::explain::{Diagnostics, PostedBuffers};
 use crate::fault::{FaultTable, QpFaults};
-use crate::queues::QpQueues;
+use crate::queues::{CqRing, QpQueues};
 
 const RNR_GRACE: Duration = Duration::from_millis(500);
 
@@ -73,6 +74,31 @@ impl QpHost {
         self.diagnostics.buffers.is_some()
     }
 
+    #[inline]
+    pub(super) fn sink(&self) -> CompletionSink<'_, '_> {
+        CompletionSink { host: self, poll: None }
+    }
+
+    /// `batch` is that of a poll of the CQ that `side` completes to.
+    #[inline]
+    pub(super) fn sink_for_poll<'a, 'p>(
+        &'a self,
+        side: Side,
+        batch: Option<&'a mut PollBatch<'p>>,
+    ) -> CompletionSink<'a, 'p> {
+        CompletionSink { host: self, poll: batch.map(|batch| (self.cq_of(side), batch)) }
+    }
+
+    #[inline]
+    pub(super) fn cq_of(&self, side: Side) -> &CqRing {
+        self.queues.cq(if side == Side::Writer { Queue::Send } else { Queue::Receive })
+    }
+
+    #[inline]
+    pub(super) fn has_overrun(&self) -> bool {
+        self.overran.load(Relaxed)
+    }
+
     /// Fails the QP if a completion has been lost since it was locked, and returns whether so.
     #[inline]
     pub(super) fn fail_if_overrun(&self, core: &mut Core) -> bool {
@@ -111,6 +137,39 @@ impl QpHost {
     }
 }
 
+/// Where successful completions go: straight to a poll that is under way, or else to their CQ.
+pub(super) struct CompletionSink<'a, 'p> {
+    pub host: &'a QpHost,
+    poll: Option<(&'a CqRing, &'a mut PollBatch<'p>)>,
+}
+
+impl CompletionSink<'_, '_> {
+    /// Returns the completion's position in its CQ, or `None` if the poll has it.
+    #[inline(always)]
+    pub fn add(&mut self, queue: Queue, completion: &Completion) -> Option<u64> {
+        if let Some((cq, batch)) = &mut self.poll
+            && std::ptr::eq(*cq, self.host.queues.cq(queue))
+            && cq.can_be_bypassed()
+            && batch.room() > 0
+        {
+            batch.add(completion);
+            return None;
+        }
+        Some(self.enqueue(queue, completion))
+    }
+
+    #[inline(never)]
+    fn enqueue(&self, queue: Queue, completion: &Completion) -> u64 {
+        self.host.complete(queue, completion)
+    }
+
+    /// Whether the poll has all that it asked for.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.poll.as_ref().is_some_and(|(_, batch)| batch.room() == 0)
+    }
+}
+
 impl Drop for QpHost {
     fn drop(&mut self) {
         if !self.links.env.epoch.is_inherited() {
@@ -125,12 +184,10 @@ impl Memory for QpHost {
         self.memory().check(place, len)
     }
 
-    #[inline]
     fn read(&self, place: &Place, into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
         self.memory().read(place, into)
     }
 
-    #[inline]
     fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
         self.before_writing(place, data.len() as u64);
         self.memory().write(place, data)
@@ -141,7 +198,6 @@ impl Memory for QpHost {
         self.memory().atomic(place, op)
     }
 
-    #[inline]
     fn is_private(&self, place: &Place, len: u64) -> bool {
         self.memory().is_private(place, len)
     }

@@ -11,6 +11,7 @@ use softverbs_wire::roce::Header;
 use softverbs_wire::{Mtu, Psn};
 
 use super::host::QpHost;
+use super::local::LocalTransport;
 use super::{packet_faults, paths};
 
 pub(crate) type Cx<'a, 'b> = Context<'a, QpHost, QpLink<'b>>;
@@ -18,16 +19,37 @@ pub(crate) type Cx<'a, 'b> = Context<'a, QpHost, QpLink<'b>>;
 pub(crate) struct IbTransport {
     pub state: ib::Transport,
     pub routes: Routes,
+    pub(super) local: LocalTransport,
 }
 
 impl IbTransport {
     pub(super) fn new(kind: QpType) -> Self {
-        Self { state: ib::Transport::new(kind), routes: Routes::default() }
+        let (routes, local) = Default::default();
+        Self { state: ib::Transport::new(kind), routes, local }
+    }
+
+    /// Like [`Self::run_packets`], in step with the local transport.
+    #[inline]
+    pub(super) fn run<R>(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        call: impl FnOnce(&mut ib::Transport, &mut Cx<'_, '_>) -> R,
+    ) -> R {
+        let is_engaged = self.local.is_engaged();
+        if is_engaged {
+            self.catch_up(core, host, false);
+        }
+        let result = self.run_packets(core, host, call);
+        if is_engaged {
+            self.settle(core, host);
+        }
+        result
     }
 
     /// Runs `call`, sends what it has left, and tells a local peer how the QP stands then.
     #[inline]
-    pub(super) fn run<R>(
+    pub(super) fn run_packets<R>(
         &mut self,
         core: &mut Core,
         host: &QpHost,
@@ -42,8 +64,15 @@ impl IbTransport {
     }
 
     /// Requests have been posted, from number `first` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn transmit_posted(&mut self, core: &mut Core, host: &QpHost, first: u64) {
+        if !self.transmit_locally(core, host) {
+            self.transmit_packets(core, host, first);
+        }
+    }
+
+    #[inline(never)]
+    fn transmit_packets(&mut self, core: &mut Core, host: &QpHost, first: u64) {
         self.run(core, host, |transport, cx| {
             if host.is_strict() && host.diagnostics.audit_posted(cx.core, first) {
                 cx.link.tx.tell(&Note::Ask);
@@ -65,6 +94,7 @@ impl IbTransport {
         (attr, mask): (&QpAttr, QpMask),
         [route, alternate]: [Option<Route>; 2],
     ) -> Result<()> {
+        self.catch_up(core, host, true);
         self.run(core, host, |transport, cx| {
             if cx.core.state() == QpState::Sqe && attr.state == QpState::Rts {
                 host.diagnostics.note_recovery();

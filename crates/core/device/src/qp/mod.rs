@@ -4,8 +4,12 @@ mod context;
 mod host;
 mod ib;
 mod iwarp;
+mod local;
+mod local_requester;
+mod local_responder;
 mod packet_faults;
 mod paths;
+mod promotion;
 mod table;
 mod work_faults;
 

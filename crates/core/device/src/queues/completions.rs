@@ -6,18 +6,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use softverbs_link::qp_ring::WatchList;
 use softverbs_os::{self as os, lock};
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
 
+use super::channel::CompletionChannel;
 use crate::events::{AsyncEvent, EventQueue};
 
 /// Programs ask for huge CQs and use little of them, so storage beyond this comes on demand.
 const RESERVED_ENTRIES: u32 = 4096;
-
-/// Holds the tag of each CQ that has had an event.
-pub type CompletionChannel = EventQueue<u64>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Armed {
@@ -47,11 +46,15 @@ pub(crate) struct CqRing {
     entries: Mutex<Entries>,
     /// Whether a poll would find anything, so that an empty one takes no lock.
     ready: AtomicBool,
+    /// Something must happen for each completion besides its being polled.
+    needs_queue: AtomicBool,
+    /// The rings from which completions come without a doorbell.
+    pub watched: Arc<WatchList>,
     /// The last poll found nothing, or one is looking.
     seemed_empty: AtomicBool,
     polled: AtomicU64,
     tag: u64,
-    channel: Option<Arc<CompletionChannel>>,
+    pub channel: Option<Arc<CompletionChannel>>,
     events: Arc<EventQueue<AsyncEvent>>,
 }
 
@@ -65,10 +68,20 @@ impl CqRing {
     ) -> Result<Arc<Self>> {
         let mut entries = Entries { capacity, ..Entries::default() };
         entries.queue.try_reserve_exact(capacity.min(RESERVED_ENTRIES) as usize)?;
-        let (ready, seemed_empty, polled) = Default::default();
+        let (ready, needs_queue, watched, seemed_empty, polled) = Default::default();
         let (entries, channel, events) =
             (Mutex::new(entries), channel.cloned(), Arc::clone(events));
-        Ok(Arc::new(Self { entries, ready, seemed_empty, polled, tag, channel, events }))
+        Ok(Arc::new(Self {
+            entries,
+            ready,
+            needs_queue,
+            watched,
+            seemed_empty,
+            polled,
+            tag,
+            channel,
+            events,
+        }))
     }
 
     /// Returns the completion's position, or `None` if the CQ has overrun.
@@ -89,10 +102,12 @@ impl CqRing {
         let urgent = completion.solicited || completion.status != Status::Success;
         if entries.armed == Armed::Any || (entries.armed == Armed::Solicited && urgent) {
             entries.armed = Armed::No;
+            self.note_needs(&entries);
             // The woken program polls at once, and should not find us holding the lock.
             drop(entries);
             self.channel.as_ref().inspect(|channel| channel.push(self.tag));
         } else if let Some(waker) = entries.waker.take() {
+            self.note_needs(&entries);
             drop(entries);
             waker.wake();
         }
@@ -103,6 +118,23 @@ impl CqRing {
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.ready.load(Acquire)
+    }
+
+    /// Whether a completion may go straight to a poll. If so, all earlier ones have been taken.
+    #[inline]
+    pub fn can_be_bypassed(&self) -> bool {
+        !self.is_ready() && !self.needs_queue.load(Relaxed)
+    }
+
+    fn note_needs(&self, entries: &Entries) {
+        let needs = entries.armed != Armed::No || entries.waker.is_some() || entries.keeps_time;
+        self.needs_queue.store(needs, Relaxed);
+    }
+
+    /// A poll has taken completions that bypassed the queue.
+    #[inline]
+    pub fn note_fruitful_poll(&self) {
+        self.seemed_empty.store(false, Relaxed);
     }
 
     #[inline]
@@ -130,22 +162,28 @@ impl CqRing {
         if entries.queue.is_empty() && !entries.overrun {
             // Starts again at the front of the storage, which is in the cache.
             entries.queue.clear();
-            self.ready.store(false, Relaxed);
+            self.ready.store(false, Release);
         }
         (Ok(count), is_armed)
     }
 
     pub fn arm(&self, solicited_only: bool) {
-        let armed = &mut lock(&self.entries).armed;
-        *armed = if solicited_only { Armed::Solicited } else { Armed::Any }.max(*armed);
+        let asked = if solicited_only { Armed::Solicited } else { Armed::Any };
+        self.change(|entries| entries.armed = entries.armed.max(asked));
     }
 
     pub fn set_waker(&self, waker: Waker) {
-        lock(&self.entries).waker = Some(waker);
+        self.change(|entries| entries.waker = Some(waker));
     }
 
     pub fn keep_time(&self) {
-        lock(&self.entries).keeps_time = true;
+        self.change(|entries| entries.keeps_time = true);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Entries)) {
+        let mut entries = lock(&self.entries);
+        change(&mut entries);
+        self.note_needs(&entries);
     }
 
     /// `capacity` is what is granted for the `asked` size.

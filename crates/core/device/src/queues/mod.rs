@@ -1,12 +1,13 @@
 //! The queues that QPs share: what lies behind the handles of CQs, SRQs and XRC domains.
 
+mod channel;
 mod completions;
 mod shared_receives;
 mod xrc;
 
 use std::sync::Arc;
 
-pub use completions::CompletionChannel;
+pub use channel::CompletionChannel;
 pub(crate) use completions::CqRing;
 pub(crate) use shared_receives::{SharedReceives, SrqState};
 use softverbs_proto::verbs::{Completion, PdId, QpEvent, Queue, Receive};

@@ -1,6 +1,7 @@
 //! Packets and messages from shared memory.
 
 use softverbs_link::ArrivalPath;
+use softverbs_link::qp_ring::{Offer, Reader, RingIndex, Side};
 use softverbs_link::shm::{Arrival, LocalRoute, Message, Receiver, Run};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Diagnosis, Subject, Symptom};
@@ -59,6 +60,21 @@ impl Receiver for Dispatcher {
             }
             Some(())
         });
+    }
+
+    fn receive_offer(&self, slot: Slot, qpn: Qpn, offer: &Offer, reader: Reader) {
+        match self.qps.get(qpn) {
+            Some(qp) => qp.receive_offer(slot, offer, reader),
+            None => reader.stop(),
+        }
+    }
+
+    fn close_ring(&self, slot: Slot, qpn: Qpn, ring: RingIndex) {
+        self.qps.get(qpn).inspect(|qp| qp.close_ring(slot, ring));
+    }
+
+    fn receive_doorbell(&self, qpn: Qpn, side: Side) {
+        self.qps.get(qpn).inspect(|qp| qp.watch(side));
     }
 
     fn resume(&self, qpn: Qpn) {

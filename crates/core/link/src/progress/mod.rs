@@ -14,6 +14,7 @@ mod thread;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Mutex, MutexGuard};
 
+pub use pacing::SpinPolicy;
 pub use reactor::{Reactor, Timer, Wake, Watch};
 pub use sockets::{Polled, Socket, Sockets};
 pub(crate) use thread::{Served, run};

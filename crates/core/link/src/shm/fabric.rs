@@ -1,7 +1,8 @@
 //! This process's place among the others: its slot, and its rings to and from them.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
@@ -35,7 +36,7 @@ use crate::environment::Environment;
 use crate::progress::{Contention, Wake, Watch};
 
 /// Changes with the layout of anything that two processes share.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 /// Slots are taken at random within the lowest group of this many that has one free. So they stay
 /// low, and a dead process's slot is seldom the next to be taken.
 const SLOT_GROUP: u8 = 16;
@@ -43,6 +44,8 @@ const SLOT_GROUP: u8 = 16;
 const MAX_UNIDENTIFIED: usize = 64;
 /// How long to leave connections waiting when we are out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A polling program looks at this many rings each time, so that more peers do not slow it down.
+const RINGS_PER_GLANCE: usize = 8;
 
 /// The first message on a connection, which comes with the ring.
 pub(super) fn hello(slot: Slot) -> [u8; 4] {
@@ -61,6 +64,9 @@ pub struct Fabric {
     /// Held while an outbound ring is made.
     connecting: Mutex<()>,
     inbounds: ArcSwap<Vec<Arc<Inbound>>>,
+    /// Places among them, for [`Self::glance_at_some`].
+    busy_ring: AtomicUsize,
+    next_ring: AtomicUsize,
     /// Outbound rings with something waiting for room, and whether there are any.
     congested: Mutex<Vec<Arc<Outbound>>>,
     has_congestion: AtomicBool,
@@ -103,6 +109,8 @@ impl Fabric {
             outbounds: [const { ArcSwapOption::const_empty() }; 256],
             connecting: Mutex::default(),
             inbounds: ArcSwap::default(),
+            busy_ring: AtomicUsize::new(0),
+            next_ring: AtomicUsize::new(0),
             congested: Mutex::default(),
             has_congestion: AtomicBool::new(false),
             sending_waiting: Mutex::default(),
@@ -129,6 +137,10 @@ impl Fabric {
     /// The local processes in a multicast group, this one included. Some may have died.
     pub(crate) fn members_of(&self, mgid: Gid) -> rustix::io::Result<Vec<Slot>> {
         self.groups.members(self, mgid)
+    }
+
+    pub(crate) fn has_peers(&self) -> bool {
+        !self.inbounds.load().is_empty()
     }
 
     pub(super) fn uses_direct_route(&self) -> bool {
@@ -220,15 +232,14 @@ impl Fabric {
             inbound.slot == outbound.slot && inbound.peer == outbound.peer
         };
         self.inbounds.load().iter().filter(theirs).for_each(|inbound| inbound.drain_ended());
-        let alone = lock(&self.connecting);
+        outbound.mark_dead();
+        let _alone = lock(&self.connecting);
         let entry = &self.outbounds[usize::from(outbound.slot.get())];
         if entry.load().as_ref().is_some_and(|known| Arc::ptr_eq(known, outbound)) {
             // Before anyone can connect to the slot's next holder.
             self.env.notify_agent(Notice::PeerExit(outbound.slot));
             entry.store(None);
         }
-        drop(alone);
-        outbound.mark_dead();
     }
 
     fn accept_all(self: &Arc<Self>) {
@@ -324,6 +335,7 @@ impl Fabric {
 
     pub(super) fn remove_inbound(&self, inbound: &Arc<Inbound>) {
         inbound.drain();
+        inbound.close_qp_rings();
         inbound.socket.stop();
         self.initiators.remove(inbound);
         self.inbounds.rcu(|all| {
@@ -334,9 +346,28 @@ impl Fabric {
     /// Reads a batch from each ring, and sends what has waited for room. Returns whether there was any.
     #[inline]
     pub(crate) fn poll(&self, contention: Contention) -> bool {
-        let received =
-            self.inbounds.load().iter().fold(false, |any, inbound| inbound.poll(contention) | any);
+        let inbounds = self.inbounds.load();
+        let received = if contention == Contention::GiveWay && inbounds.len() > RINGS_PER_GLANCE {
+            self.glance_at_some(&inbounds)
+        } else {
+            inbounds.iter().fold(false, |any, inbound| inbound.poll(contention) | any)
+        };
         (self.has_congestion.load(SeqCst) && self.send_waiting(contention)) | received
+    }
+
+    /// Reads the ring that last had records, and the next few in turn.
+    fn glance_at_some(&self, inbounds: &[Arc<Inbound>]) -> bool {
+        let (busy, first) = (self.busy_ring.load(Relaxed), self.next_ring.load(Relaxed));
+        let end = inbounds.len().min(first + RINGS_PER_GLANCE - 1);
+        self.next_ring.store(if end < inbounds.len() { end } else { 0 }, Relaxed);
+        let mut worked = false;
+        for at in [busy].into_iter().chain(first..end) {
+            if inbounds.get(at).is_some_and(|inbound| inbound.poll(Contention::GiveWay)) {
+                self.busy_ring.store(at, Relaxed);
+                worked = true;
+            }
+        }
+        worked
     }
 
     pub(crate) fn drain(&self) {

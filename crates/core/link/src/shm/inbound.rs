@@ -1,20 +1,22 @@
 //! A peer's ring to us. Everything in it is untrusted.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
-use softverbs_os::mapping::Mapping;
+use rustix::net::RecvFlags;
+use softverbs_os::mapping::{Mapping, is_address_space_limited};
 use softverbs_os::unix::{self, Credentials};
-use softverbs_os::{self as os, lock};
+use softverbs_os::{self as os, Fd, lock};
 use softverbs_port::mad::MadPath;
 use softverbs_port::pending::Response;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::Packet;
 use softverbs_proto::verbs::Discard;
+use softverbs_volatile::VolatileSlice;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
 
@@ -25,6 +27,7 @@ use super::ring::{Corrupt, Reader, ReaderState, Record, Ring};
 use crate::agent::Notice;
 use crate::environment::Environment;
 use crate::progress::{Contention, Wake, Watch};
+use crate::qp_ring::{self, Peer, RingIndex, Rings, Signal};
 
 /// How much to read before the caller gets control back, and the peer its ACK.
 const BATCH_RECORDS: u32 = 64;
@@ -47,6 +50,9 @@ pub(super) struct Inbound {
     next: AtomicU32,
     /// Until when the reader leaves the ring alone, or 0.
     rests_until: AtomicU64,
+    qp_rings: OnceLock<Arc<Mapping<Rings>>>,
+    /// The QP to which each of those was last offered.
+    offered: Mutex<HashMap<RingIndex, Qpn>>,
 }
 
 /// One pass over the ring.
@@ -79,6 +85,8 @@ impl Inbound {
             reader,
             next,
             rests_until: AtomicU64::new(0),
+            qp_rings: OnceLock::new(),
+            offered: Mutex::default(),
         }
     }
 
@@ -129,6 +137,7 @@ impl Inbound {
     /// Acts on all that a writer that has ended has sent, and on the responses that it still owed.
     pub fn drain_ended(&self) {
         self.drain_with(true);
+        self.close_qp_rings();
     }
 
     fn drain_with(&self, takes_pending: bool) {
@@ -182,6 +191,7 @@ impl Inbound {
                 let path = MadPath { local: destination, remote: source };
                 self.env.notify_agent(Notice::Mad { from: Some(self.slot), path, mad });
             }
+            Head::Signal { to } => self.take_signal(to, payload).ok_or(Discard::Malformed)?,
             Head::Refused { requester } => tell(requester, Message::Refused),
             Head::InjectedLoss { requester } => tell(requester, Message::InjectedLoss),
             Head::InjectedMadLoss { connection } => {
@@ -195,6 +205,38 @@ impl Inbound {
             }
         }
         Ok(())
+    }
+
+    fn take_signal(&self, to: Qpn, payload: VolatileSlice<'_>) -> Option<()> {
+        let mut bytes = [0; Signal::LEN];
+        (payload.len() == bytes.len()).then(|| payload.copy_to(&mut bytes))?;
+        match Signal::parse(bytes)? {
+            Signal::Doorbell(side) => self.receiver.receive_doorbell(to, side),
+            Signal::Close(ring) => self.receiver.close_ring(self.slot, to, ring),
+            Signal::Offer(offer) => {
+                let process = self.fabric.upgrade()?.known_outbound(self.slot)?;
+                let peer = Peer { process, qpn: offer.source };
+                let reader = qp_ring::Reader::new(self.qp_rings.get()?, &offer, peer);
+                lock(&self.offered).insert(offer.ring, to);
+                self.receiver.receive_offer(self.slot, to, &offer, reader);
+            }
+        }
+        Some(())
+    }
+
+    /// The writer has gone, so the QPs finish with its rings.
+    pub fn close_qp_rings(&self) {
+        let offered = std::mem::take(&mut *lock(&self.offered));
+        offered.into_iter().for_each(|(ring, qpn)| self.receiver.close_ring(self.slot, qpn, ring));
+    }
+
+    fn map_qp_rings(&self, file: &Fd) {
+        if !is_address_space_limited()
+            && let Ok(rings) = Mapping::of_peer(file, true)
+        {
+            self.qp_rings.get_or_init(|| Arc::new(rings));
+            self.ring.has_qp_rings.store(1, Release);
+        }
     }
 
     fn read_batch(&self, reader: &mut Reader) -> bool {
@@ -327,11 +369,12 @@ impl Arrival<'_> {
 }
 
 impl Wake for Inbound {
-    /// The peer has woken us, or is gone.
+    /// The peer has woken us, has passed its QP rings, or is gone.
     fn on_ready(self: Arc<Self>) {
         let Some(fabric) = self.fabric.upgrade() else { return };
-        match recv(&self.socket, &mut [0], RecvFlags::DONTWAIT) {
-            Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
+        match unix::receive(&self.socket, &mut [0], RecvFlags::empty()) {
+            Ok((1.., files)) => files.iter().take(1).for_each(|file| self.map_qp_rings(file)),
+            Err(Errno::AGAIN | Errno::INTR) => {}
             _ => fabric.remove_inbound(&self),
         }
     }

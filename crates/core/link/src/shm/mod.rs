@@ -31,6 +31,7 @@ pub use inbound::{Arrival, Run};
 pub(crate) use multicast::LocalMembership;
 pub(crate) use outbound::{Turn, discard_payload};
 pub use receiver::{Message, Receiver};
+pub(crate) use route::LARGE;
 pub use route::LocalRoute;
 
 pub(crate) const SHAPE: Shape = Shape::Lossless { burst: ring::MAX_BURST };

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use softverbs_memory::Keys;
 use softverbs_memory::direct::{DirectAccesses, Grant};
-use softverbs_os::mapping::Mapping;
+use softverbs_os::mapping::{Mapping, is_address_space_limited};
 use softverbs_os::unix::{self, Credentials};
 use softverbs_os::{self as os, Fd, lock, trust};
 use softverbs_port::pending::{Index, Pending};
@@ -33,6 +33,7 @@ use super::ring::{Pace, ReaderState, Ring, Writer};
 use super::trim::Trim;
 use crate::environment::Environment;
 use crate::progress::{Wake, Watch};
+use crate::qp_ring::{PeerProcess, Pool, Signal};
 
 /// What a QP may send in one turn, so that a long message holds up neither its caller nor other QPs.
 const TURN_BYTES: u32 = 1 << 20;
@@ -117,6 +118,8 @@ pub(crate) struct Outbound {
     pub(super) ring: Mapping<Ring>,
     sending: Mutex<Sending>,
     grant: OnceLock<Grant>,
+    /// It is made when a QP first wants a ring, if that can be done.
+    pool: OnceLock<Option<Arc<Pool>>>,
     alive: AtomicBool,
     /// Something waits for room, and the fabric knows.
     congested: AtomicBool,
@@ -153,12 +156,25 @@ impl Outbound {
             ring,
             sending: Mutex::new(sending(me)),
             grant: OnceLock::new(),
+            pool: OnceLock::new(),
             alive: AtomicBool::new(true),
             congested: AtomicBool::new(false),
             me: Weak::clone(me),
         });
         outbound.socket.start(&outbound)?;
         Ok(outbound)
+    }
+
+    /// Our QP rings to the peer, once it has mapped them. The first call passes them to it.
+    pub(super) fn pool(&self, env: &Environment) -> Option<&Arc<Pool>> {
+        let pool = self.pool.get_or_init(|| {
+            let shared =
+                (!is_address_space_limited()).then(|| Mapping::shared("softverbs-qp-rings"));
+            let (rings, file) = shared?.ok()?;
+            unix::send(&self.socket, &[0], &[file.as_fd()]).ok()?;
+            Some(Pool::new(rings, &env.reactor))
+        });
+        pool.as_ref().filter(|_| self.ring.has_qp_rings.load(Acquire) != 0 && self.is_alive())
     }
 
     #[inline]
@@ -422,6 +438,18 @@ impl Outbound {
         self.grant.get().into_iter().for_each(Grant::unmap);
         lock(&self.sending).backlog.clear();
         self.resume_all();
+        let holders = self.pool.get().into_iter().flatten().flat_map(|pool| pool.lose_readers());
+        holders.for_each(|qpn| self.resume(qpn));
+    }
+}
+
+impl PeerProcess for Outbound {
+    fn signal(&self, to: Qpn, signal: Signal) {
+        self.send_urgent(&Head::Signal { to }, &signal.encode());
+    }
+
+    fn has_ended(&self, asks_kernel: bool) -> bool {
+        !self.alive.load(SeqCst) || asks_kernel && self.has_hung_up()
     }
 }
 

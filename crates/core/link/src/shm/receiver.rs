@@ -8,6 +8,7 @@ use softverbs_wire::Qpn;
 use softverbs_wire::roce::Header;
 
 use super::inbound::Run;
+use crate::qp_ring::{Offer, Reader, RingIndex, Side};
 
 /// A device's QPs, as shared memory sees them. No QP is locked when these are called.
 pub trait Receiver: Send + Sync {
@@ -19,7 +20,16 @@ pub trait Receiver: Send + Sync {
     /// The process in slot `from` has a message for a QP, which may be connected to another process.
     fn receive_message(&self, from: Slot, qpn: Qpn, message: Message);
 
-    /// The QP had found a ring full, and may now go on sending.
+    /// The process in slot `from` offers a ring to a QP. If the QP refuses, the reader must be stopped.
+    fn receive_offer(&self, from: Slot, qpn: Qpn, offer: &Offer, reader: Reader);
+
+    /// The process in slot `from` writes no more to a ring that it has offered to the QP.
+    fn close_ring(&self, from: Slot, qpn: Qpn, ring: RingIndex);
+
+    /// One side of the QP has news in its ring, and is to be watched.
+    fn receive_doorbell(&self, qpn: Qpn, side: Side);
+
+    /// The QP had found a ring full and may now go on sending, or its peer has ended.
     fn resume(&self, qpn: Qpn);
 }
 

@@ -18,6 +18,7 @@ const REFUSED: u8 = 4;
 const NOTE: u8 = 5;
 const INJECTED_LOSS: u8 = 6;
 const INJECTED_MAD_LOSS: u8 = 7;
+const SIGNAL: u8 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Head {
@@ -51,6 +52,10 @@ pub enum Head {
     },
     /// The payload is the number of the QP that it is from, and a note.
     Note {
+        to: Qpn,
+    },
+    /// The payload is a [`Signal`](crate::qp_ring::Signal).
+    Signal {
         to: Qpn,
     },
 }
@@ -98,6 +103,7 @@ impl Head {
                 (INJECTED_MAD_LOSS, [0; 3], connection.0, None, None)
             }
             Self::Refused { requester } => (REFUSED, [0; 3], requester.get(), None, None),
+            Self::Signal { to } => (SIGNAL, [0; 3], to.get(), None, None),
             Self::Note { to } => (NOTE, [0; 3], to.get(), None, None),
         };
         out[..PREFIX_LEN].copy_from_slice(
@@ -152,6 +158,7 @@ impl Head {
             INJECTED_LOSS => Self::InjectedLoss { requester: Qpn::new(word) },
             INJECTED_MAD_LOSS => Self::InjectedMadLoss { connection: CommId(word) },
             REFUSED => Self::Refused { requester: Qpn::new(word) },
+            SIGNAL => Self::Signal { to: Qpn::new(word) },
             NOTE => Self::Note { to: Qpn::new(word) },
             _ => return None,
         })

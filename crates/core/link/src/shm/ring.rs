@@ -15,17 +15,16 @@ use softverbs_port::pending::Table;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 
 use crate::atomic::{AtomicU32, AtomicU64, fence};
+use crate::data_area::{DataArea, LINE, prefetch_to_write};
 
 const CELLS: usize = 256;
 const CELL_BYTES: usize = 120;
-const DATA_BYTES: usize = 256 << 10;
-const LINE: usize = 64;
 /// The bytes of a cell that share a line with its stamp.
 const FIRST_LINE: usize = LINE - 8;
 /// Cells kept for records that must not wait behind data, such as the ACK before an exit.
 const URGENT_CELLS: u32 = 32;
-/// The most payload in a record. Short enough that writer and reader copy at the same time.
-pub const MAX_BURST: u32 = 32 << 10;
+/// The most payload in a record.
+pub const MAX_BURST: u32 = DataArea::MAX_PAYLOAD;
 /// The longest head of a record.
 pub const MAX_HEAD: usize = 88;
 
@@ -64,9 +63,6 @@ struct Cell {
     bytes: UnsafeCell<[u8; CELL_BYTES]>,
 }
 
-#[repr(C, align(4096))]
-struct Data(UnsafeCell<[u8; DATA_BYTES]>);
-
 #[repr(C)]
 pub struct Ring {
     /// How many records the reader has finished with.
@@ -74,12 +70,14 @@ pub struct Ring {
     reader_state: Padded<AtomicU32>,
     /// The writer wants waking when there is room.
     wants_room: Padded<AtomicU32>,
+    /// Not 0 once the reader has mapped the writer's QP rings.
+    pub has_qp_rings: AtomicU32,
     /// What the writer is doing in the reader's memory.
     pub accesses: DirectAccesses,
     cells: [Cell; CELLS],
     /// What the writer owes the reader. There is an entry for each ACK that waits for a cell.
     pub(crate) pending: Table<10_240, 0>,
-    data: Data,
+    data: DataArea,
 }
 
 // SAFETY: atomics and cells of bytes only.
@@ -158,38 +156,19 @@ pub fn fall_asleep<'a>(rings: impl IntoIterator<Item = &'a Ring>) {
     fence(SeqCst);
 }
 
-/// Where a record's payload lies. Both ends work this out alike.
-enum Placement {
-    InCell { offset: usize },
-    InData { offset: usize, end: u64 },
-}
-
-impl Placement {
-    /// `position` counts all the bytes of the data area that were ever used or skipped.
-    #[inline]
-    fn of(head_len: usize, len: usize, position: u64) -> Self {
-        let offset = head_len.next_multiple_of(8);
-        if offset + len <= CELL_BYTES {
-            return Self::InCell { offset };
-        }
-        let offset = position as usize % DATA_BYTES;
-        let skip = if offset + len > DATA_BYTES { DATA_BYTES - offset } else { 0 };
-        let end = position + (skip + len.next_multiple_of(LINE)) as u64;
-        Self::InData { offset: (offset + skip) % DATA_BYTES, end }
+/// Where a record's payload lies, and the position in the data area after it.
+#[inline]
+fn place(
+    ring: &Ring,
+    cell: &Cell,
+    (head_len, len): (usize, usize),
+    position: u64,
+) -> (*mut u8, u64) {
+    let offset = head_len.next_multiple_of(8);
+    if offset + len > CELL_BYTES {
+        return ring.data.place(len, position);
     }
-
-    /// The payload's first byte, and the position after it.
-    #[inline]
-    fn resolve(self, ring: &Ring, cell: &Cell, position: u64) -> (*mut u8, u64) {
-        match self {
-            Self::InCell { offset } => {
-                (cell.bytes.get().cast::<u8>().wrapping_add(offset), position)
-            }
-            Self::InData { offset, end } => {
-                (ring.data.0.get().cast::<u8>().wrapping_add(offset), end)
-            }
-        }
-    }
+    (cell.bytes.get().cast::<u8>().wrapping_add(offset), position)
 }
 
 /// The writer's position, which lies in its private memory.
@@ -221,7 +200,7 @@ impl Writer {
 
     /// The data area, if the reader has finished with all of it.
     pub fn vacant_data(&mut self, ring: &Ring) -> Option<*mut [u8]> {
-        self.reserve(ring, self.position + DATA_BYTES as u64, true).then_some(ring.data.0.get())
+        self.reserve(ring, self.position + DataArea::LEN as u64, true).then_some(ring.data.bytes())
     }
 
     /// Whether a full burst could be written.
@@ -239,7 +218,7 @@ impl Writer {
             } else {
                 writer.starts[writer.consumed as usize % CELLS]
             };
-            unread < cells && end - oldest <= DATA_BYTES as u64
+            unread < cells && end - oldest <= DataArea::LEN as u64
         };
         fits(self) || {
             let consumed = ring.consumed();
@@ -265,8 +244,7 @@ impl Writer {
         let head_len = head(staged.first_chunk_mut().expect("a head fits a cell"));
         assert!(head_len <= MAX_HEAD && len <= MAX_BURST);
         let cell = ring.cell(self.next);
-        let (payload, end) =
-            Placement::of(head_len, len as usize, self.position).resolve(ring, cell, self.position);
+        let (payload, end) = place(ring, cell, (head_len, len as usize), self.position);
         if !self.reserve(ring, end, pace == Pace::Urgent) {
             return Ok(false);
         }
@@ -299,15 +277,6 @@ impl Writer {
         }
         cell.stamp.store(stamp, Release);
         Ok(true)
-    }
-}
-
-#[inline(always)]
-fn prefetch_to_write(_cell: &Cell) {
-    // SAFETY: a prefetch changes nothing that a program can see.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _cell, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -358,8 +327,7 @@ impl Reader {
         if head_len > MAX_HEAD || len > MAX_BURST as usize {
             return Err(Corrupt);
         }
-        let (payload, end) =
-            Placement::of(head_len, len, self.position).resolve(ring, cell, self.position);
+        let (payload, end) = place(ring, cell, (head_len, len), self.position);
         // Leaves the cell's second line alone unless the head reaches it.
         let mut head = [0; MAX_HEAD];
         let bytes = cell.bytes.get().cast::<u8>();
@@ -375,7 +343,7 @@ impl Reader {
         }
         // The copy must be all that is read from now on, since the writer could change the cell.
         compiler_fence(SeqCst);
-        // SAFETY: `Placement` keeps the checked length within the cell or the data area.
+        // SAFETY: `place` keeps the checked length within the cell or the data area.
         let payload = unsafe { VolatileSlice::from_raw_parts(payload, len) };
         Ok(Some(Record { head, head_len, payload, is_of_stream: stamp & STREAM != 0, end }))
     }

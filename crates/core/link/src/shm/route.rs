@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use softverbs_config::Promote;
 use softverbs_memory::direct::{Grant, Means, Requester};
 use softverbs_os as os;
 use softverbs_port::pending::Pending;
@@ -21,9 +22,11 @@ use super::fabric::Fabric;
 use super::outbound::{Outbound, Turn, discard_payload};
 use super::record::{Head, path_tag};
 use super::ring::Pace;
+use crate::environment::Environment;
+use crate::qp_ring::{Offer, Peer, PeerProcess, Signal, Writer};
 
 /// From this size on, one copy and a system call beat two copies.
-const LARGE: u32 = 16 << 10;
+pub(crate) const LARGE: u32 = 16 << 10;
 /// Small requests that follow each other as closely as this are a stream.
 const BACK_TO_BACK: Duration = Duration::from_nanos(400);
 /// So are this many requests in a row with nothing heard from the peer.
@@ -34,6 +37,8 @@ const REQUESTS_TO_REPAY_PAUSE: u8 = 4;
 const REQUESTS_BETWEEN_PAUSES: u16 = 1024;
 /// Its mapped memory outlives a peer, so we ask this often whether the peer has gone.
 const DEATH_CHECK: Duration = Duration::from_micros(50);
+/// If even the first request is to go by a QP ring, how long connecting waits for the peer to map those.
+const POOL_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct LocalRoute {
     peer: Qpn,
@@ -71,6 +76,14 @@ impl LocalRoute {
     pub(crate) fn new(fabric: &Arc<Fabric>, envelope: Envelope, peer: Qpn) -> Result<Self> {
         let outbound =
             Slot::of_qp(peer).map(|slot| fabric.live_outbound(slot)).transpose()?.flatten();
+        if let (Promote::Always | Promote::Random, Some(outbound)) =
+            (fabric.env.settings.promote, &outbound)
+        {
+            let deadline = os::now() + POOL_TIMEOUT;
+            while outbound.pool(&fabric.env).is_none() && os::now() < deadline {
+                os::sleep(POOL_TIMEOUT / 1000);
+            }
+        }
         Ok(Self {
             peer,
             envelope,
@@ -229,6 +242,26 @@ impl LocalRoute {
         self.outbound.as_ref().inspect(|outbound| outbound.tell((from, self.peer), note));
     }
 
+    /// Whether the peer has mapped our QP rings. If not, it is asked to.
+    pub(crate) fn has_qp_rings(&self, env: &Environment) -> bool {
+        self.outbound.as_ref().is_some_and(|outbound| outbound.pool(env).is_some())
+    }
+
+    /// Offers the peer a ring for the requests from `psn` on. It can be written to at once.
+    pub(crate) fn offer_ring(&self, turn: &Turn<'_>, psn: Psn) -> Option<Writer> {
+        let outbound = self.outbound.as_ref()?;
+        let peer = Peer { process: Arc::<Outbound>::clone(outbound), qpn: self.peer };
+        let (ring, writer) = outbound.pool(turn.env)?.lease(turn.qpn, peer, psn)?;
+        let offer = Offer { ring, source: turn.qpn, psn, mtu: turn.mtu, path: self.outgoing_tag };
+        outbound.signal(self.peer, Signal::Offer(offer));
+        Some(writer)
+    }
+
+    /// Whether an offer from the process in `slot` came by this route, from its QP.
+    pub fn admits(&self, slot: Slot, offer: &Offer) -> bool {
+        offer.source == self.peer && self.tolerates(slot, offer.path)
+    }
+
     /// A stream of Writes or Reads that has begun in the ring would stay there for good, since none
     /// may overtake the one before. One pause lets it change to the direct route.
     #[inline]
@@ -237,8 +270,13 @@ impl LocalRoute {
             self.until_repaid = REQUESTS_TO_REPAY_PAUSE;
             return true;
         }
-        self.last_was_one_sided
-            && len >= LARGE
+        self.last_was_one_sided && self.prefers_direct(turn, len)
+    }
+
+    /// Whether a Write or Read is so large that the direct route is worth waiting for.
+    #[inline]
+    pub(crate) fn prefers_direct(&mut self, turn: &Turn<'_>, len: u32) -> bool {
+        len >= LARGE
             && self.may_go_directly()
             && !self.choice.takes_ring(os::now, turn.meter.local_bytes_sent())
     }

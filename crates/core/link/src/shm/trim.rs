@@ -5,11 +5,11 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rustix::mm::{Advice, madvise};
 use softverbs_os as os;
 
 use super::outbound::Outbound;
 use super::ring::{Ring, Writer};
+use crate::data_area::free_pages;
 use crate::progress::{Reactor, Wake};
 
 /// Getting the pages again takes about a thousandth of this.
@@ -50,11 +50,8 @@ impl Trim {
         let Some(data) = writer.vacant_data(ring).filter(|_| is_silent) else {
             return self.start_timer(writer);
         };
-        let skip = data.cast::<u8>().align_offset(rustix::param::page_size());
-        let len = (data.len() - skip) & !(rustix::param::page_size() - 1);
-        // SAFETY: whole pages within the data area, which no record uses, become zeros. If the
-        // program has locked its memory this fails, and they stay.
-        let _ = unsafe { madvise(data.byte_add(skip).cast(), len, Advice::LinuxRemove) };
+        // SAFETY: no record uses the data area.
+        unsafe { free_pages(data) };
         self.threshold = self.seen + KEPT_BYTES;
     }
 }

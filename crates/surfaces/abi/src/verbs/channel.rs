@@ -38,7 +38,8 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_cq_event(
     blocking(|| {
         // SAFETY: the caller passes a channel.
         let channel = unsafe { Channel::get(channel) }?;
-        while let Some(tag) = channel.engine.try_get() {
+        let spin = || channel.engine.spin().then(|| channel.engine.try_get())?;
+        while let Some(tag) = channel.engine.try_get().or_else(spin) {
             if let Some(signalled) =
                 channel.uobj.table.deliver::<ibv_cq>(tag as Id, "ibv_ack_cq_events")
             {

@@ -11,6 +11,7 @@ pub enum Operation {
     Send,
     Write,
     Read,
+    Atomic,
 }
 
 impl Operation {
@@ -20,6 +21,7 @@ impl Operation {
             Operation::Send => "send",
             Operation::Write => "write",
             Operation::Read => "read",
+            Operation::Atomic => "atomic",
         }
     }
 }
@@ -97,8 +99,13 @@ impl Program for Perftest {
         let Self { bytes, count, flags, .. } = self;
         let kind = if self.metric == Metric::Latency { "lat" } else { "bw --noPeak" };
         let name = self.operation.name();
-        let line =
-            Line::new(format!("ib_{name}_{kind} -F -p {PORT} -s {bytes} -n {count} {flags}"));
+        // An atomic has one size, which perftest refuses to be told.
+        let size = if matches!(self.operation, Operation::Atomic) {
+            String::new()
+        } else {
+            format!("-s {bytes}")
+        };
+        let line = Line::new(format!("ib_{name}_{kind} -F -p {PORT} {size} -n {count} {flags}"));
         let ours = turn.run(&self.softverbs_options).then(&line);
         let both = |line: Line| (line.clone(), line);
         let (server, client) = match self.stacks {

@@ -50,11 +50,12 @@ impl Program for Iperf3 {
     }
 }
 
-/// The median latency one way, in microseconds, when both sides poll.
+/// The median latency one way, in microseconds. Both sides poll, unless they block.
 #[derive(Clone, Copy, Debug)]
 pub enum Sockperf {
     Udp,
     Tcp,
+    BlockingTcp,
 }
 
 fn parse_sockperf(output: &str) -> Result<f64> {
@@ -66,10 +67,11 @@ fn parse_sockperf(output: &str) -> Result<f64> {
 
 impl Program for Sockperf {
     fn measure(&self, turn: &Turn) -> Result<f64> {
-        let protocol = if matches!(self, Sockperf::Tcp) { "--tcp" } else { "" };
+        let protocol = if matches!(self, Sockperf::Udp) { "" } else { "--tcp" };
+        let polling =
+            if matches!(self, Sockperf::BlockingTcp) { "" } else { "--nonblocked --timeout 0" };
         let address = &turn.address;
-        let options =
-            format!("-i {address} -p {PORT} --nonblocked --timeout 0 --uc-reuseaddr {protocol}");
+        let options = format!("-i {address} -p {PORT} {polling} --uc-reuseaddr {protocol}");
         let server = Line::new(format!("sockperf server {options}"));
         // sockperf sends no fewer than 14 bytes.
         let client = Line::new(format!("sockperf ping-pong {options} -t 1 -m 14"));

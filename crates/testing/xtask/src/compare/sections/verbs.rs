@@ -2,7 +2,7 @@
 
 use crate::compare::programs::Metric::{Bandwidth, Latency, Rate};
 use crate::compare::programs::own::Bench;
-use crate::compare::programs::perftest::Operation::{Read, Send, Write};
+use crate::compare::programs::perftest::Operation::{Atomic, Read, Send, Write};
 use crate::compare::programs::perftest::perftest;
 use crate::compare::programs::sockets::{Launch, Sockperf, iperf3};
 use crate::compare::programs::ucx::ucx;
@@ -13,32 +13,59 @@ use crate::compare::testbed::Place::{Guest, HostToGuest, OneHost, Veth};
 
 pub fn shm() -> Table {
     let mut table = Table::new("One host");
-    table
-        .row("ib_send_lat 8 B", "µs", OneHost.run(perftest(Latency, Send, 8, 100_000)))
-        .beside("UCX tag_lat", OneHost.run(ucx(Latency, "tag_lat", 8, 200_000)))
-        .target(AtMost(1.5));
-    for operation in [Send, Write] {
-        let ours = OneHost.run(perftest(Rate, operation, 8, 1_000_000));
+    let latency = |operation| perftest(Latency, operation, 8, 100_000);
+    for (title, ours, target) in [
+        ("ib_send_lat 8 B", latency(Send), 0.8),
+        ("ib_send_lat 8 B, UD", latency(Send).flags("-c UD"), 1.2),
+        ("ib_send_lat 8 B, SRQ", latency(Send).flags("--use-srq"), 1.2),
+        ("ib_send_lat 8 B, --direct off", latency(Send).options("--direct off"), 1.2),
+        ("ib_read_lat 8 B, a round trip", latency(Read), 1.5),
+        ("ib_atomic_lat, a round trip", latency(Atomic), 1.5),
+    ] {
         table
-            .row(format!("ib_{}_bw 8 B", operation.name()), "M/s", ours)
-            .beside("UCX tag_bw", OneHost.run(ucx(Rate, "tag_bw", 8, 1_500_000)))
-            .target(AtLeast(0.5));
+            .row(title, "µs", OneHost.run(ours))
+            .beside("UCX tag_lat", OneHost.run(ucx(Latency, "tag_lat", 8, 200_000)))
+            .target(AtMost(target));
     }
-    for (size, bytes, count) in [("64 KiB", 65536, 20_000), ("1 MiB", 1 << 20, 1500)] {
+    table
+        .row("ib_write_lat 8 B", "µs", OneHost.run(perftest(Latency, Write, 8, 20_000)))
+        .beside("polled TCP", OneHost.run(Sockperf::Tcp))
+        .target(AtMost(0.5));
+    table
+        .row(
+            "ib_send_lat 8 B, -e",
+            "µs",
+            OneHost.run(perftest(Latency, Send, 8, 10_000).flags("-e")),
+        )
+        .beside("blocking TCP", OneHost.run(Sockperf::BlockingTcp))
+        .target(AtMost(0.5));
+    let rate = |operation| OneHost.run(perftest(Rate, operation, 8, 1_500_000));
+    for operation in [Send, Write] {
+        table
+            .row(format!("ib_{}_bw 8 B", operation.name()), "M/s", rate(operation))
+            .beside("UCX tag_bw", OneHost.run(ucx(Rate, "tag_bw", 8, 1_500_000)))
+            .target(AtLeast(1.5));
+    }
+    table
+        .row(
+            "ib_write_bw 8 B, 256 QPs",
+            "M/s",
+            OneHost.run(perftest(Rate, Write, 8, 10_000).flags("-q 256")),
+        )
+        .beside("one QP", rate(Write))
+        .target(AtLeast(0.7));
+    for (size, bytes, count, target) in [
+        ("4 KiB", 4096, 200_000, 1.5),
+        ("64 KiB", 65536, 20_000, 1.7),
+        ("1 MiB", 1 << 20, 1500, 1.7),
+    ] {
         for operation in [Write, Read, Send] {
             let ours = OneHost.run(perftest(Bandwidth, operation, bytes, count));
             table
                 .row(format!("ib_{}_bw {size}", operation.name()), "MiB/s", ours)
                 .beside("UCX tag_bw", OneHost.run(ucx(Bandwidth, "tag_bw", bytes, count)))
-                .target(AtLeast(1.2));
+                .target(AtLeast(target));
         }
-    }
-    for operation in [Write, Read] {
-        let ours = OneHost.run(perftest(Latency, operation, 8, 20_000));
-        table
-            .row(format!("ib_{}_lat 8 B", operation.name()), "µs", ours)
-            .beside("polled TCP", OneHost.run(Sockperf::Tcp))
-            .target(AtMost(0.5));
     }
     let through_the_ring = perftest(Bandwidth, Write, 65536, 20_000).options("--direct off");
     table
@@ -53,11 +80,11 @@ pub fn mapped() -> Table {
     table
         .row("Write latency 8 B", "µs", OneHost.run(Bench::WriteLatency))
         .beside("UCX ucp_put_lat", OneHost.run(ucx(Latency, "ucp_put_lat", 8, 300_000)))
-        .target(AtMost(2.0));
+        .target(AtMost(1.2));
     table
         .row("Write bandwidth 64 KiB", "MiB/s", OneHost.run(Bench::WriteBandwidth))
         .beside("UCX ucp_put_bw", OneHost.run(ucx(Bandwidth, "ucp_put_bw", 65536, 50_000)))
-        .target(AtLeast(0.7));
+        .target(AtLeast(0.95));
     table
         .row("Send latency 8 B", "µs", OneHost.run(Bench::SendLatency))
         .beside("ib_send_lat", OneHost.run(perftest(Latency, Send, 8, 100_000)))

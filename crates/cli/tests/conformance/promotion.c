@@ -1,0 +1,177 @@
+/* A busy QP's own ring on shared memory, and going back to packets in mid-stream. */
+#include "suite.h"
+
+#include <signal.h>
+#include <stdio.h>
+
+#define DEEP .depth = 512, .cq_size = 1024
+#define BURST 256
+
+/* The memory that this process touches in QP rings, its own and its peer's. */
+static unsigned ring_kib(void)
+{
+    FILE *maps = MADE(fopen("/proc/self/smaps", "r"));
+    char line[512];
+    unsigned total = 0, kib;
+    for (bool is_ring = false; fgets(line, sizeof line, maps);) {
+        is_ring |= strstr(line, "softverbs-qp-rings") != NULL;
+        if (is_ring && sscanf(line, "Rss: %u", &kib) == 1)
+            total += kib, is_ring = false;
+    }
+    fclose(maps);
+    return total;
+}
+
+/* Adds 0 to a word of the peer's many times. No direct route carries an atomic. */
+static void burst(struct end *e)
+{
+    REPEAT(i, BURST - 1)
+        post(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .unsignalled = true);
+    perform(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8);
+}
+
+/* Both sides call it. The client's requests go by a ring afterwards. */
+static struct end *promoted(struct end *e)
+{
+    if (client)
+        UNTIL((burst(e), ring_kib() > 0));
+    barrier();
+    return e;
+}
+
+static uint64_t *word(struct end *e, unsigned index) { return (uint64_t *)e->buf + index; }
+
+static void send_numbered(struct end *e, unsigned number)
+{
+    *word(e, number) = number;
+    post(e, IBV_WR_SEND, .id = number, .at = 8 * number, .length = 8);
+}
+
+static void receive_numbered(struct end *e, unsigned number)
+{
+    EQ(received(e, number).byte_len, 8);
+    EQ(*word(e, number), number);
+}
+
+CASE(an_error_in_mid_stream_falls_on_its_own_request, SHM)
+{
+    struct end *e = promoted(pair(DEEP));
+    REPEAT(i, server ? 120 : 0)
+        post_receive(e, i, 8 * i, 8);
+    barrier();
+    if (server) {
+        REPEAT(i, 100)
+            receive_numbered(e, i);
+        async_event(e, IBV_EVENT_QP_ACCESS_ERR, e->qp);
+        receive_ends(e, 100, IBV_WC_WR_FLUSH_ERR);
+        return;
+    }
+    e->peer.rkey ^= 1;
+    REPEAT(i, 120)
+        i == 100 ? post(e, IBV_WR_RDMA_WRITE, .id = i, .length = 8) : send_numbered(e, i);
+    REPEAT(i, 120)
+        send_ends(e, i, i < 100 ? IBV_WC_SUCCESS : i == 100 ? IBV_WC_REM_ACCESS_ERR : IBV_WC_WR_FLUSH_ERR);
+}
+
+CASE(a_stream_that_runs_out_of_receives_goes_on_in_order, SHM)
+{
+    struct end *e = promoted(pair(DEEP, .rnr_timer = 1));
+    REPEAT(i, client ? 500 : 0)
+        send_numbered(e, i);
+    REPEAT(i, 500) {
+        REPEAT(k, server && i % 50 == 0 ? 50 : 0)
+            post_receive(e, i + k, 8 * (i + k), 8);
+        client ? (void)sent(e, i) : receive_numbered(e, i);
+    }
+}
+
+/* Draining the send queue takes the QP back to packets, with requests outstanding. */
+CASE(each_atomic_counts_once_as_the_path_changes, SHM)
+{
+    struct end *e = pair(DEEP);
+    *word(e, 0) = 0;
+    promoted(e);
+    REPEAT(round, client ? 40 : 0) {
+        REPEAT(i, BURST)
+            post(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .id = i, .at = 8 * i, .length = 8, .compare_add = 1);
+        if (round % 4 == 0) {
+            OK(move_to(e, IBV_QPS_SQD));
+            UNTIL(!query(e).sq_draining);
+            OK(move_to(e, IBV_QPS_RTS));
+        }
+        REPEAT(i, BURST) {
+            sent(e, i);
+            EQ(*word(e, i), round * BURST + i);
+        }
+    }
+    barrier();
+    if (server)
+        EQ(*word(e, 0), 40 * BURST);
+}
+
+CASE(both_ends_report_the_psns_that_packets_would_have, SHM)
+{
+    struct end *e = promoted(pair(DEEP));
+    const struct ibv_qp_attr before = query(e);
+    if (server)
+        post_receive(e, 1, 0, 5000);
+    barrier();
+    client ? perform(e, IBV_WR_SEND, .length = 5000) : received(e, 1);
+    const struct ibv_qp_attr after = query(e);
+    EQ((client ? after.sq_psn - before.sq_psn : after.rq_psn - before.rq_psn) & 0xFFFFFF, 5);
+}
+
+CASE(a_send_completes_before_its_reply, SHM)
+{
+    struct end *e = promoted(pair(DEEP));
+    post_receive(e, 1, 0, 8);
+    barrier();
+    REPEAT(i, 2000) {
+        if (client)
+            post(e, IBV_WR_SEND, .id = 2, .length = 8);
+        received(e, 1);
+        post_receive(e, 1, 0, 8);
+        struct ibv_wc wc;
+        if (client || i > 0)
+            EQ(ibv_poll_cq(e->send_cq, 1, &wc), 1);
+        if (server)
+            post(e, IBV_WR_SEND, .id = 2, .length = 8);
+    }
+    if (server)
+        sent(e, 2);
+}
+
+CASE(a_fault_that_is_added_meets_a_promoted_qp, SHM)
+{
+    struct end *e = promoted(pair(DEEP, HASTY));
+    if (server)
+        command("fault add partition");
+    barrier();
+    if (client) {
+        post(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .id = 1, .length = 8);
+        send_ends(e, 1, IBV_WC_RETRY_EXC_ERR);
+    }
+}
+
+CASE(a_killed_peer_fails_the_stream_and_frees_the_rings, SHM)
+{
+    if (server)
+        become_mortal();
+    struct end *e = promoted(pair(DEEP, HASTY));
+    if (server)
+        raise(SIGKILL);
+    barrier();
+    REPEAT(i, 3)
+        send_numbered(e, i);
+    REPEAT(i, 3)
+        send_ends(e, i, i == 0 ? IBV_WC_RETRY_EXC_ERR : IBV_WC_WR_FLUSH_ERR);
+    UNTIL(ring_kib() == 0);
+}
+
+CASE(an_idle_qp_gives_its_ring_back, SHM)
+{
+    struct end *e = promoted(pair(DEEP));
+    UNTIL(ring_kib() == 0);
+    barrier();
+    works(promoted(e));
+}

@@ -1,0 +1,322 @@
+//! The local transport, which stands in for either half of an RC QP whose peer is on this host.
+//!
+//! Posts and polls reach it directly. Whatever else happens to the QP goes through
+//! [`IbTransport::run`], which [settles](IbTransport::settle) afterwards which transport has each half.
+
+use std::sync::Arc;
+
+use softverbs_config::Promote;
+use softverbs_link::qp_ring::{End, Offer, PollBatch, Reader, RingIndex, Side};
+use softverbs_link::{Route, Transmitter};
+use softverbs_proto::cm::Slot;
+use softverbs_proto::verbs::{Core, Host, MigState, QpState, QpType};
+use softverbs_wire::Psn;
+
+use super::host::{CompletionSink, QpHost};
+use super::ib::IbTransport;
+use super::local_requester::{LocalRequester, Unusual};
+use super::local_responder::LocalResponder;
+use super::promotion::{self, Promotion, Wish};
+
+/// A peer whose every request acknowledges one of ours must not keep the QP locked for ever.
+const ACKS_PER_TURN: u32 = 64;
+
+#[derive(Default)]
+pub(super) struct LocalTransport {
+    requester: Option<Box<LocalRequester>>,
+    responder: Option<Box<LocalResponder>>,
+    promotion: Promotion,
+}
+
+impl LocalTransport {
+    #[inline]
+    pub fn is_engaged(&self) -> bool {
+        self.requester.is_some() || self.responder.is_some() || self.promotion.wish != Wish::None
+    }
+
+    pub fn end(&self, side: Side) -> Option<&Arc<End>> {
+        match side {
+            Side::Reader => self.responder.as_ref().map(|responder| responder.ring.end()),
+            Side::Writer => self.requester.as_ref().map(|requester| requester.ring.end()),
+        }
+    }
+}
+
+impl IbTransport {
+    /// The PSNs of the next new request to be sent and of the next to be received.
+    #[inline]
+    pub fn psns(&self, core: &Core) -> (Psn, Psn) {
+        let (sent, expected) = self.state.psns(core);
+        (
+            self.local.requester.as_ref().map_or(sent, |requester| requester.outstanding().1),
+            self.local.responder.as_ref().map_or(expected, |responder| responder.ring.psn()),
+        )
+    }
+
+    /// Transmits what has been posted, and returns `true`, if the QP has a ring and all is well.
+    #[inline(always)]
+    pub(super) fn transmit_locally(&mut self, core: &mut Core, host: &QpHost) -> bool {
+        if self.local.requester.is_none() {
+            self.local.promotion.note_posted(core.sq.posted(), || host.links.env.settings.promote);
+            return false;
+        }
+        !host.faults.are_engaged() && self.write_cells(core, host).is_ok() && !host.has_overrun()
+    }
+
+    #[inline(always)]
+    fn write_cells(&mut self, core: &mut Core, host: &QpHost) -> Result<(), Unusual> {
+        let ack = match &self.local.responder {
+            Some(responder) => responder.ring.psn(),
+            None => self.state.halves().and_then(|(_, it)| it.expected()).unwrap_or_default(),
+        };
+        let Some(requester) = &mut self.local.requester else { return Ok(()) };
+        requester.transmit(core, host, &mut self.routes, ack).inspect_err(|_| requester.close())
+    }
+
+    /// Acts on the news in one of the QP's rings.
+    #[inline(always)]
+    pub(super) fn serve(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        (side, batch): (Side, Option<&mut PollBatch<'_>>),
+    ) {
+        let sink = &mut host.sink_for_poll(side, batch);
+        let outcome = match side {
+            Side::Reader => self.serve_requests(core, sink),
+            Side::Writer => self.serve_progress(core, sink),
+        };
+        if outcome.is_err() || host.has_overrun() {
+            self.recover(core, host);
+        }
+    }
+
+    /// The local transport has met something unusual.
+    #[cold]
+    fn recover(&mut self, core: &mut Core, host: &QpHost) {
+        self.run(core, host, |_, _| ());
+    }
+
+    #[inline(always)]
+    fn serve_progress(
+        &mut self,
+        core: &mut Core,
+        sink: &mut CompletionSink<'_, '_>,
+    ) -> Result<(), Unusual> {
+        let Some(requester) = &mut self.local.requester else { return Ok(()) };
+        if requester.expects_reply() {
+            if let Some(reply) = self.local.responder.as_ref().and_then(|it| it.ring.peek()) {
+                return self.take_ack(core, sink, reply.ack());
+            } else if requester.waits_for_reply() {
+                return Ok(());
+            }
+        }
+        requester.ring.refresh();
+        requester.take_progress(core, sink)?;
+        if requester.has_more(core) { self.write_more_cells(core, sink.host) } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn write_more_cells(&mut self, core: &mut Core, host: &QpHost) -> Result<(), Unusual> {
+        self.write_cells(core, host)
+    }
+
+    #[inline(always)]
+    fn serve_requests(
+        &mut self,
+        core: &mut Core,
+        sink: &mut CompletionSink<'_, '_>,
+    ) -> Result<(), Unusual> {
+        for _ in 0..ACKS_PER_TURN {
+            let Some(responder) = &mut self.local.responder else { break };
+            match responder.serve(core, sink) {
+                Ok(None) => break,
+                Ok(Some(ack)) => self.take_ack(core, sink, ack)?,
+                Err(Unusual) => {
+                    self.stop_responder(core);
+                    return Err(Unusual);
+                }
+            }
+            if sink.is_full() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_ack(
+        &mut self,
+        core: &mut Core,
+        sink: &mut CompletionSink<'_, '_>,
+        ack: Psn,
+    ) -> Result<(), Unusual> {
+        if let Some(requester) = &mut self.local.requester {
+            requester.take_ack(core, sink, ack)?;
+            let has_more = requester.has_more(core);
+            return if has_more { self.write_more_cells(core, sink.host) } else { Ok(()) };
+        }
+        self.run(core, sink.host, |transport, cx| {
+            transport.halves().map(|(requester, _)| requester.acknowledge_before(cx, ack))
+        });
+        Ok(())
+    }
+
+    /// Whether the QP's packets would neither meet a fault nor be looked at.
+    fn may_use_rings(&self, core: &Core, host: &QpHost) -> bool {
+        let env = &host.links.env;
+        core.spec().kind == QpType::Rc
+            && core.attr().path_mig_state == MigState::Migrated
+            && matches!(self.routes.current, Route::Local(_))
+            && !(host.faults.are_engaged() || host.is_strict() || env.capture.is_some())
+            && env.settings.promote != Promote::Never
+    }
+
+    /// Takes the ring that the process in `slot` offers, if its first request would be the next.
+    pub(super) fn receive_offer(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        (slot, offer): (Slot, &Offer),
+        reader: Reader,
+    ) {
+        let agrees = self.local.responder.is_none()
+            && self.may_use_rings(core, host)
+            && matches!(&self.routes.current, Route::Local(route) if route.admits(slot, offer))
+            && offer.mtu == core.attr().path_mtu
+            && core.state().receives()
+            && self
+                .state
+                .halves()
+                .is_some_and(|(_, it)| it.is_idle() && it.expected() == Some(offer.psn));
+        if agrees {
+            core.note_request(host);
+            let limit = promotion::lifetime(host.links.env.settings.promote);
+            self.local.responder = Some(LocalResponder::new(reader, limit));
+        } else {
+            reader.stop();
+        }
+    }
+
+    /// Carries out what is left in a ring to which nothing more is written, and leaves it.
+    pub(super) fn close_ring(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        (slot, ring): (Slot, RingIndex),
+    ) {
+        let is_ours = |local: &LocalTransport| {
+            local.responder.as_ref().is_some_and(|responder| responder.ring.index() == ring)
+        };
+        if Slot::of_qp(core.attr().dest_qp) != Some(slot) || !is_ours(&self.local) {
+            return;
+        }
+        for _ in 0..Reader::CAPACITY {
+            if self.local.end(Side::Reader).is_some_and(|end| end.has_news()) {
+                self.serve(core, host, (Side::Reader, None));
+            }
+        }
+        self.stop_responder(core);
+        self.recover(core, host);
+    }
+
+    fn stop_responder(&mut self, core: &Core) {
+        let Some(local) = self.local.responder.take() else { return };
+        if let Some((_, responder)) = self.state.halves().filter(|_| core.state() != QpState::Reset)
+        {
+            responder.skip_to(local.ring.psn(), local.requests as u32);
+        }
+        local.ring.stop();
+    }
+
+    /// Completes what the peer has placed, as its ACKs would have, and acts on a wish for a ring.
+    /// Unless `asks_kernel`, the peer's death may not be known yet.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self, core: &mut Core, host: &QpHost, asks_kernel: bool) {
+        if let Some(requester) = self.local.requester.as_mut().filter(|_| core.state().sends()) {
+            requester.ring.refresh_or_end(asks_kernel);
+            let _ = requester.take_progress(core, &mut host.sink());
+        }
+        self.promote(core, host);
+    }
+
+    /// Gives each half to the transport that should have it now, and lets that transmit.
+    #[inline(never)]
+    pub(super) fn settle(&mut self, core: &mut Core, host: &QpHost) {
+        self.promote(core, host);
+        let may_write = core.state() == QpState::Rts && self.may_use_rings(core, host);
+        if let Some(requester) = self.local.requester.as_mut().filter(|_| !may_write) {
+            requester.close();
+        }
+        let _ = self.write_more_cells(core, host);
+        let is_over = |requester: &mut Box<LocalRequester>| {
+            requester.is_finished(core) || !core.state().sends()
+        };
+        self.local.requester.take_if(is_over).into_iter().for_each(|it| self.demote(core, it));
+        let packets_wait = self.local.requester.is_none() && core.sq.completed() < core.sq.posted();
+        if packets_wait || host.has_overrun() {
+            self.run_packets(core, host, |transport, cx| transport.transmit(cx));
+        }
+        if let Some(first) = self.local.responder.as_ref().map(|responder| responder.first)
+            && !(self.may_use_rings(core, host)
+                && self.state.open_to_shortcuts(core) == Some(first))
+        {
+            self.stop_responder(core);
+            self.run_packets(core, host, |_, _| ());
+        }
+        if self.local.requester.is_some() && !core.state().sends() {
+            self.settle(core, host);
+        }
+    }
+
+    fn promote(&mut self, core: &Core, host: &QpHost) {
+        let wish = self.local.promotion.wish;
+        if wish == Wish::None {
+            return;
+        }
+        let may_write = core.state() == QpState::Rts && self.may_use_rings(core, host);
+        let tx = Transmitter::new(&host.links, &mut self.routes, core, &host.meter);
+        let (LocalTransport { requester, promotion, .. }, first) =
+            (&mut self.local, core.sq.started());
+        let Some((packets, _)) = self.state.halves().filter(|_| may_write && tx.can_offer_ring())
+        else {
+            promotion.wish = Wish::None;
+            return self.state.halves().into_iter().for_each(|(it, _)| it.set_draining(false));
+        };
+        if first < promotion.boundary || !packets.is_idle(core) {
+            return packets.set_draining(wish == Wish::Now && first >= promotion.boundary);
+        }
+        let psn = packets.next_new_psn();
+        if let Some(ring) = tx.offer_ring(psn) {
+            let limit = first.saturating_add(promotion::lifetime(host.links.env.settings.promote));
+            *requester = Some(LocalRequester::new(ring, psn, limit));
+            packets.suspend();
+            host.wake_at(promotion.note_promoted(first));
+        } else {
+            promotion.wish = Wish::None;
+            packets.set_draining(false);
+        }
+    }
+
+    fn demote(&mut self, core: &Core, mut local: Box<LocalRequester>) {
+        local.close();
+        self.state.halves().into_iter().for_each(|(it, _)| it.resume(core, local.outstanding()));
+        self.local.promotion.note_demoted(core.sq.posted());
+        local.ring.release();
+    }
+
+    /// Gives back a ring that has fallen idle. A peer that is stopped cannot say how far it has got,
+    /// but if the port is down its requests must time out all the same.
+    pub(super) fn on_local_timer(&mut self, core: &mut Core, host: &QpHost) {
+        let LocalTransport { requester: Some(requester), promotion, .. } = &mut self.local else {
+            return;
+        };
+        let Some((is_idle, next)) = promotion.is_idle(core.sq.posted()) else { return };
+        host.wake_at(next);
+        if requester.is_closing() && self.routes.current.is_down() {
+            requester.ring.abandon();
+        } else if is_idle {
+            requester.close();
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What a cell says. A long message takes a cell for each fragment.
+//!
+//! | Word | Low half | High half |
+//! | --- | --- | --- |
+//! | 0 | The cell's number plus one | Flags in the top byte, and below them the PSN that is acknowledged |
+//! | 1 | The message's length | Immediate data, or the key to invalidate |
+//! | 2, 3 | The remote address and its key, if the request has them | |
+//! | The rest | A short payload, or an atomic's operands | |
+
+use softverbs_proto::verbs::Remote;
+use softverbs_volatile::VolatileSlice;
+use softverbs_wire::roce::{AtomicOp, Extra};
+use softverbs_wire::{Key, Psn};
+use zerocopy::IntoBytes;
+
+use super::layout::CELL_WORDS;
+use crate::data_area::DataArea;
+
+const REQUEST_SHIFT: u32 = 24;
+const IMMEDIATE: u32 = 1 << 27;
+const INVALIDATE: u32 = 1 << 28;
+const SOLICITED: u32 = 1 << 29;
+const STREAM: u32 = 1 << 30;
+
+pub(super) type Words = [u64; 4];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Request {
+    Send,
+    Write,
+    Read,
+    FetchAdd,
+    CompareSwap,
+}
+
+impl Request {
+    /// Whether it has a response.
+    #[inline]
+    pub fn fetches(self) -> bool {
+        !matches!(self, Self::Send | Self::Write)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    /// The high half of the first word.
+    control: u32,
+    extra: u32,
+    pub len: u32,
+    /// A Send has none, and its payload takes the room.
+    pub remote: Remote,
+}
+
+impl Descriptor {
+    /// The payload of an atomic is two words: what to add or to swap in, and what to compare with.
+    pub const OPERANDS_LEN: u32 = 16;
+
+    #[inline(always)]
+    pub fn new(request: Request, len: u32, remote: Remote, extra: Extra) -> Self {
+        let (flag, extra) = match extra {
+            Extra::None => (0, 0),
+            Extra::Immediate(data) => (IMMEDIATE, data),
+            Extra::Invalidate(key) => (INVALIDATE, key.0),
+        };
+        Self { control: (request as u32) << REQUEST_SHIFT | flag, extra, len, remote }
+    }
+
+    /// `ack` is the PSN that the writer's own responder expects, which acknowledges all before it.
+    #[inline(always)]
+    #[must_use]
+    pub fn with(self, ack: Psn, solicited: bool, is_of_stream: bool) -> Self {
+        let flags = (u32::from(solicited) * SOLICITED) | (u32::from(is_of_stream) * STREAM);
+        Self { control: self.control | flags | ack.get(), ..self }
+    }
+
+    /// `None` if the writer has named none.
+    #[inline(always)]
+    pub fn request(&self) -> Option<Request> {
+        Some(match self.control >> REQUEST_SHIFT & 7 {
+            0 => Request::Send,
+            1 => Request::Write,
+            2 => Request::Read,
+            3 => Request::FetchAdd,
+            4 => Request::CompareSwap,
+            _ => return None,
+        })
+    }
+
+    #[inline(always)]
+    pub fn extra(&self) -> Extra {
+        match self.control & (IMMEDIATE | INVALIDATE) {
+            0 => Extra::None,
+            IMMEDIATE => Extra::Immediate(self.extra),
+            _ => Extra::Invalidate(Key(self.extra)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn ack(&self) -> Psn {
+        Psn::new(self.control)
+    }
+
+    #[inline(always)]
+    pub fn is_solicited(&self) -> bool {
+        self.control & SOLICITED != 0
+    }
+
+    /// Whether more cells are likely to follow at once.
+    #[inline(always)]
+    pub fn is_of_stream(&self) -> bool {
+        self.control & STREAM != 0
+    }
+
+    #[inline]
+    pub fn operands(op: AtomicOp) -> [u8; Self::OPERANDS_LEN as usize] {
+        zerocopy::transmute!(match op {
+            AtomicOp::FetchAdd { add } => [add, 0],
+            AtomicOp::CompareSwap { compare, swap } => [swap, compare],
+        })
+    }
+
+    /// The atomic that has these `operands`, if they are of the right length.
+    #[inline]
+    pub fn atomic(&self, operands: VolatileSlice<'_>) -> Option<AtomicOp> {
+        let mut words = [0_u64; 2];
+        (self.len == Self::OPERANDS_LEN).then(|| operands.copy_to(words.as_mut_bytes()))?;
+        Some(match self.request()? {
+            Request::FetchAdd => AtomicOp::FetchAdd { add: words[0] },
+            _ => AtomicOp::CompareSwap { swap: words[0], compare: words[1] },
+        })
+    }
+
+    /// The length of the fragment that begins at `offset`.
+    #[inline]
+    pub fn fragment_len(&self, offset: u32) -> u32 {
+        (self.len - offset).min(DataArea::MAX_PAYLOAD)
+    }
+
+    /// The word at which a payload of `len` bytes begins, if it fits the cell.
+    #[inline(always)]
+    pub(super) fn payload_word(&self, len: u32) -> Option<usize> {
+        let first = if self.request() == Some(Request::Send) { 2 } else { 4 };
+        (len as usize <= (CELL_WORDS - first) * 8).then_some(first)
+    }
+
+    #[inline(always)]
+    pub(super) fn encode(&self, number: u32) -> Words {
+        let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let Self { control, extra, len, remote } = *self;
+        [join(number.wrapping_add(1), control), join(len, extra), remote.addr, remote.rkey.0.into()]
+    }
+
+    #[inline(always)]
+    pub(super) fn decode([stamp, len, addr, rkey]: Words) -> Self {
+        let (control, extra) = ((stamp >> 32) as u32, (len >> 32) as u32);
+        Self { control, extra, len: len as u32, remote: Remote { addr, rkey: Key(rkey as u32) } }
+    }
+}

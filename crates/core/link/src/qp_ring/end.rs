@@ -1,0 +1,93 @@
+//! One end of a ring, as whoever watches it sees it without locking its QP.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use softverbs_os as os;
+use softverbs_os::mapping::Mapping;
+
+use super::layout::{QpRing, RingRef, Rings};
+use super::signal::RingIndex;
+use crate::atomic::fence;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Reader,
+    Writer,
+}
+
+/// Only the holder of the QP's lock changes it.
+pub struct End {
+    pub(super) ring: RingRef,
+    pub(super) index: RingIndex,
+    pub(super) side: Side,
+    /// The reader's count of cells, or the progress that the writer has acted on.
+    pub(super) seen: AtomicU64,
+    /// Whether a poll could gain anything from news.
+    pub(super) is_awaited: AtomicBool,
+    /// Whether polls call the QP even with no news.
+    pub(super) is_eager: AtomicBool,
+    /// Until when polls leave the ring alone, or 0.
+    pub(super) rests_until: AtomicU64,
+    pub(super) is_closed: AtomicBool,
+}
+
+impl End {
+    pub(super) fn new(rings: &Arc<Mapping<Rings>>, index: RingIndex, side: Side) -> Arc<Self> {
+        let (ring, is_awaited) = (RingRef::new(rings, index.0), true.into());
+        let (seen, is_eager, rests_until, is_closed) = Default::default();
+        Arc::new(Self { ring, index, side, seen, is_awaited, is_eager, rests_until, is_closed })
+    }
+
+    /// Whether the other end has done something that this one has not acted on.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        let (ring, seen) = (&self.ring, self.seen.load(Relaxed));
+        match self.side {
+            _ if self.is_closed.load(Relaxed) => false,
+            Side::Reader => {
+                ring.cell(seen as u32).0[0].load(Acquire) as u32 == (seen as u32).wrapping_add(1)
+            }
+            Side::Writer => ring.placed.load(Acquire) != seen,
+        }
+    }
+
+    /// Like [`Self::has_news`], for a caller that will be back. It spares the other end from losing
+    /// a cache line that it is about to write again.
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        self.is_awaited.load(Relaxed)
+            && (self.is_eager.load(Relaxed) || !self.rests() && self.has_news())
+    }
+
+    #[inline]
+    pub(super) fn rests(&self) -> bool {
+        let until = self.rests_until.load(Relaxed);
+        until != 0 && {
+            let rests = os::now().as_nanos() < until;
+            if !rests {
+                self.rests_until.store(0, Relaxed);
+            }
+            rests
+        }
+    }
+
+    /// Asks for a doorbell at the next news. Returns `false` if there is news already.
+    pub(super) fn ask_for_doorbell(&self) -> bool {
+        self.is_closed.load(Relaxed) || {
+            self.ring.watched[self.side as usize].store(0, Relaxed);
+            fence(SeqCst);
+            !self.has_news()
+        }
+    }
+}
+
+/// After making news: whether the `other` end needs a doorbell.
+#[inline(always)]
+pub(super) fn must_ring(ring: &QpRing, other: Side) -> bool {
+    // Either the other end sees the news, or we see that it has stopped watching.
+    fence(SeqCst);
+    let watched = &ring.watched[other as usize];
+    watched.load(Relaxed) == 0 && watched.swap(1, Relaxed) == 0
+}

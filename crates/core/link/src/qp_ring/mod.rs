@@ -1,0 +1,36 @@
+//! Rings that each carry the requests of one QP to its peer on this host, with no packets.
+//!
+//! The requester takes a ring from its [pool](Pool) for the peer's process, and offers it by a
+//! [`Signal`]. It then writes a [`Descriptor`] for each request. The responder carries them out, and
+//! stores its [`Progress`] in place of sending ACKs. The response to a Read or an atomic replaces the
+//! request's payload.
+//!
+//! Every ring ends with its reader stopping. The progress is then final, and the reader never touches
+//! the ring again, so that it can serve another QP.
+//!
+//! An [`End`] that has been busy is *watched*: polls of its CQ look at it. For any other, the peer
+//! sends a doorbell through the ring of the two processes, which also wakes a sleeping process.
+
+mod descriptor;
+mod end;
+#[doc(hidden)]
+pub mod fuzz;
+mod layout;
+#[cfg(test)]
+mod models;
+mod pool;
+mod reader;
+mod signal;
+mod watch;
+mod writer;
+
+pub use descriptor::{Descriptor, Request};
+pub use end::{End, Side};
+pub use layout::Progress;
+pub(crate) use layout::Rings;
+pub(crate) use pool::Pool;
+pub use reader::{Fragment, Reader};
+pub use signal::{Offer, RingIndex, Signal};
+pub(crate) use signal::{Peer, PeerProcess};
+pub use watch::{PollBatch, RingOwner, WatchList, WatchLists};
+pub use writer::{Awaited, Writer};

@@ -1,0 +1,169 @@
+//! The responder's end of a ring. Everything in it is untrusted, and is copied before it is checked.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use softverbs_os as os;
+use softverbs_os::mapping::Mapping;
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+use softverbs_wire::Psn;
+
+use super::descriptor::Descriptor;
+use super::end::{End, Side, must_ring};
+use super::layout::{CELLS, Progress, RingRef, Rings};
+use super::signal::{Offer, Peer, RingIndex, Signal};
+use crate::data_area::DataArea;
+
+/// How long a reader that has caught up with a stream leaves the ring alone.
+const REST_NANOS: u64 = 1000;
+
+/// What a cell holds of a message.
+#[derive(Clone, Copy)]
+pub struct Fragment {
+    /// Our copy of the one in the message's first cell.
+    pub descriptor: Descriptor,
+    pub offset: u32,
+    pub len: u32,
+}
+
+impl Fragment {
+    #[inline(always)]
+    pub fn is_last(&self) -> bool {
+        self.offset + self.len == self.descriptor.len
+    }
+}
+
+pub struct Reader {
+    ring: RingRef,
+    end: Arc<End>,
+    peer: Peer,
+    read: u32,
+    psn: Psn,
+    position: u64,
+    /// The message of which some fragments have been read, and their length.
+    unfinished: Option<(Descriptor, u32)>,
+}
+
+impl Reader {
+    /// The most cells that can wait.
+    pub const CAPACITY: u32 = CELLS;
+
+    pub(crate) fn new(rings: &Arc<Mapping<Rings>>, offer: &Offer, peer: Peer) -> Self {
+        let end = End::new(rings, offer.ring, Side::Reader);
+        Self {
+            ring: end.ring.clone(),
+            end,
+            peer,
+            read: 0,
+            psn: offer.psn,
+            position: 0,
+            unfinished: None,
+        }
+    }
+
+    pub fn end(&self) -> &Arc<End> {
+        &self.end
+    }
+
+    pub fn index(&self) -> RingIndex {
+        self.end.index
+    }
+
+    /// The PSN of the next request, or of the unfinished one.
+    #[inline]
+    pub fn psn(&self) -> Psn {
+        self.psn
+    }
+
+    /// A copy of the next cell's descriptor, if that has been written.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Descriptor> {
+        let cell = &self.ring.cell(self.read).0;
+        let stamp = cell[0].load(Acquire);
+        if stamp as u32 != self.read.wrapping_add(1) {
+            return None;
+        }
+        let word = |at: usize| cell[at].load(Relaxed);
+        Some(Descriptor::decode([stamp, word(1), word(2), word(3)]))
+    }
+
+    /// What the next cell holds, if that is a whole message.
+    #[inline(always)]
+    pub fn whole(&self, descriptor: Descriptor) -> Option<Fragment> {
+        let is_whole = self.unfinished.is_none() && descriptor.len <= DataArea::MAX_PAYLOAD;
+        is_whole.then_some(Fragment { descriptor, offset: 0, len: descriptor.len })
+    }
+
+    /// What the next cell holds.
+    pub fn fragment(&self, descriptor: Descriptor) -> Fragment {
+        let (descriptor, offset) = self.unfinished.unwrap_or((descriptor, 0));
+        Fragment { descriptor, offset, len: descriptor.fragment_len(offset) }
+    }
+
+    #[inline(always)]
+    fn locate(&self, &Fragment { descriptor, len, .. }: &Fragment) -> (*mut u8, u64) {
+        self.ring.payload(self.read, (descriptor.payload_word(len), len), self.position)
+    }
+
+    #[inline(always)]
+    pub fn payload(&self, fragment: &Fragment) -> VolatileSlice<'_> {
+        // SAFETY: the range lies in the ring.
+        unsafe { VolatileSlice::from_raw_parts(self.locate(fragment).0, fragment.len as usize) }
+    }
+
+    /// The room for the response, which replaces the payload.
+    #[inline(always)]
+    pub fn response(&mut self, fragment: &Fragment) -> VolatileSliceMut<'_> {
+        // SAFETY: the range lies in the ring, and only our peer could also write to it.
+        unsafe { VolatileSliceMut::from_raw_parts(self.locate(fragment).0, fragment.len as usize) }
+    }
+
+    /// Has the request that ends in this cell, and takes `psns`, complete even if this process ends.
+    #[inline]
+    pub fn commit(&self, psns: u32) {
+        let progress = Progress::running(self.read.wrapping_add(1), self.psn + psns);
+        self.ring.committed.store(progress.encode(), Release);
+    }
+
+    /// Takes back [`Self::commit`].
+    pub fn withdraw(&self) {
+        self.ring.committed.store(Progress::running(self.read, self.psn).encode(), Release);
+    }
+
+    /// Moves on to the next cell. The message takes `psns`.
+    #[inline(always)]
+    pub fn advance(&mut self, fragment: &Fragment, psns: u32) {
+        self.position = self.locate(fragment).1;
+        self.read = self.read.wrapping_add(1);
+        if fragment.is_last() {
+            (self.psn, self.unfinished) = (self.psn + psns, None);
+        } else {
+            self.unfinished = Some((fragment.descriptor, fragment.offset + fragment.len));
+        }
+    }
+
+    /// Tells the writer how far we have got.
+    #[inline]
+    pub fn publish(&self) {
+        self.end.seen.store(self.read.into(), Relaxed);
+        self.ring.placed.store(Progress::running(self.read, self.psn).encode(), Release);
+        if must_ring(&self.ring, Side::Writer) {
+            self.peer.signal(Signal::Doorbell(Side::Writer));
+        }
+    }
+
+    /// A reader that polled the next cell of a stream would take its cache line from the writer each
+    /// time, so it lets some pile up.
+    #[inline]
+    pub fn rest(&self) {
+        self.end.rests_until.store(os::now().as_nanos() + REST_NANOS, Relaxed);
+    }
+
+    /// Leaves the ring for good. The requests that were not carried out in full will come as packets.
+    pub fn stop(self) {
+        self.end.is_closed.store(true, Relaxed);
+        let progress = Progress { cells: self.read, psn: self.psn, has_stopped: true };
+        self.ring.placed.store(progress.encode(), Release);
+        self.peer.signal(Signal::Doorbell(Side::Writer));
+    }
+}

@@ -1,0 +1,86 @@
+//! What the two ends of a ring tell each other, in order with their packets.
+
+use std::sync::Arc;
+
+use softverbs_wire::{Mtu, Psn, Qpn};
+
+use super::end::Side;
+
+/// A ring's place in its pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RingIndex(pub(crate) u8);
+
+/// The requests from `psn` on come by a ring. It names all that a packet's header would.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub ring: RingIndex,
+    pub source: Qpn,
+    pub psn: Psn,
+    pub mtu: Mtu,
+    pub(crate) path: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    Offer(Offer),
+    /// This side of the QP has something to look at.
+    Doorbell(Side),
+    /// No more cells will be written.
+    Close(RingIndex),
+}
+
+impl Signal {
+    pub(crate) const LEN: usize = 12;
+
+    pub(crate) fn encode(&self) -> [u8; Self::LEN] {
+        let words = match *self {
+            Self::Offer(Offer { ring, source, psn, mtu, path }) => [
+                u32::from(ring.0) << 8 | u32::from(path) << 16,
+                source.get(),
+                psn.get() | u32::from(mtu.code()) << 24,
+            ],
+            Self::Close(ring) => [1 | u32::from(ring.0) << 8, 0, 0],
+            Self::Doorbell(side) => [2 + side as u32, 0, 0],
+        };
+        zerocopy::transmute!(words)
+    }
+
+    pub(crate) fn parse(bytes: [u8; Self::LEN]) -> Option<Self> {
+        let [first, source, last]: [u32; 3] = zerocopy::transmute!(bytes);
+        let ring = RingIndex((first >> 8) as u8);
+        Some(match first as u8 {
+            0 => Self::Offer(Offer {
+                ring,
+                source: Qpn::new(source),
+                psn: Psn::new(last),
+                mtu: Mtu::from_code(last >> 24)?,
+                path: (first >> 16) as u16,
+            }),
+            1 => Self::Close(ring),
+            2 => Self::Doorbell(Side::Reader),
+            3 => Self::Doorbell(Side::Writer),
+            _ => return None,
+        })
+    }
+}
+
+/// The process at the other end.
+pub(crate) trait PeerProcess: Send + Sync {
+    fn signal(&self, to: Qpn, signal: Signal);
+
+    /// Whether it is known to have ended. Unless `asks_kernel`, the knowledge may be a moment old.
+    fn has_ended(&self, asks_kernel: bool) -> bool;
+}
+
+/// The QP at the other end.
+pub(crate) struct Peer {
+    pub process: Arc<dyn PeerProcess>,
+    pub qpn: Qpn,
+}
+
+impl Peer {
+    #[cold]
+    pub fn signal(&self, signal: Signal) {
+        self.process.signal(self.qpn, signal);
+    }
+}
