@@ -85,6 +85,35 @@ CASE(a_stream_that_runs_out_of_receives_goes_on_in_order, SHM)
     }
 }
 
+/* The first burst makes the QP wait for its requests to complete, so that it can be promoted. */
+CASE(a_qp_that_ceases_to_be_busy_while_it_waits_goes_on, SHM)
+{
+    promoted(pair(DEEP));
+    struct end *e = pair(DEEP);
+    REPEAT(i, client ? 400 : 0) {
+        send_numbered(e, i);
+        if (i >= 300 && i % 32 == 0)
+            stays_empty(e->send_cq);
+    }
+    barrier();
+    REPEAT(i, server ? 400 : 0)
+        post_receive(e, i, 8 * i, 8);
+    REPEAT(i, 400)
+        client ? (void)sent(e, i) : receive_numbered(e, i);
+}
+
+CASE(requests_to_a_stopped_peer_time_out_when_the_port_goes_down, SHM)
+{
+    struct end *e = promoted(pair(DEEP, HASTY));
+    if (server)
+        return freeze();
+    barrier();
+    post(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .id = 1, .length = 8);
+    command("link down 1");
+    send_ends(e, 1, IBV_WC_RETRY_EXC_ERR);
+    barrier();
+}
+
 /* Draining the send queue takes the QP back to packets, with requests outstanding. */
 CASE(each_atomic_counts_once_as_the_path_changes, SHM)
 {

@@ -122,7 +122,7 @@ fn the_counters_show_which_path_carried_a_stream(pair: &Pair) {
     let folder = stage::scratch();
     fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
     let capture = format!("--capture {}/all.pcapng", folder.path().display());
-    for reason in ["--strict", "--fault dup=1%", &capture] {
+    for reason in ["--strict", "--fault duplicate=1%", &capture] {
         assert_eq!(promoted(&format!("--promote always {reason}"), 100), 0, "{reason}");
     }
     assert_eq!(promoted("--promote never", SENDS), 0);

@@ -109,6 +109,24 @@ impl View {
         Self::join(std::slice::from_ref(file), checked_len(file)? as usize, READ_WRITE)
     }
 
+    /// Maps `len` bytes of a peer's file with no access, so that `mlockall` fills only the parts that
+    /// are [opened](Self::open).
+    pub fn closed(file: &Fd, len: usize) -> io::Result<Self> {
+        Self::join(std::slice::from_ref(file), len, ProtFlags::empty())
+    }
+
+    /// Lets the pages that hold `range` be read and written. Returns its start.
+    pub fn open(&self, range: Range<usize>) -> io::Result<NonNull<u8>> {
+        assert!(range.start <= range.end && range.end <= self.len);
+        let first = range.start - range.start % rustix::param::page_size();
+        let rights = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the range lies in the view, and more rights take nothing from its users.
+        unsafe {
+            mm::mprotect(self.start().add(first).cast(), range.end - first, rights)?;
+            Ok(self.start.add(range.start))
+        }
+    }
+
     /// Maps part of a peer's file for writing, such that a forked child keeps the mapping. Fails
     /// with `BADF` if the file is too short or not safe to map.
     pub fn inheritable(file: impl AsFd, range: Range<usize>) -> Result<Self, Errno> {

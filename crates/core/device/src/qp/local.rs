@@ -9,7 +9,8 @@ use softverbs_config::Promote;
 use softverbs_link::qp_ring::{End, Offer, PollBatch, Reader, RingIndex, Side};
 use softverbs_link::{Route, Transmitter};
 use softverbs_proto::cm::Slot;
-use softverbs_proto::verbs::{Core, Host, MigState, QpState, QpType};
+use softverbs_proto::explain::Cause;
+use softverbs_proto::verbs::{Core, Host, MigState, QpState, QpType, Status};
 use softverbs_wire::Psn;
 
 use super::host::{CompletionSink, QpHost};
@@ -67,7 +68,7 @@ impl IbTransport {
     fn write_cells(&mut self, core: &mut Core, host: &QpHost) -> Result<(), Unusual> {
         let ack = match &self.local.responder {
             Some(responder) => responder.ring.psn(),
-            None => self.state.halves().and_then(|(_, it)| it.expected()).unwrap_or_default(),
+            None => self.state.halves().map(|(_, it)| it.next_psn()).unwrap_or_default(),
         };
         let Some(requester) = &mut self.local.requester else { return Ok(()) };
         requester.transmit(core, host, &mut self.routes, ack).inspect_err(|_| requester.close())
@@ -257,6 +258,7 @@ impl IbTransport {
         if packets_wait || host.has_overrun() {
             self.run_packets(core, host, |transport, cx| transport.transmit(cx));
         }
+        // The QP must still receive, and no packet may have overtaken the ring.
         if let Some(first) = self.local.responder.as_ref().map(|responder| responder.first)
             && !(self.may_use_rings(core, host)
                 && self.state.open_to_shortcuts(core) == Some(first))
@@ -313,9 +315,10 @@ impl IbTransport {
         };
         let Some((is_idle, next)) = promotion.is_idle(core.sq.posted()) else { return };
         host.wake_at(next);
-        if requester.is_closing() && self.routes.current.is_down() {
-            requester.ring.abandon();
-        } else if is_idle {
+        if requester.has_timed_out(core, self.routes.current.is_down()) {
+            host.suspect(Cause::PathDown);
+            core.fail_send(host, Status::RetryExceeded);
+        } else if is_idle && !requester.has_more(core) {
             requester.close();
         }
     }

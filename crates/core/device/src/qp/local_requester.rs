@@ -11,8 +11,10 @@ use softverbs_link::qp_ring::{Awaited, Descriptor, Request, Writer};
 use softverbs_link::{Routes, Transmitter};
 use softverbs_os as os;
 use softverbs_proto::ib::Shortcut;
-use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{Access, Core, Operation, Queue, Remote, SendFlags, Status, Wqe};
+use softverbs_proto::time::{Time, timeout_from_code};
+use softverbs_proto::verbs::{
+    Access, Core, Operation, QpAttr, Queue, Remote, SendFlags, Status, Wqe,
+};
 use softverbs_wire::roce::{AtomicOp, Extra};
 use softverbs_wire::{Key, Psn};
 
@@ -27,6 +29,13 @@ const REPLY_TIME: Duration = Duration::from_micros(2);
 
 /// The local transport cannot go on, and InfiniBand's must.
 pub(super) struct Unusual;
+
+/// What came of one attempt at a request.
+enum Step {
+    /// It has gone further, by this many bytes of the ring.
+    Advanced(u32),
+    Waits,
+}
 
 /// A fragment of a Read, or an atomic, whose response is still to be taken.
 struct Fetch {
@@ -49,6 +58,7 @@ pub(super) struct LocalRequester {
     limit: u64,
     last_was_one_sided: bool,
     is_closing: bool,
+    down_since: Option<Time>,
     /// What the last request acknowledged.
     ack: Psn,
     /// In a ping-pong, until when the reader's progress is left alone. Reading it would make the
@@ -93,6 +103,7 @@ impl LocalRequester {
             limit,
             last_was_one_sided: false,
             is_closing: false,
+            down_since: None,
             ack: psn,
             reply_deadline: None,
             reply_waits: SpinPolicy::default(),
@@ -106,8 +117,13 @@ impl LocalRequester {
         (self.oldest, self.assigned)
     }
 
-    pub fn is_closing(&self) -> bool {
-        self.is_closing
+    /// Whether requests have been outstanding behind a port that is down for all the QP's retries.
+    pub fn has_timed_out(&mut self, core: &Core, is_down: bool) -> bool {
+        let (now, QpAttr { timeout, retry_cnt, .. }) = (os::now(), *core.attr());
+        let is_stuck = is_down && timeout != 0 && core.sq.completed() < core.sq.started();
+        self.down_since = is_stuck.then(|| self.down_since.unwrap_or(now));
+        let limit = timeout_from_code(timeout) * (u32::from(retry_cnt) + 1);
+        self.down_since.is_some_and(|since| now - since >= limit)
     }
 
     /// Writes no more cells.
@@ -203,7 +219,8 @@ impl LocalRequester {
                 self.ring.notify();
             }
             let number = core.sq.started() - u64::from(self.offset > 0);
-            let Some(len) = self.step(core, host, routes, (number, self.offset, ack))? else {
+            let Step::Advanced(len) = self.step(core, host, routes, (number, self.offset, ack))?
+            else {
                 break;
             };
             bytes += len;
@@ -213,7 +230,7 @@ impl LocalRequester {
         Ok(())
     }
 
-    /// Goes on with request `number` at `offset`. Returns the bytes written, or `None` if it must wait.
+    /// Goes on with request `number` at `offset`.
     #[inline(always)]
     fn step(
         &mut self,
@@ -221,13 +238,13 @@ impl LocalRequester {
         host: &QpHost,
         routes: &mut Routes,
         (number, offset, ack): (u64, u32, Psn),
-    ) -> Result<Option<u32>, Unusual> {
+    ) -> Result<Step, Unusual> {
         let (wqe, outstanding) = (core.sq.wqe(number), number - core.sq.completed());
         if wqe.failure.is_some() || number >= self.limit {
             return Err(Unusual);
         }
         if offset == 0 && wqe.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty() {
-            return Ok(None);
+            return Ok(Step::Waits);
         }
         let Some((request, descriptor)) = describe(wqe) else {
             return self.carry_out_locally(core, host, number);
@@ -271,7 +288,7 @@ impl LocalRequester {
             host.meter.count_promoted(Queue::Send, 1);
         }
         self.offset = if offset + len == descriptor.len { 0 } else { offset + len };
-        Ok(Some(len))
+        Ok(Step::Advanced(len))
     }
 
     #[cold]
@@ -280,12 +297,12 @@ impl LocalRequester {
         core: &mut Core,
         host: &QpHost,
         number: u64,
-    ) -> Result<Option<u32>, Unusual> {
+    ) -> Result<Step, Unusual> {
         core.carry_out_locally(host, number).then(|| self.skip(core, host, number)).ok_or(Unusual)
     }
 
     /// Gives the next request, a Write or Read, to the direct route or has it wait for that. Returns
-    /// what [`Self::step`] would, or `None` if the ring is to carry it.
+    /// `None` if the ring is to carry it.
     #[inline(never)]
     fn go_directly(
         &mut self,
@@ -293,12 +310,12 @@ impl LocalRequester {
         host: &QpHost,
         routes: &mut Routes,
         (request, remote): (Request, Remote),
-    ) -> Option<Option<u32>> {
+    ) -> Option<Step> {
         let (number, writes) = (core.sq.started(), request == Request::Write);
         let (local, len) = (core.sq.buffers(number), core.sq.wqe(number).len);
         let mut tx = Transmitter::new(&host.links, routes, core, &host.meter);
         if core.sq.completed() < number {
-            return (self.last_was_one_sided && tx.prefers_direct(len)).then_some(None);
+            return (self.last_was_one_sided && tx.prefers_direct(len)).then_some(Step::Waits);
         }
         let shortcut = Shortcut { writes, local, remote, len, psn: self.first, idle: true };
         tx.shortcut(&shortcut).then(|| self.skip(core, host, number))
@@ -312,11 +329,11 @@ impl LocalRequester {
 
     /// The ring seemed full.
     #[inline(never)]
-    fn await_room(&mut self, core: &mut Core, host: &QpHost) -> Result<Option<u32>, Unusual> {
+    fn await_room(&mut self, core: &mut Core, host: &QpHost) -> Result<Step, Unusual> {
         let before = self.ring.progress().cells;
         self.ring.refresh();
         self.take_progress(core, &mut host.sink())?;
-        Ok((self.ring.progress().cells != before).then_some(0))
+        Ok(if self.ring.progress().cells == before { Step::Waits } else { Step::Advanced(0) })
     }
 
     #[inline(always)]
@@ -331,10 +348,10 @@ impl LocalRequester {
     }
 
     /// The request has been carried out with no cell, and completes in its turn.
-    fn skip(&mut self, core: &mut Core, host: &QpHost, number: u64) -> Option<u32> {
+    fn skip(&mut self, core: &mut Core, host: &QpHost, number: u64) -> Step {
         self.start(core, number, 0);
         self.complete_before(core, &mut host.sink(), self.oldest);
-        Some(0)
+        Step::Advanced(0)
     }
 
     /// Acts on the progress that was last read.

@@ -133,7 +133,7 @@ impl LocalResponder {
             if let Extra::Invalidate(key) = fragment.descriptor.extra() {
                 host.invalidate(core.spec().pd, key).ok()?;
             }
-            self.ring.commit(psns);
+            self.ring.record(psns);
         }
         Some(())
     }
@@ -157,12 +157,12 @@ impl LocalResponder {
         let mut cursor = unfinished.unwrap_or(WriteCursor::new(descriptor.remote));
         // See `Link::record_response` for the order.
         if is_last && core.is_private(host, cursor.next(), fragment.len, Access::REMOTE_WRITE) {
-            self.ring.commit(psns);
+            self.ring.record(psns);
         }
         let written = cursor.write(core, host, self.ring.payload(fragment), is_last);
         written.inspect_err(|_| self.ring.withdraw()).ok()?;
         if is_last {
-            self.ring.commit(psns);
+            self.ring.record(psns);
         } else {
             self.cursor = Some(cursor);
         }
@@ -186,7 +186,7 @@ impl LocalResponder {
                 return self.ring.withdraw();
             };
             self.ring.response(&fragment).slice(0..original.len()).copy_from(&original);
-            self.ring.commit(1);
+            self.ring.record(1);
         };
         core.serve_recorded_atomic(host, (fragment.descriptor.remote, op), record).ok().map(drop)
     }

@@ -31,8 +31,10 @@ pub(super) enum Wish {
 #[derive(Debug, Default)]
 pub(super) struct Promotion {
     pub wish: Wish,
-    /// With packets, the request at which to look at the clock. With a ring, the last one seen.
+    /// With packets, the request at which to look at the clock again.
     next_look: u64,
+    /// With a ring, how many requests had been posted at the last look.
+    posted_then: u64,
     looked_at: Time,
     doublings: u32,
     /// The first request of the present ring. After a ring, the first that may start a new one.
@@ -60,18 +62,20 @@ impl Promotion {
         }
         let (now, requests) = (os::now(), BUSY_REQUESTS << self.doublings);
         self.wish = match self.wish {
+            // Requests are being held back, and only acting on the wish lets them go.
+            Wish::Now => Wish::Now,
             _ if mode == Promote::Never || now - self.looked_at > BUSY_INTERVAL * requests => {
                 Wish::None
             }
             Wish::None => Wish::WhenIdle,
-            _ => Wish::Now,
+            Wish::WhenIdle => Wish::Now,
         };
         (self.next_look, self.looked_at) = (posted + u64::from(requests), now);
     }
 
     /// The ring begins with request `first`. Returns when to call [`Self::is_idle`].
     pub fn note_promoted(&mut self, first: u64) -> Time {
-        (self.wish, self.boundary, self.next_look) = (Wish::None, first, first);
+        (self.wish, self.boundary, self.posted_then) = (Wish::None, first, first);
         self.looked_at = os::now();
         self.looked_at + IDLE_PERIOD
     }
@@ -81,7 +85,7 @@ impl Promotion {
         let now = os::now();
         (now >= self.looked_at + IDLE_PERIOD).then(|| {
             self.looked_at = now;
-            (std::mem::replace(&mut self.next_look, posted) == posted, now + IDLE_PERIOD)
+            (std::mem::replace(&mut self.posted_then, posted) == posted, now + IDLE_PERIOD)
         })
     }
 

@@ -15,8 +15,8 @@ use softverbs_report::Result;
 use crate::events::EventQueue;
 
 const SPIN: Spin = Spin::yielding_late(30);
-/// After a spin that found its event, this many requests for an event count on another spin.
-const REQUESTS_PER_SPIN: u32 = 4;
+/// After a spin that has found its event, CQs are armed this many times without arming the links.
+const UNARMED_REQUESTS: u32 = 3;
 
 /// Holds the tag of each CQ that has had an event.
 #[derive(Debug)]
@@ -47,9 +47,8 @@ impl CompletionChannel {
         if spins {
             lock(&self.spins).ended(is_found);
         }
-        let was_counted_on =
-            self.requests_left.swap(REQUESTS_PER_SPIN * u32::from(is_found), Relaxed) > 0;
-        if !is_found && (spins || was_counted_on) {
+        self.requests_left.store(if is_found { UNARMED_REQUESTS } else { 0 }, Relaxed);
+        if !is_found {
             links.prepare_to_wait();
         }
         is_found
@@ -58,9 +57,7 @@ impl CompletionChannel {
     /// A CQ has been armed. Returns whether the program will probably [spin](Self::spin) next, so
     /// that the links need not be armed. If it does not, the progress thread takes over from standby.
     pub(crate) fn expects_spin(&self) -> bool {
-        self.requests_left
-            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
-            .is_ok_and(|left| left > 1)
+        self.requests_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 }
 

@@ -5,9 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use softverbs_os as os;
-use softverbs_os::mapping::Mapping;
 
-use super::layout::{QpRing, RingRef, Rings};
+use super::layout::{QpRing, RingRef};
 use super::signal::RingIndex;
 use crate::atomic::fence;
 
@@ -34,8 +33,8 @@ pub struct End {
 }
 
 impl End {
-    pub(super) fn new(rings: &Arc<Mapping<Rings>>, index: RingIndex, side: Side) -> Arc<Self> {
-        let (ring, is_awaited) = (RingRef::new(rings, index.0), true.into());
+    pub(super) fn new(ring: RingRef, index: RingIndex, side: Side) -> Arc<Self> {
+        let is_awaited = true.into();
         let (seen, is_eager, rests_until, is_closed) = Default::default();
         Arc::new(Self { ring, index, side, seen, is_awaited, is_eager, rests_until, is_closed })
     }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softverbs_os::mapping::Mapping;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::{Mtu, Psn, Qpn};
 use zerocopy::IntoBytes;
@@ -30,23 +29,24 @@ impl PeerProcess for Signals {
 }
 
 /// The ends of the first of `rings`, whose PSNs begin at 0.
-pub(super) fn ends(rings: &Arc<Mapping<Rings>>, signals: &Arc<Signals>) -> (Writer, Reader) {
+pub(super) fn ends(rings: &Rings, signals: &Arc<Signals>) -> (Writer, Reader) {
     let (ring, qpn, psn) = (RingIndex(0), Qpn::default(), Psn::default());
     let peer = || Peer { process: Arc::<Signals>::clone(signals), qpn };
     let offer = Offer { ring, source: qpn, psn, mtu: Mtu::B256, path: 0 };
-    let writer = Writer::new(End::new(rings, ring, Side::Writer), None, peer(), psn);
-    (writer, Reader::new(rings, &offer, peer()))
+    let reader = Reader::new(rings, &offer, peer()).expect("an open ring");
+    let end = End::new(reader.end().ring.clone(), ring, Side::Writer);
+    (Writer::new(end, None, peer(), psn), reader)
 }
 
 /// The cells of a hostile writer. Each is also tried as a signal, and as a hostile reader's progress.
 pub fn qp_ring<'a>(cells: impl Iterator<Item = &'a [u8]>) {
     thread_local! {
-        static RINGS: [Arc<Mapping<Rings>>; 2] =
-            std::array::from_fn(|_| Arc::new(Mapping::private().expect("memory for rings")));
+        static RINGS: [Rings; 2] =
+            std::array::from_fn(|_| Rings::create().expect("memory for rings").0);
     }
     RINGS.with(|rings| {
-        let [theirs, ours] = rings.each_ref().map(|rings| &rings.0[0]);
-        [theirs, ours].iter().for_each(|ring| ring.reset(Progress::running(0, Psn::default())));
+        let [theirs, ours] = rings.each_ref().map(|rings| rings.open(0).expect("an open ring"));
+        [&theirs, &ours].iter().for_each(|ring| ring.reset(Progress::running(0, Psn::default())));
         let [(_, mut reader), (mut writer, _)] =
             rings.each_ref().map(|it| ends(it, &Arc::default()));
         let ignore = |_: VolatileSliceMut<'_>| Ok::<(), ()>(());

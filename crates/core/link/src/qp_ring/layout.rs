@@ -1,11 +1,12 @@
 //! What the two processes share.
 
+use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softverbs_os::Padded;
-use softverbs_os::mapping::{Mapping, Shareable};
+use softverbs_os::mapping::{self, View};
+use softverbs_os::{Fd, Padded};
 use softverbs_wire::Psn;
 
 use crate::atomic::{AtomicU32, AtomicU64};
@@ -22,8 +23,9 @@ pub(super) struct Cell(pub [AtomicU64; CELL_WORDS]);
 pub(super) struct QpRing {
     /// The reader's [`Progress`], after each batch.
     pub placed: Padded<AtomicU64>,
-    /// The same, before the program can see a request's effect. It counts only if the reader dies.
-    pub committed: Padded<AtomicU64>,
+    /// The same, stored earlier: before the program can see a request's effect.
+    /// It counts only if the reader dies.
+    pub recorded: Padded<AtomicU64>,
     /// For each side, 0 if it needs a doorbell.
     pub watched: [Padded<AtomicU32>; 2],
     cells: [Cell; CELLS as usize],
@@ -54,24 +56,45 @@ impl QpRing {
     pub fn reset(&self, start: Progress) {
         self.cells.iter().for_each(|cell| cell.0[0].store(0, Relaxed));
         self.placed.store(start.encode(), Relaxed);
-        self.committed.store(start.encode(), Relaxed);
+        self.recorded.store(start.encode(), Relaxed);
         self.watched[0].store(1, Relaxed);
         self.watched[1].store(0, Relaxed);
     }
 }
 
 /// The rings from one process to another. Only those in use have pages.
-#[repr(C)]
-pub(crate) struct Rings(pub(super) [QpRing; 256]);
+pub(crate) struct Rings(Arc<View>);
 
-// SAFETY: atomics and cells of bytes only.
-unsafe impl Shareable for Rings {}
+impl Rings {
+    const LEN: usize = 256 * size_of::<QpRing>();
+
+    /// Makes rings, and the file to share them by.
+    pub fn create() -> io::Result<(Self, Fd)> {
+        let file = mapping::unshrinkable_file("softverbs-qp-rings")?;
+        mapping::grow(&file, Self::LEN)?;
+        Ok((Self::of_peer(&file)?, file))
+    }
+
+    /// Fails under `ulimit -v`, since the rings would take address space that the program may need.
+    pub fn of_peer(file: &Fd) -> io::Result<Self> {
+        if mapping::is_address_space_limited() {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        View::closed(file, Self::LEN).map(|view| Self(Arc::new(view)))
+    }
+
+    pub(super) fn open(&self, index: u8) -> io::Result<RingRef> {
+        let start = usize::from(index) * size_of::<QpRing>();
+        let ring = self.0.open(start..start + size_of::<QpRing>())?.cast();
+        Ok(RingRef { ring, _view: Arc::clone(&self.0) })
+    }
+}
 
 /// One of the [`Rings`], which it keeps mapped.
 #[derive(Clone)]
 pub(super) struct RingRef {
     ring: NonNull<QpRing>,
-    _rings: Arc<Mapping<Rings>>,
+    _view: Arc<View>,
 }
 
 // SAFETY: it stands for a shared reference to memory that any thread or process may use.
@@ -79,18 +102,13 @@ unsafe impl Send for RingRef {}
 // SAFETY: as above.
 unsafe impl Sync for RingRef {}
 
-impl RingRef {
-    pub fn new(rings: &Arc<Mapping<Rings>>, index: u8) -> Self {
-        Self { ring: NonNull::from(&rings.0[usize::from(index)]), _rings: Arc::clone(rings) }
-    }
-}
-
 impl std::ops::Deref for RingRef {
     type Target = QpRing;
 
     #[inline(always)]
     fn deref(&self) -> &QpRing {
-        // SAFETY: the ring lies in the mapping that we hold.
+        // SAFETY: the ring lies in an open part of the view that we hold. It has only atomics and
+        // cells of bytes, so any content is valid.
         unsafe { self.ring.as_ref() }
     }
 }

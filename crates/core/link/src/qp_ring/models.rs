@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_model::{check, spawn};
 use softverbs_os::lock;
-use softverbs_os::mapping::Mapping;
 use softverbs_proto::verbs::Remote;
 use softverbs_wire::Key;
 use softverbs_wire::roce::Extra;
@@ -15,6 +14,7 @@ use softverbs_wire::roce::Extra;
 use super::descriptor::{Descriptor, Request};
 use super::end::Side;
 use super::fuzz::{Signals, ends};
+use super::layout::Rings;
 use super::reader::Reader;
 use super::writer::{Awaited, Writer};
 use crate::atomic::AtomicBool;
@@ -37,7 +37,7 @@ impl Model {
     /// Both ends are watched.
     fn new() -> Arc<Self> {
         let signals = Arc::default();
-        let (writer, reader) = ends(&Arc::new(Mapping::private().unwrap()), &signals);
+        let (writer, reader) = ends(&Rings::create().unwrap().0, &signals);
         writer.end().ring.watched.iter().for_each(|watched| watched.store(1, Relaxed));
         Arc::new(Self {
             writer: writer.into(),

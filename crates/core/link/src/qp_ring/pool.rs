@@ -5,12 +5,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use softverbs_os::mapping::Mapping;
 use softverbs_os::{self as os, lock};
 use softverbs_wire::{Psn, Qpn};
 
 use super::end::{End, Side};
-use super::layout::{Progress, QpRing, Rings};
+use super::layout::{Progress, QpRing, RingRef, Rings};
 use super::signal::{Peer, RingIndex};
 use super::writer::Writer;
 use crate::data_area::free_pages;
@@ -34,8 +33,9 @@ enum State {
 }
 
 pub(crate) struct Pool {
-    rings: Arc<Mapping<Rings>>,
-    states: Mutex<[State; 256]>,
+    rings: Rings,
+    /// Those that have been opened so far.
+    opened: Mutex<Vec<(State, RingRef)>>,
     has_lost_readers: AtomicBool,
     reactor: Arc<Reactor>,
 }
@@ -50,40 +50,47 @@ fn has_stopped(ring: &QpRing) -> bool {
     Progress::decode(ring.placed.load(Acquire)).has_stopped
 }
 
+fn has_returned(opened: &[(State, RingRef)]) -> bool {
+    opened.iter().any(|(state, _)| *state == State::Returned)
+}
+
 impl Pool {
-    pub fn new(rings: Mapping<Rings>, reactor: &Arc<Reactor>) -> Arc<Self> {
-        let (rings, states) = (Arc::new(rings), Mutex::new([State::Free; _]));
-        Arc::new(Self {
-            rings,
-            states,
-            has_lost_readers: false.into(),
-            reactor: Arc::clone(reactor),
-        })
+    pub fn new(rings: Rings, reactor: &Arc<Reactor>) -> Arc<Self> {
+        let (opened, has_lost_readers) = Default::default();
+        Arc::new(Self { rings, opened, has_lost_readers, reactor: Arc::clone(reactor) })
     }
 
     /// A ring for the requests of `qpn` from `psn` on, unless all are taken.
     pub fn lease(self: &Arc<Self>, qpn: Qpn, peer: Peer, psn: Psn) -> Option<(RingIndex, Writer)> {
-        let states = &mut *lock(&self.states);
-        let is_usable = |(&state, ring): (&State, &QpRing)| {
-            state == State::Free || state == State::Returned && has_stopped(ring)
-        };
+        let opened = &mut *lock(&self.opened);
         // A QP that got a ring after `lose_readers` would never be told.
-        (!self.has_lost_readers.load(Relaxed)).then_some(())?;
-        let index = states.iter().zip(&self.rings.0).position(is_usable)?;
-        (Arc::strong_count(&RINGS_IN_USE) <= MAX_RINGS).then(|| {
-            states[index] = State::Leased(qpn);
-            self.rings.0[index].reset(Progress::running(0, psn));
-            let lease = Lease { pool: Arc::clone(self), _counted: Arc::clone(&RINGS_IN_USE) };
-            let index = RingIndex(index as u8);
-            (index, Writer::new(End::new(&self.rings, index, Side::Writer), Some(lease), peer, psn))
-        })
+        if self.has_lost_readers.load(Relaxed) || Arc::strong_count(&RINGS_IN_USE) > MAX_RINGS {
+            return None;
+        }
+        let is_usable = |(state, ring): &(State, RingRef)| {
+            *state == State::Free || *state == State::Returned && has_stopped(ring)
+        };
+        let at = opened.iter().position(is_usable).unwrap_or(opened.len());
+        let index = RingIndex(at.try_into().ok()?);
+        if at == opened.len() {
+            opened.push((State::Free, self.rings.open(index.0).ok()?));
+        }
+        let (state, ring) = &mut opened[at];
+        *state = State::Leased(qpn);
+        ring.reset(Progress::running(0, psn));
+        let lease = Lease { pool: Arc::clone(self), _counted: Arc::clone(&RINGS_IN_USE) };
+        Some((
+            index,
+            Writer::new(End::new(ring.clone(), index, Side::Writer), Some(lease), peer, psn),
+        ))
     }
 
     /// The other process has ended. Returns the QPs that have a ring.
     pub fn lose_readers(&self) -> Vec<Qpn> {
         self.has_lost_readers.store(true, Relaxed);
-        let holder = |state| if let State::Leased(qpn) = state { Some(qpn) } else { None };
-        lock(&self.states).into_iter().filter_map(holder).collect()
+        let holder =
+            |&(state, _): &_| if let State::Leased(qpn) = state { Some(qpn) } else { None };
+        lock(&self.opened).iter().filter_map(holder).collect()
     }
 
     fn trim_later(self: &Arc<Self>) {
@@ -93,30 +100,30 @@ impl Pool {
 
 impl Lease {
     pub fn give_back(self, index: RingIndex) {
-        let mut states = lock(&self.pool.states);
-        if !states.contains(&State::Returned) {
+        let mut opened = lock(&self.pool.opened);
+        if !has_returned(&opened) {
             self.pool.trim_later();
         }
-        states[usize::from(index.0)] = State::Returned;
+        opened[usize::from(index.0)].0 = State::Returned;
     }
 }
 
 impl Wake for Pool {
     fn on_timer(self: Arc<Self>) {
-        let mut states = lock(&self.states);
-        for (state, ring) in states.iter_mut().zip(&self.rings.0) {
+        let mut opened = lock(&self.opened);
+        for (state, ring) in opened.iter_mut() {
             if *state == State::Returned
                 && (self.has_lost_readers.load(Relaxed) || has_stopped(ring))
             {
                 *state = State::Free;
-                let start = std::ptr::from_ref(ring).cast_mut().cast::<u8>();
+                let start = std::ptr::from_ref::<QpRing>(ring).cast_mut().cast::<u8>();
                 // SAFETY: the writer has given the ring back, and the reader has stopped or ended.
                 unsafe {
                     free_pages(std::ptr::slice_from_raw_parts_mut(start, size_of::<QpRing>()))
                 };
             }
         }
-        if states.contains(&State::Returned) {
+        if has_returned(&opened) {
             self.trim_later();
         }
     }

@@ -1,10 +1,10 @@
 //! The responder's end of a ring. Everything in it is untrusted, and is copied before it is checked.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use softverbs_os as os;
-use softverbs_os::mapping::Mapping;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
 
@@ -48,17 +48,10 @@ impl Reader {
     /// The most cells that can wait.
     pub const CAPACITY: u32 = CELLS;
 
-    pub(crate) fn new(rings: &Arc<Mapping<Rings>>, offer: &Offer, peer: Peer) -> Self {
-        let end = End::new(rings, offer.ring, Side::Reader);
-        Self {
-            ring: end.ring.clone(),
-            end,
-            peer,
-            read: 0,
-            psn: offer.psn,
-            position: 0,
-            unfinished: None,
-        }
+    pub(crate) fn new(rings: &Rings, offer: &Offer, peer: Peer) -> io::Result<Self> {
+        let ring = rings.open(offer.ring.0)?;
+        let end = End::new(ring.clone(), offer.ring, Side::Reader);
+        Ok(Self { ring, end, peer, read: 0, psn: offer.psn, position: 0, unfinished: None })
     }
 
     pub fn end(&self) -> &Arc<End> {
@@ -120,14 +113,14 @@ impl Reader {
 
     /// Has the request that ends in this cell, and takes `psns`, complete even if this process ends.
     #[inline]
-    pub fn commit(&self, psns: u32) {
+    pub fn record(&self, psns: u32) {
         let progress = Progress::running(self.read.wrapping_add(1), self.psn + psns);
-        self.ring.committed.store(progress.encode(), Release);
+        self.ring.recorded.store(progress.encode(), Release);
     }
 
-    /// Takes back [`Self::commit`].
+    /// Takes back [`Self::record`].
     pub fn withdraw(&self) {
-        self.ring.committed.store(Progress::running(self.read, self.psn).encode(), Release);
+        self.ring.recorded.store(Progress::running(self.read, self.psn).encode(), Release);
     }
 
     /// Moves on to the next cell. The message takes `psns`.

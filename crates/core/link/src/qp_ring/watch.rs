@@ -67,6 +67,13 @@ impl Entries {
 
     #[cold]
     fn shorten(&mut self) {
+        // News that no poll waits for would keep an end here.
+        let is_unawaited =
+            |entry: &&Entry| !entry.end.is_awaited.load(Relaxed) && entry.end.has_news();
+        self.all
+            .iter()
+            .filter(is_unawaited)
+            .for_each(|Entry { end, owner }| owner.serve(end.side, None));
         let mut excess = self.all.len() - MAX_IDLE;
         self.all.retain(|Entry { end, .. }| {
             let goes = excess > 0 && !end.has_news() && end.ask_for_doorbell();

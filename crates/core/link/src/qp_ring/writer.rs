@@ -149,14 +149,14 @@ impl Writer {
         self.advance(Progress::decode(word));
     }
 
-    /// Like [`Self::refresh`]. A reader that has died has stopped, with all that it had committed.
+    /// Like [`Self::refresh`]. A reader that has died has stopped, with all that it had recorded.
     pub fn refresh_or_end(&mut self, asks_kernel: bool) {
         let has_ended = self.peer.process.has_ended(asks_kernel);
         self.refresh();
         if has_ended {
             // If this lies behind, it is ignored like any progress that makes no sense.
-            self.advance(Progress::decode(self.ring.committed.load(Acquire)));
-            self.abandon();
+            self.advance(Progress::decode(self.ring.recorded.load(Acquire)));
+            self.progress.has_stopped = true;
         }
     }
 
@@ -165,7 +165,9 @@ impl Writer {
     fn advance(&mut self, news: Progress) {
         let Progress { cells, has_stopped, .. } = self.progress;
         if has_stopped {
-        } else if news.cells.wrapping_sub(cells) <= self.written.wrapping_sub(cells) {
+            return;
+        }
+        if news.cells.wrapping_sub(cells) <= self.written.wrapping_sub(cells) {
             self.progress = news;
         } else {
             self.progress.has_stopped = true;
@@ -186,11 +188,6 @@ impl Writer {
     /// Has the reader stop when it has read what is there.
     pub fn close(&self) {
         self.peer.signal(Signal::Close(self.end.index));
-    }
-
-    /// Takes the reader for stopped, though it may yet read more.
-    pub fn abandon(&mut self) {
-        self.progress.has_stopped = true;
     }
 
     /// Gives the ring back. It is used again once its reader has stopped.

@@ -1,13 +1,13 @@
 //! A peer's ring to us. Everything in it is untrusted.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use softverbs_os::mapping::{Mapping, is_address_space_limited};
+use softverbs_os::mapping::Mapping;
 use softverbs_os::unix::{self, Credentials};
 use softverbs_os::{self as os, Fd, lock};
 use softverbs_port::mad::MadPath;
@@ -46,11 +46,12 @@ pub(super) struct Inbound {
     receiver: Arc<dyn Receiver>,
     pub ring: Mapping<Ring>,
     reader: Mutex<Reader>,
-    /// The reader's count, for looking without the lock.
+    /// The reader's count, for looking without the lock. Whoever sees it also sees the ends that
+    /// those records' doorbells have had watched.
     next: AtomicU32,
     /// Until when the reader leaves the ring alone, or 0.
     rests_until: AtomicU64,
-    qp_rings: OnceLock<Arc<Mapping<Rings>>>,
+    qp_rings: OnceLock<Rings>,
     /// The QP to which each of those was last offered.
     offered: Mutex<HashMap<RingIndex, Qpn>>,
 }
@@ -92,7 +93,7 @@ impl Inbound {
 
     #[inline]
     pub fn has_records(&self) -> bool {
-        self.ring.has(self.next.load(Relaxed))
+        self.ring.has(self.next.load(Acquire))
     }
 
     pub fn set_reader_state(&self, reader_state: ReaderState) {
@@ -216,7 +217,11 @@ impl Inbound {
             Signal::Offer(offer) => {
                 let process = self.fabric.upgrade()?.known_outbound(self.slot)?;
                 let peer = Peer { process, qpn: offer.source };
-                let reader = qp_ring::Reader::new(self.qp_rings.get()?, &offer, peer);
+                let Ok(reader) = qp_ring::Reader::new(self.qp_rings.get()?, &offer, peer) else {
+                    // The ring cannot even be refused, and its writer must not wait for ever.
+                    self.hang_up();
+                    return None;
+                };
                 lock(&self.offered).insert(offer.ring, to);
                 self.receiver.receive_offer(self.slot, to, &offer, reader);
             }
@@ -231,12 +236,15 @@ impl Inbound {
     }
 
     fn map_qp_rings(&self, file: &Fd) {
-        if !is_address_space_limited()
-            && let Ok(rings) = Mapping::of_peer(file, true)
-        {
-            self.qp_rings.get_or_init(|| Arc::new(rings));
+        if let Ok(rings) = Rings::of_peer(file) {
+            self.qp_rings.get_or_init(|| rings);
             self.ring.has_qp_rings.store(1, Release);
         }
+    }
+
+    /// That brings the progress thread, which removes the ring.
+    fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
     }
 
     fn read_batch(&self, reader: &mut Reader) -> bool {
@@ -252,15 +260,14 @@ impl Inbound {
         self.release(reader);
         if corrupt {
             self.env.counters.discard(Discard::Malformed);
-            // The hang-up brings the progress thread, which removes the ring.
-            let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+            self.hang_up();
         }
         records > 0
     }
 
     #[inline]
     fn release(&self, reader: &Reader) {
-        self.next.store(reader.read(), Relaxed);
+        self.next.store(reader.read(), Release);
         reader.release(&self.ring);
         if self.ring.must_wake_writer() {
             let _ = unix::send(&self.socket, &[0], &[]);

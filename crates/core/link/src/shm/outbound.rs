@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use softverbs_memory::Keys;
 use softverbs_memory::direct::{DirectAccesses, Grant};
-use softverbs_os::mapping::{Mapping, is_address_space_limited};
+use softverbs_os::mapping::Mapping;
 use softverbs_os::unix::{self, Credentials};
 use softverbs_os::{self as os, Fd, lock, trust};
 use softverbs_port::pending::{Index, Pending};
@@ -33,7 +33,7 @@ use super::ring::{Pace, ReaderState, Ring, Writer};
 use super::trim::Trim;
 use crate::environment::Environment;
 use crate::progress::{Wake, Watch};
-use crate::qp_ring::{PeerProcess, Pool, Signal};
+use crate::qp_ring::{PeerProcess, Pool, Rings, Signal};
 
 /// What a QP may send in one turn, so that a long message holds up neither its caller nor other QPs.
 const TURN_BYTES: u32 = 1 << 20;
@@ -168,9 +168,7 @@ impl Outbound {
     /// Our QP rings to the peer, once it has mapped them. The first call passes them to it.
     pub(super) fn pool(&self, env: &Environment) -> Option<&Arc<Pool>> {
         let pool = self.pool.get_or_init(|| {
-            let shared =
-                (!is_address_space_limited()).then(|| Mapping::shared("softverbs-qp-rings"));
-            let (rings, file) = shared?.ok()?;
+            let (rings, file) = Rings::create().ok()?;
             unix::send(&self.socket, &[0], &[file.as_fd()]).ok()?;
             Some(Pool::new(rings, &env.reactor))
         });

@@ -77,6 +77,12 @@ impl Responder {
         self.fatal.is_none().then_some(self.expected)
     }
 
+    /// The PSN after the last request that it has carried out.
+    #[inline]
+    pub const fn next_psn(&self) -> Psn {
+        self.expected
+    }
+
     /// Whether it has finished with every request that it has begun.
     pub fn is_idle(&self) -> bool {
         matches!(self.assembly, Assembly::Between) && self.answers.is_empty()
