@@ -350,7 +350,10 @@ impl LocalRequester {
     /// The request has been carried out with no cell, and completes in its turn.
     fn skip(&mut self, core: &mut Core, host: &QpHost, number: u64) -> Step {
         self.start(core, number, 0);
-        self.complete_before(core, &mut host.sink(), self.oldest);
+        if core.sq.completed() == number {
+            core.complete_send(host);
+            self.note_awaited(core);
+        }
         Step::Advanced(0)
     }
 

@@ -14,6 +14,8 @@ use crate::progress::Contention;
 
 /// A list keeps this many ends that have no news. So an empty poll costs the same with any number of QPs.
 const MAX_IDLE: usize = 16;
+/// Of the polls that look at the links, one in this many also serves the list of some CQ.
+const GLANCES_PER_TURN: usize = 4;
 
 /// A poll that takes completions straight from rings.
 pub struct PollBatch<'a> {
@@ -150,6 +152,8 @@ impl std::fmt::Debug for WatchList {
 #[derive(Default)]
 pub struct WatchLists {
     lists: ArcSwap<Vec<Arc<WatchList>>>,
+    /// Whether there has ever been one.
+    has_lists: AtomicBool,
     glances: AtomicUsize,
 }
 
@@ -162,14 +166,24 @@ impl WatchLists {
         entries.remove_closed();
         list.is_in_use.store(true, Relaxed);
         if !std::mem::replace(&mut entries.is_listed, true) {
+            self.has_lists.store(true, Relaxed);
             self.lists.rcu(|all| all.iter().chain([list]).cloned().collect::<Vec<_>>());
         }
     }
 
-    /// Serves one list, and another the next time. A program need not poll every CQ.
+    /// Now and then serves one list, and another the next time. A program need not poll every CQ.
+    #[inline]
     pub(crate) fn glance(&self) -> bool {
-        let (lists, turn) = (self.lists.load(), self.glances.load(Relaxed));
-        self.glances.store(turn.wrapping_add(1), Relaxed);
+        if !self.has_lists.load(Relaxed) {
+            return false;
+        }
+        let glances = self.glances.load(Relaxed);
+        self.glances.store(glances.wrapping_add(1), Relaxed);
+        glances.is_multiple_of(GLANCES_PER_TURN) && self.serve_in_turn(glances / GLANCES_PER_TURN)
+    }
+
+    fn serve_in_turn(&self, turn: usize) -> bool {
+        let lists = self.lists.load();
         let list = turn.checked_rem(lists.len()).map(|at| &lists[at]);
         list.is_some_and(|list| list.serve(Contention::GiveWay, End::is_due))
     }
