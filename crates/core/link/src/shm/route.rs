@@ -290,9 +290,11 @@ impl LocalRoute {
         let Some(grant) = outbound.grant() else { return false };
         let meter = turn.meter;
         let from = Requester { qpn: turn.qpn, peer: self.peer, mtu: turn.mtu, keys: turn.keys };
-        let carry_out =
-            |means| grant.carry_out(outbound.accesses(), &from, request, &means).is_some();
-        let done = if let Some(mapping) = grant.mapping_for(&from, request) {
+        let Some(target) = grant.locate(&from, request) else { return false };
+        let carry_out = |means| {
+            grant.carry_out(outbound.accesses(), &from, (request, &target), &means).is_some()
+        };
+        let done = if let Some(mapping) = grant.mapping_for(&target, request) {
             self.last_was_mapped = true;
             let now = os::now();
             if now - self.seen_alive >= DEATH_CHECK {

@@ -29,6 +29,13 @@ pub struct Requester<'a> {
     pub keys: &'a Keys,
 }
 
+/// Where a request leads in the peer, which allowed it a moment ago.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    qp_access: QpAccess,
+    located: Located<'a>,
+}
+
 /// How the bytes are copied.
 pub enum Means {
     SystemCall,
@@ -78,8 +85,8 @@ impl Grant {
 
     /// [`Means::Mapping`], if the request's target lies in an arena that we can map.
     #[inline]
-    pub fn mapping_for(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<Means> {
-        let start = self.locate(from, request)?.1.arena_offset()?;
+    pub fn mapping_for(&self, target: &Target<'_>, request: &Shortcut<'_>) -> Option<Means> {
+        let start = target.located.arena_offset()?;
         let (copier, name, mut arena) =
             (RseqCopier::for_thread()?, self.keys.arena(), self.arena.load());
         let range = start..start + request.len as usize;
@@ -102,16 +109,13 @@ impl Grant {
         Some(())
     }
 
+    /// `None` if the peer's QP or key would refuse the request.
     #[inline]
-    fn locate(
-        &self,
-        from: &Requester<'_>,
-        request: &Shortcut<'_>,
-    ) -> Option<(QpAccess, Located<'_>)> {
+    pub fn locate(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<Target<'_>> {
         let (needs, remote) = (rights_for(request), &request.remote);
         let qp_access = self.qps.of(from.peer).admits(from.qpn, from.mtu, needs)?;
         let place = Place { pd: qp_access.pd(), key: remote.rkey, addr: remote.addr, needs };
-        Some((qp_access, self.keys.locate(&place, request.len.into())?))
+        Some(Target { qp_access, located: self.keys.locate(&place, request.len.into())? })
     }
 
     /// Carries out the whole request, or returns `None`. Then its last word is still unwritten, and
@@ -121,11 +125,11 @@ impl Grant {
         &self,
         accesses: &DirectAccesses,
         from: &Requester<'_>,
-        request: &Shortcut<'_>,
+        (request, target): (&Shortcut<'_>, &Target<'_>),
         means: &Means,
     ) -> Option<()> {
         let qp = self.qps.of(from.peer);
-        let (qp_access, target) = self.locate(from, request).filter(|_| qp.expects(request.psn))?;
+        let &Target { qp_access, located: target } = qp.expects(request.psn).then_some(target)?;
         let len = request.len as usize;
 
         let (mut probe, mut held, mut local) = (0_u8, ArrayVec::new(), ArrayVec::new());

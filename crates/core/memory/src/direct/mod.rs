@@ -10,5 +10,5 @@ mod owner;
 pub(crate) mod qps;
 
 pub use access::{DirectAccess, DirectAccesses};
-pub use initiator::{Grant, Means, Requester};
+pub use initiator::{Grant, Means, Requester, Target};
 pub use owner::Owner;
