@@ -13,6 +13,7 @@ mod links;
 mod models;
 pub mod progress;
 pub mod qp_ring;
+mod rest;
 pub mod roce;
 mod route;
 pub mod shm;

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use softverbs_os as os;
-
 use super::layout::{QpRing, RingRef};
 use super::signal::RingIndex;
 use crate::atomic::fence;
+use crate::rest::Rest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -27,16 +26,15 @@ pub struct End {
     pub(super) is_awaited: AtomicBool,
     /// Whether polls call the QP even with no news.
     pub(super) is_eager: AtomicBool,
-    /// Until when polls leave the ring alone, or 0.
-    pub(super) rests_until: AtomicU64,
+    pub(super) rest: Rest,
     pub(super) is_closed: AtomicBool,
 }
 
 impl End {
     pub(super) fn new(ring: RingRef, index: RingIndex, side: Side) -> Arc<Self> {
         let is_awaited = true.into();
-        let (seen, is_eager, rests_until, is_closed) = Default::default();
-        Arc::new(Self { ring, index, side, seen, is_awaited, is_eager, rests_until, is_closed })
+        let (seen, is_eager, rest, is_closed) = Default::default();
+        Arc::new(Self { ring, index, side, seen, is_awaited, is_eager, rest, is_closed })
     }
 
     /// Whether the other end has done something that this one has not acted on.
@@ -57,19 +55,7 @@ impl End {
     #[inline]
     pub(super) fn is_due(&self) -> bool {
         self.is_awaited.load(Relaxed)
-            && (self.is_eager.load(Relaxed) || !self.rests() && self.has_news())
-    }
-
-    #[inline]
-    pub(super) fn rests(&self) -> bool {
-        let until = self.rests_until.load(Relaxed);
-        until != 0 && {
-            let rests = os::now().as_nanos() < until;
-            if !rests {
-                self.rests_until.store(0, Relaxed);
-            }
-            rests
-        }
+            && (self.is_eager.load(Relaxed) || !self.rest.lasts() && self.has_news())
     }
 
     /// Asks for a doorbell at the next news. Returns `false` if there is news already.

@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use softverbs_os as os;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
 
@@ -145,11 +144,10 @@ impl Reader {
         }
     }
 
-    /// A reader that polled the next cell of a stream would take its cache line from the writer each
-    /// time, so it lets some pile up.
+    /// For a reader that has caught up with a stream.
     #[inline]
     pub fn rest(&self) {
-        self.end.rests_until.store(os::now().as_nanos() + REST_NANOS, Relaxed);
+        self.end.rest.begin(REST_NANOS);
     }
 
     /// Leaves the ring for good. The requests that were not carried out in full will come as packets.

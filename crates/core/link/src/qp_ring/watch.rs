@@ -191,7 +191,7 @@ impl WatchLists {
     /// Serves every list. Returns whether there was any news.
     pub(crate) fn poll(&self) -> bool {
         let is_due = |end: &End| {
-            while end.rests() {}
+            end.rest.await_end();
             end.has_news()
         };
         self.lists.load().iter().fold(false, |any, list| list.serve(Contention::Wait, is_due) | any)

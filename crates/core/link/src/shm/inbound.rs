@@ -1,15 +1,15 @@
 //! A peer's ring to us. Everything in it is untrusted.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use softverbs_os::mapping::Mapping;
 use softverbs_os::unix::{self, Credentials};
-use softverbs_os::{self as os, Fd, lock};
+use softverbs_os::{Fd, lock};
 use softverbs_port::mad::MadPath;
 use softverbs_port::pending::Response;
 use softverbs_proto::cm::Slot;
@@ -28,6 +28,7 @@ use crate::agent::Notice;
 use crate::environment::Environment;
 use crate::progress::{Contention, Wake, Watch};
 use crate::qp_ring::{self, Peer, RingIndex, Rings, Signal};
+use crate::rest::Rest;
 
 /// How much to read before the caller gets control back, and the peer its ACK.
 const BATCH_RECORDS: u32 = 64;
@@ -49,8 +50,7 @@ pub(super) struct Inbound {
     /// The reader's count, for looking without the lock. Whoever sees it also sees the ends that
     /// those records' doorbells have had watched.
     next: AtomicU32,
-    /// Until when the reader leaves the ring alone, or 0.
-    rests_until: AtomicU64,
+    rest: Rest,
     qp_rings: OnceLock<Rings>,
     /// The QP to which each of those was last offered.
     offered: Mutex<HashMap<RingIndex, Qpn>>,
@@ -85,7 +85,7 @@ impl Inbound {
             ring,
             reader,
             next,
-            rests_until: AtomicU64::new(0),
+            rest: Rest::default(),
             qp_rings: OnceLock::new(),
             offered: Mutex::default(),
         }
@@ -109,24 +109,13 @@ impl Inbound {
     /// Acts on a batch of records. Returns whether there were any.
     #[inline]
     pub fn poll(&self, contention: Contention) -> bool {
-        !self.rests(contention)
-            && self.has_records()
-            && contention.lock(&self.reader).is_some_and(|mut reader| self.read_batch(&mut reader))
-    }
-
-    /// A caller that will not be back waits for the rest to end.
-    #[inline]
-    fn rests(&self, contention: Contention) -> bool {
-        let until = self.rests_until.load(Relaxed);
-        if until != 0 {
-            while os::now().as_nanos() < until {
-                if contention == Contention::GiveWay {
-                    return true;
-                }
-            }
-            self.rests_until.store(0, Relaxed);
+        match contention {
+            Contention::GiveWay if self.rest.lasts() => return false,
+            Contention::GiveWay => {}
+            Contention::Wait => self.rest.await_end(),
         }
-        false
+        self.has_records()
+            && contention.lock(&self.reader).is_some_and(|mut reader| self.read_batch(&mut reader))
     }
 
     /// Acts on all that the ring holds now, however fast more comes.
@@ -254,7 +243,7 @@ impl Inbound {
             pass.dispatch(&record);
         }
         if pass.in_stream && pass.records < BATCH_RECORDS && pass.bytes < RELEASE_BYTES {
-            self.rests_until.store(os::now().as_nanos() + REST_NANOS, Relaxed);
+            self.rest.begin(REST_NANOS);
         }
         let (records, corrupt) = (pass.records, pass.corrupt);
         self.release(reader);
