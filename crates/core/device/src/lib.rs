@@ -10,10 +10,9 @@
 //!   process do to a device.
 //! - `receive`: where the links deliver.
 //! - `qp`: a QP's state behind its lock, with its transport.
-//! - [`fault`], `explain`, `queues`, `events` and `quota`: the parts that a QP is made with.
+//! - [`fault`], `explain` and `quota`: the parts that a QP is made with.
 
 mod device;
-mod events;
 mod exit;
 mod explain;
 pub mod fault;
@@ -21,15 +20,13 @@ mod management;
 mod objects;
 mod ports;
 mod qp;
-mod queues;
 mod quota;
 mod receive;
 pub mod status;
 
 pub use device::{Control, Device, Profile};
-pub use events::{AsyncEvent, EventQueue};
 pub use management::{Management, StatusSection};
 pub use objects::*;
 pub use ports::PortMonitor;
 pub use qp::{Connection, QpContext, QpTable, StreamState};
-pub use queues::{CompletionChannel, OpenMode};
+pub use softverbs_queues::{AsyncEvent, CompletionChannel, EventQueue, OpenMode};

@@ -8,9 +8,9 @@ use softverbs_link::{Links, Notice};
 use softverbs_os::Fd;
 use softverbs_port::{PortEvent, Topology};
 use softverbs_proto::explain::{Cause, Diagnosis, Subject, Symptom};
+use softverbs_queues::{AsyncEvent, Subscribers};
 use softverbs_report::Result;
 
-use crate::events::{AsyncEvent, Subscribers};
 use crate::qp::{QpContext, QpTable};
 
 pub struct PortMonitor {

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use softverbs_config::{Config, Fault, PortName, devinfo, text};
-pub use softverbs_link::qp_ring::fuzz::qp_ring;
 pub use softverbs_link::shm::fuzz::ring;
 use softverbs_port::keeper::message::Message;
+pub use softverbs_ring::fuzz::qp_ring;
 
 use crate::control::{Change, Request};
 

@@ -12,8 +12,9 @@ use syn::{Attribute, ItemMod, ItemUse, UseTree, Visibility};
 
 /// The most lines of a crate's sources, its unit tests included.
 const MAX_LINES: usize = 8000;
-const CRATES: [&str; 9] =
-    ["os", "config", "report", "memory", "port", "link", "device", "cm", "engine"];
+const CRATES: [&str; 11] = [
+    "os", "config", "report", "memory", "port", "ring", "link", "queues", "device", "cm", "engine",
+];
 
 /// From the crate's root.
 type ModulePath = Vec<String>;

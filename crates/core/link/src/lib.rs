@@ -6,14 +6,11 @@
 
 mod agent;
 mod atomic;
-mod data_area;
 mod environment;
 mod links;
 #[cfg(test)]
 mod models;
 pub mod progress;
-pub mod qp_ring;
-mod rest;
 pub mod roce;
 mod route;
 pub mod shm;

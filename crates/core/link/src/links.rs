@@ -11,11 +11,11 @@ use softverbs_memory::MemoryTable;
 use softverbs_os::{self as os, Worker, lock, unix};
 use softverbs_proto::time::Time;
 use softverbs_report::{Error, Result};
+use softverbs_ring::WatchLists;
 use softverbs_wire::Gid;
 
 use crate::environment::Environment;
 use crate::progress::{self, Attention, Contention, Served};
-use crate::qp_ring::WatchLists;
 use crate::roce::{self, Endpoint, Wire};
 use crate::shm::{self, Fabric, LocalMembership};
 use crate::tcp::Closings;

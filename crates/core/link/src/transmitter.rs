@@ -7,12 +7,12 @@ use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::verbs::{Address, Core, Discard, KeyError};
 use softverbs_report::{Carrier, Meter};
+use softverbs_ring::Writer;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Body, Envelope, Header};
 use softverbs_wire::{Gid, Psn};
 
 use crate::links::Links;
-use crate::qp_ring::Writer;
 use crate::roce::{Outgoing, Wire, WireRoute};
 use crate::route::{Route, Routes, local_envelope};
 use crate::shm::{self, LocalRoute, Turn, discard_payload};

@@ -19,6 +19,7 @@
 //! cancellation point, and none passes through a program's own wrappers.
 
 mod clock;
+mod contention;
 pub mod fd_store;
 pub mod fork;
 pub mod keeper;
@@ -28,6 +29,7 @@ pub mod maps;
 mod numbers;
 mod output;
 pub mod process;
+pub mod reactor;
 pub mod readiness;
 pub mod route;
 pub mod sched;
@@ -40,6 +42,7 @@ pub mod wait;
 mod worker;
 
 pub use self::clock::{now, sleep};
+pub use self::contention::Contention;
 pub use self::fork::{Epoch, Fd, PerProcess};
 pub use self::numbers::{random, stable_hash};
 pub use self::output::{append, warn};

@@ -19,16 +19,16 @@ use softverbs_report::{CountersFile, Error, Result, check_epoch, within};
 use softverbs_wire::Qpn;
 
 pub use self::profile::{Control, Profile};
-use crate::events::Subscribers;
 use crate::exit;
 use crate::explain::PostedBuffers;
 use crate::fault::{FaultReport, FaultTable};
 use crate::management::{Management, StatusSection};
 use crate::ports::PortMonitor;
 use crate::qp::QpTable;
-use crate::queues::XrcFiles;
 use crate::quota::Quotas;
 use crate::receive::Dispatcher;
+use softverbs_queues::Subscribers;
+use softverbs_queues::XrcFiles;
 
 /// Dropping it ends its thread and closes its descriptors.
 pub struct Device {

@@ -15,10 +15,9 @@ use softverbs_link::{Environment, Links};
 use softverbs_os::{self as os, lock, stable_hash};
 use softverbs_proto::explain::{Cause, Diagnosis, Subject, Symptom};
 use softverbs_proto::time::Time;
+use softverbs_queues::{AsyncEvent, Subscribers};
 use softverbs_report::{Error, Result};
 use softverbs_wire::{Gid, Qpn};
-
-use crate::events::{AsyncEvent, Subscribers};
 
 /// The QP's work and packets are shown to the faults, and none takes the direct route.
 pub(super) const ENGAGED: u8 = 1;

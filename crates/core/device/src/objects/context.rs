@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use softverbs_config::Call;
 use softverbs_os::lock;
 use softverbs_proto::verbs::{Address, PdId};
+use softverbs_queues::{AsyncEvent, EventQueue};
 use softverbs_report::{Error, Result};
 
 use crate::device::Device;
-use crate::events::{AsyncEvent, EventQueue};
 use crate::explain::audit_address_handle;
 use crate::quota::Share;
 

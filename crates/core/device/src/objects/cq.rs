@@ -7,16 +7,16 @@ use std::task::Waker;
 use softverbs_config::{Call, Settings};
 use softverbs_link::Links;
 use softverbs_link::progress::BUSY_POLLS;
-use softverbs_link::qp_ring::PollBatch;
 use softverbs_os as os;
 use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Status};
+use softverbs_queues::{CompletionChannel, CqRing};
 use softverbs_report::{Result, within};
+use softverbs_ring::PollBatch;
 
 use super::context::Context;
 use crate::device::Device;
-use crate::queues::{CompletionChannel, CqRing};
 use crate::quota::Share;
 
 /// After this many fruitless polls, some tens of microseconds, whoever we wait for may need the core.

@@ -11,15 +11,15 @@ use softverbs_proto::explain::{Cause, Diagnosis};
 use softverbs_proto::verbs::{
     Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, RecvQueue, SendRequest, Sge,
 };
+use softverbs_queues::AsyncEvent;
+use softverbs_queues::{QpQueues, XrcTarget};
 use softverbs_report::{Error, Result, within};
 use softverbs_wire::{Gid, Qpn, Srqn};
 
 use super::context::Pd;
 use super::cq::Cq;
 use super::srq::Srq;
-use crate::events::AsyncEvent;
 use crate::qp::{QpContext, QpHost, QpResources};
-use crate::queues::{QpQueues, XrcTarget};
 
 /// Every QP may send this much inline: adapters grant about as much unasked.
 const MIN_INLINE_DATA: u32 = 64;

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 use softverbs_config::Call;
 use softverbs_os::lock;
 use softverbs_proto::verbs::{RecvQueue, Sge};
+use softverbs_queues::AsyncEvent;
+use softverbs_queues::{SharedReceives, SrqState, XrcMembership};
 use softverbs_report::{Result, within};
 use softverbs_wire::Srqn;
 
 use super::context::Pd;
 use super::cq::Cq;
 use super::qp::{ReceiveBatch, Receives};
-use crate::events::AsyncEvent;
-use crate::queues::{SharedReceives, SrqState, XrcMembership};
 use crate::quota::Share;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

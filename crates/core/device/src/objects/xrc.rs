@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use softverbs_os::lock;
 use softverbs_proto::verbs::{QpCaps, QpType};
+use softverbs_queues::{OpenMode, XrcDomain, XrcSrq, XrcTarget};
 use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
 
@@ -12,7 +13,6 @@ use super::context::{Context, Pd};
 use super::cq::Cq;
 use super::qp::{Qp, QpInit};
 use super::srq::Srq;
-use crate::queues::{OpenMode, XrcDomain, XrcSrq, XrcTarget};
 
 /// One context's handle on an XRC domain.
 #[derive(Debug)]

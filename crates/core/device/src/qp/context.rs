@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, Weak};
 use softverbs_config::{self as config, Call};
 use softverbs_link::Route;
 use softverbs_link::progress::{Contention, Wake};
-use softverbs_link::qp_ring::{Offer, PollBatch, Reader, RingIndex, RingOwner, Side};
 use softverbs_os::{self as os, lock};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::ib;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec};
 use softverbs_report::{Result, check_epoch};
+use softverbs_ring::{Offer, PollBatch, Reader, RingIndex, RingOwner, Side};
 
 use super::host::{QpHost, QpResources};
 use super::ib::{Cx, IbTransport};

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use softverbs_link::Links;
 use softverbs_link::progress::{Timer, Wake};
-use softverbs_link::qp_ring::{PollBatch, Side};
 use softverbs_memory::{MemoryTable, QpMemory};
 use softverbs_os as os;
 use softverbs_proto::explain::{Cause, Symptom};
@@ -15,14 +14,15 @@ use softverbs_proto::verbs::{
     Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, QpEvent, QpState, Queue,
     Receive,
 };
+use softverbs_queues::{CqRing, QpQueues};
 use softverbs_report::Meter;
+use softverbs_ring::{PollBatch, Side};
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
 
 use crate::explain::{Diagnostics, PostedBuffers};
 use crate::fault::{FaultTable, QpFaults};
-use crate::queues::{CqRing, QpQueues};
 
 const RNR_GRACE: Duration = Duration::from_millis(500);
 

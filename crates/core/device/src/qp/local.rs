@@ -6,11 +6,11 @@
 use std::sync::Arc;
 
 use softverbs_config::Promote;
-use softverbs_link::qp_ring::{End, Offer, PollBatch, Reader, RingIndex, Side};
 use softverbs_link::{Route, Transmitter};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::Cause;
 use softverbs_proto::verbs::{Core, Host, MigState, QpState, QpType, Status};
+use softverbs_ring::{End, Offer, PollBatch, Reader, RingIndex, Side};
 use softverbs_wire::Psn;
 
 use super::host::{CompletionSink, QpHost};

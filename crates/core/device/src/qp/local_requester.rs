@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use softverbs_link::progress::SpinPolicy;
-use softverbs_link::qp_ring::{Awaited, Descriptor, Request, Writer};
 use softverbs_link::{Routes, Transmitter};
 use softverbs_os as os;
 use softverbs_proto::ib::Shortcut;
@@ -15,6 +14,7 @@ use softverbs_proto::time::{Time, timeout_from_code};
 use softverbs_proto::verbs::{
     Access, Core, Operation, QpAttr, Queue, Remote, SendFlags, Status, Wqe,
 };
+use softverbs_ring::{Awaited, Descriptor, Request, Writer};
 use softverbs_wire::roce::{AtomicOp, Extra};
 use softverbs_wire::{Key, Psn};
 

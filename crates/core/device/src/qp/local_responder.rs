@@ -3,10 +3,10 @@
 //! It handles only the good case. At anything else it leaves the request as if it had never come,
 //! and the requester sends that again as packets.
 
-use softverbs_link::qp_ring::{Descriptor, Fragment, Reader, Request};
 use softverbs_proto::verbs::{
     Access, Core, Delivery, MAX_MESSAGE, Memory, Opcode, Queue, Remote, WriteCursor,
 };
+use softverbs_ring::{Descriptor, Fragment, Reader, Request};
 use softverbs_wire::Psn;
 use softverbs_wire::roce::Extra;
 

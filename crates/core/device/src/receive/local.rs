@@ -1,13 +1,13 @@
 //! Packets and messages from shared memory.
 
 use softverbs_link::ArrivalPath;
-use softverbs_link::qp_ring::{Offer, Reader, RingIndex, Side};
 use softverbs_link::shm::{Arrival, LocalRoute, Message, Receiver, Run};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Diagnosis, Subject, Symptom};
 use softverbs_proto::ib::{Packet, Transport};
 use softverbs_proto::verbs::{Core, Discard, QpType};
 use softverbs_report::Carrier;
+use softverbs_ring::{Offer, Reader, RingIndex, Side};
 use softverbs_wire::Qpn;
 
 use super::{Dispatcher, deliver_datagram};

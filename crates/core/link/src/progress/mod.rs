@@ -7,20 +7,19 @@
 //! sleeps for good.
 
 mod pacing;
-mod reactor;
 mod sockets;
 mod thread;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Mutex, MutexGuard};
 
 pub use pacing::SpinPolicy;
-pub use reactor::{Reactor, Timer, Wake, Watch};
 pub use sockets::{Polled, Socket, Sockets};
+pub use softverbs_os::Contention;
+pub use softverbs_os::reactor::{Reactor, Timer, Wake, Watch};
 pub(crate) use thread::{Served, run};
 
 use crate::atomic::{AtomicBool, AtomicU32};
-use softverbs_os::{self as os, Padded, lock, try_lock};
+use softverbs_os::Padded;
 
 /// Polls within one period of standby that count as busy polling. One that waits for events makes fewer.
 pub const BUSY_POLLS: u32 = 16;
@@ -88,28 +87,5 @@ impl DeferredWork {
             self.0.store(false, SeqCst);
         }
         waits
-    }
-}
-
-/// What to do about a link that another thread is reading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Contention {
-    /// For a polling program, which will be back.
-    GiveWay,
-    /// For the progress thread, which would otherwise spin on the work that it cannot take.
-    Wait,
-}
-
-impl Contention {
-    #[inline]
-    pub fn lock<T>(self, mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-        match self {
-            Self::Wait => Some(lock(mutex)),
-            Self::GiveWay => try_lock(mutex).or_else(|| {
-                // The other thread may be waiting for this very core.
-                os::sched::yield_now();
-                None
-            }),
-        }
     }
 }

@@ -16,6 +16,8 @@ use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::Packet;
 use softverbs_proto::verbs::Discard;
+use softverbs_ring::Rest;
+use softverbs_ring::{Peer, RingIndex, Rings, Signal};
 use softverbs_volatile::VolatileSlice;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
@@ -27,8 +29,6 @@ use super::ring::{Corrupt, Reader, ReaderState, Record, Ring};
 use crate::agent::Notice;
 use crate::environment::Environment;
 use crate::progress::{Contention, Wake, Watch};
-use crate::qp_ring::{self, Peer, RingIndex, Rings, Signal};
-use crate::rest::Rest;
 
 /// How much to read before the caller gets control back, and the peer its ACK.
 const BATCH_RECORDS: u32 = 64;
@@ -206,7 +206,8 @@ impl Inbound {
             Signal::Offer(offer) => {
                 let process = self.fabric.upgrade()?.known_outbound(self.slot)?;
                 let peer = Peer { process, qpn: offer.source };
-                let Ok(reader) = qp_ring::Reader::new(self.qp_rings.get()?, &offer, peer) else {
+                let Ok(reader) = softverbs_ring::Reader::new(self.qp_rings.get()?, &offer, peer)
+                else {
                     // The ring cannot even be refused, and its writer must not wait for ever.
                     self.hang_up();
                     return None;

@@ -23,6 +23,7 @@ use softverbs_proto::ib::SendError;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Discard, KeyError};
 use softverbs_report::Meter;
+use softverbs_ring::{PeerProcess, Pool, Rings, Signal};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Mtu, Qpn};
@@ -33,7 +34,6 @@ use super::ring::{Pace, ReaderState, Ring, Writer};
 use super::trim::Trim;
 use crate::environment::Environment;
 use crate::progress::{Wake, Watch};
-use crate::qp_ring::{PeerProcess, Pool, Rings, Signal};
 
 /// What a QP may send in one turn, so that a long message holds up neither its caller nor other QPs.
 const TURN_BYTES: u32 = 1 << 20;

@@ -4,11 +4,11 @@ use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::Note;
 use softverbs_proto::ib::Packet;
 use softverbs_proto::verbs::Discard;
+use softverbs_ring::{Offer, Reader, RingIndex, Side};
 use softverbs_wire::Qpn;
 use softverbs_wire::roce::Header;
 
 use super::inbound::Run;
-use crate::qp_ring::{Offer, Reader, RingIndex, Side};
 
 /// A device's QPs, as shared memory sees them. No QP is locked when these are called.
 pub trait Receiver: Send + Sync {

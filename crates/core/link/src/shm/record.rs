@@ -54,7 +54,7 @@ pub enum Head {
     Note {
         to: Qpn,
     },
-    /// The payload is a [`Signal`](crate::qp_ring::Signal).
+    /// The payload is a [`Signal`](softverbs_ring::Signal).
     Signal {
         to: Qpn,
     },

@@ -12,10 +12,10 @@ use softverbs_memory::direct::DirectAccesses;
 use softverbs_os::Padded;
 use softverbs_os::mapping::Shareable;
 use softverbs_port::pending::Table;
+use softverbs_ring::data_area::{DataArea, LINE, prefetch_to_write};
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 
 use crate::atomic::{AtomicU32, AtomicU64, fence};
-use crate::data_area::{DataArea, LINE, prefetch_to_write};
 
 const CELLS: usize = 256;
 const CELL_BYTES: usize = 120;

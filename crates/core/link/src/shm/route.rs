@@ -13,6 +13,7 @@ use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::KeyError;
 use softverbs_report::Result;
+use softverbs_ring::{Offer, Peer, PeerProcess, Signal, Writer};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Psn, Qpn};
@@ -23,7 +24,6 @@ use super::outbound::{Outbound, Turn, discard_payload};
 use super::record::{Head, path_tag};
 use super::ring::Pace;
 use crate::environment::Environment;
-use crate::qp_ring::{Offer, Peer, PeerProcess, Signal, Writer};
 
 /// From this size on, one copy and a system call beat two copies.
 pub(crate) const LARGE: u32 = 16 << 10;
@@ -251,7 +251,8 @@ impl LocalRoute {
     pub(crate) fn offer_ring(&self, turn: &Turn<'_>, psn: Psn) -> Option<Writer> {
         let outbound = self.outbound.as_ref()?;
         let peer = Peer { process: Arc::<Outbound>::clone(outbound), qpn: self.peer };
-        let (ring, writer) = outbound.pool(turn.env)?.lease(turn.qpn, peer, psn)?;
+        let lease = outbound.pool(turn.env)?.lease(turn.qpn, psn)?;
+        let (ring, writer) = (lease.index(), Writer::new(lease, peer, psn));
         let offer = Offer { ring, source: turn.qpn, psn, mtu: turn.mtu, path: self.outgoing_tag };
         outbound.signal(self.peer, Signal::Offer(offer));
         Some(writer)

@@ -6,10 +6,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use softverbs_os as os;
+use softverbs_ring::data_area::free_pages;
 
 use super::outbound::Outbound;
 use super::ring::{Ring, Writer};
-use crate::data_area::free_pages;
 use crate::progress::{Reactor, Wake};
 
 /// Getting the pages again takes about a thousandth of this.

@@ -7,12 +7,12 @@ use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
 use zerocopy::IntoBytes;
 
-use super::descriptor::Descriptor;
-use super::end::{End, Side, must_ring};
-use super::layout::{CELL_WORDS, CELLS, Progress, RingRef};
-use super::pool::Lease;
-use super::signal::{Peer, Signal};
 use crate::data_area::{DataArea, prefetch_to_write};
+use crate::descriptor::Descriptor;
+use crate::end::{End, must_ring};
+use crate::layout::{CELL_WORDS, CELLS, Progress, RingRef};
+use crate::pool::Lease;
+use crate::signal::{Peer, Side, Signal};
 
 /// How many cells ahead the writer of a stream fetches.
 const AHEAD: u32 = 4;
@@ -39,7 +39,12 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(end: Arc<End>, lease: Option<Lease>, peer: Peer, psn: Psn) -> Self {
+    /// A writer of the requests from `psn` on.
+    pub fn new(lease: Lease, peer: Peer, psn: Psn) -> Self {
+        Self::of(Arc::clone(&lease.end), Some(lease), peer, psn)
+    }
+
+    pub(crate) fn of(end: Arc<End>, lease: Option<Lease>, peer: Peer, psn: Psn) -> Self {
         let progress = Progress::running(0, psn);
         end.seen.store(progress.encode(), Relaxed);
         Self {
@@ -193,6 +198,6 @@ impl Writer {
     /// Gives the ring back. It is used again once its reader has stopped.
     pub fn release(self) {
         self.end.is_closed.store(true, Relaxed);
-        self.lease.into_iter().for_each(|lease| lease.give_back(self.end.index));
+        self.lease.into_iter().for_each(Lease::give_back);
     }
 }

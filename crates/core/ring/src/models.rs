@@ -11,17 +11,17 @@ use softverbs_proto::verbs::Remote;
 use softverbs_wire::Key;
 use softverbs_wire::roce::Extra;
 
-use super::descriptor::{Descriptor, Request};
-use super::end::Side;
-use super::fuzz::{Signals, ends};
-use super::layout::Rings;
-use super::reader::Reader;
-use super::writer::{Awaited, Writer};
 use crate::atomic::AtomicBool;
+use crate::descriptor::{Descriptor, Request};
+use crate::fuzz::{Signals, ends};
+use crate::layout::Rings;
+use crate::reader::Reader;
+use crate::signal::Side;
+use crate::writer::{Awaited, Writer};
 
-const END: &str = "qp_ring/end.rs";
-const READER: &str = "qp_ring/reader.rs";
-const WRITER: &str = "qp_ring/writer.rs";
+const END: &str = "end.rs";
+const READER: &str = "reader.rs";
+const WRITER: &str = "writer.rs";
 
 const LEN: u32 = 8;
 

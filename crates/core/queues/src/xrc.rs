@@ -13,19 +13,19 @@ use softverbs_os::{self as os, Fd, lock};
 use softverbs_proto::verbs::PdId;
 use softverbs_wire::{Qpn, Srqn};
 
-use super::completions::CqRing;
-use super::shared_receives::SharedReceives;
+use crate::completions::CqRing;
+use crate::shared_receives::SharedReceives;
 
 /// An SRQ as a receive QP needs it.
 #[derive(Clone, Debug)]
-pub(crate) struct XrcSrq {
+pub struct XrcSrq {
     pub receives: Arc<SharedReceives>,
     pub cq: Arc<CqRing>,
     pub pd: PdId,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct XrcDomain {
+pub struct XrcDomain {
     srqs: Mutex<HashMap<Srqn, XrcSrq>>,
     /// The handles of its receive QPs, for those who open them by number.
     pub qps: Mutex<HashMap<Qpn, Weak<dyn Any + Send + Sync>>>,
@@ -35,7 +35,7 @@ pub(crate) struct XrcDomain {
 
 /// The domains that belong to files, by device and inode.
 #[derive(Default)]
-pub(crate) struct XrcFiles(Mutex<HashMap<(u64, u64), Weak<XrcDomain>>>);
+pub struct XrcFiles(Mutex<HashMap<(u64, u64), Weak<XrcDomain>>>);
 
 /// What to do if a file has a domain, or has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,13 +47,13 @@ pub enum OpenMode {
 
 /// An SRQ's place in its domain.
 #[derive(Debug)]
-pub(crate) struct XrcMembership {
+pub struct XrcMembership {
     pub number: Srqn,
     domain: Arc<XrcDomain>,
 }
 
 /// A receive QP's domain, and the SRQ that it is acting for.
-pub(crate) struct XrcTarget {
+pub struct XrcTarget {
     domain: Arc<XrcDomain>,
     selected: Mutex<Option<XrcSrq>>,
 }

@@ -8,15 +8,15 @@ use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::{Mtu, Psn, Qpn};
 use zerocopy::IntoBytes;
 
-use super::end::{End, Side};
-use super::layout::{CELL_WORDS, Progress, Rings};
-use super::reader::Reader;
-use super::signal::{Offer, Peer, PeerProcess, RingIndex, Signal};
-use super::writer::Writer;
+use crate::end::End;
+use crate::layout::{CELL_WORDS, Progress, Rings};
+use crate::reader::Reader;
+use crate::signal::{Offer, Peer, PeerProcess, RingIndex, Side, Signal};
+use crate::writer::Writer;
 
 /// Counts the signals that both ends send.
 #[derive(Default)]
-pub(super) struct Signals(pub AtomicU32);
+pub(crate) struct Signals(pub AtomicU32);
 
 impl PeerProcess for Signals {
     fn signal(&self, _: Qpn, _: Signal) {
@@ -29,13 +29,13 @@ impl PeerProcess for Signals {
 }
 
 /// The ends of the first of `rings`, whose PSNs begin at 0.
-pub(super) fn ends(rings: &Rings, signals: &Arc<Signals>) -> (Writer, Reader) {
+pub(crate) fn ends(rings: &Rings, signals: &Arc<Signals>) -> (Writer, Reader) {
     let (ring, qpn, psn) = (RingIndex(0), Qpn::default(), Psn::default());
     let peer = || Peer { process: Arc::<Signals>::clone(signals), qpn };
     let offer = Offer { ring, source: qpn, psn, mtu: Mtu::B256, path: 0 };
     let reader = Reader::new(rings, &offer, peer()).expect("an open ring");
     let end = End::new(reader.end().ring.clone(), ring, Side::Writer);
-    (Writer::new(end, None, peer(), psn), reader)
+    (Writer::of(end, None, peer(), psn), reader)
 }
 
 /// The cells of a hostile writer. Each is also tried as a signal, and as a hostile reader's progress.

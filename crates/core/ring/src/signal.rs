@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use softverbs_wire::{Mtu, Psn, Qpn};
 
-use super::end::Side;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Reader,
+    Writer,
+}
 
 /// A ring's place in its pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RingIndex(pub(crate) u8);
+pub struct RingIndex(pub u8);
 
 /// The requests from `psn` on come by a ring. It names all that a packet's header would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +21,7 @@ pub struct Offer {
     pub source: Qpn,
     pub psn: Psn,
     pub mtu: Mtu,
-    pub(crate) path: u16,
+    pub path: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +34,9 @@ pub enum Signal {
 }
 
 impl Signal {
-    pub(crate) const LEN: usize = 12;
+    pub const LEN: usize = 12;
 
-    pub(crate) fn encode(&self) -> [u8; Self::LEN] {
+    pub fn encode(&self) -> [u8; Self::LEN] {
         let words = match *self {
             Self::Offer(Offer { ring, source, psn, mtu, path }) => [
                 u32::from(ring.0) << 8 | u32::from(path) << 16,
@@ -45,7 +49,7 @@ impl Signal {
         zerocopy::transmute!(words)
     }
 
-    pub(crate) fn parse(bytes: [u8; Self::LEN]) -> Option<Self> {
+    pub fn parse(bytes: [u8; Self::LEN]) -> Option<Self> {
         let [first, source, last]: [u32; 3] = zerocopy::transmute!(bytes);
         let ring = RingIndex((first >> 8) as u8);
         Some(match first as u8 {
@@ -65,7 +69,7 @@ impl Signal {
 }
 
 /// The process at the other end.
-pub(crate) trait PeerProcess: Send + Sync {
+pub trait PeerProcess: Send + Sync {
     fn signal(&self, to: Qpn, signal: Signal);
 
     /// Whether it is known to have ended. Unless `asks_kernel`, the knowledge may be a moment old.
@@ -73,7 +77,7 @@ pub(crate) trait PeerProcess: Send + Sync {
 }
 
 /// The QP at the other end.
-pub(crate) struct Peer {
+pub struct Peer {
     pub process: Arc<dyn PeerProcess>,
     pub qpn: Qpn,
 }

@@ -4,34 +4,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use super::layout::{QpRing, RingRef};
-use super::signal::RingIndex;
 use crate::atomic::fence;
+use crate::layout::{QpRing, RingRef};
 use crate::rest::Rest;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    Reader,
-    Writer,
-}
+use crate::signal::{RingIndex, Side};
 
 /// Only the holder of the QP's lock changes it.
 pub struct End {
-    pub(super) ring: RingRef,
-    pub(super) index: RingIndex,
-    pub(super) side: Side,
+    pub(crate) ring: RingRef,
+    pub(crate) index: RingIndex,
+    pub(crate) side: Side,
     /// The reader's count of cells, or the progress that the writer has acted on.
-    pub(super) seen: AtomicU64,
+    pub(crate) seen: AtomicU64,
     /// Whether a poll could gain anything from news.
-    pub(super) is_awaited: AtomicBool,
+    pub(crate) is_awaited: AtomicBool,
     /// Whether polls call the QP even with no news.
-    pub(super) is_eager: AtomicBool,
-    pub(super) rest: Rest,
-    pub(super) is_closed: AtomicBool,
+    pub(crate) is_eager: AtomicBool,
+    pub(crate) rest: Rest,
+    pub(crate) is_closed: AtomicBool,
 }
 
 impl End {
-    pub(super) fn new(ring: RingRef, index: RingIndex, side: Side) -> Arc<Self> {
+    pub(crate) fn new(ring: RingRef, index: RingIndex, side: Side) -> Arc<Self> {
         let is_awaited = true.into();
         let (seen, is_eager, rest, is_closed) = Default::default();
         Arc::new(Self { ring, index, side, seen, is_awaited, is_eager, rest, is_closed })
@@ -53,13 +47,13 @@ impl End {
     /// Like [`Self::has_news`], for a caller that will be back. It spares the other end from losing
     /// a cache line that it is about to write again.
     #[inline]
-    pub(super) fn is_due(&self) -> bool {
+    pub(crate) fn is_due(&self) -> bool {
         self.is_awaited.load(Relaxed)
             && (self.is_eager.load(Relaxed) || !self.rest.lasts() && self.has_news())
     }
 
     /// Asks for a doorbell at the next news. Returns `false` if there is news already.
-    pub(super) fn ask_for_doorbell(&self) -> bool {
+    pub(crate) fn ask_for_doorbell(&self) -> bool {
         self.is_closed.load(Relaxed) || {
             self.ring.watched[self.side as usize].store(0, Relaxed);
             fence(SeqCst);
@@ -70,7 +64,7 @@ impl End {
 
 /// After making news: whether the `other` end needs a doorbell.
 #[inline(always)]
-pub(super) fn must_ring(ring: &QpRing, other: Side) -> bool {
+pub(crate) fn must_ring(ring: &QpRing, other: Side) -> bool {
     // Either the other end sees the news, or we see that it has stopped watching.
     fence(SeqCst);
     let watched = &ring.watched[other as usize];

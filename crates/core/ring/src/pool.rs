@@ -5,15 +5,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use softverbs_os::reactor::{Reactor, Wake};
 use softverbs_os::{self as os, lock};
 use softverbs_wire::{Psn, Qpn};
 
-use super::end::{End, Side};
-use super::layout::{Progress, QpRing, RingRef, Rings};
-use super::signal::{Peer, RingIndex};
-use super::writer::Writer;
 use crate::data_area::free_pages;
-use crate::progress::{Reactor, Wake};
+use crate::end::End;
+use crate::layout::{Progress, QpRing, RingRef, Rings};
+use crate::signal::{RingIndex, Side};
 
 /// The most rings that a process writes to, over all its peers.
 const MAX_RINGS: usize = 1024;
@@ -32,7 +31,7 @@ enum State {
     Returned,
 }
 
-pub(crate) struct Pool {
+pub struct Pool {
     rings: Rings,
     /// Those that have been opened so far.
     opened: Mutex<Vec<(State, RingRef)>>,
@@ -41,7 +40,8 @@ pub(crate) struct Pool {
 }
 
 /// A writer's claim on its ring.
-pub(super) struct Lease {
+pub struct Lease {
+    pub(crate) end: Arc<End>,
     pool: Arc<Pool>,
     _counted: Arc<()>,
 }
@@ -61,7 +61,7 @@ impl Pool {
     }
 
     /// A ring for the requests of `qpn` from `psn` on, unless all are taken.
-    pub fn lease(self: &Arc<Self>, qpn: Qpn, peer: Peer, psn: Psn) -> Option<(RingIndex, Writer)> {
+    pub fn lease(self: &Arc<Self>, qpn: Qpn, psn: Psn) -> Option<Lease> {
         let opened = &mut *lock(&self.opened);
         // A QP that got a ring after `lose_readers` would never be told.
         if self.has_lost_readers.load(Relaxed) || Arc::strong_count(&RINGS_IN_USE) > MAX_RINGS {
@@ -78,11 +78,8 @@ impl Pool {
         let (state, ring) = &mut opened[at];
         *state = State::Leased(qpn);
         ring.reset(Progress::running(0, psn));
-        let lease = Lease { pool: Arc::clone(self), _counted: Arc::clone(&RINGS_IN_USE) };
-        Some((
-            index,
-            Writer::new(End::new(ring.clone(), index, Side::Writer), Some(lease), peer, psn),
-        ))
+        let end = End::new(ring.clone(), index, Side::Writer);
+        Some(Lease { end, pool: Arc::clone(self), _counted: Arc::clone(&RINGS_IN_USE) })
     }
 
     /// The other process has ended. Returns the QPs that have a ring.
@@ -99,12 +96,16 @@ impl Pool {
 }
 
 impl Lease {
-    pub fn give_back(self, index: RingIndex) {
+    pub fn index(&self) -> RingIndex {
+        self.end.index
+    }
+
+    pub(crate) fn give_back(self) {
         let mut opened = lock(&self.pool.opened);
         if !has_returned(&opened) {
             self.pool.trim_later();
         }
-        opened[usize::from(index.0)].0 = State::Returned;
+        opened[usize::from(self.index().0)].0 = State::Returned;
     }
 }
 

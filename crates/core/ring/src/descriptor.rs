@@ -13,8 +13,8 @@ use softverbs_wire::roce::{AtomicOp, Extra};
 use softverbs_wire::{Key, Psn};
 use zerocopy::IntoBytes;
 
-use super::layout::CELL_WORDS;
 use crate::data_area::DataArea;
+use crate::layout::CELL_WORDS;
 
 const REQUEST_SHIFT: u32 = 24;
 const IMMEDIATE: u32 = 1 << 27;
@@ -22,7 +22,7 @@ const INVALIDATE: u32 = 1 << 28;
 const SOLICITED: u32 = 1 << 29;
 const STREAM: u32 = 1 << 30;
 
-pub(super) type Words = [u64; 4];
+pub(crate) type Words = [u64; 4];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -139,20 +139,20 @@ impl Descriptor {
 
     /// The word at which a payload of `len` bytes begins, if it fits the cell.
     #[inline(always)]
-    pub(super) fn payload_word(&self, len: u32) -> Option<usize> {
+    pub(crate) fn payload_word(&self, len: u32) -> Option<usize> {
         let first = if self.request() == Some(Request::Send) { 2 } else { 4 };
         (len as usize <= (CELL_WORDS - first) * 8).then_some(first)
     }
 
     #[inline(always)]
-    pub(super) fn encode(&self, number: u32) -> Words {
+    pub(crate) fn encode(&self, number: u32) -> Words {
         let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let Self { control, extra, len, remote } = *self;
         [join(number.wrapping_add(1), control), join(len, extra), remote.addr, remote.rkey.0.into()]
     }
 
     #[inline(always)]
-    pub(super) fn decode([stamp, len, addr, rkey]: Words) -> Self {
+    pub(crate) fn decode([stamp, len, addr, rkey]: Words) -> Self {
         let (control, extra) = ((stamp >> 32) as u32, (len >> 32) as u32);
         Self { control, extra, len: len as u32, remote: Remote { addr, rkey: Key(rkey as u32) } }
     }

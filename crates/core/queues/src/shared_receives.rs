@@ -8,14 +8,14 @@ use softverbs_proto::verbs::{Receive, RecvQueue};
 use crate::events::{AsyncEvent, EventQueue};
 
 #[derive(Debug)]
-pub(crate) struct SrqState {
+pub struct SrqState {
     pub receives: RecvQueue,
     pub limit: u32,
 }
 
 /// The part of an SRQ that its QPs hold.
 #[derive(Debug)]
-pub(crate) struct SharedReceives {
+pub struct SharedReceives {
     pub state: Mutex<SrqState>,
     pub tag: u64,
     pub events: Arc<EventQueue<AsyncEvent>>,

@@ -10,9 +10,12 @@ use std::time::Duration;
 use rustix::event::Timespec;
 use rustix::event::epoll::EventFlags;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
-use softverbs_os::wait::{EventFd, Poller};
-use softverbs_os::{self as os, Fd, lock};
 use softverbs_proto::time::Time;
+
+use crate::clock::now;
+use crate::fork::Fd;
+use crate::sync::lock;
+use crate::wait::{EventFd, Poller};
 
 const WAKER: u64 = 0;
 const TIMER: u64 = 1;
@@ -127,7 +130,7 @@ impl Reactor {
     }
 
     /// Sleeps until something happens, and calls whom it concerns.
-    pub(crate) fn wait(&self, timeout: Option<Duration>) {
+    pub fn wait(&self, timeout: Option<Duration>) {
         for token in self.poller.wait(timeout).unwrap_or_default() {
             match token {
                 WAKER => {}
@@ -143,7 +146,7 @@ impl Reactor {
     fn run_timers(&self) {
         let due = {
             let mut deadlines = lock(&self.deadlines);
-            let later = deadlines.targets.split_off(&(os::now(), u64::MAX));
+            let later = deadlines.targets.split_off(&(now(), u64::MAX));
             self.set_timer(later.first_key_value().map(|(&(first, _), _)| first));
             std::mem::replace(&mut deadlines.targets, later)
         };

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
 
-use super::descriptor::Descriptor;
-use super::end::{End, Side, must_ring};
-use super::layout::{CELLS, Progress, RingRef, Rings};
-use super::signal::{Offer, Peer, RingIndex, Signal};
 use crate::data_area::DataArea;
+use crate::descriptor::Descriptor;
+use crate::end::{End, must_ring};
+use crate::layout::{CELLS, Progress, RingRef, Rings};
+use crate::signal::{Offer, Peer, RingIndex, Side, Signal};
 
 /// How long a reader that has caught up with a stream leaves the ring alone.
 const REST_NANOS: u64 = 1000;
@@ -47,7 +47,7 @@ impl Reader {
     /// The most cells that can wait.
     pub const CAPACITY: u32 = CELLS;
 
-    pub(crate) fn new(rings: &Rings, offer: &Offer, peer: Peer) -> io::Result<Self> {
+    pub fn new(rings: &Rings, offer: &Offer, peer: Peer) -> io::Result<Self> {
         let ring = rings.open(offer.ring.0)?;
         let end = End::new(ring.clone(), offer.ring, Side::Reader);
         Ok(Self { ring, end, peer, read: 0, psn: offer.psn, position: 0, unfinished: None })

@@ -7,7 +7,7 @@ use softverbs_os as os;
 
 /// When the rest ends, in nanoseconds, or 0.
 #[derive(Default)]
-pub(crate) struct Rest(AtomicU64);
+pub struct Rest(AtomicU64);
 
 impl Rest {
     #[inline]

@@ -12,15 +12,15 @@ use softverbs_wire::Psn;
 use crate::atomic::{AtomicU32, AtomicU64};
 use crate::data_area::DataArea;
 
-pub(super) const CELLS: u32 = 256;
-pub(super) const CELL_WORDS: usize = 8;
+pub(crate) const CELLS: u32 = 256;
+pub(crate) const CELL_WORDS: usize = 8;
 
 /// One cache line. The first word is written last, and its low half is the cell's number plus one.
 #[repr(C, align(64))]
-pub(super) struct Cell(pub [AtomicU64; CELL_WORDS]);
+pub(crate) struct Cell(pub [AtomicU64; CELL_WORDS]);
 
 #[repr(C)]
-pub(super) struct QpRing {
+pub(crate) struct QpRing {
     /// The reader's [`Progress`], after each batch.
     pub placed: Padded<AtomicU64>,
     /// The same, stored earlier: before the program can see a request's effect.
@@ -63,7 +63,7 @@ impl QpRing {
 }
 
 /// The rings from one process to another. Only those in use have pages.
-pub(crate) struct Rings(Arc<View>);
+pub struct Rings(Arc<View>);
 
 impl Rings {
     const LEN: usize = 256 * size_of::<QpRing>();
@@ -83,7 +83,7 @@ impl Rings {
         View::closed(file, Self::LEN).map(|view| Self(Arc::new(view)))
     }
 
-    pub(super) fn open(&self, index: u8) -> io::Result<RingRef> {
+    pub(crate) fn open(&self, index: u8) -> io::Result<RingRef> {
         let start = usize::from(index) * size_of::<QpRing>();
         let ring = self.0.open(start..start + size_of::<QpRing>())?.cast();
         Ok(RingRef { ring, _view: Arc::clone(&self.0) })
@@ -92,7 +92,7 @@ impl Rings {
 
 /// One of the [`Rings`], which it keeps mapped.
 #[derive(Clone)]
-pub(super) struct RingRef {
+pub(crate) struct RingRef {
     ring: NonNull<QpRing>,
     _view: Arc<View>,
 }
@@ -124,21 +124,21 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub(super) const STOPPED: u64 = 1 << 63;
+    pub(crate) const STOPPED: u64 = 1 << 63;
 
     #[inline]
-    pub(super) const fn running(cells: u32, psn: Psn) -> Self {
+    pub(crate) const fn running(cells: u32, psn: Psn) -> Self {
         Self { cells, psn, has_stopped: false }
     }
 
     #[inline]
-    pub(super) fn encode(self) -> u64 {
+    pub(crate) fn encode(self) -> u64 {
         let stopped = if self.has_stopped { Self::STOPPED } else { 0 };
         u64::from(self.cells) | u64::from(self.psn.get()) << 32 | stopped
     }
 
     #[inline]
-    pub(super) fn decode(word: u64) -> Self {
+    pub(crate) fn decode(word: u64) -> Self {
         let (cells, psn) = (word as u32, Psn::new((word >> 32) as u32));
         Self { cells, psn, has_stopped: word & Self::STOPPED != 0 }
     }

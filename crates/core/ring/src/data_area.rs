@@ -4,10 +4,10 @@ use std::cell::UnsafeCell;
 
 use rustix::mm::{Advice, madvise};
 
-pub(crate) const LINE: usize = 64;
+pub const LINE: usize = 64;
 
 #[repr(C, align(4096))]
-pub(crate) struct DataArea(UnsafeCell<[u8; Self::LEN]>);
+pub struct DataArea(UnsafeCell<[u8; Self::LEN]>);
 
 impl DataArea {
     pub const LEN: usize = 256 << 10;
@@ -32,7 +32,7 @@ impl DataArea {
 
 /// Asks for a cache line that will be written soon.
 #[inline(always)]
-pub(crate) fn prefetch_to_write<T>(_line: *const T) {
+pub fn prefetch_to_write<T>(_line: *const T) {
     // SAFETY: a prefetch changes nothing that a program can see.
     #[cfg(target_arch = "x86_64")]
     unsafe {
@@ -45,7 +45,7 @@ pub(crate) fn prefetch_to_write<T>(_line: *const T) {
 ///
 /// # Safety
 /// Nobody may be using the bytes.
-pub(crate) unsafe fn free_pages(bytes: *mut [u8]) {
+pub unsafe fn free_pages(bytes: *mut [u8]) {
     let page = rustix::param::page_size();
     let skip = bytes.cast::<u8>().align_offset(page);
     let (start, len) = (bytes.wrapping_byte_add(skip).cast(), (bytes.len() - skip) / page * page);

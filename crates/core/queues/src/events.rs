@@ -25,7 +25,7 @@ pub enum AsyncEvent {
 
 /// The event queues of a device's open contexts.
 #[derive(Default)]
-pub(crate) struct Subscribers(Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>);
+pub struct Subscribers(Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>);
 
 impl Subscribers {
     pub fn subscribe(&self) -> Result<Arc<EventQueue<AsyncEvent>>> {

@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use softverbs_link::qp_ring::WatchList;
 use softverbs_os::{self as os, lock};
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_report::{Error, Result};
+use softverbs_ring::WatchList;
 use softverbs_wire::Qpn;
 
-use super::channel::CompletionChannel;
+use crate::channel::CompletionChannel;
 use crate::events::{AsyncEvent, EventQueue};
 
 /// Programs ask for huge CQs and use little of them, so storage beyond this comes on demand.
@@ -42,7 +42,7 @@ struct Entries {
 
 /// The part of a CQ that its QPs hold.
 #[derive(Debug)]
-pub(crate) struct CqRing {
+pub struct CqRing {
     entries: Mutex<Entries>,
     /// Whether a poll would find anything, so that an empty one takes no lock.
     ready: AtomicBool,

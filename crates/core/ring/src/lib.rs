@@ -11,6 +11,8 @@
 //! An [`End`] that has been busy is *watched*: polls of its CQ look at it. For any other, the peer
 //! sends a doorbell through the ring of the two processes, which also wakes a sleeping process.
 
+mod atomic;
+pub mod data_area;
 mod descriptor;
 mod end;
 #[doc(hidden)]
@@ -20,17 +22,17 @@ mod layout;
 mod models;
 mod pool;
 mod reader;
+mod rest;
 mod signal;
 mod watch;
 mod writer;
 
 pub use descriptor::{Descriptor, Request};
-pub use end::{End, Side};
-pub use layout::Progress;
-pub(crate) use layout::Rings;
-pub(crate) use pool::Pool;
+pub use end::End;
+pub use layout::{Progress, Rings};
+pub use pool::{Lease, Pool};
 pub use reader::{Fragment, Reader};
-pub use signal::{Offer, RingIndex, Signal};
-pub(crate) use signal::{Peer, PeerProcess};
+pub use rest::Rest;
+pub use signal::{Offer, Peer, PeerProcess, RingIndex, Side, Signal};
 pub use watch::{PollBatch, RingOwner, WatchList, WatchLists};
 pub use writer::{Awaited, Writer};

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
+use softverbs_os::Contention;
 use softverbs_os::lock;
 use softverbs_proto::verbs::Completion;
 
-use super::end::{End, Side};
-use super::layout::CELLS;
-use crate::progress::Contention;
+use crate::end::End;
+use crate::layout::CELLS;
+use crate::signal::Side;
 
 /// A list keeps this many ends that have no news. So an empty poll costs the same with any number of QPs.
 const MAX_IDLE: usize = 16;
@@ -173,7 +174,7 @@ impl WatchLists {
 
     /// Now and then serves one list, and another the next time. A program need not poll every CQ.
     #[inline]
-    pub(crate) fn glance(&self) -> bool {
+    pub fn glance(&self) -> bool {
         if !self.has_lists.load(Relaxed) {
             return false;
         }
@@ -189,7 +190,7 @@ impl WatchLists {
     }
 
     /// Serves every list. Returns whether there was any news.
-    pub(crate) fn poll(&self) -> bool {
+    pub fn poll(&self) -> bool {
         let is_due = |end: &End| {
             end.rest.await_end();
             end.has_news()
@@ -198,14 +199,14 @@ impl WatchLists {
     }
 
     /// Acts on all that the rings hold now, however fast more comes. Each turn takes a cell at least.
-    pub(crate) fn drain(&self) {
+    pub fn drain(&self) {
         for list in self.lists.load().iter() {
             (0..CELLS).all(|_| list.serve(Contention::Wait, End::has_news));
         }
     }
 
     /// Stops watching, so that the next news rings a doorbell. Returns `false` if there is news already.
-    pub(crate) fn arm(&self) -> bool {
+    pub fn arm(&self) -> bool {
         self.lists.load().iter().fold(true, |all, list| {
             let mut entries = lock(&list.entries);
             if !list.is_in_use() && std::mem::take(&mut entries.is_listed) {

@@ -28,7 +28,7 @@ pub struct CompletionChannel {
 }
 
 impl CompletionChannel {
-    pub(crate) fn new(links: &Arc<Links>) -> Result<Arc<Self>> {
+    pub fn new(links: &Arc<Links>) -> Result<Arc<Self>> {
         let (links, (spins, requests_left)) = (Arc::downgrade(links), Default::default());
         Ok(Arc::new(Self { events: EventQueue::new()?, links, spins, requests_left }))
     }
@@ -56,7 +56,7 @@ impl CompletionChannel {
 
     /// A CQ has been armed. Returns whether the program will probably [spin](Self::spin) next, so
     /// that the links need not be armed. If it does not, the progress thread takes over from standby.
-    pub(crate) fn expects_spin(&self) -> bool {
+    pub fn expects_spin(&self) -> bool {
         self.requests_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 }

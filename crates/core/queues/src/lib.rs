@@ -2,23 +2,22 @@
 
 mod channel;
 mod completions;
+mod events;
 mod shared_receives;
 mod xrc;
 
 use std::sync::Arc;
 
 pub use channel::CompletionChannel;
-pub(crate) use completions::CqRing;
-pub(crate) use shared_receives::{SharedReceives, SrqState};
+pub use completions::CqRing;
+pub use events::{AsyncEvent, EventQueue, Subscribers};
+pub use shared_receives::{SharedReceives, SrqState};
 use softverbs_proto::verbs::{Completion, PdId, QpEvent, Queue, Receive};
 use softverbs_wire::Srqn;
-pub use xrc::OpenMode;
-pub(crate) use xrc::{XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget};
-
-use crate::events::{AsyncEvent, EventQueue};
+pub use xrc::{OpenMode, XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget};
 
 /// Where one QP's completions and events go, and where its shared receives come from.
-pub(crate) struct QpQueues {
+pub struct QpQueues {
     pub send_cq: Arc<CqRing>,
     pub recv_cq: Arc<CqRing>,
     pub srq: Option<Arc<SharedReceives>>,
