@@ -42,6 +42,25 @@ pub struct Traffic {
     pub bytes_received: u64,
 }
 
+/// What RoCEv2's congestion control counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Congestion {
+    /// A packet has arrived with the mark "congestion experienced".
+    Marked,
+    CnpSent,
+    /// A congestion notification has slowed a QP down.
+    CnpHandled,
+}
+
+impl Congestion {
+    pub const ALL: [Self; 3] = [Self::Marked, Self::CnpSent, Self::CnpHandled];
+
+    /// The name that adapters give the counter in `hw_counters`.
+    pub const fn name(self) -> &'static str {
+        ["np_ecn_marked_roce_packets", "np_cnp_sent", "rp_cnp_handled"][self as usize]
+    }
+}
+
 /// The fields of [`Traffic`], in order.
 const FIELDS: [&str; 4] = ["messages_sent", "bytes_sent", "messages_received", "bytes_received"];
 
@@ -145,11 +164,13 @@ struct Reported {
     traffic: Table<u64>,
     promoted: [u64; 2],
     discards: [u64; Discard::ALL.len()],
+    congestion: [u64; Congestion::ALL.len()],
 }
 
 #[derive(Debug, Default)]
 pub struct Counters {
     discards: [AtomicU64; Discard::ALL.len()],
+    congestion: [AtomicU64; Congestion::ALL.len()],
     meters: Mutex<Meters>,
     reported: Mutex<Reported>,
 }
@@ -193,6 +214,15 @@ impl Counters {
         self.discards[reason as usize].fetch_add(count, Relaxed);
     }
 
+    pub fn congestion(&self, what: Congestion) -> u64 {
+        self.congestion[what as usize].load(Relaxed)
+    }
+
+    #[cold]
+    pub fn count_congestion(&self, what: Congestion) {
+        self.congestion[what as usize].fetch_add(1, Relaxed);
+    }
+
     /// A meter for a new QP, and the number by which to retire it.
     pub fn new_meter(&self) -> (Arc<Meter>, usize) {
         let meter = Arc::<Meter>::default();
@@ -210,7 +240,8 @@ impl Counters {
     }
 
     /// One line of JSON with what has happened since the last, unless nothing has.
-    fn news(&self, Reported { traffic, promoted, discards }: &mut Reported) -> Option<String> {
+    fn news(&self, reported: &mut Reported) -> Option<String> {
+        let Reported { traffic, promoted, discards, congestion } = reported;
         let mut any = false;
         let mut member = |name: &str, now: u64, reported: &mut u64| {
             let more = now.saturating_sub(*reported);
@@ -228,6 +259,9 @@ impl Counters {
         let sent = member("requests_sent", sent, &mut promoted[0]);
         let served = member("requests_served", served, &mut promoted[1]);
         line += &format!(r#","promoted":{{{sent},{served}}}"#);
+        let congestion = Congestion::ALL
+            .map(|what| member(what.name(), self.congestion(what), &mut congestion[what as usize]));
+        line += &format!(r#","congestion":{{{}}}"#, congestion.join(","));
         let dropped = Discard::ALL.map(|reason| {
             member(reason.name(), self.discarded(reason), &mut discards[reason as usize])
         });

@@ -4,5 +4,5 @@ mod counters;
 mod error;
 pub mod explain;
 
-pub use counters::{Carrier, Counters, CountersFile, Meter, Traffic};
+pub use counters::{Carrier, Congestion, Counters, CountersFile, Meter, Traffic};
 pub use error::{Error, Result, check_epoch, within};
