@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use softverbs_config::Promote;
 use softverbs_memory::MemoryTable;
 use softverbs_os::{self as os, Worker, lock, unix};
 use softverbs_proto::time::Time;
@@ -70,6 +71,10 @@ impl Links {
 
     /// Starts the progress thread, which runs until [`Self::close`].
     pub fn start(self: &Arc<Self>) -> io::Result<()> {
+        os::barrier::register();
+        if let Promote::Always | Promote::Random = self.env.settings.promote {
+            os::barrier::prefer_light();
+        }
         let links = Arc::clone(self);
         let worker = Worker::spawn("softverbs", move || progress::run(&*links))?;
         self.worker.get_or_init(|| worker);
@@ -190,6 +195,10 @@ impl Served for Links {
 
     fn poll(&self) -> bool {
         self.poll()
+    }
+
+    fn poll_busiest(&self) -> u32 {
+        self.watched.spin()
     }
 
     fn arm(&self) -> bool {

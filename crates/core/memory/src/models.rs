@@ -11,7 +11,7 @@ use softverbs_wire::{Key, Mtu, Psn, Qpn};
 use crate::atomic::AtomicBool;
 use crate::direct::qps::{PublishedQps, QpAccess};
 use crate::direct::{DirectAccess, DirectAccesses};
-use crate::keys::Keys;
+use crate::keys::{CallingThread, Keys};
 
 const KEYS: &str = "keys/mod.rs";
 const CLEAR: Function = ("keys/entry.rs", "clear");
@@ -41,6 +41,22 @@ fn an_access_is_over_when_its_key_has_been_withdrawn() {
         let owner = Responder::new();
         let user = spawn(&owner, |owner| {
             owner.keys.hold(&owner.place, 8).map(|_held| owner.touched.store(true, Relaxed)).is_ok()
+        });
+        owner.keys.withdraw(owner.place.key);
+        let is_over = owner.touched.load(Relaxed);
+        user.join().unwrap() == is_over
+    });
+}
+
+#[test]
+fn an_uncounted_access_is_over_when_its_busy_key_has_been_withdrawn() {
+    const THREADS: &str = "keys/threads.rs";
+    check(&[(THREADS, "name"), (THREADS, "drop"), (THREADS, "await_uses")], || {
+        let owner = Responder::new();
+        owner.keys.hold(&owner.place, 8).unwrap().make_busy();
+        let user = spawn(&owner, |owner| {
+            let held = owner.keys.hold_busy(CallingThread::get(), &owner.place, 8);
+            held.map(|_held| owner.touched.store(true, Relaxed)).is_some()
         });
         owner.keys.withdraw(owner.place.key);
         let is_over = owner.touched.load(Relaxed);

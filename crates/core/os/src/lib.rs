@@ -18,6 +18,9 @@
 //! The data path's system calls go through `rustix`, which makes them directly: none is a
 //! cancellation point, and none passes through a program's own wrappers.
 
+mod atomic;
+pub mod barrier;
+mod biased;
 mod clock;
 mod contention;
 pub mod fd_store;
@@ -41,6 +44,7 @@ pub mod unix;
 pub mod wait;
 mod worker;
 
+pub use self::biased::{BiasedGuard, BiasedMutex};
 pub use self::clock::{now, sleep};
 pub use self::contention::Contention;
 pub use self::fork::{Epoch, Fd, PerProcess};
@@ -50,6 +54,6 @@ pub use self::process::user;
 pub use self::route::source_towards;
 pub use self::sched::await_release;
 pub use self::sync::{Padded, lock, try_lock};
-pub use self::thread::spawn;
+pub use self::thread::{spawn, thread_pointer};
 pub use self::unix::{set_option, unread_by_peer};
 pub use self::worker::Worker;

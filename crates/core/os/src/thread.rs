@@ -1,5 +1,6 @@
-//! Starting a thread that the program never notices.
+//! Telling threads apart, and starting one that the program never notices.
 
+use std::arch::asm;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::thread::JoinHandleExt;
@@ -9,6 +10,20 @@ use std::{io, ptr, slice};
 use super::sched;
 
 const STACK_BYTES: usize = 2 << 20;
+
+/// The address of the calling thread's control block, which is aligned, and is no other live thread's.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: the instruction only reads, from where the processor's ABI keeps that address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, pure, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags));
+    }
+    pointer
+}
 
 /// The size of the program's thread-local variables, which glibc takes out of each thread's stack.
 fn thread_local_bytes() -> usize {

@@ -9,7 +9,6 @@ use std::task::Waker;
 use softverbs_os::{self as os, lock};
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_report::{Error, Result};
-use softverbs_ring::WatchList;
 use softverbs_wire::Qpn;
 
 use crate::channel::CompletionChannel;
@@ -48,8 +47,6 @@ pub struct CqRing {
     ready: AtomicBool,
     /// Something must happen for each completion besides its being polled.
     needs_queue: AtomicBool,
-    /// The rings from which completions come without a doorbell.
-    pub watched: Arc<WatchList>,
     /// The last poll found nothing, or one is looking.
     seemed_empty: AtomicBool,
     polled: AtomicU64,
@@ -68,14 +65,13 @@ impl CqRing {
     ) -> Result<Arc<Self>> {
         let mut entries = Entries { capacity, ..Entries::default() };
         entries.queue.try_reserve_exact(capacity.min(RESERVED_ENTRIES) as usize)?;
-        let (ready, needs_queue, watched, seemed_empty, polled) = Default::default();
+        let (ready, needs_queue, seemed_empty, polled) = Default::default();
         let (entries, channel, events) =
             (Mutex::new(entries), channel.cloned(), Arc::clone(events));
         Ok(Arc::new(Self {
             entries,
             ready,
             needs_queue,
-            watched,
             seemed_empty,
             polled,
             tag,

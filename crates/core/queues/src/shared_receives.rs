@@ -1,8 +1,8 @@
 //! The receives of an SRQ.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use softverbs_os::lock;
+use softverbs_os::BiasedMutex;
 use softverbs_proto::verbs::{Receive, RecvQueue};
 
 use crate::events::{AsyncEvent, EventQueue};
@@ -16,7 +16,7 @@ pub struct SrqState {
 /// The part of an SRQ that its QPs hold.
 #[derive(Debug)]
 pub struct SharedReceives {
-    pub state: Mutex<SrqState>,
+    pub state: BiasedMutex<SrqState>,
     pub tag: u64,
     pub events: Arc<EventQueue<AsyncEvent>>,
 }
@@ -24,12 +24,23 @@ pub struct SharedReceives {
 impl SharedReceives {
     #[inline]
     pub fn take(&self, into: &mut Receive) -> bool {
-        let mut state = lock(&self.state);
-        let taken = state.receives.take(into);
-        if taken && state.receives.len() < state.limit {
-            state.limit = 0;
-            self.events.push(AsyncEvent::SrqLimitReached { tag: self.tag });
+        self.take_with(|receives| receives.take(into).then_some(())).is_some()
+    }
+
+    /// Lets `take` take a receive, or return `None`.
+    #[inline(always)]
+    pub fn take_with<R>(&self, take: impl FnOnce(&mut RecvQueue) -> Option<R>) -> Option<R> {
+        let mut state = self.state.lock();
+        let taken = take(&mut state.receives)?;
+        if state.receives.len() < state.limit {
+            self.raise_limit(&mut state);
         }
-        taken
+        Some(taken)
+    }
+
+    #[cold]
+    fn raise_limit(&self, state: &mut SrqState) {
+        state.limit = 0;
+        self.events.push(AsyncEvent::SrqLimitReached { tag: self.tag });
     }
 }

@@ -2,7 +2,9 @@
 //! loom can check the code that ships.
 
 #[cfg(not(test))]
+pub use softverbs_os::barrier::{heavy_barrier, light_barrier};
+#[cfg(not(test))]
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 #[cfg(test)]
-pub use softverbs_model::{AtomicBool, AtomicU32, AtomicU64, fence};
+pub use softverbs_model::{AtomicBool, AtomicU32, AtomicU64, fence, heavy_barrier, light_barrier};

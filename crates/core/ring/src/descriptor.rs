@@ -14,13 +14,15 @@ use softverbs_wire::{Key, Psn};
 use zerocopy::IntoBytes;
 
 use crate::data_area::DataArea;
-use crate::layout::CELL_WORDS;
+use crate::layout::{CELL_WORDS, SHORT_RESPONSE_WORDS};
 
 const REQUEST_SHIFT: u32 = 24;
+const PSN_MASK: u32 = (1 << REQUEST_SHIFT) - 1;
 const IMMEDIATE: u32 = 1 << 27;
 const INVALIDATE: u32 = 1 << 28;
 const SOLICITED: u32 = 1 << 29;
 const STREAM: u32 = 1 << 30;
+const SHORT_RESPONSE: u32 = 1 << 31;
 
 pub(crate) type Words = [u64; 4];
 
@@ -55,6 +57,8 @@ pub struct Descriptor {
 impl Descriptor {
     /// The payload of an atomic is two words: what to add or to swap in, and what to compare with.
     pub const OPERANDS_LEN: u32 = 16;
+    /// Any request's payload of up to this length lies in its cell.
+    pub const SHORT_LEN: u32 = 31;
 
     #[inline(always)]
     pub fn new(request: Request, len: u32, remote: Remote, extra: Extra) -> Self {
@@ -71,7 +75,20 @@ impl Descriptor {
     #[must_use]
     pub fn with(self, ack: Psn, solicited: bool, is_of_stream: bool) -> Self {
         let flags = (u32::from(solicited) * SOLICITED) | (u32::from(is_of_stream) * STREAM);
-        Self { control: self.control | flags | ack.get(), ..self }
+        Self { control: self.control | flags | ack.get() & PSN_MASK, ..self }
+    }
+
+    /// Asks for the response beside the reader's progress, if it fits there. That saves fetching a
+    /// second cache line. There is room for one, so no other response may be outstanding.
+    #[inline(always)]
+    #[must_use]
+    pub fn with_short_response(self) -> Self {
+        Self { control: self.control | SHORT_RESPONSE, ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_short_response(&self) -> bool {
+        self.control & SHORT_RESPONSE != 0 && self.len as usize <= SHORT_RESPONSE_WORDS * 8
     }
 
     /// `None` if the writer has named none.
@@ -85,6 +102,18 @@ impl Descriptor {
             4 => Request::CompareSwap,
             _ => return None,
         })
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_send(&self) -> bool {
+        self.control & 7 << REQUEST_SHIFT == (Request::Send as u32) << REQUEST_SHIFT
+    }
+
+    /// Whether it is such a `request`, with no immediate data and no key to invalidate.
+    #[inline(always)]
+    pub fn is_plain(&self, request: Request) -> bool {
+        self.control & (7 << REQUEST_SHIFT | IMMEDIATE | INVALIDATE)
+            == (request as u32) << REQUEST_SHIFT
     }
 
     #[inline(always)]
@@ -140,7 +169,7 @@ impl Descriptor {
     /// The word at which a payload of `len` bytes begins, if it fits the cell.
     #[inline(always)]
     pub(crate) fn payload_word(&self, len: u32) -> Option<usize> {
-        let first = if self.request() == Some(Request::Send) { 2 } else { 4 };
+        let first = if self.is_send() { 2 } else { 4 };
         (len as usize <= (CELL_WORDS - first) * 8).then_some(first)
     }
 

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::atomic::fence;
-use crate::layout::{QpRing, RingRef};
+use softverbs_os::barrier::{self, Scope, Streak};
+
+use crate::atomic::{fence, heavy_barrier, light_barrier};
+use crate::layout::{RingRef, Watch};
 use crate::rest::Rest;
 use crate::signal::{RingIndex, Side};
 
-/// Only the holder of the QP's lock changes it.
+/// Only the holder of the QP's lock changes it, or of its watch list's.
 pub struct End {
     pub(crate) ring: RingRef,
     pub(crate) index: RingIndex,
@@ -18,55 +20,123 @@ pub struct End {
     pub(crate) seen: AtomicU64,
     /// Whether a poll could gain anything from news.
     pub(crate) is_awaited: AtomicBool,
-    /// Whether polls call the QP even with no news.
-    pub(crate) is_eager: AtomicBool,
     pub(crate) rest: Rest,
     pub(crate) is_closed: AtomicBool,
+    fences: Streak,
+    /// The other end has been told that it needs no fence.
+    owes_barrier: AtomicBool,
 }
 
 impl End {
     pub(crate) fn new(ring: RingRef, index: RingIndex, side: Side) -> Arc<Self> {
-        let is_awaited = true.into();
-        let (seen, is_eager, rest, is_closed) = Default::default();
-        Arc::new(Self { ring, index, side, seen, is_awaited, is_eager, rest, is_closed })
+        let (seen, rest, is_closed, fences, owes_barrier) = Default::default();
+        Arc::new(Self {
+            ring,
+            index,
+            side,
+            seen,
+            is_awaited: true.into(),
+            rest,
+            is_closed,
+            fences,
+            owes_barrier,
+        })
     }
 
     /// Whether the other end has done something that this one has not acted on.
-    #[inline]
+    #[inline(always)]
     pub fn has_news(&self) -> bool {
-        let (ring, seen) = (&self.ring, self.seen.load(Relaxed));
-        match self.side {
-            _ if self.is_closed.load(Relaxed) => false,
-            Side::Reader => {
-                ring.cell(seen as u32).0[0].load(Acquire) as u32 == (seen as u32).wrapping_add(1)
-            }
-            Side::Writer => ring.placed.load(Acquire) != seen,
-        }
+        let has_news = match self.side {
+            Side::Reader => self.has_cell(),
+            Side::Writer => self.ring.placed.progress.load(Acquire) != self.seen.load(Relaxed),
+        };
+        has_news && !self.is_closed.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn has_cell(&self) -> bool {
+        let next = self.seen.load(Relaxed) as u32;
+        self.ring.cell(next).0[0].load(Acquire) as u32 == next.wrapping_add(1)
     }
 
     /// Like [`Self::has_news`], for a caller that will be back. It spares the other end from losing
     /// a cache line that it is about to write again.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_due(&self) -> bool {
-        self.is_awaited.load(Relaxed)
-            && (self.is_eager.load(Relaxed) || !self.rest.lasts() && self.has_news())
+        self.is_awaited.load(Relaxed) && !self.rest.lasts() && self.has_news()
+    }
+
+    /// Has `serve` act on its news. If that goes on with no doorbell, the other end is spared its fences.
+    #[inline(always)]
+    pub(crate) fn take_turn<R>(&self, serve: impl FnOnce() -> R) -> R {
+        let before = self.seen.load(Relaxed) as u32;
+        let outcome = serve();
+        if !self.owes_barrier.load(Relaxed) {
+            self.count_fences(before);
+        }
+        outcome
+    }
+
+    #[inline(never)]
+    fn count_fences(&self, seen_before: u32) {
+        let cells = (self.seen.load(Relaxed) as u32).wrapping_sub(seen_before);
+        if self.fences.lengthen(if self.side == Side::Reader { cells } else { 1 }) {
+            self.promise_barrier();
+        }
+    }
+
+    #[cold]
+    pub(crate) fn promise_barrier(&self) {
+        self.owes_barrier.store(true, Relaxed);
+        if !self.is_closed.load(Relaxed) {
+            self.ring.watch(self.side).store(Watch::UntilBarrier as u32, Relaxed);
+        }
     }
 
     /// Asks for a doorbell at the next news. Returns `false` if there is news already.
     pub(crate) fn ask_for_doorbell(&self) -> bool {
-        self.is_closed.load(Relaxed) || {
-            self.ring.watched[self.side as usize].store(0, Relaxed);
-            fence(SeqCst);
-            !self.has_news()
+        if self.is_closed.load(Relaxed) {
+            return true;
         }
+        self.fences.restart();
+        self.ring.watch(self.side).store(Watch::No as u32, Relaxed);
+        if self.owes_barrier.swap(false, Relaxed) {
+            self.fences.note_heavy_barrier();
+            heavy_barrier(Scope::AnyProcess);
+        } else {
+            fence(SeqCst);
+        }
+        !self.has_news()
     }
 }
 
-/// After making news: whether the `other` end needs a doorbell.
-#[inline(always)]
-pub(crate) fn must_ring(ring: &QpRing, other: Side) -> bool {
-    // Either the other end sees the news, or we see that it has stopped watching.
-    fence(SeqCst);
-    let watched = &ring.watched[other as usize];
-    watched.load(Relaxed) == 0 && watched.swap(1, Relaxed) == 0
+/// One end's way of learning whether the other needs a doorbell.
+pub(crate) struct Doorbell {
+    /// The state that spares us a fence. There is none if heavy barriers do not reach this process.
+    unfenced: u32,
+}
+
+impl Doorbell {
+    pub fn new() -> Self {
+        Self::with_barriers(barrier::is_registered())
+    }
+
+    pub fn with_barriers(has_barriers: bool) -> Self {
+        Self { unfenced: if has_barriers { Watch::UntilBarrier as u32 } else { u32::MAX } }
+    }
+
+    /// To be called after making news for the `other` end. Either that sees the news, or we see that
+    /// it has stopped watching.
+    #[inline(always)]
+    pub fn must_ring(&self, ring: &RingRef, other: Side) -> bool {
+        light_barrier();
+        ring.watch(other).load(Relaxed) != self.unfenced && Self::must_ring_fenced(ring, other)
+    }
+
+    #[inline(never)]
+    fn must_ring_fenced(ring: &RingRef, other: Side) -> bool {
+        fence(SeqCst);
+        let (watch, no) = (ring.watch(other), Watch::No as u32);
+        watch.load(Relaxed) == no && watch.swap(Watch::Yes as u32, Relaxed) == no
+    }
 }

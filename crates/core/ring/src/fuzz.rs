@@ -69,7 +69,7 @@ pub fn qp_ring<'a>(cells: impl Iterator<Item = &'a [u8]>) {
             reader.advance(&fragment, Mtu::B256.packets(fragment.descriptor.len));
 
             let awaited = writer.write(&fragment.descriptor, fragment.len, ignore);
-            ours.placed.store(words[2], Relaxed);
+            ours.placed.progress.store(words[2], Relaxed);
             writer.refresh();
             assert!(writer.progress().cells <= writer.written());
             awaited

@@ -11,28 +11,52 @@ use softverbs_wire::Psn;
 
 use crate::atomic::{AtomicU32, AtomicU64};
 use crate::data_area::DataArea;
+use crate::signal::Side;
 
 pub(crate) const CELLS: u32 = 256;
 pub(crate) const CELL_WORDS: usize = 8;
+pub(crate) const SHORT_RESPONSE_WORDS: usize = 4;
 
 /// One cache line. The first word is written last, and its low half is the cell's number plus one.
 #[repr(C, align(64))]
 pub(crate) struct Cell(pub [AtomicU64; CELL_WORDS]);
 
+/// What the reader tells the writer, in one cache line.
+#[repr(C)]
+pub(crate) struct Report {
+    pub progress: AtomicU64,
+    /// The last [short response](crate::Descriptor::with_short_response).
+    pub response: [AtomicU64; SHORT_RESPONSE_WORDS],
+}
+
+/// Whether an end looks for news without a doorbell.
+#[repr(u32)]
+pub(crate) enum Watch {
+    No,
+    Yes,
+    /// And it will use a heavy barrier when it stops.
+    UntilBarrier,
+}
+
 #[repr(C)]
 pub(crate) struct QpRing {
-    /// The reader's [`Progress`], after each batch.
-    pub placed: Padded<AtomicU64>,
+    /// The reader's report after each batch.
+    pub placed: Padded<Report>,
     /// The same, stored earlier: before the program can see a request's effect.
     /// It counts only if the reader dies.
-    pub recorded: Padded<AtomicU64>,
-    /// For each side, 0 if it needs a doorbell.
-    pub watched: [Padded<AtomicU32>; 2],
+    pub recorded: Padded<Report>,
+    /// Each side's [`Watch`].
+    watches: [Padded<AtomicU32>; 2],
     cells: [Cell; CELLS as usize],
     pub data: DataArea,
 }
 
 impl QpRing {
+    #[inline(always)]
+    pub fn watch(&self, side: Side) -> &AtomicU32 {
+        &self.watches[side as usize]
+    }
+
     #[inline]
     pub fn cell(&self, number: u32) -> &Cell {
         &self.cells[(number % CELLS) as usize]
@@ -55,10 +79,10 @@ impl QpRing {
     /// For the writer, before it offers the ring. The offer serves as the reader's first doorbell.
     pub fn reset(&self, start: Progress) {
         self.cells.iter().for_each(|cell| cell.0[0].store(0, Relaxed));
-        self.placed.store(start.encode(), Relaxed);
-        self.recorded.store(start.encode(), Relaxed);
-        self.watched[0].store(1, Relaxed);
-        self.watched[1].store(0, Relaxed);
+        self.placed.progress.store(start.encode(), Relaxed);
+        self.recorded.progress.store(start.encode(), Relaxed);
+        self.watch(Side::Reader).store(Watch::Yes as u32, Relaxed);
+        self.watch(Side::Writer).store(Watch::No as u32, Relaxed);
     }
 }
 

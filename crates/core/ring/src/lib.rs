@@ -34,5 +34,5 @@ pub use pool::{Lease, Pool};
 pub use reader::{Fragment, Reader};
 pub use rest::Rest;
 pub use signal::{Offer, Peer, PeerProcess, RingIndex, Side, Signal};
-pub use watch::{PollBatch, RingOwner, WatchList, WatchLists};
+pub use watch::{RingOwner, WatchList, WatchLists};
 pub use writer::{Awaited, Writer};

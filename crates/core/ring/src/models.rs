@@ -13,8 +13,9 @@ use softverbs_wire::roce::Extra;
 
 use crate::atomic::AtomicBool;
 use crate::descriptor::{Descriptor, Request};
+use crate::end::Doorbell;
 use crate::fuzz::{Signals, ends};
-use crate::layout::Rings;
+use crate::layout::{Rings, Watch};
 use crate::reader::Reader;
 use crate::signal::Side;
 use crate::writer::{Awaited, Writer};
@@ -38,7 +39,9 @@ impl Model {
     fn new() -> Arc<Self> {
         let signals = Arc::default();
         let (writer, reader) = ends(&Rings::create().unwrap().0, &signals);
-        writer.end().ring.watched.iter().for_each(|watched| watched.store(1, Relaxed));
+        for side in [Side::Reader, Side::Writer] {
+            writer.end().ring.watch(side).store(Watch::Yes as u32, Relaxed);
+        }
         Arc::new(Self {
             writer: writer.into(),
             reader: Some(reader).into(),
@@ -65,7 +68,7 @@ impl Model {
 
     fn answer_and_publish(&self) {
         self.answer();
-        lock(&self.reader).iter().for_each(Reader::publish);
+        lock(&self.reader).iter_mut().for_each(Reader::publish);
     }
 
     /// Whether the response is whole, if the writer sees that it has come.
@@ -100,7 +103,7 @@ fn a_cell_is_whole_when_it_is_seen() {
 
 #[test]
 fn a_response_is_whole_when_the_progress_covers_it() {
-    check(&[(READER, "publish"), (WRITER, "refresh")], || {
+    check(&[(READER, "report"), (WRITER, "refresh")], || {
         let model = Model::new();
         let awaited = model.write();
         let reader = spawn(&model, Model::answer_and_publish);
@@ -112,7 +115,7 @@ fn a_response_is_whole_when_the_progress_covers_it() {
 
 #[test]
 fn a_reader_never_sleeps_through_a_cell() {
-    check(&[(END, "must_ring"), (END, "ask_for_doorbell")], || {
+    check(&[(END, "ask_for_doorbell")], || {
         Model::new().misses_no_news(Side::Reader, |model| {
             model.write();
             lock(&model.writer).notify();
@@ -121,8 +124,21 @@ fn a_reader_never_sleeps_through_a_cell() {
 }
 
 #[test]
-fn a_writer_never_sleeps_through_progress() {
+fn a_reader_never_sleeps_through_a_cell_that_had_no_fence() {
     check(&[(END, "must_ring"), (END, "ask_for_doorbell")], || {
+        let model = Model::new();
+        lock(&model.writer).doorbell = Doorbell::with_barriers(true);
+        lock(&model.reader).iter().for_each(|reader| reader.end().promise_barrier());
+        model.misses_no_news(Side::Reader, |model| {
+            model.write();
+            lock(&model.writer).notify();
+        })
+    });
+}
+
+#[test]
+fn a_writer_never_sleeps_through_progress() {
+    check(&[(END, "ask_for_doorbell")], || {
         let model = Model::new();
         model.write();
         model.misses_no_news(Side::Writer, Model::answer_and_publish)
@@ -131,7 +147,7 @@ fn a_writer_never_sleeps_through_progress() {
 
 #[test]
 fn a_request_is_either_answered_in_the_ring_or_left_for_packets() {
-    check(&[(READER, "stop"), (WRITER, "refresh")], || {
+    check(&[(READER, "report"), (WRITER, "refresh")], || {
         let model = Model::new();
         let reader = spawn(&model, |model| {
             let has_answered = model.answer().is_some();

@@ -47,7 +47,7 @@ pub struct Lease {
 }
 
 fn has_stopped(ring: &QpRing) -> bool {
-    Progress::decode(ring.placed.load(Acquire)).has_stopped
+    Progress::decode(ring.placed.progress.load(Acquire)).has_stopped
 }
 
 fn has_returned(opened: &[(State, RingRef)]) -> bool {

@@ -9,12 +9,12 @@ use softverbs_wire::Psn;
 
 use crate::data_area::DataArea;
 use crate::descriptor::Descriptor;
-use crate::end::{End, must_ring};
-use crate::layout::{CELLS, Progress, RingRef, Rings};
+use crate::end::{Doorbell, End};
+use crate::layout::{CELLS, Progress, QpRing, RingRef, Rings};
 use crate::signal::{Offer, Peer, RingIndex, Side, Signal};
 
 /// How long a reader that has caught up with a stream leaves the ring alone.
-const REST_NANOS: u64 = 1000;
+const REST_NANOS: u64 = 400;
 
 /// What a cell holds of a message.
 #[derive(Clone, Copy)]
@@ -36,6 +36,9 @@ pub struct Reader {
     ring: RingRef,
     end: Arc<End>,
     peer: Peer,
+    doorbell: Doorbell,
+    /// A short response has been recorded, and not yet published.
+    has_short_response: bool,
     read: u32,
     psn: Psn,
     position: u64,
@@ -50,7 +53,17 @@ impl Reader {
     pub fn new(rings: &Rings, offer: &Offer, peer: Peer) -> io::Result<Self> {
         let ring = rings.open(offer.ring.0)?;
         let end = End::new(ring.clone(), offer.ring, Side::Reader);
-        Ok(Self { ring, end, peer, read: 0, psn: offer.psn, position: 0, unfinished: None })
+        Ok(Self {
+            ring,
+            end,
+            peer,
+            doorbell: Doorbell::new(),
+            has_short_response: false,
+            read: 0,
+            psn: offer.psn,
+            position: 0,
+            unfinished: None,
+        })
     }
 
     pub fn end(&self) -> &Arc<End> {
@@ -103,23 +116,29 @@ impl Reader {
         unsafe { VolatileSlice::from_raw_parts(self.locate(fragment).0, fragment.len as usize) }
     }
 
-    /// The room for the response, which replaces the payload.
+    /// The room for the response, which replaces the payload unless it is short.
     #[inline(always)]
     pub fn response(&mut self, fragment: &Fragment) -> VolatileSliceMut<'_> {
+        let start = if fragment.descriptor.has_short_response() {
+            self.has_short_response = true;
+            self.ring.recorded.response.as_ptr().cast_mut().cast()
+        } else {
+            self.locate(fragment).0
+        };
         // SAFETY: the range lies in the ring, and only our peer could also write to it.
-        unsafe { VolatileSliceMut::from_raw_parts(self.locate(fragment).0, fragment.len as usize) }
+        unsafe { VolatileSliceMut::from_raw_parts(start, fragment.len as usize) }
     }
 
     /// Has the request that ends in this cell, and takes `psns`, complete even if this process ends.
     #[inline]
     pub fn record(&self, psns: u32) {
         let progress = Progress::running(self.read.wrapping_add(1), self.psn + psns);
-        self.ring.recorded.store(progress.encode(), Release);
+        self.ring.recorded.progress.store(progress.encode(), Release);
     }
 
     /// Takes back [`Self::record`].
     pub fn withdraw(&self) {
-        self.ring.recorded.store(Progress::running(self.read, self.psn).encode(), Release);
+        self.ring.recorded.progress.store(Progress::running(self.read, self.psn).encode(), Release);
     }
 
     /// Moves on to the next cell. The message takes `psns`.
@@ -135,13 +154,23 @@ impl Reader {
     }
 
     /// Tells the writer how far we have got.
-    #[inline]
-    pub fn publish(&self) {
+    #[inline(always)]
+    pub fn publish(&mut self) {
         self.end.seen.store(self.read.into(), Relaxed);
-        self.ring.placed.store(Progress::running(self.read, self.psn).encode(), Release);
-        if must_ring(&self.ring, Side::Writer) {
+        self.report(Progress::running(self.read, self.psn));
+        if self.doorbell.must_ring(&self.ring, Side::Writer) {
             self.peer.signal(Signal::Doorbell(Side::Writer));
         }
+    }
+
+    #[inline(always)]
+    fn report(&mut self, progress: Progress) {
+        let QpRing { placed, recorded, .. } = &*self.ring;
+        if std::mem::take(&mut self.has_short_response) {
+            let words = placed.response.iter().zip(&recorded.response);
+            words.for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
+        }
+        placed.progress.store(progress.encode(), Release);
     }
 
     /// For a reader that has caught up with a stream.
@@ -151,10 +180,9 @@ impl Reader {
     }
 
     /// Leaves the ring for good. The requests that were not carried out in full will come as packets.
-    pub fn stop(self) {
+    pub fn stop(mut self) {
         self.end.is_closed.store(true, Relaxed);
-        let progress = Progress { cells: self.read, psn: self.psn, has_stopped: true };
-        self.ring.placed.store(progress.encode(), Release);
+        self.report(Progress { cells: self.read, psn: self.psn, has_stopped: true });
         self.peer.signal(Signal::Doorbell(Side::Writer));
     }
 }

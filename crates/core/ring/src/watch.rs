@@ -1,13 +1,12 @@
 //! The ends that are looked at without a doorbell.
 
+use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
-use softverbs_os::Contention;
-use softverbs_os::lock;
-use softverbs_proto::verbs::Completion;
+use softverbs_os::{BiasedMutex, Contention};
 
 use crate::end::End;
 use crate::layout::CELLS;
@@ -17,66 +16,57 @@ use crate::signal::Side;
 const MAX_IDLE: usize = 16;
 /// Of the polls that look at the links, one in this many also serves the list of some CQ.
 const GLANCES_PER_TURN: usize = 4;
-
-/// A poll that takes completions straight from rings.
-pub struct PollBatch<'a> {
-    take: &'a mut dyn FnMut(&Completion),
-    room: usize,
-}
-
-impl<'a> PollBatch<'a> {
-    #[inline]
-    pub fn new(room: usize, take: &'a mut dyn FnMut(&Completion)) -> Self {
-        Self { take, room }
-    }
-
-    /// How many more completions it takes.
-    #[inline]
-    pub fn room(&self) -> usize {
-        self.room
-    }
-
-    #[inline]
-    pub fn add(&mut self, completion: &Completion) {
-        self.room -= 1;
-        (self.take)(completion);
-    }
-}
+const SPIN_LOOKS: usize = 256;
+const SPIN_TURNS: u32 = 16;
 
 /// The QP to which an end belongs.
-pub trait RingOwner: Send + Sync {
-    /// Acts on some of the news. Completions for that side's CQ may go to `batch`. No QP is locked.
-    fn serve(&self, side: Side, batch: Option<&mut PollBatch<'_>>);
+pub trait RingOwner: Send + Sync + 'static {
+    /// Acts on some of the news, with no poll to take its completions. No QP is locked.
+    fn serve(&self, side: Side);
 }
 
-struct Entry {
+struct Entry<O> {
     end: Arc<End>,
-    owner: Arc<dyn RingOwner>,
+    owner: Arc<O>,
 }
 
-#[derive(Default)]
-struct Entries {
+struct Entries<O> {
     /// The oldest comes first.
-    all: Vec<Entry>,
+    all: Vec<Entry<O>>,
     /// Where the next poll begins, so that one busy ring does not starve the others.
     next: usize,
     is_listed: bool,
 }
 
-impl Entries {
+impl<O: RingOwner> Entries<O> {
     fn remove_closed(&mut self) {
         self.all.retain(|entry| !entry.end.is_closed.load(Relaxed));
+    }
+
+    /// Gives each end a `turn`, which returns `None` if it had no news. Returns whether any had.
+    #[inline(always)]
+    fn take_turns(&mut self, mut turn: impl FnMut(&Entry<O>) -> Option<ControlFlow<()>>) -> bool {
+        let (len, mut worked) = (self.all.len(), false);
+        for _ in 0..len {
+            let at = if self.next < len { self.next } else { 0 };
+            self.next = at + 1;
+            match turn(&self.all[at]) {
+                Some(ControlFlow::Break(())) => return true,
+                outcome => worked |= outcome.is_some(),
+            }
+        }
+        if len > MAX_IDLE {
+            self.shorten();
+        }
+        worked
     }
 
     #[cold]
     fn shorten(&mut self) {
         // News that no poll waits for would keep an end here.
         let is_unawaited =
-            |entry: &&Entry| !entry.end.is_awaited.load(Relaxed) && entry.end.has_news();
-        self.all
-            .iter()
-            .filter(is_unawaited)
-            .for_each(|Entry { end, owner }| owner.serve(end.side, None));
+            |entry: &&Entry<O>| !entry.end.is_awaited.load(Relaxed) && entry.end.has_news();
+        self.all.iter().filter(is_unawaited).for_each(|Entry { end, owner }| owner.serve(end.side));
         let mut excess = self.all.len() - MAX_IDLE;
         self.all.retain(|Entry { end, .. }| {
             let goes = excess > 0 && !end.has_news() && end.ask_for_doorbell();
@@ -87,72 +77,110 @@ impl Entries {
 }
 
 /// The watched ends whose completions go to one CQ.
-#[derive(Default)]
-pub struct WatchList {
-    entries: Mutex<Entries>,
+pub struct WatchList<O> {
+    entries: BiasedMutex<Entries<O>>,
     is_in_use: AtomicBool,
 }
 
-impl WatchList {
+impl<O> Default for WatchList<O> {
+    fn default() -> Self {
+        let entries = BiasedMutex::new(Entries { all: Vec::new(), next: 0, is_listed: false });
+        Self { entries, is_in_use: false.into() }
+    }
+}
+
+impl<O: RingOwner> WatchList<O> {
     #[inline]
     pub fn is_in_use(&self) -> bool {
         self.is_in_use.load(Relaxed)
     }
 
-    /// For a poll of the CQ. Returns whether there was any news.
+    /// For a poll of the CQ. It has `serve` act on each end that has news, until that says that the poll
+    /// is full. Returns whether there was any news.
     #[inline(always)]
-    pub fn poll(&self, batch: &mut PollBatch<'_>) -> bool {
-        let Some(mut entries) = Contention::GiveWay.lock(&self.entries) else { return false };
-        let (len, mut at, mut worked) = (entries.all.len(), entries.next, false);
-        for _ in 0..len {
-            at = if at < len { at } else { 0 };
-            let Entry { end, owner } = &entries.all[at];
-            at += 1;
-            if end.is_due() {
-                owner.serve(end.side, Some(batch));
-                worked = true;
-                if batch.room == 0 {
-                    break;
-                }
-            }
-        }
-        entries.next = at;
-        if len > MAX_IDLE && batch.room > 0 {
-            entries.shorten();
-        }
-        worked
-    }
-
-    /// Serves each end once, if `is_due` says so, and returns whether any was.
-    fn serve(&self, contention: Contention, is_due: impl Fn(&End) -> bool) -> bool {
-        let Some(mut entries) = self.is_in_use().then(|| contention.lock(&self.entries)).flatten()
-        else {
-            return false;
+    pub fn poll(&self, mut serve: impl FnMut(&O, Side) -> ControlFlow<()>) -> bool {
+        let Some(mut entries) = self.entries.lock_as(Contention::GiveWay) else { return false };
+        let mut turn = |Entry { end, owner }: &Entry<O>| {
+            end.is_due().then(
+                #[inline(always)]
+                || end.take_turn(|| serve(owner, end.side)),
+            )
         };
-        let due = entries.all.iter().filter(|entry| is_due(&entry.end));
-        let worked = due.map(|Entry { end, owner }| owner.serve(end.side, None)).count() > 0;
-        if entries.all.len() > MAX_IDLE {
-            entries.shorten();
+        if let [only] = &entries.all[..] {
+            return turn(only).is_some();
         }
-        worked
+        entries.take_turns(turn)
     }
 
     /// Drops the ends that have been closed, which would keep their QPs and their memory.
     pub fn remove_closed(&self) {
-        lock(&self.entries).remove_closed();
+        self.entries.lock().remove_closed();
     }
 }
 
-impl std::fmt::Debug for WatchList {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("WatchList").finish_non_exhaustive()
+/// A list, whatever the type of its QPs.
+trait AnyList: Send + Sync {
+    fn is_in_use(&self) -> bool;
+
+    /// Serves each end once, if it is due, and returns whether any was.
+    fn serve(&self, contention: Contention, due: Due) -> bool;
+
+    /// Stops watching. Returns `false` if there is news already. A list that was not in use calls `unlist`.
+    fn arm(&self, unlist: &dyn Fn()) -> bool;
+}
+
+/// Which ends to serve.
+#[derive(Clone, Copy)]
+enum Due {
+    /// For a caller that will be back.
+    Awaited,
+    /// Those with news, once they have rested.
+    Rested,
+    Any,
+}
+
+impl<O: RingOwner> AnyList for WatchList<O> {
+    fn is_in_use(&self) -> bool {
+        self.is_in_use()
+    }
+
+    fn serve(&self, contention: Contention, due: Due) -> bool {
+        let Some(mut entries) =
+            self.is_in_use().then(|| self.entries.lock_as(contention)).flatten()
+        else {
+            return false;
+        };
+        entries.take_turns(|Entry { end, owner }| {
+            let is_due = match due {
+                Due::Awaited => end.is_due(),
+                Due::Rested => {
+                    end.rest.await_end();
+                    end.has_news()
+                }
+                Due::Any => end.has_news(),
+            };
+            is_due.then(|| {
+                end.take_turn(|| owner.serve(end.side));
+                ControlFlow::Continue(())
+            })
+        })
+    }
+
+    fn arm(&self, unlist: &dyn Fn()) -> bool {
+        let mut entries = self.entries.lock();
+        if !self.is_in_use() && std::mem::take(&mut entries.is_listed) {
+            unlist();
+        }
+        entries.all.retain(|entry| !entry.end.ask_for_doorbell());
+        self.is_in_use.store(!entries.all.is_empty(), Relaxed);
+        entries.all.is_empty()
     }
 }
 
 /// The lists of a device that are in use, or lately were.
 #[derive(Default)]
 pub struct WatchLists {
-    lists: ArcSwap<Vec<Arc<WatchList>>>,
+    lists: ArcSwap<Vec<Arc<dyn AnyList>>>,
     /// Whether there has ever been one.
     has_lists: AtomicBool,
     glances: AtomicUsize,
@@ -160,15 +188,16 @@ pub struct WatchLists {
 
 impl WatchLists {
     /// Watches an end whose doorbell has rung. No QP may be locked.
-    pub fn add(&self, list: &Arc<WatchList>, end: Arc<End>, owner: Arc<dyn RingOwner>) {
-        let mut entries = lock(&list.entries);
+    pub fn add<O: RingOwner>(&self, list: &Arc<WatchList<O>>, end: Arc<End>, owner: Arc<O>) {
+        let mut entries = list.entries.lock();
         entries.all.retain(|old| !Arc::ptr_eq(&old.end, &end));
         entries.all.push(Entry { end, owner });
         entries.remove_closed();
         list.is_in_use.store(true, Relaxed);
         if !std::mem::replace(&mut entries.is_listed, true) {
             self.has_lists.store(true, Relaxed);
-            self.lists.rcu(|all| all.iter().chain([list]).cloned().collect::<Vec<_>>());
+            let list: Arc<dyn AnyList> = Arc::<WatchList<O>>::clone(list);
+            self.lists.rcu(|all| all.iter().chain([&list]).cloned().collect::<Vec<_>>());
         }
     }
 
@@ -186,36 +215,45 @@ impl WatchLists {
     fn serve_in_turn(&self, turn: usize) -> bool {
         let lists = self.lists.load();
         let list = turn.checked_rem(lists.len()).map(|at| &lists[at]);
-        list.is_some_and(|list| list.serve(Contention::GiveWay, End::is_due))
+        list.is_some_and(|list| list.serve(Contention::GiveWay, Due::Awaited))
     }
 
     /// Serves every list. Returns whether there was any news.
     pub fn poll(&self) -> bool {
-        let is_due = |end: &End| {
-            end.rest.await_end();
-            end.has_news()
-        };
-        self.lists.load().iter().fold(false, |any, list| list.serve(Contention::Wait, is_due) | any)
+        self.lists
+            .load()
+            .iter()
+            .fold(false, |any, list| list.serve(Contention::Wait, Due::Rested) | any)
+    }
+
+    /// Looks at every list again and again for about a microsecond, or until it has served a few.
+    /// Returns how many it has.
+    pub fn spin(&self) -> u32 {
+        let (lists, mut served) = (self.lists.load(), 0);
+        for list in lists.iter().filter(|list| list.is_in_use()).cycle().take(SPIN_LOOKS) {
+            served += u32::from(list.serve(Contention::Wait, Due::Awaited));
+            if served == SPIN_TURNS {
+                break;
+            }
+        }
+        served
     }
 
     /// Acts on all that the rings hold now, however fast more comes. Each turn takes a cell at least.
     pub fn drain(&self) {
         for list in self.lists.load().iter() {
-            (0..CELLS).all(|_| list.serve(Contention::Wait, End::has_news));
+            (0..CELLS).all(|_| list.serve(Contention::Wait, Due::Any));
         }
     }
 
     /// Stops watching, so that the next news rings a doorbell. Returns `false` if there is news already.
     pub fn arm(&self) -> bool {
         self.lists.load().iter().fold(true, |all, list| {
-            let mut entries = lock(&list.entries);
-            if !list.is_in_use() && std::mem::take(&mut entries.is_listed) {
-                let others = |other: &&Arc<WatchList>| !Arc::ptr_eq(other, list);
-                self.lists.rcu(|all| all.iter().filter(others).cloned().collect::<Vec<_>>());
-            }
-            entries.all.retain(|entry| !entry.end.ask_for_doorbell());
-            list.is_in_use.store(!entries.all.is_empty(), Relaxed);
-            all && entries.all.is_empty()
+            let others = |other: &&Arc<dyn AnyList>| !Arc::ptr_eq(other, list);
+            let unlist = || {
+                drop(self.lists.rcu(|all| all.iter().filter(others).cloned().collect::<Vec<_>>()))
+            };
+            list.arm(&unlist) && all
         })
     }
 }

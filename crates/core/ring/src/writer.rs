@@ -5,17 +5,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
-use zerocopy::IntoBytes;
 
 use crate::data_area::{DataArea, prefetch_to_write};
 use crate::descriptor::Descriptor;
-use crate::end::{End, must_ring};
-use crate::layout::{CELL_WORDS, CELLS, Progress, RingRef};
+use crate::end::{Doorbell, End};
+use crate::layout::{CELLS, Progress, RingRef};
 use crate::pool::Lease;
 use crate::signal::{Peer, Side, Signal};
 
 /// How many cells ahead the writer of a stream fetches.
-const AHEAD: u32 = 4;
+const AHEAD: u32 = 8;
 
 /// The payload of a cell that has been written, where a response will be.
 #[derive(Clone, Copy, Debug)]
@@ -23,12 +22,15 @@ pub struct Awaited {
     cell: u32,
     word: Option<usize>,
     len: u32,
+    is_short: bool,
 }
 
 pub struct Writer {
     ring: RingRef,
     end: Arc<End>,
     peer: Peer,
+    pub(crate) doorbell: Doorbell,
+    has_lost_reader: bool,
     written: u32,
     notified: u32,
     progress: Progress,
@@ -51,6 +53,8 @@ impl Writer {
             ring: end.ring.clone(),
             end,
             peer,
+            doorbell: Doorbell::new(),
+            has_lost_reader: false,
             written: 0,
             notified: 0,
             progress,
@@ -82,35 +86,30 @@ impl Writer {
         if unread == CELLS {
             return Ok(None);
         }
-        // The reader polls the cell's line, so it is touched only when all is ready to go in.
-        let (mut staged, word) = ([0_u64; CELL_WORDS - 2], descriptor.payload_word(len));
-        let (mut end, len_in_bytes) = (start, len as usize);
-        fill(if word.is_some() {
-            (&mut staged.as_mut_bytes()[..len_in_bytes]).into()
-        } else {
-            let payload;
-            (payload, end) = ring.data.place(len_in_bytes, start);
-            if unread > 0 && end - self.start_of(self.progress.cells) > DataArea::LEN as u64 {
-                return Ok(None);
-            }
-            // SAFETY: the range lies in the data area, and the reader has released it. A hostile
-            // reader could write to it too, which would garble only bytes that are sent to it.
-            unsafe { VolatileSliceMut::from_raw_parts(payload, len_in_bytes) }
-        })?;
-        let (cell, words) = (&ring.cell(number).0, descriptor.encode(number));
-        let [a, b, c, d, e, f] = staged;
-        let rest =
-            if word == Some(2) { [a, b, c, d, e, f] } else { [words[2], words[3], a, b, c, d] };
-        cell[1].store(words[1], Relaxed);
-        (0..rest.len()).for_each(|at| cell[2 + at].store(rest[at], Relaxed));
-        cell[0].store(words[0], Release);
+        let (cell, word) = (&ring.cell(number).0, descriptor.payload_word(len));
+        let (payload, end) = ring.payload(number, (word, len), start);
+        let is_full =
+            || unread > 0 && end - self.start_of(self.progress.cells) > DataArea::LEN as u64;
+        if word.is_none() && is_full() {
+            return Ok(None);
+        }
+        // SAFETY: the range lies in the ring, and the reader has released it. A hostile reader could
+        // write to it too, which would garble only bytes that are sent to it.
+        fill(unsafe { VolatileSliceMut::from_raw_parts(payload, len as usize) })?;
+        let [stamp, lengths, addr, rkey] = descriptor.encode(number);
+        if !descriptor.is_send() {
+            cell[2].store(addr, Relaxed);
+            cell[3].store(rkey, Relaxed);
+        }
+        cell[1].store(lengths, Relaxed);
+        cell[0].store(stamp, Release);
         if descriptor.is_of_stream() {
             prefetch_to_write(ring.cell(number.wrapping_add(AHEAD)));
         }
         self.position = end;
         self.starts[(number % CELLS) as usize] = start;
         self.written = number.wrapping_add(1);
-        Ok(Some(Awaited { cell: number, word, len }))
+        Ok(Some(Awaited { cell: number, word, len, is_short: descriptor.has_short_response() }))
     }
 
     #[inline]
@@ -119,11 +118,18 @@ impl Writer {
     }
 
     /// To be called after writing.
-    #[inline(always)]
+    #[inline]
     pub fn notify(&mut self) {
-        if std::mem::replace(&mut self.notified, self.written) != self.written
-            && must_ring(&self.ring, Side::Reader)
-        {
+        if self.notified != self.written {
+            self.ring_if_needed();
+        }
+    }
+
+    /// Like [`Self::notify`], for a caller that is sure to have written.
+    #[inline(always)]
+    pub fn ring_if_needed(&mut self) {
+        self.notified = self.written;
+        if self.doorbell.must_ring(&self.ring, Side::Reader) {
             self.peer.signal(Signal::Doorbell(Side::Reader));
         }
     }
@@ -132,12 +138,6 @@ impl Writer {
     #[inline]
     pub fn set_awaited(&self, is_awaited: bool) {
         self.end.is_awaited.store(is_awaited, Relaxed);
-    }
-
-    /// Says whether polls should call the QP without looking at the reader's progress.
-    #[inline]
-    pub fn set_eager(&self, is_eager: bool) {
-        self.end.is_eager.store(is_eager, Relaxed);
     }
 
     /// The progress that was last read.
@@ -149,7 +149,7 @@ impl Writer {
     /// Reads the progress. The responses that it covers must be taken before the next cell is written.
     #[inline]
     pub fn refresh(&mut self) {
-        let word = self.ring.placed.load(Acquire);
+        let word = self.ring.placed.progress.load(Acquire);
         self.end.seen.store(word, Relaxed);
         self.advance(Progress::decode(word));
     }
@@ -159,8 +159,9 @@ impl Writer {
         let has_ended = self.peer.process.has_ended(asks_kernel);
         self.refresh();
         if has_ended {
+            self.has_lost_reader = true;
             // If this lies behind, it is ignored like any progress that makes no sense.
-            self.advance(Progress::decode(self.ring.recorded.load(Acquire)));
+            self.advance(Progress::decode(self.ring.recorded.progress.load(Acquire)));
             self.progress.has_stopped = true;
         }
     }
@@ -181,11 +182,19 @@ impl Writer {
 
     /// A response, if the progress that was last read covers it.
     #[inline]
-    pub fn response(&self, &Awaited { cell, word, len }: &Awaited) -> Option<VolatileSlice<'_>> {
+    pub fn response(
+        &self,
+        &Awaited { cell, word, len, is_short }: &Awaited,
+    ) -> Option<VolatileSlice<'_>> {
         if self.progress.cells.wrapping_sub(cell).cast_signed() <= 0 {
             return None;
         }
-        let start = self.ring.payload(cell, (word, len), self.start_of(cell)).0;
+        let start = if is_short {
+            let report = if self.has_lost_reader { &self.ring.recorded } else { &self.ring.placed };
+            report.response.as_ptr().cast()
+        } else {
+            self.ring.payload(cell, (word, len), self.start_of(cell)).0.cast_const()
+        };
         // SAFETY: the range lies in the ring.
         Some(unsafe { VolatileSlice::from_raw_parts(start, len as usize) })
     }

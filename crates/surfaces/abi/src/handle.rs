@@ -40,6 +40,18 @@ impl<C, T> Handle<C, T> {
         }
     }
 
+    /// Like [`Self::get`], for a caller that reports no reason.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::get`].
+    #[inline(always)]
+    pub(crate) unsafe fn live<'a>(pointer: *mut C) -> Option<&'a Self> {
+        // SAFETY: the caller's promise.
+        unsafe { pointer.cast::<Self>().as_ref() }
+            .filter(|handle| handle.epoch.is_some_and(|it| !it.is_inherited()))
+    }
+
     /// For an argument that may be null.
     ///
     /// # Safety

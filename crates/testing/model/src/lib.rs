@@ -155,6 +155,17 @@ pub fn fence(order: Ordering) {
     }
 }
 
+/// A light barrier and a heavy one order accesses as two fences would.
+#[track_caller]
+pub fn light_barrier() {
+    fence(SeqCst);
+}
+
+#[track_caller]
+pub fn heavy_barrier<Scope>(_: Scope) {
+    fence(SeqCst);
+}
+
 pub fn back_off(turn: u32) {
     match EXECUTION.with_borrow(Option::is_some) {
         true => loom::thread::yield_now(),
@@ -171,6 +182,11 @@ macro_rules! atomic {
 
         #[allow(dead_code, reason = "not every width needs every method")]
         impl $name {
+            /// In a model it is zero all the same.
+            pub const fn new(value: $value) -> Self {
+                Self(real::$name::new(value))
+            }
+
             #[track_caller]
             fn modelled(&self, kind: Kind, order: Ordering) -> Option<(Rc<Word>, Ordering)> {
                 Execution::access(std::ptr::from_ref(self).addr(), kind, order)

@@ -1,26 +1,33 @@
 //! Completion queues and their channels.
 
+use std::fmt;
+use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 
 use softverbs_config::{Call, Settings};
 use softverbs_link::Links;
 use softverbs_link::progress::BUSY_POLLS;
-use softverbs_os as os;
+use softverbs_os::{self as os, Epoch};
 use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_queues::{CompletionChannel, CqRing};
-use softverbs_report::{Result, within};
-use softverbs_ring::PollBatch;
+use softverbs_report::{Result, check_epoch, within};
+use softverbs_ring::WatchList;
 
 use super::context::Context;
 use crate::device::Device;
+use crate::fault::FaultTable;
+use crate::qp::{PollBatch, QpContext};
 use crate::quota::Share;
 
 /// After this many fruitless polls, some tens of microseconds, whoever we wait for may need the core.
 const POLLS_PER_YIELD: u32 = 1024;
+const POLLS_WITHOUT_GLANCE: i32 = 128;
+/// In a tight loop, that many polls take less than this.
+const TIGHT_LOOP_NANOS: u64 = 10_000;
 
 /// The device's clock, by which CQs keep time. It is `CLOCK_MONOTONIC`.
 pub fn clock() -> Time {
@@ -28,11 +35,17 @@ pub fn clock() -> Time {
 }
 
 /// A completion queue.
-#[derive(Debug)]
 pub struct Cq {
     pub(super) ring: Arc<CqRing>,
+    /// The rings from which completions come without a doorbell.
+    pub(super) watched: Arc<WatchList<QpContext>>,
     context: Arc<Context>,
-    polls: AtomicU32,
+    epoch: Epoch,
+    faults: Arc<FaultTable>,
+    /// Counts polls down. Once it is no longer positive, an empty poll looks at the links.
+    until_glance: AtomicI32,
+    /// When the links were last looked at with the rings busy, in nanoseconds.
+    glanced_at: AtomicU64,
     /// Polls in a row that found nothing.
     empty_polls: AtomicU32,
     _share: Share,
@@ -61,9 +74,18 @@ impl Context {
         let device = self.device();
         device.check_call(Call::CreateCq)?;
         let (capacity, _share) = (granted(device.settings(), entries)?, device.quotas.cqs.take()?);
-        let (ring, (polls, empty_polls)) =
-            (CqRing::new(capacity, tag, channel, &self.events)?, Default::default());
-        Ok(Arc::new(Cq { ring, context: Arc::clone(self), polls, empty_polls, _share }))
+        let (until_glance, glanced_at, empty_polls) = Default::default();
+        Ok(Arc::new(Cq {
+            ring: CqRing::new(capacity, tag, channel, &self.events)?,
+            watched: Arc::default(),
+            context: Arc::clone(self),
+            epoch: Epoch::current(),
+            faults: Arc::clone(device.fault_table()),
+            until_glance,
+            glanced_at,
+            empty_polls,
+            _share,
+        }))
     }
 }
 
@@ -95,32 +117,66 @@ impl Cq {
     /// Hands up to `max` completions to `take`, which must not call the device, and returns how
     /// many. Other polls may run meanwhile, but not with completions of the same QP. A CQ that has overrun gives what it holds, and then fails.
     #[inline(always)]
-    pub fn poll(&self, max: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
-        let (device, ring) = (self.device(), &*self.ring);
-        device.check_call(Call::PollCq)?;
-        let polls = self.polls.load(Relaxed).wrapping_add(1);
-        self.polls.store(polls, Relaxed);
-        if !ring.watched.is_in_use() || ring.is_ready() {
-            return self.poll_queue(
-                max,
-                take,
-                polls.is_multiple_of(BUSY_POLLS) || !ring.is_ready(),
-            );
-        }
-        let mut batch = PollBatch::new(max, &mut take);
-        let worked = ring.watched.poll(&mut batch);
-        let count = max - batch.room();
-        if count == 0 {
-            return self.poll_queue(max, take, polls.is_multiple_of(BUSY_POLLS) || !worked);
-        }
-        ring.note_fruitful_poll();
-        self.empty_polls.store(0, Relaxed);
-        device.links().env.attention.note_poll(worked);
+    pub fn poll(&self, max: usize, take: impl FnMut(&Completion)) -> Result<usize> {
+        check_epoch(self.epoch)?;
+        self.faults.check_call(Call::PollCq)?;
+        let (ring, until_glance) = (&*self.ring, self.until_glance.load(Relaxed).saturating_sub(1));
+        self.until_glance.store(until_glance, Relaxed);
         // Even a CQ that is never empty must have the links read now and then.
-        if polls.is_multiple_of(BUSY_POLLS) {
-            device.links().glance();
+        let is_overdue = until_glance <= -BUSY_POLLS.cast_signed();
+        if !self.watched.is_in_use() || ring.is_ready() {
+            return self.poll_queue(max, take, is_overdue || !ring.is_ready());
+        }
+        let mut batch = PollBatch { cq: ring, room: max, take };
+        let worked = self.watched.poll(
+            #[inline(always)]
+            |qp, side| {
+                qp.serve_for(&mut batch, side);
+                if batch.room == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            },
+        );
+        let (count, take) = (max - batch.room, batch.take);
+        if count > 0 {
+            ring.note_fruitful_poll();
+            self.empty_polls.store(0, Relaxed);
+            if until_glance <= 0 {
+                self.attend_to_links(is_overdue);
+            }
+        } else if until_glance <= 0 || ring.is_ready() {
+            if worked {
+                self.empty_polls.store(0, Relaxed);
+            }
+            return self.poll_queue(max, take, is_overdue || !worked);
+        } else {
+            ring.note_empty_poll();
         }
         Ok(count)
+    }
+
+    /// For a poll that has taken completions from rings.
+    #[inline(never)]
+    fn attend_to_links(&self, glances: bool) {
+        let links = self.device().links();
+        links.env.attention.note_poll(true);
+        if glances {
+            self.glance(links);
+        }
+    }
+
+    /// Looks at the links, which takes several times as long as looking at the CQ's own rings. So while
+    /// only those have work, and the program polls in a tight loop, the next few polls leave it out.
+    fn glance(&self, links: &Links) -> bool {
+        let worked = links.glance();
+        let rings_are_busy =
+            !worked && self.empty_polls.load(Relaxed) == 0 && self.watched.is_in_use();
+        let is_tight = rings_are_busy && {
+            let now = os::now().as_nanos();
+            let before = self.glanced_at.load(Relaxed);
+            self.glanced_at.store(now, Relaxed);
+            now.wrapping_sub(before) < TIGHT_LOOP_NANOS
+        };
+        self.until_glance.store(if is_tight { POLLS_WITHOUT_GLANCE } else { 0 }, Relaxed);
+        worked
     }
 
     /// Polls the completions that were queued, after a look at the links if `glances`.
@@ -136,7 +192,7 @@ impl Cq {
         if !ring.is_ready() {
             ring.note_empty_poll();
         }
-        let worked = glances && links.glance();
+        let worked = glances && self.glance(links);
         let found = ring.is_ready();
         if !found {
             links.env.attention.note_poll(worked);
@@ -205,6 +261,12 @@ impl Cq {
             self.device().links().prepare_to_wait();
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for Cq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cq").field("ring", &self.ring).finish_non_exhaustive()
     }
 }
 

@@ -19,7 +19,7 @@ use softverbs_wire::{Gid, Qpn, Srqn};
 use super::context::Pd;
 use super::cq::Cq;
 use super::srq::Srq;
-use crate::qp::{QpContext, QpHost, QpResources};
+use crate::qp::{self, QpContext, QpHost, QpResources};
 
 /// Every QP may send this much inline: adapters grant about as much unasked.
 const MIN_INLINE_DATA: u32 = 64;
@@ -136,6 +136,7 @@ impl Pd {
             QpContext::new(
                 spec,
                 QpResources { queues, memory, links, faults, buffers: device.buffers.as_ref() },
+                [&init.recv_cq, &init.send_cq].map(|cq| Arc::clone(&cq.watched)),
             )
         })?;
         if device.fault_table().any() {
@@ -266,9 +267,22 @@ impl Qp {
     }
 
     /// Lets `fill` queue requests, and then transmits them all.
-    #[inline]
+    #[inline(always)]
     pub fn post_send<R>(&self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> Result<R> {
         Ok(self.permit_send()?.post(fill))
+    }
+
+    /// Posts one request by the shortest way, if nothing about it or the QP is unusual. Otherwise it
+    /// does nothing and returns `false`, and [`Self::post_send`] deals with the request.
+    #[inline(always)]
+    pub fn post_plain_send(&self, request: &SendRequest<'_>) -> bool {
+        !self.is_restricted && self.context.post_plain_send(request).is_some()
+    }
+
+    /// Like [`Self::post_plain_send`], for a receive.
+    #[inline(always)]
+    pub fn post_plain_recv(&self, wr_id: u64, sge: Sge) -> bool {
+        self.context.post_plain_recv(wr_id, sge).is_some()
     }
 
     /// The half of [`Self::post_send`] that can fail, for a caller whose `fill` must not be lost.
@@ -277,13 +291,13 @@ impl Qp {
         self.context.check_call(Call::PostSend).map(|()| SendPermit(self))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         Ok(self.post_receives(|batch| batch.push(wr_id, sges))??)
     }
 
     /// Lets `fill` queue receives.
-    #[inline]
+    #[inline(always)]
     pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
         self.context.check_call(Call::PostRecv)?;
         let host = &self.context.host;
@@ -295,13 +309,22 @@ impl Qp {
 pub struct SendPermit<'a>(&'a Qp);
 
 impl SendPermit<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn post<R>(self, fill: impl FnOnce(&mut SendBatch<'_>) -> R) -> R {
         let Qp { context, is_restricted, pd, .. } = self.0;
         let (host, restrictions) = (&context.host, is_restricted.then(|| pd.device().settings()));
-        context.post_send(|core| {
-            fill(&mut SendBatch { first: core.sq.posted(), core, host, restrictions })
-        })
+        context.post_send(
+            #[inline(always)]
+            |core, transport| {
+                fill(&mut SendBatch {
+                    first: core.sq.posted(),
+                    core,
+                    transport,
+                    host,
+                    restrictions,
+                })
+            },
+        )
     }
 }
 
@@ -327,24 +350,30 @@ impl ReceiveBatch<'_> {
 /// The requests of one [`Qp::post_send`]. The QP is locked meanwhile.
 pub struct SendBatch<'a> {
     core: &'a mut Core,
+    transport: &'a mut qp::Transport,
     host: &'a QpHost,
     restrictions: Option<&'a Settings>,
     first: u64,
 }
 
 impl SendBatch<'_> {
+    /// Adds a request, which may leave at once.
     #[inline(always)]
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
-        self.push_to(request, Srqn::default())
+        if let (qp::Transport::Ib(ib), None) = (&mut *self.transport, self.restrictions)
+            && ib
+                .write_at_once(self.core, (self.host, self.host.busy_keys()), request, false)
+                .is_some()
+        {
+            return Ok(());
+        }
+        // The copy leaves the compiler free to keep `request` in registers.
+        self.push_to(&{ *request }, Srqn::default())
     }
 
-    /// Like [`Self::push`], with the SRQ that an XRC request names.
-    #[inline(always)]
+    /// Adds a request that waits for the end of the batch, with the SRQ that an XRC request names.
     pub fn push_to(&mut self, request: &SendRequest<'_>, srq: Srqn) -> Result<(), PostError> {
-        if let Some(settings) = self.restrictions {
-            // The copy leaves the compiler free to keep `request` in registers.
-            check_restrictions(settings, &{ *request })?;
-        }
+        self.restrictions.map_or(Ok(()), |settings| check_restrictions(settings, request))?;
         let posted = self.core.post_send_to(self.host, request, srq);
         posted.inspect_err(|&error| self.host.diagnostics.audit_refusal(self.core, error))
     }
@@ -358,13 +387,12 @@ impl SendBatch<'_> {
         self.core.jam()
     }
 
-    /// Takes back every request of this batch.
+    /// Takes back every request of this batch, if all were added by [`Self::push_to`].
     pub fn cancel(&mut self) {
         self.core.sq.withdraw(self.first);
     }
 }
 
-#[inline(never)]
 fn check_restrictions(settings: &Settings, request: &SendRequest<'_>) -> Result<(), PostError> {
     if settings.is_iwarp() && !settings.iwarp.options.carries(&request.operation) {
         return Err(PostError::NotInIwarp);
@@ -393,9 +421,7 @@ impl Drop for Qp {
         let _ = self.context.modify(&reset, QpMask::STATE, [None, None]);
         device.dispatcher.detach(self.qpn(), |_| true);
         device.qps().remove(self.qpn());
-        [&self.init.send_cq, &self.init.recv_cq]
-            .iter()
-            .for_each(|cq| cq.ring.watched.remove_closed());
+        [&self.init.send_cq, &self.init.recv_cq].iter().for_each(|cq| cq.watched.remove_closed());
         let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);
         self.pd.context().events.extract(ours);
     }

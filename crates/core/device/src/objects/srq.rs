@@ -1,9 +1,9 @@
 //! Shared receive queues.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use softverbs_config::Call;
-use softverbs_os::lock;
+use softverbs_os::BiasedMutex;
 use softverbs_proto::verbs::{RecvQueue, Sge};
 use softverbs_queues::AsyncEvent;
 use softverbs_queues::{SharedReceives, SrqState, XrcMembership};
@@ -43,7 +43,7 @@ impl Pd {
         let (share, limits) = (self.device().quotas.srqs.take()?, self.device().limits());
         within("the SRQ's size", max_wr, 1, limits.max_srq_wr)?;
         within("the SRQ's max_sge", max_sge, 0, limits.max_srq_sge)?;
-        let state = Mutex::new(SrqState {
+        let state = BiasedMutex::new(SrqState {
             receives: RecvQueue::new(self.id(), max_wr, max_sge.max(1))?,
             limit: 0,
         });
@@ -65,14 +65,14 @@ impl Srq {
 
     pub fn query(&self) -> Result<SrqAttr> {
         self.pd.device().live()?;
-        let SrqState { receives, limit } = &*lock(&self.shared.state);
+        let SrqState { receives, limit } = &*self.shared.state.lock();
         Ok(SrqAttr { max_wr: receives.max_wr(), max_sge: receives.max_sge(), limit: *limit })
     }
 
     /// Resizes the SRQ and arms its limit, or changes nothing.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
         let max = self.pd.device().live()?.limits().max_srq_wr;
-        let mut state = lock(&self.shared.state);
+        let mut state = self.shared.state.lock();
         let size = max_wr.unwrap_or(state.receives.max_wr());
         within("the SRQ's size", size, state.receives.len().max(1), max)?;
         let limit = within("the SRQ's limit", limit.unwrap_or(state.limit), 0, size)?;
@@ -84,14 +84,25 @@ impl Srq {
     #[inline]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         self.pd.device().check_call(Call::PostSrqRecv)?;
-        Ok(lock(&self.shared.state).receives.push(wr_id, sges)?)
+        Ok(self.shared.state.lock().receives.push(wr_id, sges)?)
+    }
+
+    /// See [`Qp::post_plain_recv`](crate::Qp::post_plain_recv).
+    #[inline(always)]
+    pub fn post_plain_recv(&self, wr_id: u64, sge: Sge) -> bool {
+        self.pd.device().live().is_ok_and(|device| !device.fault_table().any())
+            && self
+                .shared
+                .state
+                .with_bias(|state| state.receives.push_one(wr_id, sge).then_some(()))
+                .is_some()
     }
 
     /// Lets `fill` queue receives.
     #[inline]
     pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
         self.pd.device().check_call(Call::PostSrqRecv)?;
-        Ok(fill(&mut ReceiveBatch(Receives::Shared(&mut lock(&self.shared.state).receives))))
+        Ok(fill(&mut ReceiveBatch(Receives::Shared(&mut self.shared.state.lock().receives))))
     }
 }
 

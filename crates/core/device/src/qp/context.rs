@@ -1,22 +1,23 @@
 //! The state of a QP behind its lock, and what is done to it whichever transport it has.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use softverbs_config::{self as config, Call};
 use softverbs_link::Route;
 use softverbs_link::progress::{Contention, Wake};
-use softverbs_os::{self as os, lock};
+use softverbs_os::BiasedMutex;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::ib;
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec};
+use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec, SendRequest, Sge};
 use softverbs_report::{Result, check_epoch};
-use softverbs_ring::{Offer, PollBatch, Reader, RingIndex, RingOwner, Side};
+use softverbs_ring::{Offer, Reader, RingIndex, RingOwner, Side, WatchList};
 
 use super::host::{QpHost, QpResources};
 use super::ib::{Cx, IbTransport};
 use super::iwarp::IwarpTransport;
 use super::paths;
+use super::sink::{NoPoll, Poll};
 
 /// What carries a QP's requests. It is chosen when the QP is made.
 #[expect(clippy::large_enum_variant, reason = "a box would cost most QPs a cache miss")]
@@ -33,19 +34,26 @@ struct Locked {
 /// The part of a QP that its table, its connection and its timers hold.
 pub struct QpContext {
     pub(crate) host: QpHost,
-    locked: Mutex<Locked>,
+    locked: BiasedMutex<Locked>,
+    /// Those of the receive CQ and of the send CQ, which watch the [`Side`]s in that order.
+    watch_lists: [Arc<WatchList<Self>>; 2],
 }
 
 impl QpContext {
-    pub(crate) fn new(spec: QpSpec, resources: QpResources<'_>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        spec: QpSpec,
+        resources: QpResources<'_>,
+        watch_lists: [Arc<WatchList<Self>>; 2],
+    ) -> Result<Arc<Self>> {
         let transport = match resources.links.env.settings.transport {
             config::Transport::Roce => Transport::Ib(IbTransport::new(spec.kind)),
             config::Transport::Iwarp => Transport::Iwarp(IwarpTransport::default()),
         };
-        let locked = Mutex::new(Locked { core: Core::new(spec)?, transport });
+        let locked = BiasedMutex::new(Locked { core: Core::new(spec)?, transport });
         Ok(Arc::new_cyclic(|me| Self {
             host: QpHost::new(spec.qpn, resources, Weak::<Self>::clone(me)),
             locked,
+            watch_lists,
         }))
     }
 
@@ -55,7 +63,7 @@ impl QpContext {
         &self,
         call: impl FnOnce(&mut ib::Transport, &mut Cx<'_, '_>) -> R,
     ) -> Option<R> {
-        let Locked { core, transport: Transport::Ib(ib) } = &mut *lock(&self.locked) else {
+        let Locked { core, transport: Transport::Ib(ib) } = &mut *self.locked.lock() else {
             return None;
         };
         Some(ib.run(core, &self.host, call))
@@ -68,14 +76,14 @@ impl QpContext {
         contention: Contention,
         call: impl FnOnce(&mut IwarpTransport, &mut Core) -> R,
     ) -> Option<R> {
-        let mut locked = contention.lock(&self.locked)?;
+        let mut locked = self.locked.lock_as(contention)?;
         let Locked { core, transport: Transport::Iwarp(iwarp) } = &mut *locked else { return None };
         Some(iwarp.run(core, &self.host, call))
     }
 
     /// Runs `call` on the verb core, and then has the transport act on what that has changed.
     pub(crate) fn enter<R>(&self, call: impl FnOnce(&mut Core) -> R) -> R {
-        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
         let result = call(core);
         match transport {
             Transport::Ib(ib) => ib.run(core, host, |_, _| ()),
@@ -85,28 +93,51 @@ impl QpContext {
     }
 
     /// Locks the QP, and sets nothing in motion.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_lock<R>(&self, call: impl FnOnce(&mut Core, &Transport) -> R) -> R {
-        let Locked { core, transport } = &mut *lock(&self.locked);
+        let Locked { core, transport } = &mut *self.locked.lock();
         call(core, transport)
     }
 
     /// Waits until the QP is seen unlocked, or gives up at `limit` and returns `false`.
     pub(crate) fn await_release(&self, limit: Time) -> bool {
-        os::await_release(&self.locked, limit)
+        self.locked.await_release(limit)
     }
 
     /// Lets `post` add requests to the send queue, and then transmits them.
-    #[inline]
-    pub(crate) fn post_send<R>(&self, post: impl FnOnce(&mut Core) -> R) -> R {
-        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+    #[inline(always)]
+    pub(crate) fn post_send<R>(&self, post: impl FnOnce(&mut Core, &mut Transport) -> R) -> R {
+        let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
         let first = core.sq.posted();
-        let result = post(core);
+        let result = post(core, transport);
         match transport {
             Transport::Ib(ib) => ib.transmit_posted(core, host, first),
             Transport::Iwarp(iwarp) => iwarp.transmit_posted(core, host, first),
         }
         result
+    }
+
+    /// Posts and transmits a request, if the QP has a ring and nothing is unusual.
+    #[inline(always)]
+    pub(crate) fn post_plain_send(&self, request: &SendRequest<'_>) -> Option<()> {
+        let host = self.host.is_plain().then_some(&self.host)?;
+        let keys = host.busy_keys();
+        self.locked.with_bias(
+            #[inline(always)]
+            |Locked { core, transport }| {
+                let Transport::Ib(ib) = transport else { return None };
+                ib.write_at_once(core, (host, keys), request, true)
+            },
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_plain_recv(&self, wr_id: u64, sge: Sge) -> Option<()> {
+        self.host.is_plain().then_some(())?;
+        self.locked.with_bias(
+            #[inline(always)]
+            |locked| locked.core.post_plain_recv(wr_id, sge).then_some(()),
+        )
     }
 
     /// `routes` are where the two address vectors in `attr` lead, if `mask` selects them.
@@ -116,7 +147,7 @@ impl QpContext {
         mask: QpMask,
         routes: [Option<Route>; 2],
     ) -> Result<()> {
-        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
         match transport {
             Transport::Ib(ib) => ib.modify(core, host, (attr, mask), routes),
             Transport::Iwarp(iwarp) => iwarp.modify(core, host, (attr, mask)),
@@ -134,7 +165,7 @@ impl QpContext {
 
     /// Acts on a change of the ports.
     pub(crate) fn follow_ports(&self) {
-        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
         match transport {
             Transport::Ib(ib) => ib.run(core, host, paths::follow_ports),
             Transport::Iwarp(iwarp) => iwarp.follow_ports(core, host),
@@ -144,7 +175,7 @@ impl QpContext {
     /// Counts a call on the QP, and fails if a fault says so or the handle is a forked child's.
     #[inline]
     pub(crate) fn check_call(&self, call: Call) -> Result<()> {
-        check_epoch(self.host.links.env.epoch)?;
+        check_epoch(self.host.epoch)?;
         if self.host.faults.table.any() { self.judge_call(call) } else { Ok(()) }
     }
 
@@ -167,7 +198,7 @@ impl QpContext {
     /// Does what faults have put off until now.
     #[cold]
     fn run_fault_timer(&self) {
-        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
         if host.faults.expire() {
             host.kill_device(core);
         }
@@ -179,7 +210,7 @@ impl QpContext {
 
     /// The process in `slot` offers a ring for its QP's requests.
     pub(crate) fn receive_offer(self: &Arc<Self>, slot: Slot, offer: &Offer, reader: Reader) {
-        match &mut *lock(&self.locked) {
+        match &mut *self.locked.lock() {
             Locked { core, transport: Transport::Ib(ib) } => {
                 ib.receive_offer(core, &self.host, (slot, offer), reader);
             }
@@ -190,21 +221,44 @@ impl QpContext {
 
     /// The process in `slot` writes no more to a ring.
     pub(crate) fn close_ring(&self, slot: Slot, ring: RingIndex) {
-        if let Locked { core, transport: Transport::Ib(ib) } = &mut *lock(&self.locked) {
+        if let Locked { core, transport: Transport::Ib(ib) } = &mut *self.locked.lock() {
             ib.close_ring(core, &self.host, (slot, ring));
         }
     }
 
     /// Acts on the news in a ring whose doorbell has rung, and has it watched.
     pub(crate) fn watch(self: &Arc<Self>, side: Side) {
-        self.serve(side, None);
+        RingOwner::serve(&**self, side);
         let end = self.with_lock(|_, transport| match transport {
             Transport::Ib(ib) => ib.local.end(side).cloned(),
             Transport::Iwarp(_) => None,
         });
         if let Some(end) = end {
-            let list = &self.host.cq_of(side).watched;
+            let list = &self.watch_lists[side as usize];
             self.host.links.watched.add(list, end, Arc::<Self>::clone(self));
+        }
+    }
+
+    /// Acts on some of the news in one of the QP's rings. No QP may be locked.
+    #[inline(always)]
+    pub(crate) fn serve_for(&self, poll: &mut impl Poll, side: Side) {
+        match side {
+            Side::Reader => self.serve_requests(poll),
+            Side::Writer => self.serve_progress(poll),
+        }
+    }
+
+    #[inline(never)]
+    fn serve_requests(&self, poll: &mut impl Poll) {
+        if let Locked { core, transport: Transport::Ib(ib) } = &mut *self.locked.lock() {
+            ib.serve_requests(core, &self.host, poll);
+        }
+    }
+
+    #[inline(never)]
+    fn serve_progress(&self, poll: &mut impl Poll) {
+        if let Locked { core, transport: Transport::Ib(ib) } = &mut *self.locked.lock() {
+            ib.serve_progress(core, &self.host, poll);
         }
     }
 
@@ -216,10 +270,8 @@ impl QpContext {
 }
 
 impl RingOwner for QpContext {
-    fn serve(&self, side: Side, batch: Option<&mut PollBatch<'_>>) {
-        if let Locked { core, transport: Transport::Ib(ib) } = &mut *lock(&self.locked) {
-            ib.serve(core, &self.host, (side, batch));
-        }
+    fn serve(&self, side: Side) {
+        self.serve_for(&mut NoPoll, side);
     }
 }
 
@@ -231,7 +283,7 @@ impl Wake for QpContext {
         if self.host.faults.are_engaged() {
             self.run_fault_timer();
         }
-        let (Locked { core, transport }, host) = (&mut *lock(&self.locked), &self.host);
+        let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
         if let Transport::Ib(ib) = transport {
             ib.on_local_timer(core, host);
             ib.run(core, host, |transport, cx| transport.on_timer(cx));

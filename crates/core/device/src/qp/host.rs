@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use softverbs_link::Links;
 use softverbs_link::progress::{Timer, Wake};
-use softverbs_memory::{MemoryTable, QpMemory};
-use softverbs_os as os;
+use softverbs_memory::{BusyKeys, MemoryTable, QpMemory};
+use softverbs_os::{self as os, Epoch};
 use softverbs_proto::explain::{Cause, Symptom};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
     Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, QpEvent, QpState, Queue,
     Receive,
 };
-use softverbs_queues::{CqRing, QpQueues};
+use softverbs_queues::QpQueues;
 use softverbs_report::Meter;
-use softverbs_ring::{PollBatch, Side};
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
@@ -42,6 +41,7 @@ pub(crate) struct QpHost {
     pub faults: QpFaults,
     pub diagnostics: Diagnostics,
     pub links: Arc<Links>,
+    pub epoch: Epoch,
     memory: Arc<MemoryTable>,
     transport_timer: Timer,
     meter_number: usize,
@@ -62,6 +62,7 @@ impl QpHost {
             diagnostics: Diagnostics::new(qpn, &links.env, &meter, buffers, timer()),
             meter,
             links: Arc::clone(links),
+            epoch: links.env.epoch,
             memory: Arc::clone(memory),
             transport_timer: timer(),
             meter_number,
@@ -74,24 +75,34 @@ impl QpHost {
         self.diagnostics.buffers.is_some()
     }
 
-    #[inline]
-    pub(super) fn sink(&self) -> CompletionSink<'_, '_> {
-        CompletionSink { host: self, poll: None }
+    /// Whether the handle is this process's own, and no fault could concern its calls.
+    #[inline(always)]
+    pub(super) fn is_plain(&self) -> bool {
+        !self.epoch.is_inherited() && !self.faults.table.any()
     }
 
-    /// `batch` is that of a poll of the CQ that `side` completes to.
-    #[inline]
-    pub(super) fn sink_for_poll<'a, 'p>(
-        &'a self,
-        side: Side,
-        batch: Option<&'a mut PollBatch<'p>>,
-    ) -> CompletionSink<'a, 'p> {
-        CompletionSink { host: self, poll: batch.map(|batch| (self.cq_of(side), batch)) }
+    /// Only a QP that is not strict may use it.
+    #[inline(always)]
+    pub fn busy_keys(&self) -> BusyKeys<'_> {
+        BusyKeys::new(&self.memory.keys)
     }
 
-    #[inline]
-    pub(super) fn cq_of(&self, side: Side) -> &CqRing {
-        self.queues.cq(if side == Side::Writer { Queue::Send } else { Queue::Receive })
+    /// [`RecvQueue::place_whole`](softverbs_proto::verbs::RecvQueue::place_whole) for the QP's next
+    /// receive, through a busy key.
+    #[inline(always)]
+    pub(super) fn place_whole<const PARTS: usize>(
+        &self,
+        (core, memory): (&mut Core, BusyKeys<'_>),
+        parts: [(u32, VolatileSlice<'_>); PARTS],
+    ) -> Option<u64> {
+        let own = core.own_receives()?;
+        match &self.queues.srq {
+            None => own.place_whole(&memory, parts),
+            Some(srq) => srq.take_with(
+                #[inline(always)]
+                |shared| shared.place_whole(&memory, parts),
+            ),
+        }
     }
 
     #[inline]
@@ -137,42 +148,9 @@ impl QpHost {
     }
 }
 
-/// Where successful completions go: straight to a poll that is under way, or else to their CQ.
-pub(super) struct CompletionSink<'a, 'p> {
-    pub host: &'a QpHost,
-    poll: Option<(&'a CqRing, &'a mut PollBatch<'p>)>,
-}
-
-impl CompletionSink<'_, '_> {
-    /// Returns the completion's position in its CQ, or `None` if the poll has it.
-    #[inline(always)]
-    pub fn add(&mut self, queue: Queue, completion: &Completion) -> Option<u64> {
-        if let Some((cq, batch)) = &mut self.poll
-            && std::ptr::eq(*cq, self.host.queues.cq(queue))
-            && cq.can_be_bypassed()
-            && batch.room() > 0
-        {
-            batch.add(completion);
-            return None;
-        }
-        Some(self.enqueue(queue, completion))
-    }
-
-    #[inline(never)]
-    fn enqueue(&self, queue: Queue, completion: &Completion) -> u64 {
-        self.host.complete(queue, completion)
-    }
-
-    /// Whether the poll has all that it asked for.
-    #[inline]
-    pub fn is_full(&self) -> bool {
-        self.poll.as_ref().is_some_and(|(_, batch)| batch.room() == 0)
-    }
-}
-
 impl Drop for QpHost {
     fn drop(&mut self) {
-        if !self.links.env.epoch.is_inherited() {
+        if !self.epoch.is_inherited() {
             self.links.env.counters.retire(self.meter_number);
         }
     }

@@ -7,17 +7,19 @@ use std::sync::Arc;
 
 use softverbs_config::Promote;
 use softverbs_link::{Route, Transmitter};
+use softverbs_memory::BusyKeys;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::Cause;
-use softverbs_proto::verbs::{Core, Host, MigState, QpState, QpType, Status};
-use softverbs_ring::{End, Offer, PollBatch, Reader, RingIndex, Side};
+use softverbs_proto::verbs::{Core, Host, MigState, QpState, QpType, SendRequest, Status};
+use softverbs_ring::{Descriptor, End, Offer, Reader, RingIndex, Side};
 use softverbs_wire::Psn;
 
-use super::host::{CompletionSink, QpHost};
+use super::host::QpHost;
 use super::ib::IbTransport;
 use super::local_requester::{LocalRequester, Unusual};
 use super::local_responder::LocalResponder;
 use super::promotion::{self, Promotion, Wish};
+use super::sink::{NoPoll, Poll};
 
 /// A peer whose every request acknowledges one of ours must not keep the QP locked for ever.
 const ACKS_PER_TURN: u32 = 64;
@@ -54,40 +56,121 @@ impl IbTransport {
         )
     }
 
+    /// Writes and posts a request, if the QP has a ring and nothing stands in the way.
+    /// Unless it `is_last`, the peer may not learn of it before [`Self::transmit_locally`].
+    #[inline(always)]
+    pub fn write_at_once(
+        &mut self,
+        core: &mut Core,
+        host: (&QpHost, BusyKeys<'_>),
+        request: &SendRequest<'_>,
+        is_last: bool,
+    ) -> Option<()> {
+        let ack = self.ack();
+        let requester = self.local.requester.as_deref_mut()?;
+        let len = core.sq.admit_started(request)?;
+        // The first copy is compiled for payloads that lie in their cell.
+        #[expect(clippy::if_same_then_else)]
+        if len <= Descriptor::SHORT_LEN {
+            requester.write_at_once(core, host, &self.routes, (request, len, ack))?;
+        } else {
+            requester.write_at_once(core, host, &self.routes, (request, len, ack))?;
+        }
+        if is_last {
+            requester.ring.ring_if_needed();
+        }
+        Some(())
+    }
+
+    /// The PSN that the QP's responder expects.
+    #[inline(always)]
+    fn ack(&mut self) -> Psn {
+        match &self.local.responder {
+            Some(responder) => responder.ring.psn(),
+            None => self.state.halves().map(|(_, it)| it.next_psn()).unwrap_or_default(),
+        }
+    }
+
     /// Transmits what has been posted, and returns `true`, if the QP has a ring and all is well.
     #[inline(always)]
     pub(super) fn transmit_locally(&mut self, core: &mut Core, host: &QpHost) -> bool {
-        if self.local.requester.is_none() {
+        let Some(requester) = &mut self.local.requester else {
             self.local.promotion.note_posted(core.sq.posted(), || host.links.env.settings.promote);
             return false;
+        };
+        if requester.has_more(core) {
+            return !host.faults.are_engaged()
+                && self.write_cells(core, host).is_ok()
+                && !host.has_overrun();
         }
-        !host.faults.are_engaged() && self.write_cells(core, host).is_ok() && !host.has_overrun()
+        requester.ring.notify();
+        true
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn write_cells(&mut self, core: &mut Core, host: &QpHost) -> Result<(), Unusual> {
-        let ack = match &self.local.responder {
-            Some(responder) => responder.ring.psn(),
-            None => self.state.halves().map(|(_, it)| it.next_psn()).unwrap_or_default(),
-        };
+        let ack = self.ack();
         let Some(requester) = &mut self.local.requester else { return Ok(()) };
         requester.transmit(core, host, &mut self.routes, ack).inspect_err(|_| requester.close())
     }
 
-    /// Acts on the news in one of the QP's rings.
+    /// Acts on the progress of the ring's reader.
     #[inline(always)]
-    pub(super) fn serve(
+    pub(super) fn serve_progress(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll) {
+        let Some(requester) = &mut self.local.requester else { return };
+        requester.ring.refresh();
+        let outcome = requester.take_progress(core, host, poll);
+        let has_more = requester.has_more(core);
+        self.go_on(core, host, (outcome, has_more));
+    }
+
+    /// Carries out a batch of the peer's requests.
+    #[inline(always)]
+    pub(super) fn serve_requests(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll) {
+        for _ in 0..ACKS_PER_TURN {
+            let Some(responder) = &mut self.local.responder else { return };
+            match responder.serve(core, host, poll) {
+                Ok(None) => return self.go_on(core, host, (Ok(()), false)),
+                Ok(Some(ack)) => self.take_ack(core, host, poll, ack),
+                Err(Unusual) => {
+                    self.stop_responder(core);
+                    return self.recover(core, host);
+                }
+            }
+            if poll.is_full() {
+                return;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn take_ack(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll, ack: Psn) {
+        let Some(requester) = &mut self.local.requester else {
+            return self.take_ack_of_packets(core, host, ack);
+        };
+        let outcome = requester.take_ack(core, host, poll, ack);
+        let has_more = requester.has_more(core);
+        self.go_on(core, host, (outcome, has_more));
+    }
+
+    fn take_ack_of_packets(&mut self, core: &mut Core, host: &QpHost, ack: Psn) {
+        self.run(core, host, |transport, cx| {
+            transport.halves().map(|(requester, _)| requester.acknowledge_before(cx, ack))
+        });
+    }
+
+    /// Writes more cells if the requester `has_more`, and deals with anything unusual.
+    #[inline(always)]
+    fn go_on(
         &mut self,
         core: &mut Core,
         host: &QpHost,
-        (side, batch): (Side, Option<&mut PollBatch<'_>>),
+        (outcome, has_more): (Result<(), Unusual>, bool),
     ) {
-        let sink = &mut host.sink_for_poll(side, batch);
-        let outcome = match side {
-            Side::Reader => self.serve_requests(core, sink),
-            Side::Writer => self.serve_progress(core, sink),
-        };
-        if outcome.is_err() || host.has_overrun() {
+        if outcome.is_err()
+            || has_more && self.write_cells(core, host).is_err()
+            || host.has_overrun()
+        {
             self.recover(core, host);
         }
     }
@@ -96,71 +179,6 @@ impl IbTransport {
     #[cold]
     fn recover(&mut self, core: &mut Core, host: &QpHost) {
         self.run(core, host, |_, _| ());
-    }
-
-    #[inline(always)]
-    fn serve_progress(
-        &mut self,
-        core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
-    ) -> Result<(), Unusual> {
-        let Some(requester) = &mut self.local.requester else { return Ok(()) };
-        if requester.expects_reply() {
-            if let Some(reply) = self.local.responder.as_ref().and_then(|it| it.ring.peek()) {
-                return self.take_ack(core, sink, reply.ack());
-            } else if requester.waits_for_reply() {
-                return Ok(());
-            }
-        }
-        requester.ring.refresh();
-        requester.take_progress(core, sink)?;
-        if requester.has_more(core) { self.write_more_cells(core, sink.host) } else { Ok(()) }
-    }
-
-    #[inline(never)]
-    fn write_more_cells(&mut self, core: &mut Core, host: &QpHost) -> Result<(), Unusual> {
-        self.write_cells(core, host)
-    }
-
-    #[inline(always)]
-    fn serve_requests(
-        &mut self,
-        core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
-    ) -> Result<(), Unusual> {
-        for _ in 0..ACKS_PER_TURN {
-            let Some(responder) = &mut self.local.responder else { break };
-            match responder.serve(core, sink) {
-                Ok(None) => break,
-                Ok(Some(ack)) => self.take_ack(core, sink, ack)?,
-                Err(Unusual) => {
-                    self.stop_responder(core);
-                    return Err(Unusual);
-                }
-            }
-            if sink.is_full() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn take_ack(
-        &mut self,
-        core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
-        ack: Psn,
-    ) -> Result<(), Unusual> {
-        if let Some(requester) = &mut self.local.requester {
-            requester.take_ack(core, sink, ack)?;
-            let has_more = requester.has_more(core);
-            return if has_more { self.write_more_cells(core, sink.host) } else { Ok(()) };
-        }
-        self.run(core, sink.host, |transport, cx| {
-            transport.halves().map(|(requester, _)| requester.acknowledge_before(cx, ack))
-        });
-        Ok(())
     }
 
     /// Whether the QP's packets would neither meet a fault nor be looked at.
@@ -214,7 +232,7 @@ impl IbTransport {
         }
         for _ in 0..Reader::CAPACITY {
             if self.local.end(Side::Reader).is_some_and(|end| end.has_news()) {
-                self.serve(core, host, (Side::Reader, None));
+                self.serve_requests(core, host, &mut NoPoll);
             }
         }
         self.stop_responder(core);
@@ -236,7 +254,7 @@ impl IbTransport {
     pub(super) fn catch_up(&mut self, core: &mut Core, host: &QpHost, asks_kernel: bool) {
         if let Some(requester) = self.local.requester.as_mut().filter(|_| core.state().sends()) {
             requester.ring.refresh_or_end(asks_kernel);
-            let _ = requester.take_progress(core, &mut host.sink());
+            let _ = requester.take_progress(core, host, &mut NoPoll);
         }
         self.promote(core, host);
     }
@@ -249,7 +267,7 @@ impl IbTransport {
         if let Some(requester) = self.local.requester.as_mut().filter(|_| !may_write) {
             requester.close();
         }
-        let _ = self.write_more_cells(core, host);
+        let _ = self.write_cells(core, host);
         let is_over = |requester: &mut Box<LocalRequester>| {
             requester.is_finished(core) || !core.state().sends()
         };

@@ -4,28 +4,28 @@
 //! transport can take over at any of them, and report whatever is wrong.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
-use softverbs_link::progress::SpinPolicy;
-use softverbs_link::{Routes, Transmitter};
+use softverbs_link::{Route, Routes, Transmitter};
+use softverbs_memory::BusyKeys;
 use softverbs_os as os;
 use softverbs_proto::ib::Shortcut;
 use softverbs_proto::time::{Time, timeout_from_code};
 use softverbs_proto::verbs::{
-    Access, Core, Operation, QpAttr, Queue, Remote, SendFlags, Status, Wqe,
+    Access, Buffers, Core, Data, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags,
+    SendRequest, Status, Wqe,
 };
 use softverbs_ring::{Awaited, Descriptor, Request, Writer};
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{AtomicOp, Extra};
 use softverbs_wire::{Key, Psn};
 
-use super::host::{CompletionSink, QpHost};
+use super::host::QpHost;
+use super::sink::{NoPoll, Poll};
 
 /// With this many requests outstanding, more are likely to follow at once.
 const STREAM: u64 = 8;
 /// What one call may write, so that a long message does not hold up its caller.
 const TURN_BYTES: u32 = 1 << 20;
-/// How long the reply in a ping-pong may take to bring the acknowledgement.
-const REPLY_TIME: Duration = Duration::from_micros(2);
 
 /// The local transport cannot go on, and InfiniBand's must.
 pub(super) struct Unusual;
@@ -59,24 +59,64 @@ pub(super) struct LocalRequester {
     last_was_one_sided: bool,
     is_closing: bool,
     down_since: Option<Time>,
-    /// What the last request acknowledged.
-    ack: Psn,
-    /// In a ping-pong, until when the reader's progress is left alone. Reading it would make the
-    /// peer wait for its cache line before it could reply.
-    reply_deadline: Option<Time>,
-    reply_waits: SpinPolicy,
     fetches: VecDeque<Fetch>,
     pub ring: Writer,
 }
 
+/// What goes into a request's cells.
+#[derive(Clone, Copy)]
+struct Work<'a> {
+    request: Request,
+    descriptor: Descriptor,
+    operation: &'a Operation,
+    flags: SendFlags,
+    buffers: Buffers<'a>,
+}
+
+impl<'a> Work<'a> {
+    #[inline(always)]
+    fn new(
+        operation: &'a Operation,
+        flags: SendFlags,
+        len: u32,
+        buffers: Buffers<'a>,
+    ) -> Option<Self> {
+        let (request, descriptor) = describe(operation, len)?;
+        Some(Self { request, descriptor, operation, flags, buffers })
+    }
+
+    /// Whether the direct route could carry it.
+    #[inline(always)]
+    fn is_one_sided(&self) -> bool {
+        matches!(self.request, Request::Write | Request::Read)
+            && self.descriptor.extra() == Extra::None
+    }
+
+    #[inline(always)]
+    fn fill(
+        &self,
+        memory: &impl Memory,
+        offset: u32,
+        mut into: VolatileSliceMut<'_>,
+    ) -> Result<(), KeyError> {
+        if !self.request.fetches() {
+            return self.buffers.gather(memory, offset, into);
+        }
+        if let Operation::Atomic { op, .. } = *self.operation {
+            into.copy_from(&Descriptor::operands(op));
+        }
+        if offset == 0 { self.buffers.check(memory, Access::LOCAL_WRITE) } else { Ok(()) }
+    }
+}
+
 /// `None` for an operation that no cell can carry.
 #[inline(always)]
-fn describe(wqe: &Wqe) -> Option<(Request, Descriptor)> {
+fn describe(operation: &Operation, len: u32) -> Option<(Request, Descriptor)> {
     let extra = |immediate: Option<u32>| immediate.map_or(Extra::None, Extra::Immediate);
     let of =
         |request, len, remote, extra| Some((request, Descriptor::new(request, len, remote, extra)));
-    let (len, nowhere) = (wqe.len, Remote { addr: 0, rkey: Key(0) });
-    match wqe.operation {
+    let nowhere = Remote { addr: 0, rkey: Key(0) };
+    match *operation {
         Operation::Send { immediate } => of(Request::Send, len, nowhere, extra(immediate)),
         Operation::SendInvalidate { rkey } => {
             of(Request::Send, len, nowhere, Extra::Invalidate(rkey))
@@ -104,9 +144,6 @@ impl LocalRequester {
             last_was_one_sided: false,
             is_closing: false,
             down_since: None,
-            ack: psn,
-            reply_deadline: None,
-            reply_waits: SpinPolicy::default(),
             fetches: VecDeque::new(),
             ring,
         })
@@ -129,7 +166,7 @@ impl LocalRequester {
     /// Writes no more cells.
     pub fn close(&mut self) {
         if !std::mem::replace(&mut self.is_closing, true) {
-            self.end_reply_wait(false);
+            self.limit = 0;
             self.ring.set_awaited(true);
             self.ring.close();
         }
@@ -148,64 +185,49 @@ impl LocalRequester {
             || self.is_closing && core.sq.completed() == core.sq.started()
     }
 
-    /// Writes what can be written. `ack` is the PSN that the QP's responder expects.
+    /// Writes an admitted request of `len` bytes, and then posts it, if it takes one cell and all is well. That
+    /// is the common case, and the peer should not wait for the bookkeeping. `ack` is the PSN that the
+    /// QP's responder expects.
     #[inline(always)]
-    pub fn transmit(
+    pub fn write_at_once(
         &mut self,
         core: &mut Core,
-        host: &QpHost,
-        routes: &mut Routes,
-        ack: Psn,
-    ) -> Result<(), Unusual> {
-        // Most calls have one new request, and this copy of `step` is compiled for that.
+        (host, keys): (&QpHost, BusyKeys<'_>),
+        routes: &Routes,
+        (request, len, ack): (&SendRequest<'_>, u32, Psn),
+    ) -> Option<()> {
         let number = core.sq.started();
-        if self.offset == 0 && number + 1 == core.sq.posted() && !self.is_closing {
-            self.step(core, host, routes, (number, 0, ack))?;
-            if !self.has_more(core) {
-                self.ring.notify();
-                if std::mem::replace(&mut self.ack, ack) != ack {
-                    self.expect_reply(core, number);
-                }
-                return Ok(());
-            }
+        let (outstanding, flags) = (number - core.sq.completed(), request.flags);
+        if len >= Transmitter::LARGE
+            || self.offset > 0
+            || number >= self.limit
+            || flags.contains(SendFlags::FENCE)
+        {
+            return None;
         }
-        self.transmit_all(core, host, routes, ack)
-    }
-
-    /// Request `number` follows one from the peer, so it may be part of a ping-pong.
-    #[inline(never)]
-    fn expect_reply(&mut self, core: &Core, number: u64) {
-        let is_alone = core.sq.completed() == number && self.fetches.is_empty();
-        if is_alone && self.awaited > number && self.reply_waits.allowed() {
-            self.reply_deadline = Some(os::now() + REPLY_TIME);
-            self.ring.set_eager(true);
+        let buffers = match request.data {
+            Data::Registered(sges) => Buffers::Registered { pd: core.spec().pd, sges },
+            Data::Inline(&[data]) => Buffers::Inline(data),
+            Data::Inline(_) => return None,
+        };
+        let work = Work::new(&request.operation, flags, len, buffers)?;
+        let (is_one_sided, rkey) = (work.is_one_sided(), work.descriptor.remote.rkey);
+        if is_one_sided
+            && outstanding == 0
+            && !matches!(&routes.current, Route::Local(route) if route.declines_shortcut(rkey))
+        {
+            return None;
         }
+        self.write_cell(&keys, work, (number, 0), (outstanding, ack)).ok()??;
+        let (psns, is_signaled) =
+            (core.attr().path_mtu.packets(work.descriptor.len), core.is_signaled(flags));
+        self.assign(core.sq.push_started(request, len), (number, is_signaled), psns);
+        self.note_cell(host, is_one_sided);
+        Some(())
     }
 
-    #[inline]
-    pub fn expects_reply(&self) -> bool {
-        self.reply_deadline.is_some()
-    }
-
-    /// No reply has come. Returns whether to go on waiting for it.
-    pub fn waits_for_reply(&mut self) -> bool {
-        let waits = self.reply_deadline.is_some_and(|deadline| os::now() < deadline);
-        if !waits {
-            self.end_reply_wait(false);
-        }
-        waits
-    }
-
-    #[inline]
-    fn end_reply_wait(&mut self, has_come: bool) {
-        if self.reply_deadline.take().is_some() {
-            self.reply_waits.ended(has_come);
-            self.ring.set_eager(false);
-        }
-    }
-
-    #[inline(never)]
-    fn transmit_all(
+    /// Writes what can be written. `ack` is the PSN that the QP's responder expects.
+    pub fn transmit(
         &mut self,
         core: &mut Core,
         host: &QpHost,
@@ -246,49 +268,67 @@ impl LocalRequester {
         if offset == 0 && wqe.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty() {
             return Ok(Step::Waits);
         }
-        let Some((request, descriptor)) = describe(wqe) else {
+        let (operation, flags, len) = (wqe.operation, wqe.flags, wqe.len);
+        let Some(work) = Work::new(&operation, flags, len, Buffers::Inline(&[])) else {
             return self.carry_out_locally(core, host, number);
         };
-        let is_one_sided =
-            matches!(request, Request::Write | Request::Read) && descriptor.extra() == Extra::None;
+        let (Work { request, descriptor, .. }, is_one_sided) = (work, work.is_one_sided());
         if is_one_sided
             && offset == 0
-            && (outstanding == 0 || descriptor.len >= Transmitter::LARGE)
+            && (outstanding == 0 || len >= Transmitter::LARGE)
             && let Some(step) = self.go_directly(core, host, routes, (request, descriptor.remote))
         {
             return Ok(step);
         }
-        let (wqe, buffers) = (core.sq.wqe(number), core.sq.buffers(number));
-        let (solicited, len) =
-            (wqe.flags.contains(SendFlags::SOLICITED), descriptor.fragment_len(offset));
-        let written = self.ring.write(
-            &descriptor.with(ack, solicited, outstanding >= STREAM),
-            len,
-            #[inline(always)]
-            |mut into| {
-                if !request.fetches() {
-                    return buffers.gather(host, offset, into);
-                }
-                if let Operation::Atomic { op, .. } = wqe.operation {
-                    into.copy_from(&Descriptor::operands(op));
-                }
-                if offset == 0 { buffers.check(host, Access::LOCAL_WRITE) } else { Ok(()) }
-            },
-        );
-        let Some(response) = written.map_err(|_| Unusual)? else {
+        let work = Work { buffers: core.sq.buffers(number), ..work };
+        let written = self.write_cell(host, work, (number, offset), (outstanding, ack));
+        let Some(written) = written.map_err(|_| Unusual)? else {
             return self.await_room(core, host);
         };
-        if request.fetches() {
+        if offset == 0 {
+            self.start(core, core.attr().path_mtu.packets(descriptor.len));
+            self.note_cell(host, is_one_sided);
+        }
+        self.offset = if offset + written == descriptor.len { 0 } else { offset + written };
+        Ok(Step::Advanced(written))
+    }
+
+    /// Writes the fragment of request `number` at `offset`. Returns its length, or `None` if there is no room.
+    #[inline(always)]
+    fn write_cell(
+        &mut self,
+        memory: &impl Memory,
+        work: Work<'_>,
+        (number, offset): (u64, u32),
+        (outstanding, ack): (u64, Psn),
+    ) -> Result<Option<u32>, KeyError> {
+        let solicited = work.flags.contains(SendFlags::SOLICITED);
+        let mut descriptor = work.descriptor.with(ack, solicited, outstanding >= STREAM);
+        if work.request.fetches() && self.fetches.is_empty() {
+            descriptor = descriptor.with_short_response();
+        }
+        let len = descriptor.fragment_len(offset);
+        let Some(response) = self.ring.write(
+            &descriptor,
+            len,
+            #[inline(always)]
+            |into| work.fill(memory, offset, into),
+        )?
+        else {
+            return Ok(None);
+        };
+        if work.request.fetches() {
             self.fetches.push_back(Fetch { response, number, offset });
             self.await_request(number);
         }
-        if offset == 0 {
-            self.start(core, number, core.attr().path_mtu.packets(descriptor.len));
-            self.last_was_one_sided = is_one_sided;
-            host.meter.count_promoted(Queue::Send, 1);
-        }
-        self.offset = if offset + len == descriptor.len { 0 } else { offset + len };
-        Ok(Step::Advanced(len))
+        Ok(Some(len))
+    }
+
+    /// The first cell of a request has been written.
+    #[inline(always)]
+    fn note_cell(&mut self, host: &QpHost, is_one_sided: bool) {
+        self.last_was_one_sided = is_one_sided;
+        host.meter.count_promoted(Queue::Send, 1);
     }
 
     #[cold]
@@ -331,25 +371,30 @@ impl LocalRequester {
     #[inline(never)]
     fn await_room(&mut self, core: &mut Core, host: &QpHost) -> Result<Step, Unusual> {
         let before = self.ring.progress().cells;
-        self.ring.refresh();
-        self.take_progress(core, &mut host.sink())?;
+        self.catch_up(core, host, &mut NoPoll)?;
         Ok(if self.ring.progress().cells == before { Step::Waits } else { Step::Advanced(0) })
     }
 
+    /// Begins the next request of the send queue, which takes `psns`.
+    fn start(&mut self, core: &mut Core, psns: u32) {
+        let number = core.sq.started();
+        let is_signaled = core.is_signaled(core.sq.wqe(number).flags);
+        self.assign(core.sq.wqe_mut(number), (number, is_signaled), psns);
+        core.sq.start();
+    }
+
     #[inline(always)]
-    fn start(&mut self, core: &mut Core, number: u64, psns: u32) {
-        if core.is_signaled(core.sq.wqe(number)) {
-            self.await_request(number);
-        }
-        let wqe = core.sq.wqe_mut(number);
+    fn assign(&mut self, wqe: &mut Wqe, (number, is_signaled): (u64, bool), psns: u32) {
         (wqe.first_sequence, wqe.sequence_count) = (self.assigned.get(), psns);
         self.assigned += psns;
-        core.sq.start();
+        if is_signaled {
+            self.await_request(number);
+        }
     }
 
     /// The request has been carried out with no cell, and completes in its turn.
     fn skip(&mut self, core: &mut Core, host: &QpHost, number: u64) -> Step {
-        self.start(core, number, 0);
+        self.start(core, 0);
         if core.sq.completed() == number {
             core.complete_send(host);
             self.note_awaited(core);
@@ -357,17 +402,29 @@ impl LocalRequester {
         Step::Advanced(0)
     }
 
+    #[inline(never)]
+    fn catch_up(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        poll: &mut impl Poll,
+    ) -> Result<(), Unusual> {
+        self.ring.refresh();
+        self.take_progress(core, host, poll)
+    }
+
     /// Acts on the progress that was last read.
     #[inline(always)]
     pub fn take_progress(
         &mut self,
         core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
+        host: &QpHost,
+        poll: &mut impl Poll,
     ) -> Result<(), Unusual> {
         if !self.fetches.is_empty() {
-            self.take_responses(core, sink)?;
+            self.take_responses(core, host, poll)?;
         }
-        self.complete_before(core, sink, self.ring.progress().psn);
+        self.complete_before(core, host, poll, self.ring.progress().psn);
         if self.is_finished(core) { Err(Unusual) } else { Ok(()) }
     }
 
@@ -375,7 +432,8 @@ impl LocalRequester {
     fn take_responses(
         &mut self,
         core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
+        host: &QpHost,
+        poll: &mut impl Poll,
     ) -> Result<(), Unusual> {
         while let Some(&Fetch { response, number, offset }) = self.fetches.front()
             && let Some(data) = self.ring.response(&response)
@@ -383,9 +441,9 @@ impl LocalRequester {
             // An atomic's result is shorter than its operands.
             let wqe = core.sq.wqe(number);
             let data = data.slice(0..data.len().min(wqe.len as usize));
-            if core.sq.buffers(number).scatter(sink.host, offset, data).is_err() {
-                self.complete_before(core, sink, Psn::new(wqe.first_sequence));
-                core.fail_send(sink.host, Status::LocalProtection);
+            if core.sq.buffers(number).scatter(host, offset, data).is_err() {
+                self.complete_before(core, host, poll, Psn::new(wqe.first_sequence));
+                core.fail_send(host, Status::LocalProtection);
                 return Err(Unusual);
             }
             self.fetches.pop_front();
@@ -394,39 +452,44 @@ impl LocalRequester {
     }
 
     /// A request from the peer says that its responder expects `psn`.
-    #[inline]
+    #[inline(always)]
     pub fn take_ack(
         &mut self,
         core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
+        host: &QpHost,
+        poll: &mut impl Poll,
         psn: Psn,
     ) -> Result<(), Unusual> {
-        self.end_reply_wait(true);
         // Until it has taken a cell, the peer may not have accepted the ring.
         if self.ring.progress().cells == 0 || !self.fetches.is_empty() {
-            self.ring.refresh();
-            self.take_progress(core, sink)?;
+            self.catch_up(core, host, poll)?;
             if self.ring.progress().cells == 0 {
                 return Ok(());
             }
         }
-        self.complete_before(core, sink, psn);
+        self.complete_before(core, host, poll, psn);
         Ok(())
     }
 
     /// Completes the requests that end before `psn`, if they are written and have their responses.
-    #[inline]
-    fn complete_before(&mut self, core: &mut Core, sink: &mut CompletionSink<'_, '_>, psn: Psn) {
+    #[inline(always)]
+    fn complete_before(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll, psn: Psn) {
         let written = core.sq.started() - u64::from(self.offset > 0);
-        let (end, host) = (self.fetches.front().map_or(written, |fetch| fetch.number), sink.host);
+        let end = self.fetches.front().map_or(written, |fetch| fetch.number);
         let is_news = psn.since(self.oldest) <= self.assigned.since(self.oldest);
         let mut acknowledged = if is_news { psn.since(self.oldest) } else { 0 };
-        while core.sq.completed() < end {
-            let psns = core.sq.wqe(core.sq.completed()).sequence_count;
-            let Some(left) = acknowledged.checked_sub(psns) else { break };
-            (acknowledged, self.oldest) = (left, self.oldest + psns);
-            core.complete_send_to(host, |completion| sink.add(Queue::Send, completion));
-        }
+        let before = acknowledged;
+        let is_done = |wqe: &Wqe| {
+            acknowledged.checked_sub(wqe.sequence_count).map(|left| acknowledged = left).is_some()
+        };
+        core.complete_sends(
+            host,
+            end,
+            is_done,
+            #[inline(always)]
+            |completion| host.complete_to(poll, Queue::Send, *completion),
+        );
+        self.oldest += before - acknowledged;
         self.note_awaited(core);
     }
 

@@ -3,21 +3,25 @@
 //! It handles only the good case. At anything else it leaves the request as if it had never come,
 //! and the requester sends that again as packets.
 
+use softverbs_memory::BusyKeys;
 use softverbs_proto::verbs::{
-    Access, Core, Delivery, MAX_MESSAGE, Memory, Opcode, Queue, Remote, WriteCursor,
+    Access, Completion, Core, Delivery, Host, MAX_MESSAGE, Memory, Opcode, Queue, Remote,
+    WriteCursor,
 };
 use softverbs_ring::{Descriptor, Fragment, Reader, Request};
 use softverbs_wire::Psn;
 use softverbs_wire::roce::Extra;
 
-use super::host::{CompletionSink, QpHost};
+use super::host::QpHost;
 use super::local_requester::Unusual;
+use super::sink::Poll;
 
+/// Effort is counted in bytes, and each cell counts as this many more.
+const CELL_EFFORT: u32 = 512;
 /// How much to read before the caller gets control back.
-const BATCH_CELLS: u32 = 64;
-const BATCH_BYTES: u32 = 128 << 10;
-/// After this much the writer is told at once, so that it can refill the space.
-const PUBLISH_BYTES: u32 = 16 << 10;
+const BATCH_EFFORT: u32 = 128 << 10;
+/// After each so much, a power of two, the writer is told, so that it can refill the space.
+const PUBLISH_EFFORT: u32 = 16 << 10;
 
 pub(super) struct LocalResponder {
     pub ring: Reader,
@@ -43,60 +47,110 @@ impl LocalResponder {
     pub fn serve(
         &mut self,
         core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
+        host: &QpHost,
+        poll: &mut impl Poll,
     ) -> Result<Option<Psn>, Unusual> {
-        let (mut cells, mut bytes, mut in_stream, mut ack) = (0, 0, false, None);
-        while cells < BATCH_CELLS && bytes < BATCH_BYTES && !sink.is_full() {
+        let (keys, mut effort, mut in_stream) = (host.busy_keys(), 0, false);
+        let ack = loop {
             let Some(descriptor) = self.ring.peek() else {
                 if in_stream {
                     self.ring.rest();
                 }
-                break;
+                break None;
             };
             if core.sq.completed() < core.sq.started()
                 && self.ack.replace(descriptor.ack()) != Some(descriptor.ack())
             {
-                ack = Some(descriptor.ack());
-                break;
+                break Some(descriptor.ack());
             }
-            let len = match self.ring.whole(descriptor) {
-                Some(whole) => self.carry_out(core, sink, whole),
-                None => self.carry_out_part(core, sink, descriptor),
+            // The first copy is compiled for payloads that lie in their cell.
+            #[expect(clippy::if_same_then_else)]
+            let plainly = if descriptor.len <= Descriptor::SHORT_LEN {
+                self.carry_out_plainly(core, (host, keys), poll, descriptor)
+            } else {
+                self.carry_out_plainly(core, (host, keys), poll, descriptor)
             };
-            let before = bytes;
-            bytes += len.ok_or(Unusual)?;
-            if bytes / PUBLISH_BYTES > before / PUBLISH_BYTES {
+            let len = match plainly {
+                Some(()) => descriptor.len,
+                None => {
+                    let (len, completion) =
+                        self.carry_out(core, host, descriptor).ok_or(Unusual)?;
+                    completion.map(|completion| host.complete_to(poll, Queue::Receive, completion));
+                    len
+                }
+            };
+            let before = effort;
+            (effort, in_stream) = (before + len + CELL_EFFORT, descriptor.is_of_stream());
+            if effort >= BATCH_EFFORT || poll.is_full() {
+                break None;
+            } else if (effort ^ before) >= PUBLISH_EFFORT {
                 self.ring.publish();
             }
-            (cells, in_stream) = (cells + 1, descriptor.is_of_stream());
-        }
-        if cells > 0 {
+        };
+        if effort > 0 {
             self.ring.publish();
         }
         Ok(ack)
     }
 
-    /// A second copy of [`Self::carry_out`], so that the first is compiled for whole messages.
-    #[inline(never)]
-    fn carry_out_part(
+    /// Carries out the commonest requests by the shortest way: a whole Send or Write with nothing
+    /// more, through a busy key. At anything else it returns `None`, and the request is still to do.
+    #[inline(always)]
+    fn carry_out_plainly(
         &mut self,
         core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
+        (host, keys): (&QpHost, BusyKeys<'_>),
+        poll: &mut impl Poll,
         descriptor: Descriptor,
-    ) -> Option<u32> {
-        let part = self.ring.fragment(descriptor);
-        (part.descriptor.len <= MAX_MESSAGE).then(|| self.carry_out(core, sink, part))?
+    ) -> Option<()> {
+        let fragment = self.ring.whole(descriptor).filter(|_| self.requests < self.limit)?;
+        let len = descriptor.len;
+        let psns = core.attr().path_mtu.packets(len);
+        if descriptor.is_plain(Request::Send) {
+            let data = self.ring.payload(&fragment);
+            let wr_id = host.place_whole((core, keys), [(0, data)])?;
+            self.ring.record(psns);
+            self.advance(host, &fragment, psns);
+            let delivery = delivery(core, Opcode::Receive, descriptor, Extra::None);
+            host.complete_to(poll, Queue::Receive, core.receive_completion(host, wr_id, &delivery));
+        } else if descriptor.is_plain(Request::Write)
+            && core.serves().contains(Access::REMOTE_WRITE)
+        {
+            let (to, data) =
+                (core.place(descriptor.remote, Access::REMOTE_WRITE), self.ring.payload(&fragment));
+            // See `Link::record_response` for the order.
+            let written = keys.write_announced(&to, data, || self.ring.record(psns));
+            written.inspect_err(|_| self.ring.withdraw()).ok()?;
+            self.ring.record(psns);
+            self.advance(host, &fragment, psns);
+            host.count(Queue::Receive, 1, len.into());
+        } else {
+            return None;
+        }
+        Some(())
     }
 
-    /// Returns the fragment's length, or `None` if it is not the good case.
     #[inline(always)]
+    fn advance(&mut self, host: &QpHost, fragment: &Fragment, psns: u32) {
+        self.ring.advance(fragment, psns);
+        if fragment.is_last() {
+            self.requests += 1;
+            host.meter.count_promoted(Queue::Receive, 1);
+        }
+    }
+
+    /// Carries out any cell. Returns its fragment's length and any completion, or `None` if it is not
+    /// the good case.
+    #[inline(never)]
     fn carry_out(
         &mut self,
         core: &mut Core,
-        sink: &mut CompletionSink<'_, '_>,
-        fragment: Fragment,
-    ) -> Option<u32> {
-        let (host, descriptor) = (sink.host, fragment.descriptor);
+        host: &QpHost,
+        descriptor: Descriptor,
+    ) -> Option<(u32, Option<Completion>)> {
+        let fragment =
+            Some(self.ring.fragment(descriptor)).filter(|it| it.descriptor.len <= MAX_MESSAGE)?;
+        let descriptor = fragment.descriptor;
         let (len, extra) = (descriptor.len, descriptor.extra());
         let psns = core.attr().path_mtu.packets(len);
         let receives = match descriptor.request().filter(|_| self.requests < self.limit)? {
@@ -112,20 +166,11 @@ impl LocalResponder {
                 self.atomic(core, host, fragment).map(|()| None)?
             }
         };
-        self.ring.advance(&fragment, psns);
-        if fragment.is_last() {
-            self.requests += 1;
-            host.meter.count_promoted(Queue::Receive, 1);
-            if let Some(opcode) = receives {
-                let (solicited, src_qp) = (descriptor.is_solicited(), core.attr().dest_qp);
-                let delivery = Delivery { opcode, len, extra, solicited, src_qp, network: None };
-                sink.add(Queue::Receive, &core.finish_receive(host, &delivery));
-            }
-        }
-        Some(fragment.len)
+        self.advance(host, &fragment, psns);
+        let finish = |opcode| core.finish_receive(host, &delivery(core, opcode, descriptor, extra));
+        Some((fragment.len, receives.filter(|_| fragment.is_last()).map(finish)))
     }
 
-    #[inline(always)]
     fn send(&self, core: &mut Core, host: &QpHost, fragment: &Fragment, psns: u32) -> Option<()> {
         core.claim_receive(host).then_some(())?;
         core.fill_receive(host, fragment.offset, self.ring.payload(fragment)).ok()?;
@@ -138,7 +183,6 @@ impl LocalResponder {
         Some(())
     }
 
-    #[inline(always)]
     fn write(
         &mut self,
         core: &mut Core,
@@ -169,7 +213,6 @@ impl LocalResponder {
         Some(())
     }
 
-    #[inline(never)]
     fn read(&mut self, core: &Core, host: &QpHost, fragment: Fragment) -> Option<()> {
         admit(core, host, &fragment, Access::REMOTE_READ)?;
         let Remote { addr, rkey } = fragment.descriptor.remote;
@@ -177,7 +220,6 @@ impl LocalResponder {
         core.serve_read(host, at, self.ring.response(&fragment)).ok()
     }
 
-    #[inline(never)]
     fn atomic(&mut self, core: &Core, host: &QpHost, fragment: Fragment) -> Option<()> {
         let op = fragment.descriptor.atomic(self.ring.payload(&fragment))?;
         admit(core, host, &fragment, Access::REMOTE_ATOMIC)?;
@@ -190,6 +232,12 @@ impl LocalResponder {
         };
         core.serve_recorded_atomic(host, (fragment.descriptor.remote, op), record).ok().map(drop)
     }
+}
+
+#[inline(always)]
+fn delivery(core: &Core, opcode: Opcode, descriptor: Descriptor, extra: Extra) -> Delivery {
+    let (solicited, src_qp) = (descriptor.is_solicited(), core.attr().dest_qp);
+    Delivery { opcode, len: descriptor.len, extra, solicited, src_qp, network: None }
 }
 
 /// The checks of a one-sided request as a whole. A single fragment's key is checked as it is used.

@@ -10,6 +10,7 @@ mod local_responder;
 mod packet_faults;
 mod paths;
 mod promotion;
+mod sink;
 mod table;
 mod work_faults;
 
@@ -20,4 +21,5 @@ pub(crate) use ib::Cx;
 pub use iwarp::{Connection, StreamState};
 pub(crate) use packet_faults::receive;
 pub(crate) use paths::receive_off_path;
+pub(crate) use sink::PollBatch;
 pub use table::QpTable;

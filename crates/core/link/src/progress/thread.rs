@@ -29,6 +29,11 @@ pub(crate) trait Served {
     /// Returns whether there was any work.
     fn poll(&self) -> bool;
 
+    /// Looks for a moment at only the links that are cheapest to look at. Returns how often they had work.
+    fn poll_busiest(&self) -> u32 {
+        0
+    }
+
     /// Has the next packet wake the thread. Returns `false` if there is work already.
     fn arm(&self) -> bool;
 
@@ -100,12 +105,12 @@ fn spin(links: &impl Served, spins: &mut SpinPolicy) -> bool {
     let start = links.now();
     let (mut last_work, mut batches) = (start, 0);
     let streaming = loop {
-        let found_work = links.poll();
+        let found = if links.poll() { 1 } else { links.poll_busiest() };
         let now = links.now();
         if links.attention().is_polling() {
             break false;
-        } else if found_work {
-            (last_work, batches) = (now, batches + 1);
+        } else if found > 0 {
+            (last_work, batches) = (now, batches + found);
         } else if now - last_work > SPIN {
             break false;
         } else {

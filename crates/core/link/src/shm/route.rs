@@ -16,7 +16,7 @@ use softverbs_report::Result;
 use softverbs_ring::{Offer, Peer, PeerProcess, Signal, Writer};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
-use softverbs_wire::{Psn, Qpn};
+use softverbs_wire::{Key, Psn, Qpn};
 
 use super::choice::RouteChoice;
 use super::fabric::Fabric;
@@ -65,6 +65,8 @@ pub struct LocalRoute {
     choice: RouteChoice,
     /// Whether the last Write or Read was for mapped memory, and when the peer was last seen alive.
     last_was_mapped: bool,
+    /// The last key that was seen not to lead to mapped memory.
+    unmapped_key: Option<Key>,
     seen_alive: Time,
     /// How many more requests must take the mapped route for the last pause to have paid.
     until_repaid: u8,
@@ -101,6 +103,7 @@ impl LocalRoute {
             unanswered: 0,
             choice: RouteChoice::default(),
             last_was_mapped: false,
+            unmapped_key: None,
             seen_alive: Time::default(),
             until_repaid: 0,
             until_next_pause: 0,
@@ -282,6 +285,14 @@ impl LocalRoute {
             && !self.choice.takes_ring(os::now, turn.meter.local_bytes_sent())
     }
 
+    /// Whether [`Self::shortcut`] is sure to leave a small request with this key to the ring.
+    #[inline]
+    pub fn declines_shortcut(&self, rkey: Key) -> bool {
+        self.outbound.as_ref().is_none_or(|outbound| {
+            self.unmapped_key == Some(rkey) && outbound.reader_spins() || outbound.grant().is_none()
+        })
+    }
+
     #[inline]
     pub(crate) fn shortcut(&mut self, turn: &Turn<'_>, request: &Shortcut<'_>) -> bool {
         self.last_was_mapped = false;
@@ -295,7 +306,9 @@ impl LocalRoute {
         let carry_out = |means| {
             grant.carry_out(outbound.accesses(), &from, (request, &target), &means).is_some()
         };
-        let done = if let Some(mapping) = grant.mapping_for(&target, request) {
+        let mapping = grant.mapping_for(&target, request);
+        self.unmapped_key = mapping.is_none().then_some(request.remote.rkey);
+        let done = if let Some(mapping) = mapping {
             self.last_was_mapped = true;
             let now = os::now();
             if now - self.seen_alive >= DEATH_CHECK {

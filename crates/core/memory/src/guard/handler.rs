@@ -35,20 +35,35 @@ fn signal_changes() -> Option<u64> {
 
 thread_local!(static READY_AT: Cell<u64> = const { Cell::new(0) });
 
-/// Whether a fault in a guarded routine is known to be caught.
-#[inline(always)]
-pub fn is_thread_ready() -> bool {
-    signal_changes() == Some(READY_AT.get())
+/// What a thread knew at one moment about whether a fault in a guarded routine is caught.
+#[derive(Clone, Copy)]
+pub struct Readiness {
+    changes: &'static AtomicU64,
+    ready_at: u64,
+}
+
+impl Readiness {
+    pub fn of_thread() -> Self {
+        static UNCOUNTED: AtomicU64 = AtomicU64::new(0);
+        let changes = Preload::get().map_or(&UNCOUNTED, |preload| preload.signal_changes);
+        Self { changes, ready_at: READY_AT.get().wrapping_sub(1) }
+    }
+
+    /// Whether the thread was ready, and nothing has changed since.
+    #[inline(always)]
+    pub fn holds(self) -> bool {
+        self.changes.load(Acquire) == self.ready_at
+    }
 }
 
 /// Makes sure that a fault in a guarded routine is caught, for as long as the result is kept. That
 /// costs two system calls in a thread that blocks the signals, and usually none in another.
 #[inline]
 pub fn prepare_thread() -> Option<SavedMask> {
-    if is_thread_ready() {
+    let changes = signal_changes();
+    if changes == Some(READY_AT.get()) {
         return None;
     }
-    let changes = signal_changes();
     let saved = prepare_thread_uncached();
     if saved.is_none() {
         READY_AT.set(changes.unwrap_or_default());

@@ -42,6 +42,30 @@ pub fn recovery_for(pc: usize) -> Option<usize> {
     routines.contains(&pc).then_some(routines.end)
 }
 
+/// Calls the copy routine, and tells the compiler how few registers that changes.
+///
+/// # Safety
+/// Each range must be registered or ours.
+#[inline(always)]
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller vouches for the ranges, and the routine changes only the registers named.
+    unsafe {
+        let is_done: u32;
+        std::arch::asm!(
+            "call {}", sym softverbs_guard_copy,
+            inout("rdi") to => _, inout("rsi") from => _, inout("rdx") len => _,
+            lateout("eax") is_done, lateout("rcx") _, out("xmm0") _, out("xmm1") _,
+        );
+        is_done != 0
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller vouches for the ranges.
+    unsafe {
+        softverbs_guard_copy(to, from, len)
+    }
+}
+
 /// Returns `false` if `from` is not all mapped.
 ///
 /// # Safety
@@ -49,12 +73,23 @@ pub fn recovery_for(pc: usize) -> Option<usize> {
 #[inline(always)]
 pub unsafe fn read(from: *const u8, mut into: VolatileSliceMut<'_>) -> bool {
     let (to, len) = (into.as_mut_ptr(), into.len());
-    let head = from.align_offset(WORD).min(len);
-    // SAFETY: the destinations lie within `into`, and faults at the source are caught.
+    // SAFETY: the destination is `into`, and faults at the source are caught.
     unsafe {
-        (head == 0 || softverbs_guard_copy(to, from, head))
-            && softverbs_guard_copy(to.add(head), from.wrapping_add(head), len - head)
+        if from.addr().is_multiple_of(WORD) {
+            copy(to, from, len)
+        } else {
+            read_unaligned(to, from, len)
+        }
     }
+}
+
+/// # Safety
+/// As for [`read`], and `to` must have room for `len` bytes.
+#[inline(never)]
+unsafe fn read_unaligned(to: *mut u8, from: *const u8, len: usize) -> bool {
+    let head = from.align_offset(WORD).min(len);
+    // SAFETY: the caller's promise.
+    unsafe { copy(to, from, head) && copy(to.add(head), from.wrapping_add(head), len - head) }
 }
 
 /// The ends of the parts in which `len` bytes are stored at `address`: up to the first whole word, up
@@ -79,7 +114,7 @@ pub unsafe fn write(to: *mut u8, data: VolatileSlice<'_>) -> bool {
     }
     fence(Ordering::Release);
     // SAFETY: the source is `data`, and faults at the destination are caught.
-    unsafe { softverbs_guard_copy(to, data.as_ptr(), data.len()) }
+    unsafe { copy(to, data.as_ptr(), data.len()) }
 }
 
 /// # Safety
@@ -90,9 +125,7 @@ unsafe fn write_in_parts(to: *mut u8, data: VolatileSlice<'_>) -> bool {
         if end > done {
             fence(Ordering::Release);
             // SAFETY: the source is within `data`, and faults at the destination are caught.
-            if !unsafe {
-                softverbs_guard_copy(to.wrapping_add(done), data.as_ptr().add(done), end - done)
-            } {
+            if !unsafe { copy(to.wrapping_add(done), data.as_ptr().add(done), end - done) } {
                 return false;
             }
             done = end;

@@ -47,9 +47,7 @@ fn platform() -> Option<(*mut u8, [Routine; 3])> {
             $name
         }),*]};
     }
-    let thread: *mut u8;
-    // SAFETY: the first word of a thread's control block is its own address.
-    unsafe { std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, readonly, pure)) };
+    let thread = std::ptr::with_exposed_provenance_mut(softverbs_os::thread_pointer());
     Some((thread, routines!(softverbs_rseq_bytes, softverbs_rseq_words, softverbs_rseq_word)))
 }
 

@@ -22,6 +22,12 @@ impl Transfer<'_> {
         }
     }
 
+    /// Only an atomic has to be.
+    #[inline(always)]
+    pub fn is_aligned_at(&self, address: *mut u8) -> bool {
+        !matches!(self, Self::Atomic(..)) || address.cast::<u64>().is_aligned()
+    }
+
     /// The transfer of some of its bytes. An atomic's word is never divided.
     pub fn part(&mut self, range: Range<usize>) -> Transfer<'_> {
         match self {

@@ -11,15 +11,33 @@
 
 routine softverbs_guard_copy
     cmp rdx, 32
+    jae 6f
+1:  sub rdx, 8
     jb 3f
-    cmp rdx, 512
-    jb 2f
+2:  mov rax, [rsi]
+    mov [rdi], rax
+    add rsi, 8
+    add rdi, 8
+    sub rdx, 8
+    jae 2b
+3:  and edx, 7
+    jnz 5f
+4:  mov eax, 1
+    ret
+5:  movzx eax, byte ptr [rsi]
+    mov [rdi], al
+    inc rsi
+    inc rdi
+    dec edx
+    jnz 5b
+    jmp 4b
+6:  cmp rdx, 512
+    jb 7f
     mov rcx, rdx
     shr rcx, 3
     rep movsq
-    and edx, 7
-    jmp 4f
-2:  movups xmm0, [rsi]
+    jmp 3b
+7:  movups xmm0, [rsi]
     movups xmm1, [rsi + 16]
     movups [rdi], xmm0
     movups [rdi + 16], xmm1
@@ -27,25 +45,8 @@ routine softverbs_guard_copy
     add rdi, 32
     sub rdx, 32
     cmp rdx, 32
-    jae 2b
-3:  cmp rdx, 8
-    jb 4f
-    mov rax, [rsi]
-    mov [rdi], rax
-    add rsi, 8
-    add rdi, 8
-    sub rdx, 8
-    jmp 3b
-4:  test rdx, rdx
-    jz 5f
-    movzx eax, byte ptr [rsi]
-    mov [rdi], al
-    inc rsi
-    inc rdi
-    dec rdx
-    jmp 4b
-5:  mov eax, 1
-    ret
+    jae 7b
+    jmp 1b
 
 routine softverbs_guard_add
     lock xadd [rdi], rsi

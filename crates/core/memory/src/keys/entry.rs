@@ -13,6 +13,9 @@ use crate::atomic::{AtomicU64, fence};
 /// A tag has this many bits of rights, below its PD.
 const RIGHTS_BITS: u32 = 12;
 const RIGHTS: u32 = (1 << RIGHTS_BITS) - 1;
+/// Among the rights of a copy of a tag, this says that the key is busy.
+pub const BUSY: u32 = 1 << (RIGHTS_BITS - 1);
+const _: () = assert!(Access::all().bits() < BUSY);
 const _: () = assert!(MAX_PD <= 1 << (32 - RIGHTS_BITS));
 
 /// A table grows by segments, each twice as long as the one before.
@@ -73,7 +76,7 @@ impl EntrySnapshot {
     }
 
     pub fn new(key: Key, region: &Region, base: usize, arena_offset: Option<u64>) -> Self {
-        let rights = region.pd.0 << RIGHTS_BITS | region.access.bits() & RIGHTS;
+        let rights = region.pd.0 << RIGHTS_BITS | region.access.bits() & (BUSY - 1);
         Self {
             tag: u64::from(key.0) << 32 | u64::from(rights),
             iova: region.iova,
@@ -139,6 +142,20 @@ impl Entry {
     #[inline(always)]
     pub fn locate(&self, place: &Place, len: u64) -> Result<Located<'_>, KeyError> {
         self.locate_by(self.tag(Relaxed), place, len)
+    }
+
+    /// The address in the region's owner, if `tag` is that of a busy key and allows the access.
+    #[inline(always)]
+    pub fn address_by(&self, tag: u64, place: &Place, len: u64) -> Option<usize> {
+        let (domain, needs) = (place.pd.0 << RIGHTS_BITS, place.needs.bits() | BUSY);
+        if tag & !u64::from(RIGHTS & !needs)
+            != u64::from(place.key.0) << 32 | u64::from(domain | needs)
+        {
+            return None;
+        }
+        let offset = place.addr.checked_sub(self.iova.load(Relaxed))?;
+        self.len.load(Relaxed).checked_sub(offset)?.checked_sub(len)?;
+        Some(self.base.load(Relaxed).wrapping_add(offset) as usize)
     }
 
     /// Like [`Self::locate`], for a caller that has read the tag.

@@ -3,10 +3,11 @@
 pub mod entry;
 pub mod proxy;
 pub mod published;
+mod threads;
 
 use std::collections::VecDeque;
 use std::ptr;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use softverbs_config::limits::MAX_MR;
@@ -16,17 +17,24 @@ use softverbs_report::{Error, Result};
 use softverbs_wire::Key;
 
 use self::entry::{
-    Entry, EntrySnapshot, FIRST_SEGMENT, Located, Permutation, SEGMENTS, segment_of, segment_start,
+    BUSY, Entry, EntrySnapshot, FIRST_SEGMENT, Located, Permutation, SEGMENTS, segment_of,
+    segment_start,
 };
 use self::proxy::Proxies;
 use self::published::Publisher;
+pub(crate) use self::threads::CallingThread;
+use self::threads::{NamedUse, Thread};
 use crate::arena::ArenaPlace;
-use crate::atomic::{AtomicU32, back_off};
+use crate::atomic::{AtomicU32, AtomicU64, back_off};
 
 const INDEX_BITS: u32 = MAX_MR.trailing_zeros();
 /// A freed entry is reused only once this many are free, so that a deregistered key stays invalid
 /// for millions of registrations.
 const REUSE_THRESHOLD: usize = 1024;
+/// After so many streaks of uses a key is *busy*: it is cheaper to use, and takes a heavy barrier to withdraw.
+const BUSY_STREAKS: u32 = 4;
+/// In place of a tag, for a key that was busy. Like 0, it is the tag of no key.
+const WAS_BUSY: u64 = 1;
 
 bitflags::bitflags! {
     /// How a region's bytes are reached.
@@ -42,6 +50,7 @@ bitflags::bitflags! {
         const BY_EXTENTS = 1 << 3;
         /// `BY_EXTENTS` is set now, or has been before.
         const WAS_CHANGED = 1 << 4;
+        const INDIRECT = Self::PROXY.bits() | Self::BY_EXTENTS.bits();
     }
 }
 
@@ -65,11 +74,20 @@ struct LocalEntry {
     users: AtomicU32,
     flags: AtomicU32,
     first_extent: AtomicU32,
+    /// Roughly how often the key has been used, until it is busy.
+    uses: AtomicU32,
+    /// A copy of the tag, with [`BUSY`], while the key is busy. Otherwise 0, or [`WAS_BUSY`].
+    busy_tag: AtomicU64,
 }
 
 impl LocalEntry {
     fn await_users(&self) {
+        // Only a counted user makes a key busy, so these come first.
         (0..).take_while(|_| self.users.load(SeqCst) != 0).for_each(back_off);
+        if self.busy_tag.load(Relaxed) != 0 {
+            self.busy_tag.store(WAS_BUSY, Relaxed);
+            threads::await_uses(ptr::from_ref(self).addr());
+        }
     }
 }
 
@@ -79,7 +97,15 @@ pub struct KeyGuard<'a> {
     /// The offset of `start` in the region.
     pub(crate) offset: usize,
     pub(crate) flags: RegionFlags,
+    tag: u64,
     user: User<'a>,
+}
+
+/// Like a [`KeyGuard`], for a busy key whose bytes are simply those at `start`. A fault there is caught.
+pub(crate) struct BusyKeyGuard {
+    pub start: *mut u8,
+    pub flags: RegionFlags,
+    _use: NamedUse,
 }
 
 /// One of an entry's count of users.
@@ -89,7 +115,22 @@ impl KeyGuard<'_> {
     /// Whether the bytes are simply those at `start`.
     #[inline]
     pub fn is_plain(&self) -> bool {
-        !self.flags.intersects(RegionFlags::PROXY | RegionFlags::BY_EXTENTS)
+        !self.flags.intersects(RegionFlags::INDIRECT)
+    }
+
+    /// Counts a use of a plain region. Once there have been many, [`Keys::hold_busy`] succeeds.
+    pub(crate) fn count_use(&self) {
+        let (uses, is_plain) = (self.user.0.uses.load(Relaxed), self.is_plain());
+        if uses < BUSY_STREAKS * os::barrier::shortest_streak() {
+            self.user.0.uses.store(uses + 1, Relaxed);
+        } else if is_plain && os::barrier::is_registered() {
+            self.make_busy();
+        }
+    }
+
+    pub(crate) fn make_busy(&self) {
+        Thread::prepare();
+        self.user.0.busy_tag.store(self.tag | u64::from(BUSY), Release);
     }
 
     #[inline]
@@ -129,7 +170,9 @@ struct FreeEntries {
 }
 
 pub struct Keys {
-    segments: [OnceLock<Box<[LocalEntry]>>; SEGMENTS],
+    /// Most programs need no other, and this one takes the least finding.
+    first_segment: Box<[LocalEntry; FIRST_SEGMENT]>,
+    later_segments: [OnceLock<Box<[LocalEntry]>>; SEGMENTS - 1],
     permutation: Permutation,
     multiplier: u32,
     free: Mutex<FreeEntries>,
@@ -150,7 +193,8 @@ impl Keys {
         });
         let permutation = Permutation { offset: (secret >> 32) as u32, factor };
         Self {
-            segments: Default::default(),
+            first_segment: Box::new(std::array::from_fn(|_| LocalEntry::default())),
+            later_segments: Default::default(),
             permutation,
             multiplier,
             free: Mutex::default(),
@@ -173,8 +217,11 @@ impl Keys {
     #[inline(always)]
     fn local(&self, key: Key) -> Result<&LocalEntry, KeyError> {
         let index = self.permutation.index(key);
+        if let Some(entry) = self.first_segment.get(index) {
+            return Ok(entry);
+        }
         let segment = segment_of(index);
-        let entries = self.segments[segment].get().ok_or(KeyError::Unknown)?;
+        let entries = self.later_segments[segment - 1].get().ok_or(KeyError::Unknown)?;
         Ok(&entries[index - segment_start(segment)])
     }
 
@@ -208,12 +255,13 @@ impl Keys {
             let exhausted = Error::Exhausted { what: "memory regions", max: MAX_MR };
             return freed.pop_front().ok_or(exhausted);
         }
-        let segment = segment_of(*fresh as usize);
-        self.segments[segment].get_or_init(|| {
-            self.publisher.as_ref().inspect(|publisher| publisher.add_segment(segment));
-            let len = (FIRST_SEGMENT << segment).min((MAX_MR - *fresh) as usize);
-            std::iter::repeat_with(LocalEntry::default).take(len).collect()
-        });
+        if let segment @ 1.. = segment_of(*fresh as usize) {
+            self.later_segments[segment - 1].get_or_init(|| {
+                self.publisher.as_ref().inspect(|publisher| publisher.add_segment(segment));
+                let len = (FIRST_SEGMENT << segment).min((MAX_MR - *fresh) as usize);
+                std::iter::repeat_with(LocalEntry::default).take(len).collect()
+            });
+        }
         *fresh += 1;
         Ok((*fresh - 1, os::random() as u32))
     }
@@ -223,6 +271,8 @@ impl Keys {
         let local = self.reserved(key);
         let contents =
             EntrySnapshot::new(key, region, backing.base, backing.arena.map(|it| it.offset));
+        local.uses.store(0, Relaxed);
+        local.busy_tag.store(0, Relaxed);
         local.flags.store(backing.flags.bits(), Relaxed);
         local.first_extent.store(backing.first_extent.unwrap_or_default(), Relaxed);
         local.entry.fill(&contents);
@@ -328,7 +378,31 @@ impl Keys {
         let flags = RegionFlags::from_bits_retain(local.flags.load(SeqCst));
         let located = local.entry.locate_by(tag, place, len)?;
         let start = ptr::with_exposed_provenance_mut(located.address());
-        Ok(KeyGuard { start, offset: located.offset as usize, flags, user })
+        Ok(KeyGuard { start, offset: located.offset as usize, flags, tag, user })
+    }
+
+    /// Like [`Self::hold`], with no locked instruction. It fails at anything unusual.
+    #[inline(always)]
+    pub(crate) fn hold_busy(
+        &self,
+        thread: CallingThread,
+        place: &Place,
+        len: u64,
+    ) -> Option<BusyKeyGuard> {
+        let (thread, local) = (thread.prepared()?, self.local(place.key).ok()?);
+        let _use = thread.name(ptr::from_ref(local).addr());
+        let tag = local.busy_tag.load(Acquire);
+        let flags = RegionFlags::from_bits_retain(local.flags.load(Acquire));
+        let unusual = RegionFlags::INDIRECT;
+        if flags.intersects(if thread.readiness.holds() {
+            unusual
+        } else {
+            unusual | RegionFlags::MAY_FAULT
+        }) {
+            return None;
+        }
+        let start = ptr::with_exposed_provenance_mut(local.entry.address_by(tag, place, len)?);
+        Some(BusyKeyGuard { start, flags, _use })
     }
 
     /// The flags of the region, if it allows the access.
@@ -392,6 +466,29 @@ mod tests {
                 Err(KeyError::Unknown)
             );
         }
+    }
+
+    #[test]
+    fn a_busy_key_allows_the_same_as_any() {
+        let keys = Keys::new();
+        let key = keys.insert(&REGION);
+        let place = Place { pd: REGION.pd, key, addr: 100, needs: Access::REMOTE_READ };
+        keys.hold(&place, 1).unwrap().make_busy();
+        let others = (0..32).flat_map(|bit| {
+            let (key, pd) = (Key(key.0 ^ 1 << bit), PdId(place.pd.0 ^ 1 << (bit % 20)));
+            let needs = Access::from_bits_truncate(1 << bit);
+            [Place { key, ..place }, Place { pd, ..place }, Place { needs, ..place }]
+        });
+        let moved = [0, 99, 100, 101, 149, 150, 151, u64::MAX].map(|addr| Place { addr, ..place });
+        for (place, len) in others.chain(moved).flat_map(|it| [0, 1, 50, 51].map(|len| (it, len))) {
+            let start = keys.hold(&place, len).ok().map(|held| held.start);
+            assert_eq!(
+                keys.hold_busy(CallingThread::get(), &place, len).map(|held| held.start),
+                start
+            );
+        }
+        keys.withdraw(key);
+        assert!(keys.hold_busy(CallingThread::get(), &place, 1).is_none());
     }
 
     #[test]

@@ -105,9 +105,9 @@ impl Publisher {
         Ok(Self { table: PublishedKeys::of(start), file })
     }
 
-    /// Makes room for `segment`, if the limits allow. Only one thread may do this at a time.
+    /// Makes room for a later `segment`, if the limits allow. Only one thread may do this at a time.
     pub fn add_segment(&self, segment: usize) {
-        if segment > 0 && mapping::grow(&self.file, byte_of(segment_start(segment + 1))).is_ok() {
+        if mapping::grow(&self.file, byte_of(segment_start(segment + 1))).is_ok() {
             self.table.start.later_segments.store(segment as u32, Release);
         }
     }

@@ -7,29 +7,20 @@ use softverbs_wire::{Key, Qpn, roce::AtomicOp};
 
 use super::MemoryTable;
 use crate::guard::{handler, transfer::Transfer};
-use crate::keys::{KeyGuard, Keys, RegionFlags};
+use crate::keys::{CallingThread, KeyGuard, Keys, RegionFlags};
 use crate::pinning;
 
 impl Keys {
-    /// Carries out the transfer, and returns `true`, if nothing about it is unusual.
-    #[inline(always)]
-    fn transfer_plainly(&self, place: &Place, mut transfer: Transfer<'_>) -> bool {
-        let Ok(held) = self.hold(place, transfer.len() as u64) else { return false };
-        held.is_plain()
-            && (!held.may_fault() || handler::is_thread_ready())
-            // SAFETY: the range lies in a region with the rights, which stays registered while held.
-            && unsafe { transfer.carry_out(held.start) }
-    }
-
     #[inline(never)]
     fn transfer(&self, place: &Place, mut transfer: Transfer<'_>) -> Result<(), KeyError> {
         loop {
             let held = self.hold(place, transfer.len() as u64)?;
-            if matches!(transfer, Transfer::Atomic(..)) && !held.start.cast::<u64>().is_aligned() {
+            if !transfer.is_aligned_at(held.start) {
                 return Err(KeyError::Misaligned);
             }
             if held.is_plain() {
                 let _ready = held.may_fault().then(handler::prepare_thread);
+                held.count_use();
                 // SAFETY: the range lies in a region with the rights, which stays registered while held.
                 if unsafe { transfer.carry_out(held.start) } {
                     return Ok(());
@@ -101,6 +92,76 @@ fn for_writing(place: &Place) -> Place {
     Place { needs: place.needs | Access::LOCAL_WRITE, ..*place }
 }
 
+/// Memory through only the keys that are used often, which takes no locked instruction. At anything
+/// unusual it fails with [`KeyError::Unknown`], and the caller should try [`QpMemory`].
+#[derive(Clone, Copy)]
+pub struct BusyKeys<'a> {
+    keys: &'a Keys,
+    thread: CallingThread,
+}
+
+impl<'a> BusyKeys<'a> {
+    /// This calls the C library, so it is cheapest before the caller has values in registers.
+    #[inline(always)]
+    pub fn new(keys: &'a Keys) -> Self {
+        Self { keys, thread: CallingThread::get() }
+    }
+
+    /// Like [`Memory::write`]. If the memory [is private](Memory::is_private), `announce` is called first.
+    #[inline(always)]
+    pub fn write_announced(
+        self,
+        place: &Place,
+        data: VolatileSlice<'_>,
+        announce: impl FnOnce(),
+    ) -> Result<(), KeyError> {
+        self.transfer(&for_writing(place), Transfer::Write(data), announce)
+    }
+
+    #[inline(always)]
+    fn transfer(
+        self,
+        place: &Place,
+        mut transfer: Transfer<'_>,
+        announce: impl FnOnce(),
+    ) -> Result<(), KeyError> {
+        let held = self
+            .keys
+            .hold_busy(self.thread, place, transfer.len() as u64)
+            .ok_or(KeyError::Unknown)?;
+        if held.flags.contains(RegionFlags::PRIVATE) {
+            announce();
+        }
+        // SAFETY: the range lies in a region with the rights, which stays registered while held.
+        let is_done =
+            transfer.is_aligned_at(held.start) && unsafe { transfer.carry_out(held.start) };
+        if is_done { Ok(()) } else { Err(KeyError::Unknown) }
+    }
+}
+
+impl Memory for BusyKeys<'_> {
+    #[inline(always)]
+    fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
+        self.keys.check(place, len)
+    }
+
+    #[inline(always)]
+    fn read(&self, place: &Place, into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        self.transfer(place, Transfer::Read(into), || ())
+    }
+
+    #[inline(always)]
+    fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        self.write_announced(place, data, || ())
+    }
+
+    #[inline(always)]
+    fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
+        let mut old = 0;
+        self.transfer(&for_writing(place), Transfer::Atomic(op, &mut old), || ()).map(|()| old)
+    }
+}
+
 /// Memory as one QP reaches it. A key that names no region may still name a window.
 pub struct QpMemory<'a, F> {
     pub table: &'a MemoryTable,
@@ -146,25 +207,27 @@ impl<F: Fn(KeyFault)> Memory for QpMemory<'_, F> {
 
     #[inline]
     fn read(&self, place: &Place, mut into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
-        if self.table.keys.transfer_plainly(place, Transfer::Read(into.reborrow())) {
-            return Ok(());
-        }
-        let len = into.len() as u64;
-        let read = self.resolve((place, len), |keys, place| keys.read(place, into.reborrow()));
-        read.map(|read| read.unwrap_or_else(|| into.fill(0)))
+        BusyKeys::new(&self.table.keys).read(place, into.reborrow()).or_else(|_| {
+            let len = into.len() as u64;
+            let read = self.resolve((place, len), |keys, place| keys.read(place, into.reborrow()));
+            read.map(|read| read.unwrap_or_else(|| into.fill(0)))
+        })
     }
 
     #[inline]
     fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
-        if self.table.keys.transfer_plainly(&for_writing(place), Transfer::Write(data)) {
-            return Ok(());
-        }
-        self.resolve((place, data.len() as u64), |keys, place| keys.write(place, data)).map(drop)
+        BusyKeys::new(&self.table.keys).write(place, data).or_else(|_| {
+            self.resolve((place, data.len() as u64), |keys, place| keys.write(place, data))
+                .map(drop)
+        })
     }
 
+    #[inline]
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
-        let old = self.resolve((place, 8), |keys, place| keys.atomic(place, op))?;
-        old.ok_or_else(|| self.refuse(KeyError::Unknown, place, 8))
+        BusyKeys::new(&self.table.keys).atomic(place, op).or_else(|_| {
+            let old = self.resolve((place, 8), |keys, place| keys.atomic(place, op))?;
+            old.ok_or_else(|| self.refuse(KeyError::Unknown, place, 8))
+        })
     }
 
     #[inline]

@@ -7,8 +7,8 @@ use softverbs_wire::Qpn;
 use softverbs_wire::roce::{AtomicOp, Extra, Feth, GRH_LEN};
 
 use super::{
-    Access, Completion, Core, Host, KeyError, Network, Opcode, PdId, Place, QpType, Queue, Remote,
-    Status, work,
+    Access, Completion, Core, Host, KeyError, Network, Opcode, PdId, Place, QpType, Queue,
+    RecvQueue, Remote, Status, work,
 };
 use crate::explain::{Cause, KeyFault};
 use crate::time::Time;
@@ -94,12 +94,29 @@ impl Core {
     pub fn finish_receive(&mut self, host: &impl Host, delivery: &Delivery) -> Completion {
         debug_assert!(self.holds_receive);
         self.holds_receive = false;
+        self.receive_completion(host, self.receive.wr_id, delivery)
+    }
+
+    /// The QP's own receives, unless it holds one that comes before them.
+    #[inline(always)]
+    pub fn own_receives(&mut self) -> Option<&mut RecvQueue> {
+        (!self.holds_receive).then_some(&mut self.rq)
+    }
+
+    /// Counts a message that has used up a receive, and returns the completion.
+    #[inline(always)]
+    pub fn receive_completion(
+        &self,
+        host: &impl Host,
+        wr_id: u64,
+        delivery: &Delivery,
+    ) -> Completion {
         if delivery.opcode == Opcode::Receive {
             let grh = if delivery.network.is_some() { GRH_LEN as u32 } else { 0 };
             host.count(Queue::Receive, 1, (delivery.len - grh).into());
         }
         Completion {
-            wr_id: self.receive.wr_id,
+            wr_id,
             status: Status::Success,
             opcode: delivery.opcode,
             byte_len: delivery.len,
@@ -246,8 +263,9 @@ impl Core {
         Err(fault.error)
     }
 
+    /// What a one-sided request that `needs` these rights asks for.
     #[inline]
-    fn place(&self, at: Remote, needs: Access) -> Place {
+    pub fn place(&self, at: Remote, needs: Access) -> Place {
         Place { pd: self.spec().pd, key: at.rkey, addr: at.addr, needs }
     }
 }

@@ -194,6 +194,14 @@ impl Core {
         Ok(())
     }
 
+    /// Like [`Self::post_recv`], if that would only add the receive to the queue. Otherwise returns `false`.
+    #[inline(always)]
+    pub fn post_plain_recv(&mut self, wr_id: u64, sge: Sge) -> bool {
+        // A QP with no receive queue of its own has one with no room.
+        matches!(self.state(), QpState::Init | QpState::Rtr | QpState::Rts | QpState::Sqd)
+            && self.rq.push_one(wr_id, sge)
+    }
+
     /// Why the send queue is full, if it is so for good.
     pub fn jam(&self) -> Option<Cause> {
         let depth = self.spec.caps.max_send_wr;
@@ -227,19 +235,41 @@ impl Core {
     /// Completes the oldest send request successfully.
     #[inline]
     pub fn complete_send(&mut self, host: &impl Host) {
-        self.complete_send_to(host, |completion| Some(host.complete(Queue::Send, completion)));
+        let (end, complete) =
+            (self.sq.completed() + 1, |it: &_| Some(host.complete(Queue::Send, it)));
+        self.complete_sends(host, end, |_| true, complete);
     }
 
-    /// Like [`Self::complete_send`], with `complete` in the place of [`Host::complete`]. That returns
-    /// `None` if it has handed the completion straight to a poll.
+    /// Completes send requests before number `end` successfully, for as long as `is_done` says so.
+    /// `complete` takes the place of [`Host::complete`], and returns `None` if it has handed the
+    /// completion straight to a poll.
     #[inline(always)]
-    pub fn complete_send_to(
+    pub fn complete_sends(
         &mut self,
         host: &impl Host,
-        complete: impl FnOnce(&Completion) -> Option<u64>,
+        end: u64,
+        mut is_done: impl FnMut(&Wqe) -> bool,
+        mut complete: impl FnMut(&Completion) -> Option<u64>,
     ) {
-        host.count(Queue::Send, 1, self.sq.wqe(self.sq.completed()).len.into());
-        self.retire_send_to(Status::Success, complete);
+        let (mut counted, mut bytes) = (self.sq.completed(), 0);
+        let mut number = counted;
+        while number < end {
+            let wqe = self.sq.wqe(number);
+            if !is_done(wqe) {
+                break;
+            }
+            (number, bytes) = (number + 1, bytes + u64::from(wqe.len));
+            if self.is_signaled(wqe.flags) {
+                host.count(Queue::Send, number - counted, bytes);
+                (counted, bytes) = (number, 0);
+                let ticket = complete(&self.completion_of(wqe, Status::Success));
+                self.sq.retire(number - 1, ticket);
+            }
+        }
+        if number > counted {
+            host.count(Queue::Send, number - counted, bytes);
+            self.sq.retire_before(number);
+        }
         self.check_drained(host);
     }
 
@@ -329,32 +359,23 @@ impl Core {
         host.complete(Queue::Receive, &completion);
     }
 
+    /// Completes the oldest send request with an error.
     fn retire_send(&mut self, host: &impl Host, status: Status) {
-        self.retire_send_to(status, |completion| Some(host.complete(Queue::Send, completion)));
+        let number = self.sq.completed();
+        let ticket = host.complete(Queue::Send, &self.completion_of(self.sq.wqe(number), status));
+        self.sq.retire(number, Some(ticket));
     }
 
     #[inline(always)]
-    fn retire_send_to(
-        &mut self,
-        status: Status,
-        complete: impl FnOnce(&Completion) -> Option<u64>,
-    ) {
-        let wqe = self.sq.wqe(self.sq.completed());
-        if !self.is_signaled(wqe) && status == Status::Success {
-            return self.sq.retire(None);
-        }
+    fn completion_of(&self, wqe: &Wqe, status: Status) -> Completion {
         let plain = Completion::new(self.spec.qpn, wqe.wr_id, wqe.operation.opcode(), status);
-        let ticket = complete(&Completion { byte_len: wqe.len, ..plain });
-        self.sq.retire(ticket);
-        if ticket.is_none() {
-            self.sq.free_completed();
-        }
+        Completion { byte_len: wqe.len, ..plain }
     }
 
-    /// Whether the request has a completion even if it succeeds.
+    /// Whether a request with these flags has a completion even if it succeeds.
     #[inline]
-    pub fn is_signaled(&self, wqe: &Wqe) -> bool {
-        self.spec.signal_all || wqe.flags.contains(SendFlags::SIGNALED)
+    pub fn is_signaled(&self, flags: SendFlags) -> bool {
+        self.spec.signal_all || flags.contains(SendFlags::SIGNALED)
     }
 
     #[inline]

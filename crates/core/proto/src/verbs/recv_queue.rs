@@ -2,7 +2,9 @@
 
 use std::collections::{TryReserveError, VecDeque};
 
-use super::{PdId, PostError, Sge};
+use softverbs_volatile::VolatileSlice;
+
+use super::{Access, Memory, PdId, Place, PostError, Sge};
 
 /// A receive that has been taken from its queue. Its storage is used again for the next.
 #[derive(Debug, Default)]
@@ -79,6 +81,42 @@ impl RecvQueue {
             self.sges.extend(rest);
         }
         Ok(())
+    }
+
+    /// Like [`Self::push`], with one entry. Returns whether there was room.
+    #[inline(always)]
+    pub fn push_one(&mut self, wr_id: u64, sge: Sge) -> bool {
+        let has_room = self.len() < self.max_wr;
+        if has_room {
+            self.receives.push_back((wr_id, sge, 0));
+        }
+        has_room
+    }
+
+    /// Places a whole message in the oldest receive, takes that, and returns its id. If the receive
+    /// has several entries, or anything is wrong, it stays in the queue. `parts` are the message's
+    /// pieces in the order of placing, each with its offset. The first ends the message.
+    #[inline(always)]
+    pub fn place_whole<const PARTS: usize>(
+        &mut self,
+        memory: &impl Memory,
+        parts: [(u32, VolatileSlice<'_>); PARTS],
+    ) -> Option<u64> {
+        let &(wr_id, sge, 0) = self.receives.front()? else { return None };
+        if parts[0].0 as usize + parts[0].1.len() > sge.len as usize {
+            return None;
+        }
+        for (offset, data) in parts {
+            let addr = sge.addr.wrapping_add(offset.into());
+            memory
+                .write(
+                    &Place { pd: self.pd, key: sge.lkey, addr, needs: Access::LOCAL_WRITE },
+                    data,
+                )
+                .ok()?;
+        }
+        self.receives.pop_front();
+        Some(wr_id)
     }
 
     #[inline(always)]

@@ -28,16 +28,27 @@ pub struct Wqe {
     pub failure: Option<Status>,
     /// The failure is an injected one.
     pub is_injected: bool,
-    /// `None` for inline data.
-    sge_count: Option<u8>,
+    data: Stored,
     /// The position of its completion in the CQ.
     ticket: Option<u64>,
 }
 
+/// Where a request's data is listed, or lies.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(u64)]
+enum Stored {
+    One(Sge),
+    /// This many of the queue's entries.
+    Several(u8),
+    #[default]
+    Inline,
+}
+
 impl Default for Wqe {
+    #[inline(always)]
     fn default() -> Self {
         let (wr_id, flags, len, srq, first_sequence, sequence_count) = Default::default();
-        let (failure, is_injected, sge_count, ticket) = Default::default();
+        let (failure, is_injected, data, ticket) = Default::default();
         let operation = Operation::Send { immediate: None };
         Self {
             wr_id,
@@ -49,7 +60,7 @@ impl Default for Wqe {
             sequence_count,
             failure,
             is_injected,
-            sge_count,
+            data,
             ticket,
         }
     }
@@ -70,6 +81,7 @@ pub enum Buffers<'a> {
 
 impl Buffers<'_> {
     /// Checks every key, so that a request fails before any of it is carried out.
+    #[inline(always)]
     pub fn check(&self, memory: &impl Memory, needs: Access) -> Result<(), KeyError> {
         match *self {
             Self::Registered { pd, sges } => work::check(memory, pd, sges, needs),
@@ -173,12 +185,15 @@ impl SendQueue {
     pub fn buffers(&self, number: u64) -> Buffers<'_> {
         let slot = (number & self.mask) as usize;
         let wqe = &self.wqes[slot];
-        match wqe.sge_count {
-            Some(count) => Buffers::Registered {
+        match &wqe.data {
+            Stored::One(sge) => {
+                Buffers::Registered { pd: self.pd, sges: std::slice::from_ref(sge) }
+            }
+            &Stored::Several(count) => Buffers::Registered {
                 pd: self.pd,
                 sges: &self.sges[slot * self.caps.max_send_sge as usize..][..count.into()],
             },
-            None => Buffers::Inline(
+            Stored::Inline => Buffers::Inline(
                 &self.inline[slot * self.caps.max_inline_data as usize..][..wqe.len as usize],
             ),
         }
@@ -204,68 +219,88 @@ impl SendQueue {
         srq: Srqn,
         polled: impl FnOnce() -> u64,
     ) -> Result<(), PostError> {
-        let depth = self.caps.max_send_wr;
-        if self.posted - self.freed == u64::from(depth) && !self.free_slots(polled()) {
-            return Err(PostError::Full { depth });
+        if !self.has_room() && !self.free_slots(polled()) {
+            return Err(PostError::Full { depth: self.caps.max_send_wr });
         }
-        let slot = (self.posted & self.mask) as usize;
-        let (len, sge_count) = match request.data {
-            Data::Registered(sges) => (self.store_sges(slot, sges)?, Some(sges.len() as u8)),
+        let (len, failure) = self.measure(request)?;
+        let wqe = self.store(request, len);
+        (wqe.srq, wqe.failure) = (srq, failure);
+        Ok(())
+    }
+
+    /// The length of a request that a transport may begin before it is [stored](Self::push_started):
+    /// one that is sure to be taken, and has nothing waiting ahead of it.
+    #[inline(always)]
+    pub fn admit_started(&self, request: &SendRequest<'_>) -> Option<u32> {
+        let Ok((len, None)) = self.measure(request) else { return None };
+        (self.has_room() && self.started == self.posted).then_some(len)
+    }
+
+    /// Stores a request that [`Self::admit_started`] has measured, as begun.
+    #[inline(always)]
+    pub fn push_started(&mut self, request: &SendRequest<'_>, len: u32) -> &mut Wqe {
+        self.started += 1;
+        self.store(request, len)
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.posted - self.freed != u64::from(self.caps.max_send_wr)
+    }
+
+    /// The request's length, and the error with which it will complete.
+    #[inline(always)]
+    fn measure(&self, request: &SendRequest<'_>) -> Result<(u32, Option<Status>), PostError> {
+        let QpCaps { max_send_sge, max_inline_data, .. } = self.caps;
+        let len = match request.data {
+            Data::Registered(sges) if sges.len() > max_send_sge as usize => {
+                return Err(PostError::TooManySges { given: sges.len(), max: max_send_sge });
+            }
+            Data::Registered(sges) => work::total_len(sges),
             Data::Inline(_) if request.operation.fetches() => return Err(PostError::InlineSink),
-            Data::Inline(parts) => (self.store_inline(slot, parts)?, None),
+            Data::Inline(parts) => {
+                let given = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
+                if given > max_inline_data as usize {
+                    return Err(PostError::InlineTooLong { given, max: max_inline_data });
+                }
+                given as u64
+            }
         };
         let (len, fits) = match request.operation {
             Operation::Atomic { .. } => (8, len >= 8),
             Operation::AtomicWrite { .. } | Operation::Flush { .. } | Operation::Local(_) => {
                 (0, true)
             }
-            _ => (len.min(MAX_MESSAGE.into()) as u32, len <= MAX_MESSAGE.into()),
+            _ if len > MAX_MESSAGE.into() => (MAX_MESSAGE, false),
+            _ => (len as u32, true),
         };
-        let wqe = Wqe {
-            wr_id: request.wr_id,
-            operation: request.operation,
-            flags: request.flags,
-            len,
-            srq,
-            first_sequence: 0,
-            sequence_count: 0,
-            failure: (!fits).then_some(Status::LocalLength),
-            is_injected: false,
-            sge_count,
-            ticket: None,
-        };
-        slot_of(&mut self.wqes, slot, 1)[0] = wqe;
-        self.posted += 1;
-        Ok(())
+        Ok((len, (!fits).then_some(Status::LocalLength)))
     }
 
     #[inline(always)]
-    fn store_sges(&mut self, slot: usize, sges: &[Sge]) -> Result<u64, PostError> {
-        let max = self.caps.max_send_sge;
-        if sges.len() > max as usize {
-            return Err(PostError::TooManySges { given: sges.len(), max });
-        }
-        match (slot_of(&mut self.sges, slot, max), sges) {
-            ([room, ..], [sge]) => *room = *sge,
-            (room, _) => room[..sges.len()].copy_from_slice(sges),
-        }
-        Ok(work::total_len(sges))
-    }
-
-    #[inline]
-    fn store_inline(&mut self, slot: usize, parts: &[&[u8]]) -> Result<u64, PostError> {
-        let max = self.caps.max_inline_data;
-        let given = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
-        if given > max as usize {
-            return Err(PostError::InlineTooLong { given, max });
-        }
-        let room = slot_of(&mut self.inline, slot, max);
-        let mut at = 0;
-        for part in parts {
-            room[at..at + part.len()].copy_from_slice(part);
-            at += part.len();
-        }
-        Ok(given as u64)
+    fn store(&mut self, request: &SendRequest<'_>, len: u32) -> &mut Wqe {
+        let slot = (self.posted & self.mask) as usize;
+        let data = match request.data {
+            Data::Registered(&[sge]) => Stored::One(sge),
+            Data::Registered(sges) => {
+                slot_of(&mut self.sges, slot, self.caps.max_send_sge)[..sges.len()]
+                    .copy_from_slice(sges);
+                Stored::Several(sges.len() as u8)
+            }
+            Data::Inline(parts) => {
+                let room = slot_of(&mut self.inline, slot, self.caps.max_inline_data);
+                parts.iter().fold(0, |at, part| {
+                    room[at..at + part.len()].copy_from_slice(part);
+                    at + part.len()
+                });
+                Stored::Inline
+            }
+        };
+        self.posted += 1;
+        let &SendRequest { wr_id, operation, flags, .. } = request;
+        let wqe = &mut slot_of(&mut self.wqes, slot, 1)[0];
+        *wqe = Wqe { wr_id, operation, flags, len, data, ..Wqe::default() };
+        wqe
     }
 
     /// A slot is free once its completion, or a later one, has been polled (IBTA 10.8.6).
@@ -282,6 +317,7 @@ impl SendQueue {
         first
     }
 
+    #[cold]
     fn free_slots(&mut self, polled: u64) -> bool {
         let first = self.first_held(polled);
         std::mem::replace(&mut self.freed, first) != first
@@ -300,18 +336,21 @@ impl SendQueue {
             && held.all(|number| !self.wqe(number).flags.contains(SendFlags::SIGNALED))
     }
 
-    /// Retires the oldest request, whose completion, if it has one, lies at `ticket` in the CQ.
-    #[inline]
-    pub(super) fn retire(&mut self, ticket: Option<u64>) {
-        self.wqe_mut(self.completed).ticket = ticket;
-        self.completed += 1;
-        self.started = self.started.max(self.completed);
+    /// Retires the requests up to `number`, whose completion lies at `ticket` in the CQ, or else has
+    /// been polled already.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, number: u64, ticket: Option<u64>) {
+        self.retire_before(number + 1);
+        match ticket {
+            Some(_) => self.wqe_mut(number).ticket = ticket,
+            None => self.freed = self.completed,
+        }
     }
 
-    /// The newest completion has been polled.
-    #[inline]
-    pub(super) fn free_completed(&mut self) {
-        self.freed = self.completed;
+    /// Retires requests that have no completion.
+    #[inline(always)]
+    pub(super) fn retire_before(&mut self, number: u64) {
+        (self.completed, self.started) = (number, self.started.max(number));
     }
 
     pub(super) fn clear(&mut self) {

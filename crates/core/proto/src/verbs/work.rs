@@ -157,6 +157,7 @@ fn pieces(
             let addr = sge.addr.wrapping_add(offset as u64);
             visit(&Place { pd, key: sge.lkey, addr, needs }, 0..len)
         }
+        [_] if len == 0 => Ok(()),
         _ => many_pieces(sges, (pd, needs), (offset, len), visit),
     }
 }
@@ -183,7 +184,7 @@ fn many_pieces(
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn check(
     memory: &impl Memory,
     pd: PdId,

@@ -119,8 +119,11 @@ impl Batch {
         qp.post_send(|queue| {
             let posted = self.requests.iter().try_for_each(|request| {
                 let &PendingRequest { wr_id, flags, operation, srq, .. } = request;
-                let mut push =
-                    |data| push(queue, &SendRequest { wr_id, operation, flags, data }, srq);
+                let mut push = |data| {
+                    queue
+                        .push_to(&SendRequest { wr_id, operation, flags, data }, srq)
+                        .map_err(|error| refusal(queue, error))
+                };
                 match &request.payload {
                     Payload::Entries(range) => push(Data::Registered(&self.entries[range.clone()])),
                     Payload::Inline(range) => push(Data::Inline(&[&self.inline[range.clone()]])),
@@ -131,13 +134,8 @@ impl Batch {
     }
 }
 
-#[inline(always)]
-pub(super) fn push(queue: &mut SendBatch<'_>, request: &SendRequest<'_>, srq: Srqn) -> Result<()> {
-    queue.push_to(request, srq).map_err(|error| refusal(queue, error))
-}
-
 #[cold]
-fn refusal(queue: &SendBatch<'_>, error: PostError) -> Errno {
+pub(super) fn refusal(queue: &SendBatch<'_>, error: PostError) -> Errno {
     let errno = Errno::from(error);
     let is_full = matches!(error, PostError::Full { .. });
     let jam = (is_full && explain::is_explaining()).then(|| queue.jam()).flatten();

@@ -33,7 +33,7 @@ pub(super) fn caps_to_c(caps: QpCaps) -> ibv_qp_cap {
     ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn completion_to_c(completion: &Completion) -> ibv_wc {
     let (extra_flag, imm_data) = match completion.extra {
         Extra::None => (0, 0),

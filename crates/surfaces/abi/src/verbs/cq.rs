@@ -98,12 +98,16 @@ pub(super) unsafe extern "C" fn poll_cq(
     let polled = fast(|| {
         // SAFETY: the caller passes a CQ.
         let cq = unsafe { cq(pointer) }?;
-        let mut count = 0;
-        cq.engine.poll(room.max(0) as usize, |completion| {
-            // SAFETY: the caller has room for as many as the engine was asked for.
-            unsafe { wc.add(count).write(completion_to_c(completion)) };
-            count += 1;
-        })?;
+        let mut next = wc;
+        let count = cq.engine.poll(
+            room.max(0) as usize,
+            #[inline(always)]
+            move |completion| {
+                // SAFETY: the caller has room for as many as the engine was asked for.
+                unsafe { next.write(completion_to_c(completion)) };
+                next = next.wrapping_add(1);
+            },
+        )?;
         Ok(count as c_int)
     });
     polled.inspect_err(|errno| errno.report("ibv_poll_cq")).unwrap_or_else(|errno| -errno.0)

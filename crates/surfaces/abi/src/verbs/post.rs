@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use softverbs_engine::SendBatch;
 use softverbs_engine::verbs::{
@@ -11,12 +12,12 @@ use softverbs_engine::wire::roce::AtomicOp;
 use softverbs_engine::wire::{Key, Qpn, Srqn};
 use softverbs_sys::*;
 
-use super::batch::push;
+use super::batch::refusal;
 use super::convert::{remote, send_flags};
-use super::objects::{Ah, Srq, qp};
+use super::objects::{Ah, Qp, Srq, qp};
 use super::window::binding;
 use crate::errno::{Errno, Result, invalid};
-use crate::export::{array, fast_errno, output};
+use crate::export::{array, fast, fast_errno, output};
 
 const MAX_SGE: usize = softverbs_engine::limits::MAX_SGE as usize;
 
@@ -79,33 +80,11 @@ unsafe fn operation(kind: QpType, (wr, opcode): (&ibv_send_wr, u32)) -> Result<O
     })
 }
 
-/// Translates one request and adds it to `queue`. The commonest operations get code of their own.
+/// Translates one request and adds it to `queue`.
 #[inline(always)]
 unsafe fn post_request(queue: &mut SendBatch<'_>, kind: QpType, wr: &ibv_send_wr) -> Result<()> {
     // SAFETY: the caller passes a valid request.
-    unsafe {
-        match (kind, wr.opcode) {
-            (QpType::Rc, IBV_WR_SEND) => post_as(queue, QpType::Rc, (wr, IBV_WR_SEND)),
-            (QpType::Rc, IBV_WR_RDMA_WRITE) => post_as(queue, QpType::Rc, (wr, IBV_WR_RDMA_WRITE)),
-            _ => post_any(queue, kind, wr),
-        }
-    }
-}
-
-#[inline(never)]
-unsafe fn post_any(queue: &mut SendBatch<'_>, kind: QpType, wr: &ibv_send_wr) -> Result<()> {
-    // SAFETY: the caller's promise is passed on.
-    unsafe { post_as(queue, kind, (wr, wr.opcode)) }
-}
-
-#[inline(always)]
-unsafe fn post_as(
-    queue: &mut SendBatch<'_>,
-    kind: QpType,
-    (wr, opcode): (&ibv_send_wr, u32),
-) -> Result<()> {
-    // SAFETY: the caller passes a valid request.
-    let operation = unsafe { operation(kind, (wr, opcode)) }?;
+    let operation = unsafe { operation(kind, (wr, wr.opcode)) }?;
     let count = if matches!(operation, Operation::Local(_)) { 0 } else { wr.num_sge };
     // SAFETY: as above.
     let sges = unsafe { entries(wr.sg_list, count) }?;
@@ -121,12 +100,13 @@ unsafe fn post_as(
         // SAFETY: the loop has just filled these.
         Data::Inline(unsafe { parts[..sges.len()].assume_init_ref() })
     };
-    let srq = Srqn::new(if kind == QpType::XrcSend { wr.remote_srqn } else { 0 });
-    push(
-        queue,
-        &SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data },
-        srq,
-    )
+    let request =
+        SendRequest { wr_id: wr.wr_id, operation, flags: send_flags(wr.send_flags), data };
+    let posted = match kind {
+        QpType::XrcSend => queue.push_to(&request, Srqn::new(wr.remote_srqn)),
+        _ => queue.push(&request),
+    };
+    posted.map_err(|error| refusal(queue, error))
 }
 
 /// Runs `post`, which steps its argument along the list, and reports where it stopped.
@@ -146,7 +126,75 @@ unsafe fn post_list<W>(
     code
 }
 
+/// Copies field by field, which leaves the compiler free to keep the entry in registers.
+#[inline(always)]
+unsafe fn sge_from_c(entry: *const ibv_sge) -> Option<Sge> {
+    // SAFETY: the caller passes an entry or null, and `Sge` is laid out as `ibv_sge`.
+    let &Sge { addr, len, lkey } = unsafe { entry.cast::<Sge>().as_ref() }?;
+    Some(Sge { addr, len, lkey })
+}
+
+/// The commonest requests come alone, with one entry. Each kind gets code of its own.
 pub(super) unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller passes a QP and a list of valid requests.
+    unsafe {
+        let Some(wr) = first.as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1) else {
+            return post_sends(qp, first, bad);
+        };
+        match (wr.opcode, wr.send_flags & IBV_SEND_INLINE != 0) {
+            (IBV_WR_SEND, false) => post_one::<IBV_WR_SEND, false>(qp, first, bad),
+            (IBV_WR_SEND, true) => post_one::<IBV_WR_SEND, true>(qp, first, bad),
+            (IBV_WR_RDMA_WRITE, false) => post_one::<IBV_WR_RDMA_WRITE, false>(qp, first, bad),
+            (IBV_WR_RDMA_WRITE, true) => post_one::<IBV_WR_RDMA_WRITE, true>(qp, first, bad),
+            (IBV_WR_RDMA_READ, false) => post_one::<IBV_WR_RDMA_READ, false>(qp, first, bad),
+            (IBV_WR_ATOMIC_FETCH_AND_ADD, false) => {
+                post_one::<IBV_WR_ATOMIC_FETCH_AND_ADD, false>(qp, first, bad)
+            }
+            _ => post_sends(qp, first, bad),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_one<const OPCODE: u32, const IS_INLINE: bool>(
+    pointer: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller passes a QP and one valid request with one entry.
+    // That of an inline request is a plain address in this process.
+    let post = || unsafe {
+        let (qp, wr) = (&Qp::live(pointer.cast())?.engine, &*first);
+        let sge = [sge_from_c(wr.sg_list)?];
+        let inline;
+        let data = if IS_INLINE {
+            let start = NonNull::new(std::ptr::with_exposed_provenance_mut(sge[0].addr as usize))?;
+            inline = [NonNull::slice_from_raw_parts(start, sge[0].len as usize).as_ref()];
+            Data::Inline(&inline)
+        } else {
+            Data::Registered(&sge)
+        };
+        // Only an RC QP takes a plain request.
+        let (operation, flags) =
+            (operation(QpType::Rc, (wr, OPCODE)).ok()?, send_flags(wr.send_flags));
+        qp.post_plain_send(&SendRequest { wr_id: wr.wr_id, operation, flags, data }).then_some(())
+    };
+    // SAFETY: the caller's promise is passed on.
+    attempt(post).unwrap_or_else(|| unsafe { post_sends(pointer, first, bad) })
+}
+
+/// Runs `post`, which returns `None` if it has done nothing. Otherwise returns 0 or an error number.
+#[inline(always)]
+fn attempt(post: impl FnOnce() -> Option<()>) -> Option<c_int> {
+    fast(|| Ok(post())).map_or_else(|errno| Some(errno.0), |posted| posted.map(|()| 0))
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_sends(
     pointer: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -181,7 +229,33 @@ unsafe fn each_receive(
     Ok(())
 }
 
+/// The id and the entry of a receive that comes alone, with one entry.
+#[inline(always)]
+unsafe fn lone_receive(first: *mut ibv_recv_wr) -> Option<(u64, Sge)> {
+    // SAFETY: the caller passes a list of valid requests.
+    unsafe {
+        let wr = first.as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1)?;
+        Some((wr.wr_id, sge_from_c(wr.sg_list)?))
+    }
+}
+
 pub(super) unsafe extern "C" fn post_recv(
+    pointer: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller passes a QP and a list of valid requests.
+    unsafe {
+        let post = || {
+            let (qp, (wr_id, sge)) = (Qp::live(pointer.cast())?, lone_receive(first)?);
+            qp.engine.post_plain_recv(wr_id, sge).then_some(())
+        };
+        attempt(post).unwrap_or_else(|| post_receives(pointer, first, bad))
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_receives(
     pointer: *mut ibv_qp,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
@@ -197,6 +271,22 @@ pub(super) unsafe extern "C" fn post_recv(
 }
 
 pub(super) unsafe extern "C" fn post_srq_recv(
+    pointer: *mut ibv_srq,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller passes an SRQ and a list of valid requests.
+    unsafe {
+        let post = || {
+            let (srq, (wr_id, sge)) = (Srq::live(pointer)?, lone_receive(first)?);
+            srq.engine.post_plain_recv(wr_id, sge).then_some(())
+        };
+        attempt(post).unwrap_or_else(|| post_srq_receives(pointer, first, bad))
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_srq_receives(
     pointer: *mut ibv_srq,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
