@@ -60,6 +60,15 @@ impl Environment {
         self.capture.as_deref().filter(|it| sender.is_none_or(|slot| !it.has_packets_of(slot)))
     }
 
+    /// The same for a packet on the wire, from the process in slot `sender` at the address `source`.
+    pub(crate) fn capture_from_wire(&self, source: Gid, sender: Option<Slot>) -> Option<&Capture> {
+        let capture = self.capture.as_deref()?;
+        if self.ports.topology().is_local(source) {
+            return self.capture_from(sender);
+        }
+        sender.is_none_or(|slot| !capture.has_packets_from(source, slot)).then_some(capture)
+    }
+
     /// Prints a diagnosis, if that was asked for.
     pub fn explain(&self, diagnosis: &Diagnosis) {
         explain::explain(&self.settings, diagnosis);

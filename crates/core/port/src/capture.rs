@@ -1,9 +1,11 @@
 //! Writing what a device sends and receives to a pcapng file, as raw IP packets.
 //!
 //! Any number of processes may share the file, since each block is appended by one write. Each
-//! locks the byte whose offset is its slot, so that a packet between two of them is written once.
+//! locks the byte whose offset is its slot, so that a packet between two of them is written once. For
+//! other hosts, as in a cluster, it also locks a byte for its slot at each address that it sends from.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
@@ -37,6 +39,8 @@ pub struct Capture {
     output: Mutex<Option<Option<Output>>>,
     file: Fd,
     own_slot: OnceLock<Slot>,
+    /// The processes, by address and slot, that are known to record here what they send on the wire.
+    senders: Mutex<HashSet<(Gid, Slot)>>,
 }
 
 type Output = PcapNgWriter<Vec<u8>>;
@@ -80,9 +84,18 @@ fn byte_lock(file: &Fd, command: i32, kind: i32, start: impl Into<i64>, len: u8)
 }
 
 /// Whether another writer holds any of the bytes. A `len` of 0 means all from `start` on.
-fn is_locked(file: &Fd, start: u8, len: u8) -> bool {
+fn is_locked(file: &Fd, start: impl Into<i64>, len: u8) -> bool {
     byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, start, len)
         .is_some_and(|kind| kind != libc::F_UNLCK)
+}
+
+/// The byte that stands for `name`, which lies beyond those of the slots.
+fn byte_of(name: u64) -> i64 {
+    (name >> 2 | 1 << 8).cast_signed()
+}
+
+fn sender_byte((address, slot): (Gid, Slot)) -> i64 {
+    byte_of(os::stable_hash(address.0.into_iter().chain([slot.get()])))
 }
 
 impl Capture {
@@ -92,7 +105,8 @@ impl Capture {
             value: path.display().to_string(),
             problem: error.to_string(),
         })?;
-        Ok(Self { path: path.into(), output: Mutex::default(), file, own_slot: OnceLock::new() })
+        let (output, own_slot, senders) = Default::default();
+        Ok(Self { path: path.into(), output, file, own_slot, senders })
     }
 
     /// Tells the other writers that the process in `slot` records its own packets here.
@@ -106,13 +120,20 @@ impl Capture {
         self.own_slot.get() == Some(&slot) || is_locked(&self.file, slot.get(), 1)
     }
 
+    /// The same for the process in `slot` at another host's `address`.
+    pub fn has_packets_from(&self, address: Gid, slot: Slot) -> bool {
+        let (mut senders, sender) = (lock(&self.senders), (address, slot));
+        // It is remembered, since the lock goes with its process, ahead of the last packets.
+        senders.contains(&sender)
+            || (is_locked(&self.file, sender_byte(sender), 1) && senders.insert(sender))
+    }
+
     /// Claims, for as long as the result lives, the recording of what `name` stands for. Fails if
     /// someone else who writes to this file has. Where files cannot be locked, everyone may.
     pub fn claim(&self, name: u64) -> Result<Option<Fd>, io::Error> {
-        // Beyond the slots' bytes, and by a description of its own, so as to hold within a process.
-        let byte = (name >> 2 | 1 << 8).cast_signed();
+        // By a description of its own, so as to hold within a process.
         let Ok(file) = open(&self.path) else { return Ok(None) };
-        if byte_lock(&file, libc::F_OFD_SETLK, libc::F_WRLCK, byte, 1).is_some() {
+        if byte_lock(&file, libc::F_OFD_SETLK, libc::F_WRLCK, byte_of(name), 1).is_some() {
             return Ok(Some(file));
         }
         let error = io::Error::last_os_error();
@@ -162,6 +183,17 @@ impl Capture {
             os::warn(format_args!("the capture {:?} ends here: {error}", self.path));
             *output = Some(None);
         }
+    }
+
+    /// Records a UDP datagram that this process is about to send.
+    #[cold]
+    pub fn write_sent(&self, envelope: &Envelope, datagram: &[u8]) {
+        if let Some(sender) = self.own_slot.get().map(|&slot| (envelope.source, slot))
+            && lock(&self.senders).insert(sender)
+        {
+            byte_lock(&self.file, libc::F_OFD_SETLK, libc::F_RDLCK, sender_byte(sender), 1);
+        }
+        self.write_udp(envelope, datagram);
     }
 
     /// Records a UDP datagram.

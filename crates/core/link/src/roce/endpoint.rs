@@ -202,12 +202,11 @@ fn parse<'a>(env: &Environment, arrival: &'a udp::InboundPacket<'_>) -> Option<C
     None
 }
 
-/// Captures a packet, unless the QP `sender` is on this host and has done so in the same file.
+/// Captures a packet, unless the QP `sender` has done so in the same file.
 #[inline(always)]
 fn capture(env: &Environment, arrival: &udp::InboundPacket<'_>, sender: Option<Qpn>) {
     if env.capture.is_some() {
-        let is_local = env.ports.topology().is_local(arrival.envelope.source);
-        let capture = env.capture_from(sender.filter(|_| is_local).and_then(Slot::of_qp));
+        let capture = env.capture_from_wire(arrival.envelope.source, sender.and_then(Slot::of_qp));
         capture.inspect(|capture| capture.write_udp(&arrival.envelope, arrival.datagram));
     }
 }

@@ -476,9 +476,8 @@ impl State {
                     return client.peers.take_notice(path, parsed.transaction_id(), notice);
                 }
                 // Every CM message begins with its sender's id, whose top byte is its slot.
-                let sender = Slot::new(mad[MAD_HEADER_LEN])
-                    .filter(|_| env.ports.topology().is_local(remote));
-                env.capture_from(sender).inspect(|it| it.write_mad((remote, local.gid), &mad));
+                let capture = env.capture_from_wire(remote, Slot::new(mad[MAD_HEADER_LEN]));
+                capture.inspect(|it| it.write_mad((remote, local.gid), &mad));
                 env.notify_agent(Notice::Mad { from: None, path, mad: Box::new(mad) });
             }
             Message::Dropped { reason, count } => {

@@ -110,7 +110,7 @@ impl OutboundBatch {
         let (packet, crc) = datagram.split_last_chunk_mut().expect("it has room for its ICRC");
         *crc = self.icrc.compute(&envelope, packet);
         if let Some(capture) = capture {
-            capture.write_udp(&envelope, datagram);
+            capture.write_sent(&envelope, datagram);
         }
         (run.len, run.packets) = (run.len + packet_len, run.packets + 1);
         self.len += packet_len;
