@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use softverbs_os::{Fd, unix};
 use softverbs_port::names::control_sockets;
@@ -18,14 +19,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What one open device said. A process with several gives an answer for each.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     /// 0 for a process outside our pid namespace.
     pub pid: i32,
     pub outcome: Result<Value, Unanswered>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Unanswered {
     /// The request waits for the process to resume.

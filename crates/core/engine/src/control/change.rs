@@ -97,6 +97,14 @@ pub fn change(fabric: &str, pid: Option<i32>, change: &Change) -> Result<Vec<Ans
     Ok(answers)
 }
 
+/// Makes a change in every process of this user in `fabric`, and in all that start later, even after a
+/// time with none. The keeper that remembers it never ends, so this is for the hosts of a cluster.
+pub fn change_for_good(fabric: &str, change: &Change) -> Result<Vec<Answer>> {
+    change_log::start_lasting(fabric)?;
+    change_log::record(fabric, change, true)?;
+    ask::ask(fabric, &Request::Change(change.clone()))
+}
+
 impl Answer {
     /// Whether a [`change`] concerned the device, or may when its process resumes.
     pub fn has_taken_change(&self) -> bool {

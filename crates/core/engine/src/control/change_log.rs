@@ -30,6 +30,9 @@ const MAX_WAITING: usize = 256;
 /// Beyond this the oldest changes are forgotten.
 const MAX_CHANGES: usize = 256;
 
+/// In a keeper's argument, this follows the fabric's name if the change log is to last.
+const LASTING: &str = "lasting";
+
 // SAFETY: the constructor below enters it.
 static KEEPER: Entry = unsafe { Entry::new("changes/", run) };
 keeper_constructor!(KEEPER, "00101");
@@ -43,6 +46,8 @@ fn socket_name(fabric: &str) -> String {
 enum Query {
     Read,
     Record(Change),
+    /// The change log is to go on when the fabric has no process.
+    Last,
     /// The listener follows the answer, and the change log ends.
     TakeOver,
 }
@@ -104,6 +109,27 @@ pub(super) fn record(fabric: &str, change: &Change, is_news: bool) -> Result<()>
     Err(failed(io::Error::other("the keeper does not answer")))
 }
 
+/// Sees to it that there is a change log, and that it lasts.
+pub(super) fn start_lasting(fabric: &str) -> Result<()> {
+    let launch = |listener: Fd| launch(&format!("{fabric}/{LASTING}"), &listener);
+    let failed = Error::os("record the change for later processes");
+    // A change log may be ending just as we come.
+    for _ in 0..3 {
+        match os::keeper::connect_or_launch(&socket_name(fabric), launch) {
+            Ok(socket) if exchange(&socket, &Query::Last, WRITE_TIMEOUT).is_some() => return Ok(()),
+            Ok(_) => {}
+            Err(error) => return Err(failed(error)),
+        }
+    }
+    Err(failed(io::Error::other("the keeper does not answer")))
+}
+
+/// The changes that a process would get if it started now.
+pub fn recorded(fabric: &str) -> Vec<Change> {
+    let socket = unix::connect(&socket_name(fabric)).ok();
+    socket.and_then(|socket| exchange(&socket, &Query::Read, READ_TIMEOUT)).unwrap_or_default()
+}
+
 /// For a device that the change log has asked.
 pub(super) fn start_successor(fabric: &str) -> io::Result<()> {
     launch(&format!("{fabric}/{}", std::process::id()), &unix::connect(&socket_name(fabric))?)
@@ -117,10 +143,11 @@ fn launch(argument: &str, socket: &Fd) -> io::Result<()> {
 /// `argument` is the fabric's name, and for a successor a slash and the pid that has started it.
 fn run(argument: &str, listener: Fd) {
     match argument.split_once('/') {
-        Some((fabric, pid)) => succeed(fabric, listener, pid.parse().unwrap_or_default()),
-        None => {
-            ChangeLog { listener, log: Vec::new(), waiting: VecDeque::new() }.serve(argument, None)
+        Some((fabric, LASTING)) => {
+            ChangeLog { lasts: true, ..ChangeLog::new(listener, Vec::new()) }.serve(fabric, None)
         }
+        Some((fabric, pid)) => succeed(fabric, listener, pid.parse().unwrap_or_default()),
+        None => ChangeLog::new(listener, Vec::new()).serve(argument, None),
     }
 }
 
@@ -130,7 +157,7 @@ fn succeed(fabric: &str, predecessor: Fd, launcher: i32) {
     await_answer(&predecessor, WRITE_TIMEOUT);
     let received = unix::receive(&predecessor, &mut [0], RecvFlags::empty());
     if let Some(listener) = received.ok().and_then(|(_, mut fds)| fds.pop()) {
-        ChangeLog { listener, log, waiting: VecDeque::new() }.serve(fabric, Some(launcher));
+        ChangeLog::new(listener, log).serve(fabric, Some(launcher));
     }
 }
 
@@ -138,13 +165,20 @@ struct ChangeLog {
     listener: Fd,
     log: Vec<Change>,
     waiting: VecDeque<Fd>,
+    lasts: bool,
 }
 
 impl ChangeLog {
+    fn new(listener: Fd, log: Vec<Change>) -> Self {
+        // Callers check who listens, and whoever began to may be gone by then.
+        unix::renew_credentials(&listener);
+        Self { listener, log, waiting: VecDeque::new(), lasts: false }
+    }
+
     /// Serves for as long as the fabric has a process, or until a successor has come.
     fn serve(mut self, fabric: &str, launcher: Option<i32>) {
         let mut asked = None;
-        loop {
+        while !self.lasts {
             let mut all: Vec<_> = devices(fabric).map_while(Result::ok).collect();
             let justifies = |pid| Some(pid) == launcher || os::keeper::keeps_parent_waiting(pid);
             let found = all.iter().position(|&(pid, _)| justifies(pid));
@@ -159,13 +193,21 @@ impl ChangeLog {
                 if !self.serve_callers() {
                     return;
                 }
-                let sockets = self.waiting.iter().chain([&self.listener]).map(AsFd::as_fd);
-                let mut fds: Vec<_> =
-                    sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-                fds.push(PollFd::new(&device, PollFlags::empty()));
-                let _ = os::sched::idle(None, |timeout| poll(&mut fds, timeout));
+                self.await_caller(Some(&device));
             }
         }
+        while self.serve_callers() {
+            self.await_caller(None);
+        }
+    }
+
+    /// The wait also ends if `device` hangs up.
+    fn await_caller(&self, device: Option<&Fd>) {
+        let sockets = self.waiting.iter().chain([&self.listener]).map(AsFd::as_fd);
+        let mut fds: Vec<_> =
+            sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        fds.extend(device.map(|device| PollFd::new(device, PollFlags::empty())));
+        let _ = os::sched::idle(None, |timeout| poll(&mut fds, timeout));
     }
 
     /// Returns whether to go on.
@@ -182,6 +224,7 @@ impl ChangeLog {
                 Err(_) => {}
                 Ok(Query::TakeOver) => successor = Some(socket),
                 Ok(query) => {
+                    self.lasts |= matches!(query, Query::Last);
                     if let Query::Record(change) = query {
                         change.record(&mut self.log);
                         self.log.drain(..self.log.len().saturating_sub(MAX_CHANGES));

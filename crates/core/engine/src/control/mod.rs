@@ -14,7 +14,8 @@ mod serve;
 use std::os::fd::AsFd;
 
 pub use ask::{Answer, Unanswered, ask, is_stopped};
-pub use change::{Change, change};
+pub use change::{Change, change, change_for_good};
+pub use change_log::recorded;
 pub use requests::Request;
 pub(crate) use serve::ControlChannel;
 pub use softverbs_port::names::fabric_of;
