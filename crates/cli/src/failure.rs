@@ -31,10 +31,17 @@ impl Failure {
         Self::new(format!("{line} (try --help)")).with_status(USAGE)
     }
 
+    /// The status of another program, which has said what there is to say.
+    pub fn silent(status: i32) -> Self {
+        Self::new("").with_status(status)
+    }
+
     /// Prints the line and returns the status.
     pub fn report(self) -> i32 {
-        // The message may quote what the user typed, which must not break the line.
-        let _ = writeln!(std::io::stderr(), "softverbs: {}", printable(&self.message));
+        if !self.message.is_empty() {
+            // The message may quote what the user typed, which must not break the line.
+            let _ = writeln!(std::io::stderr(), "softverbs: {}", printable(&self.message));
+        }
         self.status
     }
 }

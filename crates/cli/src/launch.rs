@@ -32,18 +32,25 @@ fn join(entries: &[PathBuf]) -> OsString {
     entries.iter().map(|entry| entry.as_os_str()).collect::<Vec<_>>().join(OsStr::new(":"))
 }
 
-/// The variables to set. They replace what an earlier `run` or `env` added, and keep the rest.
-///
-/// Both loader variables are needed: a program's `DT_RPATH` beats the search path, and a preload
-/// alone would not be found by a linker or a launcher that passes on only the search path.
+/// The variables to set.
 fn setup(
     device: &DeviceOptions,
     sdp: &SdpOptions,
     dir: Option<&Path>,
 ) -> Result<Vec<(&'static str, OsString)>, Failure> {
     let settings = [sdp.variables(&device.config()?)?, device.variables()?].concat();
-    let folder = dir.map_or_else(unpack::into_cache, unpack::into_chosen)?;
+    let mut variables =
+        library_variables(dir.map_or_else(unpack::into_cache, unpack::into_chosen)?);
+    variables.extend(settings.into_iter().map(|(name, value)| (name, value.into())));
+    Ok(variables)
+}
 
+/// The variables that load the libraries in `folder`. They replace what an earlier `run` or `env` added,
+/// and keep the rest.
+///
+/// Both loader variables are needed: a program's `DT_RPATH` beats the search path, and a preload
+/// alone would not be found by a linker or a launcher that passes on only the search path.
+pub fn library_variables(folder: PathBuf) -> Vec<(&'static str, OsString)> {
     let mut preload = entries("LD_PRELOAD", b": ");
     preload.retain(|entry| !FACADES.iter().any(|(name, _)| entry.ends_with(name)));
     // A space would split an entry, so such a folder is left to the search path.
@@ -70,8 +77,7 @@ fn setup(
     if std::env::var_os(DAT_OVERRIDE).is_none_or(|path| path.is_empty() || path == DAT_CONF) {
         variables.push((DAT_OVERRIDE, DAT_CONF.into()));
     }
-    variables.extend(settings.into_iter().map(|(name, value)| (name, value.into())));
-    Ok(variables)
+    variables
 }
 
 /// Becomes `command`, and so returns only a failure.
@@ -84,17 +90,20 @@ pub fn run(device: &DeviceOptions, sdp: &SdpOptions, command: &[OsString]) -> Re
     argv.push(std::ptr::null());
     // SAFETY: `argv` is a null-terminated list of C strings, and the parser required at least one.
     unsafe { libc::execvp(argv[0], argv.as_ptr()) };
+    Err(cannot_run(&command[0], &io::Error::last_os_error()))
+}
 
-    let error = io::Error::last_os_error();
-    let program = command[0].display();
+/// The failure, with a shell's status, for a `program` that `execvp` has refused.
+pub fn cannot_run(program: &OsStr, error: &io::Error) -> Failure {
     // A search also fails with EACCES if it merely met a folder that this user cannot enter.
-    let searched_in_vain = !command[0].as_bytes().contains(&b'/')
-        && !entries("PATH", b":").iter().any(|folder| folder.join(&command[0]).is_file());
-    Err(if error.kind() == io::ErrorKind::NotFound || searched_in_vain {
+    let searched_in_vain = !program.as_bytes().contains(&b'/')
+        && !entries("PATH", b":").iter().any(|folder| folder.join(program).is_file());
+    let program = program.display();
+    if error.kind() == io::ErrorKind::NotFound || searched_in_vain {
         Failure::new(format!("{program}: command not found")).with_status(127)
     } else {
         Failure::new(format!("cannot run {program}: {error}")).with_status(126)
-    })
+    }
 }
 
 /// Prints the variables for a POSIX shell.

@@ -5,6 +5,7 @@
 #![no_main]
 
 mod bench;
+mod cluster;
 mod devices;
 mod devinfo;
 mod doctor;
@@ -14,6 +15,7 @@ mod ipoib;
 mod launch;
 mod manual;
 mod options;
+mod scope;
 mod sdp;
 mod status;
 mod storage;
@@ -27,6 +29,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use failure::Failure;
 use options::DeviceOptions;
+use scope::{ClusterChoice, Topic};
 use sdp::SdpOptions;
 
 /// RDMA on any Linux machine: no adapter, no kernel module, no root.
@@ -59,6 +62,26 @@ enum Command {
         #[command(flatten)]
         sdp: SdpOptions,
     },
+    /// Make hosts that are joined by RDMA, and run a program there
+    Cluster(cluster::Options),
+    /// Run a program on a host of a cluster
+    On {
+        #[command(flatten)]
+        cluster: ClusterChoice,
+        /// The host, such as node2
+        host: String,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Cut the power of a cluster's host, or start it again
+    Host {
+        action: cluster::Power,
+        /// The host, such as node2
+        host: String,
+        #[command(flatten)]
+        cluster: ClusterChoice,
+    },
     /// Connect two processes, move verified data, and report latency and bandwidth
     Bench(bench::Options),
     /// Run an IP interface over the fabric
@@ -79,10 +102,11 @@ enum Command {
         #[command(flatten)]
         recipients: faults::Recipients,
     },
-    /// Take a port of running processes down, as if its cable were pulled, or bring it back
+    /// Pull a cable in a cluster, or take a port of running processes down; or undo that
     Link {
         state: faults::LinkState,
-        /// The port's number, interface or address; DEVICE/PORT on one device only
+        /// In a cluster, HOST or HOST/RAIL. Otherwise the port's number, interface or address, or
+        /// DEVICE/PORT
         port: String,
         #[command(flatten)]
         recipients: faults::Recipients,
@@ -101,7 +125,7 @@ enum Command {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        filter: status::FabricFilter,
+        filter: status::Filter,
     },
     /// Watch the running processes' traffic
     Top(status::top::Options),
@@ -123,12 +147,27 @@ enum Command {
         #[arg(long)]
         dir: Option<PathBuf>,
     },
+    /// Answer for this host a command that spans a cluster
+    #[command(hide = true)]
+    Answer { topic: Topic, question: String },
 }
 
 fn execute() -> Result<(), Failure> {
+    if cluster::ssh::is_our_name() {
+        return cluster::ssh::run();
+    }
     match Cli::try_parse().map_err(Failure::usage)?.command {
         Command::Run { device, command, sdp } => launch::run(&device, &sdp, &command),
         Command::Env { dir, device, sdp } => launch::env(&device, &sdp, dir.as_deref()),
+        Command::Cluster(options) => cluster::run(options),
+        Command::On { cluster, host, command } => cluster::on(&cluster, &host, command),
+        Command::Host { action, host, cluster } => cluster::power(&cluster, &host, action),
+        Command::Answer { topic: Topic::Status, question } => {
+            scope::answer::<status::Question>(&question)
+        }
+        Command::Answer { topic: Topic::Control, question } => {
+            scope::answer::<faults::Question>(&question)
+        }
         Command::Fault { action, recipients } => faults::fault(action, &recipients),
         Command::Link { state, port, recipients } => faults::link(state, port, &recipients),
         Command::Bench(options) => bench::run(options),

@@ -31,6 +31,10 @@ fn argument(setting: &Setting) -> Arg {
     }
 }
 
+pub fn cluster_arguments() -> impl Iterator<Item = Arg> {
+    Setting::CLUSTER.iter().map(|setting| argument(setting).help_heading("Cluster options"))
+}
+
 impl Args for DeviceOptions {
     fn augment_args(command: Command) -> Command {
         command.args(Setting::GROUPS.into_iter().flat_map(|(heading, group)| {
@@ -44,9 +48,11 @@ impl Args for DeviceOptions {
 }
 
 impl FromArgMatches for DeviceOptions {
+    /// Takes the cluster's options too, where a command has [`cluster_arguments`].
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = Setting::all().filter_map(|setting| {
-            let items: Vec<String> = matches.get_many(setting.variable)?.cloned().collect();
+        let given = Setting::all().chain(Setting::CLUSTER).filter_map(|setting| {
+            let items = matches.try_get_many::<String>(setting.variable).ok()??;
+            let items: Vec<String> = items.cloned().collect();
             let value =
                 items.join(if let Form::List(between) = setting.form { between } else { "" });
             Some((setting.variable, if setting.is_path(&value) { absolute(value) } else { value }))
@@ -60,9 +66,14 @@ impl FromArgMatches for DeviceOptions {
 }
 
 impl DeviceOptions {
+    /// The value that was given for `variable`.
+    pub fn get(&self, variable: &str) -> Option<String> {
+        self.0.get(variable).cloned()
+    }
+
     /// The devices that these options and their file describe.
     pub fn config(&self) -> Result<Config, Failure> {
-        Ok(Config::from_lookup(|name| self.0.get(name).cloned())?)
+        Ok(Config::from_lookup(|name| self.get(name))?)
     }
 
     /// The variables that carry these options to the libraries, checked now because the program
@@ -70,17 +81,7 @@ impl DeviceOptions {
     pub fn variables(&self) -> Result<Vec<(&'static str, String)>, Failure> {
         let config = self.config()?;
         devices::check_fault_scopes(&devices::create_all(&config)?)?;
-        // A capture that is already under way, in the job that runs us, goes on.
-        let running = Config::from_env().map(|job| job.devices).unwrap_or_default();
-        for Settings { capture, counters, explain, .. } in &config.devices {
-            if running.iter().all(|device| device.capture != *capture) {
-                capture.as_deref().map(restart_capture).transpose()?;
-            }
-            counters.as_deref().map(CountersFile::prepare).transpose()?;
-            if let Explain::File(path) = explain {
-                explain::prepare_file(path)?;
-            }
-        }
+        prepare_files(&config)?;
         Ok(self.0.clone().into_iter().collect())
     }
 
@@ -95,6 +96,22 @@ impl DeviceOptions {
             self.0.insert(Settings::PORT, address.to_string());
         }
     }
+}
+
+/// Readies the files that the devices write to, so that a bad path is found before the program runs.
+pub fn prepare_files(config: &Config) -> Result<(), Failure> {
+    // A capture that is already under way, in the job that runs us, goes on.
+    let running = Config::from_env().map(|job| job.devices).unwrap_or_default();
+    for Settings { capture, counters, explain, .. } in &config.devices {
+        if running.iter().all(|device| device.capture != *capture) {
+            capture.as_deref().map(restart_capture).transpose()?;
+        }
+        counters.as_deref().map(CountersFile::prepare).transpose()?;
+        if let Explain::File(path) = explain {
+            explain::prepare_file(path)?;
+        }
+    }
+    Ok(())
 }
 
 /// Which device a command that is written on the safe API uses.

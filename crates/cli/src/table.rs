@@ -31,6 +31,10 @@ pub fn write_json(out: &mut impl Write, value: &serde_json::Value) -> io::Result
     out.write_all(text.as_bytes())
 }
 
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
 /// A heading, as for [`Table::new`], and what gives a row its cell under that.
 pub type Column<T> = (&'static str, fn(&T) -> String);
 

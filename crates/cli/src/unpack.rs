@@ -150,6 +150,11 @@ fn into_place(place: &Path) -> io::Result<PathBuf> {
 
 /// Unpacks into the first place that will do, in a folder named after the libraries' contents.
 pub fn into_cache() -> Result<PathBuf, Failure> {
+    // A cluster's hosts load theirs into every program, and a second copy would be loaded beside them.
+    let installed = softverbs_cluster::library_folder();
+    if holds(&installed.join(LIBRARY.0), LIBRARY.1) {
+        return Ok(installed);
+    }
     let mut reasons = Vec::new();
     for place in places() {
         match into_place(&place) {

@@ -15,11 +15,11 @@ use softverbs_config::{Direct, Settings, Transport};
 use softverbs_engine::Device;
 use softverbs_engine::probe::{self, RocePort, Udp};
 
-use crate::devices;
 use crate::failure::Failure;
 use crate::options::DeviceOptions;
 use crate::table::{printable, write_json};
 use crate::unpack::{self, LIBRARY};
+use crate::{cluster, devices};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -241,6 +241,14 @@ fn open_files() -> Finding {
     }
 }
 
+fn cluster() -> Finding {
+    match cluster::try_one() {
+        Ok(Ok(detail)) => ok(detail),
+        Ok(Err(denial)) => limited(denial.cause, denial.fix),
+        Err(failure) => limited(failure.message, "use `softverbs run`, which needs no namespaces"),
+    }
+}
+
 /// Nothing here starts a thread, since the trials fork.
 fn examine(options: &DeviceOptions) -> Result<Vec<Check>, Failure> {
     let config = options.config()?;
@@ -249,6 +257,7 @@ fn examine(options: &DeviceOptions) -> Result<Vec<Check>, Failure> {
     let (needs_roce, needs_iwarp) =
         (uses(|it| it.no_shm && !it.is_iwarp()), uses(Settings::is_iwarp));
 
+    let cluster = cluster();
     let local = trial::run(Settings { direct: settings.direct, ..Settings::default() });
     let udp = probe::udp();
     let roce = wire(&udp, Settings { no_shm: true, ..Settings::default() });
@@ -271,6 +280,7 @@ fn examine(options: &DeviceOptions) -> Result<Vec<Check>, Failure> {
         ("udp_buffer", udp.as_ref().ok().map(buffer)),
         ("iwarp", Some(iwarp.fatal_if(needs_iwarp))),
         ("link_events", Some(interface_events())),
+        ("cluster", Some(cluster)),
         ("processors", Some(processors())),
         ("open_files", Some(open_files())),
     ];

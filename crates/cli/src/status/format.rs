@@ -1,17 +1,14 @@
 //! How `status` and `top` write values.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::net::SocketAddr;
 
 use softverbs_engine::Traffic;
 use softverbs_engine::status::{DeviceStatus, Fill, QpStatus};
 
-pub const NO_PROCESSES: &str = "No process of this user has a softverbs device open here.";
+use crate::table::or_dash;
 
-pub fn or_dash(value: Option<impl Display>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
-}
+pub const NO_PROCESSES: &str = "No process of this user has a softverbs device open here.";
 
 /// Three digits and a decimal prefix, as networks are measured.
 pub fn scaled(mut value: f64, unit: &str) -> String {

@@ -4,33 +4,49 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use softverbs_config::Settings;
 use softverbs_engine::control::{self, Request, Unanswered};
 use softverbs_engine::status::{DeviceStatus, Page, QpStatus};
 
 use crate::failure::Failure;
+use crate::scope::{self, HostChoice, Scope, Topic};
 
 /// After this long, no more pages of QPs are asked for.
 const PAGING_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
-pub struct FabricFilter {
+pub struct Filter {
     /// Show only this fabric [default: all]
     #[arg(long, value_name = "NAME", env = Settings::FABRIC)]
     fabric: Option<String>,
+    #[command(flatten)]
+    hosts: HostChoice,
 }
 
-impl FabricFilter {
-    pub fn fabric(&self) -> Result<Option<String>, Failure> {
+impl Filter {
+    pub fn source(&self) -> Result<Source, Failure> {
         let given = self.fabric.clone().filter(|name| !name.trim().is_empty());
         let lookup = |name: &str| given.clone().filter(|_| name == Settings::FABRIC);
         let checked = Settings::from_lookup(lookup)?.fabric;
-        Ok(given.map(|_| checked))
+        Ok(Source { scope: self.hosts.scope()?, fabric: given.map(|_| checked) })
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+/// This user's processes in one fabric, or in every one.
+pub struct Source {
+    pub scope: Scope,
+    pub fabric: Option<String>,
+}
+
+impl Source {
+    pub fn gather(&self) -> Result<Vec<Process>, Failure> {
+        let answers = self.scope.ask(Question { fabric: self.fabric.clone() })?;
+        Ok(answers.into_iter().map(|(host, process)| Process { host, ..process }).collect())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessState {
     Running,
@@ -45,8 +61,10 @@ impl ProcessState {
     }
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Process {
+    /// `None` outside a cluster.
+    pub host: Option<String>,
     /// `None` outside our pid namespace.
     pub pid: Option<i32>,
     /// Its pid in its own namespace, in that case.
@@ -109,6 +127,7 @@ fn in_fabric(fabric: &str) -> Result<impl Iterator<Item = Process>, Failure> {
     for (pid, outcome) in all_pages(fabric)? {
         let hidden_pid = outcome.as_ref().ok().filter(|_| pid == 0).map(|page| page.pid);
         let process = processes.entry((pid, hidden_pid)).or_insert_with(|| Process {
+            host: None,
             pid: (pid > 0).then_some(pid),
             hidden_pid,
             name: name_of(pid),
@@ -132,11 +151,21 @@ fn in_fabric(fabric: &str) -> Result<impl Iterator<Item = Process>, Failure> {
     Ok(processes.into_values())
 }
 
-/// This user's processes in `fabric`, or in every fabric.
-pub fn gather(fabric: Option<&str>) -> Result<Vec<Process>, Failure> {
-    let mut processes = Vec::new();
-    for fabric in fabric.map_or_else(fabrics, |fabric| [fabric.into()].into()) {
-        processes.extend(in_fabric(&fabric)?);
+/// Asks for the processes of one host.
+#[derive(Serialize, Deserialize)]
+pub struct Question {
+    fabric: Option<String>,
+}
+
+impl scope::Question for Question {
+    const TOPIC: Topic = Topic::Status;
+    type Answer = Process;
+
+    fn answer(self) -> Result<Vec<Process>, Failure> {
+        let mut processes = Vec::new();
+        for fabric in self.fabric.map_or_else(fabrics, |fabric| [fabric].into()) {
+            processes.extend(in_fabric(&fabric)?);
+        }
+        Ok(processes)
     }
-    Ok(processes)
 }

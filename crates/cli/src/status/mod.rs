@@ -11,11 +11,11 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use softverbs_engine::status::{DeviceStatus, QpStatus};
 
-use self::format::{NO_PROCESSES, drops, fill, last_error, or_dash, peer, qpn, scaled, total};
-pub use self::gather::FabricFilter;
-use self::gather::{Process, gather};
+use self::format::{NO_PROCESSES, drops, fill, last_error, peer, qpn, scaled, total};
+use self::gather::Process;
+pub use self::gather::{Filter, Question, Source};
 use crate::failure::Failure;
-use crate::table::{Column, Table, printable, write_json};
+use crate::table::{Column, Table, or_dash, printable, write_json};
 
 fn qp_table(device: &DeviceStatus) -> Table {
     let columns: &[Column<QpStatus>] = &[
@@ -92,7 +92,8 @@ fn write_process(out: &mut impl Write, process: &Process) -> io::Result<()> {
     let mut line = |indent: usize, text: &str| writeln!(out, "{:indent$}{}", "", printable(text));
     let (pid, why) = (or_dash(process.pid), process.error.as_ref().map(|why| format!(": {why}")));
     let state = process.state.name().to_owned() + &why.unwrap_or_default();
-    line(0, &format!("pid {pid} ({}), fabric {}, {state}", process.name, process.fabric))?;
+    let host = process.host.as_ref().map(|host| format!("{host}: ")).unwrap_or_default();
+    line(0, &format!("{host}pid {pid} ({}), fabric {}, {state}", process.name, process.fabric))?;
     for device in &process.devices {
         let ports: Vec<_> =
             device.ports.iter().map(|it| format!("port {} {}", it.number, it.state)).collect();
@@ -106,8 +107,8 @@ fn write_process(out: &mut impl Write, process: &Process) -> io::Result<()> {
     Ok(())
 }
 
-pub fn show(filter: &FabricFilter, json: bool) -> Result<(), Failure> {
-    let processes = gather(filter.fabric()?.as_deref())?;
+pub fn show(filter: &Filter, json: bool) -> Result<(), Failure> {
+    let processes = filter.source()?.gather()?;
     let mut out = io::BufWriter::new(io::stdout().lock());
     if json {
         write_json(&mut out, &json!({ "processes": processes }))?;

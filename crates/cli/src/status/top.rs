@@ -18,10 +18,10 @@ use softverbs_config::units::parse_seconds;
 use softverbs_engine::control::is_stopped;
 use softverbs_engine::status::{DeviceStatus, QpStatus};
 
-use super::format::{NO_PROCESSES, drops, fill, last_error, or_dash, peer, qpn, scaled, total};
-use super::gather::{FabricFilter, Process, ProcessState, gather};
+use super::format::{NO_PROCESSES, drops, fill, last_error, peer, qpn, scaled, total};
+use super::gather::{Filter, Process, ProcessState, Source};
 use crate::failure::Failure;
-use crate::table::{Column, Table, printable};
+use crate::table::{Column, Table, or_dash, printable};
 
 /// How soon a new sample or a signal is noticed.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -29,7 +29,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    filter: FabricFilter,
+    filter: Filter,
     /// The time between samples
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
     interval: Duration,
@@ -48,6 +48,7 @@ type Rates = Option<[f64; 5]>;
 /// What identifies a row from one sample to the next.
 #[derive(PartialEq)]
 struct RowKey {
+    host: Option<String>,
     fabric: String,
     pid: Option<i32>,
     hidden_pid: Option<u32>,
@@ -90,7 +91,7 @@ fn rows(processes: Vec<Process>, before: &[DeviceRow], seconds: f64) -> Vec<Devi
             let (fabric, pid, hidden_pid) =
                 (process.fabric.clone(), process.pid, process.hidden_pid);
             let name = device.as_ref().map(|device| device.name.clone());
-            let key = RowKey { fabric, pid, hidden_pid, device: name };
+            let key = RowKey { host: process.host.clone(), fabric, pid, hidden_pid, device: name };
             let old = before.iter().find(|row| row.key == key && device.is_some());
             let device = device.unwrap_or_default();
             let old_qps = old.iter().flat_map(|old| &old.device.qps);
@@ -113,7 +114,7 @@ fn rows(processes: Vec<Process>, before: &[DeviceRow], seconds: f64) -> Vec<Devi
 
 /// Samples on a thread, since a silent process takes seconds and keys must work meanwhile.
 fn sample(
-    fabric: Option<String>,
+    source: Source,
     interval: Duration,
 ) -> Receiver<Result<(Vec<Process>, Instant), Failure>> {
     let (sender, samples) = mpsc::sync_channel(1);
@@ -121,10 +122,12 @@ fn sample(
         let mut stopped: Vec<Process> = Vec::new();
         loop {
             let now = Instant::now();
-            let sample = gather(fabric.as_deref()).map(|mut processes| {
+            let sample = source.gather().map(|mut processes| {
                 // After some thousand requests, a stopped process's socket takes no more.
                 stopped.retain(|old| {
-                    processes.iter().all(|it| it.pid != old.pid) && old.pid.is_some_and(is_stopped)
+                    old.host.is_none()
+                        && processes.iter().all(|it| it.pid != old.pid)
+                        && old.pid.is_some_and(is_stopped)
                 });
                 processes.append(&mut stopped);
                 stopped.extend(
@@ -168,6 +171,7 @@ fn colour_if(condition: bool, colour: Color) -> Style {
 
 fn draw_processes(frame: &mut Frame, area: Rect, rows: &[DeviceRow], selected: usize) {
     let columns: &[Column<DeviceRow>] = &[
+        ("HOST", |row| or_dash(row.key.host.as_ref())),
         (">PID", |row| or_dash(row.key.pid)),
         ("NAME", |row| row.name.clone()),
         ("STATE", |row| row.state.name().into()),
@@ -180,6 +184,7 @@ fn draw_processes(frame: &mut Frame, area: Rect, rows: &[DeviceRow], selected: u
         (">DROP/S", |row| rate(row.rates, 4, "")),
         ("FABRIC", |row| row.key.fabric.clone()),
     ];
+    let columns = &columns[usize::from(rows.iter().all(|row| row.key.host.is_none()))..];
     let style = |(index, row): (usize, &DeviceRow)| {
         let style = colour_if(row.state != ProcessState::Running, Color::Yellow);
         if index == selected { style.reversed() } else { style }
@@ -252,11 +257,11 @@ fn draw(frame: &mut Frame, rows: &[DeviceRow], selected: usize) {
 
 fn watch(
     terminal: &mut DefaultTerminal,
-    fabric: Option<String>,
+    source: Source,
     interval: Duration,
     is_interrupted: &AtomicBool,
 ) -> Result<(), Failure> {
-    let samples = sample(fabric, interval);
+    let samples = sample(source, interval);
     let (mut shown, mut taken, mut selected) = (Vec::<DeviceRow>::new(), None, 0);
     while !is_interrupted.load(Relaxed) {
         if let Ok(sample) = samples.try_recv() {
@@ -267,8 +272,10 @@ fn watch(
             // The choice follows its process, also when that stops and so has no device.
             let chosen = shown.get(selected).map(|row| &row.key);
             let same = new.iter().position(|row| Some(&row.key) == chosen);
-            let same_pid =
-                || new.iter().position(|row| chosen.is_some_and(|key| key.pid == row.key.pid));
+            let is_same_process = |row: &DeviceRow| {
+                chosen.is_some_and(|key| (&key.host, key.pid) == (&row.key.host, row.key.pid))
+            };
+            let same_pid = || new.iter().position(is_same_process);
             (selected, shown) = (same.or_else(same_pid).unwrap_or(selected), new);
         } else if !event::poll(POLL_INTERVAL)? {
             continue;
@@ -288,7 +295,7 @@ fn watch(
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
-    let fabric = options.filter.fabric()?;
+    let source = options.filter.source()?;
     if !io::stdout().is_terminal() {
         return Err(Failure::new(
             "top needs a terminal; scripts can use `softverbs status --json`",
@@ -301,7 +308,7 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     }
     let outcome = ratatui::try_init()
         .map_err(Failure::from)
-        .and_then(|mut terminal| watch(&mut terminal, fabric, options.interval, &is_interrupted));
+        .and_then(|mut terminal| watch(&mut terminal, source, options.interval, &is_interrupted));
     ratatui::restore();
     outcome
 }

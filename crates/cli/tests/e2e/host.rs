@@ -22,6 +22,15 @@ pub fn privileged() -> bool {
     *ANSWER
 }
 
+pub fn has_user_namespaces() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let mut trial = Host(None).command(Some(crate::site::NOBODY));
+        trial.args(["unshare", "-Urnpf", "--mount-proc", "true"]).stderr(Stdio::null());
+        trial.status().is_ok_and(|status| status.success())
+    });
+    *ANSWER
+}
+
 fn in_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join().expect("work inside a namespace failed"))
 }

@@ -5,6 +5,7 @@
 
 mod applications;
 mod clients;
+mod cluster;
 mod config;
 mod conformance;
 mod counters;
@@ -54,6 +55,7 @@ fn main() -> ExitCode {
     let mut plan = plan::Plan::default();
     conformance::add_tests(&mut plan);
     clients::add_tests(&mut plan);
+    cluster::add_tests(&mut plan);
     config::add_tests(&mut plan);
     counters::add_tests(&mut plan);
     faults::add_tests(&mut plan);

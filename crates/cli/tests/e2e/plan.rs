@@ -18,6 +18,8 @@ pub enum Need {
     Root,
     /// Root, two processors, and the right to real-time priorities.
     RealTime,
+    /// User namespaces, for an ordinary user.
+    Namespaces,
     /// A program on the search path.
     Program(&'static str),
     /// Our C programs, built against the system's headers.
@@ -37,6 +39,7 @@ impl Need {
                     && std::thread::available_parallelism().is_ok_and(|count| count.get() > 1);
                 (!possible).then(|| "two processors and real-time priorities".into())
             }),
+            Need::Namespaces => (!host::has_user_namespaces()).then(|| "user namespaces".into()),
             Need::Program(name) => {
                 let found =
                     std::env::split_paths(&stage::search_path()).any(|dir| dir.join(name).exists());

@@ -7,6 +7,9 @@ use crate::file::{self, Section, Target};
 use crate::settings::{Settings, SettingsError};
 use crate::text::FileError;
 
+/// The hosts of a cluster have this file, which holds wherever no variable names another.
+pub const CLUSTER_CONFIG: &str = "/etc/softverbs/cluster.toml";
+
 type Result<T> = std::result::Result<T, Error>;
 
 /// A bad value in a variable, or a mistake in the file.
@@ -23,7 +26,7 @@ pub struct Config {
     pub devices: Vec<Settings>,
     path: PathBuf,
     /// What each device has from the file.
-    sections: Vec<Section>,
+    pub(crate) sections: Vec<Section>,
 }
 
 impl Config {
@@ -34,7 +37,9 @@ impl Config {
     /// Reads each variable through `lookup`, and the file that one of them names.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let lookup = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
-        match lookup(Settings::CONFIG).as_deref().map(|path| Path::new(path.trim())) {
+        let in_cluster = || Path::new(CLUSTER_CONFIG).exists().then(|| CLUSTER_CONFIG.into());
+        let path = lookup(Settings::CONFIG).or_else(in_cluster);
+        match path.as_deref().map(|path| Path::new(path.trim())) {
             Some(path) => Self::merge(path, file::read(path)?, lookup),
             None => Self::merge(Path::new(""), vec![Section::default()], lookup),
         }

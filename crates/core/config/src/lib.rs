@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 pub mod address;
+pub mod cluster;
 mod config;
 pub mod devinfo;
 pub mod fault;
@@ -26,7 +27,7 @@ pub use config::{Config, Error};
 pub use fault::{Call, Fault, FaultError};
 pub use gid_choice::GidChoice;
 pub use port::{PortName, PortSpec, Which};
+pub use settings::{ClusterSettings, parse_device_name, parse_fabric};
 pub use settings::{Direct, Explain, IwarpSettings, Promote, Settings, SettingsError, Transport};
-pub use settings::{parse_device_name, parse_fabric};
 pub use table::{Form, Setting};
 pub use text::FileError;

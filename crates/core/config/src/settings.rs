@@ -142,6 +142,23 @@ impl Default for IwarpSettings {
     }
 }
 
+/// What only `softverbs cluster` reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClusterSettings {
+    pub hosts: u8,
+    /// By default, as many as the devices need.
+    pub rails: Option<u8>,
+    pub mtu: u16,
+    pub each: bool,
+    pub expect_traffic: bool,
+}
+
+impl Default for ClusterSettings {
+    fn default() -> Self {
+        Self { hosts: 2, rails: None, mtu: 9000, each: false, expect_traffic: false }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub name: String,
@@ -173,6 +190,7 @@ pub struct Settings {
     /// Seeds the random decisions of the faults. Without it, each device picks a seed at random.
     pub seed: Option<u64>,
     pub iwarp: IwarpSettings,
+    pub cluster: ClusterSettings,
     /// The serial numbers of a storage target's disks, as its flag takes them.
     pub serials: Option<String>,
 }
@@ -200,6 +218,7 @@ impl Default for Settings {
             faults: Vec::new(),
             seed: None,
             iwarp: IwarpSettings::default(),
+            cluster: ClusterSettings::default(),
         }
     }
 }
@@ -211,6 +230,7 @@ impl Settings {
     pub const FAULT: &str = "SOFTVERBS_FAULT";
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
+    pub const COUNTERS: &str = "SOFTVERBS_COUNTERS";
 
     pub fn explains(&self) -> bool {
         self.explain != Explain::Off

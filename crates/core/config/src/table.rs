@@ -1,12 +1,16 @@
 //! Every option, declared once. A row gives the variable `SOFTVERBS_UDP_PORT`, the flag
 //! `--udp-port` and the configuration file's key `udp_port`.
 
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
 use std::time::Duration;
 
 use softverbs_wire::iwarp::Rtr;
 
 use crate::fault::Fault;
 use crate::gid_choice::GidChoice;
+use crate::limits::MAX_PORTS;
 use crate::port::parse_ports;
 use crate::settings::{Settings, SettingsError, parse_device_name, parse_fabric};
 use crate::units::{parse_seconds, parse_switch};
@@ -75,13 +79,17 @@ impl Setting {
     /// The options under their headings in the help.
     pub const GROUPS: [(&str, &[Self]); 2] = [("Device options", DEVICE), ("iWARP options", IWARP)];
 
+    /// The options of `softverbs cluster`, which are not among [`Self::all`].
+    pub const CLUSTER: &[Self] = CLUSTER;
+
     pub fn all() -> impl Iterator<Item = &'static Self> {
         Self::GROUPS.into_iter().flat_map(|(_, group)| group)
     }
 
     /// What the configuration file can set, besides the limits.
     pub(crate) fn in_file() -> impl Iterator<Item = &'static Self> {
-        Self::all().filter(|setting| setting.variable != Settings::CONFIG).chain(FILE_ONLY)
+        let options = Self::all().filter(|setting| setting.variable != Settings::CONFIG);
+        options.chain(FILE_ONLY).chain(CLUSTER)
     }
 
     pub(crate) fn has_variable(&self) -> bool {
@@ -113,13 +121,21 @@ impl Settings {
     /// Reads each variable through `lookup`, but not the file. An empty value counts as none.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, SettingsError> {
         let mut settings = Self::default();
-        for &Setting { variable, store, .. } in Setting::all() {
+        settings.store_all(Setting::all(), lookup).map(|()| settings)
+    }
+
+    pub(crate) fn store_all(
+        &mut self,
+        options: impl IntoIterator<Item = &'static Setting>,
+        lookup: impl Fn(&str) -> Option<String>,
+    ) -> Result<(), SettingsError> {
+        for &Setting { variable, store, .. } in options {
             if let Some(value) = lookup(variable).filter(|value| !value.trim().is_empty()) {
-                let stored = store(&mut settings, value.trim());
+                let stored = store(self, value.trim());
                 stored.map_err(|problem| SettingsError { variable, value, problem })?;
             }
         }
-        Ok(settings)
+        Ok(())
     }
 }
 
@@ -232,7 +248,7 @@ const DEVICE: &[Setting] = &[
         |s, path| put(&mut s.capture, Ok(Some(path.into()))),
     ),
     Setting::file(
-        "SOFTVERBS_COUNTERS",
+        Settings::COUNTERS,
         "Have each process append its traffic and its drops to this file, as a line of JSON, when \
          it closes the device or exits",
         |s, path| put(&mut s.counters, Ok(Some(path.into()))),
@@ -286,6 +302,40 @@ const IWARP: &[Setting] = &[
         |s, text| put(&mut s.iwarp.options.extensions, parse_switch(text)),
     ),
 ];
+
+const CLUSTER: &[Setting] = &[
+    Setting::value("SOFTVERBS_HOSTS", "N", "How many hosts to make [default: 2]", |s, text| {
+        put(&mut s.cluster.hosts, parse_within(text, 1..=254))
+    }),
+    Setting::value(
+        "SOFTVERBS_RAILS",
+        "N",
+        "How many switches there are. Each host has a device on each, or with --failover a port \
+         [default: 1]",
+        |s, text| put(&mut s.cluster.rails, parse_within(text, 1..=MAX_PORTS as u8).map(Some)),
+    ),
+    Setting::value("SOFTVERBS_MTU", "N", "The MTU of the interfaces [default: 9000]", |s, text| {
+        put(&mut s.cluster.mtu, parse_within(text, 576..=u16::MAX))
+    }),
+    Setting::switch(
+        "SOFTVERBS_EACH",
+        "Run the command on every host, with the host before each line of output",
+        |s, text| put(&mut s.cluster.each, parse_switch(text)),
+    ),
+    Setting::switch(
+        "SOFTVERBS_EXPECT_TRAFFIC",
+        "Fail if no data has crossed the devices, as when middleware falls back to TCP",
+        |s, text| put(&mut s.cluster.expect_traffic, parse_switch(text)),
+    ),
+];
+
+fn parse_within<T: FromStr + PartialOrd + Display>(
+    text: &str,
+    range: RangeInclusive<T>,
+) -> Result<T, String> {
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
+}
 
 fn parse_udp_port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())

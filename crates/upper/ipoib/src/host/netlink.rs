@@ -3,41 +3,24 @@
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
-use netlink_packet_core::{
-    Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NLMSG_DONE,
-    NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlasIterator, Parseable, parse_u32,
-};
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
-use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteMessage, RouteType, RouteVia,
-};
-use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use rustix::io::{Errno, Result};
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags};
 use softverbs_config::address::IpNet;
-
-/// The kernel sends no longer a datagram to a reader whose buffer has this length.
-const REPLY_LEN: usize = 32 << 10;
+use softverbs_rtnetlink::packet::{Emitable, NLM_F_DUMP, NlasIterator, Parseable, parse_u32};
+use softverbs_rtnetlink::route::RouteNetlinkMessage;
+use softverbs_rtnetlink::route::address::{AddressAttribute, AddressMessage};
+use softverbs_rtnetlink::route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
+use softverbs_rtnetlink::route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteType, RouteVia,
+};
+use softverbs_rtnetlink::{Socket, family, messages, open};
 
 /// Where on the link a packet goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hop {
     Neighbour(IpAddr),
     Broadcast,
-}
-
-fn family(address: IpAddr) -> AddressFamily {
-    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
-}
-
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
-    std::iter::from_fn(move || {
-        let message = NetlinkBuffer::new_checked(bytes).ok()?;
-        bytes = bytes.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
-        Some(message)
-    })
 }
 
 /// Reads only that attribute. A link has dozens, and newer kernels change the size of some.
@@ -79,53 +62,16 @@ pub fn exercise(bytes: &[u8]) {
     }
 }
 
-fn open() -> Result<OwnedFd> {
-    net::socket_with(net::AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)
-}
-
 /// Makes requests about one interface, in the network namespace in which it was opened.
 pub struct Netlink {
-    socket: OwnedFd,
+    socket: Socket,
     index: u32,
-    sequence: u32,
-    reply: Box<[u8]>,
 }
 
 impl Netlink {
     pub fn new(name: &str) -> Result<Self> {
-        let socket = open()?;
-        let index = net::netdevice::name_to_index(&socket, name)?;
-        Ok(Self { socket, index, sequence: 0, reply: vec![0; REPLY_LEN].into() })
-    }
-
-    /// Returns what `parse` makes of each reply. The kernel replies within `send`, so nothing waits.
-    fn request<T>(
-        &mut self,
-        message: RouteNetlinkMessage,
-        flags: u16,
-        parse: impl Fn(&[u8]) -> Option<T>,
-    ) -> Result<Vec<T>> {
-        self.sequence = self.sequence.wrapping_add(1);
-        let mut message = NetlinkMessage::from(message);
-        message.header.flags = flags | NLM_F_REQUEST | NLM_F_ACK;
-        message.header.sequence_number = self.sequence;
-        message.finalize();
-        let (mut bytes, mut parsed) = (vec![0; message.buffer_len()], Vec::new());
-        message.serialize(&mut bytes);
-        net::send(&self.socket, &bytes, SendFlags::empty())?;
-        loop {
-            let (len, _) = net::recv(&self.socket, &mut *self.reply, RecvFlags::DONTWAIT)?;
-            let replies = messages(&self.reply[..len]);
-            for reply in replies.filter(|reply| reply.sequence_number() == self.sequence) {
-                if let NLMSG_ERROR | NLMSG_DONE = reply.message_type() {
-                    return match reply.payload().first_chunk().copied().map(i32::from_ne_bytes) {
-                        Some(error @ -4095..0) => Err(Errno::from_raw_os_error(-error)),
-                        _ => Ok(parsed),
-                    };
-                }
-                parsed.extend(parse(reply.payload()));
-            }
-        }
+        let socket = Socket::open()?;
+        Ok(Self { index: socket.index_of(name)?, socket })
     }
 
     pub fn bring_up(&mut self, mtu: u32) -> Result<()> {
@@ -133,28 +79,26 @@ impl Netlink {
         link.header.index = self.index;
         (link.header.flags, link.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
         link.attributes.push(LinkAttribute::Mtu(mtu));
-        self.request(RouteNetlinkMessage::SetLink(link), 0, |_| Some(())).map(drop)
+        self.socket.change(RouteNetlinkMessage::SetLink(link), 0)
     }
 
     /// Fails with `ENODEV` once the interface has left the namespace.
     pub fn mtu(&mut self) -> Result<u32> {
         let mut link = LinkMessage::default();
         link.header.index = self.index;
-        self.request(RouteNetlinkMessage::GetLink(link), 0, parse_mtu)?.pop().ok_or(Errno::NODEV)
+        self.socket
+            .request(RouteNetlinkMessage::GetLink(link), 0, parse_mtu)?
+            .pop()
+            .ok_or(Errno::NODEV)
     }
 
     pub fn add_address(&mut self, address: IpNet) -> Result<()> {
-        let (mut message, ip) = (AddressMessage::default(), address.addr());
-        (message.header.family, message.header.prefix_len) = (family(ip), address.prefix_len());
-        (message.header.index, message.header.flags) = (self.index, AddressHeaderFlags::Nodad);
-        message.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
-        let message = RouteNetlinkMessage::NewAddress(message);
-        self.request(message, NLM_F_CREATE | NLM_F_REPLACE, |_| Some(())).map(drop)
+        self.socket.add_address(self.index, address.addr(), address.prefix_len())
     }
 
     pub fn addresses(&mut self) -> Result<Vec<IpAddr>> {
         let (message, index) = (RouteNetlinkMessage::GetAddress(Default::default()), self.index);
-        self.request(message, NLM_F_DUMP, |payload| parse_address(payload, index))
+        self.socket.request(message, NLM_F_DUMP, |payload| parse_address(payload, index))
     }
 
     /// The next hop of a packet that leaves by the interface. `source` must be this host's.
@@ -168,7 +112,7 @@ impl Netlink {
             route.header.source_prefix_length = bits;
             route.attributes.push(RouteAttribute::Source(source.into()));
         }
-        let hop = self.request(RouteNetlinkMessage::GetRoute(route), 0, parse_route)?.pop();
+        let hop = self.socket.request(RouteNetlinkMessage::GetRoute(route), 0, parse_route)?.pop();
         Ok(hop.unwrap_or(Hop::Neighbour(destination)))
     }
 }

@@ -1,0 +1,67 @@
+//! What the hosts of a cluster get: softverbs, its options, and defaults for MPI.
+
+use std::io;
+use std::path::Path;
+
+use softverbs_cluster::{Description, Driver, Layout, Plan};
+use softverbs_config::{ClusterSettings, Config, Setting};
+use softverbs_engine::devices;
+
+use crate::failure::Failure;
+use crate::unpack::{self, FACADES};
+
+/// What an administrator would set on a cluster like this. The user's own values come first.
+const SITE_DEFAULTS: &[(&str, &str)] = &[
+    // Open MPI takes UCX only on the adapters that it knows, and Debian turns it off altogether.
+    ("OMPI_MCA_opal_common_ucx_tls", "any"),
+    ("OMPI_MCA_opal_common_ucx_devices", "any"),
+    ("OMPI_MCA_pml", "^v"),
+    ("OMPI_MCA_osc", "^pt2pt"),
+    // The hosts share their processors, so the first rank of each must not be bound to the first one.
+    ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+    ("PRTE_MCA_hwloc_default_binding_policy", "none"),
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    // UCX would send a share of each large message by TCP.
+    ("UCX_TLS", "^tcp"),
+];
+
+/// `lookup` gives the variables and flags that `config` was made with.
+pub fn make(
+    config: &Config,
+    ClusterSettings { hosts, rails, mtu, .. }: ClusterSettings,
+    lookup: impl Fn(&str) -> Option<String>,
+    name: Option<String>,
+) -> Result<Plan, Failure> {
+    let layout = Layout { hosts, rails: rails.unwrap_or(config.rails_needed()), mtu };
+    let interfaces: Vec<_> = layout.rails().map(|rail| rail.interface()).collect();
+    let given =
+        Setting::all().map(|setting| setting.variable).filter(|name| lookup(name).is_some());
+    let defaults = SITE_DEFAULTS.iter().map(|&(name, value)| (name.into(), value.into()));
+    let description = Description {
+        name,
+        layout,
+        default_variables: defaults.collect(),
+        replaced_variables: given.map(Into::into).collect(),
+    };
+    let driver = Driver {
+        configuration: config.for_hosts(&interfaces, &lookup)?,
+        program: std::env::current_exe()?,
+        libraries: unpack::into_cache()?,
+        // The names without a number are for the linker, and lead to the same files.
+        preloaded: FACADES
+            .iter()
+            .map(|(name, _)| name.to_string())
+            .filter(|name| name.ends_with(".1"))
+            .collect(),
+        write_device_files,
+    };
+    Ok(Plan { description, driver })
+}
+
+/// Runs on a host, where the configuration that no variable names is the cluster's.
+fn write_device_files(_folder: &Path) -> io::Result<()> {
+    let config = Config::from_lookup(|_| None).map_err(io::Error::other)?.without_capture();
+    let devices = devices::create_all(&config).map_err(io::Error::other)?;
+    devices::check_fault_scopes(&devices).map_err(io::Error::other)?;
+    Ok(())
+}
