@@ -9,8 +9,8 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
-use softverbs_os::lock;
 use softverbs_os::wait::Deadline;
+use softverbs_os::{BiasedMutex, lock};
 
 use crate::in_flight::{self, Attachment, Entry};
 use crate::types::During;
@@ -41,7 +41,7 @@ pub(crate) struct CqState {
     /// Whether the backlog has completions, and whether it has retired entries.
     has_backlog: AtomicBool,
     has_retired: AtomicBool,
-    backlog: Mutex<Backlog>,
+    backlog: BiasedMutex<Backlog>,
     reservations: Mutex<Reservations>,
     /// Whether a thread is asleep on the channel. Others wait for their turn.
     has_sleeper: Mutex<bool>,
@@ -126,19 +126,19 @@ impl CqState {
     #[inline]
     fn retire(&self, entry: Entry) {
         if entry.holds_anything() {
-            let mut backlog = lock(&self.backlog);
+            let mut backlog = self.backlog.lock();
             backlog.retired.push(entry);
             self.has_retired.store(true, Relaxed);
         }
     }
 
     fn drop_retired(&self) {
-        let mut backlog = lock(&self.backlog);
+        let mut backlog = self.backlog.lock();
         let mut retired = std::mem::take(&mut backlog.retired);
         self.has_retired.store(false, Relaxed);
         drop(backlog);
         retired.clear();
-        let mut backlog = lock(&self.backlog);
+        let mut backlog = self.backlog.lock();
         if backlog.retired.capacity() == 0 {
             backlog.retired = retired;
         }
@@ -146,14 +146,14 @@ impl CqState {
 
     #[cold]
     fn defer(&self, completion: Completion) {
-        let mut backlog = lock(&self.backlog);
+        let mut backlog = self.backlog.lock();
         backlog.completions.push_back(completion);
         self.has_backlog.store(true, SeqCst);
     }
 
     #[cold]
     fn take_deferred(&self) -> Option<Completion> {
-        let mut backlog = lock(&self.backlog);
+        let mut backlog = self.backlog.lock();
         let oldest = backlog.completions.pop_front();
         self.has_backlog.store(!backlog.completions.is_empty(), SeqCst);
         oldest
@@ -173,7 +173,7 @@ impl CqState {
 
     /// Forgets the completions in the backlog that `picks` selects.
     pub fn discard(&self, picks: impl FnMut(&Completion) -> bool) {
-        let mut backlog = lock(&self.backlog);
+        let mut backlog = self.backlog.lock();
         let (_discarded, kept): (VecDeque<_>, _) = backlog.completions.drain(..).partition(picks);
         backlog.completions = kept;
         drop(backlog);
@@ -246,7 +246,7 @@ impl CompletionQueue {
             raw,
             has_backlog: false.into(),
             has_retired: false.into(),
-            backlog: Mutex::default(),
+            backlog: BiasedMutex::default(),
             has_sleeper: Mutex::default(),
             turn: Condvar::new(),
             id,
@@ -317,7 +317,7 @@ impl CompletionQueue {
             // A completion that came just before arming raises no event, so look once more.
             self.arm()?;
             match self.poll()? {
-                None if deadline.wait_for([self.as_fd()]) => {}
+                None if self.0.raw.spin() || deadline.wait_for([self.as_fd()]) => {}
                 outcome => return Ok(outcome),
             }
             if let Some(completion) = self.poll()? {

@@ -157,7 +157,7 @@ impl<'a> FreeSlot<'a> {
     ///
     /// The caller must have been the table's only poster since it found the slot, and stay so until
     /// it has [committed](FilledSlot::commit) it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fill(self, entry: Entry) -> FilledSlot<'a> {
         let Self { in_flight, index } = self;
         // Only a completion frees slots, so a full queue must always have one coming.
@@ -198,18 +198,31 @@ impl FilledSlot<'_> {
     /// `outcome` must be the device's answer.
     #[inline]
     pub unsafe fn commit(self, outcome: Result<()>, origin: &mut Entry) -> Result<()> {
+        // SAFETY: the caller's promise.
+        if let Some(refused) = unsafe { self.settle(outcome.is_ok()) } {
+            *origin = refused;
+        }
+        outcome
+    }
+
+    /// Like [`Self::commit`]. It returns the entry unless the request `is_posted`.
+    ///
+    /// # Safety
+    ///
+    /// `is_posted` must be the device's answer.
+    #[inline(always)]
+    pub unsafe fn settle(self, is_posted: bool) -> Option<Entry> {
         let Self { in_flight, index, is_signalled } = self;
-        if outcome.is_err() {
+        if !is_posted {
             // SAFETY: we filled it, and no completion will name it.
-            *origin = unsafe { in_flight.slots[index].take() };
-            return outcome;
+            return Some(unsafe { in_flight.slots[index].take() });
         }
         let next = if index + 1 == in_flight.slots.len() { 0 } else { index + 1 };
         in_flight.next.store(next as u64, Relaxed);
         in_flight.serial.store(in_flight.serial.load(Relaxed) + 1, Relaxed);
         let run = if is_signalled { 0 } else { in_flight.unsignalled.load(Relaxed) + 1 };
         in_flight.unsignalled.store(run, Relaxed);
-        Ok(())
+        None
     }
 }
 

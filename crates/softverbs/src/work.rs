@@ -69,6 +69,14 @@ pub(crate) struct PostParams {
     pub flags: SendFlags,
 }
 
+/// A Send, or a Write `to` somewhere, that holds no memory and carries nothing but its data.
+pub(crate) struct PlainWork {
+    pub id: u64,
+    pub is_quiet: bool,
+    pub flags: SendFlags,
+    pub to: Option<Remote>,
+}
+
 const NOWHERE: RemoteRegion = RemoteRegion::new(0, 0, 0);
 
 impl Work<'static> {
@@ -260,6 +268,22 @@ impl<'a> Work<'a> {
     pub fn into_owned(self) -> Work<'static> {
         let inline = self.inline.map(|data| data.into_owned().into());
         Work { entry: self.entry, params: self.params, inline }
+    }
+
+    /// It and its inline data, if it is plain and makes sense.
+    #[inline(always)]
+    pub(crate) fn as_plain_inline(&self) -> Option<(PlainWork, &[u8])> {
+        let (Entry { id, operation, is_quiet, .. }, data) = (&self.entry, self.inline.as_deref()?);
+        let PostParams { remote, extra, flags, .. } = self.params;
+        let to = match operation {
+            _ if self.entry.holds_anything() || extra != Extra::None => return None,
+            Operation::Send => None,
+            Operation::Write if data.len() as u64 <= remote.len() => {
+                Some(Remote { addr: remote.address(), rkey: Key(remote.key()) })
+            }
+            _ => return None,
+        };
+        Some((PlainWork { id: *id, is_quiet: *is_quiet, flags, to }, data))
     }
 
     /// What the device is to do with `len` local bytes, if the request makes sense.

@@ -266,7 +266,7 @@ static struct outcome fail_to_change(uint8_t *bytes)
 
 static void check_scenarios(const struct scenario *scenarios, size_t count)
 {
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     REPEAT(i, count) {
         doing("%s", scenarios[i].name);
         uint8_t *bytes = server ? scenarios[i].map() : NULL;
@@ -330,7 +330,7 @@ static void toggle_protection(int signal)
 /* The signals come while the thread is carrying out Reads. */
 CASE(a_signal_handler_may_protect_a_region, ANY)
 {
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     fill(e->buf, SIZE, server);
     barrier();
     if (client) {
@@ -349,7 +349,7 @@ CASE(a_signal_handler_may_protect_a_region, ANY)
 /* libfabric watches its regions in this way, and expects no fault in them. */
 CASE(a_region_has_no_faults_for_a_userfaultfd, ANY)
 {
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     int watcher = syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY);
     uint8_t *bytes = mapped(ANONYMOUS, -1);
     struct ibv_mr *mr = MADE(ibv_reg_mr(e->pd, bytes, SIZE, FULL_ACCESS));
@@ -374,7 +374,7 @@ CASE(a_region_has_no_faults_for_a_userfaultfd, ANY)
 
 CASE(regions_of_the_same_pages_stay_one, ANY)
 {
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     uint8_t *bytes = private();
     struct ibv_mr *whole = MADE(ibv_reg_mr(e->pd, bytes, SIZE, FULL_ACCESS));
     struct ibv_mr *part = MADE(ibv_reg_mr(e->pd, bytes + PART + 100, PART, FULL_ACCESS));
@@ -399,7 +399,7 @@ CASE(regions_of_the_same_pages_stay_one, ANY)
 
 CASE(new_rights_apply_to_the_old_pages, EXACT)
 {
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     uint8_t *bytes = private();
     struct ibv_mr *mr = server ? register_filled(e, bytes, SIZE) : NULL;
     unmap(bytes);
@@ -410,7 +410,7 @@ CASE(new_rights_apply_to_the_old_pages, EXACT)
 
 CASE(a_region_outlives_its_allocated_buffer, EXACT)
 {
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     void *first, *second, *(*allocate)() = MADE(dlsym(RTLD_DEFAULT, "ibv_alloc_buf"));
     uint8_t *bytes = MADE(allocate(e->pd, SIZE, &first));
     struct ibv_mr *mr = server ? register_filled(e, bytes, SIZE) : NULL;
@@ -446,7 +446,7 @@ CASE(kept_pages_go_with_their_region, SOLO)
 /* Each Write fills the whole region, so one that reached the new mapping would show in it. */
 CASE(writes_in_flight_never_reach_a_new_mapping, NAK)
 {
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     REPEAT(round, 20) {
         volatile uint8_t *bytes = private();
         struct ibv_mr *mr = MADE(ibv_reg_mr(e->pd, (void *)bytes, SIZE, FULL_ACCESS));

@@ -6,6 +6,16 @@
 /* An allocator writes its own words at the start of a block that has been freed. */
 #define SKIPPED 64
 
+struct end *settled_pair(size_t size)
+{
+    struct end *e = pair(.size = size);
+    REPEAT(i, 2)
+        works(e);
+    memset(e->buf, UNTOUCHED, size);
+    barrier();
+    return e;
+}
+
 struct ibv_mr *register_filled(struct end *e, uint8_t *bytes, size_t size)
 {
     fill(bytes + SKIPPED, size - SKIPPED, 1);

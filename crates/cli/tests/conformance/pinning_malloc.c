@@ -21,7 +21,7 @@ static uint8_t *another_block(void) { return memset(allocate(SIZE), UNTOUCHED, S
 CASE(a_region_outlives_its_mapped_block, ANY)
 {
     CHECK(mallopt(M_MMAP_THRESHOLD, SIZE / 2));
-    struct end *e = pair(.size = SIZE);
+    struct end *e = settled_pair(SIZE);
     REPEAT(way, 4) {
         doing("way %u", way);
         uint8_t *block = way == 1 ? MADE(aligned_alloc(64 * KIB, SIZE)) : allocate(SIZE);

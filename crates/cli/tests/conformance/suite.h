@@ -317,6 +317,8 @@ void check_holdings(WHERE, struct holdings before);
 
 /* ---- Pinned pages (pinning_fixture.c) ---- */
 
+/* A pair that has carried traffic, so that no thread of the device is about to map its peer's memory. */
+struct end *settled_pair(size_t size);
 /* For the server: fills and registers memory that check_pinned() is to use. */
 struct ibv_mr *register_filled(struct end *e, uint8_t *bytes, size_t size);
 /* Maps untouched memory where `old` was, which must be free. */

@@ -41,7 +41,7 @@ const AGAINST_SIW: [&str; 10] = [
 ];
 
 /// The topics whose cases run again with QPs that get rings of their own from the start.
-const PROMOTED: [&str; 17] = [
+const PROMOTED: [&str; 18] = [
     "alignment",
     "churn",
     "cm_lifetime",
@@ -58,6 +58,7 @@ const PROMOTED: [&str; 17] = [
     "srq",
     "states",
     "transfer",
+    "unreliable",
     "windows",
 ];
 /// It stops its requester, which could then not send again what a ring has left.

@@ -126,6 +126,12 @@ fn the_counters_show_which_path_carried_a_stream(pair: &Pair) {
         assert_eq!(promoted(&format!("--promote always {reason}"), 100), 0, "{reason}");
     }
     assert_eq!(promoted("--promote never", SENDS), 0);
+    let datagrams = |options: &str| {
+        let counters = count(&pair.with_options(options), "ib_send_lat -F -c UD -s 8 -n 1000");
+        counters.sum(&["promoted"], "requests_served")
+    };
+    assert!(datagrams("--promote always") > 1000);
+    assert_eq!(datagrams("--promote always --strict"), 0);
 }
 
 fn a_bad_path_is_refused() {

@@ -9,7 +9,7 @@ use crate::stage;
 /// A case, its size, and the most that some of its figures may be.
 type Case = (&'static str, u32, &'static [(&'static str, f64)]);
 
-const CASES: [Case; 6] = [
+const CASES: [Case; 8] = [
     ("qps", 2000, &[("kib_each", 8.0), ("more_descriptors", 0.0), ("more_threads", 0.0)]),
     // A descriptor claims a whole block of ephemeral ports.
     ("connections", 1000, &[("kib_each", 16.0), ("more_descriptors", 50.0)]),
@@ -17,6 +17,8 @@ const CASES: [Case; 6] = [
     ("regions", 10_000, &[("kib_each", 1.0)]),
     ("region", 8192, &[("pages_touched", 0.0)]),
     ("threads", 4, &[]),
+    ("epoll", 100, &[]),
+    ("peers", 4, &[]),
 ];
 
 fn run(pair: &Pair, (case, size, limits): Case) {

@@ -11,6 +11,8 @@ static const struct {
     {"region", "MEBIBYTES", large_region},
     {"malloc", "REGIONS", malloc_beside_regions},
     {"threads", "COUNT", many_threads},
+    {"epoll", "MILLISECONDS", asleep_in_epoll},
+    {"peers", "COUNT", empty_poll_beside_peers},
     {"idle", "MILLISECONDS", idle_process},
 };
 

@@ -11,6 +11,8 @@
 #define PATIENCE 30
 
 static int size;
+/* The number of each process's QP to each other. */
+static uint32_t *numbers;
 static struct ibv_qp **qps;
 static struct ibv_cq *cq;
 static struct ibv_mr *out, *in;
@@ -35,9 +37,9 @@ static void all_to_all(int count, uint32_t length)
     meet();
 }
 
-void many_processes(int count)
+static void start_team(int count)
 {
-    uint32_t(*numbers)[count] = shared(count * sizeof *numbers);
+    numbers = shared(count * count * sizeof *numbers);
     form_team(size = count);
     open_device();
     qps = calloc(size, sizeof *qps);
@@ -45,17 +47,44 @@ void many_processes(int count)
     out = make_region(BULK, rank + 1);
     in = make_region(BULK, 0);
     meet();
-    double pairs = size * (size - 1) / 2, before = team_sum(memory_kib()), start = seconds();
+}
 
+static void connect_all(void)
+{
     for (int peer = 0; peer < size; peer++) {
         if (peer != rank)
-            numbers[rank][peer] = (qps[peer] = make_qp(cq, DEPTH))->qp_num;
+            numbers[rank * size + peer] = (qps[peer] = make_qp(cq, DEPTH))->qp_num;
     }
     meet();
     for (int peer = 0; peer < size; peer++) {
         if (peer != rank)
-            connect_qp(qps[peer], numbers[peer][rank]);
+            connect_qp(qps[peer], numbers[peer * size + rank]);
     }
+}
+
+void empty_poll_beside_peers(int count)
+{
+    enum { TURNS = 21, POLLS = 20000 };
+    double times[TURNS];
+    struct ibv_wc wc;
+    start_team(count);
+    connect_all();
+    all_to_all(1, 8);
+    for (int turn = 0; rank == 0 && turn < TURNS; turn++) {
+        double start = seconds();
+        for (int i = 0; i < POLLS; i++)
+            CHECK(ibv_poll_cq(cq, 1, &wc) == 0);
+        times[turn] = (seconds() - start) / POLLS * 1e9;
+    }
+    meet();
+    report("ns", median(times, TURNS));
+}
+
+void many_processes(int count)
+{
+    start_team(count);
+    double pairs = size * (size - 1) / 2, before = team_sum(memory_kib()), start = seconds();
+    connect_all();
     all_to_all(1, 8);
     report("connected_kib_each", (team_sum(memory_kib()) - before) / pairs);
     all_to_all(SMALL_MESSAGES, 8);

@@ -1,8 +1,10 @@
-/* Many QPs between two processes; many threads; and a process with nothing to do. */
+/* Many QPs between two processes; an event loop; many threads; and a process with nothing to do. */
 
 #include "scale.h"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/epoll.h>
 #include <time.h>
 
 #define DEPTH 4
@@ -85,6 +87,58 @@ void many_qps(int count)
     report("kib_each", team_sum(memory_kib() - memory) / (2 * (count - 1)));
     report("more_descriptors", team_sum(count_own("fd") - descriptors));
     report("more_threads", team_sum(count_own("task") - threads));
+}
+
+/* An event loop that runs until a receive has completed. The CQ is armed before and after. */
+static void receive_by_epoll(int epoll, struct ibv_cq *cq)
+{
+    for (bool has_received = false; !has_received;) {
+        struct epoll_event event;
+        struct ibv_wc wc;
+        void *unused;
+        CHECK(epoll_wait(epoll, &event, 1, -1) == 1);
+        CHECK(!ibv_get_cq_event(cq->channel, &cq, &unused));
+        ibv_ack_cq_events(cq, 1);
+        CHECK(!ibv_req_notify_cq(cq, 0));
+        while (ibv_poll_cq(cq, 1, &wc) == 1) {
+            CHECK(wc.status == IBV_WC_SUCCESS);
+            has_received |= wc.opcode == IBV_WC_RECV;
+        }
+    }
+}
+
+void asleep_in_epoll(int milliseconds)
+{
+    enum { MOST = 100000 };
+    static double times[MOST];
+    struct card *ours, *theirs;
+    struct ibv_qp *qp;
+    form_pair(1, &ours, &theirs);
+    pin(rank);
+    struct ibv_cq *cq = make_cq(2 * DEPTH, true);
+    struct ibv_mr *mr = make_region(16, 'a' + rank);
+    connect_range(&qp, 0, 1, cq, mr, ours, theirs);
+    int epoll = epoll_create1(0), fd = cq->channel->fd, count = 0;
+    CHECK(!fcntl(fd, F_SETFL, O_NONBLOCK) && !ibv_req_notify_cq(cq, 0));
+    CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}));
+    post_receive(qp, mr, 8, 8);
+    meet();
+    /* Each message says whether it is the last. */
+    bool *is_last = mr->addr, *was_last = is_last + 8;
+    double begun = seconds();
+    do {
+        double start = seconds();
+        post_receive(qp, mr, 8, 8);
+        if (rank == 1)
+            receive_by_epoll(epoll, cq);
+        *is_last = rank ? *was_last : count == MOST - 1 || start - begun > milliseconds / 1e3;
+        post(qp, mr, 8, NULL);
+        if (rank == 0)
+            receive_by_epoll(epoll, cq);
+        times[count++] = (seconds() - start) / 2 * 1e6;
+    } while (!*is_last);
+    meet();
+    report("us", median(times, count));
 }
 
 struct writer {

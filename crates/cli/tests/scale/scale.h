@@ -29,6 +29,8 @@ void many_regions(int count);
 void large_region(int mebibytes);
 void malloc_beside_regions(int count);
 void many_threads(int count);
+void asleep_in_epoll(int milliseconds);
+void empty_poll_beside_peers(int count);
 void idle_process(int milliseconds);
 
 /* team.c: processes that work together, and what they use. */

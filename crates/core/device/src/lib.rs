@@ -10,12 +10,10 @@
 //!   process do to a device.
 //! - `receive`: where the links deliver.
 //! - `qp`: a QP's state behind its lock, with its transport.
-//! - [`fault`], `explain` and `quota`: the parts that a QP is made with.
+//! - `quota`: how many objects a device may have.
 
 mod device;
 mod exit;
-mod explain;
-pub mod fault;
 mod management;
 mod objects;
 mod ports;
@@ -28,5 +26,6 @@ pub use device::{Control, Device, Profile};
 pub use management::{Management, StatusSection};
 pub use objects::*;
 pub use ports::PortMonitor;
-pub use qp::{Connection, QpContext, QpTable, StreamState};
+pub use qp::{Connection, PlainSend, QpContext, QpTable, StreamState};
+pub use softverbs_diagnostics::fault;
 pub use softverbs_queues::{AsyncEvent, CompletionChannel, EventQueue, OpenMode};

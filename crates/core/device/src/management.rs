@@ -10,10 +10,10 @@ use softverbs_os::{self as os, lock};
 use softverbs_proto::verbs::Discard;
 use softverbs_report::{CountersFile, Result};
 
-use crate::fault::FaultTable;
 use crate::ports::PortMonitor;
 use crate::qp::QpTable;
 use crate::status::{DeviceStatus, Page, PortStatus, by_carrier, describe_qp};
+use softverbs_diagnostics::fault::FaultTable;
 
 /// The QPs in one answer. The progress thread makes it, and packets wait meanwhile.
 const PAGE: usize = 256;

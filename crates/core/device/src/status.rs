@@ -9,8 +9,8 @@ use softverbs_link::Route;
 use softverbs_proto::verbs::{MigState, QpType};
 use softverbs_report::{Carrier, Traffic};
 
-use crate::fault::FaultReport;
 use crate::qp::{QpContext, Transport};
+use softverbs_diagnostics::fault::FaultReport;
 
 /// Fields may be missing from the answer of another release.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

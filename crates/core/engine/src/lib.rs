@@ -53,8 +53,8 @@ pub use softverbs_config::{Setting, Settings, SettingsError, Transport, limits};
 pub use softverbs_device::fault::FaultReport;
 pub use softverbs_device::{
     Ah, AsyncEvent, Buffer, CompletionChannel, Context, Cq, Device, EventQueue, Mr, Mw, NullMr,
-    OpenMode, Pd, Profile, Qp, QpInit, ReceiveBatch, SendBatch, SendPermit, Srq, SrqAttr,
-    StatusSection, Xrcd, clock, status,
+    OpenMode, Pd, PlainSend, Profile, Qp, QpInit, ReceiveBatch, SendBatch, SendPermit, Srq,
+    SrqAttr, StatusSection, Xrcd, clock, status,
 };
 pub use softverbs_memory::{Advice, DeviceMemory, Origin, Pages, Proxy};
 pub use softverbs_os::Epoch;

@@ -12,8 +12,19 @@ use syn::{Attribute, ItemMod, ItemUse, UseTree, Visibility};
 
 /// The most lines of a crate's sources, its unit tests included.
 const MAX_LINES: usize = 8000;
-const CRATES: [&str; 11] = [
-    "os", "config", "report", "memory", "port", "ring", "link", "queues", "device", "cm", "engine",
+const CRATES: [&str; 12] = [
+    "os",
+    "config",
+    "report",
+    "memory",
+    "port",
+    "ring",
+    "link",
+    "queues",
+    "diagnostics",
+    "device",
+    "cm",
+    "engine",
 ];
 
 /// From the crate's root.

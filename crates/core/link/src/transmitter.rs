@@ -10,12 +10,12 @@ use softverbs_report::{Carrier, Meter};
 use softverbs_ring::Writer;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Body, Envelope, Header};
-use softverbs_wire::{Gid, Psn};
+use softverbs_wire::{Gid, Mtu, Psn};
 
 use crate::links::Links;
 use crate::roce::{Outgoing, Wire, WireRoute};
 use crate::route::{Route, Routes, local_envelope};
-use crate::shm::{self, LocalRoute, Turn, discard_payload};
+use crate::shm::{self, LocalRoute, MappedRoute, Turn, discard_payload};
 
 /// Which of a QP's paths a packet has come by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -342,6 +342,33 @@ impl<'a> Transmitter<'a> {
     pub fn offer_ring(&self, psn: Psn) -> Option<Writer> {
         let Route::Local(route) = &self.routes.current else { return None };
         route.offer_ring(&self.turn, psn)
+    }
+
+    /// Offers a ring for datagrams like this one, if they go to a process of this host and a ring is
+    /// free. It comes with the MTU of the port.
+    pub fn offer_datagram_ring(&self, address: &Address, header: &Header) -> Option<(Writer, Mtu)> {
+        let (env, topology) = (self.turn.env, self.turn.env.ports.topology());
+        let (source, destination) = topology.endpoints(address).ok()?;
+        let is_up = !self.is_down() && topology.is_active(address.port);
+        if !is_up
+            || destination.ip().is_multicast()
+            || !env.uses_shared_memory(&topology, destination)
+        {
+            return None;
+        }
+        let outbound = self.links.fabric()?.outbound(Slot::of_qp(header.dest_qp)?).ok()??;
+        let writer = outbound.offer_datagram_ring(
+            &self.turn,
+            local_envelope(source, destination, address),
+            header,
+        )?;
+        Some((writer, topology.port(address.port).ok()?.mtu))
+    }
+
+    /// Opens the region of a request that has just gone by the direct route, if that is mapped.
+    pub fn open_mapped(&self, request: &Shortcut<'_>) -> Option<MappedRoute> {
+        let Route::Local(route) = &self.routes.current else { return None };
+        route.open_mapped(&self.turn, request)
     }
 
     /// Carries out a request by the direct route, or returns `false`.

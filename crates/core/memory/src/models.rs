@@ -15,7 +15,7 @@ use crate::keys::{CallingThread, Keys};
 
 const KEYS: &str = "keys/mod.rs";
 const CLEAR: Function = ("keys/entry.rs", "clear");
-const ANNOUNCE: Function = ("direct/access.rs", "announce");
+const ANNOUNCE: Function = ("direct/access.rs", "arm");
 const REVOKE: Function = ("direct/access.rs", "revoke");
 const QPN: Qpn = Qpn::new(0x1_0002);
 

@@ -33,6 +33,11 @@ impl CompletionChannel {
         Ok(Arc::new(Self { events: EventQueue::new()?, links, spins, requests_left }))
     }
 
+    pub(crate) fn raise(&self, tag: u64) {
+        self.events.push(tag);
+        self.links.upgrade().inspect(|links| links.env.attention.note_event());
+    }
+
     /// For a caller that is about to read the descriptor. If that would block, and peers on this host
     /// have been quick, it polls the links briefly. Returns whether there is an event now.
     pub fn spin(&self) -> bool {

@@ -1,12 +1,12 @@
 //! The completions of a CQ.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use softverbs_os::{self as os, lock};
+use softverbs_os::{self as os, BiasedMutex};
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
@@ -42,7 +42,7 @@ struct Entries {
 /// The part of a CQ that its QPs hold.
 #[derive(Debug)]
 pub struct CqRing {
-    entries: Mutex<Entries>,
+    entries: BiasedMutex<Entries>,
     /// Whether a poll would find anything, so that an empty one takes no lock.
     ready: AtomicBool,
     /// Something must happen for each completion besides its being polled.
@@ -67,7 +67,7 @@ impl CqRing {
         entries.queue.try_reserve_exact(capacity.min(RESERVED_ENTRIES) as usize)?;
         let (ready, needs_queue, seemed_empty, polled) = Default::default();
         let (entries, channel, events) =
-            (Mutex::new(entries), channel.cloned(), Arc::clone(events));
+            (BiasedMutex::new(entries), channel.cloned(), Arc::clone(events));
         Ok(Arc::new(Self {
             entries,
             ready,
@@ -83,7 +83,7 @@ impl CqRing {
     /// Returns the completion's position, or `None` if the CQ has overrun.
     #[inline]
     pub fn push(&self, completion: &Completion) -> Option<u64> {
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         if entries.overrun || entries.queue.len() >= entries.capacity as usize {
             if !std::mem::replace(&mut entries.overrun, true) {
                 self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
@@ -101,7 +101,7 @@ impl CqRing {
             self.note_needs(&entries);
             // The woken program polls at once, and should not find us holding the lock.
             drop(entries);
-            self.channel.as_ref().inspect(|channel| channel.push(self.tag));
+            self.channel.as_ref().inspect(|channel| channel.raise(self.tag));
         } else if let Some(waker) = entries.waker.take() {
             self.note_needs(&entries);
             drop(entries);
@@ -144,7 +144,7 @@ impl CqRing {
     #[inline]
     pub fn take(&self, max: usize, mut take: impl FnMut(&Completion)) -> (Result<usize>, bool) {
         self.seemed_empty.store(false, Relaxed);
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         let (count, is_armed) = (max.min(entries.queue.len()), entries.armed != Armed::No);
         if entries.overrun && entries.queue.is_empty() {
             return (Err(Error::Overrun), is_armed);
@@ -177,14 +177,14 @@ impl CqRing {
     }
 
     fn change(&self, change: impl FnOnce(&mut Entries)) {
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         change(&mut entries);
         self.note_needs(&entries);
     }
 
     /// `capacity` is what is granted for the `asked` size.
     pub fn resize(&self, asked: u32, capacity: u32) -> Result<()> {
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         if entries.queue.len() > asked as usize {
             return Err(Error::Invalid("the CQ holds more completions than the new size"));
         }
@@ -199,12 +199,12 @@ impl CqRing {
     }
 
     pub fn capacity(&self) -> u32 {
-        lock(&self.entries).capacity
+        self.entries.lock().capacity
     }
 
     /// Puts the CQ in the state that an overrun leaves, and wakes whoever waits for it.
     pub fn inject_error(&self) {
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         entries.is_injected = true;
         if !std::mem::replace(&mut entries.overrun, true) {
             self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
@@ -218,7 +218,7 @@ impl CqRing {
     }
 
     pub fn has_injected_error(&self) -> bool {
-        lock(&self.entries).is_injected
+        self.entries.lock().is_injected
     }
 
     #[inline]
@@ -229,12 +229,12 @@ impl CqRing {
     /// Whether it holds a success of the QP, though the program last found it empty.
     pub fn has_news_of(&self, qpn: Qpn) -> bool {
         let is_news = |(_, it): &(u64, Completion)| it.qp == qpn && it.status == Status::Success;
-        self.seemed_empty.load(Relaxed) && lock(&self.entries).queue.iter().any(is_news)
+        self.seemed_empty.load(Relaxed) && self.entries.lock().queue.iter().any(is_news)
     }
 
     /// Drops the completions of a QP that was reset or destroyed, as adapters do: their ids often
     /// point at memory that the program is about to free.
     pub fn purge(&self, qpn: Qpn) {
-        lock(&self.entries).queue.retain(|(_, completion)| completion.qp != qpn);
+        self.entries.lock().queue.retain(|(_, completion)| completion.qp != qpn);
     }
 }

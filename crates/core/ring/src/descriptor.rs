@@ -5,7 +5,10 @@
 //! | 0 | The cell's number plus one | Flags in the top byte, and below them the PSN that is acknowledged |
 //! | 1 | The message's length | Immediate data, or the key to invalidate |
 //! | 2, 3 | The remote address and its key, if the request has them | |
-//! | The rest | A short payload, or an atomic's operands | |
+//! | The rest | A short payload, an atomic's operands, or a reference | |
+//!
+//! A large message may go *by reference*. Its cells then say where the bytes lie in the requester, and
+//! are copied from or to there directly. Only the last word of a Write still lies in a cell.
 
 use softverbs_proto::verbs::Remote;
 use softverbs_volatile::VolatileSlice;
@@ -23,6 +26,10 @@ const INVALIDATE: u32 = 1 << 28;
 const SOLICITED: u32 = 1 << 29;
 const STREAM: u32 = 1 << 30;
 const SHORT_RESPONSE: u32 = 1 << 31;
+
+/// What is added to a request's code if it goes by reference.
+const BY_REFERENCE: u32 = 5;
+const WORD: u64 = 8;
 
 pub(crate) type Words = [u64; 4];
 
@@ -59,6 +66,10 @@ impl Descriptor {
     pub const OPERANDS_LEN: u32 = 16;
     /// Any request's payload of up to this length lies in its cell.
     pub const SHORT_LEN: u32 = 31;
+    /// The payload of a reference is two words: an address and its key.
+    pub const REFERENCE_LEN: u32 = 16;
+    /// The most that one reference covers, so that no poll takes long.
+    pub const MAX_REFERRED: u32 = 1 << 20;
 
     #[inline(always)]
     pub fn new(request: Request, len: u32, remote: Remote, extra: Extra) -> Self {
@@ -86,22 +97,26 @@ impl Descriptor {
         Self { control: self.control | SHORT_RESPONSE, ..self }
     }
 
+    /// For a Send, a Write or a Read.
+    #[must_use]
+    pub fn by_reference(self) -> Self {
+        Self { control: self.control + (BY_REFERENCE << REQUEST_SHIFT), ..self }
+    }
+
     #[inline(always)]
     pub(crate) fn has_short_response(&self) -> bool {
         self.control & SHORT_RESPONSE != 0 && self.len as usize <= SHORT_RESPONSE_WORDS * 8
     }
 
-    /// `None` if the writer has named none.
     #[inline(always)]
-    pub fn request(&self) -> Option<Request> {
-        Some(match self.control >> REQUEST_SHIFT & 7 {
-            0 => Request::Send,
-            1 => Request::Write,
-            2 => Request::Read,
+    pub fn request(&self) -> Request {
+        match self.control >> REQUEST_SHIFT & 7 {
+            0 | 5 => Request::Send,
+            1 | 6 => Request::Write,
             3 => Request::FetchAdd,
             4 => Request::CompareSwap,
-            _ => return None,
-        })
+            _ => Request::Read,
+        }
     }
 
     #[inline(always)]
@@ -154,16 +169,42 @@ impl Descriptor {
     pub fn atomic(&self, operands: VolatileSlice<'_>) -> Option<AtomicOp> {
         let mut words = [0_u64; 2];
         (self.len == Self::OPERANDS_LEN).then(|| operands.copy_to(words.as_mut_bytes()))?;
-        Some(match self.request()? {
+        Some(match self.request() {
             Request::FetchAdd => AtomicOp::FetchAdd { add: words[0] },
             _ => AtomicOp::CompareSwap { swap: words[0], compare: words[1] },
         })
     }
 
-    /// The length of the fragment that begins at `offset`.
-    #[inline]
+    /// Whether the fragment that begins at `offset` is a reference.
+    #[inline(always)]
+    pub fn refers_at(&self, offset: u32) -> bool {
+        self.control >> REQUEST_SHIFT & 7 >= BY_REFERENCE && offset < self.referred_len()
+    }
+
+    fn referred_len(&self) -> u32 {
+        let from_last_word = WORD + self.remote.addr.wrapping_add(self.len.into()) % WORD;
+        let in_cell = if self.request() == Request::Write { from_last_word } else { 0 };
+        self.len.saturating_sub(in_cell as u32)
+    }
+
+    /// The length of the fragment that begins at `offset`. No reference ends inside a word.
+    #[inline(always)]
     pub fn fragment_len(&self, offset: u32) -> u32 {
-        (self.len - offset).min(DataArea::MAX_PAYLOAD)
+        if self.refers_at(offset) {
+            let into_word = self.remote.addr.wrapping_add(offset.into()) % WORD;
+            (self.referred_len() - offset).min(Self::MAX_REFERRED - into_word as u32)
+        } else {
+            (self.len - offset).min(DataArea::MAX_PAYLOAD)
+        }
+    }
+
+    pub fn encode_reference(to: Remote) -> [u8; Self::REFERENCE_LEN as usize] {
+        zerocopy::transmute!([to.addr, to.rkey.0.into()])
+    }
+
+    pub(crate) fn decode_reference(bytes: [u8; Self::REFERENCE_LEN as usize]) -> Remote {
+        let [addr, key]: [u64; 2] = zerocopy::transmute!(bytes);
+        Remote { addr, rkey: Key(key as u32) }
     }
 
     /// The word at which a payload of `len` bytes begins, if it fits the cell.

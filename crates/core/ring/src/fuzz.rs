@@ -8,6 +8,7 @@ use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::{Mtu, Psn, Qpn};
 use zerocopy::IntoBytes;
 
+use crate::descriptor::Descriptor;
 use crate::end::End;
 use crate::layout::{CELL_WORDS, Progress, Rings};
 use crate::reader::Reader;
@@ -65,10 +66,14 @@ pub fn qp_ring<'a>(cells: impl Iterator<Item = &'a [u8]>) {
                 data.addr() <= start && start + payload.len() <= data.addr() + data.len();
             assert!(is_in_data || payload.len() < CELL_WORDS * 8);
             fragment.descriptor.atomic(payload);
+            if fragment.is_reference {
+                reader.reference(&fragment);
+                assert!((1..=Descriptor::MAX_REFERRED).contains(&fragment.len));
+            }
             reader.response(&fragment).fill(0);
             reader.advance(&fragment, Mtu::B256.packets(fragment.descriptor.len));
 
-            let awaited = writer.write(&fragment.descriptor, fragment.len, ignore);
+            let awaited = writer.write(&fragment.descriptor, fragment.payload_len(), ignore);
             ours.placed.progress.store(words[2], Relaxed);
             writer.refresh();
             assert!(writer.progress().cells <= writer.written());

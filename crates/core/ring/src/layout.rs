@@ -11,6 +11,7 @@ use softverbs_wire::Psn;
 
 use crate::atomic::{AtomicU32, AtomicU64};
 use crate::data_area::DataArea;
+use crate::share::SharedCopy;
 use crate::signal::Side;
 
 pub(crate) const CELLS: u32 = 256;
@@ -27,6 +28,7 @@ pub(crate) struct Report {
     pub progress: AtomicU64,
     /// The last [short response](crate::Descriptor::with_short_response).
     pub response: [AtomicU64; SHORT_RESPONSE_WORDS],
+    pub share: SharedCopy,
 }
 
 /// Whether an end looks for news without a doorbell.
@@ -47,6 +49,9 @@ pub(crate) struct QpRing {
     pub recorded: Padded<Report>,
     /// Each side's [`Watch`].
     watches: [Padded<AtomicU32>; 2],
+    /// For each side, whether it has given up references. The writer's no longer hold, and the reader
+    /// has failed to follow one.
+    ended_references: Padded<[AtomicU32; 2]>,
     cells: [Cell; CELLS as usize],
     pub data: DataArea,
 }
@@ -55,6 +60,10 @@ impl QpRing {
     #[inline(always)]
     pub fn watch(&self, side: Side) -> &AtomicU32 {
         &self.watches[side as usize]
+    }
+
+    pub fn ended_references(&self, side: Side) -> &AtomicU32 {
+        &self.ended_references[side as usize]
     }
 
     #[inline]
@@ -81,6 +90,8 @@ impl QpRing {
         self.cells.iter().for_each(|cell| cell.0[0].store(0, Relaxed));
         self.placed.progress.store(start.encode(), Relaxed);
         self.recorded.progress.store(start.encode(), Relaxed);
+        self.placed.share.cancel();
+        self.ended_references.iter().for_each(|word| word.store(0, Relaxed));
         self.watch(Side::Reader).store(Watch::Yes as u32, Relaxed);
         self.watch(Side::Writer).store(Watch::No as u32, Relaxed);
     }
@@ -145,25 +156,34 @@ pub struct Progress {
     /// The PSN after the last request that it has carried out in full.
     pub psn: Psn,
     pub has_stopped: bool,
+    /// It has offered a [share](crate::Share) of the next cell's copying.
+    pub has_offered: bool,
 }
 
 impl Progress {
     pub(crate) const STOPPED: u64 = 1 << 63;
+    const OFFERED: u64 = 1 << 62;
 
     #[inline]
     pub(crate) const fn running(cells: u32, psn: Psn) -> Self {
-        Self { cells, psn, has_stopped: false }
+        Self { cells, psn, has_stopped: false, has_offered: false }
     }
 
     #[inline]
     pub(crate) fn encode(self) -> u64 {
         let stopped = if self.has_stopped { Self::STOPPED } else { 0 };
-        u64::from(self.cells) | u64::from(self.psn.get()) << 32 | stopped
+        let offered = if self.has_offered { Self::OFFERED } else { 0 };
+        u64::from(self.cells) | u64::from(self.psn.get()) << 32 | stopped | offered
     }
 
     #[inline]
     pub(crate) fn decode(word: u64) -> Self {
         let (cells, psn) = (word as u32, Psn::new((word >> 32) as u32));
-        Self { cells, psn, has_stopped: word & Self::STOPPED != 0 }
+        Self {
+            cells,
+            psn,
+            has_stopped: word & Self::STOPPED != 0,
+            has_offered: word & Self::OFFERED != 0,
+        }
     }
 }

@@ -17,11 +17,13 @@ use crate::end::Doorbell;
 use crate::fuzz::{Signals, ends};
 use crate::layout::{Rings, Watch};
 use crate::reader::Reader;
+use crate::share::{Outcome, Share};
 use crate::signal::Side;
 use crate::writer::{Awaited, Writer};
 
 const END: &str = "end.rs";
 const READER: &str = "reader.rs";
+const SHARE: &str = "share.rs";
 const WRITER: &str = "writer.rs";
 
 const LEN: u32 = 8;
@@ -160,5 +162,41 @@ fn a_request_is_either_answered_in_the_ring_or_left_for_packets() {
         let has_answered = reader.join().unwrap();
         let fate = (response, progress.psn.get());
         !progress.has_stopped || fate == if has_answered { (Some(true), 1) } else { (None, 0) }
+    });
+}
+
+const SHARED: Share = Share { offset: 1, len: 2, remote: Remote { addr: 3, rkey: Key(4) } };
+
+#[test]
+fn a_share_is_taken_whole_or_else_taken_back() {
+    check(&[(SHARE, "offer"), (SHARE, "peek")], || {
+        let model = Model::new();
+        let reader = spawn(&model, |model| {
+            let mut reader = lock(&model.reader).take().unwrap();
+            assert!(reader.offer(SHARED));
+            reader.shared_copy().reclaim()
+        });
+        let writer = lock(&model.writer);
+        let taken = writer.offered_share().filter(|&(_, ticket)| writer.shared_copy().take(ticket));
+        let expected = (reader.join().unwrap() == Outcome::Taken).then_some(SHARED);
+        taken.map(|(share, _)| share) == expected
+    });
+}
+
+#[test]
+fn a_share_is_whole_when_it_is_done() {
+    check(&[(SHARE, "finish"), (SHARE, "reclaim")], || {
+        let model = Model::new();
+        let mut reader = lock(&model.reader).take().unwrap();
+        assert!(reader.offer(SHARED));
+        let writer = lock(&model.writer);
+        let (_, ticket) = writer.offered_share().unwrap();
+        assert!(writer.shared_copy().take(ticket));
+        let reader = spawn(&model, move |model| {
+            reader.shared_copy().reclaim() != Outcome::Done || model.response.load(Relaxed)
+        });
+        model.response.store(true, Relaxed);
+        writer.shared_copy().finish(ticket, true);
+        reader.join().unwrap()
     });
 }

@@ -4,13 +4,16 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use softverbs_proto::verbs::Remote;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
 
+use crate::atomic::fence;
 use crate::data_area::DataArea;
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
-use crate::layout::{CELLS, Progress, QpRing, RingRef, Rings};
+use crate::layout::{CELLS, Progress, QpRing, RingRef, Rings, Watch};
+use crate::share::{Share, SharedCopy};
 use crate::signal::{Offer, Peer, RingIndex, Side, Signal};
 
 /// How long a reader that has caught up with a stream leaves the ring alone.
@@ -23,12 +26,19 @@ pub struct Fragment {
     pub descriptor: Descriptor,
     pub offset: u32,
     pub len: u32,
+    /// The cell says only where the bytes lie.
+    pub is_reference: bool,
 }
 
 impl Fragment {
     #[inline(always)]
     pub fn is_last(&self) -> bool {
         self.offset + self.len == self.descriptor.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn payload_len(&self) -> u32 {
+        if self.is_reference { Descriptor::REFERENCE_LEN } else { self.len }
     }
 }
 
@@ -96,24 +106,69 @@ impl Reader {
     #[inline(always)]
     pub fn whole(&self, descriptor: Descriptor) -> Option<Fragment> {
         let is_whole = self.unfinished.is_none() && descriptor.len <= DataArea::MAX_PAYLOAD;
-        is_whole.then_some(Fragment { descriptor, offset: 0, len: descriptor.len })
+        is_whole.then_some(Fragment {
+            descriptor,
+            offset: 0,
+            len: descriptor.len,
+            is_reference: false,
+        })
     }
 
     /// What the next cell holds.
     pub fn fragment(&self, descriptor: Descriptor) -> Fragment {
         let (descriptor, offset) = self.unfinished.unwrap_or((descriptor, 0));
-        Fragment { descriptor, offset, len: descriptor.fragment_len(offset) }
+        Fragment {
+            descriptor,
+            offset,
+            len: descriptor.fragment_len(offset),
+            is_reference: descriptor.refers_at(offset),
+        }
     }
 
     #[inline(always)]
-    fn locate(&self, &Fragment { descriptor, len, .. }: &Fragment) -> (*mut u8, u64) {
+    fn locate(&self, fragment: &Fragment) -> (*mut u8, u64) {
+        let (descriptor, len) = (fragment.descriptor, fragment.payload_len());
         self.ring.payload(self.read, (descriptor.payload_word(len), len), self.position)
     }
 
     #[inline(always)]
     pub fn payload(&self, fragment: &Fragment) -> VolatileSlice<'_> {
         // SAFETY: the range lies in the ring.
-        unsafe { VolatileSlice::from_raw_parts(self.locate(fragment).0, fragment.len as usize) }
+        unsafe {
+            VolatileSlice::from_raw_parts(self.locate(fragment).0, fragment.payload_len() as usize)
+        }
+    }
+
+    /// Where the bytes of a reference lie in the writer.
+    pub fn reference(&self, fragment: &Fragment) -> Remote {
+        let mut bytes = [0; _];
+        self.payload(fragment).copy_to(&mut bytes);
+        Descriptor::decode_reference(bytes)
+    }
+
+    /// Whether the writer still stands by its references. Its program may have their memory back otherwise.
+    pub fn has_valid_references(&self) -> bool {
+        fence(Acquire);
+        self.ring.ended_references(Side::Writer).load(Relaxed) == 0
+    }
+
+    /// To be called before stopping at a reference that could not be followed.
+    pub fn refuse_references(&self) {
+        self.ring.ended_references(Side::Reader).store(1, Relaxed);
+    }
+
+    /// Offers a share of the next cell's copying, unless the writer would have to be woken for it.
+    pub fn offer(&mut self, share: Share) -> bool {
+        let is_watched = self.ring.watch(Side::Writer).load(Relaxed) != Watch::No as u32;
+        if is_watched {
+            self.shared_copy().offer(self.read, share);
+            self.report(Progress { has_offered: true, ..Progress::running(self.read, self.psn) });
+        }
+        is_watched
+    }
+
+    pub fn shared_copy(&self) -> &SharedCopy {
+        &self.ring.placed.share
     }
 
     /// The room for the response, which replaces the payload unless it is short.
@@ -126,7 +181,7 @@ impl Reader {
             self.locate(fragment).0
         };
         // SAFETY: the range lies in the ring, and only our peer could also write to it.
-        unsafe { VolatileSliceMut::from_raw_parts(start, fragment.len as usize) }
+        unsafe { VolatileSliceMut::from_raw_parts(start, fragment.payload_len() as usize) }
     }
 
     /// Has the request that ends in this cell, and takes `psns`, complete even if this process ends.
@@ -151,6 +206,12 @@ impl Reader {
         } else {
             self.unfinished = Some((fragment.descriptor, fragment.offset + fragment.len));
         }
+    }
+
+    /// Tells a writer that waits for it that the ring will be read. This takes a PSN.
+    pub fn accept(&mut self) {
+        self.psn += 1;
+        self.report(Progress::running(self.read, self.psn));
     }
 
     /// Tells the writer how far we have got.
@@ -182,7 +243,7 @@ impl Reader {
     /// Leaves the ring for good. The requests that were not carried out in full will come as packets.
     pub fn stop(mut self) {
         self.end.is_closed.store(true, Relaxed);
-        self.report(Progress { cells: self.read, psn: self.psn, has_stopped: true });
+        self.report(Progress { has_stopped: true, ..Progress::running(self.read, self.psn) });
         self.peer.signal(Signal::Doorbell(Side::Writer));
     }
 }

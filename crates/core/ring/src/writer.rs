@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use softverbs_os::barrier;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
 
 use crate::data_area::{DataArea, prefetch_to_write};
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
-use crate::layout::{CELLS, Progress, RingRef};
+use crate::layout::{CELLS, Progress, RingRef, Watch};
 use crate::pool::Lease;
+use crate::share::{Share, SharedCopy, Ticket};
 use crate::signal::{Peer, Side, Signal};
 
 /// How many cells ahead the writer of a stream fetches.
@@ -64,6 +66,24 @@ impl Writer {
         }
     }
 
+    /// A writer that waits until the reader has [accepted](crate::Reader::accept), and then looks at its
+    /// progress only when the ring is full. Its first cell rings the doorbell, so that the reader takes
+    /// no cell before the packets that were sent meanwhile.
+    pub fn awaiting_acceptance(lease: Lease, peer: Peer) -> Self {
+        let writer = Self::new(lease, peer, Psn::default());
+        writer.ring.watch(Side::Reader).store(Watch::No as u32, Relaxed);
+        writer.ring.watch(Side::Writer).store(Watch::Yes as u32, Relaxed);
+        writer.set_awaited(false);
+        if barrier::is_registered() {
+            writer.end.promise_barrier();
+        }
+        writer
+    }
+
+    pub fn is_accepted(&self) -> bool {
+        self.progress.psn != Psn::default()
+    }
+
     pub fn end(&self) -> &Arc<End> {
         &self.end
     }
@@ -82,15 +102,9 @@ impl Writer {
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
     ) -> Result<Option<Awaited>, E> {
         let (ring, number, start) = (&*self.ring, self.written, self.position);
-        let unread = number.wrapping_sub(self.progress.cells);
-        if unread == CELLS {
-            return Ok(None);
-        }
         let (cell, word) = (&ring.cell(number).0, descriptor.payload_word(len));
         let (payload, end) = ring.payload(number, (word, len), start);
-        let is_full =
-            || unread > 0 && end - self.start_of(self.progress.cells) > DataArea::LEN as u64;
-        if word.is_none() && is_full() {
+        if !self.has_room(word.is_none().then_some(end)) {
             return Ok(None);
         }
         // SAFETY: the range lies in the ring, and the reader has released it. A hostile reader could
@@ -110,6 +124,30 @@ impl Writer {
         self.starts[(number % CELLS) as usize] = start;
         self.written = number.wrapping_add(1);
         Ok(Some(Awaited { cell: number, word, len, is_short: descriptor.has_short_response() }))
+    }
+
+    /// Whether there is room for a cell, and for the data area's position to reach `end`.
+    #[inline(always)]
+    fn has_room(&self, end: Option<u64>) -> bool {
+        let unread = self.written.wrapping_sub(self.progress.cells);
+        let fits =
+            |end| unread == 0 || end - self.start_of(self.progress.cells) <= DataArea::LEN as u64;
+        unread != CELLS && end.is_none_or(fits)
+    }
+
+    /// Whether a payload of `len` bytes can be written, or the reader has stopped. If not, the
+    /// reader's next progress rings the doorbell.
+    pub fn has_room_or_awaits(&mut self, len: u32) -> bool {
+        let end = Some(self.ring.data.place(len as usize, self.position).1);
+        while !self.has_room(end) && !self.progress.has_stopped {
+            self.refresh_or_end(false);
+            if !self.has_room(end) && !self.progress.has_stopped && self.end.ask_for_doorbell() {
+                self.set_awaited(true);
+                return false;
+            }
+        }
+        self.set_awaited(false);
+        true
     }
 
     #[inline]
@@ -199,6 +237,20 @@ impl Writer {
         Some(unsafe { VolatileSlice::from_raw_parts(start, len as usize) })
     }
 
+    /// The share of its copying that the reader had on offer with the progress that was last read.
+    pub fn offered_share(&self) -> Option<(Share, Ticket)> {
+        self.shared_copy().peek(self.progress.cells)
+    }
+
+    pub fn shared_copy(&self) -> &SharedCopy {
+        &self.ring.placed.share
+    }
+
+    /// Whether the reader has stopped at a reference that it could not follow.
+    pub fn has_refused_references(&self) -> bool {
+        self.ring.ended_references(Side::Reader).load(Relaxed) != 0
+    }
+
     /// Has the reader stop when it has read what is there.
     pub fn close(&self) {
         self.peer.signal(Signal::Close(self.end.index));
@@ -206,6 +258,7 @@ impl Writer {
 
     /// Gives the ring back. It is used again once its reader has stopped.
     pub fn release(self) {
+        self.ring.ended_references(Side::Writer).store(1, Release);
         self.end.is_closed.store(true, Relaxed);
         self.lease.into_iter().for_each(Lease::give_back);
     }

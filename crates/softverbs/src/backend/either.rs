@@ -175,6 +175,12 @@ impl Queue {
     pub fn poll(&self, max: usize, take: impl FnMut(u64, Outcome)) -> Result<usize> {
         each!(self, it => it.poll(max, take))
     }
+
+    /// For an armed queue, before sleeping. It waits briefly if peers on this host have been quick, and
+    /// returns whether a completion has come.
+    pub fn spin(&self) -> bool {
+        matches!(self, Soft(queue) if queue.spin())
+    }
 }
 
 /// The objects that a request names, for a device that wants more than their numbers.
@@ -203,6 +209,15 @@ impl QueuePair {
             Soft(qp) => qp.post_sends(|batch| fill(&mut Soft(batch))),
             System(qp) => qp.lock_sends().map(|_turn| fill(&mut System(qp))),
         }
+    }
+
+    /// Like [`Self::post`], by the engine's shortest way. If this returns `None`, nothing was posted.
+    #[inline(always)]
+    pub fn post_plainly(
+        &self,
+        post: impl FnOnce(softverbs_engine::PlainSend<'_>) -> Option<()>,
+    ) -> Option<()> {
+        if let Soft(qp) = self { qp.post_plainly(post) } else { None }
     }
 
     /// Once this has succeeded, nothing touches the memory of its work.

@@ -2,13 +2,14 @@
 
 use std::slice;
 
-use softverbs_engine::verbs::{Data, SendFlags, SendRequest};
+use softverbs_engine::verbs::{self, Data, Remote, SendFlags, SendRequest};
 
 use super::QueuePair;
 use crate::backend::{ReceiveBatch, Receiver, SendBatch};
-use crate::in_flight::{Attachment, InFlightTable};
+use crate::in_flight::{Attachment, Entry, InFlightTable};
 use crate::memory::SgeSpace;
 use crate::types::During;
+use crate::work::PlainWork;
 use crate::{Error, Operation, Payload, PostError, ProtectionDomain, Result, Service, Work};
 
 /// Work requests that are posted in place, since moving them would cost more than posting them. One
@@ -108,8 +109,74 @@ impl QueuePair {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not yet connected or lacks the
     /// operation, the memory is of another domain, or the remote range is too short. The error
     /// holds the work.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
+        match work.as_plain_inline().and_then(|plain| self.post_inline(plain)) {
+            Some(()) => Ok(()),
+            None => self.post_any(work),
+        }
+    }
+
+    /// Short Sends and Writes are the work for which the cost of posting counts most. Each has code
+    /// of its own, which gets the work's parts in registers.
+    #[inline(always)]
+    fn post_inline(&self, (work, data): (PlainWork, &[u8])) -> Option<()> {
+        match work.to {
+            None => self.send_inline((work.id, work.is_quiet, work.flags), data),
+            Some(to) => self.write_inline((work.id, work.is_quiet, work.flags), data, to),
+        }
+    }
+
+    #[inline(never)]
+    fn send_inline(&self, marks: (u64, bool, SendFlags), data: &[u8]) -> Option<()> {
+        self.push_inline(marks, data, (Operation::Send, verbs::Operation::Send { immediate: None }))
+    }
+
+    #[inline(never)]
+    fn write_inline(&self, marks: (u64, bool, SendFlags), data: &[u8], to: Remote) -> Option<()> {
+        self.push_inline(
+            marks,
+            data,
+            (Operation::Write, verbs::Operation::Write { to, immediate: None }),
+        )
+    }
+
+    #[inline(always)]
+    fn push_inline(
+        &self,
+        (id, is_quiet, mut flags): (u64, bool, SendFlags),
+        data: &[u8],
+        (operation, verb): (Operation, verbs::Operation),
+    ) -> Option<()> {
+        self.raw.post_plainly(
+            #[inline(always)]
+            |qp| {
+                let entry = Entry {
+                    id,
+                    operation,
+                    is_quiet,
+                    payload: Payload::Empty,
+                    attachment: Attachment::None,
+                };
+                // SAFETY: the back end lets one thread at a time post to a queue.
+                let slot = unsafe { self.queues.sends.next_in_ring()?.fill(entry) };
+                flags.set(SendFlags::SIGNALED, slot.is_signalled);
+                let request = SendRequest {
+                    wr_id: slot.wr_id(),
+                    operation: verb,
+                    flags,
+                    data: Data::Inline(&[data]),
+                };
+                let outcome = qp.push(&request);
+                // SAFETY: the outcome is the device's.
+                unsafe { slot.settle(outcome.is_some()) };
+                outcome
+            },
+        )
+    }
+
+    #[inline]
+    fn post_any(&self, work: Work<'_>) -> Result<(), PostError> {
         Pending::one(work, |pending| self.post_run(pending))
     }
 

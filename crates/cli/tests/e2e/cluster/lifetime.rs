@@ -58,7 +58,9 @@ fn the_status_and_the_streams_are_the_commands(desk: &mut Desk) {
 fn signals_reach_the_command(desk: &mut Desk) {
     desk.script("inside", "trap 'echo got HUP' HUP; trap 'exit 9' TERM; echo ready; while :; do sleep 0.02 || :; done");
     for prefix in ["", "softverbs on node2 --"] {
-        let mut cluster = desk.start(&format!("exec softverbs cluster -- {prefix} sh inside"));
+        let mut cluster = desk.start(&format!(
+            "exec env --default-signal=HUP softverbs cluster -- {prefix} sh inside"
+        ));
         cluster.prints("ready");
         cluster.signal(Signal::HUP);
         cluster.prints("got HUP");

@@ -20,13 +20,13 @@ use softverbs_wire::Qpn;
 
 pub use self::profile::{Control, Profile};
 use crate::exit;
-use crate::explain::PostedBuffers;
-use crate::fault::{FaultReport, FaultTable};
 use crate::management::{Management, StatusSection};
 use crate::ports::PortMonitor;
 use crate::qp::QpTable;
 use crate::quota::Quotas;
 use crate::receive::Dispatcher;
+use softverbs_diagnostics::explain::PostedBuffers;
+use softverbs_diagnostics::fault::{FaultReport, FaultTable};
 use softverbs_queues::Subscribers;
 use softverbs_queues::XrcFiles;
 

@@ -17,8 +17,8 @@ use softverbs_proto::time::Time;
 use softverbs_report::{Counters, Result, check_epoch};
 
 use super::Device;
-use crate::fault::FaultHistory;
 use crate::management::Management;
+use softverbs_diagnostics::fault::FaultHistory;
 
 /// How commands reach a device.
 pub trait Control: Sync {

@@ -10,8 +10,8 @@ use softverbs_queues::{AsyncEvent, EventQueue};
 use softverbs_report::{Error, Result};
 
 use crate::device::Device;
-use crate::explain::audit_address_handle;
 use crate::quota::Share;
+use softverbs_diagnostics::explain::audit_address_handle;
 
 #[derive(Debug)]
 pub struct Context {

@@ -19,9 +19,9 @@ use softverbs_ring::WatchList;
 
 use super::context::Context;
 use crate::device::Device;
-use crate::fault::FaultTable;
 use crate::qp::{PollBatch, QpContext};
 use crate::quota::Share;
+use softverbs_diagnostics::fault::FaultTable;
 
 /// After this many fruitless polls, some tens of microseconds, whoever we wait for may need the core.
 const POLLS_PER_YIELD: u32 = 1024;

@@ -272,11 +272,14 @@ impl Qp {
         Ok(self.permit_send()?.post(fill))
     }
 
-    /// Posts one request by the shortest way, if nothing about it or the QP is unusual. Otherwise it
-    /// does nothing and returns `false`, and [`Self::post_send`] deals with the request.
+    /// Lets `post` send one request by the shortest way, if nothing about it or the QP is unusual.
+    /// Otherwise this returns `None`, and [`Self::post_send`] must deal with the request.
     #[inline(always)]
-    pub fn post_plain_send(&self, request: &SendRequest<'_>) -> bool {
-        !self.is_restricted && self.context.post_plain_send(request).is_some()
+    pub fn post_plain_send(
+        &self,
+        post: impl FnOnce(qp::PlainSend<'_>) -> Option<()>,
+    ) -> Option<()> {
+        if self.is_restricted { None } else { self.context.post_plain_send(post) }
     }
 
     /// Like [`Self::post_plain_send`], for a receive.
@@ -419,6 +422,7 @@ impl Drop for Qp {
         let reset = QpAttr { state: QpState::Reset, ..QpAttr::default() };
         // Every state may go to RESET, and a packet that still finds the QP there is dropped.
         let _ = self.context.modify(&reset, QpMask::STATE, [None, None]);
+        self.context.leave_rings();
         device.dispatcher.detach(self.qpn(), |_| true);
         device.qps().remove(self.qpn());
         [&self.init.send_cq, &self.init.recv_cq].iter().for_each(|cq| cq.watched.remove_closed());

@@ -5,13 +5,15 @@ use std::sync::{Arc, Weak};
 use softverbs_config::{self as config, Call};
 use softverbs_link::Route;
 use softverbs_link::progress::{Contention, Wake};
+use softverbs_memory::BusyKeys;
 use softverbs_os::BiasedMutex;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::ib;
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec, SendRequest, Sge};
+use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec, QpType, SendRequest, Sge};
 use softverbs_report::{Result, check_epoch};
 use softverbs_ring::{Offer, Reader, RingIndex, RingOwner, Side, WatchList};
+use softverbs_wire::roce::{Envelope, Header};
 
 use super::host::{QpHost, QpResources};
 use super::ib::{Cx, IbTransport};
@@ -29,6 +31,21 @@ pub(crate) enum Transport {
 struct Locked {
     core: Core,
     transport: Transport,
+}
+
+/// A locked QP that may take one request by the shortest way.
+pub struct PlainSend<'a> {
+    core: &'a mut Core,
+    ib: &'a mut IbTransport,
+    host: (&'a QpHost, BusyKeys<'a>),
+}
+
+impl PlainSend<'_> {
+    /// Posts and transmits the request if the QP has a ring and all is well, and otherwise does nothing.
+    #[inline(always)]
+    pub fn push(self, request: &SendRequest<'_>) -> Option<()> {
+        self.ib.write_at_once(self.core, self.host, request, true)
+    }
 }
 
 /// The part of a QP that its table, its connection and its timers hold.
@@ -117,16 +134,19 @@ impl QpContext {
         result
     }
 
-    /// Posts and transmits a request, if the QP has a ring and nothing is unusual.
+    /// Lets `post` send a request, if nothing is unusual.
     #[inline(always)]
-    pub(crate) fn post_plain_send(&self, request: &SendRequest<'_>) -> Option<()> {
+    pub(crate) fn post_plain_send(
+        &self,
+        post: impl FnOnce(PlainSend<'_>) -> Option<()>,
+    ) -> Option<()> {
         let host = self.host.is_plain().then_some(&self.host)?;
         let keys = host.busy_keys();
         self.locked.with_bias(
             #[inline(always)]
             |Locked { core, transport }| {
                 let Transport::Ib(ib) = transport else { return None };
-                ib.write_at_once(core, (host, keys), request, true)
+                post(PlainSend { core, ib, host: (host, keys) })
             },
         )
     }
@@ -167,7 +187,15 @@ impl QpContext {
     pub(crate) fn follow_ports(&self) {
         let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
         match transport {
-            Transport::Ib(ib) => ib.run(core, host, paths::follow_ports),
+            Transport::Ib(ib) => {
+                ib.local.datagrams.close();
+                ib.run(core, host, |transport, cx| {
+                    paths::follow_ports(transport, cx);
+                    if cx.core.spec().kind == QpType::Ud {
+                        transport.transmit(cx);
+                    }
+                });
+            }
             Transport::Iwarp(iwarp) => iwarp.follow_ports(core, host),
         }
     }
@@ -209,14 +237,34 @@ impl QpContext {
     }
 
     /// The process in `slot` offers a ring for its QP's requests.
-    pub(crate) fn receive_offer(self: &Arc<Self>, slot: Slot, offer: &Offer, reader: Reader) {
-        match &mut *self.locked.lock() {
-            Locked { core, transport: Transport::Ib(ib) } => {
+    pub(crate) fn receive_offer(
+        self: &Arc<Self>,
+        slot: Slot,
+        (offer, headers): (&Offer, Option<(Envelope, Header)>),
+        reader: Reader,
+    ) {
+        match (&mut *self.locked.lock(), headers) {
+            (Locked { core, transport: Transport::Ib(ib) }, None) => {
                 ib.receive_offer(core, &self.host, (slot, offer), reader);
             }
-            _ => reader.stop(),
+            (Locked { core, transport: Transport::Ib(ib) }, Some((envelope, header))) => {
+                return ib.receive_datagram_offer(
+                    core,
+                    &self.host,
+                    (slot, envelope, header),
+                    reader,
+                );
+            }
+            _ => return reader.stop(),
         }
         self.watch(Side::Reader);
+    }
+
+    /// The QP has been reset for good. Only a ring of datagrams outlasts a reset.
+    pub(crate) fn leave_rings(&self) {
+        if let Transport::Ib(ib) = &mut self.locked.lock().transport {
+            ib.leave_datagram_ring();
+        }
     }
 
     /// The process in `slot` writes no more to a ring.

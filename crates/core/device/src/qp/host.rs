@@ -4,9 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use softverbs_config::Promote;
 use softverbs_link::Links;
 use softverbs_link::progress::{Timer, Wake};
-use softverbs_memory::{BusyKeys, MemoryTable, QpMemory};
+use softverbs_memory::{BusyKeys, Keys, MemoryTable, QpMemory};
 use softverbs_os::{self as os, Epoch};
 use softverbs_proto::explain::{Cause, Symptom};
 use softverbs_proto::time::Time;
@@ -20,8 +21,8 @@ use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
 
-use crate::explain::{Diagnostics, PostedBuffers};
-use crate::fault::{FaultTable, QpFaults};
+use softverbs_diagnostics::explain::{Diagnostics, PostedBuffers};
+use softverbs_diagnostics::fault::{FaultTable, QpFaults};
 
 const RNR_GRACE: Duration = Duration::from_millis(500);
 
@@ -75,10 +76,24 @@ impl QpHost {
         self.diagnostics.buffers.is_some()
     }
 
+    /// Whether the QP's packets could meet a fault or be looked at, so that they must be packets.
+    pub(super) fn needs_packets(&self) -> bool {
+        let env = &self.links.env;
+        self.faults.are_engaged()
+            || self.is_strict()
+            || env.capture.is_some()
+            || env.settings.promote == Promote::Never
+    }
+
     /// Whether the handle is this process's own, and no fault could concern its calls.
     #[inline(always)]
     pub(super) fn is_plain(&self) -> bool {
         !self.epoch.is_inherited() && !self.faults.table.any()
+    }
+
+    /// Only a QP that is not strict may use it.
+    pub(super) fn keys(&self) -> &Keys {
+        &self.memory.keys
     }
 
     /// Only a QP that is not strict may use it.
@@ -103,6 +118,12 @@ impl QpHost {
                 |shared| shared.place_whole(&memory, parts),
             ),
         }
+    }
+
+    /// Completes a request that has been carried out as it was posted.
+    #[inline(never)]
+    pub(super) fn complete_at_once(&self, core: &mut Core) {
+        core.complete_send(self);
     }
 
     #[inline]

@@ -12,6 +12,7 @@ use softverbs_wire::{Mtu, Psn};
 
 use super::host::QpHost;
 use super::local::LocalTransport;
+use super::local_datagrams::DatagramSender;
 use super::{packet_faults, paths};
 
 pub(crate) type Cx<'a, 'b> = Context<'a, QpHost, QpLink<'b>>;
@@ -56,7 +57,7 @@ impl IbTransport {
         call: impl FnOnce(&mut ib::Transport, &mut Cx<'_, '_>) -> R,
     ) -> R {
         let tx = Transmitter::new(&host.links, &mut self.routes, core, &host.meter);
-        let mut link = QpLink { host, tx };
+        let mut link = QpLink { host, tx, datagrams: &mut self.local.datagrams };
         let result = call(&mut self.state, &mut Context { core, host, link: &mut link });
         host.fail_if_overrun(core);
         link.finish(core, &self.state);
@@ -95,6 +96,7 @@ impl IbTransport {
         [route, alternate]: [Option<Route>; 2],
     ) -> Result<()> {
         self.catch_up(core, host, true);
+        self.local.datagrams.close();
         self.run(core, host, |transport, cx| {
             if cx.core.state() == QpState::Sqe && attr.state == QpState::Rts {
                 host.diagnostics.note_recovery();
@@ -144,6 +146,7 @@ pub(crate) struct QpLink<'a> {
     pub host: &'a QpHost,
     /// Sends beyond the faults.
     pub tx: Transmitter<'a>,
+    datagrams: &'a mut DatagramSender,
 }
 
 impl QpLink<'_> {
@@ -154,6 +157,9 @@ impl QpLink<'_> {
         packet: (&Header, u32),
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
+        if self.datagrams.takes((self.host, &mut self.tx), address, packet.0) {
+            return self.datagrams.write(self.host, packet, fill);
+        }
         self.tx.send_to(address, packet, fill, |cause| self.host.explain_drop(cause))
     }
 

@@ -15,7 +15,7 @@ use softverbs_report::{Carrier, Error, Result};
 
 use super::context::QpContext;
 use super::host::QpHost;
-use crate::fault::{FaultyTcp, Stalls};
+use softverbs_diagnostics::fault::{FaultyTcp, Stalls};
 
 /// Under `--strict`, a server that speaks first is reported, and must get to its exit status.
 const STRICT_HOLD: Duration = Duration::from_secs(1);

@@ -5,17 +5,21 @@
 
 use std::sync::Arc;
 
-use softverbs_config::Promote;
+use softverbs_link::shm::PeerMemory;
 use softverbs_link::{Route, Transmitter};
 use softverbs_memory::BusyKeys;
+use softverbs_os as os;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::Cause;
-use softverbs_proto::verbs::{Core, Host, MigState, QpState, QpType, SendRequest, Status};
-use softverbs_ring::{Descriptor, End, Offer, Reader, RingIndex, Side};
+use softverbs_proto::verbs::{
+    Core, Host, MigState, Operation, QpState, QpType, SendRequest, Status,
+};
+use softverbs_ring::{Descriptor, End, Offer, Reader, RingIndex, Side, Writer};
 use softverbs_wire::Psn;
 
 use super::host::QpHost;
 use super::ib::IbTransport;
+use super::local_datagrams::{DatagramReceiver, DatagramSender};
 use super::local_requester::{LocalRequester, Unusual};
 use super::local_responder::LocalResponder;
 use super::promotion::{self, Promotion, Wish};
@@ -29,6 +33,8 @@ pub(super) struct LocalTransport {
     requester: Option<Box<LocalRequester>>,
     responder: Option<Box<LocalResponder>>,
     promotion: Promotion,
+    pub datagrams: DatagramSender,
+    pub incoming: Option<Box<DatagramReceiver>>,
 }
 
 impl LocalTransport {
@@ -39,8 +45,15 @@ impl LocalTransport {
 
     pub fn end(&self, side: Side) -> Option<&Arc<End>> {
         match side {
-            Side::Reader => self.responder.as_ref().map(|responder| responder.ring.end()),
-            Side::Writer => self.requester.as_ref().map(|requester| requester.ring.end()),
+            Side::Reader => {
+                let of_datagrams = self.incoming.as_ref().map(|incoming| &incoming.ring);
+                self.responder.as_ref().map(|it| &it.ring).or(of_datagrams).map(Reader::end)
+            }
+            Side::Writer => {
+                let of_datagrams =
+                    self.datagrams.ring.as_ref().filter(|it| it.is_full).map(|it| &it.writer);
+                self.requester.as_ref().map(|it| &it.ring).or(of_datagrams).map(Writer::end)
+            }
         }
     }
 }
@@ -66,9 +79,14 @@ impl IbTransport {
         request: &SendRequest<'_>,
         is_last: bool,
     ) -> Option<()> {
+        if let Operation::Datagram { .. } = request.operation {
+            self.write_datagram_at_once(core, host, request)?;
+            host.0.fail_if_overrun(core);
+            return Some(());
+        }
         let ack = self.ack();
         let requester = self.local.requester.as_deref_mut()?;
-        let len = core.sq.admit_started(request)?;
+        let len = core.sq.admit_started(request, || host.0.polled())?;
         // The first copy is compiled for payloads that lie in their cell.
         #[expect(clippy::if_same_then_else)]
         if len <= Descriptor::SHORT_LEN {
@@ -76,8 +94,10 @@ impl IbTransport {
         } else {
             requester.write_at_once(core, host, &self.routes, (request, len, ack))?;
         }
-        if is_last {
+        if is_last && core.sq.completed() < core.sq.started() {
             requester.ring.ring_if_needed();
+        } else if host.0.has_overrun() {
+            self.recover(core, host.0);
         }
         Some(())
     }
@@ -95,7 +115,11 @@ impl IbTransport {
     #[inline(always)]
     pub(super) fn transmit_locally(&mut self, core: &mut Core, host: &QpHost) -> bool {
         let Some(requester) = &mut self.local.requester else {
-            self.local.promotion.note_posted(core.sq.posted(), || host.links.env.settings.promote);
+            if core.spec().kind == QpType::Rc {
+                self.local
+                    .promotion
+                    .note_posted(core.sq.posted(), || host.links.env.settings.promote);
+            }
             return false;
         };
         if requester.has_more(core) {
@@ -117,7 +141,9 @@ impl IbTransport {
     /// Acts on the progress of the ring's reader.
     #[inline(always)]
     pub(super) fn serve_progress(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll) {
-        let Some(requester) = &mut self.local.requester else { return };
+        let Some(requester) = &mut self.local.requester else {
+            return self.resume_datagrams(core, host);
+        };
         requester.ring.refresh();
         let outcome = requester.take_progress(core, host, poll);
         let has_more = requester.has_more(core);
@@ -128,7 +154,9 @@ impl IbTransport {
     #[inline(always)]
     pub(super) fn serve_requests(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll) {
         for _ in 0..ACKS_PER_TURN {
-            let Some(responder) = &mut self.local.responder else { return };
+            let Some(responder) = &mut self.local.responder else {
+                return self.serve_datagrams(core, host, poll);
+            };
             match responder.serve(core, host, poll) {
                 Ok(None) => return self.go_on(core, host, (Ok(()), false)),
                 Ok(Some(ack)) => self.take_ack(core, host, poll, ack),
@@ -181,14 +209,15 @@ impl IbTransport {
         self.run(core, host, |_, _| ());
     }
 
-    /// Whether the QP's packets would neither meet a fault nor be looked at.
     fn may_use_rings(&self, core: &Core, host: &QpHost) -> bool {
-        let env = &host.links.env;
         core.spec().kind == QpType::Rc
             && core.attr().path_mig_state == MigState::Migrated
             && matches!(self.routes.current, Route::Local(_))
-            && !(host.faults.are_engaged() || host.is_strict() || env.capture.is_some())
-            && env.settings.promote != Promote::Never
+            && !host.needs_packets()
+    }
+
+    fn peer_memory(&self) -> Option<PeerMemory> {
+        if let Route::Local(route) = &self.routes.current { route.peer_memory() } else { None }
     }
 
     /// Takes the ring that the process in `slot` offers, if its first request would be the next.
@@ -211,7 +240,7 @@ impl IbTransport {
         if agrees {
             core.note_request(host);
             let limit = promotion::lifetime(host.links.env.settings.promote);
-            self.local.responder = Some(LocalResponder::new(reader, limit));
+            self.local.responder = Some(LocalResponder::new(reader, self.peer_memory(), limit));
         } else {
             reader.stop();
         }
@@ -224,6 +253,7 @@ impl IbTransport {
         host: &QpHost,
         (slot, ring): (Slot, RingIndex),
     ) {
+        self.close_datagram_ring(core, host, (slot, ring));
         let is_ours = |local: &LocalTransport| {
             local.responder.as_ref().is_some_and(|responder| responder.ring.index() == ring)
         };
@@ -295,6 +325,7 @@ impl IbTransport {
             return;
         }
         let may_write = core.state() == QpState::Rts && self.may_use_rings(core, host);
+        let peer = self.peer_memory();
         let tx = Transmitter::new(&host.links, &mut self.routes, core, &host.meter);
         let (LocalTransport { requester, promotion, .. }, first) =
             (&mut self.local, core.sq.started());
@@ -309,7 +340,7 @@ impl IbTransport {
         let psn = packets.next_new_psn();
         if let Some(ring) = tx.offer_ring(psn) {
             let limit = first.saturating_add(promotion::lifetime(host.links.env.settings.promote));
-            *requester = Some(LocalRequester::new(ring, psn, limit));
+            *requester = Some(LocalRequester::new((ring, peer), psn, limit));
             packets.suspend();
             host.wake_at(promotion.note_promoted(first));
         } else {
@@ -320,6 +351,11 @@ impl IbTransport {
 
     fn demote(&mut self, core: &Core, mut local: Box<LocalRequester>) {
         local.close();
+        if let Route::Local(route) = &mut self.routes.current
+            && local.ring.has_refused_references()
+        {
+            route.references.note_refusal(os::now());
+        }
         self.state.halves().into_iter().for_each(|(it, _)| it.resume(core, local.outstanding()));
         self.local.promotion.note_demoted(core.sq.posted());
         local.ring.release();
@@ -329,6 +365,11 @@ impl IbTransport {
     /// but if the port is down its requests must time out all the same.
     pub(super) fn on_local_timer(&mut self, core: &mut Core, host: &QpHost) {
         let LocalTransport { requester: Some(requester), promotion, .. } = &mut self.local else {
+            let had_ring = self.local.datagrams.ring.is_some();
+            self.local.datagrams.on_timer(host);
+            if had_ring {
+                self.run(core, host, |transport, cx| transport.transmit(cx));
+            }
             return;
         };
         let Some((is_idle, next)) = promotion.is_idle(core.sq.posted()) else { return };

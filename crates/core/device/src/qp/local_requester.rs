@@ -4,15 +4,19 @@
 //! transport can take over at any of them, and report whatever is wrong.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 
+use softverbs_config::Promote;
+use softverbs_link::shm::{MappedRoute, PeerMemory};
 use softverbs_link::{Route, Routes, Transmitter};
 use softverbs_memory::BusyKeys;
 use softverbs_os as os;
+use softverbs_os::barrier::Streak;
 use softverbs_proto::ib::Shortcut;
 use softverbs_proto::time::{Time, timeout_from_code};
 use softverbs_proto::verbs::{
-    Access, Buffers, Core, Data, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags,
-    SendRequest, Status, Wqe,
+    Access, Buffers, Core, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags,
+    SendRequest, Sge, Status, Wqe,
 };
 use softverbs_ring::{Awaited, Descriptor, Request, Writer};
 use softverbs_volatile::VolatileSliceMut;
@@ -20,12 +24,15 @@ use softverbs_wire::roce::{AtomicOp, Extra};
 use softverbs_wire::{Key, Psn};
 
 use super::host::QpHost;
+use super::local_references::{referable, take_share};
 use super::sink::{NoPoll, Poll};
 
 /// With this many requests outstanding, more are likely to follow at once.
 const STREAM: u64 = 8;
 /// What one call may write, so that a long message does not hold up its caller.
 const TURN_BYTES: u32 = 1 << 20;
+/// No reference is written behind this many unread cells, so that a change to copying soon shows its speed.
+const MAX_REFERENCES: u32 = 8;
 
 /// The local transport cannot go on, and InfiniBand's must.
 pub(super) struct Unusual;
@@ -60,6 +67,15 @@ pub(super) struct LocalRequester {
     is_closing: bool,
     down_since: Option<Time>,
     fetches: VecDeque<Fetch>,
+    peer: Option<PeerMemory>,
+    /// The entry of the newest request, if that goes by reference.
+    referred: Option<Sge>,
+    /// The requests from this number on include no Read that goes by reference.
+    referred_reads: u64,
+    /// The peer's region that requests reach by plain copies.
+    mapped: Option<MappedRoute>,
+    /// The key of the last requests that went by the direct route, and how many they were.
+    direct_streak: (Key, Streak),
     pub ring: Writer,
 }
 
@@ -132,8 +148,31 @@ fn describe(operation: &Operation, len: u32) -> Option<(Request, Descriptor)> {
     }
 }
 
+/// The entry of the next request, which is large, if it is to go by reference.
+fn choose_reference(core: &Core, host: &QpHost, routes: &Routes, request: Request) -> Option<Sge> {
+    let Route::Local(route) = &routes.current else { return None };
+    let refers = match host.links.env.settings.promote {
+        Promote::Random => os::random().is_multiple_of(2),
+        _ => route.references.prefers_references(),
+    };
+    (refers && route.may_go_directly())
+        .then(|| referable(core, host, core.sq.started(), request))?
+}
+
+#[inline(never)]
+fn copy_mapped(
+    mapped: &mut MappedRoute,
+    (host, keys): (&QpHost, BusyKeys<'_>),
+    request: Shortcut<'_>,
+    is_signaled: bool,
+) -> Option<()> {
+    mapped
+        .carry_out(keys, &request, is_signaled)
+        .map(|()| host.meter.count_direct(request.len.into()))
+}
+
 impl LocalRequester {
-    pub fn new(ring: Writer, psn: Psn, limit: u64) -> Box<Self> {
+    pub fn new((ring, peer): (Writer, Option<PeerMemory>), psn: Psn, limit: u64) -> Box<Self> {
         Box::new(Self {
             oldest: psn,
             assigned: psn,
@@ -145,6 +184,11 @@ impl LocalRequester {
             is_closing: false,
             down_since: None,
             fetches: VecDeque::new(),
+            peer,
+            referred: None,
+            referred_reads: 0,
+            mapped: None,
+            direct_streak: Default::default(),
             ring,
         })
     }
@@ -166,7 +210,7 @@ impl LocalRequester {
     /// Writes no more cells.
     pub fn close(&mut self) {
         if !std::mem::replace(&mut self.is_closing, true) {
-            self.limit = 0;
+            (self.limit, self.mapped) = (0, None);
             self.ring.set_awaited(true);
             self.ring.close();
         }
@@ -198,24 +242,28 @@ impl LocalRequester {
     ) -> Option<()> {
         let number = core.sq.started();
         let (outstanding, flags) = (number - core.sq.completed(), request.flags);
-        if len >= Transmitter::LARGE
-            || self.offset > 0
-            || number >= self.limit
-            || flags.contains(SendFlags::FENCE)
-        {
+        if self.offset > 0 || number >= self.limit || flags.contains(SendFlags::FENCE) {
             return None;
         }
-        let buffers = match request.data {
-            Data::Registered(sges) => Buffers::Registered { pd: core.spec().pd, sges },
-            Data::Inline(&[data]) => Buffers::Inline(data),
-            Data::Inline(_) => return None,
-        };
+        let buffers = Buffers::of(request, core.spec().pd)?;
         let work = Work::new(&request.operation, flags, len, buffers)?;
-        let (is_one_sided, rkey) = (work.is_one_sided(), work.descriptor.remote.rkey);
-        if is_one_sided
-            && outstanding == 0
-            && !matches!(&routes.current, Route::Local(route) if route.declines_shortcut(rkey))
-        {
+        let (is_one_sided, remote) = (work.is_one_sided(), work.descriptor.remote);
+        if is_one_sided && outstanding == 0 {
+            let (writes, psn) = (work.request == Request::Write, self.first);
+            let shortcut = Shortcut { writes, local: buffers, remote, len, psn, idle: true };
+            if let Some(mapped) = &mut self.mapped
+                && copy_mapped(mapped, (host, keys), shortcut, core.is_signaled(flags)).is_some()
+            {
+                core.sq.push_started(request, len);
+                host.complete_at_once(core);
+                return Some(());
+            }
+            if !matches!(&routes.current, Route::Local(route) if route.declines_shortcut(remote.rkey))
+            {
+                return None;
+            }
+        }
+        if len >= Transmitter::LARGE {
             return None;
         }
         self.write_cell(&keys, work, (number, 0), (outstanding, ack)).ok()??;
@@ -245,7 +293,7 @@ impl LocalRequester {
             else {
                 break;
             };
-            bytes += len;
+            bytes += if self.referred.is_some() { 0 } else { len };
         }
         self.ring.notify();
         self.note_awaited(core);
@@ -265,7 +313,8 @@ impl LocalRequester {
         if wqe.failure.is_some() || number >= self.limit {
             return Err(Unusual);
         }
-        if offset == 0 && wqe.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty() {
+        let is_fetching = !self.fetches.is_empty() || core.sq.completed() < self.referred_reads;
+        if offset == 0 && wqe.flags.contains(SendFlags::FENCE) && is_fetching {
             return Ok(Step::Waits);
         }
         let (operation, flags, len) = (wqe.operation, wqe.flags, wqe.len);
@@ -280,12 +329,25 @@ impl LocalRequester {
         {
             return Ok(step);
         }
-        let work = Work { buffers: core.sq.buffers(number), ..work };
-        let written = self.write_cell(host, work, (number, offset), (outstanding, ack));
+        let is_large = len >= Transmitter::LARGE;
+        if offset == 0 {
+            self.referred =
+                is_large.then(|| choose_reference(core, host, routes, request)).flatten();
+        }
+        let descriptor =
+            if self.referred.is_some() { descriptor.by_reference() } else { descriptor };
+        let work = Work { descriptor, buffers: core.sq.buffers(number), ..work };
+        let written = match self.referred.filter(|_| descriptor.refers_at(offset)) {
+            Some(sge) => Ok(self.write_reference(work, sge, (number, offset), ack)),
+            None => self.write_cell(host, work, (number, offset), (outstanding, ack)),
+        };
         let Some(written) = written.map_err(|_| Unusual)? else {
             return self.await_room(core, host);
         };
         if offset == 0 {
+            if let (true, Route::Local(route)) = (is_large, &mut routes.current) {
+                route.references.note_start(len, os::now());
+            }
             self.start(core, core.attr().path_mtu.packets(descriptor.len));
             self.note_cell(host, is_one_sided);
         }
@@ -324,6 +386,36 @@ impl LocalRequester {
         Ok(Some(len))
     }
 
+    /// Like [`Self::write_cell`], for a fragment that stays in `sge`.
+    fn write_reference(
+        &mut self,
+        work: Work<'_>,
+        sge: Sge,
+        (number, offset): (u64, u32),
+        ack: Psn,
+    ) -> Option<u32> {
+        // An earlier Read's response must be placed first.
+        let would_overtake = work.request.fetches() && !self.fetches.is_empty();
+        if would_overtake
+            || self.ring.written().wrapping_sub(self.ring.progress().cells) >= MAX_REFERENCES
+        {
+            return None;
+        }
+        let descriptor =
+            work.descriptor.with(ack, work.flags.contains(SendFlags::SOLICITED), false);
+        let start = Remote { addr: sge.addr.wrapping_add(offset.into()), rkey: sge.lkey };
+        let fill = |mut into: VolatileSliceMut<'_>| {
+            into.copy_from(&Descriptor::encode_reference(start));
+            Ok::<(), Infallible>(())
+        };
+        self.ring.write(&descriptor, Descriptor::REFERENCE_LEN, fill).ok()??;
+        if work.request.fetches() {
+            self.referred_reads = number + 1;
+        }
+        self.await_request(number);
+        Some(descriptor.fragment_len(offset))
+    }
+
     /// The first cell of a request has been written.
     #[inline(always)]
     fn note_cell(&mut self, host: &QpHost, is_one_sided: bool) {
@@ -353,12 +445,33 @@ impl LocalRequester {
     ) -> Option<Step> {
         let (number, writes) = (core.sq.started(), request == Request::Write);
         let (local, len) = (core.sq.buffers(number), core.sq.wqe(number).len);
+        if host.links.env.settings.promote == Promote::Random
+            && len >= Transmitter::LARGE
+            && os::random().is_multiple_of(2)
+        {
+            return None;
+        }
         let mut tx = Transmitter::new(&host.links, routes, core, &host.meter);
         if core.sq.completed() < number {
             return (self.last_was_one_sided && tx.prefers_direct(len)).then_some(Step::Waits);
         }
         let shortcut = Shortcut { writes, local, remote, len, psn: self.first, idle: true };
-        tx.shortcut(&shortcut).then(|| self.skip(core, host, number))
+        if self.mapped.as_ref().is_some_and(MappedRoute::is_revoked) {
+            self.mapped = None;
+            self.direct_streak.1.note_heavy_barrier();
+        }
+        if !tx.shortcut(&shortcut) {
+            return None;
+        }
+        let (key, streak) = &mut self.direct_streak;
+        if std::mem::replace(key, remote.rkey) != remote.rkey {
+            streak.restart();
+        }
+        if streak.lengthen(1) {
+            streak.restart();
+            self.mapped = tx.open_mapped(&shortcut).or(self.mapped.take());
+        }
+        Some(self.skip(core, host, number))
     }
 
     #[inline(always)]
@@ -425,6 +538,9 @@ impl LocalRequester {
             self.take_responses(core, host, poll)?;
         }
         self.complete_before(core, host, poll, self.ring.progress().psn);
+        if let Some(peer) = self.peer.as_ref().filter(|_| self.ring.progress().has_offered) {
+            take_share(&self.ring, peer, core, host);
+        }
         if self.is_finished(core) { Err(Unusual) } else { Ok(()) }
     }
 

@@ -3,16 +3,20 @@
 //! It handles only the good case. At anything else it leaves the request as if it had never come,
 //! and the requester sends that again as packets.
 
+use std::ops::Range;
+
+use softverbs_link::shm::PeerMemory;
 use softverbs_memory::BusyKeys;
 use softverbs_proto::verbs::{
-    Access, Completion, Core, Delivery, Host, MAX_MESSAGE, Memory, Opcode, Queue, Remote,
-    WriteCursor,
+    Access, Completion, Core, Delivery, Host, KeyError, MAX_MESSAGE, Memory, Opcode, Place, Queue,
+    Remote, WriteCursor,
 };
 use softverbs_ring::{Descriptor, Fragment, Reader, Request};
 use softverbs_wire::Psn;
 use softverbs_wire::roce::Extra;
 
 use super::host::QpHost;
+use super::local_references::Reference;
 use super::local_requester::Unusual;
 use super::sink::Poll;
 
@@ -34,11 +38,20 @@ pub(super) struct LocalResponder {
     ack: Option<Psn>,
     /// How far an unfinished Write has got.
     cursor: Option<WriteCursor>,
+    peer: Option<PeerMemory>,
 }
 
 impl LocalResponder {
-    pub fn new(ring: Reader, limit: u64) -> Box<Self> {
-        Box::new(Self { first: ring.psn(), ring, requests: 0, limit, ack: None, cursor: None })
+    pub fn new(ring: Reader, peer: Option<PeerMemory>, limit: u64) -> Box<Self> {
+        Box::new(Self {
+            first: ring.psn(),
+            ring,
+            requests: 0,
+            limit,
+            ack: None,
+            cursor: None,
+            peer,
+        })
     }
 
     /// Carries out a batch of cells. It stops early, and returns a PSN, if the next acknowledges
@@ -153,9 +166,13 @@ impl LocalResponder {
         let descriptor = fragment.descriptor;
         let (len, extra) = (descriptor.len, descriptor.extra());
         let psns = core.attr().path_mtu.packets(len);
-        let receives = match descriptor.request().filter(|_| self.requests < self.limit)? {
+        let receives = match descriptor.request() {
+            _ if self.requests >= self.limit => return None,
             Request::Send => {
                 self.send(core, host, &fragment, psns).map(|()| Some(Opcode::Receive))?
+            }
+            Request::Write | Request::Read if fragment.is_reference => {
+                self.access_by_reference(core, host, &fragment).map(|()| None)?
             }
             Request::Write => {
                 self.write(core, host, &fragment, psns)?;
@@ -171,14 +188,72 @@ impl LocalResponder {
         Some((fragment.len, receives.filter(|_| fragment.is_last()).map(finish)))
     }
 
-    fn send(&self, core: &mut Core, host: &QpHost, fragment: &Fragment, psns: u32) -> Option<()> {
+    fn send(
+        &mut self,
+        core: &mut Core,
+        host: &QpHost,
+        fragment: &Fragment,
+        psns: u32,
+    ) -> Option<()> {
         core.claim_receive(host).then_some(())?;
-        core.fill_receive(host, fragment.offset, self.ring.payload(fragment)).ok()?;
+        if fragment.is_reference {
+            let mut reference = self.reference(core, host, fragment);
+            let follow = |place: &Place, range: Range<usize>| {
+                reference
+                    .follow(place, range.start as u32..range.end as u32)
+                    .ok_or(KeyError::Unknown)
+            };
+            core.fill_receive_with(host, (fragment.offset, fragment.len as usize), follow).ok()?;
+        } else {
+            core.fill_receive(host, fragment.offset, self.ring.payload(fragment)).ok()?;
+        }
         if fragment.is_last() {
             if let Extra::Invalidate(key) = fragment.descriptor.extra() {
                 host.invalidate(core.spec().pd, key).ok()?;
             }
             self.ring.record(psns);
+        }
+        Some(())
+    }
+
+    fn reference<'a>(
+        &'a mut self,
+        core: &'a Core,
+        host: &'a QpHost,
+        fragment: &Fragment,
+    ) -> Reference<'a> {
+        let (request, remote) = (fragment.descriptor.request(), self.ring.reference(fragment));
+        Reference {
+            ring: &mut self.ring,
+            peer: self.peer.as_ref(),
+            core,
+            host,
+            request,
+            remote,
+            offset: fragment.offset,
+        }
+    }
+
+    /// A fragment of a Write or Read. The last of a Write is never one of these.
+    fn access_by_reference(
+        &mut self,
+        core: &Core,
+        host: &QpHost,
+        fragment: &Fragment,
+    ) -> Option<()> {
+        let Fragment { descriptor, offset, len, .. } = *fragment;
+        let writes = descriptor.request() == Request::Write;
+        let needs = if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+        let at = |offset: u32| Remote {
+            addr: descriptor.remote.addr.wrapping_add(offset.into()),
+            ..descriptor.remote
+        };
+        admit(core, host, fragment, needs)?;
+        core.check_remote(host, at(offset), len, needs).ok()?;
+        self.reference(core, host, fragment).follow(&core.place(at(offset), needs), 0..len)?;
+        if writes {
+            host.count(Queue::Receive, 0, len.into());
+            self.cursor = Some(WriteCursor::new(at(offset + len)));
         }
         Some(())
     }

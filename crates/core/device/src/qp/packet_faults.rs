@@ -5,14 +5,16 @@ use std::time::Duration;
 use softverbs_config::fault::{Direction, Occasion};
 use softverbs_os as os;
 use softverbs_proto::ib::{Link, Packet, SendError, Transport};
+use softverbs_proto::verbs::QpType;
 use softverbs_proto::verbs::{Address, Discard, KeyError, QpState};
+use softverbs_report::Carrier;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Aeth, Body, Header, Nak, Syndrome};
 use softverbs_wire::{Gid, Psn};
 
 use super::host::QpHost;
 use super::ib::{Cx, QpLink};
-use crate::fault::{DelayedPacket, FaultVerdict};
+use softverbs_diagnostics::fault::{DelayedPacket, FaultVerdict};
 
 /// The IP, UDP and transport headers and the ICRC of an ordinary packet, for a rate limit.
 const OVERHEAD: usize = 44;
@@ -130,6 +132,23 @@ pub(crate) fn receive(
         receive_amid_faults(transport, cx, packet)
     } else {
         transport.receive(cx, packet)
+    }
+}
+
+/// Like [`receive`], for a datagram that has come `by` any link.
+pub(crate) fn receive_datagram(
+    transport: &mut Transport,
+    cx: &mut Cx<'_, '_>,
+    packet: &Packet<'_>,
+    by: Carrier,
+) -> Result<(), Discard> {
+    match cx.core.spec().kind {
+        QpType::Ud if cx.link.tx.is_down() => Err(Discard::PortDown),
+        QpType::Ud => {
+            cx.host.meter.switch_to(by);
+            receive(transport, cx, packet)
+        }
+        _ => Err(Discard::BadOpcode),
     }
 }
 

@@ -73,6 +73,12 @@ impl Promotion {
         (self.next_look, self.looked_at) = (posted + u64::from(requests), now);
     }
 
+    /// The requests so far do not count towards a ring.
+    pub fn restart(&mut self, posted: u64) {
+        (self.wish, self.looked_at) = (Wish::None, Time::default());
+        self.next_look = posted + u64::from(BUSY_REQUESTS << self.doublings);
+    }
+
     /// The ring begins with request `first`. Returns when to call [`Self::is_idle`].
     pub fn note_promoted(&mut self, first: u64) -> Time {
         (self.wish, self.boundary, self.posted_then) = (Wish::None, first, first);

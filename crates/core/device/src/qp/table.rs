@@ -10,7 +10,7 @@ use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
 
 use super::context::QpContext;
-use crate::fault::{FaultTargets, Site};
+use softverbs_diagnostics::fault::{FaultTargets, Site};
 
 type Page = [ArcSwapOption<QpContext>; 256];
 

@@ -6,7 +6,7 @@ use softverbs_proto::explain::{Cause, Symptom};
 use softverbs_proto::verbs::{Core, Host, QpEvent, QpState, Queue, Status};
 
 use super::host::QpHost;
-use crate::fault::Site;
+use softverbs_diagnostics::fault::Site;
 
 const BOTH_QUEUES: [Queue; 2] = [Queue::Send, Queue::Receive];
 

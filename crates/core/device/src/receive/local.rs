@@ -9,6 +9,7 @@ use softverbs_proto::verbs::{Core, Discard, QpType};
 use softverbs_report::Carrier;
 use softverbs_ring::{Offer, Reader, RingIndex, Side};
 use softverbs_wire::Qpn;
+use softverbs_wire::roce::{Envelope, Header};
 
 use super::{Dispatcher, deliver_datagram};
 use crate::qp::{self, Cx};
@@ -62,7 +63,13 @@ impl Receiver for Dispatcher {
         });
     }
 
-    fn receive_offer(&self, slot: Slot, qpn: Qpn, offer: &Offer, reader: Reader) {
+    fn receive_offer(
+        &self,
+        slot: Slot,
+        qpn: Qpn,
+        offer: (&Offer, Option<(Envelope, Header)>),
+        reader: Reader,
+    ) {
         match self.qps.get(qpn) {
             Some(qp) => qp.receive_offer(slot, offer, reader),
             None => reader.stop(),

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_link::Environment;
 use softverbs_proto::ib::Packet;
-use softverbs_proto::verbs::{Discard, QpType};
+use softverbs_proto::verbs::Discard;
 use softverbs_report::Carrier;
 use softverbs_wire::Gid;
 
@@ -29,13 +29,6 @@ impl Dispatcher {
 }
 
 fn deliver_datagram(qp: &QpContext, packet: &Packet<'_>, by: Carrier) -> Result<(), Discard> {
-    qp.enter_ib(|transport, cx| match cx.core.spec().kind {
-        QpType::Ud if cx.link.tx.is_down() => Err(Discard::PortDown),
-        QpType::Ud => {
-            cx.host.meter.switch_to(by);
-            qp::receive(transport, cx, packet)
-        }
-        _ => Err(Discard::BadOpcode),
-    })
-    .unwrap_or(Err(Discard::BadOpcode))
+    qp.enter_ib(|transport, cx| qp::receive_datagram(transport, cx, packet, by))
+        .unwrap_or(Err(Discard::BadOpcode))
 }

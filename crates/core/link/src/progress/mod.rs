@@ -29,6 +29,9 @@ pub const BUSY_POLLS: u32 = 16;
 pub struct Attention {
     polls: Padded<AtomicU32>,
     attended: Padded<AtomicBool>,
+    /// Our thread is polling, and will arm the links when it stops.
+    is_spinning: AtomicBool,
+    has_woken_program: AtomicBool,
 }
 
 impl Attention {
@@ -45,7 +48,16 @@ impl Attention {
     /// The program is about to wait for an event. Returns whether the links must be armed.
     pub fn note_waiting(&self) -> bool {
         self.polls.store(0, Relaxed);
-        self.attended.swap(false, SeqCst)
+        !self.is_spinning.load(SeqCst) && self.attended.swap(false, SeqCst)
+    }
+
+    /// A CQ's event has been raised. The program that it wakes may need our thread's processor.
+    pub fn note_event(&self) {
+        self.has_woken_program.store(true, Relaxed);
+    }
+
+    fn take_event(&self) -> bool {
+        self.has_woken_program.load(Relaxed) && self.has_woken_program.swap(false, Relaxed)
     }
 
     /// Whether the links will be looked at soon even if nobody is woken.

@@ -1,5 +1,6 @@
 //! The progress thread's loop.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use softverbs_proto::time::Time;
@@ -101,11 +102,20 @@ fn arm(links: &impl Served) -> bool {
 /// Polls until the links fall silent, or returns `true` when the turn is over first.
 fn spin(links: &impl Served, spins: &mut SpinPolicy) -> bool {
     links.attention().set_attended(true);
+    links.attention().is_spinning.store(true, SeqCst);
     links.announce_spinning();
     let start = links.now();
-    let (mut last_work, mut batches) = (start, 0);
+    let (mut last_work, mut batches, mut gives_way) = (start, 0, false);
     let streaming = loop {
-        let found = if links.poll() { 1 } else { links.poll_busiest() };
+        // Where the program waits for events, it and our thread take turns on a processor.
+        gives_way |= links.attention().take_event();
+        if gives_way {
+            softverbs_os::sched::yield_now();
+        }
+        let found = match links.poll() {
+            false if !gives_way => links.poll_busiest(),
+            worked => worked.into(),
+        };
         let now = links.now();
         if links.attention().is_polling() {
             break false;
@@ -120,6 +130,7 @@ fn spin(links: &impl Served, spins: &mut SpinPolicy) -> bool {
             break true;
         }
     };
+    links.attention().is_spinning.store(false, SeqCst);
     spins.ended(streaming || batches >= STREAM_BATCHES);
     streaming
 }

@@ -36,7 +36,7 @@ use crate::environment::Environment;
 use crate::progress::{Contention, Wake, Watch};
 
 /// Changes with the layout of anything that two processes share.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 /// Slots are taken at random within the lowest group of this many that has one free. So they stay
 /// low, and a dead process's slot is seldom the next to be taken.
 const SLOT_GROUP: u8 = 16;
@@ -45,7 +45,7 @@ const MAX_UNIDENTIFIED: usize = 64;
 /// How long to leave connections waiting when we are out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A polling program looks at this many rings each time, so that more peers do not slow it down.
-const RINGS_PER_GLANCE: usize = 8;
+const RINGS_PER_GLANCE: usize = 2;
 
 /// The first message on a connection, which comes with the ring.
 pub(super) fn hello(slot: Slot) -> [u8; 4] {
@@ -447,8 +447,13 @@ impl Fabric {
     /// Returns once no peer is touching memory through the QP.
     pub fn withdraw_qp(&self, qpn: Qpn) {
         if self.owner.as_ref().is_some_and(|owner| owner.withdraw_qp(qpn)) {
-            self.initiators.revoke(|access| access.qpn == qpn);
+            self.revoke_accesses(qpn);
         }
+    }
+
+    /// Ends the accesses through the QP that its peer has begun.
+    pub fn revoke_accesses(&self, qpn: Qpn) {
+        self.initiators.revoke(|access| access.qpn == qpn);
     }
 }
 

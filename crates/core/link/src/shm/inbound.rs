@@ -181,7 +181,11 @@ impl Inbound {
                 let path = MadPath { local: destination, remote: source };
                 self.env.notify_agent(Notice::Mad { from: Some(self.slot), path, mad });
             }
-            Head::Signal { to } => self.take_signal(to, payload).ok_or(Discard::Malformed)?,
+            Head::Signal { to } => self.take_signal(to, payload, None).ok_or(Discard::Malformed)?,
+            Head::DatagramOffer { envelope, header } => {
+                self.take_signal(header.dest_qp, payload, Some((envelope, header)))
+                    .ok_or(Discard::Malformed)?;
+            }
             Head::Refused { requester } => tell(requester, Message::Refused),
             Head::InjectedLoss { requester } => tell(requester, Message::InjectedLoss),
             Head::InjectedMadLoss { connection } => {
@@ -197,7 +201,13 @@ impl Inbound {
         Ok(())
     }
 
-    fn take_signal(&self, to: Qpn, payload: VolatileSlice<'_>) -> Option<()> {
+    /// An offer for datagrams comes with their `headers`.
+    fn take_signal(
+        &self,
+        to: Qpn,
+        payload: VolatileSlice<'_>,
+        headers: Option<(Envelope, Header)>,
+    ) -> Option<()> {
         let mut bytes = [0; Signal::LEN];
         (payload.len() == bytes.len()).then(|| payload.copy_to(&mut bytes))?;
         match Signal::parse(bytes)? {
@@ -213,7 +223,7 @@ impl Inbound {
                     return None;
                 };
                 lock(&self.offered).insert(offer.ring, to);
-                self.receiver.receive_offer(self.slot, to, &offer, reader);
+                self.receiver.receive_offer(self.slot, to, (&offer, headers), reader);
             }
         }
         Some(())

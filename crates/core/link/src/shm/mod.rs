@@ -14,12 +14,15 @@ mod fabric;
 pub mod fuzz;
 mod inbound;
 mod initiators;
+mod mapped;
 #[cfg(test)]
 pub(crate) mod models;
 mod multicast;
 mod outbound;
+mod peer_memory;
 mod receiver;
 mod record;
+mod references;
 mod ring;
 mod route;
 mod trim;
@@ -28,8 +31,10 @@ use softverbs_proto::ib::Shape;
 
 pub use fabric::Fabric;
 pub use inbound::{Arrival, Run};
+pub use mapped::MappedRoute;
 pub(crate) use multicast::LocalMembership;
 pub(crate) use outbound::{Turn, discard_payload};
+pub use peer_memory::PeerMemory;
 pub use receiver::{Message, Receiver};
 pub(crate) use route::LARGE;
 pub use route::LocalRoute;

@@ -23,10 +23,10 @@ use softverbs_proto::ib::SendError;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Discard, KeyError};
 use softverbs_report::Meter;
-use softverbs_ring::{PeerProcess, Pool, Rings, Signal};
+use softverbs_ring::{Offer, Peer, PeerProcess, Pool, Rings, Signal};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
-use softverbs_wire::{Mtu, Qpn};
+use softverbs_wire::{Mtu, Psn, Qpn};
 
 use super::fabric::{self, Fabric};
 use super::record::Head;
@@ -193,6 +193,10 @@ impl Outbound {
         }
     }
 
+    pub(super) fn is_inherited(&self) -> bool {
+        self.socket.get().is_inherited()
+    }
+
     pub(super) fn has_hung_up(&self) -> bool {
         unix::has_hung_up(&self.socket)
     }
@@ -212,6 +216,7 @@ impl Outbound {
         self.grant.get().filter(|_| self.is_alive() && self.is_trusted())
     }
 
+    #[inline]
     pub(super) fn accesses(&self) -> &DirectAccesses {
         &self.ring.accesses
     }
@@ -276,6 +281,23 @@ impl Outbound {
             }
             sent => sent.map(drop),
         }
+    }
+
+    /// Offers a ring for datagrams with these headers, if one is free.
+    pub fn offer_datagram_ring(
+        self: &Arc<Self>,
+        turn: &Turn<'_>,
+        envelope: Envelope,
+        header: &Header,
+    ) -> Option<softverbs_ring::Writer> {
+        let (source, psn) = (turn.qpn, Psn::default());
+        let lease = self.pool(turn.env)?.lease(source, psn)?;
+        let offer =
+            Signal::Offer(Offer { ring: lease.index(), source, psn, mtu: turn.mtu, path: 0 });
+        let peer = Peer { process: Arc::<Self>::clone(self), qpn: header.dest_qp };
+        let writer = softverbs_ring::Writer::awaiting_acceptance(lease, peer);
+        self.send_urgent(&Head::DatagramOffer { envelope, header: *header }, &offer.encode());
+        Some(writer)
     }
 
     /// Whether the reader has taken nothing for too long. If not yet, the waiters are resumed when

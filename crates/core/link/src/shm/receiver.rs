@@ -6,7 +6,7 @@ use softverbs_proto::ib::Packet;
 use softverbs_proto::verbs::Discard;
 use softverbs_ring::{Offer, Reader, RingIndex, Side};
 use softverbs_wire::Qpn;
-use softverbs_wire::roce::Header;
+use softverbs_wire::roce::{Envelope, Header};
 
 use super::inbound::Run;
 
@@ -20,8 +20,15 @@ pub trait Receiver: Send + Sync {
     /// The process in slot `from` has a message for a QP, which may be connected to another process.
     fn receive_message(&self, from: Slot, qpn: Qpn, message: Message);
 
-    /// The process in slot `from` offers a ring to a QP. If the QP refuses, the reader must be stopped.
-    fn receive_offer(&self, from: Slot, qpn: Qpn, offer: &Offer, reader: Reader);
+    /// The process in slot `from` offers a ring to a QP, and gives the headers if it is for datagrams.
+    /// If the QP refuses, the reader must be stopped.
+    fn receive_offer(
+        &self,
+        from: Slot,
+        qpn: Qpn,
+        offer: (&Offer, Option<(Envelope, Header)>),
+        reader: Reader,
+    );
 
     /// The process in slot `from` writes no more to a ring that it has offered to the QP.
     fn close_ring(&self, from: Slot, qpn: Qpn, ring: RingIndex);

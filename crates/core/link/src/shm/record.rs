@@ -19,6 +19,7 @@ const NOTE: u8 = 5;
 const INJECTED_LOSS: u8 = 6;
 const INJECTED_MAD_LOSS: u8 = 7;
 const SIGNAL: u8 = 8;
+const DATAGRAM_OFFER: u8 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Head {
@@ -31,6 +32,11 @@ pub enum Head {
         header: Header,
     },
     Datagram {
+        envelope: Envelope,
+        header: Header,
+    },
+    /// The payload offers a ring for datagrams with these headers.
+    DatagramOffer {
         envelope: Envelope,
         header: Header,
     },
@@ -86,8 +92,9 @@ impl Head {
                 let [high, low] = path.to_be_bytes();
                 (PACKET, [mtu.code(), high, low], source.get(), None, Some(header))
             }
-            Self::Datagram { envelope: e, header } => (
-                DATAGRAM,
+            Self::Datagram { envelope: e, header }
+            | Self::DatagramOffer { envelope: e, header } => (
+                if matches!(self, Self::Datagram { .. }) { DATAGRAM } else { DATAGRAM_OFFER },
                 [e.traffic_class, e.hop_limit, 0],
                 e.flow_label,
                 Some([e.source.0, e.destination.0]),
@@ -141,7 +148,7 @@ impl Head {
                 path: u16::from_be_bytes([second, third]),
                 header: Header::parse(rest).ok()?.0,
             },
-            DATAGRAM => {
+            DATAGRAM | DATAGRAM_OFFER => {
                 let (source, destination, rest) = addresses()?;
                 let (traffic_class, hop_limit, flow_label) = (first, second, word);
                 let envelope = Envelope {
@@ -152,7 +159,12 @@ impl Head {
                     flow_label,
                     ..Envelope::default()
                 };
-                Self::Datagram { envelope, header: Header::parse(rest).ok()?.0 }
+                let header = Header::parse(rest).ok()?.0;
+                if kind == DATAGRAM {
+                    Self::Datagram { envelope, header }
+                } else {
+                    Self::DatagramOffer { envelope, header }
+                }
             }
             MAD => addresses().map(|(source, destination, _)| Self::Mad { source, destination })?,
             INJECTED_LOSS => Self::InjectedLoss { requester: Qpn::new(word) },

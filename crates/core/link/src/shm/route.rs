@@ -20,8 +20,11 @@ use softverbs_wire::{Key, Psn, Qpn};
 
 use super::choice::RouteChoice;
 use super::fabric::Fabric;
+use super::mapped::{LastSeen, MappedRoute};
 use super::outbound::{Outbound, Turn, discard_payload};
+use super::peer_memory::PeerMemory;
 use super::record::{Head, path_tag};
+use super::references::ReferenceChoice;
 use super::ring::Pace;
 use crate::environment::Environment;
 
@@ -35,8 +38,6 @@ const UNANSWERED: u32 = 8;
 const REQUESTS_TO_REPAY_PAUSE: u8 = 4;
 /// After a pause that did not pay, this many requests are sent without another.
 const REQUESTS_BETWEEN_PAUSES: u16 = 1024;
-/// Its mapped memory outlives a peer, so we ask this often whether the peer has gone.
-const DEATH_CHECK: Duration = Duration::from_micros(50);
 /// If even the first request is to go by a QP ring, how long connecting waits for the peer to map those.
 const POOL_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -63,11 +64,12 @@ pub struct LocalRoute {
     last_direct: Time,
     streak: u32,
     choice: RouteChoice,
-    /// Whether the last Write or Read was for mapped memory, and when the peer was last seen alive.
+    pub references: ReferenceChoice,
+    /// Whether the last Write or Read was for mapped memory.
     last_was_mapped: bool,
     /// The last key that was seen not to lead to mapped memory.
     unmapped_key: Option<Key>,
-    seen_alive: Time,
+    last_seen: LastSeen,
     /// How many more requests must take the mapped route for the last pause to have paid.
     until_repaid: u8,
     /// How many more requests are sent before the next pause.
@@ -102,9 +104,10 @@ impl LocalRoute {
             streak: 0,
             unanswered: 0,
             choice: RouteChoice::default(),
+            references: ReferenceChoice::default(),
             last_was_mapped: false,
             unmapped_key: None,
-            seen_alive: Time::default(),
+            last_seen: LastSeen::default(),
             until_repaid: 0,
             until_next_pause: 0,
         })
@@ -151,6 +154,10 @@ impl LocalRoute {
     pub fn may_go_directly(&self) -> bool {
         let grant = self.outbound.as_ref().and_then(|outbound| outbound.grant());
         grant.is_some_and(Grant::allows_system_calls)
+    }
+
+    pub fn peer_memory(&self) -> Option<PeerMemory> {
+        self.outbound.as_ref().map(|outbound| PeerMemory::new(outbound, self.peer))
     }
 
     #[inline]
@@ -293,6 +300,21 @@ impl LocalRoute {
         })
     }
 
+    /// Opens the region of a request that [`Self::shortcut`] has just carried out, if that is mapped.
+    pub(crate) fn open_mapped(
+        &self,
+        turn: &Turn<'_>,
+        request: &Shortcut<'_>,
+    ) -> Option<MappedRoute> {
+        let outbound = self.outbound.as_ref().filter(|_| self.last_was_mapped)?;
+        let from = Requester { qpn: turn.qpn, peer: self.peer, mtu: turn.mtu, keys: turn.keys };
+        let grant = outbound.grant()?;
+        let request = &request.into();
+        let region =
+            grant.open(outbound.accesses(), &from, (request, &grant.locate(&from, request)?))?;
+        Some(MappedRoute::new(outbound, self.peer, region))
+    }
+
     #[inline]
     pub(crate) fn shortcut(&mut self, turn: &Turn<'_>, request: &Shortcut<'_>) -> bool {
         self.last_was_mapped = false;
@@ -302,22 +324,19 @@ impl LocalRoute {
         let Some(grant) = outbound.grant() else { return false };
         let meter = turn.meter;
         let from = Requester { qpn: turn.qpn, peer: self.peer, mtu: turn.mtu, keys: turn.keys };
-        let Some(target) = grant.locate(&from, request) else { return false };
+        let (copy, is_next) = (request.into(), || grant.expects(from.peer, request.psn));
+        let Some(target) = grant.locate(&from, &copy) else { return false };
         let carry_out = |means| {
-            grant.carry_out(outbound.accesses(), &from, (request, &target), &means).is_some()
+            is_next()
+                && grant
+                    .carry_out(outbound.accesses(), &from, (&copy, &target), &means, is_next)
+                    .is_some()
         };
-        let mapping = grant.mapping_for(&target, request);
+        let mapping = grant.mapping_for(&target, &copy);
         self.unmapped_key = mapping.is_none().then_some(request.remote.rkey);
         let done = if let Some(mapping) = mapping {
             self.last_was_mapped = true;
-            let now = os::now();
-            if now - self.seen_alive >= DEATH_CHECK {
-                if outbound.has_hung_up() {
-                    return false;
-                }
-                self.seen_alive = now;
-            }
-            carry_out(mapping)
+            self.last_seen.is_alive(outbound) && carry_out(mapping)
         } else if !grant.allows_system_calls() {
             false
         } else if request.len >= LARGE {

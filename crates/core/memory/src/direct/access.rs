@@ -4,6 +4,7 @@
 //! after the key has died. So the call's remote ranges lie in memory that both share. The owner
 //! zeroes their lengths, and then need wait only for a call that is already in the kernel.
 
+use std::cell::Cell;
 use std::fmt::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
@@ -12,15 +13,18 @@ use std::time::Duration;
 use arrayvec::ArrayString;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, read};
-use softverbs_os as os;
+use softverbs_os::barrier::Scope;
+use softverbs_os::{self as os, Epoch};
 use softverbs_wire::{Key, Qpn};
 
-use crate::atomic::{AtomicU64, fence};
+use crate::atomic::{AtomicU64, fence, heavy_barrier, light_barrier};
 
 /// A call names the probe page, the bulk of the data, its last whole word and the bytes after that.
 pub const RANGES: usize = 4;
 /// Threads of one initiator that may be in one owner's memory at once. Others use the ring.
-const ENTRIES: usize = 8;
+const PASSING_ENTRIES: usize = 8;
+/// Its accesses that may stand at once.
+const STANDING_ENTRIES: usize = 8;
 
 /// How long to wait for an initiator's thread whose state cannot be read from `/proc`.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -48,14 +52,15 @@ struct SharedIovec {
 #[repr(C, align(128))]
 struct AccessEntry {
     state: AtomicU64,
-    thread: AtomicI32,
+    /// The thread that makes the access. For one that stands, it is 0 between copies.
+    thread: AtomicU64,
     ranges: [SharedIovec; RANGES],
 }
 
 /// The accesses that one initiator has under way in one owner's memory. Both processes map this.
 #[repr(C)]
 pub struct DirectAccesses {
-    entries: [AccessEntry; ENTRIES],
+    entries: [AccessEntry; PASSING_ENTRIES + STANDING_ENTRIES],
     /// Not 0 once the owner has ceased to trust the initiator.
     withdrawn: AtomicI32,
 }
@@ -87,6 +92,53 @@ impl Drop for AnnouncedAccess<'_> {
     }
 }
 
+/// An access that serves many copies. It is the index of its entry.
+pub struct StandingAccess(usize);
+
+/// One copy under a standing access. It ends when this is dropped.
+pub struct Copying<'a>(&'a AccessEntry);
+
+impl Copying<'_> {
+    /// A word that is 0 once the access has been revoked.
+    #[inline(always)]
+    pub fn validity(&self) -> &AtomicUsize {
+        &self.0.ranges[0].len
+    }
+}
+
+impl Drop for Copying<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.thread.store(0, Release);
+    }
+}
+
+impl AccessEntry {
+    #[inline]
+    fn claim(&self) -> bool {
+        self.state.compare_exchange(0, CLAIMED, Acquire, Relaxed).is_ok()
+    }
+
+    #[inline]
+    fn arm(&self, access: DirectAccess, thread: i32, ranges: [(usize, usize); RANGES]) {
+        self.thread.store(thread.cast_unsigned().into(), Relaxed);
+        for (range, (start, len)) in self.ranges.iter().zip(ranges) {
+            range.start.store(start, Relaxed);
+            range.len.store(len, Relaxed);
+        }
+        let names = u64::from(access.key.0) << 32 | u64::from(access.qpn.get()) << 8;
+        self.state.store(names | ARMED | CLAIMED, Release);
+        // Either the owner sees this entry, or our second check sees the withdrawn key or QP.
+        fence(SeqCst);
+    }
+
+    /// The thread that may be copying.
+    fn copier(&self) -> Option<i32> {
+        let thread = self.thread.load(Acquire) as i32;
+        (self.state.load(Acquire) & ARMED != 0 && thread != 0).then_some(thread)
+    }
+}
+
 impl DirectAccesses {
     /// The owner ceases to trust the initiator. Accesses under way go on, and can still be revoked.
     pub fn withdraw(&self) {
@@ -106,26 +158,41 @@ impl DirectAccesses {
         thread: i32,
         ranges: [(usize, usize); RANGES],
     ) -> Option<AnnouncedAccess<'_>> {
-        let claim = |entry: &&AccessEntry| {
-            entry.state.compare_exchange(0, CLAIMED, Acquire, Relaxed).is_ok()
-        };
-        let entry = self.entries.iter().find(claim)?;
-        entry.thread.store(thread, Relaxed);
-        for (range, (start, len)) in entry.ranges.iter().zip(ranges) {
-            range.start.store(start, Relaxed);
-            range.len.store(len, Relaxed);
-        }
-        let names = u64::from(access.key.0) << 32 | u64::from(access.qpn.get()) << 8;
-        entry.state.store(names | ARMED | CLAIMED, Release);
-        // Either the owner sees this entry, or our second check sees the withdrawn key or QP.
-        fence(SeqCst);
+        let entry = self.entries[..PASSING_ENTRIES].iter().find(|entry| entry.claim())?;
+        entry.arm(access, thread, ranges);
         Some(AnnouncedAccess(entry))
+    }
+
+    /// Like [`Self::announce`], for an access that stands until it is revoked or given up. Heavy
+    /// barriers must reach this process.
+    pub(crate) fn announce_standing(&self, access: DirectAccess) -> Option<StandingAccess> {
+        let index = (PASSING_ENTRIES..self.entries.len()).find(|&at| self.entries[at].claim())?;
+        self.entries[index].arm(access, 0, [(0, 1); RANGES]);
+        Some(StandingAccess(index))
+    }
+
+    /// One thread at a time may copy under an access.
+    #[inline(always)]
+    pub(crate) fn begin_copy(&self, access: &StandingAccess, thread: i32) -> Copying<'_> {
+        let entry = &self.entries[access.0];
+        entry.thread.store(thread.cast_unsigned().into(), Relaxed);
+        // Either the owner sees the thread, or the copy sees that it is revoked.
+        light_barrier();
+        Copying(entry)
+    }
+
+    pub(crate) fn is_revoked(&self, access: &StandingAccess) -> bool {
+        self.entries[access.0].ranges[0].len.load(Relaxed) == 0
+    }
+
+    pub(crate) fn give_up(&self, access: StandingAccess) {
+        drop(AnnouncedAccess(&self.entries[access.0]));
     }
 
     /// Ends the accesses of process `pid` for which `concerns` holds. The owner calls this after
     /// withdrawing a key or a QP, from one thread at a time.
     pub fn revoke(&self, pid: i32, concerns: impl Fn(DirectAccess) -> bool) {
-        for entry in &self.entries {
+        for (index, entry) in self.entries.iter().enumerate() {
             let mark = |state: u64| {
                 let (key, qpn) = (Key((state >> 32) as u32), Qpn::new(state as u32 >> 8));
                 (state & ARMED != 0 && concerns(DirectAccess { key, qpn }))
@@ -138,9 +205,12 @@ impl DirectAccesses {
             for range in entry.ranges.iter().rev() {
                 range.len.store(0, SeqCst);
             }
+            if index >= PASSING_ENTRIES {
+                heavy_barrier(Scope::AnyProcess);
+            }
             let deadline = os::now() + CALL_TIMEOUT;
-            while entry.state.load(Acquire) & ARMED != 0
-                && may_be_in_kernel(pid, entry.thread.load(Relaxed)).unwrap_or(os::now() < deadline)
+            while let Some(thread) = entry.copier()
+                && may_be_in_kernel(pid, thread).unwrap_or(os::now() < deadline)
             {
                 os::sleep(Duration::from_micros(20));
             }
@@ -170,10 +240,35 @@ fn may_be_in_kernel(pid: i32, thread: i32) -> Option<bool> {
     }
 }
 
+/// The kernel's id of this thread, without a system call each time.
+#[inline]
+pub(super) fn thread_id() -> i32 {
+    thread_local!(static CACHED: Cell<Option<(Epoch, i32)>> = const { Cell::new(None) });
+    match CACHED.get() {
+        Some((epoch, id)) if !epoch.is_inherited() => id,
+        _ => {
+            let id = rustix::thread::gettid().as_raw_nonzero().get();
+            CACHED.set(Some((Epoch::current(), id)));
+            id
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use softverbs_os::mapping::Mapping;
+
+    #[test]
+    fn revoking_does_not_wait_for_an_access_that_only_stands() {
+        let accesses = Mapping::<DirectAccesses>::private().unwrap();
+        let access = DirectAccess { key: Key(1), qpn: Qpn::new(0x1_0002) };
+        let standing = accesses.announce_standing(access).unwrap();
+        drop(accesses.begin_copy(&standing, thread_id()));
+        assert!(!accesses.is_revoked(&standing));
+        accesses.revoke(std::process::id() as i32, |seen| seen == access);
+        assert_eq!(accesses.begin_copy(&standing, thread_id()).validity().load(Relaxed), 0);
+    }
 
     #[test]
     fn revoking_empties_a_stalled_access_and_spares_others() {

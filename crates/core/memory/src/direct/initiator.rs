@@ -1,6 +1,5 @@
-//! The requester's side of the direct route, which reads and writes a peer's memory.
+//! The initiator's side of the direct route, which reads and writes a peer's memory.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -8,20 +7,23 @@ use arc_swap::{ArcSwapOption, Guard};
 use arrayvec::ArrayVec;
 use softverbs_config::limits::MAX_SGE;
 use softverbs_os::mapping::Mapping;
-use softverbs_os::{Epoch, Fd, lock};
+use softverbs_os::{Fd, barrier, lock};
 use softverbs_proto::ib::Shortcut;
-use softverbs_proto::verbs::{Access, Buffers, Place};
-use softverbs_wire::{Mtu, Qpn};
+use softverbs_proto::verbs::{Buffers, Place, Region};
+use softverbs_wire::{Mtu, Psn, Qpn};
 
-use super::access::{AnnouncedAccess, DirectAccess, DirectAccesses, RANGES};
+use super::access::{AnnouncedAccess, DirectAccess, DirectAccesses, RANGES, thread_id};
+use super::copy::DirectCopy;
+use super::mapped::MappedRegion;
 use super::qps::{PublishedQps, QpAccess};
 use crate::arena::{ArenaName, PeerArena};
 use crate::guard::{WORD, handler, rseq::RseqCopier};
 use crate::keys::{KeyGuard, Keys, entry::Located, published::PublishedKeys};
+use crate::regions::access::BusyKeys;
 
 const MAX_PIECES: usize = MAX_SGE as usize;
 
-/// The QP that has posted the request.
+/// The QP that makes the copy.
 pub struct Requester<'a> {
     pub qpn: Qpn,
     pub peer: Qpn,
@@ -85,7 +87,7 @@ impl Grant {
 
     /// [`Means::Mapping`], if the request's target lies in an arena that we can map.
     #[inline]
-    pub fn mapping_for(&self, target: &Target<'_>, request: &Shortcut<'_>) -> Option<Means> {
+    pub fn mapping_for(&self, target: &Target<'_>, request: &DirectCopy<'_>) -> Option<Means> {
         let start = target.located.arena_offset()?;
         let (copier, name, mut arena) =
             (RseqCopier::for_thread()?, self.keys.arena(), self.arena.load());
@@ -111,36 +113,43 @@ impl Grant {
 
     /// `None` if the peer's QP or key would refuse the request.
     #[inline]
-    pub fn locate(&self, from: &Requester<'_>, request: &Shortcut<'_>) -> Option<Target<'_>> {
-        let (needs, remote) = (rights_for(request), &request.remote);
-        let qp_access = self.qps.of(from.peer).admits(from.qpn, from.mtu, needs)?;
+    pub fn locate(&self, from: &Requester<'_>, request: &DirectCopy<'_>) -> Option<Target<'_>> {
+        let (needs, remote) = (request.remote_needs, &request.remote);
+        let qp_access = self.qps.of(from.peer).admits(from.qpn, from.mtu, request.qp_needs())?;
         let place = Place { pd: qp_access.pd(), key: remote.rkey, addr: remote.addr, needs };
         Some(Target { qp_access, located: self.keys.locate(&place, request.len.into())? })
     }
 
+    /// Whether the QP `peer` has executed all requests before this PSN, and no others.
+    #[inline(always)]
+    pub fn expects(&self, peer: Qpn, psn: Psn) -> bool {
+        self.qps.of(peer).expects(psn)
+    }
+
     /// Carries out the whole request, or returns `None`. Then its last word is still unwritten, and
-    /// it can be sent through the ring.
+    /// it can be sent through the ring. `proceeds` has the last say, once the peer could revoke the access.
     #[inline]
     pub fn carry_out(
         &self,
         accesses: &DirectAccesses,
         from: &Requester<'_>,
-        (request, target): (&Shortcut<'_>, &Target<'_>),
+        (request, target): (&DirectCopy<'_>, &Target<'_>),
         means: &Means,
+        proceeds: impl FnOnce() -> bool,
     ) -> Option<()> {
         let qp = self.qps.of(from.peer);
-        let &Target { qp_access, located: target } = qp.expects(request.psn).then_some(target)?;
+        let &Target { qp_access, located: target } = target;
         let len = request.len as usize;
 
         let (mut probe, mut held, mut local) = (0_u8, ArrayVec::new(), ArrayVec::new());
         local.push(iovec(&raw mut probe, 1));
         hold_local(from.keys, request, target.address(), &mut held, &mut local)?;
 
-        let ranges = self.remote_ranges(target.address(), len, request.writes);
+        let ranges = self.remote_ranges(target.address(), len, request.ends_write);
         let access = DirectAccess { key: request.remote.rkey, qpn: from.peer };
         let announced = accesses.announce(access, thread_id(), ranges)?;
-        let admitted = qp.admits(from.qpn, from.mtu, rights_for(request));
-        if !target.is_current() || admitted != Some(qp_access) || !qp.expects(request.psn) {
+        let admitted = qp.admits(from.qpn, from.mtu, request.qp_needs());
+        if !target.is_current() || admitted != Some(qp_access) || !proceeds() {
             return None;
         }
         let Means::Mapping(copier, arena) = means else {
@@ -161,10 +170,48 @@ impl Grant {
         Some(())
     }
 
+    /// Announces a standing access to the whole of the target's region, which lies in a mapped arena.
+    pub fn open(
+        &self,
+        accesses: &DirectAccesses,
+        from: &Requester<'_>,
+        (request, target): (&DirectCopy<'_>, &Target<'_>),
+    ) -> Option<MappedRegion> {
+        let (key, region) = (request.remote.rkey, target.located.region());
+        let region = Region { access: region.access & target.qp_access.serves(), ..region };
+        let first = target.located.arena_offset()?.checked_sub(target.located.offset as usize)?;
+        let _arena = self.arena.load_full().filter(|_| barrier::is_registered())?;
+        let start = _arena
+            .address_of(self.keys.arena(), &(first..first.checked_add(region.len as usize)?))?;
+        let access = accesses.announce_standing(DirectAccess { key, qpn: from.peer })?;
+        let mapped = MappedRegion { access, key, region, start: start.expose_provenance(), _arena };
+        let admitted = self.qps.of(from.peer).admits(from.qpn, from.mtu, request.qp_needs());
+        if target.located.is_current() && admitted == Some(target.qp_access) {
+            return Some(mapped);
+        }
+        mapped.close(accesses);
+        None
+    }
+
+    /// Like [`Self::carry_out`], for a region that has been [opened](Self::open) through the QP `peer`.
+    #[inline(always)]
+    pub fn copy(
+        &self,
+        (region, accesses): (&MappedRegion, &DirectAccesses),
+        peer: Qpn,
+        keys: BusyKeys<'_>,
+        request: &Shortcut<'_>,
+    ) -> Option<()> {
+        self.expects(peer, request.psn).then(
+            #[inline(always)]
+            || region.carry_out(accesses, keys, &request.into()),
+        )?
+    }
+
     #[inline]
     fn call(
         &self,
-        request: &Shortcut<'_>,
+        request: &DirectCopy<'_>,
         local: &[libc::iovec],
         announced: &AnnouncedAccess<'_>,
     ) -> Option<()> {
@@ -196,11 +243,6 @@ impl Grant {
 }
 
 #[inline]
-fn rights_for(request: &Shortcut<'_>) -> Access {
-    if request.writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ }
-}
-
-#[inline]
 fn iovec(start: *mut u8, len: usize) -> libc::iovec {
     libc::iovec { iov_base: start.cast(), iov_len: len }
 }
@@ -208,7 +250,7 @@ fn iovec(start: *mut u8, len: usize) -> libc::iovec {
 #[inline]
 fn hold_local<'a>(
     keys: &'a Keys,
-    request: &Shortcut<'_>,
+    request: &DirectCopy<'_>,
     mut remote: usize,
     held: &mut ArrayVec<KeyGuard<'a>, MAX_PIECES>,
     iovecs: &mut ArrayVec<libc::iovec, { MAX_PIECES + 1 }>,
@@ -216,7 +258,7 @@ fn hold_local<'a>(
     match request.local {
         Buffers::Inline(data) => iovecs.push(iovec(data.as_ptr().cast_mut(), data.len())),
         Buffers::Registered { pd, sges } => {
-            let needs = if request.writes { Access::empty() } else { Access::LOCAL_WRITE };
+            let needs = request.local_needs;
             for sge in sges.iter().filter(|sge| sge.len > 0) {
                 // The kernel would copy a word that spans two entries in two halves.
                 if !held.is_empty() && !remote.is_multiple_of(WORD) {
@@ -226,6 +268,7 @@ fn hold_local<'a>(
                     .hold(&Place { pd, key: sge.lkey, addr: sge.addr, needs }, sge.len.into())
                     .ok()
                     .filter(KeyGuard::is_plain)?;
+                guard.count_use();
                 iovecs.push(iovec(guard.start, sge.len as usize));
                 held.push(guard);
                 remote += sge.len as usize;
@@ -233,18 +276,4 @@ fn hold_local<'a>(
         }
     }
     Some(())
-}
-
-/// The kernel's id of this thread, without a system call each time.
-#[inline]
-fn thread_id() -> i32 {
-    thread_local!(static CACHED: Cell<Option<(Epoch, i32)>> = const { Cell::new(None) });
-    match CACHED.get() {
-        Some((epoch, id)) if !epoch.is_inherited() => id,
-        _ => {
-            let id = rustix::thread::gettid().as_raw_nonzero().get();
-            CACHED.set(Some((Epoch::current(), id)));
-            id
-        }
-    }
 }

@@ -5,10 +5,14 @@
 //! initiator checks a request against them, and on any mismatch sends it through the ring instead.
 
 mod access;
+mod copy;
 mod initiator;
+mod mapped;
 mod owner;
 pub(crate) mod qps;
 
 pub use access::{DirectAccess, DirectAccesses};
+pub use copy::DirectCopy;
 pub use initiator::{Grant, Means, Requester, Target};
+pub use mapped::MappedRegion;
 pub use owner::Owner;

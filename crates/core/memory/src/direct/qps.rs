@@ -20,6 +20,11 @@ impl QpAccess {
     }
 
     #[inline]
+    pub fn serves(self) -> Access {
+        Access::from_bits_retain(self.0 as u32 >> 28)
+    }
+
+    #[inline]
     pub fn pd(self) -> PdId {
         PdId((self.0 >> 32) as u32)
     }
@@ -54,7 +59,7 @@ impl PublishedQp {
     #[inline]
     pub fn admits(&self, requester: Qpn, mtu: Mtu, needs: Access) -> Option<QpAccess> {
         let access = QpAccess(self.access.load(Relaxed));
-        let serves = Access::from_bits_retain(access.0 as u32 >> 28);
+        let serves = access.serves();
         let expected = QpAccess::new(requester, mtu, serves, access.pd());
         (serves.contains(needs) && access == expected).then_some(access)
     }

@@ -77,7 +77,7 @@ impl RseqCopier {
     ///
     /// # Safety
     /// One range must lie in a peer's arena, and the other be registered or ours.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copy(
         &self,
         (to, from, len): (*mut u8, *const u8, usize),

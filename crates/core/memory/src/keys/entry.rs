@@ -75,6 +75,15 @@ impl EntrySnapshot {
         (self.tag >> 32) as u32 == key.0 && self.tag != 0
     }
 
+    #[inline(always)]
+    fn region(&self) -> Region {
+        let (pd, access) = (
+            PdId(self.tag as u32 >> RIGHTS_BITS),
+            Access::from_bits_retain(self.tag as u32 & RIGHTS),
+        );
+        Region { pd, access, iova: self.iova, len: self.len }
+    }
+
     pub fn new(key: Key, region: &Region, base: usize, arena_offset: Option<u64>) -> Self {
         let rights = region.pd.0 << RIGHTS_BITS | region.access.bits() & (BUSY - 1);
         Self {
@@ -163,13 +172,7 @@ impl Entry {
     pub fn locate_by(&self, tag: u64, place: &Place, len: u64) -> Result<Located<'_>, KeyError> {
         let seen =
             Some(self.load(tag)).filter(|it| it.is_of(place.key)).ok_or(KeyError::Unknown)?;
-        let region = Region {
-            pd: PdId(seen.tag as u32 >> RIGHTS_BITS),
-            access: Access::from_bits_retain(seen.tag as u32 & RIGHTS),
-            iova: seen.iova,
-            len: seen.len,
-        };
-        Ok(Located { offset: region.locate(place, len)?, seen, entry: self })
+        Ok(Located { offset: seen.region().locate(place, len)?, seen, entry: self })
     }
 }
 
@@ -183,6 +186,10 @@ pub struct Located<'a> {
 }
 
 impl Located<'_> {
+    pub fn region(&self) -> Region {
+        self.seen.region()
+    }
+
     /// The address in the region's owner.
     #[inline]
     pub fn address(&self) -> usize {

@@ -7,7 +7,7 @@ use softverbs_wire::{Key, Qpn, roce::AtomicOp};
 
 use super::MemoryTable;
 use crate::guard::{handler, transfer::Transfer};
-use crate::keys::{CallingThread, KeyGuard, Keys, RegionFlags};
+use crate::keys::{BusyKeyGuard, CallingThread, KeyGuard, Keys, RegionFlags};
 use crate::pinning;
 
 impl Keys {
@@ -107,6 +107,11 @@ impl<'a> BusyKeys<'a> {
         Self { keys, thread: CallingThread::get() }
     }
 
+    #[inline(always)]
+    pub(crate) fn hold(self, place: &Place, len: u64) -> Option<BusyKeyGuard> {
+        self.keys.hold_busy(self.thread, place, len)
+    }
+
     /// Like [`Memory::write`]. If the memory [is private](Memory::is_private), `announce` is called first.
     #[inline(always)]
     pub fn write_announced(
@@ -125,10 +130,7 @@ impl<'a> BusyKeys<'a> {
         mut transfer: Transfer<'_>,
         announce: impl FnOnce(),
     ) -> Result<(), KeyError> {
-        let held = self
-            .keys
-            .hold_busy(self.thread, place, transfer.len() as u64)
-            .ok_or(KeyError::Unknown)?;
+        let held = self.hold(place, transfer.len() as u64).ok_or(KeyError::Unknown)?;
         if held.flags.contains(RegionFlags::PRIVATE) {
             announce();
         }

@@ -13,6 +13,7 @@ use softverbs_wire::{Psn, Qpn};
 
 pub use link::{Link, Packet, SendError, Shape, Shortcut, Silence};
 pub use rc::{Requester, Responder, Retries};
+pub use ud::{datagram_delivery, grh_of};
 
 use crate::explain::Cause;
 use crate::verbs::{Core, Discard, Host, MigState, ModifyError, QpAttr, QpMask, QpState, QpType};
@@ -186,6 +187,14 @@ impl Transport {
         match &mut self.0 {
             State::Rc(requester, responder) => Some((requester, responder)),
             _ => None,
+        }
+    }
+
+    /// Another transport has sent a datagram of the QP, which takes a PSN.
+    #[inline]
+    pub fn skip_datagram(&mut self) {
+        if let State::Ud(sender) = &mut self.0 {
+            sender.skip();
         }
     }
 

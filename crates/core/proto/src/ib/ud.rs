@@ -2,7 +2,7 @@
 
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::Psn;
-use softverbs_wire::roce::{Body, Deth, Extra, GRH_LEN, Header, Service, icrc, pad_len};
+use softverbs_wire::roce::{Body, Deth, Envelope, Extra, GRH_LEN, Header, Service, icrc, pad_len};
 
 use super::{Context, Link, Packet, SendError};
 use crate::explain::{Cause, Symptom};
@@ -24,6 +24,11 @@ pub(super) struct Sender {
 impl Sender {
     pub fn start(&mut self, psn: Psn) {
         self.psn = psn;
+    }
+
+    #[inline]
+    pub fn skip(&mut self) {
+        self.psn += 1;
     }
 
     pub const fn psn(&self) -> Psn {
@@ -83,11 +88,10 @@ pub(super) fn receive(
         host.explain_drop(Cause::NoReceive);
         return Err(Discard::NoReceive);
     }
-    let len = packet.payload.len();
-    let on_wire = HEADER_LEN + immediate.map_or(0, |_| 4) + len + pad_len(len) + icrc::LEN;
+    let grh = grh_of(envelope, packet.payload.len(), immediate);
     let placed = core
         .fill_receive(host, GRH_LEN as u32, packet.payload)
-        .and_then(|()| core.fill_receive(host, 0, envelope.grh(on_wire)[..].into()));
+        .and_then(|()| core.fill_receive(host, 0, grh[..].into()));
     match placed {
         Ok(()) => {}
         // Anyone may send to a UD QP, so a long datagram must not take it out of service.
@@ -100,14 +104,29 @@ pub(super) fn receive(
             return Err(Discard::BadAccess);
         }
     }
-    let delivery = Delivery {
+    let (len, solicited) = (packet.payload.len() as u32, packet.header.solicited);
+    core.deliver(host, &datagram_delivery(envelope, (deth, immediate), len, solicited));
+    Ok(())
+}
+
+/// What a receive holds before a datagram's payload of `len` bytes.
+pub fn grh_of(envelope: &Envelope, len: usize, immediate: Option<u32>) -> [u8; GRH_LEN] {
+    envelope.grh(HEADER_LEN + immediate.map_or(0, |_| 4) + len + pad_len(len) + icrc::LEN)
+}
+
+#[inline(always)]
+pub fn datagram_delivery(
+    envelope: &Envelope,
+    (deth, immediate): (Deth, Option<u32>),
+    len: u32,
+    solicited: bool,
+) -> Delivery {
+    Delivery {
         opcode: Opcode::Receive,
-        len: (GRH_LEN + len) as u32,
+        len: GRH_LEN as u32 + len,
         extra: immediate.map_or(Extra::None, Extra::Immediate),
-        solicited: packet.header.solicited,
+        solicited,
         src_qp: deth.src_qp,
         network: Some(if envelope.is_ipv4() { Network::Ipv4 } else { Network::Ipv6 }),
-    };
-    core.deliver(host, &delivery);
-    Ok(())
+    }
 }

@@ -1,5 +1,6 @@
 //! Carrying out what a peer asks for: filling receives, and one-sided access under an R_Key.
 
+use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
@@ -69,18 +70,39 @@ impl Core {
         offset: u32,
         data: VolatileSlice<'_>,
     ) -> Result<(), PlaceError> {
+        self.fill_receive_with(
+            host,
+            (offset, data.len()),
+            #[inline(always)]
+            |place, range| host.write(place, data.slice(range)),
+        )
+    }
+
+    /// Like [`Self::fill_receive`]. `fill` gets each piece's place, and its range within the `len` bytes.
+    #[inline(always)]
+    pub fn fill_receive_with(
+        &self,
+        host: &impl Host,
+        (offset, len): (u32, usize),
+        fill: impl FnMut(&Place, Range<usize>) -> Result<(), KeyError>,
+    ) -> Result<(), PlaceError> {
         debug_assert!(self.holds_receive);
         let room = work::total_len(self.receive.sges()).min(work::MAX_MESSAGE.into());
-        let len = u64::from(offset) + data.len() as u64;
-        if len > room {
+        let end = u64::from(offset) + len as u64;
+        if end > room {
             host.blame(match self.spec().kind {
-                QpType::Ud => Cause::DatagramTooLong { len: data.len() as u32, room },
-                _ => Cause::ReceiveTooShort { len, room },
+                QpType::Ud => Cause::DatagramTooLong { len: len as u32, room },
+                _ => Cause::ReceiveTooShort { len: end, room },
             });
             return Err(PlaceError::TooLong);
         }
-        work::scatter(host, self.receive.pd, self.receive.sges(), offset, data)
-            .map_err(PlaceError::Key)
+        work::pieces(
+            self.receive.sges(),
+            (self.receive.pd, Access::LOCAL_WRITE),
+            (offset as usize, len),
+            fill,
+        )
+        .map_err(PlaceError::Key)
     }
 
     /// Completes the claimed receive.

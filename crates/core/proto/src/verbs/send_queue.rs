@@ -29,15 +29,16 @@ pub struct Wqe {
     /// The failure is an injected one.
     pub is_injected: bool,
     data: Stored,
+    /// Its entry, if it has [one](Stored::One).
+    only: Sge,
     /// The position of its completion in the CQ.
     ticket: Option<u64>,
 }
 
 /// Where a request's data is listed, or lies.
 #[derive(Clone, Copy, Debug, Default)]
-#[repr(u64)]
 enum Stored {
-    One(Sge),
+    One,
     /// This many of the queue's entries.
     Several(u8),
     #[default]
@@ -48,7 +49,7 @@ impl Default for Wqe {
     #[inline(always)]
     fn default() -> Self {
         let (wr_id, flags, len, srq, first_sequence, sequence_count) = Default::default();
-        let (failure, is_injected, data, ticket) = Default::default();
+        let (failure, is_injected, data, only, ticket) = Default::default();
         let operation = Operation::Send { immediate: None };
         Self {
             wr_id,
@@ -61,6 +62,7 @@ impl Default for Wqe {
             failure,
             is_injected,
             data,
+            only,
             ticket,
         }
     }
@@ -79,7 +81,17 @@ pub enum Buffers<'a> {
     Inline(&'a [u8]),
 }
 
-impl Buffers<'_> {
+impl<'a> Buffers<'a> {
+    /// Those of a request that has not been posted, unless it has several pieces of inline data.
+    #[inline(always)]
+    pub fn of(request: &SendRequest<'a>, pd: PdId) -> Option<Self> {
+        match request.data {
+            Data::Registered(sges) => Some(Self::Registered { pd, sges }),
+            Data::Inline(&[data]) => Some(Self::Inline(data)),
+            Data::Inline(_) => None,
+        }
+    }
+
     /// Checks every key, so that a request fails before any of it is carried out.
     #[inline(always)]
     pub fn check(&self, memory: &impl Memory, needs: Access) -> Result<(), KeyError> {
@@ -185,11 +197,11 @@ impl SendQueue {
     pub fn buffers(&self, number: u64) -> Buffers<'_> {
         let slot = (number & self.mask) as usize;
         let wqe = &self.wqes[slot];
-        match &wqe.data {
-            Stored::One(sge) => {
-                Buffers::Registered { pd: self.pd, sges: std::slice::from_ref(sge) }
+        match wqe.data {
+            Stored::One => {
+                Buffers::Registered { pd: self.pd, sges: std::slice::from_ref(&wqe.only) }
             }
-            &Stored::Several(count) => Buffers::Registered {
+            Stored::Several(count) => Buffers::Registered {
                 pd: self.pd,
                 sges: &self.sges[slot * self.caps.max_send_sge as usize..][..count.into()],
             },
@@ -219,7 +231,7 @@ impl SendQueue {
         srq: Srqn,
         polled: impl FnOnce() -> u64,
     ) -> Result<(), PostError> {
-        if !self.has_room() && !self.free_slots(polled()) {
+        if !self.makes_room(polled) {
             return Err(PostError::Full { depth: self.caps.max_send_wr });
         }
         let (len, failure) = self.measure(request)?;
@@ -231,9 +243,13 @@ impl SendQueue {
     /// The length of a request that a transport may begin before it is [stored](Self::push_started):
     /// one that is sure to be taken, and has nothing waiting ahead of it.
     #[inline(always)]
-    pub fn admit_started(&self, request: &SendRequest<'_>) -> Option<u32> {
+    pub fn admit_started(
+        &mut self,
+        request: &SendRequest<'_>,
+        polled: impl FnOnce() -> u64,
+    ) -> Option<u32> {
         let Ok((len, None)) = self.measure(request) else { return None };
-        (self.has_room() && self.started == self.posted).then_some(len)
+        (self.started == self.posted && self.makes_room(polled)).then_some(len)
     }
 
     /// Stores a request that [`Self::admit_started`] has measured, as begun.
@@ -244,8 +260,8 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn has_room(&self) -> bool {
-        self.posted - self.freed != u64::from(self.caps.max_send_wr)
+    fn makes_room(&mut self, polled: impl FnOnce() -> u64) -> bool {
+        self.posted - self.freed != u64::from(self.caps.max_send_wr) || self.free_slots(polled())
     }
 
     /// The request's length, and the error with which it will complete.
@@ -281,7 +297,7 @@ impl SendQueue {
     fn store(&mut self, request: &SendRequest<'_>, len: u32) -> &mut Wqe {
         let slot = (self.posted & self.mask) as usize;
         let data = match request.data {
-            Data::Registered(&[sge]) => Stored::One(sge),
+            Data::Registered([_]) => Stored::One,
             Data::Registered(sges) => {
                 slot_of(&mut self.sges, slot, self.caps.max_send_sge)[..sges.len()]
                     .copy_from_slice(sges);
@@ -299,7 +315,13 @@ impl SendQueue {
         self.posted += 1;
         let &SendRequest { wr_id, operation, flags, .. } = request;
         let wqe = &mut slot_of(&mut self.wqes, slot, 1)[0];
-        *wqe = Wqe { wr_id, operation, flags, len, data, ..Wqe::default() };
+        (wqe.wr_id, wqe.operation, wqe.flags, wqe.len) = (wr_id, operation, flags, len);
+        (wqe.srq, wqe.first_sequence, wqe.sequence_count) = Default::default();
+        (wqe.failure, wqe.is_injected, wqe.data, wqe.ticket) = (None, false, data, None);
+        // Copying the entry whole would load what was just stored in parts, which stalls the processor.
+        if let Data::Registered(&[Sge { addr, len, lkey }]) = request.data {
+            (wqe.only.addr, wqe.only.len, wqe.only.lkey) = (addr, len, lkey);
+        }
         wqe
     }
 

@@ -146,7 +146,7 @@ pub(super) fn total_len(sges: &[Sge]) -> u64 {
 /// Calls `visit` for each piece of the `len` bytes at `offset` in a scatter/gather list, with its
 /// place and its range within those bytes. Empty entries are passed over, keys and all.
 #[inline(always)]
-fn pieces(
+pub(super) fn pieces(
     sges: &[Sge],
     (pd, needs): (PdId, Access),
     (offset, len): (usize, usize),

@@ -87,6 +87,10 @@ impl Queue {
         self.cq.arm(solicited_only).map_err(engine_error)
     }
 
+    pub fn spin(&self) -> bool {
+        matches!(&self.notifier, Notifier::Channel(channel) if channel.spin())
+    }
+
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         match &self.notifier {
             Notifier::Channel(channel) => channel.as_fd(),
@@ -171,6 +175,14 @@ impl QueuePair {
 
     pub fn diagnosis(&self) -> Option<Diagnosis> {
         self.qp.last_error().map(Diagnosis::new)
+    }
+
+    #[inline(always)]
+    pub fn post_plainly(
+        &self,
+        post: impl FnOnce(engine::PlainSend<'_>) -> Option<()>,
+    ) -> Option<()> {
+        self.qp.post_plain_send(post)
     }
 
     #[inline]

@@ -135,7 +135,7 @@ unsafe fn sge_from_c(entry: *const ibv_sge) -> Option<Sge> {
 }
 
 /// The commonest requests come alone, with one entry. Each kind gets code of its own.
-pub(super) unsafe extern "C" fn post_send(
+pub(super) unsafe extern "C" fn dispatch_send(
     qp: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -143,24 +143,29 @@ pub(super) unsafe extern "C" fn post_send(
     // SAFETY: the caller passes a QP and a list of valid requests.
     unsafe {
         let Some(wr) = first.as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1) else {
-            return post_sends(qp, first, bad);
+            return post_send(qp, first, bad);
         };
+        let is_ud = || !qp.is_null() && (*qp).qp_type == IBV_QPT_UD;
         match (wr.opcode, wr.send_flags & IBV_SEND_INLINE != 0) {
-            (IBV_WR_SEND, false) => post_one::<IBV_WR_SEND, false>(qp, first, bad),
-            (IBV_WR_SEND, true) => post_one::<IBV_WR_SEND, true>(qp, first, bad),
-            (IBV_WR_RDMA_WRITE, false) => post_one::<IBV_WR_RDMA_WRITE, false>(qp, first, bad),
-            (IBV_WR_RDMA_WRITE, true) => post_one::<IBV_WR_RDMA_WRITE, true>(qp, first, bad),
-            (IBV_WR_RDMA_READ, false) => post_one::<IBV_WR_RDMA_READ, false>(qp, first, bad),
-            (IBV_WR_ATOMIC_FETCH_AND_ADD, false) => {
-                post_one::<IBV_WR_ATOMIC_FETCH_AND_ADD, false>(qp, first, bad)
+            (IBV_WR_SEND, false) if is_ud() => post_one::<IBV_WR_SEND, false, true>(qp, first, bad),
+            (IBV_WR_SEND, true) if is_ud() => post_one::<IBV_WR_SEND, true, true>(qp, first, bad),
+            (IBV_WR_SEND, false) => post_one::<IBV_WR_SEND, false, false>(qp, first, bad),
+            (IBV_WR_SEND, true) => post_one::<IBV_WR_SEND, true, false>(qp, first, bad),
+            (IBV_WR_RDMA_WRITE, false) => {
+                post_one::<IBV_WR_RDMA_WRITE, false, false>(qp, first, bad)
             }
-            _ => post_sends(qp, first, bad),
+            (IBV_WR_RDMA_WRITE, true) => post_one::<IBV_WR_RDMA_WRITE, true, false>(qp, first, bad),
+            (IBV_WR_RDMA_READ, false) => post_one::<IBV_WR_RDMA_READ, false, false>(qp, first, bad),
+            (IBV_WR_ATOMIC_FETCH_AND_ADD, false) => {
+                post_one::<IBV_WR_ATOMIC_FETCH_AND_ADD, false, false>(qp, first, bad)
+            }
+            _ => post_send(qp, first, bad),
         }
     }
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_one<const OPCODE: u32, const IS_INLINE: bool>(
+unsafe extern "C" fn post_one<const OPCODE: u32, const IS_INLINE: bool, const IS_DATAGRAM: bool>(
     pointer: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -178,13 +183,16 @@ unsafe extern "C" fn post_one<const OPCODE: u32, const IS_INLINE: bool>(
         } else {
             Data::Registered(&sge)
         };
-        // Only an RC QP takes a plain request.
-        let (operation, flags) =
-            (operation(QpType::Rc, (wr, OPCODE)).ok()?, send_flags(wr.send_flags));
-        qp.post_plain_send(&SendRequest { wr_id: wr.wr_id, operation, flags, data }).then_some(())
+        let kind = if IS_DATAGRAM { QpType::Ud } else { QpType::Rc };
+        let (operation, flags) = (operation(kind, (wr, OPCODE)).ok()?, send_flags(wr.send_flags));
+        let request = SendRequest { wr_id: wr.wr_id, operation, flags, data };
+        qp.post_plain_send(
+            #[inline(always)]
+            |qp| qp.push(&request),
+        )
     };
     // SAFETY: the caller's promise is passed on.
-    attempt(post).unwrap_or_else(|| unsafe { post_sends(pointer, first, bad) })
+    attempt(post).unwrap_or_else(|| unsafe { post_send(pointer, first, bad) })
 }
 
 /// Runs `post`, which returns `None` if it has done nothing. Otherwise returns 0 or an error number.
@@ -193,8 +201,9 @@ fn attempt(post: impl FnOnce() -> Option<()>) -> Option<c_int> {
     fast(|| Ok(post())).map_or_else(|errno| Some(errno.0), |posted| posted.map(|()| 0))
 }
 
+/// `--explain` takes the name of the call from this function's, as from those for receives.
 #[inline(never)]
-unsafe extern "C" fn post_sends(
+unsafe extern "C" fn post_send(
     pointer: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -239,7 +248,7 @@ unsafe fn lone_receive(first: *mut ibv_recv_wr) -> Option<(u64, Sge)> {
     }
 }
 
-pub(super) unsafe extern "C" fn post_recv(
+pub(super) unsafe extern "C" fn dispatch_recv(
     pointer: *mut ibv_qp,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
@@ -250,12 +259,12 @@ pub(super) unsafe extern "C" fn post_recv(
             let (qp, (wr_id, sge)) = (Qp::live(pointer.cast())?, lone_receive(first)?);
             qp.engine.post_plain_recv(wr_id, sge).then_some(())
         };
-        attempt(post).unwrap_or_else(|| post_receives(pointer, first, bad))
+        attempt(post).unwrap_or_else(|| post_recv(pointer, first, bad))
     }
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_receives(
+unsafe extern "C" fn post_recv(
     pointer: *mut ibv_qp,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
@@ -270,7 +279,7 @@ unsafe extern "C" fn post_receives(
     }
 }
 
-pub(super) unsafe extern "C" fn post_srq_recv(
+pub(super) unsafe extern "C" fn dispatch_srq_recv(
     pointer: *mut ibv_srq,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
@@ -281,12 +290,12 @@ pub(super) unsafe extern "C" fn post_srq_recv(
             let (srq, (wr_id, sge)) = (Srq::live(pointer)?, lone_receive(first)?);
             srq.engine.post_plain_recv(wr_id, sge).then_some(())
         };
-        attempt(post).unwrap_or_else(|| post_srq_receives(pointer, first, bad))
+        attempt(post).unwrap_or_else(|| post_srq_recv(pointer, first, bad))
     }
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_srq_receives(
+unsafe extern "C" fn post_srq_recv(
     pointer: *mut ibv_srq,
     first: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,

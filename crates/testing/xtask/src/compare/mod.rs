@@ -157,7 +157,7 @@ pub fn run(options: &Options) -> Result<()> {
     if let Some(section) = sections().find(|section| section.needs_root())
         && network::check_root().is_err()
     {
-        bail!("the section {section} needs root; shm, mapped, rds, sdp and scale do not");
+        bail!("the section {section} needs root; shm, sweep, mapped, rds, sdp and scale do not");
     }
     let is_empty = tables.iter().all(|(_, table)| table.rows.is_empty() && table.points.is_empty());
     ensure!(!is_empty, "no row matches \"{}\"", options.only);

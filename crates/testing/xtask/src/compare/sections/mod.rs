@@ -14,6 +14,8 @@ use super::row::Table;
 pub enum Section {
     /// One host, beside UCX's shared memory and TCP
     Shm,
+    /// One host from 1 B to 8 MiB, beside UCX
+    Sweep,
     /// The safe API and its mapped memory, beside UCX and the C path
     Mapped,
     /// qperf over RDS, beside TCP; silent Writes beside normal ones
@@ -38,13 +40,17 @@ pub enum Section {
 
 impl Section {
     pub fn needs_root(self) -> bool {
-        !matches!(self, Self::Shm | Self::Mapped | Self::Rds | Self::Sdp | Self::Scale)
+        !matches!(
+            self,
+            Self::Shm | Self::Sweep | Self::Mapped | Self::Rds | Self::Sdp | Self::Scale
+        )
     }
 
     /// There must be at least one MTU.
     pub fn table(self, mtus: &[u32]) -> Table {
         match self {
             Self::Shm => verbs::shm(),
+            Self::Sweep => verbs::sweep(),
             Self::Mapped => verbs::mapped(),
             Self::Rds => upper::rds(),
             Self::Sdp => upper::sdp(),

@@ -1,7 +1,7 @@
 //! The rows that measure verbs, on each link.
 
 use crate::compare::programs::Metric::{Bandwidth, Latency, Rate};
-use crate::compare::programs::own::Bench;
+use crate::compare::programs::own::{Bench, Scale};
 use crate::compare::programs::perftest::Operation::{Atomic, Read, Send, Write};
 use crate::compare::programs::perftest::perftest;
 use crate::compare::programs::sockets::{Launch, Sockperf, iperf3};
@@ -39,6 +39,15 @@ pub fn shm() -> Table {
         )
         .beside("blocking TCP", OneHost.run(Sockperf::BlockingTcp))
         .target(AtMost(0.5));
+    let scale = |case, size, figure: &str| OneHost.run(Scale { case, size, figure: figure.into() });
+    table
+        .row("Send latency 8 B, asleep in epoll", "µs", scale("epoll", 300, "us"))
+        .beside("blocking TCP", OneHost.run(Sockperf::BlockingTcp))
+        .target(AtMost(1.2));
+    table
+        .row("An empty poll with 63 peers", "ns", scale("peers", 64, "ns"))
+        .beside("with 2", scale("peers", 3, "ns"))
+        .target(AtMost(1.2));
     let rate = |operation| OneHost.run(perftest(Rate, operation, 8, 1_500_000));
     for operation in [Send, Write] {
         table
@@ -72,6 +81,31 @@ pub fn shm() -> Table {
         .row("ib_write_bw 64 KiB, --direct off", "MiB/s", OneHost.run(through_the_ring))
         .beside("UCX tag_bw", OneHost.run(ucx(Bandwidth, "tag_bw", 65536, 20_000)))
         .target(AtLeast(0.8));
+    table
+}
+
+pub fn sweep() -> Table {
+    let mut table = Table::new("One host, by message size");
+    for bytes in [1, 48, 256, 1000, 4096, 12_000, 65536, 250_000, 1 << 20, 8 << 20] {
+        let count = 100 + 200_000_000 / (bytes + 4096);
+        table
+            .row(
+                format!("ib_send_lat {bytes} B"),
+                "µs",
+                OneHost.run(perftest(Latency, Send, bytes, count)),
+            )
+            .beside("UCX tag_lat", OneHost.run(ucx(Latency, "tag_lat", bytes, count)))
+            .target(AtMost(1.0));
+        let count = 200 + 1_000_000_000 / (bytes + 1024);
+        table
+            .row(
+                format!("ib_send_bw {bytes} B"),
+                "MiB/s",
+                OneHost.run(perftest(Bandwidth, Send, bytes, count)),
+            )
+            .beside("UCX tag_bw", OneHost.run(ucx(Bandwidth, "tag_bw", bytes, count)))
+            .target(AtLeast(1.0));
+    }
     table
 }
 

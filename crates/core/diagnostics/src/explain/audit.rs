@@ -39,7 +39,7 @@ fn lacks_grh(address: &Address) -> bool {
 }
 
 #[cold]
-pub(crate) fn audit_address_handle(address: &Address) {
+pub fn audit_address_handle(address: &Address) {
     if lacks_grh(address) {
         let finding = Diagnosis::new(Subject::AddressHandle, Symptom::Finding, Cause::NoGrh);
         explain::finding(&finding, &Trace::here());

@@ -20,7 +20,7 @@ const STALLS: [Duration; 3] =
     [Duration::from_secs(2), Duration::from_secs(5), Duration::from_secs(60)];
 
 /// What is known of one QP's failures and, under `--strict`, of its use.
-pub(crate) struct Diagnostics {
+pub struct Diagnostics {
     pub(super) qpn: Qpn,
     pub(super) env: Arc<Environment>,
     meter: Arc<Meter>,

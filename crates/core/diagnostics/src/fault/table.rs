@@ -120,7 +120,7 @@ impl Armed {
 
 /// The faults and their counts, which outlast the closing of a device.
 #[derive(Default)]
-pub(crate) struct FaultHistory {
+pub struct FaultHistory {
     dead: AtomicBool,
     seed: u64,
     armed: ArcSwap<Vec<Arc<Armed>>>,
@@ -142,7 +142,7 @@ pub struct FaultTable {
 }
 
 /// A device's QPs, as its faults see them. No QP is locked when these are called.
-pub(crate) trait FaultTargets: Send + Sync {
+pub trait FaultTargets: Send + Sync {
     /// Injects a fatal fault into the QPs in service whose sites `picks`. Returns whether any did.
     fn inject_fatal(&self, victim: Victim, picks: &dyn Fn(&Site) -> bool) -> bool;
 
@@ -180,7 +180,7 @@ impl FaultHistory {
 }
 
 impl FaultTable {
-    pub(crate) fn new(
+    pub fn new(
         history: &Arc<FaultHistory>,
         links: &Arc<Links>,
         subscribers: &Arc<Subscribers>,
@@ -234,7 +234,7 @@ impl FaultTable {
         self.mode.load(SeqCst)
     }
 
-    pub(crate) fn is_dead(&self) -> bool {
+    pub fn is_dead(&self) -> bool {
         self.history.dead.load(SeqCst)
     }
 
@@ -325,7 +325,7 @@ impl FaultTable {
     }
 
     /// Tells the program. Its QPs fail in the next sweep.
-    pub(crate) fn kill_device(&self) {
+    pub fn kill_device(&self) {
         if !self.history.dead.swap(true, SeqCst) {
             self.any.store(true, SeqCst);
             let symptom = Symptom::Event("IBV_EVENT_DEVICE_FATAL");
@@ -335,12 +335,12 @@ impl FaultTable {
         }
     }
 
-    pub(crate) fn sweep_at(&self, time: Time) {
+    pub fn sweep_at(&self, time: Time) {
         self.env().reactor.wake_at(time, Weak::<Self>::clone(&self.me));
     }
 
     /// Does what the time calls for, and brings the flags and the QPs up to date.
-    pub(crate) fn sweep(&self) {
+    pub fn sweep(&self) {
         let mut asked = lock(&self.changing);
         let (now, all) = (os::now(), self.history.armed.load_full());
         for armed in all.iter().filter(|armed| now >= armed.start()) {
@@ -380,7 +380,7 @@ impl FaultTable {
     }
 
     #[cold]
-    pub(crate) fn judge_call(&self, call: Call, site: &Site) -> Result<()> {
+    pub fn judge_call(&self, call: Call, site: &Site) -> Result<()> {
         let injections = self.injections(Occasion::Call(call), site);
         match injections.first().map(|it| it.armed.fault.effect) {
             Some(Effect::Fail { errno, .. }) => Err(Error::Injected { call, errno }),

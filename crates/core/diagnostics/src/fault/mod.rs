@@ -10,10 +10,10 @@ mod stream;
 mod table;
 mod verdict;
 
-pub(crate) use delay_queue::DelayedPacket;
+pub use delay_queue::DelayedPacket;
 pub use delay_queue::REORDER_WAIT;
-pub(crate) use qp::QpFaults;
-pub(crate) use stream::{FaultyTcp, Stalls};
-pub(crate) use table::{FaultHistory, FaultTargets};
+pub use qp::QpFaults;
+pub use stream::{FaultyTcp, Stalls};
+pub use table::{FaultHistory, FaultTargets};
 pub use table::{FaultReport, FaultTable, Site, random_seed};
 pub use verdict::FaultVerdict;

@@ -17,7 +17,7 @@ use softverbs_wire::{Key, Qpn};
 
 const CHUNK: usize = 32 << 10;
 
-pub(crate) struct PostedBuffers {
+pub struct PostedBuffers {
     memory: Arc<MemoryTable>,
     requests: Mutex<HashMap<Qpn, VecDeque<PostedRequest>>>,
 }

@@ -16,7 +16,7 @@ pub const REORDER_WAIT: Duration = Duration::from_millis(2);
 const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
-pub(crate) struct DelayedPacket {
+pub struct DelayedPacket {
     pub header: Header,
     pub payload: Vec<u8>,
     /// Where an outgoing datagram goes.
@@ -37,10 +37,10 @@ impl DelayedPacket {
 }
 
 /// When a packet is due, and its position among those of the same time.
-pub(crate) type Position = (Time, u64);
+pub type Position = (Time, u64);
 
 #[derive(Default)]
-pub(crate) struct DelayQueue {
+pub struct DelayQueue {
     held: BTreeMap<Position, DelayedPacket>,
     bytes: usize,
     serial: u64,

@@ -35,7 +35,7 @@ struct Stall {
 
 /// What faults have done to one stream, in each direction.
 #[derive(Default)]
-pub(crate) struct Stalls([Stall; 2]);
+pub struct Stalls([Stall; 2]);
 
 impl Stalls {
     #[inline]
@@ -49,7 +49,7 @@ impl Stalls {
 }
 
 /// A socket behind its QP's faults.
-pub(crate) struct FaultyTcp<'a> {
+pub struct FaultyTcp<'a> {
     pub tcp: Tcp<'a>,
     pub faults: &'a QpFaults,
     pub diagnostics: &'a Diagnostics,

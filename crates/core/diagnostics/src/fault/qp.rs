@@ -20,7 +20,7 @@ use super::verdict::FaultVerdict;
 /// How long a link counts as lossy after a fault was injected into a packet, here or at a local peer.
 const AFTERMATH: Duration = Duration::from_secs(2);
 
-pub(crate) struct QpFaults {
+pub struct QpFaults {
     /// It changes only while the QP is locked.
     mode: AtomicU8,
     pub table: Arc<FaultTable>,
@@ -31,7 +31,7 @@ pub(crate) struct QpFaults {
 }
 
 #[derive(Default)]
-pub(crate) struct State {
+pub struct State {
     pub outgoing: DelayQueue,
     pub incoming: DelayQueue,
     /// The latest ACK, if bad luck has lost it.
