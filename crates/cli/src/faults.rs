@@ -6,7 +6,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use softverbs_cluster::Cluster;
-use softverbs_config::{Config, Fault, PortName, Settings};
+use softverbs_config::{Config, Fault, LinkRate, PortName, Settings};
 use softverbs_engine::control::{self, Answer, Change, Request, Unanswered};
 use softverbs_engine::{FaultReport, devices};
 
@@ -96,12 +96,20 @@ pub fn fault(action: Option<Action>, recipients: &Recipients) -> Result<(), Fail
     }
 }
 
-pub fn link(state: LinkState, port: String, recipients: &Recipients) -> Result<(), Failure> {
+pub fn link(
+    state: LinkState,
+    port: String,
+    speed: Option<LinkRate>,
+    recipients: &Recipients,
+) -> Result<(), Failure> {
     let (mut scope, up) = (recipients.hosts.scope()?, state == LinkState::Up);
     if let Scope::Hosts(cluster, hosts) = &mut scope {
         let host = if recipients.hosts.names_host() { Some(hosts[0]) } else { cluster.own_host() };
         match (cluster.layout().cables(&port), host) {
             // A host's address is also that of one of its ports.
+            (Ok(_), _) if port.starts_with(char::is_alphabetic) && speed.is_some() => {
+                return Err(Failure::new("--speed needs a port's number or interface, and --host"));
+            }
             (Ok((host, rails)), _) if port.starts_with(char::is_alphabetic) => {
                 cluster.set_cables(host, rails.clone(), up)?;
                 let row = |rail: &_| json!({ "host": host.to_string(), "rail": rail, "up": up });
@@ -114,7 +122,12 @@ pub fn link(state: LinkState, port: String, recipients: &Recipients) -> Result<(
     }
     port.parse::<PortName>().map_err(|problem| Failure::new(format!("{port:?}: {problem}")))?;
     let needed = format!("the port {port:?}");
-    Audience { recipients, scope }.change(Change::Link { port, up }, Some(&needed))
+    let audience = Audience { recipients, scope };
+    if let Some(rate) = speed.map(|rate| rate.to_string()) {
+        // Both changes concern the same ports, so one report is enough.
+        audience.ask(Request::Change(Change::Speed { port: port.clone(), rate }))?;
+    }
+    audience.change(Change::Link { port, up }, Some(&needed))
 }
 
 impl Recipients {

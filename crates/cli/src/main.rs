@@ -19,6 +19,7 @@ mod scope;
 mod sdp;
 mod status;
 mod storage;
+mod sysfs;
 mod table;
 mod unpack;
 
@@ -108,6 +109,9 @@ enum Command {
         /// In a cluster, HOST or HOST/RAIL. Otherwise the port's number, interface or address, or
         /// DEVICE/PORT
         port: String,
+        /// Also change the rate that the port claims, such as 25Gbit or '4X HDR'
+        #[arg(long, value_name = "RATE")]
+        speed: Option<softverbs_config::LinkRate>,
         #[command(flatten)]
         recipients: faults::Recipients,
     },
@@ -119,6 +123,8 @@ enum Command {
         #[command(flatten)]
         device: DeviceOptions,
     },
+    /// Write the devices' files of /sys and /dev to a folder, for programs that bypass the C library
+    Sysfs(sysfs::Options),
     /// Show the running processes, their QPs, what they have dropped and their last errors
     Status {
         /// Print JSON
@@ -169,12 +175,15 @@ fn execute() -> Result<(), Failure> {
             scope::answer::<faults::Question>(&question)
         }
         Command::Fault { action, recipients } => faults::fault(action, &recipients),
-        Command::Link { state, port, recipients } => faults::link(state, port, &recipients),
+        Command::Link { state, port, speed, recipients } => {
+            faults::link(state, port, speed, &recipients)
+        }
         Command::Bench(options) => bench::run(options),
         Command::Ipoib { options, device } => ipoib::run(options, device),
         Command::Target(options) => storage::target::run(&options),
         Command::Copy(options) => storage::copy::run(&options),
         Command::Devices { json, device } => devices::show(&device, json),
+        Command::Sysfs(options) => sysfs::run(&options),
         Command::Status { json, filter } => status::show(&filter, json),
         Command::Top(options) => status::top::run(&options),
         Command::Doctor { json, device } => doctor::run(&device, json),

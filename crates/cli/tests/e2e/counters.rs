@@ -5,13 +5,14 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::clients::rping;
 use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
-use crate::process::all_succeed;
+use crate::process::{all_succeed, wait_until};
 use crate::site::Listener;
 use crate::stage;
 
@@ -34,14 +35,17 @@ impl Counters {
         format!("--counters {}", self.path.display())
     }
 
+    fn lines(&self) -> Vec<Value> {
+        let text = fs::read_to_string(&self.path).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// The sum of a field over all lines and some carriers.
     pub fn sum(&self, carriers: &[&str], field: &str) -> u64 {
-        let text = fs::read_to_string(&self.path).unwrap();
-        let of_line = |line: &str| {
-            let line: Value = serde_json::from_str(line).unwrap();
+        let of_line = |line: &Value| {
             carriers.iter().map(|carrier| line[carrier][field].as_u64().unwrap()).sum::<u64>()
         };
-        text.lines().map(of_line).sum()
+        self.lines().iter().map(of_line).sum()
     }
 
     /// Checks that the programs, which must have ended, completed at least so many send requests
@@ -134,6 +138,24 @@ fn the_counters_show_which_path_carried_a_stream(pair: &Pair) {
     assert_eq!(datagrams("--promote always --strict"), 0);
 }
 
+fn a_killed_process_leaves_its_line(pair: &Pair) {
+    for signal in [Signal::TERM, Signal::KILL] {
+        let (counters, port) = (Counters::new(), free_port());
+        let line = format!("rping -a {} -p {port} -S 100", pair.server.address);
+        let site = pair.server.with_options(&counters.option());
+        let mut server = site.serve(&format!("{line} -s -P"), Listener::RdmaCm(port));
+        pair.client.start(&format!("{line} -c -C 5")).succeeds();
+        server.signal(signal);
+        server.ends();
+        wait_until("the line is written", || !counters.lines().is_empty());
+        let [line] = &counters.lines()[..] else { panic!("there are several lines") };
+        assert_eq!([&line["program"], &line["device"]], ["rping", "sv0"]);
+        assert_eq!(line["host"], *rustix::system::uname().nodename().to_string_lossy());
+        // Each ping brings the server two Sends.
+        assert_eq!(line["ring"]["messages_received"], 10);
+    }
+}
+
 fn a_bad_path_is_refused() {
     let site = lone_site().with_options("--counters /nonexistent/counters");
     let mut run = site.start("true");
@@ -162,5 +184,8 @@ pub fn add_tests(plan: &mut Plan) {
         crossing(Link::NoShm, pair, 60, 100_000, |pair| rping(pair, pair.server.address, 10));
     };
     Link::NoShm.add(plan, "counters::rping", reads_and_writes).needs(&[Need::Program("rping")]);
+    Link::Shm
+        .add(plan, "counters::a_killed_process_leaves_its_line", a_killed_process_leaves_its_line)
+        .needs(&[Need::Program("rping")]);
     plan.add("shm::counters::a_bad_path_is_refused", a_bad_path_is_refused);
 }

@@ -39,6 +39,7 @@ mod stage;
 mod status;
 mod storage;
 mod summary;
+mod tools;
 mod trust;
 mod wire;
 mod xrc;
@@ -60,6 +61,7 @@ fn main() -> ExitCode {
     counters::add_tests(&mut plan);
     faults::add_tests(&mut plan);
     paths::add_tests(&mut plan);
+    tools::add_tests(&mut plan);
     status::add_tests(&mut plan);
     mapped::add_tests(&mut plan);
     multicast::add_tests(&mut plan);

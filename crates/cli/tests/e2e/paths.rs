@@ -22,7 +22,7 @@ fn the_device_is_described() {
         "4: ACTIVE\n0000:0000:0000:0000:0000:ffff:7f00:0001\nRoCE v2\nlo\n"
     );
     assert!(output(&site, &format!("readlink {DEVICE}/device/driver")).ends_with("/softverbs\n"));
-    assert!(output(&site, &format!("find {DEVICE} -name pkeys")).ends_with("/ports/1/pkeys\n"));
+    assert!(output(&site, &format!("find {DEVICE}/ -name pkeys")).ends_with("/ports/1/pkeys\n"));
     assert!(!site.start("ls /sys/class/infiniband/sv1").ends().success());
 }
 

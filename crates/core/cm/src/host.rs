@@ -21,7 +21,7 @@ use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::iwarp::{self, Options};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Discard, PathOwner};
-use softverbs_wire::cm::{AprStatus, CommId, Path, ServiceId, Spares};
+use softverbs_wire::cm::{AprStatus, CommId, Mad, Path, ServiceId, Spares};
 use softverbs_wire::{Gid, Mtu, Qpn};
 
 use crate::error::{Error, Result};
@@ -128,12 +128,13 @@ impl Host {
         self.links.env.explain(diagnosis);
     }
 
-    /// Every address of the device, the best first.
+    /// Every address of the device, the best first. rdma_cm uses only RoCEv2 entries.
     pub fn endpoints(&self) -> Vec<Endpoint> {
         let mut all = Vec::new();
         for (port, attr) in (1..).zip(&self.ports.fresh_topology().ports) {
             let entries =
                 (0..).zip(&attr.gids).filter_map(|(index, entry)| Some((index, entry.as_ref()?)));
+            let entries = entries.filter(|(_, entry)| !entry.is_roce_v1);
             all.extend(entries.map(|(gid_index, entry)| Endpoint {
                 guid: self.guid,
                 port,
@@ -249,6 +250,13 @@ impl Host {
     ) -> FaultVerdict {
         let site = self.faults.site_between(ends[0], ends[1]);
         FaultVerdict::of(&self.faults, Occasion::Cm(direction, name), &site, len)
+    }
+
+    /// Counts a message in one of Linux's groups of CM counters, such as `cm_tx_msgs`.
+    pub fn count_mad(&self, group: &str, route: &proto::Route, mad: &Mad) {
+        let (env, Ok(message)) = (&self.links.env, mad.message()) else { return };
+        let port = env.ports.topology().port_with(route.local).unwrap_or(1);
+        env.counters.count_on_port(port, &format!("{group}/{}", message.name().to_lowercase()));
     }
 
     pub fn count_discard(&self, reason: Discard) {

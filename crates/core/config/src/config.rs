@@ -77,6 +77,13 @@ impl Config {
                 let problem = format!("two devices are named {}", settings.name);
                 return Err(FileError::new(path, section.line, problem).into());
             }
+            let pci_address = settings.identity.pci_address;
+            if let Some(taken) = pci_address
+                && devices.iter().any(|earlier| earlier.identity.pci_address == pci_address)
+            {
+                let problem = format!("two devices have the PCI address {taken}");
+                return Err(FileError::new(path, section.line, problem).into());
+            }
             devices.push(settings);
         }
         Ok(Self { devices, path: path.into(), sections })

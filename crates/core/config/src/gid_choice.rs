@@ -24,20 +24,13 @@ impl GidChoice {
         ("none", Self::None),
     ];
 
-    pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
-        let parse = |item: &str| {
-            let name = item.trim().to_ascii_lowercase().replace('_', "-");
-            let named = Self::NAMES.into_iter().find(|(known, _)| *known == name);
-            let address = || name.parse().ok().map(|ip: IpAddr| Self::Address(ip.to_canonical()));
-            named.map(|(_, choice)| choice).or_else(address).ok_or_else(|| {
-                let nearest = suggest(&name, Self::NAMES.map(|(name, _)| name));
-                format!("expected ipv4, ipv6, link-local, none or an address{nearest}")
-            })
-        };
-        if text.split(',').count() > GID_TABLE_LEN {
-            return Err(format!("a port has at most {GID_TABLE_LEN} GIDs"));
-        }
-        text.split(',').map(parse).collect()
+    fn parse(name: &str) -> Result<Self, String> {
+        let named = Self::NAMES.into_iter().find(|(known, _)| *known == name);
+        let address = || name.parse().ok().map(|ip: IpAddr| Self::Address(ip.to_canonical()));
+        named.map(|(_, choice)| choice).or_else(address).ok_or_else(|| {
+            let nearest = suggest(name, Self::NAMES.map(|(name, _)| name));
+            format!("expected ipv4, ipv6, link-local, none or an address, and perhaps v1{nearest}")
+        })
     }
 
     /// The kind of address that `ip` is.
@@ -59,5 +52,37 @@ impl std::fmt::Display for GidChoice {
                 .filter(|(_, it)| it == self)
                 .try_for_each(|(name, _)| name.fmt(f)),
         }
+    }
+}
+
+/// One index of the table: its address, and the type that it reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GidSlot {
+    pub choice: GidChoice,
+    pub is_roce_v1: bool,
+}
+
+impl GidSlot {
+    pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
+        let parse = |item: &str| {
+            let item = item.trim().to_ascii_lowercase().replace('_', "-");
+            let (name, is_roce_v1) = match item.split_whitespace().collect::<Vec<_>>()[..] {
+                [name, version @ ("v1" | "v2")] | [name, "roce", version @ ("v1" | "v2")] => {
+                    (name, version == "v1")
+                }
+                _ => (&*item, false),
+            };
+            GidChoice::parse(name).map(|choice| Self { choice, is_roce_v1 })
+        };
+        if text.split(',').count() > GID_TABLE_LEN {
+            return Err(format!("a port has at most {GID_TABLE_LEN} GIDs"));
+        }
+        text.split(',').map(parse).collect()
+    }
+}
+
+impl std::fmt::Display for GidSlot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}", self.choice, if self.is_roce_v1 { " v1" } else { "" })
     }
 }

@@ -52,6 +52,13 @@ pub(crate) fn parse_ports(text: &str) -> Result<Vec<PortSpec>, String> {
     }
 }
 
+pub(crate) fn parse_port_numbers(text: &str) -> Result<Vec<u8>, String> {
+    let number =
+        |text: &str| text.trim().parse().ok().filter(|it| (1..=MAX_PORTS as u8).contains(it));
+    let numbers: Option<_> = text.split(',').map(number).collect();
+    numbers.ok_or_else(|| format!("expected the numbers of ports, from 1 to {MAX_PORTS}"))
+}
+
 /// A port's number, interface or address, which `DEVICE/` may precede. A device's name alone
 /// stands for all its ports.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,9 +8,11 @@ use softverbs_proto::iwarp::Options;
 use softverbs_wire::roce::UDP_PORT;
 
 use crate::fault::Fault;
-use crate::gid_choice::GidChoice;
+use crate::gid_choice::GidSlot;
+use crate::identity::Identity;
 use crate::limits::{Limits, MAX_READ_DEPTH};
 use crate::port::PortSpec;
+use crate::rate::LinkRate;
 use crate::text::suggest;
 use crate::units::parse_switch;
 
@@ -163,7 +165,12 @@ impl Default for ClusterSettings {
 pub struct Settings {
     pub name: String,
     /// What the first indexes of each port's GID table hold.
-    pub gids: Vec<GidChoice>,
+    pub gids: Vec<GidSlot>,
+    pub identity: Identity,
+    /// What each port claims at first. The last holds for any further ports.
+    pub rates: Vec<LinkRate>,
+    /// The ports that start switched off.
+    pub down: Vec<u8>,
     pub limits: Limits,
     pub transport: Transport,
     /// If empty, there is one port with every address of the network namespace.
@@ -181,7 +188,7 @@ pub struct Settings {
     pub patience: Duration,
     /// A pcapng file to append all packets to.
     pub capture: Option<PathBuf>,
-    /// A file that gains a line of counters whenever a context is closed, and at exit.
+    /// A file that gets a line of counters for the device.
     pub counters: Option<PathBuf>,
     pub explain: Explain,
     /// Behave like the least forgiving adapter, and report what one may punish.
@@ -200,6 +207,9 @@ impl Default for Settings {
         Self {
             name: "sv0".into(),
             gids: Vec::new(),
+            identity: Identity::default(),
+            rates: Vec::new(),
+            down: Vec::new(),
             limits: Limits::default(),
             transport: Transport::default(),
             ports: Vec::new(),
@@ -227,6 +237,7 @@ impl Settings {
     pub const CONFIG: &str = "SOFTVERBS_CONFIG";
     pub const FABRIC: &str = "SOFTVERBS_FABRIC";
     pub const PORT: &str = "SOFTVERBS_PORT";
+    pub const DOWN: &str = "down";
     pub const FAULT: &str = "SOFTVERBS_FAULT";
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";

@@ -9,9 +9,11 @@ use std::time::Duration;
 use softverbs_wire::iwarp::Rtr;
 
 use crate::fault::Fault;
-use crate::gid_choice::GidChoice;
+use crate::gid_choice::GidSlot;
+use crate::identity::{parse_id, parse_label, parse_numa_node};
 use crate::limits::MAX_PORTS;
-use crate::port::parse_ports;
+use crate::port::{parse_port_numbers, parse_ports};
+use crate::rate::LinkRate;
 use crate::settings::{Settings, SettingsError, parse_device_name, parse_fabric};
 use crate::units::{parse_seconds, parse_switch};
 
@@ -143,11 +145,32 @@ fn put<T>(field: &mut T, parsed: Result<T, String>) -> Result<(), String> {
     parsed.map(|value| *field = value)
 }
 
-/// These have no flag or variable here. `name` and `gids` differ between devices, whereas a flag
-/// applies to all of them. The `target` command declares the flag and the variable for `serial`.
+/// These have no flag or variable here. Most differ between devices, whereas a flag applies to all
+/// of them. The `target` command declares the flag and the variable for `serial`.
 const FILE_ONLY: &[Setting] = &[
     Setting::value("name", "", "", |s, text| put(&mut s.name, parse_device_name(text))),
-    Setting::list("gids", "", ",", "", |s, text| put(&mut s.gids, GidChoice::parse_list(text))),
+    Setting::list("gids", "", ",", "", |s, text| put(&mut s.gids, GidSlot::parse_list(text))),
+    Setting::list(Settings::DOWN, "", ",", "", |s, text| {
+        put(&mut s.down, parse_port_numbers(text))
+    }),
+    Setting::value("vendor_id", "", "", |s, text| {
+        put(&mut s.identity.vendor_id, parse_id(text, 0xff_ffff))
+    }),
+    Setting::value("vendor_part_id", "", "", |s, text| {
+        put(&mut s.identity.vendor_part_id, parse_id(text, u32::MAX))
+    }),
+    Setting::value("hw_ver", "", "", |s, text| {
+        put(&mut s.identity.hw_ver, parse_id(text, u32::MAX))
+    }),
+    Setting::value("fw_ver", "", "", |s, text| put(&mut s.identity.fw_ver, parse_label(text))),
+    Setting::value("board_id", "", "", |s, text| put(&mut s.identity.board_id, parse_label(text))),
+    Setting::value("hca_type", "", "", |s, text| put(&mut s.identity.hca_type, parse_label(text))),
+    Setting::value("pci_address", "", "", |s, text| {
+        put(&mut s.identity.pci_address, text.parse().map(Some))
+    }),
+    Setting::value("numa_node", "", "", |s, text| {
+        put(&mut s.identity.numa_node, parse_numa_node(text))
+    }),
     Setting::list("serial", "", ",", "", |s, text| put(&mut s.serials, Ok(Some(text.into())))),
 ];
 
@@ -172,6 +195,14 @@ const DEVICE: &[Setting] = &[
         "Give the device a port on this interface or address; repeat for more ports [default: one \
          port with every address]",
         |s, text| put(&mut s.ports, parse_ports(text)),
+    ),
+    Setting::list(
+        "SOFTVERBS_SPEED",
+        "RATE",
+        ",",
+        "The rate that the ports claim, such as 25Gbit or '4X HDR'; repeat to give each port its \
+         own [default: 100Gbit]",
+        |s, text| put(&mut s.rates, LinkRate::parse_list(text)),
     ),
     Setting::value(
         "SOFTVERBS_DIRECT",
@@ -249,8 +280,8 @@ const DEVICE: &[Setting] = &[
     ),
     Setting::file(
         Settings::COUNTERS,
-        "Have each process append its traffic and its drops to this file, as a line of JSON, when \
-         it closes the device or exits",
+        "Have each process add a line of JSON to this file for each device, with its traffic and \
+         its drops, when it closes the device or ends",
         |s, path| put(&mut s.counters, Ok(Some(path.into()))),
     ),
 ];

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use serde_json::Value;
-use softverbs_config::PortName;
+use softverbs_config::{LinkRate, PortName};
 use softverbs_link::{Environment, Links};
 use softverbs_os::{self as os, lock};
 use softverbs_proto::verbs::Discard;
@@ -62,9 +62,15 @@ impl Management {
             .sum()
     }
 
-    /// Appends what is new to the counters file, if there is one.
+    /// Gives the ports that `name` stands for this rate, and returns how many there are.
+    pub fn set_ports_rate(&self, name: &PortName, rate: LinkRate) -> Result<usize> {
+        self.env().ports.named(name).map(|port| self.ports.set_rate(port, rate).map(|()| 1)).sum()
+    }
+
+    /// Brings the ports' counters up to date, and the counters file if there is one.
     pub(crate) fn report_counters(&self) {
-        self.counters_file.get().inspect(|file| file.append(&self.env().counters));
+        self.env().counters.save();
+        self.counters_file.get().inspect(|file| file.report());
     }
 
     pub(crate) fn add_section(&self, name: &str, describe: Arc<Describe>) -> StatusSection {

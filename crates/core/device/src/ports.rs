@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::Guard;
+use softverbs_config::LinkRate;
 use softverbs_link::progress::{Wake, Watch};
 use softverbs_link::{Links, Notice};
 use softverbs_os::Fd;
@@ -49,6 +50,11 @@ impl PortMonitor {
         self.links.env.ports.set_enabled(port, enabled).map(|events| self.follow(&events))
     }
 
+    /// Changes the rate that a port claims. No QP or link may be locked.
+    pub(crate) fn set_rate(&self, port: u8, rate: LinkRate) -> Result<()> {
+        self.links.env.ports.set_rate(port, rate).map(|events| self.follow(&events))
+    }
+
     /// Has everything act on a change of the ports, and then tells the program.
     fn follow(&self, events: &[(u8, PortEvent)]) {
         let env = &self.links.env;
@@ -60,9 +66,14 @@ impl PortMonitor {
             wire.keeper.follow_addresses();
         }
         for &(port, event) in events {
+            // A device that is not open only catches up with what happened earlier.
+            if self.watch.get().is_some() && matches!(event, PortEvent::Active | PortEvent::Error) {
+                env.counters.note_port_state(port, event == PortEvent::Error);
+            }
             self.subscribers.announce(match event {
                 PortEvent::Active => AsyncEvent::PortActive { port },
                 PortEvent::GidChange => AsyncEvent::GidChange { port },
+                PortEvent::RateChange => AsyncEvent::SpeedChange { port },
                 PortEvent::Error => {
                     let symptom = Symptom::Event("IBV_EVENT_PORT_ERR");
                     let cause = Cause::PortDown { port };

@@ -47,7 +47,8 @@ pub mod fuzz;
 pub use softverbs_cm as cm;
 pub use softverbs_config::{Call, Config, Direct, Fault, FaultError, PortName, PortSpec, Promote};
 pub use softverbs_config::{
-    Explain, Form, GidChoice, IwarpSettings, devinfo, parse_device_name, text,
+    Explain, Form, GidChoice, Identity, IwarpSettings, LinkRate, PciAddress, devinfo,
+    parse_device_name, text,
 };
 pub use softverbs_config::{Setting, Settings, SettingsError, Transport, limits};
 pub use softverbs_device::fault::FaultReport;
@@ -60,7 +61,10 @@ pub use softverbs_memory::{Advice, DeviceMemory, Origin, Pages, Proxy};
 pub use softverbs_os::Epoch;
 pub use softverbs_port::{GidEntry, PortAttr, probe, restart_capture};
 pub use softverbs_proto::{time, verbs};
-pub use softverbs_report::{Carrier, Counters, CountersFile, Error, Result, Traffic, explain};
+pub use softverbs_report::{
+    Carrier, Congestion, Counters, CountersFile, HostCounts, PortCounts, Traffic,
+};
+pub use softverbs_report::{Error, Result, explain};
 pub use softverbs_wire as wire;
 
 /// For the preload, which stands in front of the calls by which a program could harm its regions.

@@ -16,7 +16,7 @@ use softverbs_ring::WatchLists;
 use softverbs_wire::Gid;
 
 use crate::environment::Environment;
-use crate::progress::{self, Attention, Contention, Served};
+use crate::progress::{self, Attention, Contention, CounterSaver, Served};
 use crate::roce::{self, Endpoint, Wire};
 use crate::shm::{self, Fabric, LocalMembership};
 use crate::tcp::Closings;
@@ -35,6 +35,7 @@ pub struct Links {
     /// The listener for commands, which shows the keeper which user has opened the device.
     control: OnceLock<Arc<dyn AsFd + Send + Sync>>,
     worker: OnceLock<Worker>,
+    counter_saver: Arc<CounterSaver>,
     /// The effective uid that the thread last saw.
     user: AtomicU32,
     closed: AtomicBool,
@@ -64,6 +65,7 @@ impl Links {
             joining: Mutex::default(),
             control: OnceLock::new(),
             worker: OnceLock::new(),
+            counter_saver: CounterSaver::new(&env.counters, &env.reactor),
             user: os::user().into(),
             closed: AtomicBool::new(false),
         })
@@ -190,6 +192,7 @@ impl Served for Links {
     }
 
     fn sleep(&self, timeout: Option<Duration>) {
+        self.counter_saver.before_sleep();
         self.env.reactor.wait(timeout);
     }
 

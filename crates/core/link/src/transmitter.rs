@@ -5,7 +5,7 @@ use softverbs_port::udp::Path;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::{SendError, Shortcut, Silence};
-use softverbs_proto::verbs::{Address, Core, Discard, KeyError};
+use softverbs_proto::verbs::{Address, Core, Counter, Discard, KeyError};
 use softverbs_report::{Carrier, Meter};
 use softverbs_ring::Writer;
 use softverbs_volatile::VolatileSliceMut;
@@ -166,6 +166,7 @@ impl<'a> Transmitter<'a> {
                 if !header.body.is_response() && !std::mem::replace(&mut self.has_request, true) {
                     route.replies.on_request_sent();
                 }
+                self.turn.meter.add(Counter::PacketsSent, 1);
                 self.has_read_data |= matches!(header.body, Body::ReadResponse { .. });
                 self.outgoing.push(wire, &route.path, header, len, fill).map_err(SendError::Key)
             }
@@ -224,6 +225,7 @@ impl<'a> Transmitter<'a> {
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         self.turn.meter.switch_to(Carrier::Roce);
+        self.turn.meter.add(Counter::PacketsSent, 1);
         self.outgoing.push(wire, path, header, len, fill).map_err(SendError::Key)
     }
 
@@ -262,6 +264,7 @@ impl<'a> Transmitter<'a> {
                 members.pop();
             }
         }
+        self.turn.meter.add(Counter::MulticastSent, 1);
         match wire.group_path((source, mgid), address) {
             Ok(Some(path)) => self.send_datagram(wire, &path, (header, len), fill)?,
             Ok(None) if !env.settings.no_shm => {}

@@ -24,6 +24,7 @@ mod biased;
 mod clock;
 mod contention;
 pub mod fd_store;
+pub mod files;
 pub mod fork;
 pub mod keeper;
 pub mod mapped_vec;

@@ -4,5 +4,7 @@ mod counters;
 mod error;
 pub mod explain;
 
-pub use counters::{Carrier, Congestion, Counters, CountersFile, Meter, Traffic};
+pub use counters::{
+    Carrier, Congestion, Counters, CountersFile, HostCounts, LentMeter, Meter, PortCounts, Traffic,
+};
 pub use error::{Error, Result, check_epoch, within};

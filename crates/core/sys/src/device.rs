@@ -301,5 +301,6 @@ constants! {
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
         IBV_EVENT_GID_CHANGE = 18,
         IBV_EVENT_WQ_FATAL = 19,
+        IBV_EVENT_DEVICE_SPEED_CHANGE = 20,
     }
 }

@@ -40,6 +40,8 @@ pub enum Event {
     PortDown(u8),
     /// The addresses of the port with this number have changed.
     AddressesChanged(u8),
+    /// The speed of one of the ports has changed.
+    SpeedChanged,
     /// The whole device has failed.
     DeviceFailed,
 }

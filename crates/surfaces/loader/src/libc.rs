@@ -19,6 +19,10 @@ unsafe extern "C" {
     pub fn dprintf(fd: c_int, format: *const c_char, ...) -> c_int;
     #[cfg(feature = "interpose")]
     pub fn getenv(name: *const c_char) -> *const c_char;
+    #[cfg(feature = "interpose")]
+    pub fn strlen(text: *const c_char) -> usize;
+    #[cfg(feature = "interpose")]
+    pub fn syscall(number: isize, ...) -> isize;
     pub safe fn dlerror() -> *const c_char;
     pub safe fn __errno_location() -> *mut c_int;
     pub safe fn _exit(status: c_int) -> !;

@@ -28,10 +28,10 @@ fn fail(what: *const c_char) -> ! {
     _exit(127)
 }
 
-/// Loads the library that lies beside this facade and returns its lookup function.
+/// Loads the library that lies beside this facade and returns its lookup function, or null.
 ///
 /// `$ORIGIN` would not do: sanitizers wrap `dlopen`, which makes it their own folder.
-fn load() -> *mut c_void {
+fn load(on_failure: fn(*const c_char)) -> *mut c_void {
     let mut info = MaybeUninit::<DlInfo>::uninit();
     let mut path = MaybeUninit::<[c_char; PATH_MAX]>::uninit();
     let path = path.as_mut_ptr().cast::<c_char>();
@@ -39,7 +39,8 @@ fn load() -> *mut c_void {
     // terminates it, and the other strings come from the C library.
     unsafe {
         if dladdr(LOOKUP.as_ptr().cast(), info.as_mut_ptr()) == 0 {
-            fail(LIBRARY.as_ptr());
+            on_failure(LIBRARY.as_ptr());
+            return null_mut();
         }
         let facade = info.assume_init().file_name;
         let slash = strrchr(facade, c_int::from(b'/'));
@@ -52,7 +53,7 @@ fn load() -> *mut c_void {
         let lookup =
             if handle.is_null() { handle } else { dlsym(handle, c"softverbs_lookup".as_ptr()) };
         if lookup.is_null() {
-            fail(dlerror());
+            on_failure(dlerror());
         }
         lookup
     }
@@ -64,19 +65,43 @@ fn load() -> *mut c_void {
 ///
 /// `key` must be a C string.
 pub unsafe extern "C" fn bind(slot: &AtomicPtr<c_void>, key: *const c_char) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    let function = unsafe { bind_or(slot, key, |what| fail(what)) };
+    if function.is_null() { fail(key) } else { function }
+}
+
+/// Like [`bind`], for a call that can do without the library. It then returns null.
+///
+/// # Safety
+///
+/// `key` must be a C string.
+#[cfg(feature = "interpose")]
+pub unsafe fn bind_if_possible(slot: &AtomicPtr<c_void>, key: *const c_char) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    unsafe { bind_or(slot, key, |_| ()) }
+}
+
+/// # Safety
+///
+/// `key` must be a C string.
+unsafe fn bind_or(
+    slot: &AtomicPtr<c_void>,
+    key: *const c_char,
+    on_failure: fn(*const c_char),
+) -> *mut c_void {
     let saved = errno();
     let function = dlerror::preserved(|| {
         let mut lookup = LOOKUP.load(Ordering::Acquire);
         if lookup.is_null() {
-            lookup = load();
+            lookup = load(on_failure);
             LOOKUP.store(lookup, Ordering::Release);
         }
         // SAFETY: `softverbs_lookup` has this signature, and a stub's key is a C string.
-        unsafe { core::mem::transmute::<*mut c_void, Lookup>(lookup)(key) }
+        unsafe {
+            let lookup = core::mem::transmute::<*mut c_void, Option<Lookup>>(lookup);
+            lookup.map_or(null_mut(), |lookup| lookup(key))
+        }
     });
-    if function.is_null() {
-        fail(key);
-    }
     slot.store(function, Ordering::Release);
     set_errno(saved);
     function

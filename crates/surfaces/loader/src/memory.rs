@@ -146,6 +146,8 @@ unsafe extern "C" fn syscall(
 ) -> usize {
     type Syscall = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
     crate::sockets::before_system_call(number, a);
+    // SAFETY: the caller keeps the contract of `syscall`.
+    let b = unsafe { crate::paths::for_system_call(number, [a, b, c]) };
     let next = next!(syscall).address();
     if number == USERFAULTFD {
         SHARED.uses_userfaultfd.store(true, Relaxed);

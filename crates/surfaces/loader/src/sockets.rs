@@ -8,7 +8,7 @@ use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 
 use crate::dlerror;
-use crate::libc::{errno, getenv, set_errno};
+use crate::libc::{errno, getenv, set_errno, syscall};
 use crate::library::bind;
 use crate::next::{Function, Next, next};
 
@@ -35,7 +35,6 @@ const RULES: &CStr = c"SOFTVERBS_SDP";
 
 unsafe extern "C" {
     safe fn __chk_fail() -> !;
-    fn syscall(number: isize, ...) -> isize;
 }
 
 /// The library's bit for each descriptor, once it may have set any.
@@ -268,9 +267,10 @@ mod calls {
         |call| is_our_family(call[0]) || (is_tcp(call) && has_rules()) => socket;
         |[fd, ..]| is_marked(fd) =>
             bind connect shutdown write writev send sendto sendfile sendfile64
-            read readv recv recvfrom recvmsg recvmmsg __read_chk __recv_chk
+            readv recv recvfrom recvmsg recvmmsg __recv_chk
             ioctl fcntl fcntl64 dup fdopen vdprintf __vdprintf_chk
             preadv2 pwritev2 preadv64v2 pwritev64v2;
+        |[fd, ..]| (crate::paths::before_read(fd, None), is_marked(fd)).1 => read __read_chk;
         |[fd, ..]| recognise(fd) || is_marked(fd) => getsockname getpeername;
         |[fd, ..]| is_marked(fd), after EINVAL => listen accept accept4;
         |[fd, level, name]| (tells_family(level, name) && recognise(fd)) || is_marked(fd),

@@ -30,7 +30,8 @@ fn every_view_shows_them() {
     assert_mentions(&output("ibv_devinfo -v -d mlx5_1 -i 2"), &["::ffff:127.0.0.4"]);
     assert_eq!(output("ls /sys/class/infiniband"), "mlx5_0\nmlx5_1\nsiw0\nsv3\n");
     assert_eq!(output("cat /sys/class/infiniband_verbs/uverbs2/ibdev"), "mlx5_1\n");
-    assert_eq!(output("ls /sys/class/infiniband/mlx5_0/ports/1/gids"), "0\n2\n3\n");
+    let empty = output("cat /sys/class/infiniband/mlx5_0/ports/1/gids/1");
+    assert_eq!(empty, "0000:0000:0000:0000:0000:0000:0000:0000\n");
     output("test -c /dev/infiniband/uverbs3");
     let registry = output("cat /dev/infiniband/dat.conf");
     let names: Vec<_> = registry.lines().filter_map(|line| line.split(' ').next()).collect();

@@ -45,7 +45,10 @@ impl DelayedMads {
             if self.held.len() < MAX_DELAYED {
                 self.serial += 1;
                 let place = (os::now() + wait, self.serial);
-                self.held.insert(place, (direction, Transmit { route, service: None, mad }));
+                self.held.insert(
+                    place,
+                    (direction, Transmit { route, service: None, mad, is_repeat: false }),
+                );
             }
         };
         let wait = verdict.wait() + if verdict.reordered { REORDER_WAIT } else { Duration::ZERO };

@@ -2,7 +2,7 @@
 
 use softverbs_config::fault::Direction;
 use softverbs_os as os;
-use softverbs_proto::cm::{self as proto, Event, Peer, ReadDepths, Slot};
+use softverbs_proto::cm::{self as proto, Event, Ignored, Peer, ReadDepths, Slot};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::cm::{AprStatus, CommId, Mad, Rep, SidrRep, SidrStatus};
@@ -20,7 +20,10 @@ impl IbCm {
             && let Some(manager) = &mut self.manager
         {
             // Duplicate and late messages are part of the protocol.
-            let _ = manager.handle_mad(os::now(), route, mad);
+            if manager.handle_mad(os::now(), route, mad) == Err(Ignored::Duplicate) {
+                self.ids.host.count_mad("cm_rx_duplicates", &route, mad);
+            }
+            self.ids.host.count_mad("cm_rx_msgs", &route, mad);
         }
     }
 
@@ -41,6 +44,10 @@ impl IbCm {
             self.ids.host.set_exit_mads(id, &exit_mad);
         }
         while let Some(transmit) = self.manager.as_mut().and_then(|it| it.poll_transmit()) {
+            self.ids.host.count_mad("cm_tx_msgs", &transmit.route, &transmit.mad);
+            if transmit.is_repeat {
+                self.ids.host.count_mad("cm_tx_retries", &transmit.route, &transmit.mad);
+            }
             if self.ids.host.is_cut(&transmit.route) {
                 // A port is down, so the connection times out even if the peer is alive.
                 self.allow_timeout(transmit.mad.sender());

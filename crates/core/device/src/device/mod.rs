@@ -89,8 +89,10 @@ impl Device {
         if !*is_started {
             self.links().start().map_err(Error::os("start the progress thread"))?;
             *is_started = true;
+            let counters = &self.links().env.counters;
+            counters.join_host();
             if let Some(path) = &self.settings().counters {
-                management.counters_file.get_or_init(|| CountersFile::open(path));
+                management.counters_file.get_or_init(|| CountersFile::open(path, counters));
             }
             management.faults.sweep();
             management.ports.start();
@@ -229,7 +231,8 @@ impl Drop for Device {
             // Dropping these would take locks that the parent's threads may have held.
             std::mem::forget((Arc::clone(&self.management), self.connection_manager.take()));
         } else if self.links().close(|| *lock(&self.profile.heard_until) = os::now()) {
-            self.management.report_counters();
+            self.counters().save();
+            self.management.counters_file.get().inspect(|file| file.close());
         }
     }
 }

@@ -58,17 +58,18 @@ impl Profile {
     /// The settings are checked by the first [`Self::device`], unless they have worked before and so
     /// `are_proven`.
     pub fn new(settings: Settings, are_proven: bool, control: &'static dyn Control) -> Arc<Self> {
-        let (guid, device, counters, topology, slot, has_lost_capture) = Default::default();
+        let settings = Arc::new(settings);
+        let (guid, device, topology, slot, has_lost_capture) = Default::default();
         Arc::new(Self {
             faults: FaultHistory::new(&settings),
-            settings: Arc::new(settings),
+            counters: Counters::new(&settings),
+            settings,
             epoch: Epoch::current(),
             heard_until: Mutex::new(os::now()),
             is_proven: are_proven.into(),
             guid,
             control,
             device,
-            counters,
             topology,
             slot,
             has_lost_capture,

@@ -172,6 +172,7 @@ impl QpContext {
             Transport::Ib(ib) => ib.modify(core, host, (attr, mask), routes),
             Transport::Iwarp(iwarp) => iwarp.modify(core, host, (attr, mask)),
         }
+        .inspect(|()| host.follow_path(core))
     }
 
     /// The PSNs are those of the next request in each direction.

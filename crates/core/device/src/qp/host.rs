@@ -12,11 +12,11 @@ use softverbs_os::{self as os, Epoch};
 use softverbs_proto::explain::{Cause, Symptom};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
-    Completion, Core, Host, KeyChange, KeyError, Memory, PdId, Place, QpEvent, QpState, Queue,
-    Receive,
+    Completion, Core, Counter, Host, KeyChange, KeyError, Memory, PdId, Place, QpEvent, QpState,
+    QpType, Queue, Receive,
 };
 use softverbs_queues::QpQueues;
-use softverbs_report::Meter;
+use softverbs_report::LentMeter;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
@@ -38,14 +38,13 @@ pub(crate) struct QpResources<'a> {
 pub(crate) struct QpHost {
     pub qpn: Qpn,
     pub queues: QpQueues,
-    pub meter: Arc<Meter>,
+    pub meter: LentMeter,
     pub faults: QpFaults,
     pub diagnostics: Diagnostics,
     pub links: Arc<Links>,
     pub epoch: Epoch,
     memory: Arc<MemoryTable>,
     transport_timer: Timer,
-    meter_number: usize,
     /// A completion was lost during this call, which is fatal to the QP.
     overran: AtomicBool,
 }
@@ -55,7 +54,7 @@ impl QpHost {
     pub(super) fn new(qpn: Qpn, resources: QpResources<'_>, owner: Weak<dyn Wake>) -> Self {
         let QpResources { queues, memory, links, faults, buffers } = resources;
         let timer = || links.env.reactor.timer(Weak::clone(&owner));
-        let (meter, meter_number) = links.env.counters.new_meter();
+        let meter = links.env.counters.lend_meter();
         Self {
             qpn,
             queues,
@@ -66,7 +65,6 @@ impl QpHost {
             epoch: links.env.epoch,
             memory: Arc::clone(memory),
             transport_timer: timer(),
-            meter_number,
             overran: AtomicBool::new(false),
         }
     }
@@ -150,6 +148,19 @@ impl QpHost {
         self.overran.store(false, Relaxed);
     }
 
+    /// Has what the QP counts from now on go to the port that it uses now.
+    pub(super) fn follow_path(&self, core: &Core) {
+        let (attr, is_iwarp) = (core.attr(), self.links.env.settings.is_iwarp());
+        let (port, mtu) = match core.spec().kind {
+            QpType::Ud => (attr.port, None),
+            _ if is_iwarp => {
+                (attr.port, self.links.env.ports.topology().port(attr.port).ok().map(|it| it.mtu))
+            }
+            _ => (attr.address.port, Some(attr.path_mtu)),
+        };
+        self.meter.set_path(port, mtu);
+    }
+
     /// The QP has been reset.
     pub(super) fn purge(&self) {
         self.queues.send_cq.purge(self.qpn);
@@ -166,14 +177,6 @@ impl QpHost {
     #[inline]
     fn before_writing(&self, place: &Place, len: u64) {
         self.diagnostics.buffers.as_ref().inspect(|it| it.on_write(self.qpn, place, len));
-    }
-}
-
-impl Drop for QpHost {
-    fn drop(&mut self) {
-        if !self.epoch.is_inherited() {
-            self.links.env.counters.retire(self.meter_number);
-        }
     }
 }
 
@@ -259,6 +262,11 @@ impl Host for QpHost {
     #[inline]
     fn count(&self, queue: Queue, messages: u64, bytes: u64) {
         self.meter.count(queue, messages, bytes);
+    }
+
+    #[inline]
+    fn add(&self, counter: Counter, more: u64) {
+        self.meter.add(counter, more);
     }
 
     fn raise(&self, event: QpEvent) {

@@ -250,6 +250,9 @@ impl Link for QpLink<'_> {
     fn migrate(&mut self) {
         self.host.faults.leave_path();
         self.tx.migrate();
+        let topology = self.host.links.env.ports.topology();
+        let port = self.tx.routes.current.ends().and_then(|(source, _)| topology.port_with(source));
+        port.inspect(|&port| self.host.meter.move_to_port(port));
         self.note_stall();
     }
 

@@ -145,7 +145,10 @@ pub(crate) fn receive_datagram(
     match cx.core.spec().kind {
         QpType::Ud if cx.link.tx.is_down() => Err(Discard::PortDown),
         QpType::Ud => {
+            let is_multicast = packet.header.dest_qp == Qpn::MULTICAST;
             cx.host.meter.switch_to(by);
+            cx.host.meter.add(Counter::MulticastReceived, is_multicast.into());
+            cx.host.meter.add(Counter::PacketsReceived, (by == Carrier::Roce).into());
             receive(transport, cx, packet)
         }
         _ => Err(Discard::BadOpcode),

@@ -5,7 +5,7 @@ use softverbs_link::roce::{Arrival, Content, Receiver, Run};
 use softverbs_proto::explain::Cause;
 use softverbs_proto::ib::{Packet, Transport};
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{Discard, Host, QpType};
+use softverbs_proto::verbs::{Counter, Discard, Host, QpType};
 use softverbs_report::Carrier;
 use softverbs_wire::Qpn;
 use softverbs_wire::roce::{Body, Part};
@@ -46,7 +46,9 @@ impl Receiver for Dispatcher {
                     outcome
                 },
             );
-            if !(tally.sends == 1 && transport.owes_acknowledgement() && cx.link.tx.defer_ack()) {
+            if tally.sends == 1 && transport.owes_acknowledgement() && cx.link.tx.defer_ack() {
+                cx.host.meter.add(Counter::AckDeferred, 1);
+            } else {
                 transport.acknowledge(cx);
             }
         });
@@ -71,6 +73,7 @@ fn take(
     tally: &mut Tally,
 ) -> Result<(), Discard> {
     let (host, path) = (cx.host, cx.link.tx.path_of(envelope));
+    host.meter.add(Counter::PacketsReceived, 1);
     let takes_any_path = cx.core.spec().kind == QpType::Ud && !cx.link.tx.is_down();
     if path != ArrivalPath::Current && !takes_any_path && cx.core.state().receives() {
         let Content::Packet(packet) = content else { return Err(Discard::WrongPath) };

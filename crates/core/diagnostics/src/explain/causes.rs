@@ -9,7 +9,7 @@ use softverbs_os::{self as os, lock};
 use softverbs_proto::explain::{Cause, Diagnosis, KeyFault, Note, Peer, Request, Subject, Symptom};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Core, Status};
-use softverbs_report::Meter;
+use softverbs_report::LentMeter;
 use softverbs_wire::Qpn;
 
 use super::audit::Audit;
@@ -23,7 +23,7 @@ const STALLS: [Duration; 3] =
 pub struct Diagnostics {
     pub(super) qpn: Qpn,
     pub(super) env: Arc<Environment>,
-    meter: Arc<Meter>,
+    meter: LentMeter,
     /// Present under `--strict`.
     pub buffers: Option<Arc<PostedBuffers>>,
     /// Leads to [`Self::on_timer`].
@@ -93,11 +93,11 @@ impl Diagnostics {
     pub fn new(
         qpn: Qpn,
         env: &Arc<Environment>,
-        meter: &Arc<Meter>,
+        meter: &LentMeter,
         buffers: Option<&Arc<PostedBuffers>>,
         timer: Timer,
     ) -> Self {
-        let (env, meter, buffers) = (Arc::clone(env), Arc::clone(meter), buffers.cloned());
+        let (env, meter, buffers) = (Arc::clone(env), meter.clone(), buffers.cloned());
         Self { qpn, env, meter, buffers, timer, causes: Mutex::default() }
     }
 

@@ -18,6 +18,8 @@ use super::{Request, change_log};
 pub enum Change {
     /// `port` is the text of a [`PortName`].
     Link { port: String, up: bool },
+    /// `rate` is the text of a [`LinkRate`](softverbs_config::LinkRate).
+    Speed { port: String, rate: String },
     /// `at` is when, on the monotonic clock, in nanoseconds. Their times count from then.
     AddFaults { faults: Vec<String>, seed: u64, at: u64 },
     /// Removes the faults with this text or of this kind, or all. `at` is as above.
@@ -40,6 +42,7 @@ impl Change {
     pub(super) fn apply(&self, device: &Management) -> Result<Value, String> {
         let count = match self {
             Self::Link { port, up } => device.set_ports_enabled(&port.parse::<PortName>()?, *up),
+            Self::Speed { port, rate } => device.set_ports_rate(&port.parse()?, rate.parse()?),
             Self::AddFaults { faults, seed, at } => {
                 let faults: Result<Vec<Fault>, FaultError> =
                     faults.iter().map(|text| text.parse()).collect();
@@ -59,6 +62,10 @@ impl Change {
         match self {
             Self::Link { ref port, .. } => {
                 log.retain(|old| !matches!(old, Self::Link { port: same, .. } if same == port));
+                log.push(self);
+            }
+            Self::Speed { ref port, .. } => {
+                log.retain(|old| !matches!(old, Self::Speed { port: same, .. } if same == port));
                 log.push(self);
             }
             Self::AddFaults { mut faults, seed, at } => {
@@ -88,7 +95,12 @@ impl Change {
 pub fn change(fabric: &str, pid: Option<i32>, change: &Change) -> Result<Vec<Answer>> {
     let request = Request::Change(change.clone());
     let answers = ask::gather(ask::tell(fabric, pid, &request)?);
-    let adds = matches!(change, Change::AddFaults { .. } | Change::Link { up: false, .. });
+    // Even `Link` with `up` is news to a port that its configuration has switched off.
+    let adds = match change {
+        Change::ClearFaults { .. } => false,
+        Change::Link { up: true, .. } => answers.iter().any(Answer::has_taken_change),
+        _ => true,
+    };
     if pid.is_none() && (!adds || answers.iter().any(Answer::has_taken_change)) {
         change_log::record(fabric, change, adds)?;
         // A process that started in between has had it from neither.

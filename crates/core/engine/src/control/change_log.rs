@@ -77,7 +77,7 @@ pub(super) fn catch_up(device: &Management, heard_until: Option<Time>) {
         }
     }
     let is_due = |change: &Change| match *change {
-        Change::Link { .. } => true,
+        Change::Link { .. } | Change::Speed { .. } => true,
         // It concerns only the faults that a closed device had at the time.
         Change::ClearFaults { at, .. } => heard_until.is_some_and(|until| at > until.as_nanos()),
         Change::AddFaults { .. } => heard_until.is_some(),

@@ -21,6 +21,8 @@ pub enum Request {
     Status {
         from: u16,
     },
+    /// Has the device add what it has counted to its [`HostCounts`](crate::HostCounts).
+    SaveCounters,
     /// From the change log, which needs a successor.
     #[doc(hidden)]
     StartChangeLog,
@@ -45,6 +47,7 @@ impl Request {
             }
             Self::Change(change) => change.apply(device),
             Self::Status { from } => Ok(json!(device.status(from))),
+            Self::SaveCounters => Ok(device.env().counters.save().into()),
             Self::StartChangeLog => super::change_log::start_successor(&settings.fabric)
                 .map(|()| Value::Null)
                 .map_err(|error| error.to_string()),

@@ -7,12 +7,14 @@
 //! sleeps for good.
 
 mod pacing;
+mod saver;
 mod sockets;
 mod thread;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub use pacing::SpinPolicy;
+pub(crate) use saver::CounterSaver;
 pub use sockets::{Polled, Socket, Sockets};
 pub use softverbs_os::Contention;
 pub use softverbs_os::reactor::{Reactor, Timer, Wake, Watch};

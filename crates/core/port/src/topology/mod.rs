@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 use softverbs_config::limits::MAX_PORTS;
-use softverbs_config::{PortName, PortSpec, Settings, SettingsError, Which};
+use softverbs_config::{LinkRate, PortName, PortSpec, Settings, SettingsError, Which};
 use softverbs_os::{Fd, lock};
 use softverbs_proto::verbs::Address;
 use softverbs_report::{Error, Result, within};
@@ -16,18 +16,21 @@ use softverbs_wire::{Gid, Mtu};
 
 use self::interfaces::Interface;
 
-/// One address of a port. Every GID is of type RoCEv2.
+/// One address of a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GidEntry {
     pub gid: Gid,
     pub interface: String,
     pub ifindex: u32,
+    /// It reports that type, for programs that choose by it. Its packets are RoCEv2 all the same.
+    pub is_roce_v1: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PortAttr {
     pub active: bool,
     pub mtu: Mtu,
+    pub rate: LinkRate,
     /// An address keeps its index while it exists, so there may be holes.
     pub gids: Vec<Option<GidEntry>>,
 }
@@ -37,6 +40,7 @@ pub enum PortEvent {
     Active,
     Error,
     GidChange,
+    RateChange,
 }
 
 /// The ports and the host's addresses at one moment.
@@ -144,7 +148,14 @@ impl Ports {
             let (variable, value) = (Settings::PORT, spec.to_string());
             return Err(SettingsError { variable, value, problem: problem.into() }.into());
         }
-        let old = last.load_full().unwrap_or_default();
+        let port_count = settings.ports.len().max(1);
+        if let Some(port) = settings.down.iter().find(|&&port| usize::from(port) > port_count) {
+            let (value, problem) = (port.to_string(), "the device has no such port".into());
+            return Err(SettingsError { variable: Settings::DOWN, value, problem }.into());
+        }
+        let first =
+            || Arc::new(Topology { disabled: settings.down.clone(), ..Topology::default() });
+        let old = last.load_full().unwrap_or_else(first);
         let ports = Self {
             settings: Arc::clone(settings),
             topology: ArcSwap::new(Arc::clone(&old)),
@@ -152,7 +163,7 @@ impl Ports {
             subscription,
             refreshing: Mutex::default(),
         };
-        ports.replace(interfaces, old.disabled.clone());
+        ports.replace(interfaces, |_| ());
         Ok(ports)
     }
 
@@ -190,27 +201,44 @@ impl Ports {
         let _alone = lock(&self.refreshing);
         let changed = self.subscription.as_ref().is_some_and(interfaces::changed);
         let interfaces = changed.then(interfaces::list)?.ok()?;
-        Some(self.replace(interfaces, self.topology.load().disabled.clone()))
+        Some(self.replace(interfaces, |_| ()))
     }
 
     /// Switches a port off, or lets it follow its interfaces again. Returns the events.
     pub fn set_enabled(&self, port: u8, enabled: bool) -> Result<Vec<(u8, PortEvent)>> {
-        let _alone = lock(&self.refreshing);
-        let old = self.topology.load_full();
-        old.port(port)?;
-        let others = old.disabled.iter().copied().filter(|&other| other != port);
-        Ok(self.replace(old.interfaces.clone(), others.chain((!enabled).then_some(port)).collect()))
+        self.change(port, |new| {
+            new.disabled.retain(|&other| other != port);
+            new.disabled.extend((!enabled).then_some(port));
+        })
     }
 
-    fn replace(&self, interfaces: Vec<Interface>, disabled: Vec<u8>) -> Vec<(u8, PortEvent)> {
+    /// Changes the rate that a port claims. Returns the events.
+    pub fn set_rate(&self, port: u8, rate: LinkRate) -> Result<Vec<(u8, PortEvent)>> {
+        self.change(port, |new| new.ports[usize::from(port) - 1].rate = rate)
+    }
+
+    fn change(&self, port: u8, change: impl FnOnce(&mut Topology)) -> Result<Vec<(u8, PortEvent)>> {
+        let _alone = lock(&self.refreshing);
+        let old = self.topology.load_full();
+        old.port(port).map(|_| self.replace(old.interfaces.clone(), change))
+    }
+
+    fn replace(
+        &self,
+        interfaces: Vec<Interface>,
+        change: impl FnOnce(&mut Topology),
+    ) -> Vec<(u8, PortEvent)> {
         let old = self.topology.load_full();
         let mut new = survey(&self.settings, interfaces, &old);
-        disabled.iter().for_each(|&port| new.ports[usize::from(port) - 1].active = false);
-        new.disabled = disabled;
+        change(&mut new);
+        new.disabled.iter().for_each(|&port| new.ports[usize::from(port) - 1].active = false);
         let mut events = Vec::new();
         for (port, (old, new)) in (1..).zip(old.ports.iter().zip(&new.ports)) {
             if old.gids != new.gids {
                 events.push((port, PortEvent::GidChange));
+            }
+            if old.rate != new.rate {
+                events.push((port, PortEvent::RateChange));
             }
             if old.active != new.active {
                 events.push((port, if new.active { PortEvent::Active } else { PortEvent::Error }));
@@ -250,9 +278,11 @@ fn survey(settings: &Settings, mut interfaces: Vec<Interface>, old: &Topology) -
         if specs.is_empty() { vec![None] } else { specs.iter().map(Some).collect() };
     let ports = specs.into_iter().enumerate().map(|(i, spec)| {
         let members = members(spec, &interfaces).unwrap_or_default();
-        describe(settings, &members, old.ports.get(i).map_or(&[], |port| &port.gids))
+        let configured = settings.rates.get(i).or(settings.rates.last()).copied();
+        let first = PortAttr { rate: configured.unwrap_or_default(), ..PortAttr::default() };
+        describe(settings, &members, old.ports.get(i).unwrap_or(&first))
     });
-    Topology { ports: ports.collect(), interfaces, disabled: Vec::new() }
+    Topology { ports: ports.collect(), interfaces, disabled: old.disabled.clone() }
 }
 
 /// A port's addresses with their interfaces, best first, or `None` if the host has no such thing.
@@ -281,24 +311,22 @@ fn members<'a>(
     Some(members)
 }
 
-fn describe(
-    settings: &Settings,
-    members: &[(IpAddr, &Interface)],
-    old: &[Option<GidEntry>],
-) -> PortAttr {
+fn describe(settings: &Settings, members: &[(IpAddr, &Interface)], old: &PortAttr) -> PortAttr {
     let entry = |&(ip, interface): &(IpAddr, &Interface)| GidEntry {
         gid: ip.into(),
         interface: interface.name.clone(),
         ifindex: interface.index,
+        is_roce_v1: false,
     };
     let entries: Vec<_> = members.iter().map(entry).collect();
-    let gids = order::arrange(&settings.gids, &entries, old);
+    let gids = order::arrange(&settings.gids, &entries, &old.gids);
     // The port's MTU must suit whichever of its working interfaces a packet takes.
     let mtu =
         |only_up: bool| members.iter().filter(|(_, i)| i.up || !only_up).map(|(_, i)| i.mtu).min();
     PortAttr {
         active: mtu(true).is_some(),
         mtu: Mtu::fitting(mtu(true).or(mtu(false)).unwrap_or(0)).min(settings.limits.max_mtu),
+        rate: old.rate,
         gids,
     }
 }

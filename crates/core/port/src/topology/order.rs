@@ -2,27 +2,29 @@
 
 use std::collections::{HashMap, HashSet};
 
-use softverbs_config::GidChoice;
 use softverbs_config::limits::GID_TABLE_LEN;
+use softverbs_config::{GidChoice, GidSlot};
 
 use super::GidEntry;
 
 /// `entries` are the port's, best first. An index keeps what it `had` while that exists and fits.
-fn choose(choice: GidChoice, entries: &[GidEntry], had: Option<&GidEntry>) -> Option<GidEntry> {
+fn choose(slot: GidSlot, entries: &[GidEntry], had: Option<&GidEntry>) -> Option<GidEntry> {
+    let GidSlot { choice, is_roce_v1 } = slot;
+    let had = had.map(|had| GidEntry { is_roce_v1: false, ..had.clone() });
     let fits = |entry: &&GidEntry| {
         choice == GidChoice::Address(entry.gid.ip()) || choice == GidChoice::like(entry.gid.ip())
     };
-    let found = had.filter(|had| entries.contains(had)).into_iter().chain(entries).find(fits);
+    let found = had.iter().filter(|had| entries.contains(had)).chain(entries).find(fits);
     // The index is to work even on a port that has no address of its kind, such as loopback.
     let stand_in =
         entries.first().filter(|_| !matches!(choice, GidChoice::Address(_) | GidChoice::None));
-    found.or(stand_in).cloned()
+    found.or(stand_in).map(|entry| GidEntry { is_roce_v1, ..entry.clone() })
 }
 
 /// The table for `entries`, which are best first: the `choices`, and then the other entries, each at
 /// the index that it has in `old` or else at the first free one.
 pub(super) fn arrange(
-    choices: &[GidChoice],
+    choices: &[GidSlot],
     entries: &[GidEntry],
     old: &[Option<GidEntry>],
 ) -> Vec<Option<GidEntry>> {
@@ -78,9 +80,10 @@ mod tests {
             gid: ip.parse::<IpAddr>().unwrap().into(),
             interface: "net0".into(),
             ifindex: 2,
+            is_roce_v1: false,
         };
         let entries: Vec<_> = addresses.iter().map(entry).collect();
-        arrange(&GidChoice::parse_list(choices).unwrap(), &entries, old)
+        arrange(&GidSlot::parse_list(choices).unwrap(), &entries, old)
     }
 
     fn text(gids: &[Option<GidEntry>]) -> String {
@@ -96,6 +99,14 @@ mod tests {
         assert_eq!(text(&before), "fe80::1 - 192.0.2.1 192.0.2.1 - 2001:db8::1");
         let after = table(order, &["192.0.2.9", "192.0.2.1", "192.0.2.2", "fe80::1"], &before);
         assert_eq!(text(&after), "fe80::1 - 192.0.2.1 192.0.2.1 192.0.2.9 192.0.2.2");
+    }
+
+    #[test]
+    fn an_address_that_is_only_a_v1_entry_gets_a_v2_entry_too() {
+        let gids = table("ipv4 v1", &["192.0.2.1"], &[]);
+        assert_eq!(text(&gids), "192.0.2.1 192.0.2.1");
+        assert_eq!(Vec::from_iter(gids.iter().flatten().map(|it| it.is_roce_v1)), [true, false]);
+        assert_eq!(table("ipv4 v1", &["192.0.2.1"], &gids), gids);
     }
 
     #[test]

@@ -150,7 +150,9 @@ impl Manager {
             connection.exit_mad_state = connection.state;
             let mad = connection.exit_mad();
             let routes = std::iter::once(connection.route).chain(connection.paths.other);
-            let transmit = |route| Some(Transmit { route, service: None, mad: mad.clone()? });
+            let transmit = |route| {
+                Some(Transmit { route, service: None, mad: mad.clone()?, is_repeat: false })
+            };
             self.exit_mads.insert(connection.id, routes.filter_map(transmit).collect());
         }
         if connection.state != State::Established
@@ -188,7 +190,7 @@ impl Manager {
     }
 
     fn transmit(&mut self, route: Route, service: Option<ServiceId>, mad: Mad) {
-        self.transmits.push_back(Transmit { route, service, mad });
+        self.transmits.push_back(Transmit { route, service, mad, is_repeat: false });
     }
 
     fn enter_idle(&mut self, connection: &mut Connection) {

@@ -91,13 +91,15 @@ impl Manager {
 
     pub(super) fn send_and_keep(&mut self, connection: &mut Connection, mad: Mad) {
         let (wait, retries_left) = (connection.response_wait.max(MIN_WAIT), connection.max_retries);
+        self.send(connection, mad.clone());
         connection.resend = Some(Box::new(Resend { mad, wait, retries_left, extended: false }));
-        self.send_again(connection);
     }
 
     pub(super) fn send_again(&mut self, connection: &Connection) {
         if let Some(resend) = &connection.resend {
+            let earlier = self.transmits.len();
             self.send(connection, resend.mad.clone());
+            self.transmits.range_mut(earlier..).for_each(|transmit| transmit.is_repeat = true);
         }
     }
 

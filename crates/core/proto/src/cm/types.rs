@@ -65,6 +65,8 @@ pub struct Transmit {
     /// Set while the peer's id is unknown, so that only its listener identifies it.
     pub service: Option<ServiceId>,
     pub mad: Mad,
+    /// It has been sent before.
+    pub is_repeat: bool,
 }
 
 /// How many RDMA Reads and atomics may be under way at once, as this end sees them.

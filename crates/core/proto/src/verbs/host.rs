@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use softverbs_wire::Srqn;
 
-use super::{Completion, Core, Memory, PdId, Queue, Receive};
+use super::{Completion, Core, Counter, Memory, PdId, Queue, Receive};
 use crate::explain::{Cause, Symptom};
 use crate::time::Time;
 
@@ -57,6 +57,10 @@ pub trait Host: Memory {
     /// Counts send requests that have succeeded, or arriving messages and bytes that are placed.
     #[inline]
     fn count(&self, _queue: Queue, _messages: u64, _bytes: u64) {}
+
+    /// Adds to one of the port's other counters.
+    #[inline]
+    fn add(&self, _counter: Counter, _more: u64) {}
 
     /// Makes an SRQ of the QP's XRC domain the one that receives come from and complete to.
     /// Returns its PD, or `None` if the domain has no such SRQ.

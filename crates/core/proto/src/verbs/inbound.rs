@@ -8,7 +8,7 @@ use softverbs_wire::Qpn;
 use softverbs_wire::roce::{AtomicOp, Extra, Feth, GRH_LEN};
 
 use super::{
-    Access, Completion, Core, Host, KeyError, Network, Opcode, PdId, Place, QpType, Queue,
+    Access, Completion, Core, Counter, Host, KeyError, Network, Opcode, PdId, Place, QpType, Queue,
     RecvQueue, Remote, Status, work,
 };
 use crate::explain::{Cause, KeyFault};
@@ -133,6 +133,7 @@ impl Core {
         wr_id: u64,
         delivery: &Delivery,
     ) -> Completion {
+        host.add(Counter::Receives, 1);
         if delivery.opcode == Opcode::Receive {
             let grh = if delivery.network.is_some() { GRH_LEN as u32 } else { 0 };
             host.count(Queue::Receive, 1, (delivery.len - grh).into());
@@ -207,7 +208,10 @@ impl Core {
         into: VolatileSliceMut<'_>,
     ) -> Result<(), KeyError> {
         let place = Place { pd, key: at.rkey, addr: at.addr, needs: Access::REMOTE_READ };
-        if into.is_empty() { Ok(()) } else { host.read(&place, into) }
+        match into.len() {
+            0 => Ok(()),
+            len => host.read(&place, into).map(|()| host.add(Counter::BytesServed, len as u64)),
+        }
     }
 
     pub fn serve_atomic_write(

@@ -5,6 +5,7 @@
 
 mod attr;
 mod completion;
+mod counter;
 mod error;
 mod host;
 mod inbound;
@@ -19,6 +20,7 @@ mod work;
 
 pub use attr::{Address, AlternatePath, MigState, QpAttr, QpCaps, QpMask, QpState, QpType};
 pub use completion::{Completion, Network, Opcode, Queue, Status};
+pub use counter::Counter;
 pub use error::{Discard, ModifyError, PostError};
 pub use host::{Host, QpEvent};
 pub use inbound::{Delivery, PlaceError, WriteCursor};

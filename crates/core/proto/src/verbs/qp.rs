@@ -6,9 +6,9 @@ use softverbs_wire::{Qpn, Srqn};
 
 use super::migration::Migration;
 use super::{
-    Access, Completion, Host, MAX_MESSAGE, ModifyError, Opcode, Operation, PdId, PostError, QpAttr,
-    QpCaps, QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue, SendFlags, SendQueue,
-    SendRequest, Sge, Status, Wqe, transition,
+    Access, Completion, Counter, Host, MAX_MESSAGE, ModifyError, Opcode, Operation, PdId,
+    PostError, QpAttr, QpCaps, QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue,
+    SendFlags, SendQueue, SendRequest, Sge, Status, Wqe, transition,
 };
 use crate::explain::{Cause, Request, Symptom};
 
@@ -258,6 +258,11 @@ impl Core {
             if !is_done(wqe) {
                 break;
             }
+            match wqe.operation.opcode() {
+                Opcode::Send => host.add(Counter::Sends, 1),
+                Opcode::Read => host.add(Counter::BytesRead, wqe.len.into()),
+                _ => {}
+            }
             (number, bytes) = (number + 1, bytes + u64::from(wqe.len));
             if self.is_signaled(wqe.flags) {
                 host.count(Queue::Send, number - counted, bytes);
@@ -286,6 +291,8 @@ impl Core {
             (Some(Status::LocalQpOperation), _) => host.blame(Cause::NoReadDepth),
             _ => {}
         }
+        host.add(Counter::RetriesExceeded, (status == Status::RetryExceeded).into());
+        host.add(Counter::RnrRetriesExceeded, (status == Status::RnrRetryExceeded).into());
         host.explain(Symptom::Completion(wqe.request(), status));
         if self.spec.kind.is_reliable() {
             host.shut_out_peers();

@@ -129,6 +129,7 @@ impl Device {
             AsyncEvent::SrqLimitReached { tag } => Event::ReceivesLow(tag),
             AsyncEvent::PortActive { port } => Event::PortUp(port),
             AsyncEvent::PortError { port } => Event::PortDown(port),
+            AsyncEvent::SpeedChange { .. } => Event::SpeedChanged,
             AsyncEvent::DeviceFatal => Event::DeviceFailed,
             AsyncEvent::GidChange { port } => Event::AddressesChanged(port),
         }))

@@ -214,6 +214,7 @@ unsafe fn notice(ibv_async_event { element, event_type }: &ibv_async_event) -> O
             IBV_EVENT_SRQ_LIMIT_REACHED => Event::ReceivesLow((*element.srq).srq_context as u64),
             IBV_EVENT_PORT_ACTIVE => Event::PortUp(element.port_num as u8),
             IBV_EVENT_PORT_ERR => Event::PortDown(element.port_num as u8),
+            IBV_EVENT_DEVICE_SPEED_CHANGE => Event::SpeedChanged,
             IBV_EVENT_GID_CHANGE | IBV_EVENT_LID_CHANGE => {
                 Event::AddressesChanged(element.port_num as u8)
             }

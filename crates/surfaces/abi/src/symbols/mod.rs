@@ -68,8 +68,6 @@ macro_rules! symbols {
 
 const IBVERBS: &[(&str, *const c_void)] = include!("ibverbs.rs");
 const RDMACM: &[(&str, *const c_void)] = include!("rdmacm.rs");
-/// What the loader asks for on its own account.
-const LOADER: &[(&str, *const c_void)] = &[("redirect_path", crate::paths::redirect_path as _)];
 
 /// Returns the function for a key of the form `name@NODE`, or null. This is the library's only
 /// dynamic symbol.
@@ -82,7 +80,8 @@ pub unsafe extern "C" fn softverbs_lookup(key: *const c_char) -> *const c_void {
     crate::preload::attach();
     // SAFETY: the caller's promise.
     let key = unsafe { CStr::from_ptr(key) }.to_bytes();
-    let mut entries = [IBVERBS, RDMACM, LOADER, crate::sockets::calls::CALLS].into_iter().flatten();
+    let mut entries =
+        [IBVERBS, RDMACM, crate::paths::CALLS, crate::sockets::calls::CALLS].into_iter().flatten();
     let entry = entries.find(|(name, _)| name.as_bytes() == key);
     entry.map_or(null(), |&(_, function)| function)
 }

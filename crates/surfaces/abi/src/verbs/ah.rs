@@ -49,9 +49,9 @@ unsafe fn reply_address(
     let is_ours = |entry: &Option<engine::GidEntry>| {
         let to = envelope.destination.ip();
         // Any address of its family may answer for a group.
-        entry.as_ref().map(|entry| entry.gid.ip()).is_some_and(|ip| {
-            ip == to || to.is_multicast() && ip.is_ipv4() == envelope.source.ip().is_ipv4()
-        })
+        entry.as_ref().filter(|entry| !entry.is_roce_v1).map(|entry| entry.gid.ip()).is_some_and(
+            |ip| ip == to || to.is_multicast() && ip.is_ipv4() == envelope.source.ip().is_ipv4(),
+        )
     };
     let index = gids
         .iter()

@@ -60,6 +60,7 @@ fn translate(table: &UObjectTable, event: AsyncEvent) -> Option<ibv_async_event>
         }
         AsyncEvent::PortActive { port } => at_port(port, IBV_EVENT_PORT_ACTIVE),
         AsyncEvent::PortError { port } => at_port(port, IBV_EVENT_PORT_ERR),
+        AsyncEvent::SpeedChange { port } => at_port(port, IBV_EVENT_DEVICE_SPEED_CHANGE),
         AsyncEvent::DeviceFatal => IBV_EVENT_DEVICE_FATAL,
         AsyncEvent::GidChange { port } => at_port(port, IBV_EVENT_GID_CHANGE),
     };

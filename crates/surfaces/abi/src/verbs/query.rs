@@ -7,19 +7,17 @@ use softverbs_engine::limits::{GID_TABLE_LEN, MAX_DM_SIZE};
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_engine::{Device, GidEntry, Profile};
 use softverbs_sys::*;
+use softverbs_sysfs::Adapter;
 
 use super::context::{device_profile, engine_device};
 use super::convert::c_text;
 use crate::errno::{Errno, Result, invalid, null, require};
 use crate::export::{guarded, or_errno, or_minus_one, output};
-use crate::paths::tree::VENDOR_ID;
 
 /// The time-out code of the longest wait before an acknowledgement: 134 ms.
 const ACK_DELAY: u8 = 15;
-// A port has no line rate. It claims four lanes of 25 Gb/s, by which programs rank devices.
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
-const SPEED_IN_100_MBPS: u64 = 1000;
+/// What `active_speed` says of lanes whose code does not fit it.
+const FASTEST_SHORT_SPEED: u8 = 128;
 const PHYSICAL_DISABLED: u8 = 3;
 const PHYSICAL_LINK_UP: u8 = 5;
 /// The clock counts nanoseconds.
@@ -43,12 +41,14 @@ fn device_attr(device: &Profile) -> ibv_device_attr {
     let (limits, settings) = (device.limits(), device.settings());
     let has_atomics = limits.atomics && (!settings.is_iwarp() || settings.iwarp.options.extensions);
     let mut attr = ibv_device_attr {
-        fw_ver: c_text(env!("CARGO_PKG_VERSION")),
+        fw_ver: c_text(&settings.identity.fw_ver),
         node_guid: device.guid().to_be(),
         sys_image_guid: device.guid().to_be(),
         max_mr_size: limits.max_mr_size,
         page_size_cap: !0xfff,
-        vendor_id: VENDOR_ID,
+        vendor_id: settings.identity.vendor_id,
+        vendor_part_id: settings.identity.vendor_part_id,
+        hw_ver: settings.identity.hw_ver,
         max_qp: limits.max_qp as c_int,
         max_qp_wr: limits.max_qp_wr as c_int,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
@@ -153,13 +153,13 @@ fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
         max_mtu: device.limits().max_mtu.code().into(),
         active_mtu: port.mtu.code().into(),
         gid_tbl_len: GID_TABLE_LEN as c_int,
-        port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+        port_cap_flags: Adapter::PORT_CAPABILITIES,
         max_msg_sz: device.limits().max_msg_sz,
         pkey_tbl_len: 1,
         max_vl_num: 1,
-        active_width: WIDTH_4X,
-        active_speed: SPEED_EDR,
-        active_speed_ex: SPEED_EDR.into(),
+        active_width: port.rate.width_code,
+        active_speed: u8::try_from(port.rate.speed.code).unwrap_or(FASTEST_SHORT_SPEED),
+        active_speed_ex: port.rate.speed.code,
         phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
         link_layer: IBV_LINK_LAYER_ETHERNET,
         ..ibv_port_attr::default()
@@ -197,9 +197,18 @@ pub(crate) unsafe extern "C" fn ibv_query_port_speed(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
     or_errno(|| unsafe {
-        let active = engine_device(context)?.port(port_number(port)?)?.active;
-        output(speed, if active { SPEED_IN_100_MBPS } else { 0 })
+        let port = engine_device(context)?.port(port_number(port)?)?;
+        // The unit is 100 Mb/s.
+        output(speed, if port.active { u64::from(port.rate.mbps() / 100) } else { 0 })
     })
+}
+
+fn gid_type(device: &Device, entry: &GidEntry) -> u32 {
+    match entry.is_roce_v1 {
+        _ if device.settings().is_iwarp() => IBV_GID_TYPE_IB,
+        true => IBV_GID_TYPE_ROCE_V1,
+        false => IBV_GID_TYPE_ROCE_V2,
+    }
 }
 
 fn gid_entry(device: &Device, port: u8, index: u32, entry: &GidEntry) -> ibv_gid_entry {
@@ -207,7 +216,7 @@ fn gid_entry(device: &Device, port: u8, index: u32, entry: &GidEntry) -> ibv_gid
         gid: ibv_gid { raw: entry.gid.0 },
         gid_index: index,
         port_num: port.into(),
-        gid_type: if device.settings().is_iwarp() { IBV_GID_TYPE_IB } else { IBV_GID_TYPE_ROCE_V2 },
+        gid_type: gid_type(device, entry),
         ndev_ifindex: entry.ifindex,
     }
 }
@@ -226,7 +235,7 @@ pub(crate) unsafe extern "C" fn ibv_query_gid(
     })
 }
 
-/// Gives 1 for RoCEv2, as sysfs numbers the types, and 0 for an empty entry or iWARP.
+/// Gives 1 for RoCEv2, as sysfs numbers the types, and 0 for any other or an empty entry.
 pub(crate) unsafe extern "C" fn ibv_query_gid_type(
     context: *mut ibv_context,
     port: u8,
@@ -236,7 +245,8 @@ pub(crate) unsafe extern "C" fn ibv_query_gid_type(
     // SAFETY: the caller passes a context and room for the result.
     or_minus_one(|| unsafe {
         let device = engine_device(context)?;
-        output(kind, (device.gid(port, index)?.is_some() && !device.settings().is_iwarp()).into())
+        let found = device.gid(port, index)?.map(|entry| gid_type(&device, &entry));
+        output(kind, (found == Some(IBV_GID_TYPE_ROCE_V2)).into())
     })
 }
 

@@ -9,7 +9,7 @@ use softverbs_sys::IBV_FORK_UNNEEDED;
 
 use crate::errno::{Errno, null};
 use crate::export::guarded;
-use crate::paths::real_path;
+use crate::paths::{Intent, real_path};
 
 // No page is pinned, so copy-on-write after `fork` cannot part a region from its memory and there
 // is nothing to prepare.
@@ -46,7 +46,7 @@ pub(crate) unsafe extern "C" fn ibv_read_sysfs_file(
         // SAFETY: the caller passes two C strings.
         let (dir, file) = unsafe { (CStr::from_ptr(dir), CStr::from_ptr(file)) };
         let path = [dir.to_bytes(), file.to_bytes()].join(&b'/');
-        let path = real_path(&path)?.unwrap_or(path);
+        let path = real_path(&path, Intent::Read)?.unwrap_or(path);
         let mut text = Vec::new();
         File::open(OsStr::from_bytes(&path))?.take(size as u64).read_to_end(&mut text)?;
         text.pop_if(|last| *last == b'\n');

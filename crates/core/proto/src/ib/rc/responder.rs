@@ -13,7 +13,8 @@ use crate::explain::Cause;
 use crate::ib::assembly::{Assembly, Refusal};
 use crate::ib::{Context, Link, Packet, SendError};
 use crate::verbs::{
-    Access, Core, Discard, Host, KeyError, MAX_MESSAGE, PdId, PlaceError, QpEvent, Remote, Status,
+    Access, Core, Counter, Discard, Host, KeyError, MAX_MESSAGE, PdId, PlaceError, QpEvent, Remote,
+    Status,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -127,6 +128,7 @@ impl Responder {
                 Ok(())
             }
             ..0 => {
+                cx.host.add(Counter::DuplicateRequest, 1);
                 self.check_first_psn(cx.core, cx.host, psn);
                 self.repeat(cx.core, packet)
             }
@@ -166,6 +168,7 @@ impl Responder {
         match outcome {
             Ok(()) => {}
             Err(Refusal::NoReceive) => {
+                cx.host.add(Counter::RnrNakSent, 1);
                 self.naked = Some(Discard::BehindRnr);
                 self.nak = Some(Syndrome::Rnr { timer: cx.core.attr().min_rnr_timer });
             }
@@ -370,6 +373,7 @@ impl Responder {
         cx: &mut Context<'_, impl Host, impl Link>,
         packet: &Packet<'_>,
     ) -> Result<(), Discard> {
+        cx.host.add(Counter::OutOfSequenceRequest, self.naked.is_none().into());
         let (reason, mtu) = (self.skip(packet.header.psn), cx.core.attr().path_mtu);
         if reason != Discard::OutOfSequence || !self.early.keep(packet, self.expected, mtu.bytes())
         {

@@ -6,7 +6,7 @@ use softverbs_wire::roce::{Aeth, Body, Nak, Syndrome};
 use super::Requester;
 use crate::explain::Cause;
 use crate::ib::{Context, Link, Packet};
-use crate::verbs::{Discard, Host, Operation, Status};
+use crate::verbs::{Counter, Discard, Host, Operation, Status};
 
 impl Requester {
     #[inline]
@@ -91,12 +91,16 @@ impl Requester {
             Syndrome::Ack { .. } => {}
             Syndrome::Rnr { .. } if self.retry.waits_for_receiver() => {}
             Syndrome::Rnr { timer } => {
+                cx.host.add(Counter::RnrNakReceived, 1);
                 cx.host.suspect(Cause::NoReceive);
                 self.retry.on_rnr(cx.host, cx.core.attr(), timer)?;
                 self.go_back(cx.core);
             }
             // A responder NAKs a gap once, so another NAK means that the resend was lost too.
-            Syndrome::Nak(Nak::Sequence) => self.on_loss(cx, true),
+            Syndrome::Nak(Nak::Sequence) => {
+                cx.host.add(Counter::SequenceNakReceived, 1);
+                self.on_loss(cx, true);
+            }
             Syndrome::Nak(Nak::InvalidRequest) => return Err(Status::RemoteInvalidRequest),
             Syndrome::Nak(Nak::RemoteAccess) => return Err(Status::RemoteAccess),
             Syndrome::Nak(Nak::RemoteOperation) => return Err(Status::RemoteOperation),

@@ -10,7 +10,7 @@ use softverbs_wire::Psn;
 
 use crate::ib::{Shape, Silence};
 use crate::time::{Time, rnr_wait_from_code, timeout_from_code};
-use crate::verbs::{Host, PathOwner, QpAttr, Status};
+use crate::verbs::{Counter, Host, PathOwner, QpAttr, Status};
 
 /// The count of RNR retries that means "for ever".
 const UNLIMITED_RNR: u8 = 7;
@@ -184,6 +184,7 @@ impl Retry {
     pub fn on_loss(&mut self, host: &impl Host, attr: &QpAttr, silence: Silence) -> bool {
         let now = host.now();
         self.counts.resends += 1;
+        host.add(Counter::Resend, 1);
         self.sample = None;
         if self.progressed {
             self.quiet_since = now;
@@ -243,6 +244,7 @@ impl Retry {
         };
         if expiry == Expiry::Resend {
             self.counts.resends += 1;
+            host.add(Counter::Resend, 1);
             self.sample = None;
             self.probes = self.probes.saturating_add(1);
         }
