@@ -14,7 +14,7 @@ CASE(reregistration_moves_the_key, EXACT | NAK)
         perform(e, IBV_WR_RDMA_READ, .length = HALF);
     barrier();
     if (server) {
-        EQ(ibv_rereg_mr(e->mr, move, NULL, (void *)4096, 1, 0), IBV_REREG_MR_ERR_INPUT);
+        EQ(ibv_rereg_mr(e->mr, move, NULL, (void *)4096, 1, 0), IBV_REREG_MR_ERR_CMD);
         CHECK(e->mr->addr == e->buf);
         OK(ibv_rereg_mr(e->mr, move, NULL, e->buf + HALF, HALF, 0));
     }

@@ -87,6 +87,7 @@ pub enum Phase {
     Unbound,
     Bound,
     Listening,
+    ResolvingAddress,
     AddressResolved,
     RouteResolved,
     /// From the request onwards. The connection's own CM knows more.
@@ -99,6 +100,7 @@ impl fmt::Display for Phase {
             Self::Unbound => "not bound",
             Self::Bound => "only bound",
             Self::Listening => "listening",
+            Self::ResolvingAddress => "still resolving its address",
             Self::AddressResolved => "resolved to an address but not to a route",
             Self::RouteResolved => "resolved but not connecting",
             Self::Connecting => "in use for a connection",

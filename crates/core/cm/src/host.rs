@@ -15,6 +15,7 @@ use softverbs_link::roce::Wire;
 use softverbs_link::tcp::{self, Tap};
 use softverbs_link::{Links, Notice};
 use softverbs_os::Fd;
+use softverbs_port::Neighbour;
 use softverbs_port::mad::MadPath;
 use softverbs_proto::cm::{self as proto, Adapter, Peer, QpPaths, Slot, Transmit};
 use softverbs_proto::explain::Diagnosis;
@@ -169,6 +170,10 @@ impl Host {
     pub fn is_cut(&self, route: &proto::Route) -> bool {
         let topology = self.links.env.ports.topology();
         topology.is_cut_off(route.local) || topology.is_cut_off(route.remote)
+    }
+
+    pub fn solicit_neighbour(&self, from: &Endpoint, to: IpAddr) -> Result<Option<Neighbour>> {
+        Ok(Neighbour::solicit(&self.ports.fresh_topology(), from.gid, to.into())?)
     }
 
     /// Whether this host has the address, on a port or not.

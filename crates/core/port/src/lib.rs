@@ -16,10 +16,12 @@ mod capture;
 pub mod keeper;
 pub mod mad;
 pub mod names;
+mod neighbour;
 pub mod pending;
 pub mod probe;
 mod topology;
 pub mod udp;
 
 pub use capture::{Capture, restart_capture};
+pub use neighbour::Neighbour;
 pub use topology::{GidEntry, PortAttr, PortEvent, Ports, Topology};

@@ -2,7 +2,7 @@
 
 use std::collections::TryReserveError;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use softverbs_config::{Call, FileError, SettingsError};
 use softverbs_os::Epoch;
@@ -57,6 +57,8 @@ pub enum Error {
          another fabric; free it, or give both ends another with --udp-port"
     )]
     PortTaken { address: SocketAddr },
+    #[error("cannot reach {peer}: {}", io::Error::from_raw_os_error(*errno))]
+    Unreachable { peer: IpAddr, errno: i32 },
     #[error("an injected fault has made {} fail: {}", call.name(), io::Error::from_raw_os_error(*errno))]
     Injected { call: Call, errno: i32 },
     #[error("an injected fault has killed the device")]
@@ -101,7 +103,7 @@ impl Error {
             Self::NotMapped { .. } | Self::Key(_) => libc::EFAULT,
             Self::Overrun => libc::EOVERFLOW,
             Self::PortTaken { .. } => libc::EADDRINUSE,
-            Self::Injected { errno, .. } => *errno,
+            Self::Injected { errno, .. } | Self::Unreachable { errno, .. } => *errno,
             Self::DeviceDead => libc::EIO,
             Self::Inherited => libc::EACCES,
             Self::Os { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
@@ -134,6 +136,9 @@ impl Error {
                 "keep within the limits that ibv_devinfo -v shows; ports count from 1"
             }
             Self::NoGid { .. } => "set grh.sgid_index to one that `softverbs devices` lists",
+            Self::Unreachable { .. } => {
+                "check that both ends use GIDs of one network, and that ping gets from one to the other"
+            }
             Self::Exhausted { .. } => "look for a leak: --strict lists what is left at exit",
             Self::NotMapped { .. } => {
                 "check the address and the length; read-only memory cannot have \

@@ -57,6 +57,12 @@ structures! {
         read_completion_wallclock_ns: c_fn!((*mut ibv_cq_ex) -> u64),
     }
 
+    struct ibv_modify_cq_attr {
+        attr_mask: u32,
+        cq_count: u16 = "moderate.cq_count",
+        cq_period: u16 = "moderate.cq_period",
+    }
+
     struct ibv_cq_init_attr_ex {
         cqe: u32,
         cq_context: *mut c_void,
@@ -91,6 +97,9 @@ structures! {
 }
 
 constants! {
+    u32 {
+        IBV_CQ_ATTR_MODERATE = 1 << 0,
+    }
     u32 {
         IBV_WC_SUCCESS = 0,
         IBV_WC_LOC_LEN_ERR = 1,

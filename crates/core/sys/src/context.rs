@@ -81,7 +81,7 @@ structures! {
         ),
         dealloc_td: c_fn!((*mut ibv_td) -> c_int),
         alloc_td: c_fn!((*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td),
-        modify_cq: unused_fn,
+        modify_cq: c_fn!((*mut ibv_cq, *mut ibv_modify_cq_attr) -> c_int),
         post_srq_ops: unused_fn,
         destroy_rwq_ind_table: unused_fn,
         create_rwq_ind_table: unused_fn,

@@ -251,6 +251,9 @@ constants! {
         IBV_PORT_IP_BASED_GIDS = 1 << 26,
     }
     u8 {
+        IBV_QPF_GRH_REQUIRED = 1 << 0,
+    }
+    u8 {
         IBV_LINK_LAYER_ETHERNET = 2,
     }
     u32 {

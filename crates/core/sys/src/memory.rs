@@ -109,6 +109,7 @@ constants! {
     }
     c_int {
         IBV_REREG_MR_ERR_INPUT = -1,
+        IBV_REREG_MR_ERR_CMD = -4,
     }
     u32 {
         IBV_MW_TYPE_1 = 1,

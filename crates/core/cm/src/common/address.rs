@@ -2,6 +2,7 @@
 //! administrator to ask, so paths and groups are made from IP addresses, as on Linux.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use softverbs_os::Fd;
@@ -57,11 +58,13 @@ impl dyn Transport {
         Ok(())
     }
 
+    /// With a `timeout`, the next hop must answer within it.
     pub fn resolve_address(
         &mut self,
         id: IdKey,
         source: Option<SocketAddr>,
         mut destination: SocketAddr,
+        timeout: Option<Duration>,
     ) -> Result<()> {
         require_scope(destination)?;
         if self.ids().record(id)?.phase == Phase::Unbound {
@@ -95,12 +98,12 @@ impl dyn Transport {
             destination.set_ip(own_ip);
         }
         let source = endpoint.scoped(SocketAddr::new(own_ip, bound.port()));
+        let solicit = |_| self.ids().host.solicit_neighbour(&endpoint, destination.ip());
+        let neighbour = timeout.map_or(Ok(None), solicit)?;
         self.set_source(id, own_ip.to_canonical());
-        let record = self.ids().record_mut(id)?;
-        (record.route.source, record.route.destination) = (Some(source), Some(destination));
-        (record.route.endpoint, record.phase) = (Some(endpoint), Phase::AddressResolved);
-        self.ids().report(id, EventKind::AddressResolved, &[]);
-        Ok(())
+        let (source, destination, endpoint) = (Some(source), Some(destination), Some(endpoint));
+        let route = Route { source, destination, endpoint, path: None };
+        self.ids().finish_resolving(id, route, neighbour.zip(timeout))
     }
 }
 

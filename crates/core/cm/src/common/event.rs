@@ -73,6 +73,8 @@ pub enum EventKind {
     /// The destination is reached through an interface that is not a port of any device, or by a
     /// port that is down.
     AddressError,
+    /// The next hop towards the destination has not answered.
+    AddressTimedOut,
     RouteResolved,
     /// A datagram request carries no parameters.
     ConnectRequest(ConnParam),

@@ -23,6 +23,7 @@ pub(super) fn diagnose(
     };
     let (event, cause) = match kind {
         EventKind::AddressError => ("RDMA_CM_EVENT_ADDR_ERROR", Cause::NoDevice),
+        EventKind::AddressTimedOut => ("RDMA_CM_EVENT_ADDR_ERROR", Cause::NoAnswer),
         EventKind::Rejected(reason) => {
             let cause = match reason {
                 _ if peer_died => Cause::PeerDied,

@@ -10,6 +10,7 @@ use softverbs_wire::Qpn;
 
 use super::event::{EventKind, IdKey};
 use super::explain::diagnose;
+use super::neighbours::Resolving;
 use super::queue::{ChannelKey, ChannelQueue, HeldEvents, QueuedEvent, Readiness, serial};
 use super::record::{InjectedFault, Record};
 use crate::error::{Error, Result};
@@ -20,6 +21,7 @@ pub(crate) struct Ids {
     pub records: HashMap<IdKey, Record>,
     channels: HashMap<ChannelKey, ChannelQueue>,
     pub(super) held: HeldEvents,
+    pub(super) resolving: Vec<Resolving>,
     /// The events that are being reported follow from the death of a local peer.
     pub peer_died: bool,
     /// The earliest wake-up that has been asked for and is still to come.
@@ -28,8 +30,8 @@ pub(crate) struct Ids {
 
 impl Ids {
     pub fn new(host: Host) -> Self {
-        let (records, channels, held) = Default::default();
-        Self { host, records, channels, held, peer_died: false, wake_at: None }
+        let (records, channels, held, resolving) = Default::default();
+        Self { host, records, channels, held, resolving, peer_died: false, wake_at: None }
     }
 
     pub fn insert(&mut self, record: Record) -> IdKey {
@@ -63,6 +65,11 @@ impl Ids {
         {
             record.last_error = Some(diagnosis);
             self.host.explain(&diagnosis);
+        }
+        // As on Linux, a server learns that its client has left only by failing to accept.
+        let is_unaccepted = self.records.get(&id).is_some_and(|record| record.is_unaccepted);
+        if is_unaccepted && matches!(kind, EventKind::Rejected(_)) {
+            return;
         }
         let event = QueuedEvent { id, kind, private_data: private_data.to_vec(), request: None };
         let must_wait = |id| awaits_poll(&self.host, self.records.get(&id));

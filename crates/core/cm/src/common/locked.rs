@@ -37,7 +37,8 @@ impl<T: Transport> Locked<T> {
         let mut cm = lock(&self.0);
         let result = change(&mut cm);
         let (deadline, ids) = (cm.flush(), cm.ids());
-        if let Some(deadline) = deadline.into_iter().chain(ids.held.next_check).min()
+        let checks = ids.resolving.iter().map(|it| it.next_check).chain(ids.held.next_check);
+        if let Some(deadline) = checks.chain(deadline).min()
             && ids.wake_at.is_none_or(|asked| deadline < asked)
         {
             ids.wake_at = Some(deadline);
@@ -54,6 +55,7 @@ impl<T: Transport> Wake for Locked<T> {
             cm.ids().wake_at.take_if(|asked| *asked <= now);
             cm.on_timeout(now);
             cm.ids().release_held(now);
+            cm.ids().check_neighbours(now);
         });
     }
 }

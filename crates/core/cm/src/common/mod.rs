@@ -5,6 +5,7 @@ mod event;
 mod explain;
 mod ids;
 mod locked;
+mod neighbours;
 mod queue;
 mod record;
 mod transport;

@@ -79,6 +79,8 @@ pub(crate) struct Record {
     pub backlog: usize,
     /// Its QP, from the request or its acceptance until the program disconnects.
     pub qpn: Option<Qpn>,
+    /// The id is that of a request, which the program has not accepted.
+    pub is_unaccepted: bool,
     pub injected: Option<InjectedFault>,
     pub last_error: Option<Diagnosis>,
 }
@@ -95,6 +97,7 @@ impl Record {
             options: Options::default(),
             backlog: 0,
             qpn: None,
+            is_unaccepted: false,
             injected: None,
             last_error: None,
         }

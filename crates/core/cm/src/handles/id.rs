@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use softverbs_config::Call;
 use softverbs_device::{Device, Qp};
@@ -159,9 +160,20 @@ impl Id {
         source: Option<SocketAddr>,
         destination: SocketAddr,
     ) -> Result<()> {
+        self.resolve_address_within(source, destination, None)
+    }
+
+    /// Like [`Self::resolve_address`]. With a `timeout`, the event waits until the next hop towards
+    /// the destination has answered.
+    pub fn resolve_address_within(
+        &self,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
         self.choose_device(source, Some(destination))?;
         self.device().check_call(Call::ResolveAddr)?;
-        self.update(|cm, id| cm.resolve_address(id, source, destination))
+        self.update(|cm, id| cm.resolve_address(id, source, destination, timeout))
     }
 
     pub fn resolve_route(&self) -> Result<()> {
@@ -219,7 +231,12 @@ impl Id {
         params: &Params,
         step: fn(&mut dyn Transport, IdKey, &Params) -> Result<()>,
     ) -> Result<()> {
-        self.update(|cm, id| step(cm, id, params).map(|()| cm.ids().set_qp(id, Some(params.qpn))))
+        self.update(|cm, id| {
+            step(cm, id, params)?;
+            cm.ids().record_mut(id)?.is_unaccepted = false;
+            cm.ids().set_qp(id, Some(params.qpn));
+            Ok(())
+        })
     }
 
     /// Completes the connection after [`EventKind::ConnectResponse`].

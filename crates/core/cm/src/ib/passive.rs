@@ -99,7 +99,7 @@ impl IbCm {
         let mut record = Record::new(listener.channel, space, listener.qp_type);
         record.options.traffic_class = listener.options.traffic_class;
         record.route = Route { source, destination, endpoint: Some(endpoint), path };
-        record.phase = Phase::Connecting;
+        (record.phase, record.is_unaccepted) = (Phase::Connecting, true);
         let id = self.ids.insert(record);
         self.add_connection(id, request.connection);
         self.report_request(listener_id, id, request.param, private_data.to_vec());

@@ -12,11 +12,12 @@ use softverbs_config::{Call, Fault};
 use softverbs_link::{Agent, Environment, Links};
 use softverbs_memory::MemoryTable;
 use softverbs_os::{self as os, lock};
-use softverbs_port::{GidEntry, PortAttr};
+use softverbs_port::{GidEntry, Neighbour, PortAttr};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::Diagnosis;
+use softverbs_proto::verbs::Address;
 use softverbs_report::{CountersFile, Error, Result, check_epoch, within};
-use softverbs_wire::Qpn;
+use softverbs_wire::{Gid, Qpn};
 
 pub use self::profile::{Control, Profile};
 use crate::exit;
@@ -177,6 +178,18 @@ impl Device {
         let index = within("the GID index", index, 0, GID_TABLE_LEN as u32 - 1)?;
         let topology = self.live()?.ports().fresh_topology();
         Ok(topology.port(port)?.gids.get(index as usize).cloned().flatten())
+    }
+
+    /// Fails unless there is a route to `destination` whose next hop answers. It may take seconds.
+    pub fn resolve_neighbour(&self, source: Gid, destination: Gid) -> Result<()> {
+        Neighbour::resolve(&self.live()?.ports().fresh_topology(), source, destination)
+    }
+
+    /// Like [`Self::resolve_neighbour`], for an address vector.
+    pub fn resolve_address(&self, address: &Address) -> Result<()> {
+        let topology = self.live()?.ports().fresh_topology();
+        let (source, destination) = topology.endpoints(address)?;
+        Neighbour::resolve(&topology, source.gid, destination)
     }
 
     /// Puts a fault in force on this device, in this process. Its times count from now. Without a

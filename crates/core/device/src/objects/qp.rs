@@ -202,6 +202,9 @@ impl Qp {
             route_if(QpMask::AV, &attr.address)?,
             route_if(QpMask::ALT_PATH, &attr.alternate.address)?,
         ];
+        if mask.contains(QpMask::AV) {
+            self.pd.device().resolve_address(&attr.address)?;
+        }
         if self.init.kind == QpType::Ud
             && mask.contains(QpMask::STATE)
             && attr.state == QpState::Rtr

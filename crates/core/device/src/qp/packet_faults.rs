@@ -5,12 +5,11 @@ use std::time::Duration;
 use softverbs_config::fault::{Direction, Occasion};
 use softverbs_os as os;
 use softverbs_proto::ib::{Link, Packet, SendError, Transport};
-use softverbs_proto::verbs::QpType;
-use softverbs_proto::verbs::{Address, Discard, KeyError, QpState};
+use softverbs_proto::verbs::{Address, Counter, Discard, KeyError, QpState, QpType};
 use softverbs_report::Carrier;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Aeth, Body, Header, Nak, Syndrome};
-use softverbs_wire::{Gid, Psn};
+use softverbs_wire::{Gid, Psn, Qpn};
 
 use super::host::QpHost;
 use super::ib::{Cx, QpLink};

@@ -5,8 +5,7 @@ use softverbs_wire::roce::{Body, Extra, Part, Reth, Service};
 use super::Packet;
 use crate::explain::Cause;
 use crate::verbs::{
-    Access, Core, Delivery, Host, KeyError, MAX_MESSAGE, Opcode, PlaceError, QpEvent, Remote,
-    Status, WriteCursor,
+    Access, Core, Delivery, Host, KeyError, MAX_MESSAGE, Opcode, PlaceError, Remote, WriteCursor,
 };
 
 /// Why a packet in sequence was not carried out. The service decides what follows.
@@ -122,18 +121,13 @@ fn send(
     }
     core.fill_receive(host, placed, packet.payload).map_err(Refusal::Receive)?;
     let placed = placed + packet.payload.len() as u32;
-    if ending.is_some() {
-        commit();
+    let Some(extra) = ending else { return Ok(Assembly::Send { placed }) };
+    // IBTA 9.9.3 would let the Send succeed all the same, but adapters answer with a NAK.
+    if let Extra::Invalidate(key) = extra {
+        host.invalidate(core.spec().pd, key).map_err(Refusal::Key)?;
     }
-    Ok(match ending {
-        // The Send itself has succeeded, so its requester gets no NAK (IBTA 9.9.3).
-        Some(Extra::Invalidate(key)) if host.invalidate(core.spec().pd, key).is_err() => {
-            core.fail_responder(host, Status::LocalAccess, QpEvent::AccessError);
-            Assembly::Between
-        }
-        Some(extra) => deliver(core, host, packet, Opcode::Receive, placed, extra),
-        None => Assembly::Send { placed },
-    })
+    commit();
+    Ok(deliver(core, host, packet, Opcode::Receive, placed, extra))
 }
 
 #[inline]

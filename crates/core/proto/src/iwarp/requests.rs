@@ -114,10 +114,9 @@ impl Requests {
         {
             return false;
         }
-        // A single segment is checked as it is gathered.
-        let needs = if fetches { Access::LOCAL_WRITE } else { Access::empty() };
-        let checks = fetches || wqe.len > SEGMENT;
-        let failure = if checks && core.sq.buffers(number).check(host, needs).is_err() {
+        // A single segment is checked as it is gathered, and a sink when its response comes.
+        let checks = !fetches && wqe.len > SEGMENT;
+        let failure = if checks && core.sq.buffers(number).check(host, Access::empty()).is_err() {
             Some(Status::LocalProtection)
         } else {
             (fetches && depth == 0).then_some(Status::LocalQpOperation)

@@ -33,9 +33,13 @@ unsafe fn set_up(
             *lock(&id.qp_template) = attr.map(|attr| ibv_qp_init_attr { qp_type, ..*attr });
             return Ok(());
         }
-        // Neither step involves a peer, so its event is there at once.
-        resolve_address(id, info.ai_src_addr, info.ai_dst_addr)?;
+        // Neither step waits for a peer, so its event is there at once.
+        resolve_address(id, info.ai_src_addr, info.ai_dst_addr, None)?;
         complete(id)?;
+        let route = id.engine.route();
+        if let Some((from, to)) = route.endpoint.zip(route.destination) {
+            id.engine.device().resolve_neighbour(from.gid, to.ip().into())?;
+        }
         id.engine.resolve_route()?;
         complete(id)?;
         if let Some(attr) = &mut attr {

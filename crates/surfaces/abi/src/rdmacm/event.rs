@@ -102,6 +102,7 @@ unsafe fn process_event(id: &CmId, kind: EventKind) -> Option<rdma_cm_event> {
             either(id.publish_route(), RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_ADDR_ERROR)
         }
         EventKind::AddressError => (RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV),
+        EventKind::AddressTimedOut => (RDMA_CM_EVENT_ADDR_ERROR, -libc::ETIMEDOUT),
         EventKind::RouteResolved => {
             either(id.publish_route(), RDMA_CM_EVENT_ROUTE_RESOLVED, RDMA_CM_EVENT_ROUTE_ERROR)
         }

@@ -129,6 +129,7 @@ pub(super) unsafe fn resolve_address(
     id: &CmId,
     source: *const sockaddr,
     destination: *const sockaddr,
+    timeout: Option<Duration>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
@@ -136,7 +137,7 @@ pub(super) unsafe fn resolve_address(
         let destination = address::from_c(destination)?;
         // Written first: another thread may act on the event before this call returns.
         address::store(destination, &mut (*id.public()).route.addr.dst_storage);
-        Ok(id.engine.resolve_address(source, destination)?)
+        Ok(id.engine.resolve_address_within(source, destination, timeout)?)
     }
 }
 
@@ -144,10 +145,11 @@ pub(crate) unsafe extern "C-unwind" fn rdma_resolve_addr(
     id: *mut rdma_cm_id,
     source: *mut sockaddr,
     destination: *mut sockaddr,
-    _timeout_ms: c_int,
+    timeout_ms: c_int,
 ) -> c_int {
+    let timeout = Duration::from_millis(timeout_ms.cast_unsigned().into());
     // SAFETY: the C caller passes a live id, and null or whole addresses.
-    unsafe { then_complete(id, |id| resolve_address(id, source, destination)) }
+    unsafe { then_complete(id, |id| resolve_address(id, source, destination, Some(timeout))) }
 }
 
 pub(crate) unsafe extern "C-unwind" fn rdma_resolve_route(

@@ -66,12 +66,12 @@ symbols! {
     }
     "IBVERBS_1.17" { implemented: ibv_alloc_buf ibv_free_buf ibv_reg_buf_mr; }
     "IBVERBS_1.18" {
+        implemented: ibv_export_buf_dmabuf_fd;
         unsupported_null: ibv_create_comp_cntr;
         unsupported_errno:
             _ibv_query_comp_cntr_caps ibv_destroy_comp_cntr ibv_inc_comp_cntr ibv_inc_err_comp_cntr
             ibv_qp_attach_comp_cntr ibv_read_comp_cntr ibv_read_err_comp_cntr ibv_set_comp_cntr
             ibv_set_err_comp_cntr;
-        unsupported_minus_one: ibv_export_buf_dmabuf_fd;
     }
     // What providers import. Programs that link libmlx5 or libefa need these names in order to
     // start, though no provider is ever given a device. The node is renumbered every few releases,

@@ -15,7 +15,10 @@ use crate::export::{input, or_minus_one, or_null, output};
 fn create(pd: &Pd, address: Address) -> Result<*mut ibv_ah> {
     pd.context()?.create_object(&[Some(&pd.uobj)], |uobj| {
         let public = ibv_ah { context: uobj.context, pd: pd.public(), handle: uobj.id };
-        Ok(Ah::parts(public, pd.engine.create_ah(&address)?, (), uobj))
+        let engine = pd.engine.create_ah(&address)?;
+        // Linux does this for programs, and not for its own protocols.
+        pd.engine.context().device().resolve_address(&address)?;
+        Ok(Ah::parts(public, engine, (), uobj))
     })
 }
 

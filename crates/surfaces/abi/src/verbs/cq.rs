@@ -54,8 +54,8 @@ pub(super) unsafe fn create(
             ..template
         };
         channel.inspect(|channel| channel.count_cqs(1));
-        let (current, current_time) = Default::default();
-        let extra = CqExtra { channel: attr.channel, current, current_time };
+        let (current, current_time, wall_time) = Default::default();
+        let extra = CqExtra { channel: attr.channel, current, current_time, wall_time };
         Ok(Cq::parts(public, engine, extra, uobj))
     })
 }

@@ -1,6 +1,7 @@
 //! Extended polling, in which the caller steps through completions and reads their fields singly.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use softverbs_engine::clock;
@@ -70,6 +71,7 @@ fn advance(cq: &Cq) -> Result<()> {
     let (wc, time) = next.ok_or(Errno(libc::ENOENT))?;
     cq.extra.current.set(wc);
     cq.extra.current_time.set(time.as_nanos());
+    cq.extra.wall_time.set(None);
     // SAFETY: the mutex guards these fields.
     unsafe { ((*cq.public()).status, (*cq.public()).wr_id) = (wc.status, wc.wr_id) };
     Ok(())
@@ -104,10 +106,29 @@ unsafe extern "C" fn read_time(cq: *mut ibv_cq_ex) -> u64 {
 }
 
 unsafe extern "C" fn read_wall_clock(cq: *mut ibv_cq_ex) -> u64 {
-    // SAFETY: the caller's promise is passed on.
-    let age = clock().as_nanos().saturating_sub(unsafe { read_time(cq) });
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    (now.as_nanos() as u64).saturating_sub(age)
+    // SAFETY: the caller passes a CQ on which it has started polling.
+    let Ok(cq) = (unsafe { Cq::get(cq) }) else { return 0 };
+    let since_start = cq.extra.current_time.get();
+    let time = cq.extra.wall_time.get().unwrap_or_else(|| since_start.wrapping_add(clock_start()));
+    cq.extra.wall_time.set(Some(time));
+    time
+}
+
+/// The wall-clock time at which the device's clock was 0. The two run at one rate, so this changes
+/// only when the time of day is set. Measuring it anew for each completion would reorder them.
+fn clock_start() -> u64 {
+    /// In nanoseconds. A greater difference is no error of measurement.
+    const STEP: u64 = 1_000_000;
+    static START: AtomicU64 = AtomicU64::new(0);
+    loop {
+        let before = clock().as_nanos();
+        let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        if clock().as_nanos() - before < STEP / 2 {
+            let measured = (wall.as_nanos() as u64).wrapping_sub(before);
+            let if_set = |known: u64| (known.abs_diff(measured) > STEP).then_some(measured);
+            return START.fetch_update(Relaxed, Relaxed, if_set).err().unwrap_or(measured);
+        }
+    }
 }
 
 /// The whole count goes in `tv_nsec`, as adapters have it.

@@ -11,8 +11,8 @@ use softverbs_sys::*;
 
 use super::context::{Internal, Object, UObject, context, destroy_as};
 use super::objects::Pd;
-use crate::errno::{Result, invalid, require, unsupported};
-use crate::export::{array, guarded, input, or_errno, or_null, output, quietly};
+use crate::errno::{Errno, Result, invalid, require, unsupported};
+use crate::export::{array, guarded, input, or_errno, or_minus_one, or_null, output, quietly};
 
 /// The program must not make two calls on one region at once, so a `RefCell` is enough.
 type Mr = Object<ibv_mr, RefCell<Region>>;
@@ -158,7 +158,8 @@ pub(crate) unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     }
 }
 
-/// The keys stay the same. A failure changes nothing, so it is always `IBV_REREG_MR_ERR_INPUT`.
+/// The keys stay the same, and a failure changes nothing. As in libibverbs, only what is wrong on
+/// the face of the arguments is `IBV_REREG_MR_ERR_INPUT`.
 pub(crate) unsafe extern "C" fn ibv_rereg_mr(
     pointer: *mut ibv_mr,
     changes: c_int,
@@ -168,35 +169,41 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
     new_flags: u32,
 ) -> c_int {
     let all = IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
+    let moves = changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0;
+    let keeps_access = changes & IBV_REREG_MR_CHANGE_ACCESS == 0;
+    let mut failure = IBV_REREG_MR_ERR_INPUT;
     // SAFETY: the caller passes a region, and what `changes` selects. It lends the memory to the
     // device until it is deregistered.
     let outcome = guarded(|| unsafe {
         let mr = Mr::get(pointer)?;
-        let Region::Host { engine, iova, flags } = &mut *mr.engine.borrow_mut() else {
+        let region = &mut *mr.engine.borrow_mut();
+        require(!matches!(region, Region::Null(_)), "a null region cannot be registered anew")?;
+        require(
+            changes & !all == 0 && (!keeps_access || new_flags == 0),
+            "the flags are not known, or access is given without IBV_REREG_MR_CHANGE_ACCESS",
+        )?;
+        require(!moves || (length > 0 && !addr.is_null()), "the new range is empty or null")?;
+        failure = IBV_REREG_MR_ERR_CMD;
+        require(changes != 0, "the flags ask for no change")?;
+        let Region::Host { engine, iova, flags } = region else {
             return Err(invalid("only a region of host memory can be registered anew"));
         };
         let (mut new, mut new_iova) = (*pointer, *iova);
-        let moves = changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0;
         if moves {
             (new.addr, new.length, new_iova) = (addr, length, addr.addr() as u64);
         }
         if changes & IBV_REREG_MR_CHANGE_PD != 0 {
             new.pd = pd;
         }
-        let keeps_access = changes & IBV_REREG_MR_CHANGE_ACCESS == 0;
-        require(
-            changes & !all == 0 && (!keeps_access || new_flags == 0),
-            "the flags are not known, or access is given without IBV_REREG_MR_CHANGE_ACCESS",
-        )?;
         let (pd, new_flags) = (Pd::get(new.pd)?, if keeps_access { *flags } else { new_flags });
-        let range = (new.addr.cast(), not_empty(new.length)?, moves);
+        let range = (new.addr.cast(), new.length, moves);
         let first = first_address(new_iova, new_flags);
         engine.reregister(&pd.engine, range, first, rights(new_flags)?)?;
         mr.uobj.table.set_dependency(mr.uobj.id, pd.uobj.id);
         (*pointer, *iova, *flags) = (new, new_iova, new_flags);
         Ok(())
     });
-    outcome.map_or(IBV_REREG_MR_ERR_INPUT, |()| 0)
+    outcome.map_or(failure, |()| 0)
 }
 
 pub(super) unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
@@ -274,6 +281,11 @@ pub(crate) unsafe extern "C" fn ibv_free_buf(buf: *mut ibv_buf) {
         drop(Box::from_raw(buf.cast::<Buf>()));
         Ok(())
     });
+}
+
+/// Only a buffer from a DMA heap has a descriptor, and ours are ordinary memory.
+pub(crate) extern "C" fn ibv_export_buf_dmabuf_fd(_: *mut ibv_buf) -> c_int {
+    or_minus_one(|| Err(Errno(libc::ENODATA).because("the buffer is not a DMA buffer")))
 }
 
 pub(crate) unsafe extern "C" fn ibv_reg_buf_mr(

@@ -43,6 +43,8 @@ pub(super) struct CqExtra {
     pub current: Cell<ibv_wc>,
     /// Its time on the device's clock.
     pub current_time: Cell<u64>,
+    /// Its time of day, once that has been asked for.
+    pub wall_time: Cell<Option<u64>>,
 }
 
 impl Drop for CqExtra {

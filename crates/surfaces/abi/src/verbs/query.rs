@@ -162,6 +162,7 @@ fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
         active_speed_ex: port.rate.speed.code,
         phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
         link_layer: IBV_LINK_LAYER_ETHERNET,
+        flags: if device.settings().is_iwarp() { 0 } else { IBV_QPF_GRH_REQUIRED },
         ..ibv_port_attr::default()
     })
 }

@@ -10,7 +10,7 @@ use super::retry::{Expiry, Retries, Retry};
 use super::window::SendWindow;
 use crate::ib::segment::Segment;
 use crate::ib::{Context, Link, SendError, Shortcut};
-use crate::verbs::{Access, Core, Host, MigState, Operation, SendFlags, Status};
+use crate::verbs::{Core, Host, MigState, Operation, SendFlags, Status};
 
 /// The PSNs of a Read request or an atomic that is still to be answered in full.
 #[derive(Clone, Copy, Debug)]
@@ -247,10 +247,7 @@ impl Requester {
         if no_slot || (in_flight > 0 && in_flight + count > self.window.limit(shape)) {
             return Err(SendError::Full);
         }
-        if done == 0 {
-            let sink = cx.core.sq.buffers(self.cursor);
-            sink.check(cx.host, Access::LOCAL_WRITE).map_err(SendError::Key)?;
-        }
+        // As on an adapter, the local keys are not looked at until the response comes.
         let body = match wqe.operation {
             Operation::Read { from } => {
                 let offset = done * attr.path_mtu.bytes();

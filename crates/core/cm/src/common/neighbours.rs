@@ -1,0 +1,63 @@
+//! Ids whose address is resolved as soon as their next hop has answered.
+
+use std::time::Duration;
+
+use softverbs_os as os;
+use softverbs_port::Neighbour;
+use softverbs_proto::time::Time;
+
+use super::event::{EventKind, IdKey};
+use super::ids::Ids;
+use super::record::Route;
+use crate::error::{Phase, Result};
+
+/// Programs give time-outs that suit a neighbour which does not have to wait for a processor.
+const MIN_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub(super) struct Resolving {
+    id: IdKey,
+    route: Route,
+    neighbour: Neighbour,
+    since: Time,
+    timeout: Duration,
+    pub next_check: Time,
+}
+
+impl Ids {
+    /// Gives the id its `route`: now, or if the `awaited` neighbour answers within its time.
+    pub(super) fn finish_resolving(
+        &mut self,
+        id: IdKey,
+        route: Route,
+        awaited: Option<(Neighbour, Duration)>,
+    ) -> Result<()> {
+        let record = self.record_mut(id)?;
+        if let Some((neighbour, timeout)) = awaited {
+            record.phase = Phase::ResolvingAddress;
+            let (since, timeout) = (os::now(), timeout.max(MIN_TIMEOUT));
+            self.resolving.push(Resolving { id, route, neighbour, since, timeout, next_check: since });
+        } else {
+            (record.route, record.phase) = (route, Phase::AddressResolved);
+            self.report(id, EventKind::AddressResolved, &[]);
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_neighbours(&mut self, now: Time) {
+        for mut each in std::mem::take(&mut self.resolving) {
+            let Some(record) = self.records.get_mut(&each.id) else { continue };
+            let waited = now - each.since;
+            if now < each.next_check {
+                self.resolving.push(each);
+            } else if !each.neighbour.is_silent() {
+                let _ = self.finish_resolving(each.id, each.route, None);
+            } else if waited >= each.timeout {
+                record.phase = Phase::Bound;
+                self.report(each.id, EventKind::AddressTimedOut, &[]);
+            } else {
+                each.next_check = now + Neighbour::pause_after(waited);
+                self.resolving.push(each);
+            }
+        }
+    }
+}
