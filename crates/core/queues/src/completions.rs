@@ -1,12 +1,16 @@
 //! The completions of a CQ.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::Waker;
+use std::time::Duration;
 
-use softverbs_os::{self as os, BiasedMutex};
+use softverbs_os::reactor::{Reactor, Timer, Wake};
+use softverbs_os::{self as os, BiasedGuard, BiasedMutex};
+use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
@@ -25,6 +29,37 @@ enum Armed {
     Any,
 }
 
+/// Holds a CQ's event back until `count` completions have come, or `period` has passed.
+struct Moderation {
+    count: u16,
+    period: Duration,
+    timer: Timer,
+    /// How many have come since the one that called for the event, and when the event is due.
+    held: Option<(u16, Time)>,
+}
+
+impl Moderation {
+    /// Counts a completion, and returns whether the event is due.
+    #[cold]
+    fn releases(&mut self, calls_for_event: bool) -> bool {
+        if self.held.is_none() && calls_for_event {
+            let due = os::now() + self.period;
+            self.timer.restart(due);
+            self.held = Some((0, due));
+        }
+        self.held.as_mut().is_some_and(|(seen, _)| {
+            *seen = seen.saturating_add(1);
+            *seen == self.count
+        })
+    }
+}
+
+impl fmt::Debug for Moderation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} completions or {:?}", self.count, self.period)
+    }
+}
+
 #[derive(Debug, Default)]
 struct Entries {
     /// Each with its position among all that the CQ has had.
@@ -32,6 +67,7 @@ struct Entries {
     next_position: u64,
     capacity: u32,
     armed: Armed,
+    moderation: Option<Box<Moderation>>,
     waker: Option<Waker>,
     overrun: bool,
     /// An injected fault has made it so.
@@ -96,18 +132,38 @@ impl CqRing {
         entries.queue.push_back((position, Completion { time, ..*completion }));
         self.ready.store(true, Release);
         let urgent = completion.solicited || completion.status != Status::Success;
-        if entries.armed == Armed::Any || (entries.armed == Armed::Solicited && urgent) {
-            entries.armed = Armed::No;
-            self.note_needs(&entries);
-            // The woken program polls at once, and should not find us holding the lock.
-            drop(entries);
-            self.channel.as_ref().inspect(|channel| channel.raise(self.tag));
+        let notifies = entries.armed == Armed::Any || (entries.armed == Armed::Solicited && urgent);
+        if entries.moderation.as_mut().map_or(notifies, |it| it.releases(notifies)) {
+            self.notify(entries);
         } else if let Some(waker) = entries.waker.take() {
             self.note_needs(&entries);
             drop(entries);
             waker.wake();
         }
         Some(position)
+    }
+
+    #[inline]
+    fn notify(&self, mut entries: BiasedGuard<'_, Entries>) {
+        entries.armed = Armed::No;
+        entries.moderation.iter_mut().for_each(|it| it.held = None);
+        self.note_needs(&entries);
+        // The woken program polls at once, and should not find us holding the lock.
+        drop(entries);
+        self.channel.as_ref().inspect(|channel| channel.raise(self.tag));
+    }
+
+    /// From now on an event waits for `count` completions, but no longer than `period`. With a
+    /// `count` of 0 it waits for the period. One that is waiting already is delivered.
+    pub fn moderate(self: &Arc<Self>, count: u16, period: Duration, reactor: &Arc<Reactor>) {
+        let new = (count != 1 && !period.is_zero()).then(|| {
+            let timer = reactor.timer(Arc::<Self>::downgrade(self));
+            Box::new(Moderation { count, period, timer, held: None })
+        });
+        let mut entries = self.entries.lock();
+        if std::mem::replace(&mut entries.moderation, new).is_some_and(|old| old.held.is_some()) {
+            self.notify(entries);
+        }
     }
 
     /// Whether a poll would find anything.
@@ -210,7 +266,7 @@ impl CqRing {
             self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
             self.ready.store(true, Release);
             let (waker, armed) = (entries.waker.take(), entries.armed);
-            entries.armed = Armed::No;
+            (entries.armed, entries.moderation) = (Armed::No, None);
             drop(entries);
             self.channel.iter().filter(|_| armed != Armed::No).for_each(|it| it.push(self.tag));
             waker.into_iter().for_each(Waker::wake);
@@ -236,5 +292,16 @@ impl CqRing {
     /// point at memory that the program is about to free.
     pub fn purge(&self, qpn: Qpn) {
         self.entries.lock().queue.retain(|(_, completion)| completion.qp != qpn);
+    }
+}
+
+/// The period of moderation has passed.
+impl Wake for CqRing {
+    fn on_timer(self: Arc<Self>) {
+        let entries = self.entries.lock();
+        let held = entries.moderation.as_ref().and_then(|it| it.held);
+        if held.is_some_and(|(_, due)| due <= os::now()) {
+            self.notify(entries);
+        }
     }
 }

@@ -44,6 +44,16 @@ calls! {
     ResolveRoute = "rdma_resolve_route",
     Connect = "rdma_connect",
     Accept = "rdma_accept",
+    QueryDevice = "query_device",
+    QueryPort = "query_port",
+    QueryGid = "query_gid",
+    QueryPkey = "query_pkey",
+    QueryQp = "query_qp",
+    QuerySrq = "query_srq",
+    QueryRtValues = "query_rt_values",
+    ModifyCq = "modify_cq",
+    ModifySrq = "modify_srq",
+    OpenXrcd = "open_xrcd",
 }
 
 impl Call {
@@ -56,11 +66,12 @@ impl Call {
         use Call::*;
         matches!(self, PostSend | PostRecv | PostSrqRecv | PollCq | ReqNotifyCq)
             || matches!(self, DeallocPd | DeregMr | DestroyCq | DestroySrq | DestroyAh | DestroyQp)
+            || matches!(self, QueryDevice | QueryPort | QueryGid | QueryPkey | QueryQp | QuerySrq)
     }
 
     /// Whether it acts on a QP, so that a fault can select it by port, QP or peer.
     pub fn concerns_a_qp(self) -> bool {
-        matches!(self, Self::PostSend | Self::PostRecv | Self::ModifyQp)
+        matches!(self, Self::PostSend | Self::PostRecv | Self::ModifyQp | Self::QueryQp)
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
+use std::time::Duration;
 
 use softverbs_config::{Call, Settings};
 use softverbs_link::Links;
@@ -112,6 +113,13 @@ impl Cq {
     pub fn resize(&self, entries: u32) -> Result<()> {
         self.device().check_call(Call::ResizeCq)?;
         self.ring.resize(entries, granted(self.device().settings(), entries)?)
+    }
+
+    /// See [`CqRing::moderate`].
+    pub fn moderate(&self, count: u16, period: Duration) -> Result<()> {
+        self.device().check_call(Call::ModifyCq)?;
+        self.ring.moderate(count, period, &self.device().links().env.reactor);
+        Ok(())
     }
 
     /// Hands up to `max` completions to `take`, which must not call the device, and returns how

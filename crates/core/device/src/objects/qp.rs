@@ -167,6 +167,11 @@ impl Qp {
         self.pd.device().live().map(|_| self.context.query())
     }
 
+    /// Counts a call of the program's on the QP, and fails if a fault says so.
+    pub fn check_call(&self, call: Call) -> Result<()> {
+        self.context.check_call(call)
+    }
+
     /// Sets the attributes that `mask` selects, or changes nothing.
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
         self.context.check_call(Call::ModifyQp)?;

@@ -71,7 +71,8 @@ impl Srq {
 
     /// Resizes the SRQ and arms its limit, or changes nothing.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
-        let max = self.pd.device().live()?.limits().max_srq_wr;
+        self.pd.device().check_call(Call::ModifySrq)?;
+        let max = self.pd.device().limits().max_srq_wr;
         let mut state = self.shared.state.lock();
         let size = max_wr.unwrap_or(state.receives.max_wr());
         within("the SRQ's size", size, state.receives.len().max(1), max)?;

@@ -15,7 +15,7 @@ use softverbs_os::barrier::Streak;
 use softverbs_proto::ib::Shortcut;
 use softverbs_proto::time::{Time, timeout_from_code};
 use softverbs_proto::verbs::{
-    Access, Buffers, Core, Data, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags,
+    Buffers, Core, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags,
     SendRequest, Sge, Status, Wqe,
 };
 use softverbs_ring::{Awaited, Descriptor, Request, Writer};

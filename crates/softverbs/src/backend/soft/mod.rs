@@ -81,10 +81,12 @@ impl Device {
     }
 
     pub fn info(&self) -> Result<DeviceInfo> {
+        self.engine().check_call(engine::Call::QueryDevice).map_err(engine_error)?;
         describe(self.context.device())
     }
 
     pub fn port(&self, number: u8) -> Result<PortInfo> {
+        self.engine().check_call(engine::Call::QueryPort).map_err(engine_error)?;
         port(self.context.device(), number)
     }
 

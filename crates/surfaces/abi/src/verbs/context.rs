@@ -57,6 +57,17 @@ pub(crate) unsafe fn engine_device(pointer: *mut ibv_context) -> Result<Arc<engi
     Ok(unsafe { ContextHandle::get(handle_of(pointer)?) }?.profile.device()?)
 }
 
+/// Like [`engine_device`], for a `call` that fault injection can fail.
+pub(super) unsafe fn device_for(
+    call: engine::Call,
+    pointer: *mut ibv_context,
+) -> Result<Arc<engine::Device>> {
+    // SAFETY: the caller passes a context.
+    let device = unsafe { engine_device(pointer) }?;
+    device.check_call(call)?;
+    Ok(device)
+}
+
 /// What every object of a context has, like the kernel's `ib_uobject`.
 pub(super) struct UObject {
     pub context: *mut ibv_context,
@@ -113,7 +124,7 @@ pub(super) unsafe fn destroy_as<C, E, X>(
     // SAFETY: the caller passes a handle of this type, which its context outlives.
     let refused = or_errno(|| unsafe {
         let context = Object::<C, E, X>::get(object.cast())?.uobj.context;
-        Ok(engine_device(context)?.check_call(call)?)
+        device_for(call, context).map(drop)
     });
     // SAFETY: the caller gives it up.
     if refused == 0 { unsafe { destroy(object) } } else { refused }

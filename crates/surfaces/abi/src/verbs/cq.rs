@@ -1,6 +1,7 @@
 //! Completion queues.
 
 use std::ffi::{c_int, c_void};
+use std::time::Duration;
 
 use softverbs_engine as engine;
 use softverbs_sys::*;
@@ -8,8 +9,8 @@ use softverbs_sys::*;
 use super::context::{context, destroy_as};
 use super::convert::completion_to_c;
 use super::objects::{Channel, Cq, CqExtra, Pd, cq};
-use crate::errno::{Result, invalid};
-use crate::export::{fast, or_errno, or_null};
+use crate::errno::{Result, invalid, require, unsupported};
+use crate::export::{fast, input, or_errno, or_null};
 
 pub(super) const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -81,6 +82,21 @@ pub(crate) unsafe extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, entries: c_i
         // SAFETY: as above.
         unsafe { (*pointer).cqe = cq.engine.capacity().cast_signed() };
         Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn modify_cq(
+    pointer: *mut ibv_cq,
+    attr: *mut ibv_modify_cq_attr,
+) -> c_int {
+    or_errno(|| {
+        // SAFETY: the caller passes a CQ and attributes.
+        let (cq, attr) = unsafe { (cq(pointer)?, input(attr)?) };
+        require(attr.attr_mask != 0, "attr_mask selects nothing")?;
+        if attr.attr_mask != IBV_CQ_ATTR_MODERATE {
+            return Err(unsupported("attr_mask has bits that are not known"));
+        }
+        Ok(cq.engine.moderate(attr.cq_count, Duration::from_micros(attr.cq_period.into()))?)
     })
 }
 

@@ -131,6 +131,7 @@ fn function_tables(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
         query_port: Some(query::query_port),
         query_device_ex: Some(query::query_device_ex),
         create_cq_ex: Some(cq_ex::create_cq_ex),
+        modify_cq: Some(cq::modify_cq),
         create_qp_ex: Some(qp::create_qp_ex),
         open_qp: Some(qp::open_qp),
         create_srq_ex: Some(srq::create_srq_ex),

@@ -207,6 +207,7 @@ pub(crate) unsafe extern "C" fn ibv_query_qp(
     // SAFETY: the caller passes a QP and room for both results.
     or_errno(|| unsafe {
         let qp = qp(pointer)?;
+        qp.engine.check_call(engine::Call::QueryQp)?;
         let cap = caps_to_c(qp.engine.init().caps);
         let current = ibv_qp_attr { cap, ..ibv_qp_attr::from(&qp.engine.query()?) };
         output(attr, current)?;

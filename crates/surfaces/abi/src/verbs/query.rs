@@ -5,11 +5,11 @@ use std::mem::offset_of;
 
 use softverbs_engine::limits::{GID_TABLE_LEN, MAX_DM_SIZE};
 use softverbs_engine::wire::roce::DEFAULT_PKEY;
-use softverbs_engine::{Device, GidEntry, Profile};
+use softverbs_engine::{Call, Device, GidEntry, Profile};
 use softverbs_sys::*;
 use softverbs_sysfs::Adapter;
 
-use super::context::{device_profile, engine_device};
+use super::context::{device_for, device_profile, engine_device};
 use super::convert::c_text;
 use crate::errno::{Errno, Result, invalid, null, require};
 use crate::export::{guarded, or_errno, or_minus_one, output};
@@ -115,6 +115,7 @@ fn extended_attr(device: &Profile) -> ibv_device_attr_ex {
         completion_timestamp_mask: u64::MAX,
         hca_core_clock: CLOCK_IN_KHZ,
         device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+        cq_mod_caps: ibv_cq_moderation_caps { max_cq_count: u16::MAX, max_cq_period: u16::MAX },
         max_dm_size: MAX_DM_SIZE as u64,
         phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
         ..ibv_device_attr_ex::default()
@@ -126,7 +127,7 @@ pub(crate) unsafe extern "C" fn ibv_query_device(
     attr: *mut ibv_device_attr,
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
-    or_errno(|| unsafe { output(attr, device_attr(&*engine_device(context)?)) })
+    or_errno(|| unsafe { output(attr, device_attr(&*device_for(Call::QueryDevice, context)?)) })
 }
 
 pub(super) unsafe extern "C" fn query_device_ex(
@@ -142,6 +143,8 @@ pub(super) unsafe extern "C" fn query_device_ex(
             is_plain && size >= size_of::<ibv_device_attr>(),
             "comp_mask must be 0, and the result must have room for ibv_device_attr",
         )?;
+        // A forked child may ask too, although it has no use of the device.
+        engine_device(context).map_or(Ok(()), |device| device.check_call(Call::QueryDevice))?;
         output_sized(attr, size, extended_attr(device_profile(context)?))
     })
 }
@@ -174,7 +177,7 @@ pub(super) unsafe extern "C" fn query_port(
     size: usize,
 ) -> c_int {
     // SAFETY: the caller passes a context and room for `size` bytes.
-    or_errno(|| unsafe { output_sized(attr, size, port_attr(&*engine_device(context)?, port)?) })
+    or_errno(|| unsafe { output_sized(attr, size, port_attr(&*device_for(Call::QueryPort, context)?, port)?) })
 }
 
 /// The exported function writes only the fields that the structure had before it was extended.
@@ -198,7 +201,7 @@ pub(crate) unsafe extern "C" fn ibv_query_port_speed(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
     or_errno(|| unsafe {
-        let port = engine_device(context)?.port(port_number(port)?)?;
+        let port = device_for(Call::QueryPort, context)?.port(port_number(port)?)?;
         // The unit is 100 Mb/s.
         output(speed, if port.active { u64::from(port.rate.mbps() / 100) } else { 0 })
     })
@@ -231,7 +234,7 @@ pub(crate) unsafe extern "C" fn ibv_query_gid(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for a GID, which is often a plain byte array.
     or_minus_one(|| unsafe {
-        let entry = engine_device(context)?.gid(port, index)?;
+        let entry = device_for(Call::QueryGid, context)?.gid(port, index)?;
         output(gid.cast(), entry.map_or([0; 16], |entry| entry.gid.0))
     })
 }
@@ -245,7 +248,7 @@ pub(crate) unsafe extern "C" fn ibv_query_gid_type(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
     or_minus_one(|| unsafe {
-        let device = engine_device(context)?;
+        let device = device_for(Call::QueryGid, context)?;
         let found = device.gid(port, index)?.map(|entry| gid_type(&device, &entry));
         output(kind, (found == Some(IBV_GID_TYPE_ROCE_V2)).into())
     })
@@ -263,7 +266,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_ex(
     or_errno(|| unsafe {
         require(flags == 0, "flags must be 0")?;
         let port = port_number(port)?;
-        let device = engine_device(context)?;
+        let device = device_for(Call::QueryGid, context)?;
         let found = device.gid(port, index)?.ok_or(Errno(libc::ENODATA))?;
         output_sized(entry, size, gid_entry(&device, port, index, &found))
     })
@@ -279,7 +282,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
 ) -> isize {
     let count = guarded(|| {
         // SAFETY: the caller passes a context.
-        let device = unsafe { engine_device(context) }?;
+        let device = unsafe { device_for(Call::QueryGid, context) }?;
         let mut table = Vec::new();
         for port in 1..=device.port_count() {
             let gids = (0..).zip(device.port(port)?.gids);
@@ -316,7 +319,7 @@ pub(crate) unsafe extern "C" fn ibv_query_pkey(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
     or_minus_one(|| unsafe {
-        find_pkey(&*engine_device(context)?, port, index == 0)?;
+        find_pkey(&*device_for(Call::QueryPkey, context)?, port, index == 0)?;
         output(pkey, DEFAULT_PKEY.to_be())
     })
 }
@@ -328,6 +331,6 @@ pub(crate) unsafe extern "C" fn ibv_get_pkey_index(
 ) -> c_int {
     // SAFETY: the caller passes a context.
     or_minus_one(|| unsafe {
-        find_pkey(&*engine_device(context)?, port, pkey == DEFAULT_PKEY.to_be())
+        find_pkey(&*device_for(Call::QueryPkey, context)?, port, pkey == DEFAULT_PKEY.to_be())
     })
 }

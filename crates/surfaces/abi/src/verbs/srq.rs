@@ -95,7 +95,11 @@ pub(crate) unsafe extern "C" fn ibv_modify_srq(
 
 pub(crate) unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
     // SAFETY: the caller passes an SRQ and room for its attributes.
-    or_errno(|| unsafe { output(attr, attributes(&Srq::get(srq)?.engine)?) })
+    or_errno(|| unsafe {
+        let srq = &Srq::get(srq)?.engine;
+        srq.pd().context().device().check_call(engine::Call::QuerySrq)?;
+        output(attr, attributes(srq)?)
+    })
 }
 
 pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
