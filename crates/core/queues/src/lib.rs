@@ -14,7 +14,7 @@ pub use events::{AsyncEvent, EventQueue, Subscribers};
 pub use shared_receives::{SharedReceives, SrqState};
 use softverbs_proto::verbs::{Completion, PdId, QpEvent, Queue, Receive};
 use softverbs_wire::Srqn;
-pub use xrc::{OpenMode, XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget};
+pub use xrc::{Observer, OpenMode, ReceiveQp, XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget};
 
 /// Where one QP's completions and events go, and where its shared receives come from.
 pub struct QpQueues {
@@ -38,21 +38,21 @@ impl QpQueues {
     #[inline]
     pub fn complete(&self, queue: Queue, completion: &Completion) -> Option<u64> {
         match &self.xrc {
-            Some(target) => target.with_selected(|srq| srq.cq.push(completion)).flatten(),
+            Some(target) => target.complete(completion).then_some(0),
             None => self.cq(queue).push(completion),
         }
     }
 
     /// That of the CQ to which [`Self::complete`] adds.
     pub fn capacity(&self, queue: Queue) -> u32 {
-        let of_srq = self.xrc.as_ref().and_then(|xrc| xrc.with_selected(|srq| srq.cq.capacity()));
+        let of_srq = self.xrc.as_ref().and_then(|xrc| xrc.capacity());
         of_srq.unwrap_or_else(|| self.cq(queue).capacity())
     }
 
     #[inline]
     pub fn take_shared_receive(&self, into: &mut Receive) -> bool {
         match &self.xrc {
-            Some(target) => target.with_selected(|srq| srq.receives.take(into)) == Some(true),
+            Some(target) => target.take_receive(into),
             None => self.srq.as_ref().is_some_and(|srq| srq.take(into)),
         }
     }
@@ -63,5 +63,6 @@ impl QpQueues {
 
     pub fn raise(&self, event: QpEvent) {
         self.events.push(AsyncEvent::Qp { tag: self.tag, event });
+        self.xrc.as_ref().inspect(|target| target.raise(event));
     }
 }

@@ -1,7 +1,7 @@
 //! Queue pairs, as the program sees them.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
 
 use softverbs_config::limits::{Limits, MAX_READ_DEPTH};
@@ -12,7 +12,7 @@ use softverbs_proto::verbs::{
     Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, RecvQueue, SendRequest, Sge,
 };
 use softverbs_queues::AsyncEvent;
-use softverbs_queues::{QpQueues, XrcTarget};
+use softverbs_queues::{Observer, QpQueues, ReceiveQp, XrcTarget};
 use softverbs_report::{Error, Result, within};
 use softverbs_wire::{Gid, Qpn, Srqn};
 
@@ -79,6 +79,9 @@ pub struct Qp {
     context: Arc<QpContext>,
     /// The device refuses some requests that a send queue would take.
     is_restricted: bool,
+    /// For a further handle on an XRC receive QP: that QP, and what takes its events. `context` then
+    /// stays in RESET, and outside the device's table.
+    opened: Option<(Arc<dyn ReceiveQp>, Arc<Observer>)>,
     init: QpInit,
     pd: Arc<Pd>,
 }
@@ -114,36 +117,59 @@ impl Pd {
             init.grant(limits)?
         };
         self.has_had_ud_qp.fetch_or(init.kind == QpType::Ud, Relaxed);
-        let context = device.qps().insert(device.join()?, limits.max_qp, |qpn| {
-            let spec = QpSpec {
-                qpn,
-                kind: init.kind,
-                pd: self.id(),
-                caps: init.caps,
-                signal_all: init.signal_all,
-                uses_srq: init.srq.is_some() || xrc.is_some(),
-                max_read_depth: MAX_READ_DEPTH,
-            };
-            let queues = QpQueues {
-                send_cq: Arc::clone(&init.send_cq.ring),
-                recv_cq: Arc::clone(&init.recv_cq.ring),
-                srq: init.srq.as_ref().map(|srq| Arc::clone(&srq.shared)),
-                xrc,
-                events: Arc::clone(&self.context().events),
-                tag: init.tag,
-            };
-            let (memory, links, faults) = (&device.memory, device.links(), device.fault_table());
-            QpContext::new(
-                spec,
-                QpResources { queues, memory, links, faults, buffers: device.buffers.as_ref() },
-                [&init.recv_cq, &init.send_cq].map(|cq| Arc::clone(&cq.watched)),
-            )
-        })?;
+        let make = |qpn| self.new_qp_context(&init, qpn, xrc);
+        let context = device.qps().insert(device.join()?, limits.max_qp, make)?;
         if device.fault_table().any() {
             context.enter(|core| context.host.follow_faults(core));
         }
         let is_restricted = device.settings().is_iwarp() || limits.restrict_requests();
-        Ok(Qp { context, is_restricted, init, pd: Arc::clone(self) })
+        Ok(Qp { context, is_restricted, opened: None, init, pd: Arc::clone(self) })
+    }
+
+    /// Makes a further handle on the XRC receive QP `qp`.
+    pub(super) fn new_handle(
+        self: &Arc<Self>,
+        init: QpInit,
+        qpn: Qpn,
+        qp: Arc<dyn ReceiveQp>,
+    ) -> Result<Qp> {
+        let (events, tag) = (Arc::clone(&self.context().events), init.tag);
+        let observer: Arc<Observer> = Arc::new(move |event| events.push(AsyncEvent::Qp { tag, event }));
+        qp.observe(Arc::downgrade(&observer));
+        let (context, opened) = (self.new_qp_context(&init, qpn, None)?, Some((qp, observer)));
+        Ok(Qp { context, is_restricted: false, opened, init, pd: Arc::clone(self) })
+    }
+
+    fn new_qp_context(
+        &self,
+        init: &QpInit,
+        qpn: Qpn,
+        xrc: Option<Box<XrcTarget>>,
+    ) -> Result<Arc<QpContext>> {
+        let spec = QpSpec {
+            qpn,
+            kind: init.kind,
+            pd: self.id(),
+            caps: init.caps,
+            signal_all: init.signal_all,
+            uses_srq: init.srq.is_some() || init.kind == QpType::XrcRecv,
+            max_read_depth: MAX_READ_DEPTH,
+        };
+        let queues = QpQueues {
+            send_cq: Arc::clone(&init.send_cq.ring),
+            recv_cq: Arc::clone(&init.recv_cq.ring),
+            srq: init.srq.as_ref().map(|srq| Arc::clone(&srq.shared)),
+            xrc,
+            events: Arc::clone(&self.context().events),
+            tag: init.tag,
+        };
+        let device = self.device();
+        let (memory, links, faults) = (&device.memory, device.links(), device.fault_table());
+        QpContext::new(
+            spec,
+            QpResources { queues, memory, links, faults, buffers: device.buffers.as_ref() },
+            [&init.recv_cq, &init.send_cq].map(|cq| Arc::clone(&cq.watched)),
+        )
     }
 }
 
@@ -164,7 +190,8 @@ impl Qp {
 
     /// The PSNs are those of the next request in each direction.
     pub fn query(&self) -> Result<QpAttr> {
-        self.pd.device().live().map(|_| self.context.query())
+        self.pd.device().live()?;
+        self.opened.as_ref().map_or_else(|| Ok(self.context.query()), |(qp, _)| qp.query())
     }
 
     /// Counts a call of the program's on the QP, and fails if a fault says so.
@@ -174,6 +201,9 @@ impl Qp {
 
     /// Sets the attributes that `mask` selects, or changes nothing.
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        if let Some((qp, _)) = &self.opened {
+            return self.pd.device().live().and_then(|_| qp.modify(attr, mask));
+        }
         self.context.check_call(Call::ModifyQp)?;
         self.pd.device().limits().check_modify(attr, mask)?;
         match self.pd.device().settings().transport {
@@ -415,6 +445,22 @@ fn check_restrictions(settings: &Settings, request: &SendRequest<'_>) -> Result<
     }
 }
 
+impl ReceiveQp for Qp {
+    fn query(&self) -> Result<QpAttr> {
+        self.query()
+    }
+
+    fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        self.modify(attr, mask)
+    }
+
+    fn observe(&self, observer: Weak<Observer>) {
+        if let Some(target) = &self.context.host.queues.xrc {
+            target.observe(observer);
+        }
+    }
+}
+
 impl fmt::Debug for Qp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Qp")
@@ -427,13 +473,15 @@ impl fmt::Debug for Qp {
 impl Drop for Qp {
     fn drop(&mut self) {
         let Ok(device) = self.pd.device().live() else { return };
-        let reset = QpAttr { state: QpState::Reset, ..QpAttr::default() };
-        // Every state may go to RESET, and a packet that still finds the QP there is dropped.
-        let _ = self.context.modify(&reset, QpMask::STATE, [None, None]);
-        self.context.leave_rings();
-        device.dispatcher.detach(self.qpn(), |_| true);
-        device.qps().remove(self.qpn());
-        [&self.init.send_cq, &self.init.recv_cq].iter().for_each(|cq| cq.watched.remove_closed());
+        if self.opened.take().is_none() {
+            let reset = QpAttr { state: QpState::Reset, ..QpAttr::default() };
+            // Every state may go to RESET, and a packet that still finds the QP there is dropped.
+            let _ = self.context.modify(&reset, QpMask::STATE, [None, None]);
+            self.context.leave_rings();
+            device.dispatcher.detach(self.qpn(), |_| true);
+            device.qps().remove(self.qpn());
+            [&self.init.send_cq, &self.init.recv_cq].iter().for_each(|cq| cq.watched.remove_closed());
+        }
         let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);
         self.pd.context().events.extract(ours);
     }

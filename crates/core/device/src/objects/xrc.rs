@@ -1,9 +1,9 @@
 //! Handles on XRC domains, and their SRQs and receive QPs.
 
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use softverbs_os::lock;
+use softverbs_config::Call;
 use softverbs_proto::verbs::{QpCaps, QpType};
 use softverbs_queues::{OpenMode, XrcDomain, XrcSrq, XrcTarget};
 use softverbs_report::{Error, Result};
@@ -24,12 +24,14 @@ pub struct Xrcd {
 }
 
 impl Context {
-    /// Opens the domain that belongs to `file`, or makes one that belongs to none.
+    /// Opens the domain that belongs to `file` in all processes, or makes one that belongs to none.
     pub fn open_xrcd(self: &Arc<Self>, file: Option<(BorrowedFd<'_>, OpenMode)>) -> Result<Xrcd> {
-        let device = self.device().live()?;
+        let device = self.device();
+        device.check_call(Call::OpenXrcd)?;
         let domain = match file {
-            Some((file, mode)) => {
-                device.xrc_files.open(file, mode).map_err(Error::os("open the XRC domain"))?
+            Some(file) => {
+                let member = (device.join()?, &**device.links(), &device.memory);
+                device.xrc_files.open(file, member).map_err(Error::os("open the XRC domain"))?
             }
             None => Arc::default(),
         };
@@ -58,7 +60,19 @@ impl Xrcd {
 
     /// Creates a receive QP. `tag` identifies it in its events.
     pub fn create_qp(&self, tag: u64) -> Result<Arc<Qp>> {
-        let init = QpInit {
+        let qp = Arc::new(self.pd.new_qp(self.init(tag), Some(XrcTarget::new(&self.domain)))?);
+        self.domain.add_qp(qp.qpn(), Arc::<Qp>::downgrade(&qp));
+        Ok(qp)
+    }
+
+    /// Another handle on a receive QP of the domain, which any of its processes may have created.
+    pub fn open_qp(&self, qpn: Qpn, tag: u64) -> Result<Arc<Qp>> {
+        self.pd.device().live()?;
+        self.pd.new_handle(self.init(tag), qpn, self.domain.open_qp(qpn)?).map(Arc::new)
+    }
+
+    fn init(&self, tag: u64) -> QpInit {
+        QpInit {
             kind: QpType::XrcRecv,
             send_cq: Arc::clone(&self.cq),
             recv_cq: Arc::clone(&self.cq),
@@ -66,22 +80,6 @@ impl Xrcd {
             caps: QpCaps::default(),
             signal_all: false,
             tag,
-        };
-        let qp = Arc::new(self.pd.new_qp(init, Some(XrcTarget::new(&self.domain)))?);
-        let mut qps = lock(&self.domain.qps);
-        // Sweeping only when the table would grow keeps the cost constant on average.
-        if qps.len() == qps.capacity() {
-            qps.retain(|_, qp| qp.strong_count() > 0);
         }
-        qps.insert(qp.qpn(), Arc::<Qp>::downgrade(&qp));
-        Ok(qp)
-    }
-
-    /// Another handle on a receive QP of the domain. Its events still go to its creator.
-    pub fn open_qp(&self, qpn: Qpn) -> Result<Arc<Qp>> {
-        let found = lock(&self.domain.qps).get(&qpn).and_then(Weak::upgrade);
-        found
-            .and_then(|qp| qp.downcast().ok())
-            .ok_or(Error::Invalid("the XRC domain has no receive QP of that number"))
     }
 }

@@ -9,13 +9,13 @@ use softverbs_link::Links;
 use softverbs_link::progress::{Timer, Wake};
 use softverbs_memory::{BusyKeys, Keys, MemoryTable, QpMemory};
 use softverbs_os::{self as os, Epoch};
-use softverbs_proto::explain::{Cause, Symptom};
+use softverbs_proto::explain::{Cause, KeyFault, Symptom};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
     Completion, Core, Counter, Host, KeyChange, KeyError, Memory, PdId, Place, QpEvent, QpState,
     QpType, Queue, Receive,
 };
-use softverbs_queues::QpQueues;
+use softverbs_queues::{QpQueues, XrcTarget};
 use softverbs_report::LentMeter;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
@@ -165,6 +165,7 @@ impl QpHost {
     pub(super) fn purge(&self) {
         self.queues.send_cq.purge(self.qpn);
         self.queues.recv_cq.purge(self.qpn);
+        self.queues.xrc.as_ref().inspect(|target| target.reset());
         self.diagnostics.forget_causes();
     }
 
@@ -172,6 +173,21 @@ impl QpHost {
     fn memory(&self) -> impl Memory {
         let on_fault = |fault| self.diagnostics.note_key_fault(fault);
         QpMemory { table: &self.memory, qpn: self.qpn, on_fault }
+    }
+
+    /// For `len` bytes at a `place` that lies in the PD of another process's XRC SRQ.
+    #[cold]
+    fn access_foreign<T>(
+        &self,
+        (place, len): (&Place, usize),
+        access: impl FnOnce(&XrcTarget) -> Result<T, KeyError>,
+    ) -> Result<T, KeyError> {
+        let target = self.queues.xrc.as_ref().ok_or(KeyError::Domain)?;
+        access(target).inspect_err(|&error| {
+            if !target.was_held_up() {
+                self.diagnostics.note_key_fault(KeyFault::new(error, place, len as u64));
+            }
+        })
     }
 
     #[inline]
@@ -183,19 +199,31 @@ impl QpHost {
 impl Memory for QpHost {
     #[inline]
     fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
+        if XrcTarget::is_foreign(place.pd) {
+            return self.access_foreign((place, len as usize), |it| it.check(place, len));
+        }
         self.memory().check(place, len)
     }
 
     fn read(&self, place: &Place, into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
+        if XrcTarget::is_foreign(place.pd) {
+            return self.access_foreign((place, into.len()), |it| it.read(place, into));
+        }
         self.memory().read(place, into)
     }
 
     fn write(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        if XrcTarget::is_foreign(place.pd) {
+            return self.access_foreign((place, data.len()), |it| it.write(place, data));
+        }
         self.before_writing(place, data.len() as u64);
         self.memory().write(place, data)
     }
 
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
+        if XrcTarget::is_foreign(place.pd) {
+            return self.access_foreign((place, 8), |it| it.atomic(place, op));
+        }
         self.before_writing(place, 8);
         self.memory().atomic(place, op)
     }
@@ -205,7 +233,10 @@ impl Memory for QpHost {
     }
 
     fn invalidate(&self, pd: PdId, key: Key) -> Result<(), KeyError> {
-        self.memory().invalidate(pd, key)
+        match &self.queues.xrc {
+            Some(target) if XrcTarget::is_foreign(pd) => target.invalidate(pd, key),
+            _ => self.memory().invalidate(pd, key),
+        }
     }
 
     fn change_key(&self, pd: PdId, change: &KeyChange) -> Result<(), KeyError> {
@@ -257,6 +288,14 @@ impl Host for QpHost {
 
     fn select_srq(&self, srq: Srqn) -> Option<PdId> {
         self.queues.select_srq(srq)
+    }
+
+    fn was_held_up(&self) -> bool {
+        self.queues.xrc.as_ref().is_some_and(|target| target.was_held_up())
+    }
+
+    fn is_held_up(&self) -> bool {
+        self.queues.xrc.as_ref().is_some_and(|target| target.is_held_up())
     }
 
     #[inline]

@@ -160,8 +160,12 @@ impl Transport {
     }
 
     pub fn on_timer(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
-        if let State::Rc(requester, _) = &mut self.0 {
-            requester.on_timer(cx);
+        match &mut self.0 {
+            State::Rc(_, responder) if cx.core.spec().kind == QpType::XrcRecv => {
+                responder.on_timer(cx);
+            }
+            State::Rc(requester, _) => requester.on_timer(cx),
+            _ => {}
         }
     }
 

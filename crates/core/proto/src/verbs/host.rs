@@ -68,6 +68,17 @@ pub trait Host: Memory {
         None
     }
 
+    /// Whether the latest failure to select an SRQ, take its receive or reach its memory is only for
+    /// now: the SRQ is another process's, which has yet to answer.
+    fn was_held_up(&self) -> bool {
+        false
+    }
+
+    /// Whether that process has still not answered.
+    fn is_held_up(&self) -> bool {
+        false
+    }
+
     /// An event that is an error is also [explained](Self::explain).
     fn raise(&self, event: QpEvent);
 

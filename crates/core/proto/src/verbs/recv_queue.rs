@@ -18,8 +18,17 @@ pub struct Receive {
 }
 
 impl Receive {
+    /// For one that comes from a queue in another process.
+    pub fn new(wr_id: u64, pd: PdId, sges: Vec<Sge>) -> Self {
+        Self { wr_id, pd, only: Sge::default(), several: sges }
+    }
+
+    pub const fn wr_id(&self) -> u64 {
+        self.wr_id
+    }
+
     #[inline(always)]
-    pub(super) fn sges(&self) -> &[Sge] {
+    pub fn sges(&self) -> &[Sge] {
         if self.several.is_empty() { std::slice::from_ref(&self.only) } else { &self.several }
     }
 }

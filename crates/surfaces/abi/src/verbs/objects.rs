@@ -18,7 +18,7 @@ pub(super) type Xrcd = Object<ibv_xrcd, engine::Xrcd>;
 pub(super) type Channel = Object<ibv_comp_channel, Arc<engine::CompletionChannel>>;
 /// Every CQ has the extended structure, which begins with the plain one.
 pub(super) type Cq = Object<ibv_cq_ex, Arc<engine::Cq>, CqExtra>;
-/// So has every QP. Several handles may share one XRC receive QP.
+/// So has every QP.
 pub(super) type Qp = Object<ibv_qp_ex, Arc<engine::Qp>, Option<UnsafeCell<Batch>>>;
 
 impl Pd {

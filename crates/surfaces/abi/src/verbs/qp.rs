@@ -67,7 +67,7 @@ pub(super) unsafe extern "C" fn open_qp(
             && attr.qp_type == IBV_QPT_XRC_RECV
             && attr.qp_num == Qpn::new(attr.qp_num).get();
         require(is_valid, "only an XRC receive QP can be opened, by its domain, number and type")?;
-        let find = |xrcd: &engine::Xrcd, _| xrcd.open_qp(Qpn::new(attr.qp_num));
+        let find = |xrcd: &engine::Xrcd, tag| xrcd.open_qp(Qpn::new(attr.qp_num), tag);
         let qp = in_domain(context, attr.xrcd, attr.qp_context, find)?;
         refresh_state(qp).map(|()| qp)
     })

@@ -1,6 +1,7 @@
 //! The receiving half of an RC QP: each request once and in order, and its answer (IBTA 9.7.4).
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{
@@ -16,6 +17,9 @@ use crate::verbs::{
     Access, Core, Counter, Discard, Host, KeyError, MAX_MESSAGE, PdId, PlaceError, QpEvent, Remote,
     Status,
 };
+
+/// How often to look whether the process that [holds up](Host::is_held_up) the QP has answered.
+const HOLD_UP_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug)]
 enum Data {
@@ -57,6 +61,8 @@ pub struct Responder {
     dropped: Psn,
     early: Early,
     owes_ack: bool,
+    /// The request at `expected` has been dropped in silence, since its SRQ [held it up](Host::was_held_up).
+    is_held_up: bool,
     /// Answers that the link has not taken yet. Nothing may overtake them.
     answers: VecDeque<Answer>,
     /// The newest answers, in case their requests come again.
@@ -154,7 +160,7 @@ impl Responder {
     #[inline]
     fn execute(&mut self, cx: &mut Context<'_, impl Host, impl Link>, packet: &Packet<'_>) {
         cx.core.note_request(cx.host);
-        (self.naked, self.nak) = (None, None);
+        (self.naked, self.nak, self.is_held_up) = (None, None, false);
         let outcome = match packet.header.body {
             _ if packet.header.service == Service::Xrc && !self.aim(cx.core, cx.host, packet) => {
                 Err(Refusal::Operation)
@@ -167,6 +173,11 @@ impl Responder {
         };
         match outcome {
             Ok(()) => {}
+            // A NAK would spend the requester's retries, although nothing is wrong.
+            Err(_) if cx.host.was_held_up() => {
+                (self.naked, self.is_held_up) = (Some(Discard::BehindRnr), true);
+                cx.host.wake_at(cx.host.now() + HOLD_UP_INTERVAL);
+            }
             Err(Refusal::NoReceive) => {
                 cx.host.add(Counter::RnrNakSent, 1);
                 self.naked = Some(Discard::BehindRnr);
@@ -176,6 +187,23 @@ impl Responder {
                 refusal.blame(cx.core, cx.host, packet);
                 self.fatal = Some((self.expected, refusal));
             }
+        }
+    }
+
+    /// Goes on with what an SRQ of another process has held up.
+    pub fn on_timer(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
+        if !cx.core.state().receives() {
+            return;
+        } else if cx.host.is_held_up() {
+            return cx.host.wake_at(cx.host.now() + HOLD_UP_INTERVAL);
+        }
+        self.answer(cx);
+        if self.answers.is_empty() && std::mem::take(&mut self.is_held_up) {
+            // No later packet has been kept, so this NAK is not a selective one.
+            let aeth = Aeth { syndrome: Syndrome::Nak(Nak::Sequence), msn: self.msn };
+            let _ = cx.link.send(&cx.header(self.expected, Body::Acknowledge(aeth)), 0, |_| Ok(()));
+        } else if self.is_held_up {
+            cx.host.wake_at(cx.host.now() + HOLD_UP_INTERVAL);
         }
     }
 
@@ -441,6 +469,9 @@ impl Responder {
                 Ok(()) if answer.psn == answer.end => drop(self.answers.pop_front()),
                 Ok(()) => {}
                 Err(SendError::Full) => return,
+                Err(SendError::Key(_)) if cx.host.was_held_up() => {
+                    return cx.host.wake_at(cx.host.now() + HOLD_UP_INTERVAL);
+                }
                 // The first answer may have arrived, and the program rightly dropped the key since.
                 Err(SendError::Key(_)) if answer.repeated => {
                     let psn = answer.psn;
