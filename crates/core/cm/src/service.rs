@@ -6,6 +6,7 @@ use std::sync::Arc;
 use softverbs_device::Device;
 use softverbs_link::{Agent, Notice};
 use softverbs_proto::cm::{self as proto, Peer};
+use softverbs_report::resources::CmId;
 use softverbs_wire::cm::Mad;
 
 use crate::common::{IdKey, InjectedFault, Locked, Transport};
@@ -64,6 +65,13 @@ impl Agent for Service {
             Notice::Path(qpn) => cm.manager.iter_mut().for_each(|it| it.handle_path_news(qpn)),
             Notice::Ports => cm.manager.iter_mut().for_each(|it| it.handle_port_change()),
         });
+    }
+
+    fn ids(&self) -> Vec<(u32, CmId)> {
+        self.update(|cm| {
+            let records = cm.ids().records.iter();
+            records.filter_map(|(id, record)| Some((id.0 as u32, record.describe()?))).collect()
+        })
     }
 
     fn listeners(&self) -> Vec<SocketAddr> {

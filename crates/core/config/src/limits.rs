@@ -34,6 +34,9 @@ pub const MAX_PORTS: usize = 8;
 pub const GID_TABLE_LEN: usize = 128;
 /// The processes of one fabric that may have QPs or CM ids at once.
 pub const MAX_PROCESSES: u8 = 254;
+/// The open devices of a fabric that commands can reach. Twice the slots, since a device takes one
+/// of those only with its first QP.
+pub const MAX_OPEN_DEVICES: u32 = 512;
 /// The devices of one process.
 pub const MAX_DEVICES: usize = 32;
 

@@ -8,11 +8,13 @@ use softverbs_config::{LinkRate, PortName};
 use softverbs_link::{Environment, Links};
 use softverbs_os::{self as os, lock};
 use softverbs_proto::verbs::Discard;
+use softverbs_report::resources::{Inventory, Resource, ResourcePage};
 use softverbs_report::{CountersFile, Result};
+use softverbs_wire::Qpn;
 
 use crate::ports::PortMonitor;
 use crate::qp::QpTable;
-use crate::status::{DeviceStatus, Page, PortStatus, by_carrier, describe_qp};
+use crate::status::{DeviceStatus, Page, PortStatus, by_carrier, describe_qp, qp_attributes};
 use softverbs_diagnostics::fault::FaultTable;
 
 /// The QPs in one answer. The progress thread makes it, and packets wait meanwhile.
@@ -25,6 +27,7 @@ pub struct Management {
     pub(crate) links: Arc<Links>,
     pub(crate) ports: Arc<PortMonitor>,
     pub faults: Arc<FaultTable>,
+    pub inventory: Arc<Inventory>,
     pub(crate) qps: Arc<QpTable>,
     pub(crate) counters_file: OnceLock<CountersFile>,
     /// See [`Page::id`].
@@ -46,7 +49,8 @@ impl Management {
         qps: Arc<QpTable>,
     ) -> Arc<Self> {
         let (counters_file, sections) = Default::default();
-        Arc::new(Self { links, ports, faults, qps, counters_file, id: os::random(), sections })
+        let (inventory, id) = (Inventory::new(), os::random());
+        Arc::new(Self { links, ports, faults, inventory, qps, counters_file, id, sections })
     }
 
     pub fn env(&self) -> &Environment {
@@ -91,6 +95,20 @@ impl Management {
             page.device = self.describe_device();
         }
         page.device.qps = listed;
+        page
+    }
+
+    /// The first page has the ids of rdma_cm too.
+    pub fn resources(&self, number: u32) -> ResourcePage {
+        let mut page = self.inventory.page(number, &self.env().settings.name);
+        for (_, resource) in &mut page.resources {
+            if let Resource::Qp { qpn, attributes, .. } = resource {
+                *attributes = self.qps.get(Qpn::new(*qpn)).map(|qp| qp_attributes(&qp).into());
+            }
+        }
+        let ids = self.env().agent().filter(|_| number == 0).into_iter().flat_map(|cm| cm.ids());
+        let listed = |(index, id)| (self.inventory.number(index), Resource::CmId(Box::new(id)));
+        page.resources.extend(ids.map(listed));
         page
     }
 

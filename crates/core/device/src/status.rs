@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use softverbs_link::Route;
 use softverbs_proto::verbs::{MigState, QpType};
+use softverbs_report::resources::QpAttributes;
 use softverbs_report::{Carrier, Traffic};
 
 use crate::qp::{QpContext, Transport};
@@ -161,6 +162,21 @@ pub(crate) fn describe_qp(qp: &QpContext) -> QpStatus {
         rnr_retries: retries.rnr_waits,
         traffic: by_carrier(traffic).filter(|(_, it)| *it != Traffic::default()).collect(),
         last_error: host.diagnostics.last_error().map(|diagnosis| diagnosis.to_string()),
+    }
+}
+
+pub(crate) fn qp_attributes(qp: &QpContext) -> QpAttributes {
+    let (attr, kind) = (qp.query(), qp.with_lock(|core, _| core.spec().kind));
+    let on_path = Some(attr.address.port).filter(|&port| port > 0);
+    QpAttributes {
+        kind: kind as u8,
+        state: attr.state as u8,
+        migration: attr.path_mig_state as u8,
+        // An iWARP QP may be connected without ever having been given a port.
+        port: on_path.unwrap_or(attr.port.max(attr.state.receives().into())),
+        peer: attr.dest_qp.get(),
+        rq_psn: attr.rq_psn.get(),
+        sq_psn: attr.sq_psn.get(),
     }
 }
 

@@ -64,7 +64,7 @@ pub use softverbs_proto::{time, verbs};
 pub use softverbs_report::{
     Carrier, Congestion, Counters, CountersFile, HostCounts, PortCounts, Traffic,
 };
-pub use softverbs_report::{Error, Result, explain};
+pub use softverbs_report::{Error, Result, explain, resources};
 pub use softverbs_wire as wire;
 
 /// For the preload, which stands in front of the calls by which a program could harm its regions.

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use softverbs_os::lock;
 use softverbs_port::mad::{MAD_LEN, MadPath};
 use softverbs_proto::cm::Slot;
+use softverbs_report::resources::CmId;
 use softverbs_wire::Qpn;
 use softverbs_wire::cm::CommId;
 
@@ -24,6 +25,9 @@ pub trait Agent: Any + Send + Sync {
 
     /// The addresses at which its ids listen.
     fn listeners(&self) -> Vec<SocketAddr>;
+
+    /// Its ids that have an address, each with a number of its own.
+    fn ids(&self) -> Vec<(u32, CmId)>;
 }
 
 pub enum Notice {

@@ -1,14 +1,11 @@
 //! The names of a fabric's abstract Unix sockets, by which its processes find each other.
 
+use softverbs_config::limits::MAX_OPEN_DEVICES;
 use softverbs_config::parse_fabric;
-
-/// The open devices of a fabric that commands can reach. Twice the slots, since a device takes one
-/// of those only with its first QP.
-const MAX_DEVICES: u32 = 512;
 
 /// The names on which open devices listen for commands.
 pub fn control_sockets(fabric: &str) -> impl Iterator<Item = String> {
-    (0..MAX_DEVICES).map(move |index| format!("softverbs/{fabric}/control/{index}"))
+    (0..MAX_OPEN_DEVICES).map(move |index| format!("softverbs/{fabric}/control/{index}"))
 }
 
 /// The fabric of the device that listens on an abstract socket of this name, if one does.

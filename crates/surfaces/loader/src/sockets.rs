@@ -1,4 +1,4 @@
-//! Gives programs `AF_RDS` and `AF_SDP`.
+//! Gives programs `AF_RDS`, `AF_SDP` and RDMA netlink.
 //!
 //! Each function here stands in front of the C library's function of the same name. It offers the
 //! call to `libsoftverbs.so` only if that has marked the descriptor, and the library may decline.
@@ -14,6 +14,8 @@ use crate::next::{Function, Next, next};
 
 const AF_INET: c_int = 2;
 const AF_INET6: c_int = 10;
+const AF_NETLINK: c_int = 16;
+const NETLINK_RDMA: c_int = 20;
 const AF_RDS: c_int = 21;
 const AF_SDP: c_int = 27;
 const SOCK_STREAM: c_int = 1;
@@ -88,8 +90,8 @@ fn recognise(fd: usize) -> bool {
     }
 }
 
-fn is_our_family(domain: usize) -> bool {
-    matches!(domain as c_int, AF_RDS | AF_SDP)
+fn is_our_family([domain, _, protocol]: [usize; 3]) -> bool {
+    matches!((domain as c_int, protocol as c_int), (AF_RDS | AF_SDP, _) | (AF_NETLINK, NETLINK_RDMA))
 }
 
 /// Whether `--sdp` may move TCP sockets. The answer is kept, as servers overwrite their
@@ -264,7 +266,7 @@ mod calls {
     use super::*;
 
     interpose! {
-        |call| is_our_family(call[0]) || (is_tcp(call) && has_rules()) => socket;
+        |call| is_our_family(call) || (is_tcp(call) && has_rules()) => socket;
         |[fd, ..]| is_marked(fd) =>
             bind connect shutdown write writev send sendto sendfile sendfile64
             readv recv recvfrom recvmsg recvmmsg __recv_chk

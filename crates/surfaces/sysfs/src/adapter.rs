@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use softverbs_engine::{Device, GidChoice, GidEntry, PortAttr, Result, Settings};
+use softverbs_sys::*;
 
 /// One device at one moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +27,20 @@ pub struct DeviceNode {
 }
 
 impl DeviceNode {
-    pub(crate) const MAJOR: u32 = 231;
+    const MAJOR: u32 = 231;
+    pub(crate) const MAD_ABI: u32 = 5;
+
+    /// The `umad` and the `issm` node of a port. Those of all devices form one series, from which
+    /// iWARP's are left out.
+    pub fn management(all: &[Adapter], adapter: &Adapter, port: u8) -> Option<[Self; 2]> {
+        let earlier = all[..adapter.index as usize].iter().filter(|it| !it.settings.is_iwarp());
+        let number = earlier.map(|it| it.ports.len() as u32).sum::<u32>() + u32::from(port) - 1;
+        let node = |(kind, first_minor)| {
+            let (name, minor) = (format!("{kind}{number}"), first_minor + number);
+            Self { name, major: Self::MAJOR, minor, abi: Self::MAD_ABI }
+        };
+        (!adapter.settings.is_iwarp()).then(|| [("umad", 0), ("issm", 64)].map(node))
+    }
 
     pub fn rdma_cm() -> Self {
         Self { name: "rdma_cm".into(), major: 10, minor: 124, abi: 4 }
@@ -34,8 +48,29 @@ impl DeviceNode {
 }
 
 impl Adapter {
-    /// A port's `port_cap_flags`: it has a connection manager, and its GIDs are IP addresses.
-    pub const PORT_CAPABILITIES: u32 = 1 << 16 | 1 << 26;
+    /// A port's `port_cap_flags`.
+    pub const PORT_CAPABILITIES: u32 = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+
+    /// The `device_cap_flags` of a device with these settings.
+    pub fn capabilities(settings: &Settings) -> u32 {
+        let (limits, is_roce) = (&settings.limits, !settings.is_iwarp());
+        let always = IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_PORT_ACTIVE_EVENT
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS;
+        let optional = [
+            (is_roce, IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_AUTO_PATH_MIG),
+            (limits.max_srq > 0, IBV_DEVICE_SRQ_RESIZE),
+            (limits.max_srq > 0 && is_roce, IBV_DEVICE_XRC),
+            (limits.max_mw > 0, IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B),
+        ];
+        optional.iter().filter(|(has, _)| *has).fold(always, |all, (_, flags)| all | flags)
+    }
+
+    /// The code of LinkUp or of Disabled.
+    pub fn physical_state(port: &PortAttr) -> u8 {
+        if port.active { 5 } else { 3 }
+    }
 
     pub fn all(devices: &[Arc<Device>]) -> Result<Vec<Self>> {
         let describe = |(index, device): (u32, &Arc<Device>)| {

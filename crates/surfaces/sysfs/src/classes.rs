@@ -8,21 +8,18 @@ use crate::ports::add_port;
 use crate::tree::{Folder, Node, Tree};
 
 const NODES: &str = "/dev/infiniband";
-const MAD_ABI: u32 = 5;
 const VERBS_ABI: u32 = 6;
 
 pub fn describe(adapters: &[Adapter]) -> Tree {
     let mut tree = Tree::default();
     tree.folder("/sys/class/infiniband");
     tree.folder("/sys/class/infiniband_verbs").file("abi_version", VERBS_ABI);
-    tree.folder("/sys/class/infiniband_mad").file("abi_version", MAD_ABI);
+    tree.folder("/sys/class/infiniband_mad").file("abi_version", DeviceNode::MAD_ABI);
     let registry: Vec<_> = adapters.iter().flat_map(dat_entries).collect();
     tree.folder(NODES).file("dat.conf", registry.join("\n"));
     let cm = DeviceNode::rdma_cm();
     add_node(&mut tree, ("/sys/devices/virtual", "misc"), &cm).file("abi_version", cm.abi);
 
-    // The ports of all devices share one series of management devices.
-    let mut mad_numbers = 0..;
     for adapter in adapters {
         let parent = add_parent(&mut tree, adapter);
         add_device(&mut tree, &parent, adapter);
@@ -34,12 +31,9 @@ pub fn describe(adapters: &[Adapter]) -> Tree {
         };
         let uverbs = adapter.uverbs();
         add("infiniband_verbs", &uverbs, ("abi_version", uverbs.abi));
-        let ports = adapter.numbered_ports().filter(|_| !adapter.settings.is_iwarp());
-        for ((port, _), number) in ports.zip(&mut mad_numbers) {
-            for (kind, first_minor) in [("umad", 0), ("issm", 64)] {
-                let (name, minor) = (format!("{kind}{number}"), first_minor + number);
-                let node = DeviceNode { name, major: DeviceNode::MAJOR, minor, abi: MAD_ABI };
-                add("infiniband_mad", &node, ("port", port.into()));
+        for (port, _) in adapter.numbered_ports() {
+            for node in DeviceNode::management(adapters, adapter, port).iter().flatten() {
+                add("infiniband_mad", node, ("port", port.into()));
             }
         }
     }

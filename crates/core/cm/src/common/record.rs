@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use softverbs_proto::cm::{Ece, ReadDepths};
 use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::verbs::QpType;
+use softverbs_report::resources::{CmId, CmState};
 use softverbs_wire::cm::{Path, PortSpace};
 use softverbs_wire::{Mtu, Qpn};
 
@@ -105,6 +106,24 @@ impl Record {
 
     pub fn unbound_copy(&self) -> Self {
         Self { options: self.options, ..Self::new(self.channel, self.space, self.qp_type) }
+    }
+
+    /// `None` while the id has no address.
+    pub fn describe(&self) -> Option<CmId> {
+        Some(CmId {
+            state: match self.phase {
+                Phase::Unbound | Phase::Bound | Phase::ResolvingAddress => CmState::Bound,
+                Phase::Listening => CmState::Listening,
+                Phase::AddressResolved => CmState::AddressResolved,
+                Phase::RouteResolved => CmState::RouteResolved,
+                Phase::Connecting => CmState::Connected,
+            },
+            port_space: self.space.code() as u32,
+            port: self.route.endpoint.map(|endpoint| endpoint.port),
+            qp: self.qpn.map(|qpn| (qpn.get(), self.qp_type as u8)),
+            source: self.route.source?,
+            destination: self.route.destination,
+        })
     }
 
     pub fn wrong_phase(&self, action: &'static str) -> Error {

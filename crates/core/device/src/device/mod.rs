@@ -16,6 +16,7 @@ use softverbs_port::{GidEntry, Neighbour, PortAttr};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::verbs::Address;
+use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{CountersFile, Error, Result, check_epoch, within};
 use softverbs_wire::{Gid, Qpn};
 
@@ -133,6 +134,10 @@ impl Device {
             })
             .clone();
         agent.downcast().or(Err(Error::Busy("the device has another connection manager")))
+    }
+
+    pub(crate) fn list(&self, resource: Resource) -> Listing {
+        self.management.inventory.add(resource)
     }
 
     pub fn profile(&self) -> &Arc<Profile> {

@@ -7,6 +7,7 @@ use softverbs_config::Call;
 use softverbs_os::lock;
 use softverbs_proto::verbs::{Address, PdId};
 use softverbs_queues::{AsyncEvent, EventQueue};
+use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{Error, Result};
 
 use crate::device::Device;
@@ -17,6 +18,7 @@ use softverbs_diagnostics::explain::audit_address_handle;
 pub struct Context {
     device: Arc<Device>,
     pub(super) events: Arc<EventQueue<AsyncEvent>>,
+    pub(super) listing: Listing,
 }
 
 impl Device {
@@ -25,7 +27,7 @@ impl Device {
         self.check_call(Call::OpenDevice)?;
         self.join_keeper_early();
         let events = self.subscribers.subscribe()?;
-        Ok(Arc::new(Context { device: Arc::clone(self), events }))
+        Ok(Arc::new(Context { device: Arc::clone(self), events, listing: self.list(Resource::Context) }))
     }
 }
 
@@ -48,7 +50,8 @@ impl Context {
             None if *issued < max => PdId(std::mem::replace(issued, *issued + 1)),
             None => return Err(Error::Exhausted { what: "protection domains", max }),
         };
-        Ok(Arc::new(Pd { context: Arc::clone(self), id, has_had_ud_qp: AtomicBool::new(false) }))
+        let listing = self.device.list(Resource::Pd { context: self.listing.number() });
+        Ok(Arc::new(Pd { context: Arc::clone(self), id, has_had_ud_qp: false.into(), listing }))
     }
 }
 
@@ -66,6 +69,7 @@ pub struct Pd {
     context: Arc<Context>,
     id: PdId,
     pub(super) has_had_ud_qp: AtomicBool,
+    pub(super) listing: Listing,
 }
 
 impl Pd {

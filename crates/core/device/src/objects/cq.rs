@@ -15,6 +15,7 @@ use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_queues::{CompletionChannel, CqRing};
+use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{Result, check_epoch, within};
 use softverbs_ring::WatchList;
 
@@ -49,6 +50,7 @@ pub struct Cq {
     glanced_at: AtomicU64,
     /// Polls in a row that found nothing.
     empty_polls: AtomicU32,
+    pub(super) listing: Listing,
     _share: Share,
 }
 
@@ -85,6 +87,7 @@ impl Context {
             until_glance,
             glanced_at,
             empty_polls,
+            listing: device.list(Resource::Cq { context: self.listing.number(), entries: capacity }),
             _share,
         }))
     }
@@ -112,7 +115,10 @@ impl Cq {
 
     pub fn resize(&self, entries: u32) -> Result<()> {
         self.device().check_call(Call::ResizeCq)?;
-        self.ring.resize(entries, granted(self.device().settings(), entries)?)
+        let capacity = granted(self.device().settings(), entries)?;
+        self.ring.resize(entries, capacity)?;
+        self.listing.update(Resource::Cq { context: self.context.listing.number(), entries: capacity });
+        Ok(())
     }
 
     /// See [`CqRing::moderate`].

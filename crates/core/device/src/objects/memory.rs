@@ -6,6 +6,7 @@ use std::sync::Arc;
 use softverbs_config::Call;
 use softverbs_memory::{Advice, DeviceMemory, NullKey, Origin, Proxy, Registration, WindowKey};
 use softverbs_proto::verbs::{Access, Sge, WindowType};
+use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{Error, Result};
 use softverbs_wire::Key;
 
@@ -16,6 +17,7 @@ use crate::quota::Share;
 #[derive(Debug)]
 pub struct Mr {
     registration: Registration,
+    listing: Listing,
     pd: Arc<Pd>,
     _share: Share,
 }
@@ -52,7 +54,8 @@ impl Pd {
         self.device().check_call(Call::RegMr)?;
         let memory = &self.device().memory;
         // SAFETY: the caller's promise.
-        self.new_mr(unsafe { memory.register((self.id(), origin), (addr, len), iova, access) }?)
+        let registration = unsafe { memory.register((self.id(), origin), (addr, len), iova, access) }?;
+        self.new_mr(registration, len as u64)
     }
 
     /// Registers `len` bytes of device memory at `offset`, which requests will name from 0 on.
@@ -74,11 +77,18 @@ impl Pd {
         access: Access,
         proxy: Arc<dyn Proxy>,
     ) -> Result<Mr> {
-        self.new_mr(self.device().live()?.memory.register_proxy(self.id(), range, access, proxy)?)
+        let memory = &self.device().live()?.memory;
+        self.new_mr(memory.register_proxy(self.id(), range, access, proxy)?, range.1)
     }
 
-    fn new_mr(self: &Arc<Self>, registration: Registration) -> Result<Mr> {
-        Ok(Mr { registration, pd: Arc::clone(self), _share: self.device().quotas.mrs.take()? })
+    fn new_mr(self: &Arc<Self>, registration: Registration, len: u64) -> Result<Mr> {
+        let _share = self.device().quotas.mrs.take()?;
+        let listing = self.device().list(self.describe_mr(registration.key(), len));
+        Ok(Mr { registration, listing, pd: Arc::clone(self), _share })
+    }
+
+    fn describe_mr(&self, key: Key, len: u64) -> Resource {
+        Resource::Mr { pd: self.listing.number(), key: key.0, len }
     }
 
     /// Acts on `advice` for a range of a region with [`Access::ON_DEMAND`].
@@ -139,6 +149,7 @@ impl Mr {
         }
         // SAFETY: the caller's promise.
         unsafe { self.registration.reregister(pd.id(), range, iova, access) }?;
+        self.listing.update(pd.describe_mr(self.key(), range.1 as u64));
         self.pd = Arc::clone(pd);
         Ok(())
     }

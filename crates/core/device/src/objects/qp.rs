@@ -13,6 +13,7 @@ use softverbs_proto::verbs::{
 };
 use softverbs_queues::AsyncEvent;
 use softverbs_queues::{Observer, QpQueues, ReceiveQp, XrcTarget};
+use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{Error, Result, within};
 use softverbs_wire::{Gid, Qpn, Srqn};
 
@@ -82,6 +83,7 @@ pub struct Qp {
     /// For a further handle on an XRC receive QP: that QP, and what takes its events. `context` then
     /// stays in RESET, and outside the device's table.
     opened: Option<(Arc<dyn ReceiveQp>, Arc<Observer>)>,
+    _listing: Option<Listing>,
     init: QpInit,
     pd: Arc<Pd>,
 }
@@ -123,7 +125,14 @@ impl Pd {
             context.enter(|core| context.host.follow_faults(core));
         }
         let is_restricted = device.settings().is_iwarp() || limits.restrict_requests();
-        Ok(Qp { context, is_restricted, opened: None, init, pd: Arc::clone(self) })
+        let _listing = Some(device.list(Resource::Qp {
+            qpn: context.host.qpn.get(),
+            pd: self.listing.number(),
+            cqs: [&init.send_cq, &init.recv_cq].map(|cq| cq.listing.number()),
+            srq: init.srq.as_ref().map(|srq| srq.listing.number()),
+            attributes: None,
+        }));
+        Ok(Qp { context, is_restricted, opened: None, _listing, init, pd: Arc::clone(self) })
     }
 
     /// Makes a further handle on the XRC receive QP `qp`.
@@ -137,7 +146,7 @@ impl Pd {
         let observer: Arc<Observer> = Arc::new(move |event| events.push(AsyncEvent::Qp { tag, event }));
         qp.observe(Arc::downgrade(&observer));
         let (context, opened) = (self.new_qp_context(&init, qpn, None)?, Some((qp, observer)));
-        Ok(Qp { context, is_restricted: false, opened, init, pd: Arc::clone(self) })
+        Ok(Qp { context, is_restricted: false, opened, _listing: None, init, pd: Arc::clone(self) })
     }
 
     fn new_qp_context(

@@ -7,6 +7,7 @@ use softverbs_os::BiasedMutex;
 use softverbs_proto::verbs::{RecvQueue, Sge};
 use softverbs_queues::AsyncEvent;
 use softverbs_queues::{SharedReceives, SrqState, XrcMembership};
+use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{Result, within};
 use softverbs_wire::Srqn;
 
@@ -28,6 +29,7 @@ pub struct Srq {
     pub(super) shared: Arc<SharedReceives>,
     /// Its place in an XRC domain, and the CQ that its receives complete to.
     pub(super) xrc: Option<(XrcMembership, Arc<Cq>)>,
+    pub(super) listing: Listing,
     pd: Arc<Pd>,
     _share: Share,
 }
@@ -49,7 +51,8 @@ impl Pd {
         });
         let shared =
             Arc::new(SharedReceives { state, tag, events: Arc::clone(&self.context().events) });
-        Ok(Srq { shared, xrc: None, pd: Arc::clone(self), _share: share })
+        let listing = self.device().list(Resource::Srq { pd: self.listing.number(), cq: None });
+        Ok(Srq { shared, xrc: None, listing, pd: Arc::clone(self), _share: share })
     }
 }
 

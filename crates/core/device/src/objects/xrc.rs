@@ -6,6 +6,7 @@ use std::sync::Arc;
 use softverbs_config::Call;
 use softverbs_proto::verbs::{QpCaps, QpType};
 use softverbs_queues::{OpenMode, XrcDomain, XrcSrq, XrcTarget};
+use softverbs_report::resources::Resource;
 use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
 
@@ -55,6 +56,7 @@ impl Xrcd {
         let member =
             XrcSrq { receives: Arc::clone(&srq.shared), cq: Arc::clone(&cq.ring), pd: pd.id() };
         srq.xrc = Some((self.domain.add_srq(member), Arc::clone(cq)));
+        srq.listing.update(Resource::Srq { pd: pd.listing.number(), cq: Some(cq.listing.number()) });
         Ok(Arc::new(srq))
     }
 

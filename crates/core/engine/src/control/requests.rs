@@ -21,6 +21,10 @@ pub enum Request {
     Status {
         from: u16,
     },
+    /// A [`ResourcePage`](crate::resources::ResourcePage), counted from 0.
+    Resources {
+        page: u32,
+    },
     /// Has the device add what it has counted to its [`HostCounts`](crate::HostCounts).
     SaveCounters,
     /// From the change log, which needs a successor.
@@ -47,6 +51,7 @@ impl Request {
             }
             Self::Change(change) => change.apply(device),
             Self::Status { from } => Ok(json!(device.status(from))),
+            Self::Resources { page } => Ok(json!(device.resources(page))),
             Self::SaveCounters => Ok(device.env().counters.save().into()),
             Self::StartChangeLog => super::change_log::start_successor(&settings.fabric)
                 .map(|()| Value::Null)

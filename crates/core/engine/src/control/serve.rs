@@ -49,10 +49,12 @@ impl Control for ControlChannel {
         device: &Arc<Management>,
         heard_until: Time,
     ) -> Option<Arc<dyn AsFd + Send + Sync>> {
-        let socket = control_sockets(&device.env().settings.fabric)
+        let (socket, place) = control_sockets(&device.env().settings.fabric)
             .map(|name| unix::listen(&name))
-            .find(|outcome| !matches!(outcome, Err(Errno::ADDRINUSE)))?
-            .ok()?;
+            .zip(0..)
+            .find(|(outcome, _)| !matches!(outcome, Err(Errno::ADDRINUSE)))?;
+        let socket = socket.ok()?;
+        device.inventory.set_place(place);
         // It is looked up now, since the program may change its root.
         trust::maps_every_user();
         // With the name bound and not yet served, no change is missed or made out of order.

@@ -8,12 +8,13 @@
 //! | [`common`] | What all three share: descriptor tables, blocking, buffers and option values. |
 //! | [`rsocket`] | `rsocket`, `rsend` and the rest, on `softverbs-rsocket`. |
 //! | [`family`] | The trait that a family implements, and which descriptors stand for its sockets. |
-//! | [`rds`], [`sdp`] | The two families. |
+//! | [`rds`], [`sdp`], [`netlink`] | The two families, and the sockets of RDMA netlink. |
 //! | [`calls`] | The C library's calls, which the loader offers to us. |
 
 pub(crate) mod calls;
 mod common;
 mod family;
+mod netlink;
 mod rds;
 pub(crate) mod rsocket;
 mod sdp;

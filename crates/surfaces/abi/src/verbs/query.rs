@@ -18,8 +18,6 @@ use crate::export::{guarded, or_errno, or_minus_one, output};
 const ACK_DELAY: u8 = 15;
 /// What `active_speed` says of lanes whose code does not fit it.
 const FASTEST_SHORT_SPEED: u8 = 128;
-const PHYSICAL_DISABLED: u8 = 3;
-const PHYSICAL_LINK_UP: u8 = 5;
 /// The clock counts nanoseconds.
 const CLOCK_IN_KHZ: u64 = 1_000_000;
 
@@ -51,16 +49,7 @@ fn device_attr(device: &Profile) -> ibv_device_attr {
         hw_ver: settings.identity.hw_ver,
         max_qp: limits.max_qp as c_int,
         max_qp_wr: limits.max_qp_wr as c_int,
-        device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
-            | IBV_DEVICE_AUTO_PATH_MIG
-            | IBV_DEVICE_PORT_ACTIVE_EVENT
-            | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_RC_RNR_NAK_GEN
-            | IBV_DEVICE_SRQ_RESIZE
-            | IBV_DEVICE_MEM_WINDOW
-            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
-            | IBV_DEVICE_MEM_MGT_EXTENSIONS
-            | IBV_DEVICE_XRC,
+        device_cap_flags: Adapter::capabilities(settings),
         max_sge: limits.max_sge as c_int,
         max_sge_rd: limits.max_sge_rd.min(limits.max_sge) as c_int,
         max_cq: limits.max_cq as c_int,
@@ -85,17 +74,11 @@ fn device_attr(device: &Profile) -> ibv_device_attr {
         ..ibv_device_attr::default()
     };
     if settings.is_iwarp() {
-        attr.device_cap_flags &= !IBV_DEVICE_XRC;
-        attr.device_cap_flags &= !(IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_AUTO_PATH_MIG);
         (attr.max_ah, attr.max_mcast_grp) = (0, 0);
         (attr.max_mcast_qp_attach, attr.max_total_mcast_qp_attach) = (0, 0);
     }
     if limits.max_srq == 0 {
-        attr.device_cap_flags &= !(IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_XRC);
         (attr.max_srq_wr, attr.max_srq_sge) = (0, 0);
-    }
-    if limits.max_mw == 0 {
-        attr.device_cap_flags &= !(IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
     }
     attr
 }
@@ -163,7 +146,7 @@ fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
         active_width: port.rate.width_code,
         active_speed: u8::try_from(port.rate.speed.code).unwrap_or(FASTEST_SHORT_SPEED),
         active_speed_ex: port.rate.speed.code,
-        phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
+        phys_state: Adapter::physical_state(&port),
         link_layer: IBV_LINK_LAYER_ETHERNET,
         flags: if device.settings().is_iwarp() { 0 } else { IBV_QPF_GRH_REQUIRED },
         ..ibv_port_attr::default()

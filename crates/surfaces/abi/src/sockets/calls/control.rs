@@ -11,7 +11,7 @@ use crate::address::{self, SockAddr};
 use crate::errno::{Errno, Result, WOULD_BLOCK, invalid};
 use crate::sockets::common::{AF_SDP, DECLINED, NATIVE, NO_TYPE, offered};
 use crate::sockets::family::{Accepted, table};
-use crate::sockets::rds;
+use crate::sockets::{netlink, rds};
 use crate::sockets::sdp::{self, exit, from_tcp};
 
 const FLAGS: c_int = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
@@ -32,6 +32,7 @@ pub(crate) extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> 
             _ if kind == NO_TYPE => return Err(NATIVE),
             libc::AF_RDS => rds::open,
             AF_SDP => sdp::open,
+            libc::AF_NETLINK if protocol == netlink::NETLINK_RDMA => netlink::open,
             _ => return Err(NATIVE),
         };
         check_flags(kind & !TYPE_MASK)?;
