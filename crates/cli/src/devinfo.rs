@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use softverbs_config::devinfo::convert;
+use softverbs_config::devinfo::{Imported, convert};
 use softverbs_config::text::{FileError, read_text};
 
 use crate::failure::Failure;
@@ -28,9 +28,12 @@ pub fn import(options: &Options) -> Result<(), Failure> {
         None => read_text(io::stdin(), MAX_MIB),
     };
     let path = file.unwrap_or(Path::new("standard input"));
-    let config = text
+    let Imported { config, warnings } = text
         .map_err(|error| (None, error.to_string()))
         .and_then(|text| convert(&text, &options.device))
         .map_err(|(line, problem)| FileError::new(path, line, problem))?;
+    for (line, warning) in warnings {
+        eprintln!("softverbs: {}", FileError::new(path, line, warning));
+    }
     Ok(io::stdout().write_all(config.as_bytes())?)
 }

@@ -30,7 +30,7 @@ pub fn config(bytes: &[u8]) {
 /// Saved output of `ibv_devinfo -v`. What is made of it must be a good configuration.
 pub fn devinfo(bytes: &[u8]) {
     let Ok(text) = text::read_text(bytes, 1) else { return };
-    let Ok(config) = devinfo::convert(&text, &[]) else { return };
+    let Ok(devinfo::Imported { config, .. }) = devinfo::convert(&text, &[]) else { return };
     if let Err(error) = Config::from_text(Path::new("job.toml"), &config, |_| None) {
         panic!("{error}, in:\n{config}");
     }
