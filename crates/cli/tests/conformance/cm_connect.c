@@ -241,8 +241,14 @@ CASE(a_client_that_gives_up_rejects, IB_CM)
         barrier();
         barrier();
         /* Linux reports nothing about a request before it is accepted. */
-        if (!rdma_accept(id, PARAM()))
+        no_cm_event();
+        if (!rdma_accept(id, PARAM())) {
+            /* The rejection was still on its way. */
             EQ(cm_event(REJECTED).event.status, REJ_TIMEOUT);
+        } else {
+            EQ(errno, EINVAL);
+            no_cm_event();
+        }
     }
 }
 

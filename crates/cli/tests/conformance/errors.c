@@ -253,6 +253,28 @@ CASE(a_bad_receive_buffer, NAK)
     }
 }
 
+CASE(a_fetch_is_sent_before_its_lkey_is_checked, EXACT)
+{
+    const enum ibv_wr_opcode fetches[] = {IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_RDMA_READ};
+    EACH(opcode, fetches) {
+        REPEAT(wrong_rkey, 2) {
+            struct end *e = pair();
+            struct ibv_sge sge = span(e, 0, 8);
+            sge.lkey ^= 1;
+            e->peer.rkey ^= wrong_rkey;
+            if (client) {
+                post(e, *opcode, .id = 1, .list = &sge, .entries = 1, .compare_add = 8);
+                send_ends(e, 1, wrong_rkey ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR);
+            }
+            barrier();
+            bool adds = server && *opcode != IBV_WR_RDMA_READ && !wrong_rkey;
+            EQ(*(uint64_t *)e->buf, UINT64_MAX + 8 * adds);
+            if (has(IWARP))
+                cm_event(DISCONNECTED);
+        }
+    }
+}
+
 /* The requester alone fails. On iWARP it takes the connection with it. */
 static void check_local_errors(enum ibv_wr_opcode opcode, unsigned flaws)
 {

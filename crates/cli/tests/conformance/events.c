@@ -216,3 +216,38 @@ CASE(destroying_a_qp_withdraws_unread_events, SOLO | MANUAL | EXACT)
     destroy_qp(e);
     no_async_event(e);
 }
+
+static int moderate(struct ibv_cq *cq, uint16_t count, uint16_t microseconds)
+{
+    return ibv_modify_cq(cq, &(struct ibv_modify_cq_attr){IBV_CQ_ATTR_MODERATE, {count, microseconds}});
+}
+
+CASE(a_moderated_event_waits_for_its_count_or_its_period, EXACT | SOLO | MANUAL)
+{
+    struct end *e = lone_end(.channel = true);
+    struct ibv_device_attr_ex attr;
+    OK(ibv_query_device_ex(device(), NULL, &attr));
+    const uint16_t period = attr.cq_mod_caps.max_cq_period;
+    CHECK(period > 0 && attr.cq_mod_caps.max_cq_count > 3);
+    EQ(ibv_modify_cq(e->recv_cq, &(struct ibv_modify_cq_attr){0}), EINVAL);
+    EQ(ibv_modify_cq(e->recv_cq, &(struct ibv_modify_cq_attr){2}), EOPNOTSUPP);
+    raise_to(e, IBV_QPS_INIT);
+    /* A receive that is posted in this state completes at once. */
+    OK(move_to(e, IBV_QPS_ERR));
+    OK(moderate(e->recv_cq, 3, period));
+    for (unsigned count = 1; count <= 3; count++) {
+        OK(ibv_req_notify_cq(e->recv_cq, 0));
+        double start = now();
+        REPEAT(i, count)
+            post_receive(e, 0, 0, 8);
+        CHECK(count < 3 || readable(e->channel->fd, 0));
+        notified(e, e->recv_cq);
+        CHECK(count == 3 || now() - start >= period / 1e6);
+    }
+    not_notified(e);
+    OK(moderate(e->recv_cq, 0, 0));
+    OK(ibv_req_notify_cq(e->recv_cq, 0));
+    post_receive(e, 0, 0, 8);
+    CHECK(readable(e->channel->fd, 0));
+    notified(e, e->recv_cq);
+}

@@ -220,6 +220,27 @@ CASE(corruption_ends_a_stream, IWARP | EXACT)
 
 /* ---- Verbs ---- */
 
+CASE(queries_fail, SOLO | EXACT)
+{
+    inject(true, "fail=query_device:EIO,every=2; fail=query_port:EIO,nth=1; fail=query_gid:EIO,nth=1;"
+                 "fail=query_pkey:EIO; fail=query_qp:EIO; fail=query_srq:EIO");
+    struct ibv_device_attr_ex attr;
+    struct ibv_port_attr port;
+    union ibv_gid gid;
+    REPEAT(i, 2)
+        EQ(ibv_query_device(device(), &attr.orig_attr), i ? EIO : 0);
+    REPEAT(i, 2)
+        EQ(ibv_query_device_ex(device(), NULL, &attr), i ? EIO : 0);
+    REPEAT(i, 2)
+        EQ(ibv_query_port(device(), 1, &port), i ? 0 : EIO);
+    FAILS_WITH(ibv_query_gid(device(), 1, 0, &gid), EIO);
+    OK(ibv_query_gid(device(), 1, 0, &gid));
+    FAILS_WITH(ibv_query_pkey(device(), 1, 0, &(__be16){0}), EIO);
+    struct end *e = lone_end(.srq = true);
+    EQ(ibv_query_qp(e->qp, &(struct ibv_qp_attr){0}, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}), EIO);
+    EQ(ibv_query_srq(e->srq, &(struct ibv_srq_attr){0}), EIO);
+}
+
 CASE(the_nth_call_fails, SOLO | EXACT)
 {
     inject(true, "fail=reg_mr:EFAULT,nth=3; fail=dereg_mr:EBUSY,nth=1; fail=post_recv,every=2;"

@@ -471,7 +471,7 @@ CASE(what_cannot_be_pinned_is_refused, SOLO)
     struct end *e = lone_end();
     NULL_WITH(ibv_reg_mr(e->pd, e->buf, 0, FULL_ACCESS), EINVAL);
     EQ(ibv_rereg_mr(e->mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, e->buf, 0, 0),
-       IBV_REREG_MR_ERR_CMD);
+       IBV_REREG_MR_ERR_INPUT);
     int fd = memfd_create("short", MFD_CLOEXEC);
     OK(ftruncate(fd, PART));
     REPEAT(is_shared, 2) {

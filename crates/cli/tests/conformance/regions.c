@@ -32,6 +32,40 @@ CASE(reregistration_moves_the_key, EXACT | NAK)
     }
 }
 
+CASE(reregistration_tells_bad_input_from_a_refusal, EXACT | SOLO)
+{
+    struct end *e = lone_end();
+    const int move = IBV_REREG_MR_CHANGE_TRANSLATION, change = IBV_REREG_MR_CHANGE_ACCESS;
+    const struct {
+        int flags;
+        void *address;
+        size_t length;
+        int access, result;
+    } calls[] = {
+        {move, e->buf, 0, 0, IBV_REREG_MR_ERR_INPUT},
+        {move, NULL, 8, 0, IBV_REREG_MR_ERR_INPUT},
+        {move, e->buf, 8, IBV_ACCESS_LOCAL_WRITE, IBV_REREG_MR_ERR_INPUT},
+        {1 << 8, NULL, 0, 0, IBV_REREG_MR_ERR_INPUT},
+        {change, NULL, 0, IBV_ACCESS_REMOTE_WRITE, IBV_REREG_MR_ERR_CMD},
+        {0, NULL, 0, 0, IBV_REREG_MR_ERR_CMD},
+    };
+    EACH(call, calls) {
+        doing("call %td", call - calls);
+        errno = 0;
+        EQ(ibv_rereg_mr(e->mr, call->flags, NULL, call->address, call->length, call->access), call->result);
+        EQ(errno, EINVAL);
+    }
+}
+
+CASE(an_allocated_buffer_is_no_dma_buffer, EXACT | SOLO)
+{
+    void *(*allocate)(struct ibv_pd *, size_t, void **) = MADE(dlsym(RTLD_DEFAULT, "ibv_alloc_buf"));
+    void *buffer;
+    MADE(allocate(lone_end()->pd, KIB, &buffer));
+    FAILS_WITH(NEWER(ibv_export_buf_dmabuf_fd)(buffer), ENODATA);
+    NEWER(ibv_free_buf)(buffer);
+}
+
 CASE(a_region_holds_only_its_new_pd, EXACT | SOLO)
 {
     struct ibv_pd *old = MADE(ibv_alloc_pd(device())), *new = MADE(ibv_alloc_pd(device()));
@@ -122,6 +156,14 @@ CASE(a_parent_domain_holds_its_pd_and_thread_domain, EXACT | SOLO)
     OK(ibv_dealloc_pd(attr.pd));
 }
 
+CASE(a_parent_domain_may_allow_unprotected_memory, EXACT | SOLO)
+{
+    // rdma-core 65 names the bit IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC.
+    struct ibv_parent_domain_init_attr attr = {.pd = MADE(ibv_alloc_pd(device())), .comp_mask = 1 << 2};
+    OK(ibv_dealloc_pd(MADE(ibv_alloc_parent_domain(device(), &attr))));
+    OK(ibv_dealloc_pd(attr.pd));
+}
+
 static uint64_t device_clock(void)
 {
     struct ibv_values_ex values = {.comp_mask = IBV_VALUES_MASK_RAW_CLOCK};
@@ -147,6 +189,29 @@ CASE(a_completion_has_the_time_of_its_arrival, EXACT | SOLO | MANUAL)
     OK(ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}));
     CHECK(before <= ibv_wc_read_completion_ts(cq) && ibv_wc_read_completion_ts(cq) <= after);
     CHECK(llabs(time(NULL) - (time_t)(ibv_wc_read_completion_wallclock_ns(cq) / 1000000000)) <= TIME_LIMIT);
+    ibv_end_poll(cq);
+    destroy_qp(e);
+    OK(ibv_destroy_cq(timed.recv_cq));
+}
+
+CASE(wall_clock_times_are_steady_and_in_order, EXACT | SOLO | MANUAL)
+{
+    struct ibv_cq_init_attr_ex attr = {.cqe = 1024, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK};
+    struct ibv_cq_ex *cq = MADE(ibv_create_cq_ex(device(), &attr));
+    struct end timed = *lone_end();
+    timed.recv_cq = ibv_cq_ex_to_cq(cq);
+    struct end *e = lone_end(.beside = &timed, .depth = 1024);
+    raise_to(e, IBV_QPS_INIT);
+    REPEAT(i, 1024)
+        post_receive(e, i, 0, 8);
+    OK(move_to(e, IBV_QPS_ERR));
+    uint64_t last = 0;
+    REPEAT(i, 1024) {
+        OK(i ? ibv_next_poll(cq) : ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}));
+        CHECK(ibv_wc_read_completion_wallclock_ns(cq) >= last);
+        last = ibv_wc_read_completion_wallclock_ns(cq);
+        EQ(ibv_wc_read_completion_wallclock_ns(cq), last);
+    }
     ibv_end_poll(cq);
     destroy_qp(e);
     OK(ibv_destroy_cq(timed.recv_cq));

@@ -180,14 +180,14 @@ CASE(every_way_of_closing_a_window_kills_its_key, EXACT)
     }
 }
 
-static void send_with_invalidate(struct end *e)
+static void send_with_invalidate(struct end *e, enum ibv_wc_status status)
 {
     if (server)
         post_receive(e, 7, 0, 0);
     barrier();
     struct ibv_send_wr wr = {.opcode = IBV_WR_SEND_WITH_INV, .invalidate_rkey = e->peer.rkey};
     if (client)
-        OK(complete(e, wr, IBV_WC_SEND));
+        EQ(complete(e, wr, IBV_WC_SEND), status);
 }
 
 CASE(a_send_invalidates_a_window, EXACT)
@@ -195,7 +195,7 @@ CASE(a_send_invalidates_a_window, EXACT)
     struct end *e = pair(.size = SIZE);
     struct window w = open_window(e, IBV_MW_TYPE_2, REMOTE_ACCESS);
     check_open(e);
-    send_with_invalidate(e);
+    send_with_invalidate(e, IBV_WC_SUCCESS);
     if (server) {
         struct ibv_wc wc = received(e, 7);
         EQ(wc.wc_flags & (IBV_WC_WITH_INV | IBV_WC_WITH_IMM), IBV_WC_WITH_INV);
@@ -213,7 +213,8 @@ CASE(a_send_invalidates_no_other_key, EXACT)
         struct window w = {0};
         if (windowed)
             w = open_window(e, IBV_MW_TYPE_1, REMOTE_ACCESS);
-        send_with_invalidate(e);
+        /* On iWARP a Send has succeeded once TCP has it. */
+        send_with_invalidate(e, has(NAK) ? IBV_WC_REM_ACCESS_ERR : IBV_WC_SUCCESS);
         if (server) {
             CHECK(next_completion(HERE, e->recv_cq).status != IBV_WC_SUCCESS);
             EQ(state_of(e), IBV_QPS_ERR);

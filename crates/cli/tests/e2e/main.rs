@@ -20,6 +20,7 @@ mod link;
 mod mapped;
 mod migration;
 mod multicast;
+mod netlink;
 mod one_host;
 mod paths;
 mod plan;
@@ -62,6 +63,7 @@ fn main() -> ExitCode {
     faults::add_tests(&mut plan);
     paths::add_tests(&mut plan);
     tools::add_tests(&mut plan);
+    netlink::add_tests(&mut plan);
     status::add_tests(&mut plan);
     mapped::add_tests(&mut plan);
     multicast::add_tests(&mut plan);

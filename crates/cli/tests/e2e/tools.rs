@@ -13,7 +13,7 @@ use crate::stage;
 
 const PORT: &str = "/sys/class/infiniband/sv0/ports/1";
 /// Ten Sends of 4,000 bytes in each direction, each of four packets.
-const TRANSFER: &str = "ibv_rc_pingpong -g 0 -n 10 -s 4000 -m 1024";
+pub const TRANSFER: &str = "ibv_rc_pingpong -g 0 -n 10 -s 4000 -m 1024";
 
 fn output(site: &Site, line: &str) -> String {
     site.start(line).succeeds()

@@ -42,7 +42,8 @@ impl Neighbour {
         let (from, to) = (source.ip(), destination.ip());
         let is_elsewhere = !to.is_multicast() && !topology.is_local(destination);
         // A QP may be connected while its port is down, and then fails as it would afterwards.
-        let applies = is_elsewhere && from.is_ipv4() == to.is_ipv4() && topology.has_carrier(source);
+        let applies =
+            is_elsewhere && from.is_ipv4() == to.is_ipv4() && topology.has_carrier(source);
         let Some(entry) = topology.entry(source).filter(|_| applies) else { return Ok(None) };
         let address = |ip, port| match ip {
             IpAddr::V6(ip) if ip.is_unicast_link_local() => {
@@ -54,7 +55,9 @@ impl Neighbour {
         let mut neighbour = Self { ip: to, ifindex: entry.ifindex, source, destination };
         if neighbour.follow_route().is_none() {
             return match neighbour.connect() {
-                Some(Err(errno)) => Err(Error::Unreachable { peer: to, errno: errno.raw_os_error() }),
+                Some(Err(errno)) => {
+                    Err(Error::Unreachable { peer: to, errno: errno.raw_os_error() })
+                }
                 _ => Ok(None),
             };
         }

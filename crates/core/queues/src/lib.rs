@@ -14,7 +14,9 @@ pub use events::{AsyncEvent, EventQueue, Subscribers};
 pub use shared_receives::{SharedReceives, SrqState};
 use softverbs_proto::verbs::{Completion, PdId, QpEvent, Queue, Receive};
 use softverbs_wire::Srqn;
-pub use xrc::{Observer, OpenMode, ReceiveQp, XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget};
+pub use xrc::{
+    Observer, OpenMode, ReceiveQp, XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget,
+};
 
 /// Where one QP's completions and events go, and where its shared receives come from.
 pub struct QpQueues {

@@ -16,13 +16,31 @@ pub type Number = u32;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Resource {
     Context,
-    Pd { context: Number },
-    Cq { context: Number, entries: u32 },
-    Mr { pd: Number, key: u32, len: u64 },
+    Pd {
+        context: Number,
+    },
+    Cq {
+        context: Number,
+        entries: u32,
+    },
+    Mr {
+        pd: Number,
+        key: u32,
+        len: u64,
+    },
     /// Only an XRC SRQ has a CQ.
-    Srq { pd: Number, cq: Option<Number> },
+    Srq {
+        pd: Number,
+        cq: Option<Number>,
+    },
     /// `attributes` are filled in when it is listed.
-    Qp { qpn: u32, pd: Number, cqs: [Number; 2], srq: Option<Number>, attributes: Option<Box<QpAttributes>> },
+    Qp {
+        qpn: u32,
+        pd: Number,
+        cqs: [Number; 2],
+        srq: Option<Number>,
+        attributes: Option<Box<QpAttributes>>,
+    },
     CmId(Box<CmId>),
 }
 

@@ -91,7 +91,10 @@ fn recognise(fd: usize) -> bool {
 }
 
 fn is_our_family([domain, _, protocol]: [usize; 3]) -> bool {
-    matches!((domain as c_int, protocol as c_int), (AF_RDS | AF_SDP, _) | (AF_NETLINK, NETLINK_RDMA))
+    matches!(
+        (domain as c_int, protocol as c_int),
+        (AF_RDS | AF_SDP, _) | (AF_NETLINK, NETLINK_RDMA)
+    )
 }
 
 /// Whether `--sdp` may move TCP sockets. The answer is kept, as servers overwrite their

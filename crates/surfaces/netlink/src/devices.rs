@@ -17,7 +17,10 @@ pub(crate) fn devices(request: &Request<'_>) -> Reply {
         about(adapter)
             .with(Attr::PortIndex, adapter.ports.len() as u32)
             .with(Attr::CapFlags, u64::from(Adapter::capabilities(settings)))
-            .with_some(Attr::FwVersion, Some(&*settings.identity.fw_ver).filter(|it| !it.is_empty()))
+            .with_some(
+                Attr::FwVersion,
+                Some(&*settings.identity.fw_ver).filter(|it| !it.is_empty()),
+            )
             .with(Attr::NodeGuid, adapter.guid)
             .with(Attr::SysImageGuid, adapter.guid)
             .with(Attr::DevNodeType, kind as u8)

@@ -1,8 +1,8 @@
 //! Netlink's messages: which command each is, and the replies, ends and errors that answer it.
 
 use softverbs_rtnetlink::packet::{
-    NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_CAPPED, NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST, NLMSG_DONE,
-    NLMSG_ERROR, NetlinkBuffer,
+    NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_CAPPED, NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST,
+    NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
 };
 use softverbs_sysfs::Adapter;
 
@@ -129,7 +129,9 @@ fn carry_out(kind: u16, request: &Request<'_>) -> Reply {
             refuse("softverbs takes its devices from the file of --config, and not from netlink")
         }
         SYS_SET => refuse("softverbs has no system settings to change"),
-        STAT_SET | STAT_DEL => refuse("softverbs has only the counters of ports, which are always on"),
+        STAT_SET | STAT_DEL => {
+            refuse("softverbs has only the counters of ports, which are always on")
+        }
         _ => Err(Refusal(libc::EINVAL, "softverbs does not know the request")),
     }
 }
@@ -143,7 +145,8 @@ mod tests {
 
     fn request(command: u16, attributes: &Attributes) -> Vec<u8> {
         let len = (HEADER_LEN + attributes.0.len()) as u32;
-        let kind_and_flags = [DEVICE_CLIENT + command, NLM_F_REQUEST].map(u16::to_ne_bytes).concat();
+        let kind_and_flags =
+            [DEVICE_CLIENT + command, NLM_F_REQUEST].map(u16::to_ne_bytes).concat();
         [&len.to_ne_bytes()[..], &kind_and_flags, &[0; 8], &attributes.0].concat()
     }
 

@@ -164,7 +164,9 @@ impl Owned {
     /// The other kinds belong to all ports.
     fn is_on(&self, port: u8) -> bool {
         match &self.resource {
-            Resource::Qp { attributes, .. } => attributes.as_ref().is_some_and(|it| it.port == port),
+            Resource::Qp { attributes, .. } => {
+                attributes.as_ref().is_some_and(|it| it.port == port)
+            }
             Resource::CmId(id) => id.port == Some(port),
             _ => true,
         }
@@ -177,7 +179,9 @@ impl Owned {
         let users = uses.counts.get(&self.number).copied().unwrap_or(0);
         match self.resource {
             Resource::Context | Resource::Qp { attributes: None, .. } => entry,
-            Resource::Pd { context } => entry.with(Attr::ResUsecnt, users).with(Attr::ResCtxn, context),
+            Resource::Pd { context } => {
+                entry.with(Attr::ResUsecnt, users).with(Attr::ResCtxn, context)
+            }
             Resource::Cq { context, entries } => entry
                 .with(Attr::ResCqe, entries)
                 .with(Attr::ResUsecnt, users)
@@ -193,12 +197,17 @@ impl Owned {
                 let qps = uses.qps.get(&self.number).into_iter().flatten().take(QPS_PER_SRQ);
                 let qps = qps.map(|&qpn| Attributes::default().with(Attr::ResLqpn, qpn));
                 entry
-                    .with(Attr::ResType, if cq.is_some() { IBV_SRQT_XRC } else { IBV_SRQT_BASIC } as u8)
+                    .with(
+                        Attr::ResType,
+                        if cq.is_some() { IBV_SRQT_XRC } else { IBV_SRQT_BASIC } as u8,
+                    )
                     .with(Attr::ResPdn, pd)
                     .with_some(Attr::ResCqn, cq)
                     .with(Attr::ResQp, Attributes::table(Attr::ResQpEntry, qps))
             }
-            Resource::Qp { pd, attributes: Some(ref qp), .. } => describe_qp(entry.with(Attr::ResPdn, pd), qp),
+            Resource::Qp { pd, attributes: Some(ref qp), .. } => {
+                describe_qp(entry.with(Attr::ResPdn, pd), qp)
+            }
             Resource::CmId(ref id) => describe_id(entry, id),
         }
     }

@@ -12,7 +12,9 @@ pub(crate) fn values(request: &Request<'_>) -> Reply {
     const NONE: Refusal = Refusal(libc::ENOENT, "only ports have counters");
     match request.number(Attr::StatRes) {
         Some(_) if request.is_dump => request.adapter().map(|_| Vec::new()),
-        Some(of) if of != Attr::ResQp as u32 || request.bytes(Attr::StatCounterId).is_some() => Err(NONE),
+        Some(of) if of != Attr::ResQp as u32 || request.bytes(Attr::StatCounterId).is_some() => {
+            Err(NONE)
+        }
         Some(_) => Ok(vec![about_port(request)?.with(Attr::StatMode, MODE_NONE)]),
         None => table(request, |entry, _, count| entry.with(Attr::StatHwcounterEntryValue, count)),
     }

@@ -10,7 +10,12 @@ const ADAPTERS: &str = include_str!("../../programs/adapters.txt");
 
 fn import(site: &Site, saved: impl AsRef<[u8]>, options: &str) -> String {
     let saved = Saved::new(saved);
-    site.host.run(&format!("softverbs import-devinfo {options} < {}", saved.path))
+    site.host.run(&format!("softverbs import-devinfo {options} < {} 2>/dev/null", saved.path))
+}
+
+fn warnings(site: &Site, saved: &str) -> String {
+    let saved = Saved::new(saved);
+    site.host.run(&format!("softverbs import-devinfo < {} >/dev/null", saved.path))
 }
 
 fn each_adapter_is_imitated() {
@@ -43,16 +48,67 @@ fn it_reads_what_people_save() {
     let site = lone_site();
     let windows =
         format!("\u{feff}PS C:\\> ssh node ibv_devinfo -v\n{ADAPTERS}").replace('\n', "\r\n");
-    let saved: [Vec<u8>; 6] = [
+    let prefixed =
+        |start| ADAPTERS.lines().flat_map(|line| [start, line, "\n"]).collect::<String>();
+    let whole = ADAPTERS.lines().filter(|line| !line.starts_with("libibverbs"));
+    let saved: [Vec<u8>; 13] = [
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.into(),
         format!("me@node:~$ {}", &ADAPTERS[ADAPTERS.find("hca_id").unwrap()..]).into(),
         format!("me@node:~$ ibv_devinfo -v\n{}me@node:~$ ", ADAPTERS.replace('\t', "    ")).into(),
         format!("```\n{}```", ADAPTERS.replace('\t', "\u{a0}\u{a0}")).into(),
-        ADAPTERS.lines().flat_map(|line| ["> ", line, "\n"]).collect::<String>().into(),
+        prefixed("> ").into(),
+        prefixed("node1: ").into(),
+        prefixed("2026-03-01T10:00:00.1Z \x1b[32m").into(),
+        whole.collect::<Vec<_>>().join(" ").into(),
+        ADAPTERS.replace('_', "\\_").into(),
+        ADAPTERS.replace('\n', "\\n").replace('\t', "\\t").into(),
+        ADAPTERS.replace('\n', "<br>").replace('\t', "&nbsp;").into(),
+        ADAPTERS.replace("max_qp_wr:", "max_qp_wr:\n").into(),
     ];
     let expected = import(&site, ADAPTERS, "");
     saved.iter().for_each(|bytes| assert_eq!(import(&site, bytes, ""), expected));
+}
+
+fn identity_and_port_state_are_carried_over() {
+    let site = lone_site();
+    let imitation = |saved: &str, name: &str| {
+        let file = Saved::new(import(&site, saved, &format!("--device {name}")));
+        site.with_options(&file.option()).start("ibv_devinfo -v").succeeds()
+    };
+    let identified = |vendor: &str| {
+        let rate = "link_layer: Ethernet\nactive_width: 2X (16)\nactive_speed: 50.0 Gbps (64)";
+        let ids = format!("vendor_id: {vendor}\nvendor_part_id: 4125\nfw_ver:");
+        ADAPTERS.replacen("fw_ver:", &ids, 1).replacen("link_layer:\t\tEthernet", rate, 1)
+    };
+    let plain = imitation(&identified("0x8086"), "mlx5_0");
+    assert_mentions(&plain, &["0x8086", "4125", "22.36.1010", "2X (16)", "50.0 Gbps", "RoCE v1"]);
+    let with_own_library = imitation(&identified("0x02c9"), "mlx5_0");
+    assert!(!with_own_library.contains("0x02c9") && !with_own_library.contains("\t4125\n"));
+    let states = imitation(ADAPTERS, "cxgb4_0");
+    assert!(states.find("PORT_ACTIVE (4)").unwrap() < states.find("PORT_DOWN").unwrap());
+    // These lines are printed only for a device that has SRQs.
+    let no_srq: Vec<_> = ADAPTERS.lines().filter(|line| !line.contains("max_srq_")).collect();
+    assert_mentions(&imitation(&no_srq.join("\n"), "rocep1s0f0"), &["rocep1s0f0"]);
+}
+
+fn no_line_is_dropped_in_silence() {
+    let site = lone_site();
+    let damaged =
+        ADAPTERS.replacen("max_cqe:", "max_cqe", 1).replacen("::ffff:192.0.2.1", "secret", 1);
+    assert_mentions(
+        &warnings(&site, &damaged),
+        &[
+            ":13: skipped \"max_cqe 4194303\"",
+            ":37: skipped GID 3",
+            "libibverbs: Warning",
+            "invalid MTU",
+        ],
+    );
+    assert_mentions(
+        &import(&site, ADAPTERS, ""),
+        &["max_tso", "max_sge_rd of 0", "does not give max_cq,"],
+    );
 }
 
 fn a_mistake_is_reported_with_its_line() {
@@ -80,13 +136,15 @@ fn a_mistake_is_reported_with_its_line() {
 fn a_real_device_is_imitated(pair: &Pair) {
     let (site, device) = (lone_site(), pair.server.device());
     let real = pair.server.start(&format!("ibv_devinfo -v -d {device}")).succeeds();
+    assert!(!warnings(&site, &real).contains("skipped"));
     let config = import(&site, &real, "");
     let file = Saved::new(&config);
     let again = site.with_options(&file.option()).start("ibv_devinfo -v").succeeds();
     let again = import(&site, again, "");
     // softverbs has less of some things, and the rest is the same.
-    for line in
-        config.lines().filter(|line| !line.starts_with("gids") && !line.starts_with("max_a"))
+    for line in config
+        .lines()
+        .filter(|it| !["gids", "max_a", "#"].iter().any(|start| it.starts_with(start)))
     {
         assert_mentions(&again, &[line.split(" #").next().unwrap()]);
     }
@@ -95,6 +153,12 @@ fn a_real_device_is_imitated(pair: &Pair) {
 pub fn add_tests(plan: &mut Plan) {
     let needs = [Need::Root, Need::Program("ibv_devinfo")];
     plan.add("shm::config::each_adapter_is_imitated", each_adapter_is_imitated).needs(&needs);
+    plan.add(
+        "shm::config::import_carries_over_identity_and_port_state",
+        identity_and_port_state_are_carried_over,
+    )
+    .needs(&needs);
+    plan.add("shm::config::import_drops_no_line_in_silence", no_line_is_dropped_in_silence);
     plan.add("shm::config::import_reads_what_people_save", it_reads_what_people_save);
     plan.add(
         "shm::config::import_reports_a_mistake_with_its_line",

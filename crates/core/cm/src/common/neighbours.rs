@@ -31,12 +31,21 @@ impl Ids {
         route: Route,
         awaited: Option<(Neighbour, Duration)>,
     ) -> Result<()> {
-        let record = self.record_mut(id)?;
         if let Some((neighbour, timeout)) = awaited {
-            record.phase = Phase::ResolvingAddress;
+            // The progress thread does the waiting.
+            self.host.join()?;
+            self.record_mut(id)?.phase = Phase::ResolvingAddress;
             let (since, timeout) = (os::now(), timeout.max(MIN_TIMEOUT));
-            self.resolving.push(Resolving { id, route, neighbour, since, timeout, next_check: since });
+            self.resolving.push(Resolving {
+                id,
+                route,
+                neighbour,
+                since,
+                timeout,
+                next_check: since,
+            });
         } else {
+            let record = self.record_mut(id)?;
             (record.route, record.phase) = (route, Phase::AddressResolved);
             self.report(id, EventKind::AddressResolved, &[]);
         }

@@ -53,7 +53,10 @@ impl Fields {
 
     pub fn bad(&self, key: &str, problem: &str) -> Problem {
         let (line, value) = self.get(key).unzip();
-        (line, format!("bad value for `{key}`: \"{}\": {problem}", excerpt(value.unwrap_or_default())))
+        (
+            line,
+            format!("bad value for `{key}`: \"{}\": {problem}", excerpt(value.unwrap_or_default())),
+        )
     }
 }
 
@@ -66,7 +69,8 @@ impl Adapter {
         match key {
             Key::Named("port", _) => self.ports.push(Port::default()),
             // The capabilities of tag matching repeat it.
-            Key::Named("max_sge", _) if self.unused.contains(&"max_ops") && self.ports.is_empty() => {}
+            Key::Named("max_sge", _)
+                if self.unused.contains(&"max_ops") && self.ports.is_empty() => {}
             Key::Named(key, Scope::Nothing) if self.unused.contains(&key) => {}
             Key::Named(key, Scope::Nothing) => self.unused.push(key),
             Key::Named(key, Scope::Device) => {
@@ -115,8 +119,13 @@ pub(super) fn parse(text: &str, warnings: &mut Vec<Problem>) -> Result<Vec<Adapt
             is_read = !adapters.is_empty();
         }
         if !is_read {
-            let why = if adapters.is_empty() { "it comes before `hca_id:`" } else { "it has no known field" };
-            warnings.push((Some(line.number), format!("skipped \"{}\": {why}", excerpt(&line.text))));
+            let why = if adapters.is_empty() {
+                "it comes before `hca_id:`"
+            } else {
+                "it has no known field"
+            };
+            warnings
+                .push((Some(line.number), format!("skipped \"{}\": {why}", excerpt(&line.text))));
         }
     }
     Ok(adapters)

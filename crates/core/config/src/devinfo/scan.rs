@@ -17,7 +17,8 @@ pub(super) enum Scope {
 /// The device's limits are keys too.
 const OF_DEVICE: &str =
     "hca_id,transport,fw_ver,vendor_id,vendor_part_id,hw_ver,board_id,phys_port_cnt,atomic_cap";
-const OF_PORT: &str = "port,state,max_mtu,active_mtu,link_layer,max_msg_sz,active_width,active_speed";
+const OF_PORT: &str =
+    "port,state,max_mtu,active_mtu,link_layer,max_msg_sz,active_width,active_speed";
 const OF_NOTHING: &str = "node_guid,sys_image_guid,page_size_cap,device_cap_flags,\
     device_cap_flags_ex,Unknown flags,max_ee_rd_atom,max_res_rd_atom,max_ee_init_rd_atom,max_ee,\
     max_rdd,max_raw_ipv6_qp,max_raw_ethy_qp,max_total_mcast_qp_attach,max_fmr,max_map_per_fmr,\
@@ -62,7 +63,8 @@ impl Line {
 
 pub(super) fn lines(text: &str) -> Vec<Line> {
     let scopes = [(OF_PORT, Scope::Port), (OF_DEVICE, Scope::Device), (OF_NOTHING, Scope::Nothing)];
-    let listed = scopes.into_iter().flat_map(|(keys, scope)| keys.split(',').map(move |it| (it, scope)));
+    let listed =
+        scopes.into_iter().flat_map(|(keys, scope)| keys.split(',').map(move |it| (it, scope)));
     let limits = Limit::all().filter(|it| it.range.is_some()).map(|it| (it.key, Scope::Device));
     let keys: Vec<_> = listed.chain(limits).collect();
     let mut all = Vec::new();
@@ -98,7 +100,8 @@ fn without_markup(line: &str) -> String {
     ];
     let mut parts = line.split("\x1b[");
     let first = parts.next().unwrap_or_default();
-    let rest = parts.map(|part| part.split_once(|c: char| c.is_ascii_alphabetic()).map_or("", |it| it.1));
+    let rest =
+        parts.map(|part| part.split_once(|c: char| c.is_ascii_alphabetic()).map_or("", |it| it.1));
     let plain: String = [first].into_iter().chain(rest).collect();
     MARKS.iter().fold(plain, |line, (mark, plain)| line.replace(mark, plain))
 }
@@ -113,7 +116,8 @@ fn key_at_end(text: &str, keys: &[(&'static str, Scope)]) -> Option<(Key, usize)
     keys.iter().find_map(|&(name, scope)| {
         let before = text.strip_suffix(name)?;
         // A prompt may lack its line end.
-        let is_whole = name == "hca_id" || !before.ends_with(|c: char| c.is_alphanumeric() || c == '_');
+        let is_whole =
+            name == "hca_id" || !before.ends_with(|c: char| c.is_alphanumeric() || c == '_');
         is_whole.then_some((Key::Named(name, scope), before.len()))
     })
 }

@@ -103,7 +103,8 @@ impl Section<'_> {
     /// Which of the `words` the device's field has.
     fn choose(&mut self, key: &str, words: &[&str]) -> Option<usize> {
         let fields = &self.adapter.fields;
-        let found = fields.get(key).map(|_| words.iter().position(|word| fields.says(key, word)))?;
+        let found =
+            fields.get(key).map(|_| words.iter().position(|word| fields.says(key, word)))?;
         self.warnings.extend(found.is_none().then(|| fields.bad(key, "the default stands in")));
         found
     }
@@ -115,14 +116,18 @@ impl Section<'_> {
         if let Some(library) = library {
             self.line(format_args!("# With these two ids, programs would try to use {library}."));
         }
-        for (key, max) in [("vendor_id", 0xff_ffff), ("vendor_part_id", u32::MAX), ("hw_ver", u32::MAX)] {
+        for (key, max) in
+            [("vendor_id", 0xff_ffff), ("vendor_part_id", u32::MAX), ("hw_ver", u32::MAX)]
+        {
             let mark = if library.is_some() && key != "hw_ver" { "# " } else { "" };
             match fields.number(key) {
                 Ok(None) => {}
                 Ok(Some(id @ 0..)) if id <= max.into() && key == "vendor_part_id" => {
                     self.line(format_args!("{mark}{key} = {id}"));
                 }
-                Ok(Some(id @ 0..)) if id <= max.into() => self.line(format_args!("{mark}{key} = {id:#x}")),
+                Ok(Some(id @ 0..)) if id <= max.into() => {
+                    self.line(format_args!("{mark}{key} = {id:#x}"))
+                }
                 _ => self.warnings.push(fields.bad(key, "the default stands in")),
             }
         }
@@ -139,12 +144,15 @@ impl Section<'_> {
         let Adapter { name, line, fields, ports, .. } = self.adapter;
         let count = fields.number("phys_port_cnt")?.unwrap_or(ports.len().max(1) as i128);
         if count != ports.len() as i128 {
-            let warning = format!("the output shows {} of the {count} ports of {name}", ports.len());
+            let warning =
+                format!("the output shows {} of the {count} ports of {name}", ports.len());
             self.warnings.push((Some(*line), warning));
         }
         if ports.len() > 1 {
             let ports = array((1..=ports.len()).map(|number| format!("127.0.0.{number}")));
-            self.line(format_args!("port = {ports} # to reach other hosts, name an interface for each"));
+            self.line(format_args!(
+                "port = {ports} # to reach other hosts, name an interface for each"
+            ));
         }
         let mut down = Vec::new();
         for (number, Port { fields, .. }) in (1..).zip(ports) {
@@ -171,7 +179,8 @@ impl Section<'_> {
     fn rate(&mut self, Port { fields, .. }: &Port) -> Option<LinkRate> {
         const KEYS: [&str; 2] = ["active_width", "active_speed"];
         let [width, speed] = KEYS.map(|key| fields.code(key));
-        let rate = width.zip(speed).and_then(|it| LinkRate::from_codes(it.0.try_into().ok()?, it.1));
+        let rate =
+            width.zip(speed).and_then(|it| LinkRate::from_codes(it.0.try_into().ok()?, it.1));
         let line = KEYS.iter().find_map(|key| fields.get(key))?.0;
         let warning = "the port's `active_width` and `active_speed` make no known rate; the default stands in";
         self.warnings.extend(rate.is_none().then(|| (Some(line), warning.into())));
@@ -207,7 +216,10 @@ impl Section<'_> {
                     continue;
                 }
             };
-            self.warnings.push((Some(*line), format!("skipped GID {index}, \"{}\": {problem}", excerpt(value))));
+            self.warnings.push((
+                Some(*line),
+                format!("skipped GID {index}, \"{}\": {problem}", excerpt(value)),
+            ));
         }
         order
     }
@@ -230,7 +242,9 @@ impl Section<'_> {
                     self.line(format_args!("# The adapter's {key} of {number:#x} is no limit."));
                 }
                 Some(&number) if number > max.into() => {
-                    self.line(format_args!("{key} = {max} # the adapter's {number} is beyond softverbs"));
+                    self.line(format_args!(
+                        "{key} = {max} # the adapter's {number} is beyond softverbs"
+                    ));
                 }
                 Some(number) => self.line(format_args!("{key} = {number}")),
                 None if key == "max_inline_data" => {}
@@ -251,7 +265,11 @@ impl Section<'_> {
         let key = if fields.says("state", "ACTIVE") { "active_mtu" } else { "max_mtu" };
         fields.get(key)?;
         // Some iWARP drivers give no valid one.
-        let mtu = fields.number(key).ok().flatten().filter(|it| [256, 512, 1024, 2048, 4096].contains(it));
+        let mtu = fields
+            .number(key)
+            .ok()
+            .flatten()
+            .filter(|it| [256, 512, 1024, 2048, 4096].contains(it));
         self.warnings.extend(mtu.is_none().then(|| fields.bad(key, "the default stands in")));
         mtu
     }

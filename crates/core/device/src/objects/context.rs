@@ -27,7 +27,11 @@ impl Device {
         self.check_call(Call::OpenDevice)?;
         self.join_keeper_early();
         let events = self.subscribers.subscribe()?;
-        Ok(Arc::new(Context { device: Arc::clone(self), events, listing: self.list(Resource::Context) }))
+        Ok(Arc::new(Context {
+            device: Arc::clone(self),
+            events,
+            listing: self.list(Resource::Context),
+        }))
     }
 }
 

@@ -87,7 +87,8 @@ impl Context {
             until_glance,
             glanced_at,
             empty_polls,
-            listing: device.list(Resource::Cq { context: self.listing.number(), entries: capacity }),
+            listing: device
+                .list(Resource::Cq { context: self.listing.number(), entries: capacity }),
             _share,
         }))
     }
@@ -117,7 +118,8 @@ impl Cq {
         self.device().check_call(Call::ResizeCq)?;
         let capacity = granted(self.device().settings(), entries)?;
         self.ring.resize(entries, capacity)?;
-        self.listing.update(Resource::Cq { context: self.context.listing.number(), entries: capacity });
+        self.listing
+            .update(Resource::Cq { context: self.context.listing.number(), entries: capacity });
         Ok(())
     }
 

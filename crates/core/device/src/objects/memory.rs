@@ -54,7 +54,8 @@ impl Pd {
         self.device().check_call(Call::RegMr)?;
         let memory = &self.device().memory;
         // SAFETY: the caller's promise.
-        let registration = unsafe { memory.register((self.id(), origin), (addr, len), iova, access) }?;
+        let registration =
+            unsafe { memory.register((self.id(), origin), (addr, len), iova, access) }?;
         self.new_mr(registration, len as u64)
     }
 

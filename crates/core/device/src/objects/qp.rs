@@ -1,8 +1,8 @@
 //! Queue pairs, as the program sees them.
 
 use std::fmt;
-use std::sync::{Arc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use softverbs_config::limits::{Limits, MAX_READ_DEPTH};
 use softverbs_config::{Call, Settings, Transport};
@@ -143,7 +143,8 @@ impl Pd {
         qp: Arc<dyn ReceiveQp>,
     ) -> Result<Qp> {
         let (events, tag) = (Arc::clone(&self.context().events), init.tag);
-        let observer: Arc<Observer> = Arc::new(move |event| events.push(AsyncEvent::Qp { tag, event }));
+        let observer: Arc<Observer> =
+            Arc::new(move |event| events.push(AsyncEvent::Qp { tag, event }));
         qp.observe(Arc::downgrade(&observer));
         let (context, opened) = (self.new_qp_context(&init, qpn, None)?, Some((qp, observer)));
         Ok(Qp { context, is_restricted: false, opened, _listing: None, init, pd: Arc::clone(self) })
@@ -489,7 +490,9 @@ impl Drop for Qp {
             self.context.leave_rings();
             device.dispatcher.detach(self.qpn(), |_| true);
             device.qps().remove(self.qpn());
-            [&self.init.send_cq, &self.init.recv_cq].iter().for_each(|cq| cq.watched.remove_closed());
+            [&self.init.send_cq, &self.init.recv_cq]
+                .iter()
+                .for_each(|cq| cq.watched.remove_closed());
         }
         let ours = |event: &AsyncEvent| matches!(*event, AsyncEvent::Qp { tag, .. } if tag == self.init.tag);
         self.pd.context().events.extract(ours);

@@ -56,7 +56,8 @@ impl Xrcd {
         let member =
             XrcSrq { receives: Arc::clone(&srq.shared), cq: Arc::clone(&cq.ring), pd: pd.id() };
         srq.xrc = Some((self.domain.add_srq(member), Arc::clone(cq)));
-        srq.listing.update(Resource::Srq { pd: pd.listing.number(), cq: Some(cq.listing.number()) });
+        srq.listing
+            .update(Resource::Srq { pd: pd.listing.number(), cq: Some(cq.listing.number()) });
         Ok(Arc::new(srq))
     }
 

@@ -15,8 +15,8 @@ use softverbs_os::barrier::Streak;
 use softverbs_proto::ib::Shortcut;
 use softverbs_proto::time::{Time, timeout_from_code};
 use softverbs_proto::verbs::{
-    Buffers, Core, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags,
-    SendRequest, Sge, Status, Wqe,
+    Buffers, Core, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags, SendRequest, Sge,
+    Status, Wqe,
 };
 use softverbs_ring::{Awaited, Descriptor, Request, Writer};
 use softverbs_volatile::VolatileSliceMut;

@@ -31,16 +31,38 @@ pub(super) fn srq_of(pd: PdId) -> Option<Srqn> {
 pub(super) enum Call {
     Find(Srqn),
     TakeReceive(Srqn),
-    Complete { srq: Srqn, completion: Completion },
-    Check { place: Place, len: u64 },
-    Read { place: Place, len: u32 },
-    Write { place: Place, data: Vec<u8> },
-    Atomic { place: Place, op: AtomicOp },
-    Invalidate { pd: PdId, key: Key },
+    Complete {
+        srq: Srqn,
+        completion: Completion,
+    },
+    Check {
+        place: Place,
+        len: u64,
+    },
+    Read {
+        place: Place,
+        len: u32,
+    },
+    Write {
+        place: Place,
+        data: Vec<u8>,
+    },
+    Atomic {
+        place: Place,
+        op: AtomicOp,
+    },
+    Invalidate {
+        pd: PdId,
+        key: Key,
+    },
     /// The QP then lives as long as the connection, which carries only its events.
     Open(Qpn),
     Query(Qpn),
-    Modify { qp: Qpn, attr: QpAttr, mask: QpMask },
+    Modify {
+        qp: Qpn,
+        attr: QpAttr,
+        mask: QpMask,
+    },
 }
 
 impl Call {
@@ -58,7 +80,10 @@ pub(super) enum Answer {
     /// With an error number.
     Failed(i32),
     Refused(KeyError),
-    Receive { wr_id: u64, sges: Vec<Sge> },
+    Receive {
+        wr_id: u64,
+        sges: Vec<Sge>,
+    },
     Data(Vec<u8>),
     Word(u64),
     Attributes(QpAttr),

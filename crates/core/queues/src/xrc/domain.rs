@@ -128,7 +128,8 @@ impl XrcFiles {
         }
         let settings = &links.env.settings;
         let identity = format!("{}/{}/{disk}/{inode}", os::user(), settings.name);
-        let name = format!("softverbs/{}/xrc/{:x}", settings.fabric, os::stable_hash(identity.bytes()));
+        let name =
+            format!("softverbs/{}/xrc/{:x}", settings.fabric, os::stable_hash(identity.bytes()));
         // One process at a time looks for members and becomes one.
         let _alone = when_free(|| unix::bind(&name, SocketType::DGRAM));
         let mut others = (0..=u8::MAX).filter_map(Slot::new).filter(|&other| other != slot);

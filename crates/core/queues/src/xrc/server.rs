@@ -46,7 +46,11 @@ struct Service {
 }
 
 impl Server {
-    pub fn start(listener: Fd, contents: &Arc<Contents>, memory: &Arc<MemoryTable>) -> io::Result<Self> {
+    pub fn start(
+        listener: Fd,
+        contents: &Arc<Contents>,
+        memory: &Arc<MemoryTable>,
+    ) -> io::Result<Self> {
         let [stop, stopped] = unix::pair(SocketType::STREAM, SocketFlags::empty())?;
         let poller = Poller::new()?;
         poller.add(&stopped, STOP, EventFlags::IN)?;
@@ -107,7 +111,8 @@ impl Service {
         };
         calls::send(&client.socket, &Answer::Done)?;
         let socket = Arc::clone(&client.socket);
-        let observer: Arc<Observer> = Arc::new(move |it| _ = calls::send(&socket, &Answer::Event(it)));
+        let observer: Arc<Observer> =
+            Arc::new(move |it| _ = calls::send(&socket, &Answer::Event(it)));
         qp.observe(Arc::downgrade(&observer));
         client.opened = Some((qp, observer));
         Ok(())
@@ -118,7 +123,8 @@ impl Service {
         let memory = QpMemory { table: &self.memory, qpn: Qpn::default(), on_fault: |_| () };
         let own_pd = |pd: PdId| Some(self.contents.srq(srq_of(pd)?)?.pd);
         let own = |place: Place| Some(Place { pd: own_pd(place.pd)?, ..place });
-        let done = |outcome: Result<(), KeyError>| outcome.map_or_else(Answer::Refused, |()| Answer::Done);
+        let done =
+            |outcome: Result<(), KeyError>| outcome.map_or_else(Answer::Refused, |()| Answer::Done);
         let failed = |error: Error| Answer::Failed(error.errno());
         Some(match call {
             Call::Find(srq) => self.contents.srq(srq).map(|_| Answer::Done)?,
@@ -143,7 +149,9 @@ impl Service {
             }
             Call::Invalidate { pd, key } => done(memory.invalidate(own_pd(pd)?, key)),
             Call::Open(_) => return None,
-            Call::Query(qp) => self.contents.qp(qp)?.query().map_or_else(failed, Answer::Attributes),
+            Call::Query(qp) => {
+                self.contents.qp(qp)?.query().map_or_else(failed, Answer::Attributes)
+            }
             Call::Modify { qp, attr, mask } => {
                 self.contents.qp(qp)?.modify(&attr, mask).map_or_else(failed, |()| Answer::Done)
             }

@@ -158,7 +158,10 @@ impl QueuePair {
     }
 
     pub fn query(&self) -> Result<QpAttr> {
-        self.qp.check_call(engine::Call::QueryQp).and_then(|()| self.qp.query()).map_err(engine_error)
+        self.qp
+            .check_call(engine::Call::QueryQp)
+            .and_then(|()| self.qp.query())
+            .map_err(engine_error)
     }
 
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {

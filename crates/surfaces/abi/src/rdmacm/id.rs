@@ -1,6 +1,7 @@
 //! Creating and destroying ids, their addresses and options, and their ties to channels.
 
 use std::ffi::{c_int, c_void};
+use std::time::Duration;
 
 use libc::sockaddr;
 use softverbs_engine::cm::{Ece, Id, IdOption, PortSpace};

@@ -7,7 +7,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
 use softverbs_netlink::{Session, answer};
 use softverbs_os::lock;
 
@@ -41,7 +43,8 @@ pub(super) fn open(_: c_int, kind: c_int, _: c_int) -> Result<Opened> {
     if !matches!(kind, libc::SOCK_RAW | libc::SOCK_DGRAM) {
         return Err(Errno(libc::ESOCKTNOSUPPORT));
     }
-    let descriptor = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let descriptor =
+        net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     net::bind(&descriptor, &SocketAddrUnix::new_unnamed())?;
     net::connect(&descriptor, &net::getsockname(&descriptor)?)?;
     Ok((descriptor, Arc::new(Netlink { kind, state: Mutex::default() })))
@@ -53,7 +56,8 @@ fn address_of(port_id: u32) -> SockAddr {
 }
 
 fn port_id_in(address: &[u8]) -> Result<u32> {
-    let is_valid = address.len() >= ADDRESS_LEN && address::family(address) == Some(libc::AF_NETLINK);
+    let is_valid =
+        address.len() >= ADDRESS_LEN && address::family(address) == Some(libc::AF_NETLINK);
     require(is_valid, "the address is not a sockaddr_nl")?;
     Ok(u32::from_ne_bytes(address.as_chunks().0[1]))
 }
@@ -136,7 +140,9 @@ impl Socket for Netlink {
     fn set_option(&self, (level, name): OptionKey, value: &[u8]) -> Result<()> {
         let session = &mut lock(&self.state).session;
         match (level, name) {
-            (libc::SOL_NETLINK, libc::NETLINK_EXT_ACK) => session.explains_errors = int(value)? != 0,
+            (libc::SOL_NETLINK, libc::NETLINK_EXT_ACK) => {
+                session.explains_errors = int(value)? != 0
+            }
             (libc::SOL_NETLINK, libc::NETLINK_CAP_ACK) => session.caps_errors = int(value)? != 0,
             // The rest concern groups, overflows and checks of requests, and change nothing here.
             (libc::SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP..=libc::NETLINK_GET_STRICT_CHK) => {}
@@ -166,6 +172,9 @@ impl Socket for Netlink {
     /// The replies that wait stay with the parent. So does the lock, if one of its threads had it.
     fn inherit(&self, _: BorrowedFd<'_>) -> Result<Arc<dyn Socket>> {
         let session = softverbs_os::try_lock(&self.state).map(|it| it.session).unwrap_or_default();
-        Ok(Arc::new(Self { kind: self.kind, state: Mutex::new(State { session, ..State::default() }) }))
+        Ok(Arc::new(Self {
+            kind: self.kind,
+            state: Mutex::new(State { session, ..State::default() }),
+        }))
     }
 }

@@ -138,7 +138,9 @@ pub(super) unsafe extern "C" fn query_rt_values(
 ) -> c_int {
     or_errno(|| {
         // SAFETY: the caller passes a context and room for the values.
-        let (_, values) = unsafe { (device_for(Call::QueryRtValues, pointer)?, values.as_mut().ok_or_else(null)?) };
+        let (_, values) = unsafe {
+            (device_for(Call::QueryRtValues, pointer)?, values.as_mut().ok_or_else(null)?)
+        };
         let is_known = values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0;
         require(is_known, "comp_mask has bits that are not known")?;
         if values.comp_mask != 0 {

@@ -40,7 +40,10 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
     // null. The structure has grown, so no reference to the whole of it is made.
     or_null(|| unsafe {
         input(attr.cast::<usize>())?;
-        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        // Memory is ordinary here, so leave to use unprotected memory changes nothing.
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+            | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+            | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         if (*attr).comp_mask & !known != 0 {
             return Err(unsupported("comp_mask has bits that are not known"));
         }

@@ -160,7 +160,9 @@ pub(super) unsafe extern "C" fn query_port(
     size: usize,
 ) -> c_int {
     // SAFETY: the caller passes a context and room for `size` bytes.
-    or_errno(|| unsafe { output_sized(attr, size, port_attr(&*device_for(Call::QueryPort, context)?, port)?) })
+    or_errno(|| unsafe {
+        output_sized(attr, size, port_attr(&*device_for(Call::QueryPort, context)?, port)?)
+    })
 }
 
 /// The exported function writes only the fields that the structure had before it was extended.

@@ -11,8 +11,8 @@ use crate::address::{self, SockAddr};
 use crate::errno::{Errno, Result, WOULD_BLOCK, invalid};
 use crate::sockets::common::{AF_SDP, DECLINED, NATIVE, NO_TYPE, offered};
 use crate::sockets::family::{Accepted, table};
-use crate::sockets::{netlink, rds};
 use crate::sockets::sdp::{self, exit, from_tcp};
+use crate::sockets::{netlink, rds};
 
 const FLAGS: c_int = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 const TYPE_MASK: c_int = 0xf;
