@@ -162,6 +162,13 @@ impl Host {
         find(gid.ip()).or_else(|| find(Ipv4Addr::LOCALHOST.into()).filter(|_| is_loopback))
     }
 
+    /// As on Linux, loopback reaches a device whose ports lack it, at its first address of that family.
+    pub fn endpoint_reached_at(&self, ip: IpAddr) -> Option<Endpoint> {
+        let ip = ip.to_canonical();
+        let stands_in = |own: &Endpoint| ip.is_loopback() && own.gid.ip().is_ipv4() == ip.is_ipv4();
+        self.endpoint(ip.into()).or_else(|| self.endpoints().into_iter().find(stands_in))
+    }
+
     pub fn is_up(&self, endpoint: &Endpoint) -> bool {
         self.links.env.ports.topology().is_active(endpoint.port)
     }

@@ -81,6 +81,32 @@ fn the_systems_libraries_are_ours(desk: &mut Desk) {
     );
 }
 
+/// No port of a host has loopback.
+fn loopback_reaches_the_hosts_own_device(desk: &mut Desk) {
+    desk.script(
+        "inside",
+        "for address in 0.0.0.0 127.0.0.1; do
+             rping -s -a $address -C 2 -V & await listens node1
+             rping -c -a 127.0.0.1 -C 2 -V; wait $!
+         done
+         fails rping -c -I 127.0.0.1 -a node2 -C 1",
+    );
+    desk.run(
+        "for it in roce iwarp; do softverbs cluster --rails 2 --transport $it -- sh inside; done",
+    );
+    desk.run_inside("", "udaddy -c 1 & await listens node1; udaddy -c 1 -s 127.0.0.1; wait $!");
+}
+
+/// It offers these only if it can bind to loopback.
+fn libfabric_has_reliable_datagrams(desk: &mut Desk) {
+    desk.run_inside(
+        "--expect-traffic",
+        r#"test="fi_pingpong -c -p 'verbs;ofi_rxm' -e rdm -I 10 -S 65536"
+           ssh node2 "$test" & await sh -c 'ssh node2 ss -ltn | grep -q :47592'
+           sh -c "$test node2"; wait $!"#,
+    );
+}
+
 /// Docker mounts files in `/etc`, which rules an overlay out.
 fn it_starts_where_the_machine_has_mounts_in_etc(desk: &mut Desk) {
     desk.user = None;
@@ -178,5 +204,7 @@ pub fn add_tests(plan: &mut Plan) {
         root_keeps_its_files_and_gets_no_power_over_the_network,
         it_starts_where_the_machine_has_mounts_in_etc,
     );
+    add_all!(plan, &[rping], loopback_reaches_the_hosts_own_device);
+    add_all!(plan, &[Need::Program("fi_pingpong")], libfabric_has_reliable_datagrams);
     add_all!(plan, &[rping, Need::Program("tshark")], a_capture_has_each_packet_once);
 }

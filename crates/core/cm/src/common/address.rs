@@ -81,8 +81,10 @@ impl dyn Transport {
             return Err(record.wrong_phase("resolve an address for"));
         };
         same_family(bound, destination)?;
-        let endpoint = match record.route.endpoint {
+        let bound_to = record.route.endpoint;
+        let endpoint = match bound_to {
             Some(endpoint) => Some(endpoint),
+            None if is_loopback(bound) && !stays_on_host(&self.ids().host, destination) => None,
             None => endpoint_towards(&self.ids().host, destination)?,
         };
         let Some(endpoint) = endpoint.filter(|endpoint| self.ids().host.is_up(endpoint)) else {
@@ -107,6 +109,14 @@ impl dyn Transport {
     }
 }
 
+fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+fn stays_on_host(host: &Host, destination: SocketAddr) -> bool {
+    destination.ip().is_unspecified() || host.is_local(destination.ip().into())
+}
+
 fn endpoint_for(host: &Host, address: SocketAddr) -> Result<Option<Endpoint>> {
     let ip = address.ip();
     if ip.is_unspecified() {
@@ -115,6 +125,8 @@ fn endpoint_for(host: &Host, address: SocketAddr) -> Result<Option<Endpoint>> {
     require_scope(address)?;
     match host.endpoint(ip.into()) {
         Some(endpoint) => Ok(Some(endpoint)),
+        // Linux binds to loopback without a device, and libfabric finds no provider if that fails.
+        None if is_loopback(address) => Ok(None),
         None if host.is_local(ip.into()) => Err(Error::NoDevice(ip)),
         None => Err(Error::ForeignAddress(ip)),
     }
@@ -182,16 +194,21 @@ impl Route {
     }
 }
 
-fn path_of(record: &Record) -> Result<(Path, Mtu)> {
+fn path_of(host: &Host, record: &Record) -> Result<(Path, Mtu)> {
     let (source, destination) = record.ends("resolve a route for")?;
     let endpoint = record.endpoint("resolve a route for")?;
     // Code 0 turns a QP's timer off, but the CM's own waits need a real one.
     let ack_timeout = record.options.ack_timeout.filter(|&code| code > 0).unwrap_or(ACK_TIMEOUT);
+    let remote_gid = Gid::from(destination.ip());
+    // The endpoint stands in for loopback at both ends if the device has none.
+    let is_to_self = is_loopback(destination)
+        && !endpoint.gid.ip().is_loopback()
+        && host.endpoint(remote_gid).is_none();
     let path = Path {
         local_lid: Path::PERMISSIVE_LID,
         remote_lid: Path::PERMISSIVE_LID,
         local_gid: endpoint.gid,
-        remote_gid: Gid::from(destination.ip()),
+        remote_gid: if is_to_self { endpoint.gid } else { remote_gid },
         flow_label: (u32::from(source.port()) * 31 + u32::from(destination.port())) & 0xf_ffff,
         packet_rate: PACKET_RATE,
         traffic_class: record.options.traffic_class,
@@ -204,9 +221,11 @@ fn path_of(record: &Record) -> Result<(Path, Mtu)> {
 
 impl Ids {
     pub fn resolve_route(&mut self, id: IdKey) -> Result<()> {
-        let record = self.record_mut(id)?;
+        let record = self.record(id)?;
         record.require(Phase::AddressResolved, "resolve a route for")?;
-        (record.route.path, record.phase) = (Some(path_of(record)?), Phase::RouteResolved);
+        let path = path_of(&self.host, record)?;
+        let record = self.record_mut(id)?;
+        (record.route.path, record.phase) = (Some(path), Phase::RouteResolved);
         self.report(id, EventKind::RouteResolved, &[]);
         Ok(())
     }

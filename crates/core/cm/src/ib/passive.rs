@@ -87,9 +87,12 @@ impl IbCm {
             self.ids.explain_refusal(source, Cause::Backlog);
             return Err(Refusal::Backlog);
         }
-        let gid = path.as_ref().map_or(Gid::from(source.ip()), |(path, _)| path.local_gid);
-        let endpoint =
-            self.ids.host.endpoint(gid).ok_or(Refusal::Reject(RejectReason::INVALID_GID))?;
+        let endpoint = match (&path, request.peer) {
+            (Some((path, _)), _) => self.ids.host.endpoint(path.local_gid),
+            (None, Peer::Network) => self.ids.host.endpoint(Gid::from(source.ip())),
+            (None, Peer::Process(_)) => self.ids.host.endpoint_reached_at(source.ip()),
+        };
+        let endpoint = endpoint.ok_or(Refusal::Reject(RejectReason::INVALID_GID))?;
         let alternate = agreement.and_then(|agreement| agreement.alternate.as_ref());
         if alternate.is_some_and(|path| self.ids.host.endpoint(path.local_gid).is_none()) {
             return Err(Refusal::Reject(RejectReason::INVALID_ALT_GID));

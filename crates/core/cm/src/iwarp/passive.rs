@@ -183,7 +183,7 @@ impl IwarpCm {
         if request.handshake.verdict == FrameVerdict::Reject {
             return Ok(());
         }
-        let endpoint = host.endpoint(source.ip().into()).filter(|own| host.is_up(own));
+        let endpoint = host.endpoint_reached_at(source.ip()).filter(|own| host.is_up(own));
         let endpoint = endpoint.ok_or(Error::NoDevice(source.ip()))?;
 
         let (listener, param) =
