@@ -23,6 +23,12 @@ const SITE_DEFAULTS: &[(&str, &str)] = &[
     ("OMPI_MCA_mpi_yield_when_idle", "1"),
     // UCX would send a share of each large message by TCP.
     ("UCX_TLS", "^tcp"),
+    // The strong fence of current UCX reads with a key that only its own driver for mlx5 makes.
+    ("UCX_FENCE_MODE", "weak"),
+    // Older ones lack that variable.
+    ("UCX_WARN_UNUSED_ENV_VARS", "n"),
+    // An Open MPI that is linked with UCX does not see the heap shrink, so this cache would go stale.
+    ("FI_MR_CACHE_MAX_COUNT", "0"),
 ];
 
 /// `lookup` gives the variables and flags that `config` was made with.
