@@ -127,7 +127,11 @@ pub fn link(
         // Both changes concern the same ports, so one report is enough.
         audience.ask(Request::Change(Change::Speed { port: port.clone(), rate }))?;
     }
-    audience.change(Change::Link { port, up }, Some(&needed))
+    audience.change(Change::Link { port, up }, Some(&needed))?;
+    if let Scope::Hosts(cluster, hosts) = &audience.scope {
+        hosts.iter().try_for_each(|&host| cluster.refresh(host))?;
+    }
+    Ok(())
 }
 
 impl Recipients {

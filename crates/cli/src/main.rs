@@ -174,6 +174,12 @@ fn execute() -> Result<(), Failure> {
         Command::Answer { topic: Topic::Control, question } => {
             scope::answer::<faults::Question>(&question)
         }
+        Command::Answer { topic: Topic::ReadPorts, question } => {
+            scope::answer::<cluster::counters::ReadPorts>(&question)
+        }
+        Command::Answer { topic: Topic::WriteLines, question } => {
+            scope::answer::<cluster::counters::WriteLines>(&question)
+        }
         Command::Fault { action, recipients } => faults::fault(action, &recipients),
         Command::Link { state, port, speed, recipients } => {
             faults::link(state, port, speed, &recipients)

@@ -76,6 +76,8 @@ impl HostChoice {
 pub enum Topic {
     Status,
     Control,
+    ReadPorts,
+    WriteLines,
 }
 
 /// What a command wants of one host.

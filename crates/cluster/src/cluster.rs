@@ -21,6 +21,7 @@ use crate::message::{self, JobSpec, Reply, Session, ToInit, ToSupervisor};
 /// What `execvp` searches where there is no `PATH`, and the folders of administrators' tools.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+#[derive(Clone)]
 pub struct Cluster {
     /// The cluster's folder, by a path that leads there from this process.
     folder: PathBuf,
@@ -79,6 +80,10 @@ impl Cluster {
         self.description.layout
     }
 
+    pub fn keeps_counters(&self) -> bool {
+        self.description.keeps_counters
+    }
+
     fn is_inside(&self) -> bool {
         self.folder == Path::new(FOLDER)
     }
@@ -121,6 +126,11 @@ impl Cluster {
     /// Plugs cables in or pulls them. When this returns, the host's interfaces and files show it.
     pub fn set_cables(&self, host: Host, rails: Vec<Rail>, up: bool) -> Result<()> {
         self.request(None, &ToSupervisor::Link { host, rails, up }, &[])?;
+        self.refresh(host)
+    }
+
+    /// Brings the files of a host's devices up to date, unless it is off.
+    pub fn refresh(&self, host: Host) -> Result<()> {
         match self.request(Some(host), &ToInit::Refresh, &[]) {
             Ok(_) | Err(Error::Off(_)) => Ok(()),
             Err(error) => Err(error),

@@ -23,6 +23,8 @@ pub struct Description {
     /// By this, commands outside the cluster find it.
     pub name: Option<String>,
     pub layout: Layout,
+    /// Whether its programs write to a file of counters.
+    pub keeps_counters: bool,
     /// Variables that a job gets unless it has them.
     pub default_variables: Vec<(String, String)>,
     /// Variables that a job does not bring in from outside, as the configuration has taken their place.

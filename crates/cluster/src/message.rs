@@ -39,7 +39,7 @@ pub enum ToInit {
     Run,
     /// For the job of this connection. It has no reply.
     Signal(i32),
-    /// A cable has changed. The reply comes when the host has noticed.
+    /// A cable or a port has changed. The reply comes when the host has noticed.
     Refresh,
 }
 

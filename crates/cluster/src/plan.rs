@@ -20,6 +20,9 @@ pub struct Driver {
     pub preloaded: Vec<String>,
     /// The text of the hosts' configuration file.
     pub configuration: String,
-    /// Writes the files of the calling host's devices, as `sys/...` and `dev/...` in an empty folder.
+    /// Writes the files of the calling host's devices, as `sys/...` and `dev/...` in a folder. Called
+    /// again, it brings them up to date and keeps their folders.
     pub write_device_files: fn(&Path) -> io::Result<()>,
+    /// Whether those files may have changed by themselves of late. It is called often.
+    pub are_devices_busy: fn() -> bool,
 }

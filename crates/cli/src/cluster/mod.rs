@@ -1,5 +1,6 @@
 //! The `cluster`, `on` and `host` commands.
 
+pub mod counters;
 mod each;
 mod job;
 mod plan;
@@ -62,7 +63,9 @@ fn parse_name(text: &str) -> Result<String, String> {
 pub fn run(options: Options) -> Result<(), Failure> {
     match options.action {
         Some(Action::Stop { name }) => {
-            Ok(find_cluster(Some(&name))?.expect("it is named").stop()?)
+            let cluster = find_cluster(Some(&name))?.expect("it is named");
+            counters::report(&cluster, cluster.layout().hosts());
+            Ok(cluster.stop()?)
         }
         Some(Action::List) => list(),
         None => start(options),
@@ -111,7 +114,8 @@ fn start(Options { name, detach, command, device, sdp, .. }: Options) -> Result<
     } else {
         (job::run(&cluster, &relay, Host::FIRST, command, Session::Shared)?, None)
     };
-    let verdict = check.filter(|_| outcome.is_success()).map(|check| check.judge(cluster));
+    counters::report(&cluster, cluster.layout().hosts());
+    let verdict = check.filter(|_| outcome.is_success()).map(|check| check.judge(&cluster));
     drop(supervisor);
     // The output ends only now, as processes in the background may have held it open.
     output.into_iter().for_each(each::Output::finish);
@@ -128,7 +132,10 @@ pub fn power(choice: &ClusterChoice, host: &str, action: Power) -> Result<(), Fa
     let cluster = choice.require()?;
     let host = cluster.layout().host(host)?;
     match action {
-        Power::Kill => Ok(cluster.kill(host)?),
+        Power::Kill => {
+            counters::report(&cluster, [host]);
+            Ok(cluster.kill(host)?)
+        }
         Power::Start => Ok(cluster.start(host)?),
     }
 }

@@ -2,13 +2,17 @@
 
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use softverbs_cluster::{Description, Driver, Layout, Plan};
-use softverbs_config::{ClusterSettings, Config, Setting};
-use softverbs_engine::devices;
+use softverbs_config::{ClusterSettings, Config, Setting, Settings};
+use softverbs_engine::{HostCounts, devices};
 
 use crate::failure::Failure;
 use crate::unpack::{self, FACADES};
+
+/// How long a device's files are kept fresh after it has last counted anything.
+const BUSY_FOR: Duration = Duration::from_secs(5);
 
 /// What an administrator would set on a cluster like this. The user's own values come first.
 const SITE_DEFAULTS: &[(&str, &str)] = &[
@@ -46,6 +50,8 @@ pub fn make(
     let description = Description {
         name,
         layout,
+        keeps_counters: lookup(Settings::COUNTERS).is_some()
+            || config.devices.iter().any(|device| device.counters.is_some()),
         default_variables: defaults.collect(),
         replaced_variables: given.map(Into::into).collect(),
     };
@@ -60,14 +66,25 @@ pub fn make(
             .filter(|name| name.ends_with(".1"))
             .collect(),
         write_device_files,
+        are_devices_busy,
     };
     Ok(Plan { description, driver })
 }
 
-/// Runs on a host, where the configuration that no variable names is the cluster's.
-fn write_device_files(_folder: &Path) -> io::Result<()> {
-    let config = Config::from_lookup(|_| None).map_err(io::Error::other)?.without_capture();
-    let devices = devices::create_all(&config).map_err(io::Error::other)?;
+/// On a host, the configuration that no variable names is the cluster's.
+pub fn installed() -> io::Result<Config> {
+    Ok(Config::from_lookup(|_| None).map_err(io::Error::other)?.without_capture())
+}
+
+fn write_device_files(folder: &Path) -> io::Result<()> {
+    let devices = devices::create_all(&installed()?).map_err(io::Error::other)?;
     devices::check_fault_scopes(&devices).map_err(io::Error::other)?;
-    Ok(())
+    // Asking the programs for their latest counts would keep the host waiting for one that is stopped.
+    let saved = |device: &_| HostCounts::load(device).unwrap_or_default();
+    softverbs_sysfs::export_with(&devices, folder, saved)
+}
+
+fn are_devices_busy() -> bool {
+    let is_busy = |device: &_| HostCounts::age(device).is_some_and(|age| age < BUSY_FOR);
+    installed().is_ok_and(|config| config.devices.iter().any(is_busy))
 }

@@ -11,8 +11,6 @@ use softverbs_config::{Config, Settings};
 use softverbs_engine::Carrier;
 
 use crate::failure::Failure;
-use crate::scope::Scope;
-use crate::status::Source;
 
 pub struct TrafficCheck {
     /// The files of `--counters`, each with the length that earlier runs have left it with.
@@ -38,21 +36,14 @@ impl TrafficCheck {
             .map(|path| path.display().to_string())
     }
 
-    /// Programs that still run are asked first, since they write to the files as they end.
-    pub fn judge(self, cluster: Cluster) -> Result<(), Failure> {
-        let files: Vec<_> =
-            self.files.iter().map(|(path, &old)| (cluster.reach(path), old)).collect();
-        let running = Source { scope: Scope::all_of(cluster), fabric: None }.gather()?;
-        let devices = running.iter().flat_map(|process| &process.devices);
-        let mut traffic = devices.flat_map(|device| device.traffic.values());
-        let has_data = |(path, old): &(PathBuf, u64)| {
-            let text = fs::read(path).unwrap_or_default();
+    /// Programs that still run must have [reported](super::counters::report).
+    pub fn judge(self, cluster: &Cluster) -> Result<(), Failure> {
+        let has_data = |(path, old): (&PathBuf, &u64)| {
+            let text = fs::read(cluster.reach(path)).unwrap_or_default();
             let new = text.get(*old as usize..).unwrap_or(&text);
             new.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice).any(shows_data)
         };
-        if traffic.any(|it| it.bytes_sent > 0 || it.bytes_received > 0)
-            || files.iter().any(has_data)
-        {
+        if self.files.iter().any(has_data) {
             return Ok(());
         }
         Err(Failure::new("no data crossed the devices; the program may have fallen back to TCP"))

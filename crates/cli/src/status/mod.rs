@@ -13,7 +13,7 @@ use softverbs_engine::status::{DeviceStatus, QpStatus};
 
 use self::format::{NO_PROCESSES, drops, fill, last_error, peer, qpn, scaled, total};
 use self::gather::Process;
-pub use self::gather::{Filter, Question, Source};
+pub use self::gather::{Filter, Question};
 use crate::failure::Failure;
 use crate::table::{Column, Table, or_dash, printable, write_json};
 

@@ -1,9 +1,9 @@
 //! The devices' files in a host's `/sys` and `/dev`, for programs that our preload does not reach.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
 
@@ -11,27 +11,43 @@ use crate::folder::{self, HOST};
 use crate::linux::mounts;
 use crate::plan::Driver;
 
+/// How often a host looks whether its counters have moved.
+const INTERVAL: Duration = Duration::from_millis(500);
+
 pub struct DeviceFiles {
     write: fn(&Path) -> io::Result<()>,
+    are_busy: fn() -> bool,
     /// Parts of this folder are mounted where they belong.
     shown: PathBuf,
+    next_look: Instant,
 }
 
 impl DeviceFiles {
     pub fn mount(driver: &Driver) -> io::Result<Self> {
-        let files =
-            Self { write: driver.write_device_files, shown: folder::path(HOST).join("devices") };
-        fs::create_dir(&files.shown)?;
-        (files.write)(&files.shown)?;
+        let files = Self {
+            write: driver.write_device_files,
+            are_busy: driver.are_devices_busy,
+            shown: folder::path(HOST).join("devices"),
+            next_look: Instant::now() + INTERVAL,
+        };
+        files.refresh()?;
         merge(&files.shown, "/".as_ref()).map(|()| files)
     }
 
-    /// Brings the files up to date. Each changes in one step.
     pub fn refresh(&self) -> io::Result<()> {
-        let fresh = self.shown.with_extension("new");
-        fs::create_dir(&fresh)?;
-        let outcome = (self.write)(&fresh).and_then(|()| update(&self.shown, &fresh));
-        fs::remove_dir_all(&fresh).and(outcome)
+        (self.write)(&self.shown)
+    }
+
+    /// Refreshes the files if that is due, and returns how soon to call again.
+    pub fn keep_fresh(&mut self) -> Duration {
+        if Instant::now() >= self.next_look {
+            if (self.are_busy)() {
+                // A failure leaves the older counts, until the next time.
+                let _ = self.refresh();
+            }
+            self.next_look = Instant::now() + INTERVAL;
+        }
+        self.next_look.saturating_duration_since(Instant::now())
     }
 }
 
@@ -54,25 +70,6 @@ fn merge(ours: &Path, system: &Path) -> io::Result<()> {
     for name in common {
         let show = if is_for_rdma(&name) { mounts::bind } else { merge };
         show(&ours.join(&name), &system.join(&name))?;
-    }
-    Ok(())
-}
-
-/// Makes `shown` like `fresh`, from which it takes what has changed.
-fn update(shown: &Path, fresh: &Path) -> io::Result<()> {
-    for name in mounts::entries(shown)? {
-        let (old, new) = (shown.join(&name), fresh.join(&name));
-        if mounts::kind_of(&new).is_none() {
-            if is_folder(&old) { fs::remove_dir_all(old)? } else { fs::remove_file(old)? }
-        }
-    }
-    for name in mounts::entries(fresh)? {
-        let (old, new) = (shown.join(&name), fresh.join(&name));
-        match mounts::kind_of(&old) {
-            Some(FileType::Directory) => update(&old, &new)?,
-            Some(FileType::RegularFile) if fs::read(&old).ok() == fs::read(&new).ok() => {}
-            _ => fs::rename(new, old)?,
-        }
     }
     Ok(())
 }

@@ -92,10 +92,11 @@ impl Init {
 
     /// Waits until something happens, and deals with it.
     fn serve(&mut self, clients: &mut Vec<Client>) -> io::Result<()> {
+        let timeout = self.device_files.keep_fresh();
         let own = [self.listener.as_fd(), self.child_signals.as_fd()];
         let sockets = clients.iter().map(|client| client.socket.as_fd());
         let fds: Vec<BorrowedFd<'_>> = own.into_iter().chain(sockets).collect();
-        let readable = message::readable(&fds, None)?;
+        let readable = message::readable(&fds, Some(timeout))?;
         let mut has_spoken = readable[2..].iter();
         clients.retain_mut(|client| has_spoken.next() == Some(&false) || self.hear(client));
         if readable[0] {

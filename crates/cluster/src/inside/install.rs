@@ -108,7 +108,14 @@ fn fill_folder(Plan { description, driver, .. }: &Plan) -> io::Result<()> {
     fs::write(CONFIG, &driver.configuration)?;
     DirBuilder::new().mode(0o700).create(folder::path(SOCKETS))?;
     fs::create_dir(folder::path(HOST))?;
-    mounts::attach(&driver.libraries, &folder::path(LIBRARIES))?;
+    // Only the files are shown, so that what the libraries write beside them ends with the cluster.
+    let libraries = folder::path(LIBRARIES);
+    fs::create_dir(&libraries)?;
+    for name in mounts::entries(&driver.libraries)? {
+        if driver.libraries.join(&name).is_file() && !name.as_encoded_bytes().starts_with(b".") {
+            mounts::attach(&driver.libraries.join(&name), &libraries.join(&name))?;
+        }
+    }
 
     let programs = folder::path(PROGRAMS);
     fs::create_dir(&programs)?;

@@ -13,6 +13,8 @@ pub use crate::config::CLUSTER_CONFIG as CONFIG;
 
 /// Exists only on the hosts of a cluster.
 pub const FOLDER: &str = "/etc/softverbs";
+/// Where a host's programs can keep files that end with the host.
+pub const HOST_STATE: &str = "/etc/softverbs/host/state";
 
 impl Config {
     /// The cluster's options in the file, and over those the variables of `lookup`.
@@ -36,7 +38,8 @@ impl Config {
     /// does, with the variables of `lookup`, and gives ports to the devices that have none.
     ///
     /// Such a device takes the interface at its own place in the list, or all of them if it fails over.
-    /// If the last device is of the first kind, it is repeated for the interfaces that are left.
+    /// If the last device is of the first kind, it is repeated for the interfaces that are left, each
+    /// time on the next free PCI bus if it has an address.
     pub fn for_hosts(
         &self,
         interfaces: &[String],
@@ -52,12 +55,20 @@ impl Config {
             let stem = last.name.trim_end_matches(|c: char| c.is_ascii_digit());
             let mut names = (devices.len()..).map(|number| format!("{stem}{number}"));
             let name = names.find(is_free).expect("there is no last name");
-            devices.push((Settings { name, ..last }, section));
+            let mut copy = Settings { name, ..last };
+            while let Some(address) = &mut copy.identity.pci_address
+                && devices.iter().any(|(device, _)| device.identity.pci_address == Some(*address))
+            {
+                address.bus = address.bus.wrapping_add(1);
+            }
+            devices.push((copy, section));
         }
         let mut text = String::new();
         for (index, (device, section)) in devices.iter().enumerate() {
             let ports = ports_of(device, interfaces, index)?.join(",");
-            text += &device_table(section, &lookup, [("name", &device.name), ("port", &ports)]);
+            let pci = device.identity.pci_address.map(|it| ("pci_address", it.to_string()));
+            let own = [("name", device.name.clone()), ("port", ports)].into_iter().chain(pci);
+            text += &device_table(section, &lookup, own);
         }
         Ok(text)
     }
@@ -92,7 +103,7 @@ fn ports_of(
 fn device_table(
     section: &Section,
     lookup: impl Fn(&str) -> Option<String>,
-    own: [(&str, &String); 2],
+    own: impl Iterator<Item = (&'static str, String)>,
 ) -> String {
     let (mut keys, mut limits) = (BTreeMap::new(), BTreeMap::new());
     for (key, Entry { target, text, .. }) in &section.entries {
@@ -103,7 +114,7 @@ fn device_table(
         let value = lookup(setting.variable).filter(|value| !value.trim().is_empty());
         keys.extend(value.map(|value| (setting.key(), value)));
     }
-    keys.extend(own.map(|(key, value)| (key.into(), value.clone())));
+    keys.extend(own.map(|(key, value)| (key.into(), value)));
     let lines = |table: BTreeMap<String, String>| -> String {
         table.iter().map(|(key, value)| format!("{key} = \"{}\"\n", escaped(value))).collect()
     };
@@ -150,6 +161,13 @@ mod tests {
         assert_eq!(ports(&on_host("name = 'mlx5_1'", &[], Some(2))), "mlx5_1=eth0 mlx5_2=eth1");
         assert_eq!(ports(&on_host("[[device]]\n[[device]]", &[], None)), "sv0=eth0 sv1=eth1");
         assert_eq!(ports(&on_host("port = ['eth2', 'eth0']", &[], None)), "sv0=eth2+eth0");
+    }
+
+    #[test]
+    fn each_rail_has_its_own_pci_address() {
+        let devices = on_host("pci-address = '3b:00.0'", &[], Some(2));
+        let addresses = devices.iter().map(|it| it.identity.pci_address.unwrap().to_string());
+        assert_eq!(Vec::from_iter(addresses), ["0000:3b:00.0", "0000:3c:00.0"]);
     }
 
     #[test]

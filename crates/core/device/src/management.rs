@@ -72,7 +72,7 @@ impl Management {
     }
 
     /// Brings the ports' counters up to date, and the counters file if there is one.
-    pub(crate) fn report_counters(&self) {
+    pub fn report_counters(&self) {
         self.env().counters.save();
         self.counters_file.get().inspect(|file| file.report());
     }

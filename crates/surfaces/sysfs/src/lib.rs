@@ -32,4 +32,4 @@ pub use classes::describe;
 pub use live::Live;
 pub use resolve::{Resolved, resolve};
 pub use tree::{Node, Tree};
-pub use write::{export, failing_file, update_file, write_new};
+pub use write::{export, export_with, failing_file, update_file, write_new};

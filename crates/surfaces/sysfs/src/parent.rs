@@ -101,6 +101,10 @@ fn link_interface(tree: &mut Tree, interface: &str, parent: &str, adapter: &Adap
             crate::Resolved::Real { path, .. } | crate::Resolved::Ours { path, .. } => path,
         },
     };
+    // A cluster's host really has the link.
+    if other == parent {
+        return tree.link(&link, parent);
+    }
     for (class, name) in
         [("infiniband", adapter.name()), ("infiniband_verbs", &adapter.uverbs().name)]
     {

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use softverbs_engine::Device;
+use softverbs_engine::{Device, HostCounts, Settings};
 use softverbs_os::files::with_lock;
 
 use crate::adapter::Adapter;
@@ -98,6 +98,15 @@ fn prune(tree: &Tree, root: &Path, folder: &str) -> io::Result<()> {
 /// counters of this moment. Called again, it changes only what has changed, and keeps the folders,
 /// so they may be mounted elsewhere. The caller must be in the devices' network namespace.
 pub fn export(devices: &[Arc<Device>], root: &Path) -> io::Result<()> {
+    export_with(devices, root, counters::gather)
+}
+
+/// Like [`export`], with the counts that `counts_of` gives for each device.
+pub fn export_with(
+    devices: &[Arc<Device>],
+    root: &Path,
+    counts_of: fn(&Settings) -> HostCounts,
+) -> io::Result<()> {
     let adapters = Adapter::all(devices).map_err(io::Error::other)?;
     let (tree, counts) = (describe(&adapters), vec![OnceCell::new(); adapters.len()]);
     fs::create_dir_all(root)?;
@@ -115,7 +124,7 @@ pub fn export(devices: &[Arc<Device>], root: &Path) -> io::Result<()> {
         if let Node::Live(live) = node {
             let (adapter, counts) =
                 (&adapters[live.adapter as usize], &counts[live.adapter as usize]);
-            let counts = || counts.get_or_init(|| counters::gather(&adapter.settings)).clone();
+            let counts = || counts.get_or_init(|| counts_of(&adapter.settings)).clone();
             update_file(&path, || live.text(adapter, counts))?;
         }
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{Desk, add, add_all};
 use crate::clients::assert_mentions;
 use crate::plan::{Need, Plan};
+use crate::stage;
 
 fn rping_works_as_the_manual_has_it(desk: &mut Desk) {
     let output = desk.run(
@@ -78,6 +79,31 @@ fn the_systems_libraries_are_ours(desk: &mut Desk) {
          done
          softverbs run -- cat /proc/self/maps | grep -o '/.*/libibverbs.so.1' | sort -u >loaded
          is $(wc -l <loaded) 1",
+    );
+}
+
+/// The preload cannot reach a static program, as it cannot reach one in Go.
+fn a_static_program_sees_the_devices_live(desk: &mut Desk) {
+    stage::compile("static-cat", "programs/cat.c", "-static");
+    desk.run_inside(
+        "--rails 2",
+        r#"port=/sys/class/infiniband/sv1/ports/1
+           shows() { [ "$(ssh $1 static-cat $2)" = "$3" ]; }
+           shows node2 $port/gids/0 0000:0000:0000:0000:0000:ffff:c612:0202
+           shows node1 /sys/class/net/eth1/device/infiniband/sv1/ports/1/gid_attrs/ndevs/0 eth1
+           shows node1 /sys/class/infiniband_verbs/uverbs1/ibdev sv1
+           static-cat /dev/infiniband/uverbs1 /dev/infiniband/rdma_cm /sys/class/net/eth0/mtu
+           is "$(ls /sys/class | grep infiniband$) $(ls /sys/class/net/eth1/device/infiniband/sv1/ports)" 'infiniband 1'
+
+           ssh node2 rping -s -C 10 -S 4096 & await listens node2
+           rping -c -a node2-eth1 -C 10 -S 4096; wait $!
+           words=$((10 * (4096 + 2 * 16) / 4))
+           await shows node1 $port/counters/port_xmit_data $words
+           await shows node2 $port/counters/port_rcv_data $words
+           shows node1 /sys/class/infiniband/sv0/ports/1/counters/port_xmit_data 0
+
+           softverbs link down node2/2; shows node2 $port/state '1: DOWN'
+           softverbs link up node2/2; shows node2 $port/state '4: ACTIVE'"#,
     );
 }
 
@@ -204,6 +230,7 @@ pub fn add_tests(plan: &mut Plan) {
         root_keeps_its_files_and_gets_no_power_over_the_network,
         it_starts_where_the_machine_has_mounts_in_etc,
     );
+    add_all!(plan, &[rping, Need::Compiler], a_static_program_sees_the_devices_live);
     add_all!(plan, &[rping], loopback_reaches_the_hosts_own_device);
     add_all!(plan, &[Need::Program("fi_pingpong")], libfabric_has_reliable_datagrams);
     add_all!(plan, &[rping, Need::Program("tshark")], a_capture_has_each_packet_once);

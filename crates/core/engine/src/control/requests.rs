@@ -27,6 +27,8 @@ pub enum Request {
     },
     /// Has the device add what it has counted to its [`HostCounts`](crate::HostCounts).
     SaveCounters,
+    /// The same, and has it bring its line in the counters file up to date.
+    ReportCounters,
     /// From the change log, which needs a successor.
     #[doc(hidden)]
     StartChangeLog,
@@ -53,6 +55,10 @@ impl Request {
             Self::Status { from } => Ok(json!(device.status(from))),
             Self::Resources { page } => Ok(json!(device.resources(page))),
             Self::SaveCounters => Ok(device.env().counters.save().into()),
+            Self::ReportCounters => {
+                device.report_counters();
+                Ok(Value::Null)
+            }
             Self::StartChangeLog => super::change_log::start_successor(&settings.fabric)
                 .map(|()| Value::Null)
                 .map_err(|error| error.to_string()),

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
-use softverbs_config::Settings;
+use softverbs_config::{Settings, cluster};
 use softverbs_os::files::{network_namespace, private_folder, user_folders, with_lock};
 use softverbs_os::mapping::max_file_len;
 use softverbs_proto::verbs::Counter;
@@ -95,13 +95,14 @@ pub struct HostCounts(BTreeMap<u8, PortCounts>);
 impl HostCounts {
     /// What this user's processes in this network namespace have saved for the device.
     pub fn load(settings: &Settings) -> io::Result<Self> {
-        let name = Path::new(FOLDER).join(file_name(settings));
-        let in_use = user_folders().into_iter().filter(|folder| folder.join(&name).exists());
-        let Some(folder) = in_use.into_iter().find_map(|it| private_folder(it).ok()) else {
-            return Ok(Self::default());
-        };
-        let file = File::open(folder.join(name))?;
+        let Some(path) = saved_file(settings) else { return Ok(Self::default()) };
+        let file = File::open(path)?;
         with_lock(&file, || Self::read(&file))
+    }
+
+    /// The time since they last saved anything for it.
+    pub fn age(settings: &Settings) -> Option<Duration> {
+        fs::metadata(saved_file(settings)?).ok()?.modified().ok()?.elapsed().ok()
     }
 
     pub fn port(&self, port: u8) -> PortCounts {
@@ -134,8 +135,8 @@ impl HostCounts {
     /// Changes the file of this `name`.
     pub(super) fn update(name: &str, change: impl FnOnce(&mut Self)) -> io::Result<()> {
         let in_place = |place: PathBuf| private_folder(private_folder(place)?.join(FOLDER));
-        let [first, second] = user_folders();
-        let folder = in_place(first).or_else(|_| in_place(second))?;
+        let folder = places().find_map(|place| in_place(place).ok());
+        let folder = folder.ok_or(io::ErrorKind::PermissionDenied)?;
         let mut options = OpenOptions::new();
         let file =
             options.read(true).write(true).create(true).mode(0o600).open(folder.join(name))?;
@@ -154,6 +155,18 @@ impl HostCounts {
         }
         Ok(())
     }
+}
+
+/// A cluster's hosts leave nothing in the machine's folders.
+fn places() -> impl Iterator<Item = PathBuf> {
+    let on_host = Path::new(cluster::FOLDER).exists().then(|| cluster::HOST_STATE.into());
+    on_host.into_iter().chain(user_folders())
+}
+
+fn saved_file(settings: &Settings) -> Option<PathBuf> {
+    let name = Path::new(FOLDER).join(file_name(settings));
+    let mut in_use = places().filter(|place| place.join(&name).exists());
+    in_use.find_map(|place| private_folder(place).ok()).map(|place| place.join(&name))
 }
 
 pub(super) fn file_name(settings: &Settings) -> String {
