@@ -1,5 +1,7 @@
 //! This project's own programs: `softverbs bench`, and C programs from `crates/cli/tests`.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 use serde_json::Value;
 
@@ -83,6 +85,18 @@ impl Program for Scale {
             Process::start(&run.then(&program).words(format!("{case} {size}")))?.finish(2 * TIMEOUT)
         })?;
         named_figure(&output, figure)
+    }
+}
+
+/// The seconds that a cluster of this many hosts takes to start, run `true` and end.
+#[derive(Clone, Copy, Debug)]
+pub struct ClusterStart(pub u8);
+
+impl Program for ClusterStart {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let line = turn.softverbs("cluster").words(format!("--hosts {} -- true", self.0));
+        let start = Instant::now();
+        line.run().map(|_| start.elapsed().as_secs_f64())
     }
 }
 

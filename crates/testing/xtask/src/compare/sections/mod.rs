@@ -32,7 +32,7 @@ pub enum Section {
     Storage,
     /// Inside the emulated guest of scripts/kernel-peer, beside rxe and siw (needs root)
     Guest,
-    /// Many QPs, connections, processes, regions and threads
+    /// Many QPs, connections, processes, regions, threads and hosts
     Scale,
     /// Latency and bandwidth by message size, for the plot (needs root)
     Sizes,

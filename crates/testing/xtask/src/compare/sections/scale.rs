@@ -1,6 +1,6 @@
-//! The rows that measure many QPs, connections, processes, regions and threads.
+//! The rows that measure many QPs, connections, processes, regions, threads and hosts.
 
-use crate::compare::programs::own::Scale;
+use crate::compare::programs::own::{ClusterStart, Scale};
 use crate::compare::row::Target::{AtLeast, AtMost};
 use crate::compare::row::{Measurement, Table};
 use crate::compare::testbed::Place::OneHost;
@@ -33,7 +33,7 @@ impl Case {
 
 pub fn scale() -> Table {
     let mut table = Table::new("Scale");
-    for add_rows in [qps, connections, processes, regions, malloc, threads] {
+    for add_rows in [qps, connections, processes, regions, malloc, threads, clusters] {
         add_rows(&mut table);
     }
     table
@@ -77,6 +77,13 @@ fn processes(table: &mut Table) {
         table
             .row(format!("64 processes: memory for each pair, {state}"), "KiB", case.figure(figure))
             .target(AtMost(256.0));
+    }
+}
+
+fn clusters(table: &mut Table) {
+    for (hosts, seconds) in [(3, 0.3), (64, 3.0)] {
+        let title = format!("A cluster of {hosts} hosts: time to start, run `true` and end");
+        table.row(title, "s", OneHost.run(ClusterStart(hosts))).target(AtMost(seconds));
     }
 }
 
