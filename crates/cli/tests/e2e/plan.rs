@@ -22,6 +22,8 @@ pub enum Need {
     Namespaces,
     /// A program on the search path.
     Program(&'static str),
+    /// A file in the folder that `scripts/test` has installed, and named in this variable.
+    Installed { variable: &'static str, file: &'static str },
     /// Our C programs, built against the system's headers.
     Compiler,
     /// The guest with the kernel's own RDMA stack.
@@ -44,6 +46,11 @@ impl Need {
                 let found =
                     std::env::split_paths(&stage::search_path()).any(|dir| dir.join(name).exists());
                 (!found).then(|| format!("the program {name}"))
+            }
+            Need::Installed { variable, file } => {
+                let folder = std::env::var_os(variable);
+                let found = folder.is_some_and(|folder| Path::new(&folder).join(file).exists());
+                (!found).then(|| format!("${variable}/{file}, which scripts/test installs"))
             }
             Need::Compiler => {
                 (!stage::can_compile()).then(|| "cc, libibverbs-dev and librdmacm-dev".into())

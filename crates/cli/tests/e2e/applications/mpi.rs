@@ -36,7 +36,11 @@ impl Mpi {
     fn program(self, pair: &Pair) -> &'static str {
         let name = if matches!(self, Mpi::Mpich) { "check-mpich" } else { "check-openmpi" };
         let line = pair.server.host.run(&format!("{} -show", self.compiler()));
-        stage::compile(name, "programs/mpi_check.c", line.split_once(' ').unwrap().1)
+        stage::compile(
+            name,
+            "../../../examples/cluster/mpi_check.c",
+            line.split_once(' ').unwrap().1,
+        )
     }
 
     fn mpirun(self) -> String {

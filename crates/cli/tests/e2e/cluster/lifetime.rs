@@ -139,6 +139,18 @@ fn expect_traffic_tells_rdma_from_tcp(desk: &mut Desk) {
     assert_eq!(output.matches("no data crossed the devices").count(), 2);
 }
 
+fn programs_that_end_with_their_host_leave_their_counters(desk: &mut Desk) {
+    desk.script(
+        "inside",
+        "ssh node2 rping -s & await listens node2; stdbuf -oL rping -c -a node2 -v >log &
+         await grep -q ping-1 log; softverbs host kill node2",
+    );
+    desk.run("softverbs cluster --counters counters -- sh inside");
+    let hosts: Vec<_> = desk.counters().into_iter().map(|line| line["host"].clone()).collect();
+    assert_eq!(hosts, ["node2", "node1"]);
+    assert!(desk.counters().iter().all(|line| line["roce"]["bytes_sent"].as_u64() > Some(0)));
+}
+
 pub fn add_tests(plan: &mut Plan) {
     add_all!(
         plan,
@@ -152,6 +164,7 @@ pub fn add_tests(plan: &mut Plan) {
         a_named_cluster_stays_up_beside_another,
         sixty_four_hosts_reach_each_other,
         expect_traffic_tells_rdma_from_tcp,
+        programs_that_end_with_their_host_leave_their_counters,
     );
     add_all!(plan, &[Need::Root], another_user_cannot_enter);
 }

@@ -4,6 +4,8 @@ mod control;
 mod hosts;
 mod lifetime;
 mod mpi;
+mod python;
+mod stacks;
 mod terminal;
 
 use std::fs;
@@ -33,6 +35,10 @@ const PRELUDE: &str = r#"
     is() { [ "$1" = "$2" ] || { echo "expected '$2', and got '$1'"; exit 1; }; }
 "#;
 
+fn repository() -> PathBuf {
+    stage::sources().join("../../..")
+}
+
 /// A user's machine, and a folder to work in.
 struct Desk {
     machine: Arc<Host>,
@@ -47,6 +53,19 @@ impl Desk {
 
     fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Copies the files of `examples/cluster` here, since the user may be unable to read the sources.
+    fn copy_examples(&self) {
+        for entry in fs::read_dir(repository().join("examples/cluster")).unwrap().flatten() {
+            if entry.path().is_file() {
+                fs::write(
+                    self.folder.path().join(entry.file_name()),
+                    fs::read(entry.path()).unwrap(),
+                )
+                .unwrap();
+            }
+        }
     }
 
     /// A name that no other test's cluster has. That cluster is stopped when the test ends.
@@ -80,12 +99,14 @@ impl Desk {
         self.run(&format!("exec softverbs cluster {options} -- sh inside"))
     }
 
-    /// The bytes that the lines of the file `counters` say were sent by `carrier`.
+    /// The lines of the file `counters`.
+    fn counters(&self) -> Vec<Value> {
+        self.read("counters").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The bytes that they say were sent by `carrier`.
     fn bytes_sent(&self, carrier: &str) -> u64 {
-        let bytes = |line: &str| {
-            serde_json::from_str::<Value>(line).unwrap()[carrier]["bytes_sent"].as_u64()
-        };
-        self.read("counters").lines().map(|line| bytes(line).unwrap()).sum()
+        self.counters().iter().map(|line| line[carrier]["bytes_sent"].as_u64().unwrap()).sum()
     }
 }
 
@@ -119,4 +140,6 @@ pub fn add_tests(plan: &mut Plan) {
     terminal::add_tests(plan);
     control::add_tests(plan);
     mpi::add_tests(plan);
+    python::add_tests(plan);
+    stacks::add_tests(plan);
 }

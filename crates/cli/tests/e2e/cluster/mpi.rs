@@ -3,13 +3,12 @@
 use super::{Desk, add};
 use crate::clients::assert_mentions;
 use crate::plan::{Need, Plan};
-use crate::stage;
 
 /// Runs `launcher` with the program `a.out` on three hosts, and checks that the devices carried all
 /// that crossed the network.
 pub fn job(desk: &Desk, compiler: &str, launcher: &str) {
-    std::fs::copy(stage::sources().join("programs/mpi_check.c"), desk.path("check.c")).unwrap();
-    desk.run(&format!("{compiler} check.c"));
+    desk.copy_examples();
+    desk.run(&format!("{compiler} mpi_check.c"));
     let output = desk.run_inside(
         "--hosts 3 --counters counters --expect-traffic",
         &format!(

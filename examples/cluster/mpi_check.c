@@ -1,4 +1,9 @@
-/* An MPI job that checks every byte of its point-to-point, collective and one-sided traffic. */
+/*
+ * An MPI job that checks every byte of its point-to-point, collective and one-sided traffic.
+ *
+ *   mpicc mpi_check.c
+ *   softverbs cluster --hosts 3 --expect-traffic -- mpirun -H node1,node2,node3 ./a.out
+ */
 
 #include <mpi.h>
 #include <stdio.h>
