@@ -168,7 +168,8 @@ impl Descriptor {
     #[inline]
     pub fn atomic(&self, operands: VolatileSlice<'_>) -> Option<AtomicOp> {
         let mut words = [0_u64; 2];
-        (self.len == Self::OPERANDS_LEN).then(|| operands.copy_to(words.as_mut_bytes()))?;
+        let is_whole = self.len == Self::OPERANDS_LEN && operands.len() == size_of_val(&words);
+        is_whole.then(|| operands.copy_to(words.as_mut_bytes()))?;
         Some(match self.request() {
             Request::FetchAdd => AtomicOp::FetchAdd { add: words[0] },
             _ => AtomicOp::CompareSwap { swap: words[0], compare: words[1] },
