@@ -212,9 +212,11 @@ fn a_listener_migrates_with_its_waiting_requests() {
     listener.migrate(&other.channel).unwrap();
     assert!(process.channel.try_next().is_none());
     let request = other.next().request.unwrap();
-    drop(client);
+    request.accept(None, &Params::default()).unwrap();
+    assert!(matches!(stranger[0].next().kind, EventKind::ConnectResponse(_)));
+    client.establish(None).unwrap();
     let event = other.next();
-    assert_eq!((event.id, event.kind), (request.key(), EventKind::Rejected(RejectReason::TIMEOUT)));
+    assert_eq!((event.id, event.kind), (request.key(), EventKind::Established));
 }
 
 #[test]

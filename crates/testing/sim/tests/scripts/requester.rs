@@ -213,12 +213,21 @@ fn a_fence_waits_for_reads_and_not_for_sends() {
 
 #[test]
 fn a_bad_local_key_sends_nothing_and_is_reported_in_its_turn() {
-    for operation in [SEND, Operation::Read { from: remote(Sge::default()) }] {
-        let mut qp = with_sends(Script::rc(), 1);
-        assert_eq!(qp.post(operation, Sge { lkey: Key(99), ..qp.region }), NOTHING);
-        assert_eq!(qp.post_send(8), NOTHING);
-        assert_eq!(qp.statuses(Queue::Send), []);
-        qp.feed(0, ack());
-        assert_eq!(qp.statuses(Queue::Send), [Success, Status::LocalProtection, Flushed]);
-    }
+    let mut qp = with_sends(Script::rc(), 1);
+    assert_eq!(qp.post(SEND, Sge { lkey: Key(99), ..qp.region }), NOTHING);
+    assert_eq!(qp.post_send(8), NOTHING);
+    assert_eq!(qp.statuses(Queue::Send), []);
+    qp.feed(0, ack());
+    assert_eq!(qp.statuses(Queue::Send), [Success, Status::LocalProtection, Flushed]);
+}
+
+#[test]
+fn a_read_with_a_bad_local_key_fails_when_its_response_comes() {
+    let mut qp = with_sends(Script::rc(), 1);
+    let (read, into) = (Operation::Read { from: remote(Sge::default()) }, qp.at(0, 8));
+    assert_eq!(qp.post(read, Sge { lkey: Key(99), ..into }), ["1 read 8B"]);
+    qp.post_send(8);
+    assert_eq!(qp.statuses(Queue::Send), []);
+    qp.feed(1, data(Only, 8));
+    assert_eq!(qp.statuses(Queue::Send), [Success, Status::LocalProtection, Flushed]);
 }
