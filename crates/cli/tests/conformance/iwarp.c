@@ -263,3 +263,38 @@ CASE(ports_are_those_of_tcp, IWARP | EXACT | SOLO)
     FAILS_WITH(rdma_bind_addr(cm_id(RDMA_PS_TCP), rdma_get_local_addr(id)), EADDRINUSE);
     OK(close(fd));
 }
+
+/* Each connection has a socket of its own, so nothing in TCP keeps these in order. */
+CASE(events_come_in_the_order_of_their_causes, IWARP | EXACT)
+{
+    struct rdma_cm_id *listener = server ? cm_id(RDMA_PS_TCP) : NULL;
+    struct end *ends[60];
+    if (server)
+        cm_listen(listener);
+    /* The client prepares all, so that each request follows the last connection at once. */
+    REPEAT(i, COUNT(ends)) {
+        if (server && i) {
+            uint16_t port = rdma_get_src_port(listener);
+            TELL(port);
+        } else if (client) {
+            struct rdma_cm_id *id = cm_id(RDMA_PS_TCP);
+            cm_resolve(id);
+            ends[i] = make_end(SHAPE(), id);
+        }
+    }
+    REPEAT(i, COUNT(ends)) {
+        doing("connection %u", i);
+        if (server)
+            ends[i] = make_end(SHAPE(), cm_event(CONNECT_REQUEST).event.id);
+        OK((client ? rdma_connect : rdma_accept)(ends[i]->id, PARAM()));
+        CHECK(cm_event(ESTABLISHED).event.id == ends[i]->id);
+        if (i % 2) {
+            if (client)
+                OK(rdma_disconnect(ends[i]->id));
+            CHECK(cm_event(DISCONNECTED).event.id == ends[i]->id);
+        }
+    }
+    barrier();
+    if (server)
+        OK(rdma_destroy_id(listener));
+}

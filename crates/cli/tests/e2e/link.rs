@@ -205,8 +205,6 @@ impl Link {
             }
         };
         match self {
-            // siw sends no ready-to-receive message, and some servers speak first.
-            Link::FromSiw => pair.with_options("--transport iwarp --mpa-hold 1"),
             _ if self.is_iwarp() => pair.with_options("--transport iwarp"),
             _ => pair,
         }

@@ -1,7 +1,7 @@
 /*
  * An iWARP server speaks first to a client that sends no ready-to-receive message.
  *
- * options: --explain --mpa-rtr none
+ * options: --explain --mpa-rtr none --mpa-hold forever
  * iwarp: the passive iWARP side has waited 5 s for the first FPDU
  */
 #include "common/gallery.h"

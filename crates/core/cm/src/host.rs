@@ -125,6 +125,11 @@ impl Host {
         self.links.env.reactor.wake_at(deadline, Arc::downgrade(target) as _);
     }
 
+    /// Acts on what has arrived on the QPs' connections, within a bound in case more keeps coming.
+    pub fn read_connections(&self) {
+        let _ = (0..4).all(|_| self.links.poll());
+    }
+
     pub fn explain(&self, diagnosis: &Diagnosis) {
         self.links.env.explain(diagnosis);
     }

@@ -133,14 +133,14 @@ pub struct IwarpSettings {
     /// How long a peer may take over each step of the start-up.
     pub timeout: Duration,
     /// How long the accepting side waits for the first FPDU of a peer that sends no
-    /// ready-to-receive message. MPA says to wait for ever, which is the default.
+    /// ready-to-receive message. `None` is for ever, as MPA says.
     pub hold: Option<Duration>,
 }
 
 impl Default for IwarpSettings {
     fn default() -> Self {
         let options = Options { max_read_depth: MAX_READ_DEPTH, ..Options::default() };
-        Self { options, timeout: Duration::from_secs(10), hold: None }
+        Self { options, timeout: Duration::from_secs(10), hold: Some(Duration::from_secs(1)) }
     }
 }
 

@@ -317,7 +317,7 @@ const IWARP: &[Setting] = &[
         "SOFTVERBS_MPA_HOLD",
         "SECONDS",
         "How long a server waits for the first FPDU of a client that sends no ready-to-receive \
-         message, before it speaks all the same [default: forever]",
+         message, before it speaks all the same, or forever [default: 1]",
         |s, text| put(&mut s.iwarp.hold, parse_hold(text)),
     ),
     Setting::value(
@@ -421,7 +421,7 @@ mod tests {
             iwarp_with("SOFTVERBS_MPA_HOLD", "0.5").unwrap().hold,
             Some(Duration::from_millis(500))
         );
-        assert_eq!(iwarp_with("SOFTVERBS_MPA_HOLD", "forever"), Ok(IwarpSettings::default()));
+        assert_eq!(iwarp_with("SOFTVERBS_MPA_HOLD", "forever").unwrap().hold, None);
     }
 
     #[test]

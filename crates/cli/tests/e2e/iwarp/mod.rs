@@ -131,7 +131,7 @@ fn tshark_decodes_long_messages(pair: &Pair) {
 /// Without a ready-to-receive message, the greeting waits for the client's first FPDU.
 fn the_server_holds_its_greeting(pair: &Pair, enhanced: Option<Enhanced>) {
     let capture = Capture(stage::scratch());
-    let mut greeter = Greeter::start(pair, &capture.option());
+    let mut greeter = Greeter::start(pair, &format!("{} --mpa-hold forever", capture.option()));
     let mut client = greeter.connect(enhanced);
     greeter.process.prints("RDMA_CM_EVENT_ESTABLISHED 0");
     client.assert_silence();
@@ -143,8 +143,11 @@ fn the_server_holds_its_greeting(pair: &Pair, enhanced: Option<Enhanced>) {
     assert_eq!(capture.fpdus(), order.map(|(from, opcode)| (from.into(), opcode as u8)));
 }
 
-fn the_hold_can_be_limited(pair: &Pair) {
-    Greeter::start(pair, "--mpa-hold 0.05").connect(None).assert_greeted();
+fn the_hold_ends_by_default_and_is_explained(pair: &Pair) {
+    let mut greeter = Greeter::start(pair, "--explain");
+    let mut client = greeter.connect(None);
+    client.assert_greeted();
+    greeter.process.prints("has waited 1 s: the passive iWARP side speaks first");
 }
 
 fn the_device_is_an_rnic(options: &str, atomics: &str) {
@@ -181,5 +184,6 @@ pub fn add_tests(plan: &mut Plan) {
         let body = move |pair: &Pair| the_server_holds_its_greeting(pair, enhanced);
         link.add(plan, &format!("hold::{name}"), body).needs(&decoding);
     }
-    link.add(plan, "hold::can_be_limited", the_hold_can_be_limited).needs(&[Need::Compiler]);
+    link.add(plan, "hold::ends_by_default", the_hold_ends_by_default_and_is_explained)
+        .needs(&[Need::Compiler]);
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
+use softverbs_link::progress::Wake;
 use softverbs_link::tcp;
 use softverbs_os::{self as os, Fd, unix};
 use softverbs_proto::explain::Cause;
@@ -32,9 +33,20 @@ pub(super) struct Listener {
     others: Vec<Weak<Locked<IwarpCm>>>,
     /// Oldest first, each with its deadline.
     half_open: VecDeque<(Handshake, Time)>,
+    /// Batches of whole requests. Each is reported when `admission_timer` fires for it.
+    whole: VecDeque<Vec<Handshake>>,
+    admission_timer: Arc<AdmissionTimer>,
     /// When the timer fires next.
     timer_at: Option<Time>,
     timer: Arc<IdTimer>,
+}
+
+struct AdmissionTimer(Weak<Locked<IwarpCm>>, IdKey);
+
+impl Wake for AdmissionTimer {
+    fn on_timer(self: Arc<Self>) {
+        self.0.upgrade().inspect(|cm| cm.update(|cm| cm.admit_requests(self.1)));
+    }
 }
 
 /// A request that awaits the program's answer.
@@ -95,6 +107,8 @@ impl IwarpCm {
             _socket: socket,
             others: Vec::new(),
             half_open: VecDeque::new(),
+            whole: VecDeque::new(),
+            admission_timer: Arc::new(AdmissionTimer(self.this.clone(), id)),
             timer_at: None,
             timer: self.timer(id),
         };
@@ -139,7 +153,7 @@ impl IwarpCm {
 
     /// Reads what the half-open connections have sent, and closes those that fail or time out.
     pub(super) fn read_requests(&mut self, id: IdKey, mut listener: Listener) -> IdSocket {
-        let now = os::now();
+        let (now, mut whole) = (os::now(), Vec::new());
         for (mut handshake, deadline) in std::mem::take(&mut listener.half_open) {
             match handshake.read(Kind::Request) {
                 FrameStatus::Waiting if now < deadline => {
@@ -148,7 +162,9 @@ impl IwarpCm {
                 FrameStatus::Whole(_) => {
                     let verdict = handshake.apply_faults(&self.ids.host, "REQ", &listener.timer);
                     if matches!(verdict, FrameVerdict::Pass | FrameVerdict::Reject) {
-                        let _ = self.admit_request(id, handshake);
+                        // What comes next is for the QP to read.
+                        handshake.socket.set_interest(EventFlags::ONESHOT);
+                        whole.push(handshake);
                     } else if now < deadline {
                         listener.half_open.push_back((handshake, deadline));
                     }
@@ -160,6 +176,13 @@ impl IwarpCm {
                 }
             }
         }
+        if !whole.is_empty() {
+            // What a client did on its earlier connections must be reported before its next request.
+            // Those events come by timers, which run in order, so the requests go behind them.
+            self.read_connections();
+            listener.whole.push_back(whole);
+            self.ids.host.wake_at(os::now(), &listener.admission_timer);
+        }
         listener.half_open.drain(..listener.half_open.len().saturating_sub(MAX_HALF_OPEN));
         listener.timer_at.take_if(|at| *at <= now);
         if let (Some(&(_, deadline)), None) = (listener.half_open.front(), listener.timer_at) {
@@ -169,14 +192,20 @@ impl IwarpCm {
         IdSocket::Listening(listener)
     }
 
+    /// Reports the oldest batch of whole requests, whose timer has fired.
+    fn admit_requests(&mut self, id: IdKey) {
+        let Some(IdSocket::Listening(listener)) = self.sockets.get_mut(&id) else { return };
+        for handshake in listener.whole.pop_front().unwrap_or_default() {
+            let _ = self.admit_request(id, handshake);
+        }
+    }
+
     /// Gives a whole request an id, and tells its listener. On an error the connection just closes.
     fn admit_request(&mut self, listener_id: IdKey, mut handshake: Handshake) -> Result<()> {
         let host = &self.ids.host;
         let FrameStatus::Whole(frame) = handshake.read(Kind::Request) else { return Ok(()) };
         let request = proto::Request::new(host.mpa_options, &frame).or(Err(Errno::PROTO))?;
         let private_data = frame.private_data.to_vec();
-        // What comes next is for the QP to read.
-        handshake.socket.set_interest(EventFlags::ONESHOT);
         let source = tcp::local_address(&handshake.socket)?;
         let destination = Some(tcp::peer_address(&handshake.socket)?);
         let request = Box::new(PendingRequest { handshake, request, answered: false });
@@ -234,6 +263,8 @@ impl IwarpCm {
         }
         if attached.rtr_deadline.is_none() {
             self.ids.report(id, EventKind::Established, &[]);
+        } else {
+            self.awaiting_rtr.insert(id);
         }
         self.sockets.insert(id, IdSocket::Attached(attached));
         Ok(())

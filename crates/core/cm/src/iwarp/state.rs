@@ -1,6 +1,6 @@
 //! Each id's socket, and what becomes of it once it is connected.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
@@ -21,6 +21,8 @@ pub(crate) struct IwarpCm {
     pub(super) this: Weak<Locked<Self>>,
     pub(super) ids: Ids,
     pub(super) sockets: HashMap<IdKey, IdSocket>,
+    /// The accepted connections whose ready-to-receive message has yet to be reported.
+    pub(super) awaiting_rtr: HashSet<IdKey>,
     /// The listener that has most recently answered us.
     pub(super) last_answered: Option<SocketAddr>,
 }
@@ -65,7 +67,8 @@ impl Wake for IdTimer {
 
 impl IwarpCm {
     pub fn new(host: Host, this: Weak<Locked<Self>>) -> Self {
-        Self { this, ids: Ids::new(host), sockets: HashMap::new(), last_answered: None }
+        let (sockets, awaiting_rtr) = Default::default();
+        Self { this, ids: Ids::new(host), sockets, awaiting_rtr, last_answered: None }
     }
 
     pub(super) fn timer(&self, id: IdKey) -> Arc<IdTimer> {
@@ -106,6 +109,18 @@ impl IwarpCm {
             other => other,
         };
         self.sockets.extend(next.map(|socket| (id, socket)));
+    }
+
+    /// Acts on what has arrived on the connections. Their events follow by way of their timers.
+    pub(super) fn read_connections(&mut self) {
+        self.ids.host.read_connections();
+        self.awaiting_rtr.retain(|id| match self.sockets.get(id) {
+            Some(IdSocket::Attached(attached)) if attached.rtr_deadline.is_some() => {
+                attached.connection.await_reader();
+                true
+            }
+            _ => false,
+        });
     }
 
     fn advance_attached(&mut self, id: IdKey, mut attached: Attached) -> Option<IdSocket> {

@@ -17,8 +17,6 @@ use super::context::QpContext;
 use super::host::QpHost;
 use softverbs_diagnostics::fault::{FaultyTcp, Stalls};
 
-/// Under `--strict`, a server that speaks first is reported, and must get to its exit status.
-const STRICT_HOLD: Duration = Duration::from_secs(1);
 /// When a server on another host that has said nothing is reminded of our first FPDU.
 const REMINDERS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
 
@@ -245,8 +243,7 @@ impl Connection {
         context
             .enter_iwarp(Contention::Wait, attach)
             .unwrap_or(Err(Error::Invalid("it is not an iWARP QP")))?;
-        let settings = &qp.links.env.settings;
-        let hold = settings.iwarp.hold.or(settings.strict.then_some(STRICT_HOLD));
+        let hold = qp.links.env.settings.iwarp.hold;
         let reminders = REMINDERS.into_iter().filter(|_| !holding && is_far);
         for delay in hold.filter(|_| holding && terms.rtr.is_empty()).into_iter().chain(reminders) {
             qp.links.env.reactor.wake_at(os::now() + delay, Arc::<Self>::downgrade(&connection));
@@ -288,6 +285,11 @@ impl Connection {
         moved == Some(true)
     }
 
+    /// Returns once what another thread has read from the socket shows in [`Self::state`].
+    pub fn await_reader(&self) {
+        self.drive(Contention::Wait, |_, _, _, _| ());
+    }
+
     pub fn close(&self) {
         self.drive(Contention::Wait, |stream, core, qp, _| stream.close(core, qp));
     }
@@ -304,6 +306,9 @@ impl Polled for Connection {
 impl Wake for Connection {
     fn on_timer(self: Arc<Self>) {
         self.drive(Contention::Wait, |stream, core, qp, tcp| {
+            if stream.is_holding() && core.sq.completed() < core.sq.posted() {
+                qp.diagnostics.note_hold_ended(core);
+            }
             stream.stop_holding();
             stream.remind_server();
             stream.transmit(core, qp, tcp)

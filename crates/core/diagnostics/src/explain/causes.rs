@@ -219,6 +219,17 @@ impl Diagnostics {
         self.note_blame(Cause::CqOverrun { capacity });
     }
 
+    /// A passive iWARP QP is about to speak first, since its hold has run out.
+    #[cold]
+    pub fn note_hold_ended(&self, core: &Core) {
+        let settings = &self.env.settings;
+        // `--strict` has reported it at the post.
+        if let Some(hold) = settings.iwarp.hold.filter(|_| !settings.strict) {
+            let symptom = Symptom::Stalled(core.sq.wqe(core.sq.completed()).request(), hold);
+            self.env.explain(&self.diagnosis(symptom, Cause::SpeaksFirst, false));
+        }
+    }
+
     pub fn last_error(&self) -> Option<Diagnosis> {
         lock(&self.causes).last
     }

@@ -120,7 +120,7 @@ impl fmt::Display for Diagnosis {
                 write!(f, "{request} is held: {side} has waited {seconds} s for the first FPDU: ")?;
             }
             Symptom::Stalled(request, time) => {
-                write!(f, "{request} has waited {} s: ", time.as_secs())?;
+                write!(f, "{request} has waited {} s: ", time.as_secs_f32())?;
             }
             Symptom::Flush => f.write_str("entered the error state: ")?,
             Symptom::Finding => {}
