@@ -17,7 +17,8 @@ enum {
     ATOMIC_ACK = 0x12,
     FETCH_ADD = 0x14,
     UC_WRITE_ONLY = 0x2A,
-    UD_SEND = 0x64
+    UD_SEND = 0x64,
+    CNP = 0x81
 };
 enum { NO_NAK = 0x00, SEQUENCE_NAK = 0x60, INVALID_REQUEST_NAK = 0x61, ACCESS_NAK = 0x62 };
 
@@ -233,7 +234,8 @@ CASE(early_packets_draw_one_nak, WIRE)
     if (client) {
         REPEAT(i, 3)
             send_packet(write_of(OUR_PSN + 1 + i, 64, 8, 2));
-        expect_answer(ACK, SEQUENCE_NAK, OUR_PSN);
+        /* Only a softverbs peer may see a reserved bit set. */
+        EQ(expect_answer(ACK, SEQUENCE_NAK, OUR_PSN).bytes[8], 0);
     }
     check_unharmed(e, OUR_PSN);
 }
@@ -334,6 +336,22 @@ CASE(a_response_of_the_wrong_kind_fails_the_request, WIRE)
     put(&answer, 0x1F000001, 4);
     put(&answer, 0, 8);
     send_packet(answer);
+}
+
+CASE(a_marked_request_draws_a_congestion_notification, WIRE)
+{
+    struct end *e = connect_to_socket();
+    if (client) {
+        OK(setsockopt(udp, IPPROTO_IP, IP_TOS, &(int){IPTOS_ECN_CE}, sizeof(int)));
+        send_packet(write_of(OUR_PSN, 0, 8, 2));
+        struct packet first = next_packet(), second = next_packet();
+        struct packet notification = first.bytes[0] == CNP ? first : second;
+        EQ(first.bytes[0] + second.bytes[0], CNP + ACK);
+        EQ(notification.length, BTH_SIZE + 16 + 4);
+        EQ(notification.bytes[4], 0x40); /* BECN */
+        OK(setsockopt(udp, IPPROTO_IP, IP_TOS, &(int){0}, sizeof(int)));
+    }
+    check_unharmed(e, OUR_PSN + 1);
 }
 
 /* Every opcode with every short length, under a good ICRC but never a good key. */

@@ -7,6 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::clients::{assert_mentions, rping};
 use crate::conformance::{program, run_case, start_case};
+use crate::counters::Counters;
 use crate::link::{Link, Pair, free_port};
 use crate::one_host::start_rping;
 use crate::plan::{Need, Plan};
@@ -44,6 +45,37 @@ fn lossy_case(pair: &Pair, case: &str) {
     with_loss(&pair.server, || {
         with_loss(&pair.client, || run_case(Link::Veth, pair, program(), case))
     });
+}
+
+/// The queue is deep, so only a socket's send buffer could lose anything.
+fn a_full_send_buffer_loses_nothing(pair: &Pair) {
+    for site in [&pair.server, &pair.client] {
+        site.host.run("tc qdisc add dev eth0 root tbf rate 100mbit burst 128k limit 100m");
+    }
+    run_case(Link::Veth, pair, program(), "load::long_messages_go_both_ways_with_no_time_out");
+}
+
+/// The kernel counts each datagram that has found a socket's buffer full.
+fn sixteen_senders_overflow_no_buffer(pair: &Pair) {
+    let program = stage::compile("incast", "programs/incast.c", "-libverbs -lrdmacm");
+    let (address, port) = (pair.server.address, free_port());
+    let line = |role| format!("env BUFFER=212992 {program} {role} {address} {port}");
+    let _receiver = pair.server.serve(&line("receive"), Listener::RdmaCm(port));
+    pair.client.start(&format!("{} 16 8 300", line("send"))).succeeds();
+    for site in [&pair.server, &pair.client] {
+        let overflows = site.host.run("awk '/^Udp: [0-9]/ { print $6 }' /proc/net/snmp");
+        assert_eq!(overflows.trim(), "0");
+    }
+}
+
+/// Every marked packet arrives, and both ends count what it has caused.
+fn marks_slow_the_sender(pair: &Pair, fault: &str) {
+    let counters = Counters::new();
+    let pair = pair.with_options(&format!("{} --fault {fault}", counters.option()));
+    run_case(Link::Veth, &pair, program(), "load::long_messages_go_both_ways_with_no_time_out");
+    let [marked, sent, handled] = ["np_ecn_marked_roce_packets", "np_cnp_sent", "rp_cnp_handled"]
+        .map(|name| counters.sum(&["congestion"], name));
+    assert!(marked >= sent && sent >= handled && handled > 0, "{marked}, {sent} and {handled}");
 }
 
 /// A server and a client that are connected, and idle until [`all_advance`] prompts them.
@@ -191,6 +223,16 @@ pub fn add_tests(plan: &mut Plan) {
         })
         .needs(&[nft, Need::Compiler]);
 
+    Link::Veth
+        .add(plan, "wire::a_full_send_buffer_loses_nothing", a_full_send_buffer_loses_nothing)
+        .needs(&[Need::Program("tc"), Need::Compiler]);
+    for (name, fault) in [("out", "ecn=2%"), ("in", "ecn=2%,dir=in")] {
+        let body = move |pair: &Pair| marks_slow_the_sender(pair, fault);
+        Link::Veth
+            .add(plan, &format!("wire::marks_slow_the_sender::{name}"), body)
+            .needs(&[Need::Compiler]);
+    }
+
     let mut on_veth = |name: &str, body: fn(&Pair), alone: bool| {
         let test = Link::Veth
             .add(plan, &format!("wire::{name}"), body)
@@ -206,6 +248,7 @@ pub fn add_tests(plan: &mut Plan) {
         the_keeper_leaves_after_its_last_client,
         false,
     );
+    on_veth("sixteen_senders_overflow_no_buffer", sixteen_senders_overflow_no_buffer, false);
     on_veth("a_taken_port_is_explained", a_taken_port_is_explained, false);
     on_veth("libraries_under_a_space", libraries_under_a_space_reach_the_wire, false);
     on_veth("a_new_address_gets_a_gid", a_new_address_gets_a_gid, false);

@@ -7,6 +7,7 @@
 mod agent;
 mod atomic;
 mod environment;
+mod gather;
 mod links;
 #[cfg(test)]
 mod models;
@@ -19,6 +20,7 @@ mod transmitter;
 
 pub use agent::{Agent, Notice};
 pub use environment::Environment;
+pub use gather::Gatherer;
 pub use links::{Links, Membership};
 pub use route::{Route, Routes};
 pub use transmitter::{ArrivalPath, Transmitter};

@@ -129,7 +129,7 @@ impl Links {
     #[inline]
     pub fn glance(&self) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
-        wire.late_acks.flush();
+        wire.deferred.flush();
         fabric.poll(Contention::GiveWay) | self.watched.glance() | self.env.sockets.glance()
     }
 
@@ -137,8 +137,8 @@ impl Links {
     #[inline]
     pub fn poll(&self) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
-        wire.late_acks.flush();
-        fabric.poll(Contention::Wait)
+        wire.deferred.flush()
+            | fabric.poll(Contention::Wait)
             | self.watched.poll()
             | self.env.sockets.poll(Contention::Wait)
     }
@@ -155,6 +155,7 @@ impl Links {
 
     /// The program will now wait for an event instead of polling.
     pub fn prepare_to_wait(&self) {
+        self.wire().inspect(|wire| _ = wire.deferred.flush());
         if self.env.attention.note_waiting() && !self.arm() {
             self.poll();
             if !self.arm() {
@@ -205,7 +206,7 @@ impl Served for Links {
     }
 
     fn arm(&self) -> bool {
-        self.wire().inspect(|wire| wire.late_acks.flush());
+        self.wire().inspect(|wire| _ = wire.deferred.flush());
         self.env.sockets.set_armed(true);
         // A doorbell that is taken meanwhile has its end watched, so those come second.
         self.fabric().is_none_or(|fabric| fabric.arm()) && self.watched.arm()

@@ -6,7 +6,7 @@ use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::verbs::{Address, Core, Counter, Discard, KeyError};
-use softverbs_report::{Carrier, Meter};
+use softverbs_report::{Carrier, Congestion, Meter};
 use softverbs_ring::Writer;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Body, Envelope, Header};
@@ -50,7 +50,7 @@ impl<'a> Transmitter<'a> {
             links,
             routes,
             turn,
-            outgoing: Outgoing::default(),
+            outgoing: Outgoing::new(core.spec().qpn, core.attr().path_mtu),
             has_request: false,
             has_read_data: false,
         }
@@ -106,9 +106,60 @@ impl<'a> Transmitter<'a> {
     /// A lone Send has come by the wire. Returns whether its ACK has been put off until the reply.
     #[inline]
     pub fn defer_ack(&mut self) -> bool {
-        let (qpn, attention) = (self.turn.qpn, &self.turn.env.attention);
         self.wire().is_some_and(WireRoute::defers_ack)
-            && self.links.wire().is_some_and(|wire| wire.late_acks.defer(qpn, attention))
+            && self.links.wire().is_some_and(|wire| wire.deferred.defer_to_poll(self.turn.qpn))
+    }
+
+    /// The route, if the QP is connected over the wire.
+    #[inline]
+    fn wire_route(&self) -> Option<&WireRoute> {
+        if let Route::Wire(route) = &self.routes.current { Some(route) } else { None }
+    }
+
+    /// A congestion notification has come by the QP's route.
+    #[cold]
+    pub fn slow_down(&mut self) {
+        if let (Route::Wire(route), Some(wire)) = (&mut self.routes.current, self.links.wire()) {
+            route.slow_down(wire, self.turn.qpn);
+            self.turn.env.counters.count_congestion(Congestion::CnpHandled);
+        }
+    }
+
+    /// Says whether packets go on the wire even if others would have to wait.
+    pub fn set_urgent(&mut self, is_urgent: bool) {
+        self.outgoing.is_urgent = is_urgent;
+    }
+
+    /// Says whether packets leave on the wire as if a congested switch had marked them.
+    pub fn set_marking(&mut self, is_marking: bool) {
+        self.outgoing.is_marking = is_marking;
+    }
+
+    /// Makes sure that the wire, if that is the QP's link, will take this packet next.
+    pub fn admit(&mut self, header: &Header) -> Result<(), SendError> {
+        match (&mut self.routes.current, self.links.wire()) {
+            (Route::Wire(route), Some(wire)) => route.admit((wire, &mut self.outgoing), header),
+            _ => Ok(()),
+        }
+    }
+
+    /// See [`Link`](softverbs_proto::ib::Link) for this and the next three.
+    pub fn may_be_unread(&self) -> bool {
+        self.wire_route().is_some_and(|route| route.may_be_unread(self.turn.qpn))
+    }
+
+    #[inline]
+    pub fn is_in_doubt(&self) -> bool {
+        self.wire_route().is_some_and(WireRoute::is_in_doubt)
+    }
+
+    pub fn repairs_selectively(&self) -> bool {
+        self.wire_route().is_some_and(WireRoute::peer_is_softverbs)
+    }
+
+    #[inline]
+    pub fn read_limit(&self) -> u32 {
+        self.wire_route().map_or(u32::MAX, |route| route.read_limit(self.turn.mtu))
     }
 
     /// Passes a note to the peer, if it is a trusted process of this host.
@@ -147,6 +198,9 @@ impl<'a> Transmitter<'a> {
             && let Some(wire) = self.links.wire()
         {
             self.outgoing.flush(wire);
+            if let Route::Wire(route) = &mut self.routes.current {
+                route.note_flush(&mut self.outgoing);
+            }
         }
         self.has_read_data = false;
     }
@@ -163,12 +217,13 @@ impl<'a> Transmitter<'a> {
             Route::Local(route) => route.send(&mut self.turn, header, len, fill),
             Route::Wire(route) => {
                 let Some(wire) = self.links.wire() else { return Ok(()) };
+                route.send((wire, &mut self.outgoing), (*header, len), fill)?;
                 if !header.body.is_response() && !std::mem::replace(&mut self.has_request, true) {
                     route.replies.on_request_sent();
                 }
                 self.turn.meter.add(Counter::PacketsSent, 1);
                 self.has_read_data |= matches!(header.body, Body::ReadResponse { .. });
-                self.outgoing.push(wire, &route.path, header, len, fill).map_err(SendError::Key)
+                Ok(())
             }
             Route::Down(_) => {
                 self.turn.env.counters.discard(Discard::PortDown);
@@ -201,7 +256,7 @@ impl<'a> Transmitter<'a> {
                 fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
                 return self.send_to_group(wire, ends, address, header, &payload);
             } else if !env.uses_shared_memory(&topology, destination) {
-                if let Ok(path) = wire.path(ends, address, header.dest_qp) {
+                if let Ok(path) = wire.datagram_path(ends, address, header.dest_qp) {
                     return self.send_datagram(wire, &path, (header, len), fill);
                 }
             } else if let Some(Ok(Some(ring))) =
@@ -225,8 +280,9 @@ impl<'a> Transmitter<'a> {
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
         self.turn.meter.switch_to(Carrier::Roce);
+        self.outgoing.push_datagram(wire, path, (header, len), fill)?;
         self.turn.meter.add(Counter::PacketsSent, 1);
-        self.outgoing.push(wire, path, header, len, fill).map_err(SendError::Key)
+        Ok(())
     }
 
     /// Sends a datagram to the local members of a group, and then on the wire.
@@ -243,9 +299,10 @@ impl<'a> Transmitter<'a> {
             into.copy_from(payload);
             Ok(())
         };
+        let earlier = std::mem::take(&mut self.routes.current);
         if let Some(fabric) = self.links.fabric().filter(|_| !env.settings.no_shm) {
             self.turn.meter.switch_to(Carrier::Ring);
-            let mut members = match std::mem::take(&mut self.routes.current) {
+            let mut members = match earlier {
                 Route::Group(members) => members,
                 _ => fabric.members_of(mgid).unwrap_or_else(|_| {
                     env.counters.discard(Discard::Unsent);
@@ -264,12 +321,17 @@ impl<'a> Transmitter<'a> {
                 members.pop();
             }
         }
-        self.turn.meter.add(Counter::MulticastSent, 1);
         match wire.group_path((source, mgid), address) {
-            Ok(Some(path)) => self.send_datagram(wire, &path, (header, len), fill)?,
+            Ok(Some(path)) => {
+                self.send_datagram(wire, &path, (header, len), fill).inspect_err(|_| {
+                    // The local members have had it.
+                    self.routes.current = Route::Group(Vec::new());
+                })?
+            }
             Ok(None) if !env.settings.no_shm => {}
             _ => env.counters.discard(Discard::Unsent),
         }
+        self.turn.meter.add(Counter::MulticastSent, 1);
         Ok(())
     }
 
@@ -313,10 +375,15 @@ impl<'a> Transmitter<'a> {
         match &mut self.routes.current {
             Route::Local(route) => route.silence(),
             Route::Wire(route) if route.peer_has_exited() => (Silence::Lost, Some(Cause::PeerGone)),
-            Route::Wire(route) => (
-                Silence::Unexplained { floor: self.turn.env.settings.patience },
-                Some(Cause::Silent { address: route.path.envelope.destination }),
-            ),
+            Route::Wire(route) => {
+                let (floor, address) =
+                    (self.turn.env.settings.patience, route.path.envelope.destination);
+                if !floor.is_zero() && route.is_unread(self.turn.qpn) {
+                    (Silence::Unread, Some(Cause::PeerStopped))
+                } else {
+                    (Silence::Unexplained { floor }, Some(Cause::Silent { address }))
+                }
+            }
             Route::Down(_) => (Silence::Lost, Some(Cause::PathDown)),
             Route::None | Route::Group(_) => (Silence::Lost, None),
         }

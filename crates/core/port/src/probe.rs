@@ -55,7 +55,7 @@ pub fn udp() -> io::Result<Udp> {
     }
     let mut binding =
         Binding { gid: std::net::IpAddr::from(Ipv4Addr::LOCALHOST).into(), scope: 0, port: 0 };
-    let (receiver, sender) = (binding.receiver(false)?, binding.sender()?.socket);
+    let (receiver, sender) = (binding.receiver(false)?, binding.sending_socket()?.0);
     binding.port = std::net::SocketAddr::try_from(net::getsockname(&receiver)?)?.port();
     let mut bytes = [0; 2 * PACKET];
     let send =

@@ -17,4 +17,5 @@ pub mod iwarp;
 mod names;
 pub mod roce;
 
+pub use crc::crc32;
 pub use names::{Gid, Key, Mtu, Psn, Qpn, Srqn};

@@ -2,7 +2,8 @@
 //!
 //! A [`Node`] is one QP on its own [`Machine`], sending real RoCEv2 packets. A [`World`] joins nodes
 //! in pairs over a [`Network`] that loses, repeats, reorders and delays. [`Traffic`] is a random
-//! program for one direction of an RC connection, and the model that its results must match.
+//! program for one direction of an RC connection, and the model that its results must match. An
+//! [`Incast`] has many processes send to one, through bounded buffers and under flow control.
 //!
 //! ```
 //! use softverbs_proto::verbs::QpType;
@@ -23,6 +24,7 @@
 
 #![forbid(unsafe_code)]
 
+mod incast;
 mod machine;
 mod network;
 mod node;
@@ -31,6 +33,7 @@ mod seeds;
 mod traffic;
 mod world;
 
+pub use incast::{CreditUse, Incast};
 pub use machine::{ALL_RIGHTS, Machine, PD};
 pub use network::{Bottleneck, Cut, Faults, Network};
 pub use node::{LOSSY, MAX_INLINE, MAX_SGES, Node, QKEY, SILENCE_TIMEOUT, Wire, attributes};

@@ -78,6 +78,11 @@ impl Machine {
         self.wake.take()
     }
 
+    /// Whether the time that the transport has asked to be woken at has come.
+    pub fn take_wake_before(&mut self, now: Time) -> bool {
+        self.wake.get_mut().take_if(|wake| *wake <= now).is_some()
+    }
+
     /// The addresses of each store that a peer's Write has made, in order.
     pub fn take_stores(&mut self) -> Vec<Range<u64>> {
         self.stores.take()

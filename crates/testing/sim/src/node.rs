@@ -12,7 +12,7 @@ use softverbs_wire::roce::{Body, Header, ParseError, icrc};
 use softverbs_wire::{Mtu, Psn, Qpn};
 
 use crate::packet::envelope;
-use crate::{Frame, Machine, PD};
+use crate::{CreditUse, Frame, Machine, PD};
 
 pub const LOSSY: Shape = Shape::Lossy { window: 128 << 10 };
 /// How long a node on a lossy link waits for a silent peer, unless a test says otherwise.
@@ -49,6 +49,9 @@ pub fn attributes() -> QpAttr {
 pub struct Wire {
     pub shape: Shape,
     pub silence: Silence,
+    pub repairs_selectively: bool,
+    /// Present if requests are under flow control.
+    pub credit: Option<CreditUse>,
     /// How many more packets it takes, ACKs and NAKs aside.
     pub room: usize,
     /// It has refused a packet, and owes the transport a call.
@@ -78,9 +81,13 @@ impl Link for Wire {
             self.refused |= self.room == 0;
             self.room = self.room.checked_sub(1).ok_or(SendError::Full)?;
         }
+        let mut header = *header;
+        if let Some(credit) = self.credit.as_mut().filter(|_| !header.body.is_response()) {
+            header.ack_req |= credit.spend(&header, len)? && header.service.is_reliable();
+        }
         let mut payload = vec![0; len as usize];
         fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
-        self.sent.push(Frame::new(header, &payload).by(self.path));
+        self.sent.push(Frame::new(&header, &payload).by(self.path));
         Ok(())
     }
 
@@ -107,7 +114,24 @@ impl Link for Wire {
     }
 
     fn silence(&mut self) -> Silence {
-        self.silence
+        let is_unread = self.credit.as_mut().is_some_and(CreditUse::is_unread);
+        if is_unread { Silence::Unread } else { self.silence }
+    }
+
+    fn may_be_unread(&mut self) -> bool {
+        self.credit.as_ref().is_some_and(CreditUse::may_be_unread)
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.credit.as_ref().is_some_and(CreditUse::is_in_doubt)
+    }
+
+    fn read_limit(&self) -> u32 {
+        self.credit.as_ref().map_or(u32::MAX, CreditUse::read_limit)
+    }
+
+    fn repairs_selectively(&self) -> bool {
+        self.repairs_selectively
     }
 
     fn migrate(&mut self) {
@@ -151,6 +175,8 @@ impl Node {
             wire: Wire {
                 shape,
                 silence,
+                repairs_selectively: matches!(shape, Shape::Lossy { .. }),
+                credit: None,
                 room: usize::MAX,
                 refused: false,
                 sent: Vec::new(),

@@ -152,7 +152,7 @@ impl IwarpCm {
     }
 
     /// Reads what the half-open connections have sent, and closes those that fail or time out.
-    pub(super) fn read_requests(&mut self, id: IdKey, mut listener: Listener) -> IdSocket {
+    pub(super) fn read_requests(&mut self, mut listener: Listener) -> IdSocket {
         let (now, mut whole) = (os::now(), Vec::new());
         for (mut handshake, deadline) in std::mem::take(&mut listener.half_open) {
             match handshake.read(Kind::Request) {

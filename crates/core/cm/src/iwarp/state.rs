@@ -103,7 +103,7 @@ impl IwarpCm {
     /// Does whatever is due for an id. It is safe to call this at any time.
     pub(super) fn advance(&mut self, id: IdKey) {
         let next = match self.sockets.remove(&id) {
-            Some(IdSocket::Listening(listener)) => Some(self.read_requests(id, listener)),
+            Some(IdSocket::Listening(listener)) => Some(self.read_requests(listener)),
             Some(IdSocket::Connecting(attempt)) => self.advance_attempt(id, attempt),
             Some(IdSocket::Attached(attached)) => self.advance_attached(id, attached),
             other => other,

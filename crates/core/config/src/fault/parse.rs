@@ -15,12 +15,13 @@ use super::spec::{
 };
 use crate::units::{parse_integer, parse_percent, parse_rate, parse_time};
 
-const KINDS: [&str; 16] = [
+const KINDS: [&str; 17] = [
     "loss[=PERCENT]",
     "duplicate[=PERCENT]",
     "reorder[=PERCENT]",
     "corrupt[=PERCENT]",
     "bitflip[=PERCENT]",
+    "ecn[=PERCENT]",
     "delay=TIME[:JITTER]",
     "rate=RATE",
     "partition[=in|out|both]",
@@ -205,6 +206,7 @@ fn parse_kind(item: Item<'_>) -> Parsed<'_, Fault> {
         "reorder" => by_chance(Effect::Reorder)?,
         "corrupt" => by_chance(Effect::Corrupt)?,
         "bitflip" => by_chance(Effect::BitFlip)?,
+        "ecn" => by_chance(Effect::EcnMark)?,
         "rnr" => by_chance(Effect::Rnr)?,
         "delay" => {
             Effect::Delay { time: time(parts.name)?, jitter: parts.value_or(Duration::ZERO, time)? }

@@ -34,6 +34,8 @@ pub enum Effect {
     Corrupt,
     /// Changes a packet and leaves its checksum valid.
     BitFlip,
+    /// Marks a packet as a congested switch does.
+    EcnMark,
     Delay {
         time: Duration,
         jitter: Duration,
@@ -141,7 +143,7 @@ impl Effect {
             | Self::Delay { .. }
             | Self::Rate { .. }
             | Self::Partition => matches!(occasion, Occasion::Packet(_) | Occasion::Cm(..)),
-            Self::BitFlip => matches!(occasion, Occasion::Packet(_)),
+            Self::BitFlip | Self::EcnMark => matches!(occasion, Occasion::Packet(_)),
             Self::CmLoss(which) | Self::CmDelay(which, _) | Self::CmReject(which, _) => {
                 matches!(occasion, Occasion::Cm(_, name) if which.is_none_or(|which| which == name))
             }

@@ -160,6 +160,15 @@ impl QpContext {
         )
     }
 
+    /// Sends what the QP has put off, or has had no room for.
+    pub(crate) fn send_pending(&self) {
+        let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
+        match transport {
+            Transport::Ib(ib) => ib.send_pending(core, host),
+            Transport::Iwarp(iwarp) => iwarp.send_pending(core, host),
+        }
+    }
+
     /// `routes` are where the two address vectors in `attr` lead, if `mask` selects them.
     pub(crate) fn modify(
         &self,

@@ -89,6 +89,12 @@ impl QpHost {
         !self.epoch.is_inherited() && !self.faults.table.any()
     }
 
+    /// Faults and `--strict` act on each request as it is posted.
+    #[inline]
+    pub(super) fn may_gather(&self) -> bool {
+        !self.is_strict() && !self.faults.are_engaged()
+    }
+
     /// Only a QP that is not strict may use it.
     pub(super) fn keys(&self) -> &Keys {
         &self.memory.keys

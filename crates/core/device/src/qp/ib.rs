@@ -1,11 +1,11 @@
 //! InfiniBand's transports on the links of a device, with the QP's faults between the two.
 
-use softverbs_link::{Notice, Route, Routes, Transmitter};
+use softverbs_link::{Gatherer, Notice, Route, Routes, Transmitter};
 use softverbs_os as os;
 use softverbs_proto::explain::{Cause, Note, Peer};
 use softverbs_proto::ib::{self, Context, Link, SendError, Shape, Shortcut, Silence};
 use softverbs_proto::verbs::{Address, Core, Host, KeyError, QpAttr, QpMask, QpState, QpType};
-use softverbs_report::Result;
+use softverbs_report::{Carrier, Result};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::Header;
 use softverbs_wire::{Mtu, Psn};
@@ -21,12 +21,13 @@ pub(crate) struct IbTransport {
     pub state: ib::Transport,
     pub routes: Routes,
     pub(super) local: LocalTransport,
+    gatherer: Gatherer,
 }
 
 impl IbTransport {
     pub(super) fn new(kind: QpType) -> Self {
-        let (routes, local) = Default::default();
-        Self { state: ib::Transport::new(kind), routes, local }
+        let (routes, local, gatherer) = Default::default();
+        Self { state: ib::Transport::new(kind), routes, local, gatherer }
     }
 
     /// Like [`Self::run_packets`], in step with the local transport.
@@ -74,6 +75,10 @@ impl IbTransport {
 
     #[inline(never)]
     fn transmit_packets(&mut self, core: &mut Core, host: &QpHost, first: u64) {
+        let gathers = host.meter.carrier() == Carrier::Roce && host.may_gather();
+        if gathers && self.gatherer.holds(&host.links, core, first) {
+            return;
+        }
         self.run(core, host, |transport, cx| {
             if host.is_strict() && host.diagnostics.audit_posted(cx.core, first) {
                 cx.link.tx.tell(&Note::Ask);
@@ -86,6 +91,18 @@ impl IbTransport {
                 transport.acknowledge(cx);
             }
         });
+        if gathers {
+            self.gatherer.note_sent();
+        }
+    }
+
+    /// Sends what the QP has put off, or has had no room for.
+    pub(super) fn send_pending(&mut self, core: &mut Core, host: &QpHost) {
+        self.gatherer.release();
+        self.run(core, host, |transport, cx| {
+            transport.transmit(cx);
+            transport.acknowledge(cx);
+        });
     }
 
     pub(super) fn modify(
@@ -95,6 +112,9 @@ impl IbTransport {
         (attr, mask): (&QpAttr, QpMask),
         [route, alternate]: [Option<Route>; 2],
     ) -> Result<()> {
+        if self.gatherer.release() {
+            self.send_pending(core, host);
+        }
         self.catch_up(core, host, true);
         self.local.datagrams.close();
         self.run(core, host, |transport, cx| {
@@ -241,6 +261,28 @@ impl Link for QpLink<'_> {
         }
         cause.inspect(|&cause| host.suspect(cause));
         if host.is_strict() { Silence::Lost } else { silence }
+    }
+
+    fn may_be_unread(&mut self) -> bool {
+        self.tx.may_be_unread()
+    }
+
+    #[inline]
+    fn is_in_doubt(&self) -> bool {
+        self.tx.is_in_doubt()
+    }
+
+    fn repairs_selectively(&self) -> bool {
+        self.tx.repairs_selectively()
+    }
+
+    fn set_urgent(&mut self, is_urgent: bool) {
+        self.tx.set_urgent(is_urgent);
+    }
+
+    #[inline]
+    fn read_limit(&self) -> u32 {
+        self.tx.read_limit()
     }
 
     fn explain_refusal(&mut self) {

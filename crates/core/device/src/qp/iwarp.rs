@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use softverbs_config::IwarpSettings;
 use softverbs_config::fault::Direction;
+use softverbs_link::Gatherer;
 use softverbs_link::progress::{Contention, Polled, Socket, Wake};
 use softverbs_link::tcp::{self, Tap, Tcp};
 use softverbs_os::{self as os, Fd, lock};
@@ -54,6 +56,7 @@ pub(crate) struct IwarpTransport {
     /// Kept after the end, to say why.
     connection: Option<Arc<Connection>>,
     live: Option<Box<Live>>,
+    gatherer: Gatherer,
 }
 
 impl IwarpTransport {
@@ -101,7 +104,17 @@ impl IwarpTransport {
         if self.is_holding() && core.sq.posted() > first {
             qp.diagnostics.note_holding();
         }
-        self.run(core, qp, |it, core| it.transmit(core, qp));
+        if !(qp.may_gather() && self.gatherer.holds(&qp.links, core, first)) {
+            self.run(core, qp, |it, core| it.transmit(core, qp));
+            self.gatherer.note_sent();
+        }
+    }
+
+    /// Sends the requests that have been gathered, if there are any.
+    pub(super) fn send_pending(&mut self, core: &mut Core, qp: &QpHost) {
+        if self.gatherer.release() {
+            self.run(core, qp, |it, core| it.transmit(core, qp));
+        }
     }
 
     pub(super) fn modify(
@@ -110,6 +123,7 @@ impl IwarpTransport {
         qp: &QpHost,
         (attr, mask): (&QpAttr, QpMask),
     ) -> Result<()> {
+        self.send_pending(core, qp);
         self.run(core, qp, |it, core| {
             iwarp::modify(core, qp, attr, mask)?;
             it.transmit(core, qp);
@@ -236,6 +250,7 @@ impl Connection {
                     holding,
                     awaits: (true, false),
                 })),
+                gatherer: Gatherer::default(),
             };
             iwarp.transmit(core, qp);
             Ok(())
@@ -243,7 +258,10 @@ impl Connection {
         context
             .enter_iwarp(Contention::Wait, attach)
             .unwrap_or(Err(Error::Invalid("it is not an iWARP QP")))?;
-        let hold = qp.links.env.settings.iwarp.hold;
+        // Under `--strict`, a server that speaks first is reported, and must get to its exit status.
+        let settings = &qp.links.env.settings;
+        let hold =
+            settings.iwarp.hold.or(IwarpSettings::default().hold.filter(|_| settings.strict));
         let reminders = REMINDERS.into_iter().filter(|_| !holding && is_far);
         for delay in hold.filter(|_| holding && terms.rtr.is_empty()).into_iter().chain(reminders) {
             qp.links.env.reactor.wake_at(os::now() + delay, Arc::<Self>::downgrade(&connection));
@@ -291,6 +309,7 @@ impl Connection {
     }
 
     pub fn close(&self) {
+        self.qp.upgrade().inspect(|qp| qp.send_pending());
         self.drive(Contention::Wait, |stream, core, qp, _| stream.close(core, qp));
     }
 }

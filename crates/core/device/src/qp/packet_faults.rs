@@ -5,8 +5,9 @@ use std::time::Duration;
 use softverbs_config::fault::{Direction, Occasion};
 use softverbs_os as os;
 use softverbs_proto::ib::{Link, Packet, SendError, Transport};
+use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Counter, Discard, KeyError, QpState, QpType};
-use softverbs_report::Carrier;
+use softverbs_report::{Carrier, Congestion};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Aeth, Body, Header, Nak, Syndrome};
 use softverbs_wire::{Gid, Psn, Qpn};
@@ -57,6 +58,7 @@ pub(super) fn send(
     if !(is_ack || is_clear) && (!send_due(link) || qp.faults.state().holds_back_sender()) {
         return Err(SendError::Full);
     }
+    link.tx.admit(header)?;
     let ends = match to {
         Some(address) => qp.faults.ends_of(address),
         None => link.tx.routes.current.ends(),
@@ -66,7 +68,7 @@ pub(super) fn send(
     if matches!(header.body, Body::Acknowledge(Aeth { syndrome: Syndrome::Ack { .. }, .. })) {
         state.lost_ack = verdict.unlucky.then_some(*header);
     }
-    // A ring may be full, and the packet must not then be judged again. The wire takes all.
+    // A ring may be full, and the packet must not then be judged again. The wire has admitted it.
     if link.tx.wire().is_some() && state.outgoing.lets_pass(&verdict) {
         drop(state);
         return link.tx.send(header, len, fill);
@@ -87,6 +89,7 @@ pub(super) fn send(
         let packet = DelayedPacket {
             to: to.copied(),
             corrupt: verdict.corrupt,
+            marked: verdict.marked,
             ..DelayedPacket::new(*header, payload)
         };
         state.outgoing.admit(packet, &verdict, now);
@@ -106,10 +109,15 @@ pub(super) fn send_due(link: &mut QpLink<'_>) -> bool {
             into.copy_from(&packet.payload);
             Ok(())
         };
+        // What has been hastened gets no second chance.
+        link.tx.set_urgent(position.0 == Time::default());
+        link.tx.set_marking(packet.marked);
         let sent = match &packet.to {
             Some(address) => link.send_datagram(address, (header, len), fill),
             None => link.tx.send(header, len, fill),
         };
+        link.tx.set_urgent(false);
+        link.tx.set_marking(false);
         if sent.is_err() {
             queue.put_back(position, packet);
             return false;
@@ -176,12 +184,29 @@ fn receive_amid_faults(
         }
     } else {
         let verdict = judge(cx.link, Direction::In, ends, &burst.header, burst.payload.len());
+        if verdict.marked && !verdict.never_arrives() {
+            answer_mark(cx, burst);
+        }
         if !cx.link.tx.is_down() && qp.faults.state().incoming.lets_pass(&verdict) {
             return take(transport, cx, burst);
         }
         hold(qp, burst, &verdict);
     }
     take_due(transport, cx).map_err(|(reason, _)| reason)
+}
+
+/// Acts as if the packet had come from the wire with a congested switch's mark.
+fn answer_mark(cx: &mut Cx<'_, '_>, packet: &Packet<'_>) {
+    let (links, is_from_wire) = (&cx.host.links, cx.host.meter.carrier() == Carrier::Roce);
+    let sender = match packet.header.body {
+        Body::Acknowledge(_) => return,
+        Body::Datagram { deth, .. } => deth.src_qp,
+        _ => cx.core.attr().dest_qp,
+    };
+    if let (Some(envelope), Some(wire), true) = (packet.envelope, links.wire(), is_from_wire) {
+        links.env.counters.count_congestion(Congestion::Marked);
+        wire.send_cnp(envelope, sender);
+    }
 }
 
 /// Puts an arriving packet in the delay queue, unless it never gets that far.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use arc_swap::{ArcSwapOption, Guard};
 use softverbs_config::fault::Victim;
 use softverbs_os::{self as os, lock};
+use softverbs_port::mad::control_qpn;
 use softverbs_proto::cm::Slot;
 use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
@@ -61,7 +62,7 @@ impl QpTable {
         loop {
             let qpn = slot.qpn(os::random() as u16);
             let entry = self.entry(qpn);
-            if entry.load().is_none() {
+            if entry.load().is_none() && qpn != control_qpn(slot) {
                 let qp = make(qpn)?;
                 *count += 1;
                 entry.store(Some(Arc::clone(&qp)));

@@ -6,9 +6,9 @@ use softverbs_proto::explain::Cause;
 use softverbs_proto::ib::{Packet, Transport};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Counter, Discard, Host, QpType};
-use softverbs_report::Carrier;
+use softverbs_report::{Carrier, Congestion};
 use softverbs_wire::Qpn;
-use softverbs_wire::roce::{Body, Part};
+use softverbs_wire::roce::{Body, Ecn, Envelope, Part};
 
 use super::Dispatcher;
 use crate::qp::{self, Cx};
@@ -22,6 +22,8 @@ struct Tally {
     sends: u32,
     reads: u32,
     unacknowledged_bytes: usize,
+    /// The newest packet with a mark, and the QP that has sent it.
+    marked: Option<(Envelope, Qpn)>,
 }
 
 impl Receiver for Dispatcher {
@@ -51,6 +53,10 @@ impl Receiver for Dispatcher {
             } else {
                 transport.acknowledge(cx);
             }
+            // One notification answers all the marks of a run.
+            if let (Some((envelope, sender)), Some(wire)) = (&tally.marked, cx.host.links.wire()) {
+                wire.send_cnp(envelope, *sender);
+            }
         });
         taken.is_some()
     }
@@ -59,9 +65,9 @@ impl Receiver for Dispatcher {
         self.deliver_to_group(packet, Carrier::Roce)
     }
 
-    fn acknowledge(&self, qpn: Qpn, limit: Option<Time>) {
+    fn send_pending(&self, qpn: Qpn, limit: Option<Time>) {
         let qp = self.qps.get(qpn).filter(|qp| limit.is_none_or(|limit| qp.await_release(limit)));
-        qp.and_then(|qp| qp.enter_ib(|transport, cx| transport.acknowledge(cx)));
+        qp.inspect(|qp| qp.send_pending());
     }
 }
 
@@ -90,8 +96,21 @@ fn take(
                 tally.reads += 1;
                 host.diagnostics.audit_arrived_reads(cx.core, tally.reads);
             }
+            // An ACK cannot be slowed down.
+            if envelope.ecn() == Ecn::CongestionExperienced
+                && !matches!(header.body, Body::Acknowledge(_))
+                && cx.core.state().receives()
+            {
+                host.links.env.counters.count_congestion(Congestion::Marked);
+                tally.marked =
+                    Some((**envelope, content.sender().unwrap_or(cx.core.attr().dest_qp)));
+            }
             host.meter.switch_to(Carrier::Roce);
             qp::receive(transport, cx, packet)
+        }
+        Content::CongestionNotification => {
+            cx.link.tx.slow_down();
+            Ok(())
         }
         Content::TooLong => Err(Discard::BadLength),
         &Content::UnknownOpcode { opcode, psn } => {

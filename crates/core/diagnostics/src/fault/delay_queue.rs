@@ -24,11 +24,12 @@ pub struct DelayedPacket {
     /// What an arriving packet came with.
     pub came: (Option<Mtu>, Option<Envelope>),
     pub corrupt: bool,
+    pub marked: bool,
 }
 
 impl DelayedPacket {
     pub fn new(header: Header, payload: Vec<u8>) -> Self {
-        Self { header, payload, to: None, came: (None, None), corrupt: false }
+        Self { header, payload, to: None, came: (None, None), corrupt: false, marked: false }
     }
 
     fn size(&self) -> usize {
@@ -56,7 +57,10 @@ impl DelayQueue {
     /// Whether a packet with this verdict would leave the queue at once, and as it came.
     pub fn lets_pass(&self, verdict: &FaultVerdict) -> bool {
         self.held.is_empty()
-            && !(verdict.never_arrives() || verdict.duplicated || verdict.reordered)
+            && !(verdict.never_arrives()
+                || verdict.duplicated
+                || verdict.reordered
+                || verdict.marked)
             && verdict.flip.is_none()
             && verdict.wait().is_zero()
     }

@@ -23,6 +23,8 @@ pub struct FaultVerdict {
     pub flip: Option<u64>,
     pub duplicated: bool,
     pub reordered: bool,
+    /// It says that it has met congestion.
+    pub marked: bool,
     pub rejected: Option<RejectReason>,
     pub delay: Duration,
     /// The wait for its turn under a rate limit.
@@ -44,6 +46,7 @@ impl FaultVerdict {
                 }
                 Effect::BitFlip => verdict.flip = Some(random),
                 Effect::Duplicate => verdict.duplicated = true,
+                Effect::EcnMark => verdict.marked = true,
                 Effect::Reorder => verdict.reordered = true,
                 Effect::CmReject(_, reason) => verdict.rejected = Some(reason),
                 Effect::CmDelay(_, time) => verdict.delay += time,

@@ -6,15 +6,6 @@
 //! over, or when the QP is modified or the process exits. If the process ends in another way, the
 //! keeper finds the ACK among its [pending responses](softverbs_port::pending).
 
-use std::sync::{Arc, Mutex};
-
-use softverbs_os::{await_release, lock};
-use softverbs_proto::time::Time;
-use softverbs_wire::Qpn;
-
-use super::endpoint::Receiver;
-use crate::progress::{Attention, DeferredWork};
-
 /// Sends in a row that were each followed by a reply. Short exchanges never get this far.
 const PING_PONGS: u32 = 64;
 
@@ -38,46 +29,5 @@ impl ReplyPredictor {
     #[inline]
     pub fn on_request_sent(&mut self) {
         self.replies = self.replies.saturating_add(std::mem::take(&mut self.awaits_reply).into());
-    }
-}
-
-pub(crate) struct LateAcks {
-    receiver: Arc<dyn Receiver>,
-    qps: Mutex<Vec<Qpn>>,
-    any: DeferredWork,
-}
-
-impl LateAcks {
-    pub fn new(receiver: &Arc<dyn Receiver>) -> Self {
-        Self { receiver: Arc::clone(receiver), qps: Mutex::default(), any: DeferredWork::default() }
-    }
-
-    /// Puts off the ACK of a QP. Returns `false` if nobody is sure to come back for it.
-    #[inline]
-    pub fn defer(&self, qpn: Qpn, attention: &Attention) -> bool {
-        lock(&self.qps).push(qpn);
-        self.any.leave(attention)
-    }
-
-    /// No QP may be locked.
-    #[inline]
-    pub fn flush(&self) {
-        if self.any.take() {
-            self.send(None);
-        }
-    }
-
-    /// Like [`Self::flush`], but passes over whatever stays locked until `limit`.
-    pub fn flush_by(&self, limit: Time) {
-        if await_release(&self.qps, limit) {
-            self.send(Some(limit));
-        }
-    }
-
-    fn send(&self, limit: Option<Time>) {
-        let next = || lock(&self.qps).pop();
-        while let Some(qpn) = next() {
-            self.receiver.acknowledge(qpn, limit);
-        }
     }
 }

@@ -24,8 +24,10 @@ use softverbs_report::{Error, Result};
 use softverbs_wire::Gid;
 use softverbs_wire::cm::{CommId, Mad, ServiceId};
 
-use super::endpoint::{Endpoint, Receiver};
+use super::endpoint::Endpoint;
+use super::flows::Flows;
 use super::peers::WirePeers;
+use super::receiver::Receiver;
 use crate::agent::Notice;
 use crate::environment::Environment;
 use crate::progress::{Wake, Watch};
@@ -85,6 +87,7 @@ struct State {
 pub struct KeeperClient {
     pub(super) env: Arc<Environment>,
     pub(super) receiver: Arc<dyn Receiver>,
+    flows: Arc<Flows>,
     pub(super) slot: Slot,
     pub(super) peers: WirePeers,
     /// Shows the keeper of a user that we were that we opened the device as that user.
@@ -96,13 +99,22 @@ pub struct KeeperClient {
 impl KeeperClient {
     pub(super) fn new(
         env: &Arc<Environment>,
-        receiver: &Arc<dyn Receiver>,
+        (receiver, flows): (&Arc<dyn Receiver>, &Arc<Flows>),
         slot: Slot,
         control: Option<&Arc<dyn AsFd + Send + Sync>>,
     ) -> Arc<Self> {
         let (env, receiver, control) = (Arc::clone(env), Arc::clone(receiver), control.cloned());
         let (peers, pending, state) = Default::default();
-        Arc::new(Self { env, receiver, slot, peers, control, pending, state })
+        Arc::new(Self {
+            env,
+            receiver,
+            flows: Arc::clone(flows),
+            slot,
+            peers,
+            control,
+            pending,
+            state,
+        })
     }
 
     /// `None` if the process is at one of its limits. No ACK is then put off.
@@ -458,7 +470,9 @@ impl State {
                 }
             }
             Message::Opened(binding) => {
-                let start = |socket| Endpoint::start(env, &client.receiver, binding, socket);
+                let start = |socket| {
+                    Endpoint::start(env, (&client.receiver, &client.flows), binding, socket)
+                };
                 let port = match fd.ok_or_else(|| Errno::MFILE.into()).and_then(start) {
                     Ok(endpoint) => PortState::Open { endpoint, store: None },
                     Err(error) => PortState::failed(&error),
@@ -471,9 +485,9 @@ impl State {
             Message::Mad(AddressedMad { local, remote, mad }) => {
                 let path = MadPath { local: local.gid, remote };
                 if let Ok(parsed) = Mad::parse(&mad)
-                    && let Some(notice) = parsed.exit_notice()
+                    && let Some(notice) = parsed.vendor_message()
                 {
-                    return client.peers.take_notice(path, parsed.transaction_id(), notice);
+                    return client.peers.take_notice(path, parsed.transaction_id(), notice.sender);
                 }
                 // Every CM message begins with its sender's id, whose top byte is its slot.
                 let capture = env.capture_from_wire(remote, Slot::new(mad[MAD_HEADER_LEN]));

@@ -1,16 +1,21 @@
 //! RoCEv2: a device's share of the ports' UDP sockets.
 
 mod acks;
+mod deferred;
+mod egress;
 mod endpoint;
+mod flows;
 mod keeper;
 mod multicast;
+mod outgoing;
 mod peers;
+mod receiver;
 mod route;
 mod wire;
 
 pub(crate) use endpoint::Endpoint;
-pub use endpoint::{Arrival, Content, Receiver, Run};
 pub use keeper::KeeperClient;
+pub(crate) use outgoing::Outgoing;
+pub use receiver::{Arrival, Content, Receiver, Run};
 pub use route::WireRoute;
-pub(crate) use wire::Outgoing;
 pub use wire::Wire;

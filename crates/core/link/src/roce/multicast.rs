@@ -30,7 +30,9 @@ impl Wire {
         let Some(&scope) = interfaces.first() else { return Ok(None) };
         // The kernel heeds the scope only for a group that is confined to one link.
         let binding = Binding { gid: mgid, scope, port: settings.udp_port };
-        let start = |socket| Endpoint::start(&self.env, &self.keeper.receiver, binding, socket);
+        let start = |socket| {
+            Endpoint::start(&self.env, (&self.keeper.receiver, &self.flows), binding, socket)
+        };
         match binding.group_receiver(&interfaces).and_then(start) {
             Ok(endpoint) => Ok(Some(endpoint)),
             // As with unicast, whoever cannot have the port still hears local peers.
@@ -48,7 +50,7 @@ impl Wire {
         if !self.carries(source, mgid) {
             return Ok(None);
         }
-        let path = self.path((source, mgid), address, Qpn::MULTICAST)?;
+        let path = self.datagram_path((source, mgid), address, Qpn::MULTICAST)?;
         let enabled = path.enable_multicast(source.ifindex, self.env.settings.no_shm);
         enabled.map(|()| Some(path)).map_err(Error::os("set up IP multicast"))
     }

@@ -1,7 +1,7 @@
 //! The softverbs processes that our QPs are connected to on the wire, and news of their exit.
 //!
 //! A silent peer may only be slow, so it is tried for `--patience`. One that has died is not waited
-//! for: each process leaves an [`ExitNotice`] with its keeper for every such peer.
+//! for: each process leaves a notice of its exit with its keeper for every such peer.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -11,7 +11,7 @@ use softverbs_os::{self as os, lock};
 use softverbs_port::mad::MadPath;
 use softverbs_proto::cm::Slot;
 use softverbs_wire::Qpn;
-use softverbs_wire::cm::{CommId, ExitNotice, Mad};
+use softverbs_wire::cm::{CommId, Mad, VendorContent, VendorMessage};
 
 use super::keeper::KeeperClient;
 
@@ -57,13 +57,17 @@ impl WirePeers {
         let has_exited = Arc::clone(&peer.has_exited);
         known.insert(name, Known { peer: Arc::downgrade(&peer), has_exited });
         drop(known);
-        let notice = ExitNotice { exited: own.get(), addressee: name.1.get() };
-        let mad = Mad::of_exit(os::random(), notice);
+        let notice = VendorMessage {
+            sender: own.get(),
+            addressee: name.1.get(),
+            content: VendorContent::Exit,
+        };
+        let mad = Mad::of_vendor(os::random(), &notice);
         keeper.set_exit_mads(id, [(path, mad.bytes())].into_iter());
         Some(peer)
     }
 
-    pub fn take_notice(&self, path: MadPath, transaction: u64, notice: ExitNotice) {
+    pub fn take_notice(&self, path: MadPath, transaction: u64, exited: u8) {
         let mut heard = lock(&self.heard);
         if heard.contains(&transaction) {
             return;
@@ -71,7 +75,7 @@ impl WirePeers {
         heard.truncate(REMEMBERED_NOTICES);
         heard.push_front(transaction);
         if let Some(known) =
-            Slot::new(notice.exited).and_then(|slot| lock(&self.known).remove(&(path, slot)))
+            Slot::new(exited).and_then(|slot| lock(&self.known).remove(&(path, slot)))
         {
             known.has_exited.store(true, Relaxed);
         }

@@ -2,19 +2,41 @@
 
 use std::sync::Arc;
 
+use softverbs_os as os;
 use softverbs_port::GidEntry;
 use softverbs_port::mad::MadPath;
 use softverbs_port::pending::Pending;
 use softverbs_port::udp::{Path, PendingResponses};
-use softverbs_proto::ib::Shape;
-use softverbs_proto::verbs::Address;
+use softverbs_proto::ib::flow::{self, Position, Throttle};
+use softverbs_proto::ib::{SendError, Shape};
+use softverbs_proto::verbs::{Address, KeyError};
 use softverbs_report::Result;
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
-use softverbs_wire::{Gid, Psn, Qpn};
+use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
 use super::acks::ReplyPredictor;
+use super::flows::Flow;
+use super::outgoing::{Destination, Outgoing};
 use super::peers::{WirePeer, WirePeers};
+use super::receiver::Receiver;
 use super::wire::Wire;
+use crate::progress::{Timer, Wake};
+
+/// A QP that congestion notifications have slowed down.
+struct Slowed {
+    throttle: Throttle,
+    timer: Timer,
+    _target: Arc<Resumption>,
+}
+
+struct Resumption(Arc<dyn Receiver>, Qpn);
+
+impl Wake for Resumption {
+    fn on_timer(self: Arc<Self>) {
+        self.0.send_pending(self.1, None);
+    }
+}
 
 pub struct WireRoute {
     pub(crate) path: Path,
@@ -26,6 +48,13 @@ pub struct WireRoute {
     responses: Option<Arc<PendingResponses>>,
     pending: Pending,
     peer: Option<Arc<WirePeer>>,
+    flow: Option<Arc<Flow>>,
+    /// The newest request's PSN, and where the flow stood once that had left. A resend does not count:
+    /// it would excuse for ever a peer that refuses it for ever.
+    newest_psn: Option<Psn>,
+    position: Position,
+    is_position_stale: bool,
+    slowed: Option<Box<Slowed>>,
 }
 
 impl WireRoute {
@@ -36,9 +65,14 @@ impl WireRoute {
         address: &Address,
         peer: Qpn,
     ) -> Result<Self> {
-        let path = wire.path(ends, address, peer)?;
+        let path = wire.egress.path(ends, address, peer)?;
         let endpoint = wire.keeper.endpoint_at(ends.0)?;
         Ok(Self {
+            flow: wire.flows.to(&path.envelope, peer),
+            newest_psn: None,
+            position: Position::default(),
+            is_position_stale: false,
+            slowed: None,
             path,
             shape: Shape::Lossy { window: endpoint.window() },
             replies: ReplyPredictor::default(),
@@ -47,6 +81,100 @@ impl WireRoute {
             responses: wire.keeper.pending().cloned(),
             pending: Pending::default(),
             peer: WirePeers::of(&wire.keeper, MadPath { local: ends.0.gid, remote: ends.1 }, peer),
+        })
+    }
+
+    /// Makes sure that the packet can go. If it cannot, the QP will be resumed.
+    pub(crate) fn admit(
+        &mut self,
+        (wire, outgoing): (&Wire, &mut Outgoing),
+        header: &Header,
+    ) -> Result<(), SendError> {
+        if self.slowed.is_some() && !outgoing.is_exempt(header) {
+            self.await_throttle()?;
+        }
+        outgoing.admit(wire, Destination { path: &self.path, flow: self.flow.as_ref() }, header)
+    }
+
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        (wire, outgoing): (&Wire, &mut Outgoing),
+        (mut header, len): (Header, u32),
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<(), SendError> {
+        let is_request = !header.body.is_response();
+        if self.slowed.is_some() && !outgoing.is_exempt(&header) {
+            self.admit((wire, outgoing), &header)?;
+            let is_last = self.slowed.as_mut().is_some_and(|slowed| slowed.throttle.spend());
+            header.ack_req |= is_last && is_request && header.service.is_reliable();
+        }
+        let to = Destination { path: &self.path, flow: self.flow.as_ref() };
+        outgoing.push(wire, to, (header, len), fill)?;
+        if is_request && self.newest_psn.is_none_or(|newest| header.psn - newest > 0) {
+            (self.newest_psn, self.is_position_stale) = (Some(header.psn), true);
+        }
+        Ok(())
+    }
+
+    /// The packets have left.
+    #[inline]
+    pub(crate) fn note_flush(&mut self, outgoing: &mut Outgoing) {
+        if let Some(position) = outgoing.take_position().filter(|_| self.is_position_stale) {
+            (self.position, self.is_position_stale) = (position, false);
+        }
+    }
+
+    #[cold]
+    fn await_throttle(&mut self) -> Result<(), SendError> {
+        if let Some(slowed) = &mut self.slowed
+            && let Some(time) = slowed.throttle.wait(os::now())
+        {
+            slowed.timer.restart(time);
+            return Err(SendError::Full);
+        }
+        self.slowed.take_if(|slowed| slowed.throttle.is_over());
+        Ok(())
+    }
+
+    /// A congestion notification has come for the QP `own`.
+    pub(crate) fn slow_down(&mut self, wire: &Wire, own: Qpn) {
+        let now = os::now();
+        let slowed = self.slowed.get_or_insert_with(|| {
+            let target = Arc::new(Resumption(Arc::clone(&wire.egress.receiver), own));
+            let timer = wire.env.reactor.timer(Arc::<Resumption>::downgrade(&target));
+            Box::new(Slowed { throttle: Throttle::new(now), timer, _target: target })
+        });
+        slowed.throttle.on_notification(now);
+    }
+
+    pub(crate) fn peer_is_softverbs(&self) -> bool {
+        self.flow.as_ref().is_some_and(|flow| flow.is_softverbs())
+    }
+
+    #[inline]
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.flow.as_ref().is_some_and(|flow| flow.is_in_doubt())
+    }
+
+    #[inline]
+    pub(crate) fn read_limit(&self, mtu: Mtu) -> u32 {
+        self.flow.as_ref().map_or(u32::MAX, |flow| flow::read_limit(flow.window(), mtu))
+    }
+
+    /// Whether the requests of the QP `own` may yet have to be read. If need be, the peer is asked.
+    pub(crate) fn may_be_unread(&self, own: Qpn) -> bool {
+        self.flow.as_ref().is_some_and(|flow| {
+            flow.inquire(flow.update(|credit| credit.inquire()));
+            flow.update(|credit| credit.may_be_unread(own, self.position))
+        })
+    }
+
+    /// Whether they are known to wait for a peer that lives.
+    pub(crate) fn is_unread(&mut self, own: Qpn) -> bool {
+        self.flow.as_ref().is_some_and(|flow| {
+            flow.inquire(flow.update(|credit| credit.inquire()));
+            flow.update(|credit| credit.is_unread(own, &mut self.position))
         })
     }
 
@@ -70,7 +198,8 @@ impl WireRoute {
 
     #[inline]
     pub(crate) fn clear_pending(&mut self) {
-        if let Some(responses) = &self.responses {
+        // What a full socket holds would end with the process.
+        if let Some(responses) = self.responses.as_ref().filter(|_| !self.path.sender.is_full()) {
             self.pending.clear(|index| responses.table.release(index));
         }
     }
@@ -86,5 +215,14 @@ impl WireRoute {
     pub(crate) fn brought(&self, arrival: &Envelope) -> bool {
         let ours = &self.path.envelope;
         (arrival.source, arrival.destination) == (ours.destination, ours.source)
+    }
+}
+
+/// A route that was given up while its socket was full may still hold entries of the table.
+impl Drop for WireRoute {
+    fn drop(&mut self) {
+        if let Some(responses) = self.responses.as_ref().filter(|it| !it.file.is_inherited()) {
+            self.pending.clear(|index| responses.table.release(index));
+        }
     }
 }

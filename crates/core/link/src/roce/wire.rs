@@ -1,33 +1,31 @@
-//! A device's share of the wire: its sending sockets, and its ties to the keeper.
+//! A device's share of the wire: its sending sockets, its flows, and its ties to the keeper.
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use softverbs_os::lock;
 use softverbs_port::GidEntry;
 use softverbs_port::mad::{MAD_LEN, MadPath};
-use softverbs_port::udp::{Binding, OutboundBatch, Path, Senders};
+use softverbs_port::udp::Path;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Discard};
-use softverbs_report::{Error, Result};
-use softverbs_volatile::VolatileSliceMut;
-use softverbs_wire::roce::Header;
+use softverbs_report::{Congestion, Result};
+use softverbs_wire::roce::{Ecn, Envelope};
 use softverbs_wire::{Gid, Qpn};
 
-use super::acks::LateAcks;
-use super::endpoint::Receiver;
+use super::deferred::DeferredQps;
+use super::egress::Egress;
+use super::flows::Flows;
 use super::keeper::KeeperClient;
+use super::receiver::Receiver;
 use crate::environment::Environment;
 
 pub struct Wire {
     pub(super) env: Arc<Environment>,
     pub keeper: Arc<KeeperClient>,
-    pub(crate) late_acks: LateAcks,
-    senders: Senders,
-    /// Batches that are not in use. There are as many as threads have ever sent at once.
-    #[expect(clippy::vec_box, reason = "a batch is handed about, and is large")]
-    spare: Mutex<Vec<Box<OutboundBatch>>>,
+    pub(crate) deferred: Arc<DeferredQps>,
+    pub(super) egress: Arc<Egress>,
+    pub(super) flows: Arc<Flows>,
 }
 
 impl Wire {
@@ -37,102 +35,58 @@ impl Wire {
         slot: Slot,
         control: Option<&Arc<dyn AsFd + Send + Sync>>,
     ) -> Self {
+        let egress = Egress::new(env, receiver);
+        let flows = Flows::new(&egress, slot);
         Self {
             env: Arc::clone(env),
-            keeper: KeeperClient::new(env, receiver, slot, control),
-            late_acks: LateAcks::new(receiver),
-            senders: Senders::default(),
-            spare: Mutex::default(),
+            keeper: KeeperClient::new(env, (receiver, &flows), slot, control),
+            deferred: DeferredQps::new(env, receiver),
+            egress,
+            flows,
         }
     }
 
-    /// The path from `source` that `address` describes.
-    pub(crate) fn path(
+    /// The path of a datagram. It does not claim ECN, since a UD QP has no rate for each peer.
+    pub(crate) fn datagram_path(
         &self,
-        (source, destination): (&GidEntry, Gid),
+        ends: (&GidEntry, Gid),
         address: &Address,
         qpn: Qpn,
     ) -> Result<Path> {
-        if source.gid.ip().is_ipv4() != destination.ip().is_ipv4() {
-            return Err(Error::Invalid("one GID is an IPv4 address and the other an IPv6 address"));
-        }
-        let from = Binding::new(source, self.env.settings.udp_port);
-        let path = self.senders.path(from, source.ifindex, destination, qpn);
-        let mut path = path.map_err(Error::os("open a UDP socket"))?;
-        path.envelope.traffic_class = address.traffic_class;
-        if address.hop_limit != 0 {
-            path.envelope.hop_limit = address.hop_limit;
-        }
+        let mut path = self.egress.path(ends, address, qpn)?;
+        path.envelope.set_ecn(Ecn::NotCapable);
         Ok(path)
     }
 
     /// Sends a CM message. Like any packet it may be lost.
     pub fn send_mad(&self, to: MadPath, mad: &[u8; MAD_LEN]) {
-        // A DREQ must not overtake the ACK of the last message.
-        self.late_acks.flush();
-        let path =
-            self.env.ports.topology().entry(to.local).and_then(|source| {
-                self.path((source, to.remote), &Address::default(), Qpn::GSI).ok()
-            });
-        let mut batch = self.take_batch();
-        if !path.is_some_and(|path| batch.send_mad(&path, self.env.capture.as_deref(), mad)) {
-            self.env.counters.discard(Discard::Unsent);
+        // A DREQ must not overtake the last message or its ACK.
+        self.deferred.flush();
+        let Some(path) = self.egress.plain_path((to.local, to.remote), Qpn::GSI) else {
+            return self.env.counters.discard(Discard::Unsent);
+        };
+        let by = (&path, self.env.capture.as_deref());
+        self.egress.send_with(&path, |batch| batch.push_mad(by, Qpn::GSI, mad));
+    }
+
+    /// Tells the QP `sender` that its packets came between these two addresses with a mark.
+    #[cold]
+    pub fn send_cnp(&self, arrival: &Envelope, sender: Qpn) {
+        if let Some(path) = self.egress.plain_path((arrival.destination, arrival.source), sender) {
+            let by = (&path, self.env.capture.as_deref());
+            self.egress.send_with(&path, |batch| batch.push_cnp(by, sender));
+            self.env.counters.count_congestion(Congestion::CnpSent);
         }
-        lock(&self.spare).push(batch);
     }
 
     pub(crate) fn drain(&self) {
         self.keeper.endpoints().iter().for_each(|endpoint| endpoint.drain());
     }
 
-    /// Sends the responses that the process owes as it exits, as far as that is possible by `limit`.
+    /// Sends what the process owes as it exits, as far as that is possible by `limit`.
     pub fn send_owed_responses(&self, limit: Time) {
         self.keeper.endpoints().iter().for_each(|endpoint| endpoint.await_batch(limit));
-        self.late_acks.flush_by(limit);
-    }
-
-    fn take_batch(&self) -> Box<OutboundBatch> {
-        lock(&self.spare).pop().unwrap_or_default()
-    }
-}
-
-/// The packets that one QP has ready during one call.
-#[derive(Default)]
-pub(crate) struct Outgoing(Option<(Box<OutboundBatch>, Path)>);
-
-impl Outgoing {
-    #[inline]
-    pub fn push<E>(
-        &mut self,
-        wire: &Wire,
-        path: &Path,
-        header: &Header,
-        len: u32,
-        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        if self.0.as_ref().is_some_and(|(_, current)| current != path) {
-            self.flush(wire);
-        }
-        let (batch, _) = self.0.get_or_insert_with(|| (wire.take_batch(), path.clone()));
-        batch.push((path, wire.env.capture.as_deref()), header, len as usize, fill)
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_none()
-    }
-
-    pub fn corrupt_last(&mut self) {
-        self.0.iter_mut().for_each(|(batch, _)| batch.corrupt_last());
-    }
-
-    #[inline]
-    pub fn flush(&mut self, wire: &Wire) {
-        if let Some((mut batch, path)) = self.0.take() {
-            if let unsent @ 1.. = batch.flush(&path) {
-                wire.env.counters.discard_many(Discard::Unsent, unsent);
-            }
-            lock(&wire.spare).push(batch);
-        }
+        self.deferred.flush_by(limit);
+        self.egress.drain(limit);
     }
 }

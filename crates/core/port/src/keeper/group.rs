@@ -131,6 +131,10 @@ impl Group {
         setrlimit(Resource::Nofile, limit).and(sent)
     }
 
+    pub fn socket_of(&self, slot: u8) -> Option<&Fd> {
+        self.sockets.iter().find(|&&(owner, _)| owner == slot).map(|(_, socket)| socket)
+    }
+
     /// Where the CM's messages arrive.
     pub fn management(&self) -> &Fd {
         &self.sockets[0].1

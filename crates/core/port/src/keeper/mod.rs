@@ -1,7 +1,7 @@
 //! The keeper: one small process per user and fabric, for the jobs that must outlive any program.
 //!
 //! It shares out each address's RoCE port, hands CM messages to the processes that they are for,
-//! and tells the peers of a process that has died. It starts when a program first needs
+//! answers for one that is stopped, and tells the peers of one that has died. It starts when a program first needs
 //! the wire, ends soon after its last client, and is never on the data path. If it is killed, its
 //! clients start another and tell it what they know.
 

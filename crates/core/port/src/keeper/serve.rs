@@ -2,24 +2,25 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use softverbs_os::{self as os, Fd, unix};
+use softverbs_os::{self as os, Fd, unix, wait};
+use softverbs_proto::cm::Slot;
+use softverbs_proto::ib::flow::standing_window;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::Qpn;
-use softverbs_wire::cm::{CommId, Mad};
+use softverbs_wire::cm::{CommId, Mad, Presence, VendorContent, VendorMessage};
 
 use super::admission::Admission;
 use super::cm::{self, Addressee};
 use super::group::{Group, GroupError};
 use super::message::{AddressedMad, Listener, Message};
 use super::succession::Succession;
-use crate::udp::{Binding, InboundBatch, OutboundBatch, PendingResponses, Senders};
+use crate::udp::{Binding, InboundBatch, OutboundBatch, PendingResponses, Senders, receive_buffer};
 use crate::{mad, names};
 
 /// How often things that wait are looked at.
@@ -38,6 +39,10 @@ const REOPEN_TIMEOUT: Duration = Duration::from_secs(1);
 /// since each counts as a descriptor in flight.
 const MAX_UNREAD_BYTES: usize = 8 << 10;
 const MAX_HELD: usize = 1024;
+/// The MADs that are kept for a client that does not read. It could not have so many connections.
+const MAX_UNDELIVERED: usize = 1 << 18;
+/// How many batches are read from QP 1's socket before anything else is done.
+const BATCHES_PER_TURN: usize = 512;
 /// Nobody listens for the answer to an exit MAD, so it is simply sent several times.
 const EXIT_MAD_REPEATS: u32 = 4;
 const EXIT_MAD_INTERVAL: Duration = Duration::from_millis(100);
@@ -53,6 +58,8 @@ pub(super) struct Client {
     pub asked: Vec<(Binding, Option<Time>)>,
     pub listeners: HashSet<Listener>,
     pub exit_mads: HashMap<CommId, Vec<AddressedMad>>,
+    /// The MADs that its connection has had no room for.
+    pub undelivered: VecDeque<AddressedMad>,
     pub pending: Option<Fd>,
     pub has_launched: bool,
     /// It has been asked to start our successor, or is one.
@@ -63,7 +70,7 @@ pub(super) struct Client {
 
 impl Client {
     pub fn new(socket: Fd) -> Self {
-        let (bindings, asked, listeners, exit_mads, pending) = Default::default();
+        let (bindings, asked, listeners, exit_mads, undelivered, pending) = Default::default();
         Self {
             socket,
             slot: 0,
@@ -71,6 +78,7 @@ impl Client {
             asked,
             listeners,
             exit_mads,
+            undelivered,
             pending,
             has_launched: false,
             is_asked_to_launch: false,
@@ -79,9 +87,24 @@ impl Client {
         }
     }
 
-    /// A client that does not read, being stopped, loses the message, as it would a packet.
+    /// Fails if the client's connection is full.
     pub fn tell(&self, message: &Message, fd: Option<&Fd>) -> rustix::io::Result<()> {
         message.send(&self.socket, fd)
+    }
+
+    /// Keeps a MAD for [`Self::deliver`].
+    fn add_mad(&mut self, addressed: &AddressedMad) {
+        if self.undelivered.len() < MAX_UNDELIVERED {
+            self.undelivered.push_back(addressed.clone());
+        }
+    }
+
+    fn deliver(&mut self) {
+        while let Some(addressed) = self.undelivered.front()
+            && self.tell(&Message::Mad(addressed.clone()), None) != Err(Errno::AGAIN)
+        {
+            self.undelivered.pop_front();
+        }
     }
 }
 
@@ -101,6 +124,8 @@ pub(super) struct Keeper {
     /// Each with when it is due and how often it has been sent, earliest first.
     exit_mads: VecDeque<(Time, u32, AddressedMad)>,
     senders: Senders,
+    /// One of them has had no room.
+    holds_packets: bool,
     batch: OutboundBatch,
 }
 
@@ -116,6 +141,13 @@ pub fn succeed(fabric: &str, predecessor: Fd) {
     if keeper.take_over(predecessor).is_ok() {
         keeper.serve();
     }
+}
+
+/// The MAD in a packet for QP 1, if it is one that we can act on.
+fn known_mad(packet: &[u8]) -> Result<&[u8; mad::MAD_LEN], Discard> {
+    let bytes = mad::parse(packet, Qpn::GSI)?;
+    let is_known = |mad: &Mad| mad.message().is_ok() || mad.vendor_message().is_some();
+    if Mad::parse(bytes).is_ok_and(is_known) { Ok(bytes) } else { Err(Discard::Malformed) }
 }
 
 /// Clients may give up their privileges, and some capabilities lift the limit on descriptors in
@@ -142,11 +174,12 @@ impl Keeper {
             self.hear_clients();
             self.open_ports();
             self.route_mads(&mut inbound);
+            self.clients.iter_mut().for_each(Client::deliver);
             self.send_exit_mads();
+            self.holds_packets = self.senders.send_held();
             self.succession.seek(&mut self.clients);
-            if self.clients.is_empty() && self.exit_mads.is_empty() && os::now() >= self.stays_until
-                || !self.is_busy() && self.hand_over()
-            {
+            let has_said_all = self.exit_mads.is_empty() && os::now() >= self.stays_until;
+            if self.clients.is_empty() && has_said_all || !self.is_busy() && self.hand_over() {
                 return;
             }
             self.wait();
@@ -156,16 +189,22 @@ impl Keeper {
     /// Whether anything waits for its time.
     fn is_busy(&self) -> bool {
         self.clients.is_empty()
+            || self.holds_packets
             || !self.held.is_empty()
             || !self.exit_mads.is_empty()
             || self.clients.iter().any(|client| !client.asked.is_empty())
     }
 
     fn wait(&self) {
-        let clients = self.clients.iter().map(|client| &client.socket);
+        let clients = self.clients.iter().map(|client| {
+            let room =
+                if client.undelivered.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+            PollFd::new(&client.socket, PollFlags::IN | room)
+        });
         let groups = self.groups.values().map(Group::management);
-        let fds = clients.chain(groups).chain(self.admission.sockets()).map(AsFd::as_fd);
-        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let others =
+            groups.chain(self.admission.sockets()).map(|it| PollFd::new(it, PollFlags::IN));
+        let mut fds: Vec<_> = clients.chain(others).collect();
         let timeout = if self.is_busy() { Some(TICK) } else { self.succession.time_left() };
         let _ = os::sched::idle(timeout, |timeout| poll(&mut fds, timeout));
     }
@@ -252,6 +291,8 @@ impl Keeper {
             }
             Message::NoExitMads(id) => drop(client.exit_mads.remove(&id)),
             Message::Alias => fd.into_iter().for_each(|it| self.admission.add_listener(it)),
+            // Our predecessor had not delivered it.
+            Message::Mad(addressed) => client.add_mad(&addressed),
             Message::Launched => client.has_launched = true,
             _ => client.gone = true,
         }
@@ -315,17 +356,16 @@ impl Keeper {
         let mut mads = Vec::new();
         for (&binding, group) in &self.groups {
             let mut dropped = [0; Discard::ALL.len()];
-            inbound.fill(group.management(), &binding);
-            for arrival in inbound.arrivals() {
-                let is_known = |mad: &&[u8; _]| {
-                    Mad::parse(*mad)
-                        .is_ok_and(|it| it.message().is_ok() || it.exit_notice().is_some())
-                };
-                let check = |mad| Some(mad).filter(is_known).ok_or(Discard::Malformed);
-                let remote = arrival.envelope.source;
-                match arrival.packet.and_then(mad::parse).and_then(check) {
-                    Ok(&mad) => mads.push(AddressedMad { local: binding, remote, mad }),
-                    Err(reason) => dropped[reason as usize] += 1,
+            for _ in 0..BATCHES_PER_TURN {
+                if !inbound.fill(group.management(), &binding) {
+                    break;
+                }
+                for arrival in inbound.arrivals() {
+                    let remote = arrival.envelope.source;
+                    match arrival.packet.and_then(known_mad) {
+                        Ok(&mad) => mads.push(AddressedMad { local: binding, remote, mad }),
+                        Err(reason) => dropped[reason as usize] += 1,
+                    }
                 }
             }
             for (reason, count) in (0..).zip(dropped).filter(|&(_, count)| count > 0) {
@@ -347,29 +387,23 @@ impl Keeper {
 
     fn route(&mut self, give_up: Time, addressed: AddressedMad) {
         let Ok(mad) = Mad::parse(&addressed.mad) else { return };
-        let here = || self.members(addressed.local);
-        if let Some(notice) = mad.exit_notice()
-            && let Some(client) = here().find(|client| client.slot == notice.addressee)
-        {
-            let _ = client.tell(&Message::Mad(addressed.clone()), None);
+        if let Some(message) = mad.vendor_message() {
+            return self.take_vendor_message(&addressed, mad.transaction_id(), message);
         }
         let Ok(message) = mad.message() else { return };
         let addressee = cm::addressee(mad, &message, addressed.local.gid);
-        let addressees: Vec<&Client> = match &addressee {
-            Addressee::Listeners(wanted) => {
-                let owner = |listener| here().find(|client| client.listeners.contains(listener));
-                wanted.iter().find_map(owner).into_iter().collect()
-            }
+        let is_delivered = match &addressee {
+            Addressee::Listeners(wanted) => wanted
+                .iter()
+                .any(|listener| self.forward(&addressed, 1, |it| it.listeners.contains(listener))),
             Addressee::Connection(id) => {
-                here().filter(|client| u32::from(client.slot) == id.0 >> 24).collect()
+                self.forward(&addressed, usize::MAX, |it| u32::from(it.slot) == id.0 >> 24)
             }
             Addressee::AnyListener => {
-                here().filter(|client| !client.listeners.is_empty()).collect()
+                self.forward(&addressed, usize::MAX, |it| !it.listeners.is_empty())
             }
         };
-        let forwarded = Message::Mad(addressed.clone());
-        addressees.iter().for_each(|client| _ = client.tell(&forwarded, None));
-        if !addressees.is_empty() {
+        if is_delivered {
             return;
         }
         let now = os::now();
@@ -377,7 +411,39 @@ impl Keeper {
         if may_come && now < give_up && self.held.len() < MAX_HELD {
             self.held.push((give_up, addressed));
         } else if let Some(answer) = cm::answer_for_nobody(mad.transaction_id(), &message) {
-            self.send(&AddressedMad { mad: *answer.bytes(), ..addressed });
+            self.send(&AddressedMad { mad: *answer.bytes(), ..addressed }, Qpn::GSI);
+        }
+    }
+
+    /// Gives a MAD to at most `max` of its port's clients that `picks`. Returns whether there were any.
+    fn forward(
+        &mut self,
+        addressed: &AddressedMad,
+        max: usize,
+        picks: impl Fn(&Client) -> bool,
+    ) -> bool {
+        let members = self.clients.iter_mut().filter(|it| it.bindings.contains(&addressed.local));
+        members.filter(|it| picks(it)).take(max).map(|it| it.add_mad(addressed)).count() > 0
+    }
+
+    fn take_vendor_message(&mut self, addressed: &AddressedMad, id: u64, message: VendorMessage) {
+        let is_addressee = |client: &Client| client.slot == message.addressee;
+        if message.content == VendorContent::Exit {
+            self.forward(addressed, 1, is_addressee);
+        } else if message.content == VendorContent::Query
+            && self.members(addressed.local).any(is_addressee)
+            && let Some(asker) = Slot::new(message.sender)
+            && let Some(group) = self.groups.get(&addressed.local)
+            && let Some(socket) = group.socket_of(message.addressee)
+        {
+            let content = VendorContent::Presence(Presence {
+                has_unread: !wait::ready_now(socket, PollFlags::IN).is_empty(),
+                standing: standing_window(receive_buffer(socket)),
+            });
+            let answer =
+                VendorMessage { sender: message.addressee, addressee: message.sender, content };
+            let mad = *Mad::of_vendor(id, &answer).bytes();
+            self.send(&AddressedMad { mad, ..*addressed }, mad::control_qpn(asker));
         }
     }
 
@@ -386,16 +452,17 @@ impl Keeper {
         let is_due = |(due, ..): &mut (Time, _, _)| *due <= now;
         for _ in 0..EXIT_MADS_PER_TICK {
             let Some((_, said, addressed)) = self.exit_mads.pop_front_if(is_due) else { break };
-            self.send(&addressed);
+            self.send(&addressed, Qpn::GSI);
             if said + 1 < EXIT_MAD_REPEATS {
                 self.exit_mads.push_back((now + EXIT_MAD_INTERVAL, said + 1, addressed));
             }
         }
     }
 
-    fn send(&mut self, AddressedMad { local, remote, mad }: &AddressedMad) {
-        if let Ok(path) = self.senders.path(*local, local.scope, *remote, Qpn::GSI) {
-            self.batch.send_mad(&path, None, mad);
+    fn send(&mut self, AddressedMad { local, remote, mad }: &AddressedMad, to: Qpn) {
+        if let Ok(path) = self.senders.path(*local, local.scope, *remote, to) {
+            self.batch.push_mad((&path, None), to, mad);
+            self.batch.flush(&path);
         }
     }
 }

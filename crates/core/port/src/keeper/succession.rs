@@ -100,7 +100,8 @@ impl Keeper {
             let said = (client.has_launched.then_some(Message::Launched).into_iter())
                 .chain(client.bindings.iter().copied().map(Message::Adopt))
                 .chain(client.listeners.iter().copied().map(Message::Listen))
-                .chain(exit_mads);
+                .chain(exit_mads)
+                .chain(client.undelivered.iter().cloned().map(Message::Mad));
             all.extend(said.map(|message| (message, None)));
         }
         all.push((Message::Complete, None));

@@ -8,10 +8,12 @@ mod inbound;
 mod outbound;
 mod path;
 mod pending;
+mod sender;
 mod socket;
 
 pub use inbound::{InboundBatch, InboundPacket, InboundPackets};
 pub use outbound::OutboundBatch;
 pub use path::{Path, Senders};
 pub use pending::PendingResponses;
-pub use socket::{BUFFER_BYTES, Binding};
+pub use sender::Sender;
+pub use socket::{BUFFER_BYTES, Binding, receive_buffer};

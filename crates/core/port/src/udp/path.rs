@@ -10,12 +10,13 @@ use softverbs_os::lock;
 use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope};
 use softverbs_wire::{Gid, Qpn};
 
-use super::socket::{Binding, Sender};
+use super::sender::Sender;
+use super::socket::Binding;
 
 /// All that is needed to send to one QP.
 #[derive(Clone)]
 pub struct Path {
-    pub(super) sender: Arc<Sender>,
+    pub sender: Arc<Sender>,
     pub(super) destination: SocketAddr,
     pub envelope: Envelope,
 }
@@ -30,7 +31,7 @@ impl PartialEq for Path {
 impl Path {
     /// Has the socket send multicast by the interface `ifindex` alone, and to this host too if `loops`.
     pub fn enable_multicast(&self, ifindex: u32, loops: bool) -> rustix::io::Result<()> {
-        let socket = &self.sender.socket;
+        let socket = &self.sender;
         *self.sender.multicast.get_or_init(|| match self.envelope.source.ip() {
             IpAddr::V4(ip) => {
                 let any = Ipv4Addr::UNSPECIFIED;
@@ -51,6 +52,13 @@ impl Path {
 pub struct Senders(Mutex<HashMap<(Binding, u8), Arc<Sender>>>);
 
 impl Senders {
+    /// Sends what the sockets hold, as far as they have room. Returns whether any is left.
+    pub fn send_held(&self) -> bool {
+        let senders = lock(&self.0);
+        senders.values().filter(|it| it.is_full()).for_each(|sender| _ = sender.send_held());
+        senders.values().any(|sender| sender.is_full())
+    }
+
     /// `ifindex` is the interface that a link-local `destination` is on.
     pub fn path(
         &self,
@@ -63,7 +71,7 @@ impl Senders {
         let key = (from, (qpn.get() >> 16) as u8);
         let sender = match senders.get(&key) {
             Some(sender) => Arc::clone(sender),
-            None => Arc::clone(senders.entry(key).or_insert(Arc::new(from.sender()?))),
+            None => Arc::clone(senders.entry(key).or_insert(Arc::new(Sender::new(&from)?))),
         };
         let envelope = Envelope {
             source: from.gid,

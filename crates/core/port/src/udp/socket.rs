@@ -3,14 +3,12 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use softverbs_os::{self as os, Fd, set_option};
 use softverbs_wire::Gid;
-use softverbs_wire::roce::FIRST_SOURCE_PORT;
+use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, FIRST_SOURCE_PORT};
 
 use crate::topology::GidEntry;
 
@@ -26,15 +24,6 @@ pub struct Binding {
     /// The interface, if the address is link-local, and otherwise 0.
     pub scope: u32,
     pub port: u16,
-}
-
-pub(crate) struct Sender {
-    pub socket: Fd,
-    pub port: u16,
-    /// Whether the kernel segments for this socket.
-    pub segments: AtomicBool,
-    /// Set once it has been readied for multicast.
-    pub multicast: OnceLock<rustix::io::Result<()>>,
 }
 
 fn is_link_local(gid: Gid) -> bool {
@@ -119,11 +108,11 @@ impl Binding {
         Ok(socket)
     }
 
-    /// A socket that sends from this address.
+    /// A socket that sends from this address, its port, and whether the kernel segments for it.
     ///
     /// The ICRC covers the IPv4 identification. On an unconnected socket that never fragments, that
     /// is 0, or counts from 0 within one segmented send.
-    pub(crate) fn sender(&self) -> io::Result<Sender> {
+    pub(crate) fn sending_socket(&self) -> io::Result<(Fd, u16, bool)> {
         let socket = self.socket()?;
         let (level, name, probe) = if self.is_ipv4() {
             (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)
@@ -131,20 +120,27 @@ impl Binding {
             (libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)
         };
         set_option(&socket, level, name, &probe)?;
+        let hops = if self.is_ipv4() { libc::IP_TTL } else { libc::IPV6_UNICAST_HOPS };
+        set_option(&socket, level, hops, &i32::from(DEFAULT_HOP_LIMIT))?;
         sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
-        let segments = set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, &0_i32).is_ok().into();
+        let segments = set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, &0_i32).is_ok();
         for _ in 0..BIND_ATTEMPTS {
             let port = FIRST_SOURCE_PORT | os::random() as u16;
             match net::bind(&socket, &Self { port, ..*self }.address()) {
-                Ok(()) => return Ok(Sender { socket, port, segments, multicast: OnceLock::new() }),
+                Ok(()) => return Ok((socket, port, segments)),
                 Err(Errno::ADDRINUSE) => {}
                 Err(error) => return Err(error.into()),
             }
         }
         Err(Errno::ADDRNOTAVAIL.into())
     }
+}
+
+/// The size of a socket's receive buffer, as the kernel counts what it holds.
+pub fn receive_buffer(socket: impl AsFd) -> u32 {
+    sockopt::socket_recv_buffer_size(socket).map_or(0, |size| size as u32)
 }
 
 /// Room for three control messages that each hold an integer.

@@ -144,6 +144,29 @@ pub trait Link {
     /// Asked at each time-out and NAK.
     fn silence(&mut self) -> Silence;
 
+    /// Asked before an early resend: whether the requests may only be waiting to be read.
+    fn may_be_unread(&mut self) -> bool {
+        false
+    }
+
+    /// Whether the link may be full only because the peer is dead.
+    fn is_in_doubt(&self) -> bool {
+        false
+    }
+
+    /// Whether the peer is known to take part in selective repair.
+    fn repairs_selectively(&self) -> bool {
+        false
+    }
+
+    /// Says whether packets go even without credit, as those do that take the place of lost ones.
+    fn set_urgent(&mut self, _is_urgent: bool) {}
+
+    /// The most PSNs that one Read request may ask for, since its response must find room.
+    fn read_limit(&self) -> u32 {
+        u32::MAX
+    }
+
     /// From now on, packets go and come by the alternate path.
     fn migrate(&mut self) {}
 

@@ -1,6 +1,7 @@
 //! The InfiniBand transports, RC, XRC, UC and UD, over any link that carries their packets.
 
 mod assembly;
+pub mod flow;
 mod link;
 mod migration;
 mod rc;

@@ -6,6 +6,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::field::Field;
+use super::vendor::VendorMessage;
 use super::{Apr, CommId, Drep, Dreq, Error, Lap, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq};
 
 const BASE_VERSION: u8 = 1;
@@ -14,18 +15,8 @@ const CLASS_VERSION: u8 = 2;
 const METHOD_SEND: u8 = 0x03;
 const DATA_LEN: usize = 232;
 
-/// The first of the classes that the specification leaves to vendors (IBTA 13.4.4), which other stacks
-/// ignore. Our attribute in it has a name at the start of its data, since anybody may use the class.
+/// The first of the classes that the specification leaves to vendors (IBTA 13.4.4).
 const VENDOR_CLASS: u8 = 0x09;
-const EXIT_NOTICE: &[u8; 14] = b"softverbs exit";
-
-/// What softverbs tells a peer when a process that was connected to it has ended. Each end is named by
-/// the top byte of its QP numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ExitNotice {
-    pub exited: u8,
-    pub addressee: u8,
-}
 
 /// A management datagram as it is on the wire.
 #[derive(Clone, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -60,11 +51,9 @@ impl Mad {
         mad
     }
 
-    pub fn of_exit(transaction_id: u64, notice: ExitNotice) -> Self {
+    pub fn of_vendor(transaction_id: u64, message: &VendorMessage) -> Self {
         let mut data = [0; DATA_LEN];
-        let (name, rest) = data.split_at_mut(EXIT_NOTICE.len());
-        name.copy_from_slice(EXIT_NOTICE);
-        (rest[0], rest[1]) = (notice.exited, notice.addressee);
+        message.write(&mut data);
         Self {
             base_version: BASE_VERSION,
             class: VENDOR_CLASS,
@@ -76,11 +65,8 @@ impl Mad {
         }
     }
 
-    pub fn exit_notice(&self) -> Option<ExitNotice> {
-        match self.data.strip_prefix(EXIT_NOTICE).filter(|_| self.class == VENDOR_CLASS)? {
-            &[exited, addressee, ..] => Some(ExitNotice { exited, addressee }),
-            _ => None,
-        }
+    pub fn vendor_message(&self) -> Option<VendorMessage> {
+        VendorMessage::read(&self.data).filter(|_| self.class == VENDOR_CLASS)
     }
 
     /// Checks only the length: [`Self::message`] checks the rest.

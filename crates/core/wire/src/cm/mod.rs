@@ -19,13 +19,15 @@ mod field;
 mod ip;
 mod mad;
 mod messages;
+mod vendor;
 
 pub use codes::{AprStatus, CommId, Failover, RejectReason, SidrStatus, Subject, TransportType};
 pub use failover::Spares;
 pub use field::Padded;
 pub use ip::{IpHeader, PortSpace, ServiceId};
-pub use mad::{ExitNotice, Mad, Message};
+pub use mad::{Mad, Message};
 pub use messages::{Apr, Drep, Dreq, Lap, Mra, Path, Rej, Rep, Req, Rtu, SidrRep, SidrReq};
+pub use vendor::{Grant, Presence, Probe, VendorContent, VendorMessage};
 
 /// The Q_Key of QP 1.
 pub const GSI_QKEY: u32 = 0x8001_0000;

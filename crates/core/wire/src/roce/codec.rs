@@ -1,7 +1,8 @@
 //! Transport headers to and from bytes (IBTA 9.2 and 9.3).
 
 use super::header::{
-    Aeth, AtomicEth, AtomicOp, Body, Deth, Extra, Feth, Header, Nak, Part, Reth, Service, Syndrome,
+    Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Feth, Header, Nak, Part, Reth,
+    Service, Syndrome,
 };
 use crate::{Key, Psn, Qpn, Srqn};
 
@@ -12,7 +13,9 @@ const SOLICITED: u8 = 0x80;
 const MIG_REQ: u8 = 0x40;
 const ACK_REQ: u32 = 1 << 31;
 const SELECTIVE: u32 = 1 << 24;
+const PADDED: u32 = 1 << 25;
 const CONGESTION_NOTIFICATION: u8 = 0x81;
+const BECN: u8 = 0x40;
 
 /// The low five bits of an opcode.
 mod op {
@@ -68,6 +71,16 @@ pub const fn pad_len(payload_len: usize) -> usize {
     payload_len.wrapping_neg() % 4
 }
 
+/// A congestion notification packet (CNP), without its ICRC: a BTH and 16 reserved bytes (IBTA A17.9.3).
+pub fn congestion_notification(dest_qp: Qpn) -> [u8; 28] {
+    let mut packet = [0; 28];
+    packet[0] = CONGESTION_NOTIFICATION;
+    packet[2..4].copy_from_slice(&DEFAULT_PKEY.to_be_bytes());
+    packet[4..8].copy_from_slice(&dest_qp.get().to_be_bytes());
+    packet[4] = BECN;
+    packet
+}
+
 impl Header {
     /// Splits a packet, without its ICRC, into its headers and its unpadded payload.
     #[inline(always)]
@@ -76,7 +89,7 @@ impl Header {
         let [opcode, flags, pkey @ ..] = reader.take::<4>()?;
         let dest_qp = Qpn::new(reader.u32()?);
         let sequence = reader.u32()?;
-        let psn = Psn::new(sequence);
+        let (psn, padded) = (Psn::new(sequence), sequence & PADDED != 0);
         if flags & 0x0f != 0 {
             return Err(ParseError::Version(flags & 0x0f));
         }
@@ -102,7 +115,7 @@ impl Header {
                     }
                     _ => return Err(unknown),
                 };
-                (service, reader.body(operation)?.ok_or(unknown)?)
+                (service, reader.body(operation, padded)?.ok_or(unknown)?)
             }
         };
         let pad = usize::from(flags >> 4 & 3);
@@ -113,6 +126,7 @@ impl Header {
             mig_req: flags & MIG_REQ != 0,
             ack_req: sequence & ACK_REQ != 0,
             selective: sequence & SELECTIVE != 0,
+            padded,
             pkey: u16::from_be_bytes(pkey),
             dest_qp,
             psn,
@@ -127,12 +141,14 @@ impl Header {
     pub fn encode(&self, pad: usize, out: &mut [u8; MAX_HEADER_LEN]) -> usize {
         let mut writer = Writer { out, len: 4 };
         writer.u32(self.dest_qp.get());
-        let bits = u32::from(self.ack_req) * ACK_REQ + u32::from(self.selective) * SELECTIVE;
+        let bits = u32::from(self.ack_req) * ACK_REQ
+            + u32::from(self.selective) * SELECTIVE
+            + u32::from(self.padded) * PADDED;
         writer.u32(self.psn.get() | bits);
         if self.service == Service::Xrc && !self.body.is_response() {
             writer.u32(self.srq.get());
         }
-        let operation = writer.body(&self.body);
+        let operation = writer.body(&self.body, self.padded);
         let len = writer.len;
         out[0] = self.service as u8 | operation;
         out[1] = (u8::from(self.solicited) * SOLICITED)
@@ -201,7 +217,7 @@ impl Reader<'_> {
 
     /// The extended headers of a connected service's operation, if the operation is known.
     #[inline(always)]
-    fn body(&mut self, operation: u8) -> Result<Option<Body>, ParseError> {
+    fn body(&mut self, operation: u8, padded: bool) -> Result<Option<Body>, ParseError> {
         Ok(Some(match operation {
             op::SEND_FIRST..=op::SEND_ONLY_IMMEDIATE => {
                 let (part, immediate) = Self::form(operation);
@@ -214,13 +230,13 @@ impl Reader<'_> {
             },
             op::WRITE_FIRST..=op::WRITE_ONLY_IMMEDIATE => {
                 let (part, immediate) = Self::form(operation - op::WRITE_FIRST);
-                let reth = if part.starts() { self.reth()? } else { Reth::default() };
+                let reth = if part.starts() || padded { self.reth()? } else { Reth::default() };
                 Body::Write { part, reth, immediate: self.u32_if(immediate)? }
             }
             op::READ_REQUEST => Body::ReadRequest(self.reth()?),
             op::READ_RESPONSE_MIDDLE => Body::ReadResponse {
                 part: Part::Middle,
-                aeth: Aeth { syndrome: Syndrome::ACK, msn: 0 },
+                aeth: if padded { self.aeth()? } else { Aeth { syndrome: Syndrome::ACK, msn: 0 } },
             },
             op::READ_RESPONSE_FIRST | op::READ_RESPONSE_LAST | op::READ_RESPONSE_ONLY => {
                 let starts = operation != op::READ_RESPONSE_LAST;
@@ -311,7 +327,7 @@ impl Writer<'_> {
 
     /// Writes the extended headers and returns the operation.
     #[inline(always)]
-    fn body(&mut self, body: &Body) -> u8 {
+    fn body(&mut self, body: &Body, padded: bool) -> u8 {
         match *body {
             Body::Send { part, extra: Extra::Invalidate(key) } if part.ends() => {
                 self.u32(key.0);
@@ -320,7 +336,7 @@ impl Writer<'_> {
             Body::Send { part, extra: Extra::Immediate(value) } => self.form(part, Some(value)),
             Body::Send { part, .. } => self.form(part, None),
             Body::Write { part, reth, immediate } => {
-                if part.starts() {
+                if part.starts() || padded {
                     self.reth(&reth);
                 }
                 op::WRITE_FIRST + self.form(part, immediate)
@@ -361,7 +377,7 @@ impl Writer<'_> {
                 self.form(Part::Only, immediate)
             }
             Body::ReadResponse { part, aeth } => {
-                if part != Part::Middle {
+                if part != Part::Middle || padded {
                     self.aeth(&aeth);
                 }
                 match part {

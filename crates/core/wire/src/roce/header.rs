@@ -146,6 +146,7 @@ pub struct Aeth {
 ///
 /// An optional header is encoded only where the part has room for it: `reth` on a packet that
 /// starts its message, `extra` and `immediate` on one that ends it, `aeth` on any but a middle one.
+/// A [padded](Header::padded) packet always has its `reth` or `aeth`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body {
     Send {
@@ -211,8 +212,11 @@ pub struct Header {
     pub solicited: bool,
     pub mig_req: bool,
     pub ack_req: bool,
-    /// The lowest reserved bit before the PSN, by which our ends agree on selective repair.
+    /// The lowest reserved bit before the PSN, for selective repair between softverbs peers.
     pub selective: bool,
+    /// The next reserved bit, also for softverbs peers only. The packet has its message's RETH or
+    /// AETH whichever part it is, which makes it as long as the first.
+    pub padded: bool,
     pub pkey: u16,
     pub dest_qp: Qpn,
     pub psn: Psn,
@@ -230,6 +234,7 @@ impl Header {
             mig_req: true,
             ack_req: false,
             selective: false,
+            padded: false,
             pkey: DEFAULT_PKEY,
             dest_qp,
             psn,

@@ -14,6 +14,15 @@ const UDP_LEN: usize = 8;
 const PROTOCOL_UDP: u8 = 17;
 const DONT_FRAGMENT: u16 = 0x4000;
 
+/// The two lowest bits of the traffic class (RFC 3168 section 5).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ecn {
+    NotCapable = 0,
+    Capable1 = 1,
+    Capable0 = 2,
+    CongestionExperienced = 3,
+}
+
 /// The addresses and IP fields of one packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Envelope {
@@ -36,6 +45,16 @@ impl Envelope {
     #[inline]
     pub fn is_ipv4(&self) -> bool {
         self.destination.0[..12] == [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff]
+    }
+
+    #[inline]
+    pub fn ecn(&self) -> Ecn {
+        use Ecn::*;
+        [NotCapable, Capable1, Capable0, CongestionExperienced][usize::from(self.traffic_class & 3)]
+    }
+
+    pub fn set_ecn(&mut self, ecn: Ecn) {
+        self.traffic_class = self.traffic_class & !3 | ecn as u8;
     }
 
     /// Writes the IP and UDP headers of a datagram of `len` bytes, and returns their length.

@@ -5,12 +5,12 @@ mod header;
 pub mod icrc;
 mod ip;
 
-pub use codec::{MAX_HEADER_LEN, ParseError, pad_len};
+pub use codec::{MAX_HEADER_LEN, ParseError, congestion_notification, pad_len};
 pub use header::{
     Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Feth, Header, Nak, Part, Reth,
     Service, Syndrome,
 };
-pub use ip::{Envelope, GRH_LEN, internet_checksum, parse_grh};
+pub use ip::{Ecn, Envelope, GRH_LEN, internet_checksum, parse_grh};
 
 /// The UDP destination port, in both directions.
 pub const UDP_PORT: u16 = 4791;

@@ -107,9 +107,22 @@ fn losses_slow_a_stream_within_reason() {
 }
 
 #[test]
+fn reads_recover_from_single_losses_as_writes_do() {
+    for verb in [Verb::Write, Verb::Read] {
+        for_each_seed(2, |rng| {
+            let mut streams = Streams::new(rng, 1, verb, 0.01);
+            streams.world.network.faults.bottleneck = Some(Bottleneck { capacity: 1000, ..PATH });
+            streams.run(400);
+            let goodput = streams.goodput(400);
+            assert!(goodput > 0.7, "{verb:?}s got {goodput:.3} of the path");
+        });
+    }
+}
+
+#[test]
 fn a_long_gap_costs_few_packets_beyond_itself() {
     for_each_seed(3, |rng| {
-        // The first losses make the pair agree on selective repair.
+        // The first loss makes the requester ask for selective repair.
         let mut streams = Streams::new(rng, 1, Verb::Write, 0.01);
         streams.run(20);
         streams.world.network.faults.loss = 0.0;

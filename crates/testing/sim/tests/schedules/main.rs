@@ -4,6 +4,7 @@ mod congestion;
 mod connections;
 mod end;
 mod failover;
+mod flow_control;
 mod migration;
 mod reliable;
 mod unreliable;

@@ -51,7 +51,8 @@ fn assert_success(mut world: World, mut traffic: [Traffic; 2]) {
 fn a_lossy_link_delivers_everything_once_and_in_order() {
     for_each_seed(6000, |rng| {
         let (shape, faults) = (Shape::Lossy { window: 1024 << rng.u8(..9) }, Faults::random(rng));
-        let (world, traffic) = start(rng, shape, faults);
+        let (mut world, traffic) = start(rng, shape, faults);
+        world.nodes[0].wire.repairs_selectively = rng.bool();
         assert_success(world, traffic);
     });
 }

@@ -334,3 +334,18 @@ fn no_response_is_on_record_for_a_request_that_is_refused() {
         assert!(qp.node.wire.recorded.is_empty(), "{input:?}");
     }
 }
+
+#[test]
+fn a_selective_repeat_of_a_read_says_whether_its_bytes_are_the_same() {
+    let mut script = Script::rc();
+    let mut ask = |psn, (body, len): Input, selective| {
+        let header = Header { selective, ..script.header(psn, body) };
+        script.feed_frame(&Frame::new(&header, &vec![7; len]));
+        script.output[0].parse().0.selective
+    };
+    let word = Script::rc().at(0, 8);
+    assert!(ask(0, read(word), true));
+    assert!(ask(0, read(word), true));
+    assert!(!ask(1, write(Only, word, 8), false));
+    assert!(!ask(0, read(word), true));
+}

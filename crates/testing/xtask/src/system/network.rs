@@ -79,6 +79,8 @@ pub fn veth_pair(name: &str, mtu: u32) -> Result<[Namespace; 2]> {
     hosts[0].connect(&hosts[1], "eth0")?;
     for (host, number) in hosts.iter().zip(1..) {
         host.ip("link set lo up")?;
+        // BBR's pacing would slow the peers on TCP, and flatter us.
+        host.exec().words("sysctl -qw net.ipv4.tcp_congestion_control=reno").run()?;
         host.ip(format!("address add {}/24 dev eth0", address(number)))?;
         host.ip(format!("link set eth0 mtu {mtu} up"))?;
     }

@@ -26,7 +26,7 @@ impl Requester {
         if cx.core.state().sends() {
             (self.recovering, self.window) = (false, SendWindow::new(cx.core.attr().path_mtu));
             let settings = (cx.core.attr(), cx.link.shape());
-            self.retry.on_migration(cx.host, settings, self.oldest != self.sent);
+            self.retry.on_migration(cx.host, settings, self.awaits_peer());
             self.go_back(cx.core);
         }
     }
@@ -37,11 +37,11 @@ impl Requester {
     }
 
     pub fn is_stalled(&self, now: Time) -> bool {
-        self.oldest != self.sent && self.retry.is_stalled(now)
+        self.awaits_peer() && self.retry.is_stalled(now)
     }
 
     pub(super) fn report_stall(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
-        if self.oldest != self.sent && self.retry.has_just_stalled(cx.host) {
+        if self.awaits_peer() && self.retry.has_just_stalled(cx.host) {
             cx.link.note_stall();
         }
     }

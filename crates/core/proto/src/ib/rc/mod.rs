@@ -1,5 +1,7 @@
 //! The reliable connected service (IBTA 9.7).
 
+mod answer;
+mod early;
 mod migration;
 mod repair;
 mod requester;

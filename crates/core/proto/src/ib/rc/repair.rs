@@ -1,11 +1,14 @@
-//! Repairing a gap with one packet, in place of sending again all that followed it.
+//! Selective repair: sending again what was lost, and not all that followed it.
 //!
-//! This extends the specification, between our own ends only. Our sequence NAKs carry
-//! [`Header::selective`], which others ignore. A requester that has seen one sets the bit on its
-//! Sends and Writes, and the responder keeps those that come early. They are still executed in
-//! order. Each step of a repair is sent twice, since losing one would cost a time-out.
-
-use std::collections::VecDeque;
+//! This extends the specification, between our own ends only. After a loss, a requester whose link
+//! knows the peer sets [`Header::selective`] on its requests, and the responder sets it on their
+//! responses. Whoever gets such a packet beyond a gap keeps it, and has the gap filled:
+//!
+//! - The responder sends a *gap report*: a sequence NAK with the bit, whose PSN and MSN say where the
+//!   gap begins and how long it is. It acknowledges nothing.
+//! - The requester repeats a Read for just the part that is missing, again with the bit.
+//!
+//! Each is sent twice, since losing it would cost a time-out. Packets are still acted on in order.
 
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Header};
@@ -15,88 +18,137 @@ use crate::ib::segment::Segment;
 use crate::ib::{Context, Link, Packet};
 use crate::verbs::Host;
 
-/// The most that a responder keeps, which is as much as a requester has in flight.
-const KEPT_BYTES: u32 = 1 << 20;
 /// This many neighbouring packets are not lost by chance: a queue has overflowed.
 const BURST: u32 = 3;
-
-/// The requests that came beyond a gap, in order.
-#[derive(Debug, Default)]
-pub(super) struct Early(VecDeque<(Header, Box<[u8]>)>);
-
-impl Early {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn clear(&mut self) {
-        *self = Self::default();
-    }
-
-    /// Keeps a packet that lies beyond `expected`, if it may and can.
-    pub fn keep(&mut self, packet: &Packet<'_>, expected: Psn, mtu: u32) -> bool {
-        let (header, ahead) = (packet.header, packet.header.psn.since(expected));
-        let may = header.selective
-            && matches!(header.body, Body::Send { .. } | Body::Write { .. })
-            && packet.burst_mtu.is_none()
-            && packet.payload.len() <= mtu as usize
-            && ahead <= KEPT_BYTES / mtu;
-        let place = |(kept, _): &(Header, _)| kept.psn.since(expected);
-        if may && self.0.back().is_none_or(|newest| place(newest) < ahead) {
-            self.0.push_back((header, packet.payload.to_vec().into()));
-        } else if may && let Err(index) = self.0.binary_search_by_key(&ahead, place) {
-            self.0.insert(index, (header, packet.payload.to_vec().into()));
-        }
-        may
-    }
-
-    /// The packet with PSN `expected`, if it is here. Earlier ones are of no more use.
-    pub fn take(&mut self, expected: Psn) -> Option<(Header, Box<[u8]>)> {
-        while self.0.pop_front_if(|(header, _)| header.psn - expected < 0).is_some() {}
-        self.0.pop_front_if(|(header, _)| header.psn == expected)
-    }
-}
-
-/// The gap that a requester has last tried to fill.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Repair {
-    psn: Psn,
-    /// One past what had been sent by then. The answer covers all that, or there is another gap.
-    sent: Psn,
-    /// How many packets in a row have been missing, up to this one.
-    run: u32,
-}
+/// The bit costs a Read's responder a checksum, so it is cleared after so many PSNs with no loss.
+const SELECTIVE_PSNS: u32 = 1 << 16;
 
 impl Requester {
-    /// Whether the answer to a repair has come, and stops short at another gap.
     #[inline]
-    pub(super) fn finds_next_gap(&mut self) -> bool {
-        let Some(repair) = self.repair.filter(|repair| repair.psn != self.oldest) else {
-            return false;
+    pub(super) fn is_selective(&self) -> bool {
+        matches!(self.selective_psns, Some(1..))
+    }
+
+    pub(super) fn expect_losses(&mut self, link: &impl Link) {
+        if link.repairs_selectively() {
+            self.selective_psns = Some(SELECTIVE_PSNS);
+        }
+    }
+
+    /// The responder lacks `count` PSNs from `first` on.
+    #[cold]
+    pub(super) fn on_gap_report(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        (first, count): (Psn, u32),
+    ) {
+        // What lies beyond `next` will be sent again anyway.
+        let Some(left @ 1..) = self.next.since(self.oldest).checked_sub(first.since(self.oldest))
+        else {
+            return;
         };
-        let stops_short = self.oldest.since(repair.psn) < repair.sent.since(repair.psn);
-        self.repair = self.repair.filter(|_| stops_short);
-        stops_short
+        if !self.repair(cx, (first, first + count.min(left)), false) {
+            self.on_loss(cx, true);
+        }
     }
 
-    pub(super) fn is_repairing_oldest(&self) -> bool {
-        self.repair.is_some_and(|repair| repair.psn == self.oldest)
-    }
-
-    /// Sends the oldest unacknowledged packet again, if that is likely to be enough.
-    pub(super) fn repair(&mut self, cx: &mut Context<'_, impl Host, impl Link>) -> bool {
-        let before = self.repair.take().filter(|before| before.psn + 1 == self.oldest);
-        let run = before.map_or(1, |before| before.run + 1);
-        if !self.selective || run == BURST || !self.fetches.is_empty() || self.next != self.sent {
+    /// Takes a response that came beyond a missing one. Returns `false` if we must go back instead.
+    #[cold]
+    pub(super) fn keep_early(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        packet: &Packet<'_>,
+        is_ack: bool,
+    ) -> bool {
+        let Header { psn, body, .. } = packet.header;
+        let has_data = !matches!(body, Body::Acknowledge(_));
+        let is_steady = self.is_selective() && self.next == self.sent && !self.recovering;
+        let mtu = cx.core.attr().path_mtu;
+        if !(is_steady && (is_ack || has_data && self.early.keep(packet, self.oldest, mtu))) {
             return false;
         }
-        let (number, mtu) = (cx.core.sq.completed(), cx.core.attr().path_mtu);
-        let done = self.oldest.since(Psn::new(cx.core.sq.wqe(number).first_sequence));
-        let mut segment = Segment::at(cx, number, done * mtu.bytes(), self.oldest);
-        (segment.ack_req, segment.selective) = (true, true);
-        let sent = (0..2).all(|_| segment.send(cx).is_ok());
-        self.repair = sent.then_some(Repair { psn: self.oldest, sent: self.sent, run });
-        sent
+        let (seen, reached) = (self.answered.unwrap_or(self.oldest), psn + u32::from(is_ack));
+        let steps_back = has_data && psn - std::mem::replace(&mut self.stray, psn) < 0;
+        let gap = if psn - seen >= 0 {
+            self.answered = Some(psn + 1);
+            (seen, reached)
+        } else if steps_back {
+            // Gaps are filled in order, so what was to fill the first is lost too.
+            (self.oldest, self.early.first().unwrap_or(psn))
+        } else {
+            return true;
+        };
+        gap.0 == gap.1 || (0..2).all(|_| self.repair(cx, gap, true))
+    }
+
+    /// A gap in the responses has been filled by `filler`: acts on what was kept, up to the next gap.
+    #[cold]
+    pub(super) fn catch_up(&mut self, cx: &mut Context<'_, impl Host, impl Link>, filler: &Header) {
+        if !filler.selective {
+            // It was read afresh, so what follows it must be too.
+            return self.on_loss(cx, true);
+        }
+        while let Some(answered) = self.answered.filter(|_| cx.core.state().sends()) {
+            if self.acknowledge(cx, answered) {
+                self.answered = None;
+                return self.early.clear();
+            }
+            let kept = self.early.take(self.oldest).filter(|_| cx.core.state().sends());
+            let Some(kept) = kept else { return };
+            if let Err(status) = self.on_data(cx, &kept.packet()) {
+                cx.core.fail_send(cx.host, status);
+            }
+        }
+    }
+
+    /// Sends again the requests for the PSNs from `first` up to `end`, or only the Reads and atomics
+    /// among them if it is responses that are missing. Returns whether that is likely to be enough.
+    fn repair(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        (first, end): (Psn, Psn),
+        lacks_responses: bool,
+    ) -> bool {
+        let (mut psn, mut lost, mtu) = (first, 0, cx.core.attr().path_mtu);
+        let mut number = cx.core.sq.completed();
+        while psn != end {
+            let wqe = cx.core.sq.wqe(number);
+            let done = psn.since(Psn::new(wqe.first_sequence));
+            if done >= wqe.sequence_count {
+                number += 1;
+                continue;
+            }
+            let (fetches, left) = (wqe.operation.fetches(), wqe.sequence_count - done);
+            let count = match (fetches, lacks_responses) {
+                (true, _) => self.fetch_end(psn).since(psn).min(end.since(psn)),
+                (false, true) => left.min(end.since(psn)),
+                (false, false) => 1,
+            };
+            if fetches || !lacks_responses {
+                lost += if lacks_responses { count } else { 1 };
+                if lost >= BURST {
+                    return false;
+                }
+                cx.link.set_urgent(true);
+                let sent = if fetches {
+                    let header = Self::fetch_header(cx, number, (psn, count));
+                    cx.link.send(&Header { selective: true, ..header }, 0, |_| Ok(()))
+                } else {
+                    let segment = Segment::at(cx, number, done * mtu.bytes(), psn);
+                    Segment { ack_req: true, selective: true, ..segment }.send(cx)
+                };
+                cx.link.set_urgent(false);
+                if sent.is_err() {
+                    return false;
+                }
+            }
+            psn += count;
+        }
+        if lost > 0 {
+            self.expect_losses(cx.link);
+            self.retry.on_repair(cx.host, cx.core.attr(), cx.link.shape());
+            self.window.on_gap(lost, mtu);
+        }
+        true
     }
 }

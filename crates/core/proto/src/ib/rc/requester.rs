@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{AtomicEth, Body, Header, Reth};
 
-use super::repair::Repair;
+use super::early::Early;
 use super::retry::{Expiry, Retries, Retry};
 use super::window::SendWindow;
 use crate::ib::segment::Segment;
@@ -50,9 +50,13 @@ pub struct Requester {
     pub(super) recovering: bool,
     /// The newest response that came beyond a missing one.
     pub(super) stray: Psn,
-    /// The peer keeps packets that come early.
-    pub(super) selective: bool,
-    pub(super) repair: Option<Repair>,
+    /// For how many more PSNs requests ask for selective repair. `None` if none ever has.
+    pub(super) selective_psns: Option<u32>,
+    /// The responses that came beyond a missing one, and one past the newest PSN that they answer.
+    pub(super) early: Early,
+    pub(super) answered: Option<Psn>,
+    /// The link is full and its peer may be dead, so the timer runs although nothing is out.
+    is_held_up: bool,
     pub(super) window: SendWindow,
     pub(super) retry: Retry,
 }
@@ -141,12 +145,26 @@ impl Requester {
             };
             match sent {
                 Ok(()) => {}
-                Err(SendError::Full) => return,
+                Err(SendError::Full) => return self.on_full(cx),
                 Err(SendError::Key(_)) => {
                     cx.core.sq.wqe_mut(self.cursor).failure = Some(Status::LocalProtection);
                 }
             }
         }
+    }
+
+    #[inline]
+    fn on_full(&mut self, cx: &Context<'_, impl Host, impl Link>) {
+        if self.oldest == self.sent && cx.link.is_in_doubt() {
+            self.is_held_up = true;
+            self.retry.on_sent(cx.host, cx.core.attr(), cx.link.shape(), None);
+        }
+    }
+
+    /// Whether the peer's silence would keep a request from completing.
+    #[inline]
+    pub(super) fn awaits_peer(&self) -> bool {
+        self.oldest != self.sent || self.is_held_up
     }
 
     /// Gives the next waiting request its PSNs, if it may start.
@@ -220,7 +238,7 @@ impl Requester {
         segment.ack_req = segment.offset + segment.len == cx.core.sq.wqe(self.cursor).len
             || self.unrequested + count >= limit / 4
             || in_flight + count >= limit;
-        segment.selective = self.selective;
+        segment.selective = self.is_selective();
         segment.send(cx)?;
         self.unrequested = if segment.ack_req { 0 } else { self.unrequested + count };
         self.advance(cx, count, segment.ack_req);
@@ -236,11 +254,10 @@ impl Requester {
         let (wqe, attr, shape) = (cx.core.sq.wqe(self.cursor), cx.core.attr(), cx.link.shape());
         let (is_new, in_flight) = (self.next == self.sent, self.next.since(self.oldest));
         let count = if is_new {
-            self.window.read_span(shape, attr).min(wqe.sequence_count - done)
+            let span = self.window.read_span(shape, attr).min(cx.link.read_limit());
+            span.min(wqe.sequence_count - done)
         } else {
-            // A repeated request must lie within an original one.
-            let original = self.fetches.iter().find(|fetch| fetch.end - self.next > 0);
-            original.expect("a fetch is kept until it is answered").end.since(self.next)
+            self.fetch_end(self.next).since(self.next)
         };
         // With a depth of 0 adapters still send one, which the peer then refuses.
         let no_slot = is_new && self.fetches.len() >= usize::from(attr.max_rd_atomic.max(1));
@@ -248,9 +265,32 @@ impl Requester {
             return Err(SendError::Full);
         }
         // As on an adapter, the local keys are not looked at until the response comes.
+        let selective = is_new && self.is_selective();
+        let header = Self::fetch_header(cx, self.cursor, (self.next, count));
+        cx.link.send(&Header { selective, ..header }, 0, |_| Ok(()))?;
+        if is_new {
+            self.fetches.push_back(Fetch { first: self.next, end: self.next + count });
+        }
+        self.advance(cx, count, true);
+        Ok(())
+    }
+
+    /// Where the fetch that `psn` lies in ends. A repeated request must lie within an original one.
+    pub(super) fn fetch_end(&self, psn: Psn) -> Psn {
+        let original = self.fetches.iter().find(|fetch| fetch.end - psn > 0);
+        original.expect("a fetch is kept until it is answered").end
+    }
+
+    /// The packet that asks for `count` PSNs of request `number`, from `psn` on.
+    pub(super) fn fetch_header(
+        cx: &Context<'_, impl Host, impl Link>,
+        number: u64,
+        (psn, count): (Psn, u32),
+    ) -> Header {
+        let (wqe, attr) = (cx.core.sq.wqe(number), cx.core.attr());
         let body = match wqe.operation {
             Operation::Read { from } => {
-                let offset = done * attr.path_mtu.bytes();
+                let offset = psn.since(Psn::new(wqe.first_sequence)) * attr.path_mtu.bytes();
                 Body::ReadRequest(Reth {
                     addr: from.addr.wrapping_add(offset.into()),
                     rkey: from.rkey,
@@ -268,19 +308,13 @@ impl Requester {
             }
             _ => unreachable!("no other operation fetches"),
         };
-        let header = Header { ack_req: true, srq: wqe.srq, ..cx.header(self.next, body) };
-        cx.link.send(&header, 0, |_| Ok(()))?;
-        if is_new {
-            self.fetches.push_back(Fetch { first: self.next, end: self.next + count });
-        }
-        self.advance(cx, count, true);
-        Ok(())
+        Header { ack_req: true, srq: wqe.srq, ..cx.header(psn, body) }
     }
 
     #[inline]
     fn advance(&mut self, cx: &Context<'_, impl Host, impl Link>, count: u32, answered: bool) {
         let sample = (answered && self.next == self.sent).then_some(self.next);
-        self.next += count;
+        (self.next, self.is_held_up) = (self.next + count, false);
         if self.next - self.sent > 0 {
             self.sent = self.next;
         }
@@ -297,6 +331,7 @@ impl Requester {
         let overtaken = self.next.since(self.oldest) <= count;
         self.oldest = next;
         self.recovering = false;
+        self.selective_psns = self.selective_psns.map(|left| left.saturating_sub(count));
         self.fetches.pop_front_if(|fetch| fetch.end == next);
         let (attr, shape) = (cx.core.attr(), cx.link.shape());
         self.window.on_acknowledged(count, shape, attr.path_mtu);
@@ -326,17 +361,16 @@ impl Requester {
     /// Makes the oldest unacknowledged PSN the next to be transmitted.
     #[inline]
     pub(super) fn go_back(&mut self, core: &Core) {
-        (self.next, self.cursor, self.repair) = (self.oldest, core.sq.completed(), None);
+        (self.next, self.cursor, self.answered) = (self.oldest, core.sq.completed(), None);
+        self.early.clear();
     }
 
     pub fn on_timer(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
         if !cx.core.state().sends() {
             return;
         }
-        let (settings, may_migrate) =
-            ((cx.core.attr(), cx.link.shape()), self.may_migrate(cx.core));
-        let silence = || cx.link.silence().unless(may_migrate);
-        let expiry = self.retry.on_timer(cx.host, settings, self.oldest != self.sent, silence);
+        let (outstanding, may_migrate) = (self.awaits_peer(), self.may_migrate(cx.core));
+        let expiry = self.retry.on_timer(cx, outstanding, may_migrate);
         self.report_stall(cx);
         match expiry {
             Expiry::GiveUp if may_migrate => self.migrate(cx),

@@ -3,50 +3,23 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{
     Aeth, AtomicEth, Body, Feth, Header, Nak, Part, Reth, Service, Syndrome,
 };
 use softverbs_wire::{Psn, Srqn};
 
-use super::repair::Early;
+use super::answer::{Answer, Data};
+use super::early::{Digests, Early};
 use crate::explain::Cause;
 use crate::ib::assembly::{Assembly, Refusal};
 use crate::ib::{Context, Link, Packet, SendError};
 use crate::verbs::{
-    Access, Core, Counter, Discard, Host, KeyError, MAX_MESSAGE, PdId, PlaceError, QpEvent, Remote,
+    Access, Core, Counter, Discard, Host, KeyError, MAX_MESSAGE, PlaceError, QpEvent, Remote,
     Status,
 };
 
 /// How often to look whether the process that [holds up](Host::is_held_up) the QP has answered.
 const HOLD_UP_INTERVAL: Duration = Duration::from_millis(10);
-
-#[derive(Clone, Copy, Debug)]
-enum Data {
-    /// What is left of a Read.
-    Read {
-        at: Remote,
-        len: u32,
-        begun: bool,
-    },
-    Atomic {
-        original: u64,
-    },
-    /// A FLUSH or an ATOMIC WRITE has been carried out.
-    Done,
-}
-
-/// The answer to a Read or an atomic, for the PSNs from `psn` up to `end`.
-#[derive(Clone, Copy, Debug)]
-struct Answer {
-    psn: Psn,
-    end: Psn,
-    msn: u32,
-    data: Data,
-    /// The one that its request was admitted under.
-    pd: PdId,
-    repeated: bool,
-}
 
 #[derive(Debug, Default)]
 pub struct Responder {
@@ -60,6 +33,7 @@ pub struct Responder {
     /// The newest PSN that was dropped since then.
     dropped: Psn,
     early: Early,
+    digests: Option<Box<Digests>>,
     owes_ack: bool,
     /// The request at `expected` has been dropped in silence, since its SRQ [held it up](Host::was_held_up).
     is_held_up: bool,
@@ -252,7 +226,7 @@ impl Responder {
         let at = Remote { addr: reth.addr, rkey: reth.rkey };
         core.check_remote(host, at, reth.len, Access::REMOTE_READ).map_err(Refusal::Key)?;
         let count = core.attr().path_mtu.packets(reth.len);
-        self.queue_answer(core, count, Data::Read { at, len: reth.len, begun: false });
+        self.queue_answer(core, packet, count, Data::Read { at, len: reth.len, begun: false });
         Ok(())
     }
 
@@ -274,7 +248,8 @@ impl Responder {
             None => cx.link.withdraw_response(psn),
         };
         let original = cx.core.serve_recorded_atomic(cx.host, (at, request.op), record);
-        self.queue_answer(cx.core, 1, Data::Atomic { original: original.map_err(Refusal::Key)? });
+        let original = original.map_err(Refusal::Key)?;
+        self.queue_answer(cx.core, packet, 1, Data::Atomic { original });
         Ok(())
     }
 
@@ -307,7 +282,7 @@ impl Responder {
         if !is_private {
             self.record_done(cx);
         }
-        self.queue_answer(cx.core, 1, Data::Done);
+        self.queue_answer(cx.core, packet, 1, Data::Done);
         Ok(())
     }
 
@@ -323,7 +298,7 @@ impl Responder {
         let at = Remote { addr: reth.addr, rkey: reth.rkey };
         cx.core.serve_flush(cx.host, (at, reth.len), feth).map_err(Refusal::Key)?;
         self.record_done(cx);
-        self.queue_answer(cx.core, 1, Data::Done);
+        self.queue_answer(cx.core, packet, 1, Data::Done);
         Ok(())
     }
 
@@ -339,14 +314,15 @@ impl Responder {
         }
     }
 
-    fn queue_answer(&mut self, core: &Core, count: u32, data: Data) {
+    fn queue_answer(&mut self, core: &Core, request: &Packet<'_>, count: u32, data: Data) {
         let psn = self.expected;
         self.expected += count;
         self.msn = self.msn.wrapping_add(1);
         // The answer acknowledges all that came before it.
         self.owes_ack = false;
         let (end, msn, pd) = (self.expected, self.msn, core.spec().pd);
-        let answer = Answer { psn, end, msn, data, pd, repeated: false };
+        let selective = request.header.selective;
+        let answer = Answer { psn, end, msn, data, pd, repeated: false, selective };
         self.answers.push_back(answer);
         // A requester may use more slots than it was granted without our noticing, since answers
         // leave at once. It is forgiven up to the device's limit.
@@ -389,9 +365,16 @@ impl Responder {
         if count > first.end.since(psn) {
             return Err(Discard::StaleDuplicate);
         }
-        // The requester has gone back, and will ask again for all that follows.
-        self.answers.retain(|answer| answer.end - psn <= 0);
-        self.answers.push_back(Answer { psn, end: psn + count, data, repeated: true, ..first });
+        let selective = packet.header.selective;
+        let again = Answer { psn, end: psn + count, data, repeated: true, selective, ..first };
+        let waits = |it: &Answer| it.psn == psn || (!it.repeated && it.psn - psn < 0);
+        if !selective {
+            // The requester has gone back, and will ask again for all that follows.
+            self.answers.retain(|answer| answer.end - psn <= 0);
+            self.answers.push_back(again);
+        } else if !self.answers.iter().any(waits) {
+            self.answers.push_front(again);
+        }
         Ok(())
     }
 
@@ -402,42 +385,43 @@ impl Responder {
         packet: &Packet<'_>,
     ) -> Result<(), Discard> {
         cx.host.add(Counter::OutOfSequenceRequest, self.naked.is_none().into());
-        let (reason, mtu) = (self.skip(packet.header.psn), cx.core.attr().path_mtu);
-        if reason != Discard::OutOfSequence || !self.early.keep(packet, self.expected, mtu.bytes())
-        {
+        let (psn, mtu) = (packet.header.psn, cx.core.attr().path_mtu);
+        let (reason, seen) = (self.skip(psn), self.early.end(mtu).unwrap_or(self.expected));
+        if reason != Discard::OutOfSequence || !self.early.keep(packet, self.expected, mtu) {
             return Err(reason);
         }
-        self.answer_twice(cx);
+        if self.nak.take().is_some() {
+            self.owes_ack = true;
+            Self::report_gap(cx, self.expected, self.early.first().unwrap_or(psn));
+        } else if psn - seen > 0 {
+            Self::report_gap(cx, seen, psn);
+        }
         Ok(())
+    }
+
+    /// Asks for the PSNs from `first` up to `end`: see [selective repair](super::repair).
+    fn report_gap(cx: &mut Context<'_, impl Host, impl Link>, first: Psn, end: Psn) {
+        let aeth = Aeth { syndrome: Syndrome::Nak(Nak::Sequence), msn: end.since(first) };
+        let report = Header { selective: true, ..cx.header(first, Body::Acknowledge(aeth)) };
+        for _ in 0..2 {
+            let _ = cx.link.send(&report, 0, |_| Ok(()));
+        }
     }
 
     /// A gap has been filled: carries out what was kept, up to the next gap.
     #[cold]
     fn catch_up(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
-        let first = self.expected;
         while self.fatal.is_none() && self.naked.is_none() && cx.core.state().receives() {
-            let Some((header, payload)) = self.early.take(self.expected) else {
-                // Within a long gap, a NAK for each packet would halve the window each time.
-                if !self.early.is_empty() && self.expected != first {
-                    self.skip(self.dropped);
-                }
+            let Some(kept) = self.early.take(self.expected) else {
+                // The next gap has been reported already.
+                self.naked = self.early.first().map(|_| Discard::OutOfSequence);
                 self.owes_ack = true;
-                return self.answer_twice(cx);
+                return;
             };
-            let packet =
-                Packet { header, payload: payload[..].into(), burst_mtu: None, envelope: None };
-            self.execute(cx, &packet);
+            self.execute(cx, &kept.packet());
+            self.answer(cx);
         }
         self.early.clear();
-    }
-
-    /// Sends a first copy of the NAK or ACK that is due.
-    fn answer_twice(&mut self, cx: &mut Context<'_, impl Host, impl Link>) {
-        let due = (self.nak, self.owes_ack);
-        if self.answers.is_empty() && (self.nak.is_some() || self.early.is_empty()) {
-            self.send_answers(cx);
-            (self.nak, self.owes_ack) = due;
-        }
     }
 
     /// Drops a packet that came too early. A gap is NAKed once for each time that it is sent past.
@@ -465,7 +449,7 @@ impl Responder {
             return;
         }
         while let Some(answer) = self.answers.front_mut() {
-            match answer.send_next(cx) {
+            match answer.send_next(cx, &mut self.digests) {
                 Ok(()) if answer.psn == answer.end => drop(self.answers.pop_front()),
                 Ok(()) => {}
                 Err(SendError::Full) => return,
@@ -521,39 +505,8 @@ impl Responder {
         syndrome: Syndrome,
     ) {
         let body = Body::Acknowledge(Aeth { syndrome, msn: self.msn });
-        let selective = syndrome == Syndrome::Nak(Nak::Sequence);
-        let sent = cx.link.send(&Header { selective, ..cx.header(psn, body) }, 0, |_| Ok(()));
+        let sent = cx.link.send(&cx.header(psn, body), 0, |_| Ok(()));
         debug_assert!(sent.is_ok(), "links take every acknowledgement");
-    }
-}
-
-impl Answer {
-    /// Sends the next packet or burst.
-    fn send_next(&mut self, cx: &mut Context<'_, impl Host, impl Link>) -> Result<(), SendError> {
-        let aeth = Aeth { syndrome: Syndrome::ACK, msn: self.msn };
-        let (blank, mtu) = (cx.header(self.psn, Body::Acknowledge(aeth)), cx.core.attr().path_mtu);
-        let header = |body| Header { body, ..blank };
-        match &mut self.data {
-            &mut Data::Atomic { original } => {
-                cx.link.send(&header(Body::AtomicAcknowledge { aeth, original }), 0, |_| Ok(()))?;
-                self.psn += 1;
-            }
-            Data::Done => {
-                let body = Body::ReadResponse { part: Part::Only, aeth };
-                cx.link.send(&header(body), 0, |_| Ok(()))?;
-                self.psn += 1;
-            }
-            Data::Read { at, len, begun } => {
-                let take = (*len).min(cx.link.shape().burst(mtu));
-                let part = Part::new(!*begun, take == *len);
-                let fill =
-                    |into: VolatileSliceMut<'_>| Core::serve_read_in(cx.host, self.pd, *at, into);
-                cx.link.send(&header(Body::ReadResponse { part, aeth }), take, fill)?;
-                (at.addr, *len, *begun) = (at.addr.wrapping_add(take.into()), *len - take, true);
-                self.psn += mtu.packets(take);
-            }
-        }
-        Ok(())
     }
 }
 

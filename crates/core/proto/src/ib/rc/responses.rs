@@ -23,15 +23,25 @@ impl Requester {
         let is_ack = matches!(verdict, Some(Syndrome::Ack { .. }));
         if !cx.core.state().sends() || psn.since(self.oldest) >= self.sent.since(self.oldest) {
             // An ACK of the newest acknowledged PSN answers a duplicate or updates credits.
-            let repeats = is_ack && psn + 1 == self.oldest;
+            // Repairs are asked for twice, so their answers come twice.
+            let repeats = (is_ack && psn + 1 == self.oldest)
+                || (packet.header.selective && self.selective_psns.is_some());
             self.suspect_psn(cx, psn, verdict);
             return if repeats { Ok(()) } else { Err(Discard::UnexpectedResponse) };
         }
-        // Every response acknowledges all that precedes it, and an ACK its own PSN too.
-        if !self.acknowledge(cx, psn + u32::from(is_ack)) {
-            // A step backwards shows that the responder has begun again, with the same gap.
-            let again = psn - std::mem::replace(&mut self.stray, psn) < 0;
-            self.on_loss(cx, again);
+        if let Body::Acknowledge(Aeth { syndrome: Syndrome::Nak(Nak::Sequence), msn }) =
+            packet.header.body
+            && packet.header.selective
+            && self.selective_psns.is_some()
+        {
+            self.on_gap_report(cx, (psn, msn));
+        // Every other response acknowledges all that precedes it, and an ACK its own PSN too.
+        } else if !self.acknowledge(cx, psn + u32::from(is_ack)) {
+            if cx.core.state().sends() && !self.keep_early(cx, packet, is_ack) {
+                // A step backwards shows that the responder has begun again, with the same gap.
+                let again = psn - std::mem::replace(&mut self.stray, psn) < 0;
+                self.on_loss(cx, again);
+            }
         } else if cx.core.state().sends() {
             let outcome = match verdict {
                 Some(syndrome) => self.on_syndrome(cx, syndrome),
@@ -40,10 +50,9 @@ impl Requester {
             if let Err(status) = outcome {
                 cx.core.fail_send(cx.host, status);
             }
-            if self.finds_next_gap() {
-                self.on_loss(cx, true);
+            if self.answered.is_some() && verdict.is_none() {
+                self.catch_up(cx, &packet.header);
             }
-            self.selective |= packet.header.selective;
         }
         self.transmit(cx);
         Ok(())
@@ -71,7 +80,11 @@ impl Requester {
     /// Takes all before `next` as acknowledged. Only its data can answer a Read or an atomic, so
     /// this stops short, and returns `false`, if one lies in between: an implied NAK.
     #[inline]
-    fn acknowledge(&mut self, cx: &mut Context<'_, impl Host, impl Link>, next: Psn) -> bool {
+    pub(super) fn acknowledge(
+        &mut self,
+        cx: &mut Context<'_, impl Host, impl Link>,
+        next: Psn,
+    ) -> bool {
         let reached = match self.fetches.front() {
             Some(fetch) if fetch.first - self.oldest <= 0 => self.oldest,
             Some(fetch) if fetch.first - next < 0 => fetch.first,
@@ -111,10 +124,9 @@ impl Requester {
     /// While we are recovering, a sign of loss counts only if it shows the packet lost `again`. That
     /// costs no further retry, since the network may have repeated the sign; the timer still runs.
     #[cold]
-    fn on_loss(&mut self, cx: &mut Context<'_, impl Host, impl Link>, again: bool) {
+    pub(super) fn on_loss(&mut self, cx: &mut Context<'_, impl Host, impl Link>, again: bool) {
         // Some peers follow an RNR NAK with a sequence NAK; the wait still holds.
         if (self.recovering && !again)
-            || self.is_repairing_oldest()
             || self.retry.waits_for_receiver()
             || !cx.core.state().sends()
         {
@@ -129,9 +141,7 @@ impl Requester {
                 return cx.core.fail_send(cx.host, Status::RetryExceeded);
             }
             self.retry.end_backoff(cx.host, cx.core.attr(), cx.link.shape());
-            if self.repair(cx) {
-                return self.window.on_gap(cx.core.attr().path_mtu);
-            }
+            self.expect_losses(cx.link);
             self.recovering = true;
             self.window.on_loss();
         }
@@ -139,7 +149,7 @@ impl Requester {
     }
 
     /// Places the answer to the oldest request, which `packet` is next in sequence for.
-    fn on_data(
+    pub(super) fn on_data(
         &mut self,
         cx: &mut Context<'_, impl Host, impl Link>,
         packet: &Packet<'_>,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use softverbs_wire::Psn;
 
-use crate::ib::{Shape, Silence};
+use crate::ib::{Context, Link, Shape, Silence};
 use crate::time::{Time, rnr_wait_from_code, timeout_from_code};
 use crate::verbs::{Counter, Host, PathOwner, QpAttr, Status};
 
@@ -19,6 +19,8 @@ const RNR_GRACE_WAIT: Duration = Duration::from_millis(1);
 /// The shortest wait before a lossy link is probed: longer than a scheduler usually keeps a
 /// runnable peer waiting.
 const MIN_PROBE: Duration = Duration::from_millis(4);
+/// The wait for the link to find out whether the peer has read our requests.
+const RECHECK: Duration = Duration::from_micros(500);
 /// Keeps the tiniest time-out codes from spinning while a peer is stopped.
 const MIN_PERIOD: Duration = Duration::from_micros(500);
 /// Assumed until a round trip has been measured.
@@ -55,6 +57,10 @@ pub(super) struct Retry {
     /// When progress was last seen, and when a retry was last spent or progress seen.
     quiet_since: Time,
     period_since: Time,
+    /// How much of the time since `quiet_since` the peer was known to be alive and behind.
+    excused: Duration,
+    /// Expiries in a row at which it was thought to be; each doubles the wait for the next.
+    rechecks: u8,
     retries_spent: u8,
     rnr_retries_spent: u8,
     /// Something was acknowledged since the last RNR NAK, and the end of the grace that this earned.
@@ -187,13 +193,21 @@ impl Retry {
         host.add(Counter::Resend, 1);
         self.sample = None;
         if self.progressed {
-            self.quiet_since = now;
+            (self.quiet_since, self.excused) = (now, Duration::ZERO);
         }
         match silence {
             Silence::Unread | Silence::Alive => true,
-            Silence::Unexplained { floor } => self.spend(attr, now, floor),
+            Silence::Unexplained { floor } => self.spend(attr, now, floor + self.excused),
             Silence::Lost => self.spend(attr, now, Duration::ZERO),
         }
+    }
+
+    /// A gap has been repaired. That costs no retry, since one window may have many.
+    pub fn on_repair(&mut self, host: &impl Host, attr: &QpAttr, shape: Shape) {
+        self.counts.resends += 1;
+        host.add(Counter::Resend, 1);
+        self.sample = None;
+        self.end_backoff(host, attr, shape);
     }
 
     /// Starts the wait that an RNR NAK asks for, or says that the retries have run out.
@@ -221,15 +235,14 @@ impl Retry {
         Ok(())
     }
 
-    /// `silence` is asked only if requests are `outstanding` and a whole wait has brought nothing.
+    /// The link is asked only if requests are `outstanding` and a whole wait has brought nothing.
     pub fn on_timer(
         &mut self,
-        host: &impl Host,
-        (attr, shape): (&QpAttr, Shape),
+        cx: &mut Context<'_, impl Host, impl Link>,
         outstanding: bool,
-        silence: impl FnOnce() -> Silence,
+        may_migrate: bool,
     ) -> Expiry {
-        let now = host.now();
+        let (attr, now) = (cx.core.attr(), cx.host.now());
         if self.rnr_deadline.take_if(|deadline| *deadline <= now).is_some() {
             return Expiry::Resume;
         }
@@ -240,33 +253,39 @@ impl Retry {
             self.restart(now);
             Expiry::Wait
         } else {
-            self.on_silence((attr, shape), now, silence)
+            self.on_silence(cx.link, attr, now, may_migrate)
         };
         if expiry == Expiry::Resend {
             self.counts.resends += 1;
-            host.add(Counter::Resend, 1);
-            self.sample = None;
+            cx.host.add(Counter::Resend, 1);
+            (self.sample, self.rechecks) = (None, 0);
             self.probes = self.probes.saturating_add(1);
         }
-        self.arm(host, now, attr, shape);
+        self.arm(cx.host, now, attr, cx.link.shape());
         expiry
     }
 
     fn on_silence(
         &mut self,
-        (attr, shape): (&QpAttr, Shape),
+        link: &mut impl Link,
+        attr: &QpAttr,
         now: Time,
-        silence: impl FnOnce() -> Silence,
+        may_migrate: bool,
     ) -> Expiry {
+        self.rechecks = self.rechecks.saturating_add(1);
         // An early probe is free: retries are spent at the rate that the program chose.
         if now < self.period_since + period(attr) {
-            return if let Shape::Lossy { .. } = shape { Expiry::Resend } else { Expiry::Wait };
+            let probes = matches!(link.shape(), Shape::Lossy { .. }) && !link.may_be_unread();
+            return if probes { Expiry::Resend } else { Expiry::Wait };
         }
-        self.period_since = now;
-        let floor = match silence() {
-            Silence::Unread => return Expiry::Wait,
+        let waited = now - std::mem::replace(&mut self.period_since, now);
+        let floor = match link.silence().unless(may_migrate) {
+            Silence::Unread => {
+                self.excused += waited;
+                return Expiry::Wait;
+            }
             Silence::Alive => return Expiry::Resend,
-            Silence::Unexplained { floor } => floor,
+            Silence::Unexplained { floor } => floor + self.excused,
             Silence::Lost => Duration::ZERO,
         };
         if self.spend(attr, now, floor) { Expiry::Resend } else { Expiry::GiveUp }
@@ -280,6 +299,7 @@ impl Retry {
 
     fn restart(&mut self, now: Time) {
         (self.progressed, self.quiet_since, self.period_since) = (false, now, now);
+        (self.excused, self.rechecks) = (Duration::ZERO, 0);
     }
 
     fn arm(&mut self, host: &impl Host, now: Time, attr: &QpAttr, shape: Shape) {
@@ -289,7 +309,9 @@ impl Retry {
         let mut deadline = self.period_since + period(attr);
         if let Shape::Lossy { .. } = shape {
             let probe = (self.round_trip.unwrap_or(INITIAL_ROUND_TRIP) * 4).max(MIN_PROBE);
-            deadline = deadline.min(now + probe.saturating_mul(1 << self.probes.min(16)));
+            let (wait, doublings) =
+                if self.rechecks > 0 { (RECHECK, self.rechecks) } else { (probe, self.probes) };
+            deadline = deadline.min(now + wait.saturating_mul(1 << doublings.min(16)));
         }
         if self.watchful && (self.progressed || now < self.stall_at()) {
             deadline = deadline.min(self.stall_at().max(now));

@@ -11,10 +11,12 @@ use crate::verbs::QpAttr;
 const INITIAL_BYTES: u32 = 32 << 10;
 /// Losses of single packets, which may be mere noise, shrink the window no further than this.
 const NOISY_BYTES: u32 = 256 << 10;
+/// Each lost packet is repaired twice, so a loss rate of one in twice this is more than noise.
+const LOSS_WEIGHT: u32 = 8;
 const MIN_PACKETS: u32 = 4;
 /// Well inside half of the PSN space, so that comparing PSNs stays meaningful.
 const LOSSLESS_PACKETS: u32 = 1 << 21;
-/// The most that one Read request asks for on a lossy link. Responses have no flow control, so a
+/// The most that one Read request asks for on a lossy link. A responder sends all of it at once, so a
 /// long Read goes as several requests.
 const READ_BYTES: u32 = 64 << 10;
 
@@ -25,11 +27,13 @@ pub(super) struct SendWindow {
     threshold: u32,
     /// Packets acknowledged since the last slow step.
     credit: u32,
+    /// Grows with each repair, and shrinks with each packet that is acknowledged.
+    recent_losses: u32,
 }
 
 impl SendWindow {
     pub fn new(mtu: Mtu) -> Self {
-        Self { packets: mtu.packets(INITIAL_BYTES), threshold: u32::MAX, credit: 0 }
+        Self { packets: mtu.packets(INITIAL_BYTES), threshold: u32::MAX, ..Self::default() }
     }
 
     #[inline]
@@ -40,14 +44,14 @@ impl SendWindow {
         }
     }
 
-    /// The most PSNs for a new Read request. Two share the window if the read depth allows, so that
-    /// the answer to one shows the loss of the other.
+    /// The most PSNs for a new Read request. Four share the window if the read depth allows, so that
+    /// the answer to one shows the loss of another.
     #[inline]
     pub fn read_span(&self, shape: Shape, attr: &QpAttr) -> u32 {
         match shape {
             Shape::Lossless { .. } => LOSSLESS_PACKETS,
             Shape::Lossy { .. } => {
-                let share = self.packets.div_ceil(attr.max_rd_atomic.clamp(1, 2).into());
+                let share = self.packets.div_ceil(attr.max_rd_atomic.clamp(1, 4).into());
                 share.min(attr.path_mtu.packets(READ_BYTES))
             }
         }
@@ -56,6 +60,7 @@ impl SendWindow {
     #[inline]
     pub fn on_acknowledged(&mut self, packets: u32, shape: Shape, mtu: Mtu) {
         let Shape::Lossy { window } = shape else { return };
+        self.recent_losses = self.recent_losses.saturating_sub(packets);
         if self.packets < self.threshold {
             self.packets += packets;
         } else {
@@ -73,9 +78,16 @@ impl SendWindow {
         self.packets = MIN_PACKETS;
     }
 
-    pub fn on_gap(&mut self, mtu: Mtu) {
+    /// So many packets have been sent again, in place of going back.
+    pub fn on_gap(&mut self, lost: u32, mtu: Mtu) {
+        self.recent_losses += lost * LOSS_WEIGHT;
+        if self.recent_losses > self.packets.max(16 * LOSS_WEIGHT) {
+            self.packets = (self.packets / 2).max(MIN_PACKETS);
+            (self.threshold, self.recent_losses) = (self.packets, 0);
+            return;
+        }
         let floor = self.packets.min(mtu.packets(NOISY_BYTES));
-        self.packets = (self.packets - self.packets / 8).max(floor);
+        self.packets = (self.packets - self.packets / 16).max(floor);
         self.threshold = self.threshold.min(self.packets.max(mtu.packets(NOISY_BYTES)));
     }
 

@@ -65,6 +65,25 @@ impl Program for RdsWrites {
     }
 }
 
+/// The MiB a second that so many processes write to one, in total.
+#[derive(Clone, Copy, Debug)]
+pub struct Incast {
+    pub senders: u32,
+    pub options: &'static str,
+}
+
+impl Program for Incast {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let flags = "-D_GNU_SOURCE -pthread -libverbs -lrdmacm";
+        let program = turn.testbed.workspace.compile("programs/incast.c", flags)?;
+        let side = |role| {
+            turn.run(self.options).then(&program).words(format!("{role} {} {PORT}", turn.address))
+        };
+        let senders = side("send").words(format!("{} 1 500", self.senders));
+        named_figure(&turn.client_output(&side("receive"), &senders)?, "total")
+    }
+}
+
 /// One figure of a case of `crates/cli/tests/scale`. A case runs once in each round, however many
 /// rows take a figure from it.
 #[derive(Clone, Debug)]

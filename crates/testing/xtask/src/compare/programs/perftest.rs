@@ -44,6 +44,7 @@ pub struct Perftest {
     stacks: Stacks,
     softverbs_options: String,
     flags: String,
+    is_tail: bool,
 }
 
 pub fn perftest(metric: Metric, operation: Operation, bytes: u32, count: u32) -> Perftest {
@@ -56,6 +57,7 @@ pub fn perftest(metric: Metric, operation: Operation, bytes: u32, count: u32) ->
         stacks: Stacks::Softverbs,
         softverbs_options,
         flags,
+        is_tail: false,
     }
 }
 
@@ -75,6 +77,11 @@ impl Perftest {
         self.options("--transport iwarp").flags("-R")
     }
 
+    /// Takes the 99th percentile of a latency, in place of its median.
+    pub fn tail(self) -> Self {
+        Self { is_tail: true, ..self }
+    }
+
     pub fn on_kernel(self, device: KernelDevice) -> Self {
         Self { stacks: Stacks::Kernel(device), ..self }
     }
@@ -85,7 +92,11 @@ impl Perftest {
 
     /// perftest prints zeros when it has failed to time its clock, and they are no figure.
     fn parse(&self, output: &str) -> Result<f64> {
-        let index = if self.metric == Metric::Bandwidth { 3 } else { 4 };
+        let index = match self.metric {
+            Metric::Bandwidth => 3,
+            Metric::Latency if self.is_tail => 7,
+            Metric::Latency | Metric::Rate => 4,
+        };
         figure_in(output, |words| {
             let is_result = column(words, 0)? == f64::from(self.bytes);
             column(words, index).filter(|figure| is_result && *figure > 0.0)

@@ -3,6 +3,7 @@
 mod scale;
 mod upper;
 mod verbs;
+mod wire;
 
 use std::fmt;
 
@@ -22,9 +23,9 @@ pub enum Section {
     Rds,
     /// qperf and iperf3 over SDP, beside TCP
     Sdp,
-    /// Two network namespaces on a veth pair, beside TCP and UDP (needs root)
+    /// Two network namespaces on a veth pair, beside UCX over TCP (needs root)
     Roce,
-    /// The same over iWARP, beside TCP (needs root)
+    /// The same over iWARP (needs root)
     Iwarp,
     /// iperf3 over softverbs ipoib, beside the veth pair; memory for 128 peers (needs root)
     Ipoib,
@@ -54,8 +55,8 @@ impl Section {
             Self::Mapped => verbs::mapped(),
             Self::Rds => upper::rds(),
             Self::Sdp => upper::sdp(),
-            Self::Roce => verbs::roce(mtus),
-            Self::Iwarp => verbs::iwarp(mtus),
+            Self::Roce => wire::roce(mtus),
+            Self::Iwarp => wire::iwarp(mtus),
             Self::Ipoib => upper::ipoib(mtus),
             Self::Storage => upper::storage(mtus[0]),
             Self::Guest => verbs::guest(),

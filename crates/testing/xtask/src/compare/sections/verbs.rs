@@ -1,10 +1,10 @@
-//! The rows that measure verbs, on each link.
+//! The rows that measure verbs on one host and in the guest, and the plot.
 
 use crate::compare::programs::Metric::{Bandwidth, Latency, Rate};
 use crate::compare::programs::own::{Bench, Scale};
 use crate::compare::programs::perftest::Operation::{Atomic, Read, Send, Write};
 use crate::compare::programs::perftest::perftest;
-use crate::compare::programs::sockets::{Launch, Sockperf, iperf3};
+use crate::compare::programs::sockets::Sockperf;
 use crate::compare::programs::ucx::ucx;
 use crate::compare::row::Target::{Above, AtLeast, AtMost};
 use crate::compare::row::{Plot, Point, Table};
@@ -131,47 +131,6 @@ pub fn mapped() -> Table {
         .row("Write rate 8 B", "M/s", OneHost.run(Bench::WriteRate))
         .beside("ib_write_bw", OneHost.run(perftest(Rate, Write, 8, 1_000_000)))
         .target(AtLeast(0.9));
-    table
-}
-
-pub fn roce(mtus: &[u32]) -> Table {
-    let mut table = Table::new("RoCEv2 on a veth pair");
-    for &mtu in mtus {
-        let veth = Veth(mtu);
-        let sends = veth.run(perftest(Latency, Send, 8, 20_000));
-        let writes = veth.run(perftest(Bandwidth, Write, 65536, 8000));
-        let lossy = veth.run(perftest(Bandwidth, Write, 65536, 3000).options("--fault loss=1%"));
-        table
-            .row(format!("ib_send_lat 8 B, MTU {mtu}"), "µs", sends)
-            .beside("polled UDP", veth.run(Sockperf::Udp))
-            .target(AtMost(1.5));
-        table
-            .row(format!("ib_write_bw 64 KiB, MTU {mtu}"), "MiB/s", writes.clone())
-            .beside("iperf3", veth.run(iperf3(Launch::Plain, "-n 1G")))
-            .target(AtLeast(0.85));
-        table
-            .row(format!("ib_write_bw 64 KiB, MTU {mtu}, --fault loss=1%"), "MiB/s", lossy)
-            .beside("no loss", writes)
-            .target(AtLeast(0.5));
-    }
-    table
-}
-
-pub fn iwarp(mtus: &[u32]) -> Table {
-    let mut table = Table::new("iWARP, with CRC, on a veth pair");
-    for &mtu in mtus {
-        let veth = Veth(mtu);
-        let sends = veth.run(perftest(Latency, Send, 8, 20_000).iwarp());
-        let writes = veth.run(perftest(Bandwidth, Write, 65536, 8000).iwarp());
-        table
-            .row(format!("ib_send_lat 8 B, MTU {mtu}"), "µs", sends)
-            .beside("polled TCP", veth.run(Sockperf::Tcp))
-            .target(AtMost(1.5));
-        table
-            .row(format!("ib_write_bw 64 KiB, MTU {mtu}"), "MiB/s", writes)
-            .beside("iperf3", veth.run(iperf3(Launch::Plain, "-n 1G")))
-            .target(AtLeast(0.85));
-    }
     table
 }
 

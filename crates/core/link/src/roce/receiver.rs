@@ -1,0 +1,118 @@
+//! How packets from the wire reach their QPs.
+
+use softverbs_port::udp::{self, InboundPackets};
+use softverbs_proto::cm::Slot;
+use softverbs_proto::ib::Packet;
+use softverbs_proto::time::Time;
+use softverbs_proto::verbs::Discard;
+use softverbs_wire::roce::{Body, Envelope, Header, ParseError};
+use softverbs_wire::{Mtu, Psn, Qpn};
+
+use crate::environment::Environment;
+
+/// A device's QPs, as the wire sees them. No QP is locked when these are called.
+pub trait Receiver: Send + Sync {
+    /// Takes packets for one QP. Returns `false`, having taken none, if there is no such QP.
+    fn receive_run(&self, qpn: Qpn, run: &mut Run<'_>) -> bool;
+
+    fn receive_multicast(&self, packet: &Packet<'_>) -> Result<(), Discard>;
+
+    /// Sends what the QP has put off or had no room for, unless it stays locked until `limit`.
+    fn send_pending(&self, qpn: Qpn, limit: Option<Time>);
+}
+
+/// Consecutive packets for one QP, which it takes under one lock.
+pub struct Run<'a> {
+    pub(super) env: &'a Environment,
+    pub(super) arrivals: InboundPackets<'a>,
+    pub(super) has_packet: bool,
+}
+
+impl Run<'_> {
+    /// Hands each packet to `take`, and counts those that it drops. `peer` is the QP's peer.
+    #[inline(always)]
+    pub fn for_each(
+        &mut self,
+        peer: Qpn,
+        mut take: impl FnMut(&Arrival<'_>) -> Result<(), Discard>,
+    ) {
+        let qpn = self.arrivals.current.dest_qp();
+        while self.has_packet && self.arrivals.current.dest_qp() == qpn {
+            let current = &self.arrivals.current;
+            if let Some(content) = parse(self.env, current) {
+                capture(self.env, current, content.sender().or(Some(peer)));
+                let (envelope, len) = (&current.envelope, current.datagram.len());
+                if let Err(reason) = take(&Arrival { envelope, len, content }) {
+                    self.env.counters.discard(reason);
+                }
+            }
+            self.has_packet = self.arrivals.advance();
+        }
+    }
+}
+
+/// A packet that is sound enough to say which QP it is for.
+pub struct Arrival<'a> {
+    pub envelope: &'a Envelope,
+    /// With its headers.
+    pub len: usize,
+    pub content: Content<'a>,
+}
+
+pub enum Content<'a> {
+    Packet(Packet<'a>),
+    /// Its payload is longer than any MTU.
+    TooLong,
+    CongestionNotification,
+    UnknownOpcode {
+        opcode: u8,
+        psn: Psn,
+    },
+}
+
+impl Content<'_> {
+    /// Only a datagram names the QP that has sent it.
+    #[inline(always)]
+    pub fn sender(&self) -> Option<Qpn> {
+        let Self::Packet(packet) = self else { return None };
+        let Body::Datagram { deth, .. } = packet.header.body else { return None };
+        Some(deth.src_qp)
+    }
+}
+
+/// Counts and captures what it cannot parse.
+#[inline(always)]
+pub(super) fn parse<'a>(
+    env: &Environment,
+    arrival: &'a udp::InboundPacket<'_>,
+) -> Option<Content<'a>> {
+    let reason = match arrival.packet.map(Header::parse) {
+        Ok(Ok((_, payload))) if payload.len() > Mtu::B4096.bytes() as usize => {
+            return Some(Content::TooLong);
+        }
+        Ok(Ok((header, payload))) => {
+            let (payload, envelope) = (payload.into(), Some(&arrival.envelope));
+            return Some(Content::Packet(Packet { header, payload, burst_mtu: None, envelope }));
+        }
+        Ok(Err(ParseError::Opcode { opcode, psn, .. })) => {
+            return Some(Content::UnknownOpcode { opcode, psn });
+        }
+        Ok(Err(ParseError::CongestionNotification)) => {
+            return Some(Content::CongestionNotification);
+        }
+        Ok(Err(_)) => Discard::Malformed,
+        Err(reason) => reason,
+    };
+    capture(env, arrival, None);
+    env.counters.discard(reason);
+    None
+}
+
+/// Captures a packet, unless the QP `sender` has done so in the same file.
+#[inline(always)]
+pub(super) fn capture(env: &Environment, arrival: &udp::InboundPacket<'_>, sender: Option<Qpn>) {
+    if env.capture.is_some() {
+        let capture = env.capture_from_wire(arrival.envelope.source, sender.and_then(Slot::of_qp));
+        capture.inspect(|capture| capture.write_udp(&arrival.envelope, arrival.datagram));
+    }
+}
