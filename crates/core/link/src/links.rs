@@ -129,7 +129,7 @@ impl Links {
     #[inline]
     pub fn glance(&self) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
-        wire.deferred.flush();
+        wire.send_put_off();
         fabric.poll(Contention::GiveWay) | self.watched.glance() | self.env.sockets.glance()
     }
 
@@ -137,7 +137,7 @@ impl Links {
     #[inline]
     pub fn poll(&self) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
-        wire.deferred.flush()
+        wire.take_over()
             | fabric.poll(Contention::Wait)
             | self.watched.poll()
             | self.env.sockets.poll(Contention::Wait)
@@ -155,7 +155,7 @@ impl Links {
 
     /// The program will now wait for an event instead of polling.
     pub fn prepare_to_wait(&self) {
-        self.wire().inspect(|wire| _ = wire.deferred.flush());
+        self.wire().inspect(|wire| wire.send_put_off());
         if self.env.attention.note_waiting() && !self.arm() {
             self.poll();
             if !self.arm() {
@@ -206,7 +206,7 @@ impl Served for Links {
     }
 
     fn arm(&self) -> bool {
-        self.wire().inspect(|wire| _ = wire.deferred.flush());
+        self.wire().inspect(|wire| _ = wire.take_over());
         self.env.sockets.set_armed(true);
         // A doorbell that is taken meanwhile has its end watched, so those come second.
         self.fabric().is_none_or(|fabric| fabric.arm()) && self.watched.arm()

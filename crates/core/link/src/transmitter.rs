@@ -110,6 +110,25 @@ impl<'a> Transmitter<'a> {
             && self.links.wire().is_some_and(|wire| wire.deferred.defer_to_poll(self.turn.qpn))
     }
 
+    /// Like [`Self::defer_ack`], for a lone, short Write.
+    #[inline]
+    pub fn hold_ack(&mut self) -> bool {
+        self.wire().is_some_and(WireRoute::holds_ack)
+            && self.links.wire().inspect(|wire| wire.held_acks.hold(self.turn.qpn)).is_some()
+    }
+
+    /// Requests have come by the wire that are no lone, short Write.
+    #[inline]
+    pub fn note_other_requests(&mut self) {
+        self.wire().into_iter().for_each(|route| route.write_replies.on_other_request());
+    }
+
+    /// Says whether all that the window allows leaves in this call, and not just one run.
+    #[inline]
+    pub fn set_sends_all(&mut self, sends_all: bool) {
+        self.outgoing.sends_all = sends_all;
+    }
+
     /// The route, if the QP is connected over the wire.
     #[inline]
     fn wire_route(&self) -> Option<&WireRoute> {
@@ -220,6 +239,7 @@ impl<'a> Transmitter<'a> {
                 route.send((wire, &mut self.outgoing), (*header, len), fill)?;
                 if !header.body.is_response() && !std::mem::replace(&mut self.has_request, true) {
                     route.replies.on_request_sent();
+                    route.write_replies.on_request_sent();
                 }
                 self.turn.meter.add(Counter::PacketsSent, 1);
                 self.has_read_data |= matches!(header.body, Body::ReadResponse { .. });

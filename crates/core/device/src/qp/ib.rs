@@ -86,6 +86,8 @@ impl IbTransport {
             if host.faults.are_engaged() {
                 host.inject_into_requests(cx.core, first);
             }
+            // The program may now compute for a while, unless it has a backlog to see to.
+            cx.link.tx.set_sends_all(cx.core.sq.started() == first);
             transport.transmit(cx);
             if cx.link.tx.has_request() {
                 transport.acknowledge(cx);

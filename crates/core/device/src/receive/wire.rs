@@ -19,6 +19,9 @@ const ACK_BYTES: usize = 128 << 10;
 /// What a run of packets has brought. Reads and atomics are counted only under `--strict`.
 #[derive(Default)]
 struct Tally {
+    /// Packets of requests, and the Writes of one packet with no immediate data among them.
+    requests: u32,
+    short_writes: u32,
     sends: u32,
     reads: u32,
     unacknowledged_bytes: usize,
@@ -48,7 +51,16 @@ impl Receiver for Dispatcher {
                     outcome
                 },
             );
-            if tally.sends == 1 && transport.owes_acknowledgement() && cx.link.tx.defer_ack() {
+            let (tx, owes_ack) = (&mut cx.link.tx, transport.owes_acknowledgement());
+            let ack_waits = if (tally.requests, tally.short_writes) == (1, 1) {
+                owes_ack && tx.hold_ack()
+            } else {
+                if tally.requests > 0 {
+                    tx.note_other_requests();
+                }
+                tally.sends == 1 && owes_ack && tx.defer_ack()
+            };
+            if ack_waits {
                 cx.host.meter.add(Counter::AckDeferred, 1);
             } else {
                 transport.acknowledge(cx);
@@ -87,6 +99,11 @@ fn take(
     }
     match content {
         Content::Packet(packet @ Packet { header, .. }) => {
+            tally.requests += u32::from(!header.body.is_response());
+            tally.short_writes += u32::from(matches!(
+                header.body,
+                Body::Write { part: Part::Only, immediate: None, .. }
+            ));
             tally.sends +=
                 u32::from(matches!(header.body, Body::Send { part: Part::Only | Part::Last, .. }));
             if host.is_strict()

@@ -1,5 +1,6 @@
 //! A device's faults, and the occasions at which they are injected.
 
+use std::cell::LazyCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
@@ -101,6 +102,14 @@ impl Armed {
 
     fn is_active(&self, now: Time) -> bool {
         now >= self.start() && !self.is_spent(now)
+    }
+
+    /// Whether it is active whatever the time.
+    fn is_always_active(&self) -> bool {
+        let trigger = &self.fault.trigger;
+        trigger.after.is_zero()
+            && trigger.lasts.is_none()
+            && self.injected.load(Relaxed) < trigger.count
     }
 
     /// Counts an occasion, and gives a random number if the fault is injected.
@@ -305,18 +314,20 @@ impl FaultTable {
 
     /// Counts an occasion with each fault that it concerns, and returns those to inject.
     pub(super) fn injections(&self, occasion: Occasion, site: &Site) -> Vec<Injection> {
-        let (now, direction, mut injections) = (os::now(), occasion.direction(), Vec::new());
+        // Most faults have no times, and the clock would cost each packet more than the rest.
+        let now = LazyCell::new(os::now);
+        let (direction, mut injections) = (occasion.direction(), Vec::new());
         for armed in self.history.armed.load().iter() {
             let Fault { effect, scope, .. } = &armed.fault;
             if effect.applies_to(occasion)
                 && scope.direction.is_none_or(|only| Some(only) == direction)
-                && armed.is_active(now)
+                && (armed.is_always_active() || armed.is_active(*now))
                 && !armed.is_timed.load(Relaxed)
                 && self.covers(scope, site)
                 && let Some(random) = armed.decide(direction)
             {
-                if armed.is_spent(now) {
-                    self.sweep_at(now);
+                if armed.is_spent(*now) {
+                    self.sweep_at(*now);
                 }
                 injections.push(Injection { armed: Arc::clone(armed), random });
             }

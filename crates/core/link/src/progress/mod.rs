@@ -93,6 +93,11 @@ impl DeferredWork {
         attention.is_attended()
     }
 
+    #[inline]
+    pub fn is_left(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+
     /// Returns whether there is any, which the caller must then do.
     #[inline]
     pub fn take(&self) -> bool {

@@ -1,4 +1,4 @@
-//! QPs that have put off sending: an ACK that waits for the reply, or the posts of a stream.
+//! QPs that have put off sending: an ACK that waits for the reply, or the next run of a stream.
 //!
 //! They send when a poll looks at the links, a CQ is armed, our thread takes over, or the process
 //! exits. If the program has not been polling, a timer sees to it.
@@ -43,7 +43,11 @@ impl DeferredQps {
     /// Has the QP resumed at the next poll. Returns `false` if nobody is sure to poll.
     #[inline]
     pub fn defer_to_poll(&self, qpn: Qpn) -> bool {
-        lock(&self.qps).push_back(qpn);
+        let mut qps = lock(&self.qps);
+        if qps.back() != Some(&qpn) {
+            qps.push_back(qpn);
+        }
+        drop(qps);
         self.any.leave(&self.env.attention)
     }
 

@@ -5,6 +5,7 @@ mod deferred;
 mod egress;
 mod endpoint;
 mod flows;
+mod held;
 mod keeper;
 mod multicast;
 mod outgoing;

@@ -16,6 +16,11 @@ use super::wire::Wire;
 /// A QP lets others have the thread after this much Read data, for which no credit is needed.
 const READ_BYTES_PER_CALL: u32 = 4 << 20;
 
+/// While somebody looks at the links, a reliable stream stops at the end of a run once it has sent this
+/// much, and goes on at the next look. So it hears of a loss before its window is used up, and a
+/// program that sends from its polls is still seen to be polling.
+const REQUEST_BYTES_PER_CALL: u32 = 32 << 10;
+
 /// Where a QP's packets go.
 #[derive(Clone, Copy)]
 pub(super) struct Destination<'a> {
@@ -34,19 +39,33 @@ pub(crate) struct Outgoing {
     mtu: Mtu,
     open: Option<Open>,
     read_bytes: u32,
+    request_bytes: u32,
     /// Where the flow stood after the packets that have left, if any of them took credit.
     position: Option<Position>,
     /// Packets go whatever the credit, the socket and the throttle say.
     pub is_urgent: bool,
     /// Packets leave as if a congested switch had marked them.
     pub is_marking: bool,
+    /// Lifts [`REQUEST_BYTES_PER_CALL`].
+    pub sends_all: bool,
 }
 
 impl Outgoing {
     #[inline]
     pub fn new(qpn: Qpn, mtu: Mtu) -> Self {
-        let (open, read_bytes, position, is_urgent, is_marking) = Default::default();
-        Self { qpn, mtu, open, read_bytes, position, is_urgent, is_marking }
+        let (open, read_bytes, request_bytes, position) = Default::default();
+        let (is_urgent, is_marking, sends_all) = Default::default();
+        Self {
+            qpn,
+            mtu,
+            open,
+            read_bytes,
+            request_bytes,
+            position,
+            is_urgent,
+            is_marking,
+            sends_all,
+        }
     }
 
     #[inline]
@@ -72,8 +91,12 @@ impl Outgoing {
             self.flush(wire);
         }
         let is_exempt = self.is_exempt(header);
-        if !is_exempt && (path.sender.is_full() || self.read_bytes >= READ_BYTES_PER_CALL) {
-            return Err(self.give_way(wire, path));
+        if !is_exempt && path.sender.is_full() {
+            wire.egress.await_room(path, Some(self.qpn));
+            return Err(SendError::Full);
+        } else if !is_exempt && self.has_had_its_turn(wire, header) {
+            wire.deferred.defer(self.qpn);
+            return Err(SendError::Full);
         }
         let has_credit = self.open.as_ref().and_then(|open| open.credit.as_ref());
         let has_credit = has_credit.is_some_and(|(_, allowance)| !allowance.is_spent());
@@ -97,14 +120,15 @@ impl Outgoing {
         Ok(())
     }
 
-    #[cold]
-    fn give_way(&self, wire: &Wire, path: &Path) -> SendError {
-        if self.read_bytes >= READ_BYTES_PER_CALL {
-            wire.deferred.defer(self.qpn);
-        } else {
-            wire.egress.await_room(path, Some(self.qpn));
-        }
-        SendError::Full
+    #[inline]
+    fn has_had_its_turn(&self, wire: &Wire, header: &Header) -> bool {
+        self.read_bytes >= READ_BYTES_PER_CALL
+            || self.request_bytes >= REQUEST_BYTES_PER_CALL
+                && self.open.as_ref().is_none_or(|open| open.batch.is_between_runs())
+                && !self.sends_all
+                && header.service.is_reliable()
+                && !header.body.is_response()
+                && wire.env.attention.is_attended()
     }
 
     /// Adds a packet with `len` bytes of payload that `fill` supplies.
@@ -125,6 +149,9 @@ impl Outgoing {
         self.admit(wire, to, &header)?;
         let (open, capture) =
             (self.open.as_mut().expect("it is admitted"), wire.env.capture.as_deref());
+        if let Body::Send { .. } | Body::Write { .. } = header.body {
+            self.request_bytes = self.request_bytes.saturating_add(len);
+        }
         if let Body::ReadResponse { .. } = header.body {
             self.read_bytes += len;
         } else if let Some((_, allowance)) =

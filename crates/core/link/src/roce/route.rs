@@ -15,7 +15,7 @@ use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
-use super::acks::ReplyPredictor;
+use super::acks::{ReplyPredictor, WriteReplyPredictor};
 use super::flows::Flow;
 use super::outgoing::{Destination, Outgoing};
 use super::peers::{WirePeer, WirePeers};
@@ -42,6 +42,7 @@ pub struct WireRoute {
     pub(crate) path: Path,
     pub(crate) shape: Shape,
     pub(crate) replies: ReplyPredictor,
+    pub(crate) write_replies: WriteReplyPredictor,
     /// The end of a pid namespace's first process kills a keeper in that namespace at the same moment.
     keeper_outlives_us: bool,
     ifindex: u32,
@@ -76,6 +77,7 @@ impl WireRoute {
             path,
             shape: Shape::Lossy { window: endpoint.window() },
             replies: ReplyPredictor::default(),
+            write_replies: WriteReplyPredictor::default(),
             keeper_outlives_us: !rustix::process::getpid().is_init(),
             ifindex: ends.0.ifindex,
             responses: wire.keeper.pending().cloned(),
@@ -208,6 +210,12 @@ impl WireRoute {
     #[inline]
     pub(crate) fn defers_ack(&mut self) -> bool {
         self.replies.on_message() && self.pending.has_ack() && self.keeper_outlives_us
+    }
+
+    /// Like [`Self::defers_ack`], for a lone, short Write.
+    #[inline]
+    pub(crate) fn holds_ack(&mut self) -> bool {
+        self.write_replies.on_write(os::now()) && self.pending.has_ack() && self.keeper_outlives_us
     }
 
     /// Whether a packet came by this route, the other way.

@@ -16,6 +16,7 @@ use softverbs_wire::{Gid, Qpn};
 use super::deferred::DeferredQps;
 use super::egress::Egress;
 use super::flows::Flows;
+use super::held::HeldAcks;
 use super::keeper::KeeperClient;
 use super::receiver::Receiver;
 use crate::environment::Environment;
@@ -24,6 +25,7 @@ pub struct Wire {
     pub(super) env: Arc<Environment>,
     pub keeper: Arc<KeeperClient>,
     pub(crate) deferred: Arc<DeferredQps>,
+    pub(crate) held_acks: Arc<HeldAcks>,
     pub(super) egress: Arc<Egress>,
     pub(super) flows: Arc<Flows>,
 }
@@ -41,6 +43,7 @@ impl Wire {
             env: Arc::clone(env),
             keeper: KeeperClient::new(env, (receiver, &flows), slot, control),
             deferred: DeferredQps::new(env, receiver),
+            held_acks: HeldAcks::new(env, receiver),
             egress,
             flows,
         }
@@ -58,10 +61,25 @@ impl Wire {
         Ok(path)
     }
 
+    /// Sends all that waits for the program's next call.
+    #[inline]
+    pub(crate) fn send_put_off(&self) {
+        self.deferred.flush();
+        self.held_acks.flush();
+    }
+
+    /// Like [`Self::send_put_off`], when the program may still be about to reply. Returns whether there
+    /// was any deferred work.
+    #[inline]
+    pub(crate) fn take_over(&self) -> bool {
+        self.held_acks.start_timer();
+        self.deferred.flush()
+    }
+
     /// Sends a CM message. Like any packet it may be lost.
     pub fn send_mad(&self, to: MadPath, mad: &[u8; MAD_LEN]) {
         // A DREQ must not overtake the last message or its ACK.
-        self.deferred.flush();
+        self.send_put_off();
         let Some(path) = self.egress.plain_path((to.local, to.remote), Qpn::GSI) else {
             return self.env.counters.discard(Discard::Unsent);
         };
@@ -87,6 +105,7 @@ impl Wire {
     pub fn send_owed_responses(&self, limit: Time) {
         self.keeper.endpoints().iter().for_each(|endpoint| endpoint.await_batch(limit));
         self.deferred.flush_by(limit);
+        self.held_acks.flush_by(limit);
         self.egress.drain(limit);
     }
 }

@@ -108,6 +108,12 @@ impl OutboundBatch {
         self.len += packet_len;
     }
 
+    /// Whether a further packet like the last ones would begin a new run.
+    #[inline]
+    pub fn is_between_runs(&self) -> bool {
+        self.runs.last().is_none_or(|run| !run.takes(run.packet_len))
+    }
+
     /// Damages the newest packet in its ICRC. Elsewhere, the damage could pass for another IPv4
     /// identification.
     pub fn corrupt_last(&mut self) {

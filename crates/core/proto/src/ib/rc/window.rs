@@ -10,7 +10,7 @@ use crate::verbs::QpAttr;
 
 const INITIAL_BYTES: u32 = 32 << 10;
 /// Losses of single packets, which may be mere noise, shrink the window no further than this.
-const NOISY_BYTES: u32 = 256 << 10;
+const NOISY_BYTES: u32 = 512 << 10;
 /// Each lost packet is repaired twice, so a loss rate of one in twice this is more than noise.
 const LOSS_WEIGHT: u32 = 8;
 const MIN_PACKETS: u32 = 4;
