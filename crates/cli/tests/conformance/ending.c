@@ -136,6 +136,37 @@ static void play_ping_pong(unsigned round)
 
 CASE(the_last_send_of_a_long_ping_pong_completes, EXACT) { rounds(6, play_ping_pong); }
 
+/* Here too the ACK comes to wait for the reply, and the server's last call is long past. */
+static void exchange_writes(struct end *e)
+{
+    volatile uint8_t *inbox = e->buf;
+    for (uint8_t turn = 1; turn <= 100; turn++) {
+        e->buf[8] = turn;
+        if (client)
+            perform(e, IBV_WR_RDMA_WRITE, .at = 8, .length = 1);
+        if (turn == 100 && client)
+            return;
+        UNTIL(*inbox == turn);
+        if (server && turn < 100)
+            perform(e, IBV_WR_RDMA_WRITE, .at = 8, .length = 1);
+    }
+}
+
+static void exchange_writes_and_end(unsigned round)
+{
+    exchange_writes(pair());
+    if (server)
+        end_abruptly(round);
+}
+
+CASE(the_last_write_of_a_long_ping_pong_completes, EXACT) { rounds(6, exchange_writes_and_end); }
+
+CASE(a_write_completes_although_its_reply_never_comes, MANUAL | EXACT)
+{
+    exchange_writes(pair(.timeout = 0));
+    barrier();
+}
+
 static void take_more_than_the_ring_can_answer(void *unused)
 {
     enum { QPS = 400 };

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_os::{self as os, Fd, lock};
 use softverbs_port::mad;
-use softverbs_port::udp::{self, Binding, InboundBatch, receive_buffer};
+use softverbs_port::udp::{self, Binding, InboundBatch, receive_buffer, unread_bytes};
 use softverbs_proto::ib::flow::Grants;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
@@ -18,7 +18,6 @@ use crate::progress::{Contention, Polled, Socket};
 
 /// More in flight than this only evicts it from the caches.
 const MAX_WINDOW: u32 = 1 << 20;
-const DRAIN_BATCHES: u32 = 256;
 
 pub(crate) struct Endpoint {
     env: Arc<Environment>,
@@ -65,10 +64,13 @@ impl Endpoint {
         self.window
     }
 
-    /// Acts on what waits, within a bound in case more keeps coming.
+    /// Acts on all that waits, and on little of what keeps coming.
     pub fn drain(&self) {
         let mut inbound = lock(&self.inbound);
-        let _ = (0..DRAIN_BATCHES).all(|_| self.receive(&mut inbound));
+        let mut left = unread_bytes(&self.socket);
+        while left > 0 && self.receive(&mut inbound) {
+            left = left.saturating_sub(inbound.batch.buffer_bytes());
+        }
     }
 
     pub fn await_batch(&self, limit: Time) {

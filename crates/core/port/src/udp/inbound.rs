@@ -12,6 +12,8 @@ use super::socket::{Binding, ControlBuffer, ControlMessage, Direction, empty_mes
 const DATAGRAMS: usize = 8;
 /// The kernel may join packets up to this size.
 const DATAGRAM_BYTES: usize = 1 << 16;
+/// Linux charges a socket more than this for each datagram's bookkeeping.
+const MIN_OVERHEAD: u32 = 384;
 /// A BTH and an ICRC.
 const MIN_PACKET: usize = 12 + icrc::LEN;
 
@@ -80,6 +82,11 @@ impl InboundBatch {
                 describe(here, &names[i], &controls[i].0[..used], messages[i].msg_len as usize);
         }
         self.count > 0
+    }
+
+    /// The least that its datagrams have taken of the socket's buffer.
+    pub fn buffer_bytes(&self) -> u32 {
+        self.received[..self.count].iter().map(|it| it.len as u32 + MIN_OVERHEAD).sum()
     }
 
     #[inline]

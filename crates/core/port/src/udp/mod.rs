@@ -16,4 +16,4 @@ pub use outbound::OutboundBatch;
 pub use path::{Path, Senders};
 pub use pending::PendingResponses;
 pub use sender::Sender;
-pub use socket::{BUFFER_BYTES, Binding, receive_buffer};
+pub use socket::{BUFFER_BYTES, Binding, receive_buffer, unread_bytes};

@@ -143,6 +143,16 @@ pub fn receive_buffer(socket: impl AsFd) -> u32 {
     sockopt::socket_recv_buffer_size(socket).map_or(0, |size| size as u32)
 }
 
+/// How much of its receive buffer is in use, or all of it if the kernel does not say.
+pub fn unread_bytes(socket: impl AsFd) -> u32 {
+    let (fd, mut used, mut len) = (socket.as_fd().as_raw_fd(), 0_u32, size_of::<u32>() as _);
+    // SAFETY: the kernel writes no more than `len` bytes: the first of its counters, which is this one.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, (&raw mut used).cast(), &mut len)
+    };
+    if status == 0 { used } else { receive_buffer(socket) }
+}
+
 /// Room for three control messages that each hold an integer.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(8))]
