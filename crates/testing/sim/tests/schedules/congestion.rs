@@ -93,8 +93,8 @@ fn losses_slow_a_stream_within_reason() {
         (Verb::Write, 0.01, 0.8),
         (Verb::Write, 0.05, 0.12),
         (Verb::Read, 0.0, 0.6),
-        (Verb::Read, 0.01, 0.07),
-        (Verb::Read, 0.05, 0.02),
+        (Verb::Read, 0.01, 0.3),
+        (Verb::Read, 0.05, 0.05),
     ] {
         for_each_seed(2, |rng| {
             let mut streams = Streams::new(rng, 1, verb, loss);

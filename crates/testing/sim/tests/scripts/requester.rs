@@ -112,6 +112,7 @@ fn an_ack_beyond_an_unanswered_read_is_an_implied_nak() {
 fn a_read_is_repeated_from_its_gap_and_takes_either_kind_of_opcode() {
     for resumption in [First, Middle] {
         let mut qp = Script::rc();
+        qp.node.wire.repairs_selectively = false;
         assert_eq!(qp.post_read(600), ["0 read 600B"]);
         qp.feed(0, data(First, 256));
         assert_eq!(qp.feed(2, data(Last, 88)), ["1 read 344B"]);
@@ -125,8 +126,19 @@ fn a_read_is_repeated_from_its_gap_and_takes_either_kind_of_opcode() {
 }
 
 #[test]
+fn a_read_is_repeated_in_pieces_only_if_our_own_responder_has_had_it() {
+    let mut qp = Script::rc();
+    qp.post_read(600);
+    assert_eq!(qp.feed(0, nak(Nak::Sequence)), ["0 read 600B"]);
+    let mut qp = Script::rc();
+    qp.post_read(600);
+    assert_eq!(qp.feed(2, data(Last, 88)), ["0 read 256B", "1 read 256B", "2 read 88B"]);
+}
+
+#[test]
 fn a_response_that_is_lost_twice_is_asked_for_twice() {
     let mut qp = Script::rc();
+    qp.node.wire.repairs_selectively = false;
     qp.post_read(600);
     for _ in 0..2 {
         assert_eq!(qp.feed(1, data(Middle, 256)), ["0 read 600B"]);

@@ -120,7 +120,7 @@ impl Requester {
             }
             let (fetches, left) = (wqe.operation.fetches(), wqe.sequence_count - done);
             let count = match (fetches, lacks_responses) {
-                (true, _) => self.fetch_end(psn).since(psn).min(end.since(psn)),
+                (true, _) => self.fetch_at(psn).end.since(psn).min(end.since(psn)),
                 (false, true) => left.min(end.since(psn)),
                 (false, false) => 1,
             };

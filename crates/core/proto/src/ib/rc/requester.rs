@@ -50,6 +50,8 @@ pub struct Requester {
     pub(super) recovering: bool,
     /// The newest response that came beyond a missing one.
     pub(super) stray: Psn,
+    /// The highest PSN beyond `oldest` for which data has come.
+    pub(super) newest_data: Option<Psn>,
     /// For how many more PSNs requests ask for selective repair. `None` if none ever has.
     pub(super) selective_psns: Option<u32>,
     /// The responses that came beyond a missing one, and one past the newest PSN that they answer.
@@ -253,11 +255,16 @@ impl Requester {
     ) -> Result<(), SendError> {
         let (wqe, attr, shape) = (cx.core.sq.wqe(self.cursor), cx.core.attr(), cx.link.shape());
         let (is_new, in_flight) = (self.next == self.sent, self.next.since(self.oldest));
+        let span = self.window.read_span(shape, attr).min(cx.link.read_limit());
         let count = if is_new {
-            let span = self.window.read_span(shape, attr).min(cx.link.read_limit());
             span.min(wqe.sequence_count - done)
         } else {
-            self.fetch_end(self.next).since(self.next)
+            // All of it could overflow the same queue again. Only our own responder is known to take
+            // a repeat of just the middle, and it would take that for new if it had missed the whole.
+            let fetch = self.fetch_at(self.next);
+            let has_begun = self.newest_data.unwrap_or(self.oldest.previous()) - fetch.first >= 0;
+            let splits = has_begun && cx.link.repairs_selectively();
+            fetch.end.since(self.next).min(if splits { span } else { u32::MAX })
         };
         // With a depth of 0 adapters still send one, which the peer then refuses.
         let no_slot = is_new && self.fetches.len() >= usize::from(attr.max_rd_atomic.max(1));
@@ -275,10 +282,10 @@ impl Requester {
         Ok(())
     }
 
-    /// Where the fetch that `psn` lies in ends. A repeated request must lie within an original one.
-    pub(super) fn fetch_end(&self, psn: Psn) -> Psn {
+    /// The fetch that `psn` lies in. A repeated request must lie within an original one.
+    pub(super) fn fetch_at(&self, psn: Psn) -> Fetch {
         let original = self.fetches.iter().find(|fetch| fetch.end - psn > 0);
-        original.expect("a fetch is kept until it is answered").end
+        *original.expect("a fetch is kept until it is answered")
     }
 
     /// The packet that asks for `count` PSNs of request `number`, from `psn` on.
@@ -332,6 +339,7 @@ impl Requester {
         self.oldest = next;
         self.recovering = false;
         self.selective_psns = self.selective_psns.map(|left| left.saturating_sub(count));
+        self.newest_data.take_if(|psn| *psn - next < 0);
         self.fetches.pop_front_if(|fetch| fetch.end == next);
         let (attr, shape) = (cx.core.attr(), cx.link.shape());
         self.window.on_acknowledged(count, shape, attr.path_mtu);

@@ -37,6 +37,9 @@ impl Requester {
             self.on_gap_report(cx, (psn, msn));
         // Every other response acknowledges all that precedes it, and an ACK its own PSN too.
         } else if !self.acknowledge(cx, psn + u32::from(is_ack)) {
+            if verdict.is_none() && self.newest_data.is_none_or(|newest| psn - newest > 0) {
+                self.newest_data = Some(psn);
+            }
             if cx.core.state().sends() && !self.keep_early(cx, packet, is_ack) {
                 // A step backwards shows that the responder has begun again, with the same gap.
                 let again = psn - std::mem::replace(&mut self.stray, psn) < 0;

@@ -172,8 +172,12 @@ impl Retry {
         (self.retries_spent, self.rnr_retries_spent) = (0, 0);
         if let Some((_, sent)) = self.sample.take_if(|(psn, _)| next - *psn > 0) {
             let measured = host.now() - sent;
-            self.round_trip =
-                Some(self.round_trip.map_or(measured, |old| (old * 7 + measured) / 8));
+            let mean = self.round_trip.map_or(measured, |old| (old * 7 + measured) / 8);
+            if self.round_trip.replace(mean).is_none() && self.deadline.is_some() {
+                // The timer has been set for a long path, and would be late for the first loss.
+                self.probes = 0;
+                self.arm(host, host.now(), attr, shape);
+            }
             self.end_backoff(host, attr, shape);
         }
     }
