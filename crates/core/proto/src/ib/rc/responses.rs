@@ -34,6 +34,7 @@ impl Requester {
             && packet.header.selective
             && self.selective_psns.is_some()
         {
+            cx.host.add(Counter::SequenceNakReceived, 1);
             self.on_gap_report(cx, (psn, msn));
         // Every other response acknowledges all that precedes it, and an ACK its own PSN too.
         } else if !self.acknowledge(cx, psn + u32::from(is_ack)) {
