@@ -96,6 +96,7 @@ impl Load {
 fn sixteen_senders_share_a_small_buffer_fairly_and_lose_nothing() {
     for (kind, timeout, reads) in [
         (QpType::Rc, 14, false),
+        (QpType::Rc, 1, false),
         (QpType::Rc, 0, false),
         (QpType::Rc, 0, true),
         (QpType::Uc, 0, false),

@@ -215,7 +215,9 @@ impl Credit {
     #[inline]
     fn due_inquiry(&mut self) -> Option<Inquiry> {
         let window = self.window();
-        let step = (window / 4).max((window / 2).min(TURN));
+        // A small share shows that others keep the receiver busy, so it is spent in one piece.
+        let is_small_share = self.has_share && window < TURN / 2;
+        let step = if is_small_share { window } else { (window / 4).max((window / 2).min(TURN)) };
         let is_stuck = self.room() == 0 && !self.is_awaiting();
         if is_stuck || self.sent - self.probed >= step.into() { self.inquire() } else { None }
     }
@@ -310,7 +312,10 @@ impl Credit {
     /// excused by anything that it reads later.
     pub fn is_unread(&self, qpn: Qpn, position: &mut Position) -> bool {
         if std::mem::replace(&mut position.grants, self.grants) == self.grants {
-            self.is_vouched_for && !self.is_in_doubt()
+            // Under load, a short time-out can pass many times between two grants.
+            let is_paced = self.peer_is_softverbs() && (self.has_share || !self.waiting.is_empty());
+            (self.is_vouched_for || is_paced && self.has_yet_to_read(qpn, *position))
+                && !self.is_in_doubt()
         } else {
             self.has_yet_to_read(qpn, *position)
         }
