@@ -130,6 +130,12 @@ fn the_counters_show_which_path_carried_a_stream(pair: &Pair) {
         assert_eq!(promoted(&format!("--promote always {reason}"), 100), 0, "{reason}");
     }
     assert_eq!(promoted("--promote never", SENDS), 0);
+    let referred = |options: &str| {
+        count(&pair.with_options(options), "ib_send_bw -F -s 100000 -n 50")
+            .sum(&["promoted"], "bytes_by_reference")
+    };
+    assert!(referred("--promote always --direct open") >= 100_000);
+    assert_eq!(referred("--promote always --direct off"), 0);
     let datagrams = |options: &str| {
         let counters = count(&pair.with_options(options), "ib_send_lat -F -c UD -s 8 -n 1000");
         counters.sum(&["promoted"], "requests_served")

@@ -70,7 +70,10 @@ pub fn qp_ring<'a>(cells: impl Iterator<Item = &'a [u8]>) {
                 reader.reference(&fragment);
                 assert!((1..=Descriptor::MAX_REFERRED).contains(&fragment.len));
             }
-            reader.response(&fragment).fill(0);
+            let _ = reader.respond(&fragment, |mut room| -> Result<(), ()> {
+                room.fill(0);
+                Ok(())
+            });
             reader.advance(&fragment, Mtu::B256.packets(fragment.descriptor.len));
 
             let awaited = writer.write(&fragment.descriptor, fragment.payload_len(), ignore);

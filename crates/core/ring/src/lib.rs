@@ -12,6 +12,7 @@
 //! sends a doorbell through the ring of the two processes, which also wakes a sleeping process.
 
 mod atomic;
+mod choice;
 pub mod data_area;
 mod descriptor;
 mod end;
@@ -25,9 +26,11 @@ mod reader;
 mod rest;
 mod share;
 mod signal;
+mod stores;
 mod watch;
 mod writer;
 
+pub use choice::Choice;
 pub use descriptor::{Descriptor, Request};
 pub use end::End;
 pub use layout::{Progress, Rings};

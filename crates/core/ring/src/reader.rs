@@ -9,15 +9,18 @@ use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Psn;
 
 use crate::atomic::fence;
-use crate::data_area::DataArea;
+use crate::data_area::{DataArea, prefetch};
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
 use crate::layout::{CELLS, Progress, QpRing, RingRef, Rings, Watch};
 use crate::share::{Share, SharedCopy};
 use crate::signal::{Offer, Peer, RingIndex, Side, Signal};
+use crate::stores::PayloadStores;
 
 /// How long a reader that has caught up with a stream leaves the ring alone.
-const REST_NANOS: u64 = 400;
+const REST_NANOS: u64 = 600;
+/// How many cells ahead it looks, in turn.
+const DISTANCES: [u32; 5] = [16, 8, 4, 2, 1];
 
 /// What a cell holds of a message.
 #[derive(Clone, Copy)]
@@ -52,6 +55,10 @@ pub struct Reader {
     read: u32,
     psn: Psn,
     position: u64,
+    /// The cells before this one have been written, and whether the writer was not far beyond them.
+    written: u32,
+    is_close: bool,
+    stores: PayloadStores,
     /// The message of which some fragments have been read, and their length.
     unfinished: Option<(Descriptor, u32)>,
 }
@@ -72,6 +79,9 @@ impl Reader {
             read: 0,
             psn: offer.psn,
             position: 0,
+            written: 0,
+            is_close: false,
+            stores: PayloadStores::default(),
             unfinished: None,
         })
     }
@@ -100,6 +110,33 @@ impl Reader {
         }
         let word = |at: usize| cell[at].load(Relaxed);
         Some(Descriptor::decode([stamp, word(1), word(2), word(3)]))
+    }
+
+    /// For a reader that has carried out a cell of a stream. Returns whether to go on, or else rests.
+    ///
+    /// A reader that follows the writer closely takes each cache line from it just before it is written,
+    /// and then both wait for every cell. So it looks ahead, and takes only the cells before one that is there.
+    #[inline(always)]
+    pub fn keeps_distance(&mut self) -> bool {
+        self.written.wrapping_sub(self.read).cast_signed() > 0 || self.look_ahead()
+    }
+
+    #[inline(never)]
+    fn look_ahead(&mut self) -> bool {
+        let cell = |distance: u32| self.read.wrapping_add(distance - 1);
+        let is_written = |&distance: &u32| {
+            self.ring.cell(cell(distance)).0[0].load(Relaxed) as u32
+                == cell(distance).wrapping_add(1)
+        };
+        let distances = if self.is_close { &[][..] } else { &DISTANCES };
+        let count = distances.iter().copied().find(is_written).unwrap_or(0);
+        (1..count).for_each(|distance| prefetch(self.ring.cell(cell(distance))));
+        (self.written, self.is_close) =
+            (self.read.wrapping_add(count), (1..DISTANCES[0]).contains(&count));
+        if count == 0 {
+            self.end.rest.begin(REST_NANOS);
+        }
+        count > 0
     }
 
     /// What the next cell holds, if that is a whole message.
@@ -171,9 +208,13 @@ impl Reader {
         &self.ring.placed.share
     }
 
-    /// The room for the response, which replaces the payload unless it is short.
+    /// Has `fill` supply the response, which replaces the payload unless it is short.
     #[inline(always)]
-    pub fn response(&mut self, fragment: &Fragment) -> VolatileSliceMut<'_> {
+    pub fn respond<E>(
+        &mut self,
+        fragment: &Fragment,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
         let start = if fragment.descriptor.has_short_response() {
             self.has_short_response = true;
             self.ring.recorded.response.as_ptr().cast_mut().cast()
@@ -181,7 +222,13 @@ impl Reader {
             self.locate(fragment).0
         };
         // SAFETY: the range lies in the ring, and only our peer could also write to it.
-        unsafe { VolatileSliceMut::from_raw_parts(start, fragment.payload_len() as usize) }
+        unsafe {
+            self.stores.fill(
+                (start, fragment.payload_len()),
+                fragment.descriptor.is_of_stream(),
+                fill,
+            )
+        }
     }
 
     /// Has the request that ends in this cell, and takes `psns`, complete even if this process ends.
@@ -232,12 +279,6 @@ impl Reader {
             words.for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
         }
         placed.progress.store(progress.encode(), Release);
-    }
-
-    /// For a reader that has caught up with a stream.
-    #[inline]
-    pub fn rest(&self) {
-        self.end.rest.begin(REST_NANOS);
     }
 
     /// Leaves the ring for good. The requests that were not carried out in full will come as packets.

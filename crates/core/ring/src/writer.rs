@@ -14,6 +14,7 @@ use crate::layout::{CELLS, Progress, RingRef, Watch};
 use crate::pool::Lease;
 use crate::share::{Share, SharedCopy, Ticket};
 use crate::signal::{Peer, Side, Signal};
+use crate::stores::PayloadStores;
 
 /// How many cells ahead the writer of a stream fetches.
 const AHEAD: u32 = 8;
@@ -38,6 +39,7 @@ pub struct Writer {
     progress: Progress,
     position: u64,
     lease: Option<Lease>,
+    stores: PayloadStores,
     /// The position before each cell that may be unread.
     starts: [u64; CELLS as usize],
 }
@@ -62,6 +64,7 @@ impl Writer {
             progress,
             position: 0,
             lease,
+            stores: PayloadStores::default(),
             starts: [0; _],
         }
     }
@@ -107,9 +110,9 @@ impl Writer {
         if !self.has_room(word.is_none().then_some(end)) {
             return Ok(None);
         }
-        // SAFETY: the range lies in the ring, and the reader has released it. A hostile reader could
-        // write to it too, which would garble only bytes that are sent to it.
-        fill(unsafe { VolatileSliceMut::from_raw_parts(payload, len as usize) })?;
+        let is_of_stream = descriptor.is_of_stream() && !descriptor.request().fetches();
+        // SAFETY: the range lies in the ring, and the reader has released it.
+        unsafe { self.stores.fill((payload, len), is_of_stream, fill) }?;
         let [stamp, lengths, addr, rkey] = descriptor.encode(number);
         if !descriptor.is_send() {
             cell[2].store(addr, Relaxed);

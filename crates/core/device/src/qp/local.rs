@@ -116,9 +116,10 @@ impl IbTransport {
     pub(super) fn transmit_locally(&mut self, core: &mut Core, host: &QpHost) -> bool {
         let Some(requester) = &mut self.local.requester else {
             if core.spec().kind == QpType::Rc {
-                self.local
-                    .promotion
-                    .note_posted(core.sq.posted(), || host.links.env.settings.promote);
+                let posted = core.sq.posted();
+                let len =
+                    if posted > core.sq.completed() { core.sq.wqe(posted - 1).len } else { 0 };
+                self.local.promotion.note_posted((posted, len), || host.links.env.settings.promote);
             }
             return false;
         };
@@ -354,7 +355,7 @@ impl IbTransport {
         if let Route::Local(route) = &mut self.routes.current
             && local.ring.has_refused_references()
         {
-            route.references.note_refusal(os::now());
+            route.references.note_failure(os::now());
         }
         self.state.halves().into_iter().for_each(|(it, _)| it.resume(core, local.outstanding()));
         self.local.promotion.note_demoted(core.sq.posted());

@@ -115,7 +115,7 @@ impl DatagramSender {
         }
         self.sent += 1;
         let Some(ring) = &mut self.ring else {
-            self.promotion.note_posted(self.sent, || mode);
+            self.promotion.note_posted((self.sent, 0), || mode);
             if self.promotion.wish != Wish::None {
                 self.offer((host, tx), address, header);
             }

@@ -105,8 +105,9 @@ impl Reference<'_> {
         } else {
             self.copy(place, range.start, 0..len)
         };
-        if copied.is_none() {
-            self.ring.refuse_references();
+        match copied {
+            Some(()) => self.host.meter.count_referred(len.into()),
+            None => self.ring.refuse_references(),
         }
         copied
     }

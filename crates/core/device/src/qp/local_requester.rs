@@ -18,6 +18,7 @@ use softverbs_proto::verbs::{
     Buffers, Core, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags, SendRequest, Sge,
     Status, Wqe,
 };
+use softverbs_ring::data_area::DataArea;
 use softverbs_ring::{Awaited, Descriptor, Request, Writer};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{AtomicOp, Extra};
@@ -153,7 +154,7 @@ fn choose_reference(core: &Core, host: &QpHost, routes: &Routes, request: Reques
     let Route::Local(route) = &routes.current else { return None };
     let refers = match host.links.env.settings.promote {
         Promote::Random => os::random().is_multiple_of(2),
-        _ => route.references.prefers_references(),
+        _ => !route.references.takes_second(),
     };
     (refers && route.may_go_directly())
         .then(|| referable(core, host, core.sq.started(), request))?
@@ -346,7 +347,12 @@ impl LocalRequester {
         };
         if offset == 0 {
             if let (true, Route::Local(route)) = (is_large, &mut routes.current) {
-                route.references.note_start(len, os::now());
+                let cell = if self.referred.is_some() {
+                    Descriptor::MAX_REFERRED
+                } else {
+                    DataArea::MAX_PAYLOAD
+                };
+                route.references.note_start(len, MAX_REFERENCES * cell.min(len), os::now());
             }
             self.start(core, core.attr().path_mtu.packets(descriptor.len));
             self.note_cell(host, is_one_sided);

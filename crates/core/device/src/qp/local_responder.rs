@@ -3,6 +3,7 @@
 //! It handles only the good case. At anything else it leaves the request as if it had never come,
 //! and the requester sends that again as packets.
 
+use std::convert::Infallible;
 use std::ops::Range;
 
 use softverbs_link::shm::PeerMemory;
@@ -63,14 +64,9 @@ impl LocalResponder {
         host: &QpHost,
         poll: &mut impl Poll,
     ) -> Result<Option<Psn>, Unusual> {
-        let (keys, mut effort, mut in_stream) = (host.busy_keys(), 0, false);
+        let (keys, mut effort) = (host.busy_keys(), 0);
         let ack = loop {
-            let Some(descriptor) = self.ring.peek() else {
-                if in_stream {
-                    self.ring.rest();
-                }
-                break None;
-            };
+            let Some(descriptor) = self.ring.peek() else { break None };
             if core.sq.completed() < core.sq.started()
                 && self.ack.replace(descriptor.ack()) != Some(descriptor.ack())
             {
@@ -93,8 +89,9 @@ impl LocalResponder {
                 }
             };
             let before = effort;
-            (effort, in_stream) = (before + len + CELL_EFFORT, descriptor.is_of_stream());
-            if effort >= BATCH_EFFORT || poll.is_full() {
+            effort += len + CELL_EFFORT;
+            let rests = descriptor.is_of_stream() && !self.ring.keeps_distance();
+            if rests || effort >= BATCH_EFFORT || poll.is_full() {
                 break None;
             } else if (effort ^ before) >= PUBLISH_EFFORT {
                 self.ring.publish();
@@ -292,7 +289,7 @@ impl LocalResponder {
         admit(core, host, &fragment, Access::REMOTE_READ)?;
         let Remote { addr, rkey } = fragment.descriptor.remote;
         let at = Remote { addr: addr.wrapping_add(fragment.offset.into()), rkey };
-        core.serve_read(host, at, self.ring.response(&fragment)).ok()
+        self.ring.respond(&fragment, |into| core.serve_read(host, at, into)).ok()
     }
 
     fn atomic(&mut self, core: &Core, host: &QpHost, fragment: Fragment) -> Option<()> {
@@ -302,7 +299,10 @@ impl LocalResponder {
             let Some(original) = original.map(u64::to_ne_bytes) else {
                 return self.ring.withdraw();
             };
-            self.ring.response(&fragment).slice(0..original.len()).copy_from(&original);
+            let Ok(()) = self.ring.respond(&fragment, |mut into| {
+                into.slice(0..original.len()).copy_from(&original);
+                Ok::<(), Infallible>(())
+            });
             self.ring.record(1);
         };
         core.serve_recorded_atomic(host, (fragment.descriptor.remote, op), record).ok().map(drop)

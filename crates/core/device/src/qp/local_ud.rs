@@ -65,15 +65,10 @@ impl IbTransport {
     #[inline(never)]
     pub(super) fn serve_datagrams(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll) {
         let Some(mut incoming) = self.local.incoming.take() else { return };
-        let (keys, mut in_stream) = (host.busy_keys(), false);
+        let keys = host.busy_keys();
         host.meter.switch_to(Carrier::Ring);
         for _ in 0..BATCH {
-            let Some(fragment) = incoming.peek() else {
-                if in_stream {
-                    incoming.ring.rest();
-                }
-                break;
-            };
+            let Some(fragment) = incoming.peek() else { break };
             let is_open = core.state().receives()
                 && !host.faults.are_engaged()
                 && !self.routes.current.is_down();
@@ -82,8 +77,8 @@ impl IbTransport {
             }
             incoming.ring.advance(&fragment, 0);
             host.meter.count_promoted(Queue::Receive, 1);
-            in_stream = fragment.descriptor.is_of_stream();
-            if poll.is_full() || host.has_overrun() {
+            let rests = fragment.descriptor.is_of_stream() && !incoming.ring.keeps_distance();
+            if rests || poll.is_full() || host.has_overrun() {
                 break;
             }
         }

@@ -9,6 +9,8 @@ use softverbs_proto::time::Time;
 /// A QP is busy if it posts this many requests with no longer than [`BUSY_INTERVAL`] for each.
 const BUSY_REQUESTS: u32 = 32;
 const BUSY_INTERVAL: Duration = Duration::from_micros(100);
+/// A large request counts as one more for each so many bytes.
+const BYTES_PER_REQUEST: u32 = 64 << 10;
 /// A ring that carried fewer requests was not worth having, and the next takes twice as many to earn.
 const WORTHWHILE_REQUESTS: u64 = 256;
 const MAX_DOUBLINGS: u32 = 10;
@@ -47,9 +49,10 @@ pub(super) fn lifetime(mode: Promote) -> u64 {
 }
 
 impl Promotion {
-    /// The QP has no ring, and has `posted` this many requests.
+    /// The QP has no ring, and has `posted` this many requests, the last of `len` bytes.
     #[inline]
-    pub fn note_posted(&mut self, posted: u64, mode: impl FnOnce() -> Promote) {
+    pub fn note_posted(&mut self, (posted, len): (u64, u32), mode: impl FnOnce() -> Promote) {
+        self.next_look = self.next_look.saturating_sub((len / BYTES_PER_REQUEST).into());
         if posted >= self.next_look {
             self.look(posted, mode());
         }

@@ -1,7 +1,7 @@
 //! Whether a stream of large Writes or Reads takes the direct route or the ring.
 //!
-//! A system call pins each page and copies once, on one processor. The ring copies twice, on two
-//! at once: three times as fast if they share a cache and are free, and otherwise slower. Only
+//! A system call pins each page and copies once, on one processor. The ring puts two to work at
+//! once: up to three times as fast if both are free, and otherwise slower. Only
 //! trying tells, so a stream that keeps its thread busy tries the other route now and then.
 
 use std::time::Duration;
@@ -48,11 +48,19 @@ fn rate(bytes: u64, time: Duration) -> u64 {
 }
 
 impl RouteChoice {
-    /// `completed` counts the bytes of all the QP's requests.
-    pub fn takes_ring(&mut self, now: impl FnOnce() -> Time, completed: u64) -> bool {
+    /// `completed` counts the bytes of all the QP's requests. While the ring `is_on_trial` of one
+    /// of its own ways, it is not judged.
+    pub fn takes_ring(
+        &mut self,
+        now: impl FnOnce() -> Time,
+        completed: u64,
+        is_on_trial: bool,
+    ) -> bool {
         let Some(start) = self.ring_start else { return false };
         let now = now();
-        if now - self.since >= RING_WINDOW {
+        if is_on_trial {
+            (self.since, self.ring_start) = (now, Some(completed));
+        } else if now - self.since >= RING_WINDOW {
             // It costs the peer a processor, so it must be clearly better.
             if rate(completed - start, now - self.since) > self.direct_rate + self.direct_rate / 8 {
                 // The direct route may have been timed at a bad moment.
@@ -101,7 +109,7 @@ mod tests {
         let (mut choice, mut now, mut on_ring) = (RouteChoice::default(), Time::default(), 0);
         for number in 0..100_000 {
             let began = now + Duration::from_micros(pause);
-            if choice.takes_ring(|| began, number << 16) {
+            if choice.takes_ring(|| began, number << 16, false) {
                 (now, on_ring) = (began + Duration::from_micros(ring), on_ring + 1);
             } else {
                 now = began + Duration::from_micros(direct(number));

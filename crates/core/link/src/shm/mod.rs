@@ -22,7 +22,6 @@ mod outbound;
 mod peer_memory;
 mod receiver;
 mod record;
-mod references;
 mod ring;
 mod route;
 mod trim;

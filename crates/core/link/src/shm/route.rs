@@ -13,7 +13,7 @@ use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::KeyError;
 use softverbs_report::Result;
-use softverbs_ring::{Offer, Peer, PeerProcess, Signal, Writer};
+use softverbs_ring::{Choice, Offer, Peer, PeerProcess, Signal, Writer};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Key, Psn, Qpn};
@@ -24,7 +24,6 @@ use super::mapped::{LastSeen, MappedRoute};
 use super::outbound::{Outbound, Turn, discard_payload};
 use super::peer_memory::PeerMemory;
 use super::record::{Head, path_tag};
-use super::references::ReferenceChoice;
 use super::ring::Pace;
 use crate::environment::Environment;
 
@@ -64,7 +63,8 @@ pub struct LocalRoute {
     last_direct: Time,
     streak: u32,
     choice: RouteChoice,
-    pub references: ReferenceChoice,
+    /// In a QP's ring, large messages go by reference, or in the second way are copied through it.
+    pub references: Choice,
     /// Whether the last Write or Read was for mapped memory.
     last_was_mapped: bool,
     /// The last key that was seen not to lead to mapped memory.
@@ -104,7 +104,7 @@ impl LocalRoute {
             streak: 0,
             unanswered: 0,
             choice: RouteChoice::default(),
-            references: ReferenceChoice::default(),
+            references: Choice::default(),
             last_was_mapped: false,
             unmapped_key: None,
             last_seen: LastSeen::default(),
@@ -289,7 +289,11 @@ impl LocalRoute {
     pub(crate) fn prefers_direct(&mut self, turn: &Turn<'_>, len: u32) -> bool {
         len >= LARGE
             && self.may_go_directly()
-            && !self.choice.takes_ring(os::now, turn.meter.local_bytes_sent())
+            && !self.choice.takes_ring(
+                os::now,
+                turn.meter.local_bytes_sent(),
+                self.references.is_on_trial(),
+            )
     }
 
     /// Whether [`Self::shortcut`] is sure to leave a small request with this key to the ring.
@@ -340,7 +344,11 @@ impl LocalRoute {
         } else if !grant.allows_system_calls() {
             false
         } else if request.len >= LARGE {
-            !self.choice.takes_ring(os::now, meter.local_bytes_sent()) && {
+            !self.choice.takes_ring(
+                os::now,
+                meter.local_bytes_sent(),
+                self.references.is_on_trial(),
+            ) && {
                 let (began, done, ended) = (os::now(), carry_out(Means::SystemCall), os::now());
                 if done {
                     self.choice.note_direct(request.len, (began, ended), meter.local_bytes_sent());

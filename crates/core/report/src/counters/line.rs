@@ -33,8 +33,10 @@ fn text(heading: &str, Totals { reading, events }: &Totals) -> String {
     let (dropped, congestion) = events.split_at(Discard::ALL.len());
     let [carriers, dropped, congestion] =
         [&Vec::from_iter(carriers), dropped, congestion].map(|it| it.join(","));
-    let [sent, served] = reading.promoted();
-    let promoted = format!(r#""promoted":{{"requests_sent":{sent},"requests_served":{served}}}"#);
+    let ([sent, served], referred) = (reading.promoted(), reading.referred_bytes());
+    let promoted = format!(
+        r#""promoted":{{"requests_sent":{sent},"requests_served":{served},"bytes_by_reference":{referred}}}"#
+    );
     format!(
         r#"{heading},{carriers},{promoted},"congestion":{{{congestion}}},"dropped":{{{dropped}}}}}"#
     )

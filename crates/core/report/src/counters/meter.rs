@@ -51,7 +51,8 @@ impl Traffic {
 // comes first, so that it takes few cache lines.
 const ROW: usize = 4;
 const PROMOTED: usize = 0;
-const ROWS: usize = PROMOTED + 2;
+const REFERRED: usize = PROMOTED + 2;
+const ROWS: usize = REFERRED + 1;
 const COUNTERS: usize = ROWS + ROW * Carrier::ALL.len();
 const CELLS: usize = COUNTERS + Counter::ALL.len();
 
@@ -110,6 +111,11 @@ impl Meter {
     #[inline]
     pub fn count_promoted(&self, queue: Queue, requests: u64) {
         self.increase(PROMOTED + queue as usize, requests);
+    }
+
+    /// Notes that bytes of a peer's request were copied by reference.
+    pub fn count_referred(&self, bytes: u64) {
+        self.increase(REFERRED, bytes);
     }
 
     #[inline]
@@ -173,6 +179,10 @@ impl Reading {
     /// The requests that were sent, and those that were carried out, in rings of QPs' own.
     pub fn promoted(&self) -> [u64; 2] {
         [self.0[PROMOTED], self.0[PROMOTED + 1]]
+    }
+
+    pub fn referred_bytes(&self) -> u64 {
+        self.0[REFERRED]
     }
 
     pub fn get(&self, counter: Counter) -> u64 {
