@@ -13,6 +13,8 @@ use crate::time::Time;
 
 /// What a QP may send in one turn while others wait.
 const TURN: u32 = buffer_cost(64 << 10, 64);
+/// A share of up to this many standing windows is about one of four or more.
+const SMALL_SHARE: u32 = 8;
 const PROBE_COST: u32 = buffer_cost(256, 1);
 
 /// The timer's period, which doubles with each tick that brings no grant.
@@ -216,7 +218,7 @@ impl Credit {
     fn due_inquiry(&mut self) -> Option<Inquiry> {
         let window = self.window();
         // A small share shows that others keep the receiver busy, so it is spent in one piece.
-        let is_small_share = self.has_share && window < TURN / 2;
+        let is_small_share = self.has_share && window / SMALL_SHARE <= self.standing;
         let step = if is_small_share { window } else { (window / 4).max((window / 2).min(TURN)) };
         let is_stuck = self.room() == 0 && !self.is_awaiting();
         if is_stuck || self.sent - self.probed >= step.into() { self.inquire() } else { None }
