@@ -84,6 +84,18 @@ impl Program for Incast {
     }
 }
 
+/// The MiB a second that one processor sends by `udp` or `tcp`, doing nothing else.
+#[derive(Clone, Copy, Debug)]
+pub struct BareStream(pub &'static str);
+
+impl Program for BareStream {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let program = turn.testbed.workspace.compile("programs/bare_stream.c", "-D_GNU_SOURCE")?;
+        let side = |role| program.words(format!("{role} {} {} {PORT}", self.0, turn.address));
+        named_figure(&turn.client_output(&side("receive"), &side("send"))?, "total")
+    }
+}
+
 /// One figure of a case of `crates/cli/tests/scale`. A case runs once in each round, however many
 /// rows take a figure from it.
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! The rows that measure RoCEv2 and iWARP on a veth pair.
 
 use crate::compare::programs::Metric::{Bandwidth, Latency, Rate};
-use crate::compare::programs::own::Incast;
+use crate::compare::programs::own::{BareStream, Incast};
 use crate::compare::programs::perftest::Operation::{Read, Send, Write};
 use crate::compare::programs::perftest::{Perftest, perftest};
 use crate::compare::programs::sockets::Sockperf;
@@ -15,6 +15,7 @@ pub fn roce(mtus: &[u32]) -> Table {
     for &mtu in mtus {
         let veth = Veth(mtu);
         beside_ucx(&mut table, mtu, |program| program, 0.9);
+        bare_stream(&mut table, mtu, "udp");
         table
             .row(
                 format!("ib_send_lat 8 B, MTU {mtu}, beside UDP"),
@@ -49,6 +50,7 @@ pub fn iwarp(mtus: &[u32]) -> Table {
     let mut table = Table::new("iWARP, with CRC, on a veth pair");
     for &mtu in mtus {
         beside_ucx(&mut table, mtu, Perftest::iwarp, 1.0);
+        bare_stream(&mut table, mtu, "tcp");
         incast(&mut table, mtu, "--transport iwarp");
     }
     table
@@ -83,6 +85,17 @@ fn beside_ucx(table: &mut Table, mtu: u32, on: fn(Perftest) -> Perftest, latency
                 .beside("UCX tag_bw", theirs(Bandwidth, "tag_bw", bytes, count))
                 .target(AtLeast(target));
         }
+    }
+}
+
+/// No sender that runs on one processor can exceed this row, whose packets suit an MTU of 1500.
+fn bare_stream(table: &mut Table, mtu: u32, protocol: &'static str) {
+    let theirs = ucx(Bandwidth, "tag_bw", 1 << 20, 600).transports("tcp");
+    let title = format!("bare {} stream, MTU {mtu}", protocol.to_uppercase());
+    if mtu == 1500 {
+        table
+            .row(title, "MiB/s", Veth(mtu).run(BareStream(protocol)))
+            .beside("UCX tag_bw 1 MiB", Veth(mtu).run(theirs));
     }
 }
 
