@@ -28,7 +28,9 @@ pub struct Choice {
     bytes: u64,
     /// By when a stream would have started more.
     stream_ends: Time,
-    next_trial: Option<Time>,
+    /// After a trial, the pause before the next begins when a window has shown how long those take.
+    next_trial: Time,
+    has_just_tried: bool,
     losses: u32,
 }
 
@@ -38,13 +40,14 @@ impl Choice {
         self.takes_second
     }
 
-    pub fn is_on_trial(&self) -> bool {
-        self.rival.is_some()
+    /// Whether the stream goes on, and is trying the other way.
+    pub fn is_on_trial(&self, now: Time) -> bool {
+        self.rival.is_some() && now <= self.stream_ends
     }
 
     /// The first way does not work for now.
     pub fn note_failure(&mut self, now: Time) {
-        let next_trial = Some(now + PAUSE_AFTER_FAILURE);
+        let next_trial = now + PAUSE_AFTER_FAILURE;
         *self = Self { takes_second: true, next_trial, ..Self::default() };
     }
 
@@ -76,11 +79,13 @@ impl Choice {
             let (first, second) = if self.takes_second { (rival, rate) } else { (rate, rival) };
             let has_lost = self.takes_second != (second > first + first / 8);
             self.losses = if has_lost { MAX_LOSSES.min(self.losses + 1) } else { 0 };
-            self.next_trial = None;
+            self.has_just_tried = true;
             has_lost
         } else {
-            let pause = window * (WINDOWS_PER_PAUSE << (2 * self.losses));
-            self.rival = (now >= *self.next_trial.get_or_insert(now + pause)).then_some(rate);
+            if std::mem::take(&mut self.has_just_tried) {
+                self.next_trial = now + window * (WINDOWS_PER_PAUSE << (2 * self.losses));
+            }
+            self.rival = (now >= self.next_trial).then_some(rate);
             self.rival.is_some()
         };
         if changes {

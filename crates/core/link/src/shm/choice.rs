@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use softverbs_proto::time::Time;
+use softverbs_ring::Choice;
 
 /// How long a route is watched before it is judged.
 const DIRECT_WINDOW: Duration = Duration::from_micros(500);
@@ -48,17 +49,17 @@ fn rate(bytes: u64, time: Duration) -> u64 {
 }
 
 impl RouteChoice {
-    /// `completed` counts the bytes of all the QP's requests. While the ring `is_on_trial` of one
-    /// of its own ways, it is not judged.
+    /// `completed` counts the bytes of all the QP's requests. The ring is not judged while its
+    /// choice of `references` is on trial.
     pub fn takes_ring(
         &mut self,
         now: impl FnOnce() -> Time,
         completed: u64,
-        is_on_trial: bool,
+        references: &Choice,
     ) -> bool {
         let Some(start) = self.ring_start else { return false };
         let now = now();
-        if is_on_trial {
+        if references.is_on_trial(now) {
             (self.since, self.ring_start) = (now, Some(completed));
         } else if now - self.since >= RING_WINDOW {
             // It costs the peer a processor, so it must be clearly better.
@@ -109,7 +110,7 @@ mod tests {
         let (mut choice, mut now, mut on_ring) = (RouteChoice::default(), Time::default(), 0);
         for number in 0..100_000 {
             let began = now + Duration::from_micros(pause);
-            if choice.takes_ring(|| began, number << 16, false) {
+            if choice.takes_ring(|| began, number << 16, &Choice::default()) {
                 (now, on_ring) = (began + Duration::from_micros(ring), on_ring + 1);
             } else {
                 now = began + Duration::from_micros(direct(number));

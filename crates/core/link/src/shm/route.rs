@@ -289,11 +289,7 @@ impl LocalRoute {
     pub(crate) fn prefers_direct(&mut self, turn: &Turn<'_>, len: u32) -> bool {
         len >= LARGE
             && self.may_go_directly()
-            && !self.choice.takes_ring(
-                os::now,
-                turn.meter.local_bytes_sent(),
-                self.references.is_on_trial(),
-            )
+            && !self.choice.takes_ring(os::now, turn.meter.local_bytes_sent(), &self.references)
     }
 
     /// Whether [`Self::shortcut`] is sure to leave a small request with this key to the ring.
@@ -344,11 +340,7 @@ impl LocalRoute {
         } else if !grant.allows_system_calls() {
             false
         } else if request.len >= LARGE {
-            !self.choice.takes_ring(
-                os::now,
-                meter.local_bytes_sent(),
-                self.references.is_on_trial(),
-            ) && {
+            !self.choice.takes_ring(os::now, meter.local_bytes_sent(), &self.references) && {
                 let (began, done, ended) = (os::now(), carry_out(Means::SystemCall), os::now());
                 if done {
                     self.choice.note_direct(request.len, (began, ended), meter.local_bytes_sent());
