@@ -1,5 +1,6 @@
 //! The `devices` command.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use serde_json::json;
@@ -25,8 +26,16 @@ pub fn ports(device: &Device) -> Result<Vec<(u8, PortAttr)>, Failure> {
 /// A GID's place in `gids` is its index, so an empty entry is `null`.
 fn as_json(device: &Device) -> Result<serde_json::Value, Failure> {
     let port = |(number, port): &(u8, PortAttr)| {
-        let gids: Vec<_> = port.gids.iter().map(|entry| Some(entry.as_ref()?.gid.ip())).collect();
-        json!({ "number": number, "state": state(port), "mtu": port.mtu.bytes(), "gids": gids })
+        let gids: Vec<_> =
+            port.gid_table().iter().map(|entry| Some(entry.as_ref()?.gid.ip())).collect();
+        let mut described = json!({ "number": number, "state": state(port), "mtu": port.mtu.bytes(), "gids": gids });
+        if let Some(own) = port.infiniband {
+            let subnet = &device.settings().subnet;
+            (described["lid"], described["lmc"]) = (own.lid.0.into(), subnet.lmc.into());
+            described["address"] = own.address.to_string().into();
+            described["pkeys"] = subnet.pkeys.clone().into();
+        }
+        described
     };
     let ports: Vec<_> = ports(device)?.iter().map(port).collect();
     let transport = device.settings().transport.name();
@@ -35,14 +44,21 @@ fn as_json(device: &Device) -> Result<serde_json::Value, Failure> {
     )
 }
 
-/// A row for each GID.
-fn add_rows(table: &mut Table, device: &Device) -> Result<(), Failure> {
+/// A row for each GID. That of an InfiniBand port has the IP address which it follows from.
+fn add_rows(table: &mut Table, device: &Device, has_lids: bool) -> Result<(), Failure> {
     let (name, guid, transport) = (device.name(), guid(device), device.settings().transport.name());
     for (number, port) in ports(device)? {
         let (state, mtu) = (state(&port), port.mtu.bytes());
         let mut add = |index: String, address: String| {
-            table.add(&[&name, &guid, &number, &state, &mtu, &index, &address, &transport]);
+            let lid = port.infiniband.map_or("-".into(), |own| own.lid.to_string());
+            let cells: [&dyn Display; _] =
+                [&name, &guid, &number, &state, &mtu, &index, &address, &transport, &lid];
+            table.add(&cells[..cells.len() - usize::from(!has_lids)]);
         };
+        if let Some(own) = port.infiniband.filter(|own| own.lid.is_unicast()) {
+            add("0".into(), own.address.to_string());
+            continue;
+        }
         for (index, entry) in port.gids.iter().enumerate() {
             entry.iter().for_each(|entry| add(index.to_string(), entry.gid.ip().to_string()));
         }
@@ -61,8 +77,10 @@ pub fn show(options: &DeviceOptions, json: bool) -> Result<(), Failure> {
         let all: Result<serde_json::Value, _> = devices.iter().map(|it| as_json(it)).collect();
         return Ok(writeln!(out, "{:#}", all?)?);
     }
-    let mut table =
-        Table::new(&["DEVICE", "GUID", ">PORT", "STATE", ">MTU", ">GID", "ADDRESS", "TRANSPORT"]);
-    devices.iter().try_for_each(|device| add_rows(&mut table, device))?;
+    let has_lids = devices.iter().any(|device| device.settings().is_infiniband());
+    let columns =
+        ["DEVICE", "GUID", ">PORT", "STATE", ">MTU", ">GID", "ADDRESS", "TRANSPORT", ">LID"];
+    let mut table = Table::new(&columns[..columns.len() - usize::from(!has_lids)]);
+    devices.iter().try_for_each(|device| add_rows(&mut table, device, has_lids))?;
     Ok(table.lines().try_for_each(|line| writeln!(out, "{line}"))?)
 }

@@ -102,9 +102,10 @@ impl DeviceOptions {
 pub fn prepare_files(config: &Config) -> Result<(), Failure> {
     // A capture that is already under way, in the job that runs us, goes on.
     let running = Config::from_env().map(|job| job.devices).unwrap_or_default();
-    for Settings { capture, counters, explain, .. } in &config.devices {
+    for settings @ Settings { capture, counters, explain, .. } in &config.devices {
         if running.iter().all(|device| device.capture != *capture) {
-            capture.as_deref().map(restart_capture).transpose()?;
+            let restart = |path| restart_capture(path, settings.is_infiniband());
+            capture.as_deref().map(restart).transpose()?;
         }
         counters.as_deref().map(CountersFile::prepare).transpose()?;
         if let Explain::File(path) = explain {

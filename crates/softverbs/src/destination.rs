@@ -9,7 +9,9 @@ use softverbs_engine::wire;
 use softverbs_os::source_towards;
 
 use crate::types::During;
-use crate::{Device, Error, ErrorKind, Path, ProtectionDomain, Qpn, Result, Transport, backend};
+use crate::{
+    Backend, Device, Error, ErrorKind, Path, ProtectionDomain, Qpn, Result, Transport, backend,
+};
 
 /// The room that the routing header takes at the start of a datagram's receive.
 pub const GRH_LEN: usize = wire::roce::GRH_LEN;
@@ -18,7 +20,9 @@ impl Path {
     /// Settles the port and the source GID, which is also returned.
     pub(crate) fn resolve(&self, device: &Device) -> Result<(Address, IpAddr)> {
         let destination = self.destination.to_canonical();
-        let is_routed = self.source.is_none() && device.transport() != Transport::InfiniBand;
+        let is_routed = self.source.is_none()
+            && (device.backend() == Backend::Softverbs
+                || device.transport() != Transport::InfiniBand);
         let routed = is_routed.then(|| source_towards((destination, 0).into()).ok()).flatten();
         let ports = device.info()?.ports;
         let ports = ports.iter().filter(|port| self.port.is_none_or(|asked| asked == port.number));

@@ -55,10 +55,18 @@ fn own_address(device: &Device) -> Result<IpAddr, Failure> {
     let ports = device.info()?.ports.into_iter().filter(|port| port.active);
     let is_plain = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     let found = ports.flat_map(|port| port.addresses).filter(is_plain).min_by_key(IpAddr::is_ipv6);
-    // The GIDs of InfiniBand are not IP addresses.
-    found.filter(|_| device.transport() != Transport::InfiniBand).ok_or_else(|| {
-        Failure::new(format!("no address of {} is known; use --server and --client", device.name()))
-    })
+    // The GIDs of an InfiniBand adapter are not IP addresses.
+    found
+        .filter(|_| {
+            device.backend() == softverbs::Backend::Softverbs
+                || device.transport() != Transport::InfiniBand
+        })
+        .ok_or_else(|| {
+            Failure::new(format!(
+                "no address of {} is known; use --server and --client",
+                device.name()
+            ))
+        })
 }
 
 /// Measures against a server in a child process.

@@ -62,5 +62,5 @@ CASE(only_a_roce_port_requires_a_grh, SOLO)
 {
     struct ibv_port_attr port;
     OK(ibv_query_port(device(), 1, &port));
-    EQ(port.flags & IBV_QPF_GRH_REQUIRED, has(IWARP) ? 0 : IBV_QPF_GRH_REQUIRED);
+    EQ(port.flags & IBV_QPF_GRH_REQUIRED, has(ROCE) ? IBV_QPF_GRH_REQUIRED : 0);
 }

@@ -32,7 +32,7 @@ CASE(the_port_is_active, SOLO)
     struct ibv_port_attr port;
     OK(ibv_query_port(device(), 1, &port));
     EQ(port.state, IBV_PORT_ACTIVE);
-    EQ(port.link_layer, IBV_LINK_LAYER_ETHERNET);
+    EQ(port.link_layer, has(INFINIBAND) ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET);
     CHECK(port.active_mtu >= IBV_MTU_256 && port.active_mtu <= port.max_mtu);
     EQ(ibv_query_port(device(), 0, &port), EINVAL);
     EQ(ibv_query_port(device(), 2, &port), EINVAL);
@@ -48,8 +48,8 @@ CASE(gid_and_pkey_tables, SOLO | MANUAL)
     OK(ibv_query_gid(device(), 1, gid_index(), &gid));
     OK(ibv_query_gid_ex(device(), 1, gid_index(), &entry, 0));
     OK(memcmp(&entry.gid, &gid, sizeof gid));
-    EQ(entry.gid_type, IBV_GID_TYPE_ROCE_V2);
-    CHECK(entry.ndev_ifindex);
+    EQ(entry.gid_type, has(ROCE) ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB);
+    EQ(entry.ndev_ifindex != 0, has(ROCE));
     CHECK(ibv_query_gid_table(device(), table, COUNT(table), 0) > gid_index());
     EQ(ibv_query_gid(device(), 1, port.gid_tbl_len, &gid), -1);
     EQ(ibv_query_gid(device(), 2, 0, &gid), -1);
@@ -155,6 +155,7 @@ CASE(bad_address_handles, SOLO | UD)
     path.port_num = 2;
     NULL_WITH(ibv_create_ah(e->pd, &path), EINVAL);
     path.port_num = 1;
+    path.is_global = 1;
     path.grh.sgid_index = 255;
     CHECK(!ibv_create_ah(e->pd, &path));
 }

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 
 static struct end *newest;
+/* For the LIDs that go with the two GIDs. */
+static struct card own_card, peer_card;
 
 struct ibv_context *open_device(void)
 {
@@ -49,6 +51,8 @@ static union ibv_gid local_gid(void)
 
 int gid_index(void)
 {
+    if (has(INFINIBAND))
+        return 0;
     union ibv_gid wanted = local_gid(), gid;
     for (int index = 0; !ibv_query_gid(device(), 1, index, &gid); index++)
         if (!memcmp(&gid, &wanted, sizeof gid))
@@ -138,7 +142,17 @@ struct end *make_end(struct shape shape, struct rdma_cm_id *id)
 
 struct card card_of(const struct end *e)
 {
-    return (struct card){local_gid(), e->qp->qp_num, e->shape.psn, e->mr->rkey, 0, (uintptr_t)e->buf};
+    struct card card = {local_gid(), e->qp->qp_num, e->shape.psn, e->mr->rkey, 0, (uintptr_t)e->buf};
+    if (has(INFINIBAND)) {
+        struct ibv_port_attr port;
+        /* A case may have made these calls fail. */
+        if (!own_card.lid && !ibv_query_port(e->pd->context, 1, &port) &&
+            !ibv_query_gid(e->pd->context, 1, 0, &own_card.gid))
+            own_card.lid = port.lid;
+        card.gid = own_card.gid;
+        card.lid = own_card.lid;
+    }
+    return card;
 }
 
 void swap_cards(struct end *e)
@@ -146,6 +160,7 @@ void swap_cards(struct end *e)
     struct card ours = card_of(e);
     TELL(ours);
     HEAR(e->peer);
+    peer_card = e->peer;
 }
 
 void advertise(struct end *e, const struct ibv_mr *mr)
@@ -162,8 +177,10 @@ void advertise(struct end *e, const struct ibv_mr *mr)
 /* A GID of all zeros names no GID at all. */
 struct ibv_ah_attr path_to(union ibv_gid gid)
 {
+    bool is_group = gid.raw[0] == 0xFF, is_ours = !memcmp(&gid, &own_card.gid, sizeof gid);
     return (struct ibv_ah_attr){
-        .is_global = gid.global.interface_id != 0,
+        .dlid = is_group ? GROUP_LID : (is_ours ? own_card : peer_card).lid,
+        .is_global = has(INFINIBAND) ? is_group : gid.global.interface_id != 0,
         .grh = {.dgid = gid, .sgid_index = gid_index(), .hop_limit = 64},
         .port_num = 1,
     };
@@ -176,6 +193,7 @@ int step_to(const struct end *e, enum ibv_qp_state state, struct ibv_qp_attr *at
     *attr = (struct ibv_qp_attr){
         .qp_state = state,
         .port_num = 1,
+        .pkey_index = shape->pkey_index,
         .qkey = shape->qkey,
         .qp_access_flags = shape->access,
         .ah_attr = path_to(e->peer.gid),
@@ -190,6 +208,9 @@ int step_to(const struct end *e, enum ibv_qp_state state, struct ibv_qp_attr *at
         .retry_cnt = shape->retry,
         .rnr_retry = shape->rnr_retry,
     };
+    attr->ah_attr.dlid = e->peer.lid;
+    attr->ah_attr.sl = shape->sl;
+    attr->ah_attr.src_path_bits = shape->path_bits;
     int mask = IBV_QP_STATE;
     if (state == IBV_QPS_INIT)
         mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);

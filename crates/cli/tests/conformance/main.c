@@ -21,13 +21,15 @@ static const char *const feature_names[] = {
     "allocated",
     "realtime",
     "root",
+    "roce",
+    "infiniband",
 };
 
 static struct {
     char *name;
     unsigned needs;
     void (*body)(void);
-} cases[512];
+} cases[1024];
 static unsigned case_count, link_features;
 static const char *local6 = "::1", *peer6 = "::1";
 

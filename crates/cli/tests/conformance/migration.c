@@ -12,9 +12,17 @@ static struct ibv_qp_attr alternate(uint8_t port)
     OK(ibv_query_gid(device(), port, 0, &ours));
     TELL(ours);
     HEAR(theirs);
+    struct ibv_port_attr attr;
+    uint16_t dlid;
+    OK(ibv_query_port(device(), port, &attr));
+    TELL(attr.lid);
+    HEAR(dlid);
     return (struct ibv_qp_attr){
         .path_mig_state = IBV_MIG_REARM,
-        .alt_ah_attr = {.is_global = 1, .grh = {.dgid = theirs, .hop_limit = 64}, .port_num = port},
+        .alt_ah_attr = {.is_global = has(ROCE),
+                        .grh = {.dgid = theirs, .hop_limit = 64},
+                        .dlid = dlid,
+                        .port_num = port},
         .alt_port_num = port,
         .alt_timeout = ALT_TIMEOUT,
     };
@@ -50,6 +58,7 @@ static void has_migrated(struct end *e, uint8_t port)
     EQ(attr.ah_attr.port_num, port);
     EQ(attr.timeout, ALT_TIMEOUT);
     CHECK(!memcmp(&attr.ah_attr.grh.dgid, &attr.alt_ah_attr.grh.dgid, sizeof(union ibv_gid)));
+    EQ(attr.ah_attr.dlid, attr.alt_ah_attr.dlid);
 }
 
 CASE(the_capability_tells_the_truth, SOLO)
@@ -137,6 +146,7 @@ CASE(bad_attributes_change_nothing, PATHS)
     bad[1].alt_port_num = bad[1].alt_ah_attr.port_num = 3;
     bad[2].alt_pkey_index = 1;
     bad[3].alt_timeout = 32;
+    bad[4].alt_ah_attr.is_global = 1;
     bad[4].alt_ah_attr.grh.sgid_index = 200;
     bad[5].path_mig_state = IBV_MIG_ARMED;
     EACH(attr, bad) {

@@ -5,6 +5,10 @@
 
 static union ibv_gid group(unsigned number)
 {
+    /* What rdma_cm makes of the IPv4 group below. */
+    if (has(INFINIBAND))
+        return (union ibv_gid){
+            .raw = {0xFF, 0x12, 0x40, 0x1B, 0xFF, 0xFF, 0, 1, [12] = 15, 7, number >> 8, number}};
     if (local_address.ss_family == AF_INET6)
         return (union ibv_gid){.raw = {0xFF, 0x05, [13] = 7, number >> 8, number}};
     return (union ibv_gid){.raw = {[10] = 0xFF, 0xFF, 239, 7, number >> 8, number}};
@@ -22,7 +26,7 @@ static struct end *datagram_end(void)
 static struct end *member_of(union ibv_gid mgid)
 {
     struct end *e = datagram_end();
-    OK(ibv_attach_mcast(e->qp, &mgid, 0));
+    OK(ibv_attach_mcast(e->qp, &mgid, GROUP_LID));
     return e;
 }
 
@@ -46,7 +50,7 @@ static void check_one_copy_each(void)
 {
     union ibv_gid ours = group(1), other = group(2);
     struct end *members[] = {member_of(ours), member_of(ours)}, *outsider = member_of(other);
-    OK(ibv_attach_mcast(members[0]->qp, &ours, 0));
+    OK(ibv_attach_mcast(members[0]->qp, &ours, GROUP_LID));
     barrier();
     REPEAT(i, 2) {
         if (client)
@@ -56,10 +60,10 @@ static void check_one_copy_each(void)
     }
     EACH(e, members) {
         stays_empty((*e)->recv_cq);
-        OK(ibv_detach_mcast((*e)->qp, &ours, 0));
+        OK(ibv_detach_mcast((*e)->qp, &ours, GROUP_LID));
     }
     stays_empty(outsider->recv_cq);
-    OK(ibv_detach_mcast(outsider->qp, &other, 0));
+    OK(ibv_detach_mcast(outsider->qp, &other, GROUP_LID));
 }
 
 CASE(each_attached_qp_gets_one_copy, UD | EXACT) { check_one_copy_each(); }
@@ -71,7 +75,7 @@ static void check_over_ipv6(void)
 }
 
 /* Linux routes no IPv6 multicast over loopback, so that is left to shared memory. */
-CASE(ipv6_groups_work_within_a_host, UD | IPV6 | SHM) { check_over_ipv6(); }
+CASE(ipv6_groups_work_within_a_host, UD | ROCE | IPV6 | SHM) { check_over_ipv6(); }
 CASE(ipv6_groups_work_between_hosts, UD | IPV6 | WIRE) { check_over_ipv6(); }
 
 CASE(a_sender_follows_joins_and_leaves, UD | EXACT)
@@ -80,7 +84,7 @@ CASE(a_sender_follows_joins_and_leaves, UD | EXACT)
     struct end *e = datagram_end();
     REPEAT(round, 4) {
         if (server && round)
-            OK((round % 2 ? ibv_attach_mcast : ibv_detach_mcast)(e->qp, &mgid, 0));
+            OK((round % 2 ? ibv_attach_mcast : ibv_detach_mcast)(e->qp, &mgid, GROUP_LID));
         barrier();
         if (client)
             send_by(e, path_to(mgid), 100 + round);
@@ -91,7 +95,7 @@ CASE(a_sender_follows_joins_and_leaves, UD | EXACT)
             stays_empty(e->recv_cq);
     }
     if (server)
-        OK(ibv_detach_mcast(e->qp, &mgid, 0));
+        OK(ibv_detach_mcast(e->qp, &mgid, GROUP_LID));
 }
 
 CASE(bad_attachments_are_refused, UD | SOLO | EXACT)
@@ -99,20 +103,20 @@ CASE(bad_attachments_are_refused, UD | SOLO | EXACT)
     union ibv_gid mgid = group(0);
     struct end *e = datagram_end();
     union ibv_gid unicast = card_of(e).gid;
-    EQ(ibv_attach_mcast(lone_end()->qp, &mgid, 0), EINVAL);
-    EQ(ibv_attach_mcast(e->qp, &unicast, 0), EINVAL);
-    EQ(ibv_detach_mcast(e->qp, &mgid, 0), EINVAL);
+    EQ(ibv_attach_mcast(lone_end()->qp, &mgid, GROUP_LID), EINVAL);
+    EQ(ibv_attach_mcast(e->qp, &unicast, GROUP_LID), EINVAL);
+    EQ(ibv_detach_mcast(e->qp, &mgid, GROUP_LID), EINVAL);
 
     struct ibv_device_attr limits;
     OK(ibv_query_device(device(), &limits));
     REPEAT(i, limits.max_mcast_grp + 1u) {
         mgid = group(i);
-        EQ(ibv_attach_mcast(e->qp, &mgid, 0), (int)i < limits.max_mcast_grp ? 0 : ENOMEM);
+        EQ(ibv_attach_mcast(e->qp, &mgid, GROUP_LID), (int)i < limits.max_mcast_grp ? 0 : ENOMEM);
     }
     EQ(ibv_destroy_qp(e->qp), EBUSY);
     REPEAT(i, limits.max_mcast_grp + 0u) {
         mgid = group(i);
-        OK(ibv_detach_mcast(e->qp, &mgid, 0));
+        OK(ibv_detach_mcast(e->qp, &mgid, GROUP_LID));
     }
 }
 
@@ -120,7 +124,7 @@ CASE(a_send_only_member_receives_nothing, UD | EXACT)
 {
     union ibv_gid mgid = group(4);
     struct sockaddr_in address = {.sin_family = AF_INET};
-    memcpy(&address.sin_addr, mgid.raw + 12, 4);
+    address.sin_addr.s_addr = inet_addr("239.7.0.4");
     struct rdma_cm_join_mc_attr_ex join = {
         .comp_mask = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
         .join_flags = client ? RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER : RDMA_MC_JOIN_FLAG_FULLMEMBER,

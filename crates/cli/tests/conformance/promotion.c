@@ -240,6 +240,7 @@ CASE(datagrams_keep_their_order_as_the_path_changes, SHM)
     struct end *e = promoted_datagrams();
     struct ibv_ah_attr path = path_to(e->peer.gid);
     path.grh.hop_limit ^= 2;
+    path.is_global = 1;
     struct ibv_ah *const first = e->ah, *const second = MADE(ibv_create_ah(e->pd, &path));
     REPEAT(round, 20) {
         post_datagram_receives(e, 500);

@@ -116,9 +116,13 @@ CASE(query_returns_what_was_set, SOLO | MANUAL)
     EQ(attr.qp_access_flags, IBV_ACCESS_REMOTE_READ);
     CHECK(attr.timeout == 15 && attr.retry_cnt == 5 && attr.rnr_retry == 4);
     CHECK(attr.min_rnr_timer == 9 && attr.max_rd_atomic == 2 && attr.max_dest_rd_atomic == 8);
-    CHECK(attr.port_num == 1 && attr.ah_attr.is_global && attr.ah_attr.grh.hop_limit == 64);
-    EQ(attr.ah_attr.grh.sgid_index, gid_index());
-    OK(memcmp(&attr.ah_attr.grh.dgid, &e->peer.gid, sizeof e->peer.gid));
+    CHECK(attr.port_num == 1 && attr.ah_attr.dlid == e->peer.lid);
+    EQ(attr.ah_attr.is_global, has(ROCE));
+    if (has(ROCE)) {
+        EQ(attr.ah_attr.grh.hop_limit, 64);
+        EQ(attr.ah_attr.grh.sgid_index, gid_index());
+        OK(memcmp(&attr.ah_attr.grh.dgid, &e->peer.gid, sizeof e->peer.gid));
+    }
 
     attr.min_rnr_timer = 3; /* without IBV_QP_STATE, the QP stays where it is */
     OK(ibv_modify_qp(e->qp, &attr, IBV_QP_MIN_RNR_TIMER));

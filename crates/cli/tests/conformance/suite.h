@@ -51,6 +51,8 @@ enum feature {
     ALLOCATED = 1 << 17, /* buffers come from ibv_alloc_buf */
     REALTIME = 1 << 18,  /* both sides may be real-time, and there are two processors */
     ROOT = 1 << 19,      /* both sides start as root */
+    ROCE = 1 << 20,      /* GIDs are IP addresses */
+    INFINIBAND = 1 << 21, /* ports have LIDs */
 };
 
 void add_case(const char *file, const char *name, unsigned needs, void (*body)(void));
@@ -169,6 +171,8 @@ struct shape {
     /* The rest counts only on a MANUAL link. */
     enum ibv_mtu mtu;
     uint32_t psn, qkey;
+    uint16_t pkey_index;
+    uint8_t sl, path_bits;
     unsigned access;
     uint8_t timeout, retry, rnr_retry, rnr_timer, reads_out, reads_in;
 };
@@ -197,7 +201,7 @@ struct shape {
 /* What the peer must know about an end. */
 struct card {
     union ibv_gid gid;
-    uint32_t qpn, psn, rkey, padding;
+    uint32_t qpn, psn, rkey, lid;
     uint64_t address;
 };
 
@@ -237,7 +241,9 @@ struct card card_of(const struct end *e);
 void swap_cards(struct end *e);
 /* Aims the client's requests at the server's `mr`; the client passes NULL. */
 void advertise(struct end *e, const struct ibv_mr *mr);
+/* On InfiniBand the GID is ours, the peer's or a group's, and only a group's path has a GRH. */
 struct ibv_ah_attr path_to(union ibv_gid gid);
+#define GROUP_LID (has(INFINIBAND) ? 0xC001 : 0)
 /* Fills in the step up to `state` (INIT, RTR or RTS) and returns its required mask. */
 int step_to(const struct end *e, enum ibv_qp_state state, struct ibv_qp_attr *attr);
 /* Takes every step from the QP's state up to `state`. */

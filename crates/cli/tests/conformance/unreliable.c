@@ -152,7 +152,8 @@ CASE(ud_sizes_up_to_the_mtu, UD)
         EQ(wc.opcode, IBV_WC_RECV);
         EQ(wc.byte_len, GRH_SIZE + *length);
         EQ(wc.src_qp, e->peer.qpn);
-        EQ(wc.wc_flags & (IBV_WC_GRH | IBV_WC_WITH_IMM), IBV_WC_GRH | (imm ? IBV_WC_WITH_IMM : 0));
+        EQ(wc.wc_flags & IBV_WC_GRH, has(ROCE) ? IBV_WC_GRH : 0);
+        EQ(wc.wc_flags & IBV_WC_WITH_IMM, imm ? IBV_WC_WITH_IMM : 0);
         CHECK(!imm || ntohl(wc.imm_data) == 42);
         FILLED(e->buf + GRH_SIZE, *length, *length);
         PRISTINE(e->buf + GRH_SIZE + *length, 8);
@@ -211,9 +212,9 @@ static void check_header(void (*check)(const struct end *))
     }
 }
 
-CASE(ud_delivers_the_ipv4_header, UD) { check_header(check_ipv4_header); }
+CASE(ud_delivers_the_ipv4_header, UD | ROCE) { check_header(check_ipv4_header); }
 
-CASE(ud_delivers_the_ipv6_header, UD | IPV6)
+CASE(ud_delivers_the_ipv6_header, UD | ROCE | IPV6)
 {
     use_ipv6();
     check_header(check_ipv6_header);

@@ -48,7 +48,7 @@ fn pingpong(pair: &Pair, program: &str, events: bool, gid: bool) {
 fn add_pingpongs(plan: &mut Plan, link: Link) {
     for program in ["ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong", "ibv_srq_pingpong"] {
         for (events, gid) in [(false, true), (true, true), (false, false), (true, false)] {
-            if !gid && !link.is_shared_memory() {
+            if !gid && !link.is_shared_memory() && !link.is_infiniband() {
                 continue;
             }
             let name =

@@ -148,7 +148,8 @@ pub fn add_tests(plan: &mut Plan) {
                 || (is_variant && among(&["faults::"]));
             let topic = case.split("::").next().unwrap();
             let is_promoted =
-                link == Link::Shm && PROMOTED.contains(&topic) && case != NEEDS_PACKETS;
+                link == Link::Shm && PROMOTED.contains(&topic) && case != NEEDS_PACKETS
+                    || link == Link::IbShm && ["infiniband", "unreliable"].contains(&topic);
             for (mode, options) in PROMOTIONS.into_iter().filter(|_| is_promoted) {
                 let case = case.clone();
                 link.add(plan, &format!("{mode}::{case}"), move |pair| {

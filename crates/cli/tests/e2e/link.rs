@@ -31,6 +31,11 @@ pub enum Link {
     ToSiw,
     /// iWARP from a client on the kernel's siw.
     FromSiw,
+    /// InfiniBand on shared memory.
+    IbShm,
+    /// InfiniBand between two hosts, whose link is too small for its packets.
+    #[expect(dead_code)]
+    IbVeth,
 }
 
 pub struct Pair {
@@ -115,7 +120,7 @@ fn to_guest(iwarp: bool) -> Pair {
 }
 
 impl Link {
-    pub const ALL: [Link; 10] = [
+    pub const ALL: [Link; 11] = [
         Link::Shm,
         Link::Seccomp,
         Link::TwoUsers,
@@ -126,6 +131,7 @@ impl Link {
         Link::Iwarp,
         Link::ToSiw,
         Link::FromSiw,
+        Link::IbShm,
     ];
 
     pub fn name(self) -> &'static str {
@@ -140,6 +146,8 @@ impl Link {
             Link::Iwarp => "iwarp",
             Link::ToSiw => "to_siw",
             Link::FromSiw => "from_siw",
+            Link::IbShm => "ib_shm",
+            Link::IbVeth => "ib_veth",
         }
     }
 
@@ -148,7 +156,7 @@ impl Link {
     }
 
     pub fn is_shared_memory(self) -> bool {
-        matches!(self, Link::Shm | Link::Seccomp | Link::TwoUsers)
+        matches!(self, Link::Shm | Link::Seccomp | Link::TwoUsers | Link::IbShm)
     }
 
     pub fn has_kernel_peer(self) -> bool {
@@ -159,17 +167,23 @@ impl Link {
         matches!(self, Link::Iwarp | Link::ToSiw | Link::FromSiw)
     }
 
+    pub fn is_infiniband(self) -> bool {
+        matches!(self, Link::IbShm | Link::IbVeth)
+    }
+
     /// What the link offers, in the words of the conformance suite.
     pub fn features(self) -> Vec<&'static str> {
         let (roce, siw) = (!self.is_iwarp(), self.is_iwarp() && self.has_kernel_peer());
         let offers = [
             ("manual uc ud rnr nak ib-cm send-imm", roce),
             ("iwarp", !roce),
+            ("roce", roce && !self.is_infiniband()),
+            ("infiniband", self.is_infiniband()),
             ("atomic write-imm", !siw),
             ("ipv6", !siw && host::privileged()),
             ("shm", self.is_shared_memory()),
             ("exact", !self.has_kernel_peer()),
-            ("solo", matches!(self, Link::Shm | Link::Iwarp)),
+            ("solo", matches!(self, Link::Shm | Link::Iwarp | Link::IbShm)),
             ("wire", self == Link::Veth),
         ];
         offers.into_iter().filter(|(_, has)| *has).flat_map(|(names, _)| names.split(' ')).collect()
@@ -177,9 +191,9 @@ impl Link {
 
     fn needs(self) -> &'static [Need] {
         match self {
-            Link::Shm => &[],
+            Link::Shm | Link::IbShm => &[],
             Link::Seccomp => &[Need::Compiler],
-            Link::TwoUsers | Link::NoShm | Link::Veth | Link::Iwarp => &[Need::Root],
+            Link::TwoUsers | Link::NoShm | Link::Veth | Link::Iwarp | Link::IbVeth => &[Need::Root],
             Link::ToRxe | Link::FromRxe | Link::ToSiw | Link::FromSiw => &[Need::Lab],
         }
     }
@@ -187,7 +201,7 @@ impl Link {
     fn set_up(self) -> Pair {
         let both = |site: Site| Pair { server: site.clone(), client: site };
         let pair = match self {
-            Link::Shm => both(lone_site()),
+            Link::Shm | Link::IbShm => both(lone_site()),
             Link::Seccomp => {
                 let wrapper = stage::compile("deny-process-vm", "programs/deny_process_vm.c", "");
                 both(Site { wrapper, ..lone_site() })
@@ -197,7 +211,7 @@ impl Link {
                 Pair { client: Site { user: NOBODY - 1, ..server.clone() }, server }
             }
             Link::NoShm => both(lone_site().with_options("--no-shm")),
-            Link::Veth | Link::Iwarp => veth_pair(),
+            Link::Veth | Link::Iwarp | Link::IbVeth => veth_pair(),
             Link::ToRxe | Link::ToSiw => to_guest(self.is_iwarp()),
             Link::FromRxe | Link::FromSiw => {
                 let Pair { server, client } = to_guest(self.is_iwarp());
@@ -206,6 +220,7 @@ impl Link {
         };
         match self {
             _ if self.is_iwarp() => pair.with_options("--transport iwarp"),
+            _ if self.is_infiniband() => pair.with_options("--transport infiniband"),
             _ => pair,
         }
     }

@@ -22,7 +22,7 @@ fn with_second_cable(pair: &Pair) -> &Pair {
 }
 
 pub fn with_two_ports(link: Link, pair: &Pair) -> Pair {
-    if link == Link::Veth {
+    if matches!(link, Link::Veth | Link::IbVeth) {
         return with_second_cable(pair).with_options("--port eth0 --port eth1");
     }
     let named = pair.server.options.contains("--port");
@@ -250,7 +250,7 @@ fn pingpong_on_the_second_port(pair: &Pair, program: &str) {
 fn add_cases(plan: &mut Plan) {
     let list = cases_to_plan(plan, "migration");
     for case in list.lines().filter_map(|line| line.strip_suffix(" paths")) {
-        for link in [Link::Shm, Link::Seccomp, Link::NoShm, Link::Veth] {
+        for link in [Link::Shm, Link::Seccomp, Link::NoShm, Link::Veth, Link::IbShm] {
             let (case, features) = (case.to_owned(), [link.features(), vec!["paths"]].concat());
             link.add(plan, &case.clone(), move |pair| {
                 let sides = start_case(&features, &with_two_ports(link, pair), program(), &case);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use softverbs_config::fault::{Direction, Occasion};
 use softverbs_device::fault::{FaultTable, FaultVerdict};
-use softverbs_device::{Connection, Device, PortMonitor, QpContext, QpTable};
+use softverbs_device::{Connection, Device, PortMonitor, QpContext, QpTable, warn_of_clash};
 use softverbs_link::progress::{Wake, Watch};
 use softverbs_link::roce::Wire;
 use softverbs_link::tcp::{self, Tap};
@@ -18,12 +18,13 @@ use softverbs_os::Fd;
 use softverbs_port::Neighbour;
 use softverbs_port::mad::MadPath;
 use softverbs_proto::cm::{self as proto, Adapter, Peer, QpPaths, Slot, Transmit};
-use softverbs_proto::explain::Diagnosis;
+use softverbs_proto::explain::{Cause, Diagnosis};
 use softverbs_proto::iwarp::{self, Options};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Discard, PathOwner};
 use softverbs_wire::cm::{AprStatus, CommId, Mad, Path, ServiceId, Spares};
-use softverbs_wire::{Gid, Mtu, Qpn};
+use softverbs_wire::infiniband::{FULL_MEMBER, pkeys_match};
+use softverbs_wire::{Gid, Lid, Mtu, Qpn};
 
 use crate::error::{Error, Result};
 
@@ -39,6 +40,12 @@ pub struct Endpoint {
     pub ifindex: u32,
     /// The most that the device allows.
     pub read_depths: proto::ReadDepths,
+    /// The port's, on InfiniBand.
+    pub lid: Option<Lid>,
+    /// The port's, as a path record has it.
+    pub rate: u8,
+    pub pkey: u16,
+    pub pkey_index: u16,
 }
 
 impl Endpoint {
@@ -54,6 +61,10 @@ impl Endpoint {
 
     /// The address vector of a path that begins here.
     pub(crate) fn address_of(&self, path: &Path) -> Address {
+        if self.lid.is_some() {
+            let (dlid, sl, static_rate) = (path.remote_lid, path.service_level, path.packet_rate);
+            return Address { dlid, sl, static_rate, port: self.port, ..Address::default() };
+        }
         Address {
             dgid: path.remote_gid,
             flow_label: path.flow_label,
@@ -136,7 +147,9 @@ impl Host {
 
     /// Every address of the device, the best first. rdma_cm uses only RoCEv2 entries.
     pub fn endpoints(&self) -> Vec<Endpoint> {
-        let mut all = Vec::new();
+        let (mut all, pkeys) = (Vec::new(), (0..).zip(self.links.env.settings.pkeys()));
+        let mut in_use = pkeys.filter(|&(_, pkey)| pkey & !FULL_MEMBER != 0);
+        let (pkey_index, &pkey) = in_use.next().unwrap_or((0, &0));
         for (port, attr) in (1..).zip(&self.ports.fresh_topology().ports) {
             let entries =
                 (0..).zip(&attr.gids).filter_map(|(index, entry)| Some((index, entry.as_ref()?)));
@@ -149,9 +162,49 @@ impl Host {
                 mtu: attr.mtu,
                 ifindex: entry.ifindex,
                 read_depths: self.links.env.settings.limits.read_depths(),
+                lid: attr.infiniband.map(|it| it.lid),
+                rate: attr.rate.code(),
+                pkey,
+                pkey_index,
             }));
         }
         all
+    }
+
+    /// The same endpoint in the partition of a request, if the port is a member that may answer it.
+    pub fn in_partition(&self, endpoint: Endpoint, sent: u16) -> Option<Endpoint> {
+        let pkeys = (0..).zip(self.links.env.settings.pkeys().iter().copied());
+        let found = pkeys.filter(|&(_, own)| pkeys_match(own, sent)).min_by_key(|&(_, own)| !own);
+        found.map(|(pkey_index, pkey)| Endpoint { pkey, pkey_index, ..endpoint })
+    }
+
+    /// The LID of the port at `address`, on InfiniBand.
+    pub fn lid_at(&self, address: Gid) -> Option<Lid> {
+        self.links.env.ports.topology().port_at(address).map(|(lid, _)| lid)
+    }
+
+    /// Gives an InfiniBand path the LIDs of its addresses.
+    pub fn with_lids(&self, path: Path) -> Path {
+        let Some((ours, theirs)) = self.lid_at(path.local_gid).zip(self.lid_at(path.remote_gid))
+        else {
+            return path;
+        };
+        Path { local_lid: ours.0, remote_lid: theirs.0, subnet_local: true, ..path }
+    }
+
+    /// Makes sure that QPs which are given only the peer's `lid` get to its `address`.
+    pub fn lead_to(&self, from: &Endpoint, lid: Lid, address: Gid) -> Result<()> {
+        let (ports, wire) = (&self.links.env.ports, !self.uses_shared_memory(address));
+        let outcome = ports.learn(from.port, lid, (from.gid, address), wire);
+        if let Err(softverbs_report::Error::LidClash { lid, first, second }) = outcome {
+            warn_of_clash(Cause::LidClash { lid, first, second });
+        }
+        Ok(outcome?)
+    }
+
+    /// Has packets for the LID of `address` taken as ours.
+    pub fn answer_to(&self, address: Gid) {
+        self.links.env.ports.answer_to(address);
     }
 
     /// Whether a port has this very address.
@@ -325,6 +378,9 @@ impl Adapter for Host {
         {
             return Err(AprStatus::INVALID_GID);
         }
+        let path = &self.with_lids(path.clone());
+        self.lead_to(&endpoint, Lid(path.remote_lid), path.remote_gid)
+            .or(Err(AprStatus::INVALID_LID))?;
         self.qps
             .get(qpn)
             .ok_or(AprStatus::INVALID_QPN)?

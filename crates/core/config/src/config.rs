@@ -86,6 +86,7 @@ impl Config {
             }
             devices.push(settings);
         }
+        share_addresses(&mut devices);
         Ok(Self { devices, path: path.into(), sections })
     }
 
@@ -106,6 +107,22 @@ impl Config {
         let problem = format!("bad value for `{key}`: {:?}: {}", refused.value, refused.problem);
         FileError::new(&self.path, Some(entry.line), problem).into()
     }
+}
+
+/// Gives the InfiniBand devices that may have an address in common their places among its LIDs.
+fn share_addresses(devices: &mut [Settings]) {
+    let mut devices: Vec<_> = devices.iter_mut().filter(|it| it.is_infiniband()).collect();
+    let mut places: Vec<u8> = Vec::new();
+    for device in &devices {
+        let overlaps = |other: &Settings| {
+            let (ours, theirs) = (&device.ports, &other.ports);
+            ours.is_empty() || theirs.is_empty() || ours.iter().any(|port| theirs.contains(port))
+        };
+        let taken = devices.iter().zip(&places).filter(|(earlier, _)| overlaps(earlier));
+        places.push(taken.map(|(_, place)| place + 1).max().unwrap_or(0));
+    }
+    let count = places.iter().max().map_or(1, |last| last + 1);
+    devices.iter_mut().zip(places).for_each(|(device, place)| device.subnet.share(place, count));
 }
 
 impl Settings {
@@ -200,7 +217,7 @@ mod tests {
             ("[[device]]\nmax_qp = 1", "2: `max_qp` is a limit; move it under [device.limits]"),
             (
                 "\ntransport = 'iwrap'",
-                "2: bad value for `transport`: \"iwrap\": expected roce or iwarp; the nearest is `iwarp`",
+                "2: bad value for `transport`: \"iwrap\": expected roce, iwarp or infiniband; the nearest is `iwarp`",
             ),
             (
                 "[limits]\nmax_sge = 33",

@@ -7,7 +7,7 @@ use crate::units::parse_integer;
 
 /// "SV" under the locally administered prefix. With some real vendors' ids, programs would call
 /// that vendor's library.
-const OWN_VENDOR_ID: u32 = 0x02_5356;
+pub(crate) const OWN_VENDOR_ID: u32 = 0x02_5356;
 /// What `ibv_device_attr` has room for in `fw_ver`.
 const MAX_TEXT_LEN: usize = 63;
 

@@ -63,6 +63,18 @@ impl LinkRate {
         self.lanes * self.speed.mbps
     }
 
+    /// The code that a path record has for it, or for the fastest rate below it that has one.
+    pub fn code(self) -> u8 {
+        /// In Mb/s, by their codes from 2 on (IBTA 15.2.5.16).
+        const RATES: [u32; 23] = [
+            2_500, 10_000, 30_000, 5_000, 20_000, 40_000, 60_000, 80_000, 120_000, 14_000, 56_000,
+            112_000, 168_000, 25_000, 100_000, 200_000, 300_000, 28_000, 50_000, 400_000, 600_000,
+            800_000, 1_200_000,
+        ];
+        let within = (2..).zip(RATES).filter(|&(_, mbps)| mbps <= self.mbps());
+        within.max_by_key(|&(_, mbps)| mbps).map_or(2, |(code, _)| code)
+    }
+
     pub(crate) fn parse_list(text: &str) -> Result<Vec<Self>, String> {
         text.split(',').map(str::parse).collect()
     }

@@ -5,7 +5,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use softverbs_proto::iwarp::Options;
-use softverbs_wire::roce::UDP_PORT;
+use softverbs_proto::verbs::{ModifyError, QpAttr, QpMask};
+use softverbs_wire::roce::{DEFAULT_PKEY, UDP_PORT};
 
 use crate::fault::Fault;
 use crate::gid_choice::GidSlot;
@@ -13,6 +14,7 @@ use crate::identity::Identity;
 use crate::limits::{Limits, MAX_READ_DEPTH};
 use crate::port::PortSpec;
 use crate::rate::LinkRate;
+use crate::subnet::Subnet;
 use crate::text::suggest;
 use crate::units::parse_switch;
 
@@ -86,11 +88,15 @@ pub enum Transport {
     #[default]
     Roce,
     Iwarp,
+    /// The same transports as RoCE's, with InfiniBand's own addresses and partitions.
+    Infiniband,
 }
 
 impl Transport {
+    const NAMES: [&str; 3] = ["roce", "iwarp", "infiniband"];
+
     pub const fn name(self) -> &'static str {
-        ["roce", "iwarp"][self as usize]
+        Self::NAMES[self as usize]
     }
 }
 
@@ -101,7 +107,8 @@ impl FromStr for Transport {
         match text.to_ascii_lowercase().as_str() {
             "roce" => Ok(Self::Roce),
             "iwarp" => Ok(Self::Iwarp),
-            _ => Err(format!("expected roce or iwarp{}", suggest(text, ["roce", "iwarp"]))),
+            "infiniband" | "ib" => Ok(Self::Infiniband),
+            _ => Err(format!("expected roce, iwarp or infiniband{}", suggest(text, Self::NAMES))),
         }
     }
 }
@@ -197,6 +204,7 @@ pub struct Settings {
     /// Seeds the random decisions of the faults. Without it, each device picks a seed at random.
     pub seed: Option<u64>,
     pub iwarp: IwarpSettings,
+    pub subnet: Subnet,
     pub cluster: ClusterSettings,
     /// The serial numbers of a storage target's disks, as its flag takes them.
     pub serials: Option<String>,
@@ -228,6 +236,7 @@ impl Default for Settings {
             faults: Vec::new(),
             seed: None,
             iwarp: IwarpSettings::default(),
+            subnet: Subnet::default(),
             cluster: ClusterSettings::default(),
         }
     }
@@ -238,6 +247,8 @@ impl Settings {
     pub const FABRIC: &str = "SOFTVERBS_FABRIC";
     pub const PORT: &str = "SOFTVERBS_PORT";
     pub const DOWN: &str = "down";
+    pub const LMC: &str = "SOFTVERBS_LMC";
+    pub const LID: &str = "SOFTVERBS_LID";
     pub const FAULT: &str = "SOFTVERBS_FAULT";
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
@@ -249,6 +260,29 @@ impl Settings {
 
     pub fn is_iwarp(&self) -> bool {
         self.transport == Transport::Iwarp
+    }
+
+    #[inline]
+    pub fn is_infiniband(&self) -> bool {
+        self.transport == Transport::Infiniband
+    }
+
+    /// The P_Key table of each port. Only InfiniBand has other partitions than the default one.
+    pub fn pkeys(&self) -> &[u16] {
+        if self.is_infiniband() { &self.subnet.pkeys } else { &[DEFAULT_PKEY] }
+    }
+
+    /// Refuses the attributes that are beyond the device's limits or its P_Key table.
+    pub fn check_modify(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
+        let max = self.pkeys().len() as u16 - 1;
+        let indexes =
+            [(QpMask::PKEY_INDEX, attr.pkey_index), (QpMask::ALT_PATH, attr.alternate.pkey_index)];
+        match indexes.into_iter().find(|&(bit, value)| mask.contains(bit) && value > max) {
+            Some((attribute, value)) if !self.is_iwarp() => {
+                Err(ModifyError::Range { attribute, value, max })
+            }
+            _ => self.limits.check_modify(attr, mask),
+        }
     }
 
     /// MPA's options, within the device's limits.

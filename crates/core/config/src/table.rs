@@ -15,6 +15,7 @@ use crate::limits::MAX_PORTS;
 use crate::port::{parse_port_numbers, parse_ports};
 use crate::rate::LinkRate;
 use crate::settings::{Settings, SettingsError, parse_device_name, parse_fabric};
+use crate::subnet::{MAX_LMC, parse_lids, parse_pkeys, parse_prefix};
 use crate::units::{parse_seconds, parse_switch};
 
 const PREFIX: &str = "SOFTVERBS_";
@@ -79,7 +80,8 @@ impl Setting {
     }
 
     /// The options under their headings in the help.
-    pub const GROUPS: [(&str, &[Self]); 2] = [("Device options", DEVICE), ("iWARP options", IWARP)];
+    pub const GROUPS: [(&str, &[Self]); 3] =
+        [("Device options", DEVICE), ("iWARP options", IWARP), ("InfiniBand options", INFINIBAND)];
 
     /// The options of `softverbs cluster`, which are not among [`Self::all`].
     pub const CLUSTER: &[Self] = CLUSTER;
@@ -184,7 +186,7 @@ const DEVICE: &[Setting] = &[
     ),
     Setting::value(
         "SOFTVERBS_TRANSPORT",
-        "roce|iwarp",
+        "roce|iwarp|infiniband",
         "What the device speaks [default: roce]",
         |s, text| put(&mut s.transport, text.parse()),
     ),
@@ -231,7 +233,7 @@ const DEVICE: &[Setting] = &[
     Setting::value(
         "SOFTVERBS_UDP_PORT",
         "N",
-        "The UDP port for RoCE, which must be the same at both ends [default: 4791]",
+        "The UDP port for RoCE and InfiniBand, which must be the same at both ends [default: 4791]",
         |s, text| put(&mut s.udp_port, parse_udp_port(text)),
     ),
     Setting::value(
@@ -331,6 +333,37 @@ const IWARP: &[Setting] = &[
         "on|off",
         "Offer atomics and Write with immediate data [default: on]",
         |s, text| put(&mut s.iwarp.options.extensions, parse_switch(text)),
+    ),
+];
+
+const INFINIBAND: &[Setting] = &[
+    Setting::list(
+        "SOFTVERBS_PKEY",
+        "P_KEY",
+        ",",
+        "The next entry of the ports' P_Key table, such as 0x8001 for a full member of partition 1 \
+         or 0x0001 for a limited one; rdma_cm connects in the first [default: 0xffff]",
+        |s, text| put(&mut s.subnet.pkeys, parse_pkeys(text)),
+    ),
+    Setting::value(
+        Settings::LMC,
+        "N",
+        "Give each port 2^N LIDs, which must be the same on all hosts [default: 0]",
+        |s, text| put(&mut s.subnet.lmc, parse_within(text, 0..=MAX_LMC)),
+    ),
+    Setting::list(
+        Settings::LID,
+        "ADDRESS=LID",
+        ",",
+        "The LID of the port at this IP address, for hosts that are not in one IP subnet; repeat \
+         for each [default: the LID follows from the address]",
+        |s, text| put(&mut s.subnet.lids, parse_lids(text)),
+    ),
+    Setting::value(
+        "SOFTVERBS_SUBNET_PREFIX",
+        "PREFIX",
+        "The first half of the ports' GIDs [default: fe80::]",
+        |s, text| put(&mut s.subnet.prefix, parse_prefix(text)),
     ),
 ];
 
@@ -455,6 +488,14 @@ mod tests {
             ("SOFTVERBS_MPA_RTR", "none,send"),
             ("SOFTVERBS_MPA_TIMEOUT", "0"),
             ("SOFTVERBS_MPA_HOLD", "-1"),
+            ("SOFTVERBS_LMC", "8"),
+            ("SOFTVERBS_PKEY", "0x10000"),
+            ("SOFTVERBS_PKEY", "0,0x8000"),
+            ("SOFTVERBS_LID", "5"),
+            ("SOFTVERBS_LID", "192.0.2.1=0xc000"),
+            ("SOFTVERBS_LID", "192.0.2.1=5,192.0.2.2=5"),
+            ("SOFTVERBS_LID", "192.0.2.1=5,192.0.2.1=6"),
+            ("SOFTVERBS_SUBNET_PREFIX", "fe80::1"),
         ];
         for (variable, value) in bad {
             assert_eq!(with(variable, value).unwrap_err().variable, variable);

@@ -26,6 +26,7 @@ pub use device::{Control, Device, Profile};
 pub use management::{Management, StatusSection};
 pub use objects::*;
 pub use ports::PortMonitor;
+pub use qp::subnet::warn_of_clash;
 pub use qp::{Connection, PlainSend, QpContext, QpTable, StreamState};
 pub use softverbs_diagnostics::fault;
 pub use softverbs_queues::{AsyncEvent, CompletionChannel, EventQueue, OpenMode};

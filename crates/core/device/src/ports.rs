@@ -73,6 +73,7 @@ impl PortMonitor {
             self.subscribers.announce(match event {
                 PortEvent::Active => AsyncEvent::PortActive { port },
                 PortEvent::GidChange => AsyncEvent::GidChange { port },
+                PortEvent::LidChange => AsyncEvent::LidChange { port },
                 PortEvent::RateChange => AsyncEvent::SpeedChange { port },
                 PortEvent::Error => {
                     let symptom = Symptom::Event("IBV_EVENT_PORT_ERR");

@@ -117,17 +117,22 @@ pub(crate) fn describe_qp(qp: &QpContext) -> QpStatus {
         }
         Route::Local(_) => Some(Carrier::Ring.name()),
         Route::Wire(_) => Some(Carrier::Roce.name()),
+        Route::Nowhere(_) => Some("nowhere"),
         Route::Down(_) => Some("down"),
         // A UD QP's route is that of its latest datagram.
         Route::None | Route::Group(_) => {
             (kind == QpType::Ud && used(host.meter.carrier())).then(|| host.meter.carrier().name())
         }
     };
+    let mut behind_lid = None;
     // Under the lock, values are only copied.
     let (spec, attr, fills, (retries, route, stream_peer)) = qp.with_lock(|core, transport| {
         let of_transport = match transport {
             Transport::Ib(ib) => {
-                (ib.state.retries(), route_of(&ib.routes.current, core.spec().kind), None)
+                let route = &ib.routes.current;
+                // A LID says less than the address that it stands for.
+                behind_lid = route.ends().filter(|_| core.is_on_infiniband()).map(|it| it.1.ip());
+                (ib.state.retries(), route_of(route, core.spec().kind), None)
             }
             Transport::Iwarp(iwarp) => {
                 (Default::default(), iwarp.peer().map(|_| Carrier::Iwarp.name()), iwarp.peer())
@@ -137,8 +142,8 @@ pub(crate) fn describe_qp(qp: &QpContext) -> QpStatus {
     });
     let has_path = stream_peer.is_none() && spec.kind != QpType::Ud && route.is_some();
     let path_peer = has_path.then(|| PeerStatus {
-        address: Some(attr.address.dgid.ip())
-            .filter(|ip| attr.address.is_global && !ip.is_unspecified()),
+        address: behind_lid.or(Some(attr.address.dgid.ip())
+            .filter(|ip| attr.address.is_global && !ip.is_unspecified())),
         qp: Some(attr.dest_qp.get()),
         tcp_port: None,
     });

@@ -1,10 +1,13 @@
 //! Making devices: the process's own, as its environment describes them, and others from settings.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use softverbs_config::{Config, Settings, SettingsError};
-use softverbs_device::{Device, Profile};
+use softverbs_device::{Device, Profile, warn_of_clash};
+use softverbs_port::InfinibandPort;
+use softverbs_proto::explain::Cause;
 use softverbs_report::{Error, Result};
 
 use crate::control::ControlChannel;
@@ -23,7 +26,23 @@ pub fn create_all(config: &Config) -> Result<Vec<Arc<Device>>> {
         Err(Error::Settings(refused)) => Err(config.locate(index, refused).into()),
         outcome => outcome,
     };
-    config.devices.iter().enumerate().map(create).collect()
+    let devices = config.devices.iter().enumerate().map(create).collect::<Result<Vec<_>>>()?;
+    lid_clash(&devices).into_iter().for_each(warn_of_clash);
+    Ok(devices)
+}
+
+/// Two ports of these devices that have the same LID, if there are any.
+fn lid_clash(devices: &[Arc<Device>]) -> Option<Cause> {
+    let mut seen = HashMap::new();
+    for device in devices.iter().filter(|device| device.settings().is_infiniband()) {
+        let ports = (1..=device.port_count()).filter_map(|it| device.port(it).ok()?.infiniband);
+        for InfinibandPort { lid, address: second, .. } in ports.filter(|it| it.lid.is_unicast()) {
+            if let Some(first) = seen.insert((&device.settings().fabric, lid), second) {
+                return Some(Cause::LidClash { lid, first, second });
+            }
+        }
+    }
+    None
 }
 
 /// The profiles of the process's devices, as the environment described them at the first call. There

@@ -50,7 +50,7 @@ pub use softverbs_config::{
     Explain, Form, GidChoice, Identity, IwarpSettings, LinkRate, PciAddress, devinfo,
     parse_device_name, text,
 };
-pub use softverbs_config::{Setting, Settings, SettingsError, Transport, limits};
+pub use softverbs_config::{Setting, Settings, SettingsError, Subnet, Transport, limits};
 pub use softverbs_device::fault::FaultReport;
 pub use softverbs_device::{
     Ah, AsyncEvent, Buffer, CompletionChannel, Context, Cq, Device, EventQueue, Mr, Mw, NullMr,
@@ -59,7 +59,7 @@ pub use softverbs_device::{
 };
 pub use softverbs_memory::{Advice, DeviceMemory, Origin, Pages, Proxy};
 pub use softverbs_os::Epoch;
-pub use softverbs_port::{GidEntry, PortAttr, probe, restart_capture};
+pub use softverbs_port::{GidEntry, InfinibandPort, PortAttr, probe, restart_capture};
 pub use softverbs_proto::{time, verbs};
 pub use softverbs_report::{
     Carrier, Congestion, Counters, CountersFile, HostCounts, PortCounts, Traffic,

@@ -4,9 +4,9 @@ use softverbs_port::{GidEntry, Topology};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::ib::Shape;
 use softverbs_proto::verbs::Address;
-use softverbs_report::Result;
+use softverbs_report::{Error, Result};
 use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope};
-use softverbs_wire::{Gid, Qpn};
+use softverbs_wire::{Gid, Lid, Qpn};
 
 use crate::links::Links;
 use crate::roce::WireRoute;
@@ -27,6 +27,8 @@ pub enum Route {
     None,
     Local(LocalRoute),
     Wire(WireRoute),
+    /// The QP is connected to a LID that no port has.
+    Nowhere(Lid),
     /// A UD QP has met a full ring: these local processes still lack its multicast datagram.
     Group(Vec<Slot>),
     /// Its port is down, so nothing goes either way. This is the route for when it is back.
@@ -36,9 +38,14 @@ pub enum Route {
 impl Route {
     /// No QP may be locked.
     pub fn to(links: &Links, topology: &Topology, address: &Address, peer: Qpn) -> Result<Self> {
-        let ((source, destination), (fabric, wire)) = (topology.endpoints(address)?, links.join()?);
+        let (source, destination) = match topology.endpoints(address) {
+            // As on an adapter, that shows only when nothing comes back.
+            Err(Error::NoSuchLid(lid)) => return Ok(Self::Nowhere(lid)),
+            ends => ends?,
+        };
+        let (fabric, wire) = links.join()?;
         if links.env.uses_shared_memory(topology, destination) {
-            LocalRoute::new(fabric, local_envelope(source, destination, address), peer)
+            LocalRoute::new(fabric, local_envelope(topology, (source, destination), address), peer)
                 .map(Self::Local)
         } else {
             WireRoute::new(wire, (source, destination), address, peer).map(Self::Wire)
@@ -52,7 +59,7 @@ impl Route {
             Self::Local(route) => route.clear_pending(),
             Self::Wire(route) => route.clear_pending(),
             Self::Down(route) => route.clear_pending(),
-            Self::None | Self::Group(_) => {}
+            Self::None | Self::Nowhere(_) | Self::Group(_) => {}
         }
     }
 
@@ -75,14 +82,18 @@ impl Route {
         }
     }
 
+    /// That of its packets.
+    pub fn envelope(&self) -> Option<&Envelope> {
+        match self.when_up() {
+            Self::Local(route) => Some(&route.envelope),
+            Self::Wire(route) => Some(&route.path.envelope),
+            _ => None,
+        }
+    }
+
     /// The addresses of this end and of the peer.
     pub fn ends(&self) -> Option<(Gid, Gid)> {
-        let envelope = match self.when_up() {
-            Self::Local(route) => &route.envelope,
-            Self::Wire(route) => &route.path.envelope,
-            _ => return None,
-        };
-        Some((envelope.source, envelope.destination))
+        self.envelope().map(|envelope| (envelope.source, envelope.destination))
     }
 
     /// Whether nothing is known against it. A port may be up while one of its interfaces is not.
@@ -106,15 +117,21 @@ impl Route {
     pub(crate) fn succeed(&mut self, old: &Self) {
         match (self, old.when_up()) {
             (Self::Local(route), Self::Local(old)) => route.succeed(old),
+            (Self::Wire(route), Self::Wire(old)) => route.succeed(old),
             (Self::Down(route), _) => route.succeed(old),
             _ => {}
         }
     }
 }
 
-/// The IP header that a local packet would have had.
-pub(crate) fn local_envelope(source: &GidEntry, destination: Gid, address: &Address) -> Envelope {
+/// The headers that a local packet would have had.
+pub(crate) fn local_envelope(
+    topology: &Topology,
+    ends @ (source, destination): (&GidEntry, Gid),
+    address: &Address,
+) -> Envelope {
     Envelope {
+        infiniband: topology.routing(address, ends),
         source: source.gid,
         destination,
         traffic_class: address.traffic_class,

@@ -6,7 +6,7 @@ use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::verbs::{Address, Core, Counter, Discard, KeyError};
-use softverbs_report::{Carrier, Congestion, Meter};
+use softverbs_report::{Carrier, Congestion, Error, Meter};
 use softverbs_ring::Writer;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Body, Envelope, Header};
@@ -44,8 +44,15 @@ impl<'a> Transmitter<'a> {
     #[inline]
     pub fn new(links: &'a Links, routes: &'a mut Routes, core: &Core, meter: &'a Meter) -> Self {
         let (env, keys) = (&*links.env, &links.memory.keys);
-        let turn =
-            Turn { env, keys, qpn: core.spec().qpn, meter, mtu: core.attr().path_mtu, sent: 0 };
+        let turn = Turn {
+            env,
+            keys,
+            qpn: core.spec().qpn,
+            meter,
+            mtu: core.attr().path_mtu,
+            pkey: core.pkey(),
+            sent: 0,
+        };
         Self {
             links,
             routes,
@@ -79,7 +86,7 @@ impl<'a> Transmitter<'a> {
     pub fn admit_local(&mut self, arrival: &shm::Arrival<'_>) -> ArrivalPath {
         let (slot, tag, route) = (arrival.slot(), arrival.tag, self.local());
         arrival
-            .capture(|| route.as_ref().map_or_else(Envelope::default, |it| it.reverse_envelope()));
+            .capture(|| route.as_ref().map_or_else(Envelope::default, |it| it.envelope.reversed()));
         if let Some(route) = route {
             route.note_packet();
             if route.brought(slot, tag) {
@@ -88,7 +95,9 @@ impl<'a> Transmitter<'a> {
         }
         match (&self.routes.current, &self.routes.alternate) {
             (_, Route::Local(alternate)) if alternate.brought(slot, tag) => ArrivalPath::Alternate,
-            (Route::Local(current), _) if current.tolerates(slot, tag) => ArrivalPath::Current,
+            (Route::Local(current), _) if current.tolerates(self.turn.env, slot, tag) => {
+                ArrivalPath::Current
+            }
             _ => ArrivalPath::Other,
         }
     }
@@ -99,6 +108,8 @@ impl<'a> Transmitter<'a> {
         match (&self.routes.current, &self.routes.alternate) {
             (Route::Wire(current), _) if current.brought(arrival) => ArrivalPath::Current,
             (_, Route::Wire(alternate)) if alternate.brought(arrival) => ArrivalPath::Alternate,
+            (Route::Wire(current), _) if current.tolerates(arrival) => ArrivalPath::Current,
+            (_, Route::Wire(alternate)) if alternate.tolerates(arrival) => ArrivalPath::Alternate,
             _ => ArrivalPath::Other,
         }
     }
@@ -249,6 +260,10 @@ impl<'a> Transmitter<'a> {
                 self.turn.env.counters.discard(Discard::PortDown);
                 discard_payload(len, fill)
             }
+            Route::Nowhere(_) => {
+                self.turn.env.counters.discard(Discard::Unsent);
+                discard_payload(len, fill)
+            }
             Route::None | Route::Group(_) => Ok(()),
         }
     }
@@ -268,7 +283,8 @@ impl<'a> Transmitter<'a> {
             on_drop(Cause::PathDown);
             return discard_payload(len, fill);
         }
-        if let Ok(ends @ (source, destination)) = topology.endpoints(address)
+        let ends = topology.endpoints(address);
+        if let Ok(ends @ (_, destination)) = ends
             && let Some((fabric, wire)) = links.fabric().zip(links.wire())
         {
             if destination.ip().is_multicast() {
@@ -282,13 +298,16 @@ impl<'a> Transmitter<'a> {
             } else if let Some(Ok(Some(ring))) =
                 Slot::of_qp(header.dest_qp).map(|it| fabric.outbound(it))
             {
-                let envelope = local_envelope(source, destination, address);
+                let envelope = local_envelope(&topology, ends, address);
                 self.turn.meter.switch_to(Carrier::Ring);
                 return ring.send_datagram(&mut self.turn, &envelope, header, len, fill);
             }
         }
         env.counters.discard(Discard::Unsent);
-        on_drop(Cause::Undeliverable { to: header.dest_qp });
+        on_drop(match ends {
+            Err(Error::NoSuchLid(lid)) => Cause::NoSuchLid { lid },
+            _ => Cause::Undeliverable { to: header.dest_qp },
+        });
         discard_payload(len, fill)
     }
 
@@ -329,7 +348,7 @@ impl<'a> Transmitter<'a> {
                     Vec::new()
                 }),
             };
-            let envelope = local_envelope(source, mgid, address);
+            let envelope = local_envelope(&env.ports.topology(), (source, mgid), address);
             while let Some(&slot) = members.last() {
                 if let Ok(Some(ring)) = fabric.outbound(slot)
                     && let Err(full) =
@@ -404,6 +423,7 @@ impl<'a> Transmitter<'a> {
                     (Silence::Unexplained { floor }, Some(Cause::Silent { address }))
                 }
             }
+            &mut Route::Nowhere(lid) => (Silence::Lost, Some(Cause::NoSuchLid { lid })),
             Route::Down(_) => (Silence::Lost, Some(Cause::PathDown)),
             Route::None | Route::Group(_) => (Silence::Lost, None),
         }
@@ -449,7 +469,7 @@ impl<'a> Transmitter<'a> {
         let outbound = self.links.fabric()?.outbound(Slot::of_qp(header.dest_qp)?).ok()??;
         let writer = outbound.offer_datagram_ring(
             &self.turn,
-            local_envelope(source, destination, address),
+            local_envelope(&topology, (source, destination), address),
             header,
         )?;
         Some((writer, topology.port(address.port).ok()?.mtu))

@@ -1,4 +1,5 @@
-//! Writing what a device sends and receives to a pcapng file, as raw IP packets.
+//! Writing what a device sends and receives to a pcapng file, as raw IP packets or, from an
+//! InfiniBand device, as the packets that a cable would carry.
 //!
 //! Any number of processes may share the file, since each block is appended by one write. Each
 //! locks the byte whose offset is its slot, so that a packet between two of them is written once. For
@@ -9,9 +10,10 @@ use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
+use arc_swap::ArcSwapOption;
 use pcap_file::DataLink;
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
@@ -22,6 +24,7 @@ use softverbs_os::{self as os, Fd, lock};
 use softverbs_proto::cm::Slot;
 use softverbs_report::{Error, Result};
 use softverbs_volatile::VolatileSlice;
+use softverbs_wire::infiniband::{Lrh, Routing, vcrc};
 use softverbs_wire::roce::{
     DEFAULT_HOP_LIMIT, Envelope, FIRST_SOURCE_PORT, Header, MAX_HEADER_LEN, Service, UDP_PORT,
     icrc, pad_len,
@@ -29,6 +32,7 @@ use softverbs_wire::roce::{
 use softverbs_wire::{Gid, Mtu};
 
 use crate::mad::{self, MAD_LEN};
+use crate::topology::Topology;
 
 /// How a section header block begins, in either byte order.
 const MAGIC: [u8; 4] = *b"\n\r\r\n";
@@ -41,9 +45,28 @@ pub struct Capture {
     own_slot: OnceLock<Slot>,
     /// The processes, by address and slot, that are known to record here what they send on the wire.
     senders: Mutex<HashSet<(Gid, Slot)>>,
+    /// That of an InfiniBand device, for the LIDs of packets that come with IP addresses alone.
+    subnet: Option<Arc<ArcSwapOption<Topology>>>,
 }
 
-type Output = PcapNgWriter<Vec<u8>>;
+/// A file describes only the kinds of link that it holds, since tcpdump reads no other.
+struct Output {
+    writer: PcapNgWriter<Vec<u8>>,
+    /// The kind of the file's interface 0. Any others are of the second kind.
+    first: DataLink,
+    has_second: bool,
+}
+
+fn link_of(is_infiniband: bool) -> DataLink {
+    if is_infiniband { DataLink::INFINIBAND } else { DataLink::RAW }
+}
+
+impl Output {
+    fn describe(&mut self, link: DataLink) -> io::Result<()> {
+        let block = InterfaceDescriptionBlock::new(link, 0);
+        self.writer.write_pcapng_block(block).map(drop).map_err(io::Error::other)
+    }
+}
 
 /// Opens a capture file, which must be new, empty or a capture already.
 fn open(path: &Path) -> io::Result<Fd> {
@@ -61,13 +84,13 @@ fn open(path: &Path) -> io::Result<Fd> {
 }
 
 /// Readies `path` for a new capture: empties it, unless a running process is writing to it.
-pub fn restart_capture(path: &Path) -> Result<()> {
+pub fn restart_capture(path: &Path, is_infiniband: bool) -> Result<()> {
     let capture = Capture::open(path)?;
     let restart = || {
         if fs::fstat(&capture.file)?.st_size > 0 && !is_locked(&capture.file, 0, 0) {
             fs::ftruncate(&capture.file, 0)?;
         }
-        capture.start().map(drop)
+        capture.start(link_of(is_infiniband)).map(drop)
     };
     restart().map_err(Error::os("start the capture"))
 }
@@ -106,7 +129,13 @@ impl Capture {
             problem: error.to_string(),
         })?;
         let (output, own_slot, senders) = Default::default();
-        Ok(Self { path: path.into(), output, file, own_slot, senders })
+        Ok(Self { path: path.into(), output, file, own_slot, senders, subnet: None })
+    }
+
+    /// Has every packet recorded as InfiniBand's, with the LIDs of this topology if it has none.
+    #[must_use]
+    pub fn on_subnet(self, topology: &Arc<ArcSwapOption<Topology>>) -> Self {
+        Self { subnet: Some(Arc::clone(topology)), ..self }
     }
 
     /// Tells the other writers that the process in `slot` records its own packets here.
@@ -141,16 +170,26 @@ impl Capture {
     }
 
     /// Writes the file's header, if it has none.
-    fn start(&self) -> io::Result<Output> {
+    fn start(&self, link: DataLink) -> io::Result<Output> {
         let mut writer = PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?;
-        writer
-            .write_pcapng_block(InterfaceDescriptionBlock::new(DataLink::RAW, 0))
-            .map_err(io::Error::other)?;
-        let header = std::mem::take(writer.get_mut());
-        if fs::fstat(&self.file)?.st_size == 0 {
+        // The kind follows the type and the length of the block that follows the section's header.
+        let (at, mut kind) = (writer.get_mut().len() as u64 + 8, [0; 2]);
+        let is_new = fs::fstat(&self.file)?.st_size == 0;
+        let first = match rustix::io::pread(&self.file, &mut kind, at) {
+            Ok(2) if !is_new => {
+                let little = u32::from(u16::from_le_bytes(kind));
+                let big = u32::from(u16::from_be_bytes(kind));
+                link_of([little, big].contains(&DataLink::INFINIBAND.into()))
+            }
+            _ => link,
+        };
+        let mut output = Output { writer, first, has_second: false };
+        output.describe(first)?;
+        let header = std::mem::take(output.writer.get_mut());
+        if is_new {
             self.append(&header)?;
         }
-        Ok(writer)
+        Ok(output)
     }
 
     fn append(&self, block: &[u8]) -> io::Result<()> {
@@ -161,23 +200,53 @@ impl Capture {
     /// Records one IP packet, given in pieces.
     #[cold]
     pub fn write_ip(&self, pieces: &[&[u8]]) {
+        self.write(DataLink::RAW, pieces);
+    }
+
+    /// Records an InfiniBand packet, from its LRH to its ICRC.
+    fn write_infiniband(&self, packet: &[u8]) {
+        self.write(DataLink::INFINIBAND, &[packet, &vcrc(packet)]);
+    }
+
+    /// The same, given from its BTH to its padding.
+    fn write_routed(&self, routing: &Routing, transport: &[u8]) {
+        let mut packet =
+            [&[0; Routing::MAX_LEN][..routing.header_len()], transport, &[0; icrc::LEN]].concat();
+        routing.seal(&mut packet);
+        self.write_infiniband(&packet);
+    }
+
+    /// The headers that an InfiniBand device's packet has, or stands for.
+    fn routing(&self, envelope: &Envelope) -> Option<Routing> {
+        envelope.infiniband.or_else(|| {
+            let topology = self.subnet.as_ref()?.load_full()?;
+            let lid = |address| topology.port_at(address).map(|(lid, _)| lid);
+            let (source, destination) = (lid(envelope.source)?, lid(envelope.destination)?);
+            Some(Routing { lrh: Lrh { source, destination, ..Lrh::default() }, grh: None })
+        })
+    }
+
+    fn write(&self, link: DataLink, pieces: &[&[u8]]) {
         let mut output = lock(&self.output);
         let mut write = || {
             if output.is_none() {
-                *output = Some(Some(self.start()?));
+                *output = Some(Some(self.start(link)?));
             }
-            let Some(Some(writer)) = &mut *output else { return Ok(()) };
+            let Some(Some(output)) = &mut *output else { return Ok(()) };
+            output.writer.get_mut().clear();
+            if link != output.first && !std::mem::replace(&mut output.has_second, true) {
+                output.describe(link)?;
+            }
             let data = pieces.concat();
             let block = EnhancedPacketBlock {
-                interface_id: 0,
+                interface_id: (link != output.first).into(),
                 timestamp: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
                 original_len: data.len() as u32,
                 data: Cow::Owned(data),
                 options: Vec::new(),
             };
-            writer.get_mut().clear();
-            writer.write_pcapng_block(block).map_err(io::Error::other)?;
-            self.append(writer.get_ref())
+            output.writer.write_pcapng_block(block).map_err(io::Error::other)?;
+            self.append(output.writer.get_ref())
         };
         if let Err(error) = write() {
             os::warn(format_args!("the capture {:?} ends here: {error}", self.path));
@@ -196,9 +265,17 @@ impl Capture {
         self.write_udp(envelope, datagram);
     }
 
-    /// Records a UDP datagram.
+    /// Records a UDP datagram, or the whole InfiniBand packet that one or more have carried.
     #[cold]
     pub fn write_udp(&self, envelope: &Envelope, datagram: &[u8]) {
+        if envelope.infiniband.is_some() {
+            return self.write_infiniband(datagram);
+        } else if let Some(routing) = self.routing(envelope)
+            && let Some((transport, _)) = datagram.split_last_chunk::<{ icrc::LEN }>()
+            && Header::parse(transport).is_ok()
+        {
+            return self.write_routed(&routing, transport);
+        }
         let mut headers = [0; Envelope::MAX_LEN];
         let len = envelope.encode(datagram.len(), &mut headers);
         self.write_ip(&[&headers[..len], datagram]);
@@ -227,8 +304,12 @@ impl Capture {
             let (mut headers, pad) = ([0; MAX_HEADER_LEN], pad_len(payload.len()));
             let len = header.encode(pad, &mut headers);
             let mut datagram = [&headers[..len], payload, &[0; 3][..pad]].concat();
-            datagram.extend(icrc::compute(&envelope, &datagram));
-            self.write_udp(&envelope, &datagram);
+            if let Some(routing) = self.routing(&envelope) {
+                self.write_routed(&routing, &datagram);
+            } else {
+                datagram.extend(icrc::compute(&envelope, &datagram));
+                self.write_udp(&envelope, &datagram);
+            }
         }
     }
 }

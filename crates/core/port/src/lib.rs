@@ -24,4 +24,4 @@ pub mod udp;
 
 pub use capture::{Capture, restart_capture};
 pub use neighbour::Neighbour;
-pub use topology::{GidEntry, PortAttr, PortEvent, Ports, Topology};
+pub use topology::{GidEntry, InfinibandPort, PortAttr, PortEvent, Ports, Topology, loopback_host};

@@ -16,7 +16,7 @@ pub fn fabric_of(socket: &str) -> Option<&str> {
 
 /// The keeper's socket. The version keeps releases that would not understand each other apart.
 pub fn keeper_of(fabric: &str, user: u32) -> String {
-    format!("softverbs/{fabric}/keeper/2/{user}")
+    format!("softverbs/{fabric}/keeper/3/{user}")
 }
 
 pub fn own_keeper(fabric: &str) -> String {

@@ -20,6 +20,7 @@ pub enum AsyncEvent {
     PortActive { port: u8 },
     PortError { port: u8 },
     GidChange { port: u8 },
+    LidChange { port: u8 },
     SpeedChange { port: u8 },
     DeviceFatal,
 }

@@ -8,6 +8,7 @@ use softverbs_config::{Call, FileError, SettingsError};
 use softverbs_os::Epoch;
 use softverbs_proto::explain::Cause;
 use softverbs_proto::verbs::{KeyError, ModifyError, PostError};
+use softverbs_wire::{Gid, Lid};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,6 +29,10 @@ pub enum Error {
     Invalid(&'static str),
     #[error("port {port} has no GID at the source index {index}")]
     NoGid { port: u8, index: u8 },
+    #[error("{}", Cause::NoSuchLid { lid: *.0 })]
+    NoSuchLid(Lid),
+    #[error("{}", Cause::LidClash { lid: *lid, first: *first, second: *second })]
+    LidClash { lid: Lid, first: Gid, second: Gid },
     #[error("{0}")]
     Forbidden(&'static str),
     #[error("{0}")]
@@ -104,6 +109,7 @@ impl Error {
             Self::Overrun => libc::EOVERFLOW,
             Self::PortTaken { .. } => libc::EADDRINUSE,
             Self::Injected { errno, .. } | Self::Unreachable { errno, .. } => *errno,
+            Self::NoSuchLid(_) | Self::LidClash { .. } => libc::EHOSTUNREACH,
             Self::DeviceDead => libc::EIO,
             Self::Inherited => libc::EACCES,
             Self::Os { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
@@ -131,6 +137,8 @@ impl Error {
             Self::Modify(ModifyError::Mask { .. }) => {
                 "man ibv_modify_qp lists the attributes of each transition"
             }
+            &Self::NoSuchLid(lid) => Cause::NoSuchLid { lid }.fix(),
+            &Self::LidClash { lid, first, second } => Cause::LidClash { lid, first, second }.fix(),
             Self::Modify(ModifyError::Draining) => "wait for IBV_EVENT_SQ_DRAINED",
             Self::Modify(ModifyError::Range { .. }) | Self::Range { .. } => {
                 "keep within the limits that ibv_devinfo -v shows; ports count from 1"

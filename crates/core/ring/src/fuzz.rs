@@ -33,7 +33,8 @@ impl PeerProcess for Signals {
 pub(crate) fn ends(rings: &Rings, signals: &Arc<Signals>) -> (Writer, Reader) {
     let (ring, qpn, psn) = (RingIndex(0), Qpn::default(), Psn::default());
     let peer = || Peer { process: Arc::<Signals>::clone(signals), qpn };
-    let offer = Offer { ring, source: qpn, psn, mtu: Mtu::B256, path: 0 };
+    let offer =
+        Offer { ring, source: qpn, psn, mtu: Mtu::B256, path: 0, pkey: 0, service_level: 0 };
     let reader = Reader::new(rings, &offer, peer()).expect("an open ring");
     let end = End::new(reader.end().ring.clone(), ring, Side::Writer);
     (Writer::of(end, None, peer(), psn), reader)

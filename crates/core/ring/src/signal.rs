@@ -22,6 +22,8 @@ pub struct Offer {
     pub psn: Psn,
     pub mtu: Mtu,
     pub path: u16,
+    pub pkey: u16,
+    pub service_level: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,23 +36,24 @@ pub enum Signal {
 }
 
 impl Signal {
-    pub const LEN: usize = 12;
+    pub const LEN: usize = 16;
 
     pub fn encode(&self) -> [u8; Self::LEN] {
         let words = match *self {
-            Self::Offer(Offer { ring, source, psn, mtu, path }) => [
+            Self::Offer(Offer { ring, source, psn, mtu, path, pkey, service_level }) => [
                 u32::from(ring.0) << 8 | u32::from(path) << 16,
                 source.get(),
                 psn.get() | u32::from(mtu.code()) << 24,
+                u32::from(pkey) | u32::from(service_level) << 16,
             ],
-            Self::Close(ring) => [1 | u32::from(ring.0) << 8, 0, 0],
-            Self::Doorbell(side) => [2 + side as u32, 0, 0],
+            Self::Close(ring) => [1 | u32::from(ring.0) << 8, 0, 0, 0],
+            Self::Doorbell(side) => [2 + side as u32, 0, 0, 0],
         };
         zerocopy::transmute!(words)
     }
 
     pub fn parse(bytes: [u8; Self::LEN]) -> Option<Self> {
-        let [first, source, last]: [u32; 3] = zerocopy::transmute!(bytes);
+        let [first, source, last, subnet]: [u32; 4] = zerocopy::transmute!(bytes);
         let ring = RingIndex((first >> 8) as u8);
         Some(match first as u8 {
             0 => Self::Offer(Offer {
@@ -59,6 +62,8 @@ impl Signal {
                 psn: Psn::new(last),
                 mtu: Mtu::from_code(last >> 24)?,
                 path: (first >> 16) as u16,
+                pkey: subnet as u16,
+                service_level: (subnet >> 16) as u8 & 0x0f,
             }),
             1 => Self::Close(ring),
             2 => Self::Doorbell(Side::Reader),

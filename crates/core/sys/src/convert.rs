@@ -10,6 +10,7 @@ impl From<&ibv_ah_attr> for Address {
         let local = Address {
             dlid: attr.dlid,
             sl: attr.sl,
+            src_path_bits: attr.src_path_bits,
             static_rate: attr.static_rate,
             port: attr.port_num,
             ..Address::default()
@@ -33,7 +34,7 @@ impl From<&Address> for ibv_ah_attr {
             grh: ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class },
             dlid,
             sl,
-            src_path_bits: 0,
+            src_path_bits: address.src_path_bits,
             static_rate,
             is_global: address.is_global.into(),
             port_num: address.port,

@@ -223,6 +223,8 @@ constants! {
         IBV_TRANSPORT_IWARP = 1,
     }
     u32 {
+        IBV_DEVICE_BAD_PKEY_CNTR = 1 << 1,
+        IBV_DEVICE_BAD_QKEY_CNTR = 1 << 2,
         IBV_DEVICE_AUTO_PATH_MIG = 1 << 4,
         IBV_DEVICE_CURR_QP_STATE_MOD = 1 << 7,
         IBV_DEVICE_PORT_ACTIVE_EVENT = 1 << 10,
@@ -247,6 +249,8 @@ constants! {
         IBV_PORT_ACTIVE = 4,
     }
     u32 {
+        IBV_PORT_SYS_IMAGE_GUID_SUP = 1 << 11,
+        IBV_PORT_EXTENDED_SPEEDS_SUP = 1 << 14,
         IBV_PORT_CM_SUP = 1 << 16,
         IBV_PORT_IP_BASED_GIDS = 1 << 26,
     }
@@ -254,6 +258,7 @@ constants! {
         IBV_QPF_GRH_REQUIRED = 1 << 0,
     }
     u8 {
+        IBV_LINK_LAYER_INFINIBAND = 1,
         IBV_LINK_LAYER_ETHERNET = 2,
     }
     u32 {

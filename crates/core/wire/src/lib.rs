@@ -13,9 +13,10 @@
 
 pub mod cm;
 mod crc;
+pub mod infiniband;
 pub mod iwarp;
 mod names;
 pub mod roce;
 
 pub use crc::crc32;
-pub use names::{Gid, Key, Mtu, Psn, Qpn, Srqn};
+pub use names::{Gid, Key, Lid, Mtu, Psn, Qpn, Srqn};

@@ -99,12 +99,54 @@ impl fmt::Display for Key {
     }
 }
 
-/// A global identifier. On RoCEv2 it is an IP address, with IPv4 written as `::ffff:a.b.c.d`.
+/// A local identifier: the address of a port, or of a multicast group, in an InfiniBand subnet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Lid(pub u16);
+
+impl Lid {
+    /// Those from here up to the multicast ones are kept for switches.
+    pub const FIRST_RESERVED: Self = Self(0xbf00);
+    /// That of the subnet manager, in every subnet.
+    pub const SM: Self = Self(0xbfff);
+    pub const PERMISSIVE: Self = Self(0xffff);
+    const FIRST_MULTICAST: u16 = 0xc000;
+
+    pub const fn is_unicast(self) -> bool {
+        self.0 != 0 && self.0 < Self::FIRST_MULTICAST
+    }
+
+    pub const fn is_multicast(self) -> bool {
+        self.0 >= Self::FIRST_MULTICAST && self.0 != Self::PERMISSIVE.0
+    }
+
+    /// The LID of a group. Groups may share one, since the MGID tells them apart.
+    pub fn of_group(mgid: Gid) -> Self {
+        let count = u32::from(Self::PERMISSIVE.0 - Self::FIRST_MULTICAST);
+        Self(Self::FIRST_MULTICAST + (crate::crc32(0, &mgid.0) % count) as u16)
+    }
+}
+
+impl fmt::Display for Lid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A global identifier. On RoCEv2 it is an IP address, with IPv4 written as `::ffff:a.b.c.d`. On
+/// InfiniBand it is a subnet prefix and a GUID.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
     pub const ZERO: Self = Self([0; 16]);
+
+    pub const fn new(prefix: u64, guid: u64) -> Self {
+        Self(((prefix as u128) << 64 | guid as u128).to_be_bytes())
+    }
+
+    pub const fn guid(self) -> u64 {
+        u128::from_be_bytes(self.0) as u64
+    }
 
     pub fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()

@@ -166,7 +166,7 @@ fn a_congestion_notification_of_a_connectx_4_is_recognised() {
 fn a_grh_is_the_ip_header_and_reads_back() {
     for ip in from_rxe() {
         let (envelope, datagram) = Envelope::parse(&ip).unwrap();
-        let grh = envelope.grh(datagram.len());
+        let grh = envelope.grh(datagram.len()).unwrap();
         let len = if envelope.is_ipv4() { 20 } else { GRH_LEN };
         assert_eq!(grh[GRH_LEN - len..], ip[..len]);
         let portless = Envelope { source_port: 0, destination_port: 0, ..envelope };

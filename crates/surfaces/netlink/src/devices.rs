@@ -1,5 +1,7 @@
 //! Devices, their ports and their character devices, and the subsystem as a whole.
 
+use softverbs_engine::Transport;
+use softverbs_engine::wire::Lid;
 use softverbs_sys::{IBV_NODE_CA, IBV_NODE_RNIC, IBV_PORT_ACTIVE, IBV_PORT_DOWN};
 use softverbs_sysfs::{Adapter, DeviceNode};
 
@@ -12,8 +14,11 @@ const UNKNOWN_DRIVER: u32 = 0;
 pub(crate) fn devices(request: &Request<'_>) -> Reply {
     let describe = |adapter: &Adapter| {
         let settings = &adapter.settings;
-        let (kind, protocol) =
-            if settings.is_iwarp() { (IBV_NODE_RNIC, "iw") } else { (IBV_NODE_CA, "roce") };
+        let (kind, protocol) = match settings.transport {
+            Transport::Roce => (IBV_NODE_CA, "roce"),
+            Transport::Iwarp => (IBV_NODE_RNIC, "iw"),
+            Transport::Infiniband => (IBV_NODE_CA, "ib"),
+        };
         about(adapter)
             .with(Attr::PortIndex, adapter.ports.len() as u32)
             .with(Attr::CapFlags, u64::from(Adapter::capabilities(settings)))
@@ -36,12 +41,18 @@ pub(crate) fn ports(request: &Request<'_>) -> Reply {
     let only = if request.is_dump { None } else { Some(request.port()?) };
     let ports = adapter.numbered_ports().filter(|(number, _)| only.is_none_or(|it| it == *number));
     let described = ports.map(|(number, port)| {
-        let (state, entry) =
-            (if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN }, Adapter::first_entry(port));
+        let (settings, own) = (&adapter.settings, port.infiniband);
+        let state = if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN };
+        let entry = Adapter::first_entry(port).filter(|_| own.is_none());
         about(adapter)
             .with(Attr::PortIndex, u32::from(number))
+            .with_some(Attr::CapFlags, own.map(|_| u64::from(Adapter::port_capabilities(settings))))
+            .with_some(Attr::SubnetPrefix, own.map(|_| settings.subnet.prefix))
+            .with_some(Attr::Lid, own.map(|own| u32::from(own.lid.0)))
+            .with_some(Attr::SmLid, own.map(|_| u32::from(Lid::SM.0)))
+            .with_some(Attr::Lmc, own.map(|_| settings.subnet.lmc))
             .with(Attr::PortState, state as u8)
-            .with(Attr::PortPhysState, Adapter::physical_state(port))
+            .with(Attr::PortPhysState, Adapter::physical_state(port).0)
             .with_some(Attr::NdevIndex, entry.map(|it| it.ifindex))
             .with_some(Attr::NdevName, entry.map(|it| &*it.interface))
     });

@@ -49,7 +49,20 @@ impl DeviceNode {
 
 impl Adapter {
     /// A port's `port_cap_flags`.
-    pub const PORT_CAPABILITIES: u32 = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+    pub fn port_capabilities(settings: &Settings) -> u32 {
+        let infiniband = IBV_PORT_SYS_IMAGE_GUID_SUP | IBV_PORT_EXTENDED_SPEEDS_SUP;
+        IBV_PORT_CM_SUP | if settings.is_infiniband() { infiniband } else { IBV_PORT_IP_BASED_GIDS }
+    }
+
+    /// The node description. On InfiniBand, whose tools list hosts by it, it names the host.
+    pub fn description(settings: &Settings) -> String {
+        if !settings.is_infiniband() {
+            return "softverbs".into();
+        }
+        let system = rustix::system::uname();
+        let host = system.nodename().to_string_lossy();
+        format!("{} {}", host.split('.').next().unwrap_or_default(), settings.name)
+    }
 
     /// The `device_cap_flags` of a device with these settings.
     pub fn capabilities(settings: &Settings) -> u32 {
@@ -60,6 +73,7 @@ impl Adapter {
             | IBV_DEVICE_MEM_MGT_EXTENSIONS;
         let optional = [
             (is_roce, IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_AUTO_PATH_MIG),
+            (settings.is_infiniband(), IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR),
             (limits.max_srq > 0, IBV_DEVICE_SRQ_RESIZE),
             (limits.max_srq > 0 && is_roce, IBV_DEVICE_XRC),
             (limits.max_mw > 0, IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B),
@@ -67,9 +81,13 @@ impl Adapter {
         optional.iter().filter(|(has, _)| *has).fold(always, |all, (_, flags)| all | flags)
     }
 
-    /// The code of LinkUp or of Disabled.
-    pub fn physical_state(port: &PortAttr) -> u8 {
-        if port.active { 5 } else { 3 }
+    /// The code and the name. An InfiniBand port with no link looks for one.
+    pub fn physical_state(port: &PortAttr) -> (u8, &'static str) {
+        match port {
+            PortAttr { active: true, .. } => (5, "LinkUp"),
+            PortAttr { infiniband: Some(_), .. } => (2, "Polling"),
+            _ => (3, "Disabled"),
+        }
     }
 
     pub fn all(devices: &[Arc<Device>]) -> Result<Vec<Self>> {

@@ -71,7 +71,7 @@ fn add_device(tree: &mut Tree, parent: &str, adapter: &Adapter) {
     folder.file("node_type", if adapter.settings.is_iwarp() { "4: RNIC" } else { "1: CA" });
     folder.file("node_guid", &guid);
     folder.file("sys_image_guid", &guid);
-    folder.file("node_desc", "softverbs");
+    folder.file("node_desc", Adapter::description(&adapter.settings));
     folder.file("fw_ver", fw_ver);
     folder.file("board_id", board_id);
     folder.file("hca_type", hca_type);

@@ -19,10 +19,13 @@ pub struct Live {
 impl Live {
     /// `counts` is asked only for a counter.
     pub fn text(&self, adapter: &Adapter, counts: impl FnOnce() -> HostCounts) -> String {
-        let PortAttr { active, rate, .. } = adapter.ports[usize::from(self.port) - 1];
+        let port @ &PortAttr { active, rate, .. } = &adapter.ports[usize::from(self.port) - 1];
         match self.name.as_str() {
             "state" => if active { "4: ACTIVE\n" } else { "1: DOWN\n" }.into(),
-            "phys_state" => if active { "5: LinkUp\n" } else { "3: Disabled\n" }.into(),
+            "phys_state" => {
+                let (code, name) = Adapter::physical_state(port);
+                format!("{code}: {name}\n")
+            }
             "rate" => format!("{} Gb/sec ({rate})\n", f64::from(rate.mbps()) / 1e3),
             _ => {
                 let mut all = counters::files(&counts().port(self.port), true).into_iter();

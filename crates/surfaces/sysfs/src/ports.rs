@@ -1,8 +1,7 @@
 //! The folder of one port.
 
-use softverbs_engine::limits::GID_TABLE_LEN;
-use softverbs_engine::wire::roce::DEFAULT_PKEY;
-use softverbs_engine::{PortAttr, PortCounts};
+use softverbs_engine::wire::Lid;
+use softverbs_engine::{PortAttr, PortCounts, Subnet};
 
 use crate::adapter::{Adapter, grouped};
 use crate::counters;
@@ -17,25 +16,31 @@ pub(crate) fn add_port(mut folder: Folder<'_>, adapter: &Adapter, number: u8, po
     }
     // The milliseconds for which Linux keeps a reading. We keep none.
     folder.file("hw_counters/lifespan", 0);
-    folder.file("link_layer", "Ethernet");
-    folder.file("cap_mask", format_args!("{:#010x}", Adapter::PORT_CAPABILITIES));
-    folder.file("lid", "0x0");
-    folder.file("lid_mask_count", 0);
-    folder.file("sm_lid", "0x0");
-    folder.file("sm_sl", 0);
-    if !is_iwarp {
-        folder.file("pkeys/0", format_args!("{DEFAULT_PKEY:#06x}"));
+    let (settings, own) = (&adapter.settings, port.infiniband);
+    folder.file("link_layer", own.map_or("Ethernet", |_| "InfiniBand"));
+    folder.file("cap_mask", format_args!("{:#010x}", Adapter::port_capabilities(settings)));
+    folder.file("lid", format_args!("{:#x}", own.map_or(0, |own| own.lid.0)));
+    folder.file("lid_mask_count", own.map_or(0, |_| settings.subnet.lmc));
+    folder.file("sm_lid", format_args!("{:#x}", own.map_or(0, |_| Lid::SM.0)));
+    folder.file("sm_sl", Subnet::SM_SL);
+    if own.is_some() {
+        folder.file("has_smi", 1);
     }
-    for index in 0..GID_TABLE_LEN {
-        let entry = port.gids.get(index).and_then(Option::as_ref);
+    for (index, pkey) in settings.pkeys().iter().enumerate().filter(|_| !is_iwarp) {
+        folder.file(&format!("pkeys/{index}"), format_args!("{pkey:#06x}"));
+    }
+    let gids = port.gid_table();
+    for index in 0..port.gid_table_len() {
+        let entry = gids.get(index).and_then(Option::as_ref);
         let [kind, interface] = ["types", "ndevs"].map(|name| format!("gid_attrs/{name}/{index}"));
         folder.file(&format!("gids/{index}"), grouped(&entry.map_or([0; 16], |it| it.gid.0)));
-        if let Some(entry) = entry {
-            folder.file(&kind, if is_iwarp || entry.is_roce_v1 { "IB/RoCE v1" } else { "RoCE v2" });
-            folder.file(&interface, &entry.interface);
-        } else {
-            folder.add(&kind, Node::Failing(libc::EINVAL));
-            folder.add(&interface, Node::Failing(libc::EINVAL));
+        match entry.map(|entry| is_iwarp || own.is_some() || entry.is_roce_v1) {
+            Some(is_v1) => folder.file(&kind, if is_v1 { "IB/RoCE v1" } else { "RoCE v2" }),
+            None => folder.add(&kind, Node::Failing(libc::EINVAL)),
+        }
+        match entry.filter(|_| own.is_none()) {
+            Some(entry) => folder.file(&interface, &entry.interface),
+            None => folder.add(&interface, Node::Failing(libc::EINVAL)),
         }
     }
 }

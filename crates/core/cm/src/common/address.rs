@@ -1,16 +1,18 @@
-//! Binding, listening, and resolving addresses, routes and multicast groups. RoCEv2 has no subnet
-//! administrator to ask, so paths and groups are made from IP addresses, as on Linux.
+//! Binding, listening, and resolving addresses, routes and multicast groups. Paths and groups
+//! are made from IP addresses: on RoCEv2 as on Linux, and on InfiniBand as the subnet's administrator
+//! would give them.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use softverbs_config::Subnet;
 use softverbs_os::Fd;
 use softverbs_os::route::source_towards;
 use softverbs_proto::verbs::{Address, QpType};
 use softverbs_wire::cm::Path;
 use softverbs_wire::roce::DEFAULT_HOP_LIMIT;
-use softverbs_wire::{Gid, Mtu};
+use softverbs_wire::{Gid, Lid, Mtu};
 
 use super::event::{EventKind, IdKey};
 use super::ids::Ids;
@@ -216,6 +218,12 @@ fn path_of(host: &Host, record: &Record) -> Result<(Path, Mtu)> {
         local_ack_timeout: ack_timeout.min(31),
         ..Path::default()
     };
+    if endpoint.lid.is_none() {
+        return Ok((path, endpoint.mtu));
+    }
+    let path =
+        host.with_lids(Path { flow_label: 0, hop_limit: 0, packet_rate: endpoint.rate, ..path });
+    host.lead_to(endpoint, Lid(path.remote_lid), path.remote_gid)?;
     Ok((path, endpoint.mtu))
 }
 
@@ -230,8 +238,8 @@ impl Ids {
         Ok(())
     }
 
-    /// The MGID is the group's IP address.
-    pub fn join_group(&mut self, id: IdKey, group: IpAddr) -> Result<()> {
+    /// Returns the MGID, which on RoCE is the group's IP address.
+    pub fn join_group(&mut self, id: IdKey, group: IpAddr) -> Result<Gid> {
         const ACTION: &str = "join a multicast group with";
         let record = self.record(id)?;
         if record.qp_type != QpType::Ud {
@@ -256,7 +264,12 @@ impl Ids {
             port: endpoint.port,
             ..Address::default()
         };
+        let address = endpoint.lid.map_or(address, |_| {
+            let (dgid, static_rate) = (Subnet::mgid_of(group, endpoint.pkey), endpoint.rate);
+            let dlid = Lid::of_group(dgid).0;
+            Address { dgid, dlid, static_rate, sgid_index: 0, hop_limit: 0, ..address }
+        });
         self.report(id, EventKind::GroupJoined(address), &[]);
-        Ok(())
+        Ok(address.dgid)
     }
 }

@@ -32,10 +32,10 @@ impl DeviceCm {
         self.service.update(change)
     }
 
-    /// iWARP's ports are the host's TCP ports, and RoCE's belong to a fabric.
+    /// iWARP's ports are the host's TCP ports, and the others' belong to a fabric.
     fn shares_ports_with(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.device.settings(), other.device.settings());
-        ours.transport == theirs.transport && (ours.is_iwarp() || ours.fabric == theirs.fabric)
+        ours.is_iwarp() == theirs.is_iwarp() && (ours.is_iwarp() || ours.fabric == theirs.fabric)
     }
 
     fn addresses(&self) -> Vec<IpAddr> {

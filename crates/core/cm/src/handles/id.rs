@@ -11,6 +11,7 @@ use softverbs_device::{Device, Qp};
 use softverbs_proto::cm::{Ece, ReadDepths};
 use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
+use softverbs_wire::Gid;
 use softverbs_wire::cm::{PortSpace, RejectReason};
 
 use super::channel::Channel;
@@ -102,6 +103,11 @@ impl Id {
     }
 
     /// Whether its connections are made by MPA, which readies the QP by itself.
+    /// The GID that programs know for the port at this address, here or on another host.
+    pub fn gid_at(&self, address: Gid) -> Gid {
+        self.device().links().env.ports.topology().port_at(address).map_or(address, |(_, gid)| gid)
+    }
+
     pub fn is_iwarp(&self) -> bool {
         self.device().settings().is_iwarp()
     }
@@ -182,7 +188,7 @@ impl Id {
     }
 
     /// Finds the way from a datagram id to a multicast group. To receive, use [`Qp::attach`] too.
-    pub fn join_group(&self, group: IpAddr) -> Result<()> {
+    pub fn join_group(&self, group: IpAddr) -> Result<Gid> {
         self.update(|cm, id| cm.ids().join_group(id, group))
     }
 

@@ -44,7 +44,7 @@ impl IbCm {
     fn send_request(&mut self, id: IdKey, peer: Peer, retry_until: Option<Time>) {
         if let (Ok(record), Some(manager)) = (self.ids.record(id), &mut self.manager)
             && let Some(request) = self.unsent.remove(&id)
-            && let Some(connection) = request.send(manager, record, peer)
+            && let Some(connection) = request.send((manager, &self.ids.host), record, peer)
         {
             self.add_connection(id, connection);
             self.retries.sent.extend(retry_until.map(|until| (connection, (request, until))));

@@ -6,6 +6,7 @@ use softverbs_wire::cm::CommId;
 
 use crate::common::{DATAGRAM_QKEY, Record};
 use crate::error::{Phase, Result};
+use crate::host::Endpoint;
 
 /// An id has no `connection` until its request has been sent or received.
 pub(super) fn qp_attributes(
@@ -13,8 +14,8 @@ pub(super) fn qp_attributes(
     connection: Option<(&Manager, CommId)>,
     state: QpState,
 ) -> Result<(QpAttr, QpMask)> {
-    let port = record.endpoint("set up a QP for")?.port;
-    let mut attr = QpAttr { state, port, ..QpAttr::default() };
+    let &Endpoint { port, pkey_index, .. } = record.endpoint("set up a QP for")?;
+    let mut attr = QpAttr { state, port, pkey_index, ..QpAttr::default() };
     let init = QpMask::STATE | QpMask::PKEY_INDEX | QpMask::PORT;
     let if_reliable = |mask| if record.qp_type.is_reliable() { mask } else { QpMask::empty() };
     let mask = match (record.qp_type, connection, state) {

@@ -54,31 +54,46 @@ impl OutgoingRequest {
         Ok(Self { offer, private_data, retry_count: params.retry_count })
     }
 
-    pub fn send(&self, manager: &mut Manager, record: &Record, peer: Peer) -> Option<CommId> {
+    pub fn send(
+        &self,
+        (manager, host): (&mut Manager, &Host),
+        record: &Record,
+        peer: Peer,
+    ) -> Option<CommId> {
         let &Self { offer, ref private_data, retry_count } = self;
         let ((path, mtu), destination) = record.route.path.clone().zip(record.route.destination)?;
         let service = ServiceId::new(record.space, destination.port());
-        let (now, timing) = (os::now(), Timing::default());
+        let (now, timing, pkey) = (os::now(), Timing::default(), record.route.endpoint?.pkey);
         let sent = if record.qp_type == QpType::Ud {
             let route = Route { peer, local: path.local_gid, remote: path.remote_gid };
-            manager.resolve(now, route, service, timing, private_data)
+            manager.resolve(now, route, (service, pkey), timing, private_data)
         } else {
             let transport = match record.qp_type {
                 QpType::Rc => TransportType::RC,
                 QpType::Uc => TransportType::UC,
                 _ => TransportType::EXTENDED,
             };
-            let alternate = record.options.alternate.map(|ends| alternate_path(ends, &path));
-            let to =
-                Connect { peer, service, path, alternate, transport, mtu, retry_count, timing };
+            let alternate = record.options.alternate.map(|ends| alternate_path(host, ends, &path));
+            let to = Connect {
+                peer,
+                service,
+                path,
+                alternate,
+                pkey,
+                transport,
+                mtu,
+                retry_count,
+                timing,
+            };
             manager.connect(now, to, &Offer { private_data, ..offer })
         };
         Some(sent.expect("the private data was measured when the id connected"))
     }
 }
 
-pub(super) fn alternate_path(ends: PathEnds, primary: &Path) -> Path {
-    Path { local_gid: ends.source.into(), remote_gid: ends.destination.into(), ..primary.clone() }
+pub(super) fn alternate_path(host: &Host, ends: PathEnds, primary: &Path) -> Path {
+    let (local_gid, remote_gid) = (ends.source.into(), ends.destination.into());
+    host.with_lids(Path { local_gid, remote_gid, ..primary.clone() })
 }
 
 /// Checks a path at this end, and readies the wire for it.

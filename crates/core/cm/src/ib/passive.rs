@@ -5,15 +5,16 @@ use std::net::SocketAddr;
 use softverbs_os as os;
 use softverbs_proto::cm::{self as proto, Peer, ReadDepths};
 use softverbs_proto::explain::Cause;
-use softverbs_proto::verbs::QpType;
-use softverbs_wire::Gid;
+use softverbs_proto::verbs::{Discard, QpType};
 use softverbs_wire::cm::{
-    CommId, IpHeader, RejectReason, Req, ServiceId, SidrReq, SidrStatus, TransportType,
+    CommId, IpHeader, Path, RejectReason, Req, ServiceId, SidrReq, SidrStatus, TransportType,
 };
+use softverbs_wire::{Gid, Lid};
 
 use super::state::IbCm;
 use crate::common::{ConnParam, Record, Route, Transport};
 use crate::error::Phase;
+use crate::host::Endpoint;
 
 /// A dropped request is not repeated for seconds. Local ones are kept beyond the backlog instead,
 /// up to this many.
@@ -24,6 +25,7 @@ pub(super) struct IncomingRequest<'a> {
     connection: CommId,
     peer: Peer,
     service: ServiceId,
+    pkey: u16,
     qp_type: Option<QpType>,
     param: ConnParam,
     private_data: &'a [u8],
@@ -63,6 +65,7 @@ impl IbCm {
             return Err(NO_SERVICE);
         }
         let agreement = self.manager.as_ref().and_then(|it| it.agreement(request.connection));
+        let alternate = agreement.and_then(|agreement| agreement.alternate.clone());
         // A SIDR_REQ names no path.
         let path = agreement.filter(|_| request.qp_type != Some(QpType::Ud));
         let path = path.map(|agreement| (agreement.path.clone(), agreement.mtu));
@@ -93,7 +96,9 @@ impl IbCm {
             (None, Peer::Process(_)) => self.ids.host.endpoint_reached_at(source.ip()),
         };
         let endpoint = endpoint.ok_or(Refusal::Reject(RejectReason::INVALID_GID))?;
-        let alternate = agreement.and_then(|agreement| agreement.alternate.as_ref());
+        let ends = (source, header.source);
+        let endpoint =
+            self.enter_subnet(endpoint, request.pkey, ends, path.as_ref().map(|it| &it.0))?;
         if alternate.is_some_and(|path| self.ids.host.endpoint(path.local_gid).is_none()) {
             return Err(Refusal::Reject(RejectReason::INVALID_ALT_GID));
         }
@@ -108,13 +113,51 @@ impl IbCm {
         self.report_request(listener_id, id, request.param, private_data.to_vec());
         Ok(())
     }
+
+    /// Checks that a request `to` our address is of our link layer and in a partition of the port, and
+    /// readies the way back. Returns the endpoint in that partition.
+    fn enter_subnet(
+        &self,
+        endpoint: Endpoint,
+        sent: u16,
+        (to, from): (SocketAddr, SocketAddr),
+        path: Option<&Path>,
+    ) -> Result<Endpoint, Refusal> {
+        const BAD_LID: Refusal = Refusal::Reject(RejectReason::INVALID_LID);
+        let host = &self.ids.host;
+        let has_lids = |path: &Path| path.subnet_local && Lid(path.remote_lid).is_unicast();
+        if path.is_some_and(|path| has_lids(path) != endpoint.lid.is_some()) {
+            self.ids.explain_refusal(to, Cause::OtherLinkLayer);
+            return Err(BAD_LID);
+        } else if endpoint.lid.is_none() {
+            return Ok(endpoint);
+        }
+        let Some(endpoint) = host.in_partition(endpoint, sent) else {
+            host.count_discard(Discard::BadPkey);
+            self.ids.explain_refusal(to, Cause::Pkey { own: endpoint.pkey, sent });
+            // This is what Linux says of any path that it cannot use.
+            return Err(Refusal::Reject(RejectReason::INVALID_GID));
+        };
+        let peer = path.map_or(from.ip().into(), |path| path.remote_gid);
+        let lid = path.map(|path| Lid(path.remote_lid)).or_else(|| host.lid_at(peer));
+        host.answer_to(path.map_or(to.ip().into(), |path| path.local_gid));
+        host.lead_to(&endpoint, lid.unwrap_or_default(), peer).map(|()| endpoint).or(Err(BAD_LID))
+    }
 }
 
 impl<'a> IncomingRequest<'a> {
     pub fn from_sidr_req(connection: CommId, route: &proto::Route, req: &'a SidrReq) -> Self {
         let (peer, service, param) = (route.peer, req.service_id, ConnParam::default());
         let qp_type = Some(QpType::Ud);
-        Self { connection, peer, service, qp_type, param, private_data: &req.private_data }
+        Self {
+            connection,
+            peer,
+            service,
+            pkey: req.pkey,
+            qp_type,
+            param,
+            private_data: &req.private_data,
+        }
     }
 
     pub fn from_req(connection: CommId, route: &proto::Route, req: &'a Req) -> Self {
@@ -133,6 +176,14 @@ impl<'a> IncomingRequest<'a> {
             remote_srq: req.srq,
         };
         let (peer, service) = (route.peer, req.service_id);
-        Self { connection, peer, service, qp_type, param, private_data: &req.private_data }
+        Self {
+            connection,
+            peer,
+            service,
+            pkey: req.pkey,
+            qp_type,
+            param,
+            private_data: &req.private_data,
+        }
     }
 }

@@ -6,6 +6,7 @@ use softverbs_os as os;
 use softverbs_proto::cm::{self as proto, Ece, Offer, ReadDepths};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState, QpType};
+use softverbs_wire::Lid;
 use softverbs_wire::cm::{RejectReason, SidrStatus};
 
 use super::attributes::qp_attributes;
@@ -14,6 +15,7 @@ use super::ports::Binding;
 use super::state::IbCm;
 use crate::common::{DATAGRAM_QKEY, IdKey, Ids, Params, PathEnds, Route, Transport};
 use crate::error::{Error, Phase, Result};
+use crate::host::Endpoint;
 
 impl IbCm {
     pub fn remote_ece(&mut self, id: IdKey) -> Ece {
@@ -24,9 +26,10 @@ impl IbCm {
 
     pub fn load_alternate_path(&mut self, id: IdKey, ends: PathEnds) -> Result<()> {
         check_alternate(&self.ids.host, self.ids.record(id)?, ends)?;
+        let host = self.ids.host.clone();
         let (manager, connection) = self.connection(id, "give an alternate path to")?;
         let agreement = manager.agreement(connection).ok_or(proto::Error::Unknown(connection))?;
-        let path = alternate_path(ends, &agreement.path);
+        let path = alternate_path(&host, ends, &agreement.path);
         Ok(manager.load_alternate(os::now(), connection, path)?)
     }
 
@@ -85,7 +88,14 @@ impl Transport for IbCm {
 
     fn qp_attributes(&mut self, id: IdKey, state: QpState) -> Result<(QpAttr, QpMask)> {
         let connection = self.manager.as_ref().zip(self.connections.get(&id).copied());
-        qp_attributes(self.ids.record(id)?, connection, state)
+        let record = self.ids.record(id)?;
+        // A later connection may have taught the device another way to the same LID.
+        if let (Some(from @ Endpoint { lid: Some(_), .. }), Some((path, _))) =
+            (&record.route.endpoint, &record.route.path)
+        {
+            self.ids.host.lead_to(from, Lid(path.remote_lid), path.remote_gid)?;
+        }
+        qp_attributes(record, connection, state)
     }
 
     fn connect(&mut self, id: IdKey, params: &Params) -> Result<()> {

@@ -18,7 +18,7 @@ pub(super) enum Scope {
 const OF_DEVICE: &str =
     "hca_id,transport,fw_ver,vendor_id,vendor_part_id,hw_ver,board_id,phys_port_cnt,atomic_cap";
 const OF_PORT: &str =
-    "port,state,max_mtu,active_mtu,link_layer,max_msg_sz,active_width,active_speed";
+    "port,state,max_mtu,active_mtu,link_layer,max_msg_sz,active_width,active_speed,port_lmc";
 const OF_NOTHING: &str = "node_guid,sys_image_guid,page_size_cap,device_cap_flags,\
     device_cap_flags_ex,Unknown flags,max_ee_rd_atom,max_res_rd_atom,max_ee_init_rd_atom,max_ee,\
     max_rdd,max_raw_ipv6_qp,max_raw_ethy_qp,max_total_mcast_qp_attach,max_fmr,max_map_per_fmr,\
@@ -28,7 +28,7 @@ const OF_NOTHING: &str = "node_guid,sys_image_guid,page_size_cap,device_cap_flag
     max_rwq_indirection_table_size,rx_hash_function,rx_hash_fields_mask,max_wq_type_rq,\
     packet_pacing_caps,qp_rate_limit_min,qp_rate_limit_max,max_rndv_hdr_size,max_num_tags,max_ops,\
     flags,cq moderation caps,max_cq_count,max_cq_period,maximum available device memory,\
-    num_comp_vectors,sm_lid,port_lid,port_lmc,port_cap_flags,port_cap_flags2,max_vl_num,\
+    num_comp_vectors,sm_lid,port_lid,port_cap_flags,port_cap_flags2,max_vl_num,\
     bad_pkey_cntr,qkey_viol_cntr,sm_sl,pkey_tbl_len,gid_tbl_len,subnet_timeout,init_type_reply,\
     effective_speed,phys_state";
 /// Lines of capabilities that have no key end in these, or in a name in capitals.

@@ -1,7 +1,7 @@
 //! The section of the configuration file for one adapter.
 
 use std::fmt::{Display, Write as _};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use super::Problem;
 use super::adapter::{Adapter, Port};
@@ -9,7 +9,8 @@ use crate::gid_choice::{GidChoice, GidSlot};
 use crate::identity::parse_label;
 use crate::limits::{GID_TABLE_LEN, Limit, MAX_PORTS};
 use crate::rate::LinkRate;
-use crate::settings::parse_device_name;
+use crate::settings::{Transport, parse_device_name};
+use crate::subnet::{MAX_LMC, parse_prefix};
 use crate::text::excerpt;
 
 /// The vendors whose adapters programs drive through a library of that vendor's.
@@ -38,11 +39,19 @@ pub(super) fn device(
     let mut section = Section { adapter, out, warnings };
     section.line(format_args!("\n[[device]]\nname = \"{name}\""));
     let is_iwarp = section.choose("transport", &["IWARP", "INFINIBAND"]) == Some(0);
-    section.line(format_args!("transport = \"{}\"", if is_iwarp { "iwarp" } else { "roce" }));
+    let infiniband = adapter.ports.iter().find(|port| port.is_infiniband());
+    let transport = match infiniband {
+        _ if is_iwarp => Transport::Iwarp,
+        Some(_) => Transport::Infiniband,
+        None => Transport::Roce,
+    };
+    section.line(format_args!("transport = \"{}\"", transport.name()));
     section.identity();
     section.ports()?;
-    if !is_iwarp {
-        section.gids();
+    match infiniband {
+        _ if is_iwarp => {}
+        Some(port) => section.subnet(port),
+        None => section.gids(),
     }
     section.names("No setting corresponds to", &adapter.unused);
     section.line("\n[device.limits]");
@@ -80,6 +89,12 @@ fn kind_of_gid(value: &str) -> Option<GidChoice> {
         Ok(ip) => Some(GidChoice::like(ip)),
         Err(_) if begins(&["fe80:"]) => Some(GidChoice::LinkLocal),
         Err(_) => begins(&["::ffff:", "0000:0000:0000:0000:0000:ffff:"]).then_some(GidChoice::Ipv4),
+    }
+}
+
+impl Port {
+    fn is_infiniband(&self) -> bool {
+        self.fields.says("link_layer", "INFINIBAND")
     }
 }
 
@@ -170,10 +185,27 @@ impl Section<'_> {
             let rates = array(rates.into_iter().map(Option::unwrap_or_default));
             self.line(format_args!("speed = {rates}"));
         }
-        if ports.iter().any(|port| port.fields.says("link_layer", "INFINIBAND")) {
-            self.line("# InfiniBand ports become RoCE ports, whose GIDs are IP addresses.");
-        }
         Ok(())
+    }
+
+    /// The ports of a device share one subnet, which is that of the first InfiniBand port.
+    fn subnet(&mut self, Port { fields, gids }: &Port) {
+        if !self.adapter.ports.iter().all(Port::is_infiniband) {
+            self.line(
+                "# A device has one link layer, so the Ethernet ports become InfiniBand too.",
+            );
+        }
+        match fields.number("port_lmc") {
+            Ok(None | Some(0)) => {}
+            Ok(Some(lmc @ 1..)) if lmc <= MAX_LMC.into() => self.line(format_args!("lmc = {lmc}")),
+            _ => self.warnings.push(fields.bad("port_lmc", "the default stands in")),
+        }
+        let gid = gids.get(&0).and_then(|(_, value)| value.split([',', ' ']).next()?.parse().ok());
+        let prefix = gid.map(|gid: Ipv6Addr| Ipv6Addr::from_bits(gid.to_bits() >> 64 << 64));
+        if let Some(prefix) = prefix.filter(|it| parse_prefix(&it.to_string()).is_ok()) {
+            self.line(format_args!("subnet_prefix = \"{prefix}\""));
+        }
+        self.line("# LIDs and GUIDs follow from IP addresses, and the output has no P_Keys.");
     }
 
     fn rate(&mut self, Port { fields, .. }: &Port) -> Option<LinkRate> {
@@ -189,9 +221,7 @@ impl Section<'_> {
 
     /// The ports of a device share one order, which is that of the first with an IP address.
     fn gids(&mut self) {
-        let ports = self.adapter.ports.iter();
-        let ports = ports.filter(|port| !port.fields.says("link_layer", "INFINIBAND"));
-        let orders: Vec<_> = ports.map(|port| self.gid_order(port)).collect();
+        let orders: Vec<_> = self.adapter.ports.iter().map(|port| self.gid_order(port)).collect();
         let is_routed = |slot: &GidSlot| matches!(slot.choice, GidChoice::Ipv4 | GidChoice::Ipv6);
         let chosen = orders.iter().find(|order| order.iter().any(is_routed));
         if let Some(order) = chosen {

@@ -7,7 +7,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use serde_json::Value;
-use softverbs_config::limits::GID_TABLE_LEN;
 use softverbs_config::{Call, Fault};
 use softverbs_link::{Agent, Environment, Links};
 use softverbs_memory::MemoryTable;
@@ -180,9 +179,10 @@ impl Device {
 
     /// `None` for an index that is in the table but holds no address.
     pub fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
-        let index = within("the GID index", index, 0, GID_TABLE_LEN as u32 - 1)?;
         let topology = self.live()?.ports().fresh_topology();
-        Ok(topology.port(port)?.gids.get(index as usize).cloned().flatten())
+        let port = topology.port(port)?;
+        let index = within("the GID index", index, 0, port.gid_table_len() as u32 - 1)?;
+        Ok(port.gid_table().into_iter().nth(index as usize).flatten())
     }
 
     /// Fails unless there is a route to `destination` whose next hop answers. It may take seconds.
@@ -190,8 +190,11 @@ impl Device {
         Neighbour::resolve(&self.live()?.ports().fresh_topology(), source, destination)
     }
 
-    /// Like [`Self::resolve_neighbour`], for an address vector.
+    /// Like [`Self::resolve_neighbour`], for an address vector. InfiniBand has no next hop to ask.
     pub fn resolve_address(&self, address: &Address) -> Result<()> {
+        if self.settings().is_infiniband() {
+            return Ok(());
+        }
         let topology = self.live()?.ports().fresh_topology();
         let (source, destination) = topology.endpoints(address)?;
         Neighbour::resolve(&topology, source.gid, destination)

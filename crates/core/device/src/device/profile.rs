@@ -104,6 +104,8 @@ impl Profile {
             }
             outcome => outcome?,
         };
+        let on_subnet = |capture: Capture| capture.on_subnet(&self.topology);
+        let capture = if self.settings.is_infiniband() { capture.map(on_subnet) } else { capture };
         Environment::new(&self.settings, ports, &self.counters, capture)
             .inspect(|_| self.is_proven.store(true, Relaxed))
     }
@@ -142,8 +144,12 @@ impl Profile {
 }
 
 /// A locally administered EUI-64, made from the fabric's name, the first address that is unique to
-/// this host, and the device's name, since devices may have the same addresses.
+/// this host, and the device's name, since devices may have the same addresses. On InfiniBand it is
+/// the first port's.
 fn guid_of(settings: &Settings, topology: &Topology) -> u64 {
+    if let Some(port) = topology.ports[0].infiniband.filter(|port| port.lid.is_unicast()) {
+        return port.gid.guid();
+    }
     let first = topology.entries().min_by_key(|entry| entry.gid.ip().is_loopback());
     let names = settings.fabric.bytes().chain(settings.name.bytes());
     let hash = stable_hash(first.into_iter().flat_map(|entry| entry.gid.0).chain(names));

@@ -91,14 +91,19 @@ impl Pd {
         if device.settings().is_iwarp() {
             return Err(Error::Unsupported("iWARP has no datagrams"));
         }
-        device.ports().fresh_topology().endpoints(address)?;
+        match device.ports().fresh_topology().endpoints(address) {
+            // An adapter cannot know which LIDs are in use.
+            Ok(_) | Err(Error::NoSuchLid(_)) => {}
+            Err(error) => return Err(error),
+        }
+        let is_roce = !device.settings().is_infiniband();
         // RoCE needs a GID. Programs that know only LIDs are let off, to reach QPs of this host.
-        if !address.is_global && address.dlid == 0 && !self.has_had_ud_qp.load(Relaxed) {
+        if is_roce && !address.is_global && address.dlid == 0 && !self.has_had_ud_qp.load(Relaxed) {
             return Err(Error::Invalid(
                 "an address handle needs a GID: set is_global and grh.dgid",
             ));
         }
-        if device.settings().strict {
+        if is_roce && device.settings().strict {
             audit_address_handle(address);
         }
         Ok(Ah { address: *address, _share: device.quotas.ahs.take()?, _pd: Arc::clone(self) })

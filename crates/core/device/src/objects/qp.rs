@@ -215,9 +215,9 @@ impl Qp {
             return self.pd.device().live().and_then(|_| qp.modify(attr, mask));
         }
         self.context.check_call(Call::ModifyQp)?;
-        self.pd.device().limits().check_modify(attr, mask)?;
+        self.pd.device().settings().check_modify(attr, mask)?;
         match self.pd.device().settings().transport {
-            Transport::Roce => self.modify_ib(attr, mask),
+            Transport::Roce | Transport::Infiniband => self.modify_ib(attr, mask),
             Transport::Iwarp => self.modify_iwarp(attr, mask),
         }
     }

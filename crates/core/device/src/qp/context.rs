@@ -63,7 +63,9 @@ impl QpContext {
         watch_lists: [Arc<WatchList<Self>>; 2],
     ) -> Result<Arc<Self>> {
         let transport = match resources.links.env.settings.transport {
-            config::Transport::Roce => Transport::Ib(IbTransport::new(spec.kind)),
+            config::Transport::Roce | config::Transport::Infiniband => {
+                Transport::Ib(IbTransport::new(spec.kind))
+            }
             config::Transport::Iwarp => Transport::Iwarp(IwarpTransport::default()),
         };
         let locked = BiasedMutex::new(Locked { core: Core::new(spec)?, transport });

@@ -314,6 +314,15 @@ impl Host for QpHost {
         self.meter.add(counter, more);
     }
 
+    fn pkey(&self, index: u16) -> u16 {
+        self.links.env.settings.pkeys().get(usize::from(index)).copied().unwrap_or_default()
+    }
+
+    fn lmc(&self) -> Option<u8> {
+        let settings = &self.links.env.settings;
+        settings.is_infiniband().then_some(settings.subnet.lmc)
+    }
+
     fn raise(&self, event: QpEvent) {
         if event.is_error() {
             self.explain(Symptom::QpEvent(event));

@@ -13,7 +13,7 @@ use softverbs_wire::{Mtu, Psn};
 use super::host::QpHost;
 use super::local::LocalTransport;
 use super::local_datagrams::DatagramSender;
-use super::{packet_faults, paths};
+use super::{packet_faults, paths, subnet};
 
 pub(crate) type Cx<'a, 'b> = Context<'a, QpHost, QpLink<'b>>;
 
@@ -199,10 +199,10 @@ impl QpLink<'_> {
             self.tx.routes.current.clear_pending();
         }
         if !has_faults
-            && let (Some(_), Some(fabric)) = (self.tx.local(), self.host.links.fabric())
+            && let (Some(route), Some(fabric)) = (self.tx.local(), self.host.links.fabric())
             && let Some(expected) = transport.open_to_shortcuts(core)
         {
-            fabric.publish_qp(core, expected);
+            fabric.publish_qp(core, expected, route.incoming_tag);
         }
     }
 }
@@ -261,7 +261,8 @@ impl Link for QpLink<'_> {
             host.suspect(Cause::Injected);
             return Silence::Lost;
         }
-        cause.inspect(|&cause| host.suspect(cause));
+        let route = &self.tx.routes.current;
+        cause.inspect(|&cause| host.suspect(subnet::cause_on(route, cause)));
         if host.is_strict() { Silence::Lost } else { silence }
     }
 

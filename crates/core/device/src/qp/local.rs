@@ -231,7 +231,8 @@ impl IbTransport {
     ) {
         let agrees = self.local.responder.is_none()
             && self.may_use_rings(core, host)
-            && matches!(&self.routes.current, Route::Local(route) if route.admits(slot, offer))
+            && matches!(&self.routes.current, Route::Local(route) if route.admits(&host.links.env, slot, offer))
+            && core.admits_pkey(offer.pkey)
             && offer.mtu == core.attr().path_mtu
             && core.state().receives()
             && self
@@ -239,6 +240,7 @@ impl IbTransport {
                 .halves()
                 .is_some_and(|(_, it)| it.is_idle() && it.expected() == Some(offer.psn));
         if agrees {
+            core.note_service_level(offer.service_level);
             core.note_request(host);
             let limit = promotion::lifetime(host.links.env.settings.promote);
             self.local.responder = Some(LocalResponder::new(reader, self.peer_memory(), limit));

@@ -199,7 +199,7 @@ pub(super) struct DatagramReceiver {
     header: Header,
     deth: Deth,
     /// The GRH of the last datagram, and that datagram's length.
-    grh: ([u8; GRH_LEN], u32),
+    grh: (Option<[u8; GRH_LEN]>, u32),
 }
 
 impl DatagramReceiver {
@@ -236,14 +236,19 @@ impl DatagramReceiver {
         fragment: &Fragment,
     ) -> Option<()> {
         let Fragment { descriptor, len, .. } = *fragment;
-        if !descriptor.is_plain(Request::Send) || self.deth.qkey != core.attr().qkey {
+        let has_keys = self.deth.qkey == core.attr().qkey && core.admits_pkey(self.header.pkey);
+        if !descriptor.is_plain(Request::Send) || !has_keys {
             return None;
         }
         if len != self.grh.1 {
             self.grh = (ib::grh_of(&self.envelope, len as usize, None), len);
         }
-        let parts = [(GRH_LEN as u32, self.ring.payload(fragment)), (0, self.grh.0[..].into())];
-        let wr_id = host.place_whole((core, keys), parts)?;
+        let payload = (GRH_LEN as u32, self.ring.payload(fragment));
+        let wr_id = match &self.grh.0 {
+            Some(grh) => host.place_whole((core, keys), [payload, (0, grh[..].into())]),
+            None => host.place_whole((core, keys), [payload]),
+        }?;
+        self.envelope.infiniband.as_ref().inspect(|routing| core.note_lrh(&routing.lrh));
         let delivery = ib::datagram_delivery(
             &self.envelope,
             (self.deth, None),

@@ -5,13 +5,14 @@ use softverbs_proto::cm::Slot;
 use softverbs_proto::verbs::{Core, Host, QpType, Queue, SendRequest};
 use softverbs_report::Carrier;
 use softverbs_ring::{Fragment, Reader, RingIndex};
-use softverbs_wire::roce::{Body, DEFAULT_PKEY, Envelope, Header, Service};
+use softverbs_wire::roce::{Body, Envelope, Header, Service};
 
 use super::host::QpHost;
 use super::ib::IbTransport;
 use super::local_datagrams::DatagramReceiver;
 use super::packet_faults::receive_datagram;
 use super::sink::{NoPoll, Poll};
+use super::subnet;
 
 /// How many datagrams to take before the caller gets control back.
 const BATCH: u32 = 32;
@@ -50,7 +51,8 @@ impl IbTransport {
             && core.state().receives()
             && self.local.incoming.is_none();
         let is_plain = header.service == Service::Ud
-            && header.pkey == DEFAULT_PKEY
+            && core.admits_pkey(header.pkey)
+            && subnet::reaches(&envelope, core)
             && !envelope.destination.ip().is_multicast();
         match header.body {
             Body::Datagram { deth, .. } if is_free && is_plain && !host.needs_packets() => {

@@ -14,6 +14,7 @@ mod packet_faults;
 mod paths;
 mod promotion;
 mod sink;
+pub(crate) mod subnet;
 mod table;
 mod work_faults;
 

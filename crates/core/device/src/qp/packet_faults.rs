@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use softverbs_config::fault::{Direction, Occasion};
 use softverbs_os as os;
+use softverbs_proto::explain::Cause;
 use softverbs_proto::ib::{Link, Packet, SendError, Transport};
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{Address, Counter, Discard, KeyError, QpState, QpType};
+use softverbs_proto::verbs::{Address, Counter, Discard, Host, KeyError, QpState, QpType};
 use softverbs_report::{Carrier, Congestion};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Aeth, Body, Header, Nak, Syndrome};
@@ -151,6 +152,10 @@ pub(crate) fn receive_datagram(
 ) -> Result<(), Discard> {
     match cx.core.spec().kind {
         QpType::Ud if cx.link.tx.is_down() => Err(Discard::PortDown),
+        QpType::Ud if packet.envelope.is_some_and(|it| !super::subnet::reaches(it, cx.core)) => {
+            cx.host.explain_drop(Cause::OtherPath);
+            Err(Discard::WrongPath)
+        }
         QpType::Ud => {
             let is_multicast = packet.header.dest_qp == Qpn::MULTICAST;
             cx.host.meter.switch_to(by);
@@ -316,5 +321,9 @@ fn swallow(transport: &mut Transport, cx: &mut Cx<'_, '_>, packet: &Packet<'_>) 
 fn answer(cx: &mut Cx<'_, '_>, request: &Header, psn: Psn, syndrome: Syndrome) {
     let body = Body::Acknowledge(Aeth { syndrome, msn: 0 });
     let header = Header::new(request.service, cx.core.attr().dest_qp, psn, body);
-    let _ = cx.link.send(&Header { mig_req: request.mig_req, ..header }, 0, |_| Ok(()));
+    let _ = cx.link.send(
+        &Header { mig_req: request.mig_req, pkey: cx.core.pkey(), ..header },
+        0,
+        |_| Ok(()),
+    );
 }

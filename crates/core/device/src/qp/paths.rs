@@ -37,7 +37,7 @@ impl QpContext {
         timeout: u8,
         path_owner: PathOwner,
     ) -> Result<()> {
-        let QpAttr { dest_qp: peer, path_mtu, .. } = self.query();
+        let QpAttr { dest_qp: peer, path_mtu, pkey_index, .. } = self.query();
         let topology = self.host.links.env.ports.topology();
         if topology.port(address.port)?.mtu < path_mtu {
             return Err(Error::Invalid("the alternate port's MTU is too small"));
@@ -58,7 +58,7 @@ impl QpContext {
             // Failover changes nothing of the program's choice but the addresses.
             let timeout = if is_failover { attr.timeout } else { timeout };
             set_alternate(cx, route, address.port);
-            let path = AlternatePath { address, port: address.port, pkey_index: 0, timeout };
+            let path = AlternatePath { address, port: address.port, pkey_index, timeout };
             transport.load_alternate(cx, path, path_owner);
             follow_ports(transport, cx);
             Ok(())

@@ -25,7 +25,8 @@ impl Dispatcher {
     /// Hands a datagram to each QP of the group that it is addressed to. No QP may be locked.
     pub(super) fn deliver_to_group(&self, packet: &Packet<'_>, by: Carrier) -> Result<(), Discard> {
         let group = packet.envelope.filter(|_| packet.header.dest_qp == Qpn::MULTICAST);
-        let qps = group.and_then(|to| Some(lock(&self.groups).get(&to.destination)?.qps.clone()));
+        let qps =
+            group.and_then(|to| Some(lock(&self.groups).get(&to.destination_gid())?.qps.clone()));
         for qp in qps.ok_or(Discard::NoSuchQp)?.iter().filter_map(|&qpn| self.qps.get(qpn)) {
             if let Err(reason) = deliver_datagram(&qp, packet, by) {
                 self.env.counters.discard(reason);

@@ -2,7 +2,6 @@
 
 use softverbs_link::ArrivalPath;
 use softverbs_link::roce::{Arrival, Content, Receiver, Run};
-use softverbs_proto::explain::Cause;
 use softverbs_proto::ib::{Packet, Transport};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Counter, Discard, Host, QpType};
@@ -11,7 +10,7 @@ use softverbs_wire::Qpn;
 use softverbs_wire::roce::{Body, Ecn, Envelope, Part};
 
 use super::Dispatcher;
-use crate::qp::{self, Cx};
+use crate::qp::{self, Cx, subnet};
 
 /// An ACK goes out after this much even if more packets wait, so that the sender never stalls.
 const ACK_BYTES: usize = 128 << 10;
@@ -40,7 +39,8 @@ impl Receiver for Dispatcher {
                 |arrival| {
                     let outcome = take(transport, cx, arrival, &mut tally);
                     if outcome == Err(Discard::WrongPath) {
-                        cx.host.explain_drop(Cause::OtherPath);
+                        let route = &cx.link.tx.routes.current;
+                        cx.host.explain_drop(subnet::wrong_path(route, arrival.envelope));
                     }
                     tally.unacknowledged_bytes += arrival.len;
                     if tally.unacknowledged_bytes >= ACK_BYTES {
@@ -92,7 +92,9 @@ fn take(
 ) -> Result<(), Discard> {
     let (host, path) = (cx.host, cx.link.tx.path_of(envelope));
     host.meter.add(Counter::PacketsReceived, 1);
-    let takes_any_path = cx.core.spec().kind == QpType::Ud && !cx.link.tx.is_down();
+    let takes_any_path = cx.core.spec().kind == QpType::Ud
+        && !cx.link.tx.is_down()
+        && subnet::reaches(envelope, cx.core);
     if path != ArrivalPath::Current && !takes_any_path && cx.core.state().receives() {
         let Content::Packet(packet) = content else { return Err(Discard::WrongPath) };
         return qp::receive_off_path(transport, cx, packet, path == ArrivalPath::Alternate);
@@ -122,6 +124,7 @@ fn take(
                 tally.marked =
                     Some((**envelope, content.sender().unwrap_or(cx.core.attr().dest_qp)));
             }
+            envelope.infiniband.as_ref().inspect(|routing| cx.core.note_lrh(&routing.lrh));
             host.meter.switch_to(Carrier::Roce);
             qp::receive(transport, cx, packet)
         }

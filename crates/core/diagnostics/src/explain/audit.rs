@@ -60,9 +60,9 @@ impl Diagnostics {
     #[cold]
     pub fn audit_modify(&self, attr: &QpAttr, mask: QpMask) {
         lock(&self.causes).audit.call = Trace::here();
-        if (mask.contains(QpMask::AV) && lacks_grh(&attr.address))
-            || (mask.contains(QpMask::ALT_PATH) && lacks_grh(&attr.alternate.address))
-        {
+        let has_no_grh = (mask.contains(QpMask::AV) && lacks_grh(&attr.address))
+            || (mask.contains(QpMask::ALT_PATH) && lacks_grh(&attr.alternate.address));
+        if has_no_grh && !self.env.settings.is_infiniband() {
             self.find(Cause::NoGrh, false);
         }
         if mask.contains(QpMask::AV | QpMask::PATH_MTU)

@@ -16,6 +16,7 @@ use softverbs_report::{Error, Result};
 use softverbs_wire::roce::Ecn;
 use softverbs_wire::{Gid, Qpn};
 
+use super::multicast::ip_group;
 use super::receiver::Receiver;
 use crate::environment::Environment;
 use crate::progress::{Wake, Watch};
@@ -41,7 +42,21 @@ impl Egress {
     }
 
     /// The path from `source` to the QP `qpn` that `address` describes.
-    pub fn path(
+    pub fn path(&self, ends: (&GidEntry, Gid), address: &Address, qpn: Qpn) -> Result<Path> {
+        if !self.env.settings.is_infiniband() {
+            return self.ip_path(ends, address, qpn);
+        }
+        let (topology, (source, to)) = (self.env.ports.topology(), ends);
+        let destination = if to.ip().is_multicast() { ip_group(to, source.gid) } else { to };
+        // The GRH's hop limit counts InfiniBand's routers, and not IP's.
+        let mut path =
+            self.ip_path((source, destination), &Address { hop_limit: 0, ..*address }, qpn)?;
+        path.envelope.infiniband = topology.routing(address, ends);
+        path.link_mtu = topology.link_mtu(source, destination);
+        Ok(path)
+    }
+
+    fn ip_path(
         &self,
         (source, destination): (&GidEntry, Gid),
         address: &Address,
@@ -67,7 +82,7 @@ impl Egress {
     /// The path with no options from one of our addresses, unless that has gone.
     pub fn plain_path(&self, (source, destination): (Gid, Gid), qpn: Qpn) -> Option<Path> {
         let topology = self.env.ports.topology();
-        self.path((topology.entry(source)?, destination), &Address::default(), qpn).ok()
+        self.ip_path((topology.entry(source)?, destination), &Address::default(), qpn).ok()
     }
 
     #[inline]

@@ -1,18 +1,29 @@
 //! IP multicast. A packet leaves by the interface of its source address, and by no other.
 
 use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use softverbs_port::GidEntry;
 use softverbs_port::udp::{Binding, Path};
 use softverbs_proto::verbs::Address;
 use softverbs_report::{Error, Result};
-use softverbs_wire::{Gid, Qpn};
+use softverbs_wire::{Gid, Qpn, crc32};
 
 use super::endpoint::Endpoint;
 use super::wire::Wire;
 
 const LOOPBACK_IFINDEX: u32 = 1;
+
+/// The IP group that carries an InfiniBand group's packets from addresses `like` this one.
+pub(super) fn ip_group(mgid: Gid, like: Gid) -> Gid {
+    let hash = crc32(0, &mgid.0);
+    if like.ip().is_ipv4() {
+        IpAddr::from(Ipv4Addr::from_bits(239 << 24 | hash & 0xff_ffff)).into()
+    } else {
+        Gid::new(0xff15 << 48, hash.into())
+    }
+}
 
 impl Wire {
     /// Whether a group's packets take the interface of `entry`. Shared memory stands in for loopback.
@@ -24,6 +35,8 @@ impl Wire {
     /// Receives a group's packets from the interfaces of all ports, if any of them can bring some.
     pub(crate) fn join_group(&self, mgid: Gid) -> Result<Option<Arc<Endpoint>>> {
         let (settings, topology) = (&self.env.settings, self.env.ports.topology());
+        let own = topology.ports[0].infiniband;
+        let mgid = own.map_or(mgid, |own| ip_group(mgid, own.address));
         let entries = topology.entries().filter(|entry| self.carries(entry, mgid));
         let mut interfaces: Vec<_> = entries.map(|entry| entry.ifindex).collect();
         interfaces.dedup();
@@ -47,7 +60,8 @@ impl Wire {
         (source, mgid): (&GidEntry, Gid),
         address: &Address,
     ) -> Result<Option<Path>> {
-        if !self.carries(source, mgid) {
+        let is_infiniband = self.env.settings.is_infiniband();
+        if !self.carries(source, if is_infiniband { source.gid } else { mgid }) {
             return Ok(None);
         }
         let path = self.datagram_path((source, mgid), address, Qpn::MULTICAST)?;

@@ -13,7 +13,7 @@ use softverbs_proto::verbs::{Address, KeyError};
 use softverbs_report::Result;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
-use softverbs_wire::{Gid, Mtu, Psn, Qpn};
+use softverbs_wire::{Gid, Lid, Mtu, Psn, Qpn};
 
 use super::acks::{ReplyPredictor, WriteReplyPredictor};
 use super::flows::Flow;
@@ -56,6 +56,8 @@ pub struct WireRoute {
     position: Position,
     is_position_stale: bool,
     slowed: Option<Box<Slowed>>,
+    /// The LIDs of the packets that come by the path which the QP has left for this one.
+    retired: Option<(Lid, Lid)>,
 }
 
 impl WireRoute {
@@ -74,6 +76,7 @@ impl WireRoute {
             position: Position::default(),
             is_position_stale: false,
             slowed: None,
+            retired: None,
             path,
             shape: Shape::Lossy { window: endpoint.window() },
             replies: ReplyPredictor::default(),
@@ -187,7 +190,7 @@ impl WireRoute {
     #[inline]
     pub(crate) fn record_response(&mut self, responder: Qpn, response: &Header) {
         if let Some(responses) = &self.responses {
-            let path = || self.path.to_words(self.ifindex);
+            let path = || self.path.to_words(self.ifindex, response.pkey);
             self.pending.record(&responses.table, (responder, response), path);
         }
     }
@@ -221,9 +224,36 @@ impl WireRoute {
     /// Whether a packet came by this route, the other way.
     #[inline]
     pub(crate) fn brought(&self, arrival: &Envelope) -> bool {
+        self.has_addresses_of(arrival) && lids_of(arrival) == self.incoming_lids()
+    }
+
+    /// Whether it may pass for one that did. The two ends of an InfiniBand path need not agree on
+    /// their path bits, so only the path that the QP has left is shut out.
+    pub(crate) fn tolerates(&self, arrival: &Envelope) -> bool {
+        let lids = self.incoming_lids().and(lids_of(arrival));
+        self.has_addresses_of(arrival) && lids.is_some() && lids != self.retired
+    }
+
+    pub(crate) fn succeed(&mut self, old: &Self) {
+        self.retired = old.incoming_lids();
+    }
+
+    #[inline]
+    fn has_addresses_of(&self, arrival: &Envelope) -> bool {
         let ours = &self.path.envelope;
         (arrival.source, arrival.destination) == (ours.destination, ours.source)
     }
+
+    #[inline]
+    fn incoming_lids(&self) -> Option<(Lid, Lid)> {
+        lids_of(&self.path.envelope).map(|(ours, theirs)| (theirs, ours))
+    }
+}
+
+/// The source and the destination.
+#[inline]
+fn lids_of(envelope: &Envelope) -> Option<(Lid, Lid)> {
+    envelope.infiniband.as_ref().map(|routing| (routing.lrh.source, routing.lrh.destination))
 }
 
 /// A route that was given up while its socket was full may still hold entries of the table.

@@ -90,7 +90,10 @@ impl Wire {
     /// Tells the QP `sender` that its packets came between these two addresses with a mark.
     #[cold]
     pub fn send_cnp(&self, arrival: &Envelope, sender: Qpn) {
-        if let Some(path) = self.egress.plain_path((arrival.destination, arrival.source), sender) {
+        if let Some(mut path) =
+            self.egress.plain_path((arrival.destination, arrival.source), sender)
+        {
+            path.envelope.infiniband = arrival.reversed().infiniband;
             let by = (&path, self.env.capture.as_deref());
             self.egress.send_with(&path, |batch| batch.push_cnp(by, sender));
             self.env.counters.count_congestion(Congestion::CnpSent);

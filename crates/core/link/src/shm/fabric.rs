@@ -440,8 +440,8 @@ impl Fabric {
 
     /// Lets the QP's peer take the direct route for its request with PSN `expected`.
     #[inline]
-    pub fn publish_qp(&self, core: &Core, expected: Psn) {
-        self.owner.as_ref().inspect(|owner| owner.publish_qp(core, expected));
+    pub fn publish_qp(&self, core: &Core, expected: Psn, path_tag: u16) {
+        self.owner.as_ref().inspect(|owner| owner.publish_qp(core, expected, path_tag));
     }
 
     /// Returns once no peer is touching memory through the QP.

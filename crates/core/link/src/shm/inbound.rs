@@ -170,8 +170,9 @@ impl Inbound {
                 self.refuse(source, &header, Some(Cause::NoSuchQp));
                 return Err(Discard::NoSuchQp);
             }
-            Head::Datagram { envelope, header } => {
+            Head::Datagram { mut envelope, header } => {
                 capture().inspect(|it| it.write_burst(&envelope, &header, Mtu::B4096, payload));
+                self.add_addresses(&mut envelope);
                 let packet = Packet { header, payload, burst_mtu: None, envelope: Some(&envelope) };
                 self.receiver.receive_datagram(&packet)?;
             }
@@ -182,7 +183,8 @@ impl Inbound {
                 self.env.notify_agent(Notice::Mad { from: Some(self.slot), path, mad });
             }
             Head::Signal { to } => self.take_signal(to, payload, None).ok_or(Discard::Malformed)?,
-            Head::DatagramOffer { envelope, header } => {
+            Head::DatagramOffer { mut envelope, header } => {
+                self.add_addresses(&mut envelope);
                 self.take_signal(header.dest_qp, payload, Some((envelope, header)))
                     .ok_or(Discard::Malformed)?;
             }
@@ -199,6 +201,16 @@ impl Inbound {
             }
         }
         Ok(())
+    }
+
+    /// Gives an InfiniBand datagram the addresses that its LIDs stand for. One that is for another
+    /// port keeps none.
+    #[inline]
+    fn add_addresses(&self, envelope: &mut Envelope) {
+        if let Some(routing) = &envelope.infiniband {
+            let ends = self.env.ports.topology().local_ends(routing);
+            (envelope.source, envelope.destination) = ends.unwrap_or_default();
+        }
     }
 
     /// An offer for datagrams comes with their `headers`.
@@ -329,10 +341,10 @@ impl Run<'_, '_> {
         let (inbound, mut record, mut later) = (self.pass.inbound, self.first, None);
         loop {
             let outcome = match Head::parse(record.head()) {
-                Ok(Head::Packet { source, mtu, path: tag, header }) => {
+                Ok(Head::Packet { source, mtu, path: tag, service_level, header }) => {
                     let (payload, burst_mtu) = (record.payload, Some(mtu));
                     let packet = Packet { header, payload, burst_mtu, envelope: None };
-                    take(&Arrival { packet, source, tag, inbound })
+                    take(&Arrival { packet, source, service_level, tag, inbound })
                 }
                 _ => Err(Discard::Malformed),
             };
@@ -350,6 +362,7 @@ pub struct Arrival<'a> {
     pub packet: Packet<'a>,
     /// The QP that claims to have sent it.
     pub source: Qpn,
+    pub service_level: u8,
     /// Stands for its addresses.
     pub(crate) tag: u16,
     inbound: &'a Inbound,

@@ -50,6 +50,7 @@ pub(crate) struct Turn<'a> {
     pub qpn: Qpn,
     pub meter: &'a Meter,
     pub mtu: Mtu,
+    pub pkey: u16,
     pub sent: u32,
 }
 
@@ -292,8 +293,15 @@ impl Outbound {
     ) -> Option<softverbs_ring::Writer> {
         let (source, psn) = (turn.qpn, Psn::default());
         let lease = self.pool(turn.env)?.lease(source, psn)?;
-        let offer =
-            Signal::Offer(Offer { ring: lease.index(), source, psn, mtu: turn.mtu, path: 0 });
+        let offer = Signal::Offer(Offer {
+            ring: lease.index(),
+            source,
+            psn,
+            mtu: turn.mtu,
+            path: 0,
+            pkey: header.pkey,
+            service_level: 0,
+        });
         let peer = Peer { process: Arc::<Self>::clone(self), qpn: header.dest_qp };
         let writer = softverbs_ring::Writer::awaiting_acceptance(lease, peer);
         self.send_urgent(&Head::DatagramOffer { envelope, header: *header }, &offer.encode());

@@ -1,8 +1,10 @@
 //! What a ring's records say. A packet's headers are those of the wire.
 
+use softverbs_port::loopback_host;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::cm::CommId;
-use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN};
+use softverbs_wire::infiniband::Routing;
+use softverbs_wire::roce::{Envelope, Header, MAX_HEADER_LEN, Service};
 use softverbs_wire::{Gid, Mtu, Qpn};
 
 use super::ring::MAX_HEAD;
@@ -20,6 +22,8 @@ const INJECTED_LOSS: u8 = 6;
 const INJECTED_MAD_LOSS: u8 = 7;
 const SIGNAL: u8 = 8;
 const DATAGRAM_OFFER: u8 = 9;
+/// With the kind of a datagram or its offer: InfiniBand's headers take the place of the addresses.
+const ROUTED: u8 = 0x80;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Head {
@@ -29,6 +33,7 @@ pub enum Head {
         mtu: Mtu,
         /// See [`path_tag`].
         path: u16,
+        service_level: u8,
         header: Header,
     },
     Datagram {
@@ -67,9 +72,35 @@ pub enum Head {
 }
 
 /// Stands for a connected packet's addresses, which are too long for every record to carry.
-pub fn path_tag(source: Gid, destination: Gid) -> u16 {
-    let hash = softverbs_os::stable_hash(source.0.into_iter().chain(destination.0));
+///
+/// On InfiniBand the first byte is the destination's [`loopback_host`], and the second differs
+/// between paths that differ in one address or one LID's path bits.
+pub fn path_tag(envelope: &Envelope) -> u16 {
+    let addresses = envelope.source.0.into_iter().chain(envelope.destination.0);
+    if let Some(Routing { lrh, .. }) = envelope.infiniband {
+        let bytes = addresses.chain([lrh.source.0 as u8, lrh.destination.0 as u8]);
+        let sum = bytes.fold(0_u8, |sum, byte| sum.wrapping_mul(37).wrapping_add(byte));
+        return u16::from_be_bytes([loopback_host(envelope.destination), sum]);
+    }
+    let hash = softverbs_os::stable_hash(addresses);
     (hash ^ hash >> 16 ^ hash >> 32 ^ hash >> 48) as u16
+}
+
+fn encode_routed(kind: u8, routing: &Routing, header: &Header, out: &mut [u8; MAX_HEAD]) -> usize {
+    let (mut transport, start) = ([0; MAX_HEADER_LEN], PREFIX_LEN + routing.header_len());
+    let len = header.encode(0, &mut transport);
+    out[..PREFIX_LEN].copy_from_slice(&[kind | ROUTED, 0, 0, 0, 0, 0, 0, 0]);
+    routing.encode(0, &mut out[PREFIX_LEN..]);
+    out[start..][..len].copy_from_slice(&transport[..len]);
+    start + len
+}
+
+/// The envelope has no IP addresses yet.
+fn parse_routed(bytes: &[u8]) -> Option<(Envelope, Header)> {
+    let (routing, _) = Routing::parse(bytes)?;
+    let (header, _) = Header::parse(&bytes[routing.header_len()..]).ok()?;
+    let envelope = Envelope { infiniband: Some(routing), ..Envelope::default() };
+    (header.service == Service::Ud).then_some((envelope, header))
 }
 
 /// The QP that a head's packet is for, if it is a connected QP's. It costs less than parsing.
@@ -88,9 +119,19 @@ impl Head {
     #[inline(always)]
     pub fn encode(&self, out: &mut [u8; MAX_HEAD]) -> usize {
         let (kind, small, word, addresses, header) = match self {
-            Self::Packet { source, mtu, path, header } => {
+            Self::Packet { source, mtu, path, service_level, header } => {
                 let [high, low] = path.to_be_bytes();
-                (PACKET, [mtu.code(), high, low], source.get(), None, Some(header))
+                let word = source.get() | u32::from(*service_level) << 24;
+                (PACKET, [mtu.code(), high, low], word, None, Some(header))
+            }
+            Self::Datagram { envelope: Envelope { infiniband: Some(routing), .. }, header } => {
+                return encode_routed(DATAGRAM, routing, header, out);
+            }
+            Self::DatagramOffer {
+                envelope: Envelope { infiniband: Some(routing), .. },
+                header,
+            } => {
+                return encode_routed(DATAGRAM_OFFER, routing, header, out);
             }
             Self::Datagram { envelope: e, header }
             | Self::DatagramOffer { envelope: e, header } => (
@@ -146,6 +187,7 @@ impl Head {
                 source: Qpn::new(word),
                 mtu: Mtu::from_code(first.into())?,
                 path: u16::from_be_bytes([second, third]),
+                service_level: (word >> 24) as u8 & 0x0f,
                 header: Header::parse(rest).ok()?.0,
             },
             DATAGRAM | DATAGRAM_OFFER => {
@@ -172,6 +214,11 @@ impl Head {
             REFUSED => Self::Refused { requester: Qpn::new(word) },
             SIGNAL => Self::Signal { to: Qpn::new(word) },
             NOTE => Self::Note { to: Qpn::new(word) },
+            _ if kind == DATAGRAM | ROUTED => {
+                parse_routed(rest).map(|(envelope, header)| Self::Datagram { envelope, header })?
+            }
+            _ if kind == DATAGRAM_OFFER | ROUTED => parse_routed(rest)
+                .map(|(envelope, header)| Self::DatagramOffer { envelope, header })?,
             _ => return None,
         })
     }

@@ -45,7 +45,8 @@ pub struct LocalRoute {
     pub envelope: Envelope,
     /// The tags of the packets that go and come by this route.
     outgoing_tag: u16,
-    incoming_tag: u16,
+    pub incoming_tag: u16,
+    service_level: u8,
     /// That of packets on the path that the QP has left for this one.
     retired_tag: Option<u16>,
     /// `None` if no process held the peer's slot.
@@ -91,8 +92,9 @@ impl LocalRoute {
         Ok(Self {
             peer,
             envelope,
-            outgoing_tag: path_tag(envelope.source, envelope.destination),
-            incoming_tag: path_tag(envelope.destination, envelope.source),
+            outgoing_tag: path_tag(&envelope),
+            incoming_tag: path_tag(&envelope.reversed()),
+            service_level: envelope.infiniband.map_or(0, |routing| routing.lrh.service_level),
             retired_tag: None,
             outbound,
             pending: Pending::default(),
@@ -125,22 +127,17 @@ impl LocalRoute {
     }
 
     /// Whether it may pass for one that did. Local peers need not agree on their addresses, or even
-    /// name any, so only the path that the QP has left is shut out.
-    pub(crate) fn tolerates(&self, slot: Slot, tag: u16) -> bool {
-        Some(tag) != self.retired_tag && Slot::of_qp(self.peer) == Some(slot)
+    /// name any, so only the path that the QP has left is shut out, and on InfiniBand a LID that is
+    /// not ours.
+    pub(crate) fn tolerates(&self, env: &Environment, slot: Slot, tag: u16) -> bool {
+        let is_for_us = || env.ports.topology().answers_to(tag.to_be_bytes()[0]);
+        Some(tag) != self.retired_tag
+            && Slot::of_qp(self.peer) == Some(slot)
+            && (self.envelope.infiniband.is_none() || is_for_us())
     }
 
     pub(crate) fn succeed(&mut self, old: &Self) {
         self.retired_tag = Some(old.incoming_tag);
-    }
-
-    /// The IP header that a packet from the peer would have had.
-    pub(crate) fn reverse_envelope(&self) -> Envelope {
-        Envelope {
-            source: self.envelope.destination,
-            destination: self.envelope.source,
-            ..self.envelope
-        }
     }
 
     /// Tells the peer that a fault has cost it an answer, or it would wait for ever.
@@ -183,6 +180,7 @@ impl LocalRoute {
             source: turn.qpn,
             mtu: turn.mtu,
             path: self.outgoing_tag,
+            service_level: self.service_level,
             header: *header,
         };
         if header.body.is_response() && len == 0 {
@@ -243,6 +241,11 @@ impl LocalRoute {
         }
     }
 
+    /// Whether any process held the peer's slot when the QP was connected.
+    pub fn had_peer(&self) -> bool {
+        self.outbound.is_some()
+    }
+
     pub fn trusted_pid(&self) -> Option<u32> {
         let outbound = self.outbound.as_ref().filter(|outbound| outbound.is_trusted())?;
         Some(outbound.peer.pid.cast_unsigned())
@@ -263,14 +266,26 @@ impl LocalRoute {
         let peer = Peer { process: Arc::<Outbound>::clone(outbound), qpn: self.peer };
         let lease = outbound.pool(turn.env)?.lease(turn.qpn, psn)?;
         let (ring, writer) = (lease.index(), Writer::new(lease, peer, psn));
-        let offer = Offer { ring, source: turn.qpn, psn, mtu: turn.mtu, path: self.outgoing_tag };
+        let offer = Offer {
+            ring,
+            source: turn.qpn,
+            psn,
+            mtu: turn.mtu,
+            path: self.outgoing_tag,
+            pkey: turn.pkey,
+            service_level: self.service_level,
+        };
         outbound.signal(self.peer, Signal::Offer(offer));
         Some(writer)
     }
 
     /// Whether an offer from the process in `slot` came by this route, from its QP.
-    pub fn admits(&self, slot: Slot, offer: &Offer) -> bool {
-        offer.source == self.peer && self.tolerates(slot, offer.path)
+    pub fn admits(&self, env: &Environment, slot: Slot, offer: &Offer) -> bool {
+        let is_by_route = match self.envelope.infiniband {
+            Some(_) => self.brought(slot, offer.path),
+            None => self.tolerates(env, slot, offer.path),
+        };
+        offer.source == self.peer && is_by_route
     }
 
     /// A stream of Writes or Reads that has begun in the ring would stay there for good, since none
@@ -324,7 +339,11 @@ impl LocalRoute {
         let Some(grant) = outbound.grant() else { return false };
         let meter = turn.meter;
         let from = Requester { qpn: turn.qpn, peer: self.peer, mtu: turn.mtu, keys: turn.keys };
-        let (copy, is_next) = (request.into(), || grant.expects(from.peer, request.psn));
+        let (copy, tag) = (request.into(), self.envelope.infiniband.map(|_| self.outgoing_tag));
+        let is_next = || {
+            grant.expects(from.peer, request.psn)
+                && tag.is_none_or(|tag| grant.admits_path(from.peer, tag, turn.pkey))
+        };
         let Some(target) = grant.locate(&from, &copy) else { return false };
         let carry_out = |means| {
             is_next()

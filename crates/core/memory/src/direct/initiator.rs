@@ -126,6 +126,11 @@ impl Grant {
         self.qps.of(peer).expects(psn)
     }
 
+    /// Whether an InfiniBand QP takes requests with this P_Key by the path that has this tag.
+    pub fn admits_path(&self, peer: Qpn, tag: u16, pkey: u16) -> bool {
+        self.qps.of(peer).admits_path(tag, pkey)
+    }
+
     /// Carries out the whole request, or returns `None`. Then its last word is still unwritten, and
     /// it can be sent through the ring. `proceeds` has the last say, once the peer could revoke the access.
     #[inline]

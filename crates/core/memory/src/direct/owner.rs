@@ -48,7 +48,10 @@ impl Owner {
     }
 
     #[inline]
-    pub fn publish_qp(&self, core: &Core, expected: Psn) {
+    pub fn publish_qp(&self, core: &Core, expected: Psn, path_tag: u16) {
+        if core.is_on_infiniband() {
+            self.qps.of(core.spec().qpn).publish_path(path_tag, core.pkey());
+        }
         let access =
             QpAccess::new(core.attr().dest_qp, core.attr().path_mtu, core.serves(), core.spec().pd);
         self.qps.of(core.spec().qpn).publish(access, expected);

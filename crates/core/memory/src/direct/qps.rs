@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use softverbs_os::mapping::Shareable;
 use softverbs_proto::verbs::{Access, PdId};
+use softverbs_wire::infiniband::pkeys_match;
 use softverbs_wire::{Mtu, Psn, Qpn};
 
-use crate::atomic::{AtomicU64, fence};
+use crate::atomic::{AtomicU32, AtomicU64, fence};
 
 /// A QP's peer, path MTU, remote access rights and PD, packed into a word that is never 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,19 +35,35 @@ impl QpAccess {
 pub struct PublishedQp {
     /// [`QpAccess`], or 0 while the QP is not published.
     access: AtomicU64,
-    expected_psn: AtomicU64,
+    expected_psn: AtomicU32,
+    /// On InfiniBand, the tag of the path by which it expects requests, and below that its P_Key.
+    path: AtomicU32,
 }
 
 impl PublishedQp {
     #[inline]
     pub fn publish(&self, access: QpAccess, expected: Psn) {
         // Storing only what has changed leaves the cache line in the peers' caches.
-        if self.expected_psn.load(Relaxed) != u64::from(expected.get()) {
-            self.expected_psn.store(expected.get().into(), Release);
+        if self.expected_psn.load(Relaxed) != expected.get() {
+            self.expected_psn.store(expected.get(), Release);
         }
         if self.access.load(Relaxed) != access.0 {
             self.access.store(access.0, Release);
         }
+    }
+
+    /// This must come before [`Self::publish`].
+    pub fn publish_path(&self, tag: u16, pkey: u16) {
+        let path = u32::from(tag) << 16 | u32::from(pkey);
+        if self.path.load(Relaxed) != path {
+            self.path.store(path, Release);
+        }
+    }
+
+    /// Whether it takes requests with this P_Key that come by the path with this tag.
+    pub fn admits_path(&self, tag: u16, pkey: u16) -> bool {
+        let path = self.path.load(Relaxed);
+        (path >> 16) as u16 == tag && pkeys_match(path as u16, pkey)
     }
 
     /// Returns whether it was published.
@@ -69,7 +86,7 @@ impl PublishedQp {
     pub fn expects(&self, psn: Psn) -> bool {
         let expected = self.expected_psn.load(Relaxed);
         fence(Acquire);
-        expected == u64::from(psn.get())
+        expected == psn.get()
     }
 }
 

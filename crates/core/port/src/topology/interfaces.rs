@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
+use softverbs_config::address::IpNet;
 use softverbs_os::Fd;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +20,8 @@ pub struct Interface {
     pub up: bool,
     pub loopback: bool,
     pub addresses: Vec<IpAddr>,
+    /// The same, each with the length of its prefix.
+    pub networks: Vec<IpNet>,
 }
 
 impl Interface {
@@ -44,8 +47,10 @@ pub fn list() -> io::Result<Vec<Interface>> {
         entry.ifa_next.as_ref()
     });
     for entry in entries {
-        // SAFETY: every entry has a name, and an address that is null or of its family's type.
-        let (label, address) = unsafe { (CStr::from_ptr(entry.ifa_name), ip_of(entry.ifa_addr)) };
+        // SAFETY: every entry has a name, and addresses that are null or of their family's type.
+        let (label, address, mask) = unsafe {
+            (CStr::from_ptr(entry.ifa_name), ip_of(entry.ifa_addr), ip_of(entry.ifa_netmask))
+        };
         let label = label.to_string_lossy();
         // An IPv4 address may be labelled `eth0:1`.
         let name = label.split(':').next().unwrap_or_default();
@@ -59,10 +64,13 @@ pub fn list() -> io::Result<Vec<Interface>> {
                     up: has(libc::IFF_UP) && has(libc::IFF_LOWER_UP),
                     loopback: has(libc::IFF_LOOPBACK),
                     addresses: Vec::new(),
+                    networks: Vec::new(),
                 });
                 interfaces.len() - 1
             });
         interfaces[position].addresses.extend(address);
+        let network = address.zip(mask).and_then(|(ip, mask)| IpNet::with_netmask(ip, mask).ok());
+        interfaces[position].networks.extend(network);
     }
     // SAFETY: no reference into the list is left.
     unsafe { libc::freeifaddrs(first) };

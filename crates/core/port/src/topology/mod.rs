@@ -2,19 +2,22 @@
 
 pub(crate) mod interfaces;
 mod order;
+mod subnet;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex};
 
 use arc_swap::{ArcSwap, ArcSwapOption, Guard};
-use softverbs_config::limits::MAX_PORTS;
-use softverbs_config::{LinkRate, PortName, PortSpec, Settings, SettingsError, Which};
+use softverbs_config::limits::{GID_TABLE_LEN, MAX_PORTS};
+use softverbs_config::{LinkRate, PortName, PortSpec, Settings, SettingsError, Subnet, Which};
 use softverbs_os::{Fd, lock};
 use softverbs_proto::verbs::Address;
 use softverbs_report::{Error, Result, within};
 use softverbs_wire::{Gid, Mtu};
 
 use self::interfaces::Interface;
+use self::subnet::SubnetView;
+pub use self::subnet::{InfinibandPort, loopback_host};
 
 /// One address of a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,8 +34,23 @@ pub struct PortAttr {
     pub active: bool,
     pub mtu: Mtu,
     pub rate: LinkRate,
-    /// An address keeps its index while it exists, so there may be holes.
+    /// An address keeps its index while it exists, so there may be holes. On InfiniBand these
+    /// are the addresses that rdma_cm and the wire use, and programs are shown the port's one GID.
     pub gids: Vec<Option<GidEntry>>,
+    pub infiniband: Option<InfinibandPort>,
+}
+
+impl PortAttr {
+    /// The GID table that programs are shown, up to its last entry.
+    pub fn gid_table(&self) -> Vec<Option<GidEntry>> {
+        let Some(InfinibandPort { gid, .. }) = self.infiniband else { return self.gids.clone() };
+        let entry = GidEntry { gid, interface: String::new(), ifindex: 0, is_roce_v1: false };
+        vec![Some(entry).filter(|_| gid != Gid::ZERO)]
+    }
+
+    pub fn gid_table_len(&self) -> usize {
+        self.infiniband.map_or(GID_TABLE_LEN, |_| Subnet::GID_TABLE_LEN)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +58,7 @@ pub enum PortEvent {
     Active,
     Error,
     GidChange,
+    LidChange,
     RateChange,
 }
 
@@ -51,6 +70,7 @@ pub struct Topology {
     interfaces: Vec<Interface>,
     /// The ports that have been switched off by hand.
     disabled: Vec<u8>,
+    subnet: Option<SubnetView>,
 }
 
 impl Topology {
@@ -103,9 +123,12 @@ impl Topology {
         ip.is_loopback() || self.interfaces.iter().any(|interface| interface.has(ip))
     }
 
-    /// The source entry and the destination that an address vector stands for. One without a GID
-    /// leads from the port's first address to itself.
+    /// The source entry and the destination that an address vector stands for. On RoCE, one without a
+    /// GID leads from the port's first address to itself.
     pub fn endpoints(&self, address: &Address) -> Result<(&GidEntry, Gid)> {
+        if let Some(subnet) = self.subnet.as_ref().filter(|it| it.goes_by_lid(address)) {
+            return self.endpoints_by_lid(subnet, address);
+        }
         let mut gids = self.port(address.port)?.gids.iter().map(Option::as_ref);
         let source = if address.is_global {
             gids.nth(address.sgid_index.into()).flatten()
@@ -153,6 +176,9 @@ impl Ports {
             let (value, problem) = (port.to_string(), "the device has no such port".into());
             return Err(SettingsError { variable: Settings::DOWN, value, problem }.into());
         }
+        if settings.is_infiniband() {
+            settings.subnet.check()?;
+        }
         let first =
             || Arc::new(Topology { disabled: settings.down.clone(), ..Topology::default() });
         let old = last.load_full().unwrap_or_else(first);
@@ -164,6 +190,9 @@ impl Ports {
             refreshing: Mutex::default(),
         };
         ports.replace(interfaces, |_| ());
+        if !may_be_absent {
+            ports.topology().check_listed_lids()?;
+        }
         Ok(ports)
     }
 
@@ -234,8 +263,12 @@ impl Ports {
         new.disabled.iter().for_each(|&port| new.ports[usize::from(port) - 1].active = false);
         let mut events = Vec::new();
         for (port, (old, new)) in (1..).zip(old.ports.iter().zip(&new.ports)) {
-            if old.gids != new.gids {
+            let (before, after) = (old.infiniband.unwrap_or_default(), new.infiniband);
+            if after.map_or(old.gids != new.gids, |after| after.gid != before.gid) {
                 events.push((port, PortEvent::GidChange));
+            }
+            if after.is_some_and(|after| after.lid != before.lid) {
+                events.push((port, PortEvent::LidChange));
             }
             if old.rate != new.rate {
                 events.push((port, PortEvent::RateChange));
@@ -261,6 +294,7 @@ fn survey(settings: &Settings, mut interfaces: Vec<Interface>, old: &Topology) -
             up: true,
             loopback: true,
             addresses,
+            networks: Vec::new(),
         });
     }
     for interface in interfaces.iter_mut().filter(|interface| interface.loopback) {
@@ -282,7 +316,8 @@ fn survey(settings: &Settings, mut interfaces: Vec<Interface>, old: &Topology) -
         let first = PortAttr { rate: configured.unwrap_or_default(), ..PortAttr::default() };
         describe(settings, &members, old.ports.get(i).unwrap_or(&first))
     });
-    Topology { ports: ports.collect(), interfaces, disabled: old.disabled.clone() }
+    let subnet = old.subnet.clone().or_else(|| SubnetView::new(settings));
+    Topology { ports: ports.collect(), interfaces, disabled: old.disabled.clone(), subnet }
 }
 
 /// A port's addresses with their interfaces, best first, or `None` if the host has no such thing.
@@ -319,13 +354,19 @@ fn describe(settings: &Settings, members: &[(IpAddr, &Interface)], old: &PortAtt
         is_roce_v1: false,
     };
     let entries: Vec<_> = members.iter().map(entry).collect();
-    let gids = order::arrange(&settings.gids, &entries, &old.gids);
+    let infiniband = (settings.is_infiniband())
+        .then(|| InfinibandPort::new(&settings.subnet, members, old.infiniband));
+    let choices = if infiniband.is_some() { &[][..] } else { &settings.gids };
+    let gids = order::arrange(choices, &entries, &old.gids);
     // The port's MTU must suit whichever of its working interfaces a packet takes.
     let mtu =
         |only_up: bool| members.iter().filter(|(_, i)| i.up || !only_up).map(|(_, i)| i.mtu).min();
+    let fitting = Mtu::fitting(mtu(true).or(mtu(false)).unwrap_or(0));
     PortAttr {
         active: mtu(true).is_some(),
-        mtu: Mtu::fitting(mtu(true).or(mtu(false)).unwrap_or(0)).min(settings.limits.max_mtu),
+        // InfiniBand's packets are cut to fit.
+        mtu: infiniband.map_or(fitting, |_| Mtu::B4096).min(settings.limits.max_mtu),
+        infiniband,
         rate: old.rate,
         gids,
     }
@@ -337,7 +378,8 @@ mod tests {
 
     fn interface(name: &str, mtu: u32, addresses: &[&str]) -> Interface {
         let addresses = addresses.iter().map(|ip| ip.parse().unwrap()).collect();
-        Interface { name: name.into(), index: 1, mtu, up: true, loopback: name == "lo", addresses }
+        let (loopback, networks) = (name == "lo", Vec::new());
+        Interface { name: name.into(), index: 1, mtu, up: true, loopback, addresses, networks }
     }
 
     fn gids(topology: &Topology) -> Vec<String> {

@@ -19,6 +19,8 @@ pub struct Path {
     pub sender: Arc<Sender>,
     pub(super) destination: SocketAddr,
     pub envelope: Envelope,
+    /// The longest IP packet that gets there, to which InfiniBand's packets are cut.
+    pub link_mtu: u32,
 }
 
 impl PartialEq for Path {
@@ -82,6 +84,6 @@ impl Senders {
             ..Envelope::default()
         };
         let destination = Binding::on_interface(destination, ifindex, from.port).address();
-        Ok(Path { sender, destination, envelope })
+        Ok(Path { sender, destination, envelope, link_mtu: u32::MAX })
     }
 }

@@ -6,7 +6,9 @@ use std::io;
 
 use softverbs_os::Fd;
 use softverbs_os::mapping::Mapping;
-use softverbs_wire::Gid;
+use softverbs_wire::infiniband::{Lrh, Routing};
+use softverbs_wire::roce::Header;
+use softverbs_wire::{Gid, Lid};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::outbound::OutboundBatch;
@@ -30,11 +32,17 @@ struct StoredPath {
     port: u16,
     traffic_class: u8,
     hop_limit: u8,
+    pkey: u16,
+    /// 0 on RoCE.
+    source_lid: u16,
+    destination_lid: u16,
+    service_level: u16,
 }
 
 impl Path {
     #[inline]
-    pub fn to_words(&self, scope: u32) -> [u64; PATH_WORDS] {
+    pub fn to_words(&self, scope: u32, pkey: u16) -> [u64; PATH_WORDS] {
+        let lrh = self.envelope.infiniband.as_ref().map(|it| it.lrh).unwrap_or_default();
         transmute!(StoredPath {
             source: self.envelope.source.0,
             destination: self.envelope.destination.0,
@@ -42,6 +50,10 @@ impl Path {
             port: self.envelope.destination_port,
             traffic_class: self.envelope.traffic_class,
             hop_limit: self.envelope.hop_limit,
+            pkey,
+            source_lid: lrh.source.0,
+            destination_lid: lrh.destination.0,
+            service_level: lrh.service_level.into(),
         })
     }
 }
@@ -68,6 +80,12 @@ impl PendingResponses {
             if let Ok(mut path) = senders.path(from, stored.scope, to, header.dest_qp) {
                 path.envelope.traffic_class = stored.traffic_class;
                 path.envelope.hop_limit = stored.hop_limit;
+                let (source, destination) = (Lid(stored.source_lid), Lid(stored.destination_lid));
+                let service_level = stored.service_level as u8;
+                let lrh = Lrh { source, destination, service_level, virtual_lane: 0 };
+                path.envelope.infiniband =
+                    source.is_unicast().then_some(Routing { lrh, grh: None });
+                let header = Header { pkey: stored.pkey, ..header };
                 let Ok(()) = batch.push((&path, None), &header, 0, |_| Ok::<(), Infallible>(()));
                 batch.flush(&path);
             }

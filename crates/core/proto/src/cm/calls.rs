@@ -3,7 +3,6 @@
 use softverbs_wire::cm::{
     CommId, Padded, RejectReason, Rep, Req, Rtu, SidrRep, SidrStatus, TransportType,
 };
-use softverbs_wire::roce::DEFAULT_PKEY;
 use softverbs_wire::{Psn, Qpn};
 
 use super::connection::Connection;
@@ -53,7 +52,7 @@ impl Manager {
             flow_control: offer.flow_control,
             starting_psn: connection.agreement.receive_psn,
             retry_count: connection.agreement.retry_count,
-            pkey: DEFAULT_PKEY,
+            pkey: to.pkey,
             path_mtu: Some(to.mtu),
             rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
             max_cm_retries: connection.max_retries,

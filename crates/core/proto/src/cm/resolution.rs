@@ -2,7 +2,6 @@
 
 use softverbs_wire::Qpn;
 use softverbs_wire::cm::{CommId, Mad, Padded, ServiceId, SidrRep, SidrReq, SidrStatus};
-use softverbs_wire::roce::DEFAULT_PKEY;
 
 use super::connection::Connection;
 use super::receive::{Outcome, expect};
@@ -15,7 +14,7 @@ impl Manager {
         &mut self,
         now: Time,
         route: Route,
-        service_id: ServiceId,
+        (service_id, pkey): (ServiceId, u16),
         timing: Timing,
         private_data: &[u8],
     ) -> Result<CommId, Error> {
@@ -26,7 +25,7 @@ impl Manager {
             Connection::new(id, State::SidrReqSent, route, service_id, transaction);
         connection.response_wait = timeout_from_code(timing.response_timeout);
         connection.max_retries = timing.retries;
-        let req = SidrReq { request_id: id, pkey: DEFAULT_PKEY, service_id, private_data };
+        let req = SidrReq { request_id: id, pkey, service_id, private_data };
         let mad = connection.mad(req);
         self.ask(now, &mut connection, mad);
         self.store(connection);

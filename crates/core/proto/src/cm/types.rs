@@ -129,6 +129,7 @@ pub struct Connect {
     pub service: ServiceId,
     pub path: Path,
     pub alternate: Option<Path>,
+    pub pkey: u16,
     pub transport: TransportType,
     pub mtu: Mtu,
     pub retry_count: u8,

@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use softverbs_wire::cm::{AprStatus, RejectReason};
-use softverbs_wire::{Gid, Key, Mtu, Psn, Qpn, iwarp};
+use softverbs_wire::{Gid, Key, Lid, Mtu, Psn, Qpn, iwarp};
 
 use super::{KeyFault, Request};
 use crate::verbs::{Access, QpState, Status};
@@ -83,7 +83,8 @@ causes! { who;
     OtherPeer { connected_to: Qpn } => ("{who} is connected to QP {connected_to}, not to us"),
         "each side's dest_qp_num must be the other's qp_num";
     OtherPath => ("{who} is connected by another path than the packet took"),
-        "each side's dgid must be the GID at the other's sgid_index, and --no-shm the same on both";
+        "each side's dgid must be the GID at the other's sgid_index, or on InfiniBand its dlid the \
+         other's LID, and --no-shm and --transport the same on both";
     OtherService => ("{who} is of another type than the sender"),
         "create both QPs with the same qp_type";
     NoSuchSrq => ("{who} has no such SRQ in its XRC domain"),
@@ -91,6 +92,23 @@ causes! { who;
     Qkey { expected: u32, sent: u32 } =>
         ("{who} has Q_Key {expected:#x}, and the datagram has {sent:#x}"),
         "set wr.ud.remote_qkey to the receiver's qkey";
+    Pkey { own: u16, sent: u16 } =>
+        ("P_Key violation: {who} has P_Key {own:#06x}, and the packet has {sent:#06x}"),
+        if (own ^ sent) << 1 == 0 {
+            "two limited members of a partition cannot talk: give one the P_Key with its top bit set"
+        } else {
+            "give both QPs a pkey_index at which --pkey has the same partition"
+        };
+    NoSuchLid { lid: Lid } => ("LID {lid} leads to no port, or not to the one with that GID"),
+        "set dlid to the lid that ibv_query_port gives the peer; list hosts outside this IP subnet \
+         with --lid";
+    /// A QP that is connected to its own host's LID finds no peer there.
+    OwnLid { lid: Lid } => ("LID {lid} is this host's, and {who} does not exist here"),
+        "check dest_qp_num, and that the peer keeps its QP; if the peer is on another host, the two \
+         LIDs clash: list both hosts with --lid";
+    LidClash { lid: Lid, first: Gid, second: Gid } =>
+        ("the ports at {first} and {second} both have LID {lid}"),
+        "give them different LIDs with --lid ADDRESS=LID, on every host";
     InvalidRequest => ("{who} got a request that is malformed, out of order or not supported"),
         CAPTURE;
     BadResponse => ("the peer's response does not fit the request"), CAPTURE;
@@ -142,6 +160,9 @@ causes! { who;
         match reason {
             RejectReason::CONSUMER => "the server rejected or destroyed the request, or listens \
                 at another address of that port",
+            RejectReason::INVALID_GID => "the server's device lacks the address, or on InfiniBand \
+                our first P_Key matches none of its own: run it with --explain",
+            RejectReason::INVALID_LID => "the two ends differ in --transport, or their LIDs clash",
             _ => ASK_THE_PEER,
         };
     NoListener => ("nothing listens on that port"),
@@ -149,6 +170,8 @@ causes! { who;
     /// A listener has refused a request by itself.
     OtherListener => ("the port's listener has another address or QP type than the request"),
         "listen on the wildcard address, and use one QP type at both ends";
+    OtherLinkLayer => ("one end is on InfiniBand, and the other on RoCE"),
+        "give both the same --transport";
     Backlog => ("its backlog is full"), "fetch its events sooner, or listen with a larger backlog";
     NotMpa => ("the client does not speak MPA, or not in time"),
         "run the client with --transport iwarp too";

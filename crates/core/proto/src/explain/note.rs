@@ -94,6 +94,7 @@ fn encode(cause: Cause) -> Option<Vec<u64>> {
         Cause::InvalidRequest => vec![11],
         Cause::Psn { expected, sent } => vec![12, expected.get().into(), sent.get().into()],
         Cause::PathDown => vec![13],
+        Cause::Pkey { own, sent } => vec![14, own.into(), sent.into()],
         _ => return None,
     })
 }
@@ -124,6 +125,7 @@ fn parse([kind, a, b, addr, len, needs, flags, start, size]: [u64; 9]) -> Option
         11 => Cause::InvalidRequest,
         12 => Cause::Psn { expected: Psn::new(a as u32), sent: Psn::new(b as u32) },
         13 => Cause::PathDown,
+        14 => Cause::Pkey { own: a as u16, sent: b as u16 },
         _ => return None,
     })
 }
@@ -137,7 +139,7 @@ mod tests {
     proptest! {
         #[test]
         fn whatever_parses_can_be_shown_and_comes_back_the_same(
-            small in [0..5_u64, 0..15, 0..9, 0..9],
+            small in [0..5_u64, 0..16, 0..9, 0..9],
             large: [u64; 6],
         ) {
             let bytes: Vec<_> = small.into_iter().chain(large).flat_map(u64::to_ne_bytes).collect();

@@ -62,7 +62,8 @@ impl Transport {
             let has_migrated = alternate.port != 0 && address == alternate.address;
             return Err(if has_migrated { Discard::OldPath } else { Discard::WrongPath });
         }
-        if by_alternate && cx.admit(&packet.header).is_ok() {
+        let pkey = cx.host.pkey(cx.core.attr().alternate.pkey_index);
+        if by_alternate && cx.admit(&packet.header, pkey).is_ok() {
             self.change_path(cx);
             let outcome = self.receive(cx, packet);
             self.transmit(cx);
@@ -130,7 +131,11 @@ impl<H: Host, L: Link> Context<'_, H, L> {
     #[inline]
     pub(super) fn header(&self, psn: Psn, body: Body) -> Header {
         let mig_req = self.core.attr().path_mig_state == MigState::Migrated;
-        Header { mig_req, ..Header::new(self.service(), self.peer(), psn, body) }
+        Header {
+            mig_req,
+            pkey: self.core.pkey(),
+            ..Header::new(self.service(), self.peer(), psn, body)
+        }
     }
 
     pub(super) fn take_alternate(&mut self) {

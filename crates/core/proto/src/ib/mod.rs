@@ -9,7 +9,8 @@ mod segment;
 mod uc;
 mod ud;
 
-use softverbs_wire::roce::{DEFAULT_PKEY, Header, Service};
+use softverbs_wire::infiniband::pkeys_match;
+use softverbs_wire::roce::{Header, Service};
 use softverbs_wire::{Psn, Qpn};
 
 pub use link::{Link, Packet, SendError, Shape, Shortcut, Silence};
@@ -109,7 +110,7 @@ impl Transport {
         packet: &Packet<'_>,
     ) -> Result<(), Discard> {
         let header = &packet.header;
-        cx.admit(header)?;
+        cx.admit(header, cx.core.pkey())?;
         if cx.core.attr().path_mig_state != MigState::Migrated {
             self.heed_mig_req(cx, header.mig_req)?;
         }
@@ -223,22 +224,22 @@ impl Transport {
 }
 
 impl<H, L> Context<'_, H, L> {
-    /// The checks that every packet must pass.
+    /// The checks that every packet must pass, on a path that has the P_Key `own`.
     #[inline]
-    fn admit(&self, header: &Header) -> Result<(), Discard>
+    fn admit(&self, header: &Header, own: u16) -> Result<(), Discard>
     where
         H: Host,
     {
-        // Limited members of the partition may talk to us, a full member.
-        if header.pkey | 0x8000 != DEFAULT_PKEY {
-            return Err(Discard::BadPkey);
-        }
         if !self.core.state().receives() {
             // Latecomers to a QP that has left service are no mistake.
             if self.core.state() == QpState::Init {
                 self.host.explain_drop(Cause::NotReady { state: QpState::Init });
             }
             return Err(Discard::QpState);
+        }
+        if !pkeys_match(own, header.pkey) {
+            self.host.explain_drop(Cause::Pkey { own, sent: header.pkey });
+            return Err(Discard::BadPkey);
         }
         if header.service != self.service() {
             self.host.explain_drop(Cause::OtherService);

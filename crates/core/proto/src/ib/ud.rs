@@ -54,6 +54,7 @@ impl Sender {
                 Body::Datagram { deth: Deth { qkey, src_qp: cx.core.spec().qpn }, immediate };
             let header = Header {
                 solicited: wqe.flags.contains(SendFlags::SOLICITED),
+                pkey: cx.core.pkey(),
                 ..Header::new(Service::Ud, to.qpn, self.psn, body)
             };
             let buffers = cx.core.sq.buffers(number);
@@ -91,7 +92,7 @@ pub(super) fn receive(
     let grh = grh_of(envelope, packet.payload.len(), immediate);
     let placed = core
         .fill_receive(host, GRH_LEN as u32, packet.payload)
-        .and_then(|()| core.fill_receive(host, 0, grh[..].into()));
+        .and_then(|()| grh.map_or(Ok(()), |grh| core.fill_receive(host, 0, grh[..].into())));
     match placed {
         Ok(()) => {}
         // Anyone may send to a UD QP, so a long datagram must not take it out of service.
@@ -105,12 +106,13 @@ pub(super) fn receive(
         }
     }
     let (len, solicited) = (packet.payload.len() as u32, packet.header.solicited);
+    envelope.infiniband.inspect(|routing| core.note_lrh(&routing.lrh));
     core.deliver(host, &datagram_delivery(envelope, (deth, immediate), len, solicited));
     Ok(())
 }
 
-/// What a receive holds before a datagram's payload of `len` bytes.
-pub fn grh_of(envelope: &Envelope, len: usize, immediate: Option<u32>) -> [u8; GRH_LEN] {
+/// What a receive holds before a datagram's payload of `len` bytes, if anything.
+pub fn grh_of(envelope: &Envelope, len: usize, immediate: Option<u32>) -> Option<[u8; GRH_LEN]> {
     envelope.grh(HEADER_LEN + immediate.map_or(0, |_| 4) + len + pad_len(len) + icrc::LEN)
 }
 
@@ -127,6 +129,11 @@ pub fn datagram_delivery(
         extra: immediate.map_or(Extra::None, Extra::Immediate),
         solicited,
         src_qp: deth.src_qp,
-        network: Some(if envelope.is_ipv4() { Network::Ipv4 } else { Network::Ipv6 }),
+        network: Some(match &envelope.infiniband {
+            Some(routing) if routing.grh.is_some() => Network::Global,
+            Some(_) => Network::Local,
+            None if envelope.is_ipv4() => Network::Ipv4,
+            None => Network::Ipv6,
+        }),
     }
 }

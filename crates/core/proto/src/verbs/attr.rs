@@ -88,7 +88,8 @@ pub struct QpCaps {
     pub max_inline_data: u32,
 }
 
-/// An address vector. Without `is_global` it names the local host, and the GRH fields are unused.
+/// An address vector. Without `is_global` the GRH's fields are unused, and on RoCE it names the
+/// local host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Address {
     pub dgid: Gid,
@@ -99,6 +100,7 @@ pub struct Address {
     pub is_global: bool,
     pub dlid: u16,
     pub sl: u8,
+    pub src_path_bits: u8,
     pub static_rate: u8,
     pub port: u8,
 }

@@ -1,7 +1,7 @@
 //! Work completions. Numeric values are those of libibverbs.
 
-use softverbs_wire::Qpn;
 use softverbs_wire::roce::Extra;
+use softverbs_wire::{Lid, Qpn};
 
 use crate::time::Time;
 
@@ -51,12 +51,42 @@ pub enum Opcode {
     ReceiveWriteImmediate = 129,
 }
 
-/// What carried a datagram. Adapters report this number in the completion's service level.
+/// What carried a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Network {
     Ipv6 = 1,
     Ipv4 = 2,
+    /// InfiniBand, with a GRH.
+    Global = 4,
+    /// InfiniBand, with none.
+    Local = 8,
+}
+
+impl Network {
+    #[inline]
+    pub const fn has_grh(self) -> bool {
+        !matches!(self, Self::Local)
+    }
+
+    /// RoCE has no service level, and its adapters report the kind of network in that place.
+    #[inline]
+    pub const fn as_service_level(self) -> u8 {
+        self as u8 & 3
+    }
+}
+
+/// How a message has come through an InfiniBand subnet. Elsewhere it is all zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    pub slid: Lid,
+    pub pkey_index: u16,
+    pub sl: u8,
+    pub dlid_path_bits: u8,
+}
+
+impl Origin {
+    const NONE: Self = Self { slid: Lid(0), pkey_index: 0, sl: 0, dlid_path_bits: 0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +98,9 @@ pub struct Completion {
     pub extra: Extra,
     pub qp: Qpn,
     pub src_qp: Qpn,
-    /// Set for a datagram, whose receive begins with a GRH.
+    /// Set for a datagram, whose receive begins with room for a GRH.
     pub network: Option<Network>,
+    pub origin: Origin,
     pub solicited: bool,
     /// When it reached a CQ that keeps time. Zero in any other.
     pub time: Time,
@@ -88,6 +119,7 @@ impl Completion {
             qp,
             src_qp: Qpn::new(0),
             network: None,
+            origin: Origin::NONE,
             solicited: false,
             time: Time::from_nanos(0),
         }

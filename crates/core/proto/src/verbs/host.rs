@@ -79,6 +79,16 @@ pub trait Host: Memory {
         false
     }
 
+    /// The P_Key at an index that is in the port's table.
+    fn pkey(&self, _index: u16) -> u16 {
+        softverbs_wire::roce::DEFAULT_PKEY
+    }
+
+    /// The LID mask control of an InfiniBand port.
+    fn lmc(&self) -> Option<u8> {
+        None
+    }
+
     /// An event that is an error is also [explained](Self::explain).
     fn raise(&self, event: QpEvent);
 

@@ -147,6 +147,7 @@ impl Core {
             qp: self.spec().qpn,
             src_qp: delivery.src_qp,
             network: delivery.network,
+            origin: self.membership.origin,
             solicited: delivery.solicited,
             time: Time::default(),
         }

@@ -92,8 +92,10 @@ impl Core {
 
     /// Whether no packet could show which of the two paths it came by.
     pub fn paths_coincide(&self) -> bool {
-        let [current, alternate] = [self.attr.address, self.attr.alternate.address]
-            .map(|address| (address.port, address.sgid_index, address.dgid));
+        let [current, alternate] = [self.attr.address, self.attr.alternate.address].map(|it| {
+            let lids = self.is_on_infiniband().then_some((it.src_path_bits, it.dlid));
+            (it.port, it.sgid_index, it.dgid, lids)
+        });
         current == alternate
     }
 
@@ -108,6 +110,7 @@ impl Core {
             timeout: attr.timeout,
         } = attr.alternate;
         (attr.path_mig_state, self.migration.loaded) = (MigState::Migrated, false);
+        self.follow_attributes(host);
         host.raise(QpEvent::PathMigrated);
     }
 

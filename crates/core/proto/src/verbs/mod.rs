@@ -14,12 +14,13 @@ mod migration;
 mod qp;
 mod recv_queue;
 mod send_queue;
+mod subnet;
 mod transition;
 mod window;
 mod work;
 
 pub use attr::{Address, AlternatePath, MigState, QpAttr, QpCaps, QpMask, QpState, QpType};
-pub use completion::{Completion, Network, Opcode, Queue, Status};
+pub use completion::{Completion, Network, Opcode, Origin, Queue, Status};
 pub use counter::Counter;
 pub use error::{Discard, ModifyError, PostError};
 pub use host::{Host, QpEvent};

@@ -5,6 +5,7 @@ use std::collections::TryReserveError;
 use softverbs_wire::{Qpn, Srqn};
 
 use super::migration::Migration;
+use super::subnet::Membership;
 use super::{
     Access, Completion, Counter, Host, MAX_MESSAGE, ModifyError, Opcode, Operation, PdId,
     PostError, QpAttr, QpCaps, QpEvent, QpMask, QpState, QpType, Queue, Receive, RecvQueue,
@@ -32,6 +33,7 @@ pub struct Core {
     spec: QpSpec,
     pub(super) attr: QpAttr,
     pub(super) migration: Migration,
+    pub(super) membership: Membership,
     pub sq: SendQueue,
     pub(super) rq: RecvQueue,
     /// The receive being filled, if `holds_receive`.
@@ -46,6 +48,7 @@ impl Core {
             spec,
             attr: QpAttr::default(),
             migration: Migration::default(),
+            membership: Membership::default(),
             sq: SendQueue::new(spec.pd, spec.caps)?,
             rq: RecvQueue::new(spec.pd, spec.caps.max_recv_wr, spec.caps.max_recv_sge)?,
             receive: Receive::default(),
@@ -119,6 +122,7 @@ impl Core {
                     self.take_programs_path();
                 }
                 self.attr.apply(attr, mask);
+                self.follow_attributes(host);
                 self.attr.state = to;
                 self.attr.sq_draining =
                     to == QpState::Sqd && (from != QpState::Sqd || self.attr.sq_draining);
@@ -139,7 +143,7 @@ impl Core {
     /// Discards all work without completions.
     fn reset(&mut self, host: &impl Host) {
         host.shut_out_peers();
-        (self.attr, self.migration) = Default::default();
+        (self.attr, self.migration, self.membership) = Default::default();
         self.sq.clear();
         self.rq.clear();
         self.holds_receive = false;

@@ -66,9 +66,7 @@ pub(super) fn check(
     }
     let depth = max_read_depth.into();
     let ranges = [
-        (QpMask::PKEY_INDEX, attr.pkey_index, 0),
         (QpMask::TIMEOUT, attr.timeout.into(), 31),
-        (QpMask::ALT_PATH, attr.alternate.pkey_index, 0),
         (QpMask::ALT_PATH, attr.alternate.timeout.into(), 31),
         (QpMask::MIN_RNR_TIMER, attr.min_rnr_timer.into(), 31),
         (QpMask::MAX_QP_RD_ATOMIC, attr.max_rd_atomic.into(), depth),

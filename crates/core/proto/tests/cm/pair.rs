@@ -89,6 +89,7 @@ impl Pair {
     pub fn destination(&self) -> Connect {
         let Route { peer, local: local_gid, remote: remote_gid } = self.client.route;
         Connect {
+            pkey: 0xffff,
             peer,
             service: SERVICE,
             path: Path { local_gid, remote_gid, local_ack_timeout: 17, ..Path::default() },

@@ -298,7 +298,10 @@ fn a_bad_mtu_is_refused() {
 #[test]
 fn a_lost_sidr_rep_is_repeated_without_a_second_event() {
     let mut pair = Pair::on_two_hosts();
-    pair.client.cm.resolve(pair.now, pair.client.route, SERVICE, Timing::default(), b"?").unwrap();
+    pair.client
+        .cm
+        .resolve(pair.now, pair.client.route, (SERVICE, 0xffff), Timing::default(), b"?")
+        .unwrap();
     pair.exchange();
     let Some((id, Event::ResolutionRequest(..))) = pair.server.cm.poll_event() else { panic!() };
     pair.server.cm.answer_resolution(id, Ok((Qpn::new(9), 0x1234)), b"!").unwrap();

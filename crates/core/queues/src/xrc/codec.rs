@@ -2,11 +2,11 @@
 
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
-    Access, Address, AlternatePath, Completion, KeyError, MigState, Network, Opcode, PdId, Place,
-    QpAttr, QpEvent, QpMask, QpState, Sge, Status,
+    Access, Address, AlternatePath, Completion, KeyError, MigState, Network, Opcode, Origin, PdId,
+    Place, QpAttr, QpEvent, QpMask, QpState, Sge, Status,
 };
 use softverbs_wire::roce::{AtomicOp, Extra};
-use softverbs_wire::{Gid, Key, Mtu, Psn, Qpn, Srqn};
+use softverbs_wire::{Gid, Key, Lid, Mtu, Psn, Qpn, Srqn};
 
 pub(super) trait Coded: Sized {
     fn put(&self, out: &mut Vec<u8>);
@@ -107,6 +107,7 @@ converted! {
     Gid as u128: |it| u128::from_ne_bytes(it.0), |it| Some(Gid(it.to_ne_bytes()));
     Key as u32: |it| it.0, |it| Some(Key(it));
     PdId as u32: |it| it.0, |it| Some(PdId(it));
+    Lid as u16: |it| it.0, |it| Some(Lid(it));
     Psn as u32: Psn::get, |it| Some(Psn::new(it));
     Qpn as u32: Qpn::get, |it| Some(Qpn::new(it));
     Srqn as u32: Srqn::get, |it| Some(Srqn::new(it));
@@ -120,8 +121,9 @@ converted! {
 structures! {
     Sge { addr len lkey }
     Place { pd key addr needs }
-    Completion { wr_id status opcode byte_len extra qp src_qp network solicited time }
-    Address { dgid flow_label sgid_index hop_limit traffic_class is_global dlid sl static_rate port }
+    Completion { wr_id status opcode byte_len extra qp src_qp network origin solicited time }
+    Origin { slid pkey_index sl dlid_path_bits }
+    Address { dgid flow_label sgid_index hop_limit traffic_class is_global dlid sl src_path_bits static_rate port }
     AlternatePath { address port pkey_index timeout }
     QpAttr {
         state cur_state path_mtu path_mig_state qkey rq_psn sq_psn dest_qp access address alternate
@@ -134,7 +136,7 @@ enums! {
     AtomicOp { 0 CompareSwap { compare swap } 1 FetchAdd { add } }
     Extra { 0 None 1 Immediate(data) 2 Invalidate(key) }
     MigState { 0 Migrated 1 Rearm 2 Armed }
-    Network { 0 Ipv6 1 Ipv4 }
+    Network { 0 Ipv6 1 Ipv4 2 Global 3 Local }
     Option<Network> { 0 None 1 Some(network) }
     KeyError { 0 Unknown 1 Domain 2 Rights 3 Bounds 4 Misaligned 5 Unmapped 6 OtherQp 7 WindowState }
     Opcode {

@@ -4,6 +4,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use crate::Gid;
+use crate::infiniband::Routing;
 
 /// The bytes that precede the payload in every UD receive.
 pub const GRH_LEN: usize = 40;
@@ -36,6 +37,8 @@ pub struct Envelope {
     pub flow_label: u32,
     /// IPv4 only.
     pub identification: u16,
+    /// The headers of an InfiniBand packet, which the IP packet only carries.
+    pub infiniband: Option<Routing>,
 }
 
 impl Envelope {
@@ -45,6 +48,19 @@ impl Envelope {
     #[inline]
     pub fn is_ipv4(&self) -> bool {
         self.destination.0[..12] == [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff]
+    }
+
+    /// The GID that it is sent to, which for a multicast packet names the group.
+    #[inline]
+    pub fn destination_gid(&self) -> Gid {
+        self.infiniband.and_then(|it| it.grh).map_or(self.destination, |grh| grh.destination)
+    }
+
+    /// That of a packet which goes the other way.
+    #[must_use]
+    pub fn reversed(&self) -> Self {
+        let infiniband = self.infiniband.map(Routing::reversed);
+        Self { source: self.destination, destination: self.source, infiniband, ..*self }
     }
 
     #[inline]
@@ -114,13 +130,16 @@ impl Envelope {
     }
 
     /// What a UD receive holds before the payload of a datagram of `len` bytes: the IPv6 header,
-    /// or the IPv4 header in the second half.
-    pub fn grh(&self, len: usize) -> [u8; GRH_LEN] {
+    /// or the IPv4 header in the second half. An InfiniBand packet has its own GRH, or none.
+    pub fn grh(&self, len: usize) -> Option<[u8; GRH_LEN]> {
+        if let Some(routing) = &self.infiniband {
+            return routing.grh.map(|grh| grh.encode(len));
+        }
         let mut headers = [0; Self::MAX_LEN];
         let ip_len = self.encode(len, &mut headers) - UDP_LEN;
         let mut grh = [0; GRH_LEN];
         grh[GRH_LEN - ip_len..].copy_from_slice(&headers[..ip_len]);
-        grh
+        Some(grh)
     }
 
     fn from_ipv4(header: &[u8; IPV4_LEN]) -> Self {
@@ -138,7 +157,7 @@ impl Envelope {
         }
     }
 
-    fn from_ipv6(header: &[u8; IPV6_LEN]) -> Self {
+    pub(crate) fn from_ipv6(header: &[u8; IPV6_LEN]) -> Self {
         let gid = |at: usize| Gid(std::array::from_fn(|i| header[at + i]));
         let first = u32::from_be_bytes([header[0], header[1], header[2], header[3]]);
         Self {

@@ -38,7 +38,7 @@ fn port(device: &engine::Device, number: u8) -> Result<PortInfo> {
         number,
         active: port.active,
         mtu: port.mtu.bytes(),
-        lid: 0,
+        lid: port.infiniband.map_or(0, |own| own.lid.0),
         addresses,
         gid_indexes,
     })
@@ -48,7 +48,11 @@ fn describe(device: &engine::Device) -> Result<DeviceInfo> {
     Ok(DeviceInfo {
         name: device.name().into(),
         guid: device.guid(),
-        transport: if device.settings().is_iwarp() { Transport::Iwarp } else { Transport::Roce },
+        transport: match device.settings().transport {
+            engine::Transport::Roce => Transport::Roce,
+            engine::Transport::Iwarp => Transport::Iwarp,
+            engine::Transport::Infiniband => Transport::InfiniBand,
+        },
         ports: (1..=device.port_count())
             .map(|number| port(device, number))
             .collect::<Result<_>>()?,
@@ -133,7 +137,9 @@ impl Device {
             AsyncEvent::PortError { port } => Event::PortDown(port),
             AsyncEvent::SpeedChange { .. } => Event::SpeedChanged,
             AsyncEvent::DeviceFatal => Event::DeviceFailed,
-            AsyncEvent::GidChange { port } => Event::AddressesChanged(port),
+            AsyncEvent::GidChange { port } | AsyncEvent::LidChange { port } => {
+                Event::AddressesChanged(port)
+            }
         }))
     }
 }

@@ -69,7 +69,8 @@ impl Queue {
             extra: completion.extra,
             is_write,
             is_datagram: completion.network.is_some(),
-            has_grh: completion.network.is_some(),
+            has_grh: completion.network.is_some_and(verbs::Network::has_grh),
+            lid: completion.origin.slid.0,
             sender: Qpn(completion.src_qp.get()),
             ..plain
         }

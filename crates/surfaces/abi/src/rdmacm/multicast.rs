@@ -26,8 +26,8 @@ unsafe fn join(
     let group = unsafe { address::from_c(group) }?.ip();
     // Held first, since another thread may fetch the event at once.
     let mut joins = lock(&id.joins);
-    id.engine.join_group(group)?;
-    joins.push(Join { mgid: group.into(), send_only, context: Some(context) });
+    let mgid = id.engine.join_group(group)?;
+    joins.push(Join { group: group.into(), mgid, send_only, context: Some(context) });
     Ok(())
 }
 
@@ -68,16 +68,16 @@ pub(crate) unsafe extern "C" fn rdma_leave_multicast(
 ) -> c_int {
     or_minus_one(|| {
         // SAFETY: the C caller passes a live id, and null or a whole address.
-        let (id, mgid) = unsafe { (CmId::get(id)?, Gid::from(address::from_c(group)?.ip())) };
+        let (id, group) = unsafe { (CmId::get(id)?, Gid::from(address::from_c(group)?.ip())) };
         let mut joins = lock(&id.joins);
-        let latest = joins.iter().rposition(|join| join.mgid == mgid);
+        let latest = joins.iter().rposition(|join| join.group == group);
         let join = joins.remove(latest.ok_or_else(|| {
             Errno(libc::EADDRNOTAVAIL).because("the id has not joined that group")
         })?);
         // SAFETY: the id's QP is null or live.
         if let Some(qp) = unsafe { id.qp() }?.filter(|_| !join.send_only) {
             // It was never attached if it was made after the join.
-            let _ = qp.detach(mgid);
+            let _ = qp.detach(join.mgid);
         }
         Ok(())
     })

@@ -10,7 +10,6 @@ use softverbs_engine::Qp;
 use softverbs_engine::cm::{self, Id};
 use softverbs_engine::explain::Tracked;
 use softverbs_engine::wire::Gid;
-use softverbs_engine::wire::roce::DEFAULT_PKEY;
 use softverbs_os::lock;
 use softverbs_sys::*;
 
@@ -78,18 +77,19 @@ impl CmId {
         }
         if let Some(destination) = route.destination {
             address::store(destination, &mut addr.dst_storage);
-            addr.ibaddr.dgid = gid_to_c(destination.ip().into());
+            addr.ibaddr.dgid = gid_to_c(self.engine.gid_at(destination.ip().into()));
         }
         if let Some(endpoint) = route.endpoint {
-            (addr.ibaddr.sgid, addr.ibaddr.pkey) = (gid_to_c(endpoint.gid), DEFAULT_PKEY);
+            (addr.ibaddr.sgid, addr.ibaddr.pkey) =
+                (gid_to_c(self.engine.gid_at(endpoint.gid)), endpoint.pkey.to_be());
             if public.verbs.is_null() {
                 let device = devices::with_guid(endpoint.guid)?;
                 (public.verbs, public.pd, public.port_num) =
                     (device.context, device.pd, endpoint.port);
             }
         }
-        if let Some((path, mtu)) = route.path {
-            *path_rec = path_to_c(&path, mtu);
+        if let (Some(endpoint), Some((path, mtu))) = (route.endpoint, route.path) {
+            *path_rec = path_to_c(&self.engine, &endpoint, &path, mtu);
             (public.route.path_rec, public.route.num_paths) = (self.path.get(), 1);
         }
         Ok(())
@@ -136,6 +136,8 @@ impl CmId {
 }
 
 pub(super) struct Join {
+    /// Its IP address.
+    pub group: Gid,
     pub mgid: Gid,
     pub send_only: bool,
     /// The program's context for the join's event, until that has been fetched.

@@ -39,7 +39,13 @@ unsafe fn reply_address(
 ) -> Result<Address> {
     // SAFETY: the caller passes a context and a completion.
     let (device, wc) = unsafe { (engine_device(context)?, input(wc)?) };
-    let local = Address { dlid: wc.slid, sl: wc.sl, port, ..Address::default() };
+    let local = Address {
+        dlid: wc.slid,
+        sl: wc.sl,
+        src_path_bits: wc.dlid_path_bits,
+        port,
+        ..Address::default()
+    };
     if wc.wc_flags & IBV_WC_GRH == 0 {
         return Ok(local);
     }
@@ -48,7 +54,7 @@ unsafe fn reply_address(
     let envelope = parse_grh(grh).ok_or_else(|| {
         Errno(libc::EPROTONOSUPPORT).because("the receive does not begin with a GRH")
     })?;
-    let gids = device.port(port)?.gids;
+    let engine::PortAttr { gids, infiniband, .. } = device.port(port)?;
     let is_ours = |entry: &Option<engine::GidEntry>| {
         let to = envelope.destination.ip();
         // Any address of its family may answer for a group.
@@ -56,9 +62,11 @@ unsafe fn reply_address(
             |ip| ip == to || to.is_multicast() && ip.is_ipv4() == envelope.source.ip().is_ipv4(),
         )
     };
-    let index = gids
-        .iter()
-        .position(is_ours)
+    let is_to_port = |own: &engine::InfinibandPort| {
+        envelope.destination == own.gid || envelope.destination.ip().is_multicast()
+    };
+    let index = (infiniband.filter(is_to_port).map(|_| 0))
+        .or_else(|| gids.iter().position(is_ours))
         .ok_or_else(|| invalid("the datagram was not sent to a GID of that port"))?;
     Ok(Address {
         dgid: envelope.source,

@@ -63,6 +63,7 @@ fn translate(table: &UObjectTable, event: AsyncEvent) -> Option<ibv_async_event>
         AsyncEvent::SpeedChange { port } => at_port(port, IBV_EVENT_DEVICE_SPEED_CHANGE),
         AsyncEvent::DeviceFatal => IBV_EVENT_DEVICE_FATAL,
         AsyncEvent::GidChange { port } => at_port(port, IBV_EVENT_GID_CHANGE),
+        AsyncEvent::LidChange { port } => at_port(port, IBV_EVENT_LID_CHANGE),
     };
     Some(translated)
 }

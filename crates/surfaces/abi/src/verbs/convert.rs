@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use softverbs_engine::verbs::{Completion, QpCaps, QpType, Remote, SendFlags};
+use softverbs_engine::verbs::{Completion, Network, QpCaps, QpType, Remote, SendFlags};
 use softverbs_engine::wire::Key;
 use softverbs_engine::wire::roce::Extra;
 use softverbs_sys::*;
@@ -48,8 +48,12 @@ pub(super) fn completion_to_c(completion: &Completion) -> ibv_wc {
         imm_data,
         qp_num: completion.qp.get(),
         src_qp: completion.src_qp.get(),
-        wc_flags: extra_flag | completion.network.map_or(0, |_| IBV_WC_GRH),
-        sl: completion.network.map_or(0, |network| network as u8),
+        wc_flags: extra_flag
+            | if completion.network.is_some_and(Network::has_grh) { IBV_WC_GRH } else { 0 },
+        pkey_index: completion.origin.pkey_index,
+        slid: completion.origin.slid.0,
+        sl: completion.origin.sl | completion.network.map_or(0, Network::as_service_level),
+        dlid_path_bits: completion.origin.dlid_path_bits,
         ..ibv_wc::default()
     }
 }

@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
-use softverbs_engine::limits::{GID_TABLE_LEN, MAX_DM_SIZE};
-use softverbs_engine::wire::roce::DEFAULT_PKEY;
-use softverbs_engine::{Call, Device, GidEntry, Profile};
+use softverbs_engine::limits::MAX_DM_SIZE;
+use softverbs_engine::verbs::Discard;
+use softverbs_engine::wire::Lid;
+use softverbs_engine::{Call, Device, GidEntry, HostCounts, Profile, Subnet};
 use softverbs_sys::*;
 use softverbs_sysfs::Adapter;
 
@@ -68,7 +69,7 @@ fn device_attr(device: &Profile) -> ibv_device_attr {
         max_srq: limits.max_srq as c_int,
         max_srq_wr: limits.max_srq_wr as c_int,
         max_srq_sge: limits.max_srq_sge as c_int,
-        max_pkeys: 1,
+        max_pkeys: settings.pkeys().len() as u16,
         local_ca_ack_delay: ACK_DELAY,
         phys_port_cnt: device.port_count(),
         ..ibv_device_attr::default()
@@ -133,23 +134,40 @@ pub(super) unsafe extern "C" fn query_device_ex(
 }
 
 fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
-    let port = device.port(number)?;
-    Ok(ibv_port_attr {
+    let (port, settings) = (device.port(number)?, device.settings());
+    let attr = ibv_port_attr {
         state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         max_mtu: device.limits().max_mtu.code().into(),
         active_mtu: port.mtu.code().into(),
-        gid_tbl_len: GID_TABLE_LEN as c_int,
-        port_cap_flags: Adapter::PORT_CAPABILITIES,
+        gid_tbl_len: port.gid_table_len() as c_int,
+        port_cap_flags: Adapter::port_capabilities(settings),
         max_msg_sz: device.limits().max_msg_sz,
-        pkey_tbl_len: 1,
+        pkey_tbl_len: settings.pkeys().len() as u16,
         max_vl_num: 1,
         active_width: port.rate.width_code,
         active_speed: u8::try_from(port.rate.speed.code).unwrap_or(FASTEST_SHORT_SPEED),
         active_speed_ex: port.rate.speed.code,
-        phys_state: Adapter::physical_state(&port),
+        phys_state: Adapter::physical_state(&port).0,
         link_layer: IBV_LINK_LAYER_ETHERNET,
-        flags: if device.settings().is_iwarp() { 0 } else { IBV_QPF_GRH_REQUIRED },
+        flags: if settings.is_iwarp() { 0 } else { IBV_QPF_GRH_REQUIRED },
         ..ibv_port_attr::default()
+    };
+    let Some(own) = port.infiniband else { return Ok(attr) };
+    // The violations are the host's, and stop at the most that a port's counters hold.
+    device.counters().save();
+    let counts = HostCounts::load(settings).unwrap_or_default().port(number);
+    let violations = |kind: Discard| counts.get(kind.name()).min(u16::MAX.into()) as u32;
+    Ok(ibv_port_attr {
+        link_layer: IBV_LINK_LAYER_INFINIBAND,
+        flags: 0,
+        lid: own.lid.0,
+        lmc: settings.subnet.lmc,
+        sm_lid: Lid::SM.0,
+        sm_sl: Subnet::SM_SL,
+        subnet_timeout: Subnet::TIMEOUT,
+        bad_pkey_cntr: violations(Discard::BadPkey),
+        qkey_viol_cntr: violations(Discard::BadQkey),
+        ..attr
     })
 }
 
@@ -194,7 +212,7 @@ pub(crate) unsafe extern "C" fn ibv_query_port_speed(
 
 fn gid_type(device: &Device, entry: &GidEntry) -> u32 {
     match entry.is_roce_v1 {
-        _ if device.settings().is_iwarp() => IBV_GID_TYPE_IB,
+        _ if device.settings().is_iwarp() || device.settings().is_infiniband() => IBV_GID_TYPE_IB,
         true => IBV_GID_TYPE_ROCE_V1,
         false => IBV_GID_TYPE_ROCE_V2,
     }
@@ -270,7 +288,7 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
         let device = unsafe { device_for(Call::QueryGid, context) }?;
         let mut table = Vec::new();
         for port in 1..=device.port_count() {
-            let gids = (0..).zip(device.port(port)?.gids);
+            let gids = (0..).zip(device.port(port)?.gid_table());
             table.extend(
                 gids.filter_map(|(index, entry)| Some(gid_entry(&device, port, index, &entry?))),
             );
@@ -286,14 +304,19 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
     count.unwrap_or_else(|errno| -errno.0 as isize)
 }
 
-/// A port has one P_Key. What does not exist is reported as the missing sysfs file would be.
-fn find_pkey(device: &Device, port: u8, found: bool) -> Result<()> {
-    if found && device.port(port).is_ok() {
-        Ok(())
-    } else {
-        Err(Errno(libc::ENOENT)
-            .because("ports count from 1, and each has one P_Key: 0xffff, at index 0"))
-    }
+/// The index and the P_Key that `picks` selects. What does not exist is reported as the missing
+/// sysfs file would be.
+fn find_pkey(
+    device: &Device,
+    port: u8,
+    picks: impl Fn(c_int, u16) -> bool,
+) -> Result<(c_int, u16)> {
+    let pkeys = device.settings().pkeys();
+    let found = (0..).zip(pkeys.iter().copied()).find(|&(index, pkey)| picks(index, pkey));
+    found.filter(|_| device.port(port).is_ok()).ok_or_else(|| {
+        Errno(libc::ENOENT)
+            .because(format_args!("ports count from 1, and the P_Keys of each are {pkeys:04x?}"))
+    })
 }
 
 pub(crate) unsafe extern "C" fn ibv_query_pkey(
@@ -304,8 +327,8 @@ pub(crate) unsafe extern "C" fn ibv_query_pkey(
 ) -> c_int {
     // SAFETY: the caller passes a context and room for the result.
     or_minus_one(|| unsafe {
-        find_pkey(&*device_for(Call::QueryPkey, context)?, port, index == 0)?;
-        output(pkey, DEFAULT_PKEY.to_be())
+        let device = device_for(Call::QueryPkey, context)?;
+        output(pkey, find_pkey(&device, port, |at, _| at == index)?.1.to_be())
     })
 }
 
@@ -315,7 +338,8 @@ pub(crate) unsafe extern "C" fn ibv_get_pkey_index(
     pkey: be16,
 ) -> c_int {
     // SAFETY: the caller passes a context.
-    or_minus_one(|| unsafe {
-        find_pkey(&*device_for(Call::QueryPkey, context)?, port, pkey == DEFAULT_PKEY.to_be())
-    })
+    let found = guarded(|| unsafe {
+        find_pkey(&*device_for(Call::QueryPkey, context)?, port, |_, it| it.to_be() == pkey)
+    });
+    found.map_or(-1, |(index, _)| index)
 }

@@ -118,6 +118,7 @@ impl End {
 
     pub fn connect(&mut self, world: &World, mtu: Mtu) {
         let to = Connect {
+            pkey: 0xffff,
             peer: Peer::Network,
             service: ServiceId::new(PortSpace::Tcp, 7174),
             path: Path { local_ack_timeout: 14, ..path(self.index, 0) },
