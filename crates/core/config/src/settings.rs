@@ -272,6 +272,24 @@ impl Settings {
         if self.is_infiniband() { &self.subnet.pkeys } else { &[DEFAULT_PKEY] }
     }
 
+    /// Refuses InfiniBand's settings if they are wrong only together.
+    pub fn check_subnet(&self) -> Result<(), SettingsError> {
+        let (subnet, max) = (&self.subnet, self.subnet.max_lmc());
+        if subnet.lmc > max {
+            let problem = format!("with so many devices on one address, it can be {max} at most");
+            return Err(SettingsError {
+                variable: Self::LMC,
+                value: subnet.lmc.to_string(),
+                problem,
+            });
+        }
+        let count = subnet.lids_per_address();
+        subnet.lids.iter().find(|(_, lid)| lid.0 % count != 0).map_or(Ok(()), |(ip, lid)| {
+            let problem = format!("each address has {count} LIDs, so expected a multiple of that");
+            Err(SettingsError { variable: Self::LID, value: format!("{ip}={lid}"), problem })
+        })
+    }
+
     /// Refuses the attributes that are beyond the device's limits or its P_Key table.
     pub fn check_modify(&self, attr: &QpAttr, mask: QpMask) -> Result<(), ModifyError> {
         let max = self.pkeys().len() as u16 - 1;

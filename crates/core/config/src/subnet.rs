@@ -9,7 +9,6 @@ use softverbs_wire::roce::DEFAULT_PKEY;
 use softverbs_wire::{Gid, Lid};
 
 use crate::identity::OWN_VENDOR_ID;
-use crate::settings::{Settings, SettingsError};
 use crate::units::parse_integer;
 
 pub(crate) const MAX_LMC: u8 = 7;
@@ -69,22 +68,13 @@ impl Subnet {
         Lid(lid.0 >> self.shift() << self.shift())
     }
 
-    /// Refuses settings that are wrong only together.
-    pub fn check(&self) -> Result<(), SettingsError> {
-        if self.lmc + self.place_bits > MAX_SHIFT {
-            let max = MAX_SHIFT - self.place_bits;
-            let problem = format!("with so many devices on one address, it can be {max} at most");
-            return Err(SettingsError {
-                variable: Settings::LMC,
-                value: self.lmc.to_string(),
-                problem,
-            });
-        }
-        self.lids.iter().find(|&&(_, lid)| self.first_of(lid) != lid).map_or(Ok(()), |(ip, lid)| {
-            let count = 1 << self.shift();
-            let problem = format!("each address has {count} LIDs, so expected a multiple of that");
-            Err(SettingsError { variable: Settings::LID, value: format!("{ip}={lid}"), problem })
-        })
+    /// The highest LMC that leaves room for the devices which share an address.
+    pub(crate) fn max_lmc(&self) -> u8 {
+        MAX_SHIFT - self.place_bits
+    }
+
+    pub(crate) fn lids_per_address(&self) -> u16 {
+        1 << self.shift()
     }
 
     /// The base LID of this device's port at `ip`, on any host.
@@ -219,7 +209,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::Config;
+    use crate::{Config, Settings};
 
     fn ip(text: &str) -> IpAddr {
         text.parse().unwrap()
@@ -270,7 +260,8 @@ mod tests {
         }
         assert_eq!([Lid(0), Lid(7), Lid::SM].map(|lid| subnet.fixed_address(lid)), [None; 3]);
         assert_eq!(subnet.address_in("192.0.2.1/24".parse().unwrap(), Lid(0x207)), None);
-        assert!(Subnet { lmc: 5, ..subnet }.check().is_err());
+        let settings = Settings { subnet: Subnet { lmc: 5, ..subnet }, ..Settings::default() };
+        assert_eq!(settings.check_subnet().unwrap_err().variable, Settings::LID);
     }
 
     #[test]

@@ -177,7 +177,7 @@ impl Ports {
             return Err(SettingsError { variable: Settings::DOWN, value, problem }.into());
         }
         if settings.is_infiniband() {
-            settings.subnet.check()?;
+            settings.check_subnet()?;
         }
         let first =
             || Arc::new(Topology { disabled: settings.down.clone(), ..Topology::default() });
