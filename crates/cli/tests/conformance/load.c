@@ -59,6 +59,45 @@ CASE(long_messages_go_both_ways_with_no_time_out, MANUAL | EXACT)
     barrier();
 }
 
+/* On the wire it lends pages to the kernel, and gives their descriptors back once it has ended. */
+static void check_long_stream(void)
+{
+    enum { ROUNDS = 8, PIECES = 4 };
+    const size_t length = 3 * MIB + 12, piece = length / PIECES;
+    struct end *e = pair(.size = 2 * length);
+    if (client)
+        perform(e, IBV_WR_RDMA_WRITE, .length = MIB);
+    barrier();
+    const unsigned descriptors = holdings().descriptors;
+    barrier();
+    REPEAT(round, client ? ROUNDS : 0) {
+        fill(e->buf, length, round);
+        REPEAT(i, PIECES)
+            post(e, IBV_WR_RDMA_WRITE, .id = i, .at = i * piece, .to = i * piece, .length = piece);
+        post(e, IBV_WR_RDMA_READ, .id = PIECES, .at = length, .length = length);
+        REPEAT(i, PIECES + 1)
+            sent(e, i);
+        FILLED(e->buf + length, length, round);
+    }
+    barrier();
+    UNTIL(has(SHM) || holdings().descriptors <= descriptors);
+    barrier();
+}
+
+CASE(a_long_stream_arrives_intact, MANUAL | EXACT) { check_long_stream(); }
+
+CASE(a_long_stream_arrives_intact_over_ipv6, MANUAL | EXACT | IPV6)
+{
+    use_ipv6();
+    check_long_stream();
+}
+
+CASE(a_long_stream_outlasts_lost_packets, MANUAL | EXACT)
+{
+    inject(true, "loss=1%,dir=both");
+    check_long_stream();
+}
+
 CASE(a_long_uc_message_arrives, UC | EXACT)
 {
     const size_t length = 8 * MIB;

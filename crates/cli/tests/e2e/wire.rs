@@ -210,8 +210,11 @@ fn wireshark_decodes_a_capture(pair: &Pair) {
 
 pub fn add_tests(plan: &mut Plan) {
     let (rping_program, nft) = (Need::Program("rping"), Need::Program("nft"));
-    let lossy =
-        ["ordering::streams_in_both_directions", "ordering::mixed_operations_arrive_intact"];
+    let lossy = [
+        "ordering::streams_in_both_directions",
+        "ordering::mixed_operations_arrive_intact",
+        "load::a_long_stream_arrives_intact",
+    ];
     for case in lossy {
         Link::Veth
             .add(plan, &format!("loss::{case}"), move |pair| lossy_case(pair, case))

@@ -128,6 +128,8 @@ int main(int argc, char **argv)
     struct {
         pthread_barrier_t start;
         _Atomic long writes;
+        /* When the last sender had its last completion. */
+        _Atomic double end;
     } *team = mmap(NULL, sizeof *team, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     const int senders = atoi(argv[4]);
     pthread_barrierattr_t shared;
@@ -137,6 +139,7 @@ int main(int argc, char **argv)
     for (int i = 0; i < senders; i++) {
         if (!fork()) {
             team->writes += stream(address, atoi(argv[5]), atoi(argv[6]) / 1e3, &team->start);
+            team->end = seconds();
             exit(0);
         }
     }
@@ -144,5 +147,5 @@ int main(int argc, char **argv)
     const double start = seconds();
     for (int status; wait(&status) > 0;)
         CHECK(status == 0);
-    printf("total %.1f\n", team->writes * (LENGTH / 1048576.0) / (seconds() - start));
+    printf("total %.1f\n", team->writes * (LENGTH / 1048576.0) / (team->end - start));
 }

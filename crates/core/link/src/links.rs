@@ -129,8 +129,10 @@ impl Links {
     #[inline]
     pub fn glance(&self) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
-        wire.send_put_off();
-        fabric.poll(Contention::GiveWay) | self.watched.glance() | self.env.sockets.glance()
+        wire.send_put_off()
+            | fabric.poll(Contention::GiveWay)
+            | self.watched.glance()
+            | self.env.sockets.glance()
     }
 
     /// Receives what has arrived, and sends what had to wait. Returns whether there was any.
@@ -155,7 +157,7 @@ impl Links {
 
     /// The program will now wait for an event instead of polling.
     pub fn prepare_to_wait(&self) {
-        self.wire().inspect(|wire| wire.send_put_off());
+        self.wire().inspect(|wire| _ = wire.send_put_off());
         if self.env.attention.note_waiting() && !self.arm() {
             self.poll();
             if !self.arm() {

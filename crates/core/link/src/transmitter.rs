@@ -221,6 +221,12 @@ impl<'a> Transmitter<'a> {
         self.has_request
     }
 
+    /// Lets the ACK that is sent next travel inside that request.
+    #[inline]
+    pub fn attach_next_ack(&mut self) {
+        self.outgoing.attaches_ack = true;
+    }
+
     /// Puts on the wire what has been sent so far.
     #[inline]
     pub fn flush(&mut self) {
@@ -229,7 +235,7 @@ impl<'a> Transmitter<'a> {
         {
             self.outgoing.flush(wire);
             if let Route::Wire(route) = &mut self.routes.current {
-                route.note_flush(&mut self.outgoing);
+                route.note_flush((wire, &mut self.outgoing));
             }
         }
         self.has_read_data = false;
@@ -248,12 +254,7 @@ impl<'a> Transmitter<'a> {
             Route::Wire(route) => {
                 let Some(wire) = self.links.wire() else { return Ok(()) };
                 route.send((wire, &mut self.outgoing), (*header, len), fill)?;
-                if !header.body.is_response() && !std::mem::replace(&mut self.has_request, true) {
-                    route.replies.on_request_sent();
-                    route.write_replies.on_request_sent();
-                }
-                self.turn.meter.add(Counter::PacketsSent, 1);
-                self.has_read_data |= matches!(header.body, Body::ReadResponse { .. });
+                self.note_sent(header, 1);
                 Ok(())
             }
             Route::Down(_) => {
@@ -266,6 +267,51 @@ impl<'a> Transmitter<'a> {
             }
             Route::None | Route::Group(_) => Ok(()),
         }
+    }
+
+    /// Like [`Self::admit`], for a burst. Returns how many of its packets [`Self::send_burst`] takes,
+    /// which is none if they must go by [`Self::send`].
+    #[inline]
+    pub fn admit_burst(&mut self, header: &Header, len: u32) -> Result<u32, SendError> {
+        match (&self.routes.current, self.links.wire()) {
+            (Route::Wire(route), Some(wire)) if len > self.turn.mtu.bytes() => {
+                route.admit_burst((wire, &mut self.outgoing), (header, len))
+            }
+            _ => Ok(0),
+        }
+    }
+
+    /// Sends the first `packets` of a burst of `len` bytes, which have been admitted. Returns their bytes.
+    #[inline(never)]
+    pub fn send_burst(
+        &mut self,
+        (header, len): (&Header, u32),
+        packets: u32,
+        fill: impl FnMut(u32, VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<u32, SendError> {
+        let (Route::Wire(route), Some(wire)) = (&mut self.routes.current, self.links.wire()) else {
+            unreachable!("only the wire admits a burst");
+        };
+        let mtu = self.turn.mtu;
+        let front = header.of_packets(0..packets, mtu.packets(len));
+        let burst = (front, len.min(packets * mtu.bytes()), mtu);
+        let sent = route.send_burst((wire, &mut self.outgoing), burst, fill)?;
+        self.note_sent(header, mtu.packets(sent));
+        Ok(sent)
+    }
+
+    /// So many packets with this header have joined `outgoing`.
+    #[inline]
+    fn note_sent(&mut self, header: &Header, packets: u32) {
+        if !header.body.is_response()
+            && !std::mem::replace(&mut self.has_request, true)
+            && let Some(route) = self.wire()
+        {
+            route.replies.on_request_sent();
+            route.write_replies.on_request_sent(softverbs_os::now);
+        }
+        self.turn.meter.add(Counter::PacketsSent, packets.into());
+        self.has_read_data |= matches!(header.body, Body::ReadResponse { .. });
     }
 
     /// Sends a datagram. If it can go nowhere, `on_drop` is told why.

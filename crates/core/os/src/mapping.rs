@@ -104,6 +104,14 @@ impl View {
         }
     }
 
+    /// Maps private memory, in huge pages if the kernel has them.
+    pub fn huge(len: usize) -> io::Result<Self> {
+        // SAFETY: a new mapping at an address of the kernel's choosing.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Ok(Self::adopt(start, len).advised(Advice::LinuxDontFork).advised(Advice::LinuxHugepage))
+    }
+
     /// Maps all of a peer's file for writing.
     pub fn of_peer(file: &Fd) -> io::Result<Self> {
         Self::join(std::slice::from_ref(file), checked_len(file)? as usize, READ_WRITE)

@@ -40,16 +40,6 @@ pub fn prefetch<T>(_line: *const T) {
     }
 }
 
-/// Asks for a cache line that will be written soon.
-#[inline(always)]
-pub fn prefetch_to_write<T>(_line: *const T) {
-    // SAFETY: a prefetch changes nothing that a program can see.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
-    }
-}
-
 /// Gives back the whole pages among `bytes` of shared memory, which become zeros. If the program has
 /// locked its memory this fails, and they stay.
 ///

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use softverbs_os::barrier;
-use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch_to_write};
 use softverbs_wire::Psn;
 
-use crate::data_area::{DataArea, prefetch_to_write};
+use crate::data_area::DataArea;
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
 use crate::layout::{CELLS, Progress, RingRef, Watch};

@@ -168,3 +168,13 @@ impl<'a> From<&'a mut [u8]> for VolatileSliceMut<'a> {
         Self { start: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData }
     }
 }
+
+/// Asks for a cache line that will be written soon.
+#[inline(always)]
+pub fn prefetch_to_write<T>(_line: *const T) {
+    // SAFETY: a prefetch changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+    }
+}

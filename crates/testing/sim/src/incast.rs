@@ -39,7 +39,7 @@ impl CreditUse {
         let Flow { credit, inquiries } = &mut *self.flow.borrow_mut();
         let mut allowance = credit.reserve(self.qpn, header.service).ok_or(SendError::Full)?;
         allowance.spend(flow::cost(header, len, self.mtu));
-        let is_last = allowance.is_spent();
+        let is_last = allowance.may_be_last();
         let (position, inquiry) = credit.settle(allowance);
         self.position = position;
         inquiries.extend(inquiry);
@@ -91,7 +91,7 @@ impl Datagram {
 struct Socket {
     queue: VecDeque<Datagram>,
     held: u32,
-    grants: Grants,
+    grants: Grants<usize>,
 }
 
 /// The even nodes belong to the senders, in blocks, and the odd ones to the receiver. A packet takes
@@ -175,11 +175,12 @@ impl Incast {
                     node.acknowledge();
                 }),
                 Datagram::Probe(sender, probe) => {
-                    let grant = socket.grants.answer(now, buffer, (sender as u64, probe), u32::MAX);
-                    self.deliver(sender, Datagram::Grant(grant));
+                    let (mut due, from) = (Vec::new(), (sender as u64, probe, sender));
+                    socket.grants.on_probe((now, buffer), from, |_, to, it| due.push((to, it)));
+                    due.into_iter().for_each(|(to, it)| self.deliver(to, Datagram::Grant(it)));
                 }
                 Datagram::Grant(theirs) => {
-                    let grant = socket.grants.answer(now, buffer, (0, theirs.probe), theirs.window);
+                    let grant = socket.grants.limit_to_responses((now, buffer), 0, theirs);
                     self.update(process, |credit| credit.on_grant(grant));
                 }
                 Datagram::Presence(it) => self.update(process, |credit| credit.on_presence(it)),

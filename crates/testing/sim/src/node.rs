@@ -91,6 +91,24 @@ impl Link for Wire {
         Ok(())
     }
 
+    /// Takes up to seven packets, so that a burst is now taken whole and now in part.
+    fn send_burst(
+        &mut self,
+        header: &Header,
+        (len, mtu): (u32, Mtu),
+        mut fill: impl FnMut(u32, VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<u32, SendError> {
+        let (count, mut sent) = (mtu.packets(len), self.send_front(header, (len, mtu), &mut fill)?);
+        for done in mtu.packets(sent)..count.min(7) {
+            let rest = header.of_packets(done..count, count);
+            match self.send_front(&rest, (len - sent, mtu), |_, into| fill(sent, into)) {
+                Ok(more) => sent += more,
+                Err(_) => break,
+            }
+        }
+        Ok(sent)
+    }
+
     fn send_to(
         &mut self,
         _address: &Address,
@@ -281,6 +299,43 @@ impl Node {
 
     pub fn on_timer(&mut self) {
         self.enter(|transport, cx| transport.on_timer(cx));
+    }
+
+    /// Joins to `first` the packets that continue it, as the wire does, and receives them together.
+    /// `next` shows the next packet to its argument, and takes it away if that returns `true`.
+    ///
+    /// # Errors
+    /// If the last packet is dropped.
+    pub fn receive_joined(
+        &mut self,
+        first: &Frame,
+        mut next: impl FnMut(&mut dyn FnMut(&Frame) -> bool) -> bool,
+    ) -> Result<(), Discard> {
+        let ((mut header, payload), mtu) = (first.parse(), self.core.attr().path_mtu);
+        let (mut payload, path) = (payload.to_vec(), self.wire.path);
+        let is_lossy = matches!(self.wire.shape, Shape::Lossy { .. });
+        if !is_lossy || first.path != path || payload.len() != mtu.bytes() as usize {
+            return self.receive(first);
+        }
+        let mut join = |frame: &Frame| {
+            let (later, more) = frame.parse();
+            let joins = frame.path == path && header.join(payload.len(), (&later, more.len()), mtu);
+            payload.extend_from_slice(if joins { more } else { &[] });
+            joins
+        };
+        if std::iter::repeat_with(|| next(&mut join)).take_while(|&joined| joined).count() == 0 {
+            return self.receive(first);
+        }
+        let burst =
+            Packet { header, payload: payload[..].into(), burst_mtu: Some(mtu), envelope: None };
+        self.enter(|transport, cx| {
+            if transport.takes_whole(&burst) {
+                return transport.receive(cx, &burst);
+            }
+            let mut outcome = Ok(());
+            burst.packets(0..burst.count()).for_each(|it| outcome = transport.receive(cx, &it));
+            outcome
+        })
     }
 
     /// # Errors

@@ -91,7 +91,15 @@ impl World {
         self.nodes.iter_mut().for_each(|node| node.machine.now = time);
         match event {
             Event::Arrival(frame) => {
-                let outcome = self.nodes[index].receive(&frame);
+                let outcome = self.nodes[index].receive_joined(&frame, |join| {
+                    let next = self.events.first_entry().filter(|next| match next.get() {
+                        (to, Event::Arrival(later)) if (next.key().0, *to) == (time, index) => {
+                            self.rng.u8(..8) > 0 && join(later)
+                        }
+                        _ => false,
+                    });
+                    next.map(|next| next.remove()).is_some()
+                });
                 self.trace(index, || format!("gets  {}: {outcome:?}", describe(&frame)));
                 if self.nodes[index].enter(|transport, _| transport.owes_acknowledgement()) {
                     let end = time + micros(&mut self.rng, 0..=3);

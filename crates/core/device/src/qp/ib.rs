@@ -90,6 +90,10 @@ impl IbTransport {
             cx.link.tx.set_sends_all(cx.core.sq.started() == first);
             transport.transmit(cx);
             if cx.link.tx.has_request() {
+                // A fault concerns one packet.
+                if !host.faults.are_engaged() {
+                    cx.link.tx.attach_next_ack();
+                }
                 transport.acknowledge(cx);
             }
         });
@@ -224,6 +228,25 @@ impl Link for QpLink<'_> {
             return packet_faults::send(self, (*header, None), len, fill);
         }
         self.tx.send(header, len, fill)
+    }
+
+    #[inline(always)]
+    fn send_burst(
+        &mut self,
+        header: &Header,
+        (len, mtu): (u32, Mtu),
+        fill: impl FnMut(u32, VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<u32, SendError> {
+        let packets = if self.host.faults.are_engaged() {
+            packet_faults::admit_burst(self, header, len)?
+        } else {
+            self.tx.admit_burst(header, len)?
+        };
+        if packets == 0 {
+            self.send_front(header, (len, mtu), fill)
+        } else {
+            self.tx.send_burst((header, len), packets, fill)
+        }
     }
 
     #[inline]

@@ -23,7 +23,7 @@ pub use context::{PlainSend, QpContext};
 pub(crate) use host::{QpHost, QpResources};
 pub(crate) use ib::Cx;
 pub use iwarp::{Connection, StreamState};
-pub(crate) use packet_faults::{receive, receive_datagram};
+pub(crate) use packet_faults::{receive, receive_burst, receive_datagram};
 pub(crate) use paths::receive_off_path;
 pub(crate) use sink::PollBatch;
 pub use table::QpTable;

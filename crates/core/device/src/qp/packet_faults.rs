@@ -100,6 +100,21 @@ pub(super) fn send(
     Ok(())
 }
 
+/// Stands in for the link's `admit_burst` while the QP has faults: only packets that they spare go together.
+#[cold]
+pub(super) fn admit_burst(
+    link: &mut QpLink<'_>,
+    header: &Header,
+    len: u32,
+) -> Result<u32, SendError> {
+    let faults = &link.host.faults;
+    let is_clear = faults.state().is_clear();
+    Ok(match if is_clear { link.tx.admit_burst(header, len)? } else { 0 } {
+        0 => 0,
+        most => faults.pass(Occasion::Packet(Direction::Out), link.tx.routes.current.ends(), most),
+    })
+}
+
 /// Hands the link the packets that are due. Returns `false` if it is full, and so will resume the QP.
 pub(super) fn send_due(link: &mut QpLink<'_>) -> bool {
     let (now, qp) = (os::now(), link.host);
@@ -140,6 +155,31 @@ pub(crate) fn receive(
         receive_amid_faults(transport, cx, packet)
     } else {
         transport.receive(cx, packet)
+    }
+}
+
+/// Like [`receive`], for packets that the wire has joined. It counts those that it drops.
+pub(crate) fn receive_burst(transport: &mut Transport, cx: &mut Cx<'_, '_>, burst: &Packet<'_>) {
+    let (qp, count) = (cx.host, burst.count());
+    let spared = if !transport.takes_whole(burst) {
+        0
+    } else if !qp.faults.are_lossy() {
+        count
+    } else if qp.faults.state().incoming.next_due().is_none() {
+        qp.faults.pass(Occasion::Packet(Direction::In), cx.link.tx.routes.current.ends(), count)
+    } else {
+        0
+    };
+    if spared > 0 {
+        let front = burst.slice(0..spared);
+        let is_engaged = qp.faults.are_engaged();
+        let outcome =
+            if is_engaged { take(transport, cx, &front) } else { transport.receive(cx, &front) };
+        outcome.unwrap_or_else(|reason| qp.links.env.counters.discard_many(reason, spared.into()));
+    }
+    for packet in burst.packets(spared..count) {
+        receive(transport, cx, &packet)
+            .unwrap_or_else(|reason| qp.links.env.counters.discard(reason));
     }
 }
 

@@ -13,7 +13,7 @@ use super::Dispatcher;
 use crate::qp::{self, Cx, subnet};
 
 /// An ACK goes out after this much even if more packets wait, so that the sender never stalls.
-const ACK_BYTES: usize = 128 << 10;
+const ACK_BYTES: usize = 256 << 10;
 
 /// What a run of packets has brought. Reads and atomics are counted only under `--strict`.
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Receiver for Dispatcher {
         let taken = qp.enter_ib(|transport, cx| {
             let mut tally = Tally::default();
             run.for_each(
-                cx.core.attr().dest_qp,
+                (cx.core.attr().dest_qp, cx.core.attr().path_mtu),
                 #[inline(always)]
                 |arrival| {
                     let outcome = take(transport, cx, arrival, &mut tally);
@@ -91,17 +91,30 @@ fn take(
     tally: &mut Tally,
 ) -> Result<(), Discard> {
     let (host, path) = (cx.host, cx.link.tx.path_of(envelope));
-    host.meter.add(Counter::PacketsReceived, 1);
+    host.meter.add(Counter::PacketsReceived, content.count().into());
     let takes_any_path = cx.core.spec().kind == QpType::Ud
         && !cx.link.tx.is_down()
         && subnet::reaches(envelope, cx.core);
     if path != ArrivalPath::Current && !takes_any_path && cx.core.state().receives() {
         let Content::Packet(packet) = content else { return Err(Discard::WrongPath) };
-        return qp::receive_off_path(transport, cx, packet, path == ArrivalPath::Alternate);
+        // The first packet of a burst may have the QP migrate to that path.
+        for packet in packet.packets(0..packet.count()) {
+            let outcome = match cx.link.tx.path_of(envelope) {
+                ArrivalPath::Current => qp::receive(transport, cx, &packet),
+                path => {
+                    qp::receive_off_path(transport, cx, &packet, path == ArrivalPath::Alternate)
+                }
+            };
+            if outcome == Err(Discard::WrongPath) {
+                cx.host.explain_drop(subnet::wrong_path(&cx.link.tx.routes.current, envelope));
+            }
+            outcome.unwrap_or_else(|reason| host.links.env.counters.discard(reason));
+        }
+        return Ok(());
     }
     match content {
         Content::Packet(packet @ Packet { header, .. }) => {
-            tally.requests += u32::from(!header.body.is_response());
+            tally.requests += if header.body.is_response() { 0 } else { packet.count() };
             tally.short_writes += u32::from(matches!(
                 header.body,
                 Body::Write { part: Part::Only, immediate: None, .. }
@@ -120,13 +133,18 @@ fn take(
                 && !matches!(header.body, Body::Acknowledge(_))
                 && cx.core.state().receives()
             {
-                host.links.env.counters.count_congestion(Congestion::Marked);
+                let counters = &host.links.env.counters;
+                (0..packet.count()).for_each(|_| counters.count_congestion(Congestion::Marked));
                 tally.marked =
                     Some((**envelope, content.sender().unwrap_or(cx.core.attr().dest_qp)));
             }
             envelope.infiniband.as_ref().inspect(|routing| cx.core.note_lrh(&routing.lrh));
             host.meter.switch_to(Carrier::Roce);
-            qp::receive(transport, cx, packet)
+            if packet.burst_mtu.is_none() {
+                return qp::receive(transport, cx, packet);
+            }
+            qp::receive_burst(transport, cx, packet);
+            Ok(())
         }
         Content::CongestionNotification => {
             cx.link.tx.slow_down();

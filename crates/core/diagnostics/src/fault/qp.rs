@@ -135,9 +135,18 @@ impl QpFaults {
 
     /// Counts a packet of `len` bytes between `ends`, and says what happens to it.
     pub fn judge(&self, occasion: Occasion, ends: Option<(Gid, Gid)>, len: usize) -> FaultVerdict {
+        FaultVerdict::of(&self.table, occasion, &self.site_between(ends), len)
+    }
+
+    /// Counts up to `most` packets between `ends` to which nothing happens, and returns how many.
+    pub fn pass(&self, occasion: Occasion, ends: Option<(Gid, Gid)>, most: u32) -> u32 {
+        self.table.pass(occasion, &self.site_between(ends), most)
+    }
+
+    fn site_between(&self, ends: Option<(Gid, Gid)>) -> Site {
         let site =
             ends.map_or_else(Site::default, |(own, peer)| self.table.site_between(own, peer));
-        FaultVerdict::of(&self.table, occasion, &Site { qp: Some(self.id), ..site }, len)
+        Site { qp: Some(self.id), ..site }
     }
 
     /// Counts an arriving message. Returns whether the adapter stops placing data from here on.

@@ -114,11 +114,29 @@ impl Armed {
 
     /// Counts an occasion, and gives a random number if the fault is injected.
     fn decide(&self, direction: Option<Direction>) -> Option<u64> {
-        let (trigger, lane) = (&self.fault.trigger, usize::from(direction == Some(Direction::In)));
-        let nth = self.seen[lane].fetch_add(1, Relaxed).checked_sub(trigger.skip)? + 1;
+        let lane = usize::from(direction == Some(Direction::In));
+        self.picks(lane, self.seen[lane].fetch_add(1, Relaxed)).filter(|_| self.spend()).map(mix)
+    }
+
+    /// A random number, if the trigger picks the occasion that follows so many.
+    #[inline]
+    fn picks(&self, lane: usize, seen: u64) -> Option<u64> {
+        let trigger = &self.fault.trigger;
+        let nth = seen.checked_sub(trigger.skip)? + 1;
         let random = mix(self.salt ^ mix(nth << 1 | lane as u64));
-        let picked = nth.is_multiple_of(trigger.every) && random % CERTAIN < trigger.chance;
-        (picked && self.spend()).then(|| mix(random))
+        (random % CERTAIN < trigger.chance && nth.is_multiple_of(trigger.every)).then_some(random)
+    }
+
+    /// Counts up to `most` occasions, as long as none is picked, and returns how many.
+    fn pass(&self, direction: Option<Direction>, most: u32) -> u32 {
+        let (lane, mut passed) = (usize::from(direction == Some(Direction::In)), 0);
+        let _ = self.seen[lane].fetch_update(Relaxed, Relaxed, |seen| {
+            passed = (0..most)
+                .find(|&i| self.picks(lane, seen + u64::from(i)).is_some())
+                .unwrap_or(most);
+            Some(seen + u64::from(passed))
+        });
+        passed
     }
 
     fn spend(&self) -> bool {
@@ -316,15 +334,10 @@ impl FaultTable {
     pub(super) fn injections(&self, occasion: Occasion, site: &Site) -> Vec<Injection> {
         // Most faults have no times, and the clock would cost each packet more than the rest.
         let now = LazyCell::new(os::now);
-        let (direction, mut injections) = (occasion.direction(), Vec::new());
+        let mut injections = Vec::new();
         for armed in self.history.armed.load().iter() {
-            let Fault { effect, scope, .. } = &armed.fault;
-            if effect.applies_to(occasion)
-                && scope.direction.is_none_or(|only| Some(only) == direction)
-                && (armed.is_always_active() || armed.is_active(*now))
-                && !armed.is_timed.load(Relaxed)
-                && self.covers(scope, site)
-                && let Some(random) = armed.decide(direction)
+            if self.concerns(armed, (occasion, site), || *now)
+                && let Some(random) = armed.decide(occasion.direction())
             {
                 if armed.is_spent(*now) {
                     self.sweep_at(*now);
@@ -333,6 +346,32 @@ impl FaultTable {
             }
         }
         injections
+    }
+
+    /// Counts up to `most` occasions into which nothing is injected, and returns how many. That is
+    /// none if several faults concern them, since those cannot be counted in one step.
+    pub(super) fn pass(&self, occasion: Occasion, site: &Site, most: u32) -> u32 {
+        let all = self.history.armed.load();
+        let mut concerned = all.iter().filter(|it| self.concerns(it, (occasion, site), os::now));
+        match (concerned.next(), concerned.next()) {
+            (None, _) => most,
+            (Some(armed), None) => armed.pass(occasion.direction(), most),
+            _ => 0,
+        }
+    }
+
+    fn concerns(
+        &self,
+        armed: &Armed,
+        (occasion, site): (Occasion, &Site),
+        now: impl FnOnce() -> Time,
+    ) -> bool {
+        let Fault { effect, scope, .. } = &armed.fault;
+        effect.applies_to(occasion)
+            && scope.direction.is_none_or(|only| Some(only) == occasion.direction())
+            && (armed.is_always_active() || armed.is_active(now()))
+            && !armed.is_timed.load(Relaxed)
+            && self.covers(scope, site)
     }
 
     /// Tells the program. Its QPs fail in the next sweep.
@@ -418,6 +457,19 @@ mod tests {
         assert_eq!(injected("loss,every=5,skip=2", 0, 20), [7, 12, 17]);
         assert_eq!(injected("loss=0%", 0, 1000), [0; 0]);
         assert_eq!(injected("loss=100%", 0, 1000).len(), 1000);
+    }
+
+    #[test]
+    fn passing_many_occasions_at_once_changes_no_decision() {
+        for text in ["loss=3%", "loss,every=70,skip=2", "loss,nth=64,count=2"] {
+            let armed = Armed::new(&text.parse().unwrap(), 7, Time::default(), false);
+            let (mut nth, mut found) = (0, Vec::new());
+            while nth < 5000 {
+                nth += u64::from(armed.pass(None, 61)) + 1;
+                found.extend(armed.decide(None).map(|_| nth));
+            }
+            assert_eq!(found, injected(text, 7, nth), "{text}");
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::epoll::EventFlags;
 use softverbs_os::{self as os, lock};
 use softverbs_port::GidEntry;
-use softverbs_port::udp::{Binding, OutboundBatch, Path, Sender, Senders};
+use softverbs_port::udp::{Binding, Lender, OutboundBatch, Path, Sender, Senders};
 use softverbs_proto::ib::flow::QpQueue;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Discard};
@@ -90,16 +90,18 @@ impl Egress {
         lock(&self.spare).pop().unwrap_or_default()
     }
 
-    /// Sends a batch, and takes it back.
+    /// Sends a batch, and takes it back. Returns its lender.
     #[inline]
-    pub fn send(&self, mut batch: Box<OutboundBatch>, path: &Path) {
+    pub fn send(&self, mut batch: Box<OutboundBatch>, path: &Path) -> Option<Box<Lender>> {
         if let unsent @ 1.. = batch.flush(path) {
             self.env.counters.discard_many(Discard::Unsent, unsent);
         }
+        let lender = batch.lender.take();
         lock(&self.spare).push(batch);
         if path.sender.is_full() {
             self.await_room(path, None);
         }
+        lender
     }
 
     /// Sends at once what `fill` adds to a batch.

@@ -5,19 +5,16 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_os::{self as os, Fd, lock};
 use softverbs_port::mad;
-use softverbs_port::udp::{self, Binding, InboundBatch, receive_buffer, unread_bytes};
+use softverbs_port::udp::{self, Binding, InboundBatch, MAX_WINDOW, receive_buffer, unread_bytes};
 use softverbs_proto::ib::flow::Grants;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::cm::Mad;
 
-use super::flows::Flows;
+use super::flows::{Flow, Flows};
 use super::receiver::{Content, Receiver, Run, capture, parse};
 use crate::environment::Environment;
 use crate::progress::{Contention, Polled, Socket};
-
-/// More in flight than this only evicts it from the caches.
-const MAX_WINDOW: u32 = 1 << 20;
 
 pub(crate) struct Endpoint {
     env: Arc<Environment>,
@@ -32,7 +29,9 @@ pub(crate) struct Endpoint {
 #[derive(Default)]
 struct Inbound {
     batch: InboundBatch,
-    grants: Grants,
+    /// Room for the payload of a burst.
+    joined: Vec<u8>,
+    grants: Grants<Arc<Flow>>,
     /// The grants have changed since the socket was last found empty.
     has_granted: bool,
 }
@@ -77,7 +76,7 @@ impl Endpoint {
         os::await_release(&self.inbound, limit);
     }
 
-    fn receive(&self, Inbound { batch, grants, has_granted }: &mut Inbound) -> bool {
+    fn receive(&self, Inbound { batch, joined, grants, has_granted }: &mut Inbound) -> bool {
         if !batch.fill(&self.socket, &self.binding) {
             if std::mem::take(has_granted) {
                 grants.expire(os::now());
@@ -89,7 +88,7 @@ impl Endpoint {
             arrivals.for_each(|arrival| self.deliver_to_group(&arrival));
             return true;
         }
-        let mut run = Run { env, has_packet: arrivals.advance(), arrivals };
+        let mut run = Run { env, has_packet: arrivals.advance(), arrivals, joined };
         while run.has_packet {
             let qpn = run.arrivals.current.dest_qp();
             if qpn == Some(self.flows.control_qpn())
@@ -108,7 +107,11 @@ impl Endpoint {
     }
 
     /// Returns whether the packet is a MAD.
-    fn take_control(&self, arrival: &udp::InboundPacket<'_>, grants: &mut Grants) -> bool {
+    fn take_control(
+        &self,
+        arrival: &udp::InboundPacket<'_>,
+        grants: &mut Grants<Arc<Flow>>,
+    ) -> bool {
         let bytes = arrival.packet.and_then(|packet| mad::parse(packet, self.flows.control_qpn()));
         let Ok(Ok(mad)) = bytes.map(|bytes| Mad::parse(bytes)) else { return false };
         self.flows.receive(&arrival.envelope, mad, (grants, receive_buffer(&self.socket)));

@@ -9,7 +9,7 @@ use softverbs_port::mad::control_qpn;
 use softverbs_port::udp::{OutboundBatch, Path};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::ib::flow::{Allowance, Credit, Grants, Inquiry, Position, standing_window};
-use softverbs_wire::cm::{Grant, Mad, Presence, VendorContent, VendorMessage};
+use softverbs_wire::cm::{Mad, Presence, Probe, VendorContent, VendorMessage};
 use softverbs_wire::roce::Envelope;
 use softverbs_wire::{Gid, Qpn};
 
@@ -59,22 +59,27 @@ impl Flows {
     }
 
     /// Acts on a message that has come to a socket with this `buffer`, which `grants` shares out.
-    pub fn receive(&self, arrival: &Envelope, mad: &Mad, (grants, buffer): (&mut Grants, u32)) {
+    pub fn receive(
+        &self,
+        arrival: &Envelope,
+        mad: &Mad,
+        (grants, buffer): (&mut Grants<Arc<Flow>>, u32),
+    ) {
         let Some(message) = mad.vendor_message() else { return };
         let Some(slot) = Slot::new(message.sender) else { return };
         let (flow, id) =
             (self.named((arrival.destination, arrival.source, slot)), mad.transaction_id());
         let inquiry = match message.content {
             VendorContent::Probe(probe) => {
-                let grant = grants.answer(os::now(), buffer, (id, probe), u32::MAX);
-                flow.send(id, VendorContent::Grant(grant));
+                let from = (id, probe, Arc::clone(&flow));
+                grants.on_probe((os::now(), buffer), from, |id, to, grant| {
+                    to.send(id, VendorContent::Grant(grant));
+                });
                 flow.update(Credit::on_probe)
             }
             VendorContent::Grant(theirs) if id == flow.id => {
-                // Our requests bring responses, which need room here.
-                let ours = grants.answer(os::now(), buffer, (id, theirs.probe), theirs.window);
-                let standing = ours.standing.min(theirs.standing);
-                flow.update(|credit| credit.on_grant(Grant { standing, ..ours }))
+                let grant = grants.limit_to_responses((os::now(), buffer), id, theirs);
+                flow.update(|credit| credit.on_grant(grant))
             }
             VendorContent::Presence(presence) if id == flow.id => {
                 let standing = standing_window(buffer).min(presence.standing);
@@ -148,23 +153,25 @@ impl Flow {
         result
     }
 
-    /// Takes back an allowance whose last packets are in `batch`. A probe that is due joins them.
+    /// Takes back an allowance. A probe that is due must then [follow](Self::push_probe) its packets.
     #[inline]
-    pub fn settle(&self, allowance: Allowance, batch: &mut OutboundBatch, path: &Path) -> Position {
+    pub fn settle(&self, allowance: Allowance) -> (Position, Option<Probe>) {
         let ((position, inquiry), needs_serving) =
             self.update(|credit| (credit.settle(allowance), credit.needs_serving()));
-        match inquiry {
-            Some(Inquiry::Probe(probe)) => {
-                let mad = self.mad(self.id, VendorContent::Probe(probe));
-                batch.push_mad((path, None), control_qpn(self.name.2), mad.bytes());
-            }
-            query => self.inquire(query),
-        }
         if needs_serving {
             // Our caller has a QP locked, so the progress thread resumes the others.
             self.egress.env.reactor.wake_at(os::now(), Weak::<Self>::clone(&self.me));
         }
-        position
+        if let Some(Inquiry::Probe(probe)) = inquiry {
+            return (position, Some(probe));
+        }
+        self.inquire(inquiry);
+        (position, None)
+    }
+
+    pub fn push_probe(&self, probe: Probe, batch: &mut OutboundBatch, path: &Path) {
+        let mad = self.mad(self.id, VendorContent::Probe(probe));
+        batch.push_mad((path, None), control_qpn(self.name.2), mad.bytes());
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! The ACKs of Writes that [wait for the reply](super::acks).
+//! The ACKs of Writes that [wait for the reply](softverbs_proto::ib::acks).
 //!
 //! The program is spinning on memory, so unlike [deferred work](super::deferred) they outlast our
 //! thread's going to sleep. They leave with the reply, at the program's next poll, or by a timer.

@@ -1,6 +1,5 @@
 //! RoCEv2: a device's share of the ports' UDP sockets.
 
-mod acks;
 mod deferred;
 mod egress;
 mod endpoint;

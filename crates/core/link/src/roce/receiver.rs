@@ -26,32 +26,75 @@ pub struct Run<'a> {
     pub(super) env: &'a Environment,
     pub(super) arrivals: InboundPackets<'a>,
     pub(super) has_packet: bool,
+    pub(super) joined: &'a mut Vec<u8>,
 }
 
 impl Run<'_> {
-    /// Hands each packet to `take`, and counts those that it drops. `peer` is the QP's peer.
+    /// Hands `take` each packet, or each burst that can be joined. It returns why it has dropped them.
+    /// `peer` is the QP's peer, and `mtu` its path MTU.
     #[inline(always)]
     pub fn for_each(
         &mut self,
-        peer: Qpn,
+        (peer, mtu): (Qpn, Mtu),
         mut take: impl FnMut(&Arrival<'_>) -> Result<(), Discard>,
     ) {
-        let qpn = self.arrivals.current.dest_qp();
+        let (env, qpn) = (self.env, self.arrivals.current.dest_qp());
         while self.has_packet && self.arrivals.current.dest_qp() == qpn {
-            let current = &self.arrivals.current;
-            if let Some(content) = parse(self.env, current) {
-                capture(self.env, current, content.sender().or(Some(peer)));
-                let (envelope, len) = (&current.envelope, current.datagram.len());
-                if let Err(reason) = take(&Arrival { envelope, len, content }) {
-                    self.env.counters.discard(reason);
+            let (current, mut burst) = (&self.arrivals.current, None);
+            let arrival = match parse(env, current) {
+                Some(Content::Packet(Packet { header, payload, .. }))
+                    if self.arrivals.has_more_in_datagram()
+                        && payload.len() == mtu.bytes() as usize
+                        && header.may_continue(payload.len(), mtu)
+                        && env.capture.is_none() =>
+                {
+                    self.joined.clear();
+                    payload.append_to(self.joined);
+                    let envelope = &*burst.insert(current.envelope);
+                    let (header, len) = self.join(header, mtu);
+                    let (payload, burst_mtu) = (self.joined[..].into(), Some(mtu));
+                    let packet = Packet { header, payload, burst_mtu, envelope: Some(envelope) };
+                    Some(Arrival { envelope, len, content: Content::Packet(packet) })
                 }
+                content => content.map(|content| {
+                    capture(env, current, content.sender().or(Some(peer)));
+                    Arrival { envelope: &current.envelope, len: current.datagram.len(), content }
+                }),
+            };
+            if let Some(arrival) = &arrival
+                && let Err(reason) = take(arrival)
+            {
+                env.counters.discard_many(reason, arrival.content.count().into());
             }
+            if burst.is_none() {
+                self.has_packet = self.arrivals.advance();
+            }
+        }
+    }
+
+    /// Adds to `joined` the packets that continue the current one, and moves on to the first that does
+    /// not. Returns the burst's header, and its length with all its headers.
+    #[inline(never)]
+    fn join(&mut self, mut burst: Header, mtu: Mtu) -> (Header, usize) {
+        let mut len = 0;
+        loop {
+            len += self.arrivals.current.datagram.len();
+            let is_same_path = self.arrivals.has_more_in_datagram();
             self.has_packet = self.arrivals.advance();
+            match self.arrivals.current.packet.map(Header::parse) {
+                Ok(Ok((next, payload)))
+                    if is_same_path
+                        && burst.join(self.joined.len(), (&next, payload.len()), mtu) =>
+                {
+                    self.joined.extend_from_slice(payload);
+                }
+                _ => return (burst, len),
+            }
         }
     }
 }
 
-/// A packet that is sound enough to say which QP it is for.
+/// A burst, or a packet that is sound enough to say which QP it is for.
 pub struct Arrival<'a> {
     pub envelope: &'a Envelope,
     /// With its headers.
@@ -71,6 +114,12 @@ pub enum Content<'a> {
 }
 
 impl Content<'_> {
+    /// How many packets it stands for.
+    #[inline(always)]
+    pub fn count(&self) -> u32 {
+        if let Self::Packet(packet) = self { packet.count() } else { 1 }
+    }
+
     /// Only a datagram names the QP that has sent it.
     #[inline(always)]
     pub fn sender(&self) -> Option<Qpn> {
@@ -113,6 +162,6 @@ pub(super) fn parse<'a>(
 pub(super) fn capture(env: &Environment, arrival: &udp::InboundPacket<'_>, sender: Option<Qpn>) {
     if env.capture.is_some() {
         let capture = env.capture_from_wire(arrival.envelope.source, sender.and_then(Slot::of_qp));
-        capture.inspect(|capture| capture.write_udp(&arrival.envelope, arrival.datagram));
+        capture.inspect(|capture| capture.write_udp(&arrival.envelope, &arrival.alone()));
     }
 }

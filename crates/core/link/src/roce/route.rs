@@ -6,7 +6,8 @@ use softverbs_os as os;
 use softverbs_port::GidEntry;
 use softverbs_port::mad::MadPath;
 use softverbs_port::pending::Pending;
-use softverbs_port::udp::{Path, PendingResponses};
+use softverbs_port::udp::{Loan, Path, PendingResponses};
+use softverbs_proto::ib::acks::{ReplyPredictor, WriteReplyPredictor};
 use softverbs_proto::ib::flow::{self, Position, Throttle};
 use softverbs_proto::ib::{SendError, Shape};
 use softverbs_proto::verbs::{Address, KeyError};
@@ -15,7 +16,6 @@ use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Gid, Lid, Mtu, Psn, Qpn};
 
-use super::acks::{ReplyPredictor, WriteReplyPredictor};
 use super::flows::Flow;
 use super::outgoing::{Destination, Outgoing};
 use super::peers::{WirePeer, WirePeers};
@@ -58,6 +58,9 @@ pub struct WireRoute {
     slowed: Option<Box<Slowed>>,
     /// The LIDs of the packets that come by the path which the QP has left for this one.
     retired: Option<(Lid, Lid)>,
+    loan: Option<Arc<Loan>>,
+    /// What has gone in bursts since the loan was last renewed.
+    earned: u32,
 }
 
 impl WireRoute {
@@ -77,6 +80,8 @@ impl WireRoute {
             is_position_stale: false,
             slowed: None,
             retired: None,
+            loan: None,
+            earned: 0,
             path,
             shape: Shape::Lossy { window: endpoint.window() },
             replies: ReplyPredictor::default(),
@@ -98,7 +103,51 @@ impl WireRoute {
         if self.slowed.is_some() && !outgoing.is_exempt(header) {
             self.await_throttle()?;
         }
-        outgoing.admit(wire, Destination { path: &self.path, flow: self.flow.as_ref() }, header)
+        outgoing.admit(wire, self.destination(), header)
+    }
+
+    #[inline]
+    fn destination(&self) -> Destination<'_> {
+        Destination { path: &self.path, flow: self.flow.as_ref(), loan: self.loan.as_ref() }
+    }
+
+    /// Like [`Self::admit`], for a burst. Returns how many of its packets [`Self::send_burst`] takes,
+    /// which is none if they must go one by one.
+    #[inline]
+    pub(crate) fn admit_burst(
+        &self,
+        (wire, outgoing): (&Wire, &mut Outgoing),
+        burst: (&Header, u32),
+    ) -> Result<u32, SendError> {
+        if self.slowed.is_some() {
+            Ok(0)
+        } else {
+            outgoing.admit_burst(wire, self.destination(), burst)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn send_burst(
+        &mut self,
+        (wire, outgoing): (&Wire, &mut Outgoing),
+        (header, len, mtu): (Header, u32, Mtu),
+        fill: impl FnMut(u32, VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<u32, SendError> {
+        let len = outgoing.push_burst(wire, self.destination(), (header, len), fill)?;
+        if !header.body.is_response() {
+            self.note_request(header.psn + (mtu.packets(len) - 1));
+        }
+        if header.service.is_reliable() {
+            self.earned = self.earned.saturating_add(len);
+        }
+        Ok(len)
+    }
+
+    #[inline]
+    fn note_request(&mut self, psn: Psn) {
+        if self.newest_psn.is_none_or(|newest| psn - newest > 0) {
+            (self.newest_psn, self.is_position_stale) = (Some(psn), true);
+        }
     }
 
     #[inline]
@@ -114,17 +163,22 @@ impl WireRoute {
             let is_last = self.slowed.as_mut().is_some_and(|slowed| slowed.throttle.spend());
             header.ack_req |= is_last && is_request && header.service.is_reliable();
         }
-        let to = Destination { path: &self.path, flow: self.flow.as_ref() };
-        outgoing.push(wire, to, (header, len), fill)?;
-        if is_request && self.newest_psn.is_none_or(|newest| header.psn - newest > 0) {
-            (self.newest_psn, self.is_position_stale) = (Some(header.psn), true);
+        outgoing.push(wire, self.destination(), (header, len), fill)?;
+        if is_request {
+            self.note_request(header.psn);
         }
         Ok(())
     }
 
     /// The packets have left.
     #[inline]
-    pub(crate) fn note_flush(&mut self, outgoing: &mut Outgoing) {
+    pub(crate) fn note_flush(&mut self, (wire, outgoing): (&Wire, &mut Outgoing)) {
+        if self.earned >= Loan::EARNING_BYTES {
+            self.earned = 0;
+            if self.peer_is_softverbs() {
+                self.loan.get_or_insert_with(|| Loan::new(&wire.env.reactor)).renew();
+            }
+        }
         if let Some(position) = outgoing.take_position().filter(|_| self.is_position_stale) {
             (self.position, self.is_position_stale) = (position, false);
         }

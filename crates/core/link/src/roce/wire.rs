@@ -61,11 +61,12 @@ impl Wire {
         Ok(path)
     }
 
-    /// Sends all that waits for the program's next call.
+    /// Sends all that waits for the program's next call. Returns whether there was any deferred work.
     #[inline]
-    pub(crate) fn send_put_off(&self) {
-        self.deferred.flush();
+    pub(crate) fn send_put_off(&self) -> bool {
+        let has_worked = self.deferred.flush();
         self.held_acks.flush();
+        has_worked
     }
 
     /// Like [`Self::send_put_off`], when the program may still be about to reply. Returns whether there

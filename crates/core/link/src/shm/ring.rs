@@ -12,8 +12,8 @@ use softverbs_memory::direct::DirectAccesses;
 use softverbs_os::Padded;
 use softverbs_os::mapping::Shareable;
 use softverbs_port::pending::Table;
-use softverbs_ring::data_area::{DataArea, LINE, prefetch_to_write};
-use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+use softverbs_ring::data_area::{DataArea, LINE};
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch_to_write};
 
 use crate::atomic::{AtomicU32, AtomicU64, fence};
 

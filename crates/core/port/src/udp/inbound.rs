@@ -1,15 +1,21 @@
 //! Datagrams that arrive together, cut back into packets and checked.
 
+use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 
 use softverbs_proto::verbs::Discard;
-use softverbs_wire::roce::{Envelope, icrc};
+use softverbs_wire::roce::{Envelope, detach_ack, icrc};
 use softverbs_wire::{Gid, Qpn};
 
 use super::socket::{Binding, ControlBuffer, ControlMessage, Direction, empty_message, transfer};
 
 const DATAGRAMS: usize = 8;
+/// So many, if they are long. More would fall out of the processor's cache.
+const LONG_DATAGRAMS: usize = 4;
+/// Where datagrams begin within a page. Lent runs begin on a page, and AMD's processors copy several
+/// times more slowly to an address that is just beyond the source's.
+const PAGE_OFFSET: usize = 2048;
 /// The kernel may join packets up to this size.
 const DATAGRAM_BYTES: usize = 1 << 16;
 /// Linux charges a socket more than this for each datagram's bookkeeping.
@@ -35,6 +41,8 @@ struct Received {
 
 pub struct InboundBatch {
     bytes: Box<[u8]>,
+    /// Where the first datagram begins.
+    start: usize,
     received: [Received; DATAGRAMS],
     count: usize,
     /// The IPv4 identification of the last packet, from which the next is guessed.
@@ -44,9 +52,10 @@ pub struct InboundBatch {
 
 impl Default for InboundBatch {
     fn default() -> Self {
-        let bytes = vec![0; DATAGRAMS * DATAGRAM_BYTES].into();
+        let bytes: Box<[u8]> = vec![0; DATAGRAMS * DATAGRAM_BYTES + 2 * PAGE_OFFSET].into();
+        let start = PAGE_OFFSET.wrapping_sub(bytes.as_ptr().addr()) % (2 * PAGE_OFFSET);
         let (received, icrc) = Default::default();
-        Self { bytes, received, count: 0, identification: 0, icrc }
+        Self { bytes, start, received, count: 0, identification: 0, icrc }
     }
 }
 
@@ -54,14 +63,26 @@ impl InboundBatch {
     /// Replaces the contents with what waits at `socket`, and returns whether there was anything.
     #[inline]
     pub fn fill(&mut self, socket: impl AsFd, here: &Binding) -> bool {
-        let mut names = [[0_u8; size_of::<libc::sockaddr_in6>()]; DATAGRAMS];
-        let mut controls = [ControlBuffer::default(); DATAGRAMS];
-        let start = self.bytes.as_mut_ptr();
-        let mut iovecs: [_; DATAGRAMS] = std::array::from_fn(|i| libc::iovec {
+        match self.received[..self.count] {
+            // After a pause one packet is the likely case, and asking for more would cost it a second look.
+            [] => self.fill_with::<1>(socket, here),
+            [Received { len, .. }, ..] if len > DATAGRAM_BYTES / 2 => {
+                self.fill_with::<LONG_DATAGRAMS>(socket, here)
+            }
+            _ => self.fill_with::<DATAGRAMS>(socket, here),
+        }
+    }
+
+    #[inline]
+    fn fill_with<const MOST: usize>(&mut self, socket: impl AsFd, here: &Binding) -> bool {
+        let mut names = [[0_u8; size_of::<libc::sockaddr_in6>()]; MOST];
+        let mut controls = [ControlBuffer::default(); MOST];
+        let start = self.bytes[self.start..][..MOST * DATAGRAM_BYTES].as_mut_ptr();
+        let mut iovecs: [_; MOST] = std::array::from_fn(|i| libc::iovec {
             iov_base: start.wrapping_add(i * DATAGRAM_BYTES).cast(),
             iov_len: DATAGRAM_BYTES,
         });
-        let mut messages = [empty_message(); DATAGRAMS];
+        let mut messages = [empty_message(); MOST];
         for (((message, name), control), iovec) in
             messages.iter_mut().zip(&mut names).zip(&mut controls).zip(&mut iovecs)
         {
@@ -71,11 +92,8 @@ impl InboundBatch {
             (header.msg_control, header.msg_controllen) =
                 (std::ptr::from_mut(control).cast(), size_of::<ControlBuffer>());
         }
-        // After a pause one packet is the likely case, and asking for more would cost it a second look.
-        let wanted = if self.count == 0 { 1 } else { DATAGRAMS };
         // SAFETY: the names, control buffers and disjoint ranges of `self.bytes` outlive the call.
-        self.count =
-            unsafe { transfer(socket, Direction::Receive, &mut messages[..wanted]) }.unwrap_or(0);
+        self.count = unsafe { transfer(socket, Direction::Receive, &mut messages) }.unwrap_or(0);
         for i in 0..self.count {
             let used = messages[i].msg_hdr.msg_controllen.div_ceil(size_of::<ControlMessage>());
             self.received[i] =
@@ -94,7 +112,8 @@ impl InboundBatch {
         let (envelope, packet) = (Envelope::default(), Err(Discard::Malformed));
         InboundPackets {
             received: &self.received[..self.count],
-            bytes: &self.bytes,
+            bytes: &self.bytes[self.start..],
+            ack: None,
             start: 0,
             last: &mut self.identification,
             icrc: &mut self.icrc,
@@ -110,15 +129,27 @@ pub struct InboundPackets<'a> {
     bytes: &'a [u8],
     /// Where the next packet begins in the first datagram.
     start: usize,
+    /// What was attached to the current packet, and comes next.
+    ack: Option<&'a [u8]>,
     last: &'a mut u16,
     icrc: &'a mut icrc::Flow,
     pub current: InboundPacket<'a>,
 }
 
 impl InboundPackets<'_> {
+    /// Whether the next packet has come in one datagram with the current one, and so by the same path.
+    #[inline]
+    pub fn has_more_in_datagram(&self) -> bool {
+        self.start > 0 && self.ack.is_none()
+    }
+
     /// Makes the next packet the current one, if there is one.
     #[inline]
     pub fn advance(&mut self) -> bool {
+        if let Some(ack) = self.ack.take() {
+            (self.current.datagram, self.current.packet) = (ack, Ok(ack));
+            return true;
+        }
         let Some((received, later)) = self.received.split_first() else { return false };
         let (InboundPacket { envelope, datagram, packet }, start) = (&mut self.current, self.start);
         if start == 0 {
@@ -135,8 +166,12 @@ impl InboundPackets<'_> {
             if start == 0 && *self.last < 64 { 0 } else { self.last.wrapping_add(1) };
         *packet = match datagram.len() {
             ..MIN_PACKET => Err(Discard::Malformed),
-            _ => self.icrc.verify(envelope, datagram).ok_or(Discard::BadIcrc),
+            _ if start == 0 => self.icrc.verify(envelope, datagram).ok_or(Discard::BadIcrc),
+            _ => self.icrc.verify_next(envelope, datagram).ok_or(Discard::BadIcrc),
         };
+        if let Some((front, ack)) = packet.ok().and_then(detach_ack) {
+            (*packet, self.ack) = (Ok(front), Some(ack));
+        }
         *self.last = envelope.identification;
         true
     }
@@ -151,6 +186,16 @@ impl<'a> Iterator for InboundPackets<'a> {
 }
 
 impl InboundPacket<'_> {
+    /// The datagram, or if that holds a packet and an ACK, the one that this would have had by itself.
+    pub fn alone(&self) -> Cow<'_, [u8]> {
+        match self.packet {
+            Ok(packet) if packet.len() + icrc::LEN != self.datagram.len() => {
+                [packet, &icrc::compute(&self.envelope, packet)].concat().into()
+            }
+            _ => self.datagram.into(),
+        }
+    }
+
     /// The QP that it is for, if it is intact. This costs less than parsing.
     #[inline]
     pub fn dest_qp(&self) -> Option<Qpn> {

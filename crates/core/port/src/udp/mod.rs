@@ -5,6 +5,8 @@
 //! through other sockets, in batches.
 
 mod inbound;
+mod lender;
+mod loan;
 mod outbound;
 mod path;
 mod pending;
@@ -12,6 +14,8 @@ mod sender;
 mod socket;
 
 pub use inbound::{InboundBatch, InboundPacket, InboundPackets};
+pub use lender::{Lender, MAX_WINDOW};
+pub use loan::Loan;
 pub use outbound::OutboundBatch;
 pub use path::{Path, Senders};
 pub use pending::PendingResponses;

@@ -3,12 +3,14 @@
 use std::convert::Infallible;
 
 use arrayvec::ArrayVec;
-use softverbs_volatile::VolatileSliceMut;
+use softverbs_volatile::{VolatileSliceMut, prefetch_to_write};
 use softverbs_wire::Qpn;
 use softverbs_wire::roce::{
-    Envelope, Header, MAX_HEADER_LEN, congestion_notification, icrc, pad_len,
+    ACK_LEN, Envelope, Header, MAX_HEADER_LEN, congestion_notification, icrc, mark_attached_ack,
+    pad_len,
 };
 
+use super::lender::{Lender, SLOT_BYTES};
 use super::path::Path;
 use super::sender::{GsoRun, RUNS};
 use crate::capture::Capture;
@@ -21,6 +23,14 @@ const RUN_BYTES: usize = 65_000;
 /// prepare more.
 const FLUSH_BYTES: usize = 32 << 10;
 const MAX_PACKET: usize = MAX_HEADER_LEN + 4096 + icrc::LEN;
+/// A run of shorter packets is too short to be lent.
+const MIN_LENT_PACKET: usize = 512;
+/// An ACK is attached only to a packet that leaves room for it in the least MTU.
+const MAX_ATTACHING_PACKET: usize = 256;
+/// How far ahead the lines of a slot are taken from the receiver, which has last read them.
+const PREFETCH_BYTES: usize = 2 << 10;
+const CACHE_LINE: usize = 64;
+const _: () = assert!(RUN_BYTES + MAX_HEADER_LEN <= SLOT_BYTES);
 
 impl GsoRun {
     #[inline]
@@ -41,18 +51,23 @@ pub struct OutboundBatch {
     /// Packets that the kernel refused.
     unsent: u64,
     icrc: icrc::Flow,
+    /// It may be set and taken only while the batch is empty.
+    pub lender: Option<Box<Lender>>,
+    /// The lender's slot that holds the only run, in place of `bytes`.
+    slot: Option<usize>,
 }
 
 impl Default for OutboundBatch {
     fn default() -> Self {
         let bytes = vec![0; FLUSH_BYTES + RUN_BYTES + MAX_PACKET].into();
-        Self { bytes, len: 0, runs: ArrayVec::new(), unsent: 0, icrc: icrc::Flow::default() }
+        let (len, runs, unsent, icrc, lender, slot) = Default::default();
+        Self { bytes, len, runs, unsent, icrc, lender, slot }
     }
 }
 
 impl OutboundBatch {
     /// Adds a packet whose `len` bytes of payload, at most one MTU, `fill` supplies.
-    #[inline]
+    #[inline(always)]
     pub fn push<E>(
         &mut self,
         (path, capture): (&Path, Option<&Capture>),
@@ -60,13 +75,57 @@ impl OutboundBatch {
         len: usize,
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (room, pad) = (&mut self.bytes[self.len..], pad_len(len));
-        let header_len =
-            header.encode(pad, room.first_chunk_mut().expect("there is room for a packet"));
-        fill((&mut room[header_len..header_len + len]).into())?;
-        room[header_len + len..][..pad].fill(0);
-        self.seal(path, capture, header_len + len + pad + icrc::LEN);
+        let (pad, start) = (pad_len(len), self.len);
+        let header_len = header.encode(pad, self.headers_at(start));
+        let packet_len = header_len + len + pad + icrc::LEN;
+        let begins_run = !self.continues_run(path, packet_len);
+        if begins_run && (start > 0 || self.lender.is_some()) {
+            let headers = *self.headers_at(start);
+            self.make_room(path, packet_len);
+            *self.headers_at(self.len) = headers;
+        }
+        let start = self.len + header_len;
+        let is_lent = self.slot.is_some();
+        let room = &mut self.buffer()[start..];
+        if is_lent {
+            let ahead = PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + packet_len);
+            ahead
+                .step_by(CACHE_LINE)
+                .for_each(|at| prefetch_to_write(room.as_ptr().wrapping_add(at)));
+        }
+        fill((&mut room[..len]).into())?;
+        // The ICRC will overwrite what is not padding.
+        room[len..][..3].fill(0);
+        self.seal((path, capture), packet_len, begins_run);
+        self.lender.iter_mut().for_each(|lender| lender.note(header, len));
         Ok(())
+    }
+
+    /// Attaches an ACK to the batch's only packet, which must be for the same QP, if that is short.
+    /// One plain datagram costs less than a run of two. Returns whether it has.
+    #[inline]
+    pub fn attach_ack(&mut self, path: &Path, ack: &Header) -> bool {
+        let is_lone = matches!(self.runs[..], [GsoRun { packets: 1, .. }]);
+        if !is_lone || self.len > MAX_ATTACHING_PACKET {
+            return false;
+        }
+        let end = self.len - icrc::LEN;
+        mark_attached_ack(self.buffer());
+        let len = ack.encode(0, self.headers_at(end));
+        debug_assert_eq!(len, ACK_LEN);
+        self.runs.clear();
+        self.len = 0;
+        self.seal((path, None), end + len + icrc::LEN, true);
+        true
+    }
+
+    /// How many packets like this one fill the run that it would join or begin.
+    #[inline]
+    pub fn room_in_run(&self, header: &Header, len: usize) -> u32 {
+        let packet_len = header.encode(0, &mut [0; MAX_HEADER_LEN]) + len + icrc::LEN;
+        let run = self.runs.last().filter(|run| run.takes(packet_len));
+        let (bytes, packets) = run.map_or((0, 0), |run| (run.len, run.packets));
+        ((RUN_BYTES - bytes) as u32 / packet_len as u32).min((RUN_PACKETS - packets).into())
     }
 
     /// Adds a MAD for the QP `to`.
@@ -81,28 +140,61 @@ impl OutboundBatch {
     /// Adds a congestion notification for the QP `to`.
     pub fn push_cnp(&mut self, (path, capture): (&Path, Option<&Capture>), to: Qpn) {
         let packet = congestion_notification(to);
-        self.bytes[self.len..][..packet.len()].copy_from_slice(&packet);
-        self.seal(path, capture, packet.len() + icrc::LEN);
+        let begins_run = !self.continues_run(path, packet.len() + icrc::LEN);
+        if begins_run {
+            self.make_room(path, packet.len() + icrc::LEN);
+        }
+        self.headers_at(self.len)[..packet.len()].copy_from_slice(&packet);
+        self.seal((path, capture), packet.len() + icrc::LEN, begins_run);
     }
 
-    /// Gives the packet at the end of the buffer its run, and then its ICRC, which depends on that.
-    #[inline]
-    fn seal(&mut self, path: &Path, capture: Option<&Capture>, packet_len: usize) {
-        if !(path.sender.segments() && self.runs.last().is_some_and(|run| run.takes(packet_len))) {
-            if self.len >= FLUSH_BYTES || self.runs.is_full() {
-                let start = self.len;
-                self.send(path);
-                self.bytes.copy_within(start..start + packet_len, 0);
-            }
+    #[inline(always)]
+    fn buffer(&mut self) -> &mut [u8] {
+        buffer(&mut self.bytes, &mut self.lender, self.slot)
+    }
+
+    #[inline(always)]
+    fn headers_at(&mut self, start: usize) -> &mut [u8; MAX_HEADER_LEN] {
+        self.buffer()[start..].first_chunk_mut().expect("there is room for headers")
+    }
+
+    #[inline(always)]
+    fn continues_run(&self, path: &Path, packet_len: usize) -> bool {
+        path.sender.segments() && self.runs.last().is_some_and(|run| run.takes(packet_len))
+    }
+
+    /// Prepares for a new run, at `self.len`.
+    fn make_room(&mut self, path: &Path, packet_len: usize) {
+        let lends =
+            self.lender.is_some() && packet_len >= MIN_LENT_PACKET && path.sender.segments();
+        if lends || self.slot.is_some() || self.len >= FLUSH_BYTES || self.runs.is_full() {
+            self.send(path);
+        }
+        self.slot = self.lender.as_mut().filter(|_| lends).and_then(|lender| lender.begin_run());
+    }
+
+    /// Adds the packet at the end of the buffer to its run, and gives it its ICRC, which depends on that.
+    #[inline(always)]
+    fn seal(
+        &mut self,
+        (path, capture): (&Path, Option<&Capture>),
+        packet_len: usize,
+        begins_run: bool,
+    ) {
+        if begins_run {
             self.runs.push(GsoRun { start: self.len, len: 0, packet_len, packets: 0 });
         }
-        let run = self.runs.last_mut().expect("a run was just ensured");
-        let envelope = Envelope { identification: run.packets, ..path.envelope };
-        let datagram = &mut self.bytes[self.len..self.len + packet_len];
+        let run = self.runs.last_mut().expect("the packet has a run");
+        if begins_run || packet_len != run.packet_len {
+            self.icrc.prepare(&path.envelope, packet_len - icrc::LEN);
+        }
+        let buffer = buffer(&mut self.bytes, &mut self.lender, self.slot);
+        let datagram = &mut buffer[self.len..self.len + packet_len];
         let (packet, crc) = datagram.split_last_chunk_mut().expect("it has room for its ICRC");
-        *crc = self.icrc.compute(&envelope, packet);
+        *crc = self.icrc.finish(run.packets, packet);
         if let Some(capture) = capture {
-            capture.write_sent(&envelope, datagram);
+            capture
+                .write_sent(&Envelope { identification: run.packets, ..path.envelope }, datagram);
         }
         (run.len, run.packets) = (run.len + packet_len, run.packets + 1);
         self.len += packet_len;
@@ -117,7 +209,8 @@ impl OutboundBatch {
     /// Damages the newest packet in its ICRC. Elsewhere, the damage could pass for another IPv4
     /// identification.
     pub fn corrupt_last(&mut self) {
-        self.bytes[..self.len].last_mut().into_iter().for_each(|byte| *byte ^= 1);
+        let len = self.len;
+        self.buffer()[..len].last_mut().into_iter().for_each(|byte| *byte ^= 1);
     }
 
     /// Sends everything, and returns how many packets the kernel has refused since the last call.
@@ -129,8 +222,110 @@ impl OutboundBatch {
 
     fn send(&mut self, path: &Path) {
         let target = (&path.destination, &path.envelope);
-        self.unsent += path.sender.send(target, &mut self.bytes, &self.runs);
+        self.unsent += match (self.slot.take().zip(self.lender.as_mut()), &self.runs[..]) {
+            (_, []) => 0,
+            (Some((slot, lender)), &[run]) => lender.send((&path.sender, target), slot, run),
+            (_, runs) => path.sender.send(target, &mut self.bytes, runs),
+        };
         self.runs.clear();
         self.len = 0;
+    }
+}
+
+#[inline(always)]
+fn buffer<'a>(
+    own: &'a mut [u8],
+    lender: &'a mut Option<Box<Lender>>,
+    slot: Option<usize>,
+) -> &'a mut [u8] {
+    slot.zip(lender.as_mut()).map_or(own, |(slot, lender)| lender.slot(slot))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use softverbs_os::Fd;
+    use softverbs_wire::roce::{Aeth, Body, Extra, Part, Service, Syndrome};
+    use softverbs_wire::{Gid, Psn};
+
+    use super::*;
+    use crate::udp::{Binding, InboundBatch, Senders};
+
+    struct Loopback {
+        socket: Fd,
+        here: Binding,
+        path: Path,
+        batch: OutboundBatch,
+    }
+
+    impl Loopback {
+        fn new() -> Self {
+            let gid = Gid::from(std::net::IpAddr::from([127, 0, 0, 1]));
+            let socket = Binding { gid, scope: 0, port: 0 }.receiver(false).unwrap();
+            let address = rustix::net::getsockname(&socket).unwrap();
+            let port = std::net::SocketAddr::try_from(address).unwrap().port();
+            let here = Binding { gid, scope: 0, port };
+            let path = Senders::default().path(here, 0, gid, Qpn::new(2)).unwrap();
+            Self { socket, here, path, batch: OutboundBatch::default() }
+        }
+
+        /// Adds a packet that is filled with its PSN's low byte.
+        fn push(&mut self, psn: u32, len: usize) -> (Header, Vec<u8>) {
+            let body = Body::Send { part: Part::Only, extra: Extra::None };
+            let header = Header::new(Service::Rc, Qpn::new(2), Psn::new(psn), body);
+            let Ok(()) = self.batch.push((&self.path, None), &header, len, |mut into| {
+                into.fill(psn as u8);
+                Ok::<(), Infallible>(())
+            });
+            (header, vec![psn as u8; len])
+        }
+
+        /// Sends the batch, and checks what arrives. Returns in how many reads it did.
+        fn expect(&mut self, sent: &[(Header, Vec<u8>)]) -> usize {
+            assert_eq!(self.batch.flush(&self.path), 0);
+            let (mut inbound, mut arrived, mut reads) = (InboundBatch::default(), Vec::new(), 0);
+            while arrived.len() < sent.len() {
+                let limit = Timespec { tv_sec: 20, tv_nsec: 0 };
+                poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&limit)).unwrap();
+                assert!(inbound.fill(&self.socket, &self.here));
+                reads += 1;
+                for arrival in inbound.arrivals() {
+                    let (header, payload) = Header::parse(arrival.packet.unwrap()).unwrap();
+                    assert!(icrc::verify(&mut { arrival.envelope }, &arrival.alone()).is_some());
+                    arrived.push((header, payload.to_vec()));
+                }
+            }
+            assert!(arrived == sent);
+            reads
+        }
+    }
+
+    #[test]
+    fn lent_runs_stay_as_they_were_while_others_follow() {
+        let mut it = Loopback::new();
+        it.batch.lender = Lender::new();
+        for round in 0..20 {
+            let len = |psn| if psn % 97 == 0 { 5 } else { 1024 };
+            let sent = Vec::from_iter((round * 150..).take(150).map(|psn| it.push(psn, len(psn))));
+            it.expect(&sent);
+        }
+        assert!(it.batch.lender.is_none_or(|lender| !lender.is_closed()));
+    }
+
+    #[test]
+    fn an_ack_travels_in_the_datagram_of_one_short_packet_only() {
+        let body = Body::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 9 });
+        let (mut it, ack) =
+            (Loopback::new(), Header::new(Service::Rc, Qpn::new(2), Psn::new(7), body));
+        for len in [0, 7, 240] {
+            let sent = [it.push(1, len), (ack, Vec::new())];
+            assert!(it.batch.attach_ack(&it.path, &ack));
+            assert_eq!(it.expect(&sent), 1);
+        }
+        for lens in [&[][..], &[241], &[8, 8]] {
+            let sent = Vec::from_iter(lens.iter().map(|&len| it.push(1, len)));
+            assert!(!it.batch.attach_ack(&it.path, &ack));
+            it.expect(&sent);
+        }
     }
 }

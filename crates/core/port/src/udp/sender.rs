@@ -8,11 +8,13 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, RwLock, RwLockWriteGuard};
 
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
+use rustix::net::{self, SendFlags};
+use rustix::pipe::{self, SpliceFlags};
 use softverbs_os::{Fd, lock};
 use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope, icrc};
 
@@ -51,6 +53,31 @@ pub struct Sender {
     pub(super) multicast: OnceLock<rustix::io::Result<()>>,
     held: Mutex<VecDeque<HeldRun>>,
     is_full: AtomicBool,
+    /// Shared by those who send whole datagrams. Nobody waits for it, since a signal handler may exit.
+    corking: RwLock<()>,
+}
+
+/// The socket for one thread alone, which sends a datagram in two calls.
+pub(super) struct Cork<'a> {
+    sender: &'a Sender,
+    _alone: RwLockWriteGuard<'a, ()>,
+}
+
+impl Cork<'_> {
+    /// Sends the run that is in `pipe`, and returns whether it has gone. If not, [`Self::send`] must follow.
+    pub fn splice(&self, target: Target<'_>, pipe: &Fd, run: GsoRun) -> bool {
+        let (sender, flags) = (self.sender, SpliceFlags::NONBLOCK);
+        sender.send_runs(target, &[], &[GsoRun { len: 0, ..run }], Direction::Begin).is_ok()
+            && pipe::splice(pipe, None, sender, None, run.len, flags) == Ok(run.len)
+    }
+
+    /// Like [`Sender::send`]. It also ends a datagram that [`Self::splice`] has left empty.
+    pub fn send(&self, target: Target<'_>, bytes: &mut [u8], run: GsoRun) -> u64 {
+        match self.sender.try_send(target, bytes, &[run]) {
+            (0, _) => self.sender.hold(target, bytes, &[run]),
+            (_, lost) => lost,
+        }
+    }
 }
 
 impl AsFd for Sender {
@@ -62,8 +89,14 @@ impl AsFd for Sender {
 impl Sender {
     pub(super) fn new(from: &Binding) -> std::io::Result<Self> {
         let (socket, port, segments) = from.sending_socket()?;
-        let (multicast, held, is_full) = Default::default();
-        Ok(Self { socket, port, segments: segments.into(), multicast, held, is_full })
+        let (multicast, held, is_full, corking) = Default::default();
+        Ok(Self { socket, port, segments: segments.into(), multicast, held, is_full, corking })
+    }
+
+    /// `None` if packets are held, or another thread is sending.
+    pub(super) fn cork(&self) -> Option<Cork<'_>> {
+        let _alone = self.corking.try_write().ok().filter(|_| !self.is_full())?;
+        Some(Cork { sender: self, _alone })
     }
 
     #[inline]
@@ -80,7 +113,10 @@ impl Sender {
     /// Sends or holds `runs`, and returns how many packets are lost instead.
     #[inline]
     pub(super) fn send(&self, target: Target<'_>, bytes: &mut [u8], runs: &[GsoRun]) -> u64 {
-        let (sent, lost) = if self.is_full() { (0, 0) } else { self.try_send(target, bytes, runs) };
+        let (sent, lost) = match self.corking.try_read() {
+            Ok(_shared) if !self.is_full() => self.try_send(target, bytes, runs),
+            _ => (0, 0),
+        };
         if sent == runs.len() { lost } else { lost + self.hold(target, bytes, &runs[sent..]) }
     }
 
@@ -102,6 +138,7 @@ impl Sender {
 
     /// Sends what is held, as far as there is room, and returns how many packets are lost instead.
     pub fn send_held(&self) -> u64 {
+        let Ok(_shared) = self.corking.try_read() else { return 0 };
         let (mut held, mut lost) = (lock(&self.held), 0);
         while let Some(HeldRun { destination, envelope, bytes, run }) = held.front_mut() {
             let (1, refused) = self.try_send((destination, envelope), bytes, &[*run]) else {
@@ -119,7 +156,7 @@ impl Sender {
     fn try_send(&self, target: Target<'_>, bytes: &mut [u8], runs: &[GsoRun]) -> (usize, u64) {
         let (mut done, mut refused) = (0, 0);
         while let Some(run) = runs.get(done) {
-            done += match self.send_runs(target, bytes, &runs[done..]) {
+            done += match self.send_runs(target, bytes, &runs[done..], Direction::Send) {
                 Ok(sent) => sent,
                 Err(Errno::AGAIN) => break,
                 // The interface or its driver cannot segment.
@@ -145,7 +182,7 @@ impl Sender {
                 bytes[start..start + len].split_last_chunk_mut().expect("it has an ICRC");
             *crc = icrc::compute(target.1, packet);
             let single = GsoRun { start, len, packet_len: len, packets: 1 };
-            match self.send_runs(target, bytes, &[single]) {
+            match self.send_runs(target, bytes, &[single], Direction::Send) {
                 // Only now is it certain that segmenting was the trouble, and not, say, the MTU.
                 Ok(_) if len == run.packet_len => self.segments.store(false, Relaxed),
                 Ok(_) => {}
@@ -162,7 +199,15 @@ impl Sender {
         (destination, envelope): Target<'_>,
         bytes: &[u8],
         runs: &[GsoRun],
+        direction: Direction,
     ) -> Result<usize, Errno> {
+        if let ([run], Direction::Send) = (runs, direction)
+            && control_for(envelope, run).1 == 0
+        {
+            // The kernel has less to read than for a message.
+            let bytes = &bytes[run.start..][..run.len];
+            return net::sendto(self, bytes, SendFlags::empty(), destination).map(|_| 1);
+        }
         let mut parts: ArrayVec<(libc::iovec, ControlBuffer, usize), RUNS> = ArrayVec::new();
         for run in runs {
             let iovec = libc::iovec {
@@ -184,7 +229,7 @@ impl Sender {
                 messages.push(message);
             }
             // SAFETY: the name, the control messages and the ranges of `bytes` outlive the call.
-            unsafe { transfer(&self.socket, Direction::Send, &mut messages) }
+            unsafe { transfer(&self.socket, direction, &mut messages) }
         };
         // SAFETY: the address is only read, and only during the call.
         unsafe { destination.with_sockaddr(send) }

@@ -188,6 +188,8 @@ impl ControlMessage {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Direction {
     Send,
+    /// Begins a datagram, which the next send on the socket ends.
+    Begin,
     Receive,
 }
 
@@ -201,9 +203,10 @@ pub(super) unsafe fn transfer(
     messages: &mut [libc::mmsghdr],
 ) -> Result<usize, Errno> {
     let (many, one) = match direction {
-        Direction::Send => (libc::SYS_sendmmsg, libc::SYS_sendmsg),
+        Direction::Send | Direction::Begin => (libc::SYS_sendmmsg, libc::SYS_sendmsg),
         Direction::Receive => (libc::SYS_recvmmsg, libc::SYS_recvmsg),
     };
+    let flags = if direction == Direction::Begin { libc::MSG_MORE } else { 0 };
     let fd = socket.as_fd().as_raw_fd();
     let outcome = |status: libc::c_long| {
         usize::try_from(status)
@@ -212,7 +215,7 @@ pub(super) unsafe fn transfer(
     if messages.len() > 1 {
         // SAFETY: as the caller promises. `syscall`, unlike the wrappers, is no cancellation point.
         match outcome(unsafe {
-            libc::syscall(many, fd, messages.as_mut_ptr(), messages.len(), 0, 0_usize)
+            libc::syscall(many, fd, messages.as_mut_ptr(), messages.len(), flags, 0_usize)
         }) {
             // A sandbox may lack the batched calls.
             Err(Errno::NOSYS | Errno::PERM) => {}
@@ -221,7 +224,7 @@ pub(super) unsafe fn transfer(
     }
     // SAFETY: as above.
     messages[0].msg_len =
-        outcome(unsafe { libc::syscall(one, fd, &raw mut messages[0].msg_hdr, 0) })? as u32;
+        outcome(unsafe { libc::syscall(one, fd, &raw mut messages[0].msg_hdr, flags) })? as u32;
     Ok(1)
 }
 

@@ -1,5 +1,6 @@
 //! What a transport needs from whatever carries its packets.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
@@ -15,13 +16,33 @@ use crate::verbs::{Address, Buffers, KeyError, Remote};
 pub struct Packet<'a> {
     pub header: Header,
     pub payload: VolatileSlice<'a>,
-    /// The path MTU of a sender that joins packets.
+    /// The path MTU by which packets have been joined.
     pub burst_mtu: Option<Mtu>,
     /// Needed for datagrams only.
     pub envelope: Option<&'a Envelope>,
 }
 
 impl Packet<'_> {
+    /// How many packets it stands for.
+    #[inline]
+    pub fn count(&self) -> u32 {
+        self.burst_mtu.map_or(1, |mtu| self.psn_count(mtu))
+    }
+
+    /// Some of those packets.
+    #[must_use]
+    pub fn slice(&self, packets: Range<u32>) -> Self {
+        let Some(mtu) = self.burst_mtu else { return *self };
+        let offset = |packet: u32| self.payload.len().min((packet * mtu.bytes()) as usize);
+        let payload = self.payload.slice(offset(packets.start)..offset(packets.end));
+        Self { header: self.header.of_packets(packets, self.count()), payload, ..*self }
+    }
+
+    /// Like [`Self::slice`], with each alone, as it was before it was joined.
+    pub fn packets(&self, packets: Range<u32>) -> impl Iterator<Item = Self> {
+        packets.map(|i| Self { burst_mtu: None, ..self.slice(i..i + 1) })
+    }
+
     /// Whether the payload has a length that a sender with path MTU `mtu` could have given it.
     #[inline]
     pub(super) fn fits(&self, mtu: Mtu, ends: bool) -> bool {
@@ -47,6 +68,9 @@ impl Packet<'_> {
     }
 }
 
+/// The most packets that a lossy link is offered at once.
+const MAX_OFFER: u32 = 64;
+
 /// How a link wants to be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
@@ -59,6 +83,15 @@ pub enum Shape {
 }
 
 impl Shape {
+    /// The most payload for one call of [`Link::send_burst`], if `packets` may go on a lossy link.
+    #[inline]
+    pub(super) fn offer(self, mtu: Mtu, packets: u32) -> u32 {
+        match self {
+            Self::Lossless { burst } => burst,
+            Self::Lossy { .. } => packets.min(MAX_OFFER) * mtu.bytes(),
+        }
+    }
+
     /// The most payload for one call of [`Link::send`].
     #[inline]
     pub(super) const fn burst(self, mtu: Mtu) -> u32 {
@@ -115,6 +148,31 @@ pub trait Link {
         len: u32,
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError>;
+
+    /// Sends one or more packets from the front of a burst of `len` bytes, and returns their bytes.
+    /// `fill` is told where in the burst the bytes that it is to supply begin.
+    #[inline(always)]
+    fn send_burst(
+        &mut self,
+        header: &Header,
+        burst: (u32, Mtu),
+        fill: impl FnMut(u32, VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<u32, SendError> {
+        self.send_front(header, burst, fill)
+    }
+
+    /// [`Self::send_burst`] by one call of [`Self::send`].
+    #[inline(always)]
+    fn send_front(
+        &mut self,
+        header: &Header,
+        (len, mtu): (u32, Mtu),
+        mut fill: impl FnMut(u32, VolatileSliceMut<'_>) -> Result<(), KeyError>,
+    ) -> Result<u32, SendError> {
+        let taken = len.min(self.shape().burst(mtu));
+        let header = header.of_packets(0..mtu.packets(taken), mtu.packets(len));
+        self.send(&header, taken, |into| fill(0, into)).map(|()| taken)
+    }
 
     /// Like [`Self::send`], for a datagram.
     fn send_to(

@@ -1,5 +1,6 @@
 //! The InfiniBand transports, RC, XRC, UC and UD, over any link that carries their packets.
 
+pub mod acks;
 mod assembly;
 pub mod flow;
 mod link;
@@ -99,6 +100,19 @@ impl Transport {
             }
             State::Uc(sender, _) => sender.transmit(cx),
             State::Ud(sender) => sender.transmit(cx),
+        }
+    }
+
+    /// Whether [`Self::receive`] may be given this burst, which a lossy link has joined. If it repeats
+    /// packets that have come before, it must be given them one by one.
+    #[inline]
+    pub fn takes_whole(&self, burst: &Packet<'_>) -> bool {
+        match &self.0 {
+            State::Rc(requester, _) if burst.header.body.is_response() => {
+                requester.takes_whole(burst)
+            }
+            State::Rc(_, responder) => responder.takes_whole(burst),
+            State::Uc(..) | State::Ud(_) => true,
         }
     }
 

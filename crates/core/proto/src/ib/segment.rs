@@ -17,20 +17,27 @@ pub(super) struct Segment {
 }
 
 impl Segment {
-    /// As much of request `number`, from `offset` on, as the link takes at once.
+    /// As much of request `number`, from `offset` on, as the link is offered at once. On a lossy link
+    /// that is no more than `packets`.
     #[inline]
-    pub fn at(cx: &Context<'_, impl Host, impl Link>, number: u64, offset: u32, psn: Psn) -> Self {
-        let burst = cx.link.shape().burst(cx.core.attr().path_mtu);
-        let len = (cx.core.sq.wqe(number).len - offset).min(burst);
+    pub fn at(
+        cx: &Context<'_, impl Host, impl Link>,
+        (number, offset): (u64, u32),
+        psn: Psn,
+        packets: u32,
+    ) -> Self {
+        let offer = cx.link.shape().offer(cx.core.attr().path_mtu, packets);
+        let len = (cx.core.sq.wqe(number).len - offset).min(offer);
         Self { number, offset, len, psn, ack_req: false, selective: false }
     }
 
+    /// Returns how many of its bytes the link has taken.
     #[inline]
-    pub fn send(&self, cx: &mut Context<'_, impl Host, impl Link>) -> Result<(), SendError> {
-        let wqe = cx.core.sq.wqe(self.number);
+    pub fn send(&self, cx: &mut Context<'_, impl Host, impl Link>) -> Result<u32, SendError> {
+        let (wqe, mtu) = (cx.core.sq.wqe(self.number), cx.core.attr().path_mtu);
         let buffers = cx.core.sq.buffers(self.number);
         let part = Part::new(self.offset == 0, self.offset + self.len == wqe.len);
-        if part == Part::First {
+        if part.starts() && wqe.len > cx.link.shape().burst(mtu) {
             buffers.check(cx.host, Access::empty()).map_err(SendError::Key)?;
         }
         let (body, consumes_receive) = match wqe.operation {
@@ -56,6 +63,8 @@ impl Segment {
             srq: wqe.srq,
             ..cx.header(self.psn, body)
         };
-        cx.link.send(&header, self.len, |into| buffers.gather(cx.host, self.offset, into))
+        cx.link.send_burst(&header, (self.len, mtu), |offset, into| {
+            buffers.gather(cx.host, self.offset + offset, into)
+        })
     }
 }

@@ -53,16 +53,15 @@ impl Sender {
             if let Some(status) = cx.core.sq.wqe(number).failure {
                 return cx.core.fail_send(cx.host, status);
             }
-            let segment = Segment::at(cx, number, self.offset, self.psn);
-            match segment.send(cx) {
-                Ok(()) => {}
+            let len = match Segment::at(cx, (number, self.offset), self.psn, u32::MAX).send(cx) {
+                Ok(len) => len,
                 Err(SendError::Full) => return,
                 Err(SendError::Key(_)) => {
                     return cx.core.fail_send(cx.host, Status::LocalProtection);
                 }
-            }
-            self.psn += cx.core.attr().path_mtu.packets(segment.len);
-            self.offset += segment.len;
+            };
+            self.psn += cx.core.attr().path_mtu.packets(len);
+            self.offset += len;
             if self.offset == cx.core.sq.wqe(number).len {
                 cx.core.complete_send(cx.host);
             }

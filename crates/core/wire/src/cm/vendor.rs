@@ -52,6 +52,8 @@ pub struct Grant {
     pub window: u32,
     /// The window of a sender that has no share.
     pub standing: u32,
+    /// The senders take turns, so the answer to the next probe may be some milliseconds away.
+    pub is_turn: bool,
 }
 
 /// Every message has this one layout.
@@ -66,6 +68,7 @@ struct Raw {
     window: U32,
     standing: U32,
     flag: u8,
+    is_turn: u8,
 }
 
 impl Raw {
@@ -88,7 +91,8 @@ impl VendorMessage {
                 Raw { flag: has_unread.into(), standing: standing.into(), ..Raw::named(b"here") }
             }
             VendorContent::Probe(probe) => Raw::named(b"sent").with_probe(probe),
-            VendorContent::Grant(Grant { probe, window, standing }) => Raw {
+            VendorContent::Grant(Grant { probe, window, standing, is_turn }) => Raw {
+                is_turn: is_turn.into(),
                 window: window.into(),
                 standing: standing.into(),
                 ..Raw::named(b"read").with_probe(probe)
@@ -107,7 +111,12 @@ impl VendorMessage {
             b"ask " => VendorContent::Query,
             b"here" => VendorContent::Presence(Presence { has_unread: flag, standing }),
             b"sent" => VendorContent::Probe(probe),
-            b"read" => VendorContent::Grant(Grant { probe, window: raw.window.get(), standing }),
+            b"read" => VendorContent::Grant(Grant {
+                probe,
+                window: raw.window.get(),
+                standing,
+                is_turn: raw.is_turn != 0,
+            }),
             _ => return None,
         };
         Some(Self { sender: raw.sender, addressee: raw.addressee, content })
@@ -127,7 +136,7 @@ mod tests {
             VendorContent::Query,
             VendorContent::Presence(Presence { has_unread: true, standing: 3 }),
             VendorContent::Probe(probe),
-            VendorContent::Grant(Grant { probe, window: 4, standing: 5 }),
+            VendorContent::Grant(Grant { probe, window: 4, standing: 5, is_turn: true }),
         ] {
             let message = VendorMessage { sender: 1, addressee: 2, content };
             let mad = Mad::of_vendor(7, &message);

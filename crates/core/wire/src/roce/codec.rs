@@ -14,6 +14,7 @@ const MIG_REQ: u8 = 0x40;
 const ACK_REQ: u32 = 1 << 31;
 const SELECTIVE: u32 = 1 << 24;
 const PADDED: u32 = 1 << 25;
+const HAS_ACK: u32 = 1 << 26;
 const CONGESTION_NOTIFICATION: u8 = 0x81;
 const BECN: u8 = 0x40;
 
@@ -79,6 +80,24 @@ pub fn congestion_notification(dest_qp: Qpn) -> [u8; 28] {
     packet[4..8].copy_from_slice(&dest_qp.get().to_be_bytes());
     packet[4] = BECN;
     packet
+}
+
+/// A BTH and an AETH.
+pub const ACK_LEN: usize = 16;
+
+/// Marks a packet as followed by an ACK, with one ICRC for both. It is for softverbs peers only.
+#[inline]
+pub fn mark_attached_ack(packet: &mut [u8]) {
+    packet[8] |= HAS_ACK.to_be_bytes()[0];
+}
+
+/// Splits what an ICRC covers into a packet and its [attached](mark_attached_ack) ACK, if it has one.
+#[inline(always)]
+pub fn detach_ack(packet: &[u8]) -> Option<(&[u8], &[u8])> {
+    let is_marked = packet.get(8)? & HAS_ACK.to_be_bytes()[0] != 0;
+    let (front, ack) = packet.split_last_chunk::<ACK_LEN>().filter(|_| is_marked)?;
+    let is_ack = ack[0] & 0x1f == op::ACKNOWLEDGE && front.len() >= 12 && front[5..8] == ack[5..8];
+    is_ack.then_some((front, ack))
 }
 
 impl Header {

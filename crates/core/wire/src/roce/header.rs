@@ -1,5 +1,7 @@
 //! The transport headers of one packet, as validated values.
 
+use std::ops::Range;
+
 use crate::{Key, Mtu, Psn, Qpn, Srqn};
 
 /// Full membership of the default partition.
@@ -185,6 +187,16 @@ pub enum Body {
 }
 
 impl Body {
+    /// `None` for what is always one packet.
+    pub const fn part(&self) -> Option<Part> {
+        match *self {
+            Self::Send { part, .. }
+            | Self::Write { part, .. }
+            | Self::ReadResponse { part, .. } => Some(part),
+            _ => None,
+        }
+    }
+
     pub const fn is_response(&self) -> bool {
         matches!(
             self,
@@ -247,24 +259,63 @@ impl Header {
     pub fn split(self, mtu: Mtu, payload: &[u8]) -> impl Iterator<Item = (Self, &[u8])> {
         let (count, size) = (mtu.packets(payload.len() as u32), mtu.bytes() as usize);
         (0..count).map(move |i| {
-            let last = i + 1 == count;
-            let mut header = Self {
-                psn: self.psn + i,
-                ack_req: self.ack_req && last,
-                solicited: self.solicited && last,
-                ..self
-            };
-            if let Body::Send { part, .. }
-            | Body::Write { part, .. }
-            | Body::ReadResponse { part, .. } = &mut header.body
-            {
-                *part = Part::new(part.starts() && i == 0, part.ends() && last);
-            }
-            if let Body::Write { immediate, .. } = &mut header.body {
-                *immediate = immediate.filter(|_| last);
-            }
             let rest = &payload[i as usize * size..];
-            (header, &rest[..size.min(rest.len())])
+            (self.of_packets(i..i + 1, count), &rest[..size.min(rest.len())])
         })
+    }
+
+    /// The header of some of the `count` packets of a burst.
+    #[inline(always)]
+    pub fn of_packets(mut self, packets: Range<u32>, count: u32) -> Self {
+        let has_last = packets.end == count;
+        self.psn += packets.start;
+        self.ack_req &= has_last;
+        self.solicited &= has_last;
+        if let Body::Send { part, .. }
+        | Body::Write { part, .. }
+        | Body::ReadResponse { part, .. } = &mut self.body
+        {
+            *part = Part::new(part.starts() && packets.start == 0, part.ends() && has_last);
+        }
+        match &mut self.body {
+            Body::Write { immediate, .. } if !has_last => *immediate = None,
+            Body::Send { extra, .. } if !has_last => *extra = Extra::None,
+            _ => {}
+        }
+        self
+    }
+
+    /// Whether a further packet could [join](Self::join) this one, or this burst, of `len` bytes.
+    #[inline(always)]
+    pub fn may_continue(&self, len: usize, mtu: Mtu) -> bool {
+        self.body.part().is_some_and(|part| !part.ends())
+            && len > 0
+            && len & (mtu.bytes() as usize - 1) == 0
+    }
+
+    /// Adds the packet `next` to this burst of `len` bytes, if it comes next in the same message and
+    /// has nothing more to say. Returns whether it has.
+    #[inline(always)]
+    pub fn join(&mut self, len: usize, (next, next_len): (&Self, usize), mtu: Mtu) -> bool {
+        let shared =
+            |it: &Self| (it.service, it.mig_req, it.selective, it.pkey, it.dest_qp, it.srq);
+        let follows = self.may_continue(len, mtu)
+            && next.psn == self.psn + mtu.packets(len as u32)
+            && shared(self) == shared(next);
+        let ((Body::Send { part, .. }, Body::Send { part: later, extra: Extra::None })
+        | (Body::Write { part, .. }, Body::Write { part: later, immediate: None, .. })
+        | (Body::ReadResponse { part, .. }, Body::ReadResponse { part: later, .. })) =
+            (&mut self.body, &next.body)
+        else {
+            return false;
+        };
+        let full = mtu.bytes() as usize;
+        let fits = next_len == full || later.ends() && (1..full).contains(&next_len);
+        let joins = follows && fits && !later.starts();
+        if joins {
+            *part = Part::new(part.starts(), later.ends());
+            (self.ack_req, self.solicited) = (self.ack_req | next.ack_req, next.solicited);
+        }
+        joins
     }
 }

@@ -50,16 +50,27 @@ impl Flow {
     /// See [`compute`].
     #[inline]
     pub fn compute(&mut self, envelope: &Envelope, packet: &[u8]) -> [u8; LEN] {
-        assert!(packet.len() >= BTH_LEN);
+        self.prepare(envelope, packet.len());
+        self.finish(envelope.identification, packet)
+    }
+
+    /// Says which envelope and length the next packets have, whatever their identification.
+    #[inline]
+    pub fn prepare(&mut self, envelope: &Envelope, len: usize) {
         let anonymous = Envelope { identification: 0, ..*envelope };
-        if (self.len, &self.envelope) != (packet.len(), &anonymous) {
-            let headers_crc = headers_crc(&anonymous, packet.len());
-            *self = Self { envelope: anonymous, len: packet.len(), headers_crc };
+        if (self.len, &self.envelope) != (len, &anonymous) {
+            *self = Self { envelope: anonymous, len, headers_crc: headers_crc(&anonymous, len) };
         }
+    }
+
+    /// [`Self::compute`] for a packet that has been [prepared](Self::prepare) for.
+    #[inline(always)]
+    pub fn finish(&self, identification: u16, packet: &[u8]) -> [u8; LEN] {
+        assert!(packet.len() >= BTH_LEN && packet.len() == self.len);
         // A CRC is linear, so what a byte would add can be added wherever the register stands.
         let mut crc = self.headers_crc ^ CONGESTION[usize::from(!packet[CONGESTION_BYTE])];
-        if envelope.is_ipv4() {
-            let [high, low] = envelope.identification.to_be_bytes().map(usize::from);
+        if self.envelope.is_ipv4() {
+            let [high, low] = identification.to_be_bytes().map(usize::from);
             crc ^= IDENTIFICATION[0][high] ^ IDENTIFICATION[1][low];
         }
         crc32(crc, packet).to_le_bytes()
@@ -68,11 +79,25 @@ impl Flow {
     /// See [`verify`].
     #[inline]
     pub fn verify<'a>(&mut self, envelope: &mut Envelope, datagram: &'a [u8]) -> Option<&'a [u8]> {
+        self.prepare(envelope, datagram.len().checked_sub(LEN)?);
+        self.verify_next(envelope, datagram)
+    }
+
+    /// Like [`Self::verify`], for an envelope that differs from the last in the identification at most.
+    #[inline(always)]
+    pub fn verify_next<'a>(
+        &mut self,
+        envelope: &mut Envelope,
+        datagram: &'a [u8],
+    ) -> Option<&'a [u8]> {
         let (packet, stored) = datagram.split_last_chunk::<LEN>()?;
         if packet.len() < BTH_LEN {
             return None;
         }
-        let computed = self.compute(envelope, packet);
+        if packet.len() != self.len {
+            self.prepare(envelope, packet.len());
+        }
+        let computed = self.finish(envelope.identification, packet);
         let difference = u32::from_le_bytes(computed) ^ u32::from_le_bytes(*stored);
         if difference != 0 {
             // The difference is that of the two identifications, shifted along by all that follows

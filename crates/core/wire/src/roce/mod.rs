@@ -5,7 +5,10 @@ mod header;
 pub mod icrc;
 mod ip;
 
-pub use codec::{MAX_HEADER_LEN, ParseError, congestion_notification, pad_len};
+pub use codec::{
+    ACK_LEN, MAX_HEADER_LEN, ParseError, congestion_notification, detach_ack, mark_attached_ack,
+    pad_len,
+};
 pub use header::{
     Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Feth, Header, Nak, Part, Reth,
     Service, Syndrome,

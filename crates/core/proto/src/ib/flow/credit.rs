@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use softverbs_wire::Qpn;
 use softverbs_wire::cm::{Grant, Presence, Probe};
 use softverbs_wire::roce::Service;
+use softverbs_wire::{Mtu, Qpn};
 
 use super::buffer_cost;
 use super::grants::MIN_STANDING;
@@ -19,6 +19,8 @@ const PROBE_COST: u32 = buffer_cost(256, 1);
 
 /// The timer's period, which doubles with each tick that brings no grant.
 const TICK: Duration = Duration::from_millis(4);
+/// The period while we wait for our turn.
+const TURN_TICK: Duration = Duration::from_millis(12);
 const MAX_DOUBLINGS: u32 = 5;
 /// How often the keeper of a peer that is not paced is asked again, while there is traffic.
 const UNPACED_TICK: Duration = Duration::from_secs(1);
@@ -63,12 +65,26 @@ pub struct Tick {
 pub struct Allowance {
     reserved: u32,
     used: u32,
+    /// Other QPs wait, or little credit is left.
+    is_scarce: bool,
 }
 
 impl Allowance {
     #[inline]
     pub const fn is_spent(&self) -> bool {
         self.used >= self.reserved
+    }
+
+    /// Whether it is spent, and the QP may have to wait for another.
+    #[inline]
+    pub const fn may_be_last(&self) -> bool {
+        self.is_spent() && self.is_scarce
+    }
+
+    /// How many full packets spend it.
+    #[inline]
+    pub const fn packets(&self, mtu: Mtu) -> u32 {
+        self.reserved.saturating_sub(self.used).div_ceil(buffer_cost(mtu.bytes(), 1))
     }
 
     #[inline]
@@ -99,6 +115,8 @@ pub struct Credit {
     standing: u32,
     /// Our latest probe has asked for a share.
     has_share: bool,
+    /// The latest grant was [a turn](Grant::is_turn).
+    takes_turns: bool,
     waiting: QpQueue,
     /// The QP that was last resumed, and what is left of its turn.
     turn: Option<(Qpn, u32)>,
@@ -125,6 +143,7 @@ impl Default for Credit {
             reserved: 0,
             standing: MIN_STANDING,
             has_share: false,
+            takes_turns: false,
             waiting: QpQueue::default(),
             turn: None,
             is_serving: false,
@@ -180,7 +199,8 @@ impl Credit {
             }
         }
         self.reserved += reserved;
-        Some(Allowance { reserved, used: 0 })
+        let is_scarce = !is_free && (!self.waiting.is_empty() || self.room() < 4 * TURN);
+        Some(Allowance { reserved, used: 0, is_scarce })
     }
 
     /// Takes back an allowance whose packets have left, or are about to.
@@ -218,7 +238,8 @@ impl Credit {
     fn due_inquiry(&mut self) -> Option<Inquiry> {
         let window = self.window();
         // A small share shows that others keep the receiver busy, so it is spent in one piece.
-        let is_small_share = self.has_share && window / SMALL_SHARE <= self.standing;
+        let is_small_share =
+            self.has_share && (self.takes_turns || window / SMALL_SHARE <= self.standing);
         let step = if is_small_share { window } else { (window / 4).max((window / 2).min(TURN)) };
         let is_stuck = self.room() == 0 && !self.is_awaiting();
         if is_stuck || self.sent - self.probed >= step.into() { self.inquire() } else { None }
@@ -229,7 +250,9 @@ impl Credit {
         match self.peer {
             _ if self.sent == self.probed => None,
             // A second probe within one tick shows a stream.
-            Peer::Softverbs => Some(self.probe(self.is_busy() || self.room() == 0)),
+            Peer::Softverbs => {
+                Some(self.probe(self.is_busy() || self.takes_turns || self.room() == 0))
+            }
             Peer::Unknown if !self.is_awaiting() => {
                 self.probed = self.sent;
                 Some(Inquiry::Query)
@@ -238,9 +261,15 @@ impl Credit {
         }
     }
 
+    fn awaits_turn(&self) -> bool {
+        self.takes_turns && self.ungranted_ticks == 0 && self.is_awaiting() && self.room() == 0
+    }
+
     fn probe(&mut self, is_busy: bool) -> Inquiry {
         self.sent += u64::from(PROBE_COST);
         (self.probed, self.has_share) = (self.sent, is_busy);
+        let awaits_turn = self.awaits_turn();
+        self.deadline.take_if(|_| awaits_turn);
         Inquiry::Probe(Probe { mark: self.sent, is_busy })
     }
 }
@@ -252,7 +281,9 @@ impl Credit {
         if self.peer != Peer::Softverbs || mark <= self.read || mark > self.probed {
             return None;
         }
-        (self.read, self.standing) = (mark, grant.standing.max(1));
+        let has_waited = self.awaits_turn();
+        self.deadline.take_if(|_| has_waited);
+        (self.read, self.standing, self.takes_turns) = (mark, grant.standing.max(1), grant.is_turn);
         self.limit = self.limit.max(mark + u64::from(grant.window.max(1)));
         self.grants = self.grants.wrapping_add(1);
         self.end_silence();
@@ -341,6 +372,7 @@ impl Credit {
         let wait = match self.peer {
             _ if self.deadline.is_some() => return None,
             Peer::Unpaced if self.sent > self.probed => UNPACED_TICK,
+            _ if self.awaits_turn() => TURN_TICK,
             _ if self.is_awaiting() || self.has_share || !self.waiting.is_empty() => {
                 TICK * (1 << self.ungranted_ticks.min(MAX_DOUBLINGS))
             }

@@ -13,6 +13,7 @@ mod credit;
 mod grants;
 mod queue;
 mod throttle;
+mod turns;
 
 use softverbs_wire::Mtu;
 use softverbs_wire::roce::{Body, Header};
@@ -27,12 +28,13 @@ const fn buffer_cost(bytes: u32, packets: u32) -> u32 {
     bytes.saturating_add(bytes / 2).saturating_add(packets.saturating_mul(896))
 }
 
-/// What a request with `len` bytes of payload takes of a buffer, or its response if that takes more.
+/// What a request or a burst with `len` bytes of payload takes of a buffer, or its response if that takes more.
 #[inline]
 pub fn cost(request: &Header, len: u32, mtu: Mtu) -> u32 {
     match request.body {
         Body::ReadRequest(reth) => buffer_cost(reth.len, mtu.packets(reth.len)),
-        _ => buffer_cost(len, 1),
+        Body::Datagram { .. } => buffer_cost(len, 1),
+        _ => buffer_cost(len, mtu.packets(len)),
     }
 }
 

@@ -59,24 +59,36 @@ impl Answer {
                 return Ok(());
             }
         };
-        let take = (*len).min(cx.link.shape().burst(mtu));
-        let body = Body::ReadResponse { part: Part::new(!*begun, take == *len), aeth };
-        let read = |into: VolatileSliceMut<'_>| Core::serve_read_in(cx.host, self.pd, *at, into);
-        if self.selective && take <= mtu.bytes() {
+        let (shape, psn, repeated) = (cx.link.shape(), self.psn, self.repeated);
+        let has_digests = self.selective && (*len).min(shape.burst(mtu)) <= mtu.bytes();
+        let offer =
+            (*len).min(shape.offer(mtu, if has_digests && repeated { 1 } else { u32::MAX }));
+        let body = Body::ReadResponse { part: Part::new(!*begun, offer == *len), aeth };
+        let read = |offset: u32, into: VolatileSliceMut<'_>| {
+            let at = Remote { addr: at.addr.wrapping_add(offset.into()), ..*at };
+            Core::serve_read_in(cx.host, self.pd, at, into)
+        };
+        let take = if !has_digests {
+            cx.link.send_burst(&header(body, false), (offer, mtu), read)?
+        } else if repeated {
             let digests = digests.get_or_insert_default();
-            digests.payload.resize(take as usize, 0);
-            read(digests.payload.as_mut_slice().into()).map_err(SendError::Key)?;
-            let is_original = !self.repeated || digests.matches(self.psn);
-            cx.link.send(&header(body, is_original), take, |mut into| {
+            digests.payload.resize(offer as usize, 0);
+            read(0, digests.payload.as_mut_slice().into()).map_err(SendError::Key)?;
+            cx.link.send(&header(body, digests.matches(psn)), offer, |mut into| {
                 into.copy_from(&digests.payload);
                 Ok(())
             })?;
-            if !self.repeated {
-                digests.record(self.psn, mtu);
-            }
+            offer
         } else {
-            cx.link.send(&header(body, false), take, read)?;
-        }
+            let digests = digests.get_or_insert_default();
+            cx.link.send_burst(&header(body, true), (offer, mtu), |offset, mut into| {
+                digests.payload.resize(into.len(), 0);
+                read(offset, digests.payload.as_mut_slice().into())?;
+                into.copy_from(&digests.payload);
+                digests.record(psn + offset / mtu.bytes(), mtu);
+                Ok(())
+            })?
+        };
         (at.addr, *len, *begun) = (at.addr.wrapping_add(take.into()), *len - take, true);
         self.psn += mtu.packets(take);
         Ok(())

@@ -68,9 +68,10 @@ impl Requester {
             return false;
         }
         let (seen, reached) = (self.answered.unwrap_or(self.oldest), psn + u32::from(is_ack));
-        let steps_back = has_data && psn - std::mem::replace(&mut self.stray, psn) < 0;
+        let last = psn + (packet.count() - 1);
+        let steps_back = has_data && psn - std::mem::replace(&mut self.stray, last) < 0;
         let gap = if psn - seen >= 0 {
-            self.answered = Some(psn + 1);
+            self.answered = Some(last + 1);
             (seen, reached)
         } else if steps_back {
             // Gaps are filled in order, so what was to fill the first is lost too.
@@ -98,6 +99,7 @@ impl Requester {
             if let Err(status) = self.on_data(cx, &kept.packet()) {
                 cx.core.fail_send(cx.host, status);
             }
+            self.early.recycle(kept);
         }
     }
 
@@ -134,8 +136,8 @@ impl Requester {
                     let header = Self::fetch_header(cx, number, (psn, count));
                     cx.link.send(&Header { selective: true, ..header }, 0, |_| Ok(()))
                 } else {
-                    let segment = Segment::at(cx, number, done * mtu.bytes(), psn);
-                    Segment { ack_req: true, selective: true, ..segment }.send(cx)
+                    let segment = Segment::at(cx, (number, done * mtu.bytes()), psn, 1);
+                    Segment { ack_req: true, selective: true, ..segment }.send(cx).map(drop)
                 };
                 cx.link.set_urgent(false);
                 if sent.is_err() {

@@ -234,16 +234,18 @@ impl Requester {
         if in_flight >= limit {
             return Err(SendError::Full);
         }
-        let mut segment = Segment::at(cx, self.cursor, done * mtu.bytes(), self.next);
+        let packets = (limit / 4).saturating_sub(self.unrequested).clamp(1, limit - in_flight);
+        let mut segment = Segment::at(cx, (self.cursor, done * mtu.bytes()), self.next, packets);
         let count = mtu.packets(segment.len);
         // Ask at the end of a message, and four times a window, so that a lost ACK stops nothing.
         segment.ack_req = segment.offset + segment.len == cx.core.sq.wqe(self.cursor).len
             || self.unrequested + count >= limit / 4
             || in_flight + count >= limit;
         segment.selective = self.is_selective();
-        segment.send(cx)?;
-        self.unrequested = if segment.ack_req { 0 } else { self.unrequested + count };
-        self.advance(cx, count, segment.ack_req);
+        let sent = mtu.packets(segment.send(cx)?);
+        let has_asked = segment.ack_req && sent == count;
+        self.unrequested = if has_asked { 0 } else { self.unrequested + sent };
+        self.advance(cx, sent, has_asked);
         Ok(())
     }
 

@@ -89,6 +89,12 @@ impl Responder {
         self.owes_ack || !self.answers.is_empty()
     }
 
+    /// See [`Transport::takes_whole`](crate::ib::Transport::takes_whole).
+    #[inline]
+    pub fn takes_whole(&self, burst: &Packet<'_>) -> bool {
+        burst.header.psn - self.expected >= 0 && self.early.lies_before(burst.header.psn)
+    }
+
     #[inline]
     pub fn receive(
         &mut self,
@@ -105,6 +111,7 @@ impl Responder {
                 if !self.early.is_empty() {
                     self.catch_up(cx);
                 }
+                self.early.follow(&packet.header);
                 Ok(())
             }
             ..0 => {
@@ -124,7 +131,7 @@ impl Responder {
                 cx.host.blame(Cause::InvalidRequest);
                 self.fatal = Some((psn, Refusal::Operation));
             }
-            Some(1..) => _ = self.skip(psn),
+            Some(1..) => _ = self.skip(psn, 1),
             _ => {}
         }
         self.answer(cx);
@@ -386,7 +393,8 @@ impl Responder {
     ) -> Result<(), Discard> {
         cx.host.add(Counter::OutOfSequenceRequest, self.naked.is_none().into());
         let (psn, mtu) = (packet.header.psn, cx.core.attr().path_mtu);
-        let (reason, seen) = (self.skip(psn), self.early.end(mtu).unwrap_or(self.expected));
+        let (reason, seen) =
+            (self.skip(psn, packet.count()), self.early.end(mtu).unwrap_or(self.expected));
         if reason != Discard::OutOfSequence || !self.early.keep(packet, self.expected, mtu) {
             return Err(reason);
         }
@@ -419,20 +427,21 @@ impl Responder {
                 return;
             };
             self.execute(cx, &kept.packet());
+            self.early.recycle(kept);
             self.answer(cx);
         }
         self.early.clear();
     }
 
-    /// Drops a packet that came too early. A gap is NAKed once for each time that it is sent past.
+    /// Drops `count` packets that came too early. A gap is NAKed once for each time that it is sent past.
     #[cold]
-    fn skip(&mut self, psn: Psn) -> Discard {
+    fn skip(&mut self, psn: Psn, count: u32) -> Discard {
         // A step backwards shows that the requester has resent, and the same packet is lost again.
         let again = self.naked == Some(Discard::OutOfSequence) && psn - self.dropped < 0;
         if self.naked.is_none() || again {
             self.nak = Some(Syndrome::Nak(Nak::Sequence));
         }
-        self.dropped = psn;
+        self.dropped = psn + (count - 1);
         *self.naked.get_or_insert(Discard::OutOfSequence)
     }
 

@@ -9,6 +9,14 @@ use crate::ib::{Context, Link, Packet};
 use crate::verbs::{Counter, Discard, Host, Operation, Status};
 
 impl Requester {
+    /// See [`Transport::takes_whole`](crate::ib::Transport::takes_whole).
+    #[inline]
+    pub fn takes_whole(&self, burst: &Packet<'_>) -> bool {
+        let psn = burst.header.psn;
+        psn.since(self.oldest) + burst.count() <= self.sent.since(self.oldest)
+            && self.early.lies_before(psn)
+    }
+
     #[inline]
     pub fn receive(
         &mut self,
@@ -43,7 +51,8 @@ impl Requester {
             }
             if cx.core.state().sends() && !self.keep_early(cx, packet, is_ack) {
                 // A step backwards shows that the responder has begun again, with the same gap.
-                let again = psn - std::mem::replace(&mut self.stray, psn) < 0;
+                let last = psn + (packet.count() - 1);
+                let again = psn - std::mem::replace(&mut self.stray, last) < 0;
                 self.on_loss(cx, again);
             }
         } else if cx.core.state().sends() {
@@ -159,6 +168,7 @@ impl Requester {
         packet: &Packet<'_>,
     ) -> Result<(), Status> {
         let (number, mtu) = (cx.core.sq.completed(), cx.core.attr().path_mtu);
+        self.early.follow(&packet.header);
         let wqe = cx.core.sq.wqe(number);
         let offset = self.oldest.since(Psn::new(wqe.first_sequence)) * mtu.bytes();
         let original;

@@ -4,7 +4,7 @@
 //! ping-pong. So once a QP's program has shown that it answers each Send at once, the ACK leaves
 //! with that answer. If none comes, it leaves at the next poll, when the progress thread takes
 //! over, or when the QP is modified or the process exits. If the process ends in another way, the
-//! keeper finds the ACK among its [pending responses](softverbs_port::pending).
+//! keeper finds the ACK among its pending responses.
 //!
 //! A ping-pong of Writes gains more. Its programs poll for their own completion and then spin on
 //! memory, so a reply that comes after the ACK needs our thread to take their processor. One that
@@ -12,15 +12,14 @@
 
 use std::time::Duration;
 
-use softverbs_os as os;
-use softverbs_proto::time::Time;
+use crate::time::Time;
 
 /// Sends in a row that were each followed by a reply. Short exchanges never get this far.
 const PING_PONGS: u32 = 64;
 
 /// Whether a QP's program replies to what it receives.
 #[derive(Debug, Default)]
-pub(crate) struct ReplyPredictor {
+pub struct ReplyPredictor {
     replies: u32,
     awaits_reply: bool,
 }
@@ -28,7 +27,7 @@ pub(crate) struct ReplyPredictor {
 impl ReplyPredictor {
     /// A lone Send has been received. Returns whether its ACK should wait for the reply.
     #[inline]
-    pub(super) fn on_message(&mut self) -> bool {
+    pub fn on_message(&mut self) -> bool {
         if std::mem::replace(&mut self.awaits_reply, true) {
             self.replies = 0;
         }
@@ -44,7 +43,7 @@ impl ReplyPredictor {
 /// Like [`ReplyPredictor`], for Writes. No poll need follow a Write, so a wrong guess costs the peer
 /// up to 2 ms, and is paid for with a run of right ones.
 #[derive(Debug, Default)]
-pub(crate) struct WriteReplyPredictor {
+pub struct WriteReplyPredictor {
     score: i32,
     /// When the Write that awaits its reply came.
     arrived_at: Option<Time>,
@@ -58,7 +57,7 @@ impl WriteReplyPredictor {
 
     /// A lone, short Write has been received. Returns whether its ACK should wait for the reply.
     #[inline]
-    pub(super) fn on_write(&mut self, now: Time) -> bool {
+    pub fn on_write(&mut self, now: Time) -> bool {
         self.on_other_request();
         self.arrived_at = Some(now);
         self.score >= Self::ENOUGH
@@ -73,9 +72,9 @@ impl WriteReplyPredictor {
     }
 
     #[inline]
-    pub fn on_request_sent(&mut self) {
+    pub fn on_request_sent(&mut self, now: impl FnOnce() -> Time) {
         if self.arrived_at.is_some() {
-            self.on_reply(os::now());
+            self.on_reply(now());
         }
     }
 
