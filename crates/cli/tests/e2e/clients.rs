@@ -59,6 +59,7 @@ fn add_pingpongs(plan: &mut Plan, link: Link) {
             })
             .needs(&[Need::Program(program)])
             .long_if(link.has_kernel_peer() && (events || program.contains("srq")))
+            .long_if(link.is_infiniband() && (events != gid || link == Link::IbVeth && !gid))
             .alone();
         }
     }
@@ -188,6 +189,7 @@ fn add_perftests(plan: &mut Plan, link: Link) {
             .needs(&[Need::Program(program)])
             .needs((!keeps_real_time).then_some(Need::Compiler).as_slice())
             .needs((link == Link::FromSiw).then_some(Need::Program("nft")).as_slice())
+            .long_if(link.is_infiniband() && all_sizes)
             .long_if(all_sizes && !sweeps || is_spare && !program.contains("send"));
         }
     }

@@ -145,7 +145,9 @@ pub fn add_tests(plan: &mut Plan) {
             }
             let is_variant = matches!(link, Link::Seccomp | Link::TwoUsers | Link::NoShm);
             let long = (link.has_kernel_peer() && !among(&AGAINST_THE_KERNEL))
-                || (is_variant && among(&["faults::"]));
+                || (is_variant && among(&["faults::"]))
+                // A cluster runs them too, on the same kind of link.
+                || (link == Link::IbVeth && !line.contains(" ipv6"));
             let topic = case.split("::").next().unwrap();
             let is_promoted =
                 link == Link::Shm && PROMOTED.contains(&topic) && case != NEEDS_PACKETS

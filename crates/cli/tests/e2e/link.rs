@@ -34,7 +34,6 @@ pub enum Link {
     /// InfiniBand on shared memory.
     IbShm,
     /// InfiniBand between two hosts, whose link is too small for its packets.
-    #[expect(dead_code)]
     IbVeth,
 }
 
@@ -120,7 +119,7 @@ fn to_guest(iwarp: bool) -> Pair {
 }
 
 impl Link {
-    pub const ALL: [Link; 11] = [
+    pub const ALL: [Link; 12] = [
         Link::Shm,
         Link::Seccomp,
         Link::TwoUsers,
@@ -132,6 +131,7 @@ impl Link {
         Link::ToSiw,
         Link::FromSiw,
         Link::IbShm,
+        Link::IbVeth,
     ];
 
     pub fn name(self) -> &'static str {

@@ -12,6 +12,7 @@ mod counters;
 mod explain;
 mod faults;
 mod host;
+mod infiniband;
 mod ipoib;
 mod iwarp;
 mod keepers;
@@ -87,6 +88,7 @@ fn main() -> ExitCode {
     migration::add_tests(&mut plan);
     storage::add_tests(&mut plan);
     iwarp::add_tests(&mut plan);
+    infiniband::add_tests(&mut plan);
     ipoib::add_tests(&mut plan);
     let outcome = plan.run(arguments);
     lab::shut_down();

@@ -250,7 +250,7 @@ fn pingpong_on_the_second_port(pair: &Pair, program: &str) {
 fn add_cases(plan: &mut Plan) {
     let list = cases_to_plan(plan, "migration");
     for case in list.lines().filter_map(|line| line.strip_suffix(" paths")) {
-        for link in [Link::Shm, Link::Seccomp, Link::NoShm, Link::Veth, Link::IbShm] {
+        for link in [Link::Shm, Link::Seccomp, Link::NoShm, Link::Veth, Link::IbShm, Link::IbVeth] {
             let (case, features) = (case.to_owned(), [link.features(), vec!["paths"]].concat());
             link.add(plan, &case.clone(), move |pair| {
                 let sides = start_case(&features, &with_two_ports(link, pair), program(), &case);
@@ -274,12 +274,12 @@ pub fn add_tests(plan: &mut Plan) {
         ("link_commands", ["link down PORT", "link up PORT"]),
         ("partitions", ["fault add partition,port=PORT", "fault clear"]),
     ] {
-        Link::Shm
-            .add(plan, &format!("failover::survives_{name}"), move |pair| {
-                let pair = with_two_ports(Link::Shm, pair).with_options("--failover");
-                survives_commands(&pair, commands);
+        for link in [Link::Shm, Link::IbShm] {
+            link.add(plan, &format!("failover::survives_{name}"), move |pair| {
+                survives_commands(&with_two_ports(link, pair).with_options("--failover"), commands);
             })
             .needs(&[Need::Compiler]);
+        }
     }
     let needs = [Need::Program("rping"), Need::Program("nft"), Need::Compiler];
     for (kind, cut) in [("link_down", Cut::Link), ("black_hole", Cut::BlackHole)] {
@@ -295,6 +295,10 @@ pub fn add_tests(plan: &mut Plan) {
         add("write_bw_survives", write_bw_survives, true);
         add("reads_and_atomics_survive", reads_and_atomics_survive, false);
         add("fails_with_both_paths_cut", fails_with_both_paths_cut, false);
+        let body = move |pair: &Pair| reads_and_atomics_survive(&with_failover(pair), cut);
+        Link::IbVeth
+            .add(plan, &format!("failover::{kind}::reads_and_atomics_survive"), body)
+            .needs(&needs);
     }
     let mut add = |name: &str, body: fn(&Pair)| {
         let name = format!("failover::{name}");
@@ -304,13 +308,10 @@ pub fn add_tests(plan: &mut Plan) {
     add("ipv6", ipv6_fails_over);
     add("a_stopped_peer_changes_nothing", a_stopped_peer_is_no_reason_to_take_a_dead_path);
     add("a_death_is_reported_by_the_new_path", a_death_is_reported_by_the_new_path);
-    Link::Veth
-        .add(
-            plan,
-            "failover::on_the_default_port",
-            the_default_port_fails_over_between_its_interfaces,
-        )
-        .needs(&needs);
+    for link in [Link::Veth, Link::IbVeth] {
+        let body = the_default_port_fails_over_between_its_interfaces;
+        link.add(plan, "failover::on_the_default_port", body).needs(&needs);
+    }
     for link in [Link::Veth, Link::ToRxe, Link::FromRxe, Link::Iwarp] {
         link.add(plan, "failover::a_peer_without_it_connects", |pair| {
             let mut pair = Pair { server: pair.server.clone(), client: pair.client.clone() };

@@ -38,13 +38,11 @@ fn with_loss(site: &Site, traffic: impl FnOnce()) {
 }
 
 /// Without segmentation offload, the filter sees single packets and not whole batches.
-fn lossy_case(pair: &Pair, case: &str) {
+fn lossy_case(link: Link, pair: &Pair, case: &str) {
     for site in [&pair.server, &pair.client] {
         site.host.run("ethtool -K eth0 tx off gso off gro off");
     }
-    with_loss(&pair.server, || {
-        with_loss(&pair.client, || run_case(Link::Veth, pair, program(), case))
-    });
+    with_loss(&pair.server, || with_loss(&pair.client, || run_case(link, pair, program(), case)));
 }
 
 /// The queue is deep, so only a socket's send buffer could lose anything.
@@ -215,9 +213,9 @@ pub fn add_tests(plan: &mut Plan) {
         "ordering::mixed_operations_arrive_intact",
         "load::a_long_stream_arrives_intact",
     ];
-    for case in lossy {
-        Link::Veth
-            .add(plan, &format!("loss::{case}"), move |pair| lossy_case(pair, case))
+    let roce = lossy.map(|case| (Link::Veth, case));
+    for (link, case) in roce.into_iter().chain([(Link::IbVeth, lossy[1])]) {
+        link.add(plan, &format!("loss::{case}"), move |pair| lossy_case(link, pair, case))
             .needs(&[nft, Need::Program("ethtool"), Need::Compiler]);
     }
     Link::FromRxe

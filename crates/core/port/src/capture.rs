@@ -58,7 +58,7 @@ struct Output {
 }
 
 fn link_of(is_infiniband: bool) -> DataLink {
-    if is_infiniband { DataLink::INFINIBAND } else { DataLink::RAW }
+    if is_infiniband { DataLink::ERF } else { DataLink::RAW }
 }
 
 impl Output {
@@ -179,7 +179,7 @@ impl Capture {
             Ok(2) if !is_new => {
                 let little = u32::from(u16::from_le_bytes(kind));
                 let big = u32::from(u16::from_be_bytes(kind));
-                link_of([little, big].contains(&DataLink::INFINIBAND.into()))
+                link_of([little, big].contains(&DataLink::ERF.into()))
             }
             _ => link,
         };
@@ -203,17 +203,18 @@ impl Capture {
         self.write(DataLink::RAW, pieces);
     }
 
-    /// Records an InfiniBand packet, from its LRH to its ICRC.
-    fn write_infiniband(&self, packet: &[u8]) {
-        self.write(DataLink::INFINIBAND, &[packet, &vcrc(packet)]);
-    }
-
-    /// The same, given from its BTH to its padding.
-    fn write_routed(&self, routing: &Routing, transport: &[u8]) {
-        let mut packet =
-            [&[0; Routing::MAX_LEN][..routing.header_len()], transport, &[0; icrc::LEN]].concat();
-        routing.seal(&mut packet);
-        self.write_infiniband(&packet);
+    /// Records an InfiniBand packet, from its LRH to its ICRC. Wireshark takes such a packet only in
+    /// an ERF record, as ibdump writes it.
+    pub fn write_infiniband(&self, packet: &[u8]) {
+        const INFINIBAND_OF_VARYING_LENGTH: [u8; 2] = [21, 4];
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let time = ((now.as_nanos() << 32) / 1_000_000_000) as u64;
+        let (crc, lost) = (vcrc(packet), 0);
+        let len = (packet.len() + crc.len()).min(usize::from(u16::MAX) - 16) as u16;
+        let lengths = [16 + len, lost, len].map(u16::to_be_bytes);
+        let header =
+            [&time.to_le_bytes()[..], &INFINIBAND_OF_VARYING_LENGTH, lengths.as_flattened()];
+        self.write(DataLink::ERF, &[&header.concat(), packet, &crc]);
     }
 
     /// The headers that an InfiniBand device's packet has, or stands for.
@@ -274,7 +275,7 @@ impl Capture {
             && let Some((transport, _)) = datagram.split_last_chunk::<{ icrc::LEN }>()
             && Header::parse(transport).is_ok()
         {
-            return self.write_routed(&routing, transport);
+            return self.write_infiniband(&routing.wrap(transport));
         }
         let mut headers = [0; Envelope::MAX_LEN];
         let len = envelope.encode(datagram.len(), &mut headers);
@@ -305,7 +306,7 @@ impl Capture {
             let len = header.encode(pad, &mut headers);
             let mut datagram = [&headers[..len], payload, &[0; 3][..pad]].concat();
             if let Some(routing) = self.routing(&envelope) {
-                self.write_routed(&routing, &datagram);
+                self.write_infiniband(&routing.wrap(&datagram));
             } else {
                 datagram.extend(icrc::compute(&envelope, &datagram));
                 self.write_udp(&envelope, &datagram);

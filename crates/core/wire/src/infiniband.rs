@@ -130,6 +130,14 @@ impl Routing {
         *crc = self.icrc(covered);
     }
 
+    /// The whole packet that has `transport` from its BTH to its padding.
+    pub fn wrap(&self, transport: &[u8]) -> Vec<u8> {
+        let mut packet =
+            [&[0; Self::MAX_LEN][..self.header_len()], transport, &[0; icrc::LEN]].concat();
+        self.seal(&mut packet);
+        packet
+    }
+
     /// The part of `packet` from the BTH to the padding, if its ICRC is right.
     #[inline]
     pub fn verify<'a>(&self, packet: &'a [u8]) -> Option<&'a [u8]> {

@@ -7,8 +7,13 @@ use libtest_mimic::{Arguments, Trial};
 use softverbs::Fabric;
 
 fn main() -> std::process::ExitCode {
-    let links: [(&str, &[(&str, &str)]); 3] =
-        [("shm", &[]), ("roce", &[("no-shm", "on")]), ("iwarp", &[("transport", "iwarp")])];
+    let links: [(&str, &[(&str, &str)]); 5] = [
+        ("shm", &[]),
+        ("roce", &[("no-shm", "on")]),
+        ("iwarp", &[("transport", "iwarp")]),
+        ("ib_shm", &[("transport", "infiniband")]),
+        ("ib_udp", &[("transport", "infiniband"), ("no-shm", "on")]),
+    ];
     let mut trials = Vec::new();
     for (link, options) in links {
         let rig = move || {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use softverbs_proto::verbs::{Data, Operation, PdId, QpType, Remote, SendFlags, SendRequest, Sge};
 use softverbs_sim::{ALL_RIGHTS, Frame, LOSSY, Node, QKEY, attributes};
 use softverbs_wire::cm::{IpHeader, Mad, Spares};
+use softverbs_wire::infiniband::{Piece, Routing};
 use softverbs_wire::roce::{
     Aeth, AtomicEth, AtomicOp, Body, Deth, Envelope, Extra, Header, Part, Reth, Service, Syndrome,
     icrc, parse_grh,
@@ -14,11 +15,16 @@ use softverbs_wire::{Psn, iwarp};
 const BTH_LEN: usize = 12;
 const SECRET: [u8; 1024] = [0xee; 1024];
 
-/// An IP packet. Its ICRC is checked, but need not be right.
+/// An IP packet, with RoCE or a piece of InfiniBand in it. Its ICRC is checked, but need not be right.
 pub fn roce(bytes: &[u8]) {
     bytes.first_chunk().and_then(parse_grh);
     let Some((mut envelope, datagram)) = Envelope::parse(bytes) else { return };
     icrc::verify(&mut envelope, datagram);
+    if let Some((_, packet)) = Piece::parse(datagram)
+        && let Some((routing, _)) = Routing::parse(packet)
+    {
+        routing.verify(packet);
+    }
     let packet = &datagram[..datagram.len().saturating_sub(icrc::LEN)];
     if let Ok((header, payload)) = Header::parse(packet) {
         assert_eq!(Frame::new(&header, payload).parse(), (header, payload));

@@ -35,7 +35,9 @@ fn add_ucx(plan: &mut Plan, link: Link) {
             let body = move |pair: &Pair| ucx_perftest(pair, transports, test, size);
             let volume = (ITERATIONS, ITERATIONS * size);
             add(plan, link, (&format!("ucx_{name}_{test}"), "ucx_perftest"), volume, body).long_if(
-                matches!(test, "ucp_add" | "ucp_swap" | "ucp_cswap") || link == Link::NoShm,
+                matches!(test, "ucp_add" | "ucp_swap" | "ucp_cswap")
+                    || link == Link::NoShm
+                    || link.is_infiniband() && test != "tag_bw",
             );
         }
     }
@@ -90,8 +92,9 @@ fn add_qperf(plan: &mut Plan) {
         let body = move |pair: &Pair| _ = qperf(pair, options, tests);
         add(plan, link, (&format!("qperf_{name}"), "qperf"), (10, 65536), body);
     };
-    // Without rdma_cm qperf names its peer by LID, which reaches only this host.
+    // Without rdma_cm qperf names its peer by LID, which on RoCE reaches only this host.
     let rc = "rc_lat rc_bw rc_rdma_read_bw rc_rdma_write_poll_lat ver_rc_compare_swap";
+    add_one(Link::IbShm, "all", "", "rc_lat rc_rdma_read_bw uc_bw ud_lat");
     add_one(Link::Shm, "rc", "", rc);
     add_one(Link::Shm, "uc", "", "uc_lat uc_bw uc_rdma_write_lat");
     add_one(Link::Shm, "ud", "", "ud_lat ud_bw");
@@ -101,10 +104,10 @@ fn add_qperf(plan: &mut Plan) {
 }
 
 pub fn add_tests(plan: &mut Plan) {
-    for link in [Link::Shm, Link::NoShm, Link::Veth] {
+    for link in [Link::Shm, Link::NoShm, Link::Veth, Link::IbVeth] {
         add_ucx(plan, link);
     }
-    for link in [Link::Shm, Link::Veth, Link::Iwarp] {
+    for link in [Link::Shm, Link::Veth, Link::Iwarp, Link::IbVeth] {
         add_libfabric(plan, link);
     }
     add_qperf(plan);

@@ -92,7 +92,7 @@ fn on_two_hosts(pair: &Pair, mpi: Mpi, scratch: &Path) -> String {
 
 fn job(link: Link, pair: &Pair, mpi: Mpi) {
     let scratch = stage::scratch();
-    let output = if link == Link::Shm {
+    let output = if link.is_shared_memory() {
         let (folder, mpirun, program) = (scratch.path().display(), mpi.mpirun(), mpi.program(pair));
         pair.server.start(&format!("{ONLY_VERBS} TMPDIR={folder} {mpirun} {program}")).succeeds()
     } else {
@@ -113,10 +113,11 @@ pub fn add_tests(plan: &mut Plan) {
         (Link::Veth, ofi),
         (Link::Veth, mpich),
         (Link::Iwarp, ofi),
+        (Link::IbShm, ucx),
     ];
     for (link, (name, mpi)) in jobs {
         // Sendrecv, Put and Get each move 256 KiB for each rank, and half of that between two hosts.
-        let bytes = if link == Link::Shm { 3 << 20 } else { 3 << 19 };
+        let bytes = if link.is_shared_memory() { 3 << 20 } else { 3 << 19 };
         add(plan, link, (name, mpi.compiler()), (20, bytes), move |pair| job(link, pair, mpi))
             .needs(&[Need::Compiler]);
     }

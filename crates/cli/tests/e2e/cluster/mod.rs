@@ -2,6 +2,7 @@
 
 mod control;
 mod hosts;
+mod infiniband;
 mod lifetime;
 mod mpi;
 mod python;
@@ -140,6 +141,7 @@ pub fn add_tests(plan: &mut Plan) {
     terminal::add_tests(plan);
     control::add_tests(plan);
     mpi::add_tests(plan);
+    infiniband::add_tests(plan);
     python::add_tests(plan);
     stacks::add_tests(plan);
 }

@@ -7,10 +7,15 @@ use crate::plan::{Need, Plan};
 /// Runs `launcher` with the program `a.out` on three hosts, and checks that the devices carried all
 /// that crossed the network.
 pub fn job(desk: &Desk, compiler: &str, launcher: &str) {
+    job_with(desk, "", compiler, launcher);
+}
+
+/// The same, with further `options` of the cluster.
+pub fn job_with(desk: &Desk, options: &str, compiler: &str, launcher: &str) {
     desk.copy_examples();
     desk.run(&format!("{compiler} mpi_check.c"));
     let output = desk.run_inside(
-        "--hosts 3 --counters counters --expect-traffic",
+        &format!("--hosts 3 --counters counters --expect-traffic {options}"),
         &format!(
             "{launcher} ./a.out
              for host in node1 node2 node3; do ssh $host cat /sys/class/net/eth0/statistics/tx_bytes; done >sent"

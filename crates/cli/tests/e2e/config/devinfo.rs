@@ -92,6 +92,16 @@ fn identity_and_port_state_are_carried_over() {
     assert_mentions(&imitation(&no_srq.join("\n"), "rocep1s0f0"), &["rocep1s0f0"]);
 }
 
+fn an_infiniband_port_stays_one() {
+    let site = lone_site();
+    let port = "link_layer: InfiniBand\nport_lid: 12\nport_lmc: 0x02";
+    let saved = ADAPTERS.replacen("link_layer:\t\tEthernet", port, 1);
+    let file = Saved::new(import(&site, saved, "--device mlx5_0"));
+    let reported = reported(&site.with_options(&file.option()));
+    let values = ["link_layer", "port_lmc", "max_sge"].map(|key| &*reported[key]);
+    assert_eq!(values, ["InfiniBand", "0x02", "30"]);
+}
+
 fn no_line_is_dropped_in_silence() {
     let site = lone_site();
     let damaged =
@@ -158,13 +168,15 @@ pub fn add_tests(plan: &mut Plan) {
         identity_and_port_state_are_carried_over,
     )
     .needs(&needs);
+    plan.add("ib_shm::config::an_imported_port_stays_one", an_infiniband_port_stays_one)
+        .needs(&needs);
     plan.add("shm::config::import_drops_no_line_in_silence", no_line_is_dropped_in_silence);
     plan.add("shm::config::import_reads_what_people_save", it_reads_what_people_save);
     plan.add(
         "shm::config::import_reports_a_mistake_with_its_line",
         a_mistake_is_reported_with_its_line,
     );
-    for link in [Link::Veth, Link::ToRxe, Link::ToSiw] {
+    for link in [Link::Veth, Link::ToRxe, Link::ToSiw, Link::IbVeth] {
         link.add(plan, "config::a_real_device_is_imitated", a_real_device_is_imitated)
             .needs(&needs);
     }

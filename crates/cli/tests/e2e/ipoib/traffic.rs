@@ -207,6 +207,11 @@ pub fn add_tests(plan: &mut Plan) {
         add(plan, &format!("ping_and_iperf3::{name}"), move || carries_ip(mtu, options, expected))
             .needs(&iperf3);
     }
+    for (mode, mtu, queues) in [("connected", 65520, "shared"), ("datagram", 4092, "none")] {
+        let options = format!("--transport infiniband --mode {mode}");
+        let body = move || carries_ip(1500, [&options; 2].map(String::as_str), (mode, mtu, queues));
+        add(plan, &format!("ping_and_iperf3::infiniband_{mode}"), body).needs(&iperf3);
+    }
     add(plan, "ping_and_iperf3::device_without_srq", a_device_without_an_srq_gets_rings)
         .needs(&iperf3);
     let everyone = "--peer 198.51.100.1 --peer 198.51.100.2 --peer 198.51.100.3";

@@ -163,11 +163,12 @@ fn a_copy_keeps_the_access_control_list(Pair { server, client }: &Pair) {
 }
 
 pub fn add_tests(plan: &mut Plan) {
-    for link in [Link::Shm, Link::TwoUsers, Link::Veth, Link::Iwarp] {
+    for link in [Link::Shm, Link::TwoUsers, Link::Veth, Link::Iwarp, Link::IbShm, Link::IbVeth] {
         link.add(plan, "storage::round_trips", move |pair| {
             crossing(link, pair, 100, 30 << 20, round_trips)
         });
-        link.add(plan, "storage::read_depths", read_depths).long_if(link == Link::TwoUsers);
+        link.add(plan, "storage::read_depths", read_depths)
+            .long_if(link == Link::TwoUsers || link.is_infiniband());
     }
     Link::Shm.add(plan, "storage::bad_starts", bad_starts);
     Link::Shm.add(plan, "storage::a_copy_keeps_the_acl", a_copy_keeps_the_access_control_list);

@@ -203,7 +203,7 @@ impl Outgoing {
         first.padded = to.pads(wire);
         let credit = credit.as_ref().filter(|_| !header.body.is_response());
         let paid = credit.map_or(u32::MAX, |(_, allowance)| allowance.packets(mtu).max(1));
-        Ok(batch.room_in_run(&first, mtu.bytes() as usize).min(paid).min(mtu.packets(len)))
+        Ok(batch.room_in_run(to.path, &first, mtu.bytes() as usize).min(paid).min(mtu.packets(len)))
     }
 
     /// Adds the packets of a burst that has been admitted, and returns their bytes. They are fewer

@@ -76,7 +76,7 @@ impl Run<'_> {
     /// not. Returns the burst's header, and its length with all its headers.
     #[inline(never)]
     fn join(&mut self, mut burst: Header, mtu: Mtu) -> (Header, usize) {
-        let mut len = 0;
+        let (mut len, routing) = (0, self.arrivals.current.envelope.infiniband);
         loop {
             len += self.arrivals.current.datagram.len();
             let is_same_path = self.arrivals.has_more_in_datagram();
@@ -84,6 +84,7 @@ impl Run<'_> {
             match self.arrivals.current.packet.map(Header::parse) {
                 Ok(Ok((next, payload)))
                     if is_same_path
+                        && self.arrivals.current.envelope.infiniband == routing
                         && burst.join(self.joined.len(), (&next, payload.len()), mtu) =>
                 {
                     self.joined.extend_from_slice(payload);

@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 
 use softverbs_proto::verbs::Discard;
+use softverbs_wire::infiniband::Piece;
 use softverbs_wire::roce::{Envelope, detach_ack, icrc};
 use softverbs_wire::{Gid, Qpn};
 
+use super::pieces::{self, Joiner, Reassembly};
 use super::socket::{Binding, ControlBuffer, ControlMessage, Direction, empty_message, transfer};
 
 const DATAGRAMS: usize = 8;
@@ -27,8 +29,9 @@ const MIN_PACKET: usize = 12 + icrc::LEN;
 #[derive(Clone, Copy)]
 pub struct InboundPacket<'a> {
     pub envelope: Envelope,
+    /// On InfiniBand, the packet that one or more datagrams have carried.
     pub datagram: &'a [u8],
-    /// The datagram without its ICRC, if that is right.
+    /// Its part from the BTH to the padding, if its ICRC is right.
     pub packet: Result<&'a [u8], Discard>,
 }
 
@@ -48,14 +51,15 @@ pub struct InboundBatch {
     /// The IPv4 identification of the last packet, from which the next is guessed.
     identification: u16,
     icrc: icrc::Flow,
+    reassembly: Reassembly,
 }
 
 impl Default for InboundBatch {
     fn default() -> Self {
         let bytes: Box<[u8]> = vec![0; DATAGRAMS * DATAGRAM_BYTES + 2 * PAGE_OFFSET].into();
         let start = PAGE_OFFSET.wrapping_sub(bytes.as_ptr().addr()) % (2 * PAGE_OFFSET);
-        let (received, icrc) = Default::default();
-        Self { bytes, start, received, count: 0, identification: 0, icrc }
+        let (received, icrc, reassembly) = Default::default();
+        Self { bytes, start, received, count: 0, identification: 0, icrc, reassembly }
     }
 }
 
@@ -99,6 +103,10 @@ impl InboundBatch {
             self.received[i] =
                 describe(here, &names[i], &controls[i].0[..used], messages[i].msg_len as usize);
         }
+        let first = self.bytes[self.start..].chunks(DATAGRAM_BYTES).map(Piece::parse);
+        if first.take(self.count).any(|piece| piece.is_some()) {
+            self.reassembly.reserve(self.received[..self.count].iter().map(|it| it.len).sum());
+        }
         self.count > 0
     }
 
@@ -117,6 +125,7 @@ impl InboundBatch {
             start: 0,
             last: &mut self.identification,
             icrc: &mut self.icrc,
+            joiner: self.reassembly.joiner(),
             current: InboundPacket { envelope, datagram: &[], packet },
         }
     }
@@ -133,6 +142,7 @@ pub struct InboundPackets<'a> {
     ack: Option<&'a [u8]>,
     last: &'a mut u16,
     icrc: &'a mut icrc::Flow,
+    joiner: Joiner<'a>,
     pub current: InboundPacket<'a>,
 }
 
@@ -158,6 +168,11 @@ impl InboundPackets<'_> {
         // An empty datagram is a packet too, to be counted.
         self.start = received.len.min(start + received.packet_len.max(1));
         *datagram = &self.bytes[start..self.start];
+        if Piece::parse(datagram).is_some() {
+            self.start = start;
+            return self.advance_by_pieces();
+        }
+        envelope.infiniband = None;
         if self.start == received.len {
             (self.received, self.bytes, self.start) = (later, &self.bytes[DATAGRAM_BYTES..], 0);
         }
@@ -175,6 +190,32 @@ impl InboundPackets<'_> {
         *self.last = envelope.identification;
         true
     }
+
+    /// The same, where a piece of an InfiniBand packet comes next.
+    #[inline(never)]
+    fn advance_by_pieces(&mut self) -> bool {
+        while let Some((received, later)) = self.received.split_first() {
+            let InboundPacket { envelope, datagram, packet } = &mut self.current;
+            if self.start == 0 {
+                *envelope = received.envelope;
+            }
+            let rest = &self.bytes[self.start..received.len];
+            let first = &rest[..rest.len().min(received.packet_len.max(1))];
+            let Some(piece) = Piece::parse(first) else { return self.advance() };
+            let (taken, whole) = self.joiner.take(envelope, piece, rest);
+            self.start += taken;
+            if self.start == received.len {
+                (self.received, self.bytes, self.start) = (later, &self.bytes[DATAGRAM_BYTES..], 0);
+            }
+            let Some(whole) = whole else { continue };
+            (*datagram, *packet) = pieces::unwrap(envelope, whole);
+            if let Some((front, ack)) = packet.ok().and_then(detach_ack) {
+                (*packet, self.ack) = (Ok(front), Some(ack));
+            }
+            return true;
+        }
+        false
+    }
 }
 
 impl<'a> Iterator for InboundPackets<'a> {
@@ -188,8 +229,9 @@ impl<'a> Iterator for InboundPackets<'a> {
 impl InboundPacket<'_> {
     /// The datagram, or if that holds a packet and an ACK, the one that this would have had by itself.
     pub fn alone(&self) -> Cow<'_, [u8]> {
-        match self.packet {
-            Ok(packet) if packet.len() + icrc::LEN != self.datagram.len() => {
+        match (self.packet, &self.envelope.infiniband) {
+            (Ok(packet), Some(routing)) => routing.wrap(packet).into(),
+            (Ok(packet), None) if packet.len() + icrc::LEN != self.datagram.len() => {
                 [packet, &icrc::compute(&self.envelope, packet)].concat().into()
             }
             _ => self.datagram.into(),

@@ -1,4 +1,4 @@
-//! RoCEv2 packets in unprivileged UDP sockets.
+//! RoCEv2 packets, and InfiniBand's in pieces, in unprivileged UDP sockets.
 //!
 //! All of an address's traffic arrives on one port, which the [keeper](crate::keeper) shares out
 //! so that each process has a socket that receives exactly its own QPs' packets. Packets leave
@@ -10,6 +10,7 @@ mod loan;
 mod outbound;
 mod path;
 mod pending;
+mod pieces;
 mod sender;
 mod socket;
 

@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use arrayvec::ArrayVec;
 use softverbs_volatile::{VolatileSliceMut, prefetch_to_write};
 use softverbs_wire::Qpn;
+use softverbs_wire::infiniband::{Piece, Routing};
 use softverbs_wire::roce::{
     ACK_LEN, Envelope, Header, MAX_HEADER_LEN, congestion_notification, icrc, mark_attached_ack,
     pad_len,
@@ -12,6 +13,7 @@ use softverbs_wire::roce::{
 
 use super::lender::{Lender, SLOT_BYTES};
 use super::path::Path;
+use super::pieces::{Cut, MAX_CUT_LEN};
 use super::sender::{GsoRun, RUNS};
 use crate::capture::Capture;
 use crate::mad::{self, MAD_LEN};
@@ -22,7 +24,6 @@ const RUN_BYTES: usize = 65_000;
 /// Once this much is ready, sending begins at the end of a run, so that the receiver works while we
 /// prepare more.
 const FLUSH_BYTES: usize = 32 << 10;
-const MAX_PACKET: usize = MAX_HEADER_LEN + 4096 + icrc::LEN;
 /// A run of shorter packets is too short to be lent.
 const MIN_LENT_PACKET: usize = 512;
 /// An ACK is attached only to a packet that leaves room for it in the least MTU.
@@ -41,6 +42,15 @@ impl GsoRun {
             && self.packets < RUN_PACKETS
             && self.len + packet_len <= RUN_BYTES
     }
+
+    /// The pieces of a packet stay together.
+    #[inline]
+    fn takes_all(&self, cut: &Cut) -> bool {
+        self.takes(cut.datagram_len)
+            && (cut.count == 1 || cut.datagram_len == self.packet_len)
+            && usize::from(self.packets) + cut.count <= RUN_PACKETS.into()
+            && self.len + cut.len() <= RUN_BYTES
+    }
 }
 
 /// All its packets go by one path. [`Self::flush`] must come before a change of path.
@@ -55,13 +65,15 @@ pub struct OutboundBatch {
     pub lender: Option<Box<Lender>>,
     /// The lender's slot that holds the only run, in place of `bytes`.
     slot: Option<usize>,
+    /// That of the newest packet, if it is InfiniBand's.
+    cut: Option<Cut>,
 }
 
 impl Default for OutboundBatch {
     fn default() -> Self {
-        let bytes = vec![0; FLUSH_BYTES + RUN_BYTES + MAX_PACKET].into();
-        let (len, runs, unsent, icrc, lender, slot) = Default::default();
-        Self { bytes, len, runs, unsent, icrc, lender, slot }
+        let bytes = vec![0; FLUSH_BYTES + RUN_BYTES + MAX_CUT_LEN].into();
+        let (len, runs, unsent, icrc, lender, slot, cut) = Default::default();
+        Self { bytes, len, runs, unsent, icrc, lender, slot, cut }
     }
 }
 
@@ -75,6 +87,14 @@ impl OutboundBatch {
         len: usize,
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
+        if let Some(routing) = &path.envelope.infiniband {
+            let mut headers = [0; MAX_HEADER_LEN];
+            let header_len = header.encode(pad_len(len), &mut headers);
+            let packet = (routing, &headers[..header_len], header.dest_qp);
+            self.push_infiniband((path, capture), packet, len, fill)?;
+            self.lender.iter_mut().for_each(|lender| lender.note(header, len));
+            return Ok(());
+        }
         let (pad, start) = (pad_len(len), self.len);
         let header_len = header.encode(pad, self.headers_at(start));
         let packet_len = header_len + len + pad + icrc::LEN;
@@ -85,20 +105,66 @@ impl OutboundBatch {
             *self.headers_at(self.len) = headers;
         }
         let start = self.len + header_len;
-        let is_lent = self.slot.is_some();
-        let room = &mut self.buffer()[start..];
-        if is_lent {
-            let ahead = PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + packet_len);
-            ahead
-                .step_by(CACHE_LINE)
-                .for_each(|at| prefetch_to_write(room.as_ptr().wrapping_add(at)));
-        }
+        let room = self.room_at(start, packet_len);
         fill((&mut room[..len]).into())?;
         // The ICRC will overwrite what is not padding.
         room[len..][..3].fill(0);
         self.seal((path, capture), packet_len, begins_run);
         self.lender.iter_mut().for_each(|lender| lender.note(header, len));
         Ok(())
+    }
+
+    #[inline(never)]
+    fn push_infiniband<E>(
+        &mut self,
+        (path, capture): (&Path, Option<&Capture>),
+        (routing, headers, to): (&Routing, &[u8], Qpn),
+        len: usize,
+        fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let start = routing.header_len() + headers.len();
+        let cut = Cut::new(start + len + pad_len(len) + icrc::LEN, &path.envelope, path.link_mtu);
+        let segments = path.sender.segments();
+        let begins_run = !(segments && self.runs.last().is_some_and(|run| run.takes_all(&cut)));
+        if !segments && self.runs.remaining_capacity() < cut.count {
+            self.send(path);
+        }
+        if begins_run {
+            self.make_room(path, cut.datagram_len);
+        }
+        let bytes = &mut self.room_at(self.len, cut.len())[..cut.len()];
+        let packet = &mut bytes[cut.packet()];
+        packet[routing.header_len()..start].copy_from_slice(headers);
+        fill((&mut packet[start..][..len]).into())?;
+        packet[start + len..][..3].fill(0);
+        routing.seal(packet);
+        capture.inspect(|capture| capture.write_sent(&path.envelope, packet));
+        cut.apply(bytes, if cut.count > 1 { path.sender.number_packet() } else { 0 }, to);
+        for piece in 0..cut.count {
+            if !segments || begins_run && piece == 0 {
+                let (start, packet_len) = (self.len, cut.datagram_len);
+                self.runs.push(GsoRun { start, len: 0, packet_len, packets: 0 });
+            }
+            let run = self.runs.last_mut().expect("the piece has a run");
+            (run.len, run.packets) = (run.len + cut.datagram_len, run.packets + 1);
+            self.len += cut.datagram_len;
+        }
+        self.cut = Some(cut);
+        Ok(())
+    }
+
+    /// The buffer from `start` on, of which `len` bytes are about to be written.
+    #[inline(always)]
+    fn room_at(&mut self, start: usize, len: usize) -> &mut [u8] {
+        let is_lent = self.slot.is_some();
+        let room = &mut self.buffer()[start..];
+        if is_lent {
+            let ahead = PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + len);
+            ahead
+                .step_by(CACHE_LINE)
+                .for_each(|at| prefetch_to_write(room.as_ptr().wrapping_add(at)));
+        }
+        room
     }
 
     /// Attaches an ACK to the batch's only packet, which must be for the same QP, if that is short.
@@ -110,9 +176,18 @@ impl OutboundBatch {
             return false;
         }
         let end = self.len - icrc::LEN;
-        mark_attached_ack(self.buffer());
+        let routing = path.envelope.infiniband.as_ref();
+        mark_attached_ack(
+            &mut self.buffer()[routing.map_or(0, |it| Piece::LEN + it.header_len())..],
+        );
         let len = ack.encode(0, self.headers_at(end));
         debug_assert_eq!(len, ACK_LEN);
+        if let Some(routing) = routing {
+            let len = self.len + ACK_LEN;
+            routing.seal(&mut self.buffer()[Piece::LEN..len]);
+            (self.len, self.runs[0].len, self.runs[0].packet_len) = (len, len, len);
+            return true;
+        }
         self.runs.clear();
         self.len = 0;
         self.seal((path, None), end + len + icrc::LEN, true);
@@ -121,11 +196,16 @@ impl OutboundBatch {
 
     /// How many packets like this one fill the run that it would join or begin.
     #[inline]
-    pub fn room_in_run(&self, header: &Header, len: usize) -> u32 {
+    pub fn room_in_run(&self, path: &Path, header: &Header, len: usize) -> u32 {
         let packet_len = header.encode(0, &mut [0; MAX_HEADER_LEN]) + len + icrc::LEN;
-        let run = self.runs.last().filter(|run| run.takes(packet_len));
+        let cut = match &path.envelope.infiniband {
+            Some(it) => Cut::new(it.header_len() + packet_len, &path.envelope, path.link_mtu),
+            None => Cut { packet_len, count: 1, datagram_len: packet_len },
+        };
+        let run = self.runs.last().filter(|run| run.takes_all(&cut));
         let (bytes, packets) = run.map_or((0, 0), |run| (run.len, run.packets));
-        ((RUN_BYTES - bytes) as u32 / packet_len as u32).min((RUN_PACKETS - packets).into())
+        let pieces = ((RUN_BYTES - bytes) / cut.datagram_len).min((RUN_PACKETS - packets).into());
+        pieces as u32 / cut.count as u32
     }
 
     /// Adds a MAD for the QP `to`.
@@ -140,6 +220,11 @@ impl OutboundBatch {
     /// Adds a congestion notification for the QP `to`.
     pub fn push_cnp(&mut self, (path, capture): (&Path, Option<&Capture>), to: Qpn) {
         let packet = congestion_notification(to);
+        if let Some(routing) = &path.envelope.infiniband {
+            let nothing = |_: VolatileSliceMut<'_>| Ok::<(), Infallible>(());
+            let Ok(()) = self.push_infiniband((path, capture), (routing, &packet, to), 0, nothing);
+            return;
+        }
         let begins_run = !self.continues_run(path, packet.len() + icrc::LEN);
         if begins_run {
             self.make_room(path, packet.len() + icrc::LEN);
@@ -203,7 +288,10 @@ impl OutboundBatch {
     /// Whether a further packet like the last ones would begin a new run.
     #[inline]
     pub fn is_between_runs(&self) -> bool {
-        self.runs.last().is_none_or(|run| !run.takes(run.packet_len))
+        self.runs.last().is_none_or(|run| match &self.cut {
+            Some(cut) => !run.takes_all(cut),
+            None => !run.takes(run.packet_len),
+        })
     }
 
     /// Damages the newest packet in its ICRC. Elsewhere, the damage could pass for another IPv4
@@ -228,7 +316,7 @@ impl OutboundBatch {
             (_, runs) => path.sender.send(target, &mut self.bytes, runs),
         };
         self.runs.clear();
-        self.len = 0;
+        (self.len, self.cut) = (0, None);
     }
 }
 
@@ -291,7 +379,11 @@ mod tests {
                 reads += 1;
                 for arrival in inbound.arrivals() {
                     let (header, payload) = Header::parse(arrival.packet.unwrap()).unwrap();
-                    assert!(icrc::verify(&mut { arrival.envelope }, &arrival.alone()).is_some());
+                    let alone = arrival.alone();
+                    assert!(match arrival.envelope.infiniband {
+                        Some(routing) => routing.verify(&alone).is_some(),
+                        None => icrc::verify(&mut { arrival.envelope }, &alone).is_some(),
+                    });
                     arrived.push((header, payload.to_vec()));
                 }
             }
@@ -310,6 +402,23 @@ mod tests {
             it.expect(&sent);
         }
         assert!(it.batch.lender.is_none_or(|lender| !lender.is_closed()));
+    }
+
+    #[test]
+    fn infiniband_packets_of_any_length_cross_any_link() {
+        let body = Body::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 9 });
+        let ack = Header::new(Service::Rc, Qpn::new(2), Psn::new(7), body);
+        for (link_mtu, lends) in [(300, false), (1500, false), (1500, true), (9000, true)] {
+            let mut it = Loopback::new();
+            (it.path.envelope.infiniband, it.path.link_mtu) = (Some(Routing::default()), link_mtu);
+            it.batch.lender = lends.then(Lender::new).flatten();
+            let len = |psn| if psn < 20 { 4096 } else { (psn as usize * 1237) % 4097 };
+            let sent = Vec::from_iter((0..35).map(|psn| it.push(psn, len(psn))));
+            it.expect(&sent);
+            let sent = [it.push(35, 7), (ack, Vec::new())];
+            assert!(it.batch.attach_ack(&it.path, &ack));
+            assert_eq!(it.expect(&sent), 1);
+        }
     }
 
     #[test]

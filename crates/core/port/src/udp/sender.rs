@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU16};
 use std::sync::{Mutex, OnceLock, RwLock, RwLockWriteGuard};
 
 use arrayvec::ArrayVec;
@@ -55,6 +55,8 @@ pub struct Sender {
     is_full: AtomicBool,
     /// Shared by those who send whole datagrams. Nobody waits for it, since a signal handler may exit.
     corking: RwLock<()>,
+    /// Counts the InfiniBand packets that have been cut for it.
+    cut: AtomicU16,
 }
 
 /// The socket for one thread alone, which sends a datagram in two calls.
@@ -89,8 +91,8 @@ impl AsFd for Sender {
 impl Sender {
     pub(super) fn new(from: &Binding) -> std::io::Result<Self> {
         let (socket, port, segments) = from.sending_socket()?;
-        let (multicast, held, is_full, corking) = Default::default();
-        Ok(Self { socket, port, segments: segments.into(), multicast, held, is_full, corking })
+        let (multicast, held, is_full, corking, cut) = Default::default();
+        Ok(Self { socket, port, segments: segments.into(), multicast, held, is_full, corking, cut })
     }
 
     /// `None` if packets are held, or another thread is sending.
@@ -102,6 +104,12 @@ impl Sender {
     #[inline]
     pub(super) fn segments(&self) -> bool {
         self.segments.load(Relaxed)
+    }
+
+    /// A number that tells the pieces of a packet from those of its other packets.
+    #[inline]
+    pub(super) fn number_packet(&self) -> u16 {
+        self.cut.fetch_add(1, Relaxed)
     }
 
     /// Whether packets are held. Call [`Self::send_held`] once the socket is writable.
@@ -178,9 +186,12 @@ impl Sender {
         let mut refused = 0;
         for start in (run.start..run.start + run.len).step_by(run.packet_len) {
             let len = run.packet_len.min(run.start + run.len - start);
-            let (packet, crc) =
-                bytes[start..start + len].split_last_chunk_mut().expect("it has an ICRC");
-            *crc = icrc::compute(target.1, packet);
+            // Only RoCE's ICRC covers the IP header.
+            if target.1.infiniband.is_none() {
+                let (packet, crc) =
+                    bytes[start..start + len].split_last_chunk_mut().expect("it has an ICRC");
+                *crc = icrc::compute(target.1, packet);
+            }
             let single = GsoRun { start, len, packet_len: len, packets: 1 };
             match self.send_runs(target, bytes, &[single], Direction::Send) {
                 // Only now is it certain that segmenting was the trouble, and not, say, the MTU.
