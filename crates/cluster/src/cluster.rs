@@ -184,7 +184,7 @@ impl Cluster {
             ("PATH", path.expect("the entries have come from one variable")),
             ("SOFTVERBS_HOST", host.to_string().into()),
             ("SOFTVERBS_HOSTS", hosts.join(",").into()),
-            ("SOFTVERBS_HOSTFILE", folder::path(HOSTFILE).into()),
+            ("SOFTVERBS_HOSTFILE", HOSTFILE.into()),
         ];
         variables.extend(own.map(|(name, value)| (name.into(), value)));
         variables.entry("HOSTNAME".into()).and_modify(|name| *name = host.to_string().into());

@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use softverbs_config::cluster::FOLDER;
+pub use softverbs_config::cluster::HOSTFILE;
 
 use crate::layout::{Host, Layout};
 
 pub const DESCRIPTION: &str = "description.json";
-pub const HOSTFILE: &str = "hostfile";
 /// Has our program under each of its names.
 pub const PROGRAMS: &str = "bin";
 pub const LIBRARIES: &str = "lib";
-/// Only the cluster's user can enter it.
+/// This is `softverbs_config::cluster::SOCKETS`.
 pub const SOCKETS: &str = "sockets";
 /// Each host has a file system of its own here.
 pub const HOST: &str = "host";

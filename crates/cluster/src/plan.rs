@@ -25,4 +25,7 @@ pub struct Driver {
     pub write_device_files: fn(&Path) -> io::Result<()>,
     /// Whether those files may have changed by themselves of late. It is called often.
     pub are_devices_busy: fn() -> bool,
+    /// Sees to it that the calling host's own services run. It is called often, and with `true`
+    /// when the host starts or a cable has changed.
+    pub keep_services: fn(bool),
 }

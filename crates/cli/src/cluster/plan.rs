@@ -1,12 +1,15 @@
 //! What the hosts of a cluster get: softverbs, its options, and defaults for MPI.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use softverbs_cluster::{Description, Driver, Layout, Plan};
 use softverbs_config::{ClusterSettings, Config, Setting, Settings};
 use softverbs_engine::{HostCounts, devices};
+use softverbs_umad::Attendance;
 
 use crate::failure::Failure;
 use crate::unpack::{self, FACADES};
@@ -67,6 +70,7 @@ pub fn make(
             .collect(),
         write_device_files,
         are_devices_busy,
+        keep_services: keep_management_agents,
     };
     Ok(Plan { description, driver })
 }
@@ -82,6 +86,24 @@ fn write_device_files(folder: &Path) -> io::Result<()> {
     // Asking the programs for their latest counts would keep the host waiting for one that is stopped.
     let saved = |device: &_| HostCounts::load(device).unwrap_or_default();
     softverbs_sysfs::export_with(&devices, folder, saved)
+}
+
+/// An adapter answers management datagrams whether or not its host runs any program.
+fn keep_management_agents(has_news: bool) {
+    static KEEPERS: Mutex<BTreeMap<String, Attendance>> = Mutex::new(BTreeMap::new());
+    let mut keepers = softverbs_os::lock(&KEEPERS);
+    let count = keepers.len();
+    keepers.retain(|_, keeper| !keeper.has_ended());
+    if !has_news && keepers.len() == count {
+        return;
+    }
+    keepers.values().for_each(Attendance::refresh);
+    let devices = installed().into_iter().flat_map(|config| config.devices);
+    for Settings { fabric, .. } in devices.filter(Settings::is_infiniband) {
+        if !keepers.contains_key(&fabric) {
+            keepers.extend(Attendance::begin(&fabric).map(|keeper| (fabric, keeper)));
+        }
+    }
 }
 
 fn are_devices_busy() -> bool {

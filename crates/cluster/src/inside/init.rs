@@ -58,6 +58,7 @@ struct Init {
     file_limit: Rlimit,
     interfaces: Interfaces,
     device_files: DeviceFiles,
+    keep_services: fn(bool),
     listener: OwnedFd,
     child_signals: SignalFd,
 }
@@ -87,11 +88,22 @@ impl Init {
         user::drop_capabilities().to("drop the capabilities")?;
         let listener = message::listen(&folder::path(folder::socket(Some(host)))).to("listen")?;
         let child_signals = SignalFd::new([libc::SIGCHLD]).to("watch for children")?;
-        Ok(Self { host, file_limit, interfaces, device_files, listener, child_signals })
+        let keep_services = plan.driver.keep_services;
+        keep_services(true);
+        Ok(Self {
+            host,
+            file_limit,
+            interfaces,
+            device_files,
+            keep_services,
+            listener,
+            child_signals,
+        })
     }
 
     /// Waits until something happens, and deals with it.
     fn serve(&mut self, clients: &mut Vec<Client>) -> io::Result<()> {
+        (self.keep_services)(false);
         let timeout = self.device_files.keep_fresh();
         let own = [self.listener.as_fd(), self.child_signals.as_fd()];
         let sockets = clients.iter().map(|client| client.socket.as_fd());
@@ -119,6 +131,7 @@ impl Init {
         let reply = match (message::receive_with_fds(&client.socket), &client.job) {
             (Ok((ToInit::Run, fds)), None) => self.start(fds).map(|job| client.job = Some(job)),
             (Ok((ToInit::Refresh, _)), None) => (self.interfaces.await_carriers())
+                .map(|()| (self.keep_services)(true))
                 .and_then(|()| self.device_files.refresh())
                 .to("refresh the devices' files"),
             (Ok((ToInit::Signal(signal), _)), Some(job)) => {

@@ -103,7 +103,7 @@ fn extend_etc(layout: Layout, driver: &Driver) -> io::Result<()> {
 fn fill_folder(Plan { description, driver, .. }: &Plan) -> io::Result<()> {
     mounts::tmpfs(FOLDER.as_ref(), 0o755)?;
     let hosts: String = description.layout.hosts().map(|host| format!("{host}\n")).collect();
-    fs::write(folder::path(HOSTFILE), hosts)?;
+    fs::write(HOSTFILE, hosts)?;
     fs::write(folder::path(DESCRIPTION), serde_json::to_vec(description)?)?;
     fs::write(CONFIG, &driver.configuration)?;
     DirBuilder::new().mode(0o700).create(folder::path(SOCKETS))?;

@@ -13,6 +13,10 @@ pub use crate::config::CLUSTER_CONFIG as CONFIG;
 
 /// Exists only on the hosts of a cluster.
 pub const FOLDER: &str = "/etc/softverbs";
+/// Has the hosts' names, one on each line.
+pub const HOSTFILE: &str = "/etc/softverbs/hostfile";
+/// A folder that all hosts share, and that only the cluster's user can enter.
+pub const SOCKETS: &str = "/etc/softverbs/sockets";
 /// Where a host's programs can keep files that end with the host.
 pub const HOST_STATE: &str = "/etc/softverbs/host/state";
 

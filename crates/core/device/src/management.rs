@@ -10,10 +10,11 @@ use softverbs_os::{self as os, lock};
 use softverbs_proto::verbs::Discard;
 use softverbs_report::resources::{Inventory, Resource, ResourcePage};
 use softverbs_report::{CountersFile, Result};
-use softverbs_wire::Qpn;
+use softverbs_wire::{Gid, Qpn};
 
 use crate::ports::PortMonitor;
 use crate::qp::QpTable;
+use crate::receive::Dispatcher;
 use crate::status::{DeviceStatus, Page, PortStatus, by_carrier, describe_qp, qp_attributes};
 use softverbs_diagnostics::fault::FaultTable;
 
@@ -29,6 +30,7 @@ pub struct Management {
     pub faults: Arc<FaultTable>,
     pub inventory: Arc<Inventory>,
     pub(crate) qps: Arc<QpTable>,
+    dispatcher: Arc<Dispatcher>,
     pub(crate) counters_file: OnceLock<CountersFile>,
     /// See [`Page::id`].
     id: u64,
@@ -47,10 +49,21 @@ impl Management {
         ports: Arc<PortMonitor>,
         faults: Arc<FaultTable>,
         qps: Arc<QpTable>,
+        dispatcher: Arc<Dispatcher>,
     ) -> Arc<Self> {
         let (counters_file, sections) = Default::default();
         let (inventory, id) = (Inventory::new(), os::random());
-        Arc::new(Self { links, ports, faults, inventory, qps, counters_file, id, sections })
+        Arc::new(Self {
+            links,
+            ports,
+            faults,
+            inventory,
+            qps,
+            dispatcher,
+            counters_file,
+            id,
+            sections,
+        })
     }
 
     pub fn env(&self) -> &Environment {
@@ -69,6 +82,13 @@ impl Management {
     /// Gives the ports that `name` stands for this rate, and returns how many there are.
     pub fn set_ports_rate(&self, name: &PortName, rate: LinkRate) -> Result<usize> {
         self.env().ports.named(name).map(|port| self.ports.set_rate(port, rate).map(|()| 1)).sum()
+    }
+
+    /// The multicast groups to which QPs on `port` are attached.
+    pub fn groups(&self, port: u8) -> Vec<Gid> {
+        let is_on_port = |&qpn: &Qpn| self.qps.get(qpn).is_some_and(|qp| qp.query().port == port);
+        let groups = self.dispatcher.groups().into_iter();
+        groups.filter(|(_, qps)| qps.iter().any(is_on_port)).map(|(mgid, _)| mgid).collect()
     }
 
     /// Brings the ports' counters up to date, and the counters file if there is one.

@@ -150,7 +150,9 @@ impl Errno {
         let answers = [libc::EAGAIN, libc::EINTR, libc::EINPROGRESS, libc::EALREADY, libc::ENODATA];
         // Programs look for files that only some adapters have.
         let is_probe = ["redirect_path", "ibv_read_sysfs_file"].contains(&call.as_str());
-        if !is_probe && (reason.is_some() || !answers.contains(&self.0)) {
+        // This is how a program learns the length of a management message.
+        let is_answer = answers.contains(&self.0) || (&*call, self.0) == ("receive", libc::ENOSPC);
+        if !is_probe && (reason.is_some() || !is_answer) {
             let (text, fix) = reason.map(|reason| (reason.text, reason.fix)).unzip();
             explain::failed_call(&call, &name_and_text(self.0), text.as_deref(), fix.flatten());
         }

@@ -135,6 +135,16 @@ unsafe fn handler(slot: &AtomicPtr<c_void>, name: *const c_char) -> Function {
     }
 }
 
+/// Has the library open the device whose path it has just been asked about.
+#[inline(never)]
+pub fn open_served_device(flags: usize) -> usize {
+    static OURS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    // SAFETY: the key is a C string, and the function takes only the flags.
+    dlerror::preserved(|| unsafe {
+        handler(&OURS, c"open_served_device".as_ptr())(flags, 0, 0, 0, 0, 0)
+    })
+}
+
 /// A transfer through `syscall` needs a descriptor that carries the data, as `fdopen` does.
 #[inline(always)]
 pub fn before_system_call(number: usize, fd: usize) {

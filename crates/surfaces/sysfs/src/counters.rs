@@ -13,6 +13,12 @@ pub fn gather(device: &Settings) -> HostCounts {
 
 /// The folder `counters`, which is InfiniBand's PortCounters (IBTA 16.1.3.5).
 pub fn standard(counts: &PortCounts) -> Vec<(&'static str, u64)> {
+    let since_cleared = |(name, total)| (name, counts.since_cleared(name, total));
+    totals(counts).into_iter().map(since_cleared).collect()
+}
+
+/// What those would be if no management datagram had ever cleared them.
+pub fn totals(counts: &PortCounts) -> Vec<(&'static str, u64)> {
     use Discard::*;
     let get = |counter: Counter| counts.get(counter.name());
     let dropped = |reasons: &[Discard]| reasons.iter().map(|it| counts.get(it.name())).sum();

@@ -20,10 +20,11 @@ struct Target {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-static TARGETS: [Target; 18] = [
+static TARGETS: [Target; 19] = [
     Target { name: "roce", run: wire::roce, seeds: seeds::roce },
     Target { name: "qp", run: wire::qp, seeds: wire::conversations },
     Target { name: "cm", run: wire::cm, seeds: seeds::mads },
+    Target { name: "mad", run: softverbs_mad::fuzz::run, seeds: softverbs_mad::fuzz::seeds },
     Target { name: "mpa", run: wire::mpa, seeds: seeds::tcp },
     Target { name: "ring", run: |bytes| engine::ring(pieces(bytes)), seeds: seeds::rings },
     Target { name: "qp-ring", run: |bytes| engine::qp_ring(pieces(bytes)), seeds: seeds::qp_rings },

@@ -4,6 +4,7 @@ mod control;
 mod hosts;
 mod infiniband;
 mod lifetime;
+mod management;
 mod mpi;
 mod python;
 mod stacks;
@@ -140,6 +141,7 @@ pub fn add_tests(plan: &mut Plan) {
     lifetime::add_tests(plan);
     terminal::add_tests(plan);
     control::add_tests(plan);
+    management::add_tests(plan);
     mpi::add_tests(plan);
     infiniband::add_tests(plan);
     python::add_tests(plan);

@@ -62,7 +62,7 @@ impl Device {
         let links = Links::new(env, &memory, &dispatcher, &profile.slot);
         let ports = PortMonitor::new(&links, &qps, &subscribers);
         let faults = FaultTable::new(&profile.faults, &links, &subscribers, qps.clone());
-        let management = Management::new(links, ports, faults, qps);
+        let management = Management::new(links, ports, faults, qps, Arc::clone(&dispatcher));
         profile.control.catch_up(&management);
         Arc::new(Self {
             profile: Arc::clone(profile),

@@ -74,6 +74,10 @@ impl Dispatcher {
         found
     }
 
+    pub fn groups(&self) -> Vec<(Gid, Arc<[Qpn]>)> {
+        lock(&self.groups).iter().map(|(&mgid, group)| (mgid, group.qps.clone())).collect()
+    }
+
     pub fn is_attached(&self, qpn: Qpn) -> bool {
         lock(&self.groups).values().any(|group| group.qps.contains(&qpn))
     }

@@ -49,6 +49,11 @@ pub(super) fn devices(fabric: &str) -> impl Iterator<Item = Result<(i32, Fd)>> {
     })
 }
 
+/// Whether this user has any device open in `fabric`, in this network namespace.
+pub fn is_any_open(fabric: &str) -> bool {
+    devices(fabric).next().is_some()
+}
+
 /// Puts `request` to every device that this user has open in `fabric`, in this network namespace.
 /// Returns within two seconds, with the answers in the order of their pids.
 pub fn ask(fabric: &str, request: &Request) -> Result<Vec<Answer>> {

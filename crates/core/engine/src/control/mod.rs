@@ -13,7 +13,7 @@ mod serve;
 
 use std::os::fd::AsFd;
 
-pub use ask::{Answer, Unanswered, ask, is_stopped};
+pub use ask::{Answer, Unanswered, ask, is_any_open, is_stopped};
 pub use change::{Change, change, change_for_good};
 pub use change_log::recorded;
 pub use requests::Request;

@@ -29,6 +29,11 @@ pub enum Request {
     SaveCounters,
     /// The same, and has it bring its line in the counters file up to date.
     ReportCounters,
+    /// The bytes of each MGID to which a QP on this port of this device is attached.
+    Groups {
+        device: String,
+        port: u8,
+    },
     /// From the change log, which needs a successor.
     #[doc(hidden)]
     StartChangeLog,
@@ -55,6 +60,10 @@ impl Request {
             Self::Status { from } => Ok(json!(device.status(from))),
             Self::Resources { page } => Ok(json!(device.resources(page))),
             Self::SaveCounters => Ok(device.env().counters.save().into()),
+            Self::Groups { device: name, port } => {
+                let groups = device.groups(port).into_iter().filter(|_| name == settings.name);
+                Ok(groups.map(|mgid| json!(mgid.0)).collect())
+            }
             Self::ReportCounters => {
                 device.report_counters();
                 Ok(Value::Null)

@@ -35,12 +35,23 @@ impl PortCounts {
     pub const LINK_DOWNED: &str = "link_downed";
     /// 1 from when the first process has seen the port go down until one sees it up.
     const IS_DOWN: &str = "is_down";
+    const CLEARED: &str = "cleared/";
 
     pub fn get(&self, name: &str) -> u64 {
         self.0.get(name).copied().unwrap_or(0)
     }
 
-    pub(super) fn add(&mut self, name: &str, more: u64) {
+    /// What a management datagram shows of the counter `name`, which has reached `total` in all.
+    pub fn since_cleared(&self, name: &str, total: u64) -> u64 {
+        total.saturating_sub(self.get(&format!("{}{name}", Self::CLEARED)))
+    }
+
+    /// From now on [`Self::since_cleared`] counts from `total`.
+    pub fn clear(&mut self, name: &str, total: u64) {
+        self.0.insert(format!("{}{name}", Self::CLEARED), total);
+    }
+
+    pub fn add(&mut self, name: &str, more: u64) {
         match self.0.get_mut(name) {
             Some(count) => *count = count.wrapping_add(more),
             None if more > 0 => drop(self.0.insert(name.into(), more)),
@@ -107,6 +118,15 @@ impl HostCounts {
 
     pub fn port(&self, port: u8) -> PortCounts {
         self.0.get(&port).cloned().unwrap_or_default()
+    }
+
+    /// Changes what is saved for one port.
+    pub fn update_port(
+        settings: &Settings,
+        port: u8,
+        change: impl FnOnce(&mut PortCounts),
+    ) -> io::Result<()> {
+        Self::update(&file_name(settings), |counts| change(counts.port_mut(port)))
     }
 
     pub(super) fn port_mut(&mut self, port: u8) -> &mut PortCounts {

@@ -38,7 +38,20 @@ fn additions(folder: &CStr) -> Result<Option<Vec<dirent64>>> {
     })
 }
 
-/// What `readdir` returns once the folder's own entries have been read.
+fn devices() -> Result<Option<Vec<dirent64>>> {
+    with_view(|view| {
+        let (dots, link) =
+            ([".", ".."].map(|it| entry(it, &Node::Folder)), Node::Symlink("".into()));
+        Ok(Some(
+            dots.into_iter()
+                .chain(view.adapters.iter().map(|it| entry(it.name(), &link)))
+                .collect(),
+        ))
+    })
+}
+
+/// What `readdir` returns once the folder's own entries have been read. With no `folder`, it returns
+/// the whole list of devices.
 pub(super) unsafe extern "C" fn next_added_entry(
     stream: usize,
     folder: *const c_char,
@@ -48,8 +61,9 @@ pub(super) unsafe extern "C" fn next_added_entry(
         // The lock is not held meanwhile, since finding the entries may read other folders.
         let is_new = !lock(LISTINGS.get()).contains_key(&stream);
         if is_new {
-            // SAFETY: the loader passes a C string.
-            let added = additions(unsafe { CStr::from_ptr(folder) }).ok().flatten();
+            // SAFETY: the loader passes null or a C string.
+            let folder = (!folder.is_null()).then(|| unsafe { CStr::from_ptr(folder) });
+            let added = folder.map_or_else(devices, additions).ok().flatten();
             let listing = Listing { entries: added.unwrap_or_default(), given: 0 };
             lock(LISTINGS.get()).insert(stream, listing);
         }

@@ -12,7 +12,7 @@ mod walk;
 
 use std::ffi::c_void;
 
-pub(crate) use self::redirect::{adapters, real_path};
+pub(crate) use self::redirect::{adapters, last_served_port, real_path};
 pub(crate) use self::terms::Intent;
 
 /// What the loader asks for.

@@ -8,18 +8,25 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use softverbs_engine::Config;
-use softverbs_sysfs::{self as sysfs, Adapter, Node, Resolved, Tree, counters};
+use softverbs_sysfs::{self as sysfs, Adapter, DeviceNode, Node, Resolved, Tree, counters};
 
 use super::store;
-use super::terms::{Intent, ROOT, after, has_keyword};
+use super::terms::{Intent, ROOT, SERVED_DEVICE, after, has_keyword};
 use crate::errno::{Errno, INVALID, Result};
 use crate::export::guarded;
 
 const REFUSED: Errno = Errno(libc::EACCES);
 
+thread_local!(static LAST_SERVED: Cell<Option<(u32, u8)>> = const { Cell::new(None) });
+
+/// The index of the device, and the port, for which this thread was last given [`SERVED_DEVICE`].
+pub(crate) fn last_served_port() -> Option<(u32, u8)> {
+    LAST_SERVED.take()
+}
+
 /// The devices of one moment, and their files.
 pub(super) struct View {
-    adapters: Vec<Adapter>,
+    pub adapters: Vec<Adapter>,
     pub tree: Tree,
     /// Names the tree in the store.
     hash: u64,
@@ -74,7 +81,13 @@ pub(crate) fn real_path(given: &[u8], intent: Intent) -> Result<Option<Vec<u8>>>
             Resolved::Ours { path, node } => (path, node),
         };
         let real = match (node, intent) {
-            (Some(Node::Device), _) => return Ok(Some("/dev/null".into())),
+            (Some(Node::Device), _) => {
+                let served = view.served_port(&path).filter(|_| intent != Intent::Look);
+                LAST_SERVED.set(served);
+                return Ok(Some(
+                    if served.is_some() { SERVED_DEVICE } else { b"/dev/null" }.into(),
+                ));
+            }
             (Some(Node::Folder | Node::Symlink(_)), _) => view.file(&path)?,
             (_, Intent::Write) => return Err(REFUSED),
             (Some(&Node::Failing(errno)), Intent::Read) => sysfs::failing_file(errno).into(),
@@ -93,6 +106,18 @@ pub(crate) fn real_path(given: &[u8], intent: Intent) -> Result<Option<Vec<u8>>>
 }
 
 impl View {
+    /// The InfiniBand port whose `umad` device is at `path`.
+    fn served_port(&self, path: &str) -> Option<(u32, u8)> {
+        let name = path.rsplit('/').next()?;
+        self.adapters.iter().filter(|it| it.settings.is_infiniband()).find_map(|adapter| {
+            let has_name = |&port: &u8| {
+                let nodes = DeviceNode::management(&self.adapters, adapter, port);
+                nodes.is_some_and(|[umad, _]| umad.name == name)
+            };
+            Some((adapter.index, adapter.numbered_ports().map(|it| it.0).find(has_name)?))
+        })
+    }
+
     fn file(&self, path: &str) -> Result<Vec<u8>> {
         let root = store::keep(&self.tree, self.hash).or(Err(Errno(libc::ENOENT)))?;
         Ok([root.as_os_str().as_bytes(), path.as_bytes()].concat())

@@ -8,7 +8,7 @@
 //! | [`common`] | What all three share: descriptor tables, blocking, buffers and option values. |
 //! | [`rsocket`] | `rsocket`, `rsend` and the rest, on `softverbs-rsocket`. |
 //! | [`family`] | The trait that a family implements, and which descriptors stand for its sockets. |
-//! | [`rds`], [`sdp`], [`netlink`] | The two families, and the sockets of RDMA netlink. |
+//! | [`rds`], [`sdp`], [`netlink`], [`umad`] | The two families, RDMA netlink, and the devices for MADs. |
 //! | [`calls`] | The C library's calls, which the loader offers to us. |
 
 pub(crate) mod calls;
@@ -18,3 +18,4 @@ mod netlink;
 mod rds;
 pub(crate) mod rsocket;
 mod sdp;
+mod umad;

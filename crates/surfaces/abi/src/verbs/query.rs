@@ -156,7 +156,9 @@ fn port_attr(device: &Device, number: u8) -> Result<ibv_port_attr> {
     // The violations are the host's, and stop at the most that a port's counters hold.
     device.counters().save();
     let counts = HostCounts::load(settings).unwrap_or_default().port(number);
-    let violations = |kind: Discard| counts.get(kind.name()).min(u16::MAX.into()) as u32;
+    let violations = |kind: Discard| {
+        counts.since_cleared(kind.name(), counts.get(kind.name())).min(u16::MAX.into()) as u32
+    };
     Ok(ibv_port_attr {
         link_layer: IBV_LINK_LAYER_INFINIBAND,
         flags: 0,

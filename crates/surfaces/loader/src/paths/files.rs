@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::redirect::{
     AT_FDCWD, Buffer, ask, bytes, forget_working_directory, intent_of_flags, redirected,
 };
-use super::terms::{Intent, ROOT, after, contains, starts_with};
+use super::terms::{Intent, ROOT, SERVED_DEVICE, after, contains, starts_with};
 use crate::libc::{errno, set_errno};
 use crate::next::{Next, next};
 
@@ -79,7 +79,12 @@ unsafe fn as_programs_see(path: usize) -> usize {
 ///
 /// The arguments must suit the function, as for the other calls below.
 #[inline(always)]
-unsafe fn look(next: &Next, mut words: [usize; 6], position: usize, is_at: bool) -> usize {
+pub(super) unsafe fn look(
+    next: &Next,
+    mut words: [usize; 6],
+    position: usize,
+    is_at: bool,
+) -> usize {
     let before = words.get(position.wrapping_sub(1)).filter(|_| is_at);
     let folder = before.map_or(AT_FDCWD, |&folder| folder as c_int);
     // SAFETY: the caller's promise.
@@ -103,6 +108,9 @@ unsafe fn open_with(
         match redirected(folder as c_int, path, intent_of_flags(flags)) {
             None => call(path, flags),
             Some(0) => FAILED,
+            Some(real) if starts_with(bytes(real as *const c_char), SERVED_DEVICE) => {
+                crate::sockets::open_served_device(flags)
+            }
             // The stand-in for a file that fails to be read may be a link.
             Some(real) if starts_with(bytes(real as *const c_char), b"/proc/") => {
                 call(real, flags & !O_NOFOLLOW)
@@ -154,7 +162,7 @@ pub(super) use interpose;
 
 interpose! {
     stat stat64 lstat lstat64 statfs statfs64 statvfs statvfs64 pathconf access eaccess euidaccess
-    readlink __readlink_chk getxattr lgetxattr listxattr llistxattr opendir
+    readlink __readlink_chk getxattr lgetxattr listxattr llistxattr
         => |next, words| look(next, words, 0, false);
     __xstat __xstat64 __lxstat __lxstat64 inotify_add_watch posix_spawn_file_actions_addchdir_np
         => |next, words| look(next, words, 1, false);

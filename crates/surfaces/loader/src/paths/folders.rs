@@ -4,14 +4,14 @@
 //! sees them, so each needs help of its own.
 
 use core::ffi::{c_char, c_int};
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::files::{interpose, opendir};
+use super::files::{interpose, look};
 use super::redirect::{
     AT_FDCWD, Buffer, FSTATAT, IS_IN_USE, LibraryFunction, bytes, is_working_directory_near,
     may_name_pci_function, redirected,
 };
-use super::terms::{Intent, contains, ends_with, has_keyword, starts_with};
+use super::terms::{DEVICE_LIST, Intent, contains, ends_with, has_keyword, starts_with};
 use crate::libc::{errno, set_errno, syscall};
 use crate::next::{Next, next};
 
@@ -50,6 +50,55 @@ unsafe fn added_entry(stream: usize) -> Option<usize> {
             buffer.path_of(dirfd(stream), None).filter(|&it| may_have_additions(bytes(it)))?;
         IS_IN_USE.store(true, Relaxed);
         NEXT_ENTRY.call([stream, path as usize, 0, 0, 0, 0])
+    }
+}
+
+/// By descriptor, whether it is that of a stream of [`DEVICE_LIST`], whose entries the library gives.
+static LISTS_DEVICES: [AtomicBool; 4096] = [const { AtomicBool::new(false) }; _];
+
+/// # Safety
+///
+/// `stream` must be null or an open folder, here and in the next two functions.
+#[inline(always)]
+unsafe fn list_flag(stream: usize) -> Option<&'static AtomicBool> {
+    (stream != 0 && IS_IN_USE.load(Relaxed)).then_some(())?;
+    // SAFETY: the caller's promise.
+    LISTS_DEVICES.get(unsafe { dirfd(stream) } as u32 as usize)
+}
+
+#[inline(never)]
+unsafe fn note_opened(stream: usize, path: usize) {
+    let mut buffer = Buffer::new();
+    // SAFETY: the caller's promise, and a folder has been opened by the path, so that is a C string.
+    unsafe {
+        let Some(flag) = list_flag(stream) else { return };
+        let may_be = has_keyword(bytes(path as *const c_char));
+        let real = may_be.then(|| buffer.path_of(dirfd(stream), None)).flatten();
+        flag.store(real.is_some_and(|real| ends_with(bytes(real), DEVICE_LIST)), Relaxed);
+    }
+}
+
+#[inline(always)]
+unsafe fn next_device(stream: usize) -> Option<usize> {
+    // SAFETY: the caller's promise. With no path, the function lists the devices.
+    unsafe {
+        list_flag(stream).filter(|flag| flag.load(Relaxed))?;
+        NEXT_ENTRY.call([stream, 0, 0, 0, 0, 0])
+    }
+}
+
+/// # Safety
+///
+/// `stream` must be null or an open folder, and `position` what `next` takes after it.
+unsafe fn after_forgetting(next: &Next, stream: usize, position: usize) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if IS_IN_USE.load(Relaxed) {
+            let saved = errno();
+            FORGET.call([stream, 0, 0, 0, 0, 0]);
+            set_errno(saved);
+        }
+        next.get()(stream, position, 0, 0, 0, 0)
     }
 }
 
@@ -128,20 +177,22 @@ unsafe fn walk(next: &Next, [path, visit, limit, flags]: [usize; 4], has_positio
 }
 
 interpose! {
+    opendir => |next, words @ [path, ..]| {
+        let stream = look(next, words, 0, false);
+        note_opened(stream, path);
+        stream
+    };
     readdir readdir64 => |next, [stream, ..]| {
-        match next.get()(stream, 0, 0, 0, 0, 0) {
+        next_device(stream).unwrap_or_else(|| match next.get()(stream, 0, 0, 0, 0, 0) {
             0 => added_entry(stream).unwrap_or(0),
             entry => entry,
-        }
+        })
     };
-    closedir rewinddir seekdir => |next, [stream, position, ..]| {
-        if IS_IN_USE.load(Relaxed) {
-            let saved = errno();
-            FORGET.call([stream, 0, 0, 0, 0, 0]);
-            set_errno(saved);
-        }
-        next.get()(stream, position, 0, 0, 0, 0)
+    closedir => |next, [stream, ..]| {
+        list_flag(stream).inspect(|flag| flag.store(false, Relaxed));
+        after_forgetting(next, stream, 0)
     };
+    rewinddir seekdir => |next, [stream, position, ..]| after_forgetting(next, stream, position);
     scandir scandir64 => |next, [a, b, c, d, ..]| {
         scan([AT_FDCWD as usize, a, b, c, d]).unwrap_or_else(|| next.get()(a, b, c, d, 0, 0))
     };

@@ -4,6 +4,14 @@
 /// is the path that the program sees, so it is a name that nobody would give a folder of their own.
 pub const ROOT: &[u8] = b"/softverbs@root";
 
+/// The end of the path of the folder that lists the devices. libibumad takes the first that it
+/// finds there, so they must come in their own order and not in the file system's.
+pub const DEVICE_LIST: &[u8] = b"/softverbs@root/sys/class/infiniband";
+
+/// Stands for a device whose calls the library serves. To a call that cannot be given one, it is a
+/// way to spell `/dev/null`.
+pub const SERVED_DEVICE: &[u8] = b"/dev/./null";
+
 /// What a call does with its path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]

@@ -16,7 +16,7 @@ use std::ffi::c_void;
 use self::transfer::Families;
 use super::common::Transfer;
 use super::family::table;
-use super::sdp;
+use super::{sdp, umad};
 
 macro_rules! calls {
     ($($module:ident: $($name:ident $(= $function:ident)?)*;)*) => {
@@ -45,4 +45,5 @@ pub(crate) const CALLS: &[(&str, *const c_void)] = calls! {
         fexecve = exec execl = exec execle = exec execlp = exec posix_spawn = spawn
         posix_spawnp = spawn system = spawn popen = spawn;
     sdp: recognise;
+    umad: open_served_device;
 };
