@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use softverbs_config::Promote;
 use softverbs_memory::MemoryTable;
-use softverbs_os::{self as os, Worker, lock, unix};
+use softverbs_os::{self as os, Worker, lock, unix, wakes};
 use softverbs_proto::time::Time;
 use softverbs_report::{Error, Result};
 use softverbs_ring::WatchLists;
@@ -200,11 +200,11 @@ impl Served for Links {
     }
 
     fn poll(&self) -> bool {
-        self.poll()
+        wakes::hold(|| self.poll())
     }
 
     fn poll_busiest(&self) -> u32 {
-        self.watched.spin()
+        wakes::hold(|| self.watched.spin())
     }
 
     fn arm(&self) -> bool {

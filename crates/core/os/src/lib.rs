@@ -43,6 +43,7 @@ mod thread;
 pub mod trust;
 pub mod unix;
 pub mod wait;
+pub mod wakes;
 mod worker;
 
 pub use self::biased::{BiasedGuard, BiasedMutex};

@@ -4,12 +4,13 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
+use std::task::Wake;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use softverbs_link::Links;
 use softverbs_link::progress::SpinPolicy;
 use softverbs_os::wait::Spin;
-use softverbs_os::{self as os, lock};
+use softverbs_os::{self as os, lock, wakes};
 use softverbs_report::Result;
 
 use crate::events::EventQueue;
@@ -33,36 +34,47 @@ impl CompletionChannel {
         Ok(Arc::new(Self { events: EventQueue::new()?, links, spins, requests_left }))
     }
 
-    pub(crate) fn raise(&self, tag: u64) {
-        self.events.push(tag);
-        self.links.upgrade().inspect(|links| links.env.attention.note_event());
+    pub(crate) fn raise(self: &Arc<Self>, tag: u64) {
+        self.events.push_unsignalled(tag);
+        wakes::wake(Arc::clone(self).into());
     }
 
     /// For a caller that is about to read the descriptor. If that would block, and peers on this host
-    /// have been quick, it polls the links briefly. Returns whether there is an event now.
-    pub fn spin(&self) -> bool {
-        let Some(links) = self.links.upgrade() else { return false };
+    /// have been quick, it polls the links briefly, and takes the first event.
+    pub fn spin(&self) -> Option<u64> {
+        let links = self.links.upgrade()?;
         let blocks = || fcntl_getfl(self).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK));
         let spins = links.has_local_peers() && lock(&self.spins).allowed() && blocks();
-        let (start, mut is_found) = (os::now(), false);
-        while spins && !is_found && SPIN.again(os::now() - start) {
-            links.env.attention.note_poll(links.poll());
-            is_found = !self.is_empty();
+        let (start, mut event) = (os::now(), None);
+        while spins && event.is_none() && SPIN.again(os::now() - start) {
+            event = wakes::hold(|| {
+                links.env.attention.note_poll(links.poll());
+                self.try_get()
+            });
         }
         if spins {
-            lock(&self.spins).ended(is_found);
+            lock(&self.spins).ended(event.is_some());
         }
-        self.requests_left.store(if is_found { UNARMED_REQUESTS } else { 0 }, Relaxed);
-        if !is_found {
+        self.requests_left.store(if event.is_some() { UNARMED_REQUESTS } else { 0 }, Relaxed);
+        if event.is_none() {
             links.prepare_to_wait();
         }
-        is_found
+        event
     }
 
     /// A CQ has been armed. Returns whether the program will probably [spin](Self::spin) next, so
     /// that the links need not be armed. If it does not, the progress thread takes over from standby.
     pub fn expects_spin(&self) -> bool {
         self.requests_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+    }
+}
+
+impl Wake for CompletionChannel {
+    fn wake(self: Arc<Self>) {
+        if !self.is_empty() {
+            self.events.signal();
+            self.links.upgrade().inspect(|links| links.env.attention.note_event());
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use softverbs_os::reactor::{Reactor, Timer, Wake};
-use softverbs_os::{self as os, BiasedGuard, BiasedMutex};
+use softverbs_os::{self as os, BiasedGuard, BiasedMutex, wakes};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_report::{Error, Result};
@@ -138,7 +138,7 @@ impl CqRing {
         } else if let Some(waker) = entries.waker.take() {
             self.note_needs(&entries);
             drop(entries);
-            waker.wake();
+            wakes::wake(waker);
         }
         Some(position)
     }

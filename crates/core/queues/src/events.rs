@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, RwLock, Weak};
 use std::time::Duration;
 
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -48,30 +48,58 @@ impl Subscribers {
 /// on a kernel's event file does, with `O_NONBLOCK` and `SA_RESTART`, call `recv` with `MSG_PEEK`.
 #[derive(Debug)]
 pub struct EventQueue<T> {
-    events: Mutex<VecDeque<T>>,
+    waiting: Mutex<Waiting<T>>,
+    /// Each thread that is sending the byte holds this for reading. It does not hold `waiting` then,
+    /// since the thread that it wakes may preempt it.
+    sending: RwLock<()>,
     reader: Fd,
     writer: Fd,
+}
+
+#[derive(Debug)]
+struct Waiting<T> {
+    events: VecDeque<T>,
+    /// The socket holds the byte, or a thread is sending it.
+    is_signalled: bool,
 }
 
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Self> {
         let [reader, writer] = unix::pair(SocketType::STREAM, SocketFlags::empty())
             .map_err(Error::os("create an event channel"))?;
-        Ok(Self { events: Mutex::default(), reader, writer })
+        let waiting = Mutex::new(Waiting { events: VecDeque::new(), is_signalled: false });
+        Ok(Self { waiting, sending: RwLock::default(), reader, writer })
     }
 
     pub fn push(&self, event: T) {
-        let mut events = lock(&self.events);
-        events.push_back(event);
-        // Every event sends a byte, so that edge-triggered epoll sees each.
-        let _ = net::send(&self.writer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        if events.len() > 1 {
-            self.take_byte();
+        self.push_unsignalled(event);
+        self.signal();
+    }
+
+    /// The caller must [signal](Self::signal) soon. An event that is taken before costs no system call.
+    pub(crate) fn push_unsignalled(&self, event: T) {
+        lock(&self.waiting).events.push_back(event);
+    }
+
+    /// Makes the descriptor readable if events wait.
+    pub(crate) fn signal(&self) {
+        let send_byte = || net::send(&self.writer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let mut waiting = lock(&self.waiting);
+        if waiting.events.is_empty() {
+            return;
+        }
+        if std::mem::replace(&mut waiting.is_signalled, true) {
+            // A new byte replaces the old, so that edge-triggered epoll sees each event.
+            let _ = send_byte().map(|_| self.take_byte());
+        } else {
+            let _sending = self.sending.read();
+            drop(waiting);
+            let _ = send_byte();
         }
     }
 
     pub fn len(&self) -> usize {
-        lock(&self.events).len()
+        lock(&self.waiting).events.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,11 +116,9 @@ impl<T> EventQueue<T> {
         if self.reader.is_inherited() {
             return None;
         }
-        let mut events = lock(&self.events);
-        let event = events.pop_front()?;
-        if events.is_empty() {
-            self.take_byte();
-        }
+        let mut waiting = lock(&self.waiting);
+        let event = waiting.events.pop_front()?;
+        self.clear_if_empty(&mut waiting);
         Some(take(event))
     }
 
@@ -112,20 +138,28 @@ impl<T> EventQueue<T> {
         if self.reader.is_inherited() {
             return VecDeque::new();
         }
-        let mut events = lock(&self.events);
-        if !events.iter().any(&mut matches) {
+        let mut waiting = lock(&self.waiting);
+        if !waiting.events.iter().any(&mut matches) {
             return VecDeque::new();
         }
-        let (taken, kept) = events.drain(..).partition(matches);
-        *events = kept;
-        if events.is_empty() {
-            self.take_byte();
-        }
+        let (taken, kept) = waiting.events.drain(..).partition(matches);
+        waiting.events = kept;
+        self.clear_if_empty(&mut waiting);
         taken
     }
 
-    fn take_byte(&self) {
-        let _ = net::recv(&self.reader, &mut [0], RecvFlags::DONTWAIT);
+    fn clear_if_empty(&self, waiting: &mut Waiting<T>) {
+        if waiting.events.is_empty()
+            && std::mem::take(&mut waiting.is_signalled)
+            && !self.take_byte()
+        {
+            let _sent = self.sending.write();
+            self.take_byte();
+        }
+    }
+
+    fn take_byte(&self) -> bool {
+        net::recv(&self.reader, &mut [0], RecvFlags::DONTWAIT).is_ok()
     }
 }
 
@@ -154,5 +188,22 @@ mod tests {
         assert_eq!(queue.extract(|_| true), [2]);
         assert!(!readable(&queue));
         assert_eq!(queue.get(Some(Duration::ZERO)), None);
+    }
+
+    #[test]
+    fn no_byte_outlasts_an_event_that_is_taken_while_it_is_signalled() {
+        const EVENTS: usize = 5000;
+        let queue = EventQueue::new().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..EVENTS).for_each(|_| queue.push(0)));
+            for _ in 0..EVENTS {
+                assert_eq!(queue.get(Some(Duration::from_secs(60))), Some(0));
+            }
+        });
+        assert!(!readable(&queue));
+        queue.push_unsignalled(1);
+        assert_eq!(queue.try_get(), Some(1));
+        queue.signal();
+        assert!(!readable(&queue));
     }
 }

@@ -89,7 +89,7 @@ impl Queue {
     }
 
     pub fn spin(&self) -> bool {
-        matches!(&self.notifier, Notifier::Channel(channel) if channel.spin())
+        matches!(&self.notifier, Notifier::Channel(channel) if channel.spin().is_some())
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

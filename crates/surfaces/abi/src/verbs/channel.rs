@@ -38,8 +38,7 @@ pub(crate) unsafe extern "C-unwind" fn ibv_get_cq_event(
     blocking(|| {
         // SAFETY: the caller passes a channel.
         let channel = unsafe { Channel::get(channel) }?;
-        let spin = || channel.engine.spin().then(|| channel.engine.try_get())?;
-        while let Some(tag) = channel.engine.try_get().or_else(spin) {
+        while let Some(tag) = channel.engine.try_get().or_else(|| channel.engine.spin()) {
             if let Some(signalled) =
                 channel.uobj.table.deliver::<ibv_cq>(tag as Id, "ibv_ack_cq_events")
             {
