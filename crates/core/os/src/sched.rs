@@ -24,6 +24,9 @@ const LIGHT_SHARE: u32 = 8;
 const BURST: Duration = Duration::from_millis(4);
 /// Each turn of work counts as this much at least, since it has preempted somebody at once.
 const MIN_WORK: Duration = Duration::from_micros(100);
+/// After a wait shorter than that it counts as this much. Such turns come from a stream, whose sender
+/// we would otherwise preempt for each message.
+const MIN_REPEATED_WORK: Duration = Duration::from_micros(800);
 /// A wait as long as this ends heavy work.
 const QUIET: Duration = Duration::from_millis(1);
 /// Heavy work that must stay real-time rests for one part in this many of its length.
@@ -44,6 +47,7 @@ struct Budget {
     /// How much longer it may work at its priority, and when that was worked out.
     credit: Duration,
     woke_at: Time,
+    was_woken_at_once: bool,
     /// When it last got a burst beyond its credit, and its work since then.
     granted_at: Time,
     worked: Duration,
@@ -105,6 +109,7 @@ pub fn begin(stays_real_time: bool) {
             is_lowered: false,
             credit: BURST,
             woke_at: now(),
+            was_woken_at_once: false,
             granted_at: now(),
             worked: Duration::ZERO,
         })),
@@ -131,6 +136,7 @@ pub fn idle<R>(timeout: Option<Duration>, wait: impl FnOnce(Option<&Timespec>) -
     let outcome =
         wait(if budget.is_lowered { timeout.into_iter().chain([QUIET]).min() } else { timeout });
     budget.woke_at = now();
+    budget.was_woken_at_once = budget.woke_at - began < MIN_WORK;
     budget.credit = BURST.min(budget.credit + (budget.woke_at - woke_at) / LIGHT_SHARE);
     let rises = budget.is_lowered && budget.woke_at - began >= QUIET;
     budget.is_lowered &= !rises;
@@ -175,7 +181,8 @@ pub fn back_off(turn: u32) {
 
 impl Budget {
     fn spend(&mut self, work: Duration) {
-        self.credit = self.credit.saturating_sub(work.max(MIN_WORK));
+        let least = if self.was_woken_at_once { MIN_REPEATED_WORK } else { MIN_WORK };
+        self.credit = self.credit.saturating_sub(work.max(least));
         self.worked += work;
         if !self.credit.is_zero() {
             return;
