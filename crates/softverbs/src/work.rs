@@ -69,12 +69,25 @@ pub(crate) struct PostParams {
     pub flags: SendFlags,
 }
 
-/// A Send, or a Write `to` somewhere, that holds no memory and carries nothing but its data.
+/// The id of some work, whether it is quiet, and its flags.
+pub(crate) type Marks = (u64, bool, SendFlags);
+
+/// Work that has nothing besides its data.
+#[derive(Clone, Copy)]
 pub(crate) struct PlainWork {
-    pub id: u64,
-    pub is_quiet: bool,
-    pub flags: SendFlags,
-    pub to: Option<Remote>,
+    pub operation: Operation,
+    pub marks: Marks,
+    remote: RemoteRegion,
+}
+
+impl PlainWork {
+    /// Where a Write or Read of `len` bytes goes, if they fit.
+    #[inline(always)]
+    pub fn remote_for(&self, len: usize) -> Option<Remote> {
+        let remote = &self.remote;
+        (len as u64 <= remote.len())
+            .then(|| Remote { addr: remote.address(), rkey: Key(remote.key()) })
+    }
 }
 
 const NOWHERE: RemoteRegion = RemoteRegion::new(0, 0, 0);
@@ -270,20 +283,13 @@ impl<'a> Work<'a> {
         Work { entry: self.entry, params: self.params, inline }
     }
 
-    /// It and its inline data, if it is plain and makes sense.
+    /// `None` unless it has nothing besides its data.
     #[inline(always)]
-    pub(crate) fn as_plain_inline(&self) -> Option<(PlainWork, &[u8])> {
-        let (Entry { id, operation, is_quiet, .. }, data) = (&self.entry, self.inline.as_deref()?);
+    pub(crate) fn as_plain(&self) -> Option<PlainWork> {
+        let Entry { id, operation, is_quiet, ref attachment, .. } = self.entry;
         let PostParams { remote, extra, flags, .. } = self.params;
-        let to = match operation {
-            _ if self.entry.holds_anything() || extra != Extra::None => return None,
-            Operation::Send => None,
-            Operation::Write if data.len() as u64 <= remote.len() => {
-                Some(Remote { addr: remote.address(), rkey: Key(remote.key()) })
-            }
-            _ => return None,
-        };
-        Some((PlainWork { id: *id, is_quiet: *is_quiet, flags, to }, data))
+        let is_plain = matches!(attachment, Attachment::None) && extra == Extra::None;
+        is_plain.then_some(PlainWork { operation, marks: (id, is_quiet, flags), remote })
     }
 
     /// What the device is to do with `len` local bytes, if the request makes sense.

@@ -46,6 +46,7 @@ fn buffer_entry(buffer: &Buffer, domain: &ProtectionDomain, whole: bool) -> Resu
     if buffer.domain().is(domain) { Ok(buffer.entry(whole)) } else { Err(foreign()) }
 }
 
+#[inline]
 fn region_entry(region: &SharedRegion, domain: &ProtectionDomain) -> Result<Sge> {
     if !region.registered().domain.is(domain) {
         return Err(foreign());
@@ -190,6 +191,7 @@ impl From<Buffer> for Payload {
 }
 
 impl From<SharedRegion> for Payload {
+    #[inline]
     fn from(region: SharedRegion) -> Self {
         Self::Region(region)
     }

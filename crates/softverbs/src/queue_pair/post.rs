@@ -1,15 +1,15 @@
 //! Posting work requests, which passes their memory from the program to the device.
 
-use std::slice;
+use std::{mem, slice};
 
-use softverbs_engine::verbs::{self, Data, Remote, SendFlags, SendRequest};
+use softverbs_engine::verbs::{self, Data, Remote, SendFlags, SendRequest, Sge};
 
 use super::QueuePair;
 use crate::backend::{ReceiveBatch, Receiver, SendBatch};
 use crate::in_flight::{Attachment, Entry, InFlightTable};
 use crate::memory::SgeSpace;
 use crate::types::During;
-use crate::work::PlainWork;
+use crate::work::{Marks, PlainWork};
 use crate::{Error, Operation, Payload, PostError, ProtectionDomain, Result, Service, Work};
 
 /// Work requests that are posted in place, since moving them would cost more than posting them. One
@@ -100,6 +100,12 @@ fn push_receive(
     }
 }
 
+/// Moves a payload back to the `place` from which it was taken, and which is therefore empty.
+#[inline(always)]
+fn put_back(place: &mut Payload, payload: Payload) {
+    mem::forget(mem::replace(place, payload));
+}
+
 impl QueuePair {
     /// Starts a piece of work. Receives complete in the order of posting, and so does other work.
     ///
@@ -110,66 +116,137 @@ impl QueuePair {
     /// operation, the memory is of another domain, or the remote range is too short. The error
     /// holds the work.
     #[inline(always)]
-    pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
-        match work.as_plain_inline().and_then(|plain| self.post_inline(plain)) {
-            Some(()) => Ok(()),
-            None => self.post_any(work),
+    pub fn post(&self, mut work: Work<'_>) -> Result<(), PostError> {
+        if self.post_plainly(&mut work).is_none() {
+            return self.post_any(work);
         }
+        // It holds nothing now, and a call to find that out would take a tenth of a post.
+        mem::forget(work.entry);
+        Ok(())
     }
 
-    /// Short Sends and Writes are the work for which the cost of posting counts most. Each has code
-    /// of its own, which gets the work's parts in registers.
     #[inline(always)]
-    fn post_inline(&self, (work, data): (PlainWork, &[u8])) -> Option<()> {
-        match work.to {
-            None => self.send_inline((work.id, work.is_quiet, work.flags), data),
-            Some(to) => self.write_inline((work.id, work.is_quiet, work.flags), data, to),
+    fn post_plainly(&self, work: &mut Work<'_>) -> Option<()> {
+        let plain = work.as_plain()?;
+        match (&work.inline, &mut work.entry.payload) {
+            (Some(data), Payload::Empty) => self.post_inline(plain, data),
+            (Some(_), _) => None,
+            (None, place) => {
+                // A reference into the work would keep all of it out of registers.
+                let mut payload = mem::take(place);
+                let posted = self.post_registered(plain, &mut payload);
+                put_back(place, payload);
+                posted
+            }
+        }
+    }
+
+    /// Plain Sends, Writes and Reads are the work for which the cost of posting counts most. Each has
+    /// code of its own, which gets the work's parts in registers.
+    #[inline(always)]
+    fn post_inline(&self, work: PlainWork, data: &[u8]) -> Option<()> {
+        match work.operation {
+            Operation::Send => self.send_inline(work.marks, data),
+            Operation::Write => self.write_inline(work.marks, data, work.remote_for(data.len())?),
+            _ => None,
+        }
+    }
+
+    /// The payload stays where it is unless it is posted.
+    #[inline(always)]
+    fn post_registered(&self, work: PlainWork, payload: &mut Payload) -> Option<()> {
+        match (work.operation, &*payload) {
+            (Operation::Send | Operation::Write, Payload::Buffer(short))
+                if short.len() <= self.inline_limit() =>
+            {
+                None
+            }
+            (_, Payload::Empty | Payload::List(_)) => None,
+            (Operation::Send, _) => self.send_registered(work.marks, payload),
+            (Operation::Write, _) => self.write_registered(&work, payload),
+            (Operation::Read, _) => self.read_registered(&work, payload),
+            _ => None,
         }
     }
 
     #[inline(never)]
-    fn send_inline(&self, marks: (u64, bool, SendFlags), data: &[u8]) -> Option<()> {
-        self.push_inline(marks, data, (Operation::Send, verbs::Operation::Send { immediate: None }))
+    fn send_inline(&self, marks: Marks, data: &[u8]) -> Option<()> {
+        let send = (Operation::Send, verbs::Operation::Send { immediate: None });
+        self.push_plainly(marks, send, (Data::Inline(&[data]), None))
     }
 
     #[inline(never)]
-    fn write_inline(&self, marks: (u64, bool, SendFlags), data: &[u8], to: Remote) -> Option<()> {
-        self.push_inline(
+    fn write_inline(&self, marks: Marks, data: &[u8], to: Remote) -> Option<()> {
+        let write = (Operation::Write, verbs::Operation::Write { to, immediate: None });
+        self.push_plainly(marks, write, (Data::Inline(&[data]), None))
+    }
+
+    #[inline(never)]
+    fn send_registered(&self, marks: Marks, payload: &mut Payload) -> Option<()> {
+        let send = (Operation::Send, verbs::Operation::Send { immediate: None });
+        self.push_plainly(
             marks,
-            data,
-            (Operation::Write, verbs::Operation::Write { to, immediate: None }),
+            send,
+            (Data::Registered(&[self.only_entry(payload)?]), Some(payload)),
+        )
+    }
+
+    #[inline(never)]
+    fn write_registered(&self, work: &PlainWork, payload: &mut Payload) -> Option<()> {
+        let sge = self.only_entry(payload)?;
+        let write =
+            verbs::Operation::Write { to: work.remote_for(sge.len as usize)?, immediate: None };
+        self.push_plainly(
+            work.marks,
+            (Operation::Write, write),
+            (Data::Registered(&[sge]), Some(payload)),
+        )
+    }
+
+    #[inline(never)]
+    fn read_registered(&self, work: &PlainWork, payload: &mut Payload) -> Option<()> {
+        let sge = self.only_entry(payload)?;
+        let read = verbs::Operation::Read { from: work.remote_for(sge.len as usize)? };
+        self.push_plainly(
+            work.marks,
+            (Operation::Read, read),
+            (Data::Registered(&[sge]), Some(payload)),
         )
     }
 
     #[inline(always)]
-    fn push_inline(
+    fn only_entry(&self, payload: &Payload) -> Option<Sge> {
+        match payload.entries(&self.domain, false, &mut SgeSpace::new()) {
+            Ok(&[sge]) => Some(sge),
+            _ => None,
+        }
+    }
+
+    /// `data` is inline, or else lies in `payload`.
+    #[inline(always)]
+    fn push_plainly(
         &self,
-        (id, is_quiet, mut flags): (u64, bool, SendFlags),
-        data: &[u8],
+        (id, is_quiet, mut flags): Marks,
         (operation, verb): (Operation, verbs::Operation),
+        (data, mut payload): (Data<'_>, Option<&mut Payload>),
     ) -> Option<()> {
         self.raw.post_plainly(
             #[inline(always)]
             |qp| {
-                let entry = Entry {
-                    id,
-                    operation,
-                    is_quiet,
-                    payload: Payload::Empty,
-                    attachment: Attachment::None,
-                };
+                let free_slot = self.queues.sends.next_in_ring()?;
+                let taken = payload.as_deref_mut().map_or(Payload::Empty, mem::take);
+                let entry =
+                    Entry { id, operation, is_quiet, payload: taken, attachment: Attachment::None };
                 // SAFETY: the back end lets one thread at a time post to a queue.
-                let slot = unsafe { self.queues.sends.next_in_ring()?.fill(entry) };
+                let slot = unsafe { free_slot.fill(entry) };
                 flags.set(SendFlags::SIGNALED, slot.is_signalled);
-                let request = SendRequest {
-                    wr_id: slot.wr_id(),
-                    operation: verb,
-                    flags,
-                    data: Data::Inline(&[data]),
-                };
-                let outcome = qp.push(&request);
+                let outcome =
+                    qp.push(&SendRequest { wr_id: slot.wr_id(), operation: verb, flags, data });
                 // SAFETY: the outcome is the device's.
-                unsafe { slot.settle(outcome.is_some()) };
+                let refused = unsafe { slot.settle(outcome.is_some()) };
+                if let (Some(place), Some(refused)) = (payload, refused) {
+                    put_back(place, refused.payload);
+                }
                 outcome
             },
         )
