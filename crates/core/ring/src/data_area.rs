@@ -30,16 +30,6 @@ impl DataArea {
     }
 }
 
-/// Asks for a cache line that will be read soon.
-#[inline(always)]
-pub fn prefetch<T>(_line: *const T) {
-    // SAFETY: a prefetch changes nothing that a program can see.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
-    }
-}
-
 /// Gives back the whole pages among `bytes` of shared memory, which become zeros. If the program has
 /// locked its memory this fails, and they stay.
 ///

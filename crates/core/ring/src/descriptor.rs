@@ -110,9 +110,9 @@ impl Descriptor {
 
     #[inline(always)]
     pub fn request(&self) -> Request {
-        match self.control >> REQUEST_SHIFT & 7 {
-            0 | 5 => Request::Send,
-            1 | 6 => Request::Write,
+        match (self.control >> REQUEST_SHIFT & 7) % BY_REFERENCE {
+            0 => Request::Send,
+            1 => Request::Write,
             3 => Request::FetchAdd,
             4 => Request::CompareSwap,
             _ => Request::Read,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use softverbs_os::barrier::{self, Scope, Streak};
 
@@ -10,6 +10,9 @@ use crate::atomic::{fence, heavy_barrier, light_barrier};
 use crate::layout::{RingRef, Watch};
 use crate::rest::Rest;
 use crate::signal::{RingIndex, Side};
+
+/// So many cells between two doorbells are a stream.
+const STREAM_CELLS: u32 = 32;
 
 /// Only the holder of the QP's lock changes it, or of its watch list's.
 pub struct End {
@@ -25,11 +28,13 @@ pub struct End {
     fences: Streak,
     /// The other end has been told that it needs no fence.
     owes_barrier: AtomicBool,
+    /// The count of cells at the last call of [`Self::has_streamed`].
+    counted: AtomicU32,
 }
 
 impl End {
     pub(crate) fn new(ring: RingRef, index: RingIndex, side: Side) -> Arc<Self> {
-        let (seen, rest, is_closed, fences, owes_barrier) = Default::default();
+        let (seen, rest, is_closed, fences, owes_barrier, counted) = Default::default();
         Arc::new(Self {
             ring,
             index,
@@ -40,6 +45,7 @@ impl End {
             is_closed,
             fences,
             owes_barrier,
+            counted,
         })
     }
 
@@ -93,20 +99,32 @@ impl End {
         }
     }
 
+    /// Whether it has carried many cells since this was last asked.
+    pub(crate) fn has_streamed(&self) -> bool {
+        let (cells, before) = (self.seen.load(Relaxed) as u32, self.counted.load(Relaxed));
+        self.counted.store(cells, Relaxed);
+        cells.wrapping_sub(before) >= STREAM_CELLS
+    }
+
     /// Asks for a doorbell at the next news. Returns `false` if there is news already.
     pub(crate) fn ask_for_doorbell(&self) -> bool {
-        if self.is_closed.load(Relaxed) {
-            return true;
-        }
-        self.fences.restart();
-        self.ring.watch(self.side).store(Watch::No as u32, Relaxed);
-        if self.owes_barrier.swap(false, Relaxed) {
-            self.fences.note_heavy_barrier();
-            heavy_barrier(Scope::AnyProcess);
-        } else {
-            fence(SeqCst);
-        }
+        Self::ask_for_doorbells([self]);
         !self.has_news()
+    }
+
+    /// Asks for each end's doorbell, with one barrier for all. The caller must then look for news.
+    pub(crate) fn ask_for_doorbells<'a>(ends: impl IntoIterator<Item = &'a Self>) {
+        let mut owes_barrier = false;
+        for end in ends.into_iter().filter(|end| !end.is_closed.load(Relaxed)) {
+            end.fences.restart();
+            end.ring.watch(end.side).store(Watch::No as u32, Relaxed);
+            // One end alone pays for the barrier with a longer streak.
+            if end.owes_barrier.swap(false, Relaxed) && !std::mem::replace(&mut owes_barrier, true)
+            {
+                end.fences.note_heavy_barrier();
+            }
+        }
+        if owes_barrier { heavy_barrier(Scope::AnyProcess) } else { fence(SeqCst) }
     }
 }
 

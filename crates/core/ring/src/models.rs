@@ -117,7 +117,7 @@ fn a_response_is_whole_when_the_progress_covers_it() {
 
 #[test]
 fn a_reader_never_sleeps_through_a_cell() {
-    check(&[(END, "ask_for_doorbell")], || {
+    check(&[(END, "ask_for_doorbells")], || {
         Model::new().misses_no_news(Side::Reader, |model| {
             model.write();
             lock(&model.writer).notify();
@@ -127,7 +127,7 @@ fn a_reader_never_sleeps_through_a_cell() {
 
 #[test]
 fn a_reader_never_sleeps_through_a_cell_that_had_no_fence() {
-    check(&[(END, "must_ring"), (END, "ask_for_doorbell")], || {
+    check(&[(END, "must_ring"), (END, "ask_for_doorbells")], || {
         let model = Model::new();
         lock(&model.writer).doorbell = Doorbell::with_barriers(true);
         lock(&model.reader).iter().for_each(|reader| reader.end().promise_barrier());
@@ -140,7 +140,7 @@ fn a_reader_never_sleeps_through_a_cell_that_had_no_fence() {
 
 #[test]
 fn a_writer_never_sleeps_through_progress() {
-    check(&[(END, "ask_for_doorbell")], || {
+    check(&[(END, "ask_for_doorbells")], || {
         let model = Model::new();
         model.write();
         model.misses_no_news(Side::Writer, Model::answer_and_publish)

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use softverbs_proto::verbs::Remote;
-use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch};
 use softverbs_wire::Psn;
 
 use crate::atomic::fence;
-use crate::data_area::{DataArea, prefetch};
+use crate::data_area::DataArea;
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
 use crate::layout::{CELLS, Progress, QpRing, RingRef, Rings, Watch};
@@ -112,6 +112,12 @@ impl Reader {
         Some(Descriptor::decode([stamp, word(1), word(2), word(3)]))
     }
 
+    /// Asks for the cache line of the cell that lies this `distance` beyond the next.
+    #[inline(always)]
+    pub fn prefetch(&self, distance: u32) {
+        prefetch(self.ring.cell(self.read.wrapping_add(distance)));
+    }
+
     /// For a reader that has carried out a cell of a stream. Returns whether to go on, or else rests.
     ///
     /// A reader that follows the writer closely takes each cache line from it just before it is written,
@@ -123,14 +129,13 @@ impl Reader {
 
     #[inline(never)]
     fn look_ahead(&mut self) -> bool {
-        let cell = |distance: u32| self.read.wrapping_add(distance - 1);
-        let is_written = |&distance: &u32| {
-            self.ring.cell(cell(distance)).0[0].load(Relaxed) as u32
-                == cell(distance).wrapping_add(1)
+        let is_written = |&count: &u32| {
+            let stamp = self.read.wrapping_add(count);
+            self.ring.cell(stamp.wrapping_sub(1)).0[0].load(Relaxed) as u32 == stamp
         };
         let distances = if self.is_close { &[][..] } else { &DISTANCES };
         let count = distances.iter().copied().find(is_written).unwrap_or(0);
-        (1..count).for_each(|distance| prefetch(self.ring.cell(cell(distance))));
+        (0..count.saturating_sub(1)).for_each(|distance| self.prefetch(distance));
         (self.written, self.is_close) =
             (self.read.wrapping_add(count), (1..DISTANCES[0]).contains(&count));
         if count == 0 {

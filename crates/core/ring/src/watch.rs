@@ -4,16 +4,22 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use softverbs_os::{BiasedMutex, Contention};
+use softverbs_os::{self as os, BiasedMutex, Contention};
+use softverbs_proto::time::Time;
 
 use crate::end::End;
 use crate::layout::CELLS;
 use crate::signal::Side;
 
-/// A list keeps this many ends that have no news. So an empty poll costs the same with any number of QPs.
+/// A list keeps this many ends that have no news, besides those of streams.
 const MAX_IDLE: usize = 16;
+/// A poll looks at no more ends than this, so an empty one costs the same with any number of QPs.
+const LOOKS_PER_POLL: usize = 2 * MAX_IDLE;
+/// An end that has carried few cells for this long is no longer that of a stream.
+const STREAM_PERIOD: Duration = Duration::from_millis(10);
 /// Of the polls that look at the links, one in this many also serves the list of some CQ.
 const GLANCES_PER_TURN: usize = 4;
 const SPIN_LOOKS: usize = 256;
@@ -28,6 +34,9 @@ pub trait RingOwner: Send + Sync + 'static {
 struct Entry<O> {
     end: Arc<End>,
     owner: Arc<O>,
+    /// A doorbell and fences for each burst would cost a stream more than waiting for its turn does.
+    is_of_stream: bool,
+    is_leaving: bool,
 }
 
 struct Entries<O> {
@@ -35,44 +44,68 @@ struct Entries<O> {
     all: Vec<Entry<O>>,
     /// Where the next poll begins, so that one busy ring does not starve the others.
     next: usize,
+    /// How many are those of streams, and when that was last judged.
+    streams: usize,
+    judged_at: Time,
     is_listed: bool,
 }
 
 impl<O: RingOwner> Entries<O> {
-    fn remove_closed(&mut self) {
-        self.all.retain(|entry| !entry.end.is_closed.load(Relaxed));
+    fn retain(&mut self, stays: impl FnMut(&mut Entry<O>) -> bool) {
+        self.all.retain_mut(stays);
+        self.streams = self.all.iter().filter(|entry| entry.is_of_stream).count();
     }
 
-    /// Gives each end a `turn`, which returns `None` if it had no news. Returns whether any had.
+    fn remove_closed(&mut self) {
+        self.retain(|entry| !entry.end.is_closed.load(Relaxed));
+    }
+
+    /// Gives `turns` to the ends in order, until one says that it has been enough.
     #[inline(always)]
-    fn take_turns(&mut self, mut turn: impl FnMut(&Entry<O>) -> Option<ControlFlow<()>>) -> bool {
-        let (len, mut worked) = (self.all.len(), false);
-        for _ in 0..len {
-            let at = if self.next < len { self.next } else { 0 };
-            self.next = at + 1;
-            match turn(&self.all[at]) {
-                Some(ControlFlow::Break(())) => return true,
-                outcome => worked |= outcome.is_some(),
+    fn take_turns(&mut self, turns: usize, mut turn: impl FnMut(&Entry<O>) -> ControlFlow<()>) {
+        let (all, mut next) = (&self.all[..], self.next);
+        for _ in 0..turns {
+            next = if next < all.len() { next + 1 } else { 1 };
+            if all.get(next - 1).is_none_or(|entry| turn(entry).is_break()) {
+                break;
             }
         }
-        if len > MAX_IDLE {
+        self.next = next;
+        if self.all.len() > MAX_IDLE {
             self.shorten();
         }
-        worked
     }
 
-    #[cold]
+    #[inline(never)]
     fn shorten(&mut self) {
-        // News that no poll waits for would keep an end here.
-        let is_unawaited =
-            |entry: &&Entry<O>| !entry.end.is_awaited.load(Relaxed) && entry.end.has_news();
-        self.all.iter().filter(is_unawaited).for_each(|Entry { end, owner }| owner.serve(end.side));
-        let mut excess = self.all.len() - MAX_IDLE;
-        self.all.retain(|Entry { end, .. }| {
-            let goes = excess > 0 && !end.has_news() && end.ask_for_doorbell();
-            excess -= usize::from(goes);
-            !goes
-        });
+        let now = os::now();
+        if now - self.judged_at >= STREAM_PERIOD {
+            self.judged_at = now;
+            self.retain(|entry| {
+                entry.is_of_stream &= entry.end.has_streamed();
+                true
+            });
+        }
+        let excess = (self.all.len() - self.streams).saturating_sub(MAX_IDLE);
+        if excess == 0 {
+            return;
+        }
+        let is_idle = |Entry { end, owner, .. }: &Entry<O>| {
+            // News that no poll waits for would keep an end here.
+            if !end.is_awaited.load(Relaxed) && end.has_news() {
+                owner.serve(end.side);
+            }
+            !end.has_news()
+        };
+        let idle = self.all.iter_mut().filter(|entry| !entry.is_of_stream && is_idle(entry));
+        idle.take(excess).for_each(|entry| entry.is_leaving = true);
+        self.remove_leaving();
+    }
+
+    /// Those that turn out to have news stay.
+    fn remove_leaving(&mut self) {
+        End::ask_for_doorbells(self.all.iter().filter(|it| it.is_leaving).map(|it| &*it.end));
+        self.retain(|entry| !std::mem::take(&mut entry.is_leaving) || entry.end.has_news());
     }
 }
 
@@ -84,7 +117,8 @@ pub struct WatchList<O> {
 
 impl<O> Default for WatchList<O> {
     fn default() -> Self {
-        let entries = BiasedMutex::new(Entries { all: Vec::new(), next: 0, is_listed: false });
+        let (all, next, streams, judged_at, is_listed) = Default::default();
+        let entries = BiasedMutex::new(Entries { all, next, streams, judged_at, is_listed });
         Self { entries, is_in_use: false.into() }
     }
 }
@@ -100,7 +134,7 @@ impl<O: RingOwner> WatchList<O> {
     #[inline(always)]
     pub fn poll(&self, mut serve: impl FnMut(&O, Side) -> ControlFlow<()>) -> bool {
         let Some(mut entries) = self.entries.lock_as(Contention::GiveWay) else { return false };
-        let mut turn = |Entry { end, owner }: &Entry<O>| {
+        let mut turn = |Entry { end, owner, .. }: &Entry<O>| {
             end.is_due().then(
                 #[inline(always)]
                 || end.take_turn(|| serve(owner, end.side)),
@@ -109,7 +143,11 @@ impl<O: RingOwner> WatchList<O> {
         if let [only] = &entries.all[..] {
             return turn(only).is_some();
         }
-        entries.take_turns(turn)
+        let (looks, mut worked) = (entries.all.len().min(LOOKS_PER_POLL), false);
+        entries.take_turns(looks, |entry| {
+            turn(entry).inspect(|_| worked = true).unwrap_or(ControlFlow::Continue(()))
+        });
+        worked
     }
 
     /// Drops the ends that have been closed, which would keep their QPs and their memory.
@@ -122,8 +160,8 @@ impl<O: RingOwner> WatchList<O> {
 trait AnyList: Send + Sync {
     fn is_in_use(&self) -> bool;
 
-    /// Serves each end once, if it is due, and returns whether any was.
-    fn serve(&self, contention: Contention, due: Due) -> bool;
+    /// Serves the ends that are due, and returns how often it has.
+    fn serve(&self, contention: Contention, due: Due) -> u32;
 
     /// Stops watching. Returns `false` if there is news already. A list that was not in use calls `unlist`.
     fn arm(&self, unlist: &dyn Fn()) -> bool;
@@ -134,6 +172,8 @@ trait AnyList: Send + Sync {
 enum Due {
     /// For a caller that will be back.
     Awaited,
+    /// The same, again and again for about a microsecond, or until a few have been served.
+    AwaitedSoon,
     /// Those with news, once they have rested.
     Rested,
     Any,
@@ -144,26 +184,34 @@ impl<O: RingOwner> AnyList for WatchList<O> {
         self.is_in_use()
     }
 
-    fn serve(&self, contention: Contention, due: Due) -> bool {
+    fn serve(&self, contention: Contention, due: Due) -> u32 {
         let Some(mut entries) =
             self.is_in_use().then(|| self.entries.lock_as(contention)).flatten()
         else {
-            return false;
+            return 0;
         };
-        entries.take_turns(|Entry { end, owner }| {
+        let (looks, most) = match due {
+            Due::Awaited => (entries.all.len().min(LOOKS_PER_POLL), u32::MAX),
+            Due::AwaitedSoon => (SPIN_LOOKS, SPIN_TURNS),
+            Due::Rested | Due::Any => (entries.all.len(), u32::MAX),
+        };
+        let mut served = 0;
+        entries.take_turns(looks, |Entry { end, owner, .. }| {
             let is_due = match due {
-                Due::Awaited => end.is_due(),
+                Due::Awaited | Due::AwaitedSoon => end.is_due(),
                 Due::Rested => {
                     end.rest.await_end();
                     end.has_news()
                 }
                 Due::Any => end.has_news(),
             };
-            is_due.then(|| {
+            if is_due {
                 end.take_turn(|| owner.serve(end.side));
-                ControlFlow::Continue(())
-            })
-        })
+                served += 1;
+            }
+            if served == most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        served
     }
 
     fn arm(&self, unlist: &dyn Fn()) -> bool {
@@ -171,7 +219,8 @@ impl<O: RingOwner> AnyList for WatchList<O> {
         if !self.is_in_use() && std::mem::take(&mut entries.is_listed) {
             unlist();
         }
-        entries.all.retain(|entry| !entry.end.ask_for_doorbell());
+        entries.all.iter_mut().for_each(|entry| entry.is_leaving = true);
+        entries.remove_leaving();
         self.is_in_use.store(!entries.all.is_empty(), Relaxed);
         entries.all.is_empty()
     }
@@ -191,7 +240,7 @@ impl WatchLists {
     pub fn add<O: RingOwner>(&self, list: &Arc<WatchList<O>>, end: Arc<End>, owner: Arc<O>) {
         let mut entries = list.entries.lock();
         entries.all.retain(|old| !Arc::ptr_eq(&old.end, &end));
-        entries.all.push(Entry { end, owner });
+        entries.all.push(Entry { is_of_stream: end.has_streamed(), is_leaving: false, end, owner });
         entries.remove_closed();
         list.is_in_use.store(true, Relaxed);
         if !std::mem::replace(&mut entries.is_listed, true) {
@@ -215,24 +264,26 @@ impl WatchLists {
     fn serve_in_turn(&self, turn: usize) -> bool {
         let lists = self.lists.load();
         let list = turn.checked_rem(lists.len()).map(|at| &lists[at]);
-        list.is_some_and(|list| list.serve(Contention::GiveWay, Due::Awaited))
+        list.is_some_and(|list| list.serve(Contention::GiveWay, Due::Awaited) > 0)
     }
 
     /// Serves every list. Returns whether there was any news.
     pub fn poll(&self) -> bool {
-        self.lists
-            .load()
-            .iter()
-            .fold(false, |any, list| list.serve(Contention::Wait, Due::Rested) | any)
+        let lists = self.lists.load();
+        lists.iter().map(|list| list.serve(Contention::Wait, Due::Rested)).sum::<u32>() > 0
     }
 
     /// Looks at every list again and again for about a microsecond, or until it has served a few.
     /// Returns how many it has.
     pub fn spin(&self) -> u32 {
         let (lists, mut served) = (self.lists.load(), 0);
-        for list in lists.iter().filter(|list| list.is_in_use()).cycle().take(SPIN_LOOKS) {
-            served += u32::from(list.serve(Contention::Wait, Due::Awaited));
-            if served == SPIN_TURNS {
+        let in_use = lists.iter().filter(|list| list.is_in_use());
+        if in_use.clone().nth(1).is_none() {
+            return in_use.map(|list| list.serve(Contention::Wait, Due::AwaitedSoon)).sum();
+        }
+        for list in in_use.cycle().take(SPIN_LOOKS) {
+            served += list.serve(Contention::Wait, Due::Awaited);
+            if served >= SPIN_TURNS {
                 break;
             }
         }
@@ -242,7 +293,7 @@ impl WatchLists {
     /// Acts on all that the rings hold now, however fast more comes. Each turn takes a cell at least.
     pub fn drain(&self) {
         for list in self.lists.load().iter() {
-            (0..CELLS).all(|_| list.serve(Contention::Wait, Due::Any));
+            (0..CELLS).all(|_| list.serve(Contention::Wait, Due::Any) > 0);
         }
     }
 

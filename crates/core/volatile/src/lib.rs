@@ -169,6 +169,16 @@ impl<'a> From<&'a mut [u8]> for VolatileSliceMut<'a> {
     }
 }
 
+/// Asks for a cache line that will be read soon.
+#[inline(always)]
+pub fn prefetch<T>(_line: *const T) {
+    // SAFETY: a prefetch changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+    }
+}
+
 /// Asks for a cache line that will be written soon.
 #[inline(always)]
 pub fn prefetch_to_write<T>(_line: *const T) {

@@ -225,7 +225,7 @@ impl Cq {
         });
         // A program that has asked for an event empties the CQ, and then sleeps with no other call.
         if found && !is_armed {
-            links.env.attention.note_poll(worked);
+            links.env.attention.note_poll(true);
         }
         count
     }

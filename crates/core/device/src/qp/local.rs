@@ -145,6 +145,8 @@ impl IbTransport {
         let Some(requester) = &mut self.local.requester else {
             return self.resume_datagrams(core, host);
         };
+        // A reply often follows the acknowledgement, and can travel while that is dealt with.
+        self.local.responder.as_ref().inspect(|responder| responder.ring.prefetch(0));
         requester.ring.refresh();
         let outcome = requester.take_progress(core, host, poll);
         let has_more = requester.has_more(core);

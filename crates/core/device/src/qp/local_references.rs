@@ -8,21 +8,16 @@ use softverbs_memory::direct::DirectCopy;
 use softverbs_os as os;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Access, Buffers, Core, Operation, Place, Remote, Sge};
-use softverbs_ring::{Outcome, Reader, Request, Share, Writer};
+use softverbs_ring::{Outcome, Reader, Request, Share, Split, Writer};
 
 use super::host::QpHost;
 
-/// A shorter copy is over before the requester could join in.
-const SHORTEST_SHARED: u32 = 32 << 10;
-/// The responder copies about this much while its offer and the answer are under way.
-const HEAD_START: u32 = 6 << 10;
-const PAGE: u64 = 4096;
 const WORD: u64 = 8;
 /// A requester that takes this much longer than twice the responder's time is not running.
 const GRACE: Duration = Duration::from_micros(50);
 
 /// The rights that a request needs of the requester's memory, and of the responder's.
-fn rights(request: Request) -> (Access, Access) {
+pub(super) fn rights(request: Request) -> (Access, Access) {
     match request {
         Request::Send => (Access::empty(), Access::LOCAL_WRITE),
         Request::Write => (Access::empty(), Access::REMOTE_WRITE),
@@ -76,6 +71,7 @@ pub(super) fn take_share(
 /// The responder, as it follows one reference.
 pub(super) struct Reference<'a> {
     pub ring: &'a mut Reader,
+    pub split: &'a mut Split,
     pub peer: Option<&'a PeerMemory>,
     pub core: &'a Core,
     pub host: &'a QpHost,
@@ -89,20 +85,20 @@ impl Reference<'_> {
     /// Copies a `range` of the reference's bytes, which belong at `place`.
     pub fn follow(&mut self, place: &Place, range: Range<u32>) -> Option<()> {
         let len = range.end - range.start;
-        let middle = place.addr.wrapping_add(u64::from(len + HEAD_START + PAGE as u32) / 2);
-        let kept = (middle - middle % PAGE).wrapping_sub(place.addr) as u32;
+        let kept = self.split.kept(place.addr, len);
         let share = || Share {
             offset: self.offset + range.start + kept,
             len: len - kept,
             remote: Remote { addr: place.addr.wrapping_add(kept.into()), rkey: place.key },
         };
-        let copied = if len >= SHORTEST_SHARED && self.ring.offer(share()) {
+        let copied = if len >= Split::SHORTEST && self.ring.offer(share()) {
             let (began, ours) = (os::now(), self.copy(place, range.start, 0..kept));
-            let is_shared = self.await_share(began);
+            let is_shared = self.await_share(began, (kept, len));
             ours.and_then(|()| {
                 if is_shared { Some(()) } else { self.copy(place, range.start, kept..len) }
             })
         } else {
+            self.ring.publish();
             self.copy(place, range.start, 0..len)
         };
         match copied {
@@ -130,16 +126,22 @@ impl Reference<'_> {
         self.peer?.copy((self.core, self.host.keys()), &copy, || self.ring.has_valid_references())
     }
 
-    /// Returns whether the requester has copied its share. If not, it will not touch it any more.
-    fn await_share(&self, began: Time) -> bool {
-        let (shared, mut deadline) = (self.ring.shared_copy(), None);
+    /// Returns whether the requester has copied its share. If not, it will not touch it any more. `lens`
+    /// are those of our part and of the whole.
+    fn await_share(&mut self, began: Time, lens: (u32, u32)) -> bool {
+        self.ring.prefetch(1);
+        let (shared, ended) = (self.ring.shared_copy(), os::now());
+        let (worked, mut now) = (ended - began, ended);
         loop {
-            let outcome = shared.reclaim();
-            if outcome != Outcome::Taken {
-                return outcome == Outcome::Done;
+            match shared.reclaim() {
+                Outcome::Left => return false,
+                Outcome::Done => {
+                    self.split.note(lens, worked, now - ended);
+                    return true;
+                }
+                Outcome::Taken => now = os::now(),
             }
-            let now = os::now();
-            if now >= *deadline.get_or_insert(now + (now - began) + GRACE) {
+            if now - ended >= worked + GRACE {
                 self.host.links.fabric().inspect(|fabric| fabric.revoke_accesses(self.host.qpn));
                 shared.cancel();
                 return false;

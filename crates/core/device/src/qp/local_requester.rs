@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 
-use softverbs_config::Promote;
 use softverbs_link::shm::{MappedRoute, PeerMemory};
 use softverbs_link::{Route, Routes, Transmitter};
 use softverbs_memory::BusyKeys;
@@ -26,6 +25,7 @@ use softverbs_wire::{Key, Psn};
 
 use super::host::QpHost;
 use super::local_references::{referable, take_share};
+use super::promotion::choose_at_random;
 use super::sink::{NoPoll, Poll};
 
 /// With this many requests outstanding, more are likely to follow at once.
@@ -65,6 +65,7 @@ pub(super) struct LocalRequester {
     /// The number of the first request that is not for the ring.
     limit: u64,
     last_was_one_sided: bool,
+    last_was_of_stream: bool,
     is_closing: bool,
     down_since: Option<Time>,
     fetches: VecDeque<Fetch>,
@@ -152,12 +153,18 @@ fn describe(operation: &Operation, len: u32) -> Option<(Request, Descriptor)> {
 /// The entry of the next request, which is large, if it is to go by reference.
 fn choose_reference(core: &Core, host: &QpHost, routes: &Routes, request: Request) -> Option<Sge> {
     let Route::Local(route) = &routes.current else { return None };
-    let refers = match host.links.env.settings.promote {
-        Promote::Random => os::random().is_multiple_of(2),
-        _ => !route.references.takes_second(),
-    };
+    let at_random = choose_at_random(host.links.env.settings.promote);
+    let refers = at_random.unwrap_or(!route.references.takes_second());
     (refers && route.may_go_directly())
         .then(|| referable(core, host, core.sq.started(), request))?
+}
+
+/// Times the way in which a large request of `len` bytes has been started.
+fn note_large_start(routes: &mut Routes, len: u32, is_referred: bool) {
+    if let Route::Local(route) = &mut routes.current {
+        let cell = if is_referred { Descriptor::MAX_REFERRED } else { DataArea::MAX_PAYLOAD };
+        route.references.note_start(len, MAX_REFERENCES * cell.min(len), os::now());
+    }
 }
 
 #[inline(never)]
@@ -182,6 +189,7 @@ impl LocalRequester {
             awaited: 0,
             limit,
             last_was_one_sided: false,
+            last_was_of_stream: false,
             is_closing: false,
             down_since: None,
             fetches: VecDeque::new(),
@@ -259,7 +267,7 @@ impl LocalRequester {
                 host.complete_at_once(core);
                 return Some(());
             }
-            if !matches!(&routes.current, Route::Local(route) if route.declines_shortcut(remote.rkey))
+            if !matches!(&routes.current, Route::Local(route) if route.declines_shortcut(remote.rkey, self.last_was_of_stream))
             {
                 return None;
             }
@@ -271,7 +279,7 @@ impl LocalRequester {
         let (psns, is_signaled) =
             (core.attr().path_mtu.packets(work.descriptor.len), core.is_signaled(flags));
         self.assign(core.sq.push_started(request, len), (number, is_signaled), psns);
-        self.note_cell(host, is_one_sided);
+        self.note_cell(host, is_one_sided, outstanding);
         Some(())
     }
 
@@ -346,16 +354,11 @@ impl LocalRequester {
             return self.await_room(core, host);
         };
         if offset == 0 {
-            if let (true, Route::Local(route)) = (is_large, &mut routes.current) {
-                let cell = if self.referred.is_some() {
-                    Descriptor::MAX_REFERRED
-                } else {
-                    DataArea::MAX_PAYLOAD
-                };
-                route.references.note_start(len, MAX_REFERENCES * cell.min(len), os::now());
+            if is_large {
+                note_large_start(routes, len, self.referred.is_some());
             }
             self.start(core, core.attr().path_mtu.packets(descriptor.len));
-            self.note_cell(host, is_one_sided);
+            self.note_cell(host, is_one_sided, outstanding);
         }
         self.offset = if offset + written == descriptor.len { 0 } else { offset + written };
         Ok(Step::Advanced(written))
@@ -424,8 +427,11 @@ impl LocalRequester {
 
     /// The first cell of a request has been written.
     #[inline(always)]
-    fn note_cell(&mut self, host: &QpHost, is_one_sided: bool) {
+    fn note_cell(&mut self, host: &QpHost, is_one_sided: bool, outstanding: u64) {
         self.last_was_one_sided = is_one_sided;
+        if is_one_sided {
+            self.last_was_of_stream = outstanding >= STREAM;
+        }
         host.meter.count_promoted(Queue::Send, 1);
     }
 
@@ -451,9 +457,8 @@ impl LocalRequester {
     ) -> Option<Step> {
         let (number, writes) = (core.sq.started(), request == Request::Write);
         let (local, len) = (core.sq.buffers(number), core.sq.wqe(number).len);
-        if host.links.env.settings.promote == Promote::Random
-            && len >= Transmitter::LARGE
-            && os::random().is_multiple_of(2)
+        if len >= Transmitter::LARGE
+            && choose_at_random(host.links.env.settings.promote) == Some(false)
         {
             return None;
         }

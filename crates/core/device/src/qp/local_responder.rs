@@ -12,12 +12,12 @@ use softverbs_proto::verbs::{
     Access, Completion, Core, Delivery, Host, KeyError, MAX_MESSAGE, Memory, Opcode, Place, Queue,
     Remote, WriteCursor,
 };
-use softverbs_ring::{Descriptor, Fragment, Reader, Request};
+use softverbs_ring::{Descriptor, Fragment, Reader, Request, Split};
 use softverbs_wire::Psn;
 use softverbs_wire::roce::Extra;
 
 use super::host::QpHost;
-use super::local_references::Reference;
+use super::local_references::{Reference, rights};
 use super::local_requester::Unusual;
 use super::sink::Poll;
 
@@ -25,6 +25,8 @@ use super::sink::Poll;
 const CELL_EFFORT: u32 = 512;
 /// How much to read before the caller gets control back.
 const BATCH_EFFORT: u32 = 128 << 10;
+/// A byte that goes by reference counts as one in this many, since it holds no space in the ring.
+const REFERRED_BYTES_PER_EFFORT: u32 = 8;
 /// After each so much, a power of two, the writer is told, so that it can refill the space.
 const PUBLISH_EFFORT: u32 = 16 << 10;
 
@@ -40,6 +42,7 @@ pub(super) struct LocalResponder {
     /// How far an unfinished Write has got.
     cursor: Option<WriteCursor>,
     peer: Option<PeerMemory>,
+    split: Split,
 }
 
 impl LocalResponder {
@@ -52,6 +55,7 @@ impl LocalResponder {
             ack: None,
             cursor: None,
             peer,
+            split: Split::default(),
         })
     }
 
@@ -79,17 +83,22 @@ impl LocalResponder {
             } else {
                 self.carry_out_plainly(core, (host, keys), poll, descriptor)
             };
-            let len = match plainly {
-                Some(()) => descriptor.len,
-                None => {
-                    let (len, completion) =
-                        self.carry_out(core, host, descriptor).ok_or(Unusual)?;
-                    completion.map(|completion| host.complete_to(poll, Queue::Receive, completion));
-                    len
+            let mut before = effort;
+            effort += CELL_EFFORT;
+            if plainly.is_some() {
+                effort += descriptor.len;
+            } else {
+                let (fragment, completion) =
+                    self.carry_out(core, host, descriptor).ok_or(Unusual)?;
+                completion.map(|completion| host.complete_to(poll, Queue::Receive, completion));
+                if fragment.is_reference {
+                    // The next reference tells the writer of this one.
+                    effort += fragment.len / REFERRED_BYTES_PER_EFFORT;
+                    before = effort;
+                } else {
+                    effort += fragment.len;
                 }
-            };
-            let before = effort;
-            effort += len + CELL_EFFORT;
+            }
             let rests = descriptor.is_of_stream() && !self.ring.keeps_distance();
             if rests || effort >= BATCH_EFFORT || poll.is_full() {
                 break None;
@@ -103,8 +112,8 @@ impl LocalResponder {
         Ok(ack)
     }
 
-    /// Carries out the commonest requests by the shortest way: a whole Send or Write with nothing
-    /// more, through a busy key. At anything else it returns `None`, and the request is still to do.
+    /// Carries out the commonest requests by the shortest way: a whole Send, Write or atomic with
+    /// nothing more, through a busy key. At anything else it returns `None`, and the request is still to do.
     #[inline(always)]
     fn carry_out_plainly(
         &mut self,
@@ -134,10 +143,33 @@ impl LocalResponder {
             self.ring.record(psns);
             self.advance(host, &fragment, psns);
             host.count(Queue::Receive, 1, len.into());
+        } else if descriptor.is_plain(Request::FetchAdd)
+            || descriptor.is_plain(Request::CompareSwap)
+        {
+            self.atomic_plainly(core, keys, &fragment)?;
+            self.advance(host, &fragment, psns);
         } else {
             return None;
         }
         Some(())
+    }
+
+    #[inline(never)]
+    fn atomic_plainly(
+        &mut self,
+        core: &Core,
+        keys: BusyKeys<'_>,
+        fragment: &Fragment,
+    ) -> Option<u64> {
+        let op = fragment.descriptor.atomic(self.ring.payload(fragment))?;
+        core.serves().contains(Access::REMOTE_ATOMIC).then_some(())?;
+        core.attempt_recorded_atomic(
+            &keys,
+            (fragment.descriptor.remote, op),
+            #[inline(always)]
+            |original| self.record_atomic(fragment, original),
+        )
+        .ok()?
     }
 
     #[inline(always)]
@@ -149,7 +181,7 @@ impl LocalResponder {
         }
     }
 
-    /// Carries out any cell. Returns its fragment's length and any completion, or `None` if it is not
+    /// Carries out any cell. Returns its fragment and any completion, or `None` if it is not
     /// the good case.
     #[inline(never)]
     fn carry_out(
@@ -157,7 +189,7 @@ impl LocalResponder {
         core: &mut Core,
         host: &QpHost,
         descriptor: Descriptor,
-    ) -> Option<(u32, Option<Completion>)> {
+    ) -> Option<(Fragment, Option<Completion>)> {
         let fragment =
             Some(self.ring.fragment(descriptor)).filter(|it| it.descriptor.len <= MAX_MESSAGE)?;
         let descriptor = fragment.descriptor;
@@ -182,7 +214,7 @@ impl LocalResponder {
         };
         self.advance(host, &fragment, psns);
         let finish = |opcode| core.finish_receive(host, &delivery(core, opcode, descriptor, extra));
-        Some((fragment.len, receives.filter(|_| fragment.is_last()).map(finish)))
+        Some((fragment, receives.filter(|_| fragment.is_last()).map(finish)))
     }
 
     fn send(
@@ -222,6 +254,7 @@ impl LocalResponder {
         let (request, remote) = (fragment.descriptor.request(), self.ring.reference(fragment));
         Reference {
             ring: &mut self.ring,
+            split: &mut self.split,
             peer: self.peer.as_ref(),
             core,
             host,
@@ -240,7 +273,7 @@ impl LocalResponder {
     ) -> Option<()> {
         let Fragment { descriptor, offset, len, .. } = *fragment;
         let writes = descriptor.request() == Request::Write;
-        let needs = if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+        let (_, needs) = rights(descriptor.request());
         let at = |offset: u32| Remote {
             addr: descriptor.remote.addr.wrapping_add(offset.into()),
             ..descriptor.remote
@@ -295,17 +328,18 @@ impl LocalResponder {
     fn atomic(&mut self, core: &Core, host: &QpHost, fragment: Fragment) -> Option<()> {
         let op = fragment.descriptor.atomic(self.ring.payload(&fragment))?;
         admit(core, host, &fragment, Access::REMOTE_ATOMIC)?;
-        let record = |original: Option<u64>| {
-            let Some(original) = original.map(u64::to_ne_bytes) else {
-                return self.ring.withdraw();
-            };
-            let Ok(()) = self.ring.respond(&fragment, |mut into| {
-                into.slice(0..original.len()).copy_from(&original);
-                Ok::<(), Infallible>(())
-            });
-            self.ring.record(1);
-        };
+        let record = |original| self.record_atomic(&fragment, original);
         core.serve_recorded_atomic(host, (fragment.descriptor.remote, op), record).ok().map(drop)
+    }
+
+    #[inline(always)]
+    fn record_atomic(&mut self, fragment: &Fragment, original: Option<u64>) {
+        let Some(original) = original.map(u64::to_ne_bytes) else { return self.ring.withdraw() };
+        let Ok(()) = self.ring.respond(fragment, |mut into| {
+            into.slice(0..original.len()).copy_from(&original);
+            Ok::<(), Infallible>(())
+        });
+        self.ring.record(1);
     }
 }
 

@@ -48,6 +48,11 @@ pub(super) fn lifetime(mode: Promote) -> u64 {
     if mode == Promote::Random { os::random() % RANDOM_REQUESTS } else { u64::MAX }
 }
 
+/// Under [`Promote::Random`], whether a large request takes the first of two ways.
+pub(super) fn choose_at_random(mode: Promote) -> Option<bool> {
+    (mode == Promote::Random).then(|| os::random().is_multiple_of(2))
+}
+
 impl Promotion {
     /// The QP has no ring, and has `posted` this many requests, the last of `len` bytes.
     #[inline]

@@ -10,10 +10,12 @@ use softverbs_proto::time::Time;
 use softverbs_ring::Choice;
 
 /// How long a route is watched before it is judged.
-const DIRECT_WINDOW: Duration = Duration::from_micros(500);
-const RING_WINDOW: Duration = Duration::from_millis(1);
+const WINDOW: Duration = Duration::from_micros(500);
+/// The pause between trials of the ring doubles with each that it loses.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_DOUBLINGS: u32 = 7;
+/// The direct route may have been timed at a bad moment, so it is timed again this often.
+const DIRECT_PAUSE: Duration = Duration::from_millis(128);
 
 #[derive(Debug, Default)]
 pub struct RouteChoice {
@@ -21,27 +23,16 @@ pub struct RouteChoice {
     since: Time,
     /// On the ring: how many bytes the QP had completed by then.
     ring_start: Option<u64>,
+    /// The ring loses only by two bad windows in a row. One may be spent on waking the peer's thread.
+    has_fallen_behind: bool,
     /// On the direct route: the bytes of this window, and the time spent on them.
     bytes: u64,
     busy: Duration,
     /// In bytes a microsecond.
     direct_rate: u64,
-    ring_trials: Trials,
-    direct_trials: Trials,
-}
-
-/// When a route is next tried. Each trial that leaves things as they were doubles the pause.
-#[derive(Debug, Default)]
-struct Trials {
-    next: Time,
+    /// When the other route is next tried.
+    next_trial: Time,
     doublings: u32,
-}
-
-impl Trials {
-    fn put_off(&mut self, now: Time) {
-        self.next = now + FIRST_PAUSE * (1 << self.doublings);
-        self.doublings = (self.doublings + 1).min(MAX_DOUBLINGS);
-    }
 }
 
 fn rate(bytes: u64, time: Duration) -> u64 {
@@ -61,17 +52,19 @@ impl RouteChoice {
         let now = now();
         if references.is_on_trial(now) {
             (self.since, self.ring_start) = (now, Some(completed));
-        } else if now - self.since >= RING_WINDOW {
+        } else if now - self.since >= WINDOW {
             // It costs the peer a processor, so it must be clearly better.
-            if rate(completed - start, now - self.since) > self.direct_rate + self.direct_rate / 8 {
-                // The direct route may have been timed at a bad moment.
-                self.ring_start = (now < self.direct_trials.next).then_some(completed);
-                self.ring_trials.doublings = 0;
-            } else {
-                self.ring_trials.put_off(now);
-                (self.ring_start, self.direct_trials.doublings) = (None, 0);
+            let wins = rate(completed - start, now - self.since) > self.direct_rate * 9 / 8;
+            let was_behind = std::mem::replace(&mut self.has_fallen_behind, !wins);
+            (self.since, self.ring_start) = (now, Some(completed));
+            if wins {
+                self.doublings = 0;
+                self.ring_start.take_if(|_| now >= self.next_trial);
+            } else if was_behind {
+                (self.ring_start, self.next_trial) =
+                    (None, now + FIRST_PAUSE * (1 << self.doublings));
+                self.doublings = MAX_DOUBLINGS.min(self.doublings + 1);
             }
-            self.since = now;
         }
         self.ring_start.is_some()
     }
@@ -82,13 +75,13 @@ impl RouteChoice {
             self.since = began;
         }
         (self.bytes, self.busy) = (self.bytes + u64::from(len), self.busy + (ended - began));
-        if self.busy >= DIRECT_WINDOW {
+        if self.busy >= WINDOW {
             // The thread may also be making the data, as a disk's server does.
             let is_stream = self.busy * 3 >= ended - self.since;
             self.direct_rate = rate(self.bytes, ended - self.since);
-            if is_stream && ended >= self.ring_trials.next {
-                self.ring_start = Some(completed);
-                self.direct_trials.put_off(ended);
+            if is_stream && ended >= self.next_trial {
+                (self.ring_start, self.has_fallen_behind) = (Some(completed), false);
+                self.next_trial = ended + DIRECT_PAUSE;
             }
             (self.since, self.bytes, self.busy) = (ended, 0, Duration::ZERO);
         }
@@ -131,6 +124,18 @@ mod tests {
 
     #[test]
     fn a_slow_start_does_not_condemn_the_direct_route() {
-        assert!(ring_share_if(|number| if number < 100 { 30 } else { 6 }, 10, 0) < 0.03);
+        assert!(ring_share_if(|number| if number < 100 { 30 } else { 6 }, 10, 0) < 0.15);
+    }
+
+    #[test]
+    fn one_pause_of_the_peer_does_not_condemn_the_ring() {
+        let (mut choice, references) = (RouteChoice::default(), Choice::default());
+        let at = |micros| Time::default() + Duration::from_micros(micros);
+        choice.note_direct(500_000, (at(0), at(500)), 0);
+        let windows =
+            [(1000, 1 << 20), (4000, 1 << 20), (4500, 2 << 20), (5000, 2 << 20), (5500, 2 << 20)];
+        let takes =
+            windows.map(|(end, completed)| choice.takes_ring(|| at(end), completed, &references));
+        assert_eq!(takes, [true, true, true, true, false]);
     }
 }

@@ -44,8 +44,6 @@ const SLOT_GROUP: u8 = 16;
 const MAX_UNIDENTIFIED: usize = 64;
 /// How long to leave connections waiting when we are out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// A polling program looks at this many rings each time, so that more peers do not slow it down.
-const RINGS_PER_GLANCE: usize = 2;
 
 /// The first message on a connection, which comes with the ring.
 pub(super) fn hello(slot: Slot) -> [u8; 4] {
@@ -64,7 +62,7 @@ pub struct Fabric {
     /// Held while an outbound ring is made.
     connecting: Mutex<()>,
     inbounds: ArcSwap<Vec<Arc<Inbound>>>,
-    /// Places among them, for [`Self::glance_at_some`].
+    /// Places among them, for [`Self::glance_at_two`].
     busy_ring: AtomicUsize,
     next_ring: AtomicUsize,
     /// Outbound rings with something waiting for room, and whether there are any.
@@ -347,27 +345,29 @@ impl Fabric {
     #[inline]
     pub(crate) fn poll(&self, contention: Contention) -> bool {
         let inbounds = self.inbounds.load();
-        let received = if contention == Contention::GiveWay && inbounds.len() > RINGS_PER_GLANCE {
-            self.glance_at_some(&inbounds)
+        let received = if contention == Contention::GiveWay && inbounds.len() > 2 {
+            self.glance_at_two(&inbounds)
         } else {
             inbounds.iter().fold(false, |any, inbound| inbound.poll(contention) | any)
         };
         (self.has_congestion.load(SeqCst) && self.send_waiting(contention)) | received
     }
 
-    /// Reads the ring that last had records, and the next few in turn.
-    fn glance_at_some(&self, inbounds: &[Arc<Inbound>]) -> bool {
-        let (busy, first) = (self.busy_ring.load(Relaxed), self.next_ring.load(Relaxed));
-        let end = inbounds.len().min(first + RINGS_PER_GLANCE - 1);
-        self.next_ring.store(if end < inbounds.len() { end } else { 0 }, Relaxed);
-        let mut worked = false;
-        for at in [busy].into_iter().chain(first..end) {
-            if inbounds.get(at).is_some_and(|inbound| inbound.poll(Contention::GiveWay)) {
-                self.busy_ring.store(at, Relaxed);
-                worked = true;
-            }
+    /// Reads the ring that last had records, and one other in turn, so that more peers do not slow a
+    /// polling program down.
+    #[inline(always)]
+    fn glance_at_two(&self, inbounds: &[Arc<Inbound>]) -> bool {
+        let (busy, turn) = (self.busy_ring.load(Relaxed), self.next_ring.load(Relaxed));
+        let next = if turn + 1 < inbounds.len() { turn + 1 } else { 0 };
+        self.next_ring.store(next, Relaxed);
+        // Many rings do not all stay in the nearest cache.
+        inbounds.get(next).filter(|_| next != busy).inspect(|inbound| inbound.prefetch());
+        let poll = |at: usize| inbounds.get(at).is_some_and(|it| it.poll(Contention::GiveWay));
+        let (was_busy, is_busy) = (poll(busy), poll(turn));
+        if is_busy {
+            self.busy_ring.store(turn, Relaxed);
         }
-        worked
+        was_busy | is_busy
     }
 
     pub(crate) fn drain(&self) {

@@ -96,6 +96,11 @@ impl Inbound {
         self.ring.has(self.next.load(Acquire))
     }
 
+    #[inline]
+    pub fn prefetch(&self) {
+        self.ring.prefetch(self.next.load(Acquire));
+    }
+
     pub fn set_reader_state(&self, reader_state: ReaderState) {
         self.ring.set_reader_state(reader_state);
     }
@@ -107,15 +112,19 @@ impl Inbound {
     }
 
     /// Acts on a batch of records. Returns whether there were any.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, contention: Contention) -> bool {
         match contention {
             Contention::GiveWay if self.rest.lasts() => return false,
             Contention::GiveWay => {}
             Contention::Wait => self.rest.await_end(),
         }
-        self.has_records()
-            && contention.lock(&self.reader).is_some_and(|mut reader| self.read_batch(&mut reader))
+        self.has_records() && self.read(contention)
+    }
+
+    #[inline(never)]
+    fn read(&self, contention: Contention) -> bool {
+        contention.lock(&self.reader).is_some_and(|mut reader| self.read_batch(&mut reader))
     }
 
     /// Acts on all that the ring holds now, however fast more comes.

@@ -13,7 +13,7 @@ use softverbs_os::Padded;
 use softverbs_os::mapping::Shareable;
 use softverbs_port::pending::Table;
 use softverbs_ring::data_area::{DataArea, LINE};
-use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch_to_write};
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch, prefetch_to_write};
 
 use crate::atomic::{AtomicU32, AtomicU64, fence};
 
@@ -107,6 +107,11 @@ impl Ring {
     #[inline]
     pub fn has(&self, number: u32) -> bool {
         self.cell(number).stamp.load(Acquire) as u32 == number.wrapping_add(1)
+    }
+
+    #[inline]
+    pub fn prefetch(&self, number: u32) {
+        prefetch(self.cell(number));
     }
 
     #[inline]

@@ -307,11 +307,13 @@ impl LocalRoute {
             && !self.choice.takes_ring(os::now, turn.meter.local_bytes_sent(), &self.references)
     }
 
-    /// Whether [`Self::shortcut`] is sure to leave a small request with this key to the ring.
+    /// Whether a small request with this key is better left to the ring than to [`Self::shortcut`]. One
+    /// that `follows_stream` probably begins the next.
     #[inline]
-    pub fn declines_shortcut(&self, rkey: Key) -> bool {
+    pub fn declines_shortcut(&self, rkey: Key, follows_stream: bool) -> bool {
         self.outbound.as_ref().is_none_or(|outbound| {
-            self.unmapped_key == Some(rkey) && outbound.reader_spins() || outbound.grant().is_none()
+            self.unmapped_key == Some(rkey) && (follows_stream || outbound.reader_spins())
+                || outbound.grant().is_none()
         })
     }
 

@@ -148,6 +148,11 @@ impl Memory for BusyKeys<'_> {
     }
 
     #[inline(always)]
+    fn is_private(&self, place: &Place, len: u64) -> bool {
+        self.hold(place, len).is_some_and(|held| held.flags.contains(RegionFlags::PRIVATE))
+    }
+
+    #[inline(always)]
     fn read(&self, place: &Place, into: VolatileSliceMut<'_>) -> Result<(), KeyError> {
         self.transfer(place, Transfer::Read(into), || ())
     }

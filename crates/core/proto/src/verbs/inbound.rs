@@ -8,8 +8,8 @@ use softverbs_wire::Qpn;
 use softverbs_wire::roce::{AtomicOp, Extra, Feth, GRH_LEN};
 
 use super::{
-    Access, Completion, Core, Counter, Host, KeyError, Network, Opcode, PdId, Place, QpType, Queue,
-    RecvQueue, Remote, Status, work,
+    Access, Completion, Core, Counter, Host, KeyError, Memory, Network, Opcode, PdId, Place,
+    QpType, Queue, RecvQueue, Remote, Status, work,
 };
 use crate::explain::{Cause, KeyFault};
 use crate::time::Time;
@@ -182,11 +182,12 @@ impl Core {
     }
 
     /// The word that an atomic would find, if it is in private memory.
-    fn peek_private(&self, host: &impl Host, at: Remote) -> Option<u64> {
+    #[inline(always)]
+    fn peek_private(&self, memory: &impl Memory, at: Remote) -> Option<u64> {
         let (place, mut word) = (self.place(at, Access::REMOTE_ATOMIC), [0; WORD]);
         let is_private =
-            at.addr.is_multiple_of(WORD as u64) && host.is_private(&place, WORD as u64);
-        (is_private && host.read(&place, word.as_mut_slice().into()).is_ok())
+            at.addr.is_multiple_of(WORD as u64) && memory.is_private(&place, WORD as u64);
+        (is_private && memory.read(&place, word.as_mut_slice().into()).is_ok())
             .then(|| u64::from_ne_bytes(word))
     }
 
@@ -262,18 +263,28 @@ impl Core {
         (at, op): (Remote, AtomicOp),
         mut record: impl FnMut(Option<u64>),
     ) -> Result<u64, KeyError> {
-        for _ in 0..ATOMIC_ATTEMPTS {
-            let Some(compare) = self.peek_private(host, at) else { break };
-            record(Some(compare));
-            let replace = AtomicOp::CompareSwap { compare, swap: op.apply(compare) };
-            let outcome = self.serve_atomic(host, at, replace);
-            if outcome == Ok(compare) {
-                return outcome;
-            }
+        let attempt = |_| self.attempt_recorded_atomic(host, (at, op), &mut record).transpose();
+        (0..ATOMIC_ATTEMPTS).find_map(attempt).unwrap_or_else(|| {
+            self.serve_atomic(host, at, op).inspect(|&original| record(Some(original)))
+        })
+    }
+
+    /// Returns `None`, having changed nothing, unless the word is private and stays the same meanwhile.
+    #[inline(always)]
+    pub fn attempt_recorded_atomic(
+        &self,
+        memory: &impl Memory,
+        (at, op): (Remote, AtomicOp),
+        mut record: impl FnMut(Option<u64>),
+    ) -> Result<Option<u64>, KeyError> {
+        let Some(compare) = self.peek_private(memory, at) else { return Ok(None) };
+        record(Some(compare));
+        let replace = AtomicOp::CompareSwap { compare, swap: op.apply(compare) };
+        let outcome = memory.atomic(&self.place(at, Access::REMOTE_ATOMIC), replace);
+        if outcome != Ok(compare) {
             record(None);
-            outcome?;
         }
-        self.serve_atomic(host, at, op).inspect(|&original| record(Some(original)))
+        outcome.map(|original| (original == compare).then_some(original))
     }
 
     pub fn check_aligned(

@@ -304,11 +304,12 @@ impl SendQueue {
                 Stored::Several(sges.len() as u8)
             }
             Data::Inline(parts) => {
-                let room = slot_of(&mut self.inline, slot, self.caps.max_inline_data);
-                parts.iter().fold(0, |at, part| {
-                    room[at..at + part.len()].copy_from_slice(part);
-                    at + part.len()
-                });
+                let mut room = slot_of(&mut self.inline, slot, self.caps.max_inline_data);
+                for part in parts {
+                    let (filled, rest) = room.split_at_mut(part.len());
+                    filled.copy_from_slice(part);
+                    room = rest;
+                }
                 Stored::Inline
             }
         };
