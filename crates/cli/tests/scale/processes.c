@@ -64,7 +64,7 @@ static void connect_all(void)
 
 void empty_poll_beside_peers(int count)
 {
-    enum { TURNS = 21, POLLS = 20000 };
+    enum { TURNS = 21, POLLS = 200000 };
     double times[TURNS];
     struct ibv_wc wc;
     start_team(count);

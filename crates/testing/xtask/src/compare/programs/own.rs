@@ -96,6 +96,20 @@ impl Program for BareStream {
     }
 }
 
+/// The MiB a second that two processors copy between two processes in messages of this many bytes,
+/// doing nothing else.
+#[derive(Clone, Copy, Debug)]
+pub struct SplitCopy(pub u32);
+
+impl Program for SplitCopy {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let program =
+            turn.testbed.workspace.compile("programs/split_copy.c", "-D_GNU_SOURCE -pthread")?;
+        let Cpus { server, client } = turn.testbed.cpus;
+        named_figure(&program.words(format!("{} {client} {server}", self.0)).run()?, "total")
+    }
+}
+
 /// One figure of a case of `crates/cli/tests/scale`. A case runs once in each round, however many
 /// rows take a figure from it.
 #[derive(Clone, Debug)]

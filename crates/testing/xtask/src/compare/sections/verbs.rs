@@ -1,7 +1,7 @@
 //! The rows that measure verbs on one host and in the guest, and the plot.
 
 use crate::compare::programs::Metric::{Bandwidth, Latency, Rate};
-use crate::compare::programs::own::{Bench, Scale};
+use crate::compare::programs::own::{Bench, Scale, SplitCopy};
 use crate::compare::programs::perftest::Operation::{Atomic, Read, Send, Write};
 use crate::compare::programs::perftest::perftest;
 use crate::compare::programs::sockets::Sockperf;
@@ -74,6 +74,11 @@ pub fn shm() -> Table {
                 .row(format!("ib_{}_bw {size}", operation.name()), "MiB/s", ours)
                 .beside("UCX tag_bw", OneHost.run(ucx(Bandwidth, "tag_bw", bytes, count)))
                 .target(AtLeast(target));
+        }
+        if bytes > 4096 {
+            table
+                .row(format!("bare split copy {size}"), "MiB/s", OneHost.run(SplitCopy(bytes)))
+                .beside("UCX tag_bw", OneHost.run(ucx(Bandwidth, "tag_bw", bytes, count)));
         }
     }
     let through_the_ring = perftest(Bandwidth, Write, 65536, 20_000).options("--direct off");
