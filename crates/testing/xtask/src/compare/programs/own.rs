@@ -84,14 +84,20 @@ impl Program for Incast {
     }
 }
 
-/// The MiB a second that one processor sends by `udp` or `tcp`, doing nothing else.
+/// The MiB a second that a socket carries, with a copy and a checksum at each end and no protocol.
 #[derive(Clone, Copy, Debug)]
-pub struct BareStream(pub &'static str);
+pub struct BareStream {
+    /// `udp` or `tcp`.
+    pub protocol: &'static str,
+    /// `copied` or `lent`: how the kernel gets the bytes.
+    pub pages: &'static str,
+}
 
 impl Program for BareStream {
     fn measure(&self, turn: &Turn) -> Result<f64> {
-        let program = turn.testbed.workspace.compile("programs/bare_stream.c", "-D_GNU_SOURCE")?;
-        let side = |role| program.words(format!("{role} {} {} {PORT}", self.0, turn.address));
+        let (Self { protocol, pages }, flags) = (self, "-D_GNU_SOURCE -march=native");
+        let program = turn.testbed.workspace.compile("programs/bare_stream.c", flags)?;
+        let side = |role| program.words(format!("{role} {protocol} {pages} {} {PORT}", turn.address));
         named_figure(&turn.client_output(&side("receive"), &side("send"))?, "total")
     }
 }

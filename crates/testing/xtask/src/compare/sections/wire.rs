@@ -15,7 +15,7 @@ pub fn roce(mtus: &[u32]) -> Table {
     for &mtu in mtus {
         let veth = Veth(mtu);
         beside_ucx(&mut table, mtu, |program| program, 0.9);
-        bare_stream(&mut table, mtu, "udp");
+        bare_streams(&mut table, mtu, |it| it, BareStream { protocol: "udp", pages: "lent" });
         table
             .row(
                 format!("ib_send_lat 8 B, MTU {mtu}, beside UDP"),
@@ -50,7 +50,8 @@ pub fn iwarp(mtus: &[u32]) -> Table {
     let mut table = Table::new("iWARP, with CRC, on a veth pair");
     for &mtu in mtus {
         beside_ucx(&mut table, mtu, Perftest::iwarp, 1.0);
-        bare_stream(&mut table, mtu, "tcp");
+        let alike = BareStream { protocol: "tcp", pages: "copied" };
+        bare_streams(&mut table, mtu, Perftest::iwarp, alike);
         incast(&mut table, mtu, "--transport iwarp");
     }
     table
@@ -88,15 +89,22 @@ fn beside_ucx(table: &mut Table, mtu: u32, on: fn(Perftest) -> Perftest, latency
     }
 }
 
-/// No sender that runs on one processor can exceed this row, whose packets suit an MTU of 1500.
-fn bare_stream(table: &mut Table, mtu: u32, protocol: &'static str) {
-    let theirs = ucx(Bandwidth, "tag_bw", 1 << 20, 600).transports("tcp");
-    let title = format!("bare {} stream, MTU {mtu}", protocol.to_uppercase());
-    if mtu == 1500 {
-        table
-            .row(title, "MiB/s", Veth(mtu).run(BareStream(protocol)))
-            .beside("UCX tag_bw 1 MiB", Veth(mtu).run(theirs));
+/// What the machine can do, in packets that suit an MTU of 1500. The transport sends as `alike` does.
+fn bare_streams(table: &mut Table, mtu: u32, on: fn(Perftest) -> Perftest, alike: BareStream) {
+    if mtu != 1500 {
+        return;
     }
+    let (veth, theirs) = (Veth(mtu), ucx(Bandwidth, "tag_bw", 1 << 20, 600).transports("tcp"));
+    let name = |it: BareStream| format!("bare {} stream, {}", it.protocol.to_uppercase(), it.pages);
+    for stream in ["copied", "lent"].map(|pages| BareStream { pages, ..alike }) {
+        table
+            .row(format!("{}, MTU {mtu}", name(stream)), "MiB/s", veth.run(stream))
+            .beside("UCX tag_bw 1 MiB", veth.run(theirs.clone()));
+    }
+    let title = format!("ib_write_bw 1 MiB, MTU {mtu}, beside the bare stream");
+    table
+        .row(title, "MiB/s", veth.run(on(perftest(Bandwidth, Write, 1 << 20, 600))))
+        .beside(alike.pages, veth.run(alike));
 }
 
 fn incast(table: &mut Table, mtu: u32, options: &'static str) {
