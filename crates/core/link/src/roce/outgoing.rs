@@ -218,12 +218,19 @@ impl Outgoing {
     ) -> Result<u32, SendError> {
         let (count, size, pads) = (self.mtu.packets(len), self.mtu.bytes(), to.pads(wire));
         let (batch, by) = (self.charge(&mut burst, len), (to.path, wire.env.capture.as_deref()));
-        for i in 0..count {
+        let mut i = 0;
+        while i < count {
             let (mut header, offset) = (burst.of_packets(i..i + 1, count), i * size);
             header.padded = pads && lacks_first_header(&header.body);
             let len = size.min(len - offset) as usize;
             if let Err(error) = batch.push(by, &header, len, |into| fill(offset, into)) {
                 return if i == 0 { Err(SendError::Key(error)) } else { Ok(offset) };
+            }
+            i += 1;
+            // Only the burst's last packet differs from a middle one.
+            if i + 1 < count && header.body.part() == Some(Part::Middle) && by.1.is_none() {
+                let fill = |nth, into: VolatileSliceMut<'_>| fill((i + nth) * size, into);
+                i += batch.repeat_newest(to.path, (&header, len), count - 1 - i, fill);
             }
         }
         Ok(len)

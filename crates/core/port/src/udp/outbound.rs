@@ -8,7 +8,7 @@ use softverbs_wire::Qpn;
 use softverbs_wire::infiniband::{Piece, Routing};
 use softverbs_wire::roce::{
     ACK_LEN, Envelope, Header, MAX_HEADER_LEN, congestion_notification, icrc, mark_attached_ack,
-    pad_len,
+    pad_len, set_psn,
 };
 
 use super::lender::{Lender, SLOT_BYTES};
@@ -159,12 +159,48 @@ impl OutboundBatch {
         let is_lent = self.slot.is_some();
         let room = &mut self.buffer()[start..];
         if is_lent {
-            let ahead = PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + len);
-            ahead
-                .step_by(CACHE_LINE)
-                .for_each(|at| prefetch_to_write(room.as_ptr().wrapping_add(at)));
+            prefetch_ahead(room, len);
         }
         room
+    }
+
+    /// Adds up to `most` packets that differ from the newest only in their PSNs and in what `fill` supplies.
+    /// That packet had `header` and `len` bytes, a whole MTU. Returns how many have joined its run.
+    #[inline]
+    pub fn repeat_newest<E>(
+        &mut self,
+        path: &Path,
+        (header, len): (&Header, usize),
+        most: u32,
+        mut fill: impl FnMut(u32, VolatileSliceMut<'_>) -> Result<(), E>,
+    ) -> u32 {
+        let mut headers = [0; MAX_HEADER_LEN];
+        let header_len = header.encode(0, &mut headers);
+        let packet_len = header_len + len + icrc::LEN;
+        let is_alike = |run: &&mut GsoRun| run.packet_len == packet_len && run.takes(packet_len);
+        let repeats = path.sender.segments() && path.envelope.infiniband.is_none();
+        let Some(run) = self.runs.last_mut().filter(is_alike).filter(|_| repeats) else { return 0 };
+        let (is_lent, mut count) = (self.slot.is_some(), 0);
+        let buffer = buffer(&mut self.bytes, &mut self.lender, self.slot);
+        while count < most && run.takes(packet_len) {
+            let room = &mut buffer[self.len..];
+            if is_lent {
+                prefetch_ahead(room, packet_len);
+            }
+            let (packet, crc) = room[..packet_len].split_last_chunk_mut().expect("it has an ICRC");
+            packet[..MAX_HEADER_LEN].copy_from_slice(&headers);
+            set_psn(packet, header.psn + count + 1);
+            if fill(count, (&mut packet[header_len..]).into()).is_err() {
+                break;
+            }
+            *crc = self.icrc.finish(run.packets, packet);
+            (run.len, run.packets) = (run.len + packet_len, run.packets + 1);
+            (self.len, count) = (self.len + packet_len, count + 1);
+        }
+        if let Some(lender) = &mut self.lender {
+            (1..=count).for_each(|i| lender.note(&Header { psn: header.psn + i, ..*header }, len));
+        }
+        count
     }
 
     /// Attaches an ACK to the batch's only packet, which must be for the same QP, if that is short.
@@ -318,6 +354,13 @@ impl OutboundBatch {
         self.runs.clear();
         (self.len, self.cut) = (0, None);
     }
+}
+
+/// The first `len` bytes of `room`, which lies in a slot, are about to be written.
+#[inline(always)]
+fn prefetch_ahead(room: &[u8], len: usize) {
+    let ahead = PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + len);
+    ahead.step_by(CACHE_LINE).for_each(|at| prefetch_to_write(room.as_ptr().wrapping_add(at)));
 }
 
 #[inline(always)]

@@ -82,6 +82,12 @@ pub fn congestion_notification(dest_qp: Qpn) -> [u8; 28] {
     packet
 }
 
+/// Changes the PSN of an encoded packet.
+#[inline(always)]
+pub fn set_psn(packet: &mut [u8], psn: Psn) {
+    packet[9..12].copy_from_slice(&psn.get().to_be_bytes()[1..]);
+}
+
 /// A BTH and an AETH.
 pub const ACK_LEN: usize = 16;
 

@@ -44,6 +44,8 @@ pub struct Flow {
     len: usize,
     /// With an identification of 0.
     headers_crc: u32,
+    /// The same two for the length before that. A ping-pong has two by turns.
+    other: (usize, u32),
 }
 
 impl Flow {
@@ -58,8 +60,15 @@ impl Flow {
     #[inline]
     pub fn prepare(&mut self, envelope: &Envelope, len: usize) {
         let anonymous = Envelope { identification: 0, ..*envelope };
-        if (self.len, &self.envelope) != (len, &anonymous) {
-            *self = Self { envelope: anonymous, len, headers_crc: headers_crc(&anonymous, len) };
+        if self.envelope != anonymous {
+            *self = Self { envelope: anonymous, ..Self::default() };
+        }
+        if self.len != len {
+            let (other_len, other_crc) =
+                std::mem::replace(&mut self.other, (self.len, self.headers_crc));
+            let is_known = other_len == len && len > 0;
+            (self.len, self.headers_crc) =
+                (len, if is_known { other_crc } else { headers_crc(&anonymous, len) });
         }
     }
 

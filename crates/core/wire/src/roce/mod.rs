@@ -7,7 +7,7 @@ mod ip;
 
 pub use codec::{
     ACK_LEN, MAX_HEADER_LEN, ParseError, congestion_notification, detach_ack, mark_attached_ack,
-    pad_len,
+    pad_len, set_psn,
 };
 pub use header::{
     Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Feth, Header, Nak, Part, Reth,

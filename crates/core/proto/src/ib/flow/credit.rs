@@ -21,6 +21,8 @@ const PROBE_COST: u32 = buffer_cost(256, 1);
 const TICK: Duration = Duration::from_millis(4);
 /// The period while we wait for our turn.
 const TURN_TICK: Duration = Duration::from_millis(12);
+/// Others wait while we have a turn, so what is left of it after this long is given back.
+const TURN_LIMIT: Duration = Duration::from_millis(1);
 const MAX_DOUBLINGS: u32 = 5;
 /// How often the keeper of a peer that is not paced is asked again, while there is traffic.
 const UNPACED_TICK: Duration = Duration::from_secs(1);
@@ -261,6 +263,10 @@ impl Credit {
         }
     }
 
+    fn has_turn(&self) -> bool {
+        self.takes_turns && self.has_share && !self.is_awaiting()
+    }
+
     fn awaits_turn(&self) -> bool {
         self.takes_turns && self.ungranted_ticks == 0 && self.is_awaiting() && self.room() == 0
     }
@@ -281,8 +287,8 @@ impl Credit {
         if self.peer != Peer::Softverbs || mark <= self.read || mark > self.probed {
             return None;
         }
-        let has_waited = self.awaits_turn();
-        self.deadline.take_if(|_| has_waited);
+        let changes_period = self.awaits_turn() || grant.is_turn;
+        self.deadline.take_if(|_| changes_period);
         (self.read, self.standing, self.takes_turns) = (mark, grant.standing.max(1), grant.is_turn);
         self.limit = self.limit.max(mark + u64::from(grant.window.max(1)));
         self.grants = self.grants.wrapping_add(1);
@@ -373,6 +379,7 @@ impl Credit {
             _ if self.deadline.is_some() => return None,
             Peer::Unpaced if self.sent > self.probed => UNPACED_TICK,
             _ if self.awaits_turn() => TURN_TICK,
+            _ if self.has_turn() => TURN_LIMIT,
             _ if self.is_awaiting() || self.has_share || !self.waiting.is_empty() => {
                 TICK * (1 << self.ungranted_ticks.min(MAX_DOUBLINGS))
             }
@@ -392,7 +399,10 @@ impl Credit {
             tick.inquiries.push(Inquiry::Query);
         } else if self.is_awaiting() && self.grants == self.grants_at_tick {
             self.on_silence(&mut tick);
-        } else if self.has_share && self.sent > self.probed {
+        } else if self.has_share
+            && self.sent > self.probed
+            && !(self.has_turn() && self.waiting.is_empty())
+        {
             tick.inquiries.push(self.probe(true));
         } else if self.has_share && !self.is_awaiting() && self.waiting.is_empty() {
             tick.inquiries.push(self.probe(false));

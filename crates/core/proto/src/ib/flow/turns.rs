@@ -19,10 +19,11 @@ enum Phase {
     Shares {
         periods_left: u32,
     },
-    /// `baseline` is what was spent in a period of shares.
+    /// `baseline` is what was spent in a period of shares. A period that pays excuses the next one.
     Turns {
         baseline: u64,
         periods: u32,
+        is_excused: bool,
     },
 }
 
@@ -55,19 +56,20 @@ impl TurnPolicy {
         }
         let spent = u128::from(std::mem::take(&mut self.spent)) * PERIOD.as_nanos();
         let (spent, is_busy) = ((spent / elapsed.as_nanos()) as u64, elapsed < 2 * PERIOD);
+        let pays = |baseline| spent >= baseline + baseline / 4;
         self.began = now;
         self.phase = match self.phase {
             Phase::Shares { periods_left: 0 } if is_busy && spent >= 2 * u64::from(pool) => {
-                Phase::Turns { baseline: spent, periods: 0 }
+                Phase::Turns { baseline: spent, periods: 0, is_excused: false }
             }
             Phase::Shares { periods_left } => {
                 Phase::Shares { periods_left: periods_left.saturating_sub(1) }
             }
-            Phase::Turns { baseline, periods }
-                if spent >= baseline + baseline / 4 && periods < MAX_PERIODS =>
+            Phase::Turns { baseline, periods: periods @ ..MAX_PERIODS, is_excused }
+                if is_excused || pays(baseline) =>
             {
                 self.failures = 0;
-                Phase::Turns { baseline, periods: periods + 1 }
+                Phase::Turns { baseline, periods: periods + 1, is_excused: pays(baseline) }
             }
             Phase::Turns { periods, .. } => {
                 self.failures = (self.failures + u32::from(periods == 0)).min(MAX_FAILURES);

@@ -97,7 +97,8 @@ impl Program for BareStream {
     fn measure(&self, turn: &Turn) -> Result<f64> {
         let (Self { protocol, pages }, flags) = (self, "-D_GNU_SOURCE -march=native");
         let program = turn.testbed.workspace.compile("programs/bare_stream.c", flags)?;
-        let side = |role| program.words(format!("{role} {protocol} {pages} {} {PORT}", turn.address));
+        let side =
+            |role| program.words(format!("{role} {protocol} {pages} {} {PORT}", turn.address));
         named_figure(&turn.client_output(&side("receive"), &side("send"))?, "total")
     }
 }
