@@ -9,10 +9,12 @@
  */
 #include <pthread.h>
 #include <rdma/rdma_verbs.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -126,7 +128,7 @@ int main(int argc, char **argv)
     if (argc == 4)
         receive(address);
     struct {
-        pthread_barrier_t start;
+        pthread_barrier_t start, finish;
         _Atomic long writes;
         /* When the last sender had its last completion. */
         _Atomic double end;
@@ -136,10 +138,14 @@ int main(int argc, char **argv)
     CHECK(team != MAP_FAILED && !pthread_barrierattr_init(&shared));
     CHECK(!pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED));
     CHECK(!pthread_barrier_init(&team->start, &shared, senders + 1));
+    CHECK(!pthread_barrier_init(&team->finish, &shared, senders));
     for (int i = 0; i < senders; i++) {
         if (!fork()) {
+            prctl(PR_SET_PDEATHSIG, SIGKILL);
             team->writes += stream(address, atoi(argv[5]), atoi(argv[6]) / 1e3, &team->start);
             team->end = seconds();
+            /* Exiting would take the processor from those that still send. */
+            pthread_barrier_wait(&team->finish);
             exit(0);
         }
     }

@@ -349,3 +349,15 @@ fn a_selective_repeat_of_a_read_says_whether_its_bytes_are_the_same() {
     assert!(!ask(1, write(Only, word, 8), false));
     assert!(!ask(0, read(word), true));
 }
+
+#[test]
+fn the_second_copy_of_a_long_selective_read_is_not_answered() {
+    let mut script = Script::rc();
+    let mut ask = |psn, (offset, len), selective| {
+        let header = Header { selective, ..script.header(psn, read(script.at(offset, len)).0) };
+        script.feed_frame(&Frame::new(&header, &[])).len()
+    };
+    assert_eq!([ask(0, (0, 1024), true), ask(0, (0, 1024), true)], [4, 0]);
+    // A repair, and going back.
+    assert_eq!([ask(1, (256, 512), true), ask(0, (0, 1024), false)], [2, 4]);
+}

@@ -19,7 +19,7 @@ use crate::ib::{Context, Link, Packet};
 use crate::verbs::Host;
 
 /// This many neighbouring packets are not lost by chance: a queue has overflowed.
-const BURST: u32 = 3;
+pub(super) const BURST: u32 = 3;
 /// The bit costs a Read's responder a checksum, so it is cleared after so many PSNs with no loss.
 const SELECTIVE_PSNS: u32 = 1 << 16;
 

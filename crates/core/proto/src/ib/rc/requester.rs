@@ -257,7 +257,8 @@ impl Requester {
     ) -> Result<(), SendError> {
         let (wqe, attr, shape) = (cx.core.sq.wqe(self.cursor), cx.core.attr(), cx.link.shape());
         let (is_new, in_flight) = (self.next == self.sent, self.next.since(self.oldest));
-        let span = self.window.read_span(shape, attr).min(cx.link.read_limit());
+        let span = self.window.read_span(shape, attr, cx.link.repairs_selectively());
+        let span = span.min(cx.link.read_limit());
         let count = if is_new {
             span.min(wqe.sequence_count - done)
         } else {

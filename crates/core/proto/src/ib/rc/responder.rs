@@ -10,6 +10,7 @@ use softverbs_wire::{Psn, Srqn};
 
 use super::answer::{Answer, Data};
 use super::early::{Digests, Early};
+use super::repair::BURST;
 use crate::explain::Cause;
 use crate::ib::assembly::{Assembly, Refusal};
 use crate::ib::{Context, Link, Packet, SendError};
@@ -373,6 +374,10 @@ impl Responder {
             return Err(Discard::StaleDuplicate);
         }
         let selective = packet.header.selective;
+        // No repair is so long. It is the second copy of a request that we have asked for.
+        if selective && count >= BURST {
+            return Ok(());
+        }
         let again = Answer { psn, end: psn + count, data, repeated: true, selective, ..first };
         let waits = |it: &Answer| it.psn == psn || (!it.repeated && it.psn - psn < 0);
         if !selective {

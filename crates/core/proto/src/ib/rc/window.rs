@@ -19,6 +19,8 @@ const LOSSLESS_PACKETS: u32 = 1 << 21;
 /// The most that one Read request asks for on a lossy link. A responder sends all of it at once, so a
 /// long Read goes as several requests.
 const READ_BYTES: u32 = 64 << 10;
+/// The same for a softverbs peer, whose responses are sure of room in our socket.
+const PACED_READ_BYTES: u32 = 256 << 10;
 
 #[derive(Debug, Default)]
 pub(super) struct SendWindow {
@@ -47,12 +49,16 @@ impl SendWindow {
     /// The most PSNs for a new Read request. Four share the window if the read depth allows, so that
     /// the answer to one shows the loss of another.
     #[inline]
-    pub fn read_span(&self, shape: Shape, attr: &QpAttr) -> u32 {
+    pub fn read_span(&self, shape: Shape, attr: &QpAttr, is_paced: bool) -> u32 {
         match shape {
             Shape::Lossless { .. } => LOSSLESS_PACKETS,
             Shape::Lossy { .. } => {
                 let share = self.packets.div_ceil(attr.max_rd_atomic.clamp(1, 4).into());
-                share.min(attr.path_mtu.packets(READ_BYTES))
+                share.min(attr.path_mtu.packets(if is_paced {
+                    PACED_READ_BYTES
+                } else {
+                    READ_BYTES
+                }))
             }
         }
     }
