@@ -4,6 +4,7 @@ use super::{Desk, add_all};
 use crate::clients::assert_mentions;
 use crate::link::{Link, Pair};
 use crate::plan::{Need, Plan};
+use crate::process::wait_until;
 use crate::site::Site;
 use crate::stage;
 
@@ -153,6 +154,7 @@ fn the_sa_knows_multicast_groups(desk: &mut Desk) {
         r#"shows ff12:401b:ffff::ffff:ffff saquery -g
            ssh node2 mckey -m 239.1.2.3 -b 198.18.1.2 -C 1 & receiver=$!
            await sh -c 'saquery -m | grep -q "node2 sv0"'
+           is "$(field qkey saquery MCMR)" '0xb1b 0x1234567'
            ssh node3 mckey -m 239.1.2.3 -b 198.18.1.3 -C 1 -s; wait $receiver
            fails sh -c 'saquery -m | grep "node2 sv0"'
            ssh node2 ib_send_bw -F -c UD --mcg -n 20 & await sh -c 'ssh node2 ss -ltn | grep -q :18515'
@@ -190,7 +192,8 @@ fn hosts_of_an_ip_subnet_find_each_other(pair: &Pair) {
     let mut serving = server.start(&format!("{} serve", mads()));
     serving.prints("serving");
     client.start(&format!("{} {}", mads(), lid(&server))).succeeds();
-    assert_eq!(client.start("ibhosts").succeeds().lines().count(), 2);
+    // A host that is starved can miss one broadcast.
+    wait_until("both hosts are found", || client.start("ibhosts").succeeds().lines().count() == 2);
     let port = client.start(&format!("smpquery portinfo {}", lid(&server))).succeeds();
     assert_mentions(&port, &["Active"]);
     client.start("perfquery -R -a 49151").succeeds();

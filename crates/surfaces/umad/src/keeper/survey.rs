@@ -4,7 +4,7 @@
 //! whose cable is pulled still answers. Elsewhere the question goes by UDP to each host that the
 //! configuration lists, and by broadcast to the IP subnet.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::path::{Path, PathBuf};
@@ -116,7 +116,8 @@ fn ask_cluster(hosts: &[String], fabric: &str, query: &Query) -> Found {
     asked.into_iter().map(hear).collect()
 }
 
-/// Asks the `known` hosts until they answer, and everybody else too if it `discovers`.
+/// Asks the `known` hosts until they answer, and everybody else too if it `discovers`. A host makes
+/// itself known with an empty datagram, since its answer may take a while.
 fn ask_network(
     port: &Port,
     known: &[IpAddr],
@@ -127,6 +128,7 @@ fn ask_network(
     own.set_port(0);
     let (socket, json, start) = (UdpSocket::bind(own)?, query.json(), os::now());
     socket.set_broadcast(true)?;
+    let mut known: BTreeSet<_> = known.iter().copied().collect();
     let (mut answers, mut buffer, mut repeat_at) = (HashMap::new(), vec![0; MAX_DATAGRAM], start);
     loop {
         let now = os::now();
@@ -143,10 +145,14 @@ fn ask_network(
             repeat_at = now + REPEAT_INTERVAL;
         }
         socket.set_read_timeout(Some(repeat_at - now))?;
-        if let Ok((len, source)) = socket.recv_from(&mut buffer) {
-            let mut ports = parse_answer(&buffer[..len]);
-            ports.retain(|other| port.may_come_from(other.lid, source));
-            answers.insert(source.ip(), ports);
+        match socket.recv_from(&mut buffer) {
+            Ok((0, source)) => _ = known.insert(source.ip()),
+            Ok((len, source)) => {
+                let mut ports = parse_answer(&buffer[..len]);
+                ports.retain(|other| port.may_come_from(other.lid, source));
+                answers.insert(source.ip(), ports);
+            }
+            Err(_) => {}
         }
     }
 }

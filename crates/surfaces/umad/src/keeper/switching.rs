@@ -235,6 +235,7 @@ impl Switching {
                 .find(|port| is_there(port, query.lid) && !port.info.has_lid(query.lid))
                 .is_some()
         {
+            let _ = arrival.socket.send_to(&[], arrival.source);
             let _ = self.workers.adapters.try_send(AdapterJob::NetworkQuery(
                 arrival.socket,
                 arrival.source,

@@ -20,6 +20,8 @@ const RDMA_CM_QKEY: u32 = 0x0123_4567;
 /// The signatures in an MGID: of IPoIB's groups for IPv4 and IPv6, and of one that the SA has chosen.
 const IPOIB_SIGNATURES: [u128; 2] = [0x401b, 0x601b];
 const SA_SIGNATURE: u128 = 0xa01b;
+/// What sets rdma_cm's groups apart from IPoIB's.
+const RDMA_CM_MARK: u128 = 1 << 64;
 const NEEDED_TO_CREATE: [Field; 5] = [Q_KEY, P_KEY, SL, FLOW_LABEL, TRAFFIC_CLASS];
 const SELECTED: [[Field; 2]; 3] =
     [[MTU_SELECTOR, MTU], [RATE_SELECTOR, RATE], [LIFE_SELECTOR, LIFE]];
@@ -34,7 +36,7 @@ fn default_group(subnet: &Subnet, mgid: u128) -> Vec<u8> {
     let slowest = subnet.end_ports().map(|it| it.1.link.mbps).min().unwrap_or(0);
     record!(member_record {
         MGID: mgid,
-        Q_KEY: if is_for_ip { IPOIB_QKEY } else { RDMA_CM_QKEY },
+        Q_KEY: if is_for_ip && mgid & RDMA_CM_MARK == 0 { IPOIB_QKEY } else { RDMA_CM_QKEY },
         MLID: Subnet::mlid_of(mgid),
         MTU_SELECTOR: EXACTLY,
         MTU: subnet.adapters().map(|it| it.1.link.mtu).min().unwrap_or(0),
