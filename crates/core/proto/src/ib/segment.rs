@@ -1,5 +1,6 @@
 //! Cutting a Send or Write into packets, for RC and UC alike.
 
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Extra, Header, Part, Reth};
 
@@ -63,6 +64,11 @@ impl Segment {
             srq: wqe.srq,
             ..cx.header(self.psn, body)
         };
+        // Streams of small messages notice the few instructions that a burst costs.
+        if self.len <= mtu.bytes() {
+            let fill = |into: VolatileSliceMut<'_>| buffers.gather(cx.host, self.offset, into);
+            return cx.link.send(&header, self.len, fill).map(|()| self.len);
+        }
         cx.link.send_burst(&header, (self.len, mtu), |offset, into| {
             buffers.gather(cx.host, self.offset + offset, into)
         })
