@@ -33,7 +33,7 @@ fn join(entries: &[PathBuf]) -> OsString {
 }
 
 /// The variables to set.
-fn setup(
+pub fn setup(
     device: &DeviceOptions,
     sdp: &SdpOptions,
     dir: Option<&Path>,

@@ -9,6 +9,7 @@ mod cluster;
 mod devices;
 mod devinfo;
 mod doctor;
+mod explore;
 mod failure;
 mod faults;
 mod ipoib;
@@ -63,6 +64,8 @@ enum Command {
         #[command(flatten)]
         sdp: SdpOptions,
     },
+    /// Run a test again and again under --strict --shake, and group its failures
+    Explore(explore::Options),
     /// Make hosts that are joined by RDMA, and run a program there
     Cluster(cluster::Options),
     /// Run a program on a host of a cluster
@@ -165,6 +168,7 @@ fn execute() -> Result<(), Failure> {
     match Cli::try_parse().map_err(Failure::usage)?.command {
         Command::Run { device, command, sdp } => launch::run(&device, &sdp, &command),
         Command::Env { dir, device, sdp } => launch::env(&device, &sdp, dir.as_deref()),
+        Command::Explore(options) => explore::run(&options),
         Command::Cluster(options) => cluster::run(options),
         Command::On { cluster, host, command } => cluster::on(&cluster, &host, command),
         Command::Host { action, host, cluster } => cluster::power(&cluster, &host, action),

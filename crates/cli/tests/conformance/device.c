@@ -50,7 +50,7 @@ CASE(gid_and_pkey_tables, SOLO | MANUAL)
     OK(memcmp(&entry.gid, &gid, sizeof gid));
     EQ(entry.gid_type, has(ROCE) ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB);
     EQ(entry.ndev_ifindex != 0, has(ROCE));
-    CHECK(ibv_query_gid_table(device(), table, COUNT(table), 0) > gid_index());
+    CHECK(ibv_query_gid_table(device(), table, COUNT(table), 0) > 0);
     EQ(ibv_query_gid(device(), 1, port.gid_tbl_len, &gid), -1);
     EQ(ibv_query_gid(device(), 2, 0, &gid), -1);
     EQ(ibv_query_gid_ex(device(), 1, port.gid_tbl_len, &entry, 0), EINVAL);

@@ -49,14 +49,25 @@ static union ibv_gid local_gid(void)
     return gid;
 }
 
+static bool is_local_gid(int index)
+{
+    union ibv_gid wanted = local_gid();
+    struct ibv_gid_entry entry;
+    return !ibv_query_gid_ex(device(), 1, index, &entry, 0) && entry.gid_type != IBV_GID_TYPE_ROCE_V1 &&
+           !memcmp(&entry.gid, &wanted, sizeof wanted);
+}
+
 int gid_index(void)
 {
+    static _Thread_local int latest;
+    union ibv_gid gid;
     if (has(INFINIBAND))
         return 0;
-    union ibv_gid wanted = local_gid(), gid;
+    if (is_local_gid(latest))
+        return latest;
     for (int index = 0; !ibv_query_gid(device(), 1, index, &gid); index++)
-        if (!memcmp(&gid, &wanted, sizeof gid))
-            return index;
+        if (is_local_gid(index))
+            return latest = index;
     FAIL("the local address is not in the GID table");
 }
 

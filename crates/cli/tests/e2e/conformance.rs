@@ -68,6 +68,20 @@ const NEEDS_PACKETS: &str = "ending::acks_that_wait_for_a_stopped_requester_outl
 const PROMOTIONS: [(&str, &str); 2] =
     [("promoted", "--promote always --direct off"), ("demoted", "--promote random")];
 
+/// Topics and cases that do not run under `--shake`, since they test promises which it withdraws.
+const NOT_SHAKEN: [&str; 5] = [
+    // The local transport is used.
+    "promotion",
+    // A request has left when its post returns.
+    NEEDS_PACKETS,
+    // A flush, and its event, show as soon as the call that causes it returns.
+    "events::a_moderated_event_waits_for_its_count_or_its_period",
+    "regions::a_completion_has_the_time_of_its_arrival",
+    "regions::wall_clock_times_are_steady_and_in_order",
+];
+
+const SLOW_WHEN_SHAKEN: [&str; 6] = ["churn", "ending", "faults", "load", "process", "release"];
+
 pub fn program() -> &'static str {
     stage::compile("conformance", "conformance", "-libverbs -lrdmacm")
 }
@@ -158,6 +172,15 @@ pub fn add_tests(plan: &mut Plan) {
                     run_case(link, &pair.with_options(options), program(), &case);
                 })
                 .needs(needs);
+            }
+            if matches!(link, Link::Shm | Link::Veth | Link::Iwarp) && !among(&NOT_SHAKEN) {
+                let case = case.clone();
+                link.add(plan, &format!("shaken::{case}"), move |pair| {
+                    let options = format!("--shake --seed {}", fastrand::u32(..));
+                    run_case(link, &pair.with_options(&options), program(), &case);
+                })
+                .needs(needs)
+                .long_if(link != Link::Shm || SLOW_WHEN_SHAKEN.contains(&topic));
             }
             link.add(plan, &case.clone(), move |pair| {
                 excuse_the_kernel(link);

@@ -5,11 +5,11 @@ use std::fs;
 use crate::clients::{assert_mentions, cm_example, converse_alike, rdma_server_and_client, rping};
 use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
-use crate::process::all_succeed;
+use crate::process::{all_succeed, wait_until};
 use crate::site::{Listener, Site};
-use crate::{conformance, stage};
+use crate::{conformance, explore, stage};
 
-const FINDINGS_STATUS: i32 = 66;
+pub const FINDINGS_STATUS: i32 = 66;
 
 /// The gallery's names for links, with their options and needs.
 const LINKS: [(&str, &str, &[Need]); 3] = [
@@ -19,16 +19,16 @@ const LINKS: [(&str, &str, &[Need]); 3] = [
 ];
 
 /// Whether `line` has the parts of `pattern` between its stars, in order.
-fn matches(line: &str, pattern: &str) -> bool {
+pub fn matches(line: &str, pattern: &str) -> bool {
     let after = |rest: &str, part| rest.find(part).map(|at| at + str::len(part));
     pattern.split('*').try_fold(line, |rest, part| Some(&rest[after(rest, part)?..])).is_some()
 }
 
-fn count(output: &str, pattern: &str) -> usize {
+pub fn count(output: &str, pattern: &str) -> usize {
     output.lines().filter(|line| matches(line, pattern)).count()
 }
 
-fn build(name: &'static str) -> &'static str {
+pub fn build(name: &'static str) -> &'static str {
     let common = stage::compile("gallery.o", "gallery/common", "-O0 -c");
     let flags = format!("-O0 {} -libverbs -lrdmacm", stage::folder().join(common).display());
     stage::compile(name, &format!("gallery/{name}.c"), &flags)
@@ -67,10 +67,13 @@ fn add_gallery(plan: &mut Plan) {
             let rows = rows.clone().filter(|(words, _)| words.split(' ').any(|it| it == heading));
             rows.map(|(_, text)| text.into()).collect()
         };
-        assert!(LINKS.iter().any(|(link, ..)| !under(link).is_empty()), "{name} expects nothing");
+        let mut headings = LINKS.iter().map(|(link, ..)| *link).chain(["explore"]);
+        assert!(headings.any(|heading| !under(heading).is_empty()), "{name} expects nothing");
+        under("explore").into_iter().for_each(|pattern| explore::add_exhibit(plan, name, pattern));
         for (link, options, needs) in LINKS {
-            let (options, patterns) = (format!("{options} {}", under("options")[0]), under(link));
+            let patterns = under(link);
             if !patterns.is_empty() {
+                let options = format!("{options} {}", under("options")[0]);
                 let body = move || exhibit(name, &lone_site().with_options(&options), &patterns);
                 plan.add(format!("gallery::{name}::{link}"), body).needs(needs);
             }
@@ -138,18 +141,14 @@ fn real_clients_draw_no_finding(link: Link, pair: &Pair) {
     rping(pair, pair.server.address, 10);
     rdma_server_and_client(pair);
     cm_example(pair, "ucmatose");
-    for program in ["ib_send_bw", "ib_read_bw", "ib_write_lat"] {
-        let port = free_port();
-        converse_alike(pair, Listener::RdmaCm(port), |_| {
-            format!("{program} -R -F -n 20 -p {port}")
-        });
-    }
     if link.has("manual") {
         cm_example(pair, "udaddy");
-        let port = free_port();
-        converse_alike(pair, Listener::Tcp(port), |_| {
-            format!("ibv_rc_pingpong -g 0 -e -n 20 -p {port}")
-        });
+        let perftests =
+            ["ib_send_bw", "ib_read_bw", "ib_write_lat"].map(|it| format!("{it} -x 0 -F"));
+        for program in perftests.iter().map(String::as_str).chain(["ibv_rc_pingpong -g 0 -e"]) {
+            let port = free_port();
+            converse_alike(pair, Listener::Tcp(port), |_| format!("{program} -n 20 -p {port}"));
+        }
     }
 }
 
@@ -163,7 +162,68 @@ fn a_path_mtu_above_the_ports_is_found(pair: &Pair) {
     assert_mentions(&server.output(), &["path MTU 4096 is above the port's active MTU of 1024"]);
 }
 
+/// Runs `ibv_rc_pingpong` between two hosts, and waits for its client to give `cause`.
+fn pingpong_fails_for(pair: &Pair, options: &str, cause: &str) {
+    let (pair, port) = (pair.with_options("--explain --patience 0"), free_port());
+    let line = format!("ibv_rc_pingpong -e -n 100000000 -p {port} {options}");
+    let _server = pair.server.serve(&line, Listener::Tcp(port));
+    let mut client = pair.client.start(&format!("{line} {}", pair.server.address));
+    client.reaches(cause, |client| count(&client.output(), cause) > 0);
+    assert_eq!(
+        count(&client.output(), "nothing came back") + count(&client.output(), "has exited"),
+        0
+    );
+}
+
+fn a_path_mtu_above_the_links_is_named(pair: &Pair) {
+    let cause = "retries ran out: path MTU 4096 does not fit the MTU of the link, which is 1500 B";
+    pingpong_fails_for(pair, "-g 0 -m 4096 -s 4096", cause);
+}
+
+fn a_missing_gid_is_named(pair: &Pair) {
+    pingpong_fails_for(pair, "", "retries ran out: the address has no GID");
+}
+
+fn a_missing_route_is_named(pair: &Pair) {
+    // The client may be the one that waits for a message, so the server loses its route too.
+    let (pair, port) = (pair.with_options("--explain --patience 0"), free_port());
+    let line = format!("ibv_rc_pingpong -e -g 0 -s 64 -n 100000000 -p {port}");
+    let server = pair.server.serve(&line, Listener::Tcp(port));
+    let client = pair.client.start(&format!("{line} {}", pair.server.address));
+    wait_until("traffic", || pair.server.host.bytes_received("eth0") > 100_000);
+    for site in [&pair.client, &pair.server] {
+        site.host.run("ip route flush dev eth0");
+    }
+    let cause = "retries ran out: there is no route to 198.51.100.";
+    wait_until(cause, || count(&(server.output() + &client.output()), cause) > 0);
+    let mut again = pair.client.start(&format!("rping -c -C 1 -a {}", pair.server.address));
+    assert!(!again.ends().success());
+    assert_mentions(&again.output(), &["rdma_resolve_addr failed", "there is no route to it"]);
+}
+
+fn a_leniency_is_noted_once() {
+    let (pair, port) = (lone_site().with_options("--explain"), free_port());
+    let pair = Pair { server: pair.clone(), client: pair };
+    let line = |_: &Site| format!("ibv_srq_pingpong -e -q 4 -n 20 -p {port}");
+    for output in converse_alike(&pair, Listener::Tcp(port), line) {
+        assert_eq!(count(&output, "softverbs["), 1);
+        assert_mentions(&output, &["relies on the leniency no-grh"]);
+    }
+}
+
 pub fn add_tests(plan: &mut Plan) {
+    type Case = (&'static str, fn(&Pair));
+    let causes: [Case; 3] = [
+        ("a_path_mtu_above_the_links_is_named", a_path_mtu_above_the_links_is_named),
+        ("a_missing_gid_is_named", a_missing_gid_is_named),
+        ("a_missing_route_is_named", a_missing_route_is_named),
+    ];
+    for (name, body) in causes {
+        let programs = ["ibv_rc_pingpong", "rping"].map(Need::Program);
+        Link::Veth.add(plan, &format!("explain::{name}"), body).needs(&programs);
+    }
+    plan.add("shm::explain::a_leniency_is_noted_once", a_leniency_is_noted_once)
+        .needs(&[Need::Program("ibv_srq_pingpong"), Need::Root]);
     add_gallery(plan);
     plan.add(
         "shm::explain::nothing_is_printed_unless_asked_for",

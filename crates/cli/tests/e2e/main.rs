@@ -10,6 +10,7 @@ mod config;
 mod conformance;
 mod counters;
 mod explain;
+mod explore;
 mod faults;
 mod host;
 mod infiniband;
@@ -77,6 +78,7 @@ fn main() -> ExitCode {
     xrc::add_tests(&mut plan);
     applications::add_tests(&mut plan);
     explain::add_tests(&mut plan);
+    explore::add_tests(&mut plan);
     one_host::add_tests(&mut plan);
     keepers::add_tests(&mut plan);
     privileges::add_tests(&mut plan);

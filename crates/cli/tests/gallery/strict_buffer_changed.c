@@ -3,6 +3,7 @@
  *
  * options: --strict
  * shm roce iwarp: strict: * the buffer at 0x* was changed while Send of 64 B * was using it
+ * explore: finding * was changed while Send
  */
 #include "common/gallery.h"
 

@@ -3,6 +3,7 @@
  *
  * options: --strict
  * shm: strict: * the address has no GRH
+ * explore: finding * no GRH
  */
 #include "common/gallery.h"
 

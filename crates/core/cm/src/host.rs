@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use softverbs_config::fault::{Direction, Occasion};
 use softverbs_device::fault::{FaultTable, FaultVerdict};
-use softverbs_device::{Connection, Device, PortMonitor, QpContext, QpTable, warn_of_clash};
+use softverbs_device::{Connection, Device, Dice, PortMonitor, QpContext, QpTable, warn_of_clash};
 use softverbs_link::progress::{Wake, Watch};
 use softverbs_link::roce::Wire;
 use softverbs_link::tcp::{self, Tap};
@@ -22,6 +22,7 @@ use softverbs_proto::explain::{Cause, Diagnosis};
 use softverbs_proto::iwarp::{self, Options};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Discard, PathOwner};
+use softverbs_report::explain::Leniency;
 use softverbs_wire::cm::{AprStatus, CommId, Mad, Path, ServiceId, Spares};
 use softverbs_wire::infiniband::{FULL_MEMBER, pkeys_match};
 use softverbs_wire::{Gid, Lid, Mtu, Qpn};
@@ -340,6 +341,25 @@ impl Host {
     }
 
     /// Whether the QP has completions that came after the program found its CQ empty.
+    pub fn grants(&self, leniency: Leniency) -> bool {
+        leniency.is_granted(&self.links.env.settings)
+    }
+
+    /// See [`FaultTable::dice`].
+    pub fn dice(&self) -> Option<Dice> {
+        self.faults.dice()
+    }
+
+    /// Shows the completions of the QP that `--shake` has put off.
+    pub fn release_completions(&self, qpn: Qpn) {
+        self.qps.get(qpn).inspect(|qp| qp.release_late());
+    }
+
+    /// What this host knows to keep packets from `to`.
+    pub fn obstacle(&self, from: &Endpoint, to: IpAddr) -> Option<Cause> {
+        Neighbour::obstacle(&self.links.env.ports.topology(), (from.gid, to.into()), None)
+    }
+
     pub fn has_unpolled_completions(&self, qpn: Qpn) -> bool {
         self.qps.get(qpn).is_some_and(|qp| qp.has_news())
     }

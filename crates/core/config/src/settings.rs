@@ -9,9 +9,9 @@ use softverbs_proto::verbs::{ModifyError, QpAttr, QpMask};
 use softverbs_wire::roce::{DEFAULT_PKEY, UDP_PORT};
 
 use crate::fault::Fault;
-use crate::gid_choice::GidSlot;
+use crate::gid_choice::{GidChoice, GidSlot};
 use crate::identity::Identity;
-use crate::limits::{Limits, MAX_READ_DEPTH};
+use crate::limits::{GID_TABLE_LEN, Limits, MAX_READ_DEPTH};
 use crate::port::PortSpec;
 use crate::rate::LinkRate;
 use crate::subnet::Subnet;
@@ -200,8 +200,10 @@ pub struct Settings {
     pub explain: Explain,
     /// Behave like the least forgiving adapter, and report what one may punish.
     pub strict: bool,
+    /// Be as awkward in timing, order and numbering as the specification allows.
+    pub shake: bool,
     pub faults: Vec<Fault>,
-    /// Seeds the random decisions of the faults. Without it, each device picks a seed at random.
+    /// Seeds the decisions of faults and of `shake`. Without it, each device picks a seed at random.
     pub seed: Option<u64>,
     pub iwarp: IwarpSettings,
     pub subnet: Subnet,
@@ -233,6 +235,7 @@ impl Default for Settings {
             counters: None,
             explain: Explain::Off,
             strict: false,
+            shake: false,
             faults: Vec::new(),
             seed: None,
             iwarp: IwarpSettings::default(),
@@ -251,11 +254,31 @@ impl Settings {
     pub const LID: &str = "SOFTVERBS_LID";
     pub const FAULT: &str = "SOFTVERBS_FAULT";
     pub const EXPLAIN: &str = "SOFTVERBS_EXPLAIN";
+    pub const STRICT: &str = "SOFTVERBS_STRICT";
+    pub const SHAKE: &str = "SOFTVERBS_SHAKE";
+    pub const SEED: &str = "SOFTVERBS_SEED";
     pub const CAPTURE: &str = "SOFTVERBS_CAPTURE";
     pub const COUNTERS: &str = "SOFTVERBS_COUNTERS";
 
     pub fn explains(&self) -> bool {
         self.explain != Explain::Off
+    }
+
+    /// Whether the device must see every request and every access to memory.
+    pub fn watches_program(&self) -> bool {
+        self.strict || self.shake
+    }
+
+    /// What the first indexes of each port's GID table hold. Unless the user has chosen, `shake` leaves
+    /// only a RoCE v1 entry at index 0, and a gap before the others. All processes agree on the gap.
+    pub fn gid_slots(&self) -> Vec<GidSlot> {
+        if !(self.shake && self.gids.is_empty() && self.transport == Transport::Roce) {
+            return self.gids.clone();
+        }
+        let gap = 2 + self.seed.unwrap_or_default() as usize % (GID_TABLE_LEN / 2);
+        let mut slots = vec![GidSlot { choice: GidChoice::None, is_roce_v1: false }; 1 + gap];
+        slots[0] = GidSlot { choice: GidChoice::Ipv4, is_roce_v1: true };
+        slots
     }
 
     pub fn is_iwarp(&self) -> bool {

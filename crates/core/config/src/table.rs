@@ -255,10 +255,16 @@ const DEVICE: &[Setting] = &[
         |s, text| put(&mut s.explain, Ok(text.into())),
     ),
     Setting::switch(
-        "SOFTVERBS_STRICT",
+        Settings::STRICT,
         "Behave like the least forgiving adapter: report what one may punish, and exit with \
          status 66 if there was any",
         |s, text| put(&mut s.strict, parse_switch(text)),
+    ),
+    Setting::switch(
+        Settings::SHAKE,
+        "Be as awkward as the specification allows: work and completions come late and in bursts, \
+         bytes land out of order, and numbers are unusual",
+        |s, text| put(&mut s.shake, parse_switch(text)),
     ),
     Setting::list(
         Settings::FAULT,
@@ -268,9 +274,9 @@ const DEVICE: &[Setting] = &[
         |s, text| put(&mut s.faults, Fault::parse_list(text).map_err(|it| it.to_string())),
     ),
     Setting::value(
-        "SOFTVERBS_SEED",
+        Settings::SEED,
         "N",
-        "With the same seed, faults make the same decisions [default: random]",
+        "With the same seed, faults and --shake make the same decisions [default: random]",
         |s, text| {
             put(&mut s.seed, text.parse().map(Some).or(Err("expected a whole number".into())))
         },

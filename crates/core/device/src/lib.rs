@@ -28,5 +28,5 @@ pub use objects::*;
 pub use ports::PortMonitor;
 pub use qp::subnet::warn_of_clash;
 pub use qp::{Connection, PlainSend, QpContext, QpTable, StreamState};
-pub use softverbs_diagnostics::fault;
-pub use softverbs_queues::{AsyncEvent, CompletionChannel, EventQueue, OpenMode};
+pub use softverbs_diagnostics::{fault, regions};
+pub use softverbs_queues::{AsyncEvent, CompletionChannel, Dice, EventQueue, OpenMode};

@@ -51,7 +51,8 @@ pub use softverbs_config::{
     parse_device_name, text,
 };
 pub use softverbs_config::{Setting, Settings, SettingsError, Subnet, Transport, limits};
-pub use softverbs_device::fault::FaultReport;
+pub use softverbs_device::fault::{FaultReport, random_seed};
+pub use softverbs_device::regions::Registered;
 pub use softverbs_device::{
     Ah, AsyncEvent, Buffer, CompletionChannel, Context, Cq, Device, EventQueue, Mr, Mw, NullMr,
     OpenMode, Pd, PlainSend, Profile, Qp, QpInit, ReceiveBatch, SendBatch, SendPermit, Srq,
@@ -69,5 +70,6 @@ pub use softverbs_wire as wire;
 
 /// For the preload, which stands in front of the calls by which a program could harm its regions.
 pub mod preload {
+    pub use softverbs_device::regions::{keep_freed_block, note_loss};
     pub use softverbs_memory::{Preload, copy_before_fork, install_in_child, pinning};
 }

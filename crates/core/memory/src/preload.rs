@@ -1,5 +1,6 @@
 //! What the preload does for the engine, in a process that has one.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -13,6 +14,9 @@ pub struct Preload {
     /// Called with `true` for each region that is pinned, and with `false` when none is left. It must
     /// not allocate.
     pub watch_mappings: fn(bool),
+    /// Called during a call of the program's that takes these addresses from a region. It must not
+    /// allocate.
+    pub on_loss: fn(Range<usize>),
 }
 
 static PRELOAD: OnceLock<Preload> = OnceLock::new();

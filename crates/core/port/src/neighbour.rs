@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 use softverbs_os::{self as os, Fd};
+use softverbs_proto::explain::Cause;
 use softverbs_report::{Error, Result};
 use softverbs_rtnetlink::packet::Parseable;
 use softverbs_rtnetlink::route::RouteNetlinkMessage::{GetLink, GetNeighbour, GetRoute};
@@ -19,13 +20,16 @@ use softverbs_rtnetlink::route::neighbour::{
 };
 use softverbs_rtnetlink::route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteVia};
 use softverbs_rtnetlink::{Socket, family};
-use softverbs_wire::Gid;
+use softverbs_wire::{Gid, Mtu};
 
 use crate::topology::Topology;
 
 /// The kernel gives up after three requests, a second apart.
 const TIMEOUT: Duration = Duration::from_secs(3);
 const DISCARD_PORT: u16 = 9;
+/// The UDP header, the BTH and the ICRC, which every packet has besides its IP header.
+const LEAST_HEADERS: u32 = 8 + 12 + 4;
+const RETH_LEN: u32 = 16;
 
 /// A next hop that has been asked for its address, and has yet to answer.
 pub struct Neighbour {
@@ -36,15 +40,14 @@ pub struct Neighbour {
 }
 
 impl Neighbour {
-    /// Asks the next hop from `source` towards `destination`. Returns `None` if there is nothing to
-    /// wait for, and fails if there is no route.
-    pub fn solicit(topology: &Topology, source: Gid, destination: Gid) -> Result<Option<Self>> {
+    /// `None` if no route or neighbour of the kernel's concerns the two addresses.
+    fn between(topology: &Topology, source: Gid, destination: Gid) -> Option<Self> {
         let (from, to) = (source.ip(), destination.ip());
         let is_elsewhere = !to.is_multicast() && !topology.is_local(destination);
         // A QP may be connected while its port is down, and then fails as it would afterwards.
         let applies =
             is_elsewhere && from.is_ipv4() == to.is_ipv4() && topology.has_carrier(source);
-        let Some(entry) = topology.entry(source).filter(|_| applies) else { return Ok(None) };
+        let entry = topology.entry(source).filter(|_| applies)?;
         let address = |ip, port| match ip {
             IpAddr::V6(ip) if ip.is_unicast_link_local() => {
                 SocketAddrV6::new(ip, port, 0, entry.ifindex).into()
@@ -52,11 +55,42 @@ impl Neighbour {
             _ => SocketAddr::new(ip, port),
         };
         let (source, destination) = (address(from, 0), address(to, DISCARD_PORT));
-        let mut neighbour = Self { ip: to, ifindex: entry.ifindex, source, destination };
+        Some(Self { ip: to, ifindex: entry.ifindex, source, destination })
+    }
+
+    /// What this host knows to keep packets from `destination`. Where they have a payload, `cut` is
+    /// its length in one packet, and the path MTU. Nothing is sent.
+    pub fn obstacle(
+        topology: &Topology,
+        (source, address): (Gid, Gid),
+        cut: Option<(u32, Mtu)>,
+    ) -> Option<Cause> {
+        let mut neighbour = Self::between(topology, source, address)?;
+        let Ok(socket) = neighbour.connect()? else { return Some(Cause::NoRoute { address }) };
+        let (link, ip_header) = match neighbour.source {
+            SocketAddr::V4(_) => (sockopt::ip_mtu(&socket), 20),
+            SocketAddr::V6(_) => (sockopt::ipv6_mtu(&socket), 40),
+        };
+        if let Some((link, (payload, path))) = link.ok().zip(cut)
+            && payload + ip_header + LEAST_HEADERS + RETH_LEN > link
+        {
+            return Some(Cause::MtuAboveLink { path, link });
+        }
+        neighbour.follow_route()?;
+        matches!(neighbour.state()?, NeighbourState::Failed | NeighbourState::Incomplete)
+            .then_some(Cause::NoNeighbour { address })
+    }
+
+    /// Asks the next hop from `source` towards `destination`. Returns `None` if there is nothing to
+    /// wait for, and fails if there is no route.
+    pub fn solicit(topology: &Topology, source: Gid, destination: Gid) -> Result<Option<Self>> {
+        let Some(mut neighbour) = Self::between(topology, source, destination) else {
+            return Ok(None);
+        };
         if neighbour.follow_route().is_none() {
             return match neighbour.connect() {
                 Some(Err(errno)) => {
-                    Err(Error::Unreachable { peer: to, errno: errno.raw_os_error() })
+                    Err(Error::Unreachable { peer: destination.ip(), errno: errno.raw_os_error() })
                 }
                 _ => Ok(None),
             };

@@ -16,7 +16,9 @@ use softverbs_report::{Error, Result};
 use softverbs_wire::Qpn;
 
 use crate::channel::CompletionChannel;
+use crate::dice::Dice;
 use crate::events::{AsyncEvent, EventQueue};
+use crate::late::Late;
 
 /// Programs ask for huge CQs and use little of them, so storage beyond this comes on demand.
 const RESERVED_ENTRIES: u32 = 4096;
@@ -66,6 +68,9 @@ struct Entries {
     queue: VecDeque<(u64, Completion)>,
     next_position: u64,
     capacity: u32,
+    /// The capacity, or 0 under `--shake`, so that one comparison finds all that is unusual.
+    plain_capacity: u32,
+    late: Option<Box<Late>>,
     armed: Armed,
     moderation: Option<Box<Moderation>>,
     waker: Option<Waker>,
@@ -73,6 +78,28 @@ struct Entries {
     /// An injected fault has made it so.
     is_injected: bool,
     keeps_time: bool,
+}
+
+impl Entries {
+    /// Returns whether the CQ's event is due.
+    #[inline(always)]
+    fn append(&mut self, position: u64, completion: &Completion) -> bool {
+        let time = if self.keeps_time { os::now() } else { completion.time };
+        self.queue.push_back((position, Completion { time, ..*completion }));
+        let urgent = completion.solicited || completion.status != Status::Success;
+        let notifies = self.armed == Armed::Any || (self.armed == Armed::Solicited && urgent);
+        self.moderation.as_mut().map_or(notifies, |it| it.releases(notifies))
+    }
+
+    /// How many completions it has, whether they show or not.
+    fn len(&self) -> usize {
+        self.queue.len() + self.late.as_ref().map_or(0, |late| late.completions.len())
+    }
+
+    fn disarm(&mut self) {
+        self.armed = Armed::No;
+        self.moderation.iter_mut().for_each(|it| it.held = None);
+    }
 }
 
 /// The part of a CQ that its QPs hold.
@@ -99,7 +126,7 @@ impl CqRing {
         channel: Option<&Arc<CompletionChannel>>,
         events: &Arc<EventQueue<AsyncEvent>>,
     ) -> Result<Arc<Self>> {
-        let mut entries = Entries { capacity, ..Entries::default() };
+        let mut entries = Entries { capacity, plain_capacity: capacity, ..Entries::default() };
         entries.queue.try_reserve_exact(capacity.min(RESERVED_ENTRIES) as usize)?;
         let (ready, needs_queue, seemed_empty, polled) = Default::default();
         let (entries, channel, events) =
@@ -120,33 +147,81 @@ impl CqRing {
     #[inline]
     pub fn push(&self, completion: &Completion) -> Option<u64> {
         let mut entries = self.entries.lock();
-        if entries.overrun || entries.queue.len() >= entries.capacity as usize {
-            if !std::mem::replace(&mut entries.overrun, true) {
-                self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
-            }
-            return None;
+        if entries.overrun || entries.queue.len() >= entries.plain_capacity as usize {
+            return self.push_unusually(entries, completion);
         }
         let position = entries.next_position;
         entries.next_position += 1;
-        let time = if entries.keeps_time { os::now() } else { completion.time };
-        entries.queue.push_back((position, Completion { time, ..*completion }));
+        let is_event_due = entries.append(position, completion);
+        self.announce(entries, is_event_due);
+        Some(position)
+    }
+
+    #[cold]
+    fn push_unusually(
+        &self,
+        mut entries: BiasedGuard<'_, Entries>,
+        completion: &Completion,
+    ) -> Option<u64> {
+        let position = entries.next_position;
+        let has_room = !entries.overrun && entries.len() < entries.capacity as usize;
+        if let Some(late) = entries.late.as_mut().filter(|_| has_room) {
+            let waits = late.holds(position, completion);
+            entries.next_position += 1;
+            if !waits {
+                self.release(entries);
+            }
+            return Some(position);
+        }
+        if !std::mem::replace(&mut entries.overrun, true) {
+            self.events.push(AsyncEvent::CqOverrun { tag: self.tag });
+        }
+        self.release(entries);
+        None
+    }
+
+    /// From now on completions come late and in bursts, and events later still.
+    pub fn shake(self: &Arc<Self>, dice: Dice, reactor: &Arc<Reactor>) {
+        let late = Box::new(Late::new(dice, reactor.timer(Arc::<Self>::downgrade(self))));
+        self.change(|entries| (entries.late, entries.plain_capacity) = (Some(late), 0));
+    }
+
+    /// Shows the completions that [`Self::shake`] has put off.
+    pub fn release_late(&self) {
+        self.release(self.entries.lock());
+    }
+
+    fn release(&self, mut entries: BiasedGuard<'_, Entries>) {
+        let burst = entries.late.as_mut().map(|late| late.take_burst()).unwrap_or_default();
+        if burst.is_empty() {
+            return;
+        }
+        let mut is_event_due = false;
+        burst.iter().for_each(|(position, it)| is_event_due |= entries.append(*position, it));
+        if is_event_due && entries.late.as_mut().is_some_and(|late| late.holds_event()) {
+            entries.disarm();
+            self.note_needs(&entries);
+            is_event_due = false;
+        }
+        self.announce(entries, is_event_due);
+    }
+
+    /// Completions have been appended.
+    #[inline(always)]
+    fn announce(&self, mut entries: BiasedGuard<'_, Entries>, is_event_due: bool) {
         self.ready.store(true, Release);
-        let urgent = completion.solicited || completion.status != Status::Success;
-        let notifies = entries.armed == Armed::Any || (entries.armed == Armed::Solicited && urgent);
-        if entries.moderation.as_mut().map_or(notifies, |it| it.releases(notifies)) {
+        if is_event_due {
             self.notify(entries);
         } else if let Some(waker) = entries.waker.take() {
             self.note_needs(&entries);
             drop(entries);
             wakes::wake(waker);
         }
-        Some(position)
     }
 
     #[inline]
     fn notify(&self, mut entries: BiasedGuard<'_, Entries>) {
-        entries.armed = Armed::No;
-        entries.moderation.iter_mut().for_each(|it| it.held = None);
+        entries.disarm();
         self.note_needs(&entries);
         // The woken program polls at once, and should not find us holding the lock.
         drop(entries);
@@ -241,15 +316,17 @@ impl CqRing {
     /// `capacity` is what is granted for the `asked` size.
     pub fn resize(&self, asked: u32, capacity: u32) -> Result<()> {
         let mut entries = self.entries.lock();
-        if entries.queue.len() > asked as usize {
+        if entries.len() > asked as usize {
             return Err(Error::Invalid("the CQ holds more completions than the new size"));
         }
         entries.capacity = capacity;
+        entries.plain_capacity = if entries.late.is_some() { 0 } else { capacity };
         Ok(())
     }
 
     /// Takes back the events of the CQ that the program has not fetched.
     pub fn withdraw_events(&self) {
+        self.entries.lock().late.iter_mut().for_each(|late| late.events = 0);
         self.events.extract(|event| *event == AsyncEvent::CqOverrun { tag: self.tag });
         self.channel.as_ref().inspect(|channel| drop(channel.extract(|&tag| tag == self.tag)));
     }
@@ -260,6 +337,7 @@ impl CqRing {
 
     /// Puts the CQ in the state that an overrun leaves, and wakes whoever waits for it.
     pub fn inject_error(&self) {
+        self.release_late();
         let mut entries = self.entries.lock();
         entries.is_injected = true;
         if !std::mem::replace(&mut entries.overrun, true) {
@@ -291,13 +369,21 @@ impl CqRing {
     /// Drops the completions of a QP that was reset or destroyed, as adapters do: their ids often
     /// point at memory that the program is about to free.
     pub fn purge(&self, qpn: Qpn) {
-        self.entries.lock().queue.retain(|(_, completion)| completion.qp != qpn);
+        let (mut entries, stays) = (self.entries.lock(), |it: &(u64, Completion)| it.1.qp != qpn);
+        entries.queue.retain(stays);
+        entries.late.iter_mut().for_each(|late| late.completions.retain(stays));
     }
 }
 
-/// The period of moderation has passed.
+/// The period of moderation has passed, or a delay of `--shake`.
 impl Wake for CqRing {
     fn on_timer(self: Arc<Self>) {
+        let expired = self.entries.lock().late.as_mut().map(|late| late.expire());
+        let (are_due, events) = expired.unwrap_or_default();
+        self.channel.as_ref().inspect(|it| (0..events).for_each(|_| it.raise(self.tag)));
+        if are_due {
+            self.release_late();
+        }
         let entries = self.entries.lock();
         let held = entries.moderation.as_ref().and_then(|it| it.held);
         if held.is_some_and(|(_, due)| due <= os::now()) {

@@ -2,7 +2,9 @@
 
 mod channel;
 mod completions;
+mod dice;
 mod events;
+mod late;
 mod shared_receives;
 mod xrc;
 
@@ -10,6 +12,7 @@ use std::sync::Arc;
 
 pub use channel::CompletionChannel;
 pub use completions::CqRing;
+pub use dice::{Dice, mix};
 pub use events::{AsyncEvent, EventQueue, Subscribers};
 pub use shared_receives::{SharedReceives, SrqState};
 use softverbs_proto::verbs::{Completion, PdId, QpEvent, Queue, Receive};
@@ -63,7 +66,17 @@ impl QpQueues {
         self.xrc.as_ref()?.select(srq)
     }
 
+    /// Shows the completions that `--shake` has put off.
+    pub fn release_late(&self) {
+        self.send_cq.release_late();
+        self.recv_cq.release_late();
+    }
+
     pub fn raise(&self, event: QpEvent) {
+        // These say that the completions before them can be polled.
+        if matches!(event, QpEvent::LastWqeReached | QpEvent::SendQueueDrained) {
+            self.release_late();
+        }
         self.events.push(AsyncEvent::Qp { tag: self.tag, event });
         self.xrc.as_ref().inspect(|target| target.raise(event));
     }

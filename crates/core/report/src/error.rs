@@ -62,7 +62,7 @@ pub enum Error {
          another fabric; free it, or give both ends another with --udp-port"
     )]
     PortTaken { address: SocketAddr },
-    #[error("cannot reach {peer}: {}", io::Error::from_raw_os_error(*errno))]
+    #[error("cannot reach {peer}: {}: {}", obstacle(*errno), io::Error::from_raw_os_error(*errno))]
     Unreachable { peer: IpAddr, errno: i32 },
     #[error("an injected fault has made {} fail: {}", call.name(), io::Error::from_raw_os_error(*errno))]
     Injected { call: Call, errno: i32 },
@@ -70,6 +70,13 @@ pub enum Error {
     DeviceDead,
     #[error("cannot {action}: {source}")]
     Os { action: &'static str, source: io::Error },
+}
+
+fn obstacle(errno: i32) -> &'static str {
+    match errno {
+        libc::ETIMEDOUT => "its next hop does not answer ARP or neighbour discovery",
+        _ => "there is no route to it from the source address",
+    }
 }
 
 impl From<softverbs_config::Error> for Error {

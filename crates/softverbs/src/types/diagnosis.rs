@@ -69,6 +69,10 @@ impl Diagnosis {
                 Cause::Gone
             }
             C::PeerStopped | C::Lost | C::Silent { .. } | C::NoAnswer => Cause::NoAnswer,
+            C::SilentToLongPackets { .. } | C::NoRoute { .. } | C::NoNeighbour { .. } => {
+                Cause::NoAnswer
+            }
+            C::MtuAboveLink { .. } | C::NoGid { .. } => Cause::Mismatch,
             C::Requested => Cause::Requested,
             C::Injected => Cause::Injected,
             C::PortDown { .. } | C::PathDown => Cause::PathDown,

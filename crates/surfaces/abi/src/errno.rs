@@ -89,6 +89,8 @@ struct Reason {
     errno: Errno,
     text: String,
     fix: Option<&'static str>,
+    /// The program is asking what the device can do, so this is an answer and no failure.
+    is_probe: bool,
 }
 
 thread_local!(static REASON: Cell<Option<Reason>> = const { Cell::new(None) });
@@ -126,9 +128,17 @@ impl Errno {
     #[cold]
     pub(crate) fn advised(self, reason: impl Display, fix: Option<&'static str>) -> Self {
         if explain::is_explaining() {
-            let reason = Reason { errno: self, text: reason.to_string(), fix };
+            let reason = Reason { errno: self, text: reason.to_string(), fix, is_probe: false };
             let _ = REASON.try_with(|slot| slot.set(Some(reason)));
         }
+        self
+    }
+
+    /// Keeps `--explain` silent about it.
+    #[cold]
+    pub(crate) fn for_probe(self) -> Self {
+        let reason = Reason { errno: self, text: String::new(), fix: None, is_probe: true };
+        let _ = REASON.try_with(|slot| slot.set(explain::is_explaining().then_some(reason)));
         self
     }
 
@@ -149,7 +159,8 @@ impl Errno {
         // These mean "try later" or "there is none", which are ordinary answers.
         let answers = [libc::EAGAIN, libc::EINTR, libc::EINPROGRESS, libc::EALREADY, libc::ENODATA];
         // Programs look for files that only some adapters have.
-        let is_probe = ["redirect_path", "ibv_read_sysfs_file"].contains(&call.as_str());
+        let is_probe = ["redirect_path", "ibv_read_sysfs_file"].contains(&call.as_str())
+            || reason.as_ref().is_some_and(|reason| reason.is_probe);
         // This is how a program learns the length of a management message.
         let is_answer = answers.contains(&self.0) || (&*call, self.0) == ("receive", libc::ENOSPC);
         if !is_probe && (reason.is_some() || !is_answer) {

@@ -1,10 +1,13 @@
 //! Objects that C callers hold: the public structure, followed by our own state.
 
 use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
-use softverbs_engine::{Epoch, Error};
+use softverbs_engine::{Epoch, Error, explain};
 
+use crate::destroyed;
 use crate::errno::{Errno, Result};
 use crate::export::input;
 
@@ -36,8 +39,21 @@ impl<C, T> Handle<C, T> {
         match handle.epoch {
             Some(epoch) if epoch.is_inherited() => Err(Error::Inherited.into()),
             Some(_) => Ok(handle),
-            None => Err(Errno(libc::EBADF).because("the object's device has been closed")),
+            None => Err(Self::refuse_defunct(pointer)),
         }
+    }
+
+    #[cold]
+    fn refuse_defunct(pointer: *mut C) -> Errno {
+        Errno(libc::EBADF).because(match destroyed::report_use(pointer) {
+            true => "the object has been destroyed",
+            false => "the object's device has been closed",
+        })
+    }
+
+    /// Whether its state has been dropped.
+    pub(crate) fn is_defunct(&self) -> bool {
+        self.epoch.is_none()
     }
 
     /// Like [`Self::get`], for a caller that reports no reason.
@@ -68,10 +84,17 @@ impl<C, T> Handle<C, T> {
     /// afterwards. If it came through `fork`, its state must hold nothing of a device.
     pub(crate) unsafe fn destroy(pointer: *mut C) {
         // SAFETY: the caller's promise.
-        drop(unsafe { Box::from_raw(pointer.cast::<Self>()) });
+        unsafe {
+            if explain::is_strict() {
+                Self::make_defunct(pointer);
+            } else {
+                drop(Box::from_raw(pointer.cast::<Self>()));
+            }
+        }
     }
 
     /// Drops the state but leaves the public structure readable, for a caller who still holds it.
+    /// Under `--strict` a later use is a finding.
     ///
     /// # Safety
     ///
@@ -82,7 +105,18 @@ impl<C, T> Handle<C, T> {
         unsafe {
             (*handle).epoch = None;
             (&raw mut (*handle).state).drop_in_place();
+            if explain::is_strict() {
+                destroyed::keep(pointer, Self::free_defunct);
+            }
         }
+    }
+
+    /// # Safety
+    ///
+    /// `pointer` must be that of a defunct handle, which nothing uses afterwards.
+    unsafe fn free_defunct(pointer: *mut c_void) {
+        // SAFETY: the caller's promise. The state has been dropped already.
+        drop(unsafe { Box::from_raw(pointer.cast::<ManuallyDrop<Self>>()) });
     }
 
     #[inline]

@@ -8,8 +8,8 @@
 //!
 //! | Modules | Job |
 //! | --- | --- |
-//! | `errno`, `export`, `handle`, `address` | Errors, panic barriers, and C's pointers and addresses. |
-//! | `paths`, `preload` | The files under `/sys` and `/dev`; the hooks on the program's memory. |
+//! | `errno`, `export`, `destroyed`, `handle`, `address` | Errors, panic barriers, and C's pointers and addresses. |
+//! | `paths`, `preload`, `libiscsi` | The files under `/sys` and `/dev`; the hooks on the program's memory. |
 //! | `verbs`, `sockets` | libibverbs; rsockets, SDP and RDS. |
 //! | `rdmacm` | librdmacm's connection manager. |
 //! | `symbols` | The function behind each exported name. |
@@ -18,9 +18,11 @@
 //! list it as `implemented`.
 
 mod address;
+mod destroyed;
 mod errno;
 mod export;
 mod handle;
+mod libiscsi;
 mod paths;
 mod preload;
 mod rdmacm;

@@ -74,6 +74,8 @@ pub struct PreloadState {
 
 impl PreloadState {
     pub const UNWATCHED: u64 = 0;
+    /// For `--strict`, the library is given every block.
+    pub const EVERY_BLOCK: u64 = 1;
 
     pub const fn new() -> Self {
         Self {

@@ -2,25 +2,23 @@
 //!
 //! It takes the state of an iSER connection from `malloc` and expects zeros, so whether it works
 //! depends on what the program and its RDMA libraries have freed before. This stands in front of
-//! the one function that allocates the state, and has `malloc` return zeros meanwhile.
+//! the one function that allocates the state, and has the library clear it afterwards.
 
 use core::ffi::{c_char, c_int, c_void};
 use core::mem::MaybeUninit;
 
 use crate::dlerror;
-use crate::libc::{RTLD_NOW, dlopen, dlsym, getenv, snprintf};
+use crate::libc::{RTLD_NOW, dlopen, dlsym, snprintf};
 use crate::next::RTLD_NEXT;
+use crate::paths::LibraryFunction;
 
 const RTLD_NOLOAD: c_int = 4;
 const ISER_TRANSPORT: c_int = 1;
-/// With this setting at 0xff, `malloc` fills its blocks with the complement.
-const M_PERTURB: c_int = -6;
 const LAST_SONAME: c_int = 32;
 
 type Init = unsafe extern "C" fn(context: *mut c_void, transport: c_int) -> c_int;
 
 unsafe extern "C" {
-    safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
     fn dlclose(handle: *mut c_void) -> c_int;
 }
 
@@ -49,15 +47,13 @@ fn hidden() -> Option<Init> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn iscsi_init_transport(context: *mut c_void, transport: c_int) -> c_int {
     let Some(init) = dlerror::preserved(hidden) else { return -1 };
-    // SAFETY: the name is a C string, and the caller keeps the contract of libiscsi's function.
+    static CLEAR: LibraryFunction = LibraryFunction::new(c"clear_iser_state");
+    // SAFETY: the caller keeps the contract of libiscsi's function, and ours takes these two.
     unsafe {
-        // The setting cannot be read back, so one that the user has made is left alone.
-        if transport != ISER_TRANSPORT || !getenv(c"MALLOC_PERTURB_".as_ptr()).is_null() {
-            return init(context, transport);
-        }
-        mallopt(M_PERTURB, 0xff);
         let status = init(context, transport);
-        mallopt(M_PERTURB, 0);
+        if status == 0 && transport == ISER_TRANSPORT {
+            CLEAR.call([context as usize, init as usize, 0, 0, 0, 0]);
+        }
         status
     }
 }

@@ -196,6 +196,7 @@ unsafe fn risk(block: usize) -> Risk {
         if chunk.word as u64 <= longest_ignored {
             Risk::None
         } else if chunk.is_mapped()
+            || longest_ignored == PreloadState::EVERY_BLOCK
             || chunk.top_once_freed().is_some_and(|top| !SHARED.is_harmless(top))
         {
             Risk::Likely

@@ -29,8 +29,11 @@ fn fio(pair: &Pair, verb: &str) {
 fn use_disk(pair: &Pair, folder: &Path) {
     let portal = format!("{}:{ISER_PORT}", pair.server.address);
     let url = format!("iser://{portal}/{TARGET}/1");
-    let run =
-        |line: String| pair.client.start(&format!("env -C {} {line}", folder.display())).succeeds();
+    // Under `--strict` nothing else gives libiscsi the zeros that it expects of `malloc`.
+    let zeros = if pair.client.options.contains("--strict") { "MALLOC_PERTURB_=255" } else { "" };
+    let run = |line: String| {
+        pair.client.start(&format!("env -C {} {zeros} {line}", folder.display())).succeeds()
+    };
     let same_as_disk =
         |name| fs::read(folder.join(name)).unwrap() == fs::read(folder.join("disk")).unwrap();
 

@@ -72,12 +72,20 @@ static void create_end(struct end *e)
     e->mr = region(e->buffer, SIZE, ALL);
 }
 
-void create(void)
+void create_pair(struct end *one, struct end *other)
 {
-    create_end(&a);
-    create_end(&b);
-    a.attr.dest_qp_num = b.qp->qp_num;
-    b.attr.dest_qp_num = a.qp->qp_num;
+    create_end(one);
+    create_end(other);
+    one->attr.dest_qp_num = other->qp->qp_num;
+    other->attr.dest_qp_num = one->qp->qp_num;
+}
+
+void create(void) { create_pair(&a, &b); }
+
+void destroy_queues(struct end *e)
+{
+    MUST(!e->qp || !ibv_destroy_qp(e->qp));
+    MUST(!e->cq || !ibv_destroy_cq(e->cq));
 }
 
 void move(struct end *e, enum ibv_qp_state state)
@@ -118,10 +126,8 @@ void connected(int argc, char **argv)
 
 int finish(void)
 {
-    MUST(!a.qp || !ibv_destroy_qp(a.qp));
-    MUST(!b.qp || !ibv_destroy_qp(b.qp));
-    MUST(!a.cq || !ibv_destroy_cq(a.cq));
-    MUST(!b.cq || !ibv_destroy_cq(b.cq));
+    destroy_queues(&a);
+    destroy_queues(&b);
     while (id_count)
         MUST(!rdma_destroy_id(ids[--id_count]));
     while (region_count)
@@ -160,13 +166,21 @@ int receive(struct end *e, uint32_t length)
     return ibv_post_recv(e->qp, &wr, &bad);
 }
 
-bool completes(struct end *e)
+struct ibv_wc next_completion(struct end *e)
 {
     struct ibv_wc wc;
     int count;
     while (!(count = ibv_poll_cq(e->cq, 1, &wc)))
         nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
-    return count == 1 && wc.status == IBV_WC_SUCCESS;
+    return count == 1 ? wc : (struct ibv_wc){.status = IBV_WC_GENERAL_ERR};
+}
+
+bool completes(struct end *e) { return next_completion(e).status == IBV_WC_SUCCESS; }
+
+void await_byte(const char *byte, char value)
+{
+    while (__atomic_load_n(byte, __ATOMIC_ACQUIRE) != value)
+        nanosleep(&(struct timespec){.tv_nsec = 10000}, NULL);
 }
 
 struct rdma_cm_id *new_id(void)
@@ -180,11 +194,18 @@ static struct sockaddr_in loopback(uint16_t port)
     return (struct sockaddr_in){AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
 }
 
-struct rdma_cm_id *listener(void)
+struct rdma_cm_id *bound_id(void)
 {
     struct rdma_cm_id *id = new_id();
     struct sockaddr_in address = loopback(0);
-    MUST(!rdma_bind_addr(id, (struct sockaddr *)&address) && !rdma_listen(id, 1));
+    MUST(!rdma_bind_addr(id, (struct sockaddr *)&address));
+    return id;
+}
+
+struct rdma_cm_id *listener(void)
+{
+    struct rdma_cm_id *id = bound_id();
+    MUST(!rdma_listen(id, 1));
     return id;
 }
 
@@ -220,14 +241,24 @@ static struct rdma_conn_param adopt(struct rdma_cm_id *id, struct end *e)
                                     .rnr_retry_count = 7};
 }
 
-bool establish(struct rdma_cm_id *client)
+void request(struct rdma_cm_id *client)
 {
     struct rdma_conn_param param = adopt(client, &a);
     MUST(!rdma_connect(client, &param));
+}
+
+bool establish(struct rdma_cm_id *client)
+{
+    request(client);
+    return accept_request();
+}
+
+bool accept_request(void)
+{
     if (next_event() != RDMA_CM_EVENT_CONNECT_REQUEST)
         return false;
     struct rdma_cm_id *accepted = ids[id_count - 1];
-    param = adopt(accepted, &b);
+    struct rdma_conn_param param = adopt(accepted, &b);
     MUST(!rdma_accept(accepted, &param));
     return next_event() == RDMA_CM_EVENT_ESTABLISHED && next_event() == RDMA_CM_EVENT_ESTABLISHED;
 }

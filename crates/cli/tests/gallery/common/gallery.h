@@ -4,6 +4,7 @@
  *
  *     options: OPTIONS     for `softverbs run`
  *     LINKS: PATTERN       a line that it draws on each of `shm`, `roce` and `iwarp`; * is any text
+ *     explore: PATTERN     it passes by default, and `softverbs explore` finds a group with this line
  *
  * Both ends of a connection, `a` and `b`, are in the one process.
  */
@@ -16,6 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define SIZE 8192
 #define QKEY 0x1234
@@ -55,6 +57,10 @@ void connected(int argc, char **argv);
 /* Destroys all that the helpers have made. */
 int finish(void);
 
+/* What `create` and `finish` do for `a` and `b`, for a further pair. */
+void create_pair(struct end *one, struct end *other);
+void destroy_queues(struct end *e);
+
 /* One transition, with all that it requires. */
 void move(struct end *e, enum ibv_qp_state state);
 /* Every transition up to `state`. */
@@ -83,16 +89,24 @@ struct work {
                                __VA_ARGS__})
 int post_work(struct end *e, struct work work);
 int receive(struct end *e, uint32_t length);
-/* Waits for a completion, and returns whether it is a success. */
+/* Waits for a completion, and returns it, or whether it is a success. */
+struct ibv_wc next_completion(struct end *e);
 bool completes(struct end *e);
+/* Waits for a byte of memory to take a value. */
+void await_byte(const char *byte, char value);
 
 extern struct rdma_event_channel *events;
 /* A listener on 127.0.0.1, and an id with a route to its port plus `offset`. */
 struct rdma_cm_id *listener(void);
 struct rdma_cm_id *route_to(struct rdma_cm_id *server, int offset);
+/* Like `listener`, not listening yet. */
+struct rdma_cm_id *bound_id(void);
 /* An id that `finish` destroys. */
 struct rdma_cm_id *new_id(void);
 /* Waits for an event and acknowledges it. */
 enum rdma_cm_event_type next_event(void);
 /* Connects `client` with the QP of `a`. Returns whether that of `b` has accepted it. */
 bool establish(struct rdma_cm_id *client);
+/* Its two halves. */
+void request(struct rdma_cm_id *client);
+bool accept_request(void);

@@ -5,6 +5,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use softverbs_config::Subnet;
 use softverbs_os::Fd;
@@ -151,7 +152,14 @@ pub(crate) fn endpoint_towards(host: &Host, destination: SocketAddr) -> Result<O
     if ip.is_multicast() || host.is_local(target.into()) {
         return Ok(host.endpoints().into_iter().find(|own| own.gid.ip().is_ipv4() == ip.is_ipv4()));
     }
-    Ok(routed()?)
+    let no_route = |errno: Errno| softverbs_report::Error::Unreachable {
+        peer: ip,
+        errno: errno.raw_os_error(),
+    };
+    routed().map_err(|errno| match errno {
+        Errno::NETUNREACH | Errno::HOSTUNREACH => no_route(errno).into(),
+        _ => errno.into(),
+    })
 }
 
 pub(crate) fn wildcard_like(ip: IpAddr) -> IpAddr {

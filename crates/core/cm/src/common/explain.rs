@@ -19,11 +19,17 @@ pub(super) fn diagnose(
     let silence = || match record.route.endpoint {
         _ if peer_died => Cause::PeerDied,
         Some(endpoint) if !host.is_up(&endpoint) => Cause::PortDown { port: endpoint.port },
-        _ => Cause::NoAnswer,
+        Some(endpoint) => (record.route.destination)
+            .and_then(|to| host.obstacle(&endpoint, to.ip()))
+            .unwrap_or(Cause::NoAnswer),
+        None => Cause::NoAnswer,
     };
     let (event, cause) = match kind {
         EventKind::AddressError => ("RDMA_CM_EVENT_ADDR_ERROR", Cause::NoDevice),
-        EventKind::AddressTimedOut => ("RDMA_CM_EVENT_ADDR_ERROR", Cause::NoAnswer),
+        EventKind::AddressTimedOut => (
+            "RDMA_CM_EVENT_ADDR_ERROR",
+            Cause::NoNeighbour { address: record.silent_address?.into() },
+        ),
         EventKind::Rejected(reason) => {
             let cause = match reason {
                 _ if peer_died => Cause::PeerDied,

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use softverbs_device::Dice;
 use softverbs_proto::explain::{Cause, Diagnosis, Subject, Symptom};
 use softverbs_proto::time::Time;
+use softverbs_report::explain::Leniency;
 use softverbs_wire::Qpn;
 
 use super::event::{EventKind, IdKey};
@@ -21,6 +23,8 @@ pub(crate) struct Ids {
     pub records: HashMap<IdKey, Record>,
     channels: HashMap<ChannelKey, ChannelQueue>,
     pub(super) held: HeldEvents,
+    /// Present under `--shake`.
+    dice: Option<Dice>,
     pub(super) resolving: Vec<Resolving>,
     /// The events that are being reported follow from the death of a local peer.
     pub peer_died: bool,
@@ -31,7 +35,8 @@ pub(crate) struct Ids {
 impl Ids {
     pub fn new(host: Host) -> Self {
         let (records, channels, held, resolving) = Default::default();
-        Self { host, records, channels, held, resolving, peer_died: false, wake_at: None }
+        let dice = host.dice();
+        Self { host, records, channels, held, dice, resolving, peer_died: false, wake_at: None }
     }
 
     pub fn insert(&mut self, record: Record) -> IdKey {
@@ -72,8 +77,21 @@ impl Ids {
             return;
         }
         let event = QueuedEvent { id, kind, private_data: private_data.to_vec(), request: None };
-        let must_wait = |id| awaits_poll(&self.host, self.records.get(&id));
-        self.held.hold(event, must_wait).map(|event| self.enqueue(event));
+        let (record, ends) =
+            (self.records.get(&id), matches!(kind, EventKind::Disconnected { .. }));
+        if let Some(qpn) = record.and_then(|record| record.qpn).filter(|_| ends) {
+            self.host.release_completions(qpn);
+        }
+        // `rdma_create_ep` counts on these being there on return.
+        let is_prompt = matches!(
+            kind,
+            EventKind::Posted { .. } | EventKind::AddressResolved | EventKind::RouteResolved
+        );
+        // The progress thread releases what is held.
+        let may_be_late = |_: &_| !is_prompt && self.host.join().is_ok();
+        let delay = self.dice.as_mut().and_then(Dice::delay).filter(may_be_late);
+        let must_wait = ends && awaits_poll(&self.host, record);
+        self.held.hold(event, delay, must_wait).map(|event| self.enqueue(event));
     }
 
     pub fn note_injected(&mut self, id: IdKey, fault: InjectedFault) {
@@ -117,7 +135,11 @@ impl Ids {
     }
 
     pub fn take_oldest(&mut self, channel: ChannelKey) -> Option<QueuedEvent> {
-        self.unqueue(channel, self.oldest(channel)?)
+        let oldest = self.oldest(channel);
+        if oldest.is_none() {
+            self.held.note_miss(|id| self.records.get(&id).is_some_and(|it| it.channel == channel));
+        }
+        self.unqueue(channel, oldest?)
     }
 
     fn unqueue(&mut self, channel: ChannelKey, serial: u64) -> Option<QueuedEvent> {
@@ -153,8 +175,9 @@ impl Ids {
     }
 }
 
-/// Whether the id's `DISCONNECTED` would overtake completions of its QP. `--strict` lets it.
+/// Whether the id's `DISCONNECTED` would overtake completions of its QP.
 fn awaits_poll(host: &Host, record: Option<&Record>) -> bool {
     let qpn = record.and_then(|record| record.qpn);
-    qpn.is_some_and(|qpn| !host.strict && host.has_unpolled_completions(qpn))
+    host.grants(Leniency::HeldDisconnect)
+        && qpn.is_some_and(|qpn| host.has_unpolled_completions(qpn))
 }

@@ -82,6 +82,8 @@ pub(crate) struct Record {
     pub qpn: Option<Qpn>,
     /// The id is that of a request, which the program has not accepted.
     pub is_unaccepted: bool,
+    /// The latest destination whose next hop has not answered.
+    pub silent_address: Option<IpAddr>,
     pub injected: Option<InjectedFault>,
     pub last_error: Option<Diagnosis>,
 }
@@ -99,6 +101,7 @@ impl Record {
             backlog: 0,
             qpn: None,
             is_unaccepted: false,
+            silent_address: None,
             injected: None,
             last_error: None,
         }

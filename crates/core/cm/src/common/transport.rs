@@ -6,17 +6,22 @@ use std::time::Duration;
 use softverbs_proto::cm::ReadDepths;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{QpAttr, QpMask, QpState};
+use softverbs_report::explain::Leniency;
 use softverbs_wire::cm::RejectReason;
 
 use super::event::{ConnParam, EventKind, IdKey, Params};
 use super::ids::Ids;
 use super::queue::QueuedEvent;
 use crate::error::Result;
+use crate::host::Host;
 
 /// How long a port may stay closed before a request is rejected. An adapter takes milliseconds to
 /// set a client up, and programs rely on it: perftest tells its client to connect, and only then
 /// listens. If the port was the last to be found open, its server is probably between listeners.
-pub(crate) fn listen_grace(was_open: bool) -> Duration {
+pub(crate) fn listen_grace(host: &Host, was_open: bool) -> Duration {
+    if !host.grants(Leniency::LateListener) {
+        return Duration::ZERO;
+    }
     Duration::from_millis(if was_open { 1000 } else { 100 })
 }
 

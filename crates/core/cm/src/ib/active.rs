@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use softverbs_os as os;
 use softverbs_proto::cm::{Event, Peer, Slot};
 use softverbs_proto::time::Time;
+use softverbs_report::explain::Leniency;
 use softverbs_wire::cm::CommId;
 
 use super::names::{self, PortName, Query};
@@ -29,12 +30,15 @@ impl IbCm {
         self.unsent.insert(id, request);
         if is_local {
             let target = (space, (destination.ip().to_canonical(), destination.port()).into());
-            if self.lookups.add(target, id) {
+            if self.lookups.add(&self.ids.host, target, id) {
                 self.look_up(target);
             }
         } else {
-            let was_open = self.retries.last_answered == Some(destination);
-            self.send_request(id, Peer::Network, was_open.then(|| os::now() + listen_grace(true)));
+            let host = &self.ids.host;
+            let retries = self.retries.last_answered == Some(destination)
+                && host.grants(Leniency::SwallowedReject);
+            let until = retries.then(|| os::now() + listen_grace(host, true));
+            self.send_request(id, Peer::Network, until);
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The requests that ids send to connect, and those that wait for a listener to appear.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use softverbs_os as os;
 use softverbs_proto::cm::{Connect, Event, Manager, Offer, Peer, ReadDepths, Route, Timing};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::QpType;
+use softverbs_report::explain::Leniency;
 use softverbs_wire::cm::{
     CommId, IpHeader, Path, PortSpace, RejectReason, ServiceId, TransportType,
 };
@@ -133,13 +134,15 @@ struct Lookup {
     /// Each id comes with the time at which it stops waiting for a listener.
     ids: Vec<(IdKey, Time)>,
     socket: Option<WatchedFd>,
+    /// An earlier query has found no listener.
+    has_missed: bool,
 }
 
 impl Lookups {
     /// Returns whether the caller has to query the target, because no query is under way.
-    pub fn add(&mut self, target: Target, id: IdKey) -> bool {
+    pub fn add(&mut self, host: &Host, target: Target, id: IdKey) -> bool {
         let lookup = self.pending.entry(target).or_default();
-        lookup.ids.push((id, os::now() + listen_grace(self.last_found == Some(target))));
+        lookup.ids.push((id, os::now() + listen_grace(host, self.last_found == Some(target))));
         lookup.socket.is_none()
     }
 
@@ -153,14 +156,19 @@ impl Lookups {
 
     /// Returns the ids that stop waiting: all if a listener was `found`, else those out of time.
     pub fn finish(&mut self, target: Target, found: bool) -> Vec<IdKey> {
-        let Some(Lookup { mut ids, .. }) = self.pending.remove(&target) else { return Vec::new() };
+        let Some(Lookup { mut ids, has_missed, .. }) = self.pending.remove(&target) else {
+            return Vec::new();
+        };
+        if found && has_missed {
+            Leniency::LateListener.note();
+        }
         let now = os::now();
         let done: Vec<_> = ids.extract_if(.., |it| found || it.1 <= now).map(|it| it.0).collect();
         if !done.is_empty() {
             self.last_found = found.then_some(target);
         }
         if !ids.is_empty() {
-            self.pending.insert(target, Lookup { ids, socket: None });
+            self.pending.insert(target, Lookup { ids, socket: None, has_missed: true });
             self.wait(target, None);
         }
         done
@@ -181,6 +189,8 @@ pub(super) struct Retries {
     /// The requests that may be repeated, each with the time until which it may.
     pub sent: HashMap<CommId, (OutgoingRequest, Time)>,
     pub waiting: VecDeque<Retry>,
+    /// The ids whose latest request was sent in the place of a rejected one.
+    repeated: HashSet<IdKey>,
 }
 
 pub(super) struct Retry {
@@ -198,13 +208,20 @@ impl Retries {
         destination: Option<SocketAddr>,
         event: &Event,
     ) -> Option<OutgoingRequest> {
+        let was_repeated = self.repeated.remove(&id);
         match (event, self.sent.remove(&connection)) {
-            (Event::Reply(_), _) => self.last_answered = destination,
+            (Event::Reply(_), _) => {
+                self.last_answered = destination;
+                if was_repeated {
+                    Leniency::SwallowedReject.note();
+                }
+            }
             (Event::Rejected(rej), Some((request, grace_end)))
                 if rej.reason == RejectReason::INVALID_SERVICE_ID =>
             {
                 let due = os::now() + RESEND_INTERVAL;
                 if due < grace_end {
+                    self.repeated.insert(id);
                     self.waiting.push_back(Retry { id, due, grace_end });
                     return Some(request);
                 }

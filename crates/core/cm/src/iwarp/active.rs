@@ -13,6 +13,7 @@ use softverbs_link::tcp::{self, Tap};
 use softverbs_os as os;
 use softverbs_proto::iwarp::{Depths, Initiator};
 use softverbs_proto::time::Time;
+use softverbs_report::explain::Leniency;
 use softverbs_wire::cm::RejectReason;
 use softverbs_wire::iwarp::{Cause, Kind};
 
@@ -35,6 +36,7 @@ pub(super) struct Attempt {
     send_at: Option<Time>,
     /// Until then, a refused TCP connection is tried again.
     grace_end: Time,
+    was_refused: bool,
     deadline: Time,
     timer: Arc<IdTimer>,
 }
@@ -73,7 +75,8 @@ impl IwarpCm {
             destination,
             qp,
             send_at: Some(now),
-            grace_end: now + listen_grace(self.last_answered == Some(destination)),
+            grace_end: now + listen_grace(host, self.last_answered == Some(destination)),
+            was_refused: false,
             deadline: now + host.mpa_timeout,
             timer: self.timer(id),
         };
@@ -137,6 +140,9 @@ impl IwarpCm {
             }
         };
         self.last_answered = Some(attempt.destination);
+        if attempt.was_refused {
+            Leniency::LateListener.note();
+        }
         let attached = self.attach(id, &mut attempt.handshake, &attempt.qp, terms);
         let attached = attached.map_err(|_| failure(Errno::INVAL))?;
         match terms.refusal {
@@ -171,6 +177,7 @@ impl IwarpCm {
                 return Ok(false);
             }
             Err(Errno::CONNREFUSED) if now < attempt.grace_end => {
+                attempt.was_refused = true;
                 return self.reconnect_at(attempt, now + RETRY_INTERVAL).map(|()| false);
             }
             Err(errno) => return Err(errno),

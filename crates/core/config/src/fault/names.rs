@@ -61,6 +61,39 @@ impl Call {
         CALLS[self as usize].0
     }
 
+    /// The calls by which a program makes its objects and connections.
+    pub const SET_UP: &[Self] = {
+        use Call::*;
+        &[
+            OpenDevice,
+            QueryDevice,
+            QueryPort,
+            QueryGid,
+            QueryPkey,
+            AllocPd,
+            RegMr,
+            AllocMw,
+            CreateCompChannel,
+            CreateCq,
+            ResizeCq,
+            ModifyCq,
+            OpenXrcd,
+            CreateSrq,
+            ModifySrq,
+            CreateAh,
+            CreateQp,
+            ModifyQp,
+            AttachMcast,
+            CreateId,
+            BindAddr,
+            Listen,
+            ResolveAddr,
+            ResolveRoute,
+            Connect,
+            Accept,
+        ]
+    };
+
     /// Whether a program needs it to drain and close a device that has died.
     pub fn outlasts_the_device(self) -> bool {
         use Call::*;

@@ -57,7 +57,9 @@ impl std::ops::Deref for Device {
 
 impl Device {
     fn new(profile: &Arc<Profile>, env: &Arc<Environment>) -> Arc<Self> {
-        let (memory, qps) = (MemoryTable::new(profile.limits()), Arc::new(QpTable::new()));
+        let new =
+            if env.settings.shake { MemoryTable::with_unusual_keys } else { MemoryTable::new };
+        let (memory, qps) = (new(profile.limits()), Arc::new(QpTable::new()));
         let (dispatcher, subscribers) = (Dispatcher::new(env, &qps), Arc::default());
         let links = Links::new(env, &memory, &dispatcher, &profile.slot);
         let ports = PortMonitor::new(&links, &qps, &subscribers);

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use softverbs_config::Call;
 use softverbs_os::lock;
+use softverbs_proto::explain::Subject;
 use softverbs_proto::verbs::{Address, PdId};
 use softverbs_queues::{AsyncEvent, EventQueue};
 use softverbs_report::resources::{Listing, Resource};
@@ -12,7 +13,7 @@ use softverbs_report::{Error, Result};
 
 use crate::device::Device;
 use crate::quota::Share;
-use softverbs_diagnostics::explain::audit_address_handle;
+use softverbs_diagnostics::explain::check_grh;
 
 #[derive(Debug)]
 pub struct Context {
@@ -103,9 +104,7 @@ impl Pd {
                 "an address handle needs a GID: set is_global and grh.dgid",
             ));
         }
-        if is_roce && device.settings().strict {
-            audit_address_handle(address);
-        }
+        check_grh(device.settings(), Subject::AddressHandle, address)?;
         Ok(Ah { address: *address, _share: device.quotas.ahs.take()?, _pd: Arc::clone(self) })
     }
 

@@ -15,6 +15,7 @@ use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Completion, Status};
 use softverbs_queues::{CompletionChannel, CqRing};
+use softverbs_report::explain::Leniency;
 use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{Result, check_epoch, within};
 use softverbs_ring::WatchList;
@@ -78,8 +79,12 @@ impl Context {
         device.check_call(Call::CreateCq)?;
         let (capacity, _share) = (granted(device.settings(), entries)?, device.quotas.cqs.take()?);
         let (until_glance, glanced_at, empty_polls) = Default::default();
+        let ring = CqRing::new(capacity, tag, channel, &self.events)?;
+        if let Some(dice) = device.fault_table().dice() {
+            ring.shake(dice, &device.links().env.reactor);
+        }
         Ok(Arc::new(Cq {
-            ring: CqRing::new(capacity, tag, channel, &self.events)?,
+            ring,
             watched: Arc::default(),
             context: Arc::clone(self),
             epoch: Epoch::current(),
@@ -256,7 +261,7 @@ impl Cq {
         polls == POLLS_PER_YIELD - 1 && {
             os::sched::yield_now();
             links.glance();
-            self.ring.is_ready()
+            self.ring.is_ready() && Leniency::HeldDisconnect.is_granted(&links.env.settings)
         }
     }
 

@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use softverbs_config::Call;
+use softverbs_diagnostics::regions::{RegionEntry, Registered};
 use softverbs_memory::{Advice, DeviceMemory, NullKey, Origin, Proxy, Registration, WindowKey};
 use softverbs_proto::verbs::{Access, Sge, WindowType};
 use softverbs_report::resources::{Listing, Resource};
@@ -17,6 +18,8 @@ use crate::quota::Share;
 #[derive(Debug)]
 pub struct Mr {
     registration: Registration,
+    /// Present once [`Mr::watch`] has had an effect.
+    watched: Option<(Key, Option<RegionEntry>)>,
     listing: Listing,
     pd: Arc<Pd>,
     _share: Share,
@@ -85,7 +88,7 @@ impl Pd {
     fn new_mr(self: &Arc<Self>, registration: Registration, len: u64) -> Result<Mr> {
         let _share = self.device().quotas.mrs.take()?;
         let listing = self.device().list(self.describe_mr(registration.key(), len));
-        Ok(Mr { registration, listing, pd: Arc::clone(self), _share })
+        Ok(Mr { registration, watched: None, listing, pd: Arc::clone(self), _share })
     }
 
     fn describe_mr(&self, key: Key, len: u64) -> Resource {
@@ -111,7 +114,7 @@ impl Pd {
 }
 
 impl Mr {
-    /// Both the L_Key and the R_Key.
+    /// The L_Key, which is the R_Key too unless [`Self::watch`] gives another.
     #[inline]
     pub fn key(&self) -> Key {
         self.registration.key()
@@ -119,6 +122,20 @@ impl Mr {
 
     pub fn pd(&self) -> &Arc<Pd> {
         &self.pd
+    }
+
+    /// For a region of a C program, when it is registered and each time that changes. Returns its R_Key,
+    /// which differs from the L_Key under `--strict` and `--shake`.
+    pub fn watch(&mut self, registered: Registered) -> Key {
+        let (device, lkey) = (self.pd.device(), self.key());
+        if !device.settings().watches_program() {
+            return lkey;
+        }
+        let (rkey, entry) =
+            self.watched.get_or_insert_with(|| (self.registration.separate_keys(), None));
+        *entry = None;
+        *entry = Some(RegionEntry::new(&device.memory.keys, lkey, registered));
+        *rkey
     }
 
     /// Fails while a window is bound to the region. Dropping it anyway makes the window useless.

@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 
 use softverbs_config::limits::{Limits, MAX_READ_DEPTH};
 use softverbs_config::{Call, Settings, Transport};
+use softverbs_diagnostics::explain::{ReceiveQueue, check_grh};
 use softverbs_link::Route;
-use softverbs_proto::explain::{Cause, Diagnosis};
+use softverbs_proto::explain::{Cause, Diagnosis, Subject};
 use softverbs_proto::verbs::{
     Core, PostError, QpAttr, QpCaps, QpMask, QpSpec, QpState, QpType, RecvQueue, SendRequest, Sge,
 };
@@ -237,6 +238,7 @@ impl Qp {
         }
         let route_if = |bit, address| {
             let route = mask.contains(bit).then(|| {
+                check_grh(self.pd.device().settings(), Subject::Qp(self.qpn()), address)?;
                 let is_new = mask.contains(QpMask::DEST_QPN);
                 let peer = if is_new { attr.dest_qp } else { self.query()?.dest_qp };
                 Route::to(links, &topology, address, peer)
@@ -350,9 +352,25 @@ impl Qp {
     /// Lets `fill` queue receives.
     #[inline(always)]
     pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        let host = &self.context.host;
+        if !host.is_plain() {
+            return self.post_watched_receives(fill);
+        }
+        Ok(self.context.with_lock(|core, _| fill(&mut ReceiveBatch(Receives::Own(core, host)))))
+    }
+
+    #[cold]
+    fn post_watched_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
         self.context.check_call(Call::PostRecv)?;
         let host = &self.context.host;
-        Ok(self.context.with_lock(|core, _| fill(&mut ReceiveBatch(Receives::Own(core, host)))))
+        Ok(self.context.with_lock(|core, _| {
+            let before = core.receives().len();
+            let result = fill(&mut ReceiveBatch(Receives::Own(core, host)));
+            if let Some(buffers) = &host.diagnostics.buffers {
+                buffers.receives.add(ReceiveQueue::Own(host.qpn), &core.receives().after(before));
+            }
+            result
+        }))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use softverbs_config::Call;
+use softverbs_diagnostics::explain::ReceiveQueue;
 use softverbs_os::BiasedMutex;
 use softverbs_proto::verbs::{RecvQueue, Sge};
 use softverbs_queues::AsyncEvent;
@@ -87,8 +88,7 @@ impl Srq {
 
     #[inline]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
-        self.pd.device().check_call(Call::PostSrqRecv)?;
-        Ok(self.shared.state.lock().receives.push(wr_id, sges)?)
+        Ok(self.post_receives(|batch| batch.push(wr_id, sges))??)
     }
 
     /// See [`Qp::post_plain_recv`](crate::Qp::post_plain_recv).
@@ -105,13 +105,35 @@ impl Srq {
     /// Lets `fill` queue receives.
     #[inline]
     pub fn post_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
-        self.pd.device().check_call(Call::PostSrqRecv)?;
+        if self.pd.device().live()?.fault_table().any() {
+            return self.post_watched_receives(fill);
+        }
         Ok(fill(&mut ReceiveBatch(Receives::Shared(&mut self.shared.state.lock().receives))))
+    }
+
+    #[cold]
+    fn post_watched_receives<R>(&self, fill: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> Result<R> {
+        self.pd.device().check_call(Call::PostSrqRecv)?;
+        let receives = &mut self.shared.state.lock().receives;
+        let (before, result) =
+            (receives.len(), fill(&mut ReceiveBatch(Receives::Shared(receives))));
+        // Another process may fill the receives of an XRC SRQ.
+        if let Some(buffers) = self.pd.device().buffers.as_ref().filter(|_| self.xrc.is_none()) {
+            buffers.receives.add(self.queue(), &receives.after(before));
+        }
+        Ok(result)
+    }
+
+    fn queue(&self) -> ReceiveQueue {
+        ReceiveQueue::Shared(Arc::as_ptr(&self.shared).addr())
     }
 }
 
 impl Drop for Srq {
     fn drop(&mut self) {
+        if let Some(buffers) = self.pd.device().live().ok().and_then(|it| it.buffers.as_ref()) {
+            buffers.receives.forget(self.queue());
+        }
         let tag = self.shared.tag;
         self.shared.events.extract(|event| *event == AsyncEvent::SrqLimitReached { tag });
     }

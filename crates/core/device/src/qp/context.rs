@@ -221,7 +221,8 @@ impl QpContext {
 
     #[cold]
     fn judge_call(&self, call: Call) -> Result<()> {
-        self.host.faults.table.judge_call(call, &self.enter(|core| self.host.faults.site(core)))
+        let site = self.with_lock(|core, _| self.host.faults.site(core));
+        self.host.faults.table.judge_call(call, &site)
     }
 
     /// Lets go at once of all that faults have delayed.
@@ -322,6 +323,11 @@ impl QpContext {
         }
     }
 
+    /// Shows the completions that `--shake` has put off.
+    pub fn release_late(&self) {
+        self.host.queues.release_late();
+    }
+
     /// Whether work has succeeded since the program found the CQ empty, and has yet to be polled.
     pub fn has_news(&self) -> bool {
         let QpHost { qpn, queues, .. } = &self.host;
@@ -335,7 +341,7 @@ impl RingOwner for QpContext {
     }
 }
 
-/// One of the QP's three timers has expired. Each part looks whether anything of its own is due.
+/// One of the QP's timers has expired. Each part looks whether anything of its own is due.
 impl Wake for QpContext {
     fn on_timer(self: Arc<Self>) {
         // An answer that is waiting to be read is no silence.
@@ -344,6 +350,14 @@ impl Wake for QpContext {
             self.run_fault_timer();
         }
         let (Locked { core, transport }, host) = (&mut *self.locked.lock(), &self.host);
+        if host.shake.as_ref().is_some_and(|shake| shake.releases_requests()) {
+            match transport {
+                Transport::Ib(ib) => ib.send_pending(core, host),
+                Transport::Iwarp(iwarp) => {
+                    iwarp.run(core, host, |it, core| it.transmit(core, host))
+                }
+            }
+        }
         if let Transport::Ib(ib) = transport {
             ib.on_local_timer(core, host);
             ib.run(core, host, |transport, cx| transport.on_timer(cx));

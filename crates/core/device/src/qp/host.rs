@@ -17,12 +17,14 @@ use softverbs_proto::verbs::{
 };
 use softverbs_queues::{QpQueues, XrcTarget};
 use softverbs_report::LentMeter;
+use softverbs_report::explain::Leniency;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
 use softverbs_wire::{Key, Qpn, Srqn};
 
-use softverbs_diagnostics::explain::{Diagnostics, PostedBuffers};
+use softverbs_diagnostics::explain::{Diagnostics, PostedBuffers, ReceiveQueue};
 use softverbs_diagnostics::fault::{FaultTable, QpFaults};
+use softverbs_diagnostics::shake::QpShake;
 
 const RNR_GRACE: Duration = Duration::from_millis(500);
 
@@ -41,6 +43,9 @@ pub(crate) struct QpHost {
     pub meter: LentMeter,
     pub faults: QpFaults,
     pub diagnostics: Diagnostics,
+    pub shake: Option<Box<QpShake>>,
+    /// Under `--strict` or `--shake`.
+    is_watched: bool,
     pub links: Arc<Links>,
     pub epoch: Epoch,
     memory: Arc<MemoryTable>,
@@ -60,6 +65,8 @@ impl QpHost {
             queues,
             faults: QpFaults::new(faults, qpn, timer()),
             diagnostics: Diagnostics::new(qpn, &links.env, &meter, buffers, timer()),
+            shake: faults.dice().map(|dice| QpShake::new(dice, timer())),
+            is_watched: links.env.settings.watches_program(),
             meter,
             links: Arc::clone(links),
             epoch: links.env.epoch,
@@ -78,21 +85,27 @@ impl QpHost {
     pub(super) fn needs_packets(&self) -> bool {
         let env = &self.links.env;
         self.faults.are_engaged()
-            || self.is_strict()
+            || self.is_watched
             || env.capture.is_some()
             || env.settings.promote == Promote::Never
     }
 
-    /// Whether the handle is this process's own, and no fault could concern its calls.
+    /// Whether the handle is this process's own, and no fault, `--strict` or `--shake` concerns its calls.
     #[inline(always)]
-    pub(super) fn is_plain(&self) -> bool {
+    pub fn is_plain(&self) -> bool {
         !self.epoch.is_inherited() && !self.faults.table.any()
     }
 
-    /// Faults and `--strict` act on each request as it is posted.
+    /// Faults, `--strict` and `--shake` act on each request as it is posted.
     #[inline]
     pub(super) fn may_gather(&self) -> bool {
-        !self.is_strict() && !self.faults.are_engaged()
+        !self.is_watched && !self.faults.are_engaged()
+    }
+
+    /// Whether `--shake` keeps the requests that have just been posted from starting.
+    #[inline]
+    pub(super) fn holds_requests(&self, core: &Core) -> bool {
+        self.shake.as_ref().is_some_and(|shake| shake.holds_requests(core))
     }
 
     /// Only a QP that is not strict may use it.
@@ -178,7 +191,8 @@ impl QpHost {
     #[inline(always)]
     fn memory(&self) -> impl Memory {
         let on_fault = |fault| self.diagnostics.note_key_fault(fault);
-        QpMemory { table: &self.memory, qpn: self.qpn, on_fault }
+        let on_translated = |place: &Place, len| self.diagnostics.audit_access(place, len);
+        QpMemory { table: &self.memory, qpn: self.qpn, on_fault, on_translated }
     }
 
     /// For `len` bytes at a `place` that lies in the PD of another process's XRC SRQ.
@@ -196,9 +210,22 @@ impl QpHost {
         })
     }
 
-    #[inline]
-    fn before_writing(&self, place: &Place, len: u64) {
-        self.diagnostics.buffers.as_ref().inspect(|it| it.on_write(self.qpn, place, len));
+    #[cold]
+    fn write_watched(&self, place: &Place, data: VolatileSlice<'_>) -> Result<(), KeyError> {
+        let (memory, len) = (self.memory(), data.len() as u64);
+        let Some(target) = self.memory.translate(place, len, self.qpn) else {
+            return memory.write(place, data);
+        };
+        self.diagnostics.around_write((place, &target, len), || match &self.shake {
+            Some(shake) => shake.write((&memory, self.keys()), (place, &target), data),
+            None => memory.write(place, data),
+        })
+    }
+
+    #[cold]
+    fn atomic_watched(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
+        let target = self.memory.translate(place, 8, self.qpn).unwrap_or(*place);
+        self.diagnostics.around_write((place, &target, 8), || self.memory().atomic(place, op))
     }
 }
 
@@ -222,16 +249,22 @@ impl Memory for QpHost {
         if XrcTarget::is_foreign(place.pd) {
             return self.access_foreign((place, data.len()), |it| it.write(place, data));
         }
-        self.before_writing(place, data.len() as u64);
-        self.memory().write(place, data)
+        if self.is_watched {
+            self.write_watched(place, data)
+        } else {
+            self.memory().write(place, data)
+        }
     }
 
     fn atomic(&self, place: &Place, op: AtomicOp) -> Result<u64, KeyError> {
         if XrcTarget::is_foreign(place.pd) {
             return self.access_foreign((place, 8), |it| it.atomic(place, op));
         }
-        self.before_writing(place, 8);
-        self.memory().atomic(place, op)
+        if self.is_watched {
+            self.atomic_watched(place, op)
+        } else {
+            self.memory().atomic(place, op)
+        }
     }
 
     fn is_private(&self, place: &Place, len: u64) -> bool {
@@ -272,7 +305,17 @@ impl Host for QpHost {
 
     #[inline]
     fn take_shared_receive(&self, into: &mut Receive) -> bool {
-        self.queues.take_shared_receive(into)
+        let is_taken = self.queues.take_shared_receive(into);
+        if let (Some(buffers), Some(srq), true) =
+            (&self.diagnostics.buffers, &self.queues.srq, is_taken)
+        {
+            buffers.receives.on_taken(
+                ReceiveQueue::Shared(Arc::as_ptr(srq).addr()),
+                self.qpn,
+                into,
+            );
+        }
+        is_taken
     }
 
     #[inline]
@@ -347,7 +390,12 @@ impl Host for QpHost {
     }
 
     fn rnr_grace(&self) -> Duration {
-        if self.is_strict() || self.faults.are_engaged() { Duration::ZERO } else { RNR_GRACE }
+        let is_granted = Leniency::RnrRetries.is_granted(&self.links.env.settings);
+        if is_granted && !self.faults.are_engaged() { RNR_GRACE } else { Duration::ZERO }
+    }
+
+    fn note_rnr_grace(&self) {
+        Leniency::RnrRetries.note();
     }
 
     #[inline]

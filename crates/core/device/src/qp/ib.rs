@@ -2,7 +2,7 @@
 
 use softverbs_link::{Gatherer, Notice, Route, Routes, Transmitter};
 use softverbs_os as os;
-use softverbs_proto::explain::{Cause, Note, Peer};
+use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::{self, Context, Link, SendError, Shape, Shortcut, Silence};
 use softverbs_proto::verbs::{Address, Core, Host, KeyError, QpAttr, QpMask, QpState, QpType};
 use softverbs_report::{Carrier, Result};
@@ -86,6 +86,9 @@ impl IbTransport {
             if host.faults.are_engaged() {
                 host.inject_into_requests(cx.core, first);
             }
+            if host.holds_requests(cx.core) {
+                return;
+            }
             // The program may now compute for a while, unless it has a backlog to see to.
             cx.link.tx.set_sends_all(cx.core.sq.started() == first);
             transport.transmit(cx);
@@ -148,7 +151,7 @@ impl IbTransport {
             }
             if mask.contains(QpMask::AV) {
                 let pid = cx.link.tx.local().and_then(|route| route.trusted_pid());
-                host.diagnostics.note_peer(Peer { qp: Some(cx.core.attr().dest_qp), pid });
+                host.diagnostics.note_peer(cx.core.attr(), pid);
             }
             if host.is_strict() && mask.contains(QpMask::SQ_PSN) {
                 cx.link.tx.tell(&Note::Ask);

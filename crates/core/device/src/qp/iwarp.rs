@@ -11,8 +11,10 @@ use softverbs_link::Gatherer;
 use softverbs_link::progress::{Contention, Polled, Socket, Wake};
 use softverbs_link::tcp::{self, Tap, Tcp};
 use softverbs_os::{self as os, Fd, lock};
+use softverbs_proto::explain::Cause;
 use softverbs_proto::iwarp::{self, Ending, Negotiated, Role, Stream};
-use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpState};
+use softverbs_proto::verbs::{Core, Host, QpAttr, QpMask, QpState};
+use softverbs_report::explain::Leniency;
 use softverbs_report::{Carrier, Error, Result};
 
 use super::context::QpContext;
@@ -103,6 +105,9 @@ impl IwarpTransport {
         }
         if self.is_holding() && core.sq.posted() > first {
             qp.diagnostics.note_holding();
+        }
+        if qp.holds_requests(core) {
+            return;
         }
         if !(qp.may_gather() && self.gatherer.holds(&qp.links, core, first)) {
             self.run(core, qp, |it, core| it.transmit(core, qp));
@@ -325,10 +330,18 @@ impl Polled for Connection {
 impl Wake for Connection {
     fn on_timer(self: Arc<Self>) {
         self.drive(Contention::Wait, |stream, core, qp, tcp| {
-            if stream.is_holding() && core.sq.completed() < core.sq.posted() {
-                qp.diagnostics.note_hold_ended(core);
+            let (env, has_requests) = (&qp.links.env, core.sq.completed() < core.sq.posted());
+            if !stream.is_holding() || Leniency::ServerSpeaksFirst.is_granted(&env.settings) {
+                if stream.is_holding() && has_requests {
+                    qp.diagnostics.note_hold_ended(core);
+                }
+                stream.stop_holding();
+            } else if has_requests {
+                qp.blame(Cause::SpeaksFirst);
+                stream.close(core, qp);
+            } else {
+                env.reactor.wake_at(os::now() + REMINDERS[0], Arc::<Self>::downgrade(&self));
             }
-            stream.stop_holding();
             stream.remind_server();
             stream.transmit(core, qp, tcp)
         });

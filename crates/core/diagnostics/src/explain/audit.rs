@@ -2,17 +2,20 @@
 
 use std::collections::HashSet;
 
+use softverbs_config::{Settings, Transport};
 use softverbs_os::lock;
 use softverbs_proto::verbs::{
     Access, Address, Buffers, Core, KeyError, Memory, Operation, Place, PostError, QpAttr, QpMask,
     QpType, SendFlags,
 };
 use softverbs_report::explain::{
-    self, Cause, Diagnosis, ResponderSetup, Subject, Symptom, Trace, kind_of,
+    self, Cause, Diagnosis, KeyMisuse, Leniency, ResponderSetup, Subject, Symptom, Trace, kind_of,
 };
+use softverbs_report::{Error, Result};
 use softverbs_wire::Gid;
 
 use super::causes::Diagnostics;
+use super::keys::audit_freshness;
 
 /// What is known of one QP.
 #[derive(Default)]
@@ -34,15 +37,20 @@ pub(super) fn setup(core: &Core) -> Option<ResponderSetup> {
     state.receives().then_some(setup)
 }
 
-fn lacks_grh(address: &Address) -> bool {
-    !address.is_global || address.dgid == Gid::ZERO
+pub(super) fn lacks_grh(settings: &Settings, address: &Address) -> bool {
+    settings.transport == Transport::Roce && (!address.is_global || address.dgid == Gid::ZERO)
 }
 
-#[cold]
-pub fn audit_address_handle(address: &Address) {
-    if lacks_grh(address) {
-        let finding = Diagnosis::new(Subject::AddressHandle, Symptom::Finding, Cause::NoGrh);
-        explain::finding(&finding, &Trace::here());
+/// RoCE needs a GID. Programs that know only LIDs are let off, to reach QPs of this host.
+pub fn check_grh(settings: &Settings, subject: Subject, address: &Address) -> Result<()> {
+    if !lacks_grh(settings, address) {
+        Ok(())
+    } else if Leniency::NoGrh.is_granted(settings) {
+        Leniency::NoGrh.note();
+        Ok(())
+    } else {
+        explain::finding(&Diagnosis::new(subject, Symptom::Finding, Cause::NoGrh), &Trace::here());
+        Err(Error::Invalid("RoCE needs an address with a GID: set is_global and grh.dgid"))
     }
 }
 
@@ -60,11 +68,6 @@ impl Diagnostics {
     #[cold]
     pub fn audit_modify(&self, attr: &QpAttr, mask: QpMask) {
         lock(&self.causes).audit.call = Trace::here();
-        let has_no_grh = (mask.contains(QpMask::AV) && lacks_grh(&attr.address))
-            || (mask.contains(QpMask::ALT_PATH) && lacks_grh(&attr.alternate.address));
-        if has_no_grh && !self.env.settings.is_infiniband() {
-            self.find(Cause::NoGrh, false);
-        }
         if mask.contains(QpMask::AV | QpMask::PATH_MTU)
             && let Ok(port) = self.env.ports.topology().port(attr.address.port)
             && attr.path_mtu > port.mtu
@@ -109,11 +112,37 @@ impl Diagnostics {
             for sge in sges.iter().filter(|sge| sge.len > 0) {
                 let place =
                     Place { pd, key: sge.lkey, addr: sge.addr, needs: Access::REMOTE_WRITE };
-                if posted.keys().check(&place, 0) == Err(KeyError::Rights) {
+                let lacks_right = match posted.memory.remote_rights(place.key) {
+                    Some(rights) => !rights.contains(place.needs),
+                    None => posted.keys().check(&place, 0) == Err(KeyError::Rights),
+                };
+                if lacks_right {
                     self.find(Cause::ReadSink { key: place.key }, false);
                 }
             }
         }
+    }
+
+    /// A peer is about to reach `len` bytes at `place`, which is under the region's L_Key.
+    #[cold]
+    pub fn audit_access(&self, place: &Place, len: u64) {
+        if let Some(buffers) = &self.buffers {
+            let call = || lock(&self.causes).audit.call.clone();
+            audit_freshness(buffers.keys(), Subject::Qp(self.qpn), (place, len), call);
+        }
+    }
+
+    /// Runs `write`, which changes `len` bytes at `place`. `target` is that place under its L_Key.
+    pub fn around_write<R>(
+        &self,
+        (place, target, len): (&Place, &Place, u64),
+        write: impl FnOnce() -> R,
+    ) -> R {
+        let Some(buffers) = &self.buffers else { return write() };
+        if place.needs.intersects(Access::REMOTE) {
+            buffers.on_arrival(self.qpn);
+        }
+        buffers.around_write((target, len), write)
     }
 
     /// The depths matter only to a QP that reads.
@@ -189,6 +218,7 @@ impl Diagnostics {
     /// Some failures come only with unlucky timing or traffic, and a program may never look.
     pub(super) fn audit_failure(&self, diagnosis: &Diagnosis) {
         let is_finding = match diagnosis.cause {
+            Cause::Key { fault } if fault.misuse == Some(KeyMisuse::LkeyAsRkey) => true,
             Cause::Key { fault } if diagnosis.peer.is_none() => {
                 fault.error == KeyError::Unmapped || (fault.deregistered && !fault.is_remote())
             }

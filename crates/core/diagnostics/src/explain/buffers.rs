@@ -1,6 +1,6 @@
 //! `--strict`: the buffers that send requests are using.
 //!
-//! We copy a buffer at once, but an adapter may do so at any time until the completion. So each gets
+//! An adapter may read a buffer at any time until the completion. So each gets
 //! a checksum when it is posted, which must still hold when the program can first know that it is
 //! free: on polling a completion of the send queue or of any receive, or on hearing from the peer.
 
@@ -15,10 +15,15 @@ use softverbs_proto::verbs::{
 use softverbs_report::explain::{self, Cause, Diagnosis, Request, Subject, Symptom, Trace};
 use softverbs_wire::{Key, Qpn};
 
+use super::keys::{audit_entry, audit_freshness};
+use super::receives::{PostedReceives, ReceiveQueue};
+use super::sinks::{self, SinkWatch};
+
 const CHUNK: usize = 32 << 10;
 
 pub struct PostedBuffers {
-    memory: Arc<MemoryTable>,
+    pub(super) memory: Arc<MemoryTable>,
+    pub receives: PostedReceives,
     requests: Mutex<HashMap<Qpn, VecDeque<PostedRequest>>>,
 }
 
@@ -34,8 +39,19 @@ struct PostedRequest {
 struct Piece {
     place: Place,
     len: u32,
-    /// `None` for one that the request fills.
-    checksum: Option<u32>,
+    contents: Contents,
+}
+
+enum Contents {
+    /// The request sends bytes with this checksum.
+    Source(u32),
+    Sink(SinkWatch),
+}
+
+impl Piece {
+    fn is_source(&self) -> bool {
+        matches!(self.contents, Contents::Source(_))
+    }
 }
 
 fn checksum(keys: &Keys, place: &Place, len: u32) -> Result<u32, KeyError> {
@@ -65,7 +81,21 @@ impl PostedRequest {
     fn check(&mut self, keys: &Keys, qpn: Qpn, picks: impl Fn(&Piece) -> bool) {
         for piece in self.pieces.extract_if(.., |piece| picks(piece)) {
             let (request, addr) = (self.request, piece.place.addr);
-            let Some(before) = piece.checksum else { continue };
+            let before = match piece.contents {
+                Contents::Source(checksum) => checksum,
+                Contents::Sink(watch) => {
+                    let range = (&piece.place, piece.len.into());
+                    audit_freshness(keys, Subject::Qp(qpn), range, || self.call.clone());
+                    if watch.has_seen_a_write(piece.len.min(request.len)) {
+                        find(qpn, Cause::SinkChanged { request, addr }, &self.call);
+                    }
+                    continue;
+                }
+            };
+            if !keys.was_unmapped(&piece.place, piece.len.into()) {
+                let range = (&piece.place, piece.len.into());
+                audit_freshness(keys, Subject::Qp(qpn), range, || self.call.clone());
+            }
             let changed = Cause::BufferChanged { request, addr };
             match checksum(keys, &piece.place, piece.len) {
                 Ok(now) if now != before && is_counter(&request) => {
@@ -84,7 +114,8 @@ impl PostedRequest {
 
 impl PostedBuffers {
     pub fn new(memory: &Arc<MemoryTable>) -> Arc<Self> {
-        Arc::new(Self { memory: Arc::clone(memory), requests: Mutex::default() })
+        let receives = PostedReceives::new(memory);
+        Arc::new(Self { memory: Arc::clone(memory), receives, requests: Mutex::default() })
     }
 
     pub(super) fn keys(&self) -> &Keys {
@@ -101,12 +132,14 @@ impl PostedBuffers {
         if let (verbs::Buffers::Registered { pd, sges }, None) = (buffers, wqe.failure) {
             for sge in sges.iter().filter(|sge| sge.len > 0) {
                 let place = Place { pd, key: sge.lkey, addr: sge.addr, needs: Access::empty() };
-                let sum =
-                    (!wqe.operation.fetches()).then(|| checksum(self.keys(), &place, sge.len));
+                audit_entry(&self.memory, Subject::Qp(qpn), (&place, sge.len), call);
                 // A bad entry fails by itself.
-                if let Ok(checksum) = sum.transpose() {
-                    pieces.push(Piece { place, len: sge.len, checksum });
-                }
+                let contents = if wqe.operation.fetches() {
+                    SinkWatch::new(&self.memory, &place, sge.len).map(Contents::Sink)
+                } else {
+                    checksum(self.keys(), &place, sge.len).ok().map(Contents::Source)
+                };
+                pieces.extend(contents.map(|contents| Piece { place, len: sge.len, contents }));
             }
         }
         let posted =
@@ -117,15 +150,17 @@ impl PostedBuffers {
     /// The QP has left service.
     pub(super) fn forget(&self, qpn: Qpn) {
         lock(&self.requests).remove(&qpn);
+        self.receives.forget(ReceiveQueue::Own(qpn));
     }
 
     pub fn on_polled(&self, completion: &Completion) {
         if matches!(completion.opcode, Opcode::Receive | Opcode::ReceiveWriteImmediate) {
+            self.receives.on_polled(completion);
             // It may say that any message has arrived, whichever QP carried that.
-            return self.check_all(|piece| piece.checksum.is_some());
+            return self.check_all(Piece::is_source);
         }
         if completion.status != Status::Success {
-            return self.forget(completion.qp);
+            return drop(lock(&self.requests).remove(&completion.qp));
         }
         let mut all = lock(&self.requests);
         let Some(requests) = all.get_mut(&completion.qp) else { return };
@@ -145,18 +180,20 @@ impl PostedBuffers {
         requests.for_each(|posted| posted.check(self.keys(), qpn, |_| true));
     }
 
-    /// The device is about to write through `qpn`, which is no change by the program.
-    #[cold]
-    pub fn on_write(&self, qpn: Qpn, place: &Place, len: u64) {
-        if place.needs.intersects(Access::REMOTE) {
-            self.on_arrival(qpn);
-        }
-        let Ok(start) = self.keys().address_of(place) else { return };
+    /// Runs `write`, by which the device changes `len` bytes at `place` under an L_Key. That is no
+    /// change by the program.
+    pub(super) fn around_write<R>(
+        &self,
+        (place, len): (&Place, u64),
+        write: impl FnOnce() -> R,
+    ) -> R {
+        let Ok(start) = self.keys().address_of(place) else { return write() };
         let overlaps = |at: u64, size: u64| at < start.saturating_add(len) && start < at + size;
         self.check_all(|piece| {
             let theirs = self.keys().address_of(&piece.place);
-            piece.checksum.is_some() && theirs.is_ok_and(|at| overlaps(at, piece.len.into()))
+            piece.is_source() && theirs.is_ok_and(|at| overlaps(at, piece.len.into()))
         });
+        sinks::around_write((start, len), write)
     }
 
     fn check_all(&self, picks: impl Fn(&Piece) -> bool) {

@@ -6,13 +6,15 @@ use std::time::Duration;
 use softverbs_link::Environment;
 use softverbs_link::progress::Timer;
 use softverbs_os::{self as os, lock};
+use softverbs_port::Neighbour;
 use softverbs_proto::explain::{Cause, Diagnosis, KeyFault, Note, Peer, Request, Subject, Symptom};
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{Completion, Core, Status};
+use softverbs_proto::verbs::{Address, Completion, Core, QpAttr, Status};
 use softverbs_report::LentMeter;
-use softverbs_wire::Qpn;
+use softverbs_report::explain::Leniency;
+use softverbs_wire::{Mtu, Qpn};
 
-use super::audit::Audit;
+use super::audit::{Audit, lacks_grh};
 use super::buffers::PostedBuffers;
 
 /// When a request that is held up gets a message.
@@ -35,6 +37,7 @@ pub struct Diagnostics {
 #[derive(Default)]
 pub(super) struct Causes {
     peer: Option<Peer>,
+    path: Option<Path>,
     /// For the failure that follows.
     blamed: Option<Cause>,
     /// Kept apart, since a request reports its key only when its turn to complete has come.
@@ -49,6 +52,16 @@ pub(super) struct Causes {
     flush_explained: bool,
     last: Option<Diagnosis>,
     pub(super) audit: Audit,
+}
+
+/// How the QP was connected.
+#[derive(Clone, Copy)]
+struct Path {
+    address: Address,
+    mtu: Mtu,
+    peer: Qpn,
+    /// The count of requests that had succeeded before.
+    successes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -89,6 +102,10 @@ impl Causes {
     }
 }
 
+fn is_orderly(cause: Cause) -> bool {
+    matches!(cause, Cause::Requested | Cause::PeerClosed)
+}
+
 impl Diagnostics {
     pub fn new(
         qpn: Qpn,
@@ -109,8 +126,43 @@ impl Diagnostics {
     }
 
     /// The QP has a new peer.
-    pub fn note_peer(&self, peer: Peer) {
-        lock(&self.causes).peer = Some(peer);
+    pub fn note_peer(&self, attr: &QpAttr, pid: Option<u32>) {
+        let (address, mtu, peer) = (attr.address, attr.path_mtu, attr.dest_qp);
+        let (successes, mut causes) = (self.meter.messages_sent(), lock(&self.causes));
+        causes.peer = Some(Peer { qp: Some(peer), pid });
+        causes.path = Some(Path { address, mtu, peer, successes });
+    }
+
+    /// Puts what this host knows of the path in the place of a cause that would blame the peer for
+    /// leaving `request` unanswered.
+    fn diagnose_silence(&self, symptom: Symptom, (cause, at_peer): (Cause, bool)) -> Diagnosis {
+        let suspected = self.diagnosis(symptom, cause, at_peer);
+        let (Symptom::Completion(request, Status::RetryExceeded) | Symptom::Stalled(request, _)) =
+            symptom
+        else {
+            return suspected;
+        };
+        let Some(path) = lock(&self.causes).path else { return suspected };
+        let is_stranger = match cause {
+            Cause::PeerGone => suspected.peer.is_none_or(|peer| peer.pid.is_none()),
+            _ => matches!(cause, Cause::NoSuchQp | Cause::Silent { .. } | Cause::Undisclosed),
+        };
+        let was_never_reached = is_stranger && path.successes == self.meter.messages_sent();
+        if was_never_reached && lacks_grh(&self.env.settings, &path.address) {
+            return self.diagnosis(symptom, Cause::NoGid { to: path.peer }, false);
+        }
+        let Cause::Silent { address } = cause else { return suspected };
+        let (topology, len) = (self.env.ports.topology(), request.len.min(path.mtu.bytes()));
+        // After a migration the address is another path's.
+        let ends = topology.endpoints(&path.address).ok().filter(|ends| ends.1 == address);
+        let cut = Some((len, path.mtu));
+        match ends.and_then(|(own, _)| Neighbour::obstacle(&topology, (own.gid, address), cut)) {
+            Some(obstacle) => self.diagnosis(symptom, obstacle, false),
+            None if len > Mtu::B1024.bytes() => {
+                self.diagnosis(symptom, Cause::SilentToLongPackets { address, len }, at_peer)
+            }
+            None => suspected,
+        }
     }
 
     /// The QP has been reset.
@@ -187,10 +239,9 @@ impl Diagnostics {
     #[cold]
     pub fn note_symptom(&self, symptom: Symptom) {
         let (cause, at_peer) = lock(&self.causes).cause_of(symptom, self.meter.messages_sent());
-        let diagnosis = self.diagnosis(symptom, cause, at_peer);
-        let is_orderly = matches!(cause, Cause::Requested | Cause::PeerClosed);
+        let diagnosis = self.diagnose_silence(symptom, (cause, at_peer));
         let mut causes = lock(&self.causes);
-        let is_news = symptom != Symptom::Flush || (causes.fatal.is_none() && !is_orderly);
+        let is_news = symptom != Symptom::Flush || (causes.fatal.is_none() && !is_orderly(cause));
         match symptom {
             Symptom::Flush => _ = causes.fatal.get_or_insert(diagnosis),
             Symptom::Dropped => {}
@@ -222,12 +273,9 @@ impl Diagnostics {
     /// A passive iWARP QP is about to speak first, since its hold has run out.
     #[cold]
     pub fn note_hold_ended(&self, core: &Core) {
-        let settings = &self.env.settings;
-        // `--strict` has reported it at the post.
-        if let Some(hold) = settings.iwarp.hold.filter(|_| !settings.strict) {
-            let symptom = Symptom::Stalled(core.sq.wqe(core.sq.completed()).request(), hold);
-            self.env.explain(&self.diagnosis(symptom, Cause::SpeaksFirst, false));
-        }
+        let hold = self.env.settings.iwarp.hold.unwrap_or_default();
+        let symptom = Symptom::Stalled(core.sq.wqe(core.sq.completed()).request(), hold);
+        Leniency::ServerSpeaksFirst.note_as(self.diagnosis(symptom, Cause::SpeaksFirst, false));
     }
 
     pub fn last_error(&self) -> Option<Diagnosis> {
@@ -243,10 +291,11 @@ impl Diagnostics {
         Some(diagnosis)
     }
 
-    /// Most programs end by flushing, so that is explained only if they look, and only once.
+    /// A flush is explained only if the program looks, only once, and not after an orderly end.
     pub fn explain_flush(&self, completion: &Completion) {
         if !std::mem::replace(&mut lock(&self.causes).flush_explained, true) {
-            self.diagnose(completion).inspect(|diagnosis| self.env.explain(diagnosis));
+            let failure = self.diagnose(completion).filter(|it| !is_orderly(it.cause));
+            failure.inspect(|diagnosis| self.env.explain(diagnosis));
         }
     }
 
@@ -275,7 +324,7 @@ impl Diagnostics {
         suspicion.stalls_reported += 1;
         drop(causes);
         let symptom = Symptom::Stalled(core.sq.wqe(oldest).request(), due);
-        self.env.explain(&self.diagnosis(symptom, cause, at_peer));
+        self.env.explain(&self.diagnose_silence(symptom, (cause, at_peer)));
         Some(os::now())
     }
 }

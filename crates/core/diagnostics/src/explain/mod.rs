@@ -6,7 +6,11 @@
 mod audit;
 mod buffers;
 mod causes;
+mod keys;
+mod receives;
+mod sinks;
 
-pub use audit::audit_address_handle;
+pub use audit::check_grh;
 pub use buffers::PostedBuffers;
 pub use causes::Diagnostics;
+pub use receives::ReceiveQueue;

@@ -16,8 +16,8 @@ use softverbs_link::{Environment, Links};
 use softverbs_os::{self as os, lock, stable_hash};
 use softverbs_proto::explain::{Cause, Diagnosis, Subject, Symptom};
 use softverbs_proto::time::Time;
-use softverbs_queues::{AsyncEvent, Subscribers};
-use softverbs_report::{Error, Result};
+use softverbs_queues::{AsyncEvent, Dice, Subscribers, mix};
+use softverbs_report::{Error, Result, explain};
 use softverbs_wire::{Gid, Qpn};
 
 /// The QP's work and packets are shown to the faults, and none takes the direct route.
@@ -63,14 +63,6 @@ pub(super) struct Injection {
 /// Small enough to type, and for any reader of JSON.
 pub fn random_seed() -> u64 {
     os::random() >> 32
-}
-
-/// One step of SplitMix64.
-fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
 }
 
 impl Armed {
@@ -152,10 +144,11 @@ pub struct FaultHistory {
     seed: u64,
     armed: ArcSwap<Vec<Arc<Armed>>>,
     qps_made: AtomicU32,
+    dice_made: AtomicU64,
 }
 
 pub struct FaultTable {
-    /// Some fault is not spent, or the device is dead.
+    /// Some fault is not spent, the device is dead, or `--strict` or `--shake` must see each call.
     any: AtomicBool,
     /// What the active faults ask of every QP.
     mode: AtomicU8,
@@ -214,7 +207,11 @@ impl FaultTable {
         targets: Arc<dyn FaultTargets>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|me| Self {
-            any: AtomicBool::new(!history.armed.load().is_empty() || history.dead.load(SeqCst)),
+            any: AtomicBool::new(
+                !history.armed.load().is_empty()
+                    || history.dead.load(SeqCst)
+                    || links.env.settings.watches_program(),
+            ),
             mode: AtomicU8::new(0),
             history: Arc::clone(history),
             changing: Mutex::default(),
@@ -263,6 +260,17 @@ impl FaultTable {
 
     pub fn is_dead(&self) -> bool {
         self.history.dead.load(SeqCst)
+    }
+
+    /// Under `--shake`, the decisions of a new object. Processes that share a seed would be late in
+    /// step, so it is mixed with what tells a client from its server and stays the same in each run.
+    pub fn dice(&self) -> Option<Dice> {
+        self.env().settings.shake.then(|| {
+            let host = std::env::var("SOFTVERBS_HOST").unwrap_or_default();
+            let role = stable_hash(host.bytes().chain([std::env::args_os().count() as u8]));
+            let earlier = self.history.dice_made.fetch_add(1, Relaxed);
+            Dice::new(mix(mix(self.history.seed) ^ role) ^ earlier).after(earlier)
+        })
     }
 
     pub(super) fn next_ordinal(&self) -> u32 {
@@ -403,7 +411,8 @@ impl FaultTable {
         };
         let active = all.iter().filter(|armed| armed.is_active(now));
         self.mode.store(active.map(mode).max().unwrap_or(0), SeqCst);
-        self.any.store(all.iter().any(|armed| !armed.is_spent(now)), SeqCst);
+        let has_faults = all.iter().any(|armed| !armed.is_spent(now));
+        self.any.store(has_faults || self.env().settings.watches_program(), SeqCst);
         self.any.fetch_or(self.is_dead(), SeqCst);
         self.targets.follow_faults();
         let times = all.iter().flat_map(|armed| [Some(armed.start()), armed.end()]).flatten();
@@ -432,8 +441,13 @@ impl FaultTable {
     #[cold]
     pub fn judge_call(&self, call: Call, site: &Site) -> Result<()> {
         let injections = self.injections(Occasion::Call(call), site);
-        match injections.first().map(|it| it.armed.fault.effect) {
-            Some(Effect::Fail { errno, .. }) => Err(Error::Injected { call, errno }),
+        match injections.first().map(|it| &it.armed.fault) {
+            Some(fault @ &Fault { effect: Effect::Fail { errno, .. }, .. }) => {
+                if self.env().settings.explains() {
+                    explain::injected_call(fault);
+                }
+                Err(Error::Injected { call, errno })
+            }
             _ if self.is_dead() && !call.outlasts_the_device() => Err(Error::DeviceDead),
             _ => Ok(()),
         }

@@ -20,6 +20,7 @@ use softverbs_port::{GidEntry, names};
 use softverbs_proto::cm::Slot;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
+use softverbs_report::explain::Leniency;
 use softverbs_report::{Error, Result};
 use softverbs_wire::Gid;
 use softverbs_wire::cm::{CommId, Mad, ServiceId};
@@ -360,8 +361,10 @@ impl State {
             PortState::Refused(_) => None,
         });
         let ticket = admission::ticket_for(fabric, user);
+        let is_lenient = Leniency::LateListener.is_granted(&client.env.settings);
         self.unsent = std::iter::once(Message::Hello { slot: client.slot.get(), ticket })
             .chain(launched)
+            .chain((!is_lenient).then_some(Message::Strict))
             .chain(self.listeners.iter().copied().map(Message::Listen))
             .chain(ports)
             .chain(self.exit_mads.iter().flat_map(|(&id, mads)| exit_mad_messages(id, mads)))
@@ -494,6 +497,7 @@ impl State {
                 capture.inspect(|it| it.write_mad((remote, local.gid), &mad));
                 env.notify_agent(Notice::Mad { from: None, path, mad: Box::new(mad) });
             }
+            Message::ListenedLate => Leniency::LateListener.note(),
             Message::Dropped { reason, count } => {
                 let reason = Discard::ALL.get(usize::from(reason));
                 reason.inspect(|&&reason| env.counters.discard_many(reason, count.into()));

@@ -85,9 +85,9 @@ impl Fabric {
         last_slot: u8,
     ) -> Result<Arc<Self>> {
         let prefix = format!("softverbs/{}", env.settings.fabric);
-        let (slot, listener) = claim_slot(&prefix, last_slot)?;
-        // A capture must see every packet, and `--strict` every write to our memory.
-        let direct = if env.capture.is_some() || env.settings.strict {
+        let (slot, listener) = claim_slot(&prefix, last_slot, env.settings.shake)?;
+        // A capture must see every packet, and `--strict` and `--shake` every write to our memory.
+        let direct = if env.capture.is_some() || env.settings.watches_program() {
             Direct::Off
         } else {
             env.settings.direct
@@ -516,8 +516,9 @@ fn slot_name(prefix: &str, slot: Slot) -> String {
 }
 
 /// The device's `previous` slot comes last, since its peers may not have seen it hang up yet.
-fn claim_slot(prefix: &str, previous: u8) -> Result<(Slot, Fd)> {
-    let shuffle = os::random() as u8 % SLOT_GROUP;
+/// Under `--shake` the search begins at the top, so that QP numbers need all their 24 bits.
+fn claim_slot(prefix: &str, previous: u8, from_top: bool) -> Result<(Slot, Fd)> {
+    let shuffle = (os::random() as u8 % SLOT_GROUP) ^ if from_top { u8::MAX } else { 0 };
     let others = (0..=u8::MAX).map(|number| number ^ shuffle).filter(|&number| number != previous);
     for slot in others.chain([previous]).filter_map(Slot::new) {
         match unix::listen(&slot_name(prefix, slot)) {

@@ -76,7 +76,7 @@ impl EntrySnapshot {
     }
 
     #[inline(always)]
-    fn region(&self) -> Region {
+    pub fn region(&self) -> Region {
         let (pd, access) = (
             PdId(self.tag as u32 >> RIGHTS_BITS),
             Access::from_bits_retain(self.tag as u32 & RIGHTS),

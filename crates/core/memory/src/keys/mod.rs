@@ -175,6 +175,8 @@ pub struct Keys {
     later_segments: [OnceLock<Box<[LocalEntry]>>; SEGMENTS - 1],
     permutation: Permutation,
     multiplier: u32,
+    /// Every key has these bits set.
+    forced_bits: u32,
     free: Mutex<FreeEntries>,
     /// `None` where the kernel or the limits allow no such file.
     publisher: Option<Publisher>,
@@ -197,11 +199,17 @@ impl Keys {
             later_segments: Default::default(),
             permutation,
             multiplier,
+            forced_bits: 0,
             free: Mutex::default(),
             publisher: Publisher::new(permutation).ok(),
             peers: OnceLock::new(),
             proxies: Proxies::default(),
         }
+    }
+
+    /// Makes every key one that is negative in a signed variable.
+    pub(crate) fn with_top_bit(self) -> Self {
+        Self { forced_bits: 1 << 31, ..self }
     }
 
     /// The file from which a peer makes its `PublishedKeys`.
@@ -243,7 +251,7 @@ impl Keys {
             let plain = (salt >> 8) << INDEX_BITS | index;
             let bits = plain.wrapping_mul(self.multiplier).wrapping_add(self.permutation.offset);
             let key = bits << 8 | salt & 0xff;
-            if key != 0 && key != u32::MAX {
+            if key != 0 && key != u32::MAX && key & self.forced_bits == self.forced_bits {
                 return Ok(Key(key));
             }
         }
@@ -343,10 +351,8 @@ impl Keys {
         lock(&self.free).freed.iter().rev().take(REUSE_THRESHOLD).any(|&free| free == dead)
     }
 
-    /// The first address and the length of the key's region, if it has one.
-    pub fn extent(&self, key: Key) -> Option<(u64, u64)> {
-        let contents = self.local(key).ok()?.entry.contents_for(key)?;
-        Some((contents.iova, contents.len))
+    pub(crate) fn region(&self, key: Key) -> Option<Region> {
+        Some(self.local(key).ok()?.entry.contents_for(key)?.region())
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use rustix::param::page_size;
 use super::extents::{Extent, ExtentTable, Extents, State};
 use super::intervals::{Id, Position};
 use super::pages::{self, SavedPages, whole_pages};
+use crate::preload::Preload;
 use crate::vma::Sharing;
 
 /// How to save pages.
@@ -163,8 +164,15 @@ impl MappingChange {
     }
 
     fn detach_locked(&self, extents: &mut Extents, pages: Range<usize>) {
+        self.report_loss(extents, &pages);
         self.save_with(extents, pages.clone(), |run, _| SavedPages::zeroed(run.len()));
         self.switch_to_saved(extents, &pages, Some(State::Lost));
+    }
+
+    fn report_loss(&self, extents: &Extents, pages: &Range<usize>) {
+        if !pages.is_empty() && self.next(extents, (pages, &mut None), |_| true).is_some() {
+            Preload::get().inspect(|preload| (preload.on_loss)(pages.clone()));
+        }
     }
 
     /// Moves the extents in `pages` to their saved pages, and releases them. Those that have none
@@ -215,7 +223,11 @@ impl MappingChange {
 
     /// The kernel has moved `pages` so that they begin at `to`.
     pub fn follow(&self, pages: Range<usize>, to: usize) {
-        self.for_each(&mut self.table.lock(), &pages, |extents, id| {
+        let mut extents = self.table.lock();
+        if to != pages.start {
+            self.report_loss(&extents, &pages);
+        }
+        self.for_each(&mut extents, &pages, |extents, id| {
             let moved = |address: usize| address.wrapping_sub(pages.start).wrapping_add(to);
             let Range { start, end } = extents.tree.range(id);
             extents.tree.set_range(id, moved(start)..moved(end));

@@ -51,10 +51,14 @@ impl Keys {
         pinning::transfer(self, place, transfer)
     }
 
+    /// Whether the program has ever moved, unmapped or protected a page of the key's region.
+    pub fn was_changed(&self, key: Key) -> bool {
+        self.flags(key).contains(RegionFlags::WAS_CHANGED)
+    }
+
     /// Whether the program has unmapped or freed any of the `len` bytes at `place`.
     pub fn was_unmapped(&self, place: &Place, len: u64) -> bool {
-        self.flags(place.key).contains(RegionFlags::WAS_CHANGED)
-            && pinning::is_detached(self, place, len as usize)
+        self.was_changed(place.key) && pinning::is_detached(self, place, len as usize)
     }
 }
 
@@ -169,15 +173,25 @@ impl Memory for BusyKeys<'_> {
     }
 }
 
+impl MemoryTable {
+    /// The place in a region that an access through the QP `qpn` would reach, if it is allowed.
+    pub fn translate(&self, place: &Place, len: u64, qpn: Qpn) -> Option<Place> {
+        let check = |place: &Place| self.keys.check(place, len).map(|()| *place);
+        check(place).ok().or_else(|| self.windows.follow((place, len), qpn, check).ok()?)
+    }
+}
+
 /// Memory as one QP reaches it. A key that names no region may still name a window.
-pub struct QpMemory<'a, F> {
+pub struct QpMemory<'a, F, G> {
     pub table: &'a MemoryTable,
     pub qpn: Qpn,
     /// It is called for each access that is refused.
     pub on_fault: F,
+    /// It is called for each access by a window, or by an R_Key of its own, with the place in the region.
+    pub on_translated: G,
 }
 
-impl<F: Fn(KeyFault)> QpMemory<'_, F> {
+impl<F: Fn(KeyFault), G: Fn(&Place, u64)> QpMemory<'_, F, G> {
     /// Runs `access` on the region that `place` names, directly or through a window. Returns `None`
     /// for a null region.
     #[inline(never)]
@@ -188,7 +202,10 @@ impl<F: Fn(KeyFault)> QpMemory<'_, F> {
     ) -> Result<Option<T>, KeyError> {
         let MemoryTable { keys, windows, .. } = self.table;
         match access(keys, place) {
-            Err(KeyError::Unknown) => windows.follow((place, len), self.qpn, |it| access(keys, it)),
+            Err(KeyError::Unknown) => windows.follow((place, len), self.qpn, |it| {
+                (self.on_translated)(it, len);
+                access(keys, it)
+            }),
             outcome => outcome.map(Some),
         }
         .map_err(|error| self.refuse(error, place, len))
@@ -197,15 +214,12 @@ impl<F: Fn(KeyFault)> QpMemory<'_, F> {
     /// Reports a refused access, with what is known of its key.
     #[cold]
     fn refuse(&self, error: KeyError, place: &Place, len: u64) -> KeyError {
-        let (keys, mut fault) = (&self.table.keys, KeyFault::new(error, place, len));
-        fault.region = keys.extent(place.key);
-        fault.deregistered = error == KeyError::Unknown && keys.has_died_lately(place.key);
-        (self.on_fault)(fault);
+        (self.on_fault)(self.table.describe_fault(error, place, len));
         error
     }
 }
 
-impl<F: Fn(KeyFault)> Memory for QpMemory<'_, F> {
+impl<F: Fn(KeyFault), G: Fn(&Place, u64)> Memory for QpMemory<'_, F, G> {
     #[inline]
     fn check(&self, place: &Place, len: u64) -> Result<(), KeyError> {
         let check = |keys: &Keys, place: &Place| keys.check(place, len);

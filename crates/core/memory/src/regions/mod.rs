@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod device_memory;
+mod misuse;
 pub mod pages;
 pub mod paging;
 pub mod registration;
@@ -28,9 +29,18 @@ pub struct MemoryTable {
 
 impl MemoryTable {
     pub fn new(limits: &Limits) -> Arc<Self> {
+        Self::with_keys(Keys::new(), limits)
+    }
+
+    /// For `--shake`.
+    pub fn with_unusual_keys(limits: &Limits) -> Arc<Self> {
+        Self::with_keys(Keys::new().with_top_bit(), limits)
+    }
+
+    fn with_keys(keys: Keys, limits: &Limits) -> Arc<Self> {
         let (windows, locked) = Default::default();
         let (limits, epoch) = (*limits, Epoch::current());
-        Arc::new(Self { keys: Keys::new(), windows, limits, locked, epoch })
+        Arc::new(Self { keys, windows, limits, locked, epoch })
     }
 }
 

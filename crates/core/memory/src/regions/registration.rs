@@ -10,6 +10,7 @@ use softverbs_proto::verbs::{Access, PdId, Region};
 use softverbs_report::{Error, Result};
 use softverbs_wire::Key;
 
+use super::windows::other_key;
 use super::{MemoryTable, device_memory::DeviceMemory};
 use crate::arena;
 use crate::guard::{self, handler};
@@ -30,6 +31,8 @@ pub struct Registration {
     pin: Option<PinnedRegion>,
     /// Whether it was pinned for writing.
     is_writable: bool,
+    /// Its R_Key is not its L_Key.
+    has_two_keys: bool,
     /// What it counts against the memlock limit.
     locked: u64,
     origin: Origin,
@@ -103,7 +106,8 @@ impl MemoryTable {
     /// A region whose key is reserved but not yet valid.
     fn reserve_region(self: &Arc<Self>, origin: Origin) -> Result<Registration> {
         let (table, key) = (Arc::clone(self), self.keys.reserve(0)?);
-        Ok(Registration { table, key, pin: None, is_writable: false, locked: 0, origin })
+        let (is_writable, has_two_keys) = (false, false);
+        Ok(Registration { table, key, pin: None, is_writable, has_two_keys, locked: 0, origin })
     }
 
     fn check_region(
@@ -199,10 +203,25 @@ fn flags_of(vmas: &[Vma]) -> RegionFlags {
 }
 
 impl Registration {
-    /// Both the L_Key and the R_Key.
+    /// The L_Key, which is the R_Key too unless [`Self::separate_keys`] has been called.
     #[inline]
     pub fn key(&self) -> Key {
         self.key
+    }
+
+    /// Moves the region's remote rights to an R_Key of its own, and returns that.
+    pub fn separate_keys(&mut self) -> Key {
+        let MemoryTable { keys, windows, .. } = &*self.table;
+        if let Some(region) = keys.region(self.key) {
+            windows.write().remote_rights.insert(self.key, region.access & Access::REMOTE);
+            let local = Region { access: region.access - Access::REMOTE, ..region };
+            match &self.pin {
+                Some(pin) => pin.change_rights(&local),
+                None => keys.change_rights(self.key, &local),
+            }
+        }
+        self.has_two_keys = true;
+        other_key(self.key)
     }
 
     /// Fails while a window is bound to the region. Dropping it anyway makes the window useless.
@@ -240,6 +259,9 @@ impl Registration {
             self.charge_memlock(checked.locked)?;
             self.withdraw();
             self.publish(&checked);
+        }
+        if self.has_two_keys {
+            self.separate_keys();
         }
         Ok(())
     }
@@ -279,6 +301,9 @@ impl Drop for Registration {
             return;
         }
         self.withdraw();
+        if self.has_two_keys {
+            self.table.windows.write().remote_rights.remove(&self.key);
+        }
         if matches!(self.origin, Origin::Proxy) {
             self.table.keys.proxies.remove(self.key);
         }

@@ -53,9 +53,7 @@ impl Drop for WindowKey {
     fn drop(&mut self) {
         let Self(memory, key) = self;
         if !memory.epoch.is_inherited() {
-            let mut table = memory.windows.write();
-            let region = table.windows.remove(&window_id(*key)).and_then(|window| window.region());
-            table.count_bindings(region, None);
+            memory.windows.write().remove(*key);
             // Any of its keys may have been given out, so the entry's next key follows them all.
             memory.keys.release(window_id(*key));
         }

@@ -1,9 +1,10 @@
-//! Keys with no memory of their own: memory windows and null regions.
+//! Keys with no memory of their own: memory windows, null regions, and R_Keys that differ from their
+//! L_Keys.
 //!
 //! They are reserved in the table of keys but never published there. So they are looked up only
 //! after a miss in that table, and the direct route never uses them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use softverbs_proto::verbs::{Access, KeyError, PdId, Place, Window};
@@ -17,15 +18,34 @@ pub const fn window_id(key: Key) -> Key {
     Key(key.0 | CHOSEN_BITS)
 }
 
+/// Where a region's two keys differ, this gives each from the other. They share an entry of the table.
+pub const fn other_key(key: Key) -> Key {
+    Key(key.0 ^ 0x80)
+}
+
+/// How many freed windows are remembered, to explain a later use.
+const REMEMBERED: usize = 1024;
+
 #[derive(Default)]
 pub struct WindowTable {
     pub windows: HashMap<Key, Window>,
     /// How many windows are bound to each region that has any.
     bound: HashMap<Key, u32>,
     pub null_regions: HashMap<Key, PdId>,
+    /// By L_Key, what peers may do with each region whose R_Key differs.
+    pub remote_rights: HashMap<Key, Access>,
+    /// The ids of the windows that were freed last, newest first.
+    pub freed: VecDeque<Key>,
 }
 
 impl WindowTable {
+    pub fn remove(&mut self, key: Key) {
+        let region = self.windows.remove(&window_id(key)).and_then(|window| window.region());
+        self.count_bindings(region, None);
+        self.freed.truncate(REMEMBERED);
+        self.freed.push_front(window_id(key));
+    }
+
     pub fn count_bindings(&mut self, before: Option<Key>, after: Option<Key>) {
         if let Some(region) = after {
             *self.bound.entry(region).or_default() += 1;
@@ -43,7 +63,7 @@ impl WindowTable {
 pub struct Windows(RwLock<WindowTable>);
 
 impl Windows {
-    fn read(&self) -> RwLockReadGuard<'_, WindowTable> {
+    pub fn read(&self) -> RwLockReadGuard<'_, WindowTable> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -55,7 +75,7 @@ impl Windows {
         self.read().bound.contains_key(&region)
     }
 
-    /// Runs `access` on the place in a region to which a window translates `place` for `qp`.
+    /// Runs `access` on the place in a region to which a window or an R_Key translates `place` for `qp`.
     /// Returns `None` for a null region.
     #[cold]
     pub fn follow<T>(
@@ -67,6 +87,15 @@ impl Windows {
         let table = self.read();
         if let Some(window) = table.windows.get(&window_id(place.key)) {
             return access(&window.translate(place, len, qp)?).map(Some);
+        }
+        let key = other_key(place.key);
+        if let Some(rights) = table.remote_rights.get(&key)
+            && place.needs.intersects(Access::REMOTE)
+        {
+            if !rights.contains(place.needs & Access::REMOTE) {
+                return Err(KeyError::Rights);
+            }
+            return access(&Place { key, needs: place.needs - Access::REMOTE, ..*place }).map(Some);
         }
         match table.null_regions.get(&place.key) {
             Some(&pd) if pd != place.pd => Err(KeyError::Domain),

@@ -61,6 +61,8 @@ pub enum Message {
     Alias,
     /// The client has started this keeper, or its successor.
     Launched,
+    /// The client runs under `--strict`, so no request is to wait for its listener.
+    Strict,
 
     // From the keeper.
     Ticket(Ticket),
@@ -77,6 +79,8 @@ pub enum Message {
     },
     /// Asks the client to start the keeper's successor.
     Succeed,
+    /// A request for the client has had to wait for its listener.
+    ListenedLate,
 
     // Between a keeper and its successor, which begins.
     TakeOver,
@@ -174,6 +178,8 @@ impl Message {
             Self::Client => Raw::new(20, 0, nowhere),
             Self::Complete => Raw::new(21, 0, nowhere),
             Self::Proof => Raw::new(22, 0, nowhere),
+            Self::Strict => Raw::new(23, 0, nowhere),
+            Self::ListenedLate => Raw::new(24, 0, nowhere),
         }
     }
 
@@ -207,6 +213,8 @@ impl Message {
             20 => Self::Client,
             21 => Self::Complete,
             22 => Self::Proof,
+            23 => Self::Strict,
+            24 => Self::ListenedLate,
             _ => return None,
         })
     }
@@ -250,6 +258,8 @@ mod tests {
             Message::Client,
             Message::Complete,
             Message::Proof,
+            Message::Strict,
+            Message::ListenedLate,
         ] {
             assert_eq!(Message::parse(message.encode().as_bytes()), Some(message));
         }

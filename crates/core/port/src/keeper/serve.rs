@@ -30,7 +30,8 @@ const TAKEN_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long the clients of a killed keeper get to come back.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a request waits for its listener. An adapter takes milliseconds to set a client up, and
-/// programs rely on it: perftest tells its client to connect, and only then listens.
+/// programs rely on it: perftest tells its client to connect, and only then listens. This is
+/// [`Leniency::LateListener`](softverbs_report::explain::Leniency).
 const LISTENER_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long we wait for a program that has changed its user to open its device afresh. It could not
 /// start a keeper that serves our user too.
@@ -62,6 +63,7 @@ pub(super) struct Client {
     pub undelivered: VecDeque<AddressedMad>,
     pub pending: Option<Fd>,
     pub has_launched: bool,
+    pub is_strict: bool,
     /// It has been asked to start our successor, or is one.
     pub is_asked_to_launch: bool,
     pub is_successor: bool,
@@ -81,6 +83,7 @@ impl Client {
             undelivered,
             pending,
             has_launched: false,
+            is_strict: false,
             is_asked_to_launch: false,
             is_successor: false,
             gone: false,
@@ -282,7 +285,12 @@ impl Keeper {
                     self.recovering_until = os::now() + ORPHAN_TIMEOUT;
                 }
             }
-            Message::Listen(listener) => drop(client.listeners.insert(listener)),
+            Message::Listen(listener) => {
+                client.listeners.insert(listener);
+                if self.holds_request_for(&listener) && os::now() >= self.recovering_until {
+                    let _ = client.tell(&Message::ListenedLate, None);
+                }
+            }
             Message::Unlisten(listener) => drop(client.listeners.remove(&listener)),
             Message::ExitMad(id, place, addressed) => {
                 let mads = client.exit_mads.entry(id).or_default();
@@ -294,6 +302,7 @@ impl Keeper {
             // Our predecessor had not delivered it.
             Message::Mad(addressed) => client.add_mad(&addressed),
             Message::Launched => client.has_launched = true,
+            Message::Strict => client.is_strict = true,
             _ => client.gone = true,
         }
     }
@@ -407,12 +416,22 @@ impl Keeper {
             return;
         }
         let now = os::now();
-        let may_come = matches!(addressee, Addressee::Listeners(_)) || now < self.recovering_until;
+        let is_lenient = !self.clients.iter().any(|client| client.is_strict);
+        let may_come = (is_lenient && matches!(addressee, Addressee::Listeners(_)))
+            || now < self.recovering_until;
         if may_come && now < give_up && self.held.len() < MAX_HELD {
             self.held.push((give_up, addressed));
         } else if let Some(answer) = cm::answer_for_nobody(mad.transaction_id(), &message) {
             self.send(&AddressedMad { mad: *answer.bytes(), ..addressed }, Qpn::GSI);
         }
+    }
+
+    fn holds_request_for(&self, listener: &Listener) -> bool {
+        self.held.iter().any(|(_, AddressedMad { local, mad, .. })| {
+            let Ok(mad) = Mad::parse(mad) else { return false };
+            let addressee = mad.message().map(|message| cm::addressee(mad, &message, local.gid));
+            matches!(addressee, Ok(Addressee::Listeners(wanted)) if wanted.contains(listener))
+        })
     }
 
     /// Gives a MAD to at most `max` of its port's clients that `picks`. Returns whether there were any.

@@ -98,6 +98,7 @@ impl Keeper {
             all.push((hello, client.pending.as_ref()));
             let exit_mads = client.exit_mads.iter().flat_map(|(&id, it)| exit_mad_messages(id, it));
             let said = (client.has_launched.then_some(Message::Launched).into_iter())
+                .chain(client.is_strict.then_some(Message::Strict))
                 .chain(client.bindings.iter().copied().map(Message::Adopt))
                 .chain(client.listeners.iter().copied().map(Message::Listen))
                 .chain(exit_mads)

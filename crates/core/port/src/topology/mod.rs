@@ -356,8 +356,8 @@ fn describe(settings: &Settings, members: &[(IpAddr, &Interface)], old: &PortAtt
     let entries: Vec<_> = members.iter().map(entry).collect();
     let infiniband = (settings.is_infiniband())
         .then(|| InfinibandPort::new(&settings.subnet, members, old.infiniband));
-    let choices = if infiniband.is_some() { &[][..] } else { &settings.gids };
-    let gids = order::arrange(choices, &entries, &old.gids);
+    let choices = if infiniband.is_some() { Vec::new() } else { settings.gid_slots() };
+    let gids = order::arrange(&choices, &entries, &old.gids);
     // The port's MTU must suit whichever of its working interfaces a packet takes.
     let mtu =
         |only_up: bool| members.iter().filter(|(_, i)| i.up || !only_up).map(|(_, i)| i.mtu).min();

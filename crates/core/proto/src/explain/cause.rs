@@ -130,6 +130,24 @@ causes! { who;
     Silent { address: Gid } => ("nothing came back from {who} at {address}"),
         "check dest_qp_num and dgid, that the peer is in RTR, and that the RoCE port (UDP 4791) is \
          open both ways";
+    /// Like `Silent`, for packets that an ordinary Ethernet link could not carry.
+    SilentToLongPackets { address: Gid, len: u32 } =>
+        ("nothing came back from {who} at {address}, with {len} B of payload in each packet"),
+        "check that path_mtu fits the peer's active_mtu and every link on the way; then dest_qp_num \
+         and dgid, that the peer is in RTR, and that UDP 4791 is open";
+    MtuAboveLink { path: Mtu, link: u32 } =>
+        ("path MTU {} does not fit the MTU of the link, which is {link} B", path.bytes()),
+        "use at most the active_mtu that ibv_query_port reports at either end, or raise the link's MTU";
+    NoRoute { address: Gid } => ("there is no route to {address} from the source address"),
+        "add a route, or use the GID of an interface that reaches the peer";
+    NoNeighbour { address: Gid } =>
+        ("nothing came back from {address}: its next hop does not answer ARP or neighbour discovery"),
+        "check the address, and that its host or the gateway is up";
+    /// The peer is not on this host, and the address could lead nowhere else.
+    NoGid { to: Qpn } =>
+        ("the address has no GID, so it reaches only this host, where QP {to} is not our peer"),
+        "for a peer on another host set is_global, grh.dgid and grh.sgid_index (ibv_rc_pingpong: -g); \
+         for one on this host check its QP number, and that it still runs";
     SentTerminate { reason: iwarp::Cause } => ("we ended the iWARP stream: {reason}"), CAPTURE;
     ReceivedTerminate { reason: iwarp::Cause } => ("the peer ended the iWARP stream: {reason}"),
         match reason {
@@ -191,6 +209,15 @@ causes! { who;
         ("the buffer at {addr:#x} was unmapped while {request} was using it"), KEEP_THE_BUFFER;
     BufferDeregistered { request: Request, key: Key } =>
         ("region {key} was deregistered while {request} was using it"), KEEP_THE_BUFFER;
+    SinkChanged { request: Request, addr: u64 } =>
+        ("the program wrote to the buffer at {addr:#x} before {request} had completed"),
+        "leave the buffer of a receive, a Read or an atomic alone until its completion has been polled";
+    StaleKey { key: Key, addr: u64 } =>
+        ("key {key} is used at {addr:#x} after that memory was freed or mapped anew"),
+        "a region keeps the pages that it was registered with: deregister it, and drop it from any \
+         cache of registrations, before freeing its memory";
+    Destroyed { object: &'static str } => ("an {object} is used after it was destroyed"),
+        "destroy an object only once no thread, event or other object will use it again";
     Jammed { depth: u32 } =>
         ("the send queue is jammed: all of its {depth} requests are unsignalled"),
         "set IBV_SEND_SIGNALED at least once in max_send_wr requests, and poll that completion";

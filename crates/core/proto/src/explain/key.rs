@@ -18,12 +18,64 @@ pub struct KeyFault {
     pub region: Option<(u64, u64)>,
     /// The key named a region a short while ago.
     pub deregistered: bool,
+    pub misuse: Option<KeyMisuse>,
+}
+
+/// What a refused key is known to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeyMisuse {
+    FreedWindow,
+    UnboundWindow,
+    /// A window has had it, or has yet to be given it.
+    OtherBinding,
+    LkeyAsRkey,
+    RkeyAsLkey,
+    /// With its bytes reversed it would be valid.
+    ByteOrder,
+}
+
+impl KeyMisuse {
+    pub(super) const ALL: [Self; 6] = {
+        use KeyMisuse::*;
+        [FreedWindow, UnboundWindow, OtherBinding, LkeyAsRkey, RkeyAsLkey, ByteOrder]
+    };
+
+    /// What follows the key in a message, and the fix.
+    const fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::FreedWindow => (
+                "whose window was freed",
+                "call ibv_dealloc_mw only once the peer has finished with the window",
+            ),
+            Self::UnboundWindow => (
+                "whose window is not bound, or was invalidated",
+                "give the peer a window's rkey once the bind has completed, and invalidate it last",
+            ),
+            Self::OtherBinding => (
+                "which is not the present key of its window",
+                "each bind changes a window's rkey: use that of the latest bind that has completed",
+            ),
+            Self::LkeyAsRkey => (
+                "which is the lkey of its region",
+                "give the peer the region's rkey: on some adapters the two differ",
+            ),
+            Self::RkeyAsLkey => (
+                "which is an rkey",
+                "put the region's lkey in scatter/gather entries: on some adapters the two differ",
+            ),
+            Self::ByteOrder => (
+                "which is a valid key with its bytes reversed",
+                "convert the key's byte order at both ends or at neither",
+            ),
+        }
+    }
 }
 
 impl KeyFault {
     pub const fn new(error: KeyError, place: &Place, len: u64) -> Self {
         let &Place { key, addr, needs, .. } = place;
-        Self { error, key, addr, len, needs, region: None, deregistered: false }
+        Self { error, key, addr, len, needs, region: None, deregistered: false, misuse: None }
     }
 
     /// Whether the key came in a peer's request.
@@ -32,13 +84,14 @@ impl KeyFault {
     }
 
     pub(super) const fn fix(&self) -> &'static str {
+        if let Some(misuse) = self.misuse {
+            return misuse.words().1;
+        }
         match self.error {
             KeyError::Unknown if self.deregistered => {
                 "keep a region registered until all requests that use it have completed"
             }
-            KeyError::Unknown if self.is_remote() => {
-                "use the rkey of the peer's region, and check its byte order"
-            }
+            KeyError::Unknown if self.is_remote() => "use the rkey of the peer's region",
             KeyError::Unknown => "use the lkey of the region that holds the buffer",
             KeyError::Domain => "register the region in the protection domain of the QP",
             KeyError::Rights => "add the flag when registering the region or binding the window",
@@ -85,6 +138,9 @@ impl fmt::Display for KeyFault {
             write!(f, "{} of {len} B at {addr:#x} ", self.access())?;
         }
         let name = if self.is_remote() { "rkey" } else { "lkey" };
+        if let Some(misuse) = self.misuse {
+            return write!(f, "has {name} {key}, {}", misuse.words().0);
+        }
         match self.error {
             KeyError::Unknown if self.deregistered => {
                 write!(f, "has {name} {key}, whose region was deregistered")

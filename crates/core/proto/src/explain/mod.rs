@@ -13,7 +13,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use cause::Cause;
-pub use key::KeyFault;
+pub use key::{KeyFault, KeyMisuse};
 pub use note::{Note, ResponderSetup};
 use softverbs_wire::Qpn;
 
@@ -31,6 +31,7 @@ pub enum Subject {
     },
     Port(u8),
     AddressHandle,
+    Srq,
     Device,
 }
 
@@ -139,6 +140,7 @@ impl fmt::Display for Subject {
                 destination.iter().try_for_each(|destination| write!(f, " to {destination}"))
             }
             Self::Port(port) => write!(f, "port {port}"),
+            Self::Srq => f.write_str("SRQ"),
             Self::Device => f.write_str("device"),
             Self::AddressHandle => f.write_str("address handle"),
         }

@@ -2,7 +2,7 @@
 
 use softverbs_wire::{Key, Mtu, Psn, Qpn};
 
-use super::{Cause, KeyFault};
+use super::{Cause, KeyFault, KeyMisuse};
 use crate::verbs::{Access, KeyError, QpState};
 
 /// How a responder is set up, as far as its requester must match it.
@@ -73,9 +73,11 @@ impl Note {
 
 fn encode(cause: Cause) -> Option<Vec<u64>> {
     Some(match cause {
-        Cause::Key { fault: KeyFault { error, key, addr, len, needs, region, deregistered } } => {
+        Cause::Key { fault } => {
+            let KeyFault { error, key, addr, len, needs, region, deregistered, misuse } = fault;
+            let misuse = misuse.map_or(0, |it| it as u64 + 1);
             let error = KEY_ERRORS.iter().position(|&known| known == error)? as u64;
-            let flags = u64::from(region.is_some()) | u64::from(deregistered) << 1;
+            let flags = u64::from(region.is_some()) | u64::from(deregistered) << 1 | misuse << 2;
             let (start, size) = region.unwrap_or_default();
             vec![0, error, key.0.into(), addr, len, needs.bits().into(), flags, start, size]
         }
@@ -110,6 +112,7 @@ fn parse([kind, a, b, addr, len, needs, flags, start, size]: [u64; 9]) -> Option
                 needs: Access::from_bits_truncate(needs as u32),
                 region: (flags & 1 != 0).then_some((start, size)),
                 deregistered: flags & 2 != 0,
+                misuse: KeyMisuse::ALL.get(((flags >> 2 & 7) as usize).wrapping_sub(1)).copied(),
             },
         },
         1 => Cause::ReceiveTooShort { len: a, room: b },

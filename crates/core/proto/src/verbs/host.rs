@@ -118,6 +118,9 @@ pub trait Host: Memory {
         Duration::ZERO
     }
 
+    /// A request is sent again only thanks to [`Self::rnr_grace`].
+    fn note_rnr_grace(&self) {}
+
     fn now(&self) -> Time;
 
     /// Asks for the transport's timer to be run at `deadline` or soon after, in place of the

@@ -69,6 +69,10 @@ impl Core {
         self.attr.state
     }
 
+    pub const fn receives(&self) -> &RecvQueue {
+        &self.rq
+    }
+
     /// The slots in use in the send queue and in the receive queue.
     pub fn fills(&self, host: &impl Host) -> (u32, u32) {
         (self.sq.used(host.polled()), self.rq.len())

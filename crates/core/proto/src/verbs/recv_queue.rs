@@ -23,6 +23,10 @@ impl Receive {
         Self { wr_id, pd, only: Sge::default(), several: sges }
     }
 
+    pub const fn pd(&self) -> PdId {
+        self.pd
+    }
+
     pub const fn wr_id(&self) -> u64 {
         self.wr_id
     }
@@ -64,6 +68,19 @@ impl RecvQueue {
 
     pub const fn max_sge(&self) -> u32 {
         self.max_sge
+    }
+
+    /// Copies of the receives that follow the oldest `count`.
+    pub fn after(&self, count: u32) -> Vec<Receive> {
+        let mut end = self.sges.len();
+        let copy = |&(wr_id, first, more): &(u64, Sge, u32)| {
+            end -= more as usize;
+            let rest = self.sges.range(end..end + more as usize).copied();
+            Receive::new(wr_id, self.pd, std::iter::once(first).chain(rest).collect())
+        };
+        let mut newer: Vec<_> = self.receives.iter().skip(count as usize).rev().map(copy).collect();
+        newer.reverse();
+        newer
     }
 
     /// Changes the depth, to no less than what is posted.

@@ -66,6 +66,11 @@ impl Window {
         Self { kind, pd, key, binding: None }
     }
 
+    /// That of its latest bind.
+    pub const fn key(&self) -> Key {
+        self.key
+    }
+
     /// The key of the region that it is bound to.
     pub fn region(&self) -> Option<Key> {
         self.binding.map(|binding| binding.region)

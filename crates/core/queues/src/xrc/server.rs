@@ -120,7 +120,8 @@ impl Service {
 
     /// `None` if there is nothing to carry it out on.
     fn carry_out(&self, call: Call) -> Option<Answer> {
-        let memory = QpMemory { table: &self.memory, qpn: Qpn::default(), on_fault: |_| () };
+        let (on_fault, on_translated) = (|_| (), |_: &_, _| ());
+        let memory = QpMemory { table: &self.memory, qpn: Qpn::default(), on_fault, on_translated };
         let own_pd = |pd: PdId| Some(self.contents.srq(srq_of(pd)?)?.pd);
         let own = |place: Place| Some(Place { pd: own_pd(place.pd)?, ..place });
         let done =

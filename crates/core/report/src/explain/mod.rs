@@ -4,13 +4,15 @@
 //! what is printed.
 
 mod leaks;
+mod leniency;
 mod print;
 mod trace;
 
 pub use leaks::{Tracked, UnackedEvents};
+pub use leniency::Leniency;
 pub use print::{
-    FINDINGS_STATUS, enable, enable_from_env, explain, failed_call, finding, is_explaining,
-    is_strict, kind_of, prepare_file, warning,
+    FINDINGS_STATUS, enable, enable_from_env, explain, failed_call, finding, finding_after,
+    injected_call, is_explaining, is_strict, kind_of, prepare_file, warning,
 };
 pub use softverbs_proto::explain::*;
-pub use trace::Trace;
+pub use trace::{Frames, Trace};

@@ -15,6 +15,7 @@ use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Status;
 
 use super::leaks::{self, LeakTracker};
+use super::leniency::Leniency;
 use super::trace::Trace;
 use crate::{Error, Result, counters};
 
@@ -29,13 +30,18 @@ static STRICT: AtomicBool = AtomicBool::new(false);
 static FILE: OnceLock<PathBuf> = OnceLock::new();
 /// Replaced in a forked child, which has no part in its parent's findings, nor in its lock.
 static RECORDS: PerProcess<Mutex<Records>> = PerProcess::new();
+/// Held from a finding until it is counted, so that the process does not exit in between.
+static REPORTING: PerProcess<Mutex<()>> = PerProcess::new();
 
 #[derive(Default)]
 pub(super) struct Records {
     limits: HashMap<String, Limit>,
     /// The kind and the backtrace of each finding and warning.
     reported: HashSet<(String, String)>,
+    /// The same before names are looked up, which is slow.
+    met: HashSet<(String, Trace)>,
     findings: usize,
+    pub leniencies: HashSet<Leniency>,
     pub leaks: LeakTracker,
 }
 
@@ -141,33 +147,56 @@ pub fn failed_call(call: &str, error: &str, reason: Option<&str>, fix: Option<&s
     print_limited(kind, format_args!("{call} failed with {error}{reason}"), fix);
 }
 
+/// Says that `fault` is about to make a call fail, whichever interface the call has come by.
+pub fn injected_call(fault: impl Display) {
+    print_limited(fault.to_string(), format_args!("injected fault: {fault}"), None);
+}
+
 /// Reports a finding of `--strict`, unless the same call has had one of its kind.
 pub fn finding(diagnosis: &Diagnosis, trace: &Trace) {
     count_finding(kind_of(&diagnosis.cause), diagnosis, diagnosis.cause.fix(), trace);
 }
 
+/// Like [`finding`], for a mistake that an `earlier` call has led to. That comes with its heading.
+pub fn finding_after(message: impl Display, cause: &Cause, trace: &Trace, earlier: (&str, &Trace)) {
+    count(kind_of(cause), message, cause.fix(), (trace, Some(earlier)));
+}
+
 pub(super) fn count_finding(kind: String, message: impl Display, fix: &str, trace: &Trace) {
-    if print_once(kind, format_args!("strict: {message}"), Some(fix), trace) {
+    count(kind, message, fix, (trace, None));
+}
+
+/// The call at fault, and perhaps an earlier one with its heading.
+type Calls<'a> = (&'a Trace, Option<(&'a str, &'a Trace)>);
+
+fn count(kind: String, message: impl Display, fix: &str, calls: Calls<'_>) {
+    let _reporting = lock(REPORTING.get());
+    if print_once(kind, format_args!("strict: {message}"), Some(fix), calls) {
         with_records(|records| records.findings += 1);
     }
 }
 
 /// Like a finding, but the exit status stays the program's own.
 pub fn warning(kind: String, message: impl Display, fix: Option<&str>, trace: &Trace) {
-    print_once(kind, format_args!("warning: {message}"), fix, trace);
+    print_once(kind, format_args!("warning: {message}"), fix, (trace, None));
 }
 
-fn print_once(kind: String, message: impl Display, fix: Option<&str>, trace: &Trace) -> bool {
-    let trace = trace.to_string();
+fn print_once(kind: String, message: impl Display, fix: Option<&str>, calls: Calls<'_>) -> bool {
+    if !with_records(|records| records.met.insert((kind.clone(), calls.0.clone()))) {
+        return false;
+    }
+    let trace = calls.0.to_string();
     let is_new = with_records(|records| records.reported.insert((kind, trace.clone())));
     if is_new {
-        print(message, fix, &trace);
+        let earlier = calls.1.map(|(heading, trace)| format!("    {heading}:\n{trace}"));
+        print(message, fix, &(trace + &earlier.unwrap_or_default()));
     }
     is_new
 }
 
 /// Ends the process if it has had a finding.
 pub(super) fn fail_if_found() {
+    let _reporting = lock(REPORTING.get());
     let count = with_records(|records| records.findings);
     if count > 0 {
         let s = if count == 1 { "" } else { "s" };

@@ -3,18 +3,24 @@
 use std::ffi::{CStr, c_void};
 use std::fmt;
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex};
+use std::ptr::without_provenance_mut;
+use std::sync::Arc;
 
-use backtrace::{Backtrace, BacktraceSymbol};
-use softverbs_os::lock;
+use backtrace::Symbol;
 
 const MAX_FRAMES: usize = 16;
+/// Ours come first, and a build with no optimisation has many.
+const MAX_TAKEN: usize = 64;
 /// Frames up to the outermost in one of these crates are ours, and not the program's.
 const OURS: [&str; 6] = ["abi", "engine", "cm", "device", "report", "os"];
 
 /// Taking one is cheap. Names are looked up when it is shown.
-#[derive(Clone, Debug, Default)]
-pub struct Trace(Option<Arc<Mutex<Backtrace>>>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Trace(Arc<[usize]>);
+
+/// The return addresses of a [`Trace`], followed by zeros. Taking them allocates nothing.
+#[derive(Clone, Copy)]
+pub struct Frames([usize; MAX_TAKEN]);
 
 /// A call. Inlined ones share their address with the caller.
 struct Call {
@@ -25,13 +31,35 @@ struct Call {
 
 impl Trace {
     pub fn here() -> Self {
-        Self(Some(Arc::new(Mutex::new(Backtrace::new_unresolved()))))
+        Frames::here().into()
+    }
+}
+
+impl Frames {
+    pub const NONE: Self = Self([0; MAX_TAKEN]);
+
+    pub fn here() -> Self {
+        let mut frames = Self::NONE;
+        let mut slots = frames.0.iter_mut();
+        // SAFETY: Linux's unwinder may run in several threads at once.
+        unsafe {
+            backtrace::trace_unsynchronized(|frame| {
+                slots.next().map(|slot| *slot = frame.ip().addr()).is_some()
+            });
+        }
+        frames
+    }
+}
+
+impl From<Frames> for Trace {
+    fn from(frames: Frames) -> Self {
+        Self(frames.0.into_iter().take_while(|&address| address != 0).collect())
     }
 }
 
 impl Call {
-    fn new(address: *mut c_void, symbol: Option<&BacktraceSymbol>) -> Self {
-        let name = symbol.and_then(BacktraceSymbol::name);
+    fn new(address: *mut c_void, symbol: Option<&Symbol>) -> Self {
+        let name = symbol.and_then(Symbol::name);
         let line = symbol.and_then(|it| {
             let column = it.colno().map(|column| format!(":{column}")).unwrap_or_default();
             Some(format!("{}:{}{column}", it.filename()?.display(), it.lineno()?))
@@ -59,13 +87,16 @@ impl Call {
 
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(mut trace) = self.0.as_deref().map(lock) else { return Ok(()) };
-        trace.resolve();
         let mut calls = Vec::new();
-        for frame in trace.frames().iter().filter(|frame| !frame.ip().is_null()) {
-            let symbols = frame.symbols().iter().map(Some);
-            let symbols = symbols.chain(frame.symbols().is_empty().then_some(None));
-            calls.extend(symbols.map(|symbol| Call::new(frame.ip(), symbol)));
+        for address in self.0.iter().copied().map(without_provenance_mut) {
+            let before = calls.len();
+            backtrace::resolve(address, |symbol| calls.push(Call::new(address, Some(symbol))));
+            if calls.len() == before {
+                calls.push(Call::new(address, None));
+            }
+            if calls.last().is_some_and(|call| call.name == "main") {
+                break;
+            }
         }
         let first = calls.iter().rposition(Call::is_ours).map_or(0, |last| last + 1);
         for (number, call) in calls[first..].iter().take(MAX_FRAMES).enumerate() {
@@ -73,9 +104,6 @@ impl fmt::Display for Trace {
             let line = format!("{} {}", call.name, place.unwrap_or_default());
             // Names come from files that anyone may have made.
             writeln!(f, "    #{number} {}", line.replace(char::is_control, "?"))?;
-            if call.name == "main" {
-                break;
-            }
         }
         Ok(())
     }

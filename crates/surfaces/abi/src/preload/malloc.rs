@@ -10,7 +10,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use softverbs_engine::preload::pinning;
+use softverbs_engine::explain;
+use softverbs_engine::preload::{keep_freed_block, pinning};
 
 use super::call::Pending;
 use super::hooks::{Chunk, HEAP_SPACING, Name, PreloadState, Top};
@@ -23,6 +24,10 @@ const LONGEST_FAST_CHUNK: u64 = 128 + 7;
 const LEAST_ROOM: usize = 64;
 /// Up to this many registered bytes are always copied when a heap may shrink.
 const CHEAP_COPY: usize = 256 << 10;
+
+/// `--strict` leaves a block of this length at the top of its heap to the allocator, since a cache of
+/// registrations must notice when the heap shrinks.
+const TRIMMED_BLOCK: usize = 128 << 10;
 
 /// The longest top of a heap for which more than that was copied in vain, since it did not shrink.
 static LONGEST_KEPT_TOP: AtomicUsize = AtomicUsize::new(0);
@@ -44,7 +49,11 @@ pub(super) fn watch(shared: &PreloadState, watches: bool) {
     for top in shared.harmless_tops.iter().filter(|top| top.load(Relaxed) != 0) {
         top.store(0, Relaxed);
     }
-    let longest_ignored = if watches { LONGEST_FAST_CHUNK } else { PreloadState::UNWATCHED };
+    let longest_ignored = match watches {
+        true if explain::is_strict() => PreloadState::EVERY_BLOCK,
+        true => LONGEST_FAST_CHUNK,
+        false => PreloadState::UNWATCHED,
+    };
     if shared.longest_ignored.load(Relaxed) != longest_ignored {
         shared.longest_ignored.store(longest_ignored, Relaxed);
     }
@@ -66,7 +75,17 @@ pub(super) unsafe fn make(shared: &PreloadState, call: &mut Pending<'_>) {
     unsafe {
         let chunk = Chunk::of(block);
         if !chunk.is_mapped() {
-            match chunk.top_once_freed() {
+            let top = chunk.top_once_freed().filter(|_| chunk.word as u64 > LONGEST_FAST_CHUNK);
+            if name == Name::Free && explain::is_strict() {
+                let range = block..block + libc::malloc_usable_size(block as *mut c_void);
+                if (top.is_none() || range.len() < TRIMMED_BLOCK) && keep_freed_block(range) {
+                    return;
+                } else if top.is_none_or(|top| shared.is_harmless(top)) {
+                    call.make();
+                    return;
+                }
+            }
+            match top {
                 Some(top) if name == Name::Free || size == 0 => {
                     free_at_top(shared, chunk, top, true, call)
                 }

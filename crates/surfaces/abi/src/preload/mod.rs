@@ -48,7 +48,13 @@ pub(crate) fn attach() {
         if let Some(shared) = shared {
             ATTACHED.get_or_init(|| Attached { shared, uses_glibc_malloc });
             let PreloadState { signal_changes, uses_userfaultfd, .. } = shared;
-            Preload { signal_changes, uses_userfaultfd, watch_mappings }.attach();
+            Preload {
+                signal_changes,
+                uses_userfaultfd,
+                watch_mappings,
+                on_loss: engine::note_loss,
+            }
+            .attach();
             sanitizer.into_iter().for_each(|it| it.watch(shared));
         }
     });

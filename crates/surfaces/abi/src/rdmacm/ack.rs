@@ -1,5 +1,6 @@
 //! Events that the program holds, until it acknowledges them.
 
+use std::ptr::null_mut;
 use std::sync::{Arc, Condvar, Mutex};
 
 use softverbs_engine::explain::UnackedEvents;
@@ -61,5 +62,11 @@ impl Drop for EventState {
 /// `event` must be null or be one that we made, and not be used again.
 pub(super) unsafe fn acknowledge(event: *mut rdma_cm_event) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { CmEvent::get(event).map(drop).map(|()| CmEvent::destroy(event)) }
+    unsafe {
+        CmEvent::get(event)?;
+        // `free` overwrites these two, and `--strict`, which keeps the memory, must not hide that.
+        ((*event).id, (*event).listen_id) = (null_mut(), null_mut());
+        CmEvent::destroy(event);
+    }
+    Ok(())
 }

@@ -8,10 +8,12 @@ use std::sync::{Arc, Mutex};
 
 use softverbs_engine::Profile;
 use softverbs_engine::cm::{Channel, IdKey};
+use softverbs_engine::explain::Leniency;
 use softverbs_os::lock;
 use softverbs_sys::{rdma_cm_id, rdma_event_channel};
 
 use super::devices::DeviceGuard;
+use crate::destroyed;
 use crate::errno::{Errno, Result};
 use crate::export::or_null;
 use crate::handle::Handle;
@@ -19,11 +21,19 @@ use crate::handle::Handle;
 pub(super) type CmChannel = Handle<rdma_event_channel, Mutex<Option<Arc<ChannelState>>>>;
 
 impl CmChannel {
-    /// Fails once the channel has been destroyed.
+    /// For a call that begins now. It fails once the channel has been destroyed.
     pub(super) fn state(&self) -> Result<Arc<ChannelState>> {
-        lock(self)
-            .clone()
-            .ok_or_else(|| Errno(libc::EBADF).because("the channel has been destroyed"))
+        lock(self).clone().ok_or_else(|| self.refuse_destroyed())
+    }
+
+    #[cold]
+    pub(super) fn refuse_destroyed(&self) -> Errno {
+        if Leniency::DestroyedChannel.is_granted_to_process() {
+            Leniency::DestroyedChannel.note();
+        } else {
+            destroyed::report_use(self.public());
+        }
+        Errno(libc::EBADF).because("the channel has been destroyed")
     }
 }
 
@@ -98,6 +108,12 @@ pub(crate) extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel 
 /// `channel` must come from [`create`], and be passed once.
 pub(super) unsafe fn retire(channel: *mut rdma_event_channel) {
     const KEPT: usize = 256;
+    if !Leniency::DestroyedChannel.is_granted_to_process() {
+        // SAFETY: the caller's promise, and the handle holds nothing of a device.
+        return unsafe {
+            destroyed::keep(channel, |it| drop(Box::from_raw(it.cast::<CmChannel>())))
+        };
+    }
     static RETIRED: [AtomicPtr<rdma_event_channel>; KEPT] =
         [const { AtomicPtr::new(std::ptr::null_mut()) }; KEPT];
     static COUNT: AtomicUsize = AtomicUsize::new(0);

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
 use softverbs_engine::cm::{ConnParam, DATAGRAM_QKEY, Event, EventKind, Id, RejectReason};
+use softverbs_engine::explain::Leniency;
 use softverbs_engine::verbs::Address;
 use softverbs_engine::wire::Qpn;
 use softverbs_os::lock;
@@ -14,8 +15,8 @@ use softverbs_sys::*;
 use super::ack::{CmEvent, EventState, acknowledge};
 use super::channel::{ChannelRef, ChannelState, CmChannel, IdPointer};
 use super::state::CmId;
-use crate::errno::{Errno, Result, null};
-use crate::export::{Attempt, blocking, guarded, or_minus_one};
+use crate::errno::{Errno, Result, WOULD_BLOCK, null};
+use crate::export::{Attempt, blocking, guarded, keeping_errno, or_minus_one};
 
 unsafe extern "C-unwind" {
     safe fn pause() -> c_int;
@@ -237,13 +238,22 @@ pub(crate) unsafe extern "C-unwind" fn rdma_get_cm_event(
     channel: *mut rdma_event_channel,
     event: *mut *mut rdma_cm_event,
 ) -> c_int {
-    // SAFETY: the C caller passes a live channel and null or a place for the event.
-    let result = blocking(|| unsafe {
-        if event.is_null() { Err(null()) } else { next(&*CmChannel::get(channel)?.state()?, event) }
+    // SAFETY: the C caller passes a channel, whose handle stays valid after it has been destroyed.
+    let handle = || unsafe { CmChannel::get(channel) };
+    let destroyed = || handle().is_ok_and(|channel| lock(channel).is_none());
+    if destroyed() {
+        if !Leniency::DestroyedChannel.is_granted_to_process() {
+            return or_minus_one(|| handle()?.state().map(drop));
+        }
+        keeping_errno(|| Leniency::DestroyedChannel.note());
+        return pause();
+    }
+    let result = blocking(|| {
+        // The channel may be destroyed while the call waits, which is no failure to explain.
+        let state = lock(handle()?).clone().ok_or(WOULD_BLOCK)?;
+        // SAFETY: the C caller passes null or a place for the event.
+        if event.is_null() { Err(null()) } else { unsafe { next(&state, event) } }
     });
-    // SAFETY: as above, and a destroyed channel's handle stays valid.
-    let destroyed =
-        || unsafe { CmChannel::get(channel) }.is_ok_and(|channel| lock(channel).is_none());
     if result != 0 && Errno::last().0 != libc::EINTR && destroyed() {
         // On Linux, closing a descriptor does not wake a thread that is reading it.
         return pause();

@@ -109,7 +109,8 @@ pub(super) unsafe fn bind(id: &CmId, address: *const sockaddr) -> Result<()> {
     // better addresses, the device shows only once the id listens or resolves.
     let mut route = id.engine.route();
     if address.ip().is_loopback() && address.port() == 0 {
-        route.endpoint.take_if(|endpoint| endpoint.gid_index != 0);
+        let first_gid = |port| Some(id.engine.device().gid(port, 0).ok()??.gid);
+        route.endpoint.take_if(|it| it.gid_index != 0 && first_gid(it.port) != Some(it.gid));
     }
     id.publish(route)
 }
@@ -253,9 +254,8 @@ pub(crate) unsafe extern "C" fn rdma_get_remote_ece(
 pub(crate) unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: the C caller passes a channel that it will not use again.
     quietly(|| unsafe {
-        let state = lock(CmChannel::get(channel)?)
-            .take()
-            .ok_or_else(|| invalid("the channel has been destroyed"))?;
+        let handle = CmChannel::get(channel)?;
+        let state = lock(handle).take().ok_or_else(|| handle.refuse_destroyed())?;
         retire(channel);
         // On Linux, closing the descriptor ends the connections of the ids that are left.
         for id in lock(&state.ids).values() {

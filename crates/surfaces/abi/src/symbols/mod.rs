@@ -16,7 +16,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null;
 
-use crate::errno::unsupported;
+use crate::errno::{UNSUPPORTED, unsupported};
 use crate::rdmacm::*;
 use crate::sockets::rsocket::*;
 use crate::verbs::*;
@@ -34,26 +34,29 @@ macro_rules! failure {
     };
 }
 
-fn refuse(call: &str) {
-    let errno = unsupported("softverbs does not support the call, or this version of it");
-    errno.report(call);
-    errno.set();
+/// Programs try the newer calls to learn whether a device has their feature, so only one that a program
+/// cannot do without is explained.
+fn refuse(call: &str, node: &str) {
+    if node == "IBVERBS_1.0" {
+        unsupported("softverbs does not support this version of the call").report(call);
+    }
+    UNSUPPORTED.set();
 }
 
 macro_rules! function {
-    (implemented, $name:ident) => {
+    (implemented, $name:ident, $node:literal) => {
         $name as *const c_void
     };
-    (ignored, $name:ident) => {
+    (ignored, $name:ident, $node:literal) => {
         null()
     };
-    (variable, $name:ident) => {
+    (variable, $name:ident, $node:literal) => {
         null()
     };
-    ($unsupported:ident, $name:ident) => {{
+    ($unsupported:ident, $name:ident, $node:literal) => {{
         // It stands in for any signature, since in C the caller clears the arguments.
         extern "C" fn stub() -> isize {
-            refuse(stringify!($name));
+            refuse(stringify!($name), $node);
             failure!($unsupported)
         }
         stub as *const c_void
@@ -62,7 +65,7 @@ macro_rules! function {
 
 macro_rules! symbols {
     ($($node:literal { $($heading:ident: $($name:ident)*;)* })*) => {
-        &[$($($((concat!(stringify!($name), "@", $node), function!($heading, $name)),)*)*)*]
+        &[$($($((concat!(stringify!($name), "@", $node), function!($heading, $name, $node)),)*)*)*]
     };
 }
 
@@ -80,8 +83,15 @@ pub unsafe extern "C" fn softverbs_lookup(key: *const c_char) -> *const c_void {
     crate::preload::attach();
     // SAFETY: the caller's promise.
     let key = unsafe { CStr::from_ptr(key) }.to_bytes();
-    let mut entries =
-        [IBVERBS, RDMACM, crate::paths::CALLS, crate::sockets::calls::CALLS].into_iter().flatten();
+    let mut entries = [
+        IBVERBS,
+        RDMACM,
+        crate::paths::CALLS,
+        crate::sockets::calls::CALLS,
+        crate::libiscsi::CALLS,
+    ]
+    .into_iter()
+    .flatten();
     let entry = entries.find(|(name, _)| name.as_bytes() == key);
     entry.map_or(null(), |&(_, function)| function)
 }

@@ -47,8 +47,11 @@ pub(super) unsafe fn context(pointer: *mut ibv_context) -> Result<Context> {
 
 /// The name and limits of a context's device, which a forked child may read too.
 pub(super) unsafe fn device_profile<'a>(pointer: *mut ibv_context) -> Result<&'a Profile> {
-    // SAFETY: as in `context`. A context is never made defunct, so its state is intact.
-    Ok(&unsafe { &*handle_of(pointer)?.cast::<ContextHandle>() }.profile)
+    // SAFETY: as in `context`. The state is intact unless the handle is defunct, which `get` refuses.
+    unsafe {
+        let handle = &*handle_of(pointer)?.cast::<ContextHandle>();
+        Ok(&if handle.is_defunct() { ContextHandle::get(handle.public())? } else { handle }.profile)
+    }
 }
 
 /// The engine's device behind a context.

@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use softverbs_engine::verbs::{Access, KeyError, Sge};
-use softverbs_engine::{self as engine, Advice, Origin};
+use softverbs_engine::{self as engine, Advice, Origin, Registered};
 use softverbs_sys::*;
 
 use super::context::{Internal, Object, UObject, context, destroy_as};
 use super::objects::Pd;
-use crate::errno::{Errno, Result, invalid, require, unsupported};
+use crate::errno::{Errno, Result, UNSUPPORTED, invalid, require, unsupported};
 use crate::export::{array, guarded, input, or_errno, or_minus_one, or_null, output, quietly};
 
 /// The program must not make two calls on one region at once, so a `RefCell` is enough.
@@ -68,6 +68,16 @@ fn first_address(iova: u64, flags: u32) -> u64 {
     if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 }
 }
 
+fn registered((addr, length): (*mut c_void, usize), iova: u64, flags: u32) -> Registered {
+    // A region on demand follows its addresses, so nothing can be taken from it.
+    let is_pinned = flags & Access::ON_DEMAND.bits() == 0;
+    Registered {
+        addresses: if is_pinned { addr.addr()..addr.addr() + length } else { 0..0 },
+        iova: first_address(iova, flags),
+        has_relaxed_ordering: flags & IBV_ACCESS_RELAXED_ORDERING != 0,
+    }
+}
+
 /// Makes the handle of the region that `register` gives, which may also use `backing`.
 pub(super) fn create_region(
     pd: &Pd,
@@ -76,12 +86,18 @@ pub(super) fn create_region(
     register: impl FnOnce() -> Result<Region>,
 ) -> Result<*mut ibv_mr> {
     pd.context()?.create_object(&[Some(&pd.uobj), backing], |uobj| {
-        let region = register()?;
+        let mut region = register()?;
         let lkey = match &region {
             Region::Host { engine, .. } | Region::Device(engine) => engine.key().0,
             Region::Null(engine) => engine.key().0,
         };
-        let rkey = if matches!(region, Region::Null(_)) { 0 } else { lkey };
+        let rkey = match &mut region {
+            Region::Host { engine, iova, flags } => {
+                engine.watch(registered((addr, length), *iova, *flags)).0
+            }
+            Region::Device(engine) => engine.watch(Registered::default()).0,
+            Region::Null(_) => 0,
+        };
         let (context, handle) = (uobj.context, uobj.id);
         let public = ibv_mr { context, pd: pd.public(), addr, length, handle, lkey, rkey };
         Ok(Mr::parts(public, RefCell::new(region), (), uobj))
@@ -130,7 +146,8 @@ pub(crate) unsafe extern "C" fn ibv_reg_mr_ex(
         input(attr.cast::<usize>())?;
         let mask = (*attr).comp_mask;
         if mask & !(IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_BUF) != 0 {
-            return Err(unsupported("comp_mask has bits that are not known"));
+            // The others ask for a dma-buf or a DMA handle.
+            return Err(UNSUPPORTED.for_probe());
         }
         let (addr, length) = ((*attr).addr, (*attr).length);
         let is_placed = mask & IBV_REG_MR_MASK_ADDR != 0
@@ -199,6 +216,7 @@ pub(crate) unsafe extern "C" fn ibv_rereg_mr(
         let range = (new.addr.cast(), new.length, moves);
         let first = first_address(new_iova, new_flags);
         engine.reregister(&pd.engine, range, first, rights(new_flags)?)?;
+        engine.watch(registered((new.addr, new.length), new_iova, new_flags));
         mr.uobj.table.set_dependency(mr.uobj.id, pd.uobj.id);
         (*pointer, *iova, *flags) = (new, new_iova, new_flags);
         Ok(())
@@ -285,7 +303,7 @@ pub(crate) unsafe extern "C" fn ibv_free_buf(buf: *mut ibv_buf) {
 
 /// Only a buffer from a DMA heap has a descriptor, and ours are ordinary memory.
 pub(crate) extern "C" fn ibv_export_buf_dmabuf_fd(_: *mut ibv_buf) -> c_int {
-    or_minus_one(|| Err(Errno(libc::ENODATA).because("the buffer is not a DMA buffer")))
+    or_minus_one(|| Err(Errno(libc::ENODATA)))
 }
 
 pub(crate) unsafe extern "C" fn ibv_reg_buf_mr(

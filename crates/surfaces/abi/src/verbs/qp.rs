@@ -1,6 +1,6 @@
 //! Creating, modifying and querying queue pairs.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use super::builder;
 use super::context::{UObject, context, destroy_as};
 use super::convert::{caps_from_c, caps_to_c, qp_type_from_c};
 use super::objects::{Pd, Qp, Srq, Xrcd, cq, engine_qp, qp};
-use crate::errno::{Errno, Result, invalid, require, unsupported};
+use crate::errno::{Errno, INVALID, Result, invalid, require, unsupported};
 use crate::export::{input, or_errno, or_null, output};
 
 /// Brings the public `state` up to date.
@@ -73,6 +73,21 @@ pub(super) unsafe extern "C" fn open_qp(
     })
 }
 
+thread_local! {
+    /// The thread has destroyed a QP that it never used, and has modified none since. That is how
+    /// libfabric finds the limit on inline data, which no query gives.
+    static TRIES_SIZES: Cell<bool> = const { Cell::new(false) };
+}
+
+fn refuse_qp(error: engine::Error) -> Errno {
+    match error {
+        engine::Error::Range { what: "max_inline_data", .. } if TRIES_SIZES.get() => {
+            INVALID.for_probe()
+        }
+        _ => error.into(),
+    }
+}
+
 /// Creates a QP and reports its sizes in `init`. `send_ops` asks for the `ibv_wr_*` calls.
 unsafe fn create(
     pd: &Pd,
@@ -105,7 +120,8 @@ unsafe fn create(
             caps: caps_from_c(asked.cap),
             signal_all: asked.sq_sig_all != 0,
             tag: uobj.id.into(),
-        })?;
+        });
+        let engine = engine.map_err(refuse_qp)?;
         let caps = engine.init().caps;
         // SAFETY: the attributes are also the place for this result.
         unsafe { (*init).cap = caps_to_c(caps) };
@@ -179,6 +195,7 @@ pub(crate) unsafe extern "C" fn ibv_modify_qp(
     or_errno(|| {
         // SAFETY: the caller passes a QP and attributes.
         let (qp, attr) = unsafe { (engine_qp(pointer)?, input(attr)?) };
+        TRIES_SIZES.set(false);
         let mask = QpMask::from_bits(mask.cast_unsigned()).ok_or_else(|| {
             unsupported(format_args!("the mask {mask:#x} has attributes that the device lacks"))
         })?;
@@ -236,7 +253,13 @@ pub(crate) extern "C" fn ibv_query_qp_data_in_order(
 
 pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the caller passes a QP.
-    if unsafe { engine_qp(qp) }.is_ok_and(engine::Qp::is_attached) {
+    let Some(live) = (unsafe { Qp::live(qp.cast()) }) else {
+        // SAFETY: as above. This only says why it is refused.
+        return unsafe { destroy_as(engine::Call::DestroyQp, qp.cast::<Qp>()) };
+    };
+    // SAFETY: the QP is live.
+    TRIES_SIZES.set(unsafe { (*qp).state } == IBV_QPS_RESET);
+    if live.engine.is_attached() {
         return or_errno(|| {
             Err(Errno(libc::EBUSY).because("the QP is still attached to a multicast group"))
         });

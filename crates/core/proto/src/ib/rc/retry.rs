@@ -224,6 +224,7 @@ impl Retry {
             if self.rnr_retries_spent < attr.rnr_retry {
                 self.rnr_retries_spent += 1;
             } else if now < self.rnr_grace_until {
+                host.note_rnr_grace();
                 wait = wait.min(RNR_GRACE_WAIT);
             } else {
                 return Err(Status::RnrRetryExceeded);
