@@ -123,19 +123,25 @@ fn one_way(
     Ok(trips[trips.len() / 2].as_nanos() as f64 / 2e3)
 }
 
-/// Requests a second, counting the time that `finish` takes.
+/// Requests a second, after a warm-up of a twentieth, and counting the time that `finish` takes.
 fn rate(
     duration: Duration,
     mut post: impl FnMut(u64) -> Result<(), Failure>,
     finish: impl FnOnce(u64) -> Result<(), Failure>,
 ) -> Result<f64, Failure> {
-    let (mut posted, start) = (0, Instant::now());
-    while posted == 0 || start.elapsed() < duration {
-        (posted..posted + GRANT).try_for_each(&mut post)?;
-        posted += GRANT;
-    }
+    let mut posted = 0;
+    let mut post_for = |duration| {
+        let (first, start) = (posted, Instant::now());
+        while posted == first || start.elapsed() < duration {
+            (posted..posted + GRANT).try_for_each(&mut post)?;
+            posted += GRANT;
+        }
+        Ok::<_, Failure>((first, start))
+    };
+    post_for(duration / 20)?;
+    let (first, start) = post_for(duration)?;
     finish(posted)?;
-    Ok(posted as f64 / start.elapsed().as_secs_f64())
+    Ok((posted - first) as f64 / start.elapsed().as_secs_f64())
 }
 
 /// The client's side. `region` is the server's.
