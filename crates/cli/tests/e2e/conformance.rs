@@ -139,6 +139,20 @@ fn excuse_the_kernel(link: Link) {
     }
 }
 
+/// Topics to which the link layer matters little.
+const APART_FROM_ADDRESSES: [&str; 10] = [
+    "churn::",
+    "ending::",
+    "exhaustion::",
+    "faults::",
+    "keepers::",
+    "load::",
+    "missing_pages::",
+    "pinning",
+    "process::",
+    "rsocket::",
+];
+
 pub fn add_tests(plan: &mut Plan) {
     let list = cases_to_plan(plan, "conformance");
     for link in Link::ALL {
@@ -160,6 +174,7 @@ pub fn add_tests(plan: &mut Plan) {
             let is_variant = matches!(link, Link::Seccomp | Link::TwoUsers | Link::NoShm);
             let long = (link.has_kernel_peer() && !among(&AGAINST_THE_KERNEL))
                 || (is_variant && among(&["faults::"]))
+                || (link == Link::IbShm && among(&APART_FROM_ADDRESSES))
                 // A cluster runs them too, on the same kind of link.
                 || (link == Link::IbVeth && !line.contains(" ipv6"));
             let topic = case.split("::").next().unwrap();

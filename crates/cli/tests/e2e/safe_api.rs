@@ -32,6 +32,14 @@ const SIW_FAILS: &[&str] = &[
     "a_region_has_the_address_that_it_is_given",
 ];
 
+/// These address datagrams by IP, and an InfiniBand adapter's GIDs hold no such address.
+const NEED_IP_GIDS: &[&str] = &[
+    "a_datagram_names_its_sender_and_can_be_answered",
+    "only_a_datagram_has_a_destination_and_each_needs_one",
+    "a_group_reaches_its_members",
+    "a_member_leaves_once_and_can_be_dropped_without",
+];
+
 /// `api-conformance ADDRESS [-CASE | CASE]...` leaves out the first kind and runs only the second.
 pub fn run_if_asked() -> Option<ExitCode> {
     let mut arguments = std::env::args();
@@ -71,6 +79,9 @@ pub fn add_tests(plan: &mut Plan) {
     plan.add("shm::safe_api::system_back_end", || run_suite(&lone_site(), &[]));
     plan.add("iwarp::safe_api::system_back_end", || {
         run_suite(&lone_site().with_options("--transport iwarp"), &[]);
+    });
+    plan.add("ib_shm::safe_api::system_back_end", || {
+        run_suite(&lone_site().with_options("--transport infiniband"), NEED_IP_GIDS);
     });
     for (link, left_out) in [(Link::ToRxe, RXE_FAILS), (Link::ToSiw, SIW_FAILS)] {
         link.add(plan, "safe_api::system_back_end", move |pair| {

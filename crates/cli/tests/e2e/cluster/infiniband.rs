@@ -11,6 +11,8 @@ use crate::link::Link;
 use crate::plan::{Need, Plan};
 
 const CLUSTER: &str = "--transport infiniband --hosts 3";
+/// The topics of the conformance suite that a run without `--full` takes.
+const USUAL_TOPICS: [&str; 4] = ["infiniband", "transfer", "unreliable", "multicast"];
 
 /// `converse SERVER CLIENT PORT LINE [CLIENT'S LINE]` runs a program on two hosts. Without the last
 /// argument, the client's line is the server's and its host.
@@ -144,7 +146,8 @@ pub fn add_tests(plan: &mut Plan) {
         add(plan, &format!("infiniband::conformance::{topic}"), move |desk| {
             conformance(desk, &cases)
         })
-        .needs(&[Need::Compiler]);
+        .needs(&[Need::Compiler])
+        .long_if(!USUAL_TOPICS.contains(&topic));
     }
     add(plan, "infiniband::lids_are_unique_and_stable", lids_are_unique_and_stable);
     let programs: [(_, _, fn(&mut Desk)); 5] = [

@@ -146,6 +146,7 @@ pub fn add_tests(plan: &mut Plan) {
     add(plan, Link::Veth, "tcp_by_variable", tcp_by_variable);
     add_solo(plan, Link::Veth, "cancelling", "cancelling");
     add_cases(plan, Link::Veth, "messages_over_tcp", format!("--tcp {MESSAGES}"));
+    add_cases(plan, Link::IbVeth, "messages_and_rdma", format!("ping sizes {RDMA}"));
     add_cases(plan, Link::Iwarp, "falls_back_on_tcp", "ping sizes".into());
     add(plan, Link::Veth, "ipv6", |pair| {
         _ = run_cases(&over_ipv6(pair), "sizes transfers --tcp sizes")

@@ -48,7 +48,7 @@ fn curl(link: Link, pair: &Pair) {
         assert_eq!(client.with_options(&counters.option()).start(&line).succeeds(), "small");
         assert!(fs::read(folder.path().join(name)).unwrap() == bytes, "the copy differs");
     }
-    let carriers: &[_] = if link == Link::Veth { &["roce"] } else { &["ring", "direct"] };
+    let carriers: &[_] = if link == Link::Shm { &["ring", "direct"] } else { &["roce"] };
     assert_eq!(counters.sum(carriers, "bytes_received") / LEN as u64, 1);
 }
 
@@ -80,6 +80,8 @@ pub fn add_tests(plan: &mut Plan) {
             assert_mentions(&output, &["connect by SDP failed", "TCP is used instead"]);
         });
     }
+    add(plan, Link::IbVeth, "curl", |pair| curl(Link::IbVeth, pair))
+        .needs(&[Need::Program("curl")]);
     add(plan, Link::Shm, "rules_leave_other_connections_alone", |pair| {
         for rule in ["*:1", "192.0.2.0/24", "listen=*", "!127.0.0.1,*"] {
             tcp_is_kept(pair, ["--sdp *", &format!("--sdp {rule}")]);

@@ -27,6 +27,8 @@ pub enum Section {
     Roce,
     /// The same over iWARP (needs root)
     Iwarp,
+    /// InfiniBand beside RoCE, on one host and on a veth pair (needs root)
+    Infiniband,
     /// iperf3 over softverbs ipoib, beside the veth pair; memory for 128 peers (needs root)
     Ipoib,
     /// iscsi-perf against softverbs target, beside tgt (needs root)
@@ -57,6 +59,7 @@ impl Section {
             Self::Sdp => upper::sdp(),
             Self::Roce => wire::roce(mtus),
             Self::Iwarp => wire::iwarp(mtus),
+            Self::Infiniband => wire::infiniband(mtus),
             Self::Ipoib => upper::ipoib(mtus),
             Self::Storage => upper::storage(mtus[0]),
             Self::Guest => verbs::guest(),

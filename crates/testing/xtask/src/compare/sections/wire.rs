@@ -1,4 +1,4 @@
-//! The rows that measure RoCEv2 and iWARP on a veth pair.
+//! The rows that measure RoCEv2, iWARP and InfiniBand on a veth pair.
 
 use crate::compare::programs::Metric::{Bandwidth, Latency, Rate};
 use crate::compare::programs::own::{BareStream, Incast};
@@ -8,7 +8,7 @@ use crate::compare::programs::sockets::Sockperf;
 use crate::compare::programs::ucx::ucx;
 use crate::compare::row::Table;
 use crate::compare::row::Target::{AtLeast, AtMost};
-use crate::compare::testbed::Place::Veth;
+use crate::compare::testbed::Place::{OneHost, Veth};
 
 pub fn roce(mtus: &[u32]) -> Table {
     let mut table = Table::new("RoCEv2 on a veth pair");
@@ -53,6 +53,27 @@ pub fn iwarp(mtus: &[u32]) -> Table {
         let alike = BareStream { protocol: "tcp", pages: "copied" };
         bare_streams(&mut table, mtu, Perftest::iwarp, alike);
         incast(&mut table, mtu, "--transport iwarp");
+    }
+    table
+}
+
+pub fn infiniband(mtus: &[u32]) -> Table {
+    let mut table = Table::new("InfiniBand beside RoCE");
+    let pairs = mtus.iter().map(|&mtu| (Veth(mtu), format!("MTU {mtu}"), 1));
+    for (place, link, scale) in [(OneHost, "one host".to_owned(), 4)].into_iter().chain(pairs) {
+        for (name, unit, metric, operation, bytes, count) in [
+            ("send_lat 8 B", "µs", Latency, Send, 8, 20_000),
+            ("write_bw 8 B", "M/s", Rate, Write, 8, 400_000),
+            ("write_bw 64 KiB", "MiB/s", Bandwidth, Write, 65536, 6000),
+            ("read_bw 64 KiB", "MiB/s", Bandwidth, Read, 65536, 6000),
+        ] {
+            let roce = perftest(metric, operation, bytes, count * scale);
+            let ours = roce.clone().options("--transport infiniband");
+            table
+                .row(format!("ib_{name}, {link}"), unit, place.run(ours))
+                .beside("RoCE", place.run(roce))
+                .target(if metric == Latency { AtMost(1.05) } else { AtLeast(0.95) });
+        }
     }
     table
 }
