@@ -80,6 +80,12 @@ const NOT_SHAKEN: [&str; 5] = [
     "regions::wall_clock_times_are_steady_and_in_order",
 ];
 
+const NOT_SHAKEN_ON_IWARP: [&str; 2] = [
+    // The events of different ids keep their order.
+    "iwarp::events_come_in_the_order_of_their_causes",
+    // A Write has landed when it completes.
+    "snapshot::a_child_sees_allocated_memory_as_it_was",
+];
 const SLOW_WHEN_SHAKEN: [&str; 6] = ["churn", "ending", "faults", "load", "process", "release"];
 
 pub fn program() -> &'static str {
@@ -188,7 +194,8 @@ pub fn add_tests(plan: &mut Plan) {
                 })
                 .needs(needs);
             }
-            if matches!(link, Link::Shm | Link::Veth | Link::Iwarp) && !among(&NOT_SHAKEN) {
+            let is_spared = among(&NOT_SHAKEN) || (link.is_iwarp() && among(&NOT_SHAKEN_ON_IWARP));
+            if matches!(link, Link::Shm | Link::Veth | Link::Iwarp) && !is_spared {
                 let case = case.clone();
                 link.add(plan, &format!("shaken::{case}"), move |pair| {
                     let options = format!("--shake --seed {}", fastrand::u32(..));
