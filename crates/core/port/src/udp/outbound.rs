@@ -132,13 +132,19 @@ impl OutboundBatch {
         if begins_run {
             self.make_room(path, cut.datagram_len);
         }
-        let bytes = &mut self.room_at(self.len, cut.len())[..cut.len()];
+        let (at, ahead) = (self.len, if self.slot.is_some() { cut.len() } else { 0 });
+        let (bytes, next) = self.buffer()[at..].split_at_mut(cut.len());
+        // A processor cannot await all the lines of a long packet at once, so each step asks for a third.
+        let mut thirds = next[..ahead.min(next.len())].chunks(cut.len().div_ceil(3));
         let packet = &mut bytes[cut.packet()];
+        prefetch_lines(thirds.next().unwrap_or_default());
         packet[routing.header_len()..start].copy_from_slice(headers);
         fill((&mut packet[start..][..len]).into())?;
         packet[start + len..][..3].fill(0);
+        prefetch_lines(thirds.next().unwrap_or_default());
         routing.seal(packet);
         capture.inspect(|capture| capture.write_sent(&path.envelope, packet));
+        prefetch_lines(thirds.next().unwrap_or_default());
         cut.apply(bytes, if cut.count > 1 { path.sender.number_packet() } else { 0 }, to);
         for piece in 0..cut.count {
             if !segments || begins_run && piece == 0 {
@@ -359,8 +365,14 @@ impl OutboundBatch {
 /// The first `len` bytes of `room`, which lies in a slot, are about to be written.
 #[inline(always)]
 fn prefetch_ahead(room: &[u8], len: usize) {
-    let ahead = PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + len);
-    ahead.step_by(CACHE_LINE).for_each(|at| prefetch_to_write(room.as_ptr().wrapping_add(at)));
+    prefetch_lines(
+        room.get(PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + len)).unwrap_or_default(),
+    );
+}
+
+#[inline(always)]
+fn prefetch_lines(bytes: &[u8]) {
+    bytes.iter().step_by(CACHE_LINE).for_each(|byte| prefetch_to_write(byte));
 }
 
 #[inline(always)]
