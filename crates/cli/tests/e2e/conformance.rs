@@ -198,7 +198,10 @@ pub fn add_tests(plan: &mut Plan) {
             if matches!(link, Link::Shm | Link::Veth | Link::Iwarp) && !is_spared {
                 let case = case.clone();
                 link.add(plan, &format!("shaken::{case}"), move |pair| {
-                    let options = format!("--shake --seed {}", fastrand::u32(..));
+                    let options = format!(
+                        "--shake --seed {}",
+                        softverbs_os::stable_hash(case.bytes()) as u32
+                    );
                     run_case(link, &pair.with_options(&options), program(), &case);
                 })
                 .needs(needs)

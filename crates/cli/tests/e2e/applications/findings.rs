@@ -23,6 +23,9 @@ const TRUE_MESSAGES: &[(&[&str], &str, Effect)] = &[
     (&["qperf", "fio"], "failed with EBUSY * it is still used by", Effect::None),
     (&["qperf"], "ibv_destroy_qp failed * a pointer that the call needs is null", Effect::None),
     (&["qperf"], "strict: * was deregistered while", Effect::Fails),
+    // Nothing holds back a sender of UC or UD whose peer has run out of receives.
+    (&["qperf_u", "qperf_all"], "dropped a message: the QP has no receive posted", Effect::None),
+    (&["qperf", "open_mpi_ofi"], "more messages like those above were not shown", Effect::None),
     (&["qperf"], "relies on the leniency no-grh", Effect::None),
     (&["qperf"], "strict: * the address has no GRH", Effect::Fails),
     (&["qperf"], "RoCE needs an address with a GID", Effect::Fails),
@@ -34,7 +37,6 @@ const TRUE_MESSAGES: &[(&[&str], &str, Effect)] = &[
     (&["libfabric", "open_mpi_ofi"], "relies on the leniency held-disconnect", Effect::None),
     // RxM posts receives until the queue is full, and rejects one of two crossing requests.
     (&["open_mpi_ofi"], "ibv_post_recv failed with ENOMEM * the queue is full", Effect::None),
-    (&["open_mpi_ofi"], "more messages like those above were not shown", Effect::None),
     (&["open_mpi_ofi"], "RDMA_CM_EVENT_REJECTED: rejected for reason 28", Effect::None),
     // It posts a receive again, and then converts the last message in that buffer.
     (&["qemu"], "strict: * the program wrote to the buffer", Effect::Fails),
