@@ -147,10 +147,25 @@ static void make_an_id_and_change_user(void)
     change_user();
 }
 
+/* Whether a socket has the name of a keeper of `user`. */
+static bool has_keeper(uid_t user)
+{
+    FILE *sockets = MADE(fopen("/proc/net/unix", "re"));
+    char ending[16];
+    bool found = false;
+    snprintf(ending, sizeof ending, "/%u\n", user);
+    for (char line[512]; fgets(line, sizeof line, sockets);)
+        found |= strstr(line, "/keeper/") && strstr(line, ending);
+    fclose(sockets);
+    return found;
+}
+
 static void change_user_and_release(void)
 {
     open_and_change_user();
-    /* The device's thread has to notice the change. */
+    /* The device's thread has to notice the change. If it has a keeper, that then takes our name too. */
+    if (!has(SHM) && has_keeper(0))
+        UNTIL(has_keeper(DAEMON));
     sleep_ms(QUIET_MS);
     release_all();
     sleep_ms(QUIET_MS);
