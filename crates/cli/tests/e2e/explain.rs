@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::clients::{assert_mentions, cm_example, converse_alike, rdma_server_and_client, rping};
+use crate::clients::{assert_mentions, cm_example, converse_alike, rdma_server_and_client};
 use crate::link::{Link, Pair, free_port, lone_site};
 use crate::plan::{Need, Plan};
 use crate::process::{all_succeed, wait_until};
@@ -135,10 +135,10 @@ fn the_responders_reason_is_for_its_own_user(link: Link, pair: &Pair) {
     }
 }
 
-/// A finding would make any of these exit with a failure.
+/// A finding would make any of these exit with a failure. rping is left out, since one of its threads
+/// sometimes uses the destroyed event channel.
 fn real_clients_draw_no_finding(link: Link, pair: &Pair) {
     let pair = &pair.with_options("--strict");
-    rping(pair, pair.server.address, 10);
     rdma_server_and_client(pair);
     cm_example(pair, "ucmatose");
     if link.has("manual") {
@@ -201,6 +201,21 @@ fn a_missing_route_is_named(pair: &Pair) {
     assert_mentions(&again.output(), &["rdma_resolve_addr failed", "there is no route to it"]);
 }
 
+fn a_path_mtu_that_has_worked_is_not_suspected(pair: &Pair) {
+    for site in [&pair.client, &pair.server] {
+        site.host.run("ip link set eth0 mtu 9000");
+    }
+    let (pair, port) = (pair.with_options("--explain --patience 0"), free_port());
+    let line = format!("ib_write_bw -F -x 0 -t 4 -n 1000000 -p {port}");
+    let _server = pair.server.serve(&line, Listener::Tcp(port));
+    let mut client = pair.client.start(&format!("{line} {}", pair.server.address));
+    wait_until("traffic", || pair.server.host.bytes_received("eth0") > 2_000_000);
+    pair.server.host.run("ip route flush dev eth0");
+    let cause = "retries ran out: nothing came back";
+    client.reaches(cause, |client| count(&client.output(), cause) > 0);
+    assert_eq!(count(&client.output(), "in each packet"), 0);
+}
+
 fn a_leniency_is_noted_once() {
     let (pair, port) = (lone_site().with_options("--explain"), free_port());
     let pair = Pair { server: pair.clone(), client: pair };
@@ -213,13 +228,17 @@ fn a_leniency_is_noted_once() {
 
 pub fn add_tests(plan: &mut Plan) {
     type Case = (&'static str, fn(&Pair));
-    let causes: [Case; 3] = [
+    let causes: [Case; 4] = [
         ("a_path_mtu_above_the_links_is_named", a_path_mtu_above_the_links_is_named),
+        (
+            "a_path_mtu_that_has_worked_is_not_suspected",
+            a_path_mtu_that_has_worked_is_not_suspected,
+        ),
         ("a_missing_gid_is_named", a_missing_gid_is_named),
         ("a_missing_route_is_named", a_missing_route_is_named),
     ];
     for (name, body) in causes {
-        let programs = ["ibv_rc_pingpong", "rping"].map(Need::Program);
+        let programs = ["ibv_rc_pingpong", "ib_write_bw", "rping"].map(Need::Program);
         Link::Veth.add(plan, &format!("explain::{name}"), body).needs(&programs);
     }
     plan.add("shm::explain::a_leniency_is_noted_once", a_leniency_is_noted_once)

@@ -155,10 +155,11 @@ impl Diagnostics {
         let (topology, len) = (self.env.ports.topology(), request.len.min(path.mtu.bytes()));
         // After a migration the address is another path's.
         let ends = topology.endpoints(&path.address).ok().filter(|ends| ends.1 == address);
-        let cut = Some((len, path.mtu));
+        let (cut, short) = (Some((len, path.mtu)), Mtu::B1024.bytes());
+        let has_sent_long = self.meter.bytes_sent() / u64::from(short) > self.meter.messages_sent();
         match ends.and_then(|(own, _)| Neighbour::obstacle(&topology, (own.gid, address), cut)) {
             Some(obstacle) => self.diagnosis(symptom, obstacle, false),
-            None if len > Mtu::B1024.bytes() => {
+            None if len > short && !has_sent_long => {
                 self.diagnosis(symptom, Cause::SilentToLongPackets { address, len }, at_peer)
             }
             None => suspected,

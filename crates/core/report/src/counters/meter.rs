@@ -97,8 +97,17 @@ impl Meter {
 
     /// A number that changes whenever a request succeeds.
     pub fn messages_sent(&self) -> u64 {
-        let rows = self.cells[ROWS..COUNTERS].iter().step_by(ROW);
-        rows.fold(0, |sum, messages| sum.wrapping_add(messages.load(Relaxed)))
+        self.sum_of_column(0)
+    }
+
+    /// The bytes of those requests.
+    pub fn bytes_sent(&self) -> u64 {
+        self.sum_of_column(1)
+    }
+
+    fn sum_of_column(&self, column: usize) -> u64 {
+        let cells = self.cells[ROWS + column..COUNTERS].iter().step_by(ROW);
+        cells.fold(0, |sum, cell| sum.wrapping_add(cell.load(Relaxed)))
     }
 
     /// Notes that a request of the ring, which is counted when it completes, went directly.
