@@ -80,9 +80,9 @@ fn run_remotely() -> Result<Option<Outcome>, Failure> {
     let cluster = Cluster::current()?.ok_or(Failure::new("this ssh works only in a cluster"))?;
     let destination = words(&before).next().ok_or(Failure::new("usage: ssh HOST [COMMAND]"))?;
     let destination = destination.to_string_lossy();
-    let host = match destination.rsplit('@').next().unwrap_or_default() {
-        "localhost" | "127.0.0.1" | "::1" if let Some(own) = cluster.own_host() => own,
-        name => cluster.layout().host(name)?,
+    let host = match (destination.rsplit('@').next().unwrap_or_default(), cluster.own_host()) {
+        ("localhost" | "127.0.0.1" | "::1", Some(own)) => own,
+        (name, _) => cluster.layout().host(name)?,
     };
 
     let line = words(&after).collect::<Vec<_>>().join(OsStr::new(" "));

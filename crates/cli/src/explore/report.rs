@@ -39,9 +39,9 @@ impl<'a> Report<'a> {
         let mut groups: Vec<Group<'a>> = Vec::new();
         for Outcome { trial, failure, .. } in outcomes {
             let Some(failure) = failure else { continue };
-            let group = match groups.iter().position(|it| it.signature == failure.signature) {
-                Some(at) => &mut groups[at],
-                None => groups.push_mut(Group {
+            let known = groups.iter().position(|it| it.signature == failure.signature);
+            let at = known.unwrap_or_else(|| {
+                groups.push(Group {
                     kind: failure.kind,
                     summary: &failure.summary,
                     count: 0,
@@ -51,8 +51,10 @@ impl<'a> Report<'a> {
                     output: &failure.output,
                     repeat: runner.repeat(*trial),
                     signature: &failure.signature,
-                }),
-            };
+                });
+                groups.len() - 1
+            });
+            let group = &mut groups[at];
             group.count += 1;
             group.seeds.push(trial.seed);
             group.faults.extend(trial.fault());

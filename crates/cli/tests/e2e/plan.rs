@@ -135,13 +135,8 @@ impl Plan {
         body: impl FnOnce() + Send + 'static,
     ) -> &mut Test {
         let body = Box::new(body);
-        self.0.push_mut(Test {
-            name: name.into(),
-            needs: Vec::new(),
-            alone: false,
-            long: false,
-            body,
-        })
+        self.0.push(Test { name: name.into(), needs: Vec::new(), alone: false, long: false, body });
+        self.0.last_mut().unwrap()
     }
 
     pub fn run(mut self, mut arguments: Arguments) -> ExitCode {

@@ -231,10 +231,10 @@ impl SharedRegion {
         self.visit(offset, data.len(), |cells, bytes| match cells {
             Cells::Byte(byte) => byte.store(data[bytes.start], Release),
             Cells::Part(word, part) => {
-                word.update(Release, Relaxed, |old| {
+                let _ = word.fetch_update(Release, Relaxed, |old| {
                     let mut new = old.to_ne_bytes();
                     new[part.clone()].copy_from_slice(&data[bytes.clone()]);
-                    u64::from_ne_bytes(new)
+                    Some(u64::from_ne_bytes(new))
                 });
             }
             Cells::Words(words) => {

@@ -162,7 +162,8 @@ impl Counters {
             table.iter().for_each(|table| table.used.store(index + 1, Relaxed));
             let home = table.map_or_else(|| Home::Heap(Box::default()), Home::Table);
             let credit = Mutex::new(Credit { so_far: Reading::ZERO, port: 1, mtu: None });
-            Arc::clone(state.slots.push_mut(Arc::new(Slot { index, home, credit })))
+            state.slots.push(Arc::new(Slot { index, home, credit }));
+            Arc::clone(&state.slots[index])
         });
         let meter = slot.meter();
         meter.switch_to(Carrier::Ring);

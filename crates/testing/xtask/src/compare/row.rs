@@ -133,6 +133,7 @@ impl Table {
         ours: Measurement,
     ) -> &mut Row {
         let (title, target) = (title.into(), Target::None);
-        self.rows.push_mut(Row { title, unit, ours, peer: None, target, is_measured_once: false })
+        self.rows.push(Row { title, unit, ours, peer: None, target, is_measured_once: false });
+        self.rows.last_mut().expect("it has just been added")
     }
 }

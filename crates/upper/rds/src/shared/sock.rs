@@ -116,7 +116,7 @@ impl Account {
 
     pub fn subtract(&self, charge: Charge) {
         for (count, share) in self.shares(charge) {
-            count.update(SeqCst, SeqCst, |count| count.saturating_sub(share));
+            let _ = count.fetch_update(SeqCst, SeqCst, |count| Some(count.saturating_sub(share)));
         }
     }
 }
@@ -401,7 +401,7 @@ impl Control {
             // If it has been drained meanwhile, the byte may be gone.
             let _ = state.compare_exchange(seen, seen | SIGNALLED, SeqCst, SeqCst);
         }
-        signallers.update(SeqCst, SeqCst, |count| count.saturating_sub(1));
+        let _ = signallers.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
     }
 
     /// For the holder of `receiving`: makes the descriptor readable exactly if there is input.
@@ -421,7 +421,8 @@ impl Control {
             }
             if thorough || state.load(SeqCst) & SIGNALLED != 0 {
                 while recv(near, &mut [0], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
-                state.update(SeqCst, SeqCst, |it| (it | SIGNALLED).wrapping_add(1));
+                let drained = |state: u32| Some((state | SIGNALLED).wrapping_add(1));
+                let _ = state.fetch_update(SeqCst, SeqCst, drained);
             }
         }
         if self.has_input() {

@@ -29,8 +29,8 @@ impl Buffers {
                 return None;
             }
             // Where no more memory can be registered, the session goes on with what it has.
-            let pool = domain.create_pool(RESERVE, MAX_TRANSFER).ok()?;
-            self.pools.push_mut(pool).take()
+            self.pools.push(domain.create_pool(RESERVE, MAX_TRANSFER).ok()?);
+            self.pools.last()?.take()
         })
     }
 }

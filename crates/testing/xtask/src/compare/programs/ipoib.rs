@@ -104,9 +104,10 @@ impl ManyPeers {
         // They start and end one by one, since all would queue for the kernel's lock on interfaces.
         let mut peers = Vec::new();
         for number in 1..=self.peers {
-            let peer = peers.push_mut(self.start_host(testbed, &switch, number)?);
+            let peer = self.start_host(testbed, &switch, number)?;
             let ping = format!("ping -f -c 40 -s 65000 -w 10 10.0.0.{HUB}");
             ping_until_answered(&peer.daemon, &peer.namespace.exec().words(ping))?;
+            peers.push(peer);
         }
         let status = hub.namespace.exec().then(&testbed.workspace.softverbs).words("status --json");
         let receive = wait_for(&format!("{} connections", self.peers), SETUP_TIMEOUT, || {
