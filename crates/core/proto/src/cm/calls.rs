@@ -237,6 +237,7 @@ impl Manager {
 
     pub(super) fn send_dreq(&mut self, now: Time, connection: &mut Connection) {
         connection.state = State::DreqSent;
+        self.forget_remote_qp(connection);
         connection.transaction = self.new_transaction(connection.id);
         let dreq = connection.dreq();
         self.ask(now, connection, dreq);

@@ -11,7 +11,8 @@
 //! - a released connection goes on resending its DREQ;
 //! - crossing DREQs are answered at once;
 //! - a repeated SIDR_REQ gets the same reply, and a REQ repeated during time-wait is ignored;
-//! - a disconnect asked for before the RTU arrives is carried out once it has.
+//! - a disconnect asked for before the RTU arrives is carried out once it has;
+//! - a QP number may be offered again from the DREQ on, whether or not that is answered.
 
 mod calls;
 mod connection;
@@ -176,6 +177,12 @@ impl Manager {
         }
     }
 
+    /// The connection is ending, so the peer may offer its QP number again. Our program may never
+    /// answer the DREQ, and numbers come round far sooner here than on an adapter.
+    fn forget_remote_qp(&mut self, connection: &mut Connection) {
+        self.forget(connection, |name| matches!(name, RemoteName::Qp(..)));
+    }
+
     fn report(&mut self, connection: &Connection, event: Event) {
         if !connection.released {
             self.events.push_back((connection.id, event));
@@ -203,7 +210,7 @@ impl Manager {
     fn enter_time_wait(&mut self, now: Time, connection: &mut Connection) {
         connection.state = State::TimeWait;
         self.stop_timer(connection);
-        self.forget(connection, |name| matches!(name, RemoteName::Qp(..)));
+        self.forget_remote_qp(connection);
         self.set_deadline(connection, now + connection.round_trip());
         self.limit_time_wait(now, connection);
     }

@@ -273,6 +273,7 @@ impl Manager {
     pub(super) fn take_dreq(&mut self, connection: &mut Connection) {
         self.stop_timer(connection);
         connection.state = State::DreqReceived;
+        self.forget_remote_qp(connection);
         self.report(connection, Event::Disconnected { timed_out: false });
     }
 
