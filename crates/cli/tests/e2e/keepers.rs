@@ -2,7 +2,7 @@
 
 use rustix::process::{Signal, kill_process};
 
-use crate::clients::rping;
+use crate::clients::{assert_mentions, rping};
 use crate::conformance::{program, run_case, start_case};
 use crate::link::{Link, Pair, lone_site};
 use crate::plan::{Need, Plan};
@@ -81,8 +81,19 @@ fn as_first_process(pair: &Pair, case: &str) {
     run_case(Link::Veth, &pair, program(), case);
 }
 
+fn a_host_with_no_keeper_rejects(pair: &Pair) {
+    let start = |address| pair.client.start(&format!("rping -c -a {address}"));
+    for mut client in [pair.server.address, pair.server.address6].map(start) {
+        assert!(!client.ends().success());
+        assert_mentions(&client.output(), &["RDMA_CM_EVENT_REJECTED, error 8"]);
+    }
+}
+
 pub fn add_tests(plan: &mut Plan) {
     let needs = [Need::Root, Need::Compiler, Need::Program("rping")];
+    Link::Veth
+        .add(plan, "keepers::a_host_with_no_keeper_rejects", a_host_with_no_keeper_rejects)
+        .needs(&needs);
     Link::Veth.add(plan, "keepers::five_hundred_addresses", five_hundred_addresses).needs(&needs);
     for count in [30, 100] {
         plan.add(format!("no_shm::keepers::{count}_namespaces"), move || {

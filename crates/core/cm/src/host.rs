@@ -15,8 +15,8 @@ use softverbs_link::roce::Wire;
 use softverbs_link::tcp::{self, Tap};
 use softverbs_link::{Links, Notice};
 use softverbs_os::Fd;
-use softverbs_port::Neighbour;
 use softverbs_port::mad::MadPath;
+use softverbs_port::{Neighbour, closed_port};
 use softverbs_proto::cm::{self as proto, Adapter, Peer, QpPaths, Slot, Transmit};
 use softverbs_proto::explain::{Cause, Diagnosis};
 use softverbs_proto::iwarp::{self, Options};
@@ -146,11 +146,16 @@ impl Host {
         self.links.env.explain(diagnosis);
     }
 
-    /// Every address of the device, the best first. rdma_cm uses only RoCEv2 entries.
+    /// The entries of the P_Key table that are in use, each after its index.
+    fn pkeys(&self) -> impl Iterator<Item = (u16, u16)> {
+        let table = (0..).zip(self.links.env.settings.pkeys().iter().copied());
+        table.filter(|&(_, pkey)| pkey & !FULL_MEMBER != 0)
+    }
+
+    /// Every address of the device, the best first, in the first partition. rdma_cm uses only RoCEv2
+    /// entries.
     pub fn endpoints(&self) -> Vec<Endpoint> {
-        let (mut all, pkeys) = (Vec::new(), (0..).zip(self.links.env.settings.pkeys()));
-        let mut in_use = pkeys.filter(|&(_, pkey)| pkey & !FULL_MEMBER != 0);
-        let (pkey_index, &pkey) = in_use.next().unwrap_or((0, &0));
+        let (mut all, (pkey_index, pkey)) = (Vec::new(), self.pkeys().next().unwrap_or_default());
         for (port, attr) in (1..).zip(&self.ports.fresh_topology().ports) {
             let entries =
                 (0..).zip(&attr.gids).filter_map(|(index, entry)| Some((index, entry.as_ref()?)));
@@ -173,9 +178,10 @@ impl Host {
     }
 
     /// The same endpoint in the partition of a request, if the port is a member that may answer it.
+    /// As on Linux, full membership is preferred.
     pub fn in_partition(&self, endpoint: Endpoint, sent: u16) -> Option<Endpoint> {
-        let pkeys = (0..).zip(self.links.env.settings.pkeys().iter().copied());
-        let found = pkeys.filter(|&(_, own)| pkeys_match(own, sent)).min_by_key(|&(_, own)| !own);
+        let matching = self.pkeys().filter(|&(_, own)| pkeys_match(own, sent));
+        let found = matching.min_by_key(|&(_, own)| own & FULL_MEMBER == 0);
         found.map(|(pkey_index, pkey)| Endpoint { pkey, pkey_index, ..endpoint })
     }
 
@@ -263,6 +269,13 @@ impl Host {
         Ok(keeper.require(entry)?)
     }
 
+    /// See [`closed_port::probe`]. Nothing is sent by a port that is down.
+    pub fn probe_port(&self, route: &proto::Route) -> Option<Fd> {
+        let (topology, port) = (self.links.env.ports.topology(), self.links.env.settings.udp_port);
+        let source = topology.entry(route.local).filter(|_| !self.is_cut(route))?;
+        closed_port::probe(source, route.remote, port).ok()
+    }
+
     /// Has the keeper pass this process the requests from the wire for `service` at `addresses`.
     pub fn listen_on_wire(&self, service: ServiceId, addresses: &[IpAddr]) -> Result<()> {
         let (keeper, no_shm) = (&self.wire()?.keeper, self.links.env.settings.no_shm);
@@ -340,7 +353,6 @@ impl Host {
         self.links.fabric().map(|fabric| fabric.report_lost_mad(slot, connection)).is_some()
     }
 
-    /// Whether the QP has completions that came after the program found its CQ empty.
     pub fn grants(&self, leniency: Leniency) -> bool {
         leniency.is_granted(&self.links.env.settings)
     }
@@ -360,6 +372,7 @@ impl Host {
         Neighbour::obstacle(&self.links.env.ports.topology(), (from.gid, to.into()), None)
     }
 
+    /// Whether the QP has completions that came after the program found its CQ empty.
     pub fn has_unpolled_completions(&self, qpn: Qpn) -> bool {
         self.qps.get(qpn).is_some_and(|qp| qp.has_news())
     }

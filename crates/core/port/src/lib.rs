@@ -13,6 +13,7 @@
 //! ```
 
 mod capture;
+pub mod closed_port;
 pub mod keeper;
 pub mod mad;
 pub mod names;

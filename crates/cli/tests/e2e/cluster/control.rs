@@ -73,6 +73,17 @@ fn faults_span_the_hosts_and_wait_for_programs(desk: &mut Desk) {
     );
 }
 
+fn a_host_that_runs_no_program_rejects_a_connection(desk: &mut Desk) {
+    // The request alone would be repeated for over a minute.
+    let script = r#"refused() { fails timeout 45 "$@" 2>log; grep 'nothing listens on that port' log; }
+                    refused rping -c -a node2; refused udaddy -s node2
+                    ssh node2 rping -s -C 1 & await listens node2; rping -c -a node2 -C 1"#;
+    for options in ["--explain", "--explain --strict --transport infiniband"] {
+        let output = desk.run_inside(options, script);
+        assert_mentions(&output, &["RDMA_CM_EVENT_REJECTED", "RDMA_CM_EVENT_UNREACHABLE"]);
+    }
+}
+
 pub fn add_tests(plan: &mut Plan) {
     add_all!(
         plan,
@@ -81,5 +92,6 @@ pub fn add_tests(plan: &mut Plan) {
         a_failover_stream_survives_the_loss_of_a_rail,
         a_killed_host_falls_silent_and_starts_afresh,
         faults_span_the_hosts_and_wait_for_programs,
+        a_host_that_runs_no_program_rejects_a_connection,
     );
 }

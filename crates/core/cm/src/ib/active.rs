@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use softverbs_os as os;
-use softverbs_proto::cm::{Event, Peer, Slot};
+use softverbs_proto::cm::{Event, Peer, Route, Slot};
 use softverbs_proto::time::Time;
 use softverbs_report::explain::Leniency;
 use softverbs_wire::cm::CommId;
@@ -50,6 +50,10 @@ impl IbCm {
             && let Some(request) = self.unsent.remove(&id)
             && let Some(connection) = request.send((manager, &self.ids.host), record, peer)
         {
+            if let (Peer::Network, Some((path, _))) = (peer, &record.route.path) {
+                let route = Route { peer, local: path.local_gid, remote: path.remote_gid };
+                self.await_answer(connection, route);
+            }
             self.add_connection(id, connection);
             self.retries.sent.extend(retry_until.map(|until| (connection, (request, until))));
         }

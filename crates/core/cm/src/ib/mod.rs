@@ -8,6 +8,7 @@ mod names;
 mod outgoing;
 mod passive;
 mod ports;
+mod silence;
 mod state;
 mod transport;
 

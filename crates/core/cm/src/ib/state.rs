@@ -12,6 +12,7 @@ use super::faults::DelayedMads;
 use super::names;
 use super::outgoing::{Lookups, OutgoingRequest, Retries};
 use super::ports::Ports;
+use super::silence::SilentHosts;
 use crate::common::{IdKey, Ids, Locked};
 use crate::error::{Phase, Result};
 use crate::host::Host;
@@ -29,6 +30,7 @@ pub(crate) struct IbCm {
     pub(super) owners: HashMap<CommId, IdKey>,
     pub(super) lookups: Lookups,
     pub(super) retries: Retries,
+    pub(super) silent_hosts: SilentHosts,
     pub(super) delayed: DelayedMads,
 }
 
@@ -37,8 +39,19 @@ impl IbCm {
         let (ids, cm) = (Ids::new(host.clone()), this.clone());
         let listens = |cm: &Self, space, address| cm.listener(space, address).is_some();
         let ports = Ports::new(Box::new(move |name| names::claim(&host, &cm, name, listens)));
-        let (manager, unsent, connections, owners, lookups, retries, delayed) = Default::default();
-        Self { this, ids, ports, manager, unsent, connections, owners, lookups, retries, delayed }
+        Self {
+            this,
+            ids,
+            ports,
+            manager: None,
+            unsent: HashMap::new(),
+            connections: HashMap::new(),
+            owners: HashMap::new(),
+            lookups: Lookups::default(),
+            retries: Retries::default(),
+            silent_hosts: SilentHosts::default(),
+            delayed: DelayedMads::default(),
+        }
     }
 
     /// Joins the fabric and makes the manager, unless that has been done.

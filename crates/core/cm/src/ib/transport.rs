@@ -173,13 +173,15 @@ impl Transport for IbCm {
         self.drain_manager();
         let resend = self.manager.as_ref()?.next_deadline();
         let retry = self.retries.waiting.front().map(|retry| retry.due);
-        [resend, self.delayed.next_due(), retry, self.lookups.retry_at].into_iter().flatten().min()
+        let (delayed, probe) = (self.delayed.next_due(), self.silent_hosts.next_due());
+        [resend, retry, delayed, probe, self.lookups.retry_at].into_iter().flatten().min()
     }
 
     fn on_timeout(&mut self, now: Time) {
         self.repeat_lookups(now);
         self.deliver_delayed(now);
         self.repeat_requests(now);
+        self.probe_silent_hosts(now);
         self.manager.iter_mut().for_each(|manager| manager.handle_timeout(now));
     }
 }

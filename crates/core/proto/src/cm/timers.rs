@@ -1,4 +1,5 @@
-//! Resending, and the two ways in which a wait ends unanswered: a time-out, or the peer's death.
+//! Resending, and the ways in which a wait ends unanswered: a time-out, the peer's death, or a host
+//! that has no connection manager.
 
 use std::time::Duration;
 
@@ -32,11 +33,32 @@ impl Manager {
         // The table's order differs from run to run, and a simulation must not.
         ids.sort_unstable();
         for id in ids {
-            self.with(id, |manager, connection| manager.bereave(now, connection));
+            self.with(id, |manager, connection| manager.end_with_dead_peer(now, connection));
         }
     }
 
-    fn bereave(&mut self, now: Time, connection: &mut Connection) {
+    /// Whether the connection's REQ or SIDR_REQ has had no reply.
+    pub fn is_unanswered(&self, id: CommId) -> bool {
+        matches!(self.state(id), Some(State::ReqSent | State::SidrReqSent))
+    }
+
+    /// Nothing receives packets on the peer's host. An unanswered request ends as it would if that
+    /// host had a connection manager and no listener.
+    pub fn handle_closed_port(&mut self, now: Time, id: CommId) {
+        self.with(id, |manager, connection| match connection.state {
+            State::ReqSent => {
+                let rej = Rej { reason: RejectReason::INVALID_SERVICE_ID, ..Rej::default() };
+                manager.take_rej(now, connection, rej);
+            }
+            State::SidrReqSent => {
+                let refusal = SidrRep { status: SidrStatus::UNSUPPORTED, ..SidrRep::default() };
+                manager.take_sidr_rep(connection, refusal);
+            }
+            _ => {}
+        });
+    }
+
+    fn end_with_dead_peer(&mut self, now: Time, connection: &mut Connection) {
         // Another process may take the slot, and must not be mistaken for this one.
         connection.peer_is_dead = true;
         self.forget(connection, |_| true);

@@ -242,6 +242,29 @@ fn a_qp_may_connect_again_during_time_wait() {
 }
 
 #[test]
+fn a_qp_number_may_return_although_the_server_never_answers_the_dreq() {
+    let mut pair = Pair::on_two_hosts();
+    let (client, server) = pair.established(10);
+    pair.client.cm.release(pair.now, client);
+    assert_eq!(pair.exchange(), ["DREQ"]);
+    assert_eq!(pair.server.events(), [DISCONNECTED]);
+    // Both ends offer the numbers that they had.
+    pair.established(10);
+    assert_eq!(pair.server.cm.state(server), Some(State::DreqReceived));
+}
+
+#[test]
+fn a_closed_port_rejects_only_a_request_that_is_unanswered() {
+    let mut pair = Pair::on_two_hosts();
+    let (established, _) = pair.established(10);
+    let unanswered = pair.connect(20);
+    pair.client.cm.handle_closed_port(pair.now, established);
+    pair.client.cm.handle_closed_port(pair.now, unanswered);
+    assert_eq!(rejection(&mut pair.client), RejectReason::INVALID_SERVICE_ID);
+    assert_eq!(pair.client.cm.state(established), Some(State::Established));
+}
+
+#[test]
 fn a_dead_process_is_reported_as_its_kernel_would() {
     let mut pair = Pair::on_one_host();
     let kill_each = |pair: &mut Pair| {
