@@ -1,9 +1,10 @@
 //! The switches, which are bridges, and the cables, which are veth pairs.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
+use softverbs_os::wait::Countdown;
 use softverbs_rtnetlink::Socket;
 use softverbs_rtnetlink::packet::{NLM_F_CREATE, NLM_F_EXCL};
 use softverbs_rtnetlink::route::link::{
@@ -53,8 +54,8 @@ fn set_up(socket: &mut Socket, index: u32, up: bool) -> Result<(), Errno> {
 
 /// Waits until the interface passes packets if it has a carrier, and none if it has not.
 fn await_carrier(socket: &mut Socket, index: u32) -> Result<(), Errno> {
-    let deadline = Instant::now() + CARRIER_TIMEOUT;
-    while Instant::now() < deadline {
+    let mut countdown = Countdown::new(CARRIER_TIMEOUT);
+    while !countdown.has_run_out() {
         let request = RouteNetlinkMessage::GetLink(link(index, Vec::new()));
         let header = socket.request(request, 0, |reply| LinkHeader::parse(reply).ok())?.pop();
         let flags = header.ok_or(Errno::NODEV)?.flags;
@@ -153,6 +154,8 @@ impl Interfaces {
         leave_out_ipv6();
         let group = rustix::process::getegid().as_raw();
         try_to_set("ipv4/ping_group_range", &format!("{group} {group}"));
+        // By these errors rdma_cm learns that no program on a host uses the wire.
+        try_to_set("ipv4/icmp_ratemask", "0");
         let mut interfaces = Self { socket: Socket::open()?, layout };
         set_up(&mut interfaces.socket, LOOPBACK_INDEX, true)?;
         for rail in layout.rails() {

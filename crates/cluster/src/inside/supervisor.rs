@@ -5,9 +5,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::event::PollFlags;
 use rustix::fs::Mode;
 use rustix::process::{Pid, Rlimit, WaitOptions};
 use softverbs_os::unix;
+use softverbs_os::wait::Countdown;
 
 use super::init::{self, Boot};
 use super::network::Switches;
@@ -103,7 +105,7 @@ impl<'a> Supervisor<'a> {
 
     fn next_request(&self) -> Option<(OwnedFd, ToSupervisor)> {
         let client = message::accept(&self.listener).ok()?;
-        message::readable(&[client.as_fd()], Some(REQUEST_TIMEOUT)).ok()?[0].then_some(())?;
+        Countdown::new(REQUEST_TIMEOUT).wait_for(&client, PollFlags::IN).then_some(())?;
         message::receive(&client).ok().map(|request| (client, request))
     }
 

@@ -12,7 +12,7 @@ use rustix::fs::{self, MemfdFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
-use softverbs_os::wait::{Deadline, poll_one};
+use softverbs_os::wait::Countdown;
 use softverbs_os::{Fd, unix};
 
 /// A longer message goes in a memory file, so that it never has to be sent in parts.
@@ -86,33 +86,33 @@ fn read_whole(file: &Fd) -> Result<Vec<u8>> {
 }
 
 /// Repeats `attempt` while it would block, and waits for `events` in between.
-pub fn patiently<T>(
+fn retry_blocked<T>(
     (socket, events): (BorrowedFd<'_>, PollFlags),
-    deadline: Deadline,
+    countdown: &mut Countdown,
     attempt: impl Fn() -> Result<T>,
 ) -> Result<T> {
     loop {
         match attempt() {
-            Err(Errno::AGAIN | Errno::INTR) if deadline.has_passed() => {
-                return Err(Errno::TIMEDOUT);
-            }
-            Err(Errno::AGAIN | Errno::INTR) => _ = poll_one(socket, events, deadline.left()),
+            Err(Errno::AGAIN | Errno::INTR) if countdown.wait_for(socket, events) => {}
+            Err(Errno::AGAIN | Errno::INTR) => return Err(Errno::TIMEDOUT),
             outcome => return outcome,
         }
     }
 }
 
-pub fn await_message(socket: &Fd, deadline: Deadline) -> Result<Message> {
-    patiently((socket.as_fd(), PollFlags::IN), deadline, || receive(socket, RecvFlags::empty()))
+pub fn await_message(socket: &Fd, countdown: &mut Countdown) -> Result<Message> {
+    retry_blocked((socket.as_fd(), PollFlags::IN), countdown, || {
+        receive(socket, RecvFlags::empty())
+    })
 }
 
 /// Makes a call, and returns its reply.
 pub fn call(socket: BorrowedFd<'_>, tag: u8, bytes: &[u8]) -> Result<Message> {
     let [ours, theirs] = unix::pair(SocketType::SEQPACKET, SocketFlags::empty())?;
-    let deadline = Deadline::after(Some(REPLY_TIMEOUT));
-    patiently((socket, PollFlags::OUT), deadline, || {
+    let countdown = &mut Countdown::new(REPLY_TIMEOUT);
+    retry_blocked((socket, PollFlags::OUT), countdown, || {
         send(socket, tag, bytes, Some(theirs.as_fd()))
     })?;
     drop(theirs);
-    await_message(&ours, deadline)
+    await_message(&ours, countdown)
 }

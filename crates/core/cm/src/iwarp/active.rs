@@ -17,7 +17,9 @@ use softverbs_report::explain::Leniency;
 use softverbs_wire::cm::RejectReason;
 use softverbs_wire::iwarp::{Cause, Kind};
 
-use super::handshake::{FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, conn_param_of, depths};
+use super::handshake::{
+    FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, conn_param_of, depths, extend_after_pause,
+};
 use super::state::{IdSocket, IdTimer, IwarpCm};
 use crate::common::{EventKind, IdKey, InjectedFault, Params, listen_grace};
 use crate::error::{Phase, Result};
@@ -92,9 +94,13 @@ impl IwarpCm {
         id: IdKey,
         mut attempt: Box<Attempt>,
     ) -> Option<IdSocket> {
+        let now = os::now();
+        if extend_after_pause(&mut attempt.deadline, now) {
+            self.ids.host.wake_at(attempt.deadline, &attempt.timer);
+        }
         let (kind, private_data) = match self.step(id, &mut attempt) {
             Ok(Some(socket)) => return Some(socket),
-            Ok(None) if os::now() < attempt.deadline => return Some(IdSocket::Connecting(attempt)),
+            Ok(None) if now < attempt.deadline => return Some(IdSocket::Connecting(attempt)),
             Ok(None) => failure(Errno::TIMEDOUT),
             Err(failure) => failure,
         };

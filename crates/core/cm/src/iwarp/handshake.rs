@@ -170,3 +170,15 @@ impl Wake for DelayedReply {
         }
     }
 }
+
+/// Puts off a `deadline` that has been noticed late, and returns whether so. This process has then been
+/// paused, and in a paused container or virtual machine the peer has not run either.
+pub(super) fn extend_after_pause(deadline: &mut Time, now: Time) -> bool {
+    const LATE: Duration = Duration::from_millis(250);
+    const EXTENSION: Duration = Duration::from_secs(2);
+    let was_paused = now > *deadline + LATE;
+    if was_paused {
+        *deadline = now + EXTENSION;
+    }
+    was_paused
+}

@@ -16,6 +16,7 @@ use softverbs_wire::iwarp::Kind;
 
 use super::handshake::{
     DelayedReply, FrameStatus, FrameVerdict, Handshake, PRIVATE_DATA, conn_param_of, depths,
+    extend_after_pause,
 };
 use super::state::{IdSocket, IdTimer, IwarpCm};
 use crate::common::{EventKind, IdKey, Locked, Params, Record, Route, Transport, WatchedFd, watch};
@@ -154,7 +155,8 @@ impl IwarpCm {
     /// Reads what the half-open connections have sent, and closes those that fail or time out.
     pub(super) fn read_requests(&mut self, mut listener: Listener) -> IdSocket {
         let (now, mut whole) = (os::now(), Vec::new());
-        for (mut handshake, deadline) in std::mem::take(&mut listener.half_open) {
+        for (mut handshake, mut deadline) in std::mem::take(&mut listener.half_open) {
+            extend_after_pause(&mut deadline, now);
             match handshake.read(Kind::Request) {
                 FrameStatus::Waiting if now < deadline => {
                     listener.half_open.push_back((handshake, deadline));

@@ -11,7 +11,7 @@ use softverbs_proto::iwarp as proto;
 use softverbs_proto::time::Time;
 
 use super::active::Attempt;
-use super::handshake::{DelayedReply, Handshake};
+use super::handshake::{DelayedReply, Handshake, extend_after_pause};
 use super::passive::{Listener, PendingRequest};
 use crate::common::{EventKind, IdKey, Ids, Locked, WatchedFd, watch};
 use crate::error::Result;
@@ -41,7 +41,7 @@ pub(super) struct Attached {
     pub connection: Arc<Connection>,
     /// Until when the ready-to-receive message may come. `None` once established.
     pub rtr_deadline: Option<Time>,
-    _timer: Arc<IdTimer>,
+    timer: Arc<IdTimer>,
     pub _delayed_reply: Option<Arc<DelayedReply>>,
 }
 
@@ -97,7 +97,7 @@ impl IwarpCm {
         let awaits_rtr = terms.role == proto::Role::Responder && !terms.rtr.is_empty();
         let rtr_deadline = awaits_rtr.then(|| os::now() + timeout);
         rtr_deadline.inspect(|&deadline| self.ids.host.wake_at(deadline, &timer));
-        Ok(Attached { connection, rtr_deadline, _timer: timer, _delayed_reply: None })
+        Ok(Attached { connection, rtr_deadline, timer, _delayed_reply: None })
     }
 
     /// Does whatever is due for an id. It is safe to call this at any time.
@@ -124,7 +124,13 @@ impl IwarpCm {
     }
 
     fn advance_attached(&mut self, id: IdKey, mut attached: Attached) -> Option<IdSocket> {
-        let is_late = attached.rtr_deadline.is_some_and(|deadline| deadline <= os::now());
+        let now = os::now();
+        if let Some(deadline) = &mut attached.rtr_deadline
+            && extend_after_pause(deadline, now)
+        {
+            self.ids.host.wake_at(*deadline, &attached.timer);
+        }
+        let is_late = attached.rtr_deadline.is_some_and(|deadline| deadline <= now);
         if is_late {
             // The message may have arrived while this process was not running.
             attached.connection.receive(Contention::Wait);

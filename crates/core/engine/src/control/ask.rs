@@ -1,11 +1,12 @@
 //! The command's end of the control channel.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use softverbs_os::wait::Countdown;
 use softverbs_os::{Fd, unix};
 use softverbs_port::names::control_sockets;
 use softverbs_report::{Error, Result};
@@ -78,10 +79,10 @@ pub(super) fn tell(fabric: &str, only: Option<i32>, request: &Request) -> Result
 }
 
 pub(super) fn gather(mut waiting: Vec<(i32, Fd)>) -> Vec<Answer> {
-    let (deadline, mut answers) = (Instant::now() + ANSWER_TIMEOUT, Vec::new());
+    let (mut countdown, mut answers) = (Countdown::new(ANSWER_TIMEOUT), Vec::new());
     while !waiting.is_empty() {
         let quiet = !await_any(waiting.iter().map(|(_, socket)| socket), STOP_CHECK_INTERVAL);
-        let late = Instant::now() >= deadline;
+        let late = countdown.has_run_out();
         waiting.retain(|&(pid, ref socket)| {
             let outcome = match message::receive::<Result<Value, String>>(socket) {
                 Ok(answer) => answer.map_err(Unanswered::Refused),

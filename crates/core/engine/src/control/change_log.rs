@@ -15,11 +15,12 @@ use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 use softverbs_device::Management;
 use softverbs_os::keeper::Entry;
+use softverbs_os::wait::Countdown;
 use softverbs_os::{self as os, Fd, keeper_constructor, unix};
 use softverbs_proto::time::Time;
 use softverbs_report::{Error, Result};
 
-use super::ask::{await_any, devices};
+use super::ask::devices;
 use super::message::{self, Unreadable};
 use super::{Change, Request, own_user};
 
@@ -52,15 +53,14 @@ enum Query {
     TakeOver,
 }
 
-fn await_answer(socket: &Fd, patience: Duration) {
-    let deadline = os::now() + patience;
-    while !await_any([socket], deadline - os::now()) && os::now() < deadline {}
+fn await_answer(socket: &Fd, limit: Duration) {
+    Countdown::new(limit).wait_for(socket, PollFlags::IN);
 }
 
-fn exchange(socket: &Fd, query: &Query, patience: Duration) -> Option<Vec<Change>> {
+fn exchange(socket: &Fd, query: &Query, limit: Duration) -> Option<Vec<Change>> {
     own_user(socket)?;
     message::send(socket, query).ok()?;
-    await_answer(socket, patience);
+    await_answer(socket, limit);
     message::receive(socket).ok()
 }
 

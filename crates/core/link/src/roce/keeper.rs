@@ -10,7 +10,7 @@ use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use softverbs_os::keeper::connect_or_launch;
-use softverbs_os::wait::poll_one;
+use softverbs_os::wait::Countdown;
 use softverbs_os::{self as os, Fd, lock, unix};
 use softverbs_port::keeper::message::{AddressedMad, Listener, Message, exit_mad_messages};
 use softverbs_port::keeper::{admission, has_sockets, launch, launch_successor};
@@ -134,7 +134,7 @@ impl KeeperClient {
                 return;
             }
             if let Some(socket) = &state.socket {
-                let _ = poll_one(socket, PollFlags::IN, Some(TICKET_TIMEOUT));
+                Countdown::new(TICKET_TIMEOUT).wait_for(socket, PollFlags::IN);
             }
             state.exchange(self);
         }
@@ -275,14 +275,13 @@ impl State {
     /// Waits until each of `bindings` is open or refused.
     fn open(&mut self, client: &Arc<KeeperClient>, bindings: &[Binding]) -> Result<()> {
         self.ask(client, bindings);
-        let (deadline, mut attempts) = (os::now() + ANSWER_TIMEOUT, 0);
+        let (mut countdown, mut attempts) = (Countdown::new(ANSWER_TIMEOUT), 0);
         while bindings
             .iter()
             .any(|binding| matches!(self.ports[binding], PortState::Asked | PortState::AskedAgain))
         {
-            let left = deadline - os::now();
             let outcome = match &self.socket {
-                _ if left.is_zero() => Err(Errno::TIMEDOUT.into()),
+                _ if countdown.has_run_out() => Err(Errno::TIMEDOUT.into()),
                 None if attempts == ATTEMPTS => Err(Errno::CONNRESET.into()),
                 None => {
                     attempts += 1;
@@ -291,7 +290,7 @@ impl State {
                 Some(socket) => {
                     let writing =
                         if self.unsent.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
-                    let _ = poll_one(socket, PollFlags::IN | writing, Some(left));
+                    countdown.wait_for(socket, PollFlags::IN | writing);
                     self.exchange(client);
                     Ok(())
                 }

@@ -22,7 +22,8 @@ use rustix::process::{Pid, getppid};
 
 use self::spawn::{Image, init_keeper, spawn};
 use crate::fork::Fd;
-use crate::{now, process, sleep, unix};
+use crate::wait::Countdown;
+use crate::{process, sleep, unix};
 
 /// Holds the keeper's task, in the keeper's environment only.
 const VARIABLE: &str = "SOFTVERBS_BE_KEEPER";
@@ -142,7 +143,7 @@ fn is_secure() -> bool {
 /// Connects to this user's keeper at `name`. If there is none, `launch` is given its listener, at
 /// which the keeper finds its first client waiting.
 pub fn connect_or_launch(name: &str, launch: impl FnOnce(Fd) -> io::Result<()>) -> io::Result<Fd> {
-    let deadline = now() + CLAIM_TIMEOUT;
+    let mut countdown = Countdown::new(CLAIM_TIMEOUT);
     loop {
         match unix::connect(name) {
             Ok(socket) if unix::is_own_user(&socket) => return Ok(socket),
@@ -155,7 +156,7 @@ pub fn connect_or_launch(name: &str, launch: impl FnOnce(Fd) -> io::Result<()>) 
                 let socket = unix::connect(name)?;
                 return launch(listener).map(|()| socket);
             }
-            Err(Errno::ADDRINUSE) if now() < deadline => sleep(CLAIM_INTERVAL),
+            Err(Errno::ADDRINUSE) if !countdown.has_run_out() => sleep(CLAIM_INTERVAL),
             Err(error) => return Err(error.into()),
         }
     }

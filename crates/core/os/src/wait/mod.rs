@@ -3,6 +3,7 @@
 //! A thread's event loop sleeps in [`Poller::wait`] or [`readable`], which keep its real-time
 //! [budget](crate::sched::idle). Both may return early, so the caller looks again.
 
+mod countdown;
 mod deadline;
 mod poller;
 mod spin;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Result;
 
+pub use self::countdown::Countdown;
 pub use self::deadline::Deadline;
 pub use self::poller::{EventFd, Poller, Token};
 pub use self::spin::{Spin, give_way};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use softverbs_os::keeper::keeps_parent_waiting;
-use softverbs_os::wait::poll_one;
+use softverbs_os::wait::Countdown;
 use softverbs_os::{self as os, Fd, unix};
 use softverbs_proto::time::Time;
 
@@ -59,7 +59,7 @@ impl Succession {
 fn retry_blocked<T>(socket: &Fd, ready: PollFlags, call: impl Fn() -> Result<T>) -> Result<T> {
     loop {
         match call() {
-            Err(Errno::AGAIN) if !poll_one(socket, ready, Some(TRANSFER_TIMEOUT))?.is_empty() => {}
+            Err(Errno::AGAIN) if Countdown::new(TRANSFER_TIMEOUT).wait_for(socket, ready) => {}
             outcome => return outcome,
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use softverbs_os::reactor::{Reactor, Wake, Watch};
-use softverbs_os::wait::{Deadline, poll_one};
+use softverbs_os::wait::Countdown;
 use softverbs_os::{Fd, lock};
 use softverbs_proto::verbs::{QpAttr, QpEvent, QpMask};
 use softverbs_report::{Error, Result};
@@ -57,10 +57,9 @@ pub(super) struct ForeignQp {
 
 /// Makes a call on a connection of its own.
 fn call(member: &str, call: &Call) -> Result<(Answer, Fd), Errno> {
-    let (socket, deadline) = (calls::connect(member)?, Deadline::after(Some(TIMEOUT)));
+    let (socket, mut countdown) = (calls::connect(member)?, Countdown::new(TIMEOUT));
     calls::send(&socket, call)?;
-    while !deadline.has_passed() {
-        let _ = poll_one(&socket, PollFlags::IN, deadline.left());
+    while countdown.wait_for(&socket, PollFlags::IN) {
         match calls::receive(&socket, &mut [0; ANSWER_LEN]) {
             Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(Answer::Failed(errno)) => return Err(Errno::from_raw_os_error(errno)),

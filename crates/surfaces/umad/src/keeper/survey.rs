@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use softverbs_config::cluster;
 use softverbs_engine::time::Time;
 use softverbs_mad::{Change, Detail, EndPort, Subnet};
-use softverbs_os::wait::Deadline;
+use softverbs_os::wait::Countdown;
 use softverbs_os::{self as os, Fd};
 
 use super::host::Host;
@@ -107,10 +107,10 @@ fn ask_cluster(hosts: &[String], fabric: &str, query: &Query) -> Found {
     let own = own_name();
     let asked: Vec<_> =
         hosts.iter().map(|host| (host, (*host != own).then(|| ask(host)))).collect();
-    let deadline = Deadline::after(Some(CLUSTER_TIMEOUT));
+    let mut countdown = Countdown::new(CLUSTER_TIMEOUT);
     let hear = |(host, socket): (&String, Option<Option<Fd>>)| {
         let Some(socket) = socket else { return (Contact::Own, Vec::new()) };
-        let answer = socket.and_then(|socket| call::await_message(&socket, deadline).ok());
+        let answer = socket.and_then(|socket| call::await_message(&socket, &mut countdown).ok());
         (Contact::Cluster(host.clone()), answer.map_or(Vec::new(), |it| parse_answer(&it.bytes)))
     };
     asked.into_iter().map(hear).collect()

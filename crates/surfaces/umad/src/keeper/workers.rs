@@ -10,7 +10,7 @@ use rustix::event::Timespec;
 use softverbs_engine::time::Time;
 use softverbs_mad::agents::{self, Answer};
 use softverbs_mad::{Change, Class, Destination, Packet, Status, follow_directed_route};
-use softverbs_os::wait::{Deadline, EventFd};
+use softverbs_os::wait::{Countdown, EventFd};
 use softverbs_os::{self as os, Fd};
 
 use super::host::{self, Host};
@@ -129,7 +129,7 @@ fn serve_adapter(host: &Host, job: AdapterJob, reporter: &Reporter) {
         }
         AdapterJob::PkeyViolation(port) => host::count_pkey_violation(&port),
         AdapterJob::ClusterQuery(socket) => {
-            let message = call::await_message(&socket, Deadline::after(Some(CLUSTER_TIMEOUT)));
+            let message = call::await_message(&socket, &mut Countdown::new(CLUSTER_TIMEOUT));
             if let Some(query) =
                 message.ok().and_then(|it| serde_json::from_slice::<Query>(&it.bytes).ok())
             {
