@@ -16,6 +16,8 @@ mod cluster;
 mod denial;
 mod error;
 mod folder;
+#[doc(hidden)]
+pub mod fuzz;
 mod inside;
 mod job;
 mod layout;

@@ -17,6 +17,8 @@ pub use events::{AsyncEvent, EventQueue, Subscribers};
 pub use shared_receives::{SharedReceives, SrqState};
 use softverbs_proto::verbs::{Completion, PdId, QpEvent, Queue, Receive};
 use softverbs_wire::Srqn;
+#[doc(hidden)]
+pub use xrc::fuzz as fuzz_xrc;
 pub use xrc::{
     Observer, OpenMode, ReceiveQp, XrcDomain, XrcFiles, XrcMembership, XrcSrq, XrcTarget,
 };

@@ -12,4 +12,6 @@ mod user_mad;
 
 pub use descriptor::{Attendance, Descriptor};
 pub use failure::Failure;
+#[doc(hidden)]
+pub use keeper::fuzz;
 pub use user_mad::argument_len;

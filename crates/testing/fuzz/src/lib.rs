@@ -6,12 +6,16 @@
 #[path = "../../../core/wire/tests/common/mod.rs"]
 mod captures;
 mod driver;
+mod flow;
+mod infiniband;
 mod seeds;
+mod surfaces;
 mod upper;
 mod wire;
 
 use softverbs_engine::fuzz as engine;
 use softverbs_storage::fuzz as storage;
+use softverbs_umad::fuzz as umad;
 
 struct Target {
     name: &'static str,
@@ -20,15 +24,23 @@ struct Target {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-static TARGETS: [Target; 19] = [
+static TARGETS: [Target; 27] = [
     Target { name: "roce", run: wire::roce, seeds: seeds::roce },
     Target { name: "qp", run: wire::qp, seeds: wire::conversations },
     Target { name: "cm", run: wire::cm, seeds: seeds::mads },
     Target { name: "mad", run: softverbs_mad::fuzz::run, seeds: softverbs_mad::fuzz::seeds },
+    Target { name: "umad", run: |bytes| umad::run(pieces(bytes)), seeds: seeds::umad },
+    Target { name: "subnet", run: infiniband::subnet, seeds: infiniband::ports },
+    Target { name: "pieces", run: infiniband::pieces, seeds: infiniband::runs },
+    Target { name: "flow", run: flow::run, seeds: flow::seeds },
     Target { name: "mpa", run: wire::mpa, seeds: seeds::tcp },
     Target { name: "ring", run: |bytes| engine::ring(pieces(bytes)), seeds: seeds::rings },
     Target { name: "qp-ring", run: |bytes| engine::qp_ring(pieces(bytes)), seeds: seeds::qp_rings },
     Target { name: "control", run: engine::control, seeds: seeds::requests },
+    Target { name: "xrc", run: softverbs_queues::fuzz_xrc, seeds: seeds::xrc },
+    Target { name: "cluster", run: softverbs_cluster::fuzz::run, seeds: seeds::cluster },
+    Target { name: "netlink", run: surfaces::netlink, seeds: surfaces::requests },
+    Target { name: "paths", run: surfaces::path, seeds: surfaces::paths },
     Target { name: "config", run: engine::config, seeds: seeds::configs },
     Target { name: "devinfo", run: engine::devinfo, seeds: seeds::devinfo },
     Target { name: "faults", run: engine::faults, seeds: seeds::faults },

@@ -83,10 +83,27 @@ pub fn requests() -> Seeds {
     seeds
 }
 
+pub fn umad() -> Seeds {
+    softverbs_umad::fuzz::seeds().iter().map(|calls| crate::joined(calls)).collect()
+}
+
+/// Each kind of call and answer. Their lengths differ, so some of these are whole.
+pub fn xrc() -> Seeds {
+    let message = |kind, len| [vec![kind], [1, 0, 0, 0].repeat(40)].concat()[..len].to_vec();
+    (0..=10).flat_map(|kind| (1..=160).map(move |len| message(kind, len))).collect()
+}
+
+pub fn cluster() -> Seeds {
+    texts(softverbs_cluster::fuzz::SEEDS)
+}
+
 pub fn configs() -> Seeds {
     texts(&[
         "transport = 'iwarp'\nmpa-rtr = 'write'\nmpa_crc = true\npatience = 0.5\nudp_port = 4792\n",
         "fault = ['loss=1%']\nseed = 7\nexplain = 'log'\ndirect = 'off'\nport = ['lo', '::1']\n",
+        "transport = 'infiniband'\nlmc = 2\npkey = ['0xffff', '0x8001']\nlid = ['192.0.2.7=8']\n\
+         subnet_prefix = 'fe80::'\nspeed = '200Gbit'\npromote = 'never'\nhosts = 3\nrails = 2\n",
+        "vendor_id = 0x2c9\nfw_ver = '20.1.2'\npci_address = '0000:3b:00.0'\nnuma_node = 1\ndown = [1]\n",
         "fabric = 'a'\r\n[[device]]\r\nname = 'mlx5_0'\r\ngids = ['link-local', 'ipv4']\r\n\
          [device.limits]\r\nmax_qp_wr = 32768\r\nmemlock = '8 MiB'\r\nmax_mtu = 1024\r\n[[device]]\r\n",
     ])

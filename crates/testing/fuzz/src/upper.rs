@@ -2,13 +2,13 @@
 
 use std::cell::RefCell;
 
-use softverbs_sdp::wire::{Message, SRC_AVAIL_LEN, Terms};
+use softverbs_sdp::wire::{Message, Redirect, SRC_AVAIL_LEN, Terms};
 use softverbs_sdp::{Role, Rules};
 use softverbs_storage::{Disk, DiskOptions, fuzz};
 use tempfile::NamedTempFile;
 
 pub fn sdp(bytes: &[u8]) {
-    let _ = (Terms::parse_hello(bytes), Terms::parse_hello_ack(bytes));
+    let _ = (Terms::parse_hello(bytes), Terms::parse_hello_ack(bytes), Redirect::token_of(bytes));
     let Ok((flow, message, payload)) = Message::parse(bytes) else { return };
     let mut headers = [0; SRC_AVAIL_LEN];
     let len = message.encode(flow, payload.len(), &mut headers);

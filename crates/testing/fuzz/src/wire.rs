@@ -8,7 +8,7 @@ use softverbs_wire::cm::{IpHeader, Mad, Spares};
 use softverbs_wire::infiniband::{Piece, Routing};
 use softverbs_wire::roce::{
     Aeth, AtomicEth, AtomicOp, Body, Deth, Envelope, Extra, Header, Part, Reth, Service, Syndrome,
-    icrc, parse_grh,
+    detach_ack, icrc, parse_grh,
 };
 use softverbs_wire::{Psn, iwarp};
 
@@ -26,6 +26,7 @@ pub fn roce(bytes: &[u8]) {
         routing.verify(packet);
     }
     let packet = &datagram[..datagram.len().saturating_sub(icrc::LEN)];
+    detach_ack(packet);
     if let Ok((header, payload)) = Header::parse(packet) {
         assert_eq!(Frame::new(&header, payload).parse(), (header, payload));
     }

@@ -122,6 +122,13 @@ pub(super) fn receive<T: Coded>(socket: impl AsFd, buffer: &mut [u8]) -> Result<
     }
 }
 
+/// For a fuzzer: any bytes, as a call and as an answer.
+pub fn fuzz(bytes: &[u8]) {
+    Call::decode(bytes)
+        .inspect(|call| assert_eq!(Call::decode(&call.encode()).as_ref(), Some(call)));
+    Answer::decode(bytes).inspect(|it| assert_eq!(Answer::decode(&it.encode()).as_ref(), Some(it)));
+}
+
 #[cfg(test)]
 mod tests {
     use softverbs_proto::verbs::{Opcode, QpState, Status};

@@ -13,6 +13,7 @@ mod opened;
 mod server;
 mod target;
 
+pub use calls::fuzz;
 pub use domain::{OpenMode, XrcDomain, XrcFiles, XrcMembership, XrcSrq};
 pub use opened::{Observer, ReceiveQp};
 pub use target::XrcTarget;

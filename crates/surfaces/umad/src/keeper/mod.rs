@@ -6,6 +6,7 @@
 
 mod capture;
 mod client;
+pub mod fuzz;
 mod host;
 mod network;
 mod port;
