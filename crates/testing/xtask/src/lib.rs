@@ -22,7 +22,7 @@ enum Task {
     Compare(compare::Options),
     #[command(override_usage = "scripts/failover [OPTIONS]")]
     Failover(failover::Options),
-    #[command(override_usage = "scripts/soak [OPTIONS]")]
+    #[command(override_usage = "scripts/soak [OPTIONS] [LINK]...")]
     Soak(soak::Options),
 }
 

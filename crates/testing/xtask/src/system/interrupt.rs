@@ -35,18 +35,20 @@ pub fn sleep_ms(milliseconds: u64) -> Result<()> {
     check()
 }
 
-/// Waits until `probe` yields something or fails.
+/// Waits until `probe` yields something or fails. A pause of the whole machine counts as a second.
 pub fn wait_for<T>(
     what: &str,
     timeout: Duration,
     mut probe: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    let start = Instant::now();
+    let mut waited = Duration::ZERO;
     loop {
+        let start = Instant::now();
         if let Some(found) = probe()? {
             return Ok(found);
         }
-        ensure!(start.elapsed() < timeout, "waited in vain for {what}");
+        ensure!(waited < timeout, "waited in vain for {what}");
         sleep_ms(20)?;
+        waited += start.elapsed().min(Duration::from_secs(1));
     }
 }

@@ -104,10 +104,6 @@ impl Process {
         Ok(self.log.text())
     }
 
-    pub fn open_descriptors(&self) -> Result<u64> {
-        Ok(fs::read_dir(format!("/proc/{}/fd", self.child.id()))?.count() as u64)
-    }
-
     /// A field of `/proc/PID/status`, such as `VmRSS`, in KiB.
     pub fn memory_kib(&self, field: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
