@@ -142,6 +142,10 @@ impl Plan {
     pub fn run(mut self, mut arguments: Arguments) -> ExitCode {
         let full = std::env::var("SOFTVERBS_FULL").as_deref() == Ok("1");
         self.0.retain(|test| full || !test.long);
+        // The harness takes only one filter, and scripts/flakes has a list.
+        if let Ok(names) = std::env::var("SOFTVERBS_TESTS") {
+            self.0.retain(|test| names.lines().any(|name| name == test.name));
+        }
         // The guest takes a core for as long as it is up, so it comes last.
         self.0.sort_by_key(|test| (test.uses_lab(), test.alone));
         let trials =
