@@ -20,7 +20,8 @@ use softverbs_wire::Key;
 const LOSSES_KEPT: usize = 1024;
 /// Beyond this, freed blocks go back to the allocator at once.
 const MAX_KEPT_BYTES: usize = 256 << 20;
-/// The thread that has the losses may be the one that a signal has interrupted.
+/// The lock of the losses is only tried, since its holder may be the thread that a signal handler has
+/// interrupted.
 const LOCK_ATTEMPTS: u32 = 1000;
 
 static REGIONS: PerProcess<RwLock<Regions>> = PerProcess::new();
@@ -49,6 +50,7 @@ pub struct Registered {
 #[derive(Debug)]
 struct Record {
     registered: Registered,
+    /// How many losses there had been when the region was registered. Those do not concern it.
     losses_before: u64,
     freed: OnceLock<Arc<FreedBlock>>,
 }
@@ -150,7 +152,7 @@ pub fn note_loss(range: Range<usize>) {
 ///
 /// `range` must be a live block of `malloc`, which the caller leaves alone if this returns `true`.
 pub unsafe fn keep_freed_block(range: Range<usize>) -> bool {
-    // This very thread may have the lock, and be freeing something of the maps'.
+    // This thread may hold the lock itself, and be freeing a node of one of the maps.
     let Ok(regions) = REGIONS.get().try_read() else { return false };
     let starting = regions.by_start.range((range.start, 0, 0)..(range.end, 0, 0));
     let within = starting.map(|(_, it)| it).filter(|it| it.registered.addresses.end <= range.end);

@@ -16,14 +16,16 @@ use crate::regions;
 
 const WORD: usize = 8;
 const MOST_CUTS: usize = 3;
-/// The QP is locked meanwhile, and so is its link. A thread that polls on memory needs no longer.
+/// The longest pause between two pieces of a message. The QP and its link stay locked meanwhile, and
+/// a thread that polls on memory needs no more to see the message half placed.
 const LONGEST_PAUSE: Duration = Duration::from_micros(300);
 
 pub struct QpShake {
-    /// With the time until which requests wait.
+    /// The dice for requests, and the time until which those that have been posted wait.
     requests: Mutex<(Dice, Option<Time>)>,
     /// Leads to [`Self::releases_requests`].
     timer: Timer,
+    /// The dice for the order in which bytes are placed.
     placing: Mutex<Dice>,
 }
 

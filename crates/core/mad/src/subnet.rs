@@ -34,7 +34,8 @@ impl Counters {
     }
 }
 
-/// What an [`EndPort`] has besides the rest. Only the running programs know these, so they cost more.
+/// Which optional fields of an [`EndPort`] are filled in. Only the running programs know the counters
+/// and the groups, so asking for those takes longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Detail {
     Basic,

@@ -34,6 +34,15 @@ pub fn user_folders() -> [PathBuf; 2] {
     ["/tmp", "/dev/shm"].map(|place| format!("{place}/softverbs-{}", user()).into())
 }
 
+/// All of a memory file that another process has sent, unless it has more than `max_len` bytes.
+pub fn read_memory_file(file: impl AsFd, max_len: usize) -> rustix::io::Result<Vec<u8>> {
+    // Only a memory file has seals. Reading any other kind could block.
+    rustix::fs::fcntl_get_seals(&file)?;
+    let len = usize::try_from(rustix::fs::fstat(&file)?.st_size).ok().filter(|&len| len <= max_len);
+    let mut bytes = vec![0; len.ok_or(Errno::MSGSIZE)?];
+    rustix::io::pread(&file, &mut bytes[..], 0).map(|_| bytes)
+}
+
 /// Runs `work` with `file` locked. Fails with `WouldBlock` if another process keeps the lock.
 pub fn with_lock<T>(file: impl AsFd, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let deadline = now() + LOCK_TIMEOUT;

@@ -114,12 +114,12 @@ impl IbCm {
         Ok(())
     }
 
-    /// Checks that a request `to` our address is of our link layer and in a partition of the port, and
-    /// readies the way back. Returns the endpoint in that partition.
+    /// Checks that a request has the port's link layer and, on InfiniBand, one of its partitions. It then
+    /// makes the peer's LID lead to the peer's address. Returns the endpoint in that partition.
     fn enter_subnet(
         &self,
         endpoint: Endpoint,
-        sent: u16,
+        sent_pkey: u16,
         (to, from): (SocketAddr, SocketAddr),
         path: Option<&Path>,
     ) -> Result<Endpoint, Refusal> {
@@ -132,9 +132,9 @@ impl IbCm {
         } else if endpoint.lid.is_none() {
             return Ok(endpoint);
         }
-        let Some(endpoint) = host.in_partition(endpoint, sent) else {
+        let Some(endpoint) = host.in_partition(endpoint, sent_pkey) else {
             host.count_discard(Discard::BadPkey);
-            self.ids.explain_refusal(to, Cause::Pkey { own: endpoint.pkey, sent });
+            self.ids.explain_refusal(to, Cause::Pkey { own: endpoint.pkey, sent: sent_pkey });
             // This is what Linux says of any path that it cannot use.
             return Err(Refusal::Reject(RejectReason::INVALID_GID));
         };
@@ -147,15 +147,13 @@ impl IbCm {
 
 impl<'a> IncomingRequest<'a> {
     pub fn from_sidr_req(connection: CommId, route: &proto::Route, req: &'a SidrReq) -> Self {
-        let (peer, service, param) = (route.peer, req.service_id, ConnParam::default());
-        let qp_type = Some(QpType::Ud);
         Self {
             connection,
-            peer,
-            service,
+            peer: route.peer,
+            service: req.service_id,
             pkey: req.pkey,
-            qp_type,
-            param,
+            qp_type: Some(QpType::Ud),
+            param: ConnParam::default(),
             private_data: &req.private_data,
         }
     }
@@ -175,11 +173,10 @@ impl<'a> IncomingRequest<'a> {
             remote_qpn: req.local_qpn,
             remote_srq: req.srq,
         };
-        let (peer, service) = (route.peer, req.service_id);
         Self {
             connection,
-            peer,
-            service,
+            peer: route.peer,
+            service: req.service_id,
             pkey: req.pkey,
             qp_type,
             param,

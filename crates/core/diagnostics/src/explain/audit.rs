@@ -22,9 +22,12 @@ use super::keys::audit_freshness;
 pub(super) struct Audit {
     /// The latest call that modified it or posted to it, for what is found outside any call.
     call: Trace,
+    /// The kinds of finding that have been reported.
     found: HashSet<String>,
     has_posted: bool,
+    /// It has posted a Read or an atomic.
     has_fetched: bool,
+    /// The peer's [`ResponderSetup`] has been checked, and need not be asked for again.
     knows_setup: bool,
     /// The peer's `max_dest_rd_atomic`.
     peer_depth: Option<u8>,
@@ -55,8 +58,8 @@ pub fn check_grh(settings: &Settings, subject: Subject, address: &Address) -> Re
 }
 
 impl Diagnostics {
-    /// Once for each QP, so that a mistake in a loop costs no more backtraces.
-    fn find(&self, cause: Cause, at_peer: bool) {
+    /// Each kind is reported once for each QP, so a mistake in a loop is printed only once.
+    fn report_finding(&self, cause: Cause, at_peer: bool) {
         let mut causes = lock(&self.causes);
         if causes.audit.found.insert(kind_of(&cause)) {
             let call = causes.audit.call.clone();
@@ -72,7 +75,7 @@ impl Diagnostics {
             && let Ok(port) = self.env.ports.topology().port(attr.address.port)
             && attr.path_mtu > port.mtu
         {
-            self.find(Cause::MtuAbovePort { path: attr.path_mtu, port: port.mtu }, false);
+            self.report_finding(Cause::MtuAbovePort { path: attr.path_mtu, port: port.mtu }, false);
         }
     }
 
@@ -117,7 +120,7 @@ impl Diagnostics {
                     None => posted.keys().check(&place, 0) == Err(KeyError::Rights),
                 };
                 if lacks_right {
-                    self.find(Cause::ReadSink { key: place.key }, false);
+                    self.report_finding(Cause::ReadSink { key: place.key }, false);
                 }
             }
         }
@@ -150,9 +153,9 @@ impl Diagnostics {
         let Audit { has_fetched, peer_depth, .. } = lock(&self.causes).audit;
         match (core.attr().max_rd_atomic, peer_depth) {
             _ if !has_fetched => {}
-            (0, _) => self.find(Cause::NoReadDepth, false),
+            (0, _) => self.report_finding(Cause::NoReadDepth, false),
             (issues, Some(serves)) if issues > serves => {
-                self.find(Cause::ReadDepths { issues, serves }, true);
+                self.report_finding(Cause::ReadDepths { issues, serves }, true);
             }
             _ => {}
         }
@@ -169,7 +172,10 @@ impl Diagnostics {
             return;
         }
         if setup.mtu != attr.path_mtu {
-            self.find(Cause::PathMtu { receiver: setup.mtu, sender: attr.path_mtu }, true);
+            self.report_finding(
+                Cause::PathMtu { receiver: setup.mtu, sender: attr.path_mtu },
+                true,
+            );
         }
         // Until we send, the peer may still be set up for an earlier connection.
         if !lock(&self.causes).audit.has_posted {
@@ -177,7 +183,7 @@ impl Diagnostics {
         }
         lock(&self.causes).audit.knows_setup = true;
         if core.spec().kind != QpType::Uc && setup.first_psn != attr.sq_psn {
-            self.find(Cause::Psn { expected: setup.first_psn, sent: attr.sq_psn }, true);
+            self.report_finding(Cause::Psn { expected: setup.first_psn, sent: attr.sq_psn }, true);
         }
         self.note_peer_depth(setup.read_depth);
         self.audit_depths(core);
@@ -187,7 +193,7 @@ impl Diagnostics {
     pub fn audit_arrived_reads(&self, core: &Core, count: u32) {
         let depth = core.attr().max_dest_rd_atomic;
         if count > depth.into() {
-            self.find(Cause::TooManyReads { depth }, false);
+            self.report_finding(Cause::TooManyReads { depth }, false);
         }
     }
 
@@ -196,11 +202,12 @@ impl Diagnostics {
     pub fn note_holding(&self) {
         self.note_suspect(Cause::AwaitingFirstFpdu);
         if self.env.settings.strict {
-            self.find(Cause::SpeaksFirst, false);
+            self.report_finding(Cause::SpeaksFirst, false);
         }
     }
 
-    /// A request is refused that an adapter with more slack would have taken, for now.
+    /// A post has been refused for exceeding what the QP was created with. An adapter that rounds its
+    /// sizes up might have taken it.
     #[cold]
     pub fn audit_refusal(&self, core: &Core, error: PostError) {
         let cause = match error {
@@ -211,11 +218,12 @@ impl Diagnostics {
         };
         if let Some(cause) = cause {
             lock(&self.causes).audit.call = Trace::here();
-            self.find(cause, false);
+            self.report_finding(cause, false);
         }
     }
 
-    /// Some failures come only with unlucky timing or traffic, and a program may never look.
+    /// Makes findings of the failures that a program could miss, because they need unlucky timing or
+    /// traffic, or because it never looks at the completion or the event.
     pub(super) fn audit_failure(&self, diagnosis: &Diagnosis) {
         let is_finding = match diagnosis.cause {
             Cause::Key { fault } if fault.misuse == Some(KeyMisuse::LkeyAsRkey) => true,
@@ -232,7 +240,7 @@ impl Diagnostics {
             _ => false,
         };
         if is_finding {
-            self.find(diagnosis.cause, diagnosis.peer.is_some());
+            self.report_finding(diagnosis.cause, diagnosis.peer.is_some());
         }
         if diagnosis.symptom == Symptom::Flush {
             self.buffers.as_ref().inspect(|buffers| buffers.forget(self.qpn));

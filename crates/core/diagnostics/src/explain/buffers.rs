@@ -31,7 +31,7 @@ pub struct PostedBuffers {
 struct PostedRequest {
     request: Request,
     signalled: bool,
-    /// Those that it may still use.
+    /// The buffers that have not been checked yet.
     pieces: Vec<Piece>,
     call: Trace,
 }
@@ -67,17 +67,18 @@ fn checksum(keys: &Keys, place: &Place, len: u32) -> Result<u32, KeyError> {
     Ok(hasher.finalize())
 }
 
-fn find(qpn: Qpn, cause: Cause, call: &Trace) {
+fn report_finding(qpn: Qpn, cause: Cause, call: &Trace) {
     explain::finding(&Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, cause), call);
 }
 
-/// Credits are often written from a word that goes on counting, where a later value does no harm.
+/// Whether a request looks like the Write of a credit counter. Programs go on counting in its source,
+/// and a later value does no harm, so a change there is only a warning.
 fn is_counter(request: &Request) -> bool {
     request.opcode == Opcode::Write && matches!(request.len, 4 | 8)
 }
 
 impl PostedRequest {
-    /// Checks the pieces that `picks`, and leaves them to the program from then on.
+    /// Checks the pieces that `picks` selects. They are then forgotten, since the program may use them.
     fn check(&mut self, keys: &Keys, qpn: Qpn, picks: impl Fn(&Piece) -> bool) {
         for piece in self.pieces.extract_if(.., |piece| picks(piece)) {
             let (request, addr) = (self.request, piece.place.addr);
@@ -87,7 +88,7 @@ impl PostedRequest {
                     let range = (&piece.place, piece.len.into());
                     audit_freshness(keys, Subject::Qp(qpn), range, || self.call.clone());
                     if watch.has_seen_a_write(piece.len.min(request.len)) {
-                        find(qpn, Cause::SinkChanged { request, addr }, &self.call);
+                        report_finding(qpn, Cause::SinkChanged { request, addr }, &self.call);
                     }
                     continue;
                 }
@@ -102,9 +103,9 @@ impl PostedRequest {
                     let warning = Diagnosis::new(Subject::Qp(qpn), Symptom::Finding, changed);
                     explain::warning("counter".into(), warning, Some(changed.fix()), &self.call);
                 }
-                Ok(now) if now != before => find(qpn, changed, &self.call),
+                Ok(now) if now != before => report_finding(qpn, changed, &self.call),
                 Err(KeyError::Unmapped) => {
-                    find(qpn, Cause::BufferUnmapped { request, addr }, &self.call)
+                    report_finding(qpn, Cause::BufferUnmapped { request, addr }, &self.call)
                 }
                 _ => {}
             }
@@ -156,7 +157,7 @@ impl PostedBuffers {
     pub fn on_polled(&self, completion: &Completion) {
         if matches!(completion.opcode, Opcode::Receive | Opcode::ReceiveWriteImmediate) {
             self.receives.on_polled(completion);
-            // It may say that any message has arrived, whichever QP carried that.
+            // This message may tell the program that any of its own has arrived, on whichever QP.
             return self.check_all(Piece::is_source);
         }
         if completion.status != Status::Success {
@@ -210,7 +211,7 @@ impl PostedBuffers {
             .iter()
             .find_map(|(&qpn, requests)| Some((qpn, requests.iter().find(uses)?.request)));
         if let Some((qpn, request)) = user {
-            find(qpn, Cause::BufferDeregistered { request, key }, &Trace::here());
+            report_finding(qpn, Cause::BufferDeregistered { request, key }, &Trace::here());
         }
     }
 }

@@ -30,12 +30,14 @@ struct Sink {
     memory: Arc<MemoryTable>,
     place: Place,
     len: usize,
-    /// A block of zeros needs none, so a large buffer that is never used costs little.
+    /// The buffer's last known contents. A block of zeros is `None`, so a large buffer that is never
+    /// used costs little.
     copy: Vec<Option<Box<[u8; BLOCK]>>>,
     watches: u32,
     /// How often the program has been found to have written to it.
     changes: u64,
-    /// For each of those that no later one lies before, its number and its first offset.
+    /// The number and the first offset of those changes, both rising. A change is left out once a later
+    /// one begins no further on, since that concerns every watch which the earlier one did.
     changed_from: Vec<(u64, usize)>,
 }
 

@@ -25,7 +25,7 @@ const MAX_PENDING: usize = 1 << 16;
 /// An agent's id has as many bits as in Linux.
 const ID_MASK: u32 = 0xff_ffff;
 
-/// It is also the top half of the transaction ids of the agent's requests.
+/// Names an agent, and is the top half of the transaction ids of that agent's requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AgentId(u32);
 
@@ -63,7 +63,7 @@ pub struct Sending {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// Each has its reason.
+    /// Both kinds carry a sentence for the user.
     Invalid(&'static str),
     NoRoom(&'static str),
 }
@@ -175,7 +175,7 @@ impl Layer {
         }
     }
 
-    /// Its transactions end in silence.
+    /// The agent's pending messages are dropped, and no time-out is reported for them.
     pub fn unregister(&mut self, agent: AgentId) {
         self.agents.remove(&agent);
         self.pending.retain(|it| it.agent != agent);
@@ -285,7 +285,7 @@ impl Layer {
         self.outputs.push_back(Output::Transmit { qpn: 1, to, mad: Box::new(mad) });
     }
 
-    /// Takes what the receiver of a pending message says about it.
+    /// Takes an RMPP ACK, STOP or ABORT for the pending message at `index`.
     fn take_control(&mut self, index: usize, kind: u8, mad: &Mad, now: Time) {
         let pending = &mut self.pending[index];
         let (to, awaits_response) = (pending.sending.to, !pending.sending.timeout.is_zero());

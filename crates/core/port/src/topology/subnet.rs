@@ -68,7 +68,8 @@ impl SubnetView {
         settings.is_infiniband().then(view)
     }
 
-    /// Our own protocols know their peers by IP address, and put that in the place of the GID.
+    /// Whether the LID of an address vector decides where it leads. It does not for our own upper
+    /// protocols, which know their peers by IP address and put that in the place of the GID.
     pub fn goes_by_lid(&self, address: &Address) -> bool {
         let Address { is_global, dgid, dlid, .. } = *address;
         !is_global
@@ -184,8 +185,8 @@ impl Topology {
         Some((address(lrh.source).unwrap_or(destination), destination))
     }
 
-    /// Whether we take a local packet for an address of which [`loopback_host`] gives this. The sender
-    /// cannot know which loopback addresses are in use, and has checked any other.
+    /// Whether a packet from this host is for us, given the [`loopback_host`] of its destination. The
+    /// sender has checked any other kind of address, but cannot know which loopback addresses we use.
     pub fn answers_to(&self, host: u8) -> bool {
         let aliases = self.subnet.iter().flat_map(|view| view.learnt.aliases.iter().copied());
         let mut ours = self.entries().map(|entry| entry.gid).chain(aliases);
@@ -226,8 +227,8 @@ pub fn loopback_host(address: Gid) -> u8 {
 }
 
 impl Ports {
-    /// Makes `lid` lead from our port to the peer of a connection that has these addresses. It takes
-    /// the `wire`, or else shared memory, for which any address of this host will do.
+    /// Makes `lid` lead from `port` to the peer of a connection between the addresses `ends`, ours
+    /// first. Unless the connection takes the `wire`, it is enough that `lid` leads to this host.
     pub fn learn(&self, port: u8, lid: Lid, ends: (Gid, Gid), wire: bool) -> Result<()> {
         let (topology, peer) = (self.topology(), ends.1);
         let Some((view, own)) = topology.infiniband(port) else { return Ok(()) };
@@ -246,7 +247,7 @@ impl Ports {
         Ok(())
     }
 
-    /// A connection has come to `address`, for which one of ours stands in.
+    /// From now on takes local packets for `address`, a loopback address to which a connection has come.
     pub fn answer_to(&self, address: Gid) {
         if !self.topology().answers_to(loopback_host(address)) {
             self.update_learnt(|learnt| _ = learnt.aliases.insert(address));

@@ -23,9 +23,9 @@ pub struct Client {
     pub devices: Vec<Arc<Settings>>,
     /// The GUID and the number of the port that it has opened.
     pub port: Option<(u64, u8)>,
-    /// The program knows each by its index.
+    /// An agent's index here is the id that the program uses.
     agents: [Option<AgentId>; MAX_AGENTS],
-    /// It is settled by the first registration.
+    /// The length of the header before each MAD. It cannot change after the first registration.
     header_len: usize,
     has_registered: bool,
     /// What its connection has had no room for.

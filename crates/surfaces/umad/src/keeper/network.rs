@@ -70,7 +70,8 @@ pub struct Arrival {
 #[derive(Default)]
 pub struct Network {
     sockets: HashMap<SocketAddr, Sockets>,
-    /// Where the responses to an agent go, by its LID and its id, if that is not to the usual port.
+    /// The agents whose keepers do not have the usual UDP port, by LID and agent id, with the address
+    /// to which their responses must go.
     displaced_askers: HashMap<(u16, u32), SocketAddr>,
     buffer: Vec<u8>,
 }

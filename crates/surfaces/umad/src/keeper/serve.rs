@@ -100,7 +100,8 @@ impl Keeper {
     fn hear_clients(&mut self) {
         let receive = |client: &Client| call::receive(&client.socket, RecvFlags::empty());
         let calls: Vec<_> = self.clients.iter().map(|client| receive(client).ok()).collect();
-        // Those that had closed before any of these calls was made go first, to free their agents.
+        // A program may close one descriptor and then register the same methods on another. So the
+        // calls are read first, and are carried out only after closed descriptors have lost their agents.
         let (old_count, mut heard) = (self.clients.len(), Vec::new());
         for (client, call) in std::mem::take(&mut self.clients).into_iter().zip(calls) {
             if !unix::has_hung_up(&client.socket) {
@@ -112,7 +113,7 @@ impl Keeper {
         }
         if (1..old_count).contains(&self.clients.len()) {
             self.share_devices();
-            self.switching.look();
+            self.switching.refresh_ports();
         }
         for (index, Message { tag, mut bytes, reply_to }) in heard {
             let failure = self.carry_out(index, tag, &mut bytes).err();

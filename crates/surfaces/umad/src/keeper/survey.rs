@@ -104,16 +104,19 @@ fn ask_cluster(hosts: &[String], fabric: &str, query: &Query) -> Found {
         net::connect(&socket, &SocketAddrUnix::new(cluster_socket(host, fabric)).ok()?).ok()?;
         call::send(&socket, 0, &query.json(), None).ok().map(|()| socket)
     };
+    // All are asked before any is waited for. A host that is off gets no socket.
     let own = own_name();
-    let asked: Vec<_> =
-        hosts.iter().map(|host| (host, (*host != own).then(|| ask(host)))).collect();
+    let sockets: Vec<_> =
+        hosts.iter().map(|host| Some(host).filter(|it| **it != own).and_then(ask)).collect();
     let mut countdown = Countdown::new(CLUSTER_TIMEOUT);
-    let hear = |(host, socket): (&String, Option<Option<Fd>>)| {
-        let Some(socket) = socket else { return (Contact::Own, Vec::new()) };
+    let hear = |(host, socket): (&String, Option<Fd>)| {
+        if *host == own {
+            return (Contact::Own, Vec::new());
+        }
         let answer = socket.and_then(|socket| call::await_message(&socket, &mut countdown).ok());
         (Contact::Cluster(host.clone()), answer.map_or(Vec::new(), |it| parse_answer(&it.bytes)))
     };
-    asked.into_iter().map(hear).collect()
+    hosts.iter().zip(sockets).map(hear).collect()
 }
 
 /// Asks the `known` hosts until they answer, and everybody else too if it `discovers`. A host makes
@@ -219,7 +222,8 @@ impl Surveyor {
         answers.into_iter().map(|(address, ports)| (contact(address), ports)).collect()
     }
 
-    /// What the other hosts have said before `not_before` is not used.
+    /// The subnet of `port`. The other hosts are asked again unless they have answered since
+    /// `not_before`, recently and in enough detail.
     pub fn view(&mut self, port: &Port, detail: Detail, not_before: Time) -> Option<View> {
         let start = os::now();
         let is_good = |it: &Heard| {
@@ -234,7 +238,8 @@ impl Surveyor {
         let own_ports: Vec<_> = own_ports.map(|it| self.host.describe(&it, detail)).collect();
         let own = own_ports.iter().find(|it| it.guid == port.guid())?;
 
-        // Each host has the cable at its place in the list, and any more at the end.
+        // A host's first port has the switch's port of the host's place in the list, so the numbers
+        // stay the same when a host is off. Further ports come after those of all hosts.
         let (mut cables, mut more) = (Vec::new(), Vec::new());
         for (contact, ports) in &self.heard.get(&port.guid())?.found {
             let is_other = |it: &&EndPort| own_ports.iter().all(|own| own.guid != it.guid);

@@ -27,10 +27,12 @@ const PORTS_LIFE: Duration = Duration::from_millis(50);
 const REBIND_INTERVAL: Duration = Duration::from_millis(250);
 const TABLE_RETRIES: u32 = 3;
 
-/// The agents of a port, and the end of its switch from which the SA sends it tables.
+/// The two MAD layers that serve one port.
 struct Agents {
+    /// Has the programs' agents.
     own: Layer,
-    /// In its addresses, a P_Key is its own index.
+    /// Stands for the switch, and sends the SA's tables by RMPP. The switch has no table of P_Keys to
+    /// index, so in this layer `pkey_index` holds the P_Key itself.
     at_switch: Layer,
     sa: Option<AgentId>,
 }
@@ -51,7 +53,7 @@ pub struct Switching {
     /// Each packet is recorded where it starts, and where it arrives from outside a cluster.
     captures: Captures,
     ports: Vec<Arc<Port>>,
-    looked_at: Time,
+    refreshed_at: Time,
     last_opening: Time,
     /// By the port's GUID.
     agents: HashMap<u64, Agents>,
@@ -93,26 +95,26 @@ fn response_of(answer: &Answer) -> Mad {
 
 impl Switching {
     pub fn new(host: Arc<Host>, network: Network, workers: Workers) -> Self {
-        let (captures, ports, looked_at, last_opening, agents) = Default::default();
-        Self { host, network, workers, captures, ports, looked_at, last_opening, agents }
+        let (captures, ports, refreshed_at, last_opening, agents) = Default::default();
+        Self { host, network, workers, captures, ports, refreshed_at, last_opening, agents }
     }
 
-    pub fn look(&mut self) {
+    pub fn refresh_ports(&mut self) {
         self.ports = self.host.ports();
         self.network.follow(&self.ports);
-        self.looked_at = os::now();
+        self.refreshed_at = os::now();
     }
 
-    fn look_if_due(&mut self) {
-        if os::now() - self.looked_at > PORTS_LIFE {
-            self.look();
+    fn refresh_ports_if_due(&mut self) {
+        if os::now() - self.refreshed_at > PORTS_LIFE {
+            self.refresh_ports();
         }
     }
 
     /// A program opens a port. From now on the answers show all that has happened so far.
     pub fn note_opening(&mut self) {
         (self.last_opening, self.captures) = (os::now(), Captures::default());
-        self.look();
+        self.refresh_ports();
     }
 
     pub fn find(&self, is_meant: impl Fn(&Port) -> bool) -> Option<Arc<Port>> {
@@ -125,14 +127,15 @@ impl Switching {
 
     pub fn deadline(&self) -> Option<Time> {
         let layers = self.agents.values().flat_map(|agents| [&agents.own, &agents.at_switch]);
-        let rebind = self.network.is_displaced().then(|| self.looked_at + REBIND_INTERVAL);
+        let rebind = self.network.is_displaced().then(|| self.refreshed_at + REBIND_INTERVAL);
         layers.filter_map(Layer::deadline).chain(rebind).min()
     }
 
-    /// Moves all that can move, and returns what is for programs, each with its port's GUID.
+    /// Takes in what has arrived, runs the timers and forwards all packets. Returns what is for
+    /// programs, each with its port's GUID.
     pub fn advance(&mut self) -> Vec<(u64, Output)> {
         if self.network.is_displaced() {
-            self.look_if_due();
+            self.refresh_ports_if_due();
         }
         self.network.receive().into_iter().for_each(|arrival| self.take_arrival(arrival));
         self.workers.wake.clear();
@@ -164,7 +167,7 @@ impl Switching {
     }
 
     fn send(&mut self, guid: u64, qpn: u8, to: Address, mad: Mad) -> Option<()> {
-        self.look_if_due();
+        self.refresh_ports_if_due();
         let port = self.find(|port| port.guid() == guid)?;
         let info = &port.info;
         let pkey =
@@ -198,6 +201,7 @@ impl Switching {
         if from.info.has_lid(packet.dlid) {
             self.arrive(from, packet);
         } else if !from.info.is_active {
+            // The packet is lost.
         } else if [from.info.sm_lid, PERMISSIVE_LID].contains(&packet.dlid) {
             let (at_switch, asker) =
                 (&mut self.agents.entry(from.guid()).or_default().at_switch, sender(&packet, 0, 0));
@@ -214,7 +218,7 @@ impl Switching {
     }
 
     fn take_arrival(&mut self, arrival: Arrival) {
-        self.look_if_due();
+        self.refresh_ports_if_due();
         let is_there = |port: &Port, slid| {
             port.info.is_active
                 && port.address == arrival.local.ip()

@@ -30,7 +30,7 @@ pub fn is_multicast(gid: u128) -> bool {
     gid >> 120 == 0xff
 }
 
-/// A group with no member, and with what it has unless its creator says otherwise.
+/// The record of a group with no member, whose values hold unless its creator gives others.
 fn default_group(subnet: &Subnet, mgid: u128) -> Vec<u8> {
     let is_for_ip = IPOIB_SIGNATURES.contains(&(mgid >> 96 & 0xffff));
     let slowest = subnet.end_ports().map(|it| it.1.link.mbps).min().unwrap_or(0);
@@ -65,7 +65,7 @@ fn settled(subnet: &Subnet) -> BTreeMap<u128, Vec<u8>> {
     well_known.chain(joined).map(|group| (MGID.get(&group), group)).collect()
 }
 
-/// Those too to which a QP is attached, although nobody has asked us.
+/// The settled groups, and those to which a QP is attached without having joined through the SA.
 pub fn all(subnet: &Subnet) -> BTreeMap<u128, Vec<u8>> {
     let mut groups = settled(subnet);
     for &mgid in subnet.adapters().flat_map(|it| &it.1.attached) {
@@ -74,7 +74,7 @@ pub fn all(subnet: &Subnet) -> BTreeMap<u128, Vec<u8>> {
     groups
 }
 
-/// The JoinState that the port has asked us for.
+/// The JoinState that the port has got from the SA, or 0.
 fn joined_state(port: &EndPort, mgid: u128) -> u128 {
     port.memberships.iter().find(|it| MGID.get(it) == mgid).map_or(0, |it| JOIN_STATE.get(it))
 }
