@@ -141,6 +141,26 @@ CASE(inline_data_is_taken_at_posting_and_needs_no_key, RNR)
     }
 }
 
+/* UCX sends its short messages so. */
+CASE(inline_data_in_two_entries_is_joined_at_every_length, SHM)
+{
+    struct end *e = pair(.inline_size = 64);
+    for (uint32_t length = 0; length <= 55; length++) {
+        if (!client)
+            post_receive(e, 1, 0, 100);
+        barrier();
+        if (client) {
+            uint8_t bytes[64];
+            struct ibv_sge list[] = {{(uintptr_t)bytes, 9, 0}, {(uintptr_t)bytes + 9, length, 0}};
+            fill(bytes, 9 + length, length);
+            perform(e, IBV_WR_SEND, .list = list, .entries = 2, .flags = IBV_SEND_INLINE);
+        } else {
+            EQ(received(e, 1).byte_len, 9 + length);
+            FILLED(e->buf, 9 + length, length);
+        }
+    }
+}
+
 /* Entries that run backwards through the buffer with gaps between, `unit` being a scale. */
 static size_t scatter(struct end *e, size_t unit, struct ibv_sge list[4])
 {

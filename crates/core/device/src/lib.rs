@@ -27,6 +27,6 @@ pub use management::{Management, StatusSection};
 pub use objects::*;
 pub use ports::PortMonitor;
 pub use qp::subnet::warn_of_clash;
-pub use qp::{Connection, PlainSend, QpContext, QpTable, StreamState};
+pub use qp::{Connection, PlainReceive, PlainSend, QpContext, QpTable, StreamState};
 pub use softverbs_diagnostics::{fault, regions};
 pub use softverbs_queues::{AsyncEvent, CompletionChannel, Dice, EventQueue, OpenMode};

@@ -55,8 +55,8 @@ pub use softverbs_device::fault::{FaultReport, random_seed};
 pub use softverbs_device::regions::Registered;
 pub use softverbs_device::{
     Ah, AsyncEvent, Buffer, CompletionChannel, Context, Cq, Device, EventQueue, Mr, Mw, NullMr,
-    OpenMode, Pd, PlainSend, Profile, Qp, QpInit, ReceiveBatch, SendBatch, SendPermit, Srq,
-    SrqAttr, StatusSection, Xrcd, clock, status,
+    OpenMode, Pd, PlainReceive, PlainSend, Profile, Qp, QpInit, ReceiveBatch, SendBatch,
+    SendPermit, Srq, SrqAttr, StatusSection, Xrcd, clock, status,
 };
 pub use softverbs_memory::{Advice, DeviceMemory, Origin, Pages, Proxy};
 pub use softverbs_os::Epoch;

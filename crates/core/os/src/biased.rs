@@ -18,6 +18,7 @@ use crate::atomic::{AtomicBool, AtomicU64, heavy_barrier, light_barrier};
 use crate::barrier::{Scope, Streak};
 use crate::clock::now;
 use crate::contention::Contention;
+use crate::hint::rarely;
 use crate::sched::{back_off, yield_now};
 use crate::thread::thread_pointer;
 
@@ -130,11 +131,17 @@ impl<T> BiasedMutex<T> {
         Some(BiasedGuard { value: &self.value, held, _borrow: PhantomData })
     }
 
-    /// Runs `call` on the locked value if this thread has the bias, which takes the least code.
+    /// Runs `call` on the locked value if this thread has the bias, which takes the least code. It is
+    /// compiled for the case that `call` succeeds.
     #[inline(always)]
     pub fn with_bias<R>(&self, call: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
         let held = Held::ByBias(self.bias.enter(thread_pointer() as u64)?);
-        call(&mut BiasedGuard { value: &self.value, held, _borrow: PhantomData })
+        let mut guard = BiasedGuard { value: &self.value, held, _borrow: PhantomData };
+        let outcome = call(&mut guard);
+        if outcome.is_none() {
+            rarely();
+        }
+        outcome
     }
 
     /// Waits until the mutex is seen free, or gives up at `limit` and returns `false`.

@@ -6,14 +6,31 @@ use rustix::mm::{Advice, madvise};
 
 pub const LINE: usize = 64;
 
+/// The longest payload. It is short enough that writer and reader copy at the same time.
+pub const MAX_PAYLOAD: u32 = 32 << 10;
+
+/// How much of a data area its ring goes round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Lap {
+    Short = 256 << 10,
+    /// By the time that the writer comes back to a cache line, that has left the reader's own cache
+    /// for the shared one. Taking it from there is up to twice as fast.
+    Long = 1 << 20,
+}
+
+impl Lap {
+    #[inline(always)]
+    pub const fn bytes(self) -> usize {
+        self as usize
+    }
+}
+
+/// Room for a lap of up to `LEN` bytes.
 #[repr(C, align(4096))]
-pub struct DataArea(UnsafeCell<[u8; Self::LEN]>);
+pub struct DataArea<const LEN: usize>(UnsafeCell<[u8; LEN]>);
 
-impl DataArea {
-    pub const LEN: usize = 256 << 10;
-    /// The longest payload. It is short enough that writer and reader copy at the same time.
-    pub const MAX_PAYLOAD: u32 = 32 << 10;
-
+impl<const LEN: usize> DataArea<LEN> {
     pub fn bytes(&self) -> *mut [u8] {
         self.0.get()
     }
@@ -21,11 +38,12 @@ impl DataArea {
     /// Where the next payload lies, and the position after it. A position counts all the bytes that
     /// were ever used or skipped. Both ends work this out alike, so neither need trust the other's.
     #[inline]
-    pub fn place(&self, len: usize, position: u64) -> (*mut u8, u64) {
-        assert!(len <= Self::MAX_PAYLOAD as usize);
-        let offset = position as usize % Self::LEN;
-        let skip = if offset + len > Self::LEN { Self::LEN - offset } else { 0 };
-        let start = self.0.get().cast::<u8>().wrapping_add((offset + skip) % Self::LEN);
+    pub fn place(&self, len: usize, position: u64, lap: Lap) -> (*mut u8, u64) {
+        assert!(len <= MAX_PAYLOAD as usize && lap.bytes() <= LEN);
+        let offset = position as usize & (lap.bytes() - 1);
+        let (skip, start) =
+            if offset + len > lap.bytes() { (lap.bytes() - offset, 0) } else { (0, offset) };
+        let start = self.0.get().cast::<u8>().wrapping_add(start);
         (start, position + (skip + len.next_multiple_of(LINE)) as u64)
     }
 }

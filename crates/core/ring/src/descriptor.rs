@@ -16,7 +16,7 @@ use softverbs_wire::roce::{AtomicOp, Extra};
 use softverbs_wire::{Key, Psn};
 use zerocopy::IntoBytes;
 
-use crate::data_area::DataArea;
+use crate::data_area::MAX_PAYLOAD;
 use crate::layout::{CELL_WORDS, SHORT_RESPONSE_WORDS};
 
 const REQUEST_SHIFT: u32 = 24;
@@ -195,7 +195,7 @@ impl Descriptor {
             let into_word = self.remote.addr.wrapping_add(offset.into()) % WORD;
             (self.referred_len() - offset).min(Self::MAX_REFERRED - into_word as u32)
         } else {
-            (self.len - offset).min(DataArea::MAX_PAYLOAD)
+            (self.len - offset).min(MAX_PAYLOAD)
         }
     }
 

@@ -83,6 +83,11 @@ impl End {
         outcome
     }
 
+    #[inline(always)]
+    pub(crate) fn take_turn_if_due<R>(&self, serve: impl FnOnce() -> R) -> Option<R> {
+        if self.is_due() { Some(self.take_turn(serve)) } else { None }
+    }
+
     #[inline(never)]
     fn count_fences(&self, seen_before: u32) {
         let cells = (self.seen.load(Relaxed) as u32).wrapping_sub(seen_before);

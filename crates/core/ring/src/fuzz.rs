@@ -8,6 +8,7 @@ use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::{Mtu, Psn, Qpn};
 use zerocopy::IntoBytes;
 
+use crate::data_area::Lap;
 use crate::descriptor::Descriptor;
 use crate::end::End;
 use crate::layout::{CELL_WORDS, Progress, Rings};
@@ -33,8 +34,16 @@ impl PeerProcess for Signals {
 pub(crate) fn ends(rings: &Rings, signals: &Arc<Signals>) -> (Writer, Reader) {
     let (ring, qpn, psn) = (RingIndex(0), Qpn::default(), Psn::default());
     let peer = || Peer { process: Arc::<Signals>::clone(signals), qpn };
-    let offer =
-        Offer { ring, source: qpn, psn, mtu: Mtu::B256, path: 0, pkey: 0, service_level: 0 };
+    let offer = Offer {
+        ring,
+        lap: Lap::Long,
+        source: qpn,
+        psn,
+        mtu: Mtu::B256,
+        path: 0,
+        pkey: 0,
+        service_level: 0,
+    };
     let reader = Reader::new(rings, &offer, peer()).expect("an open ring");
     let end = End::new(reader.end().ring.clone(), ring, Side::Writer);
     (Writer::of(end, None, peer(), psn), reader)
@@ -47,7 +56,8 @@ pub fn qp_ring<'a>(cells: impl Iterator<Item = &'a [u8]>) {
             std::array::from_fn(|_| Rings::create().expect("memory for rings").0);
     }
     RINGS.with(|rings| {
-        let [theirs, ours] = rings.each_ref().map(|rings| rings.open(0).expect("an open ring"));
+        let [theirs, ours] =
+            rings.each_ref().map(|rings| rings.open(0, Lap::Long).expect("an open ring"));
         [&theirs, &ours].iter().for_each(|ring| ring.reset(Progress::running(0, Psn::default())));
         let [(_, mut reader), (mut writer, _)] =
             rings.each_ref().map(|it| ends(it, &Arc::default()));

@@ -10,7 +10,7 @@ use softverbs_os::{Fd, Padded};
 use softverbs_wire::Psn;
 
 use crate::atomic::{AtomicU32, AtomicU64};
-use crate::data_area::DataArea;
+use crate::data_area::{DataArea, Lap};
 use crate::share::SharedCopy;
 use crate::signal::Side;
 
@@ -53,7 +53,7 @@ pub(crate) struct QpRing {
     /// has failed to follow one.
     ended_references: Padded<[AtomicU32; 2]>,
     cells: [Cell; CELLS as usize],
-    pub data: DataArea,
+    pub data: DataArea<{ Lap::Long.bytes() }>,
 }
 
 impl QpRing {
@@ -69,20 +69,6 @@ impl QpRing {
     #[inline]
     pub fn cell(&self, number: u32) -> &Cell {
         &self.cells[(number % CELLS) as usize]
-    }
-
-    /// Where the `len` bytes of cell `number`'s payload lie, and the data area's position after them.
-    #[inline(always)]
-    pub fn payload(
-        &self,
-        number: u32,
-        (word, len): (Option<usize>, u32),
-        position: u64,
-    ) -> (*mut u8, u64) {
-        match word {
-            Some(word) => (self.cell(number).0[word..].as_ptr().cast_mut().cast(), position),
-            None => self.data.place(len as usize, position),
-        }
     }
 
     /// For the writer, before it offers the ring. The offer serves as the reader's first doorbell.
@@ -118,10 +104,10 @@ impl Rings {
         View::closed(file, Self::LEN).map(|view| Self(Arc::new(view)))
     }
 
-    pub(crate) fn open(&self, index: u8) -> io::Result<RingRef> {
+    pub(crate) fn open(&self, index: u8, lap: Lap) -> io::Result<RingRef> {
         let start = usize::from(index) * size_of::<QpRing>();
         let ring = self.0.open(start..start + size_of::<QpRing>())?.cast();
-        Ok(RingRef { ring, _view: Arc::clone(&self.0) })
+        Ok(RingRef { ring, lap, _view: Arc::clone(&self.0) })
     }
 }
 
@@ -129,7 +115,24 @@ impl Rings {
 #[derive(Clone)]
 pub(crate) struct RingRef {
     ring: NonNull<QpRing>,
+    pub lap: Lap,
     _view: Arc<View>,
+}
+
+impl RingRef {
+    /// Where the `len` bytes of cell `number`'s payload lie, and the data area's position after them.
+    #[inline(always)]
+    pub fn payload(
+        &self,
+        number: u32,
+        (word, len): (Option<usize>, u32),
+        position: u64,
+    ) -> (*mut u8, u64) {
+        match word {
+            Some(word) => (self.cell(number).0[word..].as_ptr().cast_mut().cast(), position),
+            None => self.data.place(len as usize, position, self.lap),
+        }
+    }
 }
 
 // SAFETY: it stands for a shared reference to memory that any thread or process may use.

@@ -27,7 +27,6 @@ mod rest;
 mod share;
 mod signal;
 mod split;
-mod stores;
 mod watch;
 mod writer;
 

@@ -9,13 +9,15 @@ use softverbs_os::reactor::{Reactor, Wake};
 use softverbs_os::{self as os, lock};
 use softverbs_wire::{Psn, Qpn};
 
-use crate::data_area::free_pages;
+use crate::data_area::{Lap, free_pages};
 use crate::end::End;
 use crate::layout::{Progress, QpRing, RingRef, Rings};
 use crate::signal::{RingIndex, Side};
 
 /// The most rings that a process writes to, over all its peers.
 const MAX_RINGS: usize = 1024;
+/// While a process has more rings than this, long laps would crowd each other out of the shared cache.
+const MAX_RINGS_FOR_LONG_LAP: usize = 8;
 /// How long a ring that was given back keeps its pages, in case it is needed again.
 const TRIM_DELAY: Duration = Duration::from_millis(250);
 
@@ -64,7 +66,8 @@ impl Pool {
     pub fn lease(self: &Arc<Self>, qpn: Qpn, psn: Psn) -> Option<Lease> {
         let opened = &mut *lock(&self.opened);
         // A QP that got a ring after `lose_readers` would never be told.
-        if self.has_lost_readers.load(Relaxed) || Arc::strong_count(&RINGS_IN_USE) > MAX_RINGS {
+        let count = Arc::strong_count(&RINGS_IN_USE);
+        if self.has_lost_readers.load(Relaxed) || count > MAX_RINGS {
             return None;
         }
         let is_usable = |(state, ring): &(State, RingRef)| {
@@ -73,10 +76,11 @@ impl Pool {
         let at = opened.iter().position(is_usable).unwrap_or(opened.len());
         let index = RingIndex(at.try_into().ok()?);
         if at == opened.len() {
-            opened.push((State::Free, self.rings.open(index.0).ok()?));
+            opened.push((State::Free, self.rings.open(index.0, Lap::Short).ok()?));
         }
         let (state, ring) = &mut opened[at];
         *state = State::Leased(qpn);
+        ring.lap = if count <= MAX_RINGS_FOR_LONG_LAP { Lap::Long } else { Lap::Short };
         ring.reset(Progress::running(0, psn));
         let end = End::new(ring.clone(), index, Side::Writer);
         Some(Lease { end, pool: Arc::clone(self), _counted: Arc::clone(&RINGS_IN_USE) })
@@ -98,6 +102,10 @@ impl Pool {
 impl Lease {
     pub fn index(&self) -> RingIndex {
         self.end.index
+    }
+
+    pub fn lap(&self) -> Lap {
+        self.end.ring.lap
     }
 
     pub(crate) fn give_back(self) {

@@ -9,13 +9,12 @@ use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch};
 use softverbs_wire::Psn;
 
 use crate::atomic::fence;
-use crate::data_area::DataArea;
+use crate::data_area::MAX_PAYLOAD;
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
 use crate::layout::{CELLS, Progress, QpRing, RingRef, Rings, Watch};
 use crate::share::{Share, SharedCopy};
 use crate::signal::{Offer, Peer, RingIndex, Side, Signal};
-use crate::stores::PayloadStores;
 
 /// How long a reader that has caught up with a stream leaves the ring alone.
 const REST_NANOS: u64 = 600;
@@ -58,7 +57,6 @@ pub struct Reader {
     /// The cells before this one have been written, and whether the writer was not far beyond them.
     written: u32,
     is_close: bool,
-    stores: PayloadStores,
     /// The message of which some fragments have been read, and their length.
     unfinished: Option<(Descriptor, u32)>,
 }
@@ -68,7 +66,7 @@ impl Reader {
     pub const CAPACITY: u32 = CELLS;
 
     pub fn new(rings: &Rings, offer: &Offer, peer: Peer) -> io::Result<Self> {
-        let ring = rings.open(offer.ring.0)?;
+        let ring = rings.open(offer.ring.0, offer.lap)?;
         let end = End::new(ring.clone(), offer.ring, Side::Reader);
         Ok(Self {
             ring,
@@ -81,7 +79,6 @@ impl Reader {
             position: 0,
             written: 0,
             is_close: false,
-            stores: PayloadStores::default(),
             unfinished: None,
         })
     }
@@ -147,7 +144,7 @@ impl Reader {
     /// What the next cell holds, if that is a whole message.
     #[inline(always)]
     pub fn whole(&self, descriptor: Descriptor) -> Option<Fragment> {
-        let is_whole = self.unfinished.is_none() && descriptor.len <= DataArea::MAX_PAYLOAD;
+        let is_whole = self.unfinished.is_none() && descriptor.len <= MAX_PAYLOAD;
         is_whole.then_some(Fragment {
             descriptor,
             offset: 0,
@@ -227,13 +224,7 @@ impl Reader {
             self.locate(fragment).0
         };
         // SAFETY: the range lies in the ring, and only our peer could also write to it.
-        unsafe {
-            self.stores.fill(
-                (start, fragment.payload_len()),
-                fragment.descriptor.is_of_stream(),
-                fill,
-            )
-        }
+        fill(unsafe { VolatileSliceMut::from_raw_parts(start, fragment.payload_len() as usize) })
     }
 
     /// Has the request that ends in this cell, and takes `psns`, complete even if this process ends.

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use softverbs_wire::{Mtu, Psn, Qpn};
 
+use crate::data_area::Lap;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     Reader,
@@ -18,6 +20,7 @@ pub struct RingIndex(pub u8);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offer {
     pub ring: RingIndex,
+    pub lap: Lap,
     pub source: Qpn,
     pub psn: Psn,
     pub mtu: Mtu,
@@ -40,9 +43,9 @@ impl Signal {
 
     pub fn encode(&self) -> [u8; Self::LEN] {
         let words = match *self {
-            Self::Offer(Offer { ring, source, psn, mtu, path, pkey, service_level }) => [
+            Self::Offer(Offer { ring, lap, source, psn, mtu, path, pkey, service_level }) => [
                 u32::from(ring.0) << 8 | u32::from(path) << 16,
-                source.get(),
+                source.get() | u32::from(lap == Lap::Long) << 24,
                 psn.get() | u32::from(mtu.code()) << 24,
                 u32::from(pkey) | u32::from(service_level) << 16,
             ],
@@ -58,6 +61,7 @@ impl Signal {
         Some(match first as u8 {
             0 => Self::Offer(Offer {
                 ring,
+                lap: if source >> 24 == 0 { Lap::Short } else { Lap::Long },
                 source: Qpn::new(source),
                 psn: Psn::new(last),
                 mtu: Mtu::from_code(last >> 24)?,

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -76,6 +76,17 @@ impl<O: RingOwner> Entries<O> {
         }
     }
 
+    /// See [`WatchList::poll`].
+    #[inline(never)]
+    fn poll_several(&mut self, mut serve: impl FnMut(&O, Side) -> ControlFlow<()>) -> bool {
+        let mut worked = false;
+        self.take_turns(self.all.len().min(LOOKS_PER_POLL), |Entry { end, owner, .. }| {
+            let flow = end.take_turn_if_due(|| serve(owner, end.side));
+            flow.inspect(|_| worked = true).unwrap_or(ControlFlow::Continue(()))
+        });
+        worked
+    }
+
     #[inline(never)]
     fn shorten(&mut self) {
         let now = os::now();
@@ -113,13 +124,15 @@ impl<O: RingOwner> Entries<O> {
 pub struct WatchList<O> {
     entries: BiasedMutex<Entries<O>>,
     is_in_use: AtomicBool,
+    /// Whether its CQ has been polled since a poll of another last looked.
+    is_polled: AtomicBool,
 }
 
 impl<O> Default for WatchList<O> {
     fn default() -> Self {
         let (all, next, streams, judged_at, is_listed) = Default::default();
         let entries = BiasedMutex::new(Entries { all, next, streams, judged_at, is_listed });
-        Self { entries, is_in_use: false.into() }
+        Self { entries, is_in_use: false.into(), is_polled: false.into() }
     }
 }
 
@@ -134,20 +147,11 @@ impl<O: RingOwner> WatchList<O> {
     #[inline(always)]
     pub fn poll(&self, mut serve: impl FnMut(&O, Side) -> ControlFlow<()>) -> bool {
         let Some(mut entries) = self.entries.lock_as(Contention::GiveWay) else { return false };
-        let mut turn = |Entry { end, owner, .. }: &Entry<O>| {
-            end.is_due().then(
-                #[inline(always)]
-                || end.take_turn(|| serve(owner, end.side)),
-            )
-        };
-        if let [only] = &entries.all[..] {
-            return turn(only).is_some();
+        self.is_polled.store(true, Relaxed);
+        if let [Entry { end, owner, .. }] = &entries.all[..] {
+            return end.take_turn_if_due(|| serve(owner, end.side)).is_some();
         }
-        let (looks, mut worked) = (entries.all.len().min(LOOKS_PER_POLL), false);
-        entries.take_turns(looks, |entry| {
-            turn(entry).inspect(|_| worked = true).unwrap_or(ControlFlow::Continue(()))
-        });
-        worked
+        entries.poll_several(serve)
     }
 
     /// Drops the ends that have been closed, which would keep their QPs and their memory.
@@ -159,6 +163,9 @@ impl<O: RingOwner> WatchList<O> {
 /// A list, whatever the type of its QPs.
 trait AnyList: Send + Sync {
     fn is_in_use(&self) -> bool;
+
+    /// Whether its CQ has not been polled since the last call.
+    fn is_neglected(&self) -> bool;
 
     /// Serves the ends that are due, and returns how often it has.
     fn serve(&self, contention: Contention, due: Due) -> u32;
@@ -182,6 +189,12 @@ enum Due {
 impl<O: RingOwner> AnyList for WatchList<O> {
     fn is_in_use(&self) -> bool {
         self.is_in_use()
+    }
+
+    fn is_neglected(&self) -> bool {
+        let is_polled = self.is_polled.load(Relaxed);
+        self.is_polled.store(false, Relaxed);
+        !is_polled
     }
 
     fn serve(&self, contention: Contention, due: Due) -> u32 {
@@ -233,6 +246,7 @@ pub struct WatchLists {
     /// Whether there has ever been one.
     has_lists: AtomicBool,
     glances: AtomicUsize,
+    fruitful_periods: AtomicU32,
 }
 
 impl WatchLists {
@@ -250,6 +264,17 @@ impl WatchLists {
         }
     }
 
+    /// Some CQ has taken completions from its rings since it last looked at the links.
+    pub fn note_fruitful_period(&self) {
+        self.fruitful_periods.store(self.fruitful_periods().wrapping_add(1), Relaxed);
+    }
+
+    /// A count of the calls of [`Self::note_fruitful_period`], but for those that coincide.
+    #[inline]
+    pub fn fruitful_periods(&self) -> u32 {
+        self.fruitful_periods.load(Relaxed)
+    }
+
     /// Now and then serves one list, and another the next time. A program need not poll every CQ.
     #[inline]
     pub fn glance(&self) -> bool {
@@ -263,7 +288,8 @@ impl WatchLists {
 
     fn serve_in_turn(&self, turn: usize) -> bool {
         let lists = self.lists.load();
-        let list = turn.checked_rem(lists.len()).map(|at| &lists[at]);
+        let list =
+            turn.checked_rem(lists.len()).map(|at| &lists[at]).filter(|it| it.is_neglected());
         list.is_some_and(|list| list.serve(Contention::GiveWay, Due::Awaited) > 0)
     }
 

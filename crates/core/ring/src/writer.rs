@@ -7,14 +7,13 @@ use softverbs_os::barrier;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch_to_write};
 use softverbs_wire::Psn;
 
-use crate::data_area::DataArea;
+use crate::data_area::Lap;
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
 use crate::layout::{CELLS, Progress, RingRef, Watch};
 use crate::pool::Lease;
 use crate::share::{Share, SharedCopy, Ticket};
 use crate::signal::{Peer, Side, Signal};
-use crate::stores::PayloadStores;
 
 /// How many cells ahead the writer of a stream fetches.
 const AHEAD: u32 = 8;
@@ -39,7 +38,6 @@ pub struct Writer {
     progress: Progress,
     position: u64,
     lease: Option<Lease>,
-    stores: PayloadStores,
     /// The position before each cell that may be unread.
     starts: [u64; CELLS as usize],
 }
@@ -64,7 +62,6 @@ impl Writer {
             progress,
             position: 0,
             lease,
-            stores: PayloadStores::default(),
             starts: [0; _],
         }
     }
@@ -91,6 +88,10 @@ impl Writer {
         &self.end
     }
 
+    pub fn lap(&self) -> Lap {
+        self.ring.lap
+    }
+
     #[inline]
     pub fn written(&self) -> u32 {
         self.written
@@ -104,15 +105,15 @@ impl Writer {
         len: u32,
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), E>,
     ) -> Result<Option<Awaited>, E> {
-        let (ring, number, start) = (&*self.ring, self.written, self.position);
+        let (ring, number, start) = (&self.ring, self.written, self.position);
         let (cell, word) = (&ring.cell(number).0, descriptor.payload_word(len));
         let (payload, end) = ring.payload(number, (word, len), start);
         if !self.has_room(word.is_none().then_some(end)) {
             return Ok(None);
         }
-        let is_of_stream = descriptor.is_of_stream() && !descriptor.request().fetches();
-        // SAFETY: the range lies in the ring, and the reader has released it.
-        unsafe { self.stores.fill((payload, len), is_of_stream, fill) }?;
+        // SAFETY: the range lies in the ring, and the reader has released it. A hostile peer could
+        // write there too, which would garble only bytes that are sent to it.
+        fill(unsafe { VolatileSliceMut::from_raw_parts(payload, len as usize) })?;
         let [stamp, lengths, addr, rkey] = descriptor.encode(number);
         if !descriptor.is_send() {
             cell[2].store(addr, Relaxed);
@@ -123,7 +124,9 @@ impl Writer {
         if descriptor.is_of_stream() {
             prefetch_to_write(ring.cell(number.wrapping_add(AHEAD)));
         }
-        self.position = end;
+        if word.is_none() {
+            self.position = end;
+        }
         self.starts[(number % CELLS) as usize] = start;
         self.written = number.wrapping_add(1);
         Ok(Some(Awaited { cell: number, word, len, is_short: descriptor.has_short_response() }))
@@ -134,14 +137,14 @@ impl Writer {
     fn has_room(&self, end: Option<u64>) -> bool {
         let unread = self.written.wrapping_sub(self.progress.cells);
         let fits =
-            |end| unread == 0 || end - self.start_of(self.progress.cells) <= DataArea::LEN as u64;
+            |end| unread == 0 || end - self.start_of(self.progress.cells) <= self.ring.lap as u64;
         unread != CELLS && end.is_none_or(fits)
     }
 
     /// Whether a payload of `len` bytes can be written, or the reader has stopped. If not, the
     /// reader's next progress rings the doorbell.
     pub fn has_room_or_awaits(&mut self, len: u32) -> bool {
-        let end = Some(self.ring.data.place(len as usize, self.position).1);
+        let end = Some(self.ring.data.place(len as usize, self.position, self.ring.lap).1);
         while !self.has_room(end) && !self.progress.has_stopped {
             self.refresh_or_end(false);
             if !self.has_room(end) && !self.progress.has_stopped && self.end.ask_for_doorbell() {

@@ -156,6 +156,30 @@ impl<'a> VolatileSliceMut<'a> {
         unsafe { self.start.copy_from_nonoverlapping(data.as_ptr(), self.len) };
     }
 
+    /// Like [`Self::copy_from`], with no call for 8 to 32 bytes. A call would cost more than the copy.
+    #[inline(always)]
+    pub fn copy_from_short(&mut self, data: &[u8]) {
+        match data.len() {
+            8..16 => self.copy_ends::<8>(data),
+            16..=32 => self.copy_ends::<16>(data),
+            _ => self.reborrow().copy_from_out_of_line(data),
+        }
+    }
+
+    #[inline(always)]
+    fn copy_ends<const LEN: usize>(&mut self, data: &[u8]) {
+        let last = data.len() - LEN;
+        self.slice(0..LEN).copy_from(&data[..LEN]);
+        self.slice(last..self.len).copy_from(&data[last..]);
+    }
+
+    /// It is cold so that its callers keep their values in registers on the other paths.
+    #[cold]
+    #[inline(never)]
+    fn copy_from_out_of_line(mut self, data: &[u8]) {
+        self.copy_from(data);
+    }
+
     pub fn fill(&mut self, byte: u8) {
         // SAFETY: the bytes are writable.
         unsafe { self.start.write_bytes(byte, self.len) };

@@ -49,6 +49,8 @@ pub struct Cq {
     until_glance: AtomicI32,
     /// When the links were last looked at with the rings busy, in nanoseconds.
     glanced_at: AtomicU64,
+    /// The device's count of fruitful periods by then.
+    fruitful_periods: AtomicU32,
     /// Polls in a row that found nothing.
     empty_polls: AtomicU32,
     pub(super) listing: Listing,
@@ -78,7 +80,7 @@ impl Context {
         let device = self.device();
         device.check_call(Call::CreateCq)?;
         let (capacity, _share) = (granted(device.settings(), entries)?, device.quotas.cqs.take()?);
-        let (until_glance, glanced_at, empty_polls) = Default::default();
+        let (until_glance, glanced_at, fruitful_periods, empty_polls) = Default::default();
         let ring = CqRing::new(capacity, tag, channel, &self.events)?;
         if let Some(dice) = device.fault_table().dice() {
             ring.shake(dice, &device.links().env.reactor);
@@ -91,6 +93,7 @@ impl Context {
             faults: Arc::clone(device.fault_table()),
             until_glance,
             glanced_at,
+            fruitful_periods,
             empty_polls,
             listing: device
                 .list(Resource::Cq { context: self.listing.number(), entries: capacity }),
@@ -145,17 +148,18 @@ impl Cq {
         self.until_glance.store(until_glance, Relaxed);
         // Even a CQ that is never empty must have the links read now and then.
         let is_overdue = until_glance <= -BUSY_POLLS.cast_signed();
-        if !self.watched.is_in_use() || ring.is_ready() {
-            return self.poll_queue(max, take, is_overdue || !ring.is_ready());
+        if ring.is_ready() {
+            return self.poll_queue(max, take, is_overdue);
         }
         let mut batch = PollBatch { cq: ring, room: max, take };
-        let worked = self.watched.poll(
-            #[inline(always)]
-            |qp, side| {
-                qp.serve_for(&mut batch, side);
-                if batch.room == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            },
-        );
+        let worked = self.watched.is_in_use()
+            && self.watched.poll(
+                #[inline(always)]
+                |qp, side| {
+                    qp.serve_for(&mut batch, side);
+                    if batch.room == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                },
+            );
         let (count, take) = (max - batch.room, batch.take);
         if count > 0 {
             ring.note_fruitful_poll();
@@ -185,11 +189,16 @@ impl Cq {
     }
 
     /// Looks at the links, which takes several times as long as looking at the CQ's own rings. So while
-    /// only those have work, and the program polls in a tight loop, the next few polls leave it out.
+    /// only rings have work, this CQ's or another's, and the program polls in a tight loop, the next few
+    /// polls leave it out.
     fn glance(&self, links: &Links) -> bool {
         let worked = links.glance();
-        let rings_are_busy =
-            !worked && self.empty_polls.load(Relaxed) == 0 && self.watched.is_in_use();
+        if self.empty_polls.load(Relaxed) == 0 && self.watched.is_in_use() {
+            links.watched.note_fruitful_period();
+        }
+        let periods = links.watched.fruitful_periods();
+        let rings_are_busy = !worked && periods != self.fruitful_periods.load(Relaxed);
+        self.fruitful_periods.store(periods, Relaxed);
         let is_tight = rings_are_busy && {
             let now = os::now().as_nanos();
             let before = self.glanced_at.load(Relaxed);

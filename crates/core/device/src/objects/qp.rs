@@ -334,8 +334,11 @@ impl Qp {
 
     /// Like [`Self::post_plain_send`], for a receive.
     #[inline(always)]
-    pub fn post_plain_recv(&self, wr_id: u64, sge: Sge) -> bool {
-        self.context.post_plain_recv(wr_id, sge).is_some()
+    pub fn post_plain_recv(
+        &self,
+        post: impl FnOnce(qp::PlainReceive<'_>) -> Option<()>,
+    ) -> Option<()> {
+        self.context.post_plain_recv(post)
     }
 
     /// The half of [`Self::post_send`] that can fail, for a caller whose `fill` must not be lost.

@@ -48,6 +48,17 @@ impl PlainSend<'_> {
     }
 }
 
+/// A locked QP that may take one receive by the shortest way.
+pub struct PlainReceive<'a>(&'a mut Core);
+
+impl PlainReceive<'_> {
+    /// Posts the receive if all is well, and otherwise does nothing.
+    #[inline(always)]
+    pub fn push(self, wr_id: u64, sge: Sge) -> Option<()> {
+        self.0.post_plain_recv(wr_id, sge).then_some(())
+    }
+}
+
 /// The part of a QP that its table, its connection and its timers hold.
 pub struct QpContext {
     pub(crate) host: QpHost,
@@ -154,11 +165,14 @@ impl QpContext {
     }
 
     #[inline(always)]
-    pub(crate) fn post_plain_recv(&self, wr_id: u64, sge: Sge) -> Option<()> {
+    pub(crate) fn post_plain_recv(
+        &self,
+        post: impl FnOnce(PlainReceive<'_>) -> Option<()>,
+    ) -> Option<()> {
         self.host.is_plain().then_some(())?;
         self.locked.with_bias(
             #[inline(always)]
-            |locked| locked.core.post_plain_recv(wr_id, sge).then_some(()),
+            |locked| post(PlainReceive(&mut locked.core)),
         )
     }
 

@@ -137,12 +137,6 @@ impl QpHost {
         }
     }
 
-    /// Completes a request that has been carried out as it was posted.
-    #[inline(never)]
-    pub(super) fn complete_at_once(&self, core: &mut Core) {
-        core.complete_send(self);
-    }
-
     #[inline]
     pub(super) fn has_overrun(&self) -> bool {
         self.overran.load(Relaxed)

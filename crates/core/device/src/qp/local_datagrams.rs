@@ -75,7 +75,7 @@ impl DatagramSender {
         if !is_open || len > ring.max_len || Some(to) != self.to {
             return None;
         }
-        let buffers = Buffers::of(request, core.spec().pd)?;
+        let buffers = Buffers::of(request, core.spec().pd);
         let solicited = request.flags.contains(SendFlags::SOLICITED);
         let descriptor = describe(len, immediate, solicited, self.unanswered >= STREAM);
         ring.writer

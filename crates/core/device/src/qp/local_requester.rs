@@ -17,7 +17,6 @@ use softverbs_proto::verbs::{
     Buffers, Core, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags, SendRequest, Sge,
     Status, Wqe,
 };
-use softverbs_ring::data_area::DataArea;
 use softverbs_ring::{Awaited, Descriptor, Request, Writer};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{AtomicOp, Extra};
@@ -159,15 +158,7 @@ fn choose_reference(core: &Core, host: &QpHost, routes: &Routes, request: Reques
         .then(|| referable(core, host, core.sq.started(), request))?
 }
 
-/// Times the way in which a large request of `len` bytes has been started.
-fn note_large_start(routes: &mut Routes, len: u32, is_referred: bool) {
-    if let Route::Local(route) = &mut routes.current {
-        let cell = if is_referred { Descriptor::MAX_REFERRED } else { DataArea::MAX_PAYLOAD };
-        route.references.note_start(len, MAX_REFERENCES * cell.min(len), os::now());
-    }
-}
-
-#[inline(never)]
+#[inline(always)]
 fn copy_mapped(
     mapped: &mut MappedRoute,
     (host, keys): (&QpHost, BusyKeys<'_>),
@@ -177,6 +168,23 @@ fn copy_mapped(
     mapped
         .carry_out(keys, &request, is_signaled)
         .map(|()| host.meter.count_direct(request.len.into()))
+}
+
+/// See [`Core::complete_sends`].
+#[inline(always)]
+fn complete_to_poll(
+    core: &mut Core,
+    (host, poll): (&QpHost, &mut impl Poll),
+    end: u64,
+    is_done: impl FnMut(&Wqe) -> bool,
+) {
+    core.complete_sends(
+        host,
+        end,
+        is_done,
+        #[inline(always)]
+        |completion| host.complete_to(poll, Queue::Send, *completion),
+    );
 }
 
 impl LocalRequester {
@@ -254,7 +262,7 @@ impl LocalRequester {
         if self.offset > 0 || number >= self.limit || flags.contains(SendFlags::FENCE) {
             return None;
         }
-        let buffers = Buffers::of(request, core.spec().pd)?;
+        let buffers = Buffers::of(request, core.spec().pd);
         let work = Work::new(&request.operation, flags, len, buffers)?;
         let (is_one_sided, remote) = (work.is_one_sided(), work.descriptor.remote);
         if is_one_sided && outstanding == 0 {
@@ -263,8 +271,7 @@ impl LocalRequester {
             if let Some(mapped) = &mut self.mapped
                 && copy_mapped(mapped, (host, keys), shortcut, core.is_signaled(flags)).is_some()
             {
-                core.sq.push_started(request, len);
-                host.complete_at_once(core);
+                core.post_completed(host, request, len);
                 return Some(());
             }
             if !matches!(&routes.current, Route::Local(route) if route.declines_shortcut(remote.rkey, self.last_was_of_stream))
@@ -355,7 +362,7 @@ impl LocalRequester {
         };
         if offset == 0 {
             if is_large {
-                note_large_start(routes, len, self.referred.is_some());
+                self.note_large_start(routes, len);
             }
             self.start(core, core.attr().path_mtu.packets(descriptor.len));
             self.note_cell(host, is_one_sided, outstanding);
@@ -423,6 +430,17 @@ impl LocalRequester {
         }
         self.await_request(number);
         Some(descriptor.fragment_len(offset))
+    }
+
+    /// Times the way in which a large request of `len` bytes has been started.
+    fn note_large_start(&self, routes: &mut Routes, len: u32) {
+        let backlog = match self.referred {
+            Some(_) => MAX_REFERENCES * Descriptor::MAX_REFERRED.min(len),
+            None => self.ring.lap() as u32,
+        };
+        if let Route::Local(route) = &mut routes.current {
+            route.references.note_start(len, backlog, os::now());
+        }
     }
 
     /// The first cell of a request has been written.
@@ -601,6 +619,17 @@ impl LocalRequester {
     /// Completes the requests that end before `psn`, if they are written and have their responses.
     #[inline(always)]
     fn complete_before(&mut self, core: &mut Core, host: &QpHost, poll: &mut impl Poll, psn: Psn) {
+        // A program that waits for each request needs no loop, and is the one that minds its cost.
+        let next = core.sq.completed() + 1;
+        if psn == self.assigned
+            && next == core.sq.posted()
+            && !self.has_more(core)
+            && self.fetches.is_empty()
+        {
+            self.oldest = psn;
+            self.ring.set_awaited(self.is_closing);
+            return complete_to_poll(core, (host, poll), next, |_| true);
+        }
         let written = core.sq.started() - u64::from(self.offset > 0);
         let end = self.fetches.front().map_or(written, |fetch| fetch.number);
         let is_news = psn.since(self.oldest) <= self.assigned.since(self.oldest);
@@ -609,13 +638,7 @@ impl LocalRequester {
         let is_done = |wqe: &Wqe| {
             acknowledged.checked_sub(wqe.sequence_count).map(|left| acknowledged = left).is_some()
         };
-        core.complete_sends(
-            host,
-            end,
-            is_done,
-            #[inline(always)]
-            |completion| host.complete_to(poll, Queue::Send, *completion),
-        );
+        complete_to_poll(core, (host, poll), end, is_done);
         self.oldest += before - acknowledged;
         self.note_awaited(core);
     }

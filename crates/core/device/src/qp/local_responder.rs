@@ -27,7 +27,7 @@ const CELL_EFFORT: u32 = 512;
 const BATCH_EFFORT: u32 = 128 << 10;
 /// A byte that goes by reference counts as one in this many, since it holds no space in the ring.
 const REFERRED_BYTES_PER_EFFORT: u32 = 8;
-/// After each so much, a power of two, the writer is told, so that it can refill the space.
+/// After each so much the writer is told, so that it can refill the space.
 const PUBLISH_EFFORT: u32 = 16 << 10;
 
 pub(super) struct LocalResponder {
@@ -68,13 +68,15 @@ impl LocalResponder {
         host: &QpHost,
         poll: &mut impl Poll,
     ) -> Result<Option<Psn>, Unusual> {
-        let (keys, mut effort) = (host.busy_keys(), 0);
-        let ack = loop {
-            let Some(descriptor) = self.ring.peek() else { break None };
+        let (keys, before) = (host.busy_keys(), self.requests);
+        // The effort so far, and that at which the writer is next told.
+        let (mut effort, mut publish_at) = (0, PUBLISH_EFFORT);
+        let outcome = loop {
+            let Some(descriptor) = self.ring.peek() else { break Ok(None) };
             if core.sq.completed() < core.sq.started()
                 && self.ack.replace(descriptor.ack()) != Some(descriptor.ack())
             {
-                break Some(descriptor.ack());
+                break Ok(Some(descriptor.ack()));
             }
             // The first copy is compiled for payloads that lie in their cell.
             #[expect(clippy::if_same_then_else)]
@@ -83,36 +85,37 @@ impl LocalResponder {
             } else {
                 self.carry_out_plainly(core, (host, keys), poll, descriptor)
             };
-            let mut before = effort;
-            effort += CELL_EFFORT;
             if plainly.is_some() {
-                effort += descriptor.len;
+                effort += CELL_EFFORT + descriptor.len;
             } else {
-                let (fragment, completion) =
-                    self.carry_out(core, host, descriptor).ok_or(Unusual)?;
-                completion.map(|completion| host.complete_to(poll, Queue::Receive, completion));
-                if fragment.is_reference {
-                    // The next reference tells the writer of this one.
-                    effort += fragment.len / REFERRED_BYTES_PER_EFFORT;
-                    before = effort;
-                } else {
-                    effort += fragment.len;
-                }
+                let Some(fragment) = self.carry_out_next(core, (host, keys), poll) else {
+                    break Err(Unusual);
+                };
+                let (len, is_reference) = (fragment.len, fragment.is_reference);
+                let more =
+                    CELL_EFFORT + if is_reference { len / REFERRED_BYTES_PER_EFFORT } else { len };
+                effort += more;
+                // The next reference tells the writer of this one.
+                publish_at += if is_reference { more } else { 0 };
             }
-            let rests = descriptor.is_of_stream() && !self.ring.keeps_distance();
-            if rests || effort >= BATCH_EFFORT || poll.is_full() {
-                break None;
-            } else if (effort ^ before) >= PUBLISH_EFFORT {
+            if descriptor.is_of_stream() && !self.ring.keeps_distance()
+                || poll.is_full()
+                || effort >= BATCH_EFFORT
+            {
+                break Ok(None);
+            } else if effort >= publish_at {
                 self.ring.publish();
+                publish_at = effort + PUBLISH_EFFORT;
             }
         };
         if effort > 0 {
             self.ring.publish();
+            host.meter.count_promoted(Queue::Receive, self.requests - before);
         }
-        Ok(ack)
+        outcome
     }
 
-    /// Carries out the commonest requests by the shortest way: a whole Send, Write or atomic with
+    /// Carries out the commonest requests by the shortest way: a whole Send or Write with
     /// nothing more, through a busy key. At anything else it returns `None`, and the request is still to do.
     #[inline(always)]
     fn carry_out_plainly(
@@ -129,7 +132,7 @@ impl LocalResponder {
             let data = self.ring.payload(&fragment);
             let wr_id = host.place_whole((core, keys), [(0, data)])?;
             self.ring.record(psns);
-            self.advance(host, &fragment, psns);
+            self.advance(&fragment, psns);
             let delivery = delivery(core, Opcode::Receive, descriptor, Extra::None);
             host.complete_to(poll, Queue::Receive, core.receive_completion(host, wr_id, &delivery));
         } else if descriptor.is_plain(Request::Write)
@@ -141,62 +144,53 @@ impl LocalResponder {
             let written = keys.write_announced(&to, data, || self.ring.record(psns));
             written.inspect_err(|_| self.ring.withdraw()).ok()?;
             self.ring.record(psns);
-            self.advance(host, &fragment, psns);
+            self.advance(&fragment, psns);
             host.count(Queue::Receive, 1, len.into());
-        } else if descriptor.is_plain(Request::FetchAdd)
-            || descriptor.is_plain(Request::CompareSwap)
-        {
-            self.atomic_plainly(core, keys, &fragment)?;
-            self.advance(host, &fragment, psns);
         } else {
             return None;
         }
         Some(())
     }
 
-    #[inline(never)]
-    fn atomic_plainly(
-        &mut self,
-        core: &Core,
-        keys: BusyKeys<'_>,
-        fragment: &Fragment,
-    ) -> Option<u64> {
-        let op = fragment.descriptor.atomic(self.ring.payload(fragment))?;
-        core.serves().contains(Access::REMOTE_ATOMIC).then_some(())?;
-        core.attempt_recorded_atomic(
-            &keys,
-            (fragment.descriptor.remote, op),
-            #[inline(always)]
-            |original| self.record_atomic(fragment, original),
-        )
-        .ok()?
-    }
-
     #[inline(always)]
-    fn advance(&mut self, host: &QpHost, fragment: &Fragment, psns: u32) {
+    fn advance(&mut self, fragment: &Fragment, psns: u32) {
         self.ring.advance(fragment, psns);
-        if fragment.is_last() {
-            self.requests += 1;
-            host.meter.count_promoted(Queue::Receive, 1);
-        }
+        self.requests += u64::from(fragment.is_last());
     }
 
-    /// Carries out any cell. Returns its fragment and any completion, or `None` if it is not
-    /// the good case.
+    /// Carries out the next cell, whatever it holds, and returns its fragment. `None` means that it is
+    /// not the good case. The cell is read afresh, so that the caller's copy can stay in registers.
+    #[cold]
+    #[inline(never)]
+    fn carry_out_next(
+        &mut self,
+        core: &mut Core,
+        (host, keys): (&QpHost, BusyKeys<'_>),
+        poll: &mut impl Poll,
+    ) -> Option<Fragment> {
+        let fragment = self.ring.fragment(self.ring.peek()?);
+        (fragment.descriptor.len <= MAX_MESSAGE && self.requests < self.limit).then_some(())?;
+        if let Request::FetchAdd | Request::CompareSwap = fragment.descriptor.request() {
+            self.atomic(core, (host, keys), &fragment)?;
+            self.advance(&fragment, 1);
+        } else if let Some(completion) = self.carry_out(core, host, fragment)? {
+            host.complete_to(poll, Queue::Receive, completion);
+        }
+        Some(fragment)
+    }
+
+    /// A fragment of a Send, a Write or a Read. It may end with a completion.
     #[inline(never)]
     fn carry_out(
         &mut self,
         core: &mut Core,
         host: &QpHost,
-        descriptor: Descriptor,
-    ) -> Option<(Fragment, Option<Completion>)> {
-        let fragment =
-            Some(self.ring.fragment(descriptor)).filter(|it| it.descriptor.len <= MAX_MESSAGE)?;
+        fragment: Fragment,
+    ) -> Option<Option<Completion>> {
         let descriptor = fragment.descriptor;
         let (len, extra) = (descriptor.len, descriptor.extra());
         let psns = core.attr().path_mtu.packets(len);
         let receives = match descriptor.request() {
-            _ if self.requests >= self.limit => return None,
             Request::Send => {
                 self.send(core, host, &fragment, psns).map(|()| Some(Opcode::Receive))?
             }
@@ -207,14 +201,11 @@ impl LocalResponder {
                 self.write(core, host, &fragment, psns)?;
                 (extra != Extra::None).then_some(Opcode::ReceiveWriteImmediate)
             }
-            Request::Read => self.read(core, host, fragment).map(|()| None)?,
-            Request::FetchAdd | Request::CompareSwap => {
-                self.atomic(core, host, fragment).map(|()| None)?
-            }
+            _ => self.read(core, host, fragment).map(|()| None)?,
         };
-        self.advance(host, &fragment, psns);
+        self.advance(&fragment, psns);
         let finish = |opcode| core.finish_receive(host, &delivery(core, opcode, descriptor, extra));
-        Some((fragment, receives.filter(|_| fragment.is_last()).map(finish)))
+        Some(receives.filter(|_| fragment.is_last()).map(finish))
     }
 
     fn send(
@@ -325,11 +316,19 @@ impl LocalResponder {
         self.ring.respond(&fragment, |into| core.serve_read(host, at, into)).ok()
     }
 
-    fn atomic(&mut self, core: &Core, host: &QpHost, fragment: Fragment) -> Option<()> {
-        let op = fragment.descriptor.atomic(self.ring.payload(&fragment))?;
-        admit(core, host, &fragment, Access::REMOTE_ATOMIC)?;
-        let record = |original| self.record_atomic(&fragment, original);
-        core.serve_recorded_atomic(host, (fragment.descriptor.remote, op), record).ok().map(drop)
+    #[inline(always)]
+    fn atomic(
+        &mut self,
+        core: &Core,
+        (host, keys): (&QpHost, BusyKeys<'_>),
+        fragment: &Fragment,
+    ) -> Option<u64> {
+        let op = fragment.descriptor.atomic(self.ring.payload(fragment))?;
+        admit(core, host, fragment, Access::REMOTE_ATOMIC)?;
+        let request = (fragment.descriptor.remote, op);
+        let mut record = |original| self.record_atomic(fragment, original);
+        let by_busy_key = core.attempt_recorded_atomic(&keys, request, &mut record).ok().flatten();
+        by_busy_key.or_else(|| core.serve_recorded_atomic(host, request, record).ok())
     }
 
     #[inline(always)]

@@ -32,10 +32,9 @@ impl IbTransport {
             .filter(|_| !host.faults.are_engaged())?;
         self.local.datagrams.write_at_once(core, keys, (request, len))?;
         self.state.skip_datagram();
-        core.sq.push_started(request, len);
         host.meter.switch_to(Carrier::Ring);
         host.meter.count_promoted(Queue::Send, 1);
-        host.complete_at_once(core);
+        core.post_completed(host, request, len);
         Some(())
     }
 

@@ -19,7 +19,7 @@ mod table;
 mod work_faults;
 
 pub(crate) use context::Transport;
-pub use context::{PlainSend, QpContext};
+pub use context::{PlainReceive, PlainSend, QpContext};
 pub(crate) use host::{QpHost, QpResources};
 pub(crate) use ib::Cx;
 pub use iwarp::{Connection, StreamState};

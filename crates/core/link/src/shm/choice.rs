@@ -14,7 +14,9 @@ const WINDOW: Duration = Duration::from_micros(500);
 /// The pause between trials of the ring doubles with each that it loses.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_DOUBLINGS: u32 = 7;
-/// The direct route may have been timed at a bad moment, so it is timed again this often.
+/// The direct route may have been timed at a bad moment, so it is timed again this often. The first
+/// moment is the likeliest to be bad, since pages are still being faulted in.
+const FIRST_DIRECT_PAUSE: Duration = Duration::from_millis(16);
 const DIRECT_PAUSE: Duration = Duration::from_millis(128);
 
 #[derive(Debug, Default)]
@@ -81,7 +83,8 @@ impl RouteChoice {
             self.direct_rate = rate(self.bytes, ended - self.since);
             if is_stream && ended >= self.next_trial {
                 (self.ring_start, self.has_fallen_behind) = (Some(completed), false);
-                self.next_trial = ended + DIRECT_PAUSE;
+                let is_first = self.next_trial == Time::default();
+                self.next_trial = ended + if is_first { FIRST_DIRECT_PAUSE } else { DIRECT_PAUSE };
             }
             (self.since, self.bytes, self.busy) = (ended, 0, Duration::ZERO);
         }
@@ -124,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_slow_start_does_not_condemn_the_direct_route() {
-        assert!(ring_share_if(|number| if number < 100 { 30 } else { 6 }, 10, 0) < 0.15);
+        assert!(ring_share_if(|number| if number < 100 { 30 } else { 6 }, 10, 0) < 0.03);
     }
 
     #[test]

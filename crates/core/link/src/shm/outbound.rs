@@ -295,6 +295,7 @@ impl Outbound {
         let lease = self.pool(turn.env)?.lease(source, psn)?;
         let offer = Signal::Offer(Offer {
             ring: lease.index(),
+            lap: lease.lap(),
             source,
             psn,
             mtu: turn.mtu,

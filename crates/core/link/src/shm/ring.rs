@@ -12,7 +12,7 @@ use softverbs_memory::direct::DirectAccesses;
 use softverbs_os::Padded;
 use softverbs_os::mapping::Shareable;
 use softverbs_port::pending::Table;
-use softverbs_ring::data_area::{DataArea, LINE};
+use softverbs_ring::data_area::{DataArea, LINE, Lap, MAX_PAYLOAD};
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch, prefetch_to_write};
 
 use crate::atomic::{AtomicU32, AtomicU64, fence};
@@ -24,7 +24,8 @@ const FIRST_LINE: usize = LINE - 8;
 /// Cells kept for records that must not wait behind data, such as the ACK before an exit.
 const URGENT_CELLS: u32 = 32;
 /// The most payload in a record.
-pub const MAX_BURST: u32 = DataArea::MAX_PAYLOAD;
+pub const MAX_BURST: u32 = MAX_PAYLOAD;
+const LAP: Lap = Lap::Short;
 /// The longest head of a record.
 pub const MAX_HEAD: usize = 88;
 
@@ -77,7 +78,7 @@ pub struct Ring {
     cells: [Cell; CELLS],
     /// What the writer owes the reader. There is an entry for each ACK that waits for a cell.
     pub(crate) pending: Table<10_240, 0>,
-    data: DataArea,
+    data: DataArea<{ LAP.bytes() }>,
 }
 
 // SAFETY: atomics and cells of bytes only.
@@ -171,7 +172,7 @@ fn place(
 ) -> (*mut u8, u64) {
     let offset = head_len.next_multiple_of(8);
     if offset + len > CELL_BYTES {
-        return ring.data.place(len, position);
+        return ring.data.place(len, position, LAP);
     }
     (cell.bytes.get().cast::<u8>().wrapping_add(offset), position)
 }
@@ -205,7 +206,7 @@ impl Writer {
 
     /// The data area, if the reader has finished with all of it.
     pub fn vacant_data(&mut self, ring: &Ring) -> Option<*mut [u8]> {
-        self.reserve(ring, self.position + DataArea::LEN as u64, true).then_some(ring.data.bytes())
+        self.reserve(ring, self.position + LAP as u64, true).then_some(ring.data.bytes())
     }
 
     /// Whether a full burst could be written.
@@ -223,7 +224,7 @@ impl Writer {
             } else {
                 writer.starts[writer.consumed as usize % CELLS]
             };
-            unread < cells && end - oldest <= DataArea::LEN as u64
+            unread < cells && end - oldest <= LAP as u64
         };
         fits(self) || {
             let consumed = ring.consumed();

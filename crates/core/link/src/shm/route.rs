@@ -265,9 +265,10 @@ impl LocalRoute {
         let outbound = self.outbound.as_ref()?;
         let peer = Peer { process: Arc::<Outbound>::clone(outbound), qpn: self.peer };
         let lease = outbound.pool(turn.env)?.lease(turn.qpn, psn)?;
-        let (ring, writer) = (lease.index(), Writer::new(lease, peer, psn));
+        let (ring, lap, writer) = (lease.index(), lease.lap(), Writer::new(lease, peer, psn));
         let offer = Offer {
             ring,
+            lap,
             source: turn.qpn,
             psn,
             mtu: turn.mtu,

@@ -262,6 +262,7 @@ fn hold_local<'a>(
 ) -> Option<()> {
     match request.local {
         Buffers::Inline(data) => iovecs.push(iovec(data.as_ptr().cast_mut(), data.len())),
+        Buffers::InlineParts(_) => return None,
         Buffers::Registered { pd, sges } => {
             let needs = request.local_needs;
             for sge in sges.iter().filter(|sge| sge.len > 0) {

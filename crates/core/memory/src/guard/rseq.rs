@@ -87,6 +87,10 @@ impl RseqCopier {
         let head = (remote.wrapping_neg() % WORD).min(len);
         let (words, tail) = ((len - head) / WORD, (len - head) % WORD);
         let [bytes, many_words, one_word] = self.routines;
+        if len == WORD && head == 0 {
+            // SAFETY: the word is all that there is to copy, and a fault in it is caught.
+            return unsafe { one_word(to, from, valid, 1, self.area.add(SEQUENCE)) };
+        }
         let mut done = 0;
         let mut step = |routine: Routine, count: usize, unit: usize| {
             let at = done;

@@ -14,6 +14,7 @@ mod migration;
 mod qp;
 mod recv_queue;
 mod send_queue;
+mod slots;
 mod subnet;
 mod transition;
 mod window;

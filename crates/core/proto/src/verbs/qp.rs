@@ -27,6 +27,30 @@ pub struct QpSpec {
     pub max_read_depth: u8,
 }
 
+/// What some send requests that have succeeded add to the counters.
+#[derive(Default)]
+struct Tally {
+    bytes: u64,
+    sends: u64,
+    bytes_read: u64,
+}
+
+impl Tally {
+    #[inline(always)]
+    fn add(&mut self, wqe: &Wqe) {
+        self.bytes += u64::from(wqe.len);
+        self.sends += u64::from(wqe.opcode == Opcode::Send);
+        self.bytes_read += u64::from(if wqe.opcode == Opcode::Read { wqe.len } else { 0 });
+    }
+
+    #[inline(always)]
+    fn report(self, host: &impl Host, requests: u64) {
+        host.add(Counter::Sends, self.sends);
+        host.add(Counter::BytesRead, self.bytes_read);
+        host.count(Queue::Send, requests, self.bytes);
+    }
+}
+
 /// The part of a queue pair that is the same on every link.
 #[derive(Debug)]
 pub struct Core {
@@ -248,6 +272,25 @@ impl Core {
         self.complete_sends(host, end, |_| true, complete);
     }
 
+    /// Posts and completes a request that has been [admitted](SendQueue::admit_started) with nothing
+    /// outstanding, and then carried out.
+    #[inline(always)]
+    pub fn post_completed(&mut self, host: &impl Host, request: &SendRequest<'_>, len: u32) {
+        let mut tally = Tally::default();
+        tally.add(self.sq.push_started(request, len));
+        if self.is_signaled(request.flags) {
+            self.complete_send_out_of_line(host);
+        } else {
+            tally.report(host, 1);
+            self.sq.retire_before(self.sq.posted());
+        }
+    }
+
+    #[inline(never)]
+    fn complete_send_out_of_line(&mut self, host: &impl Host) {
+        self.complete_send(host);
+    }
+
     /// Completes send requests before number `end` successfully, for as long as `is_done` says so.
     /// `complete` takes the place of [`Host::complete`], and returns `None` if it has handed the
     /// completion straight to a poll.
@@ -259,28 +302,22 @@ impl Core {
         mut is_done: impl FnMut(&Wqe) -> bool,
         mut complete: impl FnMut(&Completion) -> Option<u64>,
     ) {
-        let (mut counted, mut bytes) = (self.sq.completed(), 0);
-        let mut number = counted;
+        let (mut number, mut tally) = (self.sq.completed(), Tally::default());
         while number < end {
             let wqe = self.sq.wqe(number);
             if !is_done(wqe) {
                 break;
             }
-            match wqe.operation.opcode() {
-                Opcode::Send => host.add(Counter::Sends, 1),
-                Opcode::Read => host.add(Counter::BytesRead, wqe.len.into()),
-                _ => {}
-            }
-            (number, bytes) = (number + 1, bytes + u64::from(wqe.len));
+            tally.add(wqe);
             if self.is_signaled(wqe.flags) {
-                host.count(Queue::Send, number - counted, bytes);
-                (counted, bytes) = (number, 0);
+                std::mem::take(&mut tally).report(host, number + 1 - self.sq.completed());
                 let ticket = complete(&self.completion_of(wqe, Status::Success));
-                self.sq.retire(number - 1, ticket);
+                self.sq.retire(number, ticket);
             }
+            number += 1;
         }
-        if number > counted {
-            host.count(Queue::Send, number - counted, bytes);
+        if number > self.sq.completed() {
+            tally.report(host, number - self.sq.completed());
             self.sq.retire_before(number);
         }
         self.check_drained(host);
@@ -383,7 +420,7 @@ impl Core {
 
     #[inline(always)]
     fn completion_of(&self, wqe: &Wqe, status: Status) -> Completion {
-        let plain = Completion::new(self.spec.qpn, wqe.wr_id, wqe.operation.opcode(), status);
+        let plain = Completion::new(self.spec.qpn, wqe.wr_id, wqe.opcode, status);
         Completion { byte_len: wqe.len, ..plain }
     }
 

@@ -4,6 +4,7 @@ use std::collections::{TryReserveError, VecDeque};
 
 use softverbs_volatile::VolatileSlice;
 
+use super::slots::Slots;
 use super::{Access, Memory, PdId, Place, PostError, Sge};
 
 /// A receive that has been taken from its queue. Its storage is used again for the next.
@@ -37,29 +38,41 @@ impl Receive {
     }
 }
 
+/// A receive in its queue.
+#[derive(Clone, Copy, Debug, Default)]
+struct Posted {
+    wr_id: u64,
+    first: Sge,
+    /// How many entries follow the first.
+    more: u32,
+}
+
+/// Receives are numbered in posting order, and those from `taken` to `posted` are in the queue.
 #[derive(Debug)]
 pub struct RecvQueue {
     pd: PdId,
     max_wr: u32,
     max_sge: u32,
-    /// Each receive's id, its first entry, and how many of `sges` follow that.
-    receives: VecDeque<(u64, Sge, u32)>,
+    receives: Slots<Posted>,
+    taken: u64,
+    posted: u64,
+    /// The entries that follow a first.
     sges: VecDeque<Sge>,
 }
 
 impl RecvQueue {
     pub fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self, TryReserveError> {
-        let (receives, sges) = Default::default();
-        let mut queue = Self { pd, max_wr: 0, max_sge, receives, sges };
-        queue.resize(max_wr).map(|()| queue)
+        let (receives, mut sges) = (Slots::new(max_wr)?, VecDeque::new());
+        sges.try_reserve_exact(max_wr as usize * max_sge.saturating_sub(1) as usize)?;
+        Ok(Self { pd, max_wr, max_sge, receives, taken: 0, posted: 0, sges })
     }
 
     pub fn len(&self) -> u32 {
-        self.receives.len() as u32
+        (self.posted - self.taken) as u32
     }
 
     pub fn is_empty(&self) -> bool {
-        self.receives.is_empty()
+        self.taken == self.posted
     }
 
     pub const fn max_wr(&self) -> u32 {
@@ -73,22 +86,24 @@ impl RecvQueue {
     /// Copies of the receives that follow the oldest `count`.
     pub fn after(&self, count: u32) -> Vec<Receive> {
         let mut end = self.sges.len();
-        let copy = |&(wr_id, first, more): &(u64, Sge, u32)| {
+        let copy = |number| {
+            let Posted { wr_id, first, more } = self.receives[number];
             end -= more as usize;
             let rest = self.sges.range(end..end + more as usize).copied();
             Receive::new(wr_id, self.pd, std::iter::once(first).chain(rest).collect())
         };
-        let mut newer: Vec<_> = self.receives.iter().skip(count as usize).rev().map(copy).collect();
+        let numbers = self.taken + u64::from(count)..self.posted;
+        let mut newer: Vec<_> = numbers.rev().map(copy).collect();
         newer.reverse();
         newer
     }
 
     /// Changes the depth, to no less than what is posted.
     pub fn resize(&mut self, max_wr: u32) -> Result<(), TryReserveError> {
-        let spare = max_wr.saturating_sub(self.len()) as usize;
-        self.receives.try_reserve_exact(spare)?;
-        self.sges.try_reserve_exact(spare * self.max_sge.saturating_sub(1) as usize)?;
-        self.max_wr = max_wr.max(self.len());
+        let mut resized = Self::new(self.pd, max_wr.max(self.len()), self.max_sge)?;
+        (self.taken..self.posted).for_each(|number| resized.append(self.receives[number]));
+        resized.sges.append(&mut self.sges);
+        *self = resized;
         Ok(())
     }
 
@@ -102,7 +117,7 @@ impl RecvQueue {
         }
         let (first, rest) =
             sges.split_first().map_or((Sge::default(), &[][..]), |(it, rest)| (*it, rest));
-        self.receives.push_back((wr_id, first, rest.len() as u32));
+        self.append(Posted { wr_id, first, more: rest.len() as u32 });
         if !rest.is_empty() {
             self.sges.extend(rest);
         }
@@ -114,9 +129,20 @@ impl RecvQueue {
     pub fn push_one(&mut self, wr_id: u64, sge: Sge) -> bool {
         let has_room = self.len() < self.max_wr;
         if has_room {
-            self.receives.push_back((wr_id, sge, 0));
+            self.append(Posted { wr_id, first: sge, more: 0 });
         }
         has_room
+    }
+
+    #[inline(always)]
+    fn append(&mut self, receive: Posted) {
+        *self.receives.take_into_use(self.posted) = receive;
+        self.posted += 1;
+    }
+
+    #[inline(always)]
+    fn oldest(&self) -> Option<&Posted> {
+        (!self.is_empty()).then(|| &self.receives[self.taken])
     }
 
     /// Places a whole message in the oldest receive, takes that, and returns its id. If the receive
@@ -128,7 +154,7 @@ impl RecvQueue {
         memory: &impl Memory,
         parts: [(u32, VolatileSlice<'_>); PARTS],
     ) -> Option<u64> {
-        let &(wr_id, sge, 0) = self.receives.front()? else { return None };
+        let &Posted { wr_id, first: sge, more: 0 } = self.oldest()? else { return None };
         if parts[0].0 as usize + parts[0].1.len() > sge.len as usize {
             return None;
         }
@@ -141,13 +167,14 @@ impl RecvQueue {
                 )
                 .ok()?;
         }
-        self.receives.pop_front();
+        self.taken += 1;
         Some(wr_id)
     }
 
     #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
-        let Some((wr_id, first, more)) = self.receives.pop_front() else { return false };
+        let Some(&Posted { wr_id, first, more }) = self.oldest() else { return false };
+        self.taken += 1;
         (into.wr_id, into.pd, into.only) = (wr_id, self.pd, first);
         into.several.clear();
         if more > 0 {
@@ -162,7 +189,34 @@ impl RecvQueue {
     }
 
     pub(super) fn clear(&mut self) {
-        self.receives.clear();
+        self.taken = self.posted;
         self.sges.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use softverbs_wire::Key;
+
+    use super::*;
+
+    #[test]
+    fn resizing_keeps_the_receives_of_a_queue_that_has_wrapped() {
+        let entries = |id: u64| vec![Sge { addr: id, len: 1, lkey: Key(1) }; 1 + id as usize % 3];
+        for depth in [0, 3, 9] {
+            let (mut queue, mut taken) =
+                (RecvQueue::new(PdId::default(), 4, 3).unwrap(), Receive::default());
+            for id in 0..6 {
+                queue.push(id, &entries(id)).unwrap();
+                assert!(id > 2 || queue.take(&mut taken));
+            }
+            queue.resize(depth).unwrap();
+            assert_eq!(queue.max_wr(), depth.max(3));
+            for id in 3..6 {
+                assert!(queue.take(&mut taken));
+                assert_eq!((taken.wr_id(), taken.sges()), (id, &entries(id)[..]));
+            }
+            assert!(queue.is_empty());
+        }
     }
 }

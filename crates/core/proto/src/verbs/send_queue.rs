@@ -5,10 +5,11 @@ use std::collections::TryReserveError;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::Srqn;
 
+use super::slots::{Rows, Slots};
 use super::work::{self, MAX_MESSAGE};
 use super::{
-    Access, Data, KeyError, Memory, Operation, PdId, PostError, QpCaps, SendFlags, SendRequest,
-    Sge, Status,
+    Access, Data, KeyError, Memory, Opcode, Operation, PdId, PostError, QpCaps, SendFlags,
+    SendRequest, Sge, Status,
 };
 use crate::explain::Request;
 
@@ -17,6 +18,8 @@ use crate::explain::Request;
 pub struct Wqe {
     pub wr_id: u64,
     pub operation: Operation,
+    /// That of the operation.
+    pub(super) opcode: Opcode,
     pub flags: SendFlags,
     pub len: u32,
     /// The SRQ that an XRC request names.
@@ -54,6 +57,7 @@ impl Default for Wqe {
         Self {
             wr_id,
             operation,
+            opcode: operation.opcode(),
             flags,
             len,
             srq,
@@ -70,25 +74,30 @@ impl Default for Wqe {
 
 impl Wqe {
     pub const fn request(&self) -> Request {
-        Request { wr_id: self.wr_id, opcode: self.operation.opcode(), len: self.len }
+        Request { wr_id: self.wr_id, opcode: self.opcode, len: self.len }
     }
 }
 
 /// The local memory of a posted request.
 #[derive(Clone, Copy, Debug)]
 pub enum Buffers<'a> {
-    Registered { pd: PdId, sges: &'a [Sge] },
+    Registered {
+        pd: PdId,
+        sges: &'a [Sge],
+    },
     Inline(&'a [u8]),
+    /// Inline data that has not been stored yet, in several pieces.
+    InlineParts(&'a [&'a [u8]]),
 }
 
 impl<'a> Buffers<'a> {
-    /// Those of a request that has not been posted, unless it has several pieces of inline data.
+    /// Those of a request that has not been posted.
     #[inline(always)]
-    pub fn of(request: &SendRequest<'a>, pd: PdId) -> Option<Self> {
+    pub fn of(request: &SendRequest<'a>, pd: PdId) -> Self {
         match request.data {
-            Data::Registered(sges) => Some(Self::Registered { pd, sges }),
-            Data::Inline(&[data]) => Some(Self::Inline(data)),
-            Data::Inline(_) => None,
+            Data::Registered(sges) => Self::Registered { pd, sges },
+            Data::Inline(&[data]) => Self::Inline(data),
+            Data::Inline(parts) => Self::InlineParts(parts),
         }
     }
 
@@ -97,7 +106,7 @@ impl<'a> Buffers<'a> {
     pub fn check(&self, memory: &impl Memory, needs: Access) -> Result<(), KeyError> {
         match *self {
             Self::Registered { pd, sges } => work::check(memory, pd, sges, needs),
-            Self::Inline(_) => Ok(()),
+            Self::Inline(_) | Self::InlineParts(_) => Ok(()),
         }
     }
 
@@ -111,7 +120,12 @@ impl<'a> Buffers<'a> {
         match *self {
             Self::Registered { pd, sges } => work::gather(memory, pd, sges, offset, into),
             Self::Inline(data) => {
-                into.copy_from(&data[offset as usize..][..into.len()]);
+                into.copy_from_short(&data[offset as usize..][..into.len()]);
+                Ok(())
+            }
+            Self::InlineParts(parts) => {
+                debug_assert_eq!(offset, 0, "a request that is not stored goes whole");
+                join(parts, into);
                 Ok(())
             }
         }
@@ -126,7 +140,7 @@ impl<'a> Buffers<'a> {
     ) -> Result<(), KeyError> {
         match *self {
             Self::Registered { pd, sges } => work::scatter(memory, pd, sges, offset, data),
-            Self::Inline(_) => Err(KeyError::Rights),
+            Self::Inline(_) | Self::InlineParts(_) => Err(KeyError::Rights),
         }
     }
 }
@@ -136,11 +150,9 @@ impl<'a> Buffers<'a> {
 pub struct SendQueue {
     pd: PdId,
     caps: QpCaps,
-    /// One less than the number of slots, which is a power of two.
-    mask: u64,
-    wqes: Vec<Wqe>,
-    sges: Vec<Sge>,
-    inline: Vec<u8>,
+    wqes: Slots<Wqe>,
+    sges: Rows<Sge>,
+    inline: Rows<u8>,
     freed: u64,
     completed: u64,
     started: u64,
@@ -149,19 +161,13 @@ pub struct SendQueue {
 
 impl SendQueue {
     pub(super) fn new(pd: PdId, caps: QpCaps) -> Result<Self, TryReserveError> {
-        fn reserved<T>(len: usize) -> Result<Vec<T>, TryReserveError> {
-            let mut items = Vec::new();
-            items.try_reserve_exact(len).map(|()| items)
-        }
-        let slots = caps.max_send_wr.next_power_of_two() as usize;
-        // Only reserved: slots are written as they come into use, so an idle queue costs no pages.
+        let wqes = Slots::new(caps.max_send_wr)?;
         Ok(Self {
             pd,
             caps,
-            mask: slots as u64 - 1,
-            wqes: reserved(slots)?,
-            sges: reserved(slots * caps.max_send_sge as usize)?,
-            inline: reserved(slots * caps.max_inline_data as usize)?,
+            sges: Rows::new(wqes.count(), caps.max_send_sge)?,
+            inline: Rows::new(wqes.count(), caps.max_inline_data)?,
+            wqes,
             freed: 0,
             completed: 0,
             started: 0,
@@ -185,29 +191,25 @@ impl SendQueue {
 
     #[inline]
     pub fn wqe(&self, number: u64) -> &Wqe {
-        &self.wqes[(number & self.mask) as usize]
+        &self.wqes[number]
     }
 
     #[inline]
     pub fn wqe_mut(&mut self, number: u64) -> &mut Wqe {
-        &mut self.wqes[(number & self.mask) as usize]
+        &mut self.wqes[number]
     }
 
     #[inline(always)]
     pub fn buffers(&self, number: u64) -> Buffers<'_> {
-        let slot = (number & self.mask) as usize;
-        let wqe = &self.wqes[slot];
+        let (wqe, position) = (self.wqe(number), self.wqes.position(number));
         match wqe.data {
             Stored::One => {
                 Buffers::Registered { pd: self.pd, sges: std::slice::from_ref(&wqe.only) }
             }
-            Stored::Several(count) => Buffers::Registered {
-                pd: self.pd,
-                sges: &self.sges[slot * self.caps.max_send_sge as usize..][..count.into()],
-            },
-            Stored::Inline => Buffers::Inline(
-                &self.inline[slot * self.caps.max_inline_data as usize..][..wqe.len as usize],
-            ),
+            Stored::Several(count) => {
+                Buffers::Registered { pd: self.pd, sges: self.sges.get(position, count.into()) }
+            }
+            Stored::Inline => Buffers::Inline(self.inline.get(position, wqe.len as usize)),
         }
     }
 
@@ -234,9 +236,10 @@ impl SendQueue {
         if !self.makes_room(polled) {
             return Err(PostError::Full { depth: self.caps.max_send_wr });
         }
-        let (len, failure) = self.measure(request)?;
-        let wqe = self.store(request, len);
-        (wqe.srq, wqe.failure) = (srq, failure);
+        let (len, fits) = self.measure(request)?;
+        let wqe = self.store(request, len.min(MAX_MESSAGE.into()) as u32);
+        (wqe.srq, wqe.failure) = (srq, (!fits).then_some(Status::LocalLength));
+        (wqe.first_sequence, wqe.sequence_count) = (0, 0);
         Ok(())
     }
 
@@ -248,11 +251,12 @@ impl SendQueue {
         request: &SendRequest<'_>,
         polled: impl FnOnce() -> u64,
     ) -> Option<u32> {
-        let Ok((len, None)) = self.measure(request) else { return None };
-        (self.started == self.posted && self.makes_room(polled)).then_some(len)
+        let Ok((len, true)) = self.measure(request) else { return None };
+        (self.started == self.posted && self.makes_room(polled)).then_some(len as u32)
     }
 
-    /// Stores a request that [`Self::admit_started`] has measured, as begun.
+    /// Stores a request that [`Self::admit_started`] has measured, as begun. The transport must
+    /// note where it lies in its sequence.
     #[inline(always)]
     pub fn push_started(&mut self, request: &SendRequest<'_>, len: u32) -> &mut Wqe {
         self.started += 1;
@@ -264,9 +268,9 @@ impl SendQueue {
         self.posted - self.freed != u64::from(self.caps.max_send_wr) || self.free_slots(polled())
     }
 
-    /// The request's length, and the error with which it will complete.
+    /// The request's length, and whether that suits its operation.
     #[inline(always)]
-    fn measure(&self, request: &SendRequest<'_>) -> Result<(u32, Option<Status>), PostError> {
+    fn measure(&self, request: &SendRequest<'_>) -> Result<(u64, bool), PostError> {
         let QpCaps { max_send_sge, max_inline_data, .. } = self.caps;
         let len = match request.data {
             Data::Registered(sges) if sges.len() > max_send_sge as usize => {
@@ -282,42 +286,35 @@ impl SendQueue {
                 given as u64
             }
         };
-        let (len, fits) = match request.operation {
+        Ok(match request.operation {
             Operation::Atomic { .. } => (8, len >= 8),
             Operation::AtomicWrite { .. } | Operation::Flush { .. } | Operation::Local(_) => {
                 (0, true)
             }
-            _ if len > MAX_MESSAGE.into() => (MAX_MESSAGE, false),
-            _ => (len as u32, true),
-        };
-        Ok((len, (!fits).then_some(Status::LocalLength)))
+            _ => (len, len <= MAX_MESSAGE.into()),
+        })
     }
 
     #[inline(always)]
     fn store(&mut self, request: &SendRequest<'_>, len: u32) -> &mut Wqe {
-        let slot = (self.posted & self.mask) as usize;
+        let (number, position) = (self.posted, self.wqes.position(self.posted));
         let data = match request.data {
             Data::Registered([_]) => Stored::One,
             Data::Registered(sges) => {
-                slot_of(&mut self.sges, slot, self.caps.max_send_sge)[..sges.len()]
-                    .copy_from_slice(sges);
+                self.sges.take_into_use(position, sges.len()).copy_from_slice(sges);
                 Stored::Several(sges.len() as u8)
             }
             Data::Inline(parts) => {
-                let mut room = slot_of(&mut self.inline, slot, self.caps.max_inline_data);
-                for part in parts {
-                    let (filled, rest) = room.split_at_mut(part.len());
-                    filled.copy_from_slice(part);
-                    room = rest;
-                }
+                let len = parts.iter().map(|part| part.len()).sum();
+                join(parts, self.inline.take_into_use(position, len).into());
                 Stored::Inline
             }
         };
-        self.posted += 1;
+        self.posted = number + 1;
         let &SendRequest { wr_id, operation, flags, .. } = request;
-        let wqe = &mut slot_of(&mut self.wqes, slot, 1)[0];
+        let wqe = self.wqes.take_into_use(number);
         (wqe.wr_id, wqe.operation, wqe.flags, wqe.len) = (wr_id, operation, flags, len);
-        (wqe.srq, wqe.first_sequence, wqe.sequence_count) = Default::default();
+        wqe.opcode = operation.opcode();
         (wqe.failure, wqe.is_injected, wqe.data, wqe.ticket) = (None, false, data, None);
         // Copying the entry whole would load what was just stored in parts, which stalls the processor.
         if let Data::Registered(&[Sge { addr, len, lkey }]) = request.data {
@@ -381,16 +378,11 @@ impl SendQueue {
     }
 }
 
-/// The `stride` items of `slot`, brought into use if this is its first.
 #[inline(always)]
-fn slot_of<T: Clone + Default>(items: &mut Vec<T>, slot: usize, stride: u32) -> &mut [T] {
-    #[cold]
-    fn lengthen<T: Clone + Default>(items: &mut Vec<T>, len: usize) {
-        items.resize(len, T::default());
+fn join(parts: &[&[u8]], mut into: VolatileSliceMut<'_>) {
+    let mut done = 0;
+    for part in parts {
+        into.slice(done..done + part.len()).copy_from_short(part);
+        done += part.len();
     }
-    let (start, end) = (slot * stride as usize, (slot + 1) * stride as usize);
-    if items.len() < end {
-        lengthen(items, end);
-    }
-    &mut items[start..end]
 }

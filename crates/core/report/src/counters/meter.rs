@@ -85,7 +85,8 @@ impl Meter {
 
     #[inline]
     pub fn count(&self, queue: Queue, messages: u64, bytes: u64) {
-        self.count_on(self.carrier(), queue, messages, bytes);
+        let row = usize::from(self.carrier.load(Relaxed)) % Carrier::ALL.len();
+        self.count_in_row(row, queue, messages, bytes);
     }
 
     /// The bytes of the requests that have completed, by either route of shared memory. Only
@@ -113,7 +114,7 @@ impl Meter {
     /// Notes that a request of the ring, which is counted when it completes, went directly.
     #[inline]
     pub fn count_direct(&self, bytes: u64) {
-        self.count_on(Carrier::Direct, Queue::Send, 1, bytes);
+        self.count_in_row(Carrier::Direct as usize, Queue::Send, 1, bytes);
     }
 
     /// Notes that requests of the ring, in one direction, went by a ring of the QP's own.
@@ -133,8 +134,8 @@ impl Meter {
     }
 
     #[inline]
-    fn count_on(&self, carrier: Carrier, queue: Queue, messages: u64, bytes: u64) {
-        let first = ROWS + ROW * carrier as usize + if queue == Queue::Send { 0 } else { 2 };
+    fn count_in_row(&self, row: usize, queue: Queue, messages: u64, bytes: u64) {
+        let first = ROWS + ROW * row + if queue == Queue::Send { 0 } else { 2 };
         self.increase(first, messages);
         self.increase(first + 1, bytes);
     }

@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::ptr::NonNull;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{NonNull, with_exposed_provenance_mut};
 
 use softverbs_engine::SendBatch;
 use softverbs_engine::verbs::{
@@ -17,7 +18,7 @@ use super::convert::{remote, send_flags};
 use super::objects::{Ah, Qp, Srq, qp};
 use super::window::binding;
 use crate::errno::{Errno, Result, invalid};
-use crate::export::{array, fast, fast_errno, output};
+use crate::export::{array, fast_errno, output};
 
 const MAX_SGE: usize = softverbs_engine::limits::MAX_SGE as usize;
 
@@ -128,36 +129,48 @@ unsafe fn post_list<W>(
 
 /// Copies field by field, which leaves the compiler free to keep the entry in registers.
 #[inline(always)]
-unsafe fn sge_from_c(entry: *const ibv_sge) -> Option<Sge> {
-    // SAFETY: the caller passes an entry or null, and `Sge` is laid out as `ibv_sge`.
-    let &Sge { addr, len, lkey } = unsafe { entry.cast::<Sge>().as_ref() }?;
-    Some(Sge { addr, len, lkey })
+unsafe fn sge_from_c(entry: NonNull<ibv_sge>) -> Sge {
+    // SAFETY: the caller passes an entry, and `Sge` is laid out as `ibv_sge`.
+    let &Sge { addr, len, lkey } = unsafe { entry.cast::<Sge>().as_ref() };
+    Sge { addr, len, lkey }
 }
 
-/// The commonest requests come alone, with one entry. Each kind gets code of its own.
+/// The commonest requests come alone, with one entry. UCX's short messages have a second for their
+/// header. Each kind gets code of its own.
 pub(super) unsafe extern "C" fn dispatch_send(
     qp: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
+    const INLINE: bool = true;
+    const REGISTERED: bool = false;
     // SAFETY: the caller passes a QP and a list of valid requests.
     unsafe {
-        let Some(wr) = first.as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1) else {
+        let (Some(wr), Some(public)) = (first.as_ref().filter(|wr| wr.next.is_null()), qp.as_ref())
+        else {
             return post_send(qp, first, bad);
         };
-        let is_ud = || !qp.is_null() && (*qp).qp_type == IBV_QPT_UD;
-        match (wr.opcode, wr.send_flags & IBV_SEND_INLINE != 0) {
-            (IBV_WR_SEND, false) if is_ud() => post_one::<IBV_WR_SEND, false, true>(qp, first, bad),
-            (IBV_WR_SEND, true) if is_ud() => post_one::<IBV_WR_SEND, true, true>(qp, first, bad),
-            (IBV_WR_SEND, false) => post_one::<IBV_WR_SEND, false, false>(qp, first, bad),
-            (IBV_WR_SEND, true) => post_one::<IBV_WR_SEND, true, false>(qp, first, bad),
-            (IBV_WR_RDMA_WRITE, false) => {
-                post_one::<IBV_WR_RDMA_WRITE, false, false>(qp, first, bad)
+        let is_ud = || public.qp_type == IBV_QPT_UD;
+        macro_rules! post {
+            ($opcode:ident, $data:ident, $entries:literal, $kind:ident) => {
+                post_one::<$opcode, $data, $entries, $kind>(qp, first, bad)
+            };
+        }
+        match (wr.opcode, wr.send_flags & IBV_SEND_INLINE != 0, wr.num_sge) {
+            (IBV_WR_SEND, REGISTERED, 1) if is_ud() => {
+                post!(IBV_WR_SEND, REGISTERED, 1, IBV_QPT_UD)
             }
-            (IBV_WR_RDMA_WRITE, true) => post_one::<IBV_WR_RDMA_WRITE, true, false>(qp, first, bad),
-            (IBV_WR_RDMA_READ, false) => post_one::<IBV_WR_RDMA_READ, false, false>(qp, first, bad),
-            (IBV_WR_ATOMIC_FETCH_AND_ADD, false) => {
-                post_one::<IBV_WR_ATOMIC_FETCH_AND_ADD, false, false>(qp, first, bad)
+            (IBV_WR_SEND, INLINE, 1) if is_ud() => post!(IBV_WR_SEND, INLINE, 1, IBV_QPT_UD),
+            (IBV_WR_SEND, REGISTERED, 1) => post!(IBV_WR_SEND, REGISTERED, 1, IBV_QPT_RC),
+            (IBV_WR_SEND, INLINE, 1) => post!(IBV_WR_SEND, INLINE, 1, IBV_QPT_RC),
+            (IBV_WR_SEND, INLINE, 2) if !is_ud() => post!(IBV_WR_SEND, INLINE, 2, IBV_QPT_RC),
+            (IBV_WR_RDMA_WRITE, REGISTERED, 1) => {
+                post!(IBV_WR_RDMA_WRITE, REGISTERED, 1, IBV_QPT_RC)
+            }
+            (IBV_WR_RDMA_WRITE, INLINE, 1) => post!(IBV_WR_RDMA_WRITE, INLINE, 1, IBV_QPT_RC),
+            (IBV_WR_RDMA_READ, REGISTERED, 1) => post!(IBV_WR_RDMA_READ, REGISTERED, 1, IBV_QPT_RC),
+            (IBV_WR_ATOMIC_FETCH_AND_ADD, REGISTERED, 1) => {
+                post!(IBV_WR_ATOMIC_FETCH_AND_ADD, REGISTERED, 1, IBV_QPT_RC)
             }
             _ => post_send(qp, first, bad),
         }
@@ -165,40 +178,53 @@ pub(super) unsafe extern "C" fn dispatch_send(
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_one<const OPCODE: u32, const IS_INLINE: bool, const IS_DATAGRAM: bool>(
+unsafe extern "C" fn post_one<
+    const OPCODE: u32,
+    const IS_INLINE: bool,
+    const ENTRIES: usize,
+    const KIND: u32,
+>(
     pointer: *mut ibv_qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: the caller passes a QP and one valid request with one entry.
-    // That of an inline request is a plain address in this process.
+    // SAFETY: the caller passes a QP and one valid request with that many entries.
+    // Those of an inline request are plain addresses in this process.
     let post = || unsafe {
         let (qp, wr) = (&Qp::live(pointer.cast())?.engine, &*first);
-        let sge = [sge_from_c(wr.sg_list)?];
-        let inline;
-        let data = if IS_INLINE {
-            let start = NonNull::new(std::ptr::with_exposed_provenance_mut(sge[0].addr as usize))?;
-            inline = [NonNull::slice_from_raw_parts(start, sge[0].len as usize).as_ref()];
-            Data::Inline(&inline)
-        } else {
-            Data::Registered(&sge)
-        };
-        let kind = if IS_DATAGRAM { QpType::Ud } else { QpType::Rc };
-        let (operation, flags) = (operation(kind, (wr, OPCODE)).ok()?, send_flags(wr.send_flags));
-        let request = SendRequest { wr_id: wr.wr_id, operation, flags, data };
         qp.post_plain_send(
             #[inline(always)]
-            |qp| qp.push(&request),
+            |qp| {
+                let list = NonNull::new(wr.sg_list)?;
+                let sges: [Sge; ENTRIES] = std::array::from_fn(|at| sge_from_c(list.add(at)));
+                let mut parts: [&[u8]; ENTRIES] = [&[]; _];
+                for (part, sge) in parts.iter_mut().zip(sges).filter(|_| IS_INLINE) {
+                    let start = NonNull::new(with_exposed_provenance_mut(sge.addr as usize))?;
+                    *part = NonNull::slice_from_raw_parts(start, sge.len as usize).as_ref();
+                }
+                let data = if IS_INLINE { Data::Inline(&parts) } else { Data::Registered(&sges) };
+                let kind = if KIND == IBV_QPT_UD { QpType::Ud } else { QpType::Rc };
+                let (operation, flags) =
+                    (operation(kind, (wr, OPCODE)).ok()?, send_flags(wr.send_flags));
+                qp.push(&SendRequest { wr_id: wr.wr_id, operation, flags, data })
+            },
         )
     };
     // SAFETY: the caller's promise is passed on.
-    attempt(post).unwrap_or_else(|| unsafe { post_send(pointer, first, bad) })
+    attempt(post, || unsafe { post_send(pointer, first, bad) })
 }
 
-/// Runs `post`, which returns `None` if it has done nothing. Otherwise returns 0 or an error number.
+/// Runs `post`, and if that has done nothing, `post_any`. Returns 0 or an error number.
 #[inline(always)]
-fn attempt(post: impl FnOnce() -> Option<()>) -> Option<c_int> {
-    fast(|| Ok(post())).map_or_else(|errno| Some(errno.0), |posted| posted.map(|()| 0))
+fn attempt(post: impl FnOnce() -> Option<()>, post_any: impl FnOnce() -> c_int) -> c_int {
+    match catch_unwind(AssertUnwindSafe(post)) {
+        Ok(Some(())) => 0,
+        Ok(None) => {
+            softverbs_os::rarely();
+            post_any()
+        }
+        Err(_) => libc::EIO,
+    }
 }
 
 /// `--explain` takes the name of the call from this function's, as from those for receives.
@@ -244,7 +270,7 @@ unsafe fn lone_receive(first: *mut ibv_recv_wr) -> Option<(u64, Sge)> {
     // SAFETY: the caller passes a list of valid requests.
     unsafe {
         let wr = first.as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1)?;
-        Some((wr.wr_id, sge_from_c(wr.sg_list)?))
+        Some((wr.wr_id, sge_from_c(NonNull::new(wr.sg_list)?)))
     }
 }
 
@@ -257,9 +283,9 @@ pub(super) unsafe extern "C" fn dispatch_recv(
     unsafe {
         let post = || {
             let (qp, (wr_id, sge)) = (Qp::live(pointer.cast())?, lone_receive(first)?);
-            qp.engine.post_plain_recv(wr_id, sge).then_some(())
+            qp.engine.post_plain_recv(|qp| qp.push(wr_id, sge))
         };
-        attempt(post).unwrap_or_else(|| post_recv(pointer, first, bad))
+        attempt(post, || post_recv(pointer, first, bad))
     }
 }
 
@@ -290,7 +316,7 @@ pub(super) unsafe extern "C" fn dispatch_srq_recv(
             let (srq, (wr_id, sge)) = (Srq::live(pointer)?, lone_receive(first)?);
             srq.engine.post_plain_recv(wr_id, sge).then_some(())
         };
-        attempt(post).unwrap_or_else(|| post_srq_recv(pointer, first, bad))
+        attempt(post, || post_srq_recv(pointer, first, bad))
     }
 }
 
