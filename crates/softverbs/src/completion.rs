@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use softverbs_engine::wire::roce::{Extra, parse_grh};
 
 use crate::backend::Outcome;
+use crate::in_flight::Entry;
 use crate::{
     Buffer, Diagnosis, Error, ErrorKind, GRH_LEN, Operation, Payload, Qpn, Result, Status,
 };
@@ -43,14 +44,14 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// Takes the entry's payload.
     #[inline(always)]
-    pub(crate) fn new(id: u64, operation: Operation, payload: Payload, outcome: Outcome) -> Self {
-        Self { id, payload, operation, outcome }
+    pub(crate) fn take_from(entry: &mut Entry, outcome: Outcome) -> Self {
+        let (id, operation) = (entry.id, entry.operation);
+        Self { id, payload: std::mem::take(&mut entry.payload), operation, outcome }
     }
 
-    /// Sets the range of a receive's buffers to the message. This is done once the completion is in
-    /// its final place, since moving a value that was just changed field by field stalls the
-    /// processor.
+    /// Sets the range of a receive's buffers to the message.
     #[inline(always)]
     pub(crate) fn apply_received_len(&mut self) {
         let Outcome { is_write, len, .. } = self.outcome;

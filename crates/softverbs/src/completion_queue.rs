@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
@@ -12,9 +13,27 @@ use std::time::Duration;
 use softverbs_os::wait::Deadline;
 use softverbs_os::{BiasedMutex, lock};
 
-use crate::in_flight::{self, Attachment, Entry};
+use crate::backend::Outcome;
+use crate::in_flight::{self, Entry};
 use crate::types::During;
 use crate::{Completion, Device, Error, ErrorKind, Result, Status, backend};
+
+/// For a larger `max`, [`CompletionQueue::poll_many`] uses only the room that the vector has.
+const RESERVED_COMPLETIONS: usize = 1024;
+
+/// The places for the completions of one poll. Each is built where the program will find it, since
+/// moving a value that was just written field by field stalls the processor.
+struct Room<'a> {
+    places: &'a mut [MaybeUninit<Completion>],
+    filled: usize,
+}
+
+impl<'a> Room<'a> {
+    #[inline(always)]
+    fn new(places: &'a mut [MaybeUninit<Completion>]) -> Self {
+        Self { places, filled: 0 }
+    }
+}
 
 /// What has been polled from the device's CQ, and not yet returned to the program or dropped.
 #[derive(Default)]
@@ -89,47 +108,52 @@ impl Drop for Reservation {
 }
 
 impl CqState {
-    /// Takes up to `max` reports from the device, and returns how many. Their completions go to
-    /// `deliver`, which must not call the device, unless that would overtake the backlog.
+    /// Takes up to `max` reports from the device, and returns how many. Their completions fill `room`,
+    /// unless they would overtake the backlog. Those that do not fit join the backlog.
     #[inline]
-    fn fetch(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<usize> {
-        let polled = self.raw.poll(max, |wr_id, outcome| {
-            // SAFETY: the back end runs this for one completion of a work queue at a time, and an
-            // in-flight table is dropped only after its queue pairs have been destroyed and their
-            // completions have left the queue.
-            let entry = unsafe { in_flight::complete(wr_id, |entry| self.retire(entry)) };
-            let Some(mut entry) = entry else { return };
-            if entry.is_quiet && outcome.status == Status::Success {
-                return self.retire(entry);
-            }
-            let (id, operation) = (entry.id, entry.operation);
-            let payload = if matches!(entry.attachment, Attachment::None) {
-                entry.payload
-            } else {
-                let payload = std::mem::take(&mut entry.payload);
-                self.retire(entry);
-                payload
-            };
-            let completion = Completion::new(id, operation, payload, outcome);
-            if self.has_backlog.load(Relaxed) {
-                self.defer(completion)
-            } else {
-                deliver(completion)
-            }
-        });
+    fn fetch(&self, max: usize, room: &mut Room<'_>) -> Result<usize> {
+        let polled = self.raw.poll(
+            max,
+            #[inline(always)]
+            |wr_id, outcome| {
+                // SAFETY: the back end runs this for one completion of a work queue at a time, and an
+                // in-flight table is dropped only after its queue pairs have been destroyed and their
+                // completions have left the queue.
+                unsafe {
+                    in_flight::complete(
+                        wr_id,
+                        #[inline(always)]
+                        |entry| self.report(entry, outcome, room),
+                        |entry| self.retire(entry),
+                    );
+                }
+            },
+        );
         if self.has_retired.load(Relaxed) {
             self.drop_retired();
         }
         polled.during("poll")
     }
 
-    #[inline]
-    fn retire(&self, entry: Entry) {
-        if entry.holds_anything() {
-            let mut backlog = self.backlog.lock();
-            backlog.retired.push(entry);
-            self.has_retired.store(true, Relaxed);
+    #[inline(always)]
+    fn report(&self, entry: &mut Entry, outcome: Outcome, room: &mut Room<'_>) {
+        if entry.is_quiet && outcome.status == Status::Success {
+            return;
         }
+        match room.places.get_mut(room.filled).filter(|_| !self.has_backlog.load(Relaxed)) {
+            Some(place) => {
+                place.write(Completion::take_from(entry, outcome)).apply_received_len();
+                room.filled += 1;
+            }
+            None => self.defer(Completion::take_from(entry, outcome)),
+        }
+    }
+
+    #[inline(never)]
+    fn retire(&self, entry: Entry) {
+        let mut backlog = self.backlog.lock();
+        backlog.retired.push(entry);
+        self.has_retired.store(true, Relaxed);
     }
 
     fn drop_retired(&self) {
@@ -145,7 +169,8 @@ impl CqState {
     }
 
     #[cold]
-    fn defer(&self, completion: Completion) {
+    fn defer(&self, mut completion: Completion) {
+        completion.apply_received_len();
         let mut backlog = self.backlog.lock();
         backlog.completions.push_back(completion);
         self.has_backlog.store(true, SeqCst);
@@ -163,7 +188,7 @@ impl CqState {
     pub fn move_to_backlog(&self) -> Result<()> {
         let mut left = lock(&self.reservations).capacity as usize;
         while left > 0 {
-            match self.fetch(left, |completion| self.defer(completion))? {
+            match self.fetch(left, &mut Room::new(&mut []))? {
                 0 => break,
                 taken => left = left.saturating_sub(taken),
             }
@@ -179,24 +204,21 @@ impl CqState {
         drop(backlog);
     }
 
-    /// Hands up to `max` completions to `deliver`, and at least one if there is any.
+    /// Adds completions to an empty `room`, and at least one if there is any.
     #[inline]
-    fn poll(&self, max: usize, mut deliver: impl FnMut(Completion)) -> Result<()> {
+    fn poll(&self, room: &mut Room<'_>) -> Result<()> {
         loop {
             if self.has_backlog.load(Acquire)
                 && let Some(completion) = self.take_deferred()
             {
-                deliver(completion);
+                room.places[0].write(completion);
+                room.filled = 1;
                 return Ok(());
             }
-            let mut delivered = false;
-            let taken = self.fetch(max, |completion| {
-                delivered = true;
-                deliver(completion);
-            })?;
+            let taken = self.fetch(room.places.len(), room)?;
             // Another thread may have emptied the device's queue into the backlog meanwhile.
             fence(Acquire);
-            if delivered || (taken == 0 && !self.has_backlog.load(Acquire)) {
+            if room.filled > 0 || (taken == 0 && !self.has_backlog.load(Acquire)) {
                 return Ok(());
             }
         }
@@ -266,10 +288,11 @@ impl CompletionQueue {
     /// If the queue itself has failed. Failed work is reported by its [`Completion`].
     #[inline]
     pub fn poll(&self) -> Result<Option<Completion>> {
-        let mut oldest = None;
-        self.0.poll(1, |completion| oldest = Some(completion))?;
-        oldest.iter_mut().for_each(Completion::apply_received_len);
-        Ok(oldest)
+        let mut oldest = MaybeUninit::uninit();
+        let mut room = Room::new(std::slice::from_mut(&mut oldest));
+        self.0.poll(&mut room)?;
+        // SAFETY: the room says that its place has been filled.
+        Ok((room.filled > 0).then(|| unsafe { oldest.assume_init() }))
     }
 
     /// Appends up to `max` completions to `into`, oldest first, and returns how many: 0 only if
@@ -283,10 +306,14 @@ impl CompletionQueue {
         if max == 0 {
             return Ok(0);
         }
-        let before = into.len();
-        let polled = self.0.poll(max, |completion| into.push(completion));
-        into[before..].iter_mut().for_each(Completion::apply_received_len);
-        polled.map(|()| into.len() - before)
+        into.reserve(max.min(RESERVED_COMPLETIONS));
+        let spare = into.spare_capacity_mut();
+        let max = max.min(spare.len());
+        let mut room = Room::new(&mut spare[..max]);
+        let (polled, count) = (self.0.poll(&mut room), room.filled);
+        // SAFETY: the room says that so many places after the end have been filled.
+        unsafe { into.set_len(into.len() + count) };
+        polled.map(|()| count)
     }
 
     /// Takes the oldest completion, sleeping until there is one. `None` waits for ever.

@@ -7,8 +7,8 @@
 use std::cell::UnsafeCell;
 use std::mem::{self, MaybeUninit};
 use std::ptr;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::memory::Binding;
 use crate::{Destination, Operation, Payload, Result, backend};
@@ -64,6 +64,8 @@ struct Slot {
     entry: UnsafeCell<MaybeUninit<Entry>>,
     /// The address of the slot before it in the ring.
     previous: usize,
+    /// The index of the one after it.
+    next: u32,
 }
 
 impl Slot {
@@ -76,6 +78,24 @@ impl Slot {
         let entry = unsafe { (*self.entry.get()).assume_init_read() };
         self.state.store(0, Release);
         entry
+    }
+
+    /// Like [`Self::take`]. The entry is moved, to `retire`, only if it holds anything after `visit`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::take`].
+    #[inline(always)]
+    unsafe fn empty(&self, visit: impl FnOnce(&mut Entry), retire: impl Fn(Entry)) {
+        // SAFETY: the caller's promise.
+        let entry = unsafe { (*self.entry.get()).assume_init_mut() };
+        visit(entry);
+        if entry.holds_anything() {
+            // SAFETY: the caller's promise.
+            retire(unsafe { self.take() });
+        } else {
+            self.state.store(0, Release);
+        }
     }
 }
 
@@ -94,7 +114,7 @@ pub struct InFlightTable {
     // Not a box, which would claim to be the only way to the slots.
     slots: Vec<Slot>,
     // Only the thread that is posting uses these.
-    next: AtomicU64,
+    next: AtomicU32,
     serial: AtomicU64,
     /// How many requests in a row, up to now, the device will not report.
     unsignalled: AtomicU64,
@@ -106,19 +126,24 @@ unsafe impl Sync for InFlightTable {}
 /// A free slot.
 pub struct FreeSlot<'a> {
     in_flight: &'a InFlightTable,
-    index: usize,
+    slot: &'a Slot,
 }
 
 /// A slot that has been filled, and whose request the device may yet refuse.
 pub struct FilledSlot<'a> {
     in_flight: &'a InFlightTable,
-    index: usize,
+    slot: &'a Slot,
     pub is_signalled: bool,
 }
 
 impl InFlightTable {
     pub fn new(depth: u32) -> Self {
-        let empty = |_| Slot { state: 0.into(), entry: MaybeUninit::uninit().into(), previous: 0 };
+        let empty = |index| Slot {
+            state: 0.into(),
+            entry: MaybeUninit::uninit().into(),
+            previous: 0,
+            next: (index + 1) % depth,
+        };
         let mut slots: Vec<Slot> = (0..depth).map(empty).collect();
         let (first, len) = (slots.as_mut_ptr(), slots.len());
         for (index, slot) in slots.iter_mut().enumerate() {
@@ -147,8 +172,8 @@ impl InFlightTable {
 
     #[inline]
     fn free_slot(&self, index: usize) -> Option<FreeSlot<'_>> {
-        (self.slots.get(index)?.state.load(Acquire) == 0)
-            .then_some(FreeSlot { in_flight: self, index })
+        let slot = self.slots.get(index)?;
+        (slot.state.load(Acquire) == 0).then_some(FreeSlot { in_flight: self, slot })
     }
 }
 
@@ -159,18 +184,17 @@ impl<'a> FreeSlot<'a> {
     /// it has [committed](FilledSlot::commit) it.
     #[inline(always)]
     pub unsafe fn fill(self, entry: Entry) -> FilledSlot<'a> {
-        let Self { in_flight, index } = self;
+        let Self { in_flight, slot } = self;
         // Only a completion frees slots, so a full queue must always have one coming.
         let run = in_flight.unsignalled.load(Relaxed);
         // Reads and atomics are always signalled, because siw completes a later Send ahead of them.
         let is_signalled =
             !entry.is_quiet || run >= u64::from(in_flight.depth() / 2) || entry.operation.fetches();
-        let slot = &in_flight.slots[index];
         // SAFETY: the slot is free, and nobody else is filling it.
         unsafe { (*slot.entry.get()).write(entry) };
         let serial = in_flight.serial.load(Relaxed) + 1;
         slot.state.store(serial << 1 | u64::from(!is_signalled), Release);
-        FilledSlot { in_flight, index, is_signalled }
+        FilledSlot { in_flight, slot, is_signalled }
     }
 }
 
@@ -178,7 +202,7 @@ impl FilledSlot<'_> {
     /// The request's `wr_id`, which is the address of its slot.
     #[inline]
     pub fn wr_id(&self) -> u64 {
-        ptr::from_ref(&self.in_flight.slots[self.index]).expose_provenance() as u64
+        ptr::from_ref(self.slot).expose_provenance() as u64
     }
 
     /// # Safety
@@ -187,7 +211,7 @@ impl FilledSlot<'_> {
     #[inline]
     pub unsafe fn entry(&self) -> &Entry {
         // SAFETY: we filled it, and no completion can name it yet.
-        unsafe { (*self.in_flight.slots[self.index].entry.get()).assume_init_ref() }
+        unsafe { (*self.slot.entry.get()).assume_init_ref() }
     }
 
     /// Advances the table past the slot. If the device has refused the request, it frees the slot
@@ -212,13 +236,12 @@ impl FilledSlot<'_> {
     /// `is_posted` must be the device's answer.
     #[inline(always)]
     pub unsafe fn settle(self, is_posted: bool) -> Option<Entry> {
-        let Self { in_flight, index, is_signalled } = self;
+        let Self { in_flight, slot, is_signalled } = self;
         if !is_posted {
             // SAFETY: we filled it, and no completion will name it.
-            return Some(unsafe { in_flight.slots[index].take() });
+            return Some(unsafe { slot.take() });
         }
-        let next = if index + 1 == in_flight.slots.len() { 0 } else { index + 1 };
-        in_flight.next.store(next as u64, Relaxed);
+        in_flight.next.store(slot.next, Relaxed);
         in_flight.serial.store(in_flight.serial.load(Relaxed) + 1, Relaxed);
         let run = if is_signalled { 0 } else { in_flight.unsignalled.load(Relaxed) + 1 };
         in_flight.unsignalled.store(run, Relaxed);
@@ -226,25 +249,26 @@ impl FilledSlot<'_> {
     }
 }
 
-/// Empties the slot of a request that has completed. The unsignalled requests just before it have
-/// succeeded, and go to `retire`.
+/// Empties the slot of a request that has completed, once `report` has taken what it wants of the entry.
+/// The unsignalled requests just before it have succeeded, and theirs are emptied too. Entries that still
+/// hold anything go to `retire`.
 ///
 /// # Safety
 ///
 /// `wr_id` must come from a completion, and its table be alive. No other thread may be calling this
 /// for the same completion queue.
-#[inline]
-pub unsafe fn complete(wr_id: u64, mut retire: impl FnMut(Entry)) -> Option<Entry> {
+#[inline(always)]
+pub unsafe fn complete(wr_id: u64, report: impl FnOnce(&mut Entry), retire: impl Fn(Entry)) {
     // SAFETY: `wr_id`s and links are addresses of slots of that in-flight table.
     let at = |address: usize| unsafe { &*ptr::with_exposed_provenance::<Slot>(address) };
     let slot = at(wr_id as usize);
-    let mut serial = (slot.state.load(Acquire) >> 1).checked_sub(1)?;
+    let Some(mut serial) = (slot.state.load(Acquire) >> 1).checked_sub(1) else { return };
     let mut earlier = at(slot.previous);
     while earlier.state.load(Acquire) == serial << 1 | UNSIGNALLED {
         // SAFETY: it is full, and its own completion, if any, would come through this queue.
-        retire(unsafe { earlier.take() });
+        unsafe { earlier.empty(|_| (), &retire) };
         (serial, earlier) = (serial - 1, at(earlier.previous));
     }
     // SAFETY: it is full, and the device is done with it.
-    Some(unsafe { slot.take() })
+    unsafe { slot.empty(report, &retire) };
 }

@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use softverbs::{Completion, ErrorKind, Operation, RemoteAccess, RemoteRegion, SharedRegion, Work};
+use softverbs::{
+    Completion, ErrorKind, Operation, PostError, RemoteAccess, RemoteRegion, SharedRegion, Work,
+};
 
 use super::endpoint::Endpoint;
 use super::payload::PATTERN;
@@ -19,6 +21,9 @@ const LAST: u64 = u64::MAX;
 /// The server grants credits for this many Sends at a time, since iWARP drops a connection on which
 /// a Send finds no receive.
 const GRANT: u64 = STREAM_DEPTH as u64;
+
+/// They take about a quarter of a microsecond.
+const SPINS_BEFORE_POLLING: u64 = 512;
 
 /// Ends a benchmark that has no peak figures.
 pub const END_MESSAGE: &[u8] = b"end";
@@ -41,6 +46,7 @@ pub struct Peak {
     pub write_bytes_per_second: f64,
 }
 
+#[inline(always)]
 fn number(completion: &Completion) -> Result<u64, Failure> {
     completion.check()?;
     let bytes = completion.buffer().and_then(|buffer| buffer[..].try_into().ok());
@@ -50,21 +56,27 @@ fn number(completion: &Completion) -> Result<u64, Failure> {
 impl Endpoint {
     /// Posts work that reports no completion, waiting for room. No receive may complete meanwhile,
     /// except to `received`.
-    #[inline]
-    fn stream(&self, work: Work<'_>, mut received: impl FnMut(u64)) -> Result<(), Failure> {
-        let mut outcome = self.qp.post(work.unsignalled());
-        while let Err(refused) = outcome {
-            if refused.error().kind() != ErrorKind::QueueFull {
-                return Err(refused.into());
-            }
+    #[inline(always)]
+    fn stream(&self, work: Work<'_>, received: impl FnMut(u64)) -> Result<(), Failure> {
+        self.qp.post(work.unsignalled()).or_else(|refused| self.await_room(refused, received))
+    }
+
+    #[cold]
+    fn await_room(
+        &self,
+        mut refused: PostError,
+        mut received: impl FnMut(u64),
+    ) -> Result<(), Failure> {
+        while refused.error().kind() == ErrorKind::QueueFull {
             self.poll_number()?.map(&mut received);
-            outcome = self.qp.post(refused.into_work());
+            let Err(again) = self.qp.post(refused.into_work()) else { return Ok(()) };
+            refused = again;
         }
-        Ok(())
+        Err(refused.into())
     }
 
     /// Takes the number in a message, and posts its buffer again.
-    #[inline]
+    #[inline(always)]
     fn recycle(&self, completion: Completion) -> Result<u64, Failure> {
         let number = number(&completion)?;
         self.qp.post(Work::receive(completion.into_payload()))?;
@@ -80,7 +92,8 @@ impl Endpoint {
         self.stream(Work::send_inline(&number.to_ne_bytes()), drop)
     }
 
-    /// Spins until the first word of `region` is no longer `old`. Polling lets softverbs place it.
+    /// Spins until the first word of `region` is no longer `old`. Polling lets softverbs place it, unless
+    /// the peer stores it there itself. That is over before the first poll.
     #[inline]
     fn watch(&self, region: &SharedRegion, old: u64) -> Result<u64, Failure> {
         let (word, mut since) = (region.word(0), None);
@@ -88,7 +101,9 @@ impl Endpoint {
             if word.load(Acquire) != old {
                 break;
             }
-            self.poll_number()?;
+            if spins > SPINS_BEFORE_POLLING {
+                self.poll_number()?;
+            }
             if spins % (1 << 16) == 0
                 && since.get_or_insert_with(Instant::now).elapsed() > self.timeout
             {
@@ -219,21 +234,19 @@ pub fn serve(
 }
 
 fn receive_stream(end: &Endpoint) -> Result<(), Failure> {
-    let (mut batch, mut receives, mut expected) = (Vec::new(), Vec::new(), 0);
+    let (mut batch, mut expected) = (Vec::new(), 0);
     loop {
         if end.cq.poll_many(&mut batch, DEPTH)? == 0 {
             batch.push(end.next_completion()?);
         }
         let before = expected;
         for completion in batch.drain(..) {
-            match number(&completion)? {
+            match end.recycle(completion)? {
                 LAST => return finish(end),
                 number if number == expected => expected += 1,
                 _ => return Err(Failure::new(format!("Send {expected} arrived out of order"))),
             }
-            receives.push(Work::receive(completion.into_payload()));
         }
-        end.qp.post_all(&mut receives)?;
         if expected / GRANT > before / GRANT {
             end.send_number((expected / GRANT + 2) * GRANT)?;
         }

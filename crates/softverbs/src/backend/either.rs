@@ -220,6 +220,15 @@ impl QueuePair {
         if let Soft(qp) = self { qp.post_plainly(post) } else { None }
     }
 
+    /// Like [`Self::post_plainly`], for a receive.
+    #[inline(always)]
+    pub fn receive_plainly(
+        &self,
+        post: impl FnOnce(softverbs_engine::PlainReceive<'_>) -> Option<()>,
+    ) -> Option<()> {
+        if let Soft(qp) = self { qp.receive_plainly(post) } else { None }
+    }
+
     /// Once this has succeeded, nothing touches the memory of its work.
     pub fn destroy(self) -> Result<()> {
         if let System(qp) = self { qp.destroy() } else { Ok(()) }

@@ -128,7 +128,7 @@ impl Buffer {
     /// # Panics
     ///
     /// If the range does not lie within the capacity.
-    #[inline]
+    #[inline(always)]
     pub fn set_range(&mut self, range: Range<usize>) {
         let capacity = self.capacity();
         assert!(range.start <= range.end && range.end <= capacity, "{range:?} of {capacity} bytes");

@@ -55,6 +55,7 @@ fn region_entry(region: &SharedRegion, domain: &ProtectionDomain) -> Result<Sge>
 }
 
 /// Takes the message's next bytes, of which `skip` are to stay out of view.
+#[inline(always)]
 fn fill(buffer: Option<&mut Buffer>, room: usize, left: &mut usize, skip: &mut usize) {
     let len = room.min(*left);
     let start = len.min(*skip);
@@ -116,25 +117,36 @@ impl Payload {
         Ok(if room.one.len == 0 { &[] } else { std::slice::from_ref(&room.one) })
     }
 
+    /// Like [`Self::entries`], if it is not a list, has one entry, and nothing is wrong.
+    #[inline(always)]
+    pub(crate) fn only_entry(&self, domain: &ProtectionDomain, whole: bool) -> Option<Sge> {
+        let sge = match self {
+            Self::Buffer(it) if it.domain().is(domain) => it.entry(whole),
+            Self::Region(it) if it.registered().domain.is(domain) => it.entry()?,
+            _ => return None,
+        };
+        if sge.len > 0 { Some(sge) } else { None }
+    }
+
     /// Brings into view a received message of `len` bytes, but for its first `skip`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_received(&mut self, mut len: usize, mut skip: usize) {
-        match self {
-            Self::Buffer(buffer) => {
-                let room = buffer.capacity();
-                fill(Some(buffer), room, &mut len, &mut skip);
-            }
-            Self::List(list) => {
-                for segment in list {
-                    let (room, buffer) = match segment {
-                        Segment::Buffer(buffer) => (buffer.capacity(), Some(buffer)),
-                        Segment::Region(region) => (region.len(), None),
-                    };
-                    fill(buffer, room, &mut len, &mut skip);
-                }
-            }
-            Self::Empty | Self::Region(_) => {}
+        if let Self::Buffer(buffer) = self {
+            let room = buffer.capacity();
+            fill(Some(buffer), room, &mut len, &mut skip);
+        } else if let Self::List(list) = self {
+            fill_list(list, len, skip);
         }
+    }
+}
+
+fn fill_list(list: &mut [Segment], mut len: usize, mut skip: usize) {
+    for segment in list {
+        let (room, buffer) = match segment {
+            Segment::Buffer(buffer) => (buffer.capacity(), Some(buffer)),
+            Segment::Region(region) => (region.len(), None),
+        };
+        fill(buffer, room, &mut len, &mut skip);
     }
 }
 

@@ -1,8 +1,9 @@
 //! Posting work requests, which passes their memory from the program to the device.
 
-use std::{mem, slice};
+use std::mem::{self, ManuallyDrop};
+use std::slice;
 
-use softverbs_engine::verbs::{self, Data, Remote, SendFlags, SendRequest, Sge};
+use softverbs_engine::verbs::{self, Data, Remote, SendFlags, SendRequest};
 
 use super::QueuePair;
 use crate::backend::{ReceiveBatch, Receiver, SendBatch};
@@ -106,6 +107,33 @@ fn put_back(place: &mut Payload, payload: Payload) {
     mem::forget(mem::replace(place, payload));
 }
 
+/// Moves the payload of plain work to the next slot, and has `push` give the device the request, with its
+/// `wr_id` and whether it is signalled. If that fails, the payload is moved back.
+///
+/// # Safety
+///
+/// The caller must be the table's only poster, and `push` return the device's answer.
+#[inline(always)]
+unsafe fn hand_over(
+    in_flight: &InFlightTable,
+    (id, operation, is_quiet): (u64, Operation, bool),
+    mut payload: Option<&mut Payload>,
+    push: impl FnOnce(u64, bool) -> Option<()>,
+) -> Option<()> {
+    let free_slot = in_flight.next_in_ring()?;
+    let taken = payload.as_deref_mut().map(mem::take).unwrap_or_default();
+    let entry = Entry { id, operation, is_quiet, payload: taken, attachment: Attachment::None };
+    // SAFETY: the caller's promise.
+    let slot = unsafe { free_slot.fill(entry) };
+    let outcome = push(slot.wr_id(), slot.is_signalled);
+    // SAFETY: the caller's promise.
+    let refused = unsafe { slot.settle(outcome.is_some()) };
+    if let (Some(place), Some(refused)) = (payload, refused) {
+        put_back(place, refused.payload);
+    }
+    outcome
+}
+
 impl QueuePair {
     /// Starts a piece of work. Receives complete in the order of posting, and so does other work.
     ///
@@ -116,13 +144,17 @@ impl QueuePair {
     /// operation, the memory is of another domain, or the remote range is too short. The error
     /// holds the work.
     #[inline(always)]
-    pub fn post(&self, mut work: Work<'_>) -> Result<(), PostError> {
-        if self.post_plainly(&mut work).is_none() {
-            return self.post_any(work);
+    pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
+        // Whatever could drop the work, or move it as it lies, would keep it out of registers.
+        let mut work = ManuallyDrop::new(work);
+        if self.post_plainly(&mut work).is_some() {
+            // That is all that it still holds.
+            drop(work.inline.take());
+            return Ok(());
         }
-        // It holds nothing now, and a call to find that out would take a tenth of a post.
-        mem::forget(work.entry);
-        Ok(())
+        softverbs_os::rarely();
+        // SAFETY: it is not used again.
+        self.post_any(unsafe { ManuallyDrop::take(&mut work) })
     }
 
     #[inline(always)]
@@ -141,7 +173,7 @@ impl QueuePair {
         }
     }
 
-    /// Plain Sends, Writes and Reads are the work for which the cost of posting counts most. Each has
+    /// Plain Sends, Writes, Reads and receives are the work for which the cost of posting counts most. Each has
     /// code of its own, which gets the work's parts in registers.
     #[inline(always)]
     fn post_inline(&self, work: PlainWork, data: &[u8]) -> Option<()> {
@@ -165,6 +197,7 @@ impl QueuePair {
             (Operation::Send, _) => self.send_registered(work.marks, payload),
             (Operation::Write, _) => self.write_registered(&work, payload),
             (Operation::Read, _) => self.read_registered(&work, payload),
+            (Operation::Receive, _) => self.receive_registered(work.marks, payload),
             _ => None,
         }
     }
@@ -187,13 +220,13 @@ impl QueuePair {
         self.push_plainly(
             marks,
             send,
-            (Data::Registered(&[self.only_entry(payload)?]), Some(payload)),
+            (Data::Registered(&[payload.only_entry(&self.domain, false)?]), Some(payload)),
         )
     }
 
     #[inline(never)]
     fn write_registered(&self, work: &PlainWork, payload: &mut Payload) -> Option<()> {
-        let sge = self.only_entry(payload)?;
+        let sge = payload.only_entry(&self.domain, false)?;
         let write =
             verbs::Operation::Write { to: work.remote_for(sge.len as usize)?, immediate: None };
         self.push_plainly(
@@ -205,7 +238,7 @@ impl QueuePair {
 
     #[inline(never)]
     fn read_registered(&self, work: &PlainWork, payload: &mut Payload) -> Option<()> {
-        let sge = self.only_entry(payload)?;
+        let sge = payload.only_entry(&self.domain, false)?;
         let read = verbs::Operation::Read { from: work.remote_for(sge.len as usize)? };
         self.push_plainly(
             work.marks,
@@ -214,12 +247,18 @@ impl QueuePair {
         )
     }
 
-    #[inline(always)]
-    fn only_entry(&self, payload: &Payload) -> Option<Sge> {
-        match payload.entries(&self.domain, false, &mut SgeSpace::new()) {
-            Ok(&[sge]) => Some(sge),
-            _ => None,
-        }
+    #[inline(never)]
+    fn receive_registered(&self, (id, ..): Marks, payload: &mut Payload) -> Option<()> {
+        let sge = payload.only_entry(&self.domain, true)?;
+        self.raw.receive_plainly(
+            #[inline(always)]
+            |qp| {
+                let work = (id, Operation::Receive, false);
+                let push = |wr_id, _| qp.push(wr_id, sge);
+                // SAFETY: the back end lets one thread at a time post to a queue.
+                unsafe { hand_over(&self.queues.receives, work, Some(payload), push) }
+            },
+        )
     }
 
     /// `data` is inline, or else lies in `payload`.
@@ -228,26 +267,24 @@ impl QueuePair {
         &self,
         (id, is_quiet, mut flags): Marks,
         (operation, verb): (Operation, verbs::Operation),
-        (data, mut payload): (Data<'_>, Option<&mut Payload>),
+        (data, payload): (Data<'_>, Option<&mut Payload>),
     ) -> Option<()> {
         self.raw.post_plainly(
             #[inline(always)]
             |qp| {
-                let free_slot = self.queues.sends.next_in_ring()?;
-                let taken = payload.as_deref_mut().map_or(Payload::Empty, mem::take);
-                let entry =
-                    Entry { id, operation, is_quiet, payload: taken, attachment: Attachment::None };
                 // SAFETY: the back end lets one thread at a time post to a queue.
-                let slot = unsafe { free_slot.fill(entry) };
-                flags.set(SendFlags::SIGNALED, slot.is_signalled);
-                let outcome =
-                    qp.push(&SendRequest { wr_id: slot.wr_id(), operation: verb, flags, data });
-                // SAFETY: the outcome is the device's.
-                let refused = unsafe { slot.settle(outcome.is_some()) };
-                if let (Some(place), Some(refused)) = (payload, refused) {
-                    put_back(place, refused.payload);
+                unsafe {
+                    hand_over(
+                        &self.queues.sends,
+                        (id, operation, is_quiet),
+                        payload,
+                        #[inline(always)]
+                        |wr_id, is_signalled| {
+                            flags.set(SendFlags::SIGNALED, is_signalled);
+                            qp.push(&SendRequest { wr_id, operation: verb, flags, data })
+                        },
+                    )
                 }
-                outcome
             },
         )
     }

@@ -11,7 +11,7 @@ use softverbs_os::lock;
 
 use super::{Device, Domain, Tags, engine_error};
 use crate::backend::{Outcome, QueuePairSpec, status, unique_id};
-use crate::{Diagnosis, Qpn, Result};
+use crate::{Diagnosis, Qpn, Result, Status};
 
 pub struct Queue {
     cq: Arc<engine::Cq>,
@@ -48,18 +48,20 @@ impl Queue {
 
     #[inline]
     pub fn poll(&self, max: usize, mut take: impl FnMut(u64, Outcome)) -> Result<usize> {
-        self.cq.poll(max, |it| take(it.wr_id, self.outcome(it))).map_err(engine_error)
+        let polled = self.cq.poll(
+            max,
+            #[inline(always)]
+            |it| take(it.wr_id, self.outcome(it)),
+        );
+        polled.map_err(engine_error)
     }
 
-    #[inline]
+    #[inline(always)]
     fn outcome(&self, completion: &verbs::Completion) -> Outcome {
-        let plain = Outcome::new(status(completion.status as u32), Qpn(completion.qp.get()));
         if completion.status != verbs::Status::Success {
-            return Outcome {
-                diagnosis: self.cq.diagnose(completion).map(Diagnosis::new),
-                ..plain
-            };
+            return self.failure(*completion);
         }
+        let plain = Outcome::new(Status::Success, Qpn(completion.qp.get()));
         let is_write = completion.opcode == Opcode::ReceiveWriteImmediate;
         if !is_write && completion.opcode != Opcode::Receive {
             return plain;
@@ -74,6 +76,12 @@ impl Queue {
             sender: Qpn(completion.src_qp.get()),
             ..plain
         }
+    }
+
+    #[cold]
+    fn failure(&self, completion: verbs::Completion) -> Outcome {
+        let plain = Outcome::new(status(completion.status as u32), Qpn(completion.qp.get()));
+        Outcome { diagnosis: self.cq.diagnose(&completion).map(Diagnosis::new), ..plain }
     }
 
     /// Clears the descriptor, and has the next completion make it readable.
@@ -187,6 +195,14 @@ impl QueuePair {
         post: impl FnOnce(engine::PlainSend<'_>) -> Option<()>,
     ) -> Option<()> {
         self.qp.post_plain_send(post)
+    }
+
+    #[inline(always)]
+    pub fn receive_plainly(
+        &self,
+        post: impl FnOnce(engine::PlainReceive<'_>) -> Option<()>,
+    ) -> Option<()> {
+        self.qp.post_plain_recv(post)
     }
 
     #[inline]
