@@ -29,6 +29,7 @@ use testbed::{Cpus, Testbed};
 
 const PACKAGES: &str = "perftest ucx-utils iperf3 iputils-ping sockperf iproute2 gnuplot-nox qperf \
                         gcc libc6-dev libibverbs-dev librdmacm-dev";
+const MPI_PACKAGES: &str = "openmpi-bin libopenmpi-dev";
 const STORAGE_PACKAGES: &str = "tgt libiscsi-bin";
 
 /// Measure programs on softverbs beside the best that this machine does without it
@@ -157,12 +158,17 @@ pub fn run(options: &Options) -> Result<()> {
     if let Some(section) = sections().find(|section| section.needs_root())
         && network::check_root().is_err()
     {
-        bail!("the section {section} needs root; shm, sweep, mapped, rds, sdp and scale do not");
+        bail!(
+            "the section {section} needs root; shm, sweep, mapped, mpi, rds, sdp and scale do not"
+        );
     }
     let is_empty = tables.iter().all(|(_, table)| table.rows.is_empty() && table.points.is_empty());
     ensure!(!is_empty, "no row matches \"{}\"", options.only);
 
     workspace::install_packages(PACKAGES)?;
+    if sections().any(|section| section == Section::Mpi) {
+        workspace::install_packages(MPI_PACKAGES)?;
+    }
     if sections().any(|section| section == Section::Storage) {
         workspace::install_packages(STORAGE_PACKAGES)?;
     }

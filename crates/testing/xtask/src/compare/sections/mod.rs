@@ -1,5 +1,6 @@
 //! What is measured, beside what, and the targets. Counts keep each turn to a fraction of a second.
 
+mod mpi;
 mod scale;
 mod upper;
 mod verbs;
@@ -19,6 +20,8 @@ pub enum Section {
     Sweep,
     /// The safe API and its mapped memory, beside UCX and the C path
     Mapped,
+    /// Open MPI on one host and in a cluster, beside its own shared memory and TCP
+    Mpi,
     /// qperf over RDS, beside TCP; silent Writes beside normal ones
     Rds,
     /// qperf and iperf3 over SDP, beside TCP
@@ -45,7 +48,13 @@ impl Section {
     pub fn needs_root(self) -> bool {
         !matches!(
             self,
-            Self::Shm | Self::Sweep | Self::Mapped | Self::Rds | Self::Sdp | Self::Scale
+            Self::Shm
+                | Self::Sweep
+                | Self::Mapped
+                | Self::Mpi
+                | Self::Rds
+                | Self::Sdp
+                | Self::Scale
         )
     }
 
@@ -55,6 +64,7 @@ impl Section {
             Self::Shm => verbs::shm(),
             Self::Sweep => verbs::sweep(),
             Self::Mapped => verbs::mapped(),
+            Self::Mpi => mpi::mpi(),
             Self::Rds => upper::rds(),
             Self::Sdp => upper::sdp(),
             Self::Roce => wire::roce(mtus),
