@@ -1,11 +1,13 @@
 /* TCP clients that exit with their socket open, and a server that says how each stream ends.
  *
  * usage: sdp-exit serve|handler|stdio|signal|at_once PORT
+ *        sdp-exit setting_up PORT
  */
 
 #include <arpa/inet.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -29,10 +31,33 @@ static void serve(void) {
     }
 }
 
+/* Children open and close sockets, and each exits from a handler a little later than the last. */
+static void exit_while_setting_up(struct sockaddr *address, socklen_t len) {
+    for (int micros = 200; micros < 20000; micros += micros / 4) {
+        if (fork() == 0) {
+            signal(SIGALRM, quit);
+            ualarm(micros, 0);
+            for (;;) {
+                int listener = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+                CHECK(setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0);
+                CHECK(bind(listener, address, len) == 0 && listen(listener, 1) == 0);
+                fd = socket(AF_INET, SOCK_STREAM, 0);
+                CHECK(connect(fd, address, len) == 0 && close(fd) == 0 && close(listener) == 0);
+            }
+        }
+        int status;
+        CHECK(wait(&status) > 0 && status == 0);
+    }
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 3);
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(argv[2]))};
     address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    if (strcmp(argv[1], "setting_up") == 0) {
+        exit_while_setting_up((struct sockaddr *)&address, sizeof address);
+        return 0;
+    }
     /* It comes before any socket, so it runs after the handlers that a socket brings. */
     if (strcmp(argv[1], "handler") == 0)
         atexit(say_goodbye);

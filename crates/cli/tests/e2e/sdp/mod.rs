@@ -80,6 +80,11 @@ fn exiting_ends_a_stream_well(pair: &Pair) {
     assert_eq!(output, "7 bytes, then the end\n".repeat(2) + &"others, then the end\n".repeat(2));
 }
 
+fn a_handler_can_exit_while_sockets_are_set_up(pair: &Pair) {
+    let program = stage::compile("sdp-exit", "programs/sdp_exit.c", "");
+    moved(pair).server.start(&format!("{program} setting_up {}", free_port())).succeeds();
+}
+
 fn wireshark_decodes(pair: &Pair) {
     let folder = stage::scratch();
     let file = folder.path().join("sdp.pcapng");
@@ -146,6 +151,8 @@ pub fn add_tests(plan: &mut Plan) {
     }
     add(plan, shm, "exiting_ends_a_stream_well", exiting_ends_a_stream_well)
         .needs(&[Need::Compiler]);
+    let name = "a_handler_can_exit_while_sockets_are_set_up";
+    add(plan, shm, name, a_handler_can_exit_while_sockets_are_set_up).needs(&[Need::Compiler]);
     add(plan, Link::Veth, "wireshark_decodes", wireshark_decodes).needs(&[Need::Program("tshark")]);
     add(plan, shm, "a_bad_rule_is_refused", a_bad_rule_is_refused);
     programs::add_tests(plan);

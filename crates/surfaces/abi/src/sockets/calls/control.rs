@@ -5,11 +5,12 @@ use std::ffi::c_int;
 use std::os::fd::IntoRawFd;
 
 use libc::{sockaddr, socklen_t};
+use softverbs_sdp::HeldSignals;
 
 use super::wait::{CallContext, block};
 use crate::address::{self, SockAddr};
 use crate::errno::{Errno, Result, WOULD_BLOCK, invalid};
-use crate::sockets::common::{AF_SDP, DECLINED, NATIVE, NO_TYPE, offered};
+use crate::sockets::common::{AF_SDP, DECLINED, NATIVE, NO_TYPE, offered, uninterrupted};
 use crate::sockets::family::{Accepted, table};
 use crate::sockets::sdp::{self, exit, from_tcp};
 use crate::sockets::{netlink, rds};
@@ -22,7 +23,7 @@ fn check_flags(flags: c_int) -> Result<()> {
 }
 
 pub(crate) extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> isize {
-    offered(|| {
+    uninterrupted(|| {
         // The loader offers these only for TCP, and under `--sdp`.
         if matches!(domain, libc::AF_INET | libc::AF_INET6) {
             return from_tcp::open(domain, kind & !TYPE_MASK).map(|fd| fd as isize);
@@ -41,7 +42,7 @@ pub(crate) extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> 
 }
 
 pub(crate) unsafe extern "C" fn bind(fd: c_int, to: *const sockaddr, len: socklen_t) -> isize {
-    offered(|| {
+    uninterrupted(|| {
         table::renew(fd)?;
         // SAFETY: the C caller passes an address of that length.
         table::socket(fd)?.bind(unsafe { address::given(to, len) }?).map(|()| 0)
@@ -56,9 +57,10 @@ pub(crate) unsafe extern "C-unwind" fn connect(
     // SAFETY: the C caller passes an address of that length.
     let given = || unsafe { address::given(to, len) };
     let moved = offered(|| {
+        let signals = HeldSignals::new();
         table::renew(fd)?;
         exit::hand_over_if_table_is_full(fd);
-        from_tcp::connect(fd, given().or(Err(NATIVE))?).map(|()| 0)
+        from_tcp::connect(fd, given().or(Err(NATIVE))?, signals).map(|()| 0)
     });
     if moved != DECLINED {
         return moved;
@@ -83,7 +85,7 @@ pub(crate) unsafe extern "C-unwind" fn connect(
 }
 
 pub(crate) extern "C" fn listen(fd: c_int, backlog: c_int) -> isize {
-    offered(|| {
+    uninterrupted(|| {
         table::renew(fd)?;
         match from_tcp::listen(fd, backlog) {
             Err(NATIVE) => table::with_socket(fd, |socket| socket.listen(backlog)),
@@ -132,7 +134,7 @@ pub(crate) unsafe extern "C-unwind" fn accept4(
 }
 
 pub(crate) extern "C" fn shutdown(fd: c_int, how: c_int) -> isize {
-    offered(|| {
+    uninterrupted(|| {
         table::with_socket(fd, |socket| socket.shutdown(table::borrowed(fd), how)).map(|()| 0)
     })
 }
@@ -143,7 +145,7 @@ pub(crate) unsafe extern "C" fn getsockname(
     len: *mut socklen_t,
 ) -> isize {
     // SAFETY: the C caller passes room for an address.
-    offered(|| unsafe { table::socket(fd)?.local_address()?.report(to, len) }.map(|()| 0))
+    uninterrupted(|| unsafe { table::socket(fd)?.local_address()?.report(to, len) }.map(|()| 0))
 }
 
 pub(crate) unsafe extern "C" fn getpeername(
@@ -152,5 +154,5 @@ pub(crate) unsafe extern "C" fn getpeername(
     len: *mut socklen_t,
 ) -> isize {
     // SAFETY: the C caller passes room for an address.
-    offered(|| unsafe { table::socket(fd)?.peer_address()?.report(to, len) }.map(|()| 0))
+    uninterrupted(|| unsafe { table::socket(fd)?.peer_address()?.report(to, len) }.map(|()| 0))
 }

@@ -7,7 +7,7 @@ use libc::epoll_event;
 use softverbs_os::Fd;
 
 use crate::errno::{Errno, FAULT, Result, checked};
-use crate::sockets::common::{DECLINED, NATIVE, offered};
+use crate::sockets::common::{DECLINED, NATIVE, offered, uninterrupted};
 use crate::sockets::family::{epoll, hidden, table};
 use crate::sockets::sdp::{exit, stacks};
 
@@ -76,7 +76,7 @@ pub(crate) extern "C" fn fcntl(fd: c_int, command: c_int, argument: c_int) -> is
 }
 
 pub(crate) unsafe extern "C" fn ioctl(fd: c_int, request: u32, argument: *mut c_void) -> isize {
-    offered(|| {
+    uninterrupted(|| {
         let open = table::find(fd)?;
         match c_ulong::from(request) {
             libc::FIONBIO => {

@@ -8,7 +8,7 @@ use libc::{SO_RCVTIMEO, SO_SNDTIMEO, SOL_SOCKET, socklen_t};
 use crate::errno::{Errno, FAULT, Result};
 use crate::export::{bytes, bytes_mut};
 use crate::sockets::common::{
-    NATIVE, NO_SUCH_OPTION, OptionOutput, offered, read_timeval, timeval_bytes, too_short,
+    NATIVE, NO_SUCH_OPTION, OptionOutput, read_timeval, timeval_bytes, too_short, uninterrupted,
 };
 use crate::sockets::family::table;
 
@@ -38,7 +38,7 @@ pub(crate) unsafe extern "C" fn setsockopt(
     value: *const c_void,
     len: socklen_t,
 ) -> isize {
-    offered(|| {
+    uninterrupted(|| {
         let open = table::find(fd)?;
         let len = usize::try_from(len.cast_signed()).map_err(|_| too_short())?;
         // SAFETY: the C caller passes a value of that length.
@@ -61,7 +61,7 @@ pub(crate) unsafe extern "C" fn getsockopt(
     value: *mut c_void,
     len: *mut socklen_t,
 ) -> isize {
-    offered(|| {
+    uninterrupted(|| {
         let open = table::find(fd)?;
         let socket = open.socket(fd)?;
         // SAFETY: the C caller passes null or a length, and room for that many bytes.

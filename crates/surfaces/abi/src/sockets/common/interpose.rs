@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 
+use softverbs_sdp::HeldSignals;
+
 use crate::errno::{Errno, Result};
 use crate::export::guarded;
 
@@ -17,6 +19,15 @@ pub(crate) const NATIVE: Errno = Errno(-1);
 pub(crate) fn offered(body: impl FnOnce() -> Result<isize>) -> isize {
     guarded(|| body().or_else(|errno| if errno == NATIVE { Ok(DECLINED) } else { Err(errno) }))
         .unwrap_or(-1)
+}
+
+/// Like [`offered`], for a call that takes a socket's locks or the device's. No signal handler runs
+/// meanwhile, since one that exits or jumps away would leave them held.
+pub(crate) fn uninterrupted(body: impl FnOnce() -> Result<isize>) -> isize {
+    offered(|| {
+        let _held = HeldSignals::new();
+        body()
+    })
 }
 
 /// Has the loader offer us `exec`, `_exit` and the like from now on, as it does after any `socket`

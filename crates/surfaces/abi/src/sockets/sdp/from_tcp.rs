@@ -93,7 +93,8 @@ fn fall_back(call: &str, address: SocketAddr, reason: &str) {
 }
 
 /// Does the whole of `connect` for a TCP socket that may be moved. Any other gives [`NATIVE`].
-pub(crate) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
+/// `signals` are held until the kernel's call, which they must interrupt.
+pub(crate) fn connect(fd: c_int, raw: &[u8], signals: Option<sdp::HeldSignals>) -> Result<()> {
     let (movable, now) = (Movable::take(fd)?, Instant::now());
     let to =
         address::parse(raw).ok().filter(|&to| RULES.choose(Role::Connect, to)).ok_or(NATIVE)?;
@@ -103,6 +104,7 @@ pub(crate) fn connect(fd: c_int, raw: &[u8]) -> Result<()> {
     }
     let Err(reason) = move_connection(&movable, to) else { return Ok(()) };
     fall_back("connect", to, &reason);
+    drop(signals);
     // SAFETY: the address has that length.
     let outcome = checked(unsafe { libc::syscall(libc::SYS_connect, fd, raw.as_ptr(), raw.len()) });
     // A server that refuses TCP too is not running yet, and may well have SDP once it is. One that
