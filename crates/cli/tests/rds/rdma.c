@@ -281,20 +281,93 @@ CASE(stopped_target)
     }
 }
 
+/* Many short silent Writes, of any length and alignment. Each is followed by its number, which the
+ * server watches. The client stops the server during the first half, and one Write is refused. Both
+ * sides must be on one host. */
+CASE(silent_stream)
+{
+    enum { WRITES = 4000, SLOT = 200, REFUSED = 2500, LEN = 8 + WRITES * SLOT };
+    _Atomic uint64_t *done = (_Atomic uint64_t *)memory;
+    memset(memory, 0, LEN);
+    rds_rdma_cookie_t cookie = share(memory, LEN, 0, false);
+    pid_t other = swap_number(getpid());
+    if (client) {
+        set_int(sock, SOL_RDS, RDS_RECVERR, 1);
+        CHECK(!kill(other, SIGSTOP));
+        for (uint64_t i = 1; i <= WRITES; i++) {
+            fill(memory, 1 + i % 190, i);
+            start("", cookie, 8 + (i - 1) * SLOT + i % 9, memory, 1 + i % 190, WRITE | SILENT);
+            start("", cookie, 0, &i, sizeof i, WRITE | SILENT);
+            if (i == WRITES / 2)
+                CHECK(!kill(other, SIGCONT));
+            if (i == REFUSED)
+                start("", cookie, LEN - 4, memory, 8, WRITE | SILENT);
+        }
+        CHECK(send_to(sock, peer, "last", 4, 0) == 4);
+        CHECK(outcome(LEN - 4) == RDS_RDMA_REMOTE_ERROR && !is_ready(sock, POLLIN, 0));
+        return;
+    }
+    for (uint64_t i = 1; i <= WRITES; i++) {
+        while (atomic_load_explicit(done, memory_order_acquire) < i)
+            sched_yield();
+        uint8_t *data = memory + 8 + (i - 1) * SLOT + i % 9;
+        CHECK(holds(data, 1 + i % 190, i) && !data[1 + i % 190]);
+    }
+    expect_text(sock, "last");
+}
+
+/* Nothing lands once the key has been freed, although the Writes keep coming. */
+CASE(freed_under_silent_writes)
+{
+    _Atomic uint64_t *word = (_Atomic uint64_t *)memory;
+    *word = 0;
+    rds_rdma_cookie_t cookie = share(memory, 8, 0, false);
+    if (client) {
+        for (uint64_t i = 1; !is_ready(sock, POLLIN, 0);)
+            for (int more = 100; more > 0; more--, i++)
+                start("", cookie, 0, &i, sizeof i, WRITE | SILENT);
+        expect_text(sock, "freed");
+        CHECK(send_to(sock, peer, "last", 4, 0) == 4);
+        return;
+    }
+    while (*word < 1000)
+        sched_yield();
+    CHECK(!free_key(cookie));
+    *word = 0;
+    CHECK(send_to(sock, peer, "freed", 5, 0) == 5);
+    expect_text(sock, "last");
+    CHECK(*word == 0);
+}
+
+static void print_rate(double began)
+{
+    meet();
+    printf("rate %f\n", count / (now() - began) / 1e6);
+}
+
 /* For scripts/compare: Writes of 64 bytes, of which the last is never silent. */
 static void measure(uint64_t flags)
 {
-    rds_rdma_cookie_t cookie = share(memory, 64, 0, false);
+    rds_rdma_cookie_t cookie = share(memory, 65536, 0, false);
     double began = now();
     if (client) {
         for (long i = 1; i <= count; i++)
-            start(i < count ? "" : "last", cookie, 0, memory, 64, WRITE | flags);
+            start(i < count ? "" : "last", cookie, i * 192 % 65536, memory, 64, WRITE | flags);
     } else {
-        while (recv(sock, memory + 64, 8, 0) == 0)
+        while (recv(sock, memory + 65536, 8, 0) == 0)
             continue;
     }
+    print_rate(began);
+}
+
+/* For scripts/compare: plain messages of 64 bytes. */
+CASE(message_rate)
+{
     meet();
-    printf("rate %f\n", count / (now() - began) / 1e6);
+    double began = now();
+    for (long i = 0; i < count; i++)
+        CHECK((client ? send_to(sock, peer, memory, 64, 0) : recv(sock, memory, 64, 0)) == 64);
+    print_rate(began);
 }
 
 CASE(normal_rate) { measure(0); }

@@ -41,6 +41,7 @@ mod skip;
 mod vma;
 
 pub use arena::{copy_before_fork, install_in_child};
+pub use guard::copy_from_program;
 pub use keys::{DirectPeers, Keys, proxy::Proxy};
 pub use preload::Preload;
 pub use regions::MemoryTable;

@@ -144,6 +144,17 @@ impl QueuePair {
         self.raw.diagnosis()
     }
 
+    /// For this workspace's protocols: makes several Writes to a local peer at once, with no
+    /// completions. Each is an address and a length under `key`, and `data` has their bytes end to end.
+    /// Returns how many of the first are done. The caller must post the rest.
+    #[doc(hidden)]
+    pub fn scatter(&self, key: u32, writes: &[(u64, usize)], data: &[u8]) -> usize {
+        match &**self.raw {
+            backend::Either::Soft(raw) => raw.scatter(key, writes, data),
+            backend::Either::System(_) => 0,
+        }
+    }
+
     /// Has a datagram queue pair receive what is sent to a multicast group.
     ///
     /// # Errors

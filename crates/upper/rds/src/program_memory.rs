@@ -238,6 +238,18 @@ impl MemoryView {
         self.import.run(self, range, work, |_, _| ()).is_some()
     }
 
+    /// Makes several Writes to a region at once, each an address and a length, whose bytes lie end to
+    /// end in `data`. Returns how many of the first are done. The rest are for [`Self::store`].
+    pub fn scatter(&self, writes: &[(u64, usize)], data: &[u8]) -> usize {
+        let mut state = lock(&self.import.state);
+        let is_ready = self.import.make_ready(&mut state, &self.domain).is_some();
+        let (Some(link), Some(region), true) = (&state.link, self.region, is_ready) else {
+            return 0;
+        };
+        let writes: Vec<_> = writes.iter().map(|&(at, len)| (self.base + at, len)).collect();
+        link.queue_pair.scatter(region.key(), &writes, data)
+    }
+
     fn atomic(
         &self,
         address: u64,

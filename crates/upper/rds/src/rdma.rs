@@ -4,6 +4,7 @@ use std::io;
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
+use softverbs_memory::copy_from_program;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Result;
@@ -50,9 +51,30 @@ impl Span {
         Ok(self.check(for_writing)?)
     }
 
+    /// Reads the spans that it holds.
+    ///
+    /// # Safety
+    ///
+    /// The program must have asked for those bytes to be read.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::probe`].
+    pub unsafe fn read_spans(self) -> io::Result<Vec<Self>> {
+        self.end()?;
+        let mut spans = vec![Self { address: 0, len: 0 }; self.len as usize / size_of::<Self>()];
+        // SAFETY: the caller's promise.
+        let is_read =
+            unsafe { copy_from_program(self.address as usize, spans.as_mut_bytes().into()) };
+        Ok(is_read.then_some(spans).ok_or(Errno::FAULT)?)
+    }
+
+    pub(crate) fn end(self) -> Result<u64> {
+        self.address.checked_add(self.len).filter(|_| self.len > 0).ok_or(Errno::INVAL)
+    }
+
     pub(crate) fn check(self, for_writing: bool) -> Result<()> {
-        let end =
-            self.address.checked_add(self.len).filter(|_| self.len > 0).ok_or(Errno::INVAL)?;
+        let end = self.end()?;
         let first = self.address - self.address % rustix::param::page_size() as u64;
         let (start, len) =
             (std::ptr::without_provenance_mut(first as usize), (end - first) as usize);

@@ -19,6 +19,7 @@ const MESSAGES: &str = "ping sizes slow_receiver polled numbered";
 const RDMA: &str = "transfers use_once silent pinned";
 /// Linux's atomics are masked, which rxe lacks.
 const EXACT_RDMA: &str = "atomics bad_ranges many_single_use_keys";
+const SILENT_RUNS: &str = "silent_stream freed_under_silent_writes";
 const INTERFACE: &str = "naming options bad_requests receiving";
 
 fn program() -> &'static str {
@@ -139,6 +140,10 @@ pub fn add_tests(plan: &mut Plan) {
             .needs(&[Need::Root, Need::Program("qperf"), Need::Program("nft")])
             .alone();
     }
+    add_cases(plan, Link::Shm, "runs_of_silent_writes", SILENT_RUNS.into());
+    add(plan, Link::Shm, "runs_of_silent_writes_without_process_vm", |pair| {
+        run_cases(&without_process_vm(pair), SILENT_RUNS);
+    });
     Link::Shm.add(plan, "rds::cpython", cpython).needs(&[Need::Program("python3")]);
     add_solo(plan, Link::Shm, "loopback_ping", "loopback_ping");
     add_solo(plan, Link::Shm, "never_passed_on", "never_passed_on");

@@ -16,7 +16,7 @@ use softverbs_queues::AsyncEvent;
 use softverbs_queues::{Observer, QpQueues, ReceiveQp, XrcTarget};
 use softverbs_report::resources::{Listing, Resource};
 use softverbs_report::{Error, Result, within};
-use softverbs_wire::{Gid, Qpn, Srqn};
+use softverbs_wire::{Gid, Key, Qpn, Srqn};
 
 use super::context::Pd;
 use super::cq::Cq;
@@ -314,6 +314,21 @@ impl Qp {
     /// Whether it is attached to any group.
     pub fn is_attached(&self) -> bool {
         self.pd.device().live().is_ok_and(|device| device.dispatcher.is_attached(self.qpn()))
+    }
+
+    /// Carries out Writes by the direct route, with one system call and no completions. Each is an
+    /// address and a length under `key`, and `data` has their bytes end to end. Returns how many of the
+    /// first are done, which is none if requests are outstanding or the route is closed.
+    pub fn scatter(&self, key: Key, writes: &[(u64, usize)], data: &[u8]) -> usize {
+        let host = &self.context.host;
+        let done = self.context.with_lock(|core, transport| {
+            let qp::Transport::Ib(ib) = transport else { return None };
+            let Route::Local(route) = &ib.routes.current else { return None };
+            let is_idle = core.state() == QpState::Rts && core.sq.completed() == core.sq.posted();
+            let peer = route.peer_memory().filter(|_| is_idle && host.is_plain())?;
+            peer.scatter((core, host.keys()), (key, writes), data)
+        });
+        done.unwrap_or(0)
     }
 
     /// Lets `fill` queue requests, and then transmits them all.

@@ -109,7 +109,7 @@ impl QpHost {
     }
 
     /// Only a QP that is not strict may use it.
-    pub(super) fn keys(&self) -> &Keys {
+    pub fn keys(&self) -> &Keys {
         &self.memory.keys
     }
 

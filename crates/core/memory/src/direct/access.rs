@@ -21,6 +21,8 @@ use crate::atomic::{AtomicU64, fence, heavy_barrier, light_barrier};
 
 /// A call names the probe page, the bulk of the data, its last whole word and the bytes after that.
 pub const RANGES: usize = 4;
+/// The ranges of a call that carries several Writes, with the probe page.
+pub const SCATTERED_RANGES: usize = 127;
 /// Threads of one initiator that may be in one owner's memory at once. Others use the ring.
 const PASSING_ENTRIES: usize = 8;
 /// Its accesses that may stand at once.
@@ -50,17 +52,18 @@ struct SharedIovec {
 }
 
 #[repr(C, align(128))]
-struct AccessEntry {
+struct AccessEntry<const N: usize = RANGES> {
     state: AtomicU64,
     /// The thread that makes the access. For one that stands, it is 0 between copies.
     thread: AtomicU64,
-    ranges: [SharedIovec; RANGES],
+    ranges: [SharedIovec; N],
 }
 
 /// The accesses that one initiator has under way in one owner's memory. Both processes map this.
 #[repr(C)]
 pub struct DirectAccesses {
     entries: [AccessEntry; PASSING_ENTRIES + STANDING_ENTRIES],
+    scattered: AccessEntry<SCATTERED_RANGES>,
     /// Not 0 once the owner has ceased to trust the initiator.
     withdrawn: AtomicI32,
 }
@@ -69,9 +72,9 @@ pub struct DirectAccesses {
 unsafe impl softverbs_os::mapping::Shareable for DirectAccesses {}
 
 /// An announced access. It ends when this is dropped.
-pub struct AnnouncedAccess<'a>(&'a AccessEntry);
+pub struct AnnouncedAccess<'a, const N: usize = RANGES>(&'a AccessEntry<N>);
 
-impl AnnouncedAccess<'_> {
+impl<const N: usize> AnnouncedAccess<'_, N> {
     /// The remote ranges, for the system call.
     #[inline]
     pub fn iovecs(&self) -> *const libc::iovec {
@@ -85,7 +88,7 @@ impl AnnouncedAccess<'_> {
     }
 }
 
-impl Drop for AnnouncedAccess<'_> {
+impl<const N: usize> Drop for AnnouncedAccess<'_, N> {
     #[inline]
     fn drop(&mut self) {
         self.0.state.fetch_and(REVOKING, Release);
@@ -113,16 +116,16 @@ impl Drop for Copying<'_> {
     }
 }
 
-impl AccessEntry {
+impl<const N: usize> AccessEntry<N> {
     #[inline]
     fn claim(&self) -> bool {
         self.state.compare_exchange(0, CLAIMED, Acquire, Relaxed).is_ok()
     }
 
     #[inline]
-    fn arm(&self, access: DirectAccess, thread: i32, ranges: [(usize, usize); RANGES]) {
+    fn arm(&self, access: DirectAccess, thread: i32, ranges: &[(usize, usize)]) {
         self.thread.store(thread.cast_unsigned().into(), Relaxed);
-        for (range, (start, len)) in self.ranges.iter().zip(ranges) {
+        for (range, &(start, len)) in self.ranges.iter().zip(ranges) {
             range.start.store(start, Relaxed);
             range.len.store(len, Relaxed);
         }
@@ -136,6 +139,30 @@ impl AccessEntry {
     fn copier(&self) -> Option<i32> {
         let thread = self.thread.load(Acquire) as i32;
         (self.state.load(Acquire) & ARMED != 0 && thread != 0).then_some(thread)
+    }
+
+    fn revoke(&self, pid: i32, concerns: impl Fn(DirectAccess) -> bool, stands: bool) {
+        let mark = |state: u64| {
+            let (key, qpn) = (Key((state >> 32) as u32), Qpn::new(state as u32 >> 8));
+            (state & ARMED != 0 && concerns(DirectAccess { key, qpn })).then_some(state | REVOKING)
+        };
+        if self.state.fetch_update(SeqCst, SeqCst, mark).is_err() {
+            return;
+        }
+        // The kernel reads the ranges forwards, so zeroing backwards leaves it only a prefix.
+        for range in self.ranges.iter().rev() {
+            range.len.store(0, SeqCst);
+        }
+        if stands {
+            heavy_barrier(Scope::AnyProcess);
+        }
+        let deadline = os::now() + CALL_TIMEOUT;
+        while let Some(thread) = self.copier()
+            && may_be_in_kernel(pid, thread).unwrap_or(os::now() < deadline)
+        {
+            os::sleep(Duration::from_micros(20));
+        }
+        self.state.fetch_and(!REVOKING, Release);
     }
 }
 
@@ -159,15 +186,28 @@ impl DirectAccesses {
         ranges: [(usize, usize); RANGES],
     ) -> Option<AnnouncedAccess<'_>> {
         let entry = self.entries[..PASSING_ENTRIES].iter().find(|entry| entry.claim())?;
-        entry.arm(access, thread, ranges);
+        entry.arm(access, thread, &ranges);
         Some(AnnouncedAccess(entry))
+    }
+
+    /// Like [`Self::announce`], for up to [`SCATTERED_RANGES`].
+    pub(crate) fn announce_scattered(
+        &self,
+        access: DirectAccess,
+        thread: i32,
+        ranges: &[(usize, usize)],
+    ) -> Option<AnnouncedAccess<'_, SCATTERED_RANGES>> {
+        self.scattered.claim().then(|| {
+            self.scattered.arm(access, thread, ranges);
+            AnnouncedAccess(&self.scattered)
+        })
     }
 
     /// Like [`Self::announce`], for an access that stands until it is revoked or given up. Heavy
     /// barriers must reach this process.
     pub(crate) fn announce_standing(&self, access: DirectAccess) -> Option<StandingAccess> {
         let index = (PASSING_ENTRIES..self.entries.len()).find(|&at| self.entries[at].claim())?;
-        self.entries[index].arm(access, 0, [(0, 1); RANGES]);
+        self.entries[index].arm(access, 0, &[(0, 1); RANGES]);
         Some(StandingAccess(index))
     }
 
@@ -193,29 +233,9 @@ impl DirectAccesses {
     /// withdrawing a key or a QP, from one thread at a time.
     pub fn revoke(&self, pid: i32, concerns: impl Fn(DirectAccess) -> bool) {
         for (index, entry) in self.entries.iter().enumerate() {
-            let mark = |state: u64| {
-                let (key, qpn) = (Key((state >> 32) as u32), Qpn::new(state as u32 >> 8));
-                (state & ARMED != 0 && concerns(DirectAccess { key, qpn }))
-                    .then_some(state | REVOKING)
-            };
-            if entry.state.fetch_update(SeqCst, SeqCst, mark).is_err() {
-                continue;
-            }
-            // The kernel reads the ranges forwards, so zeroing backwards leaves it only a prefix.
-            for range in entry.ranges.iter().rev() {
-                range.len.store(0, SeqCst);
-            }
-            if index >= PASSING_ENTRIES {
-                heavy_barrier(Scope::AnyProcess);
-            }
-            let deadline = os::now() + CALL_TIMEOUT;
-            while let Some(thread) = entry.copier()
-                && may_be_in_kernel(pid, thread).unwrap_or(os::now() < deadline)
-            {
-                os::sleep(Duration::from_micros(20));
-            }
-            entry.state.fetch_and(!REVOKING, Release);
+            entry.revoke(pid, &concerns, index >= PASSING_ENTRIES);
         }
+        self.scattered.revoke(pid, &concerns, false);
     }
 }
 

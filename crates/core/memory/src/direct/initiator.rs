@@ -9,10 +9,10 @@ use softverbs_config::limits::MAX_SGE;
 use softverbs_os::mapping::Mapping;
 use softverbs_os::{Fd, barrier, lock};
 use softverbs_proto::ib::Shortcut;
-use softverbs_proto::verbs::{Buffers, Place, Region};
-use softverbs_wire::{Mtu, Psn, Qpn};
+use softverbs_proto::verbs::{Access, Buffers, Place, Region};
+use softverbs_wire::{Key, Mtu, Psn, Qpn};
 
-use super::access::{AnnouncedAccess, DirectAccess, DirectAccesses, RANGES, thread_id};
+use super::access::{DirectAccess, DirectAccesses, RANGES, SCATTERED_RANGES, thread_id};
 use super::copy::DirectCopy;
 use super::mapped::MappedRegion;
 use super::qps::{PublishedQps, QpAccess};
@@ -158,7 +158,10 @@ impl Grant {
             return None;
         }
         let Means::Mapping(copier, arena) = means else {
-            return self.call(request, &local, &announced);
+            // SAFETY: the local ranges are a byte for the probe page, inline data that is only read,
+            // and held regions with the rights that the request needs.
+            let moved = unsafe { self.call(request.writes, &local, (announced.iovecs(), RANGES)) };
+            return (moved == Some(len)).then_some(());
         };
         let start = target.arena_offset()?;
         let mut remote = arena.as_ref()?.address_of(self.keys.arena(), &(start..start + len))?;
@@ -173,6 +176,50 @@ impl Grant {
             remote = remote.wrapping_add(len);
         }
         Some(())
+    }
+
+    /// Carries out several Writes through one key with one system call, in order. Each is an address
+    /// and a length, and `data` has their bytes end to end. Returns how many are whole, from the first.
+    pub fn scatter(
+        &self,
+        accesses: &DirectAccesses,
+        from: &Requester<'_>,
+        (key, writes): (Key, &[(u64, usize)]),
+        data: &[u8],
+    ) -> Option<usize> {
+        // Elsewhere the kernel's copy may split the words of unaligned ranges.
+        if !cfg!(target_arch = "x86_64") {
+            return None;
+        }
+        let first = writes.iter().map(|&(addr, _)| addr).min()?;
+        let end = writes
+            .iter()
+            .try_fold(first, |end, &(addr, len)| Some(end.max(addr.checked_add(len as u64)?)))?;
+        let (qp, needs) = (self.qps.of(from.peer), Access::REMOTE_WRITE);
+        let qp_access = qp.admits(from.qpn, from.mtu, needs)?;
+        let place = Place { pd: qp_access.pd(), key, addr: first, needs };
+        let target = self.keys.locate(&place, end - first)?;
+
+        let mut ranges = ArrayVec::<_, SCATTERED_RANGES>::from_iter([(self.probe, 1)]);
+        for &(addr, len) in writes {
+            let start = target.address() + (addr - first) as usize;
+            let [_, parts @ ..] = self.remote_ranges(start, len, true);
+            if ranges.remaining_capacity() < parts.len() {
+                break;
+            }
+            ranges.extend(parts.into_iter().filter(|&(_, len)| len > 0));
+        }
+        let access = DirectAccess { key, qpn: from.peer };
+        let announced = accesses.announce_scattered(access, thread_id(), &ranges)?;
+        if !target.is_current() || qp.admits(from.qpn, from.mtu, needs) != Some(qp_access) {
+            return None;
+        }
+        let mut probe = 0_u8;
+        let local = [iovec(&raw mut probe, 1), iovec(data.as_ptr().cast_mut(), data.len())];
+        // SAFETY: the local ranges are ours, and are only read.
+        let mut moved = unsafe { self.call(true, &local, (announced.iovecs(), ranges.len())) }?;
+        let is_whole = |&&(_, len): &&_| moved.checked_sub(len).map(|left| moved = left).is_some();
+        Some(writes.iter().take_while(is_whole).count())
     }
 
     /// Announces a standing access to the whole of the target's region, which lies in a mapped arena.
@@ -213,23 +260,25 @@ impl Grant {
         )?
     }
 
+    /// Returns how many bytes were moved after the probe's.
+    ///
+    /// # Safety
+    /// The `local` ranges must allow the copy, and the `count` remote ones be announced.
     #[inline]
-    fn call(
+    unsafe fn call(
         &self,
-        request: &DirectCopy<'_>,
+        writes: bool,
         local: &[libc::iovec],
-        announced: &AnnouncedAccess<'_>,
-    ) -> Option<()> {
-        let call = if request.writes { libc::process_vm_writev } else { libc::process_vm_readv };
-        // SAFETY: the local ranges are a byte for the probe page, inline data that is only read, and
-        // held regions with the rights that the request needs. The kernel checks the remote ones.
-        let moved = unsafe {
-            call(self.pid, local.as_ptr(), local.len() as _, announced.iovecs(), RANGES as _, 0)
-        };
+        (remote, count): (*const libc::iovec, usize),
+    ) -> Option<usize> {
+        let call = if writes { libc::process_vm_writev } else { libc::process_vm_readv };
+        // SAFETY: the caller's promise. The kernel checks the remote ranges.
+        let moved =
+            unsafe { call(self.pid, local.as_ptr(), local.len() as _, remote, count as _, 0) };
         if moved < 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) {
             self.denied.store(true, Relaxed);
         }
-        (moved == request.len as isize + 1).then_some(())
+        usize::try_from(moved - 1).ok()
     }
 
     /// The kernel copies range by range, so a Write's last word gets a range of its own.

@@ -83,6 +83,17 @@ pub unsafe fn read(from: *const u8, mut into: VolatileSliceMut<'_>) -> bool {
     }
 }
 
+/// Copies from an address that a program has named, as the kernel would. Returns `false` if the
+/// bytes there are not all readable.
+///
+/// # Safety
+/// The program must have asked for those bytes to be read.
+pub unsafe fn copy_from_program(address: usize, into: VolatileSliceMut<'_>) -> bool {
+    let _ready = handler::prepare_thread();
+    // SAFETY: the bytes are only read, by a routine whose faults are caught.
+    unsafe { read(std::ptr::with_exposed_provenance(address), into) }
+}
+
 /// # Safety
 /// As for [`read`], and `to` must have room for `len` bytes.
 #[inline(never)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use softverbs_engine::verbs::{self, Opcode, QpAttr, QpCaps, QpMask};
-use softverbs_engine::wire::Gid;
+use softverbs_engine::wire::{Gid, Key};
 use softverbs_engine::{self as engine, ReceiveBatch, SendBatch};
 use softverbs_os::lock;
 
@@ -183,6 +183,10 @@ impl QueuePair {
 
     pub fn detach(&self, group: Gid) -> Result<()> {
         self.qp.detach(group).map_err(engine_error)
+    }
+
+    pub fn scatter(&self, key: u32, writes: &[(u64, usize)], data: &[u8]) -> usize {
+        self.qp.scatter(Key(key), writes, data)
     }
 
     pub fn diagnosis(&self) -> Option<Diagnosis> {

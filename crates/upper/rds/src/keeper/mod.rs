@@ -14,6 +14,7 @@ mod port;
 mod rdma_link;
 mod routing;
 mod serve;
+mod silent;
 mod store;
 mod succession;
 mod task;
@@ -39,7 +40,7 @@ use slab::Slab;
 use softverbs::ProtectionDomain;
 use softverbs::keeper::{Channel, Keeper as Launcher, Listener};
 use softverbs_os::mapping::Mapping;
-use softverbs_os::wait::{EventFd, Poller, ready_now};
+use softverbs_os::wait::{EventFd, Poller, Spin, ready_now};
 use softverbs_os::{Fd, keeper_constructor, random, unix};
 
 use self::binding::keeper_name;
@@ -58,6 +59,10 @@ const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(5);
 /// How often it retries what no event announces, while there is any such thing.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+/// How long it looks for more from sockets that send one thing after another, which spares them the
+/// doorbell.
+const SPIN: Spin = Spin::yielding(50);
 
 // SAFETY: the constructor below enters it.
 static LAUNCHER: Launcher = unsafe { Launcher::new("rds/2", run) };
@@ -193,6 +198,8 @@ struct Keeper {
     /// What `softverbs status` shows.
     status: Arc<Mutex<String>>,
     last_needed: Instant,
+    /// When it last had work from a socket, and whether that followed closely on earlier work.
+    last_served: (Instant, bool),
     is_done: bool,
 }
 
@@ -236,6 +243,7 @@ impl Keeper {
             counters: Counters::default(),
             status: Arc::new(Mutex::new("[]".into())),
             last_needed: Instant::now(),
+            last_served: (Instant::now(), false),
             is_done: false,
         })
     }
@@ -255,7 +263,7 @@ impl Keeper {
     /// Does all that can be done, and then waits for more. Returns false when it is time to end.
     fn turn(&mut self) -> bool {
         self.retry_if_due();
-        self.serve_pending();
+        let has_served = self.serve_pending();
         let is_behind = self.poll_adapters();
         let due = self.advance_connections();
         let now = Instant::now();
@@ -266,11 +274,12 @@ impl Keeper {
         if !is_needed && now >= self.last_needed + IDLE_TIMEOUT {
             return false;
         }
-        self.pending.0.is_asleep.store(true, SeqCst);
+        let spins = self.spins(has_served, now);
+        self.pending.0.is_asleep.store(!spins, SeqCst);
         let deadlines = [
             due,
             self.next_retry,
-            (is_behind || self.pending.0.is_any()).then_some(now),
+            (is_behind || spins || self.pending.0.is_any()).then_some(now),
             self.orphans.front().map(|&(at, _)| at),
             (!is_needed).then_some(self.last_needed + IDLE_TIMEOUT),
         ];
@@ -295,6 +304,15 @@ impl Keeper {
             }
         }
         !self.is_done
+    }
+
+    fn spins(&mut self, has_served: bool, now: Instant) -> bool {
+        let (served_at, is_stream) = self.last_served;
+        if has_served {
+            self.last_served = (now, SPIN.allows(now - served_at));
+            return self.last_served.1;
+        }
+        is_stream && SPIN.again(now - served_at)
     }
 
     fn retry_if_due(&mut self) {

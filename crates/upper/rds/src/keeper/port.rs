@@ -166,6 +166,11 @@ impl Port {
 
     pub fn refund(&self, charge: Charge) {
         self.charge.update(|total| total.minus(charge));
+        self.give_back(charge);
+    }
+
+    /// Frees room in the socket's send limits.
+    pub fn give_back(&self, charge: Charge) {
         if let Some(Attached { sock, far, .. }) = self.attached() {
             sock.account.subtract(charge);
             sock.raise_writable(far.as_fd());

@@ -35,9 +35,10 @@ enum FollowUp {
 }
 
 impl Keeper {
-    /// Serves the sockets whose slots are marked as pending.
-    pub(super) fn serve_pending(&mut self) {
-        for slot in self.pending.0.take_all() {
+    /// Serves the sockets whose slots are marked as pending. Returns whether there were any.
+    pub(super) fn serve_pending(&mut self) -> bool {
+        let slots = self.pending.0.take_all();
+        for &slot in &slots {
             if let Some(port) = self.ports.get(slot).cloned() {
                 if self.collect(&port, MESSAGES_PER_TURN) {
                     self.pending.0.mark_pending(slot);
@@ -46,6 +47,7 @@ impl Keeper {
                 self.review_congestion(&port);
             }
         }
+        !slots.is_empty()
     }
 
     /// Takes all that a socket has sent so far, if the journal has room.
@@ -53,11 +55,21 @@ impl Keeper {
         self.collect(port, port.attached().map_or(0, |it| it.ring(Queue::Outbox).most_records()));
     }
 
-    /// Takes up to `most` messages from a socket. Returns whether more can be taken at once.
+    /// Takes about `most` messages from a socket. Returns whether more can be taken at once.
     fn collect(&mut self, port: &Rc<Port>, most: usize) -> bool {
         let Some(attached) = port.attached() else { return false };
         let (outbox, mut has_room) = (attached.ring(Queue::Outbox), true);
-        for _ in 0..most {
+        let (mut taken, mut may_scatter) = (0, true);
+        while taken < most {
+            match may_scatter.then(|| self.write_silently(port, outbox)).flatten() {
+                Some(0) => may_scatter = false,
+                Some(count) => {
+                    taken += count;
+                    continue;
+                }
+                None => {}
+            }
+            taken += 1;
             let Some(mut record) = outbox.front() else { break };
             let Ok(rest) = port.journal().atomically(|| {
                 let message = Message::collect(&mut record, port)?;

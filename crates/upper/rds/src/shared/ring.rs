@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
-use softverbs_volatile::VolatileSlice;
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::mapping::SharedBytes;
@@ -135,6 +135,20 @@ impl Writer<'_> {
         if first < data.len() {
             self.0.ring.bytes.write(0, data.slice(first..data.len()));
         }
+    }
+
+    /// Has `fill` write the next `len` bytes, which it is given in runs with their offsets.
+    pub fn put_with(
+        &mut self,
+        len: usize,
+        fill: impl Fn(usize, VolatileSliceMut<'_>) -> bool,
+    ) -> bool {
+        let (offset, first) = self.0.advance(len);
+        [(0, offset..offset + first), (first, 0..len - first)].into_iter().all(|(at, run)| {
+            let (len, start) = (run.len(), self.0.ring.bytes.pointer(run));
+            // SAFETY: the run is mapped, and is the writer's alone until it is committed.
+            len == 0 || fill(at, unsafe { VolatileSliceMut::from_raw_parts(start, len) })
+        })
     }
 
     /// What [`Positions::written`] is once it has been committed.

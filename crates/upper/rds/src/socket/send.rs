@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::Errno;
+use softverbs_memory::copy_from_program;
 use softverbs_os::lock;
 use softverbs_os::mapping::Mapping;
-use softverbs_volatile::VolatileSlice;
+use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 
 use super::session::LocalPeer;
 use super::{Attachment, Core, Socket, unicast};
@@ -17,7 +18,7 @@ use crate::rdma::Verb;
 use crate::shared::records::{Charge, MAX_SPANS, OpHeader, SendHeader, timestamp};
 use crate::shared::requests::{Reply, SocketRequest, exactly};
 use crate::shared::{CongestionMap, Queue, Writer, port_bit};
-use crate::{Flag, MAX_MESSAGE, Message, Operation, Result, Transport};
+use crate::{Flag, MAX_MESSAGE, Message, Operation, Result, Span, Transport};
 
 /// Each route to a local socket holds a descriptor.
 const MAX_ROUTES: usize = 128;
@@ -90,12 +91,19 @@ impl Operation {
         }
     }
 
+    /// Bad memory for a Write shows when that is copied.
+    fn check_memory(&self) -> Result<()> {
+        let is_written = self.verb != Verb::Write && self.memory.is_none();
+        let check = |span: &Span| if is_written { span.check(true) } else { span.end().map(drop) };
+        self.local.iter().try_for_each(check)
+    }
+
     /// How many bytes follow its [`OpHeader`].
     fn trailer_len(&self) -> usize {
         if self.verb == Verb::Write { self.len() as usize } else { size_of_val(&self.local[..]) }
     }
 
-    fn put(&self, writer: &mut Writer<'_>, reports_errors: bool) {
+    fn put(&self, writer: &mut Writer<'_>, reports_errors: bool) -> Result<()> {
         let flags = [
             (self.is_silent, OpHeader::SILENT),
             (self.notifies, OpHeader::REPORT_SUCCESS),
@@ -110,13 +118,23 @@ impl Operation {
             flags: flags.iter().filter(|(is_set, _)| *is_set).map(|(_, bit)| bit).sum(),
         });
         if self.verb != Verb::Write {
-            return writer.put(&self.local[..]);
+            writer.put(&self.local[..]);
+            return Ok(());
         }
-        for span in &self.local {
-            let from = std::ptr::with_exposed_provenance(span.address as usize);
-            // SAFETY: it is a `Memory` that we hold, or the operation's maker has vouched for it.
-            writer.put_bytes(unsafe { VolatileSlice::from_raw_parts(from, span.len as usize) });
+        for &Span { address, len } in &self.local {
+            if self.memory.is_some() {
+                let from = std::ptr::with_exposed_provenance(address as usize);
+                // SAFETY: it lies in the `Memory` that we hold.
+                writer.put_bytes(unsafe { VolatileSlice::from_raw_parts(from, len as usize) });
+                continue;
+            }
+            // SAFETY: the operation's maker has asked for this.
+            let copy = |at, into: VolatileSliceMut<'_>| unsafe {
+                copy_from_program(address as usize + at, into)
+            };
+            writer.put_with(len as usize, copy).then_some(()).ok_or(Errno::FAULT)?;
         }
+        Ok(())
     }
 }
 
@@ -165,11 +183,7 @@ impl Core {
     fn offer(&self, attachment: &mut Attachment, message: &Message<'_>) -> Result<usize> {
         let to = self.destination(message)?;
         self.check_room(attachment.route(to)?, to.port())?;
-        for operation in message.operations.iter().filter(|it| it.memory.is_none() || it.len() == 0)
-        {
-            let for_writing = operation.verb != Verb::Write;
-            operation.local.iter().try_for_each(|span| span.check(for_writing))?;
-        }
+        message.operations.iter().try_for_each(Operation::check_memory)?;
         if let Some(cookie) = message.cookie {
             attachment.ask(SocketRequest::Check(cookie.key()))?;
         }
@@ -230,7 +244,7 @@ impl Core {
             is_local: is_local.into(),
         });
         let reports_errors = self.sock.options.has(Flag::ReportErrors);
-        operations.iter().for_each(|operation| operation.put(&mut writer, reports_errors));
+        operations.iter().try_for_each(|operation| operation.put(&mut writer, reports_errors))?;
         message.pieces().iter().for_each(|piece| writer.put(&**piece));
 
         if charge.fetches > 0 {

@@ -1,7 +1,7 @@
 //! The control messages of `sendmsg`. Their structures are all made of 64-bit words.
 
 use std::ffi::c_int;
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::ptr::with_exposed_provenance_mut;
 
 use softverbs_rds::{Atomic, Cookie, KeyUse, Message, Operation, Socket, Span};
 
@@ -60,11 +60,9 @@ fn transfer([cookie, offset, room, list, count, flags, token]: [u64; 7]) -> Resu
     if count > libc::UIO_MAXIOV as u64 || room > softverbs_rds::MAX_MESSAGE as u64 {
         return Err(Errno(libc::EMSGSIZE));
     }
-    Span { address: list, len: count * size_of::<Span>() as u64 }.probe(false)?;
-    let list = with_exposed_provenance::<Span>(list as usize);
-    // SAFETY: the list is readable, and any bytes are a span.
-    let spans: Vec<_> =
-        (0..count as usize).map(|index| unsafe { list.add(index).read_unaligned() }).collect();
+    // SAFETY: the program has named the list for this.
+    let spans =
+        unsafe { Span { address: list, len: count * size_of::<Span>() as u64 }.read_spans() }?;
     if spans.iter().fold(0_u64, |sum, span| sum.saturating_add(span.len)) > room {
         return Err(invalid("the local vector is longer than the remote one"));
     }
