@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use softverbs::Device;
+use softverbs::{Device, SharedRegion};
 
 use super::{Data, InitiatorOptions, Reply, Session};
 use crate::bytes::{get, put};
@@ -233,7 +233,7 @@ impl RemoteDisk {
         let (size, most) = (self.block_size, self.max_transfer);
         let piece = |start: usize| (start..len.min(start + most), 1);
         let mut unsent: Vec<_> = (0..len).step_by(most).rev().map(piece).collect();
-        let (mut sent, mut outcome) = (HashMap::new(), Ok(()));
+        let (mut sent, mut outcome) = (HashMap::<_, (Range<usize>, _)>::new(), Ok(()));
         loop {
             while outcome.is_ok()
                 && sent.len() < self.session.queue_depth()
@@ -252,7 +252,14 @@ impl RemoteDisk {
             if sent.is_empty() {
                 return outcome;
             }
-            let reply = self.session.wait_for(|tag| sent.contains_key(&tag))?;
+            let mut place = |tag, data: &SharedRegion| match (&mut transfer, sent.get(&tag)) {
+                (Transfer::Read(into), Some((piece, _))) if piece.len() == data.len() => {
+                    data.read_at(0, &mut into[piece.clone()]);
+                    true
+                }
+                _ => false,
+            };
+            let reply = self.session.wait_for(|tag| sent.contains_key(&tag), &mut place)?;
             let Some((piece, attempt)) = sent.remove(&reply.tag) else { continue };
             if should_retry(&reply, attempt) {
                 unsent.push((piece, attempt + 1));
@@ -262,7 +269,9 @@ impl RemoteDisk {
             let data = reply.into_data().and_then(|data| {
                 require(is_whole, "the disk moved only part of the data").map(|()| data)
             });
-            if let (Ok(data), Transfer::Read(into)) = (&data, &mut transfer) {
+            if let (Ok(data), Transfer::Read(into)) = (&data, &mut transfer)
+                && !data.is_empty()
+            {
                 into[piece].copy_from_slice(data);
             }
             outcome = outcome.and(data.map(drop));

@@ -81,6 +81,13 @@ impl Slot {
     }
 }
 
+/// May copy a command's data straight to its place, and then returns true. The reply then has none.
+pub(super) type Placer<'a> = dyn FnMut(Tag, &SharedRegion) -> bool + 'a;
+
+fn keep_data(_: Tag, _: &SharedRegion) -> bool {
+    false
+}
+
 struct Pending {
     tag: u32,
     lun: Lun,
@@ -210,16 +217,20 @@ impl Session {
     ///
     /// [`Error::InvalidInput`] if no command is outstanding; or why the session has ended.
     pub fn wait(&mut self) -> Result<Reply> {
-        self.wait_for(|_| true)
+        self.wait_for(|_| true, &mut keep_data)
     }
 
     /// The next reply to a command that `is_wanted` picks. Others stay for later.
-    pub(super) fn wait_for(&mut self, is_wanted: impl Fn(Tag) -> bool) -> Result<Reply> {
+    pub(super) fn wait_for(
+        &mut self,
+        is_wanted: impl Fn(Tag) -> bool,
+        place: &mut Placer<'_>,
+    ) -> Result<Reply> {
         let found = |it: &Self| it.replies.iter().position(|reply| is_wanted(reply.tag));
         let is_none_pending =
             |it: &Self| !it.pending.iter().any(|it| is_wanted(Tag(it.tag.into())));
         if found(self).is_none() {
-            self.wait_until(|it| found(it).is_some() || is_none_pending(it))?;
+            self.wait_placing(|it| found(it).is_some() || is_none_pending(it), place)?;
         }
         let reply = found(self).and_then(|index| self.replies.remove(index));
         reply.ok_or_else(|| Error::invalid("no command is outstanding"))
@@ -232,7 +243,7 @@ impl Session {
     /// Those of [`Self::submit`]. A command that fails is no error here.
     pub fn execute(&mut self, lun: Lun, cdb: &[u8], data: Data<'_>) -> Result<Reply> {
         let tag = self.submit(lun, cdb, data)?;
-        self.wait_for(|it| it == tag)
+        self.wait_for(|it| it == tag, &mut keep_data)
     }
 
     /// Has the target carry out a task management function. Commands that it aborts get no reply.
@@ -306,13 +317,21 @@ impl Session {
     }
 
     fn wait_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        self.wait_placing(is_done, &mut keep_data)
+    }
+
+    fn wait_placing(
+        &mut self,
+        is_done: impl Fn(&Self) -> bool,
+        place: &mut Placer<'_>,
+    ) -> Result<()> {
         if self.has_ended {
             return Err(Error::Ended);
         }
         let mut until = Instant::now() + self.timeout;
         while !is_done(self) {
             // The target's pings do not count as progress.
-            if self.take_message(until).map_err(|error| self.end(error))? {
+            if self.take_message(until, place).map_err(|error| self.end(error))? {
                 until = Instant::now() + self.timeout;
             }
         }
@@ -320,7 +339,7 @@ impl Session {
     }
 
     /// Returns whether the message answered anything.
-    fn take_message(&mut self, until: Instant) -> Result<bool> {
+    fn take_message(&mut self, until: Instant, place: &mut Placer<'_>) -> Result<bool> {
         let message = next_message(&mut self.link, until)?;
         let answered = self.protocol.receive(&mut self.link, &message.bytes)?;
         let invalidated = message.invalidated;
@@ -333,17 +352,17 @@ impl Session {
                 let unused = if let Residual::Underflow(count) = residual { count } else { 0 };
                 let len =
                     if status == Status::GOOD { in_len.saturating_sub(unused as usize) } else { 0 };
-                let data =
-                    slot.as_ref().map_or(Vec::new(), |(it, _)| it.region.slice(..len).to_vec());
+                let tag = Tag(tag);
+                let data = slot.as_ref().map(|(it, _)| it.region.slice(..len));
+                let data = data.filter(|it| !place(tag, it)).map_or(Vec::new(), |it| it.to_vec());
                 let was_invalidated =
                     slot.as_ref().is_some_and(|(_, key)| invalidated == Some(*key));
                 self.release(slot, invalidated);
-                let tag = Tag(tag);
                 let reply = Reply { tag, status, sense, residual, data, was_invalidated };
                 self.replies.push_back(reply);
             }
-            (None, answer, Some((awaited, place))) if tag == u64::from(*awaited) => {
-                *place = Some(answer)
+            (None, answer, Some((awaited, room))) if tag == u64::from(*awaited) => {
+                *room = Some(answer)
             }
             // Some targets answer a command after they have aborted it.
             (None, Answer::Command { .. }, _) => return Ok(false),
