@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import select
+import selectors
 import signal
 import socket
 import struct
@@ -204,6 +205,67 @@ class Cases(Fixture):
                 self.assertEqual(select.select([client], [], [], LIMIT)[0], [client])
             self.assertEqual(client.recv(1), bytes([turn]))
         self.assertEqual(shows(client, select.POLLIN, 0), 0)
+
+    def test_event_loops_carry_many_streams(self):
+        for kind in selectors.SelectSelector, selectors.PollSelector, selectors.EpollSelector:
+            with self.subTest(kind), kind() as loop:
+                unsent, received = {}, {}
+                for number in range(6):
+                    client, server = self.pair()
+                    unsent[client], received[server] = memoryview(BULK)[number::6].tobytes(), b""
+                    ends = (client, selectors.EVENT_WRITE), (server, selectors.EVENT_READ)
+                    for sock, event in ends:
+                        sock.setblocking(False)
+                        loop.register(sock, event, 100 << 2 * number)
+                while loop.get_map():
+                    ready = loop.select(LIMIT)
+                    self.assertTrue(ready)
+                    for (sock, _, _, size), _ in ready:
+                        if sock in unsent:
+                            unsent[sock] = unsent[sock][sock.send(unsent[sock][: 10 * size]) :]
+                            if not unsent[sock]:
+                                loop.unregister(sock)
+                                sock.shutdown(socket.SHUT_WR)
+                        elif data := sock.recv(3 * size):
+                            received[sock] += data
+                        else:
+                            loop.unregister(sock)
+                self.assertTrue(list(received.values()) == [BULK[number::6] for number in range(6)])
+
+    def busy_pair(self):
+        """Its ends have just been polled and used, again and again."""
+        client, server = self.pair()
+        for _ in range(50):
+            for sender, receiver in (client, server), (server, client):
+                sender.send(b"?", socket.MSG_DONTWAIT)
+                self.assertEqual(shows(receiver, select.POLLIN), select.POLLIN)
+                self.assertEqual(receiver.recv(9, socket.MSG_DONTWAIT), b"?")
+        return client, server
+
+    def test_a_busy_stream_shows_only_what_is_true(self):
+        client, server = self.busy_pair()
+        self.assertEqual([shows(client, select.POLLIN, limit) for limit in (0, 0.01)], [0, 0])
+        reset(server)
+        self.assertTrue(shows(client, select.POLLIN) & select.POLLERR)
+
+    def test_a_busy_stream_wakes_an_outer_epoll_set(self):
+        client, server = self.busy_pair()
+        with select.epoll() as inner, select.epoll() as outer:
+            inner.register(server, select.EPOLLIN | select.EPOLLET)
+            outer.register(inner, select.EPOLLIN)
+            for _ in range(20):
+                client.send(b"!", socket.MSG_DONTWAIT)
+                self.assertTrue(outer.poll(LIMIT) and inner.poll(0))
+                self.assertEqual(server.recv(9, socket.MSG_DONTWAIT), b"!")
+
+    def test_a_signal_ends_a_wait_for_a_busy_stream(self):
+        client, _ = self.busy_pair()
+        before = signal.signal(signal.SIGALRM, lambda *_: None)
+        self.addCleanup(signal.signal, signal.SIGALRM, before)
+        signal.setitimer(signal.ITIMER_REAL, 0.00002, 0.01)
+        self.addCleanup(signal.setitimer, signal.ITIMER_REAL, 0)
+        entry = ctypes.create_string_buffer(struct.pack("ihh", client.fileno(), select.POLLIN, 0))
+        self.assertEqual((libc.poll(entry, 1, -1), ctypes.get_errno()), (-1, errno.EINTR))
 
     def test_the_last_duplicate_closes(self):
         client, server = self.pair()

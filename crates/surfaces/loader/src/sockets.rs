@@ -294,8 +294,9 @@ mod calls {
             after EOPNOTSUPP => setsockopt;
         |[_, _, _]| has_marks() =>
             sendmsg sendmmsg close dup2 dup3 close_range closefrom _exit _Exit quick_exit daemon
-            execve execv execvp execvpe execveat fexecve posix_spawn posix_spawnp system popen;
-        |[_, _, _]| has_rules() => epoll_ctl;
+            execve execv execvp execvpe execveat fexecve posix_spawn posix_spawnp system popen
+            poll __poll_chk ppoll __ppoll_chk select pselect epoll_wait epoll_pwait epoll_pwait2;
+        |[_, _, fd]| has_rules() || is_marked(fd) => epoll_ctl;
         |[from, _, to]| is_marked(from) || is_marked(to) => splice;
         |[_, fd, _]| is_marked(fd) => posix_spawn_file_actions_adddup2;
     }

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
-use std::task::{Wake, Waker};
+use std::task::Wake;
 use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
@@ -84,11 +84,25 @@ impl WakeQueue {
     }
 }
 
-struct TokenWaker(Arc<WakeQueue>, Token);
+/// Has the thread call a watcher.
+pub struct TokenWaker {
+    queue: Arc<WakeQueue>,
+    pub token: Token,
+    is_muted: AtomicBool,
+}
+
+impl TokenWaker {
+    /// Wake-ups are dropped while it is muted. Arming a CQ orders this before the next of them.
+    pub fn set_muted(&self, is_muted: bool) {
+        self.is_muted.store(is_muted, Relaxed);
+    }
+}
 
 impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
-        self.0.wake(self.1);
+        if !self.is_muted.load(Relaxed) {
+            self.queue.wake(self.token);
+        }
     }
 }
 
@@ -133,8 +147,8 @@ impl Reactor {
         self.next_token.fetch_add(1, Relaxed)
     }
 
-    pub fn waker(&self, token: Token) -> Waker {
-        Arc::new(TokenWaker(self.wake_queue.clone(), token)).into()
+    pub fn waker(&self, token: Token) -> Arc<TokenWaker> {
+        Arc::new(TokenWaker { queue: self.wake_queue.clone(), token, is_muted: false.into() })
     }
 
     pub fn add(&self, token: Token, watcher: Arc<dyn Watcher>) {

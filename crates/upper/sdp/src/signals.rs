@@ -36,6 +36,18 @@ impl HeldSignals {
     pub fn let_in(&self) {
         let_in();
     }
+
+    /// Ends the hold, and returns whether a handler has run for a signal that came during it.
+    pub fn release(self) -> bool {
+        let Some(own) = OWN_MASK.take() else { return false };
+        let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the time and the set are valid for the calls, and the kernel's set has 8 bytes.
+        unsafe {
+            let result = libc::syscall(libc::SYS_ppoll, 0, 0, &at_once, &own, size_of::<u64>());
+            libc::pthread_sigmask(libc::SIG_SETMASK, &own, null_mut());
+            result < 0
+        }
+    }
 }
 
 impl Drop for HeldSignals {

@@ -203,15 +203,7 @@ impl Stream {
         manner: Manner,
         outcome: Result<usize, Errno>,
     ) -> io::Result<usize> {
-        if manner == Manner::Polling {
-            self.driver.leave(state);
-        } else {
-            match outcome {
-                Ok(len) => self.driver.note_transfer(state, len),
-                Err(error) => self.driver.note_blocking(state, error == Errno::AGAIN),
-            }
-            self.driver.settle(state);
-        }
+        self.driver.end_call(state, outcome, manner != Manner::Polling);
         Ok(outcome?)
     }
 
@@ -349,6 +341,27 @@ impl Stream {
         self.change(|state| state.sleepers[usize::from(for_writing)] = true);
     }
 
+    /// For a thread that is about to wait for the descriptor: takes in what has arrived and shows it
+    /// there, which spares a busy stream the waking of two threads. `may_sleep` is false for a wait
+    /// with a time-out of zero.
+    ///
+    /// Returns whether the stream now counts on the caller, who may repeat this call for a while and
+    /// must [stop attending](Self::stop_attending) before it sleeps.
+    pub fn attend(&self, now: Instant, may_sleep: bool) -> bool {
+        self.driver.lock().is_ok_and(|mut state| self.driver.attend(&mut state, now, may_sleep))
+    }
+
+    /// Those of `POLLIN` and `POLLOUT` that the descriptor shows, while a wait for just those need not
+    /// [attend](Self::attend). This takes no lock.
+    pub fn shown_events(&self) -> i16 {
+        self.driver.shown_events.load(Relaxed).cast_signed()
+    }
+
+    /// Leaves a stream that was [attended](Self::attend) to the stack's thread.
+    pub fn stop_attending(&self) {
+        self.driver.lock().iter_mut().for_each(|state| self.driver.stop_attending(state));
+    }
+
     fn block(
         &self,
         for_writing: bool,
@@ -386,7 +399,7 @@ impl Stream {
     pub fn queued(&self) -> io::Result<(usize, usize)> {
         let mut state = self.unshared()?;
         state.connection.await_input(AWAITED_INPUT);
-        self.driver.leave(&mut state);
+        self.driver.end_call(&mut state, Err(Errno::AGAIN), false);
         Ok((state.connection.available(), state.connection.queued()))
     }
 

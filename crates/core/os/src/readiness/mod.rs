@@ -20,6 +20,7 @@ mod table_thread;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::event::PollFlags;
 use rustix::net::sockopt::{set_socket_send_buffer_size, socket_send_buffer_size};
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 
@@ -114,6 +115,14 @@ impl ReadinessFd {
     /// The far end, unless it has failed or been [taken](Self::take_far).
     pub fn far(&self) -> Option<&SpillableFd> {
         self.far.as_ref()
+    }
+
+    /// Which of `POLLIN` and `POLLOUT` are set.
+    pub fn events(&self) -> PollFlags {
+        let mut events = PollFlags::empty();
+        events.set(PollFlags::IN, self.is_readable);
+        events.set(PollFlags::OUT, self.is_writable);
+        events
     }
 
     /// Sets `POLLIN`. This makes no system call if nothing changes.

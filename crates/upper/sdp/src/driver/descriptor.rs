@@ -70,6 +70,7 @@ impl State {
             readiness.set_writable(is_writable);
         }
         self.sleepers = [self.sleepers[0] && !is_readable, self.sleepers[1] && !is_writable];
+        self.watching_thread.take_if(|_| is_readable);
         match end {
             Some(Ok(())) if connection.is_output_shut() => readiness.hang_up(),
             Some(Ok(())) => readiness.end_input(),

@@ -1,6 +1,7 @@
 //! Starting a connection's queue pair, and hearing from the connection manager.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::io::Errno;
@@ -9,7 +10,7 @@ use softverbs::{Backend, ConnectOptions, ConnectRequest, Event, QueuePair};
 use super::{Driver, State};
 use crate::context::StackContext;
 use crate::link::{Failure, StreamLink};
-use crate::reactor::Token;
+use crate::reactor::{Token, TokenWaker};
 use crate::wire::{Redirect, Terms};
 
 /// What is known of the two ends before the handshake is over.
@@ -23,12 +24,16 @@ pub enum Handshake {
     Awaiting(Instant),
 }
 
-pub fn new_link(context: &StackContext, token: Token, terms: Terms) -> Result<StreamLink, Failure> {
-    let link = StreamLink::new(&context.domain, terms, context.reactor.waker(token));
+pub fn new_link(
+    context: &StackContext,
+    waker: &Arc<TokenWaker>,
+    terms: Terms,
+) -> Result<StreamLink, Failure> {
+    let link = StreamLink::new(&context.domain, terms, waker.clone().into());
     let link = link.map_err(|error| Failure::of_set_up(&error))?;
     if context.domain.device().backend() != Backend::Softverbs {
         let events = rustix::event::epoll::EventFlags::IN;
-        let watched = context.reactor.watch(token, &link.completions, events);
+        let watched = context.reactor.watch(waker.token, &link.completions, events);
         watched.map_err(|error| Failure { errno: Errno::NOBUFS, cause: error.to_string() })?;
     }
     Ok(link)
@@ -77,7 +82,7 @@ impl Driver {
     /// Replaces the link of a stream whose other end has gone to a successor.
     pub(super) fn follow_if_due(&self, state: &mut State) {
         if let Some(to) = state.connection.take_due() {
-            state.connection.resume(new_link(&self.context, self.token, state.connection.terms));
+            state.connection.resume(new_link(&self.context, &self.waker, state.connection.terms));
             self.follow(state, to);
         }
     }

@@ -2,21 +2,22 @@
 //!
 //! Waking the reactor for each message would cost more than the message. So a blocking call that
 //! has to wait polls the CQ, and marks the stream as *polled*: its CQ is then not armed, and its
-//! descriptor may lag. So does a run of long blocking calls. The reactor checks each millisecond
-//! whether blocking calls still come.
+//! descriptor may lag. So does a run of long calls, and a `poll` or the like that *attends* to the
+//! stream before it sleeps. The reactor checks each millisecond whether calls still come.
 
 mod descriptor;
 mod handshake;
 
 use std::io;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use softverbs::Qpn;
-use softverbs_os::lock;
 use softverbs_os::readiness::ReadinessFd;
 use softverbs_os::wait::Spin;
+use softverbs_os::{lock, thread_pointer};
 
 pub use self::descriptor::FdMode;
 pub use self::handshake::Handshake;
@@ -24,13 +25,17 @@ use crate::Options;
 use crate::connection::Connection;
 use crate::context::StackContext;
 use crate::link::Failure;
-use crate::reactor::{Reactor, Token, Wakeup, Watcher};
+use crate::reactor::{Reactor, Token, TokenWaker, Wakeup, Watcher};
 use crate::signals;
 
 const TICK: Duration = Duration::from_millis(1);
 /// This many blocking calls in a tick keep a stream polled, as does one that had to wait.
 const BUSY_CALLS: u32 = 4;
-/// Blocking calls that move this much, each at least `LONG_CALL`, make a run.
+/// How long waits attend to a stream after its last use. A loop over hundreds takes milliseconds.
+const ATTENTION: Duration = Duration::from_millis(10);
+/// A program that looks this often in a row does not sleep between its calls.
+const SPINNING_MISSES: u32 = 16;
+/// Calls that move this much, each at least `LONG_CALL`, make a run.
 const RUN: usize = 1 << 20;
 const LONG_CALL: usize = 8 << 10;
 const SPIN: Spin = Spin::yielding_late(100);
@@ -59,8 +64,18 @@ pub struct State {
     pub sleepers: [bool; 2],
     /// Calls that sleep on the condition variable.
     waiters: usize,
+    /// A thread that may be asleep in `poll` or the like, which others' polling would delay.
+    watching_thread: Option<usize>,
     is_polled: bool,
     calls: u32,
+    /// Whether there has been a read or a write since a wait last attended to it.
+    is_used: bool,
+    /// Whether that was in this tick.
+    is_just_attended: bool,
+    /// How often in a row the program has looked without waiting, and found nothing to do.
+    misses: u32,
+    /// Until when waits attend to it. `None` if none ever has.
+    attended_until: Option<Instant>,
     /// What long calls have moved since a short one, or since the last run.
     run: usize,
     next_tick: Option<Instant>,
@@ -78,8 +93,11 @@ pub type Guard<'a> = MutexGuard<'a, State>;
 pub struct Driver {
     state: Mutex<State>,
     changed: Condvar,
+    /// See [`Stream::shown_events`](crate::Stream::shown_events).
+    pub shown_events: AtomicU16,
     context: Arc<StackContext>,
     token: Token,
+    waker: Arc<TokenWaker>,
     timeout: Duration,
     label: u16,
 }
@@ -88,6 +106,18 @@ impl State {
     /// Whether the program has closed it, and the peer has all of it or never will.
     pub fn is_delivered(&self) -> bool {
         matches!(self.mode, FdMode::None) && self.connection.is_flushed()
+    }
+
+    /// Notes a call that has moved `len` bytes, and returns whether that completes a run. The slower
+    /// end of a stream never has to wait, and is the one that can least afford to wake threads.
+    fn ends_run(&mut self, len: usize) -> bool {
+        let run = if len < LONG_CALL { 0 } else { self.run + len };
+        self.run = run % RUN;
+        run >= RUN
+    }
+
+    fn is_attended(&self, now: Instant) -> bool {
+        self.attended_until.is_some_and(|until| now < until)
     }
 
     /// Whether no descriptor is left for it.
@@ -103,7 +133,8 @@ impl Driver {
     /// Makes a connection, whose handshake is yet to [begin](Self::begin).
     pub fn new(context: &Arc<StackContext>, options: &Options) -> io::Result<Arc<Self>> {
         let token = context.reactor.token();
-        let link = handshake::new_link(context, token, options.terms).map_err(|it| it.errno)?;
+        let waker = context.reactor.waker(token);
+        let link = handshake::new_link(context, &waker, options.terms).map_err(|it| it.errno)?;
         let state = Mutex::new(State {
             connection: Connection::new(link, options.terms, options.zero_copy),
             last_input: descriptor::LAST_INPUT,
@@ -111,9 +142,16 @@ impl Driver {
             is_busy: true,
             ..State::default()
         });
-        let (changed, timeout, label) = (Condvar::new(), options.timeout, options.label);
-        let driver =
-            Arc::new(Self { state, changed, context: context.clone(), token, timeout, label });
+        let driver = Arc::new(Self {
+            state,
+            changed: Condvar::new(),
+            shown_events: 0.into(),
+            context: context.clone(),
+            token,
+            waker,
+            timeout: options.timeout,
+            label: options.label,
+        });
         context.reactor.add(token, driver.clone());
         context.reactor.set_busy(token, true);
         Ok(driver)
@@ -140,22 +178,83 @@ impl Driver {
         self.reactor().schedule(self.token, deadline);
     }
 
-    /// Notes a blocking call, and whether it will be back at once because it could do nothing.
-    pub fn note_blocking(&self, state: &mut State, waits: bool) {
-        state.calls = state.calls.saturating_add(if waits { BUSY_CALLS } else { 1 });
-        if waits && !state.is_polled && state.waiters == 0 && state.sleepers == [false; 2] {
+    /// Ends a read or a write. After one that does not block, the program may wait for the
+    /// descriptor, so the stream stays polled only if its waits attend to it.
+    pub fn end_call(&self, state: &mut State, outcome: Result<usize, Errno>, blocks: bool) {
+        state.is_used = true;
+        if !blocks && outcome == Err(Errno::AGAIN) {
+            self.note_miss(state);
+        } else {
+            state.misses = 0;
+        }
+        if !blocks && state.attended_until.is_none() {
+            return self.leave(state);
+        }
+        state.calls = state.calls.saturating_add(blocks.into());
+        if outcome.map_or_else(|error| blocks && error == Errno::AGAIN, |len| state.ends_run(len)) {
+            self.expect_calls(state);
+        }
+        self.settle(state);
+    }
+
+    /// A program that spins attends to the stream as well as a wait does.
+    fn note_miss(&self, state: &mut State) {
+        state.misses = (state.misses + 1) % SPINNING_MISSES;
+        if state.misses == 0 {
+            state.attended_until.get_or_insert_with(Instant::now);
+            self.expect_calls(state);
+        }
+    }
+
+    /// The program will call again at once.
+    fn expect_calls(&self, state: &mut State) {
+        state.calls = BUSY_CALLS;
+        self.begin_polling(state);
+    }
+
+    fn begin_polling(&self, state: &mut State) {
+        if !state.is_polled && state.waiters == 0 && state.sleepers == [false; 2] {
             state.is_polled = !state.is_shared && !state.connection.is_connecting();
             self.keep_ticking(state);
         }
     }
 
-    /// Notes a blocking call that has moved `len` bytes. The slower end of a stream never has to
-    /// wait, and is the one that can least afford to wake threads.
-    pub fn note_transfer(&self, state: &mut State, len: usize) {
-        state.run = if len < LONG_CALL { 0 } else { state.run + len };
-        let is_run = state.run >= RUN;
-        state.run %= RUN;
-        self.note_blocking(state, is_run);
+    /// See [`Stream::attend`](crate::Stream::attend).
+    pub fn attend(&self, state: &mut State, now: Instant, may_sleep: bool) -> bool {
+        // A wait that cannot sleep may be followed by one that does not attend, as on an outer epoll set.
+        if may_sleep {
+            (state.is_just_attended, state.misses) = (true, 0);
+            if std::mem::take(&mut state.is_used) {
+                state.attended_until = Some(now + ATTENTION);
+            }
+            state.watching_thread.take_if(|thread| *thread == thread_pointer());
+            if state.is_attended(now) && state.watching_thread.is_none() {
+                self.begin_polling(state);
+            }
+        } else {
+            self.note_miss(state);
+        }
+        if state.is_polled {
+            self.catch_up(state);
+        } else if may_sleep {
+            state.watching_thread.get_or_insert_with(thread_pointer);
+        }
+        state.is_polled
+    }
+
+    /// The thread that has attended to the stream is about to sleep.
+    pub fn stop_attending(&self, state: &mut State) {
+        state.watching_thread.get_or_insert_with(thread_pointer);
+        self.leave(state);
+    }
+
+    /// Like [`Self::settle`], but even a polled stream's descriptor then shows all that is true.
+    fn catch_up(&self, state: &mut State) {
+        if state.is_polled {
+            state.connection.pump();
+            state.update_readiness(true);
+        }
+        self.settle(state);
     }
 
     fn keep_ticking(&self, state: &mut State) {
@@ -173,6 +272,8 @@ impl Driver {
     /// Must follow every change: arms the CQ unless the stream is polled, and updates the
     /// descriptor.
     pub fn settle(&self, state: &mut State) {
+        // The CQ may still be armed from before.
+        self.waker.set_muted(state.is_polled);
         let connection = &mut state.connection;
         if !state.is_polled {
             if let Some(Err(error)) = connection.link.as_ref().map(|link| link.completions.arm()) {
@@ -185,6 +286,9 @@ impl Driver {
         self.follow_if_due(state);
         self.turn_relay(state);
         state.update_readiness(!state.is_polled);
+        let trusted =
+            state.readiness.as_ref().filter(|_| state.is_polled && state.is_just_attended);
+        self.shown_events.store(trusted.map_or(0, |it| it.events().bits()), Relaxed);
         if state.waiters > 0 {
             self.changed.notify_all();
         }
@@ -234,7 +338,7 @@ impl Driver {
                 return (state, false);
             }
             if may_spin && SPIN.allows(now - start) {
-                self.note_blocking(&mut state, true);
+                self.expect_calls(&mut state);
                 // What this thread has taken in may be what another sleeps for.
                 if !state.is_polled {
                     self.settle(&mut state);
@@ -274,7 +378,9 @@ impl Driver {
     fn on_time(&self, state: &mut State) {
         let now = Instant::now();
         if state.next_tick.take_if(|at| *at <= now).is_some() {
-            state.is_polled &= std::mem::take(&mut state.calls) >= BUSY_CALLS;
+            state.is_just_attended = false;
+            state.is_polled &=
+                std::mem::take(&mut state.calls) >= BUSY_CALLS || state.is_attended(now);
             self.keep_ticking(state);
         }
         if matches!(state.handshake, Some(Handshake::Awaiting(deadline)) if deadline <= now) {
@@ -298,11 +404,7 @@ impl Watcher for Driver {
             Wakeup::Time => self.on_time(&mut state),
             Wakeup::Event(event) => self.on_event(&mut state, event),
         }
-        if state.is_polled {
-            state.connection.pump();
-            state.update_readiness(true);
-        }
-        self.settle(&mut state);
+        self.catch_up(&mut state);
     }
 
     /// The descriptor stays as it is, for the threads that are still using it.

@@ -6,6 +6,7 @@
 mod control;
 mod files;
 mod options;
+mod poll;
 mod process;
 mod transfer;
 mod wait;
@@ -40,6 +41,8 @@ pub(crate) const CALLS: &[(&str, *const c_void)] = calls! {
         posix_spawn_file_actions_adddup2 dprintf = fdopen vdprintf = fdopen __dprintf_chk = fdopen
         __vdprintf_chk = fdopen preadv2 = fdopen pwritev2 = fdopen preadv64v2 = fdopen
         pwritev64v2 = fdopen;
+    poll: poll __poll_chk = poll ppoll __ppoll_chk = ppoll select pselect epoll_wait
+        epoll_pwait = epoll_wait epoll_pwait2;
     process: close_range closefrom _exit = exit_at_once _Exit = exit_at_once daemon = detach
         quick_exit = detach execve = exec execv = exec execvp = exec execvpe = exec execveat = exec
         fexecve = exec execl = exec execle = exec execlp = exec posix_spawn = spawn

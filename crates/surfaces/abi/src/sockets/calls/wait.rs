@@ -5,15 +5,13 @@ use std::ffi::{c_int, c_short};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use softverbs_os::wait::Spin;
 use softverbs_sdp::HeldSignals;
 
 use crate::errno::{Result, WOULD_BLOCK};
 use crate::sockets::common::{BlockingCall, DECLINED, NATIVE, Next, Polled, Step, watch};
 use crate::sockets::family::table::{self, OpenFile};
-use crate::sockets::family::{Socket, WaitOn};
+use crate::sockets::family::{Socket, WaitOn, active};
 
-const SPIN: Spin = Spin::yielding_late(50);
 const PEEK_ALL: c_int = libc::MSG_PEEK | libc::MSG_WAITALL;
 const PEEK_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -54,8 +52,11 @@ fn round(
         && flags & (libc::MSG_DONTWAIT | libc::MSG_ERRQUEUE) == 0;
     let context =
         CallContext { socket: &*socket, open: &open, blocks, is_stream, done: &call.done };
+    if is_stream {
+        active::insert(fd);
+    }
     let signals = is_stream.then(HeldSignals::new).flatten();
-    let polled = call.spin(SPIN, || {
+    let polled = call.spin(|| {
         let (before, outcome) = (call.done.get(), attempt(&context));
         socket.refresh(table::borrowed(fd));
         let timeout = || open.timeout(events).filter(|_| blocks);
@@ -74,6 +75,7 @@ fn round(
         Polled::TimedOut => return Err(socket.timed_out()),
         Polled::Idle(left) => left,
     };
+    active::remove(fd);
     let sleep = socket.before_sleep(events)?;
     socket.refresh(table::borrowed(fd));
     Ok(match sleep {

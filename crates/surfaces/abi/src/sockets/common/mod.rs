@@ -4,7 +4,10 @@ mod buffers;
 mod descriptors;
 mod interpose;
 mod options;
+mod spin;
 mod transfer;
 mod wait;
 
-pub(super) use {buffers::*, descriptors::*, interpose::*, options::*, transfer::*, wait::*};
+pub(super) use {
+    buffers::*, descriptors::*, interpose::*, options::*, spin::*, transfer::*, wait::*,
+};

@@ -11,9 +11,9 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use libc::{nfds_t, pollfd, sigset_t, timespec};
-use softverbs_os::wait::Spin;
 use softverbs_sdp::FAULT_SIGNALS;
 
+use super::spin::{note_fruitful_spin, spins_again};
 use crate::errno::{Errno, Result};
 use crate::export::guarded;
 
@@ -108,23 +108,24 @@ impl BlockingCall {
         if self.done.get() > 0 { self.done.get().cast_signed() } else { result }
     }
 
-    /// Repeats `attempt` until it is done, the time runs out, or `spin` says to sleep.
-    pub fn spin(&self, spin: Spin, attempt: impl Fn() -> Result<Step>) -> Result<Polled> {
-        let mut idle_since = None;
+    /// Repeats `attempt` until it is done, the time runs out, or it is time to sleep.
+    pub fn spin(&self, attempt: impl Fn() -> Result<Step>) -> Result<Polled> {
+        let (mut idle_since, mut waited) = (None, Duration::ZERO);
         loop {
-            let timeout = match attempt()? {
+            let step = attempt()?;
+            if !matches!(step, Step::Pending(_)) && idle_since.take().is_some() {
+                note_fruitful_spin(waited);
+            }
+            let timeout = match step {
                 Step::Done(result) => return Ok(Polled::Done(result)),
-                Step::Pending(timeout) => timeout,
-                Step::Advanced(timeout) => {
-                    idle_since = None;
-                    timeout
-                }
+                Step::Pending(timeout) | Step::Advanced(timeout) => timeout,
             };
             let now = Instant::now();
+            waited = now - *idle_since.get_or_insert(now);
             self.deadline.update(|deadline| deadline.or_else(|| now.checked_add(timeout?)));
             match self.deadline.get().map(|deadline| deadline.saturating_duration_since(now)) {
                 Some(Duration::ZERO) => return Ok(Polled::TimedOut),
-                _ if spin.again(now - *idle_since.get_or_insert(now)) => {}
+                _ if spins_again(waited) => {}
                 left => return Ok(Polled::Idle(left)),
             }
         }

@@ -1,5 +1,6 @@
 //! Remembers which descriptors a program has put in epoll sets. A set refers to the socket and not
-//! to its number, so a socket that replaces another must be added again.
+//! to its number, so a socket that replaces another must be added again. A wait on a set also
+//! attends to the streams in it.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -35,6 +36,11 @@ pub(crate) fn remember(set: c_int, fd: c_int, event: epoll_event) -> Result<()> 
         Some(Arc::new(others.chain([(set, event)]).collect()))
     });
     Ok(())
+}
+
+/// The events that the program last asked of this number in `set`, which it may since have left.
+pub(crate) fn last_events(set: c_int, fd: c_int) -> Option<u32> {
+    MEMBERSHIPS.slot(fd)?.load().as_ref()?.iter().find(|it| it.0 == set).map(|it| it.1.events)
 }
 
 /// Takes `fd` out of its sets for as long as `swap` runs.

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ffi::{c_int, c_short, c_ulong, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::message::{Incoming, Outgoing};
 use crate::address::SockAddr;
@@ -85,6 +86,19 @@ pub(crate) trait Socket: Any + Send + Sync {
     /// Makes sure that a call which needs `POLLIN` or `POLLOUT` will be woken.
     fn before_sleep(&self, _events: c_short) -> Result<WaitOn> {
         Ok(WaitOn::Descriptor)
+    }
+
+    /// Brings what has arrived to the descriptor, for which the thread is about to wait. Returns
+    /// whether the socket counts on further calls of this, or else on [`Self::stop_attending`].
+    fn attend(&self, _now: Instant, _may_sleep: bool) -> bool {
+        false
+    }
+
+    fn stop_attending(&self) {}
+
+    /// Those of `POLLIN` and `POLLOUT` for which attending would add nothing. This takes no lock.
+    fn shown_events(&self) -> c_short {
+        0
     }
 
     /// The error of a call whose `SO_RCVTIMEO` or `SO_SNDTIMEO` has run out.

@@ -13,6 +13,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_timeout};
 use softverbs_engine::Epoch;
 use softverbs_os::Fd;
+use softverbs_sdp::HeldSignals;
 
 use super::epoll;
 use super::socket::{Opened, Socket};
@@ -197,10 +198,12 @@ pub(crate) fn assign(fd: c_int, open: Option<Arc<OpenFile>>) -> Result<()> {
 pub(crate) fn close(fd: c_int) -> Result<()> {
     // The socket is closed after the descriptor, so that it sees whether any process still has one.
     let last = find(fd).and_then(|_| replace(fd, None))?;
+    // Dropping the last socket closes the device.
+    let _held = HeldSignals::new();
     last.as_ref().inspect(|socket| socket.before_close(borrowed(fd)));
     // SAFETY: the program has asked for this.
     let closed = checked(unsafe { libc::syscall(libc::SYS_close, fd) });
-    last.inspect(|socket| socket.close());
+    last.into_iter().for_each(|socket| socket.close());
     closed.map(drop)
 }
 
@@ -333,6 +336,11 @@ pub(crate) fn find(fd: c_int) -> Result<Arc<OpenFile>> {
     }
     forget(fd, open);
     Err(NATIVE)
+}
+
+/// The socket that `fd` stood for when we last saw it. This makes no system call.
+pub(crate) fn last_socket(fd: c_int) -> Option<Arc<dyn Socket>> {
+    TABLE.slot(fd)?.load().as_ref()?.own_socket()
 }
 
 pub(crate) fn socket(fd: c_int) -> Result<Arc<dyn Socket>> {

@@ -5,7 +5,6 @@ use std::ffi::{c_int, c_short};
 use std::time::Duration;
 
 use softverbs_os::lock;
-use softverbs_os::wait::Spin;
 use softverbs_rsocket::Options;
 
 use super::process::{ProcessState, Wakeup};
@@ -14,7 +13,6 @@ use crate::errno::{Result, WOULD_BLOCK};
 use crate::export::keeping_errno;
 use crate::sockets::common::{BlockingCall, Next, Polled, Step};
 
-const SPIN: Spin = Spin::busy(20);
 /// How often a thread tries again if it cannot have an eventfd.
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -58,7 +56,7 @@ pub(super) fn block_on(
 ) -> isize {
     let has_wakeup = Cell::new(false);
     let result = call.run(|| {
-        let left = match (call.spin(SPIN, || attempt(None))?, kind) {
+        let left = match (call.spin(|| attempt(None))?, kind) {
             (Polled::Done(result), _) => return Ok(Next::Return(result.cast_signed())),
             (Polled::TimedOut, CallKind::Transfer) => return Err(WOULD_BLOCK),
             (Polled::TimedOut, CallKind::Poll) => return Ok(Next::Return(0)),

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::SOL_SOCKET;
 use softverbs_os::lock;
@@ -352,6 +352,18 @@ impl Socket for Sdp {
         Ok(WaitOn::Descriptor)
     }
 
+    fn attend(&self, now: Instant, may_sleep: bool) -> bool {
+        self.stream.get().is_some_and(|stream| stream.attend(now, may_sleep))
+    }
+
+    fn stop_attending(&self) {
+        self.stream.get().inspect(|stream| stream.stop_attending());
+    }
+
+    fn shown_events(&self) -> c_short {
+        self.stream.get().map_or(0, Stream::shown_events)
+    }
+
     fn set_option(&self, key: OptionKey, value: &[u8]) -> Result<()> {
         if key == (SOL_SOCKET, libc::SO_ZEROCOPY) {
             return Err(unsupported("no notifications of MSG_ZEROCOPY would come"));
@@ -425,6 +437,7 @@ impl Socket for Sdp {
     }
 
     fn share(&self, descriptor: BorrowedFd<'_>) {
+        let _held = HeldSignals::new();
         self.is_shared.store(true, Relaxed);
         self.stream.get().inspect(|stream| stream.share());
         self.listener.get().inspect(|listener| listener.share(descriptor));
