@@ -27,10 +27,10 @@ use row::{Measurement, Table};
 use sections::Section;
 use testbed::{Cpus, Testbed};
 
-const PACKAGES: &str = "perftest ucx-utils iperf3 iputils-ping sockperf iproute2 gnuplot-nox qperf \
+const PACKAGES: &str = "perftest rdmacm-utils ucx-utils iperf3 iputils-ping sockperf iproute2 gnuplot-nox qperf \
                         gcc libc6-dev libibverbs-dev librdmacm-dev";
 const MPI_PACKAGES: &str = "openmpi-bin libopenmpi-dev";
-const STORAGE_PACKAGES: &str = "tgt libiscsi-bin";
+const STORAGE_PACKAGES: &str = "tgt libiscsi-bin qemu-utils qemu-block-extra";
 
 /// Measure programs on softverbs beside the best that this machine does without it
 #[derive(Args)]

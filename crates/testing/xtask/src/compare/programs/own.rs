@@ -43,23 +43,25 @@ impl Program for Bench {
     }
 }
 
-/// Millions of RDS Writes of 64 bytes a second.
+/// Millions of RDS messages or Writes of 64 bytes a second.
 #[derive(Clone, Copy, Debug)]
-pub enum RdsWrites {
-    Normal,
-    Silent,
+pub enum RdsRate {
+    Messages,
+    NormalWrites,
+    SilentWrites,
 }
 
-impl Program for RdsWrites {
+impl Program for RdsRate {
     fn measure(&self, turn: &Turn) -> Result<f64> {
         let case = match self {
-            RdsWrites::Normal => "normal_rate",
-            RdsWrites::Silent => "silent_rate",
+            RdsRate::Messages => "message_rate",
+            RdsRate::NormalWrites => "normal_rate",
+            RdsRate::SilentWrites => "silent_rate",
         };
         let program = turn.run("").then(&turn.testbed.workspace.compile("rds", "-D_GNU_SOURCE")?);
         let address = &turn.address;
         let side = |side| {
-            program.words(format!("{side} {address} {address} {PORT} --count 300000 {case}"))
+            program.words(format!("{side} {address} {address} {PORT} --count 200000 {case}"))
         };
         named_figure(&turn.client_output(&side("server"), &side("client"))?, "rate")
     }

@@ -1,8 +1,8 @@
-//! Programs that use ordinary sockets and files: iperf3, sockperf, qperf and dd.
+//! Programs that use ordinary sockets and files: iperf3, rstream, sockperf, qperf and dd.
 
 use anyhow::Result;
 
-use super::program::{MIB, Program, column, figure_in};
+use super::program::{MIB, Program, column, figure_in, named_figure};
 use crate::compare::testbed::{PORT, TIMEOUT, Turn};
 use crate::system::{Line, Process};
 
@@ -38,8 +38,13 @@ pub fn iperf3(launch: Launch, amount: &'static str) -> Iperf3 {
     Iperf3 { launch, amount }
 }
 
+/// With several streams, their sum comes last.
 fn parse_iperf3(output: &str) -> Result<f64> {
-    figure_in(output, |words| column(words, 6).filter(|_| words.contains(&"receiver")))
+    let total = output.lines().rfind(|line| line.ends_with("receiver")).unwrap_or(output);
+    figure_in(total, |words| match words {
+        [.., figure, "MBytes/sec", "receiver"] => figure.parse().ok(),
+        _ => None,
+    })
 }
 
 impl Program for Iperf3 {
@@ -47,6 +52,45 @@ impl Program for Iperf3 {
         let line = self.launch.prefix(turn).words(format!("iperf3 -p {PORT}"));
         let client = line.words(format!("-c {} {} -f M", turn.address, self.amount));
         parse_iperf3(&turn.client_output(&line.words("-s -1"), &client)?)
+    }
+}
+
+/// The MiB/s of rdma-core's `rstream`, which sends so many bytes each way in turn.
+#[derive(Clone, Copy, Debug)]
+pub struct Rstream {
+    pub bytes: u32,
+    /// Such as `-T b` to block, or `-T s` for TCP.
+    pub options: &'static str,
+}
+
+/// It gives its rate in units of 10⁹ bits a second.
+fn parse_rstream(output: &str) -> Result<f64> {
+    figure_in(output, |words| match words {
+        ["custom", .., rate, _] => Some(rate.parse::<f64>().ok()? * 1e9 / 8.0 / MIB),
+        _ => None,
+    })
+}
+
+impl Program for Rstream {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let (Self { bytes, options }, address) = (self, &turn.address);
+        let count = ((512 << 20) / bytes).min(20_000);
+        let line = turn.run("").words(format!("rstream -p {PORT} -S {bytes} -C {count} -I 1"));
+        let side = |role| line.words(format!("{role} {address} {options}"));
+        parse_rstream(&turn.client_output(&side("-b"), &side("-s"))?)
+    }
+}
+
+/// The thousands of small requests a second that an epoll loop answers on so many connections.
+#[derive(Clone, Debug)]
+pub struct EventLoop(pub Launch, pub u32);
+
+impl Program for EventLoop {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let program = turn.testbed.workspace.compile("programs/event_loop.c", "")?;
+        let line = self.0.prefix(turn).then(&program);
+        let side = |role| line.words(format!("{role} {PORT} {}", self.1));
+        named_figure(&turn.client_output(&side("server"), &side("client"))?, "rate")
     }
 }
 
@@ -146,6 +190,15 @@ mod tests {
 [  5]   0.00-0.43   sec  1021 MBytes  2360 MBytes/sec                  receiver
 ";
         assert_eq!(parse_iperf3(output).unwrap(), 2360.0);
+    }
+
+    #[test]
+    fn rstream_is_converted_to_our_units() {
+        let output = "\
+name      bytes   xfers   iters   total       time     Gb/sec    usec/xfer
+custom    64k     5k      1       625m        0.06s     83.89       6.25
+";
+        assert_eq!(parse_rstream(output).unwrap().round(), 10000.0);
     }
 
     #[test]

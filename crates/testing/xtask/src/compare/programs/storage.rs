@@ -1,15 +1,16 @@
-//! iscsi-perf against `softverbs target` or tgt, both on softverbs, over one cached file.
+//! Initiators against `softverbs target` or tgt, both on softverbs, over one cached file.
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use regex_lite::Regex;
 use rustix::process::Signal;
 
-use super::program::Program;
+use super::program::{MIB, Program, figure_in};
 use crate::compare::testbed::{TIMEOUT, Turn};
 use crate::system::interrupt::wait_for;
 use crate::system::{Line, Log, Process};
@@ -35,6 +36,19 @@ pub enum Reads {
 #[derive(Clone, Debug)]
 pub struct IscsiPerf(pub IserTarget, pub Reads);
 
+/// The MiB/s of `qemu-img bench`, with 32 requests queued.
+#[derive(Clone, Debug)]
+pub struct QemuBench {
+    pub target: IserTarget,
+    pub bytes: u64,
+    pub writes: bool,
+}
+
+/// The MiB/s at which `softverbs copy` reads the whole disk, in commands of 256 KiB. The scheme of
+/// the URL is `iser`, or for our target `srp`.
+#[derive(Clone, Debug)]
+pub struct DiskCopy(pub IserTarget, pub &'static str);
+
 fn disk(turn: &Turn) -> Result<PathBuf> {
     let path = turn.testbed.workspace.path("disk");
     if !path.exists() {
@@ -54,7 +68,7 @@ fn start_target(turn: &Turn, line: &Line) -> Result<Process> {
 }
 
 fn start_softverbs(turn: &Turn, disk: &Path) -> Result<Process> {
-    let options = format!("--iser {} --name {TARGET_NAME}", turn.address);
+    let options = format!("--srp {0} --iser {0} --name {TARGET_NAME}", turn.address);
     start_target(turn, &turn.softverbs("target").words(options).arg(disk))
 }
 
@@ -78,6 +92,17 @@ fn start_tgt(turn: &Turn, disk: &Path) -> Result<Process> {
     Ok(tgtd)
 }
 
+impl IserTarget {
+    /// Returns its process, and the URL of its disk without the scheme.
+    fn start(self, turn: &Turn) -> Result<(Process, String)> {
+        let (process, lun) = match self {
+            IserTarget::Softverbs => (start_softverbs(turn, &disk(turn)?)?, 0),
+            IserTarget::Tgt => (start_tgt(turn, &disk(turn)?)?, 1),
+        };
+        Ok((process, format!("{}/{TARGET_NAME}/{lun}", turn.address)))
+    }
+}
+
 /// The reports of progress have averages too, but only the final report ends with them.
 fn parse(output: &str, reads: Reads) -> Result<f64> {
     let averages = Regex::new(r"(?m)iops average (\d+) \((\d+) MB/s\) *$")?;
@@ -87,19 +112,41 @@ fn parse(output: &str, reads: Reads) -> Result<f64> {
 
 impl Program for IscsiPerf {
     fn measure(&self, turn: &Turn) -> Result<f64> {
-        let (&Self(target, reads), disk) = (self, disk(turn)?);
-        let (_target, lun) = match target {
-            IserTarget::Softverbs => (start_softverbs(turn, &disk)?, 0),
-            IserTarget::Tgt => (start_tgt(turn, &disk)?, 1),
-        };
+        let ((_target, disk), reads) = (self.0.start(turn)?, self.1);
         let pattern = match reads {
             Reads::SmallRandom => "-b 8 -r",
             Reads::LargeSequential => "-b 512",
         };
-        let url = format!("iser://{}/{TARGET_NAME}/{lun}", turn.address);
-        let perf = format!("iscsi-perf -i {TARGET_NAME} -t 1 -m 32 {pattern} {url}");
+        let perf = format!("iscsi-perf -i {TARGET_NAME} -t 1 -m 32 {pattern} iser://{disk}");
         let client = Process::start(&turn.client.then(&turn.run("")).words(perf))?;
         parse(&client.finish(TIMEOUT)?, reads)
+    }
+}
+
+impl Program for QemuBench {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let (&Self { bytes, writes, .. }, (_target, disk)) = (self, self.target.start(turn)?);
+        let (count, way) = ((2 * DISK_BYTES / bytes).min(20_000), if writes { "-w" } else { "" });
+        let bench =
+            format!("qemu-img bench -f raw -d 32 -c {count} -s {bytes} {way} iser://{disk}");
+        let client = Process::start(&turn.client.then(&turn.run("")).words(bench))?;
+        let seconds = figure_in(&client.finish(TIMEOUT)?, |words| match words {
+            ["Run", "completed", "in", seconds, _] => seconds.parse().ok(),
+            _ => None,
+        })?;
+        // Otherwise the kernel would write it back during another measurement.
+        File::open(self::disk(turn)?)?.sync_all()?;
+        Ok((count * bytes) as f64 / MIB / seconds)
+    }
+}
+
+impl Program for DiskCopy {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let (_target, disk) = self.0.start(turn)?;
+        let copy = turn.softverbs("copy").words(format!("{}://{disk} /dev/null", self.1));
+        let start = Instant::now();
+        turn.client.then(&copy).run()?;
+        Ok(DISK_BYTES as f64 / MIB / start.elapsed().as_secs_f64())
     }
 }
 

@@ -22,9 +22,9 @@ pub enum Section {
     Mapped,
     /// Open MPI on one host and in a cluster, beside its own shared memory and TCP
     Mpi,
-    /// qperf over RDS, beside TCP; silent Writes beside normal ones
+    /// qperf over RDS, beside TCP; silent Writes beside messages
     Rds,
-    /// qperf and iperf3 over SDP, beside TCP
+    /// qperf, iperf3 and epoll loops over SDP, and rstream over rsockets, beside TCP
     Sdp,
     /// Two network namespaces on a veth pair, beside UCX over TCP (needs root)
     Roce,
@@ -34,7 +34,7 @@ pub enum Section {
     Infiniband,
     /// iperf3 over softverbs ipoib, beside the veth pair; memory for 128 peers (needs root)
     Ipoib,
-    /// iscsi-perf against softverbs target, beside tgt (needs root)
+    /// iSER and SRP initiators against softverbs target, beside tgt (needs root)
     Storage,
     /// Inside the emulated guest of scripts/kernel-peer, beside rxe and siw (needs root)
     Guest,

@@ -1,9 +1,9 @@
-//! The rows that measure the upper layers: RDS, SDP, IPoIB and iSER.
+//! The rows that measure the upper layers: RDS, SDP, rsockets, IPoIB, iSER and SRP.
 
 use crate::compare::programs::ipoib::{IpoibStream, ManyPeers, Memory, timed_stream};
-use crate::compare::programs::own::RdsWrites;
-use crate::compare::programs::sockets::{ByteCopies, Launch, iperf3, qperf};
-use crate::compare::programs::storage::{IscsiPerf, IserTarget, Reads};
+use crate::compare::programs::own::RdsRate;
+use crate::compare::programs::sockets::{ByteCopies, EventLoop, Launch, Rstream, iperf3, qperf};
+use crate::compare::programs::storage::{DiskCopy, IscsiPerf, IserTarget, QemuBench, Reads};
 use crate::compare::row::Table;
 use crate::compare::row::Target::{self, AtLeast, AtMost};
 use crate::compare::testbed::PORT;
@@ -21,15 +21,17 @@ pub fn rds() -> Table {
         .row("qperf rds_bw 8 KiB", "MiB/s", ours("rds_bw", 8192))
         .beside("tcp_bw", plain("tcp_bw", 8192));
     table
-        .row("Silent Writes 64 B", "M/s", OneHost.run(RdsWrites::Silent))
-        .beside("normal", OneHost.run(RdsWrites::Normal));
+        .row("Silent Writes 64 B", "M/s", OneHost.run(RdsRate::SilentWrites))
+        .beside("messages", OneHost.run(RdsRate::Messages))
+        .target(AtLeast(1.0));
+    table.row("Writes 64 B, each with a message", "M/s", OneHost.run(RdsRate::NormalWrites));
     table
 }
 
 pub fn sdp() -> Table {
-    let mut table = Table::new("SDP on one host");
+    let mut table = Table::new("SDP and rsockets on one host");
     let test = |test, bytes, options| OneHost.run(qperf(Launch::softverbs(options), test, bytes));
-    let stream = |options: &str| OneHost.run(iperf3(Launch::softverbs(options), "-n 2G"));
+    let moved = || Launch::softverbs(format!("--sdp {PORT}"));
     table
         .row("qperf sdp_lat 1 B", "µs", test("sdp_lat", 1, ""))
         .beside("tcp_lat", test("tcp_lat", 1, ""))
@@ -41,9 +43,42 @@ pub fn sdp() -> Table {
     table
         .row("qperf sdp_bw 1 MiB", "MiB/s", test("sdp_bw", 1 << 20, ""))
         .beside("without zero copy", test("sdp_bw", 1 << 20, "--sdp-zero-copy 0"));
-    table
-        .row("iperf3 under --sdp", "MiB/s", stream(&format!("--sdp {PORT}")))
-        .beside("TCP", stream(""));
+    for (title, options, target) in [
+        ("", "-C reno -n 2G", AtLeast(1.5)),
+        (", reversed", "-C reno -n 2G -R", AtLeast(1.5)),
+        (", 4 streams", "-C reno -n 2G -P 4", Target::None),
+        (", writes of 1 MiB", "-C reno -n 2G -l 1M", Target::None),
+        (", writes of 8 KiB", "-C reno -n 512M -l 8K", Target::None),
+        (", writes of 256 B", "-C reno -n 32M -l 256", Target::None),
+    ] {
+        table
+            .row(
+                format!("iperf3 under --sdp{title}"),
+                "MiB/s",
+                OneHost.run(iperf3(moved(), options)),
+            )
+            .beside("TCP", OneHost.run(iperf3(Launch::Plain, options)))
+            .target(target);
+    }
+    for (title, connections) in [("one connection", 1), ("50 connections", 50)] {
+        let requests = |launch| OneHost.run(EventLoop(launch, connections));
+        table
+            .row(format!("Requests of 64 B by epoll, {title}"), "k/s", requests(moved()))
+            .beside("TCP", requests(Launch::Plain));
+    }
+    for (title, bytes, [options, tcp]) in [
+        ("64 B", 64, ["", "-T s"]),
+        ("4 KiB", 4 << 10, ["", "-T s"]),
+        ("64 KiB", 64 << 10, ["", "-T s"]),
+        ("64 KiB, with poll", 64 << 10, ["-T a", "-T a -T s"]),
+        ("1 MiB", 1 << 20, ["", "-T s"]),
+        ("1 MiB, blocking", 1 << 20, ["-T b", "-T b -T s"]),
+    ] {
+        table
+            .row(format!("rstream {title}"), "MiB/s", OneHost.run(Rstream { bytes, options }))
+            .beside("TCP", OneHost.run(Rstream { bytes, options: tcp }))
+            .target(AtLeast(1.5));
+    }
     let copies = OneHost.run(ByteCopies::UnderSoftverbs);
     table
         .row("dd, a byte at a time, under softverbs run", "µs", copies)
@@ -80,19 +115,37 @@ pub fn ipoib(mtus: &[u32]) -> Table {
 }
 
 pub fn storage(mtu: u32) -> Table {
-    let mut table = Table::new("iSER, by iscsi-perf with 32 commands queued");
+    let mut table = Table::new("iSER and SRP, with 32 commands queued");
     let veth = format!("veth, MTU {mtu}");
-    for (place_name, place) in [("one host", BesideServer(mtu)), (&veth, Veth(mtu))] {
-        for (title, unit, reads) in [
-            ("4 KiB random reads", "IOPS", Reads::SmallRandom),
-            ("256 KiB sequential reads", "MiB/s", Reads::LargeSequential),
+    let one_host = BesideServer(mtu);
+    for (place_name, place, large) in [("one host", one_host, 1.3), (&veth, Veth(mtu), 1.0)] {
+        for (title, unit, reads, least) in [
+            ("4 KiB random reads", "IOPS", Reads::SmallRandom, 1.0),
+            ("256 KiB sequential reads", "MiB/s", Reads::LargeSequential, large),
         ] {
             let against = |target| place.run(IscsiPerf(target, reads));
             table
                 .row(format!("{title}, {place_name}"), unit, against(IserTarget::Softverbs))
                 .beside("tgt", against(IserTarget::Tgt))
-                .target(AtLeast(1.0));
+                .target(AtLeast(least));
         }
+    }
+    for (title, scheme) in [("iSER", "iser"), ("SRP", "srp")] {
+        let ours = one_host.run(DiskCopy(IserTarget::Softverbs, scheme));
+        table
+            .row(format!("softverbs copy by {title}, 256 KiB reads, one host"), "MiB/s", ours)
+            .beside("tgt by iSER", one_host.run(DiskCopy(IserTarget::Tgt, "iser")))
+            .target(AtLeast(1.3));
+    }
+    for (title, bytes, writes) in [
+        ("1 MiB reads", 1 << 20, false),
+        ("4 KiB writes", 4 << 10, true),
+        ("1 MiB writes", 1 << 20, true),
+    ] {
+        let against = |target| one_host.run(QemuBench { target, bytes, writes });
+        table
+            .row(format!("qemu-img, {title}, one host"), "MiB/s", against(IserTarget::Softverbs))
+            .beside("tgt", against(IserTarget::Tgt));
     }
     table
 }
