@@ -7,19 +7,16 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rustix::event::PollFlags;
 use softverbs::{
     Buffer, BufferPool, Completion, CompletionQueue, Device, ErrorKind, Operation, QueuePair,
     QueuePairOptions, Status, Work,
 };
-use softverbs_os::wait::{Deadline, Spin, readable, ready_now};
+use softverbs_os::wait::{Deadline, readable};
 
 use crate::{Error, Result};
 
 /// Completions that are taken at a time.
 const BATCH: usize = 64;
-/// A sleeper is woken by way of the device's thread, and cannot take its share of a long copy.
-const SPIN: Spin = Spin::yielding_late(100);
 /// Marks the start of our explanation in the private data of a rejection.
 const REASON_MARK: &[u8] = b"softverbs: ";
 const MAX_REJECTION_LEN: usize = 148;
@@ -189,23 +186,12 @@ impl SessionLink {
     /// Gathers completions, first sleeping until there is one, `other` is readable or the time has
     /// come. Returns whether `other` is readable.
     pub fn wait(&mut self, other: Option<BorrowedFd<'_>>, until: Instant) -> bool {
-        let start = Instant::now();
-        while !self.poll() {
-            if other.is_some_and(|it| !ready_now(it, PollFlags::IN).is_empty()) {
-                return true;
-            }
-            // Polling may have made room by retiring unsignalled work.
-            self.flush();
-            if !SPIN.again(start.elapsed()) {
-                return self.sleep(other, until);
-            }
+        if self.poll() {
+            return false;
         }
-        false
-    }
-
-    fn sleep(&mut self, other: Option<BorrowedFd<'_>>, until: Instant) -> bool {
         let armed = self.completions.arm();
         self.note(armed);
+        // Polling may have made room by retiring unsignalled work.
         self.flush();
         if self.poll() || self.failure.is_some() {
             return false;
