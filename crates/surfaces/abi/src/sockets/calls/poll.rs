@@ -36,7 +36,8 @@ fn attend(
     let saved = Errno::last();
     let result = offered(|| {
         let (signals, start) = (HeldSignals::new(), Instant::now());
-        let mut sockets: Vec<_> = watched.map(|(fd, _)| (fd, table::last_socket(fd))).collect();
+        let mut sockets: Vec<_> =
+            watched.clone().map(|(fd, _)| (fd, table::last_socket(fd))).collect();
         let mut now = start;
         loop {
             sockets.retain(|(fd, socket)| {
@@ -46,7 +47,8 @@ fn attend(
                 }
                 is_attended
             });
-            if !may_sleep || is_ready() {
+            let is_shown = || !sockets.is_empty() && watched.clone().all(shows_all);
+            if !may_sleep || is_shown() || is_ready() {
                 note_fruitful_spin(now - start);
                 return Err(NATIVE);
             }
