@@ -5,6 +5,9 @@
 
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use softverbs_os::wait::Spin;
 
 use super::Keeper;
 use super::port::Port;
@@ -15,6 +18,10 @@ use crate::shared::{Reader, Ring};
 /// As many as one call takes, if they are aligned.
 const MAX_WRITES: usize = 62;
 const MAX_LEN: usize = 8 << 10;
+/// A keeper that has caught up with so long a run rests, or it would take the outbox's cache lines
+/// from the sender after every few Writes.
+const STREAM: usize = 4;
+const REST: Spin = Spin::yielding(15);
 
 /// Reads a record's headers. If it is such a Write, returns the name of its region and its address.
 fn silent_write(record: &mut Reader<'_>) -> Option<((IpAddr, u32), u64)> {
@@ -45,6 +52,7 @@ impl Keeper {
             ends.push(record.end());
             view = Some(found);
         }
+        let has_caught_up = ends.last() == Some(&outbox.positions.written.load(SeqCst));
         let done = view?.scatter(&writes, &data);
         if let Some(&end) = ends[..done].last() {
             port.note_collected(end);
@@ -53,6 +61,10 @@ impl Keeper {
                 Charge::of_message(0, true).plus(Charge::of_operation(Verb::Write, len as u64))
             });
             port.give_back(charges.fold(Charge::default(), Charge::plus));
+        }
+        if has_caught_up && done >= STREAM {
+            let start = Instant::now();
+            while REST.again(start.elapsed()) {}
         }
         Some(done)
     }

@@ -84,7 +84,10 @@ impl PendingSlots {
     /// Marks a socket's slot. Returns whether the keeper sleeps, so that its doorbell must be rung
     /// too.
     pub fn mark_pending(&self, slot: usize) -> bool {
-        self.bits[slot % MAX_SOCKETS / 64].fetch_or(1 << (slot % 64), SeqCst);
+        let (word, bit) = (&self.bits[slot % MAX_SOCKETS / 64], 1 << (slot % 64));
+        if word.load(SeqCst) & bit == 0 {
+            word.fetch_or(bit, SeqCst);
+        }
         self.is_asleep.load(SeqCst)
     }
 

@@ -10,7 +10,7 @@ mod send;
 mod session;
 mod waiting;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
@@ -40,7 +40,7 @@ struct Attachment {
     session: Arc<Session>,
     slot: usize,
     /// The routes by destination. That to another host is under its address with port 0.
-    routes: HashMap<SocketAddr, Route>,
+    routes: BTreeMap<SocketAddr, Route>,
     regions: Regions,
 }
 
@@ -274,7 +274,7 @@ impl Core {
             self.store.store(Some(store));
         }
         let Reply::Slot(slot) = outcome?.0 else { return Err(Errno::PROTO) };
-        Ok(Attachment { session, slot, routes: HashMap::new(), regions: Regions::default() })
+        Ok(Attachment { session, slot, routes: BTreeMap::new(), regions: Regions::default() })
     }
 
     /// Runs `work` with the socket attached to a keeper, and again if that turns out to have died.
