@@ -27,8 +27,8 @@ use row::{Measurement, Table};
 use sections::Section;
 use testbed::{Cpus, Testbed};
 
-const PACKAGES: &str = "perftest rdmacm-utils ucx-utils iperf3 iputils-ping sockperf iproute2 gnuplot-nox qperf \
-                        gcc libc6-dev libibverbs-dev librdmacm-dev";
+const PACKAGES: &str = "perftest ucx-utils iperf3 iputils-ping sockperf iproute2 gnuplot-nox qperf \
+                        rdmacm-utils gcc libc6-dev libibverbs-dev librdmacm-dev";
 const MPI_PACKAGES: &str = "openmpi-bin libopenmpi-dev";
 const STORAGE_PACKAGES: &str = "tgt libiscsi-bin qemu-utils qemu-block-extra";
 

@@ -36,13 +36,9 @@ pub enum Reads {
 #[derive(Clone, Debug)]
 pub struct IscsiPerf(pub IserTarget, pub Reads);
 
-/// The MiB/s of `qemu-img bench`, with 32 requests queued.
+/// The MiB/s of `qemu-img bench`, with 32 writes of so many bytes queued.
 #[derive(Clone, Debug)]
-pub struct QemuBench {
-    pub target: IserTarget,
-    pub bytes: u64,
-    pub writes: bool,
-}
+pub struct QemuWrites(pub IserTarget, pub u64);
 
 /// The MiB/s at which `softverbs copy` reads the whole disk, in commands of 256 KiB. The scheme of
 /// the URL is `iser`, or for our target `srp`.
@@ -88,7 +84,10 @@ fn start_tgt(turn: &Turn, disk: &Path) -> Result<Process> {
     tgtadm.words("--op new --mode target -T").arg(TARGET_NAME).run()?;
     tgtadm.words("--op new --mode logicalunit --lun 1 -b").arg(disk).run()?;
     tgtadm.words("--op bind --mode target -I ALL").run()?;
-    tgtadm.words("--op bind --mode target -Q").arg(TARGET_NAME).run()?;
+    // The second is the name that QEMU gives itself.
+    for initiator in [TARGET_NAME, "iqn.2008-11.org.linux-kvm"] {
+        tgtadm.words("--op bind --mode target -Q").arg(initiator).run()?;
+    }
     Ok(tgtd)
 }
 
@@ -123,12 +122,11 @@ impl Program for IscsiPerf {
     }
 }
 
-impl Program for QemuBench {
+impl Program for QemuWrites {
     fn measure(&self, turn: &Turn) -> Result<f64> {
-        let (&Self { bytes, writes, .. }, (_target, disk)) = (self, self.target.start(turn)?);
-        let (count, way) = ((2 * DISK_BYTES / bytes).min(20_000), if writes { "-w" } else { "" });
-        let bench =
-            format!("qemu-img bench -f raw -d 32 -c {count} -s {bytes} {way} iser://{disk}");
+        let ((_target, disk), bytes) = (self.0.start(turn)?, self.1);
+        let count = (2 * DISK_BYTES / bytes).min(20_000);
+        let bench = format!("qemu-img bench -w -f raw -d 32 -c {count} -s {bytes} iser://{disk}");
         let client = Process::start(&turn.client.then(&turn.run("")).words(bench))?;
         let seconds = figure_in(&client.finish(TIMEOUT)?, |words| match words {
             ["Run", "completed", "in", seconds, _] => seconds.parse().ok(),
@@ -143,7 +141,8 @@ impl Program for QemuBench {
 impl Program for DiskCopy {
     fn measure(&self, turn: &Turn) -> Result<f64> {
         let (_target, disk) = self.0.start(turn)?;
-        let copy = turn.softverbs("copy").words(format!("{}://{disk} /dev/null", self.1));
+        let copy = format!("--initiator {TARGET_NAME} {}://{disk} /dev/null", self.1);
+        let copy = turn.softverbs("copy").words(copy);
         let start = Instant::now();
         turn.client.then(&copy).run()?;
         Ok(DISK_BYTES as f64 / MIB / start.elapsed().as_secs_f64())

@@ -3,7 +3,7 @@
 use crate::compare::programs::ipoib::{IpoibStream, ManyPeers, Memory, timed_stream};
 use crate::compare::programs::own::RdsRate;
 use crate::compare::programs::sockets::{ByteCopies, EventLoop, Launch, Rstream, iperf3, qperf};
-use crate::compare::programs::storage::{DiskCopy, IscsiPerf, IserTarget, QemuBench, Reads};
+use crate::compare::programs::storage::{DiskCopy, IscsiPerf, IserTarget, QemuWrites, Reads};
 use crate::compare::row::Table;
 use crate::compare::row::Target::{self, AtLeast, AtMost};
 use crate::compare::testbed::PORT;
@@ -137,12 +137,9 @@ pub fn storage(mtu: u32) -> Table {
             .beside("tgt by iSER", one_host.run(DiskCopy(IserTarget::Tgt, "iser")))
             .target(AtLeast(1.3));
     }
-    for (title, bytes, writes) in [
-        ("1 MiB reads", 1 << 20, false),
-        ("4 KiB writes", 4 << 10, true),
-        ("1 MiB writes", 1 << 20, true),
-    ] {
-        let against = |target| one_host.run(QemuBench { target, bytes, writes });
+    // Against tgt, qemu-img fails with requests of 1 MiB.
+    for (title, bytes) in [("4 KiB writes", 4 << 10), ("256 KiB writes", 256 << 10)] {
+        let against = |target| one_host.run(QemuWrites(target, bytes));
         table
             .row(format!("qemu-img, {title}, one host"), "MiB/s", against(IserTarget::Softverbs))
             .beside("tgt", against(IserTarget::Tgt));
