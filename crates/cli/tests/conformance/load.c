@@ -84,7 +84,7 @@ static void check_long_stream(void)
     barrier();
 }
 
-CASE(a_long_stream_arrives_intact, MANUAL | EXACT) { check_long_stream(); }
+CASE(a_long_stream_arrives_intact, EXACT) { check_long_stream(); }
 
 CASE(a_long_stream_arrives_intact_over_ipv6, MANUAL | EXACT | IPV6)
 {

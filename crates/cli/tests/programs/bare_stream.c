@@ -103,23 +103,31 @@ static void receive(int fd)
     }
 }
 
-static void fill(char *bytes, bool is_lent)
+static void fill(char *bytes)
 {
     for (char *next = bytes; next < bytes + frames * frame; next += frame) {
-        /* The receiver has these lines, and would otherwise give them up one by one. */
-        for (size_t at = 0; is_lent && is_udp && at < frame; at += 64)
-            __builtin_prefetch(next + 2 * KIB + at, 1);
         memcpy(next + HEADERS, next_place(), payload);
         memcpy(next + frame - TRAILER, &(uint32_t){checksum(next + HEADERS)}, TRAILER);
     }
 }
 
-/* UDP is not connected, since RoCE could not then know the IP identification that its CRC covers. */
-static void stream(int fd, const struct sockaddr *to, bool is_lent)
+/* The receiver has the lines of a slot that has been lent, and would give them up one by one. */
+static void copy_past_caches(char *to, const char *from, size_t length)
+{
+#ifdef __x86_64__
+    for (size_t at = 0; at < length; at += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(to + at), _mm_load_si128((const __m128i *)(from + at)));
+    _mm_sfence();
+#else
+    memcpy(to, from, length);
+#endif
+}
+
+static void stream(int fd, bool is_lent)
 {
     const ssize_t length = frames * frame;
-    const size_t slots = is_lent ? window / length + 2 : 1, to_length = to ? sizeof(struct sockaddr_in) : 0;
-    char *const pages = aligned_alloc(2 * MIB, 2 * MIB);
+    const size_t slots = window / length + 2;
+    char *const pages = aligned_alloc(2 * MIB, 2 * MIB), *const bytes = aligned_alloc(4 * KIB, slot);
     int ends[2];
     madvise(pages, 2 * MIB, MADV_HUGEPAGE);
     memset(pages, 0, 2 * MIB);
@@ -132,14 +140,14 @@ static void stream(int fd, const struct sockaddr *to, bool is_lent)
                 continue;
             continue;
         }
-        char *const bytes = pages + call++ % slots * slot;
-        fill(bytes, is_lent);
+        fill(bytes);
         if (is_lent) {
-            CHECK(vmsplice(ends[1], &(struct iovec){bytes, length}, 1, 0) == length);
-            CHECK(!is_udp || !sendto(fd, NULL, 0, MSG_MORE, to, to_length));
+            char *const lent = pages + call++ % slots * slot;
+            copy_past_caches(lent, bytes, length);
+            CHECK(vmsplice(ends[1], &(struct iovec){lent, length}, 1, 0) == length);
             CHECK(splice(ends[0], NULL, fd, NULL, length, 0) == length);
         } else {
-            CHECK(sendto(fd, bytes, length, 0, to, to_length) == length);
+            CHECK(send(fd, bytes, length, 0) == length);
         }
         sent += length;
     }
@@ -173,7 +181,7 @@ int main(int argc, char **argv)
         CHECK(is_udp || (!listen(fd, 1) && (fd = accept(fd, NULL, NULL)) >= 0));
         receive(fd);
     } else {
-        CHECK(is_udp || !connect(fd, to, sizeof address));
-        stream(fd, is_udp ? to : NULL, !strcmp(argv[3], "lent"));
+        CHECK(!connect(fd, to, sizeof address));
+        stream(fd, !strcmp(argv[3], "lent"));
     }
 }

@@ -1,7 +1,6 @@
 //! Sending by a QP's routes, whichever links they take.
 
 use softverbs_port::GidEntry;
-use softverbs_port::udp::Path;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Note};
 use softverbs_proto::ib::{SendError, Shortcut, Silence};
@@ -10,10 +9,10 @@ use softverbs_report::{Carrier, Congestion, Error, Meter};
 use softverbs_ring::Writer;
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Body, Envelope, Header};
-use softverbs_wire::{Gid, Mtu, Psn};
+use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
 use crate::links::Links;
-use crate::roce::{Outgoing, Wire, WireRoute};
+use crate::roce::{DatagramRoute, Outgoing, Wire, WireRoute};
 use crate::route::{Route, Routes, local_envelope};
 use crate::shm::{self, LocalRoute, MappedRoute, Turn, discard_payload};
 
@@ -31,6 +30,8 @@ pub struct Transmitter<'a> {
     pub routes: &'a mut Routes,
     turn: Turn<'a>,
     outgoing: Outgoing,
+    /// The last datagram's route on the wire, with its destination unless that is a group.
+    datagrams: Option<(Option<(Address, Qpn)>, DatagramRoute)>,
     /// Whether a request is among `outgoing`.
     has_request: bool,
     /// Whether the data of a Read is.
@@ -58,6 +59,7 @@ impl<'a> Transmitter<'a> {
             routes,
             turn,
             outgoing: Outgoing::new(core.spec().qpn, core.attr().path_mtu),
+            datagrams: None,
             has_request: false,
             has_read_data: false,
         }
@@ -322,7 +324,10 @@ impl<'a> Transmitter<'a> {
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
         on_drop: impl FnOnce(Cause),
     ) -> Result<(), SendError> {
-        let (env, links) = (self.turn.env, self.links);
+        let (env, links, to) = (self.turn.env, self.links, Some((*address, header.dest_qp)));
+        if self.datagrams.as_ref().is_some_and(|(last, _)| *last == to) {
+            return self.send_on_wire((header, len), fill);
+        }
         let topology = env.ports.topology();
         if self.is_down() || !topology.is_active(address.port) {
             env.counters.discard(Discard::PortDown);
@@ -338,8 +343,9 @@ impl<'a> Transmitter<'a> {
                 fill(payload.as_mut_slice().into()).map_err(SendError::Key)?;
                 return self.send_to_group(wire, ends, address, header, &payload);
             } else if !env.uses_shared_memory(&topology, destination) {
-                if let Ok(path) = wire.datagram_path(ends, address, header.dest_qp) {
-                    return self.send_datagram(wire, &path, (header, len), fill);
+                if let Ok(route) = wire.datagram_route(ends, address, header.dest_qp) {
+                    self.datagrams = Some((to, route));
+                    return self.send_on_wire((header, len), fill);
                 }
             } else if let Some(Ok(Some(ring))) =
                 Slot::of_qp(header.dest_qp).map(|it| fabric.outbound(it))
@@ -357,15 +363,17 @@ impl<'a> Transmitter<'a> {
         discard_payload(len, fill)
     }
 
-    fn send_datagram(
+    /// Sends a datagram by [`Self::datagrams`].
+    #[inline]
+    fn send_on_wire(
         &mut self,
-        wire: &Wire,
-        path: &Path,
-        (header, len): (&Header, u32),
+        packet: (&Header, u32),
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
+        let (wire, (_, route)) =
+            self.links.wire().zip(self.datagrams.as_ref()).expect("it has a route");
         self.turn.meter.switch_to(Carrier::Roce);
-        self.outgoing.push_datagram(wire, path, (header, len), fill)?;
+        self.outgoing.push_datagram(wire, route, packet, fill)?;
         self.turn.meter.add(Counter::PacketsSent, 1);
         Ok(())
     }
@@ -406,9 +414,10 @@ impl<'a> Transmitter<'a> {
                 members.pop();
             }
         }
-        match wire.group_path((source, mgid), address) {
-            Ok(Some(path)) => {
-                self.send_datagram(wire, &path, (header, len), fill).inspect_err(|_| {
+        match wire.group_route((source, mgid), address) {
+            Ok(Some(route)) => {
+                self.datagrams = Some((None, route));
+                self.send_on_wire((header, len), fill).inspect_err(|_| {
                     // The local members have had it.
                     self.routes.current = Route::Group(Vec::new());
                 })?

@@ -15,6 +15,7 @@
 mod capture;
 pub mod closed_port;
 pub mod keeper;
+pub mod lending;
 pub mod mad;
 pub mod names;
 mod neighbour;

@@ -180,6 +180,28 @@ impl<'a> VolatileSliceMut<'a> {
         self.copy_from(data);
     }
 
+    /// Like [`Self::copy_from`], for bytes that another processor has read last and will read next. They
+    /// go to memory if they are aligned, so that this one need not take each cache line from the other.
+    /// Later stores are seen after them.
+    pub fn copy_past_caches(&mut self, data: &[u8]) {
+        assert_eq!(self.len, data.len());
+        #[cfg(target_arch = "x86_64")]
+        if self.start.addr().is_multiple_of(16) {
+            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            let (blocks, rest) = data.as_chunks::<16>();
+            // SAFETY: each load lies in `data`, and each store is aligned and lies in the destination.
+            unsafe {
+                for (at, block) in blocks.iter().enumerate() {
+                    let to = self.start.cast::<__m128i>().add(at);
+                    _mm_stream_si128(to, _mm_loadu_si128(block.as_ptr().cast()));
+                }
+                _mm_sfence();
+            }
+            return self.slice(data.len() - rest.len()..data.len()).copy_from(rest);
+        }
+        self.copy_from(data);
+    }
+
     pub fn fill(&mut self, byte: u8) {
         // SAFETY: the bytes are writable.
         unsafe { self.start.write_bytes(byte, self.len) };

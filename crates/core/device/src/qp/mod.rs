@@ -4,6 +4,7 @@ mod context;
 mod host;
 mod ib;
 mod iwarp;
+mod iwarp_lending;
 mod local;
 mod local_datagrams;
 mod local_references;

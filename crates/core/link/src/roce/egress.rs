@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::epoll::EventFlags;
 use softverbs_os::{self as os, lock};
 use softverbs_port::GidEntry;
-use softverbs_port::udp::{Binding, Lender, OutboundBatch, Path, Sender, Senders};
+use softverbs_port::udp::{Binding, OutboundBatch, Path, RunLender, Sender, Senders};
 use softverbs_proto::ib::flow::QpQueue;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Discard};
@@ -92,11 +92,12 @@ impl Egress {
 
     /// Sends a batch, and takes it back. Returns its lender.
     #[inline]
-    pub fn send(&self, mut batch: Box<OutboundBatch>, path: &Path) -> Option<Box<Lender>> {
+    pub fn send(&self, mut batch: Box<OutboundBatch>, path: &Path) -> Option<Box<RunLender>> {
         if let unsent @ 1.. = batch.flush(path) {
             self.env.counters.discard_many(Discard::Unsent, unsent);
         }
         let lender = batch.lender.take();
+        batch.fills = false;
         lock(&self.spare).push(batch);
         if path.sender.is_full() {
             self.await_room(path, None);

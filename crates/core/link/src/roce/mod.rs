@@ -18,4 +18,5 @@ pub use keeper::KeeperClient;
 pub(crate) use outgoing::Outgoing;
 pub use receiver::{Arrival, Content, Receiver, Run};
 pub use route::WireRoute;
+pub(crate) use wire::DatagramRoute;
 pub use wire::Wire;

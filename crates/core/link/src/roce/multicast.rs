@@ -5,13 +5,13 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use softverbs_port::GidEntry;
-use softverbs_port::udp::{Binding, Path};
+use softverbs_port::udp::Binding;
 use softverbs_proto::verbs::Address;
 use softverbs_report::{Error, Result};
 use softverbs_wire::{Gid, Qpn, crc32};
 
 use super::endpoint::Endpoint;
-use super::wire::Wire;
+use super::wire::{DatagramRoute, Wire};
 
 const LOOPBACK_IFINDEX: u32 = 1;
 
@@ -54,18 +54,18 @@ impl Wire {
         }
     }
 
-    /// The path from `source` to a group, unless its interface does not carry that group.
-    pub(crate) fn group_path(
+    /// The route from `source` to a group, unless its interface does not carry that group.
+    pub(crate) fn group_route(
         &self,
         (source, mgid): (&GidEntry, Gid),
         address: &Address,
-    ) -> Result<Option<Path>> {
+    ) -> Result<Option<DatagramRoute>> {
         let is_infiniband = self.env.settings.is_infiniband();
         if !self.carries(source, if is_infiniband { source.gid } else { mgid }) {
             return Ok(None);
         }
-        let path = self.datagram_path((source, mgid), address, Qpn::MULTICAST)?;
-        let enabled = path.enable_multicast(source.ifindex, self.env.settings.no_shm);
-        enabled.map(|()| Some(path)).map_err(Error::os("set up IP multicast"))
+        let route = self.datagram_route((source, mgid), address, Qpn::MULTICAST)?;
+        let enabled = route.path.enable_multicast(source.ifindex, self.env.settings.no_shm);
+        enabled.map(|()| Some(route)).map_err(Error::os("set up IP multicast"))
     }
 }

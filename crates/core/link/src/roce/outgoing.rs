@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use softverbs_port::udp::{Loan, OutboundBatch, Path};
+use softverbs_port::lending::Loan;
+use softverbs_port::udp::{OutboundBatch, Path, RunLender};
 use softverbs_proto::ib::SendError;
 use softverbs_proto::ib::flow::{self, Allowance, Position};
 use softverbs_proto::verbs::KeyError;
@@ -12,7 +13,7 @@ use softverbs_wire::roce::{Body, Ecn, Header, Part};
 use softverbs_wire::{Mtu, Qpn};
 
 use super::flows::Flow;
-use super::wire::Wire;
+use super::wire::{DatagramRoute, Wire};
 
 /// A QP lets others have the thread after this much Read data, for which no credit is needed.
 const READ_BYTES_PER_CALL: u32 = 4 << 20;
@@ -27,7 +28,7 @@ const REQUEST_BYTES_PER_CALL: u32 = 96 << 10;
 pub(super) struct Destination<'a> {
     pub path: &'a Path,
     pub flow: Option<&'a Arc<Flow>>,
-    pub loan: Option<&'a Arc<Loan>>,
+    pub loan: Option<&'a Arc<Loan<RunLender>>>,
 }
 
 impl Destination<'_> {
@@ -45,7 +46,7 @@ struct Open {
     /// It waits for the end of the run, which it would otherwise cut short.
     probe: Option<(Arc<Flow>, Probe)>,
     /// Where the batch's lender belongs.
-    loan: Option<Arc<Loan>>,
+    loan: Option<Arc<Loan<RunLender>>>,
 }
 
 impl Open {
@@ -110,7 +111,7 @@ impl Outgoing {
     pub(super) fn admit(
         &mut self,
         wire: &Wire,
-        Destination { path, flow, loan }: Destination<'_>,
+        to @ Destination { path, flow, loan }: Destination<'_>,
         header: &Header,
     ) -> Result<(), SendError> {
         if self.open.as_ref().is_some_and(|open| open.path != *path) {
@@ -137,6 +138,8 @@ impl Outgoing {
         };
         let open = self.open.get_or_insert_with(|| {
             let mut batch = wire.egress.take_batch();
+            batch.fills = to.pads(wire);
+            path.note_batch(batch.fills);
             batch.lender = loan.and_then(|loan| loan.take());
             Open { batch, path: path.clone(), credit: None, probe: None, loan: loan.cloned() }
         });
@@ -256,18 +259,14 @@ impl Outgoing {
     }
 
     /// Like [`Self::push`], for a datagram.
+    #[inline]
     pub fn push_datagram(
         &mut self,
         wire: &Wire,
-        path: &Path,
+        DatagramRoute { path, flow }: &DatagramRoute,
         (header, len): (&Header, u32),
         fill: impl FnOnce(VolatileSliceMut<'_>) -> Result<(), KeyError>,
     ) -> Result<(), SendError> {
-        let open = self.open.as_ref().filter(|open| open.path == *path);
-        let flow = match open.and_then(|open| open.credit.as_ref()) {
-            Some((flow, _)) => Some(Arc::clone(flow)),
-            None => wire.flows.to(&path.envelope, header.dest_qp),
-        };
         self.push(wire, Destination { path, flow: flow.as_ref(), loan: None }, (*header, len), fill)
     }
 

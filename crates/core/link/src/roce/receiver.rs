@@ -88,6 +88,10 @@ impl Run<'_> {
                         && burst.join(self.joined.len(), (&next, payload.len()), mtu) =>
                 {
                     self.joined.extend_from_slice(payload);
+                    if next.may_continue(payload.len(), mtu) {
+                        let repeats = self.arrivals.append_repeats(payload.len(), self.joined);
+                        len += repeats * self.arrivals.current.datagram.len();
+                    }
                 }
                 _ => return (burst, len),
             }

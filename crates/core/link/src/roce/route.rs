@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use softverbs_os as os;
 use softverbs_port::GidEntry;
+use softverbs_port::lending::{EARNING_BYTES, Loan};
 use softverbs_port::mad::MadPath;
 use softverbs_port::pending::Pending;
-use softverbs_port::udp::{Loan, Path, PendingResponses};
+use softverbs_port::udp::{Path, PendingResponses, RunLender};
 use softverbs_proto::ib::acks::{ReplyPredictor, WriteReplyPredictor};
 use softverbs_proto::ib::flow::{self, Position, Throttle};
 use softverbs_proto::ib::{SendError, Shape};
@@ -58,7 +59,7 @@ pub struct WireRoute {
     slowed: Option<Box<Slowed>>,
     /// The LIDs of the packets that come by the path which the QP has left for this one.
     retired: Option<(Lid, Lid)>,
-    loan: Option<Arc<Loan>>,
+    loan: Option<Arc<Loan<RunLender>>>,
     /// What has gone in bursts since the loan was last renewed.
     earned: u32,
 }
@@ -173,7 +174,7 @@ impl WireRoute {
     /// The packets have left.
     #[inline]
     pub(crate) fn note_flush(&mut self, (wire, outgoing): (&Wire, &mut Outgoing)) {
-        if self.earned >= Loan::EARNING_BYTES {
+        if self.earned >= EARNING_BYTES {
             self.earned = 0;
             if self.peer_is_softverbs() {
                 self.loan.get_or_insert_with(|| Loan::new(&wire.env.reactor)).renew();

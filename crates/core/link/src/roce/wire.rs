@@ -15,11 +15,16 @@ use softverbs_wire::{Gid, Qpn};
 
 use super::deferred::DeferredQps;
 use super::egress::Egress;
-use super::flows::Flows;
+use super::flows::{Flow, Flows};
 use super::held::HeldAcks;
 use super::keeper::KeeperClient;
 use super::receiver::Receiver;
 use crate::environment::Environment;
+
+pub(crate) struct DatagramRoute {
+    pub(super) path: Path,
+    pub(super) flow: Option<Arc<Flow>>,
+}
 
 pub struct Wire {
     pub(super) env: Arc<Environment>,
@@ -49,16 +54,16 @@ impl Wire {
         }
     }
 
-    /// The path of a datagram. It does not claim ECN, since a UD QP has no rate for each peer.
-    pub(crate) fn datagram_path(
+    /// It does not claim ECN, since a UD QP has no rate for each peer.
+    pub(crate) fn datagram_route(
         &self,
         ends: (&GidEntry, Gid),
         address: &Address,
         qpn: Qpn,
-    ) -> Result<Path> {
+    ) -> Result<DatagramRoute> {
         let mut path = self.egress.path(ends, address, qpn)?;
         path.envelope.set_ecn(Ecn::NotCapable);
-        Ok(path)
+        Ok(DatagramRoute { flow: self.flows.to(&path.envelope, qpn), path })
     }
 
     /// Sends all that waits for the program's next call. Returns whether there was any deferred work.

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::infiniband::Piece;
-use softverbs_wire::roce::{Envelope, detach_ack, icrc};
+use softverbs_wire::roce::{Envelope, detach_ack, icrc, is_repeat, strip_filler};
 use softverbs_wire::{Gid, Qpn};
 
 use super::pieces::{self, Joiner, Reassembly};
@@ -186,9 +186,38 @@ impl InboundPackets<'_> {
         };
         if let Some((front, ack)) = packet.ok().and_then(detach_ack) {
             (*packet, self.ack) = (Ok(front), Some(ack));
+        } else if let Some(front) = packet.ok().and_then(strip_filler) {
+            *packet = Ok(front);
         }
         *self.last = envelope.identification;
         true
+    }
+
+    /// Moves on through the packets that differ from the current one only in their payloads and in counting
+    /// their PSNs up, short of the datagram's last. Appends each one's last `len` bytes to `payloads`, and
+    /// returns how many there were.
+    #[inline]
+    pub fn append_repeats(&mut self, len: usize, payloads: &mut Vec<u8>) -> usize {
+        let InboundPacket { envelope, datagram, packet } = &mut self.current;
+        let (step, mut count) = (datagram.len(), 0);
+        let Some(received) = self.received.first().filter(|_| self.start > 0) else { return 0 };
+        while let Ok(last) = *packet
+            && last.len() + icrc::LEN == step
+            && envelope.infiniband.is_none()
+            && self.start + step < received.len
+        {
+            let next = &self.bytes[self.start..][..step];
+            envelope.identification = self.last.wrapping_add(1);
+            let is_repeat = is_repeat(&last[..last.len() - len], next);
+            let Some(intact) = is_repeat.then(|| self.icrc.verify_next(envelope, next)).flatten()
+            else {
+                break;
+            };
+            payloads.extend_from_slice(&intact[intact.len() - len..]);
+            (*datagram, *packet, *self.last) = (next, Ok(intact), envelope.identification);
+            (self.start, count) = (self.start + step, count + 1);
+        }
+        count
     }
 
     /// The same, where a piece of an InfiniBand packet comes next.
@@ -227,7 +256,7 @@ impl<'a> Iterator for InboundPackets<'a> {
 }
 
 impl InboundPacket<'_> {
-    /// The datagram, or if that holds a packet and an ACK, the one that this would have had by itself.
+    /// The datagram, or if that holds more than this packet, the one that this would have had by itself.
     pub fn alone(&self) -> Cow<'_, [u8]> {
         match (self.packet, &self.envelope.infiniband) {
             (Ok(packet), Some(routing)) => routing.wrap(packet).into(),

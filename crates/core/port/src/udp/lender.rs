@@ -1,42 +1,24 @@
-//! Pages that are lent to the kernel, so that it need not copy a run.
+//! [Lending](crate::lending) runs to a UDP socket.
 //!
-//! A spliced datagram refers to our pages until it has been read, even by a receiver on this kernel, and
-//! nothing says when that is. But an RC QP has at most [`MAX_WINDOW`] unanswered each way. So a run has
-//! been read once that much new data has followed it, unless the QP had to go back for it. Then it may
-//! still lie in some queue, and its pages are left to the kernel.
+//! An RC QP has at most [`MAX_WINDOW`] unanswered each way. So a run has been read once that much new data
+//! has followed it, unless the QP had to go back for it. Then it may still lie in some queue, and its pages
+//! are left to the kernel.
 
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
-use softverbs_os::Fd;
-use softverbs_os::mapping::View;
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Header};
 
 use super::sender::{GsoRun, Sender, Target};
+use crate::lending::{Lender, Pages};
 
 /// The most that a QP has in flight. More would only evict it from the caches.
 pub const MAX_WINDOW: u32 = 1 << 20;
-/// A slot holds one run, and fits in a pipe. Together they make one huge page.
-pub(super) const SLOT_BYTES: usize = 64 << 10;
-const SLOTS: usize = 32;
+/// A slot holds one run.
+const SLOT_BYTES: usize = 64 << 10;
+const SLOTS: usize = Pages::LEN / SLOT_BYTES;
 /// Copying a shorter run costs less than the two further system calls.
-const MIN_RUN: usize = 24 << 10;
+pub(super) const MIN_RUN: usize = 24 << 10;
 /// More repeats of consecutive PSNs than this are no repair of single packets.
 const MAX_REPEATS: u32 = 8;
-/// For the whole process.
-const MAX_LENDERS: usize = 4;
-
-static LENDERS: AtomicUsize = AtomicUsize::new(0);
-
-/// Linux splices into a segmented send by the same code as it copies since 6.5.
-static KERNEL_SPLICES: LazyLock<bool> = LazyLock::new(|| {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let mut numbers = release.split(['.', '-']).map(|it| it.parse().unwrap_or(0));
-    (numbers.next(), numbers.next()) >= (Some(6), Some(5))
-});
 
 /// The data that a QP has sent one way: in requests, or in Read responses.
 #[derive(Clone, Copy, Default)]
@@ -79,103 +61,69 @@ impl Ledger {
         }
     }
 
-    /// The lowest slots are preferred, so that few are in use.
-    fn begin_run(&mut self) -> Option<usize> {
-        self.streams.iter_mut().for_each(|stream| stream.is_in_run = false);
+    /// A slot for the run that has just been noted, unless none is free or nothing would show when the
+    /// run has been read. The lowest are preferred, so that few are in use.
+    fn lend(&mut self) -> Option<usize> {
         let [requests, responses] = self.streams.map(|stream| stream.bytes);
+        let free_at = self.streams.each_mut().map(|it| {
+            if std::mem::take(&mut it.is_in_run) { it.bytes + u64::from(MAX_WINDOW) } else { 0 }
+        });
         let is_free = |&[first, second]: &[u64; 2]| requests >= first && responses >= second;
-        self.free_at.iter().position(is_free).filter(|_| !self.is_closed)
-    }
-
-    /// Returns `false` if nothing would show when the run has been read.
-    fn lend(&mut self, slot: usize) -> bool {
-        let free_at = |it: Stream| if it.is_in_run { it.bytes + u64::from(MAX_WINDOW) } else { 0 };
-        self.free_at[slot] = self.streams.map(free_at);
-        self.free_at[slot] != [0; 2] && !self.is_closed
+        let slot = self.free_at.iter().position(is_free);
+        slot.filter(|_| free_at != [0; 2] && !self.is_closed)
+            .inspect(|&it| self.free_at[it] = free_at)
     }
 }
 
 /// The slots of one RC QP whose peer is softverbs. It must see every packet that the QP sends.
-pub struct Lender {
-    pages: View,
-    /// The ends for reading and for writing.
-    pipe: (Fd, Fd),
+pub struct RunLender {
+    pages: Pages,
     ledger: Ledger,
 }
 
-impl Lender {
-    /// `None` if the process has enough of them, or the system cannot make one.
-    pub fn new() -> Option<Box<Self>> {
-        if !*KERNEL_SPLICES || LENDERS.load(Relaxed) >= MAX_LENDERS {
-            return None;
-        }
-        let pipe = Fd::open_several(|adopt| {
-            let (reader, writer) =
-                pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-            Some((adopt(reader), adopt(writer)))
-        })?;
-        let pages = View::huge(SLOTS * SLOT_BYTES).ok()?;
-        LENDERS.fetch_add(1, Relaxed);
-        Some(Box::new(Self { pages, pipe, ledger: Ledger::default() }))
+impl Lender for RunLender {
+    fn new() -> Option<Box<Self>> {
+        Some(Box::new(Self { pages: Pages::new(SLOT_BYTES)?, ledger: Ledger::default() }))
     }
 
-    /// Whether it will lend no more, and should be dropped.
     #[inline]
-    pub fn is_closed(&self) -> bool {
+    fn is_closed(&self) -> bool {
         self.ledger.is_closed
     }
+}
 
+impl RunLender {
     /// A packet with `len` bytes of payload has joined the run in hand.
     #[inline]
     pub(super) fn note(&mut self, header: &Header, len: usize) {
         self.ledger.note(header, len);
     }
 
-    /// A slot for the next run, if one is free.
-    pub(super) fn begin_run(&mut self) -> Option<usize> {
-        self.ledger.begin_run()
-    }
-
+    /// What has been noted has left without it.
     #[inline]
-    pub(super) fn slot(&mut self, slot: usize) -> &mut [u8] {
-        assert!(slot < SLOTS);
-        // SAFETY: the slot lies within our private pages, which the kernel only reads.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.pages.start().add(slot * SLOT_BYTES), SLOT_BYTES)
-        }
+    pub(super) fn skip_run(&mut self) {
+        self.ledger.streams.iter_mut().for_each(|stream| stream.is_in_run = false);
     }
 
-    /// Like [`Sender::send`], for the run in a slot.
+    /// Like [`Sender::send`], for one long run.
     pub(super) fn send(
         &mut self,
         (sender, target): (&Sender, Target<'_>),
-        slot: usize,
+        bytes: &mut [u8],
         run: GsoRun,
     ) -> u64 {
-        if run.len >= MIN_RUN
-            && let Some(cork) = sender.cork()
-            && self.ledger.lend(slot)
+        assert!(run.len <= SLOT_BYTES);
+        let Some(slot) = self.ledger.lend() else { return sender.send(target, bytes, &[run]) };
+        self.pages.fill(slot * SLOT_BYTES, &bytes[run.start..][..run.len]);
+        let Some(cork) = sender.cork() else { return sender.send(target, bytes, &[run]) };
+        if self.pages.queue(slot * SLOT_BYTES, run.len)
+            && cork.splice(target, &self.pages.reader, run)
         {
-            let start = self.slot(slot).as_ptr();
-            // SAFETY: the run lies in the slot, and the writing end of a pipe only reads it.
-            let queued = unsafe {
-                let bytes = IoSliceRaw::from_slice(std::slice::from_raw_parts(start, run.len));
-                pipe::vmsplice(&self.pipe.1, &[bytes], SpliceFlags::NONBLOCK)
-            };
-            if queued == Ok(run.len) && cork.splice(target, &self.pipe.0, run) {
-                return 0;
-            }
-            // The pipe may not be empty.
-            self.ledger.is_closed = true;
-            return cork.send(target, self.slot(slot), run);
+            return 0;
         }
-        sender.send(target, self.slot(slot), &[run])
-    }
-}
-
-impl Drop for Lender {
-    fn drop(&mut self) {
-        LENDERS.fetch_sub(1, Relaxed);
+        // The pipe may not be empty.
+        self.ledger.is_closed = true;
+        cork.send(target, bytes, run)
     }
 }
 
@@ -192,7 +140,6 @@ mod tests {
 
     /// Lends a run of 64 KiB, which begins with packet number `first`, and returns its slot.
     fn lend(ledger: &mut Ledger, body: Body, first: u32) -> Option<usize> {
-        let slot = ledger.begin_run();
         for psn in first..first + 64 {
             // The PSNs wrap on the way.
             ledger.note(
@@ -200,7 +147,7 @@ mod tests {
                 1024,
             );
         }
-        slot.filter(|&slot| ledger.lend(slot))
+        ledger.lend()
     }
 
     #[test]
@@ -208,7 +155,7 @@ mod tests {
         let ledger = &mut Ledger::default();
         assert_eq!(lend(ledger, RESPONSE, 0), Some(0));
         let slots: Vec<_> = (0..40).map(|run| lend(ledger, SEND, 64 * run)).collect();
-        assert_eq!(slots, Vec::from_iter((1..=17).cycle().take(40).map(Some)));
+        assert_eq!(slots, Vec::from_iter((1..=16).cycle().take(40).map(Some)));
     }
 
     #[test]
@@ -216,7 +163,7 @@ mod tests {
         let ledger = &mut Ledger::default();
         (0..16).for_each(|run| _ = lend(ledger, SEND, 64 * run));
         assert_eq!(lend(ledger, SEND, 64 * 16 - 2), Some(16));
-        assert_eq!(lend(ledger, SEND, 64 * 17), Some(17));
+        assert_eq!(lend(ledger, SEND, 64 * 17), Some(0));
         assert_eq!(lend(ledger, SEND, 64 * 10), None);
         assert_eq!(lend(ledger, SEND, 64 * 18), None);
     }

@@ -6,7 +6,6 @@
 
 mod inbound;
 mod lender;
-mod loan;
 mod outbound;
 mod path;
 mod pending;
@@ -15,8 +14,7 @@ mod sender;
 mod socket;
 
 pub use inbound::{InboundBatch, InboundPacket, InboundPackets};
-pub use lender::{Lender, MAX_WINDOW};
-pub use loan::Loan;
+pub use lender::{MAX_WINDOW, RunLender};
 pub use outbound::OutboundBatch;
 pub use path::{Path, Senders};
 pub use pending::PendingResponses;

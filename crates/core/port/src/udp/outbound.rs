@@ -3,15 +3,15 @@
 use std::convert::Infallible;
 
 use arrayvec::ArrayVec;
-use softverbs_volatile::{VolatileSliceMut, prefetch_to_write};
+use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::Qpn;
 use softverbs_wire::infiniband::{Piece, Routing};
 use softverbs_wire::roce::{
-    ACK_LEN, Envelope, Header, MAX_HEADER_LEN, congestion_notification, icrc, mark_attached_ack,
-    pad_len, set_psn,
+    ACK_LEN, Envelope, Header, MAX_HEADER_LEN, congestion_notification, fill_up, icrc,
+    mark_attached_ack, pad_len, set_psn,
 };
 
-use super::lender::{Lender, SLOT_BYTES};
+use super::lender::{MIN_RUN, RunLender};
 use super::path::Path;
 use super::pieces::{Cut, MAX_CUT_LEN};
 use super::sender::{GsoRun, RUNS};
@@ -21,17 +21,8 @@ use crate::mad::{self, MAD_LEN};
 /// The kernel's limits on one segmented send.
 const RUN_PACKETS: u16 = 64;
 const RUN_BYTES: usize = 65_000;
-/// Once this much is ready, sending begins at the end of a run, so that the receiver works while we
-/// prepare more.
-const FLUSH_BYTES: usize = 32 << 10;
-/// A run of shorter packets is too short to be lent.
-const MIN_LENT_PACKET: usize = 512;
 /// An ACK is attached only to a packet that leaves room for it in the least MTU.
 const MAX_ATTACHING_PACKET: usize = 256;
-/// How far ahead the lines of a slot are taken from the receiver, which has last read them.
-const PREFETCH_BYTES: usize = 2 << 10;
-const CACHE_LINE: usize = 64;
-const _: () = assert!(RUN_BYTES + MAX_HEADER_LEN <= SLOT_BYTES);
 
 impl GsoRun {
     #[inline]
@@ -62,18 +53,18 @@ pub struct OutboundBatch {
     unsent: u64,
     icrc: icrc::Flow,
     /// It may be set and taken only while the batch is empty.
-    pub lender: Option<Box<Lender>>,
-    /// The lender's slot that holds the only run, in place of `bytes`.
-    slot: Option<usize>,
+    pub lender: Option<Box<RunLender>>,
+    /// Whether a packet that would end its run may be [filled up](fill_up).
+    pub fills: bool,
     /// That of the newest packet, if it is InfiniBand's.
     cut: Option<Cut>,
 }
 
 impl Default for OutboundBatch {
     fn default() -> Self {
-        let bytes = vec![0; FLUSH_BYTES + RUN_BYTES + MAX_CUT_LEN].into();
-        let (len, runs, unsent, icrc, lender, slot, cut) = Default::default();
-        Self { bytes, len, runs, unsent, icrc, lender, slot, cut }
+        let bytes = vec![0; MIN_RUN + RUN_BYTES + MAX_CUT_LEN].into();
+        let (len, runs, unsent, icrc, lender, fills, cut) = Default::default();
+        Self { bytes, len, runs, unsent, icrc, lender, fills, cut }
     }
 }
 
@@ -97,18 +88,26 @@ impl OutboundBatch {
         }
         let (pad, start) = (pad_len(len), self.len);
         let header_len = header.encode(pad, self.headers_at(start));
-        let packet_len = header_len + len + pad + icrc::LEN;
+        let mut packet_len = header_len + len + pad + icrc::LEN;
         let begins_run = !self.continues_run(path, packet_len);
-        if begins_run && (start > 0 || self.lender.is_some()) {
+        if begins_run && start > 0 {
             let headers = *self.headers_at(start);
-            self.make_room(path, packet_len);
+            self.make_room(path);
             *self.headers_at(self.len) = headers;
         }
-        let start = self.len + header_len;
-        let room = self.room_at(start, packet_len);
-        fill((&mut room[..len]).into())?;
+        let packet = &mut self.bytes[self.len..];
+        fill((&mut packet[header_len..][..len]).into())?;
         // The ICRC will overwrite what is not padding.
-        room[len..][..3].fill(0);
+        packet[header_len + len..][..3].fill(0);
+        if let Some(run) = self.runs.last().filter(|run| packet_len < run.packet_len)
+            && (self.fills
+                && !begins_run
+                && 2 * packet_len >= run.packet_len
+                && run.takes(run.packet_len))
+        {
+            fill_up(&mut packet[..run.packet_len - icrc::LEN], packet_len - icrc::LEN);
+            packet_len = run.packet_len;
+        }
         self.seal((path, capture), packet_len, begins_run);
         self.lender.iter_mut().for_each(|lender| lender.note(header, len));
         Ok(())
@@ -130,21 +129,15 @@ impl OutboundBatch {
             self.send(path);
         }
         if begins_run {
-            self.make_room(path, cut.datagram_len);
+            self.make_room(path);
         }
-        let (at, ahead) = (self.len, if self.slot.is_some() { cut.len() } else { 0 });
-        let (bytes, next) = self.buffer()[at..].split_at_mut(cut.len());
-        // A processor cannot await all the lines of a long packet at once, so each step asks for a third.
-        let mut thirds = next[..ahead.min(next.len())].chunks(cut.len().div_ceil(3));
+        let bytes = &mut self.bytes[self.len..][..cut.len()];
         let packet = &mut bytes[cut.packet()];
-        prefetch_lines(thirds.next().unwrap_or_default());
         packet[routing.header_len()..start].copy_from_slice(headers);
         fill((&mut packet[start..][..len]).into())?;
         packet[start + len..][..3].fill(0);
-        prefetch_lines(thirds.next().unwrap_or_default());
         routing.seal(packet);
         capture.inspect(|capture| capture.write_sent(&path.envelope, packet));
-        prefetch_lines(thirds.next().unwrap_or_default());
         cut.apply(bytes, if cut.count > 1 { path.sender.number_packet() } else { 0 }, to);
         for piece in 0..cut.count {
             if !segments || begins_run && piece == 0 {
@@ -157,17 +150,6 @@ impl OutboundBatch {
         }
         self.cut = Some(cut);
         Ok(())
-    }
-
-    /// The buffer from `start` on, of which `len` bytes are about to be written.
-    #[inline(always)]
-    fn room_at(&mut self, start: usize, len: usize) -> &mut [u8] {
-        let is_lent = self.slot.is_some();
-        let room = &mut self.buffer()[start..];
-        if is_lent {
-            prefetch_ahead(room, len);
-        }
-        room
     }
 
     /// Adds up to `most` packets that differ from the newest only in their PSNs and in what `fill` supplies.
@@ -186,14 +168,11 @@ impl OutboundBatch {
         let is_alike = |run: &&mut GsoRun| run.packet_len == packet_len && run.takes(packet_len);
         let repeats = path.sender.segments() && path.envelope.infiniband.is_none();
         let Some(run) = self.runs.last_mut().filter(is_alike).filter(|_| repeats) else { return 0 };
-        let (is_lent, mut count) = (self.slot.is_some(), 0);
-        let buffer = buffer(&mut self.bytes, &mut self.lender, self.slot);
+        let mut count = 0;
         while count < most && run.takes(packet_len) {
-            let room = &mut buffer[self.len..];
-            if is_lent {
-                prefetch_ahead(room, packet_len);
-            }
-            let (packet, crc) = room[..packet_len].split_last_chunk_mut().expect("it has an ICRC");
+            let (packet, crc) = self.bytes[self.len..][..packet_len]
+                .split_last_chunk_mut()
+                .expect("it has an ICRC");
             packet[..MAX_HEADER_LEN].copy_from_slice(&headers);
             set_psn(packet, header.psn + count + 1);
             if fill(count, (&mut packet[header_len..]).into()).is_err() {
@@ -219,14 +198,12 @@ impl OutboundBatch {
         }
         let end = self.len - icrc::LEN;
         let routing = path.envelope.infiniband.as_ref();
-        mark_attached_ack(
-            &mut self.buffer()[routing.map_or(0, |it| Piece::LEN + it.header_len())..],
-        );
+        mark_attached_ack(&mut self.bytes[routing.map_or(0, |it| Piece::LEN + it.header_len())..]);
         let len = ack.encode(0, self.headers_at(end));
         debug_assert_eq!(len, ACK_LEN);
         if let Some(routing) = routing {
             let len = self.len + ACK_LEN;
-            routing.seal(&mut self.buffer()[Piece::LEN..len]);
+            routing.seal(&mut self.bytes[Piece::LEN..len]);
             (self.len, self.runs[0].len, self.runs[0].packet_len) = (len, len, len);
             return true;
         }
@@ -269,20 +246,15 @@ impl OutboundBatch {
         }
         let begins_run = !self.continues_run(path, packet.len() + icrc::LEN);
         if begins_run {
-            self.make_room(path, packet.len() + icrc::LEN);
+            self.make_room(path);
         }
         self.headers_at(self.len)[..packet.len()].copy_from_slice(&packet);
         self.seal((path, capture), packet.len() + icrc::LEN, begins_run);
     }
 
     #[inline(always)]
-    fn buffer(&mut self) -> &mut [u8] {
-        buffer(&mut self.bytes, &mut self.lender, self.slot)
-    }
-
-    #[inline(always)]
     fn headers_at(&mut self, start: usize) -> &mut [u8; MAX_HEADER_LEN] {
-        self.buffer()[start..].first_chunk_mut().expect("there is room for headers")
+        self.bytes[start..].first_chunk_mut().expect("there is room for headers")
     }
 
     #[inline(always)]
@@ -290,14 +262,12 @@ impl OutboundBatch {
         path.sender.segments() && self.runs.last().is_some_and(|run| run.takes(packet_len))
     }
 
-    /// Prepares for a new run, at `self.len`.
-    fn make_room(&mut self, path: &Path, packet_len: usize) {
-        let lends =
-            self.lender.is_some() && packet_len >= MIN_LENT_PACKET && path.sender.segments();
-        if lends || self.slot.is_some() || self.len >= FLUSH_BYTES || self.runs.is_full() {
+    /// Prepares for a new run, at `self.len`. What is long leaves first, so that the receiver works while
+    /// we prepare more.
+    fn make_room(&mut self, path: &Path) {
+        if self.len >= MIN_RUN || self.runs.is_full() {
             self.send(path);
         }
-        self.slot = self.lender.as_mut().filter(|_| lends).and_then(|lender| lender.begin_run());
     }
 
     /// Adds the packet at the end of the buffer to its run, and gives it its ICRC, which depends on that.
@@ -315,8 +285,7 @@ impl OutboundBatch {
         if begins_run || packet_len != run.packet_len {
             self.icrc.prepare(&path.envelope, packet_len - icrc::LEN);
         }
-        let buffer = buffer(&mut self.bytes, &mut self.lender, self.slot);
-        let datagram = &mut buffer[self.len..self.len + packet_len];
+        let datagram = &mut self.bytes[self.len..self.len + packet_len];
         let (packet, crc) = datagram.split_last_chunk_mut().expect("it has room for its ICRC");
         *crc = self.icrc.finish(run.packets, packet);
         if let Some(capture) = capture {
@@ -339,8 +308,7 @@ impl OutboundBatch {
     /// Damages the newest packet in its ICRC. Elsewhere, the damage could pass for another IPv4
     /// identification.
     pub fn corrupt_last(&mut self) {
-        let len = self.len;
-        self.buffer()[..len].last_mut().into_iter().for_each(|byte| *byte ^= 1);
+        self.bytes[..self.len].last_mut().into_iter().for_each(|byte| *byte ^= 1);
     }
 
     /// Sends everything, and returns how many packets the kernel has refused since the last call.
@@ -352,36 +320,20 @@ impl OutboundBatch {
 
     fn send(&mut self, path: &Path) {
         let target = (&path.destination, &path.envelope);
-        self.unsent += match (self.slot.take().zip(self.lender.as_mut()), &self.runs[..]) {
-            (_, []) => 0,
-            (Some((slot, lender)), &[run]) => lender.send((&path.sender, target), slot, run),
-            (_, runs) => path.sender.send(target, &mut self.bytes, runs),
-        };
+        let lent = self.runs.last().filter(|run| run.len >= MIN_RUN && self.lender.is_some());
+        if let copied @ [_, ..] = &self.runs[..self.runs.len() - usize::from(lent.is_some())] {
+            self.unsent += path.sender.send(target, &mut self.bytes, copied);
+        }
+        match (&mut self.lender, lent) {
+            (Some(lender), Some(&run)) => {
+                self.unsent += lender.send((&path.sender, target), &mut self.bytes, run)
+            }
+            (Some(lender), None) => lender.skip_run(),
+            (None, _) => {}
+        }
         self.runs.clear();
         (self.len, self.cut) = (0, None);
     }
-}
-
-/// The first `len` bytes of `room`, which lies in a slot, are about to be written.
-#[inline(always)]
-fn prefetch_ahead(room: &[u8], len: usize) {
-    prefetch_lines(
-        room.get(PREFETCH_BYTES..room.len().min(PREFETCH_BYTES + len)).unwrap_or_default(),
-    );
-}
-
-#[inline(always)]
-fn prefetch_lines(bytes: &[u8]) {
-    bytes.iter().step_by(CACHE_LINE).for_each(|byte| prefetch_to_write(byte));
-}
-
-#[inline(always)]
-fn buffer<'a>(
-    own: &'a mut [u8],
-    lender: &'a mut Option<Box<Lender>>,
-    slot: Option<usize>,
-) -> &'a mut [u8] {
-    slot.zip(lender.as_mut()).map_or(own, |(slot, lender)| lender.slot(slot))
 }
 
 #[cfg(test)]
@@ -392,6 +344,7 @@ mod tests {
     use softverbs_wire::{Gid, Psn};
 
     use super::*;
+    use crate::lending::Lender;
     use crate::udp::{Binding, InboundBatch, Senders};
 
     struct Loopback {
@@ -434,6 +387,7 @@ mod tests {
                 reads += 1;
                 for arrival in inbound.arrivals() {
                     let (header, payload) = Header::parse(arrival.packet.unwrap()).unwrap();
+                    assert_eq!(arrival.envelope.hop_limit, self.path.envelope.hop_limit);
                     let alone = arrival.alone();
                     assert!(match arrival.envelope.infiniband {
                         Some(routing) => routing.verify(&alone).is_some(),
@@ -450,7 +404,7 @@ mod tests {
     #[test]
     fn lent_runs_stay_as_they_were_while_others_follow() {
         let mut it = Loopback::new();
-        it.batch.lender = Lender::new();
+        it.batch.lender = RunLender::new();
         for round in 0..20 {
             let len = |psn| if psn % 97 == 0 { 5 } else { 1024 };
             let sent = Vec::from_iter((round * 150..).take(150).map(|psn| it.push(psn, len(psn))));
@@ -460,13 +414,47 @@ mod tests {
     }
 
     #[test]
+    fn a_packet_of_half_the_length_is_filled_up_and_a_shorter_one_ends_its_run() {
+        let mut it = Loopback::new();
+        it.batch.fills = true;
+        let lens = [1024, 1021, 1024, 1017, 504, 1024, 499, 1024];
+        let sent = Vec::from_iter((0..).zip(lens).map(|(psn, len)| it.push(psn, len)));
+        assert!(
+            !it.path.sender.segments() || it.batch.runs.iter().map(|run| run.packets).eq([7, 1])
+        );
+        it.expect(&sent);
+    }
+
+    #[test]
+    fn a_busy_socket_is_connected_for_softverbs_only_and_outlasts_icmp_errors() {
+        let mut it = Loopback::new();
+        it.path = Senders::default().path(it.here, 0, it.here.gid, Qpn::new(0x01_0002)).unwrap();
+        it.path.envelope.hop_limit = 9;
+        let is_connected = |it: &Loopback| rustix::net::getpeername(&it.path.sender).is_ok();
+        for is_softverbs in [false, true, false, true] {
+            (0..2000).for_each(|_| it.path.note_batch(is_softverbs));
+            assert_eq!(is_connected(&it), is_softverbs);
+            for hop_limit in [64, 9] {
+                it.path.envelope.hop_limit = hop_limit;
+                let sent = [it.push(1, 8)];
+                it.expect(&sent);
+            }
+        }
+        it.socket = Binding { port: 0, ..it.here }.receiver(false).unwrap();
+        for psn in 0..3 {
+            it.push(psn, 8);
+            assert_eq!(it.batch.flush(&it.path), 0);
+        }
+    }
+
+    #[test]
     fn infiniband_packets_of_any_length_cross_any_link() {
         let body = Body::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 9 });
         let ack = Header::new(Service::Rc, Qpn::new(2), Psn::new(7), body);
         for (link_mtu, lends) in [(300, false), (1500, false), (1500, true), (9000, true)] {
             let mut it = Loopback::new();
             (it.path.envelope.infiniband, it.path.link_mtu) = (Some(Routing::default()), link_mtu);
-            it.batch.lender = lends.then(Lender::new).flatten();
+            it.batch.lender = lends.then(RunLender::new).flatten();
             let len = |psn| if psn < 20 { 4096 } else { (psn as usize * 1237) % 4097 };
             let sent = Vec::from_iter((0..35).map(|psn| it.push(psn, len(psn))));
             it.expect(&sent);

@@ -2,6 +2,7 @@
 
 mod errors;
 mod pair;
+mod probes;
 mod splitting;
 mod startup;
 mod verbs;

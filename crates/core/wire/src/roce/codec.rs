@@ -15,6 +15,7 @@ const ACK_REQ: u32 = 1 << 31;
 const SELECTIVE: u32 = 1 << 24;
 const PADDED: u32 = 1 << 25;
 const HAS_ACK: u32 = 1 << 26;
+const FILLED: u32 = 1 << 27;
 const CONGESTION_NOTIFICATION: u8 = 0x81;
 const BECN: u8 = 0x40;
 
@@ -88,6 +89,17 @@ pub fn set_psn(packet: &mut [u8], psn: Psn) {
     packet[9..12].copy_from_slice(&psn.get().to_be_bytes()[1..]);
 }
 
+/// Whether a packet begins with these `headers`, but has the next PSN, no padding and no request for an ACK.
+#[inline(always)]
+pub fn is_repeat(headers: &[u8], packet: &[u8]) -> bool {
+    let sequence = |it: &[u8]| u32::from_be_bytes([it[8], it[9], it[10], it[11]]);
+    packet[..8] == headers[..8]
+        && headers[1] >> 4 & 3 == 0
+        && sequence(packet)
+            == (sequence(headers) & (SELECTIVE | PADDED)) | (Psn::new(sequence(headers)) + 1).get()
+        && (headers.len() == 12 || packet[12..headers.len()] == headers[12..])
+}
+
 /// A BTH and an AETH.
 pub const ACK_LEN: usize = 16;
 
@@ -104,6 +116,23 @@ pub fn detach_ack(packet: &[u8]) -> Option<(&[u8], &[u8])> {
     let (front, ack) = packet.split_last_chunk::<ACK_LEN>().filter(|_| is_marked)?;
     let is_ack = ack[0] & 0x1f == op::ACKNOWLEDGE && front.len() >= 12 && front[5..8] == ack[5..8];
     is_ack.then_some((front, ack))
+}
+
+/// Makes the packet in the first `len` bytes of `room` as long as all of it, which must be a word or more
+/// longer. The last word says where the packet ends. It is for softverbs peers only.
+pub fn fill_up(room: &mut [u8], len: usize) {
+    room[8] |= FILLED.to_be_bytes()[0];
+    let (filler, end) = room[len..].split_last_chunk_mut().expect("there is a word of room");
+    filler.fill(0);
+    *end = (len as u32).to_be_bytes();
+}
+
+/// The packet as it was before it was [filled up](fill_up), if it was.
+#[inline(always)]
+pub fn strip_filler(packet: &[u8]) -> Option<&[u8]> {
+    let is_marked = packet.get(8)? & FILLED.to_be_bytes()[0] != 0;
+    let (front, end) = packet.split_last_chunk().filter(|_| is_marked)?;
+    front.get(..u32::from_be_bytes(*end) as usize)
 }
 
 impl Header {

@@ -19,6 +19,8 @@ const PROBE_COST: u32 = buffer_cost(256, 1);
 
 /// The timer's period, which doubles with each tick that brings no grant.
 const TICK: Duration = Duration::from_millis(4);
+/// The period while a share is hardly used. Each tick takes the processor from a program that polls.
+const SLOW_TICK: Duration = Duration::from_millis(16);
 /// The period while we wait for our turn.
 const TURN_TICK: Duration = Duration::from_millis(12);
 /// Others wait while we have a turn, so what is left of it after this long is given back.
@@ -267,6 +269,11 @@ impl Credit {
         self.takes_turns && self.has_share && !self.is_awaiting()
     }
 
+    fn has_ample_share(&self) -> bool {
+        let is_unhindered = self.has_share && self.ungranted_ticks == 0 && self.waiting.is_empty();
+        is_unhindered && self.room() > TURN.max(self.window() - self.window() / 8)
+    }
+
     fn awaits_turn(&self) -> bool {
         self.takes_turns && self.ungranted_ticks == 0 && self.is_awaiting() && self.room() == 0
     }
@@ -380,6 +387,7 @@ impl Credit {
             Peer::Unpaced if self.sent > self.probed => UNPACED_TICK,
             _ if self.awaits_turn() => TURN_TICK,
             _ if self.has_turn() => TURN_LIMIT,
+            _ if self.has_ample_share() => SLOW_TICK,
             _ if self.is_awaiting() || self.has_share || !self.waiting.is_empty() => {
                 TICK * (1 << self.ungranted_ticks.min(MAX_DOUBLINGS))
             }

@@ -19,6 +19,8 @@ const RNR_GRACE_WAIT: Duration = Duration::from_millis(1);
 /// The shortest wait before a lossy link is probed: longer than a scheduler usually keeps a
 /// runnable peer waiting.
 const MIN_PROBE: Duration = Duration::from_millis(4);
+/// The same until the QP has had to resend. Each expiry takes the processor from a program that polls.
+const MIN_FIRST_PROBE: Duration = Duration::from_millis(16);
 /// The wait for the link to find out whether the peer has read our requests.
 const RECHECK: Duration = Duration::from_micros(500);
 /// Keeps the tiniest time-out codes from spinning while a peer is stopped.
@@ -313,7 +315,9 @@ impl Retry {
         }
         let mut deadline = self.period_since + period(attr);
         if let Shape::Lossy { .. } = shape {
-            let probe = (self.round_trip.unwrap_or(INITIAL_ROUND_TRIP) * 4).max(MIN_PROBE);
+            let least =
+                if self.counts.resends > 0 || self.watchful { MIN_PROBE } else { MIN_FIRST_PROBE };
+            let probe = (self.round_trip.unwrap_or(INITIAL_ROUND_TRIP) * 4).max(least);
             let (wait, doublings) =
                 if self.rechecks > 0 { (RECHECK, self.rechecks) } else { (probe, self.probes) };
             deadline = deadline.min(now + wait.saturating_mul(1 << doublings.min(16)));

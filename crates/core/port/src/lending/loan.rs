@@ -6,44 +6,50 @@ use std::time::Duration;
 use softverbs_os::reactor::{Reactor, Timer, Wake};
 use softverbs_os::{self as os, lock};
 
-use super::lender::Lender;
-
 const IDLE_TIME: Duration = Duration::from_millis(250);
 
-pub struct Loan {
-    state: Mutex<State>,
+/// A QP gets a lender after this much in long sends. Clearing its pages then costs a few percent.
+pub const EARNING_BYTES: u32 = 8 << 20;
+
+/// Pages, and the knowledge of which of them are free.
+pub trait Lender: Send + 'static {
+    /// `None` if the process has enough of them, or the system cannot make one.
+    fn new() -> Option<Box<Self>>;
+
+    /// Whether it will lend no more, and should be dropped.
+    fn is_closed(&self) -> bool;
+}
+
+pub struct Loan<L> {
+    state: Mutex<State<L>>,
     timer: Timer,
 }
 
-#[derive(Default)]
-struct State {
-    /// Absent while a batch has it.
-    lender: Option<Box<Lender>>,
+struct State<L> {
+    /// Absent while it is sending.
+    lender: Option<Box<L>>,
     is_used: bool,
     is_timed: bool,
 }
 
-impl Loan {
-    /// A QP gets a lender after this much in bursts. Clearing its pages then costs a few percent.
-    pub const EARNING_BYTES: u32 = 8 << 20;
-
+impl<L: Lender> Loan<L> {
     pub fn new(reactor: &Arc<Reactor>) -> Arc<Self> {
         Arc::new_cyclic(|me| Self {
-            state: Mutex::default(),
+            state: Mutex::new(State { lender: None, is_used: false, is_timed: false }),
             timer: reactor.timer(Weak::<Self>::clone(me)),
         })
     }
 
-    /// No batch may have the lender.
+    /// The lender must not be out.
     pub fn renew(&self) {
-        self.give_back(self.take().or_else(Lender::new));
+        self.give_back(self.take().or_else(L::new));
     }
 
-    pub fn take(&self) -> Option<Box<Lender>> {
+    pub fn take(&self) -> Option<Box<L>> {
         lock(&self.state).lender.take()
     }
 
-    pub fn give_back(&self, lender: Option<Box<Lender>>) {
+    pub fn give_back(&self, lender: Option<Box<L>>) {
         let Some(lender) = lender.filter(|lender| !lender.is_closed()) else { return };
         let mut state = lock(&self.state);
         (state.lender, state.is_used) = (Some(lender), true);
@@ -53,7 +59,7 @@ impl Loan {
     }
 }
 
-impl Wake for Loan {
+impl<L: Lender> Wake for Loan<L> {
     fn on_timer(self: Arc<Self>) {
         let mut state = lock(&self.state);
         state.is_timed = std::mem::take(&mut state.is_used);
