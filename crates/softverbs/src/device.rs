@@ -1,6 +1,7 @@
 //! Devices.
 
 use std::fmt;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use softverbs_engine::Fault;
@@ -144,6 +145,17 @@ impl Device {
         };
         let section = self.engine()?.add_status_section(name, parsed);
         section.map(|_kept| StatusSection { _kept }).map_err(backend::engine_error)
+    }
+
+    /// For this workspace's event loops. While the result is kept, packets from other hosts wake no
+    /// thread of the device's: poll a completion queue whenever the result is readable.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] on an adapter.
+    #[doc(hidden)]
+    pub fn take_sockets(&self) -> Result<impl AsFd + use<>> {
+        Ok(self.engine()?.links().env.sockets.take())
     }
 
     fn engine(&self) -> Result<&softverbs_engine::Device> {

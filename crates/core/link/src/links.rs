@@ -138,11 +138,16 @@ impl Links {
     /// Receives what has arrived, and sends what had to wait. Returns whether there was any.
     #[inline]
     pub fn poll(&self) -> bool {
+        self.poll_with_sockets(true)
+    }
+
+    #[inline]
+    fn poll_with_sockets(&self, reads_sockets: bool) -> bool {
         let Some((fabric, wire)) = self.joined.get() else { return false };
         wire.take_over()
             | fabric.poll(Contention::Wait)
             | self.watched.poll()
-            | self.env.sockets.poll(Contention::Wait)
+            | (reads_sockets && self.env.sockets.poll(Contention::Wait))
     }
 
     /// Acts on all that had arrived before the call, even if another thread has begun to.
@@ -200,7 +205,7 @@ impl Served for Links {
     }
 
     fn poll(&self) -> bool {
-        wakes::hold(|| self.poll())
+        wakes::hold(|| self.poll_with_sockets(!self.env.sockets.are_taken()))
     }
 
     fn poll_busiest(&self) -> u32 {

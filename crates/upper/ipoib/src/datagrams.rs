@@ -1,6 +1,8 @@
 //! The interface's datagram QP.
 
 use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use softverbs::{
     Buffer, BufferPool, Completion, CompletionQueue, Destination, GRH_LEN, Path, ProtectionDomain,
@@ -8,23 +10,26 @@ use softverbs::{
 };
 
 use crate::Result;
-use crate::memory::{self, MAX_DATAGRAM};
+use crate::memory::{self, DATAGRAM_BYTES, MAX_DATAGRAM};
 use crate::wire::link::{HEADER_LEN, UdQp};
 
-const SENDS: u32 = 256;
-/// The most frames that are posted in one call.
-const BATCH: usize = 64;
+const SENDS: u32 = 1024;
 /// The id of its receives.
 pub const RECEIVE: u64 = 0;
 
 pub struct Datagrams {
     qp: QueuePair,
-    /// Sends have a CQ of their own, which is never armed, so that they do not wake the loop.
+    /// Sends have a CQ of their own, so that they wake the loop only if it waits for room.
     sent: CompletionQueue,
     /// It has a buffer for each place in the send queue.
     pool: BufferPool,
     ready: Vec<Work<'static>>,
     completions: Vec<Completion>,
+    depth: usize,
+    /// It includes those that are ready.
+    in_flight: usize,
+    /// When a send last completed, or began after a pause.
+    progress: Instant,
     qkey: u32,
     pub own: UdQp,
     /// The longest packet that fits.
@@ -48,8 +53,12 @@ impl Datagrams {
         Ok(Self {
             own: UdQp { qpn: qp.number(), gid },
             mtu: qp.endpoint()?.mtu as usize - HEADER_LEN,
-            pool: domain.create_pool(sends as usize, MAX_DATAGRAM)?,
-            ready: Vec::with_capacity(BATCH),
+            // Buffers that lay whole pages apart would crowd a part of the cache.
+            pool: domain.create_pool(sends as usize, DATAGRAM_BYTES)?,
+            ready: Vec::new(),
+            depth: sends as usize,
+            in_flight: 0,
+            progress: Instant::now(),
             completions: Vec::new(),
             unsent: 0,
             qp,
@@ -81,28 +90,49 @@ impl Datagrams {
 
     /// Readies a frame of `head` and then `parts`, which must fit. It leaves by [`Self::flush`].
     pub fn send(&mut self, to: &Destination, head: &[u8], parts: &[&[u8]]) {
-        if self.ready.len() == BATCH || self.pool.available() == 0 {
-            self.flush();
+        if self.in_flight == self.depth {
+            self.post();
         }
         let Some(mut buffer) = self.pool.take() else { return self.unsent += 1 };
-        let mut len = 0;
-        for part in [head].iter().chain(parts) {
-            buffer[len..len + part.len()].copy_from_slice(part);
-            len += part.len();
-        }
-        buffer.set_len(len);
+        memory::fill_frame(&mut buffer, head, parts);
         self.ready.push(Work::send(buffer).to(to));
+        self.in_flight += 1;
     }
 
-    pub fn flush(&mut self) {
-        if self.ready.is_empty() && self.pool.available() > 0 {
+    pub fn flush(&mut self, now: Instant) {
+        if self.in_flight == 0 {
             return;
         }
-        if self.qp.post_all(&mut self.ready).is_err() {
-            self.unsent += self.ready.drain(..).count() as u64;
+        let before = self.in_flight;
+        let was_idle = before == self.ready.len();
+        self.post();
+        if self.is_half_full() {
+            // A queue that has failed says so by an event.
+            let _ = self.sent.arm();
+            self.post();
         }
-        // A queue that has failed says so by an event.
-        let _ = self.sent.poll_many(&mut self.completions, SENDS as usize);
+        if was_idle || self.in_flight < before {
+            self.progress = now;
+        }
+    }
+
+    /// The other half has room for the segments of one more packet.
+    fn is_half_full(&self) -> bool {
+        self.in_flight - self.ready.len() > self.depth / 2
+    }
+
+    /// When a send last completed, if too many are waiting. [`Self::as_fd`] then shows the next.
+    pub fn congested_since(&self) -> Option<Instant> {
+        self.is_half_full().then_some(self.progress)
+    }
+
+    fn post(&mut self) {
+        if self.qp.post_all(&mut self.ready).is_err() {
+            self.unsent += self.ready.len() as u64;
+            self.in_flight -= self.ready.drain(..).count();
+        }
+        let _ = self.sent.poll_many(&mut self.completions, self.depth);
+        self.in_flight -= self.completions.len();
         let failed = self.completions.drain(..).filter(|it| it.status() != Status::Success).count();
         if failed > 0 {
             self.unsent += failed as u64;
@@ -110,5 +140,11 @@ impl Datagrams {
             // If the whole QP has failed, its receives say so.
             let _ = self.qp.resume();
         }
+    }
+}
+
+impl AsFd for Datagrams {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sent.as_fd()
     }
 }

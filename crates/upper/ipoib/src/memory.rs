@@ -10,7 +10,7 @@ use crate::{Config, Mode, Result};
 /// The longest datagram of any port, so that a neighbour with a larger MTU is understood.
 pub const MAX_DATAGRAM: usize = 4096;
 /// What one receive takes from the budget, with the padding between buffers.
-const DATAGRAM_BYTES: usize = (GRH_LEN + MAX_DATAGRAM).next_multiple_of(64);
+pub const DATAGRAM_BYTES: usize = (GRH_LEN + MAX_DATAGRAM).next_multiple_of(64);
 const MESSAGE_BYTES: usize = 64 << 10;
 /// Datagrams have no flow control, so their ring must hold a burst: at the least, all the fragments
 /// of two of the longest packets on Ethernet.
@@ -82,6 +82,16 @@ pub fn post_ring(qp: &QueuePair, count: u32, size: usize, id: u64) -> Result<()>
     let pool = qp.domain().create_pool(count as usize, size)?;
     std::iter::from_fn(|| pool.take())
         .try_for_each(|buffer| Ok(qp.post(Work::receive(buffer).with_id(id))?))
+}
+
+/// Makes `frame` hold `head` and then `parts`, which must fit.
+pub fn fill_frame(frame: &mut Buffer, head: &[u8], parts: &[&[u8]]) {
+    let mut len = 0;
+    for part in [head].iter().chain(parts) {
+        frame[len..len + part.len()].copy_from_slice(part);
+        len += part.len();
+    }
+    frame.set_len(len);
 }
 
 /// One pool for all connections. Used buffers gather in it, and are posted again on the queue's

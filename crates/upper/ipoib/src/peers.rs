@@ -34,21 +34,11 @@ pub struct Outbound {
     qp: QueuePair,
     /// Known once it is established.
     pub mtu: Option<usize>,
+    /// Frames that have yet to be posted, which count as in flight.
+    ready: Vec<Work<'static>>,
     pub in_flight: usize,
     /// When it last completed a send, or began one after a pause.
     pub progress: Instant,
-}
-
-impl Outbound {
-    /// Returns whether the frame was posted.
-    pub fn send(&mut self, frame: Buffer, now: Instant) -> bool {
-        if self.in_flight == 0 {
-            self.progress = now;
-        }
-        let is_posted = self.qp.post(Work::send(frame).with_id(SEND)).is_ok();
-        self.in_flight += usize::from(is_posted);
-        is_posted
-    }
 }
 
 /// Why there is no connection to a peer.
@@ -123,6 +113,8 @@ pub struct Peers {
     peers: HashMap<UdQp, Peer>,
     /// The peer of each connection.
     owners: HashMap<Qpn, UdQp>,
+    /// The peers whose connections have frames ready.
+    to_flush: Vec<UdQp>,
     pub shared: Option<SharedReceives>,
     pub budget: Budget,
     /// The most sends in flight on a connection.
@@ -149,6 +141,7 @@ impl Peers {
         Ok(Self {
             peers: HashMap::new(),
             owners: HashMap::new(),
+            to_flush: Vec::new(),
             send_depth: SENDS.min(domain.device().capabilities().max_work) as usize,
             domain: domain.clone(),
             options: QueuePairOptions::reliable(completions).source(own.gid).sends(1).receives(1),
@@ -227,9 +220,39 @@ impl Peers {
             .map_err(|_| ConnectFailure::Failed)?;
         let peer = self.peers.get_mut(&ud_qp).ok_or(ConnectFailure::Failed)?;
         self.owners.insert(qp.number(), ud_qp);
-        peer.outbound = Some(Outbound { qp, mtu: None, in_flight: 0, progress: now });
+        peer.outbound =
+            Some(Outbound { qp, mtu: None, ready: Vec::new(), in_flight: 0, progress: now });
         peer.active = now;
         Ok(())
+    }
+
+    /// Readies a frame for the peer's connection, if it has one. The frame leaves by [`Self::flush`].
+    pub fn send(&mut self, ud_qp: UdQp, frame: Buffer, now: Instant) -> bool {
+        let Some(Peer { outbound: Some(outbound), active, .. }) = self.peers.get_mut(&ud_qp) else {
+            return false;
+        };
+        if outbound.in_flight == 0 {
+            outbound.progress = now;
+        }
+        self.to_flush.extend(outbound.ready.is_empty().then_some(ud_qp));
+        outbound.ready.push(Work::send(frame).with_id(SEND));
+        (outbound.in_flight, *active) = (outbound.in_flight + 1, now);
+        true
+    }
+
+    /// Returns how many frames were refused.
+    pub fn flush(&mut self) -> u64 {
+        let mut refused = 0;
+        for ud_qp in self.to_flush.drain(..) {
+            if let Some(outbound) = self.peers.get_mut(&ud_qp).and_then(|it| it.outbound.as_mut())
+                && outbound.qp.post_all(&mut outbound.ready).is_err()
+            {
+                let count = outbound.ready.drain(..).count();
+                (outbound.in_flight, refused) =
+                    (outbound.in_flight - count, refused + count as u64);
+            }
+        }
+        refused
     }
 
     /// The private data of the peer's REP, if `qp` is a connection that we opened.

@@ -99,7 +99,7 @@ impl QpHost {
     /// Faults, `--strict` and `--shake` act on each request as it is posted.
     #[inline]
     pub(super) fn may_gather(&self) -> bool {
-        !self.is_watched && !self.faults.are_engaged()
+        !self.is_watched && !self.faults.are_engaged() && !self.links.env.sockets.are_taken()
     }
 
     /// Whether `--shake` keeps the requests that have just been posted from starting.

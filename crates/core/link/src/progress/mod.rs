@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub use pacing::SpinPolicy;
 pub(crate) use saver::CounterSaver;
-pub use sockets::{Polled, Socket, Sockets};
+pub use sockets::{Polled, Socket, Sockets, TakenSockets};
 pub use softverbs_os::Contention;
 pub use softverbs_os::reactor::{Reactor, Timer, Wake, Watch};
 pub(crate) use thread::{Served, run};

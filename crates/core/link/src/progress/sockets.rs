@@ -36,6 +36,8 @@ pub struct Sockets {
     fruitless: AtomicU32,
     armed: AtomicBool,
     arming: Mutex<()>,
+    /// How many [`TakenSockets`] there are.
+    takers: AtomicU32,
 }
 
 /// The progress thread reads the sockets in its own loop, so waking it is enough.
@@ -53,6 +55,7 @@ impl Sockets {
             fruitless: AtomicU32::new(0),
             armed: AtomicBool::new(true),
             arming: Mutex::default(),
+            takers: AtomicU32::new(0),
         });
         sockets.poller.start(&sockets)?;
         Ok(sockets)
@@ -109,13 +112,41 @@ impl Sockets {
         found
     }
 
+    pub fn take(self: &Arc<Self>) -> TakenSockets {
+        self.takers.fetch_add(1, Relaxed);
+        self.set_armed(false);
+        TakenSockets(Arc::clone(self))
+    }
+
+    #[inline]
+    pub fn are_taken(&self) -> bool {
+        self.takers.load(Relaxed) > 0
+    }
+
     /// Whether a ready socket wakes the progress thread.
     pub(crate) fn set_armed(&self, armed: bool) {
         let _alone = lock(&self.arming);
-        let armed = armed || self.count.load(Relaxed) == 0;
+        let armed = armed && !self.are_taken() || self.count.load(Relaxed) == 0;
         if self.armed.swap(armed, Relaxed) != armed {
             self.poller.set_interest(if armed { EventFlags::IN } else { EventFlags::empty() });
         }
+    }
+}
+
+/// A program's promise to poll a CQ whenever this descriptor is readable, and to gather its own posts.
+/// Meanwhile the progress thread leaves the sockets alone.
+pub struct TakenSockets(Arc<Sockets>);
+
+impl AsFd for TakenSockets {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.poller.as_fd()
+    }
+}
+
+impl Drop for TakenSockets {
+    fn drop(&mut self) {
+        self.0.takers.fetch_sub(1, Relaxed);
+        self.0.set_armed(true);
     }
 }
 

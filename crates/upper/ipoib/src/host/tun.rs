@@ -1,12 +1,13 @@
 //! The TUN device, by which the host's IP stack sends and receives.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+use crate::wire::offload::Offload;
 use crate::{Error, Result};
 
 const PATH: &str = "/dev/net/tun";
@@ -54,28 +55,39 @@ impl Tun {
         let file = options.open(PATH).map_err(explain_open)?;
         let mut request = FlagsRequest::new_zeroed();
         request.name[..name.len()].copy_from_slice(name.as_bytes());
-        request.flags = (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_TUN_EXCL) as u16;
+        request.flags =
+            (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL) as u16;
         #[expect(unsafe_code)]
         // SAFETY: the call reads and writes one `struct ifreq`, and `request` is as long as that.
         let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) };
-        if status == 0 {
-            Ok(Self(file))
-        } else {
-            Err(explain_creation(name, io::Error::last_os_error()))
+        if status != 0 {
+            return Err(explain_creation(name, io::Error::last_os_error()));
         }
+        let offloads = libc::c_ulong::from(libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6);
+        #[expect(unsafe_code)]
+        // SAFETY: the call takes a number. If it fails, the host does that work itself.
+        unsafe {
+            libc::ioctl(file.as_raw_fd(), libc::TUNSETOFFLOAD, offloads)
+        };
+        Ok(Self(file))
     }
 
     /// Takes the host's next packet, if there is one, and returns its length.
-    pub fn read(&self, into: &mut [u8]) -> io::Result<Option<usize>> {
-        match (&self.0).read(into) {
+    pub fn read(&self, into: &mut [u8]) -> io::Result<Option<(Offload, usize)>> {
+        let mut offload = Offload::default();
+        let parts = &mut [IoSliceMut::new(offload.as_mut_bytes()), IoSliceMut::new(into)];
+        match (&self.0).read_vectored(parts) {
+            Ok(len) => {
+                Ok(Some((offload, len.saturating_sub(size_of::<Offload>()).min(into.len()))))
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            outcome => outcome.map(Some),
+            Err(error) => Err(error),
         }
     }
 
     /// Gives the host a packet, and returns whether it took it. It does not while the link is down.
-    pub fn write(&self, packet: &[u8]) -> bool {
-        (&self.0).write(packet).is_ok()
+    pub fn write(&self, offload: Offload, packet: &[u8]) -> bool {
+        (&self.0).write_vectored(&[IoSlice::new(offload.as_bytes()), IoSlice::new(packet)]).is_ok()
     }
 }
 

@@ -10,7 +10,7 @@ mod transmit;
 use std::fmt;
 use std::time::Instant;
 
-use softverbs::{BufferPool, Completion, CompletionQueue, Events, Listener};
+use softverbs::{BufferPool, Completion, CompletionQueue, Device, Events, Listener};
 
 use crate::Config;
 use crate::announcements::Announcements;
@@ -21,6 +21,7 @@ use crate::members::Members;
 use crate::neighbours::Neighbours;
 use crate::peers::Peers;
 use crate::status::{Counters, StatusPublisher};
+use crate::wire::coalesce::Coalescer;
 use crate::wire::link::{LinkAddress, UdQp};
 
 /// The most packets, completions or events that one pass of the loop takes from each source.
@@ -40,6 +41,8 @@ pub struct Interface {
     completions: CompletionQueue,
     polled: Vec<Completion>,
     events: Events,
+    device: Device,
+    coalescer: Coalescer,
     send_buffers: BufferPool,
     waiting: BacklogBytes,
     /// The peer whose full connection holds back the host's packets.

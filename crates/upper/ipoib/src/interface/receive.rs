@@ -3,16 +3,33 @@
 use softverbs::{Completion, Qpn, Status};
 
 use super::{Interface, POLL_BUDGET};
+use crate::host::Host;
+use crate::status::Counters;
 use crate::wire::ip::Malformed;
 use crate::wire::link::UdQp;
+use crate::wire::offload::Offload;
 use crate::wire::{Frame, ip};
 use crate::{Error, Mode, Result, datagrams, peers};
 
+fn deliver(host: &Host, counters: &mut Counters) -> impl FnMut(Offload, &[u8], u16) {
+    |offload, packet, count| {
+        if host.tun.write(offload, packet) {
+            counters.packets_received += u64::from(count);
+        } else {
+            counters.dropped_by_host += u64::from(count);
+        }
+    }
+}
+
 impl Interface {
-    /// Handles a batch of completions, and returns whether there were any.
+    /// Handles a batch of completions, and returns whether there were any. If so, it must be called
+    /// again before the loop sleeps.
     pub(super) fn take_completions(&mut self) -> Result<bool> {
         let mut polled = std::mem::take(&mut self.polled);
         let count = self.completions.poll_many(&mut polled, POLL_BUDGET)?;
+        if polled.iter().all(|completion| completion.id() == peers::SEND) {
+            self.coalescer.flush(deliver(&self.host, &mut self.counters));
+        }
         for completion in polled.drain(..) {
             match completion.id() {
                 datagrams::RECEIVE => self.on_datagram(completion)?,
@@ -78,11 +95,7 @@ impl Interface {
                     peer.last_heard = Some(self.now);
                     peer.has_fallen_back |= ip::is_unicast(packet.destination);
                 }
-                if self.host.tun.write(packet.bytes) {
-                    self.counters.packets_received += 1;
-                } else {
-                    self.counters.dropped_by_host += 1;
-                }
+                self.coalescer.push(&packet, deliver(&self.host, &mut self.counters));
             }
             Ok(Frame::Resolution(message)) => {
                 let outcome = self.on_resolution(message, sender);

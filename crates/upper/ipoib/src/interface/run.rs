@@ -17,6 +17,7 @@ use crate::memory::Budget;
 use crate::neighbours::Neighbours;
 use crate::peers::Peers;
 use crate::status::{Counters, StatusPublisher};
+use crate::wire::coalesce::Coalescer;
 use crate::wire::ip;
 use crate::wire::link::{CONNECTED_MTU, HEADER_LEN, LinkAddress};
 use crate::{Config, Error, Mode, Result};
@@ -24,6 +25,8 @@ use crate::{Config, Error, Mode, Result};
 /// The buffers that the host's packets are read into, and that connections send from. A page costs
 /// nothing until it is used.
 const SEND_BUFFERS: usize = 256;
+/// The longest that the host hands over for cutting into segments.
+const MAX_PACKET: usize = 1 << 16;
 /// After any activity, the timers run and the status is published within this time.
 const TIMER_DELAY: Duration = Duration::from_millis(20);
 
@@ -77,12 +80,14 @@ impl Interface {
             members: Members::new(&config, own, &datagrams, (&domain, &completions))?,
             peers: Peers::new(own.ud_qp, budget, (&domain, &completions), waiting.clone())?,
             neighbours: Neighbours::new(config.max_neighbours, waiting.clone()),
-            send_buffers: domain.create_pool(send_buffers, HEADER_LEN + usize::from(u16::MAX))?,
+            send_buffers: domain.create_pool(send_buffers, HEADER_LEN + MAX_PACKET)?,
             events: device.events()?,
             status: StatusPublisher::new(device)?,
             // Last, so that whoever sees the interface can use it.
             host: Host::new(&config, config.mtu.unwrap_or(usual_mtu as u32))?,
             polled: Vec::with_capacity(POLL_BUDGET),
+            device: device.clone(),
+            coalescer: Coalescer::default(),
             congested: None,
             announcements: Announcements::new(&config.addresses),
             fragment_id: fastrand::u32(..),
@@ -114,12 +119,18 @@ impl Interface {
     ///
     /// If the network interface is deleted, or the device fails.
     pub fn run(&mut self, stop: impl AsFd) -> Result<()> {
+        // This thread would otherwise be woken by the device's, for each batch of packets.
+        let sockets = self.device.take_sockets().ok();
         self.now = Instant::now();
         let (mut timers_ran, mut due, mut is_busy) = (self.now, Some(self.now), true);
         loop {
             let pause = self.pause();
             let wake = if is_busy { Some(self.now) } else { pause.into_iter().chain(due).min() };
-            let ready = self.wait(stop.as_fd(), pause.is_none(), wake)?;
+            let ready = self.wait(
+                (stop.as_fd(), sockets.as_ref().map(AsFd::as_fd)),
+                pause.is_none(),
+                wake,
+            )?;
             if ready.stop {
                 return Ok(());
             }
@@ -127,14 +138,19 @@ impl Interface {
             is_busy = self.serve(&ready)?;
             if due.is_some_and(|due| due <= self.now) {
                 (timers_ran, due) = (self.now, self.run_timers());
+                self.flush();
             } else {
                 due = due.into_iter().chain([timers_ran + TIMER_DELAY]).min();
             }
-            self.datagrams.flush();
         }
     }
 
-    fn wait(&self, stop: BorrowedFd<'_>, reads: bool, until: Option<Instant>) -> Result<Ready> {
+    fn wait(
+        &self,
+        (stop, sockets): (BorrowedFd<'_>, Option<BorrowedFd<'_>>),
+        reads: bool,
+        until: Option<Instant>,
+    ) -> Result<Ready> {
         let all = [
             Some(stop),
             Some(self.host.changes.as_fd()),
@@ -143,6 +159,8 @@ impl Interface {
             self.listener.as_ref().map(AsFd::as_fd),
             self.members.listener.as_ref().map(AsFd::as_fd),
             Some(self.completions.as_fd()),
+            self.datagrams.congested_since().map(|_| self.datagrams.as_fd()),
+            sockets,
         ];
         // `stop` fills the unused entries. If it is readable, the loop ends before they are used.
         let mut watched = all.map(|fd| PollFd::from_borrowed_fd(fd.unwrap_or(stop), PollFlags::IN));
@@ -151,7 +169,7 @@ impl Interface {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(Error::host("wait for packets")(error)),
         }
-        let [stop, changes, packets, events, requests, introductions, _] =
+        let [stop, changes, packets, events, requests, introductions, ..] =
             watched.map(|fd| !fd.revents().is_empty());
         Ok(Ready { stop, changes, packets, events, requests, introductions })
     }
@@ -175,10 +193,10 @@ impl Interface {
         if ready.packets {
             self.take_packets()?;
         }
+        self.flush();
         if has_completed {
             return Ok(true);
         }
-        self.datagrams.flush();
         self.completions.arm()?;
         self.take_completions()
     }

@@ -3,19 +3,23 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use etherparse::IpNumber;
+use etherparse::{EtherType, IpNumber};
 use softverbs::{Buffer, Destination};
 
 use super::{Interface, POLL_BUDGET};
 use crate::host::Hop;
-use crate::peers::{ConnectFailure, Outbound, Peer};
+use crate::memory::fill_frame;
+use crate::peers::{ConnectFailure, Peer};
 use crate::wire::icmp::{self, IcmpError};
 use crate::wire::ip::{self, Packet};
 use crate::wire::link::{HEADER_LEN, LinkAddress, UdQp, encapsulation, ether_type};
+use crate::wire::offload::Offload;
 use crate::wire::{self, split};
 use crate::{OnReject, Result};
 
-/// How long a full connection that completes nothing may hold back the packets for other peers.
+/// One pass of the loop reads about this much at most, so that it is still in the cache when it is sent.
+const BYTE_BUDGET: usize = 240 << 10;
+/// How long a full send queue that completes nothing may hold back the packets for other peers.
 const CONGESTION_TIMEOUT: Duration = Duration::from_millis(10);
 /// Linux heeds no report of an IPv4 path that is much narrower than this.
 const LEAST_REPORTED_IPV4_MTU: usize = 576;
@@ -35,13 +39,17 @@ pub enum TxPath {
 
 impl Interface {
     pub(super) fn take_packets(&mut self) -> Result<()> {
+        let mut bytes = 0;
         for _ in 0..POLL_BUDGET {
-            let buffer = self.send_buffers.take().filter(|_| self.congested.is_none());
-            let Some(mut frame) = buffer else { break };
+            let reads = bytes < BYTE_BUDGET && self.pause().is_none();
+            let Some(mut frame) = self.send_buffers.take().filter(|_| reads) else { break };
             let read = self.host.tun.read(&mut frame[HEADER_LEN..]);
-            let Some(len) = read.map_err(|error| self.host.failure(error))? else { break };
+            let Some((offload, len)) = read.map_err(|error| self.host.failure(error))? else {
+                break;
+            };
+            bytes += len;
             frame.set_len(HEADER_LEN + len);
-            let Ok(packet) = Packet::parse(&frame[HEADER_LEN..]) else {
+            let Ok(packet) = offload.complete(&mut frame[HEADER_LEN..]) else {
                 self.counters.dropped_malformed += 1;
                 continue;
             };
@@ -52,6 +60,12 @@ impl Interface {
             }
         }
         Ok(())
+    }
+
+    /// Posts what has been readied. Frames that are posted together leave together.
+    pub(super) fn flush(&mut self) {
+        self.counters.dropped_unsent += self.peers.flush();
+        self.datagrams.flush(self.now);
     }
 
     /// Sends, queues or drops a packet. If its peer's connection can take it now, returns the peer
@@ -74,7 +88,7 @@ impl Interface {
     pub(super) fn route_again(&mut self, packets: impl IntoIterator<Item = Box<[u8]>>) {
         for packet in packets {
             if let Some(ud_qp) = Packet::parse(&packet).ok().and_then(|it| self.route(&it)) {
-                self.post_copy(ud_qp, &packet);
+                self.post_copy(ud_qp, &[&packet]);
             }
         }
     }
@@ -86,8 +100,8 @@ impl Interface {
         let peer = link.and_then(|link| self.peers.get(link.ud_qp));
         let asks =
             neighbour.note_use(packet.source, peer.and_then(|peer| peer.last_heard), self.now);
-        if link.is_none() && !neighbour.backlog.push(packet.bytes) {
-            self.counters.dropped_unresolved += 1;
+        if link.is_none() {
+            self.counters.dropped_unresolved += neighbour.backlog.push(packet);
         }
         if asks {
             // The first request goes only to the last known address. Retries are broadcast.
@@ -150,22 +164,21 @@ impl Interface {
         }
         let peer = self.peers.get(ud_qp)?;
         match self.tx_path(link, peer) {
-            TxPath::Connection { mtu } if packet.bytes.len() > mtu => {
-                self.fit(packet, mtu, |this, _, parts| {
-                    this.defer(ud_qp, &parts.concat());
-                    this.drain(ud_qp);
-                });
+            TxPath::Connection { mtu } if packet.bytes.len() > mtu || packet.segments.is_some() => {
+                self.fit(packet, mtu, |this, _, parts| this.send_on_connection(ud_qp, parts));
             }
-            TxPath::Connection { .. } if peer.backlog.is_empty() && self.has_room(peer) => {
-                return Some(ud_qp);
+            TxPath::Connection { .. } if self.takes_frame(peer) => return Some(ud_qp),
+            TxPath::Connection { .. } | TxPath::Backlog => {
+                self.counters.dropped_unsent += self.peers.get_mut(ud_qp)?.backlog.push(packet);
             }
-            TxPath::Connection { .. } | TxPath::Backlog => self.defer(ud_qp, packet.bytes),
             TxPath::Datagram => {
                 let to = peer.destination.clone();
                 let send = |this: &mut Self, head: &[u8], parts: &[&[u8]]| {
                     this.datagrams.send(&to, head, parts);
                 };
-                self.counters.packets_sent += u64::from(self.fit(packet, self.datagrams.mtu, send));
+                if self.fit(packet, self.datagrams.mtu, send) {
+                    self.counters.packets_sent += packet.count();
+                }
             }
             TxPath::Error => {
                 if let Some(problem) = peer.backoff.and_then(|it| it.problem()) {
@@ -177,9 +190,13 @@ impl Interface {
         None
     }
 
-    fn defer(&mut self, ud_qp: UdQp, packet: &[u8]) {
-        let is_kept = self.peers.get_mut(ud_qp).is_some_and(|peer| peer.backlog.push(packet));
-        self.counters.dropped_unsent += u64::from(!is_kept);
+    /// Posts a copy of a packet that fits the peer's connection, or queues it.
+    fn send_on_connection(&mut self, ud_qp: UdQp, parts: &[&[u8]]) {
+        if self.peers.get(ud_qp).is_some_and(|peer| self.takes_frame(peer)) {
+            self.post_copy(ud_qp, parts);
+        } else if let Some(peer) = self.peers.get_mut(ud_qp) {
+            self.counters.dropped_unsent += peer.backlog.push_parts(parts);
+        }
     }
 
     /// The narrowest MTU to tell the sender of a packet that is too long, if it is to be told.
@@ -189,10 +206,10 @@ impl Interface {
     fn reportable_mtu(&self, packet: &Packet<'_>, mtu: usize) -> Option<u16> {
         let least =
             if packet.source.is_ipv4() { LEAST_REPORTED_IPV4_MTU } else { ip::IPV6_MIN_MTU };
-        let reports = packet.bytes.len() > mtu.max(least)
+        let reports = packet.link_len() > mtu.max(least)
             && !packet.may_fragment()
             && ip::is_unicast(packet.destination)
-            && (packet.is_tcp() || !self.host.has(packet.source));
+            && (packet.is_tcp() || packet.segments.is_some() || !self.host.has(packet.source));
         reports.then_some(mtu.max(least) as u16)
     }
 
@@ -205,7 +222,7 @@ impl Interface {
         mut send: impl FnMut(&mut Self, &[u8], &[&[u8]]),
     ) -> bool {
         let head = encapsulation(ether_type(packet.source));
-        if packet.bytes.len() <= mtu {
+        if packet.bytes.len() <= mtu && packet.segments.is_none() {
             send(self, &head, &[packet.bytes]);
             return true;
         }
@@ -217,7 +234,7 @@ impl Interface {
         }
         self.fragment_id = self.fragment_id.wrapping_add(1);
         let outcome = split::split(packet, mtu, self.fragment_id, |parts| send(self, &head, parts));
-        self.counters.packets_split += u64::from(outcome.is_ok());
+        self.counters.packets_split += u64::from(outcome.is_ok() && packet.link_len() > mtu);
         self.counters.dropped_malformed += u64::from(outcome.is_err());
         outcome.is_ok()
     }
@@ -228,7 +245,8 @@ impl Interface {
 
     /// Answers a packet with an ICMP error, unless it is of a kind that gets none.
     pub(super) fn report(&self, packet: &Packet<'_>, problem: IcmpError) -> bool {
-        icmp::report(packet, problem).is_some_and(|error| self.host.tun.write(&error))
+        icmp::report(packet, problem)
+            .is_some_and(|error| self.host.tun.write(Offload::default(), &error))
     }
 
     /// A connection gets only a share of the free buffers, so that dead peers cannot hold them all.
@@ -237,10 +255,12 @@ impl Interface {
         peer.outbound.as_ref().is_some_and(|it| it.mtu.is_some() && it.in_flight < limit)
     }
 
+    fn takes_frame(&self, peer: &Peer) -> bool {
+        peer.backlog.is_empty() && self.has_room(peer)
+    }
+
     fn post(&mut self, ud_qp: UdQp, frame: Buffer) {
-        let Some(peer) = self.peers.get_mut(ud_qp) else { return };
-        peer.active = self.now;
-        if peer.outbound.as_mut().is_some_and(|outbound| outbound.send(frame, self.now)) {
+        if self.peers.send(ud_qp, frame, self.now) {
             self.counters.packets_sent += 1;
         } else {
             self.counters.dropped_unsent += 1;
@@ -250,13 +270,12 @@ impl Interface {
         }
     }
 
-    fn post_copy(&mut self, ud_qp: UdQp, bytes: &[u8]) {
-        let (Ok(packet), Some(mut frame)) = (Packet::parse(bytes), self.send_buffers.take()) else {
+    fn post_copy(&mut self, ud_qp: UdQp, parts: &[&[u8]]) {
+        let Some(mut frame) = self.send_buffers.take() else {
             return self.counters.dropped_unsent += 1;
         };
-        frame.set_len(HEADER_LEN + bytes.len());
-        frame[..HEADER_LEN].copy_from_slice(&encapsulation(ether_type(packet.source)));
-        frame[HEADER_LEN..].copy_from_slice(bytes);
+        let kind = if parts[0][0] >> 4 == 4 { EtherType::IPV4 } else { EtherType::IPV6 };
+        fill_frame(&mut frame, &encapsulation(kind), parts);
         self.post(ud_qp, frame);
     }
 
@@ -265,18 +284,20 @@ impl Interface {
         while self.peers.get(ud_qp).is_some_and(|it| !it.backlog.is_empty() && self.has_room(it))
             && let Some(packet) = self.peers.get_mut(ud_qp).and_then(|peer| peer.backlog.pop())
         {
-            self.post_copy(ud_qp, &packet);
+            self.post_copy(ud_qp, &[&packet]);
         }
     }
 
-    /// The time until which the TUN device is not read, because a connection is full. Packets that
+    /// The time until which the TUN device is not read, because a send queue is full. Packets that
     /// wait in the kernel's queue are not lost.
     pub(super) fn pause(&mut self) -> Option<Instant> {
+        let until =
+            |progress: Instant| Some(progress + CONGESTION_TIMEOUT).filter(|&it| self.now < it);
         let peer = self.congested.and_then(|ud_qp| self.peers.get(ud_qp));
         let full = peer.filter(|peer| !self.has_room(peer)).and_then(|it| it.outbound.as_ref());
-        let until = full.map(|Outbound { progress, .. }| *progress + CONGESTION_TIMEOUT);
-        let until = until.filter(|&until| self.now < until);
-        self.congested = until.and(self.congested);
-        until
+        let for_connection = full.and_then(|outbound| until(outbound.progress));
+        let for_datagrams = self.datagrams.congested_since().and_then(until);
+        self.congested = for_connection.and(self.congested);
+        for_connection.max(for_datagrams)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use etherparse::checksum::Sum16BitWords;
 use etherparse::{
     Icmpv6Header, Icmpv6Type, IpNumber, Ipv4Header, Ipv4HeaderSlice, Ipv6FragmentHeader,
     Ipv6Header, Ipv6HeaderSlice, Ipv6RawExtHeaderSlice,
@@ -10,6 +9,16 @@ use etherparse::{
 
 pub const IPV4_MIN_MTU: usize = 68;
 pub const IPV6_MIN_MTU: usize = 1280;
+pub const TCP_CHECKSUM_AT: usize = 16;
+
+/// The byte of a TCP header that has its flags.
+pub mod tcp_flags {
+    pub const AT: usize = 13;
+    pub const FIN: u8 = 1;
+    pub const PSH: u8 = 1 << 3;
+    pub const ACK: u8 = 1 << 4;
+    pub const CWR: u8 = 1 << 7;
+}
 
 /// Bytes that break the rules of their format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +37,46 @@ pub fn is_unicast(address: IpAddr) -> bool {
 
 /// The Internet checksum (RFC 1071) of `parts` together. Only the last may have an odd length.
 /// It is 0 over data that holds its own checksum.
+#[inline]
 pub fn checksum(parts: &[&[u8]]) -> u16 {
-    let sum = parts.iter().fold(Sum16BitWords::new(), |sum, part| sum.add_slice(part));
-    u16::from_be(sum.ones_complement())
+    let sum: u64 = parts.iter().map(|part| sum_of_halves(part)).sum();
+    let folded = (0..4).fold(sum, |sum, _| (sum & 0xffff) + (sum >> 16));
+    !(folded as u16).swap_bytes()
+}
+
+/// The sum of its little-endian 32-bit words, in a form that the compiler vectorises.
+#[inline]
+fn sum_of_halves(bytes: &[u8]) -> u64 {
+    let (words, rest) = bytes.as_chunks();
+    let last = rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+    let add = |(all, high): (u64, u64), word: u64| (all.wrapping_add(word), high + (word >> 32));
+    let (all, high) =
+        words.iter().map(|word| u64::from_le_bytes(*word)).fold(add((0, 0), last), add);
+    all.wrapping_sub(high << 32) + high
+}
+
+/// The checksum of a transport message in two parts, given its [pseudo-header](Packet::pseudo_header).
+pub fn transport_checksum(pseudo_header: u16, head: &[u8], rest: &[u8]) -> u16 {
+    let pseudo = [pseudo_header, (head.len() + rest.len()) as u16].map(u16::to_be_bytes);
+    checksum(&[pseudo.as_flattened(), head, rest])
+}
+
+pub fn word(bytes: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes([bytes[at], bytes[at + 1]])
+}
+
+pub fn set_word(bytes: &mut [u8], at: usize, value: u16) {
+    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
+}
+
+/// Gives the first header the length of its packet, and on IPv4 its checksum.
+pub fn set_length(header: &mut [u8], packet_len: usize) {
+    if header[0] >> 4 == 6 {
+        return set_word(header, 4, (packet_len - Ipv6Header::LEN) as u16);
+    }
+    set_word(header, 2, packet_len as u16);
+    set_word(header, 10, 0);
+    set_word(header, 10, checksum(&[header]));
 }
 
 /// Sets the length and the checksum of an IPv4 header, and returns its bytes.
@@ -65,6 +111,15 @@ pub enum IpHeader<'a> {
     V6(Ipv6HeaderSlice<'a>),
 }
 
+/// How one long TCP packet stands for several, which repeat all that lies before `data_at`.
+#[derive(Clone, Copy, Debug)]
+pub struct Segments {
+    pub tcp_at: usize,
+    pub data_at: usize,
+    /// That of each but the last.
+    pub data_len: usize,
+}
+
 /// A packet whose first header and length have been checked.
 #[derive(Debug)]
 pub struct Packet<'a> {
@@ -75,6 +130,8 @@ pub struct Packet<'a> {
     pub destination: IpAddr,
     /// What follows the first header.
     pub protocol: IpNumber,
+    /// Present if the host has left the cutting to us. The packet then lacks its TCP checksum.
+    pub segments: Option<Segments>,
 }
 
 impl<'a> Packet<'a> {
@@ -89,6 +146,7 @@ impl<'a> Packet<'a> {
                 destination: header.destination().into(),
                 protocol: header.protocol(),
                 header: IpHeader::V4(header),
+                segments: None,
             });
         }
         let header = Ipv6HeaderSlice::from_slice(bytes)?;
@@ -99,6 +157,7 @@ impl<'a> Packet<'a> {
             destination: header.destination().into(),
             protocol: header.next_header(),
             header: IpHeader::V6(header),
+            segments: None,
         })
     }
 
@@ -121,11 +180,30 @@ impl<'a> Packet<'a> {
             && !matches!(&self.header, IpHeader::V4(header) if header.is_fragmenting_payload())
     }
 
+    /// The sum of the transport's pseudo-header, but for the length.
+    pub fn pseudo_header(&self) -> u16 {
+        if let Some(Segments { tcp_at, .. }) = self.segments {
+            // The host's sum also allows for IPv6's routing headers.
+            let (tcp, less) = (&self.bytes[tcp_at..], !((self.bytes.len() - tcp_at) as u16));
+            return !checksum(&[&tcp[TCP_CHECKSUM_AT..][..2], &less.to_be_bytes()]);
+        }
+        let addresses = &self.bytes[if self.source.is_ipv4() { 12..20 } else { 8..40 }];
+        !checksum(&[addresses, &[0, self.protocol.0]])
+    }
+
     /// The checksum of a transport message, in two parts, between this packet's addresses.
     pub fn transport_checksum(&self, head: &[u8], rest: &[u8]) -> u16 {
-        let addresses = &self.bytes[if self.source.is_ipv4() { 12..20 } else { 8..40 }];
-        let pseudo = [[0, self.protocol.0], ((head.len() + rest.len()) as u16).to_be_bytes()];
-        checksum(&[addresses, pseudo.as_flattened(), head, rest])
+        transport_checksum(self.pseudo_header(), head, rest)
+    }
+
+    /// Its length on the link: that of its longest segment, if it has yet to be cut.
+    pub fn link_len(&self) -> usize {
+        self.segments.map_or(self.bytes.len(), |it| it.data_at + it.data_len)
+    }
+
+    /// How many packets of that length it stands for.
+    pub fn count(&self) -> u64 {
+        self.segments.map_or(1, |it| (self.bytes.len() - it.data_at).div_ceil(it.data_len) as u64)
     }
 
     /// Each header after the first, up to the transport's or as far as this fragment has them.

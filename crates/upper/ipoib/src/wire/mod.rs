@@ -1,10 +1,12 @@
 //! What travels on the link, with no I/O.
 
 mod arp;
+pub mod coalesce;
 pub mod icmp;
 pub mod ip;
 pub mod link;
 mod nd;
+pub mod offload;
 pub mod split;
 #[cfg(test)]
 mod tests;
@@ -12,6 +14,7 @@ mod tests;
 use std::net::IpAddr;
 
 use etherparse::EtherType;
+use zerocopy::FromBytes;
 
 use self::ip::{Malformed, Packet};
 use self::link::{HEADER_LEN, LinkAddress, PrivateData, Resolution, ether_type};
@@ -67,14 +70,28 @@ pub fn reply(own: LinkAddress, owner: IpAddr, to: Option<(LinkAddress, IpAddr)>)
 /// For [`crate::fuzz`]. It also checks that what is made of a packet is well-formed.
 pub fn exercise(bytes: &[u8]) {
     let _ = PrivateData::parse(bytes).map(PrivateData::mtu);
-    let Ok(Frame::Ip(packet)) = Frame::parse(bytes) else { return };
-    if let Some(error) = icmp::report(&packet, icmp::IcmpError::Refused) {
+    if let Ok((offload, rest)) = offload::Offload::read_from_prefix(bytes)
+        && let Ok(packet) = offload.complete(&mut rest.to_vec())
+    {
+        exercise_packet(&packet);
+    }
+    if let Ok(Frame::Ip(packet)) = Frame::parse(bytes) {
+        exercise_packet(&packet);
+    }
+}
+
+fn exercise_packet(packet: &Packet<'_>) {
+    if let Some(error) = icmp::report(packet, icmp::IcmpError::Refused) {
         assert!(Packet::parse(&error).is_ok());
     }
     for mtu in [ip::IPV4_MIN_MTU, 252] {
-        let _ = split::split(&packet, mtu, 1, |parts| {
+        let mut coalescer = coalesce::Coalescer::default();
+        let check = |_, joined: &[u8], _| assert!(Packet::parse(joined).is_ok());
+        let _ = split::split(packet, mtu, 1, |parts| {
             let piece = parts.concat();
-            assert!(piece.len() <= mtu && Packet::parse(&piece).is_ok());
+            assert!(piece.len() <= mtu);
+            coalescer.push(&Packet::parse(&piece).expect("a piece is well-formed"), check);
         });
+        coalescer.flush(check);
     }
 }

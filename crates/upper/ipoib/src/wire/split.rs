@@ -4,7 +4,7 @@ use etherparse::{
     IpFragOffset, IpNumber, Ipv4HeaderSlice, Ipv6FragmentHeader, Ipv6Header, TcpHeaderSlice,
 };
 
-use super::ip::{self, IpHeader, Malformed, Packet};
+use super::ip::{self, IpHeader, Malformed, Packet, Segments, tcp_flags};
 
 const FRAGMENT: IpNumber = IpNumber::IPV6_FRAGMENTATION_HEADER;
 const END_OF_OPTIONS: u8 = 0;
@@ -22,9 +22,14 @@ pub fn split(
     id: u32,
     emit: impl FnMut(&[&[u8]]),
 ) -> Result<(), Malformed> {
+    if let Some(segments) = packet.segments.filter(|_| packet.link_len() <= mtu) {
+        segment(packet, segments, emit);
+        Ok(())
     // A lost fragment holds the receiver's memory for up to a minute, and a stream loses many.
-    if let Some(tcp) = divisible_tcp_header(packet) {
-        segment(packet, &tcp, mtu, emit)
+    } else if let Some(segments) = packet.segments.or_else(|| divisible_segment(packet)) {
+        let data_len = piece_len(packet.bytes.len() - segments.data_at, segments.data_at, mtu)?;
+        segment(packet, Segments { data_len, ..segments }, emit);
+        Ok(())
     } else if let IpHeader::V4(header) = &packet.header {
         fragment_ipv4(header, packet.payload(), mtu, id as u16, emit)
     } else {
@@ -32,21 +37,20 @@ pub fn split(
     }
 }
 
-/// Pieces of `data` of about equal length, since those leave in one system call. Each comes with
-/// its offset, a multiple of 8, and with whether it is the last.
-fn pieces(
-    data: &[u8],
-    header_len: usize,
-    mtu: usize,
-) -> Result<impl Iterator<Item = (usize, &[u8], bool)>, Malformed> {
+/// The length, a multiple of 8, that cuts `len` bytes into about equal pieces, since those leave in one
+/// system call.
+fn piece_len(len: usize, header_len: usize, mtu: usize) -> Result<usize, Malformed> {
     let room = mtu.saturating_sub(header_len) & !7;
-    if room == 0 || data.is_empty() {
+    if room == 0 || len == 0 {
         return Err(Malformed);
     }
-    let count = data.len().div_ceil(room);
-    let len = data.len().div_ceil(count).next_multiple_of(8);
+    Ok(len.div_ceil(len.div_ceil(room)).next_multiple_of(8))
+}
+
+/// Each piece of `data` with its offset, and with whether it is the last.
+fn pieces(data: &[u8], len: usize) -> impl Iterator<Item = (usize, &[u8], bool)> {
     let numbered = (0..).step_by(len).zip(data.chunks(len));
-    Ok(numbered.map(move |(at, piece)| (at, piece, at + len >= data.len())))
+    numbered.map(move |(at, piece)| (at, piece, at + len >= data.len()))
 }
 
 /// The type and the place of each option. IPv4 and TCP lay them out alike.
@@ -78,7 +82,8 @@ fn fragment_ipv4(
     if std::mem::take(&mut header.dont_fragment) && !header.is_fragmenting_payload() {
         header.identification = id;
     }
-    for (at, data, is_last) in pieces(payload, header.header_len(), mtu)? {
+    for (at, data, is_last) in pieces(payload, piece_len(payload.len(), header.header_len(), mtu)?)
+    {
         header.more_fragments = original.more_fragments() || !is_last;
         header.fragment_offset = IpFragOffset::try_new(((start + at) / 8) as u16)?;
         emit(&[ip::finish_ipv4(&mut header, data.len()).as_ref(), data]);
@@ -123,7 +128,7 @@ fn fragment_ipv6(
     }
     let (mut headers, headers_len) = (repeated.to_vec(), cut.at + Ipv6FragmentHeader::LEN);
     headers[cut.named_at] = FRAGMENT.0;
-    for (at, data, is_last) in pieces(data, headers_len, mtu)? {
+    for (at, data, is_last) in pieces(data, piece_len(data.len(), headers_len, mtu)?) {
         fragment.more_fragments = has_more || !is_last;
         fragment.fragment_offset = IpFragOffset::try_new(((start + at) / 8) as u16)?;
         let payload_length = (headers_len - Ipv6Header::LEN + data.len()) as u16;
@@ -133,41 +138,36 @@ fn fragment_ipv6(
     Ok(())
 }
 
-/// The TCP header, if the segment is intact and only carries data of the stream.
-fn divisible_tcp_header<'a>(packet: &Packet<'a>) -> Option<TcpHeaderSlice<'a>> {
+/// The packet as one segment, if it is intact and only carries data of a TCP stream.
+fn divisible_segment(packet: &Packet<'_>) -> Option<Segments> {
     let tcp = TcpHeaderSlice::from_slice(packet.is_tcp().then(|| packet.payload())?).ok()?;
     let is_signed = options(tcp.options()).any(|it| TCP_SIGNATURES.contains(&it.0));
     let is_plain = !(tcp.syn() || tcp.rst() || tcp.urg() || is_signed);
-    (is_plain && packet.transport_checksum(&[], packet.payload()) == 0).then_some(tcp)
+    let (tcp_at, data_at) = (packet.header_len(), packet.header_len() + tcp.slice().len());
+    let whole = Segments { tcp_at, data_at, data_len: packet.bytes.len() - data_at };
+    (is_plain && packet.transport_checksum(&[], packet.payload()) == 0).then_some(whole)
 }
 
 /// Makes shorter segments, as an adapter's segmentation offload does.
-fn segment(
-    packet: &Packet<'_>,
-    original: &TcpHeaderSlice<'_>,
-    mtu: usize,
-    mut emit: impl FnMut(&[&[u8]]),
-) -> Result<(), Malformed> {
-    let (headers, data) = packet.bytes.split_at(packet.header_len() + original.slice().len());
-    let mut tcp = original.to_header();
-    for (index, (at, data, is_last)) in (0..).zip(pieces(data, headers.len(), mtu)?) {
-        tcp.sequence_number = original.sequence_number().wrapping_add(at as u32);
-        tcp.cwr = original.cwr() && at == 0;
-        (tcp.fin, tcp.psh) = (original.fin() && is_last, original.psh() && is_last);
-        tcp.checksum = 0;
-        tcp.checksum = packet.transport_checksum(&tcp.to_bytes(), data);
-        let len = tcp.header_len() + data.len();
-        match &packet.header {
-            IpHeader::V4(header) => {
-                let mut header = header.to_header();
-                header.identification = header.identification.wrapping_add(index);
-                emit(&[ip::finish_ipv4(&mut header, len).as_ref(), &tcp.to_bytes(), data]);
-            }
-            IpHeader::V6(header) => {
-                let header = Ipv6Header { payload_length: len as u16, ..header.to_header() };
-                emit(&[&header.to_bytes(), &tcp.to_bytes(), data]);
-            }
+pub fn segment(packet: &Packet<'_>, segments: Segments, mut emit: impl FnMut(&[&[u8]])) {
+    let (Segments { tcp_at, data_at, data_len }, pseudo_header) =
+        (segments, packet.pseudo_header());
+    let (original, data) = packet.bytes.split_at(data_at);
+    let (mut headers, tcp) = (original.to_vec(), &original[tcp_at..]);
+    let (sequence, flags) =
+        (u32::from_be_bytes([tcp[4], tcp[5], tcp[6], tcp[7]]), tcp[tcp_flags::AT]);
+    for (index, (at, data, is_last)) in pieces(data, data_len).enumerate() {
+        let (header, tcp) = headers.split_at_mut(tcp_at);
+        if packet.source.is_ipv4() {
+            ip::set_word(header, 4, ip::word(original, 4).wrapping_add(index as u16));
         }
+        ip::set_length(&mut header[..packet.header_len()], data_at + data.len());
+        tcp[4..8].copy_from_slice(&sequence.wrapping_add(at as u32).to_be_bytes());
+        let only_first = if at == 0 { 0 } else { tcp_flags::CWR };
+        let only_last = if is_last { 0 } else { tcp_flags::FIN | tcp_flags::PSH };
+        tcp[tcp_flags::AT] = flags & !(only_first | only_last);
+        ip::set_word(tcp, ip::TCP_CHECKSUM_AT, 0);
+        ip::set_word(tcp, ip::TCP_CHECKSUM_AT, ip::transport_checksum(pseudo_header, tcp, data));
+        emit(&[&headers, data]);
     }
-    Ok(())
 }

@@ -3,9 +3,12 @@
 use std::net::Ipv4Addr;
 
 use softverbs::Qpn;
+use zerocopy::IntoBytes;
 
 use super::icmp::{IcmpError, report};
+use super::ip::{Segments, set_length as seal, set_word, word};
 use super::link::{CONNECTED_FRAME, UdQp, encapsulation};
+use super::offload::Offload;
 use super::*;
 
 const DONT_FRAGMENT: u16 = 0x4000;
@@ -16,24 +19,6 @@ mod protocol {
     pub const HOP_BY_HOP: u8 = 0;
     pub const TCP: u8 = 6;
     pub const FRAGMENT: u8 = 44;
-}
-
-fn word(bytes: &[u8], at: usize) -> u16 {
-    u16::from_be_bytes([bytes[at], bytes[at + 1]])
-}
-
-fn set_word(bytes: &mut [u8], at: usize, value: u16) {
-    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
-}
-
-/// Gives an IP header the length of its packet, and for IPv4 its checksum.
-fn seal(header: &mut [u8], packet_len: usize) {
-    if header[0] >> 4 == 6 {
-        return set_word(header, 4, packet_len as u16 - 40);
-    }
-    set_word(header, 2, packet_len as u16);
-    set_word(header, 10, 0);
-    set_word(header, 10, ip::checksum(&[header]));
 }
 
 fn address(text: &str) -> IpAddr {
@@ -84,6 +69,14 @@ fn tcp(wrap: impl Fn(&[u8]) -> Vec<u8>, options: [u8; 4]) -> Vec<u8> {
 #[test]
 fn the_checksum_is_that_of_rfc_1071() {
     assert_eq!(ip::checksum(&[&[0x00, 0x01, 0xf2, 0x03], &[0xf4, 0xf5, 0xf6, 0xf7]]), !0xddf2);
+}
+
+#[test]
+fn the_checksum_is_right_at_every_length() {
+    for bytes in (0..70).chain([65_535]).flat_map(|len| [data(len), vec![0xff; len]]) {
+        let sum = etherparse::checksum::Sum16BitWords::new().add_slice(&bytes);
+        assert_eq!(ip::checksum(&[&bytes]), u16::from_be(sum.ones_complement()));
+    }
 }
 
 #[test]
@@ -171,6 +164,81 @@ fn tcp_is_cut_into_segments_unless_it_is_signed() {
     assert_eq!(pieces(&tcp(wrap, [29, 4, 0, 0]), 508)[0][6], protocol::FRAGMENT);
 }
 
+/// What the host hands over for 5,000 bytes of TCP with ACK and PSH, in segments of 900.
+fn offloaded(is_ipv4: bool) -> (Offload, Vec<u8>) {
+    let header = [0, 1, 0, 2, 0xff, 0xff, 0xff, 0, 0, 0, 0, 1, 0x60, 0x18, 1, 0, 0, 0, 0, 0];
+    let segment = [&header[..], &[1; 4], &data(5000)].concat();
+    let mut bytes = if is_ipv4 {
+        ipv4(protocol::TCP, DONT_FRAGMENT, &[], &segment)
+    } else {
+        ipv6(protocol::TCP, &segment)
+    };
+    let tcp_at = bytes.len() - segment.len();
+    let sum = !Packet::parse(&bytes).unwrap().transport_checksum(&[], &vec![0; segment.len()]);
+    set_word(&mut bytes, tcp_at + 16, sum);
+    (Offload::of_segments(is_ipv4, Segments { tcp_at, data_at: tcp_at + 24, data_len: 900 }), bytes)
+}
+
+fn cut((offload, mut bytes): (Offload, Vec<u8>), mtu: usize) -> Vec<Vec<u8>> {
+    let mut all = Vec::new();
+    split::split(&offload.complete(&mut bytes).unwrap(), mtu, 0, |it| all.push(it.concat()))
+        .unwrap();
+    for piece in &all {
+        let packet = Packet::parse(piece).unwrap();
+        assert!(piece.len() <= mtu && packet.transport_checksum(&[], packet.payload()) == 0);
+    }
+    all
+}
+
+fn coalesce(packets: &[Vec<u8>]) -> Vec<(Offload, Vec<u8>)> {
+    let (mut coalescer, mut all) = (coalesce::Coalescer::default(), Vec::new());
+    let mut deliver = |offload, bytes: &[u8], _| all.push((offload, bytes.to_vec()));
+    packets.iter().for_each(|it| coalescer.push(&Packet::parse(it).unwrap(), &mut deliver));
+    coalescer.flush(deliver);
+    all
+}
+
+#[test]
+fn what_is_cut_for_the_link_is_joined_as_the_host_gave_it() {
+    for whole in [true, false].map(offloaded) {
+        let segments = cut(whole.clone(), 1020);
+        assert_eq!((segments.len(), coalesce(&segments)), (6, vec![whole.clone()]));
+        assert_eq!(coalesce(&cut(whole.clone(), 508))[0].1, whole.1);
+    }
+}
+
+#[test]
+fn joining_loses_no_difference_between_segments() {
+    for is_ipv4 in [true, false] {
+        let (segments, tcp_at) = (cut(offloaded(is_ipv4), 1020), if is_ipv4 { 20 } else { 40 });
+        for (at, bit, has_checksum) in
+            (0..tcp_at + 30).flat_map(|at| [(at, 1, true), (at, 8, true), (at, 1, false)])
+        {
+            let mut sent = segments.clone();
+            let changed = &mut sent[2];
+            changed[at] ^= bit;
+            let len = changed.len();
+            seal(&mut changed[..tcp_at], len);
+            set_word(changed, tcp_at + 16, 0);
+            let Ok(packet) = Packet::parse(changed) else { continue };
+            let sum = packet.transport_checksum(&[], packet.payload());
+            set_word(changed, tcp_at + 16, sum ^ u16::from(!has_checksum));
+            let again = coalesce(&sent)
+                .into_iter()
+                .flat_map(|it| if it.0 == Offload::default() { vec![it.1] } else { cut(it, 1020) });
+            assert!(again.eq(sent), "byte {at}");
+        }
+    }
+}
+
+#[test]
+fn a_packet_of_one_segment_gets_its_checksum() {
+    let (_, mut bytes) = offloaded(true);
+    let offload = Offload::of_segments(true, Segments { tcp_at: 20, data_at: 44, data_len: 5000 });
+    let packet = offload.complete(&mut bytes).unwrap();
+    assert!(packet.segments.is_none() && packet.transport_checksum(&[], packet.payload()) == 0);
+}
+
 #[test]
 fn errors_quote_their_packet_and_are_never_about_errors() {
     let ask =
@@ -198,6 +266,7 @@ fn damaged_frames_never_make_it_panic() {
         framed(EtherType::IPV4, ipv4(1, 0, &[7, 3, 4, 0], &data(300))),
         framed(EtherType::IPV4, tcp(|it| ipv4(protocol::TCP, 0, &[], it), [1; 4])),
         framed(EtherType::IPV6, ipv6(0, &[chain.as_flattened(), &data(300)].concat())),
+        [offloaded(true).0.as_bytes(), &offloaded(true).1].concat(),
     ];
     let mut random = fastrand::Rng::with_seed(4391);
     for _ in 0..50_000 {

@@ -1,11 +1,11 @@
-//! `softverbs ipoib`: a stream between two interfaces, and the memory of one with many peers.
+//! `softverbs ipoib`: traffic between two interfaces, and the memory of one with many peers.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::program::{MIB, Program, named_figure};
+use super::program::{MIB, Program, figure_in, named_figure};
 use super::sockets::{Iperf3, Launch, iperf3};
 use crate::compare::testbed::{TIMEOUT, Testbed, Turn};
 use crate::system::interrupt::wait_for;
@@ -28,11 +28,27 @@ fn ping_until_answered(daemon: &Process, ping: &Line) -> Result<()> {
     })
 }
 
-/// The MiB/s of iperf3 between two interfaces that have these options.
-#[derive(Clone, Debug)]
-pub struct IpoibStream(pub &'static str);
+/// The mean microseconds of ping's round trips, a millisecond apart.
+#[derive(Clone, Copy, Debug)]
+pub struct Ping;
 
-impl Program for IpoibStream {
+impl Program for Ping {
+    fn measure(&self, turn: &Turn) -> Result<f64> {
+        let ping = turn.client.words(format!("ping -q -c 200 -i 0.001 {}", turn.address));
+        figure_in(&Process::start(&ping)?.finish(TIMEOUT)?, |words| match words {
+            ["rtt", _, "=", times, ..] => {
+                Some(times.split('/').nth(1)?.parse::<f64>().ok()? * 1000.0)
+            }
+            _ => None,
+        })
+    }
+}
+
+/// A program's figure between two interfaces that have these options.
+#[derive(Clone, Debug)]
+pub struct OverIpoib<P>(pub &'static str, pub P);
+
+impl<P: Program> Program for OverIpoib<P> {
     fn measure(&self, turn: &Turn) -> Result<f64> {
         let start = |side: &Line, address: &str| {
             let ipoib = turn.softverbs("ipoib").words(format!("--address {address}/24 {}", self.0));
@@ -43,7 +59,7 @@ impl Program for IpoibStream {
         ping_until_answered(&client, &turn.client.words("ping -c 1 -W 0.2 10.0.0.1"))?;
         let mut over_ipoib = turn.clone();
         over_ipoib.address = "10.0.0.1".into();
-        timed_stream().measure(&over_ipoib)
+        self.1.measure(&over_ipoib)
     }
 }
 

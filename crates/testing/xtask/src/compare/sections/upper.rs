@@ -1,6 +1,6 @@
 //! The rows that measure the upper layers: RDS, SDP, rsockets, IPoIB, iSER and SRP.
 
-use crate::compare::programs::ipoib::{IpoibStream, ManyPeers, Memory, timed_stream};
+use crate::compare::programs::ipoib::{ManyPeers, Memory, OverIpoib, Ping, timed_stream};
 use crate::compare::programs::own::RdsRate;
 use crate::compare::programs::sockets::{ByteCopies, EventLoop, Launch, Rstream, iperf3, qperf};
 use crate::compare::programs::storage::{DiskCopy, IscsiPerf, IserTarget, QemuWrites, Reads};
@@ -91,16 +91,33 @@ pub fn ipoib(mtus: &[u32]) -> Table {
     let mut table = Table::new("IPoIB");
     for &mtu in mtus {
         for (mode, options, target) in [
-            ("connected mode", "", AtLeast(0.4)),
-            ("connected mode, --no-srq", "--no-srq", AtLeast(0.4)),
-            ("datagram mode", "--mode datagram", Target::None),
+            ("connected mode", "", AtLeast(0.5)),
+            ("connected mode, --no-srq", "--no-srq", AtLeast(0.5)),
+            ("datagram mode", "--mode datagram", AtLeast(0.25)),
         ] {
             let veth = Veth(mtu);
             table
-                .row(format!("iperf3, {mode}, MTU {mtu}"), "MiB/s", veth.run(IpoibStream(options)))
+                .row(
+                    format!("iperf3, {mode}, MTU {mtu}"),
+                    "MiB/s",
+                    veth.run(OverIpoib(options, timed_stream())),
+                )
                 .beside("veth", veth.run(timed_stream()))
                 .target(target);
         }
+    }
+    let (veth, small) = (Veth(mtus[0]), iperf3(Launch::Plain, "-t 1 -u -b 0 -l 64"));
+    for (mode, options) in [("connected mode", ""), ("datagram mode", "--mode datagram")] {
+        table
+            .row(format!("ping, {mode}"), "µs", veth.run(OverIpoib(options, Ping)))
+            .beside("veth", veth.run(Ping));
+        table
+            .row(
+                format!("iperf3, UDP of 64 B, {mode}"),
+                "MiB/s",
+                veth.run(OverIpoib(options, small.clone())),
+            )
+            .beside("veth", veth.run(small.clone()));
     }
     for (title, options, memory, target) in [
         ("--no-srq: receive memory", "--no-srq", Memory::Receive, AtMost(128.0)),
