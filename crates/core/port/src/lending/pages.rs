@@ -4,12 +4,14 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
-use softverbs_os::Fd;
 use softverbs_os::mapping::View;
+use softverbs_os::{self as os, Fd};
 use softverbs_volatile::VolatileSliceMut;
 
 /// For the whole process.
 const MAX_COUNT: usize = 4;
+/// One copy in so many goes the slower way.
+const TRIAL_INTERVAL: u32 = 32;
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
@@ -26,6 +28,9 @@ pub(crate) struct Pages {
     view: View,
     pub reader: Fd,
     writer: Fd,
+    /// The nanoseconds that a KiB has lately taken through the caches, and past them.
+    costs: [u64; 2],
+    fills: u32,
 }
 
 impl Pages {
@@ -45,12 +50,25 @@ impl Pages {
         pipe::fcntl_setpipe_size(&writer, slot_len).ok()?;
         let view = View::huge(Self::LEN).ok()?;
         COUNT.fetch_add(1, Relaxed);
-        Some(Self { view, reader, writer })
+        Some(Self { view, reader, writer, costs: [64; 2], fills: 0 })
     }
 
-    /// Copies `bytes` to `offset`. The receiver has last read those lines, so this bypasses the caches.
+    /// Copies `bytes` to `offset`. The receiver has last read those lines, so unless it shares our cache
+    /// it is faster to bypass the caches. Now and then the slower way is timed again.
     pub fn fill(&mut self, offset: usize, bytes: &[u8]) {
-        VolatileSliceMut::from(self.slot(offset, bytes.len())).copy_past_caches(bytes);
+        self.fills = self.fills.wrapping_add(1);
+        let bypasses =
+            (self.costs[1] <= self.costs[0]) != self.fills.is_multiple_of(TRIAL_INTERVAL);
+        let (mut slot, began) = (VolatileSliceMut::from(self.slot(offset, bytes.len())), os::now());
+        if bypasses {
+            slot.copy_past_caches(bytes)
+        } else {
+            slot.copy_from(bytes)
+        }
+        let cost = ((os::now() - began).as_nanos() as u64) * 1024 / bytes.len().max(1) as u64;
+        // One copy that was interrupted says little.
+        let mean = &mut self.costs[usize::from(bypasses)];
+        *mean = (3 * *mean + cost.min(2 * *mean + 16)) / 4;
     }
 
     /// Puts what has been filled into the pipe, and returns whether all of it is there.
