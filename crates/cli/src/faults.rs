@@ -18,13 +18,13 @@ use crate::table::{Column, Table, or_dash};
 /// The processes that a command is sent to.
 #[derive(Args)]
 pub struct Recipients {
-    /// The fabric whose processes are meant [default: that of SOFTVERBS_FABRIC or SOFTVERBS_CONFIG]
+    /// Act on the processes of this fabric [default: that of SOFTVERBS_FABRIC or SOFTVERBS_CONFIG]
     #[arg(long, global = true, value_name = "NAME")]
     fabric: Option<String>,
     /// Take the fabric's name from this configuration file
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<String>,
-    /// Only this process, and none that starts later
+    /// Act only on this process, and on none that starts later
     #[arg(long, global = true, value_parser = clap::value_parser!(i32).range(1..))]
     pid: Option<i32>,
     /// Print JSON
@@ -36,17 +36,18 @@ pub struct Recipients {
 
 #[derive(Subcommand)]
 pub enum Action {
-    /// Put faults in force, such as loss=1% or partition,for=2s
+    /// Inject faults into running processes
     Add {
+        /// A fault, such as loss=1% or partition,for=2s
         #[arg(required = true, value_name = "SPEC")]
         faults: Vec<String>,
-        /// The same seed gives the same decisions [default: random]
+        /// Make the same decisions as another run with this seed [default: random]
         #[arg(long, value_name = "N", env = "SOFTVERBS_SEED")]
         seed: Option<Optional<u64>>,
     },
     /// List each process's faults, and how often they were injected
     List,
-    /// Remove faults, also those given by --fault
+    /// Remove faults, including those given by --fault
     Clear {
         /// A fault, or a kind such as `loss` [default: all]
         #[arg(value_name = "SPEC")]

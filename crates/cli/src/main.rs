@@ -54,7 +54,7 @@ enum Command {
         #[command(flatten)]
         sdp: SdpOptions,
     },
-    /// Print the set-up of `run` as shell exports: eval "$(softverbs env)"
+    /// Print the variables that `run` sets, for a shell: eval "$(softverbs env)"
     Env {
         /// Unpack the libraries here instead of in the user's cache
         #[arg(long)]
@@ -64,7 +64,7 @@ enum Command {
         #[command(flatten)]
         sdp: SdpOptions,
     },
-    /// Run a test again and again under --strict --shake, and group its failures
+    /// Run a test many times under --strict --shake, and group its failures
     Explore(explore::Options),
     /// Make hosts that are joined by RDMA, and run a program there
     Cluster(cluster::Options),
@@ -80,6 +80,7 @@ enum Command {
     },
     /// Cut the power of a cluster's host, or start it again
     Host {
+        /// Whether to cut the power or to restore it
         action: cluster::Power,
         /// The host, such as node2
         host: String,
@@ -88,7 +89,7 @@ enum Command {
     },
     /// Connect two processes, move verified data, and report latency and bandwidth
     Bench(bench::Options),
-    /// Run an IP interface over the fabric
+    /// Make a network interface that carries IP over RDMA
     Ipoib {
         #[command(flatten)]
         options: ipoib::Options,
@@ -106,13 +107,14 @@ enum Command {
         #[command(flatten)]
         recipients: faults::Recipients,
     },
-    /// Pull a cable in a cluster, or take a port of running processes down; or undo that
+    /// Pull or plug in a cable in a cluster, or take a port of running processes down or up
     Link {
+        /// The state that the cable or port is to have
         state: faults::LinkState,
         /// In a cluster, HOST or HOST/RAIL. Otherwise the port's number, interface or address, or
         /// DEVICE/PORT
         port: String,
-        /// Also change the rate that the port claims, such as 25Gbit or '4X HDR'
+        /// Also change the rate that the port reports, such as 25Gbit or '4X HDR'
         #[arg(long, value_name = "RATE")]
         speed: Option<softverbs_config::LinkRate>,
         #[command(flatten)]
@@ -138,7 +140,7 @@ enum Command {
     },
     /// Watch the running processes' traffic
     Top(status::top::Options),
-    /// Try what this machine allows, and say how to turn on what is missing
+    /// Check what this machine allows, and say how to turn on what is missing
     Doctor {
         /// Print JSON
         #[arg(long)]
@@ -149,7 +151,10 @@ enum Command {
     /// Print a file for --config that imitates the adapters in saved `ibv_devinfo -v` output
     ImportDevinfo(devinfo::Options),
     /// Print a script that completes these commands in a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that is to read the script
+        shell: clap_complete::Shell,
+    },
     /// Print the manual page
     Man {
         /// Write it to this folder instead, along with a page for each command

@@ -15,7 +15,7 @@ use crate::failure::Failure;
 
 #[derive(Args)]
 pub struct ClusterChoice {
-    /// The cluster that is meant, from outside it
+    /// Act on the cluster with this name, from outside it
     #[arg(long, global = true, value_name = "NAME", env = "SOFTVERBS_CLUSTER")]
     cluster: Option<String>,
 }
@@ -49,7 +49,7 @@ fn outside_cluster() -> Failure {
 pub struct HostChoice {
     #[command(flatten)]
     cluster: ClusterChoice,
-    /// Only this host of the cluster [default: all]
+    /// Act only on this host of the cluster [default: all]
     #[arg(long, global = true, value_name = "HOST")]
     host: Option<String>,
 }

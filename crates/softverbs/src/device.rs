@@ -51,22 +51,22 @@ impl Device {
         Ok(Self(Arc::new(Open { agent: Agent::new(raw)?, name, transport, capabilities })))
     }
 
-    /// Its name.
+    /// Its name, such as `sv0`.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Where it comes from.
+    /// The back end that provides it.
     pub fn backend(&self) -> Backend {
         if let backend::Either::Soft(_) = self.raw() { Backend::Softverbs } else { Backend::System }
     }
 
-    /// What it speaks.
+    /// Whether it uses RoCE, iWARP or InfiniBand.
     pub fn transport(&self) -> Transport {
         self.0.transport
     }
 
-    /// What it can do.
+    /// Its features and limits.
     pub fn capabilities(&self) -> &Capabilities {
         &self.0.capabilities
     }
@@ -98,7 +98,7 @@ impl Device {
         self.engine()?.set_port_enabled(number, enabled).map_err(backend::engine_error)
     }
 
-    /// Injects faults into this device, in the words of `softverbs fault add`: for example
+    /// Injects faults into this device, with the syntax of `softverbs fault add`: for example
     /// `"loss=1%"`, `"partition,for=2s"` or `"status=REM_ACCESS_ERR,nth=3"`.
     ///
     /// # Errors

@@ -1,4 +1,4 @@
-//! For protocols with state that must outlive any one program, as it would in the kernel.
+//! A background process for state that must outlive any one program, as it would in the kernel.
 //!
 //! A [`Keeper`] is one process for each user and fabric. The first program that asks for it starts
 //! it, with that program's `SOFTVERBS_*` settings. It needs no file on disk: it is the program's own
@@ -88,7 +88,8 @@ impl Keeper {
         names.filter_map(|name| Some((name, std::env::var_os(name)?))).collect()
     }
 
-    /// Connects to it, and starts it if need be. One that is ending just then hangs up unasked.
+    /// Connects to the keeper, and starts it if need be. A keeper that is just ending closes the
+    /// channel without an answer.
     ///
     /// # Errors
     ///
@@ -139,7 +140,7 @@ impl AsFd for Listener {
 pub struct Channel(Fd);
 
 impl Channel {
-    /// Two that are joined to each other.
+    /// Makes two channels that are connected to each other.
     ///
     /// # Errors
     ///

@@ -28,10 +28,10 @@
 //!
 //! # Memory
 //!
-//! A [`Buffer`] is the local side of a piece of [`Work`]. It is a plain slice while you hold it,
-//! and you cannot hold it while the device or a peer does. Take buffers from a [`BufferPool`] and
-//! post them again as they come back: that path allocates nothing. A [`SharedRegion`] is open to
-//! peers at any moment, so it is only ever copied in and out.
+//! A [`Buffer`] is the local side of a piece of [`Work`]. While you own it, it is a plain slice.
+//! Posting it gives it away until its completion, so you cannot touch it while the device does. To
+//! avoid allocating, take buffers from a [`BufferPool`] and post them again as they come back.
+//! Peers may access a [`SharedRegion`] at any moment, so you can only copy into and out of it.
 //!
 //! Objects keep alive what they depend on. Any of them may be dropped or forgotten in any order,
 //! with work in flight. All are `Send` and `Sync`. After a `fork`, the child must open the device
@@ -41,7 +41,7 @@
 //!
 //! A [`CompletionQueue`], a [`Listener`] and a device's [`Events`] each have `poll`, which never
 //! waits, `wait`, which sleeps, and a descriptor for an event loop. With the feature `tokio`, the
-//! module of that name makes them futures.
+//! module `tokio` lets you await them.
 //!
 //! # Adapters and tests
 //!

@@ -87,8 +87,8 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// A peer's wish to connect. Pass it to [`QueuePair::accept`](crate::QueuePair::accept). Dropping
-/// it refuses it.
+/// A peer's request to connect. Pass it to [`QueuePair::accept`](crate::QueuePair::accept), or drop
+/// it to refuse the connection.
 #[must_use = "dropping a request refuses it"]
 pub struct ConnectRequest {
     pub(crate) id: backend::Id,
@@ -97,7 +97,7 @@ pub struct ConnectRequest {
 }
 
 impl ConnectRequest {
-    /// Who is asking.
+    /// The peer that has sent the request.
     pub fn peer(&self) -> &Peer {
         &self.peer
     }

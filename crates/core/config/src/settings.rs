@@ -58,7 +58,7 @@ impl FromStr for Direct {
     }
 }
 
-/// When an RC QP whose peer is on this host gets a ring of its own, in place of sending packets.
+/// When a QP whose peer is on this host gets a ring of its own, in place of sending packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Promote {
     Never,

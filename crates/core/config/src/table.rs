@@ -187,7 +187,7 @@ const DEVICE: &[Setting] = &[
     Setting::value(
         "SOFTVERBS_TRANSPORT",
         "roce|iwarp|infiniband",
-        "What the device speaks [default: roce]",
+        "The protocol that the device uses [default: roce]",
         |s, text| put(&mut s.transport, text.parse()),
     ),
     Setting::list(
@@ -202,7 +202,7 @@ const DEVICE: &[Setting] = &[
         "SOFTVERBS_SPEED",
         "RATE",
         ",",
-        "The rate that the ports claim, such as 25Gbit or '4X HDR'; repeat to give each port its \
+        "The rate that the ports report, such as 25Gbit or '4X HDR'; repeat to give each port its \
          own [default: 100Gbit]",
         |s, text| put(&mut s.rates, LinkRate::parse_list(text)),
     ),
@@ -216,18 +216,20 @@ const DEVICE: &[Setting] = &[
     Setting::value(
         "SOFTVERBS_PROMOTE",
         "never|busy|always|random",
-        "When an RC QP with a peer on this host gets a ring of its own [default: busy]",
+        "When an RC or UD QP with a peer on this host gets its own ring buffer, which is faster \
+         [default: busy]",
         |s, text| put(&mut s.promote, text.parse()),
     ),
     Setting::value(
         Settings::FABRIC,
         "NAME",
-        "Keep this job apart from others on the host",
+        "Keep this job apart from others: local processes find each other only if they have the \
+         same name",
         |s, text| put(&mut s.fabric, parse_fabric(text)),
     ),
     Setting::switch(
         "SOFTVERBS_NO_SHM",
-        "Use the wire even between processes of one host",
+        "Use the network instead of shared memory between processes of one host; both ends need it",
         |s, text| put(&mut s.no_shm, parse_switch(text)),
     ),
     Setting::value(
@@ -239,8 +241,8 @@ const DEVICE: &[Setting] = &[
     Setting::value(
         "SOFTVERBS_PATIENCE",
         "SECONDS",
-        "Keep trying a silent peer on the wire for at least this long; 0 keeps to the QP's own \
-         time-out and retry count [default: 5]",
+        "Keep trying a silent peer on another host for at least this long; with 0, only the QP's \
+         own time-out and retry count apply [default: 5]",
         |s, text| put(&mut s.patience, parse_seconds(text)),
     ),
     Setting::switch(
@@ -256,8 +258,8 @@ const DEVICE: &[Setting] = &[
     ),
     Setting::switch(
         Settings::STRICT,
-        "Behave like the least forgiving adapter: report what one may punish, and exit with \
-         status 66 if there was any",
+        "Behave like the least forgiving adapter: report each mistake that an adapter may punish, \
+         and exit with status 66 if there was one",
         |s, text| put(&mut s.strict, parse_switch(text)),
     ),
     Setting::switch(

@@ -11,7 +11,7 @@ use crate::backend::{Either, engine_error};
 use crate::types::During;
 use crate::{Error, ProtectionDomain, Result};
 
-/// A key whose requests a [`Proxy`] carries out. Dropping it kills the key, and waits for a call
+/// A key whose requests a [`Proxy`] carries out. Dropping it revokes the key, and waits for a call
 /// that is under way.
 pub struct ProxyRegion {
     remote: RemoteRegion,

@@ -22,7 +22,7 @@ struct WindowState {
 /// A memory window of type 2: a key that opens part of a [`SharedRegion`] to the peer of one
 /// queue pair, until this side or that peer invalidates it. It can then be bound again.
 ///
-/// It keeps the region of its last bind alive. Dropping it kills its key.
+/// It keeps the region of its last bind alive. Dropping it revokes its key.
 pub struct MemoryWindow(Arc<WindowState>);
 
 /// What a bind keeps alive until it completes.

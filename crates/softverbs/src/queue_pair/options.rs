@@ -50,7 +50,7 @@ impl QueuePairOptions {
         Self { service: Service::Datagram, qkey, ..Self::reliable(completions) }
     }
 
-    /// Has receives complete on a queue of their own.
+    /// Sends the completions of receives to a separate queue.
     pub fn receive_completions(self, completions: &CompletionQueue) -> Self {
         Self { receive_completions: completions.clone(), ..self }
     }

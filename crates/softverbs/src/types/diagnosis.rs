@@ -4,11 +4,11 @@ use std::fmt;
 
 use softverbs_engine::explain;
 
-/// The kinds of mistake and mishap behind a failure.
+/// The kind of cause that a failure has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Cause {
-    /// A key is dead or unknown, or does not allow that operation on that range.
+    /// A key is revoked or unknown, or does not allow that operation on that range.
     Key,
     /// No receive was posted.
     NoReceive,
@@ -49,7 +49,7 @@ impl Diagnosis {
         Self(Box::new(diagnosis))
     }
 
-    /// What kind of thing it was.
+    /// The kind of cause.
     pub fn cause(&self) -> Cause {
         use explain::Cause as C;
         match self.0.cause {
@@ -87,7 +87,7 @@ impl Diagnosis {
         self.0.peer.is_some()
     }
 
-    /// What most likely puts it right, in the terms of the C API.
+    /// The most likely fix, in the terms of the C API.
     pub fn advice(&self) -> &'static str {
         self.0.cause.fix()
     }

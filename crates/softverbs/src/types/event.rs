@@ -10,9 +10,9 @@ pub enum Event {
     ///
     /// [`QueuePair::peer`]: crate::QueuePair::peer
     Connected(Qpn),
-    /// It could not, and the queue pair has been flushed.
+    /// The connection could not be made, and the queue pair has been flushed.
     ConnectFailed(Qpn, Error),
-    /// A connection that it made has been ended, by either side, and the queue pair flushed.
+    /// Either side has ended the connection, and the queue pair has been flushed.
     Disconnected(Qpn),
     /// A queue pair has failed in a way that no completion reports, such as a peer's bad Write.
     QueuePairFailed(Qpn, Error),
@@ -21,7 +21,7 @@ pub enum Event {
     /// Both ends have the [alternate path](crate::QueuePair::set_alternate_path) that this offered.
     /// It is [ready](crate::QueuePair::has_alternate_path) a round trip later.
     AlternatePathLoaded(Qpn),
-    /// The peer refused it, or never answered. The connection goes on as it was.
+    /// The peer refused the alternate path, or never answered. The connection goes on as it was.
     AlternatePathRefused(Qpn),
     /// A queue pair has moved to its alternate path.
     PathMigrated(Qpn),

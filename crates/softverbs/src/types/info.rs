@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-/// What a device speaks.
+/// The protocol that a device uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
@@ -22,7 +22,7 @@ pub struct DeviceInfo {
     pub name: String,
     /// Its node GUID.
     pub guid: u64,
-    /// What it speaks.
+    /// The protocol that it uses.
     pub transport: Transport,
     /// Its ports, in order.
     pub ports: Vec<PortInfo>,
