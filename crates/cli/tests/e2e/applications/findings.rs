@@ -25,6 +25,8 @@ const TRUE_MESSAGES: &[(&[&str], &str, Effect)] = &[
     (&["qperf"], "strict: * was deregistered while", Effect::Fails),
     // Nothing holds back a sender of UC or UD whose peer has run out of receives.
     (&["qperf_u", "qperf_all"], "dropped a message: the QP has no receive posted", Effect::None),
+    // Each side stops by its own timer, so the receiver may destroy its QP while the sender goes on.
+    (&["qperf_u", "qperf_all"], "dropped a message: the QP does not exist", Effect::None),
     (&["qperf", "open_mpi_ofi"], "more messages like those above were not shown", Effect::None),
     (&["qperf"], "relies on the leniency no-grh", Effect::None),
     (&["qperf"], "strict: * the address has no GRH", Effect::Fails),
