@@ -21,6 +21,8 @@ use crate::system::workspace::{ProgramOption, Workspace};
 /// A shorter run has too few samples to show whether memory and descriptors stay flat.
 const JUDGED_FROM_SECONDS: u64 = 600;
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(150);
+/// A fault that seems to take longer has met a pause of the whole machine, which is no part of the run.
+const LONGEST_STEP: Duration = Duration::from_secs(10);
 
 static LINKS: [Link; 7] = [
     Link { name: "shm", place: Place::OneHost, options: "" },
@@ -91,30 +93,31 @@ impl Soak {
         tallies.map(|tally| tally.broken + tally.refused).collect()
     }
 
-    fn inject_until(
+    fn inject_for(
         &mut self,
-        end: Instant,
+        mut left: Duration,
         inject: fn(&mut Pair, &mut Rng) -> Result<&'static str>,
     ) -> Result<()> {
-        while Instant::now() < end {
-            let chosen = self.random.usize(..self.pairs.len());
+        while !left.is_zero() {
+            let (start, chosen) = (Instant::now(), self.random.usize(..self.pairs.len()));
             *self.faults.entry(inject(&mut self.pairs[chosen], &mut self.random)?).or_default() +=
                 1;
             sleep_at_random(&mut self.random)?;
             self.check_running()?;
             self.pairs.iter_mut().try_for_each(Pair::sample)?;
+            left = left.saturating_sub(start.elapsed().min(LONGEST_STEP));
         }
         Ok(())
     }
 
     fn run(&mut self, length: Duration) -> Result<()> {
         self.wait_for_progress()?;
-        let (start, failures) = (Instant::now(), self.failures());
-        self.inject_until(start + length / 4, |pair, random| pair.disturb(random))?;
+        let failures = self.failures();
+        self.inject_for(length / 4, |pair, random| pair.disturb(random))?;
         for ((pair, before), now) in self.pairs.iter().zip(failures).zip(self.failures()) {
             ensure!(now == before, "a connection on {} has failed with no cause", pair.link().name);
         }
-        self.inject_until(start + length, Pair::inject_fault)?;
+        self.inject_for(length - length / 4, Pair::inject_fault)?;
         self.wait_for_progress()?;
         for pair in self.pairs.iter().filter(|_| length.as_secs() >= JUDGED_FROM_SECONDS) {
             let Link { name, place, .. } = pair.link();
