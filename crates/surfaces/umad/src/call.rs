@@ -12,6 +12,7 @@ use rustix::fs::{self, MemfdFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
+use softverbs_os::files::read_memory_file;
 use softverbs_os::wait::Countdown;
 use softverbs_os::{Fd, unix};
 
@@ -21,8 +22,8 @@ const MAX_LEN: usize = 128 << 20;
 /// How long a call waits for the keeper, which on an idle machine answers at once.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The tags of calls. A reply's tag is an error number, whose reason ends the reply. That of a
-/// message for `read` is the length of its header.
+/// The first byte of a call. In a reply that byte is an error number, and the error's reason comes
+/// last. In a message for `read` it is the length of the message's header.
 pub mod tag {
     /// An [`Opening`](super::Opening), as JSON.
     pub const OPEN: u8 = 1;
@@ -71,18 +72,10 @@ pub fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Message> {
     let (len, mut fds) = unix::receive(socket, &mut buffer, flags)?;
     let (tag, bytes) = match buffer[..len] {
         [tag, 0, ref bytes @ ..] => (tag, bytes.to_vec()),
-        [tag, _] => (tag, read_whole(&fds.pop().ok_or(Errno::MFILE)?)?),
+        [tag, _] => (tag, read_memory_file(fds.pop().ok_or(Errno::MFILE)?, MAX_LEN)?),
         _ => return Err(Errno::PIPE),
     };
     Ok(Message { tag, bytes, reply_to: fds.pop() })
-}
-
-fn read_whole(file: &Fd) -> Result<Vec<u8>> {
-    // Only a memory file has seals. Reading any other kind could block.
-    fs::fcntl_get_seals(file)?;
-    let len = usize::try_from(fs::fstat(file)?.st_size).ok().filter(|&len| len <= MAX_LEN);
-    let mut bytes = vec![0; len.ok_or(Errno::NOMEM)?];
-    rustix::io::pread(file, &mut bytes[..], 0).map(|_| bytes)
 }
 
 /// Repeats `attempt` while it would block, and waits for `events` in between.

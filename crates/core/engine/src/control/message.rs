@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use softverbs_os::files::read_memory_file;
 use softverbs_os::{Fd, unix};
 
 /// The last byte changes when a request changes its meaning. A new request needs no new version.
@@ -52,17 +53,9 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> Result<T, Unreadable> 
     };
     let inline = buffer[..len].strip_prefix(&HEADER).ok_or(Unreadable::Version)?;
     let parsed = match files.first() {
-        Some(file) => read_whole(file).and_then(|json| Ok(serde_json::from_slice(&json)?)),
+        Some(file) => (read_memory_file(file, MAX_LEN).map_err(io::Error::from))
+            .and_then(|json| Ok(serde_json::from_slice(&json)?)),
         None => serde_json::from_slice(inline).map_err(io::Error::from),
     };
     parsed.map_err(|error| Unreadable::Malformed(error.to_string()))
-}
-
-fn read_whole(file: &Fd) -> io::Result<Vec<u8>> {
-    // Only a memory file has seals. Reading any other kind could block.
-    fs::fcntl_get_seals(file)?;
-    let len = usize::try_from(fs::fstat(file)?.st_size).ok().filter(|&len| len <= MAX_LEN);
-    let mut json = vec![0; len.ok_or(Errno::MSGSIZE)?];
-    rustix::io::pread(file, &mut json[..], 0)?;
-    Ok(json)
 }
