@@ -11,6 +11,9 @@ use crate::system::interrupt::wait_for;
 use crate::system::network::{self, Namespace};
 use crate::system::{Line, Log, Process};
 
+/// RoCE packets leave from the UDP ports from this one up.
+const FIRST_SOURCE_PORT: u16 = 0xc000;
+
 /// The hosts are numbered 1 and 2.
 pub enum Hosts {
     /// Network namespaces on a veth pair. `run` is the prefix that gives a program the device.
@@ -124,11 +127,22 @@ pub fn kill_keepers(program: Pid) -> Result<()> {
 }
 
 /// The process's descriptors, and the KiB of its memory that no file backs.
+///
+/// The UDP sockets through which packets leave do not count. A device keeps one for each slot that its
+/// peers have had, so they are few, but their number rises for as long as victims get new slots.
 pub fn usage(pid: Pid) -> Result<[u64; 2]> {
     let kib = |line: &str| {
         let value = line.strip_prefix("RssAnon:").or(line.strip_prefix("RssShmem:"))?;
         value.trim_end_matches("kB").trim().parse::<u64>().ok()
     };
-    let descriptors = fs::read_dir(proc_path(pid, "fd"))?.count() as u64;
+    let sending_socket = |line: &str| {
+        let columns: Vec<_> = line.split_whitespace().collect();
+        let port = u16::from_str_radix(columns.get(1)?.split_once(':')?.1, 16).ok()?;
+        let name = PathBuf::from(format!("socket:[{}]", columns.get(9)?));
+        (port >= FIRST_SOURCE_PORT).then_some(name)
+    };
+    let senders: Vec<_> = proc_text(pid, "net/udp").lines().filter_map(sending_socket).collect();
+    let all = fs::read_dir(proc_path(pid, "fd"))?.flatten().flat_map(|it| fs::read_link(it.path()));
+    let descriptors = all.filter(|target| !senders.contains(target)).count() as u64;
     Ok([descriptors, proc_text(pid, "status").lines().filter_map(kib).sum()])
 }
