@@ -1,4 +1,5 @@
-//! Loom's checks that neither our threads nor a direct peer can use a withdrawn key or QP.
+//! Loom's checks that accesses to a region are seen in order, and that neither our threads nor a direct
+//! peer can use a withdrawn key or QP.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,10 +10,14 @@ use softverbs_proto::verbs::{Access, PdId, Place, Region};
 use softverbs_wire::{Key, Mtu, Psn, Qpn};
 
 use crate::atomic::AtomicBool;
+use crate::direct::access::UNMAPPABLE;
 use crate::direct::qps::{PublishedQps, QpAccess};
 use crate::direct::{DirectAccess, DirectAccesses};
+use crate::guard::{WORD, load_in_order, store_in_order};
 use crate::keys::{CallingThread, Keys};
 
+const GUARD: &str = "guard/mod.rs";
+const QPS: &str = "direct/qps.rs";
 const KEYS: &str = "keys/mod.rs";
 const CLEAR: Function = ("keys/entry.rs", "clear");
 const ANNOUNCE: Function = ("direct/access.rs", "arm");
@@ -33,6 +38,55 @@ impl Responder {
         let place = Place { pd, key, addr: 0, needs };
         Arc::new(Self { keys, place, touched: AtomicBool::default() })
     }
+}
+
+#[test]
+fn a_write_is_whole_when_its_last_word_has_been_read() {
+    check(&[(GUARD, "store_in_order"), (GUARD, "load_in_order")], || {
+        let words = Arc::<[AtomicBool; 2]>::default();
+        let reader = spawn(&words, |[first, last]| {
+            !load_in_order(|| last.load(Relaxed)) || load_in_order(|| first.load(Relaxed))
+        });
+        store_in_order(0, 2 * WORD, |part| {
+            part.step_by(WORD).for_each(|at| words[at / WORD].store(true, Relaxed));
+            true
+        });
+        reader.join().unwrap()
+    });
+}
+
+const MTU: Mtu = Mtu::B1024;
+
+fn publish(qps: &PublishedQps, expected: u32) {
+    let access = QpAccess::new(QPN, MTU, Access::REMOTE_WRITE, PdId(1));
+    qps.of(QPN).publish(access, Psn::new(expected));
+}
+
+fn admits(qps: &PublishedQps) -> bool {
+    qps.of(QPN).admits(QPN, MTU, Access::REMOTE_WRITE).is_some()
+}
+
+#[test]
+fn a_direct_access_follows_the_requests_that_its_responder_has_executed() {
+    check(&[(QPS, "publish"), (QPS, "expects")], || {
+        let owner = Arc::new((Mapping::<PublishedQps>::private().unwrap(), AtomicBool::default()));
+        let peer = spawn(&owner, |(qps, placed)| {
+            !qps.of(QPN).expects(Psn::new(1)) || placed.load(Relaxed)
+        });
+        owner.1.store(true, Relaxed);
+        publish(&owner.0, 1);
+        peer.join().unwrap()
+    });
+}
+
+#[test]
+fn a_qp_that_admits_a_peer_shows_no_earlier_psn() {
+    check(&[(QPS, "publish"), (QPS, "admits")], || {
+        let qps = Arc::new(Mapping::<PublishedQps>::private().unwrap());
+        let peer = spawn(&qps, |qps| !admits(qps) || qps.of(QPN).expects(Psn::new(1)));
+        publish(&qps, 1);
+        peer.join().unwrap()
+    });
 }
 
 #[test]
@@ -84,7 +138,7 @@ fn a_peer_that_stops_after_checking_a_key_cannot_use_it_once_it_is_dead() {
     check(&[CLEAR, ANNOUNCE], || {
         let owner = Responder::new();
         let target = owner.keys.published().locate(&owner.place, 8).unwrap();
-        stopped_access_is_emptied(
+        stopped_access_is_spoiled(
             &owner,
             || target.is_current(),
             |owner| owner.keys.withdraw(owner.place.key),
@@ -94,7 +148,7 @@ fn a_peer_that_stops_after_checking_a_key_cannot_use_it_once_it_is_dead() {
 
 /// A peer announces an access and checks again that it `is_allowed`, while the owner withdraws a
 /// key or QP and revokes. Returns whether a call that the peer made afterwards would touch nothing.
-fn stopped_access_is_emptied<T: Send + Sync + 'static>(
+fn stopped_access_is_spoiled<T: Send + Sync + 'static>(
     owner: &Arc<T>,
     is_allowed: impl FnOnce() -> bool,
     withdraw: fn(&T),
@@ -110,19 +164,15 @@ fn stopped_access_is_emptied<T: Send + Sync + 'static>(
     let announced = announced.filter(|_| is_allowed());
     revoker.join().unwrap();
     // SAFETY: the ranges lie in the accesses, and nobody is changing them.
-    announced.is_none_or(|announced| unsafe { announced.iovecs().read() }.iov_len == 0)
+    announced
+        .is_none_or(|announced| unsafe { announced.iovecs().read() }.iov_base.addr() == UNMAPPABLE)
 }
 
 #[test]
 fn a_peer_that_stops_after_checking_a_qp_cannot_use_it_once_it_is_withdrawn() {
-    check(&[("direct/qps.rs", "withdraw"), ANNOUNCE, REVOKE], || {
-        let (mtu, rights) = (Mtu::B1024, Access::REMOTE_WRITE);
+    check(&[(QPS, "withdraw"), ANNOUNCE, REVOKE], || {
         let qps = Arc::new(Mapping::<PublishedQps>::private().unwrap());
-        qps.of(QPN).publish(QpAccess::new(QPN, mtu, rights, PdId(1)), Psn::new(0));
-        stopped_access_is_emptied(
-            &qps,
-            || qps.of(QPN).admits(QPN, mtu, rights).is_some(),
-            |qps| assert!(qps.of(QPN).withdraw()),
-        )
+        publish(&qps, 0);
+        stopped_access_is_spoiled(&qps, || admits(&qps), |qps| assert!(qps.of(QPN).withdraw()))
     });
 }

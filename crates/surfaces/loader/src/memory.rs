@@ -6,7 +6,7 @@
 use core::ffi::c_void;
 use core::ptr::null_mut;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicUsize};
+use core::sync::atomic::{AtomicPtr, AtomicUsize, fence};
 
 use crate::hooks::{Call, Chunk, Hooks, Name, PreloadState};
 use crate::next::{Next, next};
@@ -53,6 +53,8 @@ pub extern "C" fn in_child() {
 /// The arguments must keep the contract of the function `next`, and the library must have attached.
 #[inline(never)]
 unsafe fn by_library(name: Name, arguments: [usize; 6], number: usize, next: *mut c_void) -> usize {
+    // `free` has learnt by a relaxed load that the library has attached.
+    fence(Acquire);
     // SAFETY: the caller's promise.
     unsafe { (hooks().unwrap_unchecked().call)(&Call { name, arguments, number, next }) }
 }

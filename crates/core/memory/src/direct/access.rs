@@ -2,7 +2,7 @@
 //!
 //! An initiator may be stopped between checking a key and making its system call, and go on long
 //! after the key has died. So the call's remote ranges lie in memory that both share. The owner
-//! zeroes their lengths, and then need wait only for a call that is already in the kernel.
+//! spoils the first, and then need wait only for a call that is already in the kernel.
 
 use std::cell::Cell;
 use std::fmt::Write;
@@ -31,10 +31,13 @@ const STANDING_ENTRIES: usize = 8;
 /// How long to wait for an initiator's thread whose state cannot be read from `/proc`.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// No process can map this address, so a call whose first range lies there fails and copies nothing.
+pub(crate) const UNMAPPABLE: usize = 0xffff << 48;
+
 const CLAIMED: u64 = 1;
 /// The ranges are filled in, and the upper bits of the state hold the key and the QP number.
 const ARMED: u64 = 2;
-/// The owner is zeroing the ranges, so the entry must not be filled again yet.
+/// The owner is spoiling the ranges, so the entry must not be filled again yet.
 const REVOKING: u64 = 4;
 
 /// The R_Key and the responder's QP that a direct access uses.
@@ -56,6 +59,8 @@ struct AccessEntry<const N: usize = RANGES> {
     state: AtomicU64,
     /// The thread that makes the access. For one that stands, it is 0 between copies.
     thread: AtomicU64,
+    /// It is 0 once the access has been revoked. A plain copy looks here, and the kernel at the ranges.
+    validity: AtomicUsize,
     ranges: [SharedIovec; N],
 }
 
@@ -84,7 +89,7 @@ impl<const N: usize> AnnouncedAccess<'_, N> {
     /// A word that is 0 once the access has been revoked.
     #[inline]
     pub fn validity(&self) -> &AtomicUsize {
-        &self.0.ranges[0].len
+        &self.0.validity
     }
 }
 
@@ -105,7 +110,7 @@ impl Copying<'_> {
     /// A word that is 0 once the access has been revoked.
     #[inline(always)]
     pub fn validity(&self) -> &AtomicUsize {
-        &self.0.ranges[0].len
+        &self.0.validity
     }
 }
 
@@ -125,6 +130,7 @@ impl<const N: usize> AccessEntry<N> {
     #[inline]
     fn arm(&self, access: DirectAccess, thread: i32, ranges: &[(usize, usize)]) {
         self.thread.store(thread.cast_unsigned().into(), Relaxed);
+        self.validity.store(1, Relaxed);
         for (range, &(start, len)) in self.ranges.iter().zip(ranges) {
             range.start.store(start, Relaxed);
             range.len.store(len, Relaxed);
@@ -149,12 +155,13 @@ impl<const N: usize> AccessEntry<N> {
         if self.state.fetch_update(SeqCst, SeqCst, mark).is_err() {
             return;
         }
-        // The kernel reads the ranges forwards, so zeroing backwards leaves it only a prefix.
-        for range in self.ranges.iter().rev() {
-            range.len.store(0, SeqCst);
-        }
+        // Only one word of the ranges changes, since the kernel may load them in any order.
+        self.ranges[0].start.store(UNMAPPABLE, Relaxed);
+        self.validity.store(0, Relaxed);
         if stands {
-            heavy_barrier(Scope::AnyProcess);
+            heavy_barrier(Scope::AnyProcess)
+        } else {
+            fence(SeqCst)
         }
         let deadline = os::now() + CALL_TIMEOUT;
         while let Some(thread) = self.copier()
@@ -207,7 +214,7 @@ impl DirectAccesses {
     /// barriers must reach this process.
     pub(crate) fn announce_standing(&self, access: DirectAccess) -> Option<StandingAccess> {
         let index = (PASSING_ENTRIES..self.entries.len()).find(|&at| self.entries[at].claim())?;
-        self.entries[index].arm(access, 0, &[(0, 1); RANGES]);
+        self.entries[index].arm(access, 0, &[(0, 0); RANGES]);
         Some(StandingAccess(index))
     }
 
@@ -222,7 +229,7 @@ impl DirectAccesses {
     }
 
     pub(crate) fn is_revoked(&self, access: &StandingAccess) -> bool {
-        self.entries[access.0].ranges[0].len.load(Relaxed) == 0
+        self.entries[access.0].validity.load(Relaxed) == 0
     }
 
     pub(crate) fn give_up(&self, access: StandingAccess) {
@@ -291,17 +298,22 @@ mod tests {
     }
 
     #[test]
-    fn revoking_empties_a_stalled_access_and_spares_others() {
+    fn revoking_spoils_a_stalled_access_and_spares_others() {
         let accesses = Mapping::<DirectAccesses>::private().unwrap();
         let access = |key| DirectAccess { key: Key(key), qpn: Qpn::new(0x1_0002) };
-        let lens = |announced: &AnnouncedAccess<'_>| {
-            announced.0.ranges.each_ref().map(|range| range.len.load(Relaxed))
+        let (mut from, mut to) = ([7_u8; RANGES], [0_u8; RANGES]);
+        let ranges = std::array::from_fn(|at| (to.as_mut_ptr().expose_provenance() + at, 1));
+        let local = libc::iovec { iov_base: from.as_mut_ptr().cast(), iov_len: RANGES };
+        // SAFETY: both arrays are ours, and have that many bytes.
+        let write = |announced: &AnnouncedAccess<'_>| unsafe {
+            libc::process_vm_writev(libc::getpid(), &local, 1, announced.iovecs(), RANGES as _, 0)
         };
         // No thread has id 0, so this one counts as gone.
-        let doomed = accesses.announce(access(1), 0, [(0, 5); RANGES]).unwrap();
-        let spared = accesses.announce(access(2), 0, [(0, 5); RANGES]).unwrap();
+        let doomed = accesses.announce(access(1), 0, ranges).unwrap();
+        let spared = accesses.announce(access(2), 0, ranges).unwrap();
         accesses.revoke(std::process::id() as i32, |seen| seen == access(1));
-        assert_eq!((lens(&doomed), lens(&spared)), ([0; RANGES], [5; RANGES]));
+        assert_eq!((write(&doomed), doomed.validity().load(Relaxed), to), (-1, 0, [0; RANGES]));
+        assert_eq!((write(&spared), spared.validity().load(Relaxed), to), (RANGES as _, 1, from));
         drop(doomed);
         assert_eq!(accesses.entries[0].state.load(Relaxed), 0);
     }

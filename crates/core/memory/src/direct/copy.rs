@@ -34,4 +34,11 @@ impl DirectCopy<'_> {
     pub(super) fn qp_needs(&self) -> Access {
         self.remote_needs.difference(Access::LOCAL_WRITE)
     }
+
+    /// Whether it is part of a Write or a Read, whose words a program may be watching.
+    #[inline]
+    pub(super) fn is_one_sided(&self) -> bool {
+        (self.local_needs | self.remote_needs)
+            .intersects(Access::REMOTE_WRITE | Access::REMOTE_READ)
+    }
 }

@@ -158,6 +158,12 @@ impl Grant {
             return None;
         }
         let Means::Mapping(copier, arena) = means else {
+            let pieces = local[1..].iter().map(|piece| piece.iov_base.addr());
+            if cfg!(target_arch = "aarch64")
+                && !suits_copy_by_words(request, pieces, target.address())
+            {
+                return None;
+            }
             // SAFETY: the local ranges are a byte for the probe page, inline data that is only read,
             // and held regions with the rights that the request needs.
             let moved = unsafe { self.call(request.writes, &local, (announced.iovecs(), RANGES)) };
@@ -281,7 +287,8 @@ impl Grant {
         usize::try_from(moved - 1).ok()
     }
 
-    /// The kernel copies range by range, so a Write's last word gets a range of its own.
+    /// The kernel copies range by range, so a Write's last word gets a range of its own. Between two
+    /// ranges it unpins pages, which is a full barrier.
     #[inline]
     fn remote_ranges(&self, start: usize, len: usize, writes: bool) -> [(usize, usize); RANGES] {
         let end = start + len;
@@ -294,6 +301,18 @@ impl Grant {
             (words_end, end - words_end),
         ]
     }
+}
+
+/// On aarch64 the kernel's copy splits words unless both of its addresses are aligned, and the stores
+/// after the last whole word may be seen in any order. Such requests are left to the ring.
+fn suits_copy_by_words(
+    request: &DirectCopy<'_>,
+    local: impl Iterator<Item = usize>,
+    remote: usize,
+) -> bool {
+    let has_long_tail = request.ends_write && request.len as usize % WORD > 1;
+    let is_aligned = local.chain([remote]).all(|start| start.is_multiple_of(WORD));
+    !request.is_one_sided() || is_aligned && !has_long_tail
 }
 
 #[inline]

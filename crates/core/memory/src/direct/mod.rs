@@ -4,7 +4,7 @@
 //! The owner of the memory publishes its keys and the attributes of each QP that is ready. The
 //! initiator checks a request against them, and on any mismatch sends it through the ring instead.
 
-mod access;
+pub(crate) mod access;
 mod copy;
 mod initiator;
 mod mapped;

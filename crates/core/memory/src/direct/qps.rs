@@ -76,6 +76,8 @@ impl PublishedQp {
     #[inline]
     pub fn admits(&self, requester: Qpn, mtu: Mtu, needs: Access) -> Option<QpAccess> {
         let access = QpAccess(self.access.load(Relaxed));
+        // The PSN and the path that the caller then reads are no older than these attributes.
+        fence(Acquire);
         let serves = access.serves();
         let expected = QpAccess::new(requester, mtu, serves, access.pd());
         (serves.contains(needs) && access == expected).then_some(access)

@@ -33,22 +33,27 @@ routine softverbs_guard_copy
 5:  mov w0, 1
     ret
 
+// An atomic is ordered with the requests on both sides of it, even a swap that stores nothing.
 routine softverbs_guard_add
-2:  ldaxr x3, [x0]
+    dmb ish
+2:  ldxr x3, [x0]
     add x4, x3, x1
-    stlxr w5, x4, [x0]
+    stxr w5, x4, [x0]
     cbnz w5, 2b
+    dmb ish
     str x3, [x2]
     mov w0, 1
     ret
 
 routine softverbs_guard_swap
-2:  ldaxr x4, [x0]
+    dmb ish
+2:  ldxr x4, [x0]
     cmp x4, x1
     b.ne 3f
-    stlxr w5, x2, [x0]
+    stxr w5, x2, [x0]
     cbnz w5, 2b
-3:  str x4, [x3]
+3:  dmb ish
+    str x4, [x3]
     mov w0, 1
     ret
 

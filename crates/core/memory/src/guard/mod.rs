@@ -10,10 +10,13 @@ pub mod rseq;
 pub mod transfer;
 
 use std::arch::global_asm;
-use std::sync::atomic::{Ordering, fence};
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut};
 use softverbs_wire::roce::AtomicOp;
+
+use crate::atomic::fence;
 
 pub const WORD: usize = 8;
 /// The longest copy to an aligned address whose stores are seen in order without a fence.
@@ -73,14 +76,25 @@ unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> bool {
 #[inline(always)]
 pub unsafe fn read(from: *const u8, mut into: VolatileSliceMut<'_>) -> bool {
     let (to, len) = (into.as_mut_ptr(), into.len());
-    // SAFETY: the destination is `into`, and faults at the source are caught.
-    unsafe {
-        if from.addr().is_multiple_of(WORD) {
-            copy(to, from, len)
-        } else {
-            read_unaligned(to, from, len)
-        }
-    }
+    load_in_order(
+        // SAFETY: the destination is `into`, and faults at the source are caught.
+        #[inline(always)]
+        || unsafe {
+            if from.addr().is_multiple_of(WORD) {
+                copy(to, from, len)
+            } else {
+                read_unaligned(to, from, len)
+            }
+        },
+    )
+}
+
+/// Runs `load` after all earlier loads, so that a Read of a flag and then a Read of its data find them
+/// in that order.
+#[inline(always)]
+pub fn load_in_order(load: impl FnOnce() -> bool) -> bool {
+    fence(Acquire);
+    load()
 }
 
 /// Copies from an address that a program has named, as the kernel would. Returns `false` if the
@@ -123,7 +137,7 @@ pub unsafe fn write(to: *mut u8, data: VolatileSlice<'_>) -> bool {
         // SAFETY: the caller's promise is passed on.
         return unsafe { write_in_parts(to, data) };
     }
-    fence(Ordering::Release);
+    fence(Release);
     // SAFETY: the source is `data`, and faults at the destination are caught.
     unsafe { copy(to, data.as_ptr(), data.len()) }
 }
@@ -131,12 +145,24 @@ pub unsafe fn write(to: *mut u8, data: VolatileSlice<'_>) -> bool {
 /// # Safety
 /// As for [`write()`].
 unsafe fn write_in_parts(to: *mut u8, data: VolatileSlice<'_>) -> bool {
+    // SAFETY: the source is within `data`, and faults at the destination are caught.
+    store_in_order(to.addr(), data.len(), |part| unsafe {
+        copy(to.wrapping_add(part.start), data.as_ptr().add(part.start), part.len())
+    })
+}
+
+/// Has `store` store each [part](part_ends) after all earlier accesses, until one fails.
+#[inline(always)]
+pub fn store_in_order(
+    address: usize,
+    len: usize,
+    mut store: impl FnMut(Range<usize>) -> bool,
+) -> bool {
     let mut done = 0;
-    for end in part_ends(to.addr(), data.len()) {
+    for end in part_ends(address, len) {
         if end > done {
-            fence(Ordering::Release);
-            // SAFETY: the source is within `data`, and faults at the destination are caught.
-            if !unsafe { copy(to.wrapping_add(done), data.as_ptr().add(done), end - done) } {
+            fence(Release);
+            if !store(done..end) {
                 return false;
             }
             done = end;

@@ -8,7 +8,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use softverbs_engine::explain;
 use softverbs_engine::preload::{keep_freed_block, pinning};
@@ -55,7 +56,7 @@ pub(super) fn watch(shared: &PreloadState, watches: bool) {
         false => PreloadState::UNWATCHED,
     };
     if shared.longest_ignored.load(Relaxed) != longest_ignored {
-        shared.longest_ignored.store(longest_ignored, Relaxed);
+        shared.longest_ignored.store(longest_ignored, Release);
     }
 }
 
