@@ -50,6 +50,8 @@ const PRIVATE_NUMBERS: RangeInclusive<u32> = 25..=99;
 const PATCHED: [&str; 9] =
     ["mmap", "mmap64", "munmap", "mremap", "madvise", "shmat", "shmdt", "brk", "sbrk"];
 const OWN_VERSION: &str = "SOFTVERBS";
+/// A function that only programs which were linked to it may find, and its version in glibc.
+const LINKED_ONLY: (&str, &str) = ("posix_spawn_file_actions_addchdir_np", "GLIBC_2.29");
 
 /// What differs between processors.
 struct Architecture {
@@ -96,13 +98,20 @@ fn forwarder(label: &str, key: &str) -> String {
         + &format!(".bss\n.balign 8\n{slot}: .zero 8\n.section .rodata\n{text}: .asciz \"{key}\"\n")
 }
 
+/// A version that is not the default.
+fn linked_version((name, version): (&str, &str)) -> String {
+    let (linked, jump) = (format!("stub_linked_{name}"), architecture().jump);
+    function(&linked, &format!("{jump} softverbs_linked_{name}"))
+        + &format!(".symver {linked}, {name}@{version}\n")
+}
+
 fn both_versions(name: &str) -> String {
     let Architecture { glibc, jump, .. } = architecture();
-    let (linked, indirect) = (format!("stub_linked_{name}"), format!("stub_indirect_{name}"));
-    function(&linked, &format!("{jump} softverbs_linked_{name}"))
+    let indirect = format!("stub_indirect_{name}");
+    linked_version((name, glibc))
         + &function(&indirect, &format!("{jump} softverbs_choose_{name}"))
             .replace("%function", "%gnu_indirect_function")
-        + &format!(".symver {linked}, {name}@{glibc}\n.symver {indirect}, {name}@@{OWN_VERSION}\n")
+        + &format!(".symver {indirect}, {name}@@{OWN_VERSION}\n")
 }
 
 fn assembly(symbols: &[Symbol], interposes: bool) -> String {
@@ -123,7 +132,10 @@ fn assembly(symbols: &[Symbol], interposes: bool) -> String {
     for number in private_numbers(symbols) {
         text += &function(&format!("verbs_register_driver_{number}"), "ret");
     }
-    text.extend(PATCHED.into_iter().filter(|_| interposes).map(both_versions));
+    if interposes {
+        text.extend(PATCHED.map(both_versions));
+        text += &linked_version(LINKED_ONLY);
+    }
     text
 }
 
@@ -134,7 +146,7 @@ fn version_script(symbols: &[Symbol], interposes: bool) -> String {
     nodes.extend(private_numbers(symbols).map(|number| format!("{PRIVATE}_{number}")));
     if interposes {
         // An import with no version takes a symbol of the first node, even one that is not the default.
-        nodes.splice(..0, [architecture().glibc.into(), OWN_VERSION.into()]);
+        nodes.splice(..0, [architecture().glibc, OWN_VERSION, LINKED_ONLY.1].map(String::from));
     }
     // `_R` and `_ZN` begin the loader's mangled names.
     let first = format!("{} {{ local: stub_*; softverbs_*; _R*; _ZN*; }};\n", nodes[0]);

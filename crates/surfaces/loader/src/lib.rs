@@ -29,6 +29,8 @@ mod memory;
 #[cfg(feature = "interpose")]
 mod next;
 #[cfg(feature = "interpose")]
+mod old_libc;
+#[cfg(feature = "interpose")]
 mod paths;
 #[cfg(feature = "interpose")]
 mod signals;

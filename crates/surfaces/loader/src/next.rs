@@ -73,6 +73,7 @@ impl Next {
             // The C library comes before us only if the program has loaded us itself.
             later
                 .find_map(|it| it.function(self.name()))
+                .or_else(|| crate::old_libc::stand_in(self.name))
                 .unwrap_or_else(|| dlsym(RTLD_NEXT, self.name()))
         };
         let address = if found.is_null() { missing as *mut c_void } else { found };

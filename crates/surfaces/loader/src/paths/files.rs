@@ -144,6 +144,15 @@ unsafe fn open_stream(next: &Next, [path, mode, stream]: [usize; 3]) -> usize {
     }
 }
 
+/// glibc 2.28 lacks this function, and nothing can stand in for it. So the facade's build exports it in
+/// a version that programs can be linked to, and that `dlsym` and weak symbols pass over.
+#[unsafe(export_name = "softverbs_linked_posix_spawn_file_actions_addchdir_np")]
+unsafe extern "C" fn add_chdir(actions: usize, path: usize) -> usize {
+    let next = next!(posix_spawn_file_actions_addchdir_np);
+    // SAFETY: the caller keeps the contract of the C library's function.
+    unsafe { look(next, [actions, path, 0, 0, 0, 0], 1, false) }
+}
+
 /// Defines functions by what they do with their next definition and their arguments.
 macro_rules! interpose {
     ($($($name:ident)* => |$next:ident, $arguments:pat_param| $body:expr;)*) => {$(
@@ -164,7 +173,7 @@ interpose! {
     stat stat64 lstat lstat64 statfs statfs64 statvfs statvfs64 pathconf access eaccess euidaccess
     readlink __readlink_chk getxattr lgetxattr listxattr llistxattr
         => |next, words| look(next, words, 0, false);
-    __xstat __xstat64 __lxstat __lxstat64 inotify_add_watch posix_spawn_file_actions_addchdir_np
+    __xstat __xstat64 __lxstat __lxstat64 inotify_add_watch
         => |next, words| look(next, words, 1, false);
     fstatat fstatat64 statx faccessat readlinkat __readlinkat_chk
         => |next, words| look(next, words, 1, true);

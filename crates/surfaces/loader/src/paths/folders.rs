@@ -8,15 +8,14 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::files::{interpose, look};
 use super::redirect::{
-    AT_FDCWD, Buffer, FSTATAT, IS_IN_USE, LibraryFunction, bytes, is_working_directory_near,
-    may_name_pci_function, redirected,
+    AT_FDCWD, AT_SYMLINK_NOFOLLOW, Buffer, FSTATAT, IS_IN_USE, LibraryFunction, bytes,
+    is_working_directory_near, may_name_pci_function, redirected,
 };
 use super::terms::{DEVICE_LIST, Intent, contains, ends_with, has_keyword, starts_with};
 use crate::libc::{errno, set_errno, syscall};
 use crate::next::{Next, next};
 
 const GLOB_ALTDIRFUNC: c_int = 1 << 9;
-const AT_SYMLINK_NOFOLLOW: usize = 0x100;
 
 unsafe extern "C" {
     fn dirfd(stream: usize) -> c_int;

@@ -10,4 +10,4 @@ mod redirect;
 mod terms;
 
 pub use files::before_read;
-pub use redirect::{LibraryFunction, for_system_call};
+pub use redirect::{AT_FDCWD, AT_SYMLINK_NOFOLLOW, FSTATAT, LibraryFunction, for_system_call};

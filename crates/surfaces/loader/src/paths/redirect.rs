@@ -12,6 +12,7 @@ use crate::libc::{errno, getenv, set_errno, snprintf, strlen, syscall};
 use crate::library::bind_if_possible;
 
 pub const AT_FDCWD: c_int = -100;
+pub const AT_SYMLINK_NOFOLLOW: usize = 0x100;
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 const GETCWD: isize = if IS_X86 { 79 } else { 17 };
 const READLINKAT: isize = if IS_X86 { 267 } else { 78 };
