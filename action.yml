@@ -1,6 +1,6 @@
 # This action is untried: it has not run on GitHub.
 name: Install softverbs
-description: RDMA in a job on Ubuntu, with no adapter or kernel module
+description: RDMA in a job on Ubuntu, on x86-64 or Arm, with no adapter or kernel module
 runs:
   using: composite
   steps:
@@ -16,13 +16,14 @@ runs:
       with:
         key: ${{ steps.sources.outputs.key }}
         path: ${{ runner.temp }}/softverbs/packages
+    # A runner has no micromamba, so the package is built against the glibc that it will run on.
     - name: Build the Debian package
       if: steps.cache.outputs.cache-hit != 'true'
       shell: bash
       working-directory: ${{ github.action_path }}
       env:
         CARGO_TARGET_DIR: ${{ runner.temp }}/softverbs
-        RUSTUP_TOOLCHAIN: "1.95"
+        RUSTUP_TOOLCHAIN: "1.94"
       run: |
         rustup toolchain install --profile minimal --no-self-update "$RUSTUP_TOOLCHAIN"
         scripts/package deb

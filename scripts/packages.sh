@@ -25,3 +25,21 @@ install_packages() {
     echo "${missing[*]}"
     return 1
 }
+
+# Makes a Debian root in the folder $1, unless it is there. $2 is the suite, and the rest are options of
+# mmdebstrap. It needs root.
+debian_root() {
+    local folder=$1 suite=$2 absent
+    shift 2
+    [[ $(cat "$folder.made" 2>/dev/null) != "$suite $*" ]] || return 0
+    absent=$(install_packages mmdebstrap debian-archive-keyring) || {
+        echo "please install $absent" >&2
+        return 1
+    }
+    echo "downloading Debian $suite into $folder" >&2
+    rm -rf "$folder" "$folder".*
+    mkdir -p "${folder%/*}"
+    # With no source named, it would add those of security updates, which old suites have lost.
+    mmdebstrap --quiet "$@" "$suite" "$folder" "${DEBIAN_MIRROR:-http://deb.debian.org/debian}" >&2 &&
+        echo "$suite $*" >"$folder.made"
+}

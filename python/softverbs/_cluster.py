@@ -49,7 +49,7 @@ class Cluster:
         self.hosts: list[Host] = []
         keeper = ["/bin/sh", "-c", _KEEPER, "sh", program(), self.name]
         # Each host has a /dev/shm of its own.
-        is_shared = not Path(tempfile.gettempdir()).resolve().is_relative_to("/dev/shm")
+        is_shared = Path(tempfile.gettempdir()).resolve().parts[:3] != ("/", "dev", "shm")
         folder = tempfile.mkdtemp(prefix="softverbs-cluster-", dir=None if is_shared else "/tmp")
         self._control = Control(self.name, Path(folder))
         self._keeper = subprocess.Popen(

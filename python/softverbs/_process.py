@@ -7,14 +7,16 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Sequence, Union
 
 from ._program import TIMEOUT, ClusterError, Control, wait_until
 
-StrPath = str | os.PathLike[str]
+StrPath = Union[str, "os.PathLike[str]"]
 #: A line for ``sh``, or a program and its arguments.
-Command = str | Sequence[StrPath]
+Command = Union[str, Sequence[StrPath]]
 
 #: How much of each stream a report shows.
 _REPORTED_LINES = 100
@@ -51,16 +53,12 @@ class Process:
         self._kept: dict[str, str] | None = None
         (self._folder / "stdin").write_text(input)
         note_pid = ["/bin/sh", "-c", 'echo $$ >"$0" && exec "$@"', str(self._folder / "pid")]
-        with (
-            open(self._folder / "stdin") as stdin,
-            open(self._folder / "stdout", "a") as stdout,
-            open(self._folder / "stderr", "a") as stderr,
-        ):
+        with ExitStack() as files:
             self._client = subprocess.Popen(
                 control.line("on", host, "--", *note_pid, *words),
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
+                stdin=files.enter_context(open(self._folder / "stdin")),
+                stdout=files.enter_context(open(self._folder / "stdout", "a")),
+                stderr=files.enter_context(open(self._folder / "stderr", "a")),
                 cwd=cwd,
                 env={**os.environ, **env},
                 start_new_session=True,

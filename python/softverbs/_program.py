@@ -22,7 +22,7 @@ class ClusterError(Exception):
     """A cluster could not do as it was asked, or a command on it has failed."""
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def program() -> str:
     """The program that came with this package, whether or not it is on the search path."""
     try:

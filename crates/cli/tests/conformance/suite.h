@@ -20,6 +20,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "old_glibc.h"
+
 #define KIB ((size_t)1024)
 #define MIB (1024 * KIB)
 #define COUNT(array) (sizeof(array) / sizeof *(array))

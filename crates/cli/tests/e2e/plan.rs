@@ -8,6 +8,7 @@ use std::sync::RwLock;
 use std::time::Instant;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use regex_lite::Regex;
 
 use crate::{host, process, stage, summary};
 
@@ -145,6 +146,11 @@ impl Plan {
         // The harness takes only one filter, and scripts/flakes has a list.
         if let Ok(names) = std::env::var("SOFTVERBS_TESTS") {
             self.0.retain(|test| names.lines().any(|name| name == test.name));
+        }
+        if let Ok(only) = std::env::var("SOFTVERBS_ONLY") {
+            let only = Regex::new(&only).expect("SOFTVERBS_ONLY is a regular expression");
+            self.0.retain(|test| only.is_match(&test.name));
+            assert!(!self.0.is_empty(), "SOFTVERBS_ONLY matches no test");
         }
         // The guest takes a core for as long as it is up, so it comes last.
         self.0.sort_by_key(|test| (test.uses_lab(), test.alone));

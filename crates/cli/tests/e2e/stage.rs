@@ -27,11 +27,22 @@ pub fn folder_in(parent: &Path, mode: u32) -> TempDir {
 pub fn folder() -> &'static Path {
     FOLDER.get_or_init(|| {
         let folder = folder_in(Path::new("/tmp"), 0o1777).keep();
-        let copy = folder.join("softverbs");
-        fs::copy(env!("CARGO_BIN_EXE_softverbs"), &copy).unwrap();
-        fs::set_permissions(copy, Permissions::from_mode(0o755)).unwrap();
+        let program = prebuilt("softverbs").unwrap_or(env!("CARGO_BIN_EXE_softverbs").into());
+        install(&program, &folder.join("softverbs"));
         folder
     })
+}
+
+/// The program of this name in the folder `SOFTVERBS_PREBUILT`, which is tested in place of our own build.
+fn prebuilt(name: &str) -> Option<PathBuf> {
+    let folder = PathBuf::from(std::env::var_os("SOFTVERBS_PREBUILT")?);
+    assert!(folder.is_dir(), "SOFTVERBS_PREBUILT: {} is no folder", folder.display());
+    Some(folder.join(name)).filter(|program| program.exists())
+}
+
+fn install(program: &Path, copy: &Path) {
+    fs::copy(program, copy).unwrap();
+    fs::set_permissions(copy, Permissions::from_mode(0o755)).unwrap();
 }
 
 /// A folder that every user can write to.
@@ -73,6 +84,9 @@ pub fn compile(name: &'static str, source: &str, flags: &str) -> &'static str {
 }
 
 fn build(name: &str, source: &str, flags: &str) {
+    if let Some(program) = prebuilt(name) {
+        return install(&program, &folder().join(name));
+    }
     let source = sources().join(source);
     let mut files = match fs::read_dir(&source) {
         Ok(entries) => entries.map(|entry| entry.unwrap().path()).collect(),
