@@ -40,30 +40,6 @@ impl Drop for SavedMask {
     }
 }
 
-/// Runs a call, such as `splice`, that has no flag against `SIGPIPE`, and takes that signal back.
-pub fn without_sigpipe<T>(call: impl FnOnce() -> T) -> T {
-    let (only, mut pending, len) = (bit(libc::SIGPIPE), 0_u64, size_of::<u64>());
-    let saved = SavedMask(change(libc::SIG_BLOCK, SignalSet(only)));
-    if saved.0.0 & only != 0 {
-        // SAFETY: the set has the size that is passed.
-        unsafe { libc::syscall(libc::SYS_rt_sigpending, &raw mut pending, len) };
-    }
-    let (outcome, at_once) = (call(), libc::timespec { tv_sec: 0, tv_nsec: 0 });
-    if pending & only == 0 {
-        // SAFETY: likewise, and the call only reads the time.
-        unsafe {
-            libc::syscall(
-                libc::SYS_rt_sigtimedwait,
-                &raw const only,
-                0_usize,
-                &raw const at_once,
-                len,
-            )
-        };
-    }
-    outcome
-}
-
 fn change(how: c_int, signals: SignalSet) -> SignalSet {
     let mut before = 0_u64;
     // SAFETY: both sets have the size that is passed.

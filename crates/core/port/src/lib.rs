@@ -15,7 +15,6 @@
 mod capture;
 pub mod closed_port;
 pub mod keeper;
-pub mod lending;
 pub mod mad;
 pub mod names;
 mod neighbour;

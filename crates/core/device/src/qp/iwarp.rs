@@ -19,7 +19,6 @@ use softverbs_report::{Carrier, Error, Result};
 
 use super::context::QpContext;
 use super::host::QpHost;
-use super::iwarp_lending::{Lending, LendingTcp};
 use softverbs_diagnostics::fault::{FaultyTcp, Stalls};
 
 /// When a server on another host that has said nothing is reminded of our first FPDU.
@@ -49,7 +48,6 @@ struct Live {
     socket: Socket,
     tap: Tap,
     stalls: Stalls,
-    lending: Lending,
     /// What has been passed on so far.
     holding: bool,
     awaits: (bool, bool),
@@ -172,20 +170,19 @@ impl IwarpTransport {
     fn drive<R: Default>(
         &mut self,
         qp: &QpHost,
-        call: impl FnOnce(&mut Stream, &mut LendingTcp<'_>) -> R,
+        call: impl FnOnce(&mut Stream, &mut FaultyTcp<'_>) -> R,
     ) -> R {
         let Some((live, connection)) = self.live.as_mut().zip(self.connection.as_ref()) else {
             return R::default();
         };
         let tcp = Tcp { socket: live.socket.as_fd(), tap: &mut live.tap };
-        let tcp = FaultyTcp {
+        let pipe = &mut FaultyTcp {
             tcp,
             faults: &qp.faults,
             diagnostics: &qp.diagnostics,
             stalls: &mut live.stalls,
         };
-        let result =
-            call(&mut live.stream, &mut LendingTcp { tcp, lending: &mut live.lending, qp });
+        let result = call(&mut live.stream, pipe);
         let waits = |direction| live.stalls.waits(direction);
         let awaits = (!waits(Direction::In), live.stream.is_blocked() && !waits(Direction::Out));
         if live.holding && !live.stream.is_holding() {
@@ -255,7 +252,6 @@ impl Connection {
                     socket,
                     tap,
                     stalls: Stalls::default(),
-                    lending: Lending::default(),
                     holding,
                     awaits: (true, false),
                 })),
@@ -293,7 +289,7 @@ impl Connection {
     fn drive<R: Default>(
         &self,
         contention: Contention,
-        call: impl FnOnce(&mut Stream, &mut Core, &QpHost, &mut LendingTcp<'_>) -> R,
+        call: impl FnOnce(&mut Stream, &mut Core, &QpHost, &mut FaultyTcp<'_>) -> R,
     ) -> Option<R> {
         let context = self.qp.upgrade()?;
         let qp = &context.host;

@@ -4,7 +4,6 @@ mod context;
 mod host;
 mod ib;
 mod iwarp;
-mod iwarp_lending;
 mod local;
 mod local_datagrams;
 mod local_references;

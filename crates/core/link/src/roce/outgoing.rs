@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use softverbs_port::lending::Loan;
-use softverbs_port::udp::{OutboundBatch, Path, RunLender};
+use softverbs_port::udp::{Loan, OutboundBatch, Path};
 use softverbs_proto::ib::SendError;
 use softverbs_proto::ib::flow::{self, Allowance, Position};
 use softverbs_proto::verbs::KeyError;
@@ -28,7 +27,7 @@ const REQUEST_BYTES_PER_CALL: u32 = 96 << 10;
 pub(super) struct Destination<'a> {
     pub path: &'a Path,
     pub flow: Option<&'a Arc<Flow>>,
-    pub loan: Option<&'a Arc<Loan<RunLender>>>,
+    pub loan: Option<&'a Arc<Loan>>,
 }
 
 impl Destination<'_> {
@@ -46,7 +45,7 @@ struct Open {
     /// It waits for the end of the run, which it would otherwise cut short.
     probe: Option<(Arc<Flow>, Probe)>,
     /// Where the batch's lender belongs.
-    loan: Option<Arc<Loan<RunLender>>>,
+    loan: Option<Arc<Loan>>,
 }
 
 impl Open {
@@ -139,7 +138,6 @@ impl Outgoing {
         let open = self.open.get_or_insert_with(|| {
             let mut batch = wire.egress.take_batch();
             batch.fills = to.pads(wire);
-            path.note_batch(batch.fills);
             batch.lender = loan.and_then(|loan| loan.take());
             Open { batch, path: path.clone(), credit: None, probe: None, loan: loan.cloned() }
         });

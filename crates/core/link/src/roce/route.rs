@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use softverbs_os as os;
 use softverbs_port::GidEntry;
-use softverbs_port::lending::{EARNING_BYTES, Loan};
 use softverbs_port::mad::MadPath;
 use softverbs_port::pending::Pending;
-use softverbs_port::udp::{Path, PendingResponses, RunLender};
+use softverbs_port::udp::{EARNING_BYTES, Loan, Path, PendingResponses};
 use softverbs_proto::ib::acks::{ReplyPredictor, WriteReplyPredictor};
 use softverbs_proto::ib::flow::{self, Position, Throttle};
 use softverbs_proto::ib::{SendError, Shape};
@@ -59,7 +58,7 @@ pub struct WireRoute {
     slowed: Option<Box<Slowed>>,
     /// The LIDs of the packets that come by the path which the QP has left for this one.
     retired: Option<(Lid, Lid)>,
-    loan: Option<Arc<Loan<RunLender>>>,
+    loan: Option<Arc<Loan>>,
     /// What has gone in bursts since the loan was last renewed.
     earned: u32,
 }

@@ -1,5 +1,6 @@
-//! [Lending](crate::lending) runs to a UDP socket.
+//! Lending pages to a UDP socket, so that the kernel need not clear new ones and copy into them.
 //!
+//! What has been spliced refers to our pages until it has been read, and the kernel does not say when.
 //! An RC QP has at most [`MAX_WINDOW`] unanswered each way. So a run has been read once that much new data
 //! has followed it, unless the QP had to go back for it. Then it may still lie in some queue, and its pages
 //! are left to the kernel.
@@ -7,8 +8,8 @@
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Header};
 
+use super::pages::Pages;
 use super::sender::{GsoRun, Sender, Target};
-use crate::lending::{Lender, Pages};
 
 /// The most that a QP has in flight. More would only evict it from the caches.
 pub const MAX_WINDOW: u32 = 1 << 20;
@@ -81,18 +82,18 @@ pub struct RunLender {
     ledger: Ledger,
 }
 
-impl Lender for RunLender {
-    fn new() -> Option<Box<Self>> {
+impl RunLender {
+    /// `None` if the process has enough of them, or the system cannot make one.
+    pub(super) fn new() -> Option<Box<Self>> {
         Some(Box::new(Self { pages: Pages::new(SLOT_BYTES)?, ledger: Ledger::default() }))
     }
 
+    /// Whether it will lend no more, and should be dropped.
     #[inline]
-    fn is_closed(&self) -> bool {
+    pub(super) fn is_closed(&self) -> bool {
         self.ledger.is_closed
     }
-}
 
-impl RunLender {
     /// A packet with `len` bytes of payload has joined the run in hand.
     #[inline]
     pub(super) fn note(&mut self, header: &Header, len: usize) {

@@ -6,7 +6,9 @@
 
 mod inbound;
 mod lender;
+mod loan;
 mod outbound;
+mod pages;
 mod path;
 mod pending;
 mod pieces;
@@ -15,6 +17,7 @@ mod socket;
 
 pub use inbound::{InboundBatch, InboundPacket, InboundPackets};
 pub use lender::{MAX_WINDOW, RunLender};
+pub use loan::{EARNING_BYTES, Loan};
 pub use outbound::OutboundBatch;
 pub use path::{Path, Senders};
 pub use pending::PendingResponses;

@@ -344,7 +344,6 @@ mod tests {
     use softverbs_wire::{Gid, Psn};
 
     use super::*;
-    use crate::lending::Lender;
     use crate::udp::{Binding, InboundBatch, Senders};
 
     struct Loopback {
@@ -423,28 +422,6 @@ mod tests {
             !it.path.sender.segments() || it.batch.runs.iter().map(|run| run.packets).eq([7, 1])
         );
         it.expect(&sent);
-    }
-
-    #[test]
-    fn a_busy_socket_is_connected_for_softverbs_only_and_outlasts_icmp_errors() {
-        let mut it = Loopback::new();
-        it.path = Senders::default().path(it.here, 0, it.here.gid, Qpn::new(0x01_0002)).unwrap();
-        it.path.envelope.hop_limit = 9;
-        let is_connected = |it: &Loopback| rustix::net::getpeername(&it.path.sender).is_ok();
-        for is_softverbs in [false, true, false, true] {
-            (0..2000).for_each(|_| it.path.note_batch(is_softverbs));
-            assert_eq!(is_connected(&it), is_softverbs);
-            for hop_limit in [64, 9] {
-                it.path.envelope.hop_limit = hop_limit;
-                let sent = [it.push(1, 8)];
-                it.expect(&sent);
-            }
-        }
-        it.socket = Binding { port: 0, ..it.here }.receiver(false).unwrap();
-        for psn in 0..3 {
-            it.push(psn, 8);
-            assert_eq!(it.batch.flush(&it.path), 0);
-        }
     }
 
     #[test]

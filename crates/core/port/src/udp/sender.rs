@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{self, SendFlags};
 use rustix::pipe::{self, SpliceFlags};
-use softverbs_os::{Fd, lock, set_option};
+use softverbs_os::{Fd, lock};
 use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope, icrc};
 
 use super::socket::{Binding, ControlBuffer, ControlMessage, Direction, empty_message, transfer};
@@ -24,9 +24,6 @@ use super::socket::{Binding, ControlBuffer, ControlMessage, Direction, empty_mes
 pub(super) const RUNS: usize = 32;
 /// Requests wait while anything is held, but ACKs and CM messages keep coming.
 const MAX_HELD_RUNS: usize = 1 << 16;
-
-/// A socket is connected once it has sent this many batches, since a short exchange gains nothing.
-const BATCHES_TO_CONNECT: u16 = 1024;
 
 /// Where a run lies in a buffer.
 #[derive(Clone, Copy)]
@@ -47,14 +44,6 @@ struct HeldRun {
     run: GsoRun,
 }
 
-/// What the socket does unless a call says otherwise.
-#[derive(Clone, Copy)]
-struct Setup {
-    hop_limit: u8,
-    traffic_class: u8,
-    is_connected: bool,
-}
-
 pub struct Sender {
     socket: Fd,
     pub(super) port: u16,
@@ -65,9 +54,7 @@ pub struct Sender {
     held: Mutex<VecDeque<HeldRun>>,
     is_full: AtomicBool,
     /// Shared by those who send whole datagrams. Nobody waits for it, since a signal handler may exit.
-    setup: RwLock<Setup>,
-    /// Counts batches up to [`BATCHES_TO_CONNECT`]. `None` if it sends to more than one address.
-    batches: Option<AtomicU16>,
+    corking: RwLock<()>,
     /// Counts the InfiniBand packets that have been cut for it.
     cut: AtomicU16,
 }
@@ -75,7 +62,7 @@ pub struct Sender {
 /// The socket for one thread alone, which sends a datagram in two calls.
 pub(super) struct Cork<'a> {
     sender: &'a Sender,
-    setup: RwLockWriteGuard<'a, Setup>,
+    _alone: RwLockWriteGuard<'a, ()>,
 }
 
 impl Cork<'_> {
@@ -83,19 +70,14 @@ impl Cork<'_> {
     pub fn splice(&self, target: Target<'_>, pipe: &Fd, run: GsoRun) -> bool {
         let (sender, flags) = (self.sender, SpliceFlags::NONBLOCK);
         sender
-            .send_runs(
-                (target, *self.setup),
-                &[],
-                &[GsoRun { start: 0, len: 0, ..run }],
-                Direction::Begin,
-            )
+            .send_runs(target, &[], &[GsoRun { start: 0, len: 0, ..run }], Direction::Begin)
             .is_ok()
             && pipe::splice(pipe, None, sender, None, run.len, flags) == Ok(run.len)
     }
 
     /// Like [`Sender::send`]. It also ends a datagram that [`Self::splice`] has left empty.
     pub fn send(&self, target: Target<'_>, bytes: &mut [u8], run: GsoRun) -> u64 {
-        match self.sender.try_send((target, *self.setup), bytes, &[run]) {
+        match self.sender.try_send(target, bytes, &[run]) {
             (0, _) => self.sender.hold(target, bytes, &[run]),
             (_, lost) => lost,
         }
@@ -109,62 +91,16 @@ impl AsFd for Sender {
 }
 
 impl Sender {
-    pub(super) fn new(from: &Binding, has_one_peer: bool) -> std::io::Result<Self> {
+    pub(super) fn new(from: &Binding) -> std::io::Result<Self> {
         let (socket, port, segments) = from.sending_socket()?;
-        let (multicast, held, is_full, cut) = Default::default();
-        let setup =
-            Setup { hop_limit: DEFAULT_HOP_LIMIT, traffic_class: 0, is_connected: false }.into();
-        let (segments, batches) = (segments.into(), has_one_peer.then(AtomicU16::default));
-        Ok(Self { socket, port, segments, multicast, held, is_full, setup, batches, cut })
-    }
-
-    /// A batch is about to leave. A connected socket saves a look-up of the route for each run, but gives
-    /// packets IPv4 identifications that we cannot know. So their ICRCs suit only a receiver that cannot
-    /// see those either, which is one that `is_softverbs`.
-    #[inline]
-    pub(super) fn note_batch(&self, target: Target<'_>, is_softverbs: bool) {
-        let Some(batches) = &self.batches else { return };
-        match (batches.load(Relaxed), is_softverbs) {
-            (count @ ..BATCHES_TO_CONNECT, true) => {
-                _ = batches.compare_exchange(count, count + 1, Relaxed, Relaxed)
-            }
-            (BATCHES_TO_CONNECT, true) => self.connect(target, batches),
-            (count, false) if count > BATCHES_TO_CONNECT && target.1.is_ipv4() => {
-                self.disconnect(batches)
-            }
-            _ => {}
-        }
-    }
-
-    #[cold]
-    fn connect(&self, (destination, envelope): Target<'_>, batches: &AtomicU16) {
-        let Ok(mut setup) = self.setup.try_write() else { return };
-        // With a control message for either of these, the kernel would look the route up all the same.
-        let (level, hops, class) = header_options(envelope);
-        if set_option(&self.socket, level, hops, &i32::from(envelope.hop_limit)).is_ok() {
-            setup.hop_limit = envelope.hop_limit;
-        }
-        if set_option(&self.socket, level, class, &i32::from(envelope.traffic_class)).is_ok() {
-            setup.traffic_class = envelope.traffic_class;
-        }
-        setup.is_connected = setup.is_connected || net::connect(self, destination).is_ok();
-        batches.store(if setup.is_connected { BATCHES_TO_CONNECT + 1 } else { 0 }, Relaxed);
-    }
-
-    #[cold]
-    fn disconnect(&self, batches: &AtomicU16) {
-        if let Ok(mut setup) = self.setup.try_write()
-            && net::connect_unspec(self).is_ok()
-        {
-            setup.is_connected = false;
-            batches.store(0, Relaxed);
-        }
+        let (multicast, held, is_full, corking, cut) = Default::default();
+        Ok(Self { socket, port, segments: segments.into(), multicast, held, is_full, corking, cut })
     }
 
     /// `None` if packets are held, or another thread is sending.
     pub(super) fn cork(&self) -> Option<Cork<'_>> {
-        let setup = self.setup.try_write().ok().filter(|_| !self.is_full())?;
-        Some(Cork { sender: self, setup })
+        let _alone = self.corking.try_write().ok().filter(|_| !self.is_full())?;
+        Some(Cork { sender: self, _alone })
     }
 
     #[inline]
@@ -187,8 +123,8 @@ impl Sender {
     /// Sends or holds `runs`, and returns how many packets are lost instead.
     #[inline]
     pub(super) fn send(&self, target: Target<'_>, bytes: &mut [u8], runs: &[GsoRun]) -> u64 {
-        let (sent, lost) = match self.setup.try_read() {
-            Ok(setup) if !self.is_full() => self.try_send((target, *setup), bytes, runs),
+        let (sent, lost) = match self.corking.try_read() {
+            Ok(_shared) if !self.is_full() => self.try_send(target, bytes, runs),
             _ => (0, 0),
         };
         if sent == runs.len() { lost } else { lost + self.hold(target, bytes, &runs[sent..]) }
@@ -212,11 +148,10 @@ impl Sender {
 
     /// Sends what is held, as far as there is room, and returns how many packets are lost instead.
     pub fn send_held(&self) -> u64 {
-        let Ok(setup) = self.setup.try_read() else { return 0 };
+        let Ok(_shared) = self.corking.try_read() else { return 0 };
         let (mut held, mut lost) = (lock(&self.held), 0);
         while let Some(HeldRun { destination, envelope, bytes, run }) = held.front_mut() {
-            let (1, refused) = self.try_send(((destination, envelope), *setup), bytes, &[*run])
-            else {
+            let (1, refused) = self.try_send((destination, envelope), bytes, &[*run]) else {
                 return lost;
             };
             lost += refused;
@@ -228,19 +163,12 @@ impl Sender {
 
     /// Returns how many runs it has dealt with before the buffer was full, and the packets of those
     /// that the kernel has refused.
-    fn try_send(
-        &self,
-        target: (Target<'_>, Setup),
-        bytes: &mut [u8],
-        runs: &[GsoRun],
-    ) -> (usize, u64) {
-        let (mut done, mut refused, mut has_failed) = (0, 0, None);
+    fn try_send(&self, target: Target<'_>, bytes: &mut [u8], runs: &[GsoRun]) -> (usize, u64) {
+        let (mut done, mut refused) = (0, 0);
         while let Some(run) = runs.get(done) {
             done += match self.send_runs(target, bytes, &runs[done..], Direction::Send) {
                 Ok(sent) => sent,
                 Err(Errno::AGAIN) => break,
-                // A connected socket also fails once for each ICMP error about an earlier packet.
-                Err(_) if has_failed.replace(done) != Some(done) => 0,
                 // The interface or its driver cannot segment.
                 Err(Errno::IO | Errno::INVAL | Errno::OPNOTSUPP) if run.packets > 1 => {
                     refused += self.send_singly(target, bytes, run);
@@ -256,20 +184,15 @@ impl Sender {
     }
 
     #[cold]
-    fn send_singly(
-        &self,
-        target @ ((_, envelope), _): (Target<'_>, Setup),
-        bytes: &mut [u8],
-        run: &GsoRun,
-    ) -> u64 {
+    fn send_singly(&self, target: Target<'_>, bytes: &mut [u8], run: &GsoRun) -> u64 {
         let mut refused = 0;
         for start in (run.start..run.start + run.len).step_by(run.packet_len) {
             let len = run.packet_len.min(run.start + run.len - start);
             // Only RoCE's ICRC covers the IP header.
-            if envelope.infiniband.is_none() {
+            if target.1.infiniband.is_none() {
                 let (packet, crc) =
                     bytes[start..start + len].split_last_chunk_mut().expect("it has an ICRC");
-                *crc = icrc::compute(envelope, packet);
+                *crc = icrc::compute(target.1, packet);
             }
             let single = GsoRun { start, len, packet_len: len, packets: 1 };
             match self.send_runs(target, bytes, &[single], Direction::Send) {
@@ -286,23 +209,17 @@ impl Sender {
     #[inline]
     fn send_runs(
         &self,
-        ((destination, envelope), setup): (Target<'_>, Setup),
+        (destination, envelope): Target<'_>,
         bytes: &[u8],
         runs: &[GsoRun],
         direction: Direction,
     ) -> Result<usize, Errno> {
         if let ([run], Direction::Send) = (runs, direction)
-            && control_for(envelope, setup, run).1 == 0
+            && control_for(envelope, run).1 == 0
         {
             // The kernel has less to read than for a message.
             let bytes = &bytes[run.start..][..run.len];
-            let flags = SendFlags::empty();
-            let sent = if setup.is_connected {
-                net::send(self, bytes, flags)
-            } else {
-                net::sendto(self, bytes, flags, destination)
-            };
-            return sent.map(|_| 1);
+            return net::sendto(self, bytes, SendFlags::empty(), destination).map(|_| 1);
         }
         let mut parts: ArrayVec<(libc::iovec, ControlBuffer, usize), RUNS> = ArrayVec::new();
         for run in runs {
@@ -310,10 +227,10 @@ impl Sender {
                 iov_base: bytes[run.start..][..run.len].as_ptr().cast_mut().cast(),
                 iov_len: run.len,
             };
-            let (control, count) = control_for(envelope, setup, run);
+            let (control, count) = control_for(envelope, run);
             parts.push((iovec, control, count));
         }
-        let mut send = |name: *const rustix::net::addr::SocketAddrOpaque, name_len| {
+        let send = |name: *const rustix::net::addr::SocketAddrOpaque, name_len| {
             let mut messages: ArrayVec<_, RUNS> = ArrayVec::new();
             for (iovec, control, count) in &mut parts {
                 let mut message = empty_message();
@@ -327,38 +244,29 @@ impl Sender {
             // SAFETY: the name, the control messages and the ranges of `bytes` outlive the call.
             unsafe { transfer(&self.socket, direction, &mut messages) }
         };
-        if setup.is_connected {
-            return send(std::ptr::null(), 0);
-        }
         // SAFETY: the address is only read, and only during the call.
         unsafe { destination.with_sockaddr(send) }
     }
 }
 
-/// The level and the names of the options for the hop limit and the traffic class.
-#[inline]
-fn header_options(envelope: &Envelope) -> (i32, i32, i32) {
-    match envelope.is_ipv4() {
-        true => (libc::SOL_IP, libc::IP_TTL, libc::IP_TOS),
-        false => (libc::SOL_IPV6, libc::IPV6_UNICAST_HOPS, libc::IPV6_TCLASS),
-    }
-}
-
 /// The control messages of a run, and how many there are. The socket's own values need none.
 #[inline]
-fn control_for(envelope: &Envelope, setup: Setup, run: &GsoRun) -> (ControlBuffer, usize) {
-    let (level, hops, class) = header_options(envelope);
-    let hops = if envelope.is_ipv4() { hops } else { libc::IPV6_HOPLIMIT };
+fn control_for(envelope: &Envelope, run: &GsoRun) -> (ControlBuffer, usize) {
+    let (level, hops, class) = if envelope.is_ipv4() {
+        (libc::SOL_IP, libc::IP_TTL, libc::IP_TOS)
+    } else {
+        (libc::SOL_IPV6, libc::IPV6_HOPLIMIT, libc::IPV6_TCLASS)
+    };
     let (mut control, mut count) = (ControlBuffer::default(), 0);
     let mut add = |level, kind, value: &[u8]| {
         control.0[count] = ControlMessage::new(level, kind, value);
         count += 1;
     };
     // Multicast has a default of its own.
-    if envelope.hop_limit != setup.hop_limit || envelope.destination.ip().is_multicast() {
+    if envelope.hop_limit != DEFAULT_HOP_LIMIT || envelope.destination.ip().is_multicast() {
         add(level, hops, &i32::from(envelope.hop_limit).to_ne_bytes());
     }
-    if envelope.traffic_class != setup.traffic_class {
+    if envelope.traffic_class != 0 {
         add(level, class, &i32::from(envelope.traffic_class).to_ne_bytes());
     }
     if run.packets > 1 {

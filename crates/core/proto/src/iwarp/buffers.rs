@@ -2,15 +2,12 @@
 
 use softverbs_wire::iwarp::{Cause, Framing, Header};
 
-use super::probes::Probes;
 use crate::verbs::KeyError;
 
 /// The most payload in a segment that we send: the largest power of two that an FPDU holds.
 pub(super) const SEGMENT: u32 = 32 << 10;
 /// How much goes to or comes from TCP at once. More would fall out of the processor's cache.
 const BATCH: usize = 256 << 10;
-/// Copying less than this costs no more than lending it.
-const LONG_SEND: usize = 96 << 10;
 const FIRST_READ: usize = 4 << 10;
 
 /// The connection has ended.
@@ -25,23 +22,6 @@ pub trait Pipe {
     fn send(&mut self, bytes: &[u8]) -> Result<usize, Closed>;
 
     fn receive(&mut self, into: &mut [u8]) -> Result<usize, Closed>;
-
-    /// Whether it could make use of [`Self::lend`].
-    fn may_lend(&self) -> bool {
-        false
-    }
-
-    /// Like [`Self::send`], for a stream whose peer says how far it has read.
-    fn lend(&mut self, bytes: &[u8], _at: Positions) -> Result<usize, Closed> {
-        self.send(bytes)
-    }
-}
-
-/// How many bytes of a stream TCP has taken, and how many the peer is known to have read.
-#[derive(Clone, Copy, Debug)]
-pub struct Positions {
-    pub sent: usize,
-    pub read: usize,
 }
 
 /// Whole FPDUs, of which `sent..end` are still to be taken by TCP.
@@ -52,23 +32,16 @@ pub(super) struct SendBuffer {
     sent: usize,
     end: usize,
     total: usize,
-    pub probes: Probes,
 }
 
 impl SendBuffer {
-    pub fn new(framing: Framing) -> Self {
-        Self { framing, bytes: Vec::new(), sent: 0, end: 0, total: 0, probes: Probes::default() }
+    pub const fn new(framing: Framing) -> Self {
+        Self { framing, bytes: Vec::new(), sent: 0, end: 0, total: 0 }
     }
 
-    /// How much TCP has ever taken.
+    /// How much TCP has ever taken. It wraps.
     pub const fn total(&self) -> usize {
         self.total
-    }
-
-    /// How much of that may complete.
-    #[inline]
-    pub fn settled(&self) -> usize {
-        self.total.min(self.probes.limit())
     }
 
     pub fn unsent(&self) -> &[u8] {
@@ -112,24 +85,12 @@ impl SendBuffer {
         debug_assert!(pushed.is_ok());
     }
 
-    /// Adds a probe or an answer, if one is due, and returns whether it has.
-    #[inline]
-    pub fn push_probe(&mut self, is_between_messages: bool) -> bool {
-        let next = self.probes.next(self.total + (self.end - self.sent), is_between_messages);
-        next.inspect(|&header| self.push(header, &[])).is_some()
-    }
-
     /// Returns whether TCP has now taken everything.
     #[inline]
     pub fn drain(&mut self, pipe: &mut impl Pipe) -> Result<bool, Closed> {
         if self.sent < self.end {
-            let is_long = self.end >= LONG_SEND && pipe.may_lend();
-            let len = match self.probes.read.filter(|_| is_long) {
-                Some(read) => pipe.lend(self.unsent(), Positions { sent: self.total, read })?,
-                None => pipe.send(self.unsent())?,
-            };
-            self.probes.bytes += if is_long { len } else { 0 };
-            (self.sent, self.total) = (self.sent + len, self.total + len);
+            let len = pipe.send(self.unsent())?;
+            (self.sent, self.total) = (self.sent + len, self.total.wrapping_add(len));
         }
         if self.sent == self.end {
             self.clear();

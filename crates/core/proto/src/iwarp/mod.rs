@@ -19,12 +19,11 @@ mod answers;
 mod buffers;
 mod inbound;
 mod negotiation;
-mod probes;
 mod requests;
 mod states;
 mod stream;
 
-pub use buffers::{Closed, Pipe, Positions};
+pub use buffers::{Closed, Pipe};
 pub use negotiation::{Depths, Initiator, Negotiated, Options, Request, Role};
 pub use states::modify;
 pub use stream::{Ending, Stream};

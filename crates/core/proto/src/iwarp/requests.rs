@@ -37,7 +37,7 @@ pub(super) struct Requests {
     /// All earlier requests have been put in the outbox, and `offset` bytes of this one.
     framed: u64,
     offset: u32,
-    /// What the outbox's total will be once TCP has each of the last requests before `framed`.
+    /// What the outbox's total will be once TCP has each request from `sent` up to `framed`.
     ends: VecDeque<usize>,
     /// The last MSN used in each queue.
     send_msn: u32,
@@ -96,7 +96,7 @@ impl Requests {
         match ended {
             Ok(true) => {
                 (self.framed, self.offset) = (self.framed + 1, 0);
-                self.ends.push_back(outbox.total() + outbox.unsent().len());
+                self.ends.push_back(outbox.total().wrapping_add(outbox.unsent().len()));
             }
             Ok(false) => {}
             Err(_) => core.sq.wqe_mut(self.framed).failure = Some(Status::LocalProtection),
@@ -209,11 +209,12 @@ impl Requests {
     }
 
     /// A request counts as sent even while later ones wait in the outbox, since the peer may take
-    /// it and close the connection. `position` is how much of the stream counts.
+    /// it and close the connection.
     #[inline]
-    pub fn note_sent(&mut self, position: usize) {
-        while self.ends.pop_front_if(|end| *end <= position).is_some() {
-            self.sent = self.sent.max(self.framed - self.ends.len() as u64);
+    pub fn note_sent(&mut self, outbox: &SendBuffer) {
+        let is_taken = |end: &mut usize| outbox.total().wrapping_sub(*end).cast_signed() >= 0;
+        while self.ends.pop_front_if(is_taken).is_some() {
+            self.sent += 1;
         }
     }
 

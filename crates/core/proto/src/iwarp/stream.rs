@@ -31,15 +31,6 @@ pub struct Stream {
     rdmap: Rdmap,
 }
 
-/// Why sending has stopped.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Pause {
-    /// Nothing more can go.
-    Done,
-    /// It goes on after a look for the answers to [probes](super::probes).
-    ForAnswers,
-}
-
 /// All but the inbox, which the segment in hand borrows.
 #[derive(Debug)]
 struct Rdmap {
@@ -131,12 +122,7 @@ impl Stream {
     #[inline]
     pub fn transmit(&mut self, core: &mut Core, host: &impl Host, pipe: &mut impl Pipe) -> bool {
         let before = self.rdmap.outbox.total();
-        let mut outcome = self.rdmap.transmit(core, host, pipe);
-        while outcome == Ok(Pause::ForAnswers) {
-            self.read(core, host, pipe);
-            outcome = self.rdmap.transmit(core, host, pipe);
-        }
-        if outcome.is_err() {
+        if self.rdmap.transmit(core, host, pipe).is_err() {
             // What the peer sent before it left, a Terminate above all, is still to be read.
             while self.ending().is_none() && self.read(core, host, pipe) {}
             self.rdmap.outbox.clear();
@@ -200,7 +186,7 @@ impl Rdmap {
         core: &mut Core,
         host: &impl Host,
         pipe: &mut impl Pipe,
-    ) -> Result<Pause, Closed> {
+    ) -> Result<(), Closed> {
         while self.is_open(core, host) && !self.holding {
             let more = match self.frame(core, host) {
                 Ok(more) => more,
@@ -211,16 +197,14 @@ impl Rdmap {
             };
             self.has_new_answer = false;
             let drained = self.outbox.drain(pipe)?;
-            self.requests.note_sent(self.outbox.settled());
+            self.requests.note_sent(&self.outbox);
             if self.requests.complete(core, host).is_some() {
                 self.terminate(core, host, Cause::RDMAP_CATASTROPHIC, &[]);
             } else if !(drained && more) {
-                return Ok(Pause::Done);
-            } else if self.outbox.probes.awaits_answers() {
-                return Ok(Pause::ForAnswers);
+                return Ok(());
             }
         }
-        self.outbox.drain(pipe).map(|_| Pause::Done)
+        self.outbox.drain(pipe).map(drop)
     }
 
     /// Fills the outbox, never mixing the segments of two messages. Returns whether it is full.
@@ -228,19 +212,16 @@ impl Rdmap {
     fn frame(&mut self, core: &mut Core, host: &impl Host) -> Result<bool, Cause> {
         let Self { outbox, requests, answers, answers_first, .. } = self;
         while outbox.has_room() {
-            let framed =
-                if outbox.push_probe(!requests.is_mid_message() && !answers.is_mid_message()) {
-                    true
-                } else if requests.is_mid_message() {
-                    *answers_first = true;
-                    requests.frame(core, host, outbox)
-                } else if answers.is_mid_message() || *answers_first {
-                    *answers_first = false;
-                    answers.frame(core, host, outbox)? || requests.frame(core, host, outbox)
-                } else {
-                    *answers_first = true;
-                    requests.frame(core, host, outbox) || answers.frame(core, host, outbox)?
-                };
+            let framed = if requests.is_mid_message() {
+                *answers_first = true;
+                requests.frame(core, host, outbox)
+            } else if answers.is_mid_message() || *answers_first {
+                *answers_first = false;
+                answers.frame(core, host, outbox)? || requests.frame(core, host, outbox)
+            } else {
+                *answers_first = true;
+                requests.frame(core, host, outbox) || answers.frame(core, host, outbox)?
+            };
             if !framed {
                 return Ok(false);
             }
@@ -268,12 +249,6 @@ impl Rdmap {
             return Err(Cause::NO_MATCHING_RTR);
         }
         (self.holding, self.has_heard) = (false, true);
-        if payload.is_empty() && self.outbox.probes.take(&header) {
-            // Before any later receive, which the program may take as proof of them.
-            self.requests.note_sent(self.outbox.settled());
-            self.requests.complete(core, host);
-            return Ok(());
-        }
         if opcode.is_extension() && !self.terms.extensions {
             return Err(Cause::OPCODE);
         }
@@ -333,18 +308,9 @@ impl Rdmap {
         host.swallows_segment(core, begins)
     }
 
-    /// No probe will be answered any more, so all that TCP has taken completes.
-    fn complete_sent(&mut self, core: &mut Core, host: &impl Host) {
-        if core.state() == QpState::Rts && self.outbox.settled() < self.outbox.total() {
-            self.requests.note_sent(self.outbox.total());
-            self.requests.complete(core, host);
-        }
-    }
-
     /// Ends the stream for an error found here, in the segment `culprit` unless that is empty.
     #[cold]
     fn terminate(&mut self, core: &mut Core, host: &impl Host, cause: Cause, culprit: &[u8]) {
-        self.complete_sent(core, host);
         let header = Header::untagged(Opcode::Terminate, 1, 0, true);
         self.outbox.push(header, &Terminate::payload(cause, culprit));
         host.blame(Why::SentTerminate { reason: cause });
@@ -374,7 +340,6 @@ impl Rdmap {
         let Terminate { cause, culprit } = Terminate::parse(payload)
             .unwrap_or(Terminate { cause: Cause::RDMAP_CATASTROPHIC, culprit: None });
         let (status, event) = consequences(cause);
-        self.complete_sent(core, host);
         host.blame(Why::ReceivedTerminate { reason: cause });
         match culprit {
             Some(Header { opcode, buffer: Buffer::Untagged { msn, .. }, .. })
@@ -392,7 +357,6 @@ impl Rdmap {
     #[cold]
     fn end(&mut self, core: &mut Core, host: &impl Host, ending: Ending) {
         self.ending = Some(ending);
-        self.complete_sent(core, host);
         match ending {
             Ending::Peer(Closed::Orderly) => host.blame(Why::PeerClosed),
             Ending::Peer(Closed::Broken) => host.blame(Why::ConnectionBroken),

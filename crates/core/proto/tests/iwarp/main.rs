@@ -2,7 +2,6 @@
 
 mod errors;
 mod pair;
-mod probes;
 mod splitting;
 mod startup;
 mod verbs;

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
 use softverbs_proto::iwarp::{
-    Closed, Depths, Initiator, Negotiated, Options, Pipe, Positions, Request, Stream,
+    Closed, Depths, Initiator, Negotiated, Options, Pipe, Request, Stream,
 };
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{
@@ -117,9 +117,6 @@ pub struct Socket {
     /// The most bytes that successive calls move. With none given, there is no limit.
     pub limits: VecDeque<usize>,
     pub closed: Option<Closed>,
-    pub lends: bool,
-    /// How far the stream has said that the peer has read.
-    pub read: usize,
 }
 
 impl Socket {
@@ -134,15 +131,6 @@ impl Pipe for Socket {
         let len = self.limit(bytes.len());
         self.outgoing.extend(&bytes[..len]);
         self.closed.map_or(Ok(len), Err)
-    }
-
-    fn may_lend(&self) -> bool {
-        self.lends
-    }
-
-    fn lend(&mut self, bytes: &[u8], at: Positions) -> Result<usize, Closed> {
-        self.read = at.read;
-        self.send(bytes)
     }
 
     fn receive(&mut self, into: &mut [u8]) -> Result<usize, Closed> {

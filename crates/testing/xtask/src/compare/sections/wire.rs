@@ -50,7 +50,7 @@ pub fn iwarp(mtus: &[u32]) -> Table {
     let mut table = Table::new("iWARP, with CRC, on a veth pair");
     for &mtu in mtus {
         beside_ucx(&mut table, mtu, Perftest::iwarp, 1.0);
-        let alike = BareStream { protocol: "tcp", pages: "lent" };
+        let alike = BareStream { protocol: "tcp", pages: "copied" };
         bare_streams(&mut table, mtu, Perftest::iwarp, alike);
         incast(&mut table, mtu, "--transport iwarp");
     }
