@@ -32,11 +32,11 @@ const SITE_DEFAULTS: &[(&str, &str)] = &[
     ("UCX_TLS", "^tcp"),
     // Each message costs a trip through the kernel, so UCX should send few and large ones.
     ("UCX_RNDV_THRESH", "128k"),
-    ("UCX_RC_VERBS_SEG_SIZE", "132k"),
+    ("UCX_RC_VERBS_SEG_SIZE", "36k"),
     // It would otherwise set aside thousands of buffers of that size.
     ("UCX_RC_VERBS_RX_QUEUE_LEN", "256"),
-    ("UCX_RC_VERBS_RX_BUFS_GROW", "64"),
-    ("UCX_RC_VERBS_TX_BUFS_GROW", "16"),
+    ("UCX_RC_VERBS_RX_BUFS_GROW", "512"),
+    ("UCX_RC_VERBS_TX_BUFS_GROW", "512"),
     // The strong fence of current UCX reads with a key that only its own driver for mlx5 makes.
     ("UCX_FENCE_MODE", "weak"),
     // Older ones lack that variable.
