@@ -24,6 +24,8 @@ const LOGOUT: u64 = 1 << 32;
 const NOT_SUPPORTED: u8 = 0x05;
 /// libiscsi fails a synchronous command after a second in which no message has come.
 const MAX_SILENCE: Duration = Duration::from_millis(250);
+/// In a discovery, `iscsiadm` loses an answer that arrives before its kernel has confirmed the request.
+const DISCOVERY_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Connection {
     login: Login,
@@ -37,6 +39,8 @@ pub struct Connection {
     max_cmd_sn: u32,
     /// Since when libiscsi has had commands here, and heard nothing.
     silent_since: Option<Instant>,
+    /// Requests that came together share one [`DISCOVERY_PAUSE`].
+    has_paused: bool,
 }
 
 impl Connection {
@@ -52,6 +56,7 @@ impl Connection {
             exp_cmd_sn: 0,
             max_cmd_sn: 0,
             silent_since: None,
+            has_paused: false,
         }
     }
 
@@ -69,6 +74,9 @@ impl Connection {
     }
 
     fn respond(&mut self, pdu: Pdu<'_>, invalidate: Option<u32>, session: &mut Session) {
+        if self.login.is_discovery && !std::mem::replace(&mut self.has_paused, true) {
+            std::thread::sleep(DISCOVERY_PAUSE);
+        }
         let header = self.number(pdu.header, session);
         self.stat_sn = self.stat_sn.wrapping_add(1);
         self.silent_since = None;
@@ -274,6 +282,7 @@ impl TargetProtocol for Connection {
     /// Keeps libiscsi waiting for a slow disk, by a NOP-In that wants no answer and uses up no
     /// number (RFC 7143 11.19). Other initiators need none, and may have no receive to spare.
     fn tick(&mut self, session: &mut Session, now: Instant) -> Option<Instant> {
+        self.has_paused = false;
         if !self.login.may_be_libiscsi || session.tasks.count() == 0 {
             return None;
         }

@@ -1,6 +1,6 @@
 //! Logins, read depths, and many initiators at once.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softverbs_storage::*;
 
@@ -75,6 +75,14 @@ fn only_allowed_initiators_log_in() {
     let found = discover(&near.client, portal, &friendly).unwrap();
     assert_eq!(found, [(NAME.parse().unwrap(), vec![portal])]);
     assert!(matches!(discover(&near.client, portal, &Default::default()), Err(Error::Refused(_))));
+}
+
+#[test]
+fn a_discovery_is_not_answered_too_soon_for_iscsiadm() {
+    let (rig, start) = (Rig::new(), Instant::now());
+    discover(&rig.client, rig.url(Protocol::Iser).address, &InitiatorOptions::new()).unwrap();
+    // It has a login and a text request at least.
+    assert!(start.elapsed() >= Duration::from_millis(200));
 }
 
 #[test]
