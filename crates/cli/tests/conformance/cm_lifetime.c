@@ -3,12 +3,27 @@
 
 #include <malloc.h>
 #include <signal.h>
+#include <sys/wait.h>
 
 static int bind_to(struct rdma_cm_id *id, uint16_t port)
 {
     struct sockaddr_storage address = local_address;
     ((struct sockaddr_in *)&address)->sin_port = port;
     return rdma_bind_addr(id, (struct sockaddr *)&address);
+}
+
+CASE(a_port_can_be_bound_again_while_a_child_starts, SOLO | IB_CM)
+{
+    if (client)
+        return;
+    struct rdma_cm_id *owner = cm_id(RDMA_PS_TCP);
+    OK(bind_to(owner, 0));
+    OK(rdma_listen(owner, 1));
+    uint16_t port = rdma_get_src_port(owner);
+    start_slow_child();
+    OK(rdma_destroy_id(owner));
+    OK(bind_to(cm_id(RDMA_PS_TCP), port));
+    CHECK(wait(NULL) > 0);
 }
 
 CASE(a_port_has_one_owner_per_port_space, SOLO | IB_CM)

@@ -1,6 +1,8 @@
 /* UD multicast, through verbs and through rdma_cm. */
 #include "suite.h"
 
+#include <sys/wait.h>
+
 #define MULTICAST_QPN 0xFFFFFF
 
 static union ibv_gid group(unsigned number)
@@ -96,6 +98,17 @@ CASE(a_sender_follows_joins_and_leaves, UD | EXACT)
     }
     if (server)
         OK(ibv_detach_mcast(e->qp, &mgid, GROUP_LID));
+}
+
+CASE(a_group_can_be_joined_again_while_a_child_starts, UD | SOLO | EXACT)
+{
+    union ibv_gid mgid = group(1);
+    struct end *e = member_of(mgid);
+    start_slow_child();
+    OK(ibv_detach_mcast(e->qp, &mgid, GROUP_LID));
+    OK(ibv_attach_mcast(e->qp, &mgid, GROUP_LID));
+    OK(ibv_detach_mcast(e->qp, &mgid, GROUP_LID));
+    CHECK(wait(NULL) > 0);
 }
 
 CASE(bad_attachments_are_refused, UD | SOLO | EXACT)

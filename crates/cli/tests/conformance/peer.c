@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 static int side_channel = -1;
@@ -113,6 +114,17 @@ void in_child(void (*body)(void *), void *argument)
         exit(0);
     }
     OK(wait_status(child));
+}
+
+void start_slow_child(void)
+{
+    /* Like posix_spawn, this runs no handlers. */
+    long child = syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+    CHECK(child >= 0);
+    if (!child) {
+        poll(NULL, 0, 50);
+        syscall(SYS_exit_group, 0);
+    }
 }
 
 static void hold_parent(void *unused)

@@ -144,6 +144,8 @@ void freeze(void);
 void become_mortal(void);
 /* Runs `body` in a forked child, which must exit with status 0. */
 void in_child(void (*body)(void *), void *argument);
+/* Starts a child that keeps a copy of each descriptor for a moment, as one does until its exec. */
+void start_slow_child(void);
 /* Runs `body` in a thread and returns once that thread is blocked. */
 pthread_t blocked_thread(void *(*body)(void *), void *argument);
 /* Checks how `wait`, which must block and return -1 on failure, meets signals and cancellation. */

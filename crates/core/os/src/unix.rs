@@ -4,6 +4,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
@@ -13,11 +14,15 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
+use crate::clock::{now, sleep};
 use crate::fork::Fd;
 use crate::wait::ready_now;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 4096;
+/// A name that is about to be free takes milliseconds, unless its holder has been stopped.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(2);
+const CLAIM_INTERVAL: Duration = Duration::from_micros(200);
 /// The most descriptors in one message.
 pub const MAX_FDS: usize = 16;
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
@@ -63,6 +68,18 @@ pub fn listen(name: &str) -> Result<Fd> {
     let fd = bind(name, SocketType::SEQPACKET)?;
     net::listen(&fd, BACKLOG)?;
     Ok(fd)
+}
+
+/// Repeats `claim` for a while if it fails with `ADDRINUSE`. A name outlasts its owner's descriptor
+/// while a child, which another thread is starting, has yet to close its copy.
+pub fn when_free<T>(claim: impl Fn() -> Result<T>) -> Result<T> {
+    let deadline = now() + CLAIM_TIMEOUT;
+    loop {
+        match claim() {
+            Err(Errno::ADDRINUSE) if now() < deadline => sleep(CLAIM_INTERVAL),
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Has later callers see our present credentials, and not those with which we began to listen.

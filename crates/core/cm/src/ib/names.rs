@@ -7,8 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Weak;
 
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
-use softverbs_os::{Fd, unix};
+use rustix::net::{RecvFlags, Shutdown, shutdown};
+use softverbs_os::{Epoch, Fd, unix};
 use softverbs_proto::cm::Slot;
 use softverbs_wire::Gid;
 use softverbs_wire::cm::PortSpace;
@@ -37,24 +37,41 @@ impl fmt::Display for PortName {
     }
 }
 
+/// A name that this process has.
+pub(super) struct HeldName {
+    socket: WatchedFd,
+    epoch: Epoch,
+}
+
+/// A child that is just starting may keep the name a little longer. Refusing callers shows that it has no owner.
+impl Drop for HeldName {
+    fn drop(&mut self) {
+        if !self.epoch.is_inherited() {
+            let _ = shutdown(&self.socket, Shutdown::Read);
+        }
+    }
+}
+
 /// Returns `None` if somebody has the name. `listens` says whether an id listens on a port.
 pub(super) fn claim<T: Transport>(
     host: &Host,
     cm: &Weak<Locked<T>>,
     name: PortName,
     listens: fn(&T, PortSpace, SocketAddr) -> bool,
-) -> Result<Option<WatchedFd>> {
-    let socket = match unix::listen(&host.socket_name(name)?) {
-        Err(Errno::ADDRINUSE) => return Ok(None),
-        other => other?,
+) -> Result<Option<HeldName>> {
+    let text = host.socket_name(name)?;
+    let listen = || match unix::listen(&text) {
+        Err(Errno::ADDRINUSE) if unix::connect(&text).err() != Some(Errno::CONNREFUSED) => Ok(None),
+        other => other.map(Some),
     };
+    let Some(socket) = unix::when_free(listen)? else { return Ok(None) };
     let slot = host.join()?;
     let on_query = move |cm: &mut T, socket: BorrowedFd| {
         let listening =
             matches!(name, PortName::Port(space, address) if listens(cm, space, address));
         answer(socket, listening.then_some(slot))
     };
-    watch(host, cm, socket, on_query).map(Some)
+    Ok(Some(HeldName { socket: watch(host, cm, socket, on_query)?, epoch: Epoch::current() }))
 }
 
 /// Answers one query, so that a stream of them cannot hold the lock. Returns false if it cannot.

@@ -9,8 +9,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use softverbs_os as os;
 use softverbs_wire::cm::{PortSpace, ServiceId};
 
-use super::names::{self, PortName, Query};
-use crate::common::{IdKey, Record, WatchedFd, wildcard_like};
+use super::names::{self, HeldName, PortName, Query};
+use crate::common::{IdKey, Record, wildcard_like};
 use crate::error::{Error, Result};
 use crate::host::Host;
 
@@ -103,18 +103,18 @@ struct BoundPort {
     binding: Binding,
     /// We chose the port, from a block.
     ephemeral: bool,
-    names: Vec<(IpAddr, WatchedFd)>,
+    names: Vec<(IpAddr, HeldName)>,
 }
 
 struct Block {
     space: PortSpace,
     first: u16,
     used: u128,
-    _claim: WatchedFd,
+    _claim: HeldName,
 }
 
 /// Claims a name, or returns `None` if somebody has it.
-type Claim = Box<dyn Fn(PortName) -> Result<Option<WatchedFd>> + Send>;
+type Claim = Box<dyn Fn(PortName) -> Result<Option<HeldName>> + Send>;
 
 pub(super) struct Ports {
     claim: Claim,
@@ -170,7 +170,7 @@ impl Ports {
     /// covers. Requests try those names first. Returns whether there are any.
     pub fn publish_beside(&mut self, binding: Binding, addresses: &[IpAddr]) -> Result<bool> {
         self.check_in_process(&binding)?;
-        let mut claimed: Vec<(IpAddr, WatchedFd)> = Vec::new();
+        let mut claimed: Vec<(IpAddr, HeldName)> = Vec::new();
         for &ip in addresses.iter().filter(|&&ip| binding.covers(ip)) {
             if claimed.iter().all(|(held, _)| *held != ip) {
                 claimed.push((ip, (self.claim)(binding.name(ip))?.ok_or(binding.conflict(ip))?));

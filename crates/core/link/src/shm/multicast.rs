@@ -12,7 +12,7 @@ use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use softverbs_config::limits::MAX_MCAST_GROUPS;
-use softverbs_os::{Fd, lock, stable_hash};
+use softverbs_os::{Fd, lock, stable_hash, unix};
 use softverbs_proto::cm::Slot;
 use softverbs_wire::Gid;
 
@@ -24,7 +24,7 @@ fn socket() -> Result<Fd> {
 }
 
 fn claim(name: &SocketAddrUnix) -> Result<Fd> {
-    socket().and_then(|socket| net::bind(&socket, name).map(|()| socket))
+    socket().and_then(|socket| unix::when_free(|| net::bind(&socket, name)).map(|()| socket))
 }
 
 /// The MGID is hashed, since a name is short. A process drops what is not for its groups.

@@ -5,7 +5,6 @@ use std::collections::hash_map::Entry;
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::SocketType;
@@ -24,10 +23,6 @@ use super::opened::{ForeignQp, ReceiveQp};
 use super::server::Server;
 use crate::completions::CqRing;
 use crate::shared_receives::SharedReceives;
-
-/// A name is held for microseconds, unless its holder has been stopped.
-const CLAIM_TIMEOUT: Duration = Duration::from_secs(2);
-const CLAIM_INTERVAL: Duration = Duration::from_micros(200);
 
 /// An SRQ as a receive QP needs it.
 #[derive(Clone, Debug)]
@@ -102,16 +97,6 @@ pub struct XrcMembership {
     domain: Arc<XrcDomain>,
 }
 
-fn when_free(claim: impl Fn() -> Result<Fd, Errno>) -> Result<Fd, Errno> {
-    let deadline = os::now() + CLAIM_TIMEOUT;
-    loop {
-        match claim() {
-            Err(Errno::ADDRINUSE) if os::now() < deadline => os::sleep(CLAIM_INTERVAL),
-            outcome => return outcome,
-        }
-    }
-}
-
 impl XrcFiles {
     /// `slot` is that of the device with these `links` and this `memory`.
     pub fn open(
@@ -131,10 +116,10 @@ impl XrcFiles {
         let name =
             format!("softverbs/{}/xrc/{:x}", settings.fabric, os::stable_hash(identity.bytes()));
         // One process at a time looks for members and becomes one.
-        let _alone = when_free(|| unix::bind(&name, SocketType::DGRAM));
+        let _alone = unix::when_free(|| unix::bind(&name, SocketType::DGRAM));
         let mut others = (0..=u8::MAX).filter_map(Slot::new).filter(|&other| other != slot);
         mode.check(|| others.any(|other| calls::connect(&format!("{name}/{other}")).is_ok()))?;
-        let listener = when_free(|| unix::listen(&format!("{name}/{slot}")))?;
+        let listener = unix::when_free(|| unix::listen(&format!("{name}/{slot}")))?;
 
         let contents = Arc::<Contents>::default();
         let sharing = Sharing {
