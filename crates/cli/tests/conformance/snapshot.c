@@ -45,6 +45,8 @@ CASE(a_child_sees_allocated_memory_as_it_was, EXACT)
     fill(e->buf, sizes[1], 2);
     if (client) {
         perform(e, IBV_WR_RDMA_WRITE, .length = sizes[1]);
+        /* On iWARP, only a Read that follows it shows that a Write has landed. */
+        perform(e, IBV_WR_RDMA_READ, .length = 1);
         fill(buffers[1], sizes[1], 2);
     }
     barrier();

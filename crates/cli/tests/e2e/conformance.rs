@@ -80,11 +80,9 @@ const NOT_SHAKEN: [&str; 5] = [
     "regions::wall_clock_times_are_steady_and_in_order",
 ];
 
-const NOT_SHAKEN_ON_IWARP: [&str; 2] = [
+const NOT_SHAKEN_ON_IWARP: [&str; 1] = [
     // The events of different ids keep their order.
     "iwarp::events_come_in_the_order_of_their_causes",
-    // A Write has landed when it completes.
-    "snapshot::a_child_sees_allocated_memory_as_it_was",
 ];
 const SLOW_WHEN_SHAKEN: [&str; 6] = ["churn", "ending", "faults", "load", "process", "release"];
 

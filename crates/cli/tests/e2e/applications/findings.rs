@@ -40,6 +40,9 @@ const TRUE_MESSAGES: &[(&[&str], &str, Effect)] = &[
     // RxM posts receives until the queue is full, and rejects one of two crossing requests.
     (&["open_mpi_ofi"], "ibv_post_recv failed with ENOMEM * the queue is full", Effect::None),
     (&["open_mpi_ofi"], "RDMA_CM_EVENT_REJECTED: rejected for reason 28", Effect::None),
+    // The other rank may withdraw that request first.
+    (&["open_mpi_ofi"], "RDMA_CM_EVENT_REJECTED: rejected for reason 4:", Effect::None),
+    (&["open_mpi_ofi"], "rdma_reject failed with EINVAL * in state Idle", Effect::None),
     // It posts a receive again, and then converts the last message in that buffer.
     (&["qemu"], "strict: * the program wrote to the buffer", Effect::Fails),
     (&["iser"], "relies on the leniency libiscsi-memory", Effect::None),
