@@ -136,6 +136,9 @@ fn the_counters_show_which_path_carried_a_stream(pair: &Pair) {
     };
     assert!(referred("--promote always --direct open") >= 100_000);
     assert_eq!(referred("--promote always --direct off"), 0);
+    // So few requests earn a ring only by being large.
+    let lone_sends = count(&pair.with_options("--direct open"), "ib_send_lat -F -s 300000 -n 6");
+    assert!(lone_sends.sum(&["promoted"], "requests_served") > 0);
     let datagrams = |options: &str| {
         let counters = count(&pair.with_options(options), "ib_send_lat -F -c UD -s 8 -n 1000");
         counters.sum(&["promoted"], "requests_served")

@@ -14,6 +14,7 @@
 
 mod device;
 mod exit;
+mod glances;
 mod management;
 mod objects;
 mod ports;

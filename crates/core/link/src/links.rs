@@ -212,6 +212,14 @@ impl Served for Links {
         wakes::hold(|| self.watched.spin())
     }
 
+    fn program_time(&self) -> Duration {
+        os::process::main_thread_time()
+    }
+
+    fn is_program_runnable(&self) -> bool {
+        os::process::is_main_thread_runnable()
+    }
+
     fn arm(&self) -> bool {
         self.wire().inspect(|wire| _ = wire.take_over());
         self.env.sockets.set_armed(true);

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::clock::sleep;
+use crate::clock::{now, sleep};
 
 /// No processor keeps a store to itself for nearly as long as this.
 const STORE_DELAY: Duration = Duration::from_millis(10);
@@ -76,15 +76,19 @@ pub fn heavy_barrier(scope: Scope) {
 }
 
 /// Counts the fences that a light barrier would have saved. Each heavy barrier doubles the number that
-/// is needed, up to as many as cost more than it does. One thread at a time should use it.
+/// is needed, up to as many as cost more than it does, unless they are rare. One thread at a time should
+/// use it.
 #[derive(Debug, Default)]
 pub struct Streak {
     count: AtomicU32,
     doublings: AtomicU32,
+    /// When the last heavy barrier was, in milliseconds. It wraps.
+    barrier_at: AtomicU32,
 }
 
 impl Streak {
     const MAX_DOUBLINGS: u32 = 6;
+    const RARE_MILLIS: u32 = 100;
 
     /// Counts `fences`, and returns whether it is time to change to the light barrier.
     #[inline]
@@ -103,6 +107,9 @@ impl Streak {
 
     pub fn note_heavy_barrier(&self) {
         self.restart();
-        self.doublings.store(Self::MAX_DOUBLINGS.min(self.doublings.load(Relaxed) + 1), Relaxed);
+        let now = (now().as_nanos() / 1_000_000) as u32;
+        let is_rare = now.wrapping_sub(self.barrier_at.swap(now, Relaxed)) >= Self::RARE_MILLIS;
+        let doublings = if is_rare { 0 } else { self.doublings.load(Relaxed) + 1 };
+        self.doublings.store(doublings.min(Self::MAX_DOUBLINGS), Relaxed);
     }
 }

@@ -21,6 +21,7 @@
 mod atomic;
 pub mod barrier;
 mod biased;
+mod choice;
 mod clock;
 mod contention;
 pub mod fd_store;
@@ -48,6 +49,7 @@ pub mod wakes;
 mod worker;
 
 pub use self::biased::{BiasedGuard, BiasedMutex};
+pub use self::choice::Choice;
 pub use self::clock::{now, sleep};
 pub use self::contention::Contention;
 pub use self::fork::{Epoch, Fd, PerProcess};

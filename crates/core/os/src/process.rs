@@ -1,7 +1,12 @@
-//! What can be learnt of other processes. After a change of root there may be no `/proc`.
+//! What can be learnt of processes. After a change of root there may be no `/proc`.
 
+use std::fmt::{self, Write};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
+use arrayvec::ArrayString;
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{Errno, read};
 use rustix::process::getpid;
 
 /// A `/proc` of another pid namespace would describe some other process under each number.
@@ -44,4 +49,39 @@ pub fn is_descendant(pid: i32, ancestor: i32) -> bool {
 #[inline]
 pub fn user() -> u32 {
     rustix::process::geteuid().as_raw()
+}
+
+/// The letter by which `/proc` gives the state of a thread. This does not allocate, so it may run inside
+/// `malloc`.
+pub fn thread_state(pid: i32, thread: i32) -> rustix::io::Result<u8> {
+    state_of(format_args!("{pid}/task/{thread}"))
+}
+
+fn state_of(folder: fmt::Arguments<'_>) -> rustix::io::Result<u8> {
+    let mut path = ArrayString::<64>::new();
+    let _ = write!(path, "/proc/{folder}/stat");
+    // The state comes early, and only numbers follow it.
+    let mut stat = [0; 128];
+    let file = open(path.as_str(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let len = read(file, &mut stat)?;
+    // The state follows the name, which is in parentheses and may hold anything.
+    match stat[..len].rsplit(|&byte| byte == b')').next() {
+        Some(&[b' ', state, ..]) => Ok(state),
+        _ => Err(Errno::SRCH),
+    }
+}
+
+/// Whether this process's main thread is running, or waiting for a processor.
+pub fn is_main_thread_runnable() -> bool {
+    state_of(format_args!("self")) == Ok(b'R')
+}
+
+/// How long this process's main thread has run.
+pub fn main_thread_time() -> Duration {
+    // This is how Linux numbers the scheduler's clock of a thread.
+    let clock = !getpid().as_raw_nonzero().get() << 3 | 6;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only `time`.
+    unsafe { libc::clock_gettime(clock, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

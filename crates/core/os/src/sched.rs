@@ -34,7 +34,9 @@ const REST_SHARE: u32 = 4;
 
 /// A real-time thread that keeps yielding sleeps for [`YIELD_SLEEP`] this often.
 const YIELD_INTERVAL: Duration = Duration::from_millis(1);
+/// How often a wait yields before it sleeps. A real-time thread may have preempted whom it waits for.
 const YIELDS_BEFORE_SLEEP: u32 = 1000;
+const REAL_TIME_YIELDS: u32 = 8;
 const YIELD_SLEEP: Duration = Duration::from_micros(50);
 
 /// How much processor time a thread of ours may still use at its real-time priority.
@@ -176,7 +178,11 @@ pub fn yield_now() {
 /// Like [`yield_now`], for the turns of one wait, counted from 0. It uses no thread-local variable, so
 /// it may run inside `malloc`.
 pub fn back_off(turn: u32) {
-    if turn < YIELDS_BEFORE_SLEEP { rustix::thread::sched_yield() } else { sleep(YIELD_SLEEP) }
+    let may_keep_others_out = turn >= REAL_TIME_YIELDS && priority_of(0) > 0;
+    if turn >= YIELDS_BEFORE_SLEEP || may_keep_others_out {
+        return sleep(YIELD_SLEEP);
+    }
+    rustix::thread::sched_yield();
 }
 
 impl Budget {

@@ -9,11 +9,16 @@ use std::task::Waker;
 
 use arrayvec::ArrayVec;
 
-type Held = Option<ArrayVec<Waker, 8>>;
+struct Held {
+    is_holding: bool,
+    wakers: ArrayVec<Waker, 8>,
+}
 
 thread_local! {
-    /// It is `None` outside [`hold`], so the thread needs no destructor for it.
-    static HELD: RefCell<ManuallyDrop<Held>> = const { RefCell::new(ManuallyDrop::new(None)) };
+    /// It is empty outside [`hold`], so the thread needs no destructor for it.
+    static HELD: RefCell<ManuallyDrop<Held>> = const {
+        RefCell::new(ManuallyDrop::new(Held { is_holding: false, wakers: ArrayVec::new_const() }))
+    };
 }
 
 /// Wakes what was held back, also after a panic.
@@ -21,24 +26,27 @@ struct Release;
 
 impl Drop for Release {
     fn drop(&mut self) {
-        let held = HELD.with_borrow_mut(|held| held.take());
-        held.into_iter().flatten().for_each(Waker::wake);
+        let next = |held: &mut ManuallyDrop<Held>| {
+            held.is_holding = false;
+            held.wakers.pop_at(0)
+        };
+        std::iter::from_fn(|| HELD.with_borrow_mut(next)).for_each(Waker::wake);
     }
 }
 
 /// Runs `work`, and only then makes the wake-ups that it has asked for. `work` must be brief.
 #[inline]
 pub fn hold<R>(work: impl FnOnce() -> R) -> R {
-    HELD.with_borrow_mut(|held| _ = held.get_or_insert_default());
+    HELD.with_borrow_mut(|held| held.is_holding = true);
     let _release = Release;
     work()
 }
 
 /// Wakes at once, unless this thread [holds](hold) its wake-ups and has room for one more.
 pub fn wake(waker: Waker) {
-    let refused = HELD.with_borrow_mut(|held| match &mut **held {
-        Some(held) => held.try_push(waker).err().map(|full| full.element()),
-        None => Some(waker),
+    let refused = HELD.with_borrow_mut(|held| match held.is_holding {
+        true => held.wakers.try_push(waker).err().map(|full| full.element()),
+        false => Some(waker),
     });
     refused.into_iter().for_each(Waker::wake);
 }

@@ -121,11 +121,11 @@ impl End {
     pub(crate) fn ask_for_doorbells<'a>(ends: impl IntoIterator<Item = &'a Self>) {
         let mut owes_barrier = false;
         for end in ends.into_iter().filter(|end| !end.is_closed.load(Relaxed)) {
-            end.fences.restart();
             end.ring.watch(end.side).store(Watch::No as u32, Relaxed);
-            // One end alone pays for the barrier with a longer streak.
-            if end.owes_barrier.swap(false, Relaxed) && !std::mem::replace(&mut owes_barrier, true)
-            {
+            // One end alone pays for the barrier with a longer streak, and the others keep theirs.
+            if !end.owes_barrier.swap(false, Relaxed) {
+                end.fences.restart();
+            } else if !std::mem::replace(&mut owes_barrier, true) {
                 end.fences.note_heavy_barrier();
             }
         }

@@ -12,7 +12,6 @@
 //! sends a doorbell through the ring of the two processes, which also wakes a sleeping process.
 
 mod atomic;
-mod choice;
 pub mod data_area;
 mod descriptor;
 mod end;
@@ -22,21 +21,24 @@ mod layout;
 #[cfg(test)]
 mod models;
 mod pool;
+mod read_ahead;
 mod reader;
 mod rest;
+mod route_choice;
 mod share;
 mod signal;
 mod split;
 mod watch;
 mod writer;
 
-pub use choice::Choice;
 pub use descriptor::{Descriptor, Request};
 pub use end::End;
 pub use layout::{Progress, Rings};
 pub use pool::{Lease, Pool};
+pub use read_ahead::ReadAhead;
 pub use reader::{Fragment, Reader};
 pub use rest::Rest;
+pub use route_choice::RouteChoice;
 pub use share::{Outcome, Share, SharedCopy, Ticket};
 pub use signal::{Offer, Peer, PeerProcess, RingIndex, Side, Signal};
 pub use split::Split;

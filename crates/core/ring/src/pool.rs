@@ -75,12 +75,12 @@ impl Pool {
         };
         let at = opened.iter().position(is_usable).unwrap_or(opened.len());
         let index = RingIndex(at.try_into().ok()?);
+        let lap = if count <= MAX_RINGS_FOR_LONG_LAP { Lap::Long } else { Lap::Short };
         if at == opened.len() {
-            opened.push((State::Free, self.rings.open(index.0, Lap::Short).ok()?));
+            opened.push((State::Free, self.rings.open(index.0, lap).ok()?));
         }
         let (state, ring) = &mut opened[at];
-        *state = State::Leased(qpn);
-        ring.lap = if count <= MAX_RINGS_FOR_LONG_LAP { Lap::Long } else { Lap::Short };
+        (*state, ring.lap) = (State::Leased(qpn), lap);
         ring.reset(Progress::running(0, psn));
         let end = End::new(ring.clone(), index, Side::Writer);
         Some(Lease { end, pool: Arc::clone(self), _counted: Arc::clone(&RINGS_IN_USE) })

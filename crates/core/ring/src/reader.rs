@@ -3,7 +3,10 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
+use softverbs_os as os;
+use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Remote;
 use softverbs_volatile::{VolatileSlice, VolatileSliceMut, prefetch};
 use softverbs_wire::Psn;
@@ -13,11 +16,12 @@ use crate::data_area::MAX_PAYLOAD;
 use crate::descriptor::Descriptor;
 use crate::end::{Doorbell, End};
 use crate::layout::{CELLS, Progress, QpRing, RingRef, Rings, Watch};
+use crate::read_ahead::ReadAhead;
 use crate::share::{Share, SharedCopy};
 use crate::signal::{Offer, Peer, RingIndex, Side, Signal};
 
-/// How long a reader that has caught up with a stream leaves the ring alone.
-const REST_NANOS: u64 = 600;
+/// How long after it was found close to the writer of a stream a reader looks again.
+const REST: Duration = Duration::from_nanos(600);
 /// How many cells ahead it looks, in turn.
 const DISTANCES: [u32; 5] = [16, 8, 4, 2, 1];
 
@@ -54,9 +58,11 @@ pub struct Reader {
     read: u32,
     psn: Psn,
     position: u64,
-    /// The cells before this one have been written, and whether the writer was not far beyond them.
+    /// The cells before this one have been written. If the writer was not far beyond them, the reader
+    /// rests until that time.
     written: u32,
-    is_close: bool,
+    next_look: Option<Time>,
+    read_ahead: ReadAhead,
     /// The message of which some fragments have been read, and their length.
     unfinished: Option<(Descriptor, u32)>,
 }
@@ -78,7 +84,8 @@ impl Reader {
             psn: offer.psn,
             position: 0,
             written: 0,
-            is_close: false,
+            next_look: None,
+            read_ahead: ReadAhead::default(),
             unfinished: None,
         })
     }
@@ -126,19 +133,48 @@ impl Reader {
 
     #[inline(never)]
     fn look_ahead(&mut self) -> bool {
-        let is_written = |&count: &u32| {
-            let stamp = self.read.wrapping_add(count);
-            self.ring.cell(stamp.wrapping_sub(1)).0[0].load(Relaxed) as u32 == stamp
-        };
-        let distances = if self.is_close { &[][..] } else { &DISTANCES };
-        let count = distances.iter().copied().find(is_written).unwrap_or(0);
+        if let Some(time) = self.next_look.take().filter(|&time| os::now() < time) {
+            self.end.rest.begin(time);
+            return false;
+        }
+        let count = DISTANCES.into_iter().find(|&count| self.has_cells(count)).unwrap_or(0);
         (0..count.saturating_sub(1)).for_each(|distance| self.prefetch(distance));
-        (self.written, self.is_close) =
-            (self.read.wrapping_add(count), (1..DISTANCES[0]).contains(&count));
+        self.written = self.read.wrapping_add(count);
         if count == 0 {
-            self.end.rest.begin(REST_NANOS);
+            self.end.rest.begin(os::now() + REST);
+        } else if count < DISTANCES[0] {
+            self.next_look = Some(os::now() + REST);
         }
         count > 0
+    }
+
+    /// Whether so many cells wait.
+    #[inline(always)]
+    fn has_cells(&self, count: u32) -> bool {
+        let stamp = self.read.wrapping_add(count);
+        self.ring.cell(stamp.wrapping_sub(1)).0[0].load(Relaxed) as u32 == stamp
+    }
+
+    /// To be called before carrying out the next cell. The one after it is taken to be as long.
+    #[inline(always)]
+    pub fn read_ahead(&mut self, descriptor: Descriptor) {
+        if descriptor.len >= ReadAhead::SHORTEST {
+            self.read_ahead_of(self.fragment(descriptor));
+        }
+    }
+
+    #[inline(never)]
+    fn read_ahead_of(&mut self, fragment: Fragment) {
+        let Fragment { descriptor, len, is_reference, .. } = fragment;
+        let is_alone = !descriptor.is_of_stream() && fragment.is_last();
+        if is_alone || is_reference || descriptor.request().fetches() {
+            return;
+        }
+        let (next, _) = self.ring.data.place(len as usize, self.locate(&fragment).1, self.ring.lap);
+        // SAFETY: the range lies in the ring.
+        let next = unsafe { VolatileSlice::from_raw_parts(next, len as usize) };
+        let is_written = self.has_cells(2);
+        self.read_ahead.step((len, self.ring.lap), is_written.then_some(next));
     }
 
     /// What the next cell holds, if that is a whole message.

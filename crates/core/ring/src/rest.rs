@@ -4,6 +4,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use softverbs_os as os;
+use softverbs_proto::time::Time;
 
 /// When the rest ends, in nanoseconds, or 0.
 #[derive(Default)]
@@ -11,8 +12,8 @@ pub struct Rest(AtomicU64);
 
 impl Rest {
     #[inline]
-    pub fn begin(&self, nanos: u64) {
-        self.0.store(os::now().as_nanos() + nanos, Relaxed);
+    pub fn begin(&self, until: Time) {
+        self.0.store(until.as_nanos(), Relaxed);
     }
 
     /// Whether it is still going on. Once it has ended, this does not read the clock.

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -246,7 +246,6 @@ pub struct WatchLists {
     /// Whether there has ever been one.
     has_lists: AtomicBool,
     glances: AtomicUsize,
-    fruitful_periods: AtomicU32,
 }
 
 impl WatchLists {
@@ -262,17 +261,6 @@ impl WatchLists {
             let list: Arc<dyn AnyList> = Arc::<WatchList<O>>::clone(list);
             self.lists.rcu(|all| all.iter().chain([&list]).cloned().collect::<Vec<_>>());
         }
-    }
-
-    /// Some CQ has taken completions from its rings since it last looked at the links.
-    pub fn note_fruitful_period(&self) {
-        self.fruitful_periods.store(self.fruitful_periods().wrapping_add(1), Relaxed);
-    }
-
-    /// A count of the calls of [`Self::note_fruitful_period`], but for those that coincide.
-    #[inline]
-    pub fn fruitful_periods(&self) -> u32 {
-        self.fruitful_periods.load(Relaxed)
     }
 
     /// Now and then serves one list, and another the next time. A program need not poll every CQ.

@@ -272,6 +272,7 @@ impl QueuePair {
         self.raw.post_plainly(
             #[inline(always)]
             |qp| {
+                qp.expect(&verb);
                 // SAFETY: the back end lets one thread at a time post to a queue.
                 unsafe {
                     hand_over(

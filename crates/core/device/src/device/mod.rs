@@ -21,6 +21,7 @@ use softverbs_wire::{Gid, Qpn};
 
 pub use self::profile::{Control, Profile};
 use crate::exit;
+use crate::glances::DeviceGlances;
 use crate::management::{Management, StatusSection};
 use crate::ports::PortMonitor;
 use crate::qp::QpTable;
@@ -41,6 +42,7 @@ pub struct Device {
     /// Present under `--strict`.
     pub(crate) buffers: Option<Arc<PostedBuffers>>,
     pub(crate) quotas: Quotas,
+    pub(crate) glances: DeviceGlances,
     pub(crate) xrc_files: XrcFiles,
     connection_manager: OnceLock<Arc<dyn Agent>>,
     is_started: Mutex<bool>,
@@ -68,6 +70,7 @@ impl Device {
         profile.control.catch_up(&management);
         Arc::new(Self {
             profile: Arc::clone(profile),
+            glances: DeviceGlances::default(),
             buffers: env.settings.strict.then(|| PostedBuffers::new(&memory)),
             management,
             memory,

@@ -3,13 +3,10 @@
 use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
 use softverbs_config::{Call, Settings};
-use softverbs_link::Links;
-use softverbs_link::progress::BUSY_POLLS;
 use softverbs_os::{self as os, Epoch};
 use softverbs_proto::explain::Diagnosis;
 use softverbs_proto::time::Time;
@@ -22,15 +19,10 @@ use softverbs_ring::WatchList;
 
 use super::context::Context;
 use crate::device::Device;
+use crate::glances::Glances;
 use crate::qp::{PollBatch, QpContext};
 use crate::quota::Share;
 use softverbs_diagnostics::fault::FaultTable;
-
-/// After this many fruitless polls, some tens of microseconds, whoever we wait for may need the core.
-const POLLS_PER_YIELD: u32 = 1024;
-const POLLS_WITHOUT_GLANCE: i32 = 128;
-/// In a tight loop, that many polls take less than this.
-const TIGHT_LOOP_NANOS: u64 = 10_000;
 
 /// The device's clock, by which CQs keep time. It is `CLOCK_MONOTONIC`.
 pub fn clock() -> Time {
@@ -45,14 +37,7 @@ pub struct Cq {
     context: Arc<Context>,
     epoch: Epoch,
     faults: Arc<FaultTable>,
-    /// Counts polls down. Once it is no longer positive, an empty poll looks at the links.
-    until_glance: AtomicI32,
-    /// When the links were last looked at with the rings busy, in nanoseconds.
-    glanced_at: AtomicU64,
-    /// The device's count of fruitful periods by then.
-    fruitful_periods: AtomicU32,
-    /// Polls in a row that found nothing.
-    empty_polls: AtomicU32,
+    glances: Glances,
     pub(super) listing: Listing,
     _share: Share,
 }
@@ -80,7 +65,6 @@ impl Context {
         let device = self.device();
         device.check_call(Call::CreateCq)?;
         let (capacity, _share) = (granted(device.settings(), entries)?, device.quotas.cqs.take()?);
-        let (until_glance, glanced_at, fruitful_periods, empty_polls) = Default::default();
         let ring = CqRing::new(capacity, tag, channel, &self.events)?;
         if let Some(dice) = device.fault_table().dice() {
             ring.shake(dice, &device.links().env.reactor);
@@ -91,10 +75,7 @@ impl Context {
             context: Arc::clone(self),
             epoch: Epoch::current(),
             faults: Arc::clone(device.fault_table()),
-            until_glance,
-            glanced_at,
-            fruitful_periods,
-            empty_polls,
+            glances: Glances::default(),
             listing: device
                 .list(Resource::Cq { context: self.listing.number(), entries: capacity }),
             _share,
@@ -144,12 +125,9 @@ impl Cq {
     pub fn poll(&self, max: usize, take: impl FnMut(&Completion)) -> Result<usize> {
         check_epoch(self.epoch)?;
         self.faults.check_call(Call::PollCq)?;
-        let (ring, until_glance) = (&*self.ring, self.until_glance.load(Relaxed).saturating_sub(1));
-        self.until_glance.store(until_glance, Relaxed);
-        // Even a CQ that is never empty must have the links read now and then.
-        let is_overdue = until_glance <= -BUSY_POLLS.cast_signed();
+        let (ring, due) = (&*self.ring, self.glances.begin_poll());
         if ring.is_ready() {
-            return self.poll_queue(max, take, is_overdue);
+            return self.poll_queue(max, take, due.in_any_case());
         }
         let mut batch = PollBatch { cq: ring, room: max, take };
         let worked = self.watched.is_in_use()
@@ -163,15 +141,15 @@ impl Cq {
         let (count, take) = (max - batch.room, batch.take);
         if count > 0 {
             ring.note_fruitful_poll();
-            self.empty_polls.store(0, Relaxed);
-            if until_glance <= 0 {
-                self.attend_to_links(is_overdue);
+            self.glances.note_fruitful_poll();
+            if due.if_empty() {
+                self.attend_to_links(due.in_any_case());
             }
-        } else if until_glance <= 0 || ring.is_ready() {
+        } else if due.if_empty() || ring.is_ready() {
             if worked {
-                self.empty_polls.store(0, Relaxed);
+                self.glances.note_fruitful_poll();
             }
-            return self.poll_queue(max, take, is_overdue || !worked);
+            return self.poll_queue(max, take, due.in_any_case() || !worked);
         } else {
             ring.note_empty_poll();
         }
@@ -181,32 +159,15 @@ impl Cq {
     /// For a poll that has taken completions from rings.
     #[inline(never)]
     fn attend_to_links(&self, glances: bool) {
-        let links = self.device().links();
-        links.env.attention.note_poll(true);
+        self.device().links().env.attention.note_poll(true);
         if glances {
-            self.glance(links);
+            self.glance();
         }
     }
 
-    /// Looks at the links, which takes several times as long as looking at the CQ's own rings. So while
-    /// only rings have work, this CQ's or another's, and the program polls in a tight loop, the next few
-    /// polls leave it out.
-    fn glance(&self, links: &Links) -> bool {
-        let worked = links.glance();
-        if self.empty_polls.load(Relaxed) == 0 && self.watched.is_in_use() {
-            links.watched.note_fruitful_period();
-        }
-        let periods = links.watched.fruitful_periods();
-        let rings_are_busy = !worked && periods != self.fruitful_periods.load(Relaxed);
-        self.fruitful_periods.store(periods, Relaxed);
-        let is_tight = rings_are_busy && {
-            let now = os::now().as_nanos();
-            let before = self.glanced_at.load(Relaxed);
-            self.glanced_at.store(now, Relaxed);
-            now.wrapping_sub(before) < TIGHT_LOOP_NANOS
-        };
-        self.until_glance.store(if is_tight { POLLS_WITHOUT_GLANCE } else { 0 }, Relaxed);
-        worked
+    fn glance(&self) -> bool {
+        let device = self.device();
+        self.glances.glance((&device.glances, device.links()), self.watched.is_in_use())
     }
 
     /// Polls the completions that were queued, after a look at the links if `glances`.
@@ -222,15 +183,15 @@ impl Cq {
         if !ring.is_ready() {
             ring.note_empty_poll();
         }
-        let worked = glances && self.glance(links);
+        let worked = glances && self.glance();
         let found = ring.is_ready();
         if !found {
             links.env.attention.note_poll(worked);
-            if !self.yields_and_finds(links, worked) {
+            if !self.yields_and_finds() {
                 return Ok(0);
             }
         }
-        self.empty_polls.store(0, Relaxed);
+        self.glances.note_fruitful_poll();
         let (count, is_armed) = ring.take(max, |completion| {
             if (completion.status != Status::Success) | device.buffers.is_some() {
                 self.examine(completion);
@@ -264,11 +225,9 @@ impl Cq {
     /// Now and then, lets others have the processor and looks again. Programs take "empty" for fresh
     /// news: libfabric flushes its sends if it then finds that the peer has disconnected.
     #[inline]
-    fn yields_and_finds(&self, links: &Links, worked: bool) -> bool {
-        let polls = if worked { 0 } else { (self.empty_polls.load(Relaxed) + 1) % POLLS_PER_YIELD };
-        self.empty_polls.store(polls, Relaxed);
-        polls == POLLS_PER_YIELD - 1 && {
-            os::sched::yield_now();
+    fn yields_and_finds(&self) -> bool {
+        let links = self.device().links();
+        self.glances.yields() && {
             links.glance();
             self.ring.is_ready() && Leniency::HeldDisconnect.is_granted(&links.env.settings)
         }

@@ -10,7 +10,7 @@ use softverbs_os::BiasedMutex;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::ib;
 use softverbs_proto::time::Time;
-use softverbs_proto::verbs::{Core, QpAttr, QpMask, QpSpec, QpType, SendRequest, Sge};
+use softverbs_proto::verbs::{Core, Operation, QpAttr, QpMask, QpSpec, QpType, SendRequest, Sge};
 use softverbs_report::{Result, check_epoch};
 use softverbs_ring::{Offer, Reader, RingIndex, RingOwner, Side, WatchList};
 use softverbs_wire::roce::{Envelope, Header};
@@ -41,6 +41,12 @@ pub struct PlainSend<'a> {
 }
 
 impl PlainSend<'_> {
+    /// Says which operation will be pushed, so that the memory which it needs can be fetched meanwhile.
+    #[inline(always)]
+    pub fn expect(&self, operation: &Operation) {
+        self.ib.expect(operation);
+    }
+
     /// Posts and transmits the request if the QP has a ring and all is well, and otherwise does nothing.
     #[inline(always)]
     pub fn push(self, request: &SendRequest<'_>) -> Option<()> {
@@ -358,8 +364,11 @@ impl RingOwner for QpContext {
 /// One of the QP's timers has expired. Each part looks whether anything of its own is due.
 impl Wake for QpContext {
     fn on_timer(self: Arc<Self>) {
-        // An answer that is waiting to be read is no silence.
-        self.host.links.poll();
+        // An answer that is waiting to be read is no silence. A ring has none, and polling would disturb
+        // the program's other QPs.
+        if !self.with_lock(|_, it| matches!(it, Transport::Ib(ib) if ib.local.has_requester())) {
+            self.host.links.poll();
+        }
         if self.host.faults.are_engaged() {
             self.run_fault_timer();
         }

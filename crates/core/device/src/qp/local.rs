@@ -12,7 +12,7 @@ use softverbs_os as os;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::Cause;
 use softverbs_proto::verbs::{
-    Core, Host, MigState, Operation, QpState, QpType, SendRequest, Status,
+    Core, Host, MigState, Operation, QpState, QpType, SendRequest, Status, Wqe,
 };
 use softverbs_ring::{Descriptor, End, Offer, Reader, RingIndex, Side, Writer};
 use softverbs_wire::Psn;
@@ -41,6 +41,11 @@ impl LocalTransport {
     #[inline]
     pub fn is_engaged(&self) -> bool {
         self.requester.is_some() || self.responder.is_some() || self.promotion.wish != Wish::None
+    }
+
+    /// Whether the QP's requests go by a ring of its own.
+    pub fn has_requester(&self) -> bool {
+        self.requester.is_some()
     }
 
     pub fn end(&self, side: Side) -> Option<&Arc<End>> {
@@ -102,6 +107,14 @@ impl IbTransport {
         Some(())
     }
 
+    /// See [`PlainSend::expect`](super::PlainSend::expect).
+    #[inline(always)]
+    pub fn expect(&self, operation: &Operation) {
+        if let (Operation::Write { to, .. }, Some(requester)) = (operation, &self.local.requester) {
+            requester.prefetch_target(*to);
+        }
+    }
+
     /// The PSN that the QP's responder expects.
     #[inline(always)]
     fn ack(&mut self) -> Psn {
@@ -116,10 +129,7 @@ impl IbTransport {
     pub(super) fn transmit_locally(&mut self, core: &mut Core, host: &QpHost) -> bool {
         let Some(requester) = &mut self.local.requester else {
             if core.spec().kind == QpType::Rc {
-                let posted = core.sq.posted();
-                let len =
-                    if posted > core.sq.completed() { core.sq.wqe(posted - 1).len } else { 0 };
-                self.local.promotion.note_posted((posted, len), || host.links.env.settings.promote);
+                self.note_posted(core, host);
             }
             return false;
         };
@@ -130,6 +140,22 @@ impl IbTransport {
         }
         requester.ring.notify();
         true
+    }
+
+    /// Counts a post of an RC QP that has no ring towards getting one.
+    #[inline]
+    fn note_posted(&mut self, core: &Core, host: &QpHost) {
+        let outstanding = core.sq.completed()..core.sq.posted();
+        let last = outstanding.clone().next_back().map(|number| core.sq.wqe(number));
+        let mode = host.links.env.settings.promote;
+        self.local.promotion.note_posted(outstanding, last.map_or(0, |wqe| wqe.len), mode);
+        if let Some(&Wqe {
+            operation: Operation::Send { .. } | Operation::Read { .. }, len, ..
+        }) = last
+            && matches!(&self.routes.current, Route::Local(route) if route.may_go_directly())
+        {
+            self.local.promotion.note_referable(len, mode);
+        }
     }
 
     #[inline(never)]
@@ -246,6 +272,8 @@ impl IbTransport {
             core.note_request(host);
             let limit = promotion::lifetime(host.links.env.settings.promote);
             self.local.responder = Some(LocalResponder::new(reader, self.peer_memory(), limit));
+            // The first request opens the QP to the direct route, by which the peer copies its shares.
+            self.run_packets(core, host, |_, _| ());
         } else {
             reader.stop();
         }
@@ -362,7 +390,7 @@ impl IbTransport {
             route.references.note_failure(os::now());
         }
         self.state.halves().into_iter().for_each(|(it, _)| it.resume(core, local.outstanding()));
-        self.local.promotion.note_demoted(core.sq.posted());
+        self.local.promotion.note_demoted(core.sq.posted(), core.sq.completed() < core.sq.posted());
         local.ring.release();
     }
 

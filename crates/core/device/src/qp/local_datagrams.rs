@@ -115,7 +115,7 @@ impl DatagramSender {
         }
         self.sent += 1;
         let Some(ring) = &mut self.ring else {
-            self.promotion.note_posted((self.sent, 0), || mode);
+            self.promotion.note_posted(self.sent..self.sent, 0, mode);
             if self.promotion.wish != Wish::None {
                 self.offer((host, tx), address, header);
             }
@@ -185,7 +185,7 @@ impl DatagramSender {
         if let Some(ring) = self.ring.take() {
             ring.writer.close();
             ring.writer.release();
-            self.promotion.note_demoted(self.sent);
+            self.promotion.note_demoted(self.sent, false);
         }
     }
 }

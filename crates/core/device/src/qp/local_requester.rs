@@ -17,7 +17,7 @@ use softverbs_proto::verbs::{
     Buffers, Core, KeyError, Memory, Operation, QpAttr, Queue, Remote, SendFlags, SendRequest, Sge,
     Status, Wqe,
 };
-use softverbs_ring::{Awaited, Descriptor, Request, Writer};
+use softverbs_ring::{Awaited, Descriptor, ReadAhead, Request, Writer};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{AtomicOp, Extra};
 use softverbs_wire::{Key, Psn};
@@ -29,6 +29,9 @@ use super::sink::{NoPoll, Poll};
 
 /// With this many requests outstanding, more are likely to follow at once.
 const STREAM: u64 = 8;
+/// So many requests of a stream count as a poll. A program that posts them must soon poll, and our
+/// thread would only be in its way.
+const REQUESTS_PER_POLL: u64 = 64;
 /// What one call may write, so that a long message does not hold up its caller.
 const TURN_BYTES: u32 = 1 << 20;
 /// No reference is written behind this many unread cells, so that a change to copying soon shows its speed.
@@ -68,6 +71,7 @@ pub(super) struct LocalRequester {
     is_closing: bool,
     down_since: Option<Time>,
     fetches: VecDeque<Fetch>,
+    read_ahead: ReadAhead,
     peer: Option<PeerMemory>,
     /// The entry of the newest request, if that goes by reference.
     referred: Option<Sge>,
@@ -201,6 +205,7 @@ impl LocalRequester {
             is_closing: false,
             down_since: None,
             fetches: VecDeque::new(),
+            read_ahead: ReadAhead::default(),
             peer,
             referred: None,
             referred_reads: 0,
@@ -246,6 +251,13 @@ impl LocalRequester {
             || self.is_closing && core.sq.completed() == core.sq.started()
     }
 
+    /// Asks for the cache line that a Write `to` a mapped region begins in. The peer may be spinning on
+    /// it, and it can travel while the request is checked.
+    #[inline(always)]
+    pub fn prefetch_target(&self, to: Remote) {
+        self.mapped.as_ref().inspect(|mapped| mapped.prefetch(to));
+    }
+
     /// Writes an admitted request of `len` bytes, and then posts it, if it takes one cell and all is well. That
     /// is the common case, and the peer should not wait for the bookkeeping. `ack` is the PSN that the
     /// QP's responder expects.
@@ -287,6 +299,10 @@ impl LocalRequester {
             (core.attr().path_mtu.packets(work.descriptor.len), core.is_signaled(flags));
         self.assign(core.sq.push_started(request, len), (number, is_signaled), psns);
         self.note_cell(host, is_one_sided, outstanding);
+        if number.is_multiple_of(REQUESTS_PER_POLL) && outstanding >= STREAM {
+            os::rarely();
+            host.links.env.attention.note_poll(false);
+        }
         Some(())
     }
 
@@ -583,6 +599,12 @@ impl LocalRequester {
         while let Some(&Fetch { response, number, offset }) = self.fetches.front()
             && let Some(data) = self.ring.response(&response)
         {
+            if let Some(next) = self.fetches.get(1)
+                && data.len() >= ReadAhead::SHORTEST as usize
+            {
+                let next = self.ring.response(&next.response);
+                self.read_ahead.step((data.len() as u32, self.ring.lap()), next);
+            }
             // An atomic's result is shorter than its operands.
             let wqe = core.sq.wqe(number);
             let data = data.slice(0..data.len().min(wqe.len as usize));

@@ -9,8 +9,8 @@ use std::ops::Range;
 use softverbs_link::shm::PeerMemory;
 use softverbs_memory::BusyKeys;
 use softverbs_proto::verbs::{
-    Access, Completion, Core, Delivery, Host, KeyError, MAX_MESSAGE, Memory, Opcode, Place, Queue,
-    Remote, WriteCursor,
+    Access, Completion, Core, Counter, Delivery, Host, KeyError, MAX_MESSAGE, Memory, Opcode,
+    Place, Queue, Remote, WriteCursor,
 };
 use softverbs_ring::{Descriptor, Fragment, Reader, Request, Split};
 use softverbs_wire::Psn;
@@ -79,16 +79,16 @@ impl LocalResponder {
                 break Ok(Some(descriptor.ack()));
             }
             // The first copy is compiled for payloads that lie in their cell.
-            #[expect(clippy::if_same_then_else)]
             let plainly = if descriptor.len <= Descriptor::SHORT_LEN {
                 self.carry_out_plainly(core, (host, keys), poll, descriptor)
             } else {
+                self.ring.read_ahead(descriptor);
                 self.carry_out_plainly(core, (host, keys), poll, descriptor)
             };
             if plainly.is_some() {
                 effort += CELL_EFFORT + descriptor.len;
             } else {
-                let Some(fragment) = self.carry_out_next(core, (host, keys), poll) else {
+                let Some(fragment) = self.carry_out_next(core, host, poll) else {
                     break Err(Unusual);
                 };
                 let (len, is_reference) = (fragment.len, fragment.is_reference);
@@ -115,8 +115,8 @@ impl LocalResponder {
         outcome
     }
 
-    /// Carries out the commonest requests by the shortest way: a whole Send or Write with
-    /// nothing more, through a busy key. At anything else it returns `None`, and the request is still to do.
+    /// Carries out the commonest requests by the shortest way: a whole request with nothing more,
+    /// through a busy key. At anything else it returns `None`, and the request is still to do.
     #[inline(always)]
     fn carry_out_plainly(
         &mut self,
@@ -147,8 +147,28 @@ impl LocalResponder {
             self.advance(&fragment, psns);
             host.count(Queue::Receive, 1, len.into());
         } else {
+            return self.fetch_plainly(core, (host, keys));
+        }
+        Some(())
+    }
+
+    /// The part of [`Self::carry_out_plainly`] for a Read, and all that is done for an atomic. The cell is
+    /// read afresh, so that the caller's copy can stay in registers.
+    #[inline(never)]
+    fn fetch_plainly(&mut self, core: &Core, (host, keys): (&QpHost, BusyKeys<'_>)) -> Option<()> {
+        let fragment = self.ring.whole(self.ring.peek()?)?;
+        let descriptor = fragment.descriptor;
+        if descriptor.is_plain(Request::Read) {
+            admit(core, host, &fragment, Access::REMOTE_READ)?;
+            let from = core.place(descriptor.remote, Access::REMOTE_READ);
+            self.ring.respond(&fragment, |into| keys.read(&from, into)).ok()?;
+            host.add(Counter::BytesServed, descriptor.len.into());
+        } else if let Request::FetchAdd | Request::CompareSwap = descriptor.request() {
+            self.atomic(core, (host, keys), &fragment)?;
+        } else {
             return None;
         }
+        self.advance(&fragment, core.attr().path_mtu.packets(descriptor.len));
         Some(())
     }
 
@@ -158,28 +178,25 @@ impl LocalResponder {
         self.requests += u64::from(fragment.is_last());
     }
 
-    /// Carries out the next cell, whatever it holds, and returns its fragment. `None` means that it is
-    /// not the good case. The cell is read afresh, so that the caller's copy can stay in registers.
+    /// Carries out the next cell of a Send, a Write or a Read, and returns its fragment. `None` means that
+    /// it is not the good case.
     #[cold]
     #[inline(never)]
     fn carry_out_next(
         &mut self,
         core: &mut Core,
-        (host, keys): (&QpHost, BusyKeys<'_>),
+        host: &QpHost,
         poll: &mut impl Poll,
     ) -> Option<Fragment> {
         let fragment = self.ring.fragment(self.ring.peek()?);
         (fragment.descriptor.len <= MAX_MESSAGE && self.requests < self.limit).then_some(())?;
-        if let Request::FetchAdd | Request::CompareSwap = fragment.descriptor.request() {
-            self.atomic(core, (host, keys), &fragment)?;
-            self.advance(&fragment, 1);
-        } else if let Some(completion) = self.carry_out(core, host, fragment)? {
+        if let Some(completion) = self.carry_out(core, host, fragment)? {
             host.complete_to(poll, Queue::Receive, completion);
         }
         Some(fragment)
     }
 
-    /// A fragment of a Send, a Write or a Read. It may end with a completion.
+    /// The fragment may end with a completion.
     #[inline(never)]
     fn carry_out(
         &mut self,
@@ -201,7 +218,8 @@ impl LocalResponder {
                 self.write(core, host, &fragment, psns)?;
                 (extra != Extra::None).then_some(Opcode::ReceiveWriteImmediate)
             }
-            _ => self.read(core, host, fragment).map(|()| None)?,
+            Request::Read => self.read(core, host, fragment).map(|()| None)?,
+            Request::FetchAdd | Request::CompareSwap => return None,
         };
         self.advance(&fragment, psns);
         let finish = |opcode| core.finish_receive(host, &delivery(core, opcode, descriptor, extra));

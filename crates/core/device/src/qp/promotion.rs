@@ -1,5 +1,6 @@
 //! When a QP's requests change from packets to a ring of its own, and back.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use softverbs_config::Promote;
@@ -11,6 +12,9 @@ const BUSY_REQUESTS: u32 = 32;
 const BUSY_INTERVAL: Duration = Duration::from_micros(100);
 /// A large request counts as one more for each so many bytes.
 const BYTES_PER_REQUEST: u32 = 64 << 10;
+/// One Send or Read of this many bytes earns a ring, since it can then go by reference. Many such Reads
+/// could otherwise start as packets, and the ring would have to wait for them all.
+const EARNING_BYTES: u32 = 256 << 10;
 /// A ring that carried fewer requests was not worth having, and the next takes twice as many to earn.
 const WORTHWHILE_REQUESTS: u64 = 256;
 const MAX_DOUBLINGS: u32 = 10;
@@ -39,6 +43,8 @@ pub(super) struct Promotion {
     posted_then: u64,
     looked_at: Time,
     doublings: u32,
+    /// The last ring has left requests to the packets.
+    has_failed: bool,
     /// The first request of the present ring. After a ring, the first that may start a new one.
     pub boundary: u64,
 }
@@ -54,16 +60,28 @@ pub(super) fn choose_at_random(mode: Promote) -> Option<bool> {
 }
 
 impl Promotion {
-    /// The QP has no ring, and has `posted` this many requests, the last of `len` bytes.
+    /// The QP has no ring, and these requests are `outstanding`, the last of `len` bytes.
     #[inline]
-    pub fn note_posted(&mut self, (posted, len): (u64, u32), mode: impl FnOnce() -> Promote) {
+    pub fn note_posted(&mut self, outstanding: Range<u64>, len: u32, mode: Promote) {
         self.next_look = self.next_look.saturating_sub((len / BYTES_PER_REQUEST).into());
-        if posted >= self.next_look {
-            self.look(posted, mode());
+        if outstanding.end >= self.next_look {
+            self.look(outstanding, mode);
         }
     }
 
-    fn look(&mut self, posted: u64, mode: Promote) {
+    /// The QP has no ring, and has posted a Send or Read of `len` bytes to a peer that could follow a reference.
+    #[inline]
+    pub fn note_referable(&mut self, len: u32, mode: Promote) {
+        if len >= EARNING_BYTES
+            && mode != Promote::Never
+            && !self.has_failed
+            && self.wish == Wish::None
+        {
+            self.wish = Wish::WhenIdle;
+        }
+    }
+
+    fn look(&mut self, Range { start: completed, end: posted }: Range<u64>, mode: Promote) {
         if let Promote::Always | Promote::Random = mode {
             self.wish = Wish::Now;
             return;
@@ -75,8 +93,8 @@ impl Promotion {
             _ if mode == Promote::Never || now - self.looked_at > BUSY_INTERVAL * requests => {
                 Wish::None
             }
-            Wish::None => Wish::WhenIdle,
-            Wish::WhenIdle => Wish::Now,
+            Wish::None if posted - completed < BUSY_REQUESTS.into() => Wish::WhenIdle,
+            Wish::None | Wish::WhenIdle => Wish::Now,
         };
         (self.next_look, self.looked_at) = (posted + u64::from(requests), now);
     }
@@ -104,7 +122,8 @@ impl Promotion {
     }
 
     /// What has been posted by now goes by packets, since one of those requests may need them.
-    pub fn note_demoted(&mut self, posted: u64) {
+    pub fn note_demoted(&mut self, posted: u64, has_failed: bool) {
+        self.has_failed = has_failed;
         let was_worthwhile = posted - self.boundary >= WORTHWHILE_REQUESTS;
         self.doublings = if was_worthwhile { 0 } else { MAX_DOUBLINGS.min(self.doublings + 1) };
         (self.boundary, self.next_look, self.looked_at) = (posted, posted, Time::default());

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use softverbs_proto::time::Time;
 
+pub(super) const STANDBY_PERIOD: Duration = Duration::from_millis(1);
+
 /// Whether to go on standby when the program seems to be polling.
 ///
 /// Some programs poll for a while and then spin on memory, waiting for a peer's Write. Standby would
@@ -14,6 +16,9 @@ pub struct StandbyPolicy {
     in_a_row: u32,
     strandings: u32,
     armed_until: Time,
+    /// How long the program had run when the period began, and how many periods in a row were excused.
+    program_time: Duration,
+    excused: u32,
 }
 
 impl StandbyPolicy {
@@ -21,12 +26,22 @@ impl StandbyPolicy {
     const MAX_DOUBLINGS: u32 = 8;
     /// A run of this many periods shows a program that really polls.
     const LONG_RUN: u32 = 4;
+    const MAX_EXCUSED: u32 = 16;
 
     pub fn allowed(&self, now: Time) -> bool {
         now >= self.armed_until
     }
 
-    pub fn taken(&mut self) {
+    /// Whether a program that has not polled in this period may just have been waiting for a processor.
+    /// Waking our thread for each packet would then only make it wait longer.
+    pub fn may_excuse(&self, program_time: Duration) -> bool {
+        self.excused < Self::MAX_EXCUSED
+            && program_time.saturating_sub(self.program_time) < STANDBY_PERIOD * 3 / 4
+    }
+
+    pub fn taken(&mut self, program_time: Duration, is_excused: bool) {
+        self.program_time = program_time;
+        self.excused = if is_excused { self.excused + 1 } else { 0 };
         self.in_a_row += 1;
         if self.in_a_row > Self::LONG_RUN {
             self.strandings = 0;
@@ -64,5 +79,22 @@ impl SpinPolicy {
     pub fn ended(&mut self, paid_off: bool) {
         self.misses = if paid_off { 0 } else { (self.misses + 1).min(Self::MAX_DOUBLINGS) };
         self.skip = (1 << self.misses) - 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_program_that_has_hardly_run_is_excused_and_not_for_ever() {
+        let (mut policy, start) = (StandbyPolicy::default(), Duration::from_secs(5));
+        policy.taken(start, false);
+        assert!(!policy.may_excuse(start + STANDBY_PERIOD));
+        for _ in 0..StandbyPolicy::MAX_EXCUSED {
+            assert!(policy.may_excuse(start + STANDBY_PERIOD / 2));
+            policy.taken(start, true);
+        }
+        assert!(!policy.may_excuse(start));
     }
 }

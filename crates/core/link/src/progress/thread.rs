@@ -6,9 +6,8 @@ use std::time::Duration;
 use softverbs_proto::time::Time;
 
 use super::Attention;
-use super::pacing::{SpinPolicy, StandbyPolicy};
+use super::pacing::{STANDBY_PERIOD, SpinPolicy, StandbyPolicy};
 
-const STANDBY_PERIOD: Duration = Duration::from_millis(1);
 /// How long to spin after the last packet.
 const SPIN: Duration = Duration::from_micros(40);
 /// How long to go on with packets before seeing to timers and sockets.
@@ -35,6 +34,16 @@ pub(crate) trait Served {
         0
     }
 
+    /// How long the program has run.
+    fn program_time(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Whether it is running, or waiting for a processor.
+    fn is_program_runnable(&self) -> bool {
+        false
+    }
+
     /// Has the next packet wake the thread. Returns `false` if there is work already.
     fn arm(&self) -> bool;
 
@@ -58,14 +67,22 @@ pub(crate) fn run(links: &impl Served) {
         links.deliver_notices();
         let now = links.now();
         let count_is_in = now - counting_since >= STANDBY_PERIOD;
+        let was_on_standby = on_standby && links.attention().is_attended();
         // A socket or timer may cut the period short, too soon to tell whether the program polls.
-        if on_standby && !count_is_in && links.attention().is_attended() {
+        if was_on_standby && !count_is_in {
             links.poll();
             links.sleep(Some(STANDBY_PERIOD));
             continue;
         }
         let polling = links.attention().is_polling();
-        on_standby = polling && standby.allowed(now);
+        let is_excused = was_on_standby
+            && !polling
+            && standby.may_excuse(links.program_time())
+            && links.is_program_runnable();
+        if is_excused {
+            links.poll();
+        }
+        on_standby = is_excused || polling && standby.allowed(now);
         if on_standby || count_is_in {
             links.attention().restart_count();
             counting_since = now;
@@ -73,7 +90,7 @@ pub(crate) fn run(links: &impl Served) {
         let timeout = if on_standby {
             links.attention().set_attended(true);
             links.disarm();
-            standby.taken();
+            standby.taken(links.program_time(), is_excused);
             Some(STANDBY_PERIOD)
         } else {
             // A program that has gone to sleep armed the links first, so nothing was stranded.

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use softverbs_os::mapping::Mapping;
 use softverbs_os::unix::{self, Credentials};
-use softverbs_os::{Fd, lock};
+use softverbs_os::{self as os, Fd, lock};
 use softverbs_port::mad::MadPath;
 use softverbs_port::pending::Response;
 use softverbs_proto::cm::Slot;
@@ -36,7 +37,7 @@ const BATCH_BYTES: usize = 128 << 10;
 /// After a payload as long as this the writer is told at once, so that it can refill the space.
 const RELEASE_BYTES: usize = 4096;
 /// How long a reader that has caught up with a stream leaves the ring alone.
-const REST_NANOS: u64 = 1500;
+const REST: Duration = Duration::from_nanos(1500);
 
 pub(super) struct Inbound {
     pub slot: Slot,
@@ -275,7 +276,7 @@ impl Inbound {
             pass.dispatch(&record);
         }
         if pass.in_stream && pass.records < BATCH_RECORDS && pass.bytes < RELEASE_BYTES {
-            self.rest.begin(REST_NANOS);
+            self.rest.begin(os::now() + REST);
         }
         let (records, corrupt) = (pass.records, pass.corrupt);
         self.release(reader);

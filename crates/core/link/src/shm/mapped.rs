@@ -8,6 +8,7 @@ use softverbs_memory::direct::MappedRegion;
 use softverbs_os as os;
 use softverbs_proto::ib::Shortcut;
 use softverbs_proto::time::Time;
+use softverbs_proto::verbs::Remote;
 use softverbs_wire::Qpn;
 
 use super::outbound::Outbound;
@@ -68,6 +69,11 @@ impl MappedRoute {
             request,
         )?;
         (!is_signaled || self.last_seen.is_alive(&self.outbound)).then_some(())
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, to: Remote) {
+        self.region.as_ref().inspect(|region| region.prefetch(to));
     }
 
     /// Whether it can carry no more requests.

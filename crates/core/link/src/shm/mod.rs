@@ -8,7 +8,6 @@
 //! Between processes that trust each other, Writes and Reads may bypass the ring: see
 //! [`softverbs_memory::direct`].
 
-mod choice;
 mod fabric;
 #[doc(hidden)]
 pub mod fuzz;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use softverbs_config::Promote;
 use softverbs_memory::direct::{Grant, Means, Requester};
-use softverbs_os as os;
+use softverbs_os::{self as os, Choice};
 use softverbs_port::pending::Pending;
 use softverbs_proto::cm::Slot;
 use softverbs_proto::explain::{Cause, Note};
@@ -13,12 +13,11 @@ use softverbs_proto::ib::{SendError, Shortcut, Silence};
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::KeyError;
 use softverbs_report::Result;
-use softverbs_ring::{Choice, Offer, Peer, PeerProcess, Signal, Writer};
+use softverbs_ring::{Offer, Peer, PeerProcess, RouteChoice, Signal, Writer};
 use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::roce::{Envelope, Header};
 use softverbs_wire::{Key, Psn, Qpn};
 
-use super::choice::RouteChoice;
 use super::fabric::Fabric;
 use super::mapped::{LastSeen, MappedRoute};
 use super::outbound::{Outbound, Turn, discard_payload};
@@ -29,9 +28,7 @@ use crate::environment::Environment;
 
 /// From this size on, one copy and a system call beat two copies.
 pub(crate) const LARGE: u32 = 16 << 10;
-/// Small requests that follow each other as closely as this are a stream.
-const BACK_TO_BACK: Duration = Duration::from_nanos(400);
-/// So are this many requests in a row with nothing heard from the peer.
+/// This many requests in a row with nothing heard from the peer are a stream.
 const UNANSWERED: u32 = 8;
 /// Pausing a stream so that it can change to the mapped route pays if this many requests then take it.
 const REQUESTS_TO_REPAY_PAUSE: u8 = 4;
@@ -60,8 +57,9 @@ pub struct LocalRoute {
     unanswered: u32,
     /// The peer has dropped a request since the last time-out, or its answer made no sense.
     refused: bool,
-    /// When the last small direct access ended, and how many came back to back before it.
-    last_direct: Time,
+    /// Until when a request follows the last small direct access back to back, which is for half as
+    /// long as that took, and how many have done so.
+    back_to_back: Time,
     streak: u32,
     choice: RouteChoice,
     /// In a QP's ring, large messages go by reference, or in the second way are copied through it.
@@ -102,7 +100,7 @@ impl LocalRoute {
             last_request: 0,
             last_was_one_sided: false,
             refused: false,
-            last_direct: Time::default(),
+            back_to_back: Time::default(),
             streak: 0,
             unanswered: 0,
             choice: RouteChoice::default(),
@@ -376,11 +374,11 @@ impl LocalRoute {
             if !request.idle || outbound.reader_spins() {
                 return false;
             }
-            self.streak =
-                if os::now() - self.last_direct < BACK_TO_BACK { self.streak + 1 } else { 0 };
+            let began = os::now();
+            self.streak = if began < self.back_to_back { self.streak + 1 } else { 0 };
             self.streak != 4 && {
-                let done = carry_out(Means::SystemCall);
-                self.last_direct = os::now();
+                let (done, ended) = (carry_out(Means::SystemCall), os::now());
+                self.back_to_back = ended + (ended - began) / 2;
                 done
             }
         };

@@ -5,14 +5,11 @@
 //! spoils the first, and then need wait only for a call that is already in the kernel.
 
 use std::cell::Cell;
-use std::fmt::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::time::Duration;
 
-use arrayvec::ArrayString;
-use rustix::fs::{Mode, OFlags, open};
-use rustix::io::{Errno, read};
+use rustix::io::Errno;
 use softverbs_os::barrier::Scope;
 use softverbs_os::{self as os, Epoch};
 use softverbs_wire::{Key, Qpn};
@@ -249,18 +246,8 @@ impl DirectAccesses {
 /// The copy runs, or waits for a page, until it is done. So a thread that is stopped, frozen,
 /// asleep or gone is not in it. `None` if a change of user or root has hidden its state.
 fn may_be_in_kernel(pid: i32, thread: i32) -> Option<bool> {
-    // A key may be revoked from inside `malloc`, so this does not allocate.
-    let mut path = ArrayString::<64>::new();
-    let _ = write!(path, "/proc/{pid}/task/{thread}/stat");
-    // The state comes early, and only numbers follow it.
-    let mut stat = [0; 128];
-    let file = open(path.as_str(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
-    match file.and_then(|file| read(file, &mut stat)) {
-        // The state follows the name, which is in parentheses and may hold anything.
-        Ok(len) => Some(matches!(
-            stat[..len].rsplit(|&byte| byte == b')').next(),
-            Some([b' ', b'R' | b'D', ..])
-        )),
+    match os::process::thread_state(pid, thread) {
+        Ok(state) => Some(matches!(state, b'R' | b'D')),
         Err(_) if !os::process::has_thread(pid, thread) => Some(false),
         Err(Errno::NOENT | Errno::ACCESS | Errno::PERM) => None,
         Err(_) => Some(true),
@@ -268,7 +255,7 @@ fn may_be_in_kernel(pid: i32, thread: i32) -> Option<bool> {
 }
 
 /// The kernel's id of this thread, without a system call each time.
-#[inline]
+#[inline(always)]
 pub(super) fn thread_id() -> i32 {
     thread_local!(static CACHED: Cell<Option<(Epoch, i32)>> = const { Cell::new(None) });
     match CACHED.get() {

@@ -5,7 +5,8 @@
 
 use std::sync::Arc;
 
-use softverbs_proto::verbs::{Buffers, Place, Region};
+use softverbs_proto::verbs::{Buffers, Place, Region, Remote};
+use softverbs_volatile::prefetch_to_write;
 use softverbs_wire::Key;
 
 use super::access::{DirectAccesses, StandingAccess, thread_id};
@@ -28,6 +29,13 @@ impl MappedRegion {
     #[inline(always)]
     pub fn key(&self) -> Key {
         self.key
+    }
+
+    /// Asks for the cache line that is about to be written. Nothing is checked, since that changes no memory.
+    #[inline(always)]
+    pub fn prefetch(&self, to: Remote) {
+        let offset = to.addr.wrapping_sub(self.region.iova) as usize;
+        prefetch_to_write(std::ptr::without_provenance::<u8>(self.start.wrapping_add(offset)));
     }
 
     /// Carries out a whole request for this region, or returns `None`. Then its last word is still

@@ -63,7 +63,7 @@ impl RseqCopier {
     }
 
     /// `None` where the kernel or the C library lacks restartable sequences.
-    #[inline]
+    #[inline(always)]
     pub fn for_thread() -> Option<Self> {
         let (thread, routines) = platform()?;
         let area = thread.wrapping_offset((*AREA_OFFSET)?);

@@ -206,6 +206,7 @@ unsafe extern "C" fn post_one<
                 let kind = if KIND == IBV_QPT_UD { QpType::Ud } else { QpType::Rc };
                 let (operation, flags) =
                     (operation(kind, (wr, OPCODE)).ok()?, send_flags(wr.send_flags));
+                qp.expect(&operation);
                 qp.push(&SendRequest { wr_id: wr.wr_id, operation, flags, data })
             },
         )

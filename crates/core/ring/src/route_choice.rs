@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
+use softverbs_os::Choice;
 use softverbs_proto::time::Time;
-use softverbs_ring::Choice;
 
 /// How long a route is watched before it is judged.
 const WINDOW: Duration = Duration::from_micros(500);
