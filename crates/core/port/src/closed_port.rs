@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::net::sockopt;
 use softverbs_os::{Fd, set_option};
 use softverbs_wire::cm::{Mad, VendorContent, VendorMessage};
+use softverbs_wire::roce::DEFAULT_HOP_LIMIT;
 use softverbs_wire::{Gid, Qpn};
 
 use crate::topology::GidEntry;
@@ -22,7 +23,12 @@ use crate::udp::{Binding, OutboundBatch, Senders};
 /// RoCE, since an adapter would leave anything else to its kernel, where the port may be closed.
 pub fn probe(source: &GidEntry, destination: Gid, port: u16) -> io::Result<Fd> {
     let from = Binding::new(source, port);
-    let path = Senders::default().path(from, source.ifindex, destination, Qpn::GSI)?;
+    let path = Senders::default().path(
+        from,
+        source.ifindex,
+        (destination, Qpn::GSI),
+        DEFAULT_HOP_LIMIT,
+    )?;
     let (level, option) = match source.gid.ip().is_ipv4() {
         true => (libc::SOL_IP, libc::IP_RECVERR),
         false => (libc::SOL_IPV6, libc::IPV6_RECVERR),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use softverbs_config::Settings;
 use softverbs_os::set_option;
+use softverbs_wire::roce::DEFAULT_HOP_LIMIT;
 
 use crate::keeper;
 use crate::topology::{GidEntry, interfaces};
@@ -55,7 +56,8 @@ pub fn udp() -> io::Result<Udp> {
     }
     let mut binding =
         Binding { gid: std::net::IpAddr::from(Ipv4Addr::LOCALHOST).into(), scope: 0, port: 0 };
-    let (receiver, sender) = (binding.receiver(false)?, binding.sending_socket()?.0);
+    let (receiver, sender) =
+        (binding.receiver(false)?, binding.sending_socket(DEFAULT_HOP_LIMIT)?.0);
     binding.port = std::net::SocketAddr::try_from(net::getsockname(&receiver)?)?.port();
     let mut bytes = [0; 2 * PACKET];
     let send =

@@ -13,7 +13,7 @@ use softverbs_proto::ib::flow::QpQueue;
 use softverbs_proto::time::Time;
 use softverbs_proto::verbs::{Address, Discard};
 use softverbs_report::{Error, Result};
-use softverbs_wire::roce::Ecn;
+use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Ecn};
 use softverbs_wire::{Gid, Qpn};
 
 use super::multicast::ip_group;
@@ -66,15 +66,13 @@ impl Egress {
             return Err(Error::Invalid("one GID is an IPv4 address and the other an IPv6 address"));
         }
         let from = Binding::new(source, self.env.settings.udp_port);
-        let path = self.senders.path(from, source.ifindex, destination, qpn);
+        let hop_limit = if address.hop_limit == 0 { DEFAULT_HOP_LIMIT } else { address.hop_limit };
+        let path = self.senders.path(from, source.ifindex, (destination, qpn), hop_limit);
         let mut path = path.map_err(Error::os("open a UDP socket"))?;
         path.envelope.traffic_class = address.traffic_class;
         // Only a switch may say that there is congestion.
         if path.envelope.ecn() == Ecn::CongestionExperienced {
             path.envelope.set_ecn(Ecn::Capable0);
-        }
-        if address.hop_limit != 0 {
-            path.envelope.hop_limit = address.hop_limit;
         }
         Ok(path)
     }

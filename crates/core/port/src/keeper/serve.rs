@@ -14,6 +14,7 @@ use softverbs_proto::time::Time;
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::Qpn;
 use softverbs_wire::cm::{CommId, Mad, Presence, VendorContent, VendorMessage};
+use softverbs_wire::roce::DEFAULT_HOP_LIMIT;
 
 use super::admission::Admission;
 use super::cm::{self, Addressee};
@@ -479,7 +480,7 @@ impl Keeper {
     }
 
     fn send(&mut self, AddressedMad { local, remote, mad }: &AddressedMad, to: Qpn) {
-        if let Ok(path) = self.senders.path(*local, local.scope, *remote, to) {
+        if let Ok(path) = self.senders.path(*local, local.scope, (*remote, to), DEFAULT_HOP_LIMIT) {
             self.batch.push_mad((&path, None), to, mad);
             self.batch.flush(&path);
         }

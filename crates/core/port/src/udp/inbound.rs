@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use softverbs_proto::verbs::Discard;
 use softverbs_wire::infiniband::Piece;
-use softverbs_wire::roce::{Envelope, detach_ack, icrc, is_repeat, strip_filler};
+use softverbs_wire::roce::{Envelope, dest_qp, detach_ack, icrc, is_repeat, strip_filler};
 use softverbs_wire::{Gid, Qpn};
 
 use super::pieces::{self, Joiner, Reassembly};
@@ -267,11 +267,10 @@ impl InboundPacket<'_> {
         }
     }
 
-    /// The QP that it is for, if it is intact. This costs less than parsing.
+    /// The QP that it is for, if it is intact.
     #[inline]
     pub fn dest_qp(&self) -> Option<Qpn> {
-        let &[_, _, _, _, _, high, middle, low] = self.packet.ok()?.first_chunk()?;
-        Some(Qpn::new(u32::from_be_bytes([0, high, middle, low])))
+        dest_qp(self.packet.ok()?)
     }
 }
 

@@ -1,10 +1,12 @@
-//! Lending pages to a UDP socket, so that the kernel need not clear new ones and copy into them.
+//! Lending pages to a UDP socket, so that the kernel need not clear new ones and copy into them. That pays
+//! if the receiver's processor shares no cache with ours, so a stream tries both ways.
 //!
 //! What has been spliced refers to our pages until it has been read, and the kernel does not say when.
 //! An RC QP has at most [`MAX_WINDOW`] unanswered each way. So a run has been read once that much new data
 //! has followed it, unless the QP had to go back for it. Then it may still lie in some queue, and its pages
 //! are left to the kernel.
 
+use softverbs_os::{self as os, Choice};
 use softverbs_wire::Psn;
 use softverbs_wire::roce::{Body, Header};
 
@@ -14,8 +16,7 @@ use super::sender::{GsoRun, Sender, Target};
 /// The most that a QP has in flight. More would only evict it from the caches.
 pub const MAX_WINDOW: u32 = 1 << 20;
 /// A slot holds one run.
-const SLOT_BYTES: usize = 64 << 10;
-const SLOTS: usize = Pages::LEN / SLOT_BYTES;
+const SLOTS: usize = Pages::LEN / Pages::SLOT_LEN;
 /// Copying a shorter run costs less than the two further system calls.
 pub(super) const MIN_RUN: usize = 24 << 10;
 /// More repeats of consecutive PSNs than this are no repair of single packets.
@@ -80,12 +81,23 @@ impl Ledger {
 pub struct RunLender {
     pages: Pages,
     ledger: Ledger,
+    /// The second way is to lend.
+    choice: Choice,
 }
 
 impl RunLender {
     /// `None` if the process has enough of them, or the system cannot make one.
     pub(super) fn new() -> Option<Box<Self>> {
-        Some(Box::new(Self { pages: Pages::new(SLOT_BYTES)?, ledger: Ledger::default() }))
+        let (ledger, choice) = Default::default();
+        Some(Box::new(Self { pages: Pages::new()?, ledger, choice }))
+    }
+
+    /// One that lends from the start.
+    #[cfg(test)]
+    pub(super) fn eager() -> Option<Box<Self>> {
+        let mut lender = Self::new()?;
+        lender.choice.note_failure(os::now());
+        Some(lender)
     }
 
     /// Whether it will lend no more, and should be dropped.
@@ -113,11 +125,25 @@ impl RunLender {
         bytes: &mut [u8],
         run: GsoRun,
     ) -> u64 {
-        assert!(run.len <= SLOT_BYTES);
+        self.choice.note_start(run.len as u32, MAX_WINDOW, os::now());
+        if self.choice.takes_second() {
+            return self.lend((sender, target), bytes, run);
+        }
+        self.skip_run();
+        sender.send(target, bytes, &[run])
+    }
+
+    fn lend(
+        &mut self,
+        (sender, target): (&Sender, Target<'_>),
+        bytes: &mut [u8],
+        run: GsoRun,
+    ) -> u64 {
+        assert!(run.len <= Pages::SLOT_LEN);
         let Some(slot) = self.ledger.lend() else { return sender.send(target, bytes, &[run]) };
-        self.pages.fill(slot * SLOT_BYTES, &bytes[run.start..][..run.len]);
+        self.pages.fill(slot * Pages::SLOT_LEN, &bytes[run.start..][..run.len]);
         let Some(cork) = sender.cork() else { return sender.send(target, bytes, &[run]) };
-        if self.pages.queue(slot * SLOT_BYTES, run.len)
+        if self.pages.queue(slot * Pages::SLOT_LEN, run.len)
             && cork.splice(target, &self.pages.reader, run)
         {
             return 0;

@@ -7,7 +7,7 @@ use softverbs_volatile::VolatileSliceMut;
 use softverbs_wire::Qpn;
 use softverbs_wire::infiniband::{Piece, Routing};
 use softverbs_wire::roce::{
-    ACK_LEN, Envelope, Header, MAX_HEADER_LEN, congestion_notification, fill_up, icrc,
+    ACK_LEN, Envelope, Header, MAX_HEADER_LEN, congestion_notification, dest_qp, fill_up, icrc,
     mark_attached_ack, pad_len, set_psn,
 };
 
@@ -188,28 +188,34 @@ impl OutboundBatch {
         count
     }
 
-    /// Attaches an ACK to the batch's only packet, which must be for the same QP, if that is short.
-    /// One plain datagram costs less than a run of two. Returns whether it has.
+    /// Attaches an ACK to the newest packet, if that is for the same QP and short enough. The ACK would
+    /// otherwise turn a plain datagram into a run, or need a run of its own. Returns whether it has.
     #[inline]
     pub fn attach_ack(&mut self, path: &Path, ack: &Header) -> bool {
-        let is_lone = matches!(self.runs[..], [GsoRun { packets: 1, .. }]);
-        if !is_lone || self.len > MAX_ATTACHING_PACKET {
+        let Some(run) = self.runs.last_mut() else { return false };
+        let len = run.len - usize::from(run.packets - 1) * run.packet_len;
+        let (routing, start) = (path.envelope.infiniband.as_ref(), self.len - len);
+        let has_room = match run.packets {
+            1 => start == 0 && len <= MAX_ATTACHING_PACKET,
+            _ => routing.is_none() && len + ACK_LEN < run.packet_len,
+        };
+        let bth = start + routing.map_or(0, |it| Piece::LEN + it.header_len());
+        if !has_room || dest_qp(&self.bytes[bth..]) != Some(ack.dest_qp) {
             return false;
         }
-        let end = self.len - icrc::LEN;
-        let routing = path.envelope.infiniband.as_ref();
-        mark_attached_ack(&mut self.bytes[routing.map_or(0, |it| Piece::LEN + it.header_len())..]);
-        let len = ack.encode(0, self.headers_at(end));
-        debug_assert_eq!(len, ACK_LEN);
+        (run.len, run.packets, self.len) = (run.len - len, run.packets - 1, start);
+        self.runs.retain(|run| run.packets > 0);
+        mark_attached_ack(&mut self.bytes[bth..]);
+        let ack_len = ack.encode(0, self.headers_at(start + len - icrc::LEN));
+        debug_assert_eq!(ack_len, ACK_LEN);
+        let len = len + ACK_LEN;
         if let Some(routing) = routing {
-            let len = self.len + ACK_LEN;
             routing.seal(&mut self.bytes[Piece::LEN..len]);
-            (self.len, self.runs[0].len, self.runs[0].packet_len) = (len, len, len);
-            return true;
+            self.runs.push(GsoRun { start, len, packet_len: len, packets: 1 });
+            self.len = len;
+        } else {
+            self.seal((path, None), len, start == 0);
         }
-        self.runs.clear();
-        self.len = 0;
-        self.seal((path, None), end + len + icrc::LEN, true);
         true
     }
 
@@ -360,7 +366,7 @@ mod tests {
             let address = rustix::net::getsockname(&socket).unwrap();
             let port = std::net::SocketAddr::try_from(address).unwrap().port();
             let here = Binding { gid, scope: 0, port };
-            let path = Senders::default().path(here, 0, gid, Qpn::new(2)).unwrap();
+            let path = Senders::default().path(here, 0, (gid, Qpn::new(2)), 64).unwrap();
             Self { socket, here, path, batch: OutboundBatch::default() }
         }
 
@@ -403,7 +409,7 @@ mod tests {
     #[test]
     fn lent_runs_stay_as_they_were_while_others_follow() {
         let mut it = Loopback::new();
-        it.batch.lender = RunLender::new();
+        it.batch.lender = RunLender::eager();
         for round in 0..20 {
             let len = |psn| if psn % 97 == 0 { 5 } else { 1024 };
             let sent = Vec::from_iter((round * 150..).take(150).map(|psn| it.push(psn, len(psn))));
@@ -431,7 +437,7 @@ mod tests {
         for (link_mtu, lends) in [(300, false), (1500, false), (1500, true), (9000, true)] {
             let mut it = Loopback::new();
             (it.path.envelope.infiniband, it.path.link_mtu) = (Some(Routing::default()), link_mtu);
-            it.batch.lender = lends.then(RunLender::new).flatten();
+            it.batch.lender = lends.then(RunLender::eager).flatten();
             let len = |psn| if psn < 20 { 4096 } else { (psn as usize * 1237) % 4097 };
             let sent = Vec::from_iter((0..35).map(|psn| it.push(psn, len(psn))));
             it.expect(&sent);
@@ -442,16 +448,18 @@ mod tests {
     }
 
     #[test]
-    fn an_ack_travels_in_the_datagram_of_one_short_packet_only() {
+    fn an_ack_travels_in_a_lone_short_packet_or_in_the_short_end_of_a_run() {
         let body = Body::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 9 });
         let (mut it, ack) =
             (Loopback::new(), Header::new(Service::Rc, Qpn::new(2), Psn::new(7), body));
-        for len in [0, 7, 240] {
-            let sent = [it.push(1, len), (ack, Vec::new())];
+        for lens in [&[0][..], &[7], &[240], &[1024, 8], &[1024, 1024, 1004]] {
+            let mut sent = Vec::from_iter(lens.iter().map(|&len| it.push(1, len)));
+            assert!(!it.batch.attach_ack(&it.path, &Header { dest_qp: Qpn::new(3), ..ack }));
+            sent.push((ack, Vec::new()));
             assert!(it.batch.attach_ack(&it.path, &ack));
             assert_eq!(it.expect(&sent), 1);
         }
-        for lens in [&[][..], &[241], &[8, 8]] {
+        for lens in [&[][..], &[241], &[8, 8], &[1024, 1008], &[8, 100]] {
             let sent = Vec::from_iter(lens.iter().map(|&len| it.push(1, len)));
             assert!(!it.batch.attach_ack(&it.path, &ack));
             it.expect(&sent);

@@ -4,14 +4,12 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
+use softverbs_os::Fd;
 use softverbs_os::mapping::View;
-use softverbs_os::{self as os, Fd};
 use softverbs_volatile::VolatileSliceMut;
 
 /// For the whole process.
 const MAX_COUNT: usize = 4;
-/// One copy in so many goes the slower way.
-const TRIAL_INTERVAL: u32 = 32;
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
@@ -24,21 +22,19 @@ static KERNEL_SPLICES: LazyLock<bool> = LazyLock::new(|| {
 });
 
 /// Dropping it leaves to the kernel what that still refers to.
-pub(crate) struct Pages {
+pub(super) struct Pages {
     view: View,
     pub reader: Fd,
     writer: Fd,
-    /// The nanoseconds that a KiB has lately taken through the caches, and past them.
-    costs: [u64; 2],
-    fills: u32,
 }
 
 impl Pages {
     pub const LEN: usize = 2 << 20;
+    /// The pipe holds one slot.
+    pub const SLOT_LEN: usize = 64 << 10;
 
-    /// The pipe will hold `slot_len` bytes. `None` if the process has enough of them, or the system
-    /// cannot make one.
-    pub fn new(slot_len: usize) -> Option<Self> {
+    /// `None` if the process has enough of them, or the system cannot make one.
+    pub fn new() -> Option<Self> {
         if !*KERNEL_SPLICES || COUNT.load(Relaxed) >= MAX_COUNT {
             return None;
         }
@@ -47,28 +43,15 @@ impl Pages {
                 pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
             Some((adopt(reader), adopt(writer)))
         })?;
-        pipe::fcntl_setpipe_size(&writer, slot_len).ok()?;
+        pipe::fcntl_setpipe_size(&writer, Self::SLOT_LEN).ok()?;
         let view = View::huge(Self::LEN).ok()?;
         COUNT.fetch_add(1, Relaxed);
-        Some(Self { view, reader, writer, costs: [64; 2], fills: 0 })
+        Some(Self { view, reader, writer })
     }
 
-    /// Copies `bytes` to `offset`. The receiver has last read those lines, so unless it shares our cache
-    /// it is faster to bypass the caches. Now and then the slower way is timed again.
+    /// Copies `bytes` to `offset`. The receiver has last read those lines, and would give them up one by one.
     pub fn fill(&mut self, offset: usize, bytes: &[u8]) {
-        self.fills = self.fills.wrapping_add(1);
-        let bypasses =
-            (self.costs[1] <= self.costs[0]) != self.fills.is_multiple_of(TRIAL_INTERVAL);
-        let (mut slot, began) = (VolatileSliceMut::from(self.slot(offset, bytes.len())), os::now());
-        if bypasses {
-            slot.copy_past_caches(bytes)
-        } else {
-            slot.copy_from(bytes)
-        }
-        let cost = ((os::now() - began).as_nanos() as u64) * 1024 / bytes.len().max(1) as u64;
-        // One copy that was interrupted says little.
-        let mean = &mut self.costs[usize::from(bypasses)];
-        *mean = (3 * *mean + cost.min(2 * *mean + 16)) / 4;
+        VolatileSliceMut::from(self.slot(offset, bytes.len())).copy_past_caches(bytes);
     }
 
     /// Puts what has been filled into the pipe, and returns whether all of it is there.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::net::sockopt;
 use softverbs_os::lock;
-use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope};
+use softverbs_wire::roce::Envelope;
 use softverbs_wire::{Gid, Qpn};
 
 use super::sender::Sender;
@@ -66,21 +66,23 @@ impl Senders {
         &self,
         from: Binding,
         ifindex: u32,
-        destination: Gid,
-        qpn: Qpn,
+        (destination, qpn): (Gid, Qpn),
+        hop_limit: u8,
     ) -> io::Result<Path> {
         let mut senders = lock(&self.0);
         let key = (from, (qpn.get() >> 16) as u8);
         let sender = match senders.get(&key) {
             Some(sender) => Arc::clone(sender),
-            None => Arc::clone(senders.entry(key).or_insert(Arc::new(Sender::new(&from)?))),
+            None => {
+                Arc::clone(senders.entry(key).or_insert(Arc::new(Sender::new(&from, hop_limit)?)))
+            }
         };
         let envelope = Envelope {
             source: from.gid,
             destination,
             source_port: sender.port,
             destination_port: from.port,
-            hop_limit: DEFAULT_HOP_LIMIT,
+            hop_limit,
             ..Envelope::default()
         };
         let destination = Binding::on_interface(destination, ifindex, from.port).address();

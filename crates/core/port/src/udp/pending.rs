@@ -76,10 +76,9 @@ impl PendingResponses {
         for Response { header, path, .. } in table.drain() {
             let stored: StoredPath = transmute!(path);
             let from = Binding::on_interface(Gid(stored.source), stored.scope, stored.port);
-            let to = Gid(stored.destination);
-            if let Ok(mut path) = senders.path(from, stored.scope, to, header.dest_qp) {
+            let to = (Gid(stored.destination), header.dest_qp);
+            if let Ok(mut path) = senders.path(from, stored.scope, to, stored.hop_limit) {
                 path.envelope.traffic_class = stored.traffic_class;
-                path.envelope.hop_limit = stored.hop_limit;
                 let (source, destination) = (Lid(stored.source_lid), Lid(stored.destination_lid));
                 let service_level = stored.service_level as u8;
                 let lrh = Lrh { source, destination, service_level, virtual_lane: 0 };

@@ -16,7 +16,7 @@ use rustix::net::addr::SocketAddrArg;
 use rustix::net::{self, SendFlags};
 use rustix::pipe::{self, SpliceFlags};
 use softverbs_os::{Fd, lock};
-use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, Envelope, icrc};
+use softverbs_wire::roce::{Envelope, icrc};
 
 use super::socket::{Binding, ControlBuffer, ControlMessage, Direction, empty_message, transfer};
 
@@ -47,6 +47,8 @@ struct HeldRun {
 pub struct Sender {
     socket: Fd,
     pub(super) port: u16,
+    /// Packets with this one need no control message, which makes sending them cheaper.
+    hop_limit: u8,
     /// Whether the kernel segments for this socket.
     segments: AtomicBool,
     /// Set once it has been readied for multicast.
@@ -91,10 +93,11 @@ impl AsFd for Sender {
 }
 
 impl Sender {
-    pub(super) fn new(from: &Binding) -> std::io::Result<Self> {
-        let (socket, port, segments) = from.sending_socket()?;
+    pub(super) fn new(from: &Binding, hop_limit: u8) -> std::io::Result<Self> {
+        let (socket, port, segments) = from.sending_socket(hop_limit)?;
         let (multicast, held, is_full, corking, cut) = Default::default();
-        Ok(Self { socket, port, segments: segments.into(), multicast, held, is_full, corking, cut })
+        let segments = segments.into();
+        Ok(Self { socket, port, hop_limit, segments, multicast, held, is_full, corking, cut })
     }
 
     /// `None` if packets are held, or another thread is sending.
@@ -215,7 +218,7 @@ impl Sender {
         direction: Direction,
     ) -> Result<usize, Errno> {
         if let ([run], Direction::Send) = (runs, direction)
-            && control_for(envelope, run).1 == 0
+            && control_for(envelope, run, self.hop_limit).1 == 0
         {
             // The kernel has less to read than for a message.
             let bytes = &bytes[run.start..][..run.len];
@@ -227,7 +230,7 @@ impl Sender {
                 iov_base: bytes[run.start..][..run.len].as_ptr().cast_mut().cast(),
                 iov_len: run.len,
             };
-            let (control, count) = control_for(envelope, run);
+            let (control, count) = control_for(envelope, run, self.hop_limit);
             parts.push((iovec, control, count));
         }
         let send = |name: *const rustix::net::addr::SocketAddrOpaque, name_len| {
@@ -249,9 +252,9 @@ impl Sender {
     }
 }
 
-/// The control messages of a run, and how many there are. The socket's own values need none.
+/// The control messages of a run, and how many there are. The socket's own `hop_limit` needs none.
 #[inline]
-fn control_for(envelope: &Envelope, run: &GsoRun) -> (ControlBuffer, usize) {
+fn control_for(envelope: &Envelope, run: &GsoRun, hop_limit: u8) -> (ControlBuffer, usize) {
     let (level, hops, class) = if envelope.is_ipv4() {
         (libc::SOL_IP, libc::IP_TTL, libc::IP_TOS)
     } else {
@@ -263,7 +266,7 @@ fn control_for(envelope: &Envelope, run: &GsoRun) -> (ControlBuffer, usize) {
         count += 1;
     };
     // Multicast has a default of its own.
-    if envelope.hop_limit != DEFAULT_HOP_LIMIT || envelope.destination.ip().is_multicast() {
+    if envelope.hop_limit != hop_limit || envelope.destination.ip().is_multicast() {
         add(level, hops, &i32::from(envelope.hop_limit).to_ne_bytes());
     }
     if envelope.traffic_class != 0 {

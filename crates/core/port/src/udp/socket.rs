@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use softverbs_os::{self as os, Fd, set_option};
 use softverbs_wire::Gid;
-use softverbs_wire::roce::{DEFAULT_HOP_LIMIT, FIRST_SOURCE_PORT};
+use softverbs_wire::roce::FIRST_SOURCE_PORT;
 
 use crate::topology::GidEntry;
 
@@ -112,7 +112,7 @@ impl Binding {
     ///
     /// The ICRC covers the IPv4 identification. On an unconnected socket that never fragments, that
     /// is 0, or counts from 0 within one segmented send.
-    pub(crate) fn sending_socket(&self) -> io::Result<(Fd, u16, bool)> {
+    pub(crate) fn sending_socket(&self, hop_limit: u8) -> io::Result<(Fd, u16, bool)> {
         let socket = self.socket()?;
         let (level, name, probe) = if self.is_ipv4() {
             (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)
@@ -121,7 +121,7 @@ impl Binding {
         };
         set_option(&socket, level, name, &probe)?;
         let hops = if self.is_ipv4() { libc::IP_TTL } else { libc::IPV6_UNICAST_HOPS };
-        set_option(&socket, level, hops, &i32::from(DEFAULT_HOP_LIMIT))?;
+        set_option(&socket, level, hops, &i32::from(hop_limit))?;
         sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;

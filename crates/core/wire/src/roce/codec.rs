@@ -103,6 +103,13 @@ pub fn is_repeat(headers: &[u8], packet: &[u8]) -> bool {
 /// A BTH and an AETH.
 pub const ACK_LEN: usize = 16;
 
+/// The QP that a packet is for. This costs less than parsing it.
+#[inline]
+pub fn dest_qp(packet: &[u8]) -> Option<Qpn> {
+    let &[_, _, _, _, _, high, middle, low] = packet.first_chunk()?;
+    Some(Qpn::new(u32::from_be_bytes([0, high, middle, low])))
+}
+
 /// Marks a packet as followed by an ACK, with one ICRC for both. It is for softverbs peers only.
 #[inline]
 pub fn mark_attached_ack(packet: &mut [u8]) {

@@ -6,8 +6,8 @@ pub mod icrc;
 mod ip;
 
 pub use codec::{
-    ACK_LEN, MAX_HEADER_LEN, ParseError, congestion_notification, detach_ack, fill_up, is_repeat,
-    mark_attached_ack, pad_len, set_psn, strip_filler,
+    ACK_LEN, MAX_HEADER_LEN, ParseError, congestion_notification, dest_qp, detach_ack, fill_up,
+    is_repeat, mark_attached_ack, pad_len, set_psn, strip_filler,
 };
 pub use header::{
     Aeth, AtomicEth, AtomicOp, Body, DEFAULT_PKEY, Deth, Extra, Feth, Header, Nak, Part, Reth,
