@@ -15,6 +15,7 @@ use crate::wire::{HEADER_LEN, Message, SRC_AVAIL_LEN, Terms};
 const SEND_BUFFERS: usize = 16;
 /// The send queue holds the send buffers, messages without payload, and one Read.
 const SEND_DEPTH: usize = 48;
+const LONG_MESSAGE: usize = 16 << 10;
 
 /// Why a connection has ended, or was never made.
 #[derive(Clone, Debug)]
@@ -55,7 +56,7 @@ pub struct StreamLink {
     pub qp: QueuePair,
     pub completions: CompletionQueue,
     pub credits: Credits,
-    /// Send buffers. The last is the one most likely to be in the cache.
+    /// Send buffers, of which the last is used next.
     pub spare: Vec<Buffer>,
     /// Sends and Reads that have not completed.
     pub in_flight: usize,
@@ -81,6 +82,13 @@ impl StreamLink {
 
     pub fn post_receive(&mut self, buffer: Buffer) -> Result<(), softverbs::PostError> {
         self.qp.post(Work::receive(buffer)).map(|()| self.credits.posted += 1)
+    }
+
+    /// Takes back a send buffer. A local peer has read a long message straight from it, and writing to it
+    /// is faster once its lines have left the peer's cache. After a short one it is still in ours.
+    pub fn put_back(&mut self, buffer: Buffer) {
+        let place = if buffer.len() < LONG_MESSAGE { self.spare.len() } else { 0 };
+        self.spare.insert(place, buffer);
     }
 
     pub fn may_send(&self, purpose: Purpose) -> bool {

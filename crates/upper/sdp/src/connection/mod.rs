@@ -152,7 +152,7 @@ impl Connection {
             self.sink.on_read(completion.into_payload().into_buffer());
         } else if let Some(buffer) = completion.into_payload().into_buffer() {
             link.bytes_in_flight = link.bytes_in_flight.saturating_sub(buffer.len());
-            link.spare.push(buffer);
+            link.put_back(buffer);
         }
         Ok(())
     }
