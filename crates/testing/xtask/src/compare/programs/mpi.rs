@@ -16,6 +16,8 @@ const MILLISECONDS: u32 = 5;
 pub enum Ranks {
     /// Two, each on a processor of its own.
     OneHost,
+    /// So many on one host, which share the processors.
+    Crowded(u32),
     /// In a cluster of so many hosts, with so many on each.
     Cluster { hosts: u32, each: u32 },
 }
@@ -24,7 +26,8 @@ pub enum Ranks {
 #[derive(Clone, Copy, Debug)]
 pub enum Carrier {
     Softverbs,
-    /// Open MPI's own shared memory within a host, and TCP between hosts.
+    /// TCP between hosts and between [crowded](Ranks::Crowded) ranks, and otherwise Open MPI's own shared
+    /// memory.
     OpenMpi,
 }
 
@@ -41,18 +44,29 @@ pub struct Mpi {
 impl Mpi {
     /// The command that starts the ranks.
     fn launcher(&self, turn: &Turn) -> Line {
-        let mpirun = Line::new("mpirun.openmpi --allow-run-as-root").words(match self.carrier {
-            Carrier::Softverbs => "--mca pml ucx",
-            Carrier::OpenMpi => "--mca pml ob1 --mca btl vader,tcp,self",
-        });
-        let on_one_host = mpirun.words("-np 2 --bind-to core --mca oob_tcp_if_include lo");
-        match (self.ranks, self.carrier) {
-            (Ranks::OneHost, Carrier::OpenMpi) => on_one_host.words("--mca btl_tcp_if_include lo"),
-            (Ranks::OneHost, Carrier::Softverbs) => on_one_host
-                .words("--mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any")
-                .words("-x UCX_TLS=rc_verbs,ud_verbs,self")
-                .then(&turn.run("")),
-            (Ranks::Cluster { hosts, each }, _) => {
+        let mpirun = Line::new("mpirun.openmpi --allow-run-as-root").words(
+            match (self.carrier, self.ranks) {
+                (Carrier::Softverbs, _) => "--mca pml ucx",
+                (Carrier::OpenMpi, Ranks::Crowded(_)) => "--mca pml ob1 --mca btl tcp,self",
+                (Carrier::OpenMpi, _) => "--mca pml ob1 --mca btl vader,tcp,self",
+            },
+        );
+        let on_one_host = |placement: &str| {
+            let mpirun = mpirun.words(placement).words("--mca oob_tcp_if_include lo");
+            match self.carrier {
+                Carrier::OpenMpi => mpirun.words("--mca btl_tcp_if_include lo"),
+                Carrier::Softverbs => mpirun
+                    .words("--mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any")
+                    .words("-x UCX_TLS=rc_verbs,ud_verbs,self")
+                    .then(&turn.run("")),
+            }
+        };
+        match self.ranks {
+            Ranks::OneHost => on_one_host("-np 2 --bind-to core"),
+            Ranks::Crowded(count) => on_one_host(&format!(
+                "-np {count} --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
+            )),
+            Ranks::Cluster { hosts, each } => {
                 let names = Vec::from_iter((1..=hosts).map(|it| format!("node{it}:{each}")));
                 let cluster = turn.testbed.workspace.softverbs.arg("cluster");
                 let cluster = cluster.words(format!("--hosts {hosts} --"));

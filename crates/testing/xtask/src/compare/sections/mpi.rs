@@ -28,6 +28,8 @@ pub fn mpi() -> Table {
         ("2 hosts", two, "pingpong", 1.15),
         ("2 hosts", two, "allreduce", 1.15),
         ("2 hosts", two, "alltoall", 1.15),
+        ("8 ranks on one host", Ranks::Crowded(8), "allreduce", 1.0),
+        ("8 ranks on one host", Ranks::Crowded(8), "alltoall", 1.0),
         ("8 ranks on 4 hosts", eight, "allreduce", 1.0),
         ("8 ranks on 4 hosts", eight, "alltoall", 1.0),
     ] {
